@@ -1,0 +1,5 @@
+"""The loop IR as LLVM IR text."""
+
+from tinyconv.codegen.llvm.module import ENTRY, STATUS_BYTES, emit_module
+
+__all__ = ["ENTRY", "STATUS_BYTES", "emit_module"]

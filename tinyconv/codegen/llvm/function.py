@@ -1,0 +1,153 @@
+"""One LLVM function under construction: its instructions, blocks and integer arithmetic."""
+
+from __future__ import annotations
+
+import struct
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+
+import numpy as np
+
+from tinyconv.ir.expr import DType
+from tinyconv.ir.index import Atom, Guard, Index, Var, ceil_div
+
+Integer = int | str
+"""An i64 that is known now, or the name of one that is not."""
+
+SCALAR_TYPES: dict[DType, str] = {"float32": "float", "float64": "double"}
+
+
+def vector_of(scalar: str, lanes: int) -> str:
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def type_name(dtype: DType, lanes: int = 1) -> str:
+    return vector_of(SCALAR_TYPES[dtype], lanes)
+
+
+def splat(scalar_type: str, text: str, lanes: int) -> str:
+    return text if lanes == 1 else f"<{', '.join([f'{scalar_type} {text}'] * lanes)}>"
+
+
+def literal(value: float, dtype: DType, lanes: int = 1) -> str:
+    """LLVM spells a constant of either type as the bits of a double."""
+    with np.errstate(over="ignore"):
+        rounded = float(np.array(value, dtype))
+    return splat(SCALAR_TYPES[dtype], f"0x{struct.pack('>d', rounded).hex().upper()}", lanes)
+
+
+class Function:
+    """An instruction that repeats one which dominates it is not emitted again."""
+
+    def __init__(self, signature: str) -> None:
+        self.signature = signature
+        self.allocas: list[str] = []
+        self.lines: list[str] = []
+        self.block = "entry"
+        self.counters: dict[Var, Integer] = {}
+        self._known: ChainMap[object, str] = ChainMap()
+        self._numbers = count()
+
+    def name(self, hint: str = "") -> str:
+        return f"{hint or 'v'}.{next(self._numbers)}"
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
+
+    def value(self, instruction: str, epoch: object = None) -> str:
+        """The result of an instruction. Only those of the same `epoch` count as repeats."""
+        key = (instruction, epoch)
+        for scope in self._known.maps:
+            if key in scope:
+                return scope[key]
+        name = self._known[key] = f"%{self.name()}"
+        self.do(f"{name} = {instruction}")
+        return name
+
+    def alloca(self, type_: str, hint: str) -> str:
+        name = f"%{self.name(hint)}"
+        self.allocas.append(f"  {name} = alloca {type_}, align 64")
+        return name
+
+    def start_block(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.block = label
+
+    @contextmanager
+    def branch(self, label: str, then: str) -> Iterator[None]:
+        """A block that may not run, which goes on to the block `then`."""
+        self.start_block(label)
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.do(f"br label %{then}")
+
+    @contextmanager
+    def loop(self, hint: str, extent: int) -> Iterator[str]:
+        """A loop of at least one step; yields its counter."""
+        label, before = self.name(hint), self.block
+        self.do(f"br label %{label}.body")
+        self.start_block(f"{label}.body")
+        self.do(f"%{label} = phi i64 [0, %{before}], [%{label}.next, %{label}.latch]")
+        yield f"%{label}"
+        self.do(f"br label %{label}.latch")
+        self.start_block(f"{label}.latch")
+        self.do(f"%{label}.next = add nuw nsw i64 %{label}, 1")
+        self.do(f"%{label}.more = icmp ne i64 %{label}.next, {extent}")
+        self.do(f"br i1 %{label}.more, label %{label}.body, label %{label}.end")
+        self.start_block(f"{label}.end")
+
+    def terms(self, index: Index) -> tuple[list[str], int]:
+        """The products that vary, outermost loop's first so that partial sums hoist, and the rest."""
+        depth = {var: level for level, var in enumerate(self.counters)}
+        products, constant = [], index.constant
+        for atom, factor in sorted(
+            index.terms, key=lambda t: max(map(depth.__getitem__, t[0].variables))
+        ):
+            value = self._atom(atom)
+            if isinstance(value, int):
+                constant += factor * value
+            else:
+                products.append(
+                    value if factor == 1 else self.value(f"mul nsw i64 {value}, {factor}")
+                )
+        return products, constant
+
+    def integer(self, index: Index) -> Integer:
+        products, constant = self.terms(index)
+        if not products:
+            return constant
+        total = products[0]
+        for term in [*products[1:], *([constant] if constant else [])]:
+            total = self.value(f"add nsw i64 {total}, {term}")
+        return total
+
+    def _atom(self, atom: Atom) -> Integer:
+        if isinstance(atom, Var):
+            return self.counters[atom]
+        # Unsigned division is floor division once the dividend is lifted above zero.
+        lift = max(0, ceil_div(-atom.dividend.bounds[0], atom.divisor))
+        dividend = self.integer(atom.dividend + lift * atom.divisor if lift else atom.dividend)
+        if isinstance(dividend, int):
+            return dividend % atom.divisor if atom.remainder else dividend // atom.divisor - lift
+        if atom.remainder:
+            return self.value(f"urem i64 {dividend}, {atom.divisor}")
+        quotient = self.value(f"udiv i64 {dividend}, {atom.divisor}")
+        return self.value(f"sub nsw i64 {quotient}, {lift}") if lift else quotient
+
+    def test(self, guard: Guard) -> bool | str:
+        result: bool | str = True
+        for condition in guard:
+            margin = self.integer(condition.margin)
+            if isinstance(margin, str):
+                holds = self.value(f"icmp sge i64 {margin}, 0")
+                result = holds if result is True else self.value(f"and i1 {result}, {holds}")
+            elif margin < 0:
+                return False
+        return result
+
+    def text(self) -> str:
+        lines = [f"define {self.signature} {{", "entry:", *self.allocas, *self.lines, "}"]
+        return "\n".join(lines)

@@ -1,0 +1,281 @@
+"""A kernel's statements and expressions as LLVM IR. Each parallel loop becomes a task function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import count
+
+from tinyconv.codegen.llvm.arithmetic import Arithmetic
+from tinyconv.codegen.llvm.function import Function, literal, type_name
+from tinyconv.ir.expr import (
+    ITEM_SIZE,
+    Apply,
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    ReduceLanes,
+    Select,
+    Shuffle,
+)
+from tinyconv.ir.index import Guard, Index
+from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Prefetch, Store, stores
+
+# Every kernel takes these after its buffers. `status` is where checked code reports.
+CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
+
+
+@dataclass
+class Unit:
+    """The functions and declarations of a whole LLVM module."""
+
+    checked: bool
+    functions: list[str] = field(default_factory=list)
+    declarations: set[str] = field(default_factory=set)
+
+    def set_bytes(self, function: Function, pointer: str, byte: int, size: int) -> None:
+        self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        function.do(
+            f"call void @llvm.memset.p0.i64(ptr {pointer}, i8 {byte}, i64 {size}, i1 false)"
+        )
+
+    def poison(self, function: Function, pointer: str, buffer: Buffer) -> None:
+        """In checked code, fill a buffer with NaN, which is all ones in both dtypes."""
+        if self.checked:
+            self.set_bytes(function, pointer, -1, buffer.bytes)
+
+
+def emit_kernel(unit: Unit, kernel: Kernel, number: int) -> None:
+    """`number` is what checked code writes to the status word when it leaves a buffer."""
+    pointers = {buffer.name: f"%{buffer.name}.arg" for buffer in kernel.parameters}
+    emitter = _Emitter(unit, kernel, number, kernel.name, pointers)
+    emitter.finish(kernel.body)
+
+
+class _Emitter:
+    def __init__(
+        self,
+        unit: Unit,
+        kernel: Kernel,
+        number: int,
+        name: str,
+        pointers: dict[str, str],
+        integers: Iterable[str] = (),
+        in_worker: bool = False,
+    ) -> None:
+        self.unit, self.kernel, self.number, self.name = unit, kernel, number, name
+        self.pointers, self.in_worker = pointers, in_worker
+        parameters = [
+            *(f"ptr noalias {pointer}" for pointer in pointers.values()),
+            *(f"i64 {integer}" for integer in integers),
+            *CONTEXT,
+        ]
+        self.function = Function(f"internal void @{name}({', '.join(parameters)}) #0")
+        # A load repeats an earlier one only if its buffer has not been written since.
+        self.epochs: dict[str, int] = {}
+        self.clock = count(1)
+
+    def finish(self, body: Body) -> None:
+        self.body(body)
+        self.function.do("ret void")
+        self.unit.functions.append(self.function.text())
+
+    def forget(self, body: Body) -> None:
+        for store in stores(body):
+            self.epochs[store.target.buffer.name] = next(self.clock)
+
+    def body(self, body: Body) -> None:
+        outer = dict(self.pointers)
+        for statement in body:
+            match statement:
+                case For():
+                    self.loop(statement)
+                case If(guard, then, otherwise):
+                    self.branch(guard, then, otherwise)
+                case Store(target, value, combine, ()):
+                    result = self.expr(value)
+                    if combine:
+                        result = self.arithmetic(value).apply(combine, (self.expr(target), result))
+                    self.store(target, result)
+                case Store(target, value, combine, guard):
+                    self.branch(guard, (Store(target, value, combine),), ())
+                case Allocate():
+                    self.allocate(statement)
+                case Prefetch(target):
+                    self.unit.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+                    address = self.address(target, inside=False)
+                    self.function.do(
+                        f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)"
+                    )
+        self.pointers = outer
+
+    def loop(self, loop: For) -> None:
+        counters = self.function.counters
+        if loop.kind == "parallel" and not self.in_worker:
+            self.parallel(loop)
+            self.forget(loop.body)
+            return
+        if loop.kind == "unrolled":
+            for counters[loop.var] in range(loop.var.extent):
+                self.body(loop.body)
+        else:
+            self.forget(loop.body)
+            with self.function.loop(loop.var.name, loop.var.extent) as counters[loop.var]:
+                self.body(loop.body)
+        del counters[loop.var]
+
+    def branch(self, guard: Guard, then: Body, otherwise: Body) -> None:
+        holds = self.function.test(guard)
+        if isinstance(holds, bool):
+            self.body(then if holds else otherwise)
+            return
+        label = self.function.name("if")
+        self.function.do(f"br i1 {holds}, label %{label}.then, label %{label}.else")
+        for side, body in (("then", then), ("else", otherwise)):
+            with self.function.branch(f"{label}.{side}", f"{label}.end"):
+                self.body(body)
+        self.function.start_block(f"{label}.end")
+
+    def parallel(self, loop: For) -> None:
+        """Pass the pool a function of (captured values, task, worker), which calls the body."""
+        outer = self.function
+        name = f"{self.name}.{outer.name('task')}"
+        counters = {var: f"%{var.name}.arg" for var in outer.counters} | {loop.var: "%step"}
+        pointers = {buffer: f"%{buffer}.arg" for buffer in self.pointers}
+        inner = _Emitter(
+            self.unit, self.kernel, self.number, f"{name}.body", pointers, counters.values(), True
+        )
+        inner.function.counters.update(counters)
+        inner.finish(loop.body)
+
+        captured = [
+            *(("ptr", pointer) for pointer in self.pointers.values()),
+            *(("i64", counter) for counter in outer.counters.values()),
+            ("ptr", "%scratch"),
+            ("ptr", "%status"),
+        ]
+        closure = outer.alloca(f"[{len(captured)} x i64]", "closure")
+        task = Function(f"internal void @{name}(ptr %closure, i64 %step, i64 %worker) #0")
+        loaded = []
+        for position, (type_, value) in enumerate(captured):
+            cell = outer.value(f"getelementptr i64, ptr {closure}, i64 {position}")
+            outer.do(f"store {type_} {value}, ptr {cell}")
+            cell = task.value(f"getelementptr i64, ptr %closure, i64 {position}")
+            loaded.append(f"{type_} {task.value(f'load {type_}, ptr {cell}')}")
+        *values, scratch, status = loaded
+        share = task.value(f"mul i64 %worker, {self.kernel.worker_bytes}")
+        start = task.value(f"add i64 {share}, {self.kernel.shared_bytes}")
+        own = task.value(f"getelementptr i8, {scratch}, i64 {start}")
+        arguments = ", ".join([*values, "i64 %step", f"ptr {own}", "ptr null", status])
+        task.do(f"call void @{name}.body({arguments})")
+        task.do("ret void")
+        self.unit.functions.append(task.text())
+
+        run = outer.value("load ptr, ptr %pool")  # a pool starts with the function that runs tasks
+        outer.do(f"call void {run}(ptr %pool, ptr @{name}, ptr {closure}, i64 {loop.var.extent})")
+
+    def allocate(self, allocation: Allocate) -> None:
+        buffer, function = allocation.buffer, self.function
+        if buffer.scope == "register":
+            pointer = function.alloca(f"[{buffer.size} x {type_name(buffer.dtype)}]", buffer.name)
+        else:
+            pointer = function.value(
+                f"getelementptr inbounds i8, ptr %scratch, i64 {allocation.offset}"
+            )
+        self.pointers[buffer.name] = pointer
+        self.epochs[buffer.name] = next(self.clock)
+        if allocation.fill is None:
+            self.unit.poison(function, pointer, buffer)
+        elif buffer.scope == "register":
+            # Row by row, as they will be used, so that LLVM keeps each in one register.
+            width = buffer.shape[-1] if buffer.shape else 1
+            row = (
+                f"{type_name(buffer.dtype, width)} {literal(allocation.fill, buffer.dtype, width)}"
+            )
+            for start in range(0, buffer.size, width):
+                cell = function.value(
+                    f"getelementptr inbounds {type_name(buffer.dtype)}, ptr {pointer}, i64 {start}"
+                )
+                function.do(f"store {row}, ptr {cell}, align {ITEM_SIZE[buffer.dtype]}")
+        elif allocation.fill == 0:
+            self.unit.set_bytes(function, pointer, 0, buffer.bytes)
+        else:
+            scalar = type_name(buffer.dtype)
+            with function.loop("fill", buffer.size) as step:
+                cell = function.value(f"getelementptr inbounds {scalar}, ptr {pointer}, i64 {step}")
+                function.do(f"store {scalar} {literal(allocation.fill, buffer.dtype)}, ptr {cell}")
+
+    def address(self, access: Load, inside: bool = True) -> str:
+        buffer, function = access.buffer, self.function
+        pointer = self.pointers[buffer.name]
+        products, constant = function.terms(access.offset)
+        # A partial sum may lie outside the buffer, so these steps cannot claim `inbounds`.
+        for step in [*products, *([constant] if constant else [])]:
+            pointer = function.value(
+                f"getelementptr {type_name(buffer.dtype)}, ptr {pointer}, i64 {step}"
+            )
+        last = buffer.size - access.width
+        if inside and self.unit.checked and (products or not 0 <= constant <= last):
+            limits = f"i64 {function.integer(access.offset)}, i64 {last}"
+            report = f"ptr %status, i64 {self.number}"
+            return function.value(f"call ptr @check(ptr {pointer}, {limits}, {report})")
+        return pointer
+
+    def store(self, target: Load, value: str) -> None:
+        place = f"ptr {self.address(target)}, align {ITEM_SIZE[target.dtype]}"
+        self.function.do(f"store {type_name(*target.type)} {value}, {place}")
+        self.epochs[target.buffer.name] = next(self.clock)
+
+    def arithmetic(self, expr: Expr) -> Arithmetic:
+        return Arithmetic(self.function, *expr.type, self.unit.declarations)
+
+    def operand(self, expr: Expr) -> str | float:
+        """A value, or a number if every lane is that constant."""
+        match expr:
+            case Const(value) | Shuffle((Const(value),)):
+                return float(value)
+        return self.expr(expr)
+
+    def expr(self, expr: Expr) -> str:
+        function, type_ = self.function, type_name(*expr.type)
+        match expr:
+            case Load(buffer):
+                place = f"ptr {self.address(expr)}, align {ITEM_SIZE[buffer.dtype]}"
+                return function.value(f"load {type_}, {place}", self.epochs.get(buffer.name))
+            case Apply(name, arguments):
+                return self.arithmetic(expr).apply(name, [self.operand(a) for a in arguments])
+            case Const(value) | Shuffle((Const(value),)):
+                return literal(value, *expr.type)
+            case Shuffle(sources, picks):
+                return self.arithmetic(expr).shuffle(
+                    [(self.expr(s), s.lanes) for s in sources], picks
+                )
+            case Select():
+                return self.select(expr)
+            case Cast(Index() as source):
+                return function.value(f"sitofp i64 {function.integer(source)} to {type_}")
+            case Cast(Expr() as source, dtype):
+                if source.dtype == dtype:
+                    return self.expr(source)
+                convert = "fpext" if dtype == "float64" else "fptrunc"
+                return function.value(
+                    f"{convert} {type_name(*source.type)} {self.expr(source)} to {type_}"
+                )
+            case ReduceLanes(combine, source):
+                return self.arithmetic(expr).reduce_lanes(combine, self.expr(source), source.lanes)
+        raise TypeError(expr)
+
+    def select(self, select: Select) -> str:
+        function = self.function
+        holds = function.test(select.guard)
+        if isinstance(holds, bool):
+            return self.expr(select.then if holds else select.otherwise)
+        label, incoming = function.name("select"), []
+        function.do(f"br i1 {holds}, label %{label}.then, label %{label}.else")
+        for side, value in (("then", select.then), ("else", select.otherwise)):
+            with function.branch(f"{label}.{side}", f"{label}.end"):
+                incoming.append(f"[{self.expr(value)}, %{function.block}]")
+        function.start_block(f"{label}.end")
+        return function.value(f"phi {type_name(*select.type)} {', '.join(incoming)}")

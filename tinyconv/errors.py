@@ -1,0 +1,33 @@
+"""The exceptions that tinyconv raises."""
+
+
+class Error(Exception):
+    """The base of every tinyconv error."""
+
+
+class GraphError(Error, ValueError):
+    """A node, a graph or a compile option is invalid."""
+
+
+class InputError(Error, ValueError):
+    """A program was called with the wrong arrays."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The request is valid, but tinyconv cannot compile it."""
+
+
+class TargetError(Error, RuntimeError):
+    """The target is unknown, or its code cannot run on this machine."""
+
+
+class LimitError(Error, MemoryError):
+    """The program would exceed a documented limit."""
+
+
+class ScheduleError(Error):
+    """A loop transform was asked for something that would change the result."""
+
+
+class CompilerError(Error):
+    """A pass produced invalid IR, or checked code left its buffers: a bug in that pass."""

@@ -1,0 +1,126 @@
+"""Turns arguments, as people write them, into the one form that ops take."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.expr import ITEM_SIZE, DType
+from tinyconv.ir.ops.convolution import Padding
+from tinyconv.ir.types import Layout
+
+Word = TypeVar("Word", bound=str)
+Ints = int | Sequence[int]
+
+
+def is_tensor(value: object) -> bool:
+    """Whether `value` is a torch tensor, without importing torch."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def real_array(value: Any) -> Array:
+    """Any array, tensor, nested list or scalar of real numbers. Raises ValueError otherwise."""
+    try:
+        if is_tensor(value):
+            # NumPy lacks bfloat16 and the 8-bit floats; float32 holds them all exactly.
+            narrow = value.is_floating_point() and value.element_size() < 4
+            value = (value.float() if narrow else value).numpy(force=True)
+        array = np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(str(error)) from error
+    if array.dtype.kind not in "biuf":
+        found = type(value).__name__ if array.dtype.kind == "O" else f"dtype {array.dtype}"
+        raise ValueError(f"got {found}; give an array or tensor of real numbers")
+    return array
+
+
+def choice(what: str, value: object, options: Sequence[Word]) -> Word:
+    for option in options:
+        if isinstance(value, str) and value.strip().lower() == option.lower():
+            return option
+    raise GraphError(f"{what} is {value!r}; choose from {', '.join(map(repr, options))}")
+
+
+def integer(what: str, value: Any, least: int | None = None) -> int:
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral):
+        raise GraphError(f"{what} is {value!r}; it must be an integer")
+    if least is not None and int(number) < least:
+        raise GraphError(f"{what} is {number}; it must be {least} or more")
+    return int(number)
+
+
+def real(what: str, value: Any) -> float:
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(number, numbers.Real):
+        raise GraphError(f"{what} is {value!r}; it must be a real number")
+    return float(number)
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def integers(what: str, value: Any, least: int | None = None) -> tuple[int, ...]:
+    return tuple(integer(what, item, least) for item in (value if is_sequence(value) else [value]))
+
+
+def per_axis(what: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+    given = integers(what, value, least)
+    if len(given) not in (1, rank):
+        raise GraphError(f"{what} is {value!r}; give one integer, or one for each of {rank} axes")
+    return given * (rank // len(given))
+
+
+def axis(value: Any, rank: int) -> int:
+    dim = integer("dim", value)
+    if not -rank <= dim < rank:
+        raise GraphError(f"dim is {dim}; with {rank} axes it must be from {-rank} to {rank - 1}")
+    return dim % rank
+
+
+def axes(value: Any, rank: int) -> tuple[int, ...]:
+    dims = sorted(axis(dim, rank) for dim in integers("dim", value))
+    if len(set(dims)) < len(dims):
+        raise GraphError(f"dims {value!r} name an axis twice; give each once")
+    return tuple(dims)
+
+
+def padding(value: Any, rank: int, rules: Sequence[str]) -> Padding:
+    if isinstance(value, str):
+        return cast(Padding, choice("padding", value, rules))
+    if not is_sequence(value) or not any(map(is_sequence, value)):
+        if rank == 1 and len(pair := integers("padding", value)) == 2:
+            raise GraphError(f"padding {value!r} has 2 axes, not 1; write a pair as [{pair}]")
+        return per_axis("padding", value, rank, 0)
+    pairs = [integers("padding", pair, 0) for pair in value]
+    if len(pairs) != rank or not all(len(pair) in (1, 2) for pair in pairs):
+        raise GraphError(f"padding is {value!r}; give a (before, after) for each of {rank} axes")
+    return tuple((pair[0], pair[-1]) for pair in pairs)
+
+
+def dtype(value: Any) -> DType:
+    """A name, or a NumPy, torch or Python type."""
+    name = str(value).removeprefix("torch.")
+    try:
+        name = np.dtype(value if isinstance(value, type | np.dtype) else name.lower()).name
+    except TypeError:
+        if not str(value).startswith("torch."):
+            raise GraphError(f"dtype is {value!r}; choose 'float32' or 'float64'") from None
+    if name not in ITEM_SIZE:
+        raise UnsupportedError(f"dtype is {name}; choose 'float32' or 'float64'")
+    return cast(DType, name)
+
+
+def layout(value: object, rank: int) -> Layout:
+    if choice("layout", value, ("NCHW", "NHWC")) == "NCHW":
+        return Layout.plain(rank)
+    if rank < 2:
+        raise GraphError(f"'NHWC' needs a batch axis and a channel axis, but the rank is {rank}")
+    return Layout.channels_last(rank)

@@ -1,0 +1,242 @@
+"""`Graph`, which collects nodes, and `Value`, the handle that builder functions pass around."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
+import numpy as np
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.frontends import arguments
+from tinyconv.ir import ops
+from tinyconv.ir.expr import DType
+from tinyconv.ir.graph import Namer, Network, Node, Output
+from tinyconv.ir.printing import format_network
+from tinyconv.ir.types import Layout, Shape, TensorType
+
+Operand = Any
+"""A `Value`, or an array, tensor, list or scalar, which becomes a constant."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. `shape` is that of the caller's array."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model that a graph was imported from."""
+
+    description: str
+    run: Callable[[Sequence[Any], DType], Sequence[Any]]  # its outputs, computed in that dtype
+    restructure: Callable[[Sequence[Any]], Any]  # flat outputs in the model's own containers
+
+
+class Graph:
+    """A network under construction."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, Node] = {}
+        self._outputs: list[Output] = []
+        self._new_name = Namer(self._nodes)
+        self.origin: Origin | None = None
+
+    def input(
+        self, name: str, shape: Sequence[int], dtype: Any = "float32", layout: str = "NCHW"
+    ) -> Value:
+        """Declare an argument. `shape` is that of the array which the caller passes."""
+        with Step(self, "input", name).atomically() as step:
+            sizes = arguments.integers("a size", shape, 0)
+            order = arguments.layout(layout, len(sizes))
+            logical = tuple(sizes[order.order.index(axis)] for axis in range(len(sizes)))
+            return step.add(ops.Input(TensorType(logical, arguments.dtype(dtype), order)))
+
+    def output(self, value: Value, name: str | None = None, layout: str = "NCHW") -> None:
+        """Declare a result."""
+        taken = {output.name for output in self._outputs}
+        name = Namer(taken)("output") if name is None else name
+        with _blaming("output", name):
+            _check_name(name, name in taken)
+            if not isinstance(value, Value) or value.graph is not self:
+                raise GraphError(f"got {type(value).__name__}; give one value of this graph")
+            self._outputs.append(Output(name, value.name, arguments.layout(layout, value.ndim)))
+
+    def constant(self, array: Operand, dtype: Any = "float32", name: str | None = None) -> Value:
+        """A copy of `array` as a value. Operands become constants without this."""
+        with Step(self, "constant", name).atomically() as step:
+            return step.constant(array, arguments.dtype(dtype), None)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(_port(node.name, node, node.type.layout) for node in self.network.inputs)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(_port(o.name, self._nodes[o.value], o.layout) for o in self._outputs)
+
+    @property
+    def network(self) -> Network:
+        """The graph as it stands, as immutable IR."""
+        return Network(tuple(self._nodes.values()), tuple(self._outputs))
+
+    def to_networkx(self) -> nx.DiGraph[str]:
+        """A vertex for each node, with its `op`, `shape` and `dtype`, and an edge for each read."""
+        edges = self.network.edges
+        for name, node in self._nodes.items():
+            edges.add_node(name, op=node.op.label, shape=node.type.shape, dtype=node.type.dtype)
+        return edges
+
+    def __repr__(self) -> str:
+        return format_network(self.network)
+
+
+def _port(name: str, node: Node, layout: Layout) -> Port:
+    return Port(name, layout.shape(node.type.shape), node.type.dtype, layout)
+
+
+def _check_name(name: object, taken: bool) -> None:
+    if not isinstance(name, str) or not name:
+        raise GraphError("a name must be a string that is not empty")
+    if taken:
+        raise GraphError("that name is in use; choose another")
+
+
+@contextmanager
+def _blaming(label: str, name: object) -> Iterator[None]:
+    try:
+        yield
+    except (GraphError, UnsupportedError) as error:
+        raise type(error)(f"{label} {name!r}: {error}") from None
+
+
+class Step:
+    """One call of a builder function: a named node, and the constants and reshapes around it."""
+
+    def __init__(self, graph: Graph, label: str, name: str | None) -> None:
+        self.graph, self.label = graph, label
+        self.name = graph._new_name(label) if name is None else name
+
+    @contextmanager
+    def atomically(self) -> Iterator[Step]:
+        """A mistake raises with the node's name, and leaves the graph as it was."""
+        nodes = self.graph._nodes
+        before = len(nodes)
+        try:
+            with _blaming(self.label, self.name):
+                _check_name(self.name, isinstance(self.name, str) and self.name in nodes)
+                yield self
+        except BaseException:
+            while len(nodes) > before:
+                nodes.popitem()
+            raise
+
+    def add(self, op: ops.Op, *operands: Value, part: str | None = None) -> Value:
+        name = self.graph._new_name(f"{self.name}.{part}") if part else self.name
+        inferred = op.infer(*(operand.node.type for operand in operands))
+        node = Node(name, op, tuple(operand.name for operand in operands), inferred, self.name)
+        self.graph._nodes[name] = node
+        return Value(self.graph, node)
+
+    def constant(self, array: Operand, dtype: DType, role: str | None) -> Value:
+        try:
+            with np.errstate(over="ignore"):
+                copy = np.array(arguments.real_array(array), dtype, order="C")
+        except ValueError as error:
+            raise GraphError(f"{role or 'the array'}: {error}") from None
+        copy.flags.writeable = False
+        return self.add(ops.Constant(copy), part=role)
+
+
+@contextmanager
+def building(
+    label: str, name: str | None, **operands: Operand
+) -> Iterator[tuple[Step, list[Value]]]:
+    """Start a node in the graph of its operands, and give those as values."""
+    first = next((x for x in operands.values() if isinstance(x, Value)), None)
+    if first is None:
+        kinds = ", ".join(type(x).__name__ for x in operands.values()) or "nothing"
+        raise GraphError(f"{label}: got {kinds}; an operand must be a value from Graph.input")
+    with Step(first.graph, label, name).atomically() as step:
+        if any(isinstance(x, Value) and x.graph is not first.graph for x in operands.values()):
+            raise GraphError("its operands belong to different graphs; build them in one")
+        values = [
+            x if isinstance(x, Value) else step.constant(x, first.dtype, role)
+            for role, x in operands.items()
+        ]
+        yield step, values
+
+
+def promote(step: Step, values: Sequence[Value]) -> list[Value]:
+    """The values in the widest of their dtypes."""
+    widest = max(value.dtype for value in values)
+    return [v if v.dtype == widest else step.add(ops.Cast(widest), v, part="cast") for v in values]
+
+
+def arithmetic(function: str, x: Operand, other: Operand, name: str | None = None) -> Value:
+    with building(function, name, x=x, other=other) as (step, values):
+        return step.add(ops.Elementwise(function), *promote(step, values))
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor in a graph. Its shape is channels-first, whatever the layout."""
+
+    graph: Graph
+    node: Node
+
+    __array_ufunc__ = None  # makes `array + value` call __radd__
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.type.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.type.dtype
+
+    def __add__(self, other: Operand) -> Value:
+        return arithmetic("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return arithmetic("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return arithmetic("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return arithmetic("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return arithmetic("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return arithmetic("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return arithmetic("div", other, self)
+
+    def __neg__(self) -> Value:
+        return self * -1
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"

@@ -1,0 +1,151 @@
+"""NumPy evaluation of formulas, for constant folding and for running a graph between passes.
+
+Every expression becomes an array with one dimension for each axis of the formula, of length 1
+where it does not depend on that axis, and broadcasting does the rest.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinyconv.ir.expr import (
+    IDENTITY,
+    Apply,
+    Cast,
+    Const,
+    Expr,
+    Function,
+    Load,
+    Select,
+    select,
+    substitute,
+)
+from tinyconv.ir.formula import Axes, Formula, extents
+from tinyconv.ir.index import Guard, Index, Var, flatten, within
+
+Array = NDArray[Any]
+
+FUNCTIONS: dict[Function, Callable[..., Array]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "max": np.maximum,
+    "min": np.minimum,
+    "if_positive": lambda x, then, otherwise: np.where(x > 0, then, otherwise),
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "tanh": np.tanh,
+}
+
+# A reduction whose terms would fill a larger array is taken one slice at a time.
+LARGEST_GRID = 1 << 24
+
+
+class Grid:
+    """Evaluates indices, guards and expressions at every point of some axes."""
+
+    def __init__(self, axes: Axes, operands: Mapping[str, Array]) -> None:
+        self.axes, self.operands = axes, operands
+        self.unit = (1,) * len(axes)
+
+    def shape(self, variables: frozenset[Var]) -> tuple[int, ...]:
+        return tuple(axis.extent if axis in variables else 1 for axis in self.axes)
+
+    def index(self, index: Index) -> Array:
+        result = np.full(self.unit, index.constant)
+        for atom, factor in index.terms:
+            if isinstance(atom, Var):
+                values = np.arange(atom.extent).reshape(self.shape(atom.variables))
+            else:
+                values = np.divmod(self.index(atom.dividend), atom.divisor)[atom.remainder]
+            result = result + factor * values
+        return result
+
+    def holds(self, guard: Guard) -> Array:
+        tests = (self.index(condition.margin) >= 0 for condition in guard)
+        return reduce(np.logical_and, tests, np.full(self.unit, True))
+
+    def value(self, expr: Expr) -> Array:
+        match expr:
+            case Const(value, dtype):
+                return np.full(self.unit, value, dtype)
+            case Load():
+                return self.load(expr)
+            case Apply(function, arguments):
+                return FUNCTIONS[function](*map(self.value, arguments))
+            case Select(guard, then, otherwise):
+                return np.where(self.holds(guard), self.value(then), self.value(otherwise))
+            case Cast(source, dtype):
+                values = self.index(source) if isinstance(source, Index) else self.value(source)
+                return values.astype(dtype)
+        raise TypeError(f"a formula cannot hold {type(expr).__name__}")
+
+    def load(self, load: Load) -> Array:
+        array = self.operands[load.buffer.name]
+        offset = flatten(load.indices, array.strides)
+        strides = [offset.stride(axis) for axis in self.axes]
+        if None in strides or within(load.indices, array.shape):
+            # Clipping only touches elements that an enclosing select discards.
+            pairs = zip(load.indices, array.shape, strict=True)
+            return array[tuple(np.clip(self.index(i), 0, size - 1) for i, size in pairs)]
+        origin = load.at(dict.fromkeys(self.axes, 0))
+        first = array[(*(slice(i.constant, None) for i in origin.indices), ...)]
+        steps = [stride or 0 for stride in strides]
+        return np.lib.stride_tricks.as_strided(first, self.shape(load.variables), steps)
+
+
+def evaluate(formula: Formula, operands: Mapping[str, Array]) -> Array:
+    """The formula's result, given an array for each buffer that it reads. It may be a view."""
+    with np.errstate(all="ignore"):
+        if not formula.combine:
+            result = Grid(formula.axes, operands).value(formula.value)
+        else:
+            result = _reduce(formula, operands).astype(formula.value.dtype, copy=False)
+        if formula.finish is not None:
+            finish = formula.finish
+            result = _Finishing(formula.axes, operands, result).value(finish)
+    return np.broadcast_to(result, formula.shape)
+
+
+class _Finishing(Grid):
+    def __init__(self, axes: Axes, operands: Mapping[str, Array], total: Array) -> None:
+        super().__init__(axes, operands)
+        self.total = total
+
+    def load(self, load: Load) -> Array:
+        return self.total if load.buffer.name == "total" else super().load(load)
+
+
+def _reduce(formula: Formula, operands: Mapping[str, Array]) -> Array:
+    """Sums run in float64, so that a folded constant is rounded once."""
+    assert formula.combine
+    guard, term = formula.term
+    factors = [formula.value]
+    if formula.combine == "add" and isinstance(term, Apply) and term.function == "mul":
+        factors = [select(guard, term.arguments[0], 0.0), term.arguments[1]]
+
+    largest = max(math.prod(extents(list(factor.variables))) for factor in factors)
+    if largest > LARGEST_GRID and formula.over:
+        sliced, *rest = sorted(formula.over, key=lambda axis: axis.extent)
+        values = (substitute(formula.value, {sliced: step}) for step in range(sliced.extent))
+        slices = (Formula(formula.axes, value, tuple(rest), formula.combine) for value in values)
+        return reduce(FUNCTIONS[formula.combine], (_reduce(part, operands) for part in slices))
+
+    grid = Grid(formula.axes + formula.over, operands)
+    kept, dropped = range(len(formula.axes)), range(len(formula.axes), len(grid.axes))
+    shapes = [grid.shape(factor.variables | set(formula.over)) for factor in factors]
+    arrays = [np.broadcast_to(grid.value(f), s) for f, s in zip(factors, shapes, strict=True)]
+    if formula.combine == "max":
+        return np.asarray(arrays[0].max(tuple(dropped), initial=IDENTITY["max"]))
+    labelled: list[Any] = []
+    for array in arrays:
+        labels = [axis for axis, size in enumerate(array.shape) if size != 1]
+        labelled += [array.squeeze().astype(np.float64), labels]
+    shape = np.broadcast_shapes(*shapes)[: len(kept)]
+    result = np.einsum(*labelled, [axis for axis in kept if shape[axis] != 1], optimize=True)
+    return np.reshape(result, shape)

@@ -1,0 +1,303 @@
+"""Value expressions, shared by the formulas of ops and by the loop IR."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Literal
+
+from tinyconv.ir.frozen import frozen
+from tinyconv.ir.index import (
+    Condition,
+    Guard,
+    Index,
+    IndexLike,
+    Var,
+    conjoin,
+    flatten,
+    index,
+    row_major,
+)
+
+DType = Literal["float32", "float64"]
+ITEM_SIZE: dict[DType, int] = {"float32": 4, "float64": 8}
+
+Combiner = Literal["add", "max"]
+IDENTITY: dict[Combiner, float] = {"add": 0.0, "max": -math.inf}
+
+# `max` and `min` return NaN if either side is NaN. `if_positive(x, a, b)` is `a if x > 0 else b`.
+Function = Literal[
+    "add", "sub", "mul", "div", "max", "min", "if_positive", "sqrt", "exp", "tanh"
+]  # fmt: skip
+
+Scope = Literal["argument", "scratch", "register", "shared"]
+
+CACHE_LINE = 64
+
+
+@frozen
+class Buffer:
+    """An array in row-major order. `skew` names an axis whose steps skip one more cache line."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    scope: Scope = "argument"
+    skew: int | None = None
+
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        if self.skew is None:
+            return row_major(self.shape)
+        outer, inner = self.shape[: self.skew + 1], self.shape[self.skew + 1 :]
+        step = math.prod(inner) + CACHE_LINE // ITEM_SIZE[self.dtype]
+        return row_major((*outer, step))[:-1] + row_major(inner)
+
+    @cached_property
+    def size(self) -> int:
+        """Elements of storage. Scratch ends in a spare line, so a last vector can be read whole."""
+        used = self.shape[0] * self.strides[0] if self.shape else 1
+        return used + (CACHE_LINE // ITEM_SIZE[self.dtype] if self.scope == "scratch" else 0)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * ITEM_SIZE[self.dtype]
+
+    def __getitem__(self, indices: IndexLike | tuple[IndexLike, ...]) -> Load:
+        return Load(self, tuple(map(index, indices if isinstance(indices, tuple) else [indices])))
+
+
+class Expr:
+    """A floating-point value with a dtype and a number of lanes."""
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    @cached_property
+    def type(self) -> tuple[DType, int]:
+        return self.children[0].type
+
+    @property
+    def dtype(self) -> DType:
+        return self.type[0]
+
+    @property
+    def lanes(self) -> int:
+        return self.type[1]
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*(child.variables for child in self.children))
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return self * -1.0
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+@frozen
+class Const(Expr):
+    value: float
+    precision: DType
+
+    @cached_property
+    def type(self) -> tuple[DType, int]:
+        return self.precision, 1
+
+
+@frozen
+class Load(Expr):
+    """`width` elements that lie side by side in memory, from the one at `indices` on."""
+
+    buffer: Buffer
+    indices: tuple[Index, ...]
+    width: int = 1
+
+    @cached_property
+    def type(self) -> tuple[DType, int]:
+        return self.buffer.dtype, self.width
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*(i.variables for i in self.indices))
+
+    @cached_property
+    def offset(self) -> Index:
+        return flatten(self.indices, self.buffer.strides)
+
+    def at(self, values: Mapping[Var, IndexLike]) -> Load:
+        return Load(self.buffer, tuple(i.substitute(values) for i in self.indices), self.width)
+
+
+@frozen
+class Apply(Expr):
+    function: Function
+    arguments: tuple[Expr, ...]
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.arguments
+
+
+@frozen
+class Select(Expr):
+    """`then` where the guard holds, else `otherwise`. Only the chosen side is evaluated."""
+
+    guard: Guard
+    then: Expr
+    otherwise: Expr
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.then, self.otherwise
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        tested = (condition.margin.variables for condition in self.guard)
+        return self.then.variables.union(self.otherwise.variables, *tested)
+
+
+@frozen
+class Cast(Expr):
+    """A value in another dtype, or an index as a value."""
+
+    source: Expr | Index
+    precision: DType
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.source,) if isinstance(self.source, Expr) else ()
+
+    @cached_property
+    def type(self) -> tuple[DType, int]:
+        return self.precision, self.source.lanes if isinstance(self.source, Expr) else 1
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return self.source.variables
+
+
+@frozen
+class Shuffle(Expr):
+    """The lanes numbered `picks` of the sources laid end to end. A broadcast picks one lane."""
+
+    sources: tuple[Expr, ...]
+    picks: tuple[int, ...]
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.sources
+
+    @cached_property
+    def type(self) -> tuple[DType, int]:
+        return self.sources[0].dtype, len(self.picks)
+
+
+@frozen
+class ReduceLanes(Expr):
+    combine: Combiner
+    source: Expr
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.source,)
+
+    @cached_property
+    def type(self) -> tuple[DType, int]:
+        return self.source.dtype, 1
+
+
+def apply(function: Function, *arguments: Expr | float) -> Expr:
+    dtype = next(argument.dtype for argument in arguments if isinstance(argument, Expr))
+    typed = (a if isinstance(a, Expr) else Const(float(a), dtype) for a in arguments)
+    return Apply(function, tuple(typed))
+
+
+def select(conditions: Iterable[Condition], then: Expr, otherwise: Expr | float) -> Expr:
+    if not isinstance(otherwise, Expr):
+        otherwise = Const(otherwise, then.dtype)
+    guard = conjoin(conditions)
+    return otherwise if guard is None else Select(guard, then, otherwise) if guard else then
+
+
+def broadcast(value: Expr, lanes: int) -> Expr:
+    return value if value.lanes == lanes else Shuffle((value,), (0,) * lanes)
+
+
+def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    match expr:
+        case Apply(function, arguments):
+            return Apply(function, tuple(map(change, arguments)))
+        case Select(guard, then, otherwise):
+            return Select(guard, change(then), change(otherwise))
+        case Cast(Expr() as source, dtype):
+            return Cast(change(source), dtype)
+        case Shuffle(sources, picks):
+            return Shuffle(tuple(map(change, sources)), picks)
+        case ReduceLanes(combine, source):
+            return ReduceLanes(combine, change(source))
+    return expr
+
+
+def map_loads(expr: Expr, change: Callable[[Load], Expr]) -> Expr:
+    if isinstance(expr, Load):
+        return change(expr)
+    return map_children(expr, lambda child: map_loads(child, change))
+
+
+def rewrite_indices(
+    expr: Expr, values: Mapping[Var, IndexLike], retest: Callable[[Condition], Condition]
+) -> Expr:
+    """Substitute `values` in every index, pass conditions through `retest`, and fold selects."""
+
+    def visit(expr: Expr) -> Expr:
+        match expr:
+            case Load():
+                return expr if expr.variables.isdisjoint(values) else expr.at(values)
+            case Cast(Index() as source, dtype):
+                return Cast(source.substitute(values), dtype)
+            case Select(conditions, then, otherwise):
+                guard = conjoin(map(retest, conditions))
+                if not guard:
+                    return visit(otherwise if guard is None else then)
+                return Select(guard, visit(then), visit(otherwise))
+        return map_children(expr, visit)
+
+    return visit(expr)
+
+
+def substitute(expr: Expr, values: Mapping[Var, IndexLike]) -> Expr:
+    if expr.variables.isdisjoint(values):
+        return expr
+    return rewrite_indices(expr, values, lambda condition: condition.substitute(values))
+
+
+def subexpressions(expr: Expr) -> Iterator[Expr]:
+    pending = [expr]
+    while pending:
+        yield (expr := pending.pop())
+        pending.extend(reversed(expr.children))
+
+
+def loads(expr: Expr) -> list[Load]:
+    return [part for part in subexpressions(expr) if isinstance(part, Load)]

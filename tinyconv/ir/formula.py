@@ -1,0 +1,67 @@
+"""What an op computes, as an expression for each element of its result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tinyconv.ir.expr import Buffer, Combiner, DType, Expr, Load, Select, loads
+from tinyconv.ir.frozen import frozen
+from tinyconv.ir.index import Guard, Var, index
+
+Axes = tuple[Var, ...]
+
+
+@frozen
+class Formula:
+    """`result[axes] = value`, combined over the axes `over` if `combine` is set.
+
+    A reduction may end with `finish`, an expression of `total(dtype)`: a bias, or a divisor.
+    """
+
+    axes: Axes
+    value: Expr
+    over: Axes = ()
+    combine: Combiner | None = None
+    finish: Expr | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return extents(self.axes)
+
+    @property
+    def term(self) -> tuple[Guard, Expr]:
+        """Where a reduction has a term at all, and that term."""
+        if isinstance(self.value, Select):
+            return self.value.guard, self.value.then
+        return (), self.value
+
+    def reads(self, operand: str) -> list[Load]:
+        return [load for load in loads(self.value) if load.buffer.name == operand]
+
+    def is_pointwise_in(self, operand: str) -> bool:
+        """Whether each element depends on the same element of `operand`, and on no other."""
+        same = (self.shape, tuple(map(index, self.axes)))
+        reads = self.reads(operand)
+        return not self.combine and all((r.buffer.shape, r.indices) == same for r in reads)
+
+
+def total(dtype: DType) -> Load:
+    """The combined terms, as a formula's `finish` refers to them."""
+    return Buffer("total", (), dtype)[()]
+
+
+def extents(axes: Sequence[Var]) -> tuple[int, ...]:
+    return tuple(axis.extent for axis in axes)
+
+
+def spatial_axes(shape: Sequence[int], prefix: str = "") -> Axes:
+    """Axes named d, h and w from the last one back: `kh` and `kw` with the prefix "k"."""
+    names = "dhw"[3 - len(shape) :] if len(shape) <= 3 else [f"s{i}" for i in range(len(shape))]
+    return tuple(Var(prefix + name, size) for name, size in zip(names, shape, strict=True))
+
+
+def tensor_axes(shape: Sequence[int]) -> Axes:
+    """Axes named n, c and then by `spatial_axes`."""
+    if len(shape) < 2:
+        return tuple(Var("c", size) for size in shape)
+    return Var("n", shape[0]), Var("c", shape[1]), *spatial_axes(shape[2:])

@@ -1,0 +1,126 @@
+"""The graph IR: typed values in SSA form, each defined by one node and known by its name."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import count
+
+import networkx as nx
+import numpy as np
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.formula import Formula
+from tinyconv.ir.frozen import frozen
+from tinyconv.ir.ops import Input, Op
+from tinyconv.ir.tiling import Tiling
+from tinyconv.ir.types import Layout, TensorType
+
+
+@frozen
+class Node:
+    name: str
+    op: Op
+    inputs: tuple[str, ...]
+    type: TensorType
+    layer: str  # the node of the user's graph that this one came from
+    kernel: str | None = None  # after fusion, the node whose kernel computes this one
+    tiling: Tiling | None = None
+
+
+@frozen
+class Output:
+    name: str
+    value: str
+    layout: Layout
+
+
+@frozen
+class Network:
+    """Nodes, each after those that it reads, and the values that the caller receives."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    def __getitem__(self, name: str) -> Node:
+        return self.by_name[name]
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes if isinstance(node.op, Input))
+
+    @cached_property
+    def results(self) -> frozenset[str]:
+        return frozenset(output.value for output in self.outputs)
+
+    @cached_property
+    def edges(self) -> nx.DiGraph[str]:
+        """An edge from each value to each of its readers."""
+        edges: nx.DiGraph[str] = nx.DiGraph()
+        edges.add_nodes_from(self.by_name)
+        edges.add_edges_from((source, node.name) for node in self.nodes for source in node.inputs)
+        return edges
+
+    @cached_property
+    def kernels(self) -> dict[str, list[Node]]:
+        """The nodes of each kernel by the name of its last one, in an order that can run."""
+        members: dict[str, list[Node]] = {n.name: [] for n in self.nodes if n.kernel == n.name}
+        for node in self.nodes:
+            if node.kernel is not None:
+                members[node.kernel].append(node)
+        return members
+
+    def operands(self, node: Node) -> list[Node]:
+        return [self[name] for name in node.inputs]
+
+    def readers(self, node: Node) -> list[Node]:
+        return [self[name] for name in self.edges.successors(node.name)]
+
+    def is_private(self, node: Node) -> bool:
+        """Whether one node reads the value, and the caller does not."""
+        return node.name not in self.results and self.edges.out_degree(node.name) == 1
+
+    def formula(self, node: Node) -> Formula:
+        return node.op.formula_for(*(operand.type for operand in self.operands(node)))
+
+    def evaluate(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Every value by name, in its logical shape, computed with NumPy."""
+        values = dict(inputs)
+        for node in self.nodes:
+            if not isinstance(node.op, Input):
+                values[node.name] = evaluate_node(node, [values[name] for name in node.inputs])
+        return values
+
+
+def evaluate_node(node: Node, operands: Sequence[Array]) -> Array:
+    if not node.type.size:
+        return np.empty(node.type.shape, node.type.dtype)
+    return node.op.evaluate(*operands)
+
+
+def make_node(name: str, op: Op, operands: Iterable[Node], layer: str | None = None) -> Node:
+    """A node with its type inferred; a mistake raises with the node's name."""
+    operands = tuple(operands)
+    try:
+        inferred = op.infer(*(operand.type for operand in operands))
+    except (GraphError, UnsupportedError) as error:
+        raise type(error)(f"{op.label} {name!r}: {error}") from None
+    return Node(name, op, tuple(operand.name for operand in operands), inferred, layer or name)
+
+
+class Namer:
+    """Hands out names that are new to `taken`: relu, relu_1, relu_2."""
+
+    def __init__(self, *taken: Container[str]) -> None:
+        self.taken = taken
+        self.counters: dict[str, count[int]] = {}
+
+    def __call__(self, hint: str) -> str:
+        numbers = self.counters.setdefault(hint, count())
+        names = (f"{hint}_{number}" if number else hint for number in numbers)
+        return next(name for name in names if not any(name in group for group in self.taken))

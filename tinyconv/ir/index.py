@@ -1,0 +1,330 @@
+"""Index arithmetic: flat affine forms over variables, floor divisions and remainders.
+
+A variable carries its own range, so an index simplifies as it is built and needs no context:
+with `j` in range(8), `(8*i + j) // 8` is `i` and `j < 8` is true.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
+
+from tinyconv.ir.frozen import frozen
+
+
+class Arithmetic:
+    """The operators that variables and indices share. `==` compares; it builds nothing."""
+
+    def __add__(self, other: IndexLike) -> Index:
+        return linear([(self, 1), (other, 1)])
+
+    def __sub__(self, other: IndexLike) -> Index:
+        return linear([(self, 1), (other, -1)])
+
+    def __rsub__(self, other: int) -> Index:
+        return linear([(self, -1)], other)
+
+    def __mul__(self, factor: int) -> Index:
+        return linear([(self, factor)])
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __floordiv__(self, divisor: int) -> Index:
+        return _divide(index(self), divisor)[0]
+
+    def __mod__(self, divisor: int) -> Index:
+        return _divide(index(self), divisor)[1]
+
+    def __ge__(self, other: IndexLike) -> Condition:
+        return Condition.of(self - other)
+
+    def __le__(self, other: IndexLike) -> Condition:
+        return Condition.of(index(other) - self)
+
+    def __lt__(self, other: IndexLike) -> Condition:
+        return Condition.of(linear([(other, 1), (self, -1)], -1))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+@frozen
+class Var(Arithmetic):
+    """An axis or a loop counter, which takes the values in `range(extent)`."""
+
+    name: str
+    extent: int
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        return 0, self.extent - 1
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset([self])
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@frozen
+class Division:
+    """The floor quotient or the remainder of an index. Build one with `//` or `%`."""
+
+    dividend: Index
+    divisor: int
+    remainder: bool
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        low, high = self.dividend.bounds
+        if self.remainder:
+            return 0, self.divisor - 1
+        return low // self.divisor, high // self.divisor
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return self.dividend.variables
+
+    @cached_property
+    def name(self) -> str:
+        dividend = self.dividend.variable or f"({self.dividend})"
+        return f"{dividend} {'%' if self.remainder else '//'} {self.divisor}"
+
+
+Atom = Var | Division
+
+
+@frozen
+class Index(Arithmetic):
+    """A sum of atoms times integers, largest factor first, plus a constant."""
+
+    terms: tuple[tuple[Atom, int], ...] = ()
+    constant: int = 0
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        """No value lies outside this closed interval."""
+        low = high = self.constant
+        for atom, factor in self.terms:
+            least, most = atom.bounds if factor > 0 else atom.bounds[::-1]
+            low, high = low + factor * least, high + factor * most
+        return low, high
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*(atom.variables for atom, _ in self.terms))
+
+    @property
+    def variable(self) -> Var | None:
+        """The variable, if the index is nothing else."""
+        match self.terms:
+            case ((Var() as var, 1),) if not self.constant:
+                return var
+        return None
+
+    def stride(self, var: Var) -> int | None:
+        """How far one step of `var` moves the index, or None if that varies."""
+        found = 0
+        for atom, factor in self.terms:
+            if atom == var:
+                found = factor
+            elif var in atom.variables:
+                return None
+        return found
+
+    def substitute(self, values: Mapping[Var, IndexLike]) -> Index:
+        if self.variables.isdisjoint(values):
+            return self
+        parts: list[tuple[IndexLike, int]] = []
+        for atom, factor in self.terms:
+            if isinstance(atom, Var):
+                parts.append((values.get(atom, atom), factor))
+            else:
+                divided = _divide(atom.dividend.substitute(values), atom.divisor)
+                parts.append((divided[atom.remainder], factor))
+        return linear(parts, self.constant)
+
+    def separate(self, variables: frozenset[Var]) -> tuple[Index, Index]:
+        """The terms free of `variables`, and the others with the constant."""
+        free = tuple(term for term in self.terms if term[0].variables.isdisjoint(variables))
+        bound = tuple(term for term in self.terms if term not in free)
+        return Index(free), Index(bound, self.constant)
+
+    def __str__(self) -> str:
+        text = ""
+        for atom, factor in sorted(self.terms, key=lambda term: term[1] < 0):
+            bare = isinstance(atom, Var) or factor == 1
+            name = atom.name if bare else f"({atom.name})"
+            text += " - " if factor < 0 else " + "
+            text += name if abs(factor) == 1 else f"{abs(factor)}*{name}"
+        if text.startswith(" - "):
+            return f"{self.constant}{text}" if self.constant else f"-{text[3:]}"
+        if self.constant and text:
+            text += f" - {-self.constant}" if self.constant < 0 else f" + {self.constant}"
+        return text[3:] or str(self.constant)
+
+
+IndexLike = Arithmetic | int
+
+
+def index(value: IndexLike) -> Index:
+    return value if isinstance(value, Index) else linear([(value, 1)])
+
+
+def linear(parts: Iterable[tuple[IndexLike, int]], constant: int = 0) -> Index:
+    """The sum of each part times its factor."""
+    factors: dict[Atom, int] = {}
+    for part, scale in parts:
+        if isinstance(part, Index):
+            constant += part.constant * scale
+            for atom, factor in part.terms:
+                factors[atom] = factors.get(atom, 0) + factor * scale
+        elif isinstance(part, int):
+            constant += part * scale
+        elif isinstance(part, Var) and part.extent != 1:
+            factors[part] = factors.get(part, 0) + scale
+    terms = [term for term in factors.items() if term[1]]
+    terms.sort(key=lambda term: (-abs(term[1]), term[0].name))
+    return Index(tuple(terms), constant)
+
+
+def _alone(atom: Atom) -> Index:
+    return Index(((atom, 1),))
+
+
+@lru_cache(maxsize=1 << 14)
+def _divide(dividend: Index, divisor: int) -> tuple[Index, Index]:
+    """The floor quotient and the remainder, with as little as possible left under the division."""
+    carried, constant = divmod(dividend.constant, divisor)
+    whole = Index(tuple((a, f // divisor) for a, f in dividend.terms if f % divisor == 0), carried)
+    rest = Index(tuple((a, f) for a, f in dividend.terms if f % divisor), constant)
+
+    low, high = rest.bounds
+    if low // divisor == high // divisor:
+        return whole + low // divisor, rest - low // divisor * divisor
+
+    # (8*i + j) // 24 is i // 3 when j < 8: the small terms never carry into the large ones.
+    common = divisor
+    for count, (_, factor) in enumerate(rest.terms, 1):
+        common = math.gcd(common, factor)
+        small = Index(rest.terms[count:], constant)
+        carry = small.bounds[0] // common
+        if common > 1 and small.bounds[1] // common == carry:
+            large = Index(tuple((a, f // common) for a, f in rest.terms[:count]), carry)
+            quotient, remainder = _divide(large, divisor // common)
+            return whole + quotient, remainder * common + small - carry * common
+
+    quotient, remainder = (_alone(Division(rest, divisor, kind)) for kind in (False, True))
+    match rest.terms:
+        case ((Division(inner, by, False), 1),):
+            quotient = (inner + constant * by) // (by * divisor)
+        case ((Division(inner, by, True), 1),) if by % divisor == 0:
+            remainder = (inner + constant) % divisor
+    return whole + quotient, remainder
+
+
+def flatten(indices: Sequence[IndexLike], strides: Sequence[int]) -> Index:
+    """An element's offset, with quotients and remainders rejoined: 7*(p // 7) + p % 7 is p."""
+
+    def divisions(offset: Index) -> list[Division]:
+        return [atom for atom, _ in offset.terms if isinstance(atom, Division)]
+
+    def expand(offset: Index, remainders: list[Division]) -> Index:
+        def expanded(atom: Atom) -> Index:
+            if isinstance(atom, Division) and atom in remainders:
+                return atom.dividend - atom.dividend // atom.divisor * atom.divisor
+            return _alone(atom)
+
+        return linear([(expanded(atom), factor) for atom, factor in offset.terms], offset.constant)
+
+    offset = linear(zip(indices, strides, strict=True))
+    while len(found := divisions(offset)) > 1:
+        remainders = [atom for atom in found if atom.remainder]
+        attempts = (expand(offset, some) for some in [remainders, *([r] for r in remainders)])
+        simpler = next((a for a in attempts if len(divisions(a)) < len(found)), None)
+        if simpler is None:
+            break
+        offset = simpler
+    return offset
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a dense array."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def unflatten(offset: IndexLike, shape: Sequence[int]) -> tuple[Index, ...]:
+    """The indices of the element at `offset` in a dense array."""
+    rest, indices = index(offset), []
+    for axis in reversed(range(len(shape))):
+        # The outermost axis that varies takes no remainder: an offset past the end stays past it.
+        outermost = math.prod(shape[:axis]) == 1
+        rest, digit = (Index(), rest) if outermost else _divide(rest, shape[axis])
+        indices.append(digit)
+    return tuple(reversed(indices))
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+@frozen
+class Condition:
+    """True where `margin` is not negative. Build one with `<`, `<=` or `>=`."""
+
+    margin: Index
+
+    @staticmethod
+    def of(margin: Index) -> Condition:
+        common = math.gcd(*(factor for _, factor in margin.terms))
+        if common > 1:
+            margin = margin // common
+        # p // 7 < 3 is p < 21, which peeling can reason about.
+        match [term for term in margin.terms if isinstance(term[0], Division)]:
+            case [(Division(dividend, divisor, False) as quotient, 1 | -1 as sign)]:
+                others = (margin - _alone(quotient) * sign) * divisor
+                return Condition.of(others + dividend * sign + (divisor - 1) * (sign < 0))
+        return Condition(margin)
+
+    @property
+    def decided(self) -> bool | None:
+        low, high = self.margin.bounds
+        return True if low >= 0 else False if high < 0 else None
+
+    def substitute(self, values: Mapping[Var, IndexLike]) -> Condition:
+        margin = self.margin.substitute(values)
+        return self if margin is self.margin else Condition.of(margin)
+
+    def __str__(self) -> str:
+        terms = Index(self.margin.terms)
+        if terms.terms and terms.terms[0][1] < 0:
+            return f"{-terms} < {self.margin.constant + 1}"
+        return f"{terms} >= {-self.margin.constant}"
+
+
+Guard = tuple[Condition, ...]
+"""Conditions that must all hold."""
+
+
+def conjoin(conditions: Iterable[Condition]) -> Guard | None:
+    """The conditions still in doubt, or None if one of them is false."""
+    tightest: dict[object, Condition] = {}
+    for condition in conditions:
+        if condition.decided is False:
+            return None
+        if condition.decided is None:
+            rival = tightest.get(condition.margin.terms, condition)
+            tightest[condition.margin.terms] = min(rival, condition, key=_slack)
+    return tuple(tightest.values())
+
+
+def _slack(condition: Condition) -> int:
+    return condition.margin.constant
+
+
+def within(indices: Sequence[IndexLike], shape: Sequence[int]) -> Guard:
+    """The conditions for `indices` to lie inside `shape`, less those that always hold."""
+    pairs = zip(map(index, indices), shape, strict=True)
+    return tuple(c for i, size in pairs for c in (i >= 0, i < size) if c.decided is not True)

@@ -1,0 +1,184 @@
+"""The loop IR: kernels made of loops, stores and scoped buffers, and the calls that run them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.expr import IDENTITY, Buffer, Combiner, Const, Expr, Load, loads, rewrite_indices
+from tinyconv.ir.frozen import frozen
+from tinyconv.ir.index import Condition, Guard, IndexLike, Var, conjoin
+from tinyconv.ir.tiling import Tiling
+
+# A kind says how a loop may run, never what it computes: running any loop serially is correct.
+# "block" and "thread" bind a loop to a GPU's grid.
+LoopKind = Literal["serial", "parallel", "unrolled", "vector", "block", "thread"]
+
+
+@frozen
+class For:
+    var: Var
+    body: Body
+    kind: LoopKind = "serial"
+    reduction: bool = False  # whether its steps combine into the same elements
+
+
+@frozen
+class Store:
+    """Where the guard holds, sets `target` to `value`, or combines the two."""
+
+    target: Load
+    value: Expr
+    combine: Combiner | None = None
+    guard: Guard = ()
+
+
+@frozen
+class If:
+    guard: Guard
+    then: Body
+    otherwise: Body = ()
+
+
+@frozen
+class Allocate:
+    """Declares a buffer for the rest of the enclosing body, with every element set to `fill`."""
+
+    buffer: Buffer
+    fill: float | None = None
+    offset: int | None = None  # once planned, bytes into the kernel's or the worker's scratch
+
+
+@frozen
+class Prefetch:
+    """Asks for a cache line early. It has no effect on values, and may point anywhere."""
+
+    target: Load
+
+
+Statement = For | Store | If | Allocate | Prefetch
+Body = tuple[Statement, ...]
+
+
+@frozen
+class Plan:
+    """What the scheduler needs to know about one nest that writes a kernel's result."""
+
+    result: str  # the prefix of that nest's loop names
+    stages: tuple[str, ...] = ()  # the scratch buffers that feed it, in the order of computing
+    reduction: str | None = None  # the one among them that `tiling` describes
+    tiling: Tiling | None = None
+    unrolled: tuple[str, ...] = ()  # axis names
+
+
+@frozen
+class Kernel:
+    """A function of distinct buffers, which writes the last of them."""
+
+    name: str
+    parameters: tuple[Buffer, ...]
+    body: Body
+    plans: tuple[Plan, ...] = ()
+    shared_bytes: int = 0  # scratch outside parallel loops
+    worker_bytes: int = 0  # scratch inside them, for each worker
+
+
+Space = Literal["argument", "weights", "arena"]
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """Where a value that outlives a kernel is kept."""
+
+    buffer: Buffer
+    space: Space
+    position: int = 0  # an argument's number, or a byte offset once memory is planned
+    data: Array | None = None  # a weight, in the buffer's shape
+
+
+@frozen
+class Call:
+    kernel: str
+    arguments: tuple[str, ...]
+    layers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    """A whole program. Its arguments are the inputs and then the outputs."""
+
+    kernels: tuple[Kernel, ...]
+    calls: tuple[Call, ...]
+    slots: Mapping[str, Slot]
+    weight_bytes: int = 0
+    value_bytes: int = 0  # the part of the arena that holds values; scratch follows it
+
+    def map_kernels(self, change: Callable[[Kernel], Kernel]) -> Module:
+        return replace(self, kernels=tuple(map(change, self.kernels)))
+
+    def arena_bytes(self, workers: int) -> int:
+        scratch = (kernel.shared_bytes + workers * kernel.worker_bytes for kernel in self.kernels)
+        return self.value_bytes + max(scratch, default=0)
+
+
+def walk(body: Body) -> Iterator[Statement]:
+    """Every statement, each before those inside it."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, For):
+            yield from walk(statement.body)
+        elif isinstance(statement, If):
+            yield from walk(statement.then + statement.otherwise)
+
+
+def stores(body: Body) -> list[Store]:
+    return [statement for statement in walk(body) if isinstance(statement, Store)]
+
+
+def accesses(body: Body) -> list[Load]:
+    """Everything that the stores of `body` write and read."""
+    return [access for store in stores(body) for access in (store.target, *loads(store.value))]
+
+
+def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
+    if isinstance(statement, For):
+        return replace(statement, body=change(statement.body))
+    if isinstance(statement, If):
+        return If(statement.guard, change(statement.then), change(statement.otherwise))
+    return statement
+
+
+def specialize(
+    body: Body,
+    values: Mapping[Var, IndexLike],
+    assume: Callable[[Condition], Condition] = lambda condition: condition,
+) -> Body:
+    """Substitute `values`, refine each condition with `assume`, and drop what cannot run."""
+
+    def retest(condition: Condition) -> Condition:
+        return assume(condition.substitute(values))
+
+    def visit(body: Body) -> Iterator[Statement]:
+        for statement in body:
+            match statement:
+                case For():
+                    if inner := tuple(visit(statement.body)):
+                        yield For(statement.var, inner, statement.kind, statement.reduction)
+                case If(conditions, then, otherwise):
+                    if guard := conjoin(map(retest, conditions)):
+                        yield If(guard, tuple(visit(then)), tuple(visit(otherwise)))
+                    else:
+                        yield from visit(otherwise if guard is None else then)
+                case Store(target, value, combine, conditions):
+                    if (guard := conjoin(map(retest, conditions))) is not None:
+                        value = rewrite_indices(value, values, retest)
+                        if not (combine and value == Const(IDENTITY[combine], value.dtype)):
+                            yield Store(target.at(values), value, combine, guard)
+                case Prefetch(target):
+                    yield Prefetch(target.at(values))
+                case Allocate():
+                    yield statement
+
+    return tuple(visit(body))

@@ -1,0 +1,102 @@
+"""What every op provides, and the two ops that start a graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, fields
+from functools import lru_cache
+from typing import ClassVar, cast
+
+from tinyconv.errors import GraphError
+from tinyconv.ir.evaluate import Array, evaluate
+from tinyconv.ir.expr import Buffer, DType
+from tinyconv.ir.formula import Axes, Formula, tensor_axes
+from tinyconv.ir.frozen import frozen
+from tinyconv.ir.types import Shape, TensorType
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation and its attributes. A subclass defines `shape` and `formula`."""
+
+    roles: ClassVar[tuple[str, ...]] = ("x",)
+
+    def shape(self, *shapes: Shape) -> Shape:
+        """The result's shape. Raises GraphError if the operands do not fit the attributes."""
+        return shapes[0]
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        """The element of the result at `axes`."""
+        raise NotImplementedError
+
+    @property
+    def label(self) -> str:
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    @property
+    def attributes(self) -> str:
+        """Those that differ from their defaults, as text."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        changed = ((f.name, v) for f, v in values if f.default is MISSING or v != f.default)
+        return ", ".join(f"{name}={value!r}" for name, value in changed)
+
+    def operand_names(self, count: int) -> Sequence[str]:
+        return self.roles[:count]
+
+    def infer(self, *types: TensorType) -> TensorType:
+        dtypes = sorted({operand.dtype for operand in types})
+        if len(dtypes) > 1:
+            raise GraphError("got both float32 and float64 operands; convert one with tc.cast")
+        return TensorType.plain(self.shape(*(operand.shape for operand in types)), dtypes[0])
+
+    def formula_for(self, *types: TensorType) -> Formula:
+        return _formula_for(self, types)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        operands = dict(zip(self.operand_names(len(arrays)), arrays, strict=True))
+        return evaluate(self.formula_for(*map(type_of, arrays)), operands)
+
+
+@lru_cache(maxsize=1 << 12)
+def _formula_for(op: Op, types: tuple[TensorType, ...]) -> Formula:
+    buffers = map(TensorType.logical, types, op.operand_names(len(types)))
+    return op.formula(tensor_axes(op.infer(*types).shape), *buffers)
+
+
+def type_of(array: Array) -> TensorType:
+    return TensorType.plain(array.shape, cast(DType, array.dtype.name))
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise GraphError(problem)
+
+
+@frozen
+class Input(Op):
+    type: TensorType
+
+    @property
+    def attributes(self) -> str:
+        return ""
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """An array in its logical shape, which nobody writes to."""
+
+    array: Array
+
+    @property
+    def attributes(self) -> str:
+        return str(self.array.tolist()) if self.array.size == 1 else ""
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return type_of(self.array)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return self.array

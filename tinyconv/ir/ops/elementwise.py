@@ -1,0 +1,125 @@
+"""Ops that compute each element from the same element of their operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import zip_longest
+
+from tinyconv.ir import expr
+from tinyconv.ir.expr import Buffer, DType, Expr, Load, apply
+from tinyconv.ir.formula import Axes, Formula
+from tinyconv.ir.frozen import frozen
+from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.types import Shape, TensorType
+
+
+def _clip(x: Expr, low: float, high: float) -> Expr:
+    x = x if low == -math.inf else apply("max", x, low)
+    return x if high == math.inf else apply("min", x, high)
+
+
+def _leaky(x: Expr, slope: Expr | float) -> Expr:
+    return apply("if_positive", x, x, x * slope)
+
+
+# Each takes the operands' elements and then the op's parameters.
+DEFINITIONS: dict[str, Callable[..., Expr]] = {
+    "copy": lambda x: x,
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "mul": lambda x, y: x * y,
+    "div": lambda x, y: x / y,
+    "relu": lambda x: apply("max", x, 0.0),
+    "leaky_relu": _leaky,
+    "clip": _clip,
+    "sigmoid": lambda x: 1.0 / (1.0 + apply("exp", -x)),
+    "tanh": lambda x: apply("tanh", x),
+}
+
+
+@frozen
+class Elementwise(Op):
+    """One of `DEFINITIONS`, with NumPy's broadcasting."""
+
+    function: str
+    parameters: tuple[float, ...] = ()
+
+    roles = ("x", "other")
+
+    @property
+    def label(self) -> str:
+        return self.function
+
+    @property
+    def attributes(self) -> str:
+        return ", ".join(map(str, self.parameters))
+
+    def shape(self, *shapes: Shape) -> Shape:
+        sizes = [set(axis) - {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
+        require(
+            all(len(axis) < 2 for axis in sizes),
+            f"shapes {' and '.join(map(str, shapes))} do not broadcast; "
+            "counting from the last axis, sizes must be equal or 1",
+        )
+        return tuple(max(axis, default=1) for axis in reversed(sizes))
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        elements = (_broadcast(operand, axes) for operand in operands)
+        return Formula(axes, DEFINITIONS[self.function](*elements, *self.parameters))
+
+
+def _broadcast(operand: Buffer, axes: Axes) -> Load:
+    trailing = zip(axes[len(axes) - len(operand.shape) :], operand.shape, strict=True)
+    return operand[tuple(0 if size == 1 else axis for axis, size in trailing)]
+
+
+@frozen
+class Cast(Op):
+    dtype: DType
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return TensorType.plain(types[0].shape, self.dtype)
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        return Formula(axes, expr.Cast(operands[0][axes], self.dtype))
+
+
+@frozen
+class Prelu(Op):
+    roles = ("x", "slope")
+
+    def shape(self, *shapes: Shape) -> Shape:
+        x, slope = shapes
+        channels = x[1] if len(x) > 1 else 1
+        require(
+            slope in ((), (1,), (channels,)),
+            f"the weight has shape {slope}; x of shape {x} needs ({channels},) or one slope",
+        )
+        return x
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        x, slope = operands
+        return Formula(axes, _leaky(x[axes], _broadcast(slope, axes[1:2] or axes)))
+
+
+@frozen
+class BatchNorm(Op):
+    """Batch normalisation with stored statistics."""
+
+    eps: float = 1e-5
+
+    roles = ("x", "running_mean", "running_var", "weight", "bias")
+
+    def shape(self, *shapes: Shape) -> Shape:
+        x = shapes[0]
+        require(len(x) > 1, f"x has shape {x}; it needs a batch axis and a channel axis")
+        require(self.eps >= 0, f"eps is {self.eps}; it must be 0 or more")
+        for role, shape in zip(self.roles[1:], shapes[1:], strict=True):
+            require(shape == x[1:2], f"{role} has shape {shape}; x of shape {x} needs {x[1:2]}")
+        return x
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        mean, variance, weight, bias = (operand[axes[1]] for operand in operands[1:])
+        scale = weight / apply("sqrt", variance + self.eps)
+        return Formula(axes, (operands[0][axes] - mean) * scale + bias)

@@ -1,0 +1,145 @@
+"""Ops that move elements and compute nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Literal
+
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.expr import Buffer, Expr, select
+from tinyconv.ir.formula import Axes, Formula
+from tinyconv.ir.frozen import frozen
+from tinyconv.ir.index import Index, flatten, row_major, unflatten, within
+from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.types import Shape
+
+PadMode = Literal["constant", "reflect", "replicate", "circular"]
+Pads = tuple[tuple[int, int], ...]
+"""Cells before and after each axis, first axis first."""
+
+
+def check_pad_mode(mode: PadMode, sizes: Shape, pads: Pads) -> None:
+    """Reflecting and wrapping go round once, as in torch."""
+    for size, pair in zip(sizes, pads, strict=True):
+        most = {"reflect": size - 1, "circular": size}.get(mode, math.inf if size else 0)
+        require(
+            mode == "constant" or max(pair) <= max(most, 0),
+            f"{mode} padding {pair} is too wide for an axis of size {size}; at most {most} fits",
+        )
+
+
+def read_extended(x: Buffer, at: Sequence[Index], mode: PadMode, axis: int = 0) -> Expr:
+    """An element of `x` extended beyond its edges by reflecting, replicating or wrapping."""
+    if axis == len(at):
+        return x[tuple(at)]
+    position, size = at[axis], x.shape[axis]
+
+    def read(source: Index) -> Expr:
+        return read_extended(x, [*at[:axis], source, *at[axis + 1 :]], mode, axis + 1)
+
+    before, after = {
+        "reflect": (-position, 2 * size - 2 - position),
+        "replicate": (Index(), Index((), size - 1)),
+        "circular": (position + size, position - size),
+    }[mode]
+    value = read(position)
+    for outside, source in [(position < 0, before), (position >= size, after)]:
+        if outside.decided is not False:
+            value = select([outside], read(source), value)
+    return value
+
+
+@frozen
+class Pad(Op):
+    """Extends every axis; a negative amount crops it."""
+
+    pads: Pads
+    mode: PadMode = "constant"
+    value: float = 0.0
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        check_pad_mode(self.mode, self._source_shape(x), self.pads)
+        for size, (before, after) in zip(x, self.pads, strict=True):
+            kept = size + min(before, 0) + min(after, 0)
+            require(
+                before == after == 0 or (size and kept >= 0 and size + before + after > 0),
+                f"padding {(before, after)} does not fit an axis of size {size}; "
+                "crop no more than there is, and leave at least one cell",
+            )
+        return tuple(size + sum(pair) for size, pair in zip(x, self.pads, strict=True))
+
+    def _source_shape(self, x: Shape) -> Shape:
+        """torch wraps what is left after cropping, but reflects the whole axis."""
+        if self.mode != "circular":
+            return x
+        return tuple(n + min(a, 0) + min(b, 0) for n, (a, b) in zip(x, self.pads, strict=True))
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        (x,) = operands
+        at = [axis - before for axis, (before, _) in zip(axes, self.pads, strict=True)]
+        if self.mode == "constant":
+            return Formula(axes, select(within(at, x.shape), x[tuple(at)], self.value))
+        if self.mode == "circular" and min(map(min, self.pads)) < 0:
+            crops = [max(-before, 0) for before, _ in self.pads]
+            wrapped = zip(at, crops, self._source_shape(x.shape), strict=True)
+            return Formula(axes, x[tuple((i - crop) % size + crop for i, crop, size in wrapped)])
+        return Formula(axes, read_extended(x, at, self.mode))
+
+
+@frozen
+class Flip(Op):
+    dims: tuple[int, ...]
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        at = (a.extent - 1 - a if dim in self.dims else a for dim, a in enumerate(axes))
+        return Formula(axes, operands[0][tuple(at)])
+
+
+@frozen
+class Reshape(Op):
+    to: Shape
+
+    def shape(self, *shapes: Shape) -> Shape:
+        have, want = math.prod(shapes[0]), math.prod(self.to)
+        require(have == want, f"{shapes[0]} has {have} elements, but {self.to} has {want}")
+        return self.to
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        (x,) = operands
+        return Formula(axes, x[unflatten(flatten(axes, row_major(self.to)), x.shape)])
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return arrays[0].reshape(self.to)
+
+
+@frozen
+class Concat(Op):
+    dim: int
+
+    def operand_names(self, count: int) -> Sequence[str]:
+        return [f"part{number}" for number in range(count)]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        others = {(len(s), s[: self.dim], s[self.dim + 1 :]) for s in shapes}
+        require(
+            len(others) == 1,
+            f"shapes {', '.join(map(str, shapes))} may differ only on axis {self.dim}",
+        )
+        _, before, after = others.pop()
+        return *before, sum(shape[self.dim] for shape in shapes), *after
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        parts = [part for part in operands if part.shape[self.dim]]
+        starts = [0, *accumulate(part.shape[self.dim] for part in parts)]
+        along = axes[self.dim]
+
+        def search(first: int, end: int) -> Expr:
+            middle = (first + end) // 2
+            if middle == first:
+                return parts[first][*axes[: self.dim], along - starts[first], *axes[self.dim + 1 :]]
+            return select([along < starts[middle]], search(first, middle), search(middle, end))
+
+        return Formula(axes, search(0, len(parts)))

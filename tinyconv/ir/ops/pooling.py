@@ -1,0 +1,105 @@
+"""Reductions over windows and over whole axes."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+from tinyconv.ir.expr import IDENTITY, Buffer, Cast, Combiner, Const, Expr, apply, select
+from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes, total
+from tinyconv.ir.frozen import frozen
+from tinyconv.ir.index import Var, ceil_div, within
+from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.ops.convolution import spans
+from tinyconv.ir.types import Shape
+
+
+@frozen
+class Pool(Op):
+    """A window over (batch, channels, *size). Padded cells take no part."""
+
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    ceil_mode: bool = False
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        require(
+            all(2 * pad <= k for pad, k in zip(self.padding, self.kernel_size, strict=True)),
+            f"padding {self.padding} must be at most half of the kernel {self.kernel_size}",
+        )
+        reach, sizes = spans(self.kernel_size, self.dilation), []
+        for size, span, s, pad in zip(x[2:], reach, self.stride, self.padding, strict=True):
+            room = size + 2 * pad - span
+            # Rounding up never adds a window that starts in the padding.
+            last = min(ceil_div(room, s), (size + pad - 1) // s) if self.ceil_mode else room // s
+            sizes.append(last + 1)
+        require(
+            min(sizes) > 0,
+            f"the window {tuple(reach)} is larger than the input {x[2:]} with padding "
+            f"{self.padding}; use a smaller one",
+        )
+        return *x[:2], *sizes
+
+    def window(self, axes: Axes, x: Buffer, combine: Combiner, finish: Expr | None) -> Formula:
+        taps = spatial_axes(self.kernel_size, "k")
+        geometry = zip(axes[2:], taps, self.stride, self.dilation, self.padding, strict=True)
+        at = (*axes[:2], *(s * p + d * k - pad for p, k, s, d, pad in geometry))
+        term = select(within(at, x.shape), x[at], IDENTITY[combine])
+        return Formula(axes, term, taps, combine, finish)
+
+
+@frozen
+class MaxPool(Pool):
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        return self.window(axes, operands[0], "max", None)
+
+
+@frozen
+class AvgPool(Pool):
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        (x,) = operands
+        return self.window(axes, x, "add", total(x.dtype) / self._divisor(axes, x))
+
+    def _divisor(self, axes: Axes, x: Buffer) -> Expr:
+        if self.divisor_override is not None:
+            return Const(self.divisor_override, x.dtype)
+        counts: list[Expr] = []
+        geometry = (axes[2:], x.shape[2:], self.kernel_size, self.stride, self.padding)
+        for p, size, k, s, pad in zip(*geometry, strict=True):
+            start, counted = s * p - pad, pad * self.count_include_pad
+            count: Expr = Const(k, x.dtype)
+            for overhang in (-counted - start, start + k - size - counted):
+                if overhang.bounds[1] > 0:
+                    count -= apply("max", Cast(overhang, x.dtype), 0.0)
+            counts.append(count)
+        return reduce(Expr.__mul__, counts)
+
+
+@frozen
+class Mean(Op):
+    """The average over `dims`, which is global pooling when they are the spatial axes."""
+
+    dims: tuple[int, ...]
+    keepdim: bool = False
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        require(all(x[dim] for dim in self.dims), f"axes {self.dims} of {x} hold no elements")
+        if self.keepdim:
+            return tuple(1 if dim in self.dims else size for dim, size in enumerate(x))
+        return tuple(size for dim, size in enumerate(x) if dim not in self.dims)
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        (x,) = operands
+        source = dict(enumerate(tensor_axes(x.shape)))
+        over = {dim: Var(f"k{source[dim].name}", x.shape[dim]) for dim in self.dims}
+        if not self.keepdim:
+            axes = tuple(axis for dim, axis in source.items() if dim not in over)
+        mean = total(x.dtype) / math.prod(x.shape[dim] for dim in over)
+        return Formula(axes, x[tuple((source | over).values())], (*over.values(),), "add", mean)

@@ -1,0 +1,175 @@
+"""Both IRs as text. The loop IR reads like Python."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from tinyconv.ir.expr import (
+    Apply,
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    ReduceLanes,
+    Select,
+    Shuffle,
+)
+from tinyconv.ir.formula import Axes, Formula
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.index import Guard
+from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Module, Prefetch, Store, walk
+from tinyconv.ir.ops import Assemble, Compute
+from tinyconv.ir.types import Layout
+
+INDENT = "    "
+OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
+ASSIGNMENTS = {None: "=", "add": "+=", "max": "max="}
+
+
+def _listed(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _value(name: str) -> str:
+    """A user's name, quoted if it could be taken for anything else."""
+    return "%" + (name if re.fullmatch(r"[\w./-]+", name) else json.dumps(name, ensure_ascii=False))
+
+
+def _guard(guard: Guard) -> str:
+    return " and ".join(map(str, guard))
+
+
+def format_expr(expr: Expr, precedence: int = 0) -> str:
+    """`precedence` is that of the surrounding operator."""
+    match expr:
+        case Const(value):
+            return f"{value:.9g}"
+        case Load(buffer, indices, width):
+            return f"{buffer.name}[{_listed(indices)}{f' :+{width}' if width > 1 else ''}]"
+        case Apply(function, (left, right)) if function in OPERATORS:
+            symbol, own = OPERATORS[function]
+            text = f"{format_expr(left, own)} {symbol} {format_expr(right, own + 1)}"
+            return f"({text})" if own < precedence else text
+        case Apply(function, arguments):
+            return f"{function}({_listed([format_expr(a) for a in arguments])})"
+        case Select(guard, then, otherwise):
+            text = f"{format_expr(then, 1)} if {_guard(guard)} else {format_expr(otherwise)}"
+            return f"({text})" if precedence else text
+        case Cast(source, dtype):
+            return f"{dtype}({format_expr(source) if isinstance(source, Expr) else source})"
+        case Shuffle((source,), picks) if source.lanes == 1:
+            return f"splat{len(picks)}({format_expr(source)})"
+        case Shuffle(sources, picks):
+            return f"shuffle({_listed([format_expr(s) for s in sources])}, {list(picks)})"
+        case ReduceLanes(combine, source):
+            return f"{combine}_lanes({format_expr(source)})"
+    raise TypeError(expr)
+
+
+def _ranges(axes: Axes) -> str:
+    return _listed([f"{axis}<{axis.extent}" for axis in axes])
+
+
+def _formula(formula: Formula) -> str:
+    text = f"[{_listed(formula.axes)}] {ASSIGNMENTS[formula.combine]} {format_expr(formula.value)}"
+    return f"{text}  for {_ranges(formula.over)}" if formula.over else text
+
+
+def _node(node: Node) -> Iterator[str]:
+    op, operands, details = node.op, [_value(name) for name in node.inputs], []
+    if isinstance(op, Compute):
+        operands = [f"{b.name}={name}" for b, name in zip(op.operands, operands, strict=True)]
+        details = [_formula(op.definition)]
+    elif isinstance(op, Assemble):
+        pieces = zip(op.pieces, operands, strict=True)
+        details = [f"[{_listed(p.at)}] = {name}[{_listed(p.axes)}]" for p, name in pieces]
+    elif op.attributes:
+        operands.append(op.attributes)
+    fused = f"  # in {_value(node.kernel)}" if node.kernel and node.kernel != node.name else ""
+    yield f"{_value(node.name)}: {node.type} = {op.label}({_listed(operands)}){fused}"
+    yield from (INDENT + str(detail) for detail in [*details, node.tiling] if detail)
+
+
+def format_network(network: Network) -> str:
+    lines = [line for node in network.nodes for line in _node(node)]
+    for output in network.outputs:
+        plain = output.layout == Layout.plain(len(output.layout.order))
+        layout = "" if plain else f" as {output.layout}"
+        lines.append(f"output {_value(output.name)[1:]} = {_value(output.value)}{layout}")
+    return "\n".join(lines)
+
+
+def _typed(buffer: Buffer) -> str:
+    return f"f{buffer.dtype[-2:]}[{_listed(buffer.shape)}]"
+
+
+def _statements(body: Body) -> Iterator[str]:
+    def block(head: str, body: Body) -> Iterator[str]:
+        yield head
+        yield from (INDENT + line for line in (_statements(body) if body else ["pass"]))
+
+    for statement in body:
+        match statement:
+            case For(var, inner, kind, reduction):
+                steps = f"{'range' if kind == 'serial' else kind}({var.extent})"
+                yield from block(f"for {var} in {steps}:{'  # reduction' * reduction}", inner)
+            case If(guard, then, otherwise):
+                yield from block(f"if {_guard(guard)}:", then)
+                if len(otherwise) == 1 and isinstance(otherwise[0], If):
+                    first, *rest = _statements(otherwise)
+                    yield from ["el" + first, *rest]
+                elif otherwise:
+                    yield from block("else:", otherwise)
+            case Store(target, value, combine, guard):
+                test = f"if {_guard(guard)}: " if guard else ""
+                yield f"{test}{format_expr(target)} {ASSIGNMENTS[combine]} {format_expr(value)}"
+            case Allocate(buffer, fill, offset):
+                options = {"fill": fill, "skew": buffer.skew, "offset": offset}
+                given = [f"{key}={value}" for key, value in options.items() if value is not None]
+                yield f"{buffer.name} = {buffer.scope}({_listed([_typed(buffer), *given])})"
+            case Prefetch(target):
+                yield f"prefetch({format_expr(target)})"
+
+
+def _short_names(body: Body, taken: frozenset[str], names: dict[str, str]) -> None:
+    """Loop `sum.kh` prints as `kh` unless an enclosing loop already does."""
+    for statement in body:
+        if isinstance(statement, For):
+            full = statement.var.name
+            short = full.rpartition(".")[2]
+            if short in taken or names.get(full, short) != short:
+                short = full.replace(".", "_")
+            names[full] = short
+            _short_names(statement.body, taken | {short}, names)
+        elif isinstance(statement, If):
+            _short_names(statement.then + statement.otherwise, taken, names)
+
+
+def format_kernel(kernel: Kernel) -> str:
+    buffers = [*kernel.parameters, *(s.buffer for s in walk(kernel.body) if type(s) is Allocate)]
+    names: dict[str, str] = {}
+    _short_names(kernel.body, frozenset(buffer.name for buffer in buffers), names)
+    lines = [f"# {plan.reduction}: {plan.tiling}" for plan in kernel.plans if plan.tiling]
+    body = "\n".join(INDENT + line for line in [*lines, *_statements(kernel.body)])
+    body = re.sub(r"\w+\.\w+", lambda match: names.get(match[0], match[0]), body)
+    signature = _listed([f"{buffer.name}: {_typed(buffer)}" for buffer in kernel.parameters])
+    return f"def {kernel.name}({signature}):\n{body}"
+
+
+def format_module(module: Module) -> str:
+    lines = [
+        f"{_value(name)}: {_typed(slot.buffer)} = {slot.space}[{slot.position}]"
+        for name, slot in module.slots.items()
+    ]
+    for call in module.calls:
+        arguments = _listed([_value(name) for name in call.arguments])
+        lines.append(f"{call.kernel}({arguments})  # {_listed([_value(n) for n in call.layers])}")
+    main = "\n".join(["def main():", *(INDENT + line for line in lines)])
+    return "\n\n".join([*map(format_kernel, module.kernels), main])
+
+
+def format_ir(ir: Network | Module) -> str:
+    return format_network(ir) if isinstance(ir, Network) else format_module(ir)

@@ -1,0 +1,56 @@
+"""What the planner and the back ends know about a processor."""
+
+from __future__ import annotations
+
+from tinyconv.ir.expr import ITEM_SIZE, DType
+from tinyconv.ir.frozen import frozen
+
+
+@frozen
+class Cpu:
+    """Vector registers and per-core throughput. Rates are per cycle, and sizes in bytes."""
+
+    triple: str
+    model: str  # LLVM's name for the processor
+    features: str  # LLVM's feature list: "+avx2,-avx512f"
+    vector_bytes: int
+    registers: int
+    multiply_adds: float  # whole vectors
+    fused: bool = True  # without a fused multiply-add, a product needs a register of its own
+    latency: int = 5
+    loads: float = 2.0
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    l3: int = 8 << 20
+    threads: int = 1
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // ITEM_SIZE[dtype]
+
+
+def describe_cpu(triple: str, model: str, features: str) -> Cpu:
+    """Feature flags decide, not the model: hypervisors switch features off."""
+    enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    if triple.startswith(("aarch64", "arm64")):
+        return Cpu(triple, model, features, 16, 32, 2.0, latency=4, l1=64 << 10)
+    if "avx512f" in enabled:
+        # AMD's first AVX-512 cores take two cycles over a vector on each port.
+        rate = 1.0 if model == "znver4" else 2.0
+        return Cpu(triple, model, features, 64, 32, rate, latency=4, loads=rate, l2=1 << 20)
+    fused = "fma" in enabled
+    width = 32 if "avx" in enabled else 16
+    return Cpu(triple, model, features, width, 16, 2.0 if fused else 1.0, fused)
+
+
+_SSE4 = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"
+_AVX2 = f"{_SSE4},+avx,+avx2,+fma,+bmi,+bmi2,+f16c,+lzcnt,+movbe"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
+
+# For each `arch`: its instruction set, and LLVM's model and features.
+ARCHITECTURES = {
+    "x86-64": ("x86_64", "x86-64", "+sse2"),
+    "x86-64-v2": ("x86_64", "x86-64-v2", _SSE4),
+    "x86-64-v3": ("x86_64", "x86-64-v3", _AVX2),
+    "x86-64-v4": ("x86_64", "x86-64-v4", _AVX512),
+    "aarch64": ("aarch64", "generic", "+neon"),
+}

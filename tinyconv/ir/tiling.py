@@ -1,0 +1,46 @@
+"""The planner's choice for one reduction. `tile` only applies it."""
+
+from tinyconv.ir.frozen import frozen
+
+
+@frozen
+class Tile:
+    """The accumulators that stay in registers: some pixels by some channels."""
+
+    pixel_axes: tuple[str, ...]  # collapsed into one, so that a tile can wrap round a row
+    pixels: int
+    channel_axis: str | None
+    channels: int
+    across_channels: bool  # whether a vector's lanes are channels, rather than pixels
+    lanes: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows, and vectors in a row."""
+        rows, width = (self.pixels, self.channels)[:: 1 if self.across_channels else -1]
+        return rows, -(-width // self.lanes)
+
+    def __str__(self) -> str:
+        sides = [(self.pixels, "*".join(self.pixel_axes)), (self.channels, self.channel_axis)]
+        rows, width = sides[:: 1 if self.across_channels else -1]
+        text = " by ".join(f"{count} of {axis}" for count, axis in (rows, width) if axis)
+        return f"tile({text or 'one sum'}, {self.lanes} lanes)"
+
+
+@frozen
+class Tiling:
+    """How a reduction is cut into parallel tasks and register tiles. Strings name its axes."""
+
+    task: tuple[tuple[str, int], ...]  # one task's extent on each axis, outermost first
+    tile: Tile
+    pixel_axes: tuple[str, ...]  # all the axes along which weights are reused
+    channel_outer: bool  # a task sweeps its pixels for each block of channels, or the reverse
+    over: tuple[str, ...]  # the reduction's own axes, outermost first
+    depth: int | None  # terms between visits to a scratch total; None finishes in registers
+    staged: bool  # each task first copies, pads and reorders the input that it reads
+
+    def __str__(self) -> str:
+        task = ", ".join(f"{axis}={size}" for axis, size in self.task)
+        order = "channels outer" if self.channel_outer else "pixels outer"
+        extras = [f"depth {self.depth}"] * bool(self.depth) + ["staged"] * self.staged
+        return ", ".join([f"task({task})", str(self.tile), order, *extras])

@@ -1,0 +1,94 @@
+"""The type of a graph value: its logical shape, its dtype and how it lies in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.expr import Buffer, DType
+from tinyconv.ir.frozen import frozen
+from tinyconv.ir.index import Index, IndexLike, ceil_div, index
+
+Shape = tuple[int, ...]
+
+
+@frozen
+class Layout:
+    """The logical axes from outermost to innermost.
+
+    With `block = (axis, size)` that axis counts blocks, and a new innermost one counts the
+    elements of a block. The last block is filled up.
+    """
+
+    order: tuple[int, ...]
+    block: tuple[int, int] | None = None
+
+    @staticmethod
+    def plain(rank: int) -> Layout:
+        return Layout(tuple(range(rank)))
+
+    @staticmethod
+    def channels_last(rank: int) -> Layout:
+        return Layout((0, *range(2, rank), 1)) if rank > 2 else Layout.plain(rank)
+
+    def shape(self, logical: Shape) -> Shape:
+        if not self.block:
+            return tuple(logical[axis] for axis in self.order)
+        blocked, size = self.block
+        outer = (ceil_div(logical[a], size) if a == blocked else logical[a] for a in self.order)
+        return *outer, size
+
+    def indices(self, logical: Sequence[IndexLike]) -> tuple[Index, ...]:
+        indices = list(map(index, logical))
+        if not self.block:
+            return tuple(indices[axis] for axis in self.order)
+        blocked, size = self.block
+        outer = (indices[a] // size if a == blocked else indices[a] for a in self.order)
+        return *outer, indices[blocked] % size
+
+    def store(self, array: Array) -> Array:
+        """A logical array as it lies in memory; a view where no block needs filling."""
+        if not self.block:
+            return array.transpose(self.order)
+        blocked, size = self.block
+        if filler := -array.shape[blocked] % size:
+            array = np.pad(array, [(0, filler * (a == blocked)) for a in range(array.ndim)])
+        split = array.reshape(*array.shape[:blocked], -1, size, *array.shape[blocked + 1 :])
+        return split.transpose(*(axis + (axis > blocked) for axis in self.order), blocked + 1)
+
+    def __str__(self) -> str:
+        rank = len(self.order)
+        if rank in (3, 4, 5) and self == Layout.channels_last(rank):
+            return f"N{'DHW'[5 - rank :]}C"
+        block = [f"{self.block[1]} of {self.block[0]}"] if self.block else []
+        return f"order({', '.join([*map(str, self.order), *block])})"
+
+
+@frozen
+class TensorType:
+    shape: Shape
+    dtype: DType
+    layout: Layout
+
+    @staticmethod
+    def plain(shape: Sequence[int], dtype: DType) -> TensorType:
+        return TensorType(tuple(shape), dtype, Layout.plain(len(shape)))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def logical(self, name: str) -> Buffer:
+        """The buffer that formulas index."""
+        return Buffer(name, self.shape, self.dtype)
+
+    def physical(self, name: str) -> Buffer:
+        """The buffer that loop nests index."""
+        return Buffer(name, self.layout.shape(self.shape), self.dtype)
+
+    def __str__(self) -> str:
+        text = f"f{self.dtype[-2:]}[{', '.join(map(str, self.shape))}]"
+        return text if self.layout == Layout.plain(len(self.shape)) else f"{text} {self.layout}"

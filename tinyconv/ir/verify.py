@@ -1,0 +1,102 @@
+"""Checks that run between passes, so that broken IR is blamed on the pass that made it."""
+
+from __future__ import annotations
+
+from tinyconv.errors import CompilerError, GraphError
+from tinyconv.ir.expr import Apply, Buffer, Expr, Load, Select, Shuffle, subexpressions
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.index import Guard, Var
+from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Module, Prefetch, Store
+
+
+def _check(condition: object, problem: str) -> None:
+    if not condition:
+        raise CompilerError(problem)
+
+
+def verify(ir: Network | Module) -> None:
+    if isinstance(ir, Network):
+        verify_network(ir)
+    else:
+        verify_module(ir)
+
+
+def verify_network(network: Network) -> None:
+    defined: dict[str, Node] = {}
+    for node in network.nodes:
+        _check(node.name not in defined, f"{node.name!r} is defined twice")
+        for name in node.inputs:
+            _check(name in defined, f"{node.name!r} reads {name!r} before it is defined")
+        try:
+            inferred = node.op.infer(*(defined[name].type for name in node.inputs))
+        except GraphError as error:
+            raise CompilerError(f"{node.name!r}: {error}") from error
+        if (inferred.shape, inferred.dtype) != (node.type.shape, node.type.dtype):
+            raise CompilerError(f"{node.name!r} is typed {node.type} but computes {inferred}")
+        order = sorted(node.type.layout.order)
+        _check(order == list(range(len(inferred.shape))), f"{node.name!r} has a bad layout")
+        defined[node.name] = node
+    for output in network.outputs:
+        _check(output.value in defined, f"output {output.name!r} has no value")
+
+
+def verify_module(module: Module) -> None:
+    kernels = {kernel.name: kernel for kernel in module.kernels}
+    for kernel in module.kernels:
+        verify_kernel(kernel)
+    for call in module.calls:
+        given = [module.slots[name].buffer for name in call.arguments]
+        wanted = kernels[call.kernel].parameters
+        _check(
+            [(b.shape, b.dtype) for b in given] == [(b.shape, b.dtype) for b in wanted],
+            f"{call.kernel} is called with the wrong buffers",
+        )
+
+
+def verify_kernel(kernel: Kernel) -> None:
+    try:
+        _verify_body(kernel.body, frozenset(kernel.parameters), frozenset())
+    except CompilerError as error:
+        raise CompilerError(f"{kernel.name}: {error}") from None
+
+
+def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) -> None:
+    for statement in body:
+        match statement:
+            case For(var, inner, kind, reduction):
+                _check(all(var.name != outer.name for outer in loops), f"loop {var} is shadowed")
+                racing = reduction and kind in ("parallel", "block", "thread")
+                _check(not racing, f"the steps of {var} would race")
+                _verify_body(inner, buffers, loops | {var})
+            case If(guard, then, otherwise):
+                _verify_guard(guard, loops)
+                _verify_body(then, buffers, loops)
+                _verify_body(otherwise, buffers, loops)
+            case Store(target, value, _, guard):
+                _check(target.type == value.type, f"a store to {target.buffer.name} is mistyped")
+                _verify_guard(guard, loops)
+                _verify_expr(target, buffers, loops)
+                _verify_expr(value, buffers, loops)
+            case Allocate(buffer):
+                buffers |= {buffer}
+            case Prefetch(target):
+                _verify_expr(target, buffers, loops)
+
+
+def _verify_guard(guard: Guard, loops: frozenset[Var]) -> None:
+    for condition in guard:
+        _check(condition.margin.variables <= loops, "a guard uses a variable outside its loop")
+
+
+def _verify_expr(expr: Expr, buffers: frozenset[Buffer], loops: frozenset[Var]) -> None:
+    if stray := expr.variables - loops:
+        raise CompilerError(f"{', '.join(sorted(map(str, stray)))} used outside its loop")
+    for part in subexpressions(expr):
+        match part:
+            case Load(buffer, indices):
+                _check(buffer in buffers, f"{buffer.name} is used outside its scope")
+                _check(len(indices) == len(buffer.shape), f"{buffer.name} has another rank")
+            case Apply() | Select():
+                _check(len({child.type for child in part.children}) == 1, "operands differ in type")
+            case Shuffle(sources, picks):
+                _check(max(picks) < sum(s.lanes for s in sources), "a shuffle picks a missing lane")

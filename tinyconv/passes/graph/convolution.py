@@ -1,0 +1,74 @@
+"""Rewrites each convolution as a gather, a contraction and an epilogue.
+
+    %y = conv(%x, %w, algorithm='im2col')
+        ->    %y.im2col = [n, c, kw, w] = x[n, c, kw + w]
+              %y = [n, o, w] += cols[n, c, kw, w] * weight[o, c, kw]
+
+Pools and linear layers are contractions already; they only shed their bias or divisor.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tinyconv.ir import ops
+from tinyconv.ir.expr import Expr, Load, map_loads, select
+from tinyconv.ir.formula import Formula
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.index import Guard, within
+from tinyconv.passes.graph.geometry import Geometry
+from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+from tinyconv.passes.graph.winograd import winograd
+
+
+def _input_under_tap(conv: Geometry) -> tuple[Guard, Load]:
+    x = conv.rewriter.read(conv.x, "x")
+    cells = (w.stride * w.position + w.dilation * w.tap - w.before for w in conv.windows)
+    element = x[conv.n, conv.input_channel, *cells]
+    return within(element.indices, x.shape), element
+
+
+def _contract(conv: Geometry, kind: str, inside: Guard, element: Expr) -> Node:
+    weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, conv.c, *conv.taps]
+    axes = (*conv.leading, conv.o, *conv.positions)
+    formula = Formula(axes, select(inside, element * weight, 0.0), (conv.c, *conv.taps), "add")
+    return conv.place(conv.rewriter.compute(kind, formula), axes, conv.positions)
+
+
+def direct(conv: Geometry) -> Node:
+    return _contract(conv, "direct", *_input_under_tap(conv))
+
+
+def im2col(conv: Geometry) -> Node:
+    axes = (*conv.leading, conv.c, *conv.taps, *conv.positions)
+    gather = Formula(axes, select(*_input_under_tap(conv), 0.0))
+    cols = conv.rewriter.compute("im2col", gather, staged=True)
+    return _contract(conv, "gemm", (), conv.rewriter.read(cols, "cols")[axes])
+
+
+def _spell_out(rewriter: Rewriter, node: Node, formula: Formula) -> Node:
+    roles = node.op.operand_names(len(node.inputs))
+    for role, operand in zip(roles, rewriter.operands(node), strict=True):
+        rewriter.read(operand, role)
+    totals = rewriter.compute(node.op.label, replace(formula, finish=None))
+    if formula.finish is None:
+        return totals
+    total = rewriter.read(totals, "total")[formula.axes]
+    finish = map_loads(formula.finish, lambda load: total if load.buffer.name == "total" else load)
+    return rewriter.compute("finish", Formula(formula.axes, finish))
+
+
+def _lower(rewriter: Rewriter, node: Node) -> Node | None:
+    match op := node.op:
+        case ops.Conv(algorithm="winograd"):
+            return winograd(Geometry(rewriter, node, op), op.tile)
+        case ops.Conv():
+            return {"direct": direct, "im2col": im2col}[op.algorithm](Geometry(rewriter, node, op))
+        case ops.Input() | ops.Constant() | ops.Compute() | ops.Assemble():
+            return None
+    formula = op.formula_for(*(operand.type for operand in rewriter.operands(node)))
+    return _spell_out(rewriter, node, formula) if formula.combine else None
+
+
+def lower_conv(network: Network) -> Network:
+    return rewrite(network, _lower)

@@ -1,0 +1,169 @@
+"""Groups nodes into kernels, so that the values between them never reach memory.
+
+    %c = direct(%x, %w)                %c = direct(%x, %w)    # in %y
+    %s = add(%c, %skip)        ->      %s = add(%c, %skip)    # in %y
+    %y = relu(%s)                      %y = relu(%s)
+
+`fuse_epilogues` joins a reduction, the stages of its algorithm and the pointwise ops after it.
+`fuse_gathers` then moves what is left, such as a pad, a concat or an activation, into the copy
+that reads it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from tinyconv.ir import ops
+from tinyconv.ir.expr import Load, subexpressions
+from tinyconv.ir.graph import Namer, Network, Node, make_node
+
+# Inlining repeats a value for each use, so a kernel's expression has to be kept from exploding.
+MOST_EPILOGUE_NODES = 32
+LARGEST_GATHER = 256
+MOST_RECOMPUTATION = 4
+
+
+def is_reduction(node: Node) -> bool:
+    return isinstance(node.op, ops.Compute) and node.op.definition.combine is not None
+
+
+def is_staged(node: Node) -> bool:
+    return isinstance(node.op, ops.Compute) and node.op.staged
+
+
+def is_linear_map(node: Node) -> bool:
+    return isinstance(node.op, ops.Compute) and bool(node.op.unrolled)
+
+
+def is_inlined(node: Node) -> bool:
+    """Whether a node inside a kernel is a mere part of its reader's expression."""
+    return not (is_reduction(node) or is_staged(node) or isinstance(node.op, ops.Assemble))
+
+
+def roles(node: Node) -> dict[str, str]:
+    """The value behind each buffer of the node's formula."""
+    return dict(zip(node.op.operand_names(len(node.inputs)), node.inputs, strict=True))
+
+
+def pointwise_operands(network: Network, node: Node) -> list[str]:
+    """The operands of which each element of `node` needs just the same element."""
+    formula = network.formula(node)
+    others = {name for role, name in roles(node).items() if not formula.is_pointwise_in(role)}
+    return [
+        name for role, name in roles(node).items() if name not in others and formula.reads(role)
+    ]
+
+
+def _times_read(network: Network, reader: Node, name: str) -> int:
+    formula = network.formula(reader)
+    return sum(len(formula.reads(role)) for role, value in roles(reader).items() if value == name)
+
+
+def _give_outputs_a_writer(network: Network) -> Network:
+    """Each output is a fresh array, so an input, a constant or a repeat must be copied."""
+    nodes, outputs, written = list(network.nodes), [], set()
+    new_name = Namer(network.by_name)
+    for output in network.outputs:
+        node = network[output.value]
+        if node.name in written or isinstance(node.op, ops.Input | ops.Constant):
+            copy = ops.Elementwise("copy")
+            nodes.append(node := make_node(new_name(f"{node.name}.copy"), copy, [node], node.layer))
+        written.add(node.name)
+        outputs.append(replace(output, value=node.name))
+    return Network(tuple(nodes), tuple(outputs))
+
+
+class _Epilogues:
+    """Decides for each node, from the last back, whether it joins the kernel of its readers.
+
+    A *chain* is a set of pointwise nodes that ends in a kernel's result or in one piece of an
+    `Assemble`. It can start from one node that is not pointwise, whose loops it then adopts.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.kernel: dict[str, str] = {}
+        self.chain: dict[str, str] = {}
+        self.started: set[str] = set()
+        self.copies: dict[str, int] = {}
+        self.sizes: Counter[str] = Counter()
+
+    def place(self, node: Node) -> None:
+        readers = self.network.readers(node)
+        if node.name not in self.network.results and self.joins(node, readers):
+            self.kernel[node.name] = self.kernel[readers[0].name]
+        else:
+            self.kernel[node.name] = node.name
+            self.start_chain(node)
+
+    def start_chain(self, node: Node) -> None:
+        if is_inlined(node):
+            self.chain[node.name], self.copies[node.name] = node.name, 1
+
+    def joins(self, node: Node, readers: list[Node]) -> bool:
+        if is_staged(node) or is_linear_map(readers[0]):
+            return True
+        if [type(reader.op) for reader in readers] == [ops.Assemble]:
+            self.start_chain(node)
+            return True
+        chain, *others = {self.chain.get(reader.name) for reader in readers}
+        if chain is None or others:
+            return False
+        if any(node.name not in pointwise_operands(self.network, r) for r in readers):
+            return False
+        if not is_inlined(node):
+            is_first = chain not in self.started
+            self.started.add(chain)
+            return is_first
+        copies = sum(self.copies[r.name] * _times_read(self.network, r, node.name) for r in readers)
+        if self.sizes[chain] + copies > MOST_EPILOGUE_NODES or not pointwise_operands(
+            self.network, node
+        ):
+            return False
+        self.chain[node.name], self.copies[node.name] = chain, copies
+        self.sizes[chain] += copies
+        return True
+
+
+def fuse_epilogues(network: Network) -> Network:
+    network = _give_outputs_a_writer(network)
+    groups = _Epilogues(network)
+    for node in reversed(network.nodes):
+        if not isinstance(node.op, ops.Input | ops.Constant):
+            groups.place(node)
+    nodes = (replace(node, kernel=groups.kernel.get(node.name)) for node in network.nodes)
+    return replace(network, nodes=tuple(nodes))
+
+
+def fuse_gathers(network: Network) -> Network:
+    is_plain = {name: all(map(is_inlined, nodes)) for name, nodes in network.kernels.items()}
+    merged: dict[str, str] = {}
+    sizes: dict[str, int] = {}  # of each inlined node's whole expression
+
+    for node in network.nodes:
+        if not (node.kernel and is_plain[node.kernel] and node.type.size):
+            continue
+        parts, operands = subexpressions(network.formula(node).value), roles(node)
+        size = sum(
+            sizes.get(operands[p.buffer.name], 1) if isinstance(p, Load) else 1 for p in parts
+        )
+        if node.kernel != node.name:
+            sizes[node.name] = size
+        elif network.is_private(node):
+            (reader,) = network.readers(node)
+            repeats = reader.type.size > MOST_RECOMPUTATION * node.type.size
+            if (
+                reader.kernel
+                and (is_plain[reader.kernel] or is_staged(reader))
+                and size * _times_read(network, reader, node.name) <= LARGEST_GATHER
+                and (isinstance(reader.op, ops.Concat) or not repeats)
+            ):
+                merged[node.name], sizes[node.name] = reader.kernel, size
+
+    for name in reversed(merged):
+        merged[name] = merged.get(merged[name], merged[name])
+    nodes = (
+        replace(n, kernel=merged[n.kernel]) if n.kernel in merged else n for n in network.nodes
+    )
+    return replace(network, nodes=tuple(nodes))

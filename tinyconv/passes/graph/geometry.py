@@ -1,0 +1,70 @@
+"""The axes of a convolution, and the steps with which every algorithm ends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tinyconv.ir import ops
+from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes
+from tinyconv.ir.graph import Node
+from tinyconv.ir.index import Index, IndexLike, Var, index
+from tinyconv.passes.graph.rewriter import Rewriter
+
+
+@dataclass(frozen=True)
+class Window:
+    """One spatial axis. `before` is the padding at its start, or the crop if transposed."""
+
+    position: Var  # in the result
+    tap: Var
+    size: int  # of the input
+    stride: int
+    dilation: int
+    before: int
+
+
+class Geometry:
+    """A convolution or a transposed one, with canonical padding.
+
+    `n` counts samples, `g` groups, and `o` and `c` the output and input channels of one group.
+    """
+
+    def __init__(self, rewriter: Rewriter, node: Node, op: ops.Conv | ops.ConvTranspose) -> None:
+        self.rewriter, self.shape = rewriter, node.type.shape
+        self.x, self.weight, *self.bias = rewriter.operands(node)
+        x, weight = self.x.type.shape, self.weight.type.shape
+        self.n, self.g = Var("n", x[0]), Var("g", op.groups)
+        self.o, self.c = Var("o", self.shape[1] // op.groups), Var("c", x[1] // op.groups)
+        self.positions, self.taps = spatial_axes(self.shape[2:]), spatial_axes(weight[2:], "k")
+        befores = [before for before, _ in op.pads(x, weight)]
+        self.windows = list(
+            map(Window, self.positions, self.taps, x[2:], op.stride, op.dilation, befores)
+        )
+
+    @property
+    def leading(self) -> Axes:
+        """The sample, and the group where there are several."""
+        return (self.n, self.g) if self.g.extent > 1 else (self.n,)
+
+    @property
+    def input_channel(self) -> Index:
+        return self.g * self.c.extent + self.c
+
+    @property
+    def output_channel(self) -> Index:
+        return self.g * self.o.extent + self.o
+
+    def place(self, values: Node, axes: Axes, positions: Sequence[IndexLike]) -> Node:
+        """The result, given `values` on `axes` and the position at which each belongs."""
+        at = tuple(map(index, (self.n, self.output_channel, *positions)))
+        if (at, values.type.shape) != (tuple(map(index, axes)), self.shape):
+            values = self.rewriter.add(ops.Assemble(self.shape, (ops.Piece(axes, at),)), values)
+        return self.add_bias(values)
+
+    def add_bias(self, values: Node) -> Node:
+        if not self.bias:
+            return values
+        read, axes = self.rewriter.read, tensor_axes(self.shape)
+        biased = read(values, "x")[axes] + read(self.bias[0], "bias")[axes[1]]
+        return self.rewriter.compute("bias", Formula(axes, biased))

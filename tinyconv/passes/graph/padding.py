@@ -1,0 +1,48 @@
+"""Gives every convolution zero padding, as a (before, after) pair for each axis.
+
+    %p = pad(%x, pads=(..., (1, 0)))      ->    %y = conv(%x, %w, padding=((2, 1),))
+    %y = conv(%p, %w, padding='same')
+
+Other modes become a `pad` node. A transposed convolution's pairs absorb its `output_padding`.
+Only a pad with zeros folds, only into a convolution, and never one that crops.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tinyconv.ir import ops
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.ops.movement import Pads
+from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+
+UNPADDED: Pads = ((0, 0), (0, 0))  # the batch and the channels
+
+
+def _spatial_zeros(op: ops.Op) -> Pads | None:
+    match op:
+        case ops.Pad(pads, "constant", 0) if pads[:2] == UNPADDED and min(map(min, pads)) >= 0:
+            return pads[2:]
+    return None
+
+
+def _canonicalize(rewriter: Rewriter, node: Node) -> Node | None:
+    if not isinstance(op := node.op, ops.Conv | ops.ConvTranspose):
+        return None
+    x, weight, *_ = rewriter.operands(node)
+    pads = op.pads(x.type.shape, weight.type.shape)
+    if isinstance(op, ops.ConvTranspose):
+        return replace(node, op=replace(op, padding=pads, output_padding=None, output_size=None))
+
+    if op.padding_mode != "constant" and any(map(any, pads)):
+        x = rewriter.add(ops.Pad(UNPADDED + pads, op.padding_mode), x)
+        pads = ((0, 0),) * len(pads)
+    while more := _spatial_zeros(x.op):
+        pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, more, strict=True))
+        (x,) = rewriter.operands(x)
+    op = replace(op, padding=pads, padding_mode="constant")
+    return replace(node, op=op, inputs=(x.name, *node.inputs[1:]))
+
+
+def canonicalize_padding(network: Network) -> Network:
+    return rewrite(network, _canonicalize)

@@ -1,0 +1,77 @@
+"""Gives every weight, value and scratch buffer its place.
+
+    a = f(x); b = g(a); c = h(b); y = k(c)    ->    a at 0, b after it, c at 0 again
+
+Values share the arena when their lifetimes do not meet. Scratch follows them: first what a
+kernel allocates outside its parallel loops, then one share for each worker.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tinyconv.ir.expr import CACHE_LINE, Buffer
+from tinyconv.ir.index import ceil_div
+from tinyconv.ir.loops import Allocate, Body, For, Kernel, Module, Statement, map_bodies
+
+
+def _aligned(buffer: Buffer) -> int:
+    return ceil_div(buffer.bytes, CACHE_LINE) * CACHE_LINE
+
+
+def _place_scratch(kernel: Kernel) -> Kernel:
+    """A buffer's space is free again when the body that declares it ends."""
+    needed = {False: 0, True: 0}
+
+    def visit(body: Body, used: int, in_worker: bool) -> Body:
+        result: list[Statement] = []
+        for statement in body:
+            if isinstance(statement, Allocate) and statement.buffer.scope != "register":
+                result.append(replace(statement, offset=used))
+                used += _aligned(statement.buffer)
+                needed[in_worker] = max(needed[in_worker], used)
+            else:
+                forks = isinstance(statement, For) and statement.kind == "parallel"
+                state = (0, True) if forks and not in_worker else (used, in_worker)
+                result.append(map_bodies(statement, lambda b, state=state: visit(b, *state)))  # type: ignore[misc]
+        return tuple(result)
+
+    body = visit(kernel.body, 0, False)
+    return replace(kernel, body=body, shared_bytes=needed[False], worker_bytes=needed[True])
+
+
+def _place_values(module: Module) -> dict[str, int]:
+    """Largest first, each at the lowest offset that is free for its whole life."""
+    first_use: dict[str, int] = {}
+    life: dict[str, range] = {}
+    for time, call in enumerate(module.calls):
+        for name in call.arguments:
+            if module.slots[name].space == "arena":
+                life[name] = range(first_use.setdefault(name, time), time + 1)
+
+    offsets: dict[str, int] = {}
+    taken: list[list[tuple[int, int]]] = [[] for _ in module.calls]
+    for name in sorted(life, key=lambda name: -module.slots[name].buffer.bytes):
+        offset, size = 0, _aligned(module.slots[name].buffer)
+        for start, end in sorted({block for time in life[name] for block in taken[time]}):
+            if offset + size > start:
+                offset = max(offset, end)
+        offsets[name] = offset
+        for time in life[name]:
+            taken[time].append((offset, offset + size))
+    return offsets
+
+
+def plan_memory(module: Module) -> Module:
+    offsets = _place_values(module)
+    value_bytes = max(
+        (at + _aligned(module.slots[n].buffer) for n, at in offsets.items()), default=0
+    )
+    weight_bytes = 0
+    for name, slot in module.slots.items():
+        if slot.space == "weights":
+            offsets[name] = weight_bytes
+            weight_bytes += _aligned(slot.buffer)
+    slots = {n: replace(s, position=offsets.get(n, s.position)) for n, s in module.slots.items()}
+    placed = module.map_kernels(_place_scratch)
+    return replace(placed, slots=slots, weight_bytes=weight_bytes, value_bytes=value_bytes)

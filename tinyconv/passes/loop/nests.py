@@ -1,0 +1,93 @@
+"""Transforms that reshape loops: split, collapse, reorder and mark.
+
+    for i in range(10):                  for i_outer in range(3):
+        y[i] = x[i]          split ->        for i in range(4):
+                                                 if 4*i_outer + i < 10: y[4*i_outer + i] = ...
+
+Guards sit on stores, so a nest stays perfect until `peel` turns them into branches.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tinyconv.errors import ScheduleError
+from tinyconv.ir.index import Var, ceil_div, unflatten
+from tinyconv.ir.loops import Body, For, Kernel, LoopKind, Store, specialize
+from tinyconv.passes.loop.tree import edit, find_loop, loops, map_stores, nest, perfect_nest
+
+
+def _check_unused(kernel: Kernel, name: str) -> None:
+    if name in loops(kernel):
+        raise ScheduleError(f"{kernel.name} already has a loop {name}")
+
+
+def split_loop(loop: For, factor: int, outer_name: str) -> For:
+    extent = loop.var.extent
+    outer = Var(outer_name, ceil_div(extent, factor))
+    inner = Var(loop.var.name, min(factor, extent))
+    position = outer * factor + inner
+    body = specialize(loop.body, {loop.var: position})
+    if extent % inner.extent:
+        body = map_stores(
+            body, lambda store: replace(store, guard=(*store.guard, position < extent))
+        )
+    return For(outer, (For(inner, body, loop.kind, loop.reduction),), reduction=loop.reduction)
+
+
+def split(kernel: Kernel, loop: str, factor: int, outer: str) -> Kernel:
+    """Put a new loop `outer` around `loop`, which keeps its name and `factor` steps."""
+    if factor < 1:
+        raise ScheduleError(f"cannot split {loop} by {factor}")
+    _check_unused(kernel, outer)
+    old = find_loop(kernel, loop)
+    return edit(kernel, (old, (split_loop(old, factor, outer),)))
+
+
+def collapse_loops(merged: Sequence[For], name: str) -> For:
+    shape = [loop.var.extent for loop in merged]
+    var = Var(name, math.prod(shape))
+    positions = dict(zip((loop.var for loop in merged), unflatten(var, shape), strict=True))
+    return replace(merged[-1], var=var, body=specialize(merged[-1].body, positions))
+
+
+def collapse(kernel: Kernel, names: Sequence[str], name: str) -> Kernel:
+    """Make one loop `name` of loops that are directly nested in the order given."""
+    if name not in names:
+        _check_unused(kernel, name)
+    merged = perfect_nest((find_loop(kernel, names[0]),))[0][: len(names)]
+    if [loop.var.name for loop in merged] != list(names):
+        raise ScheduleError(f"loops {', '.join(names)} are not directly nested in that order")
+    if len({loop.reduction for loop in merged}) > 1:
+        raise ScheduleError("cannot collapse a reduction with a spatial loop")
+    return edit(kernel, (merged[0], (collapse_loops(merged, name),)))
+
+
+def reorder(kernel: Kernel, names: Sequence[str]) -> Kernel:
+    """Put loops of one perfect nest in this order. Those not named keep their places."""
+    if not names:
+        return kernel
+    first = next((loop for name, loop in loops(kernel).items() if name in names), None)
+    chain, body = perfect_nest((first,) if first else ())
+    by_name = {loop.var.name: loop for loop in chain}
+    if not first or len(set(names)) < len(names) or not by_name.keys() >= set(names):
+        raise ScheduleError(f"{', '.join(names)} are not distinct loops of one perfect nest")
+    wanted = iter(names)
+    order = [by_name[next(wanted)] if loop.var.name in names else loop for loop in chain]
+    return edit(kernel, (first, nest(order, body)))
+
+
+def _is_one_store(body: Body) -> bool:
+    return len(body) == 1 and isinstance(body[0], Store)
+
+
+def mark(kernel: Kernel, loop: str, kind: LoopKind) -> Kernel:
+    """Say how a loop runs: in parallel, unrolled, as a vector, or across a GPU's grid."""
+    old = find_loop(kernel, loop)
+    if old.reduction and kind in ("parallel", "block", "thread"):
+        raise ScheduleError(f"{loop} is a reduction, so its steps would race")
+    if kind == "vector" and not _is_one_store(old.body):
+        raise ScheduleError(f"{loop} must be innermost to become a vector")
+    return edit(kernel, (old, (replace(old, kind=kind),)))

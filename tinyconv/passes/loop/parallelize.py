@@ -1,0 +1,48 @@
+"""Makes each nest of parallel loops one loop over tasks, or serial if waking workers costs more.
+
+for n in parallel(2):               for task in parallel(14):
+    for band in parallel(7):   ->       work(task // 7, task % 7)
+        work(n, band)
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import takewhile
+
+from tinyconv.ir.expr import loads
+from tinyconv.ir.loops import Body, For, If, Kernel, Statement, Store, map_bodies
+from tinyconv.passes.loop.nests import collapse_loops
+from tinyconv.passes.loop.tree import perfect_nest
+
+LEAST_ACCESSES = 12_000  # a few microseconds of work, which is what a hand-over costs
+
+
+def _accesses(body: Body) -> int:
+    """Roughly how many loads and stores `body` executes."""
+    total = 0
+    for statement in body:
+        match statement:
+            case For(var, inner):
+                total += var.extent * _accesses(inner)
+            case If(_, then, otherwise):
+                total += max(_accesses(then), _accesses(otherwise))
+            case Store(_, value):
+                total += 1 + len(loads(value))
+    return total
+
+
+def parallelize(kernel: Kernel, threads: int) -> Kernel:
+    def visit(statement: Statement, allowed: bool) -> Statement:
+        if isinstance(statement, For) and statement.kind == "parallel":
+            if allowed and _accesses((statement,)) >= LEAST_ACCESSES:
+                chain = takewhile(
+                    lambda loop: loop.kind == "parallel", perfect_nest((statement,))[0]
+                )
+                statement = collapse_loops(list(chain), "task")
+            else:
+                statement = replace(statement, kind="serial")
+            allowed = False
+        return map_bodies(statement, lambda body: tuple(visit(inner, allowed) for inner in body))
+
+    return replace(kernel, body=tuple(visit(statement, threads > 1) for statement in kernel.body))

@@ -1,0 +1,206 @@
+"""Transforms that decide where values are computed and kept.
+
+    t = scratch(f32[66])                       for band in range(8):
+    for i in range(66): t[i] = f(i)                t = scratch(f32[10])
+    for band in range(8):          compute_at ->   for i in range(10): t[i] = f(8*band + i)
+        for i in range(8):                         for i in range(8):
+            y[8*band + i] = t[8*band + i + 2]          y[8*band + i] = t[i + 2] + t[i]
+                            + t[8*band + i]
+
+Every scratch buffer is written by one nest and never changed afterwards, so that nest can move
+anywhere before its readers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tinyconv.errors import ScheduleError
+from tinyconv.ir.expr import IDENTITY, Buffer, Load, Scope, loads
+from tinyconv.ir.formula import extents
+from tinyconv.ir.index import Division, Index, IndexLike, Var, ceil_div, index, within
+from tinyconv.ir.loops import (
+    Allocate,
+    Body,
+    For,
+    Kernel,
+    Statement,
+    Store,
+    map_bodies,
+    specialize,
+    stores,
+    walk,
+)
+from tinyconv.passes.loop.tree import (
+    edit,
+    find_allocation,
+    find_loop,
+    map_stores,
+    nest,
+    path_to,
+    redirect,
+    single_store,
+)
+
+Interval = tuple[Index, int]
+"""A first index, in terms of the outer loops, and a number of cells."""
+
+
+def _reads(body: Body, buffer: Buffer) -> list[Load]:
+    found = (load for store in stores(body) for load in loads(store.value))
+    return [load for load in found if load.buffer.name == buffer.name]
+
+
+def _producer(kernel: Kernel, name: str, loop: For) -> tuple[Allocate, Statement, list[Index]]:
+    """A buffer's declaration, the nest that writes it and the indices there, if they can move."""
+    allocation = find_allocation(kernel, name)
+    around = path_to(kernel.body, allocation)
+    siblings = around[-1].body if around else kernel.body
+    written = [
+        (statement, store.target.indices)
+        for statement in siblings
+        for store in stores((statement,))
+        if store.target.buffer.name == name
+    ]
+    if len(written) != 1 or not all(i.variable or i == Index() for i in written[0][1]):
+        raise ScheduleError(f"the loops that write {name} must still be its plain axes")
+    writer, indices = written[0]
+    others = tuple(statement for statement in siblings if statement is not writer)
+    if path_to(others, loop) is None:
+        raise ScheduleError(f"{loop.var} is not in the scope of {name}, outside its own nest")
+    if len(_reads(loop.body, allocation.buffer)) != len(_reads(others, allocation.buffer)):
+        raise ScheduleError(f"{name} is also read outside {loop.var}")
+    return allocation, writer, list(indices)
+
+
+def _interval(position: Index, inner: frozenset[Var]) -> Interval:
+    """The cells that an index visits while the `inner` variables take all their values."""
+    start, varying = position.separate(inner)
+    start, span = start + varying.constant, 0
+    for atom, factor in varying.terms:
+        first, count = index(atom.bounds[0]), atom.bounds[1] - atom.bounds[0] + 1
+        if isinstance(atom, Division) and not atom.remainder and not atom.variables <= inner:
+            dividend, cells = _interval(atom.dividend, inner)
+            first, count = dividend // atom.divisor, ceil_div(cells - 1, atom.divisor) + 1
+        start += (first if factor > 0 else first + (count - 1)) * factor
+        span += abs(factor) * (count - 1)
+    return start, span + 1
+
+
+def _union(intervals: Sequence[Interval], size: int) -> Interval:
+    if len({start.terms for start, _ in intervals}) != 1:
+        return Index(), size
+    first = min((start for start, _ in intervals), key=lambda start: start.constant)
+    cells = max(start.constant + count for start, count in intervals) - first.constant
+    return (first, cells) if cells < size else (Index(), size)
+
+
+def _resize(statement: Statement, new: dict[Var, Var]) -> Statement:
+    if isinstance(statement, For):
+        statement = replace(statement, var=new.get(statement.var, statement.var))
+    return map_bodies(statement, lambda body: tuple(_resize(inner, new) for inner in body))
+
+
+def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch") -> Kernel:
+    """In each step of `loop`, compute just the box of `buffer` that the step reads."""
+    site = find_loop(kernel, loop)
+    allocation, writer, written = _producer(kernel, buffer, site)
+    old, reads = allocation.buffer, _reads(site.body, allocation.buffer)
+    inner = frozenset(statement.var for statement in walk(site.body) if isinstance(statement, For))
+    region = [
+        _union([_interval(read.indices[axis], inner) for read in reads], size)
+        for axis, size in enumerate(old.shape)
+    ]
+    new = Buffer(old.name, tuple(cells for _, cells in region), old.dtype, scope, old.skew)
+
+    def shift(load: Load) -> Load:
+        return new[tuple(i - start for i, (start, _) in zip(load.indices, region, strict=True))]
+
+    resized: dict[Var, Var] = {}
+    positions: dict[Var, IndexLike] = {}
+    for axis, (start, cells) in zip(written, region, strict=True):
+        if var := axis.variable:
+            resized[var] = Var(var.name, cells)
+            positions[var] = start + resized[var]
+    domain = within([axis.substitute(positions) for axis in written], old.shape)
+    producer = specialize((_resize(writer, resized),), positions)
+    producer = map_stores(producer, lambda store: replace(store, guard=store.guard + domain))
+    body = (Allocate(new, allocation.fill), *redirect(producer + site.body, old, shift))
+    return edit(kernel, (allocation, ()), (writer, ()), (site, (replace(site, body=body),)))
+
+
+def _copy_loops(originals: Sequence[For], owner: str) -> tuple[list[For], dict[Var, Var]]:
+    """Loops like `originals` for another nest, and each old variable's new one."""
+    renamed = {
+        loop.var: Var(f"{owner}.{loop.var.name.rpartition('.')[2]}", loop.var.extent)
+        for loop in originals
+    }
+    if len({var.name for var in renamed.values()}) < len(renamed):
+        raise ScheduleError(f"the loops of {owner} would share a name")
+    return [replace(loop, var=renamed[loop.var]) for loop in originals], renamed
+
+
+def compute_in_step(kernel: Kernel, buffer: str, loop: str) -> Kernel:
+    """In each step of `loop`, compute `buffer` in registers, with the very loops that read it.
+
+    The tile need not be a box of the buffer: it can wrap round the end of a row. The producer's
+    own reduction loops go outermost.
+    """
+    site = find_loop(kernel, loop)
+    allocation, writer, written = _producer(kernel, buffer, site)
+    old = allocation.buffer
+    tile, reader = single_store(site.body, f"computing {buffer} in step with {loop}")
+    own, store = single_store((writer,), f"computing {buffer} in step with {loop}")
+    reads = set(_reads(site.body, old))
+    if len(reads) != 1 or any(step.reduction for step in tile):
+        raise ScheduleError(f"each step inside {loop} must read one element of {buffer}")
+
+    copies, renamed = _copy_loops(tile, buffer)
+    new = Buffer(old.name, extents(list(renamed)), old.dtype, "register")
+    at = reads.pop().at(renamed).indices
+    positions = {var: i for axis, i in zip(written, at, strict=True) if (var := axis.variable)}
+    guard = (*(c.substitute(renamed) for c in reader.guard), *within(at, old.shape))
+    producer = specialize((store,), positions)
+    producer = map_stores(
+        producer, lambda s: Store(new[*renamed.values()], s.value, s.combine, guard + s.guard)
+    )
+    body = (
+        Allocate(new, allocation.fill),
+        *nest([*(step for step in own if step.reduction), *copies], producer),
+        *redirect(site.body, old, lambda _: new[*renamed]),
+    )
+    return edit(kernel, (allocation, ()), (writer, ()), (site, (replace(site, body=body),)))
+
+
+def accumulate_locally(kernel: Kernel, loop: str, name: str, scope: Scope = "register") -> Kernel:
+    """Reduce `loop` and all inside it into a new buffer `name`, then merge that into the target."""
+    site = find_loop(kernel, loop)
+    chain, store = single_store((site,), f"accumulating {loop} locally")
+    if not store.combine:
+        raise ScheduleError(f"{loop} is not part of a reduction")
+    spatial = [step for step in chain if not step.reduction]
+    summed = frozenset(step.var for step in chain if step.reduction)
+    copies, renamed = _copy_loops(spatial, name)
+    local = Buffer(name, extents(list(renamed)), store.value.dtype, scope)
+    update = nest(chain, (replace(store, target=local[*renamed]),))
+
+    # Where no reduction is left outside, the total is final and the target needs no initial fill.
+    allocation = find_allocation(kernel, store.target.buffer.name)
+    around = path_to(kernel.body, site) or []
+    between = around[len(path_to(kernel.body, allocation) or []) :]
+    final = not any(step.reduction for step in between)
+    guard = (c.substitute(renamed) for c in store.guard if c.margin.variables.isdisjoint(summed))
+    combine = None if final else store.combine
+    merge = Store(store.target.at(renamed), local[*renamed.values()], combine, tuple(guard))
+    body = (Allocate(local, IDENTITY[store.combine]), *update, *nest(copies, (merge,)))
+    declaration = Allocate(allocation.buffer) if final else allocation
+    return edit(kernel, (site, body), (allocation, (declaration,)))
+
+
+def skew(kernel: Kernel, buffer: str, axis: int) -> Kernel:
+    """Leave a cache line between the steps of one axis, to spread them over the cache's sets."""
+    allocation = find_allocation(kernel, buffer)
+    new = replace(allocation.buffer, skew=axis)
+    kernel = edit(kernel, (allocation, (replace(allocation, buffer=new),)))
+    return replace(kernel, body=redirect(kernel.body, new, lambda load: replace(load, buffer=new)))

@@ -1,0 +1,104 @@
+"""Finding and replacing parts of a kernel. Loops are addressed by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tinyconv.errors import ScheduleError
+from tinyconv.ir.expr import Buffer, Load, Select, map_loads, subexpressions
+from tinyconv.ir.index import Condition
+from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, Store, map_bodies, walk
+
+
+def loops(kernel: Kernel) -> dict[str, For]:
+    """Every loop by name, outer ones first."""
+    return {s.var.name: s for s in walk(kernel.body) if isinstance(s, For)}
+
+
+def find_loop(kernel: Kernel, name: str) -> For:
+    for statement in walk(kernel.body):
+        if isinstance(statement, For) and statement.var.name == name:
+            return statement
+    raise ScheduleError(f"{kernel.name} has no loop {name}")
+
+
+def find_allocation(kernel: Kernel, name: str) -> Allocate:
+    for statement in walk(kernel.body):
+        if isinstance(statement, Allocate) and statement.buffer.name == name:
+            return statement
+    raise ScheduleError(f"{kernel.name} has no scratch buffer {name}")
+
+
+def path_to(body: Body, wanted: Statement) -> list[For] | None:
+    """The loops around a statement, outermost first."""
+    for statement in body:
+        if statement is wanted:
+            return []
+        if isinstance(statement, For) and (path := path_to(statement.body, wanted)) is not None:
+            return [statement, *path]
+    return None
+
+
+def perfect_nest(body: Body) -> tuple[list[For], Body]:
+    """The loops that each hold only the next, and what the last one holds."""
+    found = []
+    while len(body) == 1 and isinstance(loop := body[0], For):
+        found.append(loop)
+        body = loop.body
+    return found, body
+
+
+def single_store(body: Body, purpose: str) -> tuple[list[For], Store]:
+    found, inner = perfect_nest(body)
+    if len(inner) != 1 or not isinstance(inner[0], Store):
+        raise ScheduleError(f"{purpose} needs a perfect nest around one store")
+    return found, inner[0]
+
+
+def nest(outer: Sequence[For], body: Body) -> Body:
+    """`body` inside loops like `outer`."""
+    for loop in reversed(outer):
+        body = (For(loop.var, body, loop.kind, loop.reduction),)
+    return body
+
+
+def edit(kernel: Kernel, *changes: tuple[Statement, Body]) -> Kernel:
+    """Replace statements, found by identity."""
+    replacements = {id(old): new for old, new in changes}
+
+    def visit(body: Body) -> Body:
+        result: list[Statement] = []
+        for statement in body:
+            if id(statement) in replacements:
+                result += replacements[id(statement)]
+            else:
+                result.append(map_bodies(statement, visit))
+        return tuple(result)
+
+    return replace(kernel, body=visit(kernel.body))
+
+
+def map_stores(body: Body, change: Callable[[Store], Store]) -> Body:
+    def visit(body: Body) -> Body:
+        return tuple(change(s) if isinstance(s, Store) else map_bodies(s, visit) for s in body)
+
+    return visit(body)
+
+
+def redirect(body: Body, buffer: Buffer, change: Callable[[Load], Load]) -> Body:
+    """Pass every read and write of `buffer` through `change`."""
+
+    def access(load: Load) -> Load:
+        return change(load) if load.buffer.name == buffer.name else load
+
+    def store(old: Store) -> Store:
+        return Store(access(old.target), map_loads(old.value, access), old.combine, old.guard)
+
+    return map_stores(body, store)
+
+
+def conditions(store: Store) -> list[Condition]:
+    """Those of the store's guard, and those of the selects in its value."""
+    selects = (part for part in subexpressions(store.value) if isinstance(part, Select))
+    return [*store.guard, *(condition for select in selects for condition in select.guard)]

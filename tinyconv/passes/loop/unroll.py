@@ -1,0 +1,54 @@
+"""Unrolls the innermost steps of each reduction, so that loop overhead is spread over more work.
+
+    for c in range(64):              for c_outer in range(16):
+        <12 multiply-adds>     ->        for c in unrolled(4):
+                                             <12 multiply-adds>
+
+Unrolling is an annotation; the back end writes out the copies.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tinyconv.ir.loops import Body, For, Kernel, Statement, Store, map_bodies, stores
+from tinyconv.passes.loop.nests import split_loop
+from tinyconv.passes.loop.tree import conditions
+
+WHOLE = 100  # a loop is unrolled whole if that gives at most this many stores
+PARTIAL = 48  # otherwise by a divisor that gives at most this many
+MOST_STEPS = 9
+
+
+def _straight_line_stores(body: Body) -> int | None:
+    """How many stores `body` comes to, or None if it holds a real loop."""
+    match body:
+        case (Store(),):
+            return 1
+        case (For(var, inner, kind),) if kind in ("unrolled", "vector") or var.extent == 1:
+            count = _straight_line_stores(inner)
+            return count and count * (var.extent if kind == "unrolled" else 1)
+    return None
+
+
+def _unroll(statement: Statement) -> Statement:
+    loop = map_bodies(statement, lambda body: tuple(map(_unroll, body)))
+    if not (isinstance(loop, For) and loop.reduction and loop.kind == "serial"):
+        return loop
+    if not (count := _straight_line_stores(loop.body)) or loop.var.extent == 1:
+        return loop
+    extent = loop.var.extent
+    tested = [c.margin.variables for store in stores(loop.body) for c in conditions(store)]
+    around_unrolled = isinstance(inner := loop.body[0], For) and inner.reduction
+    if around_unrolled and any(loop.var in variables for variables in tested):
+        return loop  # borders on two unrolled axes would multiply the cases to peel
+    if extent <= MOST_STEPS and extent * count <= WHOLE:
+        return replace(loop, kind="unrolled")
+    factor = next((f for f in (4, 3, 2) if extent % f == 0 and f * count <= PARTIAL), None)
+    if factor is None:
+        return loop
+    return split_loop(replace(loop, kind="unrolled"), factor, f"{loop.var.name}_outer")
+
+
+def unroll(kernel: Kernel) -> Kernel:
+    return replace(kernel, body=tuple(map(_unroll, kernel.body)))

@@ -1,0 +1,203 @@
+"""Turns each vector loop into operations on whole vectors.
+
+    for j in vector(8):               ->    y[i, 0 :+8] += splat8(x[i]) * w[0 :+8]
+        y[i, j] += x[i] * w[j]
+
+A load with a small stride becomes contiguous loads and a shuffle. An access that is contiguous
+along the unrolled loop just outside is done along that loop, and transposed in registers.
+Anything else goes lane by lane, and a loop whose lanes still differ in a condition stays serial.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count, groupby
+
+from tinyconv.ir.expr import (
+    ITEM_SIZE,
+    Buffer,
+    Cast,
+    Expr,
+    Load,
+    ReduceLanes,
+    Shuffle,
+    broadcast,
+    loads,
+    map_children,
+    map_loads,
+    substitute,
+)
+from tinyconv.ir.index import Index, Var
+from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, Store, map_bodies
+from tinyconv.passes.loop.tree import conditions
+
+SMALL_STRIDE = 4
+SHUFFLE_BYTES = 16  # every instruction set shuffles most cheaply within this many bytes
+
+
+def vectorize(kernel: Kernel) -> Kernel:
+    numbers = count()
+
+    def visit(body: Body) -> Body:
+        result: list[Statement] = []
+        for statement in body:
+            code = _Code(lambda: f"t{next(numbers)}")
+            match statement:
+                case For(row, (For(lane, (Store() as store,), "vector"),), "unrolled") if (
+                    _is_transposing(store, row, lane)
+                ):
+                    result += code.transposing(store, row, lane)
+                case For(lane, (Store() as store,), "vector") if not _tests(store, lane):
+                    result += code.plain(store, lane, statement.reduction)
+                case For(kind="vector"):
+                    result.append(replace(statement, kind="serial", body=visit(statement.body)))
+                case _:
+                    result.append(map_bodies(statement, visit))
+        return tuple(result)
+
+    return replace(kernel, body=visit(kernel.body))
+
+
+def _tests(store: Store, var: Var) -> bool:
+    return any(var in condition.margin.variables for condition in conditions(store))
+
+
+def _crosses(access: Load, row: Var, lane: Var) -> bool:
+    """Whether an access is contiguous along the rows but not along the lanes."""
+    return access.offset.stride(row) == 1 and access.offset.stride(lane) not in (0, 1)
+
+
+def _is_transposing(store: Store, row: Var, lane: Var) -> bool:
+    if store.combine or conditions(store):
+        return False
+    wide = [load for load in loads(store.value) if not _has_small_stride(load, lane)]
+    return any(_crosses(access, row, lane) for access in (store.target, *wide))
+
+
+def _has_small_stride(load: Load, lane: Var) -> bool:
+    stride = load.offset.stride(lane)
+    return stride is not None and abs(stride) <= SMALL_STRIDE
+
+
+def _widen(expr: Expr, lane: Var) -> Expr:
+    """`expr` for every value of `lane` at once."""
+    if lane not in expr.variables:
+        return broadcast(expr, lane.extent)
+    match expr:
+        case Load():
+            return _widen_load(expr, lane)
+        case Cast(Index()):
+            steps = range(lane.extent)
+            return Shuffle(tuple(substitute(expr, {lane: step}) for step in steps), tuple(steps))
+    return map_children(expr, lambda child: _widen(child, lane))
+
+
+def _runs(access: Load, lane: Var) -> list[tuple[int, Load]]:
+    """The contiguous parts of an access, each with its first lane."""
+    if access.offset.stride(lane) == 1:
+        return [(0, replace(access.at({lane: 0}), width=lane.extent))]
+    cells = [access.at({lane: step}) for step in range(lane.extent)]
+    runs = (list(run) for _, run in groupby(range(lane.extent), lambda i: cells[i].offset - i))
+    return [(run[0], replace(cells[run[0]], width=len(run))) for run in runs]
+
+
+def _widen_load(load: Load, lane: Var) -> Expr:
+    stride, lanes = load.offset.stride(lane), lane.extent
+    if stride == 0:
+        return broadcast(load.at({lane: 0}), lanes)
+    if stride is None or stride == 1 or abs(stride) > SMALL_STRIDE:
+        parts = tuple(part for _, part in _runs(load, lane))
+        return parts[0] if len(parts) == 1 else Shuffle(parts, tuple(range(lanes)))
+
+    # Whole vectors cover the span; the last one overlaps, so as to read nothing beyond it.
+    lowest = load.at({lane: 0 if stride > 0 else lanes - 1})
+    span = abs(stride) * (lanes - 1) + 1
+    starts = [min(start, span - lanes) for start in range(0, span, lanes)]
+    *leading, last = lowest.indices
+    parts = tuple(Load(load.buffer, (*leading, last + start), lanes) for start in starts)
+    cells = range(0, span, abs(stride))[:: 1 if stride > 0 else -1]
+    return Shuffle(parts, tuple(c // lanes * lanes + c - starts[c // lanes] for c in cells))
+
+
+def _lanes(value: Expr, picks: Sequence[int]) -> Expr:
+    return value if list(picks) == list(range(value.lanes)) else Shuffle((value,), tuple(picks))
+
+
+class _Code:
+    """The statements that replace one loop."""
+
+    def __init__(self, new_name: Callable[[], str]) -> None:
+        self.new_name = new_name
+        self.statements: list[Statement] = []
+
+    def keep(self, values: Sequence[Expr]) -> list[Load]:
+        """Compute vectors once, into registers."""
+        dtype, lanes = values[0].type
+        buffer = Buffer(self.new_name(), (len(values), lanes), dtype, "register")
+        kept = [replace(buffer[row, 0], width=lanes) for row in range(len(values))]
+        self.statements += [Allocate(buffer), *map(Store, kept, values)]
+        return kept
+
+    def plain(self, store: Store, lane: Var, reduction: bool = False) -> list[Statement]:
+        value = _widen(store.value, lane)
+        if reduction and store.combine:
+            return [replace(store, value=ReduceLanes(store.combine, value))]
+        parts = _runs(store.target, lane)
+        if len(parts) > 1 and store.guard:
+            return [For(lane, (store,))]
+        if len(parts) > 1:
+            (value,) = self.keep([value])
+        for first, part in parts:
+            lanes = _lanes(value, range(first, first + part.width))
+            self.statements.append(replace(store, target=part, value=lanes))
+        return self.statements
+
+    def transposing(self, store: Store, row: Var, lane: Var) -> list[Statement]:
+        def transposed(load: Load) -> Expr:
+            if _has_small_stride(load, lane) or not _crosses(load, row, lane):
+                return load
+            along_rows = [_widen(load.at({lane: step}), row) for step in range(lane.extent)]
+            return self.keep(self.transpose(along_rows))[0].buffer[row, lane]
+
+        value, target = map_loads(store.value, transposed), store.target
+        if not _crosses(target, row, lane):
+            inner = _Code(self.new_name).plain(Store(target, value), lane)
+            return [*self.statements, For(row, tuple(inner), "unrolled")]
+
+        results = Buffer(self.new_name(), (row.extent, lane.extent), value.dtype, "register")
+        fill = _Code(self.new_name).plain(Store(results[row, lane], value), lane)
+        self.statements += [Allocate(results), For(row, tuple(fill), "unrolled")]
+        rows = [replace(results[step, 0], width=lane.extent) for step in range(row.extent)]
+        if target.offset.stride(lane) == row.extent <= SMALL_STRIDE:
+            woven = [r * lane.extent + i for i in range(lane.extent) for r in range(row.extent)]
+            whole = replace(target.at({row: 0, lane: 0}), width=len(woven))
+            return [*self.statements, Store(whole, Shuffle(tuple(rows), tuple(woven)))]
+        for step, column in enumerate(self.transpose(rows)):
+            part = replace(target.at({row: 0, lane: step}), width=row.extent)
+            self.statements.append(Store(part, column))
+        return self.statements
+
+    def transpose(self, rows: Sequence[Expr]) -> list[Expr]:
+        """The columns, by log2(size) rounds of two-vector shuffles on a padded square."""
+        height, width = len(rows), rows[0].lanes
+        size = 1 << (max(height, width) - 1).bit_length()
+        padded = [min(i, width - 1) for i in range(size)]
+        square = [_lanes(rows[min(r, height - 1)], padded) for r in range(size)]
+        group = min(size, SHUFFLE_BYTES // ITEM_SIZE[rows[0].dtype])
+
+        def zipped(r: int, old: Sequence[Expr]) -> Expr:
+            first, half = r // group * group + r % group // 2, r % 2 * group // 2
+            picks = (i // group * group + half + i % group // 2 + i % 2 * size for i in range(size))
+            return Shuffle((old[first], old[first + group // 2]), tuple(picks))
+
+        def swapped(r: int, old: Sequence[Expr], block: int) -> Expr:
+            picks = ((i & ~block) + (r & block) + size * bool(i & block) for i in range(size))
+            return Shuffle((old[r & ~block], old[r | block]), tuple(picks))
+
+        for block in (1 << level for level in range(size.bit_length() - 1)):
+            old = self.keep(square)
+            square = [
+                zipped(r, old) if block < group else swapped(r, old, block) for r in range(size)
+            ]
+        return [_lanes(column, range(height)) for column in square[:width]]

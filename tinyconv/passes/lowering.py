@@ -1,0 +1,198 @@
+"""Turns each kernel of the graph into the plain loop nests of the textbook.
+
+    %c = [o, w] += x[c, w + k] * weight[o, c, k]        sum = scratch(f32[8, 6], fill=0)
+    %y = relu(%c)                                 ->    for o, w, c, k: sum[o, w] += x[...] * weight[...]
+                                                        for o, w: y[o, w] = max(sum[o, w], 0)
+
+Reductions and staged nodes get a buffer and a nest each; all other nodes are inlined. Layouts are
+applied here. Kernels that differ only in the values they are called with are lowered once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tinyconv.ir import ops
+from tinyconv.ir.expr import IDENTITY, Buffer, Const, Expr, Load, loads, map_loads, substitute
+from tinyconv.ir.formula import Axes, tensor_axes
+from tinyconv.ir.graph import Namer, Network, Node
+from tinyconv.ir.index import Guard, Index, IndexLike, Var, conjoin, index, within
+from tinyconv.ir.loops import (
+    Allocate,
+    Body,
+    Call,
+    For,
+    Kernel,
+    Module,
+    Plan,
+    Slot,
+    Statement,
+    Store,
+)
+from tinyconv.passes.graph.fusion import is_inlined, is_reduction, pointwise_operands, roles
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A nest's worth of a value: where `guard` holds, its element `at` is `value`."""
+
+    axes: Axes
+    at: tuple[Index, ...]
+    guard: Guard
+    value: Expr
+
+
+def _nest(owner: str, axes: Axes, over: Axes, store: Store) -> Body:
+    """Loops named after their owner, so that each has its own name in the kernel."""
+    loops = {axis: Var(f"{owner}.{axis.name}", axis.extent) for axis in axes + over}
+    guard = conjoin(condition.substitute(loops) for condition in store.guard)
+    assert guard is not None
+    body: Body = (
+        Store(store.target.at(loops), substitute(store.value, loops), store.combine, guard),
+    )
+    for axis, var in reversed(loops.items()):
+        body = (For(var, body, reduction=axis in over),)
+    return body
+
+
+class _KernelLowering:
+    def __init__(self, network: Network, members: Sequence[Node], arguments: Sequence[str]) -> None:
+        self.network, self.result = network, members[-1]
+        self.members = {node.name for node in members}
+        self.new_name = Namer(taken := set[str]())
+        self.taken = taken
+        role_of = {name: role for node in members for role, name in roles(node).items()}
+        self.output = self.buffer(self.result, "y")
+        self.buffers = {name: self.buffer(network[name], role_of[name]) for name in arguments[:-1]}
+        self.parameters = (*self.buffers.values(), self.output)
+        self.stages: dict[str, Node] = {}
+        for node in members:
+            if isinstance(node.op, ops.Compute) and not is_inlined(node):
+                hint = "sum" if is_reduction(node) else node.op.kind
+                buffer = self.buffers[node.name] = replace(self.buffer(node, hint), scope="scratch")
+                self.stages[buffer.name] = node
+
+    def buffer(self, node: Node, hint: str) -> Buffer:
+        self.taken.add(name := self.new_name(hint))
+        return node.type.physical(name)
+
+    def element(self, node: Node, at: Sequence[IndexLike], known: Mapping[str, Expr]) -> Expr:
+        """The element of `node` at logical indices, given that of the nodes in `known`."""
+        if node.name in known:
+            return known[node.name]
+        if node.name in self.buffers:
+            return self.buffers[node.name][node.type.layout.indices(at)]
+        formula = self.network.formula(node)
+        value = substitute(formula.value, dict(zip(formula.axes, at, strict=True)))
+        return self.inline(node, value, known)
+
+    def inline(self, node: Node, value: Expr, known: Mapping[str, Expr]) -> Expr:
+        operands = roles(node)
+
+        def operand(load: Load) -> Expr:
+            return self.element(self.network[operands[load.buffer.name]], load.indices, known)
+
+        return map_loads(value, operand)
+
+    def start_of_chain(self, node: Node) -> Node | None:
+        """The node, if any, whose loops the pointwise nodes up to `node` adopt."""
+        if node.name not in self.members:
+            return None
+        if not is_inlined(node):
+            return node
+        operands = dict.fromkeys(pointwise_operands(self.network, node))
+        return next(filter(None, (self.start_of_chain(self.network[n]) for n in operands)), None)
+
+    def parts(self, node: Node) -> Iterator[_Part]:
+        start = self.start_of_chain(node)
+        if start is None or not isinstance(start.op, ops.Assemble):
+            axes = self.network.formula(start).axes if start else tensor_axes(node.type.shape)
+            yield _Part(axes, tuple(map(index, axes)), (), self.element(node, axes, {}))
+            return
+        if start.op.gaps:
+            axes, zero = tensor_axes(node.type.shape), Const(0.0, start.type.dtype)
+            yield _Part(
+                axes, tuple(map(index, axes)), (), self.element(node, axes, {start.name: zero})
+            )
+        for piece, operand in zip(start.op.pieces, self.network.operands(start), strict=True):
+            for part in self.parts(operand):
+                values = dict(zip(piece.axes, part.at, strict=True))
+                at = tuple(position.substitute(values) for position in piece.at)
+                if (guard := conjoin(part.guard + within(at, start.op.to))) is not None:
+                    yield _Part(
+                        part.axes, at, guard, self.element(node, at, {start.name: part.value})
+                    )
+
+    def stages_behind(self, value: Expr) -> dict[str, Body]:
+        """The nests of the stages that `value` needs, each after those that it needs."""
+        found: dict[str, Body] = {}
+        for buffer in dict.fromkeys(load.buffer for load in loads(value)):
+            if node := self.stages.get(buffer.name):
+                formula = self.network.formula(node)
+                term = self.inline(node, formula.value, {})
+                store = Store(buffer[node.type.layout.indices(formula.axes)], term, formula.combine)
+                allocate = Allocate(buffer, IDENTITY[formula.combine] if formula.combine else None)
+                found |= self.stages_behind(term)
+                found[buffer.name] = (
+                    allocate,
+                    *_nest(buffer.name, formula.axes, formula.over, store),
+                )
+        return found
+
+    def lower(self, name: str) -> Kernel:
+        body: list[Statement] = []
+        plans = []
+        for number, part in enumerate(self.parts(self.result)):
+            owner, stages = f"y{number or ''}", self.stages_behind(part.value)
+            target = self.output[self.result.type.layout.indices(part.at)]
+            body += [statement for nest in stages.values() for statement in nest]
+            body += _nest(owner, part.axes, (), Store(target, part.value, guard=part.guard))
+            nodes = {stage: self.stages[stage] for stage in stages}
+            reduction = next((stage for stage, node in nodes.items() if node.tiling), None)
+            tiling = nodes[reduction].tiling if reduction else None
+            unrolled = (
+                a for n in nodes.values() if isinstance(n.op, ops.Compute) for a in n.op.unrolled
+            )
+            plans.append(
+                Plan(owner, tuple(stages), reduction, tiling, tuple(dict.fromkeys(unrolled)))
+            )
+        return Kernel(name, self.parameters, tuple(body), tuple(plans))
+
+
+def _slots(network: Network, used: set[str]) -> dict[str, Slot]:
+    arguments = [*(node.name for node in network.inputs), *(o.value for o in network.outputs)]
+    positions = {name: position for position, name in enumerate(arguments)}
+    slots = {}
+    for node in network.nodes:
+        buffer = node.type.physical("value")
+        if node.name in positions:
+            slots[node.name] = Slot(buffer, "argument", positions[node.name])
+        elif node.name in used and isinstance(node.op, ops.Constant):
+            slots[node.name] = Slot(buffer, "weights", data=node.type.layout.store(node.op.array))
+        elif node.name in used:
+            slots[node.name] = Slot(buffer, "arena")
+    return slots
+
+
+def lower_to_loops(network: Network) -> Module:
+    kernels: dict[object, Kernel] = {}
+    calls = []
+    for result, members in network.kernels.items():
+        if not network[result].type.size:
+            continue
+        read = (name for node in members for name in node.inputs if network[name].kernel != result)
+        arguments = (*dict.fromkeys(read), result)
+        numbers = {name: i for i, name in enumerate([*arguments, *(n.name for n in members)])}
+        key = (
+            *(network[name].type for name in arguments),
+            *((n.op, n.type, n.tiling, *map(numbers.get, n.inputs)) for n in members),
+        )
+        if key not in kernels:
+            main = next(filter(is_reduction, members), members[-1])
+            name = f"{main.op.label}_{len(kernels)}"
+            kernels[key] = _KernelLowering(network, members, arguments).lower(name)
+        layers = tuple(dict.fromkeys(node.layer for node in members))
+        calls.append(Call(kernels[key].name, arguments, layers))
+    used = {name for call in calls for name in call.arguments}
+    return Module(tuple(kernels.values()), tuple(calls), _slots(network, used))

@@ -1,0 +1,92 @@
+"""The passes in order, and the runner that verifies, times and records each."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tinyconv.errors import CompilerError
+from tinyconv.ir import ops
+from tinyconv.ir.graph import Network
+from tinyconv.ir.loops import Kernel, Module
+from tinyconv.ir.verify import verify
+from tinyconv.passes.graph.batch_norm import fold_batch_norm
+from tinyconv.passes.graph.constants import fold_constants
+from tinyconv.passes.graph.convolution import lower_conv
+from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
+from tinyconv.passes.graph.layout import assign_layout
+from tinyconv.passes.graph.operands import pack_weights, stage_inputs
+from tinyconv.passes.graph.padding import canonicalize_padding
+from tinyconv.passes.graph.rewriter import eliminate_dead_code
+from tinyconv.passes.graph.transposed import lower_transposed
+from tinyconv.passes.loop.memory import plan_memory
+from tinyconv.passes.loop.parallelize import parallelize
+from tinyconv.passes.loop.peel import peel
+from tinyconv.passes.loop.unroll import unroll
+from tinyconv.passes.loop.vectorize import vectorize
+from tinyconv.passes.lowering import lower_to_loops
+from tinyconv.passes.plan.algorithms import Setting, choose_algorithms
+from tinyconv.passes.plan.tiles import plan_tiles
+from tinyconv.passes.schedule import tile
+
+Pass = tuple[str, Callable[[Any], Network | Module]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The IR as a pass left it."""
+
+    name: str
+    ir: Network | Module
+    seconds: float = 0.0
+
+
+def _each_kernel(transform: Callable[..., Kernel], **options: Any) -> Callable[[Module], Module]:
+    return lambda module: module.map_kernels(partial(transform, **options))
+
+
+def cpu_passes(setting: Setting) -> list[Pass]:
+    cpu = setting.cpu
+    return [
+        ("eliminate_dead_code", eliminate_dead_code),
+        ("fold_constants", fold_constants),
+        ("canonicalize_padding", canonicalize_padding),
+        ("fold_batch_norm", fold_batch_norm),
+        ("plan_transposed", partial(choose_algorithms, kind=ops.ConvTranspose, setting=setting)),
+        ("lower_transposed", lower_transposed),
+        ("plan_conv", partial(choose_algorithms, kind=ops.Conv, setting=setting)),
+        ("lower_conv", lower_conv),
+        ("fold_weights", fold_constants),
+        ("fuse_epilogues", fuse_epilogues),
+        ("assign_layout", partial(assign_layout, cpu=cpu, option=setting.layout)),
+        ("plan_tiles", partial(plan_tiles, cpu=cpu)),
+        ("stage_inputs", stage_inputs),
+        ("pack_weights", pack_weights),
+        ("fuse_gathers", fuse_gathers),
+        ("lower_to_loops", lower_to_loops),
+        ("tile", _each_kernel(tile, cpu=cpu)),
+        ("unroll", _each_kernel(unroll)),
+        ("peel", _each_kernel(peel)),
+        ("vectorize", _each_kernel(vectorize)),
+        ("parallelize", _each_kernel(parallelize, threads=cpu.threads)),
+        ("plan_memory", plan_memory),
+    ]
+
+
+def run_passes(first: Stage, passes: Sequence[Pass]) -> list[Stage]:
+    stages = [first]
+    for name, transform in passes:
+        start = time.perf_counter()
+        ir = transform(stages[-1].ir)
+        try:
+            if not isinstance(ir, Network | Module):
+                raise CompilerError(f"it returned {type(ir).__name__}")
+            if ir is not stages[-1].ir:
+                verify(ir)
+        except CompilerError as error:
+            raise CompilerError(f"the pass {name} made invalid IR: {error}") from None
+        stages.append(Stage(name, ir, time.perf_counter() - start))
+    return stages

@@ -1,0 +1,142 @@
+"""Chooses each convolution's algorithm: the one whose kernels the cost model finds cheapest.
+
+    %y = conv(%x, %w)    ->    %y = conv(%x, %w, algorithm='winograd', tile=(4, 4))
+
+A candidate is priced by lowering it alone with the real passes, so no algorithm needs a cost
+formula of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+
+from tinyconv.ir import ops
+from tinyconv.ir.expr import ITEM_SIZE
+from tinyconv.ir.graph import Network, Node, Output, make_node
+from tinyconv.ir.index import ceil_div
+from tinyconv.ir.target import Cpu
+from tinyconv.ir.types import Shape, TensorType
+from tinyconv.passes.graph.convolution import lower_conv
+from tinyconv.passes.graph.fusion import fuse_epilogues, is_reduction
+from tinyconv.passes.graph.layout import assign_layout, preferred_layout
+from tinyconv.passes.graph.toom_cook import MOST_PRODUCTS, matrices
+from tinyconv.passes.graph.transposed import lower_transposed
+from tinyconv.passes.plan.cost import byte_cost
+from tinyconv.passes.plan.problem import describe
+from tinyconv.passes.plan.tiles import best_tiling
+
+# A direct float32 sum is off by up to about 6e-7 of the largest result, and the bound is 2e-5.
+MOST_ERROR_GROWTH = 20.0
+WINOGRAD_FINALISTS = 3
+MOST_WINOGRAD_POINTS = 64  # each is unrolled code
+MOST_SEPARATE_PHASES = 4  # each is a loop nest of its own
+
+Convolution = ops.Conv | ops.ConvTranspose
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that a choice depends on, apart from the convolution itself."""
+
+    cpu: Cpu
+    layout: str
+    winograd: bool
+
+
+def _winograd_tiles(op: ops.Conv, weight: Shape, result: Shape) -> list[tuple[int, ...]]:
+    """Accurate enough tiles: for each number of points, the one with the fewest products."""
+    kernel = weight[2:]
+    sizes = (
+        range(1, MOST_PRODUCTS - taps + 2) if applies else [1]
+        for applies, taps in zip(op.winograd_axes(weight), kernel, strict=True)
+    )
+    found = []
+    for tile in product(*sizes):
+        tiled = [(m, r) for m, r in zip(tile, kernel, strict=True) if m > 1]
+        points = math.prod(m + r - 1 for m, r in tiled)
+        growth = math.prod(matrices(m, r).error_growth for m, r in tiled)
+        if tiled and growth <= MOST_ERROR_GROWTH and points <= MOST_WINOGRAD_POINTS:
+            geometry = zip(result[2:], op.dilation, tile, kernel, strict=True)
+            products = math.prod(
+                size * r if m == 1 else ceil_div(size, d * m) * d * (m + r - 1)
+                for size, d, m, r in geometry
+            )
+            found.append((products, points, tile))
+
+    # A tile with more products is still worth a look if it has fewer weights to stream.
+    tiles: list[tuple[int, ...]] = []
+    lightest = math.inf
+    for _, _, tile in sorted(found):
+        weights = math.prod(m + r - 1 for m, r in zip(tile, kernel, strict=True))
+        if weights < lightest:
+            tiles.append(tile)
+            lightest = 0.8 * weights
+    return tiles[:WINOGRAD_FINALISTS]
+
+
+def _candidates(
+    op: Convolution, types: tuple[TensorType, ...], winograd: bool
+) -> Iterator[Convolution]:
+    """im2col and zero insertion do the work of `direct` and more, so "auto" skips them."""
+    auto, weight = op.algorithm == "auto", types[1].shape
+    if auto:
+        yield replace(op, algorithm="direct")
+    if isinstance(op, ops.Conv):
+        shares_maps = min(weight[0] // op.groups, weight[1]) >= 8
+        if op.algorithm == "winograd" or (auto and winograd and shares_maps):
+            tiles = _winograd_tiles(op, weight, op.infer(*types).shape)
+            yield from (replace(op, algorithm="winograd", tile=tile) for tile in tiles)
+    elif auto or op.algorithm == "subpixel":
+        phased = replace(op, algorithm="subpixel", phase_algorithm="auto" if auto else "direct")
+        yield replace(phased, shared_window=True)
+        if 1 < math.prod(op.stride) <= MOST_SEPARATE_PHASES:
+            yield phased
+        if auto:
+            yield replace(op, algorithm="gemm_col2im")
+
+
+def _cycles(op: Convolution, types: tuple[TensorType, ...], setting: Setting) -> float:
+    cpu = setting.cpu
+    x = replace(types[0], layout=preferred_layout(types[0], cpu, setting.layout))
+    inputs = [make_node("x", ops.Input(x), []), make_node("weight", ops.Input(types[1]), [])]
+    y = make_node("y", op, inputs)
+    network = Network(
+        (*inputs, y), (Output("y", "y", preferred_layout(y.type, cpu, setting.layout)),)
+    )
+    if isinstance(op, ops.ConvTranspose):
+        network = choose_algorithms(lower_transposed(network), ops.Conv, setting)
+    network = assign_layout(fuse_epilogues(lower_conv(network)), cpu, setting.layout)
+
+    cycles, from_x = 0.0, {"x"}  # what depends on the weights alone is computed once
+    for node in network.nodes:
+        if not from_x.isdisjoint(node.inputs):
+            from_x.add(node.name)
+            if is_reduction(node):
+                cycles += best_tiling(describe(network, node), cpu)[0]
+            if node.kernel == node.name:
+                size = node.type.size * ITEM_SIZE[node.type.dtype]
+                cycles += size * byte_cost(size, cpu)
+    return cycles
+
+
+@lru_cache(maxsize=1 << 12)
+def _choose(op: Convolution, types: tuple[TensorType, ...], setting: Setting) -> Convolution:
+    candidates = list(_candidates(op, types, setting.winograd))
+    if len(candidates) < 2:
+        return candidates[0] if candidates else op
+    return min(candidates, key=lambda candidate: _cycles(candidate, types, setting))
+
+
+def choose_algorithms(network: Network, kind: type[Convolution], setting: Setting) -> Network:
+    def decide(node: Node) -> Node:
+        if not isinstance(node.op, kind):
+            return node
+        x, weight, *_ = network.operands(node)
+        types = tuple(TensorType.plain(n.type.shape, n.type.dtype) for n in (x, weight))
+        return replace(node, op=_choose(node.op, types, setting))
+
+    return replace(network, nodes=tuple(map(decide, network.nodes)))

@@ -1,0 +1,210 @@
+"""The cost model: cycles from counts of instructions and bytes. It times nothing.
+
+A core is taken to issue multiply-adds and loads at the target's rates while data is in its first
+cache. Each byte from further away adds the part of its transfer that prefetching does not hide.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from tinyconv.ir.index import Condition, ceil_div
+from tinyconv.ir.target import Cpu
+from tinyconv.ir.tiling import Tile
+from tinyconv.passes.plan.problem import Problem, staged_layout
+
+# Cycles of delay for each byte that comes from the second cache, the third, and memory.
+L2_BYTE, L3_BYTE, MEMORY_BYTE = 0.008, 0.04, 0.15
+
+ISSUE_WIDTH = 4
+TILE_OVERHEAD, TASK_OVERHEAD, FORK_OVERHEAD = 12, 150, 3000
+COPY, TRANSPOSE, LINEAR_MAP = 1.5, 3.0, 2.5  # cycles for each vector
+SHORT_SUM = 32  # the core overlaps consecutive tiles when their sums are no longer than this
+
+
+def byte_cost(working_set: float, cpu: Cpu) -> float:
+    """For each byte of data that is read again and again. Other data takes half of each cache."""
+    levels = ((cpu.l1, 0.0), (cpu.l2, L2_BYTE), (cpu.l3, L3_BYTE))
+    return next((cost for size, cost in levels if 2 * working_set <= size), MEMORY_BYTE)
+
+
+def _parts(total: int, size: int) -> Iterator[tuple[int, int]]:
+    """The sizes that cutting `total` gives, each with its count."""
+    whole, rest = divmod(total, size)
+    return ((part, count) for part, count in ((size, whole), (rest, 1)) if part and count)
+
+
+@dataclass(frozen=True, eq=False)
+class Microkernel:
+    """A register tile applied to a problem, with its input staged or not."""
+
+    problem: Problem
+    cpu: Cpu
+    tile: Tile
+    staged: bool
+    depth: int | None
+
+    @cached_property
+    def strides(self) -> dict[str, int | None]:
+        p = self.problem
+        return p.x_strides(
+            staged_layout(p.formula, self.tile, p.source) if self.staged else p.source
+        )
+
+    @cached_property
+    def shares_x(self) -> bool:
+        """Whether all channels of the tile read the same input."""
+        return self.strides.get(self.tile.channel_axis or "", 0) == 0
+
+    @cached_property
+    def x_load(self) -> float:
+        """The load slots that one vector of x, or one broadcast element, takes."""
+        tile = self.tile
+        along = tile.channel_axis if tile.across_channels else next(reversed(tile.pixel_axes), None)
+        stride = self.strides.get(along or "", 0)
+        if stride is None or abs(stride) > 4:
+            return 2.0 * tile.lanes
+        # Vectors that slide along a row straddle cache lines.
+        return 3.0 * abs(stride) if abs(stride) > 1 else 1.0 if tile.across_channels else 1.3
+
+    def most_rows(self, vectors: int) -> int:
+        """How many rows of `vectors` accumulators fit in the registers, beside their operands."""
+
+        def registers(rows: int) -> int:
+            if self.shares_x:
+                return rows * vectors + min(rows, vectors) + 1 + (not self.cpu.fused)
+            # Under unrolled taps, neighbouring pixels keep their inputs in registers too.
+            return vectors * (2 * rows + 2) if self.tile.across_channels else rows * vectors + 2
+
+        return sum(registers(rows) <= self.cpu.registers for rows in range(1, self.cpu.registers))
+
+    def _tile_cycles(self, pixels: int, channels: int) -> float:
+        p, cpu, tile = self.problem, self.cpu, self.tile
+        if tile.across_channels:
+            channels = ceil_div(channels, tile.lanes)
+        else:
+            pixels = ceil_div(pixels, tile.lanes)
+        sums = pixels * channels
+        loads = (pixels if self.shares_x else sums) * self.x_load + (channels if p.weight else 0)
+        step = max(sums / cpu.multiply_adds, loads / cpu.loads) + (sums + loads) / ISSUE_WIDTH / 16
+        step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
+        visits = ceil_div(p.terms, self.depth) if self.depth else 1
+        addressing = 2 * tile.shape[0] * (len(tile.pixel_axes) > 1)
+        return p.terms * self.present * step + visits * (TILE_OVERHEAD + addressing + sums)
+
+    @cached_property
+    def present(self) -> float:
+        """The share of the terms that is not skipped by a guard outside the tile."""
+        share = 1.0
+        guarded = self.problem.guarded(self.staged)
+        for condition in self.problem.formula.term[0]:
+            variables = condition.margin.variables
+            if variables <= guarded and not any(v.name in self.tile.pixel_axes for v in variables):
+                share *= _share_true(condition)
+        return share
+
+    def cycles(self, block: dict[str, int]) -> float:
+        """For the multiply-adds of a block of results, with the operands in the first cache."""
+        tile = self.tile
+        pixels = math.prod(block[axis] for axis in tile.pixel_axes)
+        channels = block.get(tile.channel_axis or "", 1)
+        plane = sum(
+            rows * columns * self._tile_cycles(height, width)
+            for height, rows in _parts(pixels, tile.pixels)
+            for width, columns in _parts(channels, tile.channels)
+        )
+        return plane * math.prod(block.values()) / (pixels * channels)
+
+    def around(self, block: dict[str, int]) -> float:
+        """For staging the input of a block and finishing its results."""
+        p, tile = self.problem, self.tile
+        gather = 0.0
+        if self.staged:
+            layout = staged_layout(p.formula, tile, p.source)
+            reordered = layout.order[-1:] != p.source.order[-1:] and not p.gathers
+            gather = COPY + TRANSPOSE * reordered + LINEAR_MAP * max(p.gathers - 1, 0)
+            row = layout.shape(p.x.buffer.shape)[-1] if layout.order else 1
+            gather *= ceil_div(row, tile.lanes) * tile.lanes / row
+        finish = LINEAR_MAP * p.maps + COPY * (self.depth is not None)
+        finish += TRANSPOSE * (
+            tile.across_channels != p.channels_last or (p.scattered and not tile.across_channels)
+        )
+        return (gather * p.x_cells(block) + finish * math.prod(block.values())) / tile.lanes
+
+    def total(self, block: dict[str, int], channel_outer: bool) -> float:
+        """Cycles until the last thread finishes, when each task computes `block`."""
+        p, cpu, tile = self.problem, self.cpu, self.tile
+        counts = {axis: ceil_div(size, block[axis]) for axis, size in p.sizes.items()}
+        tasks = math.prod(counts.values())
+        fill = math.prod(p.sizes.values()) / (tasks * math.prod(block.values()))
+
+        weighted = (
+            [axis.name for axis in p.weight.variables if axis.name in block] if p.weight else []
+        )
+        weights = (
+            bool(p.weight) * p.terms * p.item_size * math.prod(block[axis] for axis in weighted)
+        )
+        all_weights = weights * math.prod(counts[axis] for axis in weighted)
+        x, all_x = p.x_cells(block) * p.item_size, p.x_cells(p.sizes) * p.item_size
+        channel_tiles = ceil_div(block.get(tile.channel_axis or "", 1), tile.channels)
+        pixels = math.prod(block[axis.name] for axis in p.pixels)
+        pixel_tiles = pixels / min(pixels, tile.pixels)
+        sums = (self.depth is not None) * math.prod(block.values()) * p.item_size / channel_tiles
+
+        # Inside a task one operand stays while the other streams past it.
+        x_passes = channel_tiles if self.shares_x else 1
+        if channel_outer:
+            held = (self.depth or p.terms) * tile.channels * p.item_size
+            traffic = weights * pixel_tiles * byte_cost(held, cpu) + x * x_passes * byte_cost(
+                x + sums, cpu
+            )
+            if not self.shares_x or (p.channels_last and not self.depth):
+                traffic += L2_BYTE * math.prod(block.values()) * p.item_size  # lines used in part
+        else:
+            traffic = weights * pixel_tiles * byte_cost(weights, cpu) + x * self.staged * byte_cost(
+                x, cpu
+            )
+        traffic += 2 * sums * channel_tiles * byte_cost(x + sums, cpu)
+        if tile.across_channels and not self.staged and p.x.variables & set(p.formula.over):
+            inner = min(abs(s or 0) or math.inf for a, s in self.strides.items() if a not in block)
+            traffic *= 1 + 3 * (inner > tile.lanes)  # every term touches a new line
+
+        # Between tasks, the larger operand is read once and the smaller one again and again.
+        if self.weights_outer:
+            traffic += x * max(byte_cost(all_x, cpu), L3_BYTE * cpu.threads / tasks)
+            traffic += weights * byte_cost(weights + x, cpu)
+            cold = max(all_weights / cpu.threads, weights)
+        else:
+            traffic += x * L3_BYTE + weights * byte_cost(all_weights + x, cpu)
+            cold = all_weights
+
+        task = (
+            (self.cycles(block) + self.around(block)) * (0.75 * fill + 0.25)
+            + traffic
+            + TASK_OVERHEAD
+        )
+        if tasks == 1 or cpu.threads == 1:
+            return tasks * task + all_weights * MEMORY_BYTE
+        # Cores do not run evenly, so on average one waits for a part of another's last task.
+        rounds = ceil_div(tasks, cpu.threads) + 0.1
+        return rounds * task + cold * MEMORY_BYTE + FORK_OVERHEAD
+
+    @cached_property
+    def weights_outer(self) -> bool:
+        """Whether threads should divide the weights between them, rather than the pixels."""
+        p = self.problem
+        return bool(p.weight and p.weight.buffer.size > p.x.buffer.size)
+
+
+def _share_true(condition: Condition) -> float:
+    """How often a condition holds, if its atoms are evenly spread; 1 if that takes long to count."""
+    totals = [condition.margin.constant]
+    for atom, factor in condition.margin.terms:
+        low, high = atom.bounds
+        if len(totals) * (high - low) > 1024:
+            return 1.0
+        totals = [total + factor * step for total in totals for step in range(low, high + 1)]
+    return sum(total >= 0 for total in totals) / len(totals)

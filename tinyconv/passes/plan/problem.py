@@ -1,0 +1,140 @@
+"""A reduction as the cost model sees it: axes sorted by their part in it, and what surrounds it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+from tinyconv.ir import ops
+from tinyconv.ir.expr import ITEM_SIZE, Load, loads
+from tinyconv.ir.formula import Axes, Formula, extents
+from tinyconv.ir.frozen import frozen
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.index import Var, conjoin, flatten, row_major, within
+from tinyconv.ir.tiling import Tile
+from tinyconv.ir.types import Layout
+from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles
+
+CHANNEL_NAMES = ("g", "o", "c")  # what formulas call the axes that are not samples or positions
+
+
+@frozen
+class Problem:
+    """`formula` has the term `x` or `x * weight`."""
+
+    formula: Formula
+    source: Layout  # of x, before any staging
+    gathers: int  # stages of the algorithm that make x
+    absorbs: bool  # whether staging x would absorb the kernel that makes it
+    maps: int  # linear maps between the sums and the epilogue
+    points: tuple[str, ...]  # axes that those maps consume, so that no task can divide them
+    scattered: bool  # whether the sums are interleaved or cropped on their way to the result
+    channels_last: bool  # in the kernel's result
+
+    @cached_property
+    def x(self) -> Load:
+        return loads(self.formula.value)[0]
+
+    @cached_property
+    def weight(self) -> Load | None:
+        return next(iter(loads(self.formula.value)[1:]), None)
+
+    @cached_property
+    def item_size(self) -> int:
+        return ITEM_SIZE[self.x.dtype]
+
+    @cached_property
+    def terms(self) -> int:
+        return math.prod(extents(self.formula.over))
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return {axis.name: axis.extent for axis in self.formula.axes}
+
+    @cached_property
+    def divisible(self) -> Axes:
+        return tuple(a for a in self.formula.axes if a.extent > 1 and a.name not in self.points)
+
+    @cached_property
+    def channels(self) -> Axes:
+        """The axes along which weights change, or that are channels by name."""
+        weighted = self.weight.variables if self.weight else frozenset()
+        return tuple(a for a in self.divisible if a in weighted or a.name in CHANNEL_NAMES)
+
+    @cached_property
+    def pixels(self) -> Axes:
+        return tuple(axis for axis in self.divisible if axis not in self.channels)
+
+    def guarded(self, staged: bool) -> frozenset[Var]:
+        """The axes that the term's guard tests. Staging leaves only tests other than of bounds."""
+        bounds = (conjoin(within(self.x.indices, self.x.buffer.shape)) or ()) if staged else ()
+        tests = (c.margin.variables for c in self.formula.term[0] if c not in bounds)
+        return frozenset().union(*tests)
+
+    def x_strides(self, layout: Layout) -> dict[str, int | None]:
+        offset = flatten(
+            layout.indices(self.x.indices), row_major(layout.shape(self.x.buffer.shape))
+        )
+        return {a.name: offset.stride(a) for a in self.formula.axes + self.formula.over}
+
+    @cached_property
+    def _x_reach(self) -> list[tuple[int, list[tuple[str, int]]]]:
+        """For each axis of x, the cells that one sum reads, and how each result axis adds to them."""
+        spatial = frozenset(self.formula.axes)
+        reach = []
+        for position in self.x.indices:
+            steps = [(a.name, abs(s)) for a in spatial if (s := position.stride(a))]
+            low, high = position.bounds
+            reach.append((high - low + 1 - sum(s * (self.sizes[n] - 1) for n, s in steps), steps))
+        return reach
+
+    def x_cells(self, block: Mapping[str, int]) -> int:
+        """The size of the box of x that a block of results reads."""
+        spans = (one + sum(s * (block[n] - 1) for n, s in steps) for one, steps in self._x_reach)
+        return math.prod(spans)
+
+
+def staged_layout(formula: Formula, tile: Tile, source: Layout) -> Layout:
+    """Innermost is the axis that vectors run along, or else a long one that only the sum does."""
+    x = loads(formula.value)[0]
+    along = tile.channel_axis if tile.across_channels else next(reversed(tile.pixel_axes), None)
+    dims = list(enumerate(x.indices))
+    inner = [dim for dim, i in dims if any(axis.name == along for axis in i.variables)]
+    longest = max(formula.over, key=lambda axis: (axis.name == "c", axis.extent), default=None)
+    if not inner and longest and longest.extent >= tile.lanes:
+        inner = [dim for dim, i in dims if longest in i.variables]
+    if not inner:
+        return source
+    return Layout((*(dim for dim, _ in dims if dim != inner[-1]), inner[-1]))
+
+
+def describe(network: Network, node: Node) -> Problem:
+    assert node.kernel
+    formula = network.formula(node)
+    source = network[roles(node)[loads(formula.value)[0].buffer.name]]
+    gathers, earlier = 0, source
+    while is_staged(earlier):
+        gathers, earlier = gathers + 1, network[earlier.inputs[0]]
+    members = network.kernels.get(source.name, [])
+    absorbs = bool(members) and all(map(is_inlined, members)) and network.is_private(source)
+
+    maps, last, later, scattered = 0, formula, node, False
+    while later.name != node.kernel:
+        later = network.readers(later)[0]
+        if is_linear_map(later):
+            maps, last = maps + 1, network.formula(later)
+        if isinstance(later.op, ops.Assemble):
+            scattered |= any(
+                i.variable is None and i.terms for p in later.op.pieces for i in p.at[2:]
+            )
+            scattered |= any(within(piece.at, later.op.to) for piece in later.op.pieces)
+    points = tuple(axis.name for axis in formula.axes if axis not in last.axes)
+
+    result = network[node.kernel].type
+    innermost = next((a for a in reversed(result.layout.order) if result.shape[a] > 1), 1)
+    is_linear = node.op.label == "linear"
+    channels_last = innermost == (len(result.shape) - 1 if is_linear else 1)
+    return Problem(
+        formula, source.type.layout, gathers, absorbs, maps, points, scattered, channels_last
+    )

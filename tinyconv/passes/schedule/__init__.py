@@ -1,0 +1,26 @@
+"""CPU schedules: the sequences of loop transforms that carry out each kernel's plans.
+
+for o, h, w, c, kh, kw: sum[o, h, w] += ...        for h_task in parallel(14):
+for o, h, w: y[h, w, o] = relu(sum[o, h, w])           for o_tile, w_tile:
+                                             ->            sum = register(f32[2, 6, 8], fill=0)
+                                                           for kh, kw, c: <unrolled 6 by 2 vectors>
+                                                           <epilogue, 6 by 2 vectors>
+"""
+
+from __future__ import annotations
+
+from tinyconv.ir.loops import Kernel
+from tinyconv.ir.target import Cpu
+from tinyconv.passes.schedule.copies import schedule_copy, spread_over_threads
+from tinyconv.passes.schedule.reductions import schedule_reduction
+
+
+def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
+    lanes = cpu.lanes(kernel.parameters[-1].dtype)
+    for plan in kernel.plans:
+        if plan.tiling:
+            kernel = schedule_reduction(kernel, plan, plan.tiling)
+        else:
+            kernel = schedule_copy(kernel, plan.result, lanes)
+            kernel = spread_over_threads(kernel, plan.result, cpu.threads)
+    return kernel

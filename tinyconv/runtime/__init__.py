@@ -1,0 +1,1 @@
+"""Turns generated code into something to call: the JIT, the thread pool and memory."""

@@ -1,0 +1,230 @@
+; The thread pool. A pool is zeroed memory, addressed here in 8-byte words, with each
+; contended word on a cache line of its own:
+;
+;    0  @tinyconv_pool_run      8  epoch: odd while a job is open      16  workers inside the job
+;    1  number of workers       9  the job's function                  24  workers asleep
+;    2  busy                   10  its closure                         32  mutex
+;                              11  its number of tasks                 48  condition variable
+;   64 + 8*w  worker w's next task, then the pool's address, then w
+;
+; The caller is worker 0. Each worker starts on its own share of the tasks, so that it meets the
+; same data from layer to layer, and then takes what is left of the others'. The caller waits only
+; for workers that joined the job, so one that is asleep or descheduled delays nothing.
+
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_broadcast(ptr)
+declare i32 @sched_yield()
+
+define internal ptr @word(ptr %base, i64 %number) alwaysinline {
+  %address = getelementptr i64, ptr %base, i64 %number
+  ret ptr %address
+}
+
+define internal ptr @seat(ptr %pool, i64 %worker) alwaysinline {
+  %address = getelementptr [8 x i64], ptr %pool, i64 %worker, i64 64
+  ret ptr %address
+}
+
+; One turn of a spin loop. Now and then it lets another thread have the core.
+define internal void @relax(i64 %turn) {
+  %phase = and i64 %turn, 127
+  %due = icmp eq i64 %phase, 127
+  br i1 %due, label %yield, label %pause
+yield:
+  call i32 @sched_yield()
+  ret void
+pause:
+  call void @pause()
+  ret void
+}
+
+define internal void @drain(ptr %pool, i64 %me) {
+entry:
+  %workers.at = call ptr @word(ptr %pool, i64 1)
+  %function.at = call ptr @word(ptr %pool, i64 9)
+  %closure.at = call ptr @word(ptr %pool, i64 10)
+  %tasks.at = call ptr @word(ptr %pool, i64 11)
+  %workers = load i64, ptr %workers.at
+  %function = load ptr, ptr %function.at
+  %closure = load ptr, ptr %closure.at
+  %tasks = load i64, ptr %tasks.at
+  br label %share
+share:
+  %owner = phi i64 [%me, %entry], [%neighbour, %exhausted]
+  %cursor = call ptr @seat(ptr %pool, i64 %owner)
+  %following = add i64 %owner, 1
+  %scaled = mul i64 %tasks, %following
+  %end = udiv i64 %scaled, %workers
+  br label %peek
+peek:
+  %next = load atomic i64, ptr %cursor monotonic, align 8
+  %any = icmp ult i64 %next, %end
+  br i1 %any, label %claim, label %exhausted
+claim:
+  %task = atomicrmw add ptr %cursor, i64 1 monotonic
+  %mine = icmp ult i64 %task, %end
+  br i1 %mine, label %work, label %exhausted
+work:
+  call void %function(ptr %closure, i64 %task, i64 %me)
+  br label %peek
+exhausted:
+  %neighbour = urem i64 %following, %workers
+  %round = icmp eq i64 %neighbour, %me
+  br i1 %round, label %done, label %share
+done:
+  ret void
+}
+
+define internal ptr @worker(ptr %seat) {
+entry:
+  %pool.at = call ptr @word(ptr %seat, i64 1)
+  %me.at = call ptr @word(ptr %seat, i64 2)
+  %pool = load ptr, ptr %pool.at
+  %me = load i64, ptr %me.at
+  %epoch = call ptr @word(ptr %pool, i64 8)
+  %inside = call ptr @word(ptr %pool, i64 16)
+  %asleep = call ptr @word(ptr %pool, i64 24)
+  %mutex = call ptr @word(ptr %pool, i64 32)
+  %wakeup = call ptr @word(ptr %pool, i64 48)
+  br label %idle
+idle:
+  %seen = phi i64 [0, %entry], [%joined, %leave]
+  br label %spin
+spin:
+  %turn = phi i64 [0, %idle], [%turn.next, %wait]
+  %now = load atomic i64, ptr %epoch monotonic, align 8
+  %quiet = icmp eq i64 %now, %seen
+  br i1 %quiet, label %wait, label %join
+wait:
+  call void @relax(i64 %turn)
+  %turn.next = add i64 %turn, 1
+  %patient = icmp ult i64 %turn, 20000
+  br i1 %patient, label %spin, label %retire
+retire:
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  atomicrmw add ptr %asleep, i64 1 seq_cst
+  br label %doze
+doze:
+  %later = load atomic i64, ptr %epoch seq_cst, align 8
+  %still = icmp eq i64 %later, %seen
+  br i1 %still, label %sleep, label %rise
+sleep:
+  call i32 @pthread_cond_wait(ptr %wakeup, ptr %mutex)
+  br label %doze
+rise:
+  atomicrmw sub ptr %asleep, i64 1 seq_cst
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %join
+join:
+  ; Announce first and look second: a job seen open now cannot end until this worker leaves.
+  atomicrmw add ptr %inside, i64 1 seq_cst
+  %joined = load atomic i64, ptr %epoch seq_cst, align 8
+  %open = trunc i64 %joined to i1
+  br i1 %open, label %help, label %leave
+help:
+  call void @drain(ptr %pool, i64 %me)
+  br label %leave
+leave:
+  atomicrmw sub ptr %inside, i64 1 seq_cst
+  br label %idle
+}
+
+; Calls function(closure, task, worker) for every task, and returns when all have finished.
+; If another call has the pool, this one runs its tasks itself.
+define void @tinyconv_pool_run(ptr %pool, ptr %function, ptr %closure, i64 %tasks) {
+entry:
+  %workers.at = call ptr @word(ptr %pool, i64 1)
+  %busy = call ptr @word(ptr %pool, i64 2)
+  %epoch = call ptr @word(ptr %pool, i64 8)
+  %function.at = call ptr @word(ptr %pool, i64 9)
+  %closure.at = call ptr @word(ptr %pool, i64 10)
+  %tasks.at = call ptr @word(ptr %pool, i64 11)
+  %inside = call ptr @word(ptr %pool, i64 16)
+  %asleep = call ptr @word(ptr %pool, i64 24)
+  %mutex = call ptr @word(ptr %pool, i64 32)
+  %wakeup = call ptr @word(ptr %pool, i64 48)
+  %workers = load i64, ptr %workers.at
+  %was = atomicrmw xchg ptr %busy, i64 1 acquire
+  %free = icmp eq i64 %was, 0
+  br i1 %free, label %deal, label %alone
+alone:
+  %task = phi i64 [0, %entry], [%task.next, %alone]
+  call void %function(ptr %closure, i64 %task, i64 0)
+  %task.next = add i64 %task, 1
+  %more = icmp ult i64 %task.next, %tasks
+  br i1 %more, label %alone, label %done
+deal:
+  %worker = phi i64 [0, %entry], [%worker.next, %deal]
+  %cursor = call ptr @seat(ptr %pool, i64 %worker)
+  %scaled = mul i64 %tasks, %worker
+  %first = udiv i64 %scaled, %workers
+  store atomic i64 %first, ptr %cursor monotonic, align 8
+  %worker.next = add i64 %worker, 1
+  %dealt = icmp eq i64 %worker.next, %workers
+  br i1 %dealt, label %open, label %deal
+open:
+  store ptr %function, ptr %function.at
+  store ptr %closure, ptr %closure.at
+  store i64 %tasks, ptr %tasks.at
+  atomicrmw add ptr %epoch, i64 1 seq_cst
+  %sleepers = load atomic i64, ptr %asleep seq_cst, align 8
+  %awake = icmp eq i64 %sleepers, 0
+  br i1 %awake, label %work, label %wake
+wake:
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  call i32 @pthread_cond_broadcast(ptr %wakeup)
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %work
+work:
+  call void @drain(ptr %pool, i64 0)
+  atomicrmw add ptr %epoch, i64 1 seq_cst
+  br label %collect
+collect:
+  %turn = phi i64 [0, %work], [%turn.next, %wait]
+  %helpers = load atomic i64, ptr %inside seq_cst, align 8
+  %empty = icmp eq i64 %helpers, 0
+  br i1 %empty, label %release, label %wait
+wait:
+  call void @relax(i64 %turn)
+  %turn.next = add i64 %turn, 1
+  br label %collect
+release:
+  store atomic i64 0, ptr %busy release, align 8
+  br label %done
+done:
+  ret void
+}
+
+; Starts `workers` - 1 threads. If one cannot start, the others take its share of each job.
+define void @tinyconv_pool_start(ptr %pool, i64 %workers) {
+entry:
+  %thread = alloca i64
+  %workers.at = call ptr @word(ptr %pool, i64 1)
+  %mutex = call ptr @word(ptr %pool, i64 32)
+  %wakeup = call ptr @word(ptr %pool, i64 48)
+  store ptr @tinyconv_pool_run, ptr %pool
+  store i64 %workers, ptr %workers.at
+  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
+  call i32 @pthread_cond_init(ptr %wakeup, ptr null)
+  br label %next
+next:
+  %worker = phi i64 [1, %entry], [%worker.next, %start]
+  %more = icmp ult i64 %worker, %workers
+  br i1 %more, label %start, label %done
+start:
+  %seat = call ptr @seat(ptr %pool, i64 %worker)
+  %pool.at = call ptr @word(ptr %seat, i64 1)
+  %number.at = call ptr @word(ptr %seat, i64 2)
+  store ptr %pool, ptr %pool.at
+  store i64 %worker, ptr %number.at
+  call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr %seat)
+  %worker.next = add i64 %worker, 1
+  br label %next
+done:
+  ret void
+}

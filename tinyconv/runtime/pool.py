@@ -1,0 +1,49 @@
+"""Starts the thread pool of `pool.ll`. All programs with the same thread count share one."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from functools import cache
+from importlib.resources import files
+
+from tinyconv.runtime.host import host_cpu
+from tinyconv.runtime.jit import Library, link, optimize
+from tinyconv.runtime.memory import address_of, aligned_bytes
+
+# Each instruction set's hint that a thread is spinning: an intrinsic, its type and its argument.
+SPIN_HINTS = {"x86_64": ("x86.sse2.pause", "", ""), "other": ("aarch64.hint", "i32", "1")}
+
+HEADER_BYTES, WORKER_BYTES = 512, 64
+
+
+def _keep_forever(owner: object) -> None:
+    """Workers outlive the interpreter, so their code and memory must never be freed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+@cache
+def _library() -> Library:
+    cpu = host_cpu()
+    hint, type_, argument = SPIN_HINTS["x86_64" if cpu.triple.startswith("x86") else "other"]
+    pause = (
+        f"declare void @llvm.{hint}({type_})\n"
+        f"define internal void @pause() {{ call void @llvm.{hint}({type_} {argument}) ret void }}\n"
+    )
+    source = (files(__package__) / "pool.ll").read_text(encoding="utf-8")
+    library = link(optimize(source + pause, cpu), cpu, "tinyconv_pool_start")
+    _keep_forever(library)
+    return library
+
+
+@cache
+def pool_address(threads: int) -> int:
+    memory = aligned_bytes(HEADER_BYTES + WORKER_BYTES * threads)
+    _keep_forever(memory)
+    start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(_library().address)
+    start(address_of(memory), threads)
+    return address_of(memory)
+
+
+# A child has none of its parent's threads, so it starts pools of its own.
+os.register_at_fork(after_in_child=pool_address.cache_clear)

@@ -1,0 +1,1 @@
+"""Ways to check a compiled program."""

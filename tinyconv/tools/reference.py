@@ -1,0 +1,150 @@
+"""Evaluates a graph as it was built, with `torch.nn.functional`.
+
+It reads only the ops' attributes. Padding rules are worked out afresh here, so that a mistake in
+an op's own shape rule or formula shows as a mismatch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.ir import ops
+from tinyconv.ir.expr import DType
+from tinyconv.ir.graph import Network
+
+ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    "copy": torch.clone,
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+    "relu": torch.relu,
+    "leaky_relu": functional.leaky_relu,
+    "clip": torch.clamp,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def _of_rank(name: str, rank: int) -> Callable[..., Tensor]:
+    return getattr(functional, f"{name}{rank}d")  # type: ignore[no-any-return]
+
+
+def _last_axis_first(pairs: Sequence[tuple[int, int]]) -> list[int]:
+    return [amount for pair in reversed(pairs) for amount in pair]
+
+
+def _pair(padding: Any, axis: int, same: int, full: int) -> tuple[int, int]:
+    """One axis's padding, given the totals that "same" and "full" ask for."""
+    if not isinstance(padding, str):
+        return padding[axis] if isinstance(padding[axis], tuple) else (padding[axis],) * 2  # type: ignore[no-any-return]
+    total = {"valid": 0, "full": full}.get(padding, same)
+    before = max(0, math.ceil(total / 2) if padding == "same_lower" else total // 2)
+    return before, total - before
+
+
+def _conv(op: ops.Conv, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    pairs = []
+    for axis, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+        reach, stride = op.dilation[axis] * (taps - 1), op.stride[axis]
+        same = max(0, reach - (size - 1) % stride)
+        pairs.append(_pair(op.padding, axis, same, 2 * reach))
+    x = _pad(x, [(0, 0), (0, 0), *pairs], op.padding_mode, 0.0)
+    return _of_rank("conv", len(pairs))(x, weight, bias, op.stride, 0, op.dilation, op.groups)
+
+
+def _conv_transpose(
+    op: ops.ConvTranspose, x: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    rank = len(op.stride)
+    y = _of_rank("conv_transpose", rank)(x, weight, None, op.stride, 0, 0, op.groups, op.dilation)
+    for axis in range(rank):
+        full, extra = y.shape[2 + axis], op.output_padding[axis] if op.output_padding else 0
+        before, after = _pair(
+            op.padding, axis, full + extra - x.shape[2 + axis] * op.stride[axis], 0
+        )
+        size = op.output_size[axis] if op.output_size else full + extra - before - after
+        extension = [0, 0] * (rank - 1 - axis) + [0, max(0, before + size - full)]
+        y = functional.pad(y, extension).narrow(2 + axis, before, size)
+    return y if bias is None else y + bias.reshape(-1, *[1] * rank)
+
+
+def _pad(x: Tensor, pads: Sequence[tuple[int, int]], mode: str, value: float) -> Tensor:
+    if mode == "constant":
+        return functional.pad(x, _last_axis_first(pads), value=value)
+    for axis, pair in enumerate(pads):
+        if any(pair):  # one axis at a time, since torch takes only some ranks in these modes
+            rows = x.movedim(axis, -1)
+            padded = functional.pad(rows.reshape(-1, 1, rows.shape[-1]), pair, mode)
+            x = padded.reshape(*rows.shape[:-1], padded.shape[-1]).movedim(-1, axis)
+    return x
+
+
+def _avg_pool(op: ops.AvgPool, x: Tensor) -> Tensor:
+    options = op.ceil_mode, op.count_include_pad, op.divisor_override
+    if len(op.kernel_size) > 1:
+        pool = _of_rank("avg_pool", len(op.kernel_size))
+        return pool(x, op.kernel_size, op.stride, op.padding, *options)
+    # As 2-D, since the 1-D form has no divisor_override.
+    window = (1, *op.kernel_size), (1, *op.stride), (0, *op.padding)
+    return functional.avg_pool2d(x.unsqueeze(2), *window, *options).squeeze(2)
+
+
+def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
+    x, *others = operands
+    match op:
+        case ops.Conv():
+            return _conv(op, x, *others)
+        case ops.ConvTranspose():
+            return _conv_transpose(op, x, *others)
+        case ops.Linear():
+            return functional.linear(x, *others)
+        case ops.Elementwise(function, parameters):
+            return ELEMENTWISE[function](*operands, *parameters)
+        case ops.Prelu():
+            return functional.prelu(x, *others)
+        case ops.BatchNorm(eps):
+            mean, variance, weight, bias = others
+            return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, False)
+        case ops.MaxPool(kernel, stride, padding, dilation, ceil_mode):
+            return _of_rank("max_pool", len(kernel))(
+                x, kernel, stride, padding, dilation, ceil_mode
+            )
+        case ops.AvgPool():
+            return _avg_pool(op, x)
+        case ops.Mean(dims, keepdim):
+            return x.mean(dims, keepdim)
+        case ops.Pad(pads, mode, value):
+            return _pad(x, pads, mode, value)
+        case ops.Flip(dims):
+            return x.flip(dims)
+        case ops.Concat(dim):
+            return torch.cat(operands, dim)
+        case ops.Reshape(shape):
+            return x.reshape(shape)
+        case ops.Cast():
+            return x
+    raise UnsupportedError(f"there is no torch reference for {op.label}")
+
+
+def run_with_torch(network: Network, inputs: Sequence[Tensor], dtype: DType) -> list[Tensor]:
+    """Inputs and results are in the caller's layouts. Every value has `dtype` or a wider one."""
+    given = dict(zip((node.name for node in network.inputs), inputs, strict=True))
+    values: dict[str, Tensor] = {}
+    for node in network.nodes:
+        if isinstance(node.op, ops.Input):
+            order = node.type.layout.order
+            value = given[node.name].movedim(tuple(range(len(order))), order)
+        elif isinstance(node.op, ops.Constant):
+            value = torch.tensor(node.op.array)
+        else:
+            value = _apply(node.op, [values[name] for name in node.inputs])
+        values[node.name] = value.to(getattr(torch, max(dtype, node.type.dtype)))
+    return [values[output.value].permute(output.layout.order) for output in network.outputs]
