@@ -1,0 +1,22 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+# The same examples on every run. HYPOTHESIS_PROFILE=explore tries many new ones.
+# Shrinking is off, since each attempt would be a compilation.
+COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+COMMON |= {"phases": [Phase.explicit, Phase.generate], "report_multiple_bugs": False}
+settings.register_profile("seeded", derandomize=True, max_examples=30, **COMMON)
+settings.register_profile("explore", max_examples=300, **COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def rng():
+    torch.manual_seed(0)
+    return np.random.default_rng(0)

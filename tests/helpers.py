@@ -1,0 +1,118 @@
+"""What the tests share: small graphs, random integers and strategies for convolutions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from hypothesis import assume
+from hypothesis import strategies as st
+
+import tinyconv as tc
+from tinyconv.tools.comparison import relative_error
+
+ALGORITHMS = [
+    ("conv", "direct"),
+    ("conv", "im2col"),
+    ("conv_transpose", "zero_insert"),
+    ("conv_transpose", "direct"),
+    ("conv_transpose", "gemm_col2im"),
+    ("conv_transpose", "subpixel"),
+]
+LAYOUTS = ["NCHW", "NHWC"]
+
+
+def graph_of(function, *shapes, dtype="float32"):
+    """The graph of `function` applied to inputs x0, x1, ... of these shapes."""
+    graph = tc.Graph()
+    results = function(*(graph.input(f"x{i}", shape, dtype) for i, shape in enumerate(shapes)))
+    for result in results if isinstance(results, tuple) else [results]:
+        graph.output(result)
+    return graph
+
+
+def small_integers(rng, shape, dtype="float32"):
+    """Sums of products of these are exact in float32."""
+    return rng.integers(-4, 5, shape).astype(dtype)
+
+
+def assert_close(got, want, bound=2e-5):
+    assert relative_error(np.asarray(got), np.asarray(want, np.float64)) <= bound
+
+
+def assert_matches_torch(graph, **options):
+    program = tc.compile(graph, **options)
+    result = tc.compare(program)
+    assert result.ok, f"{result}\n{graph}"
+    return program
+
+
+def labels(program, stage):
+    """The ops of a graph stage, less its inputs and constants."""
+    found = (node.op.label for node in program.ir(stage).nodes)
+    return [label for label in found if label not in ("input", "constant")]
+
+
+@dataclass
+class Layer:
+    op: str
+    x: tuple
+    weight: tuple
+    bias: bool
+    options: dict
+
+    @property
+    def channels(self):
+        return self.weight[0] if self.op == "conv" else self.weight[1] * self.options["groups"]
+
+    def build(self, x, weight, bias, **more):
+        return getattr(tc, self.op)(x, weight, bias, **self.options, **more)
+
+
+# Around the vector widths of every target: 2, 4, 8 and 16.
+CHANNELS = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33])
+
+
+@st.composite
+def layers(draw, op):
+    rank = draw(st.integers(1, 3))
+
+    def each_axis(strategy):
+        return tuple(draw(strategy) for _ in range(rank))
+
+    grouping = draw(st.sampled_from(["dense", "dense", "grouped", "depthwise"]))
+    groups, inputs, outputs = 1, draw(CHANNELS), draw(CHANNELS)
+    if grouping == "grouped":
+        groups = draw(st.integers(2, 3))
+    elif grouping == "depthwise":
+        groups, inputs, outputs = draw(CHANNELS), 1, draw(st.integers(1, 3))
+    size = each_axis(st.integers(1, [40, 18, 6][rank - 1]))
+    kernel = each_axis(st.integers(1, [7, 5, 3][rank - 1]))
+    stride, dilation = (each_axis(st.sampled_from([1, 1, 2, 3])) for _ in range(2))
+    amount = st.integers(0, 3)
+    rules = ["valid", "same", "same_lower"] + ["full"] * (op == "conv")
+    padding = draw(
+        st.sampled_from(rules)
+        | amount
+        | st.lists(amount, min_size=rank, max_size=rank)
+        | st.lists(st.tuples(amount, amount), min_size=rank, max_size=rank)
+    )
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if op == "conv":
+        weight = (groups * outputs, inputs, *kernel)
+        modes = ["zeros", "zeros", "zeros", "reflect", "replicate", "circular"]
+        options["padding_mode"] = draw(st.sampled_from(modes))
+    else:
+        weight = (groups * inputs, outputs, *kernel)
+        limits = map(max, stride, dilation)
+        options["output_padding"] = tuple(draw(st.integers(0, limit - 1)) for limit in limits)
+    batch = draw(st.sampled_from([(), (1,), (1,), (2,), (3,)]))
+    layer = Layer(op, (*batch, groups * inputs, *size), weight, draw(st.booleans()), options)
+    try:
+        graph_of(lambda x, w: layer.build(x, w, None), layer.x, weight)
+    except tc.GraphError:
+        assume(False)
+    return layer
+
+
+def as_tensors(*arrays):
+    return [torch.tensor(np.asarray(array), dtype=torch.float64) for array in arrays]
