@@ -61,7 +61,9 @@ def test_reported_fault(case, algorithm, layout, rng):
         array = np.moveaxis(x, 1, -1) if edge == "NHWC" else x
         value = graph.input("x", array.shape, layout=edge)
         op = getattr(tc, case["op"])
-        graph.output(op(value, module.weight, module.bias, **options, algorithm=algorithm), layout=edge)
+        graph.output(
+            op(value, module.weight, module.bias, **options, algorithm=algorithm), layout=edge
+        )
         return graph, array
 
     # The edges take the layout too: with one layer there is nothing in between.

@@ -38,7 +38,9 @@ class Grower:
         )
 
     def add_conv_transpose(self, x):
-        weight = self.weights(x.shape[1], self.draw(CHANNELS), *[self.pick(1, 2, 3, 4)] * (x.ndim - 2))
+        weight = self.weights(
+            x.shape[1], self.draw(CHANNELS), *[self.pick(1, 2, 3, 4)] * (x.ndim - 2)
+        )
         stride = self.pick(1, 2) if max(x.shape[2:]) < 16 else 1
         algorithm = self.pick("auto", *TRANSPOSED_ALGORITHMS)
         return tc.conv_transpose(x, weight, stride=stride, padding="same", algorithm=algorithm)

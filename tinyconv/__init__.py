@@ -49,7 +49,7 @@ cat, clamp = concat, clip  # torch's names
 
 
 def from_torch(module: Any, *example_inputs: Any) -> Graph:
-    """The graph of an `nn.Module` at the shapes of its example inputs, or of an `ExportedProgram`."""
+    """The graph of an `nn.Module` at its example inputs' shapes, or of an `ExportedProgram`."""
     from tinyconv.frontends import torch  # importing torch takes seconds
 
     return torch.from_torch(module, *example_inputs)

@@ -113,9 +113,10 @@ def dtype(value: Any) -> DType:
     except TypeError:
         if not str(value).startswith("torch."):
             raise GraphError(f"dtype is {value!r}; choose 'float32' or 'float64'") from None
-    if name not in ITEM_SIZE:
-        raise UnsupportedError(f"dtype is {name}; choose 'float32' or 'float64'")
-    return cast(DType, name)
+    for known in ITEM_SIZE:
+        if name == known:
+            return known
+    raise UnsupportedError(f"dtype is {name}; choose 'float32' or 'float64'")
 
 
 def layout(value: object, rank: int) -> Layout:

@@ -95,7 +95,8 @@ def conv_transpose(
     """torch's transposed convolution, in 1-D to 3-D. The weight is (in, out / groups, *kernel)."""
     operands = {"x": x, "weight": weight, **_given(bias=bias)}
     with building("conv_transpose", name, **operands) as (step, values):
-        rank, size, leading = _kernel_rank(values[1]), None, ()
+        rank, size = _kernel_rank(values[1]), None
+        leading: tuple[int, ...] = ()
         extra = arguments.per_axis("output_padding", output_padding, rank, 0)
         if output_size is not None:
             size = arguments.integers("output_size", output_size, 0)

@@ -152,7 +152,8 @@ class _Importer:
             return example  # export has fixed a Python value
         if not all(isinstance(size, int) for size in example.shape):
             raise UnsupportedError(
-                f"input {node.name!r} has the dynamic shape {tuple(example.shape)}; export a static one"
+                f"input {node.name!r} has the dynamic shape {tuple(example.shape)}; "
+                "export a static one"
             )
         self.names.add(node.name)
         return self.graph.input(node.name, tuple(example.shape), example.dtype)

@@ -29,6 +29,11 @@ from tinyconv.ir.index import Guard, Index, Var, flatten, within
 
 Array = NDArray[Any]
 
+
+def _if_positive(x: Array, then: Array, otherwise: Array) -> Array:
+    return np.where(x > 0, then, otherwise)
+
+
 FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -36,7 +41,7 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "div": np.divide,
     "max": np.maximum,
     "min": np.minimum,
-    "if_positive": lambda x, then, otherwise: np.where(x > 0, then, otherwise),
+    "if_positive": _if_positive,
     "sqrt": np.sqrt,
     "exp": np.exp,
     "tanh": np.tanh,
@@ -92,9 +97,10 @@ class Grid:
         if None in strides or within(load.indices, array.shape):
             # Clipping only touches elements that an enclosing select discards.
             pairs = zip(load.indices, array.shape, strict=True)
-            return array[tuple(np.clip(self.index(i), 0, size - 1) for i, size in pairs)]
+            return np.asarray(array[tuple(np.clip(self.index(i), 0, n - 1) for i, n in pairs)])
         origin = load.at(dict.fromkeys(self.axes, 0))
-        first = array[(*(slice(i.constant, None) for i in origin.indices), ...)]
+        corner: Any = (*(slice(i.constant, None) for i in origin.indices), ...)
+        first = array[corner]
         steps = [stride or 0 for stride in strides]
         return np.lib.stride_tricks.as_strided(first, self.shape(load.variables), steps)
 

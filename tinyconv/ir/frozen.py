@@ -1,6 +1,6 @@
 """The decorator behind every IR class."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar, dataclass_transform
 
 T = TypeVar("T")
@@ -21,8 +21,8 @@ def frozen(cls: type[T]) -> type[T]:
 
     def state(self: Any) -> dict[str, Any]:
         # String hashes differ between processes, so a cached one must not be pickled.
-        return {name: self.__dict__[name] for name in self.__dataclass_fields__}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    cls.__hash__ = cached_hash  # type: ignore[method-assign, assignment]
-    cls.__getstate__ = state  # type: ignore[method-assign, assignment]
+    cls.__hash__ = cached_hash  # type: ignore[method-assign]
+    cls.__getstate__ = state  # type: ignore[method-assign]
     return cls

@@ -31,15 +31,15 @@ class Cpu:
 def describe_cpu(triple: str, model: str, features: str) -> Cpu:
     """Feature flags decide, not the model: hypervisors switch features off."""
     enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    # AMD's first cores of each vector width take two cycles over a vector on each port.
+    rate = 1.0 if model == ("znver4" if "avx512f" in enabled else "znver1") else 2.0
     if triple.startswith(("aarch64", "arm64")):
         return Cpu(triple, model, features, 16, 32, 2.0, latency=4, l1=64 << 10)
     if "avx512f" in enabled:
-        # AMD's first AVX-512 cores take two cycles over a vector on each port.
-        rate = 1.0 if model == "znver4" else 2.0
         return Cpu(triple, model, features, 64, 32, rate, latency=4, loads=rate, l2=1 << 20)
     fused = "fma" in enabled
     width = 32 if "avx" in enabled else 16
-    return Cpu(triple, model, features, width, 16, 2.0 if fused else 1.0, fused)
+    return Cpu(triple, model, features, width, 16, rate if fused else 1.0, fused, loads=rate)
 
 
 _SSE4 = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"

@@ -1,8 +1,10 @@
 """Turns each kernel of the graph into the plain loop nests of the textbook.
 
-    %c = [o, w] += x[c, w + k] * weight[o, c, k]        sum = scratch(f32[8, 6], fill=0)
-    %y = relu(%c)                                 ->    for o, w, c, k: sum[o, w] += x[...] * weight[...]
-                                                        for o, w: y[o, w] = max(sum[o, w], 0)
+    %c = [o, w] += x[c, w + k] * weight[o, c, k]
+    %y = relu(%c)
+        ->    sum = scratch(f32[8, 6], fill=0)
+              for o, w, c, k: sum[o, w] += x[c, w + k] * weight[o, c, k]
+              for o, w: y[o, w] = max(sum[o, w], 0)
 
 Reductions and staged nodes get a buffer and a nest each; all other nodes are inlined. Layouts are
 applied here. Kernels that differ only in the values they are called with are lowered once.

@@ -37,7 +37,8 @@ def _machine_for(cpu: Cpu) -> Any:
 
 @cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants separately, and aborts if they land 2 GB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def optimize(text: str, cpu: Cpu) -> Any:

@@ -44,7 +44,7 @@ def _last_axis_first(pairs: Sequence[tuple[int, int]]) -> list[int]:
 def _pair(padding: Any, axis: int, same: int, full: int) -> tuple[int, int]:
     """One axis's padding, given the totals that "same" and "full" ask for."""
     if not isinstance(padding, str):
-        return padding[axis] if isinstance(padding[axis], tuple) else (padding[axis],) * 2  # type: ignore[no-any-return]
+        return padding[axis] if isinstance(padding[axis], tuple) else (padding[axis],) * 2
     total = {"valid": 0, "full": full}.get(padding, same)
     before = max(0, math.ceil(total / 2) if padding == "same_lower" else total // 2)
     return before, total - before

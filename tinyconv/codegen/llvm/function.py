@@ -100,7 +100,7 @@ class Function:
         self.start_block(f"{label}.end")
 
     def terms(self, index: Index) -> tuple[list[str], int]:
-        """The products that vary, outermost loop's first so that partial sums hoist, and the rest."""
+        """The products that vary, outer loops' first so that partial sums hoist, and the rest."""
         depth = {var: level for level, var in enumerate(self.counters)}
         products, constant = [], index.constant
         for atom, factor in sorted(

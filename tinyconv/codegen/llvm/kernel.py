@@ -118,7 +118,8 @@ class _Emitter:
             self.forget(loop.body)
             return
         if loop.kind == "unrolled":
-            for counters[loop.var] in range(loop.var.extent):
+            for step in range(loop.var.extent):
+                counters[loop.var] = step
                 self.body(loop.body)
         else:
             self.forget(loop.body)

@@ -1,6 +1,8 @@
 """The matrices of Winograd's F(m, r), derived from its interpolation points in exact fractions.
 
-m outputs of an r-tap correlation take m + r - 1 products: y = output @ ((weight @ w) * (input @ x)).
+m outputs of an r-tap correlation take m + r - 1 products:
+
+    y = output @ ((weight @ w) * (input @ x)).
 """
 
 from __future__ import annotations

@@ -11,10 +11,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import reduce
 
 import numpy as np
 
+from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Expr, select
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Node
@@ -85,7 +85,7 @@ def _weighted_sum(terms: Sequence[tuple[Fraction, Expr]]) -> Expr:
 def _linear_map(
     row: Var, matrix: Matrix, values: list[Expr], groups: Sequence[Sequence[int]]
 ) -> Expr:
-    """`matrix[row] @ values`. Rows share the sum over a group when they only scale it differently."""
+    """`matrix[row] @ values`. Rows that scale a group alike share its sum."""
     results = []
     for coefficients in matrix:
         parts = []
@@ -104,7 +104,9 @@ def _linear_map(
 
 def _transform_weights(conv: Geometry, tiled: Sequence[_Axis], kept: Axes) -> Node:
     points, taps = [a.point for a in tiled], [a.window.tap for a in tiled]
-    joint = reduce(np.kron, (np.array(axis.maps.weight, np.float64) for axis in tiled))
+    joint: Array = np.ones(())
+    for axis in tiled:
+        joint = np.kron(joint, np.array(axis.maps.weight, np.float64))
     table = joint.reshape(extents([*points, *taps])).astype(conv.x.type.dtype)
     matrix = conv.rewriter.read(conv.rewriter.constant(table, "weight_map"), "matrix")
     weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, conv.c, *conv.taps]

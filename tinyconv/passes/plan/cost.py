@@ -200,7 +200,7 @@ class Microkernel:
 
 
 def _share_true(condition: Condition) -> float:
-    """How often a condition holds, if its atoms are evenly spread; 1 if that takes long to count."""
+    """How often a condition holds, if its atoms are evenly spread; 1 if counting takes long."""
     totals = [condition.margin.constant]
     for atom, factor in condition.margin.terms:
         low, high = atom.bounds

@@ -80,7 +80,7 @@ class Problem:
 
     @cached_property
     def _x_reach(self) -> list[tuple[int, list[tuple[str, int]]]]:
-        """For each axis of x, the cells that one sum reads, and how each result axis adds to them."""
+        """For each axis of x, the cells that one sum reads, and what each result axis adds."""
         spatial = frozenset(self.formula.axes)
         reach = []
         for position in self.x.indices:

@@ -65,33 +65,32 @@ def _sizes(extent: int, most: int) -> set[int]:
     return {min(most, extent), *(ceil_div(extent, count) for count in (fewest, fewest + 1))}
 
 
+def _shapes(p: Problem, unit: Microkernel) -> Iterator[Microkernel]:
+    """Ways to fill the registers with a tile on the same axes as `unit`."""
+    tile, across = unit.tile, unit.tile.across_channels
+    sizes = math.prod(p.sizes[a] for a in tile.pixel_axes), p.sizes.get(tile.channel_axis or "", 1)
+    height, width = sizes if across else sizes[::-1]
+    most_rows = MOST_WRAPPING_ROWS if across and len(tile.pixel_axes) > 1 else MOST_ROWS
+    most_vectors = MOST_VECTORS * (2 if height < 3 else 1)
+    for vectors in range(1, min(most_vectors, ceil_div(width, tile.lanes)) + 1):
+        fitting = min(most_rows, unit.most_rows(vectors))
+        for rows in sorted(_sizes(height, fitting)) if fitting else []:
+            pixels, channels = (rows, vectors * tile.lanes)[:: 1 if across else -1]
+            yield replace(unit, tile=replace(tile, pixels=pixels, channels=channels))
+
+
 def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
-    lanes = cpu.lanes(p.x.dtype)
     buffered = p.terms > LONGEST_SUM or p.maps or p.scattered
     depth = None if not buffered else p.terms if p.terms <= LONGEST_SUM else DEPTH
     stagings = [True] if p.gathers or p.absorbs else [False, True]
-    channels = p.channels[-1:] if p.maps else p.channels
-    for channel, across, staged in product(channels or [None], (True, False), stagings):
-        if across and not channel:
-            continue
-        if p.maps and channel and not across:
-            continue  # linear maps run along the channels
+    # Linear maps run along the last channel axis.
+    channels: list[str | None] = [axis.name for axis in (p.channels[-1:] if p.maps else p.channels)]
+    directions = [False] if not channels else [True] if p.maps else [True, False]
+    for channel, across, staged in product(channels or [None], directions, stagings):
         for pixel_axes in _pixel_choices(p, across, staged):
             names = tuple(axis.name for axis in pixel_axes)
-            sizes = math.prod(extents(pixel_axes)), channel.extent if channel else 1
-            height, width = sizes if across else sizes[::-1]
-            most_rows = MOST_WRAPPING_ROWS if across and len(names) > 1 else MOST_ROWS
-            most_vectors = MOST_VECTORS * (2 if height < 3 else 1)
-
-            def shaped(rows: int, vectors: int) -> Microkernel:
-                pixels, block = (rows, vectors * lanes) if across else (vectors * lanes, rows)
-                tile = Tile(names, pixels, channel and channel.name, block, across, lanes)
-                return Microkernel(p, cpu, tile, staged, depth)
-
-            probe = shaped(1, 1)
-            for vectors in range(1, min(most_vectors, ceil_div(width, lanes)) + 1):
-                if rows := min(most_rows, probe.most_rows(vectors)):
-                    yield from (shaped(size, vectors) for size in sorted(_sizes(height, rows)))
+            tile = Tile(names, 1, channel, 1, across, cpu.lanes(p.x.dtype))
+            yield from _shapes(p, Microkernel(p, cpu, tile, staged, depth))
 
 
 def _cuts(extent: int, unit: int, threads: int) -> list[int]:

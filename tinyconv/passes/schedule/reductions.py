@@ -96,7 +96,7 @@ def _finish_in_registers(
     kernel: Kernel, plan: Plan, tiling: Tiling, total: str, task: str
 ) -> Kernel:
     kernel, tiled = _cut_into_tiles(kernel, plan.result, tiling)
-    # With rows just outside the lanes, `vectorize` can transpose a tile that leaves in another layout.
+    # With rows just outside the lanes, `vectorize` can transpose the tile on its way out.
     kernel = _mark_tile(reorder(kernel, tiled.outer + tiled.sweep + tiled.inner(False)), tiled)
     kernel = compute_in_step(kernel, total, [task, *tiled.outer, *tiled.sweep][-1])
     over = [f"{total}.{axis}" for axis in tiling.over]
