@@ -35,7 +35,8 @@ def from_torch(module: Any, *example_inputs: Any) -> Graph:
     structure = exported.call_spec.out_spec
 
     def run(inputs: Sequence[Any], dtype: DType) -> Sequence[Any]:
-        return _evaluate(exported.graph, stored, inputs, getattr(torch, dtype))
+        results = _evaluate(exported.graph, stored, inputs, getattr(torch, dtype))
+        return _returned(exported, results)
 
     graph.origin = Origin("the exported torch program", run, structure.unflatten)
     return graph
@@ -85,6 +86,12 @@ def _dynamic_nodes(exported: ExportedProgram) -> list[Node]:
             dynamic.add(node)
             calls.append(node)
     return calls
+
+
+def _returned(exported: ExportedProgram, results: Sequence[Any]) -> list[Any]:
+    """An exported graph also yields the new values of any inputs that the module overwrites."""
+    pairs = zip(exported.graph_signature.output_specs, results, strict=True)
+    return [result for spec, result in pairs if spec.kind == OutputKind.USER_OUTPUT]
 
 
 def _refuse_unsupported(exported: ExportedProgram) -> None:
@@ -141,10 +148,8 @@ class _Importer:
                 args, kwargs = self.resolve((node.args, node.kwargs))
                 self.results[node.name] = node.target(*args, **kwargs)
             elif node.op == "output":
-                specs = exported.graph_signature.output_specs
-                for spec, result in zip(specs, self.resolve(node.args[0]), strict=True):
-                    if spec.kind == OutputKind.USER_OUTPUT:
-                        self.output(result)
+                for result in _returned(exported, self.resolve(node.args[0])):
+                    self.output(result)
 
     def input(self, node: Node) -> Any:
         example = node.meta["val"]

@@ -80,7 +80,7 @@ def _round_up_vectors(body: Body) -> Body:
                 and all(readable(load, lane) for load in loads(value))
             ):
                 first_lane = tuple(condition.substitute({lane: 0}) for condition in guard)
-                return replace(statement, body=(replace(store, guard=first_lane),))
+                return replace(statement, body=specialize((replace(store, guard=first_lane),), {}))
         return map_bodies(statement, _round_up_vectors)
 
     return tuple(map(visit, body))

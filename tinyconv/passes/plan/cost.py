@@ -75,7 +75,7 @@ class Microkernel:
 
         def registers(rows: int) -> int:
             if self.shares_x:
-                return rows * vectors + min(rows, vectors) + 1 + (not self.cpu.fused)
+                return rows * vectors + min(rows, vectors) + (1 if self.cpu.fused else 3)
             # Under unrolled taps, neighbouring pixels keep their inputs in registers too.
             return vectors * (2 * rows + 2) if self.tile.across_channels else rows * vectors + 2
 

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import tinyconv as tc
+from benchmarks import networks
+from tests.helpers import assert_close
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def assert_imports(module, *inputs):
+    program = tc.compile(tc.from_torch(module, *inputs))
+    for reference in (None, module):
+        result = tc.compare(program, reference=reference)
+        assert result.ok, result
+    return program
+
+
+SMALL = {"dcgan": (2, 100, 1, 1), "fsrcnn": (1, 1, 12, 20), "hifigan_v3": (1, 80, 3)}
+
+
+@pytest.mark.parametrize("name", networks.NETWORKS)
+def test_benchmark_network(name):
+    network, x = networks.build(networks.NETWORKS[name][0], SMALL.get(name, (2, 3, 64, 64)))
+    result = tc.compare(tc.compile(tc.from_torch(network, x)), x)
+    assert result.ok, result
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv1d(4, 6, 4, padding="same", dilation=2, groups=2), (4, 11)),
+        (lambda: nn.Conv2d(4, 6, 3, padding=(1, 2), padding_mode="circular"), (2, 4, 6, 7)),
+        (lambda: nn.ConvTranspose3d(4, 6, 3, 2, 1, 1, 2, dilation=2).double(), (1, 4, 3, 4, 5)),
+        (lambda: nn.Sequential(nn.ZeroPad2d((1, 0, 2, 1)), nn.ReflectionPad2d(2)), (1, 2, 5, 5)),
+        (lambda: nn.Sequential(nn.MaxPool1d(3, 2, 1), nn.AvgPool1d(2, ceil_mode=True)), (3, 13)),
+        (lambda: nn.Sequential(nn.MaxPool2d(2), nn.AdaptiveAvgPool2d((2, 3))), (3, 8, 12)),
+        (lambda: nn.Sequential(nn.ReLU6(True), nn.Dropout(), nn.Hardtanh()).eval(), (3, 8)),
+        (lambda: nn.Sequential(nn.Flatten(), nn.BatchNorm1d(8, affine=False)).eval(), (3, 2, 4)),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 3)), (1, 3, 9)),
+        (lambda: Lambda(lambda x: (1 - x).add_(x, alpha=3).mean((2,)).unsqueeze(0) / 2), (2, 3, 4)),
+        (lambda: Lambda(lambda x: torch.cat([x.flip(1), -x.clamp(min=0.5)], 1).view(-1)), (2, 3)),
+    ],
+)
+def test_layer(make, shape, rng):
+    module = make()
+    dtype = next((p.dtype for p in module.parameters()), torch.float32)
+    assert_imports(module, torch.randn(shape, dtype=dtype))
+
+
+def test_results_keep_the_modules_structure(rng):
+    module = Lambda(lambda x, w: {"y": functional.conv1d(x, w), "more": [x + 1, (x.relu(),)]})
+    x, w = torch.randn(1, 2, 7), torch.randn(3, 2, 3)
+    got = assert_imports(module, x, w)(x, w)
+    assert list(got) == ["y", "more"] and isinstance(got["more"][1], tuple)
+    assert_close(got["y"], module(x, w)["y"])
+
+
+def test_nodes_keep_their_names_and_weights_their_values(rng):
+    module = nn.Sequential(nn.Sequential(nn.Conv2d(2, 3, 3)), nn.ReLU())
+    x = torch.randn(1, 2, 5, 5)
+    graph, before = tc.from_torch(torch.export.export(module, (x,))), module(x).detach()
+    nn.init.normal_(module[0][0].weight)
+    program = tc.compile(graph, algorithms={"0.0": "im2col"})
+    assert_close(program(x), before)
+    assert tc.compare(program).ok and not tc.compare(program, reference=module).ok
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.BatchNorm1d(3), r"\.eval\(\)"),
+        (nn.Dropout(), r"\.eval\(\)"),
+        (Lambda(lambda x: x.cumsum(0).sort()[0]), "cumsum.*sort"),
+    ],
+)
+def test_unsupported_modules(module, message):
+    with pytest.raises(tc.UnsupportedError, match=message):
+        tc.from_torch(module, torch.randn(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((nn.ReLU(),), "example"),
+        ((np.tanh, torch.randn(2)), "nn.Module"),
+        ((nn.Linear(3, 4), torch.randn(2, 5)), "cannot export Linear"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(tc.GraphError, match=message):
+        tc.from_torch(*arguments)
