@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint resnet18 bench
+.PHONY: demo test test-slow lint resnet18 bench
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --quiet
+
+test-slow: .venv/has-dev
+	$(BIN)/pytest --numprocesses auto --quiet -m slow
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

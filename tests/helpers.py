@@ -1,5 +1,7 @@
 """What the tests share: small graphs, random integers and strategies for convolutions."""
 
+import io
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -116,3 +118,22 @@ def layers(draw, op):
 
 def as_tensors(*arrays):
     return [torch.tensor(np.asarray(array), dtype=torch.float64) for array in arrays]
+
+
+class Lambda(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def export_onnx(module, inputs, dynamo=False, **options):
+    """The model that one of torch's two exporters writes, as bytes."""
+    with warnings.catch_warnings(action="ignore"):
+        if dynamo:
+            exported = torch.onnx.export(module, inputs, dynamo=True, verbose=False, **options)
+            return exported.model_proto.SerializeToString()
+        torch.onnx.export(module, inputs, file := io.BytesIO(), dynamo=False, **options)
+        return file.getvalue()

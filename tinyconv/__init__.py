@@ -1,5 +1,6 @@
 """tinyconv: a small, fast compiler for convolutional networks."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinyconv.errors import (
@@ -12,27 +13,49 @@ from tinyconv.errors import (
     TargetError,
     UnsupportedError,
 )
+from tinyconv.frontends import onnx_importer
 from tinyconv.frontends.builder import Graph, Value
 from tinyconv.frontends.functions import (
+    abs,
     add,
     cast,
     clip,
-    concat,
+    cos,
     div,
-    flatten,
-    flip,
+    elu,
+    erf,
+    exp,
+    expm1,
+    gelu,
+    glu,
+    hardsigmoid,
+    hardswish,
     leaky_relu,
-    mean,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    mish,
     mul,
-    pad,
+    neg,
+    pow,
     prelu,
+    reciprocal,
     relu,
-    reshape,
+    rsqrt,
     sigmoid,
+    silu,
+    sin,
+    softplus,
+    sqrt,
     sub,
     tanh,
+    where,
 )
+from tinyconv.frontends.indexing import assign, gather, index, index_select, slice_scatter
 from tinyconv.frontends.layers import (
+    adaptive_avg_pool,
+    adaptive_max_pool,
     avg_pool,
     batch_norm,
     conv,
@@ -42,6 +65,43 @@ from tinyconv.frontends.layers import (
     linear,
     max_pool,
 )
+from tinyconv.frontends.reductions import (
+    amax,
+    amin,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    local_response_norm,
+    log_softmax,
+    matmul,
+    mean,
+    scaled_dot_product_attention,
+    softmax,
+    std,
+    sum,
+    var,
+    vector_norm,
+)
+from tinyconv.frontends.resize import interpolate
+from tinyconv.frontends.shapes import (
+    chunk,
+    concat,
+    expand,
+    flatten,
+    flip,
+    pad,
+    permute,
+    pixel_shuffle,
+    pixel_unshuffle,
+    reshape,
+    select,
+    slice,
+    split,
+    squeeze,
+    stack,
+    transpose,
+    unsqueeze,
+)
 from tinyconv.program import Program, compile
 from tinyconv.tools.comparison import Comparison, compare
 
@@ -49,17 +109,40 @@ cat, clamp = concat, clip  # torch's names
 
 
 def from_torch(module: Any, *example_inputs: Any) -> Graph:
-    """The graph of an `nn.Module` at its example inputs' shapes, or of an `ExportedProgram`."""
-    from tinyconv.frontends import torch  # importing torch takes seconds
+    """The graph of an `nn.Module` at its examples' shapes, an `ExportedProgram` or a .pt2 file."""
+    from tinyconv.frontends.pytorch import importer  # importing torch takes seconds
 
-    return torch.from_torch(module, *example_inputs)
+    return importer.from_torch(module, *example_inputs)
+
+
+def from_onnx(
+    model: Any,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Graph:
+    """The graph of an ONNX file, its bytes or a `ModelProto`.
+
+    `shapes` fills in what the file leaves open. `inputs` and `outputs` name the tensors at which
+    to cut out a subgraph.
+    """
+    graph: Graph = onnx_importer().from_onnx(model, shapes or {}, inputs, outputs)
+    return graph
 
 
 __all__ = [
     "Comparison", "CompilerError", "Error", "Graph", "GraphError", "InputError", "LimitError",
-    "Program", "ScheduleError", "TargetError", "UnsupportedError", "Value", "add", "avg_pool",
-    "batch_norm", "cast", "cat", "clamp", "clip", "compare", "compile", "concat", "conv",
-    "conv_transpose", "div", "flatten", "flip", "from_torch", "global_avg_pool", "global_max_pool",
-    "leaky_relu", "linear", "max_pool", "mean", "mul", "pad", "prelu", "relu", "reshape", "sigmoid",
-    "sub", "tanh",
+    "Program", "ScheduleError", "TargetError", "UnsupportedError", "Value", "abs",
+    "adaptive_avg_pool", "adaptive_max_pool", "add", "amax", "amin", "assign", "avg_pool",
+    "batch_norm", "cast", "cat", "chunk", "clamp", "clip", "compare", "compile", "concat",
+    "conv", "conv_transpose", "cos", "div", "elu", "erf", "exp", "expand", "expm1", "flatten",
+    "flip", "from_onnx", "from_torch", "gather", "gelu", "global_avg_pool", "global_max_pool",
+    "glu", "group_norm", "hardsigmoid", "hardswish", "index", "index_select", "instance_norm",
+    "interpolate", "layer_norm", "leaky_relu", "linear", "local_response_norm", "log", "log1p",
+    "log_softmax", "matmul", "max_pool", "maximum", "mean", "minimum", "mish", "mul", "neg",
+    "pad", "permute", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "reciprocal", "relu",
+    "reshape", "rsqrt", "scaled_dot_product_attention", "select", "sigmoid", "silu", "sin",
+    "slice", "slice_scatter", "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "std",
+    "sub", "sum", "tanh", "transpose", "unsqueeze", "var", "vector_norm", "where",
 ]  # fmt: skip

@@ -80,12 +80,15 @@ def compile(
 def _with_algorithms(network: Network, algorithms: Mapping[str, str]) -> Network:
     nodes = dict(network.by_name)
     convolutions = {
-        n.name: n.op for n in network.nodes if isinstance(n.op, ops.Conv | ops.ConvTranspose)
+        n.layer: (n.name, n.op)
+        for n in network.nodes
+        if isinstance(n.op, ops.Conv | ops.ConvTranspose)
     }
-    for name, wanted in algorithms.items():
-        if (op := convolutions.get(name)) is None:
+    for layer, wanted in algorithms.items():
+        if layer not in convolutions:
             known = ", ".join(map(repr, convolutions)) or "none"
-            raise GraphError(f"algorithms names {name!r}, but the convolutions are {known}")
+            raise GraphError(f"algorithms names {layer!r}, but the convolutions are {known}")
+        name, op = convolutions[layer]
         options = CONV_ALGORITHMS if isinstance(op, ops.Conv) else TRANSPOSED_ALGORITHMS
         algorithm = arguments.choice(f"the algorithm of {name!r}", wanted, ("auto", *options))
         if isinstance(op, ops.Conv) and algorithm == "winograd":
@@ -129,13 +132,13 @@ class Program:
 
     def __call__(self, /, *arrays: Any, **by_name: Any) -> Any:
         """One result, or a tuple of several. Tensors come out if any went in."""
-        given = self._in_order(arrays, by_name)
+        given = self.in_order(arrays, by_name)
         executable = self._executable or self._build(self._module)
         return self._present(self._execute(executable, self._prepare(given)), given)
 
     def run_flat(self, *arrays: Any) -> list[Array]:
         """The results as a list of arrays, whatever went in and whatever the model returns."""
-        inputs = self._prepare(self._in_order(arrays, {}))
+        inputs = self._prepare(self.in_order(arrays, {}))
         return self._execute(self._executable or self._build(self._module), inputs)
 
     def ir(self, stage: str = "loops") -> Network | Module:
@@ -156,7 +159,7 @@ class Program:
 
         With `values`, the result is every value of a graph stage by name, channels-first.
         """
-        ir, given = self.ir(stage), self._in_order(arrays, by_name)
+        ir, given = self.ir(stage), self.in_order(arrays, by_name)
         inputs = self._prepare(given)
         if isinstance(ir, Module):
             if values:
@@ -179,7 +182,10 @@ class Program:
             )
         return self._present([o.layout.store(found[o.value]).copy() for o in ir.outputs], given)
 
-    def _in_order(self, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Sequence[Any]:
+    def in_order(self, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Sequence[Any]:
+        """One array for each input. An imported module's containers of tensors are unpacked."""
+        if self.origin and self.origin.flatten:
+            arrays = self.origin.flatten(arrays)
         if len(arrays) == len(self.inputs) and not by_name:
             return arrays
         names = [port.name for port in self.inputs]
@@ -203,7 +209,7 @@ class Program:
 
     def _present(self, results: list[Array], given: Sequence[Any]) -> Any:
         converted = _like(results, given)
-        if self.origin:
+        if self.origin and self.origin.restructure:
             return self.origin.restructure(converted)
         return converted[0] if len(converted) == 1 else tuple(converted)
 

@@ -6,16 +6,7 @@ from torch.nn import functional
 
 import tinyconv as tc
 from benchmarks import networks
-from tests.helpers import assert_close
-
-
-class Lambda(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
+from tests.helpers import Lambda, assert_close
 
 
 def assert_imports(module, *inputs):
@@ -101,3 +92,49 @@ def test_unsupported_modules(module, message):
 def test_bad_arguments(arguments, message):
     with pytest.raises(tc.GraphError, match=message):
         tc.from_torch(*arguments)
+
+
+def test_a_fresh_layer_imports_in_training_mode(rng):
+    assert_imports(
+        nn.Sequential(nn.Conv2d(2, 3, 3), nn.InstanceNorm2d(3), nn.Dropout(0)),
+        torch.randn(1, 2, 6, 6),
+    )
+
+
+def test_a_saved_program(tmp_path, rng):
+    module, x = nn.Sequential(nn.Conv1d(2, 3, 3), nn.SiLU()), torch.randn(1, 2, 9)
+    torch.export.save(torch.export.export(module, (x,)), path := tmp_path / "model.pt2")
+    assert_close(tc.compile(tc.from_torch(path))(x), module(x).detach())
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(tc.GraphError, match="cannot read"):
+        tc.from_torch(str(path))
+
+
+def test_arguments_in_the_modules_own_form(rng):
+    module = Lambda(lambda pair, gain: (pair["a"] + pair["b"]) * gain)
+    pair = {"a": torch.randn(3), "b": torch.randn(3)}
+    program = tc.compile(tc.from_torch(module, pair, 2))
+    assert_close(program({"b": pair["b"], "a": pair["a"]}, 2), module(pair, 2))
+    assert tc.compare(program).ok
+    with pytest.raises(tc.InputError, match="was 2 on import"):
+        program(pair, 3)
+
+
+class Standardised(nn.Conv2d):
+    """Its weights, its padding and its grid come from ops that tinyconv does not have."""
+
+    def forward(self, x):
+        weight = (self.weight - self.weight.median()) / self.weight.flatten(1).cumsum(1).std()
+        pad = int(np.ceil(x.shape[-1] / 4))
+        y = functional.conv2d(x, weight, padding=pad)
+        rows, columns = torch.meshgrid(*map(torch.arange, y.shape[2:]), indexing="ij")
+        return y + torch.atan2(rows, columns + 1) * torch.ones_like(y).tril()
+
+
+def test_constants_are_evaluated_whatever_ops_they_use(rng):
+    assert_imports(Standardised(2, 3, 3), torch.randn(1, 2, 6, 6))
+
+
+def test_random_numbers_are_not_frozen():
+    with pytest.raises(tc.UnsupportedError, match="randn"):
+        tc.from_torch(Lambda(lambda x: x + torch.randn(3)), torch.randn(3))

@@ -92,6 +92,14 @@ def axes(value: Any, rank: int) -> tuple[int, ...]:
     return tuple(dims)
 
 
+def cells(start: Any, end: Any, step: Any, size: int) -> range:
+    """What `start:end:step` keeps of an axis."""
+    bounds = [None if v is None else integer("a slice's bound", v) for v in (start, end, step)]
+    if bounds[2] == 0:
+        raise GraphError("a slice's step is 0; it must be positive or negative")
+    return range(size)[slice(*bounds)]
+
+
 def padding(value: Any, rank: int, rules: Sequence[str]) -> Padding:
     if isinstance(value, str):
         return cast(Padding, choice("padding", value, rules))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, KeysView, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import networkx as nx
@@ -38,7 +38,9 @@ class Origin:
 
     description: str
     run: Callable[[Sequence[Any], DType], Sequence[Any]]  # its outputs, computed in that dtype
-    restructure: Callable[[Sequence[Any]], Any]  # flat outputs in the model's own containers
+    is_exact: bool  # whether `run` honours float64, and so can stand in for the graph as built
+    restructure: Callable[[Sequence[Any]], Any] | None = None  # into the model's own containers
+    flatten: Callable[[Sequence[Any]], Sequence[Any]] | None = None  # the model's own arguments
 
 
 class Graph:
@@ -48,6 +50,7 @@ class Graph:
         self._nodes: dict[str, Node] = {}
         self._outputs: list[Output] = []
         self._new_name = Namer(self._nodes)
+        self._open: list[Step] = []  # the builder calls in progress, outermost first
         self.origin: Origin | None = None
 
     def input(
@@ -82,6 +85,11 @@ class Graph:
     @property
     def outputs(self) -> tuple[Port, ...]:
         return tuple(_port(o.name, self._nodes[o.value], o.layout) for o in self._outputs)
+
+    @property
+    def names(self) -> KeysView[str]:
+        """The names in use, as a live view."""
+        return self._nodes.keys()
 
     @property
     def network(self) -> Network:
@@ -119,30 +127,48 @@ def _blaming(label: str, name: object) -> Iterator[None]:
 
 
 class Step:
-    """One call of a builder function: a named node, and the constants and reshapes around it."""
+    """One call of a builder function: a named node, and the parts that lead up to it."""
 
     def __init__(self, graph: Graph, label: str, name: str | None) -> None:
         self.graph, self.label = graph, label
-        self.name = graph._new_name(label) if name is None else name
+        hint = f"{graph._open[0].name}.{label}" if graph._open else label
+        self.name: str = graph._new_name(hint) if name is None else name
 
     @contextmanager
     def atomically(self) -> Iterator[Step]:
         """A mistake raises with the node's name, and leaves the graph as it was."""
         nodes = self.graph._nodes
-        before = len(nodes)
+        self._nodes_before = before = len(nodes)
+        self.graph._open.append(self)
         try:
-            with _blaming(self.label, self.name):
+            with nullcontext() if self.graph._open[1:] else _blaming(self.label, self.name):
                 _check_name(self.name, isinstance(self.name, str) and self.name in nodes)
                 yield self
         except BaseException:
             while len(nodes) > before:
                 nodes.popitem()
             raise
+        finally:
+            self.graph._open.pop()
+
+    def finish(self, value: Value) -> Value:
+        """Give this step's name to the value that its parts ended with."""
+        nodes = self.graph._nodes
+        if len(nodes) == self._nodes_before or value.name != next(reversed(nodes)):
+            return value
+        nodes[self.name] = replace(nodes.pop(value.name), name=self.name)
+        return Value(self.graph, nodes[self.name])
 
     def add(self, op: ops.Op, *operands: Value, part: str | None = None) -> Value:
         name = self.graph._new_name(f"{self.name}.{part}") if part else self.name
         inferred = op.infer(*(operand.node.type for operand in operands))
-        node = Node(name, op, tuple(operand.name for operand in operands), inferred, self.name)
+        node = Node(
+            name,
+            op,
+            tuple(operand.name for operand in operands),
+            inferred,
+            self.graph._open[0].name,
+        )
         self.graph._nodes[name] = node
         return Value(self.graph, node)
 
@@ -237,6 +263,29 @@ class Value:
 
     def __neg__(self) -> Value:
         return self * -1
+
+    def __pow__(self, exponent: Operand) -> Value:
+        from tinyconv.frontends.functions import pow
+
+        return pow(self, exponent)
+
+    def __matmul__(self, other: Operand) -> Value:
+        from tinyconv.frontends.reductions import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> Value:
+        from tinyconv.frontends.reductions import matmul
+
+        return matmul(other, self)
+
+    def __getitem__(self, key: Any) -> Value:
+        from tinyconv.frontends.indexing import index
+
+        return index(self, key)
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self[position] for position in range(self.shape[0]))
 
     def __repr__(self) -> str:
         return f"Value({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"

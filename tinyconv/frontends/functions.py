@@ -1,16 +1,15 @@
-"""Builder functions for activations, arithmetic and changes of shape."""
+"""Builder functions for activations and arithmetic."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import numbers
 from typing import Any
 
-from tinyconv.errors import GraphError
+from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder import Operand, Value, arithmetic, building, promote
-from tinyconv.frontends.layers import pad_mode
+from tinyconv.frontends.shapes import chunk
 from tinyconv.ir import ops
 
 
@@ -80,67 +79,136 @@ def cast(x: Operand, dtype: Any, *, name: str | None = None) -> Value:
         return step.add(ops.Cast(arguments.dtype(dtype)), *values)
 
 
-def mean(
-    x: Operand, dim: Ints | None = None, keepdim: bool = False, *, name: str | None = None
+def silu(x: Operand, *, name: str | None = None) -> Value:
+    """`x * sigmoid(x)`."""
+    return _activation("silu", x, name)
+
+
+def hardsigmoid(x: Operand, *, name: str | None = None) -> Value:
+    """`clip(x + 3, 0, 6) / 6`."""
+    return _activation("hardsigmoid", x, name)
+
+
+def hardswish(x: Operand, *, name: str | None = None) -> Value:
+    """`x * hardsigmoid(x)`."""
+    return _activation("hardswish", x, name)
+
+
+def mish(x: Operand, *, name: str | None = None) -> Value:
+    """`x * tanh(softplus(x))`."""
+    return _activation("mish", x, name)
+
+
+def neg(x: Operand, *, name: str | None = None) -> Value:
+    """`-x`."""
+    return _activation("neg", x, name)
+
+
+def abs(x: Operand, *, name: str | None = None) -> Value:
+    """The magnitude."""
+    return _activation("abs", x, name)
+
+
+def reciprocal(x: Operand, *, name: str | None = None) -> Value:
+    """`1 / x`."""
+    return _activation("reciprocal", x, name)
+
+
+def sqrt(x: Operand, *, name: str | None = None) -> Value:
+    """The square root."""
+    return _activation("sqrt", x, name)
+
+
+def rsqrt(x: Operand, *, name: str | None = None) -> Value:
+    """`1 / sqrt(x)`."""
+    return _activation("rsqrt", x, name)
+
+
+def exp(x: Operand, *, name: str | None = None) -> Value:
+    """The exponential."""
+    return _activation("exp", x, name)
+
+
+def expm1(x: Operand, *, name: str | None = None) -> Value:
+    """`exp(x) - 1`, accurate near zero."""
+    return _activation("expm1", x, name)
+
+
+def log(x: Operand, *, name: str | None = None) -> Value:
+    """The natural logarithm."""
+    return _activation("log", x, name)
+
+
+def log1p(x: Operand, *, name: str | None = None) -> Value:
+    """`log(1 + x)`, accurate near zero."""
+    return _activation("log1p", x, name)
+
+
+def erf(x: Operand, *, name: str | None = None) -> Value:
+    """The error function."""
+    return _activation("erf", x, name)
+
+
+def sin(x: Operand, *, name: str | None = None) -> Value:
+    """The sine."""
+    return _activation("sin", x, name)
+
+
+def cos(x: Operand, *, name: str | None = None) -> Value:
+    """The cosine."""
+    return _activation("cos", x, name)
+
+
+def gelu(x: Operand, approximate: str = "none", *, name: str | None = None) -> Value:
+    """x times the normal distribution's integral up to x; `approximate` may be "tanh"."""
+    with building("gelu", name, x=x) as (step, values):
+        exact = arguments.choice("approximate", approximate, ("none", "tanh")) == "none"
+        return step.add(ops.Elementwise("gelu" if exact else "gelu_tanh"), *values)
+
+
+def elu(x: Operand, alpha: float = 1.0, *, name: str | None = None) -> Value:
+    """`x` where it is positive, and `alpha * expm1(x)` elsewhere."""
+    return _activation("elu", x, name, alpha=alpha)
+
+
+def softplus(
+    x: Operand, beta: float = 1.0, threshold: float = 20.0, *, name: str | None = None
 ) -> Value:
-    """The average over the axes `dim`, or over all of them."""
-    with building("mean", name, x=x) as (step, (x,)):
-        dims = arguments.axes(() if dim is None else dim, x.ndim) or tuple(range(x.ndim))
-        return step.add(ops.Mean(dims, bool(keepdim)), x)
+    """`log1p(exp(beta * x)) / beta`, or `x` where `beta * x` is above the threshold."""
+    return _activation("softplus", x, name, beta=beta, threshold=threshold)
 
 
-def pad(
-    x: Operand,
-    pad: Sequence[int],
-    mode: str = "constant",
-    value: float | None = None,
-    *,
-    name: str | None = None,
-) -> Value:
-    """Extend x. `pad` is torch's list: before and after the last axis, then the one before it."""
-    with building("pad", name, x=x) as (step, (x,)):
-        amounts, known_mode = arguments.integers("pad", pad), pad_mode("mode", mode)
-        if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
-            raise GraphError(f"pad is {pad!r}; give two amounts for each of up to {x.ndim} axes")
-        fill = 0.0 if value is None else arguments.real("value", value)
-        if fill and known_mode != "constant":
-            raise GraphError(f"mode {mode!r} takes no value; use 'constant' to pad with {value}")
-        pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
-        pads = ((0, 0),) * (x.ndim - len(pairs)) + tuple(reversed(pairs))
-        return step.add(ops.Pad(pads, known_mode, fill), x)
+def glu(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
+    """The first half of the axis `dim`, times the sigmoid of the second."""
+    with building("glu", name, x=x) as (step, (x,)):
+        if (size := x.shape[arguments.axis(dim, x.ndim)]) % 2:
+            raise GraphError(f"axis {dim} has size {size}; it must be even")
+        values, gates = chunk(x, 2, dim)
+        return step.finish(values * sigmoid(gates))
 
 
-def flip(x: Operand, dims: Ints, *, name: str | None = None) -> Value:
-    """Reverse the axes `dims`."""
-    with building("flip", name, x=x) as (step, (x,)):
-        return step.add(ops.Flip(arguments.axes(dims, x.ndim)), x)
+def minimum(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """The smaller of each pair of elements, broadcast."""
+    return arithmetic("minimum", x, other, name)
 
 
-def concat(tensors: Sequence[Operand], dim: int = 0, *, name: str | None = None) -> Value:
-    """Join tensors along the axis `dim`."""
-    if not isinstance(tensors, list | tuple):
-        raise GraphError(f"concat: got {type(tensors).__name__}; give a list of values")
-    parts = {f"part{number}": tensor for number, tensor in enumerate(tensors)}
-    with building("concat", name, **parts) as (step, values):
-        return step.add(ops.Concat(arguments.axis(dim, values[0].ndim)), *promote(step, values))
+def maximum(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """The larger of each pair of elements, broadcast."""
+    return arithmetic("maximum", x, other, name)
 
 
-def reshape(x: Operand, shape: Ints, *, name: str | None = None) -> Value:
-    """The same elements in another shape. One size may be -1, for whatever remains."""
-    with building("reshape", name, x=x) as (step, (x,)):
-        sizes = arguments.integers("a size", shape, -1)
-        known = math.prod(size for size in sizes if size != -1)
-        if -1 in sizes and (sizes.count(-1) > 1 or not known or x.node.type.size % known):
-            raise GraphError(f"no size for -1 turns {x.shape} into {sizes}; give every size")
-        sizes = tuple(x.node.type.size // known if size == -1 else size for size in sizes)
-        return step.add(ops.Reshape(sizes), x)
+def pow(x: Operand, exponent: Operand, *, name: str | None = None) -> Value:
+    """`x ** exponent`, broadcast."""
+    if isinstance(x, Value) and isinstance(exponent, numbers.Real):
+        return _activation("power", x, name, exponent=float(exponent))
+    return arithmetic("pow", x, exponent, name)
 
 
-def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1, *, name: str | None = None) -> Value:
-    """Merge the axes from `start_dim` to `end_dim`."""
-    with building("flatten", name, x=x) as (step, (x,)):
-        first, last = (arguments.axis(dim, max(x.ndim, 1)) for dim in (start_dim, end_dim))
-        if first > last:
-            raise GraphError(f"start_dim {start_dim} must not come after end_dim {end_dim}")
-        merged = math.prod(x.shape[first : last + 1])
-        return step.add(ops.Reshape((*x.shape[:first], merged, *x.shape[last + 1 :])), x)
+def where(condition: Any, x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """`x` where a constant condition holds, and `other` elsewhere."""
+    with building("where", name, x=x, other=other) as (step, values):
+        if isinstance(condition, Value):
+            raise UnsupportedError("the condition is a graph value; it must be a constant")
+        values = promote(step, values)
+        mask = step.constant(arguments.real_array(condition) != 0, values[0].dtype, "condition")
+        return step.add(ops.Elementwise("where"), mask, *values)

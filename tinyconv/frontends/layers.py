@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from tinyconv.ir.ops.movement import PadMode
 PaddingLike = str | int | Sequence[int | Sequence[int]]
 
 
-def _given(**operands: Operand) -> dict[str, Operand]:
+def given(**operands: Operand) -> dict[str, Operand]:
     return {role: operand for role, operand in operands.items() if operand is not None}
 
 
@@ -63,7 +64,7 @@ def conv(
     name: str | None = None,
 ) -> Value:
     """torch's convolution, in 1-D to 3-D. The weight is (out, in / groups, *kernel)."""
-    with building("conv", name, x=x, weight=weight, **_given(bias=bias)) as (step, values):
+    with building("conv", name, x=x, weight=weight, **given(bias=bias)) as (step, values):
         rank = _kernel_rank(values[1])
         op = ops.Conv(
             arguments.per_axis("stride", stride, rank, 1),
@@ -93,7 +94,7 @@ def conv_transpose(
     name: str | None = None,
 ) -> Value:
     """torch's transposed convolution, in 1-D to 3-D. The weight is (in, out / groups, *kernel)."""
-    operands = {"x": x, "weight": weight, **_given(bias=bias)}
+    operands = {"x": x, "weight": weight, **given(bias=bias)}
     with building("conv_transpose", name, **operands) as (step, values):
         rank, size = _kernel_rank(values[1]), None
         leading: tuple[int, ...] = ()
@@ -120,7 +121,7 @@ def conv_transpose(
 
 def linear(x: Operand, weight: Operand, bias: Operand = None, *, name: str | None = None) -> Value:
     """`x @ weight.T + bias` over the last axis of x."""
-    with building("linear", name, x=x, weight=weight, **_given(bias=bias)) as (step, values):
+    with building("linear", name, x=x, weight=weight, **given(bias=bias)) as (step, values):
         return step.add(ops.Linear(), *values)
 
 
@@ -138,7 +139,7 @@ def batch_norm(
 ) -> Value:
     """Normalise axis 1 with stored statistics. `momentum` only matters in training."""
     statistics = {"running_mean": running_mean, "running_var": running_var}
-    optional = _given(weight=weight, bias=bias)
+    optional = given(weight=weight, bias=bias)
     with building("batch_norm", name, x=x, **statistics, **optional) as (step, values):
         if training:
             raise UnsupportedError("training=True is not supported; use the running statistics")
@@ -212,12 +213,42 @@ def _spatial_dims(x: Value) -> tuple[int, ...]:
 def global_avg_pool(x: Operand, *, name: str | None = None) -> Value:
     """The mean of each channel of each sample. The spatial axes stay, with size 1."""
     with building("global_avg_pool", name, x=x) as (step, (x,)):
-        return step.add(ops.Mean(_spatial_dims(x), keepdim=True), x)
+        return step.add(ops.Reduce("mean", _spatial_dims(x), keepdim=True), x)
 
 
 def global_max_pool(x: Operand, *, name: str | None = None) -> Value:
     """The largest value of each channel of each sample. The spatial axes stay, with size 1."""
     with building("global_max_pool", name, x=x) as (step, (x,)):
-        rank = len(_spatial_dims(x))
-        whole = ops.MaxPool(x.shape[2:], (1,) * rank, (0,) * rank, (1,) * rank)
-        return _windowed(step, whole, rank, x)
+        return step.add(ops.Reduce("amax", _spatial_dims(x), keepdim=True), x)
+
+
+def _adaptive_pool(kind: Literal["avg", "max"], x: Operand, size: Any, name: str | None) -> Value:
+    with building(f"adaptive_{kind}_pool", name, x=x) as (step, (x,)):
+        wanted = list(size) if arguments.is_sequence(size) else [size] * max(x.ndim - 2, 1)
+        if not 1 <= (rank := len(wanted)) <= min(3, x.ndim - 1):
+            raise GraphError(
+                f"output_size is {size!r}; give one size for each spatial axis of {x.shape}"
+            )
+        have = x.shape[-rank:]
+        sizes = [old if new is None else new for old, new in zip(have, wanted, strict=True)]
+        result = arguments.integers("output_size", sizes, 1)
+        if set(result) == {1}:
+            dims = tuple(range(x.ndim - rank, x.ndim))
+            return step.add(ops.Reduce("mean" if kind == "avg" else "amax", dims, True), x)
+        op: ops.Op = ops.AdaptivePool(kind, result)
+        if not any(map(operator.mod, have, result)):
+            window = tuple(map(operator.floordiv, have, result))
+            op = (ops.AvgPool if kind == "avg" else ops.MaxPool)(
+                window, window, (0,) * rank, (1,) * rank
+            )
+        return _windowed(step, op, rank, x)
+
+
+def adaptive_avg_pool(x: Operand, output_size: Any, *, name: str | None = None) -> Value:
+    """Average pooling to a given size, in which None keeps an axis as it is."""
+    return _adaptive_pool("avg", x, output_size, name)
+
+
+def adaptive_max_pool(x: Operand, output_size: Any, *, name: str | None = None) -> Value:
+    """Max pooling to a given size, in which None keeps an axis as it is."""
+    return _adaptive_pool("max", x, output_size, name)

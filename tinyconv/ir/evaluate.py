@@ -25,7 +25,7 @@ from tinyconv.ir.expr import (
     substitute,
 )
 from tinyconv.ir.formula import Axes, Formula, extents
-from tinyconv.ir.index import Guard, Index, Var, flatten, within
+from tinyconv.ir.index import Guard, Index, Lookup, Var, flatten, within
 
 Array = NDArray[Any]
 
@@ -45,6 +45,14 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "sqrt": np.sqrt,
     "exp": np.exp,
     "tanh": np.tanh,
+    "abs": np.abs,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "erf": lambda x: np.vectorize(math.erf, [x.dtype])(x),
+    "sin": np.sin,
+    "cos": np.cos,
+    "pow": np.power,
 }
 
 # A reduction whose terms would fill a larger array is taken one slice at a time.
@@ -66,6 +74,8 @@ class Grid:
         for atom, factor in index.terms:
             if isinstance(atom, Var):
                 values = np.arange(atom.extent).reshape(self.shape(atom.variables))
+            elif isinstance(atom, Lookup):
+                values = np.take(atom.table, self.index(atom.position), mode="clip")
             else:
                 values = np.divmod(self.index(atom.dividend), atom.divisor)[atom.remainder]
             result = result + factor * values

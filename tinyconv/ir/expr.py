@@ -28,7 +28,8 @@ IDENTITY: dict[Combiner, float] = {"add": 0.0, "max": -math.inf}
 
 # `max` and `min` return NaN if either side is NaN. `if_positive(x, a, b)` is `a if x > 0 else b`.
 Function = Literal[
-    "add", "sub", "mul", "div", "max", "min", "if_positive", "sqrt", "exp", "tanh"
+    "add", "sub", "mul", "div", "max", "min", "if_positive", "abs", "sqrt", "pow",
+    "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos",
 ]  # fmt: skip
 
 Scope = Literal["argument", "scratch", "register", "shared"]

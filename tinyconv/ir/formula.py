@@ -35,6 +35,11 @@ class Formula:
             return self.value.guard, self.value.then
         return (), self.value
 
+    @property
+    def weight(self) -> Load | None:
+        """What a contraction multiplies its input by."""
+        return next(iter(self.reads("weight")), None)
+
     def reads(self, operand: str) -> list[Load]:
         return [load for load in loads(self.value) if load.buffer.name == operand]
 

@@ -1,4 +1,4 @@
-"""Index arithmetic: flat affine forms over variables, floor divisions and remainders.
+"""Index arithmetic: flat affine forms over variables, floor divisions, remainders and tables.
 
 A variable carries its own range, so an index simplifies as it is built and needs no context:
 with `j` in range(8), `(8*i + j) // 8` is `i` and `j < 8` is true.
@@ -93,7 +93,28 @@ class Division:
         return f"{dividend} {'%' if self.remainder else '//'} {self.divisor}"
 
 
-Atom = Var | Division
+@frozen
+class Lookup:
+    """An entry of a constant table. Build one with `lookup`."""
+
+    table: tuple[int, ...]
+    position: Index
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        return min(self.table), max(self.table)
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return self.position.variables
+
+    @cached_property
+    def name(self) -> str:
+        shown = [*map(str, self.table[:6]), *["..."] * (len(self.table) > 6)]
+        return f"({', '.join(shown)})[{self.position}]"
+
+
+Atom = Var | Division | Lookup
 
 
 @frozen
@@ -141,6 +162,8 @@ class Index(Arithmetic):
         for atom, factor in self.terms:
             if isinstance(atom, Var):
                 parts.append((values.get(atom, atom), factor))
+            elif isinstance(atom, Lookup):
+                parts.append((_entry(atom.table, atom.position.substitute(values)), factor))
             else:
                 divided = _divide(atom.dividend.substitute(values), atom.divisor)
                 parts.append((divided[atom.remainder], factor))
@@ -155,7 +178,7 @@ class Index(Arithmetic):
     def __str__(self) -> str:
         text = ""
         for atom, factor in sorted(self.terms, key=lambda term: term[1] < 0):
-            bare = isinstance(atom, Var) or factor == 1
+            bare = not isinstance(atom, Division) or factor == 1
             name = atom.name if bare else f"({atom.name})"
             text += " - " if factor < 0 else " + "
             text += name if abs(factor) == 1 else f"{abs(factor)}*{name}"
@@ -192,6 +215,22 @@ def linear(parts: Iterable[tuple[IndexLike, int]], constant: int = 0) -> Index:
 
 def _alone(atom: Atom) -> Index:
     return Index(((atom, 1),))
+
+
+def _entry(table: tuple[int, ...], position: Index) -> Index:
+    if position.terms:
+        return _alone(Lookup(table, position))
+    # A position outside the table belongs to a step that a guard discards.
+    return Index((), table[min(max(position.constant, 0), len(table) - 1)])
+
+
+def lookup(table: Sequence[int], position: IndexLike) -> Index:
+    """`table[position]`, as arithmetic if the entries only repeat and step evenly."""
+    repeats = next((i for i, entry in enumerate(table) if entry != table[0]), len(table))
+    step = table[repeats % len(table)] - table[0]
+    if all(entry == table[0] + i // repeats * step for i, entry in enumerate(table)):
+        return index(position) // repeats * step + table[0]
+    return _entry(tuple(table), index(position))
 
 
 @lru_cache(maxsize=1 << 14)

@@ -6,12 +6,12 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tinyconv.errors import InputError
+from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends.arguments import real_array
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
@@ -110,42 +110,53 @@ def _bound(network: Network, dtype: DType) -> float:
 def compare(program: Program, *arrays: Any, reference: Any = None) -> Comparison:
     """Run `program` and a reference on the same inputs, which are seeded random ones by default.
 
-    `reference` is a torch module or a function of tensors. Without one, it is the model that the
+    `reference` is a torch module or a function of tensors. Without one, it is the module that the
     graph was imported from, or else the graph as built, evaluated with `torch.nn.functional`.
+    A graph from ONNX is compared both with that and with ONNX Runtime, if it is installed.
     """
     import torch
 
     from tinyconv.tools.reference import run_with_torch
 
-    network = program.ir("graph")
+    network, origin = program.ir("graph"), None if reference is not None else program.origin
     assert isinstance(network, Network)
     run: Reference = partial(run_with_torch, network)
     name = "torch.nn.functional in float64"
     if reference is not None:
         run = partial(_call_reference, reference)
         name = f"the reference {getattr(reference, '__name__', type(reference).__name__)}"
-    elif program.origin:
-        run, name = program.origin.run, f"{program.origin.description} in float64"
+    elif origin and origin.is_exact:
+        run, name = origin.run, f"{origin.description} in float64"
 
     rng = np.random.default_rng(0)
     arrays = arrays or tuple(rng.normal(size=port.shape) for port in program.inputs)
     results = program.run_flat(*arrays)
-    pairs = zip(arrays, program.inputs, strict=True)
+    pairs = zip(program.in_order(arrays, {}), program.inputs, strict=True)
     inputs = [torch.from_numpy(np.array(real_array(a), port.dtype, order="C")) for a, port in pairs]
     wanted = [real_array(result) for result in run(inputs, "float64")]
     if len(wanted) != len(results):
         raise InputError(
             f"{name} gives {len(wanted)} results, but the program gives {len(results)}"
         )
+    in_float32 = cache(lambda: run(inputs, "float32"))
 
-    outputs, torch_results = [], None
-    for number, (port, got, want) in enumerate(zip(program.outputs, results, wanted, strict=True)):
+    def judge(number: int, want: Array, suffix: str = "") -> OutputComparison:
+        port, got = program.outputs[number], results[number]
         error, bound = relative_error(got, want), _bound(network, port.dtype)
         if bound != FLOAT64_BOUND and error > bound:
-            torch_results = torch_results or run(inputs, "float32")
-            torch_error = relative_error(real_array(torch_results[number]), want)
+            torch_error = relative_error(real_array(in_float32()[number]), wanted[number])
             if math.isfinite(torch_error):
                 bound = max(bound, TIMES_TORCH_ERROR * torch_error)
         remark = "" if got.shape == want.shape else f"shape {got.shape}, not {want.shape}"
-        outputs.append(OutputComparison(port.name, error, bound, remark))
+        return OutputComparison(port.name + suffix, error, bound, remark)
+
+    outputs = [judge(number, want) for number, want in enumerate(wanted)]
+    if origin and not origin.is_exact:
+        try:
+            others = enumerate(origin.run(inputs, "float32"))
+        except UnsupportedError as error:
+            name += f" ({origin.description} refused the model: {error})"
+        else:
+            outputs += [judge(n, want, f", against {origin.description}") for n, want in others]
+            name += f" and {origin.description}"
     return Comparison(name, tuple(outputs))

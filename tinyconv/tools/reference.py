@@ -19,17 +19,12 @@ from tinyconv.ir import ops
 from tinyconv.ir.expr import DType
 from tinyconv.ir.graph import Network
 
+# Every other elementwise op has the name of a function of torch's.
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "copy": torch.clone,
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "div": torch.div,
-    "relu": torch.relu,
-    "leaky_relu": functional.leaky_relu,
-    "clip": torch.clamp,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
+    "power": torch.pow,
+    "where": lambda condition, x, other: torch.where(condition > 0, x, other),
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
 }
 
 
@@ -107,7 +102,8 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
         case ops.Linear():
             return functional.linear(x, *others)
         case ops.Elementwise(function, parameters):
-            return ELEMENTWISE[function](*operands, *parameters)
+            known = ELEMENTWISE.get(function) or getattr(torch, function, None)
+            return (known or getattr(functional, function))(*operands, *parameters)
         case ops.Prelu():
             return functional.prelu(x, *others)
         case ops.BatchNorm(eps):
@@ -119,8 +115,23 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             )
         case ops.AvgPool():
             return _avg_pool(op, x)
-        case ops.Mean(dims, keepdim):
-            return x.mean(dims, keepdim)
+        case ops.AdaptivePool(kind, size):
+            return _of_rank(f"adaptive_{kind}_pool", len(size))(x, size)
+        case ops.Reduce(kind, dims, keepdim, power):
+            terms = (x - others[0] if others else x) ** power
+            return getattr(terms, kind)(dims, keepdim) if dims else terms
+        case ops.Matmul():
+            return x @ others[0]
+        case ops.Permute(dims):
+            return x.permute(dims)
+        case ops.Expand(shape):
+            return x.expand(shape)
+        case ops.Slice(cells):
+            for dim, kept in enumerate(cells):
+                x = x.index_select(dim, torch.tensor(kept, dtype=torch.int64))
+            return x
+        case ops.Take(shape, indices):
+            return x[tuple(map(torch.tensor, indices))].expand(shape)
         case ops.Pad(pads, mode, value):
             return _pad(x, pads, mode, value)
         case ops.Flip(dims):

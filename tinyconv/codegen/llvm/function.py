@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import struct
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
 import numpy as np
 
 from tinyconv.ir.expr import DType
-from tinyconv.ir.index import Atom, Guard, Index, Var, ceil_div
+from tinyconv.ir.index import Atom, Guard, Index, Lookup, Var, ceil_div
 
 Integer = int | str
 """An i64 that is known now, or the name of one that is not."""
@@ -41,8 +41,9 @@ def literal(value: float, dtype: DType, lanes: int = 1) -> str:
 class Function:
     """An instruction that repeats one which dominates it is not emitted again."""
 
-    def __init__(self, signature: str) -> None:
-        self.signature = signature
+    def __init__(self, symbol: str, parameters: str, linkage: str = "internal") -> None:
+        self.symbol, self.signature = symbol, f"{linkage} void @{symbol}({parameters}) #0"
+        self.tables: dict[tuple[int, ...], str] = {}
         self.allocas: list[str] = []
         self.lines: list[str] = []
         self.block = "entry"
@@ -83,6 +84,16 @@ class Function:
         yield
         self._known = self._known.parents
         self.do(f"br label %{then}")
+
+    def choose(self, holds: str, type_: str, *sides: Callable[[], str]) -> str:
+        """The value of the first side if `holds`, else of the second. Only that side runs."""
+        label, incoming = self.name("select"), []
+        self.do(f"br i1 {holds}, label %{label}.then, label %{label}.else")
+        for name, side in zip(("then", "else"), sides, strict=True):
+            with self.branch(f"{label}.{name}", f"{label}.end"):
+                incoming.append(f"[{side()}, %{self.block}]")
+        self.start_block(f"{label}.end")
+        return self.value(f"phi {type_} {', '.join(incoming)}")
 
     @contextmanager
     def loop(self, hint: str, extent: int) -> Iterator[str]:
@@ -127,6 +138,8 @@ class Function:
     def _atom(self, atom: Atom) -> Integer:
         if isinstance(atom, Var):
             return self.counters[atom]
+        if isinstance(atom, Lookup):
+            return self._entry(atom)
         # Unsigned division is floor division once the dividend is lifted above zero.
         lift = max(0, ceil_div(-atom.dividend.bounds[0], atom.divisor))
         dividend = self.integer(atom.dividend + lift * atom.divisor if lift else atom.dividend)
@@ -136,6 +149,17 @@ class Function:
             return self.value(f"urem i64 {dividend}, {atom.divisor}")
         quotient = self.value(f"udiv i64 {dividend}, {atom.divisor}")
         return self.value(f"sub nsw i64 {quotient}, {lift}") if lift else quotient
+
+    def _entry(self, lookup: Lookup) -> Integer:
+        position, size = self.integer(lookup.position), len(lookup.table)
+        if isinstance(position, int):
+            return lookup.table[min(max(position, 0), size - 1)]
+        # Guards read tables too, so even a step that they discard must stay inside.
+        inside = self.value(f"icmp ult i64 {position}, {size}")
+        position = self.value(f"select i1 {inside}, i64 {position}, i64 0")
+        table = self.tables.setdefault(lookup.table, f"@{self.symbol}.table{len(self.tables)}")
+        cell = self.value(f"getelementptr i64, ptr {table}, i64 {position}")
+        return self.value(f"load i64, ptr {cell}")
 
     def test(self, guard: Guard) -> bool | str:
         result: bool | str = True
@@ -150,4 +174,8 @@ class Function:
 
     def text(self) -> str:
         lines = [f"define {self.signature} {{", "entry:", *self.allocas, *self.lines, "}"]
-        return "\n".join(lines)
+        tables = (
+            f"{name} = private constant [{len(table)} x i64] [i64 {', i64 '.join(map(str, table))}]"
+            for table, name in self.tables.items()
+        )
+        return "\n".join([*tables, *lines])

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 
-from tinyconv.codegen.llvm.arithmetic import Arithmetic
+from tinyconv.codegen.llvm.elementary import Elementary
 from tinyconv.codegen.llvm.function import Function, literal, type_name
 from tinyconv.ir.expr import (
     ITEM_SIZE,
@@ -72,7 +73,7 @@ class _Emitter:
             *(f"i64 {integer}" for integer in integers),
             *CONTEXT,
         ]
-        self.function = Function(f"internal void @{name}({', '.join(parameters)}) #0")
+        self.function = Function(name, ", ".join(parameters))
         # A load repeats an earlier one only if its buffer has not been written since.
         self.epochs: dict[str, int] = {}
         self.clock = count(1)
@@ -158,7 +159,7 @@ class _Emitter:
             ("ptr", "%status"),
         ]
         closure = outer.alloca(f"[{len(captured)} x i64]", "closure")
-        task = Function(f"internal void @{name}(ptr %closure, i64 %step, i64 %worker) #0")
+        task = Function(name, "ptr %closure, i64 %step, i64 %worker")
         loaded = []
         for position, (type_, value) in enumerate(captured):
             cell = outer.value(f"getelementptr i64, ptr {closure}, i64 {position}")
@@ -229,8 +230,8 @@ class _Emitter:
         self.function.do(f"store {type_name(*target.type)} {value}, {place}")
         self.epochs[target.buffer.name] = next(self.clock)
 
-    def arithmetic(self, expr: Expr) -> Arithmetic:
-        return Arithmetic(self.function, *expr.type, self.unit.declarations)
+    def arithmetic(self, expr: Expr) -> Elementary:
+        return Elementary(self.function, *expr.type, self.unit.declarations)
 
     def operand(self, expr: Expr) -> str | float:
         """A value, or a number if every lane is that constant."""
@@ -273,10 +274,5 @@ class _Emitter:
         holds = function.test(select.guard)
         if isinstance(holds, bool):
             return self.expr(select.then if holds else select.otherwise)
-        label, incoming = function.name("select"), []
-        function.do(f"br i1 {holds}, label %{label}.then, label %{label}.else")
-        for side, value in (("then", select.then), ("else", select.otherwise)):
-            with function.branch(f"{label}.{side}", f"{label}.end"):
-                incoming.append(f"[{self.expr(value)}, %{function.block}]")
-        function.start_block(f"{label}.end")
-        return function.value(f"phi {type_name(*select.type)} {', '.join(incoming)}")
+        then, otherwise = (partial(self.expr, side) for side in select.children)
+        return function.choose(holds, type_name(*select.type), then, otherwise)

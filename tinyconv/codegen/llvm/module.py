@@ -45,7 +45,7 @@ def emit_module(module: Module, target: Cpu, checked: bool = False) -> str:
         emit_kernel(unit, kernel, number)
 
     parameters = "ptr %arguments, ptr %weights, ptr %arena, ptr %pool, ptr %status"
-    entry = Function(f"void @{ENTRY}({parameters}) #0")
+    entry = Function(ENTRY, parameters, "external")
     scratch = entry.value(f"getelementptr i8, ptr %arena, i64 {module.value_bytes}")
     for call in module.calls:
         slots = [module.slots[name] for name in call.arguments]

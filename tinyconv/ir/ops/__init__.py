@@ -1,13 +1,15 @@
 """Op definitions. Each states its checks, its shape rule and its formula once, for any rank."""
 
 from tinyconv.ir.ops.base import Constant, Input, Op
-from tinyconv.ir.ops.convolution import Conv, ConvTranspose, Linear
+from tinyconv.ir.ops.convolution import Conv, ConvTranspose
 from tinyconv.ir.ops.elementwise import BatchNorm, Cast, Elementwise, Prelu
 from tinyconv.ir.ops.lowered import Assemble, Compute, Piece
-from tinyconv.ir.ops.movement import Concat, Flip, Pad, Reshape
-from tinyconv.ir.ops.pooling import AvgPool, MaxPool, Mean
+from tinyconv.ir.ops.matrices import Linear, Matmul
+from tinyconv.ir.ops.movement import Concat, Expand, Flip, Pad, Permute, Reshape, Slice, Take
+from tinyconv.ir.ops.pooling import AdaptivePool, AvgPool, MaxPool, Reduce
 
 __all__ = [
+    "AdaptivePool",
     "Assemble",
     "AvgPool",
     "BatchNorm",
@@ -18,14 +20,19 @@ __all__ = [
     "Conv",
     "ConvTranspose",
     "Elementwise",
+    "Expand",
     "Flip",
     "Input",
     "Linear",
+    "Matmul",
     "MaxPool",
-    "Mean",
     "Op",
     "Pad",
+    "Permute",
     "Piece",
     "Prelu",
+    "Reduce",
     "Reshape",
+    "Slice",
+    "Take",
 ]

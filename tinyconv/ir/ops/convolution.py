@@ -1,4 +1,4 @@
-"""Convolution, transposed convolution and the linear layer."""
+"""Convolution and transposed convolution."""
 
 from __future__ import annotations
 
@@ -42,12 +42,12 @@ def _resolve(padding: Padding, same_totals: Sequence[int], reach: Sequence[int])
     return tuple((pad, pad) if isinstance(pad, int) else pad for pad in padding)
 
 
-def _check_bias(bias: Sequence[Shape], channels: int) -> None:
+def check_bias(bias: Sequence[Shape], channels: int) -> None:
     for shape in bias:
         require(shape == (channels,), f"the bias has shape {shape}; it must be ({channels},)")
 
 
-def _plus_bias(bias: Sequence[Buffer], channel: Var) -> Expr | None:
+def plus_bias(bias: Sequence[Buffer], channel: Var) -> Expr | None:
     return total(bias[0].dtype) + bias[0][channel] if bias else None
 
 
@@ -94,7 +94,7 @@ class Conv(Op):
             f"x has {x[1]} channels, but a weight of shape {weight} with groups={self.groups} "
             f"needs {weight[1] * self.groups}",
         )
-        _check_bias(bias, weight[0])
+        check_bias(bias, weight[0])
         pads, reach = self.pads(x, weight), spans(weight[2:], self.dilation)
         check_pad_mode(self.padding_mode, x[2:], pads)
         padded = [size + sum(pair) for size, pair in zip(x[2:], pads, strict=True)]
@@ -118,7 +118,7 @@ class Conv(Op):
             term = select(within(at, x.shape), x[tuple(at)] * weight[o, c, *taps], 0.0)
         else:
             term = read_extended(x, at, self.padding_mode) * weight[o, c, *taps]
-        return Formula((n, o, *position), term, (c, *taps), "add", _plus_bias(bias, o))
+        return Formula((n, o, *position), term, (c, *taps), "add", plus_bias(bias, o))
 
 
 @frozen
@@ -183,7 +183,7 @@ class ConvTranspose(Op):
             "a transposed weight is (in channels, out channels / groups, *kernel)",
         )
         require(x[1] % self.groups == 0, f"{x[1]} channels do not divide into {self.groups} groups")
-        _check_bias(bias, weight[1] * self.groups)
+        check_bias(bias, weight[1] * self.groups)
         full, pads = self.full_size(x, weight), self.pads(x, weight)
         size = tuple(cells - sum(pair) for cells, pair in zip(full, pads, strict=True))
         require(min(size) > 0, f"padding {pads} crops all of the result {tuple(full)}; pad less")
@@ -202,23 +202,4 @@ class ConvTranspose(Op):
             on_input.append(spread % s < 1)
         product = x[tuple(at)] * weight[channel, o % weight.shape[1], *taps]
         term = select([*on_input, *within(at, x.shape)], product, 0.0)
-        return Formula((n, o, *position), term, (c, *taps), "add", _plus_bias(bias, o))
-
-
-@frozen
-class Linear(Op):
-    roles = ("x", "weight", "bias")
-
-    def shape(self, *shapes: Shape) -> Shape:
-        x, weight, *bias = shapes
-        require(
-            len(weight) == 2 and x[-1:] == weight[1:] and 0 not in weight,
-            f"x has shape {x} and the weight {weight}; they must be (..., in) and (out, in)",
-        )
-        _check_bias(bias, weight[0])
-        return *x[:-1], weight[0]
-
-    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        x, weight, *bias = operands
-        rows, o, k = axes[:-1], Var("o", weight.shape[0]), Var("k", weight.shape[1])
-        return Formula((*rows, o), x[*rows, k] * weight[o, k], (k,), "add", _plus_bias(bias, o))
+        return Formula((n, o, *position), term, (c, *taps), "add", plus_bias(bias, o))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial, reduce
 from itertools import zip_longest
 
 from tinyconv.ir import expr
@@ -23,6 +24,33 @@ def _leaky(x: Expr, slope: Expr | float) -> Expr:
     return apply("if_positive", x, x, x * slope)
 
 
+def _call(function: expr.Function) -> Callable[..., Expr]:
+    return partial(apply, function)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return 1.0 / (1.0 + apply("exp", -x))
+
+
+def _softplus(x: Expr, beta: float, threshold: float) -> Expr:
+    return apply(
+        "if_positive", x * beta - threshold, x, apply("log1p", apply("exp", x * beta)) / beta
+    )
+
+
+def _gelu_tanh(x: Expr) -> Expr:
+    return x * _sigmoid(x * (1.0 + 0.044715 * (x * x)) * math.sqrt(8 / math.pi))
+
+
+def _power(x: Expr, exponent: float) -> Expr:
+    """Roots and small whole powers need no logarithm."""
+    if abs(exponent) not in (0.5, 1, 2, 3, 4):
+        return apply("pow", x, exponent)
+    if exponent < 0:
+        return 1.0 / _power(x, -exponent)
+    return apply("sqrt", x) if exponent == 0.5 else reduce(Expr.__mul__, [x] * int(exponent))
+
+
 # Each takes the operands' elements and then the op's parameters.
 DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "copy": lambda x: x,
@@ -33,8 +61,33 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: apply("max", x, 0.0),
     "leaky_relu": _leaky,
     "clip": _clip,
-    "sigmoid": lambda x: 1.0 / (1.0 + apply("exp", -x)),
-    "tanh": lambda x: apply("tanh", x),
+    "where": _call("if_positive"),
+    "minimum": _call("min"),
+    "maximum": _call("max"),
+    "pow": _call("pow"),
+    "power": _power,
+    "neg": lambda x: -x,
+    "abs": _call("abs"),
+    "reciprocal": lambda x: 1.0 / x,
+    "sqrt": _call("sqrt"),
+    "rsqrt": lambda x: 1.0 / apply("sqrt", x),
+    "exp": _call("exp"),
+    "expm1": _call("expm1"),
+    "log": _call("log"),
+    "log1p": _call("log1p"),
+    "erf": _call("erf"),
+    "sin": _call("sin"),
+    "cos": _call("cos"),
+    "tanh": _call("tanh"),
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x / (1.0 + apply("exp", -x)),
+    "gelu": lambda x: 0.5 * x * (1.0 + apply("erf", x * math.sqrt(0.5))),
+    "gelu_tanh": _gelu_tanh,
+    "hardsigmoid": lambda x: _clip(x + 3.0, 0, 6) * (1 / 6),
+    "hardswish": lambda x: x * _clip(x + 3.0, 0, 6) * (1 / 6),
+    "elu": lambda x, alpha: apply("if_positive", x, x, alpha * apply("expm1", x)),
+    "softplus": _softplus,
+    "mish": lambda x: x * apply("tanh", apply("log1p", apply("exp", x))),
 }
 
 
@@ -45,7 +98,7 @@ class Elementwise(Op):
     function: str
     parameters: tuple[float, ...] = ()
 
-    roles = ("x", "other")
+    roles = ("x", "other", "third")
 
     @property
     def label(self) -> str:
@@ -56,20 +109,24 @@ class Elementwise(Op):
         return ", ".join(map(str, self.parameters))
 
     def shape(self, *shapes: Shape) -> Shape:
-        sizes = [set(axis) - {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
-        require(
-            all(len(axis) < 2 for axis in sizes),
-            f"shapes {' and '.join(map(str, shapes))} do not broadcast; "
-            "counting from the last axis, sizes must be equal or 1",
-        )
-        return tuple(max(axis, default=1) for axis in reversed(sizes))
+        return broadcast_shape(*shapes)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        elements = (_broadcast(operand, axes) for operand in operands)
+        elements = (read_broadcast(operand, axes) for operand in operands)
         return Formula(axes, DEFINITIONS[self.function](*elements, *self.parameters))
 
 
-def _broadcast(operand: Buffer, axes: Axes) -> Load:
+def broadcast_shape(*shapes: Shape) -> Shape:
+    sizes = [set(axis) - {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    require(
+        all(len(axis) < 2 for axis in sizes),
+        f"shapes {' and '.join(map(str, shapes))} do not broadcast; "
+        "counting from the last axis, sizes must be equal or 1",
+    )
+    return tuple(max(axis, default=1) for axis in reversed(sizes))
+
+
+def read_broadcast(operand: Buffer, axes: Axes) -> Load:
     trailing = zip(axes[len(axes) - len(operand.shape) :], operand.shape, strict=True)
     return operand[tuple(0 if size == 1 else axis for axis, size in trailing)]
 
@@ -100,7 +157,7 @@ class Prelu(Op):
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         x, slope = operands
-        return Formula(axes, _leaky(x[axes], _broadcast(slope, axes[1:2] or axes)))
+        return Formula(axes, _leaky(x[axes], read_broadcast(slope, axes[1:2] or axes)))
 
 
 @frozen

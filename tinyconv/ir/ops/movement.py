@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
@@ -11,8 +12,9 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer, Expr, select
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import Index, flatten, row_major, unflatten, within
+from tinyconv.ir.index import Index, flatten, lookup, row_major, unflatten, within
 from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.ops.elementwise import broadcast_shape, read_broadcast
 from tinyconv.ir.types import Shape
 
 PadMode = Literal["constant", "reflect", "replicate", "circular"]
@@ -143,3 +145,69 @@ class Concat(Op):
             return select([along < starts[middle]], search(first, middle), search(middle, end))
 
         return Formula(axes, search(0, len(parts)))
+
+
+@frozen
+class Permute(Op):
+    dims: tuple[int, ...]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        require(
+            sorted(self.dims) == list(range(len(x))),
+            f"dims {self.dims} must name each axis of {x} once",
+        )
+        return tuple(x[dim] for dim in self.dims)
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        return Formula(axes, operands[0][tuple(axes[self.dims.index(d)] for d in range(len(axes)))])
+
+
+@frozen
+class Expand(Op):
+    to: Shape
+
+    def shape(self, *shapes: Shape) -> Shape:
+        require(
+            broadcast_shape(shapes[0], self.to) == self.to, f"{shapes[0]} is larger than {self.to}"
+        )
+        return self.to
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        return Formula(axes, read_broadcast(operands[0], axes))
+
+
+@frozen
+class Slice(Op):
+    cells: tuple[range, ...]  # those kept, on each axis
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return tuple(map(len, self.cells))
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        at = (cells.start + cells.step * axis for cells, axis in zip(self.cells, axes, strict=True))
+        return Formula(axes, operands[0][tuple(at)])
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Op):
+    """`x[indices]` with a constant array of indices for each axis; they broadcast to `to`."""
+
+    to: Shape
+    indices: tuple[Array, ...]
+
+    @property
+    def attributes(self) -> str:
+        return f"indices of shapes {[table.shape for table in self.indices]}"
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return self.to
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        def position(table: Array) -> Index:
+            varying = [
+                axis if size > 1 else 0 for axis, size in zip(axes, table.shape, strict=True)
+            ]
+            return lookup(table.ravel().tolist(), flatten(varying, row_major(table.shape)))
+
+        return Formula(axes, operands[0][tuple(map(position, self.indices))])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import reduce
+from typing import Literal
 
 from tinyconv.ir.expr import IDENTITY, Buffer, Cast, Combiner, Const, Expr, apply, select
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes, total
@@ -11,6 +12,7 @@ from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var, ceil_div, within
 from tinyconv.ir.ops.base import Op, require
 from tinyconv.ir.ops.convolution import spans
+from tinyconv.ir.ops.elementwise import read_broadcast
 from tinyconv.ir.types import Shape
 
 
@@ -82,24 +84,64 @@ class AvgPool(Pool):
 
 
 @frozen
-class Mean(Op):
-    """The average over `dims`, which is global pooling when they are the spatial axes."""
+class AdaptivePool(Op):
+    """Windows that spread evenly over the last axes, and may overlap or differ by a cell."""
 
-    dims: tuple[int, ...]
-    keepdim: bool = False
+    kind: Literal["avg", "max"]
+    output_size: tuple[int, ...]
 
     def shape(self, *shapes: Shape) -> Shape:
-        (x,) = shapes
+        return *shapes[0][:2], *self.output_size
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        (x,) = operands
+        sizes = list(zip(axes[2:], x.shape[2:], strict=True))
+        starts = [p * size // p.extent for p, size in sizes]
+        ends = [(p * size + size - 1) // p.extent + 1 for p, size in sizes]
+        # No window is wider than this.
+        taps = spatial_axes([min(size, ceil_div(size, p.extent) + 1) for p, size in sizes], "k")
+        cells = [start + k for start, k in zip(starts, taps, strict=True)]
+        inside = [cell < end for cell, end in zip(cells, ends, strict=True)]
+        if self.kind == "max":
+            return Formula(axes, select(inside, x[*axes[:2], *cells], -math.inf), taps, "max")
+        counts: list[Expr] = [
+            Cast(end - start, x.dtype) for start, end in zip(starts, ends, strict=True)
+        ]
+        mean = total(x.dtype) / reduce(Expr.__mul__, counts)
+        return Formula(axes, select(inside, x[*axes[:2], *cells], 0.0), taps, "add", mean)
+
+
+@frozen
+class Reduce(Op):
+    """Over whole axes. With a second operand, the terms are `(x - center) ** power`."""
+
+    kind: Literal["sum", "mean", "amax"]
+    dims: tuple[int, ...]
+    keepdim: bool = False
+    power: Literal[1, 2] = 1
+
+    roles = ("x", "center")
+
+    def shape(self, *shapes: Shape) -> Shape:
+        x = shapes[0]
         require(all(x[dim] for dim in self.dims), f"axes {self.dims} of {x} hold no elements")
         if self.keepdim:
             return tuple(1 if dim in self.dims else size for dim, size in enumerate(x))
         return tuple(size for dim, size in enumerate(x) if dim not in self.dims)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        (x,) = operands
+        x, *center = operands
         source = dict(enumerate(tensor_axes(x.shape)))
         over = {dim: Var(f"k{source[dim].name}", x.shape[dim]) for dim in self.dims}
         if not self.keepdim:
             axes = tuple(axis for dim, axis in source.items() if dim not in over)
-        mean = total(x.dtype) / math.prod(x.shape[dim] for dim in over)
-        return Formula(axes, x[tuple((source | over).values())], (*over.values(),), "add", mean)
+        at = tuple((source | over).values())
+        term = x[at] - read_broadcast(center[0], at) if center else x[at]
+        count = math.prod(x.shape[dim] for dim in over)
+        return Formula(
+            axes,
+            term * term if self.power == 2 else term,
+            tuple(over.values()),
+            "max" if self.kind == "amax" else "add",
+            total(x.dtype) / count if self.kind == "mean" else None,
+        )

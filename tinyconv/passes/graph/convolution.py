@@ -4,7 +4,7 @@
         ->    %y.im2col = [n, c, kw, w] = x[n, c, kw + w]
               %y = [n, o, w] += cols[n, c, kw, w] * weight[o, c, kw]
 
-Pools and linear layers are contractions already; they only shed their bias or divisor.
+Pools, reductions and matrix products only shed their bias or divisor.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import Expr, Load, map_loads, select
+from tinyconv.ir.expr import Expr, Load, loads, map_loads, select, substitute
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Guard, within
+from tinyconv.ir.index import Guard, Var, within
 from tinyconv.passes.graph.geometry import Geometry
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.graph.winograd import winograd
@@ -46,11 +46,29 @@ def im2col(conv: Geometry) -> Node:
     return _contract(conv, "gemm", (), conv.rewriter.read(cols, "cols")[axes])
 
 
+def _reduce_lanes_apart(rewriter: Rewriter, formula: Formula) -> Formula:
+    """Reduce a long last axis in interleaved parts, which fill vectors; gives what remains."""
+    along = next((i.variable for i in loads(formula.value)[0].indices[-1:]), None)
+    if along is None or along not in formula.over:
+        return formula
+    count = next((n for n in (32, 16, 8) if along.extent % n == 0 and along.extent >= 4 * n), None)
+    if count is None:
+        return formula
+    lane, step = Var("lane", count), Var(along.name, along.extent // count)
+    over = tuple(step if axis == along else axis for axis in formula.over)
+    value = substitute(formula.value, {along: count * step + lane})
+    parts = rewriter.compute("reduce", Formula((*formula.axes, lane), value, over, formula.combine))
+    return replace(formula, value=rewriter.read(parts, "x")[*formula.axes, lane], over=(lane,))
+
+
 def _spell_out(rewriter: Rewriter, node: Node, formula: Formula) -> Node:
     roles = node.op.operand_names(len(node.inputs))
     for role, operand in zip(roles, rewriter.operands(node), strict=True):
         rewriter.read(operand, role)
-    totals = rewriter.compute(node.op.label, replace(formula, finish=None))
+    terms = replace(formula, finish=None)
+    if isinstance(node.op, ops.Reduce):
+        terms = _reduce_lanes_apart(rewriter, terms)
+    totals = rewriter.compute(node.op.label, terms)
     if formula.finish is None:
         return totals
     total = rewriter.read(totals, "total")[formula.axes]

@@ -10,14 +10,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tinyconv.ir.expr import loads
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.types import Layout, TensorType
-from tinyconv.passes.graph.fusion import is_inlined, is_reduction
+from tinyconv.passes.graph.fusion import is_inlined, roles
 
 # Channels-last suits small images and every stride, so it wins unless it leaves many lanes idle.
 ENOUGH_LANES_IN_USE = 0.8
+
+MATRIX_PRODUCTS = ("linear", "matmul")  # their channels are the last axis already
 
 
 def preferred_layout(value: TensorType, cpu: Cpu, option: str) -> Layout:
@@ -36,20 +39,38 @@ def with_layout(node: Node, layout: Layout) -> Node:
     return replace(node, type=replace(node.type, layout=layout))
 
 
+def _like_its_operand(network: Network, node: Node, types: dict[str, TensorType]) -> Layout | None:
+    """The layout in which `node` walks through its largest operand in order, if there is one."""
+    formula, operands = network.formula(node), roles(node)
+    source = max(loads(formula.value), key=lambda load: len(load.variables), default=None)
+    if source is None or len(source.variables - set(formula.over)) < sum(
+        n > 1 for n in formula.shape
+    ):
+        return None
+    stored = types[operands[source.buffer.name]]
+    indices = stored.layout.indices(source.indices)
+    depths = [[d for d, i in enumerate(indices) if axis in i.variables] for axis in formula.axes]
+    if any(len(found) > 1 for found in depths):
+        return None
+    # An axis of size 1 can go anywhere, so it goes first.
+    return Layout(tuple(sorted(range(len(depths)), key=depths.__getitem__)))
+
+
 def assign_layout(network: Network, cpu: Cpu, option: str) -> Network:
     """`option` is "auto", "NCHW" or "NHWC". Inputs and outputs keep the caller's layouts."""
-    nodes = dict(network.by_name)
+    types = {node.name: node.type for node in network.nodes}
     required = {output.value: output.layout for output in network.outputs}
     for name, members in network.kernels.items():
-        result = nodes[name].type
-        rank = len(result.shape)
-        layout = preferred_layout(result, cpu, option)
-        if option == "auto" and all(map(is_inlined, members)):
-            # With nothing to gain from a conversion, follow the largest operand.
-            operands = (nodes[n].type for m in members for n in m.inputs if nodes[n].kernel != name)
-            alike = [operand for operand in operands if len(operand.shape) == rank]
-            layout = max(alike, key=lambda t: t.size).layout if alike else Layout.plain(rank)
-        elif option == "auto" and any(m.op.label == "linear" for m in members if is_reduction(m)):
-            layout = Layout.plain(rank)  # its channels are the last axis already
-        nodes[name] = with_layout(nodes[name], required.get(name, layout))
-    return replace(network, nodes=tuple(nodes.values()))
+        layout = preferred_layout(types[name], cpu, option)
+        kinds = {member.op.label for member in members if not is_inlined(member)}
+        if option == "auto" and not kinds.isdisjoint(MATRIX_PRODUCTS):
+            layout = Layout.plain(len(layout.order))
+        elif option == "auto" and kinds <= {"reduce"} and types[name].size:
+            # With nothing to gain from a conversion, keep the order of the data. A permute is free.
+            for member in members:
+                own = preferred_layout(member.type, cpu, option)
+                layout = _like_its_operand(network, member, types) or own
+                types[member.name] = replace(member.type, layout=layout)
+        types[name] = replace(types[name], layout=required.get(name, layout))
+    nodes = (replace(n, type=types[n.name]) if n.kernel == n.name else n for n in network.nodes)
+    return replace(network, nodes=tuple(nodes))

@@ -77,9 +77,8 @@ def _pack(rewriter: Rewriter, node: Node) -> Node | None:
     if not (node.tiling and isinstance(op := node.op, ops.Compute)):
         return None
     formula, tile = op.definition, node.tiling.tile
-    if len(operands := loads(formula.value)) < 2:
+    if (weight := formula.weight) is None:
         return None
-    weight = operands[1]
     _operand(rewriter, node, weight)
     by_name = {axis.name: axis for axis in weight.variables}
     others = [axis.name for axis in formula.axes if axis.name != tile.channel_axis]

@@ -15,13 +15,14 @@ from tinyconv.ir.index import Var, conjoin, flatten, row_major, within
 from tinyconv.ir.tiling import Tile
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles
+from tinyconv.passes.graph.layout import MATRIX_PRODUCTS
 
 CHANNEL_NAMES = ("g", "o", "c")  # what formulas call the axes that are not samples or positions
 
 
 @frozen
 class Problem:
-    """`formula` has the term `x` or `x * weight`."""
+    """The first load of `formula` is its input, x."""
 
     formula: Formula
     source: Layout  # of x, before any staging
@@ -38,7 +39,7 @@ class Problem:
 
     @cached_property
     def weight(self) -> Load | None:
-        return next(iter(loads(self.formula.value)[1:]), None)
+        return self.formula.weight
 
     @cached_property
     def item_size(self) -> int:
@@ -133,8 +134,8 @@ def describe(network: Network, node: Node) -> Problem:
 
     result = network[node.kernel].type
     innermost = next((a for a in reversed(result.layout.order) if result.shape[a] > 1), 1)
-    is_linear = node.op.label == "linear"
-    channels_last = innermost == (len(result.shape) - 1 if is_linear else 1)
+    is_product = node.op.label in MATRIX_PRODUCTS
+    channels_last = innermost == (len(result.shape) - 1 if is_product else 1)
     return Problem(
         formula, source.type.layout, gathers, absorbs, maps, points, scattered, channels_last
     )

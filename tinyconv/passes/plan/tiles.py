@@ -44,6 +44,8 @@ def _pixel_choices(p: Problem, across_channels: bool, staged: bool) -> Iterator[
         taps = frozenset().union(*tests) & set(p.formula.over)
         if staged or all(tap.extent <= MOST_PEELED_TAPS for tap in taps):
             yield last
+    else:
+        yield ()
     if across_channels:
         run = [axis for axis in p.pixels if p.weight and not guarded]
     else:  # a vector can cross from row to row only if the rows follow each other in memory

@@ -1,0 +1,41 @@
+"""The polynomials, element by element against torch in float64."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import tinyconv as tc
+from tests.helpers import graph_of
+
+SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 1e-40, 1e-310, 88.7, -103, 709.7, 1e30]
+SPECIAL += [-1e30, np.inf, -np.inf, np.nan]
+
+
+def assert_within_ulps(got, want, ulps):
+    info = np.finfo(got.dtype)
+    with np.errstate(over="ignore"):
+        want = np.where(np.isinf(rounded := want.numpy().astype(got.dtype)), rounded, want)
+    np.testing.assert_allclose(got, want, rtol=ulps * info.eps, atol=info.tiny)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "erf", "sin", "cos", "sqrt", "rsqrt"]
+)
+def test_function(name, dtype, rng):
+    x = np.concatenate([rng.normal(size=5000) * 10.0 ** rng.uniform(-8, 4, 5000), SPECIAL])
+    x = x[np.argsort(np.abs(x))].astype(dtype)  # so that large arguments do not share every vector
+    got = tc.compile(graph_of(getattr(tc, name), x.shape, dtype=dtype))(x)
+    want = getattr(torch, name)(torch.tensor(x).double())
+    assert_within_ulps(got, want, 64 if (name, dtype) == ("erf", "float64") else 4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_pow(dtype, rng):
+    pairs = [*itertools.product(SPECIAL, [0, 1, -1, 2, 3, -3, 0.5, -2.5, np.inf, -np.inf, np.nan])]
+    x, y = np.array([*pairs, *rng.normal(size=(500, 2)) * 3], dtype).T
+    got = tc.compile(graph_of(tc.pow, x.shape, y.shape, dtype=dtype))(x, y)
+    # The error grows with the logarithm of the result.
+    assert_within_ulps(got, torch.tensor(x).double() ** torch.tensor(y).double(), 256)

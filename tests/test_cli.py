@@ -1,0 +1,110 @@
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.helpers import Lambda, assert_close, export_onnx
+from tinyconv import cli
+from tinyconv.frontends.onnx.call import CONVERTERS
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    torch.manual_seed(0)
+    folder, x = tmp_path_factory.mktemp("files"), torch.randn(2, 3, 8, 9)
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).eval()
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch", 3: "width"}}}
+    (folder / "net.onnx").write_bytes(export_onnx(module, (x,), **options))
+    names = {"input_names": ["a", "b"], "output_names": ["sum", "difference"]}
+    (folder / "two.onnx").write_bytes(
+        export_onnx(Lambda(lambda a, b: (a + b, a - b)), (x, -x), **names)
+    )
+    torch.export.save(torch.export.export(module, (x,)), folder / "net.pt2")
+    np.save(folder / "x.npy", x.double().numpy())
+    np.save(folder / "want.npy", module(x).detach().numpy())
+    (folder / "text.onnx").write_text("hello")
+    return folder
+
+
+@pytest.fixture
+def run(files, monkeypatch, capsys):
+    monkeypatch.chdir(files)
+    monkeypatch.setattr(cli, "PROGRESS_SECONDS", 600)
+
+    def run(line):
+        try:
+            status = cli.main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "line", ["net.onnx x.npy -o y.npy", "net.pt2 -o y.npy x.npy", "net.onnx -i x=x.npy -o y.npy"]
+)
+def test_run(run, line):
+    assert run(f"run {line}")[0] == 0
+    assert_close(np.load("y.npy"), np.load("want.npy"))
+
+
+def test_several_inputs_and_outputs(run):
+    assert run("run two.onnx b=x.npy a=x.npy -o difference=d.npy -o sum=s.npy")[0] == 0
+    assert_close(np.load("s.npy"), 2 * np.load("x.npy"))
+    assert not np.load("d.npy").any()
+
+
+@pytest.mark.parametrize("shape", ["x=1,3,8,20", "1x3x8x20", "x=1X3X8X20", "[1,3,8,20]"])
+def test_dump(run, shape):
+    status, out, _ = run(f"dump net.onnx --shape {shape} --stage assign_layout")
+    assert status == 0 and out.startswith("%") and "f32[1, 3, 8, 20] = input()" in out
+
+
+def test_compare_and_its_exit_status(run, monkeypatch):
+    status, out, _ = run("compare net.onnx x.npy")
+    assert status == 0 and out.startswith("matches") and "ONNX Runtime" in out
+    monkeypatch.setitem(CONVERTERS, "Relu", CONVERTERS["Tanh"])
+    status, out, _ = run("compare net.onnx x.npy")
+    assert status == 1 and out.startswith("DIFFERS")
+
+
+def test_bench(run):
+    status, out, _ = run("bench net.pt2 --threads 1")
+    assert status == 0 and "median" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("dump net.onnx", "--shape"),
+        ("dump net.onnx --shape 1,3,eight", "is not like"),
+        ("dump net.onnx --shape y=1,3,8,9", "names none of 'x'"),
+        ("dump net.pt2 --shape 1,3,8,9", "export it again"),
+        ("dump net.pt2 --stage parse", "choose from"),
+        ("dump missing.onnx", "No such file"),
+        ("dump text.onnx", "not an ONNX model"),
+        ("dump x.npy", "neither"),
+        ("run net.onnx text.onnx -o y.npy", "not a whole .npy"),
+        ("run net.pt2 want.npy -o y.npy", "has shape"),
+        ("run two.onnx a=x.npy -o sum=y.npy", "'b' is missing"),
+        ("run net.onnx x.npy", "required"),
+        ("run net.onnx x.npy -o nowhere/y.npy", "No such file"),
+        ("fly net.onnx", "invalid choice"),
+    ],
+)
+def test_errors_are_one_line(run, line, message):
+    status, out, err = run(line)
+    assert status == 2 and not out
+    assert message in err and err.count("\n") == 1
+
+
+def test_long_work_reports_progress(monkeypatch, capsys):
+    monkeypatch.setattr(cli, "PROGRESS_SECONDS", 0.01)
+    deadline, err = time.monotonic() + 60, ""
+    with cli._progress("compiling"):
+        while not err and time.monotonic() < deadline:
+            err = capsys.readouterr().err
+    assert err.startswith("compiling... ")

@@ -1,0 +1,1 @@
+"""The ONNX importer. Importing this package imports onnx."""

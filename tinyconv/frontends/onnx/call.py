@@ -1,0 +1,66 @@
+"""An ONNX node as converters see it, and the table of converters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.frontends.builder import Graph, Value
+
+
+@dataclass(frozen=True)
+class Call:
+    """`inputs` are values, arrays for constants, and None for those left out."""
+
+    graph: Graph
+    node: onnx.NodeProto
+    inputs: list[Any]
+    opset: int
+
+    def __getitem__(self, position: int) -> Any:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def x(self) -> Value:
+        """The first input, as a value even where it is a constant."""
+        if isinstance(first := self[0], Value):
+            return first
+        return self.graph.constant(
+            first, next(v for v in self.inputs if isinstance(v, Value)).dtype
+        )
+
+    def get(self, name: str, default: Any = None, position: int | None = None) -> Any:
+        """An attribute, or the constant input at `position` that later opsets made of it."""
+        for attribute in self.node.attribute:
+            if attribute.name == name:
+                value = onnx.helper.get_attribute_value(attribute)
+                return value.decode() if isinstance(value, bytes) else value
+        if position is None or self[position] is None:
+            return default
+        if isinstance(self[position], Value):
+            raise UnsupportedError(f"{name} is computed at run time; it must be a constant")
+        return np.asarray(self[position]).tolist()
+
+    def need(self, name: str, position: int | None = None) -> Any:
+        if (value := self.get(name, None, position)) is None:
+            raise GraphError(f"it lacks {name}")
+        return value
+
+
+Converter = Callable[[Call], Any]
+"""Gives a value, or a sequence with those of the node's first outputs that it can compute."""
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*op_types: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(op_types, converter))
+        return converter
+
+    return register

@@ -1,0 +1,285 @@
+"""`from_onnx`: an ONNX model, or a part of one, as a `Graph`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from tinyconv.errors import Error, GraphError, UnsupportedError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder import Graph, Origin, Step, Value
+from tinyconv.frontends.onnx import model as models
+from tinyconv.frontends.onnx import operators, windows  # noqa: F401 (they fill CONVERTERS)
+from tinyconv.frontends.onnx.call import CONVERTERS, Call
+from tinyconv.ir.expr import DType
+from tinyconv.ir.graph import Namer
+
+SHAPE_READERS = ("Shape", "Size")
+RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+def _cut(
+    whole: onnx.GraphProto, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+) -> tuple[list[str], list[onnx.NodeProto], list[str]]:
+    """The inputs, nodes and outputs to import. An input that has an initializer is a constant."""
+    stored = {tensor.name for tensor in whole.initializer}
+    declared = [value.name for value in whole.input if value.name not in stored]
+    known = {*stored, *declared, *(name for node in whole.node for name in node.output)}
+    starts = declared if inputs is None else _names("inputs", inputs, known)
+    ends = [o.name for o in whole.output] if outputs is None else _names("outputs", outputs, known)
+    nodes = models.nodes_between(whole, starts, ends)
+    if inputs is None and outputs is not None:
+        starts = [name for name in starts if name in _used(nodes, ends)]
+    return starts, nodes, ends
+
+
+def _used(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> set[str]:
+    return {*outputs, *(name for node in nodes for name in models.reads(node))}
+
+
+def input_names(
+    source: Any, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+) -> list[str]:
+    """The inputs that `from_onnx` would give the graph."""
+    return _cut(models.load(source).graph, inputs, outputs)[0]
+
+
+def from_onnx(
+    source: Any,
+    shapes: Mapping[str, Sequence[int]],
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+) -> Graph:
+    model = models.load(source)
+    starts, nodes, ends = _cut(model.graph, inputs, outputs)
+    if not isinstance(shapes, Mapping):
+        raise GraphError(
+            f"shapes is {shapes!r}; give a dict with the keys {', '.join(map(repr, starts))}"
+        )
+    models.check_names("shapes", list(shapes), starts)
+    used = _used(nodes, ends).difference(starts)
+    stored = {tensor.name: tensor for tensor in model.graph.initializer if tensor.name in used}
+    declared = [value.name for value in model.graph.input]
+    if lacking := sorted(used.difference(stored, *(node.output for node in nodes))):
+        remedy = "add it to inputs" if lacking[0] in declared else "the model is incomplete"
+        raise GraphError(f"the outputs need {lacking[0]!r}, which nothing provides; {remedy}")
+    _refuse_unsupported(nodes, starts)
+
+    importer = _Importer(model, starts)
+    for name, tensor in stored.items():
+        importer.store(name, tensor)
+    types = _declared_types(model, starts)
+    for name in starts:
+        importer.values[name] = _input(importer.graph, name, types.get(name), shapes.get(name))
+    for node in nodes:
+        importer.run(node)
+    for name in ends:
+        importer.output(name)
+    if find_spec("onnxruntime"):
+        part = _part(model, nodes, list(stored.values()), importer.graph)
+        importer.graph.origin = Origin("ONNX Runtime", partial(_run_with_onnxruntime, part), False)
+    return importer.graph
+
+
+def _names(what: str, names: Sequence[str], known: set[str]) -> list[str]:
+    names = [names] if isinstance(names, str) else list(names)
+    models.check_names(what, names, known)
+    return names
+
+
+def _op_type(node: onnx.NodeProto) -> str:
+    return (
+        node.op_type if node.domain in models.STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    )
+
+
+def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], inputs: Sequence[str]) -> None:
+    """Only nodes that depend on an input need a converter; the others are evaluated now."""
+    varying = set(inputs)
+    missing: dict[str, str] = {}
+    for node in nodes:
+        kind = _op_type(node)
+        if kind.startswith(RANDOM) or (
+            kind not in SHAPE_READERS and varying.intersection(models.reads(node))
+        ):
+            if kind not in CONVERTERS and (kind != "If" or node.input[0] in varying):
+                missing.setdefault(kind, node.name or node.output[0])
+            varying.update(node.output)
+    if missing:
+        listed = ", ".join(f"{kind} (node {name!r})" for kind, name in missing.items())
+        raise UnsupportedError(
+            f"these ONNX ops are not supported: {listed}; inputs= and outputs= can cut them out"
+        )
+
+
+def _declared_types(model: onnx.ModelProto, names: Sequence[str]) -> dict[str, onnx.TypeProto]:
+    types = {value.name: value.type for value in (*model.graph.value_info, *model.graph.input)}
+    if not types.keys() >= set(names):
+        inferred = onnx.shape_inference.infer_shapes(model).graph
+        types |= {value.name: value.type for value in (*inferred.value_info, *inferred.output)}
+    return types
+
+
+def _input(
+    graph: Graph, name: str, declared: onnx.TypeProto | None, given: Sequence[int] | None
+) -> Value:
+    tensor = (
+        declared.tensor_type
+        if declared
+        else helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None).tensor_type
+    )
+    if not tensor.elem_type:
+        raise UnsupportedError(f"input {name!r} is not a tensor")
+    dims = [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?"
+        for d in tensor.shape.dim
+    ]
+    if given is None:
+        if not tensor.HasField("shape") or not all(isinstance(dim, int) for dim in dims):
+            raise GraphError(
+                f"input {name!r} has the open shape [{', '.join(map(str, dims)) or '...'}]; "
+                f"give shapes={{{name!r}: (...)}}, or --shape on the command line"
+            )
+        given = [int(dim) for dim in dims]
+    given = arguments.integers(f"a size of {name!r}", given, 0)
+    fits = len(given) == len(dims) and all(
+        isinstance(d, str) or d == n for d, n in zip(dims, given, strict=True)
+    )
+    if tensor.HasField("shape") and not fits:
+        raise GraphError(
+            f"input {name!r} is given the shape {given}, "
+            f"but the model fixes [{', '.join(map(str, dims))}]"
+        )
+    return graph.input(name, given, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+
+
+class _Importer:
+    """Each tensor becomes a graph value or, if no input affects it, an array."""
+
+    def __init__(self, model: onnx.ModelProto, inputs: Sequence[str]) -> None:
+        self.graph, self.opset = Graph(), models.opset(model)
+        self.opsets = {entry.domain: entry.version for entry in model.opset_import} | {
+            "": self.opset
+        }
+        self.values: dict[str, Any] = {"": None}
+        self.new_name = Namer(self.graph.names, inputs)
+
+    def store(self, name: str, tensor: onnx.TensorProto) -> None:
+        try:
+            self.values[name] = numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise GraphError(f"the initializer {name!r} is damaged: {error}") from None
+
+    def run(self, node: onnx.NodeProto) -> None:
+        name = self.new_name(node.name or "".join(node.output[:1]) or node.op_type)
+        with Step(self.graph, node.op_type, name).atomically() as step:
+            try:
+                results = self.results(node)
+            except Error:
+                raise
+            except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+                raise GraphError(f"its inputs or attributes are invalid: {error}") from error
+            if len(results) == 1 and isinstance(results[0], Value) and node.op_type != "If":
+                results[0] = step.finish(results[0])
+        for position, output in enumerate(node.output):
+            if output:
+                self.values[output] = (
+                    results[position] if position < len(results) else _Missing(node, output)
+                )
+
+    def read(self, name: str) -> Any:
+        if isinstance(value := self.values[name], _Missing):
+            raise UnsupportedError(value.problem)
+        return value
+
+    def results(self, node: onnx.NodeProto) -> list[Any]:
+        kind, operands = _op_type(node), {name: self.read(name) for name in models.reads(node)}
+        if kind in SHAPE_READERS:
+            operands = {
+                name: np.broadcast_to(np.float32(0), v.shape) for name, v in operands.items()
+            }
+        if not any(isinstance(operand, Value) for operand in operands.values()):
+            return self.evaluate(node, operands)
+        call = Call(self.graph, node, [self.read(name) for name in node.input], self.opset)
+        if kind == "If":
+            branch = call.need("then_branch" if np.all(call.need("cond", 0)) else "else_branch")
+            for tensor in branch.initializer:
+                self.store(tensor.name, tensor)
+            for inner in branch.node:
+                self.run(inner)
+            return [self.read(value.name) for value in branch.output]
+        if kind not in CONVERTERS:
+            raise UnsupportedError("tinyconv has no such op")
+        result = CONVERTERS[kind](call)
+        return [result] if isinstance(result, Value) else list(result)
+
+    def evaluate(self, node: onnx.NodeProto, operands: dict[str, Any]) -> list[Any]:
+        inputs = [helper.make_empty_tensor_value_info(name) for name in operands]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        try:
+            evaluator = ReferenceEvaluator(
+                helper.make_graph([node], "constant", inputs, outputs), self.opsets
+            )
+            with np.errstate(all="ignore"):
+                found = iter(evaluator.run(None, operands))
+        except (NotImplementedError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0][:200]
+            raise UnsupportedError(
+                f"it is a constant, but onnx cannot evaluate it: {cause}"
+            ) from error
+        return [next(found) if name else None for name in node.output]
+
+    def output(self, name: str) -> None:
+        if not isinstance(value := self.read(name), Value):
+            value = self.graph.constant(value, np.asarray(value).dtype)
+        self.graph.output(value, name)
+
+
+class _Missing:
+    """An optional output that a converter does not compute. It is only a problem if it is read."""
+
+    def __init__(self, node: onnx.NodeProto, name: str) -> None:
+        self.problem = f"the output {name!r} of {node.op_type} is not supported; only its first is"
+
+
+def _part(
+    model: onnx.ModelProto,
+    nodes: Sequence[onnx.NodeProto],
+    stored: Sequence[onnx.TensorProto],
+    graph: Graph,
+) -> onnx.ModelProto:
+    """What was imported, as a model of its own."""
+    inputs, outputs = (
+        [
+            helper.make_tensor_value_info(
+                p.name, helper.np_dtype_to_tensor_dtype(np.dtype(p.dtype)), p.shape
+            )
+            for p in ports
+        ]
+        for ports in (graph.inputs, graph.outputs)
+    )
+    part = helper.make_graph(nodes, "part", inputs, outputs, stored)
+    oldest = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    return helper.make_model(part, opset_imports=model.opset_import, ir_version=max(oldest, 4))
+
+
+def _run_with_onnxruntime(model: onnx.ModelProto, inputs: Sequence[Any], dtype: DType) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    feed = {value.name: np.asarray(x) for value, x in zip(model.graph.input, inputs, strict=True)}
+    try:
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+        return session.run(None, feed)
+    except Exception as error:  # its errors share no narrower base
+        raise UnsupportedError(str(error).partition("\n")[0]) from error

@@ -1,0 +1,339 @@
+"""Converters for ONNX's elementwise ops, reductions, norms and changes of shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.frontends import arguments, functions, indexing, layers, reductions, shapes
+from tinyconv.frontends.builder import Value
+from tinyconv.frontends.onnx.call import Call, converts
+from tinyconv.frontends.onnx.windows import pad_pairs, per_channel
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.index import ceil_div
+
+
+def _plain(function: Callable[..., Any], call: Call) -> Any:
+    return function(*call.inputs)
+
+
+UNARY = "Relu Sigmoid Tanh Exp Log Erf Sqrt Sin Cos Abs Neg Reciprocal Softplus HardSwish Mish"
+for _name in UNARY.split():
+    converts(_name)(partial(_plain, getattr(functions, _name.lower())))
+converts("MatMul")(partial(_plain, reductions.matmul))
+converts("Where")(partial(_plain, functions.where))
+converts("GlobalAveragePool")(partial(_plain, layers.global_avg_pool))
+converts("GlobalMaxPool")(partial(_plain, layers.global_max_pool))
+converts("Identity")(lambda call: call.x)
+converts("LeakyRelu")(lambda call: functions.leaky_relu(call.x, call.get("alpha", 0.01)))
+converts("Elu")(lambda call: functions.elu(call.x, call.get("alpha", 1.0)))
+converts("Celu")(
+    lambda call: functions.elu(call.x / call.get("alpha", 1.0)) * call.get("alpha", 1.0)
+)
+converts("Selu")(
+    lambda call: (
+        functions.elu(call.x, call.get("alpha", 1.6732632423543772))
+        * call.get("gamma", 1.0507009873554805)
+    )
+)
+converts("Gelu")(lambda call: functions.gelu(call.x, call.get("approximate", "none")))
+converts("Swish")(lambda call: call.x * functions.sigmoid(call.x * call.get("alpha", 1.0)))
+converts("HardSigmoid")(
+    lambda call: functions.clip(call.x * call.get("alpha", 0.2) + call.get("beta", 0.5), 0, 1)
+)
+
+
+def _combine(function: Callable[[Any, Any], Value], call: Call) -> Any:
+    return reduce(function, call.inputs[1:], call.x)
+
+
+converts("Sum")(partial(_combine, functions.add))
+converts("Min")(partial(_combine, functions.minimum))
+converts("Max")(partial(_combine, functions.maximum))
+converts("Mean")(lambda call: _combine(functions.add, call) / len(call.inputs))
+
+
+def _reshaped(operand: Any, shape: Any) -> Any:
+    return shapes.reshape(operand, shape) if isinstance(operand, Value) else operand.reshape(shape)
+
+
+@converts("Add", "Sub", "Mul", "Div", "Pow")
+def _binary(call: Call) -> Any:
+    x, other = call.inputs
+    if call.get("broadcast") and call.get("axis") is not None:  # before opset 7
+        trailing = x.ndim - arguments.axis(call.get("axis"), x.ndim) - other.ndim
+        other = _reshaped(other, (*other.shape, *[1] * trailing))
+    if not isinstance(other, Value) and other.size == 1 and other.ndim <= x.ndim:
+        other = other.item()
+    return getattr(functions, call.node.op_type.lower())(x, other)
+
+
+@converts("PRelu")
+def _prelu(call: Call) -> Value:
+    x, slope = call.x, call[1]
+    if call.opset < 7 and slope.ndim == 1:
+        slope = per_channel(slope, x)
+    aligned = (1,) * (x.ndim - slope.ndim) + tuple(slope.shape)
+    if math.prod(aligned) == math.prod(aligned[1:2]):
+        return functions.prelu(x, _reshaped(slope, -1))
+    return functions.add(functions.relu(x), functions.clip(x, max=0) * slope)
+
+
+@converts("Clip")
+def _clip(call: Call) -> Value:
+    if not any(isinstance(bound, Value) for bound in call.inputs[1:]):
+        low, high = (call.get(name, None, at) for name, at in (("min", 1), ("max", 2)))
+        return functions.clip(call.x, *(b[0] if isinstance(b, list) else b for b in (low, high)))
+    x = call.x if call[1] is None else functions.maximum(call.x, call[1])
+    return x if call[2] is None else functions.minimum(x, call[2])
+
+
+@converts("Cast", "CastLike")
+def _cast(call: Call) -> Value:
+    to = call.get("to")
+    dtype = arguments.dtype(
+        call[1].dtype if to is None else onnx.helper.tensor_dtype_to_np_dtype(to)
+    )
+    return call.x if dtype == call.x.dtype else functions.cast(call.x, dtype)
+
+
+@converts("Dropout")
+def _dropout(call: Call) -> Value:
+    if call.get("training_mode", False, 2) and call.get("ratio", 0.5, 1):
+        raise UnsupportedError("it is in training mode; export the model in eval mode")
+    return call.x
+
+
+@converts("Gemm")
+def _gemm(call: Call) -> Value:
+    x = shapes.transpose(call.x, 0, 1) if call.get("transA") else call.x
+    y = (layers.linear if call.get("transB") else reductions.matmul)(x, call[1])
+    alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
+    y = y if alpha == 1 else y * alpha
+    return y if call[2] is None or not beta else y + (call[2] if beta == 1 else call[2] * beta)
+
+
+REDUCTIONS: dict[str, Callable[..., Value]] = {
+    "ReduceSum": reductions.sum,
+    "ReduceMean": reductions.mean,
+    "ReduceMax": reductions.amax,
+    "ReduceMin": reductions.amin,
+    "ReduceL1": lambda x, *where: reductions.vector_norm(x, 1, *where),
+    "ReduceL2": lambda x, *where: reductions.vector_norm(x, 2, *where),
+    "ReduceSumSquare": lambda x, *where: reductions.sum(x * x, *where),
+}
+
+
+@converts(*REDUCTIONS)
+def _reduce(call: Call) -> Value:
+    function, axes = REDUCTIONS[call.node.op_type], call.get("axes", [], 1)
+    if axes == [] and call.get("noop_with_empty_axes"):
+        return function(shapes.unsqueeze(call.x, 0), 0, False)
+    if 0 in (call.x.shape[dim] for dim in arguments.axes(axes, call.x.ndim) or range(call.x.ndim)):
+        raise UnsupportedError(f"x has shape {call.x.shape}; a reduction needs an element")
+    return function(call.x, axes, call.get("keepdims", 1))
+
+
+@converts("Softmax", "LogSoftmax")
+def _softmax(call: Call) -> Value:
+    function = reductions.softmax if call.node.op_type == "Softmax" else reductions.log_softmax
+    x, dim = call.x, arguments.axis(call.get("axis", -1 if call.opset >= 13 else 1), call.x.ndim)
+    if call.opset >= 13 or dim == x.ndim - 1:
+        return function(x, dim)
+    return shapes.reshape(function(shapes.flatten(x, dim), -1), x.shape)
+
+
+def _epsilon(call: Call) -> Any:
+    return call.get("epsilon", 1e-5)
+
+
+@converts("BatchNormalization")
+def _batch_norm(call: Call) -> Value:
+    if call.get("training_mode"):
+        raise UnsupportedError("it is in training mode; export the model in eval mode")
+    x, weight, bias, mean, variance = call.inputs
+    if weight.ndim > 1:  # before opset 9, statistics could be kept for each cell
+        x = shapes.flatten(x, 1)
+        weight, bias, mean, variance = (_reshaped(operand, -1) for operand in call.inputs[1:])
+    y = layers.batch_norm(x, mean, variance, weight, bias, eps=_epsilon(call))
+    return y if y.shape == call[0].shape else shapes.reshape(y, call[0].shape)
+
+
+converts("InstanceNormalization")(
+    lambda call: reductions.instance_norm(call.x, weight=call[1], bias=call[2], eps=_epsilon(call))
+)
+
+
+@converts("GroupNormalization")
+def _group_norm(call: Call) -> Value:
+    x, groups = call.x, call.need("num_groups")
+
+    def each_channel(operand: Any) -> Any:
+        """Before opset 21 there is one entry for each group."""
+        entries = np.arange(x.shape[1]) * operand.shape[0] // x.shape[1]
+        return operand[entries]
+
+    return reductions.group_norm(
+        x, groups, each_channel(call[1]), each_channel(call[2]), _epsilon(call)
+    )
+
+
+@converts("LayerNormalization")
+def _layer_norm(call: Call) -> tuple[Value, ...]:
+    x = call.x
+    dims = tuple(range(arguments.axis(call.get("axis", -1), x.ndim), x.ndim))
+    centered, variance = reductions.moments(x, dims)
+    scale = functions.rsqrt(variance + _epsilon(call))
+    statistics = [reductions.mean(x, dims, True), scale] if len(call.node.output) > 1 else []
+    y = centered * scale * call[1]
+    return y if call[2] is None else y + call[2], *statistics
+
+
+@converts("LpNormalization")
+def _normalize(call: Call) -> Value:
+    norm = reductions.vector_norm(call.x, call.get("p", 2), call.get("axis", -1), True)
+    return call.x / functions.clip(norm, float(np.finfo(norm.dtype).smallest_subnormal))
+
+
+@converts("LRN")
+def _lrn(call: Call) -> Value:
+    size, constants = (
+        call.need("size"),
+        (call.get("alpha", 1e-4), call.get("beta", 0.75), call.get("bias", 1.0)),
+    )
+    return reductions.divide_by_neighbours(call.x, (size - 1) // 2, size // 2, *constants)
+
+
+@converts("Attention")
+def _attention(call: Call) -> Value:
+    query, key, value, mask = call.x, call[1], call[2], call[3]
+    known = {
+        "is_causal",
+        "scale",
+        "q_num_heads",
+        "kv_num_heads",
+        "qk_matmul_output_mode",
+        "softmax_precision",
+    }
+    others = [
+        a.name for a in call.node.attribute if a.name not in known and (a.i or a.f) not in (0, -1)
+    ]
+    short_mask = mask is not None and mask.shape[-1] != key.shape[-2]
+    if (
+        others
+        or short_mask
+        or query.ndim != 4
+        or query.shape[1] != key.shape[1]
+        or any(call.node.input[4:])
+    ):
+        raise UnsupportedError("only plain attention on (batch, heads, length, size) is supported")
+    options = {"is_causal": bool(call.get("is_causal")), "scale": call.get("scale")}
+    return reductions.scaled_dot_product_attention(query, key, value, mask, **options)
+
+
+@converts("Reshape")
+def _reshape(call: Call) -> Value:
+    sizes = enumerate(call.need("shape", 1))
+    return shapes.reshape(
+        call.x, [n if n or call.get("allowzero") else call.x.shape[i] for i, n in sizes]
+    )
+
+
+@converts("Flatten")
+def _flatten(call: Call) -> Value:
+    shape, dim = call.x.shape, call.get("axis", 1)
+    return shapes.reshape(call.x, (math.prod(shape[:dim]), math.prod(shape[dim:])))
+
+
+@converts("Unsqueeze")
+def _unsqueeze(call: Call) -> Value:
+    new = arguments.integers("axes", call.need("axes", 1))
+    return reduce(shapes.unsqueeze, arguments.axes(new, call.x.ndim + len(new)), call.x)
+
+
+converts("Squeeze")(lambda call: shapes.squeeze(call.x, call.get("axes", None, 1)))
+converts("Transpose")(
+    lambda call: shapes.permute(call.x, call.get("perm") or range(call.x.ndim)[::-1])
+)
+converts("Concat")(lambda call: shapes.concat(call.inputs, call.need("axis")))
+converts("Expand")(
+    lambda call: shapes.expand(call.x, np.broadcast_shapes(call.x.shape, call.need("shape", 1)))
+)
+converts("Gather")(lambda call: indexing.index_select(call.x, call.get("axis", 0), call[1]))
+converts("GatherElements")(lambda call: indexing.gather(call.x, call.get("axis", 0), call[1]))
+converts("Tile")(
+    lambda call: indexing.rearrange(partial(np.tile, reps=call.need("repeats", 1)), call.x)
+)
+
+
+def _coordinates(call: Call) -> tuple[Array, ...]:
+    if call.get("batch_dims") or call.get("reduction", "none") != "none":
+        raise UnsupportedError("batch_dims and reduction are not supported")
+    return tuple(np.moveaxis(indexing.constant_indices(call[1]), -1, 0))
+
+
+converts("GatherND")(lambda call: indexing.index(call.x, _coordinates(call)))
+converts("ScatterND")(lambda call: indexing.assign(call.x, _coordinates(call), call[2]))
+
+
+@converts("Slice")
+def _slice(call: Call) -> Value:
+    starts, ends = call.need("starts", 1), call.need("ends", 2)
+    dims, steps = call.get("axes", range(len(starts)), 3), call.get("steps", [1] * len(starts), 4)
+    key = [slice(None)] * call.x.ndim
+    for dim, start, end, step in zip(dims, starts, ends, steps, strict=True):
+        key[dim] = slice(max(start, -call.x.shape[dim]), end, step)
+    return indexing.index(call.x, tuple(key))
+
+
+@converts("Split")
+def _split(call: Call) -> tuple[Value, ...]:
+    dim, count = call.get("axis", 0), len(call.node.output)
+    size = call.x.shape[dim]
+    ends = np.minimum(np.arange(count + 1) * ceil_div(size, count), size)
+    return shapes.split(call.x, call.get("split", np.diff(ends), 1), dim)
+
+
+@converts("Pad")
+def _pad(call: Call) -> Value:
+    x, amounts = call.x, call.need("pads", 1)
+    pairs = [(0, 0)] * x.ndim
+    for number, dim in enumerate(dims := call.get("axes", range(x.ndim), 3)):
+        pairs[dim] = amounts[number], amounts[number + len(dims)]
+    mode = arguments.choice(
+        "mode", call.get("mode", "constant"), ("constant", "reflect", "edge", "wrap")
+    )
+    if mode == "constant":
+        return shapes.pad(x, pad_pairs(pairs), value=np.ravel(call.get("value", 0, 2) or 0)[0])
+    # Unlike torch, ONNX crops first, and goes round as often as it takes.
+    x = shapes.pad(x, pad_pairs([(min(a, 0), min(b, 0)) for a, b in pairs]))
+    pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    if all(max(pair) < size for pair, size in zip(pairs, x.shape, strict=True)):
+        return shapes.pad(
+            x, pad_pairs(pairs), {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
+        )
+    return indexing.rearrange(partial(np.pad, pad_width=pairs, mode=mode), x)
+
+
+@converts("DepthToSpace")
+def _depth_to_space(call: Call) -> Value:
+    (n, c, h, w), r = call.x.shape, call.need("blocksize")
+    if call.get("mode", "DCR") == "CRD":
+        return shapes.pixel_shuffle(call.x, r)
+    moved = shapes.permute(shapes.reshape(call.x, (n, r, r, c // r**2, h, w)), (0, 3, 4, 1, 5, 2))
+    return shapes.reshape(moved, (n, c // r**2, h * r, w * r))
+
+
+@converts("SpaceToDepth")
+def _space_to_depth(call: Call) -> Value:
+    (n, c, h, w), r = call.x.shape, call.need("blocksize")
+    if call.get("mode", "DCR") == "CRD":
+        return shapes.pixel_unshuffle(call.x, r)
+    moved = shapes.permute(shapes.reshape(call.x, (n, c, h // r, r, w // r, r)), (0, 3, 5, 1, 2, 4))
+    return shapes.reshape(moved, (n, c * r**2, h // r, w // r))

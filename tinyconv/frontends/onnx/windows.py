@@ -1,0 +1,200 @@
+"""Converters for convolutions, pools and resizing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.frontends import arguments, indexing, layers, resize, shapes
+from tinyconv.frontends.builder import Value
+from tinyconv.frontends.onnx.call import Call, converts
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.index import ceil_div
+from tinyconv.ir.ops.convolution import spans
+
+Pairs = list[tuple[int, int]]
+
+
+def pad_pairs(pairs: Sequence[tuple[int, int]]) -> list[int]:
+    """As torch's list, last axis first."""
+    return [amount for pair in reversed(pairs) for amount in pair]
+
+
+def _each_axis(call: Call, name: str, default: int) -> tuple[int, ...]:
+    return arguments.per_axis(name, call.get(name) or default, call.x.ndim - 2, default)
+
+
+def _auto_pad(call: Call) -> str:
+    rules = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    return arguments.choice("auto_pad", call.get("auto_pad") or "NOTSET", rules)
+
+
+def _halves(call: Call, totals: Sequence[int]) -> Pairs:
+    upper = _auto_pad(call) == "SAME_UPPER"
+    befores = (max(total // 2 if upper else total - total // 2, 0) for total in totals)
+    return [(before, total - before) for before, total in zip(befores, totals, strict=True)]
+
+
+def _explicit_pads(call: Call) -> Pairs:
+    rank = call.x.ndim - 2
+    pads = (call.get("pads") if _auto_pad(call) == "NOTSET" else None) or [0] * 2 * rank
+    return list(zip(pads[:rank], pads[rank:], strict=True))
+
+
+def _pads(call: Call, reach: Sequence[int]) -> Pairs:
+    if not _auto_pad(call).startswith("SAME"):
+        return _explicit_pads(call)
+    geometry = zip(call.x.shape[2:], _each_axis(call, "strides", 1), reach, strict=True)
+    return _halves(call, [max(0, (ceil_div(n, s) - 1) * s + span - n) for n, s, span in geometry])
+
+
+def _options(call: Call) -> dict[str, Any]:
+    if tuple(call.get("kernel_shape") or call[1].shape[2:]) != tuple(call[1].shape[2:]):
+        raise GraphError(
+            f"kernel_shape is {call.get('kernel_shape')}, but the weight is {call[1].shape}"
+        )
+    stride, dilation = _each_axis(call, "strides", 1), _each_axis(call, "dilations", 1)
+    return {"stride": stride, "dilation": dilation, "groups": call.get("group", 1)}
+
+
+@converts("Conv")
+def _conv(call: Call) -> Value:
+    options = _options(call)
+    pads = _pads(call, spans(call[1].shape[2:], options["dilation"]))
+    return layers.conv(call[0], call[1], call[2], padding=pads, **options)
+
+
+@converts("ConvTranspose")
+def _conv_transpose(call: Call) -> Value:
+    options, extra, size = _options(call), _each_axis(call, "output_padding", 0), call.x.shape[2:]
+    wanted, pads = call.get("output_shape"), _explicit_pads(call)
+    if wanted or _auto_pad(call).startswith("SAME"):
+        wanted = wanted[-len(size) :] if wanted else np.multiply(size, options["stride"]).tolist()
+        reach = spans(call[1].shape[2:], options["dilation"])
+        geometry = zip(size, options["stride"], reach, extra, wanted, strict=True)
+        pads = _halves(
+            call, [(n - 1) * s + span + more - out for n, s, span, more, out in geometry]
+        )
+    crops = [(before, max(after, 0)) for before, after in pads]
+    if crops == pads:
+        return layers.conv_transpose(
+            call[0], call[1], call[2], padding=pads, output_padding=extra, **options
+        )
+    # No tap reaches the cells by which the result grows, but the bias does.
+    y = layers.conv_transpose(call[0], call[1], padding=crops, output_padding=extra, **options)
+    y = shapes.pad(y, pad_pairs([(0, max(-after, 0)) for _, after in pads]))
+    return y if call[2] is None else y + per_channel(call[2], y)
+
+
+def per_channel(operand: Any, x: Value) -> Any:
+    shape = (-1, *[1] * (x.ndim - 2))
+    return shapes.reshape(operand, shape) if isinstance(operand, Value) else operand.reshape(shape)
+
+
+@converts("MaxPool", "AveragePool")
+def _pool(call: Call) -> Value:
+    x, kernel = call.x, call.need("kernel_shape")
+    stride, dilation = _each_axis(call, "strides", 1), _each_axis(call, "dilations", 1)
+    reach = spans(kernel, dilation)
+    pads = _pads(call, reach)
+    ceil_mode = bool(call.get("ceil_mode")) and _auto_pad(call) == "NOTSET"
+    is_max, counts_pads = call.node.op_type == "MaxPool", bool(call.get("count_include_pad"))
+    if not is_max and max(dilation) > 1:
+        raise UnsupportedError("an average pool cannot be dilated")
+    if all(before == after <= k // 2 for (before, after), k in zip(pads, kernel, strict=True)):
+        padding = [before for before, _ in pads]
+        if is_max:
+            return layers.max_pool(x, kernel, stride, padding, dilation, ceil_mode)
+        return layers.avg_pool(x, kernel, stride, padding, ceil_mode, counts_pads)
+
+    # Padding that torch's pools cannot express is written out, up to the end of the last window.
+    written, counts = [], np.ones(())
+    for size, span, s, (before, after) in zip(x.shape[2:], reach, stride, pads, strict=True):
+        room = size + before + after - span
+        last = min(ceil_div(room, s), (size + before - 1) // s) if ceil_mode else room // s
+        written.append((before, last * s + span - size - before))
+        starts = np.arange(last + 1) * s - before
+        low, high = (-before, size + after) if counts_pads else (0, size)
+        counts = np.multiply.outer(
+            counts, np.minimum(starts + span, high) - np.maximum(starts, low)
+        )
+    x = shapes.pad(x, pad_pairs(written), value=-math.inf if is_max else 0)
+    if is_max:
+        return layers.max_pool(x, kernel, stride, 0, dilation)
+    return layers.avg_pool(x, kernel, stride, divisor_override=1) / counts
+
+
+def _positions(rule: str, old: int, new: int, scale: float) -> Array:
+    """Where in the input each output cell lies."""
+    cells = np.arange(new)
+    half_pixel = (cells + 0.5) / scale - 0.5
+    rules = {
+        "half_pixel": half_pixel,
+        "half_pixel_symmetric": half_pixel + old / 2 * (1 - new / (scale * old)),
+        "pytorch_half_pixel": half_pixel * (new > 1),
+        "align_corners": cells * ((old - 1) / (scale * old - 1) if new > 1 else 0.0),
+        "asymmetric": cells / scale,
+        "tf_half_pixel_for_nn": (cells + 0.5) / scale,
+    }
+    if rule not in rules:
+        raise UnsupportedError(
+            f"coordinate_transformation_mode is {rule!r}; choose from {', '.join(rules)}"
+        )
+    return rules[rule]
+
+
+def _nearest(positions: Array, rule: str) -> Array:
+    rules: dict[str, Callable[[Array], Array]] = {
+        "round_prefer_floor": lambda p: np.ceil(p - 0.5),
+        "round_prefer_ceil": lambda p: np.floor(p + 0.5),
+        "floor": np.floor,
+        "ceil": np.ceil,
+    }
+    # Scales are float32, so a position that should be whole or half may only be so in float32.
+    rounded = rules[arguments.choice("nearest_mode", rule, list(rules))](
+        positions.astype(np.float32)
+    )
+    return np.asarray(rounded, np.int64)
+
+
+def _sizes_and_scales(call: Call, old: Sequence[int]) -> list[tuple[int, float]]:
+    sizes = call.get("sizes", None, 3)
+    if not sizes:
+        scales = call.need("scales", 2 if call.opset > 10 else 1)
+        return [(int(np.float32(n) * np.float32(s)), s) for n, s in zip(old, scales, strict=True)]
+    scales = [new / n for new, n in zip(sizes, old, strict=True)]
+    if (policy := call.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
+        return list(zip(sizes, scales, strict=True))
+    scale = min(scales) if policy == "not_larger" else max(scales)
+    return [(int(scale * n + 0.5), scale) for n in old]
+
+
+@converts("Resize", "Upsample")
+def _resize(call: Call) -> Value:
+    x, is_old = call.x, call.opset < 11
+    mode = arguments.choice("mode", call.get("mode", "nearest"), ("nearest", *resize.FILTERS))
+    rule = call.get("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
+    if call.get("height_scale") is not None:
+        dims, scales = [2, 3], [call.get("height_scale"), call.get("width_scale")]
+        targets = [(int(n * s), s) for n, s in zip(x.shape[2:], scales, strict=True)]
+    else:
+        dims = [arguments.axis(dim, x.ndim) for dim in call.get("axes") or range(x.ndim)]
+        targets = _sizes_and_scales(call, [x.shape[dim] for dim in dims])
+    for dim, (new, scale) in sorted(zip(dims, targets, strict=True), reverse=True):
+        positions, last = _positions(rule, x.shape[dim], new, scale), x.shape[dim] - 1
+        if (new, scale) == (x.shape[dim], 1):
+            continue
+        if mode == "nearest":
+            default = "round_prefer_floor" if not is_old else "floor" if scale >= 1 else "ceil"
+            cells = _nearest(positions, call.get("nearest_mode", default))
+            x = indexing.index_select(x, dim, np.clip(cells, 0, last))
+        elif call.get("antialias") and scale < 1:
+            raise UnsupportedError("antialias is not supported")
+        else:
+            cubic = call.get("cubic_coeff_a", -0.75), bool(call.get("exclude_outside"))
+            x = resize.resample(x, dim, positions, resize.FILTERS[mode], *cubic)
+    return x

@@ -1,0 +1,1 @@
+"""The PyTorch importer. Importing this package imports torch."""

@@ -1,0 +1,357 @@
+"""What each ATen op becomes. A converter takes the op's own arguments.
+
+An op that is not here but has a decomposition in torch is imported through that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.frontends import arguments, functions, indexing, layers, reductions, resize, shapes
+from tinyconv.frontends.builder import Operand, Value
+
+Converter = Callable[..., Any]
+
+
+def _same_name(module: Any, names: str) -> dict[str, Converter]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+CONVERTERS: dict[str, Converter] = {
+    **_same_name(functions, "relu leaky_relu prelu sigmoid tanh silu gelu glu mish softplus"),
+    **_same_name(functions, "hardsigmoid hardswish mul neg abs reciprocal sqrt rsqrt pow"),
+    **_same_name(functions, "exp expm1 log log1p erf sin cos minimum maximum where"),
+    **_same_name(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose"),
+    **_same_name(shapes, "slice select split chunk stack pixel_shuffle pixel_unshuffle"),
+    **_same_name(indexing, "slice_scatter index_select"),
+    **_same_name(reductions, "amax amin matmul"),
+    "mm": reductions.matmul,
+    "bmm": reductions.matmul,
+    "view": shapes.reshape,
+    "_unsafe_view": shapes.reshape,
+    "split_with_sizes": shapes.split,
+    "linear": layers.linear,
+}
+
+# These only move elements, so torch itself can say where each one goes.
+MOVERS = ("index", "gather", "roll", "repeat", "tile", "unfold", "channel_shuffle", "diagonal")
+
+# These use their first argument for its shape and dtype alone.
+SHAPE_READERS = frozenset(
+    f"{prefix}{fill}{suffix}"
+    for fill in ("zeros", "ones", "full", "empty")
+    for prefix, suffix in (("new_", ""), ("", "_like"))
+) | {"sym_size", "sym_numel", "fill", "zero"}
+
+
+def converts(*names: str) -> Callable[[Converter], Converter]:
+    """Register a converter. "{}" in a name stands for each of 1, 2 and 3."""
+
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update({name.format(rank): converter for name in names for rank in (1, 2, 3)})
+        return converter
+
+    return register
+
+
+def _move(name: str, x: Value, *args: Any, **kwargs: Any) -> Value:
+    for argument in torch.utils._pytree.tree_leaves(args):
+        indexing.constant_indices(argument)
+    op = getattr(torch.ops.aten, name)
+    return indexing.rearrange(lambda numbers: op(torch.from_numpy(numbers), *args, **kwargs), x)
+
+
+CONVERTERS.update({name: partial(_move, name) for name in MOVERS})
+
+
+@converts("conv{}d")
+def _conv(
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    return layers.conv(
+        x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
+
+
+@converts("conv_transpose{}d")
+def _conv_transpose(
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Value:
+    options = {"stride": stride, "padding": padding, "output_padding": output_padding}
+    return layers.conv_transpose(x, weight, bias, **options, dilation=dilation, groups=groups)
+
+
+@converts("convolution", "_convolution")
+def _convolution(*args: Any) -> Any:
+    *first, dilation, transposed, output_padding, groups = args[:9]
+    if transposed:
+        return _conv_transpose(*first, output_padding, groups, dilation)
+    return _conv(*first, dilation, groups)
+
+
+@converts("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    x: Operand,
+    weight: Operand,
+    bias: Operand,
+    mean: Operand,
+    variance: Operand,
+    momentum: float,
+    eps: float,
+) -> tuple[Value]:
+    return (layers.batch_norm(x, mean, variance, weight, bias, eps=eps),)
+
+
+@converts("_native_batch_norm_legit")
+def _batch_statistics(
+    x: Value, weight: Operand, bias: Operand, training: bool, momentum: float, eps: float
+) -> tuple[Value]:
+    """Batch norm that keeps no running statistics."""
+    centered, variance = reductions.moments(x, (0, *range(2, x.ndim)))
+    mean, variance = np.zeros(x.shape[1]), shapes.flatten(variance)
+    return (layers.batch_norm(centered, mean, variance, weight, bias, eps=eps),)
+
+
+@converts("instance_norm")
+def _instance_norm(
+    x: Value,
+    weight: Operand,
+    bias: Operand,
+    mean: Operand,
+    variance: Operand,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn: bool,
+) -> Value:
+    if use_input_stats:
+        return reductions.instance_norm(x, weight=weight, bias=bias, eps=eps)
+    return layers.batch_norm(x, mean, variance, weight, bias, eps=eps)
+
+
+converts("group_norm")(lambda *args: reductions.group_norm(*args[:5]))
+converts("layer_norm")(lambda *args: reductions.layer_norm(*args[:5]))
+
+
+@converts("getitem")
+def _result(results: Sequence[Value], position: int) -> Value:
+    if position >= len(results):
+        raise UnsupportedError(
+            "only the op's first result is supported, not its indices or statistics"
+        )
+    return results[position]
+
+
+def _pool(pool: Converter, rank: int, x: Value, kernel_size: Any, *args: Any, **kwargs: Any) -> Any:
+    return pool(x, arguments.per_axis("kernel_size", kernel_size, rank, 1), *args, **kwargs)
+
+
+for _rank in (1, 2, 3):
+    CONVERTERS[f"max_pool{_rank}d"] = partial(_pool, layers.max_pool, _rank)
+    CONVERTERS[f"avg_pool{_rank}d"] = partial(_pool, layers.avg_pool, _rank)
+converts("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d")(layers.adaptive_avg_pool)
+converts("adaptive_max_pool{}d")(lambda x, size: (layers.adaptive_max_pool(x, size),))
+
+
+def _upsample(mode: str, x: Value, size: Any, *rest: Any) -> Value:
+    """The overloads end with a list of factors, or with one optional factor for each axis."""
+    align_corners, *factors = (None, *rest) if mode.startswith("nearest") else rest
+    if size is None or (factors and all(isinstance(factor, float) for factor in factors)):
+        return resize.interpolate(x, None, factors if size else factors[0], mode, align_corners)
+    return resize.interpolate(x, size, None, mode, align_corners)
+
+
+converts("upsample_nearest{}d")(partial(_upsample, "nearest"))
+converts("_upsample_nearest_exact{}d")(partial(_upsample, "nearest-exact"))
+converts("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(
+    partial(_upsample, "linear")
+)
+converts("upsample_bicubic2d")(partial(_upsample, "cubic"))
+
+
+@converts("clone", "contiguous", "detach", "alias", "_to_copy", "lift_fresh_copy")
+def _to(x: Value, *, dtype: Any = None, **placement: Any) -> Value:
+    return x if dtype is None or arguments.dtype(dtype) == x.dtype else functions.cast(x, dtype)
+
+
+def _typed(function: Converter, x: Value, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    return function(_to(x, dtype=dtype), *args, **kwargs)
+
+
+converts("mean")(partial(_typed, reductions.mean))
+converts("sum")(partial(_typed, reductions.sum))
+converts("linalg_vector_norm")(partial(_typed, reductions.vector_norm))
+converts("softmax")(lambda x, dim, dtype=None: reductions.softmax(_to(x, dtype=dtype), dim))
+converts("log_softmax")(lambda x, dim, dtype=None: reductions.log_softmax(_to(x, dtype=dtype), dim))
+converts("_softmax")(lambda x, dim, half_to_float: reductions.softmax(x, dim))
+converts("_log_softmax")(lambda x, dim, half_to_float: reductions.log_softmax(x, dim))
+
+
+def _spread(
+    function: Converter,
+    x: Value,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    correction: float | None = None,
+) -> Any:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    return function(
+        x, dim, correction=int(unbiased) if correction is None else correction, keepdim=keepdim
+    )
+
+
+converts("var")(partial(_spread, reductions.var))
+converts("std")(partial(_spread, reductions.std))
+
+
+@converts("var_mean")
+def _var_mean(x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> tuple[Value, Value]:
+    variance = _spread(reductions.var, x, dim, *args, **kwargs)
+    return variance, reductions.mean(
+        x, None if isinstance(dim, bool) else dim, variance.ndim == x.ndim
+    )
+
+
+def _extreme(
+    over: Converter, of_two: Converter, x: Value, other: Any = None, keepdim: bool = False
+) -> Any:
+    if isinstance(other, int):
+        return (over(x, other, keepdim),)
+    return over(x) if other is None else of_two(x, other)
+
+
+converts("max")(partial(_extreme, reductions.amax, functions.maximum))
+converts("min")(partial(_extreme, reductions.amin, functions.minimum))
+
+
+@converts("scaled_dot_product_attention")
+def _attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Operand = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    _dropout(query, dropout_p, True)
+    if enable_gqa:
+        heads = np.arange(query.shape[-3]) * key.shape[-3] // query.shape[-3]
+        key, value = (indexing.index_select(x, -3, heads) for x in (key, value))
+    return reductions.scaled_dot_product_attention(
+        query, key, value, attn_mask, is_causal=is_causal, scale=scale
+    )
+
+
+@converts("addmm", "baddbmm")
+def _addmm(bias: Operand, x: Operand, other: Operand, beta: float = 1, alpha: float = 1) -> Any:
+    product = _scaled(reductions.matmul(x, other), alpha)
+    return product + _scaled(bias, beta) if beta else product
+
+
+@converts("clamp", "clip", "clamp_min")
+def _clamp(x: Value, min: Operand = None, max: Operand = None) -> Value:
+    if all(bound is None or isinstance(bound, int | float) for bound in (min, max)):
+        return functions.clip(x, min, max)
+    x = x if min is None else functions.maximum(x, min)
+    return x if max is None else functions.minimum(x, max)
+
+
+converts("clamp_max")(lambda x, max: _clamp(x, None, max))
+converts("hardtanh")(lambda x, min_val=-1, max_val=1: functions.clip(x, min_val, max_val))
+converts("relu6")(lambda x: functions.clip(x, 0, 6))
+converts("square")(lambda x: x * x)
+converts("masked_fill")(lambda x, mask, value: functions.where(mask, value, x))
+converts("constant_pad_nd")(lambda x, pad, value=0: shapes.pad(x, pad, value=value))
+converts("expand")(lambda x, size, implicit=False: shapes.expand(x, size))
+converts("unbind")(lambda x, dim=0: [shapes.select(x, dim, i) for i in range(x.shape[dim])])
+
+
+def _scaled(value: Operand, alpha: float) -> Operand:
+    return value if alpha == 1 else value * alpha
+
+
+converts("add")(lambda x, other, alpha=1: functions.add(x, _scaled(other, alpha)))
+converts("sub")(lambda x, other, alpha=1: functions.sub(x, _scaled(other, alpha)))
+converts("rsub")(lambda x, other, alpha=1: functions.sub(other, _scaled(x, alpha)))
+converts("selu")(lambda x: functions.elu(x, 1.6732632423543772) * 1.0507009873554805)
+converts("celu")(lambda x, alpha=1: functions.elu(x / alpha) * alpha)
+
+
+@converts("elu")
+def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    if input_scale != 1:
+        return (
+            functions.relu(x) + functions.elu(functions.clip(x, max=0) * input_scale, alpha)
+        ) * scale
+    return _scaled(functions.elu(x, alpha), scale)
+
+
+@converts("div", "true_divide")
+def _div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode:
+        raise UnsupportedError(
+            f"rounding_mode is {rounding_mode!r}; only true division is supported"
+        )
+    return functions.div(x, other)
+
+
+@converts("cat", "concat", "concatenate")
+def _cat(tensors: Sequence[Operand], dim: int = 0) -> Value:
+    # torch skips a tensor of shape (0,), whatever the rank of the others.
+    return shapes.concat([x for x in tensors if tuple(x.shape) != (0,)] or tensors, dim)
+
+
+@converts("copy")
+def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> Value:
+    """What an assignment leaves behind."""
+    if not isinstance(source, Value):
+        source = destination.graph.constant(source, destination.dtype)
+    return shapes.expand(_to(source, dtype=destination.dtype), tuple(destination.shape))
+
+
+@converts("select_scatter")
+def _select_scatter(x: Operand, src: Operand, dim: int, index: int) -> Value:
+    src = shapes.unsqueeze(src, dim) if isinstance(src, Value) else src.unsqueeze(dim)
+    return indexing.slice_scatter(x, src, dim, index, index + 1 or None)
+
+
+@converts("index_put")
+def _index_put(
+    x: Operand, indices: Sequence[Any], values: Operand, accumulate: bool = False
+) -> Value:
+    if accumulate:
+        raise UnsupportedError("accumulate=True is not supported; only plain assignment is")
+    return indexing.assign(x, tuple(slice(None) if i is None else i for i in indices), values)
+
+
+@converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+def _dropout(x: Value, p: float, train: bool | None) -> Value:
+    if train is not False and p:
+        raise UnsupportedError("dropout is in training mode; call .eval() on the module first")
+    return x
+
+
+converts("native_dropout")(lambda *args: (_dropout(*args),))

@@ -1,0 +1,190 @@
+"""`from_torch`: a module, an exported program or a saved one, as a `Graph`."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from tinyconv.errors import GraphError, InputError, UnsupportedError
+from tinyconv.frontends.builder import Graph, Origin
+from tinyconv.frontends.pytorch.aten import CONVERTERS
+from tinyconv.frontends.pytorch.translation import (
+    Translation,
+    constants,
+    functional_form,
+    op_name,
+    user_inputs,
+    varying_calls,
+)
+from tinyconv.ir.expr import DType
+
+
+def from_torch(module: Any, *example_inputs: Any) -> Graph:
+    exported = functional_form(_exported(module, example_inputs))
+    known = known_placeholders(exported)
+    inputs = [node for node in user_inputs(exported) if node not in known]
+    calls = varying_calls(exported.graph.nodes, inputs)
+    _refuse_unsupported(exported, calls)
+
+    translation = Translation(constants(exported, known, set(calls)))
+    for node in inputs:
+        translation.input(node)
+    for node in calls:
+        translation.call(node)
+    for result in map_arg(_returned(exported), translation.results.__getitem__):
+        translation.output(result)
+
+    run, structure = partial(_evaluate, exported, known, inputs), exported.call_spec.out_spec
+    flatten = partial(
+        _flatten_arguments,
+        exported.call_spec.in_spec,
+        [known.get(n, n) for n in user_inputs(exported)],
+    )
+    translation.graph.origin = Origin(
+        "the exported torch program", run, True, structure.unflatten, flatten
+    )
+    return translation.graph
+
+
+def _flatten_arguments(
+    structure: pytree.TreeSpec, leaves: Sequence[Any], arguments: Sequence[Any]
+) -> Sequence[Any]:
+    """The tensors of a call in the module's own form. `leaves` holds nodes and fixed values."""
+    if all(hasattr(argument, "shape") for argument in arguments):
+        return arguments
+    try:
+        given = structure.flatten_up_to((tuple(arguments), {}))
+    except ValueError:
+        return arguments
+    for leaf, value in zip(leaves, given, strict=True):
+        if not isinstance(leaf, Node) and value != leaf:
+            raise InputError(
+                f"got {value!r} for an argument that was {leaf!r} on import; "
+                "import the module again"
+            )
+    return [value for leaf, value in zip(leaves, given, strict=True) if isinstance(leaf, Node)]
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _exported(module: Any, example_inputs: Sequence[Any]) -> ExportedProgram:
+    if isinstance(module, ExportedProgram):
+        return module
+    if isinstance(module, str | os.PathLike):
+        return _load(os.fspath(module))
+    if not isinstance(module, torch.nn.Module):
+        raise GraphError(
+            f"got {type(module).__name__}; give an nn.Module, an ExportedProgram or a .pt2 file"
+        )
+    if not example_inputs:
+        raise GraphError("from_torch needs an example of each input: from_torch(module, x)")
+    try:
+        return torch.export.export(module, pytree.tree_map(as_example, tuple(example_inputs)))
+    except Exception as error:
+        kind = type(module).__name__
+        raise GraphError(
+            f"torch cannot export {kind} with these inputs: {first_line(error)}"
+        ) from error
+
+
+def _load(path: str) -> ExportedProgram:
+    try:
+        with open(path, "rb") as file:
+            zipfile.ZipFile(file)  # torch logs whole tracebacks about a file that is no archive
+            file.seek(0)
+            return torch.export.load(file)
+    except Exception as error:
+        raise GraphError(
+            f"cannot read {path!r} as a file from torch.export.save: {first_line(error)}"
+        ) from error
+
+
+def as_example(value: Any) -> Any:
+    """A dense tensor of its own: export would specialise on strides, and merge repeated inputs."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone(memory_format=torch.contiguous_format)
+    return torch.from_numpy(value.copy()) if hasattr(value, "__array_interface__") else value
+
+
+def known_placeholders(exported: ExportedProgram) -> dict[Node, Any]:
+    """Copies of the weights, so that later training changes nothing, and any Python arguments."""
+    state = {**exported.state_dict, **exported.constants}
+    placeholders = (node for node in exported.graph.nodes if node.op == "placeholder")
+    known = {}
+    for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
+        if spec.kind != InputKind.USER_INPUT:
+            known[node] = state[str(spec.target)].detach().to("cpu", copy=True)
+        elif not isinstance(node.meta["val"], torch.Tensor):
+            known[node] = node.meta["val"]
+    return known
+
+
+def _returned(exported: ExportedProgram) -> list[Any]:
+    """An exported graph also yields the new values of any inputs that the module overwrites."""
+    pairs = zip(
+        exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True
+    )
+    return [result for spec, result in pairs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def _refuse_unsupported(exported: ExportedProgram, calls: Sequence[Node]) -> None:
+    for spec in exported.graph_signature.output_specs:
+        if spec.kind == OutputKind.BUFFER_MUTATION:
+            raise UnsupportedError(
+                f"the module changes {spec.target} as it runs, as batch norm does in training "
+                "mode; call .eval() on it first"
+            )
+    missing = {op_name(n): n.name for n in calls if op_name(n) not in CONVERTERS}
+    if missing:
+        listed = ", ".join(f"{op} (node {name!r})" for op, name in missing.items())
+        raise UnsupportedError(
+            f"these torch ops are not supported: {listed}; "
+            'torch.compile(model, backend="tinyconv") leaves them to torch'
+        )
+
+
+def _evaluate(
+    exported: ExportedProgram,
+    known: dict[Node, Any],
+    inputs: Sequence[Node],
+    tensors: Sequence[Any],
+    dtype: DType,
+) -> list[Any]:
+    """Run the exported graph with torch, with every float in `dtype` or a wider one."""
+
+    def widen(value: Any) -> Any:
+        if isinstance(value, torch.dtype) and value.is_floating_point:
+            return torch.promote_types(value, getattr(torch, dtype))
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            return value.to(widen(value.dtype))
+        return value
+
+    results = known | dict(zip(inputs, tensors, strict=True))
+    for node in exported.graph.nodes:
+        if node.op == "get_attr":
+            results[node] = getattr(exported.graph_module, node.target)
+        elif node.op == "call_function" and node.users:
+            arguments = map_arg((node.args, node.kwargs), results.__getitem__)
+            args, kwargs = pytree.tree_map(widen, arguments)
+            if "upsample_nearest" in op_name(node) and node.meta["val"].dtype != args[0].dtype:
+                # Which pixels are nearest depends on the dtype, so x goes through in two halves.
+                high = args[0].float()
+                halves = high, (args[0] - high).nan_to_num().float()
+                results[node] = sum(
+                    node.target(half, *args[1:], **kwargs).double() for half in halves
+                )
+            else:
+                results[node] = node.target(*args, **kwargs)
+    return [widen(result) for result in map_arg(_returned(exported), results.__getitem__)]

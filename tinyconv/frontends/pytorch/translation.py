@@ -1,0 +1,127 @@
+"""Turns the nodes of an exported torch graph into nodes of a `Graph`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.frontends.builder import Graph, Step, Value
+from tinyconv.frontends.pytorch.aten import CONVERTERS, SHAPE_READERS
+from tinyconv.ir.graph import Namer
+
+
+def op_name(node: Node) -> str:
+    """Such as "conv2d" for any overload of `aten.conv2d`, and "torchvision::nms" outside ATen."""
+    target: Any = node.target
+    name = str(getattr(target, "overloadpacket", target).__name__)
+    namespace = getattr(target, "namespace", "aten")
+    return name if namespace == "aten" else f"{namespace}::{name}"
+
+
+def varying_calls(nodes: Iterable[Node], inputs: Collection[Node]) -> list[Node]:
+    """The calls whose results can differ from run to run. All others are constants."""
+    varying, calls = set(inputs), []
+    for node in nodes:
+        if node.op == "call_function" and node.users:
+            reads = node.all_input_nodes[op_name(node) in SHAPE_READERS :]
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            if varying.intersection(reads) or (is_random and op_name(node) not in CONVERTERS):
+                varying.add(node)
+                calls.append(node)
+    return calls
+
+
+def functional_form(exported: ExportedProgram) -> ExportedProgram:
+    """Without in-place ops, and with the ops that have no converter decomposed where torch can."""
+    table = torch.export.default_decompositions()
+    tried: dict[Any, Any] = {}
+    while True:
+        exported = exported.run_decompositions(dict(tried))
+        calls = varying_calls(exported.graph.nodes, user_inputs(exported))
+        unknown = [node.target for node in calls if op_name(node) not in CONVERTERS]
+        if not (more := {op: table[op] for op in unknown if op not in tried and op in table}):
+            return exported
+        tried |= more
+
+
+def user_inputs(exported: ExportedProgram) -> list[Node]:
+    names = exported.graph_signature.user_inputs
+    return [
+        node for node in exported.graph.nodes if node.op == "placeholder" and node.name in names
+    ]
+
+
+def call_with_torch(node: Node, results: Mapping[Node, Any]) -> Any:
+    def operand(source: Node) -> Any:
+        if op_name(node) in SHAPE_READERS and source is node.args[0]:
+            return torch.empty(tuple(source.meta["val"].shape), dtype=source.meta["val"].dtype)
+        return results[source]
+
+    target: Any = node.target
+    return target(*map_arg(node.args, operand), **map_arg(node.kwargs, operand))
+
+
+def constants(
+    exported: ExportedProgram, known: Mapping[Node, Any], varying: Collection[Node]
+) -> dict[Node, Any]:
+    """Everything that torch can compute from the `known` placeholders and from shapes."""
+    results = dict(known)
+    for node in exported.graph.nodes:
+        if node.op == "get_attr":
+            results[node] = getattr(exported.graph_module, node.target)
+        elif node.op == "call_function" and node.users and node not in varying:
+            results[node] = call_with_torch(node, results)
+    return results
+
+
+class Translation:
+    """A `Graph`, and the value or constant that stands for each torch node."""
+
+    def __init__(self, known: Mapping[Node, Any]) -> None:
+        self.graph, self.results = Graph(), dict(known)
+        self._new_name = Namer(self.graph.names)
+
+    def input(self, node: Node) -> None:
+        example = node.meta.get("val")
+        if not isinstance(example, torch.Tensor):
+            raise UnsupportedError(f"{node.name!r} is not a tensor")
+        if not all(isinstance(size, int) for size in example.shape):
+            shape = tuple(example.shape)
+            raise UnsupportedError(
+                f"{node.name!r} has the dynamic shape {shape}; export a static one"
+            )
+        self.results[node] = self.graph.input(
+            self._new_name(node.name), example.shape, example.dtype
+        )
+
+    def _name(self, node: Node) -> str:
+        """A leaf module's path, such as layer1.0.conv1, or else the name in the exported graph."""
+        path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
+        is_layer = path and kind.startswith("torch.nn.") and not kind.endswith("Sequential")
+        is_main = op_name(node) != "getitem" and (op_name(node) != "pad" or "Pad" in kind)
+        return self._new_name(path if is_layer and is_main else node.name)
+
+    def call(self, node: Node) -> None:
+        with Step(self.graph, op_name(node), self._name(node)).atomically() as step:
+            if op_name(node) not in CONVERTERS:
+                raise UnsupportedError("tinyconv has no such op")
+            args, kwargs = map_arg((node.args, node.kwargs), self.results.__getitem__)
+            match result := CONVERTERS[op_name(node)](*args, **kwargs):
+                case Value():
+                    result = step.finish(result)
+                case (Value() as only,):
+                    result = (step.finish(only),)
+            self.results[node] = result
+
+    def output(self, result: Any) -> None:
+        if isinstance(result, torch.Tensor):
+            result = self.graph.constant(result, result.dtype)
+        if not isinstance(result, Value):
+            raise UnsupportedError(f"the module returns {result!r}; every result must be a tensor")
+        self.graph.output(result)
