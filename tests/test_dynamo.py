@@ -105,7 +105,8 @@ def test_unsupported_ops_run_in_torch_and_the_rest_is_compiled(programs):
 
     model = Lambda(forward)
     model.conv = nn.Conv2d(3, 3, 3)
-    (message,) = caught(lambda fast=compiled(model): agrees(fast, model))
+    fast = compiled(model)
+    (message,) = caught(lambda: agrees(fast, model))
     assert "sort" in message and "cumsum" in message
     kernels = [kernel.name for program in programs for kernel in program.ir().kernels]
     assert sum(name.startswith("direct") for name in kernels) == 2
@@ -113,7 +114,8 @@ def test_unsupported_ops_run_in_torch_and_the_rest_is_compiled(programs):
 
 def test_gradients_come_from_torch(programs):
     model, x = Net().eval(), torch.randn(1, 3, 8, 8)
-    (message,) = caught(lambda fast=compiled(model): fast(x).sum().backward())
+    fast = compiled(model)
+    (message,) = caught(lambda: fast(x).sum().backward())
     assert "needs gradients" in message and not programs
     (want,) = torch.autograd.grad(model(x).sum(), model.conv.weight)
     assert_close(model.conv.weight.grad, 2 * want)
@@ -123,6 +125,7 @@ def test_training_mode_without_gradients_updates_the_statistics():
     model, twin, x = Net(), Net(), torch.randn(4, 3, 8, 8)
     twin.load_state_dict(model.state_dict())
     with torch.no_grad():
-        assert len(caught(lambda fast=compiled(model): assert_close(fast(x), twin(x)))) == 1
+        fast = compiled(model)
+        assert len(caught(lambda: assert_close(fast(x), twin(x)))) == 1
     assert_close(model.norm.running_mean, twin.norm.running_mean)
     assert model.norm.num_batches_tracked == 2

@@ -65,7 +65,7 @@ MISTAKES = [
     (lambda x: tc.leaky_relu(x, "steep"), "must be a real number"),
     (lambda x: x + np.zeros(3), "do not broadcast"),
     (lambda x: tc.pad(x, (1, 2, 3)), "two amounts"),
-    (lambda x: tc.pad(x, (-4, -4)), "leave at least one cell"),
+    (lambda x: tc.pad(x, (-4, -5)), "crops more than an axis of size 8"),
     (lambda x: tc.pad(x, (1, 1), "reflect", 2), "takes no value"),
     (lambda x: tc.flip(x, 4), "from -4 to 3"),
     (lambda x: tc.flip(x, (1, -3)), "twice"),

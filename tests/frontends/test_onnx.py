@@ -37,7 +37,8 @@ def normal(rng, *shape):
 def test_each_opset(opset, rng):
     module = nn.Sequential(
         nn.ReflectionPad2d(1), nn.Conv2d(3, 4, 3), nn.PReLU(4), nn.ReLU6(), nn.MaxPool2d(2),
-        nn.ConvTranspose2d(4, 4, 3, 2), nn.InstanceNorm2d(4), nn.Upsample(scale_factor=2),
+        nn.ConvTranspose2d(4, 4, 3, 2), nn.InstanceNorm2d(4),
+        nn.Upsample(scale_factor=2) if opset > 7 else nn.ZeroPad2d((4, 5, 5, 4)),
         nn.AvgPool2d(3, 2, 1), nn.Softmax(1), nn.Flatten(), nn.Linear(324, 5),
     ).eval()  # fmt: skip
     x = torch.randn(2, 3, 8, 8)

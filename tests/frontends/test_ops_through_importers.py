@@ -48,7 +48,7 @@ FAMILIES = {
         x.softmax(1), x.softmax(-1), x.log_softmax(2),
     ],
     "products": lambda x: [
-        x @ x.transpose(-1, -2), x[0] @ x[1, 0, 0], torch.bmm(x[0], x[1].mT),
+        x @ x.transpose(-1, -2), x[0] @ x[1, 0, 0], torch.bmm(x[0], x[1].transpose(1, 2)),
         fn.scaled_dot_product_attention(x, x.flip(2), x),
         fn.scaled_dot_product_attention(x, x, x, is_causal=True),
     ],
@@ -64,8 +64,10 @@ FAMILIES = {
     ],
     "movement": lambda x: [
         x[:, 1::2, -4:], x[1], x[..., None, 3], *x.split([3, 5], 1), *x.chunk(3, -1),
-        torch.stack([x, -x], 2), x[:1].squeeze(0), x.permute(0, 2, 3, 1), x[:, :1].expand(-1, 3, -1, -1),
-        x[:, [5, 0, 0, 2]], x.index_select(3, torch.tensor([9, 1])), x.roll(3, 2), x.repeat(1, 2, 1, 1),
+        torch.stack([x, -x], 2), x[:1].squeeze(0), x.permute(0, 2, 3, 1),
+        x[:, :1].expand(-1, 3, -1, -1),
+        x[:, [5, 0, 0, 2]], x.index_select(3, torch.tensor([9, 1])), x.roll(3, 2),
+        x.repeat(1, 2, 1, 1),
         x.gather(1, torch.arange(240).reshape(2, 2, 6, 10) % 7), overwritten(x),
     ],
 }  # fmt: skip
@@ -80,7 +82,7 @@ MODULES = {
     ),
 }
 
-# These have no ONNX form, or one that the exporters get wrong.
+# These have no ONNX form, or only in one exporter.
 TORCH_ONLY = {
     "uneven_pools": lambda x: [
         fn.adaptive_avg_pool2d(x, (4, 7)), fn.adaptive_max_pool2d(x, (5, 3)),
@@ -89,11 +91,12 @@ TORCH_ONLY = {
     "other_resizes": lambda x: [
         *resized(x, ["nearest-exact", "area"]), fn.interpolate(x[0], 23, mode="linear"),
         fn.interpolate(x[None], scale_factor=1.5, mode="trilinear"),
-        fn.interpolate(x, (1, 1), mode="bilinear"), fn.interpolate(x, scale_factor=1.05, mode="bicubic"),
+        fn.interpolate(x, (1, 1), mode="bilinear"),
+        fn.interpolate(x, scale_factor=1.05, mode="bicubic"),
         fn.interpolate(x, scale_factor=1.05, mode="bilinear"),
     ],
     "decomposed": lambda x: [
-        x.t() if x.ndim == 2 else x[0, 0].t(), fn.channel_shuffle(x, 2), x.narrow(1, 2, 3),
+        x[0, 0].t(), fn.channel_shuffle(x, 2), x.narrow(1, 2, 3),
         torch.einsum("bchw,bdhw->bcd", x, x), fn.unfold(x, 3, padding=1), *torch.var_mean(x, 1),
         fn.scaled_dot_product_attention(x, x, x, torch.arange(36).reshape(6, 6) % 7 > 5),
     ],

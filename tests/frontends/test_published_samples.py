@@ -13,6 +13,7 @@ from tests.helpers import assert_close
 from tinyconv.frontends.onnx.importer import CONVERTERS
 
 CONVOLUTIONS = ["Conv", "ConvTranspose"]
+NEVER_FLOAT32_TO_FLOAT32 = {"Cast", "CastLike", "Greater", "Less"}
 
 
 @pytest.fixture(scope="module")
@@ -29,34 +30,32 @@ def is_float32(data):
     return np.float32 in inputs and outputs[0] == np.float32 and None not in inputs + outputs
 
 
-def passes(case, constant_after):
-    """Whether the case runs, with its inputs from `constant_after` on made constants."""
-    model, (inputs, wanted) = (
-        onnx.ModelProto.FromString(case.model.SerializeToString()),
-        case.data_sets[0],
-    )
-    for value, array in list(zip(model.graph.input, inputs, strict=True))[constant_after:]:
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), value.name))
+def passes(case, one_input):
+    """Whether the case runs. With `one_input`, all but its first float input become constants."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    (inputs, wanted), given = case.data_sets[0], []
+    for value, array in zip(model.graph.input, inputs, strict=True):
+        if one_input and (given or array.dtype != np.float32):
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), value.name))
+        else:
+            given.append(array)
     try:
         program = tc.compile(tc.from_onnx(model), checked=True)
     except tc.UnsupportedError:
         return False
-    for got, want in zip(program.run_flat(*inputs[:constant_after]), wanted, strict=True):
+    for got, want in zip(program.run_flat(*given), wanted, strict=True):
         assert got.shape == want.shape, case.name
         np.testing.assert_allclose(got, want, case.rtol, max(case.atol, 1e-6), err_msg=case.name)
     return True
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op_type", sorted(CONVERTERS))
+@pytest.mark.parametrize("op_type", sorted(CONVERTERS.keys() - NEVER_FLOAT32_TO_FLOAT32))
 def test_onnx_node_tests(op_type, node_tests):
     cases = [case for case in node_tests if [n.op_type for n in case.model.graph.node] == [op_type]]
-    outcomes = [passes(case, constant_after) for case in cases for constant_after in (99, 1)]
-    assert (
-        all(outcomes)
-        if op_type in CONVOLUTIONS
-        else any(outcomes) or op_type in ("Cast", "CastLike")
-    )
+    outcomes = [passes(case, one_input) for case in cases for one_input in (False, True)]
+    print(f"\n{op_type}: {sum(outcomes[1::2])} of {len(cases)} pass; the others are refused")
+    assert all(outcomes) if op_type in CONVOLUTIONS else any(outcomes)
 
 
 @pytest.mark.slow

@@ -148,12 +148,18 @@ def index_select(x: Operand, dim: int, index: Any, *, name: str | None = None) -
         return step.add(ops.Take(shape, tuple(placed)), x)
 
 
+def along_axis(index: Any, dim: int, x: Value) -> tuple[Array, ...]:
+    """The key in which each element of `index` gives a position along one axis of x."""
+    table = np.asarray(constant_indices(index))
+    if table.ndim != x.ndim:
+        raise GraphError(f"the indices have shape {table.shape}; they need {x.ndim} axes")
+    key: list[Array] = list(np.indices(table.shape, sparse=True))
+    key[arguments.axis(dim, x.ndim)] = table
+    return tuple(key)
+
+
 def gather(x: Operand, dim: int, index: Any, *, name: str | None = None) -> Value:
     """torch's `gather`: each element of `index` gives a position along the axis `dim`."""
     with building("gather", name, x=x) as (step, (x,)):
-        table = np.asarray(constant_indices(index))
-        if table.ndim != x.ndim:
-            raise GraphError(f"the indices have shape {table.shape}; they need {x.ndim} axes")
-        key: list[Array] = list(np.indices(table.shape, sparse=True))
-        key[arguments.axis(dim, x.ndim)] = table
-        return step.finish(rearrange(lambda numbers: numbers[tuple(key)], x))
+        key = along_axis(index, dim, x)
+        return step.finish(rearrange(lambda numbers: numbers[key], x))

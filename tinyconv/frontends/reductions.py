@@ -263,7 +263,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     name: str | None = None,
 ) -> Value:
-    """`softmax(query @ key.T * scale + mask) @ value`. A boolean mask says which pairs take part."""
+    """`softmax(query @ key.T * scale + mask) @ value`. A boolean mask says what takes part."""
     operands = {"query": query, "key": key, "value": value}
     with building("attention", name, **operands) as (step, (query, key, value)):
         scores = query @ shapes.transpose(key, -2, -1)

@@ -54,8 +54,12 @@ def resample(
     return reduce(Value.__add__, terms)
 
 
-def _nearest(old: int, new: int, factor: float | None, exact: bool, dtype: str) -> Array:
+def _nearest(
+    old: int, new: int, factor: float | None, exact: bool, dtype: str, is_small: bool
+) -> Array:
     """The cells that torch picks, which depend on how it rounds in this dtype."""
+    if is_small:  # such images have a kernel of their own, with float32 steps and two shortcuts
+        dtype, factor = "float32", None if not exact and new in (old, 2 * old) else factor
     step = np.array(1 / factor, dtype) if factor else np.array(old, dtype) / np.array(new, dtype)
     positions = (np.arange(new) + 0.5 * exact) * np.float64(step)
     # torch floors in float32, whatever the dtype.
@@ -108,7 +112,10 @@ def interpolate(
             old, new = x.shape[dim], sizes[dim - 2]
             factor = None if recompute_scale_factor else factors[dim - 2]
             if mode not in FILTERS:
-                x = index_select(x, dim, _nearest(old, new, factor, mode != "nearest", x.dtype))
+                is_small = len(sizes) == 2 and sum(sizes) <= 128
+                x = index_select(
+                    x, dim, _nearest(old, new, factor, mode != "nearest", x.dtype, is_small)
+                )
             elif old != new or FILTERS[mode] == "cubic":
                 x = resample(
                     x, dim, _positions(old, new, factor, bool(align_corners)), FILTERS[mode]

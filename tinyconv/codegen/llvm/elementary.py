@@ -30,7 +30,12 @@ def _erf_exponent(limit: float, degree: int) -> list[float]:
         x = (t + 1) * limit / 2
         return -(math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x
 
-    series = chebyshev.chebinterpolate(np.vectorize(exponent), degree)
+    exact = np.vectorize(exponent)
+    series = chebyshev.chebinterpolate(exact, degree)
+    # A second fit, to the residual, removes the first one's rounding errors.
+    series = series + chebyshev.chebinterpolate(
+        lambda t: exact(t) - chebyshev.chebval(t, series), degree
+    )
     return [float(coefficient) for coefficient in chebyshev.cheb2poly(series)]
 
 

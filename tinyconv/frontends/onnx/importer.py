@@ -17,7 +17,7 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import Graph, Origin, Step, Value
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import operators, windows  # noqa: F401 (they fill CONVERTERS)
-from tinyconv.frontends.onnx.call import CONVERTERS, Call
+from tinyconv.frontends.onnx.call import CONVERTERS, Call, Mask
 from tinyconv.ir.expr import DType
 from tinyconv.ir.graph import Namer
 
@@ -168,7 +168,7 @@ class _Importer:
         self.opsets = {entry.domain: entry.version for entry in model.opset_import} | {
             "": self.opset
         }
-        self.values: dict[str, Any] = {"": None}
+        self.values: dict[str, Any] = {}
         self.new_name = Namer(self.graph.names, inputs)
 
     def store(self, name: str, tensor: onnx.TensorProto) -> None:
@@ -182,11 +182,15 @@ class _Importer:
         with Step(self.graph, node.op_type, name).atomically() as step:
             try:
                 results = self.results(node)
+            except GraphError as error:
+                if any(0 in getattr(self.values.get(name), "shape", ()) for name in node.input):
+                    raise UnsupportedError(f"an operand is empty: {error}") from None
+                raise
             except Error:
                 raise
             except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
                 raise GraphError(f"its inputs or attributes are invalid: {error}") from error
-            if len(results) == 1 and isinstance(results[0], Value) and node.op_type != "If":
+            if len(results) == 1 and type(results[0]) is Value and node.op_type != "If":
                 results[0] = step.finish(results[0])
         for position, output in enumerate(node.output):
             if output:
@@ -194,20 +198,25 @@ class _Importer:
                     results[position] if position < len(results) else _Missing(node, output)
                 )
 
-    def read(self, name: str) -> Any:
+    def read(self, name: str, reader: str = "") -> Any:
         if isinstance(value := self.values[name], _Missing):
             raise UnsupportedError(value.problem)
+        if isinstance(value, Mask) and reader != "Where":
+            raise UnsupportedError(f"{name!r} is a comparison's result; only Where can use one")
         return value
 
     def results(self, node: onnx.NodeProto) -> list[Any]:
-        kind, operands = _op_type(node), {name: self.read(name) for name in models.reads(node)}
+        kind, operands = (
+            _op_type(node),
+            {name: self.read(name, node.op_type) for name in models.reads(node)},
+        )
         if kind in SHAPE_READERS:
             operands = {
                 name: np.broadcast_to(np.float32(0), v.shape) for name, v in operands.items()
             }
         if not any(isinstance(operand, Value) for operand in operands.values()):
             return self.evaluate(node, operands)
-        call = Call(self.graph, node, [self.read(name) for name in node.input], self.opset)
+        call = Call(self.graph, node, [operands.get(name) for name in node.input], self.opset)
         if kind == "If":
             branch = call.need("then_branch" if np.all(call.need("cond", 0)) else "else_branch")
             for tensor in branch.initializer:

@@ -136,7 +136,7 @@ def _positions(rule: str, old: int, new: int, scale: float) -> Array:
         "half_pixel": half_pixel,
         "half_pixel_symmetric": half_pixel + old / 2 * (1 - new / (scale * old)),
         "pytorch_half_pixel": half_pixel * (new > 1),
-        "align_corners": cells * ((old - 1) / (scale * old - 1) if new > 1 else 0.0),
+        "align_corners": cells * ((old - 1) / max(new - 1, 1)),
         "asymmetric": cells / scale,
         "tf_half_pixel_for_nn": (cells + 0.5) / scale,
     }

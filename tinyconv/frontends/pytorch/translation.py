@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -51,7 +52,8 @@ def functional_form(exported: ExportedProgram) -> ExportedProgram:
 
 
 def user_inputs(exported: ExportedProgram) -> list[Node]:
-    names = exported.graph_signature.user_inputs
+    specs = exported.graph_signature.input_specs
+    names = {spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT}
     return [
         node for node in exported.graph.nodes if node.op == "placeholder" and node.name in names
     ]

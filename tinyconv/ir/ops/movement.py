@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Literal
 
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Buffer, Expr, select
+from tinyconv.ir.expr import Buffer, Const, Expr, select
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, flatten, lookup, row_major, unflatten, within
@@ -65,11 +65,9 @@ class Pad(Op):
         (x,) = shapes
         check_pad_mode(self.mode, self._source_shape(x), self.pads)
         for size, (before, after) in zip(x, self.pads, strict=True):
-            kept = size + min(before, 0) + min(after, 0)
             require(
-                before == after == 0 or (size and kept >= 0 and size + before + after > 0),
-                f"padding {(before, after)} does not fit an axis of size {size}; "
-                "crop no more than there is, and leave at least one cell",
+                size + min(before, 0) + min(after, 0) >= 0,
+                f"padding {(before, after)} crops more than an axis of size {size} has",
             )
         return tuple(size + sum(pair) for size, pair in zip(x, self.pads, strict=True))
 
@@ -82,6 +80,8 @@ class Pad(Op):
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         (x,) = operands
         at = [axis - before for axis, (before, _) in zip(axes, self.pads, strict=True)]
+        if 0 in x.shape:
+            return Formula(axes, Const(self.value, x.dtype))
         if self.mode == "constant":
             return Formula(axes, select(within(at, x.shape), x[tuple(at)], self.value))
         if self.mode == "circular" and min(map(min, self.pads)) < 0:
