@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint resnet18 bench
+.PHONY: demo test test-slow lint resnet18 speech docs bench
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,12 @@ lint: .venv/has-dev
 
 resnet18: .venv/has-examples
 	$(BIN)/python examples/resnet18.py
+
+speech: .venv/has-examples
+	$(BIN)/python examples/speech.py
+
+docs: .venv/has-dev
+	$(BIN)/python docs/generate_ops.py
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/peak.py

@@ -58,6 +58,9 @@ class Grower:
             lambda x: tc.clip(x, -0.5, 1),
             lambda x: tc.prelu(x, self.weights(x.shape[1])),
             lambda x: x * tc.sigmoid(x),
+            tc.gelu,
+            tc.hardswish,
+            tc.sin,
         )(x)
 
     def add_arithmetic(self, x):
@@ -73,6 +76,8 @@ class Grower:
             lambda: tc.avg_pool(x, *window, ceil_mode, self.pick(False, True)),
             lambda: x * tc.global_avg_pool(x),
             lambda: x - tc.global_max_pool(x),
+            lambda: tc.adaptive_avg_pool(x, self.pick(2, 3, 7)),
+            lambda: tc.adaptive_max_pool(x, self.pick(2, 3, 7)),
         )()
 
     def add_pad(self, x):
@@ -87,6 +92,34 @@ class Grower:
             lambda: tc.concat([x, self.pick(*self.values)], dim),
             lambda: tc.concat([tc.relu(x), x, -x], dim),
             lambda: tc.reshape(x, (x.shape[0], *x.shape[:0:-1])),
+        )()
+
+    def add_view(self, x):
+        dim = self.pick(*range(1, x.ndim))
+        picks = self.rng.integers(0, x.shape[dim], 5)
+        return self.pick(
+            lambda: tc.transpose(x, dim, -1),
+            lambda: tc.slice(x, dim, self.pick(0, -1), None, self.pick(1, 2, -1, -3)),
+            lambda: tc.index_select(x, dim, picks),
+            lambda: tc.slice_scatter(x, 0.5, dim, 1, None, self.pick(1, 2)),
+            lambda: tc.expand(tc.slice(x, dim, 0, 1), x.shape),
+            lambda: tc.pixel_shuffle(tc.concat([x, -x, x, x * x], -3), 2),
+        )()
+
+    def add_resize(self, x):
+        factor = self.pick(0.6, 1.5, 2) if max(x.shape[2:]) < 16 else 0.5
+        return tc.interpolate(x, scale_factor=factor, mode=self.pick("nearest", "linear", "cubic"))
+
+    def add_reduction(self, x):
+        dim = self.pick(*range(x.ndim))
+        return self.pick(
+            lambda: tc.softmax(x, dim),
+            lambda: tc.group_norm(x, self.pick(1, x.shape[1]), eps=0.1),
+            lambda: tc.layer_norm(x, x.shape[-1], eps=0.1),
+            lambda: x + tc.vector_norm(x, 2, dim, keepdim=True),
+            lambda: tc.local_response_norm(x, 3, 0.5),
+            lambda: x @ tc.transpose(x, -1, -2),
+            lambda: self.weights(4, x.shape[-2]) @ x,
         )()
 
     def add_linear(self, x):

@@ -126,7 +126,7 @@ def _dropout(call: Call) -> Value:
 
 @converts("Gemm")
 def _gemm(call: Call) -> Value:
-    x = shapes.transpose(call.x, 0, 1) if call.get("transA") else call.x
+    x = shapes.transpose(call.x, -2, -1) if call.get("transA") and call.x.ndim > 1 else call.x
     y = (layers.linear if call.get("transB") else reductions.matmul)(x, call[1])
     alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
     y = y if alpha == 1 else y * alpha

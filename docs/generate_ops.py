@@ -1,0 +1,59 @@
+"""Writes docs/ops.md from the builder functions and the importers' tables.
+
+    make docs
+"""
+
+import inspect
+import textwrap
+from pathlib import Path
+
+import tinyconv as tc
+from tinyconv.frontends import functions, indexing, layers, reductions, resize, shapes
+from tinyconv.frontends.onnx.importer import CONVERTERS as ONNX_OPS
+from tinyconv.frontends.pytorch.aten import CONVERTERS as TORCH_OPS
+
+PAGE = Path(__file__).with_name("ops.md")
+SECTIONS = {
+    "Layers and pools": [layers],
+    "Activations and arithmetic": [functions],
+    "Reductions, norms and matrix products": [reductions],
+    "Shapes, indexing and resizing": [shapes, indexing, resize],
+}
+INTRODUCTION = """\
+# Ops
+
+`make docs` generates this page from the code.
+
+Every builder function also takes `name=`. Values have `+ - * / ** @`, unary `-` and NumPy's
+indexing with constant keys. `tc.cat` and `tc.clamp` are other names for `tc.concat` and `tc.clip`.
+"""
+
+
+def row(function):
+    signature = inspect.signature(function)
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in signature.parameters.values()
+        if parameter.name != "name"
+    ]
+    call = f"tc.{function.__name__}{inspect.Signature(parameters)}"
+    return f"| `{call}` | {inspect.getdoc(function).splitlines()[0]} |"
+
+
+def listed(names):
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)) + ".", 100)
+
+
+def page():
+    parts = [INTRODUCTION]
+    for title, modules in SECTIONS.items():
+        public = (f for m in modules for n, f in vars(m).items() if n in tc.__all__)
+        own = [f for f in dict.fromkeys(public) if inspect.getmodule(f) in modules]
+        parts.append("\n".join([f"## {title}\n", "| Function | Result |", "|---|---|", *map(row, own), ""]))
+    parts.append(f"## From PyTorch\n\nThese ATen ops, and any that torch decomposes into them:\n\n{listed(TORCH_OPS)}\n")
+    parts.append(f"## From ONNX\n\nThese ops, with `Shape`, `Size`, and `If` on a constant:\n\n{listed(ONNX_OPS)}\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
