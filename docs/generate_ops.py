@@ -1,6 +1,6 @@
 """Writes docs/ops.md from the builder functions and the importers' tables.
 
-    make docs
+make docs
 """
 
 import inspect
@@ -49,9 +49,15 @@ def page():
     for title, modules in SECTIONS.items():
         public = (f for m in modules for n, f in vars(m).items() if n in tc.__all__)
         own = [f for f in dict.fromkeys(public) if inspect.getmodule(f) in modules]
-        parts.append("\n".join([f"## {title}\n", "| Function | Result |", "|---|---|", *map(row, own), ""]))
-    parts.append(f"## From PyTorch\n\nThese ATen ops, and any that torch decomposes into them:\n\n{listed(TORCH_OPS)}\n")
-    parts.append(f"## From ONNX\n\nThese ops, with `Shape`, `Size`, and `If` on a constant:\n\n{listed(ONNX_OPS)}\n")
+        parts.append(
+            "\n".join([f"## {title}\n", "| Function | Result |", "|---|---|", *map(row, own), ""])
+        )
+    parts.append(
+        f"## From PyTorch\n\nThese ATen ops, and any that torch decomposes into them:\n\n{listed(TORCH_OPS)}\n"
+    )
+    parts.append(
+        f"## From ONNX\n\nThese ops, with `Shape`, `Size`, and `If` on a constant:\n\n{listed(ONNX_OPS)}\n"
+    )
     return "\n".join(parts)
 
 

@@ -40,7 +40,9 @@ def session(model, inputs, outputs):
 
 def front_inputs(sentence, config):
     ids, settings = config["phoneme_id_map"], config["inference"]
-    spelled = [number for phoneme in "^" + sentence for number in ids[phoneme] + ids["_"]] + ids["$"]
+    spelled = [number for phoneme in "^" + sentence for number in ids[phoneme] + ids["_"]] + ids[
+        "$"
+    ]
     scales = [settings["noise_scale"], settings["length_scale"], settings["noise_w"]]
     return {
         "input": np.array([spelled]),
@@ -84,7 +86,9 @@ def timed(function, *arguments):
 
 
 def main(folder):
-    path, config_path = (hf_hub_download("rhasspy/piper-voices", VOICE + end) for end in ("", ".json"))
+    path, config_path = (
+        hf_hub_download("rhasspy/piper-voices", VOICE + end) for end in ("", ".json")
+    )
     config = json.loads(Path(config_path).read_text(encoding="utf-8"))
     program = tc.compile(tc.from_onnx(path, {LATENT: (1, CHANNELS, WINDOW)}, inputs=[LATENT]))
 

@@ -1,13 +1,15 @@
 """Random small networks of every op, with branches and several outputs, against torch."""
 
 import contextlib
+from functools import reduce
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinyconv as tc
-from tests.helpers import CHANNELS, LAYOUTS, assert_close
+from tests.helpers import CHANNELS, LAYOUTS, assert_close, assert_matches_torch, graph_of
 from tinyconv.ir.ops.convolution import TRANSPOSED_ALGORITHMS
 
 
@@ -168,3 +170,18 @@ def test_every_stage_of_a_random_network_agrees(data, seed):
         results = program.run_stage(stage, x)
         for got, want in zip(results if len(wanted) > 1 else [results], wanted, strict=True):
             assert_close(got, want, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layer", "count"),
+    [
+        (lambda x: tc.flip(x, 1), 1500),
+        (lambda x: tc.reshape(tc.transpose(tc.reshape(x, (5, 6, 7)), 0, 2), x.shape), 30),
+        (lambda x: tc.concat([x * number for number in range(150)], 1), 1),
+        (lambda x: tc.sum(tc.softmax(x)), 2),
+    ],
+    ids=["deep", "nested divisions", "wide", "scalars"],
+)
+def test_extreme_graphs(layer, count):
+    graph = graph_of(lambda x: reduce(lambda y, _: layer(y), range(count), x), (3, 10, 7))
+    assert_matches_torch(graph)

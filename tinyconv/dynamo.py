@@ -40,7 +40,8 @@ MOST_SHAPES = 32
 SAMPLED_ELEMENTS = 64
 
 
-def backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def backend(module: GraphModule, example_inputs: Sequence[Any], **hints: Any) -> Callable[..., Any]:
+    """`hints` are torch.compile's `mode` and `options`, which are meant for its own backend."""
     return _Compiled(module)
 
 

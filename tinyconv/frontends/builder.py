@@ -269,6 +269,13 @@ class Value:
 
         return pow(self, exponent)
 
+    def __rpow__(self, base: Operand) -> Value:
+        return arithmetic("pow", base, self)
+
+    def __abs__(self) -> Value:
+        with building("abs", None, x=self) as (step, values):
+            return step.add(ops.Elementwise("abs"), *values)
+
     def __matmul__(self, other: Operand) -> Value:
         from tinyconv.frontends.reductions import matmul
 

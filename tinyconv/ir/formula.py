@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from tinyconv.ir.expr import Buffer, Combiner, DType, Expr, Load, Select, loads
 from tinyconv.ir.frozen import frozen
@@ -40,8 +41,15 @@ class Formula:
         """What a contraction multiplies its input by."""
         return next(iter(self.reads("weight")), None)
 
+    @cached_property
+    def _reads(self) -> dict[str, list[Load]]:
+        found: dict[str, list[Load]] = {}
+        for load in loads(self.value):
+            found.setdefault(load.buffer.name, []).append(load)
+        return found
+
     def reads(self, operand: str) -> list[Load]:
-        return [load for load in loads(self.value) if load.buffer.name == operand]
+        return self._reads.get(operand, [])
 
     def is_pointwise_in(self, operand: str) -> bool:
         """Whether each element depends on the same element of `operand`, and on no other."""

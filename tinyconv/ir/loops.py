@@ -51,14 +51,7 @@ class Allocate:
     offset: int | None = None  # once planned, bytes into the kernel's or the worker's scratch
 
 
-@frozen
-class Prefetch:
-    """Asks for a cache line early. It has no effect on values, and may point anywhere."""
-
-    target: Load
-
-
-Statement = For | Store | If | Allocate | Prefetch
+Statement = For | Store | If | Allocate
 Body = tuple[Statement, ...]
 
 
@@ -176,8 +169,6 @@ def specialize(
                         value = rewrite_indices(value, values, retest)
                         if not (combine and value == Const(IDENTITY[combine], value.dtype)):
                             yield Store(target.at(values), value, combine, guard)
-                case Prefetch(target):
-                    yield Prefetch(target.at(values))
                 case Allocate():
                     yield statement
 

@@ -103,7 +103,7 @@ class _KernelLowering:
             return None
         if not is_inlined(node):
             return node
-        operands = dict.fromkeys(pointwise_operands(self.network, node))
+        operands = pointwise_operands(self.network, node)
         return next(filter(None, (self.start_of_chain(self.network[n]) for n in operands)), None)
 
     def parts(self, node: Node) -> Iterator[_Part]:

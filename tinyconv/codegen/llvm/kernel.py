@@ -22,7 +22,7 @@ from tinyconv.ir.expr import (
     Shuffle,
 )
 from tinyconv.ir.index import Guard, Index
-from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Prefetch, Store, stores
+from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Store, stores
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
 CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
@@ -104,12 +104,6 @@ class _Emitter:
                     self.branch(guard, (Store(target, value, combine),), ())
                 case Allocate():
                     self.allocate(statement)
-                case Prefetch(target):
-                    self.unit.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-                    address = self.address(target, inside=False)
-                    self.function.do(
-                        f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)"
-                    )
         self.pointers = outer
 
     def loop(self, loop: For) -> None:
@@ -209,7 +203,7 @@ class _Emitter:
                 cell = function.value(f"getelementptr inbounds {scalar}, ptr {pointer}, i64 {step}")
                 function.do(f"store {scalar} {literal(allocation.fill, buffer.dtype)}, ptr {cell}")
 
-    def address(self, access: Load, inside: bool = True) -> str:
+    def address(self, access: Load) -> str:
         buffer, function = access.buffer, self.function
         pointer = self.pointers[buffer.name]
         products, constant = function.terms(access.offset)
@@ -219,7 +213,7 @@ class _Emitter:
                 f"getelementptr {type_name(buffer.dtype)}, ptr {pointer}, i64 {step}"
             )
         last = buffer.size - access.width
-        if inside and self.unit.checked and (products or not 0 <= constant <= last):
+        if self.unit.checked and (products or not 0 <= constant <= last):
             limits = f"i64 {function.integer(access.offset)}, i64 {last}"
             report = f"ptr %status, i64 {self.number}"
             return function.value(f"call ptr @check(ptr {pointer}, {limits}, {report})")

@@ -17,6 +17,7 @@ from dataclasses import replace
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Load, subexpressions
 from tinyconv.ir.graph import Namer, Network, Node, make_node
+from tinyconv.ir.index import Var
 
 # Inlining repeats a value for each use, so a kernel's expression has to be kept from exploding.
 MOST_EPILOGUE_NODES = 32
@@ -46,13 +47,15 @@ def roles(node: Node) -> dict[str, str]:
     return dict(zip(node.op.operand_names(len(node.inputs)), node.inputs, strict=True))
 
 
+def _is_pointwise_in(network: Network, reader: Node, name: str) -> bool:
+    """Whether each element of `reader` needs just the same element of the value `name`."""
+    formula = network.formula(reader)
+    used = [role for role, value in roles(reader).items() if value == name and formula.reads(role)]
+    return bool(used) and all(map(formula.is_pointwise_in, used))
+
+
 def pointwise_operands(network: Network, node: Node) -> list[str]:
-    """The operands of which each element of `node` needs just the same element."""
-    formula = network.formula(node)
-    others = {name for role, name in roles(node).items() if not formula.is_pointwise_in(role)}
-    return [
-        name for role, name in roles(node).items() if name not in others and formula.reads(role)
-    ]
+    return [name for name in dict.fromkeys(node.inputs) if _is_pointwise_in(network, node, name)]
 
 
 def _times_read(network: Network, reader: Node, name: str) -> int:
@@ -110,7 +113,7 @@ class _Epilogues:
         chain, *others = {self.chain.get(reader.name) for reader in readers}
         if chain is None or others:
             return False
-        if any(node.name not in pointwise_operands(self.network, r) for r in readers):
+        if not all(_is_pointwise_in(self.network, reader, node.name) for reader in readers):
             return False
         if not is_inlined(node):
             is_first = chain not in self.started
@@ -136,6 +139,18 @@ def fuse_epilogues(network: Network) -> Network:
     return replace(network, nodes=tuple(nodes))
 
 
+def _inlined_size(network: Network, node: Node, sizes: dict[str, int]) -> int:
+    """Roughly how large the node's expression is, given that of the operands inlined into it."""
+    size, operands = 1, roles(node)
+    for part in subexpressions(network.formula(node).value):
+        if isinstance(part, Load):
+            # Each division repeats its dividend, in every index that is substituted into it.
+            divisions = sum(type(atom) is not Var for i in part.indices for atom, _ in i.terms)
+            size += sizes.get(operands[part.buffer.name], 0) * (1 + divisions)
+        size += 1
+    return size
+
+
 def fuse_gathers(network: Network) -> Network:
     is_plain = {name: all(map(is_inlined, nodes)) for name, nodes in network.kernels.items()}
     merged: dict[str, str] = {}
@@ -144,10 +159,7 @@ def fuse_gathers(network: Network) -> Network:
     for node in network.nodes:
         if not (node.kernel and is_plain[node.kernel] and node.type.size):
             continue
-        parts, operands = subexpressions(network.formula(node).value), roles(node)
-        size = sum(
-            sizes.get(operands[p.buffer.name], 1) if isinstance(p, Load) else 1 for p in parts
-        )
+        size = _inlined_size(network, node, sizes)
         if node.kernel != node.name:
             sizes[node.name] = size
         elif network.is_private(node):

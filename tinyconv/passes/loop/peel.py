@@ -35,27 +35,20 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
-from tinyconv.passes.loop.tree import conditions
+from tinyconv.passes.loop.tree import conditions, drop_single_steps
 
 MOST_GROWTH = 24.0  # how many times larger peeling may make a nest
-MOST_CASES = 128
+MOST_CASES = 128  # for one condition
+LONGEST_CHAIN = 8  # more cases are found by bisection
 LARGEST_ENUMERATION = 1 << 12
 
 
 def peel(kernel: Kernel) -> Kernel:
-    body = _round_up_vectors(_drop_single_steps(kernel.body))
+    body = _round_up_vectors(drop_single_steps(kernel.body))
     kinds = ("unrolled", "vector")
     static = frozenset(s.var for s in walk(body) if isinstance(s, For) and s.kind in kinds)
     body = _Unswitcher(static).visit(body, frozenset(), frozenset(), MOST_GROWTH)
     return replace(kernel, body=tuple(_cut_static_loops(body, static)))
-
-
-def _drop_single_steps(body: Body) -> Body:
-    result: list[Statement] = []
-    for statement in body:
-        inner = map_bodies(statement, _drop_single_steps)
-        result += inner.body if isinstance(inner, For) and inner.var.extent == 1 else [inner]
-    return tuple(result)
 
 
 def _round_up_vectors(body: Body) -> Body:
@@ -191,6 +184,10 @@ def _values(base: Index) -> set[int] | None:
 
 def _branch(base: Index, cases: dict[range, Body]) -> Body:
     """An if-chain with the widest span first and the most repeated body as its `else`."""
+    if len(cases) > LONGEST_CHAIN:
+        items, middle = list(cases.items()), len(cases) // 2
+        below, above = (_branch(base, dict(half)) for half in (items[:middle], items[middle:]))
+        return (If((base < items[middle][0].start,), below, above),)
     repeats = Counter(cases.values())
     spans = sorted(cases, key=len)
     default = max((cases[span] for span in spans), key=lambda case: (not case, repeats[case]))

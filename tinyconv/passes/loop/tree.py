@@ -79,6 +79,14 @@ def edit(kernel: Kernel, *changes: tuple[Statement, Body]) -> Kernel:
     return replace(kernel, body=visit(kernel.body))
 
 
+def drop_single_steps(body: Body) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        inner = map_bodies(statement, drop_single_steps)
+        result += inner.body if isinstance(inner, For) and inner.var.extent == 1 else [inner]
+    return tuple(result)
+
+
 def map_stores(body: Body, change: Callable[[Store], Store]) -> Body:
     def visit(body: Body) -> Body:
         return tuple(change(s) if isinstance(s, Store) else map_bodies(s, visit) for s in body)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.index import Condition, ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile
@@ -134,6 +135,23 @@ class Microkernel:
         )
         return (gather * p.x_cells(block) + finish * math.prod(block.values())) / tile.lanes
 
+    def _broken_streams(self, block: dict[str, int], channel_outer: bool) -> float:
+        """For touching only some channels of each channels-last pixel before moving on.
+
+        The prefetcher cannot follow such runs, and the lines at their ends are used in part.
+        """
+        p, tile = self.problem, self.tile
+        if not (tile.channel_axis and tile.across_channels and p.channels_last):
+            return 0.0
+        whole = p.sizes[tile.channel_axis]
+        run = min(tile.channels, whole) if channel_outer else block[tile.channel_axis]
+        if run == whole:
+            return 0.0
+        runs = (math.prod(block.values()) + (not self.shares_x) * p.x_cells(block)) / run
+        # What one task comes back to is near; what it leaves to another is not.
+        reach = block if block[tile.channel_axis] == whole else p.sizes
+        return runs * CACHE_LINE * byte_cost(math.prod(reach.values()) * p.item_size * 2, self.cpu)
+
     def total(self, block: dict[str, int], channel_outer: bool) -> float:
         """Cycles until the last thread finishes, when each task computes `block`."""
         p, cpu, tile = self.problem, self.cpu, self.tile
@@ -161,12 +179,11 @@ class Microkernel:
             traffic = weights * pixel_tiles * byte_cost(held, cpu) + x * x_passes * byte_cost(
                 x + sums, cpu
             )
-            if not self.shares_x or (p.channels_last and not self.depth):
-                traffic += L2_BYTE * math.prod(block.values()) * p.item_size  # lines used in part
         else:
             traffic = weights * pixel_tiles * byte_cost(weights, cpu) + x * self.staged * byte_cost(
                 x, cpu
             )
+        traffic += self._broken_streams(block, channel_outer)
         traffic += 2 * sums * channel_tiles * byte_cost(x + sums, cpu)
         if tile.across_channels and not self.staged and p.x.variables & set(p.formula.over):
             inner = min(abs(s or 0) or math.inf for a, s in self.strides.items() if a not in block)

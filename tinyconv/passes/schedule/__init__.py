@@ -9,8 +9,11 @@ for o, h, w: y[h, w, o] = relu(sum[o, h, w])           for o_tile, w_tile:
 
 from __future__ import annotations
 
-from tinyconv.ir.loops import Kernel
+from dataclasses import replace
+
+from tinyconv.ir.loops import Kernel, specialize
 from tinyconv.ir.target import Cpu
+from tinyconv.passes.loop.tree import drop_single_steps
 from tinyconv.passes.schedule.copies import schedule_copy, spread_over_threads
 from tinyconv.passes.schedule.reductions import schedule_reduction
 
@@ -23,4 +26,4 @@ def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
         else:
             kernel = schedule_copy(kernel, plan.result, lanes)
             kernel = spread_over_threads(kernel, plan.result, cpu.threads)
-    return kernel
+    return replace(kernel, body=specialize(drop_single_steps(kernel.body), {}))

@@ -155,8 +155,8 @@ def _divide_into_tasks(kernel: Kernel, owner: str, tiling: Tiling) -> tuple[Kern
 
 def _skew_points(kernel: Kernel, stage: str, small: Sequence[str]) -> Kernel:
     """The planes of a linear map's points are used together, so they must not share cache sets."""
-    store = innermost_nest(kernel, stage)[1]
-    assert store
+    if (store := innermost_nest(kernel, stage)[1]) is None:
+        return kernel
     variables = enumerate(position.variable for position in store.target.indices)
     points = [dim for dim, var in variables if var and var.name.partition(".")[2] in small]
     return skew(kernel, stage, points[-1]) if points else kernel
