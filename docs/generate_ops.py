@@ -19,6 +19,10 @@ SECTIONS = {
     "Reductions, norms and matrix products": [reductions],
     "Shapes, indexing and resizing": [shapes, indexing, resize],
 }
+IMPORTERS = [
+    ("From PyTorch", "These ATen ops, and any that torch decomposes into them:", TORCH_OPS),
+    ("From ONNX", "These ops, with `Shape`, `Size`, and `If` on a constant:", ONNX_OPS),
+]
 INTRODUCTION = """\
 # Ops
 
@@ -52,12 +56,8 @@ def page():
         parts.append(
             "\n".join([f"## {title}\n", "| Function | Result |", "|---|---|", *map(row, own), ""])
         )
-    parts.append(
-        f"## From PyTorch\n\nThese ATen ops, and any that torch decomposes into them:\n\n{listed(TORCH_OPS)}\n"
-    )
-    parts.append(
-        f"## From ONNX\n\nThese ops, with `Shape`, `Size`, and `If` on a constant:\n\n{listed(ONNX_OPS)}\n"
-    )
+    for title, lead, names in IMPORTERS:
+        parts.append(f"## {title}\n\n{lead}\n\n{listed(names)}\n")
     return "\n".join(parts)
 
 

@@ -6,7 +6,17 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tinyconv as tc
-from tests.helpers import ALGORITHMS, LAYOUTS, graph_of, layers, small_integers
+from tests.helpers import (
+    ALGORITHMS,
+    LAYOUTS,
+    as_tensors,
+    assert_close,
+    graph_of,
+    layers,
+    small_integers,
+)
+from tests.passes.nests import run_module
+from tinyconv.tools.reference import run_with_torch
 
 SEEDS = st.integers(0, 2**16)
 
@@ -60,6 +70,18 @@ def test_real_numbers_hold_the_bound(op, algorithm, data, seed):
         raise
     result = tc.compare(tc.compile(graph, **options(data.draw)), *arrays)
     assert result.ok, result
+
+
+@given(st.data(), SEEDS, st.sampled_from(["x86-64-v2", "x86-64-v4", "aarch64"]))
+def test_schedules_for_other_vector_widths(data, seed, arch):
+    """LLVM can run any vector width on any processor, so those targets' loops run here."""
+    rng = np.random.default_rng(seed)
+    layer = data.draw(layers(data.draw(st.sampled_from(["conv", "conv_transpose"]))))
+    x, weight = (rng.normal(size=shape).astype("f4") for shape in (layer.x, layer.weight))
+    graph = graph_of(lambda x: layer.build(x, weight, None), layer.x)
+    module = tc.compile(graph, arch=arch, threads=2).ir("parallelize")
+    (want,) = run_with_torch(graph.network, as_tensors(x), "float64")
+    assert_close(run_module(module, x), want)
 
 
 def convolve(a, b):

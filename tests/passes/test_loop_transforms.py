@@ -42,7 +42,7 @@ def marked(kernel, **kinds):
 def test_fused_winograd_from_the_transforms(rng):
     weight, x = rng.normal(size=(32, 16, 3, 3)), rng.normal(size=(1, 16, 16, 16)).astype("f4")
     graph = graph_of(lambda x: tc.conv(x, weight, padding=1, algorithm="winograd"), x.shape)
-    program = tc.compile(graph)
+    program = tc.compile(graph, arch="x86-64-v3", threads=1)
     assert program.ir("plan_conv")["conv"].op.tile == (4, 4)
     module = program.ir("lower_to_loops")
 

@@ -20,6 +20,11 @@ class Tile:
         rows, width = (self.pixels, self.channels)[:: 1 if self.across_channels else -1]
         return rows, -(-width // self.lanes)
 
+    @property
+    def vector_axis(self) -> str | None:
+        """The axis on which neighbouring lanes differ."""
+        return self.channel_axis if self.across_channels else next(reversed(self.pixel_axes), None)
+
     def __str__(self) -> str:
         sides = [(self.pixels, "*".join(self.pixel_axes)), (self.channels, self.channel_axis)]
         rows, width = sides[:: 1 if self.across_channels else -1]

@@ -33,6 +33,7 @@ from tinyconv.ir.loops import (
     walk,
 )
 from tinyconv.passes.loop.tree import (
+    axis_of,
     edit,
     find_allocation,
     find_loop,
@@ -133,8 +134,7 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
 def _copy_loops(originals: Sequence[For], owner: str) -> tuple[list[For], dict[Var, Var]]:
     """Loops like `originals` for another nest, and each old variable's new one."""
     renamed = {
-        loop.var: Var(f"{owner}.{loop.var.name.rpartition('.')[2]}", loop.var.extent)
-        for loop in originals
+        loop.var: Var(f"{owner}.{axis_of(loop.var.name)}", loop.var.extent) for loop in originals
     }
     if len({var.name for var in renamed.values()}) < len(renamed):
         raise ScheduleError(f"the loops of {owner} would share a name")

@@ -11,6 +11,11 @@ from tinyconv.ir.index import Condition
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, Store, map_bodies, walk
 
 
+def axis_of(loop: str) -> str:
+    """A loop's name is its nest's and then its axis's: "sum.kh"."""
+    return loop.rpartition(".")[2]
+
+
 def loops(kernel: Kernel) -> dict[str, For]:
     """Every loop by name, outer ones first."""
     return {s.var.name: s for s in walk(kernel.body) if isinstance(s, For)}

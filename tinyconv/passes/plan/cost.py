@@ -20,7 +20,9 @@ from tinyconv.passes.plan.problem import Problem, staged_layout
 # Cycles of delay for each byte that comes from the second cache, the third, and memory.
 L2_BYTE, L3_BYTE, MEMORY_BYTE = 0.008, 0.04, 0.15
 
-ISSUE_WIDTH = 4
+NEW_LINE_EACH_TERM = 4  # how many times dearer that makes a task's traffic
+
+PER_INSTRUCTION = 1 / 64  # cycles; breaks ties in favour of fewer instructions
 TILE_OVERHEAD, TASK_OVERHEAD, FORK_OVERHEAD = 12, 150, 3000
 COPY, TRANSPOSE, LINEAR_MAP = 1.5, 3.0, 2.5  # cycles for each vector
 SHORT_SUM = 32  # the core overlaps consecutive tiles when their sums are no longer than this
@@ -64,8 +66,7 @@ class Microkernel:
     def x_load(self) -> float:
         """The load slots that one vector of x, or one broadcast element, takes."""
         tile = self.tile
-        along = tile.channel_axis if tile.across_channels else next(reversed(tile.pixel_axes), None)
-        stride = self.strides.get(along or "", 0)
+        stride = self.strides.get(tile.vector_axis or "", 0)
         if stride is None or abs(stride) > 4:
             return 2.0 * tile.lanes
         # Vectors that slide along a row straddle cache lines.
@@ -90,7 +91,7 @@ class Microkernel:
             pixels = ceil_div(pixels, tile.lanes)
         sums = pixels * channels
         loads = (pixels if self.shares_x else sums) * self.x_load + (channels if p.weight else 0)
-        step = max(sums / cpu.multiply_adds, loads / cpu.loads) + (sums + loads) / ISSUE_WIDTH / 16
+        step = max(sums / cpu.multiply_adds, loads / cpu.loads) + (sums + loads) * PER_INSTRUCTION
         step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
         visits = ceil_div(p.terms, self.depth) if self.depth else 1
         addressing = 2 * tile.shape[0] * (len(tile.pixel_axes) > 1)
@@ -119,21 +120,25 @@ class Microkernel:
         )
         return plane * math.prod(block.values()) / (pixels * channels)
 
+    @cached_property
+    def _staging(self) -> float:
+        """Cycles for each vector of input that a task stages."""
+        p, lanes = self.problem, self.tile.lanes
+        if not self.staged:
+            return 0.0
+        layout = staged_layout(p.formula, self.tile, p.source)
+        reordered = layout.order[-1:] != p.source.order[-1:] and not p.gathers
+        cycles = COPY + TRANSPOSE * reordered + LINEAR_MAP * max(p.gathers - 1, 0)
+        row = layout.shape(p.x.buffer.shape)[-1] if layout.order else 1
+        return cycles * ceil_div(row, lanes) * lanes / row
+
     def around(self, block: dict[str, int]) -> float:
         """For staging the input of a block and finishing its results."""
-        p, tile = self.problem, self.tile
-        gather = 0.0
-        if self.staged:
-            layout = staged_layout(p.formula, tile, p.source)
-            reordered = layout.order[-1:] != p.source.order[-1:] and not p.gathers
-            gather = COPY + TRANSPOSE * reordered + LINEAR_MAP * max(p.gathers - 1, 0)
-            row = layout.shape(p.x.buffer.shape)[-1] if layout.order else 1
-            gather *= ceil_div(row, tile.lanes) * tile.lanes / row
-        finish = LINEAR_MAP * p.maps + COPY * (self.depth is not None)
-        finish += TRANSPOSE * (
-            tile.across_channels != p.channels_last or (p.scattered and not tile.across_channels)
-        )
-        return (gather * p.x_cells(block) + finish * math.prod(block.values())) / tile.lanes
+        p, across = self.problem, self.tile.across_channels
+        reordered = across != p.channels_last or (p.scattered and not across)
+        finish = LINEAR_MAP * p.maps + COPY * (self.depth is not None) + TRANSPOSE * reordered
+        cycles = self._staging * p.x_cells(block) + finish * math.prod(block.values())
+        return cycles / self.tile.lanes
 
     def _broken_streams(self, block: dict[str, int], channel_outer: bool) -> float:
         """For touching only some channels of each channels-last pixel before moving on.
@@ -152,62 +157,58 @@ class Microkernel:
         reach = block if block[tile.channel_axis] == whole else p.sizes
         return runs * CACHE_LINE * byte_cost(math.prod(reach.values()) * p.item_size * 2, self.cpu)
 
-    def total(self, block: dict[str, int], channel_outer: bool) -> float:
-        """Cycles until the last thread finishes, when each task computes `block`."""
+    def _traffic_inside(self, block: dict[str, int], channel_outer: bool) -> float:
+        """Within a task, one operand stays in the cache while the other streams past it."""
         p, cpu, tile = self.problem, self.cpu, self.tile
-        counts = {axis: ceil_div(size, block[axis]) for axis, size in p.sizes.items()}
-        tasks = math.prod(counts.values())
-        fill = math.prod(p.sizes.values()) / (tasks * math.prod(block.values()))
-
-        weighted = (
-            [axis.name for axis in p.weight.variables if axis.name in block] if p.weight else []
-        )
-        weights = (
-            bool(p.weight) * p.terms * p.item_size * math.prod(block[axis] for axis in weighted)
-        )
-        all_weights = weights * math.prod(counts[axis] for axis in weighted)
-        x, all_x = p.x_cells(block) * p.item_size, p.x_cells(p.sizes) * p.item_size
+        x, weights = p.x_cells(block) * p.item_size, p.weight_bytes(block)
         channel_tiles = ceil_div(block.get(tile.channel_axis or "", 1), tile.channels)
-        pixels = math.prod(block[axis.name] for axis in p.pixels)
-        pixel_tiles = pixels / min(pixels, tile.pixels)
-        sums = (self.depth is not None) * math.prod(block.values()) * p.item_size / channel_tiles
+        pixel_tiles = max(math.prod(block[axis.name] for axis in p.pixels) / tile.pixels, 1)
+        sums = math.prod(block.values()) * p.item_size if self.depth else 0
+        beside_x = x + sums / channel_tiles
 
-        # Inside a task one operand stays while the other streams past it.
-        x_passes = channel_tiles if self.shares_x else 1
         if channel_outer:
             held = (self.depth or p.terms) * tile.channels * p.item_size
-            traffic = weights * pixel_tiles * byte_cost(held, cpu) + x * x_passes * byte_cost(
-                x + sums, cpu
-            )
+            x_passes = channel_tiles if self.shares_x else 1
         else:
-            traffic = weights * pixel_tiles * byte_cost(weights, cpu) + x * self.staged * byte_cost(
-                x, cpu
-            )
+            held, x_passes = weights, int(self.staged)
+        traffic = weights * pixel_tiles * byte_cost(held, cpu)
+        traffic += (x * x_passes + 2 * sums) * byte_cost(beside_x, cpu)
         traffic += self._broken_streams(block, channel_outer)
-        traffic += 2 * sums * channel_tiles * byte_cost(x + sums, cpu)
-        if tile.across_channels and not self.staged and p.x.variables & set(p.formula.over):
-            inner = min(abs(s or 0) or math.inf for a, s in self.strides.items() if a not in block)
-            traffic *= 1 + 3 * (inner > tile.lanes)  # every term touches a new line
+        return traffic * (NEW_LINE_EACH_TERM if self._sums_across_lines else 1)
 
-        # Between tasks, the larger operand is read once and the smaller one again and again.
+    @cached_property
+    def _sums_across_lines(self) -> bool:
+        """Whether each term reads its input from a new cache line."""
+        steps = [abs(self.strides[axis.name] or 0) for axis in self.problem.formula.over]
+        nearest = min(filter(None, steps), default=0)
+        return self.tile.across_channels and not self.staged and nearest > self.tile.lanes
+
+    def _traffic_between(self, block: dict[str, int], tasks: int) -> float:
+        """From task to task, the larger operand is read once and the smaller again and again."""
+        p, cpu = self.problem, self.cpu
+        x, weights = p.x_cells(block) * p.item_size, p.weight_bytes(block)
+        if not self.weights_outer:
+            return x * L3_BYTE + weights * byte_cost(p.weight_bytes(p.sizes) + x, cpu)
+        first_reads = L3_BYTE * cpu.threads / tasks
+        x_byte = max(byte_cost(p.x_cells(p.sizes) * p.item_size, cpu), first_reads)
+        return x * x_byte + weights * byte_cost(weights + x, cpu)
+
+    def total(self, block: dict[str, int], channel_outer: bool) -> float:
+        """Cycles until the last thread finishes, when each task computes `block`."""
+        p, threads = self.problem, self.cpu.threads
+        tasks = math.prod(ceil_div(size, block[axis]) for axis, size in p.sizes.items())
+        # Tasks at the far edges are smaller, though not cheaper in full proportion.
+        filled = math.prod(p.sizes.values()) / (tasks * math.prod(block.values()))
+        task = (self.cycles(block) + self.around(block)) * (0.75 * filled + 0.25) + TASK_OVERHEAD
+        task += self._traffic_inside(block, channel_outer) + self._traffic_between(block, tasks)
+
+        cold = p.weight_bytes(p.sizes)  # what each thread fetches from memory
+        if tasks == 1 or threads == 1:
+            return tasks * task + cold * MEMORY_BYTE
         if self.weights_outer:
-            traffic += x * max(byte_cost(all_x, cpu), L3_BYTE * cpu.threads / tasks)
-            traffic += weights * byte_cost(weights + x, cpu)
-            cold = max(all_weights / cpu.threads, weights)
-        else:
-            traffic += x * L3_BYTE + weights * byte_cost(all_weights + x, cpu)
-            cold = all_weights
-
-        task = (
-            (self.cycles(block) + self.around(block)) * (0.75 * fill + 0.25)
-            + traffic
-            + TASK_OVERHEAD
-        )
-        if tasks == 1 or cpu.threads == 1:
-            return tasks * task + all_weights * MEMORY_BYTE
+            cold = max(cold // threads, p.weight_bytes(block))
         # Cores do not run evenly, so on average one waits for a part of another's last task.
-        rounds = ceil_div(tasks, cpu.threads) + 0.1
-        return rounds * task + cold * MEMORY_BYTE + FORK_OVERHEAD
+        return (ceil_div(tasks, threads) + 0.1) * task + cold * MEMORY_BYTE + FORK_OVERHEAD
 
     @cached_property
     def weights_outer(self) -> bool:

@@ -90,6 +90,13 @@ class Problem:
             reach.append((high - low + 1 - sum(s * (self.sizes[n] - 1) for n, s in steps), steps))
         return reach
 
+    def weight_bytes(self, block: Mapping[str, int]) -> int:
+        """Of the weights that a block of results reads."""
+        if self.weight is None:
+            return 0
+        rows = math.prod(block.get(axis.name, 1) for axis in self.weight.variables)
+        return rows * self.terms * self.item_size
+
     def x_cells(self, block: Mapping[str, int]) -> int:
         """The size of the box of x that a block of results reads."""
         spans = (one + sum(s * (block[n] - 1) for n, s in steps) for one, steps in self._x_reach)
@@ -99,9 +106,8 @@ class Problem:
 def staged_layout(formula: Formula, tile: Tile, source: Layout) -> Layout:
     """Innermost is the axis that vectors run along, or else a long one that only the sum does."""
     x = loads(formula.value)[0]
-    along = tile.channel_axis if tile.across_channels else next(reversed(tile.pixel_axes), None)
     dims = list(enumerate(x.indices))
-    inner = [dim for dim, i in dims if any(axis.name == along for axis in i.variables)]
+    inner = [dim for dim, i in dims if any(axis.name == tile.vector_axis for axis in i.variables)]
     longest = max(formula.over, key=lambda axis: (axis.name == "c", axis.extent), default=None)
     if not inner and longest and longest.extent >= tile.lanes:
         inner = [dim for dim, i in dims if longest in i.variables]

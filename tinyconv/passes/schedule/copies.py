@@ -14,7 +14,7 @@ from tinyconv.ir.expr import Load, loads
 from tinyconv.ir.index import Division, Index, Var, ceil_div
 from tinyconv.ir.loops import Kernel, Store
 from tinyconv.passes.loop import collapse, compute_at, mark, reorder, split
-from tinyconv.passes.loop.tree import conditions, loops, perfect_nest
+from tinyconv.passes.loop.tree import axis_of, conditions, loops, perfect_nest
 from tinyconv.passes.loop.vectorize import SMALL_STRIDE
 
 TASKS_FOR_EACH_THREAD = 4
@@ -118,7 +118,7 @@ def schedule_linear_maps(
     variables, store = innermost_nest(kernel, owner)
     assert store
     lane = variables[-1].name  # an algorithm with linear maps keeps its channels last
-    unrolled = [name for name in _names(variables) if name.partition(".")[2] in small]
+    unrolled = [name for name in _names(variables) if axis_of(name) in small]
     outer = [name for name in _names(variables[:-1]) if name not in unrolled]
     kernel = split(kernel, lane, lanes, site := f"{lane}_vector")
     kernel = reorder(kernel, [*outer, site, *unrolled, lane])

@@ -27,7 +27,7 @@ from tinyconv.passes.loop import (
     skew,
     split,
 )
-from tinyconv.passes.loop.tree import find_loop
+from tinyconv.passes.loop.tree import axis_of, find_loop
 from tinyconv.passes.schedule.copies import innermost_nest, schedule_copy, schedule_linear_maps
 
 MOST_PARTIAL_SUMS = 256  # are added in sequence; more get another level of blocks
@@ -83,7 +83,7 @@ def _mark_tile(kernel: Kernel, tiled: _TiledLoops) -> Kernel:
 
 
 def _moved(names: Sequence[str], owner: str) -> list[str]:
-    return [f"{owner}.{name.partition('.')[2]}" for name in names]
+    return [f"{owner}.{axis_of(name)}" for name in names]
 
 
 def _rows_first(tiling: Tiling) -> bool:
@@ -153,12 +153,22 @@ def _divide_into_tasks(kernel: Kernel, owner: str, tiling: Tiling) -> tuple[Kern
     return kernel, tasks[-1] if tasks else ""
 
 
+def _block_channels(kernel: Kernel, plan: Plan, tiling: Tiling) -> tuple[Kernel, str]:
+    """Make a task finish one tile's channels of one group at a time; also gives that loop."""
+    own = [var.name for var in innermost_nest(kernel, plan.result)[0]]
+    inner = (*tiling.pixel_axes, *plan.unrolled, tiling.tile.channel_axis)
+    groups = [name for name in own if axis_of(name) not in inner]
+    channel = f"{plan.result}.{tiling.tile.channel_axis}"
+    kernel = split(kernel, channel, tiling.tile.channels, block := f"{channel}_block")
+    return reorder(kernel, [*groups, block, *(n for n in own if n not in groups)]), block
+
+
 def _skew_points(kernel: Kernel, stage: str, small: Sequence[str]) -> Kernel:
     """The planes of a linear map's points are used together, so they must not share cache sets."""
     if (store := innermost_nest(kernel, stage)[1]) is None:
         return kernel
     variables = enumerate(position.variable for position in store.target.indices)
-    points = [dim for dim, var in variables if var and var.name.partition(".")[2] in small]
+    points = [dim for dim, var in variables if var and axis_of(var.name) in small]
     return skew(kernel, stage, points[-1]) if points else kernel
 
 
@@ -171,22 +181,13 @@ def schedule_reduction(kernel: Kernel, plan: Plan, tiling: Tiling) -> Kernel:
     kernel, task = _divide_into_tasks(kernel, result, tiling)
     site = task
     if tiling.depth and tile.across_channels:
-        own = [var.name for var in innermost_nest(kernel, result)[0]]
-        pixels = (*tiling.pixel_axes, *plan.unrolled, tile.channel_axis)
-        groups = [name for name in own[:-1] if name.partition(".")[2] not in pixels]
-        site = f"{result}.{tile.channel_axis}_block"
-        kernel = split(kernel, f"{result}.{tile.channel_axis}", tile.channels, site)
-        kernel = reorder(kernel, [*groups, site, *(name for name in own if name not in groups)])
+        kernel, site = _block_channels(kernel, plan, tiling)
     for stage in reversed(plan.stages if task else ()):
         kernel = compute_at(kernel, stage, task if stage in before else site)
 
     if tiling.depth or not task:
-        kernel = _collect_in_scratch(
-            _skew_points(kernel, total, plan.unrolled),
-            tiling,
-            total,
-            tiling.depth or MOST_PARTIAL_SUMS,
-        )
+        kernel = _skew_points(kernel, total, plan.unrolled)
+        kernel = _collect_in_scratch(kernel, tiling, total, tiling.depth or MOST_PARTIAL_SUMS)
         if after:
             kernel = schedule_linear_maps(kernel, result, after, plan.unrolled, tile.lanes)
         else:
