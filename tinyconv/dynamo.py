@@ -23,6 +23,7 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from tinyconv.errors import Error, UnsupportedError
+from tinyconv.frontends.functions import Mask
 from tinyconv.frontends.pytorch.importer import as_example, first_line, known_placeholders
 from tinyconv.frontends.pytorch.translation import (
     Translation,
@@ -141,7 +142,9 @@ class _Version:
 
     def _is_supported(self, group: list[Node]) -> bool:
         try:
-            _translate(group, self.known)
+            translation, _ = _translate(group, self.known)
+            if isinstance(result := translation.results[group[0]], Mask):
+                raise UnsupportedError(f"{op_name(group[0])} {result.name!r}: it gives booleans")
         except Error as error:
             self.refusals.setdefault(op_name(group[0]), str(error))
             return False

@@ -115,6 +115,12 @@ def test_from_torch(name, rng):
     assert_matches(tc.from_torch(module, x), module, x)
 
 
+@pytest.mark.parametrize("name", ["activations", "norms", "pools"])
+def test_from_an_already_decomposed_program(name, rng):
+    module, x = MODULES[name](), torch.randn(2, 8, 6, 10)
+    assert_matches(tc.from_torch(torch.export.export(module, (x,)).run_decompositions()), module, x)
+
+
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("name", MODULES)
 def test_through_onnx(name, dynamo, rng):

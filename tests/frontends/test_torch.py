@@ -27,7 +27,7 @@ def test_benchmark_network(name):
     assert result.ok, result
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*weight_norm")
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
@@ -40,6 +40,11 @@ def test_benchmark_network(name):
         (lambda: nn.Sequential(nn.ReLU6(True), nn.Dropout(), nn.Hardtanh()).eval(), (3, 8)),
         (lambda: nn.Sequential(nn.Flatten(), nn.BatchNorm1d(8, affine=False)).eval(), (3, 2, 4)),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 3)), (1, 3, 9)),
+        (lambda: Lambda(lambda x: torch.where(x > 0.2, x, -3 * x).masked_fill(x < -1, 7)), (40,)),
+        (lambda: Lambda(lambda x: x + torch.tensor([1 / 3], dtype=torch.float64)), (4,)),
+        (lambda: nn.utils.spectral_norm(nn.Conv1d(3, 4, 3)).eval(), (1, 3, 9)),
+        (lambda: nn.utils.weight_norm(nn.ConvTranspose1d(3, 4, 3)), (1, 3, 9)),
+        (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), (2, 5, 8)),
         (lambda: Lambda(lambda x: (1 - x).add_(x, alpha=3).mean((2,)).unsqueeze(0) / 2), (2, 3, 4)),
         (lambda: Lambda(lambda x: torch.cat([x.flip(1), -x.clamp(min=0.5)], 1).view(-1)), (2, 3)),
     ],

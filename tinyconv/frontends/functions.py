@@ -204,11 +204,20 @@ def pow(x: Operand, exponent: Operand, *, name: str | None = None) -> Value:
     return arithmetic("pow", x, exponent, name)
 
 
+class Mask(Value):
+    """An importer's stand-in for a boolean tensor: true where this value is positive."""
+
+
+def greater(x: Operand, other: Operand) -> Mask:
+    margin = sub(x, other)
+    return Mask(margin.graph, margin.node)
+
+
 def where(condition: Any, x: Operand, other: Operand, *, name: str | None = None) -> Value:
     """`x` where a constant condition holds, and `other` elsewhere."""
-    with building("where", name, x=x, other=other) as (step, values):
-        if isinstance(condition, Value):
+    with building("where", name, condition=condition, x=x, other=other) as (step, values):
+        if isinstance(condition, Value) and not isinstance(condition, Mask):
             raise UnsupportedError("the condition is a graph value; it must be a constant")
-        values = promote(step, values)
-        mask = step.constant(arguments.real_array(condition) != 0, values[0].dtype, "condition")
-        return step.add(ops.Elementwise("where"), mask, *values)
+        if not isinstance(condition, Value):
+            values[0] = step.constant(arguments.real_array(condition) != 0, values[0].dtype, "mask")
+        return step.add(ops.Elementwise("where"), *promote(step, values))

@@ -198,7 +198,9 @@ def avg_pool(
     with building("avg_pool", name, x=x) as (step, (x,)):
         kernel, strides, pads, dilations = _window(x, kernel_size, stride, padding, 1)
         if divisor_override is not None:
-            divisor_override = arguments.integer("divisor_override", divisor_override, 1)
+            divisor_override = arguments.integer("divisor_override", divisor_override)
+        if divisor_override == 0:
+            raise GraphError("divisor_override is 0; give another integer, or None")
         flags = bool(ceil_mode), bool(count_include_pad)
         op = ops.AvgPool(kernel, strides, pads, dilations, *flags, divisor_override)
         return _windowed(step, op, len(kernel), x)

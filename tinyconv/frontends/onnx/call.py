@@ -13,10 +13,6 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder import Graph, Value
 
 
-class Mask(Value):
-    """A boolean tensor, true where this value is positive. Only `Where` can read one."""
-
-
 @dataclass(frozen=True)
 class Call:
     """`inputs` are values, arrays for constants, and None for those left out."""

@@ -15,9 +15,10 @@ from onnx.reference import ReferenceEvaluator
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import Graph, Origin, Step, Value
+from tinyconv.frontends.functions import Mask
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import operators, windows  # noqa: F401 (they fill CONVERTERS)
-from tinyconv.frontends.onnx.call import CONVERTERS, Call, Mask
+from tinyconv.frontends.onnx.call import CONVERTERS, Call
 from tinyconv.ir.expr import DType
 from tinyconv.ir.graph import Namer
 

@@ -12,10 +12,9 @@ import onnx
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments, functions, indexing, layers, reductions, shapes
-from tinyconv.frontends.builder import Value, building
-from tinyconv.frontends.onnx.call import Call, Mask, converts
+from tinyconv.frontends.builder import Value
+from tinyconv.frontends.onnx.call import Call, converts
 from tinyconv.frontends.onnx.windows import pad_pairs, per_channel
-from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
 
@@ -28,6 +27,9 @@ UNARY = "Relu Sigmoid Tanh Exp Log Erf Sqrt Sin Cos Abs Neg Reciprocal Softplus 
 for _name in UNARY.split():
     converts(_name)(partial(_plain, getattr(functions, _name.lower())))
 converts("MatMul")(partial(_plain, reductions.matmul))
+converts("Where")(partial(_plain, functions.where))
+converts("Greater")(partial(_plain, functions.greater))
+converts("Less")(lambda call: functions.greater(call[1], call[0]))
 converts("GlobalAveragePool")(partial(_plain, layers.global_avg_pool))
 converts("GlobalMaxPool")(partial(_plain, layers.global_max_pool))
 converts("Identity")(lambda call: call.x)
@@ -72,20 +74,6 @@ def _binary(call: Call) -> Any:
     if not isinstance(other, Value) and other.size == 1 and other.ndim <= x.ndim:
         other = other.item()
     return getattr(functions, call.node.op_type.lower())(x, other)
-
-
-@converts("Greater", "Less")
-def _compare(call: Call) -> Mask:
-    margin = functions.sub(*call.inputs[:: 1 if call.node.op_type == "Greater" else -1])
-    return Mask(margin.graph, margin.node)
-
-
-@converts("Where")
-def _where(call: Call) -> Value:
-    if not isinstance(call[0], Mask):
-        return functions.where(*call.inputs)
-    with building("where", None, margin=call[0], x=call[1], other=call[2]) as (step, values):
-        return step.add(ops.Elementwise("where"), *values)
 
 
 @converts("PRelu")

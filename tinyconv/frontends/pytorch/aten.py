@@ -37,10 +37,22 @@ CONVERTERS: dict[str, Converter] = {
     "_unsafe_view": shapes.reshape,
     "split_with_sizes": shapes.split,
     "linear": layers.linear,
+    "gt": functions.greater,
+    "lt": lambda x, other: functions.greater(other, x),
 }
 
 # These only move elements, so torch itself can say where each one goes.
-MOVERS = ("index", "gather", "roll", "repeat", "tile", "unfold", "channel_shuffle", "diagonal")
+MOVERS = (
+    "index",
+    "_unsafe_index",
+    "gather",
+    "roll",
+    "repeat",
+    "tile",
+    "unfold",
+    "channel_shuffle",
+    "diagonal",
+)
 
 # These use their first argument for its shape and dtype alone.
 SHAPE_READERS = frozenset(
@@ -150,6 +162,12 @@ def _instance_norm(
 
 converts("group_norm")(lambda *args: reductions.group_norm(*args[:5]))
 converts("layer_norm")(lambda *args: reductions.layer_norm(*args[:5]))
+converts("native_layer_norm")(lambda *args: (reductions.layer_norm(*args),))
+converts("native_group_norm")(
+    lambda x, weight, bias, n, c, cells, groups, eps: (
+        reductions.group_norm(x, groups, weight, bias, eps),
+    )
+)
 
 
 @converts("getitem")
@@ -168,6 +186,8 @@ def _pool(pool: Converter, rank: int, x: Value, kernel_size: Any, *args: Any, **
 for _rank in (1, 2, 3):
     CONVERTERS[f"max_pool{_rank}d"] = partial(_pool, layers.max_pool, _rank)
     CONVERTERS[f"avg_pool{_rank}d"] = partial(_pool, layers.avg_pool, _rank)
+converts("max_pool2d_with_indices")(lambda *args: (_pool(layers.max_pool, 2, *args),))
+converts("max_pool3d_with_indices")(lambda *args: (_pool(layers.max_pool, 3, *args),))
 converts("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d")(layers.adaptive_avg_pool)
 converts("adaptive_max_pool{}d")(lambda x, size: (layers.adaptive_max_pool(x, size),))
 
@@ -259,7 +279,7 @@ def _attention(
     _dropout(query, dropout_p, True)
     if enable_gqa:
         heads = np.arange(query.shape[-3]) * key.shape[-3] // query.shape[-3]
-        key, value = (indexing.index_select(x, -3, heads) for x in (key, value))
+        key, value = (x[..., heads, :, :] for x in (key, value))
     return reductions.scaled_dot_product_attention(
         query, key, value, attn_mask, is_causal=is_causal, scale=scale
     )
@@ -267,7 +287,7 @@ def _attention(
 
 @converts("addmm", "baddbmm")
 def _addmm(bias: Operand, x: Operand, other: Operand, beta: float = 1, alpha: float = 1) -> Any:
-    product = _scaled(reductions.matmul(x, other), alpha)
+    product = _scaled(x @ other, alpha)
     return product + _scaled(bias, beta) if beta else product
 
 
@@ -285,6 +305,8 @@ converts("relu6")(lambda x: functions.clip(x, 0, 6))
 converts("square")(lambda x: x * x)
 converts("masked_fill")(lambda x, mask, value: functions.where(mask, value, x))
 converts("constant_pad_nd")(lambda x, pad, value=0: shapes.pad(x, pad, value=value))
+converts("reflection_pad{}d")(partial(shapes.pad, mode="reflect"))
+converts("replication_pad{}d")(partial(shapes.pad, mode="replicate"))
 converts("expand")(lambda x, size, implicit=False: shapes.expand(x, size))
 converts("unbind")(lambda x, dim=0: [shapes.select(x, dim, i) for i in range(x.shape[dim])])
 

@@ -30,7 +30,13 @@ from tinyconv.ir.expr import DType
 
 
 def from_torch(module: Any, *example_inputs: Any) -> Graph:
-    exported = functional_form(_exported(module, example_inputs))
+    exported = _exported(module, example_inputs)
+    try:
+        exported = functional_form(exported)
+    except RuntimeError as error:
+        raise UnsupportedError(
+            f"torch cannot remove its in-place ops: {first_line(error)}"
+        ) from error
     known = known_placeholders(exported)
     inputs = [node for node in user_inputs(exported) if node not in known]
     calls = varying_calls(exported.graph.nodes, inputs)

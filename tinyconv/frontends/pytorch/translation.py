@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from tinyconv.errors import UnsupportedError
+from tinyconv.frontends import arguments, functions
 from tinyconv.frontends.builder import Graph, Step, Value
 from tinyconv.frontends.pytorch.aten import CONVERTERS, SHAPE_READERS
 from tinyconv.ir.graph import Namer
@@ -82,6 +84,19 @@ def constants(
     return results
 
 
+def _like(value: Value, example: torch.Tensor) -> Value:
+    """`value` in the dtype that torch gives it. Its shape must be torch's already."""
+    if value.shape != tuple(example.shape):
+        raise UnsupportedError(
+            f"torch gives the shape {tuple(example.shape)} here, not {value.shape}"
+        )
+    return (
+        value
+        if value.dtype == arguments.dtype(example.dtype)
+        else functions.cast(value, example.dtype)
+    )
+
+
 class Translation:
     """A `Graph`, and the value or constant that stands for each torch node."""
 
@@ -113,17 +128,38 @@ class Translation:
         with Step(self.graph, op_name(node), self._name(node)).atomically() as step:
             if op_name(node) not in CONVERTERS:
                 raise UnsupportedError("tinyconv has no such op")
-            args, kwargs = map_arg((node.args, node.kwargs), self.results.__getitem__)
-            match result := CONVERTERS[op_name(node)](*args, **kwargs):
+            example = node.meta["val"]
+            args, kwargs = map_arg((node.args, node.kwargs), partial(self._operand, node))
+            try:
+                result = CONVERTERS[op_name(node)](*args, **kwargs)
+            except (TypeError, AttributeError) as error:
+                raise UnsupportedError(f"{node.target} with these arguments: {error}") from error
+            match result:
+                case functions.Mask():
+                    pass
                 case Value():
-                    result = step.finish(result)
+                    result = step.finish(_like(result, example))
                 case (Value() as only,):
-                    result = (step.finish(only),)
+                    result = (step.finish(_like(only, example[0])),)
             self.results[node] = result
+
+    def _operand(self, reader: Node, source: Node) -> Any:
+        value = self.results[source]
+        if isinstance(value, functions.Mask):
+            if op_name(reader) not in ("where", "masked_fill"):
+                raise UnsupportedError(
+                    f"{source.name!r} is a comparison's result; only `where` can use one"
+                )
+        elif (
+            isinstance(value, Value) and getattr(reader.meta["val"], "dtype", None) == torch.float64
+        ):
+            # A float64 constant beside it would otherwise be rounded.
+            return value if value.dtype == "float64" else functions.cast(value, "float64")
+        return value
 
     def output(self, result: Any) -> None:
         if isinstance(result, torch.Tensor):
             result = self.graph.constant(result, result.dtype)
-        if not isinstance(result, Value):
-            raise UnsupportedError(f"the module returns {result!r}; every result must be a tensor")
+        if type(result) is not Value:
+            raise UnsupportedError(f"the module returns {result!r}; it must be a float tensor")
         self.graph.output(result)
