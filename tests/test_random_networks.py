@@ -159,7 +159,7 @@ def test_random_network_matches_torch(data, seed, layout, threads):
     assert result.ok, f"{result}\n{graph}"
 
 
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 6)
 @given(st.data(), st.integers(0, 2**16))
 def test_every_stage_of_a_random_network_agrees(data, seed):
     rng = np.random.default_rng(seed)

@@ -27,7 +27,7 @@ def test_benchmark_network(name):
     assert result.ok, result
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*weight_norm")
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*(weight_norm|during export)")
 @pytest.mark.parametrize(
     ("make", "shape"),
     [

@@ -73,6 +73,14 @@ def test_a_named_algorithm_is_used(algorithm, ops, rng):
     assert list(dict.fromkeys(labels(program, "fold_weights"))) == ops
 
 
+@pytest.mark.parametrize("weight", [(15, 33, 2, 4), (32, 16, 3, 3), (3, 2, 5, 1)])
+def test_winograd_transforms_weights_that_arrive_at_run_time(weight):
+    graph = graph_of(
+        lambda x, w: tc.conv(x, w, padding=2, algorithm="winograd"), (2, weight[1], 7, 8), weight
+    )
+    assert_matches_torch(graph, checked=True)
+
+
 def test_winograd_false_keeps_auto_exact(rng):
     weight = rng.integers(-4, 5, (32, 32, 3, 3))
     graph = graph_of(lambda x: tc.conv(x, weight, padding=1), (1, 32, 24, 24))

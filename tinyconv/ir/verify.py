@@ -27,6 +27,8 @@ def verify_network(network: Network) -> None:
         _check(node.name not in defined, f"{node.name!r} is defined twice")
         for name in node.inputs:
             _check(name in defined, f"{node.name!r} reads {name!r} before it is defined")
+            visible = defined[name].kernel in (None, name, node.kernel)
+            _check(visible, f"{node.name!r} reads {name!r}, which stays inside another kernel")
         try:
             inferred = node.op.infer(*(defined[name].type for name in node.inputs))
         except GraphError as error:

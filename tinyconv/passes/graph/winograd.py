@@ -108,10 +108,11 @@ def _transform_weights(conv: Geometry, tiled: Sequence[_Axis], kept: Axes) -> No
     for axis in tiled:
         joint = np.kron(joint, np.array(axis.maps.weight, np.float64))
     table = joint.reshape(extents([*points, *taps])).astype(conv.x.type.dtype)
-    matrix = conv.rewriter.read(conv.rewriter.constant(table, "weight_map"), "matrix")
-    weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, conv.c, *conv.taps]
+    # In this contraction the kernel is the input, and the matrix plays the weights.
+    matrix = conv.rewriter.read(conv.rewriter.constant(table, "weight_map"), "weight")
+    kernel = conv.rewriter.read(conv.weight, "x")[conv.output_channel, conv.c, *conv.taps]
     axes = (*points, conv.g, conv.o, conv.c, *kept)
-    formula = Formula(axes, weight * matrix[*points, *taps], tuple(taps), "add")
+    formula = Formula(axes, kernel * matrix[*points, *taps], tuple(taps), "add")
     return conv.rewriter.compute("weight_transform", formula)
 
 
