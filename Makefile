@@ -1,7 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint resnet18 speech docs bench
+# For the GPU targets, PYTHON=... names an existing environment, and then nothing is installed.
+ifeq ($(origin PYTHON),file)
+GPU_PYTHON := $(BIN)/python
+GPU_SETUP := .venv/has-dev
+else
+GPU_PYTHON := $(PYTHON)
+endif
+GPU_TESTS = $(GPU_PYTHON) -m pytest tests/cuda --gpu --quiet
+
+.PHONY: demo test test-slow test-gpu lint resnet18 speech docs bench bench-gpu
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -11,6 +20,13 @@ test: lint
 
 test-slow: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto --quiet -m slow
+
+# torch's caching allocator would hide an overrun from the sanitizer.
+test-gpu: $(GPU_SETUP)
+	$(GPU_TESTS) --numprocesses 4
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+	    $(GPU_TESTS) -k "worked or reported or small_integers or every_stage"
+	compute-sanitizer --tool racecheck --error-exitcode 1 $(GPU_TESTS) -k "small_integers"
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -30,6 +46,9 @@ docs: .venv/has-dev
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/peak.py
 	$(BIN)/python benchmarks/race.py networks
+
+bench-gpu: $(GPU_SETUP)
+	PYTHONPATH=. $(GPU_PYTHON) benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

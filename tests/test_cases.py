@@ -1,6 +1,7 @@
 """Worked examples, and shapes that have broken other engines. Each case names its source."""
 
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,14 @@ import tinyconv as tc
 from tests.helpers import ALGORITHMS, LAYOUTS, graph_of, small_integers
 
 
+def read_cases(file):
+    return list(map(json.loads, (Path(__file__).parent / "cases" / file).read_text().splitlines()))
+
+
 def cases(file):
-    lines = (Path(__file__).parent / "cases" / file).read_text().splitlines()
     return [
         pytest.param(case, algorithm, id=f"{case['id']}-{algorithm}")
-        for case in map(json.loads, lines)
+        for case in read_cases(file)
         for op, algorithm in ALGORITHMS
         if op == case["op"]
     ]
@@ -45,10 +49,8 @@ def torch_module(case):
     return module(*channels, kernel, **options).double().requires_grad_(False)
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("case", "algorithm"), cases("reported.jsonl"))
-def test_reported_fault(case, algorithm, layout, rng):
+def add_reported(graph, case, algorithm, layout, rng):
+    """Add the case to `graph`, with small integers for weights; gives its input and its result."""
     module = torch_module(case)
     for parameter in module.parameters():
         parameter.copy_(torch.from_numpy(small_integers(rng, parameter.shape)))
@@ -56,23 +58,26 @@ def test_reported_fault(case, algorithm, layout, rng):
     own = "padding_mode" if case["op"] == "conv" else "output_padding"
     options = {key: case[key] for key in ("stride", "padding", "dilation", "groups", own)}
 
-    def build(edge):
-        graph = tc.Graph()
-        array = np.moveaxis(x, 1, -1) if edge == "NHWC" else x
-        value = graph.input("x", array.shape, layout=edge)
-        op = getattr(tc, case["op"])
-        graph.output(
-            op(value, module.weight, module.bias, **options, algorithm=algorithm), layout=edge
-        )
-        return graph, array
-
     # The edges take the layout too: with one layer there is nothing in between.
     edge = layout if len(case["x"]) == len(case["w"]) else "NCHW"
+
+    def stored(array):
+        return np.moveaxis(array, 1, -1) if edge == "NHWC" else array
+
+    value = graph.input(f"x{len(graph.inputs)}", stored(x).shape, layout=edge)
+    op = getattr(tc, case["op"])
+    graph.output(op(value, module.weight, module.bias, **options, algorithm=algorithm), layout=edge)
+    with warnings.catch_warnings(action="ignore"):  # torch finds some "same" padding costly
+        return stored(x), stored(module(torch.from_numpy(x).double()).numpy())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("case", "algorithm"), cases("reported.jsonl"))
+def test_reported_fault(case, algorithm, layout, rng):
+    graph = tc.Graph()
     if case["expect"] == "error":
         with pytest.raises(tc.GraphError):
-            build(edge)
+            add_reported(graph, case, algorithm, layout, rng)
         return
-    graph, array = build(edge)
-    got = tc.compile(graph, layout=layout, checked=True)(array)
-    want = module(torch.from_numpy(x).double()).numpy()
-    np.testing.assert_array_equal(got, np.moveaxis(want, 1, -1) if edge == "NHWC" else want)
+    x, want = add_reported(graph, case, algorithm, layout, rng)
+    np.testing.assert_array_equal(tc.compile(graph, layout=layout, checked=True)(x), want)

@@ -21,20 +21,21 @@ from tinyconv.tools.reference import run_with_torch
 SEEDS = st.integers(0, 2**16)
 
 
-def build(draw, layer, algorithm, values):
+def build(draw, layer, algorithm, values, graph=None):
     """The layer with its edges, dtype and kind of weights drawn; gives the graph and its inputs."""
     dtype = draw(st.sampled_from(["float32", "float32", "float64"]))
     batched = len(layer.x) == len(layer.weight)
     edges = [draw(st.sampled_from(LAYOUTS)) if batched else "NCHW" for _ in range(2)]
-    graph, arrays = tc.Graph(), [values(layer.x)]
+    graph, arrays = graph or tc.Graph(), [values(layer.x)]
+    suffix = len(graph.inputs)
     if edges[0] == "NHWC":
         arrays[0] = np.moveaxis(arrays[0], 1, -1)
-    x = graph.input("x", arrays[0].shape, dtype, edges[0])
+    x = graph.input(f"x{suffix}", arrays[0].shape, dtype, edges[0])
     parameters = [values(layer.weight), values(layer.channels) if layer.bias else None]
     for number, name in enumerate(["weight", "bias"]):
         if parameters[number] is not None and draw(st.integers(0, 3)) == 3:
             arrays.append(parameters[number])
-            parameters[number] = graph.input(name, arrays[-1].shape, dtype)
+            parameters[number] = graph.input(f"{name}{suffix}", arrays[-1].shape, dtype)
     graph.output(layer.build(x, *parameters, algorithm=algorithm), layout=edges[1])
     return graph, arrays
 

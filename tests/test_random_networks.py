@@ -16,8 +16,8 @@ from tinyconv.ir.ops.convolution import TRANSPOSED_ALGORITHMS
 class Grower:
     """Each `add_` method puts one more op on top of `x`, or raises GraphError."""
 
-    def __init__(self, draw, rng, values):
-        self.draw, self.rng, self.values = draw, rng, values
+    def __init__(self, draw, rng, values, rare_algorithm):
+        self.draw, self.rng, self.values, self.rare_algorithm = draw, rng, values, rare_algorithm
 
     def pick(self, *options):
         return self.draw(st.sampled_from(options))
@@ -36,7 +36,7 @@ class Grower:
             stride=self.pick(1, 1, 2),
             padding=self.pick("same", "same", 0, 2),
             groups=groups,
-            algorithm=self.pick("auto", "auto", "im2col", "winograd"),
+            algorithm=self.pick("auto", "auto", "im2col", self.rare_algorithm),
         )
 
     def add_conv_transpose(self, x):
@@ -131,13 +131,13 @@ class Grower:
 GROWTH = ["add_conv"] + [name for name in vars(Grower) if name.startswith("add_")]
 
 
-def random_network(draw, rng):
+def random_network(draw, rng, rare_algorithm="winograd"):
     rank = draw(st.sampled_from([1, 2, 2, 3]))
     size = [draw(st.integers(3, [30, 12, 5][rank - 1])) for _ in range(rank)]
     graph = tc.Graph()
     dtype = draw(st.sampled_from(["float32", "float32", "float64"]))
     values = [graph.input("x", (draw(st.integers(1, 2)), draw(CHANNELS), *size), dtype)]
-    grower = Grower(draw, rng, values)
+    grower = Grower(draw, rng, values, rare_algorithm)
     for _ in range(draw(st.integers(3, 8))):
         with contextlib.suppress(tc.GraphError, tc.UnsupportedError):
             values.append(getattr(grower, grower.pick(*GROWTH))(values[-1]))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tinyconv.compiling import compile
 from tinyconv.errors import (
     CompilerError,
     Error,
@@ -102,7 +103,7 @@ from tinyconv.frontends.shapes import (
     transpose,
     unsqueeze,
 )
-from tinyconv.program import Program, compile
+from tinyconv.program import Program
 from tinyconv.tools.comparison import Comparison, compare
 
 cat, clamp = concat, clip  # torch's names

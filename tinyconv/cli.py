@@ -18,6 +18,7 @@ import numpy as np
 import tinyconv as tc
 from tinyconv.frontends import onnx_importer
 from tinyconv.ir.evaluate import Array
+from tinyconv.ir.target import Cpu
 
 MISMATCH, FAILURE = 1, 2
 PROGRESS_SECONDS = 3.0
@@ -53,12 +54,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TENSOR",
         help="cut an ONNX model: end at this tensor",
     )
+    add("--target", default="cpu", help="cpu or cuda")
+    add("--emulate", action="store_true", help="run the CUDA C on the host, with no GPU")
     add("--threads", type=int, help="default: every core that this process may use")
     add("--layout", default="auto", help="of intermediate values: auto, NCHW or NHWC")
-    add("--arch", help="such as x86-64-v3 or aarch64; default: this processor")
+    add("--arch", help="such as x86-64-v3, aarch64 or sm_90; default: this processor")
     add("--no-winograd", action="store_true", help="sum exactly the products of the definition")
 
-    parser = _Parser(prog="tinyconv", description="Compile a convolutional network for this CPU.")
+    parser = _Parser(prog="tinyconv", description="Compile a convolutional network.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, action in (("run", _run), ("compare", _compare), ("dump", _dump), ("bench", _bench)):
         command = commands.add_parser(
@@ -67,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(action=action, arrays=[], input=[])
         if name == "dump":
             command.add_argument(
-                "--stage", default="loops", help="a pass, or graph, loops, llvm or asm"
+                "--stage", default="loops", help="a pass, or graph, loops, llvm, asm or cuda"
             )
             continue
         command.add_argument(
@@ -176,7 +179,8 @@ def _load(options: argparse.Namespace) -> tuple[tc.Graph, dict[str, Array]]:
 
 def _compile(options: argparse.Namespace, graph: tc.Graph) -> tc.Program:
     with _progress("compiling"):
-        settings = {"arch": options.arch, "threads": options.threads, "layout": options.layout}
+        names = ("target", "emulate", "arch", "threads", "layout")
+        settings = {name: getattr(options, name) for name in names}
         return tc.compile(graph, **settings, winograd=not options.no_winograd)
 
 
@@ -210,7 +214,9 @@ def _bench(options: argparse.Namespace, graph: tc.Graph, arrays: list[Array]) ->
     """Time compiling the model and calling it."""
     start, rng = time.perf_counter(), np.random.default_rng(0)
     program = _compile(options, graph)
-    print(f"compiled in {time.perf_counter() - start:.1f} s for {program.cpu.threads} threads")
+    target = program.target
+    where = f"{target.threads} threads" if isinstance(target, Cpu) else f"sm_{target.capability}"
+    print(f"compiled in {time.perf_counter() - start:.1f} s for {where}")
     arrays = arrays or [rng.normal(size=port.shape).astype(port.dtype) for port in graph.inputs]
     times: list[float] = []
     with _progress("timing"):

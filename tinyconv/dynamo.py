@@ -7,6 +7,8 @@ shapes and these weights. Runs of supported ops become programs, and torch runs 
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -22,6 +24,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
+from tinyconv.compiling import compile
 from tinyconv.errors import Error, UnsupportedError
 from tinyconv.frontends.functions import Mask
 from tinyconv.frontends.pytorch.importer import as_example, first_line, known_placeholders
@@ -34,10 +37,11 @@ from tinyconv.frontends.pytorch.translation import (
     user_inputs,
     varying_calls,
 )
-from tinyconv.program import Program, compile
+from tinyconv.program import Program
 
 MOST_VERSIONS = 8  # of the weights, for one shape; after that they are passed in on each call
 MOST_SHAPES = 32
+TARGETS = {"cpu", "cuda"}
 SAMPLED_ELEMENTS = 64
 
 
@@ -63,25 +67,36 @@ class _Snapshot:
     batch-norm statistics, so a sample of the elements is compared as well.
     """
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-        storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
-        cells = storage[tensor.storage_offset() * tensor.element_size() :].view(
-            f"V{tensor.element_size()}"
-        )
-        self.sample = cells[: tensor.numel() : tensor.numel() // SAMPLED_ELEMENTS + 1]
-        self.state = self._state()
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.tensors, self.stamps = tensors, list(map(_stamp, tensors))
+        self.views: dict[object, list[torch.Tensor]] = {}
+        for tensor in tensors:
+            # A broadcast tensor has fewer cells than elements.
+            stored = tensor.untyped_storage().nbytes() // tensor.element_size()
+            cells = min(tensor.numel(), stored - int(tensor.storage_offset()))
+            step = cells // SAMPLED_ELEMENTS + 1
+            view = tensor.detach().as_strided((cells // step,), (step,))
+            self.views.setdefault((tensor.device, tensor.dtype), []).append(view)
+        self.samples = self._samples()
 
-    def _state(self) -> tuple[int, int, bytes]:
-        version = 0 if self.tensor.is_inference() else self.tensor._version
-        return self.tensor.data_ptr(), version, self.sample.tobytes()
+    def _samples(self) -> list[torch.Tensor]:
+        return [torch.cat(views).view(torch.uint8) for views in self.views.values()]
 
-    def matches(self, tensor: torch.Tensor) -> bool:
+    def matches(self, tensors: Sequence[torch.Tensor]) -> bool:
         return (
-            tensor is self.tensor
-            and tensor.data_ptr() == self.state[0]
-            and self._state() == self.state
+            all(map(operator.is_, tensors, self.tensors))
+            and list(map(_stamp, tensors)) == self.stamps
+            # Comparing waits for the device, which is forbidden while a CUDA graph is captured.
+            and (_is_capturing(tensors) or all(map(torch.equal, self._samples(), self.samples)))
         )
+
+
+def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+def _is_capturing(tensors: Sequence[torch.Tensor]) -> bool:
+    return any(x.is_cuda for x in tensors[:1]) and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass(frozen=True)
@@ -91,8 +106,10 @@ class _Segment:
     outputs: list[Node]
 
     def __call__(self, results: dict[Node, Any]) -> None:
-        arrays = self.program.run_flat(*(results[node] for node in self.inputs))
-        results.update(zip(self.outputs, map(torch.from_numpy, arrays), strict=True))
+        returned = self.program(*(results[node] for node in self.inputs))
+        values = returned if len(self.outputs) > 1 else [returned]
+        for node, value in zip(self.outputs, values, strict=True):
+            results[node] = torch.as_tensor(value, device=node.meta["val"].device)
 
 
 def _with_torch(node: Node, results: dict[Node, Any]) -> None:
@@ -123,7 +140,7 @@ class _Version:
         self, exported: ExportedProgram, tensors: Sequence[Any], frozen: Sequence[int]
     ) -> None:
         self.exported, self.inputs = exported, user_inputs(exported)
-        self.snapshots = {number: _Snapshot(tensors[number]) for number in frozen}
+        self.frozen, self.snapshot = frozen, _Snapshot([tensors[number] for number in frozen])
         known = known_placeholders(exported) | {self.inputs[i]: tensors[i].detach() for i in frozen}
         calls = varying_calls(
             exported.graph.nodes, [node for node in self.inputs if node not in known]
@@ -158,12 +175,14 @@ class _Version:
             return lambda results: None
         for node in outputs:
             translation.output(translation.results[node])
-        return _Segment(
-            compile(translation.graph, threads=torch.get_num_threads()), inputs, outputs
-        )
+        device = next((x.device for x in (n.meta["val"] for n in inputs) if x.is_cuda), None)
+        with torch.cuda.device(device) if device else contextlib.nullcontext():
+            target = "cuda" if device else "cpu"
+            program = compile(translation.graph, target=target, threads=torch.get_num_threads())
+        return _Segment(program, inputs, outputs)
 
     def matches(self, tensors: Sequence[Any]) -> bool:
-        return all(snapshot.matches(tensors[number]) for number, snapshot in self.snapshots.items())
+        return self.snapshot.matches([tensors[number] for number in self.frozen])
 
     def __call__(self, tensors: Sequence[Any]) -> Any:
         results = dict(zip(self.inputs, tensors, strict=True)) | self.known
@@ -239,9 +258,7 @@ class _Shape:
             if version.matches(tensors):
                 return version
         # A version whose own weights have changed can never match again.
-        self.versions = [
-            v for v in self.versions if all(s.matches(s.tensor) for s in v.snapshots.values())
-        ]
+        self.versions = [v for v in self.versions if v.snapshot.matches(v.snapshot.tensors)]
         self.made += 1
         self.versions.append(
             _Version(self.exported, tensors, self.weights if self.made <= MOST_VERSIONS else ())
@@ -279,11 +296,13 @@ class _Compiled:
     def _shape(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor]) -> _Shape:
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             raise UnsupportedError("it needs gradients; call the model under torch.no_grad()")
-        if torch.is_autocast_enabled("cpu") or not all(
-            x.is_cpu and x.layout == torch.strided for x in tensors
-        ):
-            raise UnsupportedError("only dense CPU tensors, without autocast, are compiled")
-        key = tuple((x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for x in arguments)
+        if any(
+            map(torch.is_autocast_enabled, {x.device.type for x in tensors} & TARGETS)
+        ) or not all(x.device.type in TARGETS and x.layout == torch.strided for x in tensors):
+            raise UnsupportedError("only dense CPU or CUDA tensors, without autocast, are compiled")
+        key = tuple(
+            (x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in arguments
+        )
         if key not in self.shapes:
             try:
                 self.shapes[key] = _Shape(self.module, arguments, tensors)

@@ -1,176 +1,87 @@
-"""`compile`, and the `Program` that it returns."""
+"""The `Program` that `compile` returns."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from tinyconv.codegen.llvm import emit_module
-from tinyconv.errors import GraphError, InputError, LimitError, TargetError, UnsupportedError
+from tinyconv.errors import GraphError, InputError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import Graph, Port
-from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import ITEM_SIZE
-from tinyconv.ir.graph import Namer, Network
+from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
-from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
 from tinyconv.ir.printing import format_ir
-from tinyconv.ir.target import Cpu
+from tinyconv.ir.target import Cpu, Target
 from tinyconv.passes.loop.memory import plan_memory
-from tinyconv.passes.pipeline import Stage, cpu_passes, run_passes
-from tinyconv.passes.plan.algorithms import Setting
-from tinyconv.runtime import jit
-from tinyconv.runtime.executable import Executable
-from tinyconv.runtime.host import is_runnable, physical_memory, resolve_cpu, usable_cores
-from tinyconv.runtime.memory import aligned_empty
-
-MOST_THREADS = 1024
+from tinyconv.passes.pipeline import Stage
+from tinyconv.runtime.executable import CpuBackend
+from tinyconv.runtime.host import resolve_cpu
 
 
-def compile(
-    graph: Graph,
-    *,
-    target: str = "cpu",
-    arch: str | None = None,
-    threads: int | None = None,
-    layout: str = "auto",
-    winograd: bool = True,
-    algorithms: Mapping[str, str] | None = None,
-    passes: Sequence[Callable[[Network], Network]] = (),
-    checked: bool = False,
-    emulate: bool = False,
-) -> Program:
-    """Compile a graph. Later changes to the graph do not affect the program."""
-    if not isinstance(graph, Graph):
-        raise GraphError(
-            f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch"
-        )
-    if not graph.outputs:
-        raise GraphError("the graph has no outputs; declare one with Graph.output")
-    if str(target).lower() != "cpu" or emulate:
-        wanted = "emulate=True, which is for CUDA" if emulate else f"target={target!r}"
-        raise TargetError(f"got {wanted}; the only target is 'cpu'")
-    threads = usable_cores() if threads is None else arguments.integer("threads", threads, 1)
-    if threads > MOST_THREADS:
-        raise LimitError(f"threads is {threads}; the most is {MOST_THREADS}")
-    cpu = resolve_cpu(arch, threads)
-    setting = Setting(
-        cpu, arguments.choice("layout", layout, ("auto", "NCHW", "NHWC")), bool(winograd)
-    )
+class Backend(Protocol):
+    """Spells a module of the loop IR in some language, and runs it."""
 
-    network = _with_algorithms(graph.network, algorithms or {})
-    for node in network.nodes:
-        _check_fits(
-            f"{node.name!r}, of shape {node.type.shape},",
-            node.type.size * ITEM_SIZE[node.type.dtype],
-        )
-    built_in = cpu_passes(setting)
-    new_name = Namer({"graph", "loops", "llvm", "asm", *dict(built_in)})
-    own = [(new_name(getattr(function, "__name__", "pass")), function) for function in passes]
-    return Program(
-        graph, run_passes(Stage("graph", network), [*own, *built_in]), cpu, bool(checked)
-    )
+    stages: tuple[str, ...]
+    on_device: bool  # whether `run` also takes CUDA tensors, and then gives them
 
+    @property
+    def is_runnable(self) -> bool: ...
 
-def _with_algorithms(network: Network, algorithms: Mapping[str, str]) -> Network:
-    nodes = dict(network.by_name)
-    convolutions = {
-        n.layer: (n.name, n.op)
-        for n in network.nodes
-        if isinstance(n.op, ops.Conv | ops.ConvTranspose)
-    }
-    for layer, wanted in algorithms.items():
-        if layer not in convolutions:
-            known = ", ".join(map(repr, convolutions)) or "none"
-            raise GraphError(f"algorithms names {layer!r}, but the convolutions are {known}")
-        name, op = convolutions[layer]
-        options = CONV_ALGORITHMS if isinstance(op, ops.Conv) else TRANSPOSED_ALGORITHMS
-        algorithm = arguments.choice(f"the algorithm of {name!r}", wanted, ("auto", *options))
-        if isinstance(op, ops.Conv) and algorithm == "winograd":
-            try:
-                op.check_winograd(network.operands(nodes[name])[1].type.shape)
-            except UnsupportedError as error:
-                raise UnsupportedError(f"conv {name!r}: {error}") from None
-        nodes[name] = replace(nodes[name], op=replace(op, algorithm=algorithm))
-    return replace(network, nodes=tuple(nodes.values()))
+    def dump(self, stage: str) -> str: ...
 
-
-def _check_fits(what: str, size: int) -> None:
-    if size > physical_memory():
-        raise LimitError(
-            f"{what} needs {size / 2**30:.3g} GiB, and this machine has "
-            f"{physical_memory() / 2**30:.3g}; use a smaller batch or image"
-        )
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """The outputs for dense inputs. Raises TargetError unless `is_runnable`."""
 
 
 class Program:
     """A compiled graph. Call it with one array or tensor for each input."""
 
-    def __init__(self, graph: Graph, stages: Sequence[Stage], cpu: Cpu, checked: bool) -> None:
+    def __init__(
+        self, graph: Graph, stages: Sequence[Stage], target: Target, backend: Backend, checked: bool
+    ) -> None:
         self.inputs, self.outputs, self.origin = graph.inputs, graph.outputs, graph.origin
-        self.cpu, self.checked = cpu, checked
+        self.target, self.backend, self.checked = target, backend, checked
         self._ir = {stage.name: stage.ir for stage in stages} | {"loops": stages[-1].ir}
-        self.stages = (*self._ir, "llvm", "asm")
+        self.stages = (*self._ir, *backend.stages)
         self.pass_seconds = {stage.name: stage.seconds for stage in stages[1:]}
-        # Code for another processor can still be read; calling it raises.
-        self._executable = self._build(self._module) if is_runnable(cpu) else None
-
-    @property
-    def _module(self) -> Module:
-        module = self._ir["loops"]
-        assert isinstance(module, Module)
-        return module
-
-    def _build(self, module: Module) -> Executable:
-        _check_fits("the program", module.weight_bytes + module.arena_bytes(self.cpu.threads))
-        return Executable(module, self.cpu, self.checked)
 
     def __call__(self, /, *arrays: Any, **by_name: Any) -> Any:
         """One result, or a tuple of several. Tensors come out if any went in."""
         given = self.in_order(arrays, by_name)
-        executable = self._executable or self._build(self._module)
-        return self._present(self._execute(executable, self._prepare(given)), given)
+        return self._present(self._run(self.backend, given), given)
 
     def run_flat(self, *arrays: Any) -> list[Array]:
         """The results as a list of arrays, whatever went in and whatever the model returns."""
-        inputs = self._prepare(self.in_order(arrays, {}))
-        return self._execute(self._executable or self._build(self._module), inputs)
+        return list(map(arguments.real_array, self._run(self.backend, self.in_order(arrays, {}))))
 
     def ir(self, stage: str = "loops") -> Network | Module:
-        """The IR as it stood after a stage. "llvm" and "asm" give the loops that they spell."""
-        name = arguments.choice("stage", stage, self.stages)
-        return self._ir.get(name, self._module)
+        """The IR as it stood after a stage. A back end's stage gives the loops that it spells."""
+        return self._ir.get(arguments.choice("stage", stage, self.stages), self._ir["loops"])
 
     def dump(self, stage: str = "loops") -> str:
         """A stage as text."""
         stage = arguments.choice("stage", stage, self.stages)
-        if stage in self._ir:
-            return format_ir(self._ir[stage])
-        text = emit_module(self._module, self.cpu, self.checked)
-        return text if stage == "llvm" else jit.assembly(jit.optimize(text, self.cpu), self.cpu)
+        return format_ir(self._ir[stage]) if stage in self._ir else self.backend.dump(stage)
 
     def run_stage(self, stage: str, /, *arrays: Any, values: bool = False, **by_name: Any) -> Any:
         """Execute a stage: a graph with NumPy, and loops by compiling them as they stand.
 
         With `values`, the result is every value of a graph stage by name, channels-first.
         """
+        stage = arguments.choice("stage", stage, self.stages)
         ir, given = self.ir(stage), self.in_order(arrays, by_name)
-        inputs = self._prepare(given)
         if isinstance(ir, Module):
             if values:
                 raise GraphError(
                     f"{stage!r} is a loop stage; values=True needs one before 'lower_to_loops'"
                 )
-            built = self._executable if ir is self._module else None
-            return self._present(
-                self._execute(built or self._build(plan_memory(ir)), inputs), given
-            )
+            return self._present(self._run(self._backend_for(stage, ir), given), given)
 
+        inputs = list(map(_dense, given, self.inputs))
         logical = (
             a.transpose(np.argsort(p.layout.order))
             for a, p in zip(inputs, self.inputs, strict=True)
@@ -199,15 +110,18 @@ class Program:
             raise InputError(f"input {missing[0]!r} is missing; {expected}")
         return [*arrays, *(by_name[name] for name in names[len(arrays) :])]
 
-    def _prepare(self, given: Sequence[Any]) -> list[Array]:
-        return list(map(_dense, given, self.inputs))
+    def _backend_for(self, stage: str, module: Module) -> Backend:
+        """Loops on their way to a GPU run on the CPU, one block and one thread at a time."""
+        if stage not in self._ir or (module is self._ir["loops"] and self.backend.is_runnable):
+            return self.backend
+        cpu = self.target if isinstance(self.target, Cpu) else resolve_cpu(None, 1)
+        return CpuBackend(plan_memory(module), cpu, self.checked)
 
-    def _execute(self, executable: Executable, inputs: list[Array]) -> list[Array]:
-        results = [aligned_empty(port.shape, port.dtype) for port in self.outputs]
-        executable(inputs + results)
-        return results
+    def _run(self, backend: Backend, given: Sequence[Any]) -> list[Any]:
+        prepare = _dense_or_on_device if backend.on_device else _dense
+        return backend.run(list(map(prepare, given, self.inputs)))
 
-    def _present(self, results: list[Array], given: Sequence[Any]) -> Any:
+    def _present(self, results: list[Any], given: Sequence[Any]) -> Any:
         converted = _like(results, given)
         if self.origin and self.origin.restructure:
             return self.origin.restructure(converted)
@@ -220,10 +134,25 @@ class Program:
         return f"<Program ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
 
 
-def _like(results: list[Array], given: Sequence[Any]) -> list[Any]:
+def _like(results: list[Any], given: Sequence[Any]) -> list[Any]:
     if any(map(arguments.is_tensor, given)):
-        return list(map(sys.modules["torch"].from_numpy, results))
+        return list(map(sys.modules["torch"].as_tensor, results))
     return results
+
+
+def _check_shape(shape: tuple[int, ...], port: Port) -> None:
+    if shape != port.shape:
+        raise InputError(
+            f"input {port.name!r} has shape {shape}, but the program was built for "
+            f"{port.shape}; pass that shape, or compile for the new one"
+        )
+
+
+def _dense_or_on_device(given: Any, port: Port) -> Any:
+    if not (arguments.is_tensor(given) and given.is_cuda) or given.is_complex():
+        return _dense(given, port)
+    _check_shape(tuple(given.shape), port)
+    return given
 
 
 def _dense(given: Any, port: Port) -> Array:
@@ -232,11 +161,7 @@ def _dense(given: Any, port: Port) -> Array:
         array = arguments.real_array(given)
     except ValueError as error:
         raise InputError(f"input {port.name!r}: {error}") from None
-    if array.shape != port.shape:
-        raise InputError(
-            f"input {port.name!r} has shape {array.shape}, but the program was built for "
-            f"{port.shape}; pass that shape, or compile for the new one"
-        )
+    _check_shape(array.shape, port)
     if array.dtype == port.dtype and array.flags.c_contiguous and array.flags.aligned:
         return array
     with np.errstate(over="ignore"):

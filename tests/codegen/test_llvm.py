@@ -48,7 +48,7 @@ def test_every_targets_schedule_is_right(arch, algorithm, rng):
     """LLVM can run any vector width on any processor, so each target's loops are checked here."""
     program = tc.compile(dense_layer(rng, algorithm), arch=arch)
     x = rng.normal(size=(1, 32, 12, 12)).astype("f4")
-    if not host.is_runnable(program.cpu):
+    if not host.is_runnable(program.target):
         with pytest.raises(tc.TargetError, match="lacks"):
             program(x)
     want = assert_matches_torch(dense_layer(np.random.default_rng(0), algorithm))(x)

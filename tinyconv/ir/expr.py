@@ -32,7 +32,9 @@ Function = Literal[
     "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos",
 ]  # fmt: skip
 
-Scope = Literal["argument", "scratch", "register", "shared"]
+# On a GPU, "shared" belongs to a block. So does "private", but its first axes count the block's
+# threads and each touches only its own part, which can therefore stay in registers.
+Scope = Literal["argument", "scratch", "register", "shared", "private"]
 
 CACHE_LINE = 64
 
@@ -145,6 +147,11 @@ class Load(Expr):
     @cached_property
     def offset(self) -> Index:
         return flatten(self.indices, self.buffer.strides)
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether it always starts a whole number of widths into its buffer."""
+        return self.offset % self.width == Index()
 
     def at(self, values: Mapping[Var, IndexLike]) -> Load:
         return Load(self.buffer, tuple(i.substitute(values) for i in self.indices), self.width)

@@ -14,7 +14,7 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.ops import Input, Op
-from tinyconv.ir.tiling import Tiling
+from tinyconv.ir.tiling import AnyTiling
 from tinyconv.ir.types import Layout, TensorType
 
 
@@ -26,7 +26,7 @@ class Node:
     type: TensorType
     layer: str  # the node of the user's graph that this one came from
     kernel: str | None = None  # after fusion, the node whose kernel computes this one
-    tiling: Tiling | None = None
+    tiling: AnyTiling | None = None
 
 
 @frozen

@@ -233,6 +233,23 @@ def lookup(table: Sequence[int], position: IndexLike) -> Index:
     return _entry(tuple(table), index(position))
 
 
+def _digits(value: Index, unit: int) -> tuple[Index, int, Index] | None:
+    """`large`, `base` and `small` with value = large*base + small and 0 <= small < base.
+
+    The base divides `unit`, which may be 0.
+    """
+    low, high = value.bounds
+    for count, (atom, factor) in enumerate(value.terms, 1):
+        if (unit := math.gcd(unit, factor)) == 1:
+            break
+        least, most = atom.bounds if factor > 0 else atom.bounds[::-1]
+        low, high = low - factor * least, high - factor * most
+        if low // unit == high // unit:
+            large = Index(tuple((a, f // unit) for a, f in value.terms[:count]), low // unit)
+            return large, unit, Index(value.terms[count:], value.constant - low // unit * unit)
+    return None
+
+
 @lru_cache(maxsize=1 << 14)
 def _divide(dividend: Index, divisor: int) -> tuple[Index, Index]:
     """The floor quotient and the remainder, with as little as possible left under the division."""
@@ -244,21 +261,16 @@ def _divide(dividend: Index, divisor: int) -> tuple[Index, Index]:
     if low // divisor == high // divisor:
         return whole + low // divisor, rest - low // divisor * divisor
 
-    # (8*i + j) // 24 is i // 3 when j < 8: the small terms never carry into the large ones.
-    common = divisor
-    for count, (_, factor) in enumerate(rest.terms, 1):
-        common = math.gcd(common, factor)
-        small = Index(rest.terms[count:], constant)
-        carry = small.bounds[0] // common
-        if common > 1 and small.bounds[1] // common == carry:
-            large = Index(tuple((a, f // common) for a, f in rest.terms[:count]), carry)
-            quotient, remainder = _divide(large, divisor // common)
-            return whole + quotient, remainder * common + small - carry * common
+    # (8*i + j) // 24 is i // 3 when j < 8.
+    if digits := _digits(rest, divisor):
+        large, common, small = digits
+        quotient, remainder = _divide(large, divisor // common)
+        return whole + quotient, remainder * common + small
 
     quotient, remainder = (_alone(Division(rest, divisor, kind)) for kind in (False, True))
     match rest.terms:
-        case ((Division(inner, by, False), 1),):
-            quotient = (inner + constant * by) // (by * divisor)
+        case (*_, (Division(inner, by, False) as last, 1)):
+            quotient = ((rest - _alone(last)) * by + inner) // (by * divisor)
         case ((Division(inner, by, True), 1),) if by % divisor == 0:
             remainder = (inner + constant) % divisor
     return whole + quotient, remainder
@@ -317,9 +329,9 @@ class Condition:
 
     @staticmethod
     def of(margin: Index) -> Condition:
-        common = math.gcd(*(factor for _, factor in margin.terms))
-        if common > 1:
-            margin = margin // common
+        # 8*i + j < 24 is i < 3 when j < 8.
+        while digits := _digits(margin, 0):
+            margin = digits[0]
         # p // 7 < 3 is p < 21, which peeling can reason about.
         match [term for term in margin.terms if isinstance(term[0], Division)]:
             case [(Division(dividend, divisor, False) as quotient, 1 | -1 as sign)]:

@@ -10,10 +10,10 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import IDENTITY, Buffer, Combiner, Const, Expr, Load, loads, rewrite_indices
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Condition, Guard, IndexLike, Var, conjoin
-from tinyconv.ir.tiling import Tiling
+from tinyconv.ir.tiling import AnyTiling
 
 # A kind says how a loop may run, never what it computes: running any loop serially is correct.
-# "block" and "thread" bind a loop to a GPU's grid.
+# "block" and "thread" bind a loop to a GPU's grid; directly nested ones count together.
 LoopKind = Literal["serial", "parallel", "unrolled", "vector", "block", "thread"]
 
 
@@ -51,7 +51,12 @@ class Allocate:
     offset: int | None = None  # once planned, bytes into the kernel's or the worker's scratch
 
 
-Statement = For | Store | If | Allocate
+@frozen
+class Barrier:
+    """Waits for every thread of a GPU block. Run serially, thread loops need none."""
+
+
+Statement = For | Store | If | Allocate | Barrier
 Body = tuple[Statement, ...]
 
 
@@ -62,7 +67,7 @@ class Plan:
     result: str  # the prefix of that nest's loop names
     stages: tuple[str, ...] = ()  # the scratch buffers that feed it, in the order of computing
     reduction: str | None = None  # the one among them that `tiling` describes
-    tiling: Tiling | None = None
+    tiling: AnyTiling | None = None
     unrolled: tuple[str, ...] = ()  # axis names
 
 
@@ -107,6 +112,11 @@ class Module:
     slots: Mapping[str, Slot]
     weight_bytes: int = 0
     value_bytes: int = 0  # the part of the arena that holds values; scratch follows it
+
+    @property
+    def arguments(self) -> list[Slot]:
+        found = (slot for slot in self.slots.values() if slot.space == "argument")
+        return sorted(found, key=lambda slot: slot.position)
 
     def map_kernels(self, change: Callable[[Kernel], Kernel]) -> Module:
         return replace(self, kernels=tuple(map(change, self.kernels)))
@@ -169,7 +179,7 @@ def specialize(
                         value = rewrite_indices(value, values, retest)
                         if not (combine and value == Const(IDENTITY[combine], value.dtype)):
                             yield Store(target.at(values), value, combine, guard)
-                case Allocate():
+                case Allocate() | Barrier():
                     yield statement
 
     return tuple(visit(body))

@@ -20,7 +20,7 @@ from tinyconv.ir.expr import (
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard
-from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Module, Store, walk
+from tinyconv.ir.loops import Allocate, Barrier, Body, For, If, Kernel, Module, Store, walk
 from tinyconv.ir.ops import Assemble, Compute
 from tinyconv.ir.types import Layout
 
@@ -130,6 +130,8 @@ def _statements(body: Body) -> Iterator[str]:
                 options = {"fill": fill, "skew": buffer.skew, "offset": offset}
                 given = [f"{key}={value}" for key, value in options.items() if value is not None]
                 yield f"{buffer.name} = {buffer.scope}({_listed([_typed(buffer), *given])})"
+            case Barrier():
+                yield "barrier()"
 
 
 def _short_names(body: Body, taken: frozenset[str], names: dict[str, str]) -> None:

@@ -54,3 +54,38 @@ ARCHITECTURES = {
     "x86-64-v4": ("x86_64", "x86-64-v4", _AVX512),
     "aarch64": ("aarch64", "generic", "+neon"),
 }
+
+
+@frozen
+class Gpu:
+    """An NVIDIA device. Rates are per cycle, and sizes in bytes."""
+
+    capability: int  # 90 for sm_90
+    processors: int
+    multiply_adds: int  # in float32, for one processor
+    double_multiply_adds: int
+    memory_bytes: int  # from device memory, for all processors together
+
+    def lanes(self, dtype: DType) -> int:
+        return ACCESS_BYTES // ITEM_SIZE[dtype]
+
+
+Target = Cpu | Gpu
+
+WARP, ACCESS_BYTES = 32, 16
+MOST_BLOCK_THREADS, MOST_SHARED_BYTES, MOST_BLOCKS = 1024, 48 << 10, 2**31 - 1
+
+# The flagship of each generation. A device that is present gives its own processor count.
+GPUS = {
+    gpu.capability: gpu
+    for gpu in (
+        Gpu(70, 80, 64, 32, 600),
+        Gpu(75, 40, 64, 2, 200),
+        Gpu(80, 108, 64, 32, 1100),
+        Gpu(86, 84, 128, 2, 450),
+        Gpu(89, 128, 128, 2, 400),
+        Gpu(90, 132, 128, 64, 1700),
+        Gpu(100, 148, 128, 64, 4000),
+        Gpu(120, 170, 128, 2, 700),
+    )
+}

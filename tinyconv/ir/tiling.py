@@ -49,3 +49,38 @@ class Tiling:
         order = "channels outer" if self.channel_outer else "pixels outer"
         extras = [f"depth {self.depth}"] * bool(self.depth) + ["staged"] * self.staged
         return ", ".join([f"task({task})", str(self.tile), order, *extras])
+
+
+@frozen
+class BlockTiling:
+    """On a GPU, a matrix product whose operands pass through shared memory, slab by slab."""
+
+    block: tuple[int, int]  # pixels and channels
+    thread: tuple[int, int]  # likewise
+    slab: int  # terms
+    parts: int = 1  # into which the sum is split; a second kernel adds them
+
+    @property
+    def threads(self) -> int:
+        return self.block[0] * self.block[1] // (self.thread[0] * self.thread[1])
+
+    def __str__(self) -> str:
+        text = "block({} by {}), thread({} by {})".format(*self.block, *self.thread)
+        return f"{text}, slab {self.slab}" + f", {self.parts} parts" * (self.parts > 1)
+
+
+@frozen
+class ThreadTiling:
+    """On a GPU, a reduction in which each thread reads the terms of its own few results."""
+
+    pixels: int = 1  # neighbours on the last axis; several share a window kept in registers
+    parts: tuple[int, ...] = ()  # on each axis of the sum, if it is split
+
+    def __str__(self) -> str:
+        return (
+            f"thread({self.pixels} pixel{'s' * (self.pixels > 1)})"
+            + f", parts {self.parts}" * bool(self.parts)
+        )
+
+
+AnyTiling = Tiling | BlockTiling | ThreadTiling

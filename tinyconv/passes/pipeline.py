@@ -12,25 +12,32 @@ from tinyconv.errors import CompilerError
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Kernel, Module
+from tinyconv.ir.target import Cpu, Gpu
 from tinyconv.ir.verify import verify
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
 from tinyconv.passes.graph.constants import fold_constants
 from tinyconv.passes.graph.convolution import lower_conv
 from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
+from tinyconv.passes.graph.gpu_reductions import lower_reductions
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.operands import pack_weights, stage_inputs
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.passes.graph.transposed import lower_transposed
+from tinyconv.passes.loop.barriers import insert_barriers
 from tinyconv.passes.loop.memory import plan_memory
 from tinyconv.passes.loop.parallelize import parallelize
 from tinyconv.passes.loop.peel import peel
+from tinyconv.passes.loop.predicate import hoist_guards
 from tinyconv.passes.loop.unroll import unroll
 from tinyconv.passes.loop.vectorize import vectorize
+from tinyconv.passes.loop.wide_accesses import vectorize_accesses
 from tinyconv.passes.lowering import lower_to_loops
 from tinyconv.passes.plan.algorithms import Setting, choose_algorithms
+from tinyconv.passes.plan.gpu import plan_gpu_tiles
 from tinyconv.passes.plan.tiles import plan_tiles
 from tinyconv.passes.schedule import tile
+from tinyconv.passes.schedule.gpu import tile_for_gpu
 
 Pass = tuple[str, Callable[[Any], Network | Module]]
 
@@ -48,8 +55,7 @@ def _each_kernel(transform: Callable[..., Kernel], **options: Any) -> Callable[[
     return lambda module: module.map_kernels(partial(transform, **options))
 
 
-def cpu_passes(setting: Setting) -> list[Pass]:
-    cpu = setting.cpu
+def _to_contractions(setting: Setting) -> list[Pass]:
     return [
         ("eliminate_dead_code", eliminate_dead_code),
         ("fold_constants", fold_constants),
@@ -60,8 +66,13 @@ def cpu_passes(setting: Setting) -> list[Pass]:
         ("plan_conv", partial(choose_algorithms, kind=ops.Conv, setting=setting)),
         ("lower_conv", lower_conv),
         ("fold_weights", fold_constants),
+    ]
+
+
+def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
+    return [
         ("fuse_epilogues", fuse_epilogues),
-        ("assign_layout", partial(assign_layout, cpu=cpu, option=setting.layout)),
+        ("assign_layout", partial(assign_layout, target=cpu, option=layout)),
         ("plan_tiles", partial(plan_tiles, cpu=cpu)),
         ("stage_inputs", stage_inputs),
         ("pack_weights", pack_weights),
@@ -74,6 +85,28 @@ def cpu_passes(setting: Setting) -> list[Pass]:
         ("parallelize", _each_kernel(parallelize, threads=cpu.threads)),
         ("plan_memory", plan_memory),
     ]
+
+
+def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
+    return [
+        ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu)),
+        ("lower_reductions", partial(lower_reductions, gpu=gpu)),
+        ("fuse_epilogues", fuse_epilogues),
+        ("assign_layout", partial(assign_layout, target=gpu, option=layout)),
+        ("fuse_gathers", fuse_gathers),
+        ("lower_to_loops", lower_to_loops),
+        ("tile", _each_kernel(tile_for_gpu, gpu=gpu)),
+        ("vectorize", _each_kernel(vectorize_accesses)),
+        ("hoist_guards", _each_kernel(hoist_guards)),
+        ("insert_barriers", _each_kernel(insert_barriers)),
+        ("plan_memory", plan_memory),
+    ]
+
+
+def built_in_passes(setting: Setting) -> list[Pass]:
+    target, layout = setting.target, setting.layout
+    rest = _for_cpu(target, layout) if isinstance(target, Cpu) else _for_gpu(target, layout)
+    return _to_contractions(setting) + rest
 
 
 def run_passes(first: Stage, passes: Sequence[Pass]) -> list[Stage]:

@@ -8,25 +8,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinyconv.codegen.llvm import ENTRY, STATUS_BYTES, emit_module
-from tinyconv.errors import CompilerError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import Cpu
-from tinyconv.runtime.host import check_runnable
-from tinyconv.runtime.jit import link, optimize
-from tinyconv.runtime.memory import address_of, aligned_bytes
+from tinyconv.runtime.host import check_runnable, is_runnable
+from tinyconv.runtime.jit import assembly, link, optimize
+from tinyconv.runtime.memory import (
+    address_of,
+    aligned_bytes,
+    aligned_empty,
+    check_fits,
+    check_status,
+    pack_weights,
+)
 from tinyconv.runtime.pool import pool_address
 
 SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
-
-
-def _pack_weights(module: Module) -> Array:
-    weights = aligned_bytes(module.weight_bytes)
-    for slot in module.slots.values():
-        if slot.data is not None:
-            place = weights[slot.position : slot.position + slot.buffer.bytes]
-            place.view(slot.buffer.dtype).reshape(slot.buffer.shape)[...] = slot.data
-    return weights
 
 
 class Executable:
@@ -34,11 +31,12 @@ class Executable:
 
     def __init__(self, module: Module, cpu: Cpu, checked: bool = False) -> None:
         check_runnable(cpu)
-        self._kernel_names = [kernel.name for kernel in module.kernels]
+        self._module = module
         self._threads, self._checked = cpu.threads, checked
         self._library = link(optimize(emit_module(module, cpu, checked), cpu), cpu, ENTRY)
         self._entry = SIGNATURE(self._library.address)
-        self._weights = _pack_weights(module)
+        self._weights = aligned_bytes(module.weight_bytes)
+        pack_weights(module, self._weights)
         self._weights_address = address_of(self._weights)
         self._arena_bytes = module.arena_bytes(cpu.threads)
         self._idle_arenas: list[tuple[Array, int]] = []
@@ -56,5 +54,31 @@ class Executable:
         report = None if status is None else address_of(status)
         self._entry(pointers, self._weights_address, arena[1], pool, report)
         self._idle_arenas.append(arena)
-        if status is not None and status[0]:
-            raise CompilerError(f"{self._kernel_names[status[0] - 1]} reached outside a buffer")
+        if status is not None:
+            check_status(self._module, status[0])
+
+
+class CpuBackend:
+    """What a `Program` uses for the CPU. Code for another processor can be read, but not run."""
+
+    stages: tuple[str, ...] = ("llvm", "asm")
+    on_device = False
+
+    def __init__(self, module: Module, cpu: Cpu, checked: bool) -> None:
+        self._module, self._cpu, self._checked = module, cpu, checked
+        self._buffers = [slot.buffer for slot in module.arguments]
+        self.is_runnable = is_runnable(cpu)
+        if self.is_runnable:
+            check_fits("the program", module.weight_bytes + module.arena_bytes(cpu.threads))
+            self._executable = Executable(module, cpu, checked)
+
+    def dump(self, stage: str) -> str:
+        text = emit_module(self._module, self._cpu, self._checked)
+        return text if stage == "llvm" else assembly(optimize(text, self._cpu), self._cpu)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        if not self.is_runnable:
+            check_runnable(self._cpu)
+        results = [aligned_empty(b.shape, b.dtype) for b in self._buffers[len(inputs) :]]
+        self._executable([*inputs, *results])
+        return results

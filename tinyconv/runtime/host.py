@@ -21,10 +21,6 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def _cache_sizes() -> dict[str, int]:
     """Data cache sizes by level, where Linux lists them."""
     sizes = {}

@@ -50,6 +50,7 @@ def from_torch(module: Any, *example_inputs: Any) -> Graph:
     for result in map_arg(_returned(exported), translation.results.__getitem__):
         translation.output(result)
 
+    known = {node: _on_host(value) for node, value in known.items()}
     run, structure = partial(_evaluate, exported, known, inputs), exported.call_spec.out_spec
     flatten = partial(
         _flatten_arguments,
@@ -79,6 +80,10 @@ def _flatten_arguments(
                 "import the module again"
             )
     return [value for leaf, value in zip(leaves, given, strict=True) if isinstance(leaf, Node)]
+
+
+def _on_host(value: Any) -> Any:
+    return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
 def first_line(error: Exception) -> str:
@@ -131,7 +136,7 @@ def known_placeholders(exported: ExportedProgram) -> dict[Node, Any]:
     known = {}
     for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
         if spec.kind != InputKind.USER_INPUT:
-            known[node] = state[str(spec.target)].detach().to("cpu", copy=True)
+            known[node] = state[str(spec.target)].detach().clone()
         elif not isinstance(node.meta["val"], torch.Tensor):
             known[node] = node.meta["val"]
     return known
@@ -168,9 +173,10 @@ def _evaluate(
     tensors: Sequence[Any],
     dtype: DType,
 ) -> list[Any]:
-    """Run the exported graph with torch, with every float in `dtype` or a wider one."""
+    """Run the exported graph on the host, with every float in `dtype` or a wider one."""
 
     def widen(value: Any) -> Any:
+        value = torch.device("cpu") if isinstance(value, torch.device) else _on_host(value)
         if isinstance(value, torch.dtype) and value.is_floating_point:
             return torch.promote_types(value, getattr(torch, dtype))
         if isinstance(value, torch.Tensor) and value.is_floating_point():

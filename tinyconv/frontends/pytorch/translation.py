@@ -64,7 +64,8 @@ def user_inputs(exported: ExportedProgram) -> list[Node]:
 def call_with_torch(node: Node, results: Mapping[Node, Any]) -> Any:
     def operand(source: Node) -> Any:
         if op_name(node) in SHAPE_READERS and source is node.args[0]:
-            return torch.empty(tuple(source.meta["val"].shape), dtype=source.meta["val"].dtype)
+            like = source.meta["val"]
+            return torch.empty(tuple(like.shape), dtype=like.dtype, device=like.device)
         return results[source]
 
     target: Any = node.target

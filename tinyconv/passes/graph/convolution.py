@@ -62,9 +62,6 @@ def _reduce_lanes_apart(rewriter: Rewriter, formula: Formula) -> Formula:
 
 
 def _spell_out(rewriter: Rewriter, node: Node, formula: Formula) -> Node:
-    roles = node.op.operand_names(len(node.inputs))
-    for role, operand in zip(roles, rewriter.operands(node), strict=True):
-        rewriter.read(operand, role)
     terms = replace(formula, finish=None)
     if isinstance(node.op, ops.Reduce):
         terms = _reduce_lanes_apart(rewriter, terms)
@@ -84,7 +81,7 @@ def _lower(rewriter: Rewriter, node: Node) -> Node | None:
             return {"direct": direct, "im2col": im2col}[op.algorithm](Geometry(rewriter, node, op))
         case ops.Input() | ops.Constant() | ops.Compute() | ops.Assemble():
             return None
-    formula = op.formula_for(*(operand.type for operand in rewriter.operands(node)))
+    formula = rewriter.open(node)
     return _spell_out(rewriter, node, formula) if formula.combine else None
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from tinyconv.ir.expr import loads
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.target import Cpu
+from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout, TensorType
 from tinyconv.passes.graph.fusion import is_inlined, roles
 
@@ -21,10 +21,11 @@ from tinyconv.passes.graph.fusion import is_inlined, roles
 ENOUGH_LANES_IN_USE = 0.8
 
 MATRIX_PRODUCTS = ("linear", "matmul")  # their channels are the last axis already
+PARTIAL_SUMS = "parts"  # the kind of the first half of a split reduction
 
 
-def preferred_layout(value: TensorType, cpu: Cpu, option: str) -> Layout:
-    rank, lanes = len(value.shape), cpu.lanes(value.dtype)
+def preferred_layout(value: TensorType, target: Target, option: str) -> Layout:
+    rank, lanes = len(value.shape), target.lanes(value.dtype)
 
     def lanes_in_use(size: int) -> float:
         return size / (ceil_div(size, lanes) * lanes)
@@ -56,19 +57,22 @@ def _like_its_operand(network: Network, node: Node, types: dict[str, TensorType]
     return Layout(tuple(sorted(range(len(depths)), key=depths.__getitem__)))
 
 
-def assign_layout(network: Network, cpu: Cpu, option: str) -> Network:
+def assign_layout(network: Network, target: Target, option: str) -> Network:
     """`option` is "auto", "NCHW" or "NHWC". Inputs and outputs keep the caller's layouts."""
     types = {node.name: node.type for node in network.nodes}
     required = {output.value: output.layout for output in network.outputs}
     for name, members in network.kernels.items():
-        layout = preferred_layout(types[name], cpu, option)
+        layout = preferred_layout(types[name], target, option)
         kinds = {member.op.label for member in members if not is_inlined(member)}
-        if option == "auto" and not kinds.isdisjoint(MATRIX_PRODUCTS):
+        if PARTIAL_SUMS in kinds:
+            plain = Layout.plain(len(layout.order))
+            layout = _like_its_operand(network, network[name], types) or plain
+        elif option == "auto" and not kinds.isdisjoint(MATRIX_PRODUCTS):
             layout = Layout.plain(len(layout.order))
         elif option == "auto" and kinds <= {"reduce"} and types[name].size:
             # With nothing to gain from a conversion, keep the order of the data. A permute is free.
             for member in members:
-                own = preferred_layout(member.type, cpu, option)
+                own = preferred_layout(member.type, target, option)
                 layout = _like_its_operand(network, member, types) or own
                 types[member.name] = replace(member.type, layout=layout)
         types[name] = replace(types[name], layout=required.get(name, layout))

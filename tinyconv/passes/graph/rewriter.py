@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Buffer, loads
+from tinyconv.ir.expr import Buffer, Load, loads
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Namer, Network, Node, make_node
 
@@ -48,6 +48,21 @@ class Rewriter:
         buffers = tuple(dict.fromkeys(load.buffer for load in loads(formula.value)))
         op = ops.Compute(kind, formula, buffers, staged, unrolled)
         return self.add(op, *(self._read[buffer.name] for buffer in buffers))
+
+    def source(self, load: Load) -> Node:
+        return self._read[load.buffer.name]
+
+    def open(self, node: Node) -> Formula:
+        """The formula of `node`, whose buffers the next formulas can index too."""
+        operands = self.operands(node)
+        self._read.update(zip(node.op.operand_names(len(operands)), operands, strict=True))
+        return node.op.formula_for(*(operand.type for operand in operands))
+
+    def redefine(self, node: Node, formula: Formula) -> Node:
+        assert isinstance(node.op, ops.Compute)
+        buffers = tuple(dict.fromkeys(load.buffer for load in loads(formula.value)))
+        op = replace(node.op, definition=formula, operands=buffers)
+        return replace(node, op=op, inputs=tuple(self._read[b.name].name for b in buffers))
 
 
 Rule = Callable[[Rewriter, Node], Node | None]

@@ -131,7 +131,7 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
     return edit(kernel, (allocation, ()), (writer, ()), (site, (replace(site, body=body),)))
 
 
-def _copy_loops(originals: Sequence[For], owner: str) -> tuple[list[For], dict[Var, Var]]:
+def copy_loops(originals: Sequence[For], owner: str) -> tuple[list[For], dict[Var, Var]]:
     """Loops like `originals` for another nest, and each old variable's new one."""
     renamed = {
         loop.var: Var(f"{owner}.{axis_of(loop.var.name)}", loop.var.extent) for loop in originals
@@ -141,11 +141,13 @@ def _copy_loops(originals: Sequence[For], owner: str) -> tuple[list[For], dict[V
     return [replace(loop, var=renamed[loop.var]) for loop in originals], renamed
 
 
-def compute_in_step(kernel: Kernel, buffer: str, loop: str) -> Kernel:
+def compute_in_step(
+    kernel: Kernel, buffer: str, loop: str, scope: Scope = "register", unread_too: bool = False
+) -> Kernel:
     """In each step of `loop`, compute `buffer` in registers, with the very loops that read it.
 
     The tile need not be a box of the buffer: it can wrap round the end of a row. The producer's
-    own reduction loops go outermost.
+    own reduction loops go outermost. With `unread_too`, it ignores the reader's guard.
     """
     site = find_loop(kernel, loop)
     allocation, writer, written = _producer(kernel, buffer, site)
@@ -156,11 +158,12 @@ def compute_in_step(kernel: Kernel, buffer: str, loop: str) -> Kernel:
     if len(reads) != 1 or any(step.reduction for step in tile):
         raise ScheduleError(f"each step inside {loop} must read one element of {buffer}")
 
-    copies, renamed = _copy_loops(tile, buffer)
-    new = Buffer(old.name, extents(list(renamed)), old.dtype, "register")
+    copies, renamed = copy_loops(tile, buffer)
+    new = Buffer(old.name, extents(list(renamed)), old.dtype, scope)
     at = reads.pop().at(renamed).indices
     positions = {var: i for axis, i in zip(written, at, strict=True) if (var := axis.variable)}
-    guard = (*(c.substitute(renamed) for c in reader.guard), *within(at, old.shape))
+    wanted = () if unread_too else tuple(c.substitute(renamed) for c in reader.guard)
+    guard = (*wanted, *within(at, old.shape))
     producer = specialize((store,), positions)
     producer = map_stores(
         producer, lambda s: Store(new[*renamed.values()], s.value, s.combine, guard + s.guard)
@@ -181,7 +184,7 @@ def accumulate_locally(kernel: Kernel, loop: str, name: str, scope: Scope = "reg
         raise ScheduleError(f"{loop} is not part of a reduction")
     spatial = [step for step in chain if not step.reduction]
     summed = frozenset(step.var for step in chain if step.reduction)
-    copies, renamed = _copy_loops(spatial, name)
+    copies, renamed = copy_loops(spatial, name)
     local = Buffer(name, extents(list(renamed)), store.value.dtype, scope)
     update = nest(chain, (replace(store, target=local[*renamed]),))
 
@@ -200,7 +203,16 @@ def accumulate_locally(kernel: Kernel, loop: str, name: str, scope: Scope = "reg
 
 def skew(kernel: Kernel, buffer: str, axis: int) -> Kernel:
     """Leave a cache line between the steps of one axis, to spread them over the cache's sets."""
-    allocation = find_allocation(kernel, buffer)
-    new = replace(allocation.buffer, skew=axis)
+    return _respace(kernel, replace(find_allocation(kernel, buffer).buffer, skew=axis))
+
+
+def pad_rows(kernel: Kernel, buffer: str, cells: int) -> Kernel:
+    """Lengthen the last axis, so that a column is spread over the banks of shared memory."""
+    old = find_allocation(kernel, buffer).buffer
+    return _respace(kernel, replace(old, shape=(*old.shape[:-1], old.shape[-1] + cells)))
+
+
+def _respace(kernel: Kernel, new: Buffer) -> Kernel:
+    allocation = find_allocation(kernel, new.name)
     kernel = edit(kernel, (allocation, (replace(allocation, buffer=new),)))
     return replace(kernel, body=redirect(kernel.body, new, lambda load: replace(load, buffer=new)))

@@ -85,10 +85,14 @@ def edit(kernel: Kernel, *changes: tuple[Statement, Body]) -> Kernel:
 
 
 def drop_single_steps(body: Body) -> Body:
+    """Except those bound to a GPU's grid, which say who runs their bodies."""
     result: list[Statement] = []
     for statement in body:
-        inner = map_bodies(statement, drop_single_steps)
-        result += inner.body if isinstance(inner, For) and inner.var.extent == 1 else [inner]
+        match inner := map_bodies(statement, drop_single_steps):
+            case For(var, only, kind) if var.extent == 1 and kind not in ("block", "thread"):
+                result += only
+            case _:
+                result.append(inner)
     return tuple(result)
 
 

@@ -48,7 +48,7 @@ def vectorize(kernel: Kernel) -> Kernel:
                     _is_transposing(store, row, lane)
                 ):
                     result += code.transposing(store, row, lane)
-                case For(lane, (Store() as store,), "vector") if not _tests(store, lane):
+                case For(lane, (Store() as store,), "vector") if not is_tested(store, lane):
                     result += code.plain(store, lane, statement.reduction)
                 case For(kind="vector"):
                     result.append(replace(statement, kind="serial", body=visit(statement.body)))
@@ -59,7 +59,7 @@ def vectorize(kernel: Kernel) -> Kernel:
     return replace(kernel, body=visit(kernel.body))
 
 
-def _tests(store: Store, var: Var) -> bool:
+def is_tested(store: Store, var: Var) -> bool:
     return any(var in condition.margin.variables for condition in conditions(store))
 
 
@@ -80,17 +80,17 @@ def _has_small_stride(load: Load, lane: Var) -> bool:
     return stride is not None and abs(stride) <= SMALL_STRIDE
 
 
-def _widen(expr: Expr, lane: Var) -> Expr:
+def widen(expr: Expr, lane: Var, small_stride: int = SMALL_STRIDE) -> Expr:
     """`expr` for every value of `lane` at once."""
     if lane not in expr.variables:
         return broadcast(expr, lane.extent)
     match expr:
         case Load():
-            return _widen_load(expr, lane)
+            return _widen_load(expr, lane, small_stride)
         case Cast(Index()):
             steps = range(lane.extent)
             return Shuffle(tuple(substitute(expr, {lane: step}) for step in steps), tuple(steps))
-    return map_children(expr, lambda child: _widen(child, lane))
+    return map_children(expr, lambda child: widen(child, lane, small_stride))
 
 
 def _runs(access: Load, lane: Var) -> list[tuple[int, Load]]:
@@ -102,11 +102,11 @@ def _runs(access: Load, lane: Var) -> list[tuple[int, Load]]:
     return [(run[0], replace(cells[run[0]], width=len(run))) for run in runs]
 
 
-def _widen_load(load: Load, lane: Var) -> Expr:
+def _widen_load(load: Load, lane: Var, small_stride: int) -> Expr:
     stride, lanes = load.offset.stride(lane), lane.extent
     if stride == 0:
         return broadcast(load.at({lane: 0}), lanes)
-    if stride is None or stride == 1 or abs(stride) > SMALL_STRIDE:
+    if stride is None or stride == 1 or abs(stride) > small_stride:
         parts = tuple(part for _, part in _runs(load, lane))
         return parts[0] if len(parts) == 1 else Shuffle(parts, tuple(range(lanes)))
 
@@ -140,7 +140,7 @@ class _Code:
         return kept
 
     def plain(self, store: Store, lane: Var, reduction: bool = False) -> list[Statement]:
-        value = _widen(store.value, lane)
+        value = widen(store.value, lane)
         if reduction and store.combine:
             return [replace(store, value=ReduceLanes(store.combine, value))]
         parts = _runs(store.target, lane)
@@ -157,7 +157,7 @@ class _Code:
         def transposed(load: Load) -> Expr:
             if _has_small_stride(load, lane) or not _crosses(load, row, lane):
                 return load
-            along_rows = [_widen(load.at({lane: step}), row) for step in range(lane.extent)]
+            along_rows = [widen(load.at({lane: step}), row) for step in range(lane.extent)]
             return self.keep(self.transpose(along_rows))[0].buffer[row, lane]
 
         value, target = map_loads(store.value, transposed), store.target

@@ -18,7 +18,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.expr import ITEM_SIZE
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.target import Cpu
+from tinyconv.ir.target import Gpu, Target
 from tinyconv.ir.types import Shape, TensorType
 from tinyconv.passes.graph.convolution import lower_conv
 from tinyconv.passes.graph.fusion import fuse_epilogues, is_reduction
@@ -26,6 +26,7 @@ from tinyconv.passes.graph.layout import assign_layout, preferred_layout
 from tinyconv.passes.graph.toom_cook import MOST_PRODUCTS, matrices
 from tinyconv.passes.graph.transposed import lower_transposed
 from tinyconv.passes.plan.cost import byte_cost
+from tinyconv.passes.plan.gpu import best_gpu_tiling
 from tinyconv.passes.plan.problem import describe
 from tinyconv.passes.plan.tiles import best_tiling
 
@@ -42,7 +43,7 @@ Convolution = ops.Conv | ops.ConvTranspose
 class Setting:
     """All that a choice depends on, apart from the convolution itself."""
 
-    cpu: Cpu
+    target: Target
     layout: str
     winograd: bool
 
@@ -99,27 +100,31 @@ def _candidates(
             yield replace(op, algorithm="gemm_col2im")
 
 
+def _node_cycles(network: Network, node: Node, target: Target) -> float:
+    if isinstance(target, Gpu):
+        return best_gpu_tiling(network.formula(node), target)[0] if is_reduction(node) else 0.0
+    cycles = best_tiling(describe(network, node), target)[0] if is_reduction(node) else 0.0
+    written = node.type.size * ITEM_SIZE[node.type.dtype] * (node.kernel == node.name)
+    return cycles + written * byte_cost(written, target)
+
+
 def _cycles(op: Convolution, types: tuple[TensorType, ...], setting: Setting) -> float:
-    cpu = setting.cpu
-    x = replace(types[0], layout=preferred_layout(types[0], cpu, setting.layout))
+    target = setting.target
+    x = replace(types[0], layout=preferred_layout(types[0], target, setting.layout))
     inputs = [make_node("x", ops.Input(x), []), make_node("weight", ops.Input(types[1]), [])]
     y = make_node("y", op, inputs)
     network = Network(
-        (*inputs, y), (Output("y", "y", preferred_layout(y.type, cpu, setting.layout)),)
+        (*inputs, y), (Output("y", "y", preferred_layout(y.type, target, setting.layout)),)
     )
     if isinstance(op, ops.ConvTranspose):
         network = choose_algorithms(lower_transposed(network), ops.Conv, setting)
-    network = assign_layout(fuse_epilogues(lower_conv(network)), cpu, setting.layout)
+    network = assign_layout(fuse_epilogues(lower_conv(network)), target, setting.layout)
 
     cycles, from_x = 0.0, {"x"}  # what depends on the weights alone is computed once
     for node in network.nodes:
         if not from_x.isdisjoint(node.inputs):
             from_x.add(node.name)
-            if is_reduction(node):
-                cycles += best_tiling(describe(network, node), cpu)[0]
-            if node.kernel == node.name:
-                size = node.type.size * ITEM_SIZE[node.type.dtype]
-                cycles += size * byte_cost(size, cpu)
+            cycles += _node_cycles(network, node, target)
     return cycles
 
 

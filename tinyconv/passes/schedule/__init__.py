@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from tinyconv.ir.loops import Kernel, specialize
 from tinyconv.ir.target import Cpu
+from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.loop.tree import drop_single_steps
 from tinyconv.passes.schedule.copies import schedule_copy, spread_over_threads
 from tinyconv.passes.schedule.reductions import schedule_reduction
@@ -21,7 +22,7 @@ from tinyconv.passes.schedule.reductions import schedule_reduction
 def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
     lanes = cpu.lanes(kernel.parameters[-1].dtype)
     for plan in kernel.plans:
-        if plan.tiling:
+        if isinstance(plan.tiling, Tiling):
             kernel = schedule_reduction(kernel, plan, plan.tiling)
         else:
             kernel = schedule_copy(kernel, plan.result, lanes)

@@ -39,7 +39,7 @@ def _divisions(position: Index) -> list[Division]:
     return [*found, *(inner for atom in found for inner in _divisions(atom.dividend))]
 
 
-def _split_at_divisions(kernel: Kernel, owner: str) -> Kernel:
+def split_at_divisions(kernel: Kernel, owner: str) -> Kernel:
     """Make an index such as y[c // 3, c % 3] affine, by splitting c."""
     while True:
         variables, store = innermost_nest(kernel, owner)
@@ -53,7 +53,7 @@ def _split_at_divisions(kernel: Kernel, owner: str) -> Kernel:
             return kernel
 
 
-def _merge_contiguous(kernel: Kernel, owner: str) -> Kernel:
+def merge_contiguous(kernel: Kernel, owner: str) -> Kernel:
     """Order the loops as the target lies in memory, and collapse those that run on unbroken."""
     variables, store = innermost_nest(kernel, owner)
     if store is None:
@@ -90,7 +90,7 @@ def _contiguous(variables: Sequence[Var], access: Load) -> Var | None:
 
 
 def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
-    kernel = _merge_contiguous(_split_at_divisions(kernel, owner), owner)
+    kernel = merge_contiguous(split_at_divisions(kernel, owner), owner)
     variables, store = innermost_nest(kernel, owner)
     if store is None:
         return kernel

@@ -1,0 +1,154 @@
+"""Indices, guards and values as C expressions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+
+from tinyconv.ir.expr import Apply, Cast, Const, DType, Expr, Load, Select, Shuffle
+from tinyconv.ir.index import Atom, Condition, Guard, Index, Lookup, Var, ceil_div
+
+TYPES: dict[DType, str] = {"float32": "float", "float64": "double"}
+OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
+FUNCTIONS = {"max": "maximum", "min": "minimum", "abs": "fabs"}  # the rest keep their names
+LARGEST_INT = 2**31 - 1
+
+
+def literal(value: float, dtype: DType) -> str:
+    with np.errstate(over="ignore"):
+        rounded = np.array(value, dtype)[()]
+    if math.isfinite(rounded):
+        return str(rounded) + "f" * (dtype == "float32")
+    name = "NOT_A_NUMBER" if math.isnan(rounded) else "INF" if rounded > 0 else "-INF"
+    return name if dtype == "float32" else f"double({name})"
+
+
+def _magnitude(index: Index) -> int:
+    """No partial sum of the index is larger."""
+    return abs(index.constant) + sum(abs(f) * max(map(abs, a.bounds)) for a, f in index.terms)
+
+
+@dataclass
+class Scope:
+    """The lines between a pair of braces, and the names that hold there."""
+
+    variables: dict[Var, str] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)
+    integers: dict[str, str] = field(default_factory=dict)
+
+
+class Expressions:
+    """A quotient or a remainder gets a name, declared as far out as its variables allow."""
+
+    def __init__(self, tables: dict[tuple[int, ...], str], kernel_number: int | None) -> None:
+        """With a `kernel_number`, every access is checked and reports that number."""
+        self.tables, self.kernel_number = tables, kernel_number
+        self.scopes = [Scope()]
+        self.axes: dict[str, list[int]] = {}  # those that each array has in C; arguments are flat
+        self.values: dict[Expr, str] = {}
+        self._numbers = count()
+
+    def new_name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def _home(self, atom: Atom) -> Scope:
+        return next(s for s in reversed(self.scopes) if not atom.variables.isdisjoint(s.variables))
+
+    def _atom(self, atom: Atom) -> str:
+        home = self._home(atom)
+        if isinstance(atom, Var):
+            return home.variables[atom]
+        if isinstance(atom, Lookup):
+            # Guards read tables too, so even a step that they discard must stay inside.
+            table = self.tables.setdefault(atom.table, f"table{len(self.tables)}")
+            position = self.index(atom.position)
+            last = len(atom.table) - 1
+            text = f"{table}[maximum<long long>(0, minimum<long long>({position}, {last}))]"
+        else:
+            # C's division is floor division once the dividend is lifted above zero.
+            lift = max(0, ceil_div(-atom.dividend.bounds[0], atom.divisor))
+            dividend = atom.dividend + lift * atom.divisor
+            text = self.index(dividend)
+            text = text if text.isidentifier() else f"({text})"
+            text += f" {'%' if atom.remainder else '/'} {atom.divisor}"
+            text += f" - {lift}" * bool(lift and not atom.remainder)
+        if text not in home.integers:
+            home.integers[text] = self.new_name("i")
+            type_ = "int" if max(map(abs, atom.bounds)) <= LARGEST_INT else "long long"
+            home.lines.append(f"const {type_} {home.integers[text]} = {text};")
+        return home.integers[text]
+
+    def index(self, index: Index) -> str:
+        """In 32 bits, unless that could overflow."""
+        suffix, text = "LL" * (_magnitude(index) > LARGEST_INT), ""
+        for atom, factor in sorted(index.terms, key=lambda term: term[1] < 0):
+            scale = f"{abs(factor)}{suffix} * " * (abs(factor) != 1 or bool(suffix))
+            text += f" {'-' if factor < 0 else '+'} {scale}{self._atom(atom)}"
+        if index.constant or not text:
+            text += f" {'-' if index.constant < 0 else '+'} {abs(index.constant)}"
+        return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+    def _condition(self, condition: Condition) -> str:
+        terms, constant = Index(condition.margin.terms), condition.margin.constant
+        if terms.terms and terms.terms[0][1] < 0:
+            return f"{self.index(-terms)} < {constant + 1}"
+        return f"{self.index(terms)} >= {-constant}"
+
+    def guard(self, guard: Guard) -> str:
+        return " && ".join(map(self._condition, guard))
+
+    def _subscript(self, index: Index, last: int) -> str:
+        low, high = index.bounds
+        if self.kernel_number is None or (low >= 0 and high <= last):
+            return f"[{self.index(index)}]"
+        return f"[checked({self.index(index)}, {last}, status, {self.kernel_number})]"
+
+    def access(self, load: Load) -> str:
+        buffer, pairs = load.buffer, [(load.offset, load.buffer.size)]
+        if buffer.scope != "argument":
+            pairs = [(load.indices[axis], buffer.shape[axis]) for axis in self.axes[buffer.name]]
+        ends = [size - 1 for _, size in pairs[:-1]] + [size - load.width for _, size in pairs[-1:]]
+        first = buffer.name + "".join(map(self._subscript, (i for i, _ in pairs), ends))
+        if load.width == 1:
+            return first
+        return f"{'at' if load.is_aligned else 'unaligned'}<{load.width}>({first})"
+
+    def value(self, expr: Expr, precedence: int = 0) -> str:
+        """`precedence` is that of the surrounding operator."""
+        spell: Callable[[Expr], str] = self.value
+        if expr in self.values:
+            return self.values[expr]
+        match expr:
+            case Const(value, dtype):
+                return literal(value, dtype)
+            case Load():
+                return self.access(expr)
+            case Apply(function, (left, right)) if function in OPERATORS:
+                symbol, own = OPERATORS[function]
+                text = f"{self.value(left, own)} {symbol} {self.value(right, own + 1)}"
+                return f"({text})" if own < precedence else text
+            case Apply(function, arguments):
+                return f"{FUNCTIONS.get(function, function)}({', '.join(map(spell, arguments))})"
+            case Select(guard, then, otherwise):
+                text = f"{self.guard(guard)} ? {self.value(then, 1)} : {spell(otherwise)}"
+                return f"({text})" if precedence else text
+            case Cast(Index() as source, dtype):
+                return f"{TYPES[dtype]}({self.index(source)})"
+            case Cast(Expr() as source, dtype):
+                convert = f"cast<{TYPES[dtype]}>" if source.lanes > 1 else TYPES[dtype]
+                return f"{convert}({spell(source)})"
+            case Shuffle((source,), picks) if source.lanes == 1:
+                return f"splat<{len(picks)}>({spell(source)})"
+            case Shuffle(sources, picks):
+                lanes = [lane for source in sources for lane in self._lanes(source)]
+                listed = ", ".join(lanes[pick] for pick in picks)
+                return f"vec<{TYPES[expr.dtype]}, {len(picks)}>{{{listed}}}"
+        raise TypeError(expr)
+
+    def _lanes(self, expr: Expr) -> list[str]:
+        text = self.value(expr, 3)
+        return [text] if expr.lanes == 1 else [f"{text}.lane[{i}]" for i in range(expr.lanes)]

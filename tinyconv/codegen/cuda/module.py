@@ -1,0 +1,62 @@
+"""A whole program as one CUDA source, and the launches that run it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib.resources import files
+
+from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_size
+from tinyconv.errors import CompilerError, LimitError
+from tinyconv.ir.loops import For, Kernel, Module
+from tinyconv.ir.target import MOST_BLOCKS
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Grids and blocks have one axis, since only that one can be long."""
+
+    function: str
+    blocks: int
+    threads: int
+    arguments: tuple[str, ...]  # slots of the module; checked code takes a status word after them
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    launches: tuple[Launch, ...]
+
+
+def _block_loops(kernel: Kernel) -> dict[str, For]:
+    """Each is a function of its own."""
+    loops = {}
+    for number, loop in enumerate(kernel.body):
+        if not isinstance(loop, For) or loop.kind != "block":
+            raise CompilerError(f"{kernel.name} has work outside a loop over blocks")
+        if grid_size(loop) > MOST_BLOCKS:
+            raise LimitError(f"{kernel.name} needs more than {MOST_BLOCKS} blocks; split the input")
+        loops[kernel.name + f"_{number}" * (len(kernel.body) > 1)] = loop
+    return loops
+
+
+def emit_source(module: Module, checked: bool = False) -> Source:
+    """Checked code reports the number of a kernel that leaves a buffer, counting from 1."""
+    tables: dict[tuple[int, ...], str] = {}
+    loops = {kernel.name: _block_loops(kernel) for kernel in module.kernels}
+    functions = []
+    for number, kernel in enumerate(module.kernels, 1):
+        for (name, loop), plan in zip(loops[kernel.name].items(), kernel.plans, strict=False):
+            writer = FunctionWriter(tables, number if checked else None)
+            note = f"// {grid_size(loop)} blocks" + f"; {plan.tiling}" * bool(plan.tiling)
+            functions.append(f"{note}\n{writer.function(name, kernel.parameters, loop)}")
+    launches = (
+        Launch(name, grid_size(loop), block_threads(loop), call.arguments)
+        for call in module.calls
+        for name, loop in loops[call.kernel].items()
+    )
+    declarations = (
+        f"static __device__ const long long {name}[] = {{{', '.join(map(str, table))}}};"
+        for table, name in tables.items()
+    )
+    prelude = (files(__package__) / "prelude.cuh").read_text(encoding="utf-8").rstrip()
+    return Source("\n\n".join([prelude, *declarations, *functions]) + "\n", tuple(launches))

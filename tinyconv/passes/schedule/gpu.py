@@ -1,0 +1,220 @@
+"""GPU schedules. Each nest that writes a kernel's result becomes a loop over blocks.
+
+    for m_block, o_block in block(98, 2):                a tile of pixels by channels
+        sum = private(f32[16, 16, 2, 4, 2, 4], fill=0)
+        for slab in range(72):
+            for m, k in thread(128, 2): <copy a slab of each operand to shared memory>
+            for m, o in thread(16, 16): <8 terms of 8 by 8 sums>
+        for m, o in thread(16, 16): <epilogue>
+
+That is a matrix product. In any other nest each thread computes a vector of results on its own.
+Either way, neighbouring threads touch neighbouring memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tinyconv.ir.expr import ITEM_SIZE, Load, loads
+from tinyconv.ir.formula import extents
+from tinyconv.ir.index import Var
+from tinyconv.ir.loops import For, Kernel, LoopKind, Plan, Store, specialize
+from tinyconv.ir.target import WARP, Gpu
+from tinyconv.ir.tiling import BlockTiling, ThreadTiling
+from tinyconv.passes.loop import (
+    collapse,
+    compute_at,
+    compute_in_step,
+    double_buffer,
+    mark,
+    pad_rows,
+    reorder,
+    split,
+)
+from tinyconv.passes.loop.tree import axis_of, conditions, drop_single_steps, find_loop
+from tinyconv.passes.loop.wide_accesses import is_one_access
+from tinyconv.passes.plan.gpu import MOST_THREADS, ROW_PADDING
+from tinyconv.passes.schedule.copies import innermost_nest, merge_contiguous, split_at_divisions
+
+SECTOR_BYTES = 32  # memory is fetched in pieces of this size
+MOST_UNROLLED_TERMS = 32
+
+
+def _nest(kernel: Kernel, owner: str) -> tuple[list[Var], Store]:
+    variables, store = innermost_nest(kernel, owner)
+    assert store
+    return variables, store
+
+
+def _step(access: Load, var: Var) -> float:
+    """How far the first step of `var` moves an access; infinite if it does not."""
+    origin: dict[Var, int] = dict.fromkeys(access.variables, 0)
+    moved = access.at(origin | {var: 1}).offset - access.at(origin).offset
+    return abs(moved.constant) or math.inf
+
+
+def _runs_in_vectors(access: Load, var: Var, lanes: int) -> bool:
+    lane = Var("lane", lanes)
+    whole = Var("vector", var.extent // lanes)
+    return var.extent % lanes == 0 and is_one_access(access.at({var: lanes * whole + lane}), lane)
+
+
+def _marked(kernel: Kernel, kind: LoopKind, *names: str) -> Kernel:
+    for name in names:
+        kernel = mark(kernel, name, kind)
+    return kernel
+
+
+def _deal(kernel: Kernel, loops: Sequence[str], threads: int) -> Kernel:
+    """Bind the innermost of `loops` to threads, and unroll the rest inside them."""
+    rounds, bound = list(loops), list[str]()
+    while rounds and threads > 1:
+        name = rounds.pop()
+        if (extent := find_loop(kernel, name).var.extent) > threads:
+            kernel = split(kernel, name, threads, f"{name}_round")
+            rounds.append(f"{name}_round")
+        if extent > 1:
+            bound.insert(0, name)
+        threads //= extent
+    kernel = reorder(
+        kernel, bound + [name for name in loops if name not in bound + rounds] + rounds
+    )
+    return _marked(_marked(kernel, "thread", *bound), "unrolled", *rounds)
+
+
+def _copy_together(kernel: Kernel, stage: str, threads: int, lanes: int) -> Kernel:
+    """Share out the copy of a slab, so that reads fill whole sectors and writes miss no bank."""
+    (*leading, term, side), store = _nest(kernel, stage)
+    source = max(loads(store.value), key=lambda load: len(load.variables), default=store.target)
+    along = term if _step(source, term) < _step(source, side) else side
+    lane = Var("lane", lanes)
+    stepped = {along: lanes * Var("vector", along.extent // lanes) + lane}
+    tested = any(lane in c.substitute(stepped).margin.variables for c in conditions(store))
+    width = lanes if _runs_in_vectors(source, along, lanes) and not tested else 1
+
+    order = [term.name, side.name]
+    if along is term:
+        # A warp writes a few cells of many columns, and the padding gives each its own bank.
+        kernel = pad_rows(kernel, stage, ROW_PADDING)
+        sector = SECTOR_BYTES // ITEM_SIZE[source.dtype]
+        kernel = split(kernel, term.name, sector, f"{stage}.sector")
+        order = [f"{stage}.sector", side.name, term.name]
+    kernel = split(kernel, along.name, width, vectors := f"{along.name}_vector")
+    order = [*(var.name for var in leading), *order[:-1], vectors]
+    kernel = _deal(reorder(kernel, [*order, along.name]), order, threads)
+    return mark(kernel, along.name, "vector")
+
+
+def _matrix_product(kernel: Kernel, plan: Plan, tiling: BlockTiling, lanes: int) -> Kernel:
+    *operands, total = plan.stages
+    (*leading, pixel, channel), store = _nest(kernel, plan.result)
+    # A thread's vectors interleave with those of the others, so that a warp reads whole rows.
+    for axis, block, own in zip((pixel, channel), tiling.block, tiling.thread, strict=True):
+        kernel = split(kernel, axis.name, block, f"{axis.name}_block")
+        kernel = split(kernel, axis.name, block // own * lanes, f"{axis.name}_vector")
+        kernel = split(kernel, axis.name, lanes, f"{axis.name}_thread")
+    across_pixels = _step(store.target, pixel) < _step(store.target, channel)
+    row, lane = (channel.name, pixel.name) if across_pixels else (pixel.name, channel.name)
+    blocks = [
+        *(var.name for var in leading if var.extent > 1),
+        f"{pixel.name}_block",
+        f"{channel.name}_block",
+    ]
+    threads, own_loops = (
+        [f"{row}_thread", f"{lane}_thread"],
+        [f"{row}_vector", row, f"{lane}_vector"],
+    )
+    kernel = reorder(kernel, [*blocks, *threads, *own_loops, lane])
+    kernel = _marked(_marked(kernel, "block", *blocks), "thread", *threads)
+    kernel = mark(_marked(kernel, "unrolled", *own_loops), lane, "vector")
+
+    kernel = compute_in_step(kernel, total, blocks[-1], "private", unread_too=True)
+    kernel = split(kernel, term := f"{total}.k", tiling.slab, slab := f"{total}.slab")
+    kernel = reorder(kernel, [*(f"{total}.{axis_of(name)}" for name in threads), term])
+    kernel = mark(kernel, term, "unrolled")
+    for stage in reversed(operands):
+        kernel = _copy_together(
+            compute_at(kernel, stage, slab, "shared"), stage, tiling.threads, lanes
+        )
+    return double_buffer(kernel, slab)
+
+
+def _block_size(threads: int, gpu: Gpu) -> int:
+    """Smaller blocks let a small nest reach more processors."""
+    size = MOST_THREADS
+    while size > 2 * WARP and threads < 2 * size * gpu.processors:
+        size //= 2
+    return size
+
+
+def _thread_for_each_vector(kernel: Kernel, owner: str, pixels: int, gpu: Gpu) -> Kernel:
+    variables, store = _nest(kernel, owner)
+    order = sorted(variables, key=lambda var: -_step(store.target, var))
+    lanes, own = gpu.lanes(store.target.dtype), {}
+    if pixels > 1:
+        own[variables[-1]] = pixels
+    if order[-1] in own or _runs_in_vectors(store.target, order[-1], lanes):
+        own[order[-1]] = lanes
+    for var, size in own.items():
+        kernel = split(kernel, var.name, size, f"{var.name}_thread")
+    outer = [f"{var.name}_thread" if var in own else var.name for var in order]
+    kernel = reorder(kernel, [*outer, *(var.name for var in own)])
+    for var in own:
+        kernel = mark(kernel, var.name, "vector" if var is order[-1] else "unrolled")
+    size = _block_size(math.prod(extents(variables)) // math.prod(own.values()), gpu)
+    kernel = collapse(kernel, outer, thread := f"{owner}.thread")
+    kernel = split(kernel, thread, size, block := f"{owner}.block")
+    return mark(mark(kernel, thread, "thread"), block, "block")
+
+
+def _sum_in_each_thread(kernel: Kernel, plan: Plan, lanes: int) -> Kernel:
+    *windows, total = plan.stages
+    kernel = compute_in_step(kernel, total, site := f"{plan.result}.thread")
+    variables, store = _nest(kernel, total)
+    over = [var for var in variables if find_loop(kernel, var.name).reduction]
+    if not windows:
+        over.sort(key=lambda var: -_step(loads(store.value)[0], var))
+        kernel = reorder(kernel, [var.name for var in over])
+    for position, var in enumerate(over):
+        if math.prod(extents(over[position:])) <= MOST_UNROLLED_TERMS:
+            kernel = mark(kernel, var.name, "unrolled")
+
+    for window in windows:  # one row of it at a time
+        kernel = compute_at(kernel, window, over[-2].name if len(over) > 1 else site, "register")
+        cells, store = _nest(kernel, window)
+        cells.sort(key=lambda var: -_step(store.target, var))
+        names = [var.name for var in cells]
+        kernel = _marked(reorder(kernel, names), "unrolled", *names)
+        if cells[-1].extent == lanes and axis_of(names[-1]) == "c":
+            kernel = mark(kernel, names[-1], "vector")
+    return kernel
+
+
+def _with_a_loop(kernel: Kernel) -> Kernel:
+    """A scalar result has no loop to bind, so it gets one of a single step."""
+    owners = iter(plan.result for plan in kernel.plans)
+    body = (
+        For(Var(f"{next(owners)}.only", 1), (s,))
+        if isinstance(s, Store) and s.target.buffer == kernel.parameters[-1]
+        else s
+        for s in kernel.body
+    )
+    return replace(kernel, body=tuple(body))
+
+
+def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
+    kernel = _with_a_loop(kernel)
+    for plan in kernel.plans:
+        dtype = _nest(kernel, plan.reduction or plan.result)[1].target.dtype
+        match plan.tiling:
+            case BlockTiling() as tiling:
+                kernel = _matrix_product(kernel, plan, tiling, gpu.lanes(dtype))
+            case ThreadTiling(pixels):
+                kernel = _thread_for_each_vector(kernel, plan.result, pixels, gpu)
+                kernel = _sum_in_each_thread(kernel, plan, gpu.lanes(dtype))
+            case _:
+                kernel = merge_contiguous(split_at_divisions(kernel, plan.result), plan.result)
+                kernel = _thread_for_each_vector(kernel, plan.result, 1, gpu)
+    return replace(kernel, body=specialize(drop_single_steps(kernel.body), {}))

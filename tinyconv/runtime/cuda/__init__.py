@@ -1,0 +1,1 @@
+"""Compiling CUDA C, and running it on a device or under emulation."""

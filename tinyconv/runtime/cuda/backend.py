@@ -1,0 +1,77 @@
+"""What a `Program` uses for `target="cuda"`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tinyconv.codegen.cuda import emit_source
+from tinyconv.errors import TargetError
+from tinyconv.ir.loops import Module
+from tinyconv.ir.target import GPUS, Gpu
+from tinyconv.runtime.cuda import nvrtc
+from tinyconv.runtime.cuda.device import Device
+from tinyconv.runtime.cuda.emulator import Emulator
+from tinyconv.runtime.memory import Image, check_fits
+
+WITHOUT_A_DEVICE = 90
+
+
+def resolve_gpu(arch: object) -> Gpu:
+    """The current device, or the flagship of the generation that `arch` names."""
+    present = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
+    own = present and 10 * present.major + present.minor
+    if arch is None:
+        capability = own or WITHOUT_A_DEVICE
+    elif named := re.fullmatch(r"(?:sm|compute)?[_-]?(\d\d?)\.?(\d)a?", str(arch).strip().lower()):
+        capability = int(named[1] + named[2])
+    else:
+        capability = 0
+    if not any(known // 10 == capability // 10 for known in GPUS) and capability != own:
+        examples = ", ".join(f"'sm_{known}'" for known in GPUS)
+        raise TargetError(f"arch is {arch!r}; for 'cuda', give one such as {examples}")
+    nearest = GPUS[min(GPUS, key=lambda known: abs(known - capability))]
+    processors = present.multi_processor_count if present and capability == own else None
+    return replace(nearest, capability=capability, processors=processors or nearest.processors)
+
+
+class CudaBackend:
+    stages: tuple[str, ...] = ("cuda",)
+
+    def __init__(self, module: Module, gpu: Gpu, checked: bool, emulate: bool) -> None:
+        self.gpu, self.source = gpu, emit_source(module, checked)
+        self.on_device = not emulate and torch.cuda.is_available()
+        self._runner: Emulator | Device | None = None
+        if emulate:
+            check_fits("the program", Image(module).bytes)
+            self._runner = Emulator(module, self.source, checked)
+        elif self.on_device:
+            self._runner = Device(module, self.source, self.cubin, gpu.capability, checked)
+
+    @cached_property
+    def cubin(self) -> bytes:
+        """The kernels as NVRTC compiles them, which needs no GPU."""
+        if not self.source.launches:
+            return b""
+        first = self.source.launches[0].function
+        return nvrtc.compile_cubin(self.source.text, first, self.gpu.capability)
+
+    @property
+    def is_runnable(self) -> bool:
+        return self._runner is not None
+
+    def dump(self, stage: str) -> str:
+        return self.source.text
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        if self._runner is None:
+            raise TargetError(
+                "the program is for CUDA, and torch sees no GPU; "
+                "compile with emulate=True or target='cpu' to run it here"
+            )
+        return self._runner.run(inputs)

@@ -1,0 +1,44 @@
+"""torch's private entry points to NVRTC and to the driver, which nothing else may touch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.cuda import _utils
+
+from tinyconv.errors import CompilerError, TargetError
+
+
+def is_available() -> bool:
+    """NVRTC comes with torch's CUDA build, and needs neither a GPU nor a toolkit."""
+    return torch.version.cuda is not None
+
+
+def compile_cubin(source: str, function: str, capability: int) -> bytes:
+    """All the kernels of `source`, of which `function` is one."""
+    if not is_available():
+        raise TargetError("this build of torch has no NVRTC; install its CUDA build")
+    from torch.utils import cpp_extension
+
+    # torch insists on a toolkit's folder, only to look there for headers, and none is included.
+    toolkit = cpp_extension.CUDA_HOME
+    cpp_extension.CUDA_HOME = toolkit or torch.__path__[0]
+    try:
+        return _utils._nvrtc_compile(source, function, str(capability))[0]
+    except (OSError, RuntimeError) as error:
+        if isinstance(error, OSError) or "gpu-architecture" in str(error):
+            raise TargetError(
+                f"torch's NVRTC cannot compile for sm_{capability}: {error}"
+            ) from None
+        raise CompilerError(f"NVRTC refused the CUDA C: {str(error)[:2000]}") from None
+    finally:
+        cpp_extension.CUDA_HOME = toolkit
+
+
+def load_kernels(cubin: bytes, functions: Sequence[str]) -> dict[str, Any]:
+    """On the current device. Each is called with a grid, a block and a list of tensors."""
+    loaded = _utils._cuda_load_module(cubin, list(functions))
+    assert isinstance(loaded, dict)
+    return loaded
