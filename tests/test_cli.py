@@ -108,3 +108,10 @@ def test_long_work_reports_progress(monkeypatch, capsys):
         while not err and time.monotonic() < deadline:
             err = capsys.readouterr().err
     assert err.startswith("compiling... ")
+
+
+def test_the_cuda_target(run):
+    status, source, _ = run("dump net.pt2 --target cuda --arch sm_80 --stage cuda")
+    assert status == 0 and "__global__" in source
+    status, verdict, _ = run("compare net.pt2 --target cuda --emulate")
+    assert status == 0 and "matches" in verdict

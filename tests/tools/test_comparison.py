@@ -62,3 +62,9 @@ def test_bounds(function, dtype, bound):
 def test_the_bound_widens_where_torch_itself_loses_digits():
     result = tc.compare(tc.compile(graph_of(lambda x: (x + 1e5) - 1e5, (100,))))
     assert result.ok and result.error > 1e-4
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+def test_the_reference_can_crop_an_axis_away(mode):
+    program = tc.compile(graph_of(lambda x: tc.pad(x, (-1, 0), mode), (2, 3, 1)))
+    assert program.outputs[0].shape == (2, 3, 0) and tc.compare(program)

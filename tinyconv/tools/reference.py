@@ -74,6 +74,8 @@ def _conv_transpose(
 def _pad(x: Tensor, pads: Sequence[tuple[int, int]], mode: str, value: float) -> Tensor:
     if mode == "constant":
         return functional.pad(x, _last_axis_first(pads), value=value)
+    if 0 in (shape := [size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)]):
+        return x.new_empty(shape)  # torch refuses an empty result in these modes
     for axis, pair in enumerate(pads):
         if any(pair):  # one axis at a time, since torch takes only some ranks in these modes
             rows = x.movedim(axis, -1)

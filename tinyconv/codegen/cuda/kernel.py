@@ -62,7 +62,8 @@ class FunctionWriter(Expressions):
             f"{'const ' * (b is not parameters[-1])}{TYPES[b.dtype]} *__restrict__ {b.name}"
             for b in parameters
         ] + ["int *status"] * (self.kernel_number is not None)
-        lines = [f'extern "C" __global__ void __launch_bounds__({self.threads}) {name}(']
+        # Without the 1, ptxas may spill registers to fit one more block on a processor.
+        lines = [f'extern "C" __global__ void __launch_bounds__({self.threads}, 1) {name}(']
         lines += [
             INDENT * 2 + ", ".join(declared) + ") {",
             *(INDENT + line for line in self.scopes[0].lines),
