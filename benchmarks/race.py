@@ -20,6 +20,8 @@ from networks import NETWORKS, build, layer
 from peers import PEERS
 
 TOLERANCE = 1e-4
+CASES = map(json.loads, Path(__file__).with_name("layers.jsonl").read_text().splitlines())
+LAYERS = {case["id"]: layer(case) for case in CASES}
 
 
 def error(got, want):
@@ -71,18 +73,13 @@ def geomean(values):
     return math.prod(values) ** (1 / len(values))
 
 
-def read_layers(path):
-    return {case["id"]: layer(case) for case in map(json.loads, path.read_text().splitlines())}
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suite", choices=["networks", "layers"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    layers = Path(__file__).with_name("layers.jsonl")
-    suite = NETWORKS if args.suite == "networks" else read_layers(layers)
+    suite = NETWORKS if args.suite == "networks" else LAYERS
     speedups = race({name: suite[name] for name in args.names or suite}, args.threads).values()
     print(
         f"over the best peer: geometric mean {geomean(speedups):.2f}x, least {min(speedups):.2f}x"

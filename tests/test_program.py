@@ -192,3 +192,19 @@ def test_names_stay_text(rng):
     program, x = tc.compile(graph), rng.normal(size=4)
     assert_close(program(**{name: x}), np.maximum(x, 0))
     assert "evil" not in program.dump("llvm") and len(program.dump("graph").splitlines()) == 3
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [lambda y: y, lambda y: y[1:, ::2], lambda y: y.view(np.int32), torch.from_numpy, memoryview],
+)
+def test_a_large_result_is_reused_only_after_its_last_view_is_gone(hold, rng):
+    double = tc.compile(graph_of(lambda x: 2 * x, (200, 300)))
+    first, second = rng.normal(size=(2, 200, 300)).astype(np.float32)
+    result = double(first)
+    address, held = result.ctypes.data, hold(result)
+    del result
+    assert all(double(second).ctypes.data != address for _ in range(3))
+    np.testing.assert_array_equal(np.asarray(held), np.asarray(hold(2 * first)))
+    del held
+    assert double(second).ctypes.data == address

@@ -27,6 +27,7 @@ class Node:
     layer: str  # the node of the user's graph that this one came from
     kernel: str | None = None  # after fusion, the node whose kernel computes this one
     tiling: AnyTiling | None = None
+    banded: bool = False  # a layer's result, of which each task of its kernel computes a box
 
 
 @frozen

@@ -9,7 +9,7 @@ from typing import Literal
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import IDENTITY, Buffer, Combiner, Const, Expr, Load, loads, rewrite_indices
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import Condition, Guard, IndexLike, Var, conjoin
+from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin
 from tinyconv.ir.tiling import AnyTiling
 
 # A kind says how a loop may run, never what it computes: running any loop serially is correct.
@@ -56,7 +56,15 @@ class Barrier:
     """Waits for every thread of a GPU block. Run serially, thread loops need none."""
 
 
-Statement = For | Store | If | Allocate | Barrier
+@frozen
+class Prefetch:
+    """Hints that an element is needed soon. It changes nothing, and may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: Index
+
+
+Statement = For | Store | If | Allocate | Barrier | Prefetch
 Body = tuple[Statement, ...]
 
 
@@ -69,6 +77,7 @@ class Plan:
     reduction: str | None = None  # the one among them that `tiling` describes
     tiling: AnyTiling | None = None
     unrolled: tuple[str, ...] = ()  # axis names
+    banded: bool = False  # the result is scratch, which the tasks of the kernel's last plan fill
 
 
 @frozen
@@ -167,7 +176,8 @@ def specialize(
         for statement in body:
             match statement:
                 case For():
-                    if inner := tuple(visit(statement.body)):
+                    inner = tuple(visit(statement.body))
+                    if not all(isinstance(step, Prefetch) for step in inner):
                         yield For(statement.var, inner, statement.kind, statement.reduction)
                 case If(conditions, then, otherwise):
                     if guard := conjoin(map(retest, conditions)):
@@ -179,6 +189,8 @@ def specialize(
                         value = rewrite_indices(value, values, retest)
                         if not (combine and value == Const(IDENTITY[combine], value.dtype)):
                             yield Store(target.at(values), value, combine, guard)
+                case Prefetch(buffer, offset):
+                    yield Prefetch(buffer, offset.substitute(values))
                 case Allocate() | Barrier():
                     yield statement
 

@@ -20,7 +20,18 @@ from tinyconv.ir.expr import (
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard
-from tinyconv.ir.loops import Allocate, Barrier, Body, For, If, Kernel, Module, Store, walk
+from tinyconv.ir.loops import (
+    Allocate,
+    Barrier,
+    Body,
+    For,
+    If,
+    Kernel,
+    Module,
+    Prefetch,
+    Store,
+    walk,
+)
 from tinyconv.ir.ops import Assemble, Compute
 from tinyconv.ir.types import Layout
 
@@ -89,6 +100,7 @@ def _node(node: Node) -> Iterator[str]:
     elif op.attributes:
         operands.append(op.attributes)
     fused = f"  # in {_value(node.kernel)}" if node.kernel and node.kernel != node.name else ""
+    fused += ", a band" * node.banded
     yield f"{_value(node.name)}: {node.type} = {op.label}({_listed(operands)}){fused}"
     yield from (INDENT + str(detail) for detail in [*details, node.tiling] if detail)
 
@@ -130,6 +142,8 @@ def _statements(body: Body) -> Iterator[str]:
                 options = {"fill": fill, "skew": buffer.skew, "offset": offset}
                 given = [f"{key}={value}" for key, value in options.items() if value is not None]
                 yield f"{buffer.name} = {buffer.scope}({_listed([_typed(buffer), *given])})"
+            case Prefetch(buffer, offset):
+                yield f"prefetch({buffer.name}.flat[{offset}])"
             case Barrier():
                 yield "barrier()"
 

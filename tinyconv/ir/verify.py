@@ -6,7 +6,7 @@ from tinyconv.errors import CompilerError, GraphError
 from tinyconv.ir.expr import Apply, Buffer, Expr, Load, Select, Shuffle, subexpressions
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, Var
-from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Module, Store
+from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Module, Prefetch, Store
 
 
 def _check(condition: object, problem: str) -> None:
@@ -79,6 +79,10 @@ def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) 
                 _verify_guard(guard, loops)
                 _verify_expr(target, buffers, loops)
                 _verify_expr(value, buffers, loops)
+            case Prefetch(buffer, offset):
+                _check(
+                    buffer in buffers and offset.variables <= loops, "a prefetch is out of scope"
+                )
             case Allocate(buffer):
                 buffers |= {buffer}
 

@@ -29,7 +29,6 @@ from tinyconv.ir.loops import (
     Module,
     Plan,
     Slot,
-    Statement,
     Store,
 )
 from tinyconv.passes.graph.fusion import is_inlined, is_reduction, pointwise_operands, roles
@@ -62,6 +61,7 @@ class _KernelLowering:
     def __init__(self, network: Network, members: Sequence[Node], arguments: Sequence[str]) -> None:
         self.network, self.result = network, members[-1]
         self.members = {node.name for node in members}
+        self.banded = [node for node in members if node.banded]
         self.new_name = Namer(taken := set[str]())
         self.taken = taken
         role_of = {name: role for node in members for role, name in roles(node).items()}
@@ -142,24 +142,33 @@ class _KernelLowering:
                 )
         return found
 
-    def lower(self, name: str) -> Kernel:
-        body: list[Statement] = []
-        plans = []
-        for number, part in enumerate(self.parts(self.result)):
-            owner, stages = f"y{number or ''}", self.stages_behind(part.value)
-            target = self.output[self.result.type.layout.indices(part.at)]
-            body += [statement for nest in stages.values() for statement in nest]
-            body += _nest(owner, part.axes, (), Store(target, part.value, guard=part.guard))
+    def write(self, node: Node, buffer: Buffer) -> Iterator[tuple[Body, Plan]]:
+        """For each part of a layer's result, its stages' nests and its own."""
+        for number, part in enumerate(self.parts(node)):
+            owner, stages = f"{buffer.name}{number or ''}", self.stages_behind(part.value)
+            store = Store(buffer[node.type.layout.indices(part.at)], part.value, guard=part.guard)
+            body = sum(stages.values(), ()) + _nest(owner, part.axes, (), store)
             nodes = {stage: self.stages[stage] for stage in stages}
             reduction = next((stage for stage, node in nodes.items() if node.tiling), None)
             tiling = nodes[reduction].tiling if reduction else None
             unrolled = (
                 a for n in nodes.values() if isinstance(n.op, ops.Compute) for a in n.op.unrolled
             )
-            plans.append(
-                Plan(owner, tuple(stages), reduction, tiling, tuple(dict.fromkeys(unrolled)))
-            )
-        return Kernel(name, self.parameters, tuple(body), tuple(plans))
+            small = tuple(dict.fromkeys(unrolled))
+            yield body, Plan(owner, tuple(stages), reduction, tiling, small, node.banded)
+
+    def lower(self, name: str) -> Kernel:
+        written: list[tuple[Body, Plan]] = []
+        for node in self.banded:
+            band = replace(self.buffer(node, "band"), scope="scratch")
+            ((body, plan),) = self.write(node, band)
+            written.append(((Allocate(band), *body), plan))
+            # To the layers that follow, it is an operand like any other.
+            self.buffers[node.name] = band
+            self.members.remove(node.name)
+        written += self.write(self.result, self.output)
+        bodies, plans = zip(*written, strict=True)
+        return Kernel(name, self.parameters, sum(bodies, ()), plans)
 
 
 def _slots(network: Network, used: set[str]) -> dict[str, Slot]:
@@ -188,7 +197,7 @@ def lower_to_loops(network: Network) -> Module:
         numbers = {name: i for i, name in enumerate([*arguments, *(n.name for n in members)])}
         key = (
             *(network[name].type for name in arguments),
-            *((n.op, n.type, n.tiling, *map(numbers.get, n.inputs)) for n in members),
+            *((n.op, n.type, n.tiling, n.banded, *map(numbers.get, n.inputs)) for n in members),
         )
         if key not in kernels:
             main = next(filter(is_reduction, members), members[-1])

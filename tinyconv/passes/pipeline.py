@@ -15,6 +15,7 @@ from tinyconv.ir.loops import Kernel, Module
 from tinyconv.ir.target import Cpu, Gpu
 from tinyconv.ir.verify import verify
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
+from tinyconv.passes.graph.concats import fuse_concats
 from tinyconv.passes.graph.constants import fold_constants
 from tinyconv.passes.graph.convolution import lower_conv
 from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
@@ -29,11 +30,13 @@ from tinyconv.passes.loop.memory import plan_memory
 from tinyconv.passes.loop.parallelize import parallelize
 from tinyconv.passes.loop.peel import peel
 from tinyconv.passes.loop.predicate import hoist_guards
+from tinyconv.passes.loop.prefetch import prefetch
 from tinyconv.passes.loop.unroll import unroll
 from tinyconv.passes.loop.vectorize import vectorize
 from tinyconv.passes.loop.wide_accesses import vectorize_accesses
 from tinyconv.passes.lowering import lower_to_loops
 from tinyconv.passes.plan.algorithms import Setting, choose_algorithms
+from tinyconv.passes.plan.bands import fuse_bands
 from tinyconv.passes.plan.gpu import plan_gpu_tiles
 from tinyconv.passes.plan.tiles import plan_tiles
 from tinyconv.passes.schedule import tile
@@ -72,14 +75,17 @@ def _to_contractions(setting: Setting) -> list[Pass]:
 def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
     return [
         ("fuse_epilogues", fuse_epilogues),
+        ("fuse_concats", fuse_concats),
         ("assign_layout", partial(assign_layout, target=cpu, option=layout)),
         ("plan_tiles", partial(plan_tiles, cpu=cpu)),
+        ("fuse_bands", partial(fuse_bands, cpu=cpu)),
         ("stage_inputs", stage_inputs),
         ("pack_weights", pack_weights),
         ("fuse_gathers", fuse_gathers),
         ("lower_to_loops", lower_to_loops),
         ("tile", _each_kernel(tile, cpu=cpu)),
         ("unroll", _each_kernel(unroll)),
+        ("prefetch", _each_kernel(prefetch, cpu=cpu)),
         ("peel", _each_kernel(peel)),
         ("vectorize", _each_kernel(vectorize)),
         ("parallelize", _each_kernel(parallelize, threads=cpu.threads)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,10 +17,10 @@ from tinyconv.runtime.jit import assembly, link, optimize
 from tinyconv.runtime.memory import (
     address_of,
     aligned_bytes,
-    aligned_empty,
     check_fits,
     check_status,
     pack_weights,
+    result_maker,
 )
 from tinyconv.runtime.pool import pool_address
 
@@ -39,11 +40,12 @@ class Executable:
         pack_weights(module, self._weights)
         self._weights_address = address_of(self._weights)
         self._arena_bytes = module.arena_bytes(cpu.threads)
+        self._pack_pointers = struct.Struct("P" * len(module.arguments)).pack
         self._idle_arenas: list[tuple[Array, int]] = []
 
     def __call__(self, arguments: Sequence[Array]) -> None:
         """`arguments` are the inputs and the outputs, each dense and of its slot's type."""
-        pointers = (ctypes.c_void_p * len(arguments))(*map(address_of, arguments))
+        pointers = self._pack_pointers(*map(address_of, arguments))
         pool = pool_address(self._threads) if self._threads > 1 else None
         status = aligned_bytes(STATUS_BYTES).view(np.int64) if self._checked else None
         try:
@@ -66,7 +68,7 @@ class CpuBackend:
 
     def __init__(self, module: Module, cpu: Cpu, checked: bool) -> None:
         self._module, self._cpu, self._checked = module, cpu, checked
-        self._buffers = [slot.buffer for slot in module.arguments]
+        self._makers = [result_maker(slot.buffer) for slot in module.arguments]
         self.is_runnable = is_runnable(cpu)
         if self.is_runnable:
             check_fits("the program", module.weight_bytes + module.arena_bytes(cpu.threads))
@@ -79,6 +81,6 @@ class CpuBackend:
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         if not self.is_runnable:
             check_runnable(self._cpu)
-        results = [aligned_empty(b.shape, b.dtype) for b in self._buffers[len(inputs) :]]
+        results = [make() for make in self._makers[len(inputs) :]]
         self._executable([*inputs, *results])
         return results

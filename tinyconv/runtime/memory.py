@@ -2,40 +2,70 @@
 
 from __future__ import annotations
 
-import math
+import ctypes
 import os
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from tinyconv.errors import CompilerError, LimitError
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import CACHE_LINE, ITEM_SIZE, Buffer, DType
+from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import Module, Slot
-from tinyconv.ir.types import Shape
 
-WORTH_ALIGNING = 1 << 16  # bytes; for fewer, aligning takes longer than it saves
+WORTH_RECYCLING = 1 << 16  # bytes; for fewer, aligning and recycling take longer than they save
 
 
 def address_of(array: Array) -> int:
+    if array.size and array.flags.writeable:  # a third of the time, which a tiny program notices
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data
 
 
-def aligned_bytes(size: int) -> Array:
-    """Zeroed memory that starts on a cache line."""
-    raw = np.zeros(size + CACHE_LINE, np.uint8)
+def aligned_bytes(size: int, allocate: Callable[..., Array] = np.zeros) -> Array:
+    """Memory that starts on a cache line. Accesses that straddle two lines cost two."""
+    raw = allocate(size + CACHE_LINE, np.uint8)
     start = -address_of(raw) % CACHE_LINE
     return raw[start : start + size]
 
 
-def aligned_empty(shape: Shape, dtype: DType) -> Array:
-    """An array for a result. Stores that straddle cache lines cost two."""
-    size = math.prod(shape) * ITEM_SIZE[dtype]
-    if size < WORTH_ALIGNING:
-        return np.empty(shape, dtype)
-    raw = np.empty(size + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, raw, -address_of(raw) % CACHE_LINE)
+_Described = tuple[Array, dict[str, Any]]  # an array, and its `__array_interface__`
+
+
+class _Lease:
+    """Owns a result's memory, and hands it back when the last array that views it is gone."""
+
+    def __init__(self, memory: _Described, idle: deque[_Described]) -> None:
+        self._owner, self.__array_interface__ = memory
+        self._idle = idle
+
+    def __del__(self) -> None:
+        self._idle.append((self._owner, self.__array_interface__))
+
+
+def result_maker(buffer: Buffer) -> Callable[[], Array]:
+    """Makes arrays for one output. Fresh pages can cost more than the arithmetic that fills them.
+
+    So a large result takes the memory of an earlier one that the caller has let go of.
+    """
+    if buffer.bytes < WORTH_RECYCLING:
+        return partial(np.empty, buffer.shape, np.dtype(buffer.dtype))
+    idle: deque[_Described] = deque(maxlen=1)
+
+    def make() -> Array:
+        try:
+            memory = idle.pop()
+        except IndexError:
+            array = view_of(aligned_bytes(buffer.bytes, np.empty), 0, buffer)
+            memory = array, array.__array_interface__
+        return np.asarray(_Lease(memory, idle))
+
+    return make
 
 
 def check_fits(what: str, size: int) -> None:

@@ -22,7 +22,7 @@ from tinyconv.ir.expr import (
     Shuffle,
 )
 from tinyconv.ir.index import Guard, Index
-from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Store, stores
+from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Prefetch, Store, stores
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
 CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
@@ -95,6 +95,10 @@ class _Emitter:
                     self.loop(statement)
                 case If(guard, then, otherwise):
                     self.branch(guard, then, otherwise)
+                case Store(target, Apply("mul", factors), "add", ()):
+                    # As two instructions, LLVM can move them to different blocks, where none fuse.
+                    operands = [self.expr(operand) for operand in (*factors, target)]
+                    self.store(target, self.arithmetic(target).intrinsic("fmuladd", *operands))
                 case Store(target, value, combine, ()):
                     result = self.expr(value)
                     if combine:
@@ -104,6 +108,11 @@ class _Emitter:
                     self.branch(guard, (Store(target, value, combine),), ())
                 case Allocate():
                     self.allocate(statement)
+                case Prefetch(buffer, offset):
+                    self.unit.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+                    # A read, of data, into the second cache.
+                    hint = f"ptr {self.element(buffer, offset)}, i32 0, i32 2, i32 1"
+                    self.function.do(f"call void @llvm.prefetch.p0({hint})")
         self.pointers = outer
 
     def loop(self, loop: For) -> None:
@@ -203,18 +212,23 @@ class _Emitter:
                 cell = function.value(f"getelementptr inbounds {scalar}, ptr {pointer}, i64 {step}")
                 function.do(f"store {scalar} {literal(allocation.fill, buffer.dtype)}, ptr {cell}")
 
-    def address(self, access: Load) -> str:
-        buffer, function = access.buffer, self.function
-        pointer = self.pointers[buffer.name]
-        products, constant = function.terms(access.offset)
+    def element(self, buffer: Buffer, offset: Index) -> str:
+        pointer, function = self.pointers[buffer.name], self.function
+        products, constant = function.terms(offset)
         # A partial sum may lie outside the buffer, so these steps cannot claim `inbounds`.
         for step in [*products, *([constant] if constant else [])]:
             pointer = function.value(
                 f"getelementptr {type_name(buffer.dtype)}, ptr {pointer}, i64 {step}"
             )
-        last = buffer.size - access.width
-        if self.unit.checked and (products or not 0 <= constant <= last):
-            limits = f"i64 {function.integer(access.offset)}, i64 {last}"
+        return pointer
+
+    def address(self, access: Load) -> str:
+        pointer, function = self.element(access.buffer, access.offset), self.function
+        if not self.unit.checked:
+            return pointer
+        offset, last = function.integer(access.offset), access.buffer.size - access.width
+        if isinstance(offset, str) or not 0 <= offset <= last:
+            limits = f"i64 {offset}, i64 {last}"
             report = f"ptr %status, i64 {self.number}"
             return function.value(f"call ptr @check(ptr {pointer}, {limits}, {report})")
         return pointer

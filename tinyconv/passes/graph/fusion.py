@@ -12,6 +12,7 @@ that reads it.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tinyconv.ir import ops
@@ -172,10 +173,13 @@ def fuse_gathers(network: Network) -> Network:
                 and (isinstance(reader.op, ops.Concat) or not repeats)
             ):
                 merged[node.name], sizes[node.name] = reader.kernel, size
+    return merge_kernels(network, merged)
 
-    for name in reversed(merged):
-        merged[name] = merged.get(merged[name], merged[name])
-    nodes = (
-        replace(n, kernel=merged[n.kernel]) if n.kernel in merged else n for n in network.nodes
-    )
+
+def merge_kernels(network: Network, into: Mapping[str, str]) -> Network:
+    """Make some kernels part of later ones. `into` lists them in the order of the network."""
+    final: dict[str, str] = {}
+    for name, reader in reversed(list(into.items())):
+        final[name] = final.get(reader, reader)
+    nodes = (replace(n, kernel=final[n.kernel]) if n.kernel in final else n for n in network.nodes)
     return replace(network, nodes=tuple(nodes))

@@ -27,6 +27,7 @@ from tinyconv.ir.loops import (
     For,
     If,
     Kernel,
+    Prefetch,
     Statement,
     Store,
     accesses,
@@ -100,7 +101,7 @@ class _Unswitcher:
 
     def movable(self, body: Body) -> list[Index]:
         """The bases that it pays to branch on around all of `body`."""
-        match body:
+        match [statement for statement in body if not isinstance(statement, Prefetch)]:
             case (Store() as store,):
                 return [parts[0] for c in conditions(store) if (parts := self.decompose(c))]
             case (For(_, inner, kind),) if kind != "parallel":
@@ -126,11 +127,11 @@ class _Unswitcher:
 
         result: list[Statement] = []
         for statement in body:
-            if isinstance(statement, For):
+            if isinstance(statement, For | Store) and len(body) > 1:
+                result += self.visit((statement,), bound, left, room)
+            elif isinstance(statement, For):
                 inner = self.visit(statement.body, bound | {statement.var}, left, room)
                 result.append(replace(statement, body=inner))
-            elif isinstance(statement, Store) and len(body) > 1:
-                result += self.visit((statement,), bound, left, room)
             else:
                 result.append(statement)
         return tuple(result)

@@ -13,7 +13,7 @@ anywhere before its readers.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tinyconv.errors import ScheduleError
@@ -64,8 +64,8 @@ def _producer(kernel: Kernel, name: str, loop: For) -> tuple[Allocate, Statement
         for store in stores((statement,))
         if store.target.buffer.name == name
     ]
-    if len(written) != 1 or not all(i.variable or i == Index() for i in written[0][1]):
-        raise ScheduleError(f"the loops that write {name} must still be its plain axes")
+    if len(written) != 1:
+        raise ScheduleError(f"{name} must be written by one store")
     writer, indices = written[0]
     others = tuple(statement for statement in siblings if statement is not writer)
     if path_to(others, loop) is None:
@@ -73,6 +73,11 @@ def _producer(kernel: Kernel, name: str, loop: For) -> tuple[Allocate, Statement
     if len(_reads(loop.body, allocation.buffer)) != len(_reads(others, allocation.buffer)):
         raise ScheduleError(f"{name} is also read outside {loop.var}")
     return allocation, writer, list(indices)
+
+
+def _check_plain(name: str, indices: Iterable[Index]) -> None:
+    if not all(i.variable or i == Index() for i in indices):
+        raise ScheduleError(f"the loops that write {name} must still be its plain axes")
 
 
 def _interval(position: Index, inner: frozenset[Var]) -> Interval:
@@ -97,6 +102,15 @@ def _union(intervals: Sequence[Interval], size: int) -> Interval:
     return (first, cells) if cells < size else (Index(), size)
 
 
+def box(touched: Sequence[Load], body: Body) -> list[Interval]:
+    """For each axis of a buffer, the cells that some accesses to it in `body` visit."""
+    inner = frozenset(statement.var for statement in walk(body) if isinstance(statement, For))
+    return [
+        _union([_interval(access.indices[axis], inner) for access in touched], size)
+        for axis, size in enumerate(touched[0].buffer.shape)
+    ]
+
+
 def _resize(statement: Statement, new: dict[Var, Var]) -> Statement:
     if isinstance(statement, For):
         statement = replace(statement, var=new.get(statement.var, statement.var))
@@ -107,13 +121,11 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
     """In each step of `loop`, compute just the box of `buffer` that the step reads."""
     site = find_loop(kernel, loop)
     allocation, writer, written = _producer(kernel, buffer, site)
-    old, reads = allocation.buffer, _reads(site.body, allocation.buffer)
-    inner = frozenset(statement.var for statement in walk(site.body) if isinstance(statement, For))
-    region = [
-        _union([_interval(read.indices[axis], inner) for read in reads], size)
-        for axis, size in enumerate(old.shape)
-    ]
+    old = allocation.buffer
+    region = box(_reads(site.body, old), site.body)
     new = Buffer(old.name, tuple(cells for _, cells in region), old.dtype, scope, old.skew)
+    cut = (i for i, part, whole in zip(written, new.shape, old.shape, strict=True) if part < whole)
+    _check_plain(buffer, cut)
 
     def shift(load: Load) -> Load:
         return new[tuple(i - start for i, (start, _) in zip(load.indices, region, strict=True))]
@@ -151,6 +163,7 @@ def compute_in_step(
     """
     site = find_loop(kernel, loop)
     allocation, writer, written = _producer(kernel, buffer, site)
+    _check_plain(buffer, written)
     old = allocation.buffer
     tile, reader = single_store(site.body, f"computing {buffer} in step with {loop}")
     own, store = single_store((writer,), f"computing {buffer} in step with {loop}")

@@ -20,13 +20,13 @@ PARTIAL = 48  # otherwise by a divisor that gives at most this many
 MOST_STEPS = 9
 
 
-def _straight_line_stores(body: Body) -> int | None:
+def straight_line_stores(body: Body) -> int | None:
     """How many stores `body` comes to, or None if it holds a real loop."""
     match body:
         case (Store(),):
             return 1
         case (For(var, inner, kind),) if kind in ("unrolled", "vector"):
-            count = _straight_line_stores(inner)
+            count = straight_line_stores(inner)
             return count and count * (var.extent if kind == "unrolled" else 1)
     return None
 
@@ -35,7 +35,7 @@ def _unroll(statement: Statement) -> Statement:
     loop = map_bodies(statement, lambda body: tuple(map(_unroll, body)))
     if not (isinstance(loop, For) and loop.reduction and loop.kind == "serial"):
         return loop
-    if not (count := _straight_line_stores(loop.body)):
+    if not (count := straight_line_stores(loop.body)):
         return loop
     extent = loop.var.extent
     tested = [c.margin.variables for store in stores(loop.body) for c in conditions(store)]

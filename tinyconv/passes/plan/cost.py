@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.index import Condition, ceil_div
@@ -20,6 +20,7 @@ from tinyconv.passes.plan.problem import Problem, staged_layout
 # Cycles of delay for each byte that comes from the second cache, the third, and memory.
 L2_BYTE, L3_BYTE, MEMORY_BYTE = 0.008, 0.04, 0.15
 
+NOT_OVERLAPPED = 0.4  # of arithmetic and the prefetching of weights, whichever is shorter
 NEW_LINE_EACH_TERM = 4  # how many times dearer that makes a task's traffic
 
 PER_INSTRUCTION = 1 / 64  # cycles; breaks ties in favour of fewer instructions
@@ -193,22 +194,48 @@ class Microkernel:
         x_byte = max(byte_cost(p.x_cells(p.sizes) * p.item_size, cpu), first_reads)
         return x * x_byte + weights * byte_cost(weights + x, cpu)
 
-    def total(self, block: dict[str, int], channel_outer: bool) -> float:
-        """Cycles until the last thread finishes, when each task computes `block`."""
-        p, threads = self.problem, self.cpu.threads
-        tasks = math.prod(ceil_div(size, block[axis]) for axis, size in p.sizes.items())
-        # Tasks at the far edges are smaller, though not cheaper in full proportion.
-        filled = math.prod(p.sizes.values()) / (tasks * math.prod(block.values()))
-        task = (self.cycles(block) + self.around(block)) * (0.75 * filled + 0.25) + TASK_OVERHEAD
-        task += self._traffic_inside(block, channel_outer) + self._traffic_between(block, tasks)
+    @property
+    def orders(self) -> tuple[bool, ...]:
+        """The values that `channel_outer` can take."""
+        return (True,) if self.depth else (True, False)
 
-        cold = p.weight_bytes(p.sizes)  # what each thread fetches from memory
-        if tasks == 1 or threads == 1:
-            return tasks * task + cold * MEMORY_BYTE
-        if self.weights_outer:
-            cold = max(cold // threads, p.weight_bytes(block))
+    def best_order(self, block: dict[str, int]) -> bool:
+        return min(self.orders, key=partial(self._traffic_inside, block))
+
+    def scratch_bytes(self, block: dict[str, int]) -> int:
+        p, tile = self.problem, self.tile
+        sums = math.prod((block | {tile.channel_axis or "": tile.channels}).values())
+        staged = p.x_cells(block) * min(p.gathers or self.staged, 2)
+        return (staged + sums * bool(self.depth)) * p.item_size
+
+    def _tasks(self, block: dict[str, int]) -> int:
+        return math.prod(ceil_div(size, block[axis]) for axis, size in self.problem.sizes.items())
+
+    def task(self, block: dict[str, int], channel_outer: bool) -> float:
+        """Cycles for a whole block, once its operands are near."""
+        work = self.cycles(block) + self.around(block)
+        return work + self._traffic_inside(block, channel_outer) + TASK_OVERHEAD
+
+    def over_threads(self, block: dict[str, int], task: float, cold: int) -> float:
+        """Cycles until the last thread finishes, when each fetches `cold` bytes from memory."""
+        tasks, threads = self._tasks(block), self.cpu.threads
+        # Tasks at the far edges are smaller, though not cheaper in full proportion.
+        filled = math.prod(self.problem.sizes.values()) / (tasks * math.prod(block.values()))
+        task *= 0.75 * filled + 0.25
         # Cores do not run evenly, so on average one waits for a part of another's last task.
-        return (ceil_div(tasks, threads) + 0.1) * task + cold * MEMORY_BYTE + FORK_OVERHEAD
+        forks = tasks > 1 and threads > 1
+        work = (ceil_div(tasks, threads) + 0.1 * forks) * task + FORK_OVERHEAD * forks
+        shorter, longer = sorted((work, cold * MEMORY_BYTE))
+        return longer + shorter * NOT_OVERLAPPED
+
+    def total(self, block: dict[str, int], channel_outer: bool) -> float:
+        """Cycles for the whole problem, when each task computes `block`."""
+        p = self.problem
+        task = self.task(block, channel_outer) + self._traffic_between(block, self._tasks(block))
+        cold = p.weight_bytes(p.sizes)
+        if self.weights_outer:
+            cold = max(cold // self.cpu.threads, p.weight_bytes(block))
+        return self.over_threads(block, task, cold)
 
     @cached_property
     def weights_outer(self) -> bool:

@@ -95,7 +95,7 @@ def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
             yield from _shapes(p, Microkernel(p, cpu, tile, staged, depth))
 
 
-def _cuts(extent: int, unit: int, threads: int) -> list[int]:
+def cuts(extent: int, unit: int, threads: int) -> list[int]:
     """Sizes, in whole units, that cut `extent` into nearly equal parts."""
     units = ceil_div(extent, unit)
     counts = {1, units} | {
@@ -114,14 +114,14 @@ def _blocks(kernel: Microkernel) -> Iterator[dict[str, int]]:
     for number, axis in enumerate(p.pixels):
         unit = tile.pixels if axis is p.pixels[-1] else 1
         outer = {earlier.name: 1 for earlier in p.pixels[:number]}
-        bands += [outer | {axis.name: size} for size in _cuts(axis.extent, unit, threads)]
+        bands += [outer | {axis.name: size} for size in cuts(axis.extent, unit, threads)]
         if p.x_cells(p.sizes | outer | {axis.name: 1}) * p.item_size < kernel.cpu.l1 and (
             math.prod(extents(p.pixels[: number + 1])) >= 4 * threads
         ):
             break  # finer bands would only add overhead
     panels: list[dict[str, int]] = [{}]
     if name := tile.channel_axis:
-        panels = [{name: size} for size in _cuts(p.sizes[name], tile.channels, threads)]
+        panels = [{name: size} for size in cuts(p.sizes[name], tile.channels, threads)]
     groups = {axis.name: 1 for axis in p.channels if axis.name != tile.channel_axis}
     for band, panel, group in product(bands, panels, [groups, {}] if groups else [{}]):
         yield p.sizes | band | panel | group
@@ -152,7 +152,7 @@ def best_tiling(problem: Problem, cpu: Cpu) -> tuple[float, Tiling]:
         (kernel.total(block, channel_outer), kernel, block, channel_outer)
         for kernel in dict.fromkeys([*ranked[:FINALISTS], *families.values()])
         for block in _blocks(kernel)
-        for channel_outer in ((True,) if kernel.depth else (True, False))
+        for channel_outer in kernel.orders
     )
     cycles, kernel, block, channel_outer = min(options, key=lambda option: option[0])
     return cycles, _tiling(kernel, block, channel_outer)

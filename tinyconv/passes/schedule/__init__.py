@@ -11,19 +11,27 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tinyconv.ir.loops import Kernel, specialize
+from tinyconv.ir.loops import Kernel, Plan, specialize
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tiling
+from tinyconv.passes.loop import compute_at
 from tinyconv.passes.loop.tree import drop_single_steps
 from tinyconv.passes.schedule.copies import schedule_copy, spread_over_threads
-from tinyconv.passes.schedule.reductions import schedule_reduction
+from tinyconv.passes.schedule.reductions import make_tasks, schedule_task
 
 
 def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
     lanes = cpu.lanes(kernel.parameters[-1].dtype)
+    # Every box is sized before any is cut into register tiles, which would round it up.
+    tasks: dict[Plan, str] = {}
+    for plan in reversed(kernel.plans):
+        if plan.banded:
+            kernel = compute_at(kernel, plan.result, tasks[kernel.plans[-1]])
+        if isinstance(plan.tiling, Tiling):
+            kernel, tasks[plan] = make_tasks(kernel, plan, plan.tiling)
     for plan in kernel.plans:
         if isinstance(plan.tiling, Tiling):
-            kernel = schedule_reduction(kernel, plan, plan.tiling)
+            kernel = schedule_task(kernel, plan, plan.tiling, tasks[plan])
         else:
             kernel = schedule_copy(kernel, plan.result, lanes)
             kernel = spread_over_threads(kernel, plan.result, cpu.threads)

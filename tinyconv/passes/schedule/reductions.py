@@ -172,19 +172,26 @@ def _skew_points(kernel: Kernel, stage: str, small: Sequence[str]) -> Kernel:
     return skew(kernel, stage, points[-1]) if points else kernel
 
 
-def schedule_reduction(kernel: Kernel, plan: Plan, tiling: Tiling) -> Kernel:
+def _around_sum(plan: Plan) -> tuple[Sequence[str], str, Sequence[str]]:
     assert plan.reduction
-    total, result, tile = plan.reduction, plan.result, tiling.tile
-    position = plan.stages.index(total)
-    before, after = plan.stages[:position], plan.stages[position + 1 :]
+    position = plan.stages.index(plan.reduction)
+    return plan.stages[:position], plan.reduction, plan.stages[position + 1 :]
 
-    kernel, task = _divide_into_tasks(kernel, result, tiling)
+
+def make_tasks(kernel: Kernel, plan: Plan, tiling: Tiling) -> tuple[Kernel, str]:
+    """Divide the result, and move its stages into the tasks; also gives their innermost loop."""
+    before = _around_sum(plan)[0]
+    kernel, task = _divide_into_tasks(kernel, plan.result, tiling)
     site = task
-    if tiling.depth and tile.across_channels:
+    if tiling.depth and tiling.tile.across_channels:
         kernel, site = _block_channels(kernel, plan, tiling)
     for stage in reversed(plan.stages if task else ()):
         kernel = compute_at(kernel, stage, task if stage in before else site)
+    return kernel, task
 
+
+def schedule_task(kernel: Kernel, plan: Plan, tiling: Tiling, task: str) -> Kernel:
+    (before, total, after), result, tile = _around_sum(plan), plan.result, tiling.tile
     if tiling.depth or not task:
         kernel = _skew_points(kernel, total, plan.unrolled)
         kernel = _collect_in_scratch(kernel, tiling, total, tiling.depth or MOST_PARTIAL_SUMS)
