@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CHART ?= docs/networks.svg
 
 # For the GPU targets, PYTHON=... names an existing environment, and then nothing is installed.
 ifeq ($(origin PYTHON),file)
@@ -44,8 +45,14 @@ docs: .venv/has-dev
 	$(BIN)/python docs/generate_ops.py
 
 bench: .venv/has-bench
+	$(BIN)/python benchmarks/race.py networks --chart $(CHART)
+	$(BIN)/python benchmarks/race.py others
+	$(BIN)/python benchmarks/race.py layers
 	$(BIN)/python benchmarks/peak.py
-	$(BIN)/python benchmarks/race.py networks
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/choices.py
+	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/overheads.py
 
 bench-gpu: $(GPU_SETUP)
 	PYTHONPATH=. $(GPU_PYTHON) benchmarks/gpu.py

@@ -10,7 +10,7 @@ from collections import Counter
 from itertools import count
 
 import numpy as np
-from networks import NETWORKS, build
+from networks import NETWORKS, OTHER_NETWORKS, build
 from race import LAYERS
 
 import tinyconv as tc
@@ -25,7 +25,7 @@ from tinyconv.runtime.executable import SIGNATURE
 class Stopwatch:
     """Makes a program read the cycle counter between its kernels."""
 
-    def __init__(self, program, x):
+    def __init__(self, program, x, threads=None):
         self.program, self.x, self.samples = program, x, []
         self.ticks = np.zeros(len(program.ir().calls) + 1, np.int64)
         numbers = count()
@@ -40,7 +40,9 @@ class Stopwatch:
         text = kernels + name + re.sub("call void @|ret void", stamp, entry)
         text += "declare i64 @llvm.readcyclecounter()\n"
         self.library = jit.link(jit.optimize(text, program.target), program.target, ENTRY)
-        program.backend._executable._entry = SIGNATURE(self.library.address)
+        executable = program.backend._executable
+        executable._entry = SIGNATURE(self.library.address)
+        executable._threads = threads or executable._threads
 
     def run(self, seconds):
         self.program(self.x)
@@ -67,7 +69,7 @@ def predicted_cycles(program):
 def main(names):
     times, cycles = [], []
     for name in names:
-        network, x = build(*(NETWORKS | LAYERS)[name])
+        network, x = build(*(NETWORKS | OTHER_NETWORKS | LAYERS)[name])
         program = tc.compile(tc.from_torch(network, x), threads=2)
         stopwatch = Stopwatch(program, x.numpy())
         stopwatch.run(1.5)

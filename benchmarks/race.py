@@ -1,7 +1,6 @@
 """Race tinyconv against its CPU peers in one process.
 
-    python benchmarks/race.py networks [NAME ...]
-    python benchmarks/race.py layers [NAME ...]
+    python benchmarks/race.py {networks,others,layers} [NAME ...]
 
 Needs the `bench` extra and an otherwise idle machine.
 """
@@ -16,12 +15,15 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from networks import NETWORKS, build, layer
+from networks import NETWORKS, OTHER_NETWORKS, build, layer
 from peers import PEERS
+
+import tinyconv as tc
 
 TOLERANCE = 1e-4
 CASES = map(json.loads, Path(__file__).with_name("layers.jsonl").read_text().splitlines())
 LAYERS = {case["id"]: layer(case) for case in CASES}
+SUITES = {"networks": NETWORKS, "others": OTHER_NETWORKS, "layers": LAYERS}
 
 
 def error(got, want):
@@ -48,24 +50,14 @@ def time_calls(calls, rounds=5, burst=0.12, rest=0.06):
     return best
 
 
-def race(workloads, threads=2, peers=PEERS):
-    """Print a row a workload; return each speed-up over the best peer, or 0 if it is wrong."""
-    import tinyconv as tc
-
-    warnings.filterwarnings("ignore")
-    speedups = {}
-    for name, recipe in workloads.items():
-        network, x = build(*recipe)
-        want = copy.deepcopy(network).double()(x.double())
-        calls = {peer.__name__: peer(network, x, threads) for peer in peers}
-        calls = {k: call for k, call in calls.items() if call and error(call(), want) <= TOLERANCE}
-        program, array = tc.compile(tc.from_torch(network, x), threads=threads), x.numpy()
-        ms = time_calls({**calls, "tinyconv": lambda p=program, a=array: p(a)})
-        off = error(program(array), want)
-        speedups[name] = min(ms[k] for k in calls) / ms["tinyconv"] if off <= TOLERANCE else 0.0
-        cells = "  ".join(f"{engine} {t:.3g}" for engine, t in ms.items())
-        print(f"{name:20} {speedups[name]:5.2f}x  error {off:.0e}  ms: {cells}", flush=True)
-    return speedups
+def race(recipe, threads):
+    """Milliseconds for tinyconv and each peer that gets the result right, and tinyconv's error."""
+    network, x = build(*recipe)
+    want = copy.deepcopy(network).double()(x.double())
+    calls = {peer.__name__: peer(network, x, threads) for peer in PEERS}
+    calls = {k: call for k, call in calls.items() if call and error(call(), want) <= TOLERANCE}
+    program, array = tc.compile(tc.from_torch(network, x), threads=threads), x.numpy()
+    return time_calls({**calls, "tinyconv": lambda: program(array)}), error(program(array), want)
 
 
 def geomean(values):
@@ -73,14 +65,53 @@ def geomean(values):
     return math.prod(values) ** (1 / len(values))
 
 
-if __name__ == "__main__":
+def draw(times, path):
+    """A group of bars for each workload: each engine's speed, with the best peer's as 1."""
+    from matplotlib import pyplot, rcParams
+
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tinyconv"})
+    figure, axes = pyplot.subplots(figsize=(9, 3.2), layout="constrained")
+    engines = [*(peer.__name__ for peer in PEERS), "tinyconv"]
+    width = 0.8 / len(engines)
+    for number, engine in enumerate(engines):
+        speeds = [best_peer(ms) / ms.get(engine, math.nan) for ms in times.values()]
+        places = np.arange(len(times)) - 0.4 + (number + 0.5) * width
+        color = "tab:red" if engine == "tinyconv" else pyplot.cm.Blues(0.25 + 0.17 * number)
+        bars = axes.bar(places, speeds, width, label=engine, color=color)
+    axes.bar_label(bars, fmt="%.2f")
+    axes.axhline(1, color="gray", linewidth=0.6)
+    axes.set_xticks(range(len(times)), times)
+    axes.set_ylabel("speed over the best peer")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(engines), frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def best_peer(ms):
+    return min(t for engine, t in ms.items() if engine != "tinyconv")
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("suite", choices=["networks", "layers"])
+    parser.add_argument("suite", choices=SUITES)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--chart", metavar="FILE", help="draw the results as .svg or .png")
     args = parser.parse_args()
-    suite = NETWORKS if args.suite == "networks" else LAYERS
-    speedups = race({name: suite[name] for name in args.names or suite}, args.threads).values()
+    warnings.filterwarnings("ignore")
+    suite, times, speedups = SUITES[args.suite], {}, []
+    for name in args.names or suite:
+        ms, off = race(suite[name], args.threads)
+        times[name] = ms
+        speedups.append(best_peer(ms) / ms["tinyconv"] if off <= TOLERANCE else 0.0)
+        cells = "  ".join(f"{engine} {t:.3g}" for engine, t in ms.items())
+        print(f"{name:20} {speedups[-1]:5.2f}x  error {off:.0e}  ms: {cells}", flush=True)
     print(
         f"over the best peer: geometric mean {geomean(speedups):.2f}x, least {min(speedups):.2f}x"
     )
+    if args.chart:
+        draw(times, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -19,7 +19,7 @@ from dataclasses import replace
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.expr import IDENTITY, Buffer, Load, Scope, loads
 from tinyconv.ir.formula import extents
-from tinyconv.ir.index import Division, Index, IndexLike, Var, ceil_div, index, within
+from tinyconv.ir.index import Division, Guard, Index, IndexLike, Var, ceil_div, index, within
 from tinyconv.ir.loops import (
     Allocate,
     Body,
@@ -37,6 +37,7 @@ from tinyconv.passes.loop.tree import (
     edit,
     find_allocation,
     find_loop,
+    loops,
     map_stores,
     nest,
     path_to,
@@ -117,6 +118,17 @@ def _resize(statement: Statement, new: dict[Var, Var]) -> Statement:
     return map_bodies(statement, lambda body: tuple(_resize(inner, new) for inner in body))
 
 
+def _guard_inside(body: Body, var: Var, guard: Guard) -> Body:
+    """Guard the stores in the loops over `var`; other producers may lie outside those."""
+
+    def visit(statement: Statement) -> Statement:
+        if var.extent == 1 or (isinstance(statement, For) and statement.var == var):
+            return map_stores((statement,), lambda s: replace(s, guard=s.guard + guard))[0]
+        return map_bodies(statement, lambda inner: tuple(map(visit, inner)))
+
+    return tuple(map(visit, body))
+
+
 def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch") -> Kernel:
     """In each step of `loop`, compute just the box of `buffer` that the step reads."""
     site = find_loop(kernel, loop)
@@ -136,9 +148,10 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
         if var := axis.variable:
             resized[var] = Var(var.name, cells)
             positions[var] = start + resized[var]
-    domain = within([axis.substitute(positions) for axis in written], old.shape)
     producer = specialize((_resize(writer, resized),), positions)
-    producer = map_stores(producer, lambda store: replace(store, guard=store.guard + domain))
+    for axis, size in zip(written, old.shape, strict=True):
+        if var := axis.variable:
+            producer = _guard_inside(producer, resized[var], within([positions[var]], [size]))
     body = (Allocate(new, allocation.fill), *redirect(producer + site.body, old, shift))
     return edit(kernel, (allocation, ()), (writer, ()), (site, (replace(site, body=body),)))
 
@@ -172,6 +185,9 @@ def compute_in_step(
         raise ScheduleError(f"each step inside {loop} must read one element of {buffer}")
 
     copies, renamed = copy_loops(tile, buffer)
+    staying = loops(kernel).keys() - {step.var.name for step in own if not step.reduction}
+    if shared := [var.name for var in renamed.values() if var.name in staying]:
+        raise ScheduleError(f"another nest already has a loop {shared[0]}")
     new = Buffer(old.name, extents(list(renamed)), old.dtype, scope)
     at = reads.pop().at(renamed).indices
     positions = {var: i for axis, i in zip(written, at, strict=True) if (var := axis.variable)}

@@ -1,0 +1,67 @@
+"""What a program costs apart from its kernels: a call, its arena and its compilation.
+
+python benchmarks/overheads.py
+"""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import torch
+from networks import NETWORKS, build
+from race import time_calls
+
+import tinyconv as tc
+
+
+def tiny_call_microseconds():
+    rng, graph = np.random.default_rng(0), tc.Graph()
+    graph.output(tc.conv(graph.input("x", (1, 3, 8, 8)), rng.normal(size=(4, 3, 3, 3))))
+    program, x = tc.compile(graph), rng.normal(size=(1, 3, 8, 8)).astype(np.float32)
+    return time_calls({"tiny": lambda: program(x)})["tiny"] * 1e3
+
+
+def most_live_bytes(module):
+    """The size of the largest set of arena values that are needed at one time."""
+    uses = {}
+    for step, call in enumerate(module.calls):
+        for name in call.arguments:
+            uses.setdefault(name, []).append(step)
+    live = np.zeros(len(module.calls), int)
+    for name, steps in uses.items():
+        if module.slots[name].space == "arena":
+            live[steps[0] : steps[-1] + 1] += module.slots[name].buffer.bytes
+    return live.max()
+
+
+def compile_seconds(engine):
+    """For ResNet-50, in a new process, with an empty cache."""
+    network, x = build(*NETWORKS["resnet50"])
+    with tempfile.TemporaryDirectory() as cache, torch.no_grad():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        graph = tc.from_torch(network, x) if engine == "tc.compile" else None
+        start = time.perf_counter()
+        (tc.compile(graph) if graph else torch.compile(network))(x)
+        return time.perf_counter() - start
+
+
+def main():
+    print(f"a call of a tiny program: {tiny_call_microseconds():.1f} µs")
+    for name, recipe in NETWORKS.items():
+        module = tc.compile(tc.from_torch(*build(*recipe)), threads=2).ir()
+        values, scratch = module.value_bytes, module.arena_bytes(2) - module.value_bytes
+        print(
+            f"{name:14} values {values / 1e6:5.1f} MB, {values / most_live_bytes(module):.2f}x "
+            f"the most live at once; scratch {scratch / 1e6:.1f} MB"
+        )
+    for engine in ("tc.compile", "torch.compile"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            seconds = process.submit(compile_seconds, engine).result()
+        print(f"{engine} and a first call of ResNet-50: {seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    main()
