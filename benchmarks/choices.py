@@ -5,6 +5,7 @@ python benchmarks/choices.py [NAME ...]
 
 import contextlib
 import sys
+from functools import partial
 
 from networks import build
 from race import LAYERS, time_calls
@@ -29,8 +30,12 @@ def main(names):
     ratios = []
     for name in names:
         network, x = build(*LAYERS[name])
-        programs, array = contenders(tc.from_torch(network, x)), x.numpy()
-        ms = time_calls({k: lambda p=p, a=array: p(a) for k, p in programs}, rest=0.01)
+        programs, array = dict(contenders(tc.from_torch(network, x))), x.numpy()
+        code = {algorithm: program.dump() for algorithm, program in programs.items()}
+        # Where "auto" gives a named algorithm's very code, a second timing would only be noise.
+        calls = {code[k]: partial(program, array) for k, program in programs.items()}
+        times = time_calls(calls, rounds=8, rest=0.01)
+        ms = {algorithm: times[text] for algorithm, text in code.items()}
         ratios.append(ms["auto"] / min(t for algorithm, t in ms.items() if algorithm != "auto"))
         cells = "  ".join(f"{algorithm} {t:.3g}" for algorithm, t in ms.items())
         print(f"{name:20} {ratios[-1]:5.2f}  ms: {cells}", flush=True)

@@ -25,7 +25,7 @@ from tinyconv.runtime.executable import SIGNATURE
 class Stopwatch:
     """Makes a program read the cycle counter between its kernels."""
 
-    def __init__(self, program, x, threads=None):
+    def __init__(self, program, x, workers=None):
         self.program, self.x, self.samples = program, x, []
         self.ticks = np.zeros(len(program.ir().calls) + 1, np.int64)
         numbers = count()
@@ -42,7 +42,7 @@ class Stopwatch:
         self.library = jit.link(jit.optimize(text, program.target), program.target, ENTRY)
         executable = program.backend._executable
         executable._entry = SIGNATURE(self.library.address)
-        executable._threads = threads or executable._threads
+        executable._threads = workers or executable._threads
 
     def run(self, seconds):
         self.program(self.x)

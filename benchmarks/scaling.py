@@ -35,15 +35,16 @@ def balance(program, x):
     It needs no such cores: it counts each kernel's tasks, and weighs them by the kernel's time.
     """
     module, threads = program.ir(), program.target.threads
-    rounds = {}
+    rounds, workers = {}, {}
     for kernel in module.kernels:
         loops = [s for s in walk(kernel.body) if isinstance(s, For) and s.kind == "parallel"]
         counts = [loop.var.extent for loop in loops] or [1]
         rounds[kernel.name] = np.mean([math.ceil(count / threads) / count for count in counts])
-    stopwatch = Stopwatch(program, x, threads=1)
+        workers[kernel.name] = 2 if loops else 1
+    stopwatch = Stopwatch(program, x, workers=2)
     stopwatch.run(0.5)
-    times = stopwatch.microseconds()
-    return times.sum() / threads / (times @ [rounds[call.kernel] for call in module.calls])
+    work = stopwatch.microseconds() * [workers[call.kernel] for call in module.calls]
+    return work.sum() / threads / (work @ [rounds[call.kernel] for call in module.calls])
 
 
 def main(names):

@@ -80,6 +80,14 @@ def _needs_whole_rows(kernel: Microkernel, block: Block) -> bool:
     return any(block[axis] < kernel.problem.sizes[axis] for axis in later)
 
 
+def _in_band(layers: Sequence[_Layer], tiling: Tiling) -> Tiling:
+    """A box with a halo has borders of its own, and peeling those and padding too is too much."""
+    padded = any(v.name in tiling.tile.pixel_axes for v in layers[0].problem.guarded(False))
+    later = (layer.problem for layer in layers[1:])
+    haloed = any(p.overlaps(axis) or axis in p.guarded(False) for p in later for axis in p.pixels)
+    return replace(tiling, staged=True) if padded and haloed else tiling
+
+
 @lru_cache(maxsize=1 << 12)
 def _best(chain: tuple[_Layer, ...], cpu: Cpu) -> tuple[float, list[Tiling]]:
     """The cycles that a chain takes as one kernel, and the tilings of its layers."""
@@ -90,6 +98,7 @@ def _best(chain: tuple[_Layer, ...], cpu: Cpu) -> tuple[float, list[Tiling]]:
     if len(chain) == 1:
         return cycles[0] + handover, list(tilings)
 
+    tilings = tuple(_in_band(chain[number:], tiling) for number, tiling in enumerate(tilings))
     kernels = [
         Microkernel(layer.problem, cpu, tiling.tile, tiling.staged, tiling.depth)
         for layer, tiling in zip(chain, tilings, strict=True)

@@ -22,6 +22,9 @@ L2_BYTE, L3_BYTE, MEMORY_BYTE = 0.008, 0.04, 0.15
 
 NOT_OVERLAPPED = 0.4  # of arithmetic and the prefetching of weights, whichever is shorter
 NEW_LINE_EACH_TERM = 4  # how many times dearer that makes a task's traffic
+READ_AGAIN = 3  # how many times dearer weights are for a second task, which nothing prefetches
+WAYS, WAY_BYTES = 8, 4096  # of the first cache; addresses a way apart share a set
+CROWDED = 1.3  # how many times slower a tile is that needs more ways than that
 
 PER_INSTRUCTION = 1 / 64  # cycles; breaks ties in favour of fewer instructions
 TILE_OVERHEAD, TASK_OVERHEAD, FORK_OVERHEAD = 12, 150, 3000
@@ -94,9 +97,17 @@ class Microkernel:
         loads = (pixels if self.shares_x else sums) * self.x_load + (channels if p.weight else 0)
         step = max(sums / cpu.multiply_adds, loads / cpu.loads) + (sums + loads) * PER_INSTRUCTION
         step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
+        step *= CROWDED if self._crowds_a_set(pixels) else 1
         visits = ceil_div(p.terms, self.depth) if self.depth else 1
         addressing = 2 * tile.shape[0] * (len(tile.pixel_axes) > 1)
         return p.terms * self.present * step + visits * (TILE_OVERHEAD + addressing + sums)
+
+    def _crowds_a_set(self, rows: int) -> bool:
+        """Whether the rows of a tile evict each other's input from the first cache."""
+        if not (self.tile.across_channels and self.tile.pixel_axes):
+            return False
+        apart = (self.strides[self.tile.pixel_axes[-1]] or 1) * self.problem.item_size
+        return rows * math.gcd(apart, WAY_BYTES) > WAYS * WAY_BYTES
 
     @cached_property
     def present(self) -> float:
@@ -142,13 +153,16 @@ class Microkernel:
         return cycles / self.tile.lanes
 
     def _broken_streams(self, block: dict[str, int], channel_outer: bool) -> float:
-        """For touching only some channels of each channels-last pixel before moving on.
+        """For touching only some channels of a pixel, or a few pixels of a plane, at a time.
 
         The prefetcher cannot follow such runs, and the lines at their ends are used in part.
         """
         p, tile = self.problem, self.tile
-        if not (tile.channel_axis and tile.across_channels and p.channels_last):
+        if not (tile.channel_axis and tile.across_channels):
             return 0.0
+        if not p.channels_last:
+            runs = math.prod(block.values()) / tile.pixels * (not self.depth)
+            return runs * CACHE_LINE * byte_cost(p.moved_bytes(p.sizes), self.cpu)
         whole = p.sizes[tile.channel_axis]
         run = min(tile.channels, whole) if channel_outer else block[tile.channel_axis]
         if run == whole:
@@ -192,7 +206,8 @@ class Microkernel:
             return x * L3_BYTE + weights * byte_cost(p.weight_bytes(p.sizes) + x, cpu)
         first_reads = L3_BYTE * cpu.threads / tasks
         x_byte = max(byte_cost(p.x_cells(p.sizes) * p.item_size, cpu), first_reads)
-        return x * x_byte + weights * byte_cost(weights + x, cpu)
+        again = 1 - p.weight_bytes(p.sizes) / (weights * tasks)
+        return x * x_byte + weights * byte_cost(weights + x, cpu) * (1 + (READ_AGAIN - 1) * again)
 
     @property
     def orders(self) -> tuple[bool, ...]:
@@ -214,6 +229,7 @@ class Microkernel:
     def task(self, block: dict[str, int], channel_outer: bool) -> float:
         """Cycles for a whole block, once its operands are near."""
         work = self.cycles(block) + self.around(block)
+        work += 2 * L3_BYTE * max(self.scratch_bytes(block) - self.cpu.l2, 0)  # out and back
         return work + self._traffic_inside(block, channel_outer) + TASK_OVERHEAD
 
     def over_threads(self, block: dict[str, int], task: float, cold: int) -> float:
@@ -232,6 +248,9 @@ class Microkernel:
         """Cycles for the whole problem, when each task computes `block`."""
         p = self.problem
         task = self.task(block, channel_outer) + self._traffic_between(block, self._tasks(block))
+        moved = p.moved_bytes(block)
+        if 2 * moved > self.cpu.l2 and not p.gathers:  # too much to prefetch a task ahead
+            task += moved * byte_cost(moved * self._tasks(block), self.cpu)
         cold = p.weight_bytes(p.sizes)
         if self.weights_outer:
             cold = max(cold // self.cpu.threads, p.weight_bytes(block))

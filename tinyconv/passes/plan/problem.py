@@ -90,6 +90,10 @@ class Problem:
             reach.append((high - low + 1 - sum(s * (self.sizes[n] - 1) for n, s in steps), steps))
         return reach
 
+    def overlaps(self, axis: Var) -> bool:
+        """Whether neighbouring results along an axis read some of the same input."""
+        return any(one > s for one, steps in self._x_reach for n, s in steps if n == axis.name)
+
     def weight_bytes(self, block: Mapping[str, int]) -> int:
         """Of the weights that a block of results reads."""
         if self.weight is None:
@@ -97,10 +101,17 @@ class Problem:
         rows = math.prod(block.get(axis.name, 1) for axis in self.weight.variables)
         return rows * self.terms * self.item_size
 
+    def _x_box(self, block: Mapping[str, int]) -> list[int]:
+        return [one + sum(s * (block[n] - 1) for n, s in steps) for one, steps in self._x_reach]
+
     def x_cells(self, block: Mapping[str, int]) -> int:
-        """The size of the box of x that a block of results reads."""
-        spans = (one + sum(s * (block[n] - 1) for n, s in steps) for one, steps in self._x_reach)
-        return math.prod(spans)
+        """The size of the box of x that a block of results reads, with its padding."""
+        return math.prod(self._x_box(block))
+
+    def moved_bytes(self, block: Mapping[str, int]) -> int:
+        """Of a block of results and the input that it reads."""
+        read = math.prod(map(min, self._x_box(block), self.x.buffer.shape))
+        return (read + math.prod(block.values())) * self.item_size
 
 
 def staged_layout(formula: Formula, tile: Tile, source: Layout) -> Layout:

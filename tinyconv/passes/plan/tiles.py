@@ -29,6 +29,7 @@ from tinyconv.passes.plan.problem import Problem, describe
 # Rounding error grows with a sum's length, so a longer one than this goes in blocks of DEPTH.
 LONGEST_SUM, DEPTH = 640, 256
 FINALISTS = 4
+THICKEST = 8  # steps of an outer axis in a band that also cuts the next
 MOST_ROWS, MOST_WRAPPING_ROWS, MOST_VECTORS = 14, 8, 4  # a row that wraps needs its own pointer
 MOST_PEELED_TAPS = 9
 
@@ -114,7 +115,14 @@ def _blocks(kernel: Microkernel) -> Iterator[dict[str, int]]:
     for number, axis in enumerate(p.pixels):
         unit = tile.pixels if axis is p.pixels[-1] else 1
         outer = {earlier.name: 1 for earlier in p.pixels[:number]}
-        bands += [outer | {axis.name: size} for size in cuts(axis.extent, unit, threads)]
+        sizes = cuts(axis.extent, unit, threads)
+        bands += [outer | {axis.name: size} for size in sizes]
+        if number and kernel.staged and p.overlaps(before := p.pixels[number - 1]):
+            # Several slices in a task stage the input that they share only once.
+            thick = (t for t in cuts(before.extent, 1, threads) if 1 < t <= THICKEST)
+            bands += [
+                outer | {before.name: t, axis.name: size} for t in thick for size in sizes[1:]
+            ]
         if p.x_cells(p.sizes | outer | {axis.name: 1}) * p.item_size < kernel.cpu.l1 and (
             math.prod(extents(p.pixels[: number + 1])) >= 4 * threads
         ):
