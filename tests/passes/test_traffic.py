@@ -12,7 +12,8 @@ import tinyconv as tc
 from tests.helpers import CHANNELS, LAYOUTS, assert_close, assert_matches_torch, graph_of
 from tests.test_random_networks import Grower
 from tinyconv import compiling
-from tinyconv.ir.loops import Prefetch, walk
+from tinyconv.ir.loops import Prefetch, stores, walk
+from tinyconv.passes.loop.tree import conditions
 from tinyconv.passes.plan import bands
 from tinyconv.runtime.host import resolve_cpu
 
@@ -132,3 +133,33 @@ def test_only_large_inputs_are_prefetched(rng):
         return prefetched(tc.compile(graph, arch="x86-64-v4", threads=2))
 
     assert "x" in hints(128) and "x" not in hints(16)
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [lambda rng, y: tc.max_pool(y, 3, 2, 1), lambda rng, y: conv(rng, y, 32, 3)],
+    ids=["pool", "winograd"],
+)
+def test_a_padded_layer_in_a_band_keeps_no_test_in_its_inner_loop(reader, rng):
+    graph = graph_of(lambda x: reader(rng, conv(rng, x, 64, 7, stride=2)), (1, 3, 704, 704))
+    program = tc.compile(graph, arch="x86-64-v4", threads=2)
+    assert banded(program)
+    sums = [s for kernel in program.ir().kernels for s in stores(kernel.body) if s.combine]
+    assert not any(list(conditions(store)) for store in sums)
+
+
+def tiling_of(graph):
+    program = tc.compile(graph, arch="x86-64-v4", threads=2)
+    return next(n.tiling for n in program.ir("plan_tiles").nodes if n.tiling), program.ir()
+
+
+def test_the_scratch_of_a_3d_winograd_task_fits_the_cache(rng):
+    weight = rng.normal(size=(16, 16, 3, 3, 3))
+    graph = graph_of(lambda x: tc.conv(x, weight, padding=1), (1, 16, 32, 64, 64))
+    assert tiling_of(graph)[1].kernels[0].worker_bytes < 1 << 20
+
+
+def test_rows_that_share_a_cache_set_are_few(rng):
+    graph = tc.Graph()
+    graph.output(conv(rng, graph.input("x", (1, 14, 14, 1024), layout="NHWC"), 256), layout="NHWC")
+    assert tiling_of(graph)[0].tile.pixels <= 8

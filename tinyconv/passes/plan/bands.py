@@ -53,6 +53,13 @@ class _Layer:
             ]
         return sizes
 
+    @property
+    def has_window(self) -> bool:
+        """Whether one pixel of its result reads more than one, or may read padding."""
+        p = self.problem
+        box = self.input_box(p.sizes | {axis.name: 1 for axis in p.pixels})
+        return math.prod(box[2:]) > 1 or bool(p.guarded(False))
+
     def block_for(self, box: Sequence[int]) -> Block:
         """All channels of the pixels in a box of the result."""
         names = list(self.problem.sizes)
@@ -83,8 +90,7 @@ def _needs_whole_rows(kernel: Microkernel, block: Block) -> bool:
 def _in_band(layers: Sequence[_Layer], tiling: Tiling) -> Tiling:
     """A box with a halo has borders of its own, and peeling those and padding too is too much."""
     padded = any(v.name in tiling.tile.pixel_axes for v in layers[0].problem.guarded(False))
-    later = (layer.problem for layer in layers[1:])
-    haloed = any(p.overlaps(axis) or axis in p.guarded(False) for p in later for axis in p.pixels)
+    haloed = any(layer.has_window for layer in layers[1:])
     return replace(tiling, staged=True) if padded and haloed else tiling
 
 
