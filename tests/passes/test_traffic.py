@@ -136,12 +136,15 @@ def test_only_large_inputs_are_prefetched(rng):
 
 
 @pytest.mark.parametrize(
-    "reader",
-    [lambda rng, y: tc.max_pool(y, 3, 2, 1), lambda rng, y: conv(rng, y, 32, 3)],
+    "chain",
+    [
+        lambda rng, x: tc.max_pool(conv(rng, x, 64, 7, stride=2), 3, 2, 1),
+        lambda rng, x: conv(rng, conv(rng, x, 32, 3), 32, 3),
+    ],
     ids=["pool", "winograd"],
 )
-def test_a_padded_layer_in_a_band_keeps_no_test_in_its_inner_loop(reader, rng):
-    graph = graph_of(lambda x: reader(rng, conv(rng, x, 64, 7, stride=2)), (1, 3, 704, 704))
+def test_a_padded_layer_in_a_band_keeps_no_test_in_its_inner_loop(chain, rng):
+    graph = graph_of(lambda x: chain(rng, x), (1, 3, 904, 760))
     program = tc.compile(graph, arch="x86-64-v4", threads=2)
     assert banded(program)
     sums = [s for kernel in program.ir().kernels for s in stores(kernel.body) if s.combine]
