@@ -116,6 +116,10 @@ def test_concatenations_of_mixed_parts(join, rng):
     assert_matches_torch(graph, checked=True)
 
 
+def for_avx512(graph):
+    return tc.compile(graph, arch="x86-64-v4", threads=2)
+
+
 def prefetched(program):
     statements = (s for kernel in program.ir("prefetch").kernels for s in walk(kernel.body))
     return {s.buffer.name for s in statements if isinstance(s, Prefetch)}
@@ -123,14 +127,14 @@ def prefetched(program):
 
 def test_the_next_panel_of_weights_is_prefetched(rng):
     graph = graph_of(lambda x: conv(rng, x, 512), (1, 512, 7, 7))
-    assert "weight" in prefetched(tc.compile(graph, arch="x86-64-v4", threads=2))
+    assert "weight" in prefetched(for_avx512(graph))
     assert_matches_torch(graph, threads=2, checked=True)  # the last hints lie past the weights
 
 
 def test_only_large_inputs_are_prefetched(rng):
     def hints(size):
         graph = graph_of(lambda x: conv(rng, x, 64), (1, 64, size, size))
-        return prefetched(tc.compile(graph, arch="x86-64-v4", threads=2))
+        return prefetched(for_avx512(graph))
 
     assert "x" in hints(128) and "x" not in hints(16)
 
@@ -145,24 +149,20 @@ def test_only_large_inputs_are_prefetched(rng):
 )
 def test_a_padded_layer_in_a_band_keeps_no_test_in_its_inner_loop(chain, rng):
     graph = graph_of(lambda x: chain(rng, x), (1, 3, 904, 760))
-    program = tc.compile(graph, arch="x86-64-v4", threads=2)
+    program = for_avx512(graph)
     assert banded(program)
     sums = [s for kernel in program.ir().kernels for s in stores(kernel.body) if s.combine]
     assert not any(list(conditions(store)) for store in sums)
 
 
-def tiling_of(graph):
-    program = tc.compile(graph, arch="x86-64-v4", threads=2)
-    return next(n.tiling for n in program.ir("plan_tiles").nodes if n.tiling), program.ir()
-
-
 def test_the_scratch_of_a_3d_winograd_task_fits_the_cache(rng):
     weight = rng.normal(size=(16, 16, 3, 3, 3))
     graph = graph_of(lambda x: tc.conv(x, weight, padding=1), (1, 16, 32, 64, 64))
-    assert tiling_of(graph)[1].kernels[0].worker_bytes < 1 << 20
+    assert for_avx512(graph).ir().kernels[0].worker_bytes < 1 << 20
 
 
 def test_rows_that_share_a_cache_set_are_few(rng):
     graph = tc.Graph()
     graph.output(conv(rng, graph.input("x", (1, 14, 14, 1024), layout="NHWC"), 256), layout="NHWC")
-    assert tiling_of(graph)[0].tile.pixels <= 8
+    tiling = next(n.tiling for n in for_avx512(graph).ir("plan_tiles").nodes if n.tiling)
+    assert tiling.tile.pixels <= 8

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tinyconv.ir.expr import Buffer, Combiner, DType, Expr, Load, Select, loads
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import Guard, Var, index
+from tinyconv.ir.index import Guard, Index, Var, flatten, index, row_major
 
 Axes = tuple[Var, ...]
 
@@ -65,6 +65,11 @@ def total(dtype: DType) -> Load:
 
 def extents(axes: Sequence[Var]) -> tuple[int, ...]:
     return tuple(axis.extent for axis in axes)
+
+
+def counter(axes: Sequence[Var]) -> Index:
+    """Counts the steps of nested loops over `axes`, outermost first."""
+    return flatten(axes, row_major(extents(axes)))
 
 
 def spatial_axes(shape: Sequence[int], prefix: str = "") -> Axes:

@@ -19,9 +19,9 @@ import numpy as np
 
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Expr, Load, loads, select
-from tinyconv.ir.formula import Axes, Formula, extents, spatial_axes, tensor_axes
+from tinyconv.ir.formula import Axes, Formula, counter, extents, spatial_axes, tensor_axes
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Index, IndexLike, ceil_div, flatten, row_major, unflatten, within
+from tinyconv.ir.index import Index, IndexLike, ceil_div, unflatten, within
 from tinyconv.ir.ops.movement import Pads
 from tinyconv.passes.graph.geometry import Geometry, Window
 from tinyconv.passes.graph.padding import UNPADDED
@@ -112,8 +112,7 @@ def gemm_col2im(conv: Geometry) -> Node:
     weight = _as_conv_weight(conv, conv.taps, single, conv.taps)
     op = _dense(conv, None, extents(single), "direct")
     cols = conv.rewriter.read(conv.rewriter.add(op, conv.x, weight, part="gemm"), "cols")
-    outputs = (conv.g, *conv.taps, conv.o)
-    row = flatten(outputs, row_major(extents(outputs)))
+    row = counter((conv.g, *conv.taps, conv.o))
     return _gather_taps(conv, "col2im", lambda cells: cols[conv.n, row, *cells], conv.taps)
 
 

@@ -19,8 +19,8 @@ from dataclasses import replace
 from itertools import dropwhile, takewhile
 
 from tinyconv.ir.expr import CACHE_LINE, ITEM_SIZE, Buffer, Load, loads
-from tinyconv.ir.formula import extents
-from tinyconv.ir.index import Index, Var, ceil_div, flatten, row_major, unflatten
+from tinyconv.ir.formula import counter, extents
+from tinyconv.ir.index import Index, Var, ceil_div, flatten, unflatten
 from tinyconv.ir.loops import Body, For, Kernel, Prefetch, Store, accesses, stores
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.loop.placement import box
@@ -28,10 +28,6 @@ from tinyconv.passes.loop.tree import edit, path_to
 from tinyconv.passes.loop.unroll import straight_line_stores
 
 SUMS_FOR_EACH_LINE = 6  # a loop with fewer multiply-adds is bound by its own loads already
-
-
-def _counter(variables: Sequence[Var]) -> Index:
-    return flatten(variables, row_major(extents(variables)))
 
 
 def _spread(
@@ -47,7 +43,7 @@ def _spread(
         for_each_run -= for_each_run % turns[-1].extent
     else:
         for_each_run = 1 << (for_each_run.bit_length() - 1)
-    turn, step = _counter(turns), ceil_div(run, for_each_run)
+    turn, step = counter(turns), ceil_div(run, for_each_run)
     if rows:
         start += flatten(unflatten(turn // for_each_run, counts), strides)
         turn %= for_each_run
@@ -73,9 +69,9 @@ def _next_task(buffers: Sequence[Buffer], around: Sequence[For]) -> Iterator[Bod
     turns = [loop.var for loop in around[len(tasks) :]]
     if not (tasks and turns):
         return
-    counters = [loop.var for loop in tasks]
+    task_vars = [loop.var for loop in tasks]
     following = dict(
-        zip(counters, unflatten(_counter(counters) + 1, extents(counters)), strict=True)
+        zip(task_vars, unflatten(counter(task_vars) + 1, extents(task_vars)), strict=True)
     )
     touched = accesses(tasks[-1].body)
     for buffer in buffers:

@@ -44,12 +44,12 @@ class _Layer:
     def input_box(self, block: Block) -> list[int]:
         sizes = list(block.values())
         for formula in self.reads:
-            steps = dict(zip(formula.axes, sizes, strict=True))
-            smaller = {axis: Var(axis.name, size) for axis, size in steps.items()}
-            spans = [[i.substitute(smaller).bounds for i in x.indices] for x in _inputs(formula)]
+            inputs = _inputs(formula)
+            smaller = {a: Var(a.name, size) for a, size in zip(formula.axes, sizes, strict=True)}
+            spans = [[i.substitute(smaller).bounds for i in x.indices] for x in inputs]
             sizes = [
                 min(max(high for _, high in axis) - min(low for low, _ in axis) + 1, whole)
-                for *axis, whole in zip(*spans, _inputs(formula)[0].buffer.shape, strict=True)
+                for *axis, whole in zip(*spans, inputs[0].buffer.shape, strict=True)
             ]
         return sizes
 

@@ -246,11 +246,11 @@ class Microkernel:
 
     def total(self, block: dict[str, int], channel_outer: bool) -> float:
         """Cycles for the whole problem, when each task computes `block`."""
-        p = self.problem
-        task = self.task(block, channel_outer) + self._traffic_between(block, self._tasks(block))
+        p, tasks = self.problem, self._tasks(block)
+        task = self.task(block, channel_outer) + self._traffic_between(block, tasks)
         moved = p.moved_bytes(block)
         if 2 * moved > self.cpu.l2 and not p.gathers:  # too much to prefetch a task ahead
-            task += moved * byte_cost(moved * self._tasks(block), self.cpu)
+            task += moved * byte_cost(moved * tasks, self.cpu)
         cold = p.weight_bytes(p.sizes)
         if self.weights_outer:
             cold = max(cold // self.cpu.threads, p.weight_bytes(block))
