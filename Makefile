@@ -11,7 +11,7 @@ GPU_PYTHON := $(PYTHON)
 endif
 GPU_TESTS = $(GPU_PYTHON) -m pytest tests/cuda --gpu --quiet
 
-.PHONY: demo test test-slow test-gpu lint resnet18 speech docs bench bench-gpu
+.PHONY: demo test test-slow test-gpu lint resnet18 speech algorithms docs bench bench-gpu
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -41,8 +41,12 @@ resnet18: .venv/has-examples
 speech: .venv/has-examples
 	$(BIN)/python examples/speech.py
 
+algorithms: .venv/has-dev
+	$(BIN)/python examples/algorithms.py
+
 docs: .venv/has-dev
 	$(BIN)/python docs/generate_ops.py
+	$(BIN)/python docs/generate_walkthrough.py
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py networks --chart $(CHART)

@@ -3,44 +3,14 @@
 python benchmarks/peak.py
 """
 
-import ctypes
-
 import numpy as np
 from race import time_calls
 
 import tinyconv as tc
-from tinyconv.runtime import jit
 from tinyconv.runtime.host import host_cpu
+from tinyconv.runtime.peak import multiply_add_loop
 
 CHANNELS, SIZE = 64, 56
-CHAINS, STEPS = 12, 400_000
-
-
-def multiply_add_loop(cpu):
-    """A call that keeps every multiply-add unit busy, and its floating-point operations."""
-    lanes = cpu.lanes("float32")
-    vector, chains = f"<{lanes} x float>", range(CHAINS)
-    fma = f"{vector} @llvm.fmuladd.v{lanes}f32"
-    text = "\n".join([
-        f"declare {fma}({vector}, {vector}, {vector})",
-        f'define void @spin(ptr %data) "min-legal-vector-width"="{32 * lanes}" {{\nentry:',
-        *(f"%{x} = load volatile {vector}, ptr %data, align 4" for x in ["a", "b"]),
-        *(f"%first{i} = load volatile {vector}, ptr %data, align 4" for i in chains),
-        "br label %loop\nloop:\n%step = phi i64 [0, %entry], [%next, %loop]",
-        *(f"%old{i} = phi {vector} [%first{i}, %entry], [%new{i}, %loop]" for i in chains),
-        *(f"%new{i} = call {fma}({vector} %a, {vector} %b, {vector} %old{i})" for i in chains),
-        f"%next = add i64 %step, 1\n%more = icmp ne i64 %next, {STEPS}",
-        "br i1 %more, label %loop, label %done\ndone:",
-        *(f"store volatile {vector} %new{i}, ptr %data, align 4" for i in chains),
-        "ret void\n}",
-    ])  # fmt: skip
-    library = jit.link(jit.optimize(text, cpu), cpu, "spin")
-
-    def call():
-        data = np.random.default_rng(0).normal(size=lanes).astype(np.float32)
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address)(data.ctypes.data)
-
-    return call, 2 * lanes * CHAINS * STEPS
 
 
 def layer(algorithm, layout):
@@ -55,7 +25,7 @@ def layer(algorithm, layout):
 
 
 def main():
-    spin, spin_operations = multiply_add_loop(host_cpu())
+    spin, spin_operations = multiply_add_loop(host_cpu(), "float32")
     calls = {
         f"{algorithm} {layout}": layer(algorithm, layout)
         for layout in ("NHWC", "NCHW")

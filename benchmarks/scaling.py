@@ -5,15 +5,16 @@ python benchmarks/scaling.py [NAME ...]
 
 import math
 import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
-from kernels import Stopwatch
 from networks import NETWORKS, build
 from race import time_calls
 
 import tinyconv as tc
 from tinyconv.ir.loops import For, walk
+from tinyconv.runtime.executable import CpuBackend
 
 MANY_THREADS = (8, 32)
 
@@ -41,9 +42,9 @@ def balance(program, x):
         counts = [loop.var.extent for loop in loops] or [1]
         rounds[kernel.name] = np.mean([math.ceil(count / threads) / count for count in counts])
         workers[kernel.name] = 2 if loops else 1
-    stopwatch = Stopwatch(program, x, workers=2)
-    stopwatch.run(0.5)
-    work = stopwatch.microseconds() * [workers[call.kernel] for call in module.calls]
+    on_two = CpuBackend(module, replace(program.target, threads=2), checked=False)
+    seconds = np.median([on_two.time_kernels([x])[0] for _ in range(30)], axis=0)
+    work = seconds * [workers[call.kernel] for call in module.calls]
     return work.sum() / threads / (work @ [rounds[call.kernel] for call in module.calls])
 
 

@@ -10,7 +10,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 import tinyconv as tc
-from tinyconv.tools.comparison import relative_error
+from tinyconv.tools.differences import relative_error
 
 ALGORITHMS = [
     ("conv", "direct"),

@@ -7,7 +7,18 @@ from torch import nn
 
 from tests.helpers import Lambda, assert_close, export_onnx
 from tinyconv import cli
+from tinyconv.cli import loading
 from tinyconv.frontends.onnx.call import CONVERTERS
+
+DOUBLING = """
+import dataclasses, tinyconv as tc
+
+def double(network):
+    def rule(rewriter, node):
+        if isinstance(node.op, tc.ops.Constant):
+            return dataclasses.replace(node, op=tc.ops.Constant(2 * node.op.array))
+    return tc.rewrite(network, rule)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +35,7 @@ def files(tmp_path_factory):
     torch.export.save(torch.export.export(module, (x,)), folder / "net.pt2")
     np.save(folder / "x.npy", x.double().numpy())
     np.save(folder / "want.npy", module(x).detach().numpy())
+    (folder / "mine.py").write_text(DOUBLING)
     (folder / "text.onnx").write_text("hello")
     return folder
 
@@ -31,7 +43,7 @@ def files(tmp_path_factory):
 @pytest.fixture
 def run(files, monkeypatch, capsys):
     monkeypatch.chdir(files)
-    monkeypatch.setattr(cli, "PROGRESS_SECONDS", 600)
+    monkeypatch.setattr(loading, "PROGRESS_SECONDS", 600)
 
     def run(line):
         try:
@@ -71,6 +83,39 @@ def test_compare_and_its_exit_status(run, monkeypatch):
     assert status == 1 and out.startswith("DIFFERS")
 
 
+def test_a_users_pass_is_loaded_and_blamed(run):
+    status, out, _ = run("compare net.pt2 --pass mine.py:double")
+    assert status == 1 and "first wrong pass: double" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("summary net.pt2", "9,072"),
+        ("profile net.pt2 x.npy --algorithm 0=im2col", "im2col was asked for"),
+        ("dump net.pt2 --kernel 1", "# for %0, %1"),
+        ("dump net.pt2 --diff tile", "+++ tile: direct_0"),
+        ("dump net.pt2 --all stages", "00-graph.txt"),
+        ("value net.pt2 --algorithm 0=im2col --name 0.im2col", "float32[2, 3, 3, 3, 6, 7]"),
+        ("report net.onnx x.npy -o page.html", "page.html"),
+    ],
+)
+def test_inspecting(run, line, shown):
+    status, out, _ = run(line)
+    assert status == 0 and shown in out and "\x1b" not in out
+
+
+def test_a_terminal_gets_colour(run, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    assert all("\x1b[" in run(f"{command} net.pt2")[1] for command in ("dump", "summary"))
+
+
+def test_a_value_is_saved(run):
+    assert run("value net.pt2 x.npy --name 1 -o v.npy")[0] == 0
+    assert_close(np.load("v.npy"), np.load("want.npy"))
+
+
 def test_bench(run):
     status, out, _ = run("bench net.pt2 --threads 1")
     assert status == 0 and "median" in out
@@ -92,6 +137,11 @@ def test_bench(run):
         ("run two.onnx a=x.npy -o sum=y.npy", "'b' is missing"),
         ("run net.onnx x.npy", "required"),
         ("run net.onnx x.npy -o nowhere/y.npy", "No such file"),
+        ("dump net.pt2 --kernel stem", "the nearest are"),
+        ("dump net.pt2 --diff asm", "choose from"),
+        ("dump net.pt2 --algorithm direct", "LAYER=ALGORITHM"),
+        ("dump net.pt2 --pass mine.py:triple", "cannot load the pass"),
+        ("summary net.pt2 x.npy", "unrecognized"),
         ("fly net.onnx", "invalid choice"),
     ],
 )
@@ -102,9 +152,9 @@ def test_errors_are_one_line(run, line, message):
 
 
 def test_long_work_reports_progress(monkeypatch, capsys):
-    monkeypatch.setattr(cli, "PROGRESS_SECONDS", 0.01)
+    monkeypatch.setattr(loading, "PROGRESS_SECONDS", 0.01)
     deadline, err = time.monotonic() + 60, ""
-    with cli._progress("compiling"):
+    with loading.progress("compiling"):
         while not err and time.monotonic() < deadline:
             err = capsys.readouterr().err
     assert err.startswith("compiling... ")

@@ -4,13 +4,29 @@ from pathlib import Path
 
 import pytest
 
-from docs import generate_ops
+from docs import generate_ops, generate_walkthrough
 
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_op_table_is_current():
-    assert generate_ops.PAGE.read_text(encoding="utf-8") == generate_ops.page(), "run `make docs`"
+@pytest.mark.parametrize("generator", [generate_ops, generate_walkthrough])
+def test_generated_pages_are_current(generator):
+    assert generator.PAGE.read_text(encoding="utf-8") == generator.page(), "run `make docs`"
+
+
+def test_the_page_on_inspecting_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "inspecting.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert "first wrong pass: halve_the_weights" in capsys.readouterr().out
+
+
+def test_the_race_of_algorithms_counts_and_draws(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples" / "algorithms.py"))
+    results = {"small": example["race"]("conv_transpose", (1, 4, 8, 8), (4, 4, 4, 4), 2, 0)}
+    assert results["small"]["zero_insert"][0] == 4 * results["small"]["gemm_col2im"][0]
+    example["draw"]([results], tmp_path / "race.png")
+    assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_readmes_first_example_runs(capsys):

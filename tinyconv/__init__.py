@@ -103,8 +103,13 @@ from tinyconv.frontends.shapes import (
     transpose,
     unsqueeze,
 )
+from tinyconv.ir import ops
+from tinyconv.ir.graph import Network, Node
+from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.program import Program
 from tinyconv.tools.comparison import Comparison, compare
+from tinyconv.tools.costs import Summary, summary
+from tinyconv.tools.profiling import Profile
 
 cat, clamp = concat, clip  # torch's names
 
@@ -134,16 +139,17 @@ def from_onnx(
 
 __all__ = [
     "Comparison", "CompilerError", "Error", "Graph", "GraphError", "InputError", "LimitError",
-    "Program", "ScheduleError", "TargetError", "UnsupportedError", "Value", "abs",
-    "adaptive_avg_pool", "adaptive_max_pool", "add", "amax", "amin", "assign", "avg_pool",
-    "batch_norm", "cast", "cat", "chunk", "clamp", "clip", "compare", "compile", "concat",
-    "conv", "conv_transpose", "cos", "div", "elu", "erf", "exp", "expand", "expm1", "flatten",
-    "flip", "from_onnx", "from_torch", "gather", "gelu", "global_avg_pool", "global_max_pool",
-    "glu", "group_norm", "hardsigmoid", "hardswish", "index", "index_select", "instance_norm",
-    "interpolate", "layer_norm", "leaky_relu", "linear", "local_response_norm", "log", "log1p",
-    "log_softmax", "matmul", "max_pool", "maximum", "mean", "minimum", "mish", "mul", "neg",
-    "pad", "permute", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "reciprocal", "relu",
-    "reshape", "rsqrt", "scaled_dot_product_attention", "select", "sigmoid", "silu", "sin",
-    "slice", "slice_scatter", "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "std",
-    "sub", "sum", "tanh", "transpose", "unsqueeze", "var", "vector_norm", "where",
+    "Network", "Node", "Profile", "Program", "Rewriter", "ScheduleError", "Summary",
+    "TargetError", "UnsupportedError", "Value", "abs", "adaptive_avg_pool", "adaptive_max_pool",
+    "add", "amax", "amin", "assign", "avg_pool", "batch_norm", "cast", "cat", "chunk", "clamp",
+    "clip", "compare", "compile", "concat", "conv", "conv_transpose", "cos", "div", "elu", "erf",
+    "exp", "expand", "expm1", "flatten", "flip", "from_onnx", "from_torch", "gather", "gelu",
+    "global_avg_pool", "global_max_pool", "glu", "group_norm", "hardsigmoid", "hardswish",
+    "index", "index_select", "instance_norm", "interpolate", "layer_norm", "leaky_relu", "linear",
+    "local_response_norm", "log", "log1p", "log_softmax", "matmul", "max_pool", "maximum", "mean",
+    "minimum", "mish", "mul", "neg", "ops", "pad", "permute", "pixel_shuffle", "pixel_unshuffle",
+    "pow", "prelu", "reciprocal", "relu", "reshape", "rewrite", "rsqrt",
+    "scaled_dot_product_attention", "select", "sigmoid", "silu", "sin", "slice", "slice_scatter",
+    "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "std", "sub", "sum", "summary",
+    "tanh", "transpose", "unsqueeze", "var", "vector_norm", "where",
 ]  # fmt: skip

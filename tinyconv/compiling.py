@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from tinyconv.errors import GraphError, LimitError, TargetError, UnsupportedError
+from tinyconv.errors import CompilerError, GraphError, LimitError, TargetError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import Graph
 from tinyconv.ir import ops
-from tinyconv.ir.expr import ITEM_SIZE
 from tinyconv.ir.graph import Namer, Network
 from tinyconv.ir.loops import Module
 from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
 from tinyconv.ir.target import Cpu, Target
+from tinyconv.ir.verify import verify
 from tinyconv.passes.pipeline import Stage, built_in_passes, run_passes
 from tinyconv.passes.plan.algorithms import Setting
 from tinyconv.program import Backend, Program
@@ -22,6 +25,8 @@ from tinyconv.runtime.host import resolve_cpu, usable_cores
 from tinyconv.runtime.memory import check_fits
 
 MOST_THREADS = 1024
+
+UserPass = Callable[[Network], Network]
 
 
 def compile(
@@ -33,7 +38,7 @@ def compile(
     layout: str = "auto",
     winograd: bool = True,
     algorithms: Mapping[str, str] | None = None,
-    passes: Sequence[Callable[[Network], Network]] = (),
+    passes: Sequence[UserPass] = (),
     checked: bool = False,
     emulate: bool = False,
 ) -> Program:
@@ -49,20 +54,52 @@ def compile(
     network = _with_algorithms(graph.network, algorithms or {})
     for node in network.nodes:
         if isinstance(processor, Cpu):
-            size = node.type.size * ITEM_SIZE[node.type.dtype]
-            check_fits(f"{node.name!r}, of shape {node.type.shape},", size)
+            check_fits(f"{node.name!r}, of shape {node.type.shape},", node.type.bytes)
         elif isinstance(node.op, ops.Conv) and node.op.algorithm == "winograd":
             raise UnsupportedError(f"conv {node.name!r}: 'winograd' is for the CPU; use 'direct'")
 
     setting = Setting(processor, layout, bool(winograd) and isinstance(processor, Cpu))
     built_in = built_in_passes(setting)
     new_name = Namer({"graph", "loops", "llvm", "asm", "cuda", *dict(built_in)})
-    own = [(new_name(getattr(function, "__name__", "pass")), function) for function in passes]
+    own = [(new_name(_name_of(function)), _guarded(function)) for function in _listed(passes)]
     stages = run_passes(Stage("graph", network), [*own, *built_in])
     module = stages[-1].ir
     assert isinstance(module, Module)
+    start = time.perf_counter()
     backend = _backend(module, processor, bool(checked), bool(emulate), arch is not None)
-    return Program(graph, stages, processor, backend, bool(checked))
+    return Program(graph, stages, setting, backend, bool(checked), time.perf_counter() - start)
+
+
+def _listed(passes: Any) -> list[UserPass]:
+    listed = list(passes) if isinstance(passes, Iterable) else [passes]
+    if not all(map(callable, listed)):
+        raise GraphError(f"passes is {passes!r}; give functions from a Network to a Network")
+    return listed
+
+
+def _name_of(function: UserPass) -> str:
+    return getattr(function.func if isinstance(function, partial) else function, "__name__", "pass")
+
+
+def _signature(network: Network) -> tuple[object, ...]:
+    types = ((o.name, o.layout, network[o.value].type) for o in network.outputs)
+    results = [(name, layout, t.shape, t.dtype) for name, layout, t in types]
+    return [(node.name, node.type) for node in network.inputs], results
+
+
+def _guarded(function: UserPass) -> UserPass:
+    """Callers' arrays are checked against the graph as built, so a pass must keep to those."""
+
+    def run(network: Network) -> Network:
+        result = function(network)
+        if not isinstance(result, Network):
+            raise CompilerError(f"it returned {type(result).__name__}, not a Network")
+        verify(result)
+        if _signature(result) != _signature(network):
+            raise CompilerError("it changed the graph's inputs or outputs; it must keep them")
+        return result
+
+    return run
 
 
 def _resolve_target(target: object, arch: object, threads: object, emulate: bool) -> Target:
@@ -93,6 +130,8 @@ def _backend(module: Module, target: Target, checked: bool, emulate: bool, named
 
 
 def _with_algorithms(network: Network, algorithms: Mapping[str, str]) -> Network:
+    if not isinstance(algorithms, Mapping):
+        raise GraphError(f"algorithms is {algorithms!r}; give a dict from a layer's name to one")
     nodes = dict(network.by_name)
     convolutions = {
         n.layer: (n.name, n.op)

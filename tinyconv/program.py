@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -14,12 +17,15 @@ from tinyconv.frontends.builder import Graph, Port
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
-from tinyconv.ir.printing import format_ir
-from tinyconv.ir.target import Cpu, Target
-from tinyconv.passes.loop.memory import plan_memory
-from tinyconv.passes.pipeline import Stage
-from tinyconv.runtime.executable import CpuBackend
-from tinyconv.runtime.host import resolve_cpu
+from tinyconv.ir.printing import format_name
+from tinyconv.ir.target import Cpu
+from tinyconv.passes.pipeline import Stage, built_in_passes
+from tinyconv.passes.plan.algorithms import Setting
+from tinyconv.tools import listings, profiling, stages
+from tinyconv.tools.display import Listing
+from tinyconv.tools.report import Report, write_report
+
+FilePath = str | os.PathLike[str]
 
 
 class Backend(Protocol):
@@ -31,23 +37,50 @@ class Backend(Protocol):
     @property
     def is_runnable(self) -> bool: ...
 
-    def dump(self, stage: str) -> str: ...
+    def dump(self, stage: str, module: Module) -> str:
+        """`module` is its own, or a part of it."""
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs for dense inputs. Raises TargetError unless `is_runnable`."""
+
+    def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        """What each kernel writes, by name, as it lies in memory."""
+
+    def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
+        """The seconds of each kernel within one call, and of another, ordinary call."""
 
 
 class Program:
     """A compiled graph. Call it with one array or tensor for each input."""
 
     def __init__(
-        self, graph: Graph, stages: Sequence[Stage], target: Target, backend: Backend, checked: bool
+        self,
+        graph: Graph,
+        history: Sequence[Stage],
+        setting: Setting,
+        backend: Backend,
+        checked: bool,
+        backend_seconds: float,
     ) -> None:
-        self.inputs, self.outputs, self.origin = graph.inputs, graph.outputs, graph.origin
-        self.target, self.backend, self.checked = target, backend, checked
-        self._ir = {stage.name: stage.ir for stage in stages} | {"loops": stages[-1].ir}
+        self.graph, self.origin = copy.copy(graph), graph.origin
+        self.inputs, self.outputs = graph.inputs, graph.outputs
+        self.setting, self.target = setting, setting.target
+        self.backend, self.checked = backend, checked
+        self._ir = {stage.name: stage.ir for stage in history} | {"loops": history[-1].ir}
         self.stages = (*self._ir, *backend.stages)
-        self.pass_seconds = {stage.name: stage.seconds for stage in stages[1:]}
+        self.pass_seconds = {stage.name: stage.seconds for stage in history[1:]}
+        self.compile_seconds = self.pass_seconds | {backend.stages[0]: backend_seconds}
+        self.passes = tuple(self.pass_seconds)
+        self.user_passes = self.passes[: -len(built_in_passes(setting))]
+        self.last_graph = [ir for ir in self._ir.values() if isinstance(ir, Network)][-1]
+        self.module = cast(Module, history[-1].ir)
+
+    @property
+    def arena_bytes(self) -> int:
+        """The working memory of one call: values between kernels, and every thread's scratch."""
+        if isinstance(self.target, Cpu):
+            return self.module.arena_bytes(self.target.threads)
+        return self.module.value_bytes
 
     def __call__(self, /, *arrays: Any, **by_name: Any) -> Any:
         """One result, or a tuple of several. Tensors come out if any went in."""
@@ -60,38 +93,59 @@ class Program:
 
     def ir(self, stage: str = "loops") -> Network | Module:
         """The IR as it stood after a stage. A back end's stage gives the loops that it spells."""
-        return self._ir.get(arguments.choice("stage", stage, self.stages), self._ir["loops"])
+        return self._ir.get(self._stage(stage), self.module)
 
-    def dump(self, stage: str = "loops") -> str:
-        """A stage as text."""
-        stage = arguments.choice("stage", stage, self.stages)
-        return format_ir(self._ir[stage]) if stage in self._ir else self.backend.dump(stage)
+    def dump(self, stage: str = "loops", kernel: str | None = None) -> Listing:
+        """A stage as text. `kernel`, the name of a kernel or of a layer, leaves out the rest."""
+        return listings.dump(self, self._stage(stage), kernel)
+
+    def diff(self, stage: str, kernel: str | None = None) -> Listing:
+        """What one pass changed, as a unified diff."""
+        return listings.diff(self, self._stage(stage, self.passes), kernel)
+
+    def dump_all(self, folder: FilePath, kernel: str | None = None) -> list[Path]:
+        """Write every stage into a numbered file of its own."""
+        return listings.dump_all(self, Path(folder), kernel)
 
     def run_stage(self, stage: str, /, *arrays: Any, values: bool = False, **by_name: Any) -> Any:
         """Execute a stage: a graph with NumPy, and loops by compiling them as they stand.
 
         With `values`, the result is every value of a graph stage by name, channels-first.
         """
-        stage = arguments.choice("stage", stage, self.stages)
-        ir, given = self.ir(stage), self.in_order(arrays, by_name)
-        if isinstance(ir, Module):
+        stage, given = self._stage(stage), self.in_order(arrays, by_name)
+        if isinstance(self.ir(stage), Module):
             if values:
                 raise GraphError(
                     f"{stage!r} is a loop stage; values=True needs one before 'lower_to_loops'"
                 )
-            return self._present(self._run(self._backend_for(stage, ir), given), given)
-
+            return self._present(self._run(stages.backend_for(self, stage), given), given)
         inputs = list(map(_dense, given, self.inputs))
-        logical = (
-            a.transpose(np.argsort(p.layout.order))
-            for a, p in zip(inputs, self.inputs, strict=True)
-        )
-        found = ir.evaluate(dict(zip((port.name for port in self.inputs), logical, strict=True)))
-        if values:
-            return dict(
-                zip(found, _like([np.array(v) for v in found.values()], given), strict=True)
-            )
-        return self._present([o.layout.store(found[o.value]).copy() for o in ir.outputs], given)
+        if not values:
+            return self._present(stages.outputs_at(self, stage, inputs), given)
+        found = stages.values_at(self, stage, inputs)
+        return dict(zip(found, _like([np.array(v) for v in found.values()], given), strict=True))
+
+    def intermediate(self, name: str, /, *arrays: Any, stage: str | None = None) -> Any:
+        """One value, channels-first, from a graph stage: by default the first that has it."""
+        stage = None if stage is None else self._stage(stage)
+        return _like([stages.intermediate(self, name, stage, self.sample_inputs(arrays))], arrays)[
+            0
+        ]
+
+    def profile(self, *arrays: Any, seconds: float = 1.0) -> profiling.Profile:
+        """Time each kernel over calls that take about `seconds` in all, and explain its plan."""
+        seconds = arguments.real("seconds", seconds)
+        return profiling.profile(self, self.sample_inputs(arrays), seconds)
+
+    def report(self, path: FilePath, *arrays: Any) -> Report:
+        """Write a page with the graph, the profile, the memory plan, each pass and the code."""
+        return write_report(self, Path(path), self.sample_inputs(arrays))
+
+    def sample_inputs(self, arrays: Sequence[Any] = ()) -> list[Array]:
+        """Dense forms of `arrays` or, if there are none, seeded random inputs."""
+        rng = np.random.default_rng(0)
+        arrays = arrays or [rng.normal(size=port.shape) for port in self.inputs]
+        return list(map(_dense, self.in_order(arrays, {}), self.inputs))
 
     def in_order(self, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Sequence[Any]:
         """One array for each input. An imported module's containers of tensors are unpacked."""
@@ -110,12 +164,9 @@ class Program:
             raise InputError(f"input {missing[0]!r} is missing; {expected}")
         return [*arrays, *(by_name[name] for name in names[len(arrays) :])]
 
-    def _backend_for(self, stage: str, module: Module) -> Backend:
-        """Loops on their way to a GPU run on the CPU, one block and one thread at a time."""
-        if stage not in self._ir or (module is self._ir["loops"] and self.backend.is_runnable):
-            return self.backend
-        cpu = self.target if isinstance(self.target, Cpu) else resolve_cpu(None, 1)
-        return CpuBackend(plan_memory(module), cpu, self.checked)
+    def _stage(self, stage: str, among: Sequence[str] = ()) -> str:
+        among = among or self.stages
+        return stage if stage in among else arguments.choice("stage", stage, among)
 
     def _run(self, backend: Backend, given: Sequence[Any]) -> list[Any]:
         prepare = _dense_or_on_device if backend.on_device else _dense
@@ -129,7 +180,7 @@ class Program:
 
     def __repr__(self) -> str:
         def listed(ports: Sequence[Port]) -> str:
-            return ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in ports)
+            return ", ".join(f"{format_name(p.name)}: {p.dtype}{list(p.shape)}" for p in ports)
 
         return f"<Program ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
 

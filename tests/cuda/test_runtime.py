@@ -70,6 +70,7 @@ class MockDriver:
     def __init__(self, module):
         self.kernels = {kernel.name: kernel for kernel in module.kernels}
         self.stream, self.capture, self.captures, self.loads = "default", None, 0, 0
+        self.runs = 0
 
     def load_kernels(self, cubin, functions):
         self.loads += 1
@@ -77,6 +78,7 @@ class MockDriver:
 
     def launch(self, name, grid, block, tensors):
         def run():
+            self.runs += 1
             *inputs, result = (tensor.numpy() for tensor in tensors)
             result[...] = run_kernel(self.kernels[name], *inputs)
 
@@ -95,7 +97,8 @@ class MockDriver:
         )
 
 
-def test_weights_load_once_and_each_stream_replays_a_graph(monkeypatch, rng):
+@pytest.fixture
+def mocked(monkeypatch, rng):
     weight = rng.normal(size=(64, 64, 3))
     graph = graph_of(lambda x, y: (tc.relu(tc.conv(x, weight)) + y, y), (1, 64, 9), ())
     program = tc.compile(graph, target="cuda")
@@ -109,7 +112,38 @@ def test_weights_load_once_and_each_stream_replays_a_graph(monkeypatch, rng):
     resident = Resident(
         program.ir("loops"), program.backend.source, b"", False, torch.device("cpu")
     )
+    return program, driver, resident
 
+
+def test_each_kernel_is_timed_between_events(mocked, monkeypatch):
+    program, driver, resident = mocked
+
+    class Event:
+        """Its clock counts a millisecond for each kernel that has run."""
+
+        def __init__(self, enable_timing):
+            self.synchronize = lambda: None
+
+        def record(self):
+            self.time = driver.runs
+
+        def elapsed_time(self, end):
+            return end.time - self.time
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
+    kernels, whole = resident.time_kernels([torch.randn(1, 64, 9), torch.randn(())])
+    assert kernels == [1e-3] * len(program.ir().calls) and whole == pytest.approx(sum(kernels))
+
+
+def test_a_profile_on_the_device(model):
+    x = torch.randn(2, 8, 20, 20, device="cuda")
+    profile = tc.compile(tc.from_torch(model, x), target="cuda").profile(x, seconds=0)
+    assert all(kernel.seconds > 0 and kernel.peak_fraction < 1 for kernel in profile.kernels)
+
+
+def test_weights_load_once_and_each_stream_replays_a_graph(mocked):
+    program, driver, resident = mocked
     calls = []
     for driver.stream, inference in [("default", True), ("default", False), ("side", False)]:
         inputs = [torch.randn(1, 9, 64, dtype=torch.float64).mT, torch.randn(())]

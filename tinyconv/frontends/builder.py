@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, KeysView, Sequence
+from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,6 +41,7 @@ class Origin:
     is_exact: bool  # whether `run` honours float64, and so can stand in for the graph as built
     restructure: Callable[[Sequence[Any]], Any] | None = None  # into the model's own containers
     flatten: Callable[[Sequence[Any]], Sequence[Any]] | None = None  # the model's own arguments
+    trace: Callable[[Sequence[Any]], Mapping[str, Any]] | None = None  # its values, by our names
 
 
 class Graph:
@@ -51,6 +52,7 @@ class Graph:
         self._outputs: list[Output] = []
         self._new_name = Namer(self._nodes)
         self._open: list[Step] = []  # the builder calls in progress, outermost first
+        self.kinds: dict[str, str] = {}  # for each layer, the function or imported op that made it
         self.origin: Origin | None = None
 
     def input(
@@ -95,6 +97,13 @@ class Graph:
     def network(self) -> Network:
         """The graph as it stands, as immutable IR."""
         return Network(tuple(self._nodes.values()), tuple(self._outputs))
+
+    def __copy__(self) -> Graph:
+        """A graph that can grow apart from this one. Weights are shared, since none changes."""
+        twin = Graph()
+        twin._nodes.update(self._nodes)
+        twin._outputs, twin.kinds, twin.origin = [*self._outputs], {**self.kinds}, self.origin
+        return twin
 
     def to_networkx(self) -> nx.DiGraph[str]:
         """A vertex for each node, with its `op`, `shape` and `dtype`, and an edge for each read."""
@@ -162,24 +171,21 @@ class Step:
     def add(self, op: ops.Op, *operands: Value, part: str | None = None) -> Value:
         name = self.graph._new_name(f"{self.name}.{part}") if part else self.name
         inferred = op.infer(*(operand.node.type for operand in operands))
-        node = Node(
-            name,
-            op,
-            tuple(operand.name for operand in operands),
-            inferred,
-            self.graph._open[0].name,
-        )
-        self.graph._nodes[name] = node
+        layer = self.graph._open[0]
+        node = Node(name, op, tuple(operand.name for operand in operands), inferred, layer.name)
+        self.graph._nodes[name], self.graph.kinds[layer.name] = node, layer.label
         return Value(self.graph, node)
 
-    def constant(self, array: Operand, dtype: DType, role: str | None) -> Value:
+    def constant(
+        self, array: Operand, dtype: DType, role: str | None, is_parameter: bool = True
+    ) -> Value:
         try:
             with np.errstate(over="ignore"):
                 copy = np.array(arguments.real_array(array), dtype, order="C")
         except ValueError as error:
             raise GraphError(f"{role or 'the array'}: {error}") from None
         copy.flags.writeable = False
-        return self.add(ops.Constant(copy), part=role)
+        return self.add(ops.Constant(copy, is_parameter), part=role)
 
 
 @contextmanager

@@ -145,7 +145,8 @@ def batch_norm(
             raise UnsupportedError("training=True is not supported; use the running statistics")
         x, affine = values[0], dict(zip(optional, values[3:], strict=True))
         scale_and_shift = [
-            affine.get(role) or step.constant(np.full(x.shape[1:2], neutral), x.dtype, role)
+            affine.get(role)
+            or step.constant(np.full(x.shape[1:2], neutral), x.dtype, role, is_parameter=False)
             for role, neutral in (("weight", 1), ("bias", 0))
         ]
         return step.add(ops.BatchNorm(arguments.real("eps", eps)), *values[:3], *scale_and_shift)

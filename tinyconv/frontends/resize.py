@@ -49,9 +49,11 @@ def resample(
         weights = np.where((cells >= 0) & (cells < size), weights, 0)
         weights /= weights.sum(0)
     weights = weights.reshape(*cells.shape, *[1] * (x.ndim - 1 - dim))
-    taps = zip(np.clip(cells, 0, size - 1), weights, strict=True)
-    terms: list[Value] = [index_select(x, dim, at) * weight for at, weight in taps]
-    return reduce(Value.__add__, terms)
+    with building("resample", None, x=x) as (step, _):
+        tables = (step.constant(row, x.dtype, "weight", is_parameter=False) for row in weights)
+        taps = zip(np.clip(cells, 0, size - 1), tables, strict=True)
+        terms: list[Value] = [index_select(x, dim, at) * weight for at, weight in taps]
+        return reduce(Value.__add__, terms)
 
 
 def _nearest(

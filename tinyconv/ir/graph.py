@@ -28,6 +28,11 @@ class Node:
     kernel: str | None = None  # after fusion, the node whose kernel computes this one
     tiling: AnyTiling | None = None
     banded: bool = False  # a layer's result, of which each task of its kernel computes a box
+    folded: tuple[str, ...] = ()  # further layers that a pass folded into this node
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return self.layer, *self.folded
 
 
 @frozen

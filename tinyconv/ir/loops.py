@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from tinyconv.ir.evaluate import Array
@@ -126,6 +127,16 @@ class Module:
     def arguments(self) -> list[Slot]:
         found = (slot for slot in self.slots.values() if slot.space == "argument")
         return sorted(found, key=lambda slot: slot.position)
+
+    def calls_of(self, kernel: Kernel) -> list[Call]:
+        return self._calls_by_kernel.get(kernel.name, [])
+
+    @cached_property
+    def _calls_by_kernel(self) -> dict[str, list[Call]]:
+        found: dict[str, list[Call]] = {}
+        for call in self.calls:
+            found.setdefault(call.kernel, []).append(call)
+        return found
 
     def map_kernels(self, change: Callable[[Kernel], Kernel]) -> Module:
         return replace(self, kernels=tuple(map(change, self.kernels)))

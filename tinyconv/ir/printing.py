@@ -44,9 +44,15 @@ def _listed(items: Sequence[object]) -> str:
     return ", ".join(map(str, items))
 
 
+def format_name(name: str) -> str:
+    """A user's name, quoted if it could be taken for anything else, or would steer a terminal."""
+    if re.fullmatch(r"[\w./-]+", name):
+        return name
+    return json.dumps(name, ensure_ascii=not name.isprintable())
+
+
 def _value(name: str) -> str:
-    """A user's name, quoted if it could be taken for anything else."""
-    return "%" + (name if re.fullmatch(r"[\w./-]+", name) else json.dumps(name, ensure_ascii=False))
+    return "%" + format_name(name)
 
 
 def _guard(guard: Guard) -> str:
@@ -110,7 +116,7 @@ def format_network(network: Network) -> str:
     for output in network.outputs:
         plain = output.layout == Layout.plain(len(output.layout.order))
         layout = "" if plain else f" as {output.layout}"
-        lines.append(f"output {_value(output.name)[1:]} = {_value(output.value)}{layout}")
+        lines.append(f"output {format_name(output.name)} = {_value(output.value)}{layout}")
     return "\n".join(lines)
 
 
@@ -173,7 +179,7 @@ def format_kernel(kernel: Kernel) -> str:
     return f"def {kernel.name}({signature}):\n{body}"
 
 
-def format_module(module: Module) -> str:
+def _main(module: Module) -> str:
     lines = [
         f"{_value(name)}: {_typed(slot.buffer)} = {slot.space}[{slot.position}]"
         for name, slot in module.slots.items()
@@ -181,9 +187,20 @@ def format_module(module: Module) -> str:
     for call in module.calls:
         arguments = _listed([_value(name) for name in call.arguments])
         lines.append(f"{call.kernel}({arguments})  # {_listed([_value(n) for n in call.layers])}")
-    main = "\n".join(["def main():", *(INDENT + line for line in lines)])
-    return "\n\n".join([*map(format_kernel, module.kernels), main])
+    return "\n".join(["def main():", *(INDENT + line for line in lines)])
+
+
+def format_sections(ir: Network | Module) -> dict[str, str]:
+    """The parts of a dump by name: the graph, or each kernel under its layers and then `main`."""
+    if isinstance(ir, Network):
+        return {"graph": format_network(ir)}
+    sections = {}
+    for kernel in ir.kernels:
+        uses = dict.fromkeys(call.layers for call in ir.calls_of(kernel))
+        heading = [f"# for {_listed([_value(layer) for layer in layers])}" for layers in uses]
+        sections[kernel.name] = "\n".join([*heading, format_kernel(kernel)])
+    return sections | {"main": _main(ir)}
 
 
 def format_ir(ir: Network | Module) -> str:
-    return format_network(ir) if isinstance(ir, Network) else format_module(ir)
+    return "\n\n".join(format_sections(ir).values())

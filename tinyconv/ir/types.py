@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Buffer, DType
+from tinyconv.ir.expr import ITEM_SIZE, Buffer, DType
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, IndexLike, ceil_div, index
 
@@ -59,6 +59,16 @@ class Layout:
         split = array.reshape(*array.shape[:blocked], -1, size, *array.shape[blocked + 1 :])
         return split.transpose(*(axis + (axis > blocked) for axis in self.order), blocked + 1)
 
+    def load(self, stored: Array, logical: Shape) -> Array:
+        """The inverse of `store`."""
+        places = [self.order.index(axis) for axis in range(len(logical))]
+        if not self.block:
+            return stored.transpose(places)
+        after = self.block[0] + 1
+        split = stored.transpose(*places[:after], len(logical), *places[after:])
+        joined = split.reshape(*logical[: after - 1], -1, *logical[after:])
+        return joined[tuple(map(slice, logical))]
+
     def __str__(self) -> str:
         rank = len(self.order)
         if rank in (3, 4, 5) and self == Layout.channels_last(rank):
@@ -80,6 +90,10 @@ class TensorType:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * ITEM_SIZE[self.dtype]
 
     def logical(self, name: str) -> Buffer:
         """The buffer that formulas index."""

@@ -203,7 +203,7 @@ def lower_to_loops(network: Network) -> Module:
             main = next(filter(is_reduction, members), members[-1])
             name = f"{main.op.label}_{len(kernels)}"
             kernels[key] = _KernelLowering(network, members, arguments).lower(name)
-        layers = tuple(dict.fromkeys(node.layer for node in members))
+        layers = tuple(dict.fromkeys(layer for node in members for layer in node.layers))
         calls.append(Call(kernels[key].name, arguments, layers))
     used = {name for call in calls for name in call.arguments}
     return Module(tuple(kernels.values()), tuple(calls), _slots(network, used))

@@ -119,10 +119,8 @@ def run_passes(first: Stage, passes: Sequence[Pass]) -> list[Stage]:
     stages = [first]
     for name, transform in passes:
         start = time.perf_counter()
-        ir = transform(stages[-1].ir)
         try:
-            if not isinstance(ir, Network | Module):
-                raise CompilerError(f"it returned {type(ir).__name__}")
+            ir = transform(stages[-1].ir)
             if ir is not stages[-1].ir:
                 verify(ir)
         except CompilerError as error:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from tinyconv.codegen.llvm import ENTRY, STATUS_BYTES, emit_module
+from tinyconv.codegen.llvm import ENTRY, STATUS_BYTES, STEP, emit_module
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import Cpu
@@ -21,10 +23,12 @@ from tinyconv.runtime.memory import (
     check_status,
     pack_weights,
     result_maker,
+    view_of,
 )
 from tinyconv.runtime.pool import pool_address
 
-SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
+POINTERS = [ctypes.c_void_p] * 5
+NO_STEP = -1
 
 
 class Executable:
@@ -34,8 +38,9 @@ class Executable:
         check_runnable(cpu)
         self._module = module
         self._threads, self._checked = cpu.threads, checked
-        self._library = link(optimize(emit_module(module, cpu, checked), cpu), cpu, ENTRY)
-        self._entry = SIGNATURE(self._library.address)
+        self._library = link(optimize(emit_module(module, cpu, checked), cpu), cpu, ENTRY, STEP)
+        self._entry = ctypes.CFUNCTYPE(None, *POINTERS)(self._library.address(ENTRY))
+        self._step = ctypes.CFUNCTYPE(None, *POINTERS, ctypes.c_int64)(self._library.address(STEP))
         self._weights = aligned_bytes(module.weight_bytes)
         pack_weights(module, self._weights)
         self._weights_address = address_of(self._weights)
@@ -43,7 +48,9 @@ class Executable:
         self._pack_pointers = struct.Struct("P" * len(module.arguments)).pack
         self._idle_arenas: list[tuple[Array, int]] = []
 
-    def __call__(self, arguments: Sequence[Array]) -> None:
+    def __call__(
+        self, arguments: Sequence[Array], entry: Callable[..., None] | None = None
+    ) -> None:
         """`arguments` are the inputs and the outputs, each dense and of its slot's type."""
         pointers = self._pack_pointers(*map(address_of, arguments))
         pool = pool_address(self._threads) if self._threads > 1 else None
@@ -54,10 +61,40 @@ class Executable:
             memory = aligned_bytes(self._arena_bytes)
             arena = memory, address_of(memory)
         report = None if status is None else address_of(status)
-        self._entry(pointers, self._weights_address, arena[1], pool, report)
+        (entry or self._entry)(pointers, self._weights_address, arena[1], pool, report)
         self._idle_arenas.append(arena)
         if status is not None:
             check_status(self._module, status[0])
+
+    def time_steps(self, arguments: Sequence[Array]) -> list[float]:
+        """The seconds that each kernel takes within one call, less what an empty step takes."""
+        numbers, stamps = [*[NO_STEP] * 3, *range(len(self._module.calls))], [0.0]
+
+        def run(*pointers: Any) -> None:
+            for number in numbers:
+                self._step(*pointers, number)
+                stamps.append(time.perf_counter())
+
+        self(arguments, run)
+        seconds = np.diff(stamps)
+        return list(np.maximum(seconds[3:] - seconds[:3].min(), 0))
+
+    def step_results(self, arguments: Sequence[Array]) -> dict[str, Array]:
+        """Each kernel's result, copied before a later one can take its memory."""
+        module, results = self._module, {}
+
+        def run(pointers: bytes, weights: int, arena: int, *context: Any) -> None:
+            memory = np.ctypeslib.as_array((ctypes.c_uint8 * self._arena_bytes).from_address(arena))
+            for number, call in enumerate(module.calls):
+                self._step(pointers, weights, arena, *context, number)
+                slot = module.slots[call.arguments[-1]]
+                if slot.space == "argument":
+                    results[call.arguments[-1]] = arguments[slot.position].copy()
+                else:
+                    results[call.arguments[-1]] = view_of(memory, slot.position, slot.buffer).copy()
+
+        self(arguments, run)
+        return results
 
 
 class CpuBackend:
@@ -74,13 +111,26 @@ class CpuBackend:
             check_fits("the program", module.weight_bytes + module.arena_bytes(cpu.threads))
             self._executable = Executable(module, cpu, checked)
 
-    def dump(self, stage: str) -> str:
-        text = emit_module(self._module, self._cpu, self._checked)
+    def dump(self, stage: str, module: Module) -> str:
+        text = emit_module(module, self._cpu, self._checked)
         return text if stage == "llvm" else assembly(optimize(text, self._cpu), self._cpu)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
+        arguments = self._with_results(inputs)
+        self._executable(arguments)
+        return arguments[len(inputs) :]
+
+    def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        arguments = self._with_results(inputs)
+        return self._executable.step_results(arguments)
+
+    def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
+        arguments, start = self._with_results(inputs), time.perf_counter()
+        self._executable(arguments)
+        whole = time.perf_counter() - start
+        return self._executable.time_steps(arguments), whole
+
+    def _with_results(self, inputs: Sequence[Array]) -> list[Array]:
         if not self.is_runnable:
             check_runnable(self._cpu)
-        results = [make() for make in self._makers[len(inputs) :]]
-        self._executable([*inputs, *results])
-        return results
+        return [*inputs, *[make() for make in self._makers[len(inputs) :]]]

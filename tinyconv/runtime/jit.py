@@ -18,8 +18,10 @@ _library_numbers = count()
 class Library:
     """Linked code. It is unloaded when this object is dropped."""
 
-    address: int
     tracker: Any
+
+    def address(self, symbol: str) -> int:
+        return int(self.tracker[symbol])
 
 
 @cache
@@ -59,8 +61,9 @@ def assembly(module: Any, cpu: Cpu) -> str:
     return str(_machine_for(cpu).emit_assembly(module))
 
 
-def link(module: Any, cpu: Cpu, symbol: str) -> Library:
+def link(module: Any, cpu: Cpu, *symbols: str) -> Library:
     code = _machine_for(cpu).emit_object(module)
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    tracker = builder.export_symbol(symbol).link(_linker(), f"tinyconv{next(_library_numbers)}")
-    return Library(tracker[symbol], tracker)
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    return Library(builder.link(_linker(), f"tinyconv{next(_library_numbers)}"))

@@ -15,6 +15,7 @@ from tinyconv.runtime.memory import address_of, aligned_bytes
 SPIN_HINTS = {"x86_64": ("x86.sse2.pause", "", ""), "other": ("aarch64.hint", "i32", "1")}
 
 HEADER_BYTES, WORKER_BYTES = 512, 64
+START = "tinyconv_pool_start"
 
 
 def _keep_forever(owner: object) -> None:
@@ -31,7 +32,7 @@ def _library() -> Library:
         f"define internal void @pause() {{ call void @llvm.{hint}({type_} {argument}) ret void }}\n"
     )
     source = (files(__package__) / "pool.ll").read_text(encoding="utf-8")
-    library = link(optimize(source + pause, cpu), cpu, "tinyconv_pool_start")
+    library = link(optimize(source + pause, cpu), cpu, START)
     _keep_forever(library)
     return library
 
@@ -40,7 +41,7 @@ def _library() -> Library:
 def pool_address(threads: int) -> int:
     memory = aligned_bytes(HEADER_BYTES + WORKER_BYTES * threads)
     _keep_forever(memory)
-    start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(_library().address)
+    start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(_library().address(START))
     start(address_of(memory), threads)
     return address_of(memory)
 

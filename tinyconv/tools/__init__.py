@@ -1,1 +1,1 @@
-"""Ways to check a compiled program."""
+"""Ways to see what a graph costs, what the compiler did with it, and where it went wrong."""

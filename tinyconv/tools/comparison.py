@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends.arguments import real_array
@@ -17,13 +15,15 @@ from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import DType
 from tinyconv.ir.graph import Network
+from tinyconv.tools.blame import REFERENCE, Blame, blame_import, blame_pass
+from tinyconv.tools.differences import Element, relative_error, worst_element
+from tinyconv.tools.display import Line, Shown
 
 if TYPE_CHECKING:
     from tinyconv.program import Program
 
 ONE_OP_BOUND, NETWORK_BOUND, FLOAT64_BOUND = 2e-5, 1e-4, 1e-12
 TIMES_TORCH_ERROR = 10
-NEGLIGIBLE = 1e-10
 
 Reference = Callable[[Sequence[Any], DType], Sequence[Any]]
 
@@ -34,6 +34,7 @@ class OutputComparison:
     error: float
     bound: float
     remark: str = ""
+    worst: Element | None = None
 
     @property
     def ok(self) -> bool:
@@ -41,11 +42,12 @@ class OutputComparison:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Shown):
     """True if every output is within its bound."""
 
     reference: str
     outputs: tuple[OutputComparison, ...]
+    blame: Blame | None = None
 
     @property
     def ok(self) -> bool:
@@ -58,27 +60,18 @@ class Comparison:
     def __bool__(self) -> bool:
         return self.ok
 
-    def __str__(self) -> str:
-        lines = [f"{'matches' if self.ok else 'DIFFERS from'} {self.reference}"]
+    def parts(self) -> Iterator[Line]:
+        verdict, color = ("matches", "green") if self.ok else ("DIFFERS from", "red")
+        yield Line(f"{verdict} {self.reference}", color)
         for output in self.outputs:
             verdict = "within" if output.ok else "over"
             figures = f"error {output.error:.1e}, {verdict} the bound of {output.bound:.1e}"
-            lines.append(f"  {output.name}: {output.remark or figures}")
-        return "\n".join(lines)
-
-
-def relative_error(got: Array, want: Array) -> float:
-    """The largest difference over the largest magnitude. NaNs and infinities must coincide."""
-    finite = np.isfinite(want)
-    if got.shape != want.shape or not np.array_equal(got[~finite], want[~finite], equal_nan=True):
-        return math.inf
-    difference = np.abs(got[finite].astype(np.float64) - want[finite]).max(initial=0)
-    scale = np.abs(want[finite]).max(initial=0)
-    return (
-        math.inf
-        if np.isnan(difference)
-        else float(difference / (scale if scale >= NEGLIGIBLE else 1))
-    )
+            if output.worst and not output.ok:
+                figures += f"; the worst element {output.worst}"
+            name = output.name if output.name.isprintable() else ascii(output.name)
+            yield Line(f"  {name}: {output.remark or figures}")
+        if self.blame:
+            yield from self.blame.lines()
 
 
 def _call_reference(reference: Any, inputs: Sequence[Any], dtype: DType) -> Sequence[Any]:
@@ -107,56 +100,79 @@ def _bound(network: Network, dtype: DType) -> float:
     return ONE_OP_BOUND if len(layers) <= 1 else NETWORK_BOUND
 
 
-def compare(program: Program, *arrays: Any, reference: Any = None) -> Comparison:
+class _Judge:
+    """Holds a program's results against those of one reference."""
+
+    def __init__(self, program: Program, run: Reference, inputs: Sequence[Any]) -> None:
+        self.ports, network = program.outputs, program.graph.network
+        self.bounds = [_bound(network, port.dtype) for port in self.ports]
+        self.wanted = [real_array(result) for result in run(inputs, "float64")]
+        self.in_float32 = cache(lambda: run(inputs, "float32"))
+
+    def output(self, number: int, got: Array, want: Array, suffix: str = "") -> OutputComparison:
+        error, bound = relative_error(got, want), self.bounds[number]
+        if bound != FLOAT64_BOUND and error > bound:
+            torch_error = relative_error(real_array(self.in_float32()[number]), self.wanted[number])
+            if math.isfinite(torch_error):
+                bound = max(bound, TIMES_TORCH_ERROR * torch_error)
+        remark = "" if got.shape == want.shape else f"shape {got.shape}, not {want.shape}"
+        name = self.ports[number].name + suffix
+        return OutputComparison(name, error, bound, remark, worst_element(got, want))
+
+    def outputs(self, results: Sequence[Array]) -> list[OutputComparison]:
+        return list(map(self.output, range(len(results)), results, self.wanted))
+
+    def accepts(self, results: Sequence[Array]) -> bool:
+        return all(output.ok for output in self.outputs(results))
+
+
+def compare(
+    program: Program, *arrays: Any, reference: Any = None, blame: bool = True
+) -> Comparison:
     """Run `program` and a reference on the same inputs, which are seeded random ones by default.
 
     `reference` is a torch module or a function of tensors. Without one, it is the module that the
     graph was imported from, or else the graph as built, evaluated with `torch.nn.functional`.
     A graph from ONNX is compared both with that and with ONNX Runtime, if it is installed.
+    With `blame`, a mismatch is traced to its pass and node, which means running a few stages.
     """
     import torch
 
     from tinyconv.tools.reference import run_with_torch
 
-    network, origin = program.ir("graph"), None if reference is not None else program.origin
-    assert isinstance(network, Network)
-    run: Reference = partial(run_with_torch, network)
-    name = "torch.nn.functional in float64"
+    origin = None if reference is not None else program.origin
+    as_built: Reference = partial(run_with_torch, program.graph.network)
+    run, name = as_built, "torch.nn.functional in float64"
     if reference is not None:
         run = partial(_call_reference, reference)
         name = f"the reference {getattr(reference, '__name__', type(reference).__name__)}"
     elif origin and origin.is_exact:
         run, name = origin.run, f"{origin.description} in float64"
 
-    rng = np.random.default_rng(0)
-    arrays = arrays or tuple(rng.normal(size=port.shape) for port in program.inputs)
-    results = program.run_flat(*arrays)
-    pairs = zip(program.in_order(arrays, {}), program.inputs, strict=True)
-    inputs = [torch.from_numpy(np.array(real_array(a), port.dtype, order="C")) for a, port in pairs]
-    wanted = [real_array(result) for result in run(inputs, "float64")]
-    if len(wanted) != len(results):
+    dense = program.sample_inputs(arrays)
+    results, inputs = program.run_flat(*dense), [torch.from_numpy(x.copy()) for x in dense]
+    judge = _Judge(program, run, inputs)
+    if len(judge.wanted) != len(results):
         raise InputError(
-            f"{name} gives {len(wanted)} results, but the program gives {len(results)}"
+            f"{name} gives {len(judge.wanted)} results, but the program gives {len(results)}"
         )
-    in_float32 = cache(lambda: run(inputs, "float32"))
-
-    def judge(number: int, want: Array, suffix: str = "") -> OutputComparison:
-        port, got = program.outputs[number], results[number]
-        error, bound = relative_error(got, want), _bound(network, port.dtype)
-        if bound != FLOAT64_BOUND and error > bound:
-            torch_error = relative_error(real_array(in_float32()[number]), wanted[number])
-            if math.isfinite(torch_error):
-                bound = max(bound, TIMES_TORCH_ERROR * torch_error)
-        remark = "" if got.shape == want.shape else f"shape {got.shape}, not {want.shape}"
-        return OutputComparison(port.name + suffix, error, bound, remark)
-
-    outputs = [judge(number, want) for number, want in enumerate(wanted)]
+    outputs = judge.outputs(results)
     if origin and not origin.is_exact:
         try:
             others = enumerate(origin.run(inputs, "float32"))
         except UnsupportedError as error:
             name += f" ({origin.description} refused the model: {error})"
         else:
-            outputs += [judge(n, want, f", against {origin.description}") for n, want in others]
+            suffix = f", against {origin.description}"
+            outputs += [judge.output(n, results[n], want, suffix) for n, want in others]
             name += f" and {origin.description}"
-    return Comparison(name, tuple(outputs))
+
+    comparison = Comparison(name, tuple(outputs))
+    if comparison.ok or not blame:
+        return comparison
+    judge = judge if run is as_built else _Judge(program, as_built, inputs)
+    if not judge.accepts(results):
+        culprit = blame_pass(program, inputs, judge.accepts, min(judge.bounds))
+    else:
+        culprit = blame_import(program, inputs, min(judge.bounds)) if origin else Blame(REFERENCE)
+    return replace(comparison, blame=culprit)

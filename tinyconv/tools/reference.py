@@ -147,8 +147,10 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
     raise UnsupportedError(f"there is no torch reference for {op.label}")
 
 
-def run_with_torch(network: Network, inputs: Sequence[Tensor], dtype: DType) -> list[Tensor]:
-    """Inputs and results are in the caller's layouts. Every value has `dtype` or a wider one."""
+def values_with_torch(
+    network: Network, inputs: Sequence[Tensor], dtype: DType
+) -> dict[str, Tensor]:
+    """Every value by name, in `dtype` or a wider one. Inputs are in the caller's layouts."""
     given = dict(zip((node.name for node in network.inputs), inputs, strict=True))
     values: dict[str, Tensor] = {}
     for node in network.nodes:
@@ -160,4 +162,10 @@ def run_with_torch(network: Network, inputs: Sequence[Tensor], dtype: DType) -> 
         else:
             value = _apply(node.op, [values[name] for name in node.inputs])
         values[node.name] = value.to(getattr(torch, max(dtype, node.type.dtype)))
+    return values
+
+
+def run_with_torch(network: Network, inputs: Sequence[Tensor], dtype: DType) -> list[Tensor]:
+    """The results, in the caller's layouts."""
+    values = values_with_torch(network, inputs, dtype)
     return [values[output.value].permute(output.layout.order) for output in network.outputs]

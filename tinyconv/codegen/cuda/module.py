@@ -19,6 +19,7 @@ class Launch:
     blocks: int
     threads: int
     arguments: tuple[str, ...]  # slots of the module; checked code takes a status word after them
+    call: int  # the number of the call that it is part of
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,8 @@ def emit_source(module: Module, checked: bool = False) -> Source:
             note = f"// {grid_size(loop)} blocks" + f"; {plan.tiling}" * bool(plan.tiling)
             functions.append(f"{note}\n{writer.function(name, kernel.parameters, loop)}")
     launches = (
-        Launch(name, grid_size(loop), block_threads(loop), call.arguments)
-        for call in module.calls
+        Launch(name, grid_size(loop), block_threads(loop), call.arguments, number)
+        for number, call in enumerate(module.calls)
         for name, loop in loops[call.kernel].items()
     )
     declarations = (

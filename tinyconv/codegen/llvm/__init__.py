@@ -1,5 +1,5 @@
 """The loop IR as LLVM IR text."""
 
-from tinyconv.codegen.llvm.module import ENTRY, STATUS_BYTES, emit_module
+from tinyconv.codegen.llvm.module import ENTRY, STATUS_BYTES, STEP, emit_module
 
-__all__ = ["ENTRY", "STATUS_BYTES", "emit_module"]
+__all__ = ["ENTRY", "STATUS_BYTES", "STEP", "emit_module"]

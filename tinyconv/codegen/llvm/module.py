@@ -1,6 +1,9 @@
-"""A whole program as one LLVM module, with one entry point and no mutable globals.
+"""A whole program as one LLVM module, with no mutable globals.
 
-void tinyconv_run(void **arguments, void *weights, void *arena, void *pool, int64_t *status)
+    void tinyconv_run(void **arguments, void *weights, void *arena, void *pool, int64_t *status)
+
+It calls `tinyconv_step`, which also takes a number, once for each of the program's calls. Tools
+take those steps themselves, to time a kernel or to look at its result.
 """
 
 from __future__ import annotations
@@ -10,7 +13,8 @@ from tinyconv.codegen.llvm.kernel import Unit, emit_kernel
 from tinyconv.ir.loops import Module, Slot
 from tinyconv.ir.target import Cpu
 
-ENTRY = "tinyconv_run"
+ENTRY, STEP = "tinyconv_run", "tinyconv_step"
+PARAMETERS = "ptr %arguments, ptr %weights, ptr %arena, ptr %pool, ptr %status"
 
 # Checked code needs this much at `status`: a word that receives the number of a kernel that left
 # its buffers, counting from 1, and then room to which the stray access is diverted.
@@ -38,26 +42,41 @@ def _pointer(entry: Function, slot: Slot) -> str:
     return entry.value(f"getelementptr i8, ptr %{slot.space}, i64 {slot.position}")
 
 
+def _step(unit: Unit, module: Module) -> Function:
+    step = Function(STEP, f"{PARAMETERS}, i64 %number", "external")
+    scratch = step.value(f"getelementptr i8, ptr %arena, i64 {module.value_bytes}")
+    cases = (f"\n    i64 {n}, label %call{n}" for n in range(len(module.calls)))
+    step.do(f"switch i64 %number, label %done [{''.join(cases)}]")
+    for number, call in enumerate(module.calls):
+        with step.branch(f"call{number}", "done"):
+            slots = [module.slots[name] for name in call.arguments]
+            pointers = [_pointer(step, slot) for slot in slots]
+            unit.poison(step, pointers[-1], slots[-1].buffer)
+            arguments = ", ".join(f"ptr {p}" for p in [*pointers, scratch, "%pool", "%status"])
+            step.do(f"call void @{call.kernel}({arguments})")
+    step.start_block("done")
+    step.do("ret void")
+    return step
+
+
+def _entry(module: Module) -> Function:
+    entry = Function(ENTRY, PARAMETERS, "external")
+    with entry.loop("number", max(len(module.calls), 1)) as number:
+        entry.do(f"call void @{STEP}({PARAMETERS}, i64 {number})")
+    entry.do("ret void")
+    return entry
+
+
 def emit_module(module: Module, target: Cpu, checked: bool = False) -> str:
     """`module` must have its memory planned."""
     unit = Unit(checked, [CHECK] if checked else [])
     for number, kernel in enumerate(module.kernels, 1):
         emit_kernel(unit, kernel, number)
-
-    parameters = "ptr %arguments, ptr %weights, ptr %arena, ptr %pool, ptr %status"
-    entry = Function(ENTRY, parameters, "external")
-    scratch = entry.value(f"getelementptr i8, ptr %arena, i64 {module.value_bytes}")
-    for call in module.calls:
-        slots = [module.slots[name] for name in call.arguments]
-        pointers = [_pointer(entry, slot) for slot in slots]
-        unit.poison(entry, pointers[-1], slots[-1].buffer)
-        arguments = ", ".join(f"ptr {p}" for p in [*pointers, scratch, "%pool", "%status"])
-        entry.do(f"call void @{call.kernel}({arguments})")
-    entry.do("ret void")
+    unit.functions += [_step(unit, module).text(), _entry(module).text()]
 
     # Without the two widths, LLVM splits 512-bit vectors on processors tuned for 256.
     bits = 8 * target.vector_bytes
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     attributes = f"attributes #0 = {{ noinline nounwind {widths} }}"
     head, declarations = f'target triple = "{target.triple}"', "\n".join(sorted(unit.declarations))
-    return "\n\n".join([head, *unit.functions, entry.text(), declarations, attributes]) + "\n"
+    return "\n\n".join([head, *unit.functions, declarations, attributes]) + "\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -85,7 +86,10 @@ def from_onnx(
         importer.output(name)
     if find_spec("onnxruntime"):
         part = _part(model, nodes, list(stored.values()), importer.graph)
-        importer.graph.origin = Origin("ONNX Runtime", partial(_run_with_onnxruntime, part), False)
+        made = ((name, importer.values[name]) for node in nodes for name in node.output if name)
+        tensors = {value.name: name for name, value in made if type(value) is Value}
+        run, trace = partial(_run_with_onnxruntime, part), partial(_trace, part, tensors)
+        importer.graph.origin = Origin("ONNX Runtime", run, False, trace=trace)
     return importer.graph
 
 
@@ -278,6 +282,16 @@ def _part(
     part = helper.make_graph(nodes, "part", inputs, outputs, stored)
     oldest = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     return helper.make_model(part, opset_imports=model.opset_import, ir_version=max(oldest, 4))
+
+
+def _trace(
+    model: onnx.ModelProto, tensors: Mapping[str, str], inputs: Sequence[Any]
+) -> dict[str, Any]:
+    """`tensors` gives the model's name for each of some values."""
+    exposed = copy.deepcopy(model)
+    del exposed.graph.output[:]
+    exposed.graph.output.extend(map(helper.make_empty_tensor_value_info, tensors.values()))
+    return dict(zip(tensors, _run_with_onnxruntime(exposed, inputs, "float32"), strict=True))
 
 
 def _run_with_onnxruntime(model: onnx.ModelProto, inputs: Sequence[Any], dtype: DType) -> Any:

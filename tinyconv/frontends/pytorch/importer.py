@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from tinyconv.errors import GraphError, InputError, UnsupportedError
-from tinyconv.frontends.builder import Graph, Origin
+from tinyconv.frontends.builder import Graph, Origin, Value
 from tinyconv.frontends.pytorch.aten import CONVERTERS
 from tinyconv.frontends.pytorch.translation import (
     Translation,
@@ -51,14 +51,22 @@ def from_torch(module: Any, *example_inputs: Any) -> Graph:
         translation.output(result)
 
     known = {node: _on_host(value) for node, value in known.items()}
-    run, structure = partial(_evaluate, exported, known, inputs), exported.call_spec.out_spec
+    evaluate, structure = partial(_evaluate, exported, known, inputs), exported.call_spec.out_spec
+    values = {v.name: n for n, v in reversed(translation.results.items()) if type(v) is Value}
+
+    def run(tensors: Sequence[Any], dtype: DType) -> list[Any]:
+        return evaluate(_returned(exported), tensors, dtype)
+
+    def trace(tensors: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(values, evaluate([*values.values()], tensors, "float64"), strict=True))
+
     flatten = partial(
         _flatten_arguments,
         exported.call_spec.in_spec,
         [known.get(n, n) for n in user_inputs(exported)],
     )
     translation.graph.origin = Origin(
-        "the exported torch program", run, True, structure.unflatten, flatten
+        "the exported torch program", run, True, structure.unflatten, flatten, trace
     )
     return translation.graph
 
@@ -170,6 +178,7 @@ def _evaluate(
     exported: ExportedProgram,
     known: dict[Node, Any],
     inputs: Sequence[Node],
+    wanted: list[Any],
     tensors: Sequence[Any],
     dtype: DType,
 ) -> list[Any]:
@@ -199,4 +208,4 @@ def _evaluate(
                 )
             else:
                 results[node] = node.target(*args, **kwargs)
-    return [widen(result) for result in map_arg(_returned(exported), results.__getitem__)]
+    return [widen(result) for result in map_arg(wanted, results.__getitem__)]

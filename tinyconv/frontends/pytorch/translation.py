@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -126,7 +127,8 @@ class Translation:
         return self._new_name(path if is_layer and is_main else node.name)
 
     def call(self, node: Node) -> None:
-        with Step(self.graph, op_name(node), self._name(node)).atomically() as step:
+        label = re.sub(r"^_?native_|_legit.*", "", op_name(node))  # plain batch_norm
+        with Step(self.graph, label, self._name(node)).atomically() as step:
             if op_name(node) not in CONVERTERS:
                 raise UnsupportedError("tinyconv has no such op")
             example = node.meta["val"]

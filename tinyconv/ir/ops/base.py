@@ -90,6 +90,7 @@ class Constant(Op):
     """An array in its logical shape, which nobody writes to."""
 
     array: Array
+    is_parameter: bool = True  # False for a table that the builder made up
 
     @property
     def attributes(self) -> str:

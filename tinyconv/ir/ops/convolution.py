@@ -42,6 +42,10 @@ def _resolve(padding: Padding, same_totals: Sequence[int], reach: Sequence[int])
     return tuple((pad, pad) if isinstance(pad, int) else pad for pad in padding)
 
 
+def _check_algorithm(algorithm: str, known: Sequence[str]) -> None:
+    require(algorithm in ("auto", *known), f"the algorithm is {algorithm!r}; choose from {known}")
+
+
 def check_bias(bias: Sequence[Shape], channels: int) -> None:
     for shape in bias:
         require(shape == (channels,), f"the bias has shape {shape}; it must be ({channels},)")
@@ -85,6 +89,7 @@ class Conv(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         x, weight, *bias = shapes
+        _check_algorithm(self.algorithm, CONV_ALGORITHMS)
         require(
             weight[0] % self.groups == 0,
             f"the weight's {weight[0]} output channels do not divide into {self.groups} groups",
@@ -177,6 +182,7 @@ class ConvTranspose(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         x, weight, *bias = shapes
+        _check_algorithm(self.algorithm, TRANSPOSED_ALGORITHMS)
         require(
             x[1] == weight[0],
             f"x has {x[1]} channels, but a weight of shape {weight} needs {weight[0]}; "

@@ -53,7 +53,7 @@ def _fold(rewriter: Rewriter, node: Node) -> Node | None:
         if np.isfinite(weight).all() and np.isfinite(bias).all():
             folded = rewriter.constant(weight, "weight"), rewriter.constant(bias, "bias")
             inputs = (x.inputs[0], *(constant.name for constant in folded))
-            return replace(x, name=node.name, inputs=inputs)
+            return replace(x, name=node.name, inputs=inputs, folded=x.folded + node.layers)
 
     def per_channel(function: str, operand: Node, values: Array, part: str) -> Node:
         constant = rewriter.constant(values.astype(dtype).reshape(-1, *[1] * (rank - 2)), part)

@@ -39,6 +39,7 @@ def _canonicalize(rewriter: Rewriter, node: Node) -> Node | None:
         pads = ((0, 0),) * len(pads)
     while more := _spatial_zeros(x.op):
         pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, more, strict=True))
+        node = replace(node, folded=node.folded + x.layers)
         (x,) = rewriter.operands(x)
     op = replace(op, padding=pads, padding_mode="constant")
     return replace(node, op=op, inputs=(x.name, *node.inputs[1:]))

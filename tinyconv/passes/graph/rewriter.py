@@ -32,7 +32,8 @@ class Rewriter:
 
     def add(self, op: ops.Op, *operands: Node, part: str | None = None) -> Node:
         name = self._new_name(f"{self.current.name}.{part or op.label}")
-        return self.put(make_node(name, op, operands, self.current.layer))
+        node = make_node(name, op, operands, self.current.layer)
+        return self.put(replace(node, folded=self.current.folded))
 
     def constant(self, array: Array, part: str) -> Node:
         return self.add(ops.Constant(array), part=part)
@@ -66,11 +67,13 @@ class Rewriter:
 
 
 Rule = Callable[[Rewriter, Node], Node | None]
-"""Gives the node that takes another's place, or None to keep it."""
 
 
 def rewrite(network: Network, rule: Rule) -> Network:
-    """Apply `rule` to each node in order. A value keeps its name when its definition changes."""
+    """Apply `rule` to each node in order. A value keeps its name when its definition changes.
+
+    The rule gets a `Rewriter` and a node, and gives the node to take its place, or None to keep it.
+    """
     rewriter = Rewriter(network)
     aliases: dict[str, str] = {}
     for old in network.nodes:

@@ -9,10 +9,11 @@ kernel allocates outside its parallel loops, then one share for each worker.
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import accumulate
 
 from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.loops import Allocate, Body, For, Kernel, Module, Statement, map_bodies
+from tinyconv.ir.loops import Allocate, Body, For, Kernel, Module, Space, Statement, map_bodies
 
 
 def _aligned(buffer: Buffer) -> int:
@@ -40,15 +41,20 @@ def _place_scratch(kernel: Kernel) -> Kernel:
     return replace(kernel, body=body, shared_bytes=needed[False], worker_bytes=needed[True])
 
 
-def _place_values(module: Module) -> dict[str, int]:
-    """Largest first, each at the lowest offset that is free for its whole life."""
+def lifetimes(module: Module) -> dict[str, range]:
+    """For each value in the arena, the calls from its first use to its last."""
     first_use: dict[str, int] = {}
     life: dict[str, range] = {}
     for time, call in enumerate(module.calls):
         for name in call.arguments:
             if module.slots[name].space == "arena":
                 life[name] = range(first_use.setdefault(name, time), time + 1)
+    return life
 
+
+def _place_values(module: Module) -> dict[str, int]:
+    """Largest first, each at the lowest offset that is free for its whole life."""
+    life = lifetimes(module)
     offsets: dict[str, int] = {}
     taken: list[list[tuple[int, int]]] = [[] for _ in module.calls]
     for name in sorted(life, key=lambda name: -module.slots[name].buffer.bytes):
@@ -62,16 +68,23 @@ def _place_values(module: Module) -> dict[str, int]:
     return offsets
 
 
-def plan_memory(module: Module) -> Module:
-    offsets = _place_values(module)
-    value_bytes = max(
-        (at + _aligned(module.slots[n].buffer) for n, at in offsets.items()), default=0
+def _in_a_row(module: Module, space: Space) -> dict[str, int]:
+    sizes = {name: _aligned(s.buffer) for name, s in module.slots.items() if s.space == space}
+    return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+
+
+def _end(module: Module, offsets: dict[str, int]) -> int:
+    return max((at + _aligned(module.slots[n].buffer) for n, at in offsets.items()), default=0)
+
+
+def plan_memory(module: Module, share: bool = True) -> Module:
+    values = _place_values(module) if share else _in_a_row(module, "arena")
+    weights = _in_a_row(module, "weights")
+    offsets, value_bytes, weight_bytes = (
+        values | weights,
+        _end(module, values),
+        _end(module, weights),
     )
-    weight_bytes = 0
-    for name, slot in module.slots.items():
-        if slot.space == "weights":
-            offsets[name] = weight_bytes
-            weight_bytes += _aligned(slot.buffer)
     slots = {n: replace(s, position=offsets.get(n, s.position)) for n, s in module.slots.items()}
     placed = module.map_kernels(_place_scratch)
     return replace(placed, slots=slots, weight_bytes=weight_bytes, value_bytes=value_bytes)

@@ -9,15 +9,19 @@ formula of its own.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import ITEM_SIZE
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.index import ceil_div
+from tinyconv.ir.ops.convolution import (
+    CONV_ALGORITHMS,
+    LONGEST_WINOGRAD_KERNEL,
+    TRANSPOSED_ALGORITHMS,
+)
 from tinyconv.ir.target import Gpu, Target
 from tinyconv.ir.types import Shape, TensorType
 from tinyconv.passes.graph.convolution import lower_conv
@@ -33,8 +37,14 @@ from tinyconv.passes.plan.tiles import best_tiling
 # A direct float32 sum is off by up to about 6e-7 of the largest result, and the bound is 2e-5.
 MOST_ERROR_GROWTH = 20.0
 WINOGRAD_FINALISTS = 3
+LEAST_WINOGRAD_CHANNELS = 8
 MOST_WINOGRAD_POINTS = 64  # each is unrolled code
 MOST_SEPARATE_PHASES = 4  # each is a loop nest of its own
+
+NEVER_CHOSEN = {
+    "im2col": "does the work of direct, and copies every window too",
+    "zero_insert": "does the work of direct, and multiplies inserted zeros too",
+}
 
 Convolution = ops.Conv | ops.ConvTranspose
 
@@ -79,16 +89,25 @@ def _winograd_tiles(op: ops.Conv, weight: Shape, result: Shape) -> list[tuple[in
     return tiles[:WINOGRAD_FINALISTS]
 
 
+def _against_winograd(op: ops.Conv, weight: Shape, allowed: bool) -> str | None:
+    """Why "auto" does not consider it, if so."""
+    if not any(op.winograd_axes(weight)):
+        return f"needs an axis with stride 1 and 2 to {LONGEST_WINOGRAD_KERNEL} taps"
+    if not allowed:
+        return "is off, as with winograd=False and on a GPU"
+    if min(weight[0] // op.groups, weight[1]) < LEAST_WINOGRAD_CHANNELS:
+        return f"needs {LEAST_WINOGRAD_CHANNELS} channels in and out to share its transforms"
+    return None
+
+
 def _candidates(
     op: Convolution, types: tuple[TensorType, ...], winograd: bool
 ) -> Iterator[Convolution]:
-    """im2col and zero insertion do the work of `direct` and more, so "auto" skips them."""
     auto, weight = op.algorithm == "auto", types[1].shape
     if auto:
         yield replace(op, algorithm="direct")
     if isinstance(op, ops.Conv):
-        shares_maps = min(weight[0] // op.groups, weight[1]) >= 8
-        if op.algorithm == "winograd" or (auto and winograd and shares_maps):
+        if op.algorithm == "winograd" or (auto and not _against_winograd(op, weight, winograd)):
             tiles = _winograd_tiles(op, weight, op.infer(*types).shape)
             yield from (replace(op, algorithm="winograd", tile=tile) for tile in tiles)
     elif auto or op.algorithm == "subpixel":
@@ -104,10 +123,11 @@ def _node_cycles(network: Network, node: Node, target: Target) -> float:
     if isinstance(target, Gpu):
         return best_gpu_tiling(network.formula(node), target)[0] if is_reduction(node) else 0.0
     cycles = best_tiling(describe(network, node), target)[0] if is_reduction(node) else 0.0
-    written = node.type.size * ITEM_SIZE[node.type.dtype] * (node.kernel == node.name)
+    written = node.type.bytes * (node.kernel == node.name)
     return cycles + written * byte_cost(written, target)
 
 
+@lru_cache(maxsize=1 << 12)
 def _cycles(op: Convolution, types: tuple[TensorType, ...], setting: Setting) -> float:
     target = setting.target
     x = replace(types[0], layout=preferred_layout(types[0], target, setting.layout))
@@ -136,12 +156,54 @@ def _choose(op: Convolution, types: tuple[TensorType, ...], setting: Setting) ->
     return min(candidates, key=lambda candidate: _cycles(candidate, types, setting))
 
 
+def _plain_types(network: Network, node: Node) -> tuple[TensorType, ...]:
+    return tuple(TensorType.plain(n.type.shape, n.type.dtype) for n in network.operands(node)[:2])
+
+
 def choose_algorithms(network: Network, kind: type[Convolution], setting: Setting) -> Network:
     def decide(node: Node) -> Node:
         if not isinstance(node.op, kind):
             return node
-        x, weight, *_ = network.operands(node)
-        types = tuple(TensorType.plain(n.type.shape, n.type.dtype) for n in (x, weight))
-        return replace(node, op=_choose(node.op, types, setting))
+        return replace(node, op=_choose(node.op, _plain_types(network, node), setting))
 
     return replace(network, nodes=tuple(map(decide, network.nodes)))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A convolution's algorithm, and for each of the others, why it lost."""
+
+    layer: str
+    algorithm: str
+    rivals: Mapping[str, str]
+
+
+def _title(op: Convolution, weight: Shape) -> str:
+    if isinstance(op, ops.Conv) and op.tile:
+        return "winograd F({}, {})".format(*("x".join(map(str, s)) for s in (op.tile, weight[2:])))
+    if isinstance(op, ops.ConvTranspose) and op.algorithm == "subpixel":
+        return "subpixel" if op.shared_window else "subpixel by phase"
+    return op.algorithm
+
+
+def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
+    """What `choose_algorithms` does with a node, priced again."""
+    op, types = node.op, _plain_types(network, node)
+    assert isinstance(op, Convolution)
+    weight, winner = types[1].shape, _choose(op, types, setting)
+    candidates = list(_candidates(op, types, setting.winograd))
+    rivals = {}
+    for loser in (candidate for candidate in candidates if candidate != winner):
+        ratio = _cycles(loser, types, setting) / _cycles(winner, types, setting)
+        rivals[_title(loser, weight)] = f"is predicted to take {ratio:.2f} times as long"
+    for other in CONV_ALGORITHMS if isinstance(op, ops.Conv) else TRANSPOSED_ALGORITHMS:
+        if other in (winner.algorithm, *(candidate.algorithm for candidate in candidates)):
+            continue
+        if op.algorithm != "auto":
+            rivals[other] = f"was not considered: {op.algorithm} was asked for"
+        elif isinstance(op, ops.Conv) and other == "winograd":
+            against = _against_winograd(op, weight, setting.winograd)
+            rivals[other] = against or "has no tile that is accurate enough"
+        else:
+            rivals[other] = NEVER_CHOSEN[other]
+    return Choice(node.layer, _title(winner, weight), rivals)

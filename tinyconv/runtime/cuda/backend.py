@@ -45,6 +45,7 @@ class CudaBackend:
 
     def __init__(self, module: Module, gpu: Gpu, checked: bool, emulate: bool) -> None:
         self.gpu, self.source = gpu, emit_source(module, checked)
+        self._module, self._checked, self._emulate = module, checked, emulate
         self.on_device = not emulate and torch.cuda.is_available()
         self._runner: Emulator | Device | None = None
         if emulate:
@@ -65,8 +66,8 @@ class CudaBackend:
     def is_runnable(self) -> bool:
         return self._runner is not None
 
-    def dump(self, stage: str) -> str:
-        return self.source.text
+    def dump(self, stage: str, module: Module) -> str:
+        return emit_source(module, self._checked).text
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         if self._runner is None:
@@ -75,3 +76,19 @@ class CudaBackend:
                 "compile with emulate=True or target='cpu' to run it here"
             )
         return self._runner.run(inputs)
+
+    def kernel_results(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """Runs a copy of the program in which every kernel's result is an output."""
+        slots, count = dict(self._module.slots), len(self._module.arguments)
+        inner = [name for name, slot in slots.items() if slot.space == "arena"]
+        for position, name in enumerate(inner, count):
+            slots[name] = replace(slots[name], space="argument", position=position)
+        exposed = replace(self._module, slots=slots)
+        results = CudaBackend(exposed, self.gpu, self._checked, self._emulate).run(inputs)
+        names = (call.arguments[-1] for call in exposed.calls)
+        return {name: results[slots[name].position - len(inputs)] for name in names}
+
+    def time_kernels(self, inputs: Sequence[Any]) -> tuple[list[float], float]:
+        if not isinstance(self._runner, Device):
+            raise TargetError("timing CUDA kernels needs a GPU, and a program that is not emulated")
+        return self._runner.time_kernels(inputs)

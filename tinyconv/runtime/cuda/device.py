@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from tinyconv.codegen.cuda import Source
+from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.errors import InputError, LimitError, TargetError
+from tinyconv.ir.expr import DType
 from tinyconv.ir.loops import Module, Slot
 from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.memory import Image, check_status, pack_weights
+
+QUEUEING_CYCLES = 500_000  # on the device, while Python launches a kernel or two
+PROBE_SIDE = 8192
 
 
 @dataclass
@@ -65,8 +71,8 @@ class Resident:
         status = torch.zeros(int(self._checked), dtype=torch.int32, device=self.device)
         return _Workspace(tensors, [tensors[name] for name in names], status)
 
-    def _launch(self, space: _Workspace) -> None:
-        for launch in self._launches:
+    def _launch(self, space: _Workspace, launches: Iterable[Launch] | None = None) -> None:
+        for launch in launches or self._launches:
             # Only tensors: torch's launcher would narrow a number.
             tensors = [space.tensors[name] for name in launch.arguments]
             tensors += [space.status] * self._checked
@@ -106,6 +112,39 @@ class Resident:
             check_status(self._module, int(space.status.item()))
         return [tensor.clone() for tensor in space.arguments[len(inputs) :]]
 
+    def time_kernels(self, inputs: Sequence[torch.Tensor]) -> tuple[list[float], float]:
+        self.run(inputs)
+        space = self._workspaces[torch.cuda.current_stream()]
+        calls = groupby(self._launches, lambda launch: launch.call)
+        steps = [partial(self._launch, space, list(launches)) for _, launches in calls]
+        *kernels, whole = time_on_device([*steps, partial(self.run, inputs)])
+        return kernels, whole
+
+
+def time_on_device(steps: Sequence[Callable[[], object]]) -> list[float]:
+    """The seconds that the work queued by each step takes."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(steps) + 1)]  # type: ignore[no-untyped-call]
+    # The device waits until all is queued, so that Python's pace does not show.
+    torch.cuda._sleep(QUEUEING_CYCLES * len(events))  # type: ignore[no-untyped-call]
+    events[0].record()
+    for step, event in zip(steps, events[1:], strict=True):
+        step()
+        event.record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) / 1e3 for start, end in pairwise(events)]
+
+
+def device_rates(dtype: DType) -> tuple[float, float]:
+    """Floating-point operations a second in a large product, and bytes a second in a copy."""
+    square = torch.randn(PROBE_SIDE, PROBE_SIDE, dtype=getattr(torch, dtype), device="cuda")
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")  # no TF32, which tinyconv does not use
+    try:
+        seconds = time_on_device([lambda: square @ square, square.clone] * 4)
+    finally:
+        torch.set_float32_matmul_precision(precision)
+    return 2 * PROBE_SIDE**3 / min(seconds[::2]), 2 * square.nbytes / min(seconds[1::2])
+
 
 class Device:
     """Runs on the device of its inputs, or on the current one if they are on the host."""
@@ -142,3 +181,9 @@ class Device:
         except torch.OutOfMemoryError as error:
             raise LimitError(f"{device} has too little free memory; use a smaller batch") from error
         return results if devices else [result.cpu().numpy() for result in results]
+
+    def time_kernels(self, inputs: Sequence[Any]) -> tuple[list[float], float]:
+        device = torch.device("cuda", torch.cuda.current_device())
+        with self._lock:
+            tensors = [torch.tensor(x, device=device) for x in inputs]
+            return self._resident(device).time_kernels(tensors)

@@ -1,0 +1,122 @@
+"""One function for each command. Its docstring is the help, and its result the exit status."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import time
+from argparse import Namespace
+
+import numpy as np
+from rich.console import Console
+
+import tinyconv as tc
+from tinyconv.cli.loading import by_name, compiled, progress
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.printing import format_name
+from tinyconv.ir.target import Cpu
+from tinyconv.tools.display import Listing
+
+MISMATCH = 1
+
+
+def _show(result: object) -> None:
+    """In colour and to the terminal's width, or else as plain lines that are never cut."""
+    if sys.stdout.isatty():
+        Console().print(result, soft_wrap=isinstance(result, Listing))
+    else:
+        print(result)
+
+
+def _save(name: str, array: Array, path: str) -> None:
+    with open(path, "wb") as file:
+        np.save(file, array)
+    print(f"{format_name(name)}: {array.dtype}{list(array.shape)} -> {path}")
+
+
+def run(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """Run the model on .npy files, and write its results as .npy files."""
+    names = [port.name for port in graph.outputs]
+    files = by_name("output", options.output, names)
+    for name, result in zip(names, compiled(options, graph).run_flat(*arrays), strict=True):
+        if name in files:
+            _save(name, result, files[name])
+    return 0
+
+
+def compare(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """Compare the compiled model with its reference; if they differ, say where and exit with 1."""
+    program = compiled(options, graph)
+    with progress("running the reference"):
+        result = tc.compare(program, *arrays)
+    _show(result)
+    return 0 if result.ok else MISMATCH
+
+
+def dump(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """Print the IR as it stands after a pass, or what a pass changed, or write every stage."""
+    if options.folder:
+        print(*compiled(options, graph).dump_all(options.folder, options.kernel), sep="\n")
+    elif options.diff:
+        _show(compiled(options, graph).diff(options.diff, options.kernel))
+    elif options.stage == "graph" and options.kernel is None:
+        _show(Listing.of(str(graph), "python"))  # this works even if compiling would not
+    else:
+        _show(compiled(options, graph).dump(options.stage, options.kernel))
+    return 0
+
+
+def value(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """Print or save one intermediate value, by the name that dumps give it."""
+    array = compiled(options, graph).intermediate(options.name, *arrays, stage=options.stage)
+    if options.output:
+        _save(options.name, array, options.output)
+    else:
+        print(f"{format_name(options.name)}: {array.dtype}{list(array.shape)}\n{array}")
+    return 0
+
+
+def summary(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """List each layer's shape, parameters, multiply-adds, bytes and receptive field."""
+    _show(tc.summary(graph))
+    return 0
+
+
+def profile(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """Time each kernel and each pass, and explain each choice of algorithm."""
+    program = compiled(options, graph)
+    with progress("timing"):
+        result = program.profile(*arrays)
+    _show(result)
+    return 0
+
+
+def report(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """Write an HTML page with the graph, a roofline, the memory plan, each pass and the code."""
+    program = compiled(options, graph)
+    with progress("writing the report"):
+        print(program.report(options.output, *arrays))
+    return 0
+
+
+def bench(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """Time compiling the model and calling it."""
+    start = time.perf_counter()
+    program = compiled(options, graph)
+    target = program.target
+    where = f"{target.threads} threads" if isinstance(target, Cpu) else f"sm_{target.capability}"
+    print(f"compiled in {time.perf_counter() - start:.1f} s for {where}")
+    arrays = program.sample_inputs(arrays)
+    times: list[float] = []
+    with progress("timing"):
+        program.run_flat(*arrays)
+        end = time.perf_counter() + 1
+        while len(times) < 5 or time.perf_counter() < end:
+            start = time.perf_counter()
+            program.run_flat(*arrays)
+            times.append((time.perf_counter() - start) * 1e3)
+    print(
+        f"median {statistics.median(times):.3g} ms, fastest {min(times):.3g} ms, "
+        f"over {len(times)} calls"
+    )
+    return 0

@@ -1,0 +1,138 @@
+"""Turns the options that all commands share into a graph, its inputs and a program."""
+
+from __future__ import annotations
+
+import argparse
+import pkgutil
+import re
+import runpy
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tinyconv as tc
+from tinyconv.frontends import onnx_importer
+from tinyconv.ir.evaluate import Array
+
+PROGRESS_SECONDS = 3.0
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """Says what is going on, now and then, if it takes long."""
+    start, done = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not done.wait(PROGRESS_SECONDS):
+            print(f"{activity}... {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def by_name(what: str, items: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+    """Assign items of the form [NAME=]TEXT to `names`; those without a name go in order."""
+    named, unnamed = {}, []
+    for item in items:
+        name = max((name for name in names if item.startswith(f"{name}=")), key=len, default=None)
+        if name is not None:
+            named[name] = item[len(name) + 1 :]
+        elif "=" in item and not Path(item).exists():
+            raise tc.InputError(f"{what} {item!r} names none of {', '.join(map(repr, names))}")
+        else:
+            unnamed.append(item)
+    free = [name for name in names if name not in named]
+    if unnamed and len(unnamed) != len(free):
+        raise tc.InputError(
+            f"got {len(items)} {what}s for {', '.join(map(repr, names))}; write NAME= before each"
+        )
+    return named | dict(zip(free, unnamed, strict=False))
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip("()[] ,"))
+    if not all(size.isdecimal() for size in sizes):
+        raise tc.InputError(f"the shape {text!r} is not like 1,3,224,224 or 1x3x224x224")
+    return tuple(map(int, sizes))
+
+
+def _read_array(path: str) -> Array:
+    try:
+        with open(path, "rb") as file:
+            return np.lib.format.read_array(file)
+    except (ValueError, EOFError) as error:
+        raise tc.InputError(f"{path!r} is not a whole .npy file of numbers: {error}") from None
+
+
+def load(options: argparse.Namespace) -> tuple[tc.Graph, dict[str, Array]]:
+    """The graph, and the arrays given for its inputs, which also settle any open shapes."""
+    path, graph = options.model, None
+    path.stat()  # a missing file should not have to wait for torch to load
+    if path.suffix.lower() == ".pt2":
+        if options.starts or options.ends:
+            raise tc.UnsupportedError("--from and --to cut only ONNX models")
+        graph = tc.from_torch(path)
+        names = [port.name for port in graph.inputs]
+    elif path.suffix.lower() == ".onnx":
+        names = onnx_importer().input_names(path, options.starts, options.ends)
+    else:
+        raise tc.UnsupportedError(
+            f"{str(path)!r} is neither an .onnx file nor a .pt2 file from torch.export.save"
+        )
+
+    files = by_name("input", options.arrays + options.input, names)
+    arrays = {name: _read_array(file) for name, file in files.items()}
+    shapes = {name: _shape(text) for name, text in by_name("shape", options.shape, names).items()}
+    if graph is None:
+        shapes = {name: array.shape for name, array in arrays.items()} | shapes
+        graph = tc.from_onnx(path, shapes, inputs=options.starts, outputs=options.ends)
+    for port in graph.inputs:
+        if shapes.get(port.name, port.shape) != port.shape:
+            raise tc.InputError(
+                f"{port.name!r} was exported with the shape {port.shape}; "
+                "export it again for another"
+            )
+        if port.name not in arrays and (arrays or options.command == "run"):
+            raise tc.InputError(f"the input {port.name!r} is missing; give {port.name}=X.npy")
+    return graph, arrays
+
+
+def _user_pass(text: str) -> Any:
+    source, _, name = text.rpartition(":")
+    try:
+        return (
+            runpy.run_path(source)[name] if source.endswith(".py") else pkgutil.resolve_name(text)
+        )
+    except (ImportError, AttributeError, KeyError, ValueError, SyntaxError) as error:
+        raise tc.InputError(
+            f"cannot load the pass {text!r} ({type(error).__name__}: {error}); "
+            "write FILE.py:FUNCTION or MODULE:FUNCTION"
+        ) from None
+
+
+def _algorithm(text: str) -> tuple[str, str]:
+    layer, _, algorithm = text.rpartition("=")
+    if not layer:
+        raise tc.InputError(f"--algorithm is {text!r}; write LAYER=ALGORITHM")
+    return layer, algorithm
+
+
+def compiled(options: argparse.Namespace, graph: tc.Graph) -> tc.Program:
+    names = ("target", "emulate", "arch", "threads", "layout")
+    with progress("compiling"):
+        return tc.compile(
+            graph,
+            **{name: getattr(options, name) for name in names},
+            winograd=not options.no_winograd,
+            algorithms=dict(map(_algorithm, options.algorithms)),
+            passes=list(map(_user_pass, options.passes)),
+        )

@@ -1,0 +1,103 @@
+"""Traces a wrong result to the pass that made it, and to the first value that the pass spoiled.
+
+Every stage can be run, and a value keeps its name from stage to stage. So a binary search finds
+the first stage with wrong outputs, and its values are held against the last right ones by name.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.frontends.arguments import real_array
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.graph import Network
+from tinyconv.ir.loops import Module
+from tinyconv.tools.differences import Element, relative_error, worst_element
+from tinyconv.tools.display import Line, names
+from tinyconv.tools.stages import evaluate, outputs_at, values_at
+
+if TYPE_CHECKING:
+    from tinyconv.program import Program
+
+Values = Mapping[str, Array]
+IMPORT, REFERENCE = "import", "reference"
+CAUSES = {
+    IMPORT: "no pass is at fault: the imported graph already differs from the model",
+    REFERENCE: "no pass is at fault: the graph as built already differs from the reference",
+}
+
+
+@dataclass(frozen=True)
+class Blame:
+    """`stage` is one of the program's, or "import" or "reference" if the graph is wrong already."""
+
+    stage: str
+    node: str | None = None
+    layers: tuple[str, ...] = ()
+    kernel: str | None = None  # in a loop stage, the one that computes the node
+    error: float = 0.0
+    element: Element | None = None  # channels-first
+
+    def lines(self) -> Iterator[Line]:
+        yield Line(CAUSES.get(self.stage) or f"first wrong pass: {names([self.stage])}", "red")
+        if self.node is not None:
+            where = f", in kernel {self.kernel}" if self.kernel else ""
+            layers = f"layer{'s' * (len(self.layers) > 1)} {names(self.layers)}"
+            yield Line(f"  first wrong node: {names([self.node])}{where}, of {layers}")
+        if self.element:
+            yield Line(f"  its error is {self.error:.1e}; its worst element {self.element}")
+
+
+def _first_wrong(stage: str, network: Network, got: Values, want: Values, bound: float) -> Blame:
+    shared = [name for name in got if name in want and got[name].shape == want[name].shape]
+    errors = {name: relative_error(got[name], want[name]) for name in shared}
+    # A fault that only just spoils the outputs may be within their bound where it starts.
+    enough = min(bound, max(errors.values(), default=0) / 10)
+    for name, error in errors.items():
+        if error > enough:
+            element = worst_element(got[name], want[name])
+            return Blame(stage, name, network[name].layers, None, error, element)
+    return Blame(stage)
+
+
+def _with_torch(program: Program, tensors: Sequence[Any]) -> Values:
+    from tinyconv.tools.reference import values_with_torch
+
+    values = values_with_torch(program.graph.network, tensors, "float64")
+    return {name: real_array(value) for name, value in values.items()}
+
+
+def blame_import(program: Program, tensors: Sequence[Any], bound: float) -> Blame:
+    """For a graph that does not compute what its model does."""
+    if not (program.origin and program.origin.trace):
+        return Blame(IMPORT)
+    try:
+        want = {name: real_array(value) for name, value in program.origin.trace(tensors).items()}
+    except UnsupportedError:
+        return Blame(IMPORT)
+    return _first_wrong(IMPORT, program.graph.network, _with_torch(program, tensors), want, bound)
+
+
+def blame_pass(
+    program: Program, tensors: Sequence[Any], is_right: Callable[[list[Array]], bool], bound: float
+) -> Blame:
+    """For a program that does not compute what its graph does. `is_right` judges its outputs."""
+    inputs = [tensor.numpy() for tensor in tensors]
+    stages = ["graph", *program.passes, program.backend.stages[0]]
+    first = bisect_left(
+        stages, True, hi=len(stages) - 1, key=lambda s: not is_right(outputs_at(program, s, inputs))
+    )
+    stage, ir = stages[first], program.ir(stages[first])
+    got = values_at(program, stage, inputs)
+    if isinstance(ir, Network):
+        want = values_at(program, stages[first - 1], inputs) if first else None
+        return _first_wrong(stage, ir, got, want or _with_torch(program, tensors), bound)
+    assert isinstance(ir, Module)
+    network = program.last_graph
+    blame = _first_wrong(stage, network, got, evaluate(network, inputs), bound)
+    calls = (call for call in ir.calls if call.arguments[-1] == blame.node)
+    return next((replace(blame, kernel=c.kernel, layers=c.layers) for c in calls), blame)

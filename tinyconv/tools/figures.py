@@ -1,0 +1,133 @@
+"""The geometry of the report's pictures, in pixels. `templates/figures.html` draws them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tinyconv.frontends.builder import Graph
+from tinyconv.ir import ops
+from tinyconv.ir.loops import Module
+from tinyconv.ir.printing import format_name
+from tinyconv.passes.loop.memory import lifetimes
+from tinyconv.tools.costs import nodes_by_layer
+from tinyconv.tools.display import names, scaled, sizes
+from tinyconv.tools.profiling import KernelProfile, Profile
+
+ROW, LANE = 22, 14
+PLOT_WIDTH, PLOT_HEIGHT = 860, 340
+
+Figure = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Vertex:
+    key: str
+    sources: Sequence[str]
+    title: str
+    detail: str
+    kind: str  # a class in the style sheet
+    share: float = 0.0
+
+
+def _lanes(vertices: Sequence[_Vertex]) -> Figure:
+    """A row for each vertex, in order. A value keeps a lane of its own until its last reader."""
+    last_read = {source: row for row, v in enumerate(vertices) for source in v.sources}
+    busy_until: list[int] = []
+    places: dict[str, tuple[int, int]] = {}
+    rows, edges = [], []
+    for row, vertex in enumerate(vertices):
+        lane = next((n for n, until in enumerate(busy_until) if until <= row), len(busy_until))
+        busy_until[lane : lane + 1] = [last_read.get(vertex.key, row)]
+        x, y = places[vertex.key] = LANE * (lane + 1), ROW * row + ROW // 2
+        for x0, y0 in (places[source] for source in vertex.sources if source in places):
+            edges.append(f"M{x0} {y0}V{y - ROW}C{x0} {y - ROW // 3} {x} {y - ROW // 2} {x} {y}")
+        rows.append({"x": x, "y": y, "vertex": vertex})
+    left = LANE * (len(busy_until) + 1)
+    longest = max((len(v.title) + len(v.detail) for v in vertices), default=0)
+    size = {"width": left + 8 * longest + 24, "height": ROW * len(rows)}
+    return {"rows": rows, "edges": edges, "left": left, **size}
+
+
+def layer_graph(graph: Graph) -> Figure:
+    network, vertices = graph.network, []
+    for layer, nodes in nodes_by_layer(network).items():
+        read = (operand.layer for node in nodes for operand in network.operands(node))
+        sources = [source for source in dict.fromkeys(read) if source != layer]
+        weighted = ops.Conv, ops.ConvTranspose, ops.Linear, ops.Matmul
+        kind = "product" if any(isinstance(node.op, weighted) for node in nodes) else "other"
+        kind = "input" if isinstance(nodes[0].op, ops.Input) else kind
+        detail = f"{graph.kinds[layer]} {sizes(nodes[-1].type.shape)}"
+        vertices.append(_Vertex(layer, sources, format_name(layer), detail, kind))
+    return _lanes(vertices)
+
+
+def kernel_graph(graph: Graph, module: Module, kernels: Sequence[KernelProfile]) -> Figure:
+    vertices = [_Vertex(p.name, (), format_name(p.name), "input", "input") for p in graph.inputs]
+    for call, kernel in zip(module.calls, kernels, strict=True):
+        *sources, result = call.arguments
+        kind = "product" if kernel.multiply_adds else "other"
+        vertices.append(
+            _Vertex(result, sources, call.kernel, names(call.layers), kind, kernel.share)
+        )
+    return _lanes(vertices)
+
+
+def roofline(profile: Profile) -> Figure | None:
+    """Rate against arithmetic intensity, on logarithmic axes, for the kernels that multiply."""
+    kernels, roofs = [kernel for kernel in profile.kernels if kernel.gflops], profile.roofs
+    if not kernels:
+        return None
+    points = [(2 * kernel.multiply_adds / kernel.bytes, kernel.gflops) for kernel in kernels]
+    peak = roofs.flops / 1e9
+    rates = {"memory": roofs.memory_bytes, "second cache": roofs.cache_bytes}
+    ridges = {name: roofs.flops / rate for name, rate in rates.items() if rate}
+
+    def decades(values: Sequence[float]) -> range:
+        low, high = math.log10(min(values) / 1.5), math.log10(max(values) * 1.3)
+        return range(math.floor(low), math.ceil(high) + 1)
+
+    across = decades([*(x for x, _ in points), *ridges.values()])
+    up = decades([*(y for _, y in points), peak])
+
+    def at(x: float, y: float) -> tuple[float, float]:
+        right = (math.log10(x) - across[0]) / (len(across) - 1)
+        high = (math.log10(y) - up[0]) / (len(up) - 1)
+        return round(PLOT_WIDTH * right, 1), round(PLOT_HEIGHT * (1 - high), 1)
+
+    slopes = []
+    for name, ridge in ridges.items():
+        start = max(10.0 ** across[0], ridge * 10.0 ** up[0] / peak)
+        label = f"{name}, {scaled(roofs.flops / ridge, 'B/s')}"
+        slopes.append((at(start, peak * start / ridge), at(ridge, peak), label))
+    return {
+        "x_ticks": [(at(10.0**n, 1)[0], f"{10.0**n:g}") for n in across],
+        "y_ticks": [(at(1, 10.0**n)[1], f"{10.0**n:g}") for n in up],
+        "slopes": slopes,
+        "peak": (at(min(ridges.values()), peak), scaled(roofs.flops, "FLOP/s")),
+        "dots": [(at(*point), kernel) for point, kernel in zip(points, kernels, strict=True)],
+    }
+
+
+def memory_plan(module: Module) -> Figure | None:
+    """A box for each value in the arena: as wide as its life, and as tall as its bytes."""
+    if not module.value_bytes:
+        return None
+    step, byte = PLOT_WIDTH / len(module.calls), PLOT_HEIGHT / module.value_bytes
+    boxes = []
+    for name, life in lifetimes(module).items():
+        slot = module.slots[name]
+        top = PLOT_HEIGHT - byte * (slot.position + slot.buffer.bytes)
+        frame = step * life.start, top, step * len(life), byte * slot.buffer.bytes
+        label = f"{format_name(name)}: {scaled(slot.buffer.bytes, 'B')} at {slot.position:,}"
+        boxes.append((*(round(side, 1) for side in frame), label))
+    every = math.ceil(len(module.calls) / 16)
+    return {
+        "x_ticks": [(step * (n + 0.5), n + 1) for n in range(0, len(module.calls), every)],
+        "y_ticks": [
+            (PLOT_HEIGHT * (1 - n / 4), scaled(module.value_bytes * n / 4, "B")) for n in range(5)
+        ],
+        "boxes": boxes,
+    }

@@ -1,0 +1,87 @@
+"""A program's stages as text: whole, for one kernel, as a pass's diff, or as files."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from tinyconv.errors import GraphError
+from tinyconv.ir.graph import Network
+from tinyconv.ir.loops import Module
+from tinyconv.ir.printing import format_ir, format_name, format_sections
+from tinyconv.tools.display import Listing
+
+if TYPE_CHECKING:
+    from tinyconv.program import Program
+
+# For each stage of a back end, its lexer and its file suffix.
+LANGUAGES = {"llvm": ("llvm", "ll"), "asm": ("gas", "s"), "cuda": ("cuda", "cu")}
+IR_LANGUAGE = "python", "txt"
+
+
+def refuse_name(what: str, name: object, known: Iterable[str]) -> NoReturn:
+    nearest = difflib.get_close_matches(str(name), list(dict.fromkeys(known)), 6, 0)
+    raise GraphError(
+        f"no {what} is named {name!r}; the nearest are {', '.join(map(repr, nearest))}"
+    )
+
+
+def _narrowed(program: Program, stage: str, name: str | None) -> Network | Module:
+    """What a stage holds for one kernel or layer. It is for reading: it may lack its operands."""
+    ir, calls = program.ir(stage), program.module.calls
+    if name is None:
+        return ir
+    chosen = [call for call in calls if call.kernel == name]
+    layers = {layer for call in chosen for layer in call.layers} or {name}
+    if not chosen and name not in program.graph.kinds:
+        kernels = (call.kernel for call in calls)
+        refuse_name("kernel or layer", name, [*kernels, *program.graph.kinds])
+    if isinstance(ir, Network):
+        return Network(tuple(node for node in ir.nodes if layers.intersection(node.layers)), ())
+    if not (chosen := chosen or [call for call in calls if name in call.layers]):
+        raise GraphError(f"no kernel computes {name!r}: it is an input, a constant or unused")
+    used = {word for call in chosen for word in (call.kernel, *call.arguments)}
+    return replace(
+        ir,
+        kernels=tuple(kernel for kernel in ir.kernels if kernel.name in used),
+        calls=tuple(chosen),
+        slots={value: slot for value, slot in ir.slots.items() if value in used},
+    )
+
+
+def dump(program: Program, stage: str, kernel: str | None) -> Listing:
+    ir = _narrowed(program, stage, kernel)
+    if stage not in program.backend.stages:
+        return Listing.of(format_ir(ir), IR_LANGUAGE[0])
+    assert isinstance(ir, Module)
+    return Listing.of(program.backend.dump(stage, ir), LANGUAGES[stage][0])
+
+
+def _changes(program: Program, before: str, after: str, kernel: str | None) -> Iterator[str]:
+    """Kernel by kernel, so that lines are never matched across two of them."""
+    old, new = (format_sections(_narrowed(program, stage, kernel)) for stage in (before, after))
+    for section in old | new:
+        sides = [side.get(section, "").splitlines() for side in (old, new)]
+        first, second = (f"{format_name(stage)}: {section}" for stage in (before, after))
+        yield from difflib.unified_diff(sides[0], sides[1], first, second, lineterm="")
+
+
+def diff(program: Program, stage: str, kernel: str | None) -> Listing:
+    before = program.stages[program.stages.index(stage) - 1]
+    return Listing.of("\n".join(_changes(program, before, stage, kernel)), "diff")
+
+
+def dump_all(program: Program, folder: Path, kernel: str | None) -> list[Path]:
+    texts = {}
+    for number, stage in enumerate(program.stages):
+        # The name of a user's pass could be anything, so it stays out of paths.
+        title = "user_pass" if stage in program.user_passes else stage
+        path = folder / f"{number:02}-{title}.{LANGUAGES.get(stage, IR_LANGUAGE)[1]}"
+        texts[path] = dump(program, stage, kernel)
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, text in texts.items():
+        path.write_text(text.rstrip("\n") + "\n", encoding="utf-8")
+    return list(texts)

@@ -1,0 +1,193 @@
+"""`Program.profile`: each kernel's work, its plan and its time within whole calls."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tinyconv.ir import ops
+from tinyconv.ir.evaluate import Array, Grid
+from tinyconv.ir.expr import loads
+from tinyconv.ir.formula import Formula, extents
+from tinyconv.ir.graph import Network
+from tinyconv.ir.index import conjoin, within
+from tinyconv.ir.printing import format_name
+from tinyconv.ir.target import Cpu
+from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.plan.algorithms import Choice, explain_choice
+from tinyconv.runtime.peak import Roofs, measure_roofs
+from tinyconv.tools.display import Line, Shown, Table, scaled, wrapped
+
+if TYPE_CHECKING:
+    from tinyconv.program import Program
+
+LEAST_CALLS = 6
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """One call of a kernel. The last three fields are 0 until it has been timed."""
+
+    name: str
+    layers: tuple[str, ...]
+    multiply_adds: int  # those of its algorithm, which under Winograd are fewer than the layer's
+    bytes: int  # of its arguments, each counted once
+    choices: tuple[Choice, ...]
+    schedules: tuple[str, ...]
+    seconds: float = 0.0
+    share: float = 0.0  # of all the kernels' time
+    peak_fraction: float = 0.0
+
+    @property
+    def gflops(self) -> float:
+        return 2 * self.multiply_adds / self.seconds / 1e9 if self.seconds else 0.0
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Shown):
+    kernels: tuple[KernelProfile, ...]
+    call_seconds: float  # of an ordinary call, timed in turn with the kernels
+    roofs: Roofs
+    pass_seconds: Mapping[str, float]  # and, last, the back end's
+    machine: str
+
+    @property
+    def kernel_seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    @property
+    def multiply_adds(self) -> int:
+        return sum(kernel.multiply_adds for kernel in self.kernels)
+
+    def timings(self) -> Iterator[Line | Table]:
+        def figures(kernel: KernelProfile) -> list[str]:
+            rates = [f"{kernel.gflops:.1f}", f"{kernel.peak_fraction:.0%}"]
+            shown = rates if kernel.multiply_adds else ["", ""]
+            time = scaled(kernel.seconds, "s")
+            return [time, f"{kernel.share:.1%}", *shown, scaled(kernel.bytes, "B")]
+
+        yield Line(
+            f"A call takes {scaled(self.call_seconds, 's')} on {self.machine}. The measured peaks "
+            f"are {scaled(self.roofs.flops, 'FLOP/s')} and, from memory, "
+            f"{scaled(self.roofs.memory_bytes, 'B/s')}."
+        )
+        moved = sum(kernel.bytes for kernel in self.kernels)
+        whole = KernelProfile("total", (), self.multiply_adds, moved, (), ())
+        whole = _timed(whole, self.kernel_seconds, self.kernel_seconds, self.roofs)
+        *rows, total = ([k.name, wrapped(k.layers), *figures(k)] for k in (*self.kernels, whole))
+        yield Table(
+            ("kernel", "layers", "time", "share", "GFLOP/s", "peak", "bytes"), rows, 2, total
+        )
+
+    def parts(self) -> Iterator[Line | Table]:
+        yield from self.timings()
+        yield plan_table(self.kernels)
+        yield pass_table(self.pass_seconds)
+
+
+def plan_table(kernels: Sequence[KernelProfile]) -> Table:
+    """A row for each distinct kernel that has a plan."""
+    rows: dict[str, list[str]] = {}
+    for kernel in kernels:
+        lines = []
+        for choice in kernel.choices:
+            lines.append(f"{format_name(choice.layer)}: {choice.algorithm}")
+            lines += [f"- {rival} {reason}" for rival, reason in choice.rivals.items()]
+        if lines := lines + list(kernel.schedules):
+            rows.setdefault(kernel.name, [kernel.name, "\n".join(lines)])
+    return Table(("kernel", "algorithm, why the others lost, and schedule"), [*rows.values()], 2)
+
+
+def pass_table(seconds: Mapping[str, float]) -> Table:
+    whole = sum(seconds.values())
+    rows = [[format_name(n), scaled(s, "s"), f"{s / whole:.1%}"] for n, s in seconds.items()]
+    return Table(("pass", "time", "share"), rows, 1, ["total", scaled(whole, "s"), ""])
+
+
+def _multiply_adds(formula: Formula) -> int:
+    """Taps on padding count, but not those of a transposed layer that fall between input cells."""
+    if formula.weight is None:
+        return 0
+    guard, term = formula.term
+    bounds = [conjoin(within(x.indices, x.buffer.shape)) or () for x in loads(term)]
+    tests = tuple(test for test in guard if not any(test in group for group in bounds))
+    grid = Grid(formula.axes + formula.over, {})
+    return round(math.prod(extents(grid.axes)) * float(grid.holds(tests).mean()))
+
+
+def _choices(program: Program) -> dict[str, list[Choice]]:
+    """By layer. The convolutions inside a transposed one count only where they had a choice."""
+    found: dict[str, list[Choice]] = {}
+    for stage, kind in (("plan_transposed", ops.ConvTranspose), ("plan_conv", ops.Conv)):
+        network = program.ir(program.stages[program.stages.index(stage) - 1])
+        assert isinstance(network, Network)
+        transposed = set(found)
+        for node in network.nodes:
+            if isinstance(op := node.op, kind):
+                if node.layer not in transposed:
+                    found.setdefault(node.layer, []).append(
+                        explain_choice(network, node, program.setting)
+                    )
+                elif op.algorithm == "auto":
+                    choice = explain_choice(network, node, program.setting)
+                    found[node.layer].append(replace(choice, layer=node.name))
+    return found
+
+
+def describe_kernels(program: Program) -> list[KernelProfile]:
+    """All that is known without running the program."""
+    network, module, choices = program.last_graph, program.module, _choices(program)
+    kernels = []
+    for call in module.calls:
+        sums = list(filter(is_reduction, network.kernels[call.arguments[-1]]))
+        kernel = KernelProfile(
+            call.kernel,
+            call.layers,
+            sum(_multiply_adds(network.formula(node)) for node in sums),
+            sum(module.slots[name].buffer.bytes for name in call.arguments),
+            tuple(
+                c for layer in dict.fromkeys(n.layer for n in sums) for c in choices.get(layer, ())
+            ),
+            tuple(str(node.tiling) for node in sums if node.tiling),
+        )
+        kernels.append(kernel)
+    return kernels
+
+
+def _timed(kernel: KernelProfile, seconds: float, whole: float, roofs: Roofs) -> KernelProfile:
+    if not seconds:
+        return kernel
+    fraction = 2 * kernel.multiply_adds / seconds / roofs.flops
+    return replace(kernel, seconds=seconds, share=seconds / whole, peak_fraction=fraction)
+
+
+def _faster_half(calls: Array) -> list[float]:
+    """The mean of the faster rows. It drops interruptions as medians would, but still adds up."""
+    faster = calls[np.argsort(calls.sum(axis=1))[: len(calls) // 2]]
+    return list(map(float, faster.mean(axis=0)))
+
+
+def profile(program: Program, inputs: Sequence[Array], seconds: float) -> Profile:
+    program.backend.time_kernels(inputs)  # the first call pays for its pages
+    samples: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or len(samples) < LEAST_CALLS:
+        each, whole = program.backend.time_kernels(inputs)
+        samples.append([*each, whole])
+    table = np.array(samples)
+    times, (call,) = _faster_half(table[:, :-1]), _faster_half(table[:, -1:])
+
+    target, dtypes = program.target, (slot.buffer.dtype for slot in program.module.slots.values())
+    roofs = measure_roofs(target, max(dtypes))
+    total, pairs = sum(times), zip(describe_kernels(program), times, strict=True)
+    if isinstance(target, Cpu):
+        machine = f"{target.threads} thread{'s' * (target.threads > 1)} of {target.model}"
+    else:
+        machine = f"sm_{target.capability}"
+    kernels = tuple(_timed(kernel, own, total, roofs) for kernel, own in pairs)
+    return Profile(kernels, call, roofs, program.compile_seconds, machine)

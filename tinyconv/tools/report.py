@@ -1,0 +1,101 @@
+"""`Program.report`: one page of HTML, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tinyconv.errors import TargetError
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.printing import format_name
+from tinyconv.tools import figures
+from tinyconv.tools.costs import summary
+from tinyconv.tools.display import Line, names, render, scaled
+from tinyconv.tools.profiling import describe_kernels, plan_table, profile
+
+if TYPE_CHECKING:
+    from tinyconv.program import Program
+
+# Before it is optimised, LLVM IR is twice the rest of the page.
+MOST_LLVM_LINES = 200
+PROFILE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Report:
+    """The written page. It serves as a path, and a notebook shows it in a frame."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self.path.read_text(encoding="utf-8"))
+        return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 40em"></iframe>'
+
+
+def _pass(program: Program, stage: str) -> dict[str, Any]:
+    """Its diff as runs of lines of one kind, which keeps the page's elements few."""
+    runs: list[tuple[str, list[str]]] = []
+    for line in program.diff(stage).splitlines():
+        is_header = line.startswith(("--- ", "+++ ", "@@"))
+        kind = "hunk" if is_header else {"+": "added", "-": "removed"}.get(line[:1], "same")
+        if not runs or runs[-1][0] != kind:
+            runs.append((kind, []))
+        runs[-1][1].append(line)
+    counts = {k: sum(len(lines) for kind, lines in runs if kind == k) for k in ("added", "removed")}
+    return {
+        "name": format_name(stage),
+        "seconds": program.pass_seconds[stage],
+        "runs": runs,
+    } | counts
+
+
+def _code(program: Program, stage: str, kernel: str) -> str:
+    lines = program.dump(stage, kernel).splitlines()
+    if stage == "llvm" and (more := len(lines) - MOST_LLVM_LINES) > 0:
+        lines[MOST_LLVM_LINES:] = [f"; and {more:,} more lines: dump('llvm', {kernel!r})"]
+    return "\n".join(lines)
+
+
+def write_report(program: Program, path: Path, inputs: Sequence[Array]) -> Report:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    module = program.module
+    try:
+        measured = profile(program, inputs, PROFILE_SECONDS)
+        kernels, timings = list(measured.kernels), list(measured.timings())
+    except TargetError as error:
+        measured, kernels, timings = None, describe_kernels(program), [Line(f"Not timed: {error}.")]
+    code = [
+        (
+            kernel.name,
+            names(module.calls_of(kernel)[0].layers),
+            {s: _code(program, s, kernel.name) for s in ("loops", *program.backend.stages)},
+        )
+        for kernel in module.kernels
+    ]
+    page = render(
+        "report.html",
+        program=program,
+        summary=summary(program.graph),
+        measured=measured,
+        timings=[*timings, plan_table(kernels)],
+        before=figures.layer_graph(program.graph),
+        after=figures.kernel_graph(program.graph, module, kernels),
+        roofline=measured and figures.roofline(measured),
+        memory=figures.memory_plan(module),
+        scratch_bytes=program.arena_bytes - module.value_bytes,
+        passes=[_pass(program, stage) for stage in program.passes],
+        code=code,
+        plot=(figures.PLOT_WIDTH, figures.PLOT_HEIGHT),
+        scaled=scaled,
+        names=names,
+    )
+    path.write_text(page, encoding="utf-8")
+    return Report(path)
