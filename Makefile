@@ -56,6 +56,7 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/choices.py
 	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python examples/algorithms.py $(dir $(CHART))algorithms.svg
 	$(BIN)/python benchmarks/overheads.py
 
 bench-gpu: $(GPU_SETUP)

@@ -173,6 +173,13 @@ def test_names_stay_text_in_terminals_and_notebooks(hostile):
     assert "i" not in Page(tc.compare(hostile)._repr_html_()).tags
 
 
+def test_a_narrow_terminal_gets_whole_names_and_figures(rng):
+    name, weight = "/encoder/layer1/layer1.0/downsample/Conv", rng.normal(size=(64, 64, 3, 3))
+    graph = graph_of(lambda x: tc.conv(x, weight, name=name), (1, 64, 58, 58))
+    Console(file=(terminal := io.StringIO()), width=80).print(tc.summary(graph))
+    assert name in terminal.getvalue() and "36,864    115,605,504" in terminal.getvalue()
+
+
 def test_a_report(hostile, tmp_path):
     report = hostile.report(tmp_path / "new" / "page.html")
     page = assert_names_stay_text(report.path.read_text(encoding="utf-8"))

@@ -35,7 +35,7 @@ class Table:
     words: int = 1
     total: Sequence[str] = ()
 
-    def __rich__(self) -> Any:
+    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
         from rich import box, table
         from rich.text import Text
 
@@ -48,7 +48,24 @@ class Table:
             grid.add_row(*map(Text, row))  # a bare string would be read as markup
         if self.total:
             grid.add_row(*map(Text, self.total), style="bold")
-        return grid
+        needed = console.measure(grid, options=options.update(width=UNWRAPPED)).maximum
+        fits = needed <= options.max_width or self.words == len(self.columns)
+        yield from [grid] if fits else (Text(*line) for line in self._stacked())
+
+    def _stacked(self) -> Iterator[tuple[str, str]]:
+        """Lines and their styles for a narrow terminal: the widest words go above the figures."""
+        rows = [self.columns, *self.rows, *([self.total] if self.total else [])]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        apart = widths.index(max(widths[: self.words]))
+        for row in rows:
+            style = "bold" if row is self.columns or row is self.total else ""
+            if row[apart]:
+                yield row[apart].replace("\n", " "), style or "cyan"
+            sized = enumerate(zip(row, widths, strict=True))
+            cells = (
+                c.ljust(w) if n < self.words else c.rjust(w) for n, (c, w) in sized if n != apart
+            )
+            yield "  ".join(["", *cells]), style
 
 
 class Shown:
