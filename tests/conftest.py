@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -14,6 +15,11 @@ settings.register_profile("explore", max_examples=300, **COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 torch.set_num_threads(1)
+
+# Each run starts with an empty kernel cache of its own, which its workers and children inherit.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    CACHE = tempfile.TemporaryDirectory(prefix="tinyconv-tests-", ignore_cleanup_errors=True)
+    os.environ["TINYCONV_CACHE_DIR"] = CACHE.name
 
 
 def pytest_addoption(parser):

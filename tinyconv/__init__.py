@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinyconv.compiling import compile
 from tinyconv.errors import (
     CompilerError,
     Error,
@@ -106,7 +105,7 @@ from tinyconv.frontends.shapes import (
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
-from tinyconv.program import Program
+from tinyconv.program import Program, compile
 from tinyconv.tools.comparison import Comparison, compare
 from tinyconv.tools.costs import Summary, summary
 from tinyconv.tools.profiling import Profile

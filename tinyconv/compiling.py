@@ -1,73 +1,94 @@
-"""`compile`: checks the options, runs the passes and hands the loops to a back end."""
+"""Checks the options, runs the passes and hands the loops to a back end."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from tinyconv.errors import CompilerError, GraphError, LimitError, TargetError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Namer, Network
 from tinyconv.ir.loops import Module
 from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
-from tinyconv.ir.target import Cpu, Target
+from tinyconv.ir.target import MOST_THREADS, Cpu, Target
 from tinyconv.ir.verify import verify
+from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.passes.pipeline import Stage, built_in_passes, run_passes
-from tinyconv.passes.plan.algorithms import Setting
-from tinyconv.program import Backend, Program
+from tinyconv.passes.plan.algorithms import Convolution, Setting
+from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.executable import CpuBackend
-from tinyconv.runtime.host import resolve_cpu, usable_cores
-from tinyconv.runtime.memory import check_fits
-
-MOST_THREADS = 1024
+from tinyconv.runtime.host import resolve_cpu
+from tinyconv.runtime.quotas import check_fits, usable_cores
 
 UserPass = Callable[[Network], Network]
 
 
-def compile(
-    graph: Graph,
-    *,
-    target: str = "cpu",
-    arch: str | None = None,
-    threads: int | None = None,
-    layout: str = "auto",
-    winograd: bool = True,
-    algorithms: Mapping[str, str] | None = None,
-    passes: Sequence[UserPass] = (),
-    checked: bool = False,
-    emulate: bool = False,
-) -> Program:
-    """Compile a graph. Later changes to the graph do not affect the program."""
-    if not isinstance(graph, Graph):
-        raise GraphError(
-            f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch"
-        )
-    if not graph.outputs:
-        raise GraphError("the graph has no outputs; declare one with Graph.output")
-    processor = _resolve_target(target, arch, threads, emulate)
-    layout = arguments.choice("layout", layout, ("auto", "NCHW", "NHWC"))
-    network = _with_algorithms(graph.network, algorithms or {})
-    for node in network.nodes:
-        if isinstance(processor, Cpu):
-            check_fits(f"{node.name!r}, of shape {node.type.shape},", node.type.bytes)
-        elif isinstance(node.op, ops.Conv) and node.op.algorithm == "winograd":
-            raise UnsupportedError(f"conv {node.name!r}: 'winograd' is for the CPU; use 'direct'")
+@dataclass(frozen=True)
+class Options:
+    """As the user gave them, so that None still means whatever suits the machine at hand."""
 
-    setting = Setting(processor, layout, bool(winograd) and isinstance(processor, Cpu))
+    target: str
+    arch: str | None
+    threads: int | None
+    layout: str
+    winograd: bool
+    checked: bool
+    emulate: bool
+
+
+@dataclass(frozen=True)
+class Compilation:
+    setting: Setting
+    history: Sequence[Stage]
+    user_passes: tuple[str, ...]
+    backend: Backend
+    backend_seconds: float
+
+
+def compile_network(network: Network, options: Options, passes: Any = ()) -> Compilation:
+    target = _resolve_target(options.target, options.arch, options.threads, options.emulate)
+    layout = arguments.choice("layout", options.layout, ("auto", "NCHW", "NHWC"))
+    if isinstance(target, Cpu):
+        _check_memory(network)
+    else:
+        for node in network.nodes:
+            if isinstance(node.op, ops.Conv) and node.op.algorithm == "winograd":
+                raise UnsupportedError(
+                    f"conv {node.name!r}: 'winograd' is for the CPU; use 'direct'"
+                )
+
+    setting = Setting(target, layout, options.winograd and isinstance(target, Cpu))
     built_in = built_in_passes(setting)
     new_name = Namer({"graph", "loops", "llvm", "asm", "cuda", *dict(built_in)})
     own = [(new_name(_name_of(function)), _guarded(function)) for function in _listed(passes)]
-    stages = run_passes(Stage("graph", network), [*own, *built_in])
-    module = stages[-1].ir
+    history = run_passes(Stage("graph", network), [*own, *built_in])
+    module, start = history[-1].ir, time.perf_counter()
     assert isinstance(module, Module)
-    start = time.perf_counter()
-    backend = _backend(module, processor, bool(checked), bool(emulate), arch is not None)
-    return Program(graph, stages, setting, backend, bool(checked), time.perf_counter() - start)
+    backend = _backend(module, target, options)
+    return Compilation(setting, history, tuple(dict(own)), backend, time.perf_counter() - start)
+
+
+def _check_memory(network: Network) -> None:
+    """Refuse at once what no plan could fit. The back end checks the plan before it allocates."""
+    largest = max(network.nodes, key=lambda node: node.type.bytes)
+    check_fits(f"{largest.name!r}, of shape {largest.type.shape},", largest.type.bytes)
+    network = eliminate_dead_code(network)
+    steps = {node.name: step for step, node in enumerate(network.nodes)}
+    changes = [0] * (len(steps) + 1)
+    for node in network.nodes:
+        readers = network.readers(node)
+        if node.name in network.results or isinstance(node.op, ops.Input):
+            changes[0] += node.type.bytes
+        elif len(readers) > 1 and any(isinstance(r.op, Convolution) for r in readers):
+            # Nothing fuses with a value that a convolution shares with another reader.
+            changes[steps[node.name]] += node.type.bytes
+            changes[max(steps[reader.name] for reader in readers)] -= node.type.bytes
+    check_fits("the program", max(accumulate(changes)))
 
 
 def _listed(passes: Any) -> list[UserPass]:
@@ -118,18 +139,18 @@ def _resolve_target(target: object, arch: object, threads: object, emulate: bool
     raise TargetError(f"target is {target!r}; choose from 'cpu', 'cuda'")
 
 
-def _backend(module: Module, target: Target, checked: bool, emulate: bool, named: bool) -> Backend:
+def _backend(module: Module, target: Target, options: Options) -> Backend:
     if isinstance(target, Cpu):
-        return CpuBackend(module, target, checked)
+        return CpuBackend(module, target, options.checked)
     from tinyconv.runtime.cuda import backend, nvrtc
 
-    cuda = backend.CudaBackend(module, target, checked, emulate)
-    if named and not emulate and nvrtc.is_available():
+    cuda = backend.CudaBackend(module, target, options.checked, options.emulate)
+    if options.arch is not None and not options.emulate and nvrtc.is_available():
         _ = cuda.cubin  # whoever names an `arch` wants to know that it compiles
     return cuda
 
 
-def _with_algorithms(network: Network, algorithms: Mapping[str, str]) -> Network:
+def with_algorithms(network: Network, algorithms: Mapping[str, str]) -> Network:
     if not isinstance(algorithms, Mapping):
         raise GraphError(f"algorithms is {algorithms!r}; give a dict from a layer's name to one")
     nodes = dict(network.by_name)

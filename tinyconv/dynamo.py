@@ -24,7 +24,6 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from tinyconv.compiling import compile
 from tinyconv.errors import Error, UnsupportedError
 from tinyconv.frontends.functions import Mask
 from tinyconv.frontends.pytorch.importer import as_example, first_line, known_placeholders
@@ -37,7 +36,7 @@ from tinyconv.frontends.pytorch.translation import (
     user_inputs,
     varying_calls,
 )
-from tinyconv.program import Program
+from tinyconv.program import Program, compile
 
 MOST_VERSIONS = 8  # of the weights, for one shape; after that they are passed in on each call
 MOST_SHAPES = 32

@@ -1,26 +1,30 @@
-"""The `Program` that `compile` returns."""
+"""`compile`, and the `Program` that it returns."""
 
 from __future__ import annotations
 
-import copy
 import os
 import sys
+import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import numpy as np
 
-from tinyconv.errors import GraphError, InputError
+from tinyconv.compiling import Compilation, Options, UserPass, compile_network, with_algorithms
+from tinyconv.errors import GraphError, InputError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import Graph, Port
 from tinyconv.ir.evaluate import Array
+from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
 from tinyconv.ir.printing import format_name
-from tinyconv.ir.target import Cpu
-from tinyconv.passes.pipeline import Stage, built_in_passes
+from tinyconv.ir.target import Cpu, Target
 from tinyconv.passes.plan.algorithms import Setting
+from tinyconv.runtime.backend import Backend
+from tinyconv.runtime.export import export
 from tinyconv.tools import listings, profiling, stages
 from tinyconv.tools.display import Listing
 from tinyconv.tools.report import Report, write_report
@@ -28,52 +32,105 @@ from tinyconv.tools.report import Report, write_report
 FilePath = str | os.PathLike[str]
 
 
-class Backend(Protocol):
-    """Spells a module of the loop IR in some language, and runs it."""
-
-    stages: tuple[str, ...]
-    on_device: bool  # whether `run` also takes CUDA tensors, and then gives them
-
-    @property
-    def is_runnable(self) -> bool: ...
-
-    def dump(self, stage: str, module: Module) -> str:
-        """`module` is its own, or a part of it."""
-
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """The outputs for dense inputs. Raises TargetError unless `is_runnable`."""
-
-    def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
-        """What each kernel writes, by name, as it lies in memory."""
-
-    def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
-        """The seconds of each kernel within one call, and of another, ordinary call."""
+def compile(
+    graph: Graph,
+    *,
+    target: str = "cpu",
+    arch: str | None = None,
+    threads: int | None = None,
+    layout: str = "auto",
+    winograd: bool = True,
+    algorithms: Mapping[str, str] | None = None,
+    passes: Sequence[UserPass] = (),
+    checked: bool = False,
+    emulate: bool = False,
+) -> Program:
+    """Compile a graph. Later changes to the graph do not affect the program."""
+    if not isinstance(graph, Graph):
+        raise GraphError(
+            f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch"
+        )
+    if not graph.outputs:
+        raise GraphError("the graph has no outputs; declare one with Graph.output")
+    options = Options(target, arch, threads, layout, bool(winograd), bool(checked), bool(emulate))
+    network = with_algorithms(graph.network, algorithms or {})
+    return Program(graph.with_network(network), options, compile_network(network, options, passes))
 
 
 class Program:
     """A compiled graph. Call it with one array or tensor for each input."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        history: Sequence[Stage],
-        setting: Setting,
-        backend: Backend,
-        checked: bool,
-        backend_seconds: float,
-    ) -> None:
-        self.graph, self.origin = copy.copy(graph), graph.origin
+    def __init__(self, graph: Graph, options: Options, compiled: Compilation | None = None) -> None:
+        self.graph, self.origin, self._structure = graph, graph.origin, graph.structure
         self.inputs, self.outputs = graph.inputs, graph.outputs
-        self.setting, self.target = setting, setting.target
-        self.backend, self.checked = backend, checked
-        self._ir = {stage.name: stage.ir for stage in history} | {"loops": history[-1].ir}
-        self.stages = (*self._ir, *backend.stages)
-        self.pass_seconds = {stage.name: stage.seconds for stage in history[1:]}
-        self.compile_seconds = self.pass_seconds | {backend.stages[0]: backend_seconds}
-        self.passes = tuple(self.pass_seconds)
-        self.user_passes = self.passes[: -len(built_in_passes(setting))]
-        self.last_graph = [ir for ir in self._ir.values() if isinstance(ir, Network)][-1]
-        self.module = cast(Module, history[-1].ir)
+        self.options, self.checked = options, options.checked
+        self._compiled = compiled
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork copies a held lock
+
+    def __getstate__(self) -> dict[str, Any]:
+        """No machine code, and the user's passes already applied."""
+        graph = self.graph
+        if self._compiled and self.user_passes:
+            graph = graph.with_network(cast(Network, self.ir(self.user_passes[-1])))
+        return {"graph": graph, "options": asdict(self.options)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Program.__init__(self, state["graph"], Options(**state["options"]))
+
+    @property
+    def _compilation(self) -> Compilation:
+        """An unpickled program compiles on first use, so a scheduler that passes it on does not."""
+        if self._compiled is None:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                self._compiled = self._compiled or compile_network(self.graph.network, self.options)
+        return self._compiled
+
+    @cached_property
+    def backend(self) -> Backend:
+        return self._compilation.backend
+
+    @property
+    def setting(self) -> Setting:
+        return self._compilation.setting
+
+    @property
+    def target(self) -> Target:
+        return self.setting.target
+
+    @cached_property
+    def _ir(self) -> dict[str, Network | Module]:
+        return {stage.name: stage.ir for stage in self._compilation.history} | {
+            "loops": self.module
+        }
+
+    @property
+    def module(self) -> Module:
+        return cast(Module, self._compilation.history[-1].ir)
+
+    @property
+    def last_graph(self) -> Network:
+        return [ir for ir in self._ir.values() if isinstance(ir, Network)][-1]
+
+    @cached_property
+    def stages(self) -> tuple[str, ...]:
+        return *self._ir, *self.backend.stages
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return tuple(self.pass_seconds)
+
+    @property
+    def user_passes(self) -> tuple[str, ...]:
+        return self._compilation.user_passes
+
+    @cached_property
+    def pass_seconds(self) -> dict[str, float]:
+        return {stage.name: stage.seconds for stage in self._compilation.history[1:]}
+
+    @property
+    def compile_seconds(self) -> dict[str, float]:
+        """Of each pass, and then of the back end."""
+        return self.pass_seconds | {self.backend.stages[0]: self._compilation.backend_seconds}
 
     @property
     def arena_bytes(self) -> int:
@@ -141,6 +198,13 @@ class Program:
         """Write a page with the graph, the profile, the memory plan, each pass and the code."""
         return write_report(self, Path(path), self.sample_inputs(arrays))
 
+    def export(self, folder: FilePath, name: str = "model") -> tuple[Path, Path]:
+        """Write NAME.o, with the code and the weights, and NAME.h, its header for C."""
+        if not isinstance(self.target, Cpu):
+            raise UnsupportedError("only a program for the CPU can be exported; use target='cpu'")
+        names = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
+        return export(self.module, self.target, Path(folder), name, *names)
+
     def sample_inputs(self, arrays: Sequence[Any] = ()) -> list[Array]:
         """Dense forms of `arrays` or, if there are none, seeded random inputs."""
         rng = np.random.default_rng(0)
@@ -149,8 +213,8 @@ class Program:
 
     def in_order(self, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Sequence[Any]:
         """One array for each input. An imported module's containers of tensors are unpacked."""
-        if self.origin and self.origin.flatten:
-            arrays = self.origin.flatten(arrays)
+        if self._structure:
+            arrays = self._structure.flatten(arrays)
         if len(arrays) == len(self.inputs) and not by_name:
             return arrays
         names = [port.name for port in self.inputs]
@@ -174,8 +238,8 @@ class Program:
 
     def _present(self, results: list[Any], given: Sequence[Any]) -> Any:
         converted = _like(results, given)
-        if self.origin and self.origin.restructure:
-            return self.origin.restructure(converted)
+        if self._structure:
+            return self._structure.restructure(converted)
         return converted[0] if len(converted) == 1 else tuple(converted)
 
     def __repr__(self) -> str:

@@ -71,6 +71,10 @@ def _parser() -> argparse.ArgumentParser:
     add = command(commands.report, *running).add_argument
     add("-o", "--output", default="report.html", metavar="PAGE.html", help="default: report.html")
 
+    add = command(commands.export, _add_compiling).add_argument
+    add("-o", "--output", required=True, metavar="FOLDER", help="where the two files go")
+    add("--name", default="model", help="of the files and the C functions; default: model")
+
     dump = command(commands.dump, _add_compiling)
     dump.add_argument("--kernel", metavar="NAME", help="only this kernel, or this layer's")
     add = dump.add_mutually_exclusive_group().add_argument

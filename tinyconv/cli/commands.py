@@ -99,6 +99,14 @@ def report(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
     return 0
 
 
+def export(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """Write an object file with the weights, and a header, to link into a C program."""
+    program = compiled(options, graph)
+    with progress("exporting"):
+        print(*program.export(options.output, options.name), sep="\n")
+    return 0
+
+
 def bench(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
     """Time compiling the model and calling it."""
     start = time.perf_counter()

@@ -12,10 +12,12 @@ import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
+from tinyconv.frontends.structure import Structure
 from tinyconv.ir import ops
 from tinyconv.ir.expr import DType
 from tinyconv.ir.graph import Namer, Network, Node, Output
 from tinyconv.ir.printing import format_network
+from tinyconv.ir.storage import load_network, store_network
 from tinyconv.ir.types import Layout, Shape, TensorType
 
 Operand = Any
@@ -39,8 +41,6 @@ class Origin:
     description: str
     run: Callable[[Sequence[Any], DType], Sequence[Any]]  # its outputs, computed in that dtype
     is_exact: bool  # whether `run` honours float64, and so can stand in for the graph as built
-    restructure: Callable[[Sequence[Any]], Any] | None = None  # into the model's own containers
-    flatten: Callable[[Sequence[Any]], Sequence[Any]] | None = None  # the model's own arguments
     trace: Callable[[Sequence[Any]], Mapping[str, Any]] | None = None  # its values, by our names
 
 
@@ -54,6 +54,7 @@ class Graph:
         self._open: list[Step] = []  # the builder calls in progress, outermost first
         self.kinds: dict[str, str] = {}  # for each layer, the function or imported op that made it
         self.origin: Origin | None = None
+        self.structure: Structure | None = None
 
     def input(
         self, name: str, shape: Sequence[int], dtype: Any = "float32", layout: str = "NCHW"
@@ -98,12 +99,34 @@ class Graph:
         """The graph as it stands, as immutable IR."""
         return Network(tuple(self._nodes.values()), tuple(self._outputs))
 
-    def __copy__(self) -> Graph:
-        """A graph that can grow apart from this one. Weights are shared, since none changes."""
+    def with_network(self, network: Network) -> Graph:
+        """A graph from the same model, with these nodes and outputs."""
         twin = Graph()
-        twin._nodes.update(self._nodes)
-        twin._outputs, twin.kinds, twin.origin = [*self._outputs], {**self.kinds}, self.origin
+        twin._adopt(network, self.kinds)
+        twin.origin, twin.structure = self.origin, self.structure
         return twin
+
+    def _adopt(self, network: Network, kinds: Mapping[str, str]) -> None:
+        self._nodes.update(network.by_name)
+        self._outputs += network.outputs
+        self.kinds = {k: kinds.get(k, node.op.label) for node in network.nodes for k in node.layers}
+
+    def __copy__(self, memo: object = None) -> Graph:
+        """It can grow apart from this graph. Weights are shared, since none ever changes."""
+        return self.with_network(self.network)
+
+    __deepcopy__ = __copy__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """All but the origin, which holds the torch or ONNX model."""
+        own = self.structure
+        structure = own and (own.arguments, own.results, own.fixed)
+        return store_network(self.network) | {"kinds": self.kinds, "structure": structure}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Graph.__init__(self)
+        self._adopt(load_network(state), state["kinds"])
+        self.structure = state["structure"] and Structure(*state["structure"])
 
     def to_networkx(self) -> nx.DiGraph[str]:
         """A vertex for each node, with its `op`, `shape` and `dtype`, and an edge for each read."""

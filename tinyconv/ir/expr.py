@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Literal
 
-from tinyconv.ir.frozen import frozen
+from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import (
     Condition,
     Guard,

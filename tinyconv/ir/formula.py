@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from tinyconv.ir.expr import Buffer, Combiner, DType, Expr, Load, Select, loads
-from tinyconv.ir.frozen import frozen
+from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Guard, Index, Var, flatten, index, row_major
 
 Axes = tuple[Var, ...]

@@ -1,9 +1,20 @@
-"""The decorator behind every IR class."""
+"""The decorators behind every IR class."""
 
+import functools
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, dataclass_transform
 
 T = TypeVar("T")
+
+
+class cached_property(functools.cached_property[T]):
+    """Without the lock that Python 3.11 takes, which can deadlock two compiling threads."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> T:  # type: ignore[override]
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self.attrname] = self.func(instance)
+        return value
 
 
 @dataclass_transform(frozen_default=True)

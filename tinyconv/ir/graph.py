@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from functools import cached_property
 from itertools import count
 
 import networkx as nx
@@ -12,7 +11,7 @@ import numpy as np
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Formula
-from tinyconv.ir.frozen import frozen
+from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.ops import Input, Op
 from tinyconv.ir.tiling import AnyTiling
 from tinyconv.ir.types import Layout, TensorType
@@ -89,7 +88,7 @@ class Network:
 
     def is_private(self, node: Node) -> bool:
         """Whether one node reads the value, and the caller does not."""
-        return node.name not in self.results and self.edges.out_degree(node.name) == 1
+        return node.name not in self.results and len(self.readers(node)) == 1
 
     def formula(self, node: Node) -> Formula:
         return node.op.formula_for(*(operand.type for operand in self.operands(node)))

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
-from tinyconv.ir.frozen import frozen
+from tinyconv.ir.frozen import cached_property, frozen
 
 
 class Arithmetic:
@@ -250,7 +250,7 @@ def _digits(value: Index, unit: int) -> tuple[Index, int, Index] | None:
     return None
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1 << 11)
 def _divide(dividend: Index, divisor: int) -> tuple[Index, Index]:
     """The floor quotient and the remainder, with as little as possible left under the division."""
     carried, constant = divmod(dividend.constant, divisor)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Literal
 
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import IDENTITY, Buffer, Combiner, Const, Expr, Load, loads, rewrite_indices
-from tinyconv.ir.frozen import frozen
+from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin
 from tinyconv.ir.tiling import AnyTiling
 

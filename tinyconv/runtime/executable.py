@@ -6,29 +6,44 @@ import ctypes
 import struct
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tinyconv.codegen.llvm import ENTRY, STATUS_BYTES, STEP, emit_module
+from tinyconv.cache import key_of
+from tinyconv.codegen.llvm import ENTRY, STATUS_BYTES, STEP, emit_alone, emit_module
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.host import check_runnable, is_runnable
-from tinyconv.runtime.jit import assembly, link, optimize
+from tinyconv.runtime.jit import Library, assembly, cached_object_code, link
 from tinyconv.runtime.memory import (
     address_of,
     aligned_bytes,
-    check_fits,
     check_status,
     pack_weights,
     result_maker,
     view_of,
 )
 from tinyconv.runtime.pool import pool_address
+from tinyconv.runtime.quotas import check_fits
 
 POINTERS = [ctypes.c_void_p] * 5
 NO_STEP = -1
+
+
+def _load(module: Module, cpu: Cpu, checked: bool) -> Library:
+    """Each kernel is an object file named by its content, so that programs can share it."""
+    symbols, objects = {}, {}
+    for number, kernel in enumerate(module.kernels, 1):
+        checked_as = number if checked else None
+        symbol = symbols[kernel.name] = f"k{key_of(replace(kernel, name=''), checked_as)[:32]}"
+        emit = partial(emit_alone, replace(kernel, name=symbol), cpu, checked_as)
+        objects[symbol] = cached_object_code(symbol, emit, cpu)
+    text = emit_module(module, cpu, checked, symbols)
+    return link([*objects.values(), cached_object_code(text, lambda: text, cpu)], ENTRY, STEP)
 
 
 class Executable:
@@ -38,7 +53,7 @@ class Executable:
         check_runnable(cpu)
         self._module = module
         self._threads, self._checked = cpu.threads, checked
-        self._library = link(optimize(emit_module(module, cpu, checked), cpu), cpu, ENTRY, STEP)
+        self._library = _load(module, cpu, checked)
         self._entry = ctypes.CFUNCTYPE(None, *POINTERS)(self._library.address(ENTRY))
         self._step = ctypes.CFUNCTYPE(None, *POINTERS, ctypes.c_int64)(self._library.address(STEP))
         self._weights = aligned_bytes(module.weight_bytes)
@@ -108,12 +123,15 @@ class CpuBackend:
         self._makers = [result_maker(slot.buffer) for slot in module.arguments]
         self.is_runnable = is_runnable(cpu)
         if self.is_runnable:
-            check_fits("the program", module.weight_bytes + module.arena_bytes(cpu.threads))
+            arrays = sum(slot.buffer.bytes for slot in module.arguments)
+            check_fits(
+                "the program", module.weight_bytes + module.arena_bytes(cpu.threads) + arrays
+            )
             self._executable = Executable(module, cpu, checked)
 
     def dump(self, stage: str, module: Module) -> str:
         text = emit_module(module, self._cpu, self._checked)
-        return text if stage == "llvm" else assembly(optimize(text, self._cpu), self._cpu)
+        return text if stage == "llvm" else assembly(text, self._cpu)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         arguments = self._with_results(inputs)

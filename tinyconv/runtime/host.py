@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -13,12 +12,6 @@ from tinyconv.errors import TargetError
 from tinyconv.ir.target import ARCHITECTURES, Cpu, describe_cpu
 
 LINUX_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _cache_sizes() -> dict[str, int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tinyconv.errors import CompilerError, LimitError
+from tinyconv.errors import CompilerError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.index import ceil_div
@@ -66,15 +65,6 @@ def result_maker(buffer: Buffer) -> Callable[[], Array]:
         return np.asarray(_Lease(memory, idle))
 
     return make
-
-
-def check_fits(what: str, size: int) -> None:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size > physical:
-        raise LimitError(
-            f"{what} needs {size / 2**30:.3g} GiB, and this machine has "
-            f"{physical / 2**30:.3g}; use a smaller batch or image"
-        )
 
 
 def check_status(module: Module, status: int) -> None:

@@ -4,14 +4,15 @@
 ;    0  @tinyconv_pool_run      8  epoch: odd while a job is open      16  workers inside the job
 ;    1  number of workers       9  the job's function                  24  workers asleep
 ;    2  busy                   10  its closure                         32  mutex
-;                              11  its number of tasks                 48  condition variable
-;   64 + 8*w  worker w's next task, then the pool's address, then w
+;    3  stopping               11  its number of tasks                 48  condition variable
+;   64 + 8*w  worker w's next task, then the pool's address, then w, then its thread or 0
 ;
 ; The caller is worker 0. Each worker starts on its own share of the tasks, so that it meets the
 ; same data from layer to layer, and then takes what is left of the others'. The caller waits only
 ; for workers that joined the job, so one that is asleep or descheduled delays nothing.
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_join(i64, ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
@@ -86,6 +87,7 @@ entry:
   %me.at = call ptr @word(ptr %seat, i64 2)
   %pool = load ptr, ptr %pool.at
   %me = load i64, ptr %me.at
+  %stopping = call ptr @word(ptr %pool, i64 3)
   %epoch = call ptr @word(ptr %pool, i64 8)
   %inside = call ptr @word(ptr %pool, i64 16)
   %asleep = call ptr @word(ptr %pool, i64 24)
@@ -131,7 +133,11 @@ help:
   br label %leave
 leave:
   atomicrmw sub ptr %inside, i64 1 seq_cst
-  br label %idle
+  %stop = load atomic i64, ptr %stopping seq_cst, align 8
+  %stay = icmp eq i64 %stop, 0
+  br i1 %stay, label %idle, label %exit
+exit:
+  ret ptr null
 }
 
 ; Calls function(closure, task, worker) for every task, and returns when all have finished.
@@ -222,8 +228,46 @@ start:
   %number.at = call ptr @word(ptr %seat, i64 2)
   store ptr %pool, ptr %pool.at
   store i64 %worker, ptr %number.at
-  call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr %seat)
+  %error = call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr %seat)
+  %started = icmp eq i32 %error, 0
+  %handle = load i64, ptr %thread
+  %kept = select i1 %started, i64 %handle, i64 0
+  %thread.at = call ptr @word(ptr %seat, i64 3)
+  store i64 %kept, ptr %thread.at
   %worker.next = add i64 %worker, 1
+  br label %next
+done:
+  ret void
+}
+
+; Returns when every worker has ended. No job may be open.
+define void @tinyconv_pool_stop(ptr %pool) {
+entry:
+  %workers.at = call ptr @word(ptr %pool, i64 1)
+  %stopping = call ptr @word(ptr %pool, i64 3)
+  %epoch = call ptr @word(ptr %pool, i64 8)
+  %mutex = call ptr @word(ptr %pool, i64 32)
+  %wakeup = call ptr @word(ptr %pool, i64 48)
+  %workers = load i64, ptr %workers.at
+  store atomic i64 1, ptr %stopping seq_cst, align 8
+  atomicrmw add ptr %epoch, i64 2 seq_cst
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  call i32 @pthread_cond_broadcast(ptr %wakeup)
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %next
+next:
+  %worker = phi i64 [1, %entry], [%worker.next, %look], [%worker.next, %join]
+  %more = icmp ult i64 %worker, %workers
+  br i1 %more, label %look, label %done
+look:
+  %seat = call ptr @seat(ptr %pool, i64 %worker)
+  %thread.at = call ptr @word(ptr %seat, i64 3)
+  %thread = load i64, ptr %thread.at
+  %worker.next = add i64 %worker, 1
+  %absent = icmp eq i64 %thread, 0
+  br i1 %absent, label %next, label %join
+join:
+  call i32 @pthread_join(i64 %thread, ptr null)
   br label %next
 done:
   ret void

@@ -16,12 +16,13 @@ from tinyconv.ir.graph import Network, Output
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.passes.loop.memory import plan_memory
+from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.executable import CpuBackend
 from tinyconv.runtime.host import resolve_cpu
 from tinyconv.tools.listings import refuse_name
 
 if TYPE_CHECKING:
-    from tinyconv.program import Backend, Program
+    from tinyconv.program import Program
 
 
 def evaluate(network: Network, inputs: Sequence[Array]) -> dict[str, Array]:

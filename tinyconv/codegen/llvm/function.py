@@ -42,7 +42,7 @@ class Function:
     """An instruction that repeats one which dominates it is not emitted again."""
 
     def __init__(self, symbol: str, parameters: str, linkage: str = "internal") -> None:
-        self.symbol, self.signature = symbol, f"{linkage} void @{symbol}({parameters}) #0"
+        self.symbol, self.parameters, self.linkage = symbol, parameters, linkage
         self.tables: dict[tuple[int, ...], str] = {}
         self.allocas: list[str] = []
         self.lines: list[str] = []
@@ -173,7 +173,8 @@ class Function:
         return result
 
     def text(self) -> str:
-        lines = [f"define {self.signature} {{", "entry:", *self.allocas, *self.lines, "}"]
+        head = f"define {self.linkage} void @{self.symbol}({self.parameters}) #0 {{"
+        lines = [head, "entry:", *self.allocas, *self.lines, "}"]
         tables = (
             f"{name} = private constant [{len(table)} x i64] [i64 {', i64 '.join(map(str, table))}]"
             for table, name in self.tables.items()

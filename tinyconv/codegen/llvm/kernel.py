@@ -26,6 +26,7 @@ from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Prefetch, Store, 
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
 CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
+MEMSET = "declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)"
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Unit:
     declarations: set[str] = field(default_factory=set)
 
     def set_bytes(self, function: Function, pointer: str, byte: int, size: int) -> None:
-        self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        self.declarations.add(MEMSET)
         function.do(
             f"call void @llvm.memset.p0.i64(ptr {pointer}, i8 {byte}, i64 {size}, i1 false)"
         )
@@ -48,10 +49,11 @@ class Unit:
             self.set_bytes(function, pointer, -1, buffer.bytes)
 
 
-def emit_kernel(unit: Unit, kernel: Kernel, number: int) -> None:
+def emit_kernel(unit: Unit, kernel: Kernel, number: int, linkage: str = "internal") -> None:
     """`number` is what checked code writes to the status word when it leaves a buffer."""
     pointers = {buffer.name: f"%{buffer.name}.arg" for buffer in kernel.parameters}
     emitter = _Emitter(unit, kernel, number, kernel.name, pointers)
+    emitter.function.linkage = linkage
     emitter.finish(kernel.body)
 
 

@@ -8,9 +8,11 @@ take those steps themselves, to time a kernel or to look at its result.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tinyconv.codegen.llvm.function import Function
-from tinyconv.codegen.llvm.kernel import Unit, emit_kernel
-from tinyconv.ir.loops import Module, Slot
+from tinyconv.codegen.llvm.kernel import CONTEXT, Unit, emit_kernel
+from tinyconv.ir.loops import Kernel, Module, Slot
 from tinyconv.ir.target import Cpu
 
 ENTRY, STEP = "tinyconv_run", "tinyconv_step"
@@ -42,7 +44,7 @@ def _pointer(entry: Function, slot: Slot) -> str:
     return entry.value(f"getelementptr i8, ptr %{slot.space}, i64 {slot.position}")
 
 
-def _step(unit: Unit, module: Module) -> Function:
+def _step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> Function:
     step = Function(STEP, f"{PARAMETERS}, i64 %number", "external")
     scratch = step.value(f"getelementptr i8, ptr %arena, i64 {module.value_bytes}")
     cases = (f"\n    i64 {n}, label %call{n}" for n in range(len(module.calls)))
@@ -53,7 +55,7 @@ def _step(unit: Unit, module: Module) -> Function:
             pointers = [_pointer(step, slot) for slot in slots]
             unit.poison(step, pointers[-1], slots[-1].buffer)
             arguments = ", ".join(f"ptr {p}" for p in [*pointers, scratch, "%pool", "%status"])
-            step.do(f"call void @{call.kernel}({arguments})")
+            step.do(f"call void @{symbols.get(call.kernel, call.kernel)}({arguments})")
     step.start_block("done")
     step.do("ret void")
     return step
@@ -67,16 +69,33 @@ def _entry(module: Module) -> Function:
     return entry
 
 
-def emit_module(module: Module, target: Cpu, checked: bool = False) -> str:
-    """`module` must have its memory planned."""
-    unit = Unit(checked, [CHECK] if checked else [])
-    for number, kernel in enumerate(module.kernels, 1):
-        emit_kernel(unit, kernel, number)
-    unit.functions += [_step(unit, module).text(), _entry(module).text()]
-
+def _text(unit: Unit, target: Cpu) -> str:
     # Without the two widths, LLVM splits 512-bit vectors on processors tuned for 256.
     bits = 8 * target.vector_bytes
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     attributes = f"attributes #0 = {{ noinline nounwind {widths} }}"
     head, declarations = f'target triple = "{target.triple}"', "\n".join(sorted(unit.declarations))
-    return "\n\n".join([head, *unit.functions, declarations, attributes]) + "\n"
+    functions = [CHECK] * unit.checked + unit.functions
+    return "\n\n".join([head, *functions, declarations, attributes]) + "\n"
+
+
+def emit_module(
+    module: Module, target: Cpu, checked: bool = False, symbols: Mapping[str, str] | None = None
+) -> str:
+    """`module` must have its memory planned. Kernels that have `symbols` are only declared."""
+    unit, symbols = Unit(checked), symbols or {}
+    for number, kernel in enumerate(module.kernels, 1):
+        if symbol := symbols.get(kernel.name):
+            types = ", ".join(["ptr"] * (len(kernel.parameters) + len(CONTEXT)))
+            unit.declarations.add(f"declare void @{symbol}({types})")
+        else:
+            emit_kernel(unit, kernel, number)
+    unit.functions += [_step(unit, module, symbols).text(), _entry(module).text()]
+    return _text(unit, target)
+
+
+def emit_alone(kernel: Kernel, target: Cpu, checked_as: int | None) -> str:
+    """One kernel as a module of its own. `checked_as` is the number that checked code reports."""
+    unit = Unit(checked_as is not None)
+    emit_kernel(unit, kernel, checked_as or 0, "external")
+    return _text(unit, target)

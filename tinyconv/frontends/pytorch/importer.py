@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from tinyconv.errors import GraphError, InputError, UnsupportedError
+from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder import Graph, Origin, Value
 from tinyconv.frontends.pytorch.aten import CONVERTERS
 from tinyconv.frontends.pytorch.translation import (
@@ -26,6 +26,7 @@ from tinyconv.frontends.pytorch.translation import (
     user_inputs,
     varying_calls,
 )
+from tinyconv.frontends.structure import Structure
 from tinyconv.ir.expr import DType
 
 
@@ -51,7 +52,7 @@ def from_torch(module: Any, *example_inputs: Any) -> Graph:
         translation.output(result)
 
     known = {node: _on_host(value) for node, value in known.items()}
-    evaluate, structure = partial(_evaluate, exported, known, inputs), exported.call_spec.out_spec
+    evaluate = partial(_evaluate, exported, known, inputs)
     values = {v.name: n for n, v in reversed(translation.results.items()) if type(v) is Value}
 
     def run(tensors: Sequence[Any], dtype: DType) -> list[Any]:
@@ -60,34 +61,12 @@ def from_torch(module: Any, *example_inputs: Any) -> Graph:
     def trace(tensors: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(values, evaluate([*values.values()], tensors, "float64"), strict=True))
 
-    flatten = partial(
-        _flatten_arguments,
-        exported.call_spec.in_spec,
-        [known.get(n, n) for n in user_inputs(exported)],
-    )
-    translation.graph.origin = Origin(
-        "the exported torch program", run, True, structure.unflatten, flatten, trace
-    )
-    return translation.graph
-
-
-def _flatten_arguments(
-    structure: pytree.TreeSpec, leaves: Sequence[Any], arguments: Sequence[Any]
-) -> Sequence[Any]:
-    """The tensors of a call in the module's own form. `leaves` holds nodes and fixed values."""
-    if all(hasattr(argument, "shape") for argument in arguments):
-        return arguments
-    try:
-        given = structure.flatten_up_to((tuple(arguments), {}))
-    except ValueError:
-        return arguments
-    for leaf, value in zip(leaves, given, strict=True):
-        if not isinstance(leaf, Node) and value != leaf:
-            raise InputError(
-                f"got {value!r} for an argument that was {leaf!r} on import; "
-                "import the module again"
-            )
-    return [value for leaf, value in zip(leaves, given, strict=True) if isinstance(leaf, Node)]
+    graph = translation.graph
+    graph.origin = Origin("the exported torch program", run, True, trace)
+    fixed = {leaf: known[n] for leaf, n in enumerate(user_inputs(exported)) if n in known}
+    arguments, results = (spec.unflatten(range(spec.num_leaves)) for spec in exported.call_spec)
+    graph.structure = Structure(arguments, results, fixed)
+    return graph
 
 
 def _on_host(value: Any) -> Any:

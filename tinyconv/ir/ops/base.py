@@ -58,7 +58,7 @@ class Op:
         return evaluate(self.formula_for(*map(type_of, arrays)), operands)
 
 
-@lru_cache(maxsize=1 << 12)
+@lru_cache(maxsize=1 << 9)
 def _formula_for(op: Op, types: tuple[TensorType, ...]) -> Formula:
     buffers = map(TensorType.logical, types, op.operand_names(len(types)))
     return op.formula(tensor_axes(op.infer(*types).shape), *buffers)

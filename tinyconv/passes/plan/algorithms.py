@@ -11,9 +11,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import product
 
+from tinyconv.cache import remembered
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.index import ceil_div
@@ -127,7 +127,7 @@ def _node_cycles(network: Network, node: Node, target: Target) -> float:
     return cycles + written * byte_cost(written, target)
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered
 def _cycles(op: Convolution, types: tuple[TensorType, ...], setting: Setting) -> float:
     target = setting.target
     x = replace(types[0], layout=preferred_layout(types[0], target, setting.layout))
@@ -148,7 +148,6 @@ def _cycles(op: Convolution, types: tuple[TensorType, ...], setting: Setting) ->
     return cycles
 
 
-@lru_cache(maxsize=1 << 12)
 def _choose(op: Convolution, types: tuple[TensorType, ...], setting: Setting) -> Convolution:
     candidates = list(_candidates(op, types, setting.winograd))
     if len(candidates) < 2:

@@ -12,9 +12,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import product
 
+from tinyconv.cache import remembered
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Load, loads
 from tinyconv.ir.formula import Formula
@@ -94,7 +94,7 @@ def _in_band(layers: Sequence[_Layer], tiling: Tiling) -> Tiling:
     return replace(tiling, staged=True) if padded and haloed else tiling
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered
 def _best(chain: tuple[_Layer, ...], cpu: Cpu) -> tuple[float, list[Tiling]]:
     """The cycles that a chain takes as one kernel, and the tilings of its layers."""
     cycles, tilings = zip(*(best_tiling(layer.problem, cpu) for layer in chain), strict=True)

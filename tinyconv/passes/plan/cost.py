@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from tinyconv.ir.expr import CACHE_LINE
+from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.index import Condition, ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile

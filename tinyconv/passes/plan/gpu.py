@@ -13,12 +13,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache
 from itertools import product
 
+from tinyconv.cache import remembered
 from tinyconv.ir.expr import ITEM_SIZE, loads
 from tinyconv.ir.formula import Axes, Formula, extents
-from tinyconv.ir.frozen import frozen
+from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div, conjoin, within
 from tinyconv.ir.target import ACCESS_BYTES, MOST_SHARED_BYTES, WARP, Gpu
@@ -221,7 +221,7 @@ def priced_tilings(formula: Formula, gpu: Gpu) -> list[tuple[float, BlockTiling 
     ]
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered
 def best_gpu_tiling(formula: Formula, gpu: Gpu) -> tuple[float, BlockTiling | ThreadTiling]:
     return min(priced_tilings(formula, gpu), key=lambda option: option[0])
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
 
 from tinyconv.ir import ops
 from tinyconv.ir.expr import ITEM_SIZE, Load, loads
 from tinyconv.ir.formula import Axes, Formula, extents
-from tinyconv.ir.frozen import frozen
+from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var, conjoin, flatten, row_major, within
 from tinyconv.ir.tiling import Tile

@@ -12,9 +12,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 from itertools import product
 
+from tinyconv.cache import remembered
 from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var, ceil_div, index
@@ -149,7 +149,7 @@ def _tiling(kernel: Microkernel, block: dict[str, int], channel_outer: bool) -> 
     return Tiling(task, kernel.tile, pixels, channel_outer, over, kernel.depth, kernel.staged)
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered
 def best_tiling(problem: Problem, cpu: Cpu) -> tuple[float, Tiling]:
     """The cycles that the best tiling takes, and that tiling."""
     whole = problem.sizes

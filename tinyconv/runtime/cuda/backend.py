@@ -5,19 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
 
+from tinyconv.cache import fetch, key_of
 from tinyconv.codegen.cuda import emit_source
 from tinyconv.errors import TargetError
+from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import GPUS, Gpu
 from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.cuda.device import Device
 from tinyconv.runtime.cuda.emulator import Emulator
-from tinyconv.runtime.memory import Image, check_fits
+from tinyconv.runtime.memory import Image
+from tinyconv.runtime.quotas import check_fits
 
 WITHOUT_A_DEVICE = 90
 
@@ -60,7 +62,9 @@ class CudaBackend:
         if not self.source.launches:
             return b""
         first = self.source.launches[0].function
-        return nvrtc.compile_cubin(self.source.text, first, self.gpu.capability)
+        job = self.source.text, first, self.gpu.capability
+        key = key_of(job, torch.__version__, torch.version.cuda)
+        return fetch(key, lambda: nvrtc.compile_cubin(*job))
 
     @property
     def is_runnable(self) -> bool:

@@ -1,0 +1,58 @@
+"""A graph as plain data, for pickles that must outlive changes to the IR's classes.
+
+A node is stored as its op's name and attributes, and its type is inferred again on loading.
+"""
+
+from __future__ import annotations
+
+from dataclasses import fields, replace
+from typing import Any
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.ir import ops
+from tinyconv.ir.graph import Network, Node, Output, make_node
+from tinyconv.ir.types import Layout, TensorType
+
+FORMAT = 1
+
+
+def _store_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:
+    if isinstance(op, ops.Input):
+        return "Input", {
+            "shape": op.type.shape,
+            "dtype": op.type.dtype,
+            "order": op.type.layout.order,
+        }
+    kind = type(op)  # a class of the user's own is pickled by reference
+    attributes = {field.name: getattr(op, field.name) for field in fields(op)}
+    return kind.__name__ if getattr(ops, kind.__name__, None) is kind else kind, attributes
+
+
+def _load_op(kind: Any, attributes: dict[str, Any]) -> ops.Op:
+    if kind == "Input":
+        shape, dtype, order = (attributes[key] for key in ("shape", "dtype", "order"))
+        return ops.Input(TensorType(shape, dtype, Layout(order)))
+    op: ops.Op = (getattr(ops, kind) if isinstance(kind, str) else kind)(**attributes)
+    return op
+
+
+def store_network(network: Network) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "nodes": [(n.name, *_store_op(n.op), n.inputs, n.layers) for n in network.nodes],
+        "outputs": [(o.name, o.value, o.layout.order) for o in network.outputs],
+    }
+
+
+def load_network(stored: dict[str, Any]) -> Network:
+    if stored["format"] > FORMAT:
+        raise UnsupportedError(
+            f"this pickle has format {stored['format']}, and the newest known here is {FORMAT}; "
+            "upgrade tinyconv"
+        )
+    nodes: dict[str, Node] = {}
+    for name, kind, attributes, inputs, (layer, *folded) in stored["nodes"]:
+        node = make_node(name, _load_op(kind, attributes), map(nodes.__getitem__, inputs), layer)
+        nodes[name] = replace(node, folded=tuple(folded))
+    outputs = (Output(name, value, Layout(order)) for name, value, order in stored["outputs"])
+    return Network(tuple(nodes.values()), tuple(outputs))

@@ -1,0 +1,31 @@
+"""What a `Program` needs from the CPU's back end and from CUDA's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.loops import Module
+
+
+class Backend(Protocol):
+    """Spells a module of the loop IR in some language, and runs it."""
+
+    stages: tuple[str, ...]
+    on_device: bool  # whether `run` also takes CUDA tensors, and then gives them
+
+    @property
+    def is_runnable(self) -> bool: ...
+
+    def dump(self, stage: str, module: Module) -> str:
+        """`module` is its own, or a part of it."""
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """The outputs for dense inputs. Raises TargetError unless `is_runnable`."""
+
+    def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        """What each kernel writes, by name, as it lies in memory."""
+
+    def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
+        """The seconds of each kernel within one call, and of another, ordinary call."""

@@ -1,0 +1,51 @@
+"""Writes a program as an object file and a C header, which need nothing of Python or LLVM."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tinyconv.codegen.llvm import MEMSET, emit_module
+from tinyconv.codegen.llvm.library import PLACEHOLDER, emit_functions, emit_header
+from tinyconv.errors import GraphError, LimitError
+from tinyconv.ir.loops import Module
+from tinyconv.ir.target import MOST_THREADS, Cpu
+from tinyconv.runtime.jit import object_code
+from tinyconv.runtime.memory import pack_weights
+from tinyconv.runtime.pool import HEADER_BYTES, WORKER_BYTES, pool_source
+
+MOST_WEIGHT_BYTES = 1_900_000_000  # code reaches its data with 32-bit offsets
+TAKEN_NAMES = ("pthread", "timer", "tinyconv")  # whose `_create` or `_run` exists already
+
+
+def _object_file(module: Module, cpu: Cpu, name: str) -> bytearray:
+    text = emit_module(module, cpu).replace(MEMSET, "") + MEMSET + "\n" + pool_source(cpu)
+    # Only the three functions are visible, so that several networks can be linked together.
+    text = re.sub(r"^define (external )?void @tiny", "define internal void @tiny", text, flags=re.M)
+    text += emit_functions(module, cpu, name, HEADER_BYTES + WORKER_BYTES * MOST_THREADS)
+    code = bytearray(object_code(text, cpu))
+    if module.weight_bytes:
+        weights = np.frombuffer(code, np.uint8, module.weight_bytes, code.index(PLACEHOLDER))
+        weights[: len(PLACEHOLDER)] = 0
+        pack_weights(module, weights)
+    return code
+
+
+def export(
+    module: Module, cpu: Cpu, folder: Path, name: str, inputs: Sequence[str], outputs: Sequence[str]
+) -> tuple[Path, Path]:
+    if not re.fullmatch(r"[A-Za-z]\w*", str(name), re.ASCII) or name in TAKEN_NAMES:
+        raise GraphError(f"name is {name!r}; give a C identifier of your own, such as 'model'")
+    if module.weight_bytes > MOST_WEIGHT_BYTES:
+        raise LimitError(
+            f"the weights take {module.weight_bytes:,} bytes, and an object file can hold "
+            f"{MOST_WEIGHT_BYTES:,}; split the model, or compile with winograd=False"
+        )
+    code, header = folder / f"{name}.o", folder / f"{name}.h"
+    folder.mkdir(parents=True, exist_ok=True)
+    code.write_bytes(_object_file(module, cpu, name))
+    header.write_text(emit_header(module, cpu, name, inputs, outputs), encoding="ascii")
+    return code, header
