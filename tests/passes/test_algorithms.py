@@ -81,6 +81,17 @@ def test_winograd_transforms_weights_that_arrive_at_run_time(weight):
     assert_matches_torch(graph, checked=True)
 
 
+@pytest.mark.parametrize(
+    ("x", "weight", "groups"),
+    [((3, 4, 4, 1), (2, 2, 3, 4), 2), ((1, 297, 1, 4), (66, 9, 2, 3), 33)],
+)
+def test_winograd_with_vectors_across_groups(x, weight, groups, rng):
+    options = {"padding": "same", "groups": groups, "algorithm": "winograd"}
+    stride = [1 if size > 1 else 3 for size in x[2:]]
+    graph = graph_of(lambda x: tc.conv(x, rng.normal(size=weight), stride=stride, **options), x)
+    assert_matches_torch(graph, threads=1, checked=True)
+
+
 def test_winograd_false_keeps_auto_exact(rng):
     weight = rng.integers(-4, 5, (32, 32, 3, 3))
     graph = graph_of(lambda x: tc.conv(x, weight, padding=1), (1, 32, 24, 24))

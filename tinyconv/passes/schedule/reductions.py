@@ -157,7 +157,8 @@ def _block_channels(kernel: Kernel, plan: Plan, tiling: Tiling) -> tuple[Kernel,
     """Make a task finish one tile's channels of one group at a time; also gives that loop."""
     own = [var.name for var in innermost_nest(kernel, plan.result)[0]]
     inner = (*tiling.pixel_axes, *plan.unrolled, tiling.tile.channel_axis)
-    groups = [name for name in own if axis_of(name) not in inner]
+    movable = own[:-1] if plan.unrolled else own  # linear maps run their vectors along the last
+    groups = [name for name in movable if axis_of(name) not in inner]
     channel = f"{plan.result}.{tiling.tile.channel_axis}"
     kernel = split(kernel, channel, tiling.tile.channels, block := f"{channel}_block")
     return reorder(kernel, [*groups, block, *(n for n in own if n not in groups)]), block
