@@ -10,6 +10,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 import tinyconv as tc
+from tinyconv.runtime.host import is_runnable, resolve_cpu
 from tinyconv.tools.differences import relative_error
 
 ALGORITHMS = [
@@ -21,6 +22,8 @@ ALGORITHMS = [
     ("conv_transpose", "subpixel"),
 ]
 LAYOUTS = ["NCHW", "NHWC"]
+# This processor, and the older ones whose code it can run.
+ARCHES = [None, *(a for a in ("x86-64-v3", "x86-64-v2") if is_runnable(resolve_cpu(a, 1)))]
 
 
 def graph_of(function, *shapes, dtype="float32"):

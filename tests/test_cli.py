@@ -63,6 +63,13 @@ def test_run(run, line):
     assert_close(np.load("y.npy"), np.load("want.npy"))
 
 
+def test_export(run, files):
+    status, out, _ = run("export net.pt2 -o arm --name net --arch aarch64")
+    assert status == 0 and out.split() == ["arm/net.o", "arm/net.h"]
+    assert (files / "arm/net.o").read_bytes()[18] == 183, "ELF's number for AArch64"
+    assert "NET_OUTPUT0_SHAPE {2, 4, 6, 7}" in (files / "arm/net.h").read_text()
+
+
 def test_several_inputs_and_outputs(run):
     assert run("run two.onnx b=x.npy a=x.npy -o difference=d.npy -o sum=s.npy")[0] == 0
     assert_close(np.load("s.npy"), 2 * np.load("x.npy"))

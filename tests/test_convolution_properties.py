@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import tinyconv as tc
 from tests.helpers import (
     ALGORITHMS,
+    ARCHES,
     LAYOUTS,
     as_tensors,
     assert_close,
@@ -40,28 +41,30 @@ def build(draw, layer, algorithm, values, graph=None):
     return graph, arrays
 
 
-def options(draw):
-    layout = draw(st.sampled_from(["auto", *LAYOUTS]))
-    return {"layout": layout, "threads": draw(st.integers(1, 4)), "checked": True}
+def options(draw, arch):
+    layout, threads = draw(st.sampled_from(["auto", *LAYOUTS])), draw(st.integers(1, 4))
+    return {"arch": arch, "layout": layout, "threads": threads, "checked": True}
 
 
 @pytest.mark.parametrize(
     ("op", "algorithm"), [*ALGORITHMS, ("conv", "auto"), ("conv_transpose", "auto")]
 )
+@pytest.mark.parametrize("arch", ARCHES)
 @given(st.data(), SEEDS)
-def test_small_integers_are_exact(op, algorithm, data, seed):
+def test_small_integers_are_exact(op, algorithm, arch, data, seed):
     rng = np.random.default_rng(seed)
     layer = data.draw(layers(op))
     graph, arrays = build(data.draw, layer, algorithm, lambda shape: small_integers(rng, shape))
-    program = tc.compile(graph, winograd=False, **options(data.draw))
+    program = tc.compile(graph, winograd=False, **options(data.draw, arch))
     assert tc.compare(program, *arrays).error == 0
 
 
 @pytest.mark.parametrize(
     ("op", "algorithm"), [("conv", "winograd"), ("conv", "auto"), ("conv_transpose", "auto")]
 )
+@pytest.mark.parametrize("arch", ARCHES)
 @given(st.data(), SEEDS)
-def test_real_numbers_hold_the_bound(op, algorithm, data, seed):
+def test_real_numbers_hold_the_bound(op, algorithm, arch, data, seed):
     rng = np.random.default_rng(seed)
     layer = data.draw(layers(op))
     try:
@@ -69,7 +72,7 @@ def test_real_numbers_hold_the_bound(op, algorithm, data, seed):
     except tc.UnsupportedError:
         assume(algorithm != "winograd")
         raise
-    result = tc.compare(tc.compile(graph, **options(data.draw)), *arrays)
+    result = tc.compare(tc.compile(graph, **options(data.draw, arch)), *arrays)
     assert result.ok, result
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinyconv as tc
-from tests.helpers import CHANNELS, LAYOUTS, assert_close, assert_matches_torch, graph_of
+from tests.helpers import ARCHES, CHANNELS, LAYOUTS, assert_close, assert_matches_torch, graph_of
 from tinyconv.ir.ops.convolution import TRANSPOSED_ALGORITHMS
 
 
@@ -150,11 +150,12 @@ def random_network(draw, rng, rare_algorithm="winograd"):
     return graph
 
 
+@pytest.mark.parametrize("arch", ARCHES)
 @settings(max_examples=3 * settings().max_examples)
 @given(st.data(), st.integers(0, 2**16), st.sampled_from(["auto", *LAYOUTS]), st.integers(1, 3))
-def test_random_network_matches_torch(data, seed, layout, threads):
+def test_random_network_matches_torch(arch, data, seed, layout, threads):
     graph = random_network(data.draw, np.random.default_rng(seed))
-    program = tc.compile(graph, layout=layout, threads=threads, checked=seed % 2)
+    program = tc.compile(graph, arch=arch, layout=layout, threads=threads, checked=seed % 2)
     result = tc.compare(program)
     assert result.ok, f"{result}\n{graph}"
 

@@ -18,7 +18,8 @@ from tinyconv.runtime.memory import pack_weights
 from tinyconv.runtime.pool import HEADER_BYTES, WORKER_BYTES, pool_source
 
 MOST_WEIGHT_BYTES = 1_900_000_000  # code reaches its data with 32-bit offsets
-TAKEN_NAMES = ("pthread", "timer", "tinyconv")  # whose `_create` or `_run` exists already
+IDENTIFIER = "[A-Za-z][A-Za-z0-9_]*"
+TAKEN_NAMES = ("pthread", "timer", "tinyconv", "tinyconv_pool")  # with `_create` or `_run`
 
 
 def _object_file(module: Module, cpu: Cpu, name: str) -> bytearray:
@@ -37,7 +38,7 @@ def _object_file(module: Module, cpu: Cpu, name: str) -> bytearray:
 def export(
     module: Module, cpu: Cpu, folder: Path, name: str, inputs: Sequence[str], outputs: Sequence[str]
 ) -> tuple[Path, Path]:
-    if not re.fullmatch(r"[A-Za-z]\w*", str(name), re.ASCII) or name in TAKEN_NAMES:
+    if not (isinstance(name, str) and re.fullmatch(IDENTIFIER, name)) or name in TAKEN_NAMES:
         raise GraphError(f"name is {name!r}; give a C identifier of your own, such as 'model'")
     if module.weight_bytes > MOST_WEIGHT_BYTES:
         raise LimitError(

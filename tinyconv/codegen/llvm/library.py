@@ -14,8 +14,10 @@ from tinyconv.ir.target import MOST_THREADS, Cpu
 PLACEHOLDER = b"tinyconv: the weights will start at this very byte"
 
 FUNCTIONS = """\
-@weights = internal constant <{{ [{marked} x i8], [{rest} x i8] }}>
+; LLVM must neither fold these stand-in values into the code nor drop them.
+@weights = internal externally_initialized constant <{{ [{marked} x i8], [{rest} x i8] }}>
     <{{ [{marked} x i8] c"{placeholder}", [{rest} x i8] zeroinitializer }}>, align {line}
+@llvm.compiler.used = appending global [1 x ptr] [ptr @weights], section "llvm.metadata"
 
 declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
