@@ -11,7 +11,7 @@ GPU_PYTHON := $(PYTHON)
 endif
 GPU_TESTS = $(GPU_PYTHON) -m pytest tests/cuda --gpu --quiet
 
-.PHONY: demo test test-slow test-gpu lint resnet18 speech algorithms docs bench bench-gpu
+.PHONY: demo test test-slow test-gpu lint resnet18 speech algorithms cluster docs bench bench-gpu
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,9 @@ speech: .venv/has-examples
 algorithms: .venv/has-dev
 	$(BIN)/python examples/algorithms.py
 
+cluster: .venv/has-dev
+	$(BIN)/python examples/cluster.py
+
 docs: .venv/has-dev
 	$(BIN)/python docs/generate_ops.py
 	$(BIN)/python docs/generate_walkthrough.py
@@ -53,11 +56,13 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py others
 	$(BIN)/python benchmarks/race.py layers
 	$(BIN)/python benchmarks/peak.py
+	[ "$$(uname -m)" != x86_64 ] || $(BIN)/python benchmarks/peak.py x86-64-v3
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/choices.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python examples/algorithms.py $(dir $(CHART))algorithms.svg
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/serving.py
 
 bench-gpu: $(GPU_SETUP)
 	PYTHONPATH=. $(GPU_PYTHON) benchmarks/gpu.py

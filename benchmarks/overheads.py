@@ -37,11 +37,11 @@ def most_live_bytes(module):
     return live.max()
 
 
-def compile_seconds(engine):
-    """For ResNet-50, in a new process, with an empty cache."""
+def compile_seconds(engine, cache):
+    """For ResNet-50, in a new process."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TINYCONV_CACHE_DIR"] = cache
     network, x = build(*NETWORKS["resnet50"])
-    with tempfile.TemporaryDirectory() as cache, torch.no_grad():
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    with torch.no_grad():
         graph = tc.from_torch(network, x) if engine == "tc.compile" else None
         start = time.perf_counter()
         (tc.compile(graph) if graph else torch.compile(network))(x)
@@ -58,9 +58,10 @@ def main():
             f"the most live at once; scratch {scratch / 1e6:.1f} MB"
         )
     for engine in ("tc.compile", "torch.compile"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            seconds = process.submit(compile_seconds, engine).result()
-        print(f"{engine} and a first call of ResNet-50: {seconds:.1f} s")
+        fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+        with tempfile.TemporaryDirectory() as cache, fresh:
+            cold, warm = fresh.map(compile_seconds, [engine] * 2, [cache] * 2)
+        print(f"{engine} and a first call of ResNet-50: {cold:.1f} s cold, {warm:.1f} s cached")
 
 
 if __name__ == "__main__":

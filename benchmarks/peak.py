@@ -1,33 +1,36 @@
 """Races one dense 3x3 layer, direct and under Winograd, against the core's multiply-add peak.
 
-python benchmarks/peak.py
+python benchmarks/peak.py [ARCH]
 """
+
+import sys
 
 import numpy as np
 from race import time_calls
 
 import tinyconv as tc
-from tinyconv.runtime.host import host_cpu
+from tinyconv.runtime.host import resolve_cpu
 from tinyconv.runtime.peak import multiply_add_loop
 
 CHANNELS, SIZE = 64, 56
 
 
-def layer(algorithm, layout):
+def layer(algorithm, layout, arch):
     rng = np.random.default_rng(0)
     shape = (1, SIZE, SIZE, CHANNELS) if layout == "NHWC" else (1, CHANNELS, SIZE, SIZE)
     graph = tc.Graph()
     x, weight = graph.input("x", shape, layout=layout), rng.normal(size=(CHANNELS, CHANNELS, 3, 3))
     graph.output(tc.conv(x, weight, padding=1, algorithm=algorithm), layout=layout)
-    program, array = tc.compile(graph, threads=1), rng.normal(size=shape).astype(np.float32)
+    program = tc.compile(graph, arch=arch, threads=1)
+    array = rng.normal(size=shape).astype(np.float32)
     assert tc.compare(program)
     return lambda: program(array)
 
 
-def main():
-    spin, spin_operations = multiply_add_loop(host_cpu(), "float32")
+def main(arch=None):
+    spin, spin_operations = multiply_add_loop(resolve_cpu(arch, 1), "float32")
     calls = {
-        f"{algorithm} {layout}": layer(algorithm, layout)
+        f"{algorithm} {layout}": layer(algorithm, layout, arch)
         for layout in ("NHWC", "NCHW")
         for algorithm in ("direct", "winograd")
     }
@@ -45,4 +48,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

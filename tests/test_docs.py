@@ -1,5 +1,7 @@
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,11 @@ def test_the_race_of_algorithms_counts_and_draws(tmp_path):
 def test_the_readmes_first_example_runs(capsys):
     exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], {})
     assert "matches torch.nn.functional" in capsys.readouterr().out
+
+
+def test_the_cluster_example_matches_torch_on_two_local_workers():
+    out = subprocess.check_output([sys.executable, ROOT / "examples" / "cluster.py"], text=True)
+    assert "on 2 workers" in out and "250 results" in out
 
 
 def test_the_demo_runs(capsys):

@@ -1,0 +1,65 @@
+"""The package as users get it: installed elsewhere, and run from outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+ROOT = Path(__file__).parent.parent
+OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
+
+
+def run(*command, cwd):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    return subprocess.check_output(command, cwd=cwd, env=environment, text=True)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The sources as they stand, committed to a repository of their own."""
+    folder = tmp_path_factory.mktemp("repository")
+    shutil.copytree(ROOT / "tinyconv", folder / "tinyconv")
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in ("init --quiet", "add .", "commit --quiet --no-gpg-sign --message sources"):
+        run(*git, *step.split(), cwd=folder)
+    return folder
+
+
+def from_git(repository, folder):
+    return f"git+{repository.as_uri()}"
+
+
+def from_a_wheel(repository, folder):
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, repository, cwd=folder)
+    return next(folder.glob("tinyconv-*-py3-none-any.whl"))
+
+
+@pytest.mark.parametrize("source", [from_a_wheel, from_git])
+def test_an_installed_copy_is_whole_and_runs(source, repository, tmp_path):
+    # The environment borrows this one's libraries, but not its editable install of tinyconv.
+    venv.create(tmp_path / "env", symlinks=True)
+    python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/tinyconv"
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    requirement = source(repository, tmp_path)
+    run(python, "-m", "pip", "install", "--ignore-installed", *OFFLINE, requirement, cwd=tmp_path)
+
+    where = run(python, "-c", "import tinyconv; print(tinyconv.__file__)", cwd=tmp_path)
+    assert Path(where.strip()).parent == packages / "tinyconv"
+    for name in run("git", "ls-files", "tinyconv", cwd=repository).split():
+        assert (packages / name).is_file()
+    assert (packages / "tinyconv" / "py.typed").is_file()
+
+    assert "matches" in run(python, shutil.copy(ROOT / "examples/demo.py", tmp_path), cwd=tmp_path)
+    exported = torch.export.export(nn.Conv2d(3, 4, 3).eval(), (torch.randn(1, 3, 8, 8),))
+    torch.export.save(exported, tmp_path / "net.pt2")
+    assert "matches" in run(command, "compare", "net.pt2", cwd=tmp_path)
