@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tinyconv.ir.expr import ITEM_SIZE, DType
 from tinyconv.ir.frozen import frozen
 
@@ -23,6 +25,8 @@ class Cpu:
     l2: int = 512 << 10
     l3: int = 8 << 20
     threads: int = 1
+    load_delay: float = 0.0  # cycles by which each load holds up the multiply-adds around it
+    sliding_load: float = 1.3  # load slots for a vector that may straddle two cache lines
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // ITEM_SIZE[dtype]
@@ -36,10 +40,12 @@ def describe_cpu(triple: str, model: str, features: str) -> Cpu:
     if triple.startswith(("aarch64", "arm64")):
         return Cpu(triple, model, features, 16, 32, 2.0, latency=4, l1=64 << 10)
     if "avx512f" in enabled:
-        return Cpu(triple, model, features, 64, 32, rate, latency=4, loads=rate, l2=1 << 20)
-    fused = "fma" in enabled
-    width = 32 if "avx" in enabled else 16
-    return Cpu(triple, model, features, width, 16, rate if fused else 1.0, fused, loads=rate)
+        cpu = Cpu(triple, model, features, 64, 32, rate, latency=4, loads=rate, l2=1 << 20)
+    else:
+        width, fused = 32 if "avx" in enabled else 16, "fma" in enabled
+        cpu = Cpu(triple, model, features, width, 16, rate if fused else 1.0, fused, loads=rate)
+    # Zen 5 hides its loads and Ice Lake does not. Code that may meet either assumes the worse.
+    return cpu if model.startswith("znver") else replace(cpu, load_delay=0.1, sliding_load=2.0)
 
 
 _SSE4 = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"

@@ -74,8 +74,9 @@ class Microkernel:
         stride = self.strides.get(tile.vector_axis or "", 0)
         if stride is None or abs(stride) > 4:
             return 2.0 * tile.lanes
-        # Vectors that slide along a row straddle cache lines.
-        return 3.0 * abs(stride) if abs(stride) > 1 else 1.0 if tile.across_channels else 1.3
+        if abs(stride) > 1:
+            return 3.0 * abs(stride)
+        return 1.0 if tile.across_channels else self.cpu.sliding_load
 
     def most_rows(self, vectors: int) -> int:
         """How many rows of `vectors` accumulators fit in the registers, beside their operands."""
@@ -97,7 +98,7 @@ class Microkernel:
         sums = pixels * channels
         loads = (pixels if self.shares_x else sums) * self.x_load + (channels if p.weight else 0)
         step = max(sums / cpu.multiply_adds, loads / cpu.loads) + (sums + loads) * PER_INSTRUCTION
-        step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
+        step = max(step + loads * cpu.load_delay, cpu.latency if p.terms > SHORT_SUM else 0)
         step *= CROWDED if self._crowds_a_set(pixels) else 1
         visits = ceil_div(p.terms, self.depth) if self.depth else 1
         addressing = 2 * tile.shape[0] * (len(tile.pixel_axes) > 1)
@@ -195,7 +196,10 @@ class Microkernel:
     @cached_property
     def _sums_across_lines(self) -> bool:
         """Whether each term reads its input from a new cache line."""
-        steps = [abs(self.strides[axis.name] or 0) for axis in self.problem.formula.over]
+        over, guarded = self.problem.formula.over, self.problem.guarded(self.staged)
+        inner = [axis for axis in over if axis not in guarded]  # guarded loops go outside these
+        over = tuple(inner) if math.prod(axis.extent for axis in inner) > WAYS else over
+        steps = [abs(self.strides[axis.name] or 0) for axis in over]
         nearest = min(filter(None, steps), default=0)
         return self.tile.across_channels and not self.staged and nearest > self.tile.lanes
 
