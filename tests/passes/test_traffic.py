@@ -125,6 +125,17 @@ def prefetched(program):
     return {s.buffer.name for s in statements if isinstance(s, Prefetch)}
 
 
+@pytest.mark.parametrize("arch", ["x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize(("channels", "size"), [(64, 56), (96, 40), (128, 28)])
+def test_a_padded_layer_does_not_jump_from_plane_to_plane(arch, channels, size, rng):
+    weight = rng.normal(size=(channels, channels, 3, 3))
+    graph = graph_of(
+        lambda x: tc.conv(x, weight, padding=1, algorithm="direct"), (1, channels, size, size)
+    )
+    (kernel,) = tc.compile(graph, arch=arch, threads=1).ir().kernels
+    assert kernel.plans[0].tiling.staged
+
+
 def test_the_next_panel_of_weights_is_prefetched(rng):
     graph = graph_of(lambda x: conv(rng, x, 512), (1, 512, 7, 7))
     assert "weight" in prefetched(for_avx512(graph))

@@ -26,7 +26,7 @@ class Cpu:
     l3: int = 8 << 20
     threads: int = 1
     load_delay: float = 0.0  # cycles by which each load holds up the multiply-adds around it
-    sliding_load: float = 1.3  # load slots for a vector that may straddle two cache lines
+    sliding_load: float = 1.3  # in aligned loads, the cost of one that may straddle two lines
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // ITEM_SIZE[dtype]
@@ -44,8 +44,10 @@ def describe_cpu(triple: str, model: str, features: str) -> Cpu:
     else:
         width, fused = 32 if "avx" in enabled else 16, "fma" in enabled
         cpu = Cpu(triple, model, features, width, 16, rate if fused else 1.0, fused, loads=rate)
-    # Zen 5 hides its loads and Ice Lake does not. Code that may meet either assumes the worse.
-    return cpu if model.startswith("znver") else replace(cpu, load_delay=0.1, sliding_load=2.0)
+    # Zen 5 hides loads behind fused multiply-adds, and Ice Lake does not. Others assume the worse.
+    if cpu.fused and not model.startswith("znver"):
+        return replace(cpu, load_delay=0.1, sliding_load=2.6)
+    return cpu
 
 
 _SSE4 = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"

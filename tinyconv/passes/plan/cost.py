@@ -98,7 +98,8 @@ class Microkernel:
         sums = pixels * channels
         loads = (pixels if self.shares_x else sums) * self.x_load + (channels if p.weight else 0)
         step = max(sums / cpu.multiply_adds, loads / cpu.loads) + (sums + loads) * PER_INSTRUCTION
-        step = max(step + loads * cpu.load_delay, cpu.latency if p.terms > SHORT_SUM else 0)
+        step += loads * cpu.load_delay * (2 if self._sums_across_lines else 1)
+        step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
         step *= CROWDED if self._crowds_a_set(pixels) else 1
         visits = ceil_div(p.terms, self.depth) if self.depth else 1
         addressing = 2 * tile.shape[0] * (len(tile.pixel_axes) > 1)

@@ -155,7 +155,10 @@ def best_tiling(problem: Problem, cpu: Cpu) -> tuple[float, Tiling]:
     whole = problem.sizes
     ranked = sorted(_microkernels(problem, cpu), key=lambda k: k.cycles(whole) + k.around(whole))
     # The best of each family goes on too, since this ranking knows nothing of the caches.
-    families = {(k.staged, k.tile.across_channels): k for k in reversed(ranked[: 6 * FINALISTS])}
+    families = {
+        (k.staged, k.tile.across_channels, k.staged and len(k.tile.pixel_axes) > 1): k
+        for k in reversed(ranked[: 6 * FINALISTS])
+    }
     options = (
         (kernel.total(block, channel_outer), kernel, block, channel_outer)
         for kernel in dict.fromkeys([*ranked[:FINALISTS], *families.values()])
