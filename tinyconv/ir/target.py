@@ -27,6 +27,7 @@ class Cpu:
     threads: int = 1
     load_delay: float = 0.0  # cycles by which each load holds up the multiply-adds around it
     sliding_load: float = 1.3  # in aligned loads, the cost of one that may straddle two lines
+    broadcast: float = 1.0  # likewise, of filling a vector with one element
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // ITEM_SIZE[dtype]
@@ -44,6 +45,8 @@ def describe_cpu(triple: str, model: str, features: str) -> Cpu:
     else:
         width, fused = 32 if "avx" in enabled else 16, "fma" in enabled
         cpu = Cpu(triple, model, features, width, 16, rate if fused else 1.0, fused, loads=rate)
+    if "avx" not in enabled:  # SSE loads an element and then shuffles it
+        return replace(cpu, broadcast=2.0)
     # Zen 5 hides loads behind fused multiply-adds, and Ice Lake does not. Others assume the worse.
     if cpu.fused and not model.startswith("znver"):
         return replace(cpu, load_delay=0.1, sliding_load=2.6)

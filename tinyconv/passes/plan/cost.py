@@ -76,7 +76,9 @@ class Microkernel:
             return 2.0 * tile.lanes
         if abs(stride) > 1:
             return 3.0 * abs(stride)
-        return 1.0 if tile.across_channels else self.cpu.sliding_load
+        if not tile.across_channels:
+            return self.cpu.sliding_load
+        return 1.0 if stride else self.cpu.broadcast
 
     def most_rows(self, vectors: int) -> int:
         """How many rows of `vectors` accumulators fit in the registers, beside their operands."""
