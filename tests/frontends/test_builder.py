@@ -89,10 +89,10 @@ MISTAKES = [
 def test_mistake(mistake, message):
     graph = tc.Graph()
     graph.output(x := graph.input("x0", (1, 4, 8, 8)))
-    before = str(graph)
+    before = str(graph), dict(graph.kinds)
     with pytest.raises(tc.GraphError, match=message):
         mistake(x)
-    assert str(graph) == before
+    assert (str(graph), graph.kinds) == before
 
 
 def test_an_error_names_its_node():

@@ -169,16 +169,17 @@ class Step:
     @contextmanager
     def atomically(self) -> Iterator[Step]:
         """A mistake raises with the node's name, and leaves the graph as it was."""
-        nodes = self.graph._nodes
-        self._nodes_before = before = len(nodes)
+        nodes, kinds = self.graph._nodes, self.graph.kinds
+        self._nodes_before, kinds_before = len(nodes), len(kinds)
         self.graph._open.append(self)
         try:
             with nullcontext() if self.graph._open[1:] else _blaming(self.label, self.name):
                 _check_name(self.name, isinstance(self.name, str) and self.name in nodes)
                 yield self
         except BaseException:
-            while len(nodes) > before:
-                nodes.popitem()
+            for added, before in ((nodes, self._nodes_before), (kinds, kinds_before)):
+                while len(added) > before:
+                    added.popitem()
             raise
         finally:
             self.graph._open.pop()
