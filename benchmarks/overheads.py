@@ -48,6 +48,12 @@ def compile_seconds(engine, cache):
         return time.perf_counter() - start
 
 
+def cold_and_cached(engine):
+    fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+    with tempfile.TemporaryDirectory() as cache, fresh:
+        return list(fresh.map(compile_seconds, [engine] * 2, [cache] * 2))
+
+
 def main():
     print(f"a call of a tiny program: {tiny_call_microseconds():.1f} µs")
     for name, recipe in NETWORKS.items():
@@ -57,10 +63,8 @@ def main():
             f"{name:14} values {values / 1e6:5.1f} MB, {values / most_live_bytes(module):.2f}x "
             f"the most live at once; scratch {scratch / 1e6:.1f} MB"
         )
-    for engine in ("tc.compile", "torch.compile"):
-        fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-        with tempfile.TemporaryDirectory() as cache, fresh:
-            cold, warm = fresh.map(compile_seconds, [engine] * 2, [cache] * 2)
+    for engine, rounds in (("tc.compile", 3), ("torch.compile", 1)):
+        cold, warm = np.median([cold_and_cached(engine) for _ in range(rounds)], axis=0)
         print(f"{engine} and a first call of ResNet-50: {cold:.1f} s cold, {warm:.1f} s cached")
 
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 
+from tinyconv.ir.frozen import cached_property
+
 Matrix = list[list[Fraction]]
 
 # For each number of products, the positive points. Their negatives and infinity are points too,
@@ -34,7 +36,7 @@ class Matrices:
     output: Matrix
     mirrored: list[tuple[int, ...]]  # the products, with those of opposite points together
 
-    @property
+    @cached_property
     def error_growth(self) -> float:
         """How many times larger the rounding error is than a direct sum's, on random data."""
         sizes = [
