@@ -11,6 +11,11 @@ from docs import generate_ops, generate_walkthrough
 ROOT = Path(__file__).parent.parent
 
 
+def code_in(page, language):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
+
+
 @pytest.mark.parametrize("generator", [generate_ops, generate_walkthrough])
 def test_generated_pages_are_current(generator):
     assert generator.PAGE.read_text(encoding="utf-8") == generator.page(), "run `make docs`"
@@ -18,9 +23,17 @@ def test_generated_pages_are_current(generator):
 
 def test_the_page_on_inspecting_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs" / "inspecting.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    exec(code_in("inspecting.md", "python"), {})
     assert "first wrong pass: halve_the_weights" in capsys.readouterr().out
+
+
+def test_the_page_on_serving_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(code_in("serving.md", "python"), names := {})
+    Path("main.c").write_text(code_in("serving.md", "c"))
+    subprocess.run(code_in("serving.md", "sh").splitlines()[-1].split(), check=True)
+    written = subprocess.check_output("./a.out", input=names["x"].numpy().tobytes())
+    assert written == names["y"].numpy().tobytes()
 
 
 def test_the_race_of_algorithms_counts_and_draws(tmp_path):
