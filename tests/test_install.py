@@ -55,8 +55,9 @@ def test_an_installed_copy_is_whole_and_runs(source, repository, tmp_path):
 
     where = run(python, "-c", "import tinyconv; print(tinyconv.__file__)", cwd=tmp_path)
     assert Path(where.strip()).parent == packages / "tinyconv"
-    for name in run("git", "ls-files", "tinyconv", cwd=repository).split():
-        assert (packages / name).is_file()
+    # From the files, and not from git, so that one which .gitignore hides is missed here too.
+    for path in (ROOT / "tinyconv").rglob("[!.]*"):
+        assert "__pycache__" in path.parts or (packages / path.relative_to(ROOT)).exists()
     assert (packages / "tinyconv" / "py.typed").is_file()
 
     assert "matches" in run(python, shutil.copy(ROOT / "examples/demo.py", tmp_path), cwd=tmp_path)
