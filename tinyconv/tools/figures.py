@@ -102,10 +102,12 @@ def roofline(profile: Profile) -> Figure | None:
         start = max(10.0 ** across[0], ridge * 10.0 ** up[0] / peak)
         label = f"{name}, {scaled(roofs.flops / ridge, 'B/s')}"
         slopes.append((at(start, peak * start / ridge), at(ridge, peak), label))
+    rise = PLOT_HEIGHT / (len(up) - 1) / (PLOT_WIDTH / (len(across) - 1))
     return {
         "x_ticks": [(at(10.0**n, 1)[0], f"{10.0**n:g}") for n in across],
         "y_ticks": [(at(1, 10.0**n)[1], f"{10.0**n:g}") for n in up],
         "slopes": slopes,
+        "angle": round(math.degrees(math.atan(rise)), 1),
         "peak": (at(min(ridges.values()), peak), scaled(roofs.flops, "FLOP/s")),
         "dots": [(at(*point), kernel) for point, kernel in zip(points, kernels, strict=True)],
     }
