@@ -84,9 +84,10 @@ def _trim(shard: Path, room: int) -> None:
     """Keep the entries that were used last."""
     entries = []
     for entry in os.scandir(shard):
-        with suppress(OSError):  # another process may be trimming too
-            status = entry.stat()
-            entries += [(status.st_mtime, status.st_size, entry.path)] * entry.name.endswith(SUFFIX)
+        if entry.name.endswith(SUFFIX):
+            with suppress(OSError):  # another process may be trimming too
+                status = entry.stat()
+                entries.append((status.st_mtime, status.st_size, entry.path))
     for _, size, path in sorted(entries, reverse=True):
         room -= max(size, BLOCK)
         if room < 0:
