@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tinyconv.codegen.llvm import MEMSET, emit_module
+from tinyconv.codegen.llvm import emit_module
 from tinyconv.codegen.llvm.library import PLACEHOLDER, emit_functions, emit_header
 from tinyconv.errors import GraphError, LimitError
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import MOST_THREADS, Cpu
 from tinyconv.runtime.jit import object_code
 from tinyconv.runtime.memory import pack_weights
-from tinyconv.runtime.pool import HEADER_BYTES, WORKER_BYTES, pool_source
+from tinyconv.runtime.pool import pool_bytes, pool_source
 
 MOST_WEIGHT_BYTES = 1_900_000_000  # code reaches its data with 32-bit offsets
 IDENTIFIER = "[A-Za-z][A-Za-z0-9_]*"
@@ -23,10 +23,10 @@ TAKEN_NAMES = ("pthread", "timer", "tinyconv", "tinyconv_pool")  # with `_create
 
 
 def _object_file(module: Module, cpu: Cpu, name: str) -> bytearray:
-    text = emit_module(module, cpu).replace(MEMSET, "") + MEMSET + "\n" + pool_source(cpu)
+    text = emit_module(module, cpu) + pool_source(cpu)
     # Only the three functions are visible, so that several networks can be linked together.
     text = re.sub(r"^define (external )?void @tiny", "define internal void @tiny", text, flags=re.M)
-    text += emit_functions(module, cpu, name, HEADER_BYTES + WORKER_BYTES * MOST_THREADS)
+    text += emit_functions(module, cpu, name, pool_bytes(MOST_THREADS))
     code = bytearray(object_code(text, cpu))
     if module.weight_bytes:
         weights = np.frombuffer(code, np.uint8, module.weight_bytes, code.index(PLACEHOLDER))

@@ -24,6 +24,10 @@ _pools: dict[int, int] = {}
 os.register_at_fork(after_in_child=_pools.clear)
 
 
+def pool_bytes(threads: int) -> int:
+    return HEADER_BYTES + WORKER_BYTES * threads
+
+
 def pool_source(cpu: Cpu) -> str:
     hint, type_, argument = SPIN_HINTS["x86_64" if cpu.triple.startswith("x86") else "other"]
     return (files(__package__) / "pool.ll").read_text(encoding="utf-8") + (
@@ -49,7 +53,7 @@ def pool_address(threads: int) -> int:
     if threads not in _pools:
         with LOCK:
             if threads not in _pools:
-                memory = aligned_bytes(HEADER_BYTES + WORKER_BYTES * threads)
+                memory = aligned_bytes(pool_bytes(threads))
                 _keep_forever(memory)
                 start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
                 start(_library().address(START))(address_of(memory), threads)

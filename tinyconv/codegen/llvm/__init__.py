@@ -1,6 +1,5 @@
 """The loop IR as LLVM IR text."""
 
-from tinyconv.codegen.llvm.kernel import MEMSET
 from tinyconv.codegen.llvm.module import ENTRY, STATUS_BYTES, STEP, emit_alone, emit_module
 
-__all__ = ["ENTRY", "MEMSET", "STATUS_BYTES", "STEP", "emit_alone", "emit_module"]
+__all__ = ["ENTRY", "STATUS_BYTES", "STEP", "emit_alone", "emit_module"]

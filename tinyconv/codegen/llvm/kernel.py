@@ -26,7 +26,6 @@ from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Prefetch, Store, 
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
 CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
-MEMSET = "declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)"
 
 
 @dataclass
@@ -38,7 +37,7 @@ class Unit:
     declarations: set[str] = field(default_factory=set)
 
     def set_bytes(self, function: Function, pointer: str, byte: int, size: int) -> None:
-        self.declarations.add(MEMSET)
+        self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
         function.do(
             f"call void @llvm.memset.p0.i64(ptr {pointer}, i8 {byte}, i64 {size}, i1 false)"
         )

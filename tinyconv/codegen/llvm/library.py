@@ -20,6 +20,7 @@ FUNCTIONS = """\
 @llvm.compiler.used = appending global [1 x ptr] [ptr @weights], section "llvm.metadata"
 
 declare ptr @aligned_alloc(i64, i64)
+declare ptr @memset(ptr, i32, i64)
 declare void @free(ptr)
 
 ; A context is an arena, after a pool.
@@ -38,7 +39,7 @@ allocate:
   %missing = icmp eq ptr %context, null
   br i1 %missing, label %fail, label %start
 start:
-  call void @llvm.memset.p0.i64(ptr %context, i8 0, i64 %size, i1 false)
+  call ptr @memset(ptr %context, i32 0, i64 %size)
   call void @tinyconv_pool_start(ptr %context, i64 %workers)
   ret ptr %context
 fail:
