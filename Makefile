@@ -17,14 +17,14 @@ demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest --numprocesses auto --quiet
+	$(BIN)/pytest --numprocesses auto --dist worksteal --quiet
 
 test-slow: .venv/has-dev
-	$(BIN)/pytest --numprocesses auto --quiet -m slow
+	HYPOTHESIS_PROFILE=seeded $(BIN)/pytest --numprocesses auto --quiet -m "slow or hypothesis"
 
 # torch's caching allocator would hide an overrun from the sanitizer.
 test-gpu: $(GPU_SETUP)
-	$(GPU_TESTS) --numprocesses 4
+	HYPOTHESIS_PROFILE=seeded $(GPU_TESTS) --numprocesses 4 -m ""
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
 	    $(GPU_TESTS) -k "worked or reported or small_integers or every_stage"
 	compute-sanitizer --tool racecheck --error-exitcode 1 $(GPU_TESTS) -k "small_integers"

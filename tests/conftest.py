@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -6,13 +7,15 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-# The same examples on every run. HYPOTHESIS_PROFILE=explore tries many new ones.
+# The same examples on every run: a few for `make test`, and more for `make test-slow`.
+# HYPOTHESIS_PROFILE=explore tries many new ones.
 # Shrinking is off, since each attempt would be a compilation.
 COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 COMMON |= {"phases": [Phase.explicit, Phase.generate], "report_multiple_bugs": False}
+settings.register_profile("quick", derandomize=True, max_examples=6, **COMMON)
 settings.register_profile("seeded", derandomize=True, max_examples=30, **COMMON)
 settings.register_profile("explore", max_examples=300, **COMMON)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 torch.set_num_threads(1)
 
@@ -24,6 +27,10 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/cuda on a device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection during a compile walks through all of torch
 
 
 @pytest.fixture

@@ -5,8 +5,9 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import torch
-from hypothesis import assume
+from hypothesis import assume, settings
 from hypothesis import strategies as st
 
 import tinyconv as tc
@@ -24,6 +25,16 @@ ALGORITHMS = [
 LAYOUTS = ["NCHW", "NHWC"]
 # This processor, and the older ones whose code it can run.
 ARCHES = [None, *(a for a in ("x86-64-v3", "x86-64-v2") if is_runnable(resolve_cpu(a, 1)))]
+
+
+def slow_except(cases, *quick):
+    """Parameters, of which `make test` runs some, and `make test-slow` the rest."""
+    assert set(quick) <= set(cases)
+    return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow) for case in cases]
+
+
+def fewer_examples(divisor):
+    return settings(max_examples=max(settings().max_examples // divisor, 1))
 
 
 def graph_of(function, *shapes, dtype="float32"):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tinyconv as tc
@@ -12,6 +12,7 @@ from tests.helpers import (
     LAYOUTS,
     as_tensors,
     assert_close,
+    fewer_examples,
     graph_of,
     layers,
     small_integers,
@@ -112,7 +113,7 @@ def test_flipped_full_conv_is_convolution(lengths, third, seed):
     np.testing.assert_array_equal(of_sum, sum_of)
 
 
-@settings(max_examples=settings().max_examples // 2)
+@fewer_examples(2)
 @given(layers("conv"), SEEDS)
 def test_conv_transpose_is_the_adjoint(layer, seed):
     rng = np.random.default_rng(seed)

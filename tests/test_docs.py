@@ -49,6 +49,7 @@ def test_the_readmes_first_example_runs(capsys):
     assert "matches torch.nn.functional" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_cluster_example_matches_torch_on_two_local_workers():
     out = subprocess.check_output([sys.executable, ROOT / "examples" / "cluster.py"], text=True)
     assert "on 2 workers" in out and "250 results" in out

@@ -43,7 +43,7 @@ def from_a_wheel(repository, folder):
     return next(folder.glob("tinyconv-*-py3-none-any.whl"))
 
 
-@pytest.mark.parametrize("source", [from_a_wheel, from_git])
+@pytest.mark.parametrize("source", [pytest.param(from_a_wheel, marks=pytest.mark.slow), from_git])
 def test_an_installed_copy_is_whole_and_runs(source, repository, tmp_path):
     # The environment borrows this one's libraries, but not its editable install of tinyconv.
     venv.create(tmp_path / "env", symlinks=True)

@@ -145,6 +145,7 @@ print(growth(lambda _: call(*served), 100, 10_000), growth(lambda n: call(*serve
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_flat():
     """A leak of one result for each call would be 1 GB; of each program's weights, 59 MB."""

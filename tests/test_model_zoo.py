@@ -41,7 +41,7 @@ OPTIONS = {
     "deeplabv3_mobilenet_v3_large": {"weights_backbone": None},
 }
 QUICK = [
-    ("shufflenet_v2_x1_0", "from_torch"),
+    ("squeezenet1_1", "from_torch"),
     ("squeezenet1_1", "onnx"),
     ("squeezenet1_1", "compile"),
 ]

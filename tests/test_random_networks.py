@@ -9,7 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinyconv as tc
-from tests.helpers import ARCHES, CHANNELS, LAYOUTS, assert_close, assert_matches_torch, graph_of
+from tests.helpers import (
+    ARCHES,
+    CHANNELS,
+    LAYOUTS,
+    assert_close,
+    assert_matches_torch,
+    fewer_examples,
+    graph_of,
+)
 from tinyconv.ir.ops.convolution import TRANSPOSED_ALGORITHMS
 
 
@@ -160,7 +168,7 @@ def test_random_network_matches_torch(arch, data, seed, layout, threads):
     assert result.ok, f"{result}\n{graph}"
 
 
-@settings(max_examples=settings().max_examples // 6)
+@fewer_examples(6)
 @given(st.data(), st.integers(0, 2**16))
 def test_every_stage_of_a_random_network_agrees(data, seed):
     rng = np.random.default_rng(seed)

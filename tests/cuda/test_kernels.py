@@ -12,7 +12,7 @@ import torch
 
 import tinyconv as tc
 from benchmarks.networks import NETWORKS
-from tests.helpers import graph_of
+from tests.helpers import graph_of, slow_except
 from tinyconv.ir.evaluate import Grid
 from tinyconv.ir.expr import ITEM_SIZE, loads
 from tinyconv.ir.loops import Barrier, For, If, Store, walk
@@ -68,7 +68,7 @@ def network_graph(name):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", slow_except(NETWORKS, "dcgan", "fsrcnn"))
 def test_full_size_kernels_compile_without_spills_or_bank_conflicts(name, tmp_path):
     for arch in ("sm_80", "sm_90"):
         program = tc.compile(network_graph(name), target="cuda", arch=arch)

@@ -6,20 +6,29 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import tinyconv as tc
 from benchmarks.networks import NETWORKS
 from benchmarks.networks import build as build_network
-from tests.helpers import ALGORITHMS, LAYOUTS, assert_close, graph_of, layers, small_integers
+from tests.helpers import (
+    ALGORITHMS,
+    LAYOUTS,
+    assert_close,
+    fewer_examples,
+    graph_of,
+    layers,
+    slow_except,
+    small_integers,
+)
 from tests.test_cases import add_reported, read_cases
 from tests.test_convolution_properties import SEEDS, build
 from tests.test_random_networks import random_network
 from tinyconv.ir.ops.elementwise import DEFINITIONS
 from tinyconv.passes.plan import gpu
 
-FEW = settings(max_examples=settings().max_examples // 10)
+FEW = fewer_examples(10)
 
 
 def any_tilings(seed):
@@ -74,7 +83,7 @@ def test_small_integers_are_exact(compile_cuda, op, algorithm, data, seed):
     assert tc.compare(program, *arrays).error == 0
 
 
-@settings(max_examples=settings().max_examples // 3)
+@fewer_examples(3)
 @given(st.data(), SEEDS, st.sampled_from(["auto", *LAYOUTS]))
 def test_random_network_matches_torch(compile_cuda, data, seed, layout):
     graph = random_network(data.draw, np.random.default_rng(seed), "direct")
@@ -91,7 +100,7 @@ SMALL_INPUTS = {
 }
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", slow_except(NETWORKS, "resnet18", "unet", "fsrcnn"))
 def test_benchmark_network_at_a_small_size(name, compile_cuda):
     # Batch norm is calibrated on a larger input: on single pixels it would amplify noise.
     make, shape = NETWORKS[name]

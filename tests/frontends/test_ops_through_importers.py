@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as fn
 
 import tinyconv as tc
-from tests.helpers import Lambda, export_onnx
+from tests.helpers import Lambda, export_onnx, slow_except
 
 
 def overwritten(x):
@@ -121,7 +121,7 @@ def test_from_an_already_decomposed_program(name, rng):
     assert_matches(tc.from_torch(torch.export.export(module, (x,)).run_decompositions()), module, x)
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("dynamo", slow_except([False, True], False))
 @pytest.mark.parametrize("name", MODULES)
 def test_through_onnx(name, dynamo, rng):
     module, x = MODULES[name]().eval(), torch.randn(2, 8, 6, 10)

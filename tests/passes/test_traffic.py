@@ -9,7 +9,14 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 import tinyconv as tc
-from tests.helpers import CHANNELS, LAYOUTS, assert_close, assert_matches_torch, graph_of
+from tests.helpers import (
+    CHANNELS,
+    LAYOUTS,
+    assert_close,
+    assert_matches_torch,
+    graph_of,
+    slow_except,
+)
 from tests.test_random_networks import Grower
 from tinyconv import compiling
 from tinyconv.ir.loops import Prefetch, stores, walk
@@ -46,7 +53,7 @@ def banded(program):
     return [node.layer for node in program.ir("fuse_bands").nodes if node.banded]
 
 
-@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("stride", slow_except([1, 2], 2))
 def test_a_wide_intermediate_never_exists_whole(stride, rng):
     graph = graph_of(lambda x: inverted_residual(rng, x, stride)[1], (1, 16, 61, 59))
     with caches(256 << 10, 1 << 20):

@@ -4,16 +4,17 @@ import platform
 import re
 import shutil
 import subprocess
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import tinyconv as tc
-from tests.helpers import as_tensors, assert_close, graph_of, layers
+from tests.helpers import as_tensors, assert_close, fewer_examples, graph_of, layers, slow_except
 from tests.test_random_networks import random_network
 from tinyconv.tools.reference import run_with_torch
 
@@ -64,6 +65,7 @@ def assert_exported_matches_torch(graph, folder, arch, threads=0, **options):
         assert_close(got, want, 1e-4 if got.dtype == np.float32 else 1e-12)
 
 
+@cache
 def upsampler():
     torch.manual_seed(0)
     module = nn.Sequential(
@@ -73,14 +75,19 @@ def upsampler():
     return tc.from_torch(module.eval(), torch.randn(2, 3, 40, 44))
 
 
+@cache
+def compiled_upsampler(arch, threads):
+    return tc.compile(upsampler(), arch=arch, threads=threads)
+
+
 @pytest.mark.parametrize("arch", [None, ARM])
-@pytest.mark.parametrize(("planned", "used"), [(1, 4), (2, 0), (2, 1), (2, 7)])
-def test_a_c_program_gets_what_torch_does(arch, planned, used, tmp_path):
-    graph = upsampler()
-    program = tc.compile(graph, arch=arch, threads=planned)
+@pytest.mark.parametrize("threads", slow_except([(1, 4), (2, 0), (2, 1), (2, 7)], (2, 7)), ids=str)
+def test_a_c_program_gets_what_torch_does(arch, threads, tmp_path):
+    planned, used = threads
+    program = compiled_upsampler(arch, planned)
     (x,) = program.sample_inputs()
     (got,) = run_exported(program, tmp_path, [x], arch, used)
-    assert_close(got, graph.origin.run(as_tensors(x), "float64")[0], 1e-4)
+    assert_close(got, program.origin.run(as_tensors(x), "float64")[0], 1e-4)
 
 
 @pytest.mark.parametrize("arch", [None, ARM])
@@ -99,7 +106,7 @@ def test_weights_few_enough_to_fold_are_kept(batch, tmp_path, rng):
 
 
 @pytest.mark.parametrize("arch", [ARM])
-@settings(max_examples=settings().max_examples // 2)
+@fewer_examples(2)
 @given(data=st.data(), seed=st.integers(0, 2**16))
 def test_random_layers_and_networks_on_arm(arch, tmp_path_factory, data, seed):
     rng = np.random.default_rng(seed)
@@ -112,7 +119,7 @@ def test_random_layers_and_networks_on_arm(arch, tmp_path_factory, data, seed):
 
 @pytest.mark.parametrize("arch", [None, "aarch64"])
 def test_it_needs_only_the_c_library_and_shows_three_functions(arch, tmp_path):
-    code, _ = tc.compile(upsampler(), arch=arch).export(tmp_path / "new" / "folder", name="net")
+    code, _ = compiled_upsampler(arch, 2).export(tmp_path / "new" / "folder", name="net")
     table = subprocess.run(["readelf", "-sW", code], capture_output=True, text=True).stdout
     symbols = re.findall(r"(?:GLOBAL|WEAK) +\w+ +(\w+) (\S+)", table)
     defined = {name for section, name in symbols if section != "UND"}
