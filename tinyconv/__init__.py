@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tinyconv import platforms  # noqa: F401 (first, since it refuses where the rest would fail)
 from tinyconv.errors import (
     CompilerError,
     Error,

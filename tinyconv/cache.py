@@ -17,8 +17,6 @@ from functools import cache, lru_cache, wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar, cast
 
-import platformdirs
-
 from tinyconv.errors import GraphError
 
 DEFAULT_MEGABYTES = 256
@@ -32,8 +30,9 @@ Result = TypeVar("Result")
 
 
 def folder() -> Path:
-    chosen = os.environ.get("TINYCONV_CACHE_DIR")
-    return Path(os.path.expanduser(chosen or platformdirs.user_cache_dir("tinyconv")))
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or usual, "tinyconv")
+    return Path(os.path.expanduser(os.environ.get("TINYCONV_CACHE_DIR") or default))
 
 
 def _most_bytes() -> int:
