@@ -22,7 +22,7 @@ from tinyconv import compiling
 from tinyconv.ir import storage
 from tinyconv.runtime import host
 
-# Each holds a program with every op, its input, and torch's results. Never rewrite one.
+# Each holds a program with its new ops, its input, and torch's results. Never rewrite one.
 STORED = sorted((Path(__file__).parent / "cases").glob("format*.pickle"))
 
 

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from tinyconv.errors import CompilerError, GraphError, LimitError, TargetError, UnsupportedError
+from tinyconv.errors import LimitError, TargetError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Namer, Network
 from tinyconv.ir.loops import Module
-from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
 from tinyconv.ir.target import MOST_THREADS, Cpu, Target
-from tinyconv.ir.verify import verify
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.passes.pipeline import Stage, built_in_passes, run_passes
 from tinyconv.passes.plan.algorithms import Convolution, Setting
@@ -24,8 +21,7 @@ from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.executable import CpuBackend
 from tinyconv.runtime.host import resolve_cpu
 from tinyconv.runtime.quotas import check_fits, usable_cores
-
-UserPass = Callable[[Network], Network]
+from tinyconv.user_passes import check_own_ops, guarded, listed, name_of
 
 
 @dataclass(frozen=True)
@@ -50,23 +46,27 @@ class Compilation:
     backend_seconds: float
 
 
-def compile_network(network: Network, options: Options, passes: Any = ()) -> Compilation:
+def compile_network(
+    network: Network,
+    options: Options,
+    passes: Any = (),
+    algorithms: Mapping[str, str] | None = None,
+) -> Compilation:
+    """`algorithms` are in `network` already, and must outlast the user's `passes`."""
     target = _resolve_target(options.target, options.arch, options.threads, options.emulate)
     layout = arguments.choice("layout", options.layout, ("auto", "NCHW", "NHWC"))
     if isinstance(target, Cpu):
         _check_memory(network)
-    else:
-        for node in network.nodes:
-            if isinstance(node.op, ops.Conv) and node.op.algorithm == "winograd":
-                raise UnsupportedError(
-                    f"conv {node.name!r}: 'winograd' is for the CPU; use 'direct'"
-                )
+    check_own_ops(network)
 
     setting = Setting(target, layout, options.winograd and isinstance(target, Cpu))
     built_in = built_in_passes(setting)
     new_name = Namer({"graph", "loops", "llvm", "asm", "cuda", *dict(built_in)})
-    own = [(new_name(_name_of(function)), _guarded(function)) for function in _listed(passes)]
-    history = run_passes(Stage("graph", network), [*own, *built_in])
+    own = [(new_name(name_of(f)), guarded(f, algorithms or {})) for f in listed(passes)]
+    *history, last = run_passes(Stage("graph", network), own)
+    assert isinstance(last.ir, Network)
+    _check_winograd(last.ir, target)
+    history += run_passes(last, built_in)
     module, start = history[-1].ir, time.perf_counter()
     assert isinstance(module, Module)
     backend = _backend(module, target, options)
@@ -91,36 +91,15 @@ def _check_memory(network: Network) -> None:
     check_fits("the program", max(accumulate(changes)))
 
 
-def _listed(passes: Any) -> list[UserPass]:
-    listed = list(passes) if isinstance(passes, Iterable) else [passes]
-    if not all(map(callable, listed)):
-        raise GraphError(f"passes is {passes!r}; give functions from a Network to a Network")
-    return listed
-
-
-def _name_of(function: UserPass) -> str:
-    return getattr(function.func if isinstance(function, partial) else function, "__name__", "pass")
-
-
-def _signature(network: Network) -> tuple[object, ...]:
-    types = ((o.name, o.layout, network[o.value].type) for o in network.outputs)
-    results = [(name, layout, t.shape, t.dtype) for name, layout, t in types]
-    return [(node.name, node.type) for node in network.inputs], results
-
-
-def _guarded(function: UserPass) -> UserPass:
-    """Callers' arrays are checked against the graph as built, so a pass must keep to those."""
-
-    def run(network: Network) -> Network:
-        result = function(network)
-        if not isinstance(result, Network):
-            raise CompilerError(f"it returned {type(result).__name__}, not a Network")
-        verify(result)
-        if _signature(result) != _signature(network):
-            raise CompilerError("it changed the graph's inputs or outputs; it must keep them")
-        return result
-
-    return run
+def _check_winograd(network: Network, target: Target) -> None:
+    for node in network.nodes:
+        if isinstance(node.op, ops.Conv) and node.op.algorithm == "winograd":
+            try:
+                node.op.check_winograd(network.operands(node)[1].type.shape)
+                if not isinstance(target, Cpu):
+                    raise UnsupportedError("'winograd' is for the CPU; use 'direct'")
+            except UnsupportedError as error:
+                raise UnsupportedError(f"conv {node.name!r}: {error}") from None
 
 
 def _resolve_target(target: object, arch: object, threads: object, emulate: bool) -> Target:
@@ -148,28 +127,3 @@ def _backend(module: Module, target: Target, options: Options) -> Backend:
     if options.arch is not None and not options.emulate and nvrtc.is_available():
         _ = cuda.cubin  # whoever names an `arch` wants to know that it compiles
     return cuda
-
-
-def with_algorithms(network: Network, algorithms: Mapping[str, str]) -> Network:
-    if not isinstance(algorithms, Mapping):
-        raise GraphError(f"algorithms is {algorithms!r}; give a dict from a layer's name to one")
-    nodes = dict(network.by_name)
-    convolutions = {
-        n.layer: (n.name, n.op)
-        for n in network.nodes
-        if isinstance(n.op, ops.Conv | ops.ConvTranspose)
-    }
-    for layer, wanted in algorithms.items():
-        if layer not in convolutions:
-            known = ", ".join(map(repr, convolutions)) or "none"
-            raise GraphError(f"algorithms names {layer!r}, but the convolutions are {known}")
-        name, op = convolutions[layer]
-        options = CONV_ALGORITHMS if isinstance(op, ops.Conv) else TRANSPOSED_ALGORITHMS
-        algorithm = arguments.choice(f"the algorithm of {name!r}", wanted, ("auto", *options))
-        if isinstance(op, ops.Conv) and algorithm == "winograd":
-            try:
-                op.check_winograd(network.operands(nodes[name])[1].type.shape)
-            except UnsupportedError as error:
-                raise UnsupportedError(f"conv {name!r}: {error}") from None
-        nodes[name] = replace(nodes[name], op=replace(op, algorithm=algorithm))
-    return replace(network, nodes=tuple(nodes.values()))

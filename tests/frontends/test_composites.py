@@ -105,3 +105,34 @@ def test_a_composite_has_its_name_and_blames_it():
 def test_mistakes(mistake, message):
     with pytest.raises(tc.GraphError, match=message):
         graph_of(mistake, (2, 6, 5))
+
+
+def random_key(rng, shape):
+    def part(size):
+        return [
+            int(rng.integers(-size, size)),
+            slice(None),
+            slice(*rng.integers(-size, size + 1, 2).tolist(), int(rng.choice([1, 2, 3, -1, -2]))),
+            slice(None, None, int(rng.choice([2, -1]))),
+            rng.integers(-size, size, [(2,), (3, 1), (1,)][rng.integers(3)]),
+            np.arange(size) < 2,
+        ][rng.integers(6)]
+
+    parts = [part(size) for size in shape]
+    start, end = sorted(rng.integers(0, len(shape) + 1, 2))
+    if rng.random() < 0.4:
+        parts[start:end] = [...]
+    for extra in [None, True][: rng.choice([0, 0, 1, 2])]:
+        parts.insert(rng.integers(len(parts) + 1), extra)
+    return tuple(parts)
+
+
+def test_random_keys_read_and_write_as_in_numpy(rng):
+    x = rng.normal(size=(3, 4, 5, 6))
+    for key in (random_key(rng, x.shape) for _ in range(400)):
+        src = rng.normal(size=x[key].shape[rng.integers(2) :])
+        (written := x.copy())[key] = src
+        graph = graph_of(lambda x, k=key, s=src: (x[k], tc.assign(x, k, s)), x.shape, dtype="f8")
+        values = graph.network.evaluate({"x0": x})
+        for output, want in zip(graph.network.outputs, (x[key], written), strict=True):
+            np.testing.assert_array_equal(values[output.value], want, str(key), strict=True)

@@ -128,6 +128,8 @@ def dtype(value: Any) -> DType:
 
 
 def layout(value: object, rank: int) -> Layout:
+    if isinstance(value, Layout) and value == Layout(value.order) and len(value.order) == rank:
+        return value
     if choice("layout", value, ("NCHW", "NHWC")) == "NCHW":
         return Layout.plain(rank)
     if rank < 2:

@@ -16,6 +16,7 @@ from tinyconv.frontends.structure import Structure
 from tinyconv.ir import ops
 from tinyconv.ir.expr import DType
 from tinyconv.ir.graph import Namer, Network, Node, Output
+from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.printing import format_network
 from tinyconv.ir.storage import load_network, store_network
 from tinyconv.ir.types import Layout, Shape, TensorType
@@ -49,7 +50,8 @@ class Graph:
 
     def __init__(self) -> None:
         self._nodes: dict[str, Node] = {}
-        self._outputs: list[Output] = []
+        self._outputs: dict[str, Output] = {}
+        self._new_output_name = Namer(self._outputs)
         self._new_name = Namer(self._nodes)
         self._open: list[Step] = []  # the builder calls in progress, outermost first
         self.kinds: dict[str, str] = {}  # for each layer, the function or imported op that made it
@@ -57,7 +59,7 @@ class Graph:
         self.structure: Structure | None = None
 
     def input(
-        self, name: str, shape: Sequence[int], dtype: Any = "float32", layout: str = "NCHW"
+        self, name: str, shape: Sequence[int], dtype: Any = "float32", layout: str | Layout = "NCHW"
     ) -> Value:
         """Declare an argument. `shape` is that of the array which the caller passes."""
         with Step(self, "input", name).atomically() as step:
@@ -66,15 +68,16 @@ class Graph:
             logical = tuple(sizes[order.order.index(axis)] for axis in range(len(sizes)))
             return step.add(ops.Input(TensorType(logical, arguments.dtype(dtype), order)))
 
-    def output(self, value: Value, name: str | None = None, layout: str = "NCHW") -> None:
+    def output(self, value: Value, name: str | None = None, layout: str | Layout = "NCHW") -> None:
         """Declare a result."""
-        taken = {output.name for output in self._outputs}
-        name = Namer(taken)("output") if name is None else name
-        with _blaming("output", name):
-            _check_name(name, name in taken)
+        with _blaming("output", "output" if name is None else name):
+            if name is not None:
+                _check_name(name, isinstance(name, str) and name in self._outputs)
             if not isinstance(value, Value) or value.graph is not self:
                 raise GraphError(f"got {type(value).__name__}; give one value of this graph")
-            self._outputs.append(Output(name, value.name, arguments.layout(layout, value.ndim)))
+            order = arguments.layout(layout, value.ndim)
+        name = name or self._new_output_name("output")
+        self._outputs[name] = Output(name, value.name, order)
 
     def constant(self, array: Operand, dtype: Any = "float32", name: str | None = None) -> Value:
         """A copy of `array` as a value. Operands become constants without this."""
@@ -87,7 +90,7 @@ class Graph:
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        return tuple(_port(o.name, self._nodes[o.value], o.layout) for o in self._outputs)
+        return tuple(_port(o.name, self._nodes[o.value], o.layout) for o in self._outputs.values())
 
     @property
     def names(self) -> KeysView[str]:
@@ -97,7 +100,7 @@ class Graph:
     @property
     def network(self) -> Network:
         """The graph as it stands, as immutable IR."""
-        return Network(tuple(self._nodes.values()), tuple(self._outputs))
+        return Network(tuple(self._nodes.values()), tuple(self._outputs.values()))
 
     def with_network(self, network: Network) -> Graph:
         """A graph from the same model, with these nodes and outputs."""
@@ -108,7 +111,7 @@ class Graph:
 
     def _adopt(self, network: Network, kinds: Mapping[str, str]) -> None:
         self._nodes.update(network.by_name)
-        self._outputs += network.outputs
+        self._outputs.update((output.name, output) for output in network.outputs)
         self.kinds = {k: kinds.get(k, node.op.label) for node in network.nodes for k in node.layers}
 
     def __copy__(self, memo: object = None) -> Graph:
@@ -203,13 +206,20 @@ class Step:
     def constant(
         self, array: Operand, dtype: DType, role: str | None, is_parameter: bool = True
     ) -> Value:
+        """A large array that is only a broadcast of a small one is kept as that."""
         try:
-            with np.errstate(over="ignore"):
-                copy = np.array(arguments.real_array(array), dtype, order="C")
+            whole = arguments.real_array(array)
         except ValueError as error:
             raise GraphError(f"{role or 'the array'}: {error}") from None
+        is_large = whole.size > LARGEST_BROADCAST
+        cells: Any = (*(slice(1 if is_large and not step else None) for step in whole.strides), ...)
+        with np.errstate(over="ignore"):
+            copy = np.array(whole[cells], dtype, order="C")
         copy.flags.writeable = False
-        return self.add(ops.Constant(copy, is_parameter), part=role)
+        if copy.shape == whole.shape:
+            return self.add(ops.Constant(copy, is_parameter), part=role)
+        small = self.add(ops.Constant(copy, is_parameter), part=f"{role or 'array'}.cells")
+        return self.add(ops.Expand(whole.shape), small, part=role)
 
 
 @contextmanager

@@ -221,3 +221,10 @@ def where(condition: Any, x: Operand, other: Operand, *, name: str | None = None
         if not isinstance(condition, Value):
             values[0] = step.constant(arguments.real_array(condition) != 0, values[0].dtype, "mask")
         return step.add(ops.Elementwise("where"), *promote(step, values))
+
+
+def scaled_elu(x: Value, alpha: float, input_scale: float) -> Value:
+    """`x` where it is positive, and `alpha * expm1(input_scale * x)` elsewhere."""
+    if input_scale == 1:
+        return elu(x, alpha)
+    return where(Mask(x.graph, x.node), x, expm1(x * input_scale) * alpha)

@@ -204,3 +204,26 @@ def pixel_unshuffle(x: Operand, downscale_factor: int, *, name: str | None = Non
             raise GraphError(f"the image is {h} by {w}; both must be multiples of {r}")
         h, w = h // r, w // r
         return step.finish(_regroup(x, batch, (c, h, r, w, r), (0, 2, 4, 1, 3), (c * r * r, h, w)))
+
+
+def repeat(x: Value, counts: Sequence[int]) -> Value:
+    """Copies of x, end to end along each axis. The shorter of the two gets leading ones."""
+    rank = max(len(counts), x.ndim)
+    x = x if x.ndim == rank else reshape(x, (1,) * (rank - x.ndim) + x.shape)
+    for dim, count in enumerate(counts, rank - len(counts)):
+        if count != 1:
+            before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
+            copies = expand(unsqueeze(x, dim), (*before, count, size, *after))
+            x = reshape(copies, (*before, count * size, *after))
+    return x
+
+
+def roll(x: Value, shifts: Ints, dims: Ints = ()) -> Value:
+    """Rotate the elements along the axes `dims`, or all of them as one row."""
+    shifts, dims = arguments.integers("a shift", shifts), arguments.integers("dim", dims)
+    if not dims:
+        return reshape(roll(flatten(x), shifts, 0), x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        if cut := -shift % max(x.shape[dim], 1):
+            x = concat([slice(x, dim, cut), slice(x, dim, 0, cut)], dim)
+    return x

@@ -75,7 +75,7 @@ class Grid:
             if isinstance(atom, Var):
                 values = np.arange(atom.extent).reshape(self.shape(atom.variables))
             elif isinstance(atom, Lookup):
-                values = np.take(atom.table, self.index(atom.position), mode="clip")
+                values = atom.table.at(self.index(atom.position))
             else:
                 values = np.divmod(self.index(atom.dividend), atom.divisor)[atom.remainder]
             result = result + factor * values

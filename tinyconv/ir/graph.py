@@ -112,7 +112,7 @@ def make_node(name: str, op: Op, operands: Iterable[Node], layer: str | None = N
     """A node with its type inferred; a mistake raises with the node's name."""
     operands = tuple(operands)
     try:
-        inferred = op.infer(*(operand.type for operand in operands))
+        inferred = op.checked_type(*(operand.type for operand in operands))
     except (GraphError, UnsupportedError) as error:
         raise type(error)(f"{op.label} {name!r}: {error}") from None
     return Node(name, op, tuple(operand.name for operand in operands), inferred, layer or name)

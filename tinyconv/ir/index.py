@@ -9,8 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 from tinyconv.ir.frozen import cached_property, frozen
+from tinyconv.ir.tables import Listed, Ramp, Table
 
 
 class Arithmetic:
@@ -97,12 +101,12 @@ class Division:
 class Lookup:
     """An entry of a constant table. Build one with `lookup`."""
 
-    table: tuple[int, ...]
+    table: Table
     position: Index
 
-    @cached_property
+    @property
     def bounds(self) -> tuple[int, int]:
-        return min(self.table), max(self.table)
+        return self.table.bounds
 
     @property
     def variables(self) -> frozenset[Var]:
@@ -110,8 +114,7 @@ class Lookup:
 
     @cached_property
     def name(self) -> str:
-        shown = [*map(str, self.table[:6]), *["..."] * (len(self.table) > 6)]
-        return f"({', '.join(shown)})[{self.position}]"
+        return f"{self.table}[{self.position}]"
 
 
 Atom = Var | Division | Lookup
@@ -217,20 +220,31 @@ def _alone(atom: Atom) -> Index:
     return Index(((atom, 1),))
 
 
-def _entry(table: tuple[int, ...], position: Index) -> Index:
-    if position.terms:
-        return _alone(Lookup(table, position))
+def _entry(table: Table, position: Index) -> Index:
     # A position outside the table belongs to a step that a guard discards.
-    return Index((), table[min(max(position.constant, 0), len(table) - 1)])
+    return (
+        _alone(Lookup(table, position))
+        if position.terms
+        else index(int(table.at(position.constant)))
+    )
 
 
-def lookup(table: Sequence[int], position: IndexLike) -> Index:
-    """`table[position]`, as arithmetic if the entries only repeat and step evenly."""
-    repeats = next((i for i, entry in enumerate(table) if entry != table[0]), len(table))
-    step = table[repeats % len(table)] - table[0]
-    if all(entry == table[0] + i // repeats * step for i, entry in enumerate(table)):
-        return index(position) // repeats * step + table[0]
-    return _entry(tuple(table), index(position))
+def evenly_spaced(entries: Any, position: IndexLike) -> Index | None:
+    """`entries[position]` as arithmetic, if they only repeat and step evenly."""
+    first = int(entries[0])
+    repeats = int(np.argmax(entries != first)) or len(entries)
+    step = int(entries[repeats % len(entries)]) - first
+    if np.array_equal(entries, first + np.arange(len(entries)) // repeats * step):
+        return index(position) // repeats * step + first
+    return None
+
+
+def lookup(table: Any, position: IndexLike) -> Index:
+    """`table[position]`, for a `Ramp` or an array."""
+    if isinstance(table, Ramp):
+        return _entry(table, index(position))
+    even = evenly_spaced(entries := np.ravel(table), position)
+    return _entry(Listed.of(entries), index(position)) if even is None else even
 
 
 def _digits(value: Index, unit: int) -> tuple[Index, int, Index] | None:

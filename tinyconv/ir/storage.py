@@ -13,7 +13,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.types import Layout, TensorType
 
-FORMAT = 1
+FORMAT = 2  # 2 added `Resample`, and steps in `Take`
 
 
 def _store_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:

@@ -2,11 +2,35 @@
 
 from __future__ import annotations
 
+from typing import get_args
+
 from tinyconv.errors import CompilerError, GraphError
-from tinyconv.ir.expr import Apply, Buffer, Expr, Load, Select, Shuffle, subexpressions
+from tinyconv.ir.evaluate import FUNCTIONS
+from tinyconv.ir.expr import (
+    IDENTITY,
+    Apply,
+    Buffer,
+    Expr,
+    Load,
+    Scope,
+    Select,
+    Shuffle,
+    subexpressions,
+)
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, Var
-from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Module, Prefetch, Store
+from tinyconv.ir.loops import (
+    Allocate,
+    Barrier,
+    Body,
+    For,
+    If,
+    Kernel,
+    LoopKind,
+    Module,
+    Prefetch,
+    Store,
+)
 
 
 def _check(condition: object, problem: str) -> None:
@@ -30,7 +54,7 @@ def verify_network(network: Network) -> None:
             visible = defined[name].kernel in (None, name, node.kernel)
             _check(visible, f"{node.name!r} reads {name!r}, which stays inside another kernel")
         try:
-            inferred = node.op.infer(*(defined[name].type for name in node.inputs))
+            inferred = node.op.checked_type(*(defined[name].type for name in node.inputs))
         except GraphError as error:
             raise CompilerError(f"{node.name!r}: {error}") from error
         if (inferred.shape, inferred.dtype) != (node.type.shape, node.type.dtype):
@@ -67,6 +91,7 @@ def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) 
         match statement:
             case For(var, inner, kind, reduction):
                 _check(all(var.name != outer.name for outer in loops), f"loop {var} is shadowed")
+                _check(kind in get_args(LoopKind), f"loop {var} has the unknown kind {kind!r}")
                 racing = reduction and kind in ("parallel", "block", "thread")
                 _check(not racing, f"the steps of {var} would race")
                 _verify_body(inner, buffers, loops | {var})
@@ -74,7 +99,8 @@ def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) 
                 _verify_guard(guard, loops)
                 _verify_body(then, buffers, loops)
                 _verify_body(otherwise, buffers, loops)
-            case Store(target, value, _, guard):
+            case Store(target, value, combine, guard):
+                _check(combine in (None, *IDENTITY), f"a store combines by {combine!r}")
                 _check(target.type == value.type, f"a store to {target.buffer.name} is mistyped")
                 _verify_guard(guard, loops)
                 _verify_expr(target, buffers, loops)
@@ -84,7 +110,10 @@ def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) 
                     buffer in buffers and offset.variables <= loops, "a prefetch is out of scope"
                 )
             case Allocate(buffer):
+                _check(buffer.scope in get_args(Scope), f"{buffer.name} has an unknown scope")
                 buffers |= {buffer}
+            case other:
+                _check(isinstance(other, Barrier), f"{type(other).__name__} is no statement")
 
 
 def _verify_guard(guard: Guard, loops: frozenset[Var]) -> None:
@@ -101,6 +130,8 @@ def _verify_expr(expr: Expr, buffers: frozenset[Buffer], loops: frozenset[Var]) 
                 _check(buffer in buffers, f"{buffer.name} is used outside its scope")
                 _check(len(indices) == len(buffer.shape), f"{buffer.name} has another rank")
             case Apply() | Select():
+                if isinstance(part, Apply) and part.function not in FUNCTIONS:
+                    raise CompilerError(f"there is no function {part.function!r}")
                 _check(len({child.type for child in part.children}) == 1, "operands differ in type")
             case Shuffle(sources, picks):
                 _check(max(picks) < sum(s.lanes for s in sources), "a shuffle picks a missing lane")

@@ -15,7 +15,7 @@ from tinyconv.ir.loops import Kernel, Module
 from tinyconv.ir.target import Cpu, Gpu
 from tinyconv.ir.verify import verify
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
-from tinyconv.passes.graph.concats import fuse_concats
+from tinyconv.passes.graph.concats import fuse_concats, group_concats
 from tinyconv.passes.graph.constants import fold_constants
 from tinyconv.passes.graph.convolution import lower_conv
 from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
@@ -62,6 +62,7 @@ def _to_contractions(setting: Setting) -> list[Pass]:
     return [
         ("eliminate_dead_code", eliminate_dead_code),
         ("fold_constants", fold_constants),
+        ("group_concats", group_concats),
         ("canonicalize_padding", canonicalize_padding),
         ("fold_batch_norm", fold_batch_norm),
         ("plan_transposed", partial(choose_algorithms, kind=ops.ConvTranspose, setting=setting)),

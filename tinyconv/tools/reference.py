@@ -7,6 +7,7 @@ an op's own shape rule or formula shows as a mismatch.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -94,6 +95,33 @@ def _avg_pool(op: ops.AvgPool, x: Tensor) -> Tensor:
     return functional.avg_pool2d(x.unsqueeze(2), *window, *options).squeeze(2)
 
 
+def _positions(index: Any, shape: Sequence[int]) -> Tensor:
+    if not isinstance(index, tuple):
+        return torch.tensor(index)
+    sizes = [size if step else 1 for size, step in zip(shape, index, strict=True)]
+    return torch.arange(sum(map(operator.mul, sizes, index)) + 1).as_strided(sizes, index)
+
+
+def _resample(op: ops.Resample, x: Tensor) -> Tensor:
+    """Along the last axis."""
+    places, last = torch.arange(op.size, dtype=torch.float64), x.shape[-1] - 1
+    for factor, addend, dtype in op.steps:
+        places = (places * factor + addend).to(getattr(torch, dtype)).double()
+    if op.kind in ("floor", "ceil"):
+        return x[..., getattr(places, op.kind)().long().clamp(0, last)]
+    cells = places.floor().long() + torch.arange(-1, 3)[:, None]
+    d, a = (cells - places).abs(), op.cubic_a
+    if op.kind == "linear":
+        cells, weights = cells[1:3], 1 - d[1:3]
+    else:
+        near, far = (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4)
+        weights = torch.where(d <= 1, near, far)
+    if op.exclude_outside:
+        weights = weights * (cells == cells.clamp(0, last))
+        weights = weights / weights.sum(0)
+    return (x[..., cells.clamp(0, last)] * weights.to(x.dtype)).sum(-2)
+
+
 def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
     x, *others = operands
     match op:
@@ -130,10 +158,12 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return x.expand(shape)
         case ops.Slice(cells):
             for dim, kept in enumerate(cells):
-                x = x.index_select(dim, torch.tensor(kept, dtype=torch.int64))
+                x = x.index_select(dim, kept.start + kept.step * torch.arange(len(kept)))
             return x
         case ops.Take(shape, indices):
-            return x[tuple(map(torch.tensor, indices))].expand(shape)
+            return x[tuple(_positions(index, shape) for index in indices)].expand(shape)
+        case ops.Resample():
+            return _resample(op, x.movedim(op.dim, -1)).movedim(-1, op.dim)
         case ops.Pad(pads, mode, value):
             return _pad(x, pads, mode, value)
         case ops.Flip(dims):

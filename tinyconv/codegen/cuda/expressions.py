@@ -11,6 +11,7 @@ import numpy as np
 
 from tinyconv.ir.expr import Apply, Cast, Const, DType, Expr, Load, Select, Shuffle
 from tinyconv.ir.index import Atom, Condition, Guard, Index, Lookup, Var, ceil_div
+from tinyconv.ir.tables import Listed, Ramp
 
 TYPES: dict[DType, str] = {"float32": "float", "float64": "double"}
 OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
@@ -44,7 +45,7 @@ class Scope:
 class Expressions:
     """A quotient or a remainder gets a name, declared as far out as its variables allow."""
 
-    def __init__(self, tables: dict[tuple[int, ...], str], kernel_number: int | None) -> None:
+    def __init__(self, tables: dict[Listed, str], kernel_number: int | None) -> None:
         """With a `kernel_number`, every access is checked and reports that number."""
         self.tables, self.kernel_number = tables, kernel_number
         self.scopes = [Scope()]
@@ -63,11 +64,7 @@ class Expressions:
         if isinstance(atom, Var):
             return home.variables[atom]
         if isinstance(atom, Lookup):
-            # Guards read tables too, so even a step that they discard must stay inside.
-            table = self.tables.setdefault(atom.table, f"table{len(self.tables)}")
-            position = self.index(atom.position)
-            last = len(atom.table) - 1
-            text = f"{table}[maximum<long long>(0, minimum<long long>({position}, {last}))]"
+            text = self._entry(atom.table, self.index(atom.position))
         else:
             # C's division is floor division once the dividend is lifted above zero.
             lift = max(0, ceil_div(-atom.dividend.bounds[0], atom.divisor))
@@ -81,6 +78,21 @@ class Expressions:
             type_ = "int" if max(map(abs, atom.bounds)) <= LARGEST_INT else "long long"
             home.lines.append(f"const {type_} {home.integers[text]} = {text};")
         return home.integers[text]
+
+    def _entry(self, table: Listed | Ramp, position: str) -> str:
+        def limited(number: str, low: int, high: int) -> str:
+            return f"maximum<long long>({low}, minimum<long long>({number}, {high}))"
+
+        if isinstance(table, Listed):
+            # Guards read tables too, so even a step that they discard must stay inside.
+            name = self.tables.setdefault(table, f"table{len(self.tables)}")
+            return f"{name}[{limited(position, 0, table.size - 1)}]"
+        number = f"double({position})"
+        for factor, addend, dtype in table.steps:
+            # Spelled out, so that every copy of it is fused alike.
+            number = f"fma({number}, {literal(factor, 'float64')}, {literal(addend, 'float64')})"
+            number = f"double(float({number}))" if dtype == "float32" else number
+        return limited(f"floor({number})", *table.bounds)
 
     def index(self, index: Index) -> str:
         """In 32 bits, unless that could overflow."""

@@ -8,6 +8,7 @@ from importlib.resources import files
 from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_size
 from tinyconv.errors import CompilerError, LimitError
 from tinyconv.ir.loops import For, Kernel, Module
+from tinyconv.ir.tables import Listed
 from tinyconv.ir.target import MOST_BLOCKS
 
 
@@ -42,7 +43,7 @@ def _block_loops(kernel: Kernel) -> dict[str, For]:
 
 def emit_source(module: Module, checked: bool = False) -> Source:
     """Checked code reports the number of a kernel that leaves a buffer, counting from 1."""
-    tables: dict[tuple[int, ...], str] = {}
+    tables: dict[Listed, str] = {}
     loops = {kernel.name: _block_loops(kernel) for kernel in module.kernels}
     functions = []
     for number, kernel in enumerate(module.kernels, 1):
@@ -56,7 +57,7 @@ def emit_source(module: Module, checked: bool = False) -> Source:
         for name, loop in loops[call.kernel].items()
     )
     declarations = (
-        f"static __device__ const long long {name}[] = {{{', '.join(map(str, table))}}};"
+        f"static __device__ const long long {name}[] = {{{str(table.entries.tolist())[1:-1]}}};"
         for table, name in tables.items()
     )
     prelude = (files(__package__) / "prelude.cuh").read_text(encoding="utf-8").rstrip()

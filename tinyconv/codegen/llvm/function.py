@@ -12,11 +12,13 @@ import numpy as np
 
 from tinyconv.ir.expr import DType
 from tinyconv.ir.index import Atom, Guard, Index, Lookup, Var, ceil_div
+from tinyconv.ir.tables import Listed, Ramp
 
 Integer = int | str
 """An i64 that is known now, or the name of one that is not."""
 
 SCALAR_TYPES: dict[DType, str] = {"float32": "float", "float64": "double"}
+LONGEST_READABLE_TABLE = 4096
 
 
 def vector_of(scalar: str, lanes: int) -> str:
@@ -38,12 +40,20 @@ def literal(value: float, dtype: DType, lanes: int = 1) -> str:
     return splat(SCALAR_TYPES[dtype], f"0x{struct.pack('>d', rounded).hex().upper()}", lanes)
 
 
+def _array(table: Listed) -> str:
+    """A long one as a string of bytes, which LLVM reads many times as fast."""
+    if table.size <= LONGEST_READABLE_TABLE:
+        return f"[{table.size} x i64] [i64 {', i64 '.join(map(str, table.entries))}]"
+    escaped = table.entries.astype("<i8").data.hex("\\")
+    return f'[{8 * table.size} x i8] c"\\{escaped}", align 8'
+
+
 class Function:
     """An instruction that repeats one which dominates it is not emitted again."""
 
     def __init__(self, symbol: str, parameters: str, linkage: str = "internal") -> None:
         self.symbol, self.parameters, self.linkage = symbol, parameters, linkage
-        self.tables: dict[tuple[int, ...], str] = {}
+        self.tables: dict[Listed, str] = {}
         self.allocas: list[str] = []
         self.lines: list[str] = []
         self.block = "entry"
@@ -151,15 +161,36 @@ class Function:
         return self.value(f"sub nsw i64 {quotient}, {lift}") if lift else quotient
 
     def _entry(self, lookup: Lookup) -> Integer:
-        position, size = self.integer(lookup.position), len(lookup.table)
+        position, table = self.integer(lookup.position), lookup.table
         if isinstance(position, int):
-            return lookup.table[min(max(position, 0), size - 1)]
+            return int(table.at(position))
+        if isinstance(table, Ramp):
+            return self._ramp(table, position)
         # Guards read tables too, so even a step that they discard must stay inside.
-        inside = self.value(f"icmp ult i64 {position}, {size}")
+        inside = self.value(f"icmp ult i64 {position}, {table.size}")
         position = self.value(f"select i1 {inside}, i64 {position}, i64 0")
-        table = self.tables.setdefault(lookup.table, f"@{self.symbol}.table{len(self.tables)}")
-        cell = self.value(f"getelementptr i64, ptr {table}, i64 {position}")
+        name = self.tables.setdefault(table, f"@{self.symbol}.table{len(self.tables)}")
+        cell = self.value(f"getelementptr i64, ptr {name}, i64 {position}")
         return self.value(f"load i64, ptr {cell}")
+
+    def _ramp(self, ramp: Ramp, position: str) -> str:
+        number = self.value(f"sitofp i64 {position} to double")
+        for factor, addend, dtype in ramp.steps:
+            number = self.value(f"fmul double {number}, {literal(factor, 'float64')}")
+            number = self.value(f"fadd double {number}, {literal(addend, 'float64')}")
+            if dtype == "float32":
+                number = self.value(f"fptrunc double {number} to float")
+                number = self.value(f"fpext float {number} to double")
+        # SSE2 has no instruction for the floor.
+        whole = self.value(f"fptosi double {number} to i64")
+        above = self.value(
+            f"fcmp ogt double {self.value(f'sitofp i64 {whole} to double')}, {number}"
+        )
+        entry = self.value(f"sub i64 {whole}, {self.value(f'zext i1 {above} to i64')}")
+        for test, bound in zip(("slt", "sgt"), ramp.bounds, strict=True):
+            outside = self.value(f"icmp {test} i64 {entry}, {bound}")
+            entry = self.value(f"select i1 {outside}, i64 {bound}, i64 {entry}")
+        return entry
 
     def test(self, guard: Guard) -> bool | str:
         result: bool | str = True
@@ -176,7 +207,6 @@ class Function:
         head = f"define {self.linkage} void @{self.symbol}({self.parameters}) #0 {{"
         lines = [head, "entry:", *self.allocas, *self.lines, "}"]
         tables = (
-            f"{name} = private constant [{len(table)} x i64] [i64 {', i64 '.join(map(str, table))}]"
-            for table, name in self.tables.items()
+            f"{name} = private constant {_array(table)}" for table, name in self.tables.items()
         )
         return "\n".join([*tables, *lines])

@@ -7,6 +7,7 @@ from tinyconv.ir.ops.lowered import Assemble, Compute, Piece
 from tinyconv.ir.ops.matrices import Linear, Matmul
 from tinyconv.ir.ops.movement import Concat, Expand, Flip, Pad, Permute, Reshape, Slice, Take
 from tinyconv.ir.ops.pooling import AdaptivePool, AvgPool, MaxPool, Reduce
+from tinyconv.ir.ops.resampling import Resample
 
 __all__ = [
     "AdaptivePool",
@@ -32,6 +33,7 @@ __all__ = [
     "Piece",
     "Prelu",
     "Reduce",
+    "Resample",
     "Reshape",
     "Slice",
     "Take",

@@ -5,15 +5,22 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
-from functools import lru_cache
-from typing import ClassVar, cast
+from functools import cache, lru_cache
+from inspect import formatannotation
+from numbers import Integral, Real
+from types import UnionType
+from typing import Any, ClassVar, Literal, Union, cast, get_args, get_origin, get_type_hints
 
-from tinyconv.errors import GraphError
+import numpy as np
+
+from tinyconv.errors import Error, GraphError
 from tinyconv.ir.evaluate import Array, evaluate
 from tinyconv.ir.expr import Buffer, DType
 from tinyconv.ir.formula import Axes, Formula, tensor_axes
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.types import Shape, TensorType
+
+NUMBERS: dict[object, Any] = {int: Integral, float: Real, bool: Integral | np.bool_}
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +28,11 @@ class Op:
     """An operation and its attributes. A subclass defines `shape` and `formula`."""
 
     roles: ClassVar[tuple[str, ...]] = ("x",)
+
+    def __post_init__(self) -> None:
+        for name, (hint, text) in _declared(cast(type, type(self))).items():
+            if not _fits(value := getattr(self, name), hint):
+                raise GraphError(f"{type(self).__name__}: {name} is {value!r}; it must be {text}")
 
     def shape(self, *shapes: Shape) -> Shape:
         """The result's shape. Raises GraphError if the operands do not fit the attributes."""
@@ -50,12 +62,45 @@ class Op:
             raise GraphError("got both float32 and float64 operands; convert one with tc.cast")
         return TensorType.plain(self.shape(*(operand.shape for operand in types)), dtypes[0])
 
+    def checked_type(self, *types: TensorType) -> TensorType:
+        """`infer`, for attributes and operands that no builder function has looked at."""
+        try:
+            return self.infer(*types)
+        except Error:
+            raise
+        except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+            shapes = ", ".join(str(operand.shape) for operand in types) or "nothing"
+            raise GraphError(f"({self.attributes}) does not apply to {shapes}: {error}") from error
+
     def formula_for(self, *types: TensorType) -> Formula:
         return _formula_for(self, types)
 
     def evaluate(self, *arrays: Array) -> Array:
         operands = dict(zip(self.operand_names(len(arrays)), arrays, strict=True))
         return evaluate(self.formula_for(*map(type_of, arrays)), operands)
+
+
+@cache
+def _declared(kind: type) -> dict[str, tuple[Any, str]]:
+    """The type of each attribute of a built-in op, and how it is written."""
+    if not kind.__module__.startswith("tinyconv."):
+        return {}
+    hints = get_type_hints(kind)
+    return {f.name: (hints[f.name], formatannotation(hints[f.name])) for f in fields(kind)}
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    kind, parts = get_origin(hint), get_args(hint)
+    if kind in (Union, UnionType):
+        return any(_fits(value, part) for part in parts)
+    if kind is Literal:
+        return isinstance(value, str | int) and value in parts
+    if kind is tuple and isinstance(value, tuple):
+        parts = parts[:1] * len(value) if parts[-1] is ... else parts
+        return len(parts) == len(value) and all(map(_fits, value, parts))
+    if hint == Array:
+        return isinstance(value, np.ndarray | np.generic)
+    return isinstance(value, NUMBERS.get(hint) or kind or hint)
 
 
 @lru_cache(maxsize=1 << 9)

@@ -109,6 +109,7 @@ class Elementwise(Op):
         return ", ".join(map(str, self.parameters))
 
     def shape(self, *shapes: Shape) -> Shape:
+        require(self.function in DEFINITIONS, f"there is no function {self.function!r}")
         return broadcast_shape(*shapes)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:

@@ -21,6 +21,8 @@ PadMode = Literal["constant", "reflect", "replicate", "circular"]
 Pads = tuple[tuple[int, int], ...]
 """Cells before and after each axis, first axis first."""
 
+LARGEST_BROADCAST = 1 << 16  # elements; a constant of more is not written out
+
 
 def check_pad_mode(mode: PadMode, sizes: Shape, pads: Pads) -> None:
     """Reflecting and wrapping go round once, as in torch."""
@@ -191,23 +193,29 @@ class Slice(Op):
 
 @dataclass(frozen=True, eq=False)
 class Take(Op):
-    """`x[indices]` with a constant array of indices for each axis; they broadcast to `to`."""
+    """`x[indices]`. Each axis has a constant array that broadcasts to `to`, or else a tuple that
+    says how far a step along each axis of the result moves along this one.
+    """
 
     to: Shape
-    indices: tuple[Array, ...]
+    indices: tuple[Array | tuple[int, ...], ...]
 
     @property
     def attributes(self) -> str:
-        return f"indices of shapes {[table.shape for table in self.indices]}"
+        return ", ".join(
+            f"steps {i}" if isinstance(i, tuple) else f"table {i.shape}" for i in self.indices
+        )
 
     def shape(self, *shapes: Shape) -> Shape:
         return self.to
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        def position(table: Array) -> Index:
+        def position(table: Array | tuple[int, ...]) -> Index:
+            if isinstance(table, tuple):
+                return flatten(axes, table)
             varying = [
                 axis if size > 1 else 0 for axis, size in zip(axes, table.shape, strict=True)
             ]
-            return lookup(table.ravel().tolist(), flatten(varying, row_major(table.shape)))
+            return lookup(table, flatten(varying, row_major(table.shape)))
 
         return Formula(axes, operands[0][tuple(map(position, self.indices))])

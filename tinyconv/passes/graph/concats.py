@@ -6,6 +6,9 @@
 
 A part that others read too, such as a skip connection, would still be copied. So a concatenation
 that has such a part and one reader is left for `fuse_gathers` to move into that reader.
+
+A kernel's cost to compile grows faster than its parts, so `group_concats` first makes a tree of a
+wide concatenation. Those of a dense block, each a little longer than the last, share their groups.
 """
 
 from __future__ import annotations
@@ -17,6 +20,37 @@ from tinyconv.ir.formula import tensor_axes
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import index
 from tinyconv.passes.graph.fusion import is_reduction, merge_kernels
+from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+
+MOST_PARTS = 8
+MOST_WRITERS = 16  # in one kernel, with those of concatenations inside it
+
+
+def group_concats(network: Network) -> Network:
+    groups: dict[tuple[object, ...], Node] = {}
+
+    def joined(rewriter: Rewriter, op: ops.Concat, parts: list[Node]) -> Node:
+        key = (op, *(part.name for part in parts))
+        if key not in groups:
+            groups[key] = rewriter.add(op, *parts, part="group")
+        return groups[key]
+
+    def tree(rewriter: Rewriter, op: ops.Concat, parts: list[Node]) -> list[Node]:
+        """Fewer parts with the same elements: the whole groups at the start, and the rest."""
+        if len(parts) <= MOST_PARTS:
+            return parts
+        *starts, rest = range(0, len(parts) + 1, MOST_PARTS)
+        whole = [joined(rewriter, op, parts[start : start + MOST_PARTS]) for start in starts]
+        return tree(rewriter, op, whole) + parts[rest:]
+
+    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        if not isinstance(node.op, ops.Concat) or len(node.inputs) <= MOST_PARTS:
+            return None
+        parts = tree(rewriter, node.op, rewriter.operands(node))
+        return replace(node, inputs=tuple(part.name for part in parts))
+
+    is_wide = (isinstance(n.op, ops.Concat) and len(n.inputs) > MOST_PARTS for n in network.nodes)
+    return rewrite(network, rule) if any(is_wide) else network
 
 
 def _assemble(concat: Node, parts: list[Node], dim: int) -> Node:
@@ -33,7 +67,8 @@ def _assemble(concat: Node, parts: list[Node], dim: int) -> Node:
 def fuse_concats(network: Network) -> Network:
     nodes = dict(network.by_name)
     merged: dict[str, str] = {}
-    sums = {name for name, members in network.kernels.items() if any(map(is_reduction, members))}
+    # For each kernel that has a sum, how many parts it writes.
+    sums = {name: 1 for name, members in network.kernels.items() if any(map(is_reduction, members))}
     for node in network.nodes:
         if not (isinstance(node.op, ops.Concat) and network.kernels.get(node.name) == [node]):
             continue
@@ -43,8 +78,13 @@ def fuse_concats(network: Network) -> Network:
             for part in parts
             if part.name in sums and network.is_private(part) and node.inputs.count(part.name) == 1
         ]
-        if own and (len(own) == len(parts) or not network.is_private(node)):
+        count = len(parts) + sum(sums[name] - 1 for name in own)
+        if (
+            own
+            and count <= MOST_WRITERS
+            and (len(own) == len(parts) or not network.is_private(node))
+        ):
             nodes[node.name] = _assemble(node, parts, node.op.dim)
             merged |= dict.fromkeys(own, node.name)
-            sums.add(node.name)
+            sums[node.name] = count
     return merge_kernels(replace(network, nodes=tuple(nodes.values())), merged)

@@ -11,6 +11,8 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
+
 from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Module, Space, Statement, map_bodies
@@ -55,17 +57,16 @@ def lifetimes(module: Module) -> dict[str, range]:
 def _place_values(module: Module) -> dict[str, int]:
     """Largest first, each at the lowest offset that is free for its whole life."""
     life = lifetimes(module)
-    offsets: dict[str, int] = {}
-    taken: list[list[tuple[int, int]]] = [[] for _ in module.calls]
-    for name in sorted(life, key=lambda name: -module.slots[name].buffer.bytes):
-        offset, size = 0, _aligned(module.slots[name].buffer)
-        for start, end in sorted({block for time in life[name] for block in taken[time]}):
-            if offset + size > start:
-                offset = max(offset, end)
-        offsets[name] = offset
-        for time in life[name]:
-            taken[time].append((offset, offset + size))
-    return offsets
+    names = sorted(life, key=lambda name: -module.slots[name].buffer.bytes)
+    born, dead = np.array([(life[n].start, life[n].stop) for n in names]).reshape(-1, 2).T
+    starts, ends = np.zeros((2, len(names)), np.int64)
+    for number, name in enumerate(names):
+        (rivals,) = ((born[:number] < dead[number]) & (born[number] < dead[:number])).nonzero()
+        rivals, size = rivals[starts[rivals].argsort()], _aligned(module.slots[name].buffer)
+        free = np.maximum.accumulate(np.append(0, ends[rivals]))  # before each, and after the last
+        starts[number] = free[np.append(free[:-1] + size <= starts[rivals], True).argmax()]
+        ends[number] = starts[number] + size
+    return dict(zip(names, starts.tolist(), strict=True))
 
 
 def _in_a_row(module: Module, space: Space) -> dict[str, int]:

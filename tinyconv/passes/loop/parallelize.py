@@ -18,15 +18,15 @@ from tinyconv.passes.loop.tree import perfect_nest
 LEAST_ACCESSES = 12_000  # a few microseconds of work, which is what a hand-over costs
 
 
-def _accesses(body: Body) -> int:
+def count_accesses(body: Body) -> int:
     """Roughly how many loads and stores `body` executes."""
     total = 0
     for statement in body:
         match statement:
             case For(var, inner):
-                total += var.extent * _accesses(inner)
+                total += var.extent * count_accesses(inner)
             case If(_, then, otherwise):
-                total += max(_accesses(then), _accesses(otherwise))
+                total += max(count_accesses(then), count_accesses(otherwise))
             case Store(_, value):
                 total += 1 + len(loads(value))
     return total
@@ -35,7 +35,7 @@ def _accesses(body: Body) -> int:
 def parallelize(kernel: Kernel, threads: int) -> Kernel:
     def visit(statement: Statement, allowed: bool) -> Statement:
         if isinstance(statement, For) and statement.kind == "parallel":
-            if allowed and _accesses((statement,)) >= LEAST_ACCESSES:
+            if allowed and count_accesses((statement,)) >= LEAST_ACCESSES:
                 chain = takewhile(
                     lambda loop: loop.kind == "parallel", perfect_nest((statement,))[0]
                 )

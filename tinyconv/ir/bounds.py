@@ -1,0 +1,80 @@
+"""Proves that a formula reads only inside its operands.
+
+Most indices show it by their ranges, or have a guard that says so. The rest are tried at every
+point of the variables that they depend on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import combinations, product
+
+import numpy as np
+
+from tinyconv.errors import GraphError
+from tinyconv.ir.evaluate import Grid
+from tinyconv.ir.expr import Buffer, Expr, Load, Select, loads
+from tinyconv.ir.formula import Formula, extents, total
+from tinyconv.ir.index import Condition, Guard, Var, within
+
+MOST_POINTS = 1 << 26  # that are tried for one index
+
+
+def _reads(expr: Expr, guard: Guard = ()) -> Iterator[tuple[Load, Guard]]:
+    """Each load, once for each way of reaching it."""
+    if isinstance(expr, Load):
+        yield expr, guard
+    elif isinstance(expr, Select):
+        yield from _reads(expr.then, guard + expr.guard)
+        for failed in expr.guard if loads(expr.otherwise) else ():
+            yield from _reads(expr.otherwise, (*guard, Condition.of(-failed.margin - 1)))
+    else:
+        for child in expr.children:
+            yield from _reads(child, guard)
+
+
+def _counterexample(needed: Condition, guard: Guard) -> dict[Var, int] | None:
+    """A point where the guard holds and `needed` does not."""
+    some = (chosen for count in (1, 2, 3) for chosen in combinations(guard, count))
+    if any((needed.margin - sum(c.margin for c in chosen)).bounds[0] >= 0 for chosen in some):
+        return None
+    linked = needed.margin.variables
+    for _ in guard:
+        linked = linked.union(*(v for c in guard if (v := c.margin.variables) & linked))
+    guard = tuple(condition for condition in guard if condition.margin.variables <= linked)
+    axes = tuple(sorted(linked, key=str))
+    if not guard and all(isinstance(atom, Var) for atom, _ in needed.margin.terms):
+        ends = ((0, axis.extent - 1) for axis in axes)
+        corners = (dict(zip(axes, corner, strict=True)) for corner in product(*ends))
+        return next((at for at in corners if needed.substitute(at).decided is False), None)
+    if math.prod(extents(axes)) > MOST_POINTS:
+        raise GraphError(f"nothing shows that {needed} holds; guard the read with that condition")
+    grid = Grid(axes, {})
+    failing = np.argwhere(grid.holds(guard) & ~grid.holds((needed,)))
+    return dict(zip(axes, map(int, failing[0]), strict=True)) if len(failing) else None
+
+
+def check_formula(formula: Formula, operands: Sequence[Buffer], shape: tuple[int, ...]) -> None:
+    """Raises GraphError unless it defines every element of `shape` from elements that exist."""
+    if formula.shape != shape:
+        raise GraphError(f"its formula has the shape {formula.shape}, but its result {shape}")
+    if 0 in extents(formula.axes + formula.over):
+        return
+    parts = [(formula.value, formula.axes + formula.over, list(operands))]
+    if formula.finish is not None:
+        parts.append((formula.finish, formula.axes, [*operands, total(formula.value.dtype).buffer]))
+    for expr, axes, buffers in parts:
+        if stray := expr.variables.difference(axes):
+            raise GraphError(f"its formula uses {min(map(str, stray))}, which is none of its axes")
+        for load, guard in _reads(expr):
+            name, sizes = load.buffer.name, load.buffer.shape
+            if load.buffer not in buffers or len(load.indices) != len(sizes) or load.width != 1:
+                raise GraphError(f"its formula's read of {name} fits none of its operands")
+            for needed in within(load.indices, sizes):
+                if (point := _counterexample(needed, guard)) is not None:
+                    where = ", ".join(f"{axis} = {value}" for axis, value in point.items())
+                    raise GraphError(
+                        f"its formula reads {name}[{', '.join(map(str, load.indices))}] outside "
+                        f"the shape {sizes}{where and ', at '}{where}; guard it with `select`"
+                    )
