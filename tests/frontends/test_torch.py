@@ -143,3 +143,45 @@ def test_constants_are_evaluated_whatever_ops_they_use(rng):
 def test_random_numbers_are_not_frozen():
     with pytest.raises(tc.UnsupportedError, match="randn"):
         tc.from_torch(Lambda(lambda x: x + torch.randn(3)), torch.randn(3))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        functional.dropout,
+        lambda w: functional.alpha_dropout(w, training=True),
+        lambda w: functional.scaled_dot_product_attention(w, w, w, dropout_p=0.5),
+        lambda w: functional.rrelu(w, training=True),
+        lambda w: torch.cond(w.sum() > 0, torch.rand_like, torch.randn_like, (w,)),
+    ],
+)
+def test_random_ops_on_constants_are_not_folded(draw):
+    module = Lambda(lambda x: x * draw(module.weight))
+    module.weight = nn.Parameter(torch.randn(1, 3, 3), requires_grad=False)
+    with pytest.raises(tc.UnsupportedError):
+        tc.from_torch(module, torch.randn(3))
+
+
+def test_celu_and_elu_with_negative_parameters():
+    module = Lambda(lambda x: (functional.celu(x, -0.5), torch.ops.aten.elu(x, 0.7, 1.5, -2)))
+    x = torch.tensor([-1.0, 1.0])
+    assert_close(assert_imports(module, x)(x)[0], [-3.194528, 1])
+
+
+def test_returning_a_comparison_is_refused_as_that():
+    with pytest.raises(tc.UnsupportedError, match="booleans of a comparison"):
+        tc.from_torch(Lambda(lambda x: x > 0.5), torch.randn(3))
+
+
+def test_a_module_means_what_it_does_at_its_examples_strides(rng):
+    def forward(x):
+        y = module.conv(x)
+        y.contiguous().relu_()  # a copy, so y stays as it is
+        return y.permute(0, 2, 3, 1).view(2, -1), functional.interpolate(x, scale_factor=(30, 2.1))
+
+    module = Lambda(forward)
+    module.conv, x = nn.Conv2d(4, 4, 1), torch.randn(2, 5, 6, 4).permute(0, 3, 1, 2)
+    program = tc.compile(tc.from_torch(module, x))
+    for got, want in zip(program(x), module(x), strict=True):
+        assert_close(got, want.detach())
+    assert tc.compare(program).ok

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -105,6 +106,12 @@ def main(argv: Sequence[str] | None = None) -> Any:
         return 0
     except (tc.Error, OSError) as error:
         print("tinyconv: error:", *str(error).split(), file=sys.stderr)
+        return FAILURE
+    except MemoryError as error:
+        print("tinyconv: error: out of memory:", error, file=sys.stderr)
+        return FAILURE
+    except Exception:  # a bug, perhaps in a user's pass; Python's own status would mean a mismatch
+        traceback.print_exc()
         return FAILURE
     except KeyboardInterrupt:
         return 130

@@ -69,7 +69,9 @@ def _read_array(path: str) -> Array:
     try:
         with open(path, "rb") as file:
             return np.lib.format.read_array(file)
-    except (ValueError, EOFError) as error:
+    except OSError:
+        raise
+    except Exception as error:  # a header is Python text, and can ask for any amount of memory
         raise tc.InputError(f"{path!r} is not a whole .npy file of numbers: {error}") from None
 
 

@@ -13,6 +13,10 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder import Graph, Value
 
 
+class TrainingError(UnsupportedError):
+    """A node is random or keeps state, so it cannot be evaluated on constants either."""
+
+
 @dataclass(frozen=True)
 class Call:
     """`inputs` are values, arrays for constants, and None for those left out."""
@@ -64,3 +68,8 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
         return converter
 
     return register
+
+
+def convert(call: Call) -> list[Any]:
+    result = CONVERTERS[call.node.op_type](call)
+    return [result] if isinstance(result, Value) else list(result)

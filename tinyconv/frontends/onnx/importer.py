@@ -11,20 +11,19 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import Graph, Origin, Step, Value
+from tinyconv.frontends.builder import Graph, Origin, Port, Step, Value
 from tinyconv.frontends.functions import Mask
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import operators, windows  # noqa: F401 (they fill CONVERTERS)
-from tinyconv.frontends.onnx.call import CONVERTERS, Call
+from tinyconv.frontends.onnx.call import CONVERTERS, Call, convert
+from tinyconv.frontends.onnx.constants import evaluate_constant, run_with_onnxruntime
 from tinyconv.ir.expr import DType
 from tinyconv.ir.graph import Namer
 
 SHAPE_READERS = ("Shape", "Size")
-RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def _cut(
@@ -74,7 +73,7 @@ def from_onnx(
         raise GraphError(f"the outputs need {lacking[0]!r}, which nothing provides; {remedy}")
     _refuse_unsupported(nodes, starts)
 
-    importer = _Importer(model, starts)
+    importer = _Importer(model, starts, ends)
     for name, tensor in stored.items():
         importer.store(name, tensor)
     types = _declared_types(model, starts)
@@ -85,7 +84,7 @@ def from_onnx(
     for name in ends:
         importer.output(name)
     if find_spec("onnxruntime"):
-        part = _part(model, nodes, list(stored.values()), importer.graph)
+        part = _part(model, nodes, list(stored.values()), importer.graph, ends)
         made = ((name, importer.values[name]) for node in nodes for name in node.output if name)
         tensors = {value.name: name for name, value in made if type(value) is Value}
         run, trace = partial(_run_with_onnxruntime, part), partial(_trace, part, tensors)
@@ -99,19 +98,13 @@ def _names(what: str, names: Sequence[str], known: set[str]) -> list[str]:
     return names
 
 
-def _op_type(node: onnx.NodeProto) -> str:
-    return (
-        node.op_type if node.domain in models.STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-    )
-
-
 def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], inputs: Sequence[str]) -> None:
     """Only nodes that depend on an input need a converter; the others are evaluated now."""
     varying = set(inputs)
     missing: dict[str, str] = {}
     for node in nodes:
-        kind = _op_type(node)
-        if kind.startswith(RANDOM) or (
+        kind = models.op_type(node)
+        if kind.startswith(models.RANDOM) or (
             kind not in SHAPE_READERS and varying.intersection(models.reads(node))
         ):
             if kind not in CONVERTERS and (kind != "If" or node.input[0] in varying):
@@ -127,7 +120,10 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], inputs: Sequence[str]) 
 def _declared_types(model: onnx.ModelProto, names: Sequence[str]) -> dict[str, onnx.TypeProto]:
     types = {value.name: value.type for value in (*model.graph.value_info, *model.graph.input)}
     if not types.keys() >= set(names):
-        inferred = onnx.shape_inference.infer_shapes(model).graph
+        try:
+            inferred = onnx.shape_inference.infer_shapes(model).graph
+        except (onnx.shape_inference.InferenceError, ValueError) as error:
+            raise GraphError(f"onnx cannot infer the model's types: {error}") from None
         types |= {value.name: value.type for value in (*inferred.value_info, *inferred.output)}
     return types
 
@@ -162,19 +158,25 @@ def _input(
             f"input {name!r} is given the shape {given}, "
             f"but the model fixes [{', '.join(map(str, dims))}]"
         )
+    if tensor.elem_type not in helper.get_all_tensor_dtypes():
+        raise GraphError(f"input {name!r} has the unknown element type {tensor.elem_type}")
     return graph.input(name, given, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
 
 
 class _Importer:
     """Each tensor becomes a graph value or, if no input affects it, an array."""
 
-    def __init__(self, model: onnx.ModelProto, inputs: Sequence[str]) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, inputs: Sequence[str], outputs: Sequence[str]
+    ) -> None:
         self.graph, self.opset = Graph(), models.opset(model)
         self.opsets = {entry.domain: entry.version for entry in model.opset_import} | {
             "": self.opset
         }
         self.values: dict[str, Any] = {}
         self.new_name = Namer(self.graph.names, inputs)
+        self.listed: set[str] = set()
+        self.new_output_name = Namer(set(outputs))
 
     def store(self, name: str, tensor: onnx.TensorProto) -> None:
         try:
@@ -212,15 +214,9 @@ class _Importer:
 
     def results(self, node: onnx.NodeProto) -> list[Any]:
         kind, operands = (
-            _op_type(node),
+            models.op_type(node),
             {name: self.read(name, node.op_type) for name in models.reads(node)},
         )
-        if kind in SHAPE_READERS:
-            operands = {
-                name: np.broadcast_to(np.float32(0), v.shape) for name, v in operands.items()
-            }
-        if not any(isinstance(operand, Value) for operand in operands.values()):
-            return self.evaluate(node, operands)
         call = Call(self.graph, node, [operands.get(name) for name in node.input], self.opset)
         if kind == "If":
             branch = call.need("then_branch" if np.all(call.need("cond", 0)) else "else_branch")
@@ -229,31 +225,22 @@ class _Importer:
             for inner in branch.node:
                 self.run(inner)
             return [self.read(value.name) for value in branch.output]
+        if kind in SHAPE_READERS:
+            operands = {
+                name: np.broadcast_to(np.float32(0), v.shape) for name, v in operands.items()
+            }
+        if not any(isinstance(operand, Value) for operand in operands.values()):
+            return evaluate_constant(node, operands, self.opsets)
         if kind not in CONVERTERS:
             raise UnsupportedError("tinyconv has no such op")
-        result = CONVERTERS[kind](call)
-        return [result] if isinstance(result, Value) else list(result)
-
-    def evaluate(self, node: onnx.NodeProto, operands: dict[str, Any]) -> list[Any]:
-        inputs = [helper.make_empty_tensor_value_info(name) for name in operands]
-        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-        try:
-            evaluator = ReferenceEvaluator(
-                helper.make_graph([node], "constant", inputs, outputs), self.opsets
-            )
-            with np.errstate(all="ignore"):
-                found = iter(evaluator.run(None, operands))
-        except (NotImplementedError, RuntimeError) as error:
-            cause = str(error).partition("\n")[0][:200]
-            raise UnsupportedError(
-                f"it is a constant, but onnx cannot evaluate it: {cause}"
-            ) from error
-        return [next(found) if name else None for name in node.output]
+        return convert(call)
 
     def output(self, name: str) -> None:
+        """A tensor that is listed again gets a new name."""
         if not isinstance(value := self.read(name), Value):
             value = self.graph.constant(value, np.asarray(value).dtype)
-        self.graph.output(value, name)
+        self.graph.output(value, name if name not in self.listed else self.new_output_name(name))
+        self.listed.add(name)
 
 
 class _Missing:
@@ -268,20 +255,18 @@ def _part(
     nodes: Sequence[onnx.NodeProto],
     stored: Sequence[onnx.TensorProto],
     graph: Graph,
+    ends: Sequence[str],
 ) -> onnx.ModelProto:
     """What was imported, as a model of its own."""
-    inputs, outputs = (
-        [
-            helper.make_tensor_value_info(
-                p.name, helper.np_dtype_to_tensor_dtype(np.dtype(p.dtype)), p.shape
-            )
-            for p in ports
-        ]
-        for ports in (graph.inputs, graph.outputs)
-    )
+
+    def described(name: str, port: Port) -> onnx.ValueInfoProto:
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
+        return helper.make_tensor_value_info(name, kind, port.shape)
+
+    inputs = [described(port.name, port) for port in graph.inputs]
+    outputs = list(map(described, ends, graph.outputs))
     part = helper.make_graph(nodes, "part", inputs, outputs, stored)
-    oldest = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
-    return helper.make_model(part, opset_imports=model.opset_import, ir_version=max(oldest, 4))
+    return models.model_of(part, model.opset_import)
 
 
 def _trace(
@@ -295,15 +280,4 @@ def _trace(
 
 
 def _run_with_onnxruntime(model: onnx.ModelProto, inputs: Sequence[Any], dtype: DType) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    feed = {value.name: np.asarray(x) for value, x in zip(model.graph.input, inputs, strict=True)}
-    try:
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
-        return session.run(None, feed)
-    except Exception as error:  # its errors share no narrower base
-        raise UnsupportedError(str(error).partition("\n")[0]) from error
+    return run_with_onnxruntime(model, inputs)

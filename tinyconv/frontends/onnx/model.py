@@ -3,19 +3,51 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 import networkx as nx
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper, inliner
 
 from tinyconv.errors import GraphError, UnsupportedError
 
 OLDEST_OPSET = 6
 STANDARD_DOMAINS = ("", "ai.onnx")
+RANDOM = ("Random", "Bernoulli", "Multinomial")  # how the names of such ops start
+
+
+def _messages(message: Any) -> Iterator[Any]:
+    """A protobuf message and all those in it. Text that is not UTF-8 would arrive as bytes."""
+    yield message
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        value = getattr(message, field.name)
+        for item in [value] if isinstance(value, str | bytes | Message) else value:
+            if isinstance(item, bytes) and field.name != "doc_string":
+                raise GraphError(
+                    f"the model is damaged: the {field.name} {item[:40]!r} is not text"
+                )
+            if isinstance(item, Message) and (item is not value or message.HasField(field.name)):
+                yield from _messages(item)
+
+
+def _load_external_data(tensors: Sequence[onnx.TensorProto], source: Any) -> None:
+    for tensor in filter(external_data_helper.uses_external_data, tensors):
+        if not isinstance(source, str | os.PathLike):
+            raise GraphError(f"{tensor.name!r} is stored outside the model; give the model's path")
+        folder = Path(source).absolute().parent
+        location = external_data_helper.ExternalDataInfo(tensor).location
+        # Older releases of onnx follow a symbolic link to anywhere.
+        if not (folder / location).resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"its data, {location!r}, lies outside the model's folder")
+        external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
 
 
 def load(source: Any) -> onnx.ModelProto:
@@ -28,10 +60,10 @@ def load(source: Any) -> onnx.ModelProto:
         elif isinstance(source, bytes | bytearray | memoryview):
             model = onnx.load_model_from_string(bytes(source))
         elif isinstance(source, str | os.PathLike):
-            # onnx itself refuses external data that lies outside the model's folder.
-            model = onnx.load_model(source, format="protobuf")
+            model = onnx.load_model(source, format="protobuf", load_external_data=False)
         else:
             raise GraphError(f"got {type(source).__name__}; give a path, bytes or a ModelProto")
+        _load_external_data([m for m in _messages(model) if type(m) is onnx.TensorProto], source)
     except GraphError:
         raise
     except DecodeError:
@@ -42,14 +74,31 @@ def load(source: Any) -> onnx.ModelProto:
         raise GraphError(
             f"{label} is not an ONNX model, or is cut short: it lacks outputs or an opset"
         )
-    for tensor in model.graph.initializer:
-        if external_data_helper.uses_external_data(tensor):
-            raise GraphError(f"{tensor.name!r} is stored outside the model; give the model's path")
     if opset(model) < OLDEST_OPSET:
         raise UnsupportedError(
             f"{label} has opset {opset(model)}; convert it to {OLDEST_OPSET} or later"
         )
-    return inliner.inline_local_functions(model) if model.functions else model
+    try:
+        return inliner.inline_local_functions(model) if model.functions else model
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise GraphError(f"cannot inline the functions of {label}: {error}") from None
+
+
+def model_of(graph: onnx.GraphProto, opsets: Sequence[onnx.OperatorSetIdProto]) -> onnx.ModelProto:
+    """In the oldest format that holds it, which the most runtimes read."""
+    oldest = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=max(oldest, 4))
+
+
+def op_type(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """A node, and those of its subgraphs."""
+    yield node
+    for inner in (inner for attribute in node.attribute for inner in attribute.g.node):
+        yield from nested(inner)
 
 
 def opset(model: onnx.ModelProto) -> int:

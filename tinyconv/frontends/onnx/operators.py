@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -13,7 +13,7 @@ import onnx
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments, functions, indexing, layers, reductions, shapes
 from tinyconv.frontends.builder import Value
-from tinyconv.frontends.onnx.call import Call, converts
+from tinyconv.frontends.onnx.call import Call, TrainingError, converts
 from tinyconv.frontends.onnx.windows import pad_pairs, per_channel
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
@@ -36,7 +36,7 @@ converts("Identity")(lambda call: call.x)
 converts("LeakyRelu")(lambda call: functions.leaky_relu(call.x, call.get("alpha", 0.01)))
 converts("Elu")(lambda call: functions.elu(call.x, call.get("alpha", 1.0)))
 converts("Celu")(
-    lambda call: functions.elu(call.x / call.get("alpha", 1.0)) * call.get("alpha", 1.0)
+    lambda call: functions.scaled_elu(call.x, call.get("alpha", 1.0), 1 / call.get("alpha", 1.0))
 )
 converts("Selu")(
     lambda call: (
@@ -108,7 +108,7 @@ def _cast(call: Call) -> Value:
 @converts("Dropout")
 def _dropout(call: Call) -> Value:
     if call.get("training_mode", False, 2) and call.get("ratio", 0.5, 1):
-        raise UnsupportedError("it is in training mode; export the model in eval mode")
+        raise TrainingError("it is in training mode; export the model in eval mode")
     return call.x
 
 
@@ -157,8 +157,9 @@ def _epsilon(call: Call) -> Any:
 
 @converts("BatchNormalization")
 def _batch_norm(call: Call) -> Value:
-    if call.get("training_mode"):
-        raise UnsupportedError("it is in training mode; export the model in eval mode")
+    # Before opset 14, only its further outputs tell that it trains.
+    if call.get("training_mode") or any(call.node.output[1:]):
+        raise TrainingError("it is in training mode; export the model in eval mode")
     x, weight, bias, mean, variance = call.inputs
     if weight.ndim > 1:  # before opset 9, statistics could be kept for each cell
         x = shapes.flatten(x, 1)
@@ -269,9 +270,7 @@ converts("Expand")(
 )
 converts("Gather")(lambda call: indexing.index_select(call.x, call.get("axis", 0), call[1]))
 converts("GatherElements")(lambda call: indexing.gather(call.x, call.get("axis", 0), call[1]))
-converts("Tile")(
-    lambda call: indexing.rearrange(partial(np.tile, reps=call.need("repeats", 1)), call.x)
-)
+converts("Tile")(lambda call: shapes.repeat(call.x, call.need("repeats", 1)))
 
 
 def _coordinates(call: Call) -> tuple[Array, ...]:
@@ -329,7 +328,12 @@ def _pad(call: Call) -> Value:
         return shapes.pad(
             x, pad_pairs(pairs), {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
         )
-    return indexing.rearrange(partial(np.pad, pad_width=pairs, mode=mode), x)
+    for dim, pair in enumerate(pairs):
+        if any(pair):
+            indexing.check_table(x.shape[dim] + sum(pair))
+            cells = np.pad(np.arange(x.shape[dim]), pair, cast(Any, mode))
+            x = indexing.index_select(x, dim, cells)
+    return x
 
 
 @converts("DepthToSpace")

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.frontends import arguments, indexing, layers, resize, shapes
+from tinyconv.frontends import arguments, layers, resize, shapes
 from tinyconv.frontends.builder import Value
 from tinyconv.frontends.onnx.call import Call, converts
-from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import spans
+from tinyconv.ir.ops.resampling import Kind
+from tinyconv.ir.tables import Steps
 
 Pairs = list[tuple[int, int]]
 
@@ -128,17 +129,16 @@ def _pool(call: Call) -> Value:
     return layers.avg_pool(x, kernel, stride, divisor_override=1) / counts
 
 
-def _positions(rule: str, old: int, new: int, scale: float) -> Array:
+def _positions(rule: str, old: int, new: int, scale: float) -> Steps:
     """Where in the input each output cell lies."""
-    cells = np.arange(new)
-    half_pixel = (cells + 0.5) / scale - 0.5
-    rules = {
+    half_pixel = resize.centre_to_centre(1 / scale)
+    rules: dict[str, Steps] = {
         "half_pixel": half_pixel,
-        "half_pixel_symmetric": half_pixel + old / 2 * (1 - new / (scale * old)),
-        "pytorch_half_pixel": half_pixel * (new > 1),
-        "align_corners": cells * ((old - 1) / max(new - 1, 1)),
-        "asymmetric": cells / scale,
-        "tf_half_pixel_for_nn": (cells + 0.5) / scale,
+        "half_pixel_symmetric": resize.centre_to_centre(1 / scale, (old - new / scale) / 2),
+        "pytorch_half_pixel": half_pixel if new > 1 else ((0, 0, "float64"),),
+        "align_corners": resize.corner_to_corner(old, new),
+        "asymmetric": ((1 / scale, 0, "float64"),),
+        "tf_half_pixel_for_nn": resize.centre_to_centre(1 / scale, 0.5),
     }
     if rule not in rules:
         raise UnsupportedError(
@@ -147,25 +147,29 @@ def _positions(rule: str, old: int, new: int, scale: float) -> Array:
     return rules[rule]
 
 
-def _nearest(positions: Array, rule: str) -> Array:
-    rules: dict[str, Callable[[Array], Array]] = {
-        "round_prefer_floor": lambda p: np.ceil(p - 0.5),
-        "round_prefer_ceil": lambda p: np.floor(p + 0.5),
-        "floor": np.floor,
-        "ceil": np.ceil,
+def _nearest(positions: Steps, rule: str) -> tuple[Steps, Kind]:
+    rules: dict[str, tuple[float, Kind]] = {
+        "round_prefer_floor": (-0.5, "ceil"),
+        "round_prefer_ceil": (0.5, "floor"),
+        "floor": (0, "floor"),
+        "ceil": (0, "ceil"),
     }
+    shift, kind = rules[arguments.choice("nearest_mode", rule, list(rules))]
     # Scales are float32, so a position that should be whole or half may only be so in float32.
-    rounded = rules[arguments.choice("nearest_mode", rule, list(rules))](
-        positions.astype(np.float32)
-    )
-    return np.asarray(rounded, np.int64)
+    return (*positions, (1, 0, "float32"), (1, shift, "float32")), kind
+
+
+def _scaled_size(size: int, scale: float) -> int:
+    """Runtimes multiply in float32, but that must not change the size of an axis left alone."""
+    with np.errstate(over="raise"):
+        return size if scale == 1 else int(np.float32(size) * np.float32(scale))
 
 
 def _sizes_and_scales(call: Call, old: Sequence[int]) -> list[tuple[int, float]]:
     sizes = call.get("sizes", None, 3)
     if not sizes:
         scales = call.need("scales", 2 if call.opset > 10 else 1)
-        return [(int(np.float32(n) * np.float32(s)), s) for n, s in zip(old, scales, strict=True)]
+        return [(_scaled_size(n, s), s) for n, s in zip(old, scales, strict=True)]
     scales = [new / n for new, n in zip(sizes, old, strict=True)]
     if (policy := call.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
         return list(zip(sizes, scales, strict=True))
@@ -185,16 +189,19 @@ def _resize(call: Call) -> Value:
         dims = [arguments.axis(dim, x.ndim) for dim in call.get("axes") or range(x.ndim)]
         targets = _sizes_and_scales(call, [x.shape[dim] for dim in dims])
     for dim, (new, scale) in sorted(zip(dims, targets, strict=True), reverse=True):
-        positions, last = _positions(rule, x.shape[dim], new, scale), x.shape[dim] - 1
+        if not 0 < scale < math.inf:
+            raise GraphError(f"a scale is {scale}; it must be positive")
+        positions = _positions(rule, x.shape[dim], new, scale)
         if (new, scale) == (x.shape[dim], 1):
             continue
         if mode == "nearest":
             default = "round_prefer_floor" if not is_old else "floor" if scale >= 1 else "ceil"
-            cells = _nearest(positions, call.get("nearest_mode", default))
-            x = indexing.index_select(x, dim, np.clip(cells, 0, last))
+            x = resize.resample(
+                x, dim, new, *_nearest(positions, call.get("nearest_mode", default))
+            )
         elif call.get("antialias") and scale < 1:
             raise UnsupportedError("antialias is not supported")
         else:
             cubic = call.get("cubic_coeff_a", -0.75), bool(call.get("exclude_outside"))
-            x = resize.resample(x, dim, positions, resize.FILTERS[mode], *cubic)
+            x = resize.resample(x, dim, new, positions, resize.FILTERS[mode], *cubic)
     return x

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments, functions, indexing, layers, reductions, resize, shapes
@@ -28,8 +27,8 @@ CONVERTERS: dict[str, Converter] = {
     **_same_name(functions, "hardsigmoid hardswish mul neg abs reciprocal sqrt rsqrt pow"),
     **_same_name(functions, "exp expm1 log log1p erf sin cos minimum maximum where"),
     **_same_name(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose"),
-    **_same_name(shapes, "slice select split chunk stack pixel_shuffle pixel_unshuffle"),
-    **_same_name(indexing, "slice_scatter index_select"),
+    **_same_name(shapes, "slice select split chunk stack roll pixel_shuffle pixel_unshuffle"),
+    **_same_name(indexing, "slice_scatter index_select unfold diagonal"),
     **_same_name(reductions, "amax amin matmul"),
     "mm": reductions.matmul,
     "bmm": reductions.matmul,
@@ -40,19 +39,6 @@ CONVERTERS: dict[str, Converter] = {
     "gt": functions.greater,
     "lt": lambda x, other: functions.greater(other, x),
 }
-
-# These only move elements, so torch itself can say where each one goes.
-MOVERS = (
-    "index",
-    "_unsafe_index",
-    "gather",
-    "roll",
-    "repeat",
-    "tile",
-    "unfold",
-    "channel_shuffle",
-    "diagonal",
-)
 
 # These use their first argument for its shape and dtype alone.
 SHAPE_READERS = frozenset(
@@ -72,14 +58,19 @@ def converts(*names: str) -> Callable[[Converter], Converter]:
     return register
 
 
-def _move(name: str, x: Value, *args: Any, **kwargs: Any) -> Value:
-    for argument in torch.utils._pytree.tree_leaves(args):
-        indexing.constant_indices(argument)
-    op = getattr(torch.ops.aten, name)
-    return indexing.rearrange(lambda numbers: op(torch.from_numpy(numbers), *args, **kwargs), x)
+def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
 
 
-CONVERTERS.update({name: partial(_move, name) for name in MOVERS})
+converts("index", "_unsafe_index")(lambda x, indices: indexing.index(x, _key(indices)))
+converts("gather")(lambda x, dim, index, sparse_grad=False: indexing.gather(x, dim, index))
+converts("repeat", "tile")(shapes.repeat)
+
+
+@converts("channel_shuffle")
+def _channel_shuffle(x: Value, groups: int) -> Value:
+    grouped = shapes.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    return shapes.reshape(shapes.transpose(grouped, 1, 2), x.shape)
 
 
 @converts("conv{}d")
@@ -143,6 +134,23 @@ def _batch_statistics(
     return (layers.batch_norm(centered, mean, variance, weight, bias, eps=eps),)
 
 
+@converts("batch_norm")
+def _either_batch_norm(
+    x: Value,
+    weight: Operand,
+    bias: Operand,
+    mean: Operand,
+    variance: Operand,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn: bool,
+) -> Any:
+    if training and mean is None:
+        return _batch_statistics(x, weight, bias, training, momentum, eps)[0]
+    return layers.batch_norm(x, mean, variance, weight, bias, training, eps=eps)
+
+
 @converts("instance_norm")
 def _instance_norm(
     x: Value,
@@ -192,12 +200,13 @@ converts("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d")(layers.adaptive_avg_po
 converts("adaptive_max_pool{}d")(lambda x, size: (layers.adaptive_max_pool(x, size),))
 
 
-def _upsample(mode: str, x: Value, size: Any, *rest: Any) -> Value:
+def _upsample(mode: str, x: Value, size: Any, *rest: Any, channels_last: bool = False) -> Value:
     """The overloads end with a list of factors, or with one optional factor for each axis."""
     align_corners, *factors = (None, *rest) if mode.startswith("nearest") else rest
     if size is None or (factors and all(isinstance(factor, float) for factor in factors)):
-        return resize.interpolate(x, None, factors if size else factors[0], mode, align_corners)
-    return resize.interpolate(x, size, None, mode, align_corners)
+        scales = factors if size else factors[0]
+        return resize.resize(x, None, scales, mode, align_corners, None, channels_last)
+    return resize.resize(x, size, None, mode, align_corners, None, channels_last)
 
 
 converts("upsample_nearest{}d")(partial(_upsample, "nearest"))
@@ -319,16 +328,12 @@ converts("add")(lambda x, other, alpha=1: functions.add(x, _scaled(other, alpha)
 converts("sub")(lambda x, other, alpha=1: functions.sub(x, _scaled(other, alpha)))
 converts("rsub")(lambda x, other, alpha=1: functions.sub(other, _scaled(x, alpha)))
 converts("selu")(lambda x: functions.elu(x, 1.6732632423543772) * 1.0507009873554805)
-converts("celu")(lambda x, alpha=1: functions.elu(x / alpha) * alpha)
+converts("celu")(lambda x, alpha=1: functions.scaled_elu(x, alpha, 1 / alpha))
 
 
 @converts("elu")
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
-    if input_scale != 1:
-        return (
-            functions.relu(x) + functions.elu(functions.clip(x, max=0) * input_scale, alpha)
-        ) * scale
-    return _scaled(functions.elu(x, alpha), scale)
+    return _scaled(functions.scaled_elu(x, alpha, input_scale), scale)
 
 
 @converts("div", "true_divide")
@@ -366,7 +371,7 @@ def _index_put(
 ) -> Value:
     if accumulate:
         raise UnsupportedError("accumulate=True is not supported; only plain assignment is")
-    return indexing.assign(x, tuple(slice(None) if i is None else i for i in indices), values)
+    return indexing.assign(x, _key(indices), values)
 
 
 @converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

@@ -109,10 +109,20 @@ def _load(path: str) -> ExportedProgram:
         ) from error
 
 
+def _with_strides(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A copy. One that is broadcast becomes dense."""
+    if 0 in like.stride():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
+
+
 def as_example(value: Any) -> Any:
-    """A dense tensor of its own: export would specialise on strides, and merge repeated inputs."""
+    """A tensor of its own, since export would merge repeated inputs. Strides decide what a write
+    through `reshape` or `contiguous` reaches, so they stay.
+    """
     if isinstance(value, torch.Tensor):
-        return value.detach().clone(memory_format=torch.contiguous_format)
+        is_strided = value.layout == torch.strided
+        return _with_strides(value.detach(), value) if is_strided else value.detach().clone()
     return torch.from_numpy(value.copy()) if hasattr(value, "__array_interface__") else value
 
 
@@ -178,7 +188,12 @@ def _evaluate(
         elif node.op == "call_function" and node.users:
             arguments = map_arg((node.args, node.kwargs), results.__getitem__)
             args, kwargs = pytree.tree_map(widen, arguments)
-            if "upsample_nearest" in op_name(node) and node.meta["val"].dtype != args[0].dtype:
+            is_nearest = "upsample_nearest" in op_name(node)
+            if is_nearest:  # which pixels it takes depends on the strides
+                args = _with_strides(args[0], node.all_input_nodes[0].meta["val"]), *args[1:]
+            if op_name(node) in ("view", "_unsafe_view") and isinstance(args[1], list):
+                results[node] = args[0].reshape(args[1])  # the strides here are not the example's
+            elif is_nearest and node.meta["val"].dtype != args[0].dtype:
                 # Which pixels are nearest depends on the dtype, so x goes through in two halves.
                 high = args[0].float()
                 halves = high, (args[0] - high).nan_to_num().float()

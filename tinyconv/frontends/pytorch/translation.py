@@ -17,7 +17,9 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments, functions
 from tinyconv.frontends.builder import Graph, Step, Value
 from tinyconv.frontends.pytorch.aten import CONVERTERS, SHAPE_READERS
+from tinyconv.frontends.pytorch.effects import is_random
 from tinyconv.ir.graph import Namer
+from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 
 
 def op_name(node: Node) -> str:
@@ -28,14 +30,23 @@ def op_name(node: Node) -> str:
     return name if namespace == "aten" else f"{namespace}::{name}"
 
 
+def _draws_random_numbers(node: Node) -> bool:
+    """A call does, and so does the branch of a `cond` that holds one."""
+    if node.op == "get_attr":
+        inner = getattr(getattr(node.graph.owning_module, str(node.target)), "graph", None)
+        return inner is not None and any(map(_draws_random_numbers, inner.nodes))
+    return is_random(node.target, node.args, node.kwargs)
+
+
 def varying_calls(nodes: Iterable[Node], inputs: Collection[Node]) -> list[Node]:
     """The calls whose results can differ from run to run. All others are constants."""
     varying, calls = set(inputs), []
     for node in nodes:
-        if node.op == "call_function" and node.users:
+        if node.op == "get_attr" and _draws_random_numbers(node):
+            varying.add(node)
+        elif node.op == "call_function" and node.users:
             reads = node.all_input_nodes[op_name(node) in SHAPE_READERS :]
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            if varying.intersection(reads) or (is_random and op_name(node) not in CONVERTERS):
+            if varying.intersection(reads) or _draws_random_numbers(node):
                 varying.add(node)
                 calls.append(node)
     return calls
@@ -99,6 +110,12 @@ def _like(value: Value, example: torch.Tensor) -> Value:
     )
 
 
+def _is_filled(tensor: torch.Tensor) -> bool:
+    """Whether it is large, and holds one number all through, as `zeros_like(x)` does."""
+    is_large = tensor.numel() > LARGEST_BROADCAST and tensor.is_floating_point()
+    return is_large and bool(tensor.min() == tensor.max())
+
+
 class Translation:
     """A `Graph`, and the value or constant that stands for each torch node."""
 
@@ -129,15 +146,8 @@ class Translation:
     def call(self, node: Node) -> None:
         label = re.sub(r"^_?native_|_legit.*", "", op_name(node))  # plain batch_norm
         with Step(self.graph, label, self._name(node)).atomically() as step:
-            if op_name(node) not in CONVERTERS:
-                raise UnsupportedError("tinyconv has no such op")
-            example = node.meta["val"]
-            args, kwargs = map_arg((node.args, node.kwargs), partial(self._operand, node))
-            try:
-                result = CONVERTERS[op_name(node)](*args, **kwargs)
-            except (TypeError, AttributeError) as error:
-                raise UnsupportedError(f"{node.target} with these arguments: {error}") from error
-            match result:
+            example: Any = node.meta.get("val")
+            match result := self.convert(node):
                 case functions.Mask():
                     pass
                 case Value():
@@ -145,6 +155,19 @@ class Translation:
                 case (Value() as only,):
                     result = (step.finish(_like(only, example[0])),)
             self.results[node] = result
+
+    def convert(self, node: Node) -> Any:
+        if op_name(node) not in CONVERTERS:
+            raise UnsupportedError("tinyconv has no such op")
+        args, kwargs = map_arg((node.args, node.kwargs), partial(self._operand, node))
+        if "upsample_nearest" in op_name(node):
+            like = node.all_input_nodes[0].meta["val"]
+            channels_last = like.ndim > 3 and like.movedim(1, -1).is_contiguous()
+            kwargs = {**kwargs, "channels_last": channels_last}
+        try:
+            return CONVERTERS[op_name(node)](*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            raise UnsupportedError(f"{node.target} with these arguments: {error}") from error
 
     def _operand(self, reader: Node, source: Node) -> Any:
         value = self.results[source]
@@ -158,9 +181,16 @@ class Translation:
         ):
             # A float64 constant beside it would otherwise be rounded.
             return value if value.dtype == "float64" else functions.cast(value, "float64")
+        elif isinstance(value, torch.Tensor) and source.op != "placeholder" and _is_filled(value):
+            return value[(0,) * value.ndim].expand(value.shape)
         return value
 
     def output(self, result: Any) -> None:
+        if isinstance(result, functions.Mask):
+            raise UnsupportedError(
+                "the module returns the booleans of a comparison; results must "
+                "be floats, so return what it compares, or torch.where(..., 1.0, 0.0)"
+            )
         if isinstance(result, torch.Tensor):
             result = self.graph.constant(result, result.dtype)
         if type(result) is not Value:
