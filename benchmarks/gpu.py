@@ -2,17 +2,22 @@
 
     python benchmarks/gpu.py [NAME ...]
 
-torch runs in benchmark mode under a CUDA graph, in the faster of its two layouts. The speed-up is
-over torch with TF32 off, since TF32 keeps only 10 bits; its time with TF32 is shown beside it.
+Both sides are timed as a replayed CUDA graph, from a channels-first input to such a result, with
+batch norm folded into the weights. torch runs in benchmark mode, in the faster of its two layouts.
+The speed-up is over torch with TF32 off, since TF32 keeps only 10 bits; its time with TF32 is shown
+beside it.
 """
 
 import argparse
 import copy
 import statistics
 import sys
+from itertools import pairwise
 
 import torch
 from networks import NETWORKS, build
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 import tinyconv as tc
 from tinyconv.tools.comparison import NETWORK_BOUND, relative_error
@@ -34,14 +39,8 @@ def milliseconds(call, rounds=5, burst=20):
     return min(times[1:])
 
 
-def torch_milliseconds(network, x, layout, tf32):
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
-    network = copy.deepcopy(network).to(memory_format=layout) if x.dim() == 4 else network
-
-    def forward():
-        return network(x.contiguous(memory_format=layout)).contiguous()
-
-    for _ in range(3):  # cuDNN picks its algorithms
+def captured_milliseconds(forward):
+    for _ in range(3):  # cuDNN picks its algorithms, and tinyconv uploads its weights
         forward()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -49,12 +48,31 @@ def torch_milliseconds(network, x, layout, tf32):
     return milliseconds(graph.replay)
 
 
+def with_batch_norm_folded(network):
+    """A copy. In these networks, each batch norm follows its convolution in a Sequential."""
+    network = copy.deepcopy(network)
+    for layers in [module for module in network.modules() if isinstance(module, nn.Sequential)]:
+        for position, (conv, norm) in enumerate(pairwise(list(layers))):
+            if isinstance(norm, nn.BatchNorm2d):
+                layers[position] = fuse_conv_bn_eval(conv, norm, conv.transposed)
+                layers[position + 1] = nn.Identity()
+    return network
+
+
+def torch_milliseconds(network, x, layout, tf32):
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+    network = with_batch_norm_folded(network)
+    network = network.to(memory_format=layout) if x.dim() == 4 else network
+    return captured_milliseconds(lambda: network(x.contiguous(memory_format=layout)).contiguous())
+
+
+@torch.no_grad()
 def race(name, network, x):
     """Print a row, and return the speed-up, or 0 if tinyconv is wrong."""
     program = tc.compile(tc.from_torch(network, x), target="cuda")
     want = copy.deepcopy(network).double()(x.double()).cpu().numpy()
     error = relative_error(program(x).cpu().numpy(), want)
-    ours = milliseconds(lambda: program(x))
+    ours = captured_milliseconds(lambda: program(x))
     layouts = [torch.contiguous_format] + [torch.channels_last] * (x.dim() == 4)
     exact, tf32 = (
         min(torch_milliseconds(network, x, layout, allowed) for layout in layouts)

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tinyconv.compiling import Compilation, Options, UserPass, compile_network, with_algorithms
+from tinyconv.compiling import Compilation, Options, compile_network
 from tinyconv.errors import GraphError, InputError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import Graph, Port
@@ -28,6 +28,7 @@ from tinyconv.runtime.export import export
 from tinyconv.tools import listings, profiling, stages
 from tinyconv.tools.display import Listing
 from tinyconv.tools.report import Report, write_report
+from tinyconv.user_passes import UserPass, with_algorithms
 
 FilePath = str | os.PathLike[str]
 
@@ -54,7 +55,8 @@ def compile(
         raise GraphError("the graph has no outputs; declare one with Graph.output")
     options = Options(target, arch, threads, layout, bool(winograd), bool(checked), bool(emulate))
     network = with_algorithms(graph.network, algorithms or {})
-    return Program(graph.with_network(network), options, compile_network(network, options, passes))
+    compiled = compile_network(network, options, passes, algorithms)
+    return Program(graph.with_network(network), options, compiled)
 
 
 class Program:
@@ -148,6 +150,12 @@ class Program:
         """The results as a list of arrays, whatever went in and whatever the model returns."""
         return list(map(arguments.real_array, self._run(self.backend, self.in_order(arrays, {}))))
 
+    def run_into(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
+        """For torch.compile: fills new, dense tensors, which are on the program's device."""
+        if not self.backend.on_device:
+            results = [tensor.numpy() for tensor in results]
+        self._run(self.backend, arrays, results)
+
     def ir(self, stage: str = "loops") -> Network | Module:
         """The IR as it stood after a stage. A back end's stage gives the loops that it spells."""
         return self._ir.get(self._stage(stage), self.module)
@@ -232,9 +240,9 @@ class Program:
         among = among or self.stages
         return stage if stage in among else arguments.choice("stage", stage, among)
 
-    def _run(self, backend: Backend, given: Sequence[Any]) -> list[Any]:
+    def _run(self, backend: Backend, given: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
         prepare = _dense_or_on_device if backend.on_device else _dense
-        return backend.run(list(map(prepare, given, self.inputs)))
+        return backend.run(list(map(prepare, given, self.inputs)), into)
 
     def _present(self, results: list[Any], given: Sequence[Any]) -> Any:
         converted = _like(results, given)

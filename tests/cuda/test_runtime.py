@@ -1,19 +1,12 @@
 """Options, errors, and calls with tensors on a device."""
 
-from contextlib import nullcontext
-from functools import partial
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 
 import tinyconv as tc
 from tests.helpers import assert_close, graph_of
-from tests.passes.nests import run_kernel
-from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.cuda.backend import resolve_gpu
-from tinyconv.runtime.cuda.device import Resident
 
 
 @pytest.fixture
@@ -64,95 +57,10 @@ def test_names_never_reach_the_source():
     assert "injected" not in tc.compile(graph, target="cuda").dump("cuda")
 
 
-class MockDriver:
-    """Stands in for torch.cuda and the driver. Kernels run on the CPU, from the same loop IR."""
-
-    def __init__(self, module):
-        self.kernels = {kernel.name: kernel for kernel in module.kernels}
-        self.stream, self.capture, self.captures, self.loads = "default", None, 0, 0
-        self.runs = 0
-
-    def load_kernels(self, cubin, functions):
-        self.loads += 1
-        return {name: partial(self.launch, name) for name in functions}
-
-    def launch(self, name, grid, block, tensors):
-        def run():
-            self.runs += 1
-            *inputs, result = (tensor.numpy() for tensor in tensors)
-            result[...] = run_kernel(self.kernels[name], *inputs)
-
-        run() if self.capture is None else self.capture.append(run)
-
-    def graph(self):
-        launches = []
-
-        def begin(**options):
-            self.capture, self.captures = launches, self.captures + 1
-
-        return SimpleNamespace(
-            capture_begin=begin,
-            capture_end=lambda: setattr(self, "capture", None),
-            replay=lambda: [run() for run in launches],
-        )
-
-
-@pytest.fixture
-def mocked(monkeypatch, rng):
-    weight = rng.normal(size=(64, 64, 3))
-    graph = graph_of(lambda x, y: (tc.relu(tc.conv(x, weight)) + y, y), (1, 64, 9), ())
-    program = tc.compile(graph, target="cuda")
-    driver = MockDriver(program.ir("loops"))
-    monkeypatch.setattr(nvrtc, "load_kernels", driver.load_kernels)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", driver.graph)
-    monkeypatch.setattr(torch.cuda, "Stream", object)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: driver.stream)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    resident = Resident(
-        program.ir("loops"), program.backend.source, b"", False, torch.device("cpu")
-    )
-    return program, driver, resident
-
-
-def test_each_kernel_is_timed_between_events(mocked, monkeypatch):
-    program, driver, resident = mocked
-
-    class Event:
-        """Its clock counts a millisecond for each kernel that has run."""
-
-        def __init__(self, enable_timing):
-            self.synchronize = lambda: None
-
-        def record(self):
-            self.time = driver.runs
-
-        def elapsed_time(self, end):
-            return end.time - self.time
-
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
-    kernels, whole = resident.time_kernels([torch.randn(1, 64, 9), torch.randn(())])
-    assert kernels == [1e-3] * len(program.ir().calls) and whole == pytest.approx(sum(kernels))
-
-
 def test_a_profile_on_the_device(model):
     x = torch.randn(2, 8, 20, 20, device="cuda")
     profile = tc.compile(tc.from_torch(model, x), target="cuda").profile(x, seconds=0)
     assert all(kernel.seconds > 0 and kernel.peak_fraction < 1 for kernel in profile.kernels)
-
-
-def test_weights_load_once_and_each_stream_replays_a_graph(mocked):
-    program, driver, resident = mocked
-    calls = []
-    for driver.stream, inference in [("default", True), ("default", False), ("side", False)]:
-        inputs = [torch.randn(1, 9, 64, dtype=torch.float64).mT, torch.randn(())]
-        with torch.inference_mode(inference):
-            calls.append((inputs, resident.run(inputs)))
-    assert (driver.loads, driver.captures) == (1, 2)
-    for inputs, results in calls:
-        for got, want in zip(results, program.run_stage("graph", *inputs), strict=True):
-            assert_close(got, want)
 
 
 def test_device_tensors_go_in_and_out(model):
@@ -190,3 +98,6 @@ def test_torch_compile_picks_cuda_and_follows_the_weights(model):
     assert_same(compiled(x), model(x))
     model[0].weight.data.mul_(2)
     assert_same(compiled(x), model(x))
+    moving = torch.compile(lambda x: model(x.cuda()), backend=backend, options={"freezing": True})
+    for _ in range(2):
+        assert_same(moving(x.cpu()), model(x))

@@ -16,6 +16,7 @@ from torch import nn
 import tinyconv as tc
 from tests.helpers import as_tensors, assert_close, fewer_examples, graph_of, layers, slow_except
 from tests.test_random_networks import random_network
+from tinyconv.runtime.host import is_runnable, resolve_cpu
 from tinyconv.tools.reference import run_with_torch
 
 # For each `arch`: a C compiler, and what runs its programs.
@@ -118,12 +119,12 @@ def test_random_layers_and_networks_on_arm(arch, tmp_path_factory, data, seed):
 
 
 @pytest.mark.parametrize("arch", [None, "aarch64"])
-def test_it_needs_only_the_c_library_and_shows_three_functions(arch, tmp_path):
+def test_it_needs_only_the_c_library_and_shows_four_functions(arch, tmp_path):
     code, _ = compiled_upsampler(arch, 2).export(tmp_path / "new" / "folder", name="net")
     table = subprocess.run(["readelf", "-sW", code], capture_output=True, text=True).stdout
     symbols = re.findall(r"(?:GLOBAL|WEAK) +\w+ +(\w+) (\S+)", table)
     defined = {name for section, name in symbols if section != "UND"}
-    assert defined == {"net_create", "net_run", "net_destroy"}
+    assert defined == {"net_supported", "net_create", "net_run", "net_destroy"}
     for name in {name for _, name in symbols} - defined:
         assert re.fullmatch(r"pthread_\w+|sched_yield|aligned_alloc|free|mem(set|cpy|move)", name)
 
@@ -186,3 +187,26 @@ def test_code_for_another_processor_is_exported_but_not_called():
     program = tc.compile(graph_of(tc.relu, (4,)), arch="aarch64")
     with pytest.raises(tc.TargetError, match="needs aarch64"):
         program(np.zeros(4))
+
+
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="see .ci/run")
+@pytest.mark.skipif(not is_runnable(resolve_cpu("x86-64-v3", 1)), reason="needs AVX2")
+@pytest.mark.parametrize(
+    ("arch", "supported"), [("x86-64", "1111"), ("x86-64-v2", "0111"), ("x86-64-v3", "0001")]
+)
+def test_an_older_processor_gets_no_context(arch, supported, tmp_path):
+    tc.compile(graph_of(tc.tanh, (64,)), arch=arch).export(tmp_path)
+    source = """#include "model.h"
+        int main(void) {
+            static float x[64], y[64];
+            model_context *context = model_create(1);
+            if (context) model_run(context, x, y);
+            model_destroy(context);
+            printf("%d", model_supported());
+            return !context != !model_supported();
+        }"""
+    assert run_c(tmp_path, source) == b"1"
+    processors = ["core2duo", "Nehalem", "Haswell,-xsave", "Haswell"]
+    for processor, answer in zip(processors, supported, strict=True):
+        command = ["qemu-x86_64", "-cpu", processor, tmp_path / "main"]
+        assert subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL) == answer

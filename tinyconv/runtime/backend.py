@@ -21,8 +21,10 @@ class Backend(Protocol):
     def dump(self, stage: str, module: Module) -> str:
         """`module` is its own, or a part of it."""
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """The outputs for dense inputs. Raises TargetError unless `is_runnable`."""
+    def run(self, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
+        """The outputs for dense inputs: new ones, or else `into`, which must be dense and overlap
+        nothing. Raises TargetError unless `is_runnable`.
+        """
 
     def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """What each kernel writes, by name, as it lies in memory."""

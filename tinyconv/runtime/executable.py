@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from tinyconv.cache import key_of
-from tinyconv.codegen.llvm import ENTRY, STATUS_BYTES, STEP, emit_alone, emit_module
+from tinyconv.codegen.llvm import CANCELLED, ENTRY, STATUS_BYTES, STEP, emit_alone, emit_module
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.host import check_runnable, is_runnable
+from tinyconv.runtime.interrupts import is_long, run_interruptibly
 from tinyconv.runtime.jit import Library, assembly, cached_object_code, link
 from tinyconv.runtime.memory import (
     address_of,
@@ -52,7 +53,7 @@ class Executable:
     def __init__(self, module: Module, cpu: Cpu, checked: bool = False) -> None:
         check_runnable(cpu)
         self._module = module
-        self._threads, self._checked = cpu.threads, checked
+        self._threads, self._checked, self._is_long = cpu.threads, checked, is_long(module)
         self._library = _load(module, cpu, checked)
         self._entry = ctypes.CFUNCTYPE(None, *POINTERS)(self._library.address(ENTRY))
         self._step = ctypes.CFUNCTYPE(None, *POINTERS, ctypes.c_int64)(self._library.address(STEP))
@@ -67,19 +68,29 @@ class Executable:
         self, arguments: Sequence[Array], entry: Callable[..., None] | None = None
     ) -> None:
         """`arguments` are the inputs and the outputs, each dense and of its slot's type."""
+        if not (self._checked or self._is_long):
+            return self._call(arguments, entry or self._entry, None)
+        status = aligned_bytes(STATUS_BYTES).view(np.int64)
+        call = partial(self._call, arguments, entry or self._entry, status)
+        if self._is_long and not entry:
+            run_interruptibly(call, partial(status.__setitem__, CANCELLED, 1))
+        else:
+            call()
+        check_status(self._module, status[0])
+
+    def _call(
+        self, arguments: Sequence[Array], entry: Callable[..., None], status: Array | None
+    ) -> None:
         pointers = self._pack_pointers(*map(address_of, arguments))
         pool = pool_address(self._threads) if self._threads > 1 else None
-        status = aligned_bytes(STATUS_BYTES).view(np.int64) if self._checked else None
         try:
             arena = self._idle_arenas.pop()
         except IndexError:
             memory = aligned_bytes(self._arena_bytes)
             arena = memory, address_of(memory)
         report = None if status is None else address_of(status)
-        (entry or self._entry)(pointers, self._weights_address, arena[1], pool, report)
+        entry(pointers, self._weights_address, arena[1], pool, report)
         self._idle_arenas.append(arena)
-        if status is not None:
-            check_status(self._module, status[0])
 
     def time_steps(self, arguments: Sequence[Array]) -> list[float]:
         """The seconds that each kernel takes within one call, less what an empty step takes."""
@@ -133,8 +144,8 @@ class CpuBackend:
         text = emit_module(module, self._cpu, self._checked)
         return text if stage == "llvm" else assembly(text, self._cpu)
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        arguments = self._with_results(inputs)
+    def run(self, inputs: Sequence[Array], into: Sequence[Array] = ()) -> list[Array]:
+        arguments = self._with_results([*inputs, *into])
         self._executable(arguments)
         return arguments[len(inputs) :]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tinyconv.codegen.llvm import emit_module
+from tinyconv.codegen.llvm.features import checkable
 from tinyconv.codegen.llvm.library import PLACEHOLDER, emit_functions, emit_header
 from tinyconv.errors import GraphError, LimitError
 from tinyconv.ir.loops import Module
@@ -23,8 +24,9 @@ TAKEN_NAMES = ("pthread", "timer", "tinyconv", "tinyconv_pool")  # with `_create
 
 
 def _object_file(module: Module, cpu: Cpu, name: str) -> bytearray:
+    cpu = checkable(cpu)
     text = emit_module(module, cpu) + pool_source(cpu)
-    # Only the three functions are visible, so that several networks can be linked together.
+    # Only the functions of the header are visible, so that several networks can be linked together.
     text = re.sub(r"^define (external )?void @tiny", "define internal void @tiny", text, flags=re.M)
     text += emit_functions(module, cpu, name, pool_bytes(MOST_THREADS))
     code = bytearray(object_code(text, cpu))

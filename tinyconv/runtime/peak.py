@@ -89,9 +89,9 @@ def _best_rate(run: Callable[[], None], amount: int, seconds: float = 0.1) -> fl
 @cache
 def measure_roofs(target: Target, dtype: DType) -> Roofs:
     if not isinstance(target, Cpu):
-        from tinyconv.runtime.cuda.device import device_rates
+        from tinyconv.runtime.cuda.timing import device_rates
 
-        return Roofs(*device_rates(dtype))
+        return Roofs(*device_rates(target, dtype))
     streamed = min(4 * target.l3, MOST_STREAMED_BYTES)
     cached = target.threads * TASKS_EACH * target.l2 // 2  # a task repeats its own part
     return Roofs(

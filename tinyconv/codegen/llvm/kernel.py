@@ -26,6 +26,7 @@ from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Prefetch, Store, 
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
 CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
+CANCELLED = 1  # the word of `status` that is set to stop a call early
 
 
 @dataclass
@@ -46,6 +47,19 @@ class Unit:
         """In checked code, fill a buffer with NaN, which is all ones in both dtypes."""
         if self.checked:
             self.set_bytes(function, pointer, -1, buffer.bytes)
+
+
+def return_if_cancelled(function: Function, status: str) -> None:
+    def flag() -> str:
+        cell = function.value(f"getelementptr i64, ptr {status}, i64 {CANCELLED}")
+        return function.value(f"load atomic i64, ptr {cell} monotonic, align 8")
+
+    word = function.choose(function.value(f"icmp ne ptr {status}, null"), "i64", flag, lambda: "0")
+    label, is_set = function.name("cancel"), function.value(f"icmp ne i64 {word}, 0")
+    function.do(f"br i1 {is_set}, label %{label}.yes, label %{label}.no")
+    function.start_block(f"{label}.yes")
+    function.do("ret void")
+    function.start_block(f"{label}.no")
 
 
 def emit_kernel(unit: Unit, kernel: Kernel, number: int, linkage: str = "internal") -> None:
@@ -171,6 +185,7 @@ class _Emitter:
             cell = task.value(f"getelementptr i64, ptr %closure, i64 {position}")
             loaded.append(f"{type_} {task.value(f'load {type_}, ptr {cell}')}")
         *values, scratch, status = loaded
+        return_if_cancelled(task, status.removeprefix("ptr "))
         share = task.value(f"mul i64 %worker, {self.kernel.worker_bytes}")
         start = task.value(f"add i64 {share}, {self.kernel.shared_bytes}")
         own = task.value(f"getelementptr i8, {scratch}, i64 {start}")

@@ -1,9 +1,10 @@
-"""A program as a library for C: three functions around its entry point, and their header."""
+"""A program as a library for C: four functions around its entry point, and their header."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tinyconv.codegen.llvm.features import emit_supported, oldest_attributes
 from tinyconv.codegen.llvm.function import SCALAR_TYPES
 from tinyconv.codegen.llvm.module import ENTRY
 from tinyconv.ir.expr import CACHE_LINE
@@ -24,9 +25,12 @@ declare ptr @memset(ptr, i32, i64)
 declare void @free(ptr)
 
 ; A context is an arena, after a pool.
-define ptr @{name}_create(i32 %asked) {{
+define ptr @{name}_create(i32 %asked) {oldest} {{
 entry:
-  %valid = icmp ule i32 %asked, {most_threads}
+  %supported = call i32 @{name}_supported()
+  %runs = icmp ne i32 %supported, 0
+  %few = icmp ule i32 %asked, {most_threads}
+  %valid = and i1 %runs, %few
   br i1 %valid, label %allocate, label %fail
 allocate:
   %default = icmp eq i32 %asked, 0
@@ -54,7 +58,7 @@ define void @{name}_run(ptr %context{parameters}) {{
   ret void
 }}
 
-define void @{name}_destroy(ptr %context) {{
+define void @{name}_destroy(ptr %context) {oldest} {{
 entry:
   %missing = icmp eq ptr %context, null
   br i1 %missing, label %done, label %stop
@@ -82,8 +86,12 @@ extern "C" {{
 /* Working memory and threads for one call at a time. Calls that overlap need one each. */
 typedef struct {name}_context {name}_context;
 
+/* Whether this processor has the features that the code needs. */
+int {name}_supported(void);
+
 /* 0 threads means the {threads} that the code was planned for.
- * Gives NULL if memory runs out, or unless threads is from 0 to {most_threads}. */
+ * Gives NULL if the processor is not supported, if memory runs out,
+ * or unless threads is from 0 to {most_threads}. */
 {name}_context *{name}_create(int threads);
 
 /* An output must not overlap any other array. */
@@ -103,8 +111,9 @@ def emit_functions(module: Module, cpu: Cpu, name: str, pool_bytes: int) -> str:
     """They join the text of the module and of the pool. `name` must be an identifier."""
     numbers = range(len(module.arguments))
     statements = (statement for kernel in module.kernels for statement in walk(kernel.body))
-    return FUNCTIONS.format(
+    return emit_supported(cpu, f"{name}_supported") + FUNCTIONS.format(
         name=name,
+        oldest=oldest_attributes(cpu),
         entry=ENTRY,
         placeholder=PLACEHOLDER.decode(),
         marked=len(PLACEHOLDER),

@@ -11,15 +11,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tinyconv.codegen.llvm.function import Function
-from tinyconv.codegen.llvm.kernel import CONTEXT, Unit, emit_kernel
+from tinyconv.codegen.llvm.kernel import CONTEXT, Unit, emit_kernel, return_if_cancelled
 from tinyconv.ir.loops import Kernel, Module, Slot
 from tinyconv.ir.target import Cpu
 
 ENTRY, STEP = "tinyconv_run", "tinyconv_step"
 PARAMETERS = "ptr %arguments, ptr %weights, ptr %arena, ptr %pool, ptr %status"
 
-# Checked code needs this much at `status`: a word that receives the number of a kernel that left
-# its buffers, counting from 1, and then room to which the stray access is diverted.
+# `status` may be null, except in checked code. It holds a word that receives the number of a kernel
+# that left its buffers, counting from 1; a word that cancels the call once it is set; and then room
+# to which a stray access is diverted.
 STATUS_BYTES = 4096
 
 CHECK = """\
@@ -64,6 +65,7 @@ def _step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> Function:
 def _entry(module: Module) -> Function:
     entry = Function(ENTRY, PARAMETERS, "external")
     with entry.loop("number", max(len(module.calls), 1)) as number:
+        return_if_cancelled(entry, "%status")
         entry.do(f"call void @{STEP}({PARAMETERS}, i64 {number})")
     entry.do("ret void")
     return entry

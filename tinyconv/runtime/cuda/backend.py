@@ -73,13 +73,13 @@ class CudaBackend:
     def dump(self, stage: str, module: Module) -> str:
         return emit_source(module, self._checked).text
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
         if self._runner is None:
             raise TargetError(
                 "the program is for CUDA, and torch sees no GPU; "
                 "compile with emulate=True or target='cpu' to run it here"
             )
-        return self._runner.run(inputs)
+        return self._runner.run(inputs, into)
 
     def kernel_results(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """Runs a copy of the program in which every kernel's result is an output."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import groupby, zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,15 @@ import torch
 
 from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.errors import InputError, LimitError, TargetError
-from tinyconv.ir.expr import DType
-from tinyconv.ir.loops import Module, Slot
+from tinyconv.ir.loops import Module, Slot, Space
 from tinyconv.runtime.cuda import nvrtc
-from tinyconv.runtime.memory import Image, check_status, pack_weights
+from tinyconv.runtime.cuda.timing import time_on_device
+from tinyconv.runtime.memory import check_status, pack_weights
 
-QUEUEING_CYCLES = 500_000  # on the device, while Python launches a kernel or two
-PROBE_SIDE = 8192
+ALIGNMENT = 16  # bytes, of the widest access
+
+_capture_lock = threading.Lock()  # torch allows one capture at a time in a process
+_capture_streams: dict[torch.device, torch.cuda.Stream] = {}
 
 
 @dataclass
@@ -34,9 +37,18 @@ class _Workspace:
     graph: torch.cuda.CUDAGraph | None = None
 
 
-def _view(memory: torch.Tensor, offset: int, slot: Slot) -> torch.Tensor:
-    cells = memory[offset : offset + slot.buffer.bytes].view(getattr(torch, slot.buffer.dtype))
+def _dtype(slot: Slot) -> torch.dtype:
+    return getattr(torch, slot.buffer.dtype)  # type: ignore[no-any-return]
+
+
+def _view(memory: torch.Tensor, slot: Slot) -> torch.Tensor:
+    cells = memory[slot.position : slot.position + slot.buffer.bytes].view(_dtype(slot))
     return cells.view(slot.buffer.shape)
+
+
+def _keeps_buffers_apart() -> bool:
+    """Whoever turns torch's allocator off wants compute-sanitizer to see every overrun."""
+    return os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0"
 
 
 class Resident:
@@ -45,31 +57,54 @@ class Resident:
     def __init__(
         self, module: Module, source: Source, cubin: bytes, checked: bool, device: torch.device
     ) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            raise TargetError(
+                "a program's first call on a device uploads its weights, which a CUDA graph "
+                "cannot capture; call it once before the capture"
+            )
         self._module, self._launches, self._checked = module, source.launches, checked
-        self._image, self.device = Image(module), device
-        weights = np.zeros(max(module.weight_bytes, 1), np.uint8)
-        pack_weights(module, weights)
-        # This also gives the thread the context that the driver needs for loading.
-        self._weights = torch.from_numpy(weights).to(device)
+        self.device, self._apart = device, _keeps_buffers_apart()
+        packed = np.zeros(max(module.weight_bytes, 1), np.uint8)
+        pack_weights(module, packed)
+        # This also gives the thread the context that the driver needs for what follows.
+        memory = torch.from_numpy(packed).to(device)
+        self._weights = {
+            name: _view(memory, slot).clone() if self._apart else _view(memory, slot)
+            for name, slot in self._slots("weights").items()
+        }
         functions = dict.fromkeys(launch.function for launch in source.launches)
         self._kernels = nvrtc.load_kernels(cubin, list(functions)) if functions else {}
+        with _capture_lock:
+            if device not in _capture_streams:
+                _capture_streams[device] = nvrtc.new_stream()
         self._workspaces: dict[object, _Workspace] = {}
 
-    def _workspace(self) -> _Workspace:
-        image = self._image
-        memory = torch.empty(image.bytes - image.arena, dtype=torch.uint8, device=self.device)
-        tensors = {
-            name: _view(self._weights, slot.position, slot)
-            if slot.space == "weights"
-            else _view(memory, image.offset(slot) - image.arena, slot)
-            for name, slot in self._module.slots.items()
+    def _slots(self, space: Space) -> dict[str, Slot]:
+        found = ((name, slot) for name, slot in self._module.slots.items() if slot.space == space)
+        return dict(sorted(found, key=lambda item: item[1].position))
+
+    def _empty(self, slot: Slot) -> torch.Tensor:
+        return torch.empty(slot.buffer.shape, dtype=_dtype(slot), device=self.device)
+
+    def _is_usable(self, tensor: torch.Tensor, slot: Slot) -> bool:
+        is_dense = tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
+        is_plain = tensor.dtype == _dtype(slot) and not tensor.is_neg()
+        return is_dense and is_plain and tensor.device == self.device
+
+    def _workspace(self, given: Sequence[torch.Tensor] = ()) -> _Workspace:
+        """Of the arguments `given`, it takes those that the kernels can use as they are."""
+        arguments = {
+            name: x if x is not None and self._is_usable(x, slot) else self._empty(slot)
+            for (name, slot), x in zip_longest(self._slots("argument").items(), given)
         }
-        names = sorted(
-            (name for name, slot in self._module.slots.items() if slot.space == "argument"),
-            key=lambda name: self._module.slots[name].position,
-        )
+        size = 0 if self._apart else self._module.value_bytes
+        memory = torch.empty(size, dtype=torch.uint8, device=self.device)
+        values = {
+            name: self._empty(slot) if self._apart else _view(memory, slot)
+            for name, slot in self._slots("arena").items()
+        }
         status = torch.zeros(int(self._checked), dtype=torch.int32, device=self.device)
-        return _Workspace(tensors, [tensors[name] for name in names], status)
+        return _Workspace(self._weights | values | arguments, list(arguments.values()), status)
 
     def _launch(self, space: _Workspace, launches: Iterable[Launch] | None = None) -> None:
         for launch in launches or self._launches:
@@ -81,7 +116,7 @@ class Resident:
     def _capture(self, space: _Workspace) -> torch.cuda.CUDAGraph:
         """Nothing runs or is allocated meanwhile, so other streams need not wait."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        with _capture_lock, torch.cuda.stream(_capture_streams[self.device]):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._launch(space)
@@ -89,61 +124,49 @@ class Resident:
                 graph.capture_end()
         return graph
 
-    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        # Inside the caller's own capture, the launches and their memory become part of that.
-        capturing, stream = torch.cuda.is_current_stream_capturing(), torch.cuda.current_stream()
-        space = None if capturing else self._workspaces.get(stream)
-        if space is None:
+    def _replayable(self) -> _Workspace:
+        stream = torch.cuda.current_stream()
+        if stream not in self._workspaces:
             with torch.inference_mode(False):  # later calls may be outside that mode
                 space = self._workspace()
-                if not capturing:
-                    space.graph = self._capture(space) if self._launches else None
-                    self._workspaces[stream] = space
-        for tensor in space.tensors.values() if self._checked else ():
-            if tensor.untyped_storage().data_ptr() != self._weights.data_ptr():
-                tensor.fill_(math.nan)
-        for place, tensor in zip(space.arguments, inputs, strict=False):
-            place.copy_(tensor.detach())
+                space.graph = self._capture(space) if self._launches else None
+            self._workspaces[stream] = space
+        return self._workspaces[stream]
+
+    @torch.no_grad()
+    def run(
+        self, inputs: Sequence[torch.Tensor], into: Sequence[torch.Tensor] = ()
+    ) -> list[torch.Tensor]:
+        results = list(into) or list(map(self._empty, self._module.arguments[len(inputs) :]))
+        # Inside the caller's own capture, the launches and their memory become part of that.
+        capturing = torch.cuda.is_current_stream_capturing()
+        space = self._workspace([*inputs, *results]) if capturing else self._replayable()
+        for call in self._module.calls if self._checked else ():
+            space.tensors[call.arguments[-1]].fill_(math.nan)
+        _copy(space.arguments[: len(inputs)], inputs)
         if space.graph:
             space.graph.replay()
         else:
             self._launch(space)
         if self._checked and not capturing:
             check_status(self._module, int(space.status.item()))
-        return [tensor.clone() for tensor in space.arguments[len(inputs) :]]
+        _copy(results, space.arguments[len(inputs) :])
+        return results
 
     def time_kernels(self, inputs: Sequence[torch.Tensor]) -> tuple[list[float], float]:
         self.run(inputs)
-        space = self._workspaces[torch.cuda.current_stream()]
+        space = self._replayable()
         calls = groupby(self._launches, lambda launch: launch.call)
         steps = [partial(self._launch, space, list(launches)) for _, launches in calls]
         *kernels, whole = time_on_device([*steps, partial(self.run, inputs)])
         return kernels, whole
 
 
-def time_on_device(steps: Sequence[Callable[[], object]]) -> list[float]:
-    """The seconds that the work queued by each step takes."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(steps) + 1)]  # type: ignore[no-untyped-call]
-    # The device waits until all is queued, so that Python's pace does not show.
-    torch.cuda._sleep(QUEUEING_CYCLES * len(events))  # type: ignore[no-untyped-call]
-    events[0].record()
-    for step, event in zip(steps, events[1:], strict=True):
-        step()
-        event.record()
-    events[-1].synchronize()
-    return [start.elapsed_time(end) / 1e3 for start, end in pairwise(events)]
-
-
-def device_rates(dtype: DType) -> tuple[float, float]:
-    """Floating-point operations a second in a large product, and bytes a second in a copy."""
-    square = torch.randn(PROBE_SIDE, PROBE_SIDE, dtype=getattr(torch, dtype), device="cuda")
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")  # no TF32, which tinyconv does not use
-    try:
-        seconds = time_on_device([lambda: square @ square, square.clone] * 4)
-    finally:
-        torch.set_float32_matmul_precision(precision)
-    return 2 * PROBE_SIDE**3 / min(seconds[::2]), 2 * square.nbytes / min(seconds[1::2])
+def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """In one call, since the weights of a whole network may be among the inputs."""
+    pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0] is not pair[1]]
+    if pairs:
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 class Device:
@@ -167,9 +190,9 @@ class Device:
             self._residents[device] = Resident(*self._program, device)
         return self._residents[device]
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
         """Tensors on the device if any input is one, and otherwise arrays."""
-        devices = {x.device for x in inputs if isinstance(x, torch.Tensor)}
+        devices = {x.device for x in (*inputs, *into) if isinstance(x, torch.Tensor)}
         if len(devices) > 1:
             listed = " and ".join(sorted(map(str, devices)))
             raise InputError(f"the inputs are on {listed}; move them to one device")
@@ -177,7 +200,7 @@ class Device:
         tensors = [x if isinstance(x, torch.Tensor) else torch.tensor(x) for x in inputs]
         try:
             with self._lock, torch.cuda.device(device):
-                results = self._resident(device).run(tensors)
+                results = self._resident(device).run(tensors, into)
         except torch.OutOfMemoryError as error:
             raise LimitError(f"{device} has too little free memory; use a smaller batch") from error
         return results if devices else [result.cpu().numpy() for result in results]

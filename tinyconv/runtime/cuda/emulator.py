@@ -80,7 +80,7 @@ class Emulator:
         if built.returncode:
             raise CompilerError(f"{compiler[0]} refused the CUDA C:\n{built.stderr[:2000]}")
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], into: Sequence[Array] = ()) -> list[Array]:
         image, slots = self._image, self._module.arguments
         with tempfile.NamedTemporaryFile(dir=self._folder) as file:
             memory = np.memmap(file, np.uint8, "w+", shape=image.bytes)
@@ -95,4 +95,7 @@ class Emulator:
         if ending:
             fault = FAULTS.get(ending, f"ended the emulator with status {ending}")
             raise CompilerError(f"{self._source.launches[launch].function} {fault}")
-        return [np.array(view) for view in views[len(inputs) :]]
+        results = list(into) or [np.empty(v.shape, v.dtype) for v in views[len(inputs) :]]
+        for result, view in zip(results, views[len(inputs) :], strict=True):
+            result[...] = view
+        return results

@@ -1,7 +1,8 @@
-"""torch's private entry points to NVRTC and to the driver, which nothing else may touch."""
+"""The driver, and torch's private entry points to it and to NVRTC, which nothing else may touch."""
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch.cuda import _utils
 
 from tinyconv.errors import CompilerError, TargetError
+
+NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 
 def is_available() -> bool:
@@ -42,3 +45,12 @@ def load_kernels(cubin: bytes, functions: Sequence[str]) -> dict[str, Any]:
     loaded = _utils._cuda_load_module(cubin, list(functions))
     assert isinstance(loaded, dict)
     return loaded
+
+
+def new_stream() -> torch.cuda.Stream:
+    """On the current device. torch's own streams come from a pool that every thread shares."""
+    handle = ctypes.c_void_p()
+    driver = _utils._get_gpu_runtime_library()
+    # A blocking stream could not capture while any thread used the default one.
+    _utils._check_cuda(driver.cuStreamCreate(ctypes.byref(handle), NON_BLOCKING))
+    return torch.cuda.ExternalStream(handle.value)  # type: ignore[no-untyped-call]

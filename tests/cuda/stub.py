@@ -1,0 +1,127 @@
+"""A stand-in for torch.cuda and the driver, which holds callers to their rules.
+
+Kernels run on the CPU, from the same loop IR, and tensors live on the host.
+"""
+
+import ctypes
+import threading
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
+
+import torch
+from torch.cuda import _utils
+
+from tests.passes.nests import run_kernel
+from tinyconv.runtime.cuda import device, nvrtc
+
+
+class Stream:
+    def __init__(self, handle=0):
+        self.handle, self.captured = handle, None  # the work that a capture has taken so far
+
+
+class Driver:
+    def __init__(self, monkeypatch):
+        self.default, self.pooled, self.flags = Stream(), Stream(), {}
+        self.kernels, self.local, self.handles = {}, threading.local(), count(1)
+        self.loads = self.captures = self.runs = 0
+        self.is_capturing, self.launched = False, []
+        self.during_capture = lambda: None
+        replacements = {
+            "CUDAGraph": self.graph,
+            "Stream": lambda: self.pooled,  # torch hands the same few out to everyone
+            "ExternalStream": Stream,
+            "stream": self.on,
+            "current_stream": lambda: self.stream,
+            "is_current_stream_capturing": lambda: self.stream.captured is not None,
+            "Event": partial(Event, self),
+            "_sleep": lambda cycles: None,
+        }
+        for name, replacement in replacements.items():
+            monkeypatch.setattr(torch.cuda, name, replacement)
+        monkeypatch.setattr(_utils, "_get_gpu_runtime_library", lambda: self)
+        monkeypatch.setattr(nvrtc, "load_kernels", self.load_kernels)
+        monkeypatch.setattr(device, "_capture_streams", {})
+
+    def resident(self, program):
+        self.kernels |= {kernel.name: kernel for kernel in program.ir().kernels}
+        source, host = program.backend.source, torch.device("cpu")
+        return device.Resident(program.ir(), source, b"", program.checked, host)
+
+    def cuStreamCreate(self, pointer, flags):
+        handle = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_void_p))[0] = next(self.handles)
+        self.flags[handle] = flags
+        return 0
+
+    @property
+    def stream(self):
+        return getattr(self.local, "stream", self.default)
+
+    @contextmanager
+    def on(self, stream):
+        before, self.local.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.local.stream = before
+
+    def queue(self, work):
+        work() if self.stream.captured is None else self.stream.captured.append(work)
+
+    def load_kernels(self, cubin, functions):
+        self.loads += 1
+        return {name: partial(self.launch, name) for name in functions}
+
+    def launch(self, name, grid, block, tensors):
+        def run():
+            self.runs += 1
+            if name in self.kernels:
+                *inputs, result = (tensor.numpy() for tensor in tensors)
+                result[...] = run_kernel(self.kernels[name], *inputs)
+
+        self.launched.append(tensors)
+        self.queue(run)
+
+    def graph(self):
+        work = []
+
+        def begin(**options):
+            assert not self.is_capturing, "torch allows one capture at a time"
+            self.is_capturing, self.stream.captured = True, work
+            self.captures += 1
+            self.during_capture()
+
+        def end():
+            self.is_capturing, self.stream.captured = False, None
+
+        return SimpleNamespace(
+            capture_begin=begin, capture_end=end, replay=lambda: [run() for run in work]
+        )
+
+    @contextmanager
+    def callers_capture(self):
+        graph = self.graph()
+        with self.on(self.pooled):
+            graph.capture_begin()
+            try:
+                yield graph
+            finally:
+                graph.capture_end()
+
+
+class Event:
+    """Its clock counts a millisecond for each kernel that has run."""
+
+    def __init__(self, driver, enable_timing):
+        self.driver = driver
+
+    def record(self):
+        self.time = self.driver.runs
+
+    def synchronize(self):
+        pass
+
+    def elapsed_time(self, end):
+        return end.time - self.time + 1e-9
