@@ -8,6 +8,7 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,6 +23,21 @@ def tiny_call_microseconds():
     graph.output(tc.conv(graph.input("x", (1, 3, 8, 8)), rng.normal(size=(4, 3, 3, 3))))
     program, x = tc.compile(graph), rng.normal(size=(1, 3, 8, 8)).astype(np.float32)
     return time_calls({"tiny": lambda: program(x)})["tiny"] * 1e3
+
+
+@torch.no_grad()
+def through_torch_compile(name):
+    """Its time over that of `from_torch`: with "freezing", and by default."""
+    network, x = build(*NETWORKS[name])
+    routes = {
+        "from_torch": tc.compile(tc.from_torch(network, x), threads=torch.get_num_threads()),
+        "freezing": torch.compile(network, backend="tinyconv", options={"freezing": True}),
+        "default": torch.compile(network, backend="tinyconv"),
+    }
+    for route in routes.values():
+        route(x)
+    times = time_calls({key: partial(route, x) for key, route in routes.items()}, rounds=15)
+    return times["freezing"] / times["from_torch"], times["default"] / times["from_torch"]
 
 
 def most_live_bytes(module):
@@ -56,6 +72,11 @@ def cold_and_cached(engine):
 
 def main():
     print(f"a call of a tiny program: {tiny_call_microseconds():.1f} µs")
+    for name in ("resnet18", "mobilenet_v2"):
+        frozen, checked = through_torch_compile(name)
+        print(
+            f"{name:14} torch.compile over from_torch: freezing {frozen:.2f}, default {checked:.2f}"
+        )
     for name, recipe in NETWORKS.items():
         module = tc.compile(tc.from_torch(*build(*recipe)), threads=2).ir()
         values, scratch = module.value_bytes, module.arena_bytes(2) - module.value_bytes

@@ -3,29 +3,16 @@
 import subprocess
 import sys
 import warnings
+from itertools import pairwise
 
 import pytest
 import torch
 from torch import nn
 
 from tests.helpers import Lambda, assert_close
-from tinyconv import dynamo
+from tinyconv.dynamo import versions
 
 pytestmark = pytest.mark.filterwarnings("error:tinyconv")
-
-
-@pytest.fixture(autouse=True)
-def programs(monkeypatch, rng):
-    """The programs compiled during a test."""
-    torch.compiler.reset()
-    made, real = [], dynamo.compile
-
-    def recording(*args, **kwargs):
-        made.append(real(*args, **kwargs))
-        return made[-1]
-
-    monkeypatch.setattr(dynamo, "compile", recording)
-    return made
 
 
 class Net(nn.Module):
@@ -48,6 +35,7 @@ def agrees(fast, model, shape=(1, 3, 8, 8)):
     assert_close(fast(x), model(x))
 
 
+@pytest.mark.slow
 def test_the_entry_point_needs_no_import():
     code = (
         "import sys, torch; f = torch.compile(torch.relu, backend='tinyconv');"
@@ -79,7 +67,82 @@ def test_weights_that_change(programs):
     for change in changes * 3:
         change()
         agrees(fast, model)
-    assert len(programs) == dynamo.MOST_VERSIONS + 1, "in the end, weights are passed on each call"
+    assert len(programs) == versions.MOST_CHANGES + 1, "in the end, weights are passed on each call"
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_write_to_any_one_element_is_noticed(inference):
+    with torch.inference_mode(inference):
+        model = nn.Linear(300, 7)
+        agrees(fast := compiled(model), model, (1, 300))
+        for cell in (1, 1234, 2099):
+            model.weight.detach().numpy().flat[cell] += 50
+            agrees(fast, model, (1, 300))
+
+
+@torch.no_grad()
+def test_every_call_gives_the_same_bits():
+    fast, x = compiled(Net().eval()), torch.randn(1, 3, 8, 8)
+    assert torch.equal(fast(x), fast(x))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.linear = nn.Linear(inputs, outputs)
+
+    def forward(self, x):
+        return self.linear(x).tanh()
+
+
+def test_blocks_that_share_a_forward_are_all_compiled_after_a_graph_break(programs):
+    def forward(x):
+        for block in blocks:
+            torch._dynamo.graph_break()
+            x = block(x)
+        return x
+
+    blocks = [Block(*pair) for pair in pairwise([*range(2, 13), *[12] * 10])]
+    agrees(compiled(forward), forward, (1, 2))
+    assert [len(program.inputs) for program in programs] == [1] * len(blocks)
+
+
+def frozen(model):
+    return torch.compile(model, backend="tinyconv", options={"freezing": True})
+
+
+def test_freezing_still_tells_models_modes_and_their_own_attributes_apart(programs):
+    class Scaled(Net):
+        gain = 2
+
+        def forward(self, x):
+            return super().forward(x) * self.gain
+
+    first, second = Scaled().eval(), Scaled().eval()
+    second.conv.stride = (2, 2)
+    for model in (first, second, first):
+        agrees(frozen(model), model)
+    assert len(programs) == 2 and all(len(program.inputs) == 1 for program in programs)
+    first.gain = 3
+    agrees(fast := frozen(first), first)
+    first.load_state_dict(Scaled().state_dict())
+    agrees(fast, first)
+    first.train()
+    with torch.no_grad():
+        (message,) = caught(lambda: fast(torch.randn(1, 3, 8, 8) + 3))
+    assert "batch_norm" in message
+    agrees(fast, first.eval())
+
+
+@torch.inference_mode()
+def test_freezing_leaves_out_the_tensors_of_ones_own_modules():
+    model = Lambda(lambda x: model.linear(x) + model.shift + model.scale)
+    model.linear, model.shift = nn.Linear(4, 4), torch.randn(4)
+    model.register_buffer("scale", torch.randn(4))
+    fast = frozen(model)
+    for tensor in (model.shift, model.scale, model.shift):
+        agrees(fast, model, (2, 4))
+        tensor.add_(1)
 
 
 def test_inference_mode_and_inputs_changed_in_place():

@@ -1,0 +1,160 @@
+"""The backend behind `torch.compile(model, backend="tinyconv")`.
+
+Dynamo hands over a graph whose parameters are inputs, and calls the result for every instance of
+the class and every shape. So the work happens on calls. The first at each shape runs in torch and
+is recorded (`tracing`); the trace becomes a plan for those weights (`planning`); later calls check
+the weights (`versions`) and run the plan.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tinyconv.dynamo.freezing import freeze
+from tinyconv.dynamo.screening import (
+    NEEDS_GRADIENTS,
+    against_call,
+    against_graph,
+    against_modes,
+    example,
+    examples,
+)
+from tinyconv.dynamo.tracing import Trace, current_mode, record
+from tinyconv.dynamo.versions import Versions
+from tinyconv.dynamo.weights import Promised
+from tinyconv.errors import CompilerError, Error
+
+MOST_SHAPES = 32
+DYNAMOS_LIMIT, RECOMPILE_LIMIT = 8, 64
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    **hints: Any,
+) -> Callable[..., Any]:
+    """Of torch.compile's `mode` and `options`, all but "freezing" are meant for its own backend."""
+    # After a graph break, Dynamo compiles a block's `forward` again for each width of the network.
+    if torch._dynamo.config.recompile_limit == DYNAMOS_LIMIT:
+        torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
+    if freezing := bool(options and options.get("freezing")):
+        example_inputs = freeze(module, example_inputs)
+    return _Compiled(module, example_inputs, freezing)
+
+
+def _is_weight(placeholder: Node) -> bool:
+    is_static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return (
+        isinstance(example(placeholder), torch.nn.Parameter)
+        or bool(is_static)
+        or "_buffers_" in placeholder.name
+    )
+
+
+def _is_wrapped_number(placeholder: Node) -> bool:
+    """Dynamo passes a Python float that may vary as a tensor."""
+    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
+def _has_fixed_form(placeholder: Node) -> bool:
+    """Whether Dynamo's guards hold a weight's sizes and strides, so that a call need not look."""
+    x = example(placeholder)
+    return _is_weight(placeholder) and all(type(n) is int for n in (*x.shape, *x.stride()))
+
+
+def _key(argument: Any, is_wrapped: bool) -> object:
+    if is_wrapped or not isinstance(argument, torch.Tensor):
+        return repr(argument.item() if is_wrapped else argument)
+    is_strided = argument.layout == torch.strided and not argument.is_nested
+    return is_strided and (argument.shape, argument.stride())
+
+
+class _Compiled:
+    def __init__(self, module: GraphModule, arguments: Sequence[Any], freezing: bool) -> None:
+        self.module = module
+        self.refusal = against_graph(module, arguments)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.tensors = [i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
+        inputs = list(enumerate(placeholders[i] for i in self.tensors))
+        self.numbers = [number for number, node in inputs if _is_wrapped_number(node)]
+        # Tensors that the graph holds follow those among its arguments.
+        names = dict.fromkeys(str(node.target) for node in module.graph.find_nodes(op="get_attr"))
+        self.held = [x for name in names if torch.is_tensor(x := attrgetter(name)(module))]
+        held = range(len(inputs), len(inputs) + len(self.held))
+        self.weights = [*(number for number, node in inputs if _is_weight(node)), *held]
+        self.frozen = held if freezing else range(0)
+        self.keyed = [
+            (i, _is_wrapped_number(node))
+            for i, node in enumerate(placeholders)
+            if not _has_fixed_form(node)
+        ]
+        self.uses_cuda = any(x.is_cuda for x in examples(module.graph.nodes))
+        self.shapes: dict[object, Versions | str] = {}
+        self.lock = threading.RLock()
+        self.has_warned = False
+
+    def warn(self, message: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            warnings.warn(f"tinyconv: {message}", stacklevel=2)
+
+    def __call__(self, *arguments: Any) -> Any:
+        key = current_mode(), *[_key(arguments[i], is_wrapped) for i, is_wrapped in self.keyed]
+        tensors = [*map(arguments.__getitem__, self.tensors), *self.held]
+        recorded: list[Any] = []  # the result, if torch has given it while being recorded
+        shape = self.refusal or against_modes() or self.shapes.get(key)
+        shape = shape or self._record(key, arguments, tensors, recorded)
+        if isinstance(shape, Versions):
+            try:
+                plan = shape.plan(tensors)
+            except Exception as error:  # even after a fault of ours, torch can give the result
+                is_fault = not isinstance(error, Error) or isinstance(error, CompilerError)
+                shape = self.shapes[key] = (
+                    f"compiling failed: {error!r}" if is_fault else str(error)
+                )
+            else:
+                if plan.refusals and not self.has_warned:
+                    listed = "; ".join(plan.refusals)
+                    self.warn(f"these ops run in torch, and the rest is compiled: {listed}")
+                # If it can, the first call runs again, to give the same bits as every later one.
+                return recorded[0] if recorded and not shape.is_repeatable else plan(tensors)
+        if self.frozen and shape == NEEDS_GRADIENTS:
+            Promised.note_training()
+        self.warn(f"this call runs in torch, because {shape}")
+        return recorded[0] if recorded else self.module(*arguments)
+
+    def _record(
+        self,
+        key: object,
+        arguments: Sequence[Any],
+        tensors: Sequence[torch.Tensor],
+        results: list[Any],
+    ) -> Versions | str:
+        if self.uses_cuda and torch.cuda.is_current_stream_capturing():
+            return "it is the first of its shape, and inside a CUDA graph's capture"
+        with self.lock:
+            if known := self.shapes.get(key):
+                return known
+            trace: Trace | str | None = against_call(tensors)
+            if trace is None:
+                result, trace = record(partial(self.module, *arguments), tensors, self.numbers)
+                results.append(result)
+            numbers = {number: tensors[number] for number in self.numbers}
+            shape = (
+                trace
+                if isinstance(trace, str)
+                else Versions(trace, numbers, self.weights, self.frozen)
+            )
+            if len(self.shapes) == MOST_SHAPES:
+                del self.shapes[next(iter(self.shapes))]
+            self.shapes[key] = shape
+            return shape

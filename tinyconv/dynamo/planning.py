@@ -1,0 +1,274 @@
+"""Divides a trace between compiled programs and torch.
+
+A program is a pure function that fills new tensors, which have the strides that torch gave them.
+All else is replayed in torch, op by op and in order: writes, random ops, and views that outlive a
+program. So the call's aliasing, strides and state are torch's own.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from tinyconv.dynamo.tracing import Mode, Trace, is_dense, is_pure, memory_order, root
+from tinyconv.errors import Error, UnsupportedError
+from tinyconv.frontends.builder import Value
+from tinyconv.frontends.functions import Mask
+from tinyconv.frontends.pytorch.translation import Translation, op_name
+from tinyconv.ir.types import Layout
+from tinyconv.program import compile
+
+
+def _call(node: Node, values: Mapping[Node, Any]) -> Any:
+    target: Any = node.target
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    return target(*args, **kwargs)
+
+
+def _maker(node: Node) -> Callable[[], torch.Tensor]:
+    like, device = node.meta["val"], node.meta["device"]
+    return partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def _in_mode(function: Callable[..., Any], node: Node, usual: Mode) -> Callable[..., Any]:
+    """A tensor remembers the mode in which it was made."""
+    inference, gradients = mode = node.meta.get("mode", usual)
+
+    def switching(*args: Any) -> Any:
+        with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
+            return function(*args)
+
+    return function if mode == usual else switching
+
+
+def _layout(node: Node) -> Layout:
+    like = node.meta["val"]
+    for layout in (Layout.plain(like.ndim), Layout.channels_last(like.ndim)):
+        if like.permute(layout.order).is_contiguous():
+            return layout
+    return Layout(tuple(memory_order(like)))
+
+
+def _is_view(node: Node) -> bool:
+    return bool(node.meta.get("base")) and is_pure(node)
+
+
+def _with_items(node: Node) -> list[Node]:
+    """A call, and the nodes that pick its results apart; a tuple cannot cross between engines."""
+    return [node, *(user for user in node.users if user.target is operator.getitem)]
+
+
+class _Translation(Translation):
+    """Takes what it lacks as inputs. A view is made again from its base, wherever it is read."""
+
+    def __init__(self, constants: Mapping[Node, Any], views: set[Node]) -> None:
+        super().__init__({})
+        self.constants, self.views = constants, views
+        self.inputs: list[Node] = []
+
+    def add(self, node: Node) -> None:
+        for source in node.all_input_nodes:
+            if source in self.constants:
+                self.results[source] = self.constants[source]
+            elif source in self.views and source not in self.results:
+                self.add(source)
+            elif not isinstance(self.results.get(source), Value | tuple | list):
+                layout, like = _layout(source), source.meta["val"]
+                self.results[source] = self.graph.input(
+                    self._new_name(source.name), layout.shape(like.shape), like.dtype, layout
+                )
+                self.inputs.append(source)
+        self.call(node)
+
+    def convert(self, node: Node) -> Any:
+        if not (parts := node.meta.get("parts")):
+            return super().convert(node)
+        operands: list[Any] = []
+        map_arg((node.args, node.kwargs), lambda source: operands.append(self.results[source]))
+        self.results.update(zip(parts.inputs, operands, strict=True))
+        varying = {n for n in parts.inputs if isinstance(self.results[n], Value)}
+        for part in (part for part in parts.graph.nodes if part.op == "call_function"):
+            if varying.isdisjoint(part.all_input_nodes):
+                self.results[part] = _call(part, self.results)
+            else:
+                self.call(part)
+                varying.add(part)
+        return parts.structure.unflatten(map_arg(parts.results, self.results.__getitem__))
+
+
+@dataclass
+class _Segment:
+    """A run of ops on one device, as one program."""
+
+    translation: _Translation
+    device: torch.device
+    nodes: list[Node] = field(default_factory=list)
+
+    def compile(self, outputs: Sequence[Node], mode: Mode) -> None:
+        graph = self.translation.graph
+        for node in outputs:
+            graph.output(self.translation.results[node], layout=_layout(node))
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            self.program = compile(graph, target=self.device.type, threads=torch.get_num_threads())
+        self.inputs = self.translation.inputs
+        ports = zip((*self.inputs, *outputs), (*graph.inputs, *graph.outputs), strict=True)
+        # Each of torch's ops costs tens of microseconds once a network has emptied the caches.
+        self.orders = [
+            (node, None if port.layout == Layout.plain(len(port.shape)) else port.layout.order)
+            for node, port in ports
+        ]
+        self.makers = [(node, _in_mode(_maker(node), node, mode)) for node in outputs]
+        del self.translation
+
+    def __call__(self, values: dict[Node, Any]) -> None:
+        for node, make in self.makers:
+            values[node] = make()
+        stored = [values[n].permute(order) if order else values[n] for n, order in self.orders]
+        self.program.run_into(stored[: len(self.inputs)], stored[len(self.inputs) :])
+
+
+Step = _Segment | Node
+
+
+class _Divider:
+    """Goes through a trace once, and decides where each op runs."""
+
+    def __init__(self, constants: dict[Node, Any]) -> None:
+        self.constants = constants
+        self.views: set[Node] = set()  # those that a program can make for itself
+        self.steps: list[Step] = []
+        self.waiting: list[Node] = []  # views and constants: torch makes them only if it must
+        self.segment: _Segment | None = None
+        self.refusals: dict[str, str] = {}
+
+    def place(self, call: Node) -> None:
+        group, written = _with_items(call), list(map(root, call.meta.get("writes", ())))
+        is_constant = not call.meta.get("effect") and all(n.op != "placeholder" for n in written)
+        if is_constant and all(source in self.constants for source in call.all_input_nodes):
+            self.constants.update((node, _call(node, self.constants)) for node in group)
+            self.waiting += group
+        elif problem := self.problem(group):
+            if not self.only_moves(call):
+                self.refusals.setdefault(op_name(call), problem)
+            self.close()
+            self.steps += group
+            for node in [node for node in self.constants if written and root(node) in written]:
+                del self.constants[node]
+        elif _is_view(call):
+            self.views.update(group)
+            self.waiting += group
+        else:
+            self.compile(group)
+
+    def only_moves(self, call: Node) -> bool:
+        """Leaving such an op to torch costs nothing, so nobody needs to hear of it."""
+        is_transfer = op_name(call) in ("to", "_to_copy") and len(self.devices(call)) > 1
+        return _is_view(call) or op_name(call) in ("copy", "copy_") or is_transfer
+
+    def devices(self, call: Node) -> set[torch.device]:
+        operands = (node for node in call.all_input_nodes if node not in self.constants)
+        return {node.meta["device"] for node in (call, *operands) if "device" in node.meta}
+
+    def problem(self, group: Sequence[Node]) -> str | None:
+        call = group[0]
+        if not is_pure(call):
+            does = "writes in place" if call.meta["writes"] else "is random, a check or not ATen's"
+            return f"{op_name(call)}: it {does}"
+        if len(self.devices(call)) > 1:
+            return f"{op_name(call)}: its tensors are on several devices"
+        trial = _Translation(self.constants, self.views)
+        try:
+            for node in group:
+                trial.add(node)
+                if isinstance(like := node.meta["val"], torch.Tensor):
+                    if isinstance(trial.results[node], Mask):
+                        raise UnsupportedError(f"{op_name(call)}: it gives booleans")
+                    if not isinstance(trial.results[node], Value) or not (
+                        _is_view(call) or (is_dense(like) and not node.meta.get("base"))
+                    ):
+                        raise UnsupportedError(f"{op_name(call)}: its result is no new tensor")
+        except Error as error:
+            return str(error) if op_name(call) in str(error) else f"{op_name(call)}: {error}"
+        return None
+
+    def compile(self, group: Sequence[Node]) -> None:
+        device = group[0].meta["device"]
+        if self.segment is None or self.segment.device != device:
+            self.close()
+            self.segment = _Segment(_Translation(self.constants, self.views), device)
+        for node in group:
+            self.segment.translation.add(node)
+        self.segment.nodes += group
+
+    def close(self) -> None:
+        self.steps += [*filter(None, [self.segment]), *self.waiting]
+        self.segment, self.waiting = None, []
+
+
+def _replay(node: Node, values: dict[Node, Any]) -> None:
+    """An op whose result is new gives it the strides that were recorded."""
+    result, like = _call(node, values), node.meta.get("val")
+    is_new = not node.meta.get("base")
+    if (
+        isinstance(like, torch.Tensor)
+        and is_new
+        and result.stride() != like.stride()
+        and is_dense(like)
+    ):
+        result = _maker(node)().copy_(result)
+    values[node] = result
+
+
+class Plan:
+    """Replays a trace. `weights`, by the numbers of its inputs, are taken to be constants."""
+
+    def __init__(self, trace: Trace, weights: Mapping[int, torch.Tensor]) -> None:
+        divider = _Divider({trace.inputs[number]: x.detach() for number, x in weights.items()})
+        for node in trace.graph.nodes:
+            if node.op == "call_function" and node.target is not operator.getitem:
+                divider.place(node)
+        divider.close()
+
+        # From the end back: the steps that are needed, each with the values that it reads last.
+        needed = set(trace.graph.output_node().all_input_nodes)
+        memory = set(map(root, needed))
+        self._steps: list[tuple[Callable[[dict[Node, Any]], None], set[Node]]] = []
+        for step in reversed(divider.steps):
+            if isinstance(step, _Segment):
+                if not (outputs := [node for node in step.nodes if node in needed]):
+                    continue
+                step.compile(outputs, trace.mode)
+                run: Callable[[dict[Node, Any]], None] = step
+                reads = step.inputs
+            else:
+                written = map(root, step.meta.get("writes", ()))
+                is_seen = any(node in memory or node.op == "placeholder" for node in written)
+                if not (step in needed or is_seen or step.meta.get("effect")):
+                    continue
+                run = _in_mode(partial(_replay, step), step, trace.mode)
+                reads = step.all_input_nodes
+            self._steps.append((run, set(reads) - needed))
+            needed.update(reads)
+            memory.update(map(root, reads))
+        self._steps.reverse()
+        self._inputs = [(number, n) for number, n in enumerate(trace.inputs) if n in needed]
+        self._trace, self.refusals = trace, list(divider.refusals.values())
+        leaves = tuple(range(len(trace.results)))
+        self._is_flat = trace.structure.unflatten(leaves) == leaves
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+        values = {node: tensors[number] for number, node in self._inputs}
+        for step, spent in self._steps:
+            step(values)
+            for node in spent:
+                del values[node]
+        results = [values[x] if type(x) is Node else x for x in self._trace.results]
+        return tuple(results) if self._is_flat else self._trace.structure.unflatten(results)
