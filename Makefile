@@ -11,7 +11,7 @@ GPU_PYTHON := $(PYTHON)
 endif
 GPU_TESTS = $(GPU_PYTHON) -m pytest tests/cuda --gpu --quiet
 
-.PHONY: demo test test-slow test-gpu lint resnet18 speech algorithms cluster docs bench bench-gpu
+.PHONY: demo test test-slow test-gpu fuzz lint resnet18 speech algorithms cluster docs bench bench-gpu
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -22,7 +22,12 @@ test: lint
 test-slow: .venv/has-dev
 	HYPOTHESIS_PROFILE=seeded $(BIN)/pytest --numprocesses auto --quiet -m "slow or hypothesis"
 
-# torch's caching allocator would hide an overrun from the sanitizer.
+CASES ?= 200
+SEED ?= 0
+fuzz: .venv/has-dev
+	$(BIN)/python -m tests.fuzzing.run --cases $(CASES) --seed $(SEED)
+
+# Without torch's caching allocator each buffer is an allocation, so the sanitizer sees an overrun.
 test-gpu: $(GPU_SETUP)
 	HYPOTHESIS_PROFILE=seeded $(GPU_TESTS) --numprocesses 4 -m ""
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \

@@ -1,0 +1,65 @@
+"""Fuzz whole modules through torch.compile, from_torch and ONNX.
+
+python -m tests.fuzzing.run [--cases 200] [--seed 0] [--route onnx]
+"""
+
+import argparse
+import gc
+import logging
+import multiprocessing
+import sys
+import traceback
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import torch
+
+from tests.fuzzing.modules import draw
+from tests.fuzzing.routes import ROUTES
+from tinyconv.runtime.quotas import usable_cores
+
+FAILED = "FAILED"
+
+
+def prepare():
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    gc.freeze()
+
+
+def check(routes, seed):
+    case, outcomes = draw(seed), []
+    for route in routes:
+        try:
+            outcomes.append((route, ROUTES[route](case)))
+        except Exception:
+            print(f"{FAILED} through {route}, {case}\n{traceback.format_exc(-4)}", flush=True)
+            outcomes.append((route, FAILED))
+    return outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cases", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0, help="of the first case")
+    parser.add_argument("--route", choices=ROUTES, action="append", help="default: all")
+    parser.add_argument("--jobs", type=int, default=usable_cores())
+    options = parser.parse_args()
+    seeds, counts = range(options.seed, options.seed + options.cases), Counter()
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), prepare) as pool:
+        work = pool.map(partial(check, options.route or list(ROUTES)), seeds)
+        for done, outcomes in enumerate(work, 1):
+            counts.update(outcomes)
+            if done % 100 == 0:
+                print(f"{done} of {options.cases}", flush=True)
+    for (route, outcome), count in sorted(counts.items()):
+        print(f"{route:14} {outcome:17} {count}")
+    return any(outcome == FAILED for _, outcome in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
