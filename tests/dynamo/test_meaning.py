@@ -223,6 +223,16 @@ def test_each_result_is_made_in_torchs_mode():
         assert outside.add_(TOKEN).requires_grad
 
 
+def test_a_write_to_a_broadcast():
+    def function(x):
+        copies = (y := x * 2).expand(3, 2, 8)
+        copies[..., [0]] = 1.5
+        return y, copies + 1
+
+    fast = compiled(function)
+    caught(lambda: assert_same_meaning(function, signal, fast=fast))
+
+
 def test_a_write_that_no_schema_declares():
     def function(x, mean, variance):
         return (torch.batch_norm_update_stats(x, mean, variance, 0.1)[0] + mean,)

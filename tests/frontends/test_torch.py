@@ -185,3 +185,8 @@ def test_a_module_means_what_it_does_at_its_examples_strides(rng):
     for got, want in zip(program(x), module(x), strict=True):
         assert_close(got, want.detach())
     assert tc.compare(program).ok
+
+
+def test_a_write_to_a_broadcast_is_refused():
+    with pytest.raises(tc.UnsupportedError, match="share memory"):
+        tc.from_torch(Lambda(lambda x: (x * 2).expand(3, 4).fill_(1.5) + x), torch.randn(4))

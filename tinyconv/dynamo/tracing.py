@@ -36,7 +36,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tinyconv.dynamo.screening import is_plain
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.pytorch.aten import CONVERTERS, SHAPE_READERS
-from tinyconv.frontends.pytorch.effects import is_random, written_by
+from tinyconv.frontends.pytorch.effects import is_random, may_overlap_itself, written_by
 
 aten = torch.ops.aten
 TRACKS_VIEWS = torch._C.DispatchKey.ADInplaceOrView
@@ -203,7 +203,7 @@ class _Recorder(TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:
             if not any(getattr(twin, overload).is_view for overload in twin.overloads()):
                 return None
-        elif not args[0].is_floating_point():
+        elif not args[0].is_floating_point() or may_overlap_itself(args[0]):
             return None
         # If these arguments are wrong, it is for the op itself to say so.
         with suppress(RuntimeError, IndexError), self.recording():

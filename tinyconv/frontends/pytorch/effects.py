@@ -29,8 +29,18 @@ def is_random(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The operands that it overwrites. That includes a norm's statistics, which no schema says."""
     given, schema = _by_name(op, args, kwargs), torch._C._SchemaInfo(op._schema)
-    schema.add_argument_values({k: given[k] for k in TRAINING_FLAGS if given.get(k) is not None})
+    schema.add_argument_values({k: given[k] for k in TRAINING_FLAGS if type(given.get(k)) is bool})
     gathers = any(word in op.__name__ for word in ("update_stats", "gather_stats"))
     names = (n for n in given if schema.is_mutable(n) or (gathers and n.startswith("running_")))
     written = map(given.__getitem__, names)
     return [leaf for leaf in tree_leaves(list(written)) if leaf is not None]
+
+
+def may_overlap_itself(tensor: torch.Tensor) -> bool:
+    """As after `expand`. A write to such a tensor is no function of its elements alone."""
+    reach = 0
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step <= reach:
+            return tensor.numel() > 0
+        reach += step * (size - 1)
+    return False

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder import Graph, Origin, Value
 from tinyconv.frontends.pytorch.aten import CONVERTERS
+from tinyconv.frontends.pytorch.effects import may_overlap_itself, written_by
 from tinyconv.frontends.pytorch.translation import (
     Translation,
     constants,
@@ -32,6 +33,7 @@ from tinyconv.ir.expr import DType
 
 def from_torch(module: Any, *example_inputs: Any) -> Graph:
     exported = _exported(module, example_inputs)
+    _refuse_overlapping_writes(exported)
     try:
         exported = functional_form(exported)
     except RuntimeError as error:
@@ -145,6 +147,22 @@ def _returned(exported: ExportedProgram) -> list[Any]:
         exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True
     )
     return [result for spec, result in pairs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def _refuse_overlapping_writes(exported: ExportedProgram) -> None:
+    """torch removes these wrongly: it adds up what each copy of an element is changed by."""
+    for node in exported.graph.nodes:
+        is_op = isinstance(node.target, torch._ops.OpOverload)
+        if is_op and torch.Tag.inplace_view not in node.target.tags:
+            for target in written_by(node.target, node.args, node.kwargs):
+                like = target.meta["val"]
+                if all(
+                    type(n) is int for n in (*like.shape, *like.stride())
+                ) and may_overlap_itself(like):
+                    raise UnsupportedError(
+                        f"{op_name(node)} {node.name!r} writes to a tensor whose elements share "
+                        "memory, as after `expand`; clone it first"
+                    )
 
 
 def _refuse_unsupported(exported: ExportedProgram, calls: Sequence[Node]) -> None:
