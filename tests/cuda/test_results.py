@@ -26,7 +26,7 @@ from tests.test_cases import add_reported, read_cases
 from tests.test_convolution_properties import SEEDS, build
 from tests.test_random_networks import random_network
 from tinyconv.ir.ops.elementwise import DEFINITIONS
-from tinyconv.passes.plan import gpu
+from tinyconv.passes.gpu import plan as gpu
 
 FEW = fewer_examples(10)
 

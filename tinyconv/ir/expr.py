@@ -32,7 +32,8 @@ Function = Literal[
 ]  # fmt: skip
 
 # On a GPU, "shared" belongs to a block. So does "private", but its first axes count the block's
-# threads and each touches only its own part, which can therefore stay in registers.
+# threads. Each writes only its own part, which can therefore stay in registers, and may read
+# those of its warp if the whole warp does so at once.
 Scope = Literal["argument", "scratch", "register", "shared", "private"]
 
 CACHE_LINE = 64

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tinyconv.ir.expr import ITEM_SIZE, DType
 from tinyconv.ir.frozen import frozen
+from tinyconv.ir.precision import Narrow
 
 
 @frozen
@@ -76,6 +77,12 @@ class Gpu:
     multiply_adds: int  # in float32, for one processor
     double_multiply_adds: int
     memory_bytes: int  # from device memory, for all processors together
+    precision: Narrow | None = None  # to which products may round their operands, if any
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Of the kind that tinyconv uses. Asynchronous copies came with them."""
+        return self.capability >= 80
 
     def lanes(self, dtype: DType) -> int:
         return ACCESS_BYTES // ITEM_SIZE[dtype]

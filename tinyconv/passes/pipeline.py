@@ -14,12 +14,14 @@ from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Kernel, Module
 from tinyconv.ir.target import Cpu, Gpu
 from tinyconv.ir.verify import verify
+from tinyconv.passes.gpu.plan import plan_gpu_tiles
+from tinyconv.passes.gpu.reductions import lower_reductions
+from tinyconv.passes.gpu.schedule import tile_for_gpu
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
 from tinyconv.passes.graph.concats import fuse_concats, group_concats
 from tinyconv.passes.graph.constants import fold_constants
 from tinyconv.passes.graph.convolution import lower_conv
 from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
-from tinyconv.passes.graph.gpu_reductions import lower_reductions
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.operands import pack_weights, stage_inputs
 from tinyconv.passes.graph.padding import canonicalize_padding
@@ -37,10 +39,8 @@ from tinyconv.passes.loop.wide_accesses import vectorize_accesses
 from tinyconv.passes.lowering import lower_to_loops
 from tinyconv.passes.plan.algorithms import Setting, choose_algorithms
 from tinyconv.passes.plan.bands import fuse_bands
-from tinyconv.passes.plan.gpu import plan_gpu_tiles
 from tinyconv.passes.plan.tiles import plan_tiles
 from tinyconv.passes.schedule import tile
-from tinyconv.passes.schedule.gpu import tile_for_gpu
 
 Pass = tuple[str, Callable[[Any], Network | Module]]
 

@@ -10,8 +10,20 @@ from itertools import count
 import numpy as np
 
 from tinyconv.ir.expr import Apply, Cast, Const, DType, Expr, Load, Select, Shuffle
-from tinyconv.ir.index import Atom, Condition, Guard, Index, Lookup, Var, ceil_div
+from tinyconv.ir.formula import counter
+from tinyconv.ir.index import (
+    Atom,
+    Condition,
+    Guard,
+    Index,
+    Lookup,
+    Var,
+    ceil_div,
+    flatten,
+    row_major,
+)
 from tinyconv.ir.tables import Listed, Ramp
+from tinyconv.ir.target import WARP
 
 TYPES: dict[DType, str] = {"float32": "float", "float64": "double"}
 OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
@@ -50,6 +62,7 @@ class Expressions:
         self.tables, self.kernel_number = tables, kernel_number
         self.scopes = [Scope()]
         self.axes: dict[str, list[int]] = {}  # those that each array has in C; arguments are flat
+        self.threads_here: list[Var] = []  # those of the enclosing thread loops
         self.values: dict[Expr, str] = {}
         self._numbers = count()
 
@@ -129,6 +142,15 @@ class Expressions:
             return first
         return f"{'at' if load.is_aligned else 'unaligned'}<{load.width}>({first})"
 
+    def _read(self, load: Load) -> str:
+        """A cell that is private to another thread of the warp comes by a shuffle."""
+        if load.buffer.scope == "private":
+            rank = len(self.threads_here)
+            owner = flatten(load.indices[:rank], row_major(load.buffer.shape[:rank]))
+            if owner != counter(self.threads_here):
+                return f"__shfl_sync(~0u, {self.access(load)}, {self.index(owner % WARP)})"
+        return self.access(load)
+
     def value(self, expr: Expr, precedence: int = 0) -> str:
         """`precedence` is that of the surrounding operator."""
         spell: Callable[[Expr], str] = self.value
@@ -138,7 +160,7 @@ class Expressions:
             case Const(value, dtype):
                 return literal(value, dtype)
             case Load():
-                return self.access(expr)
+                return self._read(expr)
             case Apply(function, (left, right)) if function in OPERATORS:
                 symbol, own = OPERATORS[function]
                 text = f"{self.value(left, own)} {symbol} {self.value(right, own + 1)}"

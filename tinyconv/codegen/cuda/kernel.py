@@ -12,7 +12,7 @@ from tinyconv.codegen.cuda.expressions import LARGEST_INT, TYPES, Expressions, S
 from tinyconv.errors import CompilerError
 from tinyconv.ir.expr import Apply, Buffer, Expr, Select
 from tinyconv.ir.index import Var
-from tinyconv.ir.loops import Allocate, Barrier, Body, For, If, Store, accesses, walk
+from tinyconv.ir.loops import Allocate, Barrier, Body, For, If, Store, stores, walk
 
 INDENT, WIDTH = "  ", 100
 
@@ -52,7 +52,7 @@ class FunctionWriter(Expressions):
     def function(self, name: str, parameters: tuple[Buffer, ...], blocks: For) -> str:
         self.threads, self.taken = block_threads(blocks), {buffer.name for buffer in parameters}
         self.taken |= {s.buffer.name for s in walk(blocks.body) if isinstance(s, Allocate)}
-        self.accesses = {access.buffer.name: access for access in accesses(blocks.body)}
+        self.accesses = {store.target.buffer.name: store.target for store in stores(blocks.body)}
         self.thread_vars = {
             s.var for s in walk(blocks.body) if isinstance(s, For) and s.kind == "thread"
         }
@@ -84,7 +84,7 @@ class FunctionWriter(Expressions):
         for statement in body:
             match statement:
                 case For(kind="thread"):
-                    size = grid_size(statement)
+                    size, self.threads_here = grid_size(statement), _bound(statement)[0]
                     with self._braces(f"if (threadIdx.x < {size})" * (size < self.threads)):
                         self._bind(statement, "threadIdx.x")
                 case For():

@@ -24,13 +24,13 @@ from tinyconv.ir.ops.convolution import (
 )
 from tinyconv.ir.target import Gpu, Target
 from tinyconv.ir.types import Shape, TensorType
+from tinyconv.passes.gpu.plan import best_gpu_tiling
 from tinyconv.passes.graph.convolution import lower_conv
 from tinyconv.passes.graph.fusion import fuse_epilogues, is_reduction
 from tinyconv.passes.graph.layout import assign_layout, preferred_layout
 from tinyconv.passes.graph.toom_cook import MOST_PRODUCTS, matrices
 from tinyconv.passes.graph.transposed import lower_transposed
 from tinyconv.passes.plan.cost import byte_cost
-from tinyconv.passes.plan.gpu import best_gpu_tiling
 from tinyconv.passes.plan.problem import describe
 from tinyconv.passes.plan.tiles import best_tiling
 

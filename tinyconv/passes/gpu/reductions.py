@@ -24,11 +24,11 @@ from tinyconv.ir.index import Guard, Index, IndexLike, Var, ceil_div, index, unf
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
 from tinyconv.ir.types import Layout
+from tinyconv.passes.gpu.plan import Contraction, best_gpu_tiling
 from tinyconv.passes.graph.constants import fold
 from tinyconv.passes.graph.layout import PARTIAL_SUMS
 from tinyconv.passes.graph.operands import read_packed, read_padded
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
-from tinyconv.passes.plan.gpu import Contraction, best_gpu_tiling
 
 
 def _digits(position: IndexLike, axes: Axes) -> dict[Var, Index]:

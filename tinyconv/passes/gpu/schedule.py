@@ -23,6 +23,7 @@ from tinyconv.ir.index import Var
 from tinyconv.ir.loops import For, Kernel, LoopKind, Plan, Store, specialize
 from tinyconv.ir.target import WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
+from tinyconv.passes.gpu.plan import MOST_THREADS, ROW_PADDING
 from tinyconv.passes.loop import (
     collapse,
     compute_at,
@@ -35,7 +36,6 @@ from tinyconv.passes.loop import (
 )
 from tinyconv.passes.loop.tree import axis_of, conditions, drop_single_steps, find_loop
 from tinyconv.passes.loop.wide_accesses import is_one_access
-from tinyconv.passes.plan.gpu import MOST_THREADS, ROW_PADDING
 from tinyconv.passes.schedule.copies import innermost_nest, merge_contiguous, split_at_divisions
 
 SECTOR_BYTES = 32  # memory is fetched in pieces of this size

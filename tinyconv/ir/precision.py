@@ -1,0 +1,31 @@
+"""The narrow formats to which a matrix unit rounds its operands. Values stay float32."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Narrow = Literal["tf32", "float16", "bfloat16"]
+NARROW_SIZE: dict[Narrow, int] = {"tf32": 4, "float16": 2, "bfloat16": 2}
+
+
+def rounded(values: NDArray[Any], narrow: Narrow) -> NDArray[np.float32]:
+    """To the nearest. As on the device, a tie goes away from zero in TF32, and else to even."""
+    values = np.asarray(values, np.float32)
+    if narrow == "float16":
+        with np.errstate(over="ignore"):
+            return values.astype(np.float16).astype(np.float32)
+    bits = values.view(np.uint32)
+    dropped, half = (13, 0x1000) if narrow == "tf32" else (16, 0x7FFF + (bits >> 16 & 1))
+    nearest = np.asarray(np.add(bits, half, dtype=np.uint32) >> dropped << dropped)
+    return np.where(np.isnan(values), np.float32("nan"), nearest.view(np.float32))
+
+
+def encoded(values: NDArray[Any], narrow: Narrow) -> NDArray[Any]:
+    """The cells of a buffer that is kept in that format."""
+    values = rounded(values, narrow)
+    if narrow == "bfloat16":
+        return (values.view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(np.float16) if narrow == "float16" else values

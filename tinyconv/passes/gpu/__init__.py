@@ -1,0 +1,1 @@
+"""The GPU's cost model, plans and schedules."""
