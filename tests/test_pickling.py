@@ -52,6 +52,11 @@ def test_every_released_format_loads(path):
         assert_close(results[name], want, 1e-4)
 
 
+def test_stored_programs_keep_their_precision():
+    found = {path.stem: pickle.loads(path.read_bytes())[0].options.precision for path in STORED}
+    assert [found[f"format{n}"] for n in (1, 2, 3)] == ["float32", "float32", "bfloat16"]
+
+
 def test_the_current_format_is_among_them():
     assert f"format{storage.FORMAT}" in [path.stem for path in STORED]
 
@@ -138,3 +143,5 @@ def test_a_users_pass_is_applied_once_and_need_not_pickle(rng):
 def test_a_cuda_program_travels(rng):
     program = tc.compile(small_graph(rng), target="cuda", arch="sm_80")
     assert sent(program).dump("cuda") == program.dump("cuda")
+    program = tc.compile(small_graph(rng), target="cuda", arch="sm_80", precision=torch.half)
+    assert sent(program).target.precision == "float16"

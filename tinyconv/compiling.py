@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +13,7 @@ from tinyconv.frontends import arguments
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Namer, Network
 from tinyconv.ir.loops import Module
-from tinyconv.ir.target import MOST_THREADS, Cpu, Target
+from tinyconv.ir.target import MOST_THREADS, Cpu, Gpu, Target
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.passes.pipeline import Stage, built_in_passes, run_passes
 from tinyconv.passes.plan.algorithms import Convolution, Setting
@@ -28,13 +28,15 @@ from tinyconv.user_passes import check_own_ops, guarded, listed, name_of
 class Options:
     """As the user gave them, so that None still means whatever suits the machine at hand."""
 
-    target: str
-    arch: str | None
-    threads: int | None
-    layout: str
-    winograd: bool
-    checked: bool
-    emulate: bool
+    # A stored program lacks the options that came after it, so each needs a default.
+    target: str = "cpu"
+    arch: str | None = None
+    threads: int | None = None
+    layout: str = "auto"
+    winograd: bool = True
+    checked: bool = False
+    emulate: bool = False
+    precision: arguments.Precision = "float32"
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ def compile_network(
 ) -> Compilation:
     """`algorithms` are in `network` already, and must outlast the user's `passes`."""
     target = _resolve_target(options.target, options.arch, options.threads, options.emulate)
+    if options.precision != "float32" and isinstance(target, Gpu) and target.has_tensor_cores:
+        target = replace(target, precision=options.precision)
     layout = arguments.choice("layout", options.layout, ("auto", "NCHW", "NHWC"))
     if isinstance(target, Cpu):
         _check_memory(network)

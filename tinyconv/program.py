@@ -45,15 +45,21 @@ def compile(
     passes: Sequence[UserPass] = (),
     checked: bool = False,
     emulate: bool = False,
+    precision: Any = "float32",
 ) -> Program:
-    """Compile a graph. Later changes to the graph do not affect the program."""
+    """Compile a graph. Later changes to the graph do not affect the program.
+
+    A `precision` of "tf32", "float16" or "bfloat16" allows convolutions and matrix products to
+    round their operands to that type, on a target that has instructions for it.
+    """
     if not isinstance(graph, Graph):
         raise GraphError(
             f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch"
         )
     if not graph.outputs:
         raise GraphError("the graph has no outputs; declare one with Graph.output")
-    options = Options(target, arch, threads, layout, bool(winograd), bool(checked), bool(emulate))
+    switches = bool(winograd), bool(checked), bool(emulate)
+    options = Options(target, arch, threads, layout, *switches, arguments.precision(precision))
     network = with_algorithms(graph.network, algorithms or {})
     compiled = compile_network(network, options, passes, algorithms)
     return Program(graph.with_network(network), options, compiled)

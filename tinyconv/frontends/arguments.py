@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
@@ -13,10 +13,19 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import ITEM_SIZE, DType
 from tinyconv.ir.ops.convolution import Padding
+from tinyconv.ir.precision import Narrow
 from tinyconv.ir.types import Layout
 
 Word = TypeVar("Word", bound=str)
 Ints = int | Sequence[int]
+Precision = Literal["float32"] | Narrow
+
+PRECISIONS: dict[Precision, tuple[str, ...]] = {
+    "float32": ("fp32", "f32", "float", "single"),
+    "tf32": ("tensorfloat32", "tfloat32"),
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+}
 
 
 def is_tensor(value: object) -> bool:
@@ -125,6 +134,19 @@ def dtype(value: Any) -> DType:
         if name == known:
             return known
     raise UnsupportedError(f"dtype is {name}; choose 'float32' or 'float64'")
+
+
+def precision(value: Any) -> Precision:
+    """A name or its abbreviation, or a NumPy or torch type."""
+    if value is None:
+        return "float32"
+    is_numpy = isinstance(value, type) and issubclass(value, np.generic)
+    name = value.__name__ if is_numpy else str(value)
+    name = name.strip().lower().removeprefix("torch.")
+    for known, others in PRECISIONS.items():
+        if name == known or name in others:
+            return known
+    raise GraphError(f"precision is {value!r}; choose from {', '.join(map(repr, PRECISIONS))}")
 
 
 def layout(value: object, rank: int) -> Layout:

@@ -13,7 +13,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.types import Layout, TensorType
 
-FORMAT = 2  # 2 added `Resample`, and steps in `Take`
+FORMAT = 3  # 2 added `Resample`, and steps in `Take`; 3 added a program's `precision`
 
 
 def _store_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:
