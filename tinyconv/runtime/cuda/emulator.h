@@ -1,55 +1,79 @@
-// Just enough of CUDA to run generated kernels on the host, one block at a time.
-// Each thread is a fiber that runs from one barrier to the next.
+// Runs generated kernels on the host, one block at a time.
+// Each thread is a fiber, and each warp runs from one barrier to the next before another does.
 #include <fcntl.h>
 #include <setjmp.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 #include <unistd.h>
 
-#define __global__
-#define __device__
-#define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(threads, blocks)
-#define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static
-
-// <math.h> would take longer to compile than most programs.
-#define MATH(name) \
-  static inline float name(float x) { return __builtin_##name##f(x); } \
-  static inline double name(double x) { return __builtin_##name(x); }
-MATH(fabs) MATH(sqrt) MATH(exp) MATH(expm1) MATH(log) MATH(log1p)
-MATH(tanh) MATH(erf) MATH(sin) MATH(cos) MATH(floor)
-static inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
-static inline float pow(float x, float y) { return __builtin_powf(x, y); }
-static inline double pow(double x, double y) { return __builtin_pow(x, y); }
-static inline float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x; }
-
-static struct { unsigned x; } blockIdx, threadIdx;
 
 namespace emulator {
 
-enum Exit { RACE = 10, DIVERGED = 11, OVERRUN = 12 };
+enum Exit { RACE = 10, DIVERGED, OVERRUN, MISALIGNED, WARP_DIVERGED, DISTURBED };
 struct Header { int status, launch; };  // at the start of the memory image
-struct Span { long offset, bytes; };    // in the image
-struct Launch {
-  void (*kernel)(char **arguments);
-  unsigned blocks, threads;
-  int count;
-  const Span *arguments;  // the last is written
-};
 
 const long STACK_BYTES = 64 << 10, GUARD_BYTES = 16 << 20;
-enum State { WAITING = 1, FINISHED };
-static jmp_buf scheduler, fibers[1024];
-static unsigned fibers_made;
-static void (*kernel)(char **);
-static char **arguments;
+const char POISON = char(0xff);  // NaN in every format
+
+// Memory that ends, but for alignment, where untouchable pages begin.
+struct Guarded {
+  char *region, *data;
+  long region_bytes, bytes, slack;
+
+  void open(long size) {
+    const long page = sysconf(_SC_PAGESIZE), room = (size + page - 1) / page * page;
+    bytes = size, slack = -size & 15, region_bytes = room + 2 * GUARD_BYTES;
+    region = (char *)mmap(0, region_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(region + GUARD_BYTES, room, PROT_READ | PROT_WRITE);
+    memset(region + GUARD_BYTES, POISON, room);
+    data = region + GUARD_BYTES + room - size - slack;
+  }
+
+  void close() {
+    for (char *p = region + GUARD_BYTES; p < data + bytes + slack; ++p) {
+      if (p == data) p += bytes - 1;
+      else if (*p != POISON) _exit(OVERRUN);
+    }
+    munmap(region, region_bytes);
+  }
+};
+
+// An asynchronous copy that has been issued and not yet waited for.
+struct Copy {
+  char *to;
+  int bytes, group;
+  char data[16];
+
+  // Any other write to the destination could come before the copy's or after it.
+  void check_undisturbed() const {
+    for (int i = 0; i < bytes; ++i)
+      if (to[i] != POISON && to[i] != data[i]) _exit(DISTURBED);
+  }
+};
+struct Copies { Copy *pending; int count, room, groups; };  // of one thread, oldest first
+
+struct WarpInstruction { void (*execute)(); int line; };
+
+enum State { AT_BARRIER = 1, IN_WARP, FINISHED };
+static jmp_buf scheduler, fibers[MOST_THREADS];
+static unsigned fibers_made, lanes_joined;
+static WarpInstruction joined;
+static Copies copies[MOST_THREADS];
+static Guarded shared;
+static void (*kernel)(const Pointer *);
+static Pointer *arguments;
 static Header *header;
 
 static void yield(State state) {
   if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, state);
+}
+
+// Returns once every lane has come, and the instruction has been executed for all of them.
+static inline void join_warp(WarpInstruction instruction) {
+  if (!lanes_joined++) joined = instruction;
+  if (instruction.execute != joined.execute || instruction.line != joined.line) _exit(WARP_DIVERGED);
+  yield(IN_WARP);
 }
 
 static void fiber() {
@@ -62,7 +86,8 @@ static void fiber() {
 static State resume(unsigned thread) {
   threadIdx.x = thread;
   switch (_setjmp(scheduler)) {
-    case WAITING: return WAITING;
+    case AT_BARRIER: return AT_BARRIER;
+    case IN_WARP: return IN_WARP;
     case FINISHED: return FINISHED;
   }
   if (thread < fibers_made) _longjmp(fibers[thread], 1);
@@ -76,50 +101,50 @@ static State resume(unsigned thread) {
   abort();
 }
 
+// Returns how many of the lanes stopped at a barrier.
+static unsigned run_warp(unsigned first, unsigned lanes, bool backwards) {
+  for (;; joined.execute()) {
+    unsigned waiting = lanes_joined = 0;
+    for (unsigned i = 0; i < lanes; ++i)
+      waiting += resume(first + (backwards ? lanes - 1 - i : i)) == AT_BARRIER;
+    if (!lanes_joined) return waiting;
+    if (lanes_joined < LANES) _exit(WARP_DIVERGED);
+  }
+}
+
+static void run_block(unsigned threads, bool backwards) {
+  const unsigned warps = (threads + LANES - 1) / LANES;
+  memset(shared.data, POISON, shared.bytes);
+  for (unsigned waiting = threads; waiting;) {
+    waiting = 0;
+    for (unsigned i = 0; i < warps; ++i) {
+      const unsigned first = (backwards ? warps - 1 - i : i) * LANES;
+      waiting += run_warp(first, threads - first < LANES ? threads - first : LANES, backwards);
+    }
+    if (waiting && waiting < threads) _exit(DIVERGED);
+  }
+  for (Copies *own = copies; own < copies + threads; ++own)
+    for (own->groups = 0; own->count;) own->pending[--own->count].check_undisturbed();
+}
+
 static void run_blocks(const Launch &launch, bool backwards) {
   while (fibers_made < launch.threads) resume(fibers_made);
   for (unsigned block = 0; block < launch.blocks; ++block) {
     blockIdx.x = backwards ? launch.blocks - 1 - block : block;
-    for (unsigned waiting = launch.threads; waiting;) {
-      waiting = 0;
-      for (unsigned i = 0; i < launch.threads; ++i)
-        waiting += resume(backwards ? launch.threads - 1 - i : i) == WAITING;
-      if (waiting && waiting < launch.threads) _exit(DIVERGED);
-    }
+    run_block(launch.threads, backwards);
   }
 }
 
-// A copy of a buffer that ends, but for alignment, where untouchable pages begin.
-struct Guarded {
-  char *region, *data;
-  long region_bytes, bytes, slack;
-
-  void open(const char *source, long size) {
-    const long page = sysconf(_SC_PAGESIZE), room = (size + page - 1) / page * page;
-    bytes = size, slack = -size & 15, region_bytes = room + 2 * GUARD_BYTES;
-    region = (char *)mmap(0, region_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    mprotect(region + GUARD_BYTES, room, PROT_READ | PROT_WRITE);
-    memset(region + GUARD_BYTES, 0xff, room);  // NaN
-    data = (char *)memcpy(region + GUARD_BYTES + room - size - slack, source, size);
-  }
-
-  void close() {
-    for (char *p = region + GUARD_BYTES; p < data + bytes + slack; ++p) {
-      if (p == data) p += bytes - 1;
-      else if (*p != char(0xff)) _exit(OVERRUN);
-    }
-    munmap(region, region_bytes);
-  }
-};
-
 static void run_launch(const Launch &launch, char *image) {
   Guarded *buffers = (Guarded *)malloc(launch.count * sizeof(Guarded));
-  arguments = (char **)malloc((launch.count + 1) * sizeof(char *));
+  arguments = (Pointer *)malloc((launch.count + 1) * sizeof(Pointer));
   for (int i = 0; i < launch.count; ++i) {
-    buffers[i].open(image + launch.arguments[i].offset, launch.arguments[i].bytes);
-    arguments[i] = buffers[i].data;
+    buffers[i].open(launch.arguments[i].bytes);
+    memcpy(buffers[i].data, image + launch.arguments[i].offset, buffers[i].bytes);
+    arguments[i] = {buffers[i].data};
   }
-  arguments[launch.count] = (char *)&header->status;
+  arguments[launch.count] = {(char *)&header->status};
+  shared.open(launch.shared_bytes);
   const Guarded &result = buffers[launch.count - 1];
   char *place = image + launch.arguments[launch.count - 1].offset;
 
@@ -130,6 +155,7 @@ static void run_launch(const Launch &launch, char *image) {
   run_blocks(launch, true);
   if (memcmp(place, result.data, result.bytes) && !header->status) _exit(RACE);
   for (int i = 0; i < launch.count; ++i) buffers[i].close();
+  shared.close();
 }
 
 static int run(const char *path, const Launch *launches) {
@@ -143,4 +169,5 @@ static int run(const char *path, const Launch *launches) {
 
 }  // namespace emulator
 
-static inline void __syncthreads() { emulator::yield(emulator::WAITING); }
+static inline void __syncthreads() { emulator::yield(emulator::AT_BARRIER); }
+static inline char *shared_memory() { return emulator::shared.data; }

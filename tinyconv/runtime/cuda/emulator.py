@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 
 from tinyconv.codegen.cuda import Source
-from tinyconv.codegen.cuda.expressions import TYPES
 from tinyconv.errors import CompilerError, TargetError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
 from tinyconv.runtime.memory import Image, check_status, pack_weights, view_of
 
+HEADERS = ["builtins.h", "emulator.h", "instructions.h"]
 FLAGS = [
     *("-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-U_FORTIFY_SOURCE"),
     # A misaligned vector or an index outside a shared array traps, with no library needed.
@@ -33,6 +33,9 @@ FAULTS = {
     10: "gives results that depend on the order of its threads; a barrier may be missing",
     11: "has a barrier that only some threads reach",
     12: OUTSIDE,
+    13: "made a misaligned access",
+    14: "has a warp instruction that only some lanes reach",
+    15: "writes where an asynchronous copy is still due; a wait or a barrier may be missing",
     -signal.SIGSEGV: OUTSIDE,
     -signal.SIGBUS: OUTSIDE,
     -signal.SIGILL: f"{OUTSIDE}, or made a misaligned access",
@@ -46,13 +49,13 @@ def _main(module: Module, source: Source, image: Image, checked: bool) -> str:
     launches: list[str] = []
     for launch in source.launches:
         slots = [module.slots[name] for name in launch.arguments]
-        types = [TYPES[slot.buffer.dtype] for slot in slots] + ["int"] * checked
-        call = ", ".join(f"({type_} *)a[{i}]" for i, type_ in enumerate(types))
+        call = ", ".join(f"a[{i}]" for i in range(len(slots) + checked))
         spans = ", ".join(f"{{{image.offset(slot)}, {slot.buffer.bytes}}}" for slot in slots)
         lines.append(f"static const emulator::Span spans{len(lines)}[] = {{{spans}}};")
+        shape = f"{launch.blocks}, {launch.threads}, {getattr(launch, 'shared_bytes', 0)}"
         launches.append(
-            f"{{[](char **a) {{ {launch.function}({call}); }}, "
-            f"{launch.blocks}, {launch.threads}, {len(slots)}, spans{len(launches)}}},"
+            f"{{[](const emulator::Pointer *a) {{ {launch.function}({call}); }}, "
+            f"{shape}, {len(slots)}, spans{len(launches)}}},"
         )
     plan = ["static const emulator::Launch plan[] = {", *launches, "{}};"]
     return "\n".join(
@@ -67,7 +70,7 @@ class Emulator:
         self._module, self._source, self._image = module, source, Image(module)
         self._folder = Path(tempfile.mkdtemp(prefix="tinyconv-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        shim = (files(__package__) / "emulator.h").read_text(encoding="utf-8")
+        shim = "".join((files(__package__) / name).read_text(encoding="utf-8") for name in HEADERS)
         text = shim + source.text + _main(module, source, self._image, checked)
         compiler = shlex.split(os.environ.get("CXX") or "c++")
         command = [*compiler, *FLAGS, "-x", "c++", "-", "-o", str(self._folder / "program")]
