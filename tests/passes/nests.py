@@ -9,7 +9,7 @@ from tinyconv.ir.expr import Select
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import Allocate, Call, For, Module, Slot, Store, walk
 from tinyconv.ir.verify import verify
-from tinyconv.passes.loop.memory import plan_memory
+from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.passes.loop.parallelize import parallelize
 from tinyconv.passes.loop.peel import peel
 from tinyconv.passes.loop.vectorize import vectorize
@@ -41,7 +41,9 @@ def run_module(module, *inputs):
     slots = [slot for slot in module.slots.values() if slot.space == "argument"]
     last = max(slots, key=lambda slot: slot.position).buffer
     result = np.empty(last.shape, last.dtype)
-    Executable(plan_memory(module), resolve_cpu(None, 2), checked=True)([*inputs, result])
+    Executable(plan_for_cpu(module, share=True), resolve_cpu(None, 2), checked=True)(
+        [*inputs, result]
+    )
     return result
 
 

@@ -6,7 +6,7 @@ where it does not depend on that axis, and broadcasting does the rest.
 
 import math
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tinyconv.ir.expr import (
     IDENTITY,
+    ROUNDING,
     Apply,
     Cast,
     Const,
@@ -26,6 +27,7 @@ from tinyconv.ir.expr import (
 )
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.index import Guard, Index, Lookup, Var, flatten, within
+from tinyconv.ir.precision import rounded
 
 Array = NDArray[Any]
 
@@ -53,6 +55,7 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "sin": np.sin,
     "cos": np.cos,
     "pow": np.power,
+    **{function: partial(rounded, narrow=narrow) for narrow, function in ROUNDING.items()},
 }
 
 # A reduction whose terms would fill a larger array is taken one slice at a time.

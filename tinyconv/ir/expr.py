@@ -18,6 +18,7 @@ from tinyconv.ir.index import (
     index,
     row_major,
 )
+from tinyconv.ir.precision import NARROW_SIZE, Narrow
 
 DType = Literal["float32", "float64"]
 ITEM_SIZE: dict[DType, int] = {"float32": 4, "float64": 8}
@@ -29,25 +30,34 @@ IDENTITY: dict[Combiner, float] = {"add": 0.0, "max": -math.inf}
 Function = Literal[
     "add", "sub", "mul", "div", "max", "min", "if_positive", "abs", "sqrt", "pow",
     "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos",
+    "round_tf32", "round_float16", "round_bfloat16",
 ]  # fmt: skip
+ROUNDING: dict[Narrow, Function] = {
+    "tf32": "round_tf32",
+    "float16": "round_float16",
+    "bfloat16": "round_bfloat16",
+}
 
 # On a GPU, "shared" belongs to a block. So does "private", but its first axes count the block's
 # threads. Each writes only its own part, which can therefore stay in registers, and may read
-# those of its warp if the whole warp does so at once.
-Scope = Literal["argument", "scratch", "register", "shared", "private"]
+# those of its warp if the whole warp does so at once. A "fragment" is private to a warp in the same
+# way, and its last two axes are a matrix that is spread over the warp's registers.
+Scope = Literal["argument", "scratch", "register", "shared", "private", "fragment"]
 
 CACHE_LINE = 64
 
 
 @frozen
 class Buffer:
-    """An array in row-major order. `skew` names an axis whose steps skip one more cache line."""
+    """An array in row-major order. The last three fields change where cells lie, not results."""
 
     name: str
     shape: tuple[int, ...]
     dtype: DType
     scope: Scope = "argument"
-    skew: int | None = None
+    skew: int | None = None  # an axis whose steps skip one more cache line
+    swizzled: bool = False  # each row has its 16-byte pieces in another order
+    storage: Narrow | None = None  # all readers round to this, so the rest need not be kept
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
@@ -64,8 +74,12 @@ class Buffer:
         return used + (CACHE_LINE // ITEM_SIZE[self.dtype] if self.scope == "scratch" else 0)
 
     @property
+    def item_size(self) -> int:
+        return NARROW_SIZE[self.storage] if self.storage else ITEM_SIZE[self.dtype]
+
+    @property
     def bytes(self) -> int:
-        return self.size * ITEM_SIZE[self.dtype]
+        return self.size * self.item_size
 
     def __getitem__(self, indices: IndexLike | tuple[IndexLike, ...]) -> Load:
         return Load(self, tuple(map(index, indices if isinstance(indices, tuple) else [indices])))
@@ -239,6 +253,10 @@ def apply(function: Function, *arguments: Expr | float) -> Expr:
     dtype = next(argument.dtype for argument in arguments if isinstance(argument, Expr))
     typed = (a if isinstance(a, Expr) else Const(float(a), dtype) for a in arguments)
     return Apply(function, tuple(typed))
+
+
+def rounds(expr: Expr) -> bool:
+    return isinstance(expr, Apply) and expr.function in ROUNDING.values()
 
 
 def select(conditions: Iterable[Condition], then: Expr, otherwise: Expr | float) -> Expr:

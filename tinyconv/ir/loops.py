@@ -13,8 +13,13 @@ from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin
 from tinyconv.ir.tiling import AnyTiling
 
 # A kind says how a loop may run, never what it computes: running any loop serially is correct.
-# "block" and "thread" bind a loop to a GPU's grid; directly nested ones count together.
-LoopKind = Literal["serial", "parallel", "unrolled", "vector", "block", "thread"]
+# "block", "warp" and "thread" bind a loop to a GPU's grid; directly nested ones count together.
+# A warp runs a perfect nest of "matrix" loops as one instruction. An "async" loop is one copy to
+# shared memory, which may land as late as the `Await` that waits for it.
+LoopKind = Literal[
+    "serial", "parallel", "unrolled", "vector", "block", "warp", "thread", "matrix", "async"
+]
+GRID_KINDS = ("block", "warp", "thread")
 
 
 @frozen
@@ -57,6 +62,13 @@ class Barrier:
 
 
 @frozen
+class Await:
+    """Closes a group of a thread's "async" copies, and waits for all but the `pending` latest."""
+
+    pending: int
+
+
+@frozen
 class Prefetch:
     """Hints that an element is needed soon. It changes nothing, and may lie outside the buffer."""
 
@@ -64,7 +76,7 @@ class Prefetch:
     offset: Index
 
 
-Statement = For | Store | If | Allocate | Barrier | Prefetch
+Statement = For | Store | If | Allocate | Barrier | Await | Prefetch
 Body = tuple[Statement, ...]
 
 
@@ -201,7 +213,7 @@ def specialize(
                             yield Store(target.at(values), value, combine, guard)
                 case Prefetch(buffer, offset):
                     yield Prefetch(buffer, offset.substitute(values))
-                case Allocate() | Barrier():
+                case Allocate() | Barrier() | Await():
                     yield statement
 
     return tuple(visit(body))

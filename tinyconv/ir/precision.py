@@ -24,8 +24,10 @@ def rounded(values: NDArray[Any], narrow: Narrow) -> NDArray[np.float32]:
 
 
 def encoded(values: NDArray[Any], narrow: Narrow) -> NDArray[Any]:
-    """The cells of a buffer that is kept in that format."""
+    """The bits of a buffer that is kept in that format."""
     values = rounded(values, narrow)
     if narrow == "bfloat16":
         return (values.view(np.uint32) >> 16).astype(np.uint16)
-    return values.astype(np.float16) if narrow == "float16" else values
+    return (
+        values.astype(np.float16).view(np.uint16) if narrow == "float16" else values.view(np.uint32)
+    )

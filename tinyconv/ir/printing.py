@@ -22,6 +22,7 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard
 from tinyconv.ir.loops import (
     Allocate,
+    Await,
     Barrier,
     Body,
     For,
@@ -121,7 +122,9 @@ def format_network(network: Network) -> str:
 
 
 def _typed(buffer: Buffer) -> str:
-    return f"f{buffer.dtype[-2:]}[{_listed(buffer.shape)}]"
+    return f"f{buffer.dtype[-2:]}[{_listed(buffer.shape)}]" + f" as {buffer.storage}" * bool(
+        buffer.storage
+    )
 
 
 def _statements(body: Body) -> Iterator[str]:
@@ -147,11 +150,14 @@ def _statements(body: Body) -> Iterator[str]:
             case Allocate(buffer, fill, offset):
                 options = {"fill": fill, "skew": buffer.skew, "offset": offset}
                 given = [f"{key}={value}" for key, value in options.items() if value is not None]
+                given += ["swizzled"] * buffer.swizzled
                 yield f"{buffer.name} = {buffer.scope}({_listed([_typed(buffer), *given])})"
             case Prefetch(buffer, offset):
                 yield f"prefetch({buffer.name}.flat[{offset}])"
             case Barrier():
                 yield "barrier()"
+            case Await(pending):
+                yield f"await_copies(pending={pending})"
 
 
 def _short_names(body: Body, taken: frozenset[str], names: dict[str, str]) -> None:

@@ -77,12 +77,14 @@ class Gpu:
     multiply_adds: int  # in float32, for one processor
     double_multiply_adds: int
     memory_bytes: int  # from device memory, for all processors together
+    shared_bytes: int  # of one processor
+    matrix_multiply_adds: int = 0  # in TF32, for one processor; 16-bit types do twice as many
     precision: Narrow | None = None  # to which products may round their operands, if any
 
     @property
     def has_tensor_cores(self) -> bool:
         """Of the kind that tinyconv uses. Asynchronous copies came with them."""
-        return self.capability >= 80
+        return self.matrix_multiply_adds > 0
 
     def lanes(self, dtype: DType) -> int:
         return ACCESS_BYTES // ITEM_SIZE[dtype]
@@ -93,19 +95,21 @@ Target = Cpu | Gpu
 MOST_THREADS = 1024  # on a CPU
 
 WARP, ACCESS_BYTES = 32, 16
-MOST_BLOCK_THREADS, MOST_SHARED_BYTES, MOST_BLOCKS = 1024, 48 << 10, 2**31 - 1
+BANKS_BYTES = 128  # shared memory serves one word from each of its banks at a time
+MATRIX_ROWS, MATRIX_ROW_BYTES = 16, 32  # of an operand's fragment; one of sums is square
+MOST_BLOCK_THREADS, MOST_BLOCKS = 1024, 2**31 - 1
 
 # The flagship of each generation. A device that is present gives its own processor count.
 GPUS = {
     gpu.capability: gpu
     for gpu in (
-        Gpu(70, 80, 64, 32, 600),
-        Gpu(75, 40, 64, 2, 200),
-        Gpu(80, 108, 64, 32, 1100),
-        Gpu(86, 84, 128, 2, 450),
-        Gpu(89, 128, 128, 2, 400),
-        Gpu(90, 132, 128, 64, 1700),
-        Gpu(100, 148, 128, 64, 4000),
-        Gpu(120, 170, 128, 2, 700),
+        Gpu(70, 80, 64, 32, 600, 96 << 10),
+        Gpu(75, 40, 64, 2, 200, 64 << 10),
+        Gpu(80, 108, 64, 32, 1100, 164 << 10, 512),
+        Gpu(86, 84, 128, 2, 450, 100 << 10, 256),
+        Gpu(89, 128, 128, 2, 400, 100 << 10, 256),
+        Gpu(90, 132, 128, 64, 1700, 228 << 10, 640),
+        Gpu(100, 148, 128, 64, 4000, 228 << 10, 640),
+        Gpu(120, 170, 128, 2, 700, 100 << 10, 128),
     )
 }

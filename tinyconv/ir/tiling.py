@@ -1,6 +1,8 @@
 """The planner's choice for one reduction. `tile` only applies it."""
 
 from tinyconv.ir.frozen import frozen
+from tinyconv.ir.precision import Narrow
+from tinyconv.ir.target import WARP
 
 
 @frozen
@@ -56,17 +58,25 @@ class BlockTiling:
     """On a GPU, a matrix product whose operands pass through shared memory, slab by slab."""
 
     block: tuple[int, int]  # pixels and channels
-    thread: tuple[int, int]  # likewise
+    own: tuple[int, int]  # likewise, of one thread or, on tensor cores, of one warp
     slab: int  # terms
-    parts: int = 1  # into which the sum is split; a second kernel adds them
+    parts: int = 1  # into which the sum is split among blocks; a second kernel adds them
+    slices: int = 1  # into which each slab is split within a block
+    stages: int = 2  # slabs in shared memory at once
+    slides: bool = False  # a slab of pixels is copied once for all the taps on the last axis
+    precision: Narrow | None = None  # of the operands, on tensor cores
 
     @property
     def threads(self) -> int:
-        return self.block[0] * self.block[1] // (self.thread[0] * self.thread[1])
+        owners = self.slices * self.block[0] * self.block[1] // (self.own[0] * self.own[1])
+        return owners * (WARP if self.precision else 1)
 
     def __str__(self) -> str:
-        text = "block({} by {}), thread({} by {})".format(*self.block, *self.thread)
-        return f"{text}, slab {self.slab}" + f", {self.parts} parts" * (self.parts > 1)
+        owner = f"{self.precision} warp" if self.precision else "thread"
+        text = "block({} by {}), {}({} by {})".format(*self.block, owner, *self.own)
+        text += f", {self.stages} slabs of {self.slab}" + ", sliding" * self.slides
+        counts = {"slices": self.slices, "parts": self.parts}
+        return text + "".join(f", {n} {name}" for name, n in counts.items() if n > 1)
 
 
 @frozen

@@ -11,6 +11,7 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import ITEM_SIZE, Buffer, DType
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, IndexLike, ceil_div, index
+from tinyconv.ir.precision import Narrow
 
 Shape = tuple[int, ...]
 
@@ -82,6 +83,7 @@ class TensorType:
     shape: Shape
     dtype: DType
     layout: Layout
+    storage: Narrow | None = None  # as for a `Buffer`
 
     @staticmethod
     def plain(shape: Sequence[int], dtype: DType) -> TensorType:
@@ -101,8 +103,9 @@ class TensorType:
 
     def physical(self, name: str) -> Buffer:
         """The buffer that loop nests index."""
-        return Buffer(name, self.layout.shape(self.shape), self.dtype)
+        return Buffer(name, self.layout.shape(self.shape), self.dtype, storage=self.storage)
 
     def __str__(self) -> str:
         text = f"f{self.dtype[-2:]}[{', '.join(map(str, self.shape))}]"
+        text += f" as {self.storage}" * bool(self.storage)
         return text if self.layout == Layout.plain(len(self.shape)) else f"{text} {self.layout}"

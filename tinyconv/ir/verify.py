@@ -20,7 +20,9 @@ from tinyconv.ir.expr import (
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, Var
 from tinyconv.ir.loops import (
+    GRID_KINDS,
     Allocate,
+    Await,
     Barrier,
     Body,
     For,
@@ -92,7 +94,7 @@ def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) 
             case For(var, inner, kind, reduction):
                 _check(all(var.name != outer.name for outer in loops), f"loop {var} is shadowed")
                 _check(kind in get_args(LoopKind), f"loop {var} has the unknown kind {kind!r}")
-                racing = reduction and kind in ("parallel", "block", "thread")
+                racing = reduction and kind in ("parallel", *GRID_KINDS)
                 _check(not racing, f"the steps of {var} would race")
                 _verify_body(inner, buffers, loops | {var})
             case If(guard, then, otherwise):
@@ -113,7 +115,9 @@ def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) 
                 _check(buffer.scope in get_args(Scope), f"{buffer.name} has an unknown scope")
                 buffers |= {buffer}
             case other:
-                _check(isinstance(other, Barrier), f"{type(other).__name__} is no statement")
+                _check(
+                    isinstance(other, Barrier | Await), f"{type(other).__name__} is no statement"
+                )
 
 
 def _verify_guard(guard: Guard, loops: frozenset[Var]) -> None:

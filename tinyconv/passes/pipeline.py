@@ -14,6 +14,8 @@ from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Kernel, Module
 from tinyconv.ir.target import Cpu, Gpu
 from tinyconv.ir.verify import verify
+from tinyconv.passes.gpu.depthwise import inline_depthwise
+from tinyconv.passes.gpu.narrowing import narrow_values
 from tinyconv.passes.gpu.plan import plan_gpu_tiles
 from tinyconv.passes.gpu.reductions import lower_reductions
 from tinyconv.passes.gpu.schedule import tile_for_gpu
@@ -96,11 +98,13 @@ def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
 
 def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
     return [
+        ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
         ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu)),
         ("lower_reductions", partial(lower_reductions, gpu=gpu)),
         ("fuse_epilogues", fuse_epilogues),
         ("assign_layout", partial(assign_layout, target=gpu, option=layout)),
         ("fuse_gathers", fuse_gathers),
+        ("narrow_values", partial(narrow_values, gpu=gpu)),
         ("lower_to_loops", lower_to_loops),
         ("tile", _each_kernel(tile_for_gpu, gpu=gpu)),
         ("vectorize", _each_kernel(vectorize_accesses)),

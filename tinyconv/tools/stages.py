@@ -15,7 +15,7 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Output
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
-from tinyconv.passes.loop.memory import plan_memory
+from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.executable import CpuBackend
 from tinyconv.runtime.host import resolve_cpu
@@ -39,9 +39,8 @@ def backend_for(program: Program, stage: str) -> Backend:
         return own
     cpu = program.target if isinstance(program.target, Cpu) else resolve_cpu(None, 1)
     # Without sharing, a fault in the memory plan cannot show in the stages before it.
-    return CpuBackend(
-        module if is_final else plan_memory(module, share=False), cpu, program.checked
-    )
+    planned = module if is_final and on_cpu else plan_for_cpu(module, share=is_final)
+    return CpuBackend(planned, cpu, program.checked)
 
 
 def outputs_at(program: Program, stage: str, inputs: Sequence[Array]) -> list[Array]:

@@ -9,7 +9,18 @@ from itertools import count
 
 import numpy as np
 
-from tinyconv.ir.expr import Apply, Cast, Const, DType, Expr, Load, Select, Shuffle
+from tinyconv.ir.expr import (
+    ROUNDING,
+    Apply,
+    Buffer,
+    Cast,
+    Const,
+    DType,
+    Expr,
+    Load,
+    Select,
+    Shuffle,
+)
 from tinyconv.ir.formula import counter
 from tinyconv.ir.index import (
     Atom,
@@ -23,7 +34,7 @@ from tinyconv.ir.index import (
     row_major,
 )
 from tinyconv.ir.tables import Listed, Ramp
-from tinyconv.ir.target import WARP
+from tinyconv.ir.target import ACCESS_BYTES, BANKS_BYTES, WARP
 
 TYPES: dict[DType, str] = {"float32": "float", "float64": "double"}
 OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
@@ -38,6 +49,10 @@ def literal(value: float, dtype: DType) -> str:
         return str(rounded) + "f" * (dtype == "float32")
     name = "NOT_A_NUMBER" if math.isnan(rounded) else "INF" if rounded > 0 else "-INF"
     return name if dtype == "float32" else f"double({name})"
+
+
+def cell_type(buffer: Buffer) -> str:
+    return buffer.storage or TYPES[buffer.dtype]
 
 
 def _magnitude(index: Index) -> int:
@@ -132,12 +147,35 @@ class Expressions:
             return f"[{self.index(index)}]"
         return f"[checked({self.index(index)}, {last}, status, {self.kernel_number})]"
 
+    def _swizzled(self, load: Load) -> str:
+        """The last subscript. Rows that share banks get different keys, and neighbouring rows get
+        keys two apart, so that a column of single pieces or of pairs meets each bank once."""
+        *_, row, column = load.indices
+        cells, row_bytes = (
+            ACCESS_BYTES // load.buffer.item_size,
+            load.buffer.shape[-1] * load.buffer.item_size,
+        )
+        keys = min(row_bytes, BANKS_BYTES) // ACCESS_BYTES
+        turn = row // max(1, BANKS_BYTES // row_bytes) % keys
+        key = turn % (keys // 2) * 2 + turn // (keys // 2) if keys > 2 else turn
+        text = f"({self.index(column // cells * cells)}) ^ ({self.index(key * cells)})"
+        return (
+            f"[({text}) + {self.index(column % cells)}]"
+            if column % cells != Index()
+            else f"[{text}]"
+        )
+
     def access(self, load: Load) -> str:
         buffer, pairs = load.buffer, [(load.offset, load.buffer.size)]
         if buffer.scope != "argument":
             pairs = [(load.indices[axis], buffer.shape[axis]) for axis in self.axes[buffer.name]]
         ends = [size - 1 for _, size in pairs[:-1]] + [size - load.width for _, size in pairs[-1:]]
-        first = buffer.name + "".join(map(self._subscript, (i for i, _ in pairs), ends))
+        subscripts = list(
+            map(self._subscript, (i for i, _ in pairs[: -buffer.swizzled or None]), ends)
+        )
+        first = (
+            buffer.name + "".join(subscripts) + (self._swizzled(load) if buffer.swizzled else "")
+        )
         if load.width == 1:
             return first
         return f"{'at' if load.is_aligned else 'unaligned'}<{load.width}>({first})"
@@ -149,7 +187,13 @@ class Expressions:
             owner = flatten(load.indices[:rank], row_major(load.buffer.shape[:rank]))
             if owner != counter(self.threads_here):
                 return f"__shfl_sync(~0u, {self.access(load)}, {self.index(owner % WARP)})"
-        return self.access(load)
+        if not load.buffer.storage:
+            return self.access(load)
+        if load.width & (load.width - 1) or not load.is_aligned:
+            *leading, last = load.indices
+            cells = tuple(load.buffer[*leading, last + lane] for lane in range(load.width))
+            return self.value(Shuffle(cells, tuple(range(load.width))))
+        return f"widen({self.access(load)})"
 
     def value(self, expr: Expr, precedence: int = 0) -> str:
         """`precedence` is that of the surrounding operator."""
@@ -161,6 +205,10 @@ class Expressions:
                 return literal(value, dtype)
             case Load():
                 return self._read(expr)
+            case Apply(function, (Load(Buffer(storage=str(narrow))) as load,)) if (
+                function == ROUNDING[narrow]
+            ):
+                return self._read(load)
             case Apply(function, (left, right)) if function in OPERATORS:
                 symbol, own = OPERATORS[function]
                 text = f"{self.value(left, own)} {symbol} {self.value(right, own + 1)}"

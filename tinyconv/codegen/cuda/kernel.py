@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
-from tinyconv.codegen.cuda.expressions import LARGEST_INT, TYPES, Expressions, Scope, literal
+from tinyconv.codegen.cuda.expressions import LARGEST_INT, Expressions, Scope, cell_type, literal
+from tinyconv.codegen.cuda.instructions import LANE, async_copy, matrix_nest
 from tinyconv.errors import CompilerError
-from tinyconv.ir.expr import Apply, Buffer, Expr, Select
-from tinyconv.ir.index import Var
-from tinyconv.ir.loops import Allocate, Barrier, Body, For, If, Store, stores, walk
+from tinyconv.ir.expr import Apply, Buffer, Expr, Select, loads
+from tinyconv.ir.index import Var, ceil_div
+from tinyconv.ir.loops import Allocate, Await, Barrier, Body, For, If, Store, stores, walk
+from tinyconv.ir.target import BANKS_BYTES, WARP
 
 INDENT, WIDTH = "  ", 100
 
@@ -30,8 +33,22 @@ def grid_size(loop: For) -> int:
     return math.prod(var.extent for var in _bound(loop)[0])
 
 
+def _thread_loops(blocks: For) -> list[For]:
+    return [s for s in walk(blocks.body) if isinstance(s, For) and s.kind in ("warp", "thread")]
+
+
+def _threads(loop: For) -> int:
+    return grid_size(loop) * (WARP if loop.kind == "warp" else 1)
+
+
 def block_threads(blocks: For) -> int:
-    return max(grid_size(s) for s in walk(blocks.body) if isinstance(s, For) and s.kind == "thread")
+    return max(map(_threads, _thread_loops(blocks)))
+
+
+def shared_bytes(blocks: For) -> int:
+    allocations = (s for s in walk(blocks.body) if isinstance(s, Allocate))
+    ends = ((s.offset or 0) + s.buffer.bytes for s in allocations if s.buffer.scope == "shared")
+    return ceil_div(max(ends, default=0), BANKS_BYTES) * BANKS_BYTES
 
 
 def _repeated(value: Expr) -> list[Expr]:
@@ -53,17 +70,27 @@ class FunctionWriter(Expressions):
         self.threads, self.taken = block_threads(blocks), {buffer.name for buffer in parameters}
         self.taken |= {s.buffer.name for s in walk(blocks.body) if isinstance(s, Allocate)}
         self.accesses = {store.target.buffer.name: store.target for store in stores(blocks.body)}
-        self.thread_vars = {
-            s.var for s in walk(blocks.body) if isinstance(s, For) and s.kind == "thread"
-        }
+        self.thread_vars = {loop.var for loop in _thread_loops(blocks)}
+        products = (loads(store.value) for store in stores(blocks.body) if store.combine)
+        self.second_factors = {load.buffer.name for factors in products for load in factors[1:]}
+        mode = os.environ.get("TC_PDL", "2")
+        if mode != "0":
+            self._line("griddepcontrol_wait();")
+        if mode == "2":
+            self._line("griddepcontrol_launch_dependents();")
         self._bind(blocks, "blockIdx.x")
 
+        # A `__restrict__` operand would be taken for constant, and might be read before the wait.
+        *operands, result = parameters
         declared = [
-            f"{'const ' * (b is not parameters[-1])}{TYPES[b.dtype]} *__restrict__ {b.name}"
-            for b in parameters
-        ] + ["int *status"] * (self.kernel_number is not None)
-        # Without the 1, ptxas may spill registers to fit one more block on a processor.
-        lines = [f'extern "C" __global__ void __launch_bounds__({self.threads}, 1) {name}(']
+            f"const {cell_type(buffer)} *{'__restrict__ ' * (mode == '0')}{buffer.name}"
+            for buffer in operands
+        ]
+        declared += [f"{cell_type(result)} *__restrict__ {result.name}"]
+        declared += ["int *status"] * (self.kernel_number is not None)
+        lines = [
+            f'extern "C" __global__ void __launch_bounds__({self.threads}{os.environ.get("TC_MIN", "")}) {name}('
+        ]
         lines += [
             INDENT * 2 + ", ".join(declared) + ") {",
             *(INDENT + line for line in self.scopes[0].lines),
@@ -83,10 +110,15 @@ class FunctionWriter(Expressions):
     def _body(self, body: Body) -> None:
         for statement in body:
             match statement:
-                case For(kind="thread"):
-                    size, self.threads_here = grid_size(statement), _bound(statement)[0]
-                    with self._braces(f"if (threadIdx.x < {size})" * (size < self.threads)):
-                        self._bind(statement, "threadIdx.x")
+                case For(kind="thread" | "warp"):
+                    self._each_thread(statement)
+                case For(step, (Store(guard=guard) as store,), "async"):
+                    with self._braces(f"if ({self.guard(guard)})") if guard else nullcontext():
+                        self._line(async_copy(self, step, store))
+                case For(kind="matrix"):
+                    loops, (store, *_) = _bound(statement)
+                    assert isinstance(store, Store)
+                    self.scopes[-1].lines += matrix_nest(self, loops, store, self.second_factors)
                 case For():
                     self._loop(statement)
                 case If(guard, then, otherwise):
@@ -103,6 +135,16 @@ class FunctionWriter(Expressions):
                     self._allocate(statement)
                 case Barrier():
                     self._line("__syncthreads();")
+                case Await(pending):
+                    self._line(f"cp_async_commit_group(); cp_async_wait_group<{pending}>();")
+
+    def _each_thread(self, loop: For) -> None:
+        size, self.threads_here = _threads(loop), _bound(loop)[0]
+        with self._braces(f"if (threadIdx.x < {size})" * (size < self.threads)):
+            if loop.kind == "warp":
+                name = self.scopes[-1].variables[LANE] = self._name(LANE)
+                self._line(f"const int {name} = threadIdx.x % {WARP};")
+            self._bind(loop, "threadIdx.x", WARP if loop.kind == "warp" else 1)
 
     def _name(self, var: Var) -> str:
         name = var.name.rpartition(".")[2]
@@ -110,10 +152,10 @@ class FunctionWriter(Expressions):
             name += "_"
         return name
 
-    def _bind(self, loop: For, counter: str) -> None:
-        """The loops' variables are the digits of `counter`."""
+    def _bind(self, loop: For, counter: str, unit: int = 1) -> None:
+        """The loops' variables are the digits of `counter` / `unit`."""
         variables, body = _bound(loop)
-        digits, size = list[str](), grid_size(loop)
+        digits, size = list[str](), grid_size(loop) * unit
         for var in (var for var in variables if var.extent > 1):
             size //= var.extent
             name = self.scopes[-1].variables[var] = self._name(var)
@@ -142,7 +184,8 @@ class FunctionWriter(Expressions):
             self._line(f"const auto {self.values[part]} = {text};")
         target, value = self.access(store.target), self.value(store.value)
         forms = {None: f"= {value}", "add": f"+= {value}", "max": f"= maximum({target}, {value})"}
-        self._line(f"{target} {forms[store.combine]};")
+        is_narrow = store.target.buffer.storage
+        self._line(f"put({target}, {value});" if is_narrow else f"{target} {forms[store.combine]};")
         self.values.clear()
 
     def _allocate(self, allocation: Allocate) -> None:
@@ -151,20 +194,26 @@ class FunctionWriter(Expressions):
             raise CompilerError(f"a GPU has no place for {buffer.name} as it is declared")
         # In C, a private array loses the axes that count threads, and any array those of size 1.
         at = self.accesses.get(buffer.name, buffer[(0,) * len(buffer.shape)]).indices
-        own = self.thread_vars if buffer.scope == "private" else set()
-        axes = [a for a, size in enumerate(buffer.shape) if size > 1 and at[a].variable not in own]
-        self.axes[buffer.name] = axes
-        shape, type_ = [buffer.shape[axis] for axis in axes], TYPES[buffer.dtype]
-        array = f"__align__(16) {type_} {buffer.name}{''.join(f'[{size}]' for size in shape)}"
-        is_shared = buffer.scope == "shared"
-        self._line(f"{'__shared__ ' * is_shared}{array}{' = {}' * (fill == 0)};")
-        if fill == 0 or (fill is None and self.kernel_number is None):
+        own = self.thread_vars if buffer.scope in ("private", "fragment") else set()
+        sizes, type_ = buffer.shape, cell_type(buffer)
+        if buffer.scope == "fragment":
+            sizes, type_ = sizes[:-2], f"operand<{type_}>" if buffer.storage else "sums"
+        axes = [a for a, size in enumerate(sizes) if size > 1 and at[a].variable not in own]
+        self.axes[buffer.name], shape = axes, [buffer.shape[axis] for axis in axes]
+        bounds, is_shared = "".join(f"[{size}]" for size in shape), buffer.scope == "shared"
+        if is_shared:
+            place = f"shared_memory() + {allocation.offset}"
+            self._line(f"auto &{buffer.name} = *({type_} (*){bounds})({place});")
+        else:
+            self._line(f"__align__(16) {type_} {buffer.name}{bounds}{' = {}' * (fill == 0)};")
+        if fill == 0 or buffer.scope == "fragment" or (fill is None and self.kernel_number is None):
             return
         value = literal(math.nan if fill is None else fill, buffer.dtype)
         first, step = ("threadIdx.x", f"i += {self.threads}") if is_shared else ("0", "++i")
         loop = f"for (int i = {first}; i < {math.prod(shape)}; {step})"
         with self._braces(*["#pragma unroll"] * (not is_shared), loop):
-            self._line(f"(({type_} *)&{buffer.name})[i] = {value};")
+            cell = f"(({type_} *)&{buffer.name})[i]"
+            self._line(f"put({cell}, {value});" if buffer.storage else f"{cell} = {value};")
         if is_shared:
             self._line("__syncthreads();")
 

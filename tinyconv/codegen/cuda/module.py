@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from importlib.resources import files
 
-from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_size
+from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_size, shared_bytes
 from tinyconv.errors import CompilerError, LimitError
-from tinyconv.ir.loops import For, Kernel, Module
+from tinyconv.ir.expr import rounds, subexpressions
+from tinyconv.ir.loops import For, Kernel, Module, stores
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.target import MOST_BLOCKS
 
@@ -21,6 +22,7 @@ class Launch:
     threads: int
     arguments: tuple[str, ...]  # slots of the module; checked code takes a status word after them
     call: int  # the number of the call that it is part of
+    shared_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ def emit_source(module: Module, checked: bool = False) -> Source:
             note = f"// {grid_size(loop)} blocks" + f"; {plan.tiling}" * bool(plan.tiling)
             functions.append(f"{note}\n{writer.function(name, kernel.parameters, loop)}")
     launches = (
-        Launch(name, grid_size(loop), block_threads(loop), call.arguments, number)
+        Launch(
+            name, grid_size(loop), block_threads(loop), call.arguments, number, shared_bytes(loop)
+        )
         for number, call in enumerate(module.calls)
         for name, loop in loops[call.kernel].items()
     )
@@ -60,5 +64,11 @@ def emit_source(module: Module, checked: bool = False) -> Source:
         f"static __device__ const long long {name}[] = {{{str(table.entries.tolist())[1:-1]}}};"
         for table, name in tables.items()
     )
-    prelude = (files(__package__) / "prelude.cuh").read_text(encoding="utf-8").rstrip()
-    return Source("\n\n".join([prelude, *declarations, *functions]) + "\n", tuple(launches))
+    is_narrow = any(
+        store.target.buffer.storage or any(map(rounds, subexpressions(store.value)))
+        for kernel in module.kernels
+        for store in stores(kernel.body)
+    )
+    headers = (files(__package__) / name for name in ["prelude.cuh", *["narrow.cuh"] * is_narrow])
+    preludes = (header.read_text(encoding="utf-8").rstrip() for header in headers)
+    return Source("\n\n".join([*preludes, *declarations, *functions]) + "\n", tuple(launches))

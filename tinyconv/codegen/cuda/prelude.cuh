@@ -1,5 +1,8 @@
 // N elements that move in one access. Arithmetic on them is lane by lane.
-template <class T, int N> struct alignas(N * sizeof(T) % 16 ? sizeof(T) : 16) vec { T lane[N]; };
+template <class T, int N>
+struct alignas(N & (N - 1) ? sizeof(T) : N * sizeof(T) < 16 ? N * sizeof(T) : 16) vec {
+  T lane[N];
+};
 
 #define INLINE static __device__ __forceinline__
 #define EACH_LANE(T, value) \
@@ -9,7 +12,7 @@ template <class T, int N> struct alignas(N * sizeof(T) % 16 ? sizeof(T) : 16) ve
 
 // The N elements from `first` on. `at` needs them aligned; `unaligned` loads them one by one.
 template <int N, class T> INLINE vec<T, N> &at(T &first) { return *(vec<T, N> *)&first; }
-template <int N, class T> INLINE vec<T, N> at(const T &first) { return *(const vec<T, N> *)&first; }
+template <int N, class T> INLINE const vec<T, N> &at(const T &first) { return *(vec<T, N> *)&first; }
 template <int N, class T> INLINE vec<T, N> unaligned(const T &first) { EACH_LANE(T, (&first)[i]) }
 template <int N, class T> INLINE vec<T, N> splat(T x) { EACH_LANE(T, x) }
 template <class U, class T, int N> INLINE vec<U, N> cast(vec<T, N> x) { EACH_LANE(U, x.lane[i]) }
@@ -39,3 +42,34 @@ INLINE long long checked(long long index, long long last, int *status, int kerne
   *status = kernel;
   return 0;
 }
+
+#ifndef EMULATED
+INLINE char *shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+INLINE unsigned in_shared(const void *cell) { return __cvta_generic_to_shared(cell); }
+
+// A kernel may start before the one before it has ended, and then waits here.
+#if __CUDA_ARCH__ >= 900
+INLINE void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void griddepcontrol_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+INLINE void griddepcontrol_wait() {}
+INLINE void griddepcontrol_launch_dependents() {}
+#endif
+
+// Where the source is not valid, nothing is read and zeros are written.
+template <int BYTES, bool THROUGH_L1>
+INLINE void cp_async(void *shared, const void *global, bool valid) {
+#define CP_ASYNC(cache) \
+  asm volatile("cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, %3;" \
+               :: "r"(in_shared(shared)), "l"(global), "n"(BYTES), "r"(valid ? BYTES : 0))
+  if (THROUGH_L1) CP_ASYNC("ca");
+  else CP_ASYNC("cg");
+}
+INLINE void cp_async_commit_group() { asm volatile("cp.async.commit_group;"); }
+template <int PENDING> INLINE void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
+#endif

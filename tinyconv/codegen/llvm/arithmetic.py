@@ -10,6 +10,7 @@ from tinyconv.codegen.llvm.function import (
     SCALAR_TYPES,
     Function,
     literal,
+    splat,
     type_name,
     vector_of,
 )
@@ -56,7 +57,30 @@ class Arithmetic:
                 return self.choose("ogt", x, 0.0, then, otherwise)
             case "sqrt" | "abs", (x,):
                 return self.intrinsic("sqrt" if name == "sqrt" else "fabs", x)
+            case "round_tf32" | "round_float16" | "round_bfloat16", (x,):
+                return self.rounded(name, self._operand(x))
         return self.binary(name, *operands)
+
+    def rounded(self, name: expr.Function, x: str) -> str:
+        """On the bits, since LLVM would call a library for the narrow types."""
+        emit, words = self.function.value, vector_of("i32", self.lanes)
+
+        def bitwise(operation: str, left: str, right: str | int) -> str:
+            right = right if isinstance(right, str) else splat("i32", str(right), self.lanes)
+            return emit(f"{operation} {words} {left}, {right}")
+
+        bits, dropped = emit(f"bitcast {self.type} {x} to {words}"), 16 if "bfloat" in name else 13
+        nearest = bitwise("add", bits, (1 << dropped - 1) - (name != "round_tf32"))
+        if name != "round_tf32":  # ties go to even
+            nearest = bitwise("add", nearest, bitwise("and", bitwise("lshr", bits, dropped), 1))
+        result = emit(f"bitcast {words} {bitwise('and', nearest, -1 << dropped)} to {self.type}")
+        if name == "round_float16":
+            size = self.intrinsic("fabs", x)
+            # Near 0.75, float32 has the spacing of float16's subnormal numbers.
+            tiny = self.binary("sub", self.binary("add", x, 0.75), 0.75)
+            result = self.choose("olt", size, 2.0**-14, tiny, result)
+            result = self.choose("oge", size, 65520.0, self.binary("mul", x, math.inf), result)
+        return self.choose("uno", x, x, x, result)
 
     def extremum(self, test: str, left: str | float, right: str | float) -> str:
         """A comparison with NaN is false, which passes on a NaN in `left` for free."""

@@ -1,30 +1,46 @@
 """Rewrites each reduction into the form that its GPU tiling needs.
 
     %y = [n, o, w] += x[n, c, w + kw] * weight[o, c, kw]
-        ->    %y.patches = [k, m] = x[m // 56, k % 64, m % 56 + k // 64] if m < 112 else 0
-              %y.filters = [k, o] = packed[k, o]
-              %y.sum = [m, o] += patches[k, m] * filters[k, o]
+        ->    %y.patches = [m, k] = x[m // 56, k % 64, m % 56 + k // 64] if m < 112 else 0
+              %y.filters = [o, k] = packed[k // 16, o, k % 16]
+              %y.sum = [m, o] += patches[m, k] * filters[o, k]
               %y = assemble: y[m // 56, o, m % 56] = sum[m, o]
 
 That is an implicit GEMM, since `patches` and `filters` only ever exist a slab at a time, in shared
 memory. Every axis is filled up with zeros to whole tiles, so the inner loop needs no guard. A split
 sum becomes one reduction for the parts and another that adds them, in a fixed order.
+
+In a sliding product, `m` counts the cells of padded rows and the last tap stays out of `k`:
+`patches[m + kw, k] * filters[kw, o, k]`. The results in the padding are dropped.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import IDENTITY, Apply, Expr, loads, select, substitute
+from tinyconv.ir.expr import (
+    IDENTITY,
+    ROUNDING,
+    Apply,
+    Expr,
+    apply,
+    loads,
+    map_loads,
+    select,
+    substitute,
+)
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Guard, Index, IndexLike, Var, ceil_div, index, unflatten
+from tinyconv.ir.index import Guard, Index, IndexLike, Var, ceil_div, index, unflatten, within
+from tinyconv.ir.precision import NARROW_SIZE, Narrow
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
 from tinyconv.ir.types import Layout
-from tinyconv.passes.gpu.plan import Contraction, best_gpu_tiling
+from tinyconv.passes.gpu.plan import best_gpu_tiling
+from tinyconv.passes.gpu.problem import Contraction
 from tinyconv.passes.graph.constants import fold
 from tinyconv.passes.graph.layout import PARTIAL_SUMS
 from tinyconv.passes.graph.operands import read_packed, read_padded
@@ -47,49 +63,90 @@ def _add_parts(rewriter: Rewriter, kind: str, parts: Node, total: Formula, gpu: 
     return rewriter.put(_lower(rewriter, node, gpu) or node)
 
 
+def _term_order(over: Axes, slab: int) -> tuple[Axes, dict[Var, IndexLike]]:
+    """Channels come last, since they are contiguous. Whole slabs of them go through all the taps
+    in turn, while a cache still holds the cells that the taps share."""
+    depth, *taps = over
+    if depth.extent % slab or not taps:
+        return (*taps, depth), {}
+    outer, inner = Var("slab", depth.extent // slab), Var("cell", slab)
+    return (outer, *taps, inner), {depth: slab * outer + inner}
+
+
+def _rounded(value: Expr, precision: Narrow | None) -> Expr:
+    return apply(ROUNDING[precision], value) if precision else value
+
+
 def _implicit_gemm(
     rewriter: Rewriter, node: Node, formula: Formula, tiling: BlockTiling, gpu: Gpu
 ) -> Node:
-    problem = Contraction(formula)
-    guard, term = formula.term
+    problem, (guard, term) = Contraction(formula), formula.term
     assert isinstance(term, Apply)
     x, weight = term.arguments
-    _, pixels, channels, terms = problem.sizes
+    channels, (pixels, terms, count, reach) = (
+        problem.sizes.channels,
+        problem.sizes.product(tiling.slides),
+    )
+    pixel_axes, over, tap = problem.pixels, formula.over, Var("tap", count)
+    if tiling.slides and problem.sizes.slide:
+        cell = Var(pixel_axes[-1].name, problem.sizes.slide.pitch)
+        x = problem.input.at({pixel_axes[-1]: cell, over[-1]: 0})
+        guard, weight = within(x.indices, x.buffer.shape), substitute(weight, {over[-1]: tap})
+        pixel_axes, over = (*pixel_axes[:-1], cell), over[:-1]
+
     m, o = _whole_tiles("m", pixels, tiling.block[0]), _whole_tiles("o", channels, tiling.block[1])
     k = _whole_tiles("k", ceil_div(terms, tiling.parts), tiling.slab)
     part = (Var("part", tiling.parts),) if tiling.parts > 1 else ()
-    step = sum(part) * k.extent + k
-    # With input channels innermost, a slab of a channels-last input is contiguous.
-    over = tuple(sorted(formula.over, key=lambda axis: axis.name == "c"))
-    places = _digits(m, problem.pixels) | _digits(o, problem.channels)
-    digits, leading = places | _digits(step, over), (*part, *problem.groups)
-
-    def matrix(along: Var, size: int, inside: Guard, element: Expr) -> Formula:
-        tests = [along < size, step < terms, *(c.substitute(digits) for c in inside)]
-        return Formula((*leading, k, along), select(tests, substitute(element, digits), 0.0))
-
-    patches = rewriter.compute("patches", matrix(m, pixels, guard, x), staged=True)
-    weights = matrix(o, channels, (), weight)
-    if _has_constant_weight(rewriter, formula):
-        packed = rewriter.compute("packed", weights)
-        packed = rewriter.put(fold(rewriter, packed) or packed)
-        weights = replace(weights, value=rewriter.read(packed, "weight")[weights.axes])
-    filters = rewriter.compute("filters", weights, staged=True)
-
-    product = rewriter.read(patches, "x")[*leading, k, m]
-    gemm = Formula(
-        (*leading, m, o), product * rewriter.read(filters, "weight")[*leading, k, o], (k,), "add"
+    step, leading, row = (
+        sum(part) * k.extent + k,
+        (*part, *problem.groups),
+        Var("m", m.extent + reach),
     )
+    order, joined = _term_order(over, tiling.slab)
+    digits = _digits(row, pixel_axes) | _digits(o, problem.channels) | _digits(step, order)
+    digits |= {axis: index(value).substitute(digits) for axis, value in joined.items()}
+
+    def cell_of(inside: Guard, element: Expr) -> Expr:
+        tests = [step < terms, *(c.substitute(digits) for c in inside)]
+        return select(tests, substitute(element, digits), 0.0)
+
+    def in_order(side: Var, along: IndexLike) -> tuple[Any, ...]:
+        """Tensor cores want the terms of both operands side by side."""
+        return (tap, side, along) if tiling.precision else (tap, along, side)
+
+    gather = Formula((*leading, row, k), cell_of((row < pixels, *guard), x))
+    patches = rewriter.compute("patches", gather, staged=True)
+    weights = cell_of((o < channels,), weight)
+    if _has_constant_weight(rewriter, formula):
+        slab, inner = Var("slab", k.extent // tiling.slab), Var("k", tiling.slab)
+        in_slabs = substitute(weights, {k: tiling.slab * slab + inner})
+        packed = rewriter.compute(
+            "packed", Formula((*leading, slab, *in_order(o, inner)), in_slabs)
+        )
+        packed = rewriter.put(fold(rewriter, packed) or packed)
+        weights = rewriter.read(packed, "weight")[
+            *leading, k // tiling.slab, *in_order(o, k % tiling.slab)
+        ]
+    filters = rewriter.compute(
+        "filters", Formula((*leading, *in_order(o, k)), weights), staged=True
+    )
+
+    first = rewriter.read(patches, "x")[*leading, m + reach // max(count - 1, 1) * tap, k]
+    second = rewriter.read(filters, "weight")[*leading, *in_order(o, k)]
+    product = _rounded(first, tiling.precision) * _rounded(second, tiling.precision)
+    gemm = Formula((*leading, m, o), product, (tap, k), "add")
     result = rewriter.compute(PARTIAL_SUMS if part else node.op.label, gemm)
     result = rewriter.put(replace(result, tiling=tiling))
-    axes = (*problem.groups, m, o)
     if part:
-        axes = (*problem.groups, Var("m", pixels), _whole_tiles("o", channels, tiling.thread[1]))
-        total = Formula(axes, result.type.logical("x")[*part, *axes], part, "add")
+        m, o = Var("m", pixels), _whole_tiles("o", channels, gpu.lanes(formula.value.dtype))
+        sums = result.type.logical("x")[*part, *problem.groups, m, o]
+        total = Formula((*problem.groups, m, o), sums, part, "add")
         result = _add_parts(rewriter, node.op.label, result, total, gpu)
-        places = _digits(axes[-2], problem.pixels) | _digits(axes[-1], problem.channels)
+    places = _digits(o, problem.channels)
+    places |= zip(problem.pixels, unflatten(m, extents(pixel_axes)), strict=True)
     at = tuple(places.get(axis, index(axis)) for axis in formula.axes)
-    return rewriter.add(ops.Assemble(formula.shape, (ops.Piece(axes, at),)), result)
+    piece = ops.Piece((*problem.groups, m, o), at)
+    return rewriter.add(ops.Assemble(formula.shape, (piece,)), result)
 
 
 def _split(rewriter: Rewriter, formula: Formula, counts: tuple[int, ...]) -> tuple[Node, Formula]:
@@ -112,6 +169,28 @@ def _has_constant_weight(rewriter: Rewriter, formula: Formula) -> bool:
     )
 
 
+def in_threads(rewriter: Rewriter, formula: Formula, gpu: Gpu) -> Formula:
+    """A reduction's formula for threads that each read their own terms."""
+    if not formula.weight:
+        return formula
+    if _has_constant_weight(rewriter, formula):
+        # Neighbouring threads have neighbouring channels, so the weights end in those.
+        axes = tuple(a for a in formula.over + formula.axes if a in formula.weight.variables)
+        formula = read_packed(rewriter, formula, axes)
+    x = Contraction(formula).input
+    if (
+        not gpu.precision
+        or NARROW_SIZE[gpu.precision] == x.buffer.item_size
+        or x.dtype != "float32"
+    ):
+        return formula
+    # The input may then be stored in half the bytes.
+    rounding = map_loads(
+        formula.value, lambda load: _rounded(load, gpu.precision if load == x else None)
+    )
+    return replace(formula, value=rounding)
+
+
 def _lower(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:
     if isinstance(node.op, ops.Compute) and node.op.staged:
         # An algorithm's gather becomes a kernel, unless `fuse_gathers` moves it into its reader.
@@ -121,11 +200,7 @@ def _lower(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:
     if not isinstance(tiling, ThreadTiling):
         return None
 
-    formula = rewriter.open(node)
-    if formula.weight and _has_constant_weight(rewriter, formula):
-        # Neighbouring threads have neighbouring channels, so the weights end in those.
-        axes = tuple(a for a in formula.over + formula.axes if a in formula.weight.variables)
-        formula = read_packed(rewriter, formula, axes)
+    formula = in_threads(rewriter, rewriter.open(node), gpu)
     if tiling.parts:
         return _add_parts(rewriter, node.op.label, *_split(rewriter, formula, tiling.parts), gpu)
     if tiling.pixels > 1:

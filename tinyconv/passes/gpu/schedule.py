@@ -14,27 +14,25 @@ Either way, neighbouring threads touch neighbouring memory.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
-from tinyconv.ir.expr import ITEM_SIZE, Load, loads
+from tinyconv.ir.expr import Load, loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import For, Kernel, LoopKind, Plan, Store, specialize
 from tinyconv.ir.target import WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
-from tinyconv.passes.gpu.plan import MOST_THREADS, ROW_PADDING
+from tinyconv.passes.gpu.plan import MOST_THREADS
+from tinyconv.passes.gpu.products import matrix_product
 from tinyconv.passes.loop import (
     collapse,
     compute_at,
     compute_in_step,
-    double_buffer,
     mark,
-    pad_rows,
     reorder,
     split,
 )
-from tinyconv.passes.loop.tree import axis_of, conditions, drop_single_steps, find_loop
+from tinyconv.passes.loop.tree import axis_of, drop_single_steps, find_loop
 from tinyconv.passes.loop.wide_accesses import is_one_access
 from tinyconv.passes.schedule.copies import innermost_nest, merge_contiguous, split_at_divisions
 
@@ -65,80 +63,6 @@ def _marked(kernel: Kernel, kind: LoopKind, *names: str) -> Kernel:
     for name in names:
         kernel = mark(kernel, name, kind)
     return kernel
-
-
-def _deal(kernel: Kernel, loops: Sequence[str], threads: int) -> Kernel:
-    """Bind the innermost of `loops` to threads, and unroll the rest inside them."""
-    rounds, bound = list(loops), list[str]()
-    while rounds and threads > 1:
-        name = rounds.pop()
-        if (extent := find_loop(kernel, name).var.extent) > threads:
-            kernel = split(kernel, name, threads, f"{name}_round")
-            rounds.append(f"{name}_round")
-        if extent > 1:
-            bound.insert(0, name)
-        threads //= extent
-    kernel = reorder(
-        kernel, bound + [name for name in loops if name not in bound + rounds] + rounds
-    )
-    return _marked(_marked(kernel, "thread", *bound), "unrolled", *rounds)
-
-
-def _copy_together(kernel: Kernel, stage: str, threads: int, lanes: int) -> Kernel:
-    """Share out the copy of a slab, so that reads fill whole sectors and writes miss no bank."""
-    (*leading, term, side), store = _nest(kernel, stage)
-    source = max(loads(store.value), key=lambda load: len(load.variables), default=store.target)
-    along = term if _step(source, term) < _step(source, side) else side
-    lane = Var("lane", lanes)
-    stepped = {along: lanes * Var("vector", along.extent // lanes) + lane}
-    tested = any(lane in c.substitute(stepped).margin.variables for c in conditions(store))
-    width = lanes if _runs_in_vectors(source, along, lanes) and not tested else 1
-
-    order = [term.name, side.name]
-    if along is term:
-        # A warp writes a few cells of many columns, and the padding gives each its own bank.
-        kernel = pad_rows(kernel, stage, ROW_PADDING)
-        sector = SECTOR_BYTES // ITEM_SIZE[source.dtype]
-        kernel = split(kernel, term.name, sector, f"{stage}.sector")
-        order = [f"{stage}.sector", side.name, term.name]
-    kernel = split(kernel, along.name, width, vectors := f"{along.name}_vector")
-    order = [*(var.name for var in leading), *order[:-1], vectors]
-    kernel = _deal(reorder(kernel, [*order, along.name]), order, threads)
-    return mark(kernel, along.name, "vector")
-
-
-def _matrix_product(kernel: Kernel, plan: Plan, tiling: BlockTiling, lanes: int) -> Kernel:
-    *operands, total = plan.stages
-    (*leading, pixel, channel), store = _nest(kernel, plan.result)
-    # A thread's vectors interleave with those of the others, so that a warp reads whole rows.
-    for axis, block, own in zip((pixel, channel), tiling.block, tiling.thread, strict=True):
-        kernel = split(kernel, axis.name, block, f"{axis.name}_block")
-        kernel = split(kernel, axis.name, block // own * lanes, f"{axis.name}_vector")
-        kernel = split(kernel, axis.name, lanes, f"{axis.name}_thread")
-    across_pixels = _step(store.target, pixel) < _step(store.target, channel)
-    row, lane = (channel.name, pixel.name) if across_pixels else (pixel.name, channel.name)
-    blocks = [
-        *(var.name for var in leading if var.extent > 1),
-        f"{pixel.name}_block",
-        f"{channel.name}_block",
-    ]
-    threads, own_loops = (
-        [f"{row}_thread", f"{lane}_thread"],
-        [f"{row}_vector", row, f"{lane}_vector"],
-    )
-    kernel = reorder(kernel, [*blocks, *threads, *own_loops, lane])
-    kernel = _marked(_marked(kernel, "block", *blocks), "thread", *threads)
-    kernel = mark(_marked(kernel, "unrolled", *own_loops), lane, "vector")
-
-    kernel = compute_in_step(kernel, total, blocks[-1], "private", unread_too=True)
-    kernel = split(kernel, term := f"{total}.k", tiling.slab, slab := f"{total}.slab")
-    kernel = reorder(kernel, [*(f"{total}.{axis_of(name)}" for name in threads), term])
-    kernel = mark(kernel, term, "unrolled")
-    for stage in reversed(operands):
-        kernel = _copy_together(
-            compute_at(kernel, stage, slab, "shared"), stage, tiling.threads, lanes
-        )
-    return double_buffer(kernel, slab)
 
 
 def _block_size(threads: int, gpu: Gpu) -> int:
@@ -210,7 +134,7 @@ def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
         dtype = _nest(kernel, plan.reduction or plan.result)[1].target.dtype
         match plan.tiling:
             case BlockTiling() as tiling:
-                kernel = _matrix_product(kernel, plan, tiling, gpu.lanes(dtype))
+                kernel = matrix_product(kernel, plan, tiling, gpu)
             case ThreadTiling(pixels):
                 kernel = _thread_for_each_vector(kernel, plan.result, pixels, gpu)
                 kernel = _sum_in_each_thread(kernel, plan, gpu.lanes(dtype))

@@ -1,13 +1,16 @@
 """Transforms of the loop IR. They know loops and indices, and nothing about any op."""
 
-from tinyconv.passes.loop.double_buffer import double_buffer
 from tinyconv.passes.loop.nests import collapse, mark, reorder, split
+from tinyconv.passes.loop.operands import hold, sum_apart
+from tinyconv.passes.loop.pipelining import pipeline
 from tinyconv.passes.loop.placement import (
     accumulate_locally,
     compute_at,
     compute_in_step,
+    narrow,
     pad_rows,
     skew,
+    swizzle,
 )
 
 __all__ = [
@@ -15,10 +18,14 @@ __all__ = [
     "collapse",
     "compute_at",
     "compute_in_step",
-    "double_buffer",
+    "hold",
     "mark",
+    "narrow",
     "pad_rows",
+    "pipeline",
     "reorder",
     "skew",
     "split",
+    "sum_apart",
+    "swizzle",
 ]

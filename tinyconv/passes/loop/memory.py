@@ -22,6 +22,10 @@ def _aligned(buffer: Buffer) -> int:
     return ceil_div(buffer.bytes, CACHE_LINE) * CACHE_LINE
 
 
+def _needs_scratch(allocation: Allocate) -> bool:
+    return allocation.buffer.scope != "register" and allocation.offset is None
+
+
 def _place_scratch(kernel: Kernel) -> Kernel:
     """A buffer's space is free again when the body that declares it ends."""
     needed = {False: 0, True: 0}
@@ -29,7 +33,7 @@ def _place_scratch(kernel: Kernel) -> Kernel:
     def visit(body: Body, used: int, in_worker: bool) -> Body:
         result: list[Statement] = []
         for statement in body:
-            if isinstance(statement, Allocate) and statement.buffer.scope != "register":
+            if isinstance(statement, Allocate) and _needs_scratch(statement):
                 result.append(replace(statement, offset=used))
                 used += _aligned(statement.buffer)
                 needed[in_worker] = max(needed[in_worker], used)
@@ -89,3 +93,19 @@ def plan_memory(module: Module, share: bool = True) -> Module:
     slots = {n: replace(s, position=offsets.get(n, s.position)) for n, s in module.slots.items()}
     placed = module.map_kernels(_place_scratch)
     return replace(placed, slots=slots, weight_bytes=weight_bytes, value_bytes=value_bytes)
+
+
+def plan_for_cpu(module: Module, share: bool) -> Module:
+    """A plan for loops of either target. On the CPU, no buffer is narrow or lies on another."""
+
+    def widened(body: Body) -> Body:
+        return tuple(
+            Allocate(replace(s.buffer, storage=None), s.fill)
+            if isinstance(s, Allocate)
+            else map_bodies(s, widened)
+            for s in body
+        )
+
+    slots = {n: replace(s, buffer=replace(s.buffer, storage=None)) for n, s in module.slots.items()}
+    module = module.map_kernels(lambda kernel: replace(kernel, body=widened(kernel.body)))
+    return plan_memory(replace(module, slots=slots), share)

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.index import Var, ceil_div, unflatten
-from tinyconv.ir.loops import Body, For, Kernel, LoopKind, Store, specialize
+from tinyconv.ir.loops import GRID_KINDS, Body, For, Kernel, LoopKind, Store, specialize
 from tinyconv.passes.loop.tree import edit, find_loop, loops, map_stores, nest, perfect_nest
 
 
@@ -86,7 +86,7 @@ def _is_one_store(body: Body) -> bool:
 def mark(kernel: Kernel, loop: str, kind: LoopKind) -> Kernel:
     """Say how a loop runs: in parallel, unrolled, as a vector, or across a GPU's grid."""
     old = find_loop(kernel, loop)
-    if old.reduction and kind in ("parallel", "block", "thread"):
+    if old.reduction and kind in ("parallel", *GRID_KINDS):
         raise ScheduleError(f"{loop} is a reduction, so its steps would race")
     if kind == "vector" and not _is_one_store(old.body):
         raise ScheduleError(f"{loop} must be innermost to become a vector")

@@ -32,6 +32,7 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
+from tinyconv.ir.precision import Narrow
 from tinyconv.passes.loop.tree import (
     axis_of,
     edit,
@@ -239,6 +240,16 @@ def pad_rows(kernel: Kernel, buffer: str, cells: int) -> Kernel:
     """Lengthen the last axis, so that a column is spread over the banks of shared memory."""
     old = find_allocation(kernel, buffer).buffer
     return _respace(kernel, replace(old, shape=(*old.shape[:-1], old.shape[-1] + cells)))
+
+
+def swizzle(kernel: Kernel, buffer: str) -> Kernel:
+    """Permute the 16-byte pieces of each row, so that a column is spread over the banks."""
+    return _respace(kernel, replace(find_allocation(kernel, buffer).buffer, swizzled=True))
+
+
+def narrow(kernel: Kernel, buffer: str, storage: Narrow | None) -> Kernel:
+    """Keep a buffer in a format to which all its readers round anyway."""
+    return _respace(kernel, replace(find_allocation(kernel, buffer).buffer, storage=storage))
 
 
 def _respace(kernel: Kernel, new: Buffer) -> Kernel:

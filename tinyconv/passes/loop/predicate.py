@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tinyconv.ir.loops import Body, For, If, Kernel, Statement, Store, map_bodies
+from tinyconv.ir.loops import GRID_KINDS, Body, For, If, Kernel, Statement, Store, map_bodies
 
 
 def _hoist(statement: Statement) -> Statement:
     loop = map_bodies(statement, lambda body: tuple(map(_hoist, body)))
-    if not isinstance(loop, For) or loop.kind in ("block", "thread"):
+    if not isinstance(loop, For) or loop.kind in GRID_KINDS:
         return loop
     inner: Body
     match loop.body:

@@ -8,7 +8,17 @@ from dataclasses import replace
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.expr import Buffer, Load, Select, map_loads, subexpressions
 from tinyconv.ir.index import Condition
-from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, Store, map_bodies, walk
+from tinyconv.ir.loops import (
+    GRID_KINDS,
+    Allocate,
+    Body,
+    For,
+    Kernel,
+    Statement,
+    Store,
+    map_bodies,
+    walk,
+)
 
 
 def axis_of(loop: str) -> str:
@@ -89,7 +99,7 @@ def drop_single_steps(body: Body) -> Body:
     result: list[Statement] = []
     for statement in body:
         match inner := map_bodies(statement, drop_single_steps):
-            case For(var, only, kind) if var.extent == 1 and kind not in ("block", "thread"):
+            case For(var, only, kind) if var.extent == 1 and kind not in GRID_KINDS:
                 result += only
             case _:
                 result.append(inner)

@@ -38,7 +38,9 @@ class _Workspace:
 
 
 def _dtype(slot: Slot) -> torch.dtype:
-    return getattr(torch, slot.buffer.dtype)  # type: ignore[no-any-return]
+    buffer = slot.buffer
+    name = buffer.storage if buffer.item_size == 2 else buffer.dtype
+    return getattr(torch, str(name))  # type: ignore[no-any-return]
 
 
 def _view(memory: torch.Tensor, slot: Slot) -> torch.Tensor:
@@ -77,6 +79,9 @@ class Resident:
         with _capture_lock:
             if device not in _capture_streams:
                 _capture_streams[device] = nvrtc.new_stream()
+        self._starts_early = (
+            torch.cuda.get_device_capability(device) >= (9, 0) and os.environ.get("TC_PDL") != "0"
+        )
         self._workspaces: dict[object, _Workspace] = {}
 
     def _slots(self, space: Space) -> dict[str, Slot]:
@@ -108,10 +113,9 @@ class Resident:
 
     def _launch(self, space: _Workspace, launches: Iterable[Launch] | None = None) -> None:
         for launch in launches or self._launches:
-            # Only tensors: torch's launcher would narrow a number.
             tensors = [space.tensors[name] for name in launch.arguments]
             tensors += [space.status] * self._checked
-            self._kernels[launch.function]((launch.blocks, 1, 1), (launch.threads, 1, 1), tensors)
+            nvrtc.start(self._kernels[launch.function], launch, tensors, self._starts_early)
 
     def _capture(self, space: _Workspace) -> torch.cuda.CUDAGraph:
         """Nothing runs or is allocated meanwhile, so other streams need not wait."""

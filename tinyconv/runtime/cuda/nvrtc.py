@@ -9,9 +9,13 @@ from typing import Any
 import torch
 from torch.cuda import _utils
 
+from tinyconv.codegen.cuda import Launch
 from tinyconv.errors import CompilerError, TargetError
 
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+MOST_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+MAY_START_EARLY = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+SHARED_BYTES_UNASKED = 48 << 10
 
 
 def is_available() -> bool:
@@ -47,10 +51,48 @@ def load_kernels(cubin: bytes, functions: Sequence[str]) -> dict[str, Any]:
     return loaded
 
 
+class _Attribute(ctypes.Structure):  # CUlaunchAttribute
+    _fields_ = (("id", ctypes.c_uint64), ("value", ctypes.c_uint64 * 8))
+
+
+class _Configuration(ctypes.Structure):  # CUlaunchConfig
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("count", ctypes.c_uint),
+    )
+
+
+def start(kernel: Any, launch: Launch, tensors: Sequence[torch.Tensor], early: bool) -> None:
+    """On the current stream. An `early` kernel must itself wait for the one before it."""
+    driver = _driver()
+    if launch.shared_bytes > SHARED_BYTES_UNASKED:
+        _utils._check_cuda(driver.cuFuncSetAttribute(kernel.func, MOST_SHARED, launch.shared_bytes))
+    addresses = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
+    arguments = (ctypes.c_void_p * len(tensors))(*map(ctypes.addressof, addresses))
+    configuration = _Configuration(
+        (launch.blocks, 1, 1),
+        (launch.threads, 1, 1),
+        launch.shared_bytes,
+        torch.cuda.current_stream().cuda_stream,
+        ctypes.pointer(_Attribute(MAY_START_EARLY, (1,))),
+        early,
+    )
+    _utils._check_cuda(
+        driver.cuLaunchKernelEx(ctypes.byref(configuration), kernel.func, arguments, None)
+    )
+
+
+def _driver() -> Any:
+    return _utils._get_gpu_runtime_library()
+
+
 def new_stream() -> torch.cuda.Stream:
     """On the current device. torch's own streams come from a pool that every thread shares."""
     handle = ctypes.c_void_p()
-    driver = _utils._get_gpu_runtime_library()
     # A blocking stream could not capture while any thread used the default one.
-    _utils._check_cuda(driver.cuStreamCreate(ctypes.byref(handle), NON_BLOCKING))
+    _utils._check_cuda(_driver().cuStreamCreate(ctypes.byref(handle), NON_BLOCKING))
     return torch.cuda.ExternalStream(handle.value)  # type: ignore[no-untyped-call]

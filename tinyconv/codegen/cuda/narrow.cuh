@@ -1,0 +1,81 @@
+// The narrow formats, and the tensor cores that multiply them.
+#ifndef EMULATED
+#define CONVERT(name, instruction, operands, ...) \
+  INLINE unsigned name { \
+    unsigned bits; \
+    asm(instruction " %0, " operands ";" : "=r"(bits) : __VA_ARGS__); \
+    return bits; \
+  }
+CONVERT(cvt_rna_tf32_f32(float x), "cvt.rna.tf32.f32", "%1", "f"(x))
+CONVERT(cvt_rn_f16x2_f32(float x, float y), "cvt.rn.f16x2.f32", "%1, %2", "f"(x), "f"(y))
+CONVERT(cvt_rn_bf16x2_f32(float x, float y), "cvt.rn.bf16x2.f32", "%1, %2", "f"(x), "f"(y))
+INLINE float cvt_f32_f16(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+INLINE void ldmatrix_x4(unsigned (&d)[4], const void *row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(in_shared(row)) : "memory");
+}
+#define MMA(shape, type) \
+  INLINE void mma_##shape##_##type(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { \
+    asm("mma.sync.aligned." #shape ".row.col.f32." #type "." #type ".f32 " \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1)); \
+  }
+MMA(m16n8k8, tf32) MMA(m16n8k16, f16) MMA(m16n8k16, bf16)
+#endif
+
+// Each format packs neighbouring values into a word, and unpacks the one in a word's low bits.
+struct tf32 {
+  unsigned bits;
+  INLINE unsigned pack(const float *x) { return cvt_rna_tf32_f32(x[0]); }
+  INLINE float unpack(unsigned word) { return __uint_as_float(word); }
+};
+struct float16 {
+  unsigned short bits;
+  INLINE unsigned pack(const float *x) { return cvt_rn_f16x2_f32(x[1], x[0]); }
+  INLINE float unpack(unsigned word) { return cvt_f32_f16(word); }
+};
+struct bfloat16 {
+  unsigned short bits;
+  INLINE unsigned pack(const float *x) { return cvt_rn_bf16x2_f32(x[1], x[0]); }
+  INLINE float unpack(unsigned word) { return __uint_as_float(word << 16); }
+};
+
+// Vectors move as whole words, which the compiler would otherwise take apart.
+template <class T, int N> using words = vec<unsigned, N * sizeof(T) / 4>;
+template <class T> INLINE float widen(T cell) { return T::unpack(cell.bits); }
+template <class T, int N> INLINE vec<float, N> widen(const vec<T, N> &cells) {
+  const words<T, N> all = *(const words<T, N> *)&cells;
+  EACH_LANE(float, T::unpack(all.lane[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8))
+}
+template <class T> INLINE void put(T &cell, float x) {
+  const float pair[2] = {x};
+  cell.bits = T::pack(pair);
+}
+template <class T, int N> INLINE void put(vec<T, N> &cells, vec<float, N> x) {
+  words<T, N> all;
+  _Pragma("unroll") for (int i = 0; i < N * sizeof(T) / 4; ++i)
+    all.lane[i] = T::pack(x.lane + i * 4 / sizeof(T));
+  *(words<T, N> *)&cells = all;
+}
+#define ROUNDING(format) \
+  INLINE float round_##format(float x) { format cell; put(cell, x); return widen(cell); } \
+  UNARY(round_##format)
+ROUNDING(tf32) ROUNDING(float16) ROUNDING(bfloat16)
+
+// A warp's 16 rows of 32 bytes, and its 16 by 16 sums, in two halves of eight columns.
+template <class T> struct operand { unsigned word[4]; };
+struct sums { vec<float, 2> pair[2][2]; };
+INLINE void round_tf32(operand<tf32> &x) {
+  _Pragma("unroll") for (unsigned &word : x.word) word = cvt_rna_tf32_f32(__uint_as_float(word));
+}
+#define MULTIPLY(format, mma) \
+  INLINE void multiply(sums &c, const operand<format> &a, const operand<format> &b) { \
+    mma(*(float (*)[4])c.pair[0], a.word, b.word[0], b.word[1]); \
+    mma(*(float (*)[4])c.pair[1], a.word, b.word[2], b.word[3]); \
+  }
+MULTIPLY(tf32, mma_m16n8k8_tf32) MULTIPLY(float16, mma_m16n8k16_f16) MULTIPLY(bfloat16, mma_m16n8k16_bf16)

@@ -1,0 +1,144 @@
+"""What the GPU's planner reads from a reduction's formula, and from the nodes that feed it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tinyconv.ir.expr import ITEM_SIZE, Apply, Load, loads
+from tinyconv.ir.formula import Axes, Formula, extents
+from tinyconv.ir.frozen import cached_property, frozen
+from tinyconv.ir.index import conjoin, within
+
+WINDOW_PIXELS, WIDEST_WINDOW = 4, 16
+
+
+class Feed(NamedTuple):
+    """How the input of a product will reach shared memory."""
+
+    contiguous: bool = True  # neighbouring channels lie side by side
+    computed: bool = False  # an activation is applied on the way
+    rounded: bool = True  # it can be stored in the precision of the product
+    loads: int = 1  # for each element; an inlined depthwise layer takes one for each tap
+
+
+class Slide(NamedTuple):
+    """Taps on the last axis that read the same cells as neighbouring pixels do."""
+
+    taps: int
+    reach: int  # from the first tap's cell to the last one's
+    pitch: int  # cells in a padded row; a row's last taps may read the next row's padding
+
+
+class Sizes(NamedTuple):
+    """All that the cost model needs to know, in plain numbers."""
+
+    groups: int
+    pixels: int
+    channels: int
+    terms: int
+    depth: int  # the terms on the sum's first axis: input channels
+    width: int  # pixels on the last axis
+    item_size: int
+    input_bytes: int
+    weighted: bool
+    slide: Slide | None
+    feed: Feed
+
+    @property
+    def results(self) -> int:
+        return self.groups * self.pixels * self.channels
+
+    def product(self, slides: bool) -> tuple[int, int, int, int]:
+        """As a matrix product: its rows and terms, and the taps and reach of each of those."""
+        if not (slides and self.slide):
+            return self.pixels, self.terms, 1, 0
+        taps, reach, pitch = self.slide
+        return self.pixels // self.width * pitch, self.terms // taps, taps, reach
+
+
+@frozen
+class Contraction:
+    """A reduction, with the axes of its result sorted by the operands that they index."""
+
+    formula: Formula
+    feed: Feed = Feed()
+
+    @cached_property
+    def input(self) -> Load:
+        return loads(self.formula.value)[0]
+
+    @cached_property
+    def channels(self) -> Axes:
+        """Those along which only the weight changes."""
+        weight = self.formula.weight
+        own = weight.variables - self.input.variables if weight else frozenset()
+        return tuple(axis for axis in self.formula.axes if axis in own or axis.name == "o")
+
+    @cached_property
+    def pixels(self) -> Axes:
+        """Those along which the weight stays the same."""
+        weighted = self.formula.weight.variables if self.formula.weight else frozenset()
+        return tuple(a for a in self.formula.axes if a not in weighted and a not in self.channels)
+
+    @cached_property
+    def groups(self) -> Axes:
+        return tuple(a for a in self.formula.axes if a not in self.pixels + self.channels)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        formula = self.formula
+        parts = self.groups, self.pixels, self.channels, formula.over
+        groups, pixels, channels, terms = (math.prod(extents(axes)) for axes in parts)
+        depth, width = math.prod(extents(formula.over[:1])), math.prod(extents(self.pixels[-1:]))
+        size, read = ITEM_SIZE[formula.value.dtype], self.input.buffer.bytes
+        is_product = formula.weight is not None
+        return Sizes(
+            groups,
+            pixels,
+            channels,
+            terms,
+            depth,
+            width,
+            size,
+            read,
+            is_product,
+            self._slide,
+            self.feed,
+        )
+
+    @cached_property
+    def _steps(self) -> tuple[int, int] | None:
+        """Stride and dilation, if the last pixel axis and the last tap make a plain window."""
+        formula, x = self.formula, self.input
+        if len(formula.axes) < 3 or not formula.over or not x.indices:
+            return None
+        pixel, tap, (*others, cell) = formula.axes[-1], formula.over[-1], x.indices
+        stride, dilation = cell.stride(pixel) or 0, cell.stride(tap) or 0
+        guard, term = formula.term
+        is_plain = (
+            cell.variables == {pixel, tap}
+            and all(index.variables.isdisjoint(cell.variables) for index in others)
+            and min(stride, dilation) > 0
+            and set(guard) <= set(conjoin(within(x.indices, x.buffer.shape)) or ())
+            and (term == x or term == Apply("mul", (x, formula.weight or x)))
+        )
+        return (stride, dilation) if is_plain else None
+
+    @property
+    def _slide(self) -> Slide | None:
+        if not (self._steps and self._steps[0] == 1 and self.formula.axes[-1] in self.pixels):
+            return None
+        taps, width = self.formula.over[-1].extent, self.formula.shape[-1]
+        reach, (first, last) = self._steps[1] * (taps - 1), self.input.indices[-1].bounds
+        padding = min(-first, last + 1 - self.input.buffer.shape[-1], reach)
+        return Slide(taps, reach, width + reach - max(padding, 0))
+
+    @property
+    def shares_a_window(self) -> bool:
+        """Whether neighbours on the last axis read mostly the same few cells, as in pooling."""
+        if not self._steps or self.sizes.channels > 1:
+            return False
+        (stride, dilation), taps = self._steps, self.formula.over[-1].extent
+        span = stride * (WINDOW_PIXELS - 1) + dilation * (taps - 1) + 1
+        return span <= min(WIDEST_WINDOW, WINDOW_PIXELS * taps - 1)
