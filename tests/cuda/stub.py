@@ -19,7 +19,15 @@ from tinyconv.runtime.cuda import device, nvrtc
 
 class Stream:
     def __init__(self, handle=0):
-        self.handle, self.captured = handle, None  # the work that a capture has taken so far
+        self.cuda_stream, self.captured = handle, None  # the work that a capture has taken so far
+
+
+class Function:
+    def __init__(self, driver, name):
+        self.driver, self.name, self.func, self.most_shared = driver, name, self, 48 << 10
+
+    def __call__(self, grid, block, tensors):
+        self.driver.launch(self.name, tensors)
 
 
 class Driver:
@@ -37,18 +45,24 @@ class Driver:
             "current_stream": lambda: self.stream,
             "is_current_stream_capturing": lambda: self.stream.captured is not None,
             "Event": partial(Event, self),
+            "get_device_capability": lambda device: (9, 0),
             "_sleep": lambda cycles: None,
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
         monkeypatch.setattr(_utils, "_get_gpu_runtime_library", lambda: self)
         monkeypatch.setattr(nvrtc, "load_kernels", self.load_kernels)
+        monkeypatch.setattr(nvrtc, "start", partial(self.start, nvrtc.start))
         monkeypatch.setattr(device, "_capture_streams", {})
 
     def resident(self, program):
-        self.kernels |= {kernel.name: kernel for kernel in program.ir().kernels}
-        source, host = program.backend.source, torch.device("cpu")
-        return device.Resident(program.ir(), source, b"", program.checked, host)
+        return self.load(
+            program.ir(), program.backend.source, b"", program.checked, torch.device("cpu")
+        )
+
+    def load(self, module, *rest):
+        self.kernels |= {kernel.name: kernel for kernel in module.kernels}
+        return device.Resident(module, *rest)
 
     def cuStreamCreate(self, pointer, flags):
         handle = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_void_p))[0] = next(self.handles)
@@ -72,14 +86,33 @@ class Driver:
 
     def load_kernels(self, cubin, functions):
         self.loads += 1
-        return {name: partial(self.launch, name) for name in functions}
+        return {name: Function(self, name) for name in functions}
 
-    def launch(self, name, grid, block, tensors):
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute == 8 and value <= 227 << 10
+        function.most_shared = value
+        return 0
+
+    def cuLaunchKernelEx(self, pointer, function, arguments, extra):
+        configuration = pointer._obj
+        assert configuration.shared_bytes <= function.most_shared
+        assert (configuration.stream or 0) == self.stream.cuda_stream
+        addresses = [ctypes.c_void_p.from_address(argument).value for argument in arguments]
+        assert addresses == [tensor.data_ptr() or None for tensor in self.local.arguments]
+        self.launch(function.name, self.local.arguments)
+        return 0
+
+    def start(self, real, kernel, launch, tensors, early):
+        self.local.arguments = tensors  # the driver sees only addresses
+        real(kernel, launch, tensors, early)
+
+    def launch(self, name, tensors):
         def run():
             self.runs += 1
             if name in self.kernels:
-                *inputs, result = (tensor.numpy() for tensor in tensors)
-                result[...] = run_kernel(self.kernels[name], *inputs)
+                *inputs, result = tensors
+                arrays = (x.numpy() if x.element_size() > 2 else x.float().numpy() for x in inputs)
+                result.copy_(torch.from_numpy(run_kernel(self.kernels[name], *arrays)))
 
         self.launched.append(tensors)
         self.queue(run)

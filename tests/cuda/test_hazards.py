@@ -1,6 +1,5 @@
 """Calls on a device, against a stub of the driver."""
 
-import runpy
 import subprocess
 import sys
 import threading
@@ -16,6 +15,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 
 import tinyconv as tc
 from benchmarks import networks
+from benchmarks.gpu.racing import with_batch_norm_folded
 from tests.cuda.stub import Driver, Stream
 from tests.helpers import assert_close, graph_of
 from tinyconv.dynamo import planning, tracing, versions
@@ -33,7 +33,9 @@ def driver(monkeypatch):
 @pytest.fixture
 def program(rng):
     weight = rng.normal(size=(64, 64, 3))
-    graph = graph_of(lambda x, y: (tc.relu(tc.conv(x, weight)) + y, y), (1, 64, 9), ())
+    graph = graph_of(
+        lambda x, y: (tc.relu(tc.conv(tc.conv(x, weight), weight)) + y, y), (1, 64, 9), ()
+    )
     return tc.compile(graph, target="cuda")
 
 
@@ -145,13 +147,11 @@ def test_torch_compile_follows_the_ops_to_a_device_and_never_reads_its_weights(m
     assert sorted(targets) == ["cpu", "cuda"] and not shape.watched
 
 
-def test_the_benchmark_folds_every_batch_norm_for_torch(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    fold = runpy.run_path(str(ROOT / "benchmarks" / "gpu.py"))["with_batch_norm_folded"]
+def test_the_benchmark_folds_every_batch_norm_for_torch():
     for make, shape in networks.NETWORKS.values():
         small = (2, shape[1], *(min(size, 64) for size in shape[2:]))
         network, x = networks.build(make, small)
-        folded = fold(network)
+        folded = with_batch_norm_folded(network)
         assert not any(
             isinstance(layer, nn.modules.batchnorm._NormBase) for layer in folded.modules()
         )

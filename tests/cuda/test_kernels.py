@@ -16,7 +16,7 @@ from tests.helpers import graph_of, slow_except
 from tinyconv.ir.evaluate import Grid
 from tinyconv.ir.expr import ITEM_SIZE, loads
 from tinyconv.ir.loops import Barrier, For, If, Store, walk
-from tinyconv.ir.target import MOST_BLOCK_THREADS, MOST_BLOCKS, MOST_SHARED_BYTES, WARP
+from tinyconv.ir.target import MOST_BLOCK_THREADS, MOST_BLOCKS, WARP
 from tinyconv.ir.tiling import BlockTiling
 from tinyconv.passes.loop.tree import find_loop
 from tinyconv.runtime.cuda import nvrtc
@@ -75,7 +75,9 @@ def test_full_size_kernels_compile_without_spills_or_bank_conflicts(name, tmp_pa
         used = resources(program.backend.cubin, tmp_path)
         for launch in program.backend.source.launches:
             registers, stack, shared = used[launch.function]
-            assert stack == 0 and shared <= MOST_SHARED_BYTES + 1024  # the driver's own kilobyte
+            assert (
+                stack == 0 and shared + launch.shared_bytes <= program.target.shared_bytes
+            )  # the driver's own kilobyte
             assert registers * launch.threads <= 65536
             assert launch.threads <= MOST_BLOCK_THREADS and launch.blocks <= MOST_BLOCKS
         for kernel in program.ir("loops").kernels:

@@ -35,8 +35,8 @@ def any_tilings(seed):
     """Small shapes would only ever get the tilings that suit small shapes."""
     rng = random.Random(seed)
 
-    def choose(formula, target):
-        options = gpu.priced_tilings(formula, target)
+    def choose(formula, target, feed=gpu.PLAIN):
+        options = gpu.priced_tilings(formula, target, feed)
         kind = type(rng.choice([options[0], options[-1], options[-1]])[1])
         fitting = sorted((o for o in options if type(o[1]) is kind), key=lambda o: o[0])
         return rng.choice(fitting[: len(fitting) // 2 + 2])
@@ -45,6 +45,7 @@ def any_tilings(seed):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sanitize
 def test_worked_examples(layout, compile_cuda):
     graph, cases = tc.Graph(), []
     for number, case in enumerate(read_cases("worked.jsonl")):
@@ -101,6 +102,7 @@ SMALL_INPUTS = {
 
 
 @pytest.mark.parametrize("name", slow_except(NETWORKS, "resnet18", "unet", "fsrcnn"))
+@pytest.mark.device
 def test_benchmark_network_at_a_small_size(name, compile_cuda):
     # Batch norm is calibrated on a larger input: on single pixels it would amplify noise.
     make, shape = NETWORKS[name]
@@ -110,6 +112,7 @@ def test_benchmark_network_at_a_small_size(name, compile_cuda):
     assert result.ok, result
 
 
+@pytest.mark.sanitize
 def test_every_stage_runs(compile_cuda, rng):
     def network(x):
         y = tc.relu(tc.conv(x, rng.normal(size=(20, 8, 3, 3)), padding=1))
@@ -149,7 +152,7 @@ def test_a_grid_past_65535_blocks(compile_cuda, rng):
     groups = 66_000
     weight, x = small_integers(rng, (groups, 1, 1)), small_integers(rng, (1, groups, 2))
 
-    def smallest(formula, target):
+    def smallest(formula, target, feed=None):
         return 0, gpu.BlockTiling((16, 4), (4, 4), 8)
 
     with mock.patch.object(gpu, "best_gpu_tiling", smallest):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -78,6 +79,7 @@ class Expressions:
         self.scopes = [Scope()]
         self.axes: dict[str, list[int]] = {}  # those that each array has in C; arguments are flat
         self.threads_here: list[Var] = []  # those of the enclosing thread loops
+        self.unrolled: set[Var] = set()
         self.values: dict[Expr, str] = {}
         self._numbers = count()
 
@@ -165,17 +167,37 @@ class Expressions:
             else f"[{text}]"
         )
 
+    def _in_shared(self, load: Load) -> str:
+        """Rows that unrolled loops add come last, where the compiler sees that they are constant."""
+        buffer, (*rows, column) = load.buffer, load.indices
+        running = frozenset(load.variables - self.unrolled)
+        fixed = [row.separate(running)[0] for row in rows]
+        if self.kernel_number or os.environ.get("TC_FLAT") == "0":
+            fixed = [Index() for _ in rows]
+        ends = [*(size - 1 for size in buffer.shape[:-1]), buffer.shape[-1] - load.width]
+        at = [*(row - own for row, own in zip(rows, fixed, strict=True)), column]
+        subscripts = [self._subscript(at[axis], ends[axis]) for axis in self.axes[buffer.name]]
+        if buffer.swizzled:
+            subscripts[-1] = self._swizzled(load)
+        cell, offset = buffer.name + "".join(subscripts), flatten(fixed, buffer.strides[:-1])
+        return cell if offset == Index() else f"(&{cell})[{self.index(offset)}]"
+
+    def _cell(self, load: Load) -> str:
+        buffer = load.buffer
+        if buffer.scope == "argument":
+            return buffer.name + self._subscript(load.offset, buffer.size - load.width)
+        if buffer.scope == "shared" and buffer.shape:
+            return self._in_shared(load)
+        ends = [
+            *(size - 1 for size in buffer.shape[:-1]),
+            *(n - load.width for n in buffer.shape[-1:]),
+        ]
+        return buffer.name + "".join(
+            self._subscript(load.indices[a], ends[a]) for a in self.axes[buffer.name]
+        )
+
     def access(self, load: Load) -> str:
-        buffer, pairs = load.buffer, [(load.offset, load.buffer.size)]
-        if buffer.scope != "argument":
-            pairs = [(load.indices[axis], buffer.shape[axis]) for axis in self.axes[buffer.name]]
-        ends = [size - 1 for _, size in pairs[:-1]] + [size - load.width for _, size in pairs[-1:]]
-        subscripts = list(
-            map(self._subscript, (i for i, _ in pairs[: -buffer.swizzled or None]), ends)
-        )
-        first = (
-            buffer.name + "".join(subscripts) + (self._swizzled(load) if buffer.swizzled else "")
-        )
+        first = self._cell(load)
         if load.width == 1:
             return first
         return f"{'at' if load.is_aligned else 'unaligned'}<{load.width}>({first})"

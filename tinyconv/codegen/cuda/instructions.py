@@ -41,8 +41,11 @@ def async_copy(spell: Expressions, step: Var, store: Store) -> str:
     address, valid = source(substitute(store.value, {step: 0}))
     size = step.extent * store.target.buffer.item_size
     # Only whole 16-byte pieces can bypass L1.
-    options = f"{size}, {'true' if size < ACCESS_BYTES or store.target.buffer.name[0] in os.environ.get('TC_CA', '') else 'false'}"
-    return f"cp_async<{options}>(&{spell.access(store.target.at({step: 0}))}, {address or 'nullptr'}, {valid});"
+    cached = size < ACCESS_BYTES or store.target.buffer.name[0] in os.environ.get("TC_CA", "")
+    target, wanted = spell.access(store.target.at({step: 0})), spell.guard(store.guard) or "true"
+    if spell.kernel_number and store.guard:
+        return f"if ({wanted}) copy<{size}, {str(cached).lower()}>(&{target}, {address or 'nullptr'}, {valid}, true);"
+    return f"copy<{size}, {str(cached).lower()}>(&{target}, {address or 'nullptr'}, {valid}, {wanted});"
 
 
 def matrix_nest(spell: Expressions, loops: list[Var], store: Store, right: set[str]) -> list[str]:

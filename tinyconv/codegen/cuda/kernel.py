@@ -7,7 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from tinyconv.codegen.cuda.expressions import LARGEST_INT, Expressions, Scope, cell_type, literal
 from tinyconv.codegen.cuda.instructions import LANE, async_copy, matrix_nest
@@ -112,9 +112,8 @@ class FunctionWriter(Expressions):
             match statement:
                 case For(kind="thread" | "warp"):
                     self._each_thread(statement)
-                case For(step, (Store(guard=guard) as store,), "async"):
-                    with self._braces(f"if ({self.guard(guard)})") if guard else nullcontext():
-                        self._line(async_copy(self, step, store))
+                case For(step, (Store() as store,), "async"):
+                    self._line(async_copy(self, step, store))
                 case For(kind="matrix"):
                     loops, (store, *_) = _bound(statement)
                     assert isinstance(store, Store)
@@ -173,6 +172,8 @@ class FunctionWriter(Expressions):
             head.insert(0, "#pragma unroll")
         elif any(isinstance(statement, Barrier) for statement in loop.body):
             head.insert(0, "#pragma unroll 1")  # its body is large already
+        if loop.kind == "unrolled":
+            self.unrolled.add(loop.var)
         with self._braces(*head, variables={loop.var: name}):
             self._body(loop.body)
 

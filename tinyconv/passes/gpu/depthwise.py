@@ -48,16 +48,19 @@ def _pointwise_reader(network: Network, node: Node) -> Node | None:
     return None
 
 
-def _is_worth_it(network: Network, depthwise: Node, pointwise: Node, gpu: Gpu) -> bool:
+def _is_worth_it(
+    network: Network, depthwise: Node, pointwise: Node, gpu: Gpu, choice: bool | None
+) -> bool:
     first, second = network.formula(depthwise), network.formula(pointwise)
     feed = plan.feed_of(network, depthwise)
     inlined = Feed(computed=True, rounded=False, loads=Contraction(first).sizes.terms)
     together, tiling = plan.best_gpu_tiling(second, gpu, inlined)
     apart = plan.best_gpu_tiling(first, gpu, feed)[0] + plan.best_gpu_tiling(second, gpu)[0]
-    return feed.contiguous and isinstance(tiling, BlockTiling) and together < apart
+    is_wanted = together < apart if choice is None else choice
+    return is_wanted and feed.contiguous and isinstance(tiling, BlockTiling)
 
 
-def _spell_out(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:
+def _spell_out(rewriter: Rewriter, node: Node, gpu: Gpu, choice: bool | None) -> Node | None:
     """`node` puts the groups of a reduction in the place of channels."""
     network = rewriter.old
     if not isinstance(node.op, ops.Assemble) or len(node.inputs) > 1:
@@ -73,7 +76,10 @@ def _spell_out(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:
     is_renaming = [v for v in at if v] == [a for a in problem.formula.axes if a.extent > 1]
     is_whole = is_renaming and sizes.results == node.type.size
     if not (
-        is_small and is_whole and pointwise and _is_worth_it(network, depthwise, pointwise, gpu)
+        is_small
+        and is_whole
+        and pointwise
+        and _is_worth_it(network, depthwise, pointwise, gpu, choice)
     ):
         return None
 
@@ -88,5 +94,6 @@ def _spell_out(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:
     return rewriter.compute("depthwise", Formula(axes, reduce(add, terms)))
 
 
-def inline_depthwise(network: Network, gpu: Gpu) -> Network:
-    return rewrite(network, partial(_spell_out, gpu=gpu))
+def inline_depthwise(network: Network, gpu: Gpu, choice: bool | None = None) -> Network:
+    """A `choice` overrules the cost model, for timing both ways."""
+    return rewrite(network, partial(_spell_out, gpu=gpu, choice=choice))

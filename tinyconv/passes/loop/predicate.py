@@ -13,7 +13,7 @@ from tinyconv.ir.loops import GRID_KINDS, Body, For, If, Kernel, Statement, Stor
 
 def _hoist(statement: Statement) -> Statement:
     loop = map_bodies(statement, lambda body: tuple(map(_hoist, body)))
-    if not isinstance(loop, For) or loop.kind in GRID_KINDS:
+    if not isinstance(loop, For) or loop.kind in (*GRID_KINDS, "async"):
         return loop
     inner: Body
     match loop.body:

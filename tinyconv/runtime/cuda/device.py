@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, zip_longest
@@ -157,12 +157,14 @@ class Resident:
         _copy(results, space.arguments[len(inputs) :])
         return results
 
+    def steps(self) -> list[Callable[[], None]]:
+        """For each call, a function that launches it on what the last run left behind."""
+        space, calls = self._replayable(), groupby(self._launches, lambda launch: launch.call)
+        return [partial(self._launch, space, list(launches)) for _, launches in calls]
+
     def time_kernels(self, inputs: Sequence[torch.Tensor]) -> tuple[list[float], float]:
         self.run(inputs)
-        space = self._replayable()
-        calls = groupby(self._launches, lambda launch: launch.call)
-        steps = [partial(self._launch, space, list(launches)) for _, launches in calls]
-        *kernels, whole = time_on_device([*steps, partial(self.run, inputs)])
+        *kernels, whole = time_on_device([*self.steps(), partial(self.run, inputs)])
         return kernels, whole
 
 

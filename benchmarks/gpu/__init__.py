@@ -1,0 +1,1 @@
+"""Everything that needs a GPU, and the fit that uses its timings."""
