@@ -1,6 +1,5 @@
 """Runs a kernel that was written by hand, as the generated ones are run."""
 
-from dataclasses import dataclass
 from importlib.resources import files
 
 import numpy as np
@@ -13,12 +12,8 @@ from tinyconv.runtime.cuda.backend import resolve_gpu
 from tinyconv.runtime.cuda.device import Device
 from tinyconv.runtime.cuda.emulator import Emulator
 
-PRELUDE = (files("tinyconv.codegen.cuda") / "prelude.cuh").read_text(encoding="utf-8")
-
-
-@dataclass(frozen=True)
-class SharingLaunch(Launch):
-    shared_bytes: int = 0
+HEADERS = [files("tinyconv.codegen.cuda") / name for name in ("prelude.cuh", "narrow.cuh")]
+PRELUDE = "".join(header.read_text(encoding="utf-8") for header in HEADERS)
 
 
 def program_of(kernel, words, threads=32, blocks=1, shared_bytes=0):
@@ -27,7 +22,7 @@ def program_of(kernel, words, threads=32, blocks=1, shared_bytes=0):
         f"b{i}": Slot(Buffer(f"b{i}", (size,), "float32"), "argument", i)
         for i, size in enumerate(words)
     }
-    launch = SharingLaunch("kernel", blocks, threads, tuple(slots), 0, shared_bytes=shared_bytes)
+    launch = Launch("kernel", blocks, threads, tuple(slots), 0, shared_bytes)
     text = f'{PRELUDE}\nextern "C" __global__ void __launch_bounds__({threads}) kernel{kernel}\n'
     return Module((), (), slots), Source(text, (launch,))
 

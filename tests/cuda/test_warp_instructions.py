@@ -146,11 +146,15 @@ def test_a_pipelined_product_is_exact(kind, run, rng):
     [
         ("__syncthreads(); /* landed */", "", "barrier may be missing"),
         ("__syncthreads(); /* staged */", "", "barrier may be missing"),
-        ("wait_group<1>", "wait_group<2>", None),
-        ("cp_async_commit_group();", "if (slab < 6) cp_async_commit_group();", None),
+        ("wait_group<1>", "wait_group<2>", "a wait or a barrier"),
+        (
+            "cp_async_commit_group();",
+            "if (slab < 6) cp_async_commit_group();",
+            "a wait or a barrier",
+        ),
         ("cp_async_commit_group();", "", "copy is still due"),
         ("fetch(slab + 2);", "fetch(slab + 2); if (slab == 5) fetch(0);", "copy is still due"),
-        ("fetch(slab + 2);", "fetch(slab + 2); if (slab == 5) fetch(2);", None),
+        ("fetch(slab + 2);", "fetch(slab + 2); if (slab == 5) fetch(2);", "a wait or a barrier"),
         ("t / 2 < 29", "true", "outside a buffer"),
         ("stages[slab % 3][t / 2]", "stages[slab % 4][t / 2]", "outside a buffer"),
         ("&stages[slab % 3][32 + lane % 8][lane / 8 % 2 * 16]", "b", "outside a buffer"),
@@ -162,14 +166,10 @@ def test_a_pipelined_product_is_exact(kind, run, rng):
         ("MMA(", "if (lane) MMA(sums, rows, 0, 0);\nelse MMA(", "only some lanes"),
     ],
 )
-def test_a_planted_fault_is_reported_or_spoils_the_result(right, wrong, message, rng):
+def test_a_planted_fault_is_reported(right, wrong, message, rng):
     assert PIPELINE.count(right) == 1
-    faulty = partial(pipeline_is_right, run_kernel, rng, text=PIPELINE.replace(right, wrong))
-    if message is None:
-        assert not faulty()
-    else:
-        with pytest.raises(tc.CompilerError, match=message):
-            faulty()
+    with pytest.raises(tc.CompilerError, match=message):
+        pipeline_is_right(run_kernel, rng, text=PIPELINE.replace(right, wrong))
 
 
 @pytest.mark.parametrize(("type_", "dtype"), [("float", np.float32), ("double", np.float64)])
@@ -194,14 +194,14 @@ def test_a_warp_instruction_is_no_barrier():
         run_kernel(kernel, [], np.empty(64, np.float32), threads=64, shared_bytes=256)
 
 
-def test_each_block_finds_its_shared_memory_aligned_and_poisoned():
+def test_each_block_finds_its_shared_memory_aligned_and_wiped():
     kernel = """(int *y) {
       int *last = (int *)(shared_memory() + 227 * 1024) - 1;
-      y[blockIdx.x] = *last + (long)shared_memory() % 128;
+      y[blockIdx.x] = (*last == 5) + (long)shared_memory() % 128;
       *last = 5;
     }"""
     y = run_kernel(kernel, [], np.empty(2, np.int32), threads=1, blocks=2, shared_bytes=227 << 10)
-    assert y.tolist() == [-1, -1]
+    assert y.tolist() == [0, 0]
 
 
 CONVERSIONS = """(const float *x, float *y) {

@@ -81,6 +81,7 @@ static inline unsigned cvt_rn_bf16x2_f32(float upper, float lower) {
 
 static __forceinline__ float cvt_f32_f16(unsigned short half) {
   const unsigned size = half & 0x7fff, bias = size < 0x7c00 ? 127 - 15 : 255 - 31;
-  const unsigned bits = size < 0x400 ? __float_as_uint(size * 0x1p-24f) : (size << 13) + (bias << 23);
+  const unsigned bits =
+      size < 0x400 ? __float_as_uint(size * 0x1p-24f) : (size << 13) + (bias << 23);
   return __uint_as_float(bits | (half & 0x8000u) << 16);
 }

@@ -6,8 +6,6 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-#define __shared__ static
-
 namespace emulator {
 
 enum Exit { RACE = 10, DIVERGED, OVERRUN, MISALIGNED, WARP_DIVERGED, DISTURBED };
@@ -15,6 +13,10 @@ struct Header { int status, launch; };  // at the start of the memory image
 
 const long STACK_BYTES = 64 << 10, GUARD_BYTES = 16 << 20;
 const char POISON = char(0xff);  // NaN in every format
+
+// What shared memory holds where nothing has arrived. It is a number in a launch's second run, or a
+// race could give NaN in both, and pass for a result.
+static char junk;
 
 // Memory that ends, but for alignment, where untouchable pages begin.
 struct Guarded {
@@ -48,16 +50,15 @@ struct Copy {
   // Any other write to the destination could come before the copy's or after it.
   void check_undisturbed() const {
     for (int i = 0; i < bytes; ++i)
-      if (to[i] != POISON && to[i] != data[i]) _exit(DISTURBED);
+      if (to[i] != junk && to[i] != data[i]) _exit(DISTURBED);
   }
 };
 struct Copies { Copy *pending; int count, room, groups; };  // of one thread, oldest first
 
 struct WarpInstruction { void (*execute)(); int line; };
 
-enum State { AT_BARRIER = 1, IN_WARP, FINISHED };
 static jmp_buf scheduler, fibers[MOST_THREADS];
-static unsigned fibers_made, lanes_joined;
+static unsigned fibers_made, last_lane, lane_step, lanes_joined, at_barrier;
 static WarpInstruction joined;
 static Copies copies[MOST_THREADS];
 static Guarded shared;
@@ -65,70 +66,71 @@ static void (*kernel)(const Pointer *);
 static Pointer *arguments;
 static Header *header;
 
-static void yield(State state) {
-  if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, state);
+// Goes straight on to the warp's next lane, which takes half the jumps.
+static void yield() {
+  if (_setjmp(fibers[threadIdx.x])) return;
+  _longjmp(threadIdx.x == last_lane ? scheduler : fibers[threadIdx.x += lane_step], 1);
 }
 
 // Returns once every lane has come, and the instruction has been executed for all of them.
 static inline void join_warp(WarpInstruction instruction) {
   if (!lanes_joined++) joined = instruction;
-  if (instruction.execute != joined.execute || instruction.line != joined.line) _exit(WARP_DIVERGED);
-  yield(IN_WARP);
+  if (instruction.execute != joined.execute || instruction.line != joined.line)
+    _exit(WARP_DIVERGED);
+  yield();
 }
 
 static void fiber() {
   for (;;) {
-    yield(FINISHED);
+    yield();
     kernel(arguments);
   }
 }
 
-static State resume(unsigned thread) {
-  threadIdx.x = thread;
-  switch (_setjmp(scheduler)) {
-    case AT_BARRIER: return AT_BARRIER;
-    case IN_WARP: return IN_WARP;
-    case FINISHED: return FINISHED;
-  }
-  if (thread < fibers_made) _longjmp(fibers[thread], 1);
+static void make_fiber() {
+  threadIdx.x = last_lane = fibers_made++;
+  if (_setjmp(scheduler)) return;
   ucontext_t context;  // only to get onto a new stack: switching with it takes a system call
   getcontext(&context);
   context.uc_stack.ss_sp = malloc(STACK_BYTES);
   context.uc_stack.ss_size = STACK_BYTES;
   makecontext(&context, fiber, 0);
-  ++fibers_made;
   setcontext(&context);
-  abort();
 }
 
-// Returns how many of the lanes stopped at a barrier.
-static unsigned run_warp(unsigned first, unsigned lanes, bool backwards) {
+static void run_lanes(unsigned first) {
+  threadIdx.x = first, lanes_joined = 0;
+  if (!_setjmp(scheduler)) _longjmp(fibers[first], 1);
+}
+
+// Until each of the lanes has ended, or is at a barrier.
+static void run_warp(unsigned low, unsigned high, bool backwards) {
+  last_lane = backwards ? low : high, lane_step = backwards ? -1 : 1;
   for (;; joined.execute()) {
-    unsigned waiting = lanes_joined = 0;
-    for (unsigned i = 0; i < lanes; ++i)
-      waiting += resume(first + (backwards ? lanes - 1 - i : i)) == AT_BARRIER;
-    if (!lanes_joined) return waiting;
+    run_lanes(backwards ? high : low);
+    if (!lanes_joined) return;
     if (lanes_joined < LANES) _exit(WARP_DIVERGED);
   }
 }
 
 static void run_block(unsigned threads, bool backwards) {
   const unsigned warps = (threads + LANES - 1) / LANES;
-  memset(shared.data, POISON, shared.bytes);
-  for (unsigned waiting = threads; waiting;) {
-    waiting = 0;
+  memset(shared.data, junk, shared.bytes);
+  do {
+    at_barrier = 0;
     for (unsigned i = 0; i < warps; ++i) {
-      const unsigned first = (backwards ? warps - 1 - i : i) * LANES;
-      waiting += run_warp(first, threads - first < LANES ? threads - first : LANES, backwards);
+      const unsigned low = (backwards ? warps - 1 - i : i) * LANES;
+      run_warp(low, (low + LANES < threads ? low + LANES : threads) - 1, backwards);
     }
-    if (waiting && waiting < threads) _exit(DIVERGED);
-  }
+  } while (at_barrier == threads);
+  if (at_barrier) _exit(DIVERGED);
   for (Copies *own = copies; own < copies + threads; ++own)
     for (own->groups = 0; own->count;) own->pending[--own->count].check_undisturbed();
 }
 
 static void run_blocks(const Launch &launch, bool backwards) {
-  while (fibers_made < launch.threads) resume(fibers_made);
+  junk = backwards ? 0x3c : POISON;
+  while (fibers_made < launch.threads) make_fiber();
   for (unsigned block = 0; block < launch.blocks; ++block) {
     blockIdx.x = backwards ? launch.blocks - 1 - block : block;
     run_block(launch.threads, backwards);
@@ -169,5 +171,5 @@ static int run(const char *path, const Launch *launches) {
 
 }  // namespace emulator
 
-static inline void __syncthreads() { emulator::yield(emulator::AT_BARRIER); }
+static inline void __syncthreads() { ++emulator::at_barrier, emulator::yield(); }
 static inline char *shared_memory() { return emulator::shared.data; }

@@ -2,35 +2,30 @@
 
 from __future__ import annotations
 
-import os
-import shlex
 import shutil
 import signal
 import subprocess
 import tempfile
 import weakref
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 
 from tinyconv.codegen.cuda import Source
-from tinyconv.errors import CompilerError, TargetError
+from tinyconv.errors import CompilerError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
+from tinyconv.runtime.cuda.host import build, headers, launch_plan
 from tinyconv.runtime.memory import Image, check_status, pack_weights, view_of
 
-HEADERS = ["builtins.h", "emulator.h", "instructions.h"]
-FLAGS = [
-    *("-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-U_FORTIFY_SOURCE"),
-    # A misaligned vector or an index outside a shared array traps, with no library needed.
-    *("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"),
-]
+# A misaligned vector or an index outside an array traps, with no library needed.
+TRAPS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+MAIN = "int main(int, char **a) { return emulator::run(a[1], plan); }"
 
 OUTSIDE = "reached outside a buffer"
 FAULTS = {
-    10: "gives results that depend on the order of its threads; a barrier may be missing",
+    10: "gives results that depend on the order of its threads; a wait or a barrier may be missing",
     11: "has a barrier that only some threads reach",
     12: OUTSIDE,
     13: "made a misaligned access",
@@ -43,45 +38,14 @@ FAULTS = {
 }
 
 
-def _main(module: Module, source: Source, image: Image, checked: bool) -> str:
-    """The launch plan as C++."""
-    lines: list[str] = []
-    launches: list[str] = []
-    for launch in source.launches:
-        slots = [module.slots[name] for name in launch.arguments]
-        call = ", ".join(f"a[{i}]" for i in range(len(slots) + checked))
-        spans = ", ".join(f"{{{image.offset(slot)}, {slot.buffer.bytes}}}" for slot in slots)
-        lines.append(f"static const emulator::Span spans{len(lines)}[] = {{{spans}}};")
-        shape = f"{launch.blocks}, {launch.threads}, {getattr(launch, 'shared_bytes', 0)}"
-        launches.append(
-            f"{{[](const emulator::Pointer *a) {{ {launch.function}({call}); }}, "
-            f"{shape}, {len(slots)}, spans{len(launches)}}},"
-        )
-    plan = ["static const emulator::Launch plan[] = {", *launches, "{}};"]
-    return "\n".join(
-        [*lines, *plan, "int main(int, char **a) { return emulator::run(a[1], plan); }"]
-    )
-
-
 class Emulator:
-    """Uses the compiler that `CXX` names, or `c++`."""
-
     def __init__(self, module: Module, source: Source, checked: bool = False) -> None:
         self._module, self._source, self._image = module, source, Image(module)
         self._folder = Path(tempfile.mkdtemp(prefix="tinyconv-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        shim = "".join((files(__package__) / name).read_text(encoding="utf-8") for name in HEADERS)
-        text = shim + source.text + _main(module, source, self._image, checked)
-        compiler = shlex.split(os.environ.get("CXX") or "c++")
-        command = [*compiler, *FLAGS, "-x", "c++", "-", "-o", str(self._folder / "program")]
-        try:
-            built = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
-        except OSError as error:
-            raise TargetError(
-                f"emulate=True needs a C++ compiler ({error}); install g++, or name one in CXX"
-            ) from None
-        if built.returncode:
-            raise CompilerError(f"{compiler[0]} refused the CUDA C:\n{built.stderr[:2000]}")
+        shim = headers("builtins.h", "emulator.h", "instructions.h")
+        text = shim + source.text + launch_plan(module, source.launches, checked) + MAIN
+        build(text, self._folder / "program", "-O1", *TRAPS)
 
     def run(self, inputs: Sequence[Array], into: Sequence[Array] = ()) -> list[Array]:
         image, slots = self._image, self._module.arguments

@@ -69,7 +69,7 @@ static void start_copy(void *to, const void *from, int bytes, bool valid) {
     own.pending = (Copy *)realloc(own.pending, (own.room += 64) * sizeof(Copy));
   Copy &copy = own.pending[own.count++] = {(char *)to, bytes, own.groups};
   if (valid) memcpy(copy.data, from, bytes);
-  memset(to, POISON, bytes);
+  memset(to, junk, bytes);
 }
 
 __attribute__((noinline, unused)) static void finish_copies(int groups_left) {
