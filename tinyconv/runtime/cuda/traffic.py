@@ -1,0 +1,67 @@
+"""Counts bank conflicts and the use of sectors, by running a few blocks of each kernel here."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tinyconv.codegen.cuda import Source
+from tinyconv.errors import CompilerError
+from tinyconv.ir.loops import Module
+from tinyconv.runtime.cuda.host import build, headers, launch_plan
+from tinyconv.runtime.memory import Image
+
+SECTOR = 32  # bytes
+
+
+@dataclass(frozen=True)
+class Counts:
+    wavefronts: int  # of shared memory, for reads and writes
+    conflicts: int  # those of them that an ideal layout would save
+    bytes: int  # read from global memory, counting each once in a block
+    sectors: int
+    instruction_bytes: int  # the same, counting each once in an instruction of a warp
+    instruction_sectors: int
+
+    @property
+    def sector_use(self) -> float:
+        return self.bytes / (SECTOR * self.sectors) if self.sectors else 1.0
+
+    @property
+    def instruction_sector_use(self) -> float:
+        return self.instruction_bytes / (SECTOR * self.instruction_sectors) if self.sectors else 1.0
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Totals over the blocks that ran."""
+
+    blocks: int
+    mmas: int  # each by a whole warp
+    main_loop: Counts  # up to a block's last mma or, if it has none, its last barrier
+    rest: Counts
+
+
+def count_traffic(module: Module, source: Source, blocks: int = 2) -> dict[str, Traffic]:
+    """By function, from evenly spaced blocks that start with the first. `source` is unchecked."""
+    launches = {launch.function: launch for launch in source.launches}
+    plan = launch_plan(module, list(launches.values()), checked=False)
+    main = f"int main() {{ return emulator::count(plan, {Image(module).bytes}, {blocks}); }}"
+    text = headers("builtins.h", "probes.h") + source.text + plan + main
+    with tempfile.TemporaryDirectory(prefix="tinyconv-") as folder:
+        kernels, program = Path(folder, "kernels.o"), Path(folder, "program")
+        # An optimiser would split vectors, and give lanes different copies of one instruction.
+        build(text, kernels, "-c", "-O0", "-fsanitize=thread")
+        build(headers("counters.h"), program, "-O2", str(kernels))
+        ran = subprocess.run([program], stdout=subprocess.PIPE, text=True, check=False)
+    rows = [list(map(int, line.split())) for line in ran.stdout.splitlines()]
+    if ran.returncode:
+        raise CompilerError(
+            f"{list(launches)[len(rows)]} ended the count with status {ran.returncode}"
+        )
+    return {
+        name: Traffic(row[0], row[1], Counts(*row[2:8]), Counts(*row[8:]))
+        for name, row in zip(launches, rows, strict=True)
+    }
