@@ -63,6 +63,13 @@ def test_run(run, line):
     assert_close(np.load("y.npy"), np.load("want.npy"))
 
 
+def test_precision(run):
+    status, out, _ = run("compare net.pt2 --precision BF16")
+    assert status == 0 and "The precision bfloat16 was ignored" in out
+    status, _, error = run("compare net.pt2 --precision int8")
+    assert status == 2 and "choose from 'float32', 'tf32'" in error
+
+
 def test_export(run, files):
     status, out, _ = run("export net.pt2 -o arm --name net --arch aarch64")
     assert status == 0 and out.split() == ["arm/net.o", "arm/net.h"]

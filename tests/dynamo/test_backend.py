@@ -35,6 +35,26 @@ def agrees(fast, model, shape=(1, 3, 8, 8)):
     assert_close(fast(x), model(x))
 
 
+@pytest.mark.parametrize("freezing", [False, True])
+def test_precision_reaches_every_program(freezing, programs, monkeypatch):
+    monkeypatch.setattr(versions, "MOST_CHANGES", 1)  # so the second takes weights as inputs
+    model = Net().eval()
+    options = {"precision": torch.bfloat16, "freezing": freezing}
+    agrees(fast := torch.compile(model, backend="tinyconv", options=options), model)
+    if not freezing:
+        model.conv.weight.data *= 2
+        agrees(fast, model)
+    agrees(compiled(model), model)
+    wanted = ["bfloat16"] * (1 if freezing else 2) + ["float32"]
+    assert [program.options.precision for program in programs] == wanted
+
+
+def test_an_unknown_precision_is_an_error():
+    model = Net().eval()
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="precision is 'int8'"):
+        agrees(torch.compile(model, backend="tinyconv", options={"precision": "int8"}), model)
+
+
 @pytest.mark.slow
 def test_the_entry_point_needs_no_import():
     code = (

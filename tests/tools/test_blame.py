@@ -9,7 +9,7 @@ from torch import nn
 import tinyconv as tc
 from tests.helpers import export_onnx, graph_of
 from tinyconv.codegen.cuda import expressions
-from tinyconv.frontends.onnx.call import CONVERTERS as ONNX_OPS
+from tinyconv.frontends.onnx.importer import CONVERTERS as ONNX_OPS
 from tinyconv.frontends.pytorch.aten import CONVERTERS as TORCH_OPS
 from tinyconv.ir.expr import Apply
 from tinyconv.ir.loops import Store, map_bodies

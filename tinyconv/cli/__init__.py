@@ -39,6 +39,7 @@ def _add_compiling(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, help="default: every core that this process may use")
     add("--layout", default="auto", help="of intermediate values: auto, NCHW or NHWC")
     add("--arch", help="such as x86-64-v3, aarch64 or sm_90; default: this processor")
+    add("--precision", default="float32", help="let products round to tf32, float16 or bfloat16")
     add("--no-winograd", action="store_true", help="sum exactly the products of the definition")
     each("--algorithm", dest="algorithms", metavar="LAYER=NAME", help="one layer's algorithm")
     each("--pass", dest="passes", metavar="FILE.py:FUNCTION", help="a graph pass to run first")

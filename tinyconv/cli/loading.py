@@ -129,7 +129,7 @@ def _algorithm(text: str) -> tuple[str, str]:
 
 
 def compiled(options: argparse.Namespace, graph: tc.Graph) -> tc.Program:
-    names = ("target", "emulate", "arch", "threads", "layout")
+    names = ("target", "emulate", "arch", "threads", "layout", "precision")
     with progress("compiling"):
         return tc.compile(
             graph,

@@ -31,6 +31,7 @@ from tinyconv.dynamo.tracing import Trace, current_mode, record
 from tinyconv.dynamo.versions import Versions
 from tinyconv.dynamo.weights import Promised
 from tinyconv.errors import CompilerError, Error
+from tinyconv.frontends.arguments import precision
 
 MOST_SHAPES = 32
 DYNAMOS_LIMIT, RECOMPILE_LIMIT = 8, 64
@@ -42,13 +43,15 @@ def backend(
     options: Mapping[str, Any] | None = None,
     **hints: Any,
 ) -> Callable[..., Any]:
-    """Of torch.compile's `mode` and `options`, all but "freezing" are meant for its own backend."""
+    """Of `mode` and `options`, all but "freezing" and "precision" are for torch's own backend."""
+    options = options or {}
+    compiling = {"precision": precision(options["precision"])} if "precision" in options else {}
     # After a graph break, Dynamo compiles a block's `forward` again for each width of the network.
     if torch._dynamo.config.recompile_limit == DYNAMOS_LIMIT:
         torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
-    if freezing := bool(options and options.get("freezing")):
+    if freezing := bool(options.get("freezing")):
         example_inputs = freeze(module, example_inputs)
-    return _Compiled(module, example_inputs, freezing)
+    return _Compiled(module, example_inputs, freezing, compiling)
 
 
 def _is_weight(placeholder: Node) -> bool:
@@ -79,8 +82,14 @@ def _key(argument: Any, is_wrapped: bool) -> object:
 
 
 class _Compiled:
-    def __init__(self, module: GraphModule, arguments: Sequence[Any], freezing: bool) -> None:
-        self.module = module
+    def __init__(
+        self,
+        module: GraphModule,
+        arguments: Sequence[Any],
+        freezing: bool,
+        options: Mapping[str, Any],
+    ) -> None:
+        self.module, self.options = module, options
         self.refusal = against_graph(module, arguments)
         placeholders = module.graph.find_nodes(op="placeholder")
         self.tensors = [i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
@@ -152,7 +161,7 @@ class _Compiled:
             shape = (
                 trace
                 if isinstance(trace, str)
-                else Versions(trace, numbers, self.weights, self.frozen)
+                else Versions(trace, numbers, self.weights, self.frozen, **self.options)
             )
             if len(self.shapes) == MOST_SHAPES:
                 del self.shapes[next(iter(self.shapes))]

@@ -112,12 +112,12 @@ class _Segment:
     device: torch.device
     nodes: list[Node] = field(default_factory=list)
 
-    def compile(self, outputs: Sequence[Node], mode: Mode) -> None:
-        graph = self.translation.graph
+    def compile(self, outputs: Sequence[Node], mode: Mode, **options: Any) -> None:
+        graph, threads = self.translation.graph, torch.get_num_threads()
         for node in outputs:
             graph.output(self.translation.results[node], layout=_layout(node))
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            self.program = compile(graph, target=self.device.type, threads=torch.get_num_threads())
+            self.program = compile(graph, target=self.device.type, threads=threads, **options)
         self.inputs = self.translation.inputs
         ports = zip((*self.inputs, *outputs), (*graph.inputs, *graph.outputs), strict=True)
         # Each of torch's ops costs tens of microseconds once a network has emptied the caches.
@@ -230,7 +230,7 @@ def _replay(node: Node, values: dict[Node, Any]) -> None:
 class Plan:
     """Replays a trace. `weights`, by the numbers of its inputs, are taken to be constants."""
 
-    def __init__(self, trace: Trace, weights: Mapping[int, torch.Tensor]) -> None:
+    def __init__(self, trace: Trace, weights: Mapping[int, torch.Tensor], **options: Any) -> None:
         divider = _Divider({trace.inputs[number]: x.detach() for number, x in weights.items()})
         for node in trace.graph.nodes:
             if node.op == "call_function" and node.target is not operator.getitem:
@@ -245,7 +245,7 @@ class Plan:
             if isinstance(step, _Segment):
                 if not (outputs := [node for node in step.nodes if node in needed]):
                     continue
-                step.compile(outputs, trace.mode)
+                step.compile(outputs, trace.mode, **options)
                 run: Callable[[dict[Node, Any]], None] = step
                 reads = step.inputs
             else:

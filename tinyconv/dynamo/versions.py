@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,9 +29,11 @@ class Versions:
         numbers: dict[int, torch.Tensor],
         weights: Sequence[int],
         frozen: range,
+        **options: Any,
     ) -> None:
         """Inputs go by number. `numbers` never change, and `frozen` are promised not to."""
         self.trace, self.numbers, self.lock = trace, numbers, threading.Lock()
+        self.options = options  # of `compile`
         written = {root(target) for n in trace.graph.nodes for target in n.meta.get("writes", ())}
         self.written = [number for number, node in enumerate(trace.inputs) if node in written]
         has_effects = any(node.meta.get("effect") for node in trace.graph.nodes)
@@ -63,12 +65,12 @@ class Versions:
             ]
             changes = self.made - len(self.versions)
             if not hold_still or changes >= MOST_CHANGES or len(self.versions) == MOST_INSTANCES:
-                self.general = self.general or Plan(self.trace, self.numbers)
+                self.general = self.general or Plan(self.trace, self.numbers, **self.options)
                 return self.general
             if not (plan := self._known(weights)):
                 constants = dict(zip(self.constant, chosen(self.constant), strict=True))
                 snapshots = Promised(chosen(self.frozen)), Contents(weights)
-                plan = Plan(self.trace, self.numbers | constants)
+                plan = Plan(self.trace, self.numbers | constants, **self.options)
                 self.versions = [*self.versions, _Version(*snapshots, plan)]
                 self.made += 1
             return plan

@@ -14,26 +14,28 @@ from typing import TYPE_CHECKING, Any
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.arguments import real_array
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.graph import Network
+from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import Module
 from tinyconv.tools.differences import Element, relative_error, worst_element
 from tinyconv.tools.display import Line, names
+from tinyconv.tools.precision import may_round
 from tinyconv.tools.stages import evaluate, outputs_at, values_at
 
 if TYPE_CHECKING:
     from tinyconv.program import Program
 
 Values = Mapping[str, Array]
-IMPORT, REFERENCE = "import", "reference"
+IMPORT, REFERENCE, PRECISION = "import", "reference", "precision"
 CAUSES = {
     IMPORT: "no pass is at fault: the imported graph already differs from the model",
     REFERENCE: "no pass is at fault: the graph as built already differs from the reference",
+    PRECISION: "an operand is too large for the precision",
 }
 
 
 @dataclass(frozen=True)
 class Blame:
-    """`stage` is one of the program's, or "import" or "reference" if the graph is wrong already."""
+    """`stage` is one of the program's, or one of `CAUSES` if the fault lies outside them."""
 
     stage: str
     node: str | None = None
@@ -52,9 +54,17 @@ class Blame:
             yield Line(f"  its error is {self.error:.1e}; its worst element {self.element}")
 
 
-def _first_wrong(stage: str, network: Network, got: Values, want: Values, bound: float) -> Blame:
+def _first_wrong(
+    stage: str,
+    network: Network,
+    got: Values,
+    want: Values,
+    bound: float,
+    leeway: Callable[[Node], float] = lambda node: 0.0,
+) -> Blame:
     shared = [name for name in got if name in want and got[name].shape == want[name].shape]
     errors = {name: relative_error(got[name], want[name]) for name in shared}
+    errors = {name: error for name, error in errors.items() if error > leeway(network[name])}
     # A fault that only just spoils the outputs may be within their bound where it starts.
     enough = min(bound, max(errors.values(), default=0) / 10)
     for name, error in errors.items():
@@ -83,21 +93,34 @@ def blame_import(program: Program, tensors: Sequence[Any], bound: float) -> Blam
 
 
 def blame_pass(
-    program: Program, tensors: Sequence[Any], is_right: Callable[[list[Array]], bool], bound: float
+    program: Program,
+    tensors: Sequence[Any],
+    is_right: Callable[[list[Array], bool], bool],
+    bound: float,
+    leeway: Callable[[Node], float],
 ) -> Blame:
-    """For a program that does not compute what its graph does. `is_right` judges its outputs."""
+    """For a program that does not compute what its graph does.
+
+    `is_right` judges a stage's outputs, given whether that stage may round its operands. In one
+    that may, `leeway` is the error that rounding explains in a value.
+    """
+
+    def is_wrong(stage: str) -> bool:
+        return not is_right(outputs_at(program, stage, inputs), may_round(program, stage))
+
+    def excused(node: Node) -> float:
+        return leeway(node) if may_round(program, stage) else 0.0
+
     inputs = [tensor.numpy() for tensor in tensors]
     stages = ["graph", *program.passes, program.backend.stages[0]]
-    first = bisect_left(
-        stages, True, hi=len(stages) - 1, key=lambda s: not is_right(outputs_at(program, s, inputs))
-    )
+    first = bisect_left(stages, True, hi=len(stages) - 1, key=is_wrong)
     stage, ir = stages[first], program.ir(stages[first])
     got = values_at(program, stage, inputs)
     if isinstance(ir, Network):
         want = values_at(program, stages[first - 1], inputs) if first else None
-        return _first_wrong(stage, ir, got, want or _with_torch(program, tensors), bound)
+        return _first_wrong(stage, ir, got, want or _with_torch(program, tensors), bound, excused)
     assert isinstance(ir, Module)
     network = program.last_graph
-    blame = _first_wrong(stage, network, got, evaluate(network, inputs), bound)
+    blame = _first_wrong(stage, network, got, evaluate(network, inputs), bound, excused)
     calls = (call for call in ir.calls if call.arguments[-1] == blame.node)
     return next((replace(blame, kernel=c.kernel, layers=c.layers) for c in calls), blame)

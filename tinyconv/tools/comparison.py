@@ -15,12 +15,13 @@ from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import DType
 from tinyconv.ir.graph import Network
-from tinyconv.tools.blame import REFERENCE, Blame, blame_import, blame_pass
+from tinyconv.tools.blame import PRECISION, REFERENCE, Blame, blame_import, blame_pass
 from tinyconv.tools.differences import Element, relative_error, worst_element
 from tinyconv.tools.display import Line, Shown
 
 if TYPE_CHECKING:
     from tinyconv.program import Program
+    from tinyconv.tools.rounding_bounds import RoundingBounds
 
 ONE_OP_BOUND, NETWORK_BOUND, FLOAT64_BOUND = 2e-5, 1e-4, 1e-12
 TIMES_TORCH_ERROR = 10
@@ -35,6 +36,7 @@ class OutputComparison:
     bound: float
     remark: str = ""
     worst: Element | None = None
+    precision: str | None = None  # if the bound is that of rounding to it
 
     @property
     def ok(self) -> bool:
@@ -48,6 +50,7 @@ class Comparison(Shown):
     reference: str
     outputs: tuple[OutputComparison, ...]
     blame: Blame | None = None
+    notes: tuple[str, ...] = ()  # on the program's precision
 
     @property
     def ok(self) -> bool:
@@ -66,10 +69,12 @@ class Comparison(Shown):
         for output in self.outputs:
             verdict = "within" if output.ok else "over"
             figures = f"error {output.error:.1e}, {verdict} the bound of {output.bound:.1e}"
+            figures += f" for {output.precision}" if output.precision else ""
             if output.worst and not output.ok:
                 figures += f"; the worst element {output.worst}"
             name = output.name if output.name.isprintable() else ascii(output.name)
             yield Line(f"  {name}: {output.remark or figures}")
+        yield from map(Line, self.notes)
         if self.blame:
             yield from self.blame.lines()
 
@@ -103,27 +108,34 @@ def _bound(network: Network, dtype: DType) -> float:
 class _Judge:
     """Holds a program's results against those of one reference."""
 
-    def __init__(self, program: Program, run: Reference, inputs: Sequence[Any]) -> None:
-        self.ports, network = program.outputs, program.graph.network
+    def __init__(
+        self, program: Program, run: Reference, inputs: Sequence[Any], rounding: RoundingBounds
+    ) -> None:
+        self.ports, self.rounding, network = program.outputs, rounding, program.graph.network
         self.bounds = [_bound(network, port.dtype) for port in self.ports]
         self.wanted = [real_array(result) for result in run(inputs, "float64")]
         self.in_float32 = cache(lambda: run(inputs, "float32"))
 
-    def output(self, number: int, got: Array, want: Array, suffix: str = "") -> OutputComparison:
-        error, bound = relative_error(got, want), self.bounds[number]
+    def output(
+        self, number: int, got: Array, want: Array, suffix: str = "", rounds: bool = True
+    ) -> OutputComparison:
+        error = relative_error(got, want)
+        narrow = self.rounding.outputs[number] if rounds else 0.0
+        bound = max(self.bounds[number], narrow)
         if bound != FLOAT64_BOUND and error > bound:
             torch_error = relative_error(real_array(self.in_float32()[number]), self.wanted[number])
             if math.isfinite(torch_error):
                 bound = max(bound, TIMES_TORCH_ERROR * torch_error)
         remark = "" if got.shape == want.shape else f"shape {got.shape}, not {want.shape}"
         name = self.ports[number].name + suffix
-        return OutputComparison(name, error, bound, remark, worst_element(got, want))
+        precision = self.rounding.precision if bound == narrow else None
+        return OutputComparison(name, error, bound, remark, worst_element(got, want), precision)
 
-    def outputs(self, results: Sequence[Array]) -> list[OutputComparison]:
-        return list(map(self.output, range(len(results)), results, self.wanted))
+    def outputs(self, results: Sequence[Array], rounds: bool = True) -> list[OutputComparison]:
+        return [self.output(n, got, self.wanted[n], "", rounds) for n, got in enumerate(results)]
 
-    def accepts(self, results: Sequence[Array]) -> bool:
-        return all(output.ok for output in self.outputs(results))
+    def accepts(self, results: Sequence[Array], rounds: bool = True) -> bool:
+        return all(output.ok for output in self.outputs(results, rounds))
 
 
 def compare(
@@ -134,11 +146,13 @@ def compare(
     `reference` is a torch module or a function of tensors. Without one, it is the module that the
     graph was imported from, or else the graph as built, evaluated with `torch.nn.functional`.
     A graph from ONNX is compared both with that and with ONNX Runtime, if it is installed.
+    Where the program rounds operands, the bound is twice the error of torch doing the same.
     With `blame`, a mismatch is traced to its pass and node, which means running a few stages.
     """
     import torch
 
     from tinyconv.tools.reference import run_with_torch
+    from tinyconv.tools.rounding_bounds import RoundingBounds
 
     origin = None if reference is not None else program.origin
     as_built: Reference = partial(run_with_torch, program.graph.network)
@@ -151,7 +165,8 @@ def compare(
 
     dense = program.sample_inputs(arrays)
     results, inputs = program.run_flat(*dense), [torch.from_numpy(x.copy()) for x in dense]
-    judge = _Judge(program, run, inputs)
+    rounding = RoundingBounds(program, inputs)
+    judge = _Judge(program, run, inputs, rounding)
     if len(judge.wanted) != len(results):
         raise InputError(
             f"{name} gives {len(judge.wanted)} results, but the program gives {len(results)}"
@@ -167,12 +182,14 @@ def compare(
             outputs += [judge.output(n, results[n], want, suffix) for n, want in others]
             name += f" and {origin.description}"
 
-    comparison = Comparison(name, tuple(outputs))
+    comparison = Comparison(name, tuple(outputs), None, tuple(rounding.notes()))
     if comparison.ok or not blame:
         return comparison
-    judge = judge if run is as_built else _Judge(program, as_built, inputs)
-    if not judge.accepts(results):
-        culprit = blame_pass(program, inputs, judge.accepts, min(judge.bounds))
-    else:
+    judge = judge if run is as_built else _Judge(program, as_built, inputs, rounding)
+    if judge.accepts(results):
         culprit = blame_import(program, inputs, min(judge.bounds)) if origin else Blame(REFERENCE)
+    elif overflow := rounding.overflow:
+        culprit = Blame(PRECISION, overflow.node.name, overflow.node.layers)
+    else:
+        culprit = blame_pass(program, inputs, judge.accepts, min(judge.bounds), rounding.leeway)
     return replace(comparison, blame=culprit)

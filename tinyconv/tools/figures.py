@@ -81,16 +81,18 @@ def roofline(profile: Profile) -> Figure | None:
     if not kernels:
         return None
     points = [(2 * kernel.multiply_adds / kernel.bytes, kernel.gflops) for kernel in kernels]
-    peak = roofs.flops / 1e9
+    peaks = {"peak": roofs.flops, "tensor cores": profile.tensor_flops}
+    flops = max(filter(None, peaks.values()))
+    peak, fastest = flops / 1e9, max(roofs.memory_bytes, roofs.cache_bytes or 0)
     rates = {"memory": roofs.memory_bytes, "second cache": roofs.cache_bytes}
-    ridges = {name: roofs.flops / rate for name, rate in rates.items() if rate}
+    ridges = {name: flops / rate for name, rate in rates.items() if rate}
 
     def decades(values: Sequence[float]) -> range:
         low, high = math.log10(min(values) / 1.5), math.log10(max(values) * 1.3)
         return range(math.floor(low), math.ceil(high) + 1)
 
-    across = decades([*(x for x, _ in points), *ridges.values()])
-    up = decades([*(y for _, y in points), peak])
+    across = decades([*(x for x, _ in points), *ridges.values(), roofs.flops / fastest])
+    up = decades([*(y for _, y in points), peak, roofs.flops / 1e9])
 
     def at(x: float, y: float) -> tuple[float, float]:
         right = (math.log10(x) - across[0]) / (len(across) - 1)
@@ -100,7 +102,7 @@ def roofline(profile: Profile) -> Figure | None:
     slopes = []
     for name, ridge in ridges.items():
         start = max(10.0 ** across[0], ridge * 10.0 ** up[0] / peak)
-        label = f"{name}, {scaled(roofs.flops / ridge, 'B/s')}"
+        label = f"{name}, {scaled(flops / ridge, 'B/s')}"
         slopes.append((at(start, peak * start / ridge), at(ridge, peak), label))
     rise = PLOT_HEIGHT / (len(up) - 1) / (PLOT_WIDTH / (len(across) - 1))
     return {
@@ -108,7 +110,11 @@ def roofline(profile: Profile) -> Figure | None:
         "y_ticks": [(at(1, 10.0**n)[1], f"{10.0**n:g}") for n in up],
         "slopes": slopes,
         "angle": round(math.degrees(math.atan(rise)), 1),
-        "peak": (at(min(ridges.values()), peak), scaled(roofs.flops, "FLOP/s")),
+        "peaks": [
+            (at(rate / fastest, rate / 1e9), f"{name}, {scaled(rate, 'FLOP/s')}")
+            for name, rate in peaks.items()
+            if rate
+        ],
         "dots": [(at(*point), kernel) for point, kernel in zip(points, kernels, strict=True)],
     }
 

@@ -16,12 +16,15 @@ from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network
 from tinyconv.ir.index import conjoin, within
+from tinyconv.ir.precision import Narrow
 from tinyconv.ir.printing import format_name
-from tinyconv.ir.target import Cpu
+from tinyconv.ir.target import Cpu, Gpu, Target
+from tinyconv.ir.tiling import BlockTiling
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.plan.algorithms import Choice, explain_choice
 from tinyconv.runtime.peak import Roofs, measure_roofs
 from tinyconv.tools.display import Line, Shown, Table, scaled, wrapped
+from tinyconv.tools.precision import why_ignored
 
 if TYPE_CHECKING:
     from tinyconv.program import Program
@@ -31,7 +34,7 @@ LEAST_CALLS = 6
 
 @dataclass(frozen=True)
 class KernelProfile:
-    """One call of a kernel. The last three fields are 0 until it has been timed."""
+    """One call of a kernel. `seconds` and the two fields after it are 0 until it is timed."""
 
     name: str
     layers: tuple[str, ...]
@@ -41,7 +44,8 @@ class KernelProfile:
     schedules: tuple[str, ...]
     seconds: float = 0.0
     share: float = 0.0  # of all the kernels' time
-    peak_fraction: float = 0.0
+    peak_fraction: float = 0.0  # of the tensor cores' peak, if it uses them
+    precision: Narrow | None = None  # of its operands, if it uses tensor cores
 
     @property
     def gflops(self) -> float:
@@ -55,6 +59,8 @@ class Profile(Shown):
     roofs: Roofs
     pass_seconds: Mapping[str, float]  # and, last, the back end's
     machine: str
+    tensor_flops: float | None = None  # the tensor cores' peak, if a kernel uses them
+    precision_note: str | None = None  # what became of a narrow precision
 
     @property
     def kernel_seconds(self) -> float:
@@ -69,20 +75,25 @@ class Profile(Shown):
             rates = [f"{kernel.gflops:.1f}", f"{kernel.peak_fraction:.0%}"]
             shown = rates if kernel.multiply_adds else ["", ""]
             time = scaled(kernel.seconds, "s")
-            return [time, f"{kernel.share:.1%}", *shown, scaled(kernel.bytes, "B")]
+            cores = [kernel.precision or ""] if self.tensor_flops else []
+            return [time, f"{kernel.share:.1%}", *shown, *cores, scaled(kernel.bytes, "B")]
 
         yield Line(
             f"A call takes {scaled(self.call_seconds, 's')} on {self.machine}. The measured peaks "
             f"are {scaled(self.roofs.flops, 'FLOP/s')} and, from memory, "
             f"{scaled(self.roofs.memory_bytes, 'B/s')}."
         )
-        moved = sum(kernel.bytes for kernel in self.kernels)
-        whole = KernelProfile("total", (), self.multiply_adds, moved, (), ())
-        whole = _timed(whole, self.kernel_seconds, self.kernel_seconds, self.roofs)
+        if self.precision_note:
+            rate = self.tensor_flops and scaled(self.tensor_flops, "FLOP/s")
+            against = f" Those are held to the cores' measured peak, {rate}." if rate else ""
+            yield Line(self.precision_note + against)
+        moved, seconds = sum(kernel.bytes for kernel in self.kernels), self.kernel_seconds
+        whole = KernelProfile("total", (), self.multiply_adds, moved, (), (), seconds)
+        busy = sum(kernel.share * kernel.peak_fraction for kernel in self.kernels)
+        whole = replace(whole, share=float(seconds > 0), peak_fraction=busy)
         *rows, total = ([k.name, wrapped(k.layers), *figures(k)] for k in (*self.kernels, whole))
-        yield Table(
-            ("kernel", "layers", "time", "share", "GFLOP/s", "peak", "bytes"), rows, 2, total
-        )
+        rates = "GFLOP/s", "peak", *["tensor cores"] * bool(self.tensor_flops)
+        yield Table(("kernel", "layers", "time", "share", *rates, "bytes"), rows, 2, total)
 
     def parts(self) -> Iterator[Line | Table]:
         yield from self.timings()
@@ -145,6 +156,7 @@ def describe_kernels(program: Program) -> list[KernelProfile]:
     kernels = []
     for call in module.calls:
         sums = list(filter(is_reduction, network.kernels[call.arguments[-1]]))
+        tilings = [node.tiling for node in sums if node.tiling]
         kernel = KernelProfile(
             call.kernel,
             call.layers,
@@ -153,16 +165,35 @@ def describe_kernels(program: Program) -> list[KernelProfile]:
             tuple(
                 c for layer in dict.fromkeys(n.layer for n in sums) for c in choices.get(layer, ())
             ),
-            tuple(str(node.tiling) for node in sums if node.tiling),
+            tuple(map(str, tilings)),
+            precision=next((t.precision for t in tilings if isinstance(t, BlockTiling)), None),
         )
         kernels.append(kernel)
     return kernels
 
 
-def _timed(kernel: KernelProfile, seconds: float, whole: float, roofs: Roofs) -> KernelProfile:
+def precision_note(program: Program, kernels: Sequence[KernelProfile]) -> str | None:
+    if (asked := program.options.precision) == "float32":
+        return None
+    narrow = sum(bool(kernel.precision) for kernel in kernels)
+    products = sum(bool(kernel.multiply_adds) for kernel in kernels)
+    return why_ignored(program) or (
+        f"Products round their operands to {asked}. Of the kernels that have any, "
+        f"{narrow} of {products} run on tensor cores."
+    )
+
+
+def _tensor_flops(target: Target) -> float:
+    from tinyconv.runtime.cuda.timing import tensor_core_rate  # loads torch
+
+    assert isinstance(target, Gpu)
+    return tensor_core_rate(target)
+
+
+def _timed(kernel: KernelProfile, seconds: float, whole: float, peak: float) -> KernelProfile:
     if not seconds:
         return kernel
-    fraction = 2 * kernel.multiply_adds / seconds / roofs.flops
+    fraction = 2 * kernel.multiply_adds / seconds / peak
     return replace(kernel, seconds=seconds, share=seconds / whole, peak_fraction=fraction)
 
 
@@ -184,10 +215,15 @@ def profile(program: Program, inputs: Sequence[Array], seconds: float) -> Profil
 
     target, dtypes = program.target, (slot.buffer.dtype for slot in program.module.slots.values())
     roofs = measure_roofs(target, max(dtypes))
-    total, pairs = sum(times), zip(describe_kernels(program), times, strict=True)
+    total, described = sum(times), describe_kernels(program)
+    tensor = _tensor_flops(target) if any(kernel.precision for kernel in described) else None
     if isinstance(target, Cpu):
         machine = f"{target.threads} thread{'s' * (target.threads > 1)} of {target.model}"
     else:
         machine = f"sm_{target.capability}"
-    kernels = tuple(_timed(kernel, own, total, roofs) for kernel, own in pairs)
-    return Profile(kernels, call, roofs, program.compile_seconds, machine)
+    kernels = tuple(
+        _timed(kernel, own, total, tensor if tensor and kernel.precision else roofs.flops)
+        for kernel, own in zip(described, times, strict=True)
+    )
+    note = precision_note(program, kernels)
+    return Profile(kernels, call, roofs, program.compile_seconds, machine, tensor, note)

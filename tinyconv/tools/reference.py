@@ -18,7 +18,7 @@ from torch.nn import functional
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.expr import DType
-from tinyconv.ir.graph import Network
+from tinyconv.ir.graph import Network, Node
 
 # Every other elementwise op has the name of a function of torch's.
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
@@ -122,9 +122,9 @@ def _resample(op: ops.Resample, x: Tensor) -> Tensor:
     return (x[..., cells.clamp(0, last)] * weights.to(x.dtype)).sum(-2)
 
 
-def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
+def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
     x, *others = operands
-    match op:
+    match op := node.op:
         case ops.Conv():
             return _conv(op, x, *others)
         case ops.ConvTranspose():
@@ -178,7 +178,10 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
 
 
 def values_with_torch(
-    network: Network, inputs: Sequence[Tensor], dtype: DType
+    network: Network,
+    inputs: Sequence[Tensor],
+    dtype: DType,
+    apply: Callable[[Node, list[Tensor]], Tensor] = apply_with_torch,
 ) -> dict[str, Tensor]:
     """Every value by name, in `dtype` or a wider one. Inputs are in the caller's layouts."""
     given = dict(zip((node.name for node in network.inputs), inputs, strict=True))
@@ -190,7 +193,7 @@ def values_with_torch(
         elif isinstance(node.op, ops.Constant):
             value = torch.tensor(node.op.array)
         else:
-            value = _apply(node.op, [values[name] for name in node.inputs])
+            value = apply(node, [values[name] for name in node.inputs])
         values[node.name] = value.to(getattr(torch, max(dtype, node.type.dtype)))
     return values
 

@@ -14,7 +14,7 @@ from tinyconv.ir.printing import format_name
 from tinyconv.tools import figures
 from tinyconv.tools.costs import summary
 from tinyconv.tools.display import Line, names, render, scaled
-from tinyconv.tools.profiling import describe_kernels, plan_table, profile
+from tinyconv.tools.profiling import describe_kernels, plan_table, precision_note, profile
 
 if TYPE_CHECKING:
     from tinyconv.program import Program
@@ -72,6 +72,7 @@ def write_report(program: Program, path: Path, inputs: Sequence[Array]) -> Repor
         kernels, timings = list(measured.kernels), list(measured.timings())
     except TargetError as error:
         measured, kernels, timings = None, describe_kernels(program), [Line(f"Not timed: {error}.")]
+        timings += [Line(note)] if (note := precision_note(program, kernels)) else []
     code = [
         (
             kernel.name,

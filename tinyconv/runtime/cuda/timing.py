@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import pairwise
 
 import torch
 
 from tinyconv.codegen.cuda.expressions import TYPES
 from tinyconv.ir.expr import DType
-from tinyconv.ir.target import Gpu
+from tinyconv.ir.target import WARP, Gpu
 from tinyconv.runtime.cuda import nvrtc
 
 QUEUEING_CYCLES = 500_000  # on the device, while Python launches a kernel or two
-BLOCKS_EACH, THREADS, CHAINS, STEPS = 16, 256, 8, 8192
+BLOCKS_EACH, THREADS, CHAINS, STEPS, TENSOR_STEPS = 16, 256, 8, 8192, 1024
 COPIED_BYTES = 1 << 28
 
 # A product in torch would depend on its TF32 settings, which are the user's and not ours to change.
@@ -27,6 +28,29 @@ extern "C" __global__ void probe({type} *cells) {{
     for (int chain = 0; chain < {chains}; chain++) *own += sums[chain] * factor;
 }}
 """
+
+# One instruction of a warp multiplies 16 by `terms` values with `terms` by 8.
+TENSOR_PROBE = """
+extern "C" __global__ void probe(float *cells) {{
+    float *own = cells + blockIdx.x * blockDim.x + threadIdx.x, sums[{chains}][4];
+    unsigned operand = __float_as_uint(*own);
+    for (int i = 0; i < 4 * {chains}; i++) sums[i / 4][i % 4] = *own + i;
+    #pragma unroll 4
+    for (int step = 0; step < {steps}; step++)
+        #pragma unroll
+        for (int chain = 0; chain < {chains}; chain++) {{
+            float *s = sums[chain];
+            asm volatile(
+                "mma.sync.aligned.m16n8k{terms}.row.col.f32.{type}.{type}.f32 "
+                "{{%0, %1, %2, %3}}, {{%4, %4, %4, %4}}, {{%4, %4}}, {{%0, %1, %2, %3}};"
+                : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3]) : "r"(operand));
+        }}
+    float total = 0;
+    for (int i = 0; i < 4 * {chains}; i++) total += sums[i / 4][i % 4];
+    *own *= total;
+}}
+"""
+TENSOR_OPERANDS = {"tf32": ("tf32", 8), "float16": ("f16", 16), "bfloat16": ("bf16", 16)}
 
 
 def time_on_device(steps: Sequence[Callable[[], object]]) -> list[float]:
@@ -42,15 +66,29 @@ def time_on_device(steps: Sequence[Callable[[], object]]) -> list[float]:
     return [start.elapsed_time(end) / 1e3 for start, end in pairwise(events)]
 
 
-def device_rates(gpu: Gpu, dtype: DType, device: str = "cuda") -> tuple[float, float]:
-    """Floating-point operations a second in plain multiply-adds, and bytes a second in a copy."""
+def _probe(source: str, gpu: Gpu, dtype: DType, device: str) -> tuple[Callable[[], object], int]:
+    """A launch that fills the device, and its number of threads."""
     blocks = BLOCKS_EACH * gpu.processors
     cells = torch.zeros(blocks * THREADS, dtype=getattr(torch, dtype), device=device)
+    probe = nvrtc.load_kernels(nvrtc.compile_cubin(source, "probe", gpu.capability), ["probe"])
+    return lambda: probe["probe"]((blocks, 1, 1), (THREADS, 1, 1), [cells]), cells.numel()
+
+
+def device_rates(gpu: Gpu, dtype: DType, device: str = "cuda") -> tuple[float, float]:
+    """Floating-point operations a second in plain multiply-adds, and bytes a second in a copy."""
     large = torch.zeros(COPIED_BYTES, dtype=torch.uint8, device=device)
     source = PROBE.format(type=TYPES[dtype], chains=CHAINS, steps=STEPS)
-    probe = nvrtc.load_kernels(nvrtc.compile_cubin(source, "probe", gpu.capability), ["probe"])
-    seconds = time_on_device(
-        [lambda: probe["probe"]((blocks, 1, 1), (THREADS, 1, 1), [cells]), large.clone] * 4
-    )
-    operations = 2 * cells.numel() * CHAINS * STEPS
-    return operations / min(seconds[::2]), 2 * COPIED_BYTES / min(seconds[1::2])
+    launch, threads = _probe(source, gpu, dtype, device)
+    seconds = time_on_device([launch, large.clone] * 4)
+    return 2 * threads * CHAINS * STEPS / min(seconds[::2]), 2 * COPIED_BYTES / min(seconds[1::2])
+
+
+@cache
+def tensor_core_rate(gpu: Gpu, device: str = "cuda") -> float:
+    """Floating-point operations a second in `mma.sync`, on operands of the target's precision."""
+    assert gpu.precision
+    kind, terms = TENSOR_OPERANDS[gpu.precision]
+    source = TENSOR_PROBE.format(type=kind, terms=terms, chains=CHAINS, steps=TENSOR_STEPS)
+    launch, threads = _probe(source, gpu, "float32", device)
+    instructions = threads // WARP * CHAINS * TENSOR_STEPS
+    return 2 * 16 * 8 * terms * instructions / min(time_on_device([launch] * 4))

@@ -1,0 +1,21 @@
+"""A few of the cases of `tests.fuzzing.cuda`."""
+
+import pytest
+
+from tests.fuzzing.cuda import ROUNDED, check
+from tests.helpers import slow_except
+from tinyconv.tools import rounding_bounds
+
+PRECISIONS = ["float32", "tf32", "float16", "bfloat16"]
+
+
+@pytest.mark.parametrize("seed", slow_except(range(60), *range(6)))
+def test_a_random_graph(seed, request):
+    check(seed, PRECISIONS[seed % 4], request.config.getoption("--gpu"))
+
+
+def test_the_fuzzer_meets_rounding_and_would_notice_too_much(monkeypatch):
+    assert check(2, "bfloat16") == ROUNDED
+    monkeypatch.setattr(rounding_bounds, "TIMES_ROUNDING_ERROR", 0.5)
+    with pytest.raises(AssertionError, match="over the bound"):
+        check(2, "bfloat16")

@@ -1,0 +1,70 @@
+"""What a program made of its `precision`: which products round their operands, or why none does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tinyconv.ir import ops
+from tinyconv.ir.expr import Expr, loads, rounds
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.target import Gpu
+
+if TYPE_CHECKING:
+    from tinyconv.program import Program
+
+LAST_EXACT_STAGE, ROUNDED_STAGE = "fold_weights", "lower_reductions"
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A product that rounds its input."""
+
+    weight: bool  # whether it rounds that too, as it must on tensor cores
+    folded: tuple[str, ...]  # the layers that are part of the weight by then
+
+
+def may_round(program: Program, stage: str) -> bool:
+    return program.stages.index(stage) > program.stages.index(LAST_EXACT_STAGE)
+
+
+def _rounded_operands(expr: Expr) -> set[str]:
+    if rounds(expr):
+        return {load.buffer.name for load in loads(expr)}
+    return set().union(*map(_rounded_operands, expr.children))
+
+
+def rounded_products(program: Program) -> dict[str, Rounded]:
+    """By their names in the graph as built."""
+    if not (isinstance(program.target, Gpu) and program.target.precision):
+        return {}
+    products: dict[str, list[Node]] = {}
+    for node in program.graph.network.nodes:
+        if isinstance(node.op, ops.Conv | ops.ConvTranspose | ops.Linear | ops.Matmul):
+            products.setdefault(node.layer, []).append(node)
+    lowered, found = program.ir(ROUNDED_STAGE), dict[str, Rounded]()
+    assert isinstance(lowered, Network)
+    for node in lowered.nodes:
+        if not isinstance(node.op, ops.Compute) or node.layer not in products:
+            continue
+        if operands := _rounded_operands(node.op.definition.value):
+            # Attention is one layer with two products. The parts of each are named after it.
+            names = [product.name for product in products[node.layer]]
+            name = max(names, key=lambda n: len(n) * f"{node.name}.".startswith(f"{n}."))
+            if "weight" in operands or name not in found:
+                found[name] = Rounded("weight" in operands, node.folded)
+    return found
+
+
+def why_ignored(program: Program) -> str | None:
+    """A sentence, if a narrow precision was allowed and nothing uses it."""
+    asked, target = program.options.precision, program.target
+    if asked == "float32" or rounded_products(program):
+        return None
+    if not isinstance(target, Gpu):
+        reason = "only kernels for a GPU round their operands"
+    elif not target.has_tensor_cores:
+        reason = f"tensor cores are used from sm_80 on, and this is sm_{target.capability}"
+    else:
+        reason = "no float32 convolution or matrix product here would gain from it"
+    return f"The precision {asked} was ignored: {reason}."
