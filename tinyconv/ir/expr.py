@@ -291,6 +291,10 @@ def map_loads(expr: Expr, change: Callable[[Load], Expr]) -> Expr:
     return map_children(expr, lambda child: map_loads(child, change))
 
 
+def replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
+    return new if expr == old else map_children(expr, lambda child: replaced(child, old, new))
+
+
 def rewrite_indices(
     expr: Expr, values: Mapping[Var, IndexLike], retest: Callable[[Condition], Condition]
 ) -> Expr:

@@ -93,4 +93,15 @@ class ThreadTiling:
         )
 
 
-AnyTiling = Tiling | BlockTiling | ThreadTiling
+@frozen
+class RowTiling:
+    """On a GPU, a reduction in which part of a warp, or a whole block, shares each row."""
+
+    rows: int
+    terms: int
+
+    def __str__(self) -> str:
+        return f"rows({self.rows} of {self.terms})"
+
+
+AnyTiling = Tiling | BlockTiling | ThreadTiling | RowTiling

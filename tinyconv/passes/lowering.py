@@ -186,14 +186,23 @@ def _slots(network: Network, used: set[str]) -> dict[str, Slot]:
     return slots
 
 
+def _arguments(members: Sequence[Node]) -> tuple[str, ...]:
+    own = {node.name for node in members}
+    read = (name for node in members for name in node.inputs if name not in own)
+    return *dict.fromkeys(read), members[-1].name
+
+
+def lower_kernel(network: Network, members: Sequence[Node], name: str) -> Kernel:
+    return _KernelLowering(network, members, _arguments(members)).lower(name)
+
+
 def lower_to_loops(network: Network) -> Module:
     kernels: dict[object, Kernel] = {}
     calls = []
     for result, members in network.kernels.items():
         if not network[result].type.size:
             continue
-        read = (name for node in members for name in node.inputs if network[name].kernel != result)
-        arguments = (*dict.fromkeys(read), result)
+        arguments = _arguments(members)
         numbers = {name: i for i, name in enumerate([*arguments, *(n.name for n in members)])}
         key = (
             *(network[name].type for name in arguments),
@@ -202,7 +211,7 @@ def lower_to_loops(network: Network) -> Module:
         if key not in kernels:
             main = next(filter(is_reduction, members), members[-1])
             name = f"{main.op.label}_{len(kernels)}"
-            kernels[key] = _KernelLowering(network, members, arguments).lower(name)
+            kernels[key] = lower_kernel(network, members, name)
         layers = tuple(dict.fromkeys(layer for node in members for layer in node.layers))
         calls.append(Call(kernels[key].name, arguments, layers))
     used = {name for call in calls for name in call.arguments}

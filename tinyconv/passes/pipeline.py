@@ -18,6 +18,7 @@ from tinyconv.passes.gpu.depthwise import inline_depthwise
 from tinyconv.passes.gpu.narrowing import narrow_values
 from tinyconv.passes.gpu.plan import plan_gpu_tiles
 from tinyconv.passes.gpu.reductions import lower_reductions
+from tinyconv.passes.gpu.row_fusion import fuse_rows
 from tinyconv.passes.gpu.schedule import tile_for_gpu
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
 from tinyconv.passes.graph.concats import fuse_concats, group_concats
@@ -70,7 +71,7 @@ def _to_contractions(setting: Setting) -> list[Pass]:
         ("plan_transposed", partial(choose_algorithms, kind=ops.ConvTranspose, setting=setting)),
         ("lower_transposed", lower_transposed),
         ("plan_conv", partial(choose_algorithms, kind=ops.Conv, setting=setting)),
-        ("lower_conv", lower_conv),
+        ("lower_conv", partial(lower_conv, lanes_apart=isinstance(setting.target, Cpu))),
         ("fold_weights", fold_constants),
     ]
 
@@ -98,6 +99,7 @@ def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
 
 def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
     return [
+        ("fuse_rows", partial(fuse_rows, gpu=gpu, layout=layout)),
         ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
         ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu)),
         ("lower_reductions", partial(lower_reductions, gpu=gpu)),

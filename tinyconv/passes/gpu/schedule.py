@@ -21,9 +21,11 @@ from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import For, Kernel, LoopKind, Plan, Store, specialize
 from tinyconv.ir.target import WARP, Gpu
-from tinyconv.ir.tiling import BlockTiling, ThreadTiling
+from tinyconv.ir.tiling import BlockTiling, RowTiling, ThreadTiling
 from tinyconv.passes.gpu.plan import MOST_THREADS
 from tinyconv.passes.gpu.products import matrix_product
+from tinyconv.passes.gpu.rows import schedule_rows
+from tinyconv.passes.gpu.transposes import transpose_tiles
 from tinyconv.passes.loop import (
     collapse,
     compute_at,
@@ -135,10 +137,13 @@ def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
         match plan.tiling:
             case BlockTiling() as tiling:
                 kernel = matrix_product(kernel, plan, tiling, gpu)
+            case RowTiling():
+                kernel = schedule_rows(kernel, gpu)
             case ThreadTiling(pixels):
                 kernel = _thread_for_each_vector(kernel, plan.result, pixels, gpu)
                 kernel = _sum_in_each_thread(kernel, plan, gpu.lanes(dtype))
             case _:
                 kernel = merge_contiguous(split_at_divisions(kernel, plan.result), plan.result)
-                kernel = _thread_for_each_vector(kernel, plan.result, 1, gpu)
+                tiled = transpose_tiles(kernel, *_nest(kernel, plan.result))
+                kernel = tiled or _thread_for_each_vector(kernel, plan.result, 1, gpu)
     return replace(kernel, body=specialize(drop_single_steps(kernel.body), {}))

@@ -10,6 +10,7 @@ Pools, reductions and matrix products only shed their bias or divisor.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Expr, Load, loads, map_loads, select, substitute
@@ -61,9 +62,9 @@ def _reduce_lanes_apart(rewriter: Rewriter, formula: Formula) -> Formula:
     return replace(formula, value=rewriter.read(parts, "x")[*formula.axes, lane], over=(lane,))
 
 
-def _spell_out(rewriter: Rewriter, node: Node, formula: Formula) -> Node:
+def _spell_out(rewriter: Rewriter, node: Node, formula: Formula, lanes_apart: bool) -> Node:
     terms = replace(formula, finish=None)
-    if isinstance(node.op, ops.Reduce):
+    if lanes_apart and isinstance(node.op, ops.Reduce):
         terms = _reduce_lanes_apart(rewriter, terms)
     totals = rewriter.compute(node.op.label, terms)
     if formula.finish is None:
@@ -73,7 +74,7 @@ def _spell_out(rewriter: Rewriter, node: Node, formula: Formula) -> Node:
     return rewriter.compute("finish", Formula(formula.axes, finish))
 
 
-def _lower(rewriter: Rewriter, node: Node) -> Node | None:
+def _lower(rewriter: Rewriter, node: Node, lanes_apart: bool) -> Node | None:
     match op := node.op:
         case ops.Conv(algorithm="winograd"):
             return winograd(Geometry(rewriter, node, op), op.tile)
@@ -82,8 +83,8 @@ def _lower(rewriter: Rewriter, node: Node) -> Node | None:
         case ops.Input() | ops.Constant() | ops.Compute() | ops.Assemble():
             return None
     formula = rewriter.open(node)
-    return _spell_out(rewriter, node, formula) if formula.combine else None
+    return _spell_out(rewriter, node, formula, lanes_apart) if formula.combine else None
 
 
-def lower_conv(network: Network) -> Network:
-    return rewrite(network, _lower)
+def lower_conv(network: Network, lanes_apart: bool = True) -> Network:
+    return rewrite(network, partial(_lower, lanes_apart=lanes_apart))

@@ -19,6 +19,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.expr import Load, subexpressions
 from tinyconv.ir.graph import Namer, Network, Node, make_node
 from tinyconv.ir.index import Var
+from tinyconv.ir.tiling import RowTiling
 
 # Inlining repeats a value for each use, so a kernel's expression has to be kept from exploding.
 MOST_EPILOGUE_NODES = 32
@@ -57,6 +58,11 @@ def _is_pointwise_in(network: Network, reader: Node, name: str) -> bool:
 
 def pointwise_operands(network: Network, node: Node) -> list[str]:
     return [name for name in dict.fromkeys(node.inputs) if _is_pointwise_in(network, node, name)]
+
+
+def _row_kernels(network: Network) -> set[str]:
+    """Those that `fuse_rows` has formed."""
+    return {n.kernel for n in network.nodes if n.kernel and isinstance(n.tiling, RowTiling)}
 
 
 def _times_read(network: Network, reader: Node, name: str) -> int:
@@ -132,15 +138,17 @@ class _Epilogues:
 
 def fuse_epilogues(network: Network) -> Network:
     network = _give_outputs_a_writer(network)
-    groups = _Epilogues(network)
+    groups, formed = _Epilogues(network), _row_kernels(network)
     for node in reversed(network.nodes):
-        if not isinstance(node.op, ops.Input | ops.Constant):
+        if node.kernel and node.kernel in formed:
+            groups.kernel[node.name] = node.kernel
+        elif not isinstance(node.op, ops.Input | ops.Constant):
             groups.place(node)
     nodes = (replace(node, kernel=groups.kernel.get(node.name)) for node in network.nodes)
     return replace(network, nodes=tuple(nodes))
 
 
-def _inlined_size(network: Network, node: Node, sizes: dict[str, int]) -> int:
+def inlined_size(network: Network, node: Node, sizes: dict[str, int]) -> int:
     """Roughly how large the node's expression is, given that of the operands inlined into it."""
     size, operands = 1, roles(node)
     for part in subexpressions(network.formula(node).value):
@@ -152,17 +160,34 @@ def _inlined_size(network: Network, node: Node, sizes: dict[str, int]) -> int:
     return size
 
 
+def _row_kernel_for(network: Network, node: Node, size: int, rows: set[str]) -> str | None:
+    """The one among `rows`, if any, that alone reads a node and can afford to compute it."""
+    readers = network.readers(node)
+    kernel, *others = {reader.kernel for reader in readers} or {None}
+    if others or kernel not in rows or node.name in network.results:
+        return None
+    cells = max(operand.type.size for reader in readers for operand in network.operands(reader))
+    is_view = isinstance(network.formula(node).value, Load) and len(network.kernels[node.name]) == 1
+    small = (
+        size * sum(_times_read(network, reader, node.name) for reader in readers) <= LARGEST_GATHER
+    )
+    return kernel if small and (is_view or cells <= MOST_RECOMPUTATION * node.type.size) else None
+
+
 def fuse_gathers(network: Network) -> Network:
     is_plain = {name: all(map(is_inlined, nodes)) for name, nodes in network.kernels.items()}
     merged: dict[str, str] = {}
     sizes: dict[str, int] = {}  # of each inlined node's whole expression
+    rows = _row_kernels(network)
 
     for node in network.nodes:
         if not (node.kernel and is_plain[node.kernel] and node.type.size):
             continue
-        size = _inlined_size(network, node, sizes)
+        size = inlined_size(network, node, sizes)
         if node.kernel != node.name:
             sizes[node.name] = size
+        elif kernel := _row_kernel_for(network, node, size, rows):
+            merged[node.name] = kernel
         elif network.is_private(node):
             (reader,) = network.readers(node)
             repeats = reader.type.size > MOST_RECOMPUTATION * node.type.size

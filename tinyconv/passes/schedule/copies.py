@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tinyconv.ir.expr import Load, loads
+from tinyconv.ir.expr import Load, Scope, loads
 from tinyconv.ir.index import Division, Index, Var, ceil_div
 from tinyconv.ir.loops import Kernel, Store
 from tinyconv.passes.loop import collapse, compute_at, mark, reorder, split
@@ -39,11 +39,12 @@ def _divisions(position: Index) -> list[Division]:
     return [*found, *(inner for atom in found for inner in _divisions(atom.dividend))]
 
 
-def split_at_divisions(kernel: Kernel, owner: str) -> Kernel:
-    """Make an index such as y[c // 3, c % 3] affine, by splitting c."""
+def split_at_divisions(kernel: Kernel, owner: str, scope: Scope | None = None) -> Kernel:
+    """Make an index such as y[c // 3, c % 3] affine, by splitting c; or only those into a scope."""
     while True:
         variables, store = innermost_nest(kernel, owner)
         accesses = [store.target, *loads(store.value)] if store else []
+        accesses = [access for access in accesses if scope in (None, access.buffer.scope)]
         for division in (d for access in accesses for d in _divisions(access.offset)):
             var = division.dividend.variable
             if var and var in variables and var.extent % division.divisor == 0:

@@ -1,0 +1,308 @@
+"""Gives each row to a few threads, which do all its reductions and then write its results.
+
+    for n, k: sum[n] += x[n, k]              for lane in thread(32):
+    for n, k: y[n, k] = x[n, k] / sum[n]         for step: held[step] = x[n, 32*step + lane]
+                                      ->         for step: sum += held[step]
+                                                 sum += <that of lane + 16, 8, 4, 2 and 1>
+                                                 for step: y[n, 32*step + lane] = held[step] / sum
+
+The warps of a longer row meet in shared memory. Where rows lie side by side, as over the channels
+of an NCHW array, neighbouring threads take neighbouring rows. Terms are added in a fixed order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import NamedTuple
+
+from tinyconv.ir.expr import (
+    IDENTITY,
+    ITEM_SIZE,
+    Apply,
+    Buffer,
+    Expr,
+    Load,
+    Scope,
+    Select,
+    apply,
+    loads,
+    replaced,
+    substitute,
+)
+from tinyconv.ir.formula import counter, extents
+from tinyconv.ir.index import Index, IndexLike, Var, ceil_div, unflatten, within
+from tinyconv.ir.loops import (
+    Allocate,
+    For,
+    If,
+    Kernel,
+    LoopKind,
+    Statement,
+    Store,
+)
+from tinyconv.ir.target import MOST_BLOCK_THREADS, WARP, Gpu
+from tinyconv.passes.gpu.plan import LONGEST_SUM
+from tinyconv.passes.gpu.strides import LINE_BYTES, SECTOR_BYTES, main_load, slowest_first, step
+from tinyconv.passes.loop.tree import perfect_nest
+from tinyconv.passes.loop.wide_accesses import is_one_access
+from tinyconv.passes.schedule.copies import split_at_divisions
+
+SMALLEST_BLOCK, LARGE_BLOCK = 128, 512  # only a row that needs them gets more threads
+BUSY_THREADS = 512  # on one processor
+HELD_BYTES = 128  # of a row, by one thread
+UNROLLED_STEPS = 8  # of a row that is too long to hold
+
+
+class _Sweep(NamedTuple):
+    """One pass along a row: a reduction, or the writing of the result."""
+
+    columns: Sequence[Var]
+    store: Store
+
+
+def _totals(value: Expr) -> list[Load]:
+    return [load for load in loads(value) if load.buffer.scope == "scratch"]
+
+
+def find_rows(kernel: Kernel) -> tuple[list[Var], list[_Sweep]] | None:
+    """The loops that count rows and each nest in their terms, if every row stands on its own."""
+    kernel = split_at_divisions(kernel, kernel.plans[0].result, "scratch")
+    *stages, (chain, (result,)) = (
+        perfect_nest((s,)) for s in kernel.body if not isinstance(s, Allocate)
+    )
+    assert isinstance(result, Store)
+    read = _totals(result.value)
+    rows = [loop.var for loop in chain if any(loop.var in load.variables for load in read)]
+    sweeps = [_Sweep([loop.var for loop in chain if loop.var not in rows], result)]
+    for chain, (store,) in reversed(stages):
+        assert isinstance(store, Store)
+        at, *others = {load for load in read if load.buffer == store.target.buffer} or [None]
+        if others or not at or not at.variables <= set(rows) or within(at.indices, at.buffer.shape):
+            return None
+        if math.prod(at.buffer.shape) != math.prod(extents(rows)):
+            return None
+        axes = [loop.var for loop in chain if not loop.reduction]
+        term = substitute(store.value, dict(zip(axes, at.indices, strict=True)))
+        sweeps.insert(
+            0,
+            _Sweep([loop.var for loop in chain if loop.reduction], Store(at, term, store.combine)),
+        )
+        read += _totals(term)
+    *terms, written = (math.prod(extents(sweep.columns)) for sweep in sweeps)
+    return (rows, sweeps) if len(set(terms)) == 1 and written in (1, terms[0]) else None
+
+
+def _digits(position: IndexLike, variables: Sequence[Var], access: Load) -> dict[Var, Index]:
+    """`variables` as the digits of a position that counts in the order of memory."""
+    order = slowest_first(variables, access)
+    return dict(zip(order, unflatten(position, extents(order)), strict=True))
+
+
+def _team(rows: int, steps: int, bytes_: int, across: bool, gpu: Gpu) -> tuple[int, int]:
+    """Rows in a block and threads in a row, where one step of a thread reads `bytes_`."""
+    side = max(SECTOR_BYTES // bytes_, 1) if across else 1
+    size = 1
+    while (
+        size < steps
+        and side * size < LARGE_BLOCK
+        and (
+            steps * bytes_ > size * HELD_BYTES
+            or (rows * size < BUSY_THREADS * gpu.processors and steps > 2 * size)
+            or (size * bytes_ < LINE_BYTES and not across)
+        )
+    ):
+        size *= 2
+    while steps > size * LONGEST_SUM or (
+        steps * bytes_ > size * HELD_BYTES and side * size < MOST_BLOCK_THREADS
+    ):
+        size *= 2
+    side = max(min(side, MOST_BLOCK_THREADS // size), SMALLEST_BLOCK // size)
+    while (
+        across
+        and side * bytes_ < LINE_BYTES
+        and side * size < LARGE_BLOCK
+        and rows >= 4 * side * gpu.processors
+    ):
+        side *= 2
+    return side, size
+
+
+def _loops(kind: LoopKind, variables: Sequence[Var], *body: Statement) -> Statement:
+    for var in reversed(variables):
+        body = (For(var, body, kind),)
+    return body[0]
+
+
+def _parts(value: Expr) -> Iterator[Expr]:
+    """Those that are evaluated whatever the guards say, outer ones first."""
+    yield value
+    for child in () if isinstance(value, Select) else value.children:
+        yield from _parts(child)
+
+
+class _Block:
+    """The statements of one block. Each thread has a vector of rows or a vector of columns."""
+
+    def __init__(self, rows: Sequence[Var], sweeps: Sequence[_Sweep], gpu: Gpu) -> None:
+        columns, first = sweeps[0]
+        x = main_load(first.value, first.target)
+        count, terms = math.prod(extents(rows)), math.prod(extents(columns))
+        by_row, by_column = (
+            min((step(x, v) for v in vs), default=math.inf) for vs in (rows, columns)
+        )
+        self.across = across = by_row < by_column
+        along, length = (rows, count) if across else (columns, terms)
+        self.cell = cell = Var("cell", gpu.lanes(x.dtype))
+        vectors = counter([Var("vector", length // cell.extent), cell])
+        if length % cell.extent or not is_one_access(x.at(_digits(vectors, along, x)), cell):
+            self.cell = cell = Var("cell", 1)
+        self.own, self.other = ([cell], []) if across else ([], [cell])
+        count, steps = (
+            count // math.prod(extents(self.own)),
+            terms // math.prod(extents(self.other)),
+        )
+
+        side, size = _team(count, steps, bytes_ := cell.extent * ITEM_SIZE[x.dtype], across, gpu)
+        self.block, self.row = Var("block", ceil_div(count, side)), Var("row", side)
+        self.lane = Var("lane", min(size, max(WARP // side, 1) if across else WARP))
+        self.warp = Var("warp", size // self.lane.extent)
+        team = [self.warp, self.lane]
+        order = [*team, self.row] if across else [self.row, *team]
+        self.threads = [var for var in order if var.extent > 1]
+        each = ceil_div(steps, size)
+        self.step = Var("step", each if each * bytes_ <= HELD_BYTES else UNROLLED_STEPS)
+        self.round = Var("round", ceil_div(each, self.step.extent))
+        # A quarter of the registers stays free.
+        self.room = (
+            0
+            if self.round.extent > 1
+            else (2 if side * size <= LARGE_BLOCK else 1) * HELD_BYTES // (each * bytes_)
+        )
+
+        row, column = counter([self.block, self.row]), counter([self.round, self.step, *team])
+        self.exists, self.inside = row < count, column < steps
+        places = _digits(counter([self.block, self.row, *self.own]), rows, x)
+        at = counter([self.round, self.step, *team, *self.other])
+        self.stores: list[Store] = []
+        for variables, store in sweeps:
+            values = places | _digits(at, variables, main_load(store.value, store.target))
+            self.stores.append(
+                Store(store.target.at(values), substitute(store.value, values), store.combine)
+            )
+        self.writes_row = math.prod(extents(sweeps[-1].columns)) == terms
+        self.body: list[Statement] = []
+        self.held: list[Load] = []
+
+    def new(
+        self,
+        name: str,
+        like: Expr,
+        axes: Sequence[Var],
+        fill: float | None = None,
+        scope: Scope = "private",
+    ) -> Load:
+        axes = [*self.threads, *axes] if scope == "private" else axes
+        self.body.append(Allocate(buffer := Buffer(name, extents(axes), like.dtype, scope), fill))
+        return buffer[*axes]
+
+    def once(self, store: Store, kind: LoopKind = "vector") -> None:
+        self.body.append(_loops("thread", self.threads, _loops(kind, self.own, store)))
+
+    def sweep(self, *stores: Store) -> None:
+        each = If((self.exists, self.inside), tuple(For(self.cell, (s,), "vector") for s in stores))
+        steps = For(self.round, (For(self.step, (each,), "unrolled"),))
+        self.body.append(_loops("thread", self.threads, steps))
+
+    def swap(self, old: Expr, new: Expr) -> None:
+        self.stores = [replace(s, value=replaced(s.value, old, new)) for s in self.stores]
+
+    def hold(self, first: int, end: int) -> None:
+        """Keep in registers what some sweeps share with later ones."""
+        while len(self.held) < self.room:
+            later = {part for store in self.stores[end:] for part in _parts(store.value)}
+            parts = (part for store in self.stores[first:end] for part in _parts(store.value))
+            shared = (part for part in parts if part in later and part not in self.held)
+            if (part := next(filter(self.varies, shared), None)) is None:
+                return
+            self.held.append(
+                held := self.new(f"held{len(self.held)}", part, [self.step, self.cell])
+            )
+            self.sweep(Store(held, part))
+            self.swap(part, held)
+
+    def varies(self, part: Expr) -> bool:
+        """Whether it changes along the row. Totals do not, though each lane has a copy."""
+        columns = {self.step, self.warp, self.lane, *self.other}
+        return any(
+            x in self.held or (x.buffer.scope == "argument" and columns & x.variables)
+            for x in loads(part)
+        )
+
+    def butterfly(
+        self, name: str, value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]
+    ) -> Load:
+        """`value`, combined over each run of `lanes` lanes. All of them get the same result."""
+        level, lane = Var("level", lanes.bit_length()), self.lane
+        cell = self.new(name, value, [level, *self.own])
+        self.once(Store(cell.at({level: 0}), value))
+        for number in range(1, level.extent):
+            mine = cell.at({level: number - 1})
+            other = mine.at({lane: (lane + (lanes >> number)) % lane.extent})
+            self.once(Store(cell.at({level: number}), combine(mine, other)), "unrolled")
+        return cell.at({level: level.extent - 1})
+
+    def reduce(self, first: int, end: int) -> None:
+        """Reductions that do not need each other share a sweep and a barrier."""
+        stores, warp, lane = self.stores[first:end], self.warp, self.lane
+        sums = [
+            self.new(s.target.buffer.name, s.value, [self.cell], IDENTITY[s.combine or "add"])
+            for s in stores
+        ]
+        self.sweep(*(replace(store, target=own) for store, own in zip(stores, sums, strict=True)))
+        totals = []
+        for store, own in zip(stores, sums, strict=True):
+            name, combine = own.buffer.name, partial(apply, store.combine or "add")
+            cells = (
+                [own] if self.across else [own.at({self.cell: i}) for i in range(self.cell.extent)]
+            )
+            total = self.butterfly(f"{name}_lanes", reduce(combine, cells), lane.extent, combine)
+            if warp.extent > 1:
+                shared = self.new(
+                    f"{name}_shared", own, [warp, self.row, *self.own], scope="shared"
+                )
+                self.once(Store(shared, total, guard=(lane < 1,)))
+                total = shared
+            totals.append((store.target, name, combine, total))
+        for target, name, combine, total in totals:
+            if warp.extent > 1:
+                lanes = min(lane.extent, warp.extent)
+                cells = [total.at({warp: w + lane % lanes}) for w in range(0, warp.extent, lanes)]
+                total = self.butterfly(f"{name}_warps", reduce(combine, cells), lanes, combine)
+            self.swap(target, total)
+
+    def write(self) -> For:
+        first, last = 0, len(self.stores) - 1
+        for target, term, combine in [(s.target, s.value, s.combine) for s in self.stores]:
+            if combine == "max" and isinstance(term, Apply) and term.function == "mul":
+                # As one multiply-add, a*b - max(a*b) would keep a rounding error that exp magnifies.
+                self.swap(term - target, term + 0.0 - target)
+        while first < last:
+            end = next((n for n in range(first, last) if _totals(self.stores[n].value)), last)
+            self.hold(first, end)
+            self.reduce(first, first := end)
+        if self.writes_row:
+            self.sweep(self.stores[last])
+        else:
+            self.once(
+                replace(self.stores[last], guard=(self.exists, counter([self.warp, self.lane]) < 1))
+            )
+        return For(self.block, tuple(self.body), "block")
+
+
+def schedule_rows(kernel: Kernel, gpu: Gpu) -> Kernel:
+    found = find_rows(kernel)
+    assert found
+    return replace(kernel, body=(_Block(*found, gpu).write(),))
