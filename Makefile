@@ -9,9 +9,8 @@ GPU_SETUP := .venv/has-dev
 else
 GPU_PYTHON := $(PYTHON)
 endif
-GPU_TESTS = $(GPU_PYTHON) -m pytest tests/cuda --gpu --quiet
 
-.PHONY: demo test test-slow test-gpu fuzz lint resnet18 speech algorithms cluster docs bench bench-gpu
+.PHONY: demo test test-slow test-gpu fuzz fuzz-cuda lint resnet18 speech algorithms cluster docs bench bench-gpu visit-gpu
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -27,12 +26,11 @@ SEED ?= 0
 fuzz: .venv/has-dev
 	$(BIN)/python -m tests.fuzzing.run --cases $(CASES) --seed $(SEED)
 
-# Without torch's caching allocator each buffer is an allocation, so the sanitizer sees an overrun.
+fuzz-cuda: .venv/has-dev
+	$(BIN)/python -m tests.fuzzing.cuda --cases $(CASES) --seed $(SEED)
+
 test-gpu: $(GPU_SETUP)
-	HYPOTHESIS_PROFILE=seeded $(GPU_TESTS) --numprocesses 4 -m ""
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-	    $(GPU_TESTS) -k "worked or reported or small_integers or every_stage"
-	compute-sanitizer --tool racecheck --error-exitcode 1 $(GPU_TESTS) -k "small_integers"
+	$(GPU_PYTHON) -m benchmarks.gpu check
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -70,7 +68,10 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/serving.py
 
 bench-gpu: $(GPU_SETUP)
-	PYTHONPATH=. $(GPU_PYTHON) benchmarks/gpu.py
+	$(GPU_PYTHON) -m benchmarks.gpu race
+
+visit-gpu: $(GPU_SETUP)
+	$(GPU_PYTHON) -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -89,7 +89,8 @@ def race(jobs, start, device, note):
         print(
             f"{job.network:13} {job.batch:2} {job.precision:8} {speedup:5.2f}x  "
             f"ms: tinyconv {found['seconds'] * 1e3:<6.3g} cudnn {rivals[job] * 1e3:<6.3g} "
-            f"{found['launches']:3} launches  error {found['error']:.0e}{' WRONG' * (not found['ok'])}"
+            f"{found['launches']:3} launches  error {found['error']:.0e}",
+            *["WRONG"] * (not found["ok"]),
         )
     for precision, values in speedups.items():
         mean = statistics.geometric_mean(values)

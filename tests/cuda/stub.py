@@ -17,6 +17,10 @@ from tests.passes.nests import run_kernel
 from tinyconv.runtime.cuda import device, nvrtc
 
 
+def _as_stored(tensor, buffer):
+    return tensor.view(getattr(torch, buffer.storage)) if buffer.item_size == 2 else tensor
+
+
 class Stream:
     def __init__(self, handle=0):
         self.cuda_stream, self.captured = handle, None  # the work that a capture has taken so far
@@ -110,9 +114,10 @@ class Driver:
         def run():
             self.runs += 1
             if name in self.kernels:
-                *inputs, result = tensors
+                kernel = self.kernels[name]
+                *inputs, result = map(_as_stored, tensors, kernel.parameters)
                 arrays = (x.numpy() if x.element_size() > 2 else x.float().numpy() for x in inputs)
-                result.copy_(torch.from_numpy(run_kernel(self.kernels[name], *arrays)))
+                result.copy_(torch.from_numpy(run_kernel(kernel, *arrays)))
 
         self.launched.append(tensors)
         self.queue(run)

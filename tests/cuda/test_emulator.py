@@ -25,7 +25,7 @@ def layer(rng):
         (r"__syncthreads\(\);", "if (threadIdx.x) __syncthreads();", "only some threads reach"),
         (r"\(y\[", "(y[4 + ", "outside a buffer"),
         (r"\(x\[", "(x[4 + ", "outside a buffer"),
-        (r"\(filters\[", "(filters[1 + ", "outside a buffer"),
+        (r"shared_memory\(\) \+ (?=\d)", "shared_memory() + 128 + ", "outside a buffer"),
         (r"\(weight\[", "(weight[1 + ", "misaligned"),
     ],
 )

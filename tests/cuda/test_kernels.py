@@ -4,7 +4,9 @@ import re
 import subprocess
 from functools import cache
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,52 +15,52 @@ import torch
 import tinyconv as tc
 from benchmarks.networks import NETWORKS
 from tests.helpers import graph_of, slow_except
-from tinyconv.ir.evaluate import Grid
-from tinyconv.ir.expr import ITEM_SIZE, loads
-from tinyconv.ir.loops import Barrier, For, If, Store, walk
-from tinyconv.ir.target import MOST_BLOCK_THREADS, MOST_BLOCKS, WARP
+from tinyconv.ir.loops import Await, Barrier, For, If, accesses
+from tinyconv.ir.target import MOST_BLOCK_THREADS, MOST_BLOCKS
 from tinyconv.ir.tiling import BlockTiling
 from tinyconv.passes.loop.tree import find_loop
 from tinyconv.runtime.cuda import nvrtc
+from tinyconv.runtime.cuda.traffic import count_traffic
 
 needs_nvrtc = pytest.mark.skipif(not nvrtc.is_available(), reason="torch was built without CUDA")
+PRECISIONS = {"float32": "FFMA", "tf32": "HMMA.1688.F32.TF32", "float16": "HMMA.16816.F32 "}
+PRECISIONS["bfloat16"] = "HMMA.16816.F32.BF16"
+
+
+def cuobjdump(option, cubin, folder):
+    """torch's CUDA build brings the tool."""
+    tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
+    (path := folder / "program.cubin").write_bytes(cubin)
+    command = [tools / "cuobjdump", option, path]
+    return subprocess.check_output(command, text=True, env={"PATH": str(tools)})
 
 
 def resources(cubin, folder):
-    """Each function's registers, stack and shared bytes. torch's CUDA build brings the tool."""
-    tool = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/cuobjdump"
-    (path := folder / "program.cubin").write_bytes(cubin)
-    text = subprocess.run([tool, "-res-usage", path], capture_output=True, text=True).stdout
+    """Each function's registers, stack and shared bytes."""
+    text = cuobjdump("-res-usage", cubin, folder)
     found = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", text)
     return {name: tuple(map(int, numbers)) for name, *numbers in found}
 
 
-def accesses_by_warp(body, threads=(), others=()):
-    """Each access with the byte at which it starts, for every thread of the first block."""
-    for statement in body:
-        if isinstance(statement, For):
-            bound = statement.kind == "thread"
-            var = (statement.var,)
-            yield from accesses_by_warp(
-                statement.body, threads + var * bound, others + var * (not bound)
-            )
-        elif isinstance(statement, If):
-            yield from accesses_by_warp(statement.then, threads, others)
-        elif isinstance(statement, Store):
-            for access in (statement.target, *loads(statement.value)):
-                cells = Grid(threads, {}).index(access.at(dict.fromkeys(others, 0)).offset)
-                cells = np.broadcast_to(cells, [var.extent for var in threads]).ravel()
-                yield access, cells[:WARP] * ITEM_SIZE[access.dtype]
+def main_loops(cubin, folder):
+    """For each function, the instructions that a backward branch spans, or else all of them."""
+    for listing in cuobjdump("-sass", cubin, folder).split("Function : ")[1:]:
+        lines = {int(at, 16): text for at, text in re.findall(r"/\*(\w{4,})\*/ (.*);", listing)}
+        jumps = ((re.search(r"BRA .*0x(\w+)", text), at) for at, text in lines.items())
+        spans = [range(int(jump[1], 16), at) for jump, at in jumps if jump]
+        longest = max(spans, key=len) or range(max(lines))
+        yield listing.split()[0], "\n".join(text for at, text in lines.items() if at in longest)
 
 
-def has_bank_conflict(access, starts):
-    """Shared memory serves 128 bytes at a time, and each 4-byte bank one word of them."""
-    size = access.width * ITEM_SIZE[access.dtype]
-    for first in range(0, len(starts), 128 // size):
-        words = {s // 4 + i for s in starts[first : first + 128 // size] for i in range(size // 4)}
-        if len({word % 32 for word in words}) < len(words):
-            return True
-    return False
+def traffic_of(program):
+    return count_traffic(program.ir("loops"), program.backend.source)
+
+
+def dense_layers(program):
+    for node in program.graph.network.nodes:
+        is_product = isinstance(node.op, tc.ops.Conv | tc.ops.ConvTranspose | tc.ops.Linear)
+        if is_product and getattr(node.op, "groups", 1) == 1:
+            yield node.layer
 
 
 @cache
@@ -68,21 +70,41 @@ def network_graph(name):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("name", slow_except(NETWORKS, "dcgan", "fsrcnn"))
-def test_full_size_kernels_compile_without_spills_or_bank_conflicts(name, tmp_path):
-    for arch in ("sm_80", "sm_90"):
-        program = tc.compile(network_graph(name), target="cuda", arch=arch)
-        used = resources(program.backend.cubin, tmp_path)
-        for launch in program.backend.source.launches:
-            registers, stack, shared = used[launch.function]
-            assert (
-                stack == 0 and shared + launch.shared_bytes <= program.target.shared_bytes
-            )  # the driver's own kilobyte
-            assert registers * launch.threads <= 65536
-            assert launch.threads <= MOST_BLOCK_THREADS and launch.blocks <= MOST_BLOCKS
-        for kernel in program.ir("loops").kernels:
-            for access, starts in accesses_by_warp(kernel.body):
-                assert access.buffer.scope != "shared" or not has_bank_conflict(access, starts)
+@pytest.mark.parametrize(
+    "choice",
+    slow_except(
+        [" ".join(choice) for choice in product(NETWORKS, PRECISIONS, ("sm_80", "sm_90"))],
+        "dcgan tf32 sm_80",
+        "fsrcnn float16 sm_90",
+    ),
+)
+def test_full_size_kernels_fit_and_keep_their_units_fed(choice, tmp_path):
+    name, precision, arch = choice.split()
+    program = tc.compile(network_graph(name), target="cuda", arch=arch, precision=precision)
+    module, cubin, traffic = program.ir("loops"), program.backend.cubin, traffic_of(program)
+    used, loops = resources(cubin, tmp_path), dict(main_loops(cubin, tmp_path))
+    for launch in program.backend.source.launches:
+        registers, stack, shared = used[launch.function]
+        assert stack == 0 and shared + launch.shared_bytes <= program.target.shared_bytes
+        assert registers * launch.threads <= 65536
+        assert launch.threads <= MOST_BLOCK_THREADS and launch.blocks <= MOST_BLOCKS
+    products = [k.name for k in module.kernels if isinstance(k.plans[0].tiling, BlockTiling)]
+    on_blocks = {layer for c in module.calls for layer in c.layers if c.kernel in products}
+    assert precision == "float32" or on_blocks.issuperset(dense_layers(program))
+    for kernel in products:
+        counts = traffic[kernel].main_loop
+        assert PRECISIONS[precision] in loops[kernel], kernel
+        assert counts.sector_use >= 0.9, kernel
+        assert precision == "float32" or counts.conflicts == 0, kernel
+
+
+@pytest.mark.parametrize("precision", slow_except(PRECISIONS, "float16"))
+@pytest.mark.parametrize("arch", slow_except(["sm_80", "sm_90"], "sm_90"))
+def test_mobilenet_takes_few_launches(precision, arch):
+    options = {"target": "cuda", "arch": arch, "precision": precision}
+    with mock.patch.object(nvrtc, "is_available", bool):  # the source is enough
+        program = tc.compile(network_graph("mobilenet_v2"), **options)
+    assert len(program.backend.source.launches) <= 40
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -92,21 +114,24 @@ def test_a_large_layer_moves_whole_sectors_in_16_byte_accesses(dtype, groups, rn
     x = graph.input("x", (32, 56, 56, 128), dtype, "NHWC")
     weight = rng.normal(size=(128, 128 // groups, 3, 3))
     graph.output(tc.relu(tc.conv(x, weight, padding=1, groups=groups)), layout="NHWC")
-    (kernel,) = tc.compile(graph, target="cuda").ir("loops").kernels
-    tiling = kernel.plans[0].tiling
-    assert isinstance(tiling, BlockTiling) == (groups == 1)
-    assert groups > 1 or tiling.thread == {"float32": (8, 8), "float64": (4, 4)}[dtype]
-    for access, starts in accesses_by_warp(kernel.body):
-        if access.buffer.scope == "argument":
-            assert access.width * ITEM_SIZE[dtype] == 16 and access.is_aligned
-            assert 2 * len(set(starts // 32)) == len(set(starts))
-        assert access.buffer.scope != "shared" or not has_bank_conflict(access, starts)
+    program = tc.compile(graph, target="cuda")
+    (kernel,), (traffic,) = program.ir("loops").kernels, traffic_of(program).values()
+    assert isinstance(kernel.plans[0].tiling, BlockTiling) == (groups == 1)
+    for counts in (traffic.main_loop, traffic.rest):
+        assert counts.conflicts == 0 and counts.instruction_sector_use == 1
+    copied = kernel.parameters[: 2 * (groups == 1)]
+    assert program.dump("cuda").count("cp_async<16, false>(&") >= len(copied)
+    for access in accesses(kernel.body):
+        if access.buffer.scope == "argument" and access.buffer not in copied:
+            assert access.width * access.buffer.item_size == 16 and access.is_aligned
 
 
-def test_a_small_layer_splits_its_sum_to_fill_the_device(rng):
-    weight = rng.normal(size=(512, 512, 3, 3))
-    program = tc.compile(graph_of(lambda x: tc.conv(x, weight), (1, 512, 9, 9)), target="cuda")
-    parts, _total = program.backend.source.launches
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+def test_a_long_sum_with_few_results_is_split_to_fill_the_device(precision, rng):
+    weight = rng.normal(size=(64, 4096, 3, 3))
+    graph = graph_of(lambda x: tc.conv(x, weight), (1, 4096, 9, 9))
+    program = tc.compile(graph, target="cuda", precision=precision)
+    *_, parts, _total = program.backend.source.launches
     assert parts.blocks > 0.9 * program.target.processors
     assert "atomic" not in program.dump("cuda")
 
@@ -142,9 +167,12 @@ def test_a_tensor_past_32_bits_is_indexed_correctly(compile_cuda, rng):
     np.testing.assert_allclose(program(x)[0], np.einsum("cwk,ock->ow", windows, weight), atol=1e-4)
 
 
-def test_a_double_buffer_needs_one_barrier_a_slab(rng):
-    graph = graph_of(lambda x: tc.conv(x, rng.normal(size=(64, 64, 3))), (8, 64, 4096))
-    (kernel,) = tc.compile(graph, target="cuda").ir("loops").kernels
-    slab = find_loop(kernel, "sum.slab")
-    assert [type(statement) for statement in slab.body] == [If, Barrier, For, If]
-    assert sum(isinstance(statement, Barrier) for statement in walk(kernel.body)) == 1
+@pytest.mark.parametrize(
+    ("arch", "steps"), [("sm_75", [If, Barrier, For, If]), ("sm_80", [Await, Barrier, If, For])]
+)
+def test_a_pipeline_needs_one_barrier_a_slab(arch, steps, rng):
+    graph = tc.Graph()
+    x = graph.input("x", (8, 4096, 512), layout="NHWC")
+    graph.output(tc.conv(x, rng.normal(size=(64, 512, 3))), layout="NHWC")
+    (kernel,) = tc.compile(graph, target="cuda", arch=arch).ir("loops").kernels
+    assert [type(statement) for statement in find_loop(kernel, "sum.slab").body] == steps

@@ -94,6 +94,7 @@ LAYERS = [
 
 @each_precision
 @pytest.mark.parametrize("constant", [True, False], ids=["constant", "input"])
+@pytest.mark.sanitize
 def test_a_layer_is_torchs_on_rounded_operands(precision, constant, narrow, rng):
     graph, inputs, pairs = tc.Graph(), [], []
     for ours, theirs, *shapes in LAYERS:

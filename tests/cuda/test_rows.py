@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import tinyconv as tc
-from tests.cuda.test_kernels import accesses_by_warp, has_bank_conflict, needs_nvrtc, resources
+from tests.cuda.test_kernels import needs_nvrtc, resources, traffic_of
 from tests.cuda.test_transposes import new_input
 from tests.helpers import assert_close, export_onnx, graph_of
-from tinyconv.ir.expr import ITEM_SIZE
+from tinyconv.ir.loops import accesses
 
 
 def channels_first_norm(x):
@@ -53,6 +53,7 @@ def graph_in(layout, function, shape, dtype="float32"):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sanitize
 def test_one_launch_matches_torch(name, compile_cuda):
     graph = tc.Graph()
     for number, shape in enumerate(SHAPES * 2):
@@ -181,11 +182,13 @@ def test_a_few_huge_rows_are_split_to_fill_the_device():
 def test_rows_move_whole_sectors_in_16_byte_accesses(function, layout):
     program = tc.compile(graph_in(layout, function, (32, 64, 32, 32)), target="cuda")
     (kernel,) = program.ir("loops").kernels
-    for access, starts in accesses_by_warp(kernel.body):
+    for access in accesses(kernel.body):
         if access.buffer.scope == "argument" and access.buffer.shape:
-            assert access.width * ITEM_SIZE[access.dtype] == 16 and access.is_aligned
-            assert len(set(starts // 32)) == 16
-        assert access.buffer.scope != "shared" or not has_bank_conflict(access, starts)
+            assert access.width * access.buffer.item_size == 16 and access.is_aligned
+    (traffic,) = traffic_of(program).values()
+    counts = max(traffic.main_loop, traffic.rest, key=lambda counts: counts.sectors)
+    assert counts.sectors and counts.instruction_sector_use > 0.9  # a scalar takes a sector too
+    assert traffic.main_loop.conflicts == traffic.rest.conflicts == 0
 
 
 @needs_nvrtc

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import tinyconv as tc
-from tests.cuda.test_kernels import accesses_by_warp, has_bank_conflict
-from tinyconv.ir.expr import ITEM_SIZE
+from tinyconv.ir.evaluate import Grid
+from tinyconv.ir.loops import For, stores, walk
+from tinyconv.ir.target import WARP
+from tinyconv.runtime.cuda.traffic import count_traffic
 
 # A function, and its input's shape, its input's layout and its result's.
 COPIES = {
@@ -41,10 +43,24 @@ def graph_of_copies(cases, dtype):
     return graph
 
 
+def bytes_written_by_a_warp(body, result):
+    """In one instruction, of the first block."""
+    *_, nest = (s for s in walk(body) if isinstance(s, For) and s.kind == "block")
+    writing = nest.body[-1:]
+    threads = [s.var for s in walk(writing) if isinstance(s, For) and s.kind == "thread"]
+    (store,) = stores(writing)
+    origin, grid = dict.fromkeys(store.target.variables - set(threads), 0), Grid(threads, {})
+    tests = [c for s in walk(writing) for c in getattr(s, "guard", ())]
+    active = grid.holds([test.substitute(origin) for test in tests])
+    cells = np.where(active, grid.index(store.target.at(origin).offset), 0).ravel()[:WARP]
+    return np.unique(cells[:, None] * result.item_size + np.arange(result.item_size))
+
+
 @pytest.mark.parametrize(("dtype", "checked"), [("float32", True), ("float64", False)])
+@pytest.mark.sanitize
 def test_tiles_copy_exactly(dtype, checked, compile_cuda):
     program = compile_cuda(graph_of_copies([*COPIES.values(), *RAGGED], dtype), checked=checked)
-    assert program.dump("cuda").count("__shared__") == len(COPIES) + len(RAGGED)
+    assert program.dump("cuda").count("auto &tile") == len(COPIES) + len(RAGGED)
     result = tc.compare(program)
     assert result.ok and result.error < 1e-7, result
 
@@ -53,14 +69,12 @@ def test_tiles_copy_exactly(dtype, checked, compile_cuda):
 @pytest.mark.parametrize("name", COPIES)
 def test_both_sides_use_whole_sectors_and_no_bank_twice(name, dtype):
     program = tc.compile(graph_of_copies([COPIES[name]], dtype), target="cuda")
+    (traffic,) = count_traffic(program.ir("loops"), program.backend.source).values()
+    assert traffic.main_loop.conflicts == traffic.rest.conflicts == 0
+    assert traffic.main_loop.sectors and traffic.main_loop.instruction_sector_use == 1
     (kernel,) = program.ir("loops").kernels
-    for access, starts in accesses_by_warp(kernel.body):
-        if access.buffer.scope == "shared":
-            assert not has_bank_conflict(access, starts)
-        else:
-            _, cells = np.unique(np.unique(starts) // 32, return_counts=True)
-            # Three channels leave a quarter of the lanes idle, whose cells lie past the run.
-            assert min(cells[:-1]) * ITEM_SIZE[dtype] == 32
+    written = bytes_written_by_a_warp(kernel.body, kernel.parameters[-1])
+    assert len(np.unique(written // 32)) * 32 == len(written)
 
 
 def test_a_copy_in_order_needs_no_tile():

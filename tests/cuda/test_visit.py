@@ -1,17 +1,25 @@
 """A rehearsal of the visit to a GPU and of the fit after it, against the stub of the driver."""
 
 import json
+import sys
 from concurrent.futures import Executor, Future
+from dataclasses import asdict
+from itertools import product
 
 import pytest
 import torch
 from torch import nn
 
+import tinyconv as tc
 from benchmarks import networks
 from benchmarks.gpu import __main__ as visiting
-from benchmarks.gpu import building, racing
+from benchmarks.gpu import building, racing, refit
 from tests.cuda.stub import Driver
+from tests.helpers import graph_of
 from tinyconv.ir.target import GPUS
+from tinyconv.passes.gpu import cost, plan
+from tinyconv.passes.gpu.problem import Contraction
+from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.runtime.cuda import nvrtc
 
 pytestmark = pytest.mark.skipif(not nvrtc.is_available(), reason="torch was built without CUDA")
@@ -59,3 +67,51 @@ def test_a_visit_races_and_times_candidates(visit, capsys):
     timed = {finding["variant"]: finding for finding in findings if "layers" in finding}
     assert [len(timed[variant]["layers"]) for variant in (1, 2)] == [3, 2]
     assert all(0 < finding["error"] < finding["bound"] < 1e-2 for finding in timed.values())
+    refit.main([str(path)])
+    assert "fitted to all" in capsys.readouterr().out
+
+
+def test_a_wrong_result_fails_the_visit(visit, monkeypatch, capsys):
+    monkeypatch.setattr(racing, "sample", lambda job: torch.randn(2, 3, 6, 6))
+    assert not visit("race", "--precisions", "tf32")[0]
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_the_checks_are_recorded_and_one_failure_fails_the_visit(visit, monkeypatch):
+    for command, _ in visiting.CHECKS.values():
+        assert "--gpu" in command
+    script = "import os, sys; print('ran'); sys.exit(int(os.environ['STATUS']))"
+    checks = {name: ([sys.executable, "-c", script], {"STATUS": name}) for name in "01"}
+    monkeypatch.setattr(visiting, "CHECKS", checks)
+    ok, _, (_, *findings) = visit("check")
+    assert not ok
+    assert [(f["ok"], f["output"]) for f in findings] == [
+        (True, "ran\n"),
+        (False, "ran\n"),
+    ]
+
+
+def test_the_fit_finds_the_rates_that_made_the_timings(monkeypatch, tmp_path, rng):
+    gpu, lines = GPUS[90], [{"gpu": asdict(GPUS[90])}]
+    true = cost.FITTED._replace(launch=2000, multiply_add=1.6)
+    for batch, width in product((1, 32), (32, 96, 256)):
+        weight = rng.normal(size=(width, width, 3))
+        graph = graph_of(lambda x: tc.conv(x, weight), (batch, width, 900))  # noqa: B023
+        network = tc.compile(graph, target="cuda").ir("fold_weights")
+        formula = network.formula(next(filter(is_reduction, network.nodes)))
+        sizes, priced = Contraction(formula).sizes, plan.priced_tilings(formula, gpu)
+        layers = [
+            {
+                "sizes": sizes,
+                "tiling": asdict(tiling),
+                "seconds": cost.cycles(sizes, tiling, gpu, true) / refit.CYCLES_A_SECOND,
+            }
+            for _, tiling in sorted(priced, key=lambda option: option[0])[:400:40]
+        ]
+        lines.append({"precision": "float32", "layers": layers})
+    (path := tmp_path / "visit.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    monkeypatch.setattr(refit, "RATES", tmp_path / "rates.json")
+    refit.main([str(path), "--write"])
+    fitted, layers = cost.Rates(**json.loads(refit.RATES.read_text())), refit.read_layers([path])
+    assert refit.judge(layers, fitted)[0] < 0.03 < 0.1 < refit.judge(layers, cost.FITTED)[0]
+    assert fitted.multiply_add == pytest.approx(true.multiply_add, rel=0.1)

@@ -31,3 +31,10 @@ def encoded(values: NDArray[Any], narrow: Narrow) -> NDArray[Any]:
     return (
         values.astype(np.float16).view(np.uint16) if narrow == "float16" else values.view(np.uint32)
     )
+
+
+def decoded(cells: NDArray[Any], narrow: Narrow) -> NDArray[Any]:
+    """The values of such a buffer, whatever dtype its bits have."""
+    if narrow == "bfloat16":
+        return np.asarray(cells.astype(np.uint32) << 16).view(np.float32)
+    return cells.view(np.float16 if narrow == "float16" else np.float32).astype(np.float32)

@@ -18,7 +18,7 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import Module
 from tinyconv.tools.differences import Element, relative_error, worst_element
 from tinyconv.tools.display import Line, names
-from tinyconv.tools.precision import may_round
+from tinyconv.tools.precision import LAST_EXACT_STAGE, may_round
 from tinyconv.tools.stages import evaluate, outputs_at, values_at
 
 if TYPE_CHECKING:
@@ -113,7 +113,10 @@ def blame_pass(
 
     inputs = [tensor.numpy() for tensor in tensors]
     stages = ["graph", *program.passes, program.backend.stages[0]]
-    first = bisect_left(stages, True, hi=len(stages) - 1, key=is_wrong)
+    # The bound widens on the way, so a fault before that point may seem to be gone after it.
+    exact = stages.index(LAST_EXACT_STAGE)
+    low, high = (0, exact) if is_wrong(stages[exact]) else (exact + 1, len(stages) - 1)
+    first = bisect_left(stages, True, low, high, key=is_wrong)
     stage, ir = stages[first], program.ir(stages[first])
     got = values_at(program, stage, inputs)
     if isinstance(ir, Network):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -150,16 +149,14 @@ class Expressions:
         return f"[checked({self.index(index)}, {last}, status, {self.kernel_number})]"
 
     def _swizzled(self, load: Load) -> str:
-        """The last subscript. Rows that share banks get different keys, and neighbouring rows get
-        keys two apart, so that a column of single pieces or of pairs meets each bank once."""
+        """The last subscript. A row's key is its number with the bits reversed, so that a column
+        of single pieces, of pairs or of fours meets each bank once."""
         *_, row, column = load.indices
-        cells, row_bytes = (
-            ACCESS_BYTES // load.buffer.item_size,
-            load.buffer.shape[-1] * load.buffer.item_size,
-        )
+        cells = ACCESS_BYTES // load.buffer.item_size
+        row_bytes = load.buffer.shape[-1] * load.buffer.item_size
         keys = min(row_bytes, BANKS_BYTES) // ACCESS_BYTES
-        turn = row // max(1, BANKS_BYTES // row_bytes) % keys
-        key = turn % (keys // 2) * 2 + turn // (keys // 2) if keys > 2 else turn
+        turn, bits = row // max(1, BANKS_BYTES // row_bytes), range(keys.bit_length() - 1)
+        key = sum((turn // 2**bit % 2 * (keys >> bit + 1) for bit in bits), Index())
         text = f"({self.index(column // cells * cells)}) ^ ({self.index(key * cells)})"
         return (
             f"[({text}) + {self.index(column % cells)}]"
@@ -168,11 +165,11 @@ class Expressions:
         )
 
     def _in_shared(self, load: Load) -> str:
-        """Rows that unrolled loops add come last, where the compiler sees that they are constant."""
+        """Rows that unrolled loops add come last, where the compiler sees that they are fixed."""
         buffer, (*rows, column) = load.buffer, load.indices
         running = frozenset(load.variables - self.unrolled)
         fixed = [row.separate(running)[0] for row in rows]
-        if self.kernel_number or os.environ.get("TC_FLAT") == "0":
+        if self.kernel_number:
             fixed = [Index() for _ in rows]
         ends = [*(size - 1 for size in buffer.shape[:-1]), buffer.shape[-1] - load.width]
         at = [*(row - own for row, own in zip(rows, fixed, strict=True)), column]

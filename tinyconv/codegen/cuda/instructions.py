@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 
 from tinyconv.codegen.cuda.expressions import Expressions
@@ -40,12 +39,10 @@ def async_copy(spell: Expressions, step: Var, store: Store) -> str:
 
     address, valid = source(substitute(store.value, {step: 0}))
     size = step.extent * store.target.buffer.item_size
-    # Only whole 16-byte pieces can bypass L1.
-    cached = size < ACCESS_BYTES or store.target.buffer.name[0] in os.environ.get("TC_CA", "")
-    target, wanted = spell.access(store.target.at({step: 0})), spell.guard(store.guard) or "true"
-    if spell.kernel_number and store.guard:
-        return f"if ({wanted}) copy<{size}, {str(cached).lower()}>(&{target}, {address or 'nullptr'}, {valid}, true);"
-    return f"copy<{size}, {str(cached).lower()}>(&{target}, {address or 'nullptr'}, {valid}, {wanted});"
+    target = spell.access(store.target.at({step: 0}))
+    cached = str(size < ACCESS_BYTES).lower()  # only whole pieces can bypass L1
+    copy = f"cp_async<{size}, {cached}>(&{target}, {address or 'nullptr'}, {valid});"
+    return f"if ({spell.guard(store.guard)}) {copy}" if store.guard else copy
 
 
 def matrix_nest(spell: Expressions, loops: list[Var], store: Store, right: set[str]) -> list[str]:
@@ -71,13 +68,14 @@ def matrix_nest(spell: Expressions, loops: list[Var], store: Store, right: set[s
             rounding = [] if load.buffer.storage else [f"{function}({fragment});"]
             return [f"ldmatrix_x4({fragment}.word, &{spell.access(cell)});", *rounding]
         case Load() as sums, (row, column) if sums.buffer.scope == "fragment":
+            pairs = f"{spell.access(sums)}.pair"
             places = {
                 (across, down): {row: 8 * down + LANE // 4, column: 8 * across + LANE % 4 * 2}
                 for across in range(2)
                 for down in range(2)
             }
             return [
-                f"{spell.access(replace(target.at(at), width=2))} = {spell.access(sums)}.pair[{i}][{j}];"
+                f"{spell.access(replace(target.at(at), width=2))} = {pairs}[{i}][{j}];"
                 for (i, j), at in places.items()
             ]
     raise CompilerError(f"no matrix instruction writes {target.buffer.name} like that")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from tinyconv.codegen.cuda.instructions import LANE, async_copy, matrix_nest
 from tinyconv.errors import CompilerError
 from tinyconv.ir.expr import Apply, Buffer, Expr, Select, loads
 from tinyconv.ir.index import Var, ceil_div
-from tinyconv.ir.loops import Allocate, Await, Barrier, Body, For, If, Store, stores, walk
+from tinyconv.ir.loops import Allocate, Await, Barrier, Body, For, If, Store, accesses, stores, walk
 from tinyconv.ir.target import BANKS_BYTES, WARP
 
 INDENT, WIDTH = "  ", 100
@@ -51,6 +50,13 @@ def shared_bytes(blocks: For) -> int:
     return ceil_div(max(ends, default=0), BANKS_BYTES) * BANKS_BYTES
 
 
+def _bounds(blocks: For) -> str:
+    """Left alone, the assembler spills a product's own sums or copies to fit one more block."""
+    scopes = (s.buffer.scope for s in walk(blocks.body) if isinstance(s, Allocate))
+    is_staged = any(a.buffer.swizzled for a in accesses(blocks.body))
+    return str(block_threads(blocks)) + ", 1" * (is_staged and "private" in scopes)
+
+
 def _repeated(value: Expr) -> list[Expr]:
     """The parts that are evaluated several times whatever the guards say, inner ones first."""
     seen: Counter[Expr] = Counter()
@@ -66,31 +72,30 @@ def _repeated(value: Expr) -> list[Expr]:
 
 
 class FunctionWriter(Expressions):
-    def function(self, name: str, parameters: tuple[Buffer, ...], blocks: For) -> str:
+    def function(
+        self, name: str, parameters: tuple[Buffer, ...], constants: set[Buffer], blocks: For
+    ) -> str:
         self.threads, self.taken = block_threads(blocks), {buffer.name for buffer in parameters}
         self.taken |= {s.buffer.name for s in walk(blocks.body) if isinstance(s, Allocate)}
         self.accesses = {store.target.buffer.name: store.target for store in stores(blocks.body)}
         self.thread_vars = {loop.var for loop in _thread_loops(blocks)}
         products = (loads(store.value) for store in stores(blocks.body) if store.combine)
         self.second_factors = {load.buffer.name for factors in products for load in factors[1:]}
-        mode = os.environ.get("TC_PDL", "2")
-        if mode != "0":
-            self._line("griddepcontrol_wait();")
-        if mode == "2":
-            self._line("griddepcontrol_launch_dependents();")
-        self._bind(blocks, "blockIdx.x")
+        # Up to its first use of anything but weights, a kernel may overlap the one before it.
+        body, changing = self._bind(blocks, "blockIdx.x"), set(parameters) - constants
+        first = [any(a.buffer in changing for a in accesses((s,))) for s in body].index(True)
+        self._body(body[:first])
+        self._line("griddepcontrol_wait();")
+        self._body(body[first:-1])
+        self._line("griddepcontrol_launch_dependents();")
+        self._body(body[-1:])
 
         # A `__restrict__` operand would be taken for constant, and might be read before the wait.
         *operands, result = parameters
-        declared = [
-            f"const {cell_type(buffer)} *{'__restrict__ ' * (mode == '0')}{buffer.name}"
-            for buffer in operands
-        ]
+        declared = [f"const {cell_type(buffer)} *{buffer.name}" for buffer in operands]
         declared += [f"{cell_type(result)} *__restrict__ {result.name}"]
         declared += ["int *status"] * (self.kernel_number is not None)
-        lines = [
-            f'extern "C" __global__ void __launch_bounds__({self.threads}{os.environ.get("TC_MIN", "")}) {name}('
-        ]
+        lines = [f'extern "C" __global__ void __launch_bounds__({_bounds(blocks)}) {name}(']
         lines += [
             INDENT * 2 + ", ".join(declared) + ") {",
             *(INDENT + line for line in self.scopes[0].lines),
@@ -115,8 +120,7 @@ class FunctionWriter(Expressions):
                 case For(step, (Store() as store,), "async"):
                     self._line(async_copy(self, step, store))
                 case For(kind="matrix"):
-                    loops, (store, *_) = _bound(statement)
-                    assert isinstance(store, Store)
+                    loops, (store,) = _bound(statement)[0], stores((statement,))
                     self.scopes[-1].lines += matrix_nest(self, loops, store, self.second_factors)
                 case For():
                     self._loop(statement)
@@ -143,7 +147,7 @@ class FunctionWriter(Expressions):
             if loop.kind == "warp":
                 name = self.scopes[-1].variables[LANE] = self._name(LANE)
                 self._line(f"const int {name} = threadIdx.x % {WARP};")
-            self._bind(loop, "threadIdx.x", WARP if loop.kind == "warp" else 1)
+            self._body(self._bind(loop, "threadIdx.x", WARP if loop.kind == "warp" else 1))
 
     def _name(self, var: Var) -> str:
         name = var.name.rpartition(".")[2]
@@ -151,8 +155,8 @@ class FunctionWriter(Expressions):
             name += "_"
         return name
 
-    def _bind(self, loop: For, counter: str, unit: int = 1) -> None:
-        """The loops' variables are the digits of `counter` / `unit`."""
+    def _bind(self, loop: For, counter: str, unit: int = 1) -> Body:
+        """Declares the loops' variables as the digits of `counter` / `unit`, for their body."""
         variables, body = _bound(loop)
         digits, size = list[str](), grid_size(loop) * unit
         for var in (var for var in variables if var.extent > 1):
@@ -162,7 +166,7 @@ class FunctionWriter(Expressions):
             digits.append(f"{name} = {quotient}" + f" % {var.extent}" * bool(digits))
         if digits:
             self._line(f"const int {', '.join(digits)};")
-        self._body(body)
+        return body
 
     def _loop(self, loop: For) -> None:
         name = self._name(loop.var)
@@ -210,6 +214,8 @@ class FunctionWriter(Expressions):
         if fill == 0 or buffer.scope == "fragment" or (fill is None and self.kernel_number is None):
             return
         value = literal(math.nan if fill is None else fill, buffer.dtype)
+        if is_shared:  # another buffer may have had its place
+            self._line("__syncthreads();")
         first, step = ("threadIdx.x", f"i += {self.threads}") if is_shared else ("0", "++i")
         loop = f"for (int i = {first}; i < {math.prod(shape)}; {step})"
         with self._braces(*["#pragma unroll"] * (not is_shared), loop):

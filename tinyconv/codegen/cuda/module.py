@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_size, shared_bytes
 from tinyconv.errors import CompilerError, LimitError
-from tinyconv.ir.expr import rounds, subexpressions
+from tinyconv.ir.expr import Buffer, rounds, subexpressions
 from tinyconv.ir.loops import For, Kernel, Module, stores
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.target import MOST_BLOCKS
@@ -43,6 +43,16 @@ def _block_loops(kernel: Kernel) -> dict[str, For]:
     return loops
 
 
+def _constants(module: Module, kernel: Kernel) -> set[Buffer]:
+    """The parameters that are weights in every call."""
+    calls = [call for call in module.calls if call.kernel == kernel.name]
+    return {
+        buffer
+        for position, buffer in enumerate(kernel.parameters)
+        if all(module.slots[call.arguments[position]].space == "weights" for call in calls)
+    }
+
+
 def emit_source(module: Module, checked: bool = False) -> Source:
     """Checked code reports the number of a kernel that leaves a buffer, counting from 1."""
     tables: dict[Listed, str] = {}
@@ -52,7 +62,8 @@ def emit_source(module: Module, checked: bool = False) -> Source:
         for (name, loop), plan in zip(loops[kernel.name].items(), kernel.plans, strict=False):
             writer = FunctionWriter(tables, number if checked else None)
             note = f"// {grid_size(loop)} blocks" + f"; {plan.tiling}" * bool(plan.tiling)
-            functions.append(f"{note}\n{writer.function(name, kernel.parameters, loop)}")
+            text = writer.function(name, kernel.parameters, _constants(module, kernel), loop)
+            functions.append(f"{note}\n{text}")
     launches = (
         Launch(
             name, grid_size(loop), block_threads(loop), call.arguments, number, shared_bytes(loop)

@@ -59,23 +59,17 @@ INLINE void griddepcontrol_wait() {}
 INLINE void griddepcontrol_launch_dependents() {}
 #endif
 
-// Where the source is not valid, zeros are written. A branch would hold up the arithmetic nearby.
+// Where the source is not valid, zeros are written.
 template <int BYTES, bool THROUGH_L1>
-INLINE void copy(void *shared, const void *global, bool valid, bool wanted) {
+INLINE void cp_async(void *shared, const void *global, bool valid) {
 #define CP_ASYNC(cache) \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0;" \
-               "@p cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, %3; }" :: \
-               "r"(in_shared(shared)), "l"(global), "n"(BYTES), "r"(valid ? BYTES : 0), "r"(+wanted))
+  asm volatile("cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, %3;" :: \
+               "r"(in_shared(shared)), "l"(global), "n"(BYTES), "r"(valid ? BYTES : 0))
   if (THROUGH_L1) CP_ASYNC("ca");
   else CP_ASYNC("cg");
 }
 INLINE void cp_async_commit_group() { asm volatile("cp.async.commit_group;"); }
 template <int PENDING> INLINE void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
-}
-#else
-template <int BYTES, bool THROUGH_L1>
-INLINE void copy(void *shared, const void *global, bool valid, bool wanted) {
-  if (wanted) cp_async<BYTES, THROUGH_L1>(shared, global, valid);
 }
 #endif

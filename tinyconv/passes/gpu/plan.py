@@ -39,22 +39,20 @@ def _shapes(sizes: Sizes, precision: Narrow | None) -> Iterator[BlockTiling]:
     lanes = ACCESS_BYTES // sizes.item_size
     sides = (16, 32, 64) if precision else (lanes, 2 * lanes)
     least = MATRIX_ROWS if precision else lanes
-    heights = [
-        n
-        for n in (16, 32, 64, 128, 256)
-        if n < 2 * sizes.pixels or n == 16 or n <= 2048 // sizes.channels
-    ]
+    most_rows = max(2 * sizes.pixels - 1, 2048 // sizes.channels, MATRIX_ROWS)
+    fewest_rows = least if sizes.pixels <= 256 else MATRIX_ROWS
+    heights = [n for n in (4, 8, 16, 32, 64, 128, 256) if fewest_rows <= n <= most_rows]
     widths = [
         n for n in (2, 4, 8, 16, 32, 64, 128, 256) if n == least or least < n < 2 * sizes.channels
     ]
     for height, width in product(heights, widths):
         owns = [(r, c) for r, c in product(sides, sides) if r <= height and c <= width]
         squarest = {r * c: (r, c) for r, c in sorted(owns, key=lambda own: (-max(own), own[0]))}
-        for own, slices in product(squarest.values(), (1, 2, 4, 8, 16)):
+        for own, slices in product(squarest.values(), (1, 2, 4, 8, 16, 32)):
             tiling = BlockTiling((height, width), own, 0, slices=slices, precision=precision)
-            if 2 * WARP <= tiling.threads <= MOST_THREADS and (
-                slices == 1 or height * width <= 4096
-            ):
+            # Small blocks are for small layers, where more threads shorten the chain of waits.
+            most = MOST_THREADS * (2 if height * width <= 512 else 1)
+            if 2 * WARP <= tiling.threads <= most and (slices == 1 or height * width <= 4096):
                 yield tiling
 
 
@@ -67,7 +65,7 @@ def _with_slabs(shape: BlockTiling, sizes: Sizes, gpu: Gpu) -> Iterator[BlockTil
         unrolled = 0 if shape.precision else math.prod(shape.own) * taps * slab // shape.slices
         is_wasteful = slab >= 2 * terms and slab * size > max(step * size, MATRIX_ROW_BYTES)
         if (
-            MATRIX_ROW_BYTES <= slab * size <= 512
+            MATRIX_ROW_BYTES <= slab * size <= 1024
             and unrolled <= MOST_UNROLLED_PRODUCTS
             and not is_wasteful
         ):
@@ -91,7 +89,7 @@ def _fits(tiling: BlockTiling, sizes: Sizes, gpu: Gpu) -> bool:
     used = footprint(sizes, tiling)
     return (
         used.shared_bytes <= gpu.shared_bytes - 2 * RESERVED_BYTES
-        and used.registers <= MOST_REGISTERS
+        and used.registers <= MOST_REGISTERS / ceil_div(tiling.threads, MOST_THREADS)
         and used.copies <= MOST_COPIES
         and used.held <= MOST_HELD / (2 if sizes.feed.loads > 1 else 1)
     )
@@ -102,13 +100,10 @@ def _block_tilings(problem: Contraction, gpu: Gpu) -> Iterator[BlockTiling]:
     if not (sizes.weighted and problem.channels):
         return
     precision = gpu.precision if sizes.item_size == 4 else None
-    # Where most of a tensor core's tile would be idle, the ordinary units may win.
-    is_thin = min(sizes.channels, sizes.terms) < MATRIX_ROWS // 2
-    for units in dict.fromkeys([precision, None if is_thin else precision]):
-        for shape in _shapes(sizes, units):
-            for tiling in _with_slabs(shape, sizes, gpu):
-                if _fits(tiling, sizes, gpu):
-                    yield from _with_parts(tiling, sizes, gpu)
+    for shape in _shapes(sizes, precision):
+        for tiling in _with_slabs(shape, sizes, gpu):
+            if _fits(tiling, sizes, gpu):
+                yield from _with_parts(tiling, sizes, gpu)
 
 
 def _parts_on_each_axis(over: Axes, wanted: int) -> tuple[int, ...]:
@@ -139,7 +134,8 @@ def priced_tilings(formula: Formula, gpu: Gpu, feed: Feed = PLAIN) -> list[Price
     problem = Contraction(formula, feed if gpu.has_tensor_cores else feed._replace(computed=True))
     blocks = list(_block_tilings(problem, gpu))
     threads = [] if feed.loads > 1 and blocks else list(_thread_tilings(problem))
-    return [(cycles(problem.sizes, tiling, gpu), tiling) for tiling in (*threads, *blocks)]
+    tilings: list[BlockTiling | ThreadTiling] = [*threads, *blocks]
+    return [(cycles(problem.sizes, tiling, gpu), tiling) for tiling in tilings]
 
 
 @remembered

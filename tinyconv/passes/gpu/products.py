@@ -14,20 +14,22 @@ through shared memory so that the epilogue can run along the result, whatever it
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tinyconv.ir.expr import Apply, Const, Expr, Load, Select, loads
 from tinyconv.ir.index import Var
-from tinyconv.ir.loops import Kernel, LoopKind, Plan, Store
+from tinyconv.ir.loops import Kernel, Plan, Store
 from tinyconv.ir.precision import NARROW_SIZE, Narrow
 from tinyconv.ir.target import ACCESS_BYTES, MATRIX_ROW_BYTES, MATRIX_ROWS, WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling
+from tinyconv.passes.gpu.strides import step
 from tinyconv.passes.loop import (
     accumulate_locally,
     collapse,
     compute_at,
     hold,
     mark,
+    mark_all,
     narrow,
     pipeline,
     reorder,
@@ -36,7 +38,7 @@ from tinyconv.passes.loop import (
     swizzle,
 )
 from tinyconv.passes.loop.tree import conditions, find_allocation, find_loop, loops, single_store
-from tinyconv.passes.loop.wide_accesses import first_step, is_one_access
+from tinyconv.passes.loop.wide_accesses import is_one_access
 
 MOST_HELD_OPERANDS = 3
 
@@ -44,13 +46,6 @@ MOST_HELD_OPERANDS = 3
 def _nest(kernel: Kernel, first: str) -> tuple[list[Var], Store]:
     chain, store = single_store((find_loop(kernel, first),), f"scheduling {first}")
     return [loop.var for loop in chain], store
-
-
-def _marked(kernel: Kernel, kinds: dict[LoopKind, Sequence[str]]) -> Kernel:
-    for kind, names in kinds.items():
-        for name in names:
-            kernel = mark(kernel, name, kind)
-    return kernel
 
 
 def _deal(
@@ -68,7 +63,7 @@ def _deal(
         order = [*outer, rows, pieces, row.name]
     kernel = collapse(reorder(kernel, [*order, column.name]), order, thread := f"{owner}.thread")
     kernel = reorder(split(kernel, thread, threads, rounds := f"{owner}.round"), [thread, rounds])
-    return _marked(kernel, {"thread": [thread], "unrolled": [rounds], "vector": [column.name]})
+    return mark_all(kernel, thread=[thread], unrolled=[rounds], vector=[column.name])
 
 
 def _widest_piece(store: Store, column: Var, most: int) -> int:
@@ -107,7 +102,7 @@ def _copy_together(kernel: Kernel, stage: str, first: str, tiling: BlockTiling, 
     if is_async and not all(buffer.storage for buffer in sources):
         storage = None  # TF32 is then rounded in the fragments
     main = max(loads(store.value), key=lambda load: len(load.variables), default=store.target)
-    down = width == 1 and first_step(main, row) <= first_step(main, column)
+    down = width == 1 and step(main, row) <= step(main, column)
     width = min(ACCESS_BYTES // size, column.extent) if width == 1 else width
     kernel = _deal(
         narrow(kernel, stage, storage),
@@ -127,12 +122,12 @@ def _factors(kernel: Kernel, loop: str) -> tuple[Expr, ...]:
     return product.arguments
 
 
-def _in_slices(kernel: Kernel, total: str, tiling: BlockTiling, step: int) -> Kernel:
+def _in_slices(kernel: Kernel, total: str, tiling: BlockTiling, terms: int) -> Kernel:
     """Cut the terms into slabs, slices and steps."""
     term = f"{total}.k"
     kernel = split(kernel, term, tiling.slab, f"{total}.slab")
     kernel = split(kernel, term, tiling.slab // tiling.slices, f"{total}.slice")
-    return sum_apart(split(kernel, term, step, f"{total}.step"), f"{total}.slice")
+    return sum_apart(split(kernel, term, terms, f"{total}.step"), f"{total}.slice")
 
 
 def _on_tensor_cores(kernel: Kernel, total: str, tiling: BlockTiling, precision: Narrow) -> Kernel:
@@ -148,7 +143,7 @@ def _on_tensor_cores(kernel: Kernel, total: str, tiling: BlockTiling, precision:
         names("m o k"),
     )
     kernel = reorder(kernel, [slab := f"{total}.slab", *warps, *steps, *matrix])
-    kernel = _marked(kernel, {"warp": warps, "unrolled": steps, "matrix": matrix})
+    kernel = mark_all(kernel, warp=warps, unrolled=steps, matrix=matrix)
     kernel = accumulate_locally(kernel, slab, f"{total}_own", "fragment")
     for factor, role in zip(_factors(kernel, slab), ("rows", "columns"), strict=True):
         kernel = _hold_fragments(kernel, factor, total, f"{total}_{role}", precision)
@@ -172,7 +167,7 @@ def _on_ordinary_units(kernel: Kernel, total: str, tiling: BlockTiling, lanes: i
     kernel = split(kernel, o, lanes, f"{o}_thread")
     threads, steps = names("slice m o_thread"), names("tap step m_own k o_own")
     kernel = reorder(kernel, [slab := f"{total}.slab", *threads, *steps, o])
-    kernel = _marked(kernel, {"thread": threads, "unrolled": steps, "vector": [o]})
+    kernel = mark_all(kernel, thread=threads, unrolled=steps, vector=[o])
     kernel = accumulate_locally(kernel, slab, f"{total}_own", "private")
     first, second = _factors(kernel, slab)
     kernel = hold(kernel, second, f"{m}_own", f"{total}_columns")
@@ -190,7 +185,7 @@ def _unconditional(value: Expr) -> Iterator[Load]:
 
 def _epilogue(kernel: Kernel, owner: str, pixel: str, threads: int, lanes: int) -> Kernel:
     (row, column), store = _nest(kernel, pixel)
-    down = first_step(store.target, row) < first_step(store.target, column)
+    down = step(store.target, row) < step(store.target, column)
     kernel = _deal(kernel, [], row, column, lanes, threads, down)
     # Guarded rounds would each wait for their own loads, so those all come first.
     read = dict.fromkeys(_unconditional(_nest(kernel, column.name)[1].value))
@@ -212,7 +207,7 @@ def matrix_product(kernel: Kernel, plan: Plan, tiling: BlockTiling, gpu: Gpu) ->
     blocks = [*(var.name for var in leading), f"{pixel}_block", f"{channel}_block"]
     for axis, size in zip((pixel, channel), tiling.block, strict=True):
         kernel = split(kernel, axis.name, size, f"{axis}_block")
-    kernel = _marked(reorder(kernel, [*blocks, pixel.name, channel.name]), {"block": blocks})
+    kernel = mark_all(reorder(kernel, [*blocks, pixel.name, channel.name]), block=blocks)
     kernel = swizzle(compute_at(kernel, total, blocks[-1], "shared"), total)
 
     lanes = gpu.lanes(find_allocation(kernel, total).buffer.dtype)

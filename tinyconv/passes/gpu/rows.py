@@ -242,10 +242,10 @@ class _Block:
         )
 
     def butterfly(
-        self, name: str, value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]
+        self, name: str, cells: Sequence[Expr], lanes: int, combine: Callable[[Expr, Expr], Expr]
     ) -> Load:
-        """`value`, combined over each run of `lanes` lanes. All of them get the same result."""
-        level, lane = Var("level", lanes.bit_length()), self.lane
+        """`cells`, combined over each run of `lanes` lanes. All of them get the same result."""
+        level, lane, value = Var("level", lanes.bit_length()), self.lane, reduce(combine, cells)
         cell = self.new(name, value, [level, *self.own])
         self.once(Store(cell.at({level: 0}), value))
         for number in range(1, level.extent):
@@ -265,10 +265,9 @@ class _Block:
         totals = []
         for store, own in zip(stores, sums, strict=True):
             name, combine = own.buffer.name, partial(apply, store.combine or "add")
-            cells = (
-                [own] if self.across else [own.at({self.cell: i}) for i in range(self.cell.extent)]
-            )
-            total = self.butterfly(f"{name}_lanes", reduce(combine, cells), lane.extent, combine)
+            apart = [own.at({self.cell: i}) for i in range(self.cell.extent)]
+            cells = [own] if self.across else apart
+            total = self.butterfly(f"{name}_lanes", cells, lane.extent, combine)
             if warp.extent > 1:
                 shared = self.new(
                     f"{name}_shared", own, [warp, self.row, *self.own], scope="shared"
@@ -280,14 +279,14 @@ class _Block:
             if warp.extent > 1:
                 lanes = min(lane.extent, warp.extent)
                 cells = [total.at({warp: w + lane % lanes}) for w in range(0, warp.extent, lanes)]
-                total = self.butterfly(f"{name}_warps", reduce(combine, cells), lanes, combine)
+                total = self.butterfly(f"{name}_warps", cells, lanes, combine)
             self.swap(target, total)
 
     def write(self) -> For:
         first, last = 0, len(self.stores) - 1
         for target, term, combine in [(s.target, s.value, s.combine) for s in self.stores]:
             if combine == "max" and isinstance(term, Apply) and term.function == "mul":
-                # As one multiply-add, a*b - max(a*b) would keep a rounding error that exp magnifies.
+                # Fused, a*b - max(a*b) would keep a rounding error that exp magnifies.
                 self.swap(term - target, term + 0.0 - target)
         while first < last:
             end = next((n for n in range(first, last) if _totals(self.stores[n].value)), last)

@@ -1,14 +1,11 @@
 """GPU schedules. Each nest that writes a kernel's result becomes a loop over blocks.
 
-    for m_block, o_block in block(98, 2):                a tile of pixels by channels
-        sum = private(f32[16, 16, 2, 4, 2, 4], fill=0)
-        for slab in range(72):
-            for m, k in thread(128, 2): <copy a slab of each operand to shared memory>
-            for m, o in thread(16, 16): <8 terms of 8 by 8 sums>
-        for m, o in thread(16, 16): <epilogue>
+    for n, h, w, c: y[n, h, w, c] = ...    ->    for block in block(784):
+                                                     for thread in thread(256):
+                                                         for c in vector(4): y[...] = ...
 
-That is a matrix product. In any other nest each thread computes a vector of results on its own.
-Either way, neighbouring threads touch neighbouring memory.
+Each thread computes a vector of results on its own, and neighbouring threads touch neighbouring
+memory. Matrix products, reductions of rows and transposing copies have schedules of their own.
 """
 
 from __future__ import annotations
@@ -16,29 +13,29 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tinyconv.ir.expr import Load, loads
+from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Var
-from tinyconv.ir.loops import For, Kernel, LoopKind, Plan, Store, specialize
+from tinyconv.ir.loops import For, Kernel, Plan, Store, specialize
 from tinyconv.ir.target import WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, RowTiling, ThreadTiling
 from tinyconv.passes.gpu.plan import MOST_THREADS
 from tinyconv.passes.gpu.products import matrix_product
 from tinyconv.passes.gpu.rows import schedule_rows
+from tinyconv.passes.gpu.strides import runs_in_vectors, slowest_first
 from tinyconv.passes.gpu.transposes import transpose_tiles
 from tinyconv.passes.loop import (
     collapse,
     compute_at,
     compute_in_step,
     mark,
+    mark_all,
     reorder,
     split,
 )
 from tinyconv.passes.loop.tree import axis_of, drop_single_steps, find_loop
-from tinyconv.passes.loop.wide_accesses import is_one_access
 from tinyconv.passes.schedule.copies import innermost_nest, merge_contiguous, split_at_divisions
 
-SECTOR_BYTES = 32  # memory is fetched in pieces of this size
 MOST_UNROLLED_TERMS = 32
 
 
@@ -46,25 +43,6 @@ def _nest(kernel: Kernel, owner: str) -> tuple[list[Var], Store]:
     variables, store = innermost_nest(kernel, owner)
     assert store
     return variables, store
-
-
-def _step(access: Load, var: Var) -> float:
-    """How far the first step of `var` moves an access; infinite if it does not."""
-    origin: dict[Var, int] = dict.fromkeys(access.variables, 0)
-    moved = access.at(origin | {var: 1}).offset - access.at(origin).offset
-    return abs(moved.constant) or math.inf
-
-
-def _runs_in_vectors(access: Load, var: Var, lanes: int) -> bool:
-    lane = Var("lane", lanes)
-    whole = Var("vector", var.extent // lanes)
-    return var.extent % lanes == 0 and is_one_access(access.at({var: lanes * whole + lane}), lane)
-
-
-def _marked(kernel: Kernel, kind: LoopKind, *names: str) -> Kernel:
-    for name in names:
-        kernel = mark(kernel, name, kind)
-    return kernel
 
 
 def _block_size(threads: int, gpu: Gpu) -> int:
@@ -77,11 +55,11 @@ def _block_size(threads: int, gpu: Gpu) -> int:
 
 def _thread_for_each_vector(kernel: Kernel, owner: str, pixels: int, gpu: Gpu) -> Kernel:
     variables, store = _nest(kernel, owner)
-    order = sorted(variables, key=lambda var: -_step(store.target, var))
+    order = slowest_first(variables, store.target)
     lanes, own = gpu.lanes(store.target.dtype), {}
     if pixels > 1:
         own[variables[-1]] = pixels
-    if order[-1] in own or _runs_in_vectors(store.target, order[-1], lanes):
+    if order[-1] in own or runs_in_vectors(store.target, order[-1], lanes):
         own[order[-1]] = lanes
     for var, size in own.items():
         kernel = split(kernel, var.name, size, f"{var.name}_thread")
@@ -101,7 +79,7 @@ def _sum_in_each_thread(kernel: Kernel, plan: Plan, lanes: int) -> Kernel:
     variables, store = _nest(kernel, total)
     over = [var for var in variables if find_loop(kernel, var.name).reduction]
     if not windows:
-        over.sort(key=lambda var: -_step(loads(store.value)[0], var))
+        over = slowest_first(over, loads(store.value)[0])
         kernel = reorder(kernel, [var.name for var in over])
     for position, var in enumerate(over):
         if math.prod(extents(over[position:])) <= MOST_UNROLLED_TERMS:
@@ -110,9 +88,9 @@ def _sum_in_each_thread(kernel: Kernel, plan: Plan, lanes: int) -> Kernel:
     for window in windows:  # one row of it at a time
         kernel = compute_at(kernel, window, over[-2].name if len(over) > 1 else site, "register")
         cells, store = _nest(kernel, window)
-        cells.sort(key=lambda var: -_step(store.target, var))
+        cells = slowest_first(cells, store.target)
         names = [var.name for var in cells]
-        kernel = _marked(reorder(kernel, names), "unrolled", *names)
+        kernel = mark_all(reorder(kernel, names), unrolled=names)
         if cells[-1].extent == lanes and axis_of(names[-1]) == "c":
             kernel = mark(kernel, names[-1], "vector")
     return kernel

@@ -1,6 +1,6 @@
 """Transforms of the loop IR. They know loops and indices, and nothing about any op."""
 
-from tinyconv.passes.loop.nests import collapse, mark, reorder, split
+from tinyconv.passes.loop.nests import collapse, mark, mark_all, reorder, split
 from tinyconv.passes.loop.operands import hold, sum_apart
 from tinyconv.passes.loop.pipelining import pipeline
 from tinyconv.passes.loop.placement import (
@@ -8,7 +8,6 @@ from tinyconv.passes.loop.placement import (
     compute_at,
     compute_in_step,
     narrow,
-    pad_rows,
     skew,
     swizzle,
 )
@@ -20,8 +19,8 @@ __all__ = [
     "compute_in_step",
     "hold",
     "mark",
+    "mark_all",
     "narrow",
-    "pad_rows",
     "pipeline",
     "reorder",
     "skew",

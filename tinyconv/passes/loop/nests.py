@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.index import Var, ceil_div, unflatten
@@ -91,3 +92,11 @@ def mark(kernel: Kernel, loop: str, kind: LoopKind) -> Kernel:
     if kind == "vector" and not _is_one_store(old.body):
         raise ScheduleError(f"{loop} must be innermost to become a vector")
     return edit(kernel, (old, (replace(old, kind=kind),)))
+
+
+def mark_all(kernel: Kernel, **loops: Sequence[str]) -> Kernel:
+    """`mark` the loops that are listed under each kind."""
+    for kind, names in loops.items():
+        for name in names:
+            kernel = mark(kernel, name, cast(LoopKind, kind))
+    return kernel

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import reduce
 from operator import add
 
-from tinyconv.ir.expr import Buffer, Expr, Load, Scope, loads, map_children, map_loads, substitute
+from tinyconv.ir.expr import Buffer, Expr, Load, Scope, loads, map_loads, replaced, substitute
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import within
 from tinyconv.ir.loops import Allocate, Kernel, Store
@@ -38,11 +38,7 @@ def hold(kernel: Kernel, operand: Expr, loop: str, name: str, scope: Scope = "re
     value = substitute(operand, renamed)
     inside = (within(load.indices, load.buffer.shape) for load in loads(value))
     fill = Store(held[*renamed.values()], value, guard=sum(inside, ()))
-
-    def swapped(expr: Expr) -> Expr:
-        return held[*renamed] if expr == operand else map_children(expr, swapped)
-
-    use = nest(chain, (replace(store, value=swapped(store.value)),))
+    use = nest(chain, (replace(store, value=replaced(store.value, operand, held[*renamed])),))
     return edit(kernel, (site, (Allocate(held), *nest(copies, (fill,)), *use)))
 
 

@@ -32,7 +32,7 @@ from tinyconv.ir.loops import (
     stores,
 )
 from tinyconv.passes.loop.placement import copy_loops
-from tinyconv.passes.loop.tree import edit, find_loop, map_stores, nest, redirect, single_store
+from tinyconv.passes.loop.tree import edit, find_loop, nest, redirect, single_store
 
 
 def _in_plane(body: Body, planes: Buffer, plane: IndexLike) -> Body:
@@ -98,15 +98,5 @@ def pipeline(kernel: Kernel, loop: str, stages: int) -> Kernel:
     for number in range(1, ahead):
         first += wait + specialize(copy, {step: number})
     first += specialize(fetch + commit, {step: 0})
-    import os
-
-    mode = os.environ.get("TC_ORDER", "")
-    copies = later(copy, ahead)
-    if "p" in mode:
-        there = (step + ahead < step.extent,)
-        copies = map_stores(
-            specialize(copy, {step: step + ahead}), lambda s: replace(s, guard=s.guard + there)
-        )
-    middle = (*work, *copies) if "l" in mode and ahead > 1 else (*copies, *work)
-    steady = (*later(fetch, 1), *wait, Barrier(), *middle, *later(commit, 1))
+    steady = (*later(fetch, 1), *wait, Barrier(), *later(copy, ahead), *work, *later(commit, 1))
     return edit(kernel, (site, (*declarations, *first, replace(site, body=steady))))

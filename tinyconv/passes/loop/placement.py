@@ -236,12 +236,6 @@ def skew(kernel: Kernel, buffer: str, axis: int) -> Kernel:
     return _respace(kernel, replace(find_allocation(kernel, buffer).buffer, skew=axis))
 
 
-def pad_rows(kernel: Kernel, buffer: str, cells: int) -> Kernel:
-    """Lengthen the last axis, so that a column is spread over the banks of shared memory."""
-    old = find_allocation(kernel, buffer).buffer
-    return _respace(kernel, replace(old, shape=(*old.shape[:-1], old.shape[-1] + cells)))
-
-
 def swizzle(kernel: Kernel, buffer: str) -> Kernel:
     """Permute the 16-byte pieces of each row, so that a column is spread over the banks."""
     return _respace(kernel, replace(find_allocation(kernel, buffer).buffer, swizzled=True))

@@ -7,7 +7,6 @@ Nothing is shuffled. A vector loop whose target is not one aligned access is jus
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,13 +18,6 @@ from tinyconv.passes.loop.vectorize import is_tested, widen
 
 def _whole(access: Load, lane: Var) -> Load:
     return replace(access.at({lane: 0}), width=lane.extent)
-
-
-def first_step(access: Load, var: Var) -> float:
-    """How far the first step of `var` moves an access; infinite if it does not."""
-    origin: dict[Var, int] = dict.fromkeys(access.variables, 0)
-    moved = access.at(origin | {var: 1}).offset - access.at(origin).offset
-    return abs(moved.constant) or math.inf
 
 
 def is_one_access(access: Load, lane: Var) -> bool:

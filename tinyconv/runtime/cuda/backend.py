@@ -14,6 +14,7 @@ from tinyconv.codegen.cuda import emit_source
 from tinyconv.errors import TargetError
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.loops import Module
+from tinyconv.ir.precision import decoded
 from tinyconv.ir.target import GPUS, Gpu
 from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.cuda.device import Device
@@ -89,8 +90,12 @@ class CudaBackend:
             slots[name] = replace(slots[name], space="argument", position=position)
         exposed = replace(self._module, slots=slots)
         results = CudaBackend(exposed, self.gpu, self._checked, self._emulate).run(inputs)
-        names = (call.arguments[-1] for call in exposed.calls)
-        return {name: results[slots[name].position - len(inputs)] for name in names}
+
+        def value(name: str) -> Any:
+            cells, narrow = results[slots[name].position - len(inputs)], slots[name].buffer.storage
+            return decoded(cells, narrow) if narrow else cells
+
+        return {call.arguments[-1]: value(call.arguments[-1]) for call in exposed.calls}
 
     def time_kernels(self, inputs: Sequence[Any]) -> tuple[list[float], float]:
         if not isinstance(self._runner, Device):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -38,9 +37,8 @@ class _Workspace:
 
 
 def _dtype(slot: Slot) -> torch.dtype:
-    buffer = slot.buffer
-    name = buffer.storage if buffer.item_size == 2 else buffer.dtype
-    return getattr(torch, str(name))  # type: ignore[no-any-return]
+    """A 16-bit buffer shows as its bits."""
+    return torch.int16 if slot.buffer.item_size == 2 else getattr(torch, slot.buffer.dtype)
 
 
 def _view(memory: torch.Tensor, slot: Slot) -> torch.Tensor:
@@ -79,9 +77,7 @@ class Resident:
         with _capture_lock:
             if device not in _capture_streams:
                 _capture_streams[device] = nvrtc.new_stream()
-        self._starts_early = (
-            torch.cuda.get_device_capability(device) >= (9, 0) and os.environ.get("TC_PDL") != "0"
-        )
+        self._starts_early = torch.cuda.get_device_capability(device) >= (9, 0)
         self._workspaces: dict[object, _Workspace] = {}
 
     def _slots(self, space: Space) -> dict[str, Slot]:
@@ -146,7 +142,7 @@ class Resident:
         capturing = torch.cuda.is_current_stream_capturing()
         space = self._workspace([*inputs, *results]) if capturing else self._replayable()
         for call in self._module.calls if self._checked else ():
-            space.tensors[call.arguments[-1]].fill_(math.nan)
+            space.tensors[call.arguments[-1]].view(-1).view(torch.uint8).fill_(0xFF)  # NaN
         _copy(space.arguments[: len(inputs)], inputs)
         if space.graph:
             space.graph.replay()
