@@ -11,9 +11,9 @@ from networks import NETWORKS, OTHER_NETWORKS, build
 from race import LAYERS
 
 import tinyconv as tc
+from tinyconv.passes.cpu.problem import describe
+from tinyconv.passes.cpu.tiles import best_tiling
 from tinyconv.passes.graph.fusion import is_reduction
-from tinyconv.passes.plan.problem import describe
-from tinyconv.passes.plan.tiles import best_tiling
 
 
 def predicted_cycles(program):

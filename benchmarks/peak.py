@@ -9,7 +9,7 @@ import numpy as np
 from race import time_calls
 
 import tinyconv as tc
-from tinyconv.runtime.host import resolve_cpu
+from tinyconv.runtime.cpu.host import resolve_cpu
 from tinyconv.runtime.peak import multiply_add_loop
 
 CHANNELS, SIZE = 64, 56

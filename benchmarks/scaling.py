@@ -14,7 +14,7 @@ from race import time_calls
 
 import tinyconv as tc
 from tinyconv.ir.loops import For, walk
-from tinyconv.runtime.executable import CpuBackend
+from tinyconv.runtime.cpu.executable import CpuBackend
 
 MANY_THREADS = (8, 32)
 

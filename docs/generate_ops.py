@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 import tinyconv as tc
-from tinyconv.frontends import functions, indexing, layers, reductions, resize, shapes
+from tinyconv.frontends.builder import functions, indexing, layers, reductions, resize, shapes
 from tinyconv.frontends.onnx.importer import CONVERTERS as ONNX_OPS
 from tinyconv.frontends.pytorch.aten import CONVERTERS as TORCH_OPS
 

@@ -11,7 +11,7 @@ from hypothesis import assume, settings
 from hypothesis import strategies as st
 
 import tinyconv as tc
-from tinyconv.runtime.host import is_runnable, resolve_cpu
+from tinyconv.runtime.cpu.host import is_runnable, resolve_cpu
 from tinyconv.tools.differences import relative_error
 
 ALGORITHMS = [

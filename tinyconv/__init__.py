@@ -15,8 +15,7 @@ from tinyconv.errors import (
     UnsupportedError,
 )
 from tinyconv.frontends import onnx_importer
-from tinyconv.frontends.builder import Graph, Value
-from tinyconv.frontends.functions import (
+from tinyconv.frontends.builder.functions import (
     abs,
     add,
     cast,
@@ -53,8 +52,9 @@ from tinyconv.frontends.functions import (
     tanh,
     where,
 )
-from tinyconv.frontends.indexing import assign, gather, index, index_select, slice_scatter
-from tinyconv.frontends.layers import (
+from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.builder.indexing import assign, gather, index, index_select, slice_scatter
+from tinyconv.frontends.builder.layers import (
     adaptive_avg_pool,
     adaptive_max_pool,
     avg_pool,
@@ -66,7 +66,7 @@ from tinyconv.frontends.layers import (
     linear,
     max_pool,
 )
-from tinyconv.frontends.reductions import (
+from tinyconv.frontends.builder.reductions import (
     amax,
     amin,
     group_norm,
@@ -83,8 +83,8 @@ from tinyconv.frontends.reductions import (
     var,
     vector_norm,
 )
-from tinyconv.frontends.resize import interpolate
-from tinyconv.frontends.shapes import (
+from tinyconv.frontends.builder.resize import interpolate
+from tinyconv.frontends.builder.shapes import (
     chunk,
     concat,
     expand,

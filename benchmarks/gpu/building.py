@@ -15,12 +15,12 @@ import tinyconv as tc
 from benchmarks import networks
 from tinyconv.ir.graph import Network
 from tinyconv.ir.target import Gpu
+from tinyconv.passes.choice import Setting
 from tinyconv.passes.gpu import plan
 from tinyconv.passes.gpu.depthwise import inline_depthwise
 from tinyconv.passes.gpu.problem import Contraction
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.pipeline import Stage, built_in_passes, run_passes
-from tinyconv.passes.plan.algorithms import Setting
 from tinyconv.runtime.cuda.backend import CudaBackend
 
 ALL_NETWORKS = networks.NETWORKS | networks.OTHER_NETWORKS

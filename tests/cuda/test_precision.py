@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import tinyconv as tc
+from tests.compiler.test_user_passes import Own, applied
 from tests.cuda.stub import Driver
 from tests.fuzzing.cuda import random_tilings
 from tests.helpers import (
@@ -24,7 +25,6 @@ from tests.helpers import (
     small_integers,
 )
 from tests.test_cases import add_reported, read_cases
-from tests.test_user_passes import Own, applied
 from tinyconv.codegen.cuda import expressions
 from tinyconv.runtime.cuda import nvrtc, timing
 from tinyconv.runtime.peak import Roofs

@@ -9,12 +9,12 @@ from tinyconv.ir.expr import Select
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import Allocate, Call, For, Module, Slot, Store, walk
 from tinyconv.ir.verify import verify
+from tinyconv.passes.cpu.parallelize import parallelize
+from tinyconv.passes.cpu.peel import peel
 from tinyconv.passes.loop.memory import plan_for_cpu
-from tinyconv.passes.loop.parallelize import parallelize
-from tinyconv.passes.loop.peel import peel
 from tinyconv.passes.loop.vectorize import vectorize
-from tinyconv.runtime.executable import Executable
-from tinyconv.runtime.host import resolve_cpu
+from tinyconv.runtime.cpu.executable import Executable
+from tinyconv.runtime.cpu.host import resolve_cpu
 
 
 def axes(owner, **extents):

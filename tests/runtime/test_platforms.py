@@ -10,7 +10,7 @@ import pytest
 import tinyconv as tc
 from tests.helpers import graph_of
 from tinyconv import cache
-from tinyconv.runtime import host
+from tinyconv.runtime.cpu import host
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def pretend(monkeypatch):
 def test_a_models_name_brings_no_sve_that_the_system_hides(pretend):
     pretend("aarch64-unknown-linux-gnu", "neoverse-v1", lambda: {"neon": True})
     assert "-sve" in host.host_cpu().features.split(",")
-    from tinyconv.runtime.jit import assembly
+    from tinyconv.runtime.cpu.jit import assembly
 
     # With SVE, LLVM would make one predicated instruction of this.
     code = """define <2 x i64> @f(<2 x i64> %a, <2 x i64> %b) {

@@ -13,8 +13,8 @@ from rich.console import Console
 import tinyconv as tc
 from tinyconv.cli.loading import by_name, compiled, progress
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.printing import format_name
 from tinyconv.ir.target import Cpu
+from tinyconv.ir.text.printing import format_name
 from tinyconv.tools.display import Listing
 
 MISMATCH = 1

@@ -20,8 +20,8 @@ from torch.fx.node import map_arg
 
 from tinyconv.dynamo.tracing import Mode, Trace, is_dense, is_pure, memory_order, root
 from tinyconv.errors import Error, UnsupportedError
-from tinyconv.frontends.builder import Value
-from tinyconv.frontends.functions import Mask
+from tinyconv.frontends.builder.functions import Mask
+from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.pytorch.translation import Translation, op_name
 from tinyconv.ir.types import Layout
 from tinyconv.program import compile

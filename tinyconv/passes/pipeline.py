@@ -14,36 +14,36 @@ from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Kernel, Module
 from tinyconv.ir.target import Cpu, Gpu
 from tinyconv.ir.verify import verify
+from tinyconv.passes.algorithms.convolution import lower_conv
+from tinyconv.passes.algorithms.transposed import lower_transposed
+from tinyconv.passes.choice import Setting, choose_algorithms
+from tinyconv.passes.cpu.bands import fuse_bands
+from tinyconv.passes.cpu.operands import pack_weights, stage_inputs
+from tinyconv.passes.cpu.parallelize import parallelize
+from tinyconv.passes.cpu.peel import peel
+from tinyconv.passes.cpu.prefetch import prefetch
+from tinyconv.passes.cpu.schedule import tile
+from tinyconv.passes.cpu.tiles import plan_tiles
+from tinyconv.passes.cpu.unroll import unroll
+from tinyconv.passes.gpu.barriers import insert_barriers
 from tinyconv.passes.gpu.depthwise import inline_depthwise
 from tinyconv.passes.gpu.narrowing import narrow_values
 from tinyconv.passes.gpu.plan import plan_gpu_tiles
+from tinyconv.passes.gpu.predicate import hoist_guards
 from tinyconv.passes.gpu.reductions import lower_reductions
 from tinyconv.passes.gpu.row_fusion import fuse_rows
 from tinyconv.passes.gpu.schedule import tile_for_gpu
+from tinyconv.passes.gpu.wide_accesses import vectorize_accesses
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
 from tinyconv.passes.graph.concats import fuse_concats, group_concats
 from tinyconv.passes.graph.constants import fold_constants
-from tinyconv.passes.graph.convolution import lower_conv
 from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
 from tinyconv.passes.graph.layout import assign_layout
-from tinyconv.passes.graph.operands import pack_weights, stage_inputs
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
-from tinyconv.passes.graph.transposed import lower_transposed
-from tinyconv.passes.loop.barriers import insert_barriers
 from tinyconv.passes.loop.memory import plan_memory
-from tinyconv.passes.loop.parallelize import parallelize
-from tinyconv.passes.loop.peel import peel
-from tinyconv.passes.loop.predicate import hoist_guards
-from tinyconv.passes.loop.prefetch import prefetch
-from tinyconv.passes.loop.unroll import unroll
 from tinyconv.passes.loop.vectorize import vectorize
-from tinyconv.passes.loop.wide_accesses import vectorize_accesses
-from tinyconv.passes.lowering import lower_to_loops
-from tinyconv.passes.plan.algorithms import Setting, choose_algorithms
-from tinyconv.passes.plan.bands import fuse_bands
-from tinyconv.passes.plan.tiles import plan_tiles
-from tinyconv.passes.schedule import tile
+from tinyconv.passes.lowering import lower_kernel, lower_to_loops
 
 Pass = tuple[str, Callable[[Any], Network | Module]]
 
@@ -99,7 +99,7 @@ def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
 
 def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
     return [
-        ("fuse_rows", partial(fuse_rows, gpu=gpu, layout=layout)),
+        ("fuse_rows", partial(fuse_rows, gpu=gpu, layout=layout, lower=lower_kernel)),
         ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
         ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu)),
         ("lower_reductions", partial(lower_reductions, gpu=gpu)),

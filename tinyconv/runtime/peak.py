@@ -13,7 +13,7 @@ from tinyconv.ir.expr import Buffer, DType, Load
 from tinyconv.ir.index import IndexLike, Var, index
 from tinyconv.ir.loops import Allocate, Body, Call, For, Kernel, Module, Slot, Store
 from tinyconv.ir.target import Cpu, Target
-from tinyconv.runtime.executable import Executable
+from tinyconv.runtime.cpu.executable import Executable
 from tinyconv.runtime.memory import aligned_bytes, view_of
 
 TASKS_EACH, STEPS = 8, 40_000  # for a thread; together a few milliseconds

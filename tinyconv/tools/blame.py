@@ -9,8 +9,9 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tinyconv.compiler.core import Compiled
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.arguments import real_array
 from tinyconv.ir.evaluate import Array
@@ -20,9 +21,6 @@ from tinyconv.tools.differences import Element, relative_error, worst_element
 from tinyconv.tools.display import Line, names
 from tinyconv.tools.precision import LAST_EXACT_STAGE, may_round
 from tinyconv.tools.stages import evaluate, outputs_at, values_at
-
-if TYPE_CHECKING:
-    from tinyconv.program import Program
 
 Values = Mapping[str, Array]
 IMPORT, REFERENCE, PRECISION = "import", "reference", "precision"
@@ -74,14 +72,14 @@ def _first_wrong(
     return Blame(stage)
 
 
-def _with_torch(program: Program, tensors: Sequence[Any]) -> Values:
+def _with_torch(program: Compiled, tensors: Sequence[Any]) -> Values:
     from tinyconv.tools.reference import values_with_torch
 
     values = values_with_torch(program.graph.network, tensors, "float64")
     return {name: real_array(value) for name, value in values.items()}
 
 
-def blame_import(program: Program, tensors: Sequence[Any], bound: float) -> Blame:
+def blame_import(program: Compiled, tensors: Sequence[Any], bound: float) -> Blame:
     """For a graph that does not compute what its model does."""
     if not (program.origin and program.origin.trace):
         return Blame(IMPORT)
@@ -93,7 +91,7 @@ def blame_import(program: Program, tensors: Sequence[Any], bound: float) -> Blam
 
 
 def blame_pass(
-    program: Program,
+    program: Compiled,
     tensors: Sequence[Any],
     is_right: Callable[[list[Array], bool], bool],
     bound: float,

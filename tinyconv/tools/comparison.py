@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+from tinyconv.compiler.core import Compiled
 from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends.arguments import real_array
 from tinyconv.ir import ops
@@ -20,7 +21,6 @@ from tinyconv.tools.differences import Element, relative_error, worst_element
 from tinyconv.tools.display import Line, Shown
 
 if TYPE_CHECKING:
-    from tinyconv.program import Program
     from tinyconv.tools.rounding_bounds import RoundingBounds
 
 ONE_OP_BOUND, NETWORK_BOUND, FLOAT64_BOUND = 2e-5, 1e-4, 1e-12
@@ -109,7 +109,7 @@ class _Judge:
     """Holds a program's results against those of one reference."""
 
     def __init__(
-        self, program: Program, run: Reference, inputs: Sequence[Any], rounding: RoundingBounds
+        self, program: Compiled, run: Reference, inputs: Sequence[Any], rounding: RoundingBounds
     ) -> None:
         self.ports, self.rounding, network = program.outputs, rounding, program.graph.network
         self.bounds = [_bound(network, port.dtype) for port in self.ports]
@@ -139,7 +139,7 @@ class _Judge:
 
 
 def compare(
-    program: Program, *arrays: Any, reference: Any = None, blame: bool = True
+    program: Compiled, *arrays: Any, reference: Any = None, blame: bool = True
 ) -> Comparison:
     """Run `program` and a reference on the same inputs, which are seeded random ones by default.
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tinyconv.errors import GraphError
-from tinyconv.frontends.builder import Graph
+from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.printing import format_name
+from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.types import Shape
 from tinyconv.tools.display import Line, Shown, Table, scaled, sizes
 from tinyconv.tools.receptive_fields import receptive_fields

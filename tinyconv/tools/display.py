@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from tinyconv.ir.printing import format_name
+from tinyconv.ir.text.printing import format_name
 
 if TYPE_CHECKING:
     import jinja2

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinyconv.frontends.builder import Graph
+from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.loops import Module
-from tinyconv.ir.printing import format_name
+from tinyconv.ir.text.printing import format_name
 from tinyconv.passes.loop.memory import lifetimes
 from tinyconv.tools.costs import nodes_by_layer
 from tinyconv.tools.display import names, scaled, sizes

@@ -6,16 +6,14 @@ import difflib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
+from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
-from tinyconv.ir.printing import format_ir, format_name, format_sections
+from tinyconv.ir.text.printing import format_ir, format_name, format_sections
 from tinyconv.tools.display import Listing
-
-if TYPE_CHECKING:
-    from tinyconv.program import Program
 
 # For each stage of a back end, its lexer and its file suffix.
 LANGUAGES = {"llvm": ("llvm", "ll"), "asm": ("gas", "s"), "cuda": ("cuda", "cu")}
@@ -29,7 +27,7 @@ def refuse_name(what: str, name: object, known: Iterable[str]) -> NoReturn:
     )
 
 
-def _narrowed(program: Program, stage: str, name: str | None) -> Network | Module:
+def _narrowed(program: Compiled, stage: str, name: str | None) -> Network | Module:
     """What a stage holds for one kernel or layer. It is for reading: it may lack its operands."""
     ir, calls = program.ir(stage), program.module.calls
     if name is None:
@@ -52,7 +50,7 @@ def _narrowed(program: Program, stage: str, name: str | None) -> Network | Modul
     )
 
 
-def dump(program: Program, stage: str, kernel: str | None) -> Listing:
+def dump(program: Compiled, stage: str, kernel: str | None) -> Listing:
     ir = _narrowed(program, stage, kernel)
     if stage not in program.backend.stages:
         return Listing.of(format_ir(ir), IR_LANGUAGE[0])
@@ -60,7 +58,7 @@ def dump(program: Program, stage: str, kernel: str | None) -> Listing:
     return Listing.of(program.backend.dump(stage, ir), LANGUAGES[stage][0])
 
 
-def _changes(program: Program, before: str, after: str, kernel: str | None) -> Iterator[str]:
+def _changes(program: Compiled, before: str, after: str, kernel: str | None) -> Iterator[str]:
     """Kernel by kernel, so that lines are never matched across two of them."""
     old, new = (format_sections(_narrowed(program, stage, kernel)) for stage in (before, after))
     for section in old | new:
@@ -69,12 +67,12 @@ def _changes(program: Program, before: str, after: str, kernel: str | None) -> I
         yield from difflib.unified_diff(sides[0], sides[1], first, second, lineterm="")
 
 
-def diff(program: Program, stage: str, kernel: str | None) -> Listing:
+def diff(program: Compiled, stage: str, kernel: str | None) -> Listing:
     before = program.stages[program.stages.index(stage) - 1]
     return Listing.of("\n".join(_changes(program, before, stage, kernel)), "diff")
 
 
-def dump_all(program: Program, folder: Path, kernel: str | None) -> list[Path]:
+def dump_all(program: Compiled, folder: Path, kernel: str | None) -> list[Path]:
     texts = {}
     for number, stage in enumerate(program.stages):
         # The name of a user's pass could be anything, so it stays out of paths.

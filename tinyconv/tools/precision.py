@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from tinyconv.compiler.core import Compiled
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Expr, loads, rounds
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.target import Gpu
-
-if TYPE_CHECKING:
-    from tinyconv.program import Program
 
 LAST_EXACT_STAGE, ROUNDED_STAGE = "fold_weights", "lower_reductions"
 
@@ -24,7 +21,7 @@ class Rounded:
     folded: tuple[str, ...]  # the layers that are part of the weight by then
 
 
-def may_round(program: Program, stage: str) -> bool:
+def may_round(program: Compiled, stage: str) -> bool:
     return program.stages.index(stage) > program.stages.index(LAST_EXACT_STAGE)
 
 
@@ -34,7 +31,7 @@ def _rounded_operands(expr: Expr) -> set[str]:
     return set().union(*map(_rounded_operands, expr.children))
 
 
-def rounded_products(program: Program) -> dict[str, Rounded]:
+def rounded_products(program: Compiled) -> dict[str, Rounded]:
     """By their names in the graph as built."""
     if not (isinstance(program.target, Gpu) and program.target.precision):
         return {}
@@ -56,7 +53,7 @@ def rounded_products(program: Program) -> dict[str, Rounded]:
     return found
 
 
-def why_ignored(program: Program) -> str | None:
+def why_ignored(program: Compiled) -> str | None:
     """A sentence, if a narrow precision was allowed and nothing uses it."""
     asked, target = program.options.precision, program.target
     if asked == "float32" or rounded_products(program):

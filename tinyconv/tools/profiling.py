@@ -6,10 +6,10 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tinyconv.compiler.core import Compiled
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import loads
@@ -17,17 +17,14 @@ from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network
 from tinyconv.ir.index import conjoin, within
 from tinyconv.ir.precision import Narrow
-from tinyconv.ir.printing import format_name
 from tinyconv.ir.target import Cpu, Gpu, Target
+from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.tiling import BlockTiling
+from tinyconv.passes.choice import Choice, explain_choice
 from tinyconv.passes.graph.fusion import is_reduction
-from tinyconv.passes.plan.algorithms import Choice, explain_choice
 from tinyconv.runtime.peak import Roofs, measure_roofs
 from tinyconv.tools.display import Line, Shown, Table, scaled, wrapped
 from tinyconv.tools.precision import why_ignored
-
-if TYPE_CHECKING:
-    from tinyconv.program import Program
 
 LEAST_CALLS = 6
 
@@ -131,7 +128,7 @@ def _multiply_adds(formula: Formula) -> int:
     return round(math.prod(extents(grid.axes)) * float(grid.holds(tests).mean()))
 
 
-def _choices(program: Program) -> dict[str, list[Choice]]:
+def _choices(program: Compiled) -> dict[str, list[Choice]]:
     """By layer. The convolutions inside a transposed one count only where they had a choice."""
     found: dict[str, list[Choice]] = {}
     for stage, kind in (("plan_transposed", ops.ConvTranspose), ("plan_conv", ops.Conv)):
@@ -150,7 +147,7 @@ def _choices(program: Program) -> dict[str, list[Choice]]:
     return found
 
 
-def describe_kernels(program: Program) -> list[KernelProfile]:
+def describe_kernels(program: Compiled) -> list[KernelProfile]:
     """All that is known without running the program."""
     network, module, choices = program.last_graph, program.module, _choices(program)
     kernels = []
@@ -172,7 +169,7 @@ def describe_kernels(program: Program) -> list[KernelProfile]:
     return kernels
 
 
-def precision_note(program: Program, kernels: Sequence[KernelProfile]) -> str | None:
+def precision_note(program: Compiled, kernels: Sequence[KernelProfile]) -> str | None:
     if (asked := program.options.precision) == "float32":
         return None
     narrow = sum(bool(kernel.precision) for kernel in kernels)
@@ -203,7 +200,7 @@ def _faster_half(calls: Array) -> list[float]:
     return list(map(float, faster.mean(axis=0)))
 
 
-def profile(program: Program, inputs: Sequence[Array], seconds: float) -> Profile:
+def profile(program: Compiled, inputs: Sequence[Array], seconds: float) -> Profile:
     program.backend.time_kernels(inputs)  # the first call pays for its pages
     samples: list[list[float]] = []
     end = time.perf_counter() + seconds

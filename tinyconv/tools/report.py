@@ -6,18 +6,16 @@ import html
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tinyconv.compiler.core import Compiled
 from tinyconv.errors import TargetError
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.printing import format_name
-from tinyconv.tools import figures
+from tinyconv.ir.text.printing import format_name
+from tinyconv.tools import figures, listings
 from tinyconv.tools.costs import summary
 from tinyconv.tools.display import Line, names, render, scaled
 from tinyconv.tools.profiling import describe_kernels, plan_table, precision_note, profile
-
-if TYPE_CHECKING:
-    from tinyconv.program import Program
 
 # Before it is optimised, LLVM IR is twice the rest of the page.
 MOST_LLVM_LINES = 200
@@ -40,10 +38,10 @@ class Report:
         return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 40em"></iframe>'
 
 
-def _pass(program: Program, stage: str) -> dict[str, Any]:
+def _pass(program: Compiled, stage: str) -> dict[str, Any]:
     """Its diff as runs of lines of one kind, which keeps the page's elements few."""
     runs: list[tuple[str, list[str]]] = []
-    for line in program.diff(stage).splitlines():
+    for line in listings.diff(program, stage, None).splitlines():
         is_header = line.startswith(("--- ", "+++ ", "@@"))
         kind = "hunk" if is_header else {"+": "added", "-": "removed"}.get(line[:1], "same")
         if not runs or runs[-1][0] != kind:
@@ -57,14 +55,14 @@ def _pass(program: Program, stage: str) -> dict[str, Any]:
     } | counts
 
 
-def _code(program: Program, stage: str, kernel: str) -> str:
-    lines = program.dump(stage, kernel).splitlines()
+def _code(program: Compiled, stage: str, kernel: str) -> str:
+    lines = listings.dump(program, stage, kernel).splitlines()
     if stage == "llvm" and (more := len(lines) - MOST_LLVM_LINES) > 0:
         lines[MOST_LLVM_LINES:] = [f"; and {more:,} more lines: dump('llvm', {kernel!r})"]
     return "\n".join(lines)
 
 
-def write_report(program: Program, path: Path, inputs: Sequence[Array]) -> Report:
+def write_report(program: Compiled, path: Path, inputs: Sequence[Array]) -> Report:
     path.parent.mkdir(parents=True, exist_ok=True)
     module = program.module
     try:

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tinyconv.compiler.core import Compiled
 from tinyconv.ir.graph import Node
 from tinyconv.tools.display import names
 from tinyconv.tools.precision import rounded_products, why_ignored
 from tinyconv.tools.rounded_reference import SIGNIFICANT_BITS, RoundedReference
 
-if TYPE_CHECKING:
-    from tinyconv.program import Program
-
 TIMES_ROUNDING_ERROR = 2
 
 
 class RoundingBounds:
-    def __init__(self, program: Program, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, program: Compiled, inputs: Sequence[Tensor]) -> None:
         self.network, self.precision = program.graph.network, program.options.precision
         self.ignored, self.products = why_ignored(program), rounded_products(program)
         self.overflow, errors = None, {}

@@ -6,10 +6,10 @@ Inputs are dense arrays in the caller's layouts.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Output
@@ -17,12 +17,9 @@ from tinyconv.ir.target import Cpu
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.runtime.backend import Backend
-from tinyconv.runtime.executable import CpuBackend
-from tinyconv.runtime.host import resolve_cpu
+from tinyconv.runtime.cpu.executable import CpuBackend
+from tinyconv.runtime.cpu.host import resolve_cpu
 from tinyconv.tools.listings import refuse_name
-
-if TYPE_CHECKING:
-    from tinyconv.program import Program
 
 
 def evaluate(network: Network, inputs: Sequence[Array]) -> dict[str, Array]:
@@ -30,7 +27,7 @@ def evaluate(network: Network, inputs: Sequence[Array]) -> dict[str, Array]:
     return network.evaluate({n.name: n.type.layout.load(x, n.type.shape) for n, x in pairs})
 
 
-def backend_for(program: Program, stage: str) -> Backend:
+def backend_for(program: Compiled, stage: str) -> Backend:
     """Loops on their way to a GPU run on the CPU, one block and one thread at a time."""
     module, own, on_cpu = program.ir(stage), program.backend, isinstance(program.target, Cpu)
     assert not isinstance(module, Network)
@@ -43,14 +40,14 @@ def backend_for(program: Program, stage: str) -> Backend:
     return CpuBackend(planned, cpu, program.checked)
 
 
-def outputs_at(program: Program, stage: str, inputs: Sequence[Array]) -> list[Array]:
+def outputs_at(program: Compiled, stage: str, inputs: Sequence[Array]) -> list[Array]:
     if isinstance(ir := program.ir(stage), Network):
         values = evaluate(ir, inputs)
         return [output.layout.store(values[output.value]).copy() for output in ir.outputs]
     return backend_for(program, stage).run(inputs)
 
 
-def values_at(program: Program, stage: str, inputs: Sequence[Array]) -> dict[str, Array]:
+def values_at(program: Compiled, stage: str, inputs: Sequence[Array]) -> dict[str, Array]:
     """By name and channels-first: every value of a graph, or every kernel's result."""
     if isinstance(ir := program.ir(stage), Network):
         return evaluate(ir, inputs)
@@ -59,7 +56,7 @@ def values_at(program: Program, stage: str, inputs: Sequence[Array]) -> dict[str
     return {name: t.layout.load(results[name], t.shape) for name, t in types.items()}
 
 
-def intermediate(program: Program, name: str, stage: str | None, inputs: Sequence[Array]) -> Array:
+def intermediate(program: Compiled, name: str, stage: str | None, inputs: Sequence[Array]) -> Array:
     stages = program.stages if stage is None else [stage]
     networks = [ir for ir in map(program.ir, stages) if isinstance(ir, Network)]
     if not networks:

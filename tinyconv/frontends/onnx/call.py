@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.frontends.builder import Graph, Value
+from tinyconv.frontends.builder.graph import Graph, Value
 
 
 class TrainingError(UnsupportedError):

@@ -20,7 +20,7 @@ from onnx.reference import ReferenceEvaluator
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import Graph
+from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.call import CONVERTERS, Call, TrainingError, convert
 from tinyconv.ir.evaluate import Array

@@ -14,8 +14,8 @@ from onnx import helper, numpy_helper
 
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import Graph, Origin, Port, Step, Value
-from tinyconv.frontends.functions import Mask
+from tinyconv.frontends.builder.functions import Mask
+from tinyconv.frontends.builder.graph import Graph, Origin, Port, Step, Value
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import operators, windows  # noqa: F401 (they fill CONVERTERS)
 from tinyconv.frontends.onnx.call import CONVERTERS, Call, convert

@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends import arguments, functions, indexing, layers, reductions, shapes
-from tinyconv.frontends.builder import Value
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder import functions, indexing, layers, reductions, shapes
+from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import Call, TrainingError, converts
 from tinyconv.frontends.onnx.windows import pad_pairs, per_channel
 from tinyconv.ir.evaluate import Array

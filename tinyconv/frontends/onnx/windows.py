@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.frontends import arguments, layers, resize, shapes
-from tinyconv.frontends.builder import Value
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder import layers, resize, shapes
+from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import Call, converts
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import spans

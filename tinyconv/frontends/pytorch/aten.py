@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends import arguments, functions, indexing, layers, reductions, resize, shapes
-from tinyconv.frontends.builder import Operand, Value
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder import functions, indexing, layers, reductions, resize, shapes
+from tinyconv.frontends.builder.graph import Operand, Value
 
 Converter = Callable[..., Any]
 

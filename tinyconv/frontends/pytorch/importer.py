@@ -16,7 +16,8 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.frontends.builder import Graph, Origin, Value
+from tinyconv.frontends.builder.graph import Graph, Origin, Value
+from tinyconv.frontends.builder.structure import Structure
 from tinyconv.frontends.pytorch.aten import CONVERTERS
 from tinyconv.frontends.pytorch.effects import may_overlap_itself, written_by
 from tinyconv.frontends.pytorch.translation import (
@@ -27,7 +28,6 @@ from tinyconv.frontends.pytorch.translation import (
     user_inputs,
     varying_calls,
 )
-from tinyconv.frontends.structure import Structure
 from tinyconv.ir.expr import DType
 
 

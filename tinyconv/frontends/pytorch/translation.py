@@ -14,8 +14,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends import arguments, functions
-from tinyconv.frontends.builder import Graph, Step, Value
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder import functions
+from tinyconv.frontends.builder.graph import Graph, Step, Value
 from tinyconv.frontends.pytorch.aten import CONVERTERS, SHAPE_READERS
 from tinyconv.frontends.pytorch.effects import is_random
 from tinyconv.ir.graph import Namer

@@ -23,6 +23,7 @@ from tinyconv.ir.precision import NARROW_SIZE, Narrow
 from tinyconv.ir.target import ACCESS_BYTES, MATRIX_ROW_BYTES, MATRIX_ROWS, WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling
 from tinyconv.passes.gpu.strides import step
+from tinyconv.passes.gpu.wide_accesses import is_one_access
 from tinyconv.passes.loop import (
     accumulate_locally,
     collapse,
@@ -38,7 +39,6 @@ from tinyconv.passes.loop import (
     swizzle,
 )
 from tinyconv.passes.loop.tree import conditions, find_allocation, find_loop, loops, single_store
-from tinyconv.passes.loop.wide_accesses import is_one_access
 
 MOST_HELD_OPERANDS = 3
 

@@ -12,7 +12,7 @@ first reduction may still end in an epilogue; `fuse_gathers` moves in those that
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tinyconv.ir import ops
@@ -20,6 +20,7 @@ from tinyconv.ir.expr import ITEM_SIZE, Apply, Const, Load, loads, substitute
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
+from tinyconv.ir.loops import Kernel
 from tinyconv.ir.target import MOST_BLOCK_THREADS, Gpu
 from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.gpu.plan import LONGEST_SUM
@@ -35,7 +36,8 @@ from tinyconv.passes.graph.fusion import (
 )
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
-from tinyconv.passes.lowering import lower_kernel
+
+Lower = Callable[[Network, Sequence[Node], str], Kernel]
 
 MOST_NODES, MOST_REDUCTIONS = 64, 6
 SHORTEST_LONE_ROW = 16  # a thread reads a shorter one as fast on its own
@@ -103,8 +105,8 @@ def _tiling(network: Network, node: Node, gpu: Gpu) -> RowTiling | None:
 class _Groups:
     """Grows each group backwards from its result, since a kernel has only one."""
 
-    def __init__(self, network: Network, tilings: Mapping[str, RowTiling]) -> None:
-        self.network, self.tilings = network, tilings
+    def __init__(self, network: Network, tilings: Mapping[str, RowTiling], lower: Lower) -> None:
+        self.network, self.tilings, self.lower = network, tilings, lower
         self.places = {node.name: place for place, node in enumerate(network.nodes)}
         self.statistics = set(tilings)  # the reductions, and what is made of them alone
         self.after = set(tilings)  # and all that plain nodes make of them
@@ -145,7 +147,7 @@ class _Groups:
                 members = self.members(root, names | {name})
                 if not self.is_small(members):
                     return whole
-                kernel = lower_kernel(self.network, members, "trial")
+                kernel = self.lower(self.network, members, "trial")
                 if not find_rows(kernel):
                     continue
                 group = members
@@ -157,14 +159,14 @@ class _Groups:
         return whole if pending else group
 
 
-def fuse_rows(network: Network, gpu: Gpu, layout: str) -> Network:
+def fuse_rows(network: Network, gpu: Gpu, layout: str, lower: Lower) -> Network:
     network = rewrite(network, _join_nested)
     rows = [node for node in network.nodes if _reads_each_cell_once(network, node)]
     if not rows:
         return network
     foreseen = assign_layout(fuse_epilogues(network), gpu, layout)
     tilings = {node.name: tiling for node in rows if (tiling := _tiling(foreseen, node, gpu))}
-    groups, fused = _Groups(network, tilings), dict[str, Node]()
+    groups, fused = _Groups(network, tilings, lower), dict[str, Node]()
     for root in reversed(network.nodes):
         if root.name in groups.after and root.name not in fused and root.type.size:
             members = groups.grow(root)

@@ -46,9 +46,9 @@ from tinyconv.ir.loops import (
 from tinyconv.ir.target import MOST_BLOCK_THREADS, WARP, Gpu
 from tinyconv.passes.gpu.plan import LONGEST_SUM
 from tinyconv.passes.gpu.strides import LINE_BYTES, SECTOR_BYTES, main_load, slowest_first, step
+from tinyconv.passes.gpu.wide_accesses import is_one_access
+from tinyconv.passes.loop.contiguity import split_at_divisions
 from tinyconv.passes.loop.tree import perfect_nest
-from tinyconv.passes.loop.wide_accesses import is_one_access
-from tinyconv.passes.schedule.copies import split_at_divisions
 
 SMALLEST_BLOCK, LARGE_BLOCK = 128, 512  # only a row that needs them gets more threads
 BUSY_THREADS = 512  # on one processor

@@ -33,8 +33,8 @@ from tinyconv.passes.loop import (
     reorder,
     split,
 )
+from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
 from tinyconv.passes.loop.tree import axis_of, drop_single_steps, find_loop
-from tinyconv.passes.schedule.copies import innermost_nest, merge_contiguous, split_at_divisions
 
 MOST_UNROLLED_TERMS = 32
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from tinyconv.ir.expr import Expr, Load, loads
 from tinyconv.ir.index import Var
-from tinyconv.passes.loop.wide_accesses import is_one_access
+from tinyconv.passes.gpu.wide_accesses import is_one_access
 
 SECTOR_BYTES, LINE_BYTES = 32, 128  # memory is fetched in sectors, and looked up in lines
 

@@ -1,0 +1,161 @@
+"""A node means the same on constants as on inputs, and damaged files get clear errors."""
+
+import random
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import TensorProto, external_data_helper, helper, numpy_helper
+from torch import nn
+
+import tinyconv as tc
+from tests.frontends.onnx.test_onnx import model_of, node, normal
+from tests.helpers import Lambda, assert_close, export_onnx
+from tinyconv.cli import main
+
+SCALES = {"s": np.float32([1, 1, 2, 1.5])}
+STATISTICS = {name: np.linspace(0.5, 2, 4, dtype="f4") ** n for n, name in enumerate("abde", 1)}
+KERNEL = {"w": np.linspace(-1, 1, 32, dtype="f4").reshape(4, 2, 2, 2), "a": STATISTICS["a"]}
+CASES = [
+    *((opset, "BatchNormalization", STATISTICS, {"momentum": 0.9}) for opset in (9, 13)),
+    (17, "ConvTranspose", KERNEL, {"group": 2}),
+    *((11, kind, {}, {"axis": 1}) for kind in ("Softmax", "LogSoftmax", "Hardmax")),
+    (13, "Hardmax", {}, {"axis": 1}),
+    (11, "Unsqueeze", {}, {"axes": [3, 0]}),
+    (10, "Resize", SCALES, {"mode": "linear"}),
+    (9, "Upsample", SCALES, {"mode": "linear"}),
+    (12, "Celu", {}, {"alpha": -0.5}),
+    (13, "LRN", {}, {"size": 3, "alpha": 0.5}),
+    (11, "MaxPool", {}, {"kernel_shape": [2, 2], "pads": [1, 0, 0, 1]}),
+    (11, "ReduceProd", {}, {"axes": [1]}),
+]
+
+
+def in_onnxruntime(model, x):
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0]
+
+
+@pytest.mark.parametrize(
+    ("opset", "kind", "arrays", "attributes"), CASES, ids=lambda c: str(c)[:12]
+)
+def test_a_constant_branch(opset, kind, arrays, attributes, rng):
+    nodes = [node(kind, " ".join(["k", *arrays]), "c", **attributes), node("Add", "x c", "y")]
+    model = model_of(nodes, {"x": [1]}, opset=opset, k=normal(rng, 2, 4, 3, 4) + 1, **arrays)
+    x = normal(rng, 1)
+    assert_close(tc.compile(tc.from_onnx(model))(x), in_onnxruntime(model, x))
+
+
+def test_integers_stay_exact_and_branches_use_the_same_definitions(rng):
+    def branch(kind):
+        output = helper.make_tensor_value_info(kind, TensorProto.FLOAT, None)
+        return helper.make_graph([node(kind, "k", kind, axis=1)], kind, [], [output])
+
+    nodes = [
+        node("Unsqueeze", "most", "end", axes=[0]),
+        node("Div", "seven two", "start"),
+        node("Slice", "x start end", "tail"),
+        node("If", "yes", "c", then_branch=branch("Softmax"), else_branch=branch("LogSoftmax")),
+        node("Add", "tail c", "y"),
+    ]
+    integers = {"most": np.array(2**63 - 1), "seven": np.array([-7]), "two": np.array([2])}
+    model = model_of(
+        nodes, {"x": [9]}, opset=11, k=normal(rng, 2, 2, 3), yes=np.array(True), **integers
+    )
+    assert_close(tc.compile(tc.from_onnx(model))(x := normal(rng, 9)), in_onnxruntime(model, x))
+
+
+def test_integers_that_float64_would_round(rng):
+    nodes = [node("Add", "a b", "n"), node("Gather", "x n", "y")]
+    model = model_of(nodes, {"x": [3]}, a=np.array([1 - 2**53]), b=np.array([1 + 2**53]))
+    assert tc.compile(tc.from_onnx(model))(x := normal(rng, 3)) == x[2]
+
+
+def test_a_constant_on_which_the_libraries_disagree_is_refused(rng, monkeypatch):
+    from onnx.reference.ops import op_cum_sum
+
+    monkeypatch.setattr(op_cum_sum.CumSum, "_run", lambda self, x, *args, **kwargs: (x,))
+    nodes = [node("CumSum", "k axis", "c"), node("Add", "x c", "y")]
+    with pytest.raises(tc.UnsupportedError, match=r"CumSum 'c'.*disagree"):
+        tc.from_onnx(model_of(nodes, {"x": [3]}, k=normal(rng, 3), axis=np.array(0)))
+
+
+@pytest.mark.parametrize("source", ["x", "k"])
+def test_training_is_refused_on_inputs_and_on_constants(source, rng):
+    norm = helper.make_node("BatchNormalization", [source, *STATISTICS], ["t", "m", "v", "p", "q"])
+    for first in (norm, node("Dropout", f"{source} half on", "t")):
+        arrays = {"k": normal(rng, 2, 4), "half": np.array(0.5, "f4"), "on": np.array(True)}
+        model = model_of(
+            [first, node("Add", "x t", "y")], {"x": [2, 4]}, opset=13, **arrays, **STATISTICS
+        )
+        with pytest.raises(tc.UnsupportedError, match="training mode"):
+            tc.from_onnx(model)
+
+
+def test_celu_with_a_negative_alpha():
+    model = model_of([node("Celu", "x", "y", alpha=-0.5)], {"x": [2]})
+    assert_close(tc.compile(tc.from_onnx(model))([-1, 1]), [-3.194528, 1])
+
+
+def test_one_tensor_as_two_outputs():
+    x = torch.randn(5)
+    program = tc.compile(tc.from_onnx(export_onnx(Lambda(lambda x: (y := x.sin(), y, x)), (x,))))
+    for got, want in zip(program(x), (x.sin(), x.sin(), x), strict=True):
+        assert_close(got, want)
+    assert tc.compare(program).ok
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_an_absurd_scale_is_refused_at_once(mode):
+    resize = helper.make_node("Resize", ["x", "", "s"], ["y"], mode=mode)
+    model = model_of([resize], {"x": [1, 1, 400]}, s=np.float32([1, 1, 8.6e9]))
+    with pytest.raises(tc.LimitError):
+        tc.compile(tc.from_onnx(model))
+
+
+def test_a_link_out_of_the_folder_is_refused_whatever_onnx_does(tmp_path, rng, monkeypatch):
+    (folder := tmp_path / "model").mkdir()
+    constant = node("Constant", "", "w", value=numpy_helper.from_array(normal(rng, 300), "w"))
+    model, path = model_of([constant, node("Mul", "x w", "y")], {"x": [300]}), folder / "m.onnx"
+    onnx.save_model(model, path, save_as_external_data=True, location="w", convert_attribute=True)
+    assert tc.compare(tc.compile(tc.from_onnx(path))).ok
+    (folder / "w").symlink_to((folder / "w").rename(tmp_path / "outside"))
+    monkeypatch.delattr(external_data_helper, "load_external_data_for_tensor")
+    with pytest.raises(tc.GraphError, match="outside the model's folder"):
+        tc.from_onnx(path)
+
+
+def test_a_file_with_any_byte_changed_imports_or_gets_one_of_our_errors():
+    layers = nn.Conv1d(1, 1, 2), nn.Upsample(scale_factor=2), nn.MaxPool1d(2), nn.Flatten()
+    whole = export_onnx(nn.Sequential(*layers), (torch.randn(1, 1, 4),))
+    rng, refused = random.Random(0), 0
+    for position in [*range(len(whole))] * 2:
+        damaged = bytearray(whole)
+        damaged[position] = rng.choice([0, 0x7F, 0xFF, rng.randrange(256)])
+        try:
+            tc.from_onnx(bytes(damaged))
+        except tc.Error:
+            refused += 1
+    assert 0 < refused < 2 * len(whole)
+
+
+def test_the_command_gives_one_line_and_status_2(tmp_path, capsys):
+    def npy(header):
+        return b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header
+
+    good = model_of([node("Relu", "x", "y")], {"x": [3]})
+    untyped = model_of([node("Relu", "x", "y")], {"x": [3]})
+    untyped.graph.input[0].type.tensor_type.elem_type = 99
+    fine = b"{'descr': '<f4', 'fortran_order': False, 'shape': (3,)}"
+    cases = [
+        (good.SerializeToString(), npy(fine.replace(b"(3,)", b"((3,)"))),
+        (good.SerializeToString(), npy(fine.replace(b"3", b"3" + b"0" * 14))),
+        (good.SerializeToString().replace(b"Relu", b"R\xfflu"), npy(fine) + bytes(12)),
+        (untyped.SerializeToString(), npy(fine) + bytes(12)),
+    ]
+    for model, array in cases:
+        (tmp_path / "m.onnx").write_bytes(model)
+        (tmp_path / "x.npy").write_bytes(array)
+        assert main(["compare", str(tmp_path / "m.onnx"), str(tmp_path / "x.npy")]) == 2
+        assert capsys.readouterr().err.count("\n") == 1

@@ -1,0 +1,1 @@
+"""Options, and a compiled graph that knows no tool."""

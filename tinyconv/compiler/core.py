@@ -1,0 +1,160 @@
+"""A graph with its stages and its back end: what `Program` and the tools build on."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from tinyconv.compiler.compiling import Compilation, Options, compile_network
+from tinyconv.errors import InputError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.graph import Graph, Port
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.frozen import cached_property
+from tinyconv.ir.graph import Network
+from tinyconv.ir.loops import Module
+from tinyconv.ir.target import Cpu, Target
+from tinyconv.passes.choice import Setting
+from tinyconv.runtime.backend import Backend
+
+
+class Compiled:
+    def __init__(self, graph: Graph, options: Options, compiled: Compilation | None = None) -> None:
+        self.graph, self.origin, self.structure = graph, graph.origin, graph.structure
+        self.inputs, self.outputs = graph.inputs, graph.outputs
+        self.options, self.checked = options, options.checked
+        self._compiled = compiled
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork copies a held lock
+
+    @property
+    def _compilation(self) -> Compilation:
+        """An unpickled program compiles on first use, so a scheduler that passes it on does not."""
+        if self._compiled is None:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                self._compiled = self._compiled or compile_network(self.graph.network, self.options)
+        return self._compiled
+
+    @cached_property
+    def backend(self) -> Backend:
+        return self._compilation.backend
+
+    @property
+    def setting(self) -> Setting:
+        return self._compilation.setting
+
+    @property
+    def target(self) -> Target:
+        return self.setting.target
+
+    @cached_property
+    def _ir(self) -> dict[str, Network | Module]:
+        return {stage.name: stage.ir for stage in self._compilation.history} | {
+            "loops": self.module
+        }
+
+    @property
+    def module(self) -> Module:
+        return cast(Module, self._compilation.history[-1].ir)
+
+    @property
+    def last_graph(self) -> Network:
+        return [ir for ir in self._ir.values() if isinstance(ir, Network)][-1]
+
+    @cached_property
+    def stages(self) -> tuple[str, ...]:
+        return *self._ir, *self.backend.stages
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return tuple(self.pass_seconds)
+
+    @property
+    def user_passes(self) -> tuple[str, ...]:
+        return self._compilation.user_passes
+
+    @cached_property
+    def pass_seconds(self) -> dict[str, float]:
+        return {stage.name: stage.seconds for stage in self._compilation.history[1:]}
+
+    @property
+    def compile_seconds(self) -> dict[str, float]:
+        """Of each pass, and then of the back end."""
+        return self.pass_seconds | {self.backend.stages[0]: self._compilation.backend_seconds}
+
+    @property
+    def arena_bytes(self) -> int:
+        """The working memory of one call: values between kernels, and every thread's scratch."""
+        if isinstance(self.target, Cpu):
+            return self.module.arena_bytes(self.target.threads)
+        return self.module.value_bytes
+
+    def run_flat(self, *arrays: Any) -> list[Array]:
+        """The results as a list of arrays, whatever went in and whatever the model returns."""
+        return list(map(arguments.real_array, self._run(self.backend, self.in_order(arrays, {}))))
+
+    def ir(self, stage: str = "loops") -> Network | Module:
+        """The IR as it stood after a stage. A back end's stage gives the loops that it spells."""
+        return self._ir.get(self._stage(stage), self.module)
+
+    def sample_inputs(self, arrays: Sequence[Any] = ()) -> list[Array]:
+        """Dense forms of `arrays` or, if there are none, seeded random inputs."""
+        rng = np.random.default_rng(0)
+        arrays = arrays or [rng.normal(size=port.shape) for port in self.inputs]
+        return list(map(dense, self.in_order(arrays, {}), self.inputs))
+
+    def in_order(self, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Sequence[Any]:
+        """One array for each input. An imported module's containers of tensors are unpacked."""
+        if self.structure:
+            arrays = self.structure.flatten(arrays)
+        if len(arrays) == len(self.inputs) and not by_name:
+            return arrays
+        names = [port.name for port in self.inputs]
+        expected = f"the inputs are {', '.join(map(repr, names)) or 'none'}"
+        if len(arrays) > len(names):
+            raise InputError(f"got {len(arrays)} arrays, but {expected}")
+        for name in by_name:
+            if name not in names[len(arrays) :]:
+                raise InputError(f"got {name!r}{' twice' * (name in names)}, but {expected}")
+        if missing := [name for name in names[len(arrays) :] if name not in by_name]:
+            raise InputError(f"input {missing[0]!r} is missing; {expected}")
+        return [*arrays, *(by_name[name] for name in names[len(arrays) :])]
+
+    def _stage(self, stage: str, among: Sequence[str] = ()) -> str:
+        among = among or self.stages
+        return stage if stage in among else arguments.choice("stage", stage, among)
+
+    def _run(self, backend: Backend, given: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
+        prepare = _dense_or_on_device if backend.on_device else dense
+        return backend.run(list(map(prepare, given, self.inputs)), into)
+
+
+def _check_shape(shape: tuple[int, ...], port: Port) -> None:
+    if shape != port.shape:
+        raise InputError(
+            f"input {port.name!r} has shape {shape}, but the program was built for "
+            f"{port.shape}; pass that shape, or compile for the new one"
+        )
+
+
+def _dense_or_on_device(given: Any, port: Port) -> Any:
+    if not (arguments.is_tensor(given) and given.is_cuda) or given.is_complex():
+        return dense(given, port)
+    _check_shape(tuple(given.shape), port)
+    return given
+
+
+def dense(given: Any, port: Port) -> Array:
+    """The caller's array as the native code needs it, copied only if it is not like that."""
+    try:
+        array = arguments.real_array(given)
+    except ValueError as error:
+        raise InputError(f"input {port.name!r}: {error}") from None
+    _check_shape(array.shape, port)
+    if array.dtype == port.dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    with np.errstate(over="ignore"):
+        return np.array(array, port.dtype, order="C")

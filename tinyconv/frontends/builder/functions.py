@@ -1,0 +1,230 @@
+"""Builder functions for activations and arithmetic."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.graph import Operand, Value, arithmetic, building, promote
+from tinyconv.frontends.builder.shapes import chunk
+from tinyconv.ir import ops
+
+
+def _activation(function: str, x: Operand, name: str | None, **parameters: float) -> Value:
+    with building(function, name, x=x) as (step, values):
+        numbers = tuple(arguments.real(what, value) for what, value in parameters.items())
+        return step.add(ops.Elementwise(function, numbers), *values)
+
+
+def relu(x: Operand, *, name: str | None = None) -> Value:
+    """`max(x, 0)`."""
+    return _activation("relu", x, name)
+
+
+def leaky_relu(x: Operand, negative_slope: float = 0.01, *, name: str | None = None) -> Value:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    return _activation("leaky_relu", x, name, negative_slope=negative_slope)
+
+
+def prelu(x: Operand, weight: Operand, *, name: str | None = None) -> Value:
+    """`leaky_relu` with one slope for each channel, or one for all."""
+    with building("prelu", name, x=x, weight=weight) as (step, values):
+        return step.add(ops.Prelu(), *values)
+
+
+def clip(
+    x: Operand, min: float | None = None, max: float | None = None, *, name: str | None = None
+) -> Value:
+    """Limit x to `min` from below, and then to `max` from above."""
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    return _activation("clip", x, name, min=low, max=high)
+
+
+def sigmoid(x: Operand, *, name: str | None = None) -> Value:
+    """`1 / (1 + exp(-x))`."""
+    return _activation("sigmoid", x, name)
+
+
+def tanh(x: Operand, *, name: str | None = None) -> Value:
+    """The hyperbolic tangent."""
+    return _activation("tanh", x, name)
+
+
+def add(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """`x + other`, broadcast."""
+    return arithmetic("add", x, other, name)
+
+
+def sub(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """`x - other`, broadcast."""
+    return arithmetic("sub", x, other, name)
+
+
+def mul(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """`x * other`, broadcast."""
+    return arithmetic("mul", x, other, name)
+
+
+def div(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """`x / other`, broadcast."""
+    return arithmetic("div", x, other, name)
+
+
+def cast(x: Operand, dtype: Any, *, name: str | None = None) -> Value:
+    """x in float32 or float64."""
+    with building("cast", name, x=x) as (step, values):
+        return step.add(ops.Cast(arguments.dtype(dtype)), *values)
+
+
+def silu(x: Operand, *, name: str | None = None) -> Value:
+    """`x * sigmoid(x)`."""
+    return _activation("silu", x, name)
+
+
+def hardsigmoid(x: Operand, *, name: str | None = None) -> Value:
+    """`clip(x + 3, 0, 6) / 6`."""
+    return _activation("hardsigmoid", x, name)
+
+
+def hardswish(x: Operand, *, name: str | None = None) -> Value:
+    """`x * hardsigmoid(x)`."""
+    return _activation("hardswish", x, name)
+
+
+def mish(x: Operand, *, name: str | None = None) -> Value:
+    """`x * tanh(softplus(x))`."""
+    return _activation("mish", x, name)
+
+
+def neg(x: Operand, *, name: str | None = None) -> Value:
+    """`-x`."""
+    return _activation("neg", x, name)
+
+
+def abs(x: Operand, *, name: str | None = None) -> Value:
+    """The magnitude."""
+    return _activation("abs", x, name)
+
+
+def reciprocal(x: Operand, *, name: str | None = None) -> Value:
+    """`1 / x`."""
+    return _activation("reciprocal", x, name)
+
+
+def sqrt(x: Operand, *, name: str | None = None) -> Value:
+    """The square root."""
+    return _activation("sqrt", x, name)
+
+
+def rsqrt(x: Operand, *, name: str | None = None) -> Value:
+    """`1 / sqrt(x)`."""
+    return _activation("rsqrt", x, name)
+
+
+def exp(x: Operand, *, name: str | None = None) -> Value:
+    """The exponential."""
+    return _activation("exp", x, name)
+
+
+def expm1(x: Operand, *, name: str | None = None) -> Value:
+    """`exp(x) - 1`, accurate near zero."""
+    return _activation("expm1", x, name)
+
+
+def log(x: Operand, *, name: str | None = None) -> Value:
+    """The natural logarithm."""
+    return _activation("log", x, name)
+
+
+def log1p(x: Operand, *, name: str | None = None) -> Value:
+    """`log(1 + x)`, accurate near zero."""
+    return _activation("log1p", x, name)
+
+
+def erf(x: Operand, *, name: str | None = None) -> Value:
+    """The error function."""
+    return _activation("erf", x, name)
+
+
+def sin(x: Operand, *, name: str | None = None) -> Value:
+    """The sine."""
+    return _activation("sin", x, name)
+
+
+def cos(x: Operand, *, name: str | None = None) -> Value:
+    """The cosine."""
+    return _activation("cos", x, name)
+
+
+def gelu(x: Operand, approximate: str = "none", *, name: str | None = None) -> Value:
+    """x times the normal distribution's integral up to x; `approximate` may be "tanh"."""
+    with building("gelu", name, x=x) as (step, values):
+        exact = arguments.choice("approximate", approximate, ("none", "tanh")) == "none"
+        return step.add(ops.Elementwise("gelu" if exact else "gelu_tanh"), *values)
+
+
+def elu(x: Operand, alpha: float = 1.0, *, name: str | None = None) -> Value:
+    """`x` where it is positive, and `alpha * expm1(x)` elsewhere."""
+    return _activation("elu", x, name, alpha=alpha)
+
+
+def softplus(
+    x: Operand, beta: float = 1.0, threshold: float = 20.0, *, name: str | None = None
+) -> Value:
+    """`log1p(exp(beta * x)) / beta`, or `x` where `beta * x` is above the threshold."""
+    return _activation("softplus", x, name, beta=beta, threshold=threshold)
+
+
+def glu(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
+    """The first half of the axis `dim`, times the sigmoid of the second."""
+    with building("glu", name, x=x) as (step, (x,)):
+        if (size := x.shape[arguments.axis(dim, x.ndim)]) % 2:
+            raise GraphError(f"axis {dim} has size {size}; it must be even")
+        values, gates = chunk(x, 2, dim)
+        return step.finish(values * sigmoid(gates))
+
+
+def minimum(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """The smaller of each pair of elements, broadcast."""
+    return arithmetic("minimum", x, other, name)
+
+
+def maximum(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """The larger of each pair of elements, broadcast."""
+    return arithmetic("maximum", x, other, name)
+
+
+def pow(x: Operand, exponent: Operand, *, name: str | None = None) -> Value:
+    """`x ** exponent`, broadcast."""
+    if isinstance(x, Value) and isinstance(exponent, numbers.Real):
+        return _activation("power", x, name, exponent=float(exponent))
+    return arithmetic("pow", x, exponent, name)
+
+
+class Mask(Value):
+    """An importer's stand-in for a boolean tensor: true where this value is positive."""
+
+
+def greater(x: Operand, other: Operand) -> Mask:
+    margin = sub(x, other)
+    return Mask(margin.graph, margin.node)
+
+
+def where(condition: Any, x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """`x` where a constant condition holds, and `other` elsewhere."""
+    with building("where", name, condition=condition, x=x, other=other) as (step, values):
+        if isinstance(condition, Value) and not isinstance(condition, Mask):
+            raise UnsupportedError("the condition is a graph value; it must be a constant")
+        if not isinstance(condition, Value):
+            values[0] = step.constant(arguments.real_array(condition) != 0, values[0].dtype, "mask")
+        return step.add(ops.Elementwise("where"), *promote(step, values))
+
+
+def scaled_elu(x: Value, alpha: float, input_scale: float) -> Value:
+    """`x` where it is positive, and `alpha * expm1(input_scale * x)` elsewhere."""
+    if input_scale == 1:
+        return elu(x, alpha)
+    return where(Mask(x.graph, x.node), x, expm1(x * input_scale) * alpha)

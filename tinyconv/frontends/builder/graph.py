@@ -1,0 +1,335 @@
+"""`Graph`, which collects nodes, and `Value`, the handle that builder functions pass around."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import networkx as nx
+import numpy as np
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.structure import Structure
+from tinyconv.ir import ops
+from tinyconv.ir.expr import DType
+from tinyconv.ir.graph import Namer, Network, Node, Output
+from tinyconv.ir.ops.movement import LARGEST_BROADCAST
+from tinyconv.ir.storage import load_network, store_network
+from tinyconv.ir.text.printing import format_network
+from tinyconv.ir.types import Layout, Shape, TensorType
+
+Operand = Any
+"""A `Value`, or an array, tensor, list or scalar, which becomes a constant."""
+
+OPERATORS: dict[str, Callable[[Operand, Operand], Value]] = {}
+"""Those of `Value` that are builder functions. The package fills it in."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. `shape` is that of the caller's array."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model that a graph was imported from."""
+
+    description: str
+    run: Callable[[Sequence[Any], DType], Sequence[Any]]  # its outputs, computed in that dtype
+    is_exact: bool  # whether `run` honours float64, and so can stand in for the graph as built
+    trace: Callable[[Sequence[Any]], Mapping[str, Any]] | None = None  # its values, by our names
+
+
+class Graph:
+    """A network under construction."""
+
+    __module__ = "tinyconv.frontends.builder"  # where pickles find it
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, Node] = {}
+        self._outputs: dict[str, Output] = {}
+        self._new_output_name = Namer(self._outputs)
+        self._new_name = Namer(self._nodes)
+        self._open: list[Step] = []  # the builder calls in progress, outermost first
+        self.kinds: dict[str, str] = {}  # for each layer, the function or imported op that made it
+        self.origin: Origin | None = None
+        self.structure: Structure | None = None
+
+    def input(
+        self, name: str, shape: Sequence[int], dtype: Any = "float32", layout: str | Layout = "NCHW"
+    ) -> Value:
+        """Declare an argument. `shape` is that of the array which the caller passes."""
+        with Step(self, "input", name).atomically() as step:
+            sizes = arguments.integers("a size", shape, 0)
+            order = arguments.layout(layout, len(sizes))
+            logical = tuple(sizes[order.order.index(axis)] for axis in range(len(sizes)))
+            return step.add(ops.Input(TensorType(logical, arguments.dtype(dtype), order)))
+
+    def output(self, value: Value, name: str | None = None, layout: str | Layout = "NCHW") -> None:
+        """Declare a result."""
+        with _blaming("output", "output" if name is None else name):
+            if name is not None:
+                _check_name(name, isinstance(name, str) and name in self._outputs)
+            if not isinstance(value, Value) or value.graph is not self:
+                raise GraphError(f"got {type(value).__name__}; give one value of this graph")
+            order = arguments.layout(layout, value.ndim)
+        name = name or self._new_output_name("output")
+        self._outputs[name] = Output(name, value.name, order)
+
+    def constant(self, array: Operand, dtype: Any = "float32", name: str | None = None) -> Value:
+        """A copy of `array` as a value. Operands become constants without this."""
+        with Step(self, "constant", name).atomically() as step:
+            return step.constant(array, arguments.dtype(dtype), None)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(_port(node.name, node, node.type.layout) for node in self.network.inputs)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(_port(o.name, self._nodes[o.value], o.layout) for o in self._outputs.values())
+
+    @property
+    def names(self) -> KeysView[str]:
+        """The names in use, as a live view."""
+        return self._nodes.keys()
+
+    @property
+    def network(self) -> Network:
+        """The graph as it stands, as immutable IR."""
+        return Network(tuple(self._nodes.values()), tuple(self._outputs.values()))
+
+    def with_network(self, network: Network) -> Graph:
+        """A graph from the same model, with these nodes and outputs."""
+        twin = Graph()
+        twin._adopt(network, self.kinds)
+        twin.origin, twin.structure = self.origin, self.structure
+        return twin
+
+    def _adopt(self, network: Network, kinds: Mapping[str, str]) -> None:
+        self._nodes.update(network.by_name)
+        self._outputs.update((output.name, output) for output in network.outputs)
+        self.kinds = {k: kinds.get(k, node.op.label) for node in network.nodes for k in node.layers}
+
+    def __copy__(self, memo: object = None) -> Graph:
+        """It can grow apart from this graph. Weights are shared, since none ever changes."""
+        return self.with_network(self.network)
+
+    __deepcopy__ = __copy__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """All but the origin, which holds the torch or ONNX model."""
+        own = self.structure
+        structure = own and (own.arguments, own.results, own.fixed)
+        return store_network(self.network) | {"kinds": self.kinds, "structure": structure}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Graph.__init__(self)
+        self._adopt(load_network(state), state["kinds"])
+        self.structure = state["structure"] and Structure(*state["structure"])
+
+    def to_networkx(self) -> nx.DiGraph[str]:
+        """A vertex for each node, with its `op`, `shape` and `dtype`, and an edge for each read."""
+        edges = self.network.edges
+        for name, node in self._nodes.items():
+            edges.add_node(name, op=node.op.label, shape=node.type.shape, dtype=node.type.dtype)
+        return edges
+
+    def __repr__(self) -> str:
+        return format_network(self.network)
+
+
+def _port(name: str, node: Node, layout: Layout) -> Port:
+    return Port(name, layout.shape(node.type.shape), node.type.dtype, layout)
+
+
+def _check_name(name: object, taken: bool) -> None:
+    if not isinstance(name, str) or not name:
+        raise GraphError("a name must be a string that is not empty")
+    if taken:
+        raise GraphError("that name is in use; choose another")
+
+
+@contextmanager
+def _blaming(label: str, name: object) -> Iterator[None]:
+    try:
+        yield
+    except (GraphError, UnsupportedError) as error:
+        raise type(error)(f"{label} {name!r}: {error}") from None
+
+
+class Step:
+    """One call of a builder function: a named node, and the parts that lead up to it."""
+
+    def __init__(self, graph: Graph, label: str, name: str | None) -> None:
+        self.graph, self.label = graph, label
+        hint = f"{graph._open[0].name}.{label}" if graph._open else label
+        self.name: str = graph._new_name(hint) if name is None else name
+
+    @contextmanager
+    def atomically(self) -> Iterator[Step]:
+        """A mistake raises with the node's name, and leaves the graph as it was."""
+        nodes, kinds = self.graph._nodes, self.graph.kinds
+        self._nodes_before, kinds_before = len(nodes), len(kinds)
+        self.graph._open.append(self)
+        try:
+            with nullcontext() if self.graph._open[1:] else _blaming(self.label, self.name):
+                _check_name(self.name, isinstance(self.name, str) and self.name in nodes)
+                yield self
+        except BaseException:
+            for added, before in ((nodes, self._nodes_before), (kinds, kinds_before)):
+                while len(added) > before:
+                    added.popitem()
+            raise
+        finally:
+            self.graph._open.pop()
+
+    def finish(self, value: Value) -> Value:
+        """Give this step's name to the value that its parts ended with."""
+        nodes = self.graph._nodes
+        if len(nodes) == self._nodes_before or value.name != next(reversed(nodes)):
+            return value
+        nodes[self.name] = replace(nodes.pop(value.name), name=self.name)
+        return Value(self.graph, nodes[self.name])
+
+    def add(self, op: ops.Op, *operands: Value, part: str | None = None) -> Value:
+        name = self.graph._new_name(f"{self.name}.{part}") if part else self.name
+        inferred = op.infer(*(operand.node.type for operand in operands))
+        layer = self.graph._open[0]
+        node = Node(name, op, tuple(operand.name for operand in operands), inferred, layer.name)
+        self.graph._nodes[name], self.graph.kinds[layer.name] = node, layer.label
+        return Value(self.graph, node)
+
+    def constant(
+        self, array: Operand, dtype: DType, role: str | None, is_parameter: bool = True
+    ) -> Value:
+        """A large array that is only a broadcast of a small one is kept as that."""
+        try:
+            whole = arguments.real_array(array)
+        except ValueError as error:
+            raise GraphError(f"{role or 'the array'}: {error}") from None
+        is_large = whole.size > LARGEST_BROADCAST
+        cells: Any = (*(slice(1 if is_large and not step else None) for step in whole.strides), ...)
+        with np.errstate(over="ignore"):
+            copy = np.array(whole[cells], dtype, order="C")
+        copy.flags.writeable = False
+        if copy.shape == whole.shape:
+            return self.add(ops.Constant(copy, is_parameter), part=role)
+        small = self.add(ops.Constant(copy, is_parameter), part=f"{role or 'array'}.cells")
+        return self.add(ops.Expand(whole.shape), small, part=role)
+
+
+@contextmanager
+def building(
+    label: str, name: str | None, **operands: Operand
+) -> Iterator[tuple[Step, list[Value]]]:
+    """Start a node in the graph of its operands, and give those as values."""
+    first = next((x for x in operands.values() if isinstance(x, Value)), None)
+    if first is None:
+        kinds = ", ".join(type(x).__name__ for x in operands.values()) or "nothing"
+        raise GraphError(f"{label}: got {kinds}; an operand must be a value from Graph.input")
+    with Step(first.graph, label, name).atomically() as step:
+        if any(isinstance(x, Value) and x.graph is not first.graph for x in operands.values()):
+            raise GraphError("its operands belong to different graphs; build them in one")
+        values = [
+            x if isinstance(x, Value) else step.constant(x, first.dtype, role)
+            for role, x in operands.items()
+        ]
+        yield step, values
+
+
+def promote(step: Step, values: Sequence[Value]) -> list[Value]:
+    """The values in the widest of their dtypes."""
+    widest = max(value.dtype for value in values)
+    return [v if v.dtype == widest else step.add(ops.Cast(widest), v, part="cast") for v in values]
+
+
+def arithmetic(function: str, x: Operand, other: Operand, name: str | None = None) -> Value:
+    with building(function, name, x=x, other=other) as (step, values):
+        return step.add(ops.Elementwise(function), *promote(step, values))
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor in a graph. Its shape is channels-first, whatever the layout."""
+
+    graph: Graph
+    node: Node
+
+    __array_ufunc__ = None  # makes `array + value` call __radd__
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.type.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.type.dtype
+
+    def __add__(self, other: Operand) -> Value:
+        return arithmetic("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return arithmetic("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return arithmetic("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return arithmetic("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return arithmetic("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return arithmetic("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return arithmetic("div", other, self)
+
+    def __neg__(self) -> Value:
+        return self * -1
+
+    def __pow__(self, exponent: Operand) -> Value:
+        return OPERATORS["**"](self, exponent)
+
+    def __rpow__(self, base: Operand) -> Value:
+        return arithmetic("pow", base, self)
+
+    def __abs__(self) -> Value:
+        with building("abs", None, x=self) as (step, values):
+            return step.add(ops.Elementwise("abs"), *values)
+
+    def __matmul__(self, other: Operand) -> Value:
+        return OPERATORS["@"](self, other)
+
+    def __rmatmul__(self, other: Operand) -> Value:
+        return OPERATORS["@"](other, self)
+
+    def __getitem__(self, key: Any) -> Value:
+        return OPERATORS["[]"](self, key)
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self[position] for position in range(self.shape[0]))
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"

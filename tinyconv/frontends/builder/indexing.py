@@ -1,0 +1,288 @@
+"""Reading and overwriting elements at constant indices.
+
+Slices and integers cost nothing to build, however large the tensor. Only an axis that an array
+indexes gets a table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinyconv.errors import GraphError, LimitError, UnsupportedError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder import shapes
+from tinyconv.frontends.builder.functions import where
+from tinyconv.frontends.builder.graph import Operand, Value, building
+from tinyconv.ir import ops
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.types import Shape
+
+MOST_TABLE_ENTRIES = 1 << 27
+
+
+def check_table(entries: int) -> None:
+    if entries > MOST_TABLE_ENTRIES:
+        raise LimitError(
+            f"indexing by arrays needs a table of {entries:,} entries here, and the most is "
+            f"{MOST_TABLE_ENTRIES:,}; use slices, or a smaller input"
+        )
+
+
+def _compress(table: Array, matters: Array | bool = True) -> Array:
+    """`table` with size 1 on each axis along which the entries that matter do not change."""
+    low, high = np.where(matters, table, table.max(initial=0)), np.where(matters, table, 0)
+    for axis in (axis for axis, size in enumerate(table.shape) if size > 1):
+        least, most = low.min(axis, keepdims=True), high.max(axis, keepdims=True)
+        if (least >= most).all():
+            low, high = least, most
+    return high
+
+
+def _unit(axis: int, rank: int, step: int = 1) -> tuple[int, ...]:
+    return tuple(step * (dim == axis) for dim in range(rank))
+
+
+def _take(x: Value, shape: Sequence[int], indices: Sequence[Array | tuple[int, ...]]) -> Value:
+    with building("take", None, x=x) as (step, _):
+        return step.add(ops.Take(tuple(shape), tuple(indices)), x)
+
+
+def _reshaped(x: Value, shape: Sequence[int]) -> Value:
+    return x if x.shape == tuple(shape) else shapes.reshape(x, shape)
+
+
+def constant_indices(indices: Any) -> Any:
+    if isinstance(indices, Value):
+        raise UnsupportedError(
+            f"the indices {indices.name!r} are computed at run time; they must be constant"
+        )
+    return indices.numpy(force=True) if arguments.is_tensor(indices) else indices
+
+
+def _positions(indices: Any, size: int) -> Array:
+    """Checked, and counted from the start."""
+    table = np.asarray(constant_indices(indices))
+    if table.size and (table.dtype.kind not in "iu" or table.min() < -size or table.max() >= size):
+        raise GraphError(
+            f"indices are out of bounds; they must be integers from {-size} to {size - 1}"
+        )
+    return np.asarray(table.astype(np.int64) % max(size, 1))
+
+
+@dataclass(frozen=True)
+class _Key:
+    """What NumPy makes of a key. `shape` is that of x, with an axis for each None."""
+
+    shape: Shape
+    cells: tuple[range, ...]  # on each axis, those that slices and integers keep
+    kept: tuple[int, ...]  # the axes that are still there in the result
+    arrays: dict[int, Array]  # by axis, all of one rank
+    place: int  # among the kept axes, where the arrays' own go
+
+    @property
+    def picked(self) -> Shape:
+        return np.broadcast_shapes(*(array.shape for array in self.arrays.values()))
+
+    @property
+    def result(self) -> Shape:
+        sizes = [len(self.cells[axis]) for axis in self.kept]
+        return *sizes[: self.place], *self.picked, *sizes[self.place :]
+
+
+def _parse(key: Any, shape: Shape) -> _Key:
+    parts = [
+        part
+        if part is None or part is ... or isinstance(part, slice)
+        else np.asarray(constant_indices(part))
+        for part in (key if isinstance(key, tuple) else [key])
+    ]
+    arrays = {number: part for number, part in enumerate(parts) if isinstance(part, np.ndarray)}
+    used = sum(isinstance(part, slice) for part in parts)
+    used += sum(array.ndim if array.dtype == bool else 1 for array in arrays.values())
+    if used > len(shape) or sum(part is ... for part in parts) > 1:
+        raise GraphError(f"too many indices, or ellipses, for the shape {shape}")
+    is_basic = all(array.ndim == 0 and array.dtype != bool for array in arrays.values())
+
+    left, each = list(shape), list[tuple[int, Any]]()  # each axis's size, and what indexes it
+    for part in parts:
+        if part is None or part is ...:
+            sizes = [1] if part is None else [left.pop(0) for _ in range(len(shape) - used)]
+            each += [(size, slice(None)) for size in sizes]
+        elif isinstance(part, slice) or part.dtype != bool:
+            each.append((left.pop(0), part))
+        elif (sizes := [left.pop(0) for _ in part.shape]) == list(part.shape) or not part.size:
+            each += zip(sizes or [1], np.atleast_1d(part).nonzero(), strict=True)
+        else:
+            raise GraphError(f"a mask has the shape {part.shape}, but its axes have {tuple(sizes)}")
+    each += [(size, slice(None)) for size in left]
+
+    cells, kept, tables = [], [], {}
+    for axis, (size, part) in enumerate(each):
+        if isinstance(part, slice):
+            cells.append(arguments.cells(part.start, part.stop, part.step, size))
+            kept.append(axis)
+        elif is_basic:
+            cells.append(range(size)[int(_positions(part, size)) :][:1])
+        else:
+            cells.append(range(size))
+            tables[axis] = part
+    try:
+        picked = np.broadcast_shapes(*(table.shape for table in tables.values()))
+    except ValueError:
+        raise GraphError("the arrays of indices must broadcast to one shape") from None
+    for axis, table in tables.items():
+        table = _positions(np.broadcast_to(table, picked) if 0 in picked else table, each[axis][0])
+        tables[axis] = table.reshape((1,) * (len(picked) - table.ndim) + table.shape)
+    are_together = bool(tables) and max(arrays) - min(arrays) < len(arrays)
+    place = min(tables) if are_together else 0
+    return _Key(tuple(size for size, _ in each), tuple(cells), tuple(kept), tables, place)
+
+
+def _pick(x: Value, kept: Sequence[int], arrays: dict[int, Array], place: int) -> Value:
+    """The axes `kept` whole, and at `place` among them, those to which `arrays` broadcast."""
+    picked = np.broadcast_shapes(*(array.shape for array in arrays.values()))
+    sizes = [x.shape[axis] for axis in kept]
+    shape = (*sizes[:place], *picked, *sizes[place:])
+    indices: dict[int, Array | tuple[int, ...]] = {
+        axis: _unit(number + len(picked) * (number >= place), len(shape))
+        for number, axis in enumerate(kept)
+    }
+    for axis, array in arrays.items():
+        indices[axis] = array.reshape((1,) * place + array.shape + (1,) * (len(kept) - place))
+    return _take(x, shape, [indices[axis] for axis in range(x.ndim)])
+
+
+def index(x: Operand, key: Any, *, name: str | None = None) -> Value:
+    """`x[key]` by NumPy's rules, for a constant key."""
+    with building("index", name, x=x) as (step, (x,)):
+        key = _parse(key, x.shape)
+        x = _reshaped(x, key.shape)
+        if not key.arrays or key.cells != tuple(map(range, key.shape)):
+            x = step.add(ops.Slice(key.cells), x, part="slice")
+        if key.arrays:
+            arrays = {axis: _compress(array) for axis, array in key.arrays.items()}
+            x = _pick(x, key.kept, arrays, key.place)
+            return step.finish(x if x.shape == key.result else shapes.expand(x, key.result))
+        return step.finish(_reshaped(x, key.result))
+
+
+def _overwrite(x: Value, key: _Key, src: Value) -> Value:
+    """`src` has the shape `key.result`, and x is what the key's slices keep."""
+    if not key.arrays:
+        return _reshaped(src, x.shape)
+    # For each cell of the axes that arrays index, the element of `src` that lands there last.
+    sizes = [size if axis in key.arrays else 1 for axis, size in enumerate(x.shape)]
+    check_table(max(math.prod(sizes), math.prod(key.picked)))
+    sources = np.full(sizes, -1)
+    at = tuple(key.arrays.get(axis, 0) for axis in range(x.ndim))
+    sources[at] = np.arange(math.prod(key.picked)).reshape(key.picked)
+    is_set = sources >= 0
+    tables = [_compress(t, is_set) for t in np.unravel_index(sources * is_set, key.picked)]
+    steps = [_unit(axis, x.ndim) for axis in key.kept]
+    new = _take(src, x.shape, [*steps[: key.place], *tables, *steps[key.place :]])
+    return new if is_set.all() else where(_compress(is_set.astype(np.int8)), new, x)
+
+
+def assign(x: Operand, key: Any, src: Operand, *, name: str | None = None) -> Value:
+    """A copy of x after `x[key] = src`, for a constant key."""
+    with building("assign", name, x=x, src=src) as (step, (x, src)):
+        key = _parse(key, x.shape)
+        while src.ndim > len(key.result) and src.shape[0] == 1:
+            src = shapes.squeeze(src, 0)
+        src = src if src.shape == key.result else shapes.expand(src, key.result)
+
+        def put(part: Value, axis: int) -> Value:
+            if axis == part.ndim:
+                return _overwrite(part, key, src)
+            if (cells := key.cells[axis]) == range(part.shape[axis]):
+                return put(part, axis + 1)
+            bounds = axis, cells.start, cells.stop if cells.stop >= 0 else None, cells.step
+            return slice_scatter(part, put(shapes.slice(part, *bounds), axis + 1), *bounds)
+
+        if 0 in key.result:
+            return x  # type: ignore[no-any-return]
+        return step.finish(_reshaped(put(_reshaped(x, key.shape), 0), x.shape))
+
+
+def _interleave(x: Value, src: Value, dim: int, cells: range) -> Value:
+    """The cells of x from the first of `cells` to the last, with `src` in those."""
+    before, after, count = x.shape[:dim], x.shape[dim + 1 :], len(cells) - 1
+    rows = shapes.reshape(
+        shapes.slice(x, dim, cells[0], cells[-1]), (*before, count, cells.step, *after)
+    )
+    heads = shapes.unsqueeze(shapes.slice(src, dim, 0, count), dim + 1)
+    woven = shapes.concat([heads, shapes.slice(rows, dim + 1, 1)], dim + 1)
+    return shapes.concat([shapes.flatten(woven, dim, dim + 1), shapes.slice(src, dim, count)], dim)
+
+
+def slice_scatter(
+    x: Operand,
+    src: Operand,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+    *,
+    name: str | None = None,
+) -> Value:
+    """A copy of x with `start:end:step` of one axis replaced by `src`."""
+    with building("slice_scatter", name, x=x, src=src) as (node, (x, src)):
+        dim = arguments.axis(dim, x.ndim)
+        cells = arguments.cells(start, end, step, x.shape[dim])
+        src = shapes.expand(src, (*x.shape[:dim], len(cells), *x.shape[dim + 1 :]))
+        if cells.step < 0:
+            src, cells = shapes.flip(src, dim), cells[::-1]
+        if cells.step > 1 and len(cells) > 1:
+            src = _interleave(x, src, dim, cells)
+        start = max(cells.start, 0)
+        before, after = shapes.slice(x, dim, 0, start), shapes.slice(x, dim, start + src.shape[dim])
+        return node.finish(shapes.concat([before, src, after], dim))
+
+
+def index_select(x: Operand, dim: int, index: Any, *, name: str | None = None) -> Value:
+    """The positions `index` of one axis, which the shape of `index` replaces."""
+    with building("index_select", name, x=x) as (step, (x,)):
+        dim = arguments.axis(dim, x.ndim)
+        kept = [axis for axis in range(x.ndim) if axis != dim]
+        return step.finish(_pick(x, kept, {dim: _positions(index, x.shape[dim])}, dim))
+
+
+def unfold(x: Value, dimension: int, size: int, step: int) -> Value:
+    """The windows along one axis, each laid along a new last one."""
+    x = x if x.ndim else shapes.reshape(x, 1)
+    dim, rank = arguments.axis(dimension, x.ndim), x.ndim + 1
+    shape = (*x.shape[:dim], (x.shape[dim] - size) // step + 1, *x.shape[dim + 1 :], size)
+    steps = [_unit(axis, rank) for axis in range(x.ndim)]
+    steps[dim] = (*_unit(dim, x.ndim, step), 1)
+    return _take(x, shape, steps)
+
+
+def diagonal(x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    """The diagonal of two axes, as a new last one."""
+    pair = arguments.axis(dim1, x.ndim), arguments.axis(dim2, x.ndim)
+    x = shapes.slice(x, pair[offset > 0], abs(offset)) if offset else x
+    kept = [axis for axis in range(x.ndim) if axis not in pair]
+    shape = (*(x.shape[axis] for axis in kept), min(x.shape[axis] for axis in pair))
+    places = (kept.index(axis) if axis in kept else len(kept) for axis in range(x.ndim))
+    return _take(x, shape, [_unit(place, len(shape)) for place in places])
+
+
+def along_axis(index: Any, dim: int, x: Value) -> tuple[Array, ...]:
+    """The key in which each element of `index` gives a position along one axis of x."""
+    table = np.asarray(constant_indices(index))
+    if table.ndim != x.ndim:
+        raise GraphError(f"the indices have shape {table.shape}; they need {x.ndim} axes")
+    key: list[Array] = list(np.indices(table.shape, sparse=True))
+    key[arguments.axis(dim, x.ndim)] = table
+    return tuple(key)
+
+
+def gather(x: Operand, dim: int, index: Any, *, name: str | None = None) -> Value:
+    """torch's `gather`: each element of `index` gives a position along the axis `dim`."""
+    with building("gather", name, x=x) as (step, (x,)):
+        return step.finish(x[along_axis(index, dim, x)])

@@ -1,0 +1,284 @@
+"""Builder functions for reductions and matrix products, and for what is made of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from tinyconv.errors import GraphError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.arguments import Ints
+from tinyconv.frontends.builder import functions, shapes
+from tinyconv.frontends.builder.graph import Operand, Value, building
+from tinyconv.frontends.builder.layers import given
+from tinyconv.ir import ops
+
+Kind = Literal["sum", "mean", "amax"]
+Dims = tuple[int, ...]
+
+
+def _dims(x: Value, dim: Ints | None) -> Dims:
+    dims = arguments.axes(() if dim is None else dim, max(x.ndim, 1))
+    return dims[: x.ndim] or tuple(range(x.ndim))
+
+
+def _reduce(kind: Kind, x: Operand, dim: Ints | None, keepdim: bool, name: str | None) -> Value:
+    with building(kind, name, x=x) as (step, (x,)):
+        return step.add(ops.Reduce(kind, _dims(x, dim), bool(keepdim)), x)
+
+
+def sum(
+    x: Operand, dim: Ints | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Value:
+    """The sum over the axes `dim`, or over all of them."""
+    return _reduce("sum", x, dim, keepdim, name)
+
+
+def mean(
+    x: Operand, dim: Ints | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Value:
+    """The average over the axes `dim`, or over all of them."""
+    return _reduce("mean", x, dim, keepdim, name)
+
+
+def amax(
+    x: Operand, dim: Ints | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Value:
+    """The largest element over the axes `dim`, or over all of them."""
+    return _reduce("amax", x, dim, keepdim, name)
+
+
+def amin(
+    x: Operand, dim: Ints | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Value:
+    """The smallest element over the axes `dim`, or over all of them."""
+    with building("amin", name, x=x) as (step, (x,)):
+        return step.finish(-amax(-x, dim, keepdim))
+
+
+def moments(
+    x: Value, dims: Dims, pool: Callable[[Value], Value] = lambda mean: mean
+) -> tuple[Value, Value]:
+    """x less its mean over `dims`, and its variance. `pool` can average the means further.
+
+    A rounded mean is off by more than the spread of flat or offset data, so the deviations from
+    it are averaged again, and that corrects it.
+    """
+    with building("moments", None, x=x) as (step, _):
+        rough = pool(step.add(ops.Reduce("mean", dims, True), x, part="mean"))
+        error = pool(step.add(ops.Reduce("mean", dims, True), x, rough, part="error"))
+        square = pool(step.add(ops.Reduce("mean", dims, True, 2), x, rough, part="square"))
+        return x - rough - error, functions.relu(square - error * error)
+
+
+def var(
+    x: Operand,
+    dim: Ints | None = None,
+    *,
+    correction: float = 1,
+    keepdim: bool = False,
+    name: str | None = None,
+) -> Value:
+    """The variance over the axes `dim`, divided by their size less `correction`."""
+    with building("var", name, x=x) as (step, (x,)):
+        dims = _dims(x, dim)
+        count = math.prod(x.shape[dim] for dim in dims)
+        freedom = max(count - arguments.real("correction", correction), 0)
+        result = moments(x, dims)[1] * (count / freedom if freedom else math.inf)
+        return step.finish(result if keepdim else shapes.squeeze(result, dims))
+
+
+def std(
+    x: Operand,
+    dim: Ints | None = None,
+    *,
+    correction: float = 1,
+    keepdim: bool = False,
+    name: str | None = None,
+) -> Value:
+    """The square root of `var`."""
+    with building("std", name, x=x) as (step, (x,)):
+        return step.finish(functions.sqrt(var(x, dim, correction=correction, keepdim=keepdim)))
+
+
+def vector_norm(
+    x: Operand,
+    ord: float = 2,
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    *,
+    name: str | None = None,
+) -> Value:
+    """The `ord`-norm over the axes `dim`, for any order but 0."""
+    with building("vector_norm", name, x=x) as (step, (x,)):
+        if (order := arguments.real("ord", ord)) == 0:
+            raise GraphError("ord is 0, which counts elements; give another order")
+        if order == 2:
+            squares = ops.Reduce("sum", _dims(x, dim), bool(keepdim), 2)
+            return step.finish(functions.sqrt(step.add(squares, x, part="squares")))
+        if math.isinf(order):
+            return step.finish((amax if order > 0 else amin)(functions.abs(x), dim, keepdim))
+        return step.finish(sum(functions.abs(x) ** order, dim, keepdim) ** (1 / order))
+
+
+def softmax(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
+    """Exponentials that add up to 1 along the axis `dim`."""
+    with building("softmax", name, x=x) as (step, (x,)):
+        weights = functions.exp(x - amax(x, dim, True))
+        return step.finish(weights / sum(weights, dim, True))
+
+
+def log_softmax(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
+    """The logarithm of `softmax`, without its underflow."""
+    with building("log_softmax", name, x=x) as (step, (x,)):
+        shifted = x - amax(x, dim, True)
+        return step.finish(shifted - functions.log(sum(functions.exp(shifted), dim, True)))
+
+
+def _scale_and_shift(x: Value, shape: tuple[int, ...], trailing: int, **affine: Operand) -> Value:
+    for role, operand in given(**affine).items():
+        with building(role, None, x=x, operand=operand) as (_, (x, value)):
+            if value.shape != shape:
+                raise GraphError(f"the {role} has shape {value.shape}; it must be {shape}")
+            value = shapes.reshape(value, (*shape, *[1] * trailing)) if trailing else value
+            x = x * value if role == "weight" else x + value
+    return x
+
+
+def _standardize(centered: Value, variance: Value, eps: float) -> Value:
+    return centered * functions.rsqrt(variance + arguments.real("eps", eps))
+
+
+def layer_norm(
+    x: Operand,
+    normalized_shape: Ints,
+    weight: Operand = None,
+    bias: Operand = None,
+    eps: float = 1e-5,
+    *,
+    name: str | None = None,
+) -> Value:
+    """Normalise over the last axes, which have the shape given."""
+    with building("layer_norm", name, x=x) as (step, (x,)):
+        shape = arguments.integers("normalized_shape", normalized_shape)
+        if not shape or x.shape[-len(shape) :] != shape:
+            raise GraphError(f"x has shape {x.shape}; it must end with normalized_shape, {shape}")
+        normal = _standardize(*moments(x, tuple(range(x.ndim - len(shape), x.ndim))), eps)
+        return step.finish(_scale_and_shift(normal, shape, 0, weight=weight, bias=bias))
+
+
+def _average_groups(means: Value, groups: int) -> Value:
+    """Give each channel its group's average. Channels go first, so x itself needs no reshape."""
+    batch, channels = means.shape[:2]
+    grouped = shapes.reshape(means, (batch, groups, channels // groups))
+    return shapes.reshape(shapes.expand(mean(grouped, 2, True), grouped.shape), means.shape)
+
+
+def group_norm(
+    x: Operand,
+    num_groups: int,
+    weight: Operand = None,
+    bias: Operand = None,
+    eps: float = 1e-5,
+    *,
+    name: str | None = None,
+) -> Value:
+    """Normalise each group of channels of each sample."""
+    with building("group_norm", name, x=x) as (step, (x,)):
+        groups = arguments.integer("num_groups", num_groups, 1)
+        if x.ndim < 2 or x.shape[1] % groups:
+            raise GraphError(f"x has shape {x.shape}; axis 1 must divide into {groups} groups")
+        pool = [partial(_average_groups, groups=groups)] if groups < x.shape[1] else []
+        normal = _standardize(*moments(x, tuple(range(2, x.ndim)), *pool), eps)
+        return step.finish(
+            _scale_and_shift(normal, x.shape[1:2], x.ndim - 2, weight=weight, bias=bias)
+        )
+
+
+def instance_norm(
+    x: Operand,
+    *,
+    weight: Operand = None,
+    bias: Operand = None,
+    eps: float = 1e-5,
+    name: str | None = None,
+) -> Value:
+    """Normalise each channel of each sample. With stored statistics, use `batch_norm`."""
+    with building("instance_norm", name, x=x) as (step, (x,)):
+        if x.ndim < 3:
+            raise GraphError(f"x has shape {x.shape}; it must be (batch, channels, *size)")
+        return step.finish(group_norm(x, x.shape[1], weight, bias, eps))
+
+
+def local_response_norm(
+    x: Operand,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 1.0,
+    *,
+    name: str | None = None,
+) -> Value:
+    """Divide by `(k + alpha * m) ** beta`, where m is the mean square of `size` channels."""
+    with building("local_response_norm", name, x=x) as (step, (x,)):
+        size = arguments.integer("size", size, 1)
+        return step.finish(divide_by_neighbours(x, size // 2, (size - 1) // 2, alpha, beta, k))
+
+
+def divide_by_neighbours(
+    x: Value, before: int, after: int, alpha: float, beta: float, k: float
+) -> Value:
+    if x.ndim < 3:
+        raise GraphError(f"x has shape {x.shape}; it must be (batch, channels, *size)")
+    total = x * x
+    for shift in (*range(-before, 0), *range(1, after + 1)):
+        if abs(shift) < x.shape[1]:
+            total += shapes.pad(x, [0, 0] * (x.ndim - 2) + [-shift, shift]) ** 2
+    scale = arguments.real("alpha", alpha) / (before + after + 1)
+    return x * (total * scale + k) ** -arguments.real("beta", beta)
+
+
+def matmul(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """`x @ other`, by NumPy's rules."""
+    with building("matmul", name, x=x, other=other) as (step, (x, other)):
+        if not (x.ndim and other.ndim):
+            raise GraphError(f"shapes {x.shape} and {other.shape} must each have an axis")
+        left = shapes.unsqueeze(x, 0) if x.ndim == 1 else x
+        right = shapes.unsqueeze(other, 1) if other.ndim == 1 else other
+        product = step.add(ops.Matmul(), left, right, part="product")
+        added = [dim for dim, value in ((-2, x), (-1, other)) if value.ndim == 1]
+        return step.finish(shapes.squeeze(product, added) if added else product)
+
+
+def scaled_dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    name: str | None = None,
+) -> Value:
+    """`softmax(query @ key.T * scale + mask) @ value`. A boolean mask says what takes part."""
+    operands = {"query": query, "key": key, "value": value}
+    with building("attention", name, **operands) as (step, (query, key, value)):
+        scores = query @ shapes.transpose(key, -2, -1)
+        scores *= query.shape[-1] ** -0.5 if scale is None else arguments.real("scale", scale)
+        if is_causal:
+            scores = functions.where(np.tri(*scores.shape[-2:]), scores, -math.inf)
+        if attn_mask is not None:
+            if (
+                not isinstance(attn_mask, Value)
+                and (mask := arguments.real_array(attn_mask)).dtype == bool
+            ):
+                attn_mask = np.where(mask, 0, -math.inf)
+            scores += attn_mask
+        # The two limits only act on a row that is all masked, which gives zeros as in torch.
+        top = functions.clip(amax(scores, -1, True), float(np.finfo(scores.dtype).min))
+        weights = functions.exp(scores - top)
+        return step.finish(weights @ value / functions.clip(sum(weights, -1, True), 1))

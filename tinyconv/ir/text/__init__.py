@@ -1,0 +1,1 @@
+"""Both IRs as text."""

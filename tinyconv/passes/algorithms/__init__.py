@@ -1,0 +1,1 @@
+"""Each rewrites a convolution as gathers, a contraction and an epilogue."""

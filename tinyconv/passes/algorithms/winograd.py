@@ -1,0 +1,168 @@
+"""Winograd's algorithm as small linear maps around one contraction.
+
+    pad -> input map along each axis -> contraction at each point -> output map along each axis
+
+Each axis has its own tile. One with a tile of 1 keeps its taps in the contraction, and a dilated
+one is a dense convolution on each of its interleaved sub-grids.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.expr import Expr, select
+from tinyconv.ir.formula import Axes, Formula, extents
+from tinyconv.ir.graph import Node
+from tinyconv.ir.index import Index, IndexLike, Var, ceil_div, within
+from tinyconv.passes.algorithms.geometry import Geometry, Window
+from tinyconv.passes.algorithms.toom_cook import Matrices, Matrix, matrices
+
+
+@dataclass(frozen=True)
+class _Axis:
+    window: Window
+    outputs: int
+
+    @property
+    def name(self) -> str:
+        return self.window.position.name
+
+    @property
+    def maps(self) -> Matrices:
+        return matrices(self.outputs, self.window.tap.extent)
+
+    @property
+    def point(self) -> Var:
+        return Var(f"p{self.name}", self.outputs + self.window.tap.extent - 1)
+
+    @property
+    def offset(self) -> Var:
+        """An output's place in its tile."""
+        return Var(f"u{self.name}", self.outputs)
+
+    @property
+    def tiles(self) -> Axes:
+        """The tile, and the sub-grid if there are several."""
+        size, dilation = self.window.position.extent, self.window.dilation
+        if self.outputs == 1:
+            return (self.window.position,)
+        tile = Var(self.name, ceil_div(size, dilation * self.outputs))
+        return (tile, Var(f"s{self.name}", dilation)) if dilation > 1 else (tile,)
+
+    def cell(self, offset: IndexLike) -> Index:
+        """The cell at `offset` from a tile's first, in the padded input or the result."""
+        tile, *sub_grid = self.tiles
+        return self.window.dilation * (self.outputs * tile + offset) + sum(sub_grid)
+
+    @property
+    def under_tap(self) -> Index:
+        w = self.window
+        return w.stride * w.position + w.dilation * w.tap
+
+    @property
+    def padded(self) -> Var:
+        last = self.under_tap if self.outputs == 1 else self.cell(self.point)
+        return Var(self.name, last.bounds[1] + 1)
+
+
+def _weighted_sum(terms: Sequence[tuple[Fraction, Expr]]) -> Expr:
+    (first, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if first == 1 else total * float(first)
+    for factor, value in rest:
+        total = (
+            total - value
+            if factor == -1
+            else total + (value if factor == 1 else value * float(factor))
+        )
+    return total
+
+
+def _linear_map(
+    row: Var, matrix: Matrix, values: list[Expr], groups: Sequence[Sequence[int]]
+) -> Expr:
+    """`matrix[row] @ values`. Rows that scale a group alike share its sum."""
+    results = []
+    for coefficients in matrix:
+        parts = []
+        for group in groups:
+            if used := [column for column in group if coefficients[column]]:
+                scale = coefficients[used[-1]]
+                parts.append(
+                    (scale, _weighted_sum([(coefficients[c] / scale, values[c]) for c in used]))
+                )
+        results.append(_weighted_sum(parts))
+    chosen = results.pop()
+    for number in reversed(range(len(results))):
+        chosen = select([row <= number], results[number], chosen)
+    return chosen
+
+
+def _transform_weights(conv: Geometry, tiled: Sequence[_Axis], kept: Axes) -> Node:
+    points, taps = [a.point for a in tiled], [a.window.tap for a in tiled]
+    joint: Array = np.ones(())
+    for axis in tiled:
+        joint = np.kron(joint, np.array(axis.maps.weight, np.float64))
+    table = joint.reshape(extents([*points, *taps])).astype(conv.x.type.dtype)
+    # In this contraction the kernel is the input, and the matrix plays the weights.
+    matrix = conv.rewriter.read(conv.rewriter.constant(table, "weight_map"), "weight")
+    kernel = conv.rewriter.read(conv.weight, "x")[conv.output_channel, conv.c, *conv.taps]
+    axes = (*points, conv.g, conv.o, conv.c, *kept)
+    formula = Formula(axes, kernel * matrix[*points, *taps], tuple(taps), "add")
+    return conv.rewriter.compute("weight_transform", formula)
+
+
+def winograd(conv: Geometry, tile: Sequence[int]) -> Node:
+    rewriter, leading = conv.rewriter, conv.leading
+    axes = list(map(_Axis, conv.windows, tile))
+    tiled = [axis for axis in axes if axis.outputs > 1]
+
+    def stage(kind: str, at: Axes, value: Expr, small: Sequence[Var] = ()) -> Node:
+        return rewriter.compute(kind, Formula(at, value), True, tuple(var.name for var in small))
+
+    def joined(parts: Sequence[Sequence[IndexLike]]) -> list[IndexLike]:
+        return [item for part in parts for item in part]
+
+    x = rewriter.read(conv.x, "x")
+    element = x[conv.n, conv.input_channel, *(a.padded - a.window.before for a in axes)]
+    padded = select(within(element.indices, x.shape), element, 0.0)
+    data = stage("padded", (*leading, *(axis.padded for axis in axes), conv.c), padded)
+
+    points: list[Var] = []
+    space: dict[_Axis, Axes] = {axis: (axis.padded,) for axis in axes}
+    for axis in tiled:
+        x, count = rewriter.read(data, "x"), axis.point.extent
+        places = (space | {axis: [axis.cell(offset)]} for offset in range(count))
+        values: list[Expr] = [x[*leading, *points, *joined([*p.values()]), conv.c] for p in places]
+        # The rows of opposite points differ only in the sign of their odd part.
+        value = _linear_map(
+            axis.point, axis.maps.input, values, [range(0, count, 2), range(1, count, 2)]
+        )
+        points.append(axis.point)
+        space[axis] = axis.tiles
+        data = stage(
+            "spectrum", (*leading, *points, *sum(space.values(), ()), conv.c), value, points
+        )
+
+    tiles: Axes = sum((axis.tiles for axis in axes), ())
+    kept = tuple(axis.window.tap for axis in axes if axis not in tiled)
+    weight = rewriter.read(_transform_weights(conv, tiled, kept), "weight")
+    cells = joined([axis.tiles if axis in tiled else [axis.under_tap] for axis in axes])
+    spectrum = rewriter.read(data, "x")[*leading, *points, *cells, conv.c]
+    product = spectrum * weight[*points, conv.g, conv.o, conv.c, *kept]
+    formula = Formula((*leading, *points, *tiles, conv.o), product, (conv.c, *kept), "add")
+    data = rewriter.compute("gemm", formula)
+
+    for number, axis in enumerate(tiled):
+        x, before, after = rewriter.read(data, "x"), points[:number], points[number + 1 :]
+        values = [x[*leading, *before, p, *after, *tiles, conv.o] for p in range(axis.point.extent)]
+        value = _linear_map(axis.offset, axis.maps.output, values, axis.maps.mirrored)
+        points[number] = axis.offset
+        data = stage("tiles", (*leading, *points, *tiles, conv.o), value, points)
+
+    positions = [a.cell(a.offset) if a in tiled else a.window.position for a in axes]
+    return conv.place(data, (*leading, *points, *tiles, conv.o), positions)

@@ -1,0 +1,1 @@
+"""The CPU's cost model, plans, schedules and own loop passes."""

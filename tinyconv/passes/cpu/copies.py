@@ -1,0 +1,83 @@
+"""Schedules for nests without a reduction: gathers, epilogues and small linear maps.
+
+The strides of a nest's accesses decide. Vectors run along the loop that writes contiguously; if
+another loop reads contiguously, the two form square blocks that `vectorize` transposes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tinyconv.ir.expr import Load, loads
+from tinyconv.ir.index import Var, ceil_div
+from tinyconv.ir.loops import Kernel
+from tinyconv.passes.loop import compute_at, mark, reorder, split
+from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
+from tinyconv.passes.loop.tree import axis_of, loops
+from tinyconv.passes.loop.vectorize import SMALL_STRIDE
+
+TASKS_FOR_EACH_THREAD = 4
+
+
+def _names(variables: Sequence[Var]) -> list[str]:
+    return [var.name for var in variables]
+
+
+def _contiguous(variables: Sequence[Var], access: Load) -> Var | None:
+    return next((var for var in variables if access.offset.stride(var) == 1), None)
+
+
+def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
+    kernel = merge_contiguous(split_at_divisions(kernel, owner), owner)
+    variables, store = innermost_nest(kernel, owner)
+    if store is None:
+        return kernel
+    source = max(loads(store.value), key=lambda load: len(load.variables), default=store.target)
+    writes, reads = _contiguous(variables, store.target), _contiguous(variables, source)
+    lane, row = writes or reads or variables[-1], None
+    if writes and reads and writes != reads:
+        if writes.extent < min(lanes, reads.extent):
+            lane, row = reads, writes
+        elif not 0 <= (source.offset.stride(writes) or 0) <= SMALL_STRIDE:
+            row = reads
+
+    inner = [var.name for var in (row, lane) if var]
+    for name in inner:
+        kernel = split(kernel, name, lanes, f"{name}_vector")
+    outer = [f"{name}_vector" if name in inner else name for name in _names(variables)]
+    kernel = mark(reorder(kernel, outer + inner), lane.name, "vector")
+    return mark(kernel, row.name, "unrolled") if row else kernel
+
+
+def schedule_linear_maps(
+    kernel: Kernel, owner: str, feeders: Sequence[str], small: Sequence[str], lanes: int
+) -> Kernel:
+    """Unroll `owner`'s `small` axes, and compute the maps that feed it in registers."""
+    variables, store = innermost_nest(kernel, owner)
+    assert store
+    lane = variables[-1].name  # an algorithm with linear maps keeps its channels last
+    unrolled = [name for name in _names(variables) if axis_of(name) in small]
+    outer = [name for name in _names(variables[:-1]) if name not in unrolled]
+    kernel = split(kernel, lane, lanes, site := f"{lane}_vector")
+    kernel = reorder(kernel, [*outer, site, *unrolled, lane])
+    for feeder in reversed(feeders):
+        kernel = compute_at(kernel, feeder, site, "register")
+    for nest in [*(_names(innermost_nest(kernel, f)[0]) for f in feeders), [*unrolled, lane]]:
+        for name in nest[:-1]:
+            kernel = mark(kernel, name, "unrolled")
+        kernel = mark(kernel, nest[-1], "vector")
+    return kernel
+
+
+def spread_over_threads(kernel: Kernel, owner: str, threads: int) -> Kernel:
+    """Make enough of the outermost loops parallel to keep every thread busy."""
+    wanted = TASKS_FOR_EACH_THREAD * threads
+    for name, loop in loops(kernel).items():
+        if name.startswith(f"{owner}.") and loop.kind == "serial" and wanted > 1:
+            if loop.var.extent > 2 * wanted:
+                kernel = split(
+                    kernel, name, ceil_div(loop.var.extent, wanted), name := f"{name}_task"
+                )
+            kernel = mark(kernel, name, "parallel")
+            wanted = ceil_div(wanted, loop.var.extent)
+    return kernel

@@ -1,0 +1,282 @@
+"""The cost model: cycles from counts of instructions and bytes. It times nothing.
+
+A core is taken to issue multiply-adds and loads at the target's rates while data is in its first
+cache. Each byte from further away adds the part of its transfer that prefetching does not hide.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from tinyconv.ir.expr import CACHE_LINE
+from tinyconv.ir.frozen import cached_property
+from tinyconv.ir.index import Condition, ceil_div
+from tinyconv.ir.target import Cpu
+from tinyconv.ir.tiling import Tile
+from tinyconv.passes.cpu.problem import Problem, staged_layout
+
+# Cycles of delay for each byte that comes from the second cache, the third, and memory.
+L2_BYTE, L3_BYTE, MEMORY_BYTE = 0.008, 0.04, 0.15
+
+NOT_OVERLAPPED = 0.4  # of arithmetic and the prefetching of weights, whichever is shorter
+NEW_LINE_EACH_TERM = 4  # how many times dearer that makes a task's traffic
+READ_AGAIN = 3  # how many times dearer weights are for a second task, which nothing prefetches
+WAYS, WAY_BYTES = 8, 4096  # of the first cache; addresses a way apart share a set
+CROWDED = 1.3  # how many times slower a tile is that needs more ways than that
+
+PER_INSTRUCTION = 1 / 64  # cycles; breaks ties in favour of fewer instructions
+TILE_OVERHEAD, TASK_OVERHEAD, FORK_OVERHEAD = 12, 150, 3000
+COPY, TRANSPOSE, LINEAR_MAP = 1.5, 3.0, 2.5  # cycles for each vector
+SHORT_SUM = 32  # the core overlaps consecutive tiles when their sums are no longer than this
+
+
+def byte_cost(working_set: float, cpu: Cpu) -> float:
+    """For each byte of data that is read again and again. Other data takes half of each cache."""
+    levels = ((cpu.l1, 0.0), (cpu.l2, L2_BYTE), (cpu.l3, L3_BYTE))
+    return next((cost for size, cost in levels if 2 * working_set <= size), MEMORY_BYTE)
+
+
+def _parts(total: int, size: int) -> Iterator[tuple[int, int]]:
+    """The sizes that cutting `total` gives, each with its count."""
+    whole, rest = divmod(total, size)
+    return ((part, count) for part, count in ((size, whole), (rest, 1)) if part and count)
+
+
+@dataclass(frozen=True, eq=False)
+class Microkernel:
+    """A register tile applied to a problem, with its input staged or not."""
+
+    problem: Problem
+    cpu: Cpu
+    tile: Tile
+    staged: bool
+    depth: int | None
+
+    @cached_property
+    def strides(self) -> dict[str, int | None]:
+        p = self.problem
+        return p.x_strides(
+            staged_layout(p.formula, self.tile, p.source) if self.staged else p.source
+        )
+
+    @cached_property
+    def shares_x(self) -> bool:
+        """Whether all channels of the tile read the same input."""
+        return self.strides.get(self.tile.channel_axis or "", 0) == 0
+
+    @cached_property
+    def x_load(self) -> float:
+        """The load slots that one vector of x, or one broadcast element, takes."""
+        tile = self.tile
+        stride = self.strides.get(tile.vector_axis or "", 0)
+        if stride is None or abs(stride) > 4:
+            return 2.0 * tile.lanes
+        if abs(stride) > 1:
+            return 3.0 * abs(stride)
+        if not tile.across_channels:
+            return self.cpu.sliding_load
+        return 1.0 if stride else self.cpu.broadcast
+
+    def most_rows(self, vectors: int) -> int:
+        """How many rows of `vectors` accumulators fit in the registers, beside their operands."""
+
+        def registers(rows: int) -> int:
+            if self.shares_x:
+                return rows * vectors + min(rows, vectors) + (1 if self.cpu.fused else 3)
+            # Under unrolled taps, neighbouring pixels keep their inputs in registers too.
+            return vectors * (2 * rows + 2) if self.tile.across_channels else rows * vectors + 2
+
+        return sum(registers(rows) <= self.cpu.registers for rows in range(1, self.cpu.registers))
+
+    def _tile_cycles(self, pixels: int, channels: int) -> float:
+        p, cpu, tile = self.problem, self.cpu, self.tile
+        if tile.across_channels:
+            channels = ceil_div(channels, tile.lanes)
+        else:
+            pixels = ceil_div(pixels, tile.lanes)
+        sums = pixels * channels
+        loads = (pixels if self.shares_x else sums) * self.x_load + (channels if p.weight else 0)
+        step = max(sums / cpu.multiply_adds, loads / cpu.loads) + (sums + loads) * PER_INSTRUCTION
+        step += loads * cpu.load_delay * (2 if self._sums_across_lines else 1)
+        step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
+        step *= CROWDED if self._crowds_a_set(pixels) else 1
+        visits = ceil_div(p.terms, self.depth) if self.depth else 1
+        addressing = 2 * tile.shape[0] * (len(tile.pixel_axes) > 1)
+        return p.terms * self.present * step + visits * (TILE_OVERHEAD + addressing + sums)
+
+    def _crowds_a_set(self, rows: int) -> bool:
+        """Whether the rows of a tile evict each other's input from the first cache."""
+        if not (self.tile.across_channels and self.tile.pixel_axes):
+            return False
+        apart = (self.strides[self.tile.pixel_axes[-1]] or 1) * self.problem.item_size
+        return rows * math.gcd(apart, WAY_BYTES) > WAYS * WAY_BYTES
+
+    @cached_property
+    def present(self) -> float:
+        """The share of the terms that is not skipped by a guard outside the tile."""
+        share = 1.0
+        guarded = self.problem.guarded(self.staged)
+        for condition in self.problem.formula.term[0]:
+            variables = condition.margin.variables
+            if variables <= guarded and not any(v.name in self.tile.pixel_axes for v in variables):
+                share *= _share_true(condition)
+        return share
+
+    def cycles(self, block: dict[str, int]) -> float:
+        """For the multiply-adds of a block of results, with the operands in the first cache."""
+        tile = self.tile
+        pixels = math.prod(block[axis] for axis in tile.pixel_axes)
+        channels = block.get(tile.channel_axis or "", 1)
+        plane = sum(
+            rows * columns * self._tile_cycles(height, width)
+            for height, rows in _parts(pixels, tile.pixels)
+            for width, columns in _parts(channels, tile.channels)
+        )
+        return plane * math.prod(block.values()) / (pixels * channels)
+
+    @cached_property
+    def _staging(self) -> float:
+        """Cycles for each vector of input that a task stages."""
+        p, lanes = self.problem, self.tile.lanes
+        if not self.staged:
+            return 0.0
+        layout = staged_layout(p.formula, self.tile, p.source)
+        reordered = layout.order[-1:] != p.source.order[-1:] and not p.gathers
+        cycles = COPY + TRANSPOSE * reordered + LINEAR_MAP * max(p.gathers - 1, 0)
+        row = layout.shape(p.x.buffer.shape)[-1] if layout.order else 1
+        return cycles * ceil_div(row, lanes) * lanes / row
+
+    def around(self, block: dict[str, int]) -> float:
+        """For staging the input of a block and finishing its results."""
+        p, across = self.problem, self.tile.across_channels
+        reordered = across != p.channels_last or (p.scattered and not across)
+        finish = LINEAR_MAP * p.maps + COPY * (self.depth is not None) + TRANSPOSE * reordered
+        cycles = self._staging * p.x_cells(block) + finish * math.prod(block.values())
+        return cycles / self.tile.lanes
+
+    def _broken_streams(self, block: dict[str, int], channel_outer: bool) -> float:
+        """For touching only some channels of a pixel, or a few pixels of a plane, at a time.
+
+        The prefetcher cannot follow such runs, and the lines at their ends are used in part.
+        """
+        p, tile = self.problem, self.tile
+        if not (tile.channel_axis and tile.across_channels):
+            return 0.0
+        if not p.channels_last:
+            runs = math.prod(block.values()) / tile.pixels * (not self.depth)
+            return runs * CACHE_LINE * byte_cost(p.moved_bytes(p.sizes), self.cpu)
+        whole = p.sizes[tile.channel_axis]
+        run = min(tile.channels, whole) if channel_outer else block[tile.channel_axis]
+        if run == whole:
+            return 0.0
+        runs = (math.prod(block.values()) + (not self.shares_x) * p.x_cells(block)) / run
+        # What one task comes back to is near; what it leaves to another is not.
+        reach = block if block[tile.channel_axis] == whole else p.sizes
+        return runs * CACHE_LINE * byte_cost(math.prod(reach.values()) * p.item_size * 2, self.cpu)
+
+    def _traffic_inside(self, block: dict[str, int], channel_outer: bool) -> float:
+        """Within a task, one operand stays in the cache while the other streams past it."""
+        p, cpu, tile = self.problem, self.cpu, self.tile
+        x, weights = p.x_cells(block) * p.item_size, p.weight_bytes(block)
+        channel_tiles = ceil_div(block.get(tile.channel_axis or "", 1), tile.channels)
+        pixel_tiles = max(math.prod(block[axis.name] for axis in p.pixels) / tile.pixels, 1)
+        sums = math.prod(block.values()) * p.item_size if self.depth else 0
+        beside_x = x + sums / channel_tiles
+
+        if channel_outer:
+            held = (self.depth or p.terms) * tile.channels * p.item_size
+            x_passes = channel_tiles if self.shares_x else 1
+        else:
+            held, x_passes = weights, int(self.staged)
+        traffic = weights * pixel_tiles * byte_cost(held, cpu)
+        traffic += (x * x_passes + 2 * sums) * byte_cost(beside_x, cpu)
+        traffic += self._broken_streams(block, channel_outer)
+        return traffic * (NEW_LINE_EACH_TERM if self._sums_across_lines else 1)
+
+    @cached_property
+    def _sums_across_lines(self) -> bool:
+        """Whether each term reads its input from a new cache line."""
+        over, guarded = self.problem.formula.over, self.problem.guarded(self.staged)
+        inner = [axis for axis in over if axis not in guarded]  # guarded loops go outside these
+        over = tuple(inner) if math.prod(axis.extent for axis in inner) > WAYS else over
+        steps = [abs(self.strides[axis.name] or 0) for axis in over]
+        nearest = min(filter(None, steps), default=0)
+        return self.tile.across_channels and not self.staged and nearest > self.tile.lanes
+
+    def _traffic_between(self, block: dict[str, int], tasks: int) -> float:
+        """From task to task, the larger operand is read once and the smaller again and again."""
+        p, cpu = self.problem, self.cpu
+        x, weights = p.x_cells(block) * p.item_size, p.weight_bytes(block)
+        if not self.weights_outer:
+            return x * L3_BYTE + weights * byte_cost(p.weight_bytes(p.sizes) + x, cpu)
+        first_reads = L3_BYTE * cpu.threads / tasks
+        x_byte = max(byte_cost(p.x_cells(p.sizes) * p.item_size, cpu), first_reads)
+        again = 1 - p.weight_bytes(p.sizes) / (weights * tasks)
+        return x * x_byte + weights * byte_cost(weights + x, cpu) * (1 + (READ_AGAIN - 1) * again)
+
+    @property
+    def orders(self) -> tuple[bool, ...]:
+        """The values that `channel_outer` can take."""
+        return (True,) if self.depth else (True, False)
+
+    def best_order(self, block: dict[str, int]) -> bool:
+        return min(self.orders, key=partial(self._traffic_inside, block))
+
+    def scratch_bytes(self, block: dict[str, int]) -> int:
+        p, tile = self.problem, self.tile
+        sums = math.prod((block | {tile.channel_axis or "": tile.channels}).values())
+        staged = p.x_cells(block) * min(p.gathers or self.staged, 2)
+        return (staged + sums * bool(self.depth)) * p.item_size
+
+    def _tasks(self, block: dict[str, int]) -> int:
+        return math.prod(ceil_div(size, block[axis]) for axis, size in self.problem.sizes.items())
+
+    def task(self, block: dict[str, int], channel_outer: bool) -> float:
+        """Cycles for a whole block, once its operands are near."""
+        work = self.cycles(block) + self.around(block)
+        work += 2 * L3_BYTE * max(self.scratch_bytes(block) - self.cpu.l2, 0)  # out and back
+        return work + self._traffic_inside(block, channel_outer) + TASK_OVERHEAD
+
+    def over_threads(self, block: dict[str, int], task: float, cold: int) -> float:
+        """Cycles until the last thread finishes, when each fetches `cold` bytes from memory."""
+        tasks, threads = self._tasks(block), self.cpu.threads
+        # Tasks at the far edges are smaller, though not cheaper in full proportion.
+        filled = math.prod(self.problem.sizes.values()) / (tasks * math.prod(block.values()))
+        task *= 0.75 * filled + 0.25
+        # Cores do not run evenly, so on average one waits for a part of another's last task.
+        forks = tasks > 1 and threads > 1
+        work = (ceil_div(tasks, threads) + 0.1 * forks) * task + FORK_OVERHEAD * forks
+        shorter, longer = sorted((work, cold * MEMORY_BYTE))
+        return longer + shorter * NOT_OVERLAPPED
+
+    def total(self, block: dict[str, int], channel_outer: bool) -> float:
+        """Cycles for the whole problem, when each task computes `block`."""
+        p, tasks = self.problem, self._tasks(block)
+        task = self.task(block, channel_outer) + self._traffic_between(block, tasks)
+        moved = p.moved_bytes(block)
+        if 2 * moved > self.cpu.l2 and not p.gathers:  # too much to prefetch a task ahead
+            task += moved * byte_cost(moved * tasks, self.cpu)
+        cold = p.weight_bytes(p.sizes)
+        if self.weights_outer:
+            cold = max(cold // self.cpu.threads, p.weight_bytes(block))
+        return self.over_threads(block, task, cold)
+
+    @cached_property
+    def weights_outer(self) -> bool:
+        """Whether threads should divide the weights between them, rather than the pixels."""
+        p = self.problem
+        return bool(p.weight and p.weight.buffer.size > p.x.buffer.size)
+
+
+def _share_true(condition: Condition) -> float:
+    """How often a condition holds, if its atoms are evenly spread; 1 if counting takes long."""
+    totals = [condition.margin.constant]
+    for atom, factor in condition.margin.terms:
+        low, high = atom.bounds
+        if len(totals) * (high - low) > 1024:
+            return 1.0
+        totals = [total + factor * step for total in totals for step in range(low, high + 1)]
+    return sum(total >= 0 for total in totals) / len(totals)

@@ -1,0 +1,61 @@
+"""Lays out the operands of each reduction as its tiling wants them.
+
+    %y = [o, w] += x[c, w + kw - 1] * weight[o, c, kw] if 0 <= w + kw - 1 < 56
+        ->    %y.padded: NWC = [c, w] = x[c, w - 1] if 0 <= w - 1 < 56 else 0
+              %y.packed: order(0, 1, 2, 16 of 0) = [o, kw, c] = weight[o, c, kw]
+              %y = [o, w] += x[c, w + kw] * weight[o, kw, c]
+
+`stage_inputs` adds the padded copy, which removes the bounds checks from the inner loop.
+`pack_weights` puts the weights in the order in which they are read. Packing is an ordinary node:
+it folds if the weights are constant, and otherwise runs on every call.
+"""
+
+from __future__ import annotations
+
+from tinyconv.ir.expr import loads
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.tiling import Tiling
+from tinyconv.passes.cpu.problem import staged_layout
+from tinyconv.passes.graph.fusion import is_staged
+from tinyconv.passes.graph.layout import with_layout
+from tinyconv.passes.graph.operands import read_packed, read_padded
+from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+
+
+def _stage(rewriter: Rewriter, node: Node) -> Node | None:
+    if not (isinstance(node.tiling, Tiling) and node.tiling.staged):
+        return None
+    formula = rewriter.open(node)
+    source = rewriter.source(loads(formula.value)[0])
+    layout = staged_layout(formula, node.tiling.tile, source.type.layout)
+    if is_staged(source):
+        rewriter.put(with_layout(source, layout))
+        return None
+    return rewriter.redefine(node, read_padded(rewriter, formula, layout))
+
+
+def stage_inputs(network: Network) -> Network:
+    return rewrite(network, _stage)
+
+
+def _pack(rewriter: Rewriter, node: Node) -> Node | None:
+    if not isinstance(tiling := node.tiling, Tiling):
+        return None
+    formula, tile = rewriter.open(node), tiling.tile
+    if formula.weight is None:
+        return None
+    by_name = {axis.name: axis for axis in formula.weight.variables}
+    others = [axis.name for axis in formula.axes if axis.name != tile.channel_axis]
+    # Each task reads one stretch: axes that tasks divide, the channel block, then the rest.
+    divided = [name for name in others if name in dict(tiling.task)]
+    order = [*divided, tile.channel_axis, *(n for n in others if n not in divided), *tiling.over]
+    axes = tuple(by_name[name] for name in order if name in by_name)
+
+    block = None
+    if tile.channel_axis in by_name:
+        block = axes.index(by_name[tile.channel_axis]), tile.channels
+    return rewriter.redefine(node, read_packed(rewriter, formula, axes, block))
+
+
+def pack_weights(network: Network) -> Network:
+    return rewrite(network, _pack)

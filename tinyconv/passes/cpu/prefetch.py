@@ -1,0 +1,121 @@
+"""Asks for data one step before it is needed, a little in each turn of a multiply-add loop.
+
+    for panel in range(8):                      for panel in range(8):
+        for tile in range(4):                       for tile in range(4):
+            for c in range(64):          ->             for c in range(64):
+                <uses weight[panel, c]>                     prefetch(1/256 of weight[panel + 1])
+                                                            <uses weight[panel, c]>
+
+A processor's own prefetcher starts only once a stream is being read, so memory would idle during
+the arithmetic, and the arithmetic during the reading. Two kinds of data are asked for: the next
+panel of weights, and the boxes of the kernel's other arguments that the next task touches.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import dropwhile, takewhile
+
+from tinyconv.ir.expr import CACHE_LINE, ITEM_SIZE, Buffer, Load, loads
+from tinyconv.ir.formula import counter, extents
+from tinyconv.ir.index import Index, Var, ceil_div, flatten, unflatten
+from tinyconv.ir.loops import Body, For, Kernel, Prefetch, Store, accesses, stores
+from tinyconv.ir.target import Cpu
+from tinyconv.passes.cpu.unroll import straight_line_stores
+from tinyconv.passes.loop.placement import box
+from tinyconv.passes.loop.tree import edit, path_to
+
+SUMS_FOR_EACH_LINE = 6  # a loop with fewer multiply-adds is bound by its own loads already
+
+
+def _spread(
+    buffer: Buffer, start: Index, rows: Sequence[tuple[int, int]], run: int, turns: Sequence[Var]
+) -> Body:
+    """Fetch runs of elements, on a grid of (count, stride) `rows`, evenly over the `turns`."""
+    counts, strides = [count for count, _ in rows], [stride for _, stride in rows]
+    for_each_run = math.prod(extents(turns)) // math.prod(counts)
+    if not for_each_run:
+        return ()
+    # The innermost loop has no time for a division, other than by a power of two.
+    if for_each_run >= turns[-1].extent:
+        for_each_run -= for_each_run % turns[-1].extent
+    else:
+        for_each_run = 1 << (for_each_run.bit_length() - 1)
+    turn, step = counter(turns), ceil_div(run, for_each_run)
+    if rows:
+        start += flatten(unflatten(turn // for_each_run, counts), strides)
+        turn %= for_each_run
+    cells = range(0, step, CACHE_LINE // ITEM_SIZE[buffer.dtype])
+    return tuple(Prefetch(buffer, start + turn * step + cell) for cell in cells)
+
+
+def _next_panel(weight: Load, around: Sequence[For]) -> Body:
+    """A panel is what the innermost loops that do not move through the weights read each time."""
+    inward = [loop.var for loop in around if loop.var.extent > 1][::-1]
+    inside = list(takewhile(lambda var: var in weight.variables, inward))
+    reusing = list(takewhile(lambda var: var not in weight.variables, inward[len(inside) :]))
+    outside = frozenset(inward[len(inside) + len(reusing) :])
+    start, varying = weight.offset.separate(weight.variables - outside)
+    if not (reusing and start.terms):
+        return ()
+    size = varying.bounds[1] + 1
+    return _spread(weight.buffer, start + size, [], size, (inside + reusing)[::-1])
+
+
+def _next_task(buffers: Sequence[Buffer], around: Sequence[For]) -> Iterator[Body]:
+    tasks = list(takewhile(lambda loop: loop.kind == "parallel", around))
+    turns = [loop.var for loop in around[len(tasks) :]]
+    if not (tasks and turns):
+        return
+    task_vars = [loop.var for loop in tasks]
+    following = dict(
+        zip(task_vars, unflatten(counter(task_vars) + 1, extents(task_vars)), strict=True)
+    )
+    touched = accesses(tasks[-1].body)
+    for buffer in buffers:
+        used = [access for access in touched if access.buffer == buffer]
+        if not used:
+            continue
+        starts, sizes = zip(*box(used, tasks[-1].body), strict=True)
+        start = flatten(starts, buffer.strides)
+        if start.terms:
+            last = max(axis for axis, size in enumerate(sizes) if size < buffer.shape[axis])
+            rows = [
+                row for row in zip(sizes[:last], buffer.strides[:last], strict=True) if row[0] > 1
+            ]
+            run = sizes[last] * buffer.strides[last]
+            yield _spread(buffer, start.substitute(following), rows, run, turns)
+
+
+def _hot_loops(kernel: Kernel) -> Iterator[tuple[Store, list[For]]]:
+    """Each sum into registers, and the loops around it that are not straight-line code."""
+    for store in stores(kernel.body):
+        if store.combine and store.target.buffer.scope == "register":
+            inward = reversed(path_to(kernel.body, store) or [])
+            around = list(dropwhile(lambda loop: loop.kind in ("unrolled", "vector"), inward))
+            if around and around[0].kind == "serial":
+                yield store, around[::-1]
+
+
+def prefetch(kernel: Kernel, cpu: Cpu) -> Kernel:
+    sums = sorted(_hot_loops(kernel), key=lambda hot: math.prod(x.var.extent for x in hot[1]))
+    weights = {store: x for store, _ in sums for x in loads(store.value)[1:]}
+    others = [b for b in kernel.parameters if all(b != x.buffer for x in weights.values())]
+    large = [buffer for buffer in others if 2 * buffer.bytes > cpu.l2]
+    longest = {around[0].var: store for store, around in sums}  # of each parallel loop
+
+    changes = []
+    for store, around in sums:
+        streams = [_next_panel(weights[store], around)] if store in weights else []
+        if longest[around[0].var] is store:
+            streams += _next_task(large, around)
+        room = (straight_line_stores(around[-1].body) or 0) // SUMS_FOR_EACH_LINE
+        hints: Body = ()
+        for stream in streams:
+            if len(hints + stream) <= room:
+                hints += stream
+        # Placed after the multiply-adds, the hints' arithmetic makes LLVM spill vectors.
+        changes.append((around[-1], (replace(around[-1], body=hints + around[-1].body),)))
+    return edit(kernel, *changes)

@@ -1,0 +1,210 @@
+"""The one schedule of every reduction, as its `Tiling` directs.
+
+    parallel for each task:                    a band of pixels by some channels
+        stage the input that the task reads
+        for each register tile: sum its terms, then run the epilogue on the registers
+
+A long sum, or one that is transformed or interleaved afterwards, collects in scratch instead,
+one block of channels at a time, and its epilogue is a separate copy.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tinyconv.ir.index import ceil_div
+from tinyconv.ir.loops import Kernel, Plan
+from tinyconv.ir.tiling import Tiling
+from tinyconv.passes.cpu.copies import schedule_copy, schedule_linear_maps
+from tinyconv.passes.loop import (
+    accumulate_locally,
+    collapse,
+    compute_at,
+    compute_in_step,
+    mark,
+    reorder,
+    skew,
+    split,
+)
+from tinyconv.passes.loop.contiguity import innermost_nest
+from tinyconv.passes.loop.tree import axis_of, find_loop
+
+MOST_PARTIAL_SUMS = 256  # are added in sequence; more get another level of blocks
+
+
+@dataclass(frozen=True)
+class _TiledLoops:
+    """The loops of a nest cut into register tiles, outermost first."""
+
+    outer: list[str]  # groups, and blocks of channels if those come first
+    sweep: list[str]  # from tile to tile
+    vectors: str
+    rows: str
+    lanes: str
+
+    def inner(self, rows_first: bool) -> list[str]:
+        pair = [self.rows, self.vectors] if rows_first else [self.vectors, self.rows]
+        return [name for name in (*pair, self.lanes) if name]
+
+
+def _cut_into_tiles(kernel: Kernel, owner: str, tiling: Tiling) -> tuple[Kernel, _TiledLoops]:
+    tile = tiling.tile
+    present = [var.name for var in innermost_nest(kernel, owner)[0]]
+    spatial = [name for name in present if not find_loop(kernel, name).reduction]
+    collapsed = [f"{owner}.{axis}" for axis in tile.pixel_axes]
+    lines = [f"{owner}.{axis}" for axis in tiling.pixel_axes if axis not in tile.pixel_axes]
+    channel = f"{owner}.{tile.channel_axis}" if tile.channel_axis else ""
+    groups = [name for name in spatial if name not in (*collapsed, *lines, channel)]
+    pixel = f"{owner}.{''.join(tile.pixel_axes)}" if collapsed else ""
+
+    kernel = reorder(kernel, [name for name in present if name not in collapsed] + collapsed)
+    if len(collapsed) > 1:
+        kernel = collapse(kernel, collapsed, pixel)
+    steps: dict[str, list[str]] = {"": []}
+    for name, size in ((pixel, tile.pixels), (channel, tile.channels)):
+        if name:
+            kernel = split(kernel, name, size, f"{name}_tile")
+            steps[name] = [f"{name}_tile"]
+    rows, lanes = (pixel, channel) if tile.across_channels else (channel, pixel)
+    if lanes:
+        kernel = split(kernel, lanes, tile.lanes, f"{lanes}_vector")
+    if tiling.channel_outer:
+        outer, sweep = groups + steps[channel], lines + steps[pixel]
+    else:
+        outer, sweep = lines + steps[pixel], groups + steps[channel]
+    return kernel, _TiledLoops(outer, sweep, lanes and f"{lanes}_vector", rows, lanes)
+
+
+def _mark_tile(kernel: Kernel, tiled: _TiledLoops) -> Kernel:
+    for name in tiled.inner(True):
+        kernel = mark(kernel, name, "vector" if name == tiled.lanes else "unrolled")
+    return kernel
+
+
+def _moved(names: Sequence[str], owner: str) -> list[str]:
+    return [f"{owner}.{axis_of(name)}" for name in names]
+
+
+def _rows_first(tiling: Tiling) -> bool:
+    """The operands of the inner side stay in registers, so that side should be the shorter."""
+    rows, vectors = tiling.tile.shape
+    return rows >= vectors
+
+
+def _finish_in_registers(
+    kernel: Kernel, plan: Plan, tiling: Tiling, total: str, task: str
+) -> Kernel:
+    kernel, tiled = _cut_into_tiles(kernel, plan.result, tiling)
+    # With rows just outside the lanes, `vectorize` can transpose the tile on its way out.
+    kernel = _mark_tile(reorder(kernel, tiled.outer + tiled.sweep + tiled.inner(False)), tiled)
+    kernel = compute_in_step(kernel, total, [task, *tiled.outer, *tiled.sweep][-1])
+    over = [f"{total}.{axis}" for axis in tiling.over]
+    return reorder(kernel, over + _moved(tiled.inner(_rows_first(tiling)), total))
+
+
+def _cut_sum(
+    kernel: Kernel, over: list[str], most: int, suffix: str
+) -> tuple[Kernel, list[str], list[str]]:
+    """Divide reduction loops into outer ones and inner ones with at most `most` steps."""
+    for position in reversed(range(len(over))):
+        name = over[position]
+        extent = find_loop(kernel, name).var.extent
+        if extent > most:
+            if most == 1:
+                return kernel, over[: position + 1], over[position + 1 :]
+            even = (size for size in range(most, most // 2, -1) if extent % size == 0)
+            kernel = split(
+                kernel, name, next(even, ceil_div(extent, ceil_div(extent, most))), name + suffix
+            )
+            return kernel, [*over[:position], name + suffix], over[position:]
+        most //= extent
+    return kernel, [], over
+
+
+def _collect_in_scratch(kernel: Kernel, tiling: Tiling, total: str, depth: int) -> Kernel:
+    kernel, tiled = _cut_into_tiles(kernel, total, tiling)
+    over = [f"{total}.{axis}" for axis in tiling.over]
+    kernel, blocks, terms = _cut_sum(kernel, over, depth, "_block")
+    levels: list[list[str]] = []
+    while math.prod(find_loop(kernel, name).var.extent for name in blocks) > MOST_PARTIAL_SUMS:
+        kernel, blocks, level = _cut_sum(kernel, blocks, MOST_PARTIAL_SUMS, f"_{len(levels)}")
+        levels.insert(0, level)
+    middle = [name for level in levels for name in level]
+    inner = tiled.inner(_rows_first(tiling))
+    kernel = _mark_tile(
+        reorder(kernel, tiled.outer + blocks + middle + tiled.sweep + terms + inner), tiled
+    )
+    for number, level in enumerate(levels):
+        kernel = accumulate_locally(kernel, level[0], f"{total}_part{number}", "scratch")
+    return accumulate_locally(kernel, terms[0], f"{total}_tile") if terms else kernel
+
+
+def _divide_into_tasks(kernel: Kernel, owner: str, tiling: Tiling) -> tuple[Kernel, str]:
+    """Also gives the innermost of the new loops, or nothing if there is only one result."""
+    own = [var.name for var in innermost_nest(kernel, owner)[0]]
+    tasks = []
+    for axis, size in tiling.task:
+        kernel = split(kernel, f"{owner}.{axis}", size, f"{owner}.{axis}_task")
+        tasks.append(f"{owner}.{axis}_task")
+    kernel = reorder(kernel, tasks + own)
+    for name in tasks:
+        kernel = mark(kernel, name, "parallel")
+    return kernel, tasks[-1] if tasks else ""
+
+
+def _block_channels(kernel: Kernel, plan: Plan, tiling: Tiling) -> tuple[Kernel, str]:
+    """Make a task finish one tile's channels of one group at a time; also gives that loop."""
+    own = [var.name for var in innermost_nest(kernel, plan.result)[0]]
+    inner = (*tiling.pixel_axes, *plan.unrolled, tiling.tile.channel_axis)
+    movable = own[:-1] if plan.unrolled else own  # linear maps run their vectors along the last
+    groups = [name for name in movable if axis_of(name) not in inner]
+    channel = f"{plan.result}.{tiling.tile.channel_axis}"
+    kernel = split(kernel, channel, tiling.tile.channels, block := f"{channel}_block")
+    return reorder(kernel, [*groups, block, *(n for n in own if n not in groups)]), block
+
+
+def _skew_points(kernel: Kernel, stage: str, small: Sequence[str]) -> Kernel:
+    """The planes of a linear map's points are used together, so they must not share cache sets."""
+    if (store := innermost_nest(kernel, stage)[1]) is None:
+        return kernel
+    variables = enumerate(position.variable for position in store.target.indices)
+    points = [dim for dim, var in variables if var and axis_of(var.name) in small]
+    return skew(kernel, stage, points[-1]) if points else kernel
+
+
+def _around_sum(plan: Plan) -> tuple[Sequence[str], str, Sequence[str]]:
+    assert plan.reduction
+    position = plan.stages.index(plan.reduction)
+    return plan.stages[:position], plan.reduction, plan.stages[position + 1 :]
+
+
+def make_tasks(kernel: Kernel, plan: Plan, tiling: Tiling) -> tuple[Kernel, str]:
+    """Divide the result, and move its stages into the tasks; also gives their innermost loop."""
+    before = _around_sum(plan)[0]
+    kernel, task = _divide_into_tasks(kernel, plan.result, tiling)
+    site = task
+    if tiling.depth and tiling.tile.across_channels:
+        kernel, site = _block_channels(kernel, plan, tiling)
+    for stage in reversed(plan.stages if task else ()):
+        kernel = compute_at(kernel, stage, task if stage in before else site)
+    return kernel, task
+
+
+def schedule_task(kernel: Kernel, plan: Plan, tiling: Tiling, task: str) -> Kernel:
+    (before, total, after), result, tile = _around_sum(plan), plan.result, tiling.tile
+    if tiling.depth or not task:
+        kernel = _skew_points(kernel, total, plan.unrolled)
+        kernel = _collect_in_scratch(kernel, tiling, total, tiling.depth or MOST_PARTIAL_SUMS)
+        if after:
+            kernel = schedule_linear_maps(kernel, result, after, plan.unrolled, tile.lanes)
+        else:
+            kernel = schedule_copy(kernel, result, tile.lanes)
+    else:
+        kernel = _finish_in_registers(kernel, plan, tiling, total, task)
+
+    if len(before) > 1:
+        kernel = _skew_points(kernel, before[-1], plan.unrolled)
+        kernel = schedule_linear_maps(kernel, before[-1], before[1:-1], plan.unrolled, tile.lanes)
+    return schedule_copy(kernel, before[0], tile.lanes) if before else kernel

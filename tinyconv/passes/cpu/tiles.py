@@ -1,0 +1,185 @@
+"""Chooses a `Tiling` for each reduction: the cheapest of those that fit the target.
+
+    %y = [n, o, h, w] += ...    ->    %y = [n, o, h, w] += ...
+                                          task(h=4, w=56, o=64), tile(6 of h*w by 16 of o, 8 lanes)
+
+Register tiles are ranked first, on the whole problem; only the best few are tried with each way
+of dividing it into tasks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from tinyconv.cache import remembered
+from tinyconv.ir.formula import extents
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.index import Var, ceil_div, index
+from tinyconv.ir.target import Cpu
+from tinyconv.ir.tiling import Tile, Tiling
+from tinyconv.ir.types import Layout
+from tinyconv.passes.cpu.cost import Microkernel
+from tinyconv.passes.cpu.problem import Problem, describe
+from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.graph.layout import with_layout
+
+# Rounding error grows with a sum's length, so a longer one than this goes in blocks of DEPTH.
+LONGEST_SUM, DEPTH = 640, 256
+FINALISTS = 4
+THICKEST = 8  # steps of an outer axis in a band that also cuts the next
+MOST_ROWS, MOST_WRAPPING_ROWS, MOST_VECTORS = 14, 8, 4  # a row that wraps needs its own pointer
+MOST_PEELED_TAPS = 9
+
+
+def _pixel_choices(p: Problem, across_channels: bool, staged: bool) -> Iterator[tuple[Var, ...]]:
+    """The axes that a tile's pixels can run along: the last, or several collapsed."""
+    last, guarded = p.pixels[-1:], p.guarded(staged)
+    if guarded.isdisjoint(last):
+        yield last
+    elif across_channels:
+        # Peeling makes a case for each tap that can fall on a border.
+        tests = (c.margin.variables for c in p.formula.term[0] if last[0] in c.margin.variables)
+        taps = frozenset().union(*tests) & set(p.formula.over)
+        if staged or all(tap.extent <= MOST_PEELED_TAPS for tap in taps):
+            yield last
+    else:
+        yield ()
+    if across_channels:
+        run = [axis for axis in p.pixels if p.weight and not guarded]
+    else:  # a vector can cross from row to row only if the rows follow each other in memory
+        whole = [
+            i
+            for i, size in zip(p.x.indices, p.x.buffer.shape, strict=True)
+            if i.bounds == (0, size - 1)
+        ]
+        run = [axis for axis in p.pixels if axis.name != "n"]
+        if p.scattered or p.channels_last or any(index(axis) not in whole for axis in run):
+            run = []
+    if len(run) > 1:
+        yield tuple(run)
+
+
+def _sizes(extent: int, most: int) -> set[int]:
+    """The largest size, and smaller ones that leave less of a remainder."""
+    fewest = ceil_div(extent, most)
+    return {min(most, extent), *(ceil_div(extent, count) for count in (fewest, fewest + 1))}
+
+
+def _shapes(p: Problem, unit: Microkernel) -> Iterator[Microkernel]:
+    """Ways to fill the registers with a tile on the same axes as `unit`."""
+    tile, across = unit.tile, unit.tile.across_channels
+    sizes = math.prod(p.sizes[a] for a in tile.pixel_axes), p.sizes.get(tile.channel_axis or "", 1)
+    height, width = sizes if across else sizes[::-1]
+    most_rows = MOST_WRAPPING_ROWS if across and len(tile.pixel_axes) > 1 else MOST_ROWS
+    most_vectors = MOST_VECTORS * (2 if height < 3 else 1)
+    for vectors in range(1, min(most_vectors, ceil_div(width, tile.lanes)) + 1):
+        fitting = min(most_rows, unit.most_rows(vectors))
+        for rows in sorted(_sizes(height, fitting)) if fitting else []:
+            pixels, channels = (rows, vectors * tile.lanes)[:: 1 if across else -1]
+            yield replace(unit, tile=replace(tile, pixels=pixels, channels=channels))
+
+
+def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
+    buffered = p.terms > LONGEST_SUM or p.maps or p.scattered
+    depth = None if not buffered else p.terms if p.terms <= LONGEST_SUM else DEPTH
+    stagings = [True] if p.gathers or p.absorbs else [False, True]
+    # Linear maps run along the last channel axis.
+    channels: list[str | None] = [axis.name for axis in (p.channels[-1:] if p.maps else p.channels)]
+    directions = [False] if not channels else [True] if p.maps else [True, False]
+    for channel, across, staged in product(channels or [None], directions, stagings):
+        for pixel_axes in _pixel_choices(p, across, staged):
+            names = tuple(axis.name for axis in pixel_axes)
+            tile = Tile(names, 1, channel, 1, across, cpu.lanes(p.x.dtype))
+            yield from _shapes(p, Microkernel(p, cpu, tile, staged, depth))
+
+
+def cuts(extent: int, unit: int, threads: int) -> list[int]:
+    """Sizes, in whole units, that cut `extent` into nearly equal parts."""
+    units = ceil_div(extent, unit)
+    counts = {1, units} | {
+        count << shift for count in (threads, 3 * threads) for shift in range(units.bit_length())
+    }
+    sizes = {ceil_div(units, count) for count in counts} | {
+        s for s in range(1, 9) if units % s == 0
+    }
+    return sorted({min(size * unit, extent) for size in sizes}, reverse=True)
+
+
+def _blocks(kernel: Microkernel) -> Iterator[dict[str, int]]:
+    """What one task may compute: a band of pixels, some channels, and one or all groups."""
+    p, tile, threads = kernel.problem, kernel.tile, kernel.cpu.threads
+    bands: list[dict[str, int]] = [] if p.pixels else [{}]
+    for number, axis in enumerate(p.pixels):
+        unit = tile.pixels if axis is p.pixels[-1] else 1
+        outer = {earlier.name: 1 for earlier in p.pixels[:number]}
+        sizes = cuts(axis.extent, unit, threads)
+        bands += [outer | {axis.name: size} for size in sizes]
+        if number and kernel.staged and p.overlaps(before := p.pixels[number - 1]):
+            # Several slices in a task stage the input that they share only once.
+            thick = (t for t in cuts(before.extent, 1, threads) if 1 < t <= THICKEST)
+            bands += [
+                outer | {before.name: t, axis.name: size} for t in thick for size in sizes[1:]
+            ]
+        if p.x_cells(p.sizes | outer | {axis.name: 1}) * p.item_size < kernel.cpu.l1 and (
+            math.prod(extents(p.pixels[: number + 1])) >= 4 * threads
+        ):
+            break  # finer bands would only add overhead
+    panels: list[dict[str, int]] = [{}]
+    if name := tile.channel_axis:
+        panels = [{name: size} for size in cuts(p.sizes[name], tile.channels, threads)]
+    groups = {axis.name: 1 for axis in p.channels if axis.name != tile.channel_axis}
+    for band, panel, group in product(bands, panels, [groups, {}] if groups else [{}]):
+        yield p.sizes | band | panel | group
+
+
+def _tiling(kernel: Microkernel, block: dict[str, int], channel_outer: bool) -> Tiling:
+    p = kernel.problem
+    order = p.channels + p.pixels if kernel.weights_outer else p.pixels + p.channels
+    guarded = p.guarded(kernel.staged)
+
+    def outer_first(axis: Var) -> tuple[bool, bool, int]:
+        return axis.extent > 1, axis not in guarded, -abs(kernel.strides[axis.name] or 0)
+
+    task = tuple((axis.name, block[axis.name]) for axis in order)
+    over = tuple(axis.name for axis in sorted(p.formula.over, key=outer_first))
+    pixels = tuple(axis.name for axis in p.pixels)
+    return Tiling(task, kernel.tile, pixels, channel_outer, over, kernel.depth, kernel.staged)
+
+
+@remembered
+def best_tiling(problem: Problem, cpu: Cpu) -> tuple[float, Tiling]:
+    """The cycles that the best tiling takes, and that tiling."""
+    whole = problem.sizes
+    ranked = sorted(_microkernels(problem, cpu), key=lambda k: k.cycles(whole) + k.around(whole))
+    # The best of each family goes on too, since this ranking knows nothing of the caches.
+    families = {
+        (k.staged, k.tile.across_channels, k.staged and len(k.tile.pixel_axes) > 1): k
+        for k in reversed(ranked[: 6 * FINALISTS])
+    }
+    options = (
+        (kernel.total(block, channel_outer), kernel, block, channel_outer)
+        for kernel in dict.fromkeys([*ranked[:FINALISTS], *families.values()])
+        for block in _blocks(kernel)
+        for channel_outer in kernel.orders
+    )
+    cycles, kernel, block, channel_outer = min(options, key=lambda option: option[0])
+    return cycles, _tiling(kernel, block, channel_outer)
+
+
+def _plan(network: Network, node: Node, cpu: Cpu) -> Node:
+    if not is_reduction(node):
+        return node
+    problem = describe(network, node)
+    tiling = best_tiling(problem, cpu)[1]
+    if node.kernel != node.name and tiling.tile.across_channels:
+        names = list(problem.sizes)
+        order = sorted(range(len(names)), key=lambda dim: names[dim] == tiling.tile.channel_axis)
+        node = with_layout(node, Layout(tuple(order)))
+    return replace(node, tiling=tiling)
+
+
+def plan_tiles(network: Network, cpu: Cpu) -> Network:
+    return replace(network, nodes=tuple(_plan(network, node, cpu) for node in network.nodes))

@@ -1,1 +1,0 @@
-"""The cost model, and the choices of algorithm and tiling that it makes."""

@@ -1,0 +1,164 @@
+"""`compile`, and the `Program` that it returns."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from tinyconv.compiler.compiling import Compilation as Compilation
+from tinyconv.compiler.compiling import Options, compile_network
+from tinyconv.compiler.core import Compiled, dense
+from tinyconv.compiler.user_passes import UserPass, with_algorithms
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.errors import InputError as InputError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.graph import Graph, Port
+from tinyconv.ir.evaluate import Array as Array
+from tinyconv.ir.frozen import cached_property as cached_property
+from tinyconv.ir.graph import Network
+from tinyconv.ir.loops import Module
+from tinyconv.ir.target import Cpu
+from tinyconv.ir.target import Target as Target
+from tinyconv.ir.text.printing import format_name
+from tinyconv.passes.choice import Setting as Setting
+from tinyconv.runtime.backend import Backend as Backend
+from tinyconv.runtime.cpu.export import export
+from tinyconv.tools import listings, profiling, stages
+from tinyconv.tools.display import Listing
+from tinyconv.tools.report import Report, write_report
+
+FilePath = str | os.PathLike[str]
+
+
+def compile(
+    graph: Graph,
+    *,
+    target: str = "cpu",
+    arch: str | None = None,
+    threads: int | None = None,
+    layout: str = "auto",
+    winograd: bool = True,
+    algorithms: Mapping[str, str] | None = None,
+    passes: Sequence[UserPass] = (),
+    checked: bool = False,
+    emulate: bool = False,
+    precision: Any = "float32",
+) -> Program:
+    """Compile a graph. Later changes to the graph do not affect the program.
+
+    A `precision` of "tf32", "float16" or "bfloat16" allows convolutions and matrix products to
+    round their operands to that type, on a target that has instructions for it.
+    """
+    if not isinstance(graph, Graph):
+        raise GraphError(
+            f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch"
+        )
+    if not graph.outputs:
+        raise GraphError("the graph has no outputs; declare one with Graph.output")
+    switches = bool(winograd), bool(checked), bool(emulate)
+    options = Options(target, arch, threads, layout, *switches, arguments.precision(precision))
+    network = with_algorithms(graph.network, algorithms or {})
+    compiled = compile_network(network, options, passes, algorithms)
+    return Program(graph.with_network(network), options, compiled)
+
+
+class Program(Compiled):
+    """A compiled graph. Call it with one array or tensor for each input."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """No machine code, and the user's passes already applied."""
+        graph = self.graph
+        if self._compiled and self.user_passes:
+            graph = graph.with_network(cast(Network, self.ir(self.user_passes[-1])))
+        return {"graph": graph, "options": asdict(self.options)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Program.__init__(self, state["graph"], Options(**state["options"]))
+
+    def __call__(self, /, *arrays: Any, **by_name: Any) -> Any:
+        """One result, or a tuple of several. Tensors come out if any went in."""
+        given = self.in_order(arrays, by_name)
+        return self._present(self._run(self.backend, given), given)
+
+    def run_into(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
+        """For torch.compile: fills new, dense tensors, which are on the program's device."""
+        if not self.backend.on_device:
+            results = [tensor.numpy() for tensor in results]
+        self._run(self.backend, arrays, results)
+
+    def dump(self, stage: str = "loops", kernel: str | None = None) -> Listing:
+        """A stage as text. `kernel`, the name of a kernel or of a layer, leaves out the rest."""
+        return listings.dump(self, self._stage(stage), kernel)
+
+    def diff(self, stage: str, kernel: str | None = None) -> Listing:
+        """What one pass changed, as a unified diff."""
+        return listings.diff(self, self._stage(stage, self.passes), kernel)
+
+    def dump_all(self, folder: FilePath, kernel: str | None = None) -> list[Path]:
+        """Write every stage into a numbered file of its own."""
+        return listings.dump_all(self, Path(folder), kernel)
+
+    def run_stage(self, stage: str, /, *arrays: Any, values: bool = False, **by_name: Any) -> Any:
+        """Execute a stage: a graph with NumPy, and loops by compiling them as they stand.
+
+        With `values`, the result is every value of a graph stage by name, channels-first.
+        """
+        stage, given = self._stage(stage), self.in_order(arrays, by_name)
+        if isinstance(self.ir(stage), Module):
+            if values:
+                raise GraphError(
+                    f"{stage!r} is a loop stage; values=True needs one before 'lower_to_loops'"
+                )
+            return self._present(self._run(stages.backend_for(self, stage), given), given)
+        inputs = list(map(dense, given, self.inputs))
+        if not values:
+            return self._present(stages.outputs_at(self, stage, inputs), given)
+        found = stages.values_at(self, stage, inputs)
+        return dict(zip(found, _like([np.array(v) for v in found.values()], given), strict=True))
+
+    def intermediate(self, name: str, /, *arrays: Any, stage: str | None = None) -> Any:
+        """One value, channels-first, from a graph stage: by default the first that has it."""
+        stage = None if stage is None else self._stage(stage)
+        return _like([stages.intermediate(self, name, stage, self.sample_inputs(arrays))], arrays)[
+            0
+        ]
+
+    def profile(self, *arrays: Any, seconds: float = 1.0) -> profiling.Profile:
+        """Time each kernel over calls that take about `seconds` in all, and explain its plan."""
+        seconds = arguments.real("seconds", seconds)
+        return profiling.profile(self, self.sample_inputs(arrays), seconds)
+
+    def report(self, path: FilePath, *arrays: Any) -> Report:
+        """Write a page with the graph, the profile, the memory plan, each pass and the code."""
+        return write_report(self, Path(path), self.sample_inputs(arrays))
+
+    def export(self, folder: FilePath, name: str = "model") -> tuple[Path, Path]:
+        """Write NAME.o, with the code and the weights, and NAME.h, its header for C."""
+        if not isinstance(self.target, Cpu):
+            raise UnsupportedError("only a program for the CPU can be exported; use target='cpu'")
+        names = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
+        return export(self.module, self.target, Path(folder), name, *names)
+
+    def _present(self, results: list[Any], given: Sequence[Any]) -> Any:
+        converted = _like(results, given)
+        if self.structure:
+            return self.structure.restructure(converted)
+        return converted[0] if len(converted) == 1 else tuple(converted)
+
+    def __repr__(self) -> str:
+        def listed(ports: Sequence[Port]) -> str:
+            return ", ".join(f"{format_name(p.name)}: {p.dtype}{list(p.shape)}" for p in ports)
+
+        return f"<Program ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+
+
+def _like(results: list[Any], given: Sequence[Any]) -> list[Any]:
+    if any(map(arguments.is_tensor, given)):
+        return list(map(sys.modules["torch"].as_tensor, results))
+    return results

@@ -1,0 +1,1 @@
+"""Machine code from LLVM, loaded and called in this process."""

@@ -1,0 +1,54 @@
+"""Writes a program as an object file and a C header, which need nothing of Python or LLVM."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tinyconv.codegen.llvm import emit_module
+from tinyconv.codegen.llvm.features import checkable
+from tinyconv.codegen.llvm.library import PLACEHOLDER, emit_functions, emit_header
+from tinyconv.errors import GraphError, LimitError
+from tinyconv.ir.loops import Module
+from tinyconv.ir.target import MOST_THREADS, Cpu
+from tinyconv.runtime.cpu.jit import object_code
+from tinyconv.runtime.cpu.pool import pool_bytes, pool_source
+from tinyconv.runtime.memory import pack_weights
+
+MOST_WEIGHT_BYTES = 1_900_000_000  # code reaches its data with 32-bit offsets
+IDENTIFIER = "[A-Za-z][A-Za-z0-9_]*"
+TAKEN_NAMES = ("pthread", "timer", "tinyconv", "tinyconv_pool")  # with `_create` or `_run`
+
+
+def _object_file(module: Module, cpu: Cpu, name: str) -> bytearray:
+    cpu = checkable(cpu)
+    text = emit_module(module, cpu) + pool_source(cpu)
+    # Only the functions of the header are visible, so that several networks can be linked together.
+    text = re.sub(r"^define (external )?void @tiny", "define internal void @tiny", text, flags=re.M)
+    text += emit_functions(module, cpu, name, pool_bytes(MOST_THREADS))
+    code = bytearray(object_code(text, cpu))
+    if module.weight_bytes:
+        weights = np.frombuffer(code, np.uint8, module.weight_bytes, code.index(PLACEHOLDER))
+        weights[: len(PLACEHOLDER)] = 0
+        pack_weights(module, weights)
+    return code
+
+
+def export(
+    module: Module, cpu: Cpu, folder: Path, name: str, inputs: Sequence[str], outputs: Sequence[str]
+) -> tuple[Path, Path]:
+    if not (isinstance(name, str) and re.fullmatch(IDENTIFIER, name)) or name in TAKEN_NAMES:
+        raise GraphError(f"name is {name!r}; give a C identifier of your own, such as 'model'")
+    if module.weight_bytes > MOST_WEIGHT_BYTES:
+        raise LimitError(
+            f"the weights take {module.weight_bytes:,} bytes, and an object file can hold "
+            f"{MOST_WEIGHT_BYTES:,}; split the model, or compile with winograd=False"
+        )
+    code, header = folder / f"{name}.o", folder / f"{name}.h"
+    folder.mkdir(parents=True, exist_ok=True)
+    code.write_bytes(_object_file(module, cpu, name))
+    header.write_text(emit_header(module, cpu, name, inputs, outputs), encoding="ascii")
+    return code, header

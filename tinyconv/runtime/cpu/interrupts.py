@@ -1,0 +1,42 @@
+"""Lets Ctrl-C end a long call. Python handles a signal only once native code has returned."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from tinyconv.ir.loops import Module
+from tinyconv.passes.cpu.parallelize import count_accesses
+
+LONG_CALL = 1 << 31  # loads and stores: some tenths of a second, beside which a thread is free
+STREAMED_BYTE = 2  # what a byte to or from memory counts as
+
+
+def is_long(module: Module) -> bool:
+    streamed = sum(module.slots[name].buffer.bytes for c in module.calls for name in c.arguments)
+    accesses = sum(count_accesses(k.body) * len(module.calls_of(k)) for k in module.kernels)
+    return max(accesses, STREAMED_BYTE * streamed) > LONG_CALL
+
+
+def run_interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
+    """Waits for `work` on another thread. After `cancel` that winds down alone, with its memory."""
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=run, daemon=True).start()
+        while not outcome.done():
+            wait([outcome], 0.05)  # a signal that reaches another thread does not end a wait
+    except BaseException:
+        cancel()
+        raise
+    outcome.result()
