@@ -18,7 +18,7 @@ from tinyconv.ir.target import Gpu
 from tinyconv.passes.choice import Setting
 from tinyconv.passes.gpu import plan
 from tinyconv.passes.gpu.depthwise import inline_depthwise
-from tinyconv.passes.gpu.problem import Contraction
+from tinyconv.passes.gpu.problem import Problem
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.pipeline import Stage, built_in_passes, run_passes
 from tinyconv.runtime.cuda.backend import CudaBackend
@@ -71,8 +71,8 @@ def _planned(network, gpu, variant, chosen):
         if not is_reduction(node) or node.tiling:
             return node
         formula = network.formula(node)
-        feed = plan.feed_of(network, node) if formula.weight else plan.PLAIN
-        sizes = Contraction(formula, feed).sizes
+        feed = plan.feed_of(network, node)
+        sizes = Problem(formula, feed).sizes
         if (sizes, formula) not in tilings:
             rng = random.Random(f"{sizes} {variant}")
             tilings[sizes, formula] = (

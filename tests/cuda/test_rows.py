@@ -41,6 +41,13 @@ FUNCTIONS = {
 SHAPES = [(2, 6, 7, 9), (3, 8, 64), (1, 3, 1001), (5, 132, 20), (2, 4, 4100)]
 
 
+def several_results(x):
+    """A softmax whose maximum is returned too, and whose exponentials a later layer reads."""
+    weights = tc.exp(x - (top := tc.amax(x, -1, True)))
+    y = weights / tc.sum(weights, -1, True)
+    return top, y, tc.max_pool(weights, 3)
+
+
 def launches(graph, **options):
     return tc.compile(graph, target="cuda", **options).backend.source.launches
 
@@ -114,6 +121,13 @@ def test_a_chain_of_norms_is_cut_between_them(compile_cuda):
 
     program = compile_cuda(graph_of(chain, (6, 40)))
     assert len(program.backend.source.launches) <= 5 and tc.compare(program).ok
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_a_kernel_has_several_results(checked, compile_cuda):
+    program = compile_cuda(graph_of(several_results, (3, 20, 37)), checked=checked)
+    assert [len(call.results) for call in program.module.calls] == [3, 1]
+    assert (result := tc.compare(program)).ok, result
 
 
 def test_values_with_other_readers(compile_cuda, rng):

@@ -5,27 +5,21 @@ from __future__ import annotations
 import numbers
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.ir.dtypes import DTYPES, FORMATS, DType, Narrow
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import ITEM_SIZE, DType
 from tinyconv.ir.ops.convolution import Padding
-from tinyconv.ir.precision import Narrow
 from tinyconv.ir.types import Layout
 
 Word = TypeVar("Word", bound=str)
 Ints = int | Sequence[int]
 Precision = Literal["float32"] | Narrow
 
-PRECISIONS: dict[Precision, tuple[str, ...]] = {
-    "float32": ("fp32", "f32", "float", "single"),
-    "tf32": ("tensorfloat32", "tfloat32"),
-    "float16": ("fp16", "f16", "half"),
-    "bfloat16": ("bf16",),
-}
+PRECISIONS: tuple[Precision, ...] = ("float32", *get_args(Narrow))
 
 
 def is_tensor(value: object) -> bool:
@@ -130,7 +124,7 @@ def dtype(value: Any) -> DType:
     except TypeError:
         if not str(value).startswith("torch."):
             raise GraphError(f"dtype is {value!r}; choose 'float32' or 'float64'") from None
-    for known in ITEM_SIZE:
+    for known in DTYPES:
         if name == known:
             return known
     raise UnsupportedError(f"dtype is {name}; choose 'float32' or 'float64'")
@@ -143,8 +137,8 @@ def precision(value: Any) -> Precision:
     is_numpy = isinstance(value, type) and issubclass(value, np.generic)
     name = value.__name__ if is_numpy else str(value)
     name = name.strip().lower().removeprefix("torch.")
-    for known, others in PRECISIONS.items():
-        if name == known or name in others:
+    for known in PRECISIONS:
+        if name in (known, FORMATS[known].short, FORMATS[known].spelled, *FORMATS[known].aliases):
             return known
     raise GraphError(f"precision is {value!r}; choose from {', '.join(map(repr, PRECISIONS))}")
 

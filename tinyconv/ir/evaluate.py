@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.expr import (
-    IDENTITY,
     ROUNDING,
     Apply,
     Cast,
@@ -25,7 +25,7 @@ from tinyconv.ir.expr import (
     select,
     substitute,
 )
-from tinyconv.ir.formula import Axes, Formula, extents
+from tinyconv.ir.formula import Axes, Formula, extents, total
 from tinyconv.ir.index import Guard, Index, Lookup, Var, flatten, within
 from tinyconv.ir.precision import rounded
 
@@ -132,12 +132,12 @@ def evaluate(formula: Formula, operands: Mapping[str, Array]) -> Array:
 
 
 class _Finishing(Grid):
-    def __init__(self, axes: Axes, operands: Mapping[str, Array], total: Array) -> None:
+    def __init__(self, axes: Axes, operands: Mapping[str, Array], sums: Array) -> None:
         super().__init__(axes, operands)
-        self.total = total
+        self.sums = sums
 
     def load(self, load: Load) -> Array:
-        return self.total if load.buffer.name == "total" else super().load(load)
+        return self.sums if load == total(load.dtype) else super().load(load)
 
 
 def _reduce(formula: Formula, operands: Mapping[str, Array]) -> Array:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal
 
+from tinyconv.ir.dtypes import ITEM_SIZE, Combiner, DType, Narrow
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import (
     Condition,
@@ -18,13 +19,6 @@ from tinyconv.ir.index import (
     index,
     row_major,
 )
-from tinyconv.ir.precision import NARROW_SIZE, Narrow
-
-DType = Literal["float32", "float64"]
-ITEM_SIZE: dict[DType, int] = {"float32": 4, "float64": 8}
-
-Combiner = Literal["add", "max"]
-IDENTITY: dict[Combiner, float] = {"add": 0.0, "max": -math.inf}
 
 # `max` and `min` return NaN if either side is NaN. `if_positive(x, a, b)` is `a if x > 0 else b`.
 Function = Literal[
@@ -75,7 +69,7 @@ class Buffer:
 
     @property
     def item_size(self) -> int:
-        return NARROW_SIZE[self.storage] if self.storage else ITEM_SIZE[self.dtype]
+        return ITEM_SIZE[self.storage or self.dtype]
 
     @property
     def bytes(self) -> int:
@@ -331,3 +325,10 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
 
 def loads(expr: Expr) -> list[Load]:
     return [part for part in subexpressions(expr) if isinstance(part, Load)]
+
+
+def unconditional(expr: Expr) -> Iterator[Expr]:
+    """The parts that are evaluated whatever the guards say, outer ones first."""
+    yield expr
+    for child in () if isinstance(expr, Select) else expr.children:
+        yield from unconditional(child)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tinyconv.ir.expr import Buffer, Combiner, DType, Expr, Load, Select, loads
+from tinyconv.ir.dtypes import Combiner, DType
+from tinyconv.ir.expr import Buffer, Expr, Load, Select, loads
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Guard, Index, Var, flatten, index, row_major
 
@@ -34,11 +35,6 @@ class Formula:
         if isinstance(self.value, Select):
             return self.value.guard, self.value.then
         return (), self.value
-
-    @property
-    def weight(self) -> Load | None:
-        """What a contraction multiplies its input by."""
-        return next(iter(self.reads("weight")), None)
 
     @cached_property
     def _reads(self) -> dict[str, list[Load]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
+from enum import IntEnum
 from itertools import count
 
 import networkx as nx
@@ -12,9 +13,17 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import cached_property, frozen
-from tinyconv.ir.ops import Input, Op
-from tinyconv.ir.tiling import AnyTiling
+from tinyconv.ir.ops import Constant, Input, Op
+from tinyconv.ir.tiling import AnyTiling, RowTiling
 from tinyconv.ir.types import Layout, TensorType
+
+
+class Binding(IntEnum):
+    """When a value is known."""
+
+    CONSTANT = 0  # with the graph's structure, as is a table that an algorithm needs
+    PARAMETER = 1  # once the weights are, which need not be until the code exists
+    INPUT = 2  # on each call
 
 
 @frozen
@@ -32,6 +41,13 @@ class Node:
     @property
     def layers(self) -> tuple[str, ...]:
         return self.layer, *self.folded
+
+    @property
+    def binding(self) -> Binding:
+        """Once constants are folded."""
+        if not isinstance(self.op, Constant):
+            return Binding.INPUT
+        return Binding.PARAMETER if self.op.is_parameter else Binding.CONSTANT
 
 
 @frozen
@@ -80,6 +96,11 @@ class Network:
                 members[node.kernel].append(node)
         return members
 
+    @cached_property
+    def row_kernels(self) -> set[str]:
+        """Those that `fuse_rows` has formed. Only they may have several results."""
+        return {n.kernel for n in self.nodes if n.kernel and isinstance(n.tiling, RowTiling)}
+
     def operands(self, node: Node) -> list[Node]:
         return [self[name] for name in node.inputs]
 
@@ -89,6 +110,16 @@ class Network:
     def is_private(self, node: Node) -> bool:
         """Whether one node reads the value, and the caller does not."""
         return node.name not in self.results and len(self.readers(node)) == 1
+
+    def written_by(self, members: Sequence[Node]) -> list[Node]:
+        """The results of a kernel of these nodes: any that are needed outside it, and the last."""
+        own = {node.name for node in members}
+        shared = (
+            node
+            for node in members[:-1]
+            if node.name in self.results or not own.issuperset(self.edges.successors(node.name))
+        )
+        return [*shared, members[-1]]
 
     def formula(self, node: Node) -> Formula:
         return node.op.formula_for(*(operand.type for operand in self.operands(node)))

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tinyconv.errors import CompilerError
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.tables import Listed, Ramp, Table
 
@@ -49,6 +50,9 @@ class Arithmetic:
 
     def __lt__(self, other: IndexLike) -> Condition:
         return Condition.of(linear([(other, 1), (self, -1)], -1))
+
+    def __gt__(self, other: IndexLike) -> Condition:
+        return index(other) < self
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -337,7 +341,7 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 @frozen
 class Condition:
-    """True where `margin` is not negative. Build one with `<`, `<=` or `>=`."""
+    """True where `margin` is not negative. Build one with a comparison."""
 
     margin: Index
 
@@ -357,6 +361,11 @@ class Condition:
     def decided(self) -> bool | None:
         low, high = self.margin.bounds
         return True if low >= 0 else False if high < 0 else None
+
+    def __bool__(self) -> bool:
+        if self.decided is None:
+            raise CompilerError(f"{self} depends on its variables; give it to `select`, not `if`")
+        return self.decided
 
     def substitute(self, values: Mapping[Var, IndexLike]) -> Condition:
         margin = self.margin.substitute(values)

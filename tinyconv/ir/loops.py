@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tinyconv.ir.dtypes import IDENTITY, Combiner
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import IDENTITY, Buffer, Combiner, Const, Expr, Load, loads, rewrite_indices
+from tinyconv.ir.expr import Buffer, Const, Expr, Load, loads, rewrite_indices
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin
 from tinyconv.ir.tiling import AnyTiling
@@ -94,7 +95,7 @@ class Plan:
 
 @frozen
 class Kernel:
-    """A function of distinct buffers, which writes the last of them."""
+    """A function of distinct buffers, which writes the last one or few of them."""
 
     name: str
     parameters: tuple[Buffer, ...]
@@ -122,6 +123,11 @@ class Call:
     kernel: str
     arguments: tuple[str, ...]
     layers: tuple[str, ...] = ()
+    result_count: int = 1
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return self.arguments[-self.result_count :]
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Narrow = Literal["tf32", "float16", "bfloat16"]
-NARROW_SIZE: dict[Narrow, int] = {"tf32": 4, "float16": 2, "bfloat16": 2}
+from tinyconv.ir.dtypes import Narrow
 
 
 def rounded(values: NDArray[Any], narrow: Narrow) -> NDArray[np.float32]:

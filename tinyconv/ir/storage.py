@@ -5,6 +5,7 @@ A node is stored as its op's name and attributes, and its type is inferred again
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
@@ -13,7 +14,15 @@ from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.types import Layout, TensorType
 
-FORMAT = 3  # 2 added `Resample`, and steps in `Take`; 3 added a program's `precision`
+Stored = dict[str, Any]
+
+# From each format to the next. One that only adds ops, attributes or options with defaults needs no
+# step, but still a number, so that an older release refuses it by name.
+MIGRATIONS: dict[int, Callable[[Stored], Stored] | None] = {
+    1: None,  # `Resample`, and steps in `Take`
+    2: None,  # a program's `precision`
+}
+FORMAT = max(MIGRATIONS) + 1
 
 
 def _store_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:
@@ -36,7 +45,7 @@ def _load_op(kind: Any, attributes: dict[str, Any]) -> ops.Op:
     return op
 
 
-def store_network(network: Network) -> dict[str, Any]:
+def store_network(network: Network) -> Stored:
     return {
         "format": FORMAT,
         "nodes": [(n.name, *_store_op(n.op), n.inputs, n.layers) for n in network.nodes],
@@ -44,12 +53,14 @@ def store_network(network: Network) -> dict[str, Any]:
     }
 
 
-def load_network(stored: dict[str, Any]) -> Network:
+def load_network(stored: Stored) -> Network:
     if stored["format"] > FORMAT:
         raise UnsupportedError(
             f"this pickle has format {stored['format']}, and the newest known here is {FORMAT}; "
             "upgrade tinyconv"
         )
+    for step in filter(None, map(MIGRATIONS.get, range(stored["format"], FORMAT))):
+        stored = step(stored)
     nodes: dict[str, Node] = {}
     for name, kind, attributes, inputs, (layer, *folded) in stored["nodes"]:
         node = make_node(name, _load_op(kind, attributes), map(nodes.__getitem__, inputs), layer)

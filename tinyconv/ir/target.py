@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tinyconv.ir.expr import ITEM_SIZE, DType
+from tinyconv.ir.dtypes import ITEM_SIZE, DType, Narrow
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.precision import Narrow
 
 
 @frozen
@@ -95,6 +94,7 @@ Target = Cpu | Gpu
 MOST_THREADS = 1024  # on a CPU
 
 WARP, ACCESS_BYTES = 32, 16
+SECTOR_BYTES, LINE_BYTES = 32, 128  # memory is fetched in sectors, and looked up in lines
 BANKS_BYTES = 128  # shared memory serves one word from each of its banks at a time
 MATRIX_ROWS, MATRIX_ROW_BYTES = 16, 32  # of an operand's fragment; one of sums is square
 MOST_BLOCK_THREADS, MOST_BLOCKS = 1024, 2**31 - 1

@@ -1,7 +1,7 @@
 """The planner's choice for one reduction. `tile` only applies it."""
 
+from tinyconv.ir.dtypes import Narrow
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.precision import Narrow
 from tinyconv.ir.target import WARP
 
 
@@ -95,7 +95,7 @@ class ThreadTiling:
 
 @frozen
 class RowTiling:
-    """On a GPU, a reduction in which part of a warp, or a whole block, shares each row."""
+    """A reduction whose kernel finishes a few rows at a time, with all that follows from them."""
 
     rows: int
     terms: int

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tinyconv.ir.dtypes import FORMATS, ITEM_SIZE, DType, Narrow
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import ITEM_SIZE, Buffer, DType
+from tinyconv.ir.expr import Buffer
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, IndexLike, ceil_div, index
-from tinyconv.ir.precision import Narrow
 
 Shape = tuple[int, ...]
 
@@ -106,6 +106,6 @@ class TensorType:
         return Buffer(name, self.layout.shape(self.shape), self.dtype, storage=self.storage)
 
     def __str__(self) -> str:
-        text = f"f{self.dtype[-2:]}[{', '.join(map(str, self.shape))}]"
+        text = f"{FORMATS[self.dtype].short}[{', '.join(map(str, self.shape))}]"
         text += f" as {self.storage}" * bool(self.storage)
         return text if self.layout == Layout.plain(len(self.shape)) else f"{text} {self.layout}"

@@ -5,18 +5,9 @@ from __future__ import annotations
 from typing import get_args
 
 from tinyconv.errors import CompilerError, GraphError
+from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.evaluate import FUNCTIONS
-from tinyconv.ir.expr import (
-    IDENTITY,
-    Apply,
-    Buffer,
-    Expr,
-    Load,
-    Scope,
-    Select,
-    Shuffle,
-    subexpressions,
-)
+from tinyconv.ir.expr import Apply, Buffer, Expr, Load, Scope, Select, Shuffle, subexpressions
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, Var
 from tinyconv.ir.loops import (
@@ -48,12 +39,13 @@ def verify(ir: Network | Module) -> None:
 
 
 def verify_network(network: Network) -> None:
-    defined: dict[str, Node] = {}
+    defined, rows = dict[str, Node](), network.row_kernels
     for node in network.nodes:
         _check(node.name not in defined, f"{node.name!r} is defined twice")
         for name in node.inputs:
             _check(name in defined, f"{node.name!r} reads {name!r} before it is defined")
-            visible = defined[name].kernel in (None, name, node.kernel)
+            kernel = defined[name].kernel
+            visible = kernel in (None, name, node.kernel) or (kernel in rows and kernel in defined)
             _check(visible, f"{node.name!r} reads {name!r}, which stays inside another kernel")
         try:
             inferred = node.op.checked_type(*(defined[name].type for name in node.inputs))

@@ -16,7 +16,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import IDENTITY, Buffer, Const, Expr, Load, loads, map_loads, substitute
+from tinyconv.ir.dtypes import IDENTITY
+from tinyconv.ir.expr import Buffer, Const, Expr, Load, loads, map_loads, substitute
 from tinyconv.ir.formula import Axes, tensor_axes
 from tinyconv.ir.graph import Namer, Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, conjoin, index, within
@@ -58,16 +59,16 @@ def _nest(owner: str, axes: Axes, over: Axes, store: Store) -> Body:
 
 
 class _KernelLowering:
-    def __init__(self, network: Network, members: Sequence[Node], arguments: Sequence[str]) -> None:
-        self.network, self.result = network, members[-1]
+    def __init__(self, network: Network, members: Sequence[Node]) -> None:
+        self.network = network
         self.members = {node.name for node in members}
         self.banded = [node for node in members if node.banded]
         self.new_name = Namer(taken := set[str]())
         self.taken = taken
         role_of = {name: role for node in members for role, name in roles(node).items()}
-        self.output = self.buffer(self.result, "y")
-        self.buffers = {name: self.buffer(network[name], role_of[name]) for name in arguments[:-1]}
-        self.parameters = (*self.buffers.values(), self.output)
+        self.outputs = [(node, self.buffer(node, "y")) for node in network.written_by(members)]
+        self.buffers = {n: self.buffer(network[n], role_of[n]) for n in _operands(members)}
+        self.parameters = (*self.buffers.values(), *(buffer for _, buffer in self.outputs))
         self.stages: dict[str, Node] = {}
         for node in members:
             if isinstance(node.op, ops.Compute) and not is_inlined(node):
@@ -166,9 +167,11 @@ class _KernelLowering:
             # To the layers that follow, it is an operand like any other.
             self.buffers[node.name] = band
             self.members.remove(node.name)
-        written += self.write(self.result, self.output)
-        bodies, plans = zip(*written, strict=True)
-        return Kernel(name, self.parameters, sum(bodies, ()), plans)
+        *others, last = self.outputs
+        bodies, plans = zip(*written, *self.write(*last), strict=True)
+        # The last result needs every stage, so each of the others adds only its own nest.
+        nests = tuple(body[-1] for output in others for body, _ in self.write(*output))
+        return Kernel(name, self.parameters, sum(bodies, ()) + nests, plans)
 
 
 def _slots(network: Network, used: set[str]) -> dict[str, Slot]:
@@ -186,14 +189,14 @@ def _slots(network: Network, used: set[str]) -> dict[str, Slot]:
     return slots
 
 
-def _arguments(members: Sequence[Node]) -> tuple[str, ...]:
+def _operands(members: Sequence[Node]) -> tuple[str, ...]:
     own = {node.name for node in members}
     read = (name for node in members for name in node.inputs if name not in own)
-    return *dict.fromkeys(read), members[-1].name
+    return tuple(dict.fromkeys(read))
 
 
 def lower_kernel(network: Network, members: Sequence[Node], name: str) -> Kernel:
-    return _KernelLowering(network, members, _arguments(members)).lower(name)
+    return _KernelLowering(network, members).lower(name)
 
 
 def lower_to_loops(network: Network) -> Module:
@@ -202,10 +205,11 @@ def lower_to_loops(network: Network) -> Module:
     for result, members in network.kernels.items():
         if not network[result].type.size:
             continue
-        arguments = _arguments(members)
+        results = tuple(node.name for node in network.written_by(members))
+        arguments = _operands(members) + results
         numbers = {name: i for i, name in enumerate([*arguments, *(n.name for n in members)])}
         key = (
-            *(network[name].type for name in arguments),
+            *((network[name].type, numbers[name]) for name in arguments),
             *((n.op, n.type, n.tiling, n.banded, *map(numbers.get, n.inputs)) for n in members),
         )
         if key not in kernels:
@@ -213,6 +217,6 @@ def lower_to_loops(network: Network) -> Module:
             name = f"{main.op.label}_{len(kernels)}"
             kernels[key] = lower_kernel(network, members, name)
         layers = tuple(dict.fromkeys(layer for node in members for layer in node.layers))
-        calls.append(Call(kernels[key].name, arguments, layers))
+        calls.append(Call(kernels[key].name, arguments, layers, len(results)))
     used = {name for call in calls for name in call.arguments}
     return Module(tuple(kernels.values()), tuple(calls), _slots(network, used))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from typing import Any
 
 from tinyconv.errors import CompilerError
 from tinyconv.ir import ops
-from tinyconv.ir.graph import Network
+from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import Kernel, Module
-from tinyconv.ir.target import Cpu, Gpu
+from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.verify import verify
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.transposed import lower_transposed
 from tinyconv.passes.choice import Setting, choose_algorithms
+from tinyconv.passes.cpu import rows as cpu_rows
 from tinyconv.passes.cpu.bands import fuse_bands
 from tinyconv.passes.cpu.operands import pack_weights, stage_inputs
 from tinyconv.passes.cpu.parallelize import parallelize
@@ -25,13 +27,13 @@ from tinyconv.passes.cpu.prefetch import prefetch
 from tinyconv.passes.cpu.schedule import tile
 from tinyconv.passes.cpu.tiles import plan_tiles
 from tinyconv.passes.cpu.unroll import unroll
+from tinyconv.passes.gpu import rows as gpu_rows
 from tinyconv.passes.gpu.barriers import insert_barriers
 from tinyconv.passes.gpu.depthwise import inline_depthwise
 from tinyconv.passes.gpu.narrowing import narrow_values
 from tinyconv.passes.gpu.plan import plan_gpu_tiles
 from tinyconv.passes.gpu.predicate import hoist_guards
 from tinyconv.passes.gpu.reductions import lower_reductions
-from tinyconv.passes.gpu.row_fusion import fuse_rows
 from tinyconv.passes.gpu.schedule import tile_for_gpu
 from tinyconv.passes.gpu.wide_accesses import vectorize_accesses
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
@@ -41,7 +43,9 @@ from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
+from tinyconv.passes.graph.rows import fuse_rows, join_nested
 from tinyconv.passes.loop.memory import plan_memory
+from tinyconv.passes.loop.rows import find_rows
 from tinyconv.passes.loop.vectorize import vectorize
 from tinyconv.passes.lowering import lower_kernel, lower_to_loops
 
@@ -71,13 +75,28 @@ def _to_contractions(setting: Setting) -> list[Pass]:
         ("plan_transposed", partial(choose_algorithms, kind=ops.ConvTranspose, setting=setting)),
         ("lower_transposed", lower_transposed),
         ("plan_conv", partial(choose_algorithms, kind=ops.Conv, setting=setting)),
-        ("lower_conv", partial(lower_conv, lanes_apart=isinstance(setting.target, Cpu))),
+        ("lower_conv", lower_conv),
         ("fold_weights", fold_constants),
     ]
 
 
+def _fuse_rows(network: Network, target: Target, layout: str) -> Network:
+    def foresee(network: Network) -> Network:
+        return assign_layout(fuse_epilogues(network), target, layout)
+
+    def fits(network: Network, members: Sequence[Node]) -> bool:
+        return find_rows(lower_kernel(network, members, "trial")) is not None
+
+    if isinstance(target, Cpu):
+        tiling_of = partial(cpu_rows.row_tiling, cpu=target)
+        return cpu_rows.reduce_lanes_apart(fuse_rows(network, foresee, tiling_of, fits, math.inf))
+    tiling_of = partial(gpu_rows.row_tiling, gpu=target)
+    return fuse_rows(join_nested(network), foresee, tiling_of, fits, gpu_rows.SHORTEST_LONE_ROW)
+
+
 def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
     return [
+        ("fuse_rows", partial(_fuse_rows, target=cpu, layout=layout)),
         ("fuse_epilogues", fuse_epilogues),
         ("fuse_concats", fuse_concats),
         ("assign_layout", partial(assign_layout, target=cpu, option=layout)),
@@ -99,7 +118,7 @@ def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
 
 def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
     return [
-        ("fuse_rows", partial(fuse_rows, gpu=gpu, layout=layout, lower=lower_kernel)),
+        ("fuse_rows", partial(_fuse_rows, target=gpu, layout=layout)),
         ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
         ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu)),
         ("lower_reductions", partial(lower_reductions, gpu=gpu)),

@@ -9,7 +9,8 @@ from functools import cache, partial
 
 import numpy as np
 
-from tinyconv.ir.expr import Buffer, DType, Load
+from tinyconv.ir.dtypes import DType
+from tinyconv.ir.expr import Buffer, Load
 from tinyconv.ir.index import IndexLike, Var, index
 from tinyconv.ir.loops import Allocate, Body, Call, For, Kernel, Module, Slot, Store
 from tinyconv.ir.target import Cpu, Target

@@ -123,5 +123,5 @@ def blame_pass(
     assert isinstance(ir, Module)
     network = program.last_graph
     blame = _first_wrong(stage, network, got, evaluate(network, inputs), bound, excused)
-    calls = (call for call in ir.calls if call.arguments[-1] == blame.node)
+    calls = (call for call in ir.calls if blame.node in call.results)
     return next((replace(blame, kernel=c.kernel, layers=c.layers) for c in calls), blame)

@@ -13,8 +13,8 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends.arguments import real_array
 from tinyconv.ir import ops
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import DType
 from tinyconv.ir.graph import Network
 from tinyconv.tools.blame import PRECISION, REFERENCE, Blame, blame_import, blame_pass
 from tinyconv.tools.differences import Element, relative_error, worst_element

@@ -66,8 +66,10 @@ def layer_graph(graph: Graph) -> Figure:
 
 def kernel_graph(graph: Graph, module: Module, kernels: Sequence[KernelProfile]) -> Figure:
     vertices = [_Vertex(p.name, (), format_name(p.name), "input", "input") for p in graph.inputs]
+    writers = {name: call.results[-1] for call in module.calls for name in call.results}
     for call, kernel in zip(module.calls, kernels, strict=True):
-        *sources, result = call.arguments
+        *_, result = call.results
+        sources = [writers.get(name, name) for name in call.arguments[: -call.result_count]]
         kind = "product" if kernel.multiply_adds else "other"
         vertices.append(
             _Vertex(result, sources, call.kernel, names(call.layers), kind, kernel.share)

@@ -11,12 +11,13 @@ import numpy as np
 
 from tinyconv.compiler.core import Compiled
 from tinyconv.ir import ops
+from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.dtypes import Narrow, promoted
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network
 from tinyconv.ir.index import conjoin, within
-from tinyconv.ir.precision import Narrow
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.tiling import BlockTiling
@@ -119,7 +120,7 @@ def pass_table(seconds: Mapping[str, float]) -> Table:
 
 def _multiply_adds(formula: Formula) -> int:
     """Taps on padding count, but not those of a transposed layer that fall between input cells."""
-    if formula.weight is None:
+    if not Contraction(formula).factors:
         return 0
     guard, term = formula.term
     bounds = [conjoin(within(x.indices, x.buffer.shape)) or () for x in loads(term)]
@@ -211,7 +212,7 @@ def profile(program: Compiled, inputs: Sequence[Array], seconds: float) -> Profi
     times, (call,) = _faster_half(table[:, :-1]), _faster_half(table[:, -1:])
 
     target, dtypes = program.target, (slot.buffer.dtype for slot in program.module.slots.values())
-    roofs = measure_roofs(target, max(dtypes))
+    roofs = measure_roofs(target, promoted(dtypes))
     total, described = sum(times), describe_kernels(program)
     tensor = _tensor_flops(target) if any(kernel.precision for kernel in described) else None
     if isinstance(target, Cpu):

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
-from tinyconv.ir.expr import DType
+from tinyconv.ir.dtypes import DType, promoted
 from tinyconv.ir.graph import Network, Node
 
 # Every other elementwise op has the name of a function of torch's.
@@ -194,7 +194,7 @@ def values_with_torch(
             value = torch.tensor(node.op.array)
         else:
             value = apply(node, [values[name] for name in node.inputs])
-        values[node.name] = value.to(getattr(torch, max(dtype, node.type.dtype)))
+        values[node.name] = value.to(getattr(torch, promoted([dtype, node.type.dtype])))
     return values
 
 

@@ -14,12 +14,11 @@ from torch import Tensor
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
+from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.graph import Network, Node
 from tinyconv.tools.differences import relative_error
 from tinyconv.tools.precision import Rounded
 from tinyconv.tools.reference import apply_with_torch, values_with_torch
-
-SIGNIFICANT_BITS = {"tf32": 11, "float16": 11, "bfloat16": 8}
 
 
 def round_to(x: Tensor, precision: str) -> Tensor:
@@ -28,7 +27,7 @@ def round_to(x: Tensor, precision: str) -> Tensor:
     if precision != "tf32":
         return single.to(getattr(torch, precision)).to(x.dtype)
     exponent = torch.frexp(single.double()).exponent.clamp(min=-125)
-    step = 2.0 ** (exponent.double() - SIGNIFICANT_BITS[precision])
+    step = 2.0 ** (exponent.double() - FORMATS["tf32"].digits)
     return ((single.abs() / step + 0.5).floor() * step).copysign(single).float().to(x.dtype)
 
 

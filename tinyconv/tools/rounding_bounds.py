@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from tinyconv.compiler.core import Compiled
+from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.graph import Node
 from tinyconv.tools.display import names
 from tinyconv.tools.precision import rounded_products, why_ignored
-from tinyconv.tools.rounded_reference import SIGNIFICANT_BITS, RoundedReference
+from tinyconv.tools.rounded_reference import RoundedReference
 
 TIMES_ROUNDING_ERROR = 2
 
@@ -32,7 +33,7 @@ class RoundingBounds:
         if not self.products:
             return 0.0
         own = (self._bounds.get(n.name, 0.0) for n in self.network.nodes if n.layer in node.layers)
-        return max(own, default=0.0) + 2.0 ** -SIGNIFICANT_BITS[self.precision]
+        return max(own, default=0.0) + 2.0 ** -FORMATS[self.precision].digits
 
     def notes(self) -> Iterator[str]:
         if self.ignored:

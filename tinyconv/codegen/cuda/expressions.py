@@ -9,18 +9,8 @@ from itertools import count
 
 import numpy as np
 
-from tinyconv.ir.expr import (
-    ROUNDING,
-    Apply,
-    Buffer,
-    Cast,
-    Const,
-    DType,
-    Expr,
-    Load,
-    Select,
-    Shuffle,
-)
+from tinyconv.ir.dtypes import FORMATS, DType
+from tinyconv.ir.expr import ROUNDING, Apply, Buffer, Cast, Const, Expr, Load, Select, Shuffle
 from tinyconv.ir.formula import counter
 from tinyconv.ir.index import (
     Atom,
@@ -36,7 +26,6 @@ from tinyconv.ir.index import (
 from tinyconv.ir.tables import Listed, Ramp
 from tinyconv.ir.target import ACCESS_BYTES, BANKS_BYTES, WARP
 
-TYPES: dict[DType, str] = {"float32": "float", "float64": "double"}
 OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 FUNCTIONS = {"max": "maximum", "min": "minimum", "abs": "fabs"}  # the rest keep their names
 LARGEST_INT = 2**31 - 1
@@ -52,7 +41,7 @@ def literal(value: float, dtype: DType) -> str:
 
 
 def cell_type(buffer: Buffer) -> str:
-    return buffer.storage or TYPES[buffer.dtype]
+    return buffer.storage or FORMATS[buffer.dtype].spelled
 
 
 def _magnitude(index: Index) -> int:
@@ -238,16 +227,20 @@ class Expressions:
                 text = f"{self.guard(guard)} ? {self.value(then, 1)} : {spell(otherwise)}"
                 return f"({text})" if precedence else text
             case Cast(Index() as source, dtype):
-                return f"{TYPES[dtype]}({self.index(source)})"
+                return f"{FORMATS[dtype].spelled}({self.index(source)})"
             case Cast(Expr() as source, dtype):
-                convert = f"cast<{TYPES[dtype]}>" if source.lanes > 1 else TYPES[dtype]
+                convert = (
+                    f"cast<{FORMATS[dtype].spelled}>"
+                    if source.lanes > 1
+                    else FORMATS[dtype].spelled
+                )
                 return f"{convert}({spell(source)})"
             case Shuffle((source,), picks) if source.lanes == 1:
                 return f"splat<{len(picks)}>({spell(source)})"
             case Shuffle(sources, picks):
                 lanes = [lane for source in sources for lane in self._lanes(source)]
                 listed = ", ".join(lanes[pick] for pick in picks)
-                return f"vec<{TYPES[expr.dtype]}, {len(picks)}>{{{listed}}}"
+                return f"vec<{FORMATS[expr.dtype].spelled}, {len(picks)}>{{{listed}}}"
         raise TypeError(expr)
 
     def _lanes(self, expr: Expr) -> list[str]:

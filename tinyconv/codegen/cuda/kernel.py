@@ -91,9 +91,12 @@ class FunctionWriter(Expressions):
         self._body(body[-1:])
 
         # A `__restrict__` operand would be taken for constant, and might be read before the wait.
-        *operands, result = parameters
-        declared = [f"const {cell_type(buffer)} *{buffer.name}" for buffer in operands]
-        declared += [f"{cell_type(result)} *__restrict__ {result.name}"]
+        declared = [
+            f"{cell_type(buffer)} *__restrict__ {buffer.name}"
+            if buffer.name in self.accesses
+            else f"const {cell_type(buffer)} *{buffer.name}"
+            for buffer in parameters
+        ]
         declared += ["int *status"] * (self.kernel_number is not None)
         lines = [f'extern "C" __global__ void __launch_bounds__({_bounds(blocks)}) {name}(']
         lines += [

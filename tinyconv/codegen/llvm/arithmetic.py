@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tinyconv.codegen.llvm.function import (
-    SCALAR_TYPES,
     Function,
     literal,
     splat,
@@ -15,7 +14,7 @@ from tinyconv.codegen.llvm.function import (
     vector_of,
 )
 from tinyconv.ir import expr
-from tinyconv.ir.expr import ITEM_SIZE, DType
+from tinyconv.ir.dtypes import FORMATS, ITEM_SIZE, Combiner, DType
 
 
 class Arithmetic:
@@ -91,7 +90,7 @@ class Arithmetic:
 
     def shuffle(self, sources: Sequence[tuple[str, int]], picks: Sequence[int]) -> str:
         """`sources` are values with their numbers of lanes."""
-        scalar, emit = SCALAR_TYPES[self.dtype], self.function.value
+        scalar, emit = FORMATS[self.dtype].spelled, self.function.value
 
         def vector(value: str, lanes: int) -> str:
             return (
@@ -122,6 +121,6 @@ class Arithmetic:
                 first += lanes
         return result if len(picks) > 1 else emit(f"extractelement <1 x {scalar}> {result}, i32 0")
 
-    def reduce_lanes(self, combine: expr.Combiner, vector: str, lanes: int) -> str:
+    def reduce_lanes(self, combine: Combiner, vector: str, lanes: int) -> str:
         scalars = (self.shuffle([(vector, lanes)], [lane]) for lane in range(lanes))
         return reduce(lambda left, right: self.apply(combine, (left, right)), scalars)

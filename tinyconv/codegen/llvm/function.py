@@ -10,14 +10,13 @@ from itertools import count
 
 import numpy as np
 
-from tinyconv.ir.expr import DType
+from tinyconv.ir.dtypes import FORMATS, DType
 from tinyconv.ir.index import Atom, Guard, Index, Lookup, Var, ceil_div
 from tinyconv.ir.tables import Listed, Ramp
 
 Integer = int | str
 """An i64 that is known now, or the name of one that is not."""
 
-SCALAR_TYPES: dict[DType, str] = {"float32": "float", "float64": "double"}
 LONGEST_READABLE_TABLE = 4096
 
 
@@ -26,7 +25,7 @@ def vector_of(scalar: str, lanes: int) -> str:
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
-    return vector_of(SCALAR_TYPES[dtype], lanes)
+    return vector_of(FORMATS[dtype].spelled, lanes)
 
 
 def splat(scalar_type: str, text: str, lanes: int) -> str:
@@ -37,7 +36,7 @@ def literal(value: float, dtype: DType, lanes: int = 1) -> str:
     """LLVM spells a constant of either type as the bits of a double."""
     with np.errstate(over="ignore"):
         rounded = float(np.array(value, dtype))
-    return splat(SCALAR_TYPES[dtype], f"0x{struct.pack('>d', rounded).hex().upper()}", lanes)
+    return splat(FORMATS[dtype].spelled, f"0x{struct.pack('>d', rounded).hex().upper()}", lanes)
 
 
 def _array(table: Listed) -> str:

@@ -9,18 +9,8 @@ from itertools import count
 
 from tinyconv.codegen.llvm.elementary import Elementary
 from tinyconv.codegen.llvm.function import Function, literal, type_name
-from tinyconv.ir.expr import (
-    ITEM_SIZE,
-    Apply,
-    Buffer,
-    Cast,
-    Const,
-    Expr,
-    Load,
-    ReduceLanes,
-    Select,
-    Shuffle,
-)
+from tinyconv.ir.dtypes import ITEM_SIZE
+from tinyconv.ir.expr import Apply, Buffer, Cast, Const, Expr, Load, ReduceLanes, Select, Shuffle
 from tinyconv.ir.index import Guard, Index
 from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Prefetch, Store, stores
 

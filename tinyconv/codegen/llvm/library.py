@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tinyconv.codegen.llvm.features import emit_supported, oldest_attributes
-from tinyconv.codegen.llvm.function import SCALAR_TYPES
 from tinyconv.codegen.llvm.module import ENTRY
+from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.loops import For, Module, walk
 from tinyconv.ir.target import MOST_THREADS, Cpu
@@ -156,7 +156,9 @@ def emit_header(
             f"{define}_NAME {_string(text)}\n{define}_RANK {len(buffer.shape)}\n"
             f"{define}_SHAPE {{{', '.join(map(str, buffer.shape))}}}\n{define}_SIZE {buffer.size}\n"
         )
-        parameters += f", {'const ' * title.startswith('in')}{SCALAR_TYPES[buffer.dtype]} *{title}"
+        parameters += (
+            f", {'const ' * title.startswith('in')}{FORMATS[buffer.dtype].spelled} *{title}"
+        )
     return HEADER.format(
         name=name,
         macro=name.upper(),

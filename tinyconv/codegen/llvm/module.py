@@ -54,7 +54,8 @@ def _step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> Function:
         with step.branch(f"call{number}", "done"):
             slots = [module.slots[name] for name in call.arguments]
             pointers = [_pointer(step, slot) for slot in slots]
-            unit.poison(step, pointers[-1], slots[-1].buffer)
+            for position in range(-call.result_count, 0):
+                unit.poison(step, pointers[position], slots[position].buffer)
             arguments = ", ".join(f"ptr {p}" for p in [*pointers, scratch, "%pool", "%status"])
             step.do(f"call void @{symbols.get(call.kernel, call.kernel)}({arguments})")
     step.start_block("done")

@@ -14,7 +14,7 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.structure import Structure
 from tinyconv.ir import ops
-from tinyconv.ir.expr import DType
+from tinyconv.ir.dtypes import DType, promoted
 from tinyconv.ir.graph import Namer, Network, Node, Output
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.storage import load_network, store_network
@@ -248,7 +248,7 @@ def building(
 
 def promote(step: Step, values: Sequence[Value]) -> list[Value]:
     """The values in the widest of their dtypes."""
-    widest = max(value.dtype for value in values)
+    widest = promoted(value.dtype for value in values)
     return [v if v.dtype == widest else step.add(ops.Cast(widest), v, part="cast") for v in values]
 
 

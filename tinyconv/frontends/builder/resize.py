@@ -18,8 +18,8 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Operand, Value, building
 from tinyconv.frontends.builder.indexing import index_select
 from tinyconv.ir import ops
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import DType
 from tinyconv.ir.ops.resampling import TAPS, Kind
 from tinyconv.ir.tables import Steps, follow
 

@@ -20,7 +20,7 @@ from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import operators, windows  # noqa: F401 (they fill CONVERTERS)
 from tinyconv.frontends.onnx.call import CONVERTERS, Call, convert
 from tinyconv.frontends.onnx.constants import evaluate_constant, run_with_onnxruntime
-from tinyconv.ir.expr import DType
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.graph import Namer
 
 SHAPE_READERS = ("Shape", "Size")

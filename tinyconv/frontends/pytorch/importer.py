@@ -28,7 +28,7 @@ from tinyconv.frontends.pytorch.translation import (
     user_inputs,
     varying_calls,
 )
-from tinyconv.ir.expr import DType
+from tinyconv.ir.dtypes import DType
 
 
 def from_torch(module: Any, *example_inputs: Any) -> Graph:

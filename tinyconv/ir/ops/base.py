@@ -14,8 +14,9 @@ from typing import Any, ClassVar, Literal, Union, cast, get_args, get_origin, ge
 import numpy as np
 
 from tinyconv.errors import Error, GraphError
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array, evaluate
-from tinyconv.ir.expr import Buffer, DType
+from tinyconv.ir.expr import Buffer
 from tinyconv.ir.formula import Axes, Formula, tensor_axes
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.types import Shape, TensorType

@@ -8,7 +8,8 @@ from functools import partial, reduce
 from itertools import zip_longest
 
 from tinyconv.ir import expr
-from tinyconv.ir.expr import Buffer, DType, Expr, Load, apply
+from tinyconv.ir.dtypes import DType
+from tinyconv.ir.expr import Buffer, Expr, Load, apply
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.ops.base import Op, require

@@ -6,7 +6,8 @@ import math
 from functools import reduce
 from typing import Literal
 
-from tinyconv.ir.expr import IDENTITY, Buffer, Cast, Combiner, Const, Expr, apply, select
+from tinyconv.ir.dtypes import IDENTITY, Combiner
+from tinyconv.ir.expr import Buffer, Cast, Const, Expr, apply, select
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes, total
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var, ceil_div, within

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.expr import (
     Apply,
     Buffer,
@@ -122,9 +123,8 @@ def format_network(network: Network) -> str:
 
 
 def _typed(buffer: Buffer) -> str:
-    return f"f{buffer.dtype[-2:]}[{_listed(buffer.shape)}]" + f" as {buffer.storage}" * bool(
-        buffer.storage
-    )
+    text = f"{FORMATS[buffer.dtype].short}[{_listed(buffer.shape)}]"
+    return f"{text} as {buffer.storage}" if buffer.storage else text
 
 
 def _statements(body: Body) -> Iterator[str]:

@@ -10,13 +10,13 @@ Pools, reductions and matrix products only shed their bias or divisor.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import Expr, Load, loads, map_loads, select, substitute
-from tinyconv.ir.formula import Formula
+from tinyconv.ir.contraction import Contraction, can_be_packed
+from tinyconv.ir.expr import Apply, Expr, Load, replaced, select
+from tinyconv.ir.formula import Formula, total
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Guard, Var, within
+from tinyconv.ir.index import Guard, within
 from tinyconv.passes.algorithms.geometry import Geometry
 from tinyconv.passes.algorithms.winograd import winograd
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
@@ -47,44 +47,42 @@ def im2col(conv: Geometry) -> Node:
     return _contract(conv, "gemm", (), conv.rewriter.read(cols, "cols")[axes])
 
 
-def _reduce_lanes_apart(rewriter: Rewriter, formula: Formula) -> Formula:
-    """Reduce a long last axis in interleaved parts, which fill vectors; gives what remains."""
-    along = next((i.variable for i in loads(formula.value)[0].indices[-1:]), None)
-    if along is None or along not in formula.over:
+def _weight_last(rewriter: Rewriter, formula: Formula) -> Formula:
+    """Of two factors, the one that can be packed, or else the one that is known earlier."""
+
+    def fitness(factor: Load) -> tuple[bool, int]:
+        return can_be_packed(factor), -rewriter.source(factor).binding
+
+    factors, term = Contraction(formula).factors, formula.term[1]
+    if not factors or fitness(factors[0]) <= fitness(factors[1]):
         return formula
-    count = next((n for n in (32, 16, 8) if along.extent % n == 0 and along.extent >= 4 * n), None)
-    if count is None:
-        return formula
-    lane, step = Var("lane", count), Var(along.name, along.extent // count)
-    over = tuple(step if axis == along else axis for axis in formula.over)
-    value = substitute(formula.value, {along: count * step + lane})
-    parts = rewriter.compute("reduce", Formula((*formula.axes, lane), value, over, formula.combine))
-    return replace(formula, value=rewriter.read(parts, "x")[*formula.axes, lane], over=(lane,))
+    return replace(formula, value=replaced(formula.value, term, Apply("mul", term.children[::-1])))
 
 
-def _spell_out(rewriter: Rewriter, node: Node, formula: Formula, lanes_apart: bool) -> Node:
-    terms = replace(formula, finish=None)
-    if lanes_apart and isinstance(node.op, ops.Reduce):
-        terms = _reduce_lanes_apart(rewriter, terms)
+def _spell_out(rewriter: Rewriter, node: Node, formula: Formula) -> Node:
+    terms = _weight_last(rewriter, replace(formula, finish=None))
     totals = rewriter.compute(node.op.label, terms)
     if formula.finish is None:
         return totals
-    total = rewriter.read(totals, "total")[formula.axes]
-    finish = map_loads(formula.finish, lambda load: total if load.buffer.name == "total" else load)
+    sums = rewriter.read(totals, "total")[formula.axes]
+    finish = replaced(formula.finish, total(sums.dtype), sums)
     return rewriter.compute("finish", Formula(formula.axes, finish))
 
 
-def _lower(rewriter: Rewriter, node: Node, lanes_apart: bool) -> Node | None:
+def _lower(rewriter: Rewriter, node: Node) -> Node | None:
     match op := node.op:
         case ops.Conv(algorithm="winograd"):
             return winograd(Geometry(rewriter, node, op), op.tile)
         case ops.Conv():
             return {"direct": direct, "im2col": im2col}[op.algorithm](Geometry(rewriter, node, op))
+        case ops.Compute() if op.definition.combine:
+            formula = _weight_last(rewriter, rewriter.open(node))
+            return None if formula is op.definition else rewriter.redefine(node, formula)
         case ops.Input() | ops.Constant() | ops.Compute() | ops.Assemble():
             return None
     formula = rewriter.open(node)
-    return _spell_out(rewriter, node, formula, lanes_apart) if formula.combine else None
+    return _spell_out(rewriter, node, formula) if formula.combine else None
 
 
-def lower_conv(network: Network, lanes_apart: bool = True) -> Network:
-    return rewrite(network, partial(_lower, lanes_apart=lanes_apart))
+def lower_conv(network: Network) -> Network:
+    return rewrite(network, _lower)

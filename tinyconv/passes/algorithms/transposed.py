@@ -88,7 +88,7 @@ def _gather_taps(
         for p, w in zip(positions, windows, strict=True)
     ]
     value = term([cell // stride for cell, stride in spread])
-    source = loads(value)[0]
+    source = loads(value)[0]  # every `term` starts with the cell that it is given
     lands = [cell % stride < 1 for cell, stride in spread]
     value = select([*lands, *within(source.indices, source.buffer.shape)], value, 0.0)
     axes = (*conv.leading, conv.o, *phases, *steps)

@@ -16,7 +16,8 @@ from itertools import product
 
 from tinyconv.cache import remembered
 from tinyconv.ir import ops
-from tinyconv.ir.expr import Load, loads
+from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.expr import Load
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.graph import Network, Node
@@ -62,13 +63,13 @@ class _Layer:
 
     def block_for(self, box: Sequence[int]) -> Block:
         """All channels of the pixels in a box of the result."""
-        names = list(self.problem.sizes)
+        first, *_ = names = list(self.problem.sizes)
         positions = names[len(names) - len(box) + 2 :]
-        return self.problem.sizes | dict(zip(["n", *positions], [box[0], *box[2:]], strict=True))
+        return self.problem.sizes | dict(zip([first, *positions], [box[0], *box[2:]], strict=True))
 
 
 def _inputs(formula: Formula) -> Sequence[Load]:
-    return formula.reads(loads(formula.value)[0].buffer.name)
+    return formula.reads(Contraction(formula).input.buffer.name)
 
 
 def _bands(last: Microkernel) -> Iterator[Block]:
@@ -144,14 +145,14 @@ def _writes_pixels_in_place(problem: Problem, result: Node) -> bool:
     """Whether a box of the result's pixels is the same box of the sum's."""
     shape, sizes = result.type.shape, list(problem.sizes.values())
     same = len(shape) > 2 and sizes[:1] + sizes[2 - len(shape) :] == [shape[0], *shape[2:]]
-    return same and not (problem.scattered or problem.maps or result.op.label == "parts")
+    return same and not (problem.scattered or problem.maps)
 
 
 def _chains(network: Network, cpu: Cpu) -> list[list[tuple[Node, _Layer]]]:
     """The longest runs of sums in which each is the only reader of the one before."""
     chains: dict[str, list[tuple[Node, _Layer]]] = {}
     for name, members in network.kernels.items():
-        if (total := _only_sum(members)) is None:
+        if (total := _only_sum(members)) is None or name in network.row_kernels:
             continue
         reads, source = [], total
         while source is total or is_staged(source):

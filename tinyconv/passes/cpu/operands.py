@@ -12,7 +12,7 @@ it folds if the weights are constant, and otherwise runs on every call.
 
 from __future__ import annotations
 
-from tinyconv.ir.expr import loads
+from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.problem import staged_layout
@@ -26,7 +26,7 @@ def _stage(rewriter: Rewriter, node: Node) -> Node | None:
     if not (isinstance(node.tiling, Tiling) and node.tiling.staged):
         return None
     formula = rewriter.open(node)
-    source = rewriter.source(loads(formula.value)[0])
+    source = rewriter.source(Contraction(formula).input)
     layout = staged_layout(formula, node.tiling.tile, source.type.layout)
     if is_staged(source):
         rewriter.put(with_layout(source, layout))
@@ -42,9 +42,9 @@ def _pack(rewriter: Rewriter, node: Node) -> Node | None:
     if not isinstance(tiling := node.tiling, Tiling):
         return None
     formula, tile = rewriter.open(node), tiling.tile
-    if formula.weight is None:
+    if (weight := Contraction(formula).weight) is None:
         return None
-    by_name = {axis.name: axis for axis in formula.weight.variables}
+    by_name = {axis.name: axis for axis in weight.variables}
     others = [axis.name for axis in formula.axes if axis.name != tile.channel_axis]
     # Each task reads one stretch: axes that tasks divide, the channel block, then the rest.
     divided = [name for name in others if name in dict(tiling.task)]

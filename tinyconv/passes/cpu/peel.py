@@ -19,7 +19,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, pairwise
 
-from tinyconv.ir.expr import CACHE_LINE, ITEM_SIZE, Load, loads
+from tinyconv.ir.dtypes import ITEM_SIZE
+from tinyconv.ir.expr import CACHE_LINE, Load, loads
 from tinyconv.ir.index import Condition, Index, Var, ceil_div, conjoin, index, within
 from tinyconv.ir.loops import (
     Allocate,

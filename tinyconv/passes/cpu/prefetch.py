@@ -18,11 +18,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import dropwhile, takewhile
 
-from tinyconv.ir.expr import CACHE_LINE, ITEM_SIZE, Buffer, Load, loads
+from tinyconv.ir.dtypes import ITEM_SIZE
+from tinyconv.ir.expr import CACHE_LINE, Buffer, Load, loads
 from tinyconv.ir.formula import counter, extents
 from tinyconv.ir.index import Index, Var, ceil_div, flatten, unflatten
 from tinyconv.ir.loops import Body, For, Kernel, Prefetch, Store, accesses, stores
 from tinyconv.ir.target import Cpu
+from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.unroll import straight_line_stores
 from tinyconv.passes.loop.placement import box
 from tinyconv.passes.loop.tree import edit, path_to
@@ -100,6 +102,8 @@ def _hot_loops(kernel: Kernel) -> Iterator[tuple[Store, list[For]]]:
 
 
 def prefetch(kernel: Kernel, cpu: Cpu) -> Kernel:
+    if not any(isinstance(plan.tiling, Tiling) for plan in kernel.plans):
+        return kernel
     sums = sorted(_hot_loops(kernel), key=lambda hot: math.prod(x.var.extent for x in hot[1]))
     weights = {store: x for store, _ in sums for x in loads(store.value)[1:]}
     others = [b for b in kernel.parameters if all(b != x.buffer for x in weights.values())]

@@ -6,7 +6,9 @@ import math
 from collections.abc import Mapping
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import ITEM_SIZE, Load, loads
+from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.dtypes import ITEM_SIZE
+from tinyconv.ir.expr import Load
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
@@ -14,14 +16,12 @@ from tinyconv.ir.index import Var, conjoin, flatten, row_major, within
 from tinyconv.ir.tiling import Tile
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles
-from tinyconv.passes.graph.layout import MATRIX_PRODUCTS
-
-CHANNEL_NAMES = ("g", "o", "c")  # what formulas call the axes that are not samples or positions
+from tinyconv.passes.graph.layout import channel_dim
 
 
 @frozen
 class Problem:
-    """The first load of `formula` is its input, x."""
+    """Its input is called x."""
 
     formula: Formula
     source: Layout  # of x, before any staging
@@ -33,12 +33,16 @@ class Problem:
     channels_last: bool  # in the kernel's result
 
     @cached_property
+    def parts(self) -> Contraction:
+        return Contraction(self.formula)
+
+    @cached_property
     def x(self) -> Load:
-        return loads(self.formula.value)[0]
+        return self.parts.input
 
     @cached_property
     def weight(self) -> Load | None:
-        return self.formula.weight
+        return self.parts.weight
 
     @cached_property
     def item_size(self) -> int:
@@ -58,9 +62,8 @@ class Problem:
 
     @cached_property
     def channels(self) -> Axes:
-        """The axes along which weights change, or that are channels by name."""
-        weighted = self.weight.variables if self.weight else frozenset()
-        return tuple(a for a in self.divisible if a in weighted or a.name in CHANNEL_NAMES)
+        """With the groups."""
+        return tuple(axis for axis in self.divisible if axis not in self.parts.pixels)
 
     @cached_property
     def pixels(self) -> Axes:
@@ -115,10 +118,12 @@ class Problem:
 
 def staged_layout(formula: Formula, tile: Tile, source: Layout) -> Layout:
     """Innermost is the axis that vectors run along, or else a long one that only the sum does."""
-    x = loads(formula.value)[0]
-    dims = list(enumerate(x.indices))
+    parts = Contraction(formula)
+    dims = list(enumerate(parts.input.indices))
     inner = [dim for dim, i in dims if any(axis.name == tile.vector_axis for axis in i.variables)]
-    longest = max(formula.over, key=lambda axis: (axis.name == "c", axis.extent), default=None)
+    longest = max(
+        formula.over, key=lambda axis: (axis not in parts.taps, axis.extent), default=None
+    )
     if not inner and longest and longest.extent >= tile.lanes:
         inner = [dim for dim, i in dims if longest in i.variables]
     if not inner:
@@ -129,7 +134,7 @@ def staged_layout(formula: Formula, tile: Tile, source: Layout) -> Layout:
 def describe(network: Network, node: Node) -> Problem:
     assert node.kernel
     formula = network.formula(node)
-    source = network[roles(node)[loads(formula.value)[0].buffer.name]]
+    source = network[roles(node)[Contraction(formula).input.buffer.name]]
     gathers, earlier = 0, source
     while is_staged(earlier):
         gathers, earlier = gathers + 1, network[earlier.inputs[0]]
@@ -150,8 +155,8 @@ def describe(network: Network, node: Node) -> Problem:
 
     result = network[node.kernel].type
     innermost = next((a for a in reversed(result.layout.order) if result.shape[a] > 1), 1)
-    is_product = node.op.label in MATRIX_PRODUCTS
-    channels_last = innermost == (len(result.shape) - 1 if is_product else 1)
+    channels = channel_dim(network, network.kernels[node.kernel], {})
+    channels_last = innermost == (1 if channels is None else channels)
     return Problem(
         formula, source.type.layout, gathers, absorbs, maps, points, scattered, channels_last
     )

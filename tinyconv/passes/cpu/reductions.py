@@ -104,7 +104,7 @@ def _finish_in_registers(
     return reorder(kernel, over + _moved(tiled.inner(_rows_first(tiling)), total))
 
 
-def _cut_sum(
+def cut_sum(
     kernel: Kernel, over: list[str], most: int, suffix: str
 ) -> tuple[Kernel, list[str], list[str]]:
     """Divide reduction loops into outer ones and inner ones with at most `most` steps."""
@@ -126,10 +126,10 @@ def _cut_sum(
 def _collect_in_scratch(kernel: Kernel, tiling: Tiling, total: str, depth: int) -> Kernel:
     kernel, tiled = _cut_into_tiles(kernel, total, tiling)
     over = [f"{total}.{axis}" for axis in tiling.over]
-    kernel, blocks, terms = _cut_sum(kernel, over, depth, "_block")
+    kernel, blocks, terms = cut_sum(kernel, over, depth, "_block")
     levels: list[list[str]] = []
     while math.prod(find_loop(kernel, name).var.extent for name in blocks) > MOST_PARTIAL_SUMS:
-        kernel, blocks, level = _cut_sum(kernel, blocks, MOST_PARTIAL_SUMS, f"_{len(levels)}")
+        kernel, blocks, level = cut_sum(kernel, blocks, MOST_PARTIAL_SUMS, f"_{len(levels)}")
         levels.insert(0, level)
     middle = [name for level in levels for name in level]
     inner = tiled.inner(_rows_first(tiling))

@@ -13,14 +13,21 @@ from dataclasses import replace
 
 from tinyconv.ir.loops import Kernel, Plan, specialize
 from tinyconv.ir.target import Cpu
-from tinyconv.ir.tiling import Tiling
+from tinyconv.ir.tiling import RowTiling, Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
 from tinyconv.passes.cpu.reductions import make_tasks, schedule_task
+from tinyconv.passes.cpu.rows import schedule_rows
 from tinyconv.passes.loop import compute_at
 from tinyconv.passes.loop.tree import drop_single_steps
 
 
 def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
+    is_rows = any(isinstance(plan.tiling, RowTiling) for plan in kernel.plans)
+    kernel = schedule_rows(kernel, cpu) if is_rows else _follow_plans(kernel, cpu)
+    return replace(kernel, body=specialize(drop_single_steps(kernel.body), {}))
+
+
+def _follow_plans(kernel: Kernel, cpu: Cpu) -> Kernel:
     lanes = cpu.lanes(kernel.parameters[-1].dtype)
     # Every box is sized before any is cut into register tiles, which would round it up.
     tasks: dict[Plan, str] = {}
@@ -35,4 +42,4 @@ def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
         else:
             kernel = schedule_copy(kernel, plan.result, lanes)
             kernel = spread_over_threads(kernel, plan.result, cpu.threads)
-    return replace(kernel, body=specialize(drop_single_steps(kernel.body), {}))
+    return kernel

@@ -55,7 +55,7 @@ def _pixel_choices(p: Problem, across_channels: bool, staged: bool) -> Iterator[
             for i, size in zip(p.x.indices, p.x.buffer.shape, strict=True)
             if i.bounds == (0, size - 1)
         ]
-        run = [axis for axis in p.pixels if axis.name != "n"]
+        run = [a for a in p.pixels if all(a not in i.variables for i in p.x.indices[:1])]
         if p.scattered or p.channels_last or any(index(axis) not in whole for axis in run):
             run = []
     if len(run) > 1:
@@ -86,6 +86,7 @@ def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
     buffered = p.terms > LONGEST_SUM or p.maps or p.scattered
     depth = None if not buffered else p.terms if p.terms <= LONGEST_SUM else DEPTH
     stagings = [True] if p.gathers or p.absorbs else [False, True]
+    stagings = stagings if p.gathers or p.parts.has_lone_input else [False]
     # Linear maps run along the last channel axis.
     channels: list[str | None] = [axis.name for axis in (p.channels[-1:] if p.maps else p.channels)]
     directions = [False] if not channels else [True] if p.maps else [True, False]
@@ -170,7 +171,7 @@ def best_tiling(problem: Problem, cpu: Cpu) -> tuple[float, Tiling]:
 
 
 def _plan(network: Network, node: Node, cpu: Cpu) -> Node:
-    if not is_reduction(node):
+    if not is_reduction(node) or node.tiling:
         return node
     problem = describe(network, node)
     tiling = best_tiling(problem, cpu)[1]

@@ -12,8 +12,8 @@ import math
 from importlib.resources import files
 from typing import NamedTuple
 
+from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.precision import NARROW_SIZE
 from tinyconv.ir.target import ACCESS_BYTES, BANKS_BYTES, MATRIX_ROW_BYTES, MATRIX_ROWS, WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
 from tinyconv.passes.gpu.problem import Sizes
@@ -73,7 +73,7 @@ class Footprint(NamedTuple):
 
 
 def _operand_size(sizes: Sizes, tiling: BlockTiling) -> int:
-    return NARROW_SIZE[tiling.precision] if tiling.precision else sizes.item_size
+    return ITEM_SIZE[tiling.precision] if tiling.precision else sizes.item_size
 
 
 def _vector(sizes: Sizes, size: int) -> int:

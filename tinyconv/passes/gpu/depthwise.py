@@ -21,7 +21,7 @@ from tinyconv.ir.index import IndexLike, Var
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.tiling import BlockTiling
 from tinyconv.passes.gpu import plan
-from tinyconv.passes.gpu.problem import Contraction, Feed
+from tinyconv.passes.gpu.problem import Feed, Problem
 from tinyconv.passes.gpu.reductions import in_threads
 from tinyconv.passes.graph.fusion import is_inlined, is_reduction, pointwise_operands, roles
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
@@ -37,9 +37,10 @@ def _pointwise_reader(network: Network, node: Node) -> Node | None:
             break
         (reader,) = network.readers(node)
         if is_reduction(reader):
-            sizes = Contraction(network.formula(reader)).sizes
+            problem = Problem(network.formula(reader))
+            sizes, own = problem.sizes, problem.input.buffer.name
             is_dense = sizes.weighted and sizes.groups == 1 and sizes.depth == sizes.terms
-            is_input = roles(reader).get("x") == node.name != roles(reader).get("weight")
+            is_input = [role for role, name in roles(reader).items() if name == node.name] == [own]
             fits = is_dense and is_input and sizes.pixels * sizes.terms == node.type.size
             return reader if fits else None
         if not is_inlined(reader) or node.name not in pointwise_operands(network, reader):
@@ -53,7 +54,7 @@ def _is_worth_it(
 ) -> bool:
     first, second = network.formula(depthwise), network.formula(pointwise)
     feed = plan.feed_of(network, depthwise)
-    inlined = Feed(computed=True, rounded=False, loads=Contraction(first).sizes.terms)
+    inlined = Feed(computed=True, rounded=False, loads=Problem(first).sizes.terms)
     together, tiling = plan.best_gpu_tiling(second, gpu, inlined)
     apart = plan.best_gpu_tiling(first, gpu, feed)[0] + plan.best_gpu_tiling(second, gpu)[0]
     is_wanted = together < apart if choice is None else choice
@@ -68,7 +69,7 @@ def _spell_out(rewriter: Rewriter, node: Node, gpu: Gpu, choice: bool | None) ->
     depthwise = network[node.inputs[0]]
     if not is_reduction(depthwise) or depthwise.tiling:
         return None
-    problem, pointwise = Contraction(network.formula(depthwise)), _pointwise_reader(network, node)
+    problem, pointwise = Problem(network.formula(depthwise)), _pointwise_reader(network, node)
     sizes, at = problem.sizes, [position.variable for position in node.op.pieces[0].at]
     is_small = (
         sizes.weighted and sizes.channels == sizes.depth == 1 and 1 < sizes.terms <= MOST_TAPS

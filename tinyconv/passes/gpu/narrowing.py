@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tinyconv.ir import ops
+from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import Apply, Expr, Load, Select, rounds
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.target import Gpu
@@ -46,7 +47,7 @@ def may_be_narrow(network: Network, node: Node, depth: int = 3) -> bool:
     """A forecast, before products have been told to round."""
 
     def will_round(reader: Node) -> bool:
-        if is_reduction(reader) and network.formula(reader).weight:
+        if is_reduction(reader) and Contraction(network.formula(reader)).weight:
             return True
         passes_it_on = depth > 0 and not _needs(network, node, reader, True)
         return passes_it_on and may_be_narrow(network, reader, depth - 1)

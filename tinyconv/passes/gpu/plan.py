@@ -13,16 +13,16 @@ from itertools import product
 
 from tinyconv.cache import remembered
 from tinyconv.ir import ops
+from tinyconv.ir.dtypes import ITEM_SIZE, Narrow
 from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.precision import NARROW_SIZE, Narrow
 from tinyconv.ir.target import ACCESS_BYTES, MATRIX_ROW_BYTES, MATRIX_ROWS, WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
 from tinyconv.passes.gpu.cost import RESERVED_BYTES, cycles, footprint
 from tinyconv.passes.gpu.narrowing import may_be_narrow
-from tinyconv.passes.gpu.problem import WINDOW_PIXELS, Contraction, Feed, Sizes
+from tinyconv.passes.gpu.problem import WINDOW_PIXELS, Feed, Problem, Sizes
 from tinyconv.passes.graph.fusion import is_inlined, is_reduction, roles
 
 # Rounding error grows with a sum's length. Products vary in sign, so they can go on for longer.
@@ -57,7 +57,7 @@ def _shapes(sizes: Sizes, precision: Narrow | None) -> Iterator[BlockTiling]:
 
 
 def _with_slabs(shape: BlockTiling, sizes: Sizes, gpu: Gpu) -> Iterator[BlockTiling]:
-    size = NARROW_SIZE[shape.precision] if shape.precision else sizes.item_size
+    size = ITEM_SIZE[shape.precision] if shape.precision else sizes.item_size
     step = shape.slices * (MATRIX_ROW_BYTES if shape.precision else ACCESS_BYTES) // size
     depths = (2, 3, 4) if gpu.has_tensor_cores else (2,)
     for slides, slab in product({False, bool(sizes.slide)}, (step << n for n in range(4))):
@@ -95,7 +95,7 @@ def _fits(tiling: BlockTiling, sizes: Sizes, gpu: Gpu) -> bool:
     )
 
 
-def _block_tilings(problem: Contraction, gpu: Gpu) -> Iterator[BlockTiling]:
+def _block_tilings(problem: Problem, gpu: Gpu) -> Iterator[BlockTiling]:
     sizes = problem.sizes
     if not (sizes.weighted and problem.channels):
         return
@@ -116,11 +116,11 @@ def _parts_on_each_axis(over: Axes, wanted: int) -> tuple[int, ...]:
     return tuple(reversed(parts))
 
 
-def _thread_tilings(problem: Contraction) -> Iterator[ThreadTiling]:
+def _thread_tilings(problem: Problem) -> Iterator[ThreadTiling]:
     over, terms = problem.formula.over, problem.sizes.terms
     if terms <= (LONGEST_PRODUCT_SUM if problem.sizes.weighted else LONGEST_SUM):
         yield ThreadTiling()
-        if problem.shares_a_window:
+        if problem.shares_a_window and problem.has_lone_input:
             yield ThreadTiling(WINDOW_PIXELS)
     for steps in (8, 32, LONGEST_SUM // 2):
         if terms > 2 * steps:
@@ -131,7 +131,7 @@ def _thread_tilings(problem: Contraction) -> Iterator[ThreadTiling]:
 
 def priced_tilings(formula: Formula, gpu: Gpu, feed: Feed = PLAIN) -> list[Priced]:
     """Every tiling that fits, after the cycles that it takes."""
-    problem = Contraction(formula, feed if gpu.has_tensor_cores else feed._replace(computed=True))
+    problem = Problem(formula, feed if gpu.has_tensor_cores else feed._replace(computed=True))
     blocks = list(_block_tilings(problem, gpu))
     threads = [] if feed.loads > 1 and blocks else list(_thread_tilings(problem))
     tilings: list[BlockTiling | ThreadTiling] = [*threads, *blocks]
@@ -145,7 +145,9 @@ def best_gpu_tiling(formula: Formula, gpu: Gpu, feed: Feed = PLAIN) -> Priced:
 
 def feed_of(network: Network, node: Node) -> Feed:
     """A forecast, since fusion and layouts come later. A wrong one costs only speed."""
-    x = Contraction(network.formula(node)).input
+    if not (problem := Problem(network.formula(node))).weight:
+        return PLAIN
+    x = problem.input
     source = network[roles(node)[x.buffer.name]]
     rounded, computed, taps = may_be_narrow(network, source), False, 1
     while source.inputs and is_inlined(source) and network.is_private(source):
@@ -171,8 +173,7 @@ def plan_gpu_tiles(network: Network, gpu: Gpu) -> Network:
     def plan(node: Node) -> Node:
         if not is_reduction(node) or node.tiling:
             return node
-        formula = network.formula(node)
-        feed = feed_of(network, node) if formula.weight else PLAIN
-        return replace(node, tiling=best_gpu_tiling(formula, gpu, feed)[1])
+        _, tiling = best_gpu_tiling(network.formula(node), gpu, feed_of(network, node))
+        return replace(node, tiling=tiling)
 
     return replace(network, nodes=tuple(map(plan, network.nodes)))

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tinyconv.ir.expr import ITEM_SIZE, Apply, Load, loads
-from tinyconv.ir.formula import Axes, Formula, extents
+from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.dtypes import ITEM_SIZE
+from tinyconv.ir.expr import Apply
+from tinyconv.ir.formula import Axes, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import conjoin, within
 
@@ -58,32 +60,19 @@ class Sizes(NamedTuple):
 
 
 @frozen
-class Contraction:
-    """A reduction, with the axes of its result sorted by the operands that they index."""
+class Problem(Contraction):
+    """A reduction as a matrix product. One with a single channel keeps an axis for it."""
 
-    formula: Formula
     feed: Feed = Feed()
 
     @cached_property
-    def input(self) -> Load:
-        return loads(self.formula.value)[0]
-
-    @cached_property
     def channels(self) -> Axes:
-        """Those along which only the weight changes."""
-        weight = self.formula.weight
-        own = weight.variables - self.input.variables if weight else frozenset()
-        return tuple(axis for axis in self.formula.axes if axis in own or axis.name == "o")
-
-    @cached_property
-    def pixels(self) -> Axes:
-        """Those along which the weight stays the same."""
-        weighted = self.formula.weight.variables if self.formula.weight else frozenset()
-        return tuple(a for a in self.formula.axes if a not in weighted and a not in self.channels)
+        single = tuple(axis for axis in self.formula.axes if axis.extent == 1 and self.weight)
+        return Contraction(self.formula).channels or single[-1:]
 
     @cached_property
     def groups(self) -> Axes:
-        return tuple(a for a in self.formula.axes if a not in self.pixels + self.channels)
+        return Contraction(self.formula).groups if self.weight else ()
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -92,7 +81,7 @@ class Contraction:
         groups, pixels, channels, terms = (math.prod(extents(axes)) for axes in parts)
         depth, width = math.prod(extents(formula.over[:1])), math.prod(extents(self.pixels[-1:]))
         size, read = ITEM_SIZE[formula.value.dtype], self.input.buffer.bytes
-        is_product = formula.weight is not None
+        is_product = self.weight is not None
         return Sizes(
             groups,
             pixels,
@@ -121,7 +110,7 @@ class Contraction:
             and all(index.variables.isdisjoint(cell.variables) for index in others)
             and min(stride, dilation) > 0
             and set(guard) <= set(conjoin(within(x.indices, x.buffer.shape)) or ())
-            and (term == x or term == Apply("mul", (x, formula.weight or x)))
+            and (term == x or term == Apply("mul", (x, self.weight or x)))
         )
         return (stride, dilation) if is_plain else None
 

@@ -16,13 +16,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tinyconv.ir.expr import Apply, Const, Expr, Load, Select, loads
+from tinyconv.ir.dtypes import ITEM_SIZE, Narrow
+from tinyconv.ir.expr import Apply, Const, Expr, Load, Select, loads, unconditional
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import Kernel, Plan, Store
-from tinyconv.ir.precision import NARROW_SIZE, Narrow
 from tinyconv.ir.target import ACCESS_BYTES, MATRIX_ROW_BYTES, MATRIX_ROWS, WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling
-from tinyconv.passes.gpu.strides import step
 from tinyconv.passes.gpu.wide_accesses import is_one_access
 from tinyconv.passes.loop import (
     accumulate_locally,
@@ -38,6 +37,7 @@ from tinyconv.passes.loop import (
     sum_apart,
     swizzle,
 )
+from tinyconv.passes.loop.strides import step
 from tinyconv.passes.loop.tree import conditions, find_allocation, find_loop, loops, single_store
 
 MOST_HELD_OPERANDS = 3
@@ -92,7 +92,7 @@ def _copy_together(kernel: Kernel, stage: str, first: str, tiling: BlockTiling, 
     """Share out the copy of a slab, so that reads fill whole sectors and writes miss no bank."""
     (*outer, row, column), store = _nest(kernel, first)
     storage = tiling.precision
-    size = NARROW_SIZE[storage] if storage else store.target.buffer.item_size
+    size = ITEM_SIZE[storage] if storage else store.target.buffer.item_size
     width, leaves = _widest_piece(store, column, ACCESS_BYTES // size), list(_leaves(store.value))
     sources = [
         leaf.buffer for leaf in leaves if isinstance(leaf, Load) and column in leaf.variables
@@ -134,7 +134,7 @@ def _on_tensor_cores(kernel: Kernel, total: str, tiling: BlockTiling, precision:
     def names(axes: str) -> list[str]:
         return [f"{total}.{axis}" for axis in axes.split()]
 
-    kernel = _in_slices(kernel, total, tiling, MATRIX_ROW_BYTES // NARROW_SIZE[precision])
+    kernel = _in_slices(kernel, total, tiling, MATRIX_ROW_BYTES // ITEM_SIZE[precision])
     for axis, own in zip(names("m o"), tiling.own, strict=True):
         kernel = split(split(kernel, axis, own, f"{axis}_warp"), axis, MATRIX_ROWS, f"{axis}_tile")
     warps, steps, matrix = (
@@ -175,20 +175,13 @@ def _on_ordinary_units(kernel: Kernel, total: str, tiling: BlockTiling, lanes: i
     return mark(kernel, f"{total}_row.k", "vector")
 
 
-def _unconditional(value: Expr) -> Iterator[Load]:
-    if isinstance(value, Load):
-        yield value
-    elif not isinstance(value, Select):
-        for child in value.children:
-            yield from _unconditional(child)
-
-
 def _epilogue(kernel: Kernel, owner: str, pixel: str, threads: int, lanes: int) -> Kernel:
     (row, column), store = _nest(kernel, pixel)
     down = step(store.target, row) < step(store.target, column)
     kernel = _deal(kernel, [], row, column, lanes, threads, down)
     # Guarded rounds would each wait for their own loads, so those all come first.
-    read = dict.fromkeys(_unconditional(_nest(kernel, column.name)[1].value))
+    parts = unconditional(_nest(kernel, column.name)[1].value)
+    read = dict.fromkeys(part for part in parts if isinstance(part, Load))
     operands = [load for load in read if load.buffer.scope == "argument"][:MOST_HELD_OPERANDS]
     for number, load in enumerate(operands):
         kernel = hold(kernel, load, f"{owner}.round", f"{owner}_operand{number}")

@@ -21,28 +21,17 @@ from functools import partial
 from typing import Any
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import (
-    IDENTITY,
-    ROUNDING,
-    Apply,
-    Expr,
-    apply,
-    loads,
-    map_loads,
-    select,
-    substitute,
-)
+from tinyconv.ir.dtypes import IDENTITY, ITEM_SIZE, Narrow
+from tinyconv.ir.expr import ROUNDING, Apply, Expr, apply, map_loads, select, substitute
 from tinyconv.ir.formula import Axes, Formula, extents
-from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, ceil_div, index, unflatten, within
-from tinyconv.ir.precision import NARROW_SIZE, Narrow
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
 from tinyconv.ir.types import Layout
 from tinyconv.passes.gpu.plan import best_gpu_tiling
-from tinyconv.passes.gpu.problem import Contraction
+from tinyconv.passes.gpu.problem import Problem
 from tinyconv.passes.graph.constants import fold
-from tinyconv.passes.graph.layout import PARTIAL_SUMS
 from tinyconv.passes.graph.operands import read_packed, read_padded
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
@@ -80,7 +69,7 @@ def _rounded(value: Expr, precision: Narrow | None) -> Expr:
 def _implicit_gemm(
     rewriter: Rewriter, node: Node, formula: Formula, tiling: BlockTiling, gpu: Gpu
 ) -> Node:
-    problem, (guard, term) = Contraction(formula), formula.term
+    problem, (guard, term) = Problem(formula), formula.term
     assert isinstance(term, Apply)
     x, weight = term.arguments
     channels, (pixels, terms, count, reach) = (
@@ -135,7 +124,7 @@ def _implicit_gemm(
     second = rewriter.read(filters, "weight")[*leading, *in_order(o, k)]
     product = _rounded(first, tiling.precision) * _rounded(second, tiling.precision)
     gemm = Formula((*leading, m, o), product, (tap, k), "add")
-    result = rewriter.compute(PARTIAL_SUMS if part else node.op.label, gemm)
+    result = rewriter.compute("parts" if part else node.op.label, gemm)
     result = rewriter.put(replace(result, tiling=tiling))
     if part:
         m, o = Var("m", pixels), _whole_tiles("o", channels, gpu.lanes(formula.value.dtype))
@@ -145,6 +134,8 @@ def _implicit_gemm(
     places = _digits(o, problem.channels)
     places |= zip(problem.pixels, unflatten(m, extents(pixel_axes)), strict=True)
     at = tuple(places.get(axis, index(axis)) for axis in formula.axes)
+    if not problem.pixels:  # no axis takes `m`, so it moves the rows of padding out of the result
+        at = (at[0] + formula.shape[0] * m, *at[1:])
     piece = ops.Piece((*problem.groups, m, o), at)
     return rewriter.add(ops.Assemble(formula.shape, (piece,)), result)
 
@@ -159,30 +150,25 @@ def _split(rewriter: Rewriter, formula: Formula, counts: tuple[int, ...]) -> tup
     inside = (position < axis.extent for axis, position in terms.items())
     value = select(inside, substitute(formula.value, terms), IDENTITY[formula.combine])
     each = Formula((*parts, *formula.axes), value, steps, formula.combine)
-    sums = rewriter.put(replace(rewriter.compute(PARTIAL_SUMS, each), tiling=ThreadTiling()))
+    sums = rewriter.put(replace(rewriter.compute("parts", each), tiling=ThreadTiling(1, counts)))
     return sums, replace(formula, value=sums.type.logical("x")[each.axes], over=parts)
 
 
 def _has_constant_weight(rewriter: Rewriter, formula: Formula) -> bool:
-    return formula.weight is not None and isinstance(
-        rewriter.source(formula.weight).op, ops.Constant
-    )
+    weight = Problem(formula).weight
+    return weight is not None and rewriter.source(weight).binding < Binding.INPUT
 
 
 def in_threads(rewriter: Rewriter, formula: Formula, gpu: Gpu) -> Formula:
     """A reduction's formula for threads that each read their own terms."""
-    if not formula.weight:
+    if not (weight := Problem(formula).weight):
         return formula
     if _has_constant_weight(rewriter, formula):
         # Neighbouring threads have neighbouring channels, so the weights end in those.
-        axes = tuple(a for a in formula.over + formula.axes if a in formula.weight.variables)
+        axes = tuple(a for a in formula.over + formula.axes if a in weight.variables)
         formula = read_packed(rewriter, formula, axes)
-    x = Contraction(formula).input
-    if (
-        not gpu.precision
-        or NARROW_SIZE[gpu.precision] == x.buffer.item_size
-        or x.dtype != "float32"
-    ):
+    x = Problem(formula).input
+    if not gpu.precision or ITEM_SIZE[gpu.precision] == x.buffer.item_size or x.dtype != "float32":
         return formula
     # The input may then be stored in half the bytes.
     rounding = map_loads(
@@ -204,7 +190,7 @@ def _lower(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:
     if tiling.parts:
         return _add_parts(rewriter, node.op.label, *_split(rewriter, formula, tiling.parts), gpu)
     if tiling.pixels > 1:
-        rank = len(loads(formula.value)[0].indices)
+        rank = len(Problem(formula).input.indices)
         formula = read_padded(rewriter, formula, Layout.channels_last(rank))
     return rewriter.redefine(node, formula)
 

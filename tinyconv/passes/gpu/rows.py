@@ -13,27 +13,25 @@ of an NCHW array, neighbouring threads take neighbouring rows. Terms are added i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from typing import NamedTuple
 
+from tinyconv.ir.dtypes import IDENTITY, ITEM_SIZE
 from tinyconv.ir.expr import (
-    IDENTITY,
-    ITEM_SIZE,
-    Apply,
     Buffer,
     Expr,
     Load,
     Scope,
-    Select,
     apply,
     loads,
     replaced,
     substitute,
+    unconditional,
 )
 from tinyconv.ir.formula import counter, extents
-from tinyconv.ir.index import Index, IndexLike, Var, ceil_div, unflatten, within
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.index import Index, IndexLike, Var, ceil_div, unflatten
 from tinyconv.ir.loops import (
     Allocate,
     For,
@@ -43,56 +41,30 @@ from tinyconv.ir.loops import (
     Statement,
     Store,
 )
-from tinyconv.ir.target import MOST_BLOCK_THREADS, WARP, Gpu
+from tinyconv.ir.target import LINE_BYTES, MOST_BLOCK_THREADS, SECTOR_BYTES, WARP, Gpu
+from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.gpu.plan import LONGEST_SUM
-from tinyconv.passes.gpu.strides import LINE_BYTES, SECTOR_BYTES, main_load, slowest_first, step
 from tinyconv.passes.gpu.wide_accesses import is_one_access
-from tinyconv.passes.loop.contiguity import split_at_divisions
-from tinyconv.passes.loop.tree import perfect_nest
+from tinyconv.passes.graph.rows import row_shape
+from tinyconv.passes.loop.rows import Sweep, find_rows, totals
+from tinyconv.passes.loop.strides import main_load, slowest_first, step
 
 SMALLEST_BLOCK, LARGE_BLOCK = 128, 512  # only a row that needs them gets more threads
 BUSY_THREADS = 512  # on one processor
 HELD_BYTES = 128  # of a row, by one thread
+SHORTEST_LONE_ROW = 16  # a thread reads a shorter one as fast on its own
+BLOCK_BYTES, SPLIT_CYCLES = 40, 4000  # what one block reads in a cycle; the cost of more launches
 UNROLLED_STEPS = 8  # of a row that is too long to hold
 
 
-class _Sweep(NamedTuple):
-    """One pass along a row: a reduction, or the writing of the result."""
-
-    columns: Sequence[Var]
-    store: Store
-
-
-def _totals(value: Expr) -> list[Load]:
-    return [load for load in loads(value) if load.buffer.scope == "scratch"]
-
-
-def find_rows(kernel: Kernel) -> tuple[list[Var], list[_Sweep]] | None:
-    """The loops that count rows and each nest in their terms, if every row stands on its own."""
-    kernel = split_at_divisions(kernel, kernel.plans[0].result, "scratch")
-    *stages, (chain, (result,)) = (
-        perfect_nest((s,)) for s in kernel.body if not isinstance(s, Allocate)
-    )
-    assert isinstance(result, Store)
-    read = _totals(result.value)
-    rows = [loop.var for loop in chain if any(loop.var in load.variables for load in read)]
-    sweeps = [_Sweep([loop.var for loop in chain if loop.var not in rows], result)]
-    for chain, (store,) in reversed(stages):
-        assert isinstance(store, Store)
-        at, *others = {load for load in read if load.buffer == store.target.buffer} or [None]
-        if others or not at or not at.variables <= set(rows) or within(at.indices, at.buffer.shape):
-            return None
-        if math.prod(at.buffer.shape) != math.prod(extents(rows)):
-            return None
-        axes = [loop.var for loop in chain if not loop.reduction]
-        term = substitute(store.value, dict(zip(axes, at.indices, strict=True)))
-        sweeps.insert(
-            0,
-            _Sweep([loop.var for loop in chain if loop.reduction], Store(at, term, store.combine)),
-        )
-        read += _totals(term)
-    *terms, written = (math.prod(extents(sweep.columns)) for sweep in sweeps)
-    return (rows, sweeps) if len(set(terms)) == 1 and written in (1, terms[0]) else None
+def row_tiling(network: Network, node: Node, gpu: Gpu) -> RowTiling | None:
+    """None for a few huge rows, which only a split spreads over the device."""
+    x, terms, run = row_shape(network, node)
+    # Rows that lie side by side share their sectors, and so their block.
+    together = min(run, SECTOR_BYTES // x.item_size) * terms
+    alone, spread = together * x.item_size / BLOCK_BYTES, x.bytes / gpu.memory_bytes
+    fits = together <= LONGEST_SUM * MOST_BLOCK_THREADS and alone <= spread + SPLIT_CYCLES
+    return RowTiling(node.type.size, terms) if fits else None
 
 
 def _digits(position: IndexLike, variables: Sequence[Var], access: Load) -> dict[Var, Index]:
@@ -136,17 +108,10 @@ def _loops(kind: LoopKind, variables: Sequence[Var], *body: Statement) -> Statem
     return body[0]
 
 
-def _parts(value: Expr) -> Iterator[Expr]:
-    """Those that are evaluated whatever the guards say, outer ones first."""
-    yield value
-    for child in () if isinstance(value, Select) else value.children:
-        yield from _parts(child)
-
-
 class _Block:
     """The statements of one block. Each thread has a vector of rows or a vector of columns."""
 
-    def __init__(self, rows: Sequence[Var], sweeps: Sequence[_Sweep], gpu: Gpu) -> None:
+    def __init__(self, rows: Sequence[Var], sweeps: Sequence[Sweep], gpu: Gpu) -> None:
         columns, first = sweeps[0]
         x = main_load(first.value, first.target)
         count, terms = math.prod(extents(rows)), math.prod(extents(columns))
@@ -192,7 +157,7 @@ class _Block:
             self.stores.append(
                 Store(store.target.at(values), substitute(store.value, values), store.combine)
             )
-        self.writes_row = math.prod(extents(sweeps[-1].columns)) == terms
+        self.writes_row = [math.prod(extents(sweep.columns)) == terms for sweep in sweeps]
         self.body: list[Statement] = []
         self.held: list[Load] = []
 
@@ -222,8 +187,10 @@ class _Block:
     def hold(self, first: int, end: int) -> None:
         """Keep in registers what some sweeps share with later ones."""
         while len(self.held) < self.room:
-            later = {part for store in self.stores[end:] for part in _parts(store.value)}
-            parts = (part for store in self.stores[first:end] for part in _parts(store.value))
+            later = {part for store in self.stores[end:] for part in unconditional(store.value)}
+            parts = (
+                part for store in self.stores[first:end] for part in unconditional(store.value)
+            )
             shared = (part for part in parts if part in later and part not in self.held)
             if (part := next(filter(self.varies, shared), None)) is None:
                 return
@@ -262,7 +229,7 @@ class _Block:
             for s in stores
         ]
         self.sweep(*(replace(store, target=own) for store, own in zip(stores, sums, strict=True)))
-        totals = []
+        found = []
         for store, own in zip(stores, sums, strict=True):
             name, combine = own.buffer.name, partial(apply, store.combine or "add")
             apart = [own.at({self.cell: i}) for i in range(self.cell.extent)]
@@ -274,8 +241,8 @@ class _Block:
                 )
                 self.once(Store(shared, total, guard=(lane < 1,)))
                 total = shared
-            totals.append((store.target, name, combine, total))
-        for target, name, combine, total in totals:
+            found.append((store.target, name, combine, total))
+        for target, name, combine, total in found:
             if warp.extent > 1:
                 lanes = min(lane.extent, warp.extent)
                 cells = [total.at({warp: w + lane % lanes}) for w in range(0, warp.extent, lanes)]
@@ -283,21 +250,16 @@ class _Block:
             self.swap(target, total)
 
     def write(self) -> For:
-        first, last = 0, len(self.stores) - 1
-        for target, term, combine in [(s.target, s.value, s.combine) for s in self.stores]:
-            if combine == "max" and isinstance(term, Apply) and term.function == "mul":
-                # Fused, a*b - max(a*b) would keep a rounding error that exp magnifies.
-                self.swap(term - target, term + 0.0 - target)
+        first, last = 0, sum(bool(store.combine) for store in self.stores)
         while first < last:
-            end = next((n for n in range(first, last) if _totals(self.stores[n].value)), last)
+            end = next((n for n in range(first, last) if totals(self.stores[n].value)), last)
             self.hold(first, end)
             self.reduce(first, first := end)
-        if self.writes_row:
-            self.sweep(self.stores[last])
-        else:
-            self.once(
-                replace(self.stores[last], guard=(self.exists, counter([self.warp, self.lane]) < 1))
-            )
+        for store, writes_row in zip(self.stores[last:], self.writes_row[last:], strict=True):
+            if writes_row:
+                self.sweep(store)
+            else:
+                self.once(replace(store, guard=(self.exists, counter([self.warp, self.lane]) < 1)))
         return For(self.block, tuple(self.body), "block")
 
 

@@ -22,8 +22,8 @@ from tinyconv.ir.tiling import BlockTiling, RowTiling, ThreadTiling
 from tinyconv.passes.gpu.plan import MOST_THREADS
 from tinyconv.passes.gpu.products import matrix_product
 from tinyconv.passes.gpu.rows import schedule_rows
-from tinyconv.passes.gpu.strides import runs_in_vectors, slowest_first
 from tinyconv.passes.gpu.transposes import transpose_tiles
+from tinyconv.passes.gpu.wide_accesses import runs_in_vectors
 from tinyconv.passes.loop import (
     collapse,
     compute_at,
@@ -34,7 +34,8 @@ from tinyconv.passes.loop import (
     split,
 )
 from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
-from tinyconv.passes.loop.tree import axis_of, drop_single_steps, find_loop
+from tinyconv.passes.loop.strides import main_load, slowest_first
+from tinyconv.passes.loop.tree import drop_single_steps, find_loop
 
 MOST_UNROLLED_TERMS = 32
 
@@ -79,7 +80,7 @@ def _sum_in_each_thread(kernel: Kernel, plan: Plan, lanes: int) -> Kernel:
     variables, store = _nest(kernel, total)
     over = [var for var in variables if find_loop(kernel, var.name).reduction]
     if not windows:
-        over = slowest_first(over, loads(store.value)[0])
+        over = slowest_first(over, main_load(store.value, loads(store.value)[0]))
         kernel = reorder(kernel, [var.name for var in over])
     for position, var in enumerate(over):
         if math.prod(extents(over[position:])) <= MOST_UNROLLED_TERMS:
@@ -91,7 +92,7 @@ def _sum_in_each_thread(kernel: Kernel, plan: Plan, lanes: int) -> Kernel:
         cells = slowest_first(cells, store.target)
         names = [var.name for var in cells]
         kernel = mark_all(reorder(kernel, names), unrolled=names)
-        if cells[-1].extent == lanes and axis_of(names[-1]) == "c":
+        if cells[-1].extent == lanes:
             kernel = mark(kernel, names[-1], "vector")
     return kernel
 

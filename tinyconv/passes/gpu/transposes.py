@@ -15,11 +15,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from tinyconv.ir.expr import ITEM_SIZE, Apply, Buffer, Expr, Load, loads, replaced
+from tinyconv.ir.dtypes import ITEM_SIZE
+from tinyconv.ir.expr import Apply, Buffer, Expr, Load, loads, replaced
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Var, ceil_div, linear, within
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Store, specialize, stores
-from tinyconv.passes.gpu.strides import LINE_BYTES, main_load, slowest_first
+from tinyconv.ir.target import LINE_BYTES
+from tinyconv.passes.loop.strides import main_load, slowest_first
 from tinyconv.passes.loop.tree import edit, find_loop
 
 SECTOR_BITS, THREAD_BITS, TILE_BITS = 3, 8, 10

@@ -25,6 +25,12 @@ def is_one_access(access: Load, lane: Var) -> bool:
     return access.offset.stride(lane) == 1 and _whole(access, lane).is_aligned
 
 
+def runs_in_vectors(access: Load, var: Var, lanes: int) -> bool:
+    lane = Var("lane", lanes)
+    whole = Var("vector", var.extent // lanes)
+    return var.extent % lanes == 0 and is_one_access(access.at({var: lanes * whole + lane}), lane)
+
+
 def _visit(body: Body) -> Iterator[Statement]:
     for statement in body:
         match statement:

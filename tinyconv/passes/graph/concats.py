@@ -69,6 +69,7 @@ def fuse_concats(network: Network) -> Network:
     merged: dict[str, str] = {}
     # For each kernel that has a sum, how many parts it writes.
     sums = {name: 1 for name, members in network.kernels.items() if any(map(is_reduction, members))}
+    sums = {name: count for name, count in sums.items() if name not in network.row_kernels}
     for node in network.nodes:
         if not (isinstance(node.op, ops.Concat) and network.kernels.get(node.name) == [node]):
             continue

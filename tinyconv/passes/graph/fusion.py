@@ -19,7 +19,6 @@ from tinyconv.ir import ops
 from tinyconv.ir.expr import Load, subexpressions
 from tinyconv.ir.graph import Namer, Network, Node, make_node
 from tinyconv.ir.index import Var
-from tinyconv.ir.tiling import RowTiling
 
 # Inlining repeats a value for each use, so a kernel's expression has to be kept from exploding.
 MOST_EPILOGUE_NODES = 32
@@ -58,11 +57,6 @@ def _is_pointwise_in(network: Network, reader: Node, name: str) -> bool:
 
 def pointwise_operands(network: Network, node: Node) -> list[str]:
     return [name for name in dict.fromkeys(node.inputs) if _is_pointwise_in(network, node, name)]
-
-
-def _row_kernels(network: Network) -> set[str]:
-    """Those that `fuse_rows` has formed."""
-    return {n.kernel for n in network.nodes if n.kernel and isinstance(n.tiling, RowTiling)}
 
 
 def _times_read(network: Network, reader: Node, name: str) -> int:
@@ -138,7 +132,7 @@ class _Epilogues:
 
 def fuse_epilogues(network: Network) -> Network:
     network = _give_outputs_a_writer(network)
-    groups, formed = _Epilogues(network), _row_kernels(network)
+    groups, formed = _Epilogues(network), network.row_kernels
     for node in reversed(network.nodes):
         if node.kernel and node.kernel in formed:
             groups.kernel[node.name] = node.kernel
@@ -178,7 +172,7 @@ def fuse_gathers(network: Network) -> Network:
     is_plain = {name: all(map(is_inlined, nodes)) for name, nodes in network.kernels.items()}
     merged: dict[str, str] = {}
     sizes: dict[str, int] = {}  # of each inlined node's whole expression
-    rows = _row_kernels(network)
+    rows = network.row_kernels
 
     for node in network.nodes:
         if not (node.kernel and is_plain[node.kernel] and node.type.size):

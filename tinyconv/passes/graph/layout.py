@@ -8,20 +8,20 @@ node of its own: between layers there is none, and at the edges the first and la
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from tinyconv.ir import ops
+from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import loads
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout, TensorType
-from tinyconv.passes.graph.fusion import is_inlined, roles
+from tinyconv.passes.graph.fusion import is_inlined, is_reduction, roles
 
 # Channels-last suits small images and every stride, so it wins unless it leaves many lanes idle.
 ENOUGH_LANES_IN_USE = 0.8
-
-MATRIX_PRODUCTS = ("linear", "matmul")  # their channels are the last axis already
-PARTIAL_SUMS = "parts"  # the kind of the first half of a split reduction
 
 
 def preferred_layout(value: TensorType, target: Target, option: str) -> Layout:
@@ -57,24 +57,65 @@ def _like_its_operand(network: Network, node: Node, types: dict[str, TensorType]
     return Layout(tuple(sorted(range(len(depths)), key=depths.__getitem__)))
 
 
+def channel_dim(network: Network, members: Sequence[Node], places: dict[str, int]) -> int | None:
+    """The axis of a kernel's result on which its product lays the channels.
+
+    `places` gains the same for each node, counted from the end.
+    """
+    for node in members:
+        known = [(n, places[name]) for n, name in enumerate(node.inputs) if name in places]
+        if is_reduction(node) and (factors := Contraction(network.formula(node)).factors):
+            axes = network.formula(node).axes
+            weighted = [a for a in axes if a in factors[-1].variables]
+            for axis in (weighted or [a for a in axes if a.extent == 1])[-1:]:
+                places[node.name] = axes.index(axis) - len(axes)
+        elif known and isinstance(node.op, ops.Assemble):
+            piece = node.op.pieces[known[0][0]]
+            for place, position in enumerate(piece.at, -len(piece.at)):
+                if piece.axes[known[0][1]] in position.variables:
+                    places[node.name] = place
+        elif known and -known[0][1] <= len(node.type.shape):
+            places[node.name] = known[0][1]
+    last = members[-1]
+    return places[last.name] + len(last.type.shape) if last.name in places else None
+
+
+def _is_split(node: Node) -> bool:
+    """Whether it makes the parts of a sum, which a later kernel adds."""
+    return getattr(node.tiling, "parts", 1) not in (1, ())
+
+
+def _is_over_rows(network: Network, node: Node) -> bool:
+    return is_reduction(node) and Contraction(network.formula(node)).is_over_rows
+
+
 def assign_layout(network: Network, target: Target, option: str) -> Network:
     """`option` is "auto", "NCHW" or "NHWC". Inputs and outputs keep the caller's layouts."""
     types = {node.name: node.type for node in network.nodes}
     required = {output.value: output.layout for output in network.outputs}
+    stored, of_parts = dict[str, TensorType](), dict[str, int]()
     for name, members in network.kernels.items():
         layout = preferred_layout(types[name], target, option)
-        kinds = {member.op.label for member in members if not is_inlined(member)}
-        if PARTIAL_SUMS in kinds:
+        channels = channel_dim(network, members, places := dict(of_parts))
+        stages = [member for member in members if not is_inlined(member)]
+        if any(map(_is_split, stages)):
+            of_parts |= {name: places[name]} if name in places else {}
             plain = Layout.plain(len(layout.order))
             layout = _like_its_operand(network, network[name], types) or plain
-        elif option == "auto" and not kinds.isdisjoint(MATRIX_PRODUCTS):
-            layout = Layout.plain(len(layout.order))
-        elif option == "auto" and kinds <= {"reduce"} and types[name].size:
+        elif option == "auto" and channels is not None:
+            layout = layout if channels == 1 else Layout.plain(len(layout.order))
+        elif (
+            option == "auto" and types[name].size and all(_is_over_rows(network, n) for n in stages)
+        ):
             # With nothing to gain from a conversion, keep the order of the data. A permute is free.
             for member in members:
                 own = preferred_layout(member.type, target, option)
                 layout = _like_its_operand(network, member, types) or own
                 types[member.name] = replace(member.type, layout=layout)
-        types[name] = replace(types[name], layout=required.get(name, layout))
-    nodes = (replace(n, type=types[n.name]) if n.kernel == n.name else n for n in network.nodes)
+        for result in network.written_by(members):
+            own = layout if result.name == name else types[result.name].layout
+            types[result.name] = stored[result.name] = replace(
+                result.type, layout=required.get(result.name, own)
+            )
+    nodes = (replace(n, type=stored[n.name]) if n.name in stored else n for n in network.nodes)
     return replace(network, nodes=tuple(nodes))

@@ -17,7 +17,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tinyconv.errors import ScheduleError
-from tinyconv.ir.expr import IDENTITY, Buffer, Load, Scope, loads
+from tinyconv.ir.dtypes import IDENTITY, Narrow
+from tinyconv.ir.expr import Buffer, Load, Scope, loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Division, Guard, Index, IndexLike, Var, ceil_div, index, within
 from tinyconv.ir.loops import (
@@ -32,7 +33,6 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
-from tinyconv.ir.precision import Narrow
 from tinyconv.passes.loop.tree import (
     axis_of,
     edit,

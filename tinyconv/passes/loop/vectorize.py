@@ -14,8 +14,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count, groupby
 
+from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import (
-    ITEM_SIZE,
     Buffer,
     Cast,
     Expr,

@@ -113,11 +113,12 @@ class Executable:
             memory = np.ctypeslib.as_array((ctypes.c_uint8 * self._arena_bytes).from_address(arena))
             for number, call in enumerate(module.calls):
                 self._step(pointers, weights, arena, *context, number)
-                slot = module.slots[call.arguments[-1]]
-                if slot.space == "argument":
-                    results[call.arguments[-1]] = arguments[slot.position].copy()
-                else:
-                    results[call.arguments[-1]] = view_of(memory, slot.position, slot.buffer).copy()
+                for name in call.results:
+                    slot = module.slots[name]
+                    if slot.space == "argument":
+                        results[name] = arguments[slot.position].copy()
+                    else:
+                        results[name] = view_of(memory, slot.position, slot.buffer).copy()
 
         self(arguments, run)
         return results

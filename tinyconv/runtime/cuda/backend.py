@@ -95,7 +95,7 @@ class CudaBackend:
             cells, narrow = results[slots[name].position - len(inputs)], slots[name].buffer.storage
             return decoded(cells, narrow) if narrow else cells
 
-        return {call.arguments[-1]: value(call.arguments[-1]) for call in exposed.calls}
+        return {name: value(name) for call in exposed.calls for name in call.results}
 
     def time_kernels(self, inputs: Sequence[Any]) -> tuple[list[float], float]:
         if not isinstance(self._runner, Device):

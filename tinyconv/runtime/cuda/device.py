@@ -142,7 +142,8 @@ class Resident:
         capturing = torch.cuda.is_current_stream_capturing()
         space = self._workspace([*inputs, *results]) if capturing else self._replayable()
         for call in self._module.calls if self._checked else ():
-            space.tensors[call.arguments[-1]].view(-1).view(torch.uint8).fill_(0xFF)  # NaN
+            for name in call.results:
+                space.tensors[name].view(-1).view(torch.uint8).fill_(0xFF)  # NaN
         _copy(space.arguments[: len(inputs)], inputs)
         if space.graph:
             space.graph.replay()

@@ -8,9 +8,8 @@ from itertools import pairwise
 
 import torch
 
-from tinyconv.codegen.cuda.expressions import TYPES
-from tinyconv.ir.expr import DType
-from tinyconv.ir.target import WARP, Gpu
+from tinyconv.ir.dtypes import FORMATS, DType
+from tinyconv.ir.target import MATRIX_ROW_BYTES, WARP, Gpu
 from tinyconv.runtime.cuda import nvrtc
 
 QUEUEING_CYCLES = 500_000  # on the device, while Python launches a kernel or two
@@ -50,7 +49,6 @@ extern "C" __global__ void probe(float *cells) {{
     *own *= total;
 }}
 """
-TENSOR_OPERANDS = {"tf32": ("tf32", 8), "float16": ("f16", 16), "bfloat16": ("bf16", 16)}
 
 
 def time_on_device(steps: Sequence[Callable[[], object]]) -> list[float]:
@@ -77,7 +75,7 @@ def _probe(source: str, gpu: Gpu, dtype: DType, device: str) -> tuple[Callable[[
 def device_rates(gpu: Gpu, dtype: DType, device: str = "cuda") -> tuple[float, float]:
     """Floating-point operations a second in plain multiply-adds, and bytes a second in a copy."""
     large = torch.zeros(COPIED_BYTES, dtype=torch.uint8, device=device)
-    source = PROBE.format(type=TYPES[dtype], chains=CHAINS, steps=STEPS)
+    source = PROBE.format(type=FORMATS[dtype].spelled, chains=CHAINS, steps=STEPS)
     launch, threads = _probe(source, gpu, dtype, device)
     seconds = time_on_device([launch, large.clone] * 4)
     return 2 * threads * CHAINS * STEPS / min(seconds[::2]), 2 * COPIED_BYTES / min(seconds[1::2])
@@ -87,7 +85,7 @@ def device_rates(gpu: Gpu, dtype: DType, device: str = "cuda") -> tuple[float, f
 def tensor_core_rate(gpu: Gpu, device: str = "cuda") -> float:
     """Floating-point operations a second in `mma.sync`, on operands of the target's precision."""
     assert gpu.precision
-    kind, terms = TENSOR_OPERANDS[gpu.precision]
+    kind, terms = FORMATS[gpu.precision].spelled, MATRIX_ROW_BYTES // FORMATS[gpu.precision].bytes
     source = TENSOR_PROBE.format(type=kind, terms=terms, chains=CHAINS, steps=TENSOR_STEPS)
     launch, threads = _probe(source, gpu, "float32", device)
     instructions = threads // WARP * CHAINS * TENSOR_STEPS

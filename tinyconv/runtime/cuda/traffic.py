@@ -10,10 +10,9 @@ from pathlib import Path
 from tinyconv.codegen.cuda import Source
 from tinyconv.errors import CompilerError
 from tinyconv.ir.loops import Module
+from tinyconv.ir.target import SECTOR_BYTES
 from tinyconv.runtime.cuda.host import build, headers, launch_plan
 from tinyconv.runtime.memory import Image
-
-SECTOR = 32  # bytes
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,12 @@ class Counts:
 
     @property
     def sector_use(self) -> float:
-        return self.bytes / (SECTOR * self.sectors) if self.sectors else 1.0
+        return self.bytes / (SECTOR_BYTES * self.sectors) if self.sectors else 1.0
 
     @property
     def instruction_sector_use(self) -> float:
-        return self.instruction_bytes / (SECTOR * self.instruction_sectors) if self.sectors else 1.0
+        fetched = SECTOR_BYTES * self.instruction_sectors
+        return self.instruction_bytes / fetched if fetched else 1.0
 
 
 @dataclass(frozen=True)

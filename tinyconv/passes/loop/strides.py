@@ -1,4 +1,4 @@
-"""How the loops of a nest move through memory, which decides what neighbouring threads take."""
+"""How the loops of a nest move through memory, which decides what a vector or a warp takes."""
 
 from __future__ import annotations
 
@@ -7,9 +7,6 @@ from collections.abc import Iterable
 
 from tinyconv.ir.expr import Expr, Load, loads
 from tinyconv.ir.index import Var
-from tinyconv.passes.gpu.wide_accesses import is_one_access
-
-SECTOR_BYTES, LINE_BYTES = 32, 128  # memory is fetched in sectors, and looked up in lines
 
 
 def step(access: Load, var: Var) -> float:
@@ -21,12 +18,6 @@ def step(access: Load, var: Var) -> float:
 
 def slowest_first(variables: Iterable[Var], access: Load) -> list[Var]:
     return sorted(variables, key=lambda var: -step(access, var))
-
-
-def runs_in_vectors(access: Load, var: Var, lanes: int) -> bool:
-    lane = Var("lane", lanes)
-    whole = Var("vector", var.extent // lanes)
-    return var.extent % lanes == 0 and is_one_access(access.at({var: lanes * whole + lane}), lane)
 
 
 def main_load(value: Expr, default: Load) -> Load:

@@ -5,8 +5,9 @@
     %sum = [n] += e[n, k]                     ...
     %y = div(%e, %sum)                        %y = div(%e, %sum)
 
-A group is whatever `rows.py` can schedule, and a lone reduction is a group too. Nodes before the
-first reduction may still end in an epilogue; `fuse_gathers` moves in those that do not.
+A group is whatever the target can schedule row by row. Any member that later nodes need too is
+another result of its kernel. Nodes before the first reduction may still end in an epilogue;
+`fuse_gathers` moves in those that do not.
 """
 
 from __future__ import annotations
@@ -16,42 +17,29 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import ITEM_SIZE, Apply, Const, Load, loads, substitute
+from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.expr import Apply, Buffer, Const, Load, substitute
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
-from tinyconv.ir.loops import Kernel
-from tinyconv.ir.target import MOST_BLOCK_THREADS, Gpu
 from tinyconv.ir.tiling import RowTiling
-from tinyconv.passes.gpu.plan import LONGEST_SUM
-from tinyconv.passes.gpu.rows import find_rows
-from tinyconv.passes.gpu.strides import SECTOR_BYTES, step
 from tinyconv.passes.graph.fusion import (
     LARGEST_GATHER,
-    fuse_epilogues,
     inlined_size,
     is_inlined,
     is_reduction,
     roles,
 )
-from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
-Lower = Callable[[Network, Sequence[Node], str], Kernel]
+Fits = Callable[[Network, Sequence[Node]], bool]
 
-MOST_NODES, MOST_REDUCTIONS = 64, 6
-SHORTEST_LONE_ROW = 16  # a thread reads a shorter one as fast on its own
-BLOCK_BYTES, SPLIT_CYCLES = 40, 4000  # what one block reads in a cycle; the cost of more launches
+MOST_NODES, MOST_REDUCTIONS, MOST_RESULTS = 64, 6, 4
 
 
 def _reads_each_cell_once(network: Network, node: Node) -> bool:
-    """Whether it reduces rows, as opposed to windows or the terms of a contraction."""
-    if not (is_reduction(node) and node.type.size):
-        return False
-    formula = network.formula(node)
-    cells = math.prod(extents(formula.axes + formula.over))
-    plain = not (formula.weight or formula.term[0])
-    return plain and [load.buffer.size for load in loads(formula.value)[:1]] == [cells]
+    is_real = is_reduction(node) and node.type.size > 0
+    return is_real and Contraction(network.formula(node)).reads_each_cell_once
 
 
 def _join_nested(rewriter: Rewriter, node: Node) -> Node | None:
@@ -88,26 +76,27 @@ def _join_nested(rewriter: Rewriter, node: Node) -> Node | None:
     )
 
 
-def _tiling(network: Network, node: Node, gpu: Gpu) -> RowTiling | None:
-    """None for a few huge rows, which only a split spreads over the device."""
+def join_nested(network: Network) -> Network:
+    return rewrite(network, _join_nested)
+
+
+def row_shape(network: Network, node: Node) -> tuple[Buffer, int, int]:
+    """What a reduction reads, the terms of each row, and how far apart the nearest two lie."""
     formula = network.formula(node)
-    x, terms = loads(formula.value)[0], math.prod(extents(formula.over))
-    stored, size = network[roles(node)[x.buffer.name]].type, ITEM_SIZE[x.dtype]
-    x = stored.physical("x")[stored.layout.indices(x.indices)]
-    # Rows that lie side by side share their sectors, and so their block.
-    run = min((step(x, axis) for axis in formula.over if axis.extent > 1), default=1)
-    together = min(run, SECTOR_BYTES // size) * terms
-    alone, spread = together * size / BLOCK_BYTES, stored.bytes / gpu.memory_bytes
-    fits = together <= LONGEST_SUM * MOST_BLOCK_THREADS and alone <= spread + SPLIT_CYCLES
-    return RowTiling(node.type.size, terms) if fits else None
+    x = Contraction(formula).input
+    stored = network[roles(node)[x.buffer.name]].type
+    offset = stored.physical("x")[stored.layout.indices(x.indices)].offset
+    steps = (abs(offset.stride(axis) or x.buffer.size) for axis in formula.over if axis.extent > 1)
+    return x.buffer, math.prod(extents(formula.over)), min(steps, default=1)
 
 
 class _Groups:
-    """Grows each group backwards from its result, since a kernel has only one."""
+    """Grows each group backwards from its last result."""
 
-    def __init__(self, network: Network, tilings: Mapping[str, RowTiling], lower: Lower) -> None:
-        self.network, self.tilings, self.lower = network, tilings, lower
+    def __init__(self, network: Network, tilings: Mapping[str, RowTiling], fits: Fits) -> None:
+        self.network, self.tilings, self.fits = network, tilings, fits
         self.places = {node.name: place for place, node in enumerate(network.nodes)}
+        self.taken: dict[str, Node] = {}
         self.statistics = set(tilings)  # the reductions, and what is made of them alone
         self.after = set(tilings)  # and all that plain nodes make of them
         for node in filter(is_inlined, network.nodes):
@@ -133,22 +122,28 @@ class _Groups:
             if (size := inlined_size(self.network, node, sizes)) > 2 * LARGEST_GATHER:
                 return False
             sizes[node.name] = size if is_inlined(node) else 0
-        return len(members) <= MOST_NODES and sum(map(is_reduction, members)) <= MOST_REDUCTIONS
+        return (
+            len(members) <= MOST_NODES
+            and sum(map(is_reduction, members)) <= MOST_REDUCTIONS
+            and len(self.network.written_by(members)) <= MOST_RESULTS
+        )
 
-    def grow(self, root: Node) -> list[Node]:
+    def grow(self, root: Node, shares: bool) -> list[Node]:
+        """With `shares`, through values that the caller or nodes after `root` read too."""
         names, pending = set[str](), {root.name}
         group = whole = list[Node]()
         while pending and len(names) <= MOST_NODES:
             pending.remove(name := max(pending, key=self.places.__getitem__))
-            readers = {reader.name for reader in self.network.readers(self.network[name])}
-            if names and (name in self.network.results or not readers <= names):
+            readers = {reader.name for reader in self.network.readers(self.network[name])} - names
+            is_early = any(self.places[reader] < self.places[root.name] for reader in readers)
+            is_shared = name in self.network.results or readers
+            if names and (name in self.taken or is_early or (is_shared and not shares)):
                 continue
             if name in self.tilings:
                 members = self.members(root, names | {name})
                 if not self.is_small(members):
                     return whole
-                kernel = self.lower(self.network, members, "trial")
-                if not find_rows(kernel):
+                if not self.fits(self.network, members):
                     continue
                 group = members
                 read = {n for member in group for n in member.inputs} - {m.name for m in group}
@@ -159,22 +154,30 @@ class _Groups:
         return whole if pending else group
 
 
-def fuse_rows(network: Network, gpu: Gpu, layout: str, lower: Lower) -> Network:
-    network = rewrite(network, _join_nested)
+def fuse_rows(
+    network: Network,
+    foresee: Callable[[Network], Network],
+    tiling_of: Callable[[Network, Node], RowTiling | None],
+    fits: Fits,
+    shortest_lone_row: float,
+) -> Network:
+    """`foresee` gives the layouts to come, and `fits` says whether nodes can be one such kernel."""
     rows = [node for node in network.nodes if _reads_each_cell_once(network, node)]
     if not rows:
         return network
-    foreseen = assign_layout(fuse_epilogues(network), gpu, layout)
-    tilings = {node.name: tiling for node in rows if (tiling := _tiling(foreseen, node, gpu))}
-    groups, fused = _Groups(network, tilings, lower), dict[str, Node]()
+    foreseen = foresee(network)
+    tilings = {node.name: tiling for node in rows if (tiling := tiling_of(foreseen, node))}
+    groups = _Groups(network, tilings, fits)
     for root in reversed(network.nodes):
-        if root.name in groups.after and root.name not in fused and root.type.size:
-            members = groups.grow(root)
+        if root.name in groups.after and root.name not in groups.taken and root.type.size:
+            members = max(groups.grow(root, False), groups.grow(root, True), key=_sums)
             terms = [tilings[node.name].terms for node in members if node.tiling]
-            if (
-                len(terms) > 1
-                or sum(terms) >= SHORTEST_LONE_ROW
-                or any(root.type.size > n.type.size for n in members)
-            ):
-                fused |= {node.name: node for node in members}
-    return replace(network, nodes=tuple(fused.get(node.name, node) for node in network.nodes))
+            is_wider = any(root.type.size > node.type.size for node in members)
+            if len(terms) > 1 or sum(terms) >= shortest_lone_row or is_wider:
+                groups.taken |= {node.name: node for node in members}
+    nodes = (groups.taken.get(node.name, node) for node in network.nodes)
+    return replace(network, nodes=tuple(nodes))
+
+
+def _sums(members: Sequence[Node]) -> int:
+    return sum(map(is_reduction, members))

@@ -1,0 +1,253 @@
+"""Finishes a few rows at a time, while the cache holds them: their reductions, then their results.
+
+    for n, k: sum[n] += exp(x[n, k])           for block in parallel(8):
+    for n, k: y[n, k] = exp(x[n, k]) / sum[n]      for row, k: held[row, k] = exp(x[.., k])
+                                        ->         for row: <sum[row] += held[row, k], in vectors>
+                                                   for row, k: y[.., k] = held[row, k] / sum[row]
+
+Vectors run along the rows or, where those lie side by side or are very short, across them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.dtypes import IDENTITY
+from tinyconv.ir.expr import (
+    Apply,
+    Buffer,
+    Expr,
+    Load,
+    apply,
+    loads,
+    replaced,
+    select,
+    subexpressions,
+    substitute,
+    unconditional,
+)
+from tinyconv.ir.formula import Formula, extents
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.index import IndexLike, Var, ceil_div, unflatten
+from tinyconv.ir.loops import (
+    Allocate,
+    Body,
+    For,
+    Kernel,
+    Statement,
+    Store,
+    accesses,
+    specialize,
+    stores,
+)
+from tinyconv.ir.target import Cpu
+from tinyconv.ir.tiling import RowTiling
+from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
+from tinyconv.passes.cpu.reductions import MOST_PARTIAL_SUMS, cut_sum
+from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+from tinyconv.passes.graph.rows import row_shape
+from tinyconv.passes.loop import accumulate_locally
+from tinyconv.passes.loop.placement import copy_loops
+from tinyconv.passes.loop.rows import Sweep, find_rows, totals
+from tinyconv.passes.loop.strides import main_load, slowest_first, step
+from tinyconv.passes.loop.tree import axis_of, conditions, find_loop, nest
+
+ACCUMULATORS = 4  # vectors, which hide the latency of adding
+MOST_ROWS = 16
+FEWEST_HELD_OPERATIONS = 3  # fewer sums and products are done again
+
+
+def row_tiling(network: Network, node: Node, cpu: Cpu) -> RowTiling | None:
+    """None for whole planes of a channels-last image, which no cache holds a vector's worth of."""
+    _, terms, run = row_shape(network, node)
+    is_held = run == 1 or terms * cpu.vector_bytes <= cpu.l2
+    is_rows = Contraction(network.formula(node)).is_over_rows
+    return RowTiling(node.type.size, terms) if is_rows and is_held else None
+
+
+def _lanes_apart(rewriter: Rewriter, node: Node) -> Node | None:
+    if not is_reduction(node) or node.tiling:
+        return None
+    formula = rewriter.open(node)
+    if not (parts := Contraction(formula)).is_over_rows:
+        return None
+    along = next((i.variable for i in parts.input.indices[-1:]), None)
+    if along is None or along not in formula.over:
+        return None
+    count = next((n for n in (32, 16, 8) if along.extent % n == 0 and along.extent >= 4 * n), None)
+    if count is None:
+        return None
+    lane, turn = Var("lane", count), Var(along.name, along.extent // count)
+    over = tuple(turn if axis == along else axis for axis in formula.over)
+    value = substitute(formula.value, {along: count * turn + lane})
+    sums = rewriter.compute("reduce", Formula((*formula.axes, lane), value, over, formula.combine))
+    rest = replace(formula, value=rewriter.read(sums, "x")[*formula.axes, lane], over=(lane,))
+    return rewriter.redefine(node, rest)
+
+
+def reduce_lanes_apart(network: Network) -> Network:
+    """A long last axis outside any kernel of rows goes in interleaved parts, which fill vectors."""
+    return rewrite(network, _lanes_apart)
+
+
+def _merged(variables: Sequence[Var], body: list[Store], x: Load) -> tuple[list[Var], list[Store]]:
+    """Loops in the order in which `x` lies, as few as all of the operands' strides allow."""
+    operands = [access.offset for access in accesses(tuple(body))]
+    tested = [condition.margin for store in body for condition in conditions(store)]
+
+    def continues(outer: Var, inner: Var) -> bool:
+        steps = ((offset.stride(outer), offset.stride(inner)) for offset in operands + tested)
+        return all(small is not None and large == small * inner.extent for large, small in steps)
+
+    runs: list[list[Var]] = []
+    for var in slowest_first((var for var in variables if var.extent > 1), x):
+        if not (runs and continues(runs[-1][-1], var)):
+            runs.append([])
+        runs[-1].append(var)
+    joined = [Var(run[-1].name, math.prod(extents(run))) for run in runs]
+    values: dict[Var, IndexLike] = {}
+    for var, run in zip(joined, runs, strict=True):
+        values.update(zip(run, unflatten(var, extents(run)), strict=True))
+    return joined or [Var("only", 1)], stores(specialize(tuple(body), values))
+
+
+def _with_columns(sweep: Sweep, columns: Sequence[Var]) -> Store:
+    """A sweep's store over the first one's columns if they match, so that like parts are equal."""
+    own, others = ([var for var in some if var.extent > 1] for some in (sweep.columns, columns))
+    same = dict(zip(own, others, strict=True)) if extents(own) == extents(others) else {}
+    store = sweep.store
+    return replace(store, target=store.target.at(same), value=substitute(store.value, same))
+
+
+def _owned(owner: str, loops: Sequence[For], *body: Statement) -> Body:
+    """`body` in loops like these, but named after `owner`."""
+    copies, renamed = copy_loops(loops, owner)
+    return nest(copies, specialize(body, renamed))
+
+
+def _is_costly(part: Expr) -> bool:
+    functions = [e.function for e in subexpressions(part) if isinstance(e, Apply)]
+    return len(functions) >= FEWEST_HELD_OPERATIONS or not {"add", "sub", "mul"} >= {*functions}
+
+
+class _Block:
+    """The nests that finish one block of rows."""
+
+    def __init__(self, rows: Sequence[Var], sweeps: Sequence[Sweep], cpu: Cpu) -> None:
+        columns, first = sweeps[0]
+        x, terms = main_load(first.value, first.target), math.prod(extents(columns))
+        self.lanes = lanes = cpu.lanes(x.dtype)
+        # A total is named by its buffer alone, so that its strides keep no rows from merging.
+        self.stores = [_with_columns(sweep, columns) for sweep in sweeps]
+        for number, (_, store) in enumerate(sweeps):
+            if store.combine:
+                self.swap(store.target, cell := replace(store.target.buffer, shape=())[()])
+                self.stores[number] = replace(self.stores[number], target=cell)
+        (*outer, inner), self.stores = _merged(rows, self.stores, x)
+        x = main_load(self.stores[0].value, x)
+        is_short = 2 * terms <= lanes <= inner.extent
+        self.across = is_short or step(x, inner) < min(step(x, var) for var in columns or [inner])
+
+        unit = lanes if self.across else 1
+        row_bytes = terms * x.buffer.item_size
+        most = min(cpu.l1 // (2 * row_bytes), math.prod(extents(rows)) // cpu.threads)
+        units = max(1, min(ACCUMULATORS if self.across else MOST_ROWS, most // unit))
+        self.row = Var("row", min(inner.extent, units * unit))
+        block = Var("block", ceil_div(inner.extent, self.row.extent))
+        self.blocks = [*outer, block]
+        self.exists = (place := block * self.row.extent + self.row) < inner.extent
+        self.stores = stores(specialize(tuple(self.stores), {inner: place}))
+        self.can_hold = self.row.extent * row_bytes <= cpu.l2
+        self.body: Body = ()
+        self.copies: list[str] = []
+        self.sums: list[tuple[str, list[str]]] = []
+
+    def columns(self, *values: Expr) -> list[Var]:
+        variables = frozenset().union(*(value.variables for value in values))
+        return sorted(variables - {self.row, *self.blocks}, key=str)
+
+    def new(self, name: str, like: Expr, columns: Sequence[Var]) -> Load:
+        """Scratch, which takes the place of `like` in the stores that are still to come."""
+        axes = [*columns, self.row] if self.across else [self.row, *columns]
+        cell = Buffer(name, extents(axes), like.dtype, "scratch")[*axes]
+        self.swap(like, cell)
+        return cell
+
+    def swap(self, old: Expr, new: Expr) -> None:
+        self.stores = [replace(s, value=replaced(s.value, old, new)) for s in self.stores]
+
+    def copy(self, target: Load, value: Expr) -> None:
+        owner = target.buffer.name
+        loops = [For(var, ()) for var in (self.row, *self.columns(target, value))]
+        self.body += _owned(owner, loops, Store(target, value, guard=(self.exists,)))
+        self.copies.append(owner)
+
+    def hold(self) -> None:
+        """Compute once what the next store shares with later ones, or has for a whole row."""
+        while True:
+            later = {part for store in self.stores[1:] for part in unconditional(store.value)}
+            wanted = (
+                part
+                for part in unconditional(self.stores[0].value)
+                if isinstance(part, Apply) and _is_costly(part)
+                if (self.can_hold and part in later if self.columns(part) else totals(part))
+            )
+            if (part := next(wanted, None)) is None:
+                return
+            columns = slowest_first(self.columns(part), main_load(part, loads(part)[0]))
+            held = self.new(f"held{len(self.body)}", part, columns)
+            self.body += (Allocate(held.buffer),)
+            self.copy(held, part)
+
+    def reduce(self, store: Store) -> None:
+        combine = store.combine
+        assert combine
+        name, identity = store.target.buffer.name, IDENTITY[combine]
+        total, term, row = self.new(name, store.target, ()), store.value, self.row
+        x = max(loads(term), key=lambda load: len(load.variables))
+        over, (store,) = _merged(self.columns(term), [Store(total, term)], x)
+        along = row if self.across else over.pop()
+        lane = Var("lane", min(self.lanes, along.extent))
+        vector = Var("vector", min(ACCUMULATORS, ceil_div(along.extent, lane.extent)))
+        turn = Var("turn", ceil_div(along.extent, vector.extent * lane.extent))
+        at = {along: (turn * vector.extent + vector) * lane.extent + lane}
+        inside = [test.substitute(at) for test in (along < along.extent, self.exists)]
+        sums = Buffer(f"{name}_sums", (vector.extent, lane.extent), term.dtype, "register")
+        tile = [For(vector, (), "unrolled"), For(lane, (), "vector")]
+        steps = [For(var, (), reduction=True) for var in (*over, turn)]
+        # As a guard, the test would let `peel` add up the lanes past the end.
+        value = select(inside, substitute(store.value, at), identity)
+        add = _owned(sums.name, steps + tile, Store(sums[vector, lane], value, combine))
+        self.sums.append((sums.name, [f"{sums.name}.{axis_of(s.var.name)}" for s in steps]))
+        if self.across:
+            last = Store(total.at(at), sums[vector, lane], guard=tuple(inside))
+            each = (Allocate(sums, identity), *add, *_owned(name, tile, last))
+        else:
+            cells: list[Expr] = [sums[number, lane] for number in range(vector.extent)]
+            last = Store(total, reduce(partial(apply, combine), cells), combine)
+            lanes = _owned(f"{name}_lanes", [replace(tile[1], reduction=True)], last)
+            each = _owned(name, [For(row, ())], Allocate(sums, identity), *add, *lanes)
+        self.body += (Allocate(total.buffer, identity), *each)
+
+
+def schedule_rows(kernel: Kernel, cpu: Cpu) -> Kernel:
+    found = find_rows(kernel)
+    assert found
+    block = _Block(*found, cpu)
+    while block.stores:
+        block.hold()
+        store = block.stores.pop(0)
+        block.reduce(store) if store.combine else block.copy(store.target, store.value)
+    kernel = replace(kernel, body=_owned("rows", [For(v, ()) for v in block.blocks], *block.body))
+    for name, over in block.sums:
+        while math.prod(find_loop(kernel, loop).var.extent for loop in over) > MOST_PARTIAL_SUMS:
+            kernel, over, terms = cut_sum(kernel, over, MOST_PARTIAL_SUMS, "_block")
+            kernel = accumulate_locally(kernel, terms[0], name := f"{name}_part")
+    for owner in block.copies:
+        kernel = schedule_copy(kernel, owner, block.lanes)
+    return spread_over_threads(kernel, "rows", cpu.threads)
