@@ -1,4 +1,4 @@
-"""The disk cache of machine code and of the planner's choices.
+"""The disk cache of whole programs, of machine code and of the planner's choices.
 
 An entry is one file, named by a hash of its key and of the compiler's own source, and holds a
 checksum and then its bytes. Whatever goes wrong with the folder or an entry is only a miss.
@@ -23,6 +23,7 @@ DEFAULT_MEGABYTES = 256
 SHARDS = 64  # each has its share of the bound, so that trimming after a write reads few names
 BLOCK = 4096  # the least that a file takes on disk
 SUFFIX = ".entry"
+SOURCES = (".py", ".json", ".cuh")  # what entries are made from
 HELD_IN_MEMORY = 128  # results of each remembered function
 
 Arguments = ParamSpec("Arguments")
@@ -44,7 +45,7 @@ def _most_bytes() -> int:
 
 @cache
 def compiler_digest() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(p for p in Path(__file__).parent.rglob("*") if p.suffix in SOURCES)
     return hashlib.sha256(b"\0".join(map(Path.read_bytes, sources))).hexdigest()
 
 
@@ -94,17 +95,26 @@ def _trim(shard: Path, room: int) -> None:
                 os.unlink(path)
 
 
+def _place(key: str) -> Path:
+    return folder() / f"shard{int(key, 16) % SHARDS:02}" / (key + SUFFIX)
+
+
+def recall(key: str) -> bytes | None:
+    """The entry under a key from `key_of`."""
+    return _read(_place(key), key) if _most_bytes() else None
+
+
+def keep(key: str, content: bytes) -> None:
+    if len(stored := _checksum(key, content) + content) <= (room := _most_bytes() // SHARDS):
+        with suppress(OSError):
+            _write(path := _place(key), stored)
+            _trim(path.parent, room)
+
+
 def fetch(key: str, make: Callable[[], bytes]) -> bytes:
-    """The entry under a key from `key_of`, which `make` gives if there is none."""
-    if not (room := _most_bytes() // SHARDS):
-        return make()
-    path = folder() / f"shard{int(key, 16) % SHARDS:02}" / (key + SUFFIX)
-    if (content := _read(path, key)) is None:
-        content = make()
-        if len(stored := _checksum(key, content) + content) <= room:
-            with suppress(OSError):
-                _write(path, stored)
-                _trim(path.parent, room)
+    """The entry under a key, which `make` gives if there is none."""
+    if (content := recall(key)) is None:
+        keep(key, content := make())
     return content
 
 
@@ -113,10 +123,10 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
     @lru_cache(HELD_IN_MEMORY)
     @wraps(function)
-    def recall(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def remember(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         key = key_of(function.__module__, function.__name__, args, kwargs)
         return cast(
             Result, pickle.loads(fetch(key, lambda: pickle.dumps(function(*args, **kwargs))))
         )
 
-    return cast(Callable[Arguments, Result], recall)
+    return cast(Callable[Arguments, Result], remember)

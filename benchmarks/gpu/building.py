@@ -20,7 +20,8 @@ from tinyconv.passes.gpu import plan
 from tinyconv.passes.gpu.depthwise import inline_depthwise
 from tinyconv.passes.gpu.problem import Problem
 from tinyconv.passes.graph.fusion import is_reduction
-from tinyconv.passes.pipeline import Stage, built_in_passes, run_passes
+from tinyconv.passes.pipeline import built_in_passes
+from tinyconv.passes.running import Stage, run_passes
 from tinyconv.runtime.cuda.backend import CudaBackend
 
 ALL_NETWORKS = networks.NETWORKS | networks.OTHER_NETWORKS

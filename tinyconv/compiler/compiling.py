@@ -1,51 +1,61 @@
-"""Checks the options, runs the passes and hands the loops to a back end."""
+"""Runs the passes and hands the loops to a back end, unless the cache has the program."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
+from tinyconv.codegen.cuda import emit_source
+from tinyconv.compiler.entries import Entry
+from tinyconv.compiler.garbage import without_collections
+from tinyconv.compiler.options import Options
+from tinyconv.compiler.progress import Progress
 from tinyconv.compiler.user_passes import check_own_ops, guarded, listed, name_of
-from tinyconv.errors import LimitError, TargetError, UnsupportedError
-from tinyconv.frontends import arguments
+from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Namer, Network
-from tinyconv.ir.loops import Module
-from tinyconv.ir.target import MOST_THREADS, Cpu, Gpu, Target
+from tinyconv.ir.loops import Kernel, Module
+from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.passes.choice import Convolution, Setting
+from tinyconv.passes.graph.constants import WEIGHTED
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
-from tinyconv.passes.pipeline import Stage, built_in_passes, run_passes
+from tinyconv.passes.loop.memory import place_scratch
+from tinyconv.passes.pipeline import WITH_WEIGHTS, built_in_passes
+from tinyconv.passes.running import Observer, Pass, Stage, run_passes, run_quickly
 from tinyconv.runtime.backend import Backend
+from tinyconv.runtime.cpu.assembler import Assembler
 from tinyconv.runtime.cpu.executable import CpuBackend
-from tinyconv.runtime.cpu.host import resolve_cpu
-from tinyconv.runtime.quotas import check_fits, usable_cores
-
-
-@dataclass(frozen=True)
-class Options:
-    """As the user gave them, so that None still means whatever suits the machine at hand."""
-
-    # A stored program lacks the options that came after it, so each needs a default.
-    target: str = "cpu"
-    arch: str | None = None
-    threads: int | None = None
-    layout: str = "auto"
-    winograd: bool = True
-    checked: bool = False
-    emulate: bool = False
-    precision: arguments.Precision = "float32"
+from tinyconv.runtime.cpu.host import is_runnable
+from tinyconv.runtime.quotas import check_fits
 
 
 @dataclass(frozen=True)
 class Compilation:
     setting: Setting
-    history: Sequence[Stage]
     user_passes: tuple[str, ...]
+    outline: Module
     backend: Backend
     backend_seconds: float
+    history: Callable[[], Sequence[Stage]]  # for a program from the cache, it runs the passes
+
+
+class _Watcher(Observer):
+    def __init__(self, progress: Progress, assembler: Assembler | None = None) -> None:
+        self.progress, self.assembler, self.seconds = progress, assembler, 0.0
+
+    def starting(self, work: str) -> None:
+        self.progress.work = work
+
+    def scheduled(self, kernel: Kernel) -> None:
+        if self.assembler:
+            start = time.perf_counter()
+            self.assembler.add(place_scratch(kernel))
+            self.seconds += time.perf_counter() - start
 
 
 def compile_network(
@@ -55,26 +65,62 @@ def compile_network(
     algorithms: Mapping[str, str] | None = None,
 ) -> Compilation:
     """`algorithms` are in `network` already, and must outlast the user's `passes`."""
-    target = _resolve_target(options.target, options.arch, options.threads, options.emulate)
-    if options.precision != "float32" and isinstance(target, Gpu) and target.has_tensor_cores:
-        target = replace(target, precision=options.precision)
-    layout = arguments.choice("layout", options.layout, ("auto", "NCHW", "NHWC"))
-    if isinstance(target, Cpu):
+    setting = options.resolve()
+    if isinstance(setting.target, Cpu):
         _check_memory(network)
     check_own_ops(network)
-
-    setting = Setting(target, layout, options.winograd and isinstance(target, Cpu))
     built_in = built_in_passes(setting)
     new_name = Namer({"graph", "loops", "llvm", "asm", "cuda", *dict(built_in)})
     own = [(new_name(name_of(f)), guarded(f, algorithms or {})) for f in listed(passes)]
-    *history, last = run_passes(Stage("graph", network), own)
-    assert isinstance(last.ir, Network)
-    _check_winograd(last.ir, target)
-    history += run_passes(last, built_in)
-    module, start = history[-1].ir, time.perf_counter()
-    assert isinstance(module, Module)
-    backend = _backend(module, target, options)
-    return Compilation(setting, history, tuple(dict(own)), backend, time.perf_counter() - start)
+    *early, last = run_passes(Stage("graph", network), own)
+    _check_winograd(cast(Network, last.ir), setting.target)
+
+    with Progress() as progress, without_collections():
+        *folding, keyed = run_quickly(last, WITH_WEIGHTS, _Watcher(progress))
+        rest, start = built_in[len(WITH_WEIGHTS) :], time.perf_counter()
+        entry, stages = Entry(cast(Network, keyed.ir), setting, options.checked), list[Stage]()
+        if not (built := entry.recall()):
+            stages, code, seconds = _build(keyed, rest, setting.target, options.checked, progress)
+            start, built = (
+                time.perf_counter() - seconds,
+                (cast(Module, stages[-1].ir).outline, code),
+            )
+            entry.keep(built)
+        progress.work = "weights"
+        backend = _backend(*built, setting.target, options)
+
+    @cache
+    def history() -> list[Stage]:
+        return [*early, *folding, *(stages or run_quickly(keyed, rest, Observer()))]
+
+    seconds = time.perf_counter() - start
+    return Compilation(setting, tuple(dict(own)), built[0], backend, seconds, history)
+
+
+def _build(
+    first: Stage, passes: Sequence[Pass], target: Target, checked: bool, progress: Progress
+) -> tuple[list[Stage], Any, float]:
+    """The stages, the code, and the seconds that went into the code."""
+    network = cast(Network, first.ir)
+    layers = {(n.op, n.type) for n in network.nodes if isinstance(n.op, WEIGHTED)}
+    runs_here = isinstance(target, Cpu) and is_runnable(target)
+    with Assembler(cast(Cpu, target), checked, len(layers)) if runs_here else nullcontext() as own:
+        stages = run_quickly(first, passes, watcher := _Watcher(progress, own))
+        module, start, progress.work = cast(Module, stages[-1].ir), time.perf_counter(), "code"
+        code = own.finish(module) if own else None
+    source = emit_source(module, checked) if isinstance(target, Gpu) else None
+    return stages, code or source, watcher.seconds + time.perf_counter() - start
+
+
+def _backend(outline: Module, code: Any, target: Target, options: Options) -> Backend:
+    if isinstance(target, Cpu):
+        return CpuBackend(outline, target, options.checked, code)
+    from tinyconv.runtime.cuda import backend, nvrtc
+
+    cuda = backend.CudaBackend(outline, target, options.checked, options.emulate, code)
+    if options.arch is not None and not options.emulate and nvrtc.is_available():
+        _ = cuda.cubin  # whoever names an `arch` wants to know that it compiles
+    return cuda
 
 
 def _check_memory(network: Network) -> None:
@@ -104,30 +150,3 @@ def _check_winograd(network: Network, target: Target) -> None:
                     raise UnsupportedError("'winograd' is for the CPU; use 'direct'")
             except UnsupportedError as error:
                 raise UnsupportedError(f"conv {node.name!r}: {error}") from None
-
-
-def _resolve_target(target: object, arch: object, threads: object, emulate: bool) -> Target:
-    count = usable_cores() if threads is None else arguments.integer("threads", threads, 1)
-    if count > MOST_THREADS:
-        raise LimitError(f"threads is {count}; the most is {MOST_THREADS}")
-    match str(target).strip().lower():
-        case "cuda":
-            from tinyconv.runtime.cuda.backend import resolve_gpu  # loads torch
-
-            return resolve_gpu(arch)
-        case "cpu" if emulate:
-            raise TargetError("emulate=True runs CUDA C on the host; it needs target='cuda'")
-        case "cpu":
-            return resolve_cpu(arch, count)
-    raise TargetError(f"target is {target!r}; choose from 'cpu', 'cuda'")
-
-
-def _backend(module: Module, target: Target, options: Options) -> Backend:
-    if isinstance(target, Cpu):
-        return CpuBackend(module, target, options.checked)
-    from tinyconv.runtime.cuda import backend, nvrtc
-
-    cuda = backend.CudaBackend(module, target, options.checked, options.emulate)
-    if options.arch is not None and not options.emulate and nvrtc.is_available():
-        _ = cuda.cubin  # whoever names an `arch` wants to know that it compiles
-    return cuda

@@ -9,7 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from tinyconv.compiler.compiling import Compilation, Options, compile_network
+from tinyconv.compiler.compiling import Compilation, compile_network
+from tinyconv.compiler.options import Options
 from tinyconv.errors import InputError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Port
@@ -52,13 +53,13 @@ class Compiled:
 
     @cached_property
     def _ir(self) -> dict[str, Network | Module]:
-        return {stage.name: stage.ir for stage in self._compilation.history} | {
+        return {stage.name: stage.ir for stage in self._compilation.history()} | {
             "loops": self.module
         }
 
     @property
     def module(self) -> Module:
-        return cast(Module, self._compilation.history[-1].ir)
+        return cast(Module, self._compilation.history()[-1].ir)
 
     @property
     def last_graph(self) -> Network:
@@ -78,7 +79,7 @@ class Compiled:
 
     @cached_property
     def pass_seconds(self) -> dict[str, float]:
-        return {stage.name: stage.seconds for stage in self._compilation.history[1:]}
+        return {stage.name: stage.seconds for stage in self._compilation.history()[1:]}
 
     @property
     def compile_seconds(self) -> dict[str, float]:
@@ -88,9 +89,10 @@ class Compiled:
     @property
     def arena_bytes(self) -> int:
         """The working memory of one call: values between kernels, and every thread's scratch."""
-        if isinstance(self.target, Cpu):
-            return self.module.arena_bytes(self.target.threads)
-        return self.module.value_bytes
+        outline, target = self._compilation.outline, self.target
+        return (
+            outline.arena_bytes(target.threads) if isinstance(target, Cpu) else outline.value_bytes
+        )
 
     def run_flat(self, *arrays: Any) -> list[Array]:
         """The results as a list of arrays, whatever went in and whatever the model returns."""

@@ -401,4 +401,5 @@ def _slack(condition: Condition) -> int:
 def within(indices: Sequence[IndexLike], shape: Sequence[int]) -> Guard:
     """The conditions for `indices` to lie inside `shape`, less those that always hold."""
     pairs = zip(map(index, indices), shape, strict=True)
-    return tuple(c for i, size in pairs for c in (i >= 0, i < size) if c.decided is not True)
+    doubtful = ((i, size) for i, size in pairs if i.bounds[0] < 0 or i.bounds[1] >= size)
+    return tuple(c for i, size in doubtful for c in (i >= 0, i < size) if c.decided is not True)

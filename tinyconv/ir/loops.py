@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tinyconv.ir.dtypes import IDENTITY, Combiner
-from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer, Const, Expr, Load, loads, rewrite_indices
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin
+from tinyconv.ir.recipes import Data
 from tinyconv.ir.tiling import AnyTiling
 
 # A kind says how a loop may run, never what it computes: running any loop serially is correct.
@@ -115,7 +115,7 @@ class Slot:
     buffer: Buffer
     space: Space
     position: int = 0  # an argument's number, or a byte offset once memory is planned
-    data: Array | None = None  # a weight, in the buffer's shape
+    data: Data | None = None  # a weight, in the buffer's shape
 
 
 @frozen
@@ -157,6 +157,11 @@ class Module:
 
     def map_kernels(self, change: Callable[[Kernel], Kernel]) -> Module:
         return replace(self, kernels=tuple(map(change, self.kernels)))
+
+    @property
+    def outline(self) -> Module:
+        """Without its kernels' statements: all that a runtime needs beside the code."""
+        return self.map_kernels(lambda kernel: replace(kernel, body=(), plans=()))
 
     def arena_bytes(self, workers: int) -> int:
         scratch = (kernel.shared_bytes + workers * kernel.worker_bytes for kernel in self.kernels)

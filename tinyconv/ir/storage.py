@@ -12,6 +12,7 @@ from typing import Any
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node, Output, make_node
+from tinyconv.ir.ops.base import Derived
 from tinyconv.ir.types import Layout, TensorType
 
 Stored = dict[str, Any]
@@ -32,6 +33,7 @@ def _store_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:
             "dtype": op.type.dtype,
             "order": op.type.layout.order,
         }
+    op = ops.Constant(op.array) if isinstance(op, Derived) else op
     kind = type(op)  # a class of the user's own is pickled by reference
     attributes = {field.name: getattr(op, field.name) for field in fields(op)}
     return kind.__name__ if getattr(ops, kind.__name__, None) is kind else kind, attributes

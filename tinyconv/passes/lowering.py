@@ -32,6 +32,7 @@ from tinyconv.ir.loops import (
     Slot,
     Store,
 )
+from tinyconv.ir.recipes import as_stored
 from tinyconv.passes.graph.fusion import is_inlined, is_reduction, pointwise_operands, roles
 
 
@@ -183,7 +184,7 @@ def _slots(network: Network, used: set[str]) -> dict[str, Slot]:
         if node.name in positions:
             slots[node.name] = Slot(buffer, "argument", positions[node.name])
         elif node.name in used and isinstance(node.op, ops.Constant):
-            slots[node.name] = Slot(buffer, "weights", data=node.type.layout.store(node.op.array))
+            slots[node.name] = Slot(buffer, "weights", data=as_stored(node.op.data, node.type))
         elif node.name in used:
             slots[node.name] = Slot(buffer, "arena")
     return slots

@@ -1,20 +1,14 @@
-"""The passes in order, and the runner that verifies, times and records each."""
+"""The passes in order."""
 
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-from tinyconv.errors import CompilerError
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import Kernel, Module
 from tinyconv.ir.target import Cpu, Gpu, Target
-from tinyconv.ir.verify import verify
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.transposed import lower_transposed
 from tinyconv.passes.choice import Setting, choose_algorithms
@@ -38,7 +32,7 @@ from tinyconv.passes.gpu.schedule import tile_for_gpu
 from tinyconv.passes.gpu.wide_accesses import vectorize_accesses
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
 from tinyconv.passes.graph.concats import fuse_concats, group_concats
-from tinyconv.passes.graph.constants import fold_constants
+from tinyconv.passes.graph.constants import fold_constants, fold_weights
 from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.padding import canonicalize_padding
@@ -48,35 +42,25 @@ from tinyconv.passes.loop.memory import plan_memory
 from tinyconv.passes.loop.rows import find_rows
 from tinyconv.passes.loop.vectorize import vectorize
 from tinyconv.passes.lowering import lower_kernel, lower_to_loops
+from tinyconv.passes.running import EachKernel, Pass
 
-Pass = tuple[str, Callable[[Any], Network | Module]]
-
-
-@dataclass(frozen=True)
-class Stage:
-    """The IR as a pass left it."""
-
-    name: str
-    ir: Network | Module
-    seconds: float = 0.0
-
-
-def _each_kernel(transform: Callable[..., Kernel], **options: Any) -> Callable[[Module], Module]:
-    return lambda module: module.map_kernels(partial(transform, **options))
+# Only these may read the values of weights. What follows depends on structure alone.
+WITH_WEIGHTS: list[Pass] = [
+    ("eliminate_dead_code", eliminate_dead_code),
+    ("fold_constants", fold_constants),
+    ("group_concats", group_concats),
+    ("canonicalize_padding", canonicalize_padding),
+    ("fold_batch_norm", fold_batch_norm),
+]
 
 
 def _to_contractions(setting: Setting) -> list[Pass]:
     return [
-        ("eliminate_dead_code", eliminate_dead_code),
-        ("fold_constants", fold_constants),
-        ("group_concats", group_concats),
-        ("canonicalize_padding", canonicalize_padding),
-        ("fold_batch_norm", fold_batch_norm),
         ("plan_transposed", partial(choose_algorithms, kind=ops.ConvTranspose, setting=setting)),
         ("lower_transposed", lower_transposed),
         ("plan_conv", partial(choose_algorithms, kind=ops.Conv, setting=setting)),
         ("lower_conv", lower_conv),
-        ("fold_weights", fold_constants),
+        ("fold_weights", fold_weights),
     ]
 
 
@@ -106,12 +90,12 @@ def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
         ("pack_weights", pack_weights),
         ("fuse_gathers", fuse_gathers),
         ("lower_to_loops", lower_to_loops),
-        ("tile", _each_kernel(tile, cpu=cpu)),
-        ("unroll", _each_kernel(unroll)),
-        ("prefetch", _each_kernel(prefetch, cpu=cpu)),
-        ("peel", _each_kernel(peel)),
-        ("vectorize", _each_kernel(vectorize)),
-        ("parallelize", _each_kernel(parallelize, threads=cpu.threads)),
+        ("tile", EachKernel(tile, cpu=cpu)),
+        ("unroll", EachKernel(unroll)),
+        ("prefetch", EachKernel(prefetch, cpu=cpu)),
+        ("peel", EachKernel(peel)),
+        ("vectorize", EachKernel(vectorize)),
+        ("parallelize", EachKernel(parallelize, threads=cpu.threads)),
         ("plan_memory", plan_memory),
     ]
 
@@ -127,10 +111,10 @@ def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
         ("fuse_gathers", fuse_gathers),
         ("narrow_values", partial(narrow_values, gpu=gpu)),
         ("lower_to_loops", lower_to_loops),
-        ("tile", _each_kernel(tile_for_gpu, gpu=gpu)),
-        ("vectorize", _each_kernel(vectorize_accesses)),
-        ("hoist_guards", _each_kernel(hoist_guards)),
-        ("insert_barriers", _each_kernel(insert_barriers)),
+        ("tile", EachKernel(tile_for_gpu, gpu=gpu)),
+        ("vectorize", EachKernel(vectorize_accesses)),
+        ("hoist_guards", EachKernel(hoist_guards)),
+        ("insert_barriers", EachKernel(insert_barriers)),
         ("plan_memory", plan_memory),
     ]
 
@@ -138,18 +122,4 @@ def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
 def built_in_passes(setting: Setting) -> list[Pass]:
     target, layout = setting.target, setting.layout
     rest = _for_cpu(target, layout) if isinstance(target, Cpu) else _for_gpu(target, layout)
-    return _to_contractions(setting) + rest
-
-
-def run_passes(first: Stage, passes: Sequence[Pass]) -> list[Stage]:
-    stages = [first]
-    for name, transform in passes:
-        start = time.perf_counter()
-        try:
-            ir = transform(stages[-1].ir)
-            if ir is not stages[-1].ir:
-                verify(ir)
-        except CompilerError as error:
-            raise CompilerError(f"the pass {name} made invalid IR: {error}") from None
-        stages.append(Stage(name, ir, time.perf_counter() - start))
-    return stages
+    return WITH_WEIGHTS + _to_contractions(setting) + rest

@@ -12,8 +12,9 @@ from typing import Any, cast
 import numpy as np
 
 from tinyconv.compiler.compiling import Compilation as Compilation
-from tinyconv.compiler.compiling import Options, compile_network
+from tinyconv.compiler.compiling import compile_network
 from tinyconv.compiler.core import Compiled, dense
+from tinyconv.compiler.options import Options
 from tinyconv.compiler.user_passes import UserPass, with_algorithms
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.errors import InputError as InputError

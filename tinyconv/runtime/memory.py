@@ -16,7 +16,6 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import Module, Slot
-from tinyconv.ir.precision import encoded
 
 WORTH_RECYCLING = 1 << 16  # bytes; for fewer, aligning and recycling take longer than they save
 
@@ -78,13 +77,6 @@ def view_of(memory: Array, offset: int, buffer: Buffer) -> Array:
     """A narrow buffer shows as its bits."""
     dtype = f"u{buffer.item_size}" if buffer.storage else buffer.dtype
     return memory[offset : offset + buffer.bytes].view(dtype).reshape(buffer.shape)
-
-
-def pack_weights(module: Module, memory: Array) -> None:
-    for slot in module.slots.values():
-        if slot.data is not None:
-            cells = encoded(slot.data, slot.buffer.storage) if slot.buffer.storage else slot.data
-            view_of(memory, slot.position, slot.buffer)[...] = cells
 
 
 class Image:

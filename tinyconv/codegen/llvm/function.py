@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections import ChainMap
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ Integer = int | str
 """An i64 that is known now, or the name of one that is not."""
 
 LONGEST_READABLE_TABLE = 4096
+LOCAL_NAME = re.compile(r"%[\w.]+")
 
 
 def vector_of(scalar: str, lanes: int) -> str:
@@ -48,7 +50,9 @@ def _array(table: Listed) -> str:
 
 
 class Function:
-    """An instruction that repeats one which dominates it is not emitted again."""
+    """An instruction that repeats one which dominates it is not emitted again, and arithmetic goes
+    before every loop that does not change it. LLVM then needs few passes of its own.
+    """
 
     def __init__(self, symbol: str, parameters: str, linkage: str = "internal") -> None:
         self.symbol, self.parameters, self.linkage = symbol, parameters, linkage
@@ -58,6 +62,8 @@ class Function:
         self.block = "entry"
         self.counters: dict[Var, Integer] = {}
         self._known: ChainMap[object, str] = ChainMap()
+        self._before_loops: list[list[str]] = []  # for each open loop, what has moved out of it
+        self._depths: dict[str, int] = {}  # how many loops are around each value
         self._numbers = count()
 
     def name(self, hint: str = "") -> str:
@@ -73,7 +79,14 @@ class Function:
             if key in scope:
                 return scope[key]
         name = self._known[key] = f"%{self.name()}"
-        self.do(f"{name} = {instruction}")
+        depth = inmost = len(self._before_loops)
+        if not instruction.startswith(("load", "phi", "call")):
+            operands = LOCAL_NAME.findall(instruction)
+            depth = max((self._depths.get(operand, 0) for operand in operands), default=0)
+        self._depths[name] = depth = min(depth, inmost)
+        (self._before_loops[depth] if depth < inmost else self.lines).append(
+            f"  {name} = {instruction}"
+        )
         return name
 
     def alloca(self, type_: str, hint: str) -> str:
@@ -105,9 +118,11 @@ class Function:
         return self.value(f"phi {type_} {', '.join(incoming)}")
 
     @contextmanager
-    def loop(self, hint: str, extent: int) -> Iterator[str]:
+    def loop(self, hint: str, extent: Integer) -> Iterator[str]:
         """A loop of at least one step; yields its counter."""
-        label, before = self.name(hint), self.block
+        label, before, start = self.name(hint), self.block, len(self.lines)
+        self._before_loops.append([])
+        self._depths[f"%{label}"] = len(self._before_loops)
         self.do(f"br label %{label}.body")
         self.start_block(f"{label}.body")
         self.do(f"%{label} = phi i64 [0, %{before}], [%{label}.next, %{label}.latch]")
@@ -118,6 +133,7 @@ class Function:
         self.do(f"%{label}.more = icmp ne i64 %{label}.next, {extent}")
         self.do(f"br i1 %{label}.more, label %{label}.body, label %{label}.end")
         self.start_block(f"{label}.end")
+        self.lines[start:start] = self._before_loops.pop()
 
     def terms(self, index: Index) -> tuple[list[str], int]:
         """The products that vary, outer loops' first so that partial sums hoist, and the rest."""

@@ -19,6 +19,7 @@ from tinyconv.ir.evaluate import Array, evaluate
 from tinyconv.ir.expr import Buffer
 from tinyconv.ir.formula import Axes, Formula, tensor_axes
 from tinyconv.ir.frozen import frozen
+from tinyconv.ir.recipes import Data, Recipe, computed
 from tinyconv.ir.types import Shape, TensorType
 
 NUMBERS: dict[object, Any] = {int: Integral, float: Real, bool: Integral | np.bool_}
@@ -140,10 +141,38 @@ class Constant(Op):
 
     @property
     def attributes(self) -> str:
-        return str(self.array.tolist()) if self.array.size == 1 else ""
+        return str(self.array.tolist()) if self.infer().size == 1 else ""
+
+    @property
+    def data(self) -> Data:
+        return self.array
 
     def infer(self, *types: TensorType) -> TensorType:
         return type_of(self.array)
 
     def evaluate(self, *arrays: Array) -> Array:
         return self.array
+
+
+class Derived(Constant):
+    """A constant that is made from others, each time that its array is asked for."""
+
+    recipe: Recipe
+    label = "constant"
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.__dict__["recipe"] = recipe
+
+    @property
+    def array(self) -> Array:
+        return computed(self.recipe)
+
+    @property
+    def data(self) -> Data:
+        return self.recipe
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return TensorType.plain(self.recipe.formula.shape, self.recipe.formula.value.dtype)
+
+    def __repr__(self) -> str:
+        return f"Derived({self.infer()})"

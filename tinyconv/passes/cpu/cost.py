@@ -7,9 +7,9 @@ cache. Each byte from further away adds the part of its transfer that prefetchin
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.frozen import cached_property
@@ -91,7 +91,11 @@ class Microkernel:
 
         return sum(registers(rows) <= self.cpu.registers for rows in range(1, self.cpu.registers))
 
-    def _tile_cycles(self, pixels: int, channels: int) -> float:
+    @cached_property
+    def _tile_cycles(self) -> Callable[[int, int], float]:
+        return cache(self._count_tile_cycles)
+
+    def _count_tile_cycles(self, pixels: int, channels: int) -> float:
         p, cpu, tile = self.problem, self.cpu, self.tile
         if tile.across_channels:
             channels = ceil_div(channels, tile.lanes)

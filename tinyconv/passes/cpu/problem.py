@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
@@ -17,6 +18,12 @@ from tinyconv.ir.tiling import Tile
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles
 from tinyconv.passes.graph.layout import channel_dim
+
+
+@lru_cache
+def _strides(x: Load, axes: Axes, layout: Layout) -> dict[str, int | None]:
+    offset = flatten(layout.indices(x.indices), row_major(layout.shape(x.buffer.shape)))
+    return {axis.name: offset.stride(axis) for axis in axes}
 
 
 @frozen
@@ -71,15 +78,16 @@ class Problem:
 
     def guarded(self, staged: bool) -> frozenset[Var]:
         """The axes that the term's guard tests. Staging leaves only tests other than of bounds."""
-        bounds = (conjoin(within(self.x.indices, self.x.buffer.shape)) or ()) if staged else ()
-        tests = (c.margin.variables for c in self.formula.term[0] if c not in bounds)
-        return frozenset().union(*tests)
+        return self._guarded[staged]
+
+    @cached_property
+    def _guarded(self) -> list[frozenset[Var]]:
+        guard, bounds = self.formula.term[0], conjoin(within(self.x.indices, self.x.buffer.shape))
+        kept = guard, [test for test in guard if test not in (bounds or ())]
+        return [frozenset().union(*(test.margin.variables for test in tests)) for tests in kept]
 
     def x_strides(self, layout: Layout) -> dict[str, int | None]:
-        offset = flatten(
-            layout.indices(self.x.indices), row_major(layout.shape(self.x.buffer.shape))
-        )
-        return {a.name: offset.stride(a) for a in self.formula.axes + self.formula.over}
+        return _strides(self.x, self.formula.axes + self.formula.over, layout)
 
     @cached_property
     def _x_reach(self) -> list[tuple[int, list[tuple[str, int]]]]:
@@ -104,7 +112,12 @@ class Problem:
         return rows * self.terms * self.item_size
 
     def _x_box(self, block: Mapping[str, int]) -> list[int]:
-        return [one + sum(s * (block[n] - 1) for n, s in steps) for one, steps in self._x_reach]
+        box = []
+        for cells, steps in self._x_reach:  # plain loops, since the planner spends its time here
+            for name, step in steps:
+                cells += step * (block[name] - 1)
+            box.append(cells)
+        return box
 
     def x_cells(self, block: Mapping[str, int]) -> int:
         """The size of the box of x that a block of results reads, with its padding."""
@@ -118,13 +131,18 @@ class Problem:
 
 def staged_layout(formula: Formula, tile: Tile, source: Layout) -> Layout:
     """Innermost is the axis that vectors run along, or else a long one that only the sum does."""
+    return _staged_layout(formula, tile.vector_axis, tile.lanes, source)
+
+
+@lru_cache
+def _staged_layout(formula: Formula, vector_axis: str | None, lanes: int, source: Layout) -> Layout:
     parts = Contraction(formula)
     dims = list(enumerate(parts.input.indices))
-    inner = [dim for dim, i in dims if any(axis.name == tile.vector_axis for axis in i.variables)]
+    inner = [dim for dim, i in dims if any(axis.name == vector_axis for axis in i.variables)]
     longest = max(
         formula.over, key=lambda axis: (axis not in parts.taps, axis.extent), default=None
     )
-    if not inner and longest and longest.extent >= tile.lanes:
+    if not inner and longest and longest.extent >= lanes:
         inner = [dim for dim, i in dims if longest in i.variables]
     if not inner:
         return source

@@ -9,12 +9,19 @@ A scale that is not finite stays out of the weights, where it would turn infinit
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
+from tinyconv.ir.expr import Buffer, Cast
+from tinyconv.ir.formula import Formula, tensor_axes
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.index import index
+from tinyconv.ir.ops.base import Derived
+from tinyconv.ir.recipes import Recipe
+from tinyconv.ir.types import TensorType
 from tinyconv.passes.graph.constants import constant_value
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
@@ -24,14 +31,19 @@ def _constants(nodes: list[Node]) -> list[Array] | None:
     return arrays if len(arrays) == len(nodes) else None
 
 
-def _scale_outputs(op: ops.Op, weight: Array, scale: Array) -> Array:
-    if isinstance(op, ops.ConvTranspose):
-        # Output channels are on axis 1, and their groups on axis 0.
-        grouped = weight.reshape(op.groups, -1, weight.shape[1], weight[0, 0].size)
-        scaled = grouped * scale.reshape(op.groups, 1, -1, 1)
-    else:
-        scaled = weight.reshape(len(scale), -1) * scale[:, None]
-    return np.asarray(scaled, weight.dtype).reshape(weight.shape)
+@lru_cache
+def _scaling(op: ops.Op, weight: TensorType, channels: int) -> Formula:
+    axes, w = tensor_axes(weight.shape), weight.logical("weight")
+    channel = index(axes[0])
+    if isinstance(op, ops.ConvTranspose):  # output channels are on axis 1, and groups on axis 0
+        channel = channel // (axes[0].extent // op.groups) * axes[1].extent + axes[1]
+    scale = Buffer("scale", (channels,), "float64")[channel]
+    return Formula(axes, Cast(Cast(w[axes], "float64") * scale, weight.dtype))
+
+
+def _stays_finite(weight: Array, scale: Array) -> bool:
+    largest = np.maximum(weight.max(), -weight.min()) * np.abs(scale).max()
+    return bool(largest <= np.finfo(weight.dtype).max)
 
 
 def _fold(rewriter: Rewriter, node: Node) -> Node | None:
@@ -48,10 +60,11 @@ def _fold(rewriter: Rewriter, node: Node) -> Node | None:
         x.op == ops.Linear() and rank == 2
     )
     if weighted and rewriter.old.is_private(x) and (own := _constants(rewriter.operands(x)[1:])):
-        weight = _scale_outputs(x.op, own[0], scale)
         bias = ((sum(own[1:]) - mean) * scale + shift).astype(dtype)
-        if np.isfinite(weight).all() and np.isfinite(bias).all():
-            folded = rewriter.constant(weight, "weight"), rewriter.constant(bias, "bias")
+        if _stays_finite(own[0], scale) and np.isfinite(bias).all():
+            formula = _scaling(x.op, rewriter.operands(x)[1].type, len(scale))
+            weight = Derived(Recipe(formula, {"weight": own[0], "scale": scale}))
+            folded = rewriter.add(weight, part="weight"), rewriter.constant(bias, "bias")
             inputs = (x.inputs[0], *(constant.name for constant in folded))
             return replace(x, name=node.name, inputs=inputs, folded=x.folded + node.layers)
 

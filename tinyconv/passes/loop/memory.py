@@ -26,7 +26,7 @@ def _needs_scratch(allocation: Allocate) -> bool:
     return allocation.buffer.scope != "register" and allocation.offset is None
 
 
-def _place_scratch(kernel: Kernel) -> Kernel:
+def place_scratch(kernel: Kernel) -> Kernel:
     """A buffer's space is free again when the body that declares it ends."""
     needed = {False: 0, True: 0}
 
@@ -91,7 +91,7 @@ def plan_memory(module: Module, share: bool = True) -> Module:
         _end(module, weights),
     )
     slots = {n: replace(s, position=offsets.get(n, s.position)) for n, s in module.slots.items()}
-    placed = module.map_kernels(_place_scratch)
+    placed = module.map_kernels(place_scratch)
     return replace(placed, slots=slots, weight_bytes=weight_bytes, value_bytes=value_bytes)
 
 

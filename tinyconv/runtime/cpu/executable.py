@@ -6,26 +6,25 @@ import ctypes
 import struct
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tinyconv.cache import key_of
-from tinyconv.codegen.llvm import CANCELLED, ENTRY, STATUS_BYTES, STEP, emit_alone, emit_module
+from tinyconv.codegen.llvm import CANCELLED, ENTRY, STATUS_BYTES, STEP, emit_module
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import Cpu
+from tinyconv.runtime.cpu.assembler import Assembler, MachineCode
 from tinyconv.runtime.cpu.host import check_runnable, is_runnable
-from tinyconv.runtime.cpu.interrupts import is_long, run_interruptibly
-from tinyconv.runtime.cpu.jit import Library, assembly, cached_object_code, link
+from tinyconv.runtime.cpu.interrupts import run_interruptibly
+from tinyconv.runtime.cpu.jit import assembly, link
 from tinyconv.runtime.cpu.pool import pool_address
+from tinyconv.runtime.cpu.weights import prepare_weights
 from tinyconv.runtime.memory import (
     address_of,
     aligned_bytes,
     check_status,
-    pack_weights,
     result_maker,
     view_of,
 )
@@ -35,30 +34,22 @@ POINTERS = [ctypes.c_void_p] * 5
 NO_STEP = -1
 
 
-def _load(module: Module, cpu: Cpu, checked: bool) -> Library:
-    """Each kernel is an object file named by its content, so that programs can share it."""
-    symbols, objects = {}, {}
-    for number, kernel in enumerate(module.kernels, 1):
-        checked_as = number if checked else None
-        symbol = symbols[kernel.name] = f"k{key_of(replace(kernel, name=''), checked_as)[:32]}"
-        emit = partial(emit_alone, replace(kernel, name=symbol), cpu, checked_as)
-        objects[symbol] = cached_object_code(symbol, emit, cpu)
-    text = emit_module(module, cpu, checked, symbols)
-    return link([*objects.values(), cached_object_code(text, lambda: text, cpu)], ENTRY, STEP)
-
-
 class Executable:
     """Callable from several threads at once: each call borrows an arena of its own."""
 
-    def __init__(self, module: Module, cpu: Cpu, checked: bool = False) -> None:
+    def __init__(
+        self, module: Module, cpu: Cpu, checked: bool = False, code: MachineCode | None = None
+    ) -> None:
+        """With its `code`, the module's outline is enough."""
         check_runnable(cpu)
+        code = code or Assembler(cpu, checked).finish(module)
         self._module = module
-        self._threads, self._checked, self._is_long = cpu.threads, checked, is_long(module)
-        self._library = _load(module, cpu, checked)
+        self._threads, self._checked, self._is_long = cpu.threads, checked, code.is_long
+        self._library = link(code.objects, ENTRY, STEP)
         self._entry = ctypes.CFUNCTYPE(None, *POINTERS)(self._library.address(ENTRY))
         self._step = ctypes.CFUNCTYPE(None, *POINTERS, ctypes.c_int64)(self._library.address(STEP))
         self._weights = aligned_bytes(module.weight_bytes)
-        pack_weights(module, self._weights)
+        prepare_weights(module, self._weights, cpu.threads)
         self._weights_address = address_of(self._weights)
         self._arena_bytes = module.arena_bytes(cpu.threads)
         self._pack_pointers = struct.Struct("P" * len(module.arguments)).pack
@@ -130,7 +121,9 @@ class CpuBackend:
     stages: tuple[str, ...] = ("llvm", "asm")
     on_device = False
 
-    def __init__(self, module: Module, cpu: Cpu, checked: bool) -> None:
+    def __init__(
+        self, module: Module, cpu: Cpu, checked: bool, code: MachineCode | None = None
+    ) -> None:
         self._module, self._cpu, self._checked = module, cpu, checked
         self._makers = [result_maker(slot.buffer) for slot in module.arguments]
         self.is_runnable = is_runnable(cpu)
@@ -139,7 +132,7 @@ class CpuBackend:
             check_fits(
                 "the program", module.weight_bytes + module.arena_bytes(cpu.threads) + arrays
             )
-            self._executable = Executable(module, cpu, checked)
+            self._executable = Executable(module, cpu, checked, code)
 
     def dump(self, stage: str, module: Module) -> str:
         text = emit_module(module, self._cpu, self._checked)

@@ -16,7 +16,7 @@ from tinyconv.ir.loops import Module
 from tinyconv.ir.target import MOST_THREADS, Cpu
 from tinyconv.runtime.cpu.jit import object_code
 from tinyconv.runtime.cpu.pool import pool_bytes, pool_source
-from tinyconv.runtime.memory import pack_weights
+from tinyconv.runtime.cpu.weights import prepare_weights
 
 MOST_WEIGHT_BYTES = 1_900_000_000  # code reaches its data with 32-bit offsets
 IDENTIFIER = "[A-Za-z][A-Za-z0-9_]*"
@@ -33,7 +33,7 @@ def _object_file(module: Module, cpu: Cpu, name: str) -> bytearray:
     if module.weight_bytes:
         weights = np.frombuffer(code, np.uint8, module.weight_bytes, code.index(PLACEHOLDER))
         weights[: len(PLACEHOLDER)] = 0
-        pack_weights(module, weights)
+        prepare_weights(module, weights)
     return code
 
 

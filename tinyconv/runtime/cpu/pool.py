@@ -43,8 +43,7 @@ def _keep_forever(owner: object) -> None:
 
 @cache
 def _library() -> Library:
-    text = pool_source(host_cpu())
-    library = link([cached_object_code(text, lambda: text, host_cpu())], START)
+    library = link([cached_object_code(pool_source(host_cpu()), host_cpu())], START)
     _keep_forever(library)
     return library
 
@@ -59,3 +58,16 @@ def pool_address(threads: int) -> int:
                 start(_library().address(START))(address_of(memory), threads)
                 _pools[threads] = address_of(memory)
     return _pools[threads]
+
+
+def run_tasks(function: int, closure: int, count: int, threads: int) -> None:
+    """Calls the native `function(closure, task, worker)` for each task, as a kernel would."""
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
+    if threads == 1:
+        call = ctypes.CFUNCTYPE(None, pointer, number, number)(function)
+        for task in range(count):
+            call(closure, task, 0)
+    else:  # a pool starts with the function that runs tasks
+        pool = pool_address(threads)
+        run = ctypes.CFUNCTYPE(None, pointer, pointer, pointer, number).from_address(pool)
+        run(pool, function, closure, count)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tinyconv.cache import fetch, key_of
-from tinyconv.codegen.cuda import emit_source
+from tinyconv.codegen.cuda import Source, emit_source
 from tinyconv.errors import TargetError
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.loops import Module
@@ -46,8 +46,11 @@ def resolve_gpu(arch: object) -> Gpu:
 class CudaBackend:
     stages: tuple[str, ...] = ("cuda",)
 
-    def __init__(self, module: Module, gpu: Gpu, checked: bool, emulate: bool) -> None:
-        self.gpu, self.source = gpu, emit_source(module, checked)
+    def __init__(
+        self, module: Module, gpu: Gpu, checked: bool, emulate: bool, source: Source | None = None
+    ) -> None:
+        """With its `source`, the module's outline is enough."""
+        self.gpu, self.source = gpu, source or emit_source(module, checked)
         self._module, self._checked, self._emulate = module, checked, emulate
         self.on_device = not emulate and torch.cuda.is_available()
         self._runner: Emulator | Device | None = None
@@ -89,7 +92,9 @@ class CudaBackend:
         for position, name in enumerate(inner, count):
             slots[name] = replace(slots[name], space="argument", position=position)
         exposed = replace(self._module, slots=slots)
-        results = CudaBackend(exposed, self.gpu, self._checked, self._emulate).run(inputs)
+        results = CudaBackend(exposed, self.gpu, self._checked, self._emulate, self.source).run(
+            inputs
+        )
 
         def value(name: str) -> Any:
             cells, narrow = results[slots[name].position - len(inputs)], slots[name].buffer.storage

@@ -16,9 +16,10 @@ import torch
 from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.errors import InputError, LimitError, TargetError
 from tinyconv.ir.loops import Module, Slot, Space
+from tinyconv.runtime.cpu.weights import prepare_weights
 from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.cuda.timing import time_on_device
-from tinyconv.runtime.memory import check_status, pack_weights
+from tinyconv.runtime.memory import check_status
 
 ALIGNMENT = 16  # bytes, of the widest access
 
@@ -65,7 +66,7 @@ class Resident:
         self._module, self._launches, self._checked = module, source.launches, checked
         self.device, self._apart = device, _keeps_buffers_apart()
         packed = np.zeros(max(module.weight_bytes, 1), np.uint8)
-        pack_weights(module, packed)
+        prepare_weights(module, packed)
         # This also gives the thread the context that the driver needs for what follows.
         memory = torch.from_numpy(packed).to(device)
         self._weights = {

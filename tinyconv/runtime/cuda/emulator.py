@@ -16,8 +16,9 @@ from tinyconv.codegen.cuda import Source
 from tinyconv.errors import CompilerError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
+from tinyconv.runtime.cpu.weights import prepare_weights
 from tinyconv.runtime.cuda.host import build, headers, launch_plan
-from tinyconv.runtime.memory import Image, check_status, pack_weights, view_of
+from tinyconv.runtime.memory import Image, check_status, view_of
 
 # A misaligned vector or an index outside an array traps, with no library needed.
 TRAPS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
@@ -52,7 +53,7 @@ class Emulator:
         with tempfile.NamedTemporaryFile(dir=self._folder) as file:
             memory = np.memmap(file, np.uint8, "w+", shape=image.bytes)
             memory[image.arena :] = 0xFF  # NaN, in the results too
-            pack_weights(self._module, memory[image.weights : image.arena])
+            prepare_weights(self._module, memory[image.weights : image.arena])
             views = [view_of(memory, image.offset(slot), slot.buffer) for slot in slots]
             for view, array in zip(views, inputs, strict=False):
                 view[...] = array
