@@ -1,11 +1,16 @@
 import gc
 import os
 import tempfile
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+
+from tinyconv import cache
+from tinyconv.compiler import entries
+from tinyconv.passes import running
 
 # The same examples on every run: a few for `make test`, and more for `make test-slow`.
 # HYPOTHESIS_PROFILE=explore tries many new ones.
@@ -37,3 +42,10 @@ def pytest_collection_finish():
 def rng():
     torch.manual_seed(0)
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def careful_compiler(request, monkeypatch):
+    """Every pass is verified, and no test meets a program that another cached under a mock."""
+    monkeypatch.setattr(running, "ALWAYS_VERIFY", True)
+    monkeypatch.setattr(entries, "key_of", partial(cache.key_of, request.node.nodeid))

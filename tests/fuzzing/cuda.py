@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -18,6 +19,7 @@ import torch
 import tinyconv as tc
 from tests.fuzzing.networks import draw_graph
 from tests.fuzzing.run import FAILED, prepare
+from tinyconv.compiler.entries import Entry
 from tinyconv.frontends.arguments import PRECISIONS
 from tinyconv.passes import pipeline
 from tinyconv.passes.gpu import plan
@@ -25,6 +27,16 @@ from tinyconv.runtime.quotas import usable_cores
 from tinyconv.tools.precision import rounded_products
 
 ROUNDED, UNROUNDED = "rounded", "not rounded"
+
+
+@contextmanager
+def planning_with(choose):
+    """The cache of programs knows nothing of a mock, so it is left out."""
+    with (
+        mock.patch.object(plan, "best_gpu_tiling", choose),
+        mock.patch.multiple(Entry, recall=lambda _: None, keep=lambda *_: None),
+    ):
+        yield
 
 
 def random_tilings(seed, on_tensor_cores=lambda formula: True):
@@ -40,7 +52,7 @@ def random_tilings(seed, on_tensor_cores=lambda formula: True):
         options = kinds[rng.choice([k for k in kinds if bool(k[1]) == is_narrow] or list(kinds))]
         return rng.choice(options[: len(options) // 2 + 2])
 
-    return mock.patch.object(plan, "best_gpu_tiling", choose)
+    return planning_with(choose)
 
 
 def check(seed, precision, on_gpu=False):

@@ -13,7 +13,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tinyconv import cache
+from tinyconv.cache import keep, key_of, recall
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
@@ -51,7 +51,7 @@ class Entry:
         # Nothing here could tell when the user's own op has changed its formula.
         if all(type(node.op).__module__.startswith("tinyconv.") for node in network.nodes):
             structure = hashlib.sha256(self._pickled(network, canonical=True)).hexdigest()
-            self.key = cache.key_of(structure, setting, checked, llvm.llvm_version_info)
+            self.key = key_of(structure, setting, checked, llvm.llvm_version_info)
 
     def _pickled(self, thing: object, canonical: bool = False) -> bytes:
         pickler = _Pickler(file := io.BytesIO(), self.numbers)
@@ -60,11 +60,11 @@ class Entry:
         return file.getvalue()
 
     def recall(self) -> Built | None:
-        if not (content := self.key and cache.recall(self.key)):
+        if not (content := self.key and recall(self.key)):
             return None
         built: Built = _Unpickler(content, self.arrays).load()
         return built
 
     def keep(self, built: Built) -> None:
         if self.key:
-            cache.keep(self.key, self._pickled(built))
+            keep(self.key, self._pickled(built))

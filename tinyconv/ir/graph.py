@@ -97,6 +97,14 @@ class Network:
         return members
 
     @cached_property
+    def bindings(self) -> dict[str, Binding]:
+        """A value is known when the last of its operands is."""
+        found: dict[str, Binding] = {}
+        for node in self.nodes:
+            found[node.name] = max(map(found.__getitem__, node.inputs), default=node.binding)
+        return found
+
+    @cached_property
     def row_kernels(self) -> set[str]:
         """Those that `fuse_rows` has formed. Only they may have several results."""
         return {n.kernel for n in self.nodes if n.kernel and isinstance(n.tiling, RowTiling)}

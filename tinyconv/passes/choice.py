@@ -9,20 +9,23 @@ formula of its own.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
+
+import numpy as np
 
 from tinyconv.cache import remembered
 from tinyconv.ir import ops
-from tinyconv.ir.graph import Network, Node, Output, make_node
+from tinyconv.ir.graph import Binding, Network, Node, Output, make_node
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import (
     CONV_ALGORITHMS,
     LONGEST_WINOGRAD_KERNEL,
     TRANSPOSED_ALGORITHMS,
 )
-from tinyconv.ir.target import Gpu, Target
+from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.types import Shape, TensorType
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.toom_cook import MOST_PRODUCTS, matrices
@@ -40,6 +43,8 @@ WINOGRAD_FINALISTS = 3
 LEAST_WINOGRAD_CHANNELS = 8
 MOST_WINOGRAD_POINTS = 64  # each is unrolled code
 MOST_SEPARATE_PHASES = 4  # each is a loop nest of its own
+PACKING, REWRITING = 1.2, 2.0  # cycles for each weight that a call packs, or regroups or transforms
+REGROUPING_MARGIN = 1.2  # a transposed layer that regroups them runs this much over its prediction
 
 NEVER_CHOSEN = {
     "im2col": "does the work of direct, and copies every window too",
@@ -100,15 +105,25 @@ def _against_winograd(op: ops.Conv, weight: Shape, allowed: bool) -> str | None:
     return None
 
 
-def _candidates(
-    op: Convolution, types: tuple[TensorType, ...], winograd: bool
-) -> Iterator[Convolution]:
-    auto, weight = op.algorithm == "auto", types[1].shape
+class _Layer(NamedTuple):
+    x: TensorType
+    weight: TensorType
+    is_passed: bool  # whether the weight comes with each call, and so must be prepared on each
+
+    @staticmethod
+    def of(network: Network, node: Node) -> _Layer:
+        types = (operand.type for operand in network.operands(node)[:2])
+        x, weight = (TensorType.plain(type_.shape, type_.dtype) for type_ in types)
+        return _Layer(x, weight, network.bindings[node.inputs[1]] == Binding.INPUT)
+
+
+def _candidates(op: Convolution, layer: _Layer, winograd: bool) -> Iterator[Convolution]:
+    auto, weight = op.algorithm == "auto", layer.weight.shape
     if auto:
         yield replace(op, algorithm="direct")
     if isinstance(op, ops.Conv):
         if op.algorithm == "winograd" or (auto and not _against_winograd(op, weight, winograd)):
-            tiles = _winograd_tiles(op, weight, op.infer(*types).shape)
+            tiles = _winograd_tiles(op, weight, op.infer(layer.x, layer.weight).shape)
             yield from (replace(op, algorithm="winograd", tile=tile) for tile in tiles)
     elif auto or op.algorithm == "subpixel":
         phased = replace(op, algorithm="subpixel", phase_algorithm="auto" if auto else "direct")
@@ -127,43 +142,51 @@ def _node_cycles(network: Network, node: Node, target: Target) -> float:
     return cycles + written * byte_cost(written, target)
 
 
+def _preparing(network: Network, node: Node, from_x: Container[str], target: Target) -> float:
+    """Cycles for a step on the weights of a call, or for packing those that a product reads."""
+    weights = [x for x in network.operands(node) if x.name not in from_x]
+    if all(network.bindings[x.name] < Binding.INPUT for x in weights):
+        return 0.0
+    cycles = PACKING * weights[0].type.size if node.name in from_x else REWRITING * node.type.size
+    return cycles / (target.threads if isinstance(target, Cpu) else target.processors)
+
+
 @remembered
-def _cycles(op: Convolution, types: tuple[TensorType, ...], setting: Setting) -> float:
+def _cycles(op: Convolution, layer: _Layer, setting: Setting) -> float:
     target = setting.target
-    x = replace(types[0], layout=preferred_layout(types[0], target, setting.layout))
-    inputs = [make_node("x", ops.Input(x), []), make_node("weight", ops.Input(types[1]), [])]
-    y = make_node("y", op, inputs)
-    network = Network(
-        (*inputs, y), (Output("y", "y", preferred_layout(y.type, target, setting.layout)),)
-    )
+    x = replace(layer.x, layout=preferred_layout(layer.x, target, setting.layout))
+    zeros = np.broadcast_to(np.zeros((), layer.weight.dtype), layer.weight.shape)
+    weight = ops.Input(layer.weight) if layer.is_passed else ops.Constant(zeros)
+    operands = [make_node("x", ops.Input(x), []), make_node("weight", weight, [])]
+    y = make_node("y", op, operands)
+    result = Output("y", "y", preferred_layout(y.type, target, setting.layout))
+    network = Network((*operands, y), (result,))
     if isinstance(op, ops.ConvTranspose):
         network = choose_algorithms(lower_transposed(network), ops.Conv, setting)
     network = assign_layout(fuse_epilogues(lower_conv(network)), target, setting.layout)
 
-    cycles, from_x = 0.0, {"x"}  # what depends on the weights alone is computed once
+    cycles, from_x = 0.0, {operands[0].name}
     for node in network.nodes:
         if not from_x.isdisjoint(node.inputs):
             from_x.add(node.name)
             cycles += _node_cycles(network, node, target)
-    return cycles
+        cycles += _preparing(network, node, from_x, target)
+    regroups = layer.is_passed and isinstance(op, ops.ConvTranspose) and op.algorithm != "direct"
+    return cycles * (REGROUPING_MARGIN if regroups else 1)
 
 
-def _choose(op: Convolution, types: tuple[TensorType, ...], setting: Setting) -> Convolution:
-    candidates = list(_candidates(op, types, setting.winograd))
+def _choose(op: Convolution, layer: _Layer, setting: Setting) -> Convolution:
+    candidates = list(_candidates(op, layer, setting.winograd))
     if len(candidates) < 2:
         return candidates[0] if candidates else op
-    return min(candidates, key=lambda candidate: _cycles(candidate, types, setting))
-
-
-def _plain_types(network: Network, node: Node) -> tuple[TensorType, ...]:
-    return tuple(TensorType.plain(n.type.shape, n.type.dtype) for n in network.operands(node)[:2])
+    return min(candidates, key=lambda candidate: _cycles(candidate, layer, setting))
 
 
 def choose_algorithms(network: Network, kind: type[Convolution], setting: Setting) -> Network:
     def decide(node: Node) -> Node:
         if not isinstance(node.op, kind):
             return node
-        return replace(node, op=_choose(node.op, _plain_types(network, node), setting))
+        return replace(node, op=_choose(node.op, _Layer.of(network, node), setting))
 
     return replace(network, nodes=tuple(map(decide, network.nodes)))
 
@@ -187,13 +210,13 @@ def _title(op: Convolution, weight: Shape) -> str:
 
 def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
     """What `choose_algorithms` does with a node, priced again."""
-    op, types = node.op, _plain_types(network, node)
+    op, layer = node.op, _Layer.of(network, node)
     assert isinstance(op, Convolution)
-    weight, winner = types[1].shape, _choose(op, types, setting)
-    candidates = list(_candidates(op, types, setting.winograd))
+    weight, winner = layer.weight.shape, _choose(op, layer, setting)
+    candidates = list(_candidates(op, layer, setting.winograd))
     rivals = {}
     for loser in (candidate for candidate in candidates if candidate != winner):
-        ratio = _cycles(loser, types, setting) / _cycles(winner, types, setting)
+        ratio = _cycles(loser, layer, setting) / _cycles(winner, layer, setting)
         rivals[_title(loser, weight)] = f"is predicted to take {ratio:.2f} times as long"
     for other in CONV_ALGORITHMS if isinstance(op, ops.Conv) else TRANSPOSED_ALGORITHMS:
         if other in (winner.algorithm, *(candidate.algorithm for candidate in candidates)):

@@ -16,6 +16,8 @@ from tinyconv.ir.verify import verify
 
 Pass = tuple[str, Callable[[Any], Any]]
 
+ALWAYS_VERIFY = False  # as the tests do
+
 
 class EachKernel(partial[Kernel]):
     """A pass that takes one kernel at a time."""
@@ -82,7 +84,8 @@ def run_quickly(first: Stage, passes: Sequence[Pass], observer: Observer) -> lis
             for name, transform in group:
                 observer.starting(name)
                 stages.append(_timed(name, transform, stages[-1].ir))
-        verify(stages[-1].ir)
+        for stage in stages[1:] if ALWAYS_VERIFY else stages[-1:]:
+            verify(stage.ir)
     except Exception as error:
         if isinstance(error, CompilerError) or not isinstance(error, Error):
             run_passes(first, passes)

@@ -37,9 +37,12 @@ def split_at_divisions(kernel: Kernel, owner: str, scope: Scope | None = None) -
         variables, store = innermost_nest(kernel, owner)
         accesses = [store.target, *loads(store.value)] if store else []
         accesses = [access for access in accesses if scope in (None, access.buffer.scope)]
+        blocks = _divisions(store.target.offset) if store else []  # the last may be in part
         for division in (d for access in accesses for d in _divisions(access.offset)):
             var = division.dividend.variable
-            if var and var in variables and var.extent % division.divisor == 0:
+            if not var or var not in variables:
+                continue
+            if division in blocks or var.extent % division.divisor == 0:
                 kernel = split(kernel, var.name, division.divisor, f"{var.name}_{division.divisor}")
                 break
         else:
