@@ -51,10 +51,9 @@ def shared_bytes(blocks: For) -> int:
 
 
 def _bounds(blocks: For) -> str:
-    """Left alone, the assembler spills a product's own sums or copies to fit one more block."""
-    scopes = (s.buffer.scope for s in walk(blocks.body) if isinstance(s, Allocate))
-    is_staged = any(a.buffer.swizzled for a in accesses(blocks.body))
-    return str(block_threads(blocks)) + ", 1" * (is_staged and "private" in scopes)
+    """Left alone, the assembler spills a product's registers to fit one more block."""
+    is_product = any(access.buffer.swizzled for access in accesses(blocks.body))
+    return str(block_threads(blocks)) + ", 1" * is_product
 
 
 def _repeated(value: Expr) -> list[Expr]:
