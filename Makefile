@@ -62,6 +62,7 @@ bench: .venv/has-bench
 	[ "$$(uname -m)" != x86_64 ] || $(BIN)/python benchmarks/peak.py x86-64-v3
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/choices.py
+	$(BIN)/python benchmarks/passed_weights.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python examples/algorithms.py $(dir $(CHART))algorithms.svg
 	$(BIN)/python benchmarks/overheads.py

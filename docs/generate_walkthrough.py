@@ -41,7 +41,7 @@ NOTES = {
         the phases and crops them.""",
     "plan_conv": "The new convolution gets an algorithm of its own.",
     "lower_conv": "It is spelled out as a formula. Padding is only a condition on its term.",
-    "fold_weights": "The regrouping reads nothing but constants, so it happens now.",
+    "fold_weights": "The regrouping reads nothing but constants, so it becomes one.",
     "fuse_epilogues": "All four nodes join the kernel that computes `%relu`.",
     "assign_layout": "The kernel writes the caller's layout itself, so nothing is converted later.",
     "plan_tiles": """The cost model chooses what one task computes, and which sums stay in

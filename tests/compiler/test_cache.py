@@ -123,7 +123,7 @@ def test_kernels_that_differ_in_one_number_are_told_apart(rng):
 
 def test_the_key_has_the_features_and_llvms_version(compiled, monkeypatch):
     def ask(cpu):
-        jit.cached_object_code("the same", lambda: "define void @f() { ret void }", cpu)
+        jit.cached_object_code("define void @f() { ret void }", cpu)
         return len(compiled)
 
     cpu = resolve_cpu("x86-64-v3", 1)

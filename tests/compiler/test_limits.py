@@ -82,7 +82,7 @@ def test_the_work_of_compiling_a_chain_is_linear():
             tc.compile(chain(length))
         return pstats.Stats(profile).total_calls
 
-    _, short, long = map(python_calls, (200, 200, 1000))
+    _, short, long = map(python_calls, (205, 200, 1000))
     assert long < 5.2 * short
 
 

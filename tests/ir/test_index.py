@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tinyconv.errors import CompilerError
 from tinyconv.ir.evaluate import Grid
 from tinyconv.ir.index import Var, flatten, index, row_major, unflatten
 
@@ -66,3 +67,10 @@ def test_ranges_remove_divisions():
 def test_flatten_undoes_unflatten(shape):
     position = Var("p", 1000)
     assert flatten(unflatten(position, shape), row_major(shape)) == index(position)
+
+
+def test_a_condition_is_a_truth_value_only_where_its_ranges_decide_it():
+    i = Var("i", 4)
+    assert (i < 4) and (i > -1) and not (i < 0) and not (i > 3)
+    with pytest.raises(CompilerError, match="i < 3 depends on its variables"):
+        bool(i < 3)

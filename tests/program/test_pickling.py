@@ -18,7 +18,7 @@ from torch import nn
 import tinyconv as tc
 from tests.helpers import assert_close, export_onnx, graph_of
 from tests.test_random_networks import random_network
-from tinyconv.compiler import compiling
+from tinyconv.compiler import options
 from tinyconv.ir import storage
 from tinyconv.runtime.cpu import host
 
@@ -50,6 +50,38 @@ def test_every_released_format_loads(path):
     assert list(results) == list(wanted)
     for name, want in wanted.items():
         assert_close(results[name], want, 1e-4)
+
+
+def test_graphs_and_programs_of_the_first_release_load_and_run():
+    """Written by commit f1ec95f, with their inputs and torch's results."""
+    cases = pickle.loads(STORED[0].with_name("f1ec95f.pickle").read_bytes())
+    for graph, program, inputs, wanted in cases:
+        for results in (program(*inputs), tc.compile(graph)(*inputs)):
+            for got, want in zip(results, wanted, strict=True):
+                assert_close(got, want, 1e-4)
+    assert (cases[0][1].setting.layout, cases[1][1].checked) == ("NHWC", True)
+    assert "algorithm='winograd'" in cases[0][1].dump("graph")
+
+
+def test_an_older_format_passes_through_each_later_migration(rng, monkeypatch):
+    def renaming(stored):
+        return stored | {"outputs": [(f"{name}+", *rest) for name, *rest in stored["outputs"]]}
+
+    stored, now = pickle.dumps(small_graph(rng)), storage.FORMAT
+    monkeypatch.setattr(storage, "MIGRATIONS", dict.fromkeys(range(1, now + 2), renaming))
+    monkeypatch.setattr(storage, "FORMAT", now + 2)
+    assert pickle.loads(stored).outputs[0].name == "output++"
+
+
+def test_a_graph_from_a_later_stage_travels_with_its_derived_weights(rng):
+    def network(x):
+        y = tc.conv(x, rng.normal(size=(4, 3, 3)))
+        return tc.batch_norm(y, *rng.uniform(0.5, 2, (4, 4)))
+
+    program = tc.compile(graph_of(network, (1, 3, 9)))
+    folded = sent(program.graph.with_network(program.ir("fold_batch_norm")))
+    (x,) = program.sample_inputs()
+    assert_close(tc.compile(folded)(x), program(x))
 
 
 def test_stored_programs_keep_their_precision():
@@ -107,7 +139,7 @@ def test_the_options_travel_and_the_machine_does_not(rng, monkeypatch):
     fixed = pickle.dumps(tc.compile(graph, threads=5, arch="aarch64", layout="NHWC"))
     older = host.describe_cpu(host.host_cpu().triple, *host.ARCHITECTURES["x86-64-v2"][1:])
     monkeypatch.setattr(host, "host_cpu", lambda: older)
-    monkeypatch.setattr(compiling, "usable_cores", lambda: 3)
+    monkeypatch.setattr(options, "usable_cores", lambda: 3)
 
     program = pickle.loads(open_ended)
     assert program.target == replace(older, threads=3) and tc.compare(program).ok

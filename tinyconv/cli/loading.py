@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import tinyconv as tc
+from tinyconv.compiler.progress import CLEAR
 from tinyconv.frontends import onnx_importer
 from tinyconv.ir.evaluate import Array
 
@@ -30,7 +31,8 @@ def progress(activity: str) -> Iterator[None]:
 
     def report() -> None:
         while not done.wait(PROGRESS_SECONDS):
-            print(f"{activity}... {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+            line = f"{activity}... {time.monotonic() - start:.0f} s"
+            print(CLEAR * sys.stderr.isatty() + line, file=sys.stderr, flush=True)
 
     threading.Thread(target=report, daemon=True).start()
     try:

@@ -25,7 +25,7 @@ from tinyconv.passes.choice import Convolution, Setting
 from tinyconv.passes.graph.constants import WEIGHTED
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.passes.loop.memory import place_scratch
-from tinyconv.passes.pipeline import WITH_WEIGHTS, built_in_passes
+from tinyconv.passes.pipeline import built_in_passes, with_weights
 from tinyconv.passes.running import Observer, Pass, Stage, run_passes, run_quickly
 from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.assembler import Assembler
@@ -76,8 +76,8 @@ def compile_network(
     _check_winograd(cast(Network, last.ir), setting.target)
 
     with Progress() as progress, without_collections():
-        *folding, keyed = run_quickly(last, WITH_WEIGHTS, _Watcher(progress))
-        rest, start = built_in[len(WITH_WEIGHTS) :], time.perf_counter()
+        *folding, keyed = run_quickly(last, with_weights(), _Watcher(progress))
+        rest, start = built_in[len(with_weights()) :], time.perf_counter()
         entry, stages = Entry(cast(Network, keyed.ir), setting, options.checked), list[Stage]()
         if not (built := entry.recall()):
             stages, code, seconds = _build(keyed, rest, setting.target, options.checked, progress)

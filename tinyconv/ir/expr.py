@@ -26,6 +26,7 @@ Function = Literal[
     "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos",
     "round_tf32", "round_float16", "round_bfloat16",
 ]  # fmt: skip
+OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}  # and precedence
 ROUNDING: dict[Narrow, Function] = {
     "tf32": "round_tf32",
     "float16": "round_float16",

@@ -44,14 +44,16 @@ from tinyconv.passes.loop.vectorize import vectorize
 from tinyconv.passes.lowering import lower_kernel, lower_to_loops
 from tinyconv.passes.running import EachKernel, Pass
 
-# Only these may read the values of weights. What follows depends on structure alone.
-WITH_WEIGHTS: list[Pass] = [
-    ("eliminate_dead_code", eliminate_dead_code),
-    ("fold_constants", fold_constants),
-    ("group_concats", group_concats),
-    ("canonicalize_padding", canonicalize_padding),
-    ("fold_batch_norm", fold_batch_norm),
-]
+
+def with_weights() -> list[Pass]:
+    """Only these may read the values of weights. What follows depends on structure alone."""
+    return [
+        ("eliminate_dead_code", eliminate_dead_code),
+        ("fold_constants", fold_constants),
+        ("group_concats", group_concats),
+        ("canonicalize_padding", canonicalize_padding),
+        ("fold_batch_norm", fold_batch_norm),
+    ]
 
 
 def _to_contractions(setting: Setting) -> list[Pass]:
@@ -122,4 +124,4 @@ def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
 def built_in_passes(setting: Setting) -> list[Pass]:
     target, layout = setting.target, setting.layout
     rest = _for_cpu(target, layout) if isinstance(target, Cpu) else _for_gpu(target, layout)
-    return WITH_WEIGHTS + _to_contractions(setting) + rest
+    return with_weights() + _to_contractions(setting) + rest

@@ -69,7 +69,7 @@ def test_a_kernel_has_several_results(checked, rng):
     assert set(written) == {name for call in program.module.calls for name in call.results}
 
 
-@pytest.mark.parametrize("shape", [(2, 3_000_000), (9000, 17)])
+@pytest.mark.parametrize("shape", [(1, 5_000_001), (9000, 17)])
 def test_long_rows_hold_the_bound_on_flat_and_offset_data(shape, rng):
     dim = int(np.argmax(shape))
     graph = graph_of(lambda x: (tc.var(x, dim), tc.softmax(x * 0.01, dim)), shape)

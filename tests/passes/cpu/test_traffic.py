@@ -18,7 +18,7 @@ from tests.helpers import (
     slow_except,
 )
 from tests.test_random_networks import Grower
-from tinyconv.compiler import compiling
+from tinyconv.compiler import options as compile_options
 from tinyconv.ir.loops import Prefetch, stores, walk
 from tinyconv.passes.cpu import bands
 from tinyconv.passes.loop.tree import conditions
@@ -33,7 +33,7 @@ def caches(l2, l3):
         return replace(resolve_cpu(arch, threads), l1=32 << 10, l2=l2, l3=l3)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiling, "resolve_cpu", resolve)
+        patch.setattr(compile_options, "resolve_cpu", resolve)
         yield patch
 
 

@@ -10,7 +10,18 @@ from itertools import count
 import numpy as np
 
 from tinyconv.ir.dtypes import FORMATS, DType
-from tinyconv.ir.expr import ROUNDING, Apply, Buffer, Cast, Const, Expr, Load, Select, Shuffle
+from tinyconv.ir.expr import (
+    OPERATORS,
+    ROUNDING,
+    Apply,
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Select,
+    Shuffle,
+)
 from tinyconv.ir.formula import counter
 from tinyconv.ir.index import (
     Atom,
@@ -26,7 +37,6 @@ from tinyconv.ir.index import (
 from tinyconv.ir.tables import Listed, Ramp
 from tinyconv.ir.target import ACCESS_BYTES, BANKS_BYTES, WARP
 
-OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 FUNCTIONS = {"max": "maximum", "min": "minimum", "abs": "fabs"}  # the rest keep their names
 LARGEST_INT = 2**31 - 1
 

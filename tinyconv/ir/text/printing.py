@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.expr import (
+    OPERATORS,
     Apply,
     Buffer,
     Cast,
@@ -38,7 +39,6 @@ from tinyconv.ir.ops import Assemble, Compute
 from tinyconv.ir.types import Layout
 
 INDENT = "    "
-OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 ASSIGNMENTS = {None: "=", "add": "+=", "max": "max="}
 
 

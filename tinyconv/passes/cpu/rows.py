@@ -245,9 +245,12 @@ def schedule_rows(kernel: Kernel, cpu: Cpu) -> Kernel:
         block.reduce(store) if store.combine else block.copy(store.target, store.value)
     kernel = replace(kernel, body=_owned("rows", [For(v, ()) for v in block.blocks], *block.body))
     for name, over in block.sums:
+        levels: list[str] = []
         while math.prod(find_loop(kernel, loop).var.extent for loop in over) > MOST_PARTIAL_SUMS:
-            kernel, over, terms = cut_sum(kernel, over, MOST_PARTIAL_SUMS, "_block")
-            kernel = accumulate_locally(kernel, terms[0], name := f"{name}_part")
+            kernel, over, terms = cut_sum(kernel, over, MOST_PARTIAL_SUMS, f"_{len(levels)}")
+            levels.insert(0, terms[0])
+        for number, loop in enumerate(levels):
+            kernel = accumulate_locally(kernel, loop, f"{name}{number}")
     for owner in block.copies:
         kernel = schedule_copy(kernel, owner, block.lanes)
     return spread_over_threads(kernel, "rows", cpu.threads)

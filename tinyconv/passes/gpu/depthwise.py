@@ -70,7 +70,9 @@ def _spell_out(rewriter: Rewriter, node: Node, gpu: Gpu, choice: bool | None) ->
     if not is_reduction(depthwise) or depthwise.tiling:
         return None
     problem, pointwise = Problem(network.formula(depthwise)), _pointwise_reader(network, node)
-    sizes, at = problem.sizes, [position.variable for position in node.op.pieces[0].at]
+    sizes, (piece, *_) = problem.sizes, node.op.pieces
+    own = dict(zip(piece.axes, problem.formula.axes, strict=True))
+    at = [position.substitute(own).variable for position in piece.at]
     is_small = (
         sizes.weighted and sizes.channels == sizes.depth == 1 and 1 < sizes.terms <= MOST_TAPS
     )

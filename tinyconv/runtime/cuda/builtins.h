@@ -41,7 +41,7 @@ struct Launch {
   unsigned blocks, threads;
   long shared_bytes;
   int count;
-  const Span *arguments;  // the last is written
+  const Span *arguments;
 };
 
 const unsigned LANES = 32, MOST_THREADS = 1024;

@@ -147,15 +147,15 @@ static void run_launch(const Launch &launch, char *image) {
   }
   arguments[launch.count] = {(char *)&header->status};
   shared.open(launch.shared_bytes);
-  const Guarded &result = buffers[launch.count - 1];
-  char *place = image + launch.arguments[launch.count - 1].offset;
+  auto place = [&](int i) { return image + launch.arguments[i].offset; };
 
   kernel = launch.kernel;
   run_blocks(launch, false);
-  memcpy(place, result.data, result.bytes);
+  for (int i = 0; i < launch.count; ++i) memcpy(place(i), buffers[i].data, buffers[i].bytes);
   // If threads depend on each other anywhere but across a barrier, their order will show.
   run_blocks(launch, true);
-  if (memcmp(place, result.data, result.bytes) && !header->status) _exit(RACE);
+  for (int i = 0; i < launch.count; ++i)
+    if (memcmp(place(i), buffers[i].data, buffers[i].bytes) && !header->status) _exit(RACE);
   for (int i = 0; i < launch.count; ++i) buffers[i].close();
   shared.close();
 }

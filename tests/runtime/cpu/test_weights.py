@@ -1,0 +1,73 @@
+"""Weights are prepared in native code from their recipes, and nothing else keeps a copy."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tinyconv as tc
+from benchmarks.networks import NETWORKS, build
+from tests.helpers import ALGORITHMS, graph_of, slow_except
+from tinyconv.ir.recipes import computed
+from tinyconv.runtime.cpu import weights
+
+
+def assert_prepared_natively(module, fewest=1, threads=2):
+    slots = [s for s in module.slots.values() if s.data is not None and s.buffer.size >= fewest]
+    assert slots
+    for slot in slots:
+        got, want = np.full(slot.buffer.shape, np.nan, slot.buffer.dtype), computed(slot.data)
+        assert weights._prepare(slot.data, got, slot.buffer.dtype, threads), slot.buffer
+        ulp = np.finfo(got.dtype).eps * abs(want).max()
+        np.testing.assert_allclose(got, want, rtol=0, atol=2 * ulp)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize(("op", "algorithm"), [*ALGORITHMS, ("conv", "winograd")])
+def test_native_code_gives_what_numpy_does(op, algorithm, target, rng):
+    def layers(x):
+        for groups, kernel in [(1, (3, 3)), (2, (5, 2)), (22, (2, 4))]:
+            width = 37 if groups < 22 else 1
+            shape = (groups * width, 22 // groups) if op == "conv" else (22, width)
+            stride = (1, 1 + (groups > 1)) if op == "conv" else (2, 3)
+            options = {"groups": groups, "stride": stride, "algorithm": algorithm}
+            y = getattr(tc, op)(x, rng.normal(size=(*shape, *kernel)), **options)
+            yield tc.batch_norm(y, *rng.uniform(0.5, 2, (4, y.shape[1])))
+
+    if (target, algorithm) == ("cuda", "winograd"):
+        algorithm = "auto"
+    dtype = "float64" if len(algorithm) % 2 else "float32"
+    graph = graph_of(lambda x: tuple(layers(x)), (1, 22, 19, 20), dtype=dtype)
+    assert_prepared_natively(tc.compile(graph, target=target).module, threads=1 + (op == "conv"))
+
+
+@pytest.mark.parametrize("name", slow_except(NETWORKS, "dcgan"))
+def test_no_large_weight_of_a_benchmark_network_is_left_to_numpy(name):
+    module = tc.compile(tc.from_torch(*build(*NETWORKS[name]))).module
+    assert_prepared_natively(module, min(weights.FEWEST_CELLS, module.weight_bytes // 40))
+
+
+def test_nan_and_the_sign_of_zero_survive_packing(rng):
+    weight = rng.normal(size=(70, 90)).astype("f4")
+    weight[3, :4] = np.nan, -0.0, np.inf, 1e-42
+    module = tc.compile(graph_of(lambda x: tc.linear(x, weight), (9, 90))).module
+    (slot,) = (slot for slot in module.slots.values() if slot.data is not None)
+    assert weights._prepare(slot.data, got := np.ones(slot.buffer.shape, "f4"), "float32", 1)
+    assert got.tobytes() == np.ascontiguousarray(computed(slot.data)).tobytes()
+
+
+def test_compiling_holds_little_but_the_packed_weights(rng):
+    def network(x):
+        for _ in range(3):
+            x = tc.conv(x, rng.normal(size=(384, 384, 3, 3)), padding=1, algorithm="winograd")
+            x = tc.batch_norm(x, *rng.uniform(0.5, 2, (4, 384)))
+        return x
+
+    graph = graph_of(network, (1, 384, 8, 8))
+    tracemalloc.start()
+    try:
+        program = tc.compile(graph)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.3 * program.module.weight_bytes
