@@ -5,10 +5,12 @@ python benchmarks/overheads.py
 
 import multiprocessing
 import os
+import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -53,21 +55,37 @@ def most_live_bytes(module):
     return live.max()
 
 
-def compile_seconds(engine, cache):
-    """For ResNet-50, in a new process."""
+def _memory(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def compile_seconds(engine, cache, scale):
+    """For ResNet-50 with its weights scaled, in a new process; and the rise in peak memory."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TINYCONV_CACHE_DIR"] = cache
     network, x = build(*NETWORKS["resnet50"])
     with torch.no_grad():
+        for parameter in network.parameters():
+            parameter *= scale
         graph = tc.from_torch(network, x) if engine == "tc.compile" else None
-        start = time.perf_counter()
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+        before, start = _memory("VmRSS"), time.perf_counter()
         (tc.compile(graph) if graph else torch.compile(network))(x)
-        return time.perf_counter() - start
+        return time.perf_counter() - start, _memory("VmHWM") - before
 
 
 def cold_and_cached(engine):
     fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory() as cache, fresh:
-        return list(fresh.map(compile_seconds, [engine] * 2, [cache] * 2))
+        return list(fresh.map(partial(compile_seconds, engine, cache), [1, 1, 0.9]))
+
+
+def compile_times():
+    for engine, rounds in (("tc.compile", 3), ("torch.compile", 1)):
+        runs = np.median([cold_and_cached(engine) for _ in range(rounds)], axis=0)
+        print(
+            "{} and a first call of ResNet-50: {:.2f} s cold, {:.2f} s cached, {:.2f} s with other "
+            "weights; peak memory rises {:.0f} MiB".format(engine, *runs[:, 0], runs[0, 1] / 2**20)
+        )
 
 
 def main():
@@ -84,9 +102,7 @@ def main():
             f"{name:14} values {values / 1e6:5.1f} MB, {values / most_live_bytes(module):.2f}x "
             f"the most live at once; scratch {scratch / 1e6:.1f} MB"
         )
-    for engine, rounds in (("tc.compile", 3), ("torch.compile", 1)):
-        cold, warm = np.median([cold_and_cached(engine) for _ in range(rounds)], axis=0)
-        print(f"{engine} and a first call of ResNet-50: {cold:.1f} s cold, {warm:.1f} s cached")
+    compile_times()
 
 
 if __name__ == "__main__":

@@ -58,16 +58,19 @@ from tinyconv.passes.loop.strides import main_load, slowest_first, step
 from tinyconv.passes.loop.tree import axis_of, conditions, find_loop, nest
 
 ACCUMULATORS = 4  # vectors, which hide the latency of adding
-MOST_ROWS = 16
+MOST_ROWS, LONGEST_STRIDED_ROW = 16, 1024
 FEWEST_HELD_OPERATIONS = 3  # fewer sums and products are done again
 
 
 def row_tiling(network: Network, node: Node, cpu: Cpu) -> RowTiling | None:
-    """None for whole planes of a channels-last image, which no cache holds a vector's worth of."""
-    _, terms, run = row_shape(network, node)
-    is_held = run == 1 or terms * cpu.vector_bytes <= cpu.l2
+    """None for the planes of a large channels-last image, which are best read all together, and
+    for a few huge rows, which would leave threads idle.
+    """
+    x, terms, run = row_shape(network, node)
+    is_near = run == 1 or terms <= LONGEST_STRIDED_ROW or 4 * x.bytes <= cpu.l2
+    is_spread = node.type.size >= cpu.threads or terms * x.item_size <= cpu.l2
     is_rows = Contraction(network.formula(node)).is_over_rows
-    return RowTiling(node.type.size, terms) if is_rows and is_held else None
+    return RowTiling(node.type.size, terms) if is_rows and is_near and is_spread else None
 
 
 def _lanes_apart(rewriter: Rewriter, node: Node) -> Node | None:
@@ -150,7 +153,7 @@ class _Block:
                 self.stores[number] = replace(self.stores[number], target=cell)
         (*outer, inner), self.stores = _merged(rows, self.stores, x)
         x = main_load(self.stores[0].value, x)
-        is_short = 2 * terms <= lanes <= inner.extent
+        is_short = terms < 2 * lanes and terms % lanes > 0 and lanes <= inner.extent
         self.across = is_short or step(x, inner) < min(step(x, var) for var in columns or [inner])
 
         unit = lanes if self.across else 1
@@ -187,6 +190,11 @@ class _Block:
         self.body += _owned(owner, loops, Store(target, value, guard=(self.exists,)))
         self.copies.append(owner)
 
+    def is_scattered(self, part: Expr) -> bool:
+        """Whether it is an operand of which vectors across the rows would gather every lane."""
+        is_operand = isinstance(part, Load) and part.buffer.scope == "argument"
+        return self.across and is_operand and 1 < step(loads(part)[0], self.row) < math.inf
+
     def hold(self) -> None:
         """Compute once what the next store shares with later ones, or has for a whole row."""
         while True:
@@ -194,7 +202,7 @@ class _Block:
             wanted = (
                 part
                 for part in unconditional(self.stores[0].value)
-                if isinstance(part, Apply) and _is_costly(part)
+                if _is_costly(part) or self.is_scattered(part)
                 if (self.can_hold and part in later if self.columns(part) else totals(part))
             )
             if (part := next(wanted, None)) is None:
