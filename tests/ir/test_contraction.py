@@ -128,3 +128,13 @@ def test_a_weight_that_comes_with_each_call_is_priced(rng):
     assert "algorithm='direct'" in passed.dump("plan_conv")
     large = graph_of(lambda x, w: tc.conv(x, w, padding=1), (8, 64, 56, 56), (64, 64, 3, 3))
     assert "algorithm='winograd'" in tc.compile(large, threads=2).dump("plan_conv")
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_phases_that_ride_on_the_channels_leave_the_result_channels_last(target, rng):
+    def network(x):
+        y = tc.conv_transpose(x, rng.normal(size=(32, 32, 8)), stride=4, algorithm="subpixel", name="up")
+        return tc.max_pool(y, 2)
+
+    program = tc.compile(graph_of(network, (1, 32, 200)), target=target)
+    assert str(program.last_graph["up"].type.layout) == "NWC"

@@ -73,7 +73,7 @@ def channel_dim(network: Network, members: Sequence[Node], places: dict[str, int
             piece = node.op.pieces[known[0][0]]
             for place, position in enumerate(piece.at, -len(piece.at)):
                 if piece.axes[known[0][1]] in position.variables:
-                    places[node.name] = place
+                    places.setdefault(node.name, place)  # later axes may take phases from it
         elif known and -known[0][1] <= len(node.type.shape):
             places[node.name] = known[0][1]
     last = members[-1]

@@ -37,7 +37,9 @@ def split_at_divisions(kernel: Kernel, owner: str, scope: Scope | None = None) -
         variables, store = innermost_nest(kernel, owner)
         accesses = [store.target, *loads(store.value)] if store else []
         accesses = [access for access in accesses if scope in (None, access.buffer.scope)]
-        blocks = _divisions(store.target.offset) if store else []  # the last may be in part
+        # A copy between arguments may fill its last block in part, as when it packs weights.
+        is_copy = store and all(access.buffer.scope == "argument" for access in accesses)
+        blocks = _divisions(accesses[0].offset) if is_copy and accesses else []
         for division in (d for access in accesses for d in _divisions(access.offset)):
             var = division.dividend.variable
             if not var or var not in variables:
