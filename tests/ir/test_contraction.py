@@ -133,7 +133,9 @@ def test_a_weight_that_comes_with_each_call_is_priced(rng):
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_phases_that_ride_on_the_channels_leave_the_result_channels_last(target, rng):
     def network(x):
-        y = tc.conv_transpose(x, rng.normal(size=(32, 32, 8)), stride=4, algorithm="subpixel", name="up")
+        y = tc.conv_transpose(
+            x, rng.normal(size=(32, 32, 8)), stride=4, algorithm="subpixel", name="up"
+        )
         return tc.max_pool(y, 2)
 
     program = tc.compile(graph_of(network, (1, 32, 200)), target=target)

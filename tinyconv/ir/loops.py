@@ -170,12 +170,13 @@ class Module:
 
 def walk(body: Body) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
-    for statement in body:
-        yield statement
+    pending = [*reversed(body)]
+    while pending:
+        yield (statement := pending.pop())
         if isinstance(statement, For):
-            yield from walk(statement.body)
+            pending += reversed(statement.body)
         elif isinstance(statement, If):
-            yield from walk(statement.then + statement.otherwise)
+            pending += reversed(statement.then + statement.otherwise)
 
 
 def stores(body: Body) -> list[Store]:
@@ -189,7 +190,7 @@ def accesses(body: Body) -> list[Load]:
 
 def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
     if isinstance(statement, For):
-        return replace(statement, body=change(statement.body))
+        return For(statement.var, change(statement.body), statement.kind, statement.reduction)
     if isinstance(statement, If):
         return If(statement.guard, change(statement.then), change(statement.otherwise))
     return statement

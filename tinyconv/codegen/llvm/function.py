@@ -7,6 +7,7 @@ import struct
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -26,6 +27,7 @@ def vector_of(scalar: str, lanes: int) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+@cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     return vector_of(FORMATS[dtype].spelled, lanes)
 
@@ -64,6 +66,7 @@ class Function:
         self._known: ChainMap[object, str] = ChainMap()
         self._before_loops: list[list[str]] = []  # for each open loop, what has moved out of it
         self._depths: dict[str, int] = {}  # how many loops are around each value
+        self._orders: dict[Index, list[tuple[Atom, int]]] = {}
         self._numbers = count()
 
     def name(self, hint: str = "") -> str:
@@ -137,11 +140,12 @@ class Function:
 
     def terms(self, index: Index) -> tuple[list[str], int]:
         """The products that vary, outer loops' first so that partial sums hoist, and the rest."""
-        depth = {var: level for level, var in enumerate(self.counters)}
+        if (order := self._orders.get(index)) is None:  # an unrolled loop asks again and again
+            depth = {var: level for level, var in enumerate(self.counters)}
+            order = sorted(index.terms, key=lambda t: max(map(depth.__getitem__, t[0].variables)))
+            self._orders[index] = order
         products, constant = [], index.constant
-        for atom, factor in sorted(
-            index.terms, key=lambda t: max(map(depth.__getitem__, t[0].variables))
-        ):
+        for atom, factor in order:
             value = self._atom(atom)
             if isinstance(value, int):
                 constant += factor * value

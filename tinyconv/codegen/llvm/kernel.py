@@ -222,10 +222,9 @@ class _Emitter:
         pointer, function = self.pointers[buffer.name], self.function
         products, constant = function.terms(offset)
         # A partial sum may lie outside the buffer, so these steps cannot claim `inbounds`.
-        for step in [*products, *([constant] if constant else [])]:
-            pointer = function.value(
-                f"getelementptr {type_name(buffer.dtype)}, ptr {pointer}, i64 {step}"
-            )
+        scalar = type_name(buffer.dtype)
+        for step in [*products, constant] if constant else products:
+            pointer = function.value(f"getelementptr {scalar}, ptr {pointer}, i64 {step}")
         return pointer
 
     def address(self, access: Load) -> str:

@@ -20,10 +20,12 @@ import llvmlite
 
 from tinyconv.cache import keep, recall
 from tinyconv.codegen.llvm import emit_alone, emit_module
+from tinyconv.codegen.llvm.prepare import emit_prepare
 from tinyconv.ir.loops import Kernel, Module
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu import jit, machine_code
 from tinyconv.runtime.cpu.interrupts import is_long
+from tinyconv.runtime.cpu.pool import pool_source
 from tinyconv.runtime.quotas import usable_cores
 
 KERNELS_FOR_A_HELPER, MOST_HELPERS = 5, 7
@@ -64,6 +66,15 @@ class Assembler(ExitStack):
             )
             self.helpers.append(self.enter_context(helper))
             self.callback(helper.kill)
+        # While the graph's passes run, they are free for the code that every program needs.
+        for text in pool_source(self.cpu), emit_prepare("float32"):
+            if not recall(key := jit.code_key(text, self.cpu)):
+                self._offer(key, text)
+                self.callback(self._keep_if_done, key)
+
+    def _keep_if_done(self, key: str) -> None:
+        with suppress(OSError):
+            keep(key, (self.folder / f"{key}.o").read_bytes())
 
     def _tell_helpers(self, line: str) -> None:
         for helper in self.helpers:
@@ -82,10 +93,13 @@ class Assembler(ExitStack):
             self.objects[symbol] = code
             return
         self.pending[symbol] = text.replace(f"@{UNNAMED}", f"@{symbol}")
+        self._offer(symbol, self.pending[symbol])
+
+    def _offer(self, job: str, text: str) -> None:
         if self.helpers:
             with suppress(OSError):
-                (self.folder / symbol).write_text(self.pending[symbol], encoding="ascii")
-                self._tell_helpers(symbol)
+                (self.folder / job).write_text(text, encoding="utf-8")
+                self._tell_helpers(job)
 
     def finish(self, module: Module) -> MachineCode:
         for kernel in module.kernels[len(self.symbols) :]:

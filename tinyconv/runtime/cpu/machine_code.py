@@ -56,6 +56,6 @@ def claim(job: Path) -> Path | None:
 if __name__ == "__main__":
     while name := sys.stdin.readline().strip():
         if own := claim(job := Path(sys.argv[1], name)):
-            with optimized(own.read_text(encoding="ascii"), *sys.argv[2:]) as (machine, module):
+            with optimized(own.read_text(encoding="utf-8"), *sys.argv[2:]) as (machine, module):
                 own.write_bytes(machine.emit_object(module))
             own.rename(job.with_suffix(".o"))
