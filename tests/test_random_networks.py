@@ -132,6 +132,15 @@ class Grower:
             lambda: self.weights(4, x.shape[-2]) @ x,
         )()
 
+    def add_rows(self, x):
+        """A softmax or a norm whose parts later ops and the outputs may read too."""
+        dims = self.pick(-1, -1, 1, (1, -1), tuple(range(2, x.ndim)))
+        first = self.pick(tc.amax, tc.mean)(x, dims, True)
+        terms = self.pick(tc.exp, lambda x: x * x + 0.1)(tc.tanh(x - first))
+        second = self.pick(tc.sum, tc.mean)(terms, dims, True)
+        self.values += [first, terms, second]
+        return self.pick(terms, x) / second
+
     def add_linear(self, x):
         return tc.linear(x, self.weights(5, x.shape[-1]), self.weights(5))
 
