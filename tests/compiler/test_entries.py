@@ -5,6 +5,7 @@ import io
 import sys
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -146,3 +147,9 @@ def test_a_long_compilation_shows_its_progress_on_a_terminal(is_terminal, monkey
     tc.compile(normalised(rng))
     assert (" s, fuse_gathers" in stream.getvalue()) == is_terminal
     assert stream.getvalue().endswith(progress.CLEAR * is_terminal)
+
+
+@pytest.mark.parametrize("stream", [None, SimpleNamespace(write=print)])
+def test_compiling_needs_no_real_stream_for_errors(stream, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream)
+    assert tc.compile(graph_of(tc.neg, (3,)))(np.ones(3))[0] == -1

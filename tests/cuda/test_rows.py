@@ -48,6 +48,34 @@ def several_results(x):
     return top, y, tc.max_pool(weights, 3)
 
 
+def _and(first, second):
+    return lambda x: (y := first(x), second(y))
+
+
+def _crops(x):
+    y = tc.softmax(x)
+    return y[:3], tc.pad(y[:3], (0, 0, 0, 1)) + y
+
+
+# Of an input of 4 by 32: rows that repeat, vanish, or differ from result to result.
+ODD_ROWS = {
+    "broadcast row": lambda x: tc.softmax(tc.expand(x[:, :1], (4, 8))),
+    "broadcast axis": lambda x: tc.layer_norm(tc.expand(x[:, None], (4, 3, 32)), (3, 32)),
+    "broadcast variance": lambda x: tc.var(tc.expand(x[None], (3, 4, 32)), (0, 2)),
+    "resized": lambda x: tc.instance_norm(tc.interpolate(x[None, :, None], scale_factor=2)),
+    "one column": lambda x: tc.softmax(tc.index_select(x, 1, [2, 2, 2])),
+    "only padding": lambda x: tc.softmax(tc.pad(x, (4, -32), value=1.0)),
+    "more rows": _and(
+        lambda x: tc.pad(tc.softmax(x), (0, 0, 0, 2), value=5.0), lambda y: y[:4] * 2
+    ),
+    "picked rows": _and(tc.softmax, lambda y: tc.index_select(y, 0, [3, 0, 0, 2])),
+    "repeated rows": _and(tc.softmax, lambda y: tc.index_select(y, 0, [1, 1, 0, 0])),
+    "fewer rows": _crops,
+    "stacked": _and(lambda x: tc.stack([tc.softmax(x), tc.softmax(-x)]), lambda y: y[0] * 2),
+    "joined": _and(lambda x: tc.concat([x[:1], tc.layer_norm(x, 32)]), lambda y: y[0]),
+}
+
+
 def launches(graph, **options):
     return tc.compile(graph, target="cuda", **options).backend.source.launches
 
@@ -128,6 +156,12 @@ def test_a_kernel_has_several_results(checked, compile_cuda):
     program = compile_cuda(graph_of(several_results, (3, 20, 37)), checked=checked)
     assert [len(call.results) for call in program.module.calls] == [3, 1]
     assert (result := tc.compare(program)).ok, result
+
+
+@pytest.mark.parametrize("name", ODD_ROWS)
+def test_odd_rows(name, compile_cuda):
+    result = tc.compare(compile_cuda(graph_of(ODD_ROWS[name], (4, 32)), checked=True))
+    assert result.ok, result
 
 
 def test_values_with_other_readers(compile_cuda, rng):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from contextlib import suppress
 
 PATIENCE, REFRESH = 2.0, 0.1  # seconds
 CLEAR = "\r\x1b[K"
@@ -18,8 +19,9 @@ class Progress:
         self._thread = threading.Thread(target=self._show, daemon=True)
 
     def __enter__(self) -> Progress:
-        if self._terminal and self._terminal.isatty():
-            self._thread.start()
+        with suppress(AttributeError, ValueError):  # it may be None, a logger's stand-in, or closed
+            if self._terminal.isatty():
+                self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:

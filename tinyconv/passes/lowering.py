@@ -170,7 +170,7 @@ class _KernelLowering:
             self.members.remove(node.name)
         *others, last = self.outputs
         bodies, plans = zip(*written, *self.write(*last), strict=True)
-        # The last result needs every stage, so each of the others adds only its own nest.
+        # `find_rows` holds that the last result needs every stage, so the others add only a nest.
         nests = tuple(body[-1] for output in others for body, _ in self.write(*output))
         return Kernel(name, self.parameters, sum(bodies, ()) + nests, plans)
 

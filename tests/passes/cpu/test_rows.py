@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import tinyconv as tc
-from tests.cuda.test_rows import FUNCTIONS, SHAPES, several_results
+from tests.cuda.test_rows import FUNCTIONS, ODD_ROWS, SHAPES, several_results
 from tests.cuda.test_transposes import new_input
-from tests.helpers import assert_close, export_onnx, graph_of
+from tests.helpers import assert_close, assert_matches_torch, export_onnx, graph_of
 from tinyconv.ir.loops import For, walk
 
 SEVERAL_KERNELS = ("group norm", "pooling", "sum")
@@ -50,6 +50,11 @@ def test_imported_norms_are_one_vectorised_kernel_each():
         assert_close(program(x), model(x).detach())
         loops = (s for k in program.ir("vectorize").kernels for s in walk(k.body))
         assert not [s for s in loops if isinstance(s, For) and s.var.name.endswith(".lane")]
+
+
+@pytest.mark.parametrize("name", ODD_ROWS)
+def test_odd_rows(name):
+    assert_matches_torch(graph_of(ODD_ROWS[name], (4, 32)), checked=True)
 
 
 def test_the_exponentials_of_a_softmax_are_taken_once():

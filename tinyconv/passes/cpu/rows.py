@@ -144,7 +144,8 @@ class _Block:
     def __init__(self, rows: Sequence[Var], sweeps: Sequence[Sweep], cpu: Cpu) -> None:
         columns, first = sweeps[0]
         x, terms = main_load(first.value, first.target), math.prod(extents(columns))
-        self.lanes = lanes = cpu.lanes(x.dtype)
+        lanes = cpu.lanes(x.dtype)
+        self.lanes, self.terms = lanes, terms
         # A total is named by its buffer alone, so that its strides keep no rows from merging.
         self.stores = [_with_columns(sweep, columns) for sweep in sweeps]
         for number, (_, store) in enumerate(sweeps):
@@ -207,7 +208,7 @@ class _Block:
             )
             if (part := next(wanted, None)) is None:
                 return
-            columns = slowest_first(self.columns(part), main_load(part, loads(part)[0]))
+            columns = slowest_first(self.columns(part), main_load(part, self.stores[0].target))
             held = self.new(f"held{len(self.body)}", part, columns)
             self.body += (Allocate(held.buffer),)
             self.copy(held, part)
@@ -217,7 +218,10 @@ class _Block:
         assert combine
         name, identity = store.target.buffer.name, IDENTITY[combine]
         total, term, row = self.new(name, store.target, ()), store.value, self.row
-        x = max(loads(term), key=lambda load: len(load.variables))
+        # Along an axis of a broadcast, the terms are all the same.
+        repeats = self.terms // math.prod(extents(self.columns(term)))
+        term = term * repeats if repeats > 1 and combine == "add" else term
+        x = max(loads(term), key=lambda load: len(load.variables), default=total)
         over, (store,) = _merged(self.columns(term), [Store(total, term)], x)
         along = row if self.across else over.pop()
         lane = Var("lane", min(self.lanes, along.extent))

@@ -43,9 +43,20 @@ def _rounding_products(value: Expr, maxima: set[Buffer]) -> Expr:
     return map_children(value, lambda child: _rounding_products(child, maxima))
 
 
+def _visits_each_once(load: Load) -> bool:
+    """Whether its variables are just the axes of its buffer."""
+    axes = [i.variable for i in load.indices if i.terms]
+    sizes = tuple(size for size in load.buffer.shape if size > 1)
+    return len(set(axes)) == len(axes) and tuple(axis and axis.extent for axis in axes) == sizes
+
+
 def _further_result(chain: Sequence[For], store: Store, places: dict[Buffer, Load]) -> Sweep | None:
-    """In terms of the rows, at which `places` reads each total."""
-    own = totals(store.value)[0]
+    """In terms of the rows, at which `places` reads each total, if its own rows are the same."""
+    read = totals(store.value)
+    if not read or any(load.buffer not in places for load in read):
+        return None
+    if not (_visits_each_once(own := read[0]) and _visits_each_once(places[own.buffer])):
+        return None
     pairs = zip(own.indices, places[own.buffer].indices, strict=True)
     rows = {var: place for position, place in pairs if (var := position.variable)}
     store = Store(store.target.at(rows), substitute(store.value, rows))

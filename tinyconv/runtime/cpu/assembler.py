@@ -77,7 +77,7 @@ class Assembler(ExitStack):
             keep(key, (self.folder / f"{key}.o").read_bytes())
 
     def _tell_helpers(self, line: str) -> None:
-        for helper in self.helpers:
+        for helper in (helper for helper in self.helpers if helper.poll() is None):
             assert helper.stdin
             with suppress(OSError):
                 helper.stdin.write(f"{line}\n".encode())
