@@ -18,7 +18,7 @@ from tests.helpers import assert_matches_torch, graph_of
 from tests.test_random_networks import random_network
 from tinyconv.compiler import compiling, progress
 from tinyconv.passes import pipeline, running
-from tinyconv.runtime.cpu import assembler, jit
+from tinyconv.runtime.cpu import assembler, executable, jit
 
 
 @pytest.fixture
@@ -153,3 +153,11 @@ def test_a_long_compilation_shows_its_progress_on_a_terminal(is_terminal, monkey
 def test_compiling_needs_no_real_stream_for_errors(stream, monkeypatch):
     monkeypatch.setattr(sys, "stderr", stream)
     assert tc.compile(graph_of(tc.neg, (3,)))(np.ones(3))[0] == -1
+
+
+def test_a_machine_that_cannot_run_a_program_leaves_no_entry_for_one_that_can(monkeypatch, rng):
+    with monkeypatch.context() as elsewhere:
+        for module in (compiling, executable):
+            elsewhere.setattr(module, "is_runnable", lambda cpu: False)
+        assert not tc.compile(normalised(rng)).backend.is_runnable
+    assert_matches_torch(normalised(rng))

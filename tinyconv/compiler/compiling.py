@@ -81,11 +81,10 @@ def compile_network(
         entry, stages = Entry(cast(Network, keyed.ir), setting, options.checked), list[Stage]()
         if not (built := entry.recall()):
             stages, code, seconds = _build(keyed, rest, setting.target, options.checked, progress)
-            start, built = (
-                time.perf_counter() - seconds,
-                (cast(Module, stages[-1].ir).outline, code),
-            )
-            entry.keep(built)
+            start = time.perf_counter() - seconds
+            built = cast(Module, stages[-1].ir).outline, code
+            if code:  # there is none for a processor that this one cannot stand in for
+                entry.keep(built)
         progress.work = "weights"
         backend = _backend(*built, setting.target, options)
 
