@@ -68,3 +68,11 @@ def test_the_bound_widens_where_torch_itself_loses_digits():
 def test_the_reference_can_crop_an_axis_away(mode):
     program = tc.compile(graph_of(lambda x: tc.pad(x, (-1, 0), mode), (2, 3, 1)))
     assert program.outputs[0].shape == (2, 3, 0) and tc.compare(program)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"count_include_pad": False, "ceil_mode": True}, {"divisor_override": 5}]
+)
+def test_a_3d_average_may_fill_its_window_only_with_padding(options):
+    graph = graph_of(lambda x: tc.avg_pool(x, 3, (2, 1, 2), 1, **options), (2, 3, 4, 5, 2))
+    assert tc.compare(tc.compile(graph)).ok

@@ -87,6 +87,15 @@ def _pad(x: Tensor, pads: Sequence[tuple[int, int]], mode: str, value: float) ->
 
 def _avg_pool(op: ops.AvgPool, x: Tensor) -> Tensor:
     options = op.ceil_mode, op.count_include_pad, op.divisor_override
+    if len(op.kernel_size) == 3 and any(map(int.__lt__, x.shape[2:], op.kernel_size)):
+        # In 3-D alone, torch refuses an input that fills a window only with its padding.
+        sizes = op.kernel_size, op.stride, op.padding
+        pool = _of_rank("avg_pool", 2)
+        planes = pool(x.flatten(1, 2), *(part[1:] for part in sizes), *options)
+        columns = torch.unflatten(planes.flatten(2), 1, x.shape[1:3])
+        down = ((part[0], rest) for part, rest in zip(sizes, (1, 1, 0), strict=True))
+        y = pool(columns, *down, *options[:2], op.divisor_override and 1)
+        return torch.unflatten(y, 3, planes.shape[2:])
     if len(op.kernel_size) > 1:
         pool = _of_rank("avg_pool", len(op.kernel_size))
         return pool(x, op.kernel_size, op.stride, op.padding, *options)
