@@ -58,7 +58,8 @@ from tinyconv.passes.loop.strides import main_load, slowest_first, step
 from tinyconv.passes.loop.tree import axis_of, conditions, find_loop, nest
 
 ACCUMULATORS = 4  # vectors, which hide the latency of adding
-MOST_ROWS, LONGEST_STRIDED_ROW = 16, 1024
+MOST_ROWS = 16
+LONGEST_STRIDED_ROW, MOST_STRIDED_BYTES = 1024, 512 << 10  # either keeps a block in the cache
 FEWEST_HELD_OPERATIONS = 3  # fewer sums and products are done again
 
 
@@ -67,7 +68,7 @@ def row_tiling(network: Network, node: Node, cpu: Cpu) -> RowTiling | None:
     for a few huge rows, which would leave threads idle.
     """
     x, terms, run = row_shape(network, node)
-    is_near = run == 1 or terms <= LONGEST_STRIDED_ROW or 4 * x.bytes <= cpu.l2
+    is_near = run == 1 or terms <= LONGEST_STRIDED_ROW or x.bytes <= MOST_STRIDED_BYTES
     is_spread = node.type.size >= cpu.threads or terms * x.item_size <= cpu.l2
     is_rows = Contraction(network.formula(node)).is_over_rows
     return RowTiling(node.type.size, terms) if is_rows and is_near and is_spread else None
