@@ -28,6 +28,7 @@ class Cpu:
     load_delay: float = 0.0  # cycles by which each load holds up the multiply-adds around it
     sliding_load: float = 1.3  # in aligned loads, the cost of one that may straddle two lines
     broadcast: float = 1.0  # likewise, of filling a vector with one element
+    far_copy: float = 1.0  # the cost of a copy within the third cache, over that on a Xeon
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // ITEM_SIZE[dtype]
@@ -50,7 +51,7 @@ def describe_cpu(triple: str, model: str, features: str) -> Cpu:
     # Zen 5 hides loads behind fused multiply-adds, and Ice Lake does not. Others assume the worse.
     if cpu.fused and not model.startswith("znver"):
         return replace(cpu, load_delay=0.1, sliding_load=2.6)
-    return cpu
+    return replace(cpu, far_copy=0.6) if cpu.fused else cpu
 
 
 _SSE4 = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"

@@ -148,7 +148,9 @@ def _preparing(network: Network, node: Node, from_x: Container[str], target: Tar
     if all(network.bindings[x.name] < Binding.INPUT for x in weights):
         return 0.0
     cycles = PACKING * weights[0].type.size if node.name in from_x else REWRITING * node.type.size
-    return cycles / (target.threads if isinstance(target, Cpu) else target.processors)
+    return cycles * (
+        target.far_copy / target.threads if isinstance(target, Cpu) else 1 / target.processors
+    )
 
 
 @remembered
