@@ -48,10 +48,12 @@ def describe_cpu(triple: str, model: str, features: str) -> Cpu:
         cpu = Cpu(triple, model, features, width, 16, rate if fused else 1.0, fused, loads=rate)
     if "avx" not in enabled:  # SSE loads an element and then shuffles it
         return replace(cpu, broadcast=2.0)
+    if not cpu.fused:
+        return cpu
+    if model.startswith("znver"):  # measured on Zen 3
+        return replace(cpu, far_copy=0.6)
     # Zen 5 hides loads behind fused multiply-adds, and Ice Lake does not. Others assume the worse.
-    if cpu.fused and not model.startswith("znver"):
-        return replace(cpu, load_delay=0.1, sliding_load=2.6)
-    return replace(cpu, far_copy=0.6) if cpu.fused else cpu
+    return replace(cpu, load_delay=0.1, sliding_load=2.6)
 
 
 _SSE4 = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"
