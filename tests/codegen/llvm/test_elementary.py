@@ -39,3 +39,24 @@ def test_pow(dtype, rng):
     got = tc.compile(graph_of(tc.pow, x.shape, y.shape, dtype=dtype))(x, y)
     # The error grows with the logarithm of the result.
     assert_within_ulps(got, torch.tensor(x).double() ** torch.tensor(y).double(), 256)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "silu"])
+def test_functions_of_one_plus_exp_keep_their_tails(name):
+    x = np.append(np.linspace(-87, 90, 20001), SPECIAL).astype("float32")
+    got = tc.compile(graph_of(getattr(tc, name), x.shape))(x)
+    assert_within_ulps(got, getattr(torch.nn.functional, name)(torch.tensor(x).double()), 4)
+
+
+def test_one_plus_exp_overflows_only_where_the_sum_does():
+    x = np.append(np.linspace(88, 89.5, 301), SPECIAL).astype("float32")
+    got = tc.compile(graph_of(lambda x: 1 + tc.exp(x), x.shape))(x)
+    assert_within_ulps(got, 1 + torch.tensor(x).double().exp(), 4)
+
+
+def test_gelu_is_within_two_roundings_of_its_input_and_zero_far_below():
+    x = np.append(np.linspace(-8, 8, 20001), [1e30, -1e30]).astype("float32")
+    got = tc.compile(graph_of(tc.gelu, x.shape))(x)
+    want = torch.nn.functional.gelu(torch.tensor(x).double()).numpy()
+    assert (abs(got - want) <= 2 * np.finfo("float32").eps * abs(x)).all()
+    assert not got[x < -6].any()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache
 
@@ -15,11 +15,12 @@ from tinyconv.codegen.llvm.function import splat, vector_of
 from tinyconv.ir import expr
 
 Number = str | float
+Curve = Callable[[float], float]
 
 # ln(2) in two parts; the first is so short that its product with an exponent is exact.
 LN2_HIGH, LN2_LOW = 0.693359375, -2.121944400546905827679e-4
 PI = Fraction("3.14159265358979323846264338327950288419716939937510")
-TANH_IS_ONE = 20.0
+TANH_IS_ONE, ERF_IS_ONE = 20.0, 4.0  # the second only in float32
 
 
 @cache
@@ -37,6 +38,29 @@ def _erf_exponent(limit: float, degree: int) -> list[float]:
         lambda t: exact(t) - chebyshev.chebval(t, series), degree
     )
     return [float(coefficient) for coefficient in chebyshev.cheb2poly(series)]
+
+
+def _fit(function: Curve, weight: Curve, low: float, high: float, degree: int) -> list[float]:
+    """The polynomial 1 + ... whose largest weighted error is least, by Lawson's iteration."""
+    x = low + (high - low) * (1 + chebyshev.chebpts1(200)) / 2
+    weights = np.array([*map(weight, x)])
+    powers = np.vander(x, degree + 1, increasing=True)[:, 1:] * weights[:, None]
+    wanted, emphasis = (np.array([*map(function, x)]) - 1) * weights, np.ones_like(x)
+    for _ in range(30):
+        found = np.linalg.lstsq(powers * emphasis[:, None], wanted * emphasis)[0]
+        errors = abs(powers @ found - wanted)
+        emphasis *= np.sqrt(errors / errors.max() + 0.01)
+    return [1.0, *map(float, found)]
+
+
+@cache
+def _short_exp() -> list[float]:
+    return _fit(math.exp, lambda x: math.exp(-x), -math.log(2) / 2, math.log(2) / 2, 5)
+
+
+@cache
+def _fourth_root_of_erfc() -> list[float]:
+    return _fit(lambda x: math.erfc(x) ** 0.25, lambda x: math.erfc(x) ** 0.75, 0, ERF_IS_ONE, 8)
 
 
 def _parts_of_pi(bits: int) -> list[float]:
@@ -89,30 +113,30 @@ class Elementary(Arithmetic):
     def _from_bits(self, bits: str) -> str:
         return self.function.value(f"bitcast {self._integers} {bits} to {self.type}")
 
-    def _round(self, x: str) -> tuple[str, str]:
-        """The integer nearest to a small x, as a float and as an integer."""
-        # Adding this leaves no room for a fraction, and the integer in the low bits.
-        shifter = 1.5 * 2.0**self._mantissa
+    def _round(self, x: str, offset: int = 0) -> tuple[str, str]:
+        """The integer nearest to a small x, and a word whose low bits are that plus `offset`."""
+        shifter = 1.5 * 2.0**self._mantissa + offset  # adding it leaves no room for a fraction
         shifted = self.binary("add", x, shifter)
-        whole = self._integer("sub", self._to_bits(shifted), self._to_bits(self._operand(shifter)))
-        return self.binary("sub", shifted, shifter), whole
+        return self.binary("sub", shifted, shifter), self._to_bits(shifted)
+
+    def _reduce(self, x: str, low: float, high: float, offset: int) -> tuple[str, str]:
+        """r and the word of n, where x = n*ln(2) + r once it is clamped."""
+        x = self.extremum("ogt", self.extremum("olt", x, high), low)
+        n, word = self._round(self.binary("mul", x, 1 / math.log(2)), offset)
+        return self._multiply_add(n, -LN2_LOW, self._multiply_add(n, -LN2_HIGH, x)), word
+
+    def _with_exponent(self, word: str) -> str:
+        return self._from_bits(self._integer("shl", word, self._mantissa))
 
     def _exp_parts(self, x: str, low: float) -> tuple[str, str, str]:
         """exp(r) - 1 and two factors of 2**n, where x = n*ln(2) + r.
 
         2**n alone could leave the range although the result does not.
         """
-        x = self.extremum("ogt", self.extremum("olt", x, self._by_precision(110, 750)), low)
-        n, whole = self._round(self.binary("mul", x, 1 / math.log(2)))
-        r = self._multiply_add(n, -LN2_LOW, self._multiply_add(n, -LN2_HIGH, x))
+        r, word = self._reduce(x, low, self._by_precision(110, 750), 2 * self._bias)
         taylor = [1 / math.factorial(k + 1) for k in range(self._by_precision(7, 13))]
-        half = self._integer("ashr", whole, 1)
-        first, second = (
-            self._from_bits(
-                self._integer("shl", self._integer("add", part, self._bias), self._mantissa)
-            )
-            for part in (half, self._integer("sub", whole, half))
-        )
+        half = self._integer("ashr", word, 1)
+        first, second = map(self._with_exponent, (half, self._integer("sub", word, half)))
         return self.binary("mul", self._polynomial(r, taylor), r), first, second
 
     def exp(self, x: str) -> str:
@@ -140,6 +164,21 @@ class Elementary(Arithmetic):
         )
         exponent = self.binary("mul", self.binary("mul", size, -1.0), slope)
         return self.intrinsic("copysign", self.expm1(exponent), x)
+
+    def one_plus(self, name: expr.Function, x: str) -> str:
+        """1 + exp(x) or 1 + erf(x) in float32, as in a sigmoid or GELU, in half the instructions.
+
+        The sum rounds away all that is tiny, so no care is spent on that.
+        """
+        if name == "exp":
+            r, word = self._reduce(x, -20.0, 89.0, self._bias - 1)  # 2**n alone could overflow
+            doubled = self._polynomial(r, [2 * coefficient for coefficient in _short_exp()])
+            return self._multiply_add(doubled, self._with_exponent(word), 1.0)
+        size = self.extremum("olt", self.intrinsic("fabs", x), ERF_IS_ONE)
+        root = self._polynomial(size, _fourth_root_of_erfc())
+        square = self.binary("mul", root, root)
+        erf = self.binary("sub", 1.0, self.binary("mul", square, square))
+        return self.binary("add", self.intrinsic("copysign", erf, x), 1.0)
 
     def log(self, x: str) -> str:
         """n*ln(2) + 2*atanh((m - 1) / (m + 1)), where x = m * 2**n and m is near 1."""

@@ -259,6 +259,10 @@ class _Emitter:
             case Load(buffer):
                 place = f"ptr {self.address(expr)}, align {ITEM_SIZE[buffer.dtype]}"
                 return function.value(f"load {type_}, {place}", self.epochs.get(buffer.name))
+            case Apply(
+                "add", (Apply("exp" | "erf" as name, (x,)), Const(1) | Shuffle((Const(1),)))
+            ) if expr.dtype == "float32":
+                return self.arithmetic(expr).one_plus(name, self.expr(x))
             case Apply(name, arguments):
                 return self.arithmetic(expr).apply(name, [self.operand(a) for a in arguments])
             case Const(value) | Shuffle((Const(value),)):
