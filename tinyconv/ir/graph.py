@@ -106,7 +106,7 @@ class Network:
 
     @cached_property
     def row_kernels(self) -> set[str]:
-        """Those that `fuse_rows` has formed. Only they may have several results."""
+        """Those that `fuse_rows` has formed."""
         return {n.kernel for n in self.nodes if n.kernel and isinstance(n.tiling, RowTiling)}
 
     def operands(self, node: Node) -> list[Node]:

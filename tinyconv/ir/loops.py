@@ -90,7 +90,7 @@ class Plan:
     reduction: str | None = None  # the one among them that `tiling` describes
     tiling: AnyTiling | None = None
     unrolled: tuple[str, ...] = ()  # axis names
-    banded: bool = False  # the result is scratch, which the tasks of the kernel's last plan fill
+    banded: bool = False  # each task of the kernel's last plan computes a box of the result
 
 
 @frozen

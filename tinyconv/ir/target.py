@@ -9,6 +9,30 @@ from tinyconv.ir.frozen import frozen
 
 
 @frozen
+class Prices:
+    """What the CPU's cost model charges, in cycles. `benchmarks/refit.py` fits them."""
+
+    l2_byte: float = 0.008  # the delay for each byte from the second cache,
+    l3_byte: float = 0.04  # from the third,
+    memory_byte: float = 0.15  # from memory,
+    foreign_byte: float = 0.01  # and besides, if another core had it last
+    not_overlapped: float = 0.4  # of arithmetic and prefetching weights, whichever is shorter
+    tile: float = 12
+    task: float = 150
+    fork: float = 3000
+    copy: float = 1.5  # for each vector, as are the next two
+    transpose: float = 3.0
+    linear_map: float = 2.5
+    load_delay: float = 0.0  # by which each load holds up the multiply-adds around it
+    sliding_load: float = 1.3  # in aligned loads, one that may straddle two lines
+    far_copy: float = 1.0  # a copy within the third cache, over that on a Xeon
+
+
+ZEN_PRICES = Prices(far_copy=0.6)
+XEON_PRICES = Prices(load_delay=0.1, sliding_load=2.6, foreign_byte=0.15)
+
+
+@frozen
 class Cpu:
     """Vector registers and per-core throughput. Rates are per cycle, and sizes in bytes."""
 
@@ -25,10 +49,8 @@ class Cpu:
     l2: int = 512 << 10
     l3: int = 8 << 20
     threads: int = 1
-    load_delay: float = 0.0  # cycles by which each load holds up the multiply-adds around it
-    sliding_load: float = 1.3  # in aligned loads, the cost of one that may straddle two lines
-    broadcast: float = 1.0  # likewise, of filling a vector with one element
-    far_copy: float = 1.0  # the cost of a copy within the third cache, over that on a Xeon
+    broadcast: float = 1.0  # in aligned loads, the cost of filling a vector with one element
+    prices: Prices = Prices()
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // ITEM_SIZE[dtype]
@@ -50,10 +72,8 @@ def describe_cpu(triple: str, model: str, features: str) -> Cpu:
         return replace(cpu, broadcast=2.0)
     if not cpu.fused:
         return cpu
-    if model.startswith("znver"):  # measured on Zen 3
-        return replace(cpu, far_copy=0.6)
-    # Zen 5 hides loads behind fused multiply-adds, and Ice Lake does not. Others assume the worse.
-    return replace(cpu, load_delay=0.1, sliding_load=2.6)
+    # Zen hides loads behind multiply-adds and has a near third cache. Others assume the worse.
+    return replace(cpu, prices=ZEN_PRICES if model.startswith("znver") else XEON_PRICES)
 
 
 _SSE4 = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"

@@ -45,7 +45,8 @@ def verify_network(network: Network) -> None:
         for name in node.inputs:
             _check(name in defined, f"{node.name!r} reads {name!r} before it is defined")
             kernel = defined[name].kernel
-            visible = kernel in (None, name, node.kernel) or (kernel in rows and kernel in defined)
+            is_result = (kernel in rows or defined[name].banded) and kernel in defined
+            visible = kernel in (None, name, node.kernel) or is_result
             _check(visible, f"{node.name!r} reads {name!r}, which stays inside another kernel")
         try:
             inferred = node.op.checked_type(*(defined[name].type for name in node.inputs))

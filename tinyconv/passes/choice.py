@@ -22,7 +22,6 @@ from tinyconv.ir.graph import Binding, Network, Node, Output, make_node
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import (
     CONV_ALGORITHMS,
-    LONGEST_WINOGRAD_KERNEL,
     TRANSPOSED_ALGORITHMS,
 )
 from tinyconv.ir.target import Cpu, Gpu, Target
@@ -41,6 +40,7 @@ from tinyconv.passes.graph.layout import assign_layout, preferred_layout
 MOST_ERROR_GROWTH = 20.0
 WINOGRAD_FINALISTS = 3
 LEAST_WINOGRAD_CHANNELS = 8
+LEAST_PHASE_SAVING = 1.75  # in products, since phases multiply the input to be transformed
 MOST_WINOGRAD_POINTS = 64  # each is unrolled code
 MOST_SEPARATE_PHASES = 4  # each is a loop nest of its own
 PACKING, REWRITING = 1.2, 2.0  # cycles for each weight that a call packs, or regroups or transforms
@@ -65,29 +65,33 @@ class Setting:
 
 def _winograd_tiles(op: ops.Conv, weight: Shape, result: Shape) -> list[tuple[int, ...]]:
     """Accurate enough tiles: for each number of points, the one with the fewest products."""
-    kernel = weight[2:]
-    sizes = (
-        range(1, MOST_PRODUCTS - taps + 2) if applies else [1]
-        for applies, taps in zip(op.winograd_axes(weight), kernel, strict=True)
-    )
-    found = []
-    for tile in product(*sizes):
-        tiled = [(m, r) for m, r in zip(tile, kernel, strict=True) if m > 1]
-        points = math.prod(m + r - 1 for m, r in tiled)
+    kernel, dense, found = weight[2:], op.dense_taps(weight), []
+    for tile in product(*(range(1, MOST_PRODUCTS - r + 2) if r > 1 else [1] for r in dense)):
+        tiled = [(m, r) for m, r in zip(tile, dense, strict=True) if m > 1]
         growth = math.prod(matrices(m, r).error_growth for m, r in tiled)
-        if tiled and growth <= MOST_ERROR_GROWTH and points <= MOST_WINOGRAD_POINTS:
-            geometry = zip(result[2:], op.dilation, tile, kernel, strict=True)
-            products = math.prod(
-                size * r if m == 1 else ceil_div(size, d * m) * d * (m + r - 1)
-                for size, d, m, r in geometry
-            )
-            found.append((products, points, tile))
+        if not tiled or growth > MOST_ERROR_GROWTH:
+            continue
+        points = math.prod(m + r - 1 for m, r in tiled)
+        folds = math.prod(
+            ceil_div(k, r * s) * s
+            for m, r, k, s in zip(tile, dense, kernel, op.stride, strict=True)
+            if m > 1
+        )
+        weights = folds * points * math.prod(k for m, k in zip(tile, kernel, strict=True) if m == 1)
+        geometry = zip(result[2:], op.dilation, tile, strict=True)
+        products = weights * math.prod(
+            n if m == 1 else ceil_div(n, d * m) * d for n, d, m in geometry
+        )
+        is_worthwhile = weight[1] * folds >= LEAST_WINOGRAD_CHANNELS and (
+            folds == 1 or LEAST_PHASE_SAVING * products <= math.prod(result[2:] + kernel)
+        )
+        if points <= MOST_WINOGRAD_POINTS and (is_worthwhile or op.algorithm == "winograd"):
+            found.append((products, weights, tile))
 
     # A tile with more products is still worth a look if it has fewer weights to stream.
     tiles: list[tuple[int, ...]] = []
     lightest = math.inf
-    for _, _, tile in sorted(found):
-        weights = math.prod(m + r - 1 for m, r in zip(tile, kernel, strict=True))
+    for _, weights, tile in sorted(found):
         if weights < lightest:
             tiles.append(tile)
             lightest = 0.8 * weights
@@ -96,11 +100,15 @@ def _winograd_tiles(op: ops.Conv, weight: Shape, result: Shape) -> list[tuple[in
 
 def _against_winograd(op: ops.Conv, weight: Shape, allowed: bool) -> str | None:
     """Why "auto" does not consider it, if so."""
-    if not any(op.winograd_axes(weight)):
-        return f"needs an axis with stride 1 and 2 to {LONGEST_WINOGRAD_KERNEL} taps"
+    if max(op.dense_taps(weight)) < 2:
+        return "needs an axis on which the kernel is longer than the stride"
     if not allowed:
         return "is off, as with winograd=False and on a GPU"
-    if min(weight[0] // op.groups, weight[1]) < LEAST_WINOGRAD_CHANNELS:
+    inputs = math.prod(weight[1:]) // math.prod(op.dense_taps(weight))  # with phases and chunks
+    if (
+        min(weight[0] // op.groups, max(inputs, weight[1] * math.prod(op.stride)))
+        < LEAST_WINOGRAD_CHANNELS
+    ):
         return f"needs {LEAST_WINOGRAD_CHANNELS} channels in and out to share its transforms"
     return None
 
@@ -149,7 +157,9 @@ def _preparing(network: Network, node: Node, from_x: Container[str], target: Tar
         return 0.0
     cycles = PACKING * weights[0].type.size if node.name in from_x else REWRITING * node.type.size
     return cycles * (
-        target.far_copy / target.threads if isinstance(target, Cpu) else 1 / target.processors
+        target.prices.far_copy / target.threads
+        if isinstance(target, Cpu)
+        else 1 / target.processors
     )
 
 
@@ -204,7 +214,9 @@ class Choice:
 
 def _title(op: Convolution, weight: Shape) -> str:
     if isinstance(op, ops.Conv) and op.tile:
-        return "winograd F({}, {})".format(*("x".join(map(str, s)) for s in (op.tile, weight[2:])))
+        sizes = zip(op.tile, op.dense_taps(weight), weight[2:], strict=True)
+        taps = [dense if m > 1 else whole for m, dense, whole in sizes]
+        return "winograd F({}, {})".format(*("x".join(map(str, s)) for s in (op.tile, taps)))
     if isinstance(op, ops.ConvTranspose) and op.algorithm == "subpixel":
         return "subpixel" if op.shared_window else "subpixel by phase"
     return op.algorithm
@@ -227,7 +239,7 @@ def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
             rivals[other] = f"was not considered: {op.algorithm} was asked for"
         elif isinstance(op, ops.Conv) and other == "winograd":
             against = _against_winograd(op, weight, setting.winograd)
-            rivals[other] = against or "has no tile that is accurate enough"
+            rivals[other] = against or "has no accurate tile that saves enough"
         else:
             rivals[other] = NEVER_CHOSEN[other]
     return Choice(node.layer, _title(winner, weight), rivals)

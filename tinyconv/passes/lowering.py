@@ -68,7 +68,7 @@ class _KernelLowering:
         self.taken = taken
         role_of = {name: role for node in members for role, name in roles(node).items()}
         self.outputs = [(node, self.buffer(node, "y")) for node in network.written_by(members)]
-        self.buffers = {n: self.buffer(network[n], role_of[n]) for n in _operands(members)}
+        self.buffers = {n: self.buffer(network[n], role_of[n]) for n in kernel_operands(members)}
         self.parameters = (*self.buffers.values(), *(buffer for _, buffer in self.outputs))
         self.stages: dict[str, Node] = {}
         for node in members:
@@ -161,14 +161,15 @@ class _KernelLowering:
 
     def lower(self, name: str) -> Kernel:
         written: list[tuple[Body, Plan]] = []
+        outputs = {node.name: buffer for node, buffer in self.outputs}
         for node in self.banded:
-            band = replace(self.buffer(node, "band"), scope="scratch")
+            band = outputs.get(node.name) or replace(self.buffer(node, "band"), scope="scratch")
             ((body, plan),) = self.write(node, band)
-            written.append(((Allocate(band), *body), plan))
+            written.append((body if node.name in outputs else (Allocate(band), *body), plan))
             # To the layers that follow, it is an operand like any other.
             self.buffers[node.name] = band
             self.members.remove(node.name)
-        *others, last = self.outputs
+        *others, last = (output for output in self.outputs if not output[0].banded)
         bodies, plans = zip(*written, *self.write(*last), strict=True)
         # `find_rows` holds that the last result needs every stage, so the others add only a nest.
         nests = tuple(body[-1] for output in others for body, _ in self.write(*output))
@@ -190,7 +191,7 @@ def _slots(network: Network, used: set[str]) -> dict[str, Slot]:
     return slots
 
 
-def _operands(members: Sequence[Node]) -> tuple[str, ...]:
+def kernel_operands(members: Sequence[Node]) -> tuple[str, ...]:
     own = {node.name for node in members}
     read = (name for node in members for name in node.inputs if name not in own)
     return tuple(dict.fromkeys(read))
@@ -207,7 +208,7 @@ def lower_to_loops(network: Network) -> Module:
         if not network[result].type.size:
             continue
         results = tuple(node.name for node in network.written_by(members))
-        arguments = _operands(members) + results
+        arguments = kernel_operands(members) + results
         numbers = {name: i for i, name in enumerate([*arguments, *(n.name for n in members)])}
         key = (
             *((network[name].type, numbers[name]) for name in arguments),

@@ -75,7 +75,9 @@ def _fuse_rows(network: Network, target: Target, layout: str) -> Network:
 
     if isinstance(target, Cpu):
         tiling_of = partial(cpu_rows.row_tiling, cpu=target)
-        return cpu_rows.reduce_lanes_apart(fuse_rows(network, foresee, tiling_of, fits, math.inf))
+        return cpu_rows.reduce_in_parts(
+            fuse_rows(network, foresee, tiling_of, fits, math.inf), foresee
+        )
     tiling_of = partial(gpu_rows.row_tiling, gpu=target)
     return fuse_rows(join_nested(network), foresee, tiling_of, fits, gpu_rows.SHORTEST_LONE_ROW)
 
@@ -86,11 +88,12 @@ def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
         ("fuse_epilogues", fuse_epilogues),
         ("fuse_concats", fuse_concats),
         ("assign_layout", partial(assign_layout, target=cpu, option=layout)),
+        ("fuse_row_inputs", partial(fuse_gathers, into_copies=False)),
         ("plan_tiles", partial(plan_tiles, cpu=cpu)),
         ("fuse_bands", partial(fuse_bands, cpu=cpu)),
         ("stage_inputs", stage_inputs),
         ("pack_weights", pack_weights),
-        ("fuse_gathers", fuse_gathers),
+        ("fuse_gathers", partial(fuse_gathers, into_rows=False)),
         ("lower_to_loops", lower_to_loops),
         ("tile", EachKernel(tile, cpu=cpu)),
         ("unroll", EachKernel(unroll)),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 
 from tinyconv.codegen.llvm.function import (
     Function,
@@ -122,5 +121,12 @@ class Arithmetic:
         return result if len(picks) > 1 else emit(f"extractelement <1 x {scalar}> {result}, i32 0")
 
     def reduce_lanes(self, combine: Combiner, vector: str, lanes: int) -> str:
-        scalars = (self.shuffle([(vector, lanes)], [lane]) for lane in range(lanes))
-        return reduce(lambda left, right: self.apply(combine, (left, right)), scalars)
+        """By halves, so that the steps are few."""
+        if lanes == 1:
+            return vector
+        half, whole = lanes // 2, [(vector, lanes)]
+        halves = [self.shuffle(whole, range(start, start + half)) for start in (0, half)]
+        folded = Arithmetic(self.function, self.dtype, half, self.declared).apply(combine, halves)
+        total = self.reduce_lanes(combine, folded, half)
+        odd = [self.shuffle(whole, [lanes - 1])] if lanes % 2 else []
+        return self.apply(combine, (total, *odd)) if odd else total

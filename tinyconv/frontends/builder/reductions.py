@@ -129,7 +129,7 @@ def softmax(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
     """Exponentials that add up to 1 along the axis `dim`."""
     with building("softmax", name, x=x) as (step, (x,)):
         weights = functions.exp(x - amax(x, dim, True))
-        return step.finish(weights / sum(weights, dim, True))
+        return step.finish(weights * functions.reciprocal(sum(weights, dim, True)))
 
 
 def log_softmax(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
@@ -281,4 +281,5 @@ def scaled_dot_product_attention(
         # The two limits only act on a row that is all masked, which gives zeros as in torch.
         top = functions.clip(amax(scores, -1, True), float(np.finfo(scores.dtype).min))
         weights = functions.exp(scores - top)
-        return step.finish(weights @ value / functions.clip(sum(weights, -1, True), 1))
+        weights *= functions.reciprocal(functions.clip(sum(weights, -1, True), 1))
+        return step.finish(weights @ value)

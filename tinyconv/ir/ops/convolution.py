@@ -42,6 +42,11 @@ def _resolve(padding: Padding, same_totals: Sequence[int], reach: Sequence[int])
     return tuple((pad, pad) if isinstance(pad, int) else pad for pad in padding)
 
 
+def _chunk(taps: int) -> int:
+    """The length that takes the fewest products, when r taps give 9 - r outputs for eight."""
+    return min((3, 4, 5), key=lambda r: ceil_div(taps, r) / (9 - r))
+
+
 def _check_algorithm(algorithm: str, known: Sequence[str]) -> None:
     require(algorithm in ("auto", *known), f"the algorithm is {algorithm!r}; choose from {known}")
 
@@ -75,15 +80,18 @@ class Conv(Op):
         same = [max(0, (ceil_div(size, s) - 1) * s + span - size) for size, s, span in geometry]
         return _resolve(self.padding, same, reach)
 
-    def winograd_axes(self, weight: Shape) -> list[bool]:
-        """For each spatial axis, whether Winograd's algorithm applies along it."""
-        geometry = zip(self.stride, weight[2:], strict=True)
-        return [s == 1 and 2 <= k <= LONGEST_WINOGRAD_KERNEL for s, k in geometry]
+    def dense_taps(self, weight: Shape) -> list[int]:
+        """On each axis, the taps that Winograd's algorithm sees. It needs two or more.
+
+        They are those of one phase of the input, or of a chunk of them.
+        """
+        counts = (ceil_div(k, s) for s, k in zip(self.stride, weight[2:], strict=True))
+        return [n if n <= LONGEST_WINOGRAD_KERNEL else _chunk(n) for n in counts]
 
     def check_winograd(self, weight: Shape) -> None:
-        if not any(self.winograd_axes(weight)):
+        if max(self.dense_taps(weight)) < 2:
             raise UnsupportedError(
-                f"'winograd' needs an axis with stride 1 and 2 to {LONGEST_WINOGRAD_KERNEL} taps, "
+                "'winograd' needs an axis on which the kernel is longer than the stride, "
                 f"but the stride is {self.stride} and the kernel {weight[2:]}; use 'direct'"
             )
 

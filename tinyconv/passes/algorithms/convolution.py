@@ -18,15 +18,14 @@ from tinyconv.ir.formula import Formula, total
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, within
 from tinyconv.passes.algorithms.geometry import Geometry
+from tinyconv.passes.algorithms.phases import Phases
 from tinyconv.passes.algorithms.winograd import winograd
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 
 def _input_under_tap(conv: Geometry) -> tuple[Guard, Load]:
-    x = conv.rewriter.read(conv.x, "x")
-    cells = (w.stride * w.position + w.dilation * w.tap - w.before for w in conv.windows)
-    element = x[conv.n, conv.input_channel, *cells]
-    return within(element.indices, x.shape), element
+    element = conv.element([w.stride * w.position + w.dilation * w.tap for w in conv.windows])
+    return within(element.indices, element.buffer.shape), element
 
 
 def _contract(conv: Geometry, kind: str, inside: Guard, element: Expr) -> Node:
@@ -72,7 +71,7 @@ def _spell_out(rewriter: Rewriter, node: Node, formula: Formula) -> Node:
 def _lower(rewriter: Rewriter, node: Node) -> Node | None:
     match op := node.op:
         case ops.Conv(algorithm="winograd"):
-            return winograd(Geometry(rewriter, node, op), op.tile)
+            return winograd(Phases(rewriter, node, op), op.tile)
         case ops.Conv():
             return {"direct": direct, "im2col": im2col}[op.algorithm](Geometry(rewriter, node, op))
         case ops.Compute() if op.definition.combine:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tinyconv.ir import ops
+from tinyconv.ir.expr import Load
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes
 from tinyconv.ir.graph import Node
 from tinyconv.ir.index import Index, IndexLike, Var, index
@@ -54,6 +55,11 @@ class Geometry:
     @property
     def output_channel(self) -> Index:
         return self.g * self.o.extent + self.o
+
+    def element(self, cells: Sequence[Var | Index]) -> Load:
+        """Of the input, at cells that count from the start of the padding. It may lie outside."""
+        at = (cell - w.before for cell, w in zip(cells, self.windows, strict=True))
+        return self.rewriter.read(self.x, "x")[self.n, self.input_channel, *at]
 
     def place(self, values: Node, axes: Axes, positions: Sequence[IndexLike]) -> Node:
         """The result, given `values` on `axes` and the position at which each belongs."""

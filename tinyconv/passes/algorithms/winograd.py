@@ -127,9 +127,8 @@ def winograd(conv: Geometry, tile: Sequence[int]) -> Node:
     def joined(parts: Sequence[Sequence[IndexLike]]) -> list[IndexLike]:
         return [item for part in parts for item in part]
 
-    x = rewriter.read(conv.x, "x")
-    element = x[conv.n, conv.input_channel, *(a.padded - a.window.before for a in axes)]
-    padded = select(within(element.indices, x.shape), element, 0.0)
+    element = conv.element([axis.padded for axis in axes])
+    padded = select(within(element.indices, element.buffer.shape), element, 0.0)
     data = stage("padded", (*leading, *(axis.padded for axis in axes), conv.c), padded)
 
     points: list[Var] = []

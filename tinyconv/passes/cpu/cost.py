@@ -7,9 +7,10 @@ cache. Each byte from further away adds the part of its transfer that prefetchin
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
+from operator import itemgetter
 
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.frozen import cached_property
@@ -18,25 +19,20 @@ from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile
 from tinyconv.passes.cpu.problem import Problem, staged_layout
 
-# Cycles of delay for each byte that comes from the second cache, the third, and memory.
-L2_BYTE, L3_BYTE, MEMORY_BYTE = 0.008, 0.04, 0.15
-
-NOT_OVERLAPPED = 0.4  # of arithmetic and the prefetching of weights, whichever is shorter
 NEW_LINE_EACH_TERM = 4  # how many times dearer that makes a task's traffic
 READ_AGAIN = 3  # how many times dearer weights are for a second task, which nothing prefetches
 WAYS, WAY_BYTES = 8, 4096  # of the first cache; addresses a way apart share a set
 CROWDED = 1.3  # how many times slower a tile is that needs more ways than that
 
 PER_INSTRUCTION = 1 / 64  # cycles; breaks ties in favour of fewer instructions
-TILE_OVERHEAD, TASK_OVERHEAD, FORK_OVERHEAD = 12, 150, 3000
-COPY, TRANSPOSE, LINEAR_MAP = 1.5, 3.0, 2.5  # cycles for each vector
 SHORT_SUM = 32  # the core overlaps consecutive tiles when their sums are no longer than this
 
 
 def byte_cost(working_set: float, cpu: Cpu) -> float:
     """For each byte of data that is read again and again. Other data takes half of each cache."""
-    levels = ((cpu.l1, 0.0), (cpu.l2, L2_BYTE), (cpu.l3, L3_BYTE))
-    return next((cost for size, cost in levels if 2 * working_set <= size), MEMORY_BYTE)
+    if 2 * working_set <= cpu.l2:
+        return cpu.prices.l2_byte if 2 * working_set > cpu.l1 else 0.0
+    return cpu.prices.l3_byte if 2 * working_set <= cpu.l3 else cpu.prices.memory_byte
 
 
 def _parts(total: int, size: int) -> Iterator[tuple[int, int]]:
@@ -77,7 +73,7 @@ class Microkernel:
         if abs(stride) > 1:
             return 3.0 * abs(stride)
         if not tile.across_channels:
-            return self.cpu.sliding_load
+            return self.cpu.prices.sliding_load
         return 1.0 if stride else self.cpu.broadcast
 
     def most_rows(self, vectors: int) -> int:
@@ -104,12 +100,12 @@ class Microkernel:
         sums = pixels * channels
         loads = (pixels if self.shares_x else sums) * self.x_load + (channels if p.weight else 0)
         step = max(sums / cpu.multiply_adds, loads / cpu.loads) + (sums + loads) * PER_INSTRUCTION
-        step += loads * cpu.load_delay * (2 if self._sums_across_lines else 1)
+        step += loads * cpu.prices.load_delay * (2 if self._sums_across_lines else 1)
         step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
         step *= CROWDED if self._crowds_a_set(pixels) else 1
         visits = ceil_div(p.terms, self.depth) if self.depth else 1
         addressing = 2 * tile.shape[0] * (len(tile.pixel_axes) > 1)
-        return p.terms * self.present * step + visits * (TILE_OVERHEAD + addressing + sums)
+        return p.terms * self.present * step + visits * (cpu.prices.tile + addressing + sums)
 
     def _crowds_a_set(self, rows: int) -> bool:
         """Whether the rows of a tile evict each other's input from the first cache."""
@@ -144,20 +140,22 @@ class Microkernel:
     @cached_property
     def _staging(self) -> float:
         """Cycles for each vector of input that a task stages."""
-        p, lanes = self.problem, self.tile.lanes
+        p, lanes, prices = self.problem, self.tile.lanes, self.cpu.prices
         if not self.staged:
             return 0.0
         layout = staged_layout(p.formula, self.tile, p.source)
         reordered = layout.order[-1:] != p.source.order[-1:] and not p.gathers
-        cycles = COPY + TRANSPOSE * reordered + LINEAR_MAP * max(p.gathers - 1, 0)
+        cycles = prices.copy + prices.transpose * reordered
+        cycles += prices.linear_map * max(p.gathers - 1, 0)
         row = layout.shape(p.x.buffer.shape)[-1] if layout.order else 1
         return cycles * ceil_div(row, lanes) * lanes / row
 
     def around(self, block: dict[str, int]) -> float:
         """For staging the input of a block and finishing its results."""
-        p, across = self.problem, self.tile.across_channels
+        p, across, prices = self.problem, self.tile.across_channels, self.cpu.prices
         reordered = across != p.channels_last or (p.scattered and not across)
-        finish = LINEAR_MAP * p.maps + COPY * (self.depth is not None) + TRANSPOSE * reordered
+        finish = prices.linear_map * p.maps + prices.copy * bool(self.depth)
+        finish += prices.transpose * reordered
         cycles = self._staging * p.x_cells(block) + finish * math.prod(block.values())
         return cycles / self.tile.lanes
 
@@ -210,69 +208,62 @@ class Microkernel:
         nearest = min(filter(None, steps), default=0)
         return self.tile.across_channels and not self.staged and nearest > self.tile.lanes
 
-    def _traffic_between(self, block: dict[str, int], tasks: int) -> float:
-        """From task to task, the larger operand is read once and the smaller again and again."""
-        p, cpu = self.problem, self.cpu
-        x, weights = p.x_cells(block) * p.item_size, p.weight_bytes(block)
-        if not self.weights_outer:
-            return x * L3_BYTE + weights * byte_cost(p.weight_bytes(p.sizes) + x, cpu)
-        first_reads = L3_BYTE * cpu.threads / tasks
-        x_byte = max(byte_cost(p.x_cells(p.sizes) * p.item_size, cpu), first_reads)
-        again = 1 - p.weight_bytes(p.sizes) / (weights * tasks)
-        return x * x_byte + weights * byte_cost(weights + x, cpu) * (1 + (READ_AGAIN - 1) * again)
-
-    @property
-    def orders(self) -> tuple[bool, ...]:
-        """The values that `channel_outer` can take."""
-        return (True,) if self.depth else (True, False)
-
-    def best_order(self, block: dict[str, int]) -> bool:
-        return min(self.orders, key=partial(self._traffic_inside, block))
-
     def scratch_bytes(self, block: dict[str, int]) -> int:
         p, tile = self.problem, self.tile
         sums = math.prod((block | {tile.channel_axis or "": tile.channels}).values())
         staged = p.x_cells(block) * min(p.gathers or self.staged, 2)
         return (staged + sums * bool(self.depth)) * p.item_size
 
-    def _tasks(self, block: dict[str, int]) -> int:
-        return math.prod(ceil_div(size, block[axis]) for axis, size in self.problem.sizes.items())
+    def task(self, block: dict[str, int]) -> tuple[float, bool]:
+        """Cycles for a whole block once its operands are near, and the better `channel_outer`."""
+        prices, orders = self.cpu.prices, (True,) if self.depth else (True, False)
+        options = ((self._traffic_inside(block, order), order) for order in orders)
+        traffic, order = min(options, key=itemgetter(0))
+        spilled = max(self.scratch_bytes(block) - self.cpu.l2, 0)  # goes out and comes back
+        work = self.cycles(block) + self.around(block) + 2 * prices.l3_byte * spilled
+        return work + traffic + prices.task, order
 
-    def task(self, block: dict[str, int], channel_outer: bool) -> float:
-        """Cycles for a whole block, once its operands are near."""
-        work = self.cycles(block) + self.around(block)
-        work += 2 * L3_BYTE * max(self.scratch_bytes(block) - self.cpu.l2, 0)  # out and back
-        return work + self._traffic_inside(block, channel_outer) + TASK_OVERHEAD
 
-    def over_threads(self, block: dict[str, int], task: float, cold: int) -> float:
-        """Cycles until the last thread finishes, when each fetches `cold` bytes from memory."""
-        tasks, threads = self._tasks(block), self.cpu.threads
-        # Tasks at the far edges are smaller, though not cheaper in full proportion.
-        filled = math.prod(self.problem.sizes.values()) / (tasks * math.prod(block.values()))
-        task *= 0.75 * filled + 0.25
-        # Cores do not run evenly, so on average one waits for a part of another's last task.
-        forks = tasks > 1 and threads > 1
-        work = (ceil_div(tasks, threads) + 0.1 * forks) * task + FORK_OVERHEAD * forks
-        shorter, longer = sorted((work, cold * MEMORY_BYTE))
-        return longer + shorter * NOT_OVERLAPPED
+def kernel_cycles(
+    layers: Sequence[tuple[Problem, dict[str, int]]], task: float, cpu: Cpu, weights_outer: bool
+) -> float:
+    """Until the last thread finishes, if each task takes `task` cycles for a block of each layer.
 
-    def total(self, block: dict[str, int], channel_outer: bool) -> float:
-        """Cycles for the whole problem, when each task computes `block`."""
-        p, tasks = self.problem, self._tasks(block)
-        task = self.task(block, channel_outer) + self._traffic_between(block, tasks)
-        moved = p.moved_bytes(block)
-        if 2 * moved > self.cpu.l2 and not p.gathers:  # too much to prefetch a task ahead
-            task += moved * byte_cost(moved * tasks, self.cpu)
-        cold = p.weight_bytes(p.sizes)
-        if self.weights_outer:
-            cold = max(cold // self.cpu.threads, p.weight_bytes(block))
-        return self.over_threads(block, task, cold)
+    Threads take runs of tasks. With `weights_outer` those cover some channels of all pixels, so
+    the threads divide the weights. Otherwise they divide the pixels, as most kernels around do.
+    """
+    (head, start), (p, block), prices, threads = layers[0], layers[-1], cpu.prices, cpu.threads
+    bands = math.prod(ceil_div(axis.extent, block[axis.name]) for axis in p.pixels)
+    tasks = bands * math.prod(ceil_div(axis.extent, block[axis.name]) for axis in p.channels)
+    x, all_x = head.x_cells(start) * p.item_size, head.x_cells(head.sizes) * p.item_size
+    weights = sum(layer.weight_bytes(own) for layer, own in layers)
+    all_weights = sum(layer.weight_bytes(layer.sizes) for layer, _ in layers)
 
-    @cached_property
-    def weights_outer(self) -> bool:
-        """Whether threads should divide the weights between them, rather than the pixels."""
-        p = self.problem
-        return bool(p.weight and p.weight.buffer.size > p.x.buffer.size)
+    # From task to task, one operand is read once and the other again and again.
+    if weights_outer:
+        first_reads = prices.l3_byte * min(all_x * threads / (x * tasks), 1)
+        task += x * max(byte_cost(all_x, cpu), first_reads)
+        again = 1 - all_weights / (weights * tasks) if weights else 0
+        task += weights * byte_cost(weights + x, cpu) * (1 + (READ_AGAIN - 1) * again)
+        sharers: float = min(threads, tasks // bands)
+    else:
+        task += x * prices.l3_byte + weights * byte_cost(all_weights + x, cpu)
+        sharers = threads / min(threads, bands)
+    moved = p.moved_bytes(block)
+    if 2 * moved > cpu.l2 and not p.gathers:  # too much to prefetch a task ahead
+        task += moved * byte_cost(moved * tasks, cpu)
+
+    # Tasks at the far edges are smaller, though not cheaper in full proportion.
+    task *= 0.75 * math.prod(p.sizes.values()) / (tasks * math.prod(block.values())) + 0.25
+    # Cores do not run evenly, so on average one waits for a part of another's last task.
+    forks = tasks > 1 and threads > 1
+    work = (ceil_div(tasks, threads) + 0.1 * forks) * task + prices.fork * forks
+    if p.channels_last and p.pixels:  # threads that share pixels take lines from each other
+        own = min(all_x, x * tasks / threads), p.result_bytes / threads, p.result_bytes / threads
+        work += sum(size for size in own if size < cpu.l2) * (1 - 1 / sharers) * prices.foreign_byte
+    cold = max(all_weights / sharers, weights)
+    shorter, longer = sorted((work, cold * prices.memory_byte))
+    return longer + shorter * prices.not_overlapped
 
 
 def _share_true(condition: Condition) -> float:

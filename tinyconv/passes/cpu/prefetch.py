@@ -105,7 +105,8 @@ def prefetch(kernel: Kernel, cpu: Cpu) -> Kernel:
     if not any(isinstance(plan.tiling, Tiling) for plan in kernel.plans):
         return kernel
     sums = sorted(_hot_loops(kernel), key=lambda hot: math.prod(x.var.extent for x in hot[1]))
-    weights = {store: x for store, _ in sums for x in loads(store.value)[1:]}
+    read = ((store, x) for store, _ in sums for x in loads(store.value)[1:])
+    weights = {store: x for store, x in read if x.buffer in kernel.parameters}
     others = [b for b in kernel.parameters if all(b != x.buffer for x in weights.values())]
     large = [buffer for buffer in others if 2 * buffer.bytes > cpu.l2]
     longest = {around[0].var: store for store, around in sums}  # of each parallel loop

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from tinyconv.ir import ops
@@ -24,6 +24,33 @@ from tinyconv.passes.graph.layout import channel_dim
 def _strides(x: Load, axes: Axes, layout: Layout) -> dict[str, int | None]:
     offset = flatten(layout.indices(x.indices), row_major(layout.shape(x.buffer.shape)))
     return {axis.name: offset.stride(axis) for axis in axes}
+
+
+@frozen
+class Reach:
+    """How much of an operand a block of results reads."""
+
+    # For each axis of it, the cells that one result reads, and what each result axis adds.
+    dims: tuple[tuple[int, tuple[tuple[str, int], ...]], ...]
+
+    @staticmethod
+    def of(formula: Formula, reads: Sequence[Load]) -> Reach:
+        dims = []
+        for positions in zip(*(read.indices for read in reads), strict=True):
+            steps = [(axis, abs(s)) for axis in formula.axes if (s := positions[0].stride(axis))]
+            low, high = min(i.bounds[0] for i in positions), max(i.bounds[1] for i in positions)
+            one = high - low + 1 - sum(s * (axis.extent - 1) for axis, s in steps)
+            dims.append((one, tuple((axis.name, s) for axis, s in steps)))
+        return Reach(tuple(dims))
+
+    def box(self, block: Mapping[str, int]) -> list[int]:
+        """With its padding."""
+        box = []
+        for cells, steps in self.dims:  # plain loops, since the planner spends its time here
+            for name, step in steps:
+                cells += step * (block[name] - 1)
+            box.append(cells)
+        return box
 
 
 @frozen
@@ -64,6 +91,11 @@ class Problem:
         return {axis.name: axis.extent for axis in self.formula.axes}
 
     @cached_property
+    def result_bytes(self) -> int:
+        """Under linear maps, a little more than that."""
+        return math.prod(self.sizes.values()) * self.item_size
+
+    @cached_property
     def divisible(self) -> Axes:
         return tuple(a for a in self.formula.axes if a.extent > 1 and a.name not in self.points)
 
@@ -90,19 +122,12 @@ class Problem:
         return _strides(self.x, self.formula.axes + self.formula.over, layout)
 
     @cached_property
-    def _x_reach(self) -> list[tuple[int, list[tuple[str, int]]]]:
-        """For each axis of x, the cells that one sum reads, and what each result axis adds."""
-        spatial = frozenset(self.formula.axes)
-        reach = []
-        for position in self.x.indices:
-            steps = [(a.name, abs(s)) for a in spatial if (s := position.stride(a))]
-            low, high = position.bounds
-            reach.append((high - low + 1 - sum(s * (self.sizes[n] - 1) for n, s in steps), steps))
-        return reach
+    def reach(self) -> Reach:
+        return Reach.of(self.formula, [self.x])
 
     def overlaps(self, axis: Var) -> bool:
         """Whether neighbouring results along an axis read some of the same input."""
-        return any(one > s for one, steps in self._x_reach for n, s in steps if n == axis.name)
+        return any(one > s for one, steps in self.reach.dims for n, s in steps if n == axis.name)
 
     def weight_bytes(self, block: Mapping[str, int]) -> int:
         """Of the weights that a block of results reads."""
@@ -111,21 +136,13 @@ class Problem:
         rows = math.prod(block.get(axis.name, 1) for axis in self.weight.variables)
         return rows * self.terms * self.item_size
 
-    def _x_box(self, block: Mapping[str, int]) -> list[int]:
-        box = []
-        for cells, steps in self._x_reach:  # plain loops, since the planner spends its time here
-            for name, step in steps:
-                cells += step * (block[name] - 1)
-            box.append(cells)
-        return box
-
     def x_cells(self, block: Mapping[str, int]) -> int:
         """The size of the box of x that a block of results reads, with its padding."""
-        return math.prod(self._x_box(block))
+        return math.prod(self.reach.box(block))
 
     def moved_bytes(self, block: Mapping[str, int]) -> int:
         """Of a block of results and the input that it reads."""
-        read = math.prod(map(min, self._x_box(block), self.x.buffer.shape))
+        read = math.prod(map(min, self.reach.box(block), self.x.buffer.shape))
         return (read + math.prod(block.values())) * self.item_size
 
 

@@ -11,7 +11,7 @@ Vectors run along the rows or, where those lie side by side or are very short, a
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -38,6 +38,7 @@ from tinyconv.ir.loops import (
     Body,
     For,
     Kernel,
+    Plan,
     Statement,
     Store,
     accesses,
@@ -55,10 +56,11 @@ from tinyconv.passes.loop import accumulate_locally
 from tinyconv.passes.loop.placement import copy_loops
 from tinyconv.passes.loop.rows import Sweep, find_rows, totals
 from tinyconv.passes.loop.strides import main_load, slowest_first, step
-from tinyconv.passes.loop.tree import axis_of, conditions, find_loop, nest
+from tinyconv.passes.loop.tree import axis_of, conditions, edit, find_loop, nest, redirect
 
 ACCUMULATORS = 4  # vectors, which hide the latency of adding
 MOST_ROWS = 16
+LEAST_DIVIDED_PLANE = 100
 LONGEST_STRIDED_ROW, MOST_STRIDED_BYTES = 1024, 512 << 10  # either keeps a block in the cache
 FEWEST_HELD_OPERATIONS = 3  # fewer sums and products are done again
 
@@ -74,29 +76,45 @@ def row_tiling(network: Network, node: Node, cpu: Cpu) -> RowTiling | None:
     return RowTiling(node.type.size, terms) if is_rows and is_near and is_spread else None
 
 
-def _lanes_apart(rewriter: Rewriter, node: Node) -> Node | None:
-    if not is_reduction(node) or node.tiling:
+def _in_parts(rewriter: Rewriter, node: Node, foreseen: Network) -> Node | None:
+    if not _is_lone_sum(foreseen, node):
         return None
-    formula = rewriter.open(node)
-    if not (parts := Contraction(formula)).is_over_rows:
-        return None
-    along = next((i.variable for i in parts.input.indices[-1:]), None)
-    if along is None or along not in formula.over:
-        return None
-    count = next((n for n in (32, 16, 8) if along.extent % n == 0 and along.extent >= 4 * n), None)
-    if count is None:
-        return None
-    lane, turn = Var("lane", count), Var(along.name, along.extent // count)
-    over = tuple(turn if axis == along else axis for axis in formula.over)
-    value = substitute(formula.value, {along: count * turn + lane})
-    sums = rewriter.compute("reduce", Formula((*formula.axes, lane), value, over, formula.combine))
-    rest = replace(formula, value=rewriter.read(sums, "x")[*formula.axes, lane], over=(lane,))
+    formula, (_, terms, run) = rewriter.open(node), row_shape(foreseen, node)
+    long = [axis for axis in formula.over if axis.extent > 1]
+    if run > 1 and len(long) > 1:
+        if terms < LEAST_DIVIDED_PLANE:
+            return None
+        part, value = long[0], formula.value
+        over = tuple(axis for axis in formula.over if axis != part)
+    else:
+        along = next((i.variable for i in Contraction(formula).input.indices[-1:]), None)
+        if along is None or along not in formula.over:
+            return None
+        counts = (n for n in (32, 16, 8) if along.extent % n == 0 and along.extent >= 4 * n)
+        if (count := next(counts, None)) is None:
+            return None
+        part, turn = Var("lane", count), Var(along.name, along.extent // count)
+        over = tuple(turn if axis == along else axis for axis in formula.over)
+        value = substitute(formula.value, {along: count * turn + part})
+    sums = rewriter.compute("reduce", Formula((*formula.axes, part), value, over, formula.combine))
+    rest = replace(formula, value=rewriter.read(sums, "x")[*formula.axes, part], over=(part,))
     return rewriter.redefine(node, rest)
 
 
-def reduce_lanes_apart(network: Network) -> Network:
-    """A long last axis outside any kernel of rows goes in interleaved parts, which fill vectors."""
-    return rewrite(network, _lanes_apart)
+def _is_lone_sum(network: Network, node: Node) -> bool:
+    is_free = is_reduction(node) and not node.tiling
+    return is_free and Contraction(network.formula(node)).is_over_rows
+
+
+def reduce_in_parts(network: Network, foresee: Callable[[Network], Network]) -> Network:
+    """Gives a long reduction outside any kernel of rows two steps.
+
+    A channels-last plane goes line by line, so that the layer which makes a line can add it up.
+    Any other long last axis goes in interleaved parts, which fill vectors.
+    """
+    if not any(_is_lone_sum(network, node) for node in network.nodes):
+        return network
+    return rewrite(network, partial(_in_parts, foreseen=foresee(network)))
 
 
 def _merged(variables: Sequence[Var], body: list[Store], x: Load) -> tuple[list[Var], list[Store]]:
@@ -147,6 +165,8 @@ class _Block:
         x, terms = main_load(first.value, first.target), math.prod(extents(columns))
         lanes = cpu.lanes(x.dtype)
         self.lanes, self.terms = lanes, terms
+        used = frozenset().union(*(a.variables for _, s in sweeps for a in accesses((s,))))
+        self.tasks = used.difference(rows, *(sweep.columns for sweep in sweeps))  # if in a band
         # A total is named by its buffer alone, so that its strides keep no rows from merging.
         self.stores = [_with_columns(sweep, columns) for sweep in sweeps]
         for number, (_, store) in enumerate(sweeps):
@@ -174,7 +194,7 @@ class _Block:
 
     def columns(self, *values: Expr) -> list[Var]:
         variables = frozenset().union(*(value.variables for value in values))
-        return sorted(variables - {self.row, *self.blocks}, key=str)
+        return sorted(variables - {self.row, *self.blocks} - self.tasks, key=str)
 
     def new(self, name: str, like: Expr, columns: Sequence[Var]) -> Load:
         """Scratch, which takes the place of `like` in the stores that are still to come."""
@@ -267,3 +287,22 @@ def schedule_rows(kernel: Kernel, cpu: Cpu) -> Kernel:
     for owner in block.copies:
         kernel = schedule_copy(kernel, owner, block.lanes)
     return spread_over_threads(kernel, "rows", cpu.threads)
+
+
+def schedule_band_of_rows(kernel: Kernel, plan: Plan, task: str, cpu: Cpu) -> Kernel:
+    """As a kernel of its own, to which the bands of other layers are arguments."""
+    site = find_loop(kernel, task)
+    own = [s for s in site.body if isinstance(s, Allocate) and s.buffer.name in plan.stages]
+    owners = {*plan.stages, plan.result}
+    nests = [s for s in site.body if isinstance(s, For) and s.var.name.rpartition(".")[0] in owners]
+    body: Body = tuple(nests)
+    assert not any(store.guard for store in stores(body)), "a band of rows must divide them evenly"
+    bands = {a.buffer for a in accesses(body) if a.buffer.name not in plan.stages}
+
+    def bound(body: Body, buffer: Buffer) -> Body:
+        return redirect(body, buffer, lambda access: replace(access, buffer=buffer))
+
+    body = reduce(bound, (replace(band, scope="argument") for band in bands), body)
+    alone = schedule_rows(replace(kernel, body=body, plans=(plan,)), replace(cpu, threads=1))
+    gone = [(statement, ()) for statement in (*own, *nests[:-1])]
+    return edit(kernel, *gone, (nests[-1], reduce(bound, bands, alone.body)))

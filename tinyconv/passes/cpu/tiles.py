@@ -21,7 +21,7 @@ from tinyconv.ir.index import Var, ceil_div, index
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile, Tiling
 from tinyconv.ir.types import Layout
-from tinyconv.passes.cpu.cost import Microkernel
+from tinyconv.passes.cpu.cost import Microkernel, kernel_cycles
 from tinyconv.passes.cpu.problem import Problem, describe
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.layout import with_layout
@@ -32,6 +32,8 @@ FINALISTS = 4
 THICKEST = 8  # steps of an outer axis in a band that also cuts the next
 MOST_ROWS, MOST_WRAPPING_ROWS, MOST_VECTORS = 14, 8, 4  # a row that wraps needs its own pointer
 MOST_PEELED_TAPS = 9
+
+Option = tuple[float, tuple[Microkernel, dict[str, int], bool, bool]]
 
 
 def _pixel_choices(p: Problem, across_channels: bool, staged: bool) -> Iterator[tuple[Var, ...]]:
@@ -136,9 +138,11 @@ def _blocks(kernel: Microkernel) -> Iterator[dict[str, int]]:
         yield p.sizes | band | panel | group
 
 
-def _tiling(kernel: Microkernel, block: dict[str, int], channel_outer: bool) -> Tiling:
+def tiling_of(
+    kernel: Microkernel, block: dict[str, int], channel_outer: bool, weights_outer: bool
+) -> Tiling:
     p = kernel.problem
-    order = p.channels + p.pixels if kernel.weights_outer else p.pixels + p.channels
+    order = p.channels + p.pixels if weights_outer else p.pixels + p.channels
     guarded = p.guarded(kernel.staged)
 
     def outer_first(axis: Var) -> tuple[bool, bool, int]:
@@ -150,9 +154,8 @@ def _tiling(kernel: Microkernel, block: dict[str, int], channel_outer: bool) -> 
     return Tiling(task, kernel.tile, pixels, channel_outer, over, kernel.depth, kernel.staged)
 
 
-@remembered
-def best_tiling(problem: Problem, cpu: Cpu) -> tuple[float, Tiling]:
-    """The cycles that the best tiling takes, and that tiling."""
+def options(problem: Problem, cpu: Cpu) -> Iterator[Option]:
+    """The cycles of each tiling worth pricing, and what `tiling_of` makes it from."""
     whole = problem.sizes
     ranked = sorted(_microkernels(problem, cpu), key=lambda k: k.cycles(whole) + k.around(whole))
     # The best of each family goes on too, since this ranking knows nothing of the caches.
@@ -160,14 +163,25 @@ def best_tiling(problem: Problem, cpu: Cpu) -> tuple[float, Tiling]:
         (k.staged, k.tile.across_channels, k.staged and len(k.tile.pixel_axes) > 1): k
         for k in reversed(ranked[: 6 * FINALISTS])
     }
-    options = (
-        (kernel.total(block, channel_outer), kernel, block, channel_outer)
-        for kernel in dict.fromkeys([*ranked[:FINALISTS], *families.values()])
-        for block in _blocks(kernel)
-        for channel_outer in kernel.orders
-    )
-    cycles, kernel, block, channel_outer = min(options, key=lambda option: option[0])
-    return cycles, _tiling(kernel, block, channel_outer)
+    for kernel in dict.fromkeys([*ranked[:FINALISTS], *families.values()]):
+        for block in _blocks(kernel):
+            task, channel_outer = kernel.task(block)
+            for weights_outer in task_orders(problem, block):
+                cycles = kernel_cycles([(problem, block)], task, cpu, weights_outer)
+                yield cycles, (kernel, block, channel_outer, weights_outer)
+
+
+def task_orders(p: Problem, block: dict[str, int]) -> list[bool]:
+    """The values of `weights_outer` that make a difference."""
+    cut = [any(block[axis.name] < axis.extent for axis in side) for side in (p.pixels, p.channels)]
+    return [False, True] if all(cut) else [cut[1]]
+
+
+@remembered
+def best_tiling(problem: Problem, cpu: Cpu) -> tuple[float, Tiling]:
+    """The cycles that the best tiling takes, and that tiling."""
+    cycles, choice = min(options(problem, cpu), key=lambda option: option[0])
+    return cycles, tiling_of(*choice)
 
 
 def _plan(network: Network, node: Node, cpu: Cpu) -> Node:

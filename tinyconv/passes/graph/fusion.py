@@ -168,11 +168,11 @@ def _row_kernel_for(network: Network, node: Node, size: int, rows: set[str]) -> 
     return kernel if small and (is_view or cells <= MOST_RECOMPUTATION * node.type.size) else None
 
 
-def fuse_gathers(network: Network) -> Network:
+def fuse_gathers(network: Network, into_rows: bool = True, into_copies: bool = True) -> Network:
     is_plain = {name: all(map(is_inlined, nodes)) for name, nodes in network.kernels.items()}
     merged: dict[str, str] = {}
     sizes: dict[str, int] = {}  # of each inlined node's whole expression
-    rows = network.row_kernels
+    rows = network.row_kernels if into_rows else set()
 
     for node in network.nodes:
         if not (node.kernel and is_plain[node.kernel] and node.type.size):
@@ -187,7 +187,7 @@ def fuse_gathers(network: Network) -> Network:
             repeats = reader.type.size > MOST_RECOMPUTATION * node.type.size
             if (
                 reader.kernel
-                and (is_plain[reader.kernel] or is_staged(reader))
+                and (is_plain[reader.kernel] or (into_copies and is_staged(reader)))
                 and size * _times_read(network, reader, node.name) <= LARGEST_GATHER
                 and (isinstance(reader.op, ops.Concat) or not repeats)
             ):

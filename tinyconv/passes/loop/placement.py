@@ -13,14 +13,15 @@ anywhere before its readers.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.dtypes import IDENTITY, Narrow
 from tinyconv.ir.expr import Buffer, Load, Scope, loads
 from tinyconv.ir.formula import extents
-from tinyconv.ir.index import Division, Guard, Index, IndexLike, Var, ceil_div, index, within
+from tinyconv.ir.index import Division, Guard, Index, Var, ceil_div, index, within
 from tinyconv.ir.loops import (
     Allocate,
     Body,
@@ -55,31 +56,37 @@ def _reads(body: Body, buffer: Buffer) -> list[Load]:
     return [load for load in found if load.buffer.name == buffer.name]
 
 
-def _producer(kernel: Kernel, name: str, loop: For) -> tuple[Allocate, Statement, list[Index]]:
-    """A buffer's declaration, the nest that writes it and the indices there, if they can move."""
-    allocation = find_allocation(kernel, name)
-    around = path_to(kernel.body, allocation)
+def _producer(kernel: Kernel, name: str, loop: For) -> tuple[Allocate | None, Statement, Load]:
+    """A buffer's declaration, the nest that writes it and the cell there, if they can move."""
+    is_result = any(parameter.name == name for parameter in kernel.parameters)
+    allocation = None if is_result else find_allocation(kernel, name)
+    around = allocation and path_to(kernel.body, allocation)
     siblings = around[-1].body if around else kernel.body
     written = [
-        (statement, store.target.indices)
+        (statement, store.target)
         for statement in siblings
         for store in stores((statement,))
         if store.target.buffer.name == name
     ]
     if len(written) != 1:
         raise ScheduleError(f"{name} must be written by one store")
-    writer, indices = written[0]
+    writer, cell = written[0]
     others = tuple(statement for statement in siblings if statement is not writer)
     if path_to(others, loop) is None:
         raise ScheduleError(f"{loop.var} is not in the scope of {name}, outside its own nest")
-    if len(_reads(loop.body, allocation.buffer)) != len(_reads(others, allocation.buffer)):
+    if len(_reads(loop.body, cell.buffer)) != len(_reads(others, cell.buffer)):
         raise ScheduleError(f"{name} is also read outside {loop.var}")
-    return allocation, writer, list(indices)
+    return allocation, writer, cell
 
 
-def _check_plain(name: str, indices: Iterable[Index]) -> None:
-    if not all(i.variable or i == Index() for i in indices):
-        raise ScheduleError(f"the loops that write {name} must still be its plain axes")
+def counted_by(indices: Sequence[Index], dim: int) -> tuple[Var, int] | None:
+    """The variable that alone steps through an axis, and the cells in each of its steps."""
+    match indices[dim].terms:
+        case ((Var() as var, unit), *_) if sum(var in i.variables for i in indices) == 1:
+            rest = indices[dim] - unit * var
+            if var not in rest.variables and 0 <= rest.bounds[0] <= rest.bounds[1] < unit:
+                return var, unit
+    return None
 
 
 def _interval(position: Index, inner: frozenset[Var]) -> Interval:
@@ -131,30 +138,47 @@ def _guard_inside(body: Body, var: Var, guard: Guard) -> Body:
 
 
 def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch") -> Kernel:
-    """In each step of `loop`, compute just the box of `buffer` that the step reads."""
+    """In each step of `loop`, compute just the box of `buffer` that the step reads.
+
+    A result of the kernel stays whole, so the steps must read each of its cells in just one box.
+    """
     site = find_loop(kernel, loop)
-    allocation, writer, written = _producer(kernel, buffer, site)
-    old = allocation.buffer
+    allocation, writer, cell = _producer(kernel, buffer, site)
+    old = cell.buffer
     region = box(_reads(site.body, old), site.body)
+    producer: Body = (writer,)
+    for dim, (start, cells) in enumerate(region):
+        if cells == old.shape[dim]:
+            continue
+        if (counter := counted_by(cell.indices, dim)) is None:
+            raise ScheduleError(f"the loops that write {buffer} must still be its plain axes")
+        var, unit = counter  # a box grows to whole steps, such as groups or Winograd's tiles
+        steps = Var(var.name, ceil_div((start % unit).bounds[1] + cells, unit))
+        region[dim], position = (start // unit * unit, steps.extent * unit), start // unit + steps
+        producer = specialize(tuple(_resize(s, {var: steps}) for s in producer), {var: position})
+        producer = _guard_inside(producer, steps, within([position], [var.extent]))
+
+    if not allocation:
+        if not _is_partition(region, old, [*(path_to(kernel.body, site) or []), site]):
+            raise ScheduleError(f"the steps of {loop} must read each cell of {buffer} once")
+        return edit(kernel, (writer, ()), (site, (replace(site, body=producer + site.body),)))
     new = Buffer(old.name, tuple(cells for _, cells in region), old.dtype, scope, old.skew)
-    cut = (i for i, part, whole in zip(written, new.shape, old.shape, strict=True) if part < whole)
-    _check_plain(buffer, cut)
 
     def shift(load: Load) -> Load:
         return new[tuple(i - start for i, (start, _) in zip(load.indices, region, strict=True))]
 
-    resized: dict[Var, Var] = {}
-    positions: dict[Var, IndexLike] = {}
-    for axis, (start, cells) in zip(written, region, strict=True):
-        if var := axis.variable:
-            resized[var] = Var(var.name, cells)
-            positions[var] = start + resized[var]
-    producer = specialize((_resize(writer, resized),), positions)
-    for axis, size in zip(written, old.shape, strict=True):
-        if var := axis.variable:
-            producer = _guard_inside(producer, resized[var], within([positions[var]], [size]))
     body = (Allocate(new, allocation.fill), *redirect(producer + site.body, old, shift))
     return edit(kernel, (allocation, ()), (writer, ()), (site, (replace(site, body=body),)))
+
+
+def _is_partition(region: Sequence[Interval], buffer: Buffer, around: Sequence[For]) -> bool:
+    """Whether each loop around lays the boxes edge to edge along an axis of its own."""
+    cut = [(i, size) for i, size in zip(region, buffer.shape, strict=True) if i[1] < size]
+    counters = {loop.var for loop in around if loop.var.extent > 1}
+    for (start, cells), _ in cut:
+        counters -= {var for var in start.variables if start == cells * var}
+    steps = math.prod(loop.var.extent for loop in around)
+    return not counters and steps == math.prod(ceil_div(size, cells) for (_, cells), size in cut)
 
 
 def copy_loops(originals: Sequence[For], owner: str) -> tuple[list[For], dict[Var, Var]]:
@@ -176,9 +200,10 @@ def compute_in_step(
     own reduction loops go outermost. With `unread_too`, it ignores the reader's guard.
     """
     site = find_loop(kernel, loop)
-    allocation, writer, written = _producer(kernel, buffer, site)
-    _check_plain(buffer, written)
-    old = allocation.buffer
+    allocation, writer, cell = _producer(kernel, buffer, site)
+    old, written = cell.buffer, cell.indices
+    if not (allocation and all(i.variable or i == Index() for i in written)):
+        raise ScheduleError(f"the loops that write {buffer} must still be its plain axes")
     tile, reader = single_store(site.body, f"computing {buffer} in step with {loop}")
     own, store = single_store((writer,), f"computing {buffer} in step with {loop}")
     reads = set(_reads(site.body, old))
