@@ -1,6 +1,6 @@
 """Race tinyconv against its CPU peers in one process.
 
-    python benchmarks/race.py {networks,others,layers} [NAME ...]
+    python benchmarks/race.py {networks,zoo,others,layers} [NAME ...]
 
 Needs the `bench` extra and an otherwise idle machine.
 """
@@ -15,7 +15,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from networks import NETWORKS, OTHER_NETWORKS, build, layer
+from networks import NETWORKS, OTHER_NETWORKS, ZOO, build, layer
 from peers import PEERS
 
 import tinyconv as tc
@@ -23,7 +23,7 @@ import tinyconv as tc
 TOLERANCE = 1e-4
 CASES = map(json.loads, Path(__file__).with_name("layers.jsonl").read_text().splitlines())
 LAYERS = {case["id"]: layer(case) for case in CASES}
-SUITES = {"networks": NETWORKS, "others": OTHER_NETWORKS, "layers": LAYERS}
+SUITES = {"networks": NETWORKS, "zoo": ZOO, "others": OTHER_NETWORKS, "layers": LAYERS}
 
 
 def error(got, want):

@@ -44,7 +44,7 @@ CACHE_LINE = 64
 
 @frozen
 class Buffer:
-    """An array in row-major order. The last three fields change where cells lie, not results."""
+    """An array in row-major order. The last four fields change where cells lie, not results."""
 
     name: str
     shape: tuple[int, ...]
@@ -53,9 +53,13 @@ class Buffer:
     skew: int | None = None  # an axis whose steps skip one more cache line
     swizzled: bool = False  # each row has its 16-byte pieces in another order
     storage: Narrow | None = None  # all readers round to this, so the rest need not be kept
+    aligned: bool = False  # each row starts a cache line
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
+        if self.aligned:
+            line = CACHE_LINE // ITEM_SIZE[self.dtype]
+            return row_major((*self.shape[:-1], -(-self.shape[-1] // line) * line))
         if self.skew is None:
             return row_major(self.shape)
         outer, inner = self.shape[: self.skew + 1], self.shape[self.skew + 1 :]

@@ -84,6 +84,7 @@ class TensorType:
     dtype: DType
     layout: Layout
     storage: Narrow | None = None  # as for a `Buffer`
+    aligned: bool = False  # likewise
 
     @staticmethod
     def plain(shape: Sequence[int], dtype: DType) -> TensorType:
@@ -103,9 +104,10 @@ class TensorType:
 
     def physical(self, name: str) -> Buffer:
         """The buffer that loop nests index."""
-        return Buffer(name, self.layout.shape(self.shape), self.dtype, storage=self.storage)
+        shape = self.layout.shape(self.shape)
+        return Buffer(name, shape, self.dtype, storage=self.storage, aligned=self.aligned)
 
     def __str__(self) -> str:
         text = f"{FORMATS[self.dtype].short}[{', '.join(map(str, self.shape))}]"
-        text += f" as {self.storage}" * bool(self.storage)
+        text += f" as {self.storage}" * bool(self.storage) + " aligned" * self.aligned
         return text if self.layout == Layout.plain(len(self.shape)) else f"{text} {self.layout}"

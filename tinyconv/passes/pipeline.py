@@ -14,7 +14,7 @@ from tinyconv.passes.algorithms.transposed import lower_transposed
 from tinyconv.passes.choice import Setting, choose_algorithms
 from tinyconv.passes.cpu import rows as cpu_rows
 from tinyconv.passes.cpu.bands import fuse_bands
-from tinyconv.passes.cpu.operands import pack_weights, stage_inputs
+from tinyconv.passes.cpu.operands import align_channels, pack_weights, stage_inputs
 from tinyconv.passes.cpu.parallelize import parallelize
 from tinyconv.passes.cpu.peel import peel
 from tinyconv.passes.cpu.prefetch import prefetch
@@ -94,9 +94,10 @@ def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
         ("stage_inputs", stage_inputs),
         ("pack_weights", pack_weights),
         ("fuse_gathers", partial(fuse_gathers, into_rows=False)),
+        ("align_channels", align_channels),
         ("lower_to_loops", lower_to_loops),
         ("tile", EachKernel(tile, cpu=cpu)),
-        ("unroll", EachKernel(unroll)),
+        ("unroll", EachKernel(unroll, cpu=cpu)),
         ("prefetch", EachKernel(prefetch, cpu=cpu)),
         ("peel", EachKernel(peel)),
         ("vectorize", EachKernel(vectorize)),

@@ -76,7 +76,10 @@ def check_status(module: Module, status: int) -> None:
 def view_of(memory: Array, offset: int, buffer: Buffer) -> Array:
     """A narrow buffer shows as its bits."""
     dtype = f"u{buffer.item_size}" if buffer.storage else buffer.dtype
-    return memory[offset : offset + buffer.bytes].view(dtype).reshape(buffer.shape)
+    cells = memory[offset : offset + buffer.bytes].view(dtype)
+    if buffer.aligned:
+        return cells.reshape(*buffer.shape[:-1], -1)[..., : buffer.shape[-1]]
+    return cells.reshape(buffer.shape)
 
 
 class Image:

@@ -124,7 +124,7 @@ def format_network(network: Network) -> str:
 
 def _typed(buffer: Buffer) -> str:
     text = f"{FORMATS[buffer.dtype].short}[{_listed(buffer.shape)}]"
-    return f"{text} as {buffer.storage}" if buffer.storage else text
+    return f"{text} as {buffer.storage}" if buffer.storage else text + " aligned" * buffer.aligned
 
 
 def _statements(body: Body) -> Iterator[str]:

@@ -28,7 +28,6 @@ from tinyconv.passes.cpu.tiles import best_tiling, cuts, task_orders, tiling_of
 from tinyconv.passes.graph.fusion import is_reduction, merge_kernels
 
 LONGEST_CHAIN = 4
-NEW_ROW = 200  # cycles; each row of a band is a stream of its own to and from memory
 MOST_TASKS = 32  # for each thread, unless fewer would overflow the cache
 
 Chain = tuple[tuple[Layer, Uses], ...]
@@ -73,8 +72,7 @@ def _blocks(chain: Chain, band: Block) -> tuple[list[Block], int] | None:
     """What each layer computes for a band of the last, and the bytes of the boxes between."""
     last = chain[-1][0]
     tasks = math.prod(ceil_div(size, band[axis]) for axis, size in last.problem.sizes.items())
-    own = zip(last.shape, last.counters, strict=True)
-    boxes = {len(chain) - 1: [min(band[c[0].name] * c[1], n) if c else n for n, c in own]}
+    boxes = {len(chain) - 1: last.result_box(band)}
     blocks, held, abut = [band], 0, True
     for place in reversed(range(len(chain) - 1)):
         (layer, used), reader = chain[place], chain[place + 1][0]
@@ -103,12 +101,36 @@ def _microkernel(layers: Sequence[Layer], cpu: Cpu) -> Microkernel:
     return Microkernel(p, cpu, tiling.tile, tiling.staged or (padded and haloed), tiling.depth)
 
 
+def price(
+    chain: Chain, blocks: Sequence[Block], task: float, cpu: Cpu, weights_outer: bool
+) -> float:
+    """Cycles for a kernel whose sums take `task` cycles for a block of each."""
+    work = [(layer.problem, block) for (layer, _), block in zip(chain, blocks, strict=True)]
+    for (layer, _), block in zip(chain, blocks, strict=True):
+        cells = math.prod(layer.result_box(block)) / cpu.lanes(layer.problem.x.dtype)
+        task += cells * layer.finishing * cpu.prices.epilogue
+    if len(chain) > 1:
+        task += cpu.prices.new_row * math.prod(blocks[-1][a.name] for a in work[-1][0].pixels[:-1])
+    written = [layer for layer, used in chain[:-1] if used.outside] + [chain[-1][0]]
+    return kernel_cycles(work, task, cpu, weights_outer) + sum(_writing(w, cpu) for w in written)
+
+
+def given_price(chain: Chain, tilings: Sequence[Tiling], cpu: Cpu) -> float:
+    """For a kernel of sums that has been planned."""
+    blocks, task = [], 0.0
+    for (layer, _), t in zip(chain, tilings, strict=True):
+        blocks.append((p := layer.problem).sizes | dict(t.task))
+        task += Microkernel(p, cpu, t.tile, t.staged, t.depth).task(blocks[-1], t.channel_outer)[0]
+    cut = next((axis for axis, size in t.task if size < p.sizes[axis]), None)
+    return price(chain, blocks, task, cpu, any(axis.name == cut for axis in p.channels))
+
+
 def _alone(layer: Layer, cpu: Cpu) -> Priced:
     if layer.is_rows:  # its arithmetic costs the same in a chain
         reading = layer.problem.x.buffer.bytes * cpu.prices.l3_byte / cpu.threads
         return cpu.prices.fork + reading + _writing(layer, cpu), [None]
-    cycles, tiling = best_tiling(layer.problem, cpu)
-    return cycles + _writing(layer, cpu), [tiling]
+    tiling = best_tiling(layer.problem, cpu)[1]
+    return given_price(((layer, Uses()),), [tiling], cpu), [tiling]
 
 
 @remembered
@@ -119,8 +141,6 @@ def _together(chain: Chain, cpu: Cpu) -> Priced:
     sums = [place for place, layer in enumerate(layers) if not layer.is_rows]
     kernels = [_microkernel(layers[place:], cpu) for place in sums]
     p = kernels[-1].problem
-    writing = sum(_writing(layer, cpu) for layer, used in chain if used.outside)
-    writing += _writing(layers[-1], cpu)
 
     @cache
     def task_of(kernel: Microkernel, sizes: tuple[int, ...]) -> tuple[float, bool]:
@@ -140,10 +160,8 @@ def _together(chain: Chain, cpu: Cpu) -> Priced:
         most = min(most, max(8 * tasks, MOST_TASKS * cpu.threads))
         own = map(task_of, kernels, (tuple(block.values()) for block in blocks))
         cycles, orders = zip(*own, strict=True)
-        task = sum(cycles) + NEW_ROW * math.prod(band[axis.name] for axis in p.pixels[:-1])
-        work = [(layer.problem, block) for layer, block in zip(layers, found[0], strict=True)]
         for weights_outer in task_orders(p, band):
-            if (total := kernel_cycles(work, task, cpu, weights_outer) + writing) < best[0]:
+            if (total := price(chain, found[0], sum(cycles), cpu, weights_outer)) < best[0]:
                 tilings = map(tiling_of, kernels, blocks, orders, [weights_outer] * len(kernels))
                 best = total, [None if layer.is_rows else next(tilings) for layer in layers]
     return best

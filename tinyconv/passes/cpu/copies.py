@@ -17,6 +17,7 @@ from tinyconv.passes.loop.tree import axis_of, loops
 from tinyconv.passes.loop.vectorize import SMALL_STRIDE
 
 TASKS_FOR_EACH_THREAD = 4
+SHORT_RUN = 16  # cells; inner loops that copy no more would cost more than their work
 
 
 def _names(variables: Sequence[Var]) -> list[str]:
@@ -46,7 +47,13 @@ def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
         kernel = split(kernel, name, lanes, f"{name}_vector")
     outer = [f"{name}_vector" if name in inner else name for name in _names(variables)]
     kernel = mark(reorder(kernel, outer + inner), lane.name, "vector")
-    return mark(kernel, row.name, "unrolled") if row else kernel
+    if row:
+        return mark(kernel, row.name, "unrolled")
+    cells = lane.extent
+    for var in reversed([var for var in variables if var != lane]):
+        if (cells := cells * var.extent) <= SHORT_RUN:
+            kernel = mark(kernel, var.name, "unrolled")
+    return kernel
 
 
 def schedule_linear_maps(

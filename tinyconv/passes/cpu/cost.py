@@ -19,20 +19,24 @@ from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile
 from tinyconv.passes.cpu.problem import Problem, staged_layout
 
-NEW_LINE_EACH_TERM = 4  # how many times dearer that makes a task's traffic
-READ_AGAIN = 3  # how many times dearer weights are for a second task, which nothing prefetches
 WAYS, WAY_BYTES = 8, 4096  # of the first cache; addresses a way apart share a set
 CROWDED = 1.3  # how many times slower a tile is that needs more ways than that
 
-PER_INSTRUCTION = 1 / 64  # cycles; breaks ties in favour of fewer instructions
 SHORT_SUM = 32  # the core overlaps consecutive tiles when their sums are no longer than this
 
 
 def byte_cost(working_set: float, cpu: Cpu) -> float:
     """For each byte of data that is read again and again. Other data takes half of each cache."""
-    if 2 * working_set <= cpu.l2:
-        return cpu.prices.l2_byte if 2 * working_set > cpu.l1 else 0.0
-    return cpu.prices.l3_byte if 2 * working_set <= cpu.l3 else cpu.prices.memory_byte
+    prices, cost = cpu.prices, 0.0
+    for size, far in (
+        (cpu.l1, prices.l2_byte),
+        (cpu.l2, prices.l3_byte),
+        (cpu.l3, prices.memory_byte),
+    ):
+        if 2 * working_set <= size:
+            break
+        cost += (far - cost) * min((working_set / size - 0.5) / prices.cache_edge, 1)
+    return cost
 
 
 def _parts(total: int, size: int) -> Iterator[tuple[int, int]]:
@@ -99,7 +103,8 @@ class Microkernel:
             pixels = ceil_div(pixels, tile.lanes)
         sums = pixels * channels
         loads = (pixels if self.shares_x else sums) * self.x_load + (channels if p.weight else 0)
-        step = max(sums / cpu.multiply_adds, loads / cpu.loads) + (sums + loads) * PER_INSTRUCTION
+        step = max(sums / cpu.multiply_adds, loads / cpu.loads)
+        step += (sums + loads) * cpu.prices.instruction
         step += loads * cpu.prices.load_delay * (2 if self._sums_across_lines else 1)
         step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
         step *= CROWDED if self._crowds_a_set(pixels) else 1
@@ -195,8 +200,8 @@ class Microkernel:
             held, x_passes = weights, int(self.staged)
         traffic = weights * pixel_tiles * byte_cost(held, cpu)
         traffic += (x * x_passes + 2 * sums) * byte_cost(beside_x, cpu)
-        traffic += self._broken_streams(block, channel_outer)
-        return traffic * (NEW_LINE_EACH_TERM if self._sums_across_lines else 1)
+        traffic += self._broken_streams(block, channel_outer) * cpu.prices.broken_run
+        return traffic * (cpu.prices.new_lines if self._sums_across_lines else 1)
 
     @cached_property
     def _sums_across_lines(self) -> bool:
@@ -214,9 +219,9 @@ class Microkernel:
         staged = p.x_cells(block) * min(p.gathers or self.staged, 2)
         return (staged + sums * bool(self.depth)) * p.item_size
 
-    def task(self, block: dict[str, int]) -> tuple[float, bool]:
+    def task(self, block: dict[str, int], *orders: bool) -> tuple[float, bool]:
         """Cycles for a whole block once its operands are near, and the better `channel_outer`."""
-        prices, orders = self.cpu.prices, (True,) if self.depth else (True, False)
+        prices, orders = self.cpu.prices, orders or ((True,) if self.depth else (True, False))
         options = ((self._traffic_inside(block, order), order) for order in orders)
         traffic, order = min(options, key=itemgetter(0))
         spilled = max(self.scratch_bytes(block) - self.cpu.l2, 0)  # goes out and comes back
@@ -244,7 +249,7 @@ def kernel_cycles(
         first_reads = prices.l3_byte * min(all_x * threads / (x * tasks), 1)
         task += x * max(byte_cost(all_x, cpu), first_reads)
         again = 1 - all_weights / (weights * tasks) if weights else 0
-        task += weights * byte_cost(weights + x, cpu) * (1 + (READ_AGAIN - 1) * again)
+        task += weights * byte_cost(weights + x, cpu) * (1 + prices.read_again * again)
         sharers: float = min(threads, tasks // bands)
     else:
         task += x * prices.l3_byte + weights * byte_cost(all_weights + x, cpu)
@@ -257,7 +262,7 @@ def kernel_cycles(
     task *= 0.75 * math.prod(p.sizes.values()) / (tasks * math.prod(block.values())) + 0.25
     # Cores do not run evenly, so on average one waits for a part of another's last task.
     forks = tasks > 1 and threads > 1
-    work = (ceil_div(tasks, threads) + 0.1 * forks) * task + prices.fork * forks
+    work = (ceil_div(tasks, threads) + prices.uneven * forks) * task + prices.fork * forks
     if p.channels_last and p.pixels:  # threads that share pixels take lines from each other
         own = min(all_x, x * tasks / threads), p.result_bytes / threads, p.result_bytes / threads
         work += sum(size for size in own if size < cpu.l2) * (1 - 1 / sharers) * prices.foreign_byte

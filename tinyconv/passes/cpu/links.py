@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.expr import Apply, subexpressions
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
@@ -16,11 +17,19 @@ from tinyconv.ir.index import Var, index
 from tinyconv.ir.loops import accesses
 from tinyconv.ir.types import Shape
 from tinyconv.passes.cpu.problem import Problem, Reach, describe
-from tinyconv.passes.graph.fusion import is_reduction, is_staged, pointwise_operands, roles
+from tinyconv.passes.graph.fusion import (
+    is_inlined,
+    is_reduction,
+    is_staged,
+    pointwise_operands,
+    roles,
+)
 from tinyconv.passes.loop.placement import counted_by
 from tinyconv.passes.loop.rows import find_rows
 from tinyconv.passes.loop.strides import main_load
 from tinyconv.passes.lowering import kernel_operands, lower_kernel
+
+CHEAP, POLYNOMIAL = ("add", "sub", "mul", "max", "min", "if_positive", "abs"), 12  # instructions
 
 Block = dict[str, int]
 
@@ -34,6 +43,7 @@ class Layer:
     gathers: tuple[Formula, ...]  # lead back from the sum to the layer before
     shape: Shape  # of the result
     counters: tuple[tuple[Var, int] | None, ...]  # as `counted_by` gives for each of its axes
+    finishing: int = 0  # roughly, the instructions of its epilogue
 
     @cached_property
     def _reaches(self) -> list[tuple[list[str], Reach, Shape]]:
@@ -48,6 +58,10 @@ class Layer:
         for names, reach, whole in self._reaches:
             box = list(map(min, reach.box(dict(zip(names, box, strict=True))), whole))
         return box
+
+    def result_box(self, block: Block) -> list[int]:
+        axes = zip(self.shape, self.counters, strict=True)
+        return [min(block[c[0].name] * c[1], whole) if c else whole for whole, c in axes]
 
     def block_for(self, box: Sequence[int]) -> tuple[Block, bool] | None:
         """What computes a box of the result, and whether it computes no more than that."""
@@ -118,8 +132,10 @@ def _sum_link(network: Network, members: Sequence[Node]) -> Link | None:
         source = network[roles(reader)[Contraction(formula).input.buffer.name]]
     at = assembles[-1].pieces[0].at if assembles else tuple(map(index, problem.formula.axes))
     counters = (counted_by(at, dim) if len(assembles) < 2 else None for dim in range(len(at)))
+    parts = (e for n in members if is_inlined(n) for e in subexpressions(network.formula(n).value))
+    finishing = sum(1 if e.function in CHEAP else POLYNOMIAL for e in parts if isinstance(e, Apply))
     known = tuple(c if c and c[0] in problem.divisible else None for c in counters)
-    layer = Layer(problem, False, tuple(gathers), result.type.shape, known)
+    layer = Layer(problem, False, tuple(gathers), result.type.shape, known, finishing)
     readers = [reader.name] if reader.inputs.count(source.name) == 1 else []
     return Link(layer, result.name, source.name, frozenset(readers))
 

@@ -7,19 +7,26 @@
 
 `stage_inputs` adds the padded copy, which removes the bounds checks from the inner loop.
 `pack_weights` puts the weights in the order in which they are read. Packing is an ordinary node:
-it folds if the weights are constant, and otherwise runs on every call.
+it folds if the weights are constant, and otherwise runs on every call. `align_channels` starts
+each pixel on a cache line where that wastes little, since a vector across two lines costs two.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.dtypes import ITEM_SIZE
+from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.problem import staged_layout
-from tinyconv.passes.graph.fusion import is_staged
+from tinyconv.passes.graph.fusion import is_linear_map, is_staged
 from tinyconv.passes.graph.layout import with_layout
 from tinyconv.passes.graph.operands import read_packed, read_padded
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+
+MOST_FILLING = 1 / 5
 
 
 def _stage(rewriter: Rewriter, node: Node) -> Node | None:
@@ -59,3 +66,17 @@ def _pack(rewriter: Rewriter, node: Node) -> Node | None:
 
 def pack_weights(network: Network) -> Network:
     return rewrite(network, _pack)
+
+
+def align_channels(network: Network) -> Network:
+    def aligned(node: Node) -> Node:
+        type_ = node.type
+        is_stored = node.kernel == node.name or node.banded or is_staged(node)
+        is_image = len(type_.shape) > 2 and type_.layout.order[-1] == 1 and not type_.layout.block
+        if not (is_stored and is_image) or is_linear_map(node) or node.name in network.results:
+            return node
+        pixel = type_.shape[1] * ITEM_SIZE[type_.dtype]
+        is_cheap = 0 < -pixel % CACHE_LINE <= MOST_FILLING * pixel
+        return replace(node, type=replace(type_, aligned=is_cheap))
+
+    return replace(network, nodes=tuple(map(aligned, network.nodes)))

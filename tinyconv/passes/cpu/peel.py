@@ -38,6 +38,7 @@ from tinyconv.ir.loops import (
     walk,
 )
 from tinyconv.passes.loop.tree import conditions, drop_single_steps
+from tinyconv.passes.loop.vectorize import is_transposing
 
 MOST_GROWTH = 24.0  # how many times larger peeling may make a nest
 MOST_CASES = 128  # for one condition
@@ -58,9 +59,10 @@ def _round_up_vectors(body: Body) -> Body:
 
     def readable(load: Load, lane: Var) -> bool:
         stride = load.offset.stride(lane)
-        has_room = (
-            load.buffer.scope == "scratch" and lane.extent * ITEM_SIZE[load.dtype] <= CACHE_LINE
-        )
+        # The filling of an aligned row has room for a vector that starts on a multiple of its size.
+        is_filled = load.buffer.aligned and (load.offset - lane) % lane.extent == Index()
+        has_room = load.buffer.scope == "scratch" or (is_filled and lane.extent.bit_count() == 1)
+        has_room &= lane.extent * ITEM_SIZE[load.dtype] <= CACHE_LINE
         in_row = not within(load.indices[-1:], load.buffer.shape[-1:])
         in_last = all(lane not in i.variables for i in load.indices[:-1])
         return stride == 0 or (stride == 1 and (has_room or (in_row and in_last)))
@@ -204,6 +206,9 @@ def _branch(base: Index, cases: dict[range, Body]) -> Body:
 def _cut_static_loops(body: Body, static: frozenset[Var]) -> Iterator[Statement]:
     for statement in body:
         if isinstance(statement, For) and statement.kind in ("unrolled", "vector"):
+            if woven := _woven(statement, static):
+                yield from woven
+                continue
             for steps in _uniform_runs(statement, static):
                 var = Var(statement.var.name, len(steps))
                 part = statement.body
@@ -216,6 +221,23 @@ def _cut_static_loops(body: Body, static: frozenset[Var]) -> Iterator[Statement]
                     )
         else:
             yield map_bodies(statement, lambda inner: tuple(_cut_static_loops(inner, static)))
+
+
+def _woven(loop: For, static: frozenset[Var]) -> list[For]:
+    """A transposing copy with only its lanes cut, if its rows then need no cutting."""
+    match loop:
+        case For(row, (For(lane, (Store() as store,), "vector") as inner,), "unrolled") if (
+            not store.combine and _testing(store, row)
+        ):
+            parts = []
+            for steps in _uniform_runs(inner, static - {row}):
+                var = Var(lane.name, len(steps))
+                for part in stores(specialize((store,), {lane: var + steps.start})):
+                    if not is_transposing(part, row, var):
+                        return []
+                    parts.append(replace(loop, body=(For(var, (part,), "vector"),)))
+            return parts
+    return []
 
 
 def _uniform_runs(loop: For, static: frozenset[Var]) -> Iterator[range]:

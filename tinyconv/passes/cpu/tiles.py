@@ -126,9 +126,9 @@ def _blocks(kernel: Microkernel) -> Iterator[dict[str, int]]:
             bands += [
                 outer | {before.name: t, axis.name: size} for t in thick for size in sizes[1:]
             ]
-        if p.x_cells(p.sizes | outer | {axis.name: 1}) * p.item_size < kernel.cpu.l1 and (
-            math.prod(extents(p.pixels[: number + 1])) >= 4 * threads
-        ):
+        line = p.sizes | outer | {axis.name: 1}
+        held = kernel.scratch_bytes(line) if p.maps else p.x_cells(line) * p.item_size
+        if held < kernel.cpu.l1 and math.prod(extents(p.pixels[: number + 1])) >= 4 * threads:
             break  # finer bands would only add overhead
     panels: list[dict[str, int]] = [{}]
     if name := tile.channel_axis:

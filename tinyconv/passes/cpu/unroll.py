@@ -9,11 +9,16 @@ Unrolling is an annotation; the back end writes out the copies.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from itertools import product
 
+from tinyconv.ir.expr import loads
+from tinyconv.ir.formula import extents
 from tinyconv.ir.loops import Body, For, Kernel, Statement, Store, map_bodies, stores
+from tinyconv.ir.target import Cpu
 from tinyconv.passes.loop.nests import split_loop
-from tinyconv.passes.loop.tree import conditions
+from tinyconv.passes.loop.tree import conditions, perfect_nest
 
 WHOLE = 100  # a loop is unrolled whole if that gives at most this many stores
 PARTIAL = 48  # otherwise by a divisor that gives at most this many
@@ -31,11 +36,23 @@ def straight_line_stores(body: Body) -> int | None:
     return None
 
 
-def _unroll(statement: Statement) -> Statement:
-    loop = map_bodies(statement, lambda body: tuple(map(_unroll, body)))
+def _would_spill(loop: For, registers: int) -> bool:
+    """Unrolled, a tap keeps in registers the inputs that the next tap gives to other pixels."""
+    inner, (store,) = perfect_nest(loop.body)[0], stores(loop.body)
+    tile = [step.var for step in inner if step.kind == "unrolled" and not step.reduction]
+    for x, row in product(loads(store.value), tile):
+        steps = [x.offset.stride(var) or 0 for var in (loop.var, row)]
+        if all(steps) and abs(math.lcm(*steps) // steps[0]) < loop.var.extent:
+            kept = math.prod(var.extent for var in tile if var in x.variables)
+            return math.prod(extents(tile)) + kept >= registers
+    return False
+
+
+def _unroll(statement: Statement, registers: int) -> Statement:
+    loop = map_bodies(statement, lambda body: tuple(_unroll(s, registers) for s in body))
     if not (isinstance(loop, For) and loop.reduction and loop.kind == "serial"):
         return loop
-    if not (count := straight_line_stores(loop.body)):
+    if not (count := straight_line_stores(loop.body)) or _would_spill(loop, registers):
         return loop
     extent = loop.var.extent
     tested = [c.margin.variables for store in stores(loop.body) for c in conditions(store)]
@@ -50,5 +67,5 @@ def _unroll(statement: Statement) -> Statement:
     return split_loop(replace(loop, kind="unrolled"), factor, f"{loop.var.name}_outer")
 
 
-def unroll(kernel: Kernel) -> Kernel:
-    return replace(kernel, body=tuple(map(_unroll, kernel.body)))
+def unroll(kernel: Kernel, cpu: Cpu) -> Kernel:
+    return replace(kernel, body=tuple(_unroll(s, cpu.registers) for s in kernel.body))

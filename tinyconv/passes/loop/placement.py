@@ -162,7 +162,7 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
         if not _is_partition(region, old, [*(path_to(kernel.body, site) or []), site]):
             raise ScheduleError(f"the steps of {loop} must read each cell of {buffer} once")
         return edit(kernel, (writer, ()), (site, (replace(site, body=producer + site.body),)))
-    new = Buffer(old.name, tuple(cells for _, cells in region), old.dtype, scope, old.skew)
+    new = replace(old, shape=tuple(cells for _, cells in region), scope=scope)
 
     def shift(load: Load) -> Load:
         return new[tuple(i - start for i, (start, _) in zip(load.indices, region, strict=True))]

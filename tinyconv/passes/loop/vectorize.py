@@ -45,7 +45,7 @@ def vectorize(kernel: Kernel) -> Kernel:
             code = _Code(lambda: f"t{next(numbers)}")
             match statement:
                 case For(row, (For(lane, (Store() as store,), "vector"),), "unrolled") if (
-                    _is_transposing(store, row, lane)
+                    is_transposing(store, row, lane)
                 ):
                     result += code.transposing(store, row, lane)
                 case For(lane, (Store() as store,), "vector") if not is_tested(store, lane):
@@ -68,10 +68,12 @@ def _crosses(access: Load, row: Var, lane: Var) -> bool:
     return access.offset.stride(row) == 1 and access.offset.stride(lane) not in (0, 1)
 
 
-def _is_transposing(store: Store, row: Var, lane: Var) -> bool:
-    if store.combine or conditions(store):
-        return False
+def is_transposing(store: Store, row: Var, lane: Var) -> bool:
+    """Rows may have sources of their own, as where a concatenation is interleaved."""
     wide = [load for load in loads(store.value) if not _has_small_stride(load, lane)]
+    tested = {var for condition in conditions(store) for var in condition.margin.variables}
+    if store.combine or store.guard or (tested and (wide or tested != {row})):
+        return False
     return any(_crosses(access, row, lane) for access in (store.target, *wide))
 
 
