@@ -189,7 +189,9 @@ class Microkernel:
         p, cpu, tile = self.problem, self.cpu, self.tile
         x, weights = p.x_cells(block) * p.item_size, p.weight_bytes(block)
         channel_tiles = ceil_div(block.get(tile.channel_axis or "", 1), tile.channels)
-        pixel_tiles = max(math.prod(block[axis.name] for axis in p.pixels) / tile.pixels, 1)
+        run = math.prod(block[axis] for axis in tile.pixel_axes)
+        pixel_tiles = math.prod(block[axis.name] for axis in p.pixels) // run
+        pixel_tiles *= ceil_div(run, tile.pixels)
         sums = math.prod(block.values()) * p.item_size if self.depth else 0
         beside_x = x + sums / channel_tiles
 

@@ -49,8 +49,10 @@ def _spread(
     if rows:
         start += flatten(unflatten(turn // for_each_run, counts), strides)
         turn %= for_each_run
-    cells = range(0, step, CACHE_LINE // ITEM_SIZE[buffer.dtype])
-    return tuple(Prefetch(buffer, start + turn * step + cell) for cell in cells)
+    # Each hint of a turn walks a stretch of its own: memory serves several streams faster than one.
+    hints = ceil_div(step, CACHE_LINE // ITEM_SIZE[buffer.dtype])
+    step, stretch = ceil_div(step, hints), ceil_div(run, hints)
+    return tuple(Prefetch(buffer, start + turn * step + n * stretch) for n in range(hints))
 
 
 def _next_panel(weight: Load, around: Sequence[For]) -> Body:

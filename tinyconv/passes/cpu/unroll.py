@@ -20,8 +20,7 @@ from tinyconv.ir.target import Cpu
 from tinyconv.passes.loop.nests import split_loop
 from tinyconv.passes.loop.tree import conditions, perfect_nest
 
-WHOLE = 100  # a loop is unrolled whole if that gives at most this many stores
-PARTIAL = 48  # otherwise by a divisor that gives at most this many
+MOST_STORES = 112  # a loop is unrolled whole, or by a divisor, if that gives no more
 MOST_STEPS = 9
 
 
@@ -59,9 +58,9 @@ def _unroll(statement: Statement, registers: int) -> Statement:
     around_unrolled = isinstance(inner := loop.body[0], For) and inner.reduction
     if around_unrolled and any(loop.var in variables for variables in tested):
         return loop  # borders on two unrolled axes would multiply the cases to peel
-    if extent <= MOST_STEPS and extent * count <= WHOLE:
+    if extent <= MOST_STEPS and extent * count <= MOST_STORES:
         return replace(loop, kind="unrolled")
-    factor = next((f for f in (4, 3, 2) if extent % f == 0 and f * count <= PARTIAL), None)
+    factor = next((f for f in (4, 3, 2) if extent % f == 0 and f * count <= MOST_STORES), None)
     if factor is None:
         return loop
     return split_loop(replace(loop, kind="unrolled"), factor, f"{loop.var.name}_outer")
