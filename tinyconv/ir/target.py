@@ -16,6 +16,7 @@ class Prices:
     l3_byte: float = 0.04  # from the third,
     memory_byte: float = 0.15  # from memory,
     foreign_byte: float = 0.01  # and besides, if another core had it last
+    written_byte: float = 0.005  # of any result, whose place in the arena another value had
     cache_edge: float = 0.01  # data fits half a cache, and misses it when this much larger again
     read_again: float = 2.0  # more for weights that a second task reads, which nothing prefetches
     new_lines: float = 4.0  # times a task's traffic, if each term reads a new line
@@ -32,12 +33,18 @@ class Prices:
     linear_map: float = 2.5
     epilogue: float = 0.5  # for each instruction of an activation
     load_delay: float = 0.0  # by which each load holds up the multiply-adds around it
+    folded_load: float = 0.5  # of that delay, for one that is part of a multiply-add
     sliding_load: float = 1.3  # in aligned loads, one that may straddle two lines
     far_copy: float = 1.0  # a copy within the third cache, over that on a Xeon
 
 
 ZEN_PRICES = Prices(far_copy=0.6)
-XEON_PRICES = Prices(load_delay=0.1, sliding_load=2.6, foreign_byte=0.15)
+XEON_PRICES = Prices(
+    l2_byte=0.008, l3_byte=0.04, memory_byte=0.14, foreign_byte=0.11, written_byte=0.06,
+    cache_edge=0.2, read_again=1.3, new_lines=2.1, broken_run=0.76, not_overlapped=0.9, uneven=0.14,
+    instruction=0.024, tile=80, task=120, copy=5.5, transpose=4.1, linear_map=2.0, epilogue=0.4,
+    load_delay=0.19, sliding_load=3.0,
+)  # fmt: skip
 
 
 @frozen

@@ -25,7 +25,7 @@ from tinyconv.ir.ops.convolution import (
     TRANSPOSED_ALGORITHMS,
 )
 from tinyconv.ir.target import Cpu, Gpu, Target
-from tinyconv.ir.types import Shape, TensorType
+from tinyconv.ir.types import Layout, Shape, TensorType
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.toom_cook import MOST_PRODUCTS, matrices
 from tinyconv.passes.algorithms.transposed import lower_transposed
@@ -46,7 +46,8 @@ MOST_SEPARATE_PHASES = 4  # each is a loop nest of its own
 PACKING, REWRITING = 1.2, 2.0  # cycles for each weight that a call packs, or regroups or transforms
 REGROUPING_MARGIN = 1.2  # a transposed layer that regroups them runs this much over its prediction
 
-NEVER_CHOSEN = {
+NOT_CONSIDERED = {
+    "across_groups": "is for many groups that each fill no vector, on a CPU",
     "im2col": "does the work of direct, and copies every window too",
     "zero_insert": "does the work of direct, and multiplies inserted zeros too",
 }
@@ -72,11 +73,7 @@ def _winograd_tiles(op: ops.Conv, weight: Shape, result: Shape) -> list[tuple[in
         if not tiled or growth > MOST_ERROR_GROWTH:
             continue
         points = math.prod(m + r - 1 for m, r in tiled)
-        folds = math.prod(
-            ceil_div(k, r * s) * s
-            for m, r, k, s in zip(tile, dense, kernel, op.stride, strict=True)
-            if m > 1
-        )
+        folds = math.prod(n for m, n in zip(tile, op.folds(weight), strict=True) if m > 1)
         weights = folds * points * math.prod(k for m, k in zip(tile, kernel, strict=True) if m == 1)
         geometry = zip(result[2:], op.dilation, tile, strict=True)
         products = weights * math.prod(
@@ -104,11 +101,8 @@ def _against_winograd(op: ops.Conv, weight: Shape, allowed: bool) -> str | None:
         return "needs an axis on which the kernel is longer than the stride"
     if not allowed:
         return "is off, as with winograd=False and on a GPU"
-    inputs = math.prod(weight[1:]) // math.prod(op.dense_taps(weight))  # with phases and chunks
-    if (
-        min(weight[0] // op.groups, max(inputs, weight[1] * math.prod(op.stride)))
-        < LEAST_WINOGRAD_CHANNELS
-    ):
+    inputs = weight[1] * math.prod(op.folds(weight))
+    if min(weight[0] // op.groups, inputs) < LEAST_WINOGRAD_CHANNELS:
         return f"needs {LEAST_WINOGRAD_CHANNELS} channels in and out to share its transforms"
     return None
 
@@ -117,20 +111,33 @@ class _Layer(NamedTuple):
     x: TensorType
     weight: TensorType
     is_passed: bool  # whether the weight comes with each call, and so must be prepared on each
+    edges: tuple[Layout | None, Layout | None]  # of x and the result, where the caller sets them
 
     @staticmethod
     def of(network: Network, node: Node) -> _Layer:
         types = (operand.type for operand in network.operands(node)[:2])
         x, weight = (TensorType.plain(type_.shape, type_.dtype) for type_ in types)
-        return _Layer(x, weight, network.bindings[node.inputs[1]] == Binding.INPUT)
+        source, shape = network[node.inputs[0]], node.type.shape
+        is_passed = network.bindings[node.inputs[1]] == Binding.INPUT
+        given = source.type.layout if isinstance(source.op, ops.Input) else None
+        while network.is_private(node) and isinstance(network.readers(node)[0].op, ops.Elementwise):
+            node = network.readers(node)[0]
+        wanted = next((o.layout for o in network.outputs if o.value == node.name), None)
+        return _Layer(x, weight, is_passed, (given, wanted if node.type.shape == shape else None))
 
 
-def _candidates(op: Convolution, layer: _Layer, winograd: bool) -> Iterator[Convolution]:
+def _candidates(op: Convolution, layer: _Layer, setting: Setting) -> Iterator[Convolution]:
     auto, weight = op.algorithm == "auto", layer.weight.shape
     if auto:
         yield replace(op, algorithm="direct")
     if isinstance(op, ops.Conv):
-        if op.algorithm == "winograd" or (auto and not _against_winograd(op, weight, winograd)):
+        outputs, lanes = weight[0] // op.groups, setting.target.lanes(layer.x.dtype)
+        is_narrow = 2 * op.groups > lanes > outputs and outputs * weight[1] > 1
+        if auto and is_narrow and isinstance(setting.target, Cpu):
+            yield replace(op, algorithm="across_groups")
+        if op.algorithm == "winograd" or (
+            auto and not _against_winograd(op, weight, setting.winograd)
+        ):
             tiles = _winograd_tiles(op, weight, op.infer(layer.x, layer.weight).shape)
             yield from (replace(op, algorithm="winograd", tile=tile) for tile in tiles)
     elif auto or op.algorithm == "subpixel":
@@ -166,12 +173,12 @@ def _preparing(network: Network, node: Node, from_x: Container[str], target: Tar
 @remembered
 def _cycles(op: Convolution, layer: _Layer, setting: Setting) -> float:
     target = setting.target
-    x = replace(layer.x, layout=preferred_layout(layer.x, target, setting.layout))
+    x = replace(layer.x, layout=layer.edges[0] or preferred_layout(layer.x, target, setting.layout))
     zeros = np.broadcast_to(np.zeros((), layer.weight.dtype), layer.weight.shape)
     weight = ops.Input(layer.weight) if layer.is_passed else ops.Constant(zeros)
     operands = [make_node("x", ops.Input(x), []), make_node("weight", weight, [])]
     y = make_node("y", op, operands)
-    result = Output("y", "y", preferred_layout(y.type, target, setting.layout))
+    result = Output("y", "y", layer.edges[1] or preferred_layout(y.type, target, setting.layout))
     network = Network((*operands, y), (result,))
     if isinstance(op, ops.ConvTranspose):
         network = choose_algorithms(lower_transposed(network), ops.Conv, setting)
@@ -188,7 +195,7 @@ def _cycles(op: Convolution, layer: _Layer, setting: Setting) -> float:
 
 
 def _choose(op: Convolution, layer: _Layer, setting: Setting) -> Convolution:
-    candidates = list(_candidates(op, layer, setting.winograd))
+    candidates = list(_candidates(op, layer, setting))
     if len(candidates) < 2:
         return candidates[0] if candidates else op
     return min(candidates, key=lambda candidate: _cycles(candidate, layer, setting))
@@ -227,7 +234,7 @@ def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
     op, layer = node.op, _Layer.of(network, node)
     assert isinstance(op, Convolution)
     weight, winner = layer.weight.shape, _choose(op, layer, setting)
-    candidates = list(_candidates(op, layer, setting.winograd))
+    candidates = list(_candidates(op, layer, setting))
     rivals = {}
     for loser in (candidate for candidate in candidates if candidate != winner):
         ratio = _cycles(loser, layer, setting) / _cycles(winner, layer, setting)
@@ -241,5 +248,5 @@ def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
             against = _against_winograd(op, weight, setting.winograd)
             rivals[other] = against or "has no accurate tile that saves enough"
         else:
-            rivals[other] = NEVER_CHOSEN[other]
+            rivals[other] = NOT_CONSIDERED[other]
     return Choice(node.layer, _title(winner, weight), rivals)

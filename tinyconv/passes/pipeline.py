@@ -9,6 +9,7 @@ from functools import partial
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.target import Cpu, Gpu, Target
+from tinyconv.passes.algorithms.borders import trim_borders
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.transposed import lower_transposed
 from tinyconv.passes.choice import Setting, choose_algorithms
@@ -30,6 +31,7 @@ from tinyconv.passes.gpu.predicate import hoist_guards
 from tinyconv.passes.gpu.reductions import lower_reductions
 from tinyconv.passes.gpu.schedule import tile_for_gpu
 from tinyconv.passes.gpu.wide_accesses import vectorize_accesses
+from tinyconv.passes.graph.averages import average_early
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
 from tinyconv.passes.graph.concats import fuse_concats, group_concats
 from tinyconv.passes.graph.constants import fold_constants, fold_weights
@@ -58,6 +60,8 @@ def with_weights() -> list[Pass]:
 
 def _to_contractions(setting: Setting) -> list[Pass]:
     return [
+        ("average_early", average_early),
+        ("trim_borders", trim_borders),
         ("plan_transposed", partial(choose_algorithms, kind=ops.ConvTranspose, setting=setting)),
         ("lower_transposed", lower_transposed),
         ("plan_conv", partial(choose_algorithms, kind=ops.Conv, setting=setting)),

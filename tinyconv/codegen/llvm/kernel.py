@@ -263,6 +263,10 @@ class _Emitter:
                 "add", (Apply("exp" | "erf" as name, (x,)), Const(1) | Shuffle((Const(1),)))
             ) if expr.dtype == "float32":
                 return self.arithmetic(expr).one_plus(name, self.expr(x))
+            case Apply("add", (addend, Apply("mul", (x, Shuffle((Const(),)) as factor)))):
+                # LLVM would keep apart a product that has two uses, as in Winograd's maps.
+                operands = map(self.operand, (x, factor, addend))
+                return self.arithmetic(expr).intrinsic("fmuladd", *operands)
             case Apply(name, arguments):
                 return self.arithmetic(expr).apply(name, [self.operand(a) for a in arguments])
             case Const(value) | Shuffle((Const(value),)):

@@ -17,7 +17,7 @@ from tinyconv.ir.types import Shape
 Padding = Pads | tuple[int, ...] | Literal["valid", "same", "same_lower", "full"]
 """A pair for each axis, one amount for both ends of each axis, or a rule."""
 
-CONV_ALGORITHMS = ("direct", "im2col", "winograd")
+CONV_ALGORITHMS = ("direct", "im2col", "across_groups", "winograd")
 TRANSPOSED_ALGORITHMS = ("zero_insert", "direct", "gemm_col2im", "subpixel")
 
 # Longer kernels need more interpolation points than float32 has digits for.
@@ -87,6 +87,11 @@ class Conv(Op):
         """
         counts = (ceil_div(k, s) for s, k in zip(self.stride, weight[2:], strict=True))
         return [n if n <= LONGEST_WINOGRAD_KERNEL else _chunk(n) for n in counts]
+
+    def folds(self, weight: Shape) -> list[int]:
+        """On each axis, how many channels those phases and chunks make of one."""
+        geometry = zip(weight[2:], self.dense_taps(weight), self.stride, strict=True)
+        return [ceil_div(k, taps * s) * s for k, taps, s in geometry]
 
     def check_winograd(self, weight: Shape) -> None:
         if max(self.dense_taps(weight)) < 2:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction, can_be_packed
 from tinyconv.ir.expr import Apply, Expr, Load, replaced, select
-from tinyconv.ir.formula import Formula, total
+from tinyconv.ir.formula import Formula, spatial_axes, total
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, within
 from tinyconv.passes.algorithms.geometry import Geometry
@@ -46,6 +46,24 @@ def im2col(conv: Geometry) -> Node:
     return _contract(conv, "gemm", (), conv.rewriter.read(cols, "cols")[axes])
 
 
+def across_groups(conv: Geometry) -> Node:
+    """Stages the input with its groups innermost, so that a vector has one lane for each."""
+    n, g, c = conv.n, conv.g, conv.c
+    under_taps = [w.stride * w.position + w.dilation * w.tap for w in conv.windows]
+    cells = spatial_axes([cell.bounds[1] + 1 for cell in under_taps])
+    element = conv.element(cells)
+    padded = select(within(element.indices, element.buffer.shape), element, 0.0)
+    copy = Formula((n, *cells[:-1], c, cells[-1], g), padded)
+    x = conv.rewriter.read(conv.rewriter.compute("regrouped", copy, staged=True), "x")
+    weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, c, *conv.taps]
+    axes, term = (
+        (n, conv.o, g, *conv.positions),
+        x[n, *under_taps[:-1], c, under_taps[-1], g] * weight,
+    )
+    sums = conv.rewriter.compute("groups", Formula(axes, term, (c, *conv.taps), "add"))
+    return conv.place(sums, axes, conv.positions)
+
+
 def _weight_last(rewriter: Rewriter, formula: Formula) -> Formula:
     """Of two factors, the one that can be packed, or else the one that is known earlier."""
 
@@ -73,7 +91,8 @@ def _lower(rewriter: Rewriter, node: Node) -> Node | None:
         case ops.Conv(algorithm="winograd"):
             return winograd(Phases(rewriter, node, op), op.tile)
         case ops.Conv():
-            return {"direct": direct, "im2col": im2col}[op.algorithm](Geometry(rewriter, node, op))
+            algorithms = {"direct": direct, "im2col": im2col, "across_groups": across_groups}
+            return algorithms[op.algorithm](Geometry(rewriter, node, op))
         case ops.Compute() if op.definition.combine:
             formula = _weight_last(rewriter, rewriter.open(node))
             return None if formula is op.definition else rewriter.redefine(node, formula)

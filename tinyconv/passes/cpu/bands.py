@@ -41,7 +41,8 @@ def _bytes(layer: Layer, box: Sequence[int]) -> int:
 def _writing(layer: Layer, cpu: Cpu) -> float:
     """Cycles for a whole result to leave the cache. Its reader pays for one reading."""
     size = _bytes(layer, layer.shape)
-    return size * max(2 * byte_cost(size, cpu) - cpu.prices.l3_byte, 0) / cpu.threads
+    far = max(2 * byte_cost(size, cpu) - cpu.prices.l3_byte, 0)
+    return size * (far + cpu.prices.written_byte) / cpu.threads
 
 
 def _bands(kernels: Sequence[Microkernel]) -> Iterator[Block]:

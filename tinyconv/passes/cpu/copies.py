@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tinyconv.ir.expr import Load, loads
 from tinyconv.ir.index import Var, ceil_div
 from tinyconv.ir.loops import Kernel
-from tinyconv.passes.loop import compute_at, mark, reorder, split
+from tinyconv.passes.loop import collapse, compute_at, mark, reorder, split
 from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
 from tinyconv.passes.loop.tree import axis_of, loops
 from tinyconv.passes.loop.vectorize import SMALL_STRIDE
@@ -35,11 +35,21 @@ def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
         return kernel
     source = max(loads(store.value), key=lambda load: len(load.variables), default=store.target)
     writes, reads = _contiguous(variables, store.target), _contiguous(variables, source)
+    is_woven = False
+    if writes and reads and writes.extent < lanes <= 2 * reads.extent:
+        # Phases are too few for a vector, but they run on into the next pixel.
+        pixel = next(
+            (v for v in variables if store.target.offset.stride(v) == writes.extent), reads
+        )
+        if reads not in (pixel, writes) and variables[-2:] == [pixel, writes]:
+            kernel = collapse(kernel, _names([pixel, writes]), pixel.name)
+            variables = innermost_nest(kernel, owner)[0]
+            writes, is_woven = variables[-1], True
     lane, row = writes or reads or variables[-1], None
     if writes and reads and writes != reads:
         if writes.extent < min(lanes, reads.extent):
             lane, row = reads, writes
-        elif not 0 <= (source.offset.stride(writes) or 0) <= SMALL_STRIDE:
+        elif is_woven or not 0 <= (source.offset.stride(writes) or 0) <= SMALL_STRIDE:
             row = reads
 
     inner = [var.name for var in (row, lane) if var]

@@ -18,6 +18,7 @@ from tinyconv.ir.index import Condition, ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile
 from tinyconv.passes.cpu.problem import Problem, staged_layout
+from tinyconv.passes.cpu.unroll import MOST_STEPS
 
 WAYS, WAY_BYTES = 8, 4096  # of the first cache; addresses a way apart share a set
 CROWDED = 1.3  # how many times slower a tile is that needs more ways than that
@@ -102,21 +103,41 @@ class Microkernel:
         else:
             pixels = ceil_div(pixels, tile.lanes)
         sums = pixels * channels
-        loads = (pixels if self.shares_x else sums) * self.x_load + (channels if p.weight else 0)
+        inputs = (pixels if self.shares_x else sums) * self.x_load * self._fresh_share(pixels)
+        loads = inputs + (channels if p.weight else 0)
         step = max(sums / cpu.multiply_adds, loads / cpu.loads)
         step += (sums + loads) * cpu.prices.instruction
-        step += loads * cpu.prices.load_delay * (2 if self._sums_across_lines else 1)
+        # AVX-512 broadcasts within a multiply-add, if no other needs the same element.
+        is_folded = tile.across_channels and self.shares_x and channels == 1 and cpu.registers > 16
+        delaying = loads - inputs * is_folded * (1 - cpu.prices.folded_load)
+        step += delaying * cpu.prices.load_delay * (2 if self._sums_across_lines else 1)
         step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
         step *= CROWDED if self._crowds_a_set(pixels) else 1
         visits = ceil_div(p.terms, self.depth) if self.depth else 1
         addressing = 2 * tile.shape[0] * (len(tile.pixel_axes) > 1)
         return p.terms * self.present * step + visits * (cpu.prices.tile + addressing + sums)
 
+    def _fresh_share(self, pixels: int) -> float:
+        """Of a depthwise tile's inputs, those that the tap before did not leave in registers."""
+        tile, over = self.tile, self.problem.formula.over
+        if self.shares_x or not (tile.across_channels and len(tile.pixel_axes) == 1 and over):
+            return 1.0
+        tap, pixel = self.strides[over[-1].name], self.strides[tile.pixel_axes[0]]
+        if not (tap and pixel) or over[-1].extent > MOST_STEPS:
+            return 1.0
+        cells = {tap * k + pixel * row for k in range(over[-1].extent) for row in range(pixels)}
+        return len(cells) / (over[-1].extent * pixels)
+
     def _crowds_a_set(self, rows: int) -> bool:
         """Whether the rows of a tile evict each other's input from the first cache."""
-        if not (self.tile.across_channels and self.tile.pixel_axes):
+        p, tile = self.problem, self.tile
+        if not tile.across_channels and p.formula.over and not self.staged:  # its terms are rows
+            axis = max(p.formula.over, key=lambda axis: axis.extent)
+            rows, apart = axis.extent, (self.strides[axis.name] or 1) * p.item_size
+            return rows * math.gcd(apart, WAY_BYTES) > 4 * WAYS * WAY_BYTES
+        if not (tile.across_channels and tile.pixel_axes):
             return False
-        apart = (self.strides[self.tile.pixel_axes[-1]] or 1) * self.problem.item_size
+        apart = (self.strides[tile.pixel_axes[-1]] or 1) * p.item_size
         return rows * math.gcd(apart, WAY_BYTES) > WAYS * WAY_BYTES
 
     @cached_property
@@ -160,7 +181,13 @@ class Microkernel:
         p, across, prices = self.problem, self.tile.across_channels, self.cpu.prices
         reordered = across != p.channels_last or (p.scattered and not across)
         finish = prices.linear_map * p.maps + prices.copy * bool(self.depth)
-        finish += prices.transpose * reordered
+        if not p.weaves(self.tile):
+            by_element = p.scattered and not (p.channels_last or p.maps)
+        elif p.channels_last:
+            reordered, by_element = True, any(block[a.name] < a.extent for a in p.parts.channels)
+        else:
+            by_element = any(block[a.name] % (p.run * p.phases) for a in p.channels[-1:])
+        finish += prices.transpose * (self.tile.lanes if by_element else reordered)
         cycles = self._staging * p.x_cells(block) + finish * math.prod(block.values())
         return cycles / self.tile.lanes
 
@@ -197,7 +224,11 @@ class Microkernel:
 
         if channel_outer:
             held = (self.depth or p.terms) * tile.channels * p.item_size
-            x_passes = channel_tiles if self.shares_x else 1
+            x_passes = (
+                channel_tiles
+                if self.shares_x
+                else math.prod(block[a.name] for a in p.parts.channels)
+            )
         else:
             held, x_passes = weights, int(self.staged)
         traffic = weights * pixel_tiles * byte_cost(held, cpu)
@@ -217,13 +248,15 @@ class Microkernel:
 
     def scratch_bytes(self, block: dict[str, int]) -> int:
         p, tile = self.problem, self.tile
-        sums = math.prod((block | {tile.channel_axis or "": tile.channels}).values())
+        own = block if p.weaves(tile) else block | {tile.channel_axis or "": tile.channels}
+        sums = math.prod(own.values())
         staged = p.x_cells(block) * min(p.gathers or self.staged, 2)
         return (staged + sums * bool(self.depth)) * p.item_size
 
     def task(self, block: dict[str, int], *orders: bool) -> tuple[float, bool]:
         """Cycles for a whole block once its operands are near, and the better `channel_outer`."""
-        prices, orders = self.cpu.prices, orders or ((True,) if self.depth else (True, False))
+        prices, is_blocked = self.cpu.prices, self.depth and not self.problem.weaves(self.tile)
+        orders = orders or ((True,) if is_blocked else (True, False))
         options = ((self._traffic_inside(block, order), order) for order in orders)
         traffic, order = min(options, key=itemgetter(0))
         spilled = max(self.scratch_bytes(block) - self.cpu.l2, 0)  # goes out and comes back
@@ -268,9 +301,10 @@ def kernel_cycles(
     if p.channels_last and p.pixels:  # threads that share pixels take lines from each other
         own = min(all_x, x * tasks / threads), p.result_bytes / threads, p.result_bytes / threads
         work += sum(size for size in own if size < cpu.l2) * (1 - 1 / sharers) * prices.foreign_byte
-    cold = max(all_weights / sharers, weights)
-    shorter, longer = sorted((work, cold * prices.memory_byte))
-    return longer + shorter * prices.not_overlapped
+    # Weights arrive from memory during the tasks that read them first.
+    cold = max(all_weights / sharers, weights) * prices.memory_byte
+    meanwhile = work if weights_outer else min(tasks / bands * task, work)
+    return work + cold - min(cold, meanwhile) * (1 - prices.not_overlapped)
 
 
 def _share_true(condition: Condition) -> float:

@@ -60,9 +60,11 @@ def _next_panel(weight: Load, around: Sequence[For]) -> Body:
     inward = [loop.var for loop in around if loop.var.extent > 1][::-1]
     inside = list(takewhile(lambda var: var in weight.variables, inward))
     reusing = list(takewhile(lambda var: var not in weight.variables, inward[len(inside) :]))
+    if not reusing or len(inside) + len(reusing) == len(inward):  # each is read once in a task
+        inside, reusing = inside[:1], []
     outside = frozenset(inward[len(inside) + len(reusing) :])
     start, varying = weight.offset.separate(weight.variables - outside)
-    if not (reusing and start.terms):
+    if not (inside and start.terms):
         return ()
     size = varying.bounds[1] + 1
     return _spread(weight.buffer, start + size, [], size, (inside + reusing)[::-1])

@@ -18,6 +18,7 @@ from tinyconv.ir.tiling import Tile
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles
 from tinyconv.passes.graph.layout import channel_dim
+from tinyconv.passes.loop.contiguity import divisions
 
 
 @lru_cache
@@ -65,6 +66,8 @@ class Problem:
     points: tuple[str, ...]  # axes that those maps consume, so that no task can divide them
     scattered: bool  # whether the sums are interleaved or cropped on their way to the result
     channels_last: bool  # in the kernel's result
+    run: int = 0  # if scattered, so many channels stay together; 0 stands for all
+    phases: int = 1  # and so many runs are interleaved along the last axis
 
     @cached_property
     def parts(self) -> Contraction:
@@ -94,6 +97,13 @@ class Problem:
     def result_bytes(self) -> int:
         """Under linear maps, a little more than that."""
         return math.prod(self.sizes.values()) * self.item_size
+
+    def weaves(self, tile: Tile) -> bool:
+        """Whether sums of several tiles become neighbours in the result, so all must be ready."""
+        if self.channels_last:
+            is_group = any(axis.name == tile.channel_axis for axis in self.parts.groups)
+            return is_group and tile.across_channels and len(self.channels) > 1 and not self.maps
+        return self.scattered and self.run > 1 and not self.maps
 
     @cached_property
     def divisible(self) -> Axes:
@@ -176,7 +186,7 @@ def describe(network: Network, node: Node) -> Problem:
     members = network.kernels.get(source.name, [])
     absorbs = bool(members) and all(map(is_inlined, members)) and network.is_private(source)
 
-    maps, last, later, scattered = 0, formula, node, False
+    maps, last, later, scattered, run, phases = 0, formula, node, False, 0, 1
     while later.name != node.kernel:
         later = network.readers(later)[0]
         if is_linear_map(later):
@@ -185,7 +195,11 @@ def describe(network: Network, node: Node) -> Problem:
             scattered |= any(
                 i.variable is None and i.terms for p in later.op.pieces for i in p.at[2:]
             )
-            scattered |= any(within(piece.at, later.op.to) for piece in later.op.pieces)
+            is_cropped = any(within(piece.at, later.op.to) for piece in later.op.pieces)
+            phases *= max((factor for _, factor in later.op.pieces[0].at[-1].terms), default=1)
+            found = (d for p in later.op.pieces for i in p.at for d in divisions(i))
+            cuts = (division.divisor for division in found if division.dividend.variable)
+            scattered, run = scattered or is_cropped, 1 if is_cropped else math.gcd(run, *cuts)
     points = tuple(axis.name for axis in formula.axes if axis not in last.axes)
 
     result = network[node.kernel].type
@@ -193,5 +207,14 @@ def describe(network: Network, node: Node) -> Problem:
     channels = channel_dim(network, network.kernels[node.kernel], {})
     channels_last = innermost == (1 if channels is None else channels)
     return Problem(
-        formula, source.type.layout, gathers, absorbs, maps, points, scattered, channels_last
+        formula,
+        source.type.layout,
+        gathers,
+        absorbs,
+        maps,
+        points,
+        scattered,
+        channels_last,
+        run,
+        phases,
     )

@@ -29,6 +29,7 @@ from tinyconv.passes.loop import (
     split,
 )
 from tinyconv.passes.loop.contiguity import innermost_nest
+from tinyconv.passes.loop.strides import step
 from tinyconv.passes.loop.tree import axis_of, find_loop
 
 MOST_PARTIAL_SUMS = 256  # are added in sequence; more get another level of blocks
@@ -180,12 +181,25 @@ def _around_sum(plan: Plan) -> tuple[Sequence[str], str, Sequence[str]]:
     return plan.stages[:position], plan.reduction, plan.stages[position + 1 :]
 
 
+def _weaves(kernel: Kernel, plan: Plan, tiling: Tiling) -> bool:
+    """Whether channels far apart in the sum are neighbours in the result, so all must be ready."""
+    variables, store = innermost_nest(kernel, plan.result)
+    channel = next((v for v in variables if axis_of(v.name) == tiling.tile.channel_axis), None)
+    if not (store and channel) or plan.unrolled:
+        return False
+    steps = {
+        v: step(store.target, v) for v in variables if axis_of(v.name) not in tiling.pixel_axes
+    }
+    is_split = store.target.offset.stride(channel) is None
+    return steps[channel] > 1 and (is_split or min(steps.values()) == 1)
+
+
 def make_tasks(kernel: Kernel, plan: Plan, tiling: Tiling) -> tuple[Kernel, str]:
     """Divide the result, and move its stages into the tasks; also gives their innermost loop."""
     before = _around_sum(plan)[0]
     kernel, task = _divide_into_tasks(kernel, plan.result, tiling)
     site = task
-    if tiling.depth and tiling.tile.across_channels:
+    if tiling.depth and tiling.tile.across_channels and not _weaves(kernel, plan, tiling):
         kernel, site = _block_channels(kernel, plan, tiling)
     for stage in reversed(plan.stages if task else ()):
         kernel = compute_at(kernel, stage, task if stage in before else site)

@@ -85,17 +85,19 @@ def _shapes(p: Problem, unit: Microkernel) -> Iterator[Microkernel]:
 
 
 def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
-    buffered = p.terms > LONGEST_SUM or p.maps or p.scattered
-    depth = None if not buffered else p.terms if p.terms <= LONGEST_SUM else DEPTH
+    lanes = cpu.lanes(p.x.dtype)
     stagings = [True] if p.gathers or p.absorbs else [False, True]
     stagings = stagings if p.gathers or p.parts.has_lone_input else [False]
     # Linear maps run along the last channel axis.
     channels: list[str | None] = [axis.name for axis in (p.channels[-1:] if p.maps else p.channels)]
     directions = [False] if not channels else [True] if p.maps else [True, False]
     for channel, across, staged in product(channels or [None], directions, stagings):
+        lands_whole = not p.scattered or (across and p.channels_last and p.run % lanes == 0)
         for pixel_axes in _pixel_choices(p, across, staged):
             names = tuple(axis.name for axis in pixel_axes)
-            tile = Tile(names, 1, channel, 1, across, cpu.lanes(p.x.dtype))
+            tile = Tile(names, 1, channel, 1, across, lanes)
+            is_buffered = p.maps or not lands_whole or p.weaves(tile)
+            depth = DEPTH if p.terms > LONGEST_SUM else p.terms if is_buffered else None
             yield from _shapes(p, Microkernel(p, cpu, tile, staged, depth))
 
 
@@ -132,7 +134,12 @@ def _blocks(kernel: Microkernel) -> Iterator[dict[str, int]]:
             break  # finer bands would only add overhead
     panels: list[dict[str, int]] = [{}]
     if name := tile.channel_axis:
-        panels = [{name: size} for size in cuts(p.sizes[name], tile.channels, threads)]
+        units = {
+            tile.channels,
+            math.lcm(tile.channels, p.run * p.phases if p.weaves(tile) and p.run else 1),
+        }
+        sizes = sorted({size for unit in units for size in cuts(p.sizes[name], unit, threads)})
+        panels = [{name: size} for size in reversed(sizes)]
     groups = {axis.name: 1 for axis in p.channels if axis.name != tile.channel_axis}
     for band, panel, group in product(bands, panels, [groups, {}] if groups else [{}]):
         yield p.sizes | band | panel | group

@@ -26,9 +26,9 @@ def innermost_nest(kernel: Kernel, owner: str) -> tuple[list[Var], Store | None]
     return [], None
 
 
-def _divisions(position: Index) -> list[Division]:
+def divisions(position: Index) -> list[Division]:
     found = [atom for atom, _ in position.terms if isinstance(atom, Division)]
-    return [*found, *(inner for atom in found for inner in _divisions(atom.dividend))]
+    return [*found, *(inner for atom in found for inner in divisions(atom.dividend))]
 
 
 def split_at_divisions(kernel: Kernel, owner: str, scope: Scope | None = None) -> Kernel:
@@ -39,8 +39,8 @@ def split_at_divisions(kernel: Kernel, owner: str, scope: Scope | None = None) -
         accesses = [access for access in accesses if scope in (None, access.buffer.scope)]
         # A copy between arguments may fill its last block in part, as when it packs weights.
         is_copy = store and all(access.buffer.scope == "argument" for access in accesses)
-        blocks = _divisions(accesses[0].offset) if is_copy and accesses else []
-        for division in (d for access in accesses for d in _divisions(access.offset)):
+        blocks = divisions(accesses[0].offset) if is_copy and accesses else []
+        for division in (d for access in accesses for d in divisions(access.offset)):
             var = division.dividend.variable
             if not var or var not in variables:
                 continue

@@ -140,7 +140,8 @@ def _guard_inside(body: Body, var: Var, guard: Guard) -> Body:
 def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch") -> Kernel:
     """In each step of `loop`, compute just the box of `buffer` that the step reads.
 
-    A result of the kernel stays whole, so the steps must read each of its cells in just one box.
+    It keeps whole any axis that no one loop counts. A result of the kernel keeps its buffer,
+    so the steps must read each of its cells in just one box.
     """
     site = find_loop(kernel, loop)
     allocation, writer, cell = _producer(kernel, buffer, site)
@@ -148,10 +149,9 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
     region = box(_reads(site.body, old), site.body)
     producer: Body = (writer,)
     for dim, (start, cells) in enumerate(region):
-        if cells == old.shape[dim]:
+        if cells == old.shape[dim] or (counter := counted_by(cell.indices, dim)) is None:
+            region[dim] = Index(), old.shape[dim]
             continue
-        if (counter := counted_by(cell.indices, dim)) is None:
-            raise ScheduleError(f"the loops that write {buffer} must still be its plain axes")
         var, unit = counter  # a box grows to whole steps, such as groups or Winograd's tiles
         steps = Var(var.name, ceil_div((start % unit).bounds[1] + cells, unit))
         region[dim], position = (start // unit * unit, steps.extent * unit), start // unit + steps

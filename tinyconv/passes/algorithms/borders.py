@@ -1,0 +1,42 @@
+"""Leaves out the results whose windows hold only padding, as around a padded 1x1 convolution.
+
+%y = conv(%x, %w, %b, padding=3)    ->    %y.live = conv(%x, %w)
+                                          %y = pad(%y.live, 3) + %b
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tinyconv.ir import ops
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.index import ceil_div
+from tinyconv.passes.algorithms.geometry import Geometry
+from tinyconv.passes.graph.padding import UNPADDED
+from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+
+# For each result. Below it the copy costs more, since `peel` skips most such sums anyway.
+LEAST_SAVED_TERMS = 200
+
+
+def _trim(rewriter: Rewriter, node: Node) -> Node | None:
+    if not isinstance(op := node.op, ops.Conv):
+        return None
+    conv, pads, live = Geometry(rewriter, node, op), [], []
+    for w in conv.windows:
+        span = w.dilation * (w.tap.extent - 1) + 1
+        first = max(ceil_div(w.before - span + 1, w.stride), 0)
+        live.append(range(first, min(ceil_div(w.before + w.size, w.stride), w.position.extent)))
+        before = w.before - first * w.stride
+        pads.append((before, (len(live[-1]) - 1) * w.stride + span - w.size - before))
+    dead = 1 - math.prod(map(len, live)) / max(math.prod(conv.shape[2:]), 1)
+    if not 0.25 <= dead < 1 or dead * math.prod(conv.weight.type.shape[1:]) < LEAST_SAVED_TERMS:
+        return None
+    inner = rewriter.add(replace(op, padding=tuple(pads)), conv.x, conv.weight, part="live")
+    around = tuple((r.start, size - r.stop) for r, size in zip(live, conv.shape[2:], strict=True))
+    return conv.add_bias(rewriter.add(ops.Pad(UNPADDED + around), inner))
+
+
+def trim_borders(network: Network) -> Network:
+    return rewrite(network, _trim)
