@@ -33,7 +33,7 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 
 
 def splat(scalar_type: str, text: str, lanes: int) -> str:
-    return text if lanes == 1 else f"<{', '.join([f'{scalar_type} {text}'] * lanes)}>"
+    return text if lanes == 1 else f"splat ({scalar_type} {text})"
 
 
 def literal(value: float, dtype: DType, lanes: int = 1) -> str:

@@ -82,11 +82,31 @@ class _Emitter:
         # A load repeats an earlier one only if its buffer has not been written since.
         self.epochs: dict[str, int] = {}
         self.clock = count(1)
+        # Stores to registers wait for the end of the block, which halves the text of a sum.
+        self.waiting: dict[str, dict[tuple[int, int], tuple[str, str, str]]] = {}
 
     def finish(self, body: Body) -> None:
         self.body(body)
         self.function.do("ret void")
         self.unit.functions.append(self.function.text())
+
+    def flush(self, *buffers: str) -> None:
+        """Emit the stores that wait: all, before control flow, or those to some buffers."""
+        for name in buffers or list(self.waiting):
+            for type_, value, place in self.waiting.pop(name, {}).values():
+                self.function.do(f"store {type_} {value}, {place}")
+                self.epochs[name] = next(self.clock)
+
+    def register_cell(self, access: Load) -> tuple[int, int] | None:
+        """Its offset and width, if those are known and no store that waits overlaps it in part."""
+        if access.buffer.scope != "register":
+            return None
+        offset, waiting = self.function.integer(access.offset), self.waiting.get(access.buffer.name)
+        if isinstance(offset, int) and offset % access.width == 0:
+            if not waiting or next(iter(waiting))[1] == access.width:
+                return offset, access.width
+        self.flush(access.buffer.name)
+        return None
 
     def forget(self, body: Body) -> None:
         for store in stores(body):
@@ -118,10 +138,14 @@ class _Emitter:
                     # A read, of data, into the second cache.
                     hint = f"ptr {self.element(buffer, offset)}, i32 0, i32 2, i32 1"
                     self.function.do(f"call void @llvm.prefetch.p0({hint})")
+        for name, _ in self.pointers.items() - outer.items():
+            self.waiting.pop(name, None)
         self.pointers = outer
 
     def loop(self, loop: For) -> None:
         counters = self.function.counters
+        if loop.kind != "unrolled":
+            self.flush()
         if loop.kind == "parallel" and not self.in_worker:
             self.parallel(loop)
             self.forget(loop.body)
@@ -134,6 +158,7 @@ class _Emitter:
             self.forget(loop.body)
             with self.function.loop(loop.var.name, loop.var.extent) as counters[loop.var]:
                 self.body(loop.body)
+                self.flush()
         del counters[loop.var]
 
     def branch(self, guard: Guard, then: Body, otherwise: Body) -> None:
@@ -141,11 +166,13 @@ class _Emitter:
         if isinstance(holds, bool):
             self.body(then if holds else otherwise)
             return
+        self.flush()
         label = self.function.name("if")
         self.function.do(f"br i1 {holds}, label %{label}.then, label %{label}.else")
         for side, body in (("then", then), ("else", otherwise)):
             with self.function.branch(f"{label}.{side}", f"{label}.end"):
                 self.body(body)
+                self.flush()
         self.function.start_block(f"{label}.end")
 
     def parallel(self, loop: For) -> None:
@@ -189,6 +216,7 @@ class _Emitter:
 
     def allocate(self, allocation: Allocate) -> None:
         buffer, function = allocation.buffer, self.function
+        self.flush(buffer.name)
         if buffer.scope == "register":
             pointer = function.alloca(f"[{buffer.size} x {type_name(buffer.dtype)}]", buffer.name)
         else:
@@ -240,6 +268,10 @@ class _Emitter:
 
     def store(self, target: Load, value: str) -> None:
         place = f"ptr {self.address(target)}, align {ITEM_SIZE[target.dtype]}"
+        if cell := self.register_cell(target):
+            waiting = self.waiting.setdefault(target.buffer.name, {})
+            waiting[cell] = type_name(*target.type), value, place
+            return
         self.function.do(f"store {type_name(*target.type)} {value}, {place}")
         self.epochs[target.buffer.name] = next(self.clock)
 
@@ -257,6 +289,10 @@ class _Emitter:
         function, type_ = self.function, type_name(*expr.type)
         match expr:
             case Load(buffer):
+                if (cell := self.register_cell(expr)) in (
+                    waiting := self.waiting.get(buffer.name, {})
+                ):
+                    return waiting[cell][1]
                 place = f"ptr {self.address(expr)}, align {ITEM_SIZE[buffer.dtype]}"
                 return function.value(f"load {type_}, {place}", self.epochs.get(buffer.name))
             case Apply(
@@ -295,5 +331,6 @@ class _Emitter:
         holds = function.test(select.guard)
         if isinstance(holds, bool):
             return self.expr(select.then if holds else select.otherwise)
+        self.flush()
         then, otherwise = (partial(self.expr, side) for side in select.children)
         return function.choose(holds, type_name(*select.type), then, otherwise)

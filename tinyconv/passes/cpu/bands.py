@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import product
 
 from tinyconv.cache import remembered
@@ -28,7 +28,8 @@ from tinyconv.passes.cpu.tiles import best_tiling, cuts, task_orders, tiling_of
 from tinyconv.passes.graph.fusion import is_reduction, merge_kernels
 
 LONGEST_CHAIN = 4
-MOST_TASKS = 32  # for each thread, unless fewer would overflow the cache
+MOST_TASKS = 8  # for each thread, unless fewer would overflow the cache
+LEAST_GAIN = 1.04  # a chain takes longer to compile, and its price is less certain
 
 Chain = tuple[tuple[Layer, Uses], ...]
 Priced = tuple[float, list[Tiling | None]]  # cycles, and a tiling for each layer but one of rows
@@ -43,6 +44,12 @@ def _writing(layer: Layer, cpu: Cpu) -> float:
     size = _bytes(layer, layer.shape)
     far = max(2 * byte_cost(size, cpu) - cpu.prices.l3_byte, 0)
     return size * (far + cpu.prices.written_byte) / cpu.threads
+
+
+def _handover(layer: Layer, cpu: Cpu) -> float:
+    """The most that a chain can save by keeping a result to itself."""
+    reading = _bytes(layer, layer.shape) * (cpu.prices.l3_byte + cpu.prices.foreign_byte)
+    return cpu.prices.fork + _writing(layer, cpu) + reading / cpu.threads
 
 
 def _bands(kernels: Sequence[Microkernel]) -> Iterator[Block]:
@@ -72,7 +79,7 @@ def _suits(kernel: Microkernel, block: Block) -> bool:
 def _blocks(chain: Chain, band: Block) -> tuple[list[Block], int] | None:
     """What each layer computes for a band of the last, and the bytes of the boxes between."""
     last = chain[-1][0]
-    tasks = math.prod(ceil_div(size, band[axis]) for axis, size in last.problem.sizes.items())
+    tasks = last.problem.tasks(band)
     boxes = {len(chain) - 1: last.result_box(band)}
     blocks, held, abut = [band], 0, True
     for place in reversed(range(len(chain) - 1)):
@@ -126,6 +133,7 @@ def given_price(chain: Chain, tilings: Sequence[Tiling], cpu: Cpu) -> float:
     return price(chain, blocks, task, cpu, any(axis.name == cut for axis in p.channels))
 
 
+@lru_cache
 def _alone(layer: Layer, cpu: Cpu) -> Priced:
     if layer.is_rows:  # its arithmetic costs the same in a chain
         reading = layer.problem.x.buffer.bytes * cpu.prices.l3_byte / cpu.threads
@@ -148,7 +156,7 @@ def _together(chain: Chain, cpu: Cpu) -> Priced:
         return kernel.task(dict(zip(kernel.problem.sizes, sizes, strict=True)))
 
     most = math.inf
-    counted = ((math.prod(map(ceil_div, p.sizes.values(), b.values())), b) for b in _bands(kernels))
+    counted = ((p.tasks(band), band) for band in _bands(kernels))
     for tasks, band in sorted(counted, key=lambda option: option[0]):
         if tasks > most:
             break
@@ -158,7 +166,7 @@ def _together(chain: Chain, cpu: Cpu) -> Priced:
         held += sum(map(Microkernel.scratch_bytes, kernels, blocks))
         if 2 * held > cpu.l2 or not all(map(_suits, kernels, blocks)):
             continue
-        most = min(most, max(8 * tasks, MOST_TASKS * cpu.threads))
+        most = min(most, max(4 * tasks, MOST_TASKS * cpu.threads))
         own = map(task_of, kernels, (tuple(block.values()) for block in blocks))
         cycles, orders = zip(*own, strict=True)
         for weights_outer in task_orders(p, band):
@@ -173,19 +181,23 @@ def _divide(
 ) -> list[list[Tiling | None]]:
     """The cheapest way to cut a run into kernels."""
 
-    def price(links: Sequence[Link]) -> Priced:
-        if len(links) == 1:
-            return _alone(links[0].layer, cpu)
-        if (used := uses(network, links, order)) is None:
-            return math.inf, []
-        return _together(tuple(zip((link.layer for link in links), used, strict=True)), cpu)
-
     best: list[tuple[float, list[list[Tiling | None]]]] = [(0.0, [])]
-    for end in range(1, len(run) + 1):
-        starts = range(max(end - LONGEST_CHAIN, 0), end)
-        options = ((best[start], price(run[start:end])) for start in reversed(starts))
-        totals = ((a + b, [*earlier, last]) for (a, earlier), (b, last) in options)
-        best.append(min(totals, key=lambda option: option[0]))
+    for end, link in enumerate(run, 1):
+        cycles, tilings = _alone(link.layer, cpu)
+        best.append((best[-1][0] + cycles, [*best[-1][1], tilings]))
+        for start in reversed(range(max(end - LONGEST_CHAIN, 0), end - 1)):
+            if (used := uses(network, links := run[start:end], order)) is None:
+                continue
+            apart = sum(_alone(x.layer, cpu)[0] for x in links)
+            if apart < LEAST_GAIN * (apart - sum(_handover(x.layer, cpu) for x in links[:-1])):
+                break
+            cycles, tilings = _together(
+                tuple(zip((x.layer for x in links), used, strict=True)), cpu
+            )
+            if cycles > apart:
+                break  # a longer chain would only be held back by this part
+            if (total := best[start][0] + cycles * LEAST_GAIN) < best[end][0]:
+                best[end] = total, [*best[start][1], tilings]
     return best[-1][1]
 
 

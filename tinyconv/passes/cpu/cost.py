@@ -274,10 +274,10 @@ def kernel_cycles(
     """
     (head, start), (p, block), prices, threads = layers[0], layers[-1], cpu.prices, cpu.threads
     bands = math.prod(ceil_div(axis.extent, block[axis.name]) for axis in p.pixels)
-    tasks = bands * math.prod(ceil_div(axis.extent, block[axis.name]) for axis in p.channels)
-    x, all_x = head.x_cells(start) * p.item_size, head.x_cells(head.sizes) * p.item_size
+    tasks = p.tasks(block)
+    x, all_x = head.x_cells(start) * p.item_size, head.totals[0]
     weights = sum(layer.weight_bytes(own) for layer, own in layers)
-    all_weights = sum(layer.weight_bytes(layer.sizes) for layer, _ in layers)
+    all_weights = sum(layer.totals[1] for layer, _ in layers)
 
     # From task to task, one operand is read once and the other again and again.
     if weights_outer:

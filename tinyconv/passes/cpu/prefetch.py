@@ -30,6 +30,7 @@ from tinyconv.passes.loop.placement import box
 from tinyconv.passes.loop.tree import edit, path_to
 
 SUMS_FOR_EACH_LINE = 6  # a loop with fewer multiply-adds is bound by its own loads already
+FEW_SWEEPS = 8  # with more, most hints would be for weights that an earlier sweep has fetched
 
 
 def _spread(
@@ -60,8 +61,8 @@ def _next_panel(weight: Load, around: Sequence[For]) -> Body:
     inward = [loop.var for loop in around if loop.var.extent > 1][::-1]
     inside = list(takewhile(lambda var: var in weight.variables, inward))
     reusing = list(takewhile(lambda var: var not in weight.variables, inward[len(inside) :]))
-    if not reusing or len(inside) + len(reusing) == len(inward):  # each is read once in a task
-        inside, reusing = inside[:1], []
+    if len(inside) + len(reusing) == len(inward) and math.prod(extents(reusing)) <= FEW_SWEEPS:
+        inside, reusing = inside[:1], []  # there is one panel, so the next stretch of it will do
     outside = frozenset(inward[len(inside) + len(reusing) :])
     start, varying = weight.offset.separate(weight.variables - outside)
     if not (inside and start.terms):

@@ -139,12 +139,25 @@ class Problem:
         """Whether neighbouring results along an axis read some of the same input."""
         return any(one > s for one, steps in self.reach.dims for n, s in steps if n == axis.name)
 
+    def tasks(self, block: Mapping[str, int]) -> int:
+        return math.prod([-(-size // block[axis]) for axis, size in self.sizes.items()])
+
     def weight_bytes(self, block: Mapping[str, int]) -> int:
         """Of the weights that a block of results reads."""
         if self.weight is None:
             return 0
-        rows = math.prod(block.get(axis.name, 1) for axis in self.weight.variables)
-        return rows * self.terms * self.item_size
+        return math.prod([block[name] for name in self._weighted]) * self.terms * self.item_size
+
+    @cached_property
+    def _weighted(self) -> list[str]:
+        return [
+            axis.name for axis in self.formula.axes if self.weight and axis in self.weight.variables
+        ]
+
+    @cached_property
+    def totals(self) -> tuple[int, int]:
+        """The bytes of all the input, with its padding, and of all the weights."""
+        return self.x_cells(self.sizes) * self.item_size, self.weight_bytes(self.sizes)
 
     def x_cells(self, block: Mapping[str, int]) -> int:
         """The size of the box of x that a block of results reads, with its padding."""

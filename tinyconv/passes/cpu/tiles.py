@@ -29,6 +29,7 @@ from tinyconv.passes.graph.layout import with_layout
 # Rounding error grows with a sum's length, so a longer one than this goes in blocks of DEPTH.
 LONGEST_SUM, DEPTH = 640, 256
 FINALISTS = 4
+NEAR = 2.4  # times more or fewer tasks
 THICKEST = 8  # steps of an outer axis in a band that also cuts the next
 MOST_ROWS, MOST_WRAPPING_ROWS, MOST_VECTORS = 14, 8, 4  # a row that wraps needs its own pointer
 MOST_PEELED_TAPS = 9
@@ -170,11 +171,18 @@ def options(problem: Problem, cpu: Cpu) -> Iterator[Option]:
         (k.staged, k.tile.across_channels, k.staged and len(k.tile.pixel_axes) > 1): k
         for k in reversed(ranked[: 6 * FINALISTS])
     }
+    best, usual = math.inf, 0
     for kernel in dict.fromkeys([*ranked[:FINALISTS], *families.values()]):
-        for block in _blocks(kernel):
+        if kernel.cycles(whole) > best * cpu.threads:
+            continue
+        counted = [(problem.tasks(block), block) for block in _blocks(kernel)]
+        # The best size of task changes little from tile to tile.
+        near = [option for option in counted if usual <= NEAR * option[0] <= NEAR * NEAR * usual]
+        for tasks, block in near or counted:
             task, channel_outer = kernel.task(block)
             for weights_outer in task_orders(problem, block):
                 cycles = kernel_cycles([(problem, block)], task, cpu, weights_outer)
+                best, usual = min((best, usual), (cycles, tasks))
                 yield cycles, (kernel, block, channel_outer, weights_outer)
 
 

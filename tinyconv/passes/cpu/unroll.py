@@ -22,6 +22,7 @@ from tinyconv.passes.loop.tree import conditions, perfect_nest
 
 MOST_STORES = 112  # a loop is unrolled whole, or by a divisor, if that gives no more
 MOST_STEPS = 9
+LONG_LOOP = 128  # a shorter one gains too little from the last doubling to pay for compiling it
 
 
 def straight_line_stores(body: Body) -> int | None:
@@ -60,7 +61,8 @@ def _unroll(statement: Statement, registers: int) -> Statement:
         return loop  # borders on two unrolled axes would multiply the cases to peel
     if extent <= MOST_STEPS and extent * count <= MOST_STORES:
         return replace(loop, kind="unrolled")
-    factor = next((f for f in (4, 3, 2) if extent % f == 0 and f * count <= MOST_STORES), None)
+    most = MOST_STORES if extent >= LONG_LOOP else MOST_STORES // 2
+    factor = next((f for f in (4, 3, 2) if extent % f == 0 and f * count <= most), None)
     if factor is None:
         return loop
     return split_loop(replace(loop, kind="unrolled"), factor, f"{loop.var.name}_outer")

@@ -39,7 +39,6 @@ def optimized(text: str, *processor: str) -> Iterator[tuple[Any, Any]]:
         with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)) as builder:
             manager = llvm.create_new_module_pass_manager()
             manager.add_sroa_pass()  # puts register buffers in registers
-            manager.add_reassociate_pass()  # lets opposite coefficients share a product
             manager.run(module, builder)
             NewPassManager._dispose(manager)  # its own `close` finds an empty `_dispose`, and leaks
             manager.detach()
