@@ -29,7 +29,7 @@ from tinyconv.passes.graph.fusion import is_reduction, merge_kernels
 
 LONGEST_CHAIN = 4
 MOST_TASKS = 8  # for each thread, unless fewer would overflow the cache
-LEAST_GAIN = 1.04  # a chain takes longer to compile, and its price is less certain
+LEAST_GAIN = 1.03  # a chain takes longer to compile, and its price is less certain
 
 Chain = tuple[tuple[Layer, Uses], ...]
 Priced = tuple[float, list[Tiling | None]]  # cycles, and a tiling for each layer but one of rows
@@ -180,7 +180,6 @@ def _divide(
     network: Network, run: Sequence[Link], order: dict[str, int], cpu: Cpu
 ) -> list[list[Tiling | None]]:
     """The cheapest way to cut a run into kernels."""
-
     best: list[tuple[float, list[list[Tiling | None]]]] = [(0.0, [])]
     for end, link in enumerate(run, 1):
         cycles, tilings = _alone(link.layer, cpu)

@@ -130,11 +130,15 @@ def _sum_link(network: Network, members: Sequence[Node]) -> Link | None:
     while is_staged(source):
         gathers.append(formula := network.formula(reader := source))
         source = network[roles(reader)[Contraction(formula).input.buffer.name]]
-    at = assembles[-1].pieces[0].at if assembles else tuple(map(index, problem.formula.axes))
-    counters = (counted_by(at, dim) if len(assembles) < 2 else None for dim in range(len(at)))
+    axes = problem.formula.axes
+    piece = assembles[-1].pieces[0] if assembles else ops.Piece(axes, tuple(map(index, axes)))
+    own = dict(zip(piece.axes, axes, strict=True)) if len(assembles) < 2 else {}
+    found = (counted_by(piece.at, dim) for dim in range(len(piece.at)))
+    known = tuple(
+        (own[c[0]], c[1]) if c and own.get(c[0]) in problem.divisible else None for c in found
+    )
     parts = (e for n in members if is_inlined(n) for e in subexpressions(network.formula(n).value))
     finishing = sum(1 if e.function in CHEAP else POLYNOMIAL for e in parts if isinstance(e, Apply))
-    known = tuple(c if c and c[0] in problem.divisible else None for c in counters)
     layer = Layer(problem, False, tuple(gathers), result.type.shape, known, finishing)
     readers = [reader.name] if reader.inputs.count(source.name) == 1 else []
     return Link(layer, result.name, source.name, frozenset(readers))
