@@ -56,6 +56,7 @@ docs: .venv/has-dev
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py networks --chart $(CHART)
+	$(BIN)/python benchmarks/race.py zoo
 	$(BIN)/python benchmarks/race.py others
 	$(BIN)/python benchmarks/race.py layers
 	$(BIN)/python benchmarks/peak.py

@@ -1,52 +1,38 @@
-"""Profiles networks, and checks the kernels' times against a whole call and the cost model.
+"""For each network, the share of the multiply-add peak that it reaches on the products it does.
 
-python benchmarks/kernels.py [NAME ...]     # networks or layers; all the networks by default
+    python benchmarks/kernels.py [NAME ...]
+
+With names, of networks or layers, it also prints their profiles.
 """
 
 import sys
-from collections import Counter
+import warnings
+from functools import partial
 
-import numpy as np
-from networks import NETWORKS, OTHER_NETWORKS, build
-from race import LAYERS
+from networks import NETWORKS, ZOO, build
+from race import WORKLOADS, time_calls
 
 import tinyconv as tc
-from tinyconv.passes.cpu.problem import describe
-from tinyconv.passes.cpu.tiles import best_tiling
-from tinyconv.passes.graph.fusion import is_reduction
-
-
-def predicted_cycles(program):
-    """For each call. A chain of layers counts as if they ran apart."""
-    planned, fused = program.ir("assign_layout"), program.ir("fuse_gathers")
-    cycles = Counter()
-    for node in filter(is_reduction, planned.nodes):
-        cycles[fused[node.name].kernel] += best_tiling(describe(planned, node), program.target)[0]
-    return np.array([cycles[name] for name in fused.kernels])
+from tinyconv.runtime.peak import multiply_add_loop
 
 
 def main(names):
-    times, cycles, sums = [], [], []
-    for name in names:
-        network, x = build(*(NETWORKS | OTHER_NETWORKS | LAYERS)[name])
-        program = tc.compile(tc.from_torch(network, x), threads=2)
-        profile = program.profile(x, seconds=3)
-        sums.append(f"{name} {profile.kernel_seconds / profile.call_seconds:.2f}")
-        for kernel, predicted in zip(profile.kernels, predicted_cycles(program), strict=True):
-            microseconds = kernel.seconds * 1e6
-            print(f"{name:14} {kernel.name:16} {microseconds:8.1f} µs {predicted:9.0f} cycles")
-            if predicted:
-                times.append(microseconds)
-                cycles.append(predicted)
-    print("the kernels' times over a call's:", ", ".join(sums))
-    rates = np.divide(cycles, times)
-    off = np.exp(np.abs(np.log(rates / np.median(rates))))
-    print(
-        f"{len(times)} kernels at a median of {np.median(rates):.0f} predicted cycles a µs; "
-        f"half are within {np.median(off):.2f}x of that, and nine in ten within "
-        f"{np.percentile(off, 90):.2f}x"
-    )
+    warnings.filterwarnings("ignore")
+    for name in names or NETWORKS | ZOO:
+        network, x = build(*WORKLOADS[name])
+        program = tc.compile(graph := tc.from_torch(network, x), threads=2)
+        spin, operations = multiply_add_loop(program.target, "float32")
+        ms = time_calls({"peak": spin, "call": partial(program, x.numpy())})
+        profile, peak = program.profile(x), operations / ms["peak"] / 1e6
+        if names:
+            print(profile)
+        print(
+            f"{name:16} {profile.multiply_adds / 1e6:6.0f} M multiply-adds, "
+            f"{profile.multiply_adds / tc.summary(graph).multiply_adds:4.0%} of the definition's, "
+            f"at {2 * profile.multiply_adds / ms['call'] / 1e6 / peak:.0%} of {peak:.0f} GFLOP/s; "
+            f"its kernels add up to {profile.kernel_seconds / profile.call_seconds:.2f} of a call"
+        )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or NETWORKS)
+    main(sys.argv[1:])

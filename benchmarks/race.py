@@ -24,6 +24,7 @@ TOLERANCE = 1e-4
 CASES = map(json.loads, Path(__file__).with_name("layers.jsonl").read_text().splitlines())
 LAYERS = {case["id"]: layer(case) for case in CASES}
 SUITES = {"networks": NETWORKS, "zoo": ZOO, "others": OTHER_NETWORKS, "layers": LAYERS}
+WORKLOADS = {name: recipe for suite in SUITES.values() for name, recipe in suite.items()}
 
 
 def error(got, want):

@@ -22,7 +22,7 @@ from unittest.mock import patch
 
 import numpy as np
 from networks import build
-from race import SUITES
+from race import WORKLOADS
 
 import tinyconv as tc
 from tinyconv.compiler import options
@@ -32,7 +32,6 @@ from tinyconv.passes.cpu.links import find_runs, uses
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.runtime.cpu.host import host_cpu, resolve_cpu
 
-WORKLOADS = {name: recipe for suite in SUITES.values() for name, recipe in suite.items()}
 SHAKE, JITTER = 0.8, 0.08  # of the logarithms of each price, and of each prediction
 ACROSS_LAYERS, PRIOR = 0.4, 0.02  # weights, beside that of errors among one layer's rivals
 UNFITTED = ("far_copy",)  # benchmarks/passed_weights.py checks it

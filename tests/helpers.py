@@ -17,6 +17,7 @@ from tinyconv.tools.differences import relative_error
 ALGORITHMS = [
     ("conv", "direct"),
     ("conv", "im2col"),
+    ("conv", "across_groups"),
     ("conv_transpose", "zero_insert"),
     ("conv_transpose", "direct"),
     ("conv_transpose", "gemm_col2im"),
@@ -44,6 +45,13 @@ def graph_of(function, *shapes, dtype="float32"):
     for result in results if isinstance(results, tuple) else [results]:
         graph.output(result)
     return graph
+
+
+def relu_conv(rng, x, outputs, kernel=1, groups=1, **options):
+    weight = rng.normal(size=(outputs, x.shape[1] // groups, kernel, kernel))
+    weight /= np.sqrt(weight[0].size)
+    bias = rng.normal(size=outputs)
+    return tc.relu(tc.conv(x, weight, bias, padding=kernel // 2, groups=groups, **options))
 
 
 def small_integers(rng, shape, dtype="float32"):
@@ -95,14 +103,16 @@ def layers(draw, op):
     def each_axis(strategy):
         return tuple(draw(strategy) for _ in range(rank))
 
-    grouping = draw(st.sampled_from(["dense", "dense", "grouped", "depthwise"]))
+    grouping = draw(st.sampled_from(["dense", "dense", "grouped", "depthwise", "small groups"]))
     groups, inputs, outputs = 1, draw(CHANNELS), draw(CHANNELS)
     if grouping == "grouped":
         groups = draw(st.integers(2, 3))
     elif grouping == "depthwise":
         groups, inputs, outputs = draw(CHANNELS), 1, draw(st.integers(1, 3))
+    elif grouping == "small groups":
+        groups, inputs, outputs = draw(CHANNELS), draw(st.integers(2, 4)), draw(st.integers(1, 6))
     size = each_axis(st.integers(1, [40, 18, 6][rank - 1]))
-    kernel = each_axis(st.integers(1, [7, 5, 3][rank - 1]))
+    kernel = each_axis(st.integers(1, [12, 5, 3][rank - 1]))
     stride, dilation = (each_axis(st.sampled_from([1, 1, 2, 3])) for _ in range(2))
     amount = st.integers(0, 3)
     rules = ["valid", "same", "same_lower"] + ["full"] * (op == "conv")

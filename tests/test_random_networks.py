@@ -1,6 +1,7 @@
 """Random small networks of every op, with branches and several outputs, against torch."""
 
 import contextlib
+import math
 from functools import reduce
 
 import numpy as np
@@ -34,9 +35,10 @@ class Grower:
         return self.rng.normal(size=shape) / np.sqrt(np.prod(shape[1:]))
 
     def add_conv(self, x):
-        groups = self.pick(1, 1, x.shape[1])
-        outputs = self.pick(x.shape[1], self.draw(CHANNELS)) if groups == 1 else groups
-        weight = self.weights(outputs, x.shape[1] // groups, *[self.pick(1, 2, 3)] * (x.ndim - 2))
+        groups = self.pick(1, 1, x.shape[1], math.gcd(x.shape[1], 12))
+        outputs = groups * self.pick(x.shape[1] // groups, self.draw(CHANNELS) // groups + 1)
+        kernel = [self.pick(1, 1, 2, 3, 3, 5 if x.ndim < 5 else 2)] * (x.ndim - 2)
+        weight = self.weights(outputs, x.shape[1] // groups, *kernel)
         return tc.conv(
             x,
             weight,
@@ -44,7 +46,9 @@ class Grower:
             stride=self.pick(1, 1, 2),
             padding=self.pick("same", "same", 0, 2),
             groups=groups,
-            algorithm=self.pick("auto", "auto", "im2col", self.rare_algorithm),
+            algorithm=self.pick(
+                "auto", "auto", "auto", "im2col", "across_groups", self.rare_algorithm
+            ),
         )
 
     def add_conv_transpose(self, x):

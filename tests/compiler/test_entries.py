@@ -119,7 +119,7 @@ def test_helpers_compile_kernels_and_their_failure_costs_only_time(
 def test_a_pass_that_breaks_the_ir_is_named_though_only_the_last_is_verified(monkeypatch, rng):
     monkeypatch.setattr(running, "ALWAYS_VERIFY", False)
     monkeypatch.setattr(
-        pipeline, "unroll", lambda kernel: replace(kernel, parameters=kernel.parameters[1:])
+        pipeline, "unroll", lambda kernel, cpu: replace(kernel, parameters=kernel.parameters[1:])
     )
     with pytest.raises(tc.CompilerError, match="the pass unroll made invalid IR"):
         tc.compile(normalised(rng))
@@ -132,9 +132,9 @@ def test_a_long_compilation_shows_its_progress_on_a_terminal(is_terminal, monkey
         def isatty(self):
             return is_terminal
 
-    def slow(network, real=pipeline.fuse_gathers):
+    def slow(network, real=pipeline.pack_weights):
         deadline = time.monotonic() + (20 if is_terminal else 0.3)
-        while "fuse_gathers" not in stream.getvalue() and time.monotonic() < deadline:
+        while "pack_weights" not in stream.getvalue() and time.monotonic() < deadline:
             time.sleep(0.01)
         return real(network)
 
@@ -143,9 +143,9 @@ def test_a_long_compilation_shows_its_progress_on_a_terminal(is_terminal, monkey
     tc.compile(graph_of(tc.relu, (3,)))
     assert not stream.getvalue()
     monkeypatch.setattr(progress, "PATIENCE", 0.01)
-    monkeypatch.setattr(pipeline, "fuse_gathers", slow)
+    monkeypatch.setattr(pipeline, "pack_weights", slow)
     tc.compile(normalised(rng))
-    assert (" s, fuse_gathers" in stream.getvalue()) == is_terminal
+    assert (" s, pack_weights" in stream.getvalue()) == is_terminal
     assert stream.getvalue().endswith(progress.CLEAR * is_terminal)
 
 

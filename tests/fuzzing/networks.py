@@ -76,7 +76,7 @@ class Builder:
         shape = options["groups"] * outputs, inputs, *kernel
         weight = self.weight(shape, math.prod(shape[1:]), pixels(x))
         mode = self.pick(["zeros"] * 9 + ["reflect", "replicate", "circular"])
-        algorithm = self.pick(["auto"] * 5 + ["im2col"])
+        algorithm = self.pick(["auto"] * 6 + ["im2col", "across_groups"])
         return self.finish(tc.conv(x, weight, **options, padding_mode=mode, algorithm=algorithm))
 
     def conv_transpose(self, x):

@@ -88,12 +88,17 @@ def test_bad_inputs(program, arrays, by_name, message):
         ({"arch": "z80"}, tc.TargetError, "'aarch64'"),
         ({"algorithms": {"stem": "direct"}}, tc.GraphError, "'conv', 'conv_transpose'"),
         ({"algorithms": {"conv": "subpixel"}}, tc.GraphError, "choose from"),
-        ({"algorithms": {"conv": "winograd"}}, tc.UnsupportedError, "stride 1"),
     ],
 )
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         tc.compile(graph_of(small_network, SHAPE), **options)
+
+
+def test_an_algorithm_that_does_not_apply_is_refused(rng):
+    graph = graph_of(lambda x: tc.conv(x, rng.normal(size=(4, 3, 2, 2)), stride=2), (1, 3, 8, 8))
+    with pytest.raises(tc.UnsupportedError, match="longer than the stride"):
+        tc.compile(graph, algorithms={"conv": "winograd"})
 
 
 def test_graphs_that_cannot_be_compiled():

@@ -60,7 +60,7 @@ def with_weights() -> list[Pass]:
 
 def _to_contractions(setting: Setting) -> list[Pass]:
     return [
-        ("average_early", average_early),
+        ("average_early", partial(average_early, may_reorder=setting.winograd)),
         ("trim_borders", trim_borders),
         ("plan_transposed", partial(choose_algorithms, kind=ops.ConvTranspose, setting=setting)),
         ("lower_transposed", lower_transposed),

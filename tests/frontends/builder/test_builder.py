@@ -108,7 +108,7 @@ def test_a_pair_in_one_dimension_gets_a_hint():
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda x: tc.conv(x, W, stride=2, algorithm="winograd"), "use 'direct'"),
+        (lambda x: tc.conv(x, W, stride=3, algorithm="winograd"), "use 'direct'"),
         (lambda x: tc.batch_norm(x, W[0, :, 0, 0], W[1, :, 0, 0], training=True), "running"),
         (lambda x: x.graph.input("y", (1,), "int32"), "choose 'float32'"),
         (lambda x: x.graph.input("y", (1,), torch.bfloat16), "choose 'float32'"),

@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 import tinyconv as tc
-from tests.helpers import assert_matches_torch, graph_of, labels
+from tests.helpers import (
+    LAYOUTS,
+    assert_matches_torch,
+    graph_of,
+    labels,
+    slow_except,
+    small_integers,
+)
 from tests.passes.nests import multiply_adds
 from tinyconv.passes.algorithms.toom_cook import MOST_PRODUCTS, matrices
 
@@ -145,3 +152,79 @@ def test_a_long_flat_convolution_holds_the_bound(rng):
     weight = 0.1 + 1e-4 * rng.normal(size=(3, 3000, 3, 3))
     program = tc.compile(graph_of(lambda x: tc.conv(x, weight), (1, 3000, 4, 4)))
     assert tc.compare(program, np.full((1, 3000, 4, 4), 0.7)).error < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    slow_except(
+        STRIDED := [
+            ((1, 3, 38, 41), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
+            ((2, 1, 23, 70), (9, 1, 5, 20), {"stride": 2}),
+            ((1, 4, 36, 36), (16, 4, 8, 8), {"stride": 4}),
+            ((1, 18, 15, 14), (10, 9, 5, 5), {"stride": (2, 1), "padding": 2, "groups": 2}),
+            ((1, 9, 200), (8, 9, 31), {"padding": 15}),
+            ((1, 5, 120), (8, 5, 9), {"stride": 3, "dilation": 2, "padding": "same"}),
+            ((1, 8, 9, 9, 9), (8, 8, 3, 3, 3), {"stride": 2, "padding": 1}),
+        ],
+        *STRIDED[:2],
+        *STRIDED[4:6],
+    ),
+)
+def test_winograd_reaches_strided_and_long_kernels(x, weight, options, rng):
+    weight = rng.normal(size=weight)
+
+    def layer(algorithm):
+        return graph_of(lambda x: tc.conv(x, weight, **options, algorithm=algorithm), x)
+
+    assert tc.compare(tc.compile(layer("winograd"), checked=True)).error < 2e-5
+    if min(weight.shape[2:]) > 3:
+        assert counted(layer("winograd"))[0] < counted(layer("direct"))[0]
+
+
+def test_the_zero_taps_of_phases_spread_no_nan_without_winograd(rng):
+    weight, x = rng.normal(size=(64, 3, 7, 7)), rng.normal(size=(1, 3, 96, 96))
+    x[0, 0, 40, 40] = np.nan
+    graph = graph_of(lambda x: tc.conv(x, weight, stride=2, padding=3), x.shape)
+    assert np.isnan(tc.compile(graph, winograd=False)(x)).sum() == 64 * 3 * 3
+
+
+def test_small_groups_fill_vectors_across_the_groups(rng):
+    weight = rng.normal(size=(64, 2, 3, 3))
+    graph = graph_of(lambda x: tc.conv(x, weight, padding=1, groups=32), (1, 64, 28, 28))
+    program = tc.compile(
+        graph, arch="x86-64-v4", layout="NHWC", algorithms={"conv": "across_groups"}
+    )
+    (tiling,) = (node.tiling for node in program.ir("plan_tiles").nodes if node.tiling)
+    assert tiling.tile.vector_axis == "g"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "live"),
+    [
+        (1, {"padding": 3}, (7, 6)),
+        (1, {"padding": 5, "stride": 2}, (3, 3)),
+        (2, {"padding": [(9, 0), (1, 8)], "dilation": 2}, (7, 7)),
+        (1, {"padding": 3, "padding_mode": "replicate"}, None),
+        (3, {"padding": 1}, None),
+    ],
+)
+def test_windows_of_nothing_but_padding_are_left_out(kernel, options, live, rng):
+    weight, bias = small_integers(rng, (20, 400, kernel, kernel)), small_integers(rng, 20)
+    graph = graph_of(lambda x: tc.conv(x, weight, bias, **options), (2, 400, 7, 6))
+    program = tc.compile(graph, winograd=False, checked=True)
+    inner = program.ir("trim_borders").by_name.get("conv.live")
+    assert (inner and inner.type.shape[2:]) == live
+    assert tc.compare(program, small_integers(rng, (2, 400, 7, 6))).error == 0
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("x", "outputs", "stride"),
+    [((1, 24, 9, 11), 32, 2), ((2, 5, 4, 5, 6), 7, 2), ((1, 16, 37), 16, 4), ((1, 8, 6, 7), 3, 3)],
+)
+def test_a_transposed_kernel_as_long_as_its_stride(x, outputs, stride, layout, rng):
+    weight = small_integers(rng, (x[1], outputs, *[stride] * (len(x) - 2)))
+    graph = tc.Graph()
+    y = tc.conv_transpose(graph.input("x", x), weight, small_integers(rng, outputs), stride=stride)
+    graph.output(tc.relu(y), layout=layout)
+    assert tc.compare(tc.compile(graph, checked=True), small_integers(rng, x)).error == 0

@@ -1,100 +1,11 @@
-"""The passes that spare memory traffic: bands, concatenation in place and prefetching."""
+"""The passes that spare memory traffic: concatenation in place, prefetching and alignment."""
 
-import contextlib
-from dataclasses import replace
-
-import numpy as np
 import pytest
-from hypothesis import event, given
-from hypothesis import strategies as st
 
 import tinyconv as tc
-from tests.helpers import (
-    CHANNELS,
-    LAYOUTS,
-    assert_close,
-    assert_matches_torch,
-    graph_of,
-    slow_except,
-)
-from tests.test_random_networks import Grower
-from tinyconv.compiler import options as compile_options
-from tinyconv.ir.loops import Prefetch, stores, walk
-from tinyconv.passes.cpu import bands
-from tinyconv.passes.loop.tree import conditions
-from tinyconv.runtime.cpu.host import resolve_cpu
-
-
-@contextlib.contextmanager
-def caches(l2, l3):
-    """The same caches on every host, so that small graphs overflow them."""
-
-    def resolve(arch, threads):
-        return replace(resolve_cpu(arch, threads), l1=32 << 10, l2=l2, l3=l3)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compile_options, "resolve_cpu", resolve)
-        yield patch
-
-
-def conv(rng, x, outputs, kernel=1, groups=1, **options):
-    weight = rng.normal(size=(outputs, x.shape[1] // groups, kernel, kernel))
-    weight /= np.sqrt(weight[0].size)
-    bias = rng.normal(size=outputs)
-    return tc.relu(tc.conv(x, weight, bias, padding=kernel // 2, groups=groups, **options))
-
-
-def inverted_residual(rng, x, stride=1):
-    wide = conv(rng, x, 96)
-    return wide, conv(rng, conv(rng, wide, 96, 3, groups=96, stride=stride), 16)
-
-
-def banded(program):
-    return [node.layer for node in program.ir("fuse_bands").nodes if node.banded]
-
-
-@pytest.mark.parametrize("stride", slow_except([1, 2], 2))
-def test_a_wide_intermediate_never_exists_whole(stride, rng):
-    graph = graph_of(lambda x: inverted_residual(rng, x, stride)[1], (1, 16, 61, 59))
-    with caches(256 << 10, 1 << 20):
-        program = assert_matches_torch(graph, threads=2, checked=True)
-    assert banded(program)
-    assert program.ir().arena_bytes(2) < 96 * 61 * 59 * 4
-    x = rng.normal(size=graph.inputs[0].shape)
-    for stage in program.stages[program.stages.index("fuse_bands") :]:
-        assert_close(program.run_stage(stage, x), program(x))
-
-
-def test_values_that_fit_the_cache_are_not_banded(rng):
-    graph = graph_of(lambda x: inverted_residual(rng, x)[1], (1, 16, 14, 14))
-    with caches(256 << 10, 1 << 20):
-        assert not banded(assert_matches_torch(graph, threads=2))
-
-
-def test_a_value_that_is_also_an_output_is_not_banded(rng):
-    graph = graph_of(lambda x: inverted_residual(rng, x), (1, 16, 61, 59))
-    with caches(256 << 10, 1 << 20):
-        program = assert_matches_torch(graph, threads=2)
-    assert "relu" not in banded(program)
-
-
-@given(st.data(), st.integers(0, 2**16), st.sampled_from(["auto", *LAYOUTS]), st.integers(1, 3))
-def test_random_chains_run_band_by_band(data, seed, layout, threads):
-    rank = data.draw(st.sampled_from([1, 2, 2, 3]))
-    low, high = [(900, 2000), (30, 50), (9, 14)][rank - 1]
-    size = [data.draw(st.integers(low, high)) for _ in range(rank)]
-    graph = tc.Graph()
-    values = [graph.input("x", (data.draw(st.integers(1, 2)), data.draw(CHANNELS), *size))]
-    grower = Grower(data.draw, np.random.default_rng(seed), values, "winograd")
-    between = ["activation", "arithmetic", "pool", "pad", "conv_transpose", "movement"]
-    for step in ("conv", grower.pick(*between), "conv", grower.pick("conv", *between)):
-        with contextlib.suppress(tc.GraphError, tc.UnsupportedError):
-            values.append(getattr(grower, f"add_{step}")(values[-1]))
-    graph.output(values[-1], layout=grower.pick(*LAYOUTS))
-    with caches(62 << 10, 64 << 10) as patch:
-        patch.setattr(bands, "byte_cost", lambda *_: 100.0)  # so that every legal chain is fused
-        program = assert_matches_torch(graph, layout=layout, threads=threads, checked=True)
-    event(f"{len(banded(program))} banded")
+from tests.helpers import LAYOUTS, assert_matches_torch, graph_of
+from tests.helpers import relu_conv as conv
+from tinyconv.ir.loops import Prefetch, walk
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -157,22 +68,6 @@ def test_only_large_inputs_are_prefetched(rng):
     assert "x" in hints(128) and "x" not in hints(16)
 
 
-@pytest.mark.parametrize(
-    "chain",
-    [
-        lambda rng, x: tc.max_pool(conv(rng, x, 64, 7, stride=2), 3, 2, 1),
-        lambda rng, x: conv(rng, conv(rng, x, 32, 3), 32, 3),
-    ],
-    ids=["pool", "winograd"],
-)
-def test_a_padded_layer_in_a_band_keeps_no_test_in_its_inner_loop(chain, rng):
-    graph = graph_of(lambda x: chain(rng, x), (1, 3, 904, 760))
-    program = for_avx512(graph)
-    assert banded(program)
-    sums = [s for kernel in program.ir().kernels for s in stores(kernel.body) if s.combine]
-    assert not any(list(conditions(store)) for store in sums)
-
-
 def test_the_scratch_of_a_3d_winograd_task_fits_the_cache(rng):
     weight = rng.normal(size=(16, 16, 3, 3, 3))
     graph = graph_of(lambda x: tc.conv(x, weight, padding=1), (1, 16, 32, 64, 64))
@@ -184,3 +79,24 @@ def test_rows_that_share_a_cache_set_are_few(rng):
     graph.output(conv(rng, graph.input("x", (1, 14, 14, 1024), layout="NHWC"), 256), layout="NHWC")
     tiling = next(n.tiling for n in for_avx512(graph).ir("plan_tiles").nodes if n.tiling)
     assert tiling.tile.pixels <= 8
+
+
+@pytest.mark.parametrize(("channels", "is_aligned"), [(58, True), (116, True), (20, False)])
+def test_pixels_start_on_cache_lines_where_that_wastes_little(channels, is_aligned, rng):
+    def network(x):
+        y = conv(rng, x, channels)
+        return conv(rng, conv(rng, y, channels, 3, groups=channels) + y, 8)
+
+    program = assert_matches_torch(graph_of(network, (2, 8, 9, 11)), layout="NHWC", checked=True)
+    assert program.ir("align_channels")["relu"].type.aligned == is_aligned
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("channels", "groups"), [(58, 2), (16, 2), (5, 2), (24, 3)])
+def test_a_channel_shuffle_weaves_its_parts(channels, groups, layout, rng):
+    def network(x):
+        y = tc.concat([conv(rng, x, channels) for _ in range(groups)], 1)
+        y = tc.transpose(tc.reshape(y, (2, groups, channels, 7, 9)), 1, 2)
+        return conv(rng, tc.reshape(y, (2, -1, 7, 9)), 8, 3)
+
+    assert_matches_torch(graph_of(network, (2, 8, 7, 9)), layout=layout, checked=True)

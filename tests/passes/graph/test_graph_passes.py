@@ -193,3 +193,26 @@ def test_a_users_pass_runs_first_and_is_verified(rng):
     np.testing.assert_allclose(program(x), np.tanh(x), atol=1e-6)
     with pytest.raises(tc.CompilerError, match="before it is defined"):
         tc.compile(graph, passes=[lambda network: replace(network, nodes=network.nodes[::-1])])
+
+
+@pytest.mark.parametrize(
+    ("pool", "moves"),
+    [
+        (lambda y: tc.avg_pool(y, 2), True),
+        (lambda y: tc.avg_pool(y, 3, 2, 1, True, False), True),
+        (tc.global_avg_pool, True),
+        (lambda y: tc.adaptive_avg_pool(y, 4), True),
+        (lambda y: tc.avg_pool(y, 3, 2, 1), False),  # counted padding would dilute the bias
+        (lambda y: tc.avg_pool(y, 2, divisor_override=3), False),
+        (lambda y: tc.avg_pool(y, 2, 1), False),
+        (lambda y: tc.max_pool(y, 2), False),
+        (lambda y: tc.mean(y, (1, 2), True), False),
+        (lambda y: (tc.avg_pool(y, 2), y), False),
+    ],
+)
+def test_a_true_average_moves_ahead_of_a_pointwise_layer(pool, moves, rng):
+    weight, bias = rng.normal(size=(6, 4, 1, 1)), rng.normal(size=6)
+    graph = graph_of(lambda x: pool(tc.conv(x, weight, bias)), IMAGE)
+    program = assert_matches_torch(graph)
+    assert (labels(program, "average_early")[-1] == "conv") == moves
+    assert labels(tc.compile(graph, winograd=False), "average_early")[0] == "conv"

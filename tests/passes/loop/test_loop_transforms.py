@@ -172,13 +172,42 @@ def test_gemm_staged_through_block_shared_scratch(rng):
         (lambda k: split(k, "sum.z", 2, "sum.y"), "no loop"),
         (lambda k: compute_at(k, "a_copy", "c.i"), "also read outside"),
         (lambda k: compute_at(k, "sum", "sum.i"), "outside its own nest"),
-        (lambda k: compute_at(split(k, "sum.i", 2, "sum.pair"), "sum", "c.i"), "plain axes"),
+        (lambda k: compute_in_step(split(k, "sum.i", 2, "sum.pair"), "sum", "c.i"), "plain axes"),
         (lambda k: accumulate_locally(k, "c.j", "local"), "not part of a reduction"),
     ],
 )
 def test_wrong_schedules_are_refused(attempt, reason):
     with pytest.raises(tc.ScheduleError, match=reason):
         attempt(matrix_product(4, 5, 6))
+
+
+def test_an_axis_that_no_one_loop_counts_stays_whole(rng):
+    k = split(matrix_product(6, 5, 7), "sum.j", 2, "sum.pair")
+    k = compute_at(reorder(k, ["c.j", "c.i"]), "sum", "c.j")
+    assert buffers(k)["sum"].shape == (6, 2), "the one loop over pairs counts whole pairs"
+    k = collapse(matrix_product(6, 5, 7), ["sum.i", "sum.j"], "sum.cell")
+    k = compute_at(k, "sum", "c.i")
+    assert buffers(k)["sum"].shape == (6, 5)
+    a, b = small_integers(rng, (6, 7)), small_integers(rng, (7, 5))
+    np.testing.assert_array_equal(run_kernel(finish(k), a, b), a @ b)
+
+
+@pytest.mark.parametrize("taps", [1, 2])
+def test_a_result_moves_only_into_steps_that_read_each_cell_once(taps, rng):
+    x, twice, y = argument("x", 11), argument("twice", 11), argument("y", 12 - taps)
+    (i,) = axes("twice", i=11)
+    body = nest([i], [], twice[i], x[i] * 2)
+    (i,) = axes("y", i=12 - taps)
+    body += nest([i], [], y[i], twice[i] + twice[i + taps - 1])
+    k = split(Kernel("both", (x, twice, y), body), "y.i", 4, "y.band")
+    if taps > 1:
+        with pytest.raises(tc.ScheduleError, match="each cell of twice once"):
+            compute_at(k, "twice", "y.band")
+        return
+    k, values = compute_at(k, "twice", "y.band"), small_integers(rng, 11)
+    assert len(k.body) == 1
+    np.testing.assert_array_equal(run_kernel(finish(k), values, written := 0 * values), 4 * values)
+    np.testing.assert_array_equal(written, 2 * values)
 
 
 def copy_kernel(rows, columns, source):

@@ -42,7 +42,8 @@ def _would_spill(loop: For, registers: int) -> bool:
     tile = [step.var for step in inner if step.kind == "unrolled" and not step.reduction]
     for x, row in product(loads(store.value), tile):
         steps = [x.offset.stride(var) or 0 for var in (loop.var, row)]
-        if all(steps) and abs(math.lcm(*steps) // steps[0]) < loop.var.extent:
+        pairs = zip(steps, (loop.var, row), strict=True)
+        if all(steps) and all(math.lcm(*steps) < abs(step) * var.extent for step, var in pairs):
             kept = math.prod(var.extent for var in tile if var in x.variables)
             return math.prod(extents(tile)) + kept >= registers
     return False

@@ -3,7 +3,8 @@
     %c = conv(%x, %w)             ->    %y.early = avg_pool(%x, 2)
     %y = avg_pool(%c, 2)                %y = conv(%y.early, %w)
 
-Both are linear, and a true average leaves the bias as it is.
+Both are linear, and a true average leaves the bias as it is. The products are no longer those of
+the definition, so it is off wherever Winograd's algorithm is.
 """
 
 from __future__ import annotations
@@ -42,5 +43,6 @@ def _swap(rewriter: Rewriter, node: Node) -> Node | None:
     )
 
 
-def average_early(network: Network) -> Network:
-    return rewrite(network, _swap) if any(map(_averages_pixels, network.nodes)) else network
+def average_early(network: Network, may_reorder: bool) -> Network:
+    applies = may_reorder and any(map(_averages_pixels, network.nodes))
+    return rewrite(network, _swap) if applies else network
