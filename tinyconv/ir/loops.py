@@ -75,6 +75,7 @@ class Prefetch:
 
     buffer: Buffer
     offset: Index
+    to_write: bool = False
 
 
 Statement = For | Store | If | Allocate | Barrier | Await | Prefetch
@@ -223,8 +224,8 @@ def specialize(
                         value = rewrite_indices(value, values, retest)
                         if not (combine and value == Const(IDENTITY[combine], value.dtype)):
                             yield Store(target.at(values), value, combine, guard)
-                case Prefetch(buffer, offset):
-                    yield Prefetch(buffer, offset.substitute(values))
+                case Prefetch(buffer, offset, to_write):
+                    yield Prefetch(buffer, offset.substitute(values), to_write)
                 case Allocate() | Barrier() | Await():
                     yield statement
 

@@ -102,9 +102,9 @@ class _Emitter:
         if access.buffer.scope != "register":
             return None
         offset, waiting = self.function.integer(access.offset), self.waiting.get(access.buffer.name)
-        if isinstance(offset, int) and offset % access.width == 0:
-            if not waiting or next(iter(waiting))[1] == access.width:
-                return offset, access.width
+        is_alike = not waiting or next(iter(waiting))[1] == access.width
+        if isinstance(offset, int) and offset % access.width == 0 and is_alike:
+            return offset, access.width
         self.flush(access.buffer.name)
         return None
 
@@ -133,10 +133,10 @@ class _Emitter:
                     self.branch(guard, (Store(target, value, combine),), ())
                 case Allocate():
                     self.allocate(statement)
-                case Prefetch(buffer, offset):
+                case Prefetch(buffer, offset, to_write):
                     self.unit.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-                    # A read, of data, into the second cache.
-                    hint = f"ptr {self.element(buffer, offset)}, i32 0, i32 2, i32 1"
+                    # Of data, and for a read only as far as the second cache.
+                    hint = f"ptr {self.element(buffer, offset)}, i32 {to_write:d}, i32 2, i32 1"
                     self.function.do(f"call void @llvm.prefetch.p0({hint})")
         for name, _ in self.pointers.items() - outer.items():
             self.waiting.pop(name, None)

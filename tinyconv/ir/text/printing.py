@@ -152,8 +152,8 @@ def _statements(body: Body) -> Iterator[str]:
                 given = [f"{key}={value}" for key, value in options.items() if value is not None]
                 given += ["swizzled"] * buffer.swizzled
                 yield f"{buffer.name} = {buffer.scope}({_listed([_typed(buffer), *given])})"
-            case Prefetch(buffer, offset):
-                yield f"prefetch({buffer.name}.flat[{offset}])"
+            case Prefetch(buffer, offset, to_write):
+                yield f"prefetch({buffer.name}.flat[{offset}]{', to_write' * to_write})"
             case Barrier():
                 yield "barrier()"
             case Await(pending):

@@ -7,8 +7,10 @@
                                                             <uses weight[panel, c]>
 
 A processor's own prefetcher starts only once a stream is being read, so memory would idle during
-the arithmetic, and the arithmetic during the reading. Two kinds of data are asked for: the next
-panel of weights, and the boxes of the kernel's other arguments that the next task touches.
+the arithmetic, and the arithmetic during the reading. Three kinds of data are asked for: the next
+panel of weights, the boxes of the kernel's other arguments that the next task touches, and the
+lines that the present sums will be written to. Stores wait in order for any such line that
+another core has read, but hints take them all at once.
 """
 
 from __future__ import annotations
@@ -16,13 +18,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, product, takewhile
 
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import CACHE_LINE, Buffer, Load, loads
 from tinyconv.ir.formula import counter, extents
 from tinyconv.ir.index import Index, Var, ceil_div, flatten, unflatten
-from tinyconv.ir.loops import Body, For, Kernel, Prefetch, Store, accesses, stores
+from tinyconv.ir.loops import (
+    Allocate,
+    Body,
+    For,
+    Kernel,
+    Prefetch,
+    Store,
+    accesses,
+    map_bodies,
+    stores,
+)
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.unroll import straight_line_stores
@@ -71,16 +83,17 @@ def _next_panel(weight: Load, around: Sequence[For]) -> Body:
     return _spread(weight.buffer, start + size, [], size, (inside + reusing)[::-1])
 
 
-def _next_task(buffers: Sequence[Buffer], around: Sequence[For]) -> Iterator[Body]:
+def _next_task(buffers: Sequence[Buffer], around: Sequence[For], threads: int) -> Iterator[Body]:
     tasks = list(takewhile(lambda loop: loop.kind == "parallel", around))
     turns = [loop.var for loop in around[len(tasks) :]]
     if not (tasks and turns):
         return
-    task_vars = [loop.var for loop in tasks]
-    following = dict(
-        zip(task_vars, unflatten(counter(task_vars) + 1, extents(task_vars)), strict=True)
-    )
-    touched = accesses(tasks[-1].body)
+    counters = [loop.var for loop in tasks]
+    task, count = counter(counters), math.prod(extents(counters))
+    # A thread's last task must not take lines from the core whose share comes next.
+    owner, next_owner = (((task + step) * threads - 1) // count for step in (1, 2))
+    place = unflatten(task + 1 - (next_owner - owner), extents(counters))
+    following, touched = dict(zip(counters, place, strict=True)), accesses(tasks[-1].body)
     for buffer in buffers:
         used = [access for access in touched if access.buffer == buffer]
         if not used:
@@ -96,6 +109,25 @@ def _next_task(buffers: Sequence[Buffer], around: Sequence[For]) -> Iterator[Bod
             yield _spread(buffer, start.substitute(following), rows, run, turns)
 
 
+def _claim_lines(body: Body, results: Sequence[Buffer]) -> Body:
+    """Before each tile that goes from its registers to a result, ask for its lines there."""
+    match body:
+        case (Allocate(Buffer(scope="register")), For(reduction=True), *finish):
+            hints: dict[object, Prefetch] = {}
+            for store in stores(rest := tuple(finish)):
+                loops, result = path_to(rest, store) or [], store.target.buffer
+                if result not in results or any(loop.kind == "serial" for loop in loops):
+                    continue
+                steps = (range(x.var.extent if x.kind == "unrolled" else 1) for x in loops)
+                for at in product(*steps):
+                    values = {loop.var: step for loop, step in zip(loops, at, strict=True)}
+                    cell = store.target.offset.substitute(values)
+                    line = cell.constant * result.item_size // CACHE_LINE
+                    hints.setdefault((result, cell.terms, line), Prefetch(result, cell, True))
+            return (*hints.values(), *body)
+    return tuple(map_bodies(s, lambda inner: _claim_lines(inner, results)) for s in body)
+
+
 def _hot_loops(kernel: Kernel) -> Iterator[tuple[Store, list[For]]]:
     """Each sum into registers, and the loops around it that are not straight-line code."""
     for store in stores(kernel.body):
@@ -109,6 +141,7 @@ def _hot_loops(kernel: Kernel) -> Iterator[tuple[Store, list[For]]]:
 def prefetch(kernel: Kernel, cpu: Cpu) -> Kernel:
     if not any(isinstance(plan.tiling, Tiling) for plan in kernel.plans):
         return kernel
+    kernel = replace(kernel, body=_claim_lines(kernel.body, kernel.parameters))
     sums = sorted(_hot_loops(kernel), key=lambda hot: math.prod(x.var.extent for x in hot[1]))
     read = ((store, x) for store, _ in sums for x in loads(store.value)[1:])
     weights = {store: x for store, x in read if x.buffer in kernel.parameters}
@@ -120,7 +153,7 @@ def prefetch(kernel: Kernel, cpu: Cpu) -> Kernel:
     for store, around in sums:
         streams = [_next_panel(weights[store], around)] if store in weights else []
         if longest[around[0].var] is store:
-            streams += _next_task(large, around)
+            streams += _next_task(large, around, cpu.threads)
         room = (straight_line_stores(around[-1].body) or 0) // SUMS_FOR_EACH_LINE
         hints: Body = ()
         for stream in streams:

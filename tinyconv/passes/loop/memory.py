@@ -64,11 +64,17 @@ def _place_values(module: Module) -> dict[str, int]:
     names = sorted(life, key=lambda name: -module.slots[name].buffer.bytes)
     born, dead = np.array([(life[n].start, life[n].stop) for n in names]).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(names)), np.int64)
+    hosts: list[int] = []
     for number, name in enumerate(names):
         (rivals,) = ((born[:number] < dead[number]) & (born[number] < dead[:number])).nonzero()
         rivals, size = rivals[starts[rivals].argsort()], _aligned(module.slots[name].buffer)
         free = np.maximum.accumulate(np.append(0, ends[rivals]))  # before each, and after the last
-        starts[number] = free[np.append(free[:-1] + size <= starts[rivals], True).argmax()]
+        limits = np.append(starts[rivals], np.iinfo(np.int64).max)
+        centred = (starts[hosts] + ends[hosts] - size) // (2 * CACHE_LINE) * CACHE_LINE
+        wanted = np.append(centred, free)
+        gaps = np.searchsorted(free, wanted, "right") - 1
+        starts[number] = wanted[(fits := wanted + size <= limits[gaps]).argmax()]
+        hosts += [number] * (not fits[: len(hosts)].any())
         ends[number] = starts[number] + size
     return dict(zip(names, starts.tolist(), strict=True))
 

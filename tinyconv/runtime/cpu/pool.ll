@@ -3,8 +3,8 @@
 ;
 ;    0  @tinyconv_pool_run      8  epoch: odd while a job is open      16  workers inside the job
 ;    1  number of workers       9  the job's function                  24  workers asleep
-;    2  busy                   10  its closure                         32  mutex
-;    3  stopping               11  its number of tasks                 48  condition variable
+;    3  stopping               10  its closure                         32  mutex
+;   56  busy                   11  its number of tasks                 48  condition variable
 ;   64 + 8*w  worker w's next task, then the pool's address, then w, then its thread or 0
 ;
 ; The caller is worker 0. Each worker starts on its own share of the tasks, so that it meets the
@@ -145,7 +145,7 @@ exit:
 define void @tinyconv_pool_run(ptr %pool, ptr %function, ptr %closure, i64 %tasks) {
 entry:
   %workers.at = call ptr @word(ptr %pool, i64 1)
-  %busy = call ptr @word(ptr %pool, i64 2)
+  %busy = call ptr @word(ptr %pool, i64 56)
   %epoch = call ptr @word(ptr %pool, i64 8)
   %function.at = call ptr @word(ptr %pool, i64 9)
   %closure.at = call ptr @word(ptr %pool, i64 10)
