@@ -38,12 +38,15 @@ class Prices:
     far_copy: float = 1.0  # a copy within the third cache, over that on a Xeon
 
 
-ZEN_PRICES = Prices(far_copy=0.6, foreign_byte=0.6, written_byte=0.1, fork=6000, load_delay=0.08)
+# A Zen's cores may have no cache in common, and then a line from another costs as much as memory.
+ZEN_PRICES = Prices(
+    foreign_byte=0.4, written_byte=0.1, uneven=0.04, fork=6000, load_delay=0.12, far_copy=0.6
+)
 XEON_PRICES = Prices(
-    l2_byte=0.008, l3_byte=0.04, memory_byte=0.14, foreign_byte=0.11, written_byte=0.06,
-    cache_edge=0.2, read_again=1.3, new_lines=2.1, broken_run=0.76, not_overlapped=0.9, uneven=0.14,
-    instruction=0.024, tile=80, task=120, copy=5.5, transpose=4.1, linear_map=2.0, epilogue=0.4,
-    load_delay=0.19, sliding_load=3.0,
+    memory_byte=0.14, foreign_byte=0.11, written_byte=0.06, cache_edge=0.2, read_again=1.3,
+    new_lines=2.1, broken_run=0.76, not_overlapped=0.9, uneven=0.14, instruction=0.024, tile=80,
+    task=120, copy=5.5, transpose=4.1, linear_map=2.0, epilogue=0.4, load_delay=0.19,
+    sliding_load=3.0,
 )  # fmt: skip
 
 

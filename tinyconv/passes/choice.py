@@ -128,13 +128,17 @@ class _Layer(NamedTuple):
 
 def _candidates(op: Convolution, layer: _Layer, setting: Setting) -> Iterator[Convolution]:
     auto, weight = op.algorithm == "auto", layer.weight.shape
+    is_cpu = isinstance(setting.target, Cpu)
     if auto:
         yield replace(op, algorithm="direct")
     if isinstance(op, ops.Conv):
         outputs, lanes = weight[0] // op.groups, setting.target.lanes(layer.x.dtype)
         is_narrow = 2 * op.groups > lanes > outputs and outputs * weight[1] > 1
-        if auto and is_narrow and isinstance(setting.target, Cpu):
+        if auto and is_narrow and is_cpu:
             yield replace(op, algorithm="across_groups")
+        # Vectors along a strided signal need shuffles, which a column needs only once.
+        if auto and is_cpu and op.stride[-1] > 1 and weight[1] == 1 and lanes <= outputs:
+            yield replace(op, algorithm="im2col")
         if op.algorithm == "winograd" or (
             auto and not _against_winograd(op, weight, setting.winograd)
         ):

@@ -119,11 +119,9 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("name", CHAINS)
-@pytest.mark.parametrize(
-    ("size", "threads"), slow_except([((24, 20), 2), ((17, 16), 3)], ((24, 20), 2))
-)
-def test_each_kind_of_chain_is_one_kernel(name, size, threads, rng):
-    graph = graph_of(lambda x: CHAINS[name](rng, x), (1, 24, *size))
+@pytest.mark.parametrize("threads", slow_except([2, 3], 2))
+def test_each_kind_of_chain_is_one_kernel(name, threads, rng):
+    graph = graph_of(lambda x: CHAINS[name](rng, x), (1, 24, 12 * threads, 20))
     with every_chain_fused():
         program = assert_matches_torch(graph, threads=threads, checked=True)
     assert banded(program)

@@ -100,3 +100,40 @@ def test_a_channel_shuffle_weaves_its_parts(channels, groups, layout, rng):
         return conv(rng, tc.reshape(y, (2, -1, 7, 9)), 8, 3)
 
     assert_matches_torch(graph_of(network, (2, 8, 7, 9)), layout=layout, checked=True)
+
+
+def hints(kernel):
+    return [statement for statement in walk(kernel.body) if isinstance(statement, Prefetch)]
+
+
+def test_a_tile_claims_each_line_that_it_will_write_once(rng):
+    graph = tc.Graph()
+    graph.output(conv(rng, graph.input("x", (1, 12, 12, 64), layout="NHWC"), 64), layout="NHWC")
+    (kernel,) = for_avx512(graph).ir("prefetch").kernels
+    tile, claims = kernel.plans[0].tiling.tile, [h for h in hints(kernel) if h.to_write]
+    assert {claim.buffer for claim in claims} == {kernel.parameters[-1]}
+    assert len(claims) == tile.pixels * tile.channels // 16
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_no_thread_prefetches_from_the_share_of_the_next(threads, rng):
+    graph = tc.Graph()
+    graph.output(conv(rng, graph.input("x", (1, 96, 128, 64), layout="NHWC"), 64), layout="NHWC")
+    (kernel,) = tc.compile(graph, arch="x86-64-v4", threads=threads).ir().kernels
+    tasks, hint = kernel.body[0].var, next(h for h in hints(kernel) if h.buffer.name == "x")
+    zeros = dict.fromkeys(hint.offset.variables, 0)
+    starts = [hint.offset.substitute(zeros | {tasks: n}).constant for n in range(tasks.extent)]
+    last = tasks.extent // threads - 1
+    assert starts[last - 2] < starts[last - 1] == starts[last] < starts[last + 1]
+
+
+def test_a_smaller_value_takes_the_middle_of_a_larger_ones_place(rng):
+    def network(x):
+        for channels in (64, 48, 16, 32, 8):
+            x = conv(rng, x, channels, 3, algorithm="direct")
+        return x
+
+    module = assert_matches_torch(graph_of(network, (1, 8, 4, 4)), threads=2).ir()
+    middles = [2 * s.position + s.buffer.bytes for s in module.slots.values() if s.space == "arena"]
+    assert len(middles) == 4 and len(set(middles)) == 2
+    assert module.value_bytes == (64 + 48) * 16 * 4

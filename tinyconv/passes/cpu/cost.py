@@ -298,12 +298,11 @@ def kernel_cycles(
     # Cores do not run evenly, so on average one waits for a part of another's last task.
     forks = tasks > 1 and threads > 1
     work = (ceil_div(tasks, threads) + prices.uneven * forks) * task + prices.fork * forks
-    if p.channels_last and p.pixels:  # threads that share pixels take lines from each other
+    if forks and p.channels_last and p.pixels:  # lines that pass between cores, there and back
         own = min(all_x, x * tasks / threads), p.result_bytes / threads, p.result_bytes / threads
-        foreign = 1 - 1 / sharers if sharers > 1 or not forks else _stray(p, block, threads)
-        work += sum(size for size in own if size < cpu.l2) * foreign * prices.foreign_byte
-        if forks and sharers == 1:
-            work += 2 * _halo(head) * all_x * prices.foreign_byte
+        share = 1 - 1 / sharers if sharers > 1 else _stray(p, block, threads)
+        foreign = share * sum(size for size in own if size < cpu.l2)
+        work += (foreign + head.halo * all_x * (sharers == 1)) * prices.foreign_byte
     # Weights arrive from memory during the tasks that read them first.
     cold = max(all_weights / sharers, weights) * prices.memory_byte
     meanwhile = work if weights_outer else min(tasks / bands * task, work)
@@ -317,16 +316,6 @@ def _stray(p: Problem, block: dict[str, int], threads: int) -> float:
     whole, part = divmod(tasks // threads * ceil_div(axis.extent, size), tasks)
     off = abs((whole + part / tasks) * size - axis.extent / threads) + size / 2 * bool(part)
     return min(off * threads / axis.extent, 1 - 1 / threads)
-
-
-def _halo(p: Problem) -> float:
-    """The share of the input that the threads on both sides of a cut read."""
-    axes = zip(p.reach.dims, p.x.buffer.shape, strict=True)
-    names = [a.name for a in p.pixels[:1]]
-    return (
-        sum(max(one - s, 0) / size for (one, steps), size in axes for n, s in steps if n in names)
-        / 2
-    )
 
 
 def _share_true(condition: Condition) -> float:

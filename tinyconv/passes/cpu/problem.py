@@ -139,6 +139,13 @@ class Problem:
         """Whether neighbouring results along an axis read some of the same input."""
         return any(one > s for one, steps in self.reach.dims for n, s in steps if n == axis.name)
 
+    @cached_property
+    def halo(self) -> float:
+        """The share of x that is read from both sides of a cut through the outermost pixel axis."""
+        names = [axis.name for axis in self.pixels[:1]]
+        dims = zip(self.reach.dims, self.x.buffer.shape, strict=True)
+        return sum(max(one - s, 0) / size for (one, at), size in dims for n, s in at if n in names)
+
     def tasks(self, block: Mapping[str, int]) -> int:
         return math.prod([-(-size // block[axis]) for axis, size in self.sizes.items()])
 

@@ -59,12 +59,15 @@ def lifetimes(module: Module) -> dict[str, range]:
 
 
 def _place_values(module: Module) -> dict[str, int]:
-    """Largest first, each at the lowest offset that is free for its whole life."""
+    """Largest first, each in the middle of a larger one's place or else at the lowest offset.
+
+    Threads divide each value in order, so in the middle most lines stay with the core that had them.
+    """
     life = lifetimes(module)
     names = sorted(life, key=lambda name: -module.slots[name].buffer.bytes)
     born, dead = np.array([(life[n].start, life[n].stop) for n in names]).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(names)), np.int64)
-    hosts: list[int] = []
+    hosts: list[int] = []  # the values that did not go into another's place
     for number, name in enumerate(names):
         (rivals,) = ((born[:number] < dead[number]) & (born[number] < dead[:number])).nonzero()
         rivals, size = rivals[starts[rivals].argsort()], _aligned(module.slots[name].buffer)
