@@ -12,7 +12,6 @@ from tests.helpers import (
     assert_matches_torch,
     graph_of,
     labels,
-    slow_except,
     small_integers,
 )
 from tests.passes.nests import multiply_adds
@@ -156,19 +155,15 @@ def test_a_long_flat_convolution_holds_the_bound(rng):
 
 @pytest.mark.parametrize(
     ("x", "weight", "options"),
-    slow_except(
-        STRIDED := [
-            ((1, 3, 38, 41), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
-            ((2, 1, 23, 70), (9, 1, 5, 20), {"stride": 2}),
-            ((1, 4, 36, 36), (16, 4, 8, 8), {"stride": 4}),
-            ((1, 18, 15, 14), (10, 9, 5, 5), {"stride": (2, 1), "padding": 2, "groups": 2}),
-            ((1, 9, 200), (8, 9, 31), {"padding": 15}),
-            ((1, 5, 120), (8, 5, 9), {"stride": 3, "dilation": 2, "padding": "same"}),
-            ((1, 8, 9, 9, 9), (8, 8, 3, 3, 3), {"stride": 2, "padding": 1}),
-        ],
-        *STRIDED[:2],
-        *STRIDED[4:6],
-    ),
+    [
+        ((1, 3, 38, 41), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
+        ((2, 1, 23, 70), (9, 1, 5, 20), {"stride": 2}),
+        ((1, 4, 36, 36), (16, 4, 8, 8), {"stride": 4}),
+        ((1, 18, 15, 14), (10, 9, 5, 5), {"stride": (2, 1), "padding": 2, "groups": 2}),
+        ((1, 9, 200), (8, 9, 31), {"padding": 15}),
+        ((1, 5, 120), (8, 5, 9), {"stride": 3, "dilation": 2, "padding": "same"}),
+        ((1, 8, 9, 9, 9), (8, 8, 3, 3, 3), {"stride": 2, "padding": 1}),
+    ],
 )
 def test_winograd_reaches_strided_and_long_kernels(x, weight, options, rng):
     weight = rng.normal(size=weight)

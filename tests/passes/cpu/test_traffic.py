@@ -129,7 +129,7 @@ def test_no_thread_prefetches_from_the_share_of_the_next(threads, rng):
 
 def test_a_smaller_value_takes_the_middle_of_a_larger_ones_place(rng):
     def network(x):
-        for channels in (64, 48, 16, 32, 8):
+        for channels in (64, 48, 32, 16, 8):
             x = conv(rng, x, channels, 3, algorithm="direct")
         return x
 

@@ -52,10 +52,12 @@ def _handover(layer: Layer, cpu: Cpu) -> float:
     return cpu.prices.fork + _writing(layer, cpu) + reading / cpu.threads
 
 
-def _bands(kernels: Sequence[Microkernel]) -> Iterator[Block]:
+def _bands(kernels: Sequence[Microkernel], evenly: bool) -> Iterator[Block]:
     """What a task of the last layer may compute, the largest first."""
     p, tile, threads = kernels[-1].problem, kernels[-1].tile, kernels[-1].cpu.threads
     units = {axis: tile.pixels if axis is p.pixels[-1] else 1 for axis in p.pixels}
+    if evenly:  # as a kernel of rows needs, even if that leaves each band a short tile
+        units = {axis: 1 if axis.extent % unit else unit for axis, unit in units.items()}
     for axis in set(p.parts.groups) & set(p.divisible):
         packed = (k.tile.channels for k in kernels if k.problem.weight and k.tile.across_channels)
         units[axis] = math.lcm(tile.lanes, *packed) if axis.name == tile.channel_axis else 1
@@ -156,7 +158,7 @@ def _together(chain: Chain, cpu: Cpu) -> Priced:
         return kernel.task(dict(zip(kernel.problem.sizes, sizes, strict=True)))
 
     most = math.inf
-    counted = ((p.tasks(band), band) for band in _bands(kernels))
+    counted = ((p.tasks(band), band) for band in _bands(kernels, len(sums) < len(layers)))
     for tasks, band in sorted(counted, key=lambda option: option[0]):
         if tasks > most:
             break

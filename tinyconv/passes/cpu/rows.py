@@ -304,5 +304,5 @@ def schedule_band_of_rows(kernel: Kernel, plan: Plan, task: str, cpu: Cpu) -> Ke
 
     body = reduce(bound, (replace(band, scope="argument") for band in bands), body)
     alone = schedule_rows(replace(kernel, body=body, plans=(plan,)), replace(cpu, threads=1))
-    gone: list[tuple[Statement, Body]] = [(statement, ()) for statement in (*own, *nests[:-1])]
-    return edit(kernel, *gone, (nests[-1], reduce(bound, bands, alone.body)))
+    gone: Body = (*own, *nests[:-1])
+    return edit(kernel, *((s, ()) for s in gone), (nests[-1], reduce(bound, bands, alone.body)))

@@ -61,7 +61,7 @@ def lifetimes(module: Module) -> dict[str, range]:
 def _place_values(module: Module) -> dict[str, int]:
     """Largest first, each in the middle of a larger one's place or else at the lowest offset.
 
-    Threads divide each value in order, so in the middle most lines stay with the core that had them.
+    Threads divide each value in order, so in the middle most lines stay with their core.
     """
     life = lifetimes(module)
     names = sorted(life, key=lambda name: -module.slots[name].buffer.bytes)
@@ -77,7 +77,8 @@ def _place_values(module: Module) -> dict[str, int]:
         wanted = np.append(centred, free)
         gaps = np.searchsorted(free, wanted, "right") - 1
         starts[number] = wanted[(fits := wanted + size <= limits[gaps]).argmax()]
-        hosts += [number] * (not fits[: len(hosts)].any())
+        if not fits[: len(hosts)].any():
+            hosts.append(number)
         ends[number] = starts[number] + size
     return dict(zip(names, starts.tolist(), strict=True))
 
