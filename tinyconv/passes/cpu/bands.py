@@ -122,7 +122,9 @@ def price(
     if len(chain) > 1:
         task += cpu.prices.new_row * math.prod(blocks[-1][a.name] for a in work[-1][0].pixels[:-1])
     written = [layer for layer, used in chain[:-1] if used.outside] + [chain[-1][0]]
-    return kernel_cycles(work, task, cpu, weights_outer) + sum(_writing(w, cpu) for w in written)
+    largest = max((layer.problem for layer in written), key=lambda p: p.result_bytes)
+    cycles = kernel_cycles(work, task, cpu, weights_outer, largest)
+    return cycles + sum(_writing(layer, cpu) for layer in written)
 
 
 def given_price(chain: Chain, tilings: Sequence[Tiling], cpu: Cpu) -> float:

@@ -265,12 +265,17 @@ class Microkernel:
 
 
 def kernel_cycles(
-    layers: Sequence[tuple[Problem, dict[str, int]]], task: float, cpu: Cpu, weights_outer: bool
+    layers: Sequence[tuple[Problem, dict[str, int]]],
+    task: float,
+    cpu: Cpu,
+    weights_outer: bool,
+    written: Problem,
 ) -> float:
     """Until the last thread finishes, if each task takes `task` cycles for a block of each layer.
 
     Threads take runs of tasks. With `weights_outer` those cover some channels of all pixels, so
     the threads divide the weights. Otherwise they divide the pixels, as most kernels around do.
+    `written` is the layer with the largest result that later kernels read.
     """
     (head, start), (p, block), prices, threads = layers[0], layers[-1], cpu.prices, cpu.threads
     bands = math.prod(ceil_div(axis.extent, block[axis.name]) for axis in p.pixels)
@@ -298,11 +303,14 @@ def kernel_cycles(
     # Cores do not run evenly, so on average one waits for a part of another's last task.
     forks = tasks > 1 and threads > 1
     work = (ceil_div(tasks, threads) + prices.uneven * forks) * task + prices.fork * forks
-    if forks and p.channels_last and p.pixels:  # lines that pass between cores, there and back
-        own = min(all_x, x * tasks / threads), p.result_bytes / threads, p.result_bytes / threads
-        share = 1 - 1 / sharers if sharers > 1 else _stray(p, block, threads)
-        foreign = share * sum(size for size in own if size < cpu.l2)
-        work += (foreign + head.halo * all_x * (sharers == 1)) * prices.foreign_byte
+    if (
+        forks and written.channels_last and written.pixels
+    ):  # lines that pass between cores, there and back
+        own = min(all_x, x * tasks / threads) + 2 * written.result_bytes / threads
+        if sharers > 1:
+            work += own * (1 - 1 / sharers) * prices.foreign_byte
+        else:
+            work += (own * _stray(p, block, threads) + head.halo * all_x) * prices.foreign_byte
     # Weights arrive from memory during the tasks that read them first.
     cold = max(all_weights / sharers, weights) * prices.memory_byte
     meanwhile = work if weights_outer else min(tasks / bands * task, work)

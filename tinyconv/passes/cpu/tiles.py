@@ -181,7 +181,7 @@ def options(problem: Problem, cpu: Cpu) -> Iterator[Option]:
         for tasks, block in near or counted:
             task, channel_outer = kernel.task(block)
             for weights_outer in task_orders(problem, block):
-                cycles = kernel_cycles([(problem, block)], task, cpu, weights_outer)
+                cycles = kernel_cycles([(problem, block)], task, cpu, weights_outer, problem)
                 best, usual = min((best, usual), (cycles, tasks))
                 yield cycles, (kernel, block, channel_outer, weights_outer)
 
