@@ -38,6 +38,7 @@ from tinyconv.passes.graph.layout import assign_layout, preferred_layout
 
 # A direct float32 sum is off by up to about 6e-7 of the largest result, and the bound is 2e-5.
 MOST_ERROR_GROWTH = 20.0
+MOST_PHASED_GROWTH = 10.0  # such layers mostly come first, and all the others amplify their error
 WINOGRAD_FINALISTS = 3
 LEAST_WINOGRAD_CHANNELS = 8
 LEAST_PHASE_SAVING = 1.75  # in products, since phases multiply the input to be transformed
@@ -70,10 +71,10 @@ def _winograd_tiles(op: ops.Conv, weight: Shape, result: Shape) -> list[tuple[in
     for tile in product(*(range(1, MOST_PRODUCTS - r + 2) if r > 1 else [1] for r in dense)):
         tiled = [(m, r) for m, r in zip(tile, dense, strict=True) if m > 1]
         growth = math.prod(matrices(m, r).error_growth for m, r in tiled)
-        if not tiled or growth > MOST_ERROR_GROWTH:
+        folds = math.prod(n for m, n in zip(tile, op.folds(weight), strict=True) if m > 1)
+        if not tiled or growth > (MOST_ERROR_GROWTH if folds == 1 else MOST_PHASED_GROWTH):
             continue
         points = math.prod(m + r - 1 for m, r in tiled)
-        folds = math.prod(n for m, n in zip(tile, op.folds(weight), strict=True) if m > 1)
         weights = folds * points * math.prod(k for m, k in zip(tile, kernel, strict=True) if m == 1)
         geometry = zip(result[2:], op.dilation, tile, strict=True)
         products = weights * math.prod(
