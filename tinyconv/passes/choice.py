@@ -38,7 +38,7 @@ from tinyconv.passes.graph.layout import assign_layout, preferred_layout
 
 # A direct float32 sum is off by up to about 6e-7 of the largest result, and the bound is 2e-5.
 MOST_ERROR_GROWTH = 20.0
-MOST_PHASED_GROWTH = 10.0  # such layers mostly come first, and all the others amplify their error
+MOST_STEM_GROWTH = 10.0  # every later layer amplifies the first one's error
 WINOGRAD_FINALISTS = 3
 LEAST_WINOGRAD_CHANNELS = 8
 LEAST_PHASE_SAVING = 1.75  # in products, since phases multiply the input to be transformed
@@ -65,14 +65,16 @@ class Setting:
     winograd: bool
 
 
-def _winograd_tiles(op: ops.Conv, weight: Shape, result: Shape) -> list[tuple[int, ...]]:
+def _winograd_tiles(op: ops.Conv, layer: _Layer) -> list[tuple[int, ...]]:
     """Accurate enough tiles: for each number of points, the one with the fewest products."""
+    weight, result = layer.weight.shape, op.infer(layer.x, layer.weight).shape
+    is_stem = layer.edges[0] and not layer.edges[1]
     kernel, dense, found = weight[2:], op.dense_taps(weight), []
     for tile in product(*(range(1, MOST_PRODUCTS - r + 2) if r > 1 else [1] for r in dense)):
         tiled = [(m, r) for m, r in zip(tile, dense, strict=True) if m > 1]
         growth = math.prod(matrices(m, r).error_growth for m, r in tiled)
         folds = math.prod(n for m, n in zip(tile, op.folds(weight), strict=True) if m > 1)
-        if not tiled or growth > (MOST_ERROR_GROWTH if folds == 1 else MOST_PHASED_GROWTH):
+        if not tiled or growth > (MOST_STEM_GROWTH if is_stem and folds > 1 else MOST_ERROR_GROWTH):
             continue
         points = math.prod(m + r - 1 for m, r in tiled)
         weights = folds * points * math.prod(k for m, k in zip(tile, kernel, strict=True) if m == 1)
@@ -143,7 +145,7 @@ def _candidates(op: Convolution, layer: _Layer, setting: Setting) -> Iterator[Co
         if op.algorithm == "winograd" or (
             auto and not _against_winograd(op, weight, setting.winograd)
         ):
-            tiles = _winograd_tiles(op, weight, op.infer(layer.x, layer.weight).shape)
+            tiles = _winograd_tiles(op, layer)
             yield from (replace(op, algorithm="winograd", tile=tile) for tile in tiles)
     elif auto or op.algorithm == "subpixel":
         phased = replace(op, algorithm="subpixel", phase_algorithm="auto" if auto else "direct")

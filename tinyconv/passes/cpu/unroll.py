@@ -44,7 +44,9 @@ def _would_spill(loop: For, registers: int) -> bool:
         steps = [x.offset.stride(var) or 0 for var in (loop.var, row)]
         pairs = zip(steps, (loop.var, row), strict=True)
         if all(steps) and all(math.lcm(*steps) < abs(step) * var.extent for step, var in pairs):
+            later = math.lcm(*steps) // abs(steps[0])  # so many taps on, an input comes again
             kept = math.prod(var.extent for var in tile if var in x.variables)
+            kept *= min(later, loop.var.extent - later)
             return math.prod(extents(tile)) + kept >= registers
     return False
 
