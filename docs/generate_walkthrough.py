@@ -12,8 +12,8 @@ import numpy as np
 import tinyconv as tc
 
 rng, graph = np.random.default_rng(0), tc.Graph()
-x = graph.input("x", (1, 383, 16), layout="NHWC")
-weight, bias = rng.normal(size=(16, 8, 4)), rng.normal(size=8)
+x = graph.input("x", (1, 383, 32), layout="NHWC")
+weight, bias = rng.normal(size=(32, 8, 4)), rng.normal(size=8)
 y = tc.conv_transpose(x, weight, bias, stride=2, padding="same", name="up")
 graph.output(tc.relu(y), layout="NHWC")
 program = tc.compile(graph, arch="x86-64-v3", threads=2)
@@ -21,7 +21,7 @@ program = tc.compile(graph, arch="x86-64-v3", threads=2)
 INTRODUCTION = f"""\
 # One layer through every pass
 
-`make docs` generates this page from the code. It follows a 1-D transposed convolution, from 16
+`make docs` generates this page from the code. It follows a 1-D transposed convolution, from 32
 channels to 8 and from 383 cells to 766, on its way to AVX2.
 
 ```python
@@ -79,6 +79,7 @@ def listing(program, stage):
 def page():
     exec(SOURCE, scope := {})
     program, parts, idle = scope["program"], [INTRODUCTION.rstrip()], []
+    assert "subpixel" in program.dump("plan_transposed"), "the notes no longer fit the plan"
     for stage in ("graph", *program.passes):
         if stage == "graph" or program.diff(stage):
             parts += [f"## `{stage}`", paragraph(NOTES[stage]), listing(program, stage)]
@@ -88,7 +89,7 @@ def page():
     lines = program.dump("llvm").splitlines()
     first = next(n for n, line in enumerate(lines) if "call" in line and "fmuladd" in line)
     start = max(n for n in range(first) if "load float" in lines[n])
-    end = next(n for n in range(first + 1, len(lines)) if "fmuladd" in lines[n]) + 2
+    end = next(n for n in range(first + 1, len(lines)) if "fmuladd" in lines[n]) + 1
     parts += ["## `llvm`", paragraph(CODE_NOTE), "\n".join(["```llvm", *lines[start:end], "```"])]
     rest = f"These passes find nothing to change here: {', '.join(idle)}."
     rest += " [Architecture](architecture.md#passes) says what they do."

@@ -90,7 +90,6 @@ def describe_cpu(triple: str, model: str, features: str) -> Cpu:
         return replace(cpu, broadcast=2.0)
     if not cpu.fused:
         return cpu
-    # Zen hides loads behind multiply-adds and has a near third cache. Others assume the worse.
     return replace(cpu, prices=ZEN_PRICES if model.startswith("znver") else XEON_PRICES)
 
 

@@ -100,7 +100,7 @@ def _winograd_tiles(op: ops.Conv, layer: _Layer) -> list[tuple[int, ...]]:
 
 def _against_winograd(op: ops.Conv, weight: Shape, allowed: bool) -> str | None:
     """Why "auto" does not consider it, if so."""
-    if max(op.dense_taps(weight)) < 2:
+    if not any(op.winograd_axes(weight)):
         return "needs an axis on which the kernel is longer than the stride"
     if not allowed:
         return "is off, as with winograd=False and on a GPU"

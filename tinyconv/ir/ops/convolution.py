@@ -81,12 +81,13 @@ class Conv(Op):
         return _resolve(self.padding, same, reach)
 
     def dense_taps(self, weight: Shape) -> list[int]:
-        """On each axis, the taps that Winograd's algorithm sees. It needs two or more.
-
-        They are those of one phase of the input, or of a chunk of them.
-        """
+        """On each axis, the taps that Winograd's algorithm sees: one phase's, or a chunk of them."""
         counts = (ceil_div(k, s) for s, k in zip(self.stride, weight[2:], strict=True))
         return [n if n <= LONGEST_WINOGRAD_KERNEL else _chunk(n) for n in counts]
+
+    def winograd_axes(self, weight: Shape) -> list[bool]:
+        """For each spatial axis, whether Winograd's algorithm applies along it."""
+        return [taps > 1 for taps in self.dense_taps(weight)]
 
     def folds(self, weight: Shape) -> list[int]:
         """On each axis, how many channels those phases and chunks make of one."""
@@ -94,7 +95,7 @@ class Conv(Op):
         return [ceil_div(k, taps * s) * s for k, taps, s in geometry]
 
     def check_winograd(self, weight: Shape) -> None:
-        if max(self.dense_taps(weight)) < 2:
+        if not any(self.winograd_axes(weight)):
             raise UnsupportedError(
                 "'winograd' needs an axis on which the kernel is longer than the stride, "
                 f"but the stride is {self.stride} and the kernel {weight[2:]}; use 'direct'"
