@@ -40,12 +40,14 @@ def verify(ir: Network | Module) -> None:
 
 def verify_network(network: Network) -> None:
     defined, rows = dict[str, Node](), network.row_kernels
+    places = {node.name: place for place, node in enumerate(network.nodes)}
     for node in network.nodes:
         _check(node.name not in defined, f"{node.name!r} is defined twice")
         for name in node.inputs:
             _check(name in defined, f"{node.name!r} reads {name!r} before it is defined")
             kernel = defined[name].kernel
-            is_result = (kernel in rows or defined[name].banded) and kernel in defined
+            is_earlier = places.get(kernel or name, 0) < places.get(node.kernel or node.name, 0)
+            is_result = (kernel in rows or defined[name].banded) and is_earlier
             visible = kernel in (None, name, node.kernel) or is_result
             _check(visible, f"{node.name!r} reads {name!r}, which stays inside another kernel")
         try:

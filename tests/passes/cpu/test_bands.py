@@ -90,6 +90,12 @@ def shared(rng, x):
     return conv(rng, y, 16), y
 
 
+def inception(rng, x):
+    """The first branch is built before the chain ends, but runs after it."""
+    y = tc.max_pool(x, 2)
+    return tc.concat([conv(rng, y, 16), conv(rng, conv(rng, y, 16), 16, 3)], 1)
+
+
 def squeeze_excite(rng, x):
     y = conv(rng, conv(rng, x, 32), 32, 3, groups=32)
     return conv(rng, y * tc.sigmoid(conv(rng, conv(rng, tc.global_avg_pool(y), 8), 32)), 16)
@@ -109,6 +115,7 @@ def attention(rng, x):
 CHAINS = {
     "residual": residual,
     "shared": shared,
+    "inception": inception,
     "squeeze-excite": squeeze_excite,
     "layer norm": normalised_mlp,
     "attention": attention,
@@ -150,6 +157,9 @@ def test_random_chains_run_band_by_band(data, seed, layout, threads):
         for step in (grower.pick("conv", "conv", "linear"), grower.pick(*between)):
             with contextlib.suppress(tc.GraphError, tc.UnsupportedError):
                 values.append(getattr(grower, f"add_{step}")(values[-1]))
+    if data.draw(st.booleans()):  # a branch, which reads a value from within the chain
+        with contextlib.suppress(tc.GraphError, tc.UnsupportedError):
+            values.append(tc.concat([grower.add_conv(grower.pick(*values)), values[-1]], 1))
     graph.output(values[-1], layout=grower.pick(*LAYOUTS))
     if data.draw(st.booleans()):
         graph.output(grower.pick(*values))

@@ -26,7 +26,7 @@ def assert_prepared_natively(module, fewest=1, threads=2):
 @pytest.mark.parametrize(("op", "algorithm"), [*ALGORITHMS, ("conv", "winograd")])
 def test_native_code_gives_what_numpy_does(op, algorithm, target, rng):
     def layers(x):
-        for groups, kernel in [(1, (3, 3)), (2, (5, 2)), (22, (2, 4))]:
+        for groups, kernel in [(1, (3, 3)), (2, (5, 2)), (22, (2, 4)), (2, (3, 5))]:
             width = 37 if groups < 22 else 1
             shape = (groups * width, 22 // groups) if op == "conv" else (22, width)
             stride = (1, 1 + (groups > 1)) if op == "conv" else (2, 3)

@@ -56,7 +56,7 @@ class _Product:
                 self.add(child, operands)
             return
         data = operands[value.buffer.name]
-        if not (isinstance(data, Recipe) and self._can_inline(data)):
+        if not (isinstance(data, Recipe) and self._can_inline(data, value)):
             return self.factors.append((data, value))
         formula = data.formula
         over = {axis: Var(f"tap.{axis.name}", axis.extent) for axis in formula.over}
@@ -64,8 +64,12 @@ class _Product:
         at = {**dict(zip(formula.axes, value.indices, strict=True)), **over}
         self.add(substitute(formula.value, at), data.operands)
 
-    def _can_inline(self, recipe: Recipe) -> bool:
+    def _can_inline(self, recipe: Recipe, load: Load) -> bool:
         formula = recipe.formula
+        if isinstance(value := formula.value, Select):  # the native code cannot test a tap
+            at = dict(zip(formula.axes, load.indices, strict=True))
+            if any(test.substitute(at).margin.variables & {*self.over} for test in value.guard):
+                return False
         is_sum = formula.combine == "add" and not self.over and not formula.finish
         return (is_sum or not formula.combine) and _is_product(formula.value)
 
