@@ -81,7 +81,7 @@ class Conv(Op):
         return _resolve(self.padding, same, reach)
 
     def dense_taps(self, weight: Shape) -> list[int]:
-        """On each axis, the taps that Winograd's algorithm sees: one phase's, or a chunk of them."""
+        """On each axis, the taps that Winograd sees: one phase's, or a chunk of them."""
         counts = (ceil_div(k, s) for s, k in zip(self.stride, weight[2:], strict=True))
         return [n if n <= LONGEST_WINOGRAD_KERNEL else _chunk(n) for n in counts]
 
