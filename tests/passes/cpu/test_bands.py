@@ -108,7 +108,7 @@ def normalised_mlp(rng, x):
 
 
 def attention(rng, x):
-    tokens = tc.transpose(tc.reshape(x, (2, 2, 6, -1)), 2, 3)
+    tokens = tc.transpose(tc.reshape(x, (1, 2, 32, -1)), 2, 3)
     return tc.scaled_dot_product_attention(tokens, tc.tanh(tokens), tokens * 2)
 
 
