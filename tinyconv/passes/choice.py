@@ -68,12 +68,12 @@ class Setting:
 def _winograd_tiles(op: ops.Conv, layer: _Layer) -> list[tuple[int, ...]]:
     """Accurate enough tiles: for each number of points, the one with the fewest products."""
     weight, result = layer.weight.shape, op.infer(layer.x, layer.weight).shape
-    is_stem = layer.edges[0] and not layer.edges[1]
+    is_stem, axis_folds = layer.edges[0] and not layer.edges[1], op.folds(weight)
     kernel, dense, found = weight[2:], op.dense_taps(weight), []
     for tile in product(*(range(1, MOST_PRODUCTS - r + 2) if r > 1 else [1] for r in dense)):
         tiled = [(m, r) for m, r in zip(tile, dense, strict=True) if m > 1]
         growth = math.prod(matrices(m, r).error_growth for m, r in tiled)
-        folds = math.prod(n for m, n in zip(tile, op.folds(weight), strict=True) if m > 1)
+        folds = math.prod(n for m, n in zip(tile, axis_folds, strict=True) if m > 1)
         if not tiled or growth > (MOST_STEM_GROWTH if is_stem and folds > 1 else MOST_ERROR_GROWTH):
             continue
         points = math.prod(m + r - 1 for m, r in tiled)

@@ -12,6 +12,7 @@ from dataclasses import replace
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div
+from tinyconv.ir.ops.convolution import spans
 from tinyconv.passes.algorithms.geometry import Geometry
 from tinyconv.passes.graph.padding import UNPADDED
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
@@ -24,8 +25,7 @@ def _trim(rewriter: Rewriter, node: Node) -> Node | None:
     if not isinstance(op := node.op, ops.Conv):
         return None
     conv, pads, live = Geometry(rewriter, node, op), [], []
-    for w in conv.windows:
-        span = w.dilation * (w.tap.extent - 1) + 1
+    for w, span in zip(conv.windows, spans(conv.weight.type.shape[2:], op.dilation), strict=True):
         first = max(ceil_div(w.before - span + 1, w.stride), 0)
         live.append(range(first, min(ceil_div(w.before + w.size, w.stride), w.position.extent)))
         before = w.before - first * w.stride

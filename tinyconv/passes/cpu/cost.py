@@ -14,7 +14,7 @@ from operator import itemgetter
 
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.frozen import cached_property
-from tinyconv.ir.index import Condition, ceil_div
+from tinyconv.ir.index import Condition, Var, ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile
 from tinyconv.passes.cpu.problem import Problem, staged_layout
@@ -303,24 +303,23 @@ def kernel_cycles(
     # Cores do not run evenly, so on average one waits for a part of another's last task.
     forks = tasks > 1 and threads > 1
     work = (ceil_div(tasks, threads) + prices.uneven * forks) * task + prices.fork * forks
-    if (
-        forks and written.channels_last and written.pixels
-    ):  # lines that pass between cores, there and back
+    # Lines that pass between cores, there and back.
+    if forks and written.channels_last and written.pixels:
         own = min(all_x, x * tasks / threads) + 2 * written.result_bytes / threads
         if sharers > 1:
             work += own * (1 - 1 / sharers) * prices.foreign_byte
         else:
-            work += (own * _stray(p, block, threads) + head.halo * all_x) * prices.foreign_byte
+            stray = _stray(p.pixels[0], block, tasks, threads)
+            work += (own * stray + head.halo * all_x) * prices.foreign_byte
     # Weights arrive from memory during the tasks that read them first.
     cold = max(all_weights / sharers, weights) * prices.memory_byte
     meanwhile = work if weights_outer else min(tasks / bands * task, work)
     return work + cold - min(cold, meanwhile) * (1 - prices.not_overlapped)
 
 
-def _stray(p: Problem, block: dict[str, int], threads: int) -> float:
+def _stray(axis: Var, block: dict[str, int], tasks: int, threads: int) -> float:
     """Of a thread's pixels, the share that an even division would give to another."""
-    axis = p.pixels[0]
-    size, tasks = block[axis.name], p.tasks(block)
+    size = block[axis.name]
     whole, part = divmod(tasks // threads * ceil_div(axis.extent, size), tasks)
     off = abs((whole + part / tasks) * size - axis.extent / threads) + size / 2 * bool(part)
     return min(off * threads / axis.extent, 1 - 1 / threads)
