@@ -12,8 +12,10 @@ import numpy as np
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir.dtypes import DTYPES, FORMATS, DType, Narrow
 from tinyconv.ir.evaluate import Array
+from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import Padding
-from tinyconv.ir.types import Layout
+from tinyconv.ir.sizes import Size, is_open, larger, smaller
+from tinyconv.ir.types import Cells, Layout, span
 
 Word = TypeVar("Word", bound=str)
 Ints = int | Sequence[int]
@@ -51,6 +53,8 @@ def choice(what: str, value: object, options: Sequence[Word]) -> Word:
 
 
 def integer(what: str, value: Any, least: int | None = None) -> int:
+    if is_open(value):
+        raise UnsupportedError(f"{what} is the open size {value}; it must be fixed")
     number = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(number, bool) or not isinstance(number, numbers.Integral):
         raise GraphError(f"{what} is {value!r}; it must be an integer")
@@ -74,8 +78,19 @@ def integers(what: str, value: Any, least: int | None = None) -> tuple[int, ...]
     return tuple(integer(what, item, least) for item in (value if is_sequence(value) else [value]))
 
 
-def per_axis(what: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
-    given = integers(what, value, least)
+def size(what: str, value: Any, least: int | None = None) -> int:
+    """An integer or an open size, whose range is then for the op to check."""
+    return value if isinstance(value, Size) else integer(what, value, least)
+
+
+def sizes(what: str, value: Any, least: int | None = None) -> tuple[int, ...]:
+    return tuple(size(what, item, least) for item in (value if is_sequence(value) else [value]))
+
+
+def per_axis(
+    what: str, value: Any, rank: int, least: int, may_be_open: bool = False
+) -> tuple[int, ...]:
+    given = (sizes if may_be_open else integers)(what, value, least)
     if len(given) not in (1, rank):
         raise GraphError(f"{what} is {value!r}; give one integer, or one for each of {rank} axes")
     return given * (rank // len(given))
@@ -95,22 +110,43 @@ def axes(value: Any, rank: int) -> tuple[int, ...]:
     return tuple(dims)
 
 
-def cells(start: Any, end: Any, step: Any, size: int) -> range:
+def _from_start(bound: int, size: int) -> int:
+    """A negative bound counts from the end."""
+    if not is_open(bound):
+        return bound + size if bound < 0 else bound
+    return bound + size * smaller(larger(-bound, 0), 1)
+
+
+def cell(position: int, count: int) -> Cells:
+    if not is_open(position, count) and not -count <= position < count:
+        raise GraphError(f"index is {position}; it must be from {-count} to {count - 1}")
+    return span(_from_start(position, count), 1, 1)
+
+
+def cells(start: Any, end: Any, step: Any, count: int) -> Cells:
     """What `start:end:step` keeps of an axis."""
-    bounds = [None if v is None else integer("a slice's bound", v) for v in (start, end, step)]
-    if bounds[2] == 0:
+    bounds = [None if v is None else size("a slice's bound", v) for v in (start, end)]
+    if (step := 1 if step is None else integer("a slice's bound", step)) == 0:
         raise GraphError("a slice's step is 0; it must be positive or negative")
-    return range(size)[slice(*bounds)]
+    if not is_open(*bounds, count):
+        return range(count)[slice(*bounds, step)]
+    low, high = (0, count) if step > 0 else (-1, count - 1)
+    first, stop = (
+        default if bound is None else larger(smaller(_from_start(bound, count), high), low)
+        for bound, default in zip(bounds, (low, high) if step > 0 else (high, low), strict=True)
+    )
+    distance = stop - first if step > 0 else first - stop
+    return span(first, step, larger(ceil_div(distance, abs(step)), 0))
 
 
 def padding(value: Any, rank: int, rules: Sequence[str]) -> Padding:
     if isinstance(value, str):
         return cast(Padding, choice("padding", value, rules))
     if not is_sequence(value) or not any(map(is_sequence, value)):
-        if rank == 1 and len(pair := integers("padding", value)) == 2:
+        if rank == 1 and len(pair := sizes("padding", value)) == 2:
             raise GraphError(f"padding {value!r} has 2 axes, not 1; write a pair as [{pair}]")
-        return per_axis("padding", value, rank, 0)
-    pairs = [integers("padding", pair, 0) for pair in value]
+        return per_axis("padding", value, rank, 0, may_be_open=True)
+    pairs = [sizes("padding", pair, 0) for pair in value]
     if len(pairs) != rank or not all(len(pair) in (1, 2) for pair in pairs):
         raise GraphError(f"padding is {value!r}; give a (before, after) for each of {rank} axes")
     return tuple((pair[0], pair[-1]) for pair in pairs)

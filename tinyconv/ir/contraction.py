@@ -14,6 +14,7 @@ from tinyconv.ir.expr import Apply, Cast, Expr, Load, loads, rounds
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import within
+from tinyconv.ir.sizes import typical
 
 
 def _uncast(factor: Expr) -> Load | None:
@@ -28,7 +29,9 @@ def _is_inside(load: Load) -> bool:
 
 def can_be_packed(load: Load) -> bool:
     """Whether a copy with an axis for each of its variables needs no guard, and is no larger."""
-    return _is_inside(load) and math.prod(extents([*load.variables])) <= load.buffer.size
+    return (
+        _is_inside(load) and typical(math.prod(extents([*load.variables])) - load.buffer.size) <= 0
+    )
 
 
 @frozen

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from tinyconv.ir.dtypes import ITEM_SIZE, Combiner, DType, Narrow
 from tinyconv.ir.frozen import cached_property, frozen
@@ -14,11 +13,12 @@ from tinyconv.ir.index import (
     Index,
     IndexLike,
     Var,
+    ceil_div,
     conjoin,
     flatten,
     index,
-    row_major,
 )
+from tinyconv.ir.sizes import is_open, most
 
 # `max` and `min` return NaN if either side is NaN. `if_positive(x, a, b)` is `a if x > 0 else b`.
 Function = Literal[
@@ -40,11 +40,13 @@ ROUNDING: dict[Narrow, Function] = {
 Scope = Literal["argument", "scratch", "register", "shared", "private", "fragment"]
 
 CACHE_LINE = 64
+ROOM = 1 << 18  # bytes after a roomy buffer that may be read, if what is read there is never used
+LARGEST_CAPACITY = 1 << 24  # elements
 
 
 @frozen
 class Buffer:
-    """An array in row-major order. The last four fields change where cells lie, not results."""
+    """An array in row-major order. The last five fields change where cells lie, not results."""
 
     name: str
     shape: tuple[int, ...]
@@ -54,17 +56,24 @@ class Buffer:
     swizzled: bool = False  # each row has its 16-byte pieces in another order
     storage: Narrow | None = None  # all readers round to this, so the rest need not be kept
     aligned: bool = False  # each row starts a cache line
+    roomy: bool = False  # see `ROOM`
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
-        if self.aligned:
-            line = CACHE_LINE // ITEM_SIZE[self.dtype]
-            return row_major((*self.shape[:-1], -(-self.shape[-1] // line) * line))
-        if self.skew is None:
-            return row_major(self.shape)
-        outer, inner = self.shape[: self.skew + 1], self.shape[self.skew + 1 :]
-        step = math.prod(inner) + CACHE_LINE // ITEM_SIZE[self.dtype]
-        return row_major((*outer, step))[:-1] + row_major(inner)
+        """In scratch, a fixed axis steps over the most that open ones inside it can hold. Its
+        stride is then a constant, while open axes still run on into each other.
+        """
+        line = CACHE_LINE // ITEM_SIZE[self.dtype]
+        strides, step, capacity = list[int](), 1, 1
+        for axis, size in reversed(list(enumerate(self.shape))):
+            if self.scope == "scratch" and not is_open(size) and capacity <= LARGEST_CAPACITY:
+                step = capacity
+            if axis == self.skew:
+                step, capacity = step + line, capacity + line
+            strides.insert(0, step)
+            size = ceil_div(size, line) * line if self.aligned and len(strides) == 1 else size
+            step, capacity = step * size, capacity * most(size)
+        return tuple(strides)
 
     @cached_property
     def size(self) -> int:
@@ -250,8 +259,13 @@ class ReduceLanes(Expr):
 
 def apply(function: Function, *arguments: Expr | float) -> Expr:
     dtype = next(argument.dtype for argument in arguments if isinstance(argument, Expr))
-    typed = (a if isinstance(a, Expr) else Const(float(a), dtype) for a in arguments)
+    typed = (a if isinstance(a, Expr) else number(a, dtype) for a in arguments)
     return Apply(function, tuple(typed))
+
+
+def number(value: Any, dtype: DType) -> Expr:
+    """A constant, or an open size."""
+    return Cast(index(value), dtype) if is_open(value) else Const(float(value), dtype)
 
 
 def rounds(expr: Expr) -> bool:

@@ -10,6 +10,7 @@ import networkx as nx
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import cached_property, frozen
@@ -101,13 +102,22 @@ class Network:
         """A value is known when the last of its operands is."""
         found: dict[str, Binding] = {}
         for node in self.nodes:
-            found[node.name] = max(map(found.__getitem__, node.inputs), default=node.binding)
+            known = max(map(found.__getitem__, node.inputs), default=node.binding)
+            found[node.name] = Binding.INPUT if self.has_sizes(node) else known
         return found
 
     @cached_property
     def row_kernels(self) -> set[str]:
         """Those that `fuse_rows` has formed."""
         return {n.kernel for n in self.nodes if n.kernel and isinstance(n.tiling, RowTiling)}
+
+    @cached_property
+    def is_open(self) -> bool:
+        return any(node.type.is_open for node in self.inputs)
+
+    def has_sizes(self, node: Node) -> bool:
+        """Whether an open size is among the attributes of its op."""
+        return self.is_open and bool(symbols_in(node.op))
 
     def operands(self, node: Node) -> list[Node]:
         return [self[name] for name in node.inputs]

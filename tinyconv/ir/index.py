@@ -1,7 +1,8 @@
 """Index arithmetic: flat affine forms over variables, floor divisions, remainders and tables.
 
 A variable carries its own range, so an index simplifies as it is built and needs no context:
-with `j` in range(8), `(8*i + j) // 8` is `i` and `j < 8` is true.
+with `j` in range(8), `(8*i + j) // 8` is `i` and `j < 8` is true. An extent, a factor, a divisor or
+the constant may be an open size, and then so may the bounds.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import numpy as np
 
 from tinyconv.errors import CompilerError
 from tinyconv.ir.frozen import cached_property, frozen
+from tinyconv.ir.sizes import Size, constant_of, content, is_open, multiples, surely
 from tinyconv.ir.tables import Listed, Ramp, Table
 
 
@@ -41,6 +43,9 @@ class Arithmetic:
 
     def __mod__(self, divisor: int) -> Index:
         return _divide(index(self), divisor)[1]
+
+    def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        return _divide(index(self), divisor)
 
     def __ge__(self, other: IndexLike) -> Condition:
         return Condition.of(self - other)
@@ -98,7 +103,7 @@ class Division:
     @cached_property
     def name(self) -> str:
         dividend = self.dividend.variable or f"({self.dividend})"
-        return f"{dividend} {'%' if self.remainder else '//'} {self.divisor}"
+        return f"{dividend} {'%' if self.remainder else '//'} {_factor(self.divisor)}"
 
 
 @frozen
@@ -124,6 +129,15 @@ class Lookup:
 Atom = Var | Division | Lookup
 
 
+def _factor(size: int) -> str:
+    return f"({size})" if isinstance(size, Size) and not size.symbol else str(size)
+
+
+def signed(factor: int) -> int:
+    """A number with a factor's sign, and about its magnitude."""
+    return factor.when_large if isinstance(factor, Size) else factor
+
+
 @frozen
 class Index(Arithmetic):
     """A sum of atoms times integers, largest factor first, plus a constant."""
@@ -136,13 +150,20 @@ class Index(Arithmetic):
         """No value lies outside this closed interval."""
         low = high = self.constant
         for atom, factor in self.terms:
-            least, most = atom.bounds if factor > 0 else atom.bounds[::-1]
+            least, most = atom.bounds if signed(factor) >= 0 else atom.bounds[::-1]
             low, high = low + factor * least, high + factor * most
         return low, high
 
     @cached_property
     def variables(self) -> frozenset[Var]:
         return frozenset().union(*(atom.variables for atom, _ in self.terms))
+
+    @cached_property
+    def is_open(self) -> bool:
+        """Whether it depends on a size that only a call knows."""
+        return is_open(self.constant) or any(
+            is_open(factor) or _is_open(atom) for atom, factor in self.terms
+        )
 
     @property
     def variable(self) -> Var | None:
@@ -184,16 +205,22 @@ class Index(Arithmetic):
 
     def __str__(self) -> str:
         text = ""
-        for atom, factor in sorted(self.terms, key=lambda term: term[1] < 0):
+        for atom, factor in sorted(self.terms, key=lambda term: signed(term[1]) < 0):
             bare = not isinstance(atom, Division) or factor == 1
             name = atom.name if bare else f"({atom.name})"
-            text += " - " if factor < 0 else " + "
-            text += name if abs(factor) == 1 else f"{abs(factor)}*{name}"
+            text += " - " if signed(factor) < 0 else " + "
+            text += name if abs(factor) == 1 else f"{_factor(abs(factor))}*{name}"
         if text.startswith(" - "):
             return f"{self.constant}{text}" if self.constant else f"-{text[3:]}"
         if self.constant and text:
-            text += f" - {-self.constant}" if self.constant < 0 else f" + {self.constant}"
+            text += f" + {self.constant}".replace(" + -", " - ", 1)
         return text[3:] or str(self.constant)
+
+
+def _is_open(atom: Atom) -> bool:
+    if isinstance(atom, Division):
+        return atom.dividend.is_open or is_open(atom.divisor)
+    return isinstance(atom, Lookup) and (atom.position.is_open or atom.table.is_open)
 
 
 IndexLike = Arithmetic | int
@@ -211,12 +238,12 @@ def linear(parts: Iterable[tuple[IndexLike, int]], constant: int = 0) -> Index:
             constant += part.constant * scale
             for atom, factor in part.terms:
                 factors[atom] = factors.get(atom, 0) + factor * scale
-        elif isinstance(part, int):
+        elif isinstance(part, (int, Size)):
             constant += part * scale
         elif isinstance(part, Var) and part.extent != 1:
             factors[part] = factors.get(part, 0) + scale
     terms = [term for term in factors.items() if term[1]]
-    terms.sort(key=lambda term: (-abs(term[1]), term[0].name))
+    terms.sort(key=lambda term: (-abs(signed(term[1])), term[0].name))
     return Index(tuple(terms), constant)
 
 
@@ -226,11 +253,13 @@ def _alone(atom: Atom) -> Index:
 
 def _entry(table: Table, position: Index) -> Index:
     # A position outside the table belongs to a step that a guard discards.
-    return (
-        _alone(Lookup(table, position))
-        if position.terms
-        else index(int(table.at(position.constant)))
-    )
+    if position.terms or position.is_open or table.is_open:
+        return _alone(Lookup(table, position))
+    return index(int(table.at(position.constant)))
+
+
+def clamp(position: IndexLike, low: int, high: int) -> Index:
+    return _entry(Ramp((), (low, high)), index(position))
 
 
 def evenly_spaced(entries: Any, position: IndexLike) -> Index | None:
@@ -244,8 +273,8 @@ def evenly_spaced(entries: Any, position: IndexLike) -> Index | None:
 
 
 def lookup(table: Any, position: IndexLike) -> Index:
-    """`table[position]`, for a `Ramp` or an array."""
-    if isinstance(table, Ramp):
+    """`table[position]`, for a table or an array."""
+    if isinstance(table, Table):
         return _entry(table, index(position))
     even = evenly_spaced(entries := np.ravel(table), position)
     return _entry(Listed.of(entries), index(position)) if even is None else even
@@ -256,11 +285,11 @@ def _digits(value: Index, unit: int) -> tuple[Index, int, Index] | None:
 
     The base divides `unit`, which may be 0.
     """
-    low, high = value.bounds
+    (low, high), unit = value.bounds, content(unit)
     for count, (atom, factor) in enumerate(value.terms, 1):
-        if (unit := math.gcd(unit, factor)) == 1:
+        if (unit := math.gcd(unit, content(factor))) == 1:
             break
-        least, most = atom.bounds if factor > 0 else atom.bounds[::-1]
+        least, most = atom.bounds if signed(factor) >= 0 else atom.bounds[::-1]
         low, high = low - factor * least, high - factor * most
         if low // unit == high // unit:
             large = Index(tuple((a, f // unit) for a, f in value.terms[:count]), low // unit)
@@ -271,14 +300,15 @@ def _digits(value: Index, unit: int) -> tuple[Index, int, Index] | None:
 @lru_cache(maxsize=1 << 11)
 def _divide(dividend: Index, divisor: int) -> tuple[Index, Index]:
     """The floor quotient and the remainder, with as little as possible left under the division."""
-    carried, constant = divmod(dividend.constant, divisor)
-    whole = Index(tuple((a, f // divisor) for a, f in dividend.terms if f % divisor == 0), carried)
-    rest = Index(tuple((a, f) for a, f in dividend.terms if f % divisor), constant)
-
+    carried, constant = multiples(dividend.constant, divisor)
+    parts = [(atom, factor, *multiples(factor, divisor)) for atom, factor in dividend.terms]
+    whole = Index(tuple((atom, times) for atom, _, times, left in parts if not left), carried)
+    rest = Index(tuple((atom, factor) for atom, factor, _, left in parts if left), constant)
     low, high = rest.bounds
+    if is_open(low, high, divisor) and surely(low >= 0) and surely(high < divisor):
+        return whole, rest
     if low // divisor == high // divisor:
         return whole + low // divisor, rest - low // divisor * divisor
-
     # (8*i + j) // 24 is i // 3 when j < 8.
     if digits := _digits(rest, divisor):
         large, common, small = digits
@@ -336,7 +366,7 @@ def unflatten(offset: IndexLike, shape: Sequence[int]) -> tuple[Index, ...]:
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+    return (dividend + divisor - 1) // divisor if is_open(divisor) else -(-dividend // divisor)
 
 
 @frozen
@@ -360,7 +390,7 @@ class Condition:
     @property
     def decided(self) -> bool | None:
         low, high = self.margin.bounds
-        return True if low >= 0 else False if high < 0 else None
+        return True if surely(low >= 0) else False if surely(high < 0) else None
 
     def __bool__(self) -> bool:
         if self.decided is None:
@@ -373,7 +403,7 @@ class Condition:
 
     def __str__(self) -> str:
         terms = Index(self.margin.terms)
-        if terms.terms and terms.terms[0][1] < 0:
+        if terms.terms and signed(terms.terms[0][1]) < 0:
             return f"{-terms} < {self.margin.constant + 1}"
         return f"{terms} >= {-self.margin.constant}"
 
@@ -389,17 +419,19 @@ def conjoin(conditions: Iterable[Condition]) -> Guard | None:
         if condition.decided is False:
             return None
         if condition.decided is None:
-            rival = tightest.get(condition.margin.terms, condition)
-            tightest[condition.margin.terms] = min(rival, condition, key=_slack)
+            key = condition.margin.terms, condition.margin.constant - _slack(condition)
+            tightest[key] = min(tightest.get(key, condition), condition, key=_slack)
     return tuple(tightest.values())
 
 
 def _slack(condition: Condition) -> int:
-    return condition.margin.constant
+    return constant_of(condition.margin.constant)
 
 
 def within(indices: Sequence[IndexLike], shape: Sequence[int]) -> Guard:
     """The conditions for `indices` to lie inside `shape`, less those that always hold."""
     pairs = zip(map(index, indices), shape, strict=True)
-    doubtful = ((i, size) for i, size in pairs if i.bounds[0] < 0 or i.bounds[1] >= size)
+    doubtful = (
+        (i, n) for i, n in pairs if not (surely(i.bounds[0] >= 0) and surely(i.bounds[1] < n))
+    )
     return tuple(c for i, size in doubtful for c in (i >= 0, i < size) if c.decided is not True)

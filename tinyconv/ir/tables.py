@@ -10,14 +10,45 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinyconv.ir.frozen import cached_property, frozen
+from tinyconv.ir.sizes import is_open
 
-Steps = tuple[tuple[float, float, Literal["float32", "float64"]], ...]
+
+@frozen
+class Ratio:
+    """The quotient of two sizes, rounded to a dtype. It is a plain float once both are known."""
+
+    numerator: int
+    denominator: int
+    dtype: Literal["float32", "float64"] = "float64"
+
+    def __format__(self, _: str) -> str:
+        return f"({self.numerator})/({self.denominator})"
+
+
+def ratio(
+    numerator: int, denominator: int, dtype: Literal["float32", "float64"] = "float64"
+) -> float | Ratio:
+    if not is_open(numerator, denominator):
+        return float(np.array(numerator / max(denominator, 1), dtype))
+    if not is_open(up := denominator // numerator) and up * numerator == denominator:
+        return ratio(1, up, dtype)
+    if not is_open(down := numerator // denominator) and down * denominator == numerator:
+        return float(down)
+    return Ratio(numerator, denominator, dtype)
+
+
+Steps = tuple[tuple[float | Ratio, float | Ratio, Literal["float32", "float64"]], ...]
 """Arithmetic on a number: each step multiplies, adds, and rounds to its dtype."""
+
+
+def has_ratios(steps: Steps) -> bool:
+    return any(isinstance(number, Ratio) for step in steps for number in step)
 
 
 def follow(steps: Steps, numbers: Any) -> NDArray[np.float64]:
     result = np.asarray(numbers, np.float64)
     for factor, addend, dtype in steps:
+        assert not isinstance(factor, Ratio) and not isinstance(addend, Ratio)
         result = np.asarray(result * factor + addend).astype(dtype).astype(np.float64)
     return result
 
@@ -28,6 +59,8 @@ class Listed:
 
     entries: NDArray[np.int64] = field(compare=False, repr=False)
     digest: str
+
+    is_open = False
 
     @staticmethod
     def of(entries: Any) -> Listed:
@@ -56,12 +89,17 @@ class Ramp:
     steps: Steps
     bounds: tuple[int, int]
 
+    @property
+    def is_open(self) -> bool:
+        return is_open(*self.bounds) or has_ratios(self.steps)
+
     def at(self, positions: Any) -> Any:
         return np.clip(np.floor(follow(self.steps, positions)), *self.bounds).astype(np.int64)
 
     def __str__(self) -> str:
         steps = ", ".join(f"*{factor:.9g}{addend:+.9g}" for factor, addend, _ in self.steps)
-        return "ramp({}, from {} to {})".format(steps, *self.bounds)
+        bounds = "from {} to {}".format(*self.bounds)
+        return f"ramp({steps}, {bounds})" if steps else f"clamp({bounds})"
 
 
 Table = Listed | Ramp

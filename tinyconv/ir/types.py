@@ -12,8 +12,35 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, IndexLike, ceil_div, index
+from tinyconv.ir.sizes import is_open
 
 Shape = tuple[int, ...]
+
+
+@frozen
+class Span:
+    """A `range` whose start or length is open. Build one with `span`."""
+
+    start: int
+    step: int
+    count: int
+
+    def __repr__(self) -> str:
+        step = f", {self.step}" * (self.step != 1)
+        return f"range({self.start}, {self.start + self.step * self.count}{step})"
+
+
+Cells = range | Span
+
+
+def span(start: int, step: int, count: int) -> Cells:
+    if is_open(start, count):
+        return Span(start, step, count)
+    return range(start, start + step * count, step)
+
+
+def length(cells: Cells) -> int:
+    return cells.count if isinstance(cells, Span) else len(cells)
 
 
 @frozen
@@ -85,6 +112,7 @@ class TensorType:
     layout: Layout
     storage: Narrow | None = None  # as for a `Buffer`
     aligned: bool = False  # likewise
+    roomy: bool = False  # likewise
 
     @staticmethod
     def plain(shape: Sequence[int], dtype: DType) -> TensorType:
@@ -93,6 +121,10 @@ class TensorType:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_open(self) -> bool:
+        return is_open(*self.shape)
 
     @property
     def bytes(self) -> int:
@@ -105,7 +137,9 @@ class TensorType:
     def physical(self, name: str) -> Buffer:
         """The buffer that loop nests index."""
         shape = self.layout.shape(self.shape)
-        return Buffer(name, shape, self.dtype, storage=self.storage, aligned=self.aligned)
+        return Buffer(
+            name, shape, self.dtype, storage=self.storage, aligned=self.aligned, roomy=self.roomy
+        )
 
     def __str__(self) -> str:
         text = f"{FORMATS[self.dtype].short}[{', '.join(map(str, self.shape))}]"

@@ -6,11 +6,19 @@ import math
 import numbers
 from typing import Any
 
-from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.graph import Operand, Value, arithmetic, building, promote
+from tinyconv.frontends.builder.graph import (
+    Operand,
+    Value,
+    arithmetic,
+    building,
+    check_fixed,
+    promote,
+)
 from tinyconv.frontends.builder.shapes import chunk
 from tinyconv.ir import ops
+from tinyconv.ir.ops.base import equal
 
 
 def _activation(function: str, x: Operand, name: str | None, **parameters: float) -> Value:
@@ -32,6 +40,9 @@ def leaky_relu(x: Operand, negative_slope: float = 0.01, *, name: str | None = N
 def prelu(x: Operand, weight: Operand, *, name: str | None = None) -> Value:
     """`leaky_relu` with one slope for each channel, or one for all."""
     with building("prelu", name, x=x, weight=weight) as (step, values):
+        for size, slopes in zip(values[0].shape[1:2], values[1].shape, strict=False):
+            if slopes != 1:
+                check_fixed("the number of channels", size, slopes)
         return step.add(ops.Prelu(), *values)
 
 
@@ -181,8 +192,8 @@ def softplus(
 def glu(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
     """The first half of the axis `dim`, times the sigmoid of the second."""
     with building("glu", name, x=x) as (step, (x,)):
-        if (size := x.shape[arguments.axis(dim, x.ndim)]) % 2:
-            raise GraphError(f"axis {dim} has size {size}; it must be even")
+        size = x.shape[arguments.axis(dim, x.ndim)]
+        x.graph.require(equal(size % 2, 0), f"axis {dim} has size {size}; it must be even")
         values, gates = chunk(x, 2, dim)
         return step.finish(values * sigmoid(gates))
 

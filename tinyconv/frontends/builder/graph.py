@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import networkx as nx
@@ -14,10 +14,13 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.structure import Structure
 from tinyconv.ir import ops
+from tinyconv.ir.binding import bind
 from tinyconv.ir.dtypes import DType, promoted
 from tinyconv.ir.graph import Namer, Network, Node, Output
+from tinyconv.ir.ops.base import require
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
-from tinyconv.ir.storage import load_network, store_network
+from tinyconv.ir.sizes import Size, Symbol
+from tinyconv.ir.storage import load_network, load_sizes, migrated, store_network, store_sizes
 from tinyconv.ir.text.printing import format_network
 from tinyconv.ir.types import Layout, Shape, TensorType
 
@@ -30,12 +33,29 @@ OPERATORS: dict[str, Callable[[Operand, Operand], Value]] = {}
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. `shape` is that of the caller's array."""
+    """An input or an output. `shape` is that of the caller's array, with open sizes as text."""
 
     name: str
-    shape: Shape
+    shape: tuple[Any, ...]
     dtype: DType
     layout: Layout
+    sizes: Shape = field(default=(), repr=False, compare=False)  # the same, for arithmetic
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A buffer that a module writes: the constant that it starts as, and its value after a call."""
+
+    before: str
+    after: str
+
+
+class OpenChannelsError(GraphError):
+    """A weight meets an open size. An importer starts again, with `fixed` in its place."""
+
+    def __init__(self, message: str, fixed: Mapping[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.fixed = fixed or {}
 
 
 @dataclass(frozen=True)
@@ -62,13 +82,24 @@ class Graph:
         self.kinds: dict[str, str] = {}  # for each layer, the function or imported op that made it
         self.origin: Origin | None = None
         self.structure: Structure | None = None
+        self.typical: dict[str, int] = {}  # open sizes, as an importer's example had them
+        self.assumptions: list[tuple[int, str]] = []  # sizes that must not be negative, and why
+        self.state: list[Carried] = []
 
     def input(
-        self, name: str, shape: Sequence[int], dtype: Any = "float32", layout: str | Layout = "NCHW"
+        self,
+        name: str,
+        shape: Sequence[int | str],
+        dtype: Any = "float32",
+        layout: str | Layout = "NCHW",
     ) -> Value:
-        """Declare an argument. `shape` is that of the array which the caller passes."""
+        """Declare an argument. `shape` is that of the array which the caller passes.
+
+        A string in it names a size that each call reads from its arrays.
+        """
         with Step(self, "input", name).atomically() as step:
-            sizes = arguments.integers("a size", shape, 0)
+            listed = shape if arguments.is_sequence(shape) else [shape]
+            sizes = arguments.sizes("a size", list(map(_named, listed)), 0)
             order = arguments.layout(layout, len(sizes))
             logical = tuple(sizes[order.order.index(axis)] for axis in range(len(sizes)))
             return step.add(ops.Input(TensorType(logical, arguments.dtype(dtype), order)))
@@ -88,6 +119,10 @@ class Graph:
         """A copy of `array` as a value. Operands become constants without this."""
         with Step(self, "constant", name).atomically() as step:
             return step.constant(array, arguments.dtype(dtype), None)
+
+    def require(self, condition: object, problem: str) -> None:
+        """Of sizes. A comparison that depends on open ones is checked by each call."""
+        self.assumptions += [(margin, problem) for margin in require(condition, problem)]
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -112,7 +147,13 @@ class Graph:
         twin = Graph()
         twin._adopt(network, self.kinds)
         twin.origin, twin.structure = self.origin, self.structure
+        twin.typical, twin.assumptions = dict(self.typical), list(self.assumptions)
+        twin.state = list(self.state)
         return twin
+
+    def at(self, sizes: Mapping[str, int]) -> Graph:
+        """This graph with numbers for its open sizes. They must be ones that it accepts."""
+        return self.with_network(bind(self.network, sizes)) if sizes else self
 
     def _adopt(self, network: Network, kinds: Mapping[str, str]) -> None:
         self._nodes.update(network.by_name)
@@ -129,11 +170,20 @@ class Graph:
         """All but the origin, which holds the torch or ONNX model."""
         own = self.structure
         structure = own and (own.arguments, own.results, own.fixed)
-        return store_network(self.network) | {"kinds": self.kinds, "structure": structure}
+        return store_network(self.network) | {
+            "kinds": self.kinds,
+            "structure": structure,
+            "typical": self.typical,
+            "assumptions": store_sizes(tuple(self.assumptions)),
+            "state": list(map(astuple, self.state)),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Graph.__init__(self)
+        state = migrated(state)
         self._adopt(load_network(state), state["kinds"])
+        self.typical, self.assumptions = state["typical"], list(load_sizes(state["assumptions"]))
+        self.state = [Carried(*names) for names in state["state"]]
         self.structure = state["structure"] and Structure(*state["structure"])
 
     def to_networkx(self) -> nx.DiGraph[str]:
@@ -148,7 +198,22 @@ class Graph:
 
 
 def _port(name: str, node: Node, layout: Layout) -> Port:
-    return Port(name, layout.shape(node.type.shape), node.type.dtype, layout)
+    sizes = layout.shape(node.type.shape)
+    return Port(name, tuple(map(_shown, sizes)), node.type.dtype, layout, sizes)
+
+
+def _shown(size: int) -> int | str:
+    if not isinstance(size, Size):
+        return size
+    return size.symbol.name if size.symbol else str(size)
+
+
+def _named(size: Any) -> Any:
+    if not isinstance(size, str):
+        return size
+    if not size.strip() or size.strip().lstrip("+-").isdecimal():
+        raise GraphError(f"a size is the text {size!r}; give an integer, or a name such as 'n'")
+    return Symbol(size).size
 
 
 def _check_name(name: object, taken: bool) -> None:
@@ -163,7 +228,8 @@ def _blaming(label: str, name: object) -> Iterator[None]:
     try:
         yield
     except (GraphError, UnsupportedError) as error:
-        raise type(error)(f"{label} {name!r}: {error}") from None
+        error.args = (f"{label} {name!r}: {error}",)
+        raise error from None
 
 
 class Step:
@@ -179,6 +245,7 @@ class Step:
         """A mistake raises with the node's name, and leaves the graph as it was."""
         nodes, kinds = self.graph._nodes, self.graph.kinds
         self._nodes_before, kinds_before = len(nodes), len(kinds)
+        assumed = len(self.graph.assumptions)
         self.graph._open.append(self)
         try:
             with nullcontext() if self.graph._open[1:] else _blaming(self.label, self.name):
@@ -188,6 +255,7 @@ class Step:
             for added, before in ((nodes, self._nodes_before), (kinds, kinds_before)):
                 while len(added) > before:
                     added.popitem()
+            del self.graph.assumptions[assumed:]
             raise
         finally:
             self.graph._open.pop()
@@ -212,6 +280,9 @@ class Step:
         self, array: Operand, dtype: DType, role: str | None, is_parameter: bool = True
     ) -> Value:
         """A large array that is only a broadcast of a small one is kept as that."""
+        if isinstance(array, Size):
+            listed = self.add(ops.Arange(array, 0, 1, dtype), part=f"{role or 'size'}.cells")
+            return self.add(ops.Reshape(()), listed, part=role)
         try:
             whole = arguments.real_array(array)
         except ValueError as error:
@@ -225,6 +296,15 @@ class Step:
             return self.add(ops.Constant(copy, is_parameter), part=role)
         small = self.add(ops.Constant(copy, is_parameter), part=f"{role or 'array'}.cells")
         return self.add(ops.Expand(whole.shape), small, part=role)
+
+
+def check_fixed(what: str, size: int, wanted: int) -> None:
+    """For an axis that a weight meets."""
+    if isinstance(size, Size):
+        fixed = {size.symbol.name: wanted} if size.symbol else {}
+        raise OpenChannelsError(
+            f"{what} is the open size {size}, but the weight fixes it; give {wanted}", fixed
+        )
 
 
 @contextmanager

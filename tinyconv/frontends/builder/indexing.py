@@ -20,7 +20,8 @@ from tinyconv.frontends.builder.functions import where
 from tinyconv.frontends.builder.graph import Operand, Value, building
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.types import Shape
+from tinyconv.ir.sizes import is_open, larger, smaller
+from tinyconv.ir.types import Cells, Shape, length, span
 
 MOST_TABLE_ENTRIES = 1 << 27
 
@@ -67,6 +68,10 @@ def constant_indices(indices: Any) -> Any:
 def _positions(indices: Any, size: int) -> Array:
     """Checked, and counted from the start."""
     table = np.asarray(constant_indices(indices))
+    if is_open(size):
+        if table.min(initial=0) < 0:
+            raise UnsupportedError(f"an array counts from the end of the open size {size}")
+        size = int(table.max(initial=0)) + 1
     if table.size and (table.dtype.kind not in "iu" or table.min() < -size or table.max() >= size):
         raise GraphError(
             f"indices are out of bounds; they must be integers from {-size} to {size - 1}"
@@ -79,7 +84,7 @@ class _Key:
     """What NumPy makes of a key. `shape` is that of x, with an axis for each None."""
 
     shape: Shape
-    cells: tuple[range, ...]  # on each axis, those that slices and integers keep
+    cells: tuple[Cells, ...]  # on each axis, those that slices and integers keep
     kept: tuple[int, ...]  # the axes that are still there in the result
     arrays: dict[int, Array]  # by axis, all of one rank
     place: int  # among the kept axes, where the arrays' own go
@@ -90,15 +95,19 @@ class _Key:
 
     @property
     def result(self) -> Shape:
-        sizes = [len(self.cells[axis]) for axis in self.kept]
+        sizes = [length(self.cells[axis]) for axis in self.kept]
         return *sizes[: self.place], *self.picked, *sizes[self.place :]
+
+
+def _as_array(part: Any) -> Array:
+    return np.array(part, object) if is_open(part) else np.asarray(part)
 
 
 def _parse(key: Any, shape: Shape) -> _Key:
     parts = [
         part
         if part is None or part is ... or isinstance(part, slice)
-        else np.asarray(constant_indices(part))
+        else _as_array(constant_indices(part))
         for part in (key if isinstance(key, tuple) else [key])
     ]
     arrays = {number: part for number, part in enumerate(parts) if isinstance(part, np.ndarray)}
@@ -126,10 +135,12 @@ def _parse(key: Any, shape: Shape) -> _Key:
         if isinstance(part, slice):
             cells.append(arguments.cells(part.start, part.stop, part.step, size))
             kept.append(axis)
+        elif is_basic and is_open(size, part.item()):
+            cells.append(arguments.cell(arguments.size("an index", part.item()), size))
         elif is_basic:
             cells.append(range(size)[int(_positions(part, size)) :][:1])
         else:
-            cells.append(range(size))
+            cells.append(span(0, 1, size))
             tables[axis] = part
     try:
         picked = np.broadcast_shapes(*(table.shape for table in tables.values()))
@@ -162,7 +173,7 @@ def index(x: Operand, key: Any, *, name: str | None = None) -> Value:
     with building("index", name, x=x) as (step, (x,)):
         key = _parse(key, x.shape)
         x = _reshaped(x, key.shape)
-        if not key.arrays or key.cells != tuple(map(range, key.shape)):
+        if not key.arrays or key.cells != tuple(span(0, 1, size) for size in key.shape):
             x = step.add(ops.Slice(key.cells), x, part="slice")
         if key.arrays:
             arrays = {axis: _compress(array) for axis, array in key.arrays.items()}
@@ -199,25 +210,42 @@ def assign(x: Operand, key: Any, src: Operand, *, name: str | None = None) -> Va
         def put(part: Value, axis: int) -> Value:
             if axis == part.ndim:
                 return _overwrite(part, key, src)
-            if (cells := key.cells[axis]) == range(part.shape[axis]):
+            if (cells := key.cells[axis]) == span(0, 1, part.shape[axis]):
                 return put(part, axis + 1)
-            bounds = axis, cells.start, cells.stop if cells.stop >= 0 else None, cells.step
-            return slice_scatter(part, put(shapes.slice(part, *bounds), axis + 1), *bounds)
+            return _scatter(part, put(_along(part, axis, cells), axis + 1), axis, cells)
 
         if 0 in key.result:
             return x  # type: ignore[no-any-return]
         return step.finish(_reshaped(put(_reshaped(x, key.shape), 0), x.shape))
 
 
-def _interleave(x: Value, src: Value, dim: int, cells: range) -> Value:
+def _along(x: Value, dim: int, cells: Cells) -> Value:
+    kept = (cells if axis == dim else span(0, 1, size) for axis, size in enumerate(x.shape))
+    with building("slice", None, x=x) as (step, _):
+        return step.add(ops.Slice(tuple(kept)), x)
+
+
+def _interleave(x: Value, src: Value, dim: int, cells: Cells) -> Value:
     """The cells of x from the first of `cells` to the last, with `src` in those."""
-    before, after, count = x.shape[:dim], x.shape[dim + 1 :], len(cells) - 1
-    rows = shapes.reshape(
-        shapes.slice(x, dim, cells[0], cells[-1]), (*before, count, cells.step, *after)
-    )
+    before, after, count = x.shape[:dim], x.shape[dim + 1 :], larger(length(cells) - 1, 0)
+    between = _along(x, dim, span(cells.start, 1, count * cells.step))
+    rows = shapes.reshape(between, (*before, count, cells.step, *after))
     heads = shapes.unsqueeze(shapes.slice(src, dim, 0, count), dim + 1)
     woven = shapes.concat([heads, shapes.slice(rows, dim + 1, 1)], dim + 1)
     return shapes.concat([shapes.flatten(woven, dim, dim + 1), shapes.slice(src, dim, count)], dim)
+
+
+def _scatter(x: Value, src: Value, dim: int, cells: Cells) -> Value:
+    size, count = x.shape[dim], length(cells)
+    src = shapes.expand(src, (*x.shape[:dim], count, *x.shape[dim + 1 :]))
+    if cells.step < 0:
+        first = larger(cells.start + cells.step * larger(count - 1, 0), 0)
+        src, cells = shapes.flip(src, dim), span(first, -cells.step, count)
+    if cells.step > 1 and count not in (0, 1):
+        src = _interleave(x, src, dim, cells)
+    end = cells.start + src.shape[dim]
+    before, after = span(0, 1, cells.start), span(end, 1, size - end)
+    return shapes.concat([_along(x, dim, before), src, _along(x, dim, after)], dim)
 
 
 def slice_scatter(
@@ -234,20 +262,15 @@ def slice_scatter(
     with building("slice_scatter", name, x=x, src=src) as (node, (x, src)):
         dim = arguments.axis(dim, x.ndim)
         cells = arguments.cells(start, end, step, x.shape[dim])
-        src = shapes.expand(src, (*x.shape[:dim], len(cells), *x.shape[dim + 1 :]))
-        if cells.step < 0:
-            src, cells = shapes.flip(src, dim), cells[::-1]
-        if cells.step > 1 and len(cells) > 1:
-            src = _interleave(x, src, dim, cells)
-        start = max(cells.start, 0)
-        before, after = shapes.slice(x, dim, 0, start), shapes.slice(x, dim, start + src.shape[dim])
-        return node.finish(shapes.concat([before, src, after], dim))
+        return node.finish(_scatter(x, src, dim, cells))
 
 
 def index_select(x: Operand, dim: int, index: Any, *, name: str | None = None) -> Value:
     """The positions `index` of one axis, which the shape of `index` replaces."""
     with building("index_select", name, x=x) as (step, (x,)):
         dim = arguments.axis(dim, x.ndim)
+        if is_open(x.shape[dim], index) and not arguments.is_sequence(index):
+            return step.finish(shapes.select(x, dim, index))
         kept = [axis for axis in range(x.ndim) if axis != dim]
         return step.finish(_pick(x, kept, {dim: _positions(index, x.shape[dim])}, dim))
 
@@ -257,6 +280,7 @@ def unfold(x: Value, dimension: int, size: int, step: int) -> Value:
     x = x if x.ndim else shapes.reshape(x, 1)
     dim, rank = arguments.axis(dimension, x.ndim), x.ndim + 1
     shape = (*x.shape[:dim], (x.shape[dim] - size) // step + 1, *x.shape[dim + 1 :], size)
+    x.graph.require(x.shape[dim] >= size, f"a window of {size} is longer than the axis")
     steps = [_unit(axis, rank) for axis in range(x.ndim)]
     steps[dim] = (*_unit(dim, x.ndim, step), 1)
     return _take(x, shape, steps)
@@ -267,7 +291,7 @@ def diagonal(x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     pair = arguments.axis(dim1, x.ndim), arguments.axis(dim2, x.ndim)
     x = shapes.slice(x, pair[offset > 0], abs(offset)) if offset else x
     kept = [axis for axis in range(x.ndim) if axis not in pair]
-    shape = (*(x.shape[axis] for axis in kept), min(x.shape[axis] for axis in pair))
+    shape = (*(x.shape[axis] for axis in kept), smaller(*(x.shape[axis] for axis in pair)))
     places = (kept.index(axis) if axis in kept else len(kept) for axis in range(x.ndim))
     return _take(x, shape, [_unit(place, len(shape)) for place in places])
 

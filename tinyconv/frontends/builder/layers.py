@@ -11,10 +11,11 @@ import numpy as np
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
-from tinyconv.frontends.builder.graph import Operand, Step, Value, building
+from tinyconv.frontends.builder.graph import Operand, Step, Value, building, check_fixed
 from tinyconv.ir import ops
 from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
 from tinyconv.ir.ops.movement import PadMode
+from tinyconv.ir.sizes import is_open
 
 PaddingLike = str | int | Sequence[int | Sequence[int]]
 
@@ -29,7 +30,14 @@ def _kernel_rank(weight: Value) -> int:
             f"the weight has shape {weight.shape}; it needs two channel axes and one to three "
             "kernel axes, none of them empty"
         )
+    if is_open(*weight.shape):
+        raise UnsupportedError(f"the weight has shape {weight.shape}; its sizes must be fixed")
     return weight.ndim - 2
+
+
+def _check_channels(x: Value, rank: int, channels: int) -> None:
+    for size in x.shape[-rank - 1 : -rank]:
+        check_fixed("the number of channels", size, channels)
 
 
 def _windowed(step: Step, op: ops.Op, rank: int, x: Value, *others: Value) -> Value:
@@ -76,6 +84,7 @@ def conv(
         )
         if op.algorithm == "winograd":
             op.check_winograd(values[1].shape)
+        _check_channels(values[0], rank, values[1].shape[1] * op.groups)
         return _windowed(step, op, rank, *values)
 
 
@@ -100,10 +109,10 @@ def conv_transpose(
         leading: tuple[int, ...] = ()
         extra = arguments.per_axis("output_padding", output_padding, rank, 0)
         if output_size is not None:
-            size = arguments.integers("output_size", output_size, 0)
+            size = arguments.sizes("output_size", output_size, 0)
             if len(size) == values[0].ndim:  # torch also takes the whole shape
                 leading, size = size[:-rank], size[-rank:]
-            size = arguments.per_axis("output_size", size, rank, 1)
+            size = arguments.per_axis("output_size", size, rank, 1, may_be_open=True)
         op = ops.ConvTranspose(
             arguments.per_axis("stride", stride, rank, 1),
             arguments.padding(padding, rank, ("valid", "same", "same_lower")),
@@ -113,6 +122,7 @@ def conv_transpose(
             arguments.integer("groups", groups, 1),
             arguments.choice("algorithm", algorithm, ("auto", *TRANSPOSED_ALGORITHMS)),
         )
+        _check_channels(values[0], rank, values[1].shape[0])
         result = _windowed(step, op, rank, *values)
         if result.shape[: len(leading)] != leading:
             raise GraphError(f"output_size is {output_size}, but the result is {result.shape}")
@@ -144,6 +154,8 @@ def batch_norm(
         if training:
             raise UnsupportedError("training=True is not supported; use the running statistics")
         x, affine = values[0], dict(zip(optional, values[3:], strict=True))
+        for size, channels in zip(x.shape[1:2], values[1].shape, strict=False):
+            check_fixed("the number of channels", size, channels)
         scale_and_shift = [
             affine.get(role)
             or step.constant(np.full(x.shape[1:2], neutral), x.dtype, role, is_parameter=False)
@@ -234,13 +246,17 @@ def _adaptive_pool(kind: Literal["avg", "max"], x: Operand, size: Any, name: str
             )
         have = x.shape[-rank:]
         sizes = [old if new is None else new for old, new in zip(have, wanted, strict=True)]
-        result = arguments.integers("output_size", sizes, 1)
-        if set(result) == {1}:
-            dims = tuple(range(x.ndim - rank, x.ndim))
+        result = arguments.sizes("output_size", sizes, 1)
+        whole = (
+            new == 1 or (new == old and is_open(*have))
+            for old, new in zip(have, result, strict=True)
+        )
+        if all(whole):
+            dims = tuple(dim for dim, new in enumerate(result, x.ndim - rank) if new == 1)
             return step.add(ops.Reduce("mean" if kind == "avg" else "amax", dims, True), x)
         op: ops.Op = ops.AdaptivePool(kind, result)
-        if not any(map(operator.mod, have, result)):
-            window = tuple(map(operator.floordiv, have, result))
+        window = tuple(map(operator.floordiv, have, result))
+        if not (any(map(operator.mod, have, result)) or is_open(*window)):
             op = (ops.AvgPool if kind == "avg" else ops.MaxPool)(
                 window, window, (0,) * rank, (1,) * rank
             )

@@ -13,9 +13,10 @@ from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder import functions, shapes
-from tinyconv.frontends.builder.graph import Operand, Value, building
+from tinyconv.frontends.builder.graph import Operand, Value, building, check_fixed
 from tinyconv.frontends.builder.layers import given
 from tinyconv.ir import ops
+from tinyconv.ir.sizes import is_open
 
 Kind = Literal["sum", "mean", "amax"]
 Dims = tuple[int, ...]
@@ -87,8 +88,12 @@ def var(
     with building("var", name, x=x) as (step, (x,)):
         dims = _dims(x, dim)
         count = math.prod(x.shape[dim] for dim in dims)
-        freedom = max(count - arguments.real("correction", correction), 0)
-        result = moments(x, dims)[1] * (count / freedom if freedom else math.inf)
+        lost, result = arguments.real("correction", correction), moments(x, dims)[1]
+        if is_open(count):
+            terms = step.constant(count, x.dtype, "count")
+            result *= terms / functions.relu(terms - lost)
+        else:
+            result *= count / (count - lost) if count > lost else math.inf
         return step.finish(result if keepdim else shapes.squeeze(result, dims))
 
 
@@ -164,7 +169,10 @@ def layer_norm(
 ) -> Value:
     """Normalise over the last axes, which have the shape given."""
     with building("layer_norm", name, x=x) as (step, (x,)):
-        shape = arguments.integers("normalized_shape", normalized_shape)
+        shape = arguments.sizes("normalized_shape", normalized_shape)
+        for size, wanted in zip(x.shape[::-1], shape[::-1], strict=False):
+            if not is_open(wanted):
+                check_fixed("a normalised axis", size, wanted)
         if not shape or x.shape[-len(shape) :] != shape:
             raise GraphError(f"x has shape {x.shape}; it must end with normalized_shape, {shape}")
         normal = _standardize(*moments(x, tuple(range(x.ndim - len(shape), x.ndim))), eps)
@@ -190,6 +198,8 @@ def group_norm(
     """Normalise each group of channels of each sample."""
     with building("group_norm", name, x=x) as (step, (x,)):
         groups = arguments.integer("num_groups", num_groups, 1)
+        for size, wanted in zip(x.shape[1:2], getattr(weight, "shape", ()), strict=False):
+            check_fixed("the number of channels", size, wanted)
         if x.ndim < 2 or x.shape[1] % groups:
             raise GraphError(f"x has shape {x.shape}; axis 1 must divide into {groups} groups")
         pool = [partial(_average_groups, groups=groups)] if groups < x.shape[1] else []
@@ -268,8 +278,17 @@ def scaled_dot_product_attention(
     operands = {"query": query, "key": key, "value": value}
     with building("attention", name, **operands) as (step, (query, key, value)):
         scores = query @ shapes.transpose(key, -2, -1)
-        scores *= query.shape[-1] ** -0.5 if scale is None else arguments.real("scale", scale)
-        if is_causal:
+        if scale is None and is_open(query.shape[-1]):
+            scores *= functions.rsqrt(step.constant(query.shape[-1], query.dtype, "depth"))
+        else:
+            scores *= query.shape[-1] ** -0.5 if scale is None else arguments.real("scale", scale)
+        if is_causal and is_open(*scores.shape[-2:]):
+            rows, columns = (
+                shapes.arange(step.graph, 0, n, 1, scores.dtype) for n in scores.shape[-2:]
+            )
+            is_later = functions.greater(columns, shapes.unsqueeze(rows, 1))
+            scores = functions.where(is_later, -math.inf, scores)
+        elif is_causal:
             scores = functions.where(np.tri(*scores.shape[-2:]), scores, -math.inf)
         if attn_mask is not None:
             if (

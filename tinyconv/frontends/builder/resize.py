@@ -21,7 +21,8 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.ops.resampling import TAPS, Kind
-from tinyconv.ir.tables import Steps, follow
+from tinyconv.ir.sizes import is_open, larger, scaled, smaller
+from tinyconv.ir.tables import Ratio, Steps, follow, has_ratios, ratio
 
 LONGEST_TABLE = 1 << 18
 
@@ -51,9 +52,11 @@ def resample(
     Cells past an edge repeat it, or are left out.
     """
     size = x.shape[dim]
-    if count == size and np.array_equal(follow(steps, [0, size]), [0, size]) and kind in TAPS:
-        return x
-    if count > LONGEST_TABLE:
+    probes = [0, 1 if is_open(size) else size]
+    if count == size and kind in TAPS and not has_ratios(steps):
+        if np.array_equal(follow(steps, probes), probes):
+            return x
+    if is_open(count, size) or has_ratios(steps) or count > LONGEST_TABLE:
         with building("resample", None, x=x) as (step, _):
             return step.add(ops.Resample(dim, count, steps, kind, cubic_a, exclude_outside), x)
     positions = follow(steps, range(count))
@@ -74,26 +77,37 @@ def resample(
         return reduce(Value.__add__, terms)
 
 
+def _distance(first: int, second: int) -> int:
+    return larger(first - second, second - first)
+
+
 def _nearest(
-    old: int, new: int, factor: float | None, exact: bool, dtype: DType, by_pixel: bool
+    old: int, new: int, factor: float | None, exact: bool, dtype: DType, by_pixel: int
 ) -> Steps:
-    """The cells that torch picks depend on how it rounds, and so on which of its kernels runs."""
-    if by_pixel:  # this one has float32 steps and two shortcuts
-        dtype, factor = "float32", None if not exact and new in (old, 2 * old) else factor
-    step = np.array(1 / factor, dtype) if factor else np.array(old, dtype) / np.array(new, dtype)
+    """The cells that torch picks depend on how it rounds, and so on which of its kernels runs.
+
+    `by_pixel` is 1 for the one with float32 steps, which ignores a factor that leaves the size as
+    it is or doubles it. With open sizes, the call decides that.
+    """
+    dtype = "float32" if by_pixel == 1 else dtype
+    step = float(np.array(1 / factor, dtype)) if factor else ratio(old, new, dtype)
+    if isinstance(step, float) and factor and not exact and 1 < factor < 3 and factor != 2:
+        ignores = by_pixel * (1 - smaller(_distance(new, old), _distance(new, 2 * old), 1))
+        above, below = step.as_integer_ratio()
+        step = ratio(above + ignores * (old - above), below + ignores * (new - below), dtype)
     # It floors in float32, whatever the dtype.
     if not exact:
-        return (1, 0, dtype), (float(step), 0, "float32")
-    if by_pixel:
-        return (1, 0.5, "float64"), (float(step), 0, "float32")
-    return (1, 0, dtype), (1, 0.5, dtype), (float(step), -0.5, dtype), (1, 0.5, "float32")
+        return (1, 0, dtype), (step, 0, "float32")
+    if by_pixel == 1:
+        return (1, 0.5, "float64"), (step, 0, "float32")
+    return (1, 0, dtype), (1, 0.5, dtype), (step, -0.5, dtype), (1, 0.5, "float32")
 
 
 def corner_to_corner(old: int, new: int) -> Steps:
-    return (((old - 1) / max(new - 1, 1), 0, "float64"),)
+    return ((ratio(old - 1, larger(new - 1, 1)), 0, "float64"),)
 
 
-def centre_to_centre(step: float, shift: float = 0) -> Steps:
+def centre_to_centre(step: float | Ratio, shift: float = 0) -> Steps:
     return (1, 0.5, "float64"), (step, shift - 0.5, "float64")
 
 
@@ -104,16 +118,17 @@ def _sizes(x: Value, size: Any, scale_factor: Any) -> tuple[Sequence[int], Seque
     if (size is None) == (scale_factor is None):
         raise GraphError("give either size or scale_factor")
     if size is not None:
-        return arguments.per_axis("size", size, rank, 1), [None] * rank
+        return arguments.per_axis("size", size, rank, 1, may_be_open=True), [None] * rank
     listed = scale_factor if arguments.is_sequence(scale_factor) else [scale_factor] * rank
     factors = [arguments.real("scale_factor", factor) for factor in listed]
     if len(factors) != rank or not all(
-        1 <= n * f < math.inf for n, f in zip(x.shape[2:], factors, strict=True)
+        0 < f < math.inf and (is_open(n) or n * f >= 1)
+        for n, f in zip(x.shape[2:], factors, strict=True)
     ):
         raise GraphError(
             f"scale_factor is {scale_factor!r}; it must leave a cell on each axis of {x.shape[2:]}"
         )
-    return [math.floor(n * f) for n, f in zip(x.shape[2:], factors, strict=True)], factors
+    return [scaled(n, f, "float64") for n, f in zip(x.shape[2:], factors, strict=True)], factors
 
 
 def interpolate(
@@ -147,7 +162,8 @@ def resize(
     if align_corners and mode not in FILTERS:
         raise GraphError(f"align_corners does not apply to {mode!r}; leave it out")
     sizes, factors = _sizes(x, size, scale_factor)
-    by_pixel = (len(sizes) == 2 and sum(sizes) <= 128) or (channels_last and x.shape[1] > 3)
+    is_small = smaller(larger(129 - sum(sizes), 0), 1) if len(sizes) == 2 else 0
+    by_pixel = 1 if channels_last and x.shape[1] > 3 else is_small
     # The last axis goes first: it is the slow one to gather along, and x is smallest then.
     for dim in reversed(range(2, x.ndim)):
         old, new = x.shape[dim], sizes[dim - 2]
@@ -156,7 +172,7 @@ def resize(
             steps = _nearest(old, new, factor, mode != "nearest", x.dtype, by_pixel)
             x = resample(x, dim, new, steps, "floor")
         elif old != new or FILTERS[mode] == "cubic":
-            steps = centre_to_centre(1 / factor if factor else old / new)
+            steps = centre_to_centre(1 / factor if factor else ratio(old, new))
             x = resample(
                 x, dim, new, corner_to_corner(old, new) if align_corners else steps, FILTERS[mode]
             )

@@ -9,10 +9,14 @@ from itertools import accumulate
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
-from tinyconv.frontends.builder.graph import Operand, Value, building, promote
+from tinyconv.frontends.builder.graph import Graph, Operand, Step, Value, building, promote
 from tinyconv.frontends.builder.layers import pad_mode
 from tinyconv.ir import ops
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.index import ceil_div
+from tinyconv.ir.ops.base import equal
+from tinyconv.ir.sizes import is_open, larger
+from tinyconv.ir.types import span
 
 
 def pad(
@@ -25,7 +29,7 @@ def pad(
 ) -> Value:
     """Extend x. `pad` is torch's list: before and after the last axis, then the one before it."""
     with building("pad", name, x=x) as (step, (x,)):
-        amounts, known_mode = arguments.integers("pad", pad), pad_mode("mode", mode)
+        amounts, known_mode = arguments.sizes("pad", pad), pad_mode("mode", mode)
         if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
             raise GraphError(f"pad is {pad!r}; give two amounts for each of up to {x.ndim} axes")
         fill = 0.0 if value is None else arguments.real("value", value)
@@ -54,12 +58,19 @@ def concat(tensors: Sequence[Operand], dim: int = 0, *, name: str | None = None)
         return step.add(ops.Concat(arguments.axis(dim, values[0].ndim)), *promote(step, values))
 
 
+def _leaves_some(size: int, divisor: int) -> bool:
+    """Whether a division never comes out even. One that may is for `Reshape` to check."""
+    return bool(size % divisor) and not is_open(size % divisor)
+
+
 def reshape(x: Operand, shape: Ints, *, name: str | None = None) -> Value:
     """The same elements in another shape. One size may be -1, for whatever remains."""
     with building("reshape", name, x=x) as (step, (x,)):
-        sizes = arguments.integers("a size", shape, -1)
+        sizes = arguments.sizes("a size", shape, -1)
         known = math.prod(size for size in sizes if size != -1)
-        if -1 in sizes and (sizes.count(-1) > 1 or not known or x.node.type.size % known):
+        if -1 in sizes and (
+            sizes.count(-1) > 1 or not known or _leaves_some(x.node.type.size, known)
+        ):
             raise GraphError(f"no size for -1 turns {x.shape} into {sizes}; give every size")
         sizes = tuple(x.node.type.size // known if size == -1 else size for size in sizes)
         return step.add(ops.Reshape(sizes), x)
@@ -108,7 +119,7 @@ def transpose(x: Operand, dim0: int, dim1: int, *, name: str | None = None) -> V
 def expand(x: Operand, size: Ints, *, name: str | None = None) -> Value:
     """Broadcast x to a shape, in which -1 keeps an axis as it is."""
     with building("expand", name, x=x) as (step, (x,)):
-        sizes = arguments.integers("a size", size, -1)
+        sizes = arguments.sizes("a size", size, -1)
         new = len(sizes) - x.ndim
         if new < 0 or -1 in sizes[:new]:
             raise GraphError(f"{x.shape} cannot become {sizes}; give each axis, new ones first")
@@ -127,7 +138,7 @@ def slice(
 ) -> Value:
     """`start:end:step` along one axis, by Python's rules."""
     with building("slice", name, x=x) as (node, (x,)):
-        dim, cells = arguments.axis(dim, x.ndim), list(map(range, x.shape))
+        dim, cells = arguments.axis(dim, x.ndim), [span(0, 1, size) for size in x.shape]
         cells[dim] = arguments.cells(start, end, step, x.shape[dim])
         return node.add(ops.Slice(tuple(cells)), x)
 
@@ -135,10 +146,9 @@ def slice(
 def select(x: Operand, dim: int, index: int, *, name: str | None = None) -> Value:
     """One position of an axis, without that axis."""
     with building("select", name, x=x) as (step, (x,)):
-        size, index = x.shape[arguments.axis(dim, x.ndim)], arguments.integer("index", index)
-        if not -size <= index < size:
-            raise GraphError(f"index is {index}; it must be from {-size} to {size - 1}")
-        return step.finish(squeeze(slice(x, dim, index % size, index % size + 1), dim))
+        dim, cells = arguments.axis(dim, x.ndim), [span(0, 1, size) for size in x.shape]
+        cells[dim] = arguments.cell(arguments.size("index", index), x.shape[dim])
+        return step.finish(squeeze(step.add(ops.Slice(tuple(cells)), x, part="slice"), dim))
 
 
 def split(
@@ -148,12 +158,12 @@ def split(
     with building("split", name, x=x) as (_, (x,)):
         size = x.shape[arguments.axis(dim, x.ndim)]
         if arguments.is_sequence(split_size_or_sections):
-            sizes = arguments.integers("a section", split_size_or_sections, 0)
-            if sum(sizes) != size:
-                raise GraphError(f"the sections {sizes} must add up to the axis's size, {size}")
+            sizes = arguments.sizes("a section", split_size_or_sections, 0)
+            problem = f"the sections {sizes} must add up to the axis's size, {size}"
+            x.graph.require([*equal(sum(sizes), size), *(n >= 0 for n in sizes)], problem)
         else:
             each = arguments.integer("the split size", split_size_or_sections, 1)
-            sizes = (each,) * max(ceil_div(size, each), 1)
+            sizes = (each,) * max(ceil_div(arguments.integer("the axis", size), each), 1)
         ends = zip(sizes, accumulate(sizes), strict=True)
         return tuple(slice(x, dim, end - length, end) for length, end in ends)
 
@@ -161,8 +171,12 @@ def split(
 def chunk(x: Operand, chunks: int, dim: int = 0, *, name: str | None = None) -> tuple[Value, ...]:
     """Cut an axis into at most `chunks` parts of one size, the last perhaps smaller."""
     with building("chunk", name, x=x) as (_, (x,)):
-        size = x.shape[arguments.axis(dim, x.ndim)]
-        return split(x, max(ceil_div(size, arguments.integer("chunks", chunks, 1)), 1), dim)
+        size, count = x.shape[arguments.axis(dim, x.ndim)], arguments.integer("chunks", chunks, 1)
+        each = ceil_div(size, count)
+        if is_open(size):
+            x.graph.require(size > each * (count - 1), f"the axis must give {count} chunks")
+            return split(x, [each] * (count - 1) + [size - each * (count - 1)], dim)
+        return split(x, max(each, 1), dim)
 
 
 def stack(tensors: Sequence[Operand], dim: int = 0, *, name: str | None = None) -> Value:
@@ -200,7 +214,7 @@ def pixel_unshuffle(x: Operand, downscale_factor: int, *, name: str | None = Non
     """Turn each r by r square of pixels into r*r channels."""
     with building("pixel_unshuffle", name, x=x) as (step, (x,)):
         batch, c, h, w, r = _pixels(x, "downscale_factor", downscale_factor)
-        if h % r or w % r:
+        if _leaves_some(h, r) or _leaves_some(w, r):
             raise GraphError(f"the image is {h} by {w}; both must be multiples of {r}")
         h, w = h // r, w // r
         return step.finish(_regroup(x, batch, (c, h, r, w, r), (0, 2, 4, 1, 3), (c * r * r, h, w)))
@@ -220,10 +234,17 @@ def repeat(x: Value, counts: Sequence[int]) -> Value:
 
 def roll(x: Value, shifts: Ints, dims: Ints = ()) -> Value:
     """Rotate the elements along the axes `dims`, or all of them as one row."""
-    shifts, dims = arguments.integers("a shift", shifts), arguments.integers("dim", dims)
+    shifts, dims = arguments.sizes("a shift", shifts), arguments.integers("dim", dims)
     if not dims:
         return reshape(roll(flatten(x), shifts, 0), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        if cut := -shift % max(x.shape[dim], 1):
+        if cut := -shift % larger(x.shape[dim], 1):
             x = concat([slice(x, dim, cut), slice(x, dim, 0, cut)], dim)
     return x
+
+
+def arange(graph: Graph, start: int, end: int, step: int, dtype: DType) -> Value:
+    """For bounds that are open sizes. With fixed ones, it is a constant."""
+    count = larger(ceil_div((end - start) * (1 if step > 0 else -1), abs(step)), 0)
+    with Step(graph, "arange", None).atomically() as node:
+        return node.add(ops.Arange(start, step, count, dtype))

@@ -2,7 +2,7 @@
 
 from tinyconv.ir.ops.base import Constant, Input, Op
 from tinyconv.ir.ops.convolution import Conv, ConvTranspose
-from tinyconv.ir.ops.elementwise import BatchNorm, Cast, Elementwise, Prelu
+from tinyconv.ir.ops.elementwise import Arange, BatchNorm, Cast, Elementwise, Prelu
 from tinyconv.ir.ops.lowered import Assemble, Compute, Piece
 from tinyconv.ir.ops.matrices import Linear, Matmul
 from tinyconv.ir.ops.movement import Concat, Expand, Flip, Pad, Permute, Reshape, Slice, Take
@@ -11,6 +11,7 @@ from tinyconv.ir.ops.resampling import Resample
 
 __all__ = [
     "AdaptivePool",
+    "Arange",
     "Assemble",
     "AvgPool",
     "BatchNorm",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import MISSING, dataclass, fields
 from functools import cache, lru_cache
 from inspect import formatannotation
@@ -20,9 +21,10 @@ from tinyconv.ir.expr import Buffer
 from tinyconv.ir.formula import Axes, Formula, tensor_axes
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.recipes import Data, Recipe, computed
+from tinyconv.ir.sizes import Claim, Size, is_open
 from tinyconv.ir.types import Shape, TensorType
 
-NUMBERS: dict[object, Any] = {int: Integral, float: Real, bool: Integral | np.bool_}
+NUMBERS: dict[object, Any] = {int: Integral | Size, float: Real, bool: Integral | np.bool_}
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +117,39 @@ def type_of(array: Array) -> TensorType:
     return TensorType.plain(array.shape, cast(DType, array.dtype.name))
 
 
-def require(condition: object, problem: str) -> None:
-    if not condition:
+_margins: ContextVar[list[int]] = ContextVar("margins")
+
+
+def require(condition: object, problem: str) -> list[int]:
+    """Of a list, all must hold. Those that depend on the call are left to it, as their margins."""
+    parts = condition if isinstance(condition, list) else [condition]
+    if not all(isinstance(part, Claim) or part for part in parts):
         raise GraphError(problem)
+    margins = [part.margin for part in parts if isinstance(part, Claim)]
+    _margins.get([]).extend(margins)
+    return margins
+
+
+def equal(first: int, second: int) -> list[object]:
+    """For `require`."""
+    return [first >= second, first <= second]
+
+
+def agreed(sizes: Iterable[int], problem: str) -> int:
+    """The plainest of some sizes that must be equal."""
+    plainest, *others = sorted(set(sizes), key=lambda n: (is_open(n), len(str(n)), str(n)))
+    require([part for other in others for part in equal(plainest, other)], problem)
+    return plainest
+
+
+def margins_of(op: Op, *types: TensorType) -> list[int]:
+    """The sizes that must not be negative, for the op to apply to operands of these types."""
+    token = _margins.set(found := [])
+    try:
+        op.infer(*types)
+    finally:
+        _margins.reset(token)
+    return found
 
 
 @frozen

@@ -10,8 +10,9 @@ from tinyconv.ir.expr import Buffer, Expr, select
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, total
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var, ceil_div, within
-from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.ops.base import Op, equal, require
 from tinyconv.ir.ops.movement import PadMode, Pads, check_pad_mode, read_extended
+from tinyconv.ir.sizes import larger, smaller
 from tinyconv.ir.types import Shape
 
 Padding = Pads | tuple[int, ...] | Literal["valid", "same", "same_lower", "full"]
@@ -39,7 +40,7 @@ def _resolve(padding: Padding, same_totals: Sequence[int], reach: Sequence[int])
             return tuple((cells // 2, cells - cells // 2) for cells in same_totals)
         case "same_lower":
             return tuple((cells - cells // 2, cells // 2) for cells in same_totals)
-    return tuple((pad, pad) if isinstance(pad, int) else pad for pad in padding)
+    return tuple(pad if isinstance(pad, tuple) else (pad, pad) for pad in padding)
 
 
 def _chunk(taps: int) -> int:
@@ -54,6 +55,10 @@ def _check_algorithm(algorithm: str, known: Sequence[str]) -> None:
 def check_bias(bias: Sequence[Shape], channels: int) -> None:
     for shape in bias:
         require(shape == (channels,), f"the bias has shape {shape}; it must be ({channels},)")
+
+
+def check_filled(x: Shape) -> None:
+    require([size > 0 for size in x[2:]], f"x has shape {x}; only the batch may be empty")
 
 
 def plus_bias(bias: Sequence[Buffer], channel: Var) -> Expr | None:
@@ -77,7 +82,7 @@ class Conv(Op):
     def pads(self, x: Shape, weight: Shape) -> Pads:
         reach = spans(weight[2:], self.dilation)
         geometry = zip(x[2:], self.stride, reach, strict=True)
-        same = [max(0, (ceil_div(size, s) - 1) * s + span - size) for size, s, span in geometry]
+        same = [larger(0, (ceil_div(size, s) - 1) * s + span - size) for size, s, span in geometry]
         return _resolve(self.padding, same, reach)
 
     def dense_taps(self, weight: Shape) -> list[int]:
@@ -114,11 +119,12 @@ class Conv(Op):
             f"needs {weight[1] * self.groups}",
         )
         check_bias(bias, weight[0])
+        check_filled(x)
         pads, reach = self.pads(x, weight), spans(weight[2:], self.dilation)
         check_pad_mode(self.padding_mode, x[2:], pads)
         padded = [size + sum(pair) for size, pair in zip(x[2:], pads, strict=True)]
         require(
-            all(span <= size for span, size in zip(reach, padded, strict=True)),
+            [span <= size for span, size in zip(reach, padded, strict=True)],
             f"the dilated kernel {tuple(reach)} is larger than the padded input {tuple(padded)}; "
             "pad more or use a smaller kernel",
         )
@@ -175,7 +181,7 @@ class ConvTranspose(Op):
         same = [size + more - inputs * s for size, more, inputs, s in geometry]
         pads = _resolve(self.padding, same, full)
         # As in ONNX, a result that is shorter than "same" asks for grows at its end.
-        pads = tuple((max(before, 0), after + min(before, 0)) for before, after in pads)
+        pads = tuple((larger(before, 0), after + smaller(before, 0)) for before, after in pads)
         if self.output_size is not None:
             extra = self._output_padding_for(self.output_size, full, pads, extra)
         return tuple((a, b - more) for (a, b), more in zip(pads, extra, strict=True))
@@ -184,12 +190,12 @@ class ConvTranspose(Op):
         least = tuple(cells - sum(pair) for cells, pair in zip(full, pads, strict=True))
         most = tuple(cells + s - 1 for cells, s in zip(least, self.stride, strict=True))
         require(
-            all(low <= want <= high for low, want, high in zip(least, size, most, strict=True)),
+            [low <= high for low, high in zip(least + size, size + most, strict=True)],
             f"output_size {size} cannot be reached; sizes from {least} to {most} can",
         )
         needed = tuple(want - low for want, low in zip(size, least, strict=True))
         require(
-            not any(given) or given == needed,
+            not any(given) or [c for pair in zip(given, needed, strict=True) for c in equal(*pair)],
             f"output_size {size} needs output_padding {needed}, not {given}; give one of the two",
         )
         return needed
@@ -204,9 +210,13 @@ class ConvTranspose(Op):
         )
         require(x[1] % self.groups == 0, f"{x[1]} channels do not divide into {self.groups} groups")
         check_bias(bias, weight[1] * self.groups)
+        check_filled(x)
         full, pads = self.full_size(x, weight), self.pads(x, weight)
         size = tuple(cells - sum(pair) for cells, pair in zip(full, pads, strict=True))
-        require(min(size) > 0, f"padding {pads} crops all of the result {tuple(full)}; pad less")
+        require(
+            [cells > 0 for cells in size],
+            f"padding {pads} crops all of the result {tuple(full)}; pad less",
+        )
         return x[0], weight[1] * self.groups, *size
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:

@@ -12,7 +12,7 @@ from tinyconv.ir.dtypes import DType
 from tinyconv.ir.expr import Buffer, Expr, Load, apply
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.ops.base import Op, agreed, require
 from tinyconv.ir.types import Shape, TensorType
 
 
@@ -120,12 +120,11 @@ class Elementwise(Op):
 
 def broadcast_shape(*shapes: Shape) -> Shape:
     sizes = [set(axis) - {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    require(
-        all(len(axis) < 2 for axis in sizes),
+    problem = (
         f"shapes {' and '.join(map(str, shapes))} do not broadcast; "
-        "counting from the last axis, sizes must be equal or 1",
+        "counting from the last axis, sizes must be equal or 1"
     )
-    return tuple(max(axis, default=1) for axis in reversed(sizes))
+    return tuple(agreed(axis or [1], problem) for axis in reversed(sizes))
 
 
 def read_broadcast(operand: Buffer, axes: Axes) -> Load:
@@ -142,6 +141,23 @@ class Cast(Op):
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         return Formula(axes, expr.Cast(operands[0][axes], self.dtype))
+
+
+@frozen
+class Arange(Op):
+    """`start + step * i`, for a start or a count that is an open size."""
+
+    start: int
+    step: int
+    count: int
+    dtype: DType
+
+    def infer(self, *types: TensorType) -> TensorType:
+        require(self.count >= 0, f"the count is {self.count}; it must be 0 or more")
+        return TensorType.plain((self.count,), self.dtype)
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        return Formula(axes, expr.Cast(axes[0] * self.step + self.start, self.dtype))
 
 
 @frozen

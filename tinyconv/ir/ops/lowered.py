@@ -56,6 +56,7 @@ class Assemble(Op):
     to: Shape
     pieces: tuple[Piece, ...]
     gaps: bool = False  # whether some elements belong to no piece; they are zero
+    crops: bool = True  # whether some elements of a piece may have no place
 
     def operand_names(self, count: int) -> Sequence[str]:
         return [f"piece{number}" for number in range(count)]

@@ -6,7 +6,7 @@ from tinyconv.ir.expr import Buffer
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var
-from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.ops.base import Op, equal, require
 from tinyconv.ir.ops.convolution import check_bias, plus_bias
 from tinyconv.ir.ops.elementwise import broadcast_shape, read_broadcast
 from tinyconv.ir.types import Shape
@@ -25,7 +25,7 @@ class Linear(Op):
     def shape(self, *shapes: Shape) -> Shape:
         x, weight, *bias = shapes
         require(
-            len(weight) == 2 and x[-1:] == weight[1:] and 0 not in weight,
+            len(weight) == 2 and bool(x) and [*equal(x[-1], weight[1]), *(n > 0 for n in weight)],
             f"x has shape {x} and the weight {weight}; they must be (..., in) and (out, in)",
         )
         check_bias(bias, weight[0])
@@ -46,13 +46,13 @@ class Matmul(Op):
     def shape(self, *shapes: Shape) -> Shape:
         x, other = shapes
         require(
-            x[-1] == other[-2] != 0,
+            [*equal(x[-1], other[-2]), x[-1] > 0],
             f"shapes {x} and {other} must be (..., m, k) and (..., k, n), with k at least 1",
         )
         return *broadcast_shape(x[:-2], other[:-2]), x[-2], other[-1]
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         x, other = operands
-        (*batch, m, o), k = _rows_and_column(axes), Var("k", x.shape[-1])
+        (*batch, m, o), k = _rows_and_column(axes), Var("k", other.shape[-2])
         product = read_broadcast(x, (*batch, m, k)) * read_broadcast(other, (*batch, k, o))
         return Formula((*batch, m, o), product, (k,), "add")

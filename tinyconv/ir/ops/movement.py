@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, combinations
 from typing import Literal
 
 from tinyconv.ir.evaluate import Array
@@ -13,9 +13,10 @@ from tinyconv.ir.expr import Buffer, Const, Expr, select
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, flatten, lookup, row_major, unflatten, within
-from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.ops.base import Op, agreed, equal, require
 from tinyconv.ir.ops.elementwise import broadcast_shape, read_broadcast
-from tinyconv.ir.types import Shape
+from tinyconv.ir.sizes import LARGE, is_open, larger, most, smaller, surely
+from tinyconv.ir.types import Cells, Shape, length
 
 PadMode = Literal["constant", "reflect", "replicate", "circular"]
 Pads = tuple[tuple[int, int], ...]
@@ -27,10 +28,11 @@ LARGEST_BROADCAST = 1 << 16  # elements; a constant of more is not written out
 def check_pad_mode(mode: PadMode, sizes: Shape, pads: Pads) -> None:
     """Reflecting and wrapping go round once, as in torch."""
     for size, pair in zip(sizes, pads, strict=True):
-        most = {"reflect": size - 1, "circular": size}.get(mode, math.inf if size else 0)
+        widths = {"reflect": larger(size - 1, 0), "circular": size}
+        fitting = widths.get(mode, smaller(size, 1) * most(larger(*pair)))
         require(
-            mode == "constant" or max(pair) <= max(most, 0),
-            f"{mode} padding {pair} is too wide for an axis of size {size}; at most {most} fits",
+            mode == "constant" or larger(*pair) <= fitting,
+            f"{mode} padding {pair} is too wide for an axis of size {size}; at most {fitting} fits",
         )
 
 
@@ -68,16 +70,22 @@ class Pad(Op):
         check_pad_mode(self.mode, self._source_shape(x), self.pads)
         for size, (before, after) in zip(x, self.pads, strict=True):
             require(
-                size + min(before, 0) + min(after, 0) >= 0,
+                size + smaller(before, 0) + smaller(after, 0) >= 0,
                 f"padding {(before, after)} crops more than an axis of size {size} has",
             )
         return tuple(size + sum(pair) for size, pair in zip(x, self.pads, strict=True))
+
+    @property
+    def may_crop(self) -> bool:
+        return not all(surely(amount >= 0) for pair in self.pads for amount in pair)
 
     def _source_shape(self, x: Shape) -> Shape:
         """torch wraps what is left after cropping, but reflects the whole axis."""
         if self.mode != "circular":
             return x
-        return tuple(n + min(a, 0) + min(b, 0) for n, (a, b) in zip(x, self.pads, strict=True))
+        return tuple(
+            n + smaller(a, 0) + smaller(b, 0) for n, (a, b) in zip(x, self.pads, strict=True)
+        )
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         (x,) = operands
@@ -86,8 +94,8 @@ class Pad(Op):
             return Formula(axes, Const(self.value, x.dtype))
         if self.mode == "constant":
             return Formula(axes, select(within(at, x.shape), x[tuple(at)], self.value))
-        if self.mode == "circular" and min(map(min, self.pads)) < 0:
-            crops = [max(-before, 0) for before, _ in self.pads]
+        if self.mode == "circular" and self.may_crop:
+            crops = [larger(-before, 0) for before, _ in self.pads]
             wrapped = zip(at, crops, self._source_shape(x.shape), strict=True)
             return Formula(axes, x[tuple((i - crop) % size + crop for i, crop, size in wrapped)])
         return Formula(axes, read_extended(x, at, self.mode))
@@ -108,12 +116,23 @@ class Reshape(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         have, want = math.prod(shapes[0]), math.prod(self.to)
-        require(have == want, f"{shapes[0]} has {have} elements, but {self.to} has {want}")
+        require(equal(have, want), f"{shapes[0]} has {have} elements, but {self.to} has {want}")
+        require([size >= 0 for size in self.to], f"{self.to} has a negative size")
         return self.to
+
+    def _refined(self, x: Shape) -> Shape:
+        """Where h becomes (h//2, 2), it must be 2*(h//2), and in that form the indices simplify."""
+        runs = [math.prod(self.to[i:j]) for i, j in combinations(range(len(self.to) + 1), 2)]
+        near = (
+            [p for p in runs if is_open(p) and surely(p <= n) and most(n - p) < LARGE] for n in x
+        )
+        refined = tuple(found[0] if found else n for found, n in zip(near, x, strict=True))
+        return refined if math.prod(refined) == math.prod(self.to) else x
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         (x,) = operands
-        return Formula(axes, x[unflatten(flatten(axes, row_major(self.to)), x.shape)])
+        shape = x.shape if math.prod(x.shape) == math.prod(self.to) else self._refined(x.shape)
+        return Formula(axes, x[unflatten(flatten(axes, row_major(self.to)), shape)])
 
     def evaluate(self, *arrays: Array) -> Array:
         return arrays[0].reshape(self.to)
@@ -127,13 +146,10 @@ class Concat(Op):
         return [f"part{number}" for number in range(count)]
 
     def shape(self, *shapes: Shape) -> Shape:
-        others = {(len(s), s[: self.dim], s[self.dim + 1 :]) for s in shapes}
-        require(
-            len(others) == 1,
-            f"shapes {', '.join(map(str, shapes))} may differ only on axis {self.dim}",
-        )
-        _, before, after = others.pop()
-        return *before, sum(shape[self.dim] for shape in shapes), *after
+        problem = f"shapes {', '.join(map(str, shapes))} may differ only on axis {self.dim}"
+        require(len(set(map(len, shapes))) == 1, problem)
+        axes = enumerate(zip(*shapes, strict=True))
+        return tuple(sum(n) if dim == self.dim else agreed(n, problem) for dim, n in axes)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         parts = [part for part in operands if part.shape[self.dim]]
@@ -170,9 +186,10 @@ class Expand(Op):
     to: Shape
 
     def shape(self, *shapes: Shape) -> Shape:
-        require(
-            broadcast_shape(shapes[0], self.to) == self.to, f"{shapes[0]} is larger than {self.to}"
-        )
+        whole = broadcast_shape(shapes[0], self.to)
+        fits = [claim for pair in zip(whole, self.to, strict=False) for claim in equal(*pair)]
+        require(len(whole) == len(self.to) and fits, f"{shapes[0]} is larger than {self.to}")
+        require([size >= 0 for size in self.to], f"{self.to} has a negative size")
         return self.to
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
@@ -181,10 +198,15 @@ class Expand(Op):
 
 @frozen
 class Slice(Op):
-    cells: tuple[range, ...]  # those kept, on each axis
+    cells: tuple[Cells, ...]  # those kept, on each axis
 
     def shape(self, *shapes: Shape) -> Shape:
-        return tuple(map(len, self.cells))
+        for cells, size in zip(self.cells, shapes[0], strict=True):
+            if count := length(cells):
+                ends = cells.start, cells.start + cells.step * (count - 1)
+                inside = smaller(*ends, *(size - 1 - end for end in ends))
+                require(larger(inside, -count) >= 0, f"an axis of size {size} lacks {cells}")
+        return tuple(map(length, self.cells))
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         at = (cells.start + cells.step * axis for cells, axis in zip(self.cells, axes, strict=True))
@@ -207,6 +229,10 @@ class Take(Op):
         )
 
     def shape(self, *shapes: Shape) -> Shape:
+        for table, size in zip(self.indices, shapes[0], strict=True):
+            if not isinstance(table, tuple) and table.size:
+                require(size > int(table.max()), f"an axis of size {size} lacks {table.max()}")
+        require([size >= 0 for size in self.to], f"{self.to} has a negative size")
         return self.to
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:

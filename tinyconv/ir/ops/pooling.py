@@ -12,8 +12,9 @@ from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes, total
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var, ceil_div, within
 from tinyconv.ir.ops.base import Op, require
-from tinyconv.ir.ops.convolution import spans
+from tinyconv.ir.ops.convolution import check_filled, spans
 from tinyconv.ir.ops.elementwise import read_broadcast
+from tinyconv.ir.sizes import smaller, surely
 from tinyconv.ir.types import Shape
 
 
@@ -33,14 +34,17 @@ class Pool(Op):
             all(2 * pad <= k for pad, k in zip(self.padding, self.kernel_size, strict=True)),
             f"padding {self.padding} must be at most half of the kernel {self.kernel_size}",
         )
+        check_filled(x)
         reach, sizes = spans(self.kernel_size, self.dilation), []
         for size, span, s, pad in zip(x[2:], reach, self.stride, self.padding, strict=True):
             room = size + 2 * pad - span
             # Rounding up never adds a window that starts in the padding.
-            last = min(ceil_div(room, s), (size + pad - 1) // s) if self.ceil_mode else room // s
+            last = (
+                smaller(ceil_div(room, s), (size + pad - 1) // s) if self.ceil_mode else room // s
+            )
             sizes.append(last + 1)
         require(
-            min(sizes) > 0,
+            [size > 0 for size in sizes],
             f"the window {tuple(reach)} is larger than the input {x[2:]} with padding "
             f"{self.padding}; use a smaller one",
         )
@@ -78,7 +82,7 @@ class AvgPool(Pool):
             start, counted = s * p - pad, pad * self.count_include_pad
             count: Expr = Const(k, x.dtype)
             for overhang in (-counted - start, start + k - size - counted):
-                if overhang.bounds[1] > 0:
+                if not surely(overhang.bounds[1] <= 0):
                     count -= apply("max", Cast(overhang, x.dtype), 0.0)
             counts.append(count)
         return reduce(Expr.__mul__, counts)
@@ -92,7 +96,9 @@ class AdaptivePool(Op):
     output_size: tuple[int, ...]
 
     def shape(self, *shapes: Shape) -> Shape:
-        return *shapes[0][:2], *self.output_size
+        check_filled(shapes[0])
+        check_filled(result := (*shapes[0][:2], *self.output_size))
+        return result
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         (x,) = operands
@@ -100,7 +106,7 @@ class AdaptivePool(Op):
         starts = [p * size // p.extent for p, size in sizes]
         ends = [(p * size + size - 1) // p.extent + 1 for p, size in sizes]
         # No window is wider than this.
-        taps = spatial_axes([min(size, ceil_div(size, p.extent) + 1) for p, size in sizes], "k")
+        taps = spatial_axes([smaller(size, ceil_div(size, p.extent) + 1) for p, size in sizes], "k")
         cells = [start + k for start, k in zip(starts, taps, strict=True)]
         inside = [cell < end for cell, end in zip(cells, ends, strict=True)]
         if self.kind == "max":
@@ -125,7 +131,7 @@ class Reduce(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         x = shapes[0]
-        require(all(x[dim] for dim in self.dims), f"axes {self.dims} of {x} hold no elements")
+        require([x[dim] > 0 for dim in self.dims], f"axes {self.dims} of {x} hold no elements")
         if self.keepdim:
             return tuple(1 if dim in self.dims else size for dim, size in enumerate(x))
         return tuple(size for dim, size in enumerate(x) if dim not in self.dims)

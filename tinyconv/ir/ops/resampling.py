@@ -5,17 +5,27 @@ from __future__ import annotations
 from functools import reduce
 from typing import Literal
 
-from tinyconv.ir.expr import Buffer, Cast, Expr, apply, select
+import numpy as np
+
+from tinyconv.ir.expr import Buffer, Cast, Expr, apply, number, select
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, Var, evenly_spaced, lookup, within
 from tinyconv.ir.ops.base import Op, require
-from tinyconv.ir.tables import Ramp, Steps
+from tinyconv.ir.sizes import LONGEST_AXIS, is_open
+from tinyconv.ir.tables import Ramp, Ratio, Steps, has_ratios
 from tinyconv.ir.types import Shape
 
 Kind = Literal["floor", "ceil", "linear", "cubic"]
 TAPS = {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 MOST_CELLS_TRIED = 1 << 20  # to see whether the cells picked are just i // n
+
+
+def _value(factor: float | Ratio) -> Expr | float:
+    if not isinstance(factor, Ratio):
+        return factor
+    quotient = number(factor.numerator, "float64") / factor.denominator
+    return Cast(Cast(quotient, factor.dtype), "float64")
 
 
 @frozen
@@ -31,7 +41,10 @@ class Resample(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         (x,) = shapes
-        require(0 <= self.dim < len(x) and x[self.dim], f"x of shape {x} lacks an axis {self.dim}")
+        require(
+            0 <= self.dim < len(x) and x[self.dim] > 0, f"x of shape {x} lacks an axis {self.dim}"
+        )
+        require(not is_open(self.size) or self.size > 0, "the result would be empty")
         return *x[: self.dim], self.size, *x[self.dim + 1 :]
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
@@ -50,7 +63,7 @@ class Resample(Op):
         start = floor(-2, last + 1)
         place: Expr = Cast(along + 0, "float64")
         for factor, addend, _ in self.steps:
-            place = place * factor + addend
+            place = place * _value(factor) + _value(addend)
         fraction: Expr = Cast(place - Cast(start, "float64"), x.dtype)
         fraction = apply("min", apply("max", fraction, 0.0), 1.0)
         weights = {tap: self._weight(tap, fraction) for tap in TAPS[self.kind]}
@@ -69,9 +82,15 @@ class Resample(Op):
         sign, ramp = 1, Ramp(self.steps, (0, last))
         if self.kind == "ceil":
             sign, ramp = -1, Ramp((*self.steps, (-1.0, 0.0, "float64")), (-last, 0))
-        if 0 < self.size <= MOST_CELLS_TRIED:
-            even = evenly_spaced(sign * ramp.at(range(self.size)), along)
-            if even is not None:
+        count, tried = self.size, ramp
+        if is_open(count, last):
+            count, tried = (
+                MOST_CELLS_TRIED,
+                Ramp(ramp.steps, (min(sign, 0) * LONGEST_AXIS, max(sign, 0) * LONGEST_AXIS)),
+            )
+        if 0 < count <= MOST_CELLS_TRIED and not has_ratios(self.steps):
+            even = evenly_spaced(sign * tried.at(np.arange(count)), along)
+            if even is not None and not within([even], [last + 1]):
                 return even
         return lookup(ramp, along) * sign
 
