@@ -15,11 +15,14 @@ from tinyconv.compiler.entries import Entry
 from tinyconv.compiler.garbage import without_collections
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.progress import Progress
+from tinyconv.compiler.sizing import Sizing
 from tinyconv.compiler.user_passes import check_own_ops, guarded, listed, name_of
 from tinyconv.errors import UnsupportedError
+from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
+from tinyconv.ir.binding import bind
 from tinyconv.ir.graph import Namer, Network
-from tinyconv.ir.loops import Kernel, Module
+from tinyconv.ir.loops import FIXED, Contract, Kernel, Module
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.passes.choice import Convolution, Setting
 from tinyconv.passes.graph.constants import WEIGHTED
@@ -58,27 +61,39 @@ class _Watcher(Observer):
             self.seconds += time.perf_counter() - start
 
 
-def compile_network(
-    network: Network,
-    options: Options,
-    passes: Any = (),
-    algorithms: Mapping[str, str] | None = None,
+def compile_graph(
+    graph: Graph, options: Options, passes: Any = (), algorithms: Mapping[str, str] | None = None
 ) -> Compilation:
-    """`algorithms` are in `network` already, and must outlast the user's `passes`."""
-    setting = options.resolve()
-    if isinstance(setting.target, Cpu):
+    """`algorithms` are in the graph already, and must outlast the user's `passes`."""
+    setting, network = options.resolve(), graph.network
+    sizing = Sizing(graph, options.typical)
+    if isinstance(setting.target, Cpu) and not network.is_open:
         _check_memory(network)
-    check_own_ops(network)
-    built_in = built_in_passes(setting)
-    new_name = Namer({"graph", "loops", "llvm", "asm", "cuda", *dict(built_in)})
-    own = [(new_name(name_of(f)), guarded(f, algorithms or {})) for f in listed(passes)]
-    *early, last = run_passes(Stage("graph", network), own)
-    _check_winograd(cast(Network, last.ir), setting.target)
+    check_own_ops(network, sizing.samples)
+    new_name = Namer({"graph", "loops", "llvm", "asm", "cuda", *dict(built_in_passes(setting))})
+    own = [
+        (new_name(name_of(f)), guarded(f, algorithms or {}, sizing.samples)) for f in listed(passes)
+    ]
+    early = run_passes(Stage("graph", network), own)
+    network = cast(Network, early[-1].ir)
+    sizing = Sizing(graph, options.typical, network) if own else sizing
+    _check_winograd(network, setting.target)
+    return compile_network(bind(network, sizing.symbols), options, sizing.contract, early)
 
+
+def compile_network(
+    network: Network, options: Options, contract: Contract = FIXED, early: Sequence[Stage] = ()
+) -> Compilation:
+    """`early` are the stages that led to `network`: the graph as built, and the user's passes."""
+    setting, early = options.resolve(), early or [Stage("graph", network)]
+    built_in, last = built_in_passes(setting, contract), Stage(early[-1].name, network)
     with Progress() as progress, without_collections():
-        *folding, keyed = run_quickly(last, with_weights(), _Watcher(progress))
-        rest, start = built_in[len(with_weights()) :], time.perf_counter()
-        entry, stages = Entry(cast(Network, keyed.ir), setting, options.checked), list[Stage]()
+        _, *folding = run_quickly(last, with_weights(), _Watcher(progress))
+        keyed, rest, start = folding[-1], built_in[len(with_weights()) :], time.perf_counter()
+        entry, stages = (
+            Entry(cast(Network, keyed.ir), setting, options.checked, contract),
+            list[Stage](),
+        )
         if not (built := entry.recall()):
             stages, code, seconds = _build(keyed, rest, setting.target, options.checked, progress)
             start = time.perf_counter() - seconds
@@ -90,10 +105,12 @@ def compile_network(
 
     @cache
     def history() -> list[Stage]:
-        return [*early, *folding, *(stages or run_quickly(keyed, rest, Observer()))]
+        return [*early, *folding, *(stages or run_quickly(keyed, rest, Observer()))[1:]]
 
     seconds = time.perf_counter() - start
-    return Compilation(setting, tuple(dict(own)), built[0], backend, seconds, history)
+    return Compilation(
+        setting, tuple(stage.name for stage in early[1:]), built[0], backend, seconds, history
+    )
 
 
 def _build(

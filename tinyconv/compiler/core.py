@@ -9,11 +9,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from tinyconv.compiler.compiling import Compilation, compile_network
+from tinyconv.compiler.compiling import Compilation, compile_graph
 from tinyconv.compiler.options import Options
+from tinyconv.compiler.sizing import Sizing
 from tinyconv.errors import InputError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Port
+from tinyconv.ir.binding import bind
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network
@@ -28,7 +30,8 @@ class Compiled:
         self.graph, self.origin, self.structure = graph, graph.origin, graph.structure
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self.options, self.checked = options, options.checked
-        self._compiled = compiled
+        self._compiled, self._is_open = compiled, graph.network.is_open
+        self._shapes = [port.shape for port in self.inputs]
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork copies a held lock
 
     @property
@@ -36,8 +39,13 @@ class Compiled:
         """An unpickled program compiles on first use, so a scheduler that passes it on does not."""
         if self._compiled is None:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
-                self._compiled = self._compiled or compile_network(self.graph.network, self.options)
+                self._compiled = self._compiled or compile_graph(self.graph, self.options)
         return self._compiled
+
+    @cached_property
+    def sizing(self) -> Sizing:
+        passed = self.ir(self.user_passes[-1]) if self._compiled and self.user_passes else None
+        return Sizing(self.graph, self.options.typical, cast(Network, passed))
 
     @cached_property
     def backend(self) -> Backend:
@@ -88,8 +96,11 @@ class Compiled:
 
     @property
     def arena_bytes(self) -> int:
-        """The working memory of one call: values between kernels, and every thread's scratch."""
-        outline, target = self._compilation.outline, self.target
+        """The working memory of one call: values between kernels, and every thread's scratch.
+
+        Open sizes have their typical values.
+        """
+        outline, target = self._compilation.outline.at([*self.sizing.typical.values()]), self.target
         return (
             outline.arena_bytes(target.threads) if isinstance(target, Cpu) else outline.value_bytes
         )
@@ -102,11 +113,21 @@ class Compiled:
         """The IR as it stood after a stage. A back end's stage gives the loops that it spells."""
         return self._ir.get(self._stage(stage), self.module)
 
-    def sample_inputs(self, arrays: Sequence[Any] = ()) -> list[Array]:
-        """Dense forms of `arrays` or, if there are none, seeded random inputs."""
-        rng = np.random.default_rng(0)
-        arrays = arrays or [rng.normal(size=port.shape) for port in self.inputs]
-        return list(map(dense, self.in_order(arrays, {}), self.inputs))
+    def sample_inputs(
+        self, arrays: Sequence[Any] = (), sizes: Mapping[str, int] | None = None
+    ) -> list[Array]:
+        """Dense forms of `arrays` or, if there are none, seeded random inputs of typical sizes."""
+        rng, sizes = np.random.default_rng(0), sizes or self.sizing.typical
+        arrays = arrays or [rng.normal(size=bind(port.sizes, sizes)) for port in self.inputs]
+        given = list(map(real_input, self.in_order(arrays, {}), self.inputs))
+        self.sizes_of(given)
+        return list(map(dense, given, self.inputs))
+
+    def sizes_of(self, arrays: Sequence[Any]) -> dict[str, int]:
+        """The open sizes of a call. Raises InputError unless the program takes its shapes."""
+        sizes = self.sizing.read([x.shape for x in arrays])
+        self.sizing.check(sizes)
+        return sizes
 
     def in_order(self, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Sequence[Any]:
         """One array for each input. An imported module's containers of tensors are unpacked."""
@@ -130,33 +151,39 @@ class Compiled:
         return stage if stage in among else arguments.choice("stage", stage, among)
 
     def _run(self, backend: Backend, given: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
-        prepare = _dense_or_on_device if backend.on_device else dense
-        return backend.run(list(map(prepare, given, self.inputs)), into)
+        arrays = list(map(input_on_device if backend.on_device else real_input, given, self.inputs))
+        shapes = [x.shape for x in arrays]
+        if not (_admits(backend, shapes) if self._is_open else shapes == self._shapes):
+            self.sizes_of(arrays)
+        return backend.run(list(map(dense, arrays, self.inputs)), into)
 
 
-def _check_shape(shape: tuple[int, ...], port: Port) -> None:
-    if shape != port.shape:
-        raise InputError(
-            f"input {port.name!r} has shape {shape}, but the program was built for "
-            f"{port.shape}; pass that shape, or compile for the new one"
-        )
-
-
-def _dense_or_on_device(given: Any, port: Port) -> Any:
-    if not (arguments.is_tensor(given) and given.is_cuda) or given.is_complex():
-        return dense(given, port)
-    _check_shape(tuple(given.shape), port)
-    return given
-
-
-def dense(given: Any, port: Port) -> Array:
-    """The caller's array as the native code needs it, copied only if it is not like that."""
+def _admits(backend: Backend, shapes: Sequence[Any]) -> bool:
+    """This comes before any copy, since a view can stand for more than memory holds."""
     try:
-        array = arguments.real_array(given)
+        backend.admit(*shapes)
+    except InputError:
+        return False
+    return True
+
+
+def real_input(given: Any, port: Port) -> Array:
+    try:
+        return arguments.real_array(given)
     except ValueError as error:
         raise InputError(f"input {port.name!r}: {error}") from None
-    _check_shape(array.shape, port)
-    if array.dtype == port.dtype and array.flags.c_contiguous and array.flags.aligned:
+
+
+def input_on_device(given: Any, port: Port) -> Any:
+    stays = arguments.is_tensor(given) and given.is_cuda and not given.is_complex()
+    return given if stays else real_input(given, port)
+
+
+def dense(array: Any, port: Port) -> Any:
+    """An array as the native code needs it, copied only if it is not like that."""
+    if not isinstance(array, np.ndarray) or (
+        array.dtype == port.dtype and array.flags.c_contiguous and array.flags.aligned
+    ):
         return array
     with np.errstate(over="ignore"):
         return np.array(array, port.dtype, order="C")

@@ -17,7 +17,7 @@ from tinyconv.cache import keep, key_of, recall
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import Module
+from tinyconv.ir.loops import Contract, Module
 from tinyconv.ir.recipes import ingredients
 from tinyconv.passes.choice import Setting
 
@@ -43,14 +43,18 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Entry:
-    def __init__(self, network: Network, setting: Setting, checked: bool) -> None:
+    def __init__(
+        self, network: Network, setting: Setting, checked: bool, contract: Contract
+    ) -> None:
         constants = (node.op for node in network.nodes if isinstance(node.op, ops.Constant))
         arrays = {id(array): array for op in constants for array in ingredients(op.data)}
         self.arrays, self.numbers = [*arrays.values()], {key: n for n, key in enumerate(arrays)}
         self.key = None
         # Nothing here could tell when the user's own op has changed its formula.
         if all(type(node.op).__module__.startswith("tinyconv.") for node in network.nodes):
-            structure = hashlib.sha256(self._pickled(network, canonical=True)).hexdigest()
+            structure = hashlib.sha256(
+                self._pickled((network, contract), canonical=True)
+            ).hexdigest()
             self.key = key_of(structure, setting, checked, llvm.llvm_version_info)
 
     def _pickled(self, thing: object, canonical: bool = False) -> bytes:

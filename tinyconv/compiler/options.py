@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tinyconv.errors import LimitError, TargetError
@@ -25,6 +26,7 @@ class Options:
     checked: bool = False
     emulate: bool = False
     precision: arguments.Precision = "float32"
+    typical: Mapping[str, int] | None = None
 
     def resolve(self) -> Setting:
         target = _resolve_target(self.target, self.arch, self.threads, self.emulate)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from tinyconv.errors import CompilerError, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.ir import ops
+from tinyconv.ir.binding import bind
 from tinyconv.ir.bounds import check_formula
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
@@ -19,6 +20,7 @@ from tinyconv.ir.verify import verify
 from tinyconv.passes.choice import Convolution
 
 UserPass = Callable[[Network], Network]
+Samples = Callable[[], Sequence[Mapping[str, int]]]  # open sizes at which to try a formula
 
 # What the planner decides, and would overwrite.
 PLANNED = ("tiling", "kernel", "banded")
@@ -42,7 +44,7 @@ def _signature(network: Network) -> tuple[object, ...]:
     return [(node.name, node.type) for node in network.inputs], results
 
 
-def _check_reads(network: Network, node: Node) -> None:
+def _check_reads(network: Network, node: Node, samples: Samples) -> None:
     if isinstance(node.op, ops.Input | ops.Constant | ops.Assemble) or not node.type.size:
         return
     names = node.op.operand_names(len(node.inputs))
@@ -50,15 +52,17 @@ def _check_reads(network: Network, node: Node) -> None:
         x.type.logical(name) for x, name in zip(network.operands(node), names, strict=False)
     ]
     try:
-        check_formula(network.formula(node), operands, node.type.shape)
+        claimed = network.formula(node), tuple(operands), node.type.shape
+        for sizes in samples():
+            check_formula(*bind(claimed, sizes))
     except (TypeError, ValueError, LookupError) as error:
         raise GraphError(f"{node.op.label} {node.name!r}: {error}") from error
 
 
-def check_own_ops(network: Network) -> None:
+def check_own_ops(network: Network, samples: Samples) -> None:
     for node in network.nodes:
         if type(node.op).__module__.partition(".")[0] != "tinyconv" or type(node.op) is ops.Compute:
-            _check_reads(network, node)
+            _check_reads(network, node, samples)
 
 
 def _check_unplanned(node: Node) -> None:
@@ -75,7 +79,7 @@ def _check_unplanned(node: Node) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def guarded(function: UserPass, algorithms: Mapping[str, str]) -> UserPass:
+def guarded(function: UserPass, algorithms: Mapping[str, str], samples: Samples) -> UserPass:
     """Callers' arrays are checked against the graph as built, so a pass must keep to those."""
 
     def run(network: Network) -> Network:
@@ -90,7 +94,7 @@ def guarded(function: UserPass, algorithms: Mapping[str, str]) -> UserPass:
             if old != node or _types(network, old) != _types(result, node):
                 _check_unplanned(node)
                 try:
-                    _check_reads(result, node)
+                    _check_reads(result, node, samples)
                 except GraphError as error:
                     raise CompilerError(str(error)) from None
         return _keeping(algorithms, result, name_of(function))

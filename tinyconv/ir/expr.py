@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from tinyconv.ir.dtypes import ITEM_SIZE, Combiner, DType, Narrow
@@ -18,7 +19,7 @@ from tinyconv.ir.index import (
     flatten,
     index,
 )
-from tinyconv.ir.sizes import is_open, most
+from tinyconv.ir.sizes import is_open, room_for
 
 # `max` and `min` return NaN if either side is NaN. `if_positive(x, a, b)` is `a if x > 0 else b`.
 Function = Literal[
@@ -41,7 +42,6 @@ Scope = Literal["argument", "scratch", "register", "shared", "private", "fragmen
 
 CACHE_LINE = 64
 ROOM = 1 << 18  # bytes after a roomy buffer that may be read, if what is read there is never used
-LARGEST_CAPACITY = 1 << 24  # elements
 
 
 @frozen
@@ -66,18 +66,20 @@ class Buffer:
         line = CACHE_LINE // ITEM_SIZE[self.dtype]
         strides, step, capacity = list[int](), 1, 1
         for axis, size in reversed(list(enumerate(self.shape))):
-            if self.scope == "scratch" and not is_open(size) and capacity <= LARGEST_CAPACITY:
+            if self.scope == "scratch" and not is_open(size):
                 step = capacity
             if axis == self.skew:
                 step, capacity = step + line, capacity + line
             strides.insert(0, step)
             size = ceil_div(size, line) * line if self.aligned and len(strides) == 1 else size
-            step, capacity = step * size, capacity * most(size)
+            step, capacity = step * size, capacity * room_for(size)
         return tuple(strides)
 
     @cached_property
     def size(self) -> int:
         """Elements of storage. Scratch ends in a spare line, so a last vector can be read whole."""
+        if self.scope == "scratch" and (most := tuple(map(room_for, self.shape))) != self.shape:
+            return replace(self, shape=most).size
         used = self.shape[0] * self.strides[0] if self.shape else 1
         return used + (CACHE_LINE // ITEM_SIZE[self.dtype] if self.scope == "scratch" else 0)
 

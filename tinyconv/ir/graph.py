@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from enum import IntEnum
-from itertools import count
+from itertools import chain, count
 
 import networkx as nx
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.ir.binding import symbols_in
+from tinyconv.ir.binding import bind, symbols_in
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.ops import Constant, Input, Op
+from tinyconv.ir.sizes import Size
 from tinyconv.ir.tiling import AnyTiling, RowTiling
-from tinyconv.ir.types import Layout, TensorType
+from tinyconv.ir.types import Layout, Shape, TensorType
 
 
 class Binding(IntEnum):
@@ -118,6 +119,12 @@ class Network:
     def has_sizes(self, node: Node) -> bool:
         """Whether an open size is among the attributes of its op."""
         return self.is_open and bool(symbols_in(node.op))
+
+    def fitted(self, shapes: Sequence[Shape]) -> Network:
+        """With the sizes that the caller's arrays give. They must be ones that it takes."""
+        forms = (node.type.layout.shape(node.type.shape) for node in self.inputs)
+        pairs = zip(chain(*forms), chain(*shapes), strict=True)
+        return bind(self, {s.symbol.name: n for s, n in pairs if isinstance(s, Size) and s.symbol})
 
     def operands(self, node: Node) -> list[Node]:
         return [self[name] for name in node.inputs]

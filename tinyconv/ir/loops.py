@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tinyconv.ir.binding import map_sizes
 from tinyconv.ir.dtypes import IDENTITY, Combiner
-from tinyconv.ir.expr import Buffer, Const, Expr, Load, loads, rewrite_indices
+from tinyconv.ir.expr import ROOM, Buffer, Const, Expr, Load, loads, rewrite_indices
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin
 from tinyconv.ir.recipes import Data
+from tinyconv.ir.sizes import Size, Symbol, evaluator, largest
 from tinyconv.ir.tiling import AnyTiling
 
 # A kind says how a loop may run, never what it computes: running any loop serially is correct.
@@ -78,7 +80,15 @@ class Prefetch:
     to_write: bool = False
 
 
-Statement = For | Store | If | Allocate | Barrier | Await | Prefetch
+@frozen
+class Let:
+    """Sets a size for the rest of the enclosing body."""
+
+    symbol: Symbol
+    value: Index
+
+
+Statement = For | Store | If | Allocate | Barrier | Await | Prefetch | Let
 Body = tuple[Statement, ...]
 
 
@@ -104,6 +114,8 @@ class Kernel:
     plans: tuple[Plan, ...] = ()
     shared_bytes: int = 0  # scratch outside parallel loops
     worker_bytes: int = 0  # scratch inside them, for each worker
+    sizes: tuple[Symbol, ...] = ()  # the open ones, which it takes after its buffers
+    forks_if: Guard = ()  # otherwise its parallel loops are too short to share
 
 
 Space = Literal["argument", "weights", "arena"]
@@ -131,6 +143,17 @@ class Call:
         return self.arguments[-self.result_count :]
 
 
+@frozen
+class Contract:
+    """What a call with open sizes gives, and what must hold of that."""
+
+    sizes: tuple[Symbol, ...] = ()
+    margins: tuple[int, ...] = ()  # none may be negative
+
+
+FIXED = Contract()
+
+
 @dataclass(frozen=True, eq=False)
 class Module:
     """A whole program. Its arguments are the inputs and then the outputs."""
@@ -140,6 +163,7 @@ class Module:
     slots: Mapping[str, Slot]
     weight_bytes: int = 0
     value_bytes: int = 0  # the part of the arena that holds values; scratch follows it
+    contract: Contract = FIXED
 
     @property
     def arguments(self) -> list[Slot]:
@@ -164,9 +188,39 @@ class Module:
         """Without its kernels' statements: all that a runtime needs beside the code."""
         return self.map_kernels(lambda kernel: replace(kernel, body=(), plans=()))
 
+    def at(self, given: Sequence[int]) -> Module:
+        """Its memory in a call with these sizes, in the contract's order. Statements stay open."""
+        if not self.contract.sizes:
+            return self
+        value = evaluator({s.name: n for s, n in zip(self.contract.sizes, given, strict=False)})
+        slots = {name: map_sizes(slot, value) for name, slot in self.slots.items()}
+        kernels = tuple(
+            replace(k, shared_bytes=value(k.shared_bytes), worker_bytes=value(k.worker_bytes))
+            for k in self.kernels
+        )
+        return Module(kernels, self.calls, slots, self.weight_bytes, value(self.value_bytes))
+
     def arena_bytes(self, workers: int) -> int:
         scratch = (kernel.shared_bytes + workers * kernel.worker_bytes for kernel in self.kernels)
-        return self.value_bytes + max(scratch, default=0)
+        if not self.contract.sizes:
+            return self.value_bytes + max(scratch, default=0)
+        return self.value_bytes + largest([0, *scratch]) + ROOM
+
+    @cached_property
+    def measures(self) -> dict[int, int]:
+        """The open sizes that a call works out before it starts, and their places in its table.
+
+        The table starts with the sizes that the call gives.
+        """
+        wanted = [
+            *(symbol.size for symbol in self.contract.sizes),
+            *(symbol.size for kernel in self.kernels for symbol in kernel.sizes),
+            *(size for slot in self.arguments for size in slot.buffer.shape),
+            *(slot.position for slot in self.slots.values()),
+            self.value_bytes,
+        ]
+        found = dict.fromkeys(size for size in wanted if isinstance(size, Size))
+        return {size: place for place, size in enumerate(found)}
 
 
 def walk(body: Body) -> Iterator[Statement]:
@@ -212,7 +266,7 @@ def specialize(
             match statement:
                 case For():
                     inner = tuple(visit(statement.body))
-                    if not all(isinstance(step, Prefetch) for step in inner):
+                    if not all(isinstance(step, Prefetch | Let) for step in inner):
                         yield For(statement.var, inner, statement.kind, statement.reduction)
                 case If(conditions, then, otherwise):
                     if guard := conjoin(map(retest, conditions)):
@@ -226,6 +280,8 @@ def specialize(
                             yield Store(target.at(values), value, combine, guard)
                 case Prefetch(buffer, offset, to_write):
                     yield Prefetch(buffer, offset.substitute(values), to_write)
+                case Let(symbol, definition):
+                    yield Let(symbol, definition.substitute(values))
                 case Allocate() | Barrier() | Await():
                     yield statement
 

@@ -311,6 +311,17 @@ def larger(*sizes: int) -> int:
     return reduce(lambda first, second: _extreme("max", first, second), sizes)
 
 
+def largest(sizes: Iterable[int]) -> int:
+    """`larger`, with no time spent on proving any away."""
+    found = dict.fromkeys(sizes)
+    fixed = [size for size in found if not is_open(size)]
+    kept = [*filter(is_open, found), *([max(fixed)] if fixed else [])]
+    while len(kept) > 1:  # in pairs, since a long chain would be too deep to walk
+        pairs = zip(kept[::2], kept[1::2], strict=False)
+        kept = [Function("max", pair).size for pair in pairs] + kept[len(kept) // 2 * 2 :]
+    return kept[0]
+
+
 def scaled(size: int, factor: float, dtype: Literal["float32", "float64"]) -> int:
     """The floor of a product in floating point, whose rounding can differ from a fraction's."""
     if not isinstance(size, Size):
@@ -324,7 +335,9 @@ def scaled(size: int, factor: float, dtype: Literal["float32", "float64"]) -> in
 def apply_function(name: Any, first: int, second: Any) -> int:
     if name == "//":
         return first // (second if is_open(second) else max(second, 1))
-    return _extreme(name, first, second) if name in ("min", "max") else scaled(first, second, name)
+    if name not in ("min", "max"):
+        return scaled(first, second, name)
+    return _extreme(name, first, second)
 
 
 def substitute(size: int, value: Callable[[Symbol], int]) -> int:
@@ -359,6 +372,11 @@ def least(size: int) -> int:
 
 def most(size: int) -> int:
     return _most(size) if isinstance(size, Size) else size
+
+
+def room_for(size: int) -> int:
+    """The most that it can be if that is a modest number, and else itself."""
+    return most(size) if most(size) <= LARGE else size
 
 
 def _range(atom: Atom) -> tuple[int, int]:

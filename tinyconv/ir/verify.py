@@ -19,6 +19,7 @@ from tinyconv.ir.loops import (
     For,
     If,
     Kernel,
+    Let,
     LoopKind,
     Module,
     Prefetch,
@@ -106,6 +107,8 @@ def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) 
                 _check(
                     buffer in buffers and offset.variables <= loops, "a prefetch is out of scope"
                 )
+            case Let(symbol, value):
+                _check(value.variables <= loops, f"{symbol} uses a variable outside its loop")
             case Allocate(buffer):
                 _check(buffer.scope in get_args(Scope), f"{buffer.name} has an unknown scope")
                 buffers |= {buffer}

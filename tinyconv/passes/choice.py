@@ -18,6 +18,7 @@ import numpy as np
 
 from tinyconv.cache import remembered
 from tinyconv.ir import ops
+from tinyconv.ir.binding import at_typical
 from tinyconv.ir.graph import Binding, Network, Node, Output, make_node
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import (
@@ -119,7 +120,7 @@ class _Layer(NamedTuple):
     @staticmethod
     def of(network: Network, node: Node) -> _Layer:
         types = (operand.type for operand in network.operands(node)[:2])
-        x, weight = (TensorType.plain(type_.shape, type_.dtype) for type_ in types)
+        x, weight = (TensorType.plain(at_typical(type_.shape), type_.dtype) for type_ in types)
         source, shape = network[node.inputs[0]], node.type.shape
         is_passed = network.bindings[node.inputs[1]] == Binding.INPUT
         given = source.type.layout if isinstance(source.op, ops.Input) else None
@@ -212,7 +213,9 @@ def choose_algorithms(network: Network, kind: type[Convolution], setting: Settin
     def decide(node: Node) -> Node:
         if not isinstance(node.op, kind):
             return node
-        return replace(node, op=_choose(node.op, _Layer.of(network, node), setting))
+        # It is chosen for the typical sizes, and any algorithm serves all the others too.
+        chosen = _choose(at_typical(node.op), _Layer.of(network, node), setting)
+        return replace(node, op=replace(chosen, padding=node.op.padding))
 
     return replace(network, nodes=tuple(map(decide, network.nodes)))
 
@@ -238,7 +241,7 @@ def _title(op: Convolution, weight: Shape) -> str:
 
 def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
     """What `choose_algorithms` does with a node, priced again."""
-    op, layer = node.op, _Layer.of(network, node)
+    op, layer = at_typical(node.op), _Layer.of(network, node)
     assert isinstance(op, Convolution)
     weight, winner = layer.weight.shape, _choose(op, layer, setting)
     candidates = list(_candidates(op, layer, setting))

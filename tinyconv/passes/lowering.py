@@ -16,15 +16,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tinyconv.ir import ops
+from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.expr import Buffer, Const, Expr, Load, loads, map_loads, substitute
 from tinyconv.ir.formula import Axes, tensor_axes
 from tinyconv.ir.graph import Namer, Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, conjoin, index, within
 from tinyconv.ir.loops import (
+    FIXED,
     Allocate,
     Body,
     Call,
+    Contract,
     For,
     Kernel,
     Module,
@@ -123,7 +126,8 @@ class _KernelLowering:
             for part in self.parts(operand):
                 values = dict(zip(piece.axes, part.at, strict=True))
                 at = tuple(position.substitute(values) for position in piece.at)
-                if (guard := conjoin(part.guard + within(at, start.op.to))) is not None:
+                inside = within(at, start.op.to) if start.op.crops else ()
+                if (guard := conjoin(part.guard + inside)) is not None:
                     yield _Part(
                         part.axes, at, guard, self.element(node, at, {start.name: part.value})
                     )
@@ -201,7 +205,7 @@ def lower_kernel(network: Network, members: Sequence[Node], name: str) -> Kernel
     return _KernelLowering(network, members).lower(name)
 
 
-def lower_to_loops(network: Network) -> Module:
+def lower_to_loops(network: Network, contract: Contract = FIXED) -> Module:
     kernels: dict[object, Kernel] = {}
     calls = []
     for result, members in network.kernels.items():
@@ -217,8 +221,10 @@ def lower_to_loops(network: Network) -> Module:
         if key not in kernels:
             main = next(filter(is_reduction, members), members[-1])
             name = f"{main.op.label}_{len(kernels)}"
-            kernels[key] = lower_kernel(network, members, name)
+            kernel = lower_kernel(network, members, name)
+            sizes = symbols_in(kernel) if network.is_open else ()
+            kernels[key] = replace(kernel, sizes=tuple(sizes))
         layers = tuple(dict.fromkeys(layer for node in members for layer in node.layers))
         calls.append(Call(kernels[key].name, arguments, layers, len(results)))
     used = {name for call in calls for name in call.arguments}
-    return Module(tuple(kernels.values()), tuple(calls), _slots(network, used))
+    return Module(tuple(kernels.values()), tuple(calls), _slots(network, used), contract=contract)

@@ -8,6 +8,7 @@ from functools import partial
 
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.loops import FIXED, Contract
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.passes.algorithms.borders import trim_borders
 from tinyconv.passes.algorithms.convolution import lower_conv
@@ -86,7 +87,7 @@ def _fuse_rows(network: Network, target: Target, layout: str) -> Network:
     return fuse_rows(join_nested(network), foresee, tiling_of, fits, gpu_rows.SHORTEST_LONE_ROW)
 
 
-def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
+def _for_cpu(cpu: Cpu, layout: str, contract: Contract) -> list[Pass]:
     return [
         ("fuse_rows", partial(_fuse_rows, target=cpu, layout=layout)),
         ("fuse_epilogues", fuse_epilogues),
@@ -99,7 +100,7 @@ def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
         ("pack_weights", pack_weights),
         ("fuse_gathers", partial(fuse_gathers, into_rows=False)),
         ("align_channels", align_channels),
-        ("lower_to_loops", lower_to_loops),
+        ("lower_to_loops", partial(lower_to_loops, contract=contract)),
         ("tile", EachKernel(tile, cpu=cpu)),
         ("unroll", EachKernel(unroll, cpu=cpu)),
         ("prefetch", EachKernel(prefetch, cpu=cpu)),
@@ -110,7 +111,7 @@ def _for_cpu(cpu: Cpu, layout: str) -> list[Pass]:
     ]
 
 
-def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
+def _for_gpu(gpu: Gpu, layout: str, contract: Contract) -> list[Pass]:
     return [
         ("fuse_rows", partial(_fuse_rows, target=gpu, layout=layout)),
         ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
@@ -120,7 +121,7 @@ def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
         ("assign_layout", partial(assign_layout, target=gpu, option=layout)),
         ("fuse_gathers", fuse_gathers),
         ("narrow_values", partial(narrow_values, gpu=gpu)),
-        ("lower_to_loops", lower_to_loops),
+        ("lower_to_loops", partial(lower_to_loops, contract=contract)),
         ("tile", EachKernel(tile_for_gpu, gpu=gpu)),
         ("vectorize", EachKernel(vectorize_accesses)),
         ("hoist_guards", EachKernel(hoist_guards)),
@@ -129,7 +130,11 @@ def _for_gpu(gpu: Gpu, layout: str) -> list[Pass]:
     ]
 
 
-def built_in_passes(setting: Setting) -> list[Pass]:
+def built_in_passes(setting: Setting, contract: Contract = FIXED) -> list[Pass]:
     target, layout = setting.target, setting.layout
-    rest = _for_cpu(target, layout) if isinstance(target, Cpu) else _for_gpu(target, layout)
+    rest = (
+        _for_cpu(target, layout, contract)
+        if isinstance(target, Cpu)
+        else _for_gpu(target, layout, contract)
+    )
     return with_weights() + _to_contractions(setting) + rest

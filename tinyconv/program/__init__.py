@@ -12,8 +12,8 @@ from typing import Any, cast
 import numpy as np
 
 from tinyconv.compiler.compiling import Compilation as Compilation
-from tinyconv.compiler.compiling import compile_network
-from tinyconv.compiler.core import Compiled, dense
+from tinyconv.compiler.compiling import compile_graph
+from tinyconv.compiler.core import Compiled
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.user_passes import UserPass, with_algorithms
 from tinyconv.errors import GraphError, UnsupportedError
@@ -50,11 +50,13 @@ def compile(
     checked: bool = False,
     emulate: bool = False,
     precision: Any = "float32",
+    typical: Mapping[str, int] | None = None,
 ) -> Program:
     """Compile a graph. Later changes to the graph do not affect the program.
 
     A `precision` of "tf32", "float16" or "bfloat16" allows convolutions and matrix products to
-    round their operands to that type, on a target that has instructions for it.
+    round their operands to that type, on a target that has instructions for it. `typical` gives the
+    values of open sizes to plan for; all others run too.
     """
     if not isinstance(graph, Graph):
         raise GraphError(
@@ -63,10 +65,12 @@ def compile(
     if not graph.outputs:
         raise GraphError("the graph has no outputs; declare one with Graph.output")
     switches = bool(winograd), bool(checked), bool(emulate)
-    options = Options(target, arch, threads, layout, *switches, arguments.precision(precision))
-    network = with_algorithms(graph.network, algorithms or {})
-    compiled = compile_network(network, options, passes, algorithms)
-    return Program(graph.with_network(network), options, compiled)
+    typical = dict(typical) if isinstance(typical, Mapping) else typical
+    options = Options(
+        target, arch, threads, layout, *switches, arguments.precision(precision), typical
+    )
+    graph = graph.with_network(with_algorithms(graph.network, algorithms or {}))
+    return Program(graph, options, compile_graph(graph, options, passes, algorithms))
 
 
 class Program(Compiled):
@@ -117,7 +121,7 @@ class Program(Compiled):
                     f"{stage!r} is a loop stage; values=True needs one before 'lower_to_loops'"
                 )
             return self._present(self._run(stages.backend_for(self, stage), given), given)
-        inputs = list(map(dense, given, self.inputs))
+        inputs = self.sample_inputs(given)
         if not values:
             return self._present(stages.outputs_at(self, stage, inputs), given)
         found = stages.values_at(self, stage, inputs)
@@ -154,7 +158,7 @@ class Program(Compiled):
 
     def __repr__(self) -> str:
         def listed(ports: Sequence[Port]) -> str:
-            return ", ".join(f"{format_name(p.name)}: {p.dtype}{list(p.shape)}" for p in ports)
+            return ", ".join(f"{format_name(p.name)}: {p.dtype}{list(p.sizes)}" for p in ports)
 
         return f"<Program ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
 

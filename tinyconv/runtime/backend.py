@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
+from tinyconv.ir.types import Shape
 
 
 class Backend(Protocol):
@@ -20,6 +21,9 @@ class Backend(Protocol):
 
     def dump(self, stage: str, module: Module) -> str:
         """`module` is its own, or a part of it."""
+
+    def admit(self, *shapes: Shape) -> object:
+        """With open sizes, raises InputError or LimitError unless it can take such inputs."""
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
         """The outputs for dense inputs: new ones, or else `into`, which must be dense and overlap

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -47,24 +47,27 @@ class _Lease:
         self._idle.append((self._owner, self.__array_interface__))
 
 
-def result_maker(buffer: Buffer) -> Callable[[], Array]:
+class Results:
     """Makes arrays for one output. Fresh pages can cost more than the arithmetic that fills them.
 
-    So a large result takes the memory of an earlier one that the caller has let go of.
+    So a large result takes the memory of an earlier one that the caller has let go of, unless that
+    was more than twice its size.
     """
-    if buffer.bytes < WORTH_RECYCLING:
-        return partial(np.empty, buffer.shape, np.dtype(buffer.dtype))
-    idle: deque[_Described] = deque(maxlen=1)
 
-    def make() -> Array:
+    def __init__(self, buffer: Buffer) -> None:
+        self._dtype, self._idle = np.dtype(buffer.dtype), deque[_Described](maxlen=1)
+
+    def __call__(self, shape: tuple[int, ...]) -> Array:
+        if (size := math.prod(shape) * self._dtype.itemsize) < WORTH_RECYCLING:
+            return np.empty(shape, self._dtype)
         try:
-            memory = idle.pop()
+            owner, interface = self._idle.pop()
         except IndexError:
-            array = view_of(aligned_bytes(buffer.bytes, np.empty), 0, buffer)
-            memory = array, array.__array_interface__
-        return np.asarray(_Lease(memory, idle))
-
-    return make
+            owner = np.empty(0)
+        if not size <= owner.nbytes <= 2 * size:
+            owner = aligned_bytes(size, np.empty).view(self._dtype)
+            interface = owner.__array_interface__
+        return np.asarray(_Lease((owner, interface | {"shape": shape}), self._idle))
 
 
 def check_status(module: Module, status: int) -> None:

@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from tinyconv.compiler.core import Compiled
+from tinyconv.compiler.sizing import format_sizes
 from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends.arguments import real_array
 from tinyconv.ir import ops
@@ -148,7 +149,20 @@ def compare(
     A graph from ONNX is compared both with that and with ONNX Runtime, if it is installed.
     Where the program rounds operands, the bound is twice the error of torch doing the same.
     With `blame`, a mismatch is traced to its pass and node, which means running a few stages.
+    With open sizes and no arrays, it tries the typical sizes and a few awkward ones.
     """
+    if arrays or not program.graph.network.is_open:
+        return _compare(program, program.sample_inputs(arrays), reference, blame)
+    outputs: list[OutputComparison] = []
+    for sizes in program.sizing.samples():
+        found = _compare(program, program.sample_inputs((), sizes), reference, blame)
+        outputs += [replace(o, name=f"{o.name}, at {format_sizes(sizes)}") for o in found.outputs]
+        if not found.ok:
+            break
+    return replace(found, outputs=tuple(outputs))
+
+
+def _compare(program: Compiled, dense: Sequence[Array], reference: Any, blame: bool) -> Comparison:
     import torch
 
     from tinyconv.tools.reference import run_with_torch
@@ -163,7 +177,6 @@ def compare(
     elif origin and origin.is_exact:
         run, name = origin.run, f"{origin.description} in float64"
 
-    dense = program.sample_inputs(arrays)
     results, inputs = program.run_flat(*dense), [torch.from_numpy(x.copy()) for x in dense]
     rounding = RoundingBounds(program, inputs)
     judge = _Judge(program, run, inputs, rounding)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from tinyconv.compiler.sizing import Sizing, format_sizes
 from tinyconv.errors import GraphError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
@@ -33,6 +34,7 @@ class Summary(Shown):
 
     layers: tuple[LayerSummary, ...]
     receptive_field: tuple[int, ...]  # the largest of any output
+    sizes: Mapping[str, int] = field(default_factory=dict)  # the values given to open ones
 
     @property
     def parameters(self) -> int:
@@ -60,6 +62,8 @@ class Summary(Shown):
         rows = [[format_name(x.name), x.op, sizes(x.shape), *figures(x)] for x in self.layers]
         columns = "layer", "op", "output", "parameters", "multiply-adds", "bytes", "field"
         yield Table(columns, rows, 2, ["total", "", "", *figures(self)])
+        if self.sizes:
+            yield Line(f"These are for {format_sizes(self.sizes)}.")
 
 
 def _multiply_adds(network: Network, node: Node) -> int:
@@ -101,14 +105,18 @@ def _results(network: Network, nodes: Sequence[Node]) -> list[Node]:
     ]
 
 
-def summary(graph: Graph) -> Summary:
-    """Each layer's shape, parameters, multiply-adds, activation bytes and receptive field."""
+def summary(graph: Graph, typical: Mapping[str, int] | None = None) -> Summary:
+    """Each layer's shape, parameters, multiply-adds, activation bytes and receptive field.
+
+    Open sizes have their `typical` values, as in `compile`.
+    """
     if not isinstance(graph, Graph):
         raise GraphError(
             f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch, "
             "or program.graph"
         )
-    network, layers = graph.network, []
+    sizes = Sizing(graph, typical).typical
+    network, layers = graph.at(sizes).network, []
     fields = receptive_fields(network)
     for name, nodes in nodes_by_layer(network).items():
         results = _results(network, nodes)
@@ -123,4 +131,4 @@ def summary(graph: Graph) -> Summary:
         )
         layers.append(layer)
     last = [fields.get(output.value, ()) for output in network.outputs] or fields.values()
-    return Summary(tuple(layers), max(last, key=lambda field: sum(field), default=()))
+    return Summary(tuple(layers), max(last, key=sum, default=()), sizes)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tinyconv.compiler.core import Compiled
 from tinyconv.ir import ops
+from tinyconv.ir.binding import bind
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import Narrow, promoted
 from tinyconv.ir.evaluate import Array, Grid
@@ -120,7 +121,7 @@ def pass_table(seconds: Mapping[str, float]) -> Table:
 
 def _multiply_adds(formula: Formula) -> int:
     """Taps on padding count, but not those of a transposed layer that fall between input cells."""
-    if not Contraction(formula).factors:
+    if 0 in formula.shape or not Contraction(formula).factors:
         return 0
     guard, term = formula.term
     bounds = [conjoin(within(x.indices, x.buffer.shape)) or () for x in loads(term)]
@@ -148,9 +149,12 @@ def _choices(program: Compiled) -> dict[str, list[Choice]]:
     return found
 
 
-def describe_kernels(program: Compiled) -> list[KernelProfile]:
-    """All that is known without running the program."""
-    network, module, choices = program.last_graph, program.module, _choices(program)
+def describe_kernels(
+    program: Compiled, sizes: Mapping[str, int] | None = None
+) -> list[KernelProfile]:
+    """All that is known without running the program, at some open sizes or the typical ones."""
+    sizes, choices = program.sizing.typical | dict(sizes or {}), _choices(program)
+    network, module = bind(program.last_graph, sizes), program.module.at([*sizes.values()])
     kernels = []
     for call in module.calls:
         sums = list(filter(is_reduction, network.kernels[call.arguments[-1]]))
@@ -213,7 +217,7 @@ def profile(program: Compiled, inputs: Sequence[Array], seconds: float) -> Profi
 
     target, dtypes = program.target, (slot.buffer.dtype for slot in program.module.slots.values())
     roofs = measure_roofs(target, promoted(dtypes))
-    total, described = sum(times), describe_kernels(program)
+    total, described = sum(times), describe_kernels(program, program.sizes_of(inputs))
     tensor = _tensor_flops(target) if any(kernel.precision for kernel in described) else None
     if isinstance(target, Cpu):
         machine = f"{target.threads} thread{'s' * (target.threads > 1)} of {target.model}"

@@ -193,6 +193,7 @@ def values_with_torch(
     apply: Callable[[Node, list[Tensor]], Tensor] = apply_with_torch,
 ) -> dict[str, Tensor]:
     """Every value by name, in `dtype` or a wider one. Inputs are in the caller's layouts."""
+    network = network.fitted([tuple(x.shape) for x in inputs])
     given = dict(zip((node.name for node in network.inputs), inputs, strict=True))
     values: dict[str, Tensor] = {}
     for node in network.nodes:
@@ -201,6 +202,8 @@ def values_with_torch(
             value = given[node.name].movedim(tuple(range(len(order))), order)
         elif isinstance(node.op, ops.Constant):
             value = torch.tensor(node.op.array)
+        elif isinstance(op := node.op, ops.Arange):
+            value = op.start + op.step * torch.arange(op.count)
         else:
             value = apply(node, [values[name] for name in node.inputs])
         values[node.name] = value.to(getattr(torch, promoted([dtype, node.type.dtype])))

@@ -11,6 +11,7 @@ from typing import Any
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import TargetError
 from tinyconv.ir.evaluate import Array
+from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.printing import format_name
 from tinyconv.tools import figures, listings
 from tinyconv.tools.costs import summary
@@ -64,12 +65,17 @@ def _code(program: Compiled, stage: str, kernel: str) -> str:
 
 def write_report(program: Compiled, path: Path, inputs: Sequence[Array]) -> Report:
     path.parent.mkdir(parents=True, exist_ok=True)
-    module = program.module
+    sizes = program.sizing.typical | program.sizes_of(inputs)
+    module, graph = program.module.at([*sizes.values()]), program.graph.at(sizes)
     try:
         measured = profile(program, inputs, PROFILE_SECONDS)
         kernels, timings = list(measured.kernels), list(measured.timings())
     except TargetError as error:
-        measured, kernels, timings = None, describe_kernels(program), [Line(f"Not timed: {error}.")]
+        measured, kernels, timings = (
+            None,
+            describe_kernels(program, sizes),
+            [Line(f"Not timed: {error}.")],
+        )
         timings += [Line(note)] if (note := precision_note(program, kernels)) else []
     code = [
         (
@@ -82,15 +88,17 @@ def write_report(program: Compiled, path: Path, inputs: Sequence[Array]) -> Repo
     page = render(
         "report.html",
         program=program,
-        summary=summary(program.graph),
+        summary=summary(program.graph, sizes),
         measured=measured,
         timings=timings,
         plans=plan_table(kernels),
-        before=figures.layer_graph(program.graph),
-        after=figures.kernel_graph(program.graph, module, kernels),
+        before=figures.layer_graph(graph),
+        after=figures.kernel_graph(graph, module, kernels),
         roofline=measured and figures.roofline(measured),
         memory=figures.memory_plan(module),
-        scratch_bytes=program.arena_bytes - module.value_bytes,
+        scratch_bytes=module.arena_bytes(program.target.threads) - module.value_bytes
+        if isinstance(program.target, Cpu)
+        else 0,
         passes=[_pass(program, stage) for stage in program.passes],
         code=code,
         plot=(figures.PLOT_WIDTH, figures.PLOT_HEIGHT),

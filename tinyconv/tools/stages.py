@@ -23,6 +23,7 @@ from tinyconv.tools.listings import refuse_name
 
 
 def evaluate(network: Network, inputs: Sequence[Array]) -> dict[str, Array]:
+    network = network.fitted([x.shape for x in inputs])
     pairs = zip(network.inputs, inputs, strict=True)
     return network.evaluate({n.name: n.type.layout.load(x, n.type.shape) for n, x in pairs})
 
@@ -52,7 +53,8 @@ def values_at(program: Compiled, stage: str, inputs: Sequence[Array]) -> dict[st
     if isinstance(ir := program.ir(stage), Network):
         return evaluate(ir, inputs)
     results = backend_for(program, stage).kernel_results(inputs)
-    types = {name: program.last_graph[name].type for name in results}
+    network = program.last_graph.fitted([x.shape for x in inputs])
+    types = {name: network[name].type for name in results}
     return {name: t.layout.load(results[name], t.shape) for name, t in types.items()}
 
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 import struct
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, reduce
 from itertools import count
 
 import numpy as np
 
 from tinyconv.ir.dtypes import FORMATS, DType
 from tinyconv.ir.index import Atom, Guard, Index, Lookup, Var, ceil_div
-from tinyconv.ir.tables import Listed, Ramp
+from tinyconv.ir.sizes import LONGEST_AXIS, Size, Symbol, constant_of, is_open, least
+from tinyconv.ir.sizes import Function as SizeFunction
+from tinyconv.ir.tables import Listed, Ramp, Ratio
 
 Integer = int | str
 """An i64 that is known now, or the name of one that is not."""
@@ -56,15 +58,21 @@ class Function:
     before every loop that does not change it. LLVM then needs few passes of its own.
     """
 
-    def __init__(self, symbol: str, parameters: str, linkage: str = "internal") -> None:
+    def __init__(
+        self, symbol: str, parameters: str, linkage: str = "internal", result: str = "void"
+    ) -> None:
         self.symbol, self.parameters, self.linkage = symbol, parameters, linkage
+        self.result = result
         self.tables: dict[Listed, str] = {}
         self.allocas: list[str] = []
         self.lines: list[str] = []
         self.block = "entry"
         self.counters: dict[Var, Integer] = {}
+        self.sizes: dict[int, Integer] = {}  # open ones that are arguments, or that a `Let` sets
+        self.table: dict[int, int] = {}  # those that `%table` holds, and where
         self._known: ChainMap[object, str] = ChainMap()
         self._before_loops: list[list[str]] = []  # for each open loop, what has moved out of it
+        self._scopes: list[MutableMapping[object, str]] = []  # and what was known at its start
         self._depths: dict[str, int] = {}  # how many loops are around each value
         self._orders: dict[Index, list[tuple[Atom, int]]] = {}
         self._numbers = count()
@@ -87,6 +95,8 @@ class Function:
             operands = LOCAL_NAME.findall(instruction)
             depth = max((self._depths.get(operand, 0) for operand in operands), default=0)
         self._depths[name] = depth = min(depth, inmost)
+        if depth < inmost and self.sizes:
+            self._scopes[depth][key] = name
         (self._before_loops[depth] if depth < inmost else self.lines).append(
             f"  {name} = {instruction}"
         )
@@ -121,10 +131,30 @@ class Function:
         return self.value(f"phi {type_} {', '.join(incoming)}")
 
     @contextmanager
+    def only_if(self, holds: bool | str) -> Iterator[None]:
+        if holds is True:
+            yield
+            return
+        label = self.name("if")
+        self.do(f"br i1 {holds or 'false'}, label %{label}.then, label %{label}.end")
+        with self.branch(f"{label}.then", f"{label}.end"):
+            yield
+        self.start_block(f"{label}.end")
+
+    @contextmanager
+    def counted(self, hint: str, extent: int) -> Iterator[str]:
+        """A loop of any number of steps; yields its counter."""
+        steps = self.size(extent)
+        runs = least(extent) > 0 or self.value(f"icmp sgt i64 {steps}, 0")
+        with self.only_if(runs), self.loop(hint, steps) as counter:
+            yield counter
+
+    @contextmanager
     def loop(self, hint: str, extent: Integer) -> Iterator[str]:
         """A loop of at least one step; yields its counter."""
         label, before, start = self.name(hint), self.block, len(self.lines)
         self._before_loops.append([])
+        self._scopes.append(self._known.maps[0])
         self._depths[f"%{label}"] = len(self._before_loops)
         self.do(f"br label %{label}.body")
         self.start_block(f"{label}.body")
@@ -137,23 +167,89 @@ class Function:
         self.do(f"br i1 %{label}.more, label %{label}.body, label %{label}.end")
         self.start_block(f"{label}.end")
         self.lines[start:start] = self._before_loops.pop()
+        self._scopes.pop()
+
+    def size(self, size: int) -> Integer:
+        if not isinstance(size, Size):
+            return size
+        if (known := self.sizes.get(size, self._known.get(size))) is not None:
+            return known
+        if size in self.table:
+            cell = self.value(f"getelementptr i64, ptr %table, i64 {self.table[size]}")
+            return self.value(f"load i64, ptr {cell}")
+        terms = []
+        for product, factor in size.terms:
+            # Alone, an atom is asked for again, and may then be known.
+            is_alone = size.terms == ((product[:1], 1),)
+            factors = [self._size_atom(a) if is_alone else self.size(a.size) for a in product]
+            terms.append(reduce(self.multiply, factors + [factor] * (factor != 1 or not product)))
+        total = reduce(lambda a, b: self.value(f"add i64 {a}, {b}"), terms)
+        self._known[size] = str(total)
+        return str(total)
+
+    def multiply(self, first: Integer, second: Integer) -> Integer:
+        return self.value(f"mul i64 {first}, {second}")
+
+    def _size_atom(self, atom: Symbol | SizeFunction) -> Integer:
+        if isinstance(atom, Symbol):
+            assert atom.definition is not None, f"nothing sets {atom}"
+            return self.size(atom.definition)
+        first, second = atom.parts
+        if atom.name == "//":
+            return self._floor(self.size(first), second, least(first) >= 0)
+        if atom.name == "float32" or atom.name == "float64":
+            steps = (1, 0, atom.name), (second, 0, atom.name)
+            return self._ramp(Ramp(steps, (0, LONGEST_AXIS)), self.size(first))
+        return self.extreme(atom.name, self.size(first), self.size(second))
+
+    def extreme(self, name: str, first: Integer, second: Integer) -> str:
+        holds = self.value(f"icmp {'slt' if name == 'min' else 'sgt'} i64 {first}, {second}")
+        return self.value(f"select i1 {holds}, i64 {first}, i64 {second}")
+
+    def _floor(self, dividend: Integer, divisor: int, is_positive: bool) -> str:
+        if not is_positive:  # the complement of a negative number divides as it should
+            sign = self.value(f"ashr i64 {dividend}, 63")
+            quotient = self._floor(self.value(f"xor i64 {dividend}, {sign}"), divisor, True)
+            return self.value(f"xor i64 {quotient}, {sign}")
+        if not is_open(divisor):
+            return self.value(f"udiv i64 {dividend}, {divisor}")
+        # The reciprocal leaves every loop, also one that is empty because the divisor is 0.
+        by = self.extreme("max", self.size(divisor), 1)
+        wide = (
+            self.value(f"zext i64 {x} to i128")
+            for x in (dividend, self.value(f"udiv i64 -1, {by}"))
+        )
+        high = self.value("lshr i128 {}, 64".format(self.value("mul i128 {}, {}".format(*wide))))
+        rough = self.value(f"trunc i128 {high} to i64")  # right, or one too small
+        rest = self.value(f"sub i64 {dividend}, {self.value(f'mul i64 {rough}, {by}')}")
+        short = self.value(f"zext i1 {self.value(f'icmp uge i64 {rest}, {by}')} to i64")
+        return self.value(f"add i64 {rough}, {short}")
 
     def terms(self, index: Index) -> tuple[list[str], int]:
         """The products that vary, outer loops' first so that partial sums hoist, and the rest."""
         if (order := self._orders.get(index)) is None:  # an unrolled loop asks again and again
             depth = {var: level for level, var in enumerate(self.counters)}
-            order = sorted(index.terms, key=lambda t: max(map(depth.__getitem__, t[0].variables)))
+            order = sorted(
+                index.terms, key=lambda t: max(map(depth.__getitem__, t[0].variables), default=-1)
+            )
             self._orders[index] = order
-        products, constant = [], index.constant
+        constant = constant_of(index.constant)
+        products = [str(self.size(rest))] if (rest := index.constant - constant) else []
+        unrolled = 0  # open strides times known steps, which go last so that the rest is shared
         for atom, factor in order:
             value = self._atom(atom)
-            if isinstance(value, int):
+            if isinstance(value, int) and is_open(factor):
+                unrolled += factor * value
+            elif isinstance(value, int):
                 constant += factor * value
             else:
+                scale = self.size(factor)
                 products.append(
-                    value if factor == 1 else self.value(f"mul nsw i64 {value}, {factor}")
+                    value if factor == 1 else self.value(f"mul nsw i64 {value}, {scale}")
                 )
-        return products, constant
+        if is_open(unrolled):
+            return [*products, str(self.size(unrolled))], constant
+        return products, constant + unrolled
 
     def integer(self, index: Index) -> Integer:
         products, constant = self.terms(index)
@@ -169,6 +265,13 @@ class Function:
             return self.counters[atom]
         if isinstance(atom, Lookup):
             return self._entry(atom)
+        if atom.dividend.is_open or is_open(atom.divisor, atom.dividend.bounds[0]):
+            dividend = self.integer(atom.dividend)
+            quotient = self._floor(dividend, atom.divisor, least(atom.dividend.bounds[0]) >= 0)
+            if not atom.remainder:
+                return quotient
+            whole = self.multiply(quotient, self.size(atom.divisor))
+            return self.value(f"sub i64 {dividend}, {whole}")
         # Unsigned division is floor division once the dividend is lifted above zero.
         lift = max(0, ceil_div(-atom.dividend.bounds[0], atom.divisor))
         dividend = self.integer(atom.dividend + lift * atom.divisor if lift else atom.dividend)
@@ -181,7 +284,7 @@ class Function:
 
     def _entry(self, lookup: Lookup) -> Integer:
         position, table = self.integer(lookup.position), lookup.table
-        if isinstance(position, int):
+        if isinstance(position, int) and not table.is_open:
             return int(table.at(position))
         if isinstance(table, Ramp):
             return self._ramp(table, position)
@@ -192,24 +295,36 @@ class Function:
         cell = self.value(f"getelementptr i64, ptr {name}, i64 {position}")
         return self.value(f"load i64, ptr {cell}")
 
-    def _ramp(self, ramp: Ramp, position: str) -> str:
+    def _ramp(self, ramp: Ramp, position: Integer) -> str:
+        entry = self._follow(ramp, position) if ramp.steps else position
+        low, high = map(self.size, ramp.bounds)
+        return self.extreme("min", self.extreme("max", entry, low), high)
+
+    def _rounded(self, number: str, dtype: DType) -> str:
+        if dtype == "float64":
+            return number
+        return self.value(
+            f"fpext float {self.value(f'fptrunc double {number} to float')} to double"
+        )
+
+    def _real(self, number: float | Ratio) -> str:
+        if not isinstance(number, Ratio):
+            return literal(number, "float64")
+        parts = (self.size(part) for part in (number.numerator, number.denominator))
+        above, below = (self.value(f"sitofp i64 {part} to double") for part in parts)
+        return self._rounded(self.value(f"fdiv double {above}, {below}"), number.dtype)
+
+    def _follow(self, ramp: Ramp, position: Integer) -> str:
         number = self.value(f"sitofp i64 {position} to double")
         for factor, addend, dtype in ramp.steps:
-            number = self.value(f"fmul double {number}, {literal(factor, 'float64')}")
-            number = self.value(f"fadd double {number}, {literal(addend, 'float64')}")
-            if dtype == "float32":
-                number = self.value(f"fptrunc double {number} to float")
-                number = self.value(f"fpext float {number} to double")
+            number = self.value(f"fmul double {number}, {self._real(factor)}")
+            number = self._rounded(self.value(f"fadd double {number}, {self._real(addend)}"), dtype)
         # SSE2 has no instruction for the floor.
         whole = self.value(f"fptosi double {number} to i64")
         above = self.value(
             f"fcmp ogt double {self.value(f'sitofp i64 {whole} to double')}, {number}"
         )
-        entry = self.value(f"sub i64 {whole}, {self.value(f'zext i1 {above} to i64')}")
-        for test, bound in zip(("slt", "sgt"), ramp.bounds, strict=True):
-            outside = self.value(f"icmp {test} i64 {entry}, {bound}")
-            entry = self.value(f"select i1 {outside}, i64 {bound}, i64 {entry}")
-        return entry
+        return self.value(f"sub i64 {whole}, {self.value(f'zext i1 {above} to i64')}")
 
     def test(self, guard: Guard) -> bool | str:
         result: bool | str = True
@@ -223,7 +338,7 @@ class Function:
         return result
 
     def text(self) -> str:
-        head = f"define {self.linkage} void @{self.symbol}({self.parameters}) #0 {{"
+        head = f"define {self.linkage} {self.result} @{self.symbol}({self.parameters}) #0 {{"
         lines = [head, "entry:", *self.allocas, *self.lines, "}"]
         tables = (
             f"{name} = private constant {_array(table)}" for table, name in self.tables.items()

@@ -10,9 +10,21 @@ from itertools import count
 from tinyconv.codegen.llvm.elementary import Elementary
 from tinyconv.codegen.llvm.function import Function, literal, type_name
 from tinyconv.ir.dtypes import ITEM_SIZE
-from tinyconv.ir.expr import Apply, Buffer, Cast, Const, Expr, Load, ReduceLanes, Select, Shuffle
-from tinyconv.ir.index import Guard, Index
-from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Prefetch, Store, stores
+from tinyconv.ir.expr import (
+    ROOM,
+    Apply,
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    ReduceLanes,
+    Select,
+    Shuffle,
+)
+from tinyconv.ir.index import Guard, Index, index
+from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Let, Prefetch, Store, stores
+from tinyconv.ir.sizes import is_open
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
 CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
@@ -29,8 +41,9 @@ class Unit:
 
     def set_bytes(self, function: Function, pointer: str, byte: int, size: int) -> None:
         self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        count = function.size(size)
         function.do(
-            f"call void @llvm.memset.p0.i64(ptr {pointer}, i8 {byte}, i64 {size}, i1 false)"
+            f"call void @llvm.memset.p0.i64(ptr {pointer}, i8 {byte}, i64 {count}, i1 false)"
         )
 
     def poison(self, function: Function, pointer: str, buffer: Buffer) -> None:
@@ -55,7 +68,9 @@ def return_if_cancelled(function: Function, status: str) -> None:
 def emit_kernel(unit: Unit, kernel: Kernel, number: int, linkage: str = "internal") -> None:
     """`number` is what checked code writes to the status word when it leaves a buffer."""
     pointers = {buffer.name: f"%{buffer.name}.arg" for buffer in kernel.parameters}
-    emitter = _Emitter(unit, kernel, number, kernel.name, pointers)
+    sizes = {symbol.size: f"%size{place}" for place, symbol in enumerate(kernel.sizes)}
+    emitter = _Emitter(unit, kernel, number, kernel.name, pointers, sizes.values())
+    emitter.function.sizes.update(sizes)
     emitter.function.linkage = linkage
     emitter.finish(kernel.body)
 
@@ -113,7 +128,7 @@ class _Emitter:
             self.epochs[store.target.buffer.name] = next(self.clock)
 
     def body(self, body: Body) -> None:
-        outer = dict(self.pointers)
+        outer, sizes = dict(self.pointers), dict(self.function.sizes)
         for statement in body:
             match statement:
                 case For():
@@ -133,6 +148,8 @@ class _Emitter:
                     self.branch(guard, (Store(target, value, combine),), ())
                 case Allocate():
                     self.allocate(statement)
+                case Let(symbol, definition):
+                    self.function.sizes[symbol.size] = self.function.integer(definition)
                 case Prefetch(buffer, offset, to_write):
                     self.unit.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
                     # Of data, and for a read only as far as the second cache.
@@ -140,7 +157,7 @@ class _Emitter:
                     self.function.do(f"call void @llvm.prefetch.p0({hint})")
         for name, _ in self.pointers.items() - outer.items():
             self.waiting.pop(name, None)
-        self.pointers = outer
+        self.pointers, self.function.sizes = outer, sizes
 
     def loop(self, loop: For) -> None:
         counters = self.function.counters
@@ -156,7 +173,7 @@ class _Emitter:
                 self.body(loop.body)
         else:
             self.forget(loop.body)
-            with self.function.loop(loop.var.name, loop.var.extent) as counters[loop.var]:
+            with self.function.counted(loop.var.name, loop.var.extent) as counters[loop.var]:
                 self.body(loop.body)
                 self.flush()
         del counters[loop.var]
@@ -181,15 +198,18 @@ class _Emitter:
         name = f"{self.name}.{outer.name('task')}"
         counters = {var: f"%{var.name}.arg" for var in outer.counters} | {loop.var: "%step"}
         pointers = {buffer: f"%{buffer}.arg" for buffer in self.pointers}
+        sizes = {size: f"%size{place}" for place, size in enumerate(outer.sizes)}
+        integers = [*sizes.values(), *counters.values()]
         inner = _Emitter(
-            self.unit, self.kernel, self.number, f"{name}.body", pointers, counters.values(), True
+            self.unit, self.kernel, self.number, f"{name}.body", pointers, integers, True
         )
+        inner.function.sizes.update(sizes)
         inner.function.counters.update(counters)
         inner.finish(loop.body)
 
         captured = [
             *(("ptr", pointer) for pointer in self.pointers.values()),
-            *(("i64", counter) for counter in outer.counters.values()),
+            *(("i64", number) for number in (*outer.sizes.values(), *outer.counters.values())),
             ("ptr", "%scratch"),
             ("ptr", "%status"),
         ]
@@ -202,17 +222,33 @@ class _Emitter:
             cell = task.value(f"getelementptr i64, ptr %closure, i64 {position}")
             loaded.append(f"{type_} {task.value(f'load {type_}, ptr {cell}')}")
         *values, scratch, status = loaded
+        task.sizes = {
+            size: text[4:] for size, text in zip(sizes, values[len(pointers) :], strict=False)
+        }
         return_if_cancelled(task, status.removeprefix("ptr "))
-        share = task.value(f"mul i64 %worker, {self.kernel.worker_bytes}")
-        start = task.value(f"add i64 {share}, {self.kernel.shared_bytes}")
+        share = task.value(f"mul i64 %worker, {task.size(self.kernel.worker_bytes)}")
+        start = task.value(f"add i64 {share}, {task.size(self.kernel.shared_bytes)}")
         own = task.value(f"getelementptr i8, {scratch}, i64 {start}")
         arguments = ", ".join([*values, "i64 %step", f"ptr {own}", "ptr null", status])
         task.do(f"call void @{name}.body({arguments})")
         task.do("ret void")
         self.unit.functions.append(task.text())
 
-        run = outer.value("load ptr, ptr %pool")  # a pool starts with the function that runs tasks
-        outer.do(f"call void {run}(ptr %pool, ptr @{name}, ptr {closure}, i64 {loop.var.extent})")
+        self.fork(name, closure, loop.var.extent)
+
+    def fork(self, task: str, closure: str, count: int) -> None:
+        function = self.function
+        forks = (
+            function.test((*self.kernel.forks_if, index(count) > 1)) if self.kernel.sizes else True
+        )
+        with function.only_if(forks):
+            run = function.value("load ptr, ptr %pool")  # its first word is its function
+            tasks = f"ptr @{task}, ptr {closure}, i64 {function.size(count)}"
+            function.do(f"call void {run}(ptr %pool, {tasks})")
+        if forks is not True:
+            alone = not forks or function.value(f"xor i1 {forks}, true")
+            with function.only_if(alone), function.counted("task", count) as step:
+                function.do(f"call void @{task}(ptr {closure}, i64 {step}, i64 0)")
 
     def allocate(self, allocation: Allocate) -> None:
         buffer, function = allocation.buffer, self.function
@@ -220,9 +256,8 @@ class _Emitter:
         if buffer.scope == "register":
             pointer = function.alloca(f"[{buffer.size} x {type_name(buffer.dtype)}]", buffer.name)
         else:
-            pointer = function.value(
-                f"getelementptr inbounds i8, ptr %scratch, i64 {allocation.offset}"
-            )
+            offset = function.size(allocation.offset or 0)
+            pointer = function.value(f"getelementptr inbounds i8, ptr %scratch, i64 {offset}")
         self.pointers[buffer.name] = pointer
         self.epochs[buffer.name] = next(self.clock)
         if allocation.fill is None:
@@ -242,7 +277,7 @@ class _Emitter:
             self.unit.set_bytes(function, pointer, 0, buffer.bytes)
         else:
             scalar = type_name(buffer.dtype)
-            with function.loop("fill", buffer.size) as step:
+            with function.counted("fill", buffer.size) as step:
                 cell = function.value(f"getelementptr inbounds {scalar}, ptr {pointer}, i64 {step}")
                 function.do(f"store {scalar} {literal(allocation.fill, buffer.dtype)}, ptr {cell}")
 
@@ -255,13 +290,19 @@ class _Emitter:
             pointer = function.value(f"getelementptr {scalar}, ptr {pointer}, i64 {step}")
         return pointer
 
-    def address(self, access: Load) -> str:
+    def address(self, access: Load, is_read: bool = False) -> str:
         pointer, function = self.element(access.buffer, access.offset), self.function
         if not self.unit.checked:
             return pointer
         offset, last = function.integer(access.offset), access.buffer.size - access.width
-        if isinstance(offset, str) or not 0 <= offset <= last:
-            limits = f"i64 {offset}, i64 {last}"
+        if (
+            is_read
+            and self.kernel.sizes
+            and (access.buffer.roomy or access.buffer.scope == "scratch")
+        ):
+            last += ROOM // access.buffer.item_size
+        if isinstance(offset, str) or is_open(last) or not 0 <= offset <= last:
+            limits = f"i64 {offset}, i64 {function.size(last)}"
             report = f"ptr %status, i64 {self.number}"
             return function.value(f"call ptr @check(ptr {pointer}, {limits}, {report})")
         return pointer
@@ -293,7 +334,7 @@ class _Emitter:
                     waiting := self.waiting.get(buffer.name, {})
                 ):
                     return waiting[cell][1]
-                place = f"ptr {self.address(expr)}, align {ITEM_SIZE[buffer.dtype]}"
+                place = f"ptr {self.address(expr, is_read=True)}, align {ITEM_SIZE[buffer.dtype]}"
                 return function.value(f"load {type_}, {place}", self.epochs.get(buffer.name))
             case Apply(
                 "add", (Apply("exp" | "erf" as name, (x,)), Const(1) | Shuffle((Const(1),)))

@@ -3,7 +3,8 @@
     void tinyconv_run(void **arguments, void *weights, void *arena, void *pool, int64_t *status)
 
 It calls `tinyconv_step`, which also takes a number, once for each of the program's calls. Tools
-take those steps themselves, to time a kernel or to look at its result.
+take those steps themselves, to time a kernel or to look at its result. With open sizes, the
+arguments end with the table that `tinyconv_plan` has filled.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Mapping
 
 from tinyconv.codegen.llvm.function import Function
 from tinyconv.codegen.llvm.kernel import CONTEXT, Unit, emit_kernel, return_if_cancelled
+from tinyconv.codegen.llvm.plan import emit_plan
 from tinyconv.ir.loops import Kernel, Module, Slot
 from tinyconv.ir.target import Cpu
 
@@ -42,12 +44,17 @@ def _pointer(entry: Function, slot: Slot) -> str:
     if slot.space == "argument":
         cell = entry.value(f"getelementptr ptr, ptr %arguments, i64 {slot.position}")
         return entry.value(f"load ptr, ptr {cell}")
-    return entry.value(f"getelementptr i8, ptr %{slot.space}, i64 {slot.position}")
+    return entry.value(f"getelementptr i8, ptr %{slot.space}, i64 {entry.size(slot.position)}")
 
 
 def _step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> Function:
     step = Function(STEP, f"{PARAMETERS}, i64 %number", "external")
-    scratch = step.value(f"getelementptr i8, ptr %arena, i64 {module.value_bytes}")
+    if module.contract.sizes:
+        cell = step.value(f"getelementptr ptr, ptr %arguments, i64 {len(module.arguments)}")
+        step.do(f"%table = load ptr, ptr {cell}")
+        step.table = module.measures
+    kernels = {kernel.name: kernel for kernel in module.kernels}
+    scratch = step.value(f"getelementptr i8, ptr %arena, i64 {step.size(module.value_bytes)}")
     cases = (f"\n    i64 {n}, label %call{n}" for n in range(len(module.calls)))
     step.do(f"switch i64 %number, label %done [{''.join(cases)}]")
     for number, call in enumerate(module.calls):
@@ -56,7 +63,9 @@ def _step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> Function:
             pointers = [_pointer(step, slot) for slot in slots]
             for position in range(-call.result_count, 0):
                 unit.poison(step, pointers[position], slots[position].buffer)
-            arguments = ", ".join(f"ptr {p}" for p in [*pointers, scratch, "%pool", "%status"])
+            sizes = (f"i64 {step.size(symbol.size)}" for symbol in kernels[call.kernel].sizes)
+            context = f"ptr {scratch}", "ptr %pool", "ptr %status"
+            arguments = ", ".join([*(f"ptr {p}" for p in pointers), *sizes, *context])
             step.do(f"call void @{symbols.get(call.kernel, call.kernel)}({arguments})")
     step.start_block("done")
     step.do("ret void")
@@ -89,11 +98,17 @@ def emit_module(
     unit, symbols = Unit(checked), symbols or {}
     for number, kernel in enumerate(module.kernels, 1):
         if symbol := symbols.get(kernel.name):
-            types = ", ".join(["ptr"] * (len(kernel.parameters) + len(CONTEXT)))
+            types = ", ".join(
+                ["ptr"] * len(kernel.parameters)
+                + ["i64"] * len(kernel.sizes)
+                + ["ptr"] * len(CONTEXT)
+            )
             unit.declarations.add(f"declare void @{symbol}({types})")
         else:
             emit_kernel(unit, kernel, number)
     unit.functions += [_step(unit, module, symbols).text(), _entry(module).text()]
+    if module.contract.sizes:
+        unit.functions.append(emit_plan(module))
     return _text(unit, target)
 
 

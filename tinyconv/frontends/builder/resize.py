@@ -53,9 +53,9 @@ def resample(
     """
     size = x.shape[dim]
     probes = [0, 1 if is_open(size) else size]
-    if count == size and kind in TAPS and not has_ratios(steps):
-        if np.array_equal(follow(steps, probes), probes):
-            return x
+    may_stay = count == size and kind in TAPS and not has_ratios(steps)
+    if may_stay and np.array_equal(follow(steps, probes), probes):
+        return x
     if is_open(count, size) or has_ratios(steps) or count > LONGEST_TABLE:
         with building("resample", None, x=x) as (step, _):
             return step.add(ops.Resample(dim, count, steps, kind, cubic_a, exclude_outside), x)

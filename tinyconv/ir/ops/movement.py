@@ -51,9 +51,9 @@ def read_extended(x: Buffer, at: Sequence[Index], mode: PadMode, axis: int = 0) 
         "circular": (position + size, position - size),
     }[mode]
     value = read(position)
-    for outside, source in [(position < 0, before), (position >= size, after)]:
-        if outside.decided is not False:
-            value = select([outside], read(source), value)
+    for inside, source in [(position >= 0, before), (position < size, after)]:
+        if inside.decided is not True:
+            value = select([inside], value, read(source))
     return value
 
 

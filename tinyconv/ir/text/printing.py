@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.expr import (
     OPERATORS,
@@ -30,12 +31,14 @@ from tinyconv.ir.loops import (
     For,
     If,
     Kernel,
+    Let,
     Module,
     Prefetch,
     Store,
     walk,
 )
 from tinyconv.ir.ops import Assemble, Compute
+from tinyconv.ir.sizes import Claim
 from tinyconv.ir.types import Layout
 
 INDENT = "    "
@@ -154,6 +157,8 @@ def _statements(body: Body) -> Iterator[str]:
                 yield f"{buffer.name} = {buffer.scope}({_listed([_typed(buffer), *given])})"
             case Prefetch(buffer, offset, to_write):
                 yield f"prefetch({buffer.name}.flat[{offset}]{', to_write' * to_write})"
+            case Let(symbol, definition):
+                yield f"{symbol} = {definition}"
             case Barrier():
                 yield "barrier()"
             case Await(pending):
@@ -190,6 +195,11 @@ def _main(module: Module) -> str:
         f"{_value(name)}: {_typed(slot.buffer)} = {slot.space}[{slot.position}]"
         for name, slot in module.slots.items()
     ]
+    defined = (
+        symbol for symbol in symbols_in(tuple(module.measures)) if symbol.definition is not None
+    )
+    lines[:0] = [f"{symbol} = {symbol.definition}" for symbol in defined]
+    lines[:0] = [f"assert {Claim(margin)}" for margin in module.contract.margins]
     for call in module.calls:
         arguments = _listed([_value(name) for name in call.arguments])
         lines.append(f"{call.kernel}({arguments})  # {_listed([_value(n) for n in call.layers])}")

@@ -23,6 +23,8 @@ from tinyconv.ir.formula import Axes, Formula, counter, extents, spatial_axes, t
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Index, IndexLike, ceil_div, unflatten, within
 from tinyconv.ir.ops.movement import Pads
+from tinyconv.ir.sizes import larger, most, smaller
+from tinyconv.ir.types import Cells, length, span
 from tinyconv.passes.algorithms.geometry import Geometry, Window
 from tinyconv.passes.graph.padding import UNPADDED
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
@@ -62,7 +64,7 @@ def zero_insert(conv: Geometry) -> Node:
         pads.append((reach - w.before, w.position.extent + w.before - size))
     # Extend before cropping: a crop can be wider than the spread input alone.
     x = rewriter.compute("spread", spread)
-    for limit in (max, min):
+    for limit in (larger, smaller):
         amounts = tuple((limit(before, 0), limit(after, 0)) for before, after in pads)
         x = rewriter.add(ops.Pad(UNPADDED + amounts), x) if any(map(any, amounts)) else x
 
@@ -80,7 +82,7 @@ def _gather_taps(
     An output cell is stride*step + phase, so which taps land depends on the phase alone.
     """
     windows = conv.windows
-    phases = spatial_axes([min(w.stride, w.position.extent) for w in windows], "r")
+    phases = spatial_axes([min(w.stride, most(w.position.extent)) for w in windows], "r")
     steps = spatial_axes([ceil_div(w.position.extent, w.stride) for w in windows])
     positions = [w.stride * q + r for w, q, r in zip(windows, steps, phases, strict=True)]
     spread = [
@@ -137,18 +139,17 @@ class _Phases:
         return self.window.dilation * self.spacing // self.window.stride
 
     @property
-    def steps(self) -> range:
+    def steps(self) -> Cells:
         """The input cells whose product with a first tap can land in the result."""
         w = self.window
         low = ceil_div(w.before - w.dilation * self.firsts[-1], w.stride)
         end = ceil_div(w.before + w.position.extent - w.dilation * self.firsts[0], w.stride)
-        return range(low, end)
+        return span(low, 1, end - low)
 
     @property
     def pads(self) -> tuple[int, int]:
-        return self.dilation * (
-            self.taps - 1
-        ) - self.steps.start, self.steps.stop - self.window.size
+        start, end = self.steps.start, self.steps.start + length(self.steps)
+        return self.dilation * (self.taps - 1) - start, end - self.window.size
 
 
 def _phases(window: Window, shared: bool) -> list[_Phases]:
@@ -169,7 +170,7 @@ def subpixel(conv: Geometry, shared: bool, algorithm: str) -> Node:
     per_axis = [_phases(window, shared) for window in conv.windows]
     results, pieces = [], []
     for group in product(*per_axis):
-        if not all(p.steps for p in group):
+        if not all(length(p.steps) for p in group):
             continue
         phases = spatial_axes([len(p.firsts) for p in group], "r")
         kernel = spatial_axes([p.taps for p in group], "k")

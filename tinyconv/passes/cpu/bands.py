@@ -90,7 +90,7 @@ def _blocks(chain: Chain, band: Block) -> tuple[list[Block], int] | None:
         box = boxes[place] = [max(sizes) for sizes in zip(*wanted, strict=True)]
         if not (found := layer.block_for(box)):
             return None
-        abut &= reader.partitions_input and found[1] and box == wanted[0]
+        abut &= reader.partitions_input and layer.aligns and found[1] and box == wanted[0]
         count = math.prod(map(ceil_div, layer.shape, box))
         is_even = count * math.prod(box) == math.prod(layer.shape)
         if (used.outside or layer.is_rows) and not (abut and count == tasks):

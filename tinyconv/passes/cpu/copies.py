@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tinyconv.ir.expr import Load, loads
-from tinyconv.ir.index import Var, ceil_div
+from tinyconv.ir.index import Var, ceil_div, signed
 from tinyconv.ir.loops import Kernel
-from tinyconv.passes.loop import collapse, compute_at, mark, reorder, split
+from tinyconv.ir.sizes import is_open, most, typical
+from tinyconv.passes.loop import collapse, compute_at, define, mark, reorder, share, split
 from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
 from tinyconv.passes.loop.tree import axis_of, loops
 from tinyconv.passes.loop.vectorize import SMALL_STRIDE
@@ -36,7 +37,7 @@ def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
     source = max(loads(store.value), key=lambda load: len(load.variables), default=store.target)
     writes, reads = _contiguous(variables, store.target), _contiguous(variables, source)
     is_woven = False
-    if writes and reads and writes.extent < lanes <= 2 * reads.extent:
+    if writes and reads and most(writes.extent) < lanes <= 2 * most(reads.extent):
         # Phases are too few for a vector, but they run on into the next pixel.
         pixel = next(
             (v for v in variables if store.target.offset.stride(v) == writes.extent), reads
@@ -47,9 +48,9 @@ def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
             writes, is_woven = variables[-1], True
     lane, row = writes or reads or variables[-1], None
     if writes and reads and writes != reads:
-        if writes.extent < min(lanes, reads.extent):
+        if most(writes.extent) < min(lanes, most(reads.extent)):
             lane, row = reads, writes
-        elif is_woven or not 0 <= (source.offset.stride(writes) or 0) <= SMALL_STRIDE:
+        elif is_woven or not 0 <= signed(source.offset.stride(writes) or 0) <= SMALL_STRIDE:
             row = reads
 
     inner = [var.name for var in (row, lane) if var]
@@ -59,9 +60,9 @@ def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
     kernel = mark(reorder(kernel, outer + inner), lane.name, "vector")
     if row:
         return mark(kernel, row.name, "unrolled")
-    cells = lane.extent
+    cells = most(lane.extent)
     for var in reversed([var for var in variables if var != lane]):
-        if (cells := cells * var.extent) <= SHORT_RUN:
+        if (cells := cells * most(var.extent)) <= SHORT_RUN and not is_open(var.extent):
             kernel = mark(kernel, var.name, "unrolled")
     return kernel
 
@@ -91,10 +92,13 @@ def spread_over_threads(kernel: Kernel, owner: str, threads: int) -> Kernel:
     wanted = TASKS_FOR_EACH_THREAD * threads
     for name, loop in loops(kernel).items():
         if name.startswith(f"{owner}.") and loop.kind == "serial" and wanted > 1:
-            if loop.var.extent > 2 * wanted:
-                kernel = split(
-                    kernel, name, ceil_div(loop.var.extent, wanted), name := f"{name}_task"
-                )
+            steps = typical(loop.var.extent)
+            size, task = ceil_div(steps, wanted), f"{name}_task"
+            if steps > 2 * wanted and is_open(loop.var.extent):
+                kernel, lets = share(kernel, name, size, task, multiple=threads)
+                kernel = define(kernel, name := task, lets)
+            elif steps > 2 * wanted:
+                kernel = split(kernel, name, size, name := task)
             kernel = mark(kernel, name, "parallel")
-            wanted = ceil_div(wanted, loop.var.extent)
+            wanted = ceil_div(wanted, max(steps, 1))
     return kernel

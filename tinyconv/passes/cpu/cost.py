@@ -7,7 +7,7 @@ cache. Each byte from further away adds the part of its transfer that prefetchin
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
@@ -156,9 +156,17 @@ class Microkernel:
         tile = self.tile
         pixels = math.prod(block[axis] for axis in tile.pixel_axes)
         channels = block.get(tile.channel_axis or "", 1)
+        if not set(self.problem.open.axes).isdisjoint(tile.pixel_axes):
+            # Tiles are always whole. Half of all calls are taken to have the typical remainder.
+            tiles = (
+                ceil_div(pixels, tile.pixels) + (pixels + (tile.pixels - 1) / 2) / tile.pixels
+            ) / 2
+            heights: Iterable[tuple[int, float]] = [(tile.pixels, tiles)]
+        else:
+            heights = _parts(pixels, tile.pixels)
         plane = sum(
             rows * columns * self._tile_cycles(height, width)
-            for height, rows in _parts(pixels, tile.pixels)
+            for height, rows in heights
             for width, columns in _parts(channels, tile.channels)
         )
         return plane * math.prod(block.values()) / (pixels * channels)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from tinyconv.ir import ops
+from tinyconv.ir.binding import at_typical
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import Apply, subexpressions
 from tinyconv.ir.formula import Formula
@@ -15,6 +17,7 @@ from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var, index
 from tinyconv.ir.loops import accesses
+from tinyconv.ir.sizes import is_open, typical
 from tinyconv.ir.types import Shape
 from tinyconv.passes.cpu.problem import Problem, Reach, describe
 from tinyconv.passes.graph.fusion import (
@@ -44,6 +47,8 @@ class Layer:
     shape: Shape  # of the result
     counters: tuple[tuple[Var, int] | None, ...]  # as `counted_by` gives for each of its axes
     finishing: int = 0  # roughly, the instructions of its epilogue
+    fills: bool = True  # whether `partitions_input` could hold at all sizes, if it does at these
+    aligns: bool = True  # whether a box can start anywhere on an open axis
 
     @cached_property
     def _reaches(self) -> list[tuple[list[str], Reach, Shape]]:
@@ -84,7 +89,13 @@ class Layer:
         cells = p.x_cells(dict.fromkeys(p.sizes, 1))
         is_filled = [i.bounds for i in p.x.indices] == [(0, size - 1) for size in p.x.buffer.shape]
         is_forward = all(type(a) is Var and f > 0 for i in p.x.indices for a, f in i.terms)
-        return is_filled and is_forward and steps * cells == p.x.buffer.size and not self.gathers
+        return (
+            self.fills
+            and is_filled
+            and is_forward
+            and steps * cells == p.x.buffer.size
+            and not self.gathers
+        )
 
 
 class Link(NamedTuple):
@@ -95,6 +106,8 @@ class Link(NamedTuple):
 
 
 def _rows_link(network: Network, members: Sequence[Node]) -> Link | None:
+    if any(x.type.is_open for node in members for x in (node, *network.operands(node))):
+        return None
     kernel, result = lower_kernel(network, members, "trial"), members[-1]
     if len(network.written_by(members)) > 1 or not (found := find_rows(kernel)):
         return None
@@ -130,16 +143,23 @@ def _sum_link(network: Network, members: Sequence[Node]) -> Link | None:
     while is_staged(source):
         gathers.append(formula := network.formula(reader := source))
         source = network[roles(reader)[Contraction(formula).input.buffer.name]]
-    axes = problem.formula.axes
+    axes = (formula := network.formula(sums[0])).axes
+    if problem.open.sum or any(axis.name in problem.open.axes for axis in problem.channels):
+        return None
     piece = assembles[-1].pieces[0] if assembles else ops.Piece(axes, tuple(map(index, axes)))
     own = dict(zip(piece.axes, axes, strict=True)) if len(assembles) < 2 else {}
-    found = (counted_by(piece.at, dim) for dim in range(len(piece.at)))
-    known = tuple(
-        (own[c[0]], c[1]) if c and own.get(c[0]) in problem.divisible else None for c in found
-    )
+    found = [counted_by(piece.at, dim) for dim in range(len(piece.at))]
+    divisible = {axis.name for axis in problem.divisible}
+    counters = ((own[c[0]], c[1]) if c and c[0] in own else None for c in found)
+    known = tuple(c if c and c[0].name in divisible else None for c in counters)
     parts = (e for n in members if is_inlined(n) for e in subexpressions(network.formula(n).value))
     finishing = sum(1 if e.function in CHEAP else POLYNOMIAL for e in parts if isinstance(e, Apply))
     layer = Layer(problem, False, tuple(gathers), result.type.shape, known, finishing)
+    if network.is_open:
+        x, sizes = Contraction(formula).input, zip(found, result.type.shape, strict=True)
+        fills = [i.bounds for i in x.indices] == [(0, size - 1) for size in x.buffer.shape]
+        aligns = all(c and c[1] == 1 and c[0].extent == n for c, n in sizes if is_open(n))
+        layer = replace(at_typical(layer), fills=fills, aligns=aligns)
     readers = [reader.name] if reader.inputs.count(source.name) == 1 else []
     return Link(layer, result.name, source.name, frozenset(readers))
 
@@ -150,7 +170,7 @@ def find_runs(network: Network, least_bytes: int) -> list[list[Link]]:
     rows = network.row_kernels
     for name, members in network.kernels.items():
         if link := (_rows_link if name in rows else _sum_link)(network, members):
-            follows = link.readers and network[link.source].type.bytes >= least_bytes
+            follows = link.readers and typical(network[link.source].type.bytes) >= least_bytes
             runs[name] = [*(runs.pop(link.source, []) if follows else []), link]
     return list(runs.values())
 

@@ -8,7 +8,8 @@
 `stage_inputs` adds the padded copy, which removes the bounds checks from the inner loop.
 `pack_weights` puts the weights in the order in which they are read. Packing is an ordinary node:
 it folds if the weights are constant, and otherwise runs on every call. `align_channels` starts
-each pixel on a cache line where that wastes little, since a vector across two lines costs two.
+each pixel on a cache line where that wastes little, since a vector across two lines costs two. It
+also marks the values that have room after them.
 """
 
 from __future__ import annotations
@@ -19,8 +20,9 @@ from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.sizes import is_open
 from tinyconv.ir.tiling import Tiling
-from tinyconv.passes.cpu.problem import staged_layout
+from tinyconv.passes.cpu.problem import has_room, staged_layout
 from tinyconv.passes.graph.fusion import is_linear_map, is_staged
 from tinyconv.passes.graph.layout import with_layout
 from tinyconv.passes.graph.operands import read_packed, read_padded
@@ -70,11 +72,12 @@ def pack_weights(network: Network) -> Network:
 
 def align_channels(network: Network) -> Network:
     def aligned(node: Node) -> Node:
-        type_ = node.type
+        type_ = replace(node.type, roomy=True) if has_room(network, node) else node.type
         is_stored = node.kernel == node.name or node.banded or is_staged(node)
         is_image = len(type_.shape) > 2 and type_.layout.order[-1] == 1 and not type_.layout.block
+        is_image = is_image and not is_open(type_.shape[1])
         if not (is_stored and is_image) or is_linear_map(node) or node.name in network.results:
-            return node
+            return replace(node, type=type_)
         pixel = type_.shape[1] * ITEM_SIZE[type_.dtype]
         is_cheap = 0 < -pixel % CACHE_LINE <= MOST_FILLING * pixel
         return replace(node, type=replace(type_, aligned=is_cheap))

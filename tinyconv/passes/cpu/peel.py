@@ -8,7 +8,8 @@
 
 A condition is a base, known only at run time, plus a part in the unrolled and vector loops. First
 the code branches on the base, as far out as a nest allows; then those loops are cut where the
-condition changes. A condition whose cases would make too much code is left where it is.
+condition changes. A condition whose cases would make too much code is left where it is. So
+is one that compares an unrolled or vector loop with an open size, for `edges`.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from itertools import groupby, pairwise
 
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import CACHE_LINE, Load, loads
-from tinyconv.ir.index import Condition, Index, Var, ceil_div, conjoin, index, within
+from tinyconv.ir.index import Condition, Index, Var, ceil_div, conjoin, index, signed, within
 from tinyconv.ir.loops import (
     Allocate,
     Body,
@@ -37,6 +38,8 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
+from tinyconv.ir.sizes import constant_of, is_open, least, most
+from tinyconv.passes.cpu.edges import fill_tiles, separate_edges
 from tinyconv.passes.loop.tree import conditions, drop_single_steps
 from tinyconv.passes.loop.vectorize import is_transposing
 
@@ -47,10 +50,15 @@ LARGEST_ENUMERATION = 1 << 12
 
 
 def peel(kernel: Kernel) -> Kernel:
-    body = _round_up_vectors(drop_single_steps(kernel.body))
-    kinds = ("unrolled", "vector")
-    static = frozenset(s.var for s in walk(body) if isinstance(s, For) and s.kind in kinds)
+    body = drop_single_steps(kernel.body)
+    lanes, rows = (
+        frozenset(s.var for s in walk(body) if isinstance(s, For) and s.kind == kind)
+        for kind in ("vector", "unrolled")
+    )
+    static = lanes | rows
+    body = _round_up_vectors(fill_tiles(body, static, lanes) if kernel.sizes else body)
     body = _Unswitcher(static).visit(body, frozenset(), frozenset(), MOST_GROWTH)
+    body = separate_edges(body) if kernel.sizes else body
     return replace(kernel, body=tuple(_cut_static_loops(body, static)))
 
 
@@ -72,7 +80,7 @@ def _round_up_vectors(body: Body) -> Body:
             case For(lane, (Store(target, value, "add" | "max", guard) as store,), "vector") if (
                 target.buffer.scope == "register"
                 and target.indices[-1:] == (index(lane),)
-                and all((c.margin.stride(lane) or 0) < 0 for c in _testing(store, lane))
+                and all(signed(c.margin.stride(lane) or 0) < 0 for c in _testing(store, lane))
                 and set(_testing(store, lane)) <= set(guard)
                 and all(readable(load, lane) for load in loads(value))
             ):
@@ -96,6 +104,9 @@ class _Unswitcher:
     def decompose(self, condition: Condition) -> tuple[Index, int, Index] | None:
         """`base`, `scale` and `rest`, such that the condition is `scale*base + rest >= 0`."""
         dynamic, rest = condition.margin.separate(self.static)
+        if condition.margin.is_open:
+            fixed = constant_of(rest.constant)
+            return None if rest.terms else (condition.margin - fixed, 1, index(fixed))
         if not dynamic.terms or not rest.variables <= self.static:
             return None
         scale = math.gcd(*(factor for _, factor in dynamic.terms))
@@ -141,15 +152,15 @@ class _Unswitcher:
 
     def cases(self, body: Body, base: Index) -> dict[range, Body] | None:
         """`body` for each span of `base` on which its conditions do not depend on the base."""
-        low, high = base.bounds
+        low, high = least(base.bounds[0]), most(base.bounds[1])
         cuts = {low, high + 1}
         for condition in {c for store in stores(body) for c in conditions(store)}:
             if (parts := self.decompose(condition)) and parts[0] == base:
-                scale, (least, most) = parts[1], parts[2].bounds
+                scale, (bottom, top) = parts[1], parts[2].bounds
                 if scale > 0:
-                    first, last = ceil_div(-most, scale), ceil_div(-least, scale)
+                    first, last = ceil_div(-top, scale), ceil_div(-bottom, scale)
                 else:
-                    first, last = least // -scale + 1, most // -scale + 1
+                    first, last = bottom // -scale + 1, top // -scale + 1
                 if min(last, high) - max(first, low) > MOST_CASES:
                     return None
                 cuts.update(range(max(first, low), min(last, high) + 1))
@@ -170,13 +181,15 @@ class _Unswitcher:
             return ()
         return (
             specialize(body, {base.variable: span.start})
-            if base.variable and len(span) == 1
+            if base.variable and span.stop - span.start == 1
             else body
         )
 
 
 def _values(base: Index) -> set[int] | None:
     """A superset of the values that `base` takes, if it is small."""
+    if base.is_open or is_open(*base.bounds):
+        return None
     ranges = [(range(atom.bounds[0], atom.bounds[1] + 1), factor) for atom, factor in base.terms]
     if math.prod(len(steps) for steps, _ in ranges) > LARGEST_ENUMERATION:
         return None
@@ -193,7 +206,7 @@ def _branch(base: Index, cases: dict[range, Body]) -> Body:
         below, above = (_branch(base, dict(half)) for half in (items[:middle], items[middle:]))
         return (If((base < items[middle][0].start,), below, above),)
     repeats = Counter(cases.values())
-    spans = sorted(cases, key=len)
+    spans = sorted(cases, key=lambda span: span.stop - span.start)
     default = max((cases[span] for span in spans), key=lambda case: (not case, repeats[case]))
     chain = default
     for span in spans:
@@ -243,7 +256,7 @@ def _woven(loop: For, static: frozenset[Var]) -> list[For]:
 def _uniform_runs(loop: For, static: frozenset[Var]) -> Iterator[range]:
     """Runs of steps that decide the loop's conditions alike; a step that decides none is alone."""
     tested = {c for store in stores(loop.body) for c in _testing(store, loop.var)}
-    tested = {condition for condition in tested if condition.margin.variables <= static}
+    tested = {c for c in tested if c.margin.variables <= static and not c.margin.is_open}
 
     def outcomes(step: int) -> object:
         decided = [condition.substitute({loop.var: step}).decided for condition in tested]

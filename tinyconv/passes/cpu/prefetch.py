@@ -20,24 +20,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import dropwhile, product, takewhile
 
+from tinyconv.ir.binding import map_sizes
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import CACHE_LINE, Buffer, Load, loads
 from tinyconv.ir.formula import counter, extents
-from tinyconv.ir.index import Index, Var, ceil_div, flatten, unflatten
+from tinyconv.ir.index import Index, Var, ceil_div, flatten, row_major, unflatten
 from tinyconv.ir.loops import (
     Allocate,
     Body,
     For,
     Kernel,
+    Let,
     Prefetch,
     Store,
     accesses,
     map_bodies,
     stores,
 )
+from tinyconv.ir.sizes import evaluator, typical
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.unroll import straight_line_stores
+from tinyconv.passes.loop import define
 from tinyconv.passes.loop.placement import box
 from tinyconv.passes.loop.tree import edit, path_to
 
@@ -49,16 +53,17 @@ def _spread(
     buffer: Buffer, start: Index, rows: Sequence[tuple[int, int]], run: int, turns: Sequence[Var]
 ) -> Body:
     """Fetch runs of elements, on a grid of (count, stride) `rows`, evenly over the `turns`."""
-    counts, strides = [count for count, _ in rows], [stride for _, stride in rows]
-    for_each_run = math.prod(extents(turns)) // math.prod(counts)
+    counts, strides = [typical(count) for count, _ in rows], [stride for _, stride in rows]
+    steps, run = [typical(var.extent) for var in turns], typical(run)
+    for_each_run = math.prod(steps) // math.prod(counts)
     if not for_each_run:
         return ()
     # The innermost loop has no time for a division, other than by a power of two.
-    if for_each_run >= turns[-1].extent:
-        for_each_run -= for_each_run % turns[-1].extent
+    if for_each_run >= steps[-1]:
+        for_each_run -= for_each_run % steps[-1]
     else:
         for_each_run = 1 << (for_each_run.bit_length() - 1)
-    turn, step = counter(turns), ceil_div(run, for_each_run)
+    turn, step = flatten(turns, row_major(steps)), ceil_div(run, for_each_run)
     if rows:
         start += flatten(unflatten(turn // for_each_run, counts), strides)
         turn %= for_each_run
@@ -70,20 +75,27 @@ def _spread(
 
 def _next_panel(weight: Load, around: Sequence[For]) -> Body:
     """A panel is what the innermost loops that do not move through the weights read each time."""
-    inward = [loop.var for loop in around if loop.var.extent > 1][::-1]
+    inward = [loop.var for loop in around if loop.var.extent != 1][::-1]
     inside = list(takewhile(lambda var: var in weight.variables, inward))
     reusing = list(takewhile(lambda var: var not in weight.variables, inward[len(inside) :]))
-    if len(inside) + len(reusing) == len(inward) and math.prod(extents(reusing)) <= FEW_SWEEPS:
+    if (
+        len(inside) + len(reusing) == len(inward)
+        and typical(math.prod(extents(reusing))) <= FEW_SWEEPS
+    ):
         inside, reusing = inside[:1], []  # there is one panel, so the next stretch of it will do
     outside = frozenset(inward[len(inside) + len(reusing) :])
     start, varying = weight.offset.separate(weight.variables - outside)
     if not (inside and start.terms):
         return ()
-    size = varying.bounds[1] + 1
+    size = (varying - varying.constant if varying.is_open else varying).bounds[1] + 1
+    start += varying.constant if varying.is_open else 0
     return _spread(weight.buffer, start + size, [], size, (inside + reusing)[::-1])
 
 
-def _next_task(buffers: Sequence[Buffer], around: Sequence[For], threads: int) -> Iterator[Body]:
+def _next_task(
+    buffers: Sequence[Buffer], around: Sequence[For], threads: int, lets: dict[For, Body]
+) -> Iterator[Body]:
+    """`lets` gains, for the loop over tasks, the open sizes of the next one."""
     tasks = list(takewhile(lambda loop: loop.kind == "parallel", around))
     turns = [loop.var for loop in around[len(tasks) :]]
     if not (tasks and turns):
@@ -94,19 +106,23 @@ def _next_task(buffers: Sequence[Buffer], around: Sequence[For], threads: int) -
     owner, next_owner = (((task + step) * threads - 1) // count for step in (1, 2))
     place = unflatten(task + 1 - (next_owner - owner), extents(counters))
     following, touched = dict(zip(counters, place, strict=True)), accesses(tasks[-1].body)
+    firsts = [s for s in tasks[-1].body if isinstance(s, Let) and not s.symbol.least]
+    nexts = {s: replace(s.symbol, name=f"next_{s.symbol.name}") for s in firsts}
+    lets[tasks[-1]] = tuple(Let(new, s.value.substitute(following)) for s, new in nexts.items())
+    renamed = evaluator({s.symbol.name: new.size for s, new in nexts.items()})
     for buffer in buffers:
         used = [access for access in touched if access.buffer == buffer]
         if not used:
             continue
         starts, sizes = zip(*box(used, tasks[-1].body), strict=True)
         start = flatten(starts, buffer.strides)
-        if start.terms:
-            last = max(axis for axis, size in enumerate(sizes) if size < buffer.shape[axis])
+        if (later := map_sizes(start.substitute(following), renamed)) != start:
+            last = max(axis for axis, size in enumerate(sizes) if size != buffer.shape[axis])
             rows = [
-                row for row in zip(sizes[:last], buffer.strides[:last], strict=True) if row[0] > 1
+                row for row in zip(sizes[:last], buffer.strides[:last], strict=True) if row[0] != 1
             ]
             run = sizes[last] * buffer.strides[last]
-            yield _spread(buffer, start.substitute(following), rows, run, turns)
+            yield _spread(buffer, later, rows, run, turns)
 
 
 def _claim_lines(body: Body, results: Sequence[Buffer]) -> Body:
@@ -142,18 +158,20 @@ def prefetch(kernel: Kernel, cpu: Cpu) -> Kernel:
     if not any(isinstance(plan.tiling, Tiling) for plan in kernel.plans):
         return kernel
     kernel = replace(kernel, body=_claim_lines(kernel.body, kernel.parameters))
-    sums = sorted(_hot_loops(kernel), key=lambda hot: math.prod(x.var.extent for x in hot[1]))
+    sums = sorted(
+        _hot_loops(kernel), key=lambda hot: math.prod(typical(x.var.extent) for x in hot[1])
+    )
     read = ((store, x) for store, _ in sums for x in loads(store.value)[1:])
     weights = {store: x for store, x in read if x.buffer in kernel.parameters}
     others = [b for b in kernel.parameters if all(b != x.buffer for x in weights.values())]
-    large = [buffer for buffer in others if 2 * buffer.bytes > cpu.l2]
+    large = [buffer for buffer in others if 2 * typical(buffer.bytes) > cpu.l2]
     longest = {around[0].var: store for store, around in sums}  # of each parallel loop
 
-    changes = []
+    changes, lets = [], dict[For, Body]()
     for store, around in sums:
         streams = [_next_panel(weights[store], around)] if store in weights else []
         if longest[around[0].var] is store:
-            streams += _next_task(large, around, cpu.threads)
+            streams += _next_task(large, around, cpu.threads, lets)
         room = (straight_line_stores(around[-1].body) or 0) // SUMS_FOR_EACH_LINE
         hints: Body = ()
         for stream in streams:
@@ -161,4 +179,7 @@ def prefetch(kernel: Kernel, cpu: Cpu) -> Kernel:
                 hints += stream
         # Placed after the multiply-adds, the hints' arithmetic makes LLVM spill vectors.
         changes.append((around[-1], (replace(around[-1], body=hints + around[-1].body),)))
-    return edit(kernel, *changes)
+    kernel = edit(kernel, *changes)
+    for loop, sizes in lets.items():
+        kernel = define(kernel, loop.var.name, sizes)
+    return kernel

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from tinyconv.ir import ops
+from tinyconv.ir.binding import at_typical
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import Load
@@ -14,6 +15,7 @@ from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var, conjoin, flatten, row_major, within
+from tinyconv.ir.sizes import is_open
 from tinyconv.ir.tiling import Tile
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles
@@ -55,6 +57,17 @@ class Reach:
 
 
 @frozen
+class Openness:
+    """What a problem, which has the typical sizes, does not show of the others."""
+
+    axes: tuple[str, ...] = ()  # those of the result whose extents are open
+    sum: bool = False  # whether the number of terms is
+    bordered: tuple[str, ...] = ()  # those of `axes` on which terms can fall outside x
+    has_room: bool = True  # whether x can be read past its end
+    may_stage: bool = True
+
+
+@frozen
 class Problem:
     """Its input is called x."""
 
@@ -68,6 +81,7 @@ class Problem:
     channels_last: bool  # in the kernel's result
     run: int = 0  # if scattered, so many channels stay together; 0 stands for all
     phases: int = 1  # and so many runs are interleaved along the last axis
+    open: Openness = Openness()
 
     @cached_property
     def parts(self) -> Contraction:
@@ -196,6 +210,24 @@ def _staged_layout(formula: Formula, vector_axis: str | None, lanes: int, source
     return Layout((*(dim for dim, _ in dims if dim != inner[-1]), inner[-1]))
 
 
+def has_room(network: Network, node: Node) -> bool:
+    """Whether a value of open size lies in the arena, and so has more memory after it."""
+    is_given = isinstance(node.op, ops.Input) or node.name in network.results
+    return node.type.roomy or (node.type.is_open and not is_given)
+
+
+def _openness(network: Network, formula: Formula, source: Node) -> Openness:
+    axes = [axis for axis in formula.axes if is_open(axis.extent)]
+    tested = frozenset().union(*(test.margin.variables for test in formula.term[0]))
+    return Openness(
+        tuple(axis.name for axis in axes),
+        is_open(*extents(formula.over)),
+        tuple(axis.name for axis in axes if axis in tested),
+        has_room(network, source),
+        Contraction(formula).has_lone_input,
+    )
+
+
 def describe(network: Network, node: Node) -> Problem:
     assert node.kernel
     formula = network.formula(node)
@@ -215,19 +247,20 @@ def describe(network: Network, node: Node) -> Problem:
             scattered |= any(
                 i.variable is None and i.terms for p in later.op.pieces for i in p.at[2:]
             )
-            is_cropped = any(within(piece.at, later.op.to) for piece in later.op.pieces)
-            phases *= max((factor for _, factor in later.op.pieces[0].at[-1].terms), default=1)
-            found = (d for p in later.op.pieces for i in p.at for d in divisions(i))
+            op = at_typical(later.op) if network.is_open else later.op
+            is_cropped = any(within(piece.at, op.to) for piece in op.pieces)
+            phases *= max((factor for _, factor in op.pieces[0].at[-1].terms), default=1)
+            found = (d for p in op.pieces for i in p.at for d in divisions(i))
             cuts = (division.divisor for division in found if division.dividend.variable)
             scattered, run = scattered or is_cropped, 1 if is_cropped else math.gcd(run, *cuts)
     points = tuple(axis.name for axis in formula.axes if axis not in last.axes)
 
     result = network[node.kernel].type
-    innermost = next((a for a in reversed(result.layout.order) if result.shape[a] > 1), 1)
+    innermost = next((a for a in reversed(result.layout.order) if result.shape[a] != 1), 1)
     channels = channel_dim(network, network.kernels[node.kernel], {})
     channels_last = innermost == (1 if channels is None else channels)
     return Problem(
-        formula,
+        at_typical(formula) if network.is_open else formula,
         source.type.layout,
         gathers,
         absorbs,
@@ -237,4 +270,5 @@ def describe(network: Network, node: Node) -> Problem:
         channels_last,
         run,
         phases,
+        _openness(network, formula, source) if network.is_open else Openness(),
     )

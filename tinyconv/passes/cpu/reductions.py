@@ -15,7 +15,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.loops import Kernel, Plan
+from tinyconv.ir.loops import Body, Kernel, Plan
+from tinyconv.ir.sizes import is_open, typical
 from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, schedule_linear_maps
 from tinyconv.passes.loop import (
@@ -23,10 +24,13 @@ from tinyconv.passes.loop import (
     collapse,
     compute_at,
     compute_in_step,
+    define,
     mark,
     reorder,
+    share,
     skew,
     split,
+    sum_widely,
 )
 from tinyconv.passes.loop.contiguity import innermost_nest
 from tinyconv.passes.loop.strides import step
@@ -124,11 +128,35 @@ def cut_sum(
     return kernel, [], over
 
 
+def is_endless(kernel: Kernel, over: Sequence[str]) -> bool:
+    return is_open(*(find_loop(kernel, name).var.extent for name in over))
+
+
+def cut_endless_sum(
+    kernel: Kernel, over: list[str], most: int
+) -> tuple[Kernel, list[str], list[str], Body]:
+    """`cut_sum` for loops of open length, of which it cuts the innermost. See `share`."""
+    place = max(n for n, name in enumerate(over) if is_endless(kernel, [name]))
+    name, inner = over[place], over[place + 1 :]
+    steps = math.prod(find_loop(kernel, loop).var.extent for loop in inner)
+    if 2 * steps > most:
+        kernel, blocks, terms = cut_sum(kernel, inner, most, "_block")
+        return kernel, over[: place + 1] + blocks, terms, ()
+    kernel, lets = share(kernel, name, most // steps, block := f"{name}_block")
+    return kernel, [*over[:place], block], over[place:], lets
+
+
 def _collect_in_scratch(kernel: Kernel, tiling: Tiling, total: str, depth: int) -> Kernel:
     kernel, tiled = _cut_into_tiles(kernel, total, tiling)
     over = [f"{total}.{axis}" for axis in tiling.over]
-    kernel, blocks, terms = cut_sum(kernel, over, depth, "_block")
     levels: list[list[str]] = []
+    if is_endless(kernel, over):
+        kernel, blocks, terms, lets = cut_endless_sum(kernel, over, depth)
+        inner = tiled.inner(_rows_first(tiling))
+        kernel = reorder(kernel, tiled.outer + blocks + tiled.sweep + terms + inner)
+        kernel = accumulate_locally(_mark_tile(kernel, tiled), terms[0], f"{total}_tile")
+        return sum_widely(define(kernel, blocks[-1], lets), total)
+    kernel, blocks, terms = cut_sum(kernel, over, depth, "_block")
     while math.prod(find_loop(kernel, name).var.extent for name in blocks) > MOST_PARTIAL_SUMS:
         kernel, blocks, level = cut_sum(kernel, blocks, MOST_PARTIAL_SUMS, f"_{len(levels)}")
         levels.insert(0, level)
@@ -142,17 +170,29 @@ def _collect_in_scratch(kernel: Kernel, tiling: Tiling, total: str, depth: int) 
     return accumulate_locally(kernel, terms[0], f"{total}_tile") if terms else kernel
 
 
-def _divide_into_tasks(kernel: Kernel, owner: str, tiling: Tiling) -> tuple[Kernel, str]:
+def _divide_into_tasks(
+    kernel: Kernel, plan: Plan, tiling: Tiling, threads: int
+) -> tuple[Kernel, str]:
     """Also gives the innermost of the new loops, or nothing if there is only one result."""
-    own = [var.name for var in innermost_nest(kernel, owner)[0]]
-    tasks = []
+    own, tile = [var.name for var in innermost_nest(kernel, plan.result)[0]], tiling.tile
+    units = {tile.channel_axis: tile.channels}
+    units |= dict.fromkeys(tile.pixel_axes, tile.pixels if len(tile.pixel_axes) == 1 else 1)
+    tasks: list[str] = []
+    lets: Body = ()
     for axis, size in tiling.task:
-        kernel = split(kernel, f"{owner}.{axis}", size, f"{owner}.{axis}_task")
-        tasks.append(f"{owner}.{axis}_task")
+        extent = find_loop(kernel, name := f"{plan.result}.{axis}").var.extent
+        tasks.append(f"{name}_task")
+        if is_open(extent) and not plan.banded and size > 1:
+            multiple = math.gcd(ceil_div(typical(extent), size), threads)
+            kernel, more = share(kernel, name, size, tasks[-1], units.get(axis, 1), multiple)
+            lets += more
+        else:
+            is_box = plan.banded and is_open(extent)
+            kernel = split(kernel, name, extent if is_box else size, tasks[-1])
     kernel = reorder(kernel, tasks + own)
     for name in tasks:
         kernel = mark(kernel, name, "parallel")
-    return kernel, tasks[-1] if tasks else ""
+    return (define(kernel, tasks[-1], lets), tasks[-1]) if tasks else (kernel, "")
 
 
 def _block_channels(kernel: Kernel, plan: Plan, tiling: Tiling) -> tuple[Kernel, str]:
@@ -194,10 +234,10 @@ def _weaves(kernel: Kernel, plan: Plan, tiling: Tiling) -> bool:
     return steps[channel] > 1 and (is_split or min(steps.values()) == 1)
 
 
-def make_tasks(kernel: Kernel, plan: Plan, tiling: Tiling) -> tuple[Kernel, str]:
+def make_tasks(kernel: Kernel, plan: Plan, tiling: Tiling, threads: int) -> tuple[Kernel, str]:
     """Divide the result, and move its stages into the tasks; also gives their innermost loop."""
     before = _around_sum(plan)[0]
-    kernel, task = _divide_into_tasks(kernel, plan.result, tiling)
+    kernel, task = _divide_into_tasks(kernel, plan, tiling, threads)
     site = task
     if tiling.depth and tiling.tile.across_channels and not _weaves(kernel, plan, tiling):
         kernel, site = _block_channels(kernel, plan, tiling)

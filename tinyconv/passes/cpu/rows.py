@@ -45,14 +45,15 @@ from tinyconv.ir.loops import (
     specialize,
     stores,
 )
+from tinyconv.ir.sizes import most, typical
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
-from tinyconv.passes.cpu.reductions import MOST_PARTIAL_SUMS, cut_sum
+from tinyconv.passes.cpu.reductions import MOST_PARTIAL_SUMS, cut_endless_sum, cut_sum, is_endless
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.graph.rows import row_shape
-from tinyconv.passes.loop import accumulate_locally
+from tinyconv.passes.loop import accumulate_locally, define, sum_widely
 from tinyconv.passes.loop.placement import copy_loops
 from tinyconv.passes.loop.rows import Sweep, find_rows, totals
 from tinyconv.passes.loop.strides import main_load, slowest_first, step
@@ -71,16 +72,16 @@ def row_tiling(network: Network, node: Node, cpu: Cpu) -> RowTiling | None:
     """
     x, terms, run = row_shape(network, node)
     is_near = run == 1 or terms <= LONGEST_STRIDED_ROW or x.bytes <= MOST_STRIDED_BYTES
-    is_spread = node.type.size >= cpu.threads or terms * x.item_size <= cpu.l2
+    is_spread = (rows := typical(node.type.size)) >= cpu.threads or terms * x.item_size <= cpu.l2
     is_rows = Contraction(network.formula(node)).is_over_rows
-    return RowTiling(node.type.size, terms) if is_rows and is_near and is_spread else None
+    return RowTiling(rows, terms) if is_rows and is_near and is_spread else None
 
 
 def _in_parts(rewriter: Rewriter, node: Node, foreseen: Network) -> Node | None:
     if not _is_lone_sum(foreseen, node):
         return None
     formula, (_, terms, run) = rewriter.open(node), row_shape(foreseen, node)
-    long = [axis for axis in formula.over if axis.extent > 1]
+    long = [axis for axis in formula.over if axis.extent != 1]
     if run > 1 and len(long) > 1:
         if terms < LEAST_DIVIDED_PLANE:
             return None
@@ -90,7 +91,9 @@ def _in_parts(rewriter: Rewriter, node: Node, foreseen: Network) -> Node | None:
         along = next((i.variable for i in Contraction(formula).input.indices[-1:]), None)
         if along is None or along not in formula.over:
             return None
-        counts = (n for n in (32, 16, 8) if along.extent % n == 0 and along.extent >= 4 * n)
+        counts = (
+            n for n in (32, 16, 8) if along.extent % n == 0 and typical(along.extent) >= 4 * n
+        )
         if (count := next(counts, None)) is None:
             return None
         part, turn = Var("lane", count), Var(along.name, along.extent // count)
@@ -127,7 +130,7 @@ def _merged(variables: Sequence[Var], body: list[Store], x: Load) -> tuple[list[
         return all(small is not None and large == small * inner.extent for large, small in steps)
 
     runs: list[list[Var]] = []
-    for var in slowest_first((var for var in variables if var.extent > 1), x):
+    for var in slowest_first((var for var in variables if var.extent != 1), x):
         if not (runs and continues(runs[-1][-1], var)):
             runs.append([])
         runs[-1].append(var)
@@ -140,7 +143,7 @@ def _merged(variables: Sequence[Var], body: list[Store], x: Load) -> tuple[list[
 
 def _with_columns(sweep: Sweep, columns: Sequence[Var]) -> Store:
     """A sweep's store over the first one's columns if they match, so that like parts are equal."""
-    own, others = ([var for var in some if var.extent > 1] for some in (sweep.columns, columns))
+    own, others = ([var for var in some if var.extent != 1] for some in (sweep.columns, columns))
     same = dict(zip(own, others, strict=True)) if extents(own) == extents(others) else {}
     store = sweep.store
     return replace(store, target=store.target.at(same), value=substitute(store.value, same))
@@ -164,7 +167,7 @@ class _Block:
         columns, first = sweeps[0]
         x, terms = main_load(first.value, first.target), math.prod(extents(columns))
         lanes = cpu.lanes(x.dtype)
-        self.lanes, self.terms = lanes, terms
+        self.lanes, self.terms, terms = lanes, terms, typical(terms)
         used = frozenset().union(*(a.variables for _, s in sweeps for a in accesses((s,))))
         self.tasks = used.difference(rows, *(sweep.columns for sweep in sweeps))  # if in a band
         # A total is named by its buffer alone, so that its strides keep no rows from merging.
@@ -175,14 +178,14 @@ class _Block:
                 self.stores[number] = replace(self.stores[number], target=cell)
         (*outer, inner), self.stores = _merged(rows, self.stores, x)
         x = main_load(self.stores[0].value, x)
-        is_short = terms < 2 * lanes and terms % lanes > 0 and lanes <= inner.extent
+        is_short = terms < 2 * lanes and terms % lanes > 0 and lanes <= typical(inner.extent)
         self.across = is_short or step(x, inner) < min(step(x, var) for var in columns or [inner])
 
         unit = lanes if self.across else 1
         row_bytes = terms * x.buffer.item_size
-        most = min(cpu.l1 // (2 * row_bytes), math.prod(extents(rows)) // cpu.threads)
-        units = max(1, min(ACCUMULATORS if self.across else MOST_ROWS, most // unit))
-        self.row = Var("row", min(inner.extent, units * unit))
+        fitting = min(cpu.l1 // (2 * row_bytes), typical(math.prod(extents(rows))) // cpu.threads)
+        units = max(1, min(ACCUMULATORS if self.across else MOST_ROWS, fitting // unit))
+        self.row = Var("row", min(most(inner.extent), units * unit))
         block = Var("block", ceil_div(inner.extent, self.row.extent))
         self.blocks = [*outer, block]
         self.exists = (place := block * self.row.extent + self.row) < inner.extent
@@ -241,12 +244,12 @@ class _Block:
         total, term, row = self.new(name, store.target, ()), store.value, self.row
         # Along an axis of a broadcast, the terms are all the same.
         repeats = self.terms // math.prod(extents(self.columns(term)))
-        term = term * repeats if repeats > 1 and combine == "add" else term
+        term = term * repeats if repeats != 1 and combine == "add" else term
         x = max(loads(term), key=lambda load: len(load.variables), default=total)
         over, (store,) = _merged(self.columns(term), [Store(total, term)], x)
         along = row if self.across else over.pop()
-        lane = Var("lane", min(self.lanes, along.extent))
-        vector = Var("vector", min(ACCUMULATORS, ceil_div(along.extent, lane.extent)))
+        lane = Var("lane", min(self.lanes, most(along.extent)))
+        vector = Var("vector", min(ACCUMULATORS, ceil_div(most(along.extent), lane.extent)))
         turn = Var("turn", ceil_div(along.extent, vector.extent * lane.extent))
         at = {along: (turn * vector.extent + vector) * lane.extent + lane}
         inside = [test.substitute(at) for test in (along < along.extent, self.exists)]
@@ -279,6 +282,11 @@ def schedule_rows(kernel: Kernel, cpu: Cpu) -> Kernel:
     kernel = replace(kernel, body=_owned("rows", [For(v, ()) for v in block.blocks], *block.body))
     for name, over in block.sums:
         levels: list[str] = []
+        if is_endless(kernel, over):
+            kernel, over, terms, lets = cut_endless_sum(kernel, over, MOST_PARTIAL_SUMS)
+            kernel = accumulate_locally(kernel, terms[0], f"{name}0")
+            kernel = sum_widely(define(kernel, over[-1], lets), name)
+            continue
         while math.prod(find_loop(kernel, loop).var.extent for loop in over) > MOST_PARTIAL_SUMS:
             kernel, over, terms = cut_sum(kernel, over, MOST_PARTIAL_SUMS, f"_{len(levels)}")
             levels.insert(0, terms[0])

@@ -36,7 +36,7 @@ def _follow_plans(kernel: Kernel, cpu: Cpu) -> Kernel:
         for name in (plan.result, *reversed(stages)) if plan.banded else ():
             kernel = compute_at(kernel, name, tasks[kernel.plans[-1]])
         if isinstance(plan.tiling, Tiling):
-            kernel, tasks[plan] = make_tasks(kernel, plan, plan.tiling)
+            kernel, tasks[plan] = make_tasks(kernel, plan, plan.tiling, cpu.threads)
     for plan in kernel.plans:
         if isinstance(plan.tiling, Tiling):
             kernel = schedule_task(kernel, plan, plan.tiling, tasks[plan])

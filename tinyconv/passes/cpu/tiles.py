@@ -59,7 +59,13 @@ def _pixel_choices(p: Problem, across_channels: bool, staged: bool) -> Iterator[
             if i.bounds == (0, size - 1)
         ]
         run = [a for a in p.pixels if all(a not in i.variables for i in p.x.indices[:1])]
-        if p.scattered or p.channels_last or any(index(axis) not in whole for axis in run):
+        is_open = any(axis.name in p.open.axes for axis in run)
+        if (
+            is_open
+            or p.scattered
+            or p.channels_last
+            or any(index(axis) not in whole for axis in run)
+        ):
             run = []
     if len(run) > 1:
         yield tuple(run)
@@ -76,7 +82,12 @@ def _shapes(p: Problem, unit: Microkernel) -> Iterator[Microkernel]:
     tile, across = unit.tile, unit.tile.across_channels
     sizes = math.prod(p.sizes[a] for a in tile.pixel_axes), p.sizes.get(tile.channel_axis or "", 1)
     height, width = sizes if across else sizes[::-1]
-    most_rows = MOST_WRAPPING_ROWS if across and len(tile.pixel_axes) > 1 else MOST_ROWS
+    is_clamped = not (unit.staged or p.open.has_room) and not set(p.open.axes).isdisjoint(
+        tile.pixel_axes
+    )
+    most_rows = (
+        MOST_WRAPPING_ROWS if across and (len(tile.pixel_axes) > 1 or is_clamped) else MOST_ROWS
+    )
     most_vectors = MOST_VECTORS * (2 if height < 3 else 1)
     for vectors in range(1, min(most_vectors, ceil_div(width, tile.lanes)) + 1):
         fitting = min(most_rows, unit.most_rows(vectors))
@@ -85,10 +96,16 @@ def _shapes(p: Problem, unit: Microkernel) -> Iterator[Microkernel]:
             yield replace(unit, tile=replace(tile, pixels=pixels, channels=channels))
 
 
+def _needs_staging(p: Problem, tile: Tile) -> bool:
+    """Borders that only a call knows are too many to peel, and a last vector needs room."""
+    overruns = not (tile.across_channels or p.open.has_room) and tile.vector_axis in p.open.axes
+    return overruns or not set(p.open.bordered).isdisjoint(tile.pixel_axes)
+
+
 def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
     lanes = cpu.lanes(p.x.dtype)
     stagings = [True] if p.gathers or p.absorbs else [False, True]
-    stagings = stagings if p.gathers or p.parts.has_lone_input else [False]
+    stagings = stagings if p.gathers or (p.parts.has_lone_input and p.open.may_stage) else [False]
     # Linear maps run along the last channel axis.
     channels: list[str | None] = [axis.name for axis in (p.channels[-1:] if p.maps else p.channels)]
     directions = [False] if not channels else [True] if p.maps else [True, False]
@@ -97,8 +114,12 @@ def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
         for pixel_axes in _pixel_choices(p, across, staged):
             names = tuple(axis.name for axis in pixel_axes)
             tile = Tile(names, 1, channel, 1, across, lanes)
+            if not staged and True in stagings and _needs_staging(p, tile):
+                continue
             is_buffered = p.maps or not lands_whole or p.weaves(tile)
-            depth = DEPTH if p.terms > LONGEST_SUM else p.terms if is_buffered else None
+            depth = (
+                DEPTH if p.terms > LONGEST_SUM or p.open.sum else p.terms if is_buffered else None
+            )
             yield from _shapes(p, Microkernel(p, cpu, tile, staged, depth))
 
 
@@ -156,10 +177,15 @@ def tiling_of(
     def outer_first(axis: Var) -> tuple[bool, bool, int]:
         return axis.extent > 1, axis not in guarded, -abs(kernel.strides[axis.name] or 0)
 
-    task = tuple((axis.name, block[axis.name]) for axis in order)
+    task = [(axis.name, block[axis.name]) for axis in order]
+    # An open axis that is typically 1 long, such as the batch, gets a task for each step.
+    place = len(p.channels) * weights_outer
+    task[place:place] = [(name, 1) for name in p.open.axes if p.sizes[name] == 1]
     over = tuple(axis.name for axis in sorted(p.formula.over, key=outer_first))
     pixels = tuple(axis.name for axis in p.pixels)
-    return Tiling(task, kernel.tile, pixels, channel_outer, over, kernel.depth, kernel.staged)
+    return Tiling(
+        tuple(task), kernel.tile, pixels, channel_outer, over, kernel.depth, kernel.staged
+    )
 
 
 def options(problem: Problem, cpu: Cpu) -> Iterator[Option]:

@@ -16,6 +16,7 @@ from itertools import product
 from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.loops import Body, For, Kernel, Statement, Store, map_bodies, stores
+from tinyconv.ir.sizes import is_open
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.loop.nests import split_loop
 from tinyconv.passes.loop.tree import conditions, perfect_nest
@@ -43,7 +44,11 @@ def _would_spill(loop: For, registers: int) -> bool:
     for x, row in product(loads(store.value), tile):
         steps = [x.offset.stride(var) or 0 for var in (loop.var, row)]
         pairs = zip(steps, (loop.var, row), strict=True)
-        if all(steps) and all(math.lcm(*steps) < abs(step) * var.extent for step, var in pairs):
+        if (
+            all(steps)
+            and not is_open(*steps)
+            and all(math.lcm(*steps) < abs(step) * var.extent for step, var in pairs)
+        ):
             later = math.lcm(*steps) // abs(steps[0])  # so many taps on, an input comes again
             kept = math.prod(var.extent for var in tile if var in x.variables)
             kept *= min(later, loop.var.extent - later)
@@ -53,7 +58,9 @@ def _would_spill(loop: For, registers: int) -> bool:
 
 def _unroll(statement: Statement, registers: int) -> Statement:
     loop = map_bodies(statement, lambda body: tuple(_unroll(s, registers) for s in body))
-    if not (isinstance(loop, For) and loop.reduction and loop.kind == "serial"):
+    if not (isinstance(loop, For) and loop.reduction and loop.kind == "serial") or is_open(
+        loop.var.extent
+    ):
         return loop
     if not (count := straight_line_stores(loop.body)) or _would_spill(loop, registers):
         return loop

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.sizes import typical
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 
@@ -35,7 +36,9 @@ def _swap(rewriter: Rewriter, node: Node) -> Node | None:
         map(any, op.pads(x.type.shape, weight.type.shape))
     )
     is_private = rewriter.old.is_private(rewriter.old[conv.name])
-    if not (is_pointwise and is_private and 0 < 2 * node.type.size <= conv.type.size):
+    if not (
+        is_pointwise and is_private and 0 < 2 * typical(node.type.size) <= typical(conv.type.size)
+    ):
         return None
     inputs = (rewriter.add(node.op, x, part="early").name, *conv.inputs[1:])
     return replace(

@@ -60,7 +60,7 @@ def _assemble(concat: Node, parts: list[Node], dim: int) -> Node:
         at = tuple(axis + start if d == dim else index(axis) for d, axis in enumerate(axes))
         pieces.append(ops.Piece(axes, at))
         start += part.type.shape[dim]
-    op = ops.Assemble(concat.type.shape, tuple(pieces))
+    op = ops.Assemble(concat.type.shape, tuple(pieces), crops=False)
     return replace(concat, op=op, inputs=tuple(part.name for part in parts))
 
 

@@ -19,6 +19,7 @@ from tinyconv.ir.graph import Binding, Network, Node, evaluate_node
 from tinyconv.ir.ops.base import Derived
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.recipes import Recipe
+from tinyconv.ir.sizes import typical
 from tinyconv.passes.graph.rewriter import Rewriter, Rule, rewrite
 
 WEIGHTED = ops.Conv, ops.ConvTranspose, ops.Linear, ops.Matmul, ops.BatchNorm
@@ -57,9 +58,10 @@ def _fold_all(network: Network, folding: Rule) -> Network:
             in_weights.update(node.inputs[node.name not in in_weights :])
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
-        is_large = isinstance(node.op, ops.Expand) and node.type.size > LARGEST_BROADCAST
+        is_large = isinstance(node.op, ops.Expand) and typical(node.type.size) > LARGEST_BROADCAST
         stays = isinstance(node.op, ops.Input | ops.Constant)
         stays |= is_large and node.name not in in_weights
+        stays |= bool(node.type.size) and network.has_sizes(node)
         return None if stays else folding(rewriter, node)
 
     return rewrite(network, rule)

@@ -18,7 +18,8 @@ from dataclasses import replace
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Load, subexpressions
 from tinyconv.ir.graph import Namer, Network, Node, make_node
-from tinyconv.ir.index import Var
+from tinyconv.ir.index import Var, index
+from tinyconv.ir.sizes import typical
 
 # Inlining repeats a value for each use, so a kernel's expression has to be kept from exploding.
 MOST_EPILOGUE_NODES = 32
@@ -52,6 +53,10 @@ def _is_pointwise_in(network: Network, reader: Node, name: str) -> bool:
     """Whether each element of `reader` needs just the same element of the value `name`."""
     formula = network.formula(reader)
     used = [role for role, value in roles(reader).items() if value == name and formula.reads(role)]
+    if network.is_open and isinstance(reader.op, ops.Elementwise):
+        # Sizes that each call finds equal may be written differently.
+        same = tuple(map(index, formula.axes))
+        return bool(used) and all(formula.reads(role)[0].indices == same for role in used)
     return bool(used) and all(map(formula.is_pointwise_in, used))
 
 
@@ -160,12 +165,18 @@ def _row_kernel_for(network: Network, node: Node, size: int, rows: set[str]) -> 
     kernel, *others = {reader.kernel for reader in readers} or {None}
     if others or kernel not in rows or node.name in network.results:
         return None
-    cells = max(operand.type.size for reader in readers for operand in network.operands(reader))
+    cells = max(
+        typical(operand.type.size) for reader in readers for operand in network.operands(reader)
+    )
     is_view = isinstance(network.formula(node).value, Load) and len(network.kernels[node.name]) == 1
     small = (
         size * sum(_times_read(network, reader, node.name) for reader in readers) <= LARGEST_GATHER
     )
-    return kernel if small and (is_view or cells <= MOST_RECOMPUTATION * node.type.size) else None
+    return (
+        kernel
+        if small and (is_view or cells <= MOST_RECOMPUTATION * typical(node.type.size))
+        else None
+    )
 
 
 def fuse_gathers(network: Network, into_rows: bool = True, into_copies: bool = True) -> Network:
@@ -184,7 +195,7 @@ def fuse_gathers(network: Network, into_rows: bool = True, into_copies: bool = T
             merged[node.name] = kernel
         elif network.is_private(node):
             (reader,) = network.readers(node)
-            repeats = reader.type.size > MOST_RECOMPUTATION * node.type.size
+            repeats = typical(reader.type.size) > MOST_RECOMPUTATION * typical(node.type.size)
             if (
                 reader.kernel
                 and (is_plain[reader.kernel] or (into_copies and is_staged(reader)))

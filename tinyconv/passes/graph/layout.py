@@ -16,6 +16,7 @@ from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import loads
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div
+from tinyconv.ir.sizes import typical
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout, TensorType
 from tinyconv.passes.graph.fusion import is_inlined, is_reduction, roles
@@ -28,7 +29,7 @@ def preferred_layout(value: TensorType, target: Target, option: str) -> Layout:
     rank, lanes = len(value.shape), target.lanes(value.dtype)
 
     def lanes_in_use(size: int) -> float:
-        return size / (ceil_div(size, lanes) * lanes)
+        return (cells := max(typical(size), 1)) / (ceil_div(cells, lanes) * lanes)
 
     if option == "auto" and rank > 2 and value.size:
         by_channel, by_width = lanes_in_use(value.shape[1]), lanes_in_use(value.shape[-1])
@@ -45,7 +46,7 @@ def _like_its_operand(network: Network, node: Node, types: dict[str, TensorType]
     formula, operands = network.formula(node), roles(node)
     source = max(loads(formula.value), key=lambda load: len(load.variables), default=None)
     if source is None or len(source.variables - set(formula.over)) < sum(
-        n > 1 for n in formula.shape
+        n not in (0, 1) for n in formula.shape
     ):
         return None
     stored = types[operands[source.buffer.name]]

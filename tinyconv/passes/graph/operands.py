@@ -42,6 +42,7 @@ def read_packed(
     assert weight
     packed = rewriter.compute("packed", Formula(axes, weight))
     packed = with_layout(packed, Layout(tuple(range(len(axes))), block))
-    packed = rewriter.put(fold(rewriter, packed) or replace(packed, kernel=packed.name))
+    folded = None if rewriter.old.has_sizes(packed) else fold(rewriter, packed)
+    packed = rewriter.put(folded or replace(packed, kernel=packed.name))
     new = rewriter.read(packed, weight.buffer.name)[axes]
     return replace(formula, value=replaced(formula.value, weight, new))

@@ -21,7 +21,7 @@ UNPADDED: Pads = ((0, 0), (0, 0))  # the batch and the channels
 
 def _spatial_zeros(op: ops.Op) -> Pads | None:
     match op:
-        case ops.Pad(pads, "constant", 0) if pads[:2] == UNPADDED and min(map(min, pads)) >= 0:
+        case ops.Pad(pads, "constant", 0) if pads[:2] == UNPADDED and not op.may_crop:
             return pads[2:]
     return None
 

@@ -17,11 +17,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tinyconv.ir import ops
+from tinyconv.ir.binding import at_typical
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import Apply, Buffer, Const, Load, substitute
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
+from tinyconv.ir.sizes import typical
 from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.graph.fusion import (
     LARGEST_GATHER,
@@ -38,7 +40,7 @@ MOST_NODES, MOST_REDUCTIONS, MOST_RESULTS = 64, 6, 4
 
 
 def _reads_each_cell_once(network: Network, node: Node) -> bool:
-    is_real = is_reduction(node) and node.type.size > 0
+    is_real = is_reduction(node) and node.type.size != 0
     return is_real and Contraction(network.formula(node)).reads_each_cell_once
 
 
@@ -81,10 +83,13 @@ def join_nested(network: Network) -> Network:
 
 
 def row_shape(network: Network, node: Node) -> tuple[Buffer, int, int]:
-    """What a reduction reads, the terms of each row, and how far apart the nearest two lie."""
-    formula = network.formula(node)
+    """What a reduction reads, the terms of each row, and how far apart the nearest two lie.
+
+    All are at the typical sizes.
+    """
+    formula = at_typical(network.formula(node))
     x = Contraction(formula).input
-    stored = network[roles(node)[x.buffer.name]].type
+    stored = at_typical(network[roles(node)[x.buffer.name]].type)
     offset = stored.physical("x")[stored.layout.indices(x.indices)].offset
     steps = (abs(offset.stride(axis) or x.buffer.size) for axis in formula.over if axis.extent > 1)
     return x.buffer, math.prod(extents(formula.over)), min(steps, default=1)
@@ -172,7 +177,7 @@ def fuse_rows(
         if root.name in groups.after and root.name not in groups.taken and root.type.size:
             members = max(groups.grow(root, False), groups.grow(root, True), key=_sums)
             terms = [tilings[node.name].terms for node in members if node.tiling]
-            is_wider = any(root.type.size > node.type.size for node in members)
+            is_wider = any(typical(root.type.size - node.type.size) > 0 for node in members)
             if len(terms) > 1 or sum(terms) >= shortest_lone_row or is_wider:
                 groups.taken |= {node.name: node for node in members}
     nodes = (groups.taken.get(node.name, node) for node in network.nodes)

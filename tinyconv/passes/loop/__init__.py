@@ -9,22 +9,27 @@ from tinyconv.passes.loop.placement import (
     compute_in_step,
     narrow,
     skew,
+    sum_widely,
     swizzle,
 )
+from tinyconv.passes.loop.shares import define, share
 
 __all__ = [
     "accumulate_locally",
     "collapse",
     "compute_at",
     "compute_in_step",
+    "define",
     "hold",
     "mark",
     "mark_all",
     "narrow",
     "pipeline",
     "reorder",
+    "share",
     "skew",
     "split",
     "sum_apart",
+    "sum_widely",
     "swizzle",
 ]

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from tinyconv.ir.expr import Load, Scope, loads
-from tinyconv.ir.index import Division, Index, Var
+from tinyconv.ir.index import Division, Index, Var, signed
 from tinyconv.ir.loops import Kernel, Store
+from tinyconv.ir.sizes import is_open
 from tinyconv.passes.loop.nests import collapse, reorder, split
 from tinyconv.passes.loop.tree import conditions, loops, perfect_nest
 
@@ -42,7 +43,7 @@ def split_at_divisions(kernel: Kernel, owner: str, scope: Scope | None = None) -
         blocks = divisions(accesses[0].offset) if is_copy and accesses else []
         for division in (d for access in accesses for d in divisions(access.offset)):
             var = division.dividend.variable
-            if not var or var not in variables:
+            if not var or var not in variables or is_open(division.divisor):
                 continue
             if division in blocks or var.extent % division.divisor == 0:
                 kernel = split(kernel, var.name, division.divisor, f"{var.name}_{division.divisor}")
@@ -68,7 +69,7 @@ def merge_contiguous(kernel: Kernel, owner: str) -> Kernel:
 
     order = in_memory_order(variables, store.target)
     kernel = reorder(kernel, [var.name for var in order])
-    for outer, inner in pairwise(var for var in order if var.extent > 1):
+    for outer, inner in pairwise(var for var in order if var.extent != 1):
         if continues(outer, inner):
             kernel = collapse(kernel, [outer.name, inner.name], inner.name)
     return kernel
@@ -78,6 +79,8 @@ def in_memory_order(variables: Sequence[Var], access: Load) -> list[Var]:
     return sorted(
         variables,
         key=lambda var: (
-            -abs(access.offset.stride(var) or math.inf) if var.extent > 1 else -math.inf
+            -abs(signed(access.offset.stride(var) or 0) or math.inf)
+            if var.extent != 1
+            else -math.inf
         ),
     )

@@ -3,7 +3,8 @@
     a = f(x); b = g(a); c = h(b); y = k(c)    ->    a at 0, b after it, c at 0 again
 
 Values share the arena when their lifetimes do not meet. Scratch follows them: first what a
-kernel allocates outside its parallel loops, then one share for each worker.
+kernel allocates outside its parallel loops, then one share for each worker. With open sizes, the
+plan for the typical ones says which value lies above which, and each call works out the offsets.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import numpy as np
 from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Module, Space, Statement, map_bodies
+from tinyconv.ir.sizes import Symbol, largest, typical
 
 
 def _aligned(buffer: Buffer) -> int:
@@ -36,7 +38,7 @@ def place_scratch(kernel: Kernel) -> Kernel:
             if isinstance(statement, Allocate) and _needs_scratch(statement):
                 result.append(replace(statement, offset=used))
                 used += _aligned(statement.buffer)
-                needed[in_worker] = max(needed[in_worker], used)
+                needed[in_worker] = largest([needed[in_worker], used])
             else:
                 forks = isinstance(statement, For) and statement.kind == "parallel"
                 state = (0, True) if forks and not in_worker else (used, in_worker)
@@ -64,13 +66,15 @@ def _place_values(module: Module) -> dict[str, int]:
     Threads divide each value in order, so in the middle most lines stay with their core.
     """
     life = lifetimes(module)
-    names = sorted(life, key=lambda name: -module.slots[name].buffer.bytes)
+    names = sorted(life, key=lambda name: -typical(module.slots[name].buffer.bytes))
     born, dead = np.array([(life[n].start, life[n].stop) for n in names]).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(names)), np.int64)
     hosts: list[int] = []  # the values that did not go into another's place
+    host_of: dict[str, str] = {}
     for number, name in enumerate(names):
         (rivals,) = ((born[:number] < dead[number]) & (born[number] < dead[:number])).nonzero()
-        rivals, size = rivals[starts[rivals].argsort()], _aligned(module.slots[name].buffer)
+        rivals = rivals[starts[rivals].argsort()]
+        size = typical(_aligned(module.slots[name].buffer)) or CACHE_LINE
         free = np.maximum.accumulate(np.append(0, ends[rivals]))  # before each, and after the last
         limits = np.append(starts[rivals], np.iinfo(np.int64).max)
         centred = (starts[hosts] + ends[hosts] - size) // (2 * CACHE_LINE) * CACHE_LINE
@@ -79,8 +83,32 @@ def _place_values(module: Module) -> dict[str, int]:
         starts[number] = wanted[(fits := wanted + size <= limits[gaps]).argmax()]
         if not fits[: len(hosts)].any():
             hosts.append(number)
+        else:
+            host_of[name] = names[hosts[fits.argmax()]]
         ends[number] = starts[number] + size
-    return dict(zip(names, starts.tolist(), strict=True))
+    places = dict(zip(names, starts.tolist(), strict=True))
+    return (
+        _stacked(module, sorted(names, key=places.__getitem__), host_of)
+        if module.contract.sizes
+        else places
+    )
+
+
+def _stacked(module: Module, names: list[str], host_of: dict[str, str]) -> dict[str, int]:
+    """Offsets for any sizes, in which values that live together keep the order of `names`."""
+    life, places = lifetimes(module), dict[str, int]()
+    sizes = {name: _aligned(module.slots[name].buffer) for name in names}
+    for number, name in enumerate(names):
+        own = life[name]
+        below = (n for n in places if life[n].start < own.stop and own.start < life[n].stop)
+        floors = [0, *(places[other] + sizes[other] for other in below)]
+        if (host := host_of.get(name)) in places:
+            floors.append(
+                places[host] + (sizes[host] - sizes[name]) // (2 * CACHE_LINE) * CACHE_LINE
+            )
+        place = largest(floors)
+        places[name] = Symbol(f"at{number}", typical(place), definition=place).size if place else 0
+    return places
 
 
 def _in_a_row(module: Module, space: Space) -> dict[str, int]:
@@ -89,7 +117,7 @@ def _in_a_row(module: Module, space: Space) -> dict[str, int]:
 
 
 def _end(module: Module, offsets: dict[str, int]) -> int:
-    return max((at + _aligned(module.slots[n].buffer) for n, at in offsets.items()), default=0)
+    return largest([0, *(at + _aligned(module.slots[n].buffer) for n, at in offsets.items())])
 
 
 def plan_memory(module: Module, share: bool = True) -> Module:

@@ -17,6 +17,7 @@ from typing import cast
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.index import Var, ceil_div, unflatten
 from tinyconv.ir.loops import GRID_KINDS, Body, For, Kernel, LoopKind, Store, specialize
+from tinyconv.ir.sizes import is_open, most, surely
 from tinyconv.passes.loop.tree import edit, find_loop, loops, map_stores, nest, perfect_nest
 
 
@@ -27,8 +28,8 @@ def _check_unused(kernel: Kernel, name: str) -> None:
 
 def split_loop(loop: For, factor: int, outer_name: str) -> For:
     extent = loop.var.extent
-    outer = Var(outer_name, ceil_div(extent, factor))
-    inner = Var(loop.var.name, min(factor, extent))
+    outer = Var(outer_name, 1 if factor == extent else ceil_div(extent, factor))
+    inner = Var(loop.var.name, extent if factor == extent else min(factor, most(extent)))
     position = outer * factor + inner
     body = specialize(loop.body, {loop.var: position})
     if extent % inner.extent:
@@ -40,7 +41,7 @@ def split_loop(loop: For, factor: int, outer_name: str) -> For:
 
 def split(kernel: Kernel, loop: str, factor: int, outer: str) -> Kernel:
     """Put a new loop `outer` around `loop`, which keeps its name and `factor` steps."""
-    if factor < 1:
+    if surely(factor < 1):
         raise ScheduleError(f"cannot split {loop} by {factor}")
     _check_unused(kernel, outer)
     old = find_loop(kernel, loop)
@@ -89,6 +90,8 @@ def mark(kernel: Kernel, loop: str, kind: LoopKind) -> Kernel:
     old = find_loop(kernel, loop)
     if old.reduction and kind in ("parallel", *GRID_KINDS):
         raise ScheduleError(f"{loop} is a reduction, so its steps would race")
+    if kind in ("unrolled", "vector") and is_open(old.var.extent):
+        raise ScheduleError(f"{loop} has the open length {old.var.extent}; split it first")
     if kind == "vector" and not _is_one_store(old.body):
         raise ScheduleError(f"{loop} must be innermost to become a vector")
     return edit(kernel, (old, (replace(old, kind=kind),)))

@@ -13,20 +13,20 @@ anywhere before its readers.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.dtypes import IDENTITY, Narrow
-from tinyconv.ir.expr import Buffer, Load, Scope, loads
+from tinyconv.ir.expr import Buffer, Cast, Expr, Load, Scope, loads, map_loads
 from tinyconv.ir.formula import extents
-from tinyconv.ir.index import Division, Guard, Index, Var, ceil_div, index, within
+from tinyconv.ir.index import Division, Guard, Index, Var, ceil_div, index, signed, within
 from tinyconv.ir.loops import (
     Allocate,
     Body,
     For,
     Kernel,
+    Let,
     Statement,
     Store,
     map_bodies,
@@ -34,6 +34,7 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
+from tinyconv.ir.sizes import Size, is_open, larger, room_for, smaller, surely
 from tinyconv.passes.loop.tree import (
     axis_of,
     edit,
@@ -43,6 +44,7 @@ from tinyconv.passes.loop.tree import (
     map_stores,
     nest,
     path_to,
+    prepend,
     redirect,
     single_store,
 )
@@ -84,7 +86,7 @@ def counted_by(indices: Sequence[Index], dim: int) -> tuple[Var, int] | None:
     match indices[dim].terms:
         case ((Var() as var, unit), *_) if sum(var in i.variables for i in indices) == 1:
             rest = indices[dim] - unit * var
-            if var not in rest.variables and 0 <= rest.bounds[0] <= rest.bounds[1] < unit:
+            if var not in rest.variables and not is_open(unit) and not within([rest], [unit]):
                 return var, unit
     return None
 
@@ -98,7 +100,7 @@ def _interval(position: Index, inner: frozenset[Var]) -> Interval:
         if isinstance(atom, Division) and not atom.remainder and not atom.variables <= inner:
             dividend, cells = _interval(atom.dividend, inner)
             first, count = dividend // atom.divisor, ceil_div(cells - 1, atom.divisor) + 1
-        start += (first if factor > 0 else first + (count - 1)) * factor
+        start += (first if signed(factor) > 0 else first + (count - 1)) * factor
         span += abs(factor) * (count - 1)
     return start, span + 1
 
@@ -106,9 +108,10 @@ def _interval(position: Index, inner: frozenset[Var]) -> Interval:
 def _union(intervals: Sequence[Interval], size: int) -> Interval:
     if len({start.terms for start, _ in intervals}) != 1:
         return Index(), size
-    first = min((start for start, _ in intervals), key=lambda start: start.constant)
-    cells = max(start.constant + count for start, count in intervals) - first.constant
-    return (first, cells) if cells < size else (Index(), size)
+    first = Index(intervals[0][0].terms, smaller(*(start.constant for start, _ in intervals)))
+    cells = larger(*(start.constant + count for start, count in intervals)) - first.constant
+    is_whole = surely(cells >= size) or is_open(room_for(cells))
+    return (Index(), size) if is_whole else (first, cells)
 
 
 def box(touched: Sequence[Load], body: Body) -> list[Interval]:
@@ -153,32 +156,45 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
             region[dim] = Index(), old.shape[dim]
             continue
         var, unit = counter  # a box grows to whole steps, such as groups or Winograd's tiles
-        steps = Var(var.name, ceil_div((start % unit).bounds[1] + cells, unit))
-        region[dim], position = (start // unit * unit, steps.extent * unit), start // unit + steps
+        first, count = start // unit, ceil_div((start % unit).bounds[1] + cells, unit)
+        if is_cut := not start.terms and is_open(start.constant, cells, var.extent):
+            # Open bounds can follow the edges of the buffer, and then need no guard.
+            end = smaller(first.constant + count, var.extent)
+            first = index(larger(first.constant, 0))
+            count = end - first.constant
+        steps = Var(var.name, count)
+        region[dim], position = (first * unit, count * unit), first + steps
         producer = specialize(tuple(_resize(s, {var: steps}) for s in producer), {var: position})
-        producer = _guard_inside(producer, steps, within([position], [var.extent]))
+        if not is_cut:
+            producer = _guard_inside(producer, steps, within([position], [var.extent]))
 
     if not allocation:
         if not _is_partition(region, old, [*(path_to(kernel.body, site) or []), site]):
             raise ScheduleError(f"the steps of {loop} must read each cell of {buffer} once")
-        return edit(kernel, (writer, ()), (site, (replace(site, body=producer + site.body),)))
+        return edit(kernel, (writer, ()), (site, (prepend(site, producer),)))
     new = replace(old, shape=tuple(cells for _, cells in region), scope=scope)
 
     def shift(load: Load) -> Load:
         return new[tuple(i - start for i, (start, _) in zip(load.indices, region, strict=True))]
 
-    body = (Allocate(new, allocation.fill), *redirect(producer + site.body, old, shift))
-    return edit(kernel, (allocation, ()), (writer, ()), (site, (replace(site, body=body),)))
+    moved = prepend(site, (Allocate(new, allocation.fill), *producer))
+    return edit(kernel, (allocation, ()), (writer, ()), (site, redirect((moved,), old, shift)))
 
 
 def _is_partition(region: Sequence[Interval], buffer: Buffer, around: Sequence[For]) -> bool:
     """Whether each loop around lays the boxes edge to edge along an axis of its own."""
-    cut = [(i, size) for i, size in zip(region, buffer.shape, strict=True) if i[1] < size]
-    counters = {loop.var for loop in around if loop.var.extent > 1}
-    for (start, cells), _ in cut:
-        counters -= {var for var in start.variables if start == cells * var}
-    steps = math.prod(loop.var.extent for loop in around)
-    return not counters and steps == math.prod(ceil_div(size, cells) for (_, cells), size in cut)
+    lets = {s.symbol: s.value for s in around[-1].body if isinstance(s, Let)}
+    counters = {loop.var for loop in around if loop.var.extent != 1}
+    for (start, cells), size in zip(region, buffer.shape, strict=True):
+        own = [var for var in start.variables if start == cells * var]
+        own = [var for var in own if var.extent == ceil_div(size, cells)]
+        for length in cells.symbols & lets.keys() if isinstance(cells, Size) else ():
+            if start + cells // length.size * length.limits[-1] == index(size):  # see `share`
+                own = list(lets[length].variables)
+        if not own and cells != size:
+            return False
+        counters.difference_update(own)
+    return not counters
 
 
 def copy_loops(originals: Sequence[For], owner: str) -> tuple[list[For], dict[Var, Var]]:
@@ -254,6 +270,24 @@ def accumulate_locally(kernel: Kernel, loop: str, name: str, scope: Scope = "reg
     body = (Allocate(local, IDENTITY[store.combine]), *update, *nest(copies, (merge,)))
     declaration = Allocate(allocation.buffer) if final else allocation
     return edit(kernel, (site, body), (allocation, (declaration,)))
+
+
+def sum_widely(kernel: Kernel, buffer: str) -> Kernel:
+    """Keep a total in float64, so that any number of parts can be added to it in turn."""
+    allocation = find_allocation(kernel, buffer)
+    old, new = allocation.buffer, replace(allocation.buffer, dtype="float64")
+
+    def read(load: Load) -> Expr:
+        return Cast(replace(load, buffer=new), old.dtype) if load.buffer == old else load
+
+    def widen(store: Store) -> Store:
+        target, value = store.target, map_loads(store.value, read)
+        if target.buffer == old:
+            target, value = replace(target, buffer=new), Cast(value, new.dtype)
+        return replace(store, target=target, value=value)
+
+    kernel = edit(kernel, (allocation, (replace(allocation, buffer=new),)))
+    return replace(kernel, body=map_stores(kernel.body, widen))
 
 
 def skew(kernel: Kernel, buffer: str, axis: int) -> Kernel:

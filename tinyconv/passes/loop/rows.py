@@ -46,7 +46,7 @@ def _rounding_products(value: Expr, maxima: set[Buffer]) -> Expr:
 def _visits_each_once(load: Load) -> bool:
     """Whether its variables are just the axes of its buffer."""
     axes = [i.variable for i in load.indices if i.terms]
-    sizes = tuple(size for size in load.buffer.shape if size > 1)
+    sizes = tuple(size for size in load.buffer.shape if size != 1)
     return len(set(axes)) == len(axes) and tuple(axis and axis.extent for axis in axes) == sizes
 
 

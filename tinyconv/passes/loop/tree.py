@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.expr import Buffer, Load, Select, map_loads, subexpressions
@@ -14,6 +15,7 @@ from tinyconv.ir.loops import (
     Body,
     For,
     Kernel,
+    Let,
     Statement,
     Store,
     map_bodies,
@@ -76,6 +78,12 @@ def nest(outer: Sequence[For], body: Body) -> Body:
     for loop in reversed(outer):
         body = (For(loop.var, body, loop.kind, loop.reduction),)
     return body
+
+
+def prepend(loop: For, statements: Body) -> For:
+    """At the start of a loop's body, but after the sizes that it sets."""
+    lets = tuple(takewhile(lambda statement: isinstance(statement, Let), loop.body))
+    return replace(loop, body=lets + statements + loop.body[len(lets) :])
 
 
 def edit(kernel: Kernel, *changes: tuple[Statement, Body]) -> Kernel:

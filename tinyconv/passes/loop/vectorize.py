@@ -30,6 +30,7 @@ from tinyconv.ir.expr import (
 )
 from tinyconv.ir.index import Index, Var
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, Store, map_bodies
+from tinyconv.ir.sizes import is_open
 from tinyconv.passes.loop.tree import conditions
 
 SMALL_STRIDE = 4
@@ -79,7 +80,7 @@ def is_transposing(store: Store, row: Var, lane: Var) -> bool:
 
 def _has_small_stride(load: Load, lane: Var) -> bool:
     stride = load.offset.stride(lane)
-    return stride is not None and abs(stride) <= SMALL_STRIDE
+    return stride is not None and not is_open(stride) and abs(stride) <= SMALL_STRIDE
 
 
 def widen(expr: Expr, lane: Var, small_stride: int = SMALL_STRIDE) -> Expr:
@@ -108,7 +109,7 @@ def _widen_load(load: Load, lane: Var, small_stride: int) -> Expr:
     stride, lanes = load.offset.stride(lane), lane.extent
     if stride == 0:
         return broadcast(load.at({lane: 0}), lanes)
-    if stride is None or stride == 1 or abs(stride) > small_stride:
+    if stride is None or is_open(stride) or stride == 1 or abs(stride) > small_stride:
         parts = tuple(part for _, part in _runs(load, lane))
         return parts[0] if len(parts) == 1 else Shuffle(parts, tuple(range(lanes)))
 

@@ -24,7 +24,7 @@ from tinyconv.codegen.llvm.prepare import emit_prepare
 from tinyconv.ir.loops import Kernel, Module
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu import jit, machine_code
-from tinyconv.runtime.cpu.interrupts import is_long
+from tinyconv.runtime.cpu.interrupts import work_of
 from tinyconv.runtime.cpu.pool import pool_source
 from tinyconv.runtime.quotas import usable_cores
 
@@ -34,7 +34,7 @@ UNNAMED = "unnamed.kernel"
 
 class MachineCode(NamedTuple):
     objects: list[bytes]
-    is_long: bool  # whether a call should let Ctrl-C in
+    work: int  # which decides whether a call should let Ctrl-C in
 
 
 class Assembler(ExitStack):
@@ -118,4 +118,4 @@ class Assembler(ExitStack):
                 made[symbol] = done.read_bytes()
             self.objects[symbol] = made.get(symbol) or jit.object_code(text, self.cpu)
             keep(jit.code_key(symbol, self.cpu), self.objects[symbol])
-        return MachineCode([*self.objects.values(), *own], is_long(module))
+        return MachineCode([*self.objects.values(), *own], work_of(module))

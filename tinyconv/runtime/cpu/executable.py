@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -12,26 +13,37 @@ from typing import Any
 import numpy as np
 
 from tinyconv.codegen.llvm import CANCELLED, ENTRY, STATUS_BYTES, STEP, emit_module
+from tinyconv.codegen.llvm.plan import PLAN
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
+from tinyconv.ir.sizes import typical
 from tinyconv.ir.target import Cpu
+from tinyconv.ir.types import Shape
 from tinyconv.runtime.cpu.assembler import Assembler, MachineCode
 from tinyconv.runtime.cpu.host import check_runnable, is_runnable
-from tinyconv.runtime.cpu.interrupts import run_interruptibly
+from tinyconv.runtime.cpu.interrupts import LONG_CALL, run_interruptibly
 from tinyconv.runtime.cpu.jit import assembly, link
 from tinyconv.runtime.cpu.pool import pool_address
 from tinyconv.runtime.cpu.weights import prepare_weights
 from tinyconv.runtime.memory import (
+    Results,
     address_of,
     aligned_bytes,
     check_status,
-    result_maker,
     view_of,
 )
 from tinyconv.runtime.quotas import check_fits
+from tinyconv.runtime.sizes import Sized, Sizer
 
 POINTERS = [ctypes.c_void_p] * 5
 NO_STEP = -1
+# An arena is given up once so many calls in a row have left most of it, and so many bytes, unused.
+IDLE_CALLS, IDLE_BYTES = 16, 1 << 25
+NO_ARENA = np.empty(0, np.uint8), 0, IDLE_CALLS
+
+
+def _cells(shapes: Sequence[Shape]) -> int:
+    return sum(map(math.prod, shapes))
 
 
 class Executable:
@@ -44,46 +56,67 @@ class Executable:
         check_runnable(cpu)
         code = code or Assembler(cpu, checked).finish(module)
         self._module = module
-        self._threads, self._checked, self._is_long = cpu.threads, checked, code.is_long
-        self._library = link(code.objects, ENTRY, STEP)
+        self._threads, self._checked = cpu.threads, checked
+        self._library = link(code.objects, ENTRY, STEP, *[PLAN] * bool(module.contract.sizes))
         self._entry = ctypes.CFUNCTYPE(None, *POINTERS)(self._library.address(ENTRY))
         self._step = ctypes.CFUNCTYPE(None, *POINTERS, ctypes.c_int64)(self._library.address(STEP))
         self._weights = aligned_bytes(module.weight_bytes)
         prepare_weights(module, self._weights, cpu.threads)
         self._weights_address = address_of(self._weights)
-        self._arena_bytes = module.arena_bytes(cpu.threads)
-        self._pack_pointers = struct.Struct("P" * len(module.arguments)).pack
-        self._idle_arenas: list[tuple[Array, int]] = []
+        shapes = [slot.buffer.shape for slot in module.arguments]
+        self.fixed = Sized(None, shapes, module.arena_bytes(cpu.threads))
+        self.sizer = None
+        if module.contract.sizes:
+            signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+            self.sizer = Sizer(module, cpu.threads, signature(self._library.address(PLAN)))
+        # The work is taken to grow with the arguments.
+        self._long = LONG_CALL * max(typical(_cells(shapes)), 1) / max(code.work, 1)
+        self._is_long = code.work > LONG_CALL
+        self._pack_pointers = struct.Struct("P" * (len(shapes) + bool(self.sizer))).pack
+        self._idle_arenas: list[tuple[Array, int, int]] = []
 
     def __call__(
-        self, arguments: Sequence[Array], entry: Callable[..., None] | None = None
+        self,
+        arguments: Sequence[Array],
+        entry: Callable[..., None] | None = None,
+        sized: Sized | None = None,
     ) -> None:
         """`arguments` are the inputs and the outputs, each dense and of its slot's type."""
-        if not (self._checked or self._is_long):
-            return self._call(arguments, entry or self._entry, None)
+        is_long = _cells(sized.shapes) > self._long if sized and self.sizer else self._is_long
+        if not (self._checked or is_long):
+            return self._call(arguments, entry or self._entry, sized or self.fixed, None)
         status = aligned_bytes(STATUS_BYTES).view(np.int64)
-        call = partial(self._call, arguments, entry or self._entry, status)
-        if self._is_long and not entry:
+        call = partial(self._call, arguments, entry or self._entry, sized or self.fixed, status)
+        if is_long and not entry:
             run_interruptibly(call, partial(status.__setitem__, CANCELLED, 1))
         else:
             call()
         check_status(self._module, status[0])
 
     def _call(
-        self, arguments: Sequence[Array], entry: Callable[..., None], status: Array | None
+        self,
+        arguments: Sequence[Array],
+        entry: Callable[..., None],
+        sized: Sized,
+        status: Array | None,
     ) -> None:
-        pointers = self._pack_pointers(*map(address_of, arguments))
+        table = [ctypes.addressof(sized.table)] if self.sizer else []
+        pointers = self._pack_pointers(*map(address_of, arguments), *table)
         pool = pool_address(self._threads) if self._threads > 1 else None
         try:
-            arena = self._idle_arenas.pop()
+            memory, address, idle = self._idle_arenas.pop()
         except IndexError:
-            memory = aligned_bytes(self._arena_bytes)
-            arena = memory, address_of(memory)
+            memory, address, idle = NO_ARENA
+        if len(memory) < sized.arena_bytes or idle == IDLE_CALLS:
+            del memory
+            memory = aligned_bytes(sized.arena_bytes)
+            address = address_of(memory)
         report = None if status is None else address_of(status)
-        entry(pointers, self._weights_address, arena[1], pool, report)
-        self._idle_arenas.append(arena)
+        entry(pointers, self._weights_address, address, pool, report)
+        is_idle = len(memory) > 4 * sized.arena_bytes + IDLE_BYTES
+        self._idle_arenas.append((memory, address, idle + 1 if is_idle else 0))
 
-    def time_steps(self, arguments: Sequence[Array]) -> list[float]:
+    def time_steps(self, arguments: Sequence[Array], sized: Sized) -> list[float]:
         """The seconds that each kernel takes within one call, less what an empty step takes."""
         numbers, stamps = [*[NO_STEP] * 3, *range(len(self._module.calls))], [0.0]
 
@@ -92,16 +125,16 @@ class Executable:
                 self._step(*pointers, number)
                 stamps.append(time.perf_counter())
 
-        self(arguments, run)
+        self(arguments, run, sized)
         seconds = np.diff(stamps)
         return list(np.maximum(seconds[3:] - seconds[:3].min(), 0))
 
-    def step_results(self, arguments: Sequence[Array]) -> dict[str, Array]:
+    def step_results(self, arguments: Sequence[Array], sized: Sized) -> dict[str, Array]:
         """Each kernel's result, copied before a later one can take its memory."""
-        module, results = self._module, {}
+        module, results = self._module.at(sized.table or ()), {}
 
         def run(pointers: bytes, weights: int, arena: int, *context: Any) -> None:
-            memory = np.ctypeslib.as_array((ctypes.c_uint8 * self._arena_bytes).from_address(arena))
+            memory = np.ctypeslib.as_array((ctypes.c_uint8 * sized.arena_bytes).from_address(arena))
             for number, call in enumerate(module.calls):
                 self._step(pointers, weights, arena, *context, number)
                 for name in call.results:
@@ -111,7 +144,7 @@ class Executable:
                     else:
                         results[name] = view_of(memory, slot.position, slot.buffer).copy()
 
-        self(arguments, run)
+        self(arguments, run, sized)
         return results
 
 
@@ -125,35 +158,43 @@ class CpuBackend:
         self, module: Module, cpu: Cpu, checked: bool, code: MachineCode | None = None
     ) -> None:
         self._module, self._cpu, self._checked = module, cpu, checked
-        self._makers = [result_maker(slot.buffer) for slot in module.arguments]
+        self._makers = [Results(slot.buffer) for slot in module.arguments]
         self.is_runnable = is_runnable(cpu)
         if self.is_runnable:
             arrays = sum(slot.buffer.bytes for slot in module.arguments)
-            check_fits(
-                "the program", module.weight_bytes + module.arena_bytes(cpu.threads) + arrays
-            )
+            needed = module.arena_bytes(cpu.threads) + arrays
+            check_fits("the program", module.weight_bytes + needed * (not module.contract.sizes))
             self._executable = Executable(module, cpu, checked, code)
 
     def dump(self, stage: str, module: Module) -> str:
         text = emit_module(module, self._cpu, self._checked)
         return text if stage == "llvm" else assembly(text, self._cpu)
 
+    def admit(self, *shapes: Shape) -> Sized:
+        if not self.is_runnable:
+            check_runnable(self._cpu)
+        sizer = self._executable.sizer
+        return sizer.for_shapes(*shapes) if sizer else self._executable.fixed
+
     def run(self, inputs: Sequence[Array], into: Sequence[Array] = ()) -> list[Array]:
-        arguments = self._with_results([*inputs, *into])
-        self._executable(arguments)
+        arguments, sized = self._with_results(inputs, into)
+        self._executable(arguments, None, sized)
         return arguments[len(inputs) :]
 
     def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
-        arguments = self._with_results(inputs)
-        return self._executable.step_results(arguments)
+        arguments, sized = self._with_results(inputs)
+        return self._executable.step_results(arguments, sized)
 
     def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
-        arguments, start = self._with_results(inputs), time.perf_counter()
-        self._executable(arguments)
+        (arguments, sized), start = self._with_results(inputs), time.perf_counter()
+        self._executable(arguments, None, sized)
         whole = time.perf_counter() - start
-        return self._executable.time_steps(arguments), whole
+        return self._executable.time_steps(arguments, sized), whole
 
-    def _with_results(self, inputs: Sequence[Array]) -> list[Array]:
-        if not self.is_runnable:
-            check_runnable(self._cpu)
-        return [*inputs, *[make() for make in self._makers[len(inputs) :]]]
+    def _with_results(
+        self, inputs: Sequence[Array], into: Sequence[Array] = ()
+    ) -> tuple[list[Array], Sized]:
+        sized, arguments = self.admit(*[x.shape for x in inputs]), [*inputs, *into]
+        for place in range(len(arguments), len(self._makers)):
+            arguments.append(self._makers[place](sized.shapes[place]))
+        return arguments, sized

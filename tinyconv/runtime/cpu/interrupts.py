@@ -7,16 +7,18 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from tinyconv.ir.loops import Module
+from tinyconv.ir.sizes import typical
 from tinyconv.passes.cpu.parallelize import count_accesses
 
 LONG_CALL = 1 << 31  # loads and stores: some tenths of a second, beside which a thread is free
 STREAMED_BYTE = 2  # what a byte to or from memory counts as
 
 
-def is_long(module: Module) -> bool:
+def work_of(module: Module) -> int:
+    """In loads and stores, at the typical sizes."""
     streamed = sum(module.slots[name].buffer.bytes for c in module.calls for name in c.arguments)
     accesses = sum(count_accesses(k.body) * len(module.calls_of(k)) for k in module.kernels)
-    return max(accesses, STREAMED_BYTE * streamed) > LONG_CALL
+    return max(accesses, STREAMED_BYTE * typical(streamed))
 
 
 def run_interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:

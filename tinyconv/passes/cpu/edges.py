@@ -1,0 +1,152 @@
+"""Ends register tiles where only the call knows, without a copy of the code for each remainder.
+
+    for i in unrolled(6):                          for i in unrolled(6): sum[i] += x[6*t + i]
+        if 6*t + i < w: sum[i] += x[6*t + i]       if 6*t + 6 <= w:
+    for j in vector(8):                      ->        for j in vector(8): y[6*t + j] = ...
+        if 6*t + j < w: y[6*t + j] = ...           else: <the same with its guard, in real loops>
+
+Sums fill whole tiles, of which nothing reads the part past the end. For that they read on into a
+buffer's room or, if it has none, read the last pixel again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+
+from tinyconv.ir.dtypes import IDENTITY
+from tinyconv.ir.expr import (
+    ROOM,
+    Buffer,
+    Expr,
+    Load,
+    Select,
+    loads,
+    replaced,
+    select,
+    subexpressions,
+    substitute,
+)
+from tinyconv.ir.formula import extents
+from tinyconv.ir.index import Condition, Index, Var, clamp, conjoin
+from tinyconv.ir.loops import Allocate, Body, For, If, Statement, Store, map_bodies, specialize
+from tinyconv.ir.sizes import is_open, typical
+from tinyconv.passes.loop.tree import conditions, map_stores, nest, perfect_nest
+
+
+def _has_room(load: Load, var: Var) -> bool:
+    if var not in load.variables:
+        return True
+    stride, buffer = load.offset.stride(var), load.buffer
+    if stride is None or is_open(stride) or not (buffer.roomy or buffer.scope == "scratch"):
+        return False
+    return 0 <= 2 * stride * var.extent * buffer.item_size <= ROOM
+
+
+def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Body:
+    def fill(store: Store) -> Store:
+        if not (store.combine and store.target.buffer.scope == "register"):
+            return store
+        value, guard = store.value, []
+        for condition in store.guard:
+            margin = condition.margin
+            own = margin.variables & static
+            steps = [margin.stride(var) for var in own]
+            is_end = all(step and not is_open(step) and step < 0 for step in steps)
+            if own and margin.is_open and is_end and own <= store.target.variables:
+                has_room = all(_has_room(load, var) for load in loads(value) for var in own)
+                if not has_room and steps == [-1] and own.isdisjoint(lanes):
+                    position, (row,) = -Index(margin.terms), own
+                    last = clamp(position, 0, margin.constant)
+                    value, has_room = substitute(value, {row: last - position + row}), True
+                if has_room:
+                    condition = condition.substitute(dict.fromkeys(own, 0))
+            guard.append(condition)
+        return replace(store, value=value, guard=tuple(guard))
+
+    return specialize(map_stores(body, fill), {})
+
+
+def _largest_read(value: Expr) -> int:
+    return max((typical(load.buffer.size) for load in loads(value)), default=0)
+
+
+def _usually_false(store: Store) -> set[Condition]:
+    """Those of selects that mostly take their other side, as in a concatenation."""
+    selects = (part for part in subexpressions(store.value) if isinstance(part, Select))
+    rare = (s for s in selects if _largest_read(s.then) < _largest_read(s.otherwise))
+    return {s.guard[0] for s in rare if len(s.guard) == 1}
+
+
+class _Versions:
+    def __init__(self) -> None:
+        self.numbers = count()
+
+    def visit(self, body: Body) -> Body:
+        result: list[Statement] = []
+        for statement in body:
+            chain, inner = perfect_nest((statement,))
+            kinds = [loop.kind for loop in chain]
+            is_static = kinds[-1:] == ["vector"] and {*kinds} <= {"unrolled", "vector"}
+            if is_static and isinstance(inner[0], Store) and _is_hindered(chain, inner[0]):
+                result += self.both(chain, inner[0])
+            else:
+                result.append(map_bodies(statement, self.visit))
+        return tuple(result)
+
+    def both(self, chain: Sequence[For], store: Store) -> Body:
+        """The nest as it mostly runs, with no test left in it, and as it always can."""
+        static, rare = frozenset(loop.var for loop in chain), _usually_false(store)
+        tests, assumed = [], {}
+        for condition in _undecided(store, static):
+            margin = -condition.margin - 1 if condition in rare else condition.margin
+            outer, rest = margin.separate(static)
+            if not rest.variables <= static:
+                return self.slowly(chain, store)
+            if rest.terms or condition in store.guard:
+                tests.append(outer + rest.bounds[0] >= 0)
+                assumed[condition] = Condition(Index((), -(condition in rare)))
+        fast = specialize(nest(chain, (store,)), {}, lambda test: assumed.get(test, test))
+        if (guard := conjoin(tests)) is None:
+            return self.slowly(chain, store)
+        return (If(guard, fast, self.slowly(chain, store)),) if guard else fast
+
+    def new(self, shape: tuple[int, ...], like: Expr) -> Buffer:
+        return Buffer(f"edge{next(self.numbers)}", shape, like.dtype, "scratch")
+
+    def slowly(self, chain: Sequence[For], store: Store) -> Body:
+        """Real loops cannot index registers, so those go through scratch."""
+        variables = [loop.var for loop in chain]
+        if store.target.buffer.scope == "register":
+            cell = self.new(extents(variables), store.value)[*variables]
+            value = select(store.guard, store.value, IDENTITY[store.combine or "add"])
+            terms = self.slowly([replace(x, reduction=False) for x in chain], Store(cell, value))
+            rest = nest(chain, (Store(store.target, cell, store.combine),))
+            return Allocate(cell.buffer), *terms, *rest
+        copies: Body = ()
+        for load in dict.fromkeys(x for x in loads(store.value) if x.buffer.scope == "register"):
+            cell = self.new(extents(variables), load)[*variables]
+            copies += (Allocate(cell.buffer), *nest(chain, (Store(cell, load),)))
+            store = replace(store, value=replaced(store.value, load, cell))
+        *outer, lanes = (replace(loop, kind="serial") for loop in chain)
+        return copies + nest(
+            outer, self.both(chain[-1:], store) if outer else nest([lanes], (store,))
+        )
+
+
+def _undecided(store: Store, static: frozenset[Var]) -> list[Condition]:
+    """The conditions that cutting the loops over `static` would not settle."""
+    return [c for c in conditions(store) if c.margin.is_open or not c.margin.variables <= static]
+
+
+def _is_hindered(chain: Sequence[For], store: Store) -> bool:
+    """Whether tests would keep a nest from becoming vectors, or from being transposed."""
+    lane, tests = chain[-1].var, _undecided(store, frozenset(loop.var for loop in chain))
+    strides = {access.offset.stride(lane) for access in (store.target, *loads(store.value))}
+    is_tested = any(lane in test.margin.variables for test in tests)
+    return is_tested or (not strides <= {0, 1} and not set(tests).isdisjoint(store.guard))
+
+
+def separate_edges(body: Body) -> Body:
+    return _Versions().visit(body)

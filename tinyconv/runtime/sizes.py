@@ -1,0 +1,87 @@
+"""Reads a call's open sizes from its arrays, and works out what they come to."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tinyconv.codegen.llvm.plan import MISFIT, TOO_LARGE
+from tinyconv.errors import InputError, LimitError
+from tinyconv.ir.loops import Module
+from tinyconv.ir.sizes import LONGEST_AXIS, Size, evaluator
+from tinyconv.ir.types import Shape
+from tinyconv.runtime.quotas import check_fits, usable_memory
+
+REMEMBERED_SIZES = 256
+
+
+class Sized(NamedTuple):
+    table: Any  # the module's `measures`, as a C array
+    shapes: list[Shape]  # of its arguments
+    arena_bytes: int
+
+
+class Sizer:
+    """`plan` is the module's `tinyconv_plan`. Without native code, Python does the same."""
+
+    def __init__(
+        self, module: Module, workers: int = 0, plan: Callable[[Any, int], int] | None = None
+    ) -> None:
+        self.module, self._workers, self._plan = module, workers, plan or self._evaluate
+        self._memory = usable_memory() if plan else None
+        self._new_table = ctypes.c_int64 * len(module.measures)
+        buffers, self._fixed = [slot.buffer for slot in module.arguments], list[int]()
+        self._item_sizes = [buffer.item_size for buffer in buffers]
+        self._places = [list(map(self._place, buffer.shape)) for buffer in buffers]
+        axes = [
+            (size, (n, axis)) for n, b in enumerate(buffers) for axis, size in enumerate(b.shape)
+        ]
+        self._sources = [dict(reversed(axes)).get(s.size) for s in module.contract.sizes]
+        self.for_shapes = lru_cache(REMEMBERED_SIZES)(self._for_shapes)
+
+    def _place(self, size: int) -> int:
+        """In a list of the table's entries and then the fixed sizes."""
+        if isinstance(size, Size):
+            return self.module.measures[size]
+        self._fixed.append(size)
+        return len(self.module.measures) + len(self._fixed) - 1
+
+    def _evaluate(self, table: Any, workers: int) -> int:
+        contract = self.module.contract
+        value = evaluator({symbol.name: table[n] for n, symbol in enumerate(contract.sizes)})
+        if any(value(margin) < 0 for margin in contract.margins):
+            return MISFIT
+        if max(numbers := list(map(value, self.module.measures))) > LONGEST_AXIS:
+            return TOO_LARGE
+        table[:] = numbers
+        return value(self.module.value_bytes)
+
+    def given(self, shapes: Sequence[Shape]) -> list[int]:
+        return [shapes[source[0]][source[1]] for source in self._sources if source]
+
+    def for_sizes(self, given: Sequence[int]) -> Sized:
+        """Raises InputError, without saying why, or LimitError."""
+        table = self._new_table(*given)
+        if (arena_bytes := self._plan(table, self._workers)) == MISFIT:
+            raise InputError("the sizes do not fit the program")
+        if arena_bytes == TOO_LARGE:
+            raise LimitError("the call needs more memory than any machine has; use a smaller input")
+        size = (table[:] + self._fixed).__getitem__
+        shapes = [tuple(map(size, places)) for places in self._places]
+        needed = arena_bytes + self.module.weight_bytes
+        needed += sum(map(operator.mul, map(math.prod, shapes), self._item_sizes))
+        if self._memory and needed > self._memory:
+            check_fits("the call", needed)
+        return Sized(table, shapes, arena_bytes)
+
+    def _for_shapes(self, *shapes: Shape) -> Sized:
+        """Those of the inputs."""
+        if all(len(shape) == len(at) for shape, at in zip(shapes, self._places, strict=False)):
+            sized = self.for_sizes(self.given(shapes))
+            if sized.shapes[: len(shapes)] == list(shapes):
+                return sized
+        raise InputError("the shapes do not fit the program")
