@@ -114,23 +114,28 @@ from tinyconv.tools.profiling import Profile
 cat, clamp = concat, clip  # torch's names
 
 
-def from_torch(module: Any, *example_inputs: Any) -> Graph:
-    """The graph of an `nn.Module` at its examples' shapes, an `ExportedProgram` or a .pt2 file."""
+def from_torch(
+    module: Any, *example_inputs: Any, shapes: Sequence[Sequence[int | str] | None] | None = None
+) -> Graph:
+    """The graph of an `nn.Module` at its examples' shapes, an `ExportedProgram` or a .pt2 file.
+
+    `shapes` has None or a shape for each tensor, in which a name leaves a size open.
+    """
     from tinyconv.frontends.pytorch import importer  # importing torch takes seconds
 
-    return importer.from_torch(module, *example_inputs)
+    return importer.from_torch(module, *example_inputs, shapes=shapes)
 
 
 def from_onnx(
     model: Any,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
     *,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
 ) -> Graph:
     """The graph of an ONNX file, its bytes or a `ModelProto`.
 
-    `shapes` fills in what the file leaves open. `inputs` and `outputs` name the tensors at which
+    `shapes` fixes or renames the sizes that the file leaves open. `inputs` and `outputs` name the tensors at which
     to cut out a subgraph.
     """
     graph: Graph = onnx_importer().from_onnx(model, shapes or {}, inputs, outputs)

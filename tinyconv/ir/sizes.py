@@ -311,6 +311,10 @@ def larger(*sizes: int) -> int:
     return reduce(lambda first, second: _extreme("max", first, second), sizes)
 
 
+def distance(first: int, second: int) -> int:
+    return larger(first - second, second - first)
+
+
 def largest(sizes: Iterable[int]) -> int:
     """`larger`, with no time spent on proving any away."""
     found = dict.fromkeys(sizes)

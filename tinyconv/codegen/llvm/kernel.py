@@ -223,7 +223,7 @@ class _Emitter:
             loaded.append(f"{type_} {task.value(f'load {type_}, ptr {cell}')}")
         *values, scratch, status = loaded
         task.sizes = {
-            size: text[4:] for size, text in zip(sizes, values[len(pointers) :], strict=False)
+            size: text[4:] for size, text in zip(sizes, values[len(self.pointers) :], strict=False)
         }
         return_if_cancelled(task, status.removeprefix("ptr "))
         share = task.value(f"mul i64 %worker, {task.size(self.kernel.worker_bytes)}")

@@ -15,7 +15,7 @@ from tinyconv.frontends.builder.graph import Operand, Step, Value, building, che
 from tinyconv.ir import ops
 from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
 from tinyconv.ir.ops.movement import PadMode
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import Size, is_open
 
 PaddingLike = str | int | Sequence[int | Sequence[int]]
 
@@ -132,6 +132,9 @@ def conv_transpose(
 def linear(x: Operand, weight: Operand, bias: Operand = None, *, name: str | None = None) -> Value:
     """`x @ weight.T + bias` over the last axis of x."""
     with building("linear", name, x=x, weight=weight, **given(bias=bias)) as (step, values):
+        for size, wanted in zip(values[0].shape[-1:], values[1].shape[1:], strict=False):
+            if isinstance(size, Size) and size.symbol and not is_open(wanted):
+                check_fixed("the last axis", size, wanted)
         return step.add(ops.Linear(), *values)
 
 

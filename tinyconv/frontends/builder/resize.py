@@ -21,7 +21,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.ops.resampling import TAPS, Kind
-from tinyconv.ir.sizes import is_open, larger, scaled, smaller
+from tinyconv.ir.sizes import distance, is_open, larger, scaled, smaller
 from tinyconv.ir.tables import Ratio, Steps, follow, has_ratios, ratio
 
 LONGEST_TABLE = 1 << 18
@@ -32,10 +32,10 @@ FILTERS: dict[str, Kind] = {
 }
 
 
-def _cubic(distance: Array, a: float) -> Array:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return np.asarray(np.where(distance <= 1, near, far))
+def _cubic(away: Array, a: float) -> Array:
+    near = ((a + 2) * away - (a + 3)) * away**2 + 1
+    far = a * (((away - 5) * away + 8) * away - 4)
+    return np.asarray(np.where(away <= 1, near, far))
 
 
 def resample(
@@ -64,8 +64,8 @@ def resample(
         picks = np.clip(np.floor(positions) if kind == "floor" else np.ceil(positions), 0, size - 1)
         return index_select(x, dim, picks.astype(np.int64))
     cells = np.floor(positions).astype(np.int64) + np.array(TAPS[kind])[:, None]
-    distance = np.abs(cells - positions)
-    weights = 1 - distance if kind == "linear" else _cubic(distance, cubic_a)
+    away = np.abs(cells - positions)
+    weights = 1 - away if kind == "linear" else _cubic(away, cubic_a)
     if exclude_outside:
         weights = np.where((cells >= 0) & (cells < size), weights, 0)
         weights /= weights.sum(0)
@@ -75,10 +75,6 @@ def resample(
         taps = zip(np.clip(cells, 0, size - 1), tables, strict=True)
         terms: list[Value] = [index_select(x, dim, at) * weight for at, weight in taps]
         return reduce(Value.__add__, terms)
-
-
-def _distance(first: int, second: int) -> int:
-    return larger(first - second, second - first)
 
 
 def _nearest(
@@ -92,7 +88,7 @@ def _nearest(
     dtype = "float32" if by_pixel == 1 else dtype
     step = float(np.array(1 / factor, dtype)) if factor else ratio(old, new, dtype)
     if isinstance(step, float) and factor and not exact and 1 < factor < 3 and factor != 2:
-        ignores = by_pixel * (1 - smaller(_distance(new, old), _distance(new, 2 * old), 1))
+        ignores = by_pixel * (1 - smaller(distance(new, old), distance(new, 2 * old), 1))
         above, below = step.as_integer_ratio()
         step = ratio(above + ignores * (old - above), below + ignores * (new - below), dtype)
     # It floors in float32, whatever the dtype.

@@ -214,8 +214,8 @@ def pixel_unshuffle(x: Operand, downscale_factor: int, *, name: str | None = Non
     """Turn each r by r square of pixels into r*r channels."""
     with building("pixel_unshuffle", name, x=x) as (step, (x,)):
         batch, c, h, w, r = _pixels(x, "downscale_factor", downscale_factor)
-        if _leaves_some(h, r) or _leaves_some(w, r):
-            raise GraphError(f"the image is {h} by {w}; both must be multiples of {r}")
+        problem = f"the image is {h} by {w}; both must be multiples of {r}"
+        x.graph.require([*equal(h % r, 0), *equal(w % r, 0)], problem)
         h, w = h // r, w // r
         return step.finish(_regroup(x, batch, (c, h, r, w, r), (0, 2, 4, 1, 3), (c * r * r, h, w)))
 

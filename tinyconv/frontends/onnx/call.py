@@ -34,9 +34,8 @@ class Call:
         """The first input, as a value even where it is a constant."""
         if isinstance(first := self[0], Value):
             return first
-        return self.graph.constant(
-            first, next(v for v in self.inputs if isinstance(v, Value)).dtype
-        )
+        dtypes = (v.dtype for v in self.inputs if isinstance(v, Value))
+        return self.graph.constant(first, next(dtypes, first.dtype))
 
     def get(self, name: str, default: Any = None, position: int | None = None) -> Any:
         """An attribute, or the constant input at `position` that later opsets made of it."""

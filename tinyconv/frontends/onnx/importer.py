@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -20,10 +21,19 @@ from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import operators, windows  # noqa: F401 (they fill CONVERTERS)
 from tinyconv.frontends.onnx.call import CONVERTERS, Call, convert
 from tinyconv.frontends.onnx.constants import evaluate_constant, run_with_onnxruntime
+from tinyconv.frontends.onnx.size_arithmetic import (
+    TAKERS,
+    as_tensor,
+    as_value,
+    evaluate_sizes,
+    has_sizes,
+)
+from tinyconv.frontends.open_sizes import import_fixing
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.graph import Namer
 
 SHAPE_READERS = ("Shape", "Size")
+NO_NAMES = ("", "?", "None", "none", "unk", "unknown")  # of sizes that have nothing in common
 
 
 def _cut(
@@ -54,7 +64,7 @@ def input_names(
 
 def from_onnx(
     source: Any,
-    shapes: Mapping[str, Sequence[int]],
+    shapes: Mapping[str, Sequence[int | str]],
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
 ) -> Graph:
@@ -73,16 +83,24 @@ def from_onnx(
         raise GraphError(f"the outputs need {lacking[0]!r}, which nothing provides; {remedy}")
     _refuse_unsupported(nodes, starts)
 
-    importer = _Importer(model, starts, ends)
-    for name, tensor in stored.items():
-        importer.store(name, tensor)
-    types = _declared_types(model, starts)
-    for name in starts:
-        importer.values[name] = _input(importer.graph, name, types.get(name), shapes.get(name))
-    for node in nodes:
-        importer.run(node)
-    for name in ends:
-        importer.output(name)
+    importer, types = _Importer(model, starts, ends), _declared_types(model, starts)
+    forms = {name: _form(name, types.get(name), shapes.get(name)) for name in starts}
+
+    def build(fixed: dict[str, int]) -> Graph:
+        nonlocal importer
+        importer = _Importer(model, starts, ends)
+        for name, tensor in stored.items():
+            importer.store(name, tensor)
+        for name, (shape, dtype) in forms.items():
+            sizes = [fixed.get(size, size) for size in shape]
+            importer.values[name] = importer.graph.input(name, sizes, dtype)
+        for node in nodes:
+            importer.run(node)
+        for name in ends:
+            importer.output(name)
+        return importer.graph
+
+    import_fixing(build)
     if find_spec("onnxruntime"):
         part = _part(model, nodes, list(stored.values()), importer.graph, ends)
         made = ((name, importer.values[name]) for node in nodes for name in node.output if name)
@@ -128,9 +146,8 @@ def _declared_types(model: onnx.ModelProto, names: Sequence[str]) -> dict[str, o
     return types
 
 
-def _input(
-    graph: Graph, name: str, declared: onnx.TypeProto | None, given: Sequence[int] | None
-) -> Value:
+def _form(name: str, declared: onnx.TypeProto | None, given: Any) -> tuple[list[Any], Any]:
+    """An input's shape, with names for its open sizes, and its dtype."""
     tensor = (
         declared.tensor_type
         if declared
@@ -142,14 +159,23 @@ def _input(
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?"
         for d in tensor.shape.dim
     ]
+    if given is None and not tensor.HasField("shape"):
+        raise GraphError(
+            f"input {name!r} has no stated rank; "
+            f"give shapes={{{name!r}: (...)}}, or --shape on the command line"
+        )
     if given is None:
-        if not tensor.HasField("shape") or not all(isinstance(dim, int) for dim in dims):
-            raise GraphError(
-                f"input {name!r} has the open shape [{', '.join(map(str, dims)) or '...'}]; "
-                f"give shapes={{{name!r}: (...)}}, or --shape on the command line"
-            )
-        given = [int(dim) for dim in dims]
-    given = arguments.integers(f"a size of {name!r}", given, 0)
+        is_named = (
+            isinstance(d, int) or not (d in NO_NAMES or d.lstrip("-").isdecimal()) for d in dims
+        )
+        given = [
+            d if named else f"{name}_{n}"
+            for n, (d, named) in enumerate(zip(dims, is_named, strict=True))
+        ]
+    given = tuple(
+        size if isinstance(size, str) else arguments.integer(f"a size of {name!r}", size, 0)
+        for size in (given if arguments.is_sequence(given) else [given])
+    )
     fits = len(given) == len(dims) and all(
         isinstance(d, str) or d == n for d, n in zip(dims, given, strict=True)
     )
@@ -160,7 +186,7 @@ def _input(
         )
     if tensor.elem_type not in helper.get_all_tensor_dtypes():
         raise GraphError(f"input {name!r} has the unknown element type {tensor.elem_type}")
-    return graph.input(name, given, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    return list(given), helper.tensor_dtype_to_np_dtype(tensor.elem_type)
 
 
 class _Importer:
@@ -176,6 +202,7 @@ class _Importer:
         self.values: dict[str, Any] = {}
         self.new_name = Namer(self.graph.names, inputs)
         self.listed: set[str] = set()
+        self.counts: set[str] = set()  # from a Range; an open one is held in floats
         self.new_output_name = Namer(set(outputs))
 
     def store(self, name: str, tensor: onnx.TensorProto) -> None:
@@ -219,6 +246,10 @@ class _Importer:
         )
         call = Call(self.graph, node, [operands.get(name) for name in node.input], self.opset)
         if kind == "If":
+            if has_sizes(call[0]):
+                raise UnsupportedError(
+                    "its condition depends on an open size; fix that with shapes="
+                )
             branch = call.need("then_branch" if np.all(call.need("cond", 0)) else "else_branch")
             for tensor in branch.initializer:
                 self.store(tensor.name, tensor)
@@ -226,18 +257,35 @@ class _Importer:
                 self.run(inner)
             return [self.read(value.name) for value in branch.output]
         if kind in SHAPE_READERS:
-            operands = {
-                name: np.broadcast_to(np.float32(0), v.shape) for name, v in operands.items()
-            }
+            shape = call[0].shape[call.get("start", 0) : call.get("end")]
+            return [as_tensor(shape if kind == "Shape" else math.prod(shape))]
+        if kind == "Range" or (kind != "Cast" and not self.counts.isdisjoint(node.input)):
+            self.counts.update(node.output)
         if not any(isinstance(operand, Value) for operand in operands.values()):
-            return evaluate_constant(node, operands, self.opsets)
+            if not any(map(has_sizes, operands.values())):
+                return evaluate_constant(node, operands, self.opsets)
+            if (found := evaluate_sizes(call, operands, self.opsets)) is not None:
+                return list(found)
+        for position, operand in enumerate(call.inputs[: 1 if kind in TAKERS.split() else None]):
+            if has_sizes(operand):
+                call.inputs[position] = as_value(self.graph, operand)
         if kind not in CONVERTERS:
             raise UnsupportedError("tinyconv has no such op")
+        if kind == "Div" and node.output[0] in self.counts:
+            raise UnsupportedError(
+                "it may divide integers that count an open size; cast them first"
+            )
         return convert(call)
 
     def output(self, name: str) -> None:
         """A tensor that is listed again gets a new name."""
-        if not isinstance(value := self.read(name), Value):
+        if has_sizes(value := self.read(name)) or (
+            name in self.counts and isinstance(value, Value)
+        ):
+            raise UnsupportedError(
+                f"the output {name!r} is a size or a count; results must be floats"
+            )
+        if not isinstance(value, Value):
             value = self.graph.constant(value, np.asarray(value).dtype)
         self.graph.output(value, name if name not in self.listed else self.new_output_name(name))
         self.listed.add(name)

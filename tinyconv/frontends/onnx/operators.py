@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -18,6 +19,9 @@ from tinyconv.frontends.onnx.call import Call, TrainingError, converts
 from tinyconv.frontends.onnx.windows import pad_pairs, per_channel
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
+from tinyconv.ir.ops.base import equal
+from tinyconv.ir.ops.elementwise import broadcast_shape
+from tinyconv.ir.sizes import is_open, larger, smaller
 
 
 def _plain(function: Callable[..., Any], call: Call) -> Any:
@@ -261,15 +265,31 @@ def _unsqueeze(call: Call) -> Value:
     return reduce(shapes.unsqueeze, arguments.axes(new, call.x.ndim + len(new)), call.x)
 
 
-converts("Squeeze")(lambda call: shapes.squeeze(call.x, call.get("axes", None, 1)))
+@converts("Squeeze")
+def _squeeze(call: Call) -> Value:
+    x, dims = call.x, call.get("axes", None, 1)
+    if dims is None or not is_open(*x.shape):
+        return shapes.squeeze(x, dims)
+    dims = arguments.axes(dims, x.ndim)
+    for dim in dims:
+        x.graph.require(equal(x.shape[dim], 1), f"axis {dim} is squeezed, so it must be 1 long")
+    return shapes.reshape(x, [size for dim, size in enumerate(x.shape) if dim not in dims])
+
+
 converts("Transpose")(
     lambda call: shapes.permute(call.x, call.get("perm") or range(call.x.ndim)[::-1])
 )
 converts("Concat")(lambda call: shapes.concat(call.inputs, call.need("axis")))
 converts("Expand")(
-    lambda call: shapes.expand(call.x, np.broadcast_shapes(call.x.shape, call.need("shape", 1)))
+    lambda call: shapes.expand(call.x, broadcast_shape(call.x.shape, tuple(call.need("shape", 1))))
 )
-converts("Gather")(lambda call: indexing.index_select(call.x, call.get("axis", 0), call[1]))
+converts("Gather")(
+    lambda call: indexing.index_select(
+        call.x,
+        call.get("axis", 0),
+        call[1] if call[1].ndim or isinstance(call[1], Value) else call[1].item(),
+    )
+)
 converts("GatherElements")(lambda call: indexing.gather(call.x, call.get("axis", 0), call[1]))
 converts("Tile")(lambda call: shapes.repeat(call.x, call.need("repeats", 1)))
 
@@ -299,7 +319,7 @@ def _slice(call: Call) -> Value:
     dims, steps = call.get("axes", range(len(starts)), 3), call.get("steps", [1] * len(starts), 4)
     key = [slice(None)] * call.x.ndim
     for dim, start, end, step in zip(dims, starts, ends, steps, strict=True):
-        key[dim] = slice(max(start, -call.x.shape[dim]), end, step)
+        key[dim] = slice(start if step > 0 else larger(start, -call.x.shape[dim]), end, step)
     return indexing.index(call.x, tuple(key))
 
 
@@ -307,8 +327,9 @@ def _slice(call: Call) -> Value:
 def _split(call: Call) -> tuple[Value, ...]:
     dim, count = call.get("axis", 0), len(call.node.output)
     size = call.x.shape[dim]
-    ends = np.minimum(np.arange(count + 1) * ceil_div(size, count), size)
-    return shapes.split(call.x, call.get("split", np.diff(ends), 1), dim)
+    ends = [smaller(part * ceil_div(size, count), size) for part in range(count + 1)]
+    even = [end - start for start, end in pairwise(ends)]
+    return shapes.split(call.x, call.get("split", even, 1), dim)
 
 
 @converts("Pad")
@@ -323,9 +344,11 @@ def _pad(call: Call) -> Value:
     if mode == "constant":
         return shapes.pad(x, pad_pairs(pairs), value=np.ravel(call.get("value", 0, 2) or 0)[0])
     # Unlike torch, ONNX crops first, and goes round as often as it takes.
-    x = shapes.pad(x, pad_pairs([(min(a, 0), min(b, 0)) for a, b in pairs]))
-    pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
-    if all(max(pair) < size for pair, size in zip(pairs, x.shape, strict=True)):
+    x = shapes.pad(x, pad_pairs([(smaller(a, 0), smaller(b, 0)) for a, b in pairs]))
+    pairs = [(larger(before, 0), larger(after, 0)) for before, after in pairs]
+    if all(
+        is_open(*pair, size) or max(pair) < size for pair, size in zip(pairs, x.shape, strict=True)
+    ):
         return shapes.pad(
             x, pad_pairs(pairs), {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import layers, resize, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import Call, converts
+from tinyconv.frontends.open_sizes import Quotient
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import spans
 from tinyconv.ir.ops.resampling import Kind
-from tinyconv.ir.tables import Steps
+from tinyconv.ir.sizes import is_open, larger, scaled, smaller, surely
+from tinyconv.ir.tables import Steps, ratio
 
 Pairs = list[tuple[int, int]]
 
@@ -37,7 +40,7 @@ def _auto_pad(call: Call) -> str:
 
 def _halves(call: Call, totals: Sequence[int]) -> Pairs:
     upper = _auto_pad(call) == "SAME_UPPER"
-    befores = (max(total // 2 if upper else total - total // 2, 0) for total in totals)
+    befores = (larger(total // 2 if upper else total - total // 2, 0) for total in totals)
     return [(before, total - before) for before, total in zip(befores, totals, strict=True)]
 
 
@@ -51,7 +54,9 @@ def _pads(call: Call, reach: Sequence[int]) -> Pairs:
     if not _auto_pad(call).startswith("SAME"):
         return _explicit_pads(call)
     geometry = zip(call.x.shape[2:], _each_axis(call, "strides", 1), reach, strict=True)
-    return _halves(call, [max(0, (ceil_div(n, s) - 1) * s + span - n) for n, s, span in geometry])
+    return _halves(
+        call, [larger(0, (ceil_div(n, s) - 1) * s + span - n) for n, s, span in geometry]
+    )
 
 
 def _options(call: Call) -> dict[str, Any]:
@@ -75,20 +80,22 @@ def _conv_transpose(call: Call) -> Value:
     options, extra, size = _options(call), _each_axis(call, "output_padding", 0), call.x.shape[2:]
     wanted, pads = call.get("output_shape"), _explicit_pads(call)
     if wanted or _auto_pad(call).startswith("SAME"):
-        wanted = wanted[-len(size) :] if wanted else np.multiply(size, options["stride"]).tolist()
+        wanted = (
+            wanted[-len(size) :] if wanted else list(map(operator.mul, size, options["stride"]))
+        )
         reach = spans(call[1].shape[2:], options["dilation"])
         geometry = zip(size, options["stride"], reach, extra, wanted, strict=True)
         pads = _halves(
             call, [(n - 1) * s + span + more - out for n, s, span, more, out in geometry]
         )
-    crops = [(before, max(after, 0)) for before, after in pads]
+    crops = [(before, larger(after, 0)) for before, after in pads]
     if crops == pads:
         return layers.conv_transpose(
             call[0], call[1], call[2], padding=pads, output_padding=extra, **options
         )
     # No tap reaches the cells by which the result grows, but the bias does.
     y = layers.conv_transpose(call[0], call[1], padding=crops, output_padding=extra, **options)
-    y = shapes.pad(y, pad_pairs([(0, max(-after, 0)) for _, after in pads]))
+    y = shapes.pad(y, pad_pairs([(0, larger(-after, 0)) for _, after in pads]))
     return y if call[2] is None else y + per_channel(call[2], y)
 
 
@@ -107,40 +114,53 @@ def _pool(call: Call) -> Value:
     is_max, counts_pads = call.node.op_type == "MaxPool", bool(call.get("count_include_pad"))
     if not is_max and max(dilation) > 1:
         raise UnsupportedError("an average pool cannot be dilated")
-    if all(before == after <= k // 2 for (before, after), k in zip(pads, kernel, strict=True)):
+    if all(
+        before == after and not is_open(after) and after <= k // 2
+        for (before, after), k in zip(pads, kernel, strict=True)
+    ):
         padding = [before for before, _ in pads]
         if is_max:
             return layers.max_pool(x, kernel, stride, padding, dilation, ceil_mode)
         return layers.avg_pool(x, kernel, stride, padding, ceil_mode, counts_pads)
 
     # Padding that torch's pools cannot express is written out, up to the end of the last window.
-    written, counts = [], np.ones(())
+    written, counted = [], []
     for size, span, s, (before, after) in zip(x.shape[2:], reach, stride, pads, strict=True):
         room = size + before + after - span
-        last = min(ceil_div(room, s), (size + before - 1) // s) if ceil_mode else room // s
-        written.append((before, last * s + span - size - before))
-        starts = np.arange(last + 1) * s - before
-        low, high = (-before, size + after) if counts_pads else (0, size)
-        counts = np.multiply.outer(
-            counts, np.minimum(starts + span, high) - np.maximum(starts, low)
+        last = smaller(ceil_div(room, s), (size + before - 1) // s) if ceil_mode else room // s
+        written.append((before, end := last * s + span - size - before))
+        counted.append(
+            (size + before + after, (0, end - after)) if counts_pads else (size, written[-1])
         )
     x = shapes.pad(x, pad_pairs(written), value=-math.inf if is_max else 0)
     if is_max:
         return layers.max_pool(x, kernel, stride, 0, dilation)
-    return layers.avg_pool(x, kernel, stride, divisor_override=1) / counts
+    ones = x.graph.constant(1, x.dtype)
+    ones = shapes.expand(ones, (1, 1, *(size for size, _ in counted)))
+    ones = shapes.pad(ones, pad_pairs([pair for _, pair in counted]))
+    totals, counts = (
+        layers.avg_pool(part, kernel, stride, divisor_override=1) for part in (x, ones)
+    )
+    return totals / counts
 
 
-def _positions(rule: str, old: int, new: int, scale: float) -> Steps:
-    """Where in the input each output cell lies."""
-    half_pixel = resize.centre_to_centre(1 / scale)
+def _positions(rule: str, old: int, new: int, scale: float | None) -> Steps:
+    """Where in the input each output cell lies. Without a scale, the sizes give it."""
+    step = 1 / scale if scale else ratio(old, new)
+    half_pixel = resize.centre_to_centre(step)
+    several = smaller(larger(new - 1, 0), 1)
     rules: dict[str, Steps] = {
         "half_pixel": half_pixel,
-        "half_pixel_symmetric": resize.centre_to_centre(1 / scale, (old - new / scale) / 2),
-        "pytorch_half_pixel": half_pixel if new > 1 else ((0, 0, "float64"),),
+        "half_pixel_symmetric": half_pixel,
+        "pytorch_half_pixel": (*half_pixel, *[(ratio(several, 1), 0, "float64")] * (several != 1)),
         "align_corners": resize.corner_to_corner(old, new),
-        "asymmetric": ((1 / scale, 0, "float64"),),
-        "tf_half_pixel_for_nn": resize.centre_to_centre(1 / scale, 0.5),
+        "asymmetric": ((step, 0, "float64"),),
+        "tf_half_pixel_for_nn": resize.centre_to_centre(step, 0.5),
     }
+    if rule == "half_pixel_symmetric" and scale:
+        if is_open(old, new):
+            raise UnsupportedError(f"{rule} with a scale needs a fixed size, and {old} is open")
+        return resize.centre_to_centre(step, (old - new / scale) / 2)
     if rule not in rules:
         raise UnsupportedError(
             f"coordinate_transformation_mode is {rule!r}; choose from {', '.join(rules)}"
@@ -160,20 +180,30 @@ def _nearest(positions: Steps, rule: str) -> tuple[Steps, Kind]:
     return (*positions, (1, 0, "float32"), (1, shift, "float32")), kind
 
 
-def _scaled_size(size: int, scale: float) -> int:
+def _scaled_size(size: int, scale: float | Quotient) -> tuple[int, float | None]:
     """Runtimes multiply in float32, but that must not change the size of an axis left alone."""
+    if isinstance(scale, Quotient):
+        raise UnsupportedError("a scale depends on an open size; give Resize its sizes instead")
     with np.errstate(over="raise"):
-        return size if scale == 1 else int(np.float32(size) * np.float32(scale))
+        if not 0 < scale < math.inf:
+            raise GraphError(f"a scale is {scale}; it must be positive")
+        return size if scale == 1 else scaled(size, scale, "float32"), scale
 
 
-def _sizes_and_scales(call: Call, old: Sequence[int]) -> list[tuple[int, float]]:
+def _sizes_and_scales(call: Call, old: Sequence[int]) -> list[tuple[int, float | None]]:
     sizes = call.get("sizes", None, 3)
     if not sizes:
         scales = call.need("scales", 2 if call.opset > 10 else 1)
-        return [(_scaled_size(n, s), s) for n, s in zip(old, scales, strict=True)]
-    scales = [new / n for new, n in zip(sizes, old, strict=True)]
+        return [_scaled_size(n, s) for n, s in zip(old, scales, strict=True)]
+    if any(surely(size < 1) for size in sizes):
+        raise GraphError(f"the sizes are {sizes}; they must be positive")
     if (policy := call.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
-        return list(zip(sizes, scales, strict=True))
+        return [
+            (new, None if is_open(new, n) else new / n) for new, n in zip(sizes, old, strict=True)
+        ]
+    if is_open(*sizes, *old):
+        raise UnsupportedError(f"keep_aspect_ratio_policy needs fixed sizes, not {tuple(old)}")
+    scales = [new / n for new, n in zip(sizes, old, strict=True)]
     scale = min(scales) if policy == "not_larger" else max(scales)
     return [(int(scale * n + 0.5), scale) for n in old]
 
@@ -185,22 +215,22 @@ def _resize(call: Call) -> Value:
     rule = call.get("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
     if call.get("height_scale") is not None:
         dims, scales = [2, 3], [call.get("height_scale"), call.get("width_scale")]
-        targets = [(int(n * s), s) for n, s in zip(x.shape[2:], scales, strict=True)]
+        targets = [_scaled_size(n, s) for n, s in zip(x.shape[2:], scales, strict=True)]
     else:
         dims = [arguments.axis(dim, x.ndim) for dim in call.get("axes") or range(x.ndim)]
         targets = _sizes_and_scales(call, [x.shape[dim] for dim in dims])
     for dim, (new, scale) in sorted(zip(dims, targets, strict=True), reverse=True):
-        if not 0 < scale < math.inf:
-            raise GraphError(f"a scale is {scale}; it must be positive")
         positions = _positions(rule, x.shape[dim], new, scale)
-        if (new, scale) == (x.shape[dim], 1):
+        if new == x.shape[dim] and scale in (1, None):
             continue
         if mode == "nearest":
-            default = "round_prefer_floor" if not is_old else "floor" if scale >= 1 else "ceil"
+            default = (
+                "round_prefer_floor" if not is_old else "floor" if (scale or 1) >= 1 else "ceil"
+            )
             x = resize.resample(
                 x, dim, new, *_nearest(positions, call.get("nearest_mode", default))
             )
-        elif call.get("antialias") and scale < 1:
+        elif call.get("antialias") and (scale < 1 if scale else not surely(new >= x.shape[dim])):
             raise UnsupportedError("antialias is not supported")
         else:
             cubic = call.get("cubic_coeff_a", -0.75), bool(call.get("exclude_outside"))

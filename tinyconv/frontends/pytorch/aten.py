@@ -47,6 +47,13 @@ SHAPE_READERS = frozenset(
     for fill in ("zeros", "ones", "full", "empty")
     for prefix, suffix in (("new_", ""), ("", "_like"))
 ) | {"sym_size", "sym_numel", "fill", "zero"}
+# These make a tensor from numbers. With open sizes that is no constant: it is filled with this, or
+# else with the op's last argument.
+FILLS = {
+    f"{prefix}{name}{suffix}": fill
+    for name, fill in {"zeros": 0, "ones": 1, "full": None, "empty": 0}.items()
+    for prefix, suffix in (("", ""), ("new_", ""), ("", "_like"))
+} | {"fill": None, "zero": 0, "arange": None, "scalar_tensor": None}
 
 
 def converts(*names: str) -> Callable[[Converter], Converter]:

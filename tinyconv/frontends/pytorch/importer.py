@@ -6,6 +6,7 @@ import os
 import zipfile
 from collections.abc import Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -16,23 +17,76 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.frontends.builder.graph import Graph, Origin, Value
+from tinyconv.frontends import arguments as argument
+from tinyconv.frontends.builder.graph import Carried, Graph, Origin, Value
 from tinyconv.frontends.builder.structure import Structure
-from tinyconv.frontends.pytorch.aten import CONVERTERS
+from tinyconv.frontends.open_sizes import import_fixing
 from tinyconv.frontends.pytorch.effects import may_overlap_itself, written_by
+from tinyconv.frontends.pytorch.symbols import Branch, tracing_sizes
 from tinyconv.frontends.pytorch.translation import (
     Translation,
     constants,
+    example_of,
     functional_form,
+    has_converter,
     op_name,
+    state_of,
     user_inputs,
     varying_calls,
 )
 from tinyconv.ir.dtypes import DType
 
 
-def from_torch(module: Any, *example_inputs: Any) -> Graph:
-    exported = _exported(module, example_inputs)
+def from_torch(module: Any, *example_inputs: Any, shapes: Any = None) -> Graph:
+    patterns, branches = _patterns(shapes, module, example_inputs), list[Branch]()
+    if any(patterns):
+        with tracing_sizes() as branches:
+            return _import(_exported(module, example_inputs, patterns), patterns, branches)
+    exported = _exported(module, example_inputs, patterns)
+    return _import(exported, patterns, _stated_conditions(exported))
+
+
+def _patterns(shapes: Any, module: Any, examples: Sequence[Any]) -> list[list[Any] | None]:
+    """For each tensor, None or a list with a name for each open axis and None for the others."""
+    if shapes is None:
+        return []
+    if not isinstance(module, torch.nn.Module):
+        raise GraphError("shapes is for an nn.Module; an exported program has its own")
+    tensors = [x for x in pytree.tree_leaves(tuple(examples)) if hasattr(x, "shape")]
+    if (
+        not isinstance(shapes, list | tuple)
+        or len(shapes) != len(tensors)
+        or not all(pattern is None or argument.is_sequence(pattern) for pattern in shapes)
+    ):
+        raise GraphError(
+            f"shapes is {shapes!r}; give a list with a shape or None for each of the "
+            f"{len(tensors)} tensors, such as [('n', 3, 'h', 'w')]"
+        )
+    sizes: dict[str, int] = {}
+    for pattern, x in zip(shapes, tensors, strict=True):
+        pairs = zip(pattern or (), x.shape, strict=False)
+        given = tuple(sizes.setdefault(p, n) if isinstance(p, str) else p for p, n in pairs)
+        if pattern is not None and (len(pattern), given) != (x.ndim, tuple(x.shape)):
+            raise GraphError(f"shapes has {pattern!r} for an example of shape {tuple(x.shape)}")
+    return [pattern and [n if isinstance(n, str) else None for n in pattern] for pattern in shapes]
+
+
+def _stated_conditions(exported: ExportedProgram) -> list[Branch]:
+    """The ranges of its dynamic dimensions, less the 2 from which torch starts them all."""
+    found = []
+    for size, bounds in exported.range_constraints.items():
+        tests = [size >= bounds.lower] if bounds.lower > 2 else []
+        tests += [size <= bounds.upper] if bounds.upper.is_Integer else []
+        found += [(test, "the exported program") for test in tests]
+    for node in exported.graph.nodes:
+        if node.target is torch.ops.aten._assert_scalar.default and node.all_input_nodes:
+            found.append((node.args[0].meta["val"].node.expr, "the exported program"))
+    return found
+
+
+def _import(
+    exported: ExportedProgram, patterns: Sequence[Any], branches: Sequence[Branch]
+) -> Graph:
     _refuse_overlapping_writes(exported)
     try:
         exported = functional_form(exported)
@@ -42,17 +96,32 @@ def from_torch(module: Any, *example_inputs: Any) -> Graph:
         ) from error
     known = known_placeholders(exported)
     inputs = [node for node in user_inputs(exported) if node not in known]
-    calls = varying_calls(exported.graph.nodes, inputs)
+    calls = varying_calls(exported.graph.nodes, [*inputs, *(state := state_of(exported))])
     _refuse_unsupported(exported, calls)
+    translation = Translation({})
+    given = constants(exported, known, set(calls))
 
-    translation = Translation(constants(exported, known, set(calls)))
-    for node in inputs:
-        translation.input(node)
-    for node in calls:
-        translation.call(node)
-    for result in map_arg(_returned(exported), translation.results.__getitem__):
-        translation.output(result)
+    def build(fixed: dict[str, int]) -> Graph:
+        nonlocal translation
+        translation = Translation(given, fixed)
+        for node, pattern in zip_longest(inputs, patterns):
+            translation.input(node, pattern)
+        for test, where in branches:
+            translation.symbols.assume(
+                test, f"that differs from the example, for a test in {where}"
+            )
+        for node in state:
+            translation.state(node)
+        for node in calls:
+            translation.call(node)
+        for result in _returned(exported):
+            translation.output(result)
+        for before, after in state.items():
+            names = (translation.value(node).name for node in (before, after))
+            translation.graph.state.append(Carried(*names))
+        return translation.graph
 
+    graph = import_fixing(build)
     known = {node: _on_host(value) for node, value in known.items()}
     evaluate = partial(_evaluate, exported, known, inputs)
     values = {v.name: n for n, v in reversed(translation.results.items()) if type(v) is Value}
@@ -63,7 +132,6 @@ def from_torch(module: Any, *example_inputs: Any) -> Graph:
     def trace(tensors: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(values, evaluate([*values.values()], tensors, "float64"), strict=True))
 
-    graph = translation.graph
     graph.origin = Origin("the exported torch program", run, True, trace)
     fixed = {leaf: known[n] for leaf, n in enumerate(user_inputs(exported)) if n in known}
     arguments, results = (spec.unflatten(range(spec.num_leaves)) for spec in exported.call_spec)
@@ -79,7 +147,9 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _exported(module: Any, example_inputs: Sequence[Any]) -> ExportedProgram:
+def _exported(
+    module: Any, example_inputs: Sequence[Any], patterns: Sequence[Any]
+) -> ExportedProgram:
     if isinstance(module, ExportedProgram):
         return module
     if isinstance(module, str | os.PathLike):
@@ -90,8 +160,19 @@ def _exported(module: Any, example_inputs: Sequence[Any]) -> ExportedProgram:
         )
     if not example_inputs:
         raise GraphError("from_torch needs an example of each input: from_torch(module, x)")
+    examples, dynamic = (
+        pytree.tree_map(as_example, tuple(example_inputs)),
+        torch.export.ShapesCollection(),
+    )
+    tensors = (x for x in pytree.tree_leaves(examples) if isinstance(x, torch.Tensor))
+    for x, pattern in zip(tensors, patterns, strict=False):
+        dynamic[x] = {
+            axis: torch.export.Dim.AUTO for axis, name in enumerate(pattern or ()) if name
+        }
     try:
-        return torch.export.export(module, pytree.tree_map(as_example, tuple(example_inputs)))
+        return torch.export.export(
+            module, examples, dynamic_shapes=dynamic if any(patterns) else None
+        )
     except Exception as error:
         kind = type(module).__name__
         raise GraphError(
@@ -116,6 +197,14 @@ def _with_strides(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     if 0 in like.stride():
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
+
+
+def _like_example(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """With its axes in the same order in memory, whatever their sizes."""
+    if tensor.shape == like.shape:
+        return _with_strides(tensor, like)
+    is_last = like.movedim(1, -1).is_contiguous()
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if is_last else tensor.contiguous()
 
 
 def as_example(value: Any) -> Any:
@@ -166,13 +255,16 @@ def _refuse_overlapping_writes(exported: ExportedProgram) -> None:
 
 
 def _refuse_unsupported(exported: ExportedProgram, calls: Sequence[Node]) -> None:
-    for spec in exported.graph_signature.output_specs:
-        if spec.kind == OutputKind.BUFFER_MUTATION:
+    for before in state_of(exported):
+        name = exported.graph_signature.inputs_to_buffers[before.name]
+        if name.rpartition(".")[2] in ("running_mean", "running_var", "num_batches_tracked"):
             raise UnsupportedError(
-                f"the module changes {spec.target} as it runs, as batch norm does in training "
+                f"the module changes {name} as it runs, as batch norm does in training "
                 "mode; call .eval() on it first"
             )
-    missing = {op_name(n): n.name for n in calls if op_name(n) not in CONVERTERS}
+        if not before.meta["val"].is_floating_point():
+            raise UnsupportedError(f"the module changes {name} as it runs; state must be floats")
+    missing = {op_name(n): n.name for n in calls if not has_converter(n)}
     if missing:
         listed = ", ".join(f"{op} (node {name!r})" for op, name in missing.items())
         raise UnsupportedError(
@@ -208,7 +300,7 @@ def _evaluate(
             args, kwargs = pytree.tree_map(widen, arguments)
             is_nearest = "upsample_nearest" in op_name(node)
             if is_nearest:  # which pixels it takes depends on the strides
-                args = _with_strides(args[0], node.all_input_nodes[0].meta["val"]), *args[1:]
+                args = _like_example(args[0], example_of(node.all_input_nodes[0])), *args[1:]
             if op_name(node) in ("view", "_unsafe_view") and isinstance(args[1], list):
                 results[node] = args[0].reshape(args[1])  # the strides here are not the example's
             elif is_nearest and node.meta["val"].dtype != args[0].dtype:

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
-from tinyconv.errors import UnsupportedError
+from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions
+from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.graph import Graph, Step, Value
-from tinyconv.frontends.pytorch.aten import CONVERTERS, SHAPE_READERS
+from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS, SHAPE_READERS
 from tinyconv.frontends.pytorch.effects import is_random
+from tinyconv.frontends.pytorch.symbols import SYMBOLIC, Symbols, hint
 from tinyconv.ir.graph import Namer
+from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 
 
@@ -39,6 +42,16 @@ def _draws_random_numbers(node: Node) -> bool:
     return is_random(node.target, node.args, node.kwargs)
 
 
+def _is_open(example: Any) -> bool:
+    """Whether it is a symbolic number, or a tensor with one among its sizes."""
+    sizes = example.shape if isinstance(example, torch.Tensor) else [example]
+    return any(isinstance(size, SYMBOLIC) and size.node.expr.free_symbols for size in sizes)
+
+
+def is_size(node: Node) -> bool:
+    return node.op == "call_function" and isinstance(node.meta.get("val"), SYMBOLIC)
+
+
 def varying_calls(nodes: Iterable[Node], inputs: Collection[Node]) -> list[Node]:
     """The calls whose results can differ from run to run. All others are constants."""
     varying, calls = set(inputs), []
@@ -47,10 +60,18 @@ def varying_calls(nodes: Iterable[Node], inputs: Collection[Node]) -> list[Node]
             varying.add(node)
         elif node.op == "call_function" and node.users:
             reads = node.all_input_nodes[op_name(node) in SHAPE_READERS :]
-            if varying.intersection(reads) or _draws_random_numbers(node):
+            if (
+                varying.intersection(reads)
+                or _is_open(node.meta.get("val"))
+                or _draws_random_numbers(node)
+            ):
                 varying.add(node)
                 calls.append(node)
     return calls
+
+
+def has_converter(node: Node) -> bool:
+    return op_name(node) in CONVERTERS or op_name(node) in FILLS or is_size(node)
 
 
 def functional_form(exported: ExportedProgram) -> ExportedProgram:
@@ -59,8 +80,8 @@ def functional_form(exported: ExportedProgram) -> ExportedProgram:
     tried: dict[Any, Any] = {}
     while True:
         exported = exported.run_decompositions(dict(tried))
-        calls = varying_calls(exported.graph.nodes, user_inputs(exported))
-        unknown = [node.target for node in calls if op_name(node) not in CONVERTERS]
+        calls = varying_calls(exported.graph.nodes, [*user_inputs(exported), *state_of(exported)])
+        unknown = [node.target for node in calls if not has_converter(node)]
         if not (more := {op: table[op] for op in unknown if op not in tried and op in table}):
             return exported
         tried |= more
@@ -74,11 +95,19 @@ def user_inputs(exported: ExportedProgram) -> list[Node]:
     ]
 
 
+def state_of(exported: ExportedProgram) -> dict[Node, Node]:
+    """The buffers that the module writes, each with its value afterwards."""
+    signature, nodes = exported.graph_signature, {n.name: n for n in exported.graph.nodes}
+    before = {buffer: nodes[name] for name, buffer in signature.inputs_to_buffers.items()}
+    pairs = zip(signature.output_specs, exported.graph.output_node().args[0], strict=True)
+    return {before[str(s.target)]: n for s, n in pairs if s.kind == OutputKind.BUFFER_MUTATION}
+
+
 def call_with_torch(node: Node, results: Mapping[Node, Any]) -> Any:
     def operand(source: Node) -> Any:
         if op_name(node) in SHAPE_READERS and source is node.args[0]:
             like = source.meta["val"]
-            return torch.empty(tuple(like.shape), dtype=like.dtype, device=like.device)
+            return torch.empty(tuple(map(hint, like.shape)), dtype=like.dtype, device=like.device)
         return results[source]
 
     target: Any = node.target
@@ -98,17 +127,11 @@ def constants(
     return results
 
 
-def _like(value: Value, example: torch.Tensor) -> Value:
-    """`value` in the dtype that torch gives it. Its shape must be torch's already."""
-    if value.shape != tuple(example.shape):
-        raise UnsupportedError(
-            f"torch gives the shape {tuple(example.shape)} here, not {value.shape}"
-        )
-    return (
-        value
-        if value.dtype == arguments.dtype(example.dtype)
-        else functions.cast(value, example.dtype)
-    )
+def example_of(node: Node) -> torch.Tensor:
+    """A tensor without data, with the example's sizes and strides."""
+    like = node.meta["val"]
+    shape, strides = (list(map(hint, sizes)) for sizes in (like.shape, like.stride()))
+    return torch.empty_strided(shape, strides, dtype=like.dtype, device="meta")
 
 
 def _is_filled(tensor: torch.Tensor) -> bool:
@@ -120,22 +143,37 @@ def _is_filled(tensor: torch.Tensor) -> bool:
 class Translation:
     """A `Graph`, and the value or constant that stands for each torch node."""
 
-    def __init__(self, known: Mapping[Node, Any]) -> None:
+    def __init__(self, known: Mapping[Node, Any], fixed: Mapping[str, int] | None = None) -> None:
+        """`fixed` has numbers for some of the open sizes."""
         self.graph, self.results = Graph(), dict(known)
         self._new_name = Namer(self.graph.names)
+        self.symbols = Symbols(self.graph, fixed or {})
 
-    def input(self, node: Node) -> None:
+    def input(self, node: Node, pattern: Sequence[Any] | None = None) -> None:
         example = node.meta.get("val")
         if not isinstance(example, torch.Tensor):
             raise UnsupportedError(f"{node.name!r} is not a tensor")
-        if not all(isinstance(size, int) for size in example.shape):
-            shape = tuple(example.shape)
-            raise UnsupportedError(
-                f"{node.name!r} has the dynamic shape {shape}; export a static one"
+        shape = self.symbols.declare(example.shape, pattern)
+        self.results[node] = self.graph.input(self._new_name(node.name), shape, example.dtype)
+
+    def state(self, node: Node) -> None:
+        start = self.results[node].contiguous()
+        self.results[node] = self.graph.constant(start, start.dtype, self._new_name(node.name))
+
+    def _like(self, value: Value, example: torch.Tensor) -> Value:
+        """`value` in the dtype that torch gives it. Its shape must be torch's already."""
+        shape = self.symbols.shape(example)
+        problem = f"torch gives the shape {tuple(shape)} here, not {value.shape}"
+        pairs = zip(value.shape, shape, strict=False)
+        try:  # later sizes are torch's, which it may have worked out for sizes like the example's
+            self.graph.require(
+                len(shape) == value.ndim and [c for p in pairs for c in equal(*p)], problem
             )
-        self.results[node] = self.graph.input(
-            self._new_name(node.name), example.shape, example.dtype
-        )
+        except GraphError:
+            raise UnsupportedError(problem) from None
+        if example.dtype == torch.int64 or value.dtype == arguments.dtype(example.dtype):
+            return value  # only `arange` makes integers, and float64 holds those
+        return functions.cast(value, example.dtype)
 
     def _name(self, node: Node) -> str:
         """A leaf module's path, such as layer1.0.conv1, or else the name in the exported graph."""
@@ -145,6 +183,10 @@ class Translation:
         return self._new_name(path if is_layer and is_main else node.name)
 
     def call(self, node: Node) -> None:
+        if is_size(node):
+            if isinstance(size := node.meta["val"], torch.SymInt):
+                self.results[node] = self.symbols.size(size.node.expr)
+            return
         label = re.sub(r"^_?native_|_legit.*", "", op_name(node))  # plain batch_norm
         with Step(self.graph, label, self._name(node)).atomically() as step:
             example: Any = node.meta.get("val")
@@ -152,17 +194,25 @@ class Translation:
                 case functions.Mask():
                     pass
                 case Value():
-                    result = step.finish(_like(result, example))
+                    result = step.finish(self._like(result, example))
                 case (Value() as only,):
-                    result = (step.finish(_like(only, example[0])),)
+                    result = (step.finish(self._like(only, example[0])),)
             self.results[node] = result
 
     def convert(self, node: Node) -> Any:
-        if op_name(node) not in CONVERTERS:
+        if not has_converter(node):
             raise UnsupportedError("tinyconv has no such op")
         args, kwargs = map_arg((node.args, node.kwargs), partial(self._operand, node))
+        if op_name(node) in FILLS:
+            return self._made(node, args)
+        if (
+            args
+            and isinstance(args[0], torch.Tensor)
+            and not any(isinstance(x, Value) for x in tree_leaves((args, kwargs)))
+        ):
+            args = self.graph.constant(args[0], args[0].dtype), *args[1:]  # it meets an open size
         if "upsample_nearest" in op_name(node):
-            like = node.all_input_nodes[0].meta["val"]
+            like = example_of(node.all_input_nodes[0])
             channels_last = like.ndim > 3 and like.movedim(1, -1).is_contiguous()
             kwargs = {**kwargs, "channels_last": channels_last}
         try:
@@ -170,7 +220,21 @@ class Translation:
         except (TypeError, AttributeError) as error:
             raise UnsupportedError(f"{node.target} with these arguments: {error}") from error
 
+    def _made(self, node: Node, args: Sequence[Any]) -> Value:
+        """A tensor of open size, from nothing but numbers."""
+        example = node.meta["val"]
+        dtype = "float64" if example.dtype == torch.int64 else arguments.dtype(example.dtype)
+        if op_name(node) == "arange":
+            start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+            bounds = arguments.sizes("a bound", [start, end])
+            return shapes.arange(self.graph, *bounds, arguments.integer("step", step), dtype)
+        fill = args[-1] if FILLS[op_name(node)] is None else FILLS[op_name(node)]
+        fill = fill if isinstance(fill, Value) else self.graph.constant(fill, dtype)
+        return shapes.expand(fill, self.symbols.shape(example))
+
     def _operand(self, reader: Node, source: Node) -> Any:
+        if is_size(source) and isinstance(number := source.meta["val"], torch.SymFloat):
+            return functions.cast(self.symbols.value(number.node.expr), reader.meta["val"].dtype)
         value = self.results[source]
         if isinstance(value, functions.Mask):
             if op_name(reader) not in ("where", "masked_fill"):
@@ -186,7 +250,9 @@ class Translation:
             return value[(0,) * value.ndim].expand(value.shape)
         return value
 
-    def output(self, result: Any) -> None:
+    def value(self, node: Any) -> Value:
+        """One that leaves the module."""
+        result = self.results.get(node) if isinstance(node, Node) else node
         if isinstance(result, functions.Mask):
             raise UnsupportedError(
                 "the module returns the booleans of a comparison; results must "
@@ -194,6 +260,9 @@ class Translation:
             )
         if isinstance(result, torch.Tensor):
             result = self.graph.constant(result, result.dtype)
-        if type(result) is not Value:
+        if type(result) is not Value or node.meta["val"].dtype == torch.int64:
             raise UnsupportedError(f"the module returns {result!r}; it must be a float tensor")
-        self.graph.output(result)
+        return result
+
+    def output(self, node: Any) -> None:
+        self.graph.output(self.value(node))

@@ -1,0 +1,166 @@
+"""The arithmetic that exporters write on shapes, where those hold open sizes.
+
+Such a tensor is an array of objects: integers and sizes, or else floats and quotients.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.frontends.builder import shapes
+from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.onnx.call import Call
+from tinyconv.frontends.onnx.constants import evaluate_constant
+from tinyconv.frontends.open_sizes import Quotient, holds
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.sizes import distance, is_open, larger, smaller
+
+# These only move the elements of their first input about, or for Concat of all.
+MOVERS = "Identity Gather Slice Concat Unsqueeze Squeeze Reshape Transpose Flatten Split Tile"
+# These take sizes in the inputs after their first.
+TAKERS = "Reshape Expand Slice Pad Resize Upsample Split Gather Tile"
+
+
+def has_sizes(operand: Any) -> bool:
+    return (
+        isinstance(operand, np.ndarray)
+        and operand.dtype == object
+        and operand.size > 0
+        and (not isinstance(operand.flat[0], str | bytes))
+    )
+
+
+def as_tensor(items: Any) -> Array:
+    """An ordinary array, unless an open size is among the items."""
+    array = np.array(items, object)
+    if any(is_open(item) or isinstance(item, Quotient) for item in array.flat):
+        return array
+    return array.astype(np.float32 if any(map(_is_real, array.flat)) else np.int64)
+
+
+def as_value(graph: Graph, array: Array) -> Value:
+    dtype = graph.network.inputs[0].type.dtype
+    cells = [Quotient.of(item).value(graph, dtype) for item in array.flat]
+    return shapes.reshape(shapes.stack(cells), array.shape)
+
+
+def _is_real(item: Any) -> bool:
+    return isinstance(item, float | Quotient)
+
+
+def _plain(number: Quotient) -> Any:
+    is_known = not is_open(number.numerator, number.denominator)
+    return number.numerator / number.denominator if is_known else number
+
+
+def _either(on_reals: Callable[..., Any], on_integers: Callable[..., int]) -> Callable[..., Any]:
+    def function(*items: Any) -> Any:
+        if any(map(_is_real, items)):
+            return _plain(on_reals(*map(Quotient.of, items)))
+        return on_integers(*items)
+
+    return function
+
+
+def _margin(first: Any, second: Any) -> int:
+    return (Quotient.of(first) - Quotient.of(second)).numerator
+
+
+def _is_equal(first: Any, second: Any) -> int:
+    is_wildcard = is_open(first, second) and -1 in (first, second)  # as `expand` asks of a size
+    return 0 if is_wildcard else holds(-distance(_margin(first, second), 0))
+
+
+def _choose(test: int, first: Any, second: Any) -> Any:
+    if not is_open(test):
+        return first if test else second
+    return FUNCTIONS["Add"](*map(FUNCTIONS["Mul"], (test, 1 - test), (first, second)))
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": _either(operator.add, operator.add),
+    "Sub": _either(operator.sub, operator.sub),
+    "Mul": _either(operator.mul, operator.mul),
+    "Neg": _either(operator.neg, operator.neg),
+    "Div": _either(operator.truediv, lambda a, b: (Quotient.of(a) / Quotient.of(b)).trunc()),
+    "Floor": _either(lambda a: Quotient(a.floor("float32")), lambda a: a),
+    "Ceil": _either(lambda a: Quotient(a.ceil()), lambda a: a),
+    "Min": _either(Quotient.smaller, smaller),
+    "Equal": _is_equal,
+    "Greater": lambda a, b: holds(_margin(a, b) - 1),
+    "Less": lambda a, b: holds(_margin(b, a) - 1),
+    "GreaterOrEqual": lambda a, b: holds(_margin(a, b)),
+    "LessOrEqual": lambda a, b: holds(_margin(b, a)),
+    "Not": lambda a: 1 - a,
+    "And": smaller,
+    "Or": larger,
+    "Where": _choose,
+}
+FUNCTIONS["Max"] = lambda *items: FUNCTIONS["Neg"](FUNCTIONS["Min"](*map(FUNCTIONS["Neg"], items)))
+
+
+def _each(function: Callable[..., Any], *operands: Array) -> Array:
+    arrays = np.broadcast_arrays(*(x.astype(object) for x in operands))
+    items = [function(*cells) for cells in zip(*(x.flat for x in arrays), strict=True)]
+    return as_tensor(items).reshape(arrays[0].shape)
+
+
+def _moved(node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
+    """The op runs on the items' numbers."""
+    items: list[Any] = []
+    numbered = dict(operands)
+    for name in dict.fromkeys(node.input if node.op_type == "Concat" else node.input[:1]):
+        array = operands[name]
+        numbered[name] = len(items) + np.arange(array.size).reshape(array.shape)
+        items += array.astype(object).flat
+    if any(map(has_sizes, numbered.values())):
+        return None
+    table = np.array(items, object)
+    return [as_tensor(table[x]) for x in evaluate_constant(node, numbered, opsets)]
+
+
+def _filled(call: Call) -> Value:
+    given = call.get("value")
+    fill = np.float32(0) if given is None else numpy_helper.to_array(given).reshape(())
+    return shapes.expand(call.graph.constant(fill, fill.dtype), call[0].tolist())
+
+
+def evaluate_sizes(call: Call, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
+    """The results of a node that reads only sizes and constants, or None if it needs a kernel."""
+    kind = call.node.op_type
+    match kind:
+        case "Cast" | "CastLike":
+            to = call.get("to")
+            dtype = np.dtype(call[1].dtype if to is None else helper.tensor_dtype_to_np_dtype(to))
+            casts: dict[str, Callable[..., Any]] = {
+                "f": lambda item: _plain(Quotient.of(item)),
+                "b": lambda item: 1 - _is_equal(item, 0),
+                "i": lambda item: Quotient.of(item).trunc("float32"),
+            }
+            return [_each(casts.get(dtype.kind, casts["i"]), call[0])]
+        case "Mod" if not call.get("fmod"):
+            return [_each(operator.mod, *call.inputs)]
+        case "ReduceProd" if call[0].ndim == 1:
+            return [as_tensor(math.prod(call[0])).reshape([1] * call.get("keepdims", 1))]
+        case "Min" | "Max":
+            return [reduce(lambda *pair: _each(FUNCTIONS[kind], *pair), call.inputs)]
+        case "ConstantOfShape":
+            return [_filled(call)]
+        case "Range":
+            bounds = [Quotient.of(x.item()) for x in call.inputs]
+            if any(x.denominator != 1 for x in bounds) or is_open(bounds[2].numerator):
+                raise UnsupportedError("with an open size, its bounds and step must be whole")
+            start, end, step = (x.numerator for x in bounds)
+            return [shapes.arange(call.graph, start, end, step, "float64")]
+    if kind in FUNCTIONS:
+        return [_each(FUNCTIONS[kind], *call.inputs)]
+    return _moved(call.node, operands, opsets) if kind in MOVERS.split() else None

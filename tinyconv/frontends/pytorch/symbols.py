@@ -1,0 +1,178 @@
+"""torch's symbolic sizes as open ones, and what a module assumed of them while it was traced."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental import _config
+from torch.utils._sympy.functions import TruncToInt
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.frontends.builder import functions
+from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.open_sizes import Quotient
+from tinyconv.ir.ops.base import equal
+from tinyconv.ir.sizes import Symbol, distance, is_open, larger, smaller
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+TORCH = Path(torch.__file__).parent
+Branch = tuple[Any, str]  # a condition in sympy, and where the module relied on it
+_tracing = threading.Lock()
+
+ON_INTEGERS: dict[str, Any] = {
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Min": smaller,
+    "Max": larger,
+    "Abs": lambda size: distance(size, 0),
+}
+ON_REALS: dict[str, Any] = {
+    "Add": lambda *terms: reduce(operator.add, terms),
+    "Mul": lambda *terms: reduce(operator.mul, terms),
+    "FloatTrueDiv": operator.truediv,
+    "IntTrueDiv": operator.truediv,
+    "ToFloat": lambda x: x,
+    "Identity": lambda x: x,
+}
+ROUNDING = {"FloorToInt": Quotient.floor, "CeilToInt": Quotient.ceil, "TruncToInt": Quotient.trunc}
+ON_VALUES = ON_REALS | {
+    "FloatPow": functions.pow,
+    "Pow": functions.pow,
+    "OpaqueUnaryFn_sqrt": functions.sqrt,
+}
+
+
+def hint(size: Any) -> Any:
+    """What a size was in the example."""
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
+
+
+@contextmanager
+def tracing_sizes() -> Iterator[list[Branch]]:
+    """Keeps sizes of 0 and 1 open, and lists each test of a size that is not torch's own.
+
+    torch's list of guards would lack a test whose answer follows from one that it made itself,
+    perhaps only to choose strides.
+    """
+    branches: list[Branch] = []
+    thread, settings = threading.get_ident(), _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+    def noting(kind: Any, method: str, fact: Any) -> Any:
+        def convert(number: Any) -> Any:
+            expr, caller = number.node.expr, sys._getframe(1)
+            result, file = originals[kind, method](number), Path(caller.f_code.co_filename)
+            if threading.get_ident() == thread and TORCH not in file.parents:
+                branches.append((fact(expr, result), f"{file.name}, line {caller.f_lineno}"))
+            return result
+
+        return convert
+
+    facts: dict[tuple[Any, str], Any] = {
+        (torch.SymBool, "__bool__"): lambda test, holds: test if holds else sympy.Not(test),
+        (torch.SymInt, "__bool__"): lambda n, holds: (sympy.Ne if holds else sympy.Eq)(n, 0),
+        **dict.fromkeys([(torch.SymInt, "__int__"), (torch.SymInt, "__index__")], sympy.Eq),
+        **dict.fromkeys([(torch.SymFloat, "__float__")], sympy.Eq),
+        (torch.SymFloat, "__int__"): lambda x, whole: sympy.Eq(TruncToInt(x), whole),
+    }
+    with _tracing, settings:
+        originals = {place: getattr(*place) for place in facts}
+        try:
+            for place, fact in facts.items():
+                setattr(*place, noting(*place, fact))
+            yield branches
+        finally:
+            for place, original in originals.items():
+                setattr(*place, original)
+
+
+class Symbols:
+    """Reads sympy's expressions, in terms of the sizes of a graph's inputs."""
+
+    def __init__(self, graph: Graph, fixed: Mapping[str, int]) -> None:
+        self.graph, self.fixed = graph, fixed
+        self.known: dict[Any, int] = {}
+
+    def declare(self, shape: Sequence[Any], names: Sequence[Any] | None) -> list[int]:
+        """The sizes of an input. One without a name gets torch's."""
+        sizes = []
+        for size, name in zip(shape, names or [None] * len(shape), strict=True):
+            expr = size.node._expr if isinstance(size, torch.SymInt) else None
+            if expr is None or (not name and expr.free_symbols <= self.known.keys()):
+                sizes.append(size if expr is None else self.size(expr))
+                continue
+            name = name if isinstance(name, str) else str(expr)
+            sizes.append(own := self.fixed.get(name, Symbol(name).size))
+            if is_open(own) and size.node.hint:
+                self.graph.typical.setdefault(name, int(size.node.hint))
+            for form in dict.fromkeys([expr, size.node.expr]):
+                self._identify(form, own)
+        return sizes
+
+    def _identify(self, expr: Any, size: int) -> None:
+        """`expr` is a symbol, or a multiple of one plus a number."""
+        for symbol in expr.free_symbols - self.known.keys():
+            factor, rest = expr.coeff(symbol), expr.subs(symbol, 0)
+            if factor.is_Integer and rest.is_Integer and factor * symbol + rest == expr:
+                self.known[symbol] = (size - int(rest)) // int(factor)
+        if expr.free_symbols <= self.known.keys():
+            self.graph.require(equal(self.size(expr), size), f"torch has {size} as {expr}")
+
+    def number(self, expr: Any) -> Quotient:
+        if expr in self.known or expr.is_Number:
+            return Quotient.of(self.known.get(expr, expr))
+        kind, parts = type(expr).__name__, expr.args
+        if kind in ON_INTEGERS and expr.is_integer:
+            return Quotient(ON_INTEGERS[kind](*map(self.size, parts)))
+        if kind in ROUNDING:
+            return Quotient(ROUNDING[kind](self.number(*parts)))
+        if kind in ("Pow", "PowByNatural") and parts[1].is_Integer and parts[1] > 0:
+            kind, parts = "Mul", parts[:1] * int(parts[1])
+        if kind not in ON_REALS:
+            raise UnsupportedError(
+                f"the size {expr} is not one that follows from the inputs' by + - * //"
+            )
+        result: Quotient = ON_REALS[kind](*map(self.number, parts))
+        return result
+
+    def size(self, expr: Any) -> int:
+        return self.number(expr).floor()
+
+    def shape(self, example: torch.Tensor) -> list[int]:
+        sizes: Any = example.shape
+        return [self.size(n.node.expr) if isinstance(n, SYMBOLIC) else n for n in sizes]
+
+    def value(self, expr: Any) -> Value:
+        """A float that an op takes as an operand."""
+        if expr.is_integer or expr.is_Number or (kind := type(expr).__name__) not in ON_VALUES:
+            return self.number(expr).value(self.graph, "float64")
+        result: Value = ON_VALUES[kind](*map(self.value, expr.args))
+        return result
+
+    def margin(self, test: Any) -> int:
+        """What is not negative just where the test holds."""
+        if (kind := type(test).__name__) in ("And", "Or"):
+            return (smaller if kind == "And" else larger)(*map(self.margin, test.args))
+        if kind == "Not":
+            return -self.margin(*test.args) - 1
+        if not test.is_Relational:
+            return 0 if test else -1
+        lead = (self.number(test.lhs) - self.number(test.rhs)).numerator
+        apart = distance(lead, 0)
+        margins = {">=": lead, ">": lead - 1, "<=": -lead, "<": -lead - 1, "!=": apart - 1}
+        return margins.get(test.rel_op, -apart)
+
+    def assume(self, test: Any, why: str) -> None:
+        is_equation = getattr(test, "rel_op", None) == "=="
+        tests = [test.lhs >= test.rhs, test.lhs <= test.rhs] if is_equation else [test]
+        self.graph.require([self.margin(part) >= 0 for part in tests], why)
