@@ -106,7 +106,7 @@ from tinyconv.frontends.builder.shapes import (
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
-from tinyconv.program import Program, compile
+from tinyconv.program import Program, Stream, compile
 from tinyconv.tools.comparison import Comparison, compare
 from tinyconv.tools.costs import Summary, summary
 from tinyconv.tools.profiling import Profile
@@ -135,8 +135,8 @@ def from_onnx(
 ) -> Graph:
     """The graph of an ONNX file, its bytes or a `ModelProto`.
 
-    `shapes` fixes or renames the sizes that the file leaves open. `inputs` and `outputs` name the tensors at which
-    to cut out a subgraph.
+    `shapes` fixes or renames the sizes that the file leaves open. `inputs` and `outputs` name the
+    tensors at which to cut out a subgraph.
     """
     graph: Graph = onnx_importer().from_onnx(model, shapes or {}, inputs, outputs)
     return graph
@@ -144,7 +144,7 @@ def from_onnx(
 
 __all__ = [
     "Comparison", "CompilerError", "Error", "Graph", "GraphError", "InputError", "LimitError",
-    "Network", "Node", "Profile", "Program", "Rewriter", "ScheduleError", "Summary",
+    "Network", "Node", "Profile", "Program", "Rewriter", "ScheduleError", "Stream", "Summary",
     "TargetError", "UnsupportedError", "Value", "abs", "adaptive_avg_pool", "adaptive_max_pool",
     "add", "amax", "amin", "assign", "avg_pool", "batch_norm", "cast", "cat", "chunk", "clamp",
     "clip", "compare", "compile", "concat", "conv", "conv_transpose", "cos", "div", "elu", "erf",

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from tinyconv.compiler.compiling import Compilation, compile_graph
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.sizing import Sizing
-from tinyconv.errors import InputError
+from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Port
 from tinyconv.ir.binding import bind
@@ -23,6 +25,7 @@ from tinyconv.ir.loops import Module
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.passes.choice import Setting
 from tinyconv.runtime.backend import Backend
+from tinyconv.runtime.cpu.export import export
 
 
 class Compiled:
@@ -111,7 +114,7 @@ class Compiled:
 
     def ir(self, stage: str = "loops") -> Network | Module:
         """The IR as it stood after a stage. A back end's stage gives the loops that it spells."""
-        return self._ir.get(self._stage(stage), self.module)
+        return self._ir.get(self.stage_named(stage), self.module)
 
     def sample_inputs(
         self, arrays: Sequence[Any] = (), sizes: Mapping[str, int] | None = None
@@ -146,7 +149,19 @@ class Compiled:
             raise InputError(f"input {missing[0]!r} is missing; {expected}")
         return [*arrays, *(by_name[name] for name in names[len(arrays) :])]
 
-    def _stage(self, stage: str, among: Sequence[str] = ()) -> str:
+    def present(self, results: list[Any], given: Sequence[Any]) -> Any:
+        converted = like(results, given)
+        if self.structure:
+            return self.structure.restructure(converted)
+        return converted[0] if len(converted) == 1 else tuple(converted)
+
+    def write_library(self, folder: Path, name: str, is_stream: bool = False) -> tuple[Path, Path]:
+        if not isinstance(self.target, Cpu):
+            raise UnsupportedError("only a program for the CPU can be exported; use target='cpu'")
+        names = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
+        return export(self.module, self.target, folder, name, *names)
+
+    def stage_named(self, stage: str, among: Sequence[str] = ()) -> str:
         among = among or self.stages
         return stage if stage in among else arguments.choice("stage", stage, among)
 
@@ -187,3 +202,9 @@ def dense(array: Any, port: Port) -> Any:
         return array
     with np.errstate(over="ignore"):
         return np.array(array, port.dtype, order="C")
+
+
+def like(results: list[Any], given: Sequence[Any]) -> list[Any]:
+    if any(map(arguments.is_tensor, given)):
+        return list(map(sys.modules["torch"].as_tensor, results))
+    return results

@@ -14,7 +14,7 @@ from tinyconv.ir.binding import bind, symbols_in
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import cached_property, frozen
-from tinyconv.ir.ops import Constant, Input, Op
+from tinyconv.ir.ops import Constant, Input, Op, Queue
 from tinyconv.ir.sizes import Size
 from tinyconv.ir.tiling import AnyTiling, RowTiling
 from tinyconv.ir.types import Layout, Shape, TensorType
@@ -82,6 +82,13 @@ class Network:
         return frozenset(output.value for output in self.outputs)
 
     @cached_property
+    def queues(self) -> dict[Output, list[Queue]]:
+        """The outputs that a stream keeps for itself, and the windows on each."""
+        windows = [node.op for node in self.inputs if isinstance(node.op, Queue)]
+        found = {o: [op for op in windows if op.source == o.name] for o in self.outputs}
+        return {output: own for output, own in found.items() if own}
+
+    @cached_property
     def edges(self) -> nx.DiGraph[str]:
         """An edge from each value to each of its readers."""
         edges: nx.DiGraph[str] = nx.DiGraph()
@@ -114,7 +121,7 @@ class Network:
 
     @cached_property
     def is_open(self) -> bool:
-        return any(node.type.is_open for node in self.inputs)
+        return any(node.type.is_open or isinstance(node.op, Queue) for node in self.inputs)
 
     def has_sizes(self, node: Node) -> bool:
         """Whether an open size is among the attributes of its op."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tinyconv.ir.binding import map_sizes
 from tinyconv.ir.dtypes import IDENTITY, Combiner
@@ -118,7 +118,7 @@ class Kernel:
     forks_if: Guard = ()  # otherwise its parallel loops are too short to share
 
 
-Space = Literal["argument", "weights", "arena"]
+Space = Literal["argument", "weights", "arena", "queue"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +129,16 @@ class Slot:
     space: Space
     position: int = 0  # an argument's number, or a byte offset once memory is planned
     data: Data | None = None  # a weight, in the buffer's shape
+    queue: int = 0  # its number; `position` then counts from the first byte that this call adds
+
+
+class Queue(NamedTuple):
+    """Memory that outlasts the calls of a stream, each of which adds to it. All are bytes."""
+
+    done: int  # that earlier calls added
+    held: int  # the last of those, which this call reads
+    new: int
+    ahead: int  # those and the zeros after them
 
 
 @frozen
@@ -164,6 +174,7 @@ class Module:
     weight_bytes: int = 0
     value_bytes: int = 0  # the part of the arena that holds values; scratch follows it
     contract: Contract = FIXED
+    queues: tuple[Queue, ...] = ()
 
     @property
     def arguments(self) -> list[Slot]:
@@ -206,6 +217,10 @@ class Module:
             return self.value_bytes + max(scratch, default=0)
         return self.value_bytes + largest([0, *scratch]) + ROOM
 
+    @property
+    def queue_bytes(self) -> int:
+        return sum(2 * (queue.held + queue.ahead) + ROOM for queue in self.queues)
+
     @cached_property
     def measures(self) -> dict[int, int]:
         """The open sizes that a call works out before it starts, and their places in its table.
@@ -217,6 +232,8 @@ class Module:
             *(symbol.size for kernel in self.kernels for symbol in kernel.sizes),
             *(size for slot in self.arguments for size in slot.buffer.shape),
             *(slot.position for slot in self.slots.values()),
+            *(size for queue in self.queues for size in queue),
+            self.queue_bytes,
             self.value_bytes,
         ]
         found = dict.fromkeys(size for size in wanted if isinstance(size, Size))

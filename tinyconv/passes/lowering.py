@@ -32,10 +32,12 @@ from tinyconv.ir.loops import (
     Kernel,
     Module,
     Plan,
+    Queue,
     Slot,
     Store,
 )
 from tinyconv.ir.recipes import as_stored
+from tinyconv.ir.sizes import largest
 from tinyconv.passes.graph.fusion import is_inlined, is_reduction, pointwise_operands, roles
 
 
@@ -180,13 +182,34 @@ class _KernelLowering:
         return Kernel(name, self.parameters, sum(bodies, ()) + nests, plans)
 
 
-def _slots(network: Network, used: set[str]) -> dict[str, Slot]:
+def _queues(network: Network) -> tuple[dict[str, Slot], tuple[Queue, ...]]:
+    slots, queues = {}, []
+    for number, (output, windows) in enumerate(network.queues.items()):
+        fresh = network[output.value].type.physical("value")
+        slots[output.value], row = (
+            Slot(fresh, "queue", 0, queue=number),
+            fresh.strides[0] * fresh.item_size,
+        )
+        for node in (node for node in network.inputs if node.op in windows):
+            assert isinstance(node.op, ops.Queue)
+            start = (node.op.first - node.op.done) * row
+            slots[node.name] = Slot(node.type.physical("value"), "queue", start, queue=number)
+        own = [slot for slot in slots.values() if slot.queue == number]
+        held = largest(-slot.position for slot in own)
+        ahead = largest(slot.position + slot.buffer.bytes for slot in own)
+        queues.append(Queue(windows[0].done * row, held, fresh.bytes, ahead))
+    return slots, tuple(queues)
+
+
+def _slots(network: Network, used: set[str], queued: dict[str, Slot]) -> dict[str, Slot]:
     arguments = [*(node.name for node in network.inputs), *(o.value for o in network.outputs)]
-    positions = {name: position for position, name in enumerate(arguments)}
+    positions = {name: n for n, name in enumerate(x for x in arguments if x not in queued)}
     slots = {}
     for node in network.nodes:
         buffer = node.type.physical("value")
-        if node.name in positions:
+        if node.name in queued:
+            slots[node.name] = queued[node.name]
+        elif node.name in positions:
             slots[node.name] = Slot(buffer, "argument", positions[node.name])
         elif node.name in used and isinstance(node.op, ops.Constant):
             slots[node.name] = Slot(buffer, "weights", data=as_stored(node.op.data, node.type))
@@ -227,4 +250,6 @@ def lower_to_loops(network: Network, contract: Contract = FIXED) -> Module:
         layers = tuple(dict.fromkeys(layer for node in members for layer in node.layers))
         calls.append(Call(kernels[key].name, arguments, layers, len(results)))
     used = {name for call in calls for name in call.arguments}
-    return Module(tuple(kernels.values()), tuple(calls), _slots(network, used), contract=contract)
+    queued, queues = _queues(network)
+    slots = _slots(network, used, queued)
+    return Module(tuple(kernels.values()), tuple(calls), slots, contract=contract, queues=queues)

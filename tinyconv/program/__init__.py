@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -13,23 +12,23 @@ import numpy as np
 
 from tinyconv.compiler.compiling import Compilation as Compilation
 from tinyconv.compiler.compiling import compile_graph
-from tinyconv.compiler.core import Compiled
+from tinyconv.compiler.core import Compiled, like
 from tinyconv.compiler.options import Options
+from tinyconv.compiler.streams import Chunked, compile_stream, time_axis
 from tinyconv.compiler.user_passes import UserPass, with_algorithms
-from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.errors import GraphError
 from tinyconv.errors import InputError as InputError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.graph import Graph, Port
+from tinyconv.frontends.builder.graph import Carried, Graph, Port
 from tinyconv.ir.evaluate import Array as Array
 from tinyconv.ir.frozen import cached_property as cached_property
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
-from tinyconv.ir.target import Cpu
 from tinyconv.ir.target import Target as Target
 from tinyconv.ir.text.printing import format_name
 from tinyconv.passes.choice import Setting as Setting
+from tinyconv.program.stream import Stream as Stream
 from tinyconv.runtime.backend import Backend as Backend
-from tinyconv.runtime.cpu.export import export
 from tinyconv.tools import listings, profiling, stages
 from tinyconv.tools.display import Listing
 from tinyconv.tools.report import Report, write_report
@@ -70,6 +69,8 @@ def compile(
         target, arch, threads, layout, *switches, arguments.precision(precision), typical
     )
     graph = graph.with_network(with_algorithms(graph.network, algorithms or {}))
+    if passes:  # they see a buffer as a constant, and drop what it becomes
+        graph.state = [Carried(buffer.before, "") for buffer in graph.state]
     return Program(graph, options, compile_graph(graph, options, passes, algorithms))
 
 
@@ -89,7 +90,7 @@ class Program(Compiled):
     def __call__(self, /, *arrays: Any, **by_name: Any) -> Any:
         """One result, or a tuple of several. Tensors come out if any went in."""
         given = self.in_order(arrays, by_name)
-        return self._present(self._run(self.backend, given), given)
+        return self.present(self._run(self.backend, given), given)
 
     def run_into(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
         """For torch.compile: fills new, dense tensors, which are on the program's device."""
@@ -99,11 +100,11 @@ class Program(Compiled):
 
     def dump(self, stage: str = "loops", kernel: str | None = None) -> Listing:
         """A stage as text. `kernel`, the name of a kernel or of a layer, leaves out the rest."""
-        return listings.dump(self, self._stage(stage), kernel)
+        return listings.dump(self, self.stage_named(stage), kernel)
 
     def diff(self, stage: str, kernel: str | None = None) -> Listing:
         """What one pass changed, as a unified diff."""
-        return listings.diff(self, self._stage(stage, self.passes), kernel)
+        return listings.diff(self, self.stage_named(stage, self.passes), kernel)
 
     def dump_all(self, folder: FilePath, kernel: str | None = None) -> list[Path]:
         """Write every stage into a numbered file of its own."""
@@ -114,25 +115,23 @@ class Program(Compiled):
 
         With `values`, the result is every value of a graph stage by name, channels-first.
         """
-        stage, given = self._stage(stage), self.in_order(arrays, by_name)
+        stage, given = self.stage_named(stage), self.in_order(arrays, by_name)
         if isinstance(self.ir(stage), Module):
             if values:
                 raise GraphError(
                     f"{stage!r} is a loop stage; values=True needs one before 'lower_to_loops'"
                 )
-            return self._present(self._run(stages.backend_for(self, stage), given), given)
+            return self.present(self._run(stages.backend_for(self, stage), given), given)
         inputs = self.sample_inputs(given)
         if not values:
-            return self._present(stages.outputs_at(self, stage, inputs), given)
+            return self.present(stages.outputs_at(self, stage, inputs), given)
         found = stages.values_at(self, stage, inputs)
-        return dict(zip(found, _like([np.array(v) for v in found.values()], given), strict=True))
+        return dict(zip(found, like([np.array(v) for v in found.values()], given), strict=True))
 
     def intermediate(self, name: str, /, *arrays: Any, stage: str | None = None) -> Any:
         """One value, channels-first, from a graph stage: by default the first that has it."""
-        stage = None if stage is None else self._stage(stage)
-        return _like([stages.intermediate(self, name, stage, self.sample_inputs(arrays))], arrays)[
-            0
-        ]
+        stage = None if stage is None else self.stage_named(stage)
+        return like([stages.intermediate(self, name, stage, self.sample_inputs(arrays))], arrays)[0]
 
     def profile(self, *arrays: Any, seconds: float = 1.0) -> profiling.Profile:
         """Time each kernel over calls that take about `seconds` in all, and explain its plan."""
@@ -145,25 +144,23 @@ class Program(Compiled):
 
     def export(self, folder: FilePath, name: str = "model") -> tuple[Path, Path]:
         """Write NAME.o, with the code and the weights, and NAME.h, its header for C."""
-        if not isinstance(self.target, Cpu):
-            raise UnsupportedError("only a program for the CPU can be exported; use target='cpu'")
-        names = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
-        return export(self.module, self.target, Path(folder), name, *names)
+        return self.write_library(Path(folder), name)
 
-    def _present(self, results: list[Any], given: Sequence[Any]) -> Any:
-        converted = _like(results, given)
-        if self.structure:
-            return self.structure.restructure(converted)
-        return converted[0] if len(converted) == 1 else tuple(converted)
+    def stream(self, axis: str | None = None) -> Stream:
+        """A new stream along an open size: by default the one that is not the batch.
+
+        The first along each size compiles the program that takes a chunk.
+        """
+        if (axis := time_axis(self, axis)) not in self._chunked:
+            self._chunked[axis] = compile_stream(self, axis)
+        return Stream(self._chunked[axis])
+
+    @cached_property
+    def _chunked(self) -> dict[str | None, Chunked]:
+        return {}
 
     def __repr__(self) -> str:
         def listed(ports: Sequence[Port]) -> str:
             return ", ".join(f"{format_name(p.name)}: {p.dtype}{list(p.sizes)}" for p in ports)
 
         return f"<Program ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
-
-
-def _like(results: list[Any], given: Sequence[Any]) -> list[Any]:
-    if any(map(arguments.is_tensor, given)):
-        return list(map(sys.modules["torch"].as_tensor, results))
-    return results

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
 from tinyconv.ir.types import Shape
+
+Push = Callable[[Sequence[Any], Sequence[int]], list[Any]]
+"""Takes dense inputs and the contract's sizes. Unless it gives the outputs, it changes nothing."""
 
 
 class Backend(Protocol):
@@ -29,6 +32,9 @@ class Backend(Protocol):
         """The outputs for dense inputs: new ones, or else `into`, which must be dense and overlap
         nothing. Raises TargetError unless `is_runnable`.
         """
+
+    def new_stream(self) -> Push:
+        """For the module of a stream."""
 
     def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """What each kernel writes, by name, as it lies in memory."""

@@ -37,6 +37,7 @@ class Sizer:
         buffers, self._fixed = [slot.buffer for slot in module.arguments], list[int]()
         self._item_sizes = [buffer.item_size for buffer in buffers]
         self._places = [list(map(self._place, buffer.shape)) for buffer in buffers]
+        self._queues = self._place(module.queue_bytes)
         axes = [
             (size, (n, axis)) for n, b in enumerate(buffers) for axis, size in enumerate(b.shape)
         ]
@@ -72,7 +73,7 @@ class Sizer:
             raise LimitError("the call needs more memory than any machine has; use a smaller input")
         size = (table[:] + self._fixed).__getitem__
         shapes = [tuple(map(size, places)) for places in self._places]
-        needed = arena_bytes + self.module.weight_bytes
+        needed = arena_bytes + self.module.weight_bytes + size(self._queues)
         needed += sum(map(operator.mul, map(math.prod, shapes), self._item_sizes))
         if self._memory and needed > self._memory:
             check_fits("the call", needed)

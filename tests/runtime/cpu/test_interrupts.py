@@ -14,9 +14,12 @@ from tinyconv.runtime.cpu import executable, interrupts
 def test_only_long_programs_pay_for_it(rng):
     def is_long(length):
         weight = rng.normal(size=(64, 64, 101))
-        return interrupts.work_of(
-            tc.compile(graph_of(lambda x: tc.conv(x, weight), (64, length))).ir()
-        ) > interrupts.LONG_CALL
+        return (
+            interrupts.work_of(
+                tc.compile(graph_of(lambda x: tc.conv(x, weight), (64, length))).ir()
+            )
+            > interrupts.LONG_CALL
+        )
 
     assert is_long(10**6) and not is_long(10**3)
 

@@ -4,7 +4,7 @@
 
 It calls `tinyconv_step`, which also takes a number, once for each of the program's calls. Tools
 take those steps themselves, to time a kernel or to look at its result. With open sizes, the
-arguments end with the table that `tinyconv_plan` has filled.
+arguments end with the table that `tinyconv_plan` has filled, and before it a stream's queues.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from tinyconv.codegen.llvm.function import Function
 from tinyconv.codegen.llvm.kernel import CONTEXT, Unit, emit_kernel, return_if_cancelled
 from tinyconv.codegen.llvm.plan import emit_plan
+from tinyconv.codegen.llvm.queues import DECLARATIONS, QUEUE_BYTES, emit_queues
 from tinyconv.ir.loops import Kernel, Module, Slot
 from tinyconv.ir.target import Cpu
 
@@ -44,15 +45,20 @@ def _pointer(entry: Function, slot: Slot) -> str:
     if slot.space == "argument":
         cell = entry.value(f"getelementptr ptr, ptr %arguments, i64 {slot.position}")
         return entry.value(f"load ptr, ptr {cell}")
-    return entry.value(f"getelementptr i8, ptr %{slot.space}, i64 {entry.size(slot.position)}")
+    start = f"%{slot.space}"
+    if slot.space == "queue":
+        record = entry.value(f"getelementptr i8, ptr %queues, i64 {slot.queue * QUEUE_BYTES}")
+        start = entry.value(f"load ptr, ptr {record}")
+    return entry.value(f"getelementptr i8, ptr {start}, i64 {entry.size(slot.position)}")
 
 
 def _step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> Function:
     step = Function(STEP, f"{PARAMETERS}, i64 %number", "external")
-    if module.contract.sizes:
-        cell = step.value(f"getelementptr ptr, ptr %arguments, i64 {len(module.arguments)}")
-        step.do(f"%table = load ptr, ptr {cell}")
-        step.table = module.measures
+    extras = ["queues"] * bool(module.queues) + ["table"] * bool(module.contract.sizes)
+    for place, name in enumerate(extras, len(module.arguments)):
+        cell = step.value(f"getelementptr ptr, ptr %arguments, i64 {place}")
+        step.do(f"%{name} = load ptr, ptr {cell}")
+    step.table = module.measures
     kernels = {kernel.name: kernel for kernel in module.kernels}
     scratch = step.value(f"getelementptr i8, ptr %arena, i64 {step.size(module.value_bytes)}")
     cases = (f"\n    i64 {n}, label %call{n}" for n in range(len(module.calls)))
@@ -109,6 +115,9 @@ def emit_module(
     unit.functions += [_step(unit, module, symbols).text(), _entry(module).text()]
     if module.contract.sizes:
         unit.functions.append(emit_plan(module))
+    if module.queues:
+        unit.functions += emit_queues(module)
+        unit.declarations.update(DECLARATIONS)
     return _text(unit, target)
 
 

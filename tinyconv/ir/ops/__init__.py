@@ -3,7 +3,7 @@
 from tinyconv.ir.ops.base import Constant, Input, Op
 from tinyconv.ir.ops.convolution import Conv, ConvTranspose
 from tinyconv.ir.ops.elementwise import Arange, BatchNorm, Cast, Elementwise, Prelu
-from tinyconv.ir.ops.lowered import Assemble, Compute, Piece
+from tinyconv.ir.ops.lowered import Assemble, Compute, Piece, Queue
 from tinyconv.ir.ops.matrices import Linear, Matmul
 from tinyconv.ir.ops.movement import Concat, Expand, Flip, Pad, Permute, Reshape, Slice, Take
 from tinyconv.ir.ops.pooling import AdaptivePool, AvgPool, MaxPool, Reduce
@@ -33,6 +33,7 @@ __all__ = [
     "Permute",
     "Piece",
     "Prelu",
+    "Queue",
     "Reduce",
     "Resample",
     "Reshape",

@@ -1,4 +1,4 @@
-"""The two ops that algorithms are rewritten into. Only passes create them."""
+"""The ops that algorithms and streams are rewritten into. Only passes create them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tinyconv.ir.expr import Buffer
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, within
-from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.ops.base import Input, Op, require
 from tinyconv.ir.types import Shape, TensorType
 
 
@@ -74,3 +74,20 @@ class Assemble(Op):
             at = (np.broadcast_to(grid.index(i), array.shape)[inside] for i in piece.at)
             result[tuple(at)] = array[inside]
         return result
+
+
+@frozen
+class Queue(Input):
+    """A stretch of all that the calls of a stream give to one output, with zeros around that.
+
+    It runs along the outermost axis of its layout. If it includes cells of this call, the output's
+    value is its operand.
+    """
+
+    source: str  # the output's name
+    first: int
+    done: int  # the cells that earlier calls gave
+
+    @property
+    def attributes(self) -> str:
+        return f"from {self.first} with {self.done} done"

@@ -34,6 +34,7 @@ from tinyconv.ir.loops import (
     Let,
     Module,
     Prefetch,
+    Slot,
     Store,
     walk,
 )
@@ -191,8 +192,11 @@ def format_kernel(kernel: Kernel) -> str:
 
 
 def _main(module: Module) -> str:
+    def space(slot: Slot) -> str:
+        return f"queue{slot.queue}" if slot.space == "queue" else slot.space
+
     lines = [
-        f"{_value(name)}: {_typed(slot.buffer)} = {slot.space}[{slot.position}]"
+        f"{_value(name)}: {_typed(slot.buffer)} = {space(slot)}[{slot.position}]"
         for name, slot in module.slots.items()
     ]
     defined = (

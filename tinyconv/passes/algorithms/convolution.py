@@ -93,6 +93,8 @@ def _lower(rewriter: Rewriter, node: Node) -> Node | None:
         case ops.Conv():
             algorithms = {"direct": direct, "im2col": im2col, "across_groups": across_groups}
             return algorithms[op.algorithm](Geometry(rewriter, node, op))
+        case ops.Compute(definition=Formula(finish=Expr())):
+            pass
         case ops.Compute() if op.definition.combine:
             formula = _weight_last(rewriter, rewriter.open(node))
             return None if formula is op.definition else rewriter.redefine(node, formula)

@@ -189,7 +189,8 @@ def uses(network: Network, chain: Sequence[Link], order: dict[str, int]) -> list
     for link, following in pairwise(chain):
         outside, epilogues = link.kernel in network.results, []
         for reader in network.readers(network[link.kernel]):
-            assert reader.kernel
+            if not reader.kernel:  # a stream's queue
+                return None
             if reader.name in following.readers:
                 continue
             if reader.kernel not in places:

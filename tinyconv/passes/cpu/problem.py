@@ -211,9 +211,10 @@ def _staged_layout(formula: Formula, vector_axis: str | None, lanes: int, source
 
 
 def has_room(network: Network, node: Node) -> bool:
-    """Whether a value of open size lies in the arena, and so has more memory after it."""
+    """Whether a value of open size lies in the arena or a queue, with more memory after it."""
     is_given = isinstance(node.op, ops.Input) or node.name in network.results
-    return node.type.roomy or (node.type.is_open and not is_given)
+    is_queued = isinstance(node.op, ops.Queue) or any(o.value == node.name for o in network.queues)
+    return node.type.roomy or (node.type.is_open and (is_queued or not is_given))
 
 
 def _openness(network: Network, formula: Formula, source: Node) -> Openness:

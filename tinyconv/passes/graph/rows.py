@@ -58,7 +58,8 @@ def _join_nested(rewriter: Rewriter, node: Node) -> Node | None:
         if not isinstance(term, Load):
             return None
         inner = network[roles(inner)[term.buffer.name]]
-        if not (inner.inputs and network.is_private(inner)) or isinstance(inner.op, ops.Assemble):
+        is_computed = inner.inputs and not isinstance(inner.op, ops.Assemble | ops.Input)
+        if not (is_computed and network.is_private(inner)):
             return None
         formula = network.formula(inner)
         over = {axis: Var(f"{axis.name}_{len(outer.over)}", axis.extent) for axis in formula.over}
@@ -104,7 +105,7 @@ class _Groups:
         self.taken: dict[str, Node] = {}
         self.statistics = set(tilings)  # the reductions, and what is made of them alone
         self.after = set(tilings)  # and all that plain nodes make of them
-        for node in filter(is_inlined, network.nodes):
+        for node in (n for n in network.nodes if is_inlined(n) and not isinstance(n.op, ops.Input)):
             varying = {n.name for n in network.operands(node) if not isinstance(n.op, ops.Constant)}
             if varying and varying <= self.statistics:
                 self.statistics.add(node.name)

@@ -6,6 +6,7 @@ import ctypes
 import math
 import struct
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,11 +15,14 @@ import numpy as np
 
 from tinyconv.codegen.llvm import CANCELLED, ENTRY, STATUS_BYTES, STEP, emit_module
 from tinyconv.codegen.llvm.plan import PLAN
+from tinyconv.codegen.llvm.queues import QUEUE_BYTES, RELEASE, RESERVE
+from tinyconv.errors import LimitError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
 from tinyconv.ir.sizes import typical
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.types import Shape
+from tinyconv.runtime.backend import Push
 from tinyconv.runtime.cpu.assembler import Assembler, MachineCode
 from tinyconv.runtime.cpu.host import check_runnable, is_runnable
 from tinyconv.runtime.cpu.interrupts import LONG_CALL, run_interruptibly
@@ -57,7 +61,8 @@ class Executable:
         code = code or Assembler(cpu, checked).finish(module)
         self._module = module
         self._threads, self._checked = cpu.threads, checked
-        self._library = link(code.objects, ENTRY, STEP, *[PLAN] * bool(module.contract.sizes))
+        extras = [PLAN] * bool(module.contract.sizes) + [RESERVE, RELEASE] * bool(module.queues)
+        self._library = link(code.objects, ENTRY, STEP, *extras)
         self._entry = ctypes.CFUNCTYPE(None, *POINTERS)(self._library.address(ENTRY))
         self._step = ctypes.CFUNCTYPE(None, *POINTERS, ctypes.c_int64)(self._library.address(STEP))
         self._weights = aligned_bytes(module.weight_bytes)
@@ -72,7 +77,9 @@ class Executable:
         # The work is taken to grow with the arguments.
         self._long = LONG_CALL * max(typical(_cells(shapes)), 1) / max(code.work, 1)
         self._is_long = code.work > LONG_CALL
-        self._pack_pointers = struct.Struct("P" * (len(shapes) + bool(self.sizer))).pack
+        self._pack_pointers = struct.Struct(
+            "P" * (len(shapes) + bool(module.queues) + bool(self.sizer))
+        ).pack
         self._idle_arenas: list[tuple[Array, int, int]] = []
 
     def __call__(
@@ -115,6 +122,23 @@ class Executable:
         entry(pointers, self._weights_address, address, pool, report)
         is_idle = len(memory) > 4 * sized.arena_bytes + IDLE_BYTES
         self._idle_arenas.append((memory, address, idle + 1 if is_idle else 0))
+
+    def new_stream(self) -> Callable[[Sequence[Array], Sized], None]:
+        """Like a call, with queues of its own. Ctrl-C waits, or a later push could move them."""
+        if not self._module.queues:
+            return lambda arguments, sized: self(arguments, None, sized)
+        queues = np.zeros(len(self._module.queues) * QUEUE_BYTES, np.uint8)
+        reserve = ctypes.CFUNCTYPE(ctypes.c_int64, *POINTERS[:2])(self._library.address(RESERVE))
+        release = ctypes.CFUNCTYPE(None, POINTERS[0])(self._library.address(RELEASE))
+        address = address_of(queues)
+
+        def push(arguments: Sequence[Array], sized: Sized) -> None:
+            if not reserve(address, sized.table):
+                raise LimitError("the stream has run out of memory; push a shorter chunk")
+            self([*arguments, queues], self._entry, sized)
+
+        weakref.finalize(push, lambda *_: release(address), queues, self._library).atexit = False
+        return push
 
     def time_steps(self, arguments: Sequence[Array], sized: Sized) -> list[float]:
         """The seconds that each kernel takes within one call, less what an empty step takes."""
@@ -181,6 +205,18 @@ class CpuBackend:
         self._executable(arguments, None, sized)
         return arguments[len(inputs) :]
 
+    def new_stream(self) -> Push:
+        check_runnable(self._cpu)
+        run, sizer = self._executable.new_stream(), self._executable.sizer
+        assert sizer
+
+        def push(inputs: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
+            arguments, sized = self._with_results(inputs, (), sizer.for_sizes(sizes))
+            run(arguments, sized)
+            return arguments[len(inputs) :]
+
+        return push
+
     def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
         arguments, sized = self._with_results(inputs)
         return self._executable.step_results(arguments, sized)
@@ -192,9 +228,9 @@ class CpuBackend:
         return self._executable.time_steps(arguments, sized), whole
 
     def _with_results(
-        self, inputs: Sequence[Array], into: Sequence[Array] = ()
+        self, inputs: Sequence[Array], into: Sequence[Array] = (), sized: Sized | None = None
     ) -> tuple[list[Array], Sized]:
-        sized, arguments = self.admit(*[x.shape for x in inputs]), [*inputs, *into]
+        sized, arguments = sized or self.admit(*[x.shape for x in inputs]), [*inputs, *into]
         for place in range(len(arguments), len(self._makers)):
             arguments.append(self._makers[place](sized.shapes[place]))
         return arguments, sized

@@ -1,0 +1,92 @@
+"""Compiles the program that takes one chunk of a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from tinyconv.compiler.compiling import compile_network
+from tinyconv.compiler.core import Compiled
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.ir.binding import bind
+from tinyconv.ir.frozen import cached_property
+from tinyconv.ir.graph import Namer, Network
+from tinyconv.ir.loops import Contract
+from tinyconv.ir.sizes import LARGE, Symbol, evaluator, typical
+from tinyconv.ir.target import Gpu
+from tinyconv.passes.graph.clocks import FAR, Progress
+from tinyconv.passes.graph.queues import carry_state, copy_queues
+from tinyconv.passes.graph.streaming import Streamed, chunk_signal
+from tinyconv.passes.pipeline import with_weights
+from tinyconv.passes.running import Observer, Stage, run_quickly
+
+
+@dataclass(frozen=True)
+class Chunked:
+    """Its sizes are the whole program's, then the steps so far, then 1 for the last chunk or 0."""
+
+    program: Compiled
+    time: str | None  # None if each push is one call of a module with state
+    streamed: Streamed
+
+    @cached_property
+    def latency(self) -> int:
+        return self.streamed.latency
+
+
+def time_axis(whole: Compiled, asked: Any) -> str | None:
+    names = list(whole.sizing.typical)
+    if asked is not None and asked not in names:
+        known = ", ".join(map(repr, names)) or "none"
+        raise GraphError(f"cannot stream along {asked!r}; the open sizes are {known}")
+    if asked is not None:
+        return cast(str, asked)
+    leading = {node.type.shape[0] for node in whole.graph.network.inputs if node.type.shape}
+    others = [name for name in names if Symbol(name).size not in leading] or names
+    if len(others) == 1 or whole.graph.state:
+        return others[0] if len(others) == 1 else None
+    if not names:
+        raise GraphError(
+            "the program has no open size to stream along, and no state; name one in the shape of "
+            "an input, such as (1, 80, 't')"
+        )
+    raise GraphError(f"the stream could run along {' or '.join(map(repr, others))}; name one")
+
+
+def _margins(margins: Sequence[int], time: Symbol, progress: Progress) -> tuple[int, ...]:
+    """Only the whole signal must fit, but one that has outgrown a limit never will."""
+
+    def of_stream(margin: int) -> int:
+        far, farther = (typical(evaluator({time.name: n})(margin)) for n in (FAR, 2 * FAR))
+        now = evaluator({time.name: progress.past.size + time.size})(margin)
+        return now if now == margin or farther < far - LARGE else now * progress.ends(time)
+
+    return tuple(map(of_stream, margins))
+
+
+def compile_stream(whole: Compiled, axis: str | None) -> Chunked:
+    sizing, state = whole.sizing, {c.before: c.after for c in whole.graph.state}
+    network, new_name = sizing.networks[-1], Namer(sizing.typical)
+    # A chunk need not have a length that a whole signal could.
+    lengths = sizing.typical | ({axis: sizing.wanted[axis]} if axis and not state else {})
+    given = {name: Symbol(name, size) for name, size in lengths.items()}
+    sizes = {name: symbol.size for name, symbol in given.items()}
+    progress = Progress(Symbol(new_name("past"), 0), Symbol(new_name("last"), 0, limits=(1,)))
+    network, margins = bind(network, sizes), bind(tuple(sizing.reasons), sizes)
+    if not all(state.values()):
+        raise UnsupportedError("a module's state cannot stream after passes of your own")
+    if state or not axis:
+        axis, streamed = None, Streamed(carry_state(network, state, progress.past.size))
+    else:
+        folded = run_quickly(Stage("graph", network), with_weights(), Observer())[-1].ir
+        streamed = chunk_signal(cast(Network, folded), given[axis], progress)
+        margins = _margins(margins, given[axis], progress)
+    network = streamed.network
+    network = copy_queues(network) if isinstance(whole.target, Gpu) else network
+    contract = Contract((*given.values(), progress.past, progress.last), margins)
+    early = Stage("graph", whole.graph.network), Stage("stream", network)
+    compiled = compile_network(network, whole.options, contract, early)
+    program = Compiled(whole.graph, whole.options, compiled)
+    program.sizing = sizing
+    return Chunked(program, axis, streamed)

@@ -1,0 +1,111 @@
+"""`Stream`, which runs a program on a signal that arrives in chunks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tinyconv.compiler.core import dense, input_on_device, real_input
+from tinyconv.compiler.sizing import format_sizes
+from tinyconv.compiler.streams import Chunked
+from tinyconv.errors import InputError, UnsupportedError
+from tinyconv.frontends.builder.graph import Port
+from tinyconv.ir.binding import bind
+from tinyconv.ir.sizes import is_open
+from tinyconv.ir.types import Shape
+from tinyconv.runtime.sizes import REMEMBERED_SIZES
+from tinyconv.tools import listings
+from tinyconv.tools.display import Listing
+
+
+class Stream:
+    """One signal at a time, from one thread at a time. Get one from `Program.stream`."""
+
+    def __init__(self, chunked: Chunked) -> None:
+        self._chunked, self._program, self.axis = chunked, chunked.program, chunked.time
+        sizing = self._program.sizing
+        self._read = lru_cache(REMEMBERED_SIZES)(lambda *shapes: sizing.read(shapes))
+        backend = self._program.backend
+        self._push = backend.new_stream() if backend.is_runnable else None
+        self._convert = input_on_device if backend.on_device else real_input
+        self.reset()
+
+    @property
+    def latency(self) -> int:
+        """The most steps of input by which the output lags."""
+        return self._chunked.latency
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return self._program.stages
+
+    def reset(self) -> None:
+        """Drop the signal so far."""
+        self._past = 0
+        self._latest: tuple[Sequence[Any], dict[str, int]] | None = None
+
+    def push(self, /, *arrays: Any, **by_name: Any) -> Any:
+        """All the output that later input can no longer change. If it raises, it has no effect."""
+        given = self._program.in_order(arrays, by_name)
+        return self._program.present(self._run(given, last=False), given)
+
+    def flush(self) -> Any:
+        """The rest of the output. The stream is then ready for a new signal."""
+        program = self._program
+        given, sizes = self._latest or (program.sample_inputs(), program.sizing.typical)
+        if self.axis:
+            results = self._run(list(map(self._emptied, given, program.inputs)), last=True)
+        else:
+            results = [np.empty(_nothing(port, sizes), port.dtype) for port in program.outputs]
+        self.reset()
+        return program.present(results, given)
+
+    def dump(self, stage: str = "loops", kernel: str | None = None) -> Listing:
+        """As for a program. The stage "stream" is the graph for one chunk."""
+        return listings.dump(self._program, self._program.stage_named(stage), kernel)
+
+    def export(self, folder: str | os.PathLike[str], name: str = "model") -> tuple[Path, Path]:
+        """Write NAME.o and NAME.h, in which a context is one stream."""
+        return self._program.write_library(Path(folder), name, is_stream=True)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a stream cannot be pickled or copied; its program can")
+
+    def _emptied(self, array: Any, port: Port) -> Any:
+        array = self._convert(array, port)
+        return array[tuple(slice(0 if size == self.axis else None) for size in port.shape)]
+
+    def _run(self, given: Sequence[Any], last: bool) -> list[Any]:
+        ports, axis = self._program.inputs, self.axis
+        arrays = list(map(self._convert, given, ports))
+        sizes = self._read(*[x.shape for x in arrays])
+        if axis and self._past and self._latest and sizes is not self._latest[1]:
+            self._check_alike(sizes, self._latest[1])
+        self._push = self._push or self._program.backend.new_stream()
+        steps = sizes[axis] if axis else 1
+        try:
+            results = self._push(
+                list(map(dense, arrays, ports)), (*sizes.values(), self._past, last)
+            )
+        except InputError:
+            self._program.sizing.check(sizes | ({axis: self._past + steps} if axis else {}))
+            raise
+        self._past, self._latest = self._past + steps, (given, sizes)
+        return results
+
+    def _check_alike(self, sizes: dict[str, int], before: dict[str, int]) -> None:
+        if changed := [name for name in sizes if name != self.axis and sizes[name] != before[name]]:
+            new, old = (format_sizes({n: side[n] for n in changed}) for side in (sizes, before))
+            raise InputError(f"got {new} in a signal that began with {old}; flush or reset first")
+
+
+def _nothing(port: Port, sizes: dict[str, int]) -> Shape:
+    """The shape of no output: its last open axis is empty, or else its last."""
+    shape = list(bind(port.sizes, sizes)) or [0]
+    shape[max((a for a, size in enumerate(port.sizes) if a and is_open(size)), default=-1)] = 0
+    return tuple(shape)
