@@ -204,7 +204,11 @@ class Function:
 
     def extreme(self, name: str, first: Integer, second: Integer) -> str:
         holds = self.value(f"icmp {'slt' if name == 'min' else 'sgt'} i64 {first}, {second}")
-        return self.value(f"select i1 {holds}, i64 {first}, i64 {second}")
+        return self._opaque(f"select i1 {holds}, i64 {first}, i64 {second}")
+
+    def _opaque(self, instruction: str) -> str:
+        """Or else LLVM's strength reduction would work it out again, inside the innermost loop."""
+        return self.value(f"freeze i64 {self.value(instruction)}")
 
     def _floor(self, dividend: Integer, divisor: int, is_positive: bool) -> str:
         if not is_positive:  # the complement of a negative number divides as it should
@@ -212,7 +216,7 @@ class Function:
             quotient = self._floor(self.value(f"xor i64 {dividend}, {sign}"), divisor, True)
             return self.value(f"xor i64 {quotient}, {sign}")
         if not is_open(divisor):
-            return self.value(f"udiv i64 {dividend}, {divisor}")
+            return self._opaque(f"udiv i64 {dividend}, {divisor}")
         # The reciprocal leaves every loop, also one that is empty because the divisor is 0.
         by = self.extreme("max", self.size(divisor), 1)
         wide = (
@@ -223,7 +227,7 @@ class Function:
         rough = self.value(f"trunc i128 {high} to i64")  # right, or one too small
         rest = self.value(f"sub i64 {dividend}, {self.value(f'mul i64 {rough}, {by}')}")
         short = self.value(f"zext i1 {self.value(f'icmp uge i64 {rest}, {by}')} to i64")
-        return self.value(f"add i64 {rough}, {short}")
+        return self._opaque(f"add i64 {rough}, {short}")
 
     def terms(self, index: Index) -> tuple[list[str], int]:
         """The products that vary, outer loops' first so that partial sums hoist, and the rest."""

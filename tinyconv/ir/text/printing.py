@@ -185,6 +185,8 @@ def format_kernel(kernel: Kernel) -> str:
     names: dict[str, str] = {}
     _short_names(kernel.body, frozenset(buffer.name for buffer in buffers), names)
     lines = [f"# {plan.reduction}: {plan.tiling}" for plan in kernel.plans if plan.tiling]
+    own = (s for s in symbols_in(kernel.body) if s not in kernel.sizes) if kernel.sizes else ()
+    lines += [f"{symbol} = {symbol.definition}" for symbol in own if symbol.definition is not None]
     body = "\n".join(INDENT + line for line in [*lines, *_statements(kernel.body)])
     body = re.sub(r"\w+\.\w+", lambda match: names.get(match[0], match[0]), body)
     signature = _listed([f"{buffer.name}: {_typed(buffer)}" for buffer in kernel.parameters])

@@ -18,6 +18,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import dropwhile, product, takewhile
 
 from tinyconv.ir.binding import map_sizes
@@ -37,7 +38,7 @@ from tinyconv.ir.loops import (
     map_bodies,
     stores,
 )
-from tinyconv.ir.sizes import evaluator, typical
+from tinyconv.ir.sizes import substitute, typical
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.unroll import straight_line_stores
@@ -109,7 +110,8 @@ def _next_task(
     firsts = [s for s in tasks[-1].body if isinstance(s, Let) and not s.symbol.least]
     nexts = {s: replace(s.symbol, name=f"next_{s.symbol.name}") for s in firsts}
     lets[tasks[-1]] = tuple(Let(new, s.value.substitute(following)) for s, new in nexts.items())
-    renamed = evaluator({s.symbol.name: new.size for s, new in nexts.items()})
+    symbols = {s.symbol: new for s, new in nexts.items()}
+    renamed = partial(substitute, value=lambda symbol: symbols.get(symbol, symbol).size)
     for buffer in buffers:
         used = [access for access in touched if access.buffer == buffer]
         if not used:

@@ -29,12 +29,12 @@ def share(
     old = find_loop(kernel, loop)
     extent, planned = old.var.extent, ceil_div(size, unit)
     units, longest, usual = ceil_div(extent, unit), planned + planned // 2, planned * multiple
-    if longest == 1:
-        count = units
-    else:
+    count, stem = units, outer.replace(".", "_")
+    if longest > 1:
         count = smaller(larger((units + usual // 2) // usual, 1) * multiple, units)
+        count = Symbol(f"{stem}s", typical(count), definition=count).size
         longest += planned % 2
-    step, stem = Var(outer, count), outer.replace(".", "_")
+    step = Var(outer, count)
     first = Symbol(f"{stem}_first", 0, limits=(units - 1,))
     start, cells = first.size * unit, min(size, typical(extent))
     length = Symbol(f"{stem}_count", cells, 1, (longest * unit, extent - start))
