@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 
 from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.expr import (
@@ -29,9 +29,9 @@ from tinyconv.ir.expr import (
     substitute,
 )
 from tinyconv.ir.formula import extents
-from tinyconv.ir.index import Condition, Index, Var, clamp, conjoin
+from tinyconv.ir.index import Condition, Guard, Index, Var, clamp, conjoin, signed
 from tinyconv.ir.loops import Allocate, Body, For, If, Statement, Store, map_bodies, specialize
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import constant_of, is_open, typical
 from tinyconv.passes.loop.tree import conditions, map_stores, nest, perfect_nest
 
 
@@ -89,8 +89,9 @@ class _Versions:
             chain, inner = perfect_nest((statement,))
             kinds = [loop.kind for loop in chain]
             is_static = kinds[-1:] == ["vector"] and {*kinds} <= {"unrolled", "vector"}
-            if is_static and isinstance(inner[0], Store) and _is_hindered(chain, inner[0]):
-                result += self.both(chain, inner[0])
+            if is_static and isinstance(store := inner[0], Store):
+                is_hindered = _is_hindered(chain, store)
+                result += self.both(chain, store) if is_hindered else _by_column(chain, store)
             else:
                 result.append(map_bodies(statement, self.visit))
         return tuple(result)
@@ -133,6 +134,29 @@ class _Versions:
         return copies + nest(
             outer, self.both(chain[-1:], store) if outer else nest([lanes], (store,))
         )
+
+
+def _by_column(chain: Sequence[For], store: Store) -> Body:
+    """A window's terms in the order of their inputs, with one test for each, up to the far edge."""
+    *unrolled, lanes = chain
+    static = frozenset(loop.var for loop in unrolled)
+    tests = [c for c in store.guard if c.margin.is_open and c.margin.variables & static]
+    margins = [c.margin.separate(static)[1] for c in tests]
+    ends = [c for c, m in zip(tests, margins, strict=True) if all(signed(f) < 0 for _, f in m.terms)]
+    if not (store.combine and len(ends) == 1 and any(loop.reduction for loop in unrolled)):
+        return nest(chain, (store,))
+    rest = replace(store, guard=tuple(c for c in store.guard if c not in tests))
+    columns: dict[Index, dict[Guard | None, Body]] = {}
+    for steps in product(*(range(loop.var.extent) for loop in unrolled)):
+        at = {loop.var: step for loop, step in zip(unrolled, steps, strict=True)}
+        column = columns.setdefault(ends[0].margin.substitute(at), {})
+        guard = conjoin(test.substitute(at) for test in tests if test not in ends)
+        column[guard] = column.get(guard, ()) + specialize(nest([lanes], (rest,)), at)
+    body: Body = ()
+    for margin in sorted(columns, key=lambda margin: constant_of(margin.constant)):
+        parts = (If(g, terms) for g, terms in columns[margin].items() if g is not None)
+        body = (If((margin >= 0,), (*parts, *body)),)
+    return specialize(body, {})
 
 
 def _undecided(store: Store, static: frozenset[Var]) -> list[Condition]:

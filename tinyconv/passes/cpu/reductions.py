@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.loops import Body, Kernel, Plan
+from tinyconv.ir.loops import Body, Kernel, Plan, Statement
 from tinyconv.ir.sizes import is_open, typical
 from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, schedule_linear_maps
@@ -177,18 +177,21 @@ def _divide_into_tasks(
     own, tile = [var.name for var in innermost_nest(kernel, plan.result)[0]], tiling.tile
     units = {tile.channel_axis: tile.channels}
     units |= dict.fromkeys(tile.pixel_axes, tile.pixels if len(tile.pixel_axes) == 1 else 1)
-    tasks: list[str] = []
-    lets: Body = ()
-    for axis, size in tiling.task:
-        extent = find_loop(kernel, name := f"{plan.result}.{axis}").var.extent
-        tasks.append(f"{name}_task")
-        if is_open(extent) and not plan.banded and size > 1:
-            multiple = math.gcd(ceil_div(typical(extent), size), threads)
-            kernel, more = share(kernel, name, size, tasks[-1], units.get(axis, 1), multiple)
-            lets += more
-        else:
-            is_box = plan.banded and is_open(extent)
-            kernel = split(kernel, name, extent if is_box else size, tasks[-1])
+    extents = {axis: find_loop(kernel, f"{plan.result}.{axis}").var.extent for axis, _ in tiling.task}
+    shared = [a for a, size in tiling.task if is_open(extents[a]) and size > 1 and not plan.banded]
+    tasks, lets, weight = [f"{plan.result}.{axis}_task" for axis in extents], tuple[Statement, ...](), None
+    for (axis, size), task in reversed(list(zip(tiling.task, tasks, strict=True))):
+        name, extent = f"{plan.result}.{axis}", extents[axis]
+        if axis not in shared:
+            kernel = split(kernel, name, extent if plan.banded and is_open(extent) else size, task)
+            continue
+        # Whole rows stay whole a while longer, and a task then takes fewer of them.
+        stretches = size >= typical(extent) and axis == shared[-1] != shared[0]
+        multiple = math.gcd(ceil_div(typical(extent), size), threads)
+        planned = size + size // 2 * stretches
+        kernel, more = share(kernel, name, planned, task, units.get(axis, 1), multiple, weight)
+        steps, lets = find_loop(kernel, task).var.extent, more + lets
+        weight = (ceil_div(extent, steps), ceil_div(typical(extent), typical(steps)))
     kernel = reorder(kernel, tasks + own)
     for name in tasks:
         kernel = mark(kernel, name, "parallel")

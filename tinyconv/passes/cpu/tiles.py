@@ -97,9 +97,13 @@ def _shapes(p: Problem, unit: Microkernel) -> Iterator[Microkernel]:
 
 
 def _needs_staging(p: Problem, tile: Tile) -> bool:
-    """Borders that only a call knows are too many to peel, and a last vector needs room."""
+    """Borders that only a call knows are too many to peel, and a last vector needs room.
+
+    A depthwise tile can test its columns as it goes, and would take as long again to copy them.
+    """
     overruns = not (tile.across_channels or p.open.has_room) and tile.vector_axis in p.open.axes
-    return overruns or not set(p.open.bordered).isdisjoint(tile.pixel_axes)
+    can_test = tile.across_channels and all(axis.extent == 1 for axis in p.parts.channels)
+    return overruns or not (can_test or set(p.open.bordered).isdisjoint(tile.pixel_axes))
 
 
 def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:

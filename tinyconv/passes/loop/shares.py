@@ -20,20 +20,31 @@ from tinyconv.passes.loop.tree import edit, find_loop, prepend
 
 
 def share(
-    kernel: Kernel, loop: str, size: int, outer: str, unit: int = 1, multiple: int = 1
+    kernel: Kernel,
+    loop: str,
+    size: int,
+    outer: str,
+    unit: int = 1,
+    multiple: int = 1,
+    weight: tuple[int, int] | None = None,
 ) -> tuple[Kernel, Body]:
     """Shares start on a `unit`, and their number is a `multiple` unless the loop is too short.
 
-    Also gives the `Let`s, for `define` to put in place once the loops have been reordered.
+    With a `weight`, a step's work in the call and in the plan, they have the planned work rather
+    than the planned length. Also gives the `Let`s, for `define` to put in place once the loops have
+    been reordered.
     """
     old = find_loop(kernel, loop)
     extent, planned = old.var.extent, ceil_div(size, unit)
-    units, longest, usual = ceil_div(extent, unit), planned + planned // 2, planned * multiple
+    units, longest = ceil_div(extent, unit), planned + planned // 2
     count, stem = units, outer.replace(".", "_")
     if longest > 1:
-        count = smaller(larger((units + usual // 2) // usual, 1) * multiple, units)
+        work, usual = weight or (1, 1)
+        usual *= planned * multiple
+        longest += planned % 2 + planned // 2 * bool(weight)
+        fewest = ceil_div(units, longest * multiple) if weight else 1
+        count = smaller(larger((units * work + usual // 2) // usual, fewest) * multiple, units)
         count = Symbol(f"{stem}s", typical(count), definition=count).size
-        longest += planned % 2
     step = Var(outer, count)
     first = Symbol(f"{stem}_first", 0, limits=(units - 1,))
     start, cells = first.size * unit, min(size, typical(extent))
