@@ -14,7 +14,7 @@ import numpy as np
 
 from tinyconv.ir.dtypes import FORMATS, DType
 from tinyconv.ir.index import Atom, Guard, Index, Lookup, Var, ceil_div
-from tinyconv.ir.sizes import LONGEST_AXIS, Size, Symbol, constant_of, is_open, least
+from tinyconv.ir.sizes import LONGEST_AXIS, Size, Symbol, constant_of, is_open, least, most
 from tinyconv.ir.sizes import Function as SizeFunction
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 
@@ -196,7 +196,7 @@ class Function:
             return self.size(atom.definition)
         first, second = atom.parts
         if atom.name == "//":
-            return self._floor(self.size(first), second, least(first) >= 0)
+            return self._floor(self.size(first), second, (first, first))
         if atom.name == "float32" or atom.name == "float64":
             steps = (1, 0, atom.name), (second, 0, atom.name)
             return self._ramp(Ramp(steps, (0, LONGEST_AXIS)), self.size(first))
@@ -210,15 +210,20 @@ class Function:
         """Or else LLVM's strength reduction would work it out again, inside the innermost loop."""
         return self.value(f"freeze i64 {self.value(instruction)}")
 
-    def _floor(self, dividend: Integer, divisor: int, is_positive: bool) -> str:
-        if not is_positive:  # the complement of a negative number divides as it should
+    def _floor(self, dividend: Integer, divisor: int, bounds: tuple[int, int]) -> str:
+        if least(bounds[0]) < 0:  # the complement of a negative number divides as it should
             sign = self.value(f"ashr i64 {dividend}, 63")
-            quotient = self._floor(self.value(f"xor i64 {dividend}, {sign}"), divisor, True)
+            quotient = self._floor(
+                self.value(f"xor i64 {dividend}, {sign}"), divisor, (0, LONGEST_AXIS)
+            )
             return self.value(f"xor i64 {quotient}, {sign}")
         if not is_open(divisor):
             return self._opaque(f"udiv i64 {dividend}, {divisor}")
         # The reciprocal leaves every loop, also one that is empty because the divisor is 0.
         by = self.extreme("max", self.size(divisor), 1)
+        if most(bounds[1]) * most(divisor) < 1 << 32:
+            reciprocal = self._opaque(f"add i64 {self.value(f'udiv i64 {1 << 32}, {by}')}, 1")
+            return self._opaque(f"lshr i64 {self.value(f'mul i64 {dividend}, {reciprocal}')}, 32")
         wide = (
             self.value(f"zext i64 {x} to i128")
             for x in (dividend, self.value(f"udiv i64 -1, {by}"))
@@ -271,7 +276,7 @@ class Function:
             return self._entry(atom)
         if atom.dividend.is_open or is_open(atom.divisor, atom.dividend.bounds[0]):
             dividend = self.integer(atom.dividend)
-            quotient = self._floor(dividend, atom.divisor, least(atom.dividend.bounds[0]) >= 0)
+            quotient = self._floor(dividend, atom.divisor, atom.dividend.bounds)
             if not atom.remainder:
                 return quotient
             whole = self.multiply(quotient, self.size(atom.divisor))

@@ -115,6 +115,7 @@ class Microkernel:
         step *= CROWDED if self._crowds_a_set(pixels) else 1
         visits = ceil_div(p.terms, self.depth) if self.depth else 1
         addressing = 2 * tile.shape[0] * (len(tile.pixel_axes) > 1)
+        addressing *= 1 if set(p.open.axes).isdisjoint(tile.pixel_axes[1:]) else 2
         return p.terms * self.present * step + visits * (cpu.prices.tile + addressing + sums)
 
     def _fresh_share(self, pixels: int) -> float:

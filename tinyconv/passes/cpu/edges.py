@@ -19,6 +19,7 @@ from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.expr import (
     ROOM,
     Buffer,
+    Const,
     Expr,
     Load,
     Select,
@@ -33,6 +34,8 @@ from tinyconv.ir.index import Condition, Guard, Index, Var, clamp, conjoin, sign
 from tinyconv.ir.loops import Allocate, Body, For, If, Statement, Store, map_bodies, specialize
 from tinyconv.ir.sizes import constant_of, is_open, typical
 from tinyconv.passes.loop.tree import conditions, map_stores, nest, perfect_nest
+
+DEEPEST = 32  # tests inside each other
 
 
 def _has_room(load: Load, var: Var) -> bool:
@@ -140,9 +143,16 @@ def _by_column(chain: Sequence[For], store: Store) -> Body:
     """A window's terms in the order of their inputs, with one test for each, up to the far edge."""
     *unrolled, lanes = chain
     static = frozenset(loop.var for loop in unrolled)
+    match store:
+        case Store(_, Select(guard, term, Const(nothing)), "add" | "max" as combine) if (
+            nothing == IDENTITY[combine] and all(lanes.var not in c.margin.variables for c in guard)
+        ):
+            store = replace(store, value=term, guard=store.guard + guard)
     tests = [c for c in store.guard if c.margin.is_open and c.margin.variables & static]
     margins = [c.margin.separate(static)[1] for c in tests]
-    ends = [c for c, m in zip(tests, margins, strict=True) if all(signed(f) < 0 for _, f in m.terms)]
+    ends = [
+        c for c, m in zip(tests, margins, strict=True) if all(signed(f) < 0 for _, f in m.terms)
+    ]
     if not (store.combine and len(ends) == 1 and any(loop.reduction for loop in unrolled)):
         return nest(chain, (store,))
     rest = replace(store, guard=tuple(c for c in store.guard if c not in tests))
@@ -155,7 +165,8 @@ def _by_column(chain: Sequence[For], store: Store) -> Body:
     body: Body = ()
     for margin in sorted(columns, key=lambda margin: constant_of(margin.constant)):
         parts = (If(g, terms) for g, terms in columns[margin].items() if g is not None)
-        body = (If((margin >= 0,), (*parts, *body)),)
+        inside, after = (body, ()) if len(columns) <= DEEPEST else ((), body)
+        body = (If((margin >= 0,), (*parts, *inside)), *after)
     return specialize(body, {})
 
 

@@ -177,9 +177,15 @@ def _divide_into_tasks(
     own, tile = [var.name for var in innermost_nest(kernel, plan.result)[0]], tiling.tile
     units = {tile.channel_axis: tile.channels}
     units |= dict.fromkeys(tile.pixel_axes, tile.pixels if len(tile.pixel_axes) == 1 else 1)
-    extents = {axis: find_loop(kernel, f"{plan.result}.{axis}").var.extent for axis, _ in tiling.task}
+    extents = {
+        axis: find_loop(kernel, f"{plan.result}.{axis}").var.extent for axis, _ in tiling.task
+    }
     shared = [a for a, size in tiling.task if is_open(extents[a]) and size > 1 and not plan.banded]
-    tasks, lets, weight = [f"{plan.result}.{axis}_task" for axis in extents], tuple[Statement, ...](), None
+    tasks, lets, weight = (
+        [f"{plan.result}.{axis}_task" for axis in extents],
+        tuple[Statement, ...](),
+        None,
+    )
     for (axis, size), task in reversed(list(zip(tiling.task, tasks, strict=True))):
         name, extent = f"{plan.result}.{axis}", extents[axis]
         if axis not in shared:
