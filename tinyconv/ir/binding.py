@@ -8,7 +8,7 @@ So whatever needs numbers (NumPy, torch, a cost model) works on a fixed twin.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tinyconv.ir.expr import Select, select
@@ -51,7 +51,7 @@ def map_sizes(thing: T, change: Callable[[Size], int]) -> T:
         if type(old) is tuple:
             new = tuple(map(visit, old))
             return old if all(a is b for a, b in zip(old, new, strict=True)) else new
-        if not is_dataclass(old) or isinstance(old, type):
+        if not hasattr(type(old), "__dataclass_fields__"):
             return old
         if id(old) not in done:
             own = {k: v for k, v in vars(old).items() if k in old.__dataclass_fields__}

@@ -125,7 +125,7 @@ class Network:
 
     def has_sizes(self, node: Node) -> bool:
         """Whether an open size is among the attributes of its op."""
-        return self.is_open and bool(symbols_in(node.op))
+        return self.is_open and not isinstance(node.op, Constant) and bool(symbols_in(node.op))
 
     def fitted(self, shapes: Sequence[Shape]) -> Network:
         """With the sizes that the caller's arrays give. They must be ones that it takes."""

@@ -387,7 +387,7 @@ class Condition:
                 return Condition.of(others + dividend * sign + (divisor - 1) * (sign < 0))
         return Condition(margin)
 
-    @property
+    @cached_property
     def decided(self) -> bool | None:
         low, high = self.margin.bounds
         return True if surely(low >= 0) else False if surely(high < 0) else None

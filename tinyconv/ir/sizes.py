@@ -46,7 +46,7 @@ class Symbol:
     def parts(self) -> tuple[int, ...]:
         return self.limits
 
-    @property
+    @cached_property
     def size(self) -> int:
         return Size((((self,), 1),))
 
@@ -61,9 +61,13 @@ class Function:
     name: Literal["//", "min", "max", "float32", "float64"]
     parts: tuple[int, Any]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return Size((((self,), 1),))
+
+    @cached_property
+    def typical(self) -> int:
+        return apply_function(self.name, *map(typical, self.parts))
 
     def __str__(self) -> str:
         if self.name == "//":
@@ -84,6 +88,11 @@ def _rank(atom: Atom) -> tuple[int, str]:
     return 1 + max((_rank(a)[0] for a in inner), default=0), str(atom)
 
 
+@lru_cache(maxsize=1 << 12)
+def _order(product: Product) -> tuple[int, list[tuple[int, str]]]:
+    return -len(product), list(map(_rank, product))
+
+
 def _is_word(size: int) -> bool:
     return not isinstance(size, Size) or size.symbol is not None
 
@@ -95,6 +104,10 @@ class Size(Integer):
     terms: tuple[tuple[Product, int], ...]
 
     __array_ufunc__ = None
+
+    @property
+    def varying(self) -> tuple[tuple[Product, int], ...]:
+        return self.terms if self.terms[-1][0] else self.terms[:-1]
 
     @cached_property
     def atoms(self) -> frozenset[Atom]:
@@ -116,7 +129,7 @@ class Size(Integer):
 
     @cached_property
     def typical(self) -> int:
-        return substitute(self, lambda symbol: symbol.typical)
+        return sum(math.prod([a.typical for a in product]) * f for product, f in self.terms)
 
     @cached_property
     def when_large(self) -> int:
@@ -129,7 +142,7 @@ class Size(Integer):
         return _add(self, -other) if _is_size(other) else NotImplemented
 
     def __rsub__(self, other: Any) -> Any:
-        return _add(-self, other) if _is_size(other) else NotImplemented
+        return -self + other if _is_size(other) else NotImplemented
 
     def __mul__(self, other: Any) -> Any:
         return _multiply(self, other) if _is_size(other) else NotImplemented
@@ -197,7 +210,9 @@ class Claim:
 
 
 def claim(margin: int) -> Any:
-    return True if least(margin) >= 0 else False if most(margin) < 0 else Claim(margin)
+    if typical(margin) >= 0:  # which rules out one of the two proofs
+        return least(margin) >= 0 or Claim(margin)
+    return most(margin) >= 0 and Claim(margin)
 
 
 def surely(answer: object) -> bool:
@@ -205,7 +220,7 @@ def surely(answer: object) -> bool:
 
 
 def is_open(*sizes: object) -> bool:
-    return any(isinstance(size, Size) for size in sizes)
+    return Size in map(type, sizes)
 
 
 def typical(size: int) -> int:
@@ -213,7 +228,9 @@ def typical(size: int) -> int:
 
 
 def constant_of(size: int) -> int:
-    return dict(size.terms).get((), 0) if isinstance(size, Size) else size
+    if not isinstance(size, Size):
+        return size
+    return 0 if size.terms[-1][0] else size.terms[-1][1]
 
 
 def content(size: int) -> int:
@@ -222,7 +239,7 @@ def content(size: int) -> int:
 
 
 def _is_size(value: object) -> bool:
-    return isinstance(value, int | Size | Integral)
+    return isinstance(value, (int, Size, Integral))
 
 
 def _terms(size: int) -> tuple[tuple[Product, int], ...]:
@@ -234,17 +251,22 @@ def _sum(terms: Iterable[tuple[Product, int]]) -> int:
     for product, factor in terms:
         factors[product] = factors.get(product, 0) + factor
     kept = [term for term in factors.items() if term[1]]
-    kept.sort(key=lambda term: (-len(term[0]), [_rank(atom) for atom in term[0]]))
+    kept.sort(key=lambda term: _order(term[0]))
     return Size(tuple(kept)) if kept and kept[0][0] else factors.get((), 0)
 
 
 @lru_cache(maxsize=1 << 13)
-def _add(first: int, second: int) -> int:
+def _add(first: Size, second: int) -> int:
+    if not isinstance(second, Size):
+        constant = constant_of(first) + int(second)
+        return Size(first.varying + (((), constant),) * bool(constant))
     return _sum(_terms(first) + _terms(second))
 
 
 @lru_cache(maxsize=1 << 13)
-def _multiply(first: int, second: int) -> int:
+def _multiply(first: Size, second: int) -> int:
+    if not isinstance(second, Size):
+        return Size(tuple((p, f * int(second)) for p, f in first.terms)) if second else 0
     pairs = ((a + b, f * g) for a, f in _terms(first) for b, g in _terms(second))
     return _sum((tuple(sorted(product, key=_rank)), factor) for product, factor in pairs)
 
@@ -371,11 +393,11 @@ def evaluator(given: Mapping[str, int]) -> Callable[[int], int]:
 
 
 def least(size: int) -> int:
-    return -_most(-size) if isinstance(size, Size) else size
+    return -most(-size)
 
 
 def most(size: int) -> int:
-    return _most(size) if isinstance(size, Size) else size
+    return _most(Size(size.varying)) + constant_of(size) if isinstance(size, Size) else size
 
 
 def room_for(size: int) -> int:
@@ -383,6 +405,7 @@ def room_for(size: int) -> int:
     return most(size) if most(size) <= LARGE else size
 
 
+@lru_cache(maxsize=1 << 12)
 def _range(atom: Atom) -> tuple[int, int]:
     if isinstance(atom, Symbol):
         return atom.least, min(map(most, atom.limits))
@@ -395,7 +418,9 @@ def _range(atom: Atom) -> tuple[int, int]:
 def _most(size: Size) -> int:
     """Bounds the last atom by its parts, so that they cancel: h - 2*(h//2) is at most 1."""
     atom = max(size.atoms, key=_rank)
-    factor, rest = multiples(size, atom.size)
+    parts = [(_without(product, (atom,)), product, f) for product, f in size.terms]
+    factor = _sum((others, f) for others, _, f in parts if others is not None)
+    rest = _sum((product, f) for others, product, f in parts if others is None)
     low, high = least(factor), most(factor)
     bounds = [most(rest) + max(a * f for a in _range(atom) for f in (low, high))]
     if low < 0 < high or (isinstance(factor, Size) and atom in factor.atoms):

@@ -13,7 +13,7 @@ from itertools import count
 import numpy as np
 
 from tinyconv.ir.dtypes import FORMATS, DType
-from tinyconv.ir.index import Atom, Guard, Index, Lookup, Var, ceil_div
+from tinyconv.ir.index import Atom, Division, Guard, Index, Lookup, Var, ceil_div
 from tinyconv.ir.sizes import LONGEST_AXIS, Size, Symbol, constant_of, is_open, least, most
 from tinyconv.ir.sizes import Function as SizeFunction
 from tinyconv.ir.tables import Listed, Ramp, Ratio
@@ -275,12 +275,9 @@ class Function:
         if isinstance(atom, Lookup):
             return self._entry(atom)
         if atom.dividend.is_open or is_open(atom.divisor, atom.dividend.bounds[0]):
-            dividend = self.integer(atom.dividend)
-            quotient = self._floor(dividend, atom.divisor, atom.dividend.bounds)
-            if not atom.remainder:
-                return quotient
-            whole = self.multiply(quotient, self.size(atom.divisor))
-            return self.value(f"sub i64 {dividend}, {whole}")
+            key = atom, *map(self.counters.get, atom.variables)
+            self._known[key] = self._known.get(key) or self._divide(atom)
+            return self._known[key]
         # Unsigned division is floor division once the dividend is lifted above zero.
         lift = max(0, ceil_div(-atom.dividend.bounds[0], atom.divisor))
         dividend = self.integer(atom.dividend + lift * atom.divisor if lift else atom.dividend)
@@ -290,6 +287,14 @@ class Function:
             return self.value(f"urem i64 {dividend}, {atom.divisor}")
         quotient = self.value(f"udiv i64 {dividend}, {atom.divisor}")
         return self.value(f"sub nsw i64 {quotient}, {lift}") if lift else quotient
+
+    def _divide(self, division: Division) -> str:
+        dividend = self.integer(division.dividend)
+        quotient = self._floor(dividend, division.divisor, division.dividend.bounds)
+        if not division.remainder:
+            return quotient
+        whole = self.multiply(quotient, self.size(division.divisor))
+        return self.value(f"sub i64 {dividend}, {whole}")
 
     def _entry(self, lookup: Lookup) -> Integer:
         position, table = self.integer(lookup.position), lookup.table
