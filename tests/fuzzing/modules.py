@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn import functional
 
 FORMATS = ["contiguous", "contiguous", "channels_last", "channels_last", "sliced", "transposed"]
-LARGEST_VALUE, MOST_ELEMENTS = 50, 6000
+LARGEST_VALUE = 50
 HEAD = "def forward(self, x0, x1):"
 
 
@@ -24,6 +24,8 @@ def make_inputs(shape, dtype, formats, generator):
     """Two arguments. The second may be a part of the first, or the very same tensor."""
 
     def one(form):
+        if form == "contiguous":
+            return torch.randn(shape, dtype=dtype, generator=generator)
         n, c, h, w = shape
         stored = {"sliced": (n, c + 1, h, 2 * w), "transposed": (n, c, w, h)}.get(form, shape)
         x = torch.randn(stored, dtype=dtype, generator=generator)
@@ -73,14 +75,23 @@ class Case:
 class Writer:
     """Each `give_` method gives an expression of the value `x`, and each `do_` a statement."""
 
+    MOST_ELEMENTS = 6000
+
     def __init__(self, seed):
-        self.rng = rng = random.Random(seed)
+        self.rng = random.Random(seed)
+        self.case = self.new_case(seed)
+        self.case.layers.eval()
+        self.is_plain = self.rng.random() < 0.65  # so that both importers take it
+        self.values = dict(zip(["x0", "x1"], self.case.inputs(), strict=True))
+
+    def new_case(self, seed):
+        rng = self.rng
         shape = (self.pick(1, 2), self.pick(1, 2, 3, 4, 8), rng.randint(3, 9), rng.randint(3, 9))
         formats = rng.choice(FORMATS), rng.choice([*FORMATS, "overlapping", "same"])
-        self.case = Case(seed, shape, self.pick(*[torch.float32] * 5, torch.float64), formats)
-        self.case.layers.eval()
-        self.is_plain = rng.random() < 0.65  # so that both importers take it
-        self.values = dict(zip(["x0", "x1"], self.case.inputs(), strict=True))
+        return Case(seed, shape, self.pick(*[torch.float32] * 5, torch.float64), formats)
+
+    def methods(self):
+        return [name for name in vars(Writer) if name.startswith(("give_", "do_"))]
 
     def pick(self, *options):
         return self.rng.choice(options)
@@ -259,7 +270,7 @@ class Writer:
 
     def add_line(self):
         x, trait = self.any_value(), None
-        method = self.pick(*(name for name in vars(Writer) if name.startswith(("give_", "do_"))))
+        method = self.pick(*self.methods())
         layers = copy.deepcopy(self.case.layers)
         try:
             if not self.is_plain and self.rng.random() < 0.25:
@@ -268,7 +279,14 @@ class Writer:
                 line = getattr(self, method)(x, self.values[x])
                 line = f"x{len(self.values)} = {line}" if method.startswith("give_") else line
             self.values = self.run([*self.case.lines, line])
-        except (RuntimeError, ValueError, IndexError, AttributeError, NotImplementedError):
+        except (
+            RuntimeError,
+            ValueError,
+            IndexError,
+            AttributeError,
+            NotImplementedError,
+            TypeError,
+        ):
             self.case.layers = layers
             return
         self.case.lines.append(line)
@@ -282,7 +300,7 @@ class Writer:
         names = {"torch": torch, "F": functional, "self": copy.deepcopy(self.case.layers)}
         exec("\n".join(lines), names, values)
         for tensor in values.values():
-            if not (tensor.ndim and 0 < tensor.numel() <= MOST_ELEMENTS and tensor.ndim < 6):
+            if not (tensor.ndim and 0 < tensor.numel() <= self.MOST_ELEMENTS and tensor.ndim < 6):
                 raise ValueError("too large or too small")
             if not tensor.abs().max() < LARGEST_VALUE:
                 raise ValueError("badly scaled")

@@ -23,6 +23,8 @@ BOUNDS = {torch.float32: 1e-4, torch.float64: 1e-6}  # a float64 module may hold
 
 def assert_values(got, want, what):
     assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{what}: {got.shape}, {got.dtype}"
+    if not want.numel():
+        return
     error = (got - want).abs().max() / want.abs().max().clamp(min=1)
     assert error <= BOUNDS.get(want.dtype, 0), f"{what}: error {error:.1e}"
 

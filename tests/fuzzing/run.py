@@ -1,4 +1,4 @@
-"""Fuzz whole modules through torch.compile, from_torch and ONNX.
+"""Fuzz whole modules through torch.compile, from_torch and ONNX, with open sizes and as streams.
 
 python -m tests.fuzzing.run [--cases 200] [--seed 0] [--route onnx]
 """
@@ -18,9 +18,13 @@ import torch
 
 from tests.fuzzing.modules import draw
 from tests.fuzzing.routes import ROUTES
+from tests.fuzzing.signals import draw_signal
+from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
 from tinyconv.runtime.quotas import usable_cores
 
 FAILED = "FAILED"
+USUAL = ROUTES | SIZE_ROUTES
+ALL = USUAL | CUDA_ROUTES
 
 
 def prepare():
@@ -35,9 +39,10 @@ def check(routes, seed):
     case, outcomes = draw(seed), []
     for route in routes:
         try:
-            outcomes.append((route, ROUTES[route](case)))
+            outcomes.append((route, ALL[route](case)))
         except Exception:
-            print(f"{FAILED} through {route}, {case}\n{traceback.format_exc(-4)}", flush=True)
+            shown = case if route in (*ROUTES, "open module") else draw_signal(seed)
+            print(f"{FAILED} through {route}, {shown}\n{traceback.format_exc(-4)}", flush=True)
             outcomes.append((route, FAILED))
     return outcomes
 
@@ -46,12 +51,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the first case")
-    parser.add_argument("--route", choices=ROUTES, action="append", help="default: all")
+    parser.add_argument("--route", choices=ALL, action="append", help="default: the CPU's")
     parser.add_argument("--jobs", type=int, default=usable_cores())
     options = parser.parse_args()
     seeds, counts = range(options.seed, options.seed + options.cases), Counter()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), prepare) as pool:
-        work = pool.map(partial(check, options.route or list(ROUTES)), seeds)
+        work = pool.map(partial(check, options.route or list(USUAL)), seeds)
         for done, outcomes in enumerate(work, 1):
             counts.update(outcomes)
             if done % 100 == 0:

@@ -159,6 +159,7 @@ class Contract:
 
     sizes: tuple[Symbol, ...] = ()
     margins: tuple[int, ...] = ()  # none may be negative
+    wanted: tuple[int, ...] = ()  # more that a back end needs among the measures
 
 
 FIXED = Contract()
@@ -233,6 +234,7 @@ class Module:
             *(size for slot in self.arguments for size in slot.buffer.shape),
             *(slot.position for slot in self.slots.values()),
             *(size for queue in self.queues for size in queue),
+            *self.contract.wanted,
             self.queue_bytes,
             self.value_bytes,
         ]

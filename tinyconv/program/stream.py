@@ -18,6 +18,7 @@ from tinyconv.frontends.builder.graph import Port
 from tinyconv.ir.binding import bind
 from tinyconv.ir.sizes import is_open
 from tinyconv.ir.types import Shape
+from tinyconv.runtime.backend import Push
 from tinyconv.runtime.sizes import REMEMBERED_SIZES
 from tinyconv.tools import listings
 from tinyconv.tools.display import Listing
@@ -30,9 +31,8 @@ class Stream:
         self._chunked, self._program, self.axis = chunked, chunked.program, chunked.time
         sizing = self._program.sizing
         self._read = lru_cache(REMEMBERED_SIZES)(lambda *shapes: sizing.read(shapes))
-        backend = self._program.backend
-        self._push = backend.new_stream() if backend.is_runnable else None
-        self._convert = input_on_device if backend.on_device else real_input
+        self._push: Push | None = None  # made on first use, since the target may not run here
+        self._convert = input_on_device if self._program.backend.on_device else real_input
         self.reset()
 
     @property
@@ -86,7 +86,10 @@ class Stream:
         sizes = self._read(*[x.shape for x in arrays])
         if axis and self._past and self._latest and sizes is not self._latest[1]:
             self._check_alike(sizes, self._latest[1])
-        self._push = self._push or self._program.backend.new_stream()
+        if not self._push:
+            self._push = self._program.backend.new_stream(
+                len(self._chunked.streamed.network.queues)
+            )
         steps = sizes[axis] if axis else 1
         try:
             results = self._push(

@@ -33,8 +33,8 @@ class Backend(Protocol):
         nothing. Raises TargetError unless `is_runnable`.
         """
 
-    def new_stream(self) -> Push:
-        """For the module of a stream."""
+    def new_stream(self, queues: int) -> Push:
+        """For the module of a stream with so many queues, whose sizes end with `Progress`."""
 
     def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """What each kernel writes, by name, as it lies in memory."""

@@ -5,15 +5,16 @@ from __future__ import annotations
 import ctypes
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tinyconv.codegen.llvm.plan import MISFIT, TOO_LARGE
+from tinyconv.codegen.llvm.plan import MISFIT, PLAN, TOO_LARGE
 from tinyconv.errors import InputError, LimitError
 from tinyconv.ir.loops import Module
-from tinyconv.ir.sizes import LONGEST_AXIS, Size, evaluator
+from tinyconv.ir.sizes import Size
 from tinyconv.ir.types import Shape
+from tinyconv.runtime.cpu.jit import Library
 from tinyconv.runtime.quotas import check_fits, usable_memory
 
 REMEMBERED_SIZES = 256
@@ -26,13 +27,12 @@ class Sized(NamedTuple):
 
 
 class Sizer:
-    """`plan` is the module's `tinyconv_plan`. Without native code, Python does the same."""
+    """`library` has the module's `tinyconv_plan`. With no `workers`, memory is not the host's."""
 
-    def __init__(
-        self, module: Module, workers: int = 0, plan: Callable[[Any, int], int] | None = None
-    ) -> None:
-        self.module, self._workers, self._plan = module, workers, plan or self._evaluate
-        self._memory = usable_memory() if plan else None
+    def __init__(self, module: Module, library: Library, workers: int = 0) -> None:
+        signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+        self.module, self._library, self._workers = module, library, workers
+        self._plan, self._memory = signature(library.address(PLAN)), workers and usable_memory()
         self._new_table = ctypes.c_int64 * len(module.measures)
         buffers, self._fixed = [slot.buffer for slot in module.arguments], list[int]()
         self._item_sizes = [buffer.item_size for buffer in buffers]
@@ -50,16 +50,6 @@ class Sizer:
             return self.module.measures[size]
         self._fixed.append(size)
         return len(self.module.measures) + len(self._fixed) - 1
-
-    def _evaluate(self, table: Any, workers: int) -> int:
-        contract = self.module.contract
-        value = evaluator({symbol.name: table[n] for n, symbol in enumerate(contract.sizes)})
-        if any(value(margin) < 0 for margin in contract.margins):
-            return MISFIT
-        if max(numbers := list(map(value, self.module.measures))) > LONGEST_AXIS:
-            return TOO_LARGE
-        table[:] = numbers
-        return value(self.module.value_bytes)
 
     def given(self, shapes: Sequence[Shape]) -> list[int]:
         return [shapes[source[0]][source[1]] for source in self._sources if source]

@@ -33,8 +33,10 @@ from tinyconv.ir.index import (
     ceil_div,
     flatten,
     row_major,
+    signed,
 )
-from tinyconv.ir.tables import Listed, Ramp
+from tinyconv.ir.sizes import LARGE, Function, Size, Symbol, is_open, larger, largest, least, surely
+from tinyconv.ir.tables import Listed, Ramp, Ratio
 from tinyconv.ir.target import ACCESS_BYTES, BANKS_BYTES, WARP
 
 FUNCTIONS = {"max": "maximum", "min": "minimum", "abs": "fabs"}  # the rest keep their names
@@ -56,7 +58,12 @@ def cell_type(buffer: Buffer) -> str:
 
 def _magnitude(index: Index) -> int:
     """No partial sum of the index is larger."""
-    return abs(index.constant) + sum(abs(f) * max(map(abs, a.bounds)) for a, f in index.terms)
+    reaches = (abs(f) * largest(map(_unsigned, a.bounds)) for a, f in index.terms)
+    return _unsigned(index.constant) + sum(reaches)
+
+
+def _unsigned(size: int) -> int:
+    return Size(tuple((p, abs(f)) for p, f in size.terms)) if isinstance(size, Size) else abs(size)
 
 
 @dataclass
@@ -79,13 +86,53 @@ class Expressions:
         self.threads_here: list[Var] = []  # those of the enclosing thread loops
         self.unrolled: set[Var] = set()
         self.values: dict[Expr, str] = {}
+        self.symbols: dict[Symbol, str] = {}  # the open sizes, which are parameters
+        self.magnitudes: set[int] = set()  # open ones, which each call must find to fit an int
         self._numbers = count()
 
     def new_name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
 
     def _home(self, atom: Atom) -> Scope:
-        return next(s for s in reversed(self.scopes) if not atom.variables.isdisjoint(s.variables))
+        inward = (s for s in reversed(self.scopes) if not atom.variables.isdisjoint(s.variables))
+        return next(inward, self.scopes[0])
+
+    def _named(self, home: Scope, text: str, magnitude: int = 0) -> str:
+        if text not in home.integers:
+            home.integers[text] = self.new_name("i")
+            type_ = "long long" if self.is_long(magnitude) else "int"
+            home.lines.append(f"const {type_} {home.integers[text]} = {text};")
+        return home.integers[text]
+
+    def is_long(self, magnitude: int) -> bool:
+        self.magnitudes.update(filter(is_open, [magnitude]))
+        return not is_open(magnitude) and magnitude > LARGEST_INT
+
+    def size(self, size: int) -> str:
+        """A number or a name."""
+        if not isinstance(size, Size):
+            return str(size)
+        if size.symbol:
+            return self.symbols[size.symbol]
+        terms = (
+            " * ".join([str(f)] * (f != 1 or not p) + [self._size_atom(a) for a in p])
+            for p, f in size.terms
+        )
+        text = " + ".join(terms).replace("+ -", "- ")
+        self.magnitudes.add(_unsigned(size))
+        return text if text.isidentifier() else self._named(self.scopes[0], text)
+
+    def _size_atom(self, atom: Symbol | Function) -> str:
+        if isinstance(atom, Symbol):
+            return self.symbols[atom]
+        first, second = atom.parts
+        if atom.name == "float32" or atom.name == "float64":
+            steps = (1, 0, atom.name), (second, 0, atom.name)
+            text = self._entry(Ramp(steps, (0, LARGEST_INT)), self.size(first))
+        else:
+            function = FUNCTIONS.get(atom.name, "floor_divide")
+            text = f"{function}({self.size(first)}, {self.size(second)})"
+        return self._named(self.scopes[0], text)
 
     def _atom(self, atom: Atom) -> str:
         home = self._home(atom)
@@ -93,23 +140,28 @@ class Expressions:
             return home.variables[atom]
         if isinstance(atom, Lookup):
             text = self._entry(atom.table, self.index(atom.position))
+        elif is_open(lowest := atom.dividend.bounds[0]) and least(lowest) < -LARGE:
+            function = "floor_remainder" if atom.remainder else "floor_divide"
+            text = f"{function}({self.index(atom.dividend)}, {self.size(atom.divisor)})"
         else:
             # C's division is floor division once the dividend is lifted above zero.
-            lift = max(0, ceil_div(-atom.dividend.bounds[0], atom.divisor))
-            dividend = atom.dividend + lift * atom.divisor
-            text = self.index(dividend)
+            lift = max(0, ceil_div(-least(lowest), max(least(atom.divisor), 1)))
+            text = self.index(atom.dividend + lift * atom.divisor)
             text = text if text.isidentifier() else f"({text})"
-            text += f" {'%' if atom.remainder else '/'} {atom.divisor}"
+            text += f" {'%' if atom.remainder else '/'} {self.size(larger(atom.divisor, 1))}"
             text += f" - {lift}" * bool(lift and not atom.remainder)
-        if text not in home.integers:
-            home.integers[text] = self.new_name("i")
-            type_ = "int" if max(map(abs, atom.bounds)) <= LARGEST_INT else "long long"
-            home.lines.append(f"const {type_} {home.integers[text]} = {text};")
-        return home.integers[text]
+        return self._named(home, text, largest(map(_unsigned, atom.bounds)))
+
+    def _real(self, number: float | Ratio) -> str:
+        if not isinstance(number, Ratio):
+            return literal(number, "float64")
+        text = f"double({self.size(number.numerator)}) / {self.size(number.denominator)}"
+        return f"double(float({text}))" if number.dtype == "float32" else text
 
     def _entry(self, table: Listed | Ramp, position: str) -> str:
         def limited(number: str, low: int, high: int) -> str:
-            return f"maximum<long long>({low}, minimum<long long>({number}, {high}))"
+            below = f"minimum<long long>({number}, {self.size(high)})"
+            return f"maximum<long long>({self.size(low)}, {below})"
 
         if isinstance(table, Listed):
             # Guards read tables too, so even a step that they discard must stay inside.
@@ -118,34 +170,34 @@ class Expressions:
         number = f"double({position})"
         for factor, addend, dtype in table.steps:
             # Spelled out, so that every copy of it is fused alike.
-            number = f"fma({number}, {literal(factor, 'float64')}, {literal(addend, 'float64')})"
+            number = f"fma({number}, {self._real(factor)}, {self._real(addend)})"
             number = f"double(float({number}))" if dtype == "float32" else number
         return limited(f"floor({number})", *table.bounds)
 
     def index(self, index: Index) -> str:
         """In 32 bits, unless that could overflow."""
-        suffix, text = "LL" * (_magnitude(index) > LARGEST_INT), ""
-        for atom, factor in sorted(index.terms, key=lambda term: term[1] < 0):
-            scale = f"{abs(factor)}{suffix} * " * (abs(factor) != 1 or bool(suffix))
-            text += f" {'-' if factor < 0 else '+'} {scale}{self._atom(atom)}"
+        suffix, text = "LL" * self.is_long(_magnitude(index)), ""
+        for atom, factor in sorted(index.terms, key=lambda term: signed(term[1]) < 0):
+            scale = f"{self.size(abs(factor))}{suffix} * " * (abs(factor) != 1 or bool(suffix))
+            text += f" {'-' if signed(factor) < 0 else '+'} {scale}{self._atom(atom)}"
         if index.constant or not text:
-            text += f" {'-' if index.constant < 0 else '+'} {abs(index.constant)}"
+            text += f" + {self.size(index.constant)}".replace("+ -", "- ")
         return text[3:] if text[1] == "+" else f"-{text[3:]}"
 
     def _condition(self, condition: Condition) -> str:
         terms, constant = Index(condition.margin.terms), condition.margin.constant
-        if terms.terms and terms.terms[0][1] < 0:
-            return f"{self.index(-terms)} < {constant + 1}"
-        return f"{self.index(terms)} >= {-constant}"
+        if terms.terms and signed(terms.terms[0][1]) < 0:
+            return f"{self.index(-terms)} < {self.size(constant + 1)}"
+        return f"{self.index(terms)} >= {self.size(-constant)}"
 
     def guard(self, guard: Guard) -> str:
         return " && ".join(map(self._condition, guard))
 
     def _subscript(self, index: Index, last: int) -> str:
         low, high = index.bounds
-        if self.kernel_number is None or (low >= 0 and high <= last):
+        if self.kernel_number is None or (surely(low >= 0) and surely(high <= last)):
             return f"[{self.index(index)}]"
-        return f"[checked({self.index(index)}, {last}, status, {self.kernel_number})]"
+        return f"[checked({self.index(index)}, {self.size(last)}, status, {self.kernel_number})]"
 
     def _swizzled(self, load: Load) -> str:
         """The last subscript. A row's key is its number with the bits reversed, so that a column

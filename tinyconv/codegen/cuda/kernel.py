@@ -8,12 +8,24 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tinyconv.codegen.cuda.expressions import LARGEST_INT, Expressions, Scope, cell_type, literal
+from tinyconv.codegen.cuda.expressions import Expressions, Scope, cell_type, literal
 from tinyconv.codegen.cuda.instructions import LANE, async_copy, matrix_nest
 from tinyconv.errors import CompilerError
 from tinyconv.ir.expr import Apply, Buffer, Expr, Select, loads
 from tinyconv.ir.index import Var, ceil_div
-from tinyconv.ir.loops import Allocate, Await, Barrier, Body, For, If, Store, accesses, stores, walk
+from tinyconv.ir.loops import (
+    Allocate,
+    Await,
+    Barrier,
+    Body,
+    For,
+    If,
+    Kernel,
+    Store,
+    accesses,
+    stores,
+    walk,
+)
 from tinyconv.ir.target import BANKS_BYTES, WARP
 
 INDENT, WIDTH = "  ", 100
@@ -71,9 +83,9 @@ def _repeated(value: Expr) -> list[Expr]:
 
 
 class FunctionWriter(Expressions):
-    def function(
-        self, name: str, parameters: tuple[Buffer, ...], constants: set[Buffer], blocks: For
-    ) -> str:
+    def function(self, name: str, kernel: Kernel, constants: set[Buffer], blocks: For) -> str:
+        parameters = kernel.parameters
+        self.symbols = {symbol: f"size{n}" for n, symbol in enumerate(kernel.sizes)}
         self.threads, self.taken = block_threads(blocks), {buffer.name for buffer in parameters}
         self.taken |= {s.buffer.name for s in walk(blocks.body) if isinstance(s, Allocate)}
         self.accesses = {store.target.buffer.name: store.target for store in stores(blocks.body)}
@@ -97,6 +109,7 @@ class FunctionWriter(Expressions):
             for buffer in parameters
         ]
         declared += ["int *status"] * (self.kernel_number is not None)
+        declared += [f"int {size}" for size in self.symbols.values()]
         lines = [f'extern "C" __global__ void __launch_bounds__({_bounds(blocks)}) {name}(']
         lines += [
             INDENT * 2 + ", ".join(declared) + ") {",
@@ -160,20 +173,22 @@ class FunctionWriter(Expressions):
     def _bind(self, loop: For, counter: str, unit: int = 1) -> Body:
         """Declares the loops' variables as the digits of `counter` / `unit`, for their body."""
         variables, body = _bound(loop)
-        digits, size = list[str](), grid_size(loop) * unit
-        for var in (var for var in variables if var.extent > 1):
-            size //= var.extent
+        digits, variables = list[str](), [var for var in variables if var.extent != 1]
+        for place, var in enumerate(variables, 1):
+            size = math.prod(inner.extent for inner in variables[place:]) * unit
             name = self.scopes[-1].variables[var] = self._name(var)
-            quotient = counter + f" / {size}" * (size > 1)
-            digits.append(f"{name} = {quotient}" + f" % {var.extent}" * bool(digits))
+            quotient = counter + (f" / {self.size(size)}" if size != 1 else "")
+            digits.append(
+                f"{name} = {quotient}" + (f" % {self.size(var.extent)}" if digits else "")
+            )
         if digits:
             self._line(f"const int {', '.join(digits)};")
         return body
 
     def _loop(self, loop: For) -> None:
         name = self._name(loop.var)
-        type_ = "int" if loop.var.extent <= LARGEST_INT else "long long"
-        head = [f"for ({type_} {name} = 0; {name} < {loop.var.extent}; ++{name})"]
+        type_ = "long long" if self.is_long(loop.var.extent) else "int"
+        head = [f"for ({type_} {name} = 0; {name} < {self.size(loop.var.extent)}; ++{name})"]
         if loop.kind == "unrolled":
             head.insert(0, "#pragma unroll")
         elif any(isinstance(statement, Barrier) for statement in loop.body):

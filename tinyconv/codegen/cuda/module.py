@@ -9,6 +9,7 @@ from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_siz
 from tinyconv.errors import CompilerError, LimitError
 from tinyconv.ir.expr import Buffer, rounds, subexpressions
 from tinyconv.ir.loops import For, Kernel, Module, stores
+from tinyconv.ir.sizes import largest, surely, typical
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.target import MOST_BLOCKS
 
@@ -23,12 +24,14 @@ class Launch:
     arguments: tuple[str, ...]  # slots of the module; checked code takes a status word after them
     call: int  # the number of the call that it is part of
     shared_bytes: int = 0
+    sizes: tuple[int, ...] = ()  # the last parameters
 
 
 @dataclass(frozen=True)
 class Source:
     text: str
     launches: tuple[Launch, ...]
+    magnitude: int = 0  # of the integers that depend on open sizes, which have 32 bits
 
 
 def _block_loops(kernel: Kernel) -> dict[str, For]:
@@ -37,7 +40,7 @@ def _block_loops(kernel: Kernel) -> dict[str, For]:
     for number, loop in enumerate(kernel.body):
         if not isinstance(loop, For) or loop.kind != "block":
             raise CompilerError(f"{kernel.name} has work outside a loop over blocks")
-        if grid_size(loop) > MOST_BLOCKS:
+        if surely(grid_size(loop) > MOST_BLOCKS):
             raise LimitError(f"{kernel.name} needs more than {MOST_BLOCKS} blocks; split the input")
         loops[kernel.name + f"_{number}" * (len(kernel.body) > 1)] = loop
     return loops
@@ -57,16 +60,24 @@ def emit_source(module: Module, checked: bool = False) -> Source:
     """Checked code reports the number of a kernel that leaves a buffer, counting from 1."""
     tables: dict[Listed, str] = {}
     loops = {kernel.name: _block_loops(kernel) for kernel in module.kernels}
-    functions = []
+    functions, magnitudes = [], {0}
+    sizes = {kernel.name: tuple(s.size for s in kernel.sizes) for kernel in module.kernels}
     for number, kernel in enumerate(module.kernels, 1):
         for (name, loop), plan in zip(loops[kernel.name].items(), kernel.plans, strict=False):
             writer = FunctionWriter(tables, number if checked else None)
-            note = f"// {grid_size(loop)} blocks" + f"; {plan.tiling}" * bool(plan.tiling)
-            text = writer.function(name, kernel.parameters, _constants(module, kernel), loop)
+            note = f"// {typical(grid_size(loop))} blocks" + f"; {plan.tiling}" * bool(plan.tiling)
+            text = writer.function(name, kernel, _constants(module, kernel), loop)
             functions.append(f"{note}\n{text}")
+            magnitudes.update(writer.magnitudes, sizes[kernel.name], [grid_size(loop)])
     launches = (
         Launch(
-            name, grid_size(loop), block_threads(loop), call.arguments, number, shared_bytes(loop)
+            name,
+            grid_size(loop),
+            block_threads(loop),
+            call.arguments,
+            number,
+            shared_bytes(loop),
+            sizes[call.kernel],
         )
         for number, call in enumerate(module.calls)
         for name, loop in loops[call.kernel].items()
@@ -82,4 +93,5 @@ def emit_source(module: Module, checked: bool = False) -> Source:
     )
     headers = (files(__package__) / name for name in ["prelude.cuh", *["narrow.cuh"] * is_narrow])
     preludes = (header.read_text(encoding="utf-8").rstrip() for header in headers)
-    return Source("\n\n".join([*preludes, *declarations, *functions]) + "\n", tuple(launches))
+    text = "\n\n".join([*preludes, *declarations, *functions]) + "\n"
+    return Source(text, tuple(launches), largest(sorted(magnitudes, key=str)))

@@ -21,6 +21,8 @@ template <class U, class T, int N> INLINE vec<U, N> cast(vec<T, N> x) { EACH_LAN
 template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }
 template <class T> INLINE T if_positive(T x, T a, T b) { return x > 0 ? a : b; }
+INLINE int floor_divide(int x, int y) { return x < 0 ? ~(~x / maximum(y, 1)) : x / maximum(y, 1); }
+INLINE int floor_remainder(int x, int y) { return x - floor_divide(x, y) * y; }
 
 #define LANEWISE(name, value, ...) \
   template <class T, int N> INLINE vec<T, N> name(__VA_ARGS__) { EACH_LANE(T, value) }

@@ -38,7 +38,7 @@ def _pointwise_reader(network: Network, node: Node) -> Node | None:
         (reader,) = network.readers(node)
         if is_reduction(reader):
             problem = Problem(network.formula(reader))
-            sizes, own = problem.sizes, problem.input.buffer.name
+            sizes, own = problem.exact_sizes, problem.input.buffer.name
             is_dense = sizes.weighted and sizes.groups == 1 and sizes.depth == sizes.terms
             is_input = [role for role, name in roles(reader).items() if name == node.name] == [own]
             fits = is_dense and is_input and sizes.pixels * sizes.terms == node.type.size
@@ -70,13 +70,15 @@ def _spell_out(rewriter: Rewriter, node: Node, gpu: Gpu, choice: bool | None) ->
     if not is_reduction(depthwise) or depthwise.tiling:
         return None
     problem, pointwise = Problem(network.formula(depthwise)), _pointwise_reader(network, node)
-    sizes, (piece, *_) = problem.sizes, node.op.pieces
+    sizes, (piece, *_) = problem.exact_sizes, node.op.pieces
     own = dict(zip(piece.axes, problem.formula.axes, strict=True))
     at = [position.substitute(own).variable for position in piece.at]
     is_small = (
-        sizes.weighted and sizes.channels == sizes.depth == 1 and 1 < sizes.terms <= MOST_TAPS
+        sizes.weighted
+        and sizes.channels == sizes.depth == 1
+        and sizes.terms in range(2, MOST_TAPS + 1)
     )
-    is_renaming = [v for v in at if v] == [a for a in problem.formula.axes if a.extent > 1]
+    is_renaming = [v for v in at if v] == [a for a in problem.formula.axes if a.extent != 1]
     is_whole = is_renaming and sizes.results == node.type.size
     if not (
         is_small

@@ -11,6 +11,7 @@ from tinyconv.ir.expr import Apply
 from tinyconv.ir.formula import Axes, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import conjoin, within
+from tinyconv.ir.sizes import is_open, larger, smaller, typical
 
 WINDOW_PIXELS, WIDEST_WINDOW = 4, 16
 
@@ -76,6 +77,13 @@ class Problem(Contraction):
 
     @cached_property
     def sizes(self) -> Sizes:
+        """With the typical values of open ones."""
+        exact = self.exact_sizes
+        slide = exact.slide and Slide(*map(typical, exact.slide))
+        return Sizes(*map(typical, exact[:8]), exact.weighted, slide, self.feed)  # type: ignore[call-arg]
+
+    @cached_property
+    def exact_sizes(self) -> Sizes:
         formula = self.formula
         parts = self.groups, self.pixels, self.channels, formula.over
         groups, pixels, channels, terms = (math.prod(extents(axes)) for axes in parts)
@@ -108,6 +116,7 @@ class Problem(Contraction):
         is_plain = (
             cell.variables == {pixel, tap}
             and all(index.variables.isdisjoint(cell.variables) for index in others)
+            and not is_open(stride, dilation, tap.extent)
             and min(stride, dilation) > 0
             and set(guard) <= set(conjoin(within(x.indices, x.buffer.shape)) or ())
             and (term == x or term == Apply("mul", (x, self.weight or x)))
@@ -120,8 +129,8 @@ class Problem(Contraction):
             return None
         taps, width = self.formula.over[-1].extent, self.formula.shape[-1]
         reach, (first, last) = self._steps[1] * (taps - 1), self.input.indices[-1].bounds
-        padding = min(-first, last + 1 - self.input.buffer.shape[-1], reach)
-        return Slide(taps, reach, width + reach - max(padding, 0))
+        padding = smaller(-first, last + 1 - self.input.buffer.shape[-1], reach)
+        return Slide(taps, reach, width + reach - larger(padding, 0))
 
     @property
     def shares_a_window(self) -> bool:

@@ -22,14 +22,15 @@ from typing import Any
 
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import IDENTITY, ITEM_SIZE, Narrow
-from tinyconv.ir.expr import ROUNDING, Apply, Expr, apply, map_loads, select, substitute
+from tinyconv.ir.expr import ROUNDING, Apply, Cast, Expr, apply, map_loads, select, substitute
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, ceil_div, index, unflatten, within
+from tinyconv.ir.sizes import is_open, larger
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
 from tinyconv.ir.types import Layout
-from tinyconv.passes.gpu.plan import best_gpu_tiling
+from tinyconv.passes.gpu.plan import LONGEST_PRODUCT_SUM, best_gpu_tiling
 from tinyconv.passes.gpu.problem import Problem
 from tinyconv.passes.graph.constants import fold
 from tinyconv.passes.graph.operands import read_packed, read_padded
@@ -73,19 +74,22 @@ def _implicit_gemm(
     assert isinstance(term, Apply)
     x, weight = term.arguments
     channels, (pixels, terms, count, reach) = (
-        problem.sizes.channels,
-        problem.sizes.product(tiling.slides),
+        problem.exact_sizes.channels,
+        problem.exact_sizes.product(tiling.slides),
     )
     pixel_axes, over, tap = problem.pixels, formula.over, Var("tap", count)
-    if tiling.slides and problem.sizes.slide:
-        cell = Var(pixel_axes[-1].name, problem.sizes.slide.pitch)
+    if tiling.slides and problem.exact_sizes.slide:
+        cell = Var(pixel_axes[-1].name, problem.exact_sizes.slide.pitch)
         x = problem.input.at({pixel_axes[-1]: cell, over[-1]: 0})
         guard, weight = within(x.indices, x.buffer.shape), substitute(weight, {over[-1]: tap})
         pixel_axes, over = (*pixel_axes[:-1], cell), over[:-1]
 
     m, o = _whole_tiles("m", pixels, tiling.block[0]), _whole_tiles("o", channels, tiling.block[1])
-    k = _whole_tiles("k", ceil_div(terms, tiling.parts), tiling.slab)
-    part = (Var("part", tiling.parts),) if tiling.parts > 1 else ()
+    parts = tiling.parts
+    if is_open(terms):  # a sum that is much longer than planned must still be accurate
+        parts = larger(parts, ceil_div(terms, LONGEST_PRODUCT_SUM * tiling.slices))
+    k = _whole_tiles("k", ceil_div(terms, parts), tiling.slab)
+    part = (Var("part", parts),) if parts != 1 else ()
     step, leading, row = (
         sum(part) * k.extent + k,
         (*part, *problem.groups),
@@ -140,6 +144,18 @@ def _implicit_gemm(
     return rewriter.add(ops.Assemble(formula.shape, (piece,)), result)
 
 
+def _in_each_thread(rewriter: Rewriter, kind: str, formula: Formula, tiling: ThreadTiling) -> Node:
+    """A sum of open length is in float64, so that it can have any number of terms."""
+    dtype = formula.value.dtype
+    is_wide = formula.combine == "add" and is_open(*extents(formula.over)) and dtype != "float64"
+    wide = replace(formula, value=Cast(formula.value, "float64")) if is_wide else formula
+    sums = rewriter.put(replace(rewriter.compute(kind, wide), tiling=tiling))
+    if not is_wide:
+        return sums
+    total = rewriter.read(sums, "total")[formula.axes]
+    return rewriter.compute("finish", Formula(formula.axes, Cast(total, dtype)))
+
+
 def _split(rewriter: Rewriter, formula: Formula, counts: tuple[int, ...]) -> tuple[Node, Formula]:
     """The parts and their total. Parts interleave, so that neighbouring threads read neighbours."""
     assert formula.combine
@@ -150,7 +166,7 @@ def _split(rewriter: Rewriter, formula: Formula, counts: tuple[int, ...]) -> tup
     inside = (position < axis.extent for axis, position in terms.items())
     value = select(inside, substitute(formula.value, terms), IDENTITY[formula.combine])
     each = Formula((*parts, *formula.axes), value, steps, formula.combine)
-    sums = rewriter.put(replace(rewriter.compute("parts", each), tiling=ThreadTiling(1, counts)))
+    sums = _in_each_thread(rewriter, "parts", each, ThreadTiling(1, counts))
     return sums, replace(formula, value=sums.type.logical("x")[each.axes], over=parts)
 
 
@@ -189,6 +205,8 @@ def _lower(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:
     formula = in_threads(rewriter, rewriter.open(node), gpu)
     if tiling.parts:
         return _add_parts(rewriter, node.op.label, *_split(rewriter, formula, tiling.parts), gpu)
+    if is_open(*extents(formula.over)):
+        return _in_each_thread(rewriter, node.op.label, formula, ThreadTiling())
     if tiling.pixels > 1:
         rank = len(Problem(formula).input.indices)
         formula = read_padded(rewriter, formula, Layout.channels_last(rank))

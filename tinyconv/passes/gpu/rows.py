@@ -41,6 +41,7 @@ from tinyconv.ir.loops import (
     Statement,
     Store,
 )
+from tinyconv.ir.sizes import is_open, typical
 from tinyconv.ir.target import LINE_BYTES, MOST_BLOCK_THREADS, SECTOR_BYTES, WARP, Gpu
 from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.gpu.plan import LONGEST_SUM
@@ -58,13 +59,15 @@ UNROLLED_STEPS = 8  # of a row that is too long to hold
 
 
 def row_tiling(network: Network, node: Node, gpu: Gpu) -> RowTiling | None:
-    """None for a few huge rows, which only a split spreads over the device."""
+    """None for a few huge rows, which only a split spreads over the device, or open ones."""
+    if is_open(*extents(network.formula(node).over)):
+        return None
     x, terms, run = row_shape(network, node)
     # Rows that lie side by side share their sectors, and so their block.
     together = min(run, SECTOR_BYTES // x.item_size) * terms
     alone, spread = together * x.item_size / BLOCK_BYTES, x.bytes / gpu.memory_bytes
     fits = together <= LONGEST_SUM * MOST_BLOCK_THREADS and alone <= spread + SPLIT_CYCLES
-    return RowTiling(node.type.size, terms) if fits else None
+    return RowTiling(typical(node.type.size), terms) if fits else None
 
 
 def _digits(position: IndexLike, variables: Sequence[Var], access: Load) -> dict[Var, Index]:
@@ -130,13 +133,15 @@ class _Block:
             terms // math.prod(extents(self.other)),
         )
 
-        side, size = _team(count, steps, bytes_ := cell.extent * ITEM_SIZE[x.dtype], across, gpu)
+        side, size = _team(
+            typical(count), steps, bytes_ := cell.extent * ITEM_SIZE[x.dtype], across, gpu
+        )
         self.block, self.row = Var("block", ceil_div(count, side)), Var("row", side)
         self.lane = Var("lane", min(size, max(WARP // side, 1) if across else WARP))
         self.warp = Var("warp", size // self.lane.extent)
         team = [self.warp, self.lane]
         order = [*team, self.row] if across else [self.row, *team]
-        self.threads = [var for var in order if var.extent > 1]
+        self.threads = [var for var in order if var.extent != 1]
         each = ceil_div(steps, size)
         self.step = Var("step", each if each * bytes_ <= HELD_BYTES else UNROLLED_STEPS)
         self.round = Var("round", ceil_div(each, self.step.extent))

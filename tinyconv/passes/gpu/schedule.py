@@ -17,6 +17,7 @@ from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import For, Kernel, Plan, Store, specialize
+from tinyconv.ir.sizes import is_open, typical
 from tinyconv.ir.target import WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, RowTiling, ThreadTiling
 from tinyconv.passes.gpu.plan import MOST_THREADS
@@ -68,7 +69,7 @@ def _thread_for_each_vector(kernel: Kernel, owner: str, pixels: int, gpu: Gpu) -
     kernel = reorder(kernel, [*outer, *(var.name for var in own)])
     for var in own:
         kernel = mark(kernel, var.name, "vector" if var is order[-1] else "unrolled")
-    size = _block_size(math.prod(extents(variables)) // math.prod(own.values()), gpu)
+    size = _block_size(typical(math.prod(extents(variables))) // math.prod(own.values()), gpu)
     kernel = collapse(kernel, outer, thread := f"{owner}.thread")
     kernel = split(kernel, thread, size, block := f"{owner}.block")
     return mark(mark(kernel, thread, "thread"), block, "block")
@@ -83,7 +84,10 @@ def _sum_in_each_thread(kernel: Kernel, plan: Plan, lanes: int) -> Kernel:
         over = slowest_first(over, main_load(store.value, loads(store.value)[0]))
         kernel = reorder(kernel, [var.name for var in over])
     for position, var in enumerate(over):
-        if math.prod(extents(over[position:])) <= MOST_UNROLLED_TERMS:
+        if (
+            not is_open(terms := math.prod(extents(over[position:])))
+            and terms <= MOST_UNROLLED_TERMS
+        ):
             kernel = mark(kernel, var.name, "unrolled")
 
     for window in windows:  # one row of it at a time

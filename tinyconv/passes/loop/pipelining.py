@@ -18,7 +18,7 @@ from dataclasses import replace
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.expr import Buffer, Expr, Select, loads, map_loads, select, subexpressions
 from tinyconv.ir.formula import extents
-from tinyconv.ir.index import IndexLike
+from tinyconv.ir.index import IndexLike, conjoin, index
 from tinyconv.ir.loops import (
     Allocate,
     Await,
@@ -31,6 +31,7 @@ from tinyconv.ir.loops import (
     specialize,
     stores,
 )
+from tinyconv.ir.sizes import most
 from tinyconv.passes.loop.placement import copy_loops
 from tinyconv.passes.loop.tree import edit, find_loop, nest, redirect, single_store
 
@@ -62,7 +63,7 @@ def _through_registers(chain: list[For], store: Store) -> tuple[Allocate, Body, 
 def pipeline(kernel: Kernel, loop: str, stages: int) -> Kernel:
     """Give more planes to every shared buffer that the body of `loop` declares."""
     site = find_loop(kernel, loop)
-    step, work, ahead = site.var, site.body, min(stages - 1, site.var.extent)
+    step, work, ahead = site.var, site.body, min(stages - 1, most(site.var.extent))
     declarations: Body = ()
     copy: Body = ()
     fetch: Body = ()
@@ -77,14 +78,14 @@ def pipeline(kernel: Kernel, loop: str, stages: int) -> Kernel:
             raise ScheduleError(f"{old.name} must be a copy whose outermost loop is over threads")
 
         is_async = chain[-1].kind == "async"
-        count = min(ahead + 1 if is_async else 2, step.extent)
+        count = min(ahead + 1 if is_async else 2, most(step.extent))
         planes = replace(old, shape=(count, *old.shape))
         declarations += (Allocate(planes),)
         if is_async:
             copy += _in_plane(writers, planes, step % count)
         else:
-            held, early, late = _through_registers(chain, store)
-            declarations, fetch = (*declarations, held), fetch + early
+            held, before, late = _through_registers(chain, store)
+            declarations, fetch = (*declarations, held), fetch + before
             commit += _in_plane(late, planes, step % count)
         others = tuple(s for s in work if s is not allocation and s is not writers[0])
         work = _in_plane(others, planes, step % count)
@@ -93,10 +94,15 @@ def pipeline(kernel: Kernel, loop: str, stages: int) -> Kernel:
         there = (step + steps < step.extent,)
         return (If(there, specialize(body, {step: step + steps})),) if body else ()
 
+    def early(body: Body, number: int) -> Body:
+        there = conjoin([index(number) < step.extent])
+        body = specialize(body, {step: number})
+        return (If(there, body),) if there and body else body
+
     wait: Body = (Await(ahead - 1),) if copy else ()
-    first = specialize(copy, {step: 0})
+    first = early(copy, 0)
     for number in range(1, ahead):
-        first += wait + specialize(copy, {step: number})
-    first += specialize(fetch + commit, {step: 0})
+        first += wait + early(copy, number)
+    first += early(fetch + commit, 0)
     steady = (*later(fetch, 1), *wait, Barrier(), *later(copy, ahead), *work, *later(commit, 1))
     return edit(kernel, (site, (*declarations, *first, replace(site, body=steady))))

@@ -70,10 +70,7 @@ class Executable:
         self._weights_address = address_of(self._weights)
         shapes = [slot.buffer.shape for slot in module.arguments]
         self.fixed = Sized(None, shapes, module.arena_bytes(cpu.threads))
-        self.sizer = None
-        if module.contract.sizes:
-            signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
-            self.sizer = Sizer(module, cpu.threads, signature(self._library.address(PLAN)))
+        self.sizer = Sizer(module, self._library, cpu.threads) if module.contract.sizes else None
         # The work is taken to grow with the arguments.
         self._long = LONG_CALL * max(typical(_cells(shapes)), 1) / max(code.work, 1)
         self._is_long = code.work > LONG_CALL
@@ -205,7 +202,7 @@ class CpuBackend:
         self._executable(arguments, None, sized)
         return arguments[len(inputs) :]
 
-    def new_stream(self) -> Push:
+    def new_stream(self, queues: int) -> Push:
         check_runnable(self._cpu)
         run, sizer = self._executable.new_stream(), self._executable.sizer
         assert sizer

@@ -16,9 +16,12 @@ from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.loops import Module
 from tinyconv.ir.precision import decoded
 from tinyconv.ir.target import GPUS, Gpu
+from tinyconv.ir.types import Shape
+from tinyconv.runtime.backend import Push
 from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.cuda.device import Device
 from tinyconv.runtime.cuda.emulator import Emulator
+from tinyconv.runtime.cuda.sizes import Fitted, Fitter, with_queues
 from tinyconv.runtime.memory import Image
 from tinyconv.runtime.quotas import check_fits
 
@@ -54,8 +57,9 @@ class CudaBackend:
         self._module, self._checked, self._emulate = module, checked, emulate
         self.on_device = not emulate and torch.cuda.is_available()
         self._runner: Emulator | Device | None = None
+        self._fitter = Fitter(module, self.source) if module.contract.sizes else None
         if emulate:
-            check_fits("the program", Image(module).bytes)
+            check_fits("the program", 0 if self._fitter else Image(module).bytes)
             self._runner = Emulator(module, self.source, checked)
         elif self.on_device:
             self._runner = Device(module, self.source, self.cubin, gpu.capability, checked)
@@ -77,13 +81,23 @@ class CudaBackend:
     def dump(self, stage: str, module: Module) -> str:
         return emit_source(module, self._checked).text
 
-    def run(self, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
+    def admit(self, *shapes: Shape) -> Fitted | None:
+        return self._fitter and self._fitter.for_shapes(*shapes)
+
+    def _working(self) -> Emulator | Device:
         if self._runner is None:
             raise TargetError(
                 "the program is for CUDA, and torch sees no GPU; "
                 "compile with emulate=True or target='cpu' to run it here"
             )
-        return self._runner.run(inputs, into)
+        return self._runner
+
+    def run(self, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
+        return self._working().run(inputs, into, self.admit(*[tuple(x.shape) for x in inputs]))
+
+    def new_stream(self, queues: int) -> Push:
+        assert self._fitter
+        return with_queues(self._fitter, self._working().run, queues)
 
     def kernel_results(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """Runs a copy of the program in which every kernel's result is an output."""
@@ -105,4 +119,4 @@ class CudaBackend:
     def time_kernels(self, inputs: Sequence[Any]) -> tuple[list[float], float]:
         if not isinstance(self._runner, Device):
             raise TargetError("timing CUDA kernels needs a GPU, and a program that is not emulated")
-        return self._runner.time_kernels(inputs)
+        return self._runner.time_kernels(inputs, self.admit(*[x.shape for x in inputs]))

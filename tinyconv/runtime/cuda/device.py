@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +19,12 @@ from tinyconv.errors import InputError, LimitError, TargetError
 from tinyconv.ir.loops import Module, Slot, Space
 from tinyconv.runtime.cpu.weights import prepare_weights
 from tinyconv.runtime.cuda import nvrtc
+from tinyconv.runtime.cuda.sizes import Fitted
 from tinyconv.runtime.cuda.timing import time_on_device
 from tinyconv.runtime.memory import check_status
 
 ALIGNMENT = 16  # bytes, of the widest access
+MOST_WORKSPACES = 4  # for each stream, with open sizes
 
 _capture_lock = threading.Lock()  # torch allows one capture at a time in a process
 _capture_streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -31,6 +34,7 @@ _capture_streams: dict[torch.device, torch.cuda.Stream] = {}
 class _Workspace:
     """A graph replays fixed addresses, so arguments are copied in and out of these tensors."""
 
+    fitted: Fitted
     tensors: dict[str, torch.Tensor]
     arguments: list[torch.Tensor]
     status: torch.Tensor
@@ -45,6 +49,11 @@ def _dtype(slot: Slot) -> torch.dtype:
 def _view(memory: torch.Tensor, slot: Slot) -> torch.Tensor:
     cells = memory[slot.position : slot.position + slot.buffer.bytes].view(_dtype(slot))
     return cells.view(slot.buffer.shape)
+
+
+def _slots(module: Module, space: Space) -> dict[str, Slot]:
+    found = ((name, slot) for name, slot in module.slots.items() if slot.space == space)
+    return dict(sorted(found, key=lambda item: item[1].position))
 
 
 def _keeps_buffers_apart() -> bool:
@@ -63,7 +72,7 @@ class Resident:
                 "a program's first call on a device uploads its weights, which a CUDA graph "
                 "cannot capture; call it once before the capture"
             )
-        self._module, self._launches, self._checked = module, source.launches, checked
+        self._fixed, self._checked = Fitted(module, source.launches), checked
         self.device, self._apart = device, _keeps_buffers_apart()
         packed = np.zeros(max(module.weight_bytes, 1), np.uint8)
         prepare_weights(module, packed)
@@ -71,7 +80,7 @@ class Resident:
         memory = torch.from_numpy(packed).to(device)
         self._weights = {
             name: _view(memory, slot).clone() if self._apart else _view(memory, slot)
-            for name, slot in self._slots("weights").items()
+            for name, slot in _slots(module, "weights").items()
         }
         functions = dict.fromkeys(launch.function for launch in source.launches)
         self._kernels = nvrtc.load_kernels(cubin, list(functions)) if functions else {}
@@ -79,11 +88,8 @@ class Resident:
             if device not in _capture_streams:
                 _capture_streams[device] = nvrtc.new_stream()
         self._starts_early = torch.cuda.get_device_capability(device) >= (9, 0)
-        self._workspaces: dict[object, _Workspace] = {}
-
-    def _slots(self, space: Space) -> dict[str, Slot]:
-        found = ((name, slot) for name, slot in self._module.slots.items() if slot.space == space)
-        return dict(sorted(found, key=lambda item: item[1].position))
+        self._workspaces: dict[object, dict[int, _Workspace]] = {}
+        self._latest: deque[Fitted] = deque(maxlen=MOST_WORKSPACES)
 
     def _empty(self, slot: Slot) -> torch.Tensor:
         return torch.empty(slot.buffer.shape, dtype=_dtype(slot), device=self.device)
@@ -93,23 +99,25 @@ class Resident:
         is_plain = tensor.dtype == _dtype(slot) and not tensor.is_neg()
         return is_dense and is_plain and tensor.device == self.device
 
-    def _workspace(self, given: Sequence[torch.Tensor] = ()) -> _Workspace:
+    def _workspace(self, fitted: Fitted, given: Sequence[torch.Tensor] = ()) -> _Workspace:
         """Of the arguments `given`, it takes those that the kernels can use as they are."""
         arguments = {
             name: x if x is not None and self._is_usable(x, slot) else self._empty(slot)
-            for (name, slot), x in zip_longest(self._slots("argument").items(), given)
+            for (name, slot), x in zip_longest(_slots(fitted.module, "argument").items(), given)
         }
-        size = 0 if self._apart else self._module.value_bytes
+        size = 0 if self._apart else fitted.module.value_bytes
         memory = torch.empty(size, dtype=torch.uint8, device=self.device)
         values = {
             name: self._empty(slot) if self._apart else _view(memory, slot)
-            for name, slot in self._slots("arena").items()
+            for name, slot in _slots(fitted.module, "arena").items()
         }
         status = torch.zeros(int(self._checked), dtype=torch.int32, device=self.device)
-        return _Workspace(self._weights | values | arguments, list(arguments.values()), status)
+        return _Workspace(
+            fitted, self._weights | values | arguments, list(arguments.values()), status
+        )
 
     def _launch(self, space: _Workspace, launches: Iterable[Launch] | None = None) -> None:
-        for launch in launches or self._launches:
+        for launch in (x for x in launches or space.fitted.launches if x.blocks):
             tensors = [space.tensors[name] for name in launch.arguments]
             tensors += [space.status] * self._checked
             nvrtc.start(self._kernels[launch.function], launch, tensors, self._starts_early)
@@ -125,24 +133,37 @@ class Resident:
                 graph.capture_end()
         return graph
 
-    def _replayable(self) -> _Workspace:
-        stream = torch.cuda.current_stream()
-        if stream not in self._workspaces:
+    def _replayable(self, fitted: Fitted) -> _Workspace:
+        spaces = self._workspaces.setdefault(torch.cuda.current_stream(), {})
+        if not (space := spaces.pop(id(fitted), None)):
+            if len(spaces) == MOST_WORKSPACES:
+                del spaces[next(iter(spaces))]
             with torch.inference_mode(False):  # later calls may be outside that mode
-                space = self._workspace()
-                space.graph = self._capture(space) if self._launches else None
-            self._workspaces[stream] = space
-        return self._workspaces[stream]
+                space = self._workspace(fitted)
+                has_work = any(launch.blocks for launch in fitted.launches)
+                space.graph = self._capture(space) if has_work else None
+        spaces[id(fitted)] = space
+        return space
 
     @torch.no_grad()
     def run(
-        self, inputs: Sequence[torch.Tensor], into: Sequence[torch.Tensor] = ()
+        self,
+        inputs: Sequence[torch.Tensor],
+        into: Sequence[torch.Tensor] = (),
+        fitted: Fitted | None = None,
     ) -> list[torch.Tensor]:
-        results = list(into) or list(map(self._empty, self._module.arguments[len(inputs) :]))
+        # A capture takes longer than the launches, so it waits until open sizes come again.
+        is_new = fitted is not None and not any(fitted is other for other in self._latest)
+        module, _ = fitted = fitted or self._fixed
+        self._latest.extend([fitted] * is_new)
+        results = list(into) or list(map(self._empty, module.arguments[len(inputs) :]))
         # Inside the caller's own capture, the launches and their memory become part of that.
         capturing = torch.cuda.is_current_stream_capturing()
-        space = self._workspace([*inputs, *results]) if capturing else self._replayable()
-        for call in self._module.calls if self._checked else ():
+        is_direct = capturing or is_new
+        space = (
+            self._workspace(fitted, [*inputs, *results]) if is_direct else self._replayable(fitted)
+        )
+        for call in module.calls if self._checked else ():
             for name in call.results:
                 space.tensors[name].view(-1).view(torch.uint8).fill_(0xFF)  # NaN
         _copy(space.arguments[: len(inputs)], inputs)
@@ -151,18 +172,23 @@ class Resident:
         else:
             self._launch(space)
         if self._checked and not capturing:
-            check_status(self._module, int(space.status.item()))
+            check_status(module, int(space.status.item()))
         _copy(results, space.arguments[len(inputs) :])
         return results
 
-    def steps(self) -> list[Callable[[], None]]:
-        """For each call, a function that launches it on what the last run left behind."""
-        space, calls = self._replayable(), groupby(self._launches, lambda launch: launch.call)
+    def steps(self, fitted: Fitted | None = None) -> list[Callable[[], None]]:
+        """For each call, a function that launches it on what the last replay left behind."""
+        space = self._replayable(fitted or self._fixed)
+        calls = groupby(space.fitted.launches, lambda launch: launch.call)
         return [partial(self._launch, space, list(launches)) for _, launches in calls]
 
-    def time_kernels(self, inputs: Sequence[torch.Tensor]) -> tuple[list[float], float]:
-        self.run(inputs)
-        *kernels, whole = time_on_device([*self.steps(), partial(self.run, inputs)])
+    def time_kernels(
+        self, inputs: Sequence[torch.Tensor], fitted: Fitted | None = None
+    ) -> tuple[list[float], float]:
+        run = partial(self.run, inputs, (), fitted)
+        for _ in range(1 + bool(fitted)):
+            run()
+        *kernels, whole = time_on_device([*self.steps(fitted), run])
         return kernels, whole
 
 
@@ -194,7 +220,9 @@ class Device:
             self._residents[device] = Resident(*self._program, device)
         return self._residents[device]
 
-    def run(self, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
+    def run(
+        self, inputs: Sequence[Any], into: Sequence[Any] = (), fitted: Fitted | None = None
+    ) -> list[Any]:
         """Tensors on the device if any input is one, and otherwise arrays."""
         devices = {x.device for x in (*inputs, *into) if isinstance(x, torch.Tensor)}
         if len(devices) > 1:
@@ -204,13 +232,15 @@ class Device:
         tensors = [x if isinstance(x, torch.Tensor) else torch.tensor(x) for x in inputs]
         try:
             with self._lock, torch.cuda.device(device):
-                results = self._resident(device).run(tensors, into)
+                results = self._resident(device).run(tensors, into, fitted)
         except torch.OutOfMemoryError as error:
             raise LimitError(f"{device} has too little free memory; use a smaller batch") from error
         return results if devices else [result.cpu().numpy() for result in results]
 
-    def time_kernels(self, inputs: Sequence[Any]) -> tuple[list[float], float]:
+    def time_kernels(
+        self, inputs: Sequence[Any], fitted: Fitted | None = None
+    ) -> tuple[list[float], float]:
         device = torch.device("cuda", torch.cuda.current_device())
         with self._lock:
             tensors = [torch.tensor(x, device=device) for x in inputs]
-            return self._resident(device).time_kernels(tensors)
+            return self._resident(device).time_kernels(tensors, fitted)

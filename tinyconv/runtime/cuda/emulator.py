@@ -17,8 +17,10 @@ from tinyconv.errors import CompilerError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
 from tinyconv.runtime.cpu.weights import prepare_weights
-from tinyconv.runtime.cuda.host import build, headers, launch_plan
+from tinyconv.runtime.cuda.host import build, headers, launch_plan, plan_input
+from tinyconv.runtime.cuda.sizes import Fitted
 from tinyconv.runtime.memory import Image, check_status, view_of
+from tinyconv.runtime.quotas import check_fits
 
 # A misaligned vector or an index outside an array traps, with no library needed.
 TRAPS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
@@ -41,28 +43,33 @@ FAULTS = {
 
 class Emulator:
     def __init__(self, module: Module, source: Source, checked: bool = False) -> None:
-        self._module, self._source, self._image = module, source, Image(module)
+        self._fixed = Fitted(module, source.launches)
         self._folder = Path(tempfile.mkdtemp(prefix="tinyconv-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         shim = headers("builtins.h", "emulator.h", "instructions.h")
         text = shim + source.text + launch_plan(module, source.launches, checked) + MAIN
         build(text, self._folder / "program", "-O1", *TRAPS)
 
-    def run(self, inputs: Sequence[Array], into: Sequence[Array] = ()) -> list[Array]:
-        image, slots = self._image, self._module.arguments
+    def run(
+        self, inputs: Sequence[Array], into: Sequence[Array] = (), fitted: Fitted | None = None
+    ) -> list[Array]:
+        module, launches = fitted or self._fixed
+        image, slots = Image(module), module.arguments
+        check_fits("the call", image.bytes)
         with tempfile.NamedTemporaryFile(dir=self._folder) as file:
             memory = np.memmap(file, np.uint8, "w+", shape=image.bytes)
             memory[image.arena :] = 0xFF  # NaN, in the results too
-            prepare_weights(self._module, memory[image.weights : image.arena])
+            prepare_weights(module, memory[image.weights : image.arena])
             views = [view_of(memory, image.offset(slot), slot.buffer) for slot in slots]
             for view, array in zip(views, inputs, strict=False):
                 view[...] = array
-            ending = subprocess.run([self._folder / "program", file.name], check=False).returncode
+            command, numbers = [self._folder / "program", file.name], plan_input(module, launches)
+            ending = subprocess.run(command, input=numbers, text=True, check=False).returncode
         status, launch = memory[:8].view(np.int32)
-        check_status(self._module, status)
+        check_status(module, status)
         if ending:
             fault = FAULTS.get(ending, f"ended the emulator with status {ending}")
-            raise CompilerError(f"{self._source.launches[launch].function} {fault}")
+            raise CompilerError(f"{launches[launch].function} {fault}")
         results = list(into) or [np.empty(v.shape, v.dtype) for v in views[len(inputs) :]]
         for result, view in zip(results, views[len(inputs) :], strict=True):
             result[...] = view

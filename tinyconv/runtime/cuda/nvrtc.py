@@ -72,7 +72,8 @@ def start(kernel: Any, launch: Launch, tensors: Sequence[torch.Tensor], early: b
     if launch.shared_bytes > SHARED_BYTES_UNASKED:
         _utils._check_cuda(driver.cuFuncSetAttribute(kernel.func, MOST_SHARED, launch.shared_bytes))
     addresses = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
-    arguments = (ctypes.c_void_p * len(tensors))(*map(ctypes.addressof, addresses))
+    values: list[Any] = [*addresses, *map(ctypes.c_int, launch.sizes)]
+    arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     configuration = _Configuration(
         (launch.blocks, 1, 1),
         (launch.threads, 1, 1),

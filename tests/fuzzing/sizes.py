@@ -1,0 +1,175 @@
+"""Holds one program with open sizes against eager torch: at several sizes, and as a stream.
+
+Every program has its bounds checks on.
+"""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tinyconv as tc
+from tests.fuzzing.routes import assert_values
+from tests.fuzzing.signals import draw_signal
+from tests.helpers import export_onnx
+
+CUDA = {"target": "cuda", "emulate": not torch.cuda.is_available()}
+
+
+def open_axes(case, rng):
+    names = ["n", None, *"dhw"[5 - len(case.shape) :]]
+    chosen = [name if rng.random() < 0.75 else None for name in names]
+    chosen[-1] = "w" if not any(chosen[2:]) else chosen[-1]
+    return tuple(name or size for name, size in zip(chosen, case.shape, strict=True))
+
+
+def other_shapes(case, pattern, rng, count):
+    def other(name, size):
+        if not isinstance(name, str):
+            return size
+        if name == "n":
+            return rng.choice([1, 1, 2, 3, 5])
+        return rng.choice(
+            [size, size + 1, size + 4, rng.randint(1, size), rng.randint(1, 3 * size)]
+        )
+
+    return [tuple(map(other, pattern, case.shape)) for _ in range(count)]
+
+
+def wanted_at(case, shape):
+    """The inputs, and torch's results or None."""
+    case = replace(case, shape=shape, formats=["contiguous"] * 2)
+    try:
+        return case.inputs(1), case.module()(*case.inputs(1))
+    except (RuntimeError, ValueError, IndexError):
+        return case.inputs(1), None
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def compile_open(graph, case, pattern, rng, **options):
+    """Often planned for sizes that are far from any call's."""
+    typical = {name: rng.choice([1, 2, 7, 40]) for name in pattern if isinstance(name, str)}
+    used = {size for port in graph.inputs for size in port.shape}
+    typical = {name: n for name, n in typical.items() if name in used and rng.random() < 0.4}
+    layout = rng.choice(["auto", "auto", "auto", "NCHW", "NHWC"])
+    threads = rng.choice([1, 2, 2, 3])
+    return tc.compile(
+        graph, checked=True, threads=threads, layout=layout, typical=typical, **options
+    )
+
+
+def check_sizes(program, case, shapes, is_general):
+    """A general module has no size written into it, so only a broadcast may be refused."""
+    names = [port.name for port in program.inputs]
+    for shape in shapes:
+        inputs, wanted = wanted_at(case, shape)
+        inputs = inputs if len(names) == 2 else [inputs[int(name[1])] for name in names]
+        try:
+            results = as_tuple(program(*inputs))
+        except tc.InputError as error:
+            is_empty = wanted and not all(y.numel() for y in wanted)
+            is_excused = not is_general or is_empty or "broadcast" in str(error)
+            assert not wanted or (is_excused and shape != case.shape), error
+            continue
+        assert wanted or not is_general, f"{shape}: torch refuses it"
+        for position, pair in enumerate(zip(results, wanted or results, strict=True)):
+            assert_values(*pair, f"{shape}, result {position}")
+
+
+def with_open_sizes(case, is_general=False, **options):
+    rng, case = random.Random(case.seed), replace(case, formats=["contiguous"] * 2)
+    pattern = open_axes(case, rng)
+    if not wanted_at(case, case.shape)[1]:
+        return "refused by torch"
+    try:
+        graph = tc.from_torch(case.module(), *case.inputs(), shapes=[pattern] * 2)
+    except tc.Error as error:
+        assert not is_general, error
+        return "refused"
+    shapes = [case.shape, *other_shapes(case, pattern, rng, 5)]
+    check_sizes(compile_open(graph, case, pattern, rng, **options), case, shapes, is_general)
+    return "compiled"
+
+
+def open_onnx(case):
+    case, rng = replace(draw_signal(case.seed), dtype=torch.float32), random.Random(case.seed)
+    pattern, _ = open_axes(case, rng), case.layers.float()
+    axes = {axis: name for axis, name in enumerate(pattern) if isinstance(name, str)}
+    try:
+        model = export_onnx(
+            case.module(),
+            tuple(case.inputs()),
+            input_names=["x0", "x1"],
+            dynamic_axes={"x0": axes, "x1": axes},
+            opset_version=[13, 17, 20][case.seed % 3],
+        )
+    except Exception:
+        return "refused by torch"
+    try:
+        graph = tc.from_onnx(model)
+    except tc.UnsupportedError:
+        return "refused"
+    shapes = [case.shape, *other_shapes(case, pattern, rng, 3)]
+    check_sizes(compile_open(graph, case, pattern, rng), case, shapes, is_general=False)
+    return "compiled"
+
+
+def check_stream(stream, inputs, wanted, dims, lengths):
+    """`dims` are the streamed axes of the inputs and then of each result."""
+    pieces, at, (dim, *places) = [], 0, dims
+    while at < (total := inputs[0].shape[dim]):
+        count = min(next(lengths), total - at)
+        pieces.append(as_tuple(stream.push(*(x.narrow(dim, at, count) for x in inputs))))
+        at += count
+    if wanted is None:
+        with pytest.raises(tc.InputError):
+            stream.flush()
+        return stream.reset()
+    pieces.append(as_tuple(stream.flush()))
+    for number, (want, place, *own) in enumerate(zip(wanted, places, *pieces, strict=True)):
+        assert_values(torch.cat(own, place), want, f"{inputs[0].shape}, result {number}")
+
+
+def streamed(case, **options):
+    case, rng = draw_signal(case.seed), random.Random(case.seed)
+    pattern = open_axes(case, rng)
+    dim = rng.choice([axis for axis, name in enumerate(pattern) if axis and isinstance(name, str)])
+    graph = tc.from_torch(case.module(), *case.inputs(), shapes=[pattern] * 2)
+    program = compile_open(graph, case, pattern, rng, **options)
+    try:
+        stream = program.stream(name := pattern[dim])
+    except tc.UnsupportedError as error:
+        assert "whole" in case.traits, error
+        return "refused"
+    shapes = (port.shape for port in program.outputs)
+    places = [
+        [a for a, size in enumerate(s) if name in str(size).replace("min", "")] for s in shapes
+    ]
+    if not all(places):
+        return "partly streamed"
+    for shape in [case.shape, *other_shapes(case, pattern, rng, 1 if options else 3)]:
+        inputs, wanted = wanted_at(case, shape)
+        try:
+            program.sizes_of(inputs)
+        except tc.InputError:
+            continue
+        sizes = rng.choice([[1], [0, 1, 2, 3], [2, 5, 11], [7], [0, 1000]][2 * bool(options) :])
+        lengths = iter(lambda sizes=sizes: rng.choice(sizes), None)
+        check_stream(stream, inputs, wanted, [dim, *(p for (p,) in places)], lengths)
+    return "compiled"
+
+
+SIZE_ROUTES = {
+    "open module": with_open_sizes,
+    "open sizes": lambda case: with_open_sizes(draw_signal(case.seed), is_general=True),
+    "open onnx": open_onnx,
+    "stream": streamed,
+}
+CUDA_ROUTES = {
+    "open cuda": lambda case: with_open_sizes(draw_signal(case.seed), is_general=True, **CUDA),
+    "stream cuda": lambda case: streamed(case, **CUDA),
+}
