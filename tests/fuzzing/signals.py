@@ -1,6 +1,7 @@
 """Random convolutional networks that take many sizes, and that mostly can stream."""
 
 import math
+import re
 
 import torch
 from torch import nn
@@ -108,6 +109,14 @@ class SignalWriter(Writer):
             lambda: f"{x}.transpose(2, -1)",
             lambda: f"{x} + (torch.arange({x}.shape[-1]) / 8).sin()",
         )()
+
+    def finish(self):
+        """Every layer counts, so a size that torch refuses is refused."""
+        unused = [
+            n for n in list(self.values)[2:] if len(re.findall(rf"\b{n}\b", self.case.source)) < 2
+        ]
+        self.case.lines.append(f"return {', '.join([*unused, self.any_value()])},")
+        return self.case
 
     def unusual(self, x, tensor):
         """It needs a whole axis."""

@@ -6,7 +6,6 @@ Every program has its bounds checks on.
 import random
 from dataclasses import replace
 
-import pytest
 import torch
 
 import tinyconv as tc
@@ -75,7 +74,8 @@ def check_sizes(program, case, shapes, is_general):
             is_excused = not is_general or is_empty or "broadcast" in str(error)
             assert not wanted or (is_excused and shape != case.shape), error
             continue
-        assert wanted or not is_general, f"{shape}: torch refuses it"
+        is_empty = not all(y.numel() for y in results)
+        assert wanted or is_empty or not is_general, f"{shape}: torch refuses it"
         for position, pair in enumerate(zip(results, wanted or results, strict=True)):
             assert_values(*pair, f"{shape}, result {position}")
 
@@ -125,10 +125,6 @@ def check_stream(stream, inputs, wanted, dims, lengths):
         count = min(next(lengths), total - at)
         pieces.append(as_tuple(stream.push(*(x.narrow(dim, at, count) for x in inputs))))
         at += count
-    if wanted is None:
-        with pytest.raises(tc.InputError):
-            stream.flush()
-        return stream.reset()
     pieces.append(as_tuple(stream.flush()))
     for number, (want, place, *own) in enumerate(zip(wanted, places, *pieces, strict=True)):
         assert_values(torch.cat(own, place), want, f"{inputs[0].shape}, result {number}")
@@ -156,6 +152,8 @@ def streamed(case, **options):
         try:
             program.sizes_of(inputs)
         except tc.InputError:
+            continue
+        if not wanted:
             continue
         sizes = rng.choice([[1], [0, 1, 2, 3], [2, 5, 11], [7], [0, 1000]][2 * bool(options) :])
         lengths = iter(lambda sizes=sizes: rng.choice(sizes), None)

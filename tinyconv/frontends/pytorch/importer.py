@@ -119,7 +119,7 @@ def _import(
         for before, after in state.items():
             names = (translation.value(node).name for node in (before, after))
             translation.graph.state.append(Carried(*names))
-        return translation.graph
+        return translation.finish()
 
     graph = import_fixing(build)
     known = {node: _on_host(value) for node, value in known.items()}

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -102,6 +102,7 @@ class Symbols:
     def __init__(self, graph: Graph, fixed: Mapping[str, int]) -> None:
         self.graph, self.fixed = graph, fixed
         self.known: dict[Any, int] = {}
+        self.are_derived = False  # whether the module uses any size other than an input's
 
     def declare(self, shape: Sequence[Any], names: Sequence[Any] | None) -> list[int]:
         """The sizes of an input. One without a name gets torch's."""
@@ -146,16 +147,22 @@ class Symbols:
         return result
 
     def size(self, expr: Any) -> int:
-        return self.number(expr).floor()
+        return self.number(self._used(expr)).floor()
 
-    def shape(self, example: torch.Tensor) -> list[int]:
-        sizes: Any = example.shape
-        return [self.size(n.node.expr) if isinstance(n, SYMBOLIC) else n for n in sizes]
+    def _used(self, expr: Any) -> Any:
+        self.are_derived |= any(part.is_Function for part in sympy.preorder_traversal(expr))
+        return expr
+
+    def shape(self, example: torch.Tensor, is_used: bool = True) -> list[int]:
+        sizes, before = cast(Any, example.shape), self.are_derived
+        found = [self.size(n.node.expr) if isinstance(n, SYMBOLIC) else n for n in sizes]
+        self.are_derived = self.are_derived if is_used else before
+        return found
 
     def value(self, expr: Any) -> Value:
         """A float that an op takes as an operand."""
         if expr.is_integer or expr.is_Number or (kind := type(expr).__name__) not in ON_VALUES:
-            return self.number(expr).value(self.graph, "float64")
+            return self.number(self._used(expr)).value(self.graph, "float64")
         result: Value = ON_VALUES[kind](*map(self.value, expr.args))
         return result
 
@@ -167,7 +174,7 @@ class Symbols:
             return -self.margin(*test.args) - 1
         if not test.is_Relational:
             return 0 if test else -1
-        lead = (self.number(test.lhs) - self.number(test.rhs)).numerator
+        lead = (self.number(self._used(test).lhs) - self.number(test.rhs)).numerator
         apart = distance(lead, 0)
         margins = {">=": lead, ">": lead - 1, "<=": -lead, "<": -lead - 1, "!=": apart - 1}
         return margins.get(test.rel_op, -apart)

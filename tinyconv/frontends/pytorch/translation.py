@@ -14,13 +14,14 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.graph import Graph, Step, Value
 from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS, SHAPE_READERS
 from tinyconv.frontends.pytorch.effects import is_random
 from tinyconv.frontends.pytorch.symbols import SYMBOLIC, Symbols, hint
+from tinyconv.ir.binding import bind
 from tinyconv.ir.graph import Namer
 from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
@@ -148,6 +149,7 @@ class Translation:
         self.graph, self.results = Graph(), dict(known)
         self._new_name = Namer(self.graph.names)
         self.symbols = Symbols(self.graph, fixed or {})
+        self._doubts: list[tuple[list[object], str]] = []
 
     def input(self, node: Node, pattern: Sequence[Any] | None = None) -> None:
         example = node.meta.get("val")
@@ -162,15 +164,12 @@ class Translation:
 
     def _like(self, value: Value, example: torch.Tensor) -> Value:
         """`value` in the dtype that torch gives it. Its shape must be torch's already."""
-        shape = self.symbols.shape(example)
+        shape = self.symbols.shape(example, is_used=False)
         problem = f"torch gives the shape {tuple(shape)} here, not {value.shape}"
-        pairs = zip(value.shape, shape, strict=False)
-        try:  # later sizes are torch's, which it may have worked out for sizes like the example's
-            self.graph.require(
-                len(shape) == value.ndim and [c for p in pairs for c in equal(*p)], problem
-            )
-        except GraphError:
-            raise UnsupportedError(problem) from None
+        if bind(value.shape, self.graph.typical) != bind(tuple(shape), self.graph.typical):
+            raise UnsupportedError(problem)
+        pairs = zip(value.shape, shape, strict=True)
+        self._doubts.append(([c for pair in pairs for c in equal(*pair)], problem))
         if example.dtype == torch.int64 or value.dtype == arguments.dtype(example.dtype):
             return value  # only `arange` makes integers, and float64 holds those
         return functions.cast(value, example.dtype)
@@ -263,6 +262,15 @@ class Translation:
         if type(result) is not Value or node.meta["val"].dtype == torch.int64:
             raise UnsupportedError(f"the module returns {result!r}; it must be a float tensor")
         return result
+
+    def finish(self) -> Graph:
+        """torch may have worked out a shape only for sizes like the example's, as for `ceil_mode`.
+
+        That matters if the module goes on to use one of the sizes that torch has derived.
+        """
+        for claims, problem in self._doubts if self.symbols.are_derived else ():
+            self.graph.require(claims, problem)
+        return self.graph
 
     def output(self, node: Any) -> None:
         self.graph.output(self.value(node))

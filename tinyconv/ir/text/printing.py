@@ -19,10 +19,11 @@ from tinyconv.ir.expr import (
     ReduceLanes,
     Select,
     Shuffle,
+    substitute,
 )
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Guard
+from tinyconv.ir.index import Guard, Var
 from tinyconv.ir.loops import (
     Allocate,
     Await,
@@ -97,6 +98,12 @@ def _ranges(axes: Axes) -> str:
 
 
 def _formula(formula: Formula) -> str:
+    if taken := {symbol.name for symbol in symbols_in(formula)}:  # an axis h of the size h is ih
+        new = {
+            a: Var("i" * (a.name in taken) + a.name, a.extent) for a in formula.axes + formula.over
+        }
+        axes, over = (tuple(map(new.__getitem__, side)) for side in (formula.axes, formula.over))
+        formula = Formula(axes, substitute(formula.value, new), over, formula.combine)
     text = f"[{_listed(formula.axes)}] {ASSIGNMENTS[formula.combine]} {format_expr(formula.value)}"
     return f"{text}  for {_ranges(formula.over)}" if formula.over else text
 
@@ -183,7 +190,7 @@ def _short_names(body: Body, taken: frozenset[str], names: dict[str, str]) -> No
 def format_kernel(kernel: Kernel) -> str:
     buffers = [*kernel.parameters, *(s.buffer for s in walk(kernel.body) if type(s) is Allocate)]
     names: dict[str, str] = {}
-    _short_names(kernel.body, frozenset(buffer.name for buffer in buffers), names)
+    _short_names(kernel.body, frozenset(x.name for x in (*buffers, *kernel.sizes)), names)
     lines = [f"# {plan.reduction}: {plan.tiling}" for plan in kernel.plans if plan.tiling]
     own = (s for s in symbols_in(kernel.body) if s not in kernel.sizes) if kernel.sizes else ()
     lines += [f"{symbol} = {symbol.definition}" for symbol in own if symbol.definition is not None]

@@ -153,7 +153,8 @@ def _by_column(chain: Sequence[For], store: Store) -> Body:
     ends = [
         c for c, m in zip(tests, margins, strict=True) if all(signed(f) < 0 for _, f in m.terms)
     ]
-    if not (store.combine and len(ends) == 1 and any(loop.reduction for loop in unrolled)):
+    is_affine = all(isinstance(atom, Var) for m in margins for atom, _ in m.terms)
+    if not (store.combine and is_affine and len(ends) == 1 and any(x.reduction for x in unrolled)):
         return nest(chain, (store,))
     rest = replace(store, guard=tuple(c for c in store.guard if c not in tests))
     columns: dict[Index, dict[Guard | None, Body]] = {}

@@ -15,7 +15,7 @@ from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var, conjoin, flatten, row_major, within
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_open, typical
 from tinyconv.ir.tiling import Tile
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles
@@ -201,9 +201,9 @@ def _staged_layout(formula: Formula, vector_axis: str | None, lanes: int, source
     dims = list(enumerate(parts.input.indices))
     inner = [dim for dim, i in dims if any(axis.name == vector_axis for axis in i.variables)]
     longest = max(
-        formula.over, key=lambda axis: (axis not in parts.taps, axis.extent), default=None
+        formula.over, key=lambda axis: (axis not in parts.taps, typical(axis.extent)), default=None
     )
-    if not inner and longest and longest.extent >= lanes:
+    if not inner and longest and typical(longest.extent) >= lanes:
         inner = [dim for dim, i in dims if longest in i.variables]
     if not inner:
         return source

@@ -13,6 +13,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Binding, Network, Node, evaluate_node
@@ -30,8 +32,11 @@ def constant_value(node: Node) -> Array | None:
 
 
 def _compute(rewriter: Rewriter, node: Node) -> Node | None:
-    """A value with no elements is always a constant."""
+    """A value with no elements never needs its operands."""
     operands = rewriter.operands(node)
+    if node.type.is_open and not node.type.size:
+        zero = rewriter.add(ops.Constant(np.zeros((), node.type.dtype), False))
+        return rewriter.add(ops.Expand(node.type.shape), zero)
     if node.type.size and any(x.binding == Binding.INPUT for x in operands):
         return None
     arrays = [x.op.array for x in operands if isinstance(x.op, ops.Constant) and node.type.size]
