@@ -33,6 +33,8 @@ def files(tmp_path_factory):
         export_onnx(Lambda(lambda a, b: (a + b, a - b)), (x, -x), **names)
     )
     torch.export.save(torch.export.export(module, (x,)), folder / "net.pt2")
+    free = [dict.fromkeys([0, 3], torch.export.Dim.AUTO)]
+    torch.export.save(torch.export.export(module, (x,), dynamic_shapes=free), folder / "open.pt2")
     np.save(folder / "x.npy", x.double().numpy())
     np.save(folder / "want.npy", module(x).detach().numpy())
     (folder / "mine.py").write_text(DOUBLING)
@@ -61,6 +63,21 @@ def run(files, monkeypatch, capsys):
 def test_run(run, line):
     assert run(f"run {line}")[0] == 0
     assert_close(np.load("y.npy"), np.load("want.npy"))
+
+
+@pytest.mark.parametrize("model", ["net.onnx", "open.pt2"])
+def test_open_sizes(run, model, files):
+    assert "f32[n, 4, 6, x_len - 2]" in run(f"dump {model} --shape n,3,8,x_len --stage graph")[1]
+    assert "f32[5, 4, 6, w - 2]" in run(f"dump {model} --shape 5x3x8xw --stage graph")[1]
+    assert "2, 4, 6, 38" in run(f"summary {model} --shape n,3,8,w --typical n=2,w=40")[1].replace(
+        "\N{MULTIPLICATION SIGN}", ", "
+    )
+    for options in ("", "--shape n,3,8,w --typical w=100"):
+        assert run(f"run {model} x.npy -o y.npy {options}")[0] == 0
+        assert_close(np.load("y.npy"), np.load("want.npy"))
+    assert run(f"compare {model}")[0] == 0
+    assert run(f"export {model} -o chunked --stream")[0] == 0
+    assert "model_push(" in (files / "chunked/model.h").read_text()
 
 
 def test_precision(run):
@@ -138,8 +155,10 @@ def test_bench(run):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("dump net.onnx", "--shape"),
-        ("dump net.onnx --shape 1,3,eight", "is not like"),
+        ("dump net.onnx --shape 1,3,8.5", "is not like"),
+        ("dump net.onnx --typical 512", "write it as h=512"),
+        ("dump net.onnx --typical height=512", "the open sizes are 'batch', 'width'"),
+        ("dump open.pt2 --shape 1,3,8,2", "the nearest sizes that work"),
         ("dump net.onnx --shape y=1,3,8,9", "names none of 'x'"),
         ("dump net.pt2 --shape 1,3,8,9", "export it again"),
         ("dump net.pt2 --stage parse", "choose from"),

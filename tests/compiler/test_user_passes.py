@@ -89,7 +89,7 @@ def test_every_built_in_formula_passes(data, seed):
 )
 def test_a_built_in_op_with_bad_attributes_cannot_read_outside_either(op):
     swap = replacing(lambda rewriter, node: replace(node, op=op))
-    with pytest.raises(tc.CompilerError, match="outside the shape"):
+    with pytest.raises(tc.CompilerError, match="an axis of size 8 lacks"):
         tc.compile(graph_of(partial(tc.relu, name="layer"), (2, 8)), passes=[swap])
 
 

@@ -6,6 +6,7 @@ Kernels run on the CPU, from the same loop IR, and tensors live on the host.
 import ctypes
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
@@ -14,6 +15,8 @@ import torch
 from torch.cuda import _utils
 
 from tests.passes.nests import run_kernel
+from tinyconv.ir.binding import map_sizes
+from tinyconv.ir.sizes import substitute
 from tinyconv.runtime.cuda import device, nvrtc
 
 
@@ -101,20 +104,25 @@ class Driver:
         configuration = pointer._obj
         assert configuration.shared_bytes <= function.most_shared
         assert (configuration.stream or 0) == self.stream.cuda_stream
-        addresses = [ctypes.c_void_p.from_address(argument).value for argument in arguments]
-        assert addresses == [tensor.data_ptr() or None for tensor in self.local.arguments]
-        self.launch(function.name, self.local.arguments)
+        assert configuration.grid[0] > 0
+        count = len(tensors := self.local.arguments)
+        addresses = [ctypes.c_void_p.from_address(cell).value for cell in arguments[:count]]
+        assert addresses == [tensor.data_ptr() or None for tensor in tensors]
+        sizes = [ctypes.c_int.from_address(cell).value for cell in arguments[count:]]
+        self.launch(function.name, tensors, sizes)
         return 0
 
     def start(self, real, kernel, launch, tensors, early):
         self.local.arguments = tensors  # the driver sees only addresses
         real(kernel, launch, tensors, early)
 
-    def launch(self, name, tensors):
+    def launch(self, name, tensors, sizes=()):
         def run():
             self.runs += 1
             if name in self.kernels:
                 kernel = self.kernels[name]
+                values = dict(zip(kernel.sizes, sizes, strict=True))
+                kernel = map_sizes(replace(kernel, sizes=()), partial(substitute, value=values.get))
                 *inputs, result = map(_as_stored, tensors, kernel.parameters)
                 arrays = (x.numpy() if x.element_size() > 2 else x.float().numpy() for x in inputs)
                 result.copy_(torch.from_numpy(run_kernel(kernel, *arrays)))

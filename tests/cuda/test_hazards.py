@@ -59,6 +59,19 @@ def test_weights_load_once_and_each_stream_replays_a_graph(driver, program):
         assert_right(program, inputs, results)
 
 
+def test_open_sizes_are_captured_once_they_come_again(driver, rng):
+    weight = rng.normal(size=(16, 8, 3))
+    graph = graph_of(lambda x: tc.relu(tc.conv(x, weight)), ("n", 8, "t"))
+    program, captures = tc.compile(graph, target="cuda"), []
+    resident = driver.resident(program)
+    for n, t in [(1, 9), (2, 30), (1, 9), (0, 5), (0, 5), (1, 9), *((1, t) for t in range(10, 20))]:
+        x = torch.randn(n, 8, t)
+        (y,) = resident.run([x], (), program.backend.admit(tuple(x.shape)))
+        assert_close(y, torch.conv1d(x.double(), torch.from_numpy(weight)).relu())
+        captures.append(driver.captures)
+    assert captures == [0, 0, *[1] * 14]
+
+
 def test_each_kernel_is_timed_between_events(driver, program):
     kernels, whole = driver.resident(program).time_kernels(new_inputs())
     assert kernels == pytest.approx([1e-3] * len(program.ir().calls))
@@ -142,7 +155,7 @@ def test_torch_compile_follows_the_ops_to_a_device_and_never_reads_its_weights(m
         )
     targets = []
     monkeypatch.setattr(planning, "compile", lambda graph, target, threads: targets.append(target))
-    shape = versions.Versions(trace, {}, [1], range(0))
+    shape = versions.Versions(trace, {}, [1], range(0), planning.Plan)
     assert not shape.plan([x, weight]).refusals
     assert sorted(targets) == ["cpu", "cuda"] and not shape.watched
 
@@ -165,7 +178,7 @@ USUAL = "numpy llvmlite rich pygments pytest hypothesis torchvision onnx onnxrun
 def test_nothing_unusual_is_imported():
     code = f"""
 import builtins, sys
-allowed = {{*sys.stdlib_module_names, *{USUAL.split()}, "torch", "jinja2", "networkx"}}
+allowed = {{*sys.stdlib_module_names, *{USUAL.split()}, "torch", "jinja2", "networkx", "sympy"}}
 own, real = ("tinyconv", "tests", "benchmarks"), builtins.__import__
 def checked(name, names=None, *rest, **more):
     if (names or {{}}).get("__name__", "").partition(".")[0] in own:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tinyconv.dynamo import planning
+from tinyconv.dynamo import planning, symbolic
 
 
 @pytest.fixture(autouse=True)
@@ -14,5 +14,6 @@ def programs(monkeypatch, rng):
         made.append(real(*args, **kwargs))
         return made[-1]
 
-    monkeypatch.setattr(planning, "compile", recording)
+    for module in (planning, symbolic):
+        monkeypatch.setattr(module, "compile", recording)
     return made

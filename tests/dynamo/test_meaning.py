@@ -320,4 +320,4 @@ def test_first_calls_from_several_threads_leave_torch_alone(programs):
 
     list(ThreadPoolExecutor(4).map(first_call, range(6, 10)))
     assert not (torch.compiler.is_compiling() or torch.compiler.is_exporting())
-    assert torch.backends.mkldnn.enabled and len(programs) == 4
+    assert torch.backends.mkldnn.enabled and len(programs) == 1

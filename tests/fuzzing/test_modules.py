@@ -5,8 +5,11 @@ import torch
 
 from tests.fuzzing.modules import draw
 from tests.fuzzing.routes import ROUTES
+from tests.fuzzing.signals import draw_signal
+from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
 from tests.helpers import slow_except
 from tinyconv.dynamo import planning
+from tinyconv.passes.graph.clocks import Reach
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -18,6 +21,23 @@ def test_a_random_module(seed, route):
     case = draw(seed)
     print(case)
     ROUTES[route](case)
+
+
+@pytest.mark.parametrize("route", SIZE_ROUTES | CUDA_ROUTES)
+@pytest.mark.parametrize("seed", slow_except(range(30), 1, 7))
+@torch.no_grad()
+def test_a_random_module_with_open_sizes(seed, route):
+    print(draw(seed), draw_signal(seed))
+    (SIZE_ROUTES | CUDA_ROUTES)[route](draw(seed))
+
+
+@torch.no_grad()
+def test_the_fuzzer_notices_a_stream_that_runs_ahead(monkeypatch):
+    results = Reach.results
+    monkeypatch.setattr(Reach, "results", lambda reach, cells: results(reach, cells + 1))
+    with pytest.raises(AssertionError, match="error"):
+        for seed in range(1, 10):
+            SIZE_ROUTES["stream"](draw(seed))
 
 
 @torch.no_grad()

@@ -26,8 +26,12 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="an .onnx file, or a .pt2 from torch.export.save")
     each = partial(parser.add_argument, action="append")
     each(
-        "--shape", default=[], metavar="[NAME=]1,3,224,224", help="an input's shape; or 1x3x224x224"
+        "--shape",
+        default=[],
+        metavar="[NAME=]1,3,224,224",
+        help="an input's shape; or 1x3x224x224; or n,3,h,w, with open sizes",
     )
+    each("--typical", default=[], metavar="h=512,w=512", help="the open sizes to plan for")
     each("--from", dest="starts", metavar="TENSOR", help="cut an ONNX model: start at this tensor")
     each("--to", dest="ends", metavar="TENSOR", help="cut an ONNX model: end at this tensor")
 
@@ -76,6 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     add = command(commands.export, _add_compiling).add_argument
     add("-o", "--output", required=True, metavar="FOLDER", help="where the two files go")
     add("--name", default="model", help="of the files and the C functions; default: model")
+    add(
+        "--stream", nargs="?", const="", metavar="SIZE", help="export a stream along this open size"
+    )
 
     dump = command(commands.dump, _add_compiling)
     dump.add_argument("--kernel", metavar="NAME", help="only this kernel, or this layer's")

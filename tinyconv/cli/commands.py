@@ -11,7 +11,7 @@ import numpy as np
 from rich.console import Console
 
 import tinyconv as tc
-from tinyconv.cli.loading import by_name, compiled, progress
+from tinyconv.cli.loading import by_name, compiled, progress, typical_sizes
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.printing import format_name
@@ -78,7 +78,7 @@ def value(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
 
 def summary(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
     """List each layer's shape, parameters, multiply-adds, bytes and receptive field."""
-    _show(tc.summary(graph))
+    _show(tc.summary(graph, typical_sizes(options)))
     return 0
 
 
@@ -103,7 +103,8 @@ def export(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
     """Write an object file with the weights, and a header, to link into a C program."""
     program = compiled(options, graph)
     with progress("exporting"):
-        print(*program.export(options.output, options.name), sep="\n")
+        exported = program if options.stream is None else program.stream(options.stream or None)
+        print(*exported.export(options.output, options.name), sep="\n")
     return 0
 
 

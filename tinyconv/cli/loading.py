@@ -9,7 +9,7 @@ import runpy
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,10 @@ import numpy as np
 
 import tinyconv as tc
 from tinyconv.compiler.progress import CLEAR
+from tinyconv.compiler.sizing import Sizing
 from tinyconv.frontends import onnx_importer
 from tinyconv.ir.evaluate import Array
+from tinyconv.ir.sizes import Symbol
 
 PROGRESS_SECONDS = 3.0
 
@@ -60,11 +62,39 @@ def by_name(what: str, items: Sequence[str], names: Sequence[str]) -> dict[str, 
     return named | dict(zip(free, unnamed, strict=False))
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    sizes = re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip("()[] ,"))
-    if not all(size.isdecimal() for size in sizes):
-        raise tc.InputError(f"the shape {text!r} is not like 1,3,224,224 or 1x3x224x224")
-    return tuple(map(int, sizes))
+def _shape(text: str) -> tuple[int | str, ...]:
+    """An x separates sizes only where nothing else does, since a name can hold one."""
+    separator = r"\s*,\s*" if "," in text else r"\s*[xX\N{MULTIPLICATION SIGN}]\s*|\s+"
+    sizes = re.split(separator, text.strip("()[] ,"))
+    if not all(size.isdecimal() or size.isidentifier() for size in sizes):
+        raise tc.InputError(f"the shape {text!r} is not like 1,3,224,224, 1x3x224x224 or n,3,h,w")
+    return tuple(int(size) if size.isdecimal() else size for size in sizes)
+
+
+def typical_sizes(options: argparse.Namespace) -> dict[str, int]:
+    pairs = [item.rpartition("=") for text in options.typical for item in text.split(",")]
+    if not all(name.strip() and size.strip().isdecimal() for name, _, size in pairs):
+        raise tc.InputError(f"--typical is {','.join(options.typical)!r}; write it as h=512,w=512")
+    return {name.strip(): int(size) for name, _, size in pairs}
+
+
+def _reshaped(graph: tc.Graph, shapes: Mapping[str, Sequence[int | str]]) -> tc.Graph:
+    """An exported program, with its open sizes fixed or renamed."""
+    sizes: dict[str, Any] = {}
+    for port in (port for port in graph.inputs if port.name in shapes):
+        wanted = tuple(shapes[port.name])
+        pairs = zip(port.shape, wanted, strict=False)
+        found = (sizes.setdefault(old, new) if isinstance(old, str) else old for old, new in pairs)
+        if (tuple(found), len(port.shape)) != (wanted, len(wanted)):
+            raise tc.InputError(
+                f"{port.name!r} was exported with the shape {port.shape}; "
+                "export it again for another"
+            )
+    if numbers := {name: size for name, size in sizes.items() if not isinstance(size, str)}:
+        Sizing(graph).check(Sizing(graph).typical | numbers)
+    return graph.at(
+        {name: Symbol(n).size if isinstance(n, str) else n for name, n in sizes.items()}
+    )
 
 
 def _read_array(path: str) -> Array:
@@ -78,7 +108,9 @@ def _read_array(path: str) -> Array:
 
 
 def load(options: argparse.Namespace) -> tuple[tc.Graph, dict[str, Array]]:
-    """The graph, and the arrays given for its inputs, which also settle any open shapes."""
+    """The graph, and the arrays given for its inputs, which settle any open sizes that
+    neither --shape nor --typical keeps open.
+    """
     path, graph = options.model, None
     path.stat()  # a missing file should not have to wait for torch to load
     if path.suffix.lower() == ".pt2":
@@ -97,14 +129,13 @@ def load(options: argparse.Namespace) -> tuple[tc.Graph, dict[str, Array]]:
     arrays = {name: _read_array(file) for name, file in files.items()}
     shapes = {name: _shape(text) for name, text in by_name("shape", options.shape, names).items()}
     if graph is None:
-        shapes = {name: array.shape for name, array in arrays.items()} | shapes
+        shapes = {name: x.shape for name, x in arrays.items() if not options.typical} | shapes
         graph = tc.from_onnx(path, shapes, inputs=options.starts, outputs=options.ends)
+    else:
+        open_ones = (port.name for port in graph.inputs if port.shape != port.sizes)
+        settled = {name: arrays[name].shape for name in open_ones if name in arrays}
+        graph = _reshaped(graph, ({} if options.typical else settled) | shapes)
     for port in graph.inputs:
-        if shapes.get(port.name, port.shape) != port.shape:
-            raise tc.InputError(
-                f"{port.name!r} was exported with the shape {port.shape}; "
-                "export it again for another"
-            )
         if port.name not in arrays and (arrays or options.command == "run"):
             raise tc.InputError(f"the input {port.name!r} is missing; give {port.name}=X.npy")
     return graph, arrays
@@ -136,6 +167,7 @@ def compiled(options: argparse.Namespace, graph: tc.Graph) -> tc.Program:
         return tc.compile(
             graph,
             **{name: getattr(options, name) for name in names},
+            typical=typical_sizes(options),
             winograd=not options.no_winograd,
             algorithms=dict(map(_algorithm, options.algorithms)),
             passes=list(map(_user_pass, options.passes)),

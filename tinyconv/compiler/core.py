@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from tinyconv.codegen.llvm.open_library import Steps
 from tinyconv.compiler.compiling import Compilation, compile_graph
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.sizing import Sizing
@@ -155,11 +156,11 @@ class Compiled:
             return self.structure.restructure(converted)
         return converted[0] if len(converted) == 1 else tuple(converted)
 
-    def write_library(self, folder: Path, name: str, is_stream: bool = False) -> tuple[Path, Path]:
+    def write_library(self, folder: Path, name: str, steps: Steps = None) -> tuple[Path, Path]:
         if not isinstance(self.target, Cpu):
             raise UnsupportedError("only a program for the CPU can be exported; use target='cpu'")
-        names = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
-        return export(self.module, self.target, folder, name, *names)
+        inputs, outputs = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
+        return export(self.module, self.target, folder, name, inputs, outputs, steps)
 
     def stage_named(self, stage: str, among: Sequence[str] = ()) -> str:
         among = among or self.stages

@@ -105,6 +105,9 @@ class Sizing:
         shapes = (node.type.shape for node in self.networks[-1].nodes)
         filled = dict.fromkeys(size - 1 for size in chain(*shapes) if is_open(size))
         found = self.nearest(self.wanted, *filled) or self.nearest(self.wanted)
+        found = found or self.nearest(
+            self.wanted | {k: n for k, n in graph.typical.items() if k in self.wanted}
+        )
         if not found:
             raise GraphError(f"{self._blame(self.wanted)}; give typical sizes that work")
         self.typical = found

@@ -3,7 +3,8 @@
 Dynamo hands over a graph whose parameters are inputs, and calls the result for every instance of
 the class and every shape. So the work happens on calls. The first at each shape runs in torch and
 is recorded (`tracing`); the trace becomes a plan for those weights (`planning`); later calls check
-the weights (`versions`) and run the plan.
+the weights (`versions`) and run the plan. Where sizes are symbolic, one plan may serve them all
+(`symbolic`).
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -19,6 +21,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tinyconv.dynamo.freezing import freeze
+from tinyconv.dynamo.planning import Plan
 from tinyconv.dynamo.screening import (
     NEEDS_GRADIENTS,
     against_call,
@@ -27,10 +30,11 @@ from tinyconv.dynamo.screening import (
     example,
     examples,
 )
-from tinyconv.dynamo.tracing import Trace, current_mode, record
+from tinyconv.dynamo.symbolic import OpenPlan, Signature, gives_new_tensors
+from tinyconv.dynamo.tracing import Trace, current_mode, memory_order, record
 from tinyconv.dynamo.versions import Versions
 from tinyconv.dynamo.weights import Promised
-from tinyconv.errors import CompilerError, Error
+from tinyconv.errors import CompilerError, Error, InputError
 from tinyconv.frontends.arguments import precision
 
 MOST_SHAPES = 32
@@ -108,6 +112,8 @@ class _Compiled:
         ]
         self.uses_cuda = any(x.is_cuda for x in examples(module.graph.nodes))
         self.shapes: dict[object, Versions | str] = {}
+        self.signature = Signature(placeholders)
+        self.families: dict[object, Versions | None] = {}  # of shapes that one plan serves
         self.lock = threading.RLock()
         self.has_warned = False
 
@@ -116,12 +122,57 @@ class _Compiled:
             self.has_warned = True
             warnings.warn(f"tinyconv: {message}", stacklevel=2)
 
+    def _family(self, arguments: Sequence[Any]) -> object:
+        """As a shape's key, with the order of a tensor's axes in the place of symbolic sizes."""
+        names, ignored = self.signature.names, self.signature.ignored
+        return current_mode(), *(
+            tuple(memory_order(arguments[i])) if i in names else _key(arguments[i], is_wrapped)
+            for i, is_wrapped in self.keyed
+            if i not in ignored
+        )
+
+    def _for_family(self, family: object, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """The result in a list, if the family's plan can give it."""
+        if not (versions := self.families.get(family)):
+            return []
+        try:
+            plan = versions.plan(tensors)
+        except Exception:  # a plan for each shape may still work, or else will say why not
+            self.families[family] = None
+            return []
+        with suppress(InputError):
+            return [plan(tensors)]
+        return []
+
+    def _start_family(
+        self, family: object, arguments: Sequence[Any], first: Versions | str
+    ) -> None:
+        if isinstance(first, str):
+            return
+        others = [None if torch.is_tensor(x) else x for x in arguments]
+        plan = partial(OpenPlan, self.module, self.signature, others, self.tensors, **self.options)
+        versions = Versions(first.trace, first.numbers, self.weights, self.frozen, plan)
+        is_pure = first.is_repeatable and gives_new_tensors(first.trace)
+        if len(self.families) < MOST_SHAPES:
+            self.families.setdefault(family, versions if is_pure else None)
+
     def __call__(self, *arguments: Any) -> Any:
-        key = current_mode(), *[_key(arguments[i], is_wrapped) for i, is_wrapped in self.keyed]
         tensors = [*map(arguments.__getitem__, self.tensors), *self.held]
+        refusal = self.refusal or against_modes()
+        family = self._family(arguments) if self.signature.names and not refusal else None
+        if self.families.get(family) and (results := self._for_family(family, tensors)):
+            return results[0]
+        key = current_mode(), *[_key(arguments[i], is_wrapped) for i, is_wrapped in self.keyed]
         recorded: list[Any] = []  # the result, if torch has given it while being recorded
-        shape = self.refusal or against_modes() or self.shapes.get(key)
-        shape = shape or self._record(key, arguments, tensors, recorded)
+        if family and family not in self.families:
+            with self.lock:  # importing changes torch's settings, which would spoil a recording
+                if family not in self.families:
+                    self._start_family(
+                        family, arguments, self._record(key, arguments, tensors, recorded)
+                    )
+                if results := self._for_family(family, tensors):
+                    return results[0]
+        shape = refusal or self.shapes.get(key) or self._record(key, arguments, tensors, recorded)
         if isinstance(shape, Versions):
             try:
                 plan = shape.plan(tensors)
@@ -161,7 +212,9 @@ class _Compiled:
             shape = (
                 trace
                 if isinstance(trace, str)
-                else Versions(trace, numbers, self.weights, self.frozen, **self.options)
+                else Versions(
+                    trace, numbers, self.weights, self.frozen, partial(Plan, **self.options)
+                )
             )
             if len(self.shapes) == MOST_SHAPES:
                 del self.shapes[next(iter(self.shapes))]

@@ -49,7 +49,7 @@ def _in_mode(function: Callable[..., Any], node: Node, usual: Mode) -> Callable[
     return function if mode == usual else switching
 
 
-def _layout(node: Node) -> Layout:
+def layout_of(node: Node) -> Layout:
     like = node.meta["val"]
     for layout in (Layout.plain(like.ndim), Layout.channels_last(like.ndim)):
         if like.permute(layout.order).is_contiguous():
@@ -81,7 +81,7 @@ class _Translation(Translation):
             elif source in self.views and source not in self.results:
                 self.add(source)
             elif not isinstance(self.results.get(source), Value | tuple | list):
-                layout, like = _layout(source), source.meta["val"]
+                layout, like = layout_of(source), source.meta["val"]
                 self.results[source] = self.graph.input(
                     self._new_name(source.name), layout.shape(like.shape), like.dtype, layout
                 )
@@ -115,7 +115,7 @@ class _Segment:
     def compile(self, outputs: Sequence[Node], mode: Mode, **options: Any) -> None:
         graph, threads = self.translation.graph, torch.get_num_threads()
         for node in outputs:
-            graph.output(self.translation.results[node], layout=_layout(node))
+            graph.output(self.translation.results[node], layout=layout_of(node))
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             self.program = compile(graph, target=self.device.type, threads=threads, **options)
         self.inputs = self.translation.inputs

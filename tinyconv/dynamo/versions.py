@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from tinyconv.dynamo.planning import Plan
+from tinyconv.dynamo.symbolic import OpenPlan
 from tinyconv.dynamo.tracing import Trace, root
 from tinyconv.dynamo.weights import Contents, Promised, overlap
 
 # After that many, weights are passed in on each call.
 MOST_CHANGES, MOST_INSTANCES = 8, 256
 
+AnyPlan = Plan | OpenPlan
+
 
 class _Version(NamedTuple):
     promised: Promised
     contents: Contents
-    plan: Plan
+    plan: AnyPlan
 
 
 class Versions:
@@ -29,11 +32,11 @@ class Versions:
         numbers: dict[int, torch.Tensor],
         weights: Sequence[int],
         frozen: range,
-        **options: Any,
+        make_plan: Callable[[Trace, Mapping[int, torch.Tensor]], AnyPlan],
     ) -> None:
         """Inputs go by number. `numbers` never change, and `frozen` are promised not to."""
         self.trace, self.numbers, self.lock = trace, numbers, threading.Lock()
-        self.options = options  # of `compile`
+        self.make_plan = make_plan
         written = {root(target) for n in trace.graph.nodes for target in n.meta.get("writes", ())}
         self.written = [number for number, node in enumerate(trace.inputs) if node in written]
         has_effects = any(node.meta.get("effect") for node in trace.graph.nodes)
@@ -47,9 +50,9 @@ class Versions:
         self.constant = self.frozen + self.watched
         self.versions: list[_Version] = []
         self.made = 0  # versions, with those that have gone stale
-        self.general: Plan | None = None  # takes every weight as an input
+        self.general: AnyPlan | None = None  # takes every weight as an input
 
-    def plan(self, tensors: Sequence[torch.Tensor]) -> Plan:
+    def plan(self, tensors: Sequence[torch.Tensor]) -> AnyPlan:
         def chosen(numbers: Sequence[int]) -> list[torch.Tensor]:
             return list(map(tensors.__getitem__, numbers))
 
@@ -65,16 +68,16 @@ class Versions:
             ]
             changes = self.made - len(self.versions)
             if not hold_still or changes >= MOST_CHANGES or len(self.versions) == MOST_INSTANCES:
-                self.general = self.general or Plan(self.trace, self.numbers, **self.options)
+                self.general = self.general or self.make_plan(self.trace, self.numbers)
                 return self.general
             if not (plan := self._known(weights)):
                 constants = dict(zip(self.constant, chosen(self.constant), strict=True))
                 snapshots = Promised(chosen(self.frozen)), Contents(weights)
-                plan = Plan(self.trace, self.numbers | constants, **self.options)
+                plan = self.make_plan(self.trace, self.numbers | constants)
                 self.versions = [*self.versions, _Version(*snapshots, plan)]
                 self.made += 1
             return plan
 
-    def _known(self, weights: Sequence[torch.Tensor]) -> Plan | None:
+    def _known(self, weights: Sequence[torch.Tensor]) -> AnyPlan | None:
         fresh = (v for v in self.versions if not v.promised.is_stale())
         return next((v.plan for v in fresh if v.contents.matches(weights)), None)

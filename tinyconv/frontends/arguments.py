@@ -14,7 +14,7 @@ from tinyconv.ir.dtypes import DTYPES, FORMATS, DType, Narrow
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import Padding
-from tinyconv.ir.sizes import Size, is_open, larger, smaller
+from tinyconv.ir.sizes import Size, is_open, larger, smaller, surely
 from tinyconv.ir.types import Cells, Layout, span
 
 Word = TypeVar("Word", bound=str)
@@ -129,12 +129,14 @@ def cells(start: Any, end: Any, step: Any, count: int) -> Cells:
     if (step := 1 if step is None else integer("a slice's bound", step)) == 0:
         raise GraphError("a slice's step is 0; it must be positive or negative")
     if not is_open(*bounds, count):
-        return range(count)[slice(*bounds, step)]
+        return range(count)[bounds[0] : bounds[1] : step]
     low, high = (0, count) if step > 0 else (-1, count - 1)
     first, stop = (
         default if bound is None else larger(smaller(_from_start(bound, count), high), low)
         for bound, default in zip(bounds, (low, high) if step > 0 else (high, low), strict=True)
     )
+    if step > 0 and bounds[0] and surely(bounds[0] >= 0):
+        first = bounds[0]  # past the end it keeps nothing, so it needs no clipping
     distance = stop - first if step > 0 else first - stop
     return span(first, step, larger(ceil_div(distance, abs(step)), 0))
 

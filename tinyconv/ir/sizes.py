@@ -305,13 +305,13 @@ def _floor(dividend: int, divisor: int) -> int:
     if not isinstance(rest, Size):
         return whole
     if rest.terms[0][1] < 0:
-        return whole - (divisor - 1 - rest) // divisor
+        return whole - _floor(divisor - 1 - rest, divisor)
     if (common := math.gcd(divisor, content(rest - constant_of(rest)))) > 1:
-        return whole + rest // common // (divisor // common)
+        return whole + _floor(_floor(rest, common), divisor // common)
     for product, factor in rest.terms:
         match product, factor:
             case (Function("//", (inner, int(by))) as atom,), 1:
-                return whole + (inner + (rest - atom.size) * by) // (by * divisor)
+                return whole + _floor(inner + (rest - atom.size) * by, by * divisor)
     if least(rest) // divisor == most(rest) // divisor:
         return whole + least(rest) // divisor
     return whole + Function("//", (rest, divisor)).size
@@ -351,16 +351,17 @@ def largest(sizes: Iterable[int]) -> int:
 def scaled(size: int, factor: float, dtype: Literal["float32", "float64"]) -> int:
     """The floor of a product in floating point, whose rounding can differ from a fraction's."""
     if not isinstance(size, Size):
-        return math.floor(np.array(size, dtype) * np.array(factor, dtype))
+        return math.floor(float(np.array(size, dtype) * np.array(factor, dtype)))
     numerator, denominator = float(factor).as_integer_ratio()
     if numerator < 1 << 10:
-        return size * numerator // denominator
+        return _floor(size * numerator, denominator)
     return Function(dtype, (size, float(factor))).size
 
 
 def apply_function(name: Any, first: int, second: Any) -> int:
     if name == "//":
-        return first // (second if is_open(second) else max(second, 1))
+        divisor: int = second if is_open(second) else max(second, 1)
+        return first // divisor
     if name not in ("min", "max"):
         return scaled(first, second, name)
     return _extreme(name, first, second)
@@ -418,9 +419,9 @@ def _range(atom: Atom) -> tuple[int, int]:
 def _most(size: Size) -> int:
     """Bounds the last atom by its parts, so that they cancel: h - 2*(h//2) is at most 1."""
     atom = max(size.atoms, key=_rank)
-    parts = [(_without(product, (atom,)), product, f) for product, f in size.terms]
-    factor = _sum((others, f) for others, _, f in parts if others is not None)
-    rest = _sum((product, f) for others, product, f in parts if others is None)
+    terms = [(_without(product, (atom,)), product, f) for product, f in size.terms]
+    factor = _sum((others, f) for others, _, f in terms if others is not None)
+    rest = _sum((product, f) for others, product, f in terms if others is None)
     low, high = least(factor), most(factor)
     bounds = [most(rest) + max(a * f for a in _range(atom) for f in (low, high))]
     if low < 0 < high or (isinstance(factor, Size) and atom in factor.atoms):

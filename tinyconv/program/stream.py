@@ -71,7 +71,8 @@ class Stream:
 
     def export(self, folder: str | os.PathLike[str], name: str = "model") -> tuple[Path, Path]:
         """Write NAME.o and NAME.h, in which a context is one stream."""
-        return self._program.write_library(Path(folder), name, is_stream=True)
+        sizes = {symbol.name: symbol for symbol in self._program.module.contract.sizes}
+        return self._program.write_library(Path(folder), name, sizes[self.axis] if self.axis else 1)
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a stream cannot be pickled or copied; its program can")
@@ -92,9 +93,7 @@ class Stream:
             )
         steps = sizes[axis] if axis else 1
         try:
-            results = self._push(
-                list(map(dense, arrays, ports)), (*sizes.values(), self._past, last)
-            )
+            results = self._push(map(dense, arrays, ports), (*sizes.values(), self._past, last))
         except InputError:
             self._program.sizing.check(sizes | ({axis: self._past + steps} if axis else {}))
             raise

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
 from tinyconv.ir.types import Shape
 
-Push = Callable[[Sequence[Any], Sequence[int]], list[Any]]
-"""Takes dense inputs and the contract's sizes. Unless it gives the outputs, it changes nothing."""
+Push = Callable[[Iterable[Any], Sequence[int]], list[Any]]
+"""Takes dense inputs and the contract's sizes, which it checks before it asks for any input.
+Unless it gives the outputs, it changes nothing."""
 
 
 class Backend(Protocol):

@@ -19,6 +19,8 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import DType, promoted
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.tables import Ratio
+from tinyconv.ir.types import length
 
 # Every other elementwise op has the name of a function of torch's.
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
@@ -115,6 +117,7 @@ def _resample(op: ops.Resample, x: Tensor) -> Tensor:
     """Along the last axis."""
     places, last = torch.arange(op.size, dtype=torch.float64), x.shape[-1] - 1
     for factor, addend, dtype in op.steps:
+        assert not isinstance(factor, Ratio) and not isinstance(addend, Ratio)
         places = (places * factor + addend).to(getattr(torch, dtype)).double()
     if op.kind in ("floor", "ceil"):
         return x[..., getattr(places, op.kind)().long().clamp(0, last)]
@@ -167,7 +170,7 @@ def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
             return x.expand(shape)
         case ops.Slice(cells):
             for dim, kept in enumerate(cells):
-                x = x.index_select(dim, kept.start + kept.step * torch.arange(len(kept)))
+                x = x.index_select(dim, kept.start + kept.step * torch.arange(length(kept)))
             return x
         case ops.Take(shape, indices):
             return x[tuple(_positions(index, shape) for index in indices)].expand(shape)

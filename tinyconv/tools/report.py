@@ -96,6 +96,7 @@ def write_report(program: Compiled, path: Path, inputs: Sequence[Array]) -> Repo
         after=figures.kernel_graph(graph, module, kernels),
         roofline=measured and figures.roofline(measured),
         memory=figures.memory_plan(module),
+        value_bytes=module.value_bytes,
         scratch_bytes=module.arena_bytes(program.target.threads) - module.value_bytes
         if isinstance(program.target, Cpu)
         else 0,

@@ -122,7 +122,6 @@ def test_open_dimensions_and_cutting(chain, rng):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, r"open shape \[batch, 300\]; give shapes="),
         ({"shapes": {"x": (2, 4)}}, r"the model fixes \[batch, 300\]"),
         ({"shapes": {"X": (2, 300)}}, "did you mean 'x'"),
         ({"outputs": ["scale"]}, "did you mean 'scaled'"),

@@ -210,3 +210,66 @@ def test_an_older_processor_gets_no_context(arch, supported, tmp_path):
     for processor, answer in zip(processors, supported, strict=True):
         command = ["qemu-x86_64", "-cpu", processor, tmp_path / "main"]
         assert subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL) == answer
+
+
+def vocoder(arch):
+    torch.manual_seed(0)
+    layers = nn.Conv1d(4, 32, 7, padding=3), nn.ELU(), nn.ConvTranspose1d(32, 2, 8, 4, 2)
+    module = nn.Sequential(*layers, nn.Conv1d(2, 2, 9)).requires_grad_(False)
+    graph = tc.from_torch(module, torch.randn(1, 4, 50), shapes=[("n", 4, "t")])
+    return module, tc.compile(graph, arch=arch)
+
+
+@pytest.mark.parametrize("arch", [None, ARM])
+def test_sizes_are_arguments(arch, tmp_path):
+    (module, program), x = vocoder(arch), torch.randn(24000)
+    program.export(tmp_path)
+    source = """#include "model.h"
+static float x[24000], y[48000];
+int main(void) {
+  int64_t sizes[3][2] = {{1, 5}, {3, 2000}, {2, 31}}, shape[MODEL_OUTPUT0_RANK];
+  model_context *context = model_create(2);
+  if (fread(x, sizeof x, 1, stdin) != 1) return 1;
+  for (int i = 0; i < 3; ++i) {
+    if (model_run(context, 1, 2, x, y) != MODEL_MISFIT) return 2;
+    if (model_run(context, -1, 9, x, y) != MODEL_MISFIT) return 3;
+    if (model_run(context, 1 << 30, 1 << 30, x, y) != MODEL_TOO_LARGE) return 4;
+    if (model_shapes(context, sizes[i][0], sizes[i][1], shape)) return 5;
+    if (model_run(context, sizes[i][0], sizes[i][1], x, y)) return 6;
+    fwrite(y, sizeof *y, shape[0] * shape[1] * shape[2], stdout);
+  }
+  model_destroy(context);
+}
+"""
+    got = np.frombuffer(run_c(tmp_path, source, arch, x.numpy().tobytes()), "f4")
+    calls = (x[: n * 4 * t].view(n, 4, t) for n, t in [(1, 5), (3, 2000), (2, 31)])
+    assert_close(got, torch.cat([module(given).flatten() for given in calls]))
+
+
+@pytest.mark.parametrize("arch", [None, ARM])
+def test_a_stream_is_a_handle(arch, tmp_path):
+    (module, program), x = vocoder(arch), torch.randn(1, 4, 21)
+    program.stream().export(tmp_path, "voice")
+    program.export(tmp_path)  # both link into one program
+    source = """#include "model.h"
+#include "voice.h"
+static float x[3][4 * 7], y[200];
+int main(void) {
+  int64_t shape[3];
+  voice_context *stream = voice_create(0);
+  if (fread(x, sizeof x, 1, stdin) != 1) return 1;
+  if (voice_push(stream, 1, 7, 0, x[1], y)) return 2;
+  if (voice_push(stream, 2, 1, 0, x[1], y) != VOICE_MISFIT) return 3;
+  voice_reset(stream);
+  for (int i = 0; i < 8; ++i) {
+    const int last = i % 4 == 3, length = last ? 0 : 7;
+    if (voice_shapes(stream, 1, length, last, shape)) return 4;
+    if (voice_push(stream, 1, length, last, x[i % 4 % 3], y)) return 5;
+    for (int t = 0; t < shape[2]; ++t)
+      for (int c = 0; c < 2; ++c) fwrite(y + c * shape[2] + t, sizeof *y, 1, stdout);
+  }
+  voice_destroy(stream);
+}
+"""
+    written = run_c(tmp_path, source, arch, torch.stack(x.split(7, 2)).numpy().tobytes())
+    assert_close(np.frombuffer(written, "f4").reshape(2, -1, 2), module(x).mT.expand(2, -1, -1))

@@ -26,7 +26,7 @@ def test_only_long_programs_pay_for_it(rng):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_caller_is_free_at_once_and_the_rest_is_skipped(threads, rng, monkeypatch):
-    monkeypatch.setattr(interrupts, "LONG_CALL", 0)
+    monkeypatch.setattr(executable, "LONG_CALL", 0)
     weight, x = small_integers(rng, (16, 16, 3)), small_integers(rng, (1, 16, 4000))
     graph = graph_of(lambda x: tc.conv(x, weight), x.shape)
     program = tc.compile(graph, threads=threads, winograd=False)

@@ -4,27 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tinyconv.codegen.llvm import open_library, queues
 from tinyconv.codegen.llvm.features import emit_supported, oldest_attributes
 from tinyconv.codegen.llvm.module import ENTRY
+from tinyconv.codegen.llvm.open_library import Parts, Steps
 from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.loops import For, Module, walk
+from tinyconv.ir.sizes import is_open
 from tinyconv.ir.target import MOST_THREADS, Cpu
 
 # The weights start with this until the object file exists. As IR text they would take minutes.
 PLACEHOLDER = b"tinyconv: the weights will start at this very byte"
 
-FUNCTIONS = """\
+WEIGHTS = """\
 ; LLVM must neither fold these stand-in values into the code nor drop them.
 @weights = internal externally_initialized constant <{{ [{marked} x i8], [{rest} x i8] }}>
     <{{ [{marked} x i8] c"{placeholder}", [{rest} x i8] zeroinitializer }}>, align {line}
 @llvm.compiler.used = appending global [1 x ptr] [ptr @weights], section "llvm.metadata"
+"""
 
-declare ptr @aligned_alloc(i64, i64)
-declare ptr @memset(ptr, i32, i64)
-declare void @free(ptr)
+DECLARATIONS = (
+    "declare ptr @aligned_alloc(i64, i64)",
+    "declare ptr @memset(ptr, i32, i64)",
+    "declare void @free(ptr)",
+)
 
-; A context is an arena, after a pool.
+FUNCTIONS = """\
+; A context is a pool, and then an arena or, with open sizes, a record that starts with its workers.
 define ptr @{name}_create(i32 %asked) {oldest} {{
 entry:
   %supported = call i32 @{name}_supported()
@@ -45,17 +52,9 @@ allocate:
 start:
   call ptr @memset(ptr %context, i32 0, i64 %size)
   call void @tinyconv_pool_start(ptr %context, i64 %workers)
-  ret ptr %context
+{start}  ret ptr %context
 fail:
   ret ptr null
-}}
-
-define void @{name}_run(ptr %context{parameters}) {{
-  %arguments = alloca [{count} x ptr]
-{stores}
-  %arena = getelementptr i8, ptr %context, i64 {pool_bytes}
-  call void @{entry}(ptr %arguments, ptr @weights, ptr %arena, ptr %context, ptr null)
-  ret void
 }}
 
 define void @{name}_destroy(ptr %context) {oldest} {{
@@ -64,11 +63,26 @@ entry:
   br i1 %missing, label %done, label %stop
 stop:
   call void @tinyconv_pool_stop(ptr %context)
-  call void @free(ptr %context)
+{stop}  call void @free(ptr %context)
   br label %done
 done:
   ret void
 }}
+"""
+
+RUN = """\
+define void @{name}_run(ptr %context{parameters}) {{
+  %arguments = alloca [{count} x ptr]
+{stores}
+  %arena = getelementptr i8, ptr %context, i64 {pool_bytes}
+  call void @{entry}(ptr %arguments, ptr @weights, ptr %arena, ptr %context, ptr null)
+  ret void
+}}
+"""
+
+RUN_HEADER = """\
+/* An output must not overlap any other array. */
+void {name}_run({name}_context *context{parameters});
 """
 
 HEADER = """\
@@ -77,7 +91,7 @@ HEADER = """\
 #ifndef {macro}_H
 #define {macro}_H
 
-/* Each array is dense and row-major, with SIZE elements. */
+{includes}/* Each array is dense and row-major{counted}. */
 {ports}
 #ifdef __cplusplus
 extern "C" {{
@@ -94,9 +108,7 @@ int {name}_supported(void);
  * or unless threads is from 0 to {most_threads}. */
 {name}_context *{name}_create(int threads);
 
-/* An output must not overlap any other array. */
-void {name}_run({name}_context *context{parameters});
-
+{run}
 /* Stops the threads and frees the memory. NULL is ignored. */
 void {name}_destroy({name}_context *context);
 
@@ -107,31 +119,50 @@ void {name}_destroy({name}_context *context);
 """
 
 
-def emit_functions(module: Module, cpu: Cpu, name: str, pool_bytes: int) -> str:
+def emit_functions(
+    module: Module, cpu: Cpu, name: str, pool_bytes: int, outputs: int, steps: Steps = None
+) -> str:
     """They join the text of the module and of the pool. `name` must be an identifier."""
     numbers = range(len(module.arguments))
     statements = (statement for kernel in module.kernels for statement in walk(kernel.body))
-    return emit_supported(cpu, f"{name}_supported") + FUNCTIONS.format(
-        name=name,
-        oldest=oldest_attributes(cpu),
-        entry=ENTRY,
-        placeholder=PLACEHOLDER.decode(),
-        marked=len(PLACEHOLDER),
-        rest=max(module.weight_bytes - len(PLACEHOLDER), 0),
-        line=CACHE_LINE,
-        threads=cpu.threads,
-        most_threads=MOST_THREADS,
-        parallel=int(any(isinstance(s, For) and s.kind == "parallel" for s in statements)),
-        pool_bytes=pool_bytes,
-        fixed_bytes=pool_bytes + module.arena_bytes(0),
-        worker_bytes=max((kernel.worker_bytes for kernel in module.kernels), default=0),
-        count=len(numbers),
-        parameters="".join(f", ptr %array{n}" for n in numbers),
-        stores="\n".join(
+    shared = {
+        "name": name,
+        "oldest": oldest_attributes(cpu),
+        "entry": ENTRY,
+        "line": CACHE_LINE,
+        "pool_bytes": pool_bytes,
+        "count": len(numbers) + 2,
+        "parameters": "".join(f", ptr %array{n}" for n in numbers),
+        "stores": "\n".join(
             f"  %cell{n} = getelementptr ptr, ptr %arguments, i64 {n}\n"
             f"  store ptr %array{n}, ptr %cell{n}"
             for n in numbers
         ),
+    }
+    if module.contract.sizes:
+        own = open_library.emit_parts(module, outputs, steps, shared)
+    else:
+        worker_bytes = max((kernel.worker_bytes for kernel in module.kernels), default=0)
+        own = Parts(RUN.format(**shared), "", "", module.arena_bytes(0), worker_bytes)
+    weights = WEIGHTS.format(
+        placeholder=PLACEHOLDER.decode(),
+        marked=len(PLACEHOLDER),
+        rest=max(module.weight_bytes - len(PLACEHOLDER), 0),
+        line=CACHE_LINE,
+    )
+    functions = FUNCTIONS.format(
+        **shared,
+        **own._asdict(),
+        threads=cpu.threads,
+        most_threads=MOST_THREADS,
+        parallel=int(any(isinstance(s, For) and s.kind == "parallel" for s in statements)),
+        fixed_bytes=pool_bytes + own.context_bytes,
+    )
+    declared = (
+        text for text in DECLARATIONS if not (module.queues and text in queues.DECLARATIONS)
+    )
+    return "\n".join(
+        [emit_supported(cpu, f"{name}_supported"), weights, *declared, functions, own.run]
     )
 
 
@@ -139,27 +170,41 @@ def _string(text: str) -> str:
     """A C literal in which anything that could end it, or start a comment, is a number."""
     codes = text.encode(errors="backslashreplace")
     plain = (
-        chr(c) if (chr(c).isalnum() and c < 128) or c in b"_.- " else f"\\{c:03o}" for c in codes
+        chr(c) if (chr(c).isalnum() and c < 128) or c in b"_.- +()," else f"\\{c:03o}"
+        for c in codes
     )
     return f'"{"".join(plain)}"'
 
 
 def emit_header(
-    module: Module, cpu: Cpu, name: str, inputs: Sequence[str], outputs: Sequence[str]
+    module: Module,
+    cpu: Cpu,
+    name: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    steps: Steps = None,
 ) -> str:
     """`inputs` and `outputs` are the user's names for the arguments."""
     titles = [f"input{n}" for n in range(len(inputs))] + [f"output{n}" for n in range(len(outputs))]
     ports, parameters = [], ""
     for title, text, slot in zip(titles, [*inputs, *outputs], module.arguments, strict=True):
         buffer, define = slot.buffer, f"#define {name.upper()}_{title.upper()}"
-        ports.append(
-            f"{define}_NAME {_string(text)}\n{define}_RANK {len(buffer.shape)}\n"
-            f"{define}_SHAPE {{{', '.join(map(str, buffer.shape))}}}\n{define}_SIZE {buffer.size}\n"
-        )
+        ports.append(f"{define}_NAME {_string(text)}\n{define}_RANK {len(buffer.shape)}\n")
+        if not is_open(*buffer.shape):
+            sizes = ", ".join(map(str, buffer.shape))
+            ports[-1] += f"{define}_SHAPE {{{sizes}}}\n{define}_SIZE {buffer.size}\n"
+        elif not steps or title.startswith("in"):
+            ports[-1] += f"{define}_FORM {_string(' x '.join(map(str, buffer.shape)))}\n"
         parameters += (
             f", {'const ' * title.startswith('in')}{FORMATS[buffer.dtype].spelled} *{title}"
         )
+    run = RUN_HEADER.format(name=name, parameters=parameters)
+    if has_sizes := bool(module.contract.sizes):
+        run = open_library.emit_header(module, name, len(outputs), parameters, steps)
     return HEADER.format(
+        run=run,
+        includes="#include <stdint.h>\n\n" * has_sizes,
+        counted=", with SIZE elements" + " if its shape is fixed" * has_sizes,
         name=name,
         macro=name.upper(),
         triple=cpu.triple,
@@ -167,5 +212,4 @@ def emit_header(
         threads=cpu.threads,
         most_threads=MOST_THREADS,
         ports="\n".join(ports),
-        parameters=parameters,
     )

@@ -43,9 +43,10 @@ def emit_plan(module: Module) -> str:
     plan, given = _Careful(), [symbol.size for symbol in module.contract.sizes]
     plan.table = {size: place for place, size in enumerate(given)}
     plan.sizes[(workers := Symbol("workers", limits=(MOST_THREADS,)).size)] = "%workers"
-    misfits = [
-        plan.value(f"icmp slt i64 {plan.size(n)}, 0") for n in (*given, *module.contract.margins)
-    ]
+    negatives, misfits = (
+        [plan.value(f"icmp slt i64 {plan.size(n)}, 0") for n in sizes]
+        for sizes in (given, module.contract.margins)
+    )
     plan.overflows += [plan.value(f"icmp sgt i64 {plan.size(n)}, {LONGEST_AXIS}") for n in given]
     for size, place in module.measures.items():
         cell = plan.value(f"getelementptr i64, ptr %table, i64 {place}")
@@ -53,7 +54,7 @@ def emit_plan(module: Module) -> str:
     for slot in module.arguments:
         plan.size(slot.buffer.bytes)
     result = plan.size(module.arena_bytes(workers))
-    for tests, code in ((misfits, MISFIT), (plan.overflows, TOO_LARGE)):
+    for tests, code in ((misfits, MISFIT), (plan.overflows, TOO_LARGE), (negatives, MISFIT)):
         result = plan.value(f"select i1 {plan.any(tests)}, i64 {code}, i64 {result}")
     plan.do(f"ret i64 {result}")
     return plan.text()

@@ -152,8 +152,19 @@ class Graph:
         return twin
 
     def at(self, sizes: Mapping[str, int]) -> Graph:
-        """This graph with numbers for its open sizes. They must be ones that it accepts."""
-        return self.with_network(bind(self.network, sizes)) if sizes else self
+        """This graph with numbers, or other sizes, for some of its open ones. They must fit."""
+        if not sizes:
+            return self
+        twin = self.with_network(bind(self.network, sizes))
+        assumptions = bind(tuple(self.assumptions), sizes)
+        twin.assumptions = [
+            (margin, why) for margin, why in assumptions if isinstance(margin, Size)
+        ]
+        names = (
+            (_shown(sizes.get(name, Symbol(name).size)), n) for name, n in self.typical.items()
+        )
+        twin.typical = {name: size for name, size in names if isinstance(name, str)}
+        return twin
 
     def _adopt(self, network: Network, kinds: Mapping[str, str]) -> None:
         self._nodes.update(network.by_name)

@@ -87,7 +87,7 @@ def _nearest(
     """
     dtype = "float32" if by_pixel == 1 else dtype
     step = float(np.array(1 / factor, dtype)) if factor else ratio(old, new, dtype)
-    if isinstance(step, float) and factor and not exact and 1 < factor < 3 and factor != 2:
+    if isinstance(step, float) and factor and not exact and (1 < factor < 1.5 or 2 < factor < 2.5):
         ignores = by_pixel * (1 - smaller(distance(new, old), distance(new, 2 * old), 1))
         above, below = step.as_integer_ratio()
         step = ratio(above + ignores * (old - above), below + ignores * (new - below), dtype)

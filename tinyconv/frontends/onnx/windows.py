@@ -149,10 +149,11 @@ def _positions(rule: str, old: int, new: int, scale: float | None) -> Steps:
     step = 1 / scale if scale else ratio(old, new)
     half_pixel = resize.centre_to_centre(step)
     several = smaller(larger(new - 1, 0), 1)
+    to_start: Steps = ((ratio(several, 1), 0, "float64"),)  # for a result of one cell
     rules: dict[str, Steps] = {
         "half_pixel": half_pixel,
         "half_pixel_symmetric": half_pixel,
-        "pytorch_half_pixel": (*half_pixel, *[(ratio(several, 1), 0, "float64")] * (several != 1)),
+        "pytorch_half_pixel": half_pixel + to_start * (several != 1),
         "align_corners": resize.corner_to_corner(old, new),
         "asymmetric": ((step, 0, "float64"),),
         "tf_half_pixel_for_nn": resize.centre_to_centre(step, 0.5),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 import zipfile
 from collections.abc import Sequence
 from functools import partial
@@ -22,7 +23,7 @@ from tinyconv.frontends.builder.graph import Carried, Graph, Origin, Value
 from tinyconv.frontends.builder.structure import Structure
 from tinyconv.frontends.open_sizes import import_fixing
 from tinyconv.frontends.pytorch.effects import may_overlap_itself, written_by
-from tinyconv.frontends.pytorch.symbols import Branch, tracing_sizes
+from tinyconv.frontends.pytorch.tracing import Branch, tracing_sizes
 from tinyconv.frontends.pytorch.translation import (
     Translation,
     constants,
@@ -41,7 +42,9 @@ def from_torch(module: Any, *example_inputs: Any, shapes: Any = None) -> Graph:
     patterns, branches = _patterns(shapes, module, example_inputs), list[Branch]()
     if any(patterns):
         with tracing_sizes() as branches:
-            return _import(_exported(module, example_inputs, patterns), patterns, branches)
+            graph = _import(_exported(module, example_inputs, patterns), patterns, branches)
+        _warn_of_fixed_sizes(graph, patterns)
+        return graph
     exported = _exported(module, example_inputs, patterns)
     return _import(exported, patterns, _stated_conditions(exported))
 
@@ -69,6 +72,17 @@ def _patterns(shapes: Any, module: Any, examples: Sequence[Any]) -> list[list[An
         if pattern is not None and (len(pattern), given) != (x.ndim, tuple(x.shape)):
             raise GraphError(f"shapes has {pattern!r} for an example of shape {tuple(x.shape)}")
     return [pattern and [n if isinstance(n, str) else None for n in pattern] for pattern in shapes]
+
+
+def _warn_of_fixed_sizes(graph: Graph, patterns: Sequence[Any]) -> None:
+    """Nobody is surprised that the channels are."""
+    for port, pattern in zip(graph.inputs, patterns, strict=False):
+        for axis, (name, size) in enumerate(zip(pattern or (), port.shape, strict=False)):
+            if name and axis != 1 and isinstance(size, int):
+                message = (
+                    f"tinyconv: the size {name!r} is fixed, since the module takes only {size}"
+                )
+                warnings.warn(message, stacklevel=4)
 
 
 def _stated_conditions(exported: ExportedProgram) -> list[Branch]:
@@ -162,7 +176,7 @@ def _exported(
         raise GraphError("from_torch needs an example of each input: from_torch(module, x)")
     examples, dynamic = (
         pytree.tree_map(as_example, tuple(example_inputs)),
-        torch.export.ShapesCollection(),
+        torch.export.ShapesCollection(),  # type: ignore[no-untyped-call]
     )
     tensors = (x for x in pytree.tree_leaves(examples) if isinstance(x, torch.Tensor))
     for x, pattern in zip(tensors, patterns, strict=False):

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import operator
-import sys
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import reduce
-from pathlib import Path
 from typing import Any, cast
 
 import sympy
 import torch
-from torch.fx.experimental import _config
-from torch.utils._sympy.functions import TruncToInt
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder import functions
@@ -24,9 +18,6 @@ from tinyconv.ir.ops.base import equal
 from tinyconv.ir.sizes import Symbol, distance, is_open, larger, smaller
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-TORCH = Path(torch.__file__).parent
-Branch = tuple[Any, str]  # a condition in sympy, and where the module relied on it
-_tracing = threading.Lock()
 
 ON_INTEGERS: dict[str, Any] = {
     "FloorDiv": operator.floordiv,
@@ -46,7 +37,7 @@ ON_REALS: dict[str, Any] = {
     "Identity": lambda x: x,
 }
 ROUNDING = {"FloorToInt": Quotient.floor, "CeilToInt": Quotient.ceil, "TruncToInt": Quotient.trunc}
-ON_VALUES = ON_REALS | {
+ON_VALUES: dict[str, Any] = ON_REALS | {
     "FloatPow": functions.pow,
     "Pow": functions.pow,
     "OpaqueUnaryFn_sqrt": functions.sqrt,
@@ -56,44 +47,6 @@ ON_VALUES = ON_REALS | {
 def hint(size: Any) -> Any:
     """What a size was in the example."""
     return size.node.hint if isinstance(size, SYMBOLIC) else size
-
-
-@contextmanager
-def tracing_sizes() -> Iterator[list[Branch]]:
-    """Keeps sizes of 0 and 1 open, and lists each test of a size that is not torch's own.
-
-    torch's list of guards would lack a test whose answer follows from one that it made itself,
-    perhaps only to choose strides.
-    """
-    branches: list[Branch] = []
-    thread, settings = threading.get_ident(), _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-
-    def noting(kind: Any, method: str, fact: Any) -> Any:
-        def convert(number: Any) -> Any:
-            expr, caller = number.node.expr, sys._getframe(1)
-            result, file = originals[kind, method](number), Path(caller.f_code.co_filename)
-            if threading.get_ident() == thread and TORCH not in file.parents:
-                branches.append((fact(expr, result), f"{file.name}, line {caller.f_lineno}"))
-            return result
-
-        return convert
-
-    facts: dict[tuple[Any, str], Any] = {
-        (torch.SymBool, "__bool__"): lambda test, holds: test if holds else sympy.Not(test),
-        (torch.SymInt, "__bool__"): lambda n, holds: (sympy.Ne if holds else sympy.Eq)(n, 0),
-        **dict.fromkeys([(torch.SymInt, "__int__"), (torch.SymInt, "__index__")], sympy.Eq),
-        **dict.fromkeys([(torch.SymFloat, "__float__")], sympy.Eq),
-        (torch.SymFloat, "__int__"): lambda x, whole: sympy.Eq(TruncToInt(x), whole),
-    }
-    with _tracing, settings:
-        originals = {place: getattr(*place) for place in facts}
-        try:
-            for place, fact in facts.items():
-                setattr(*place, noting(*place, fact))
-            yield branches
-        finally:
-            for place, original in originals.items():
-                setattr(*place, original)
 
 
 class Symbols:
@@ -108,7 +61,7 @@ class Symbols:
         """The sizes of an input. One without a name gets torch's."""
         sizes = []
         for size, name in zip(shape, names or [None] * len(shape), strict=True):
-            expr = size.node._expr if isinstance(size, torch.SymInt) else None
+            expr: Any = size.node._expr if isinstance(size, torch.SymInt) else None
             if expr is None or (not name and expr.free_symbols <= self.known.keys()):
                 sizes.append(size if expr is None else self.size(expr))
                 continue
@@ -169,7 +122,8 @@ class Symbols:
     def margin(self, test: Any) -> int:
         """What is not negative just where the test holds."""
         if (kind := type(test).__name__) in ("And", "Or"):
-            return (smaller if kind == "And" else larger)(*map(self.margin, test.args))
+            parts = list(map(self.margin, test.args))
+            return smaller(*parts) if kind == "And" else larger(*parts)
         if kind == "Not":
             return -self.margin(*test.args) - 1
         if not test.is_Relational:

@@ -209,7 +209,8 @@ class Translation:
             and isinstance(args[0], torch.Tensor)
             and not any(isinstance(x, Value) for x in tree_leaves((args, kwargs)))
         ):
-            args = self.graph.constant(args[0], args[0].dtype), *args[1:]  # it meets an open size
+            first: Any = self.graph.constant(args[0], args[0].dtype)  # it meets an open size
+            args = first, *args[1:]
         if "upsample_nearest" in op_name(node):
             like = example_of(node.all_input_nodes[0])
             channels_last = like.ndim > 3 and like.movedim(1, -1).is_contiguous()
@@ -225,8 +226,8 @@ class Translation:
         dtype = "float64" if example.dtype == torch.int64 else arguments.dtype(example.dtype)
         if op_name(node) == "arange":
             start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
-            bounds = arguments.sizes("a bound", [start, end])
-            return shapes.arange(self.graph, *bounds, arguments.integer("step", step), dtype)
+            start, end = arguments.sizes("a bound", [start, end])
+            return shapes.arange(self.graph, start, end, arguments.integer("step", step), dtype)
         fill = args[-1] if FILLS[op_name(node)] is None else FILLS[op_name(node)]
         fill = fill if isinstance(fill, Value) else self.graph.constant(fill, dtype)
         return shapes.expand(fill, self.symbols.shape(example))

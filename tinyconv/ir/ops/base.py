@@ -144,7 +144,7 @@ def agreed(sizes: Iterable[int], problem: str) -> int:
 
 def margins_of(op: Op, *types: TensorType) -> list[int]:
     """The sizes that must not be negative, for the op to apply to operands of these types."""
-    token = _margins.set(found := [])
+    token = _margins.set(found := list[int]())
     try:
         op.infer(*types)
     finally:

@@ -190,7 +190,9 @@ def _short_names(body: Body, taken: frozenset[str], names: dict[str, str]) -> No
 def format_kernel(kernel: Kernel) -> str:
     buffers = [*kernel.parameters, *(s.buffer for s in walk(kernel.body) if type(s) is Allocate)]
     names: dict[str, str] = {}
-    _short_names(kernel.body, frozenset(x.name for x in (*buffers, *kernel.sizes)), names)
+    _short_names(
+        kernel.body, frozenset([*(b.name for b in buffers), *(s.name for s in kernel.sizes)]), names
+    )
     lines = [f"# {plan.reduction}: {plan.tiling}" for plan in kernel.plans if plan.tiling]
     own = (s for s in symbols_in(kernel.body) if s not in kernel.sizes) if kernel.sizes else ()
     lines += [f"{symbol} = {symbol.definition}" for symbol in own if symbol.definition is not None]

@@ -161,8 +161,8 @@ def _by_column(chain: Sequence[For], store: Store) -> Body:
     for steps in product(*(range(loop.var.extent) for loop in unrolled)):
         at = {loop.var: step for loop, step in zip(unrolled, steps, strict=True)}
         column = columns.setdefault(ends[0].margin.substitute(at), {})
-        guard = conjoin(test.substitute(at) for test in tests if test not in ends)
-        column[guard] = column.get(guard, ()) + specialize(nest([lanes], (rest,)), at)
+        start = conjoin(test.substitute(at) for test in tests if test not in ends)
+        column[start] = column.get(start, ()) + specialize(nest([lanes], (rest,)), at)
     body: Body = ()
     for margin in sorted(columns, key=lambda margin: constant_of(margin.constant)):
         parts = (If(g, terms) for g, terms in columns[margin].items() if g is not None)

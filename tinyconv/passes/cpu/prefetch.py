@@ -110,8 +110,8 @@ def _next_task(
     firsts = [s for s in tasks[-1].body if isinstance(s, Let) and not s.symbol.least]
     nexts = {s: replace(s.symbol, name=f"next_{s.symbol.name}") for s in firsts}
     lets[tasks[-1]] = tuple(Let(new, s.value.substitute(following)) for s, new in nexts.items())
-    symbols = {s.symbol: new for s, new in nexts.items()}
-    renamed = partial(substitute, value=lambda symbol: symbols.get(symbol, symbol).size)
+    symbols = {s.symbol: new.size for s, new in nexts.items()}
+    renamed = partial(substitute, value=lambda symbol: symbols.get(symbol) or symbol.size)
     for buffer in buffers:
         used = [access for access in touched if access.buffer == buffer]
         if not used:

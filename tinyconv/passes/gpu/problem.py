@@ -80,7 +80,8 @@ class Problem(Contraction):
         """With the typical values of open ones."""
         exact = self.exact_sizes
         slide = exact.slide and Slide(*map(typical, exact.slide))
-        return Sizes(*map(typical, exact[:8]), exact.weighted, slide, self.feed)  # type: ignore[call-arg]
+        numbers = {name: typical(n) for name, n in exact._asdict().items() if is_open(n)}
+        return exact._replace(slide=slide)._replace(**numbers)  # type: ignore[arg-type]
 
     @cached_property
     def exact_sizes(self) -> Sizes:

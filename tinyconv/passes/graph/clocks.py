@@ -152,7 +152,7 @@ class Reach:
 
 def _fraction(number: float | Ratio) -> Fraction:
     if isinstance(number, Ratio):
-        raise UnsupportedError("its scale depends on the length; give a scale factor, not a size")
+        raise UnsupportedError("its scale depends on the length")
     return Fraction(number).limit_denominator(FINEST)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import loads, select
+from tinyconv.ir.expr import Const, Expr, loads, select
 from tinyconv.ir.formula import Formula, tensor_axes
 from tinyconv.ir.graph import Namer, Network, Node, Output, make_node
 from tinyconv.ir.index import index, within
@@ -67,9 +67,10 @@ def copy_queues(network: Network) -> Network:
             return node
         axes, axis = tensor_axes(node.type.shape), node.type.layout.order[0]
         sources = dict(
-            zip(("held", "new"), (held[op.source], *network.operands(node)), strict=False)
+            zip(("held", "fresh"), (held[op.source], *network.operands(node)), strict=False)
         )
-        value, place = 0.0, axes[axis] + op.first - op.done
+        value: Expr = Const(0.0, node.type.dtype)
+        place = axes[axis] + op.first - op.done
         for role, source in reversed(sources.items()):
             cells = source.type.shape[axis]
             at = (*axes[:axis], place + cells * (role == "held"), *axes[axis + 1 :])

@@ -29,7 +29,6 @@ from tinyconv.ir.ops.pooling import Pool
 from tinyconv.ir.sizes import Size, Symbol, content, is_open, larger, most, smaller
 from tinyconv.ir.types import Layout, Shape, TensorType, length, span
 from tinyconv.passes.graph.clocks import (
-    FAR,
     FINEST,
     WHOLE_AXIS,
     Clock,
@@ -87,19 +86,13 @@ def _in_whole_strides(network: Network, time: Symbol) -> Network:
             return crop(rewriter, node, 0, node.type.shape[_time_axes(node.type.shape, time)[0]])
         if not isinstance(node.op, ops.Slice):
             return None
-        source, cells = network[node.inputs[0]], list(node.op.cells)
-        for axis in _time_axes(source.type.shape, time)[:1]:
-            own, whole = cells[axis], source.type.shape[axis]
-            # A start that is clipped to a short signal keeps nothing either way.
-            if is_open(own.start) and own.start == smaller(far := at(own.start, FAR), whole):
-                cells[axis] = own = span(far, own.step, length(own))
-            is_crop = own.step == 1 and node.type.shape == _with(
-                source.type.shape, axis, length(own)
-            )
-            is_crop &= all(c.step == 1 for c in cells) and is_open(length(own))
-            if is_crop and is_transposed(source) and network.is_private(source):
-                return crop(rewriter, source, own.start, length(own))
-        return replace(node, op=ops.Slice(tuple(cells)))
+        source, cells = network[node.inputs[0]], node.op.cells
+        if not (is_transposed(source) and network.is_private(source)):
+            return None
+        own = cells[axis := _time_axes(source.type.shape, time)[0]]
+        is_crop = node.type.shape == _with(source.type.shape, axis, length(own))
+        is_crop &= all(other.step == 1 for other in cells) and is_open(length(own))
+        return crop(rewriter, source, own.start, length(own)) if is_crop else None
 
     return rewrite(network, rule)
 
@@ -280,7 +273,8 @@ class _Chunker(Rewriter):
         if not axes:
             self.put(node)
         elif isinstance(op := node.op, ops.Input):
-            self.signals[node.name] = _Signal(self.put(node), *axes, Clock(*[self.time.size] * 2))
+            clock = Clock(self.time.size, self.time.size)
+            self.signals[node.name] = _Signal(self.put(node), axes[0], clock)
         elif (
             isinstance(op, ops.Conv | ops.ConvTranspose)
             and axes[0] > 1

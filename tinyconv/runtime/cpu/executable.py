@@ -7,7 +7,7 @@ import math
 import struct
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -207,8 +207,9 @@ class CpuBackend:
         run, sizer = self._executable.new_stream(), self._executable.sizer
         assert sizer
 
-        def push(inputs: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
-            arguments, sized = self._with_results(inputs, (), sizer.for_sizes(sizes))
+        def push(given: Iterable[Array], sizes: Sequence[int]) -> list[Array]:
+            sized, inputs = sizer.for_sizes(sizes), list(given)
+            arguments, _ = self._with_results(inputs, (), sized)
             run(arguments, sized)
             return arguments[len(inputs) :]
 

@@ -11,6 +11,7 @@ import numpy as np
 from tinyconv.codegen.llvm import emit_module
 from tinyconv.codegen.llvm.features import checkable
 from tinyconv.codegen.llvm.library import PLACEHOLDER, emit_functions, emit_header
+from tinyconv.codegen.llvm.open_library import Steps
 from tinyconv.errors import GraphError, LimitError
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import MOST_THREADS, Cpu
@@ -23,12 +24,12 @@ IDENTIFIER = "[A-Za-z][A-Za-z0-9_]*"
 TAKEN_NAMES = ("pthread", "timer", "tinyconv", "tinyconv_pool")  # with `_create` or `_run`
 
 
-def _object_file(module: Module, cpu: Cpu, name: str) -> bytearray:
+def _object_file(module: Module, cpu: Cpu, name: str, outputs: int, steps: Steps) -> bytearray:
     cpu = checkable(cpu)
     text = emit_module(module, cpu) + pool_source(cpu)
     # Only the functions of the header are visible, so that several networks can be linked together.
-    text = re.sub(r"^define (external )?void @tiny", "define internal void @tiny", text, flags=re.M)
-    text += emit_functions(module, cpu, name, pool_bytes(MOST_THREADS))
+    text = re.sub(r"^define (external )?(?=\w+ @tiny)", "define internal ", text, flags=re.M)
+    text += emit_functions(module, cpu, name, pool_bytes(MOST_THREADS), outputs, steps)
     code = bytearray(object_code(text, cpu))
     if module.weight_bytes:
         weights = np.frombuffer(code, np.uint8, module.weight_bytes, code.index(PLACEHOLDER))
@@ -38,7 +39,13 @@ def _object_file(module: Module, cpu: Cpu, name: str) -> bytearray:
 
 
 def export(
-    module: Module, cpu: Cpu, folder: Path, name: str, inputs: Sequence[str], outputs: Sequence[str]
+    module: Module,
+    cpu: Cpu,
+    folder: Path,
+    name: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    steps: Steps = None,
 ) -> tuple[Path, Path]:
     if not (isinstance(name, str) and re.fullmatch(IDENTIFIER, name)) or name in TAKEN_NAMES:
         raise GraphError(f"name is {name!r}; give a C identifier of your own, such as 'model'")
@@ -49,6 +56,6 @@ def export(
         )
     code, header = folder / f"{name}.o", folder / f"{name}.h"
     folder.mkdir(parents=True, exist_ok=True)
-    code.write_bytes(_object_file(module, cpu, name))
-    header.write_text(emit_header(module, cpu, name, inputs, outputs), encoding="ascii")
+    code.write_bytes(_object_file(module, cpu, name, len(outputs), steps))
+    header.write_text(emit_header(module, cpu, name, inputs, outputs, steps), encoding="ascii")
     return code, header

@@ -82,7 +82,7 @@ class CudaBackend:
         return emit_source(module, self._checked).text
 
     def admit(self, *shapes: Shape) -> Fitted | None:
-        return self._fitter and self._fitter.for_shapes(*shapes)
+        return self._fitter.for_shapes(*shapes) if self._fitter else None
 
     def _working(self) -> Emulator | Device:
         if self._runner is None:

@@ -63,7 +63,10 @@ class Emulator:
             views = [view_of(memory, image.offset(slot), slot.buffer) for slot in slots]
             for view, array in zip(views, inputs, strict=False):
                 view[...] = array
-            command, numbers = [self._folder / "program", file.name], plan_input(module, launches)
+            command, numbers = (
+                [str(self._folder / "program"), file.name],
+                plan_input(module, launches),
+            )
             ending = subprocess.run(command, input=numbers, text=True, check=False).returncode
         status, launch = memory[:8].view(np.int32)
         check_status(module, status)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -93,8 +93,8 @@ def with_queues(
     """The last `count` inputs are the ends of what the last `count` outputs have been so far."""
     kept: list[Any] = []
 
-    def push(inputs: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
-        fitted, past = fitter.for_sizes(sizes), sizes[-2]
+    def push(given: Iterable[Any], sizes: Sequence[int]) -> list[Any]:
+        fitted, inputs, past = fitter.for_sizes(sizes), list(given), sizes[-2]
         slots = fitted.module.arguments[len(inputs) : len(inputs) + count]
         held = [_last(kept[n] if past else None, slot) for n, slot in enumerate(slots)]
         results = run([*inputs, *held], (), fitted)

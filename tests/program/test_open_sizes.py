@@ -1,0 +1,241 @@
+"""One program at many sizes, against torch."""
+
+import pickle
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import tinyconv as tc
+from tests.helpers import Lambda, assert_close, export_onnx, graph_of, relu_conv
+from tinyconv.compiler import compiling
+from tinyconv.ir.graph import Network
+
+IMAGE = ("n", 3, "h", "w")
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.middle = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 32, 3, padding=1)
+        self.up, self.last = nn.ConvTranspose2d(32, 16, 2, 2), nn.Conv2d(32, 2, 1)
+
+    def forward(self, x):
+        skip = self.down(x).relu()
+        y = self.up(self.middle(functional.max_pool2d(skip, 2)).relu())
+        return self.last(torch.cat([skip, y], 1))
+
+
+@cache
+def unet():
+    torch.manual_seed(0)
+    module = UNet().eval().requires_grad_(False)
+    graph = tc.from_torch(module, torch.randn(1, 3, 28, 28), shapes=[IMAGE])
+    return module, tc.compile(graph, checked=True)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 28, 28), (3, 2, 2), (1, 2, 130), (0, 6, 4), (2, 280, 282)], ids=str
+)
+def test_every_size_runs_and_none_compiles(shape, monkeypatch):
+    (module, program), x = unet(), torch.randn(shape[0], 3, *shape[1:])
+    monkeypatch.setattr(compiling, "run_quickly", None)
+    assert program(x).shape == module(x).shape
+    assert_close(program(x), module(x))
+
+
+def test_it_is_the_same_fast_code(rng):
+    def network(x):
+        x = relu_conv(rng, relu_conv(rng, x, 32, 3), 32, 3)
+        x = relu_conv(rng, relu_conv(rng, relu_conv(rng, x, 96), 96, 3, groups=96), 16)
+        return tc.conv_transpose(x, rng.normal(size=(16, 8, 4, 4)), stride=2, padding=1)
+
+    program = tc.compile(graph_of(network, IMAGE), arch="x86-64-v3", threads=2)
+    assert "algorithm='winograd'" in program.dump("plan_conv")
+    assert "algorithm='subpixel'" in program.dump("plan_transposed")
+    assert any(node.banded for node in program.ir("fuse_bands").nodes)
+
+
+def test_ports_show_the_names():
+    _, program = unet()
+    assert (program.inputs[0].shape, program.outputs[0].shape) == (IMAGE, ("n", 2, "h", "w"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        (
+            (1, 3, 27, 28),
+            "concat 'cat' cannot take n=1, h=27, w=28: .* work are n=1, h=26 or 28, w=28",
+        ),
+        ((1, 3, 1, 8), "max_pool .* cannot take n=1, h=1, w=8: .* h=2"),
+        ((1, 4, 8, 8), r"has shape \(1, 4, 8, 8\), but the program was built for \(n, 3, h, w\)"),
+        ((3, 8, 8), "was built for"),
+    ],
+)
+def test_a_misfit_names_the_node_and_the_nearest_sizes(shape, message):
+    module, program = unet()
+    with pytest.raises(tc.InputError, match=message):
+        program(torch.randn(shape))
+    assert_close(program(x := torch.randn(1, 3, 4, 6)), module(x))
+
+
+@pytest.mark.parametrize("side", [1 << 17, 1 << 29])
+def test_a_call_too_large_for_memory_is_refused_before_any_copy(side):
+    module, program = unet()
+    with pytest.raises(tc.LimitError):
+        program(np.broadcast_to(np.float32(1), (1, 3, side, side)))
+    assert_close(program(x := torch.randn(1, 3, 4, 6)), module(x))
+
+
+def test_one_name_is_one_size(rng):
+    program = tc.compile(graph_of(lambda a, b: a @ b, ("m", "k"), ("k", 5)))
+    a, b = rng.normal(size=(7, 300)), rng.normal(size=(300, 5))
+    assert_close(program(a, b), a @ b)
+    with pytest.raises(tc.InputError, match=r"'x1' has shape .* where k=300"):
+        program(a, b[1:])
+
+
+def test_sizes_go_where_an_int_would():
+    def network(x):
+        n, c, h, w = x.shape
+        y = tc.pad(x[:, :, : h // 2], (0, w - 1))
+        return tc.reshape(y, (n, c * (h // 2), -1)) / w, tc.interpolate(
+            x, (h + 1, 2 * w), mode="bilinear"
+        )
+
+    program = tc.compile(graph_of(network, IMAGE))
+    assert program.outputs[0].shape == ("n", "3*(h//2)", "2*w - 1")
+    flat, resized = program(x := torch.randn(2, 3, 7, 5))
+    assert_close(flat, functional.pad(x[:, :, :3], (0, 4)).reshape(2, 9, 9) / 5)
+    assert_close(resized, functional.interpolate(x, (8, 10), mode="bilinear"))
+
+
+def test_a_long_sum_stays_accurate(rng):
+    program = tc.compile(graph_of(lambda x: tc.mean(x, 2), (1, 3, "t")), typical={"t": 16})
+    x = rng.uniform(1, 2, (1, 3, 3_000_000)).astype("f4")
+    assert_close(program(x), x.mean(2, "f8"), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x - x[..., :1],
+        lambda x: functional.max_pool2d(x, 2, 2, 1, ceil_mode=True).flatten(1),
+        lambda x: torch.cat([x[:, 3:], x], 1),
+        lambda x: functional.adaptive_avg_pool2d(x, 3),
+        lambda x: functional.max_pool1d(x.flatten(2), 3, 2, 1),
+    ],
+)
+def test_modules_take_sizes_unlike_the_examples(function):
+    program = tc.compile(tc.from_torch(Lambda(function), torch.randn(1, 3, 8, 5), shapes=[IMAGE]))
+    for shape in [(2, 3, 7, 6), (1, 3, 1, 1), (1, 3, 12, 9)]:
+        assert_close(program(x := torch.randn(shape)), function(x))
+
+
+def test_a_branch_on_a_size_holds_only_on_its_side():
+    module = Lambda(lambda x: x * 2 if x.shape[-1] > 4 else x + 1)
+    program = tc.compile(tc.from_torch(module, torch.randn(8), shapes=[("t",)]))
+    assert_close(program(x := torch.randn(5)), 2 * x)
+    with pytest.raises(tc.InputError, match=r"test_open_sizes.py, line .* t=5"):
+        program(torch.randn(4))
+
+
+def test_a_size_that_torch_turns_into_a_number_is_checked():
+    module = Lambda(lambda x: functional.interpolate(x, scale_factor=0.5, mode="area"))
+    program = tc.compile(tc.from_torch(module, torch.randn(1, 2, 8), shapes=[(1, 2, "t")]))
+    assert_close(program(x := torch.randn(1, 2, 9)), module(x))
+    with pytest.raises(tc.InputError, match="t=9"):
+        program(torch.randn(1, 2, 12))
+
+
+def test_a_size_that_the_module_fixes_is_reported():
+    with pytest.warns(UserWarning, match="'t' is fixed, since the module takes only 5"):
+        graph = tc.from_torch(nn.Linear(5, 2), torch.randn(2, 3, 5), shapes=[("n", 3, "t")])
+    assert graph.inputs[0].shape == ("n", 3, 5)
+
+
+def test_an_exported_program_keeps_its_dynamic_dimensions():
+    module, free = nn.Conv1d(3, 4, 3).requires_grad_(False), torch.export.Dim.AUTO
+    exported = torch.export.export(
+        module, (torch.randn(2, 3, 9),), dynamic_shapes=[{0: free, 2: free}]
+    )
+    program = tc.compile(tc.from_torch(exported))
+    assert_close(program(x := torch.randn(1, 3, 40)), module(x))
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx_with_the_shape_arithmetic_that_exporters_write(dynamo):
+    conv = nn.Conv2d(3, 8, 3, 2, 1).requires_grad_(False)
+
+    def forward(x):
+        y = conv(x)
+        n, c, h, w = y.shape
+        y = y.view(n, 2, c // 2, h, w).transpose(1, 2).reshape(n, -1, h, w)
+        return functional.interpolate(y, size=x.shape[2:], mode="bilinear").flatten(2)
+
+    (module := Lambda(forward)).conv = conv
+    axes = {"x": {0: "n", 2: "h", 3: "w"}}
+    example = (torch.randn(2, 3, 8, 10),)
+    free = {"dynamic_shapes": [(axes["x"],)]} if dynamo else {"dynamic_axes": axes}
+    model = export_onnx(module, example, dynamo, input_names=["x"], **free)
+    program = tc.compile(tc.from_onnx(model))
+    for shape in [(1, 3, 13, 7), (3, 3, 20, 4)]:
+        assert_close(program(x := torch.randn(shape)), forward(x))
+
+
+def test_a_weight_fixes_the_channels(rng):
+    with pytest.raises(tc.GraphError, match="the weight fixes it; give 3"):
+        graph_of(lambda x: tc.conv(x, rng.normal(size=(4, 3, 1))), (1, "c", 9))
+    graph = tc.from_torch(nn.Conv1d(3, 4, 1), torch.randn(2, 3, 9), shapes=[("n", "c", "t")])
+    assert graph.inputs[0].shape == ("n", 3, "t")
+
+
+@pytest.mark.parametrize(
+    ("typical", "message"),
+    [({"q": 3}, "the open sizes are 'n', 'h', 'w'"), ({"h": 0}, "'h'"), (5, "dict")],
+)
+def test_bad_typical_sizes(typical, message):
+    with pytest.raises(tc.GraphError, match=message):
+        tc.compile(graph_of(tc.relu, IMAGE), typical=typical)
+
+
+def test_every_tool_works(tmp_path):
+    module, program = unet()
+    x = torch.randn(2, 3, 6, 10)
+    assert tc.compare(program).ok and tc.compare(program, x).ok
+    for stage in program.stages:
+        assert program.dump(stage, kernel="middle")
+        if isinstance(program.ir(stage), Network) or stage in ("lower_to_loops", "peel"):
+            assert_close(program.run_stage(stage, x), module(x))
+    assert_close(program.intermediate("down", x), module.down(x))
+    assert program.diff("tile") and program.profile(x, seconds=0.01).kernels
+    assert "28" in str(tc.summary(program.graph))
+    program.report(tmp_path / "page.html", x)
+    assert_close(pickle.loads(pickle.dumps(program))(x), module(x))
+
+
+def test_a_users_pass_sees_the_sizes(rng):
+    def halve(network):
+        def rule(rewriter, node):
+            if isinstance(node.op, tc.ops.Elementwise):
+                (x,) = rewriter.operands(node)
+                return rewriter.add(tc.ops.Flip((0,)), x)
+
+        return tc.rewrite(network, rule)
+
+    program = tc.compile(graph_of(tc.relu, ("t",)), passes=[halve])
+    assert_close(program(x := rng.normal(size=11)), x[::-1])
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_name_is_only_text(target, rng):
+    name, weight = 'a" */ %x\n#error', rng.normal(size=(4, 2, 3))
+    graph = graph_of(lambda x: tc.conv(x, weight, padding=1), ("past", 2, name))
+    program = tc.compile(graph, target=target, emulate=target == "cuda")
+    assert tc.compare(program).ok
+    stream, x = program.stream(), rng.normal(size=(2, 2, 9))
+    assert_close(np.concatenate([stream.push(x), stream.flush()], 2), program(x))

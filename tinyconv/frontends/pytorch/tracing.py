@@ -1,0 +1,88 @@
+"""Changes torch while it exports a module, so that sizes stay open and no assumption is lost."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import sympy
+import torch
+from torch import _meta_registrations
+from torch.fx.experimental import _config
+from torch.fx.experimental.sym_node import SymNode
+
+TORCH = Path(torch.__file__).parent
+Branch = tuple[Any, str]  # a condition in sympy, and where the module relied on it
+_tracing = threading.Lock()
+
+
+def _pooled_size(
+    size: Any, kernel: int, before: int, after: int, stride: int, dilation: int, ceil_mode: bool
+) -> Any:
+    """torch's own rule has a branch, and so holds only for sizes like the example's."""
+    room = size + before + after - dilation * (kernel - 1) - 1
+    if not ceil_mode:
+        return room // stride + 1
+    return torch.sym_min(room + stride - 1, size + before - 1) // stride + 1
+
+
+def _max_pool1d(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    """torch's own fixes the length."""
+    given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+    window: list[Any] = [(row, n if isinstance(n, int) else n[0]) for row, n in given] + [ceil_mode]
+    return torch.max_pool2d(x.unsqueeze(-2), *window).squeeze(-2)
+
+
+@contextmanager
+def tracing_sizes() -> Iterator[list[Branch]]:
+    """Keeps sizes of 0 and 1 open. It lists each size that is turned into a number, and each test
+    of one by a module.
+
+    torch's list of guards has tests that only choose strides, and lacks any whose answer follows
+    from one of those.
+    """
+    branches: list[Branch] = []
+    thread = threading.get_ident()
+
+    def noting(original: Any, fact: Callable[[Any, Any], Any], only_modules: bool) -> Any:
+        def convert(number: Any, *rest: Any) -> Any:
+            expr, caller = getattr(number, "node", number).expr, sys._getframe(1)
+            result, file = original(number, *rest), Path(caller.f_code.co_filename)
+            is_module = TORCH not in file.parents or TORCH / "nn" in file.parents
+            if threading.get_ident() == thread and (is_module or not only_modules):
+                while TORCH in Path(caller.f_code.co_filename).parents and caller.f_back:
+                    caller = caller.f_back
+                where = f"{Path(caller.f_code.co_filename).name}, line {caller.f_lineno}"
+                branches.append((fact(expr, result), where))
+            return result
+
+        return convert
+
+    facts: dict[tuple[Any, str], Any] = {
+        (torch.SymBool, "__bool__"): lambda test, holds: test if holds else sympy.Not(test),
+        (torch.SymInt, "__bool__"): lambda n, holds: (sympy.Ne if holds else sympy.Eq)(n, 0),
+        (SymNode, "guard_int"): sympy.Eq,
+        (SymNode, "guard_float"): sympy.Eq,
+    }
+    with _tracing, _config.patch(backed_size_oblivious=True), ExitStack() as patches:  # type: ignore[attr-defined]
+        changes = {
+            place: noting(getattr(*place), fact, place[0] is not SymNode)
+            for place, fact in facts.items()
+        }
+        changes[_meta_registrations, "pooling_output_shape_pad_lr"] = _pooled_size
+        changes[torch, "max_pool1d"] = _max_pool1d
+        for place, new in changes.items():
+            patches.enter_context(patch.object(*place, new))
+        yield branches
