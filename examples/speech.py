@@ -4,9 +4,10 @@
 
 Needs the `examples` extra. The voice comes from Hugging Face on the first run.
 
-The vocoder is cut out of the ONNX file and compiled once, for a fixed number of frames. Speech of
-any length then goes through it in overlapping windows. The front of the voice is random, so it
-runs once, in ONNX Runtime, and both vocoders get its result.
+The vocoder is cut out of the ONNX file as it is, and streamed in chunks of two frames, which are
+23 ms of sound. ONNX Runtime has no streams, so it gets the whole sentence, or else each chunk with
+as much context as makes it exact. The front of the voice is random, so it runs once, in ONNX
+Runtime, and all get its result.
 """
 
 import json
@@ -24,7 +25,7 @@ import tinyconv as tc
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 LATENT, CHANNELS = "/Mul_7_output_0", 192
-WINDOW, HALO = 96, 12  # frames; a sample depends on none further away than the halo
+CHUNK, HOP = 2, 256  # frames, and the samples in one
 SENTENCES = [
     "həlˈoʊ fɹʌm ɐ tˈaɪni kəmpˈaɪlɚ.",  # noqa: RUF001
     "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ.",  # noqa: RUF001
@@ -51,21 +52,19 @@ def front_inputs(sentence, config):
     }
 
 
-def vocode(program, latent):
-    """Each window keeps what its halo makes exact. The first and last lie on the signal's ends.
+def streamed(stream, latent):
+    starts = range(0, latent.shape[-1], CHUNK)
+    pieces = [stream.push(latent[..., start : start + CHUNK]) for start in starts]
+    return np.concatenate([*pieces, stream.flush()], -1).ravel()
 
-    Padding with zeros would not do: biases turn them into something else in the later layers.
-    """
-    frames, done, parts = latent.shape[-1], 0, []
-    if frames < WINDOW:
-        raise ValueError(f"the sentence has {frames} frames; this program needs {WINDOW} or more")
-    while done < frames:
-        start = min(max(done - HALO, 0), frames - WINDOW)
-        end = frames if start + WINDOW == frames else start + WINDOW - HALO
-        samples = program(latent[..., start : start + WINDOW]).reshape(WINDOW, -1)
-        parts.append(samples[done - start : end - start].ravel())
-        done = end
-    return np.concatenate(parts)
+
+def in_windows(vocoder, latent, context):
+    pieces = []
+    for start in range(0, latent.shape[-1], CHUNK):
+        first = max(start - context, 0)
+        (samples,) = vocoder.run(None, {LATENT: latent[..., first : start + CHUNK + context]})
+        pieces.append(samples.ravel()[(start - first) * HOP :][: CHUNK * HOP])
+    return np.concatenate(pieces)
 
 
 def write_wav(path, samples, rate):
@@ -90,24 +89,30 @@ def main(folder):
         hf_hub_download("rhasspy/piper-voices", VOICE + end) for end in ("", ".json")
     )
     config = json.loads(Path(config_path).read_text(encoding="utf-8"))
-    program = tc.compile(tc.from_onnx(path, {LATENT: (1, CHANNELS, WINDOW)}, inputs=[LATENT]))
+    graph = tc.from_onnx(path, {LATENT: (1, CHANNELS, "t")}, inputs=[LATENT])
+    stream = tc.compile(graph, typical={"t": CHUNK}).stream()
 
     model = onnx.shape_inference.infer_shapes(onnx.load(path))
     front = session(model, ["input", "input_lengths", "scales"], [LATENT])
     vocoder = session(model, [LATENT], ["output"])
     folder.mkdir(parents=True, exist_ok=True)
     rate, worst = config["audio"]["sample_rate"], 0.0
+    print(f"the sound lags by at most {stream.latency * HOP / rate * 1e3:.0f} ms")
     for number, sentence in enumerate(SENTENCES, 1):
         (latent,) = front.run(None, front_inputs(sentence, config))
         (theirs,), their_ms = timed(vocoder.run, None, {LATENT: latent})
-        ours, our_ms = timed(vocode, program, latent)
-        error = np.abs(ours - theirs.ravel()).max() / np.abs(theirs).max()
-        worst = max(worst, error)
+        windows, windows_ms = timed(in_windows, vocoder, latent, stream.latency)
+        ours, our_ms = timed(streamed, stream, latent)
+        error, off = (
+            np.abs(y - theirs.ravel()).max() / np.abs(theirs).max() for y in (ours, windows)
+        )
+        worst = max(worst, error, off)
         write_wav(folder / f"{number}-tinyconv.wav", ours, rate)
         write_wav(folder / f"{number}-onnxruntime.wav", theirs.ravel(), rate)
         print(
             f"sentence {number}: {len(ours) / rate:.1f} s of speech, error {error:.0e}, "
-            f"tinyconv {our_ms:.0f} ms, ONNX Runtime {their_ms:.0f} ms"
+            f"tinyconv in chunks {our_ms:.0f} ms, ONNX Runtime in chunks {windows_ms:.0f} ms "
+            f"and whole {their_ms:.0f} ms"
         )
     print(f"wrote the WAV files to {folder}")
     return worst <= 1e-4

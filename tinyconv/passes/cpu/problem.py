@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from tinyconv.ir import ops
 from tinyconv.ir.binding import at_typical
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import ITEM_SIZE
-from tinyconv.ir.expr import Load
+from tinyconv.ir.expr import Load, loads
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
@@ -229,6 +230,12 @@ def _openness(network: Network, formula: Formula, source: Node) -> Openness:
     )
 
 
+def _twin(formula: Formula) -> Formula:
+    """At the typical sizes. If it would then read only padding, it is planned without any."""
+    twin = at_typical(formula)
+    return twin if loads(twin.value) else at_typical(replace(formula, value=formula.term[1]))
+
+
 def describe(network: Network, node: Node) -> Problem:
     assert node.kernel
     formula = network.formula(node)
@@ -261,7 +268,7 @@ def describe(network: Network, node: Node) -> Problem:
     channels = channel_dim(network, network.kernels[node.kernel], {})
     channels_last = innermost == (1 if channels is None else channels)
     return Problem(
-        at_typical(formula) if network.is_open else formula,
+        _twin(formula) if network.is_open else formula,
         source.type.layout,
         gathers,
         absorbs,
