@@ -89,6 +89,18 @@ def test_stored_programs_keep_their_precision():
     assert [found[f"format{n}"] for n in (1, 2, 3)] == ["float32", "float32", "bfloat16"]
 
 
+def test_stored_programs_keep_their_sizes_and_state():
+    programs = {path.stem: pickle.loads(path.read_bytes())[0] for path in STORED}
+    old, new = programs["format1"].graph, programs["format4"]
+    assert (old.typical, old.assumptions, old.state) == ({}, [], [])
+    assert new.sizing.typical == {"n": 1, "h": 12, "w": 8}
+    with pytest.raises(tc.InputError, match="w=4"):
+        new({"image": np.zeros((1, 3, 8, 3))})
+    stream, x = new.stream(), {"image": np.ones((1, 3, 5, 5))}
+    assert_close(stream.push(x)["flat"], new(x)["flat"])
+    assert not np.allclose(stream.push(x)["flat"], new(x)["flat"])
+
+
 def test_the_current_format_is_among_them():
     assert f"format{storage.FORMAT}" in [path.stem for path in STORED]
 

@@ -230,12 +230,12 @@ class Module:
         """
         wanted = [
             *(symbol.size for symbol in self.contract.sizes),
-            *(symbol.size for kernel in self.kernels for symbol in kernel.sizes),
             *(size for slot in self.arguments for size in slot.buffer.shape),
+            self.queue_bytes,
+            *(symbol.size for kernel in self.kernels for symbol in kernel.sizes),
             *(slot.position for slot in self.slots.values()),
             *(size for queue in self.queues for size in queue),
             *self.contract.wanted,
-            self.queue_bytes,
             self.value_bytes,
         ]
         found = dict.fromkeys(size for size in wanted if isinstance(size, Size))

@@ -34,22 +34,22 @@ class Sizer:
         self.module, self._library, self._workers = module, library, workers
         self._plan, self._memory = signature(library.address(PLAN)), workers and usable_memory()
         self._new_table = ctypes.c_int64 * len(module.measures)
-        buffers, self._fixed = [slot.buffer for slot in module.arguments], list[int]()
+        buffers = [slot.buffer for slot in module.arguments]
         self._item_sizes = [buffer.item_size for buffer in buffers]
-        self._places = [list(map(self._place, buffer.shape)) for buffer in buffers]
-        self._queues = self._place(module.queue_bytes)
-        axes = [
-            (size, (n, axis)) for n, b in enumerate(buffers) for axis, size in enumerate(b.shape)
-        ]
-        self._sources = [dict(reversed(axes)).get(s.size) for s in module.contract.sizes]
+        # A shape picks from the start of the table, followed by the fixed sizes.
+        read = [module.queue_bytes, *(size for buffer in buffers for size in buffer.shape)]
+        fixed = dict.fromkeys(size for size in read if not isinstance(size, Size))
+        self._count = 1 + max((module.measures[n] for n in read if n not in fixed), default=0)
+        places = module.measures | {size: n for n, size in enumerate(fixed, self._count)}
+        self._fixed, self._queues = list(fixed), places[module.queue_bytes]
+        self._places = [[places[size] for size in buffer.shape] for buffer in buffers]
+        axes = {
+            size: (n, axis)
+            for n, b in reversed([*enumerate(buffers)])
+            for axis, size in enumerate(b.shape)
+        }
+        self._sources = [axes.get(symbol.size) for symbol in module.contract.sizes]
         self.for_shapes = lru_cache(REMEMBERED_SIZES)(self._for_shapes)
-
-    def _place(self, size: int) -> int:
-        """In a list of the table's entries and then the fixed sizes."""
-        if isinstance(size, Size):
-            return self.module.measures[size]
-        self._fixed.append(size)
-        return len(self.module.measures) + len(self._fixed) - 1
 
     def given(self, shapes: Sequence[Shape]) -> list[int]:
         return [shapes[source[0]][source[1]] for source in self._sources if source]
@@ -61,7 +61,7 @@ class Sizer:
             raise InputError("the sizes do not fit the program")
         if arena_bytes == TOO_LARGE:
             raise LimitError("the call needs more memory than any machine has; use a smaller input")
-        size = (table[:] + self._fixed).__getitem__
+        size = (table[: self._count] + self._fixed).__getitem__
         shapes = [tuple(map(size, places)) for places in self._places]
         needed = arena_bytes + self.module.weight_bytes + size(self._queues)
         needed += sum(map(operator.mul, map(math.prod, shapes), self._item_sizes))

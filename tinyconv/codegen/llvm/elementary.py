@@ -134,10 +134,19 @@ class Elementary(Arithmetic):
         2**n alone could leave the range although the result does not.
         """
         r, word = self._reduce(x, low, self._by_precision(110, 750), 2 * self._bias)
-        taylor = [1 / math.factorial(k + 1) for k in range(self._by_precision(7, 13))]
         half = self._integer("ashr", word, 1)
         first, second = map(self._with_exponent, (half, self._integer("sub", word, half)))
-        return self.binary("mul", self._polynomial(r, taylor), r), first, second
+        return self._series(r), first, second
+
+    def _series(self, r: str) -> str:
+        taylor = [1 / math.factorial(k + 1) for k in range(self._by_precision(7, 13))]
+        return self.binary("mul", self._polynomial(r, taylor), r)
+
+    def expm1_up_to_zero(self, x: str) -> str:
+        """expm1(min(x, 0)), for which one factor is enough."""
+        r, word = self._reduce(x, -50.0, 0.0, self._bias)
+        power = self._with_exponent(word)
+        return self._multiply_add(self._series(r), power, self.binary("sub", power, 1.0))
 
     def exp(self, x: str) -> str:
         series, first, second = self._exp_parts(x, -self._by_precision(110, 750))

@@ -340,6 +340,8 @@ class _Emitter:
                 "add", (Apply("exp" | "erf" as name, (x,)), Const(1) | Shuffle((Const(1),)))
             ) if expr.dtype == "float32":
                 return self.arithmetic(expr).one_plus(name, self.expr(x))
+            case Apply("expm1", (Apply("min", (x, Const(0) | Shuffle((Const(0),)))),)):
+                return self.arithmetic(expr).expm1_up_to_zero(self.expr(x))
             case Apply("add", (addend, Apply("mul", (x, Shuffle((Const(),)) as factor)))):
                 # LLVM would keep apart a product that has two uses, as in Winograd's maps.
                 operands = map(self.operand, (x, factor, addend))

@@ -87,7 +87,9 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "gelu_tanh": _gelu_tanh,
     "hardsigmoid": lambda x: _clip(x + 3.0, 0, 6) * (1 / 6),
     "hardswish": lambda x: x * _clip(x + 3.0, 0, 6) * (1 / 6),
-    "elu": lambda x, alpha: apply("if_positive", x, x, alpha * apply("expm1", x)),
+    "elu": lambda x, alpha: apply(
+        "if_positive", x, x, alpha * apply("expm1", apply("min", x, 0.0))
+    ),
     "softplus": _softplus,
     "mish": lambda x: x * apply("tanh", apply("log1p", apply("exp", x))),
 }

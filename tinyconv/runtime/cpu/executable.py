@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 import struct
 import time
 import weakref
@@ -84,14 +85,18 @@ class Executable:
         arguments: Sequence[Array],
         entry: Callable[..., None] | None = None,
         sized: Sized | None = None,
+        queues: tuple[int, ...] = (),
     ) -> None:
         """`arguments` are the inputs and the outputs, each dense and of its slot's type."""
-        is_long = _cells(sized.shapes) > self._long if sized and self.sizer else self._is_long
+        sized = sized or self.fixed
+        is_long = not entry and (_cells(sized.shapes) > self._long if self.sizer else self._is_long)
+        extras = (*queues, ctypes.addressof(sized.table)) if self.sizer else ()
+        pointers = self._pack_pointers(*map(address_of, arguments), *extras)
         if not (self._checked or is_long):
-            return self._call(arguments, entry or self._entry, sized or self.fixed, None)
+            return self._call(arguments, pointers, entry or self._entry, sized, None)
         status = aligned_bytes(STATUS_BYTES).view(np.int64)
-        call = partial(self._call, arguments, entry or self._entry, sized or self.fixed, status)
-        if is_long and not entry:
+        call = partial(self._call, arguments, pointers, entry or self._entry, sized, status)
+        if is_long:
             run_interruptibly(call, partial(status.__setitem__, CANCELLED, 1))
         else:
             call()
@@ -99,13 +104,12 @@ class Executable:
 
     def _call(
         self,
-        arguments: Sequence[Array],
+        arguments: Sequence[Array],  # which must outlive a call that Ctrl-C leaves behind
+        pointers: bytes,
         entry: Callable[..., None],
         sized: Sized,
         status: Array | None,
     ) -> None:
-        table = [ctypes.addressof(sized.table)] if self.sizer else []
-        pointers = self._pack_pointers(*map(address_of, arguments), *table)
         pool = pool_address(self._threads) if self._threads > 1 else None
         try:
             memory, address, idle = self._idle_arenas.pop()
@@ -132,7 +136,7 @@ class Executable:
         def push(arguments: Sequence[Array], sized: Sized) -> None:
             if not reserve(address, sized.table):
                 raise LimitError("the stream has run out of memory; push a shorter chunk")
-            self([*arguments, queues], self._entry, sized)
+            self(arguments, self._entry, sized, (address,))
 
         weakref.finalize(push, lambda *_: release(address), queues, self._library).atexit = False
         return push
@@ -209,9 +213,11 @@ class CpuBackend:
 
         def push(given: Iterable[Array], sizes: Sequence[int]) -> list[Array]:
             sized, inputs = sizer.for_sizes(sizes), list(given)
-            arguments, _ = self._with_results(inputs, (), sized)
-            run(arguments, sized)
-            return arguments[len(inputs) :]
+            results = list(
+                map(operator.call, self._makers[len(inputs) :], sized.shapes[len(inputs) :])
+            )
+            run(inputs + results, sized)
+            return results
 
         return push
 
@@ -226,9 +232,9 @@ class CpuBackend:
         return self._executable.time_steps(arguments, sized), whole
 
     def _with_results(
-        self, inputs: Sequence[Array], into: Sequence[Array] = (), sized: Sized | None = None
+        self, inputs: Sequence[Array], into: Sequence[Array] = ()
     ) -> tuple[list[Array], Sized]:
-        sized, arguments = sized or self.admit(*[x.shape for x in inputs]), [*inputs, *into]
+        sized, arguments = self.admit(*[x.shape for x in inputs]), [*inputs, *into]
         for place in range(len(arguments), len(self._makers)):
             arguments.append(self._makers[place](sized.shapes[place]))
         return arguments, sized
