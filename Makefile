@@ -59,6 +59,8 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py zoo
 	$(BIN)/python benchmarks/race.py others
 	$(BIN)/python benchmarks/race.py layers
+	$(BIN)/python benchmarks/sizes.py
+	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python benchmarks/peak.py
 	[ "$$(uname -m)" != x86_64 ] || $(BIN)/python benchmarks/peak.py x86-64-v3
 	$(BIN)/python benchmarks/scaling.py

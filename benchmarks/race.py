@@ -12,6 +12,7 @@ import math
 import statistics
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -55,9 +56,10 @@ def race(recipe, threads):
     """Milliseconds for tinyconv and each peer that gets the result right, and tinyconv's error."""
     network, x = build(*recipe)
     want = copy.deepcopy(network).double()(x.double())
-    calls = {peer.__name__: peer(network, x, threads) for peer in PEERS}
-    calls = {k: call for k, call in calls.items() if call and error(call(), want) <= TOLERANCE}
-    program, array = tc.compile(tc.from_torch(network, x), threads=threads), x.numpy()
+    runs, array = {peer.__name__: peer(network, x, threads) for peer in PEERS}, x.numpy()
+    right = (k for k, run in runs.items() if run and error(run(array), want) <= TOLERANCE)
+    calls = {k: partial(runs[k], array) for k in right}
+    program = tc.compile(tc.from_torch(network, x), threads=threads)
     return time_calls({**calls, "tinyconv": lambda: program(array)}), error(program(array), want)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from docs import generate_ops, generate_walkthrough
+from tests.helpers import assert_close
 
 ROOT = Path(__file__).parent.parent
 
@@ -34,6 +35,12 @@ def test_the_page_on_serving_runs(tmp_path, monkeypatch):
     subprocess.run(code_in("serving.md", "sh").splitlines()[-1].split(), check=True)
     written = subprocess.check_output("./a.out", input=names["x"].numpy().tobytes())
     assert written == names["y"].numpy().tobytes()
+
+
+def test_the_page_on_sizes_runs(capsys):
+    exec(code := code_in("sizes.md", "python"), names := {})
+    assert f"# {capsys.readouterr().out}" in code
+    assert_close(names["sound"], names["model"](names["signal"]).detach())
 
 
 def test_the_race_of_algorithms_counts_and_draws(tmp_path):
