@@ -85,8 +85,8 @@ def race(name):
     ours, fixed = ms.pop("tinyconv"), ms.pop("fixed")
     peer, seconds = min(ms, key=ms.get), compile_seconds(graph, engines["fixed"][0].graph)
     print(
-        f"{name:13} {ms[peer] / ours:.2f}x  ms: {peer} {ms[peer]:.3g}  tinyconv {ours:.3g}  over fixed shapes: "
-        f"time {ours / fixed:.2f}, compiling {seconds[0] / seconds[1]:.2f}  "
+        f"{name:13} {ms[peer] / ours:.2f}x  ms: {peer} {ms[peer]:.3g}  tinyconv {ours:.3g}  "
+        f"over fixed shapes: time {ours / fixed:.2f}, compiling {seconds[0] / seconds[1]:.2f}  "
         f"a new size: {new_size_microseconds(program, pattern):.0f} µs",
         flush=True,
     )

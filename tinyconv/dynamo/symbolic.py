@@ -25,7 +25,7 @@ from tinyconv.ir.index import row_major
 from tinyconv.ir.sizes import is_open
 from tinyconv.ir.types import Shape
 from tinyconv.program import compile
-from tinyconv.runtime.sizes import REMEMBERED_SIZES
+from tinyconv.runtime.cpu.sizes import REMEMBERED_SIZES
 
 
 def _name(size: Any) -> str | None:

@@ -19,7 +19,7 @@ from tinyconv.ir.binding import bind
 from tinyconv.ir.sizes import is_open
 from tinyconv.ir.types import Shape
 from tinyconv.runtime.backend import Push
-from tinyconv.runtime.sizes import REMEMBERED_SIZES
+from tinyconv.runtime.cpu.sizes import REMEMBERED_SIZES
 from tinyconv.tools import listings
 from tinyconv.tools.display import Listing
 

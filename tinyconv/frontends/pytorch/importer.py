@@ -11,6 +11,7 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
@@ -40,13 +41,14 @@ from tinyconv.ir.dtypes import DType
 
 def from_torch(module: Any, *example_inputs: Any, shapes: Any = None) -> Graph:
     patterns, branches = _patterns(shapes, module, example_inputs), list[Branch]()
-    if any(patterns):
+    with compile_lock:  # exporting and Dynamo each change torch's globals, and then restore them
+        if not any(patterns):
+            exported = _exported(module, example_inputs, patterns)
+            return _import(exported, patterns, _stated_conditions(exported))
         with tracing_sizes() as branches:
             graph = _import(_exported(module, example_inputs, patterns), patterns, branches)
-        _warn_of_fixed_sizes(graph, patterns)
-        return graph
-    exported = _exported(module, example_inputs, patterns)
-    return _import(exported, patterns, _stated_conditions(exported))
+    _warn_of_fixed_sizes(graph, patterns)
+    return graph
 
 
 def _patterns(shapes: Any, module: Any, examples: Sequence[Any]) -> list[list[Any] | None]:

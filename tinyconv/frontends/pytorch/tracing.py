@@ -18,7 +18,6 @@ from torch.fx.experimental.sym_node import SymNode
 
 TORCH = Path(torch.__file__).parent
 Branch = tuple[Any, str]  # a condition in sympy, and where the module relied on it
-_tracing = threading.Lock()
 
 
 def _pooled_size(
@@ -76,7 +75,7 @@ def tracing_sizes() -> Iterator[list[Branch]]:
         (SymNode, "guard_int"): sympy.Eq,
         (SymNode, "guard_float"): sympy.Eq,
     }
-    with _tracing, _config.patch(backed_size_oblivious=True), ExitStack() as patches:  # type: ignore[attr-defined]
+    with _config.patch(backed_size_oblivious=True), ExitStack() as patches:  # type: ignore[attr-defined]
         changes = {
             place: noting(getattr(*place), fact, place[0] is not SymNode)
             for place, fact in facts.items()

@@ -29,6 +29,7 @@ from tinyconv.runtime.cpu.host import check_runnable, is_runnable
 from tinyconv.runtime.cpu.interrupts import LONG_CALL, run_interruptibly
 from tinyconv.runtime.cpu.jit import assembly, link
 from tinyconv.runtime.cpu.pool import pool_address
+from tinyconv.runtime.cpu.sizes import Sized, Sizer
 from tinyconv.runtime.cpu.weights import prepare_weights
 from tinyconv.runtime.memory import (
     Results,
@@ -38,7 +39,6 @@ from tinyconv.runtime.memory import (
     view_of,
 )
 from tinyconv.runtime.quotas import check_fits
-from tinyconv.runtime.sizes import Sized, Sizer
 
 POINTERS = [ctypes.c_void_p] * 5
 NO_STEP = -1

@@ -20,7 +20,7 @@ from tinyconv.ir.types import Shape
 from tinyconv.runtime.backend import Push
 from tinyconv.runtime.cpu.host import resolve_cpu
 from tinyconv.runtime.cpu.jit import cached_object_code, link
-from tinyconv.runtime.sizes import REMEMBERED_SIZES, Sizer
+from tinyconv.runtime.cpu.sizes import REMEMBERED_SIZES, Sizer
 
 
 class Fitted(NamedTuple):
