@@ -1,5 +1,6 @@
 """One program at many sizes, against torch."""
 
+import math
 import pickle
 from functools import cache
 
@@ -185,6 +186,45 @@ def test_onnx_with_the_shape_arithmetic_that_exporters_write(dynamo):
     program = tc.compile(tc.from_onnx(model))
     for shape in [(1, 3, 13, 7), (3, 3, 20, 4)]:
         assert_close(program(x := torch.randn(shape)), forward(x))
+
+
+def pad_as_tensorflow(x, kernel=3, stride=2):
+    def total(size):
+        if torch.is_tensor(size):  # as it is for the tracing exporter
+            return torch.clamp(((size / stride).ceil() - 1) * stride + kernel - size, min=0)
+        return max((math.ceil(size / stride) - 1) * stride + kernel - size, 0)
+
+    pads = [part for n in map(total, x.shape[:1:-1]) for part in (n // 2, n - n // 2)]
+    return functional.pad(x, pads)
+
+
+@pytest.mark.parametrize("route", ["torch", "onnx"])
+def test_padding_that_depends_on_the_size_keeps_sizes_short(route):
+    layers = [Lambda(pad_as_tensorflow), nn.Conv2d(3, 3, 3, 2)] * 5
+    module, example = nn.Sequential(*layers).requires_grad_(False), torch.randn(1, 3, 64, 96)
+    if route == "torch":
+        graph = tc.from_torch(module, example, shapes=[IMAGE])
+    else:
+        axes = {"x": {0: "n", 2: "h", 3: "w"}}
+        graph = tc.from_onnx(export_onnx(module, (example,), input_names=["x"], dynamic_axes=axes))
+    program = tc.compile(graph)
+    assert program.outputs[0].shape == ("n", 3, "(h + 31)//32", "(w + 31)//32")
+    for shape in [(1, 3, 1, 33), (2, 3, 70, 64)]:
+        assert_close(program(x := torch.randn(shape)), module(x))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("arguments", "length"), [((20, 1, 1, 2, 1), 2), ((16, 16, 2, 2, 1, 0, 1, True, 2), 1)]
+)
+def test_a_phase_can_be_empty_at_the_typical_size(arguments, length, target):
+    module = nn.Sequential(nn.ConvTranspose2d(*arguments)).requires_grad_(False)
+    example = torch.randn(1, arguments[0], length, length)
+    graph = tc.from_torch(module, example, shapes=[(1, arguments[0], "h", "w")])
+    program = tc.compile(graph, target=target, emulate=target == "cuda")
+    for x in (example, torch.randn(1, arguments[0], 3, 20)):
+        assert_close(program(x), module(x))
+    assert target == "cuda" or program.profile(seconds=0.01).kernels
 
 
 def test_a_weight_fixes_the_channels(rng):

@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tinyconv.ir.expr import Select, select
+from tinyconv.ir.expr import Buffer, Select, select
 from tinyconv.ir.index import Condition, Division, Index, Lookup, Var, index, linear, lookup
 from tinyconv.ir.sizes import Size, Symbol, evaluator, typical
 from tinyconv.ir.tables import Ratio, ratio
-from tinyconv.ir.types import Span, span
+from tinyconv.ir.types import Span, TensorType, span
 
 T = TypeVar("T")
 
@@ -41,7 +41,17 @@ def _simplified(thing: Any) -> Any:
     return thing
 
 
-def map_sizes(thing: T, change: Callable[[Size], int]) -> T:
+def _filled(thing: Any) -> Any:
+    if isinstance(thing, Var) and thing.extent < 1:
+        return replace(thing, extent=1)
+    if isinstance(thing, Buffer | TensorType) and min(thing.shape, default=1) < 1:
+        return replace(thing, shape=tuple(max(size, 1) for size in thing.shape))
+    return _simplified(thing)
+
+
+def map_sizes(
+    thing: T, change: Callable[[Size], int], finish: Callable[[Any], Any] = _simplified
+) -> T:
     """Parts without a size stay the very same objects."""
     done: dict[int, Any] = {}
 
@@ -56,7 +66,7 @@ def map_sizes(thing: T, change: Callable[[Size], int]) -> T:
         if id(old) not in done:
             own = {k: v for k, v in vars(old).items() if k in old.__dataclass_fields__}
             changed = {k: new for k, v in own.items() if (new := visit(v)) is not v}
-            done[id(old)] = _simplified(replace(old, **changed)) if changed else old
+            done[id(old)] = finish(replace(old, **changed)) if changed else old
         return done[id(old)]
 
     result: T = visit(thing)
@@ -68,7 +78,8 @@ def bind(thing: T, sizes: Mapping[str, int]) -> T:
 
 
 def at_typical(thing: T) -> T:
-    return map_sizes(thing, typical)
+    """To plan on. A part that only other sizes need, such as a phase, gets one cell."""
+    return map_sizes(thing, typical, _filled)
 
 
 def symbols_in(thing: object) -> list[Symbol]:

@@ -122,6 +122,10 @@ class _Layer(NamedTuple):
         types = (operand.type for operand in network.operands(node)[:2])
         x, weight = (TensorType.plain(at_typical(type_.shape), type_.dtype) for type_ in types)
         source, shape = network[node.inputs[0]], node.type.shape
+        if isinstance(node.op, ops.Conv) and 0 in at_typical(shape):  # a phase, at other sizes
+            lacking = zip(x.shape[2:], at_typical(shape[2:]), node.op.stride, strict=True)
+            cells = (size + stride * (not made) for size, made, stride in lacking)
+            x = TensorType.plain((*x.shape[:2], *cells), x.dtype)
         is_passed = network.bindings[node.inputs[1]] == Binding.INPUT
         given = source.type.layout if isinstance(source.op, ops.Input) else None
         while network.is_private(node) and isinstance(network.readers(node)[0].op, ops.Elementwise):
@@ -247,7 +251,7 @@ def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
     candidates = list(_candidates(op, layer, setting))
     rivals = {}
     for loser in (candidate for candidate in candidates if candidate != winner):
-        ratio = _cycles(loser, layer, setting) / _cycles(winner, layer, setting)
+        ratio = _cycles(loser, layer, setting) / max(_cycles(winner, layer, setting), 1)
         rivals[_title(loser, weight)] = f"is predicted to take {ratio:.2f} times as long"
     for other in CONV_ALGORITHMS if isinstance(op, ops.Conv) else TRANSPOSED_ALGORITHMS:
         if other in (winner.algorithm, *(candidate.algorithm for candidate in candidates)):

@@ -94,6 +94,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Div": _either(operator.truediv, lambda a, b: (Quotient.of(a) / Quotient.of(b)).trunc()),
     "Floor": _either(lambda a: Quotient(a.floor("float32")), lambda a: a),
     "Ceil": _either(lambda a: Quotient(a.ceil()), lambda a: a),
+    "Reciprocal": lambda a: _plain(Quotient(1) / Quotient.of(a)),
     "Min": _either(Quotient.smaller, smaller),
     "Equal": _is_equal,
     "Greater": lambda a, b: holds(_margin(a, b) - 1),
@@ -106,6 +107,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Where": _choose,
 }
 FUNCTIONS["Max"] = lambda *items: FUNCTIONS["Neg"](FUNCTIONS["Min"](*map(FUNCTIONS["Neg"], items)))
+FUNCTIONS["Abs"] = lambda item: FUNCTIONS["Max"](item, FUNCTIONS["Neg"](item))
+REDUCTIONS = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "ReduceMax": "Max"}
 
 
 def _each(function: Callable[..., Any], *operands: Array) -> Array:
@@ -149,8 +152,15 @@ def evaluate_sizes(call: Call, operands: Mapping[str, Any], opsets: Mapping[str,
             return [_each(casts.get(dtype.kind, casts["i"]), call[0])]
         case "Mod" if not call.get("fmod"):
             return [_each(operator.mod, *call.inputs)]
-        case "ReduceProd" if call[0].ndim == 1:
-            return [as_tensor(math.prod(call[0])).reshape([1] * call.get("keepdims", 1))]
+        case _ if kind in REDUCTIONS and call[0].ndim == 1 and not call.get("noop_with_empty_axes"):
+            total = reduce(FUNCTIONS[REDUCTIONS[kind]], call[0])
+            return [as_tensor(total).reshape([1] * call.get("keepdims", 1))]
+        case "Clip":
+            result, limits = call[0], (call.get("min", None, 1), call.get("max", None, 2))
+            for function, limit in zip(("Max", "Min"), limits, strict=True):
+                if limit not in (None, math.inf, -math.inf):
+                    result = _each(FUNCTIONS[function], result, np.array(limit, object))
+            return [result]
         case "Min" | "Max":
             return [reduce(lambda *pair: _each(FUNCTIONS[kind], *pair), call.inputs)]
         case "ConstantOfShape":

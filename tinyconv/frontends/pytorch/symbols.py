@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -9,13 +10,14 @@ from typing import Any, cast
 
 import sympy
 import torch
+from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder import functions
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.open_sizes import Quotient
 from tinyconv.ir.ops.base import equal
-from tinyconv.ir.sizes import Symbol, distance, is_open, larger, smaller
+from tinyconv.ir.sizes import Atom, Size, Symbol, distance, is_open, larger, smaller
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -36,6 +38,7 @@ ON_REALS: dict[str, Any] = {
     "ToFloat": lambda x: x,
     "Identity": lambda x: x,
 }
+IN_SYMPY: dict[str, Any] = {"//": FloorDiv, "min": Min, "max": Max}
 ROUNDING = {"FloorToInt": Quotient.floor, "CeilToInt": Quotient.ceil, "TruncToInt": Quotient.trunc}
 ON_VALUES: dict[str, Any] = ON_REALS | {
     "FloatPow": functions.pow,
@@ -47,6 +50,27 @@ ON_VALUES: dict[str, Any] = ON_REALS | {
 def hint(size: Any) -> Any:
     """What a size was in the example."""
     return size.node.hint if isinstance(size, SYMBOLIC) else size
+
+
+def simplified(expr: Any) -> Any:
+    """The same integer, with what tinyconv's algebra can cancel or decide taken out."""
+    symbols, names = Symbols(Graph(), {}), {str(symbol): symbol for symbol in expr.free_symbols}
+    symbols.known = {symbol: Symbol(name).size for name, symbol in names.items()}
+
+    def of_atom(atom: Atom) -> Any:
+        if isinstance(atom, Symbol):
+            return names[atom.name]
+        return IN_SYMPY[atom.name](*map(of_size, atom.parts))
+
+    def of_size(size: int) -> Any:
+        if not isinstance(size, Size):
+            return sympy.Integer(size)
+        return sum(math.prod(map(of_atom, atoms)) * factor for atoms, factor in size.terms)
+
+    try:
+        return of_size(symbols.size(expr))
+    except (UnsupportedError, KeyError):  # it depends on how floats round
+        return expr
 
 
 class Symbols:

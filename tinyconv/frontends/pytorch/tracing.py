@@ -16,6 +16,8 @@ from torch import _meta_registrations
 from torch.fx.experimental import _config
 from torch.fx.experimental.sym_node import SymNode
 
+from tinyconv.frontends.pytorch.symbols import simplified
+
 TORCH = Path(torch.__file__).parent
 Branch = tuple[Any, str]  # a condition in sympy, and where the module relied on it
 
@@ -42,6 +44,19 @@ def _max_pool1d(
     given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
     window: list[Any] = [(row, n if isinstance(n, int) else n[0]) for row, n in given] + [ceil_mode]
     return torch.max_pool2d(x.unsqueeze(-2), *window).squeeze(-2)
+
+
+def _simplifying(method: Any) -> Any:
+    """Padding as TensorFlow does would triple a size's text at each stride, and stall sympy."""
+
+    def call(*nodes: Any) -> Any:
+        result = method(*nodes)
+        if result.pytype is not int:
+            return result
+        expr = simplified(result.expr)
+        return SymNode(expr, result.shape_env, int, result.hint, fx_node=result.fx_node)
+
+    return call
 
 
 @contextmanager
@@ -80,6 +95,8 @@ def tracing_sizes() -> Iterator[list[Branch]]:
             place: noting(getattr(*place), fact, place[0] is not SymNode)
             for place, fact in facts.items()
         }
+        for name in ("ceil", "floor", "sym_min", "sym_max"):
+            changes[SymNode, name] = _simplifying(getattr(SymNode, name))
         changes[_meta_registrations, "pooling_output_shape_pad_lr"] = _pooled_size
         changes[torch, "max_pool1d"] = _max_pool1d
         for place, new in changes.items():

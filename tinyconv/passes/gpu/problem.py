@@ -80,7 +80,7 @@ class Problem(Contraction):
         """With the typical values of open ones."""
         exact = self.exact_sizes
         slide = exact.slide and Slide(*map(typical, exact.slide))
-        numbers = {name: typical(n) for name, n in exact._asdict().items() if is_open(n)}
+        numbers = {name: max(typical(n), 1) for name, n in exact._asdict().items() if is_open(n)}
         return exact._replace(slide=slide)._replace(**numbers)  # type: ignore[arg-type]
 
     @cached_property
