@@ -129,6 +129,9 @@ def test_a_long_sum_stays_accurate(rng):
         lambda x: torch.cat([x[:, 3:], x], 1),
         lambda x: functional.adaptive_avg_pool2d(x, 3),
         lambda x: functional.max_pool1d(x.flatten(2), 3, 2, 1),
+        lambda x: (
+            x[..., ::2].reshape(x.shape[0] * 3 * math.ceil(x.shape[3] / 2), -1).T.reshape(-1, 3)
+        ),
     ],
 )
 def test_modules_take_sizes_unlike_the_examples(function):

@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch import _meta_registrations
 from torch.fx.experimental import _config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 
 from tinyconv.frontends.pytorch.symbols import simplified
@@ -51,7 +52,7 @@ def _simplifying(method: Any) -> Any:
 
     def call(*nodes: Any) -> Any:
         result = method(*nodes)
-        if result.pytype is not int:
+        if result.pytype is not int or get_proxy_mode():  # which calls again, and keeps that node
             return result
         expr = simplified(result.expr)
         return SymNode(expr, result.shape_env, int, result.hint, fx_node=result.fx_node)
