@@ -5,6 +5,7 @@ Every program has its bounds checks on.
 
 import random
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 
@@ -80,16 +81,24 @@ def check_sizes(program, case, shapes, is_general):
             assert_values(*pair, f"{shape}, result {position}")
 
 
+@lru_cache(1)  # a seed's routes run one after another, and importing is half of their time
+def signal_graph(seed, pattern):
+    case = draw_signal(seed)
+    return tc.from_torch(case.module(), *case.inputs(), shapes=[pattern] * 2)
+
+
 def with_open_sizes(case, is_general=False, **options):
     rng, case = random.Random(case.seed), replace(case, formats=["contiguous"] * 2)
     pattern = open_axes(case, rng)
     if not wanted_at(case, case.shape)[1]:
         return "refused by torch"
-    try:
-        graph = tc.from_torch(case.module(), *case.inputs(), shapes=[pattern] * 2)
-    except tc.Error as error:
-        assert not is_general, error
-        return "refused"
+    if is_general:
+        graph = signal_graph(case.seed, pattern)
+    else:
+        try:
+            graph = tc.from_torch(case.module(), *case.inputs(), shapes=[pattern] * 2)
+        except tc.Error:
+            return "refused"
     shapes = [case.shape, *other_shapes(case, pattern, rng, 5)]
     check_sizes(compile_open(graph, case, pattern, rng, **options), case, shapes, is_general)
     return "compiled"
@@ -134,8 +143,7 @@ def streamed(case, **options):
     case, rng = draw_signal(case.seed), random.Random(case.seed)
     pattern = open_axes(case, rng)
     dim = rng.choice([axis for axis, name in enumerate(pattern) if axis and isinstance(name, str)])
-    graph = tc.from_torch(case.module(), *case.inputs(), shapes=[pattern] * 2)
-    program = compile_open(graph, case, pattern, rng, **options)
+    program = compile_open(signal_graph(case.seed, pattern), case, pattern, rng, **options)
     try:
         stream = program.stream(name := pattern[dim])
     except tc.UnsupportedError as error:

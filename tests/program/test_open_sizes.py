@@ -129,6 +129,7 @@ def test_a_long_sum_stays_accurate(rng):
         lambda x: torch.cat([x[:, 3:], x], 1),
         lambda x: functional.adaptive_avg_pool2d(x, 3),
         lambda x: functional.max_pool1d(x.flatten(2), 3, 2, 1),
+        lambda x: functional.pad(y := functional.pad(x, (2, 0))[..., :-2], (0, -y.shape[-1] % 4)),
         lambda x: (
             x[..., ::2].reshape(x.shape[0] * 3 * math.ceil(x.shape[3] / 2), -1).T.reshape(-1, 3)
         ),
