@@ -231,6 +231,21 @@ def test_a_phase_can_be_empty_at_the_typical_size(arguments, length, target):
     assert target == "cuda" or program.profile(seconds=0.01).kernels
 
 
+def test_a_cuda_product_whose_result_ends_in_the_open_batch():
+    def attention(x):
+        return tc.softmax(tc.permute(x, (0, 2, 1)) @ x, -1) @ tc.permute(x, (0, 2, 1))
+
+    options = {"target": "cuda", "emulate": True, "layout": "NHWC", "typical": {"n": 2, "t": 40}}
+    program = tc.compile(graph_of(attention, ("n", 20, "t")), **options)
+    assert_close(program(x := torch.randn(3, 20, 12)), (x.mT @ x).softmax(-1) @ x.mT)
+
+
+def test_a_size_that_only_torch_refuses():
+    graph = tc.from_torch(nn.AvgPool3d(3, 2, 1), torch.randn(1, 4, 4, 4), shapes=[(1, "d", 4, 4)])
+    with pytest.raises(tc.InputError, match=r"smaller than its kernel; .* d=3"):
+        tc.compile(graph)(torch.randn(1, 2, 4, 4))
+
+
 def test_a_weight_fixes_the_channels(rng):
     with pytest.raises(tc.GraphError, match="the weight fixes it; give 3"):
         graph_of(lambda x: tc.conv(x, rng.normal(size=(4, 3, 1))), (1, "c", 9))

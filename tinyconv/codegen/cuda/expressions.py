@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import numpy as np
@@ -217,6 +217,10 @@ class Expressions:
 
     def _in_shared(self, load: Load) -> str:
         """Rows that unrolled loops add come last, where the compiler sees that they are fixed."""
+        rank = max(self.axes[load.buffer.name], default=0) + 1
+        if rank < len(load.indices):  # the other axes are 1 long, and have no subscripts
+            shorter = replace(load.buffer, shape=load.buffer.shape[:rank])
+            load = Load(shorter, load.indices[:rank], load.width)
         buffer, (*rows, column) = load.buffer, load.indices
         running = frozenset(load.variables - self.unrolled)
         fixed = [row.separate(running)[0] for row in rows]

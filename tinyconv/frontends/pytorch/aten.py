@@ -196,7 +196,11 @@ def _result(results: Sequence[Value], position: int) -> Value:
 
 
 def _pool(pool: Converter, rank: int, x: Value, kernel_size: Any, *args: Any, **kwargs: Any) -> Any:
-    return pool(x, arguments.per_axis("kernel_size", kernel_size, rank, 1), *args, **kwargs)
+    window = arguments.per_axis("kernel_size", kernel_size, rank, 1)
+    if pool is layers.avg_pool and rank == 3:
+        fits = [size >= cells for size, cells in zip(x.shape[-3:], window, strict=True)]
+        x.graph.require(fits, "torch's avg_pool3d takes no input smaller than its kernel")
+    return pool(x, window, *args, **kwargs)
 
 
 for _rank in (1, 2, 3):
