@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -14,6 +15,7 @@ import tinyconv as tc
 from tests.helpers import Lambda, assert_close, export_onnx, graph_of, relu_conv
 from tinyconv.compiler import compiling
 from tinyconv.ir.graph import Network
+from tinyconv.passes.loop import vectorize
 
 IMAGE = ("n", 3, "h", "w")
 
@@ -58,6 +60,32 @@ def test_it_is_the_same_fast_code(rng):
     assert "algorithm='winograd'" in program.dump("plan_conv")
     assert "algorithm='subpixel'" in program.dump("plan_transposed")
     assert any(node.banded for node in program.ir("fuse_bands").nodes)
+
+
+@pytest.mark.parametrize("arch", [None, "x86-64-v3", "x86-64-v2"])
+def test_the_ends_of_rows_are_masked_where_the_target_can(arch, rng):
+    weight, name = rng.normal(size=(3, 3, 3)), "llvm.masked.store"
+    graph = graph_of(lambda x: tc.max_pool(tc.conv(x, weight, padding=1), 3, 1, 1), (1, 3, "t"))
+    program = tc.compile(graph, arch=arch, checked=True)
+    assert (name in program.dump("llvm")) == program.target.has_masks
+    for length in range(1, 70) if program.backend.is_runnable else ():
+        x = torch.randn(1, 3, length, dtype=torch.float64)
+        wanted = functional.conv1d(x, torch.tensor(weight), padding=1)
+        assert_close(program(x), functional.max_pool1d(wanted, 3, 1, 1))
+
+
+def test_bounds_checks_see_each_lane_of_a_mask(monkeypatch):
+    def one_too_many(store, lane):
+        masked = original(store, lane)
+        return replace(masked, guard=tuple(c.margin + 1 >= 0 for c in masked.guard))
+
+    original = vectorize._masked
+    monkeypatch.setattr(vectorize, "_masked", one_too_many)
+    program = tc.compile(graph_of(tc.relu, ("t",)), checked=True)
+    if not program.target.has_masks:
+        pytest.skip("this processor has no masks")
+    with pytest.raises(tc.CompilerError, match="outside"):
+        program(np.arange(21.0))
 
 
 def test_ports_show_the_names():

@@ -337,6 +337,11 @@ def substitute(expr: Expr, values: Mapping[Var, IndexLike]) -> Expr:
     return rewrite_indices(expr, values, lambda condition: condition.substitute(values))
 
 
+def lane_of(lanes: int) -> Var:
+    """In the guard of a vector's store or select, this makes the guard hold lane by lane."""
+    return Var("lane", lanes)
+
+
 def subexpressions(expr: Expr) -> Iterator[Expr]:
     pending = [expr]
     while pending:

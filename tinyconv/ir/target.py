@@ -70,6 +70,11 @@ class Cpu:
     broadcast: float = 1.0  # in aligned loads, the cost of filling a vector with one element
     prices: Prices = Prices()
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether it can load and store some lanes of a vector, as AVX can and NEON cannot."""
+        return self.vector_bytes > 16
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // ITEM_SIZE[dtype]
 

@@ -7,7 +7,17 @@ from typing import get_args
 from tinyconv.errors import CompilerError, GraphError
 from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.evaluate import FUNCTIONS
-from tinyconv.ir.expr import Apply, Buffer, Expr, Load, Scope, Select, Shuffle, subexpressions
+from tinyconv.ir.expr import (
+    Apply,
+    Buffer,
+    Expr,
+    Load,
+    Scope,
+    Select,
+    Shuffle,
+    lane_of,
+    subexpressions,
+)
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, Var
 from tinyconv.ir.loops import (
@@ -100,9 +110,10 @@ def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) 
             case Store(target, value, combine, guard):
                 _check(combine in (None, *IDENTITY), f"a store combines by {combine!r}")
                 _check(target.type == value.type, f"a store to {target.buffer.name} is mistyped")
-                _verify_guard(guard, loops)
+                with_lanes = loops | {lane_of(target.width)} if target.width > 1 else loops
+                _verify_guard(guard, with_lanes)
                 _verify_expr(target, buffers, loops)
-                _verify_expr(value, buffers, loops)
+                _verify_expr(value, buffers, with_lanes)
             case Prefetch(buffer, offset):
                 _check(
                     buffer in buffers and offset.variables <= loops, "a prefetch is out of scope"

@@ -105,7 +105,7 @@ def _for_cpu(cpu: Cpu, layout: str, contract: Contract) -> list[Pass]:
         ("unroll", EachKernel(unroll, cpu=cpu)),
         ("prefetch", EachKernel(prefetch, cpu=cpu)),
         ("peel", EachKernel(peel)),
-        ("vectorize", EachKernel(vectorize)),
+        ("vectorize", EachKernel(vectorize, masks=cpu.has_masks)),
         ("parallelize", EachKernel(parallelize, threads=cpu.threads)),
         ("plan_memory", plan_memory),
     ]

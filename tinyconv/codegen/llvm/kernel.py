@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
 from tinyconv.codegen.llvm.elementary import Elementary
 from tinyconv.codegen.llvm.function import Function, literal, type_name
+from tinyconv.codegen.llvm.masks import Mask, tests_lanes
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import (
     ROOM,
@@ -21,6 +23,7 @@ from tinyconv.ir.expr import (
     ReduceLanes,
     Select,
     Shuffle,
+    loads,
 )
 from tinyconv.ir.index import Guard, Index, index
 from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Let, Prefetch, Store, stores
@@ -99,6 +102,7 @@ class _Emitter:
         self.clock = count(1)
         # Stores to registers wait for the end of the block, which halves the text of a sum.
         self.waiting: dict[str, dict[tuple[int, int], tuple[str, str, str]]] = {}
+        self.mask: Mask | None = None
 
     def finish(self, body: Body) -> None:
         self.body(body)
@@ -134,7 +138,7 @@ class _Emitter:
                 case For():
                     self.loop(statement)
                 case If(guard, then, otherwise):
-                    self.branch(guard, then, otherwise)
+                    self.branch(self.function.test(guard), then, otherwise)
                 case Store(target, Apply("mul", factors), "add", ()):
                     # As two instructions, LLVM can move them to different blocks, where none fuse.
                     operands = [self.expr(operand) for operand in (*factors, target)]
@@ -144,8 +148,11 @@ class _Emitter:
                     if combine:
                         result = self.arithmetic(value).apply(combine, (self.expr(target), result))
                     self.store(target, result)
+                case Store(target, value, combine, guard) if tests_lanes(guard, target):
+                    with self.masked(mask := self.narrowed(guard, target)):
+                        self.branch(mask.any(), (Store(target, value, combine),), ())
                 case Store(target, value, combine, guard):
-                    self.branch(guard, (Store(target, value, combine),), ())
+                    self.branch(self.function.test(guard), (Store(target, value, combine),), ())
                 case Allocate():
                     self.allocate(statement)
                 case Let(symbol, definition):
@@ -178,8 +185,19 @@ class _Emitter:
                 self.flush()
         del counters[loop.var]
 
-    def branch(self, guard: Guard, then: Body, otherwise: Body) -> None:
-        holds = self.function.test(guard)
+    def narrowed(self, guard: Guard, vector: Expr) -> Mask:
+        return (self.mask or Mask(self.function, self.unit.declarations, vector.lanes)).where(guard)
+
+    @contextmanager
+    def masked(self, mask: Mask) -> Iterator[None]:
+        outer, self.mask = self.mask, mask
+        yield
+        self.mask = outer
+
+    def mask_for(self, access: Load) -> Mask | None:
+        return self.mask if access.width > 1 and access.buffer.scope != "register" else None
+
+    def branch(self, holds: bool | str, then: Body, otherwise: Body) -> None:
         if isinstance(holds, bool):
             self.body(then if holds else otherwise)
             return
@@ -301,6 +319,9 @@ class _Emitter:
             and (access.buffer.roomy or access.buffer.scope == "scratch")
         ):
             last += ROOM // access.buffer.item_size
+        if mask := self.mask_for(access):
+            outside = mask.leaves(access, last + access.width - 1)
+            offset, last = function.value(f"zext i1 {outside} to i64"), 0
         if isinstance(offset, str) or is_open(last) or not 0 <= offset <= last:
             limits = f"i64 {offset}, i64 {function.size(last)}"
             report = f"ptr %status, i64 {self.number}"
@@ -308,12 +329,16 @@ class _Emitter:
         return pointer
 
     def store(self, target: Load, value: str) -> None:
-        place = f"ptr {self.address(target)}, align {ITEM_SIZE[target.dtype]}"
+        pointer = self.address(target)
+        place = f"ptr {pointer}, align {ITEM_SIZE[target.dtype]}"
         if cell := self.register_cell(target):
             waiting = self.waiting.setdefault(target.buffer.name, {})
             waiting[cell] = type_name(*target.type), value, place
             return
-        self.function.do(f"store {type_name(*target.type)} {value}, {place}")
+        if mask := self.mask_for(target):
+            mask.store(target, pointer, value)
+        else:
+            self.function.do(f"store {type_name(*target.type)} {value}, {place}")
         self.epochs[target.buffer.name] = next(self.clock)
 
     def arithmetic(self, expr: Expr) -> Elementary:
@@ -334,8 +359,11 @@ class _Emitter:
                     waiting := self.waiting.get(buffer.name, {})
                 ):
                     return waiting[cell][1]
-                place = f"ptr {self.address(expr, is_read=True)}, align {ITEM_SIZE[buffer.dtype]}"
-                return function.value(f"load {type_}, {place}", self.epochs.get(buffer.name))
+                pointer, epoch = self.address(expr, is_read=True), self.epochs.get(buffer.name)
+                if mask := self.mask_for(expr):
+                    return mask.load(expr, pointer, epoch)
+                place = f"ptr {pointer}, align {buffer.item_size}"
+                return function.value(f"load {type_}, {place}", epoch)
             case Apply(
                 "add", (Apply("exp" | "erf" as name, (x,)), Const(1) | Shuffle((Const(1),)))
             ) if expr.dtype == "float32":
@@ -354,6 +382,8 @@ class _Emitter:
                 return self.arithmetic(expr).shuffle(
                     [(self.expr(s), s.lanes) for s in sources], picks
                 )
+            case Select(guard) if tests_lanes(guard, expr):
+                return self.blend(expr)
             case Select():
                 return self.select(expr)
             case Cast(Index() as source):
@@ -368,6 +398,17 @@ class _Emitter:
             case ReduceLanes(combine, source):
                 return self.arithmetic(expr).reduce_lanes(combine, self.expr(source), source.lanes)
         raise TypeError(expr)
+
+    def blend(self, select: Select) -> str:
+        """A side that reads single cells must not run unless a lane takes it."""
+        self.flush()
+        chosen, type_, sides = self.narrowed(select.guard, select), type_name(*select.type), []
+        others = self.narrowed((), select).without(chosen)
+        for mask, side in zip((chosen, others), select.children, strict=True):
+            with self.masked(mask):
+                emit, is_safe = partial(self.expr, side), all(x.width > 1 for x in loads(side))
+                sides.append(emit() if is_safe else mask.if_any(type_, emit))
+        return chosen.blend(type_, *sides)
 
     def select(self, select: Select) -> str:
         function = self.function

@@ -34,6 +34,7 @@ from tinyconv.ir.index import Condition, Guard, Index, Var, clamp, conjoin, sign
 from tinyconv.ir.loops import Allocate, Body, For, If, Statement, Store, map_bodies, specialize
 from tinyconv.ir.sizes import constant_of, is_open, typical
 from tinyconv.passes.loop.tree import conditions, map_stores, nest, perfect_nest
+from tinyconv.passes.loop.vectorize import can_mask
 
 DEEPEST = 32  # tests inside each other
 
@@ -134,6 +135,8 @@ class _Versions:
             copies += (Allocate(cell.buffer), *nest(chain, (Store(cell, load),)))
             store = replace(store, value=replaced(store.value, load, cell))
         *outer, lanes = (replace(loop, kind="serial") for loop in chain)
+        if can_mask(store, lanes.var) and not lanes.reduction:
+            lanes = chain[-1]
         return copies + nest(
             outer, self.both(chain[-1:], store) if outer else nest([lanes], (store,))
         )

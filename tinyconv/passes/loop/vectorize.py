@@ -5,7 +5,8 @@
 
 A load with a small stride becomes contiguous loads and a shuffle. An access that is contiguous
 along the unrolled loop just outside is done along that loop, and transposed in registers.
-Anything else goes lane by lane, and a loop whose lanes still differ in a condition stays serial.
+Anything else goes lane by lane. A loop whose lanes still differ in a condition stays serial, unless
+the target has masks and the condition is an edge of an open size.
 """
 
 from __future__ import annotations
@@ -21,8 +22,10 @@ from tinyconv.ir.expr import (
     Expr,
     Load,
     ReduceLanes,
+    Select,
     Shuffle,
     broadcast,
+    lane_of,
     loads,
     map_children,
     map_loads,
@@ -37,7 +40,7 @@ SMALL_STRIDE = 4
 SHUFFLE_BYTES = 16  # every instruction set shuffles most cheaply within this many bytes
 
 
-def vectorize(kernel: Kernel) -> Kernel:
+def vectorize(kernel: Kernel, masks: bool = False) -> Kernel:
     numbers = count()
 
     def visit(body: Body) -> Body:
@@ -51,6 +54,10 @@ def vectorize(kernel: Kernel) -> Kernel:
                     result += code.transposing(store, row, lane)
                 case For(lane, (Store() as store,), "vector") if not is_tested(store, lane):
                     result += code.plain(store, lane, statement.reduction)
+                case For(lane, (Store() as store,), "vector", False) if (
+                    masks and kernel.sizes and can_mask(store, lane)
+                ):
+                    result.append(_masked(store, lane))
                 case For(kind="vector"):
                     result.append(replace(statement, kind="serial", body=visit(statement.body)))
                 case _:
@@ -62,6 +69,26 @@ def vectorize(kernel: Kernel) -> Kernel:
 
 def is_tested(store: Store, var: Var) -> bool:
     return any(var in condition.margin.variables for condition in conditions(store))
+
+
+def can_mask(store: Store, lane: Var) -> bool:
+    steps = [condition.margin.stride(lane) for condition in conditions(store)]
+    reads = {load.offset.stride(lane) for load in loads(store.value)}
+    is_plain = store.target.offset.stride(lane) == 1 and reads <= {0, 1}
+    is_register = store.target.buffer.scope == "register"
+    return is_plain and lane.extent > 1 and not (is_register or None in steps or is_open(*steps))
+
+
+def _masked(store: Store, lane: Var) -> Store:
+    own = {lane: lane_of(lane.extent)}
+
+    def by_lane(expr: Expr) -> Expr:
+        if isinstance(expr := map_children(expr, by_lane), Select):
+            return replace(expr, guard=tuple(c.substitute(own) for c in expr.guard))
+        return expr
+
+    ((_, target),), value = _runs(store.target, lane), by_lane(widen(store.value, lane))
+    return Store(target, value, store.combine, tuple(c.substitute(own) for c in store.guard))
 
 
 def _crosses(access: Load, row: Var, lane: Var) -> bool:
