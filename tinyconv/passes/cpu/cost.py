@@ -159,10 +159,10 @@ class Microkernel:
         channels = block.get(tile.channel_axis or "", 1)
         if not set(self.problem.open.axes).isdisjoint(tile.pixel_axes):
             # Tiles are always whole. Half of all calls are taken to have the typical remainder.
-            tiles = (
-                ceil_div(pixels, tile.pixels) + (pixels + (tile.pixels - 1) / 2) / tile.pixels
-            ) / 2
-            heights: Iterable[tuple[int, float]] = [(tile.pixels, tiles)]
+            # Tasks cut a single axis between tiles, so it has one remainder for all of them.
+            run = self.problem.sizes[tile.pixel_axes[0]] if len(tile.pixel_axes) == 1 else pixels
+            tiles = (ceil_div(run, tile.pixels) + (run + (tile.pixels - 1) / 2) / tile.pixels) / 2
+            heights: Iterable[tuple[int, float]] = [(tile.pixels, tiles * pixels / run)]
         else:
             heights = _parts(pixels, tile.pixels)
         plane = sum(
