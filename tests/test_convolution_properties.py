@@ -15,6 +15,7 @@ from tests.helpers import (
     fewer_examples,
     graph_of,
     layers,
+    slow_except,
     small_integers,
 )
 from tests.passes.nests import run_module
@@ -50,7 +51,7 @@ def options(draw, arch):
 @pytest.mark.parametrize(
     ("op", "algorithm"), [*ALGORITHMS, ("conv", "auto"), ("conv_transpose", "auto")]
 )
-@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("arch", slow_except(ARCHES, None))
 @given(st.data(), SEEDS)
 def test_small_integers_are_exact(op, algorithm, arch, data, seed):
     rng = np.random.default_rng(seed)
@@ -63,7 +64,7 @@ def test_small_integers_are_exact(op, algorithm, arch, data, seed):
 @pytest.mark.parametrize(
     ("op", "algorithm"), [("conv", "winograd"), ("conv", "auto"), ("conv_transpose", "auto")]
 )
-@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("arch", slow_except(ARCHES, None))
 @given(st.data(), SEEDS)
 def test_real_numbers_hold_the_bound(op, algorithm, arch, data, seed):
     rng = np.random.default_rng(seed)

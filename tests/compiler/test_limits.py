@@ -70,6 +70,7 @@ def chain(length):
     return graph_of(lambda x: reduce(link, range(length // 5), x), (1, 4, 16))
 
 
+@pytest.mark.slow
 def test_a_chain_of_5000_nodes_compiles():
     graph = chain(5000)
     assert len(graph.network.nodes) > 5000

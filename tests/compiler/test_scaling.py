@@ -23,6 +23,7 @@ def overwritten(x):
     return y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

@@ -74,7 +74,6 @@ def network_graph(name):
     "choice",
     slow_except(
         [" ".join(choice) for choice in product(NETWORKS, PRECISIONS, ("sm_80", "sm_90"))],
-        "dcgan tf32 sm_80",
         "fsrcnn float16 sm_90",
     ),
 )
@@ -98,8 +97,9 @@ def test_full_size_kernels_fit_and_keep_their_units_fed(choice, tmp_path):
         assert precision == "float32" or counts.conflicts == 0, kernel
 
 
-@pytest.mark.parametrize("precision", slow_except(PRECISIONS, "float16"))
-@pytest.mark.parametrize("arch", slow_except(["sm_80", "sm_90"], "sm_90"))
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_mobilenet_takes_few_launches(precision, arch):
     options = {"target": "cuda", "arch": arch, "precision": precision}
     with mock.patch.object(nvrtc, "is_available", bool):  # the source is enough

@@ -62,7 +62,6 @@ def narrow(compile_cuda):
     slow_except(
         [f"{op} {algorithm} {precision}" for op, algorithm in ALGORITHMS for precision in BITS],
         "conv direct tf32",
-        "conv direct float16",
         "conv_transpose subpixel bfloat16",
     ),
 )

@@ -60,8 +60,10 @@ def test_worked_examples(layout, compile_cuda):
         np.testing.assert_array_equal(got, case["y"], case["id"])
 
 
-@pytest.mark.parametrize(("op", "algorithm"), ALGORITHMS)
-def test_reported_faults(op, algorithm, compile_cuda, rng):
+@pytest.mark.parametrize("choice", slow_except(ALGORITHMS, ALGORITHMS[0], ALGORITHMS[-1]))
+@pytest.mark.device
+def test_reported_faults(choice, compile_cuda, rng):
+    op, algorithm = choice
     graph = tc.Graph()
     cases = [c for c in read_cases("reported.jsonl") if (c["op"], c["expect"]) == (op, "match")]
     pairs = [(case, layout) for case in cases for layout in LAYOUTS]
@@ -101,7 +103,7 @@ SMALL_INPUTS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(NETWORKS, "resnet18", "unet", "fsrcnn"))
+@pytest.mark.parametrize("name", slow_except(NETWORKS, "unet"))
 @pytest.mark.device
 def test_benchmark_network_at_a_small_size(name, compile_cuda):
     # Batch norm is calibrated on a larger input: on single pixels it would amplify noise.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tinyconv as tc
+from tests.helpers import slow_except
 from tinyconv.ir.evaluate import Grid
 from tinyconv.ir.loops import For, stores, walk
 from tinyconv.ir.target import WARP
@@ -65,7 +66,7 @@ def test_tiles_copy_exactly(dtype, checked, compile_cuda):
     assert result.ok and result.error < 1e-7, result
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", slow_except(["float32", "float64"], "float32"))
 @pytest.mark.parametrize("name", COPIES)
 def test_both_sides_use_whole_sectors_and_no_bank_twice(name, dtype):
     program = tc.compile(graph_of_copies([COPIES[name]], dtype), target="cuda")

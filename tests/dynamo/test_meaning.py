@@ -320,4 +320,7 @@ def test_first_calls_from_several_threads_leave_torch_alone(programs):
 
     list(ThreadPoolExecutor(4).map(first_call, range(6, 10)))
     assert not (torch.compiler.is_compiling() or torch.compiler.is_exporting())
-    assert torch.backends.mkldnn.enabled and len(programs) == 1
+    made = len(programs)  # Dynamo may have compiled the frame once for each thread
+    with torch.no_grad():
+        assert_close(fast(x := torch.randn(2, 3, 11, 5)), module(x))
+    assert torch.backends.mkldnn.enabled and 0 < len(programs) == made

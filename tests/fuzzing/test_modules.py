@@ -24,13 +24,14 @@ def test_a_random_module(seed, route):
 
 
 @pytest.mark.parametrize("route", SIZE_ROUTES | CUDA_ROUTES)
-@pytest.mark.parametrize("seed", slow_except(range(30), 1, 7))
+@pytest.mark.parametrize("seed", slow_except(range(30), 7))
 @torch.no_grad()
 def test_a_random_module_with_open_sizes(seed, route):
     print(draw(seed), draw_signal(seed))
     (SIZE_ROUTES | CUDA_ROUTES)[route](draw(seed))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_fuzzer_notices_a_stream_that_runs_ahead(monkeypatch):
     results = Reach.results

@@ -20,7 +20,7 @@ def assert_imports(module, *inputs):
 SMALL = {"dcgan": (2, 100, 1, 1), "fsrcnn": (1, 1, 12, 20), "hifigan_v3": (1, 80, 3)}
 
 
-@pytest.mark.parametrize("name", slow_except(networks.NETWORKS, "mobilenet_v2", "fsrcnn"))
+@pytest.mark.parametrize("name", slow_except(networks.NETWORKS, "fsrcnn"))
 def test_benchmark_network(name):
     network, x = networks.build(networks.NETWORKS[name][0], SMALL.get(name, (2, 3, 64, 64)))
     result = tc.compare(tc.compile(tc.from_torch(network, x)), x)

@@ -57,7 +57,8 @@ def banded(program):
     return [node.layer for node in program.ir("fuse_bands").nodes if node.banded]
 
 
-@pytest.mark.parametrize("stride", slow_except([1, 2], 2))
+@pytest.mark.slow
+@pytest.mark.parametrize("stride", [1, 2])
 def test_a_wide_intermediate_never_exists_whole(stride, rng):
     graph = graph_of(lambda x: inverted_residual(rng, x, stride)[1], (1, 16, 61, 59))
     with caches(256 << 10, 1 << 20):

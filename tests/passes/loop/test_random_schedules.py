@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tinyconv as tc
-from tests.helpers import graph_of, small_integers
+from tests.helpers import graph_of, slow_except, small_integers
 from tests.passes.nests import buffers, finish, run_module
 from tinyconv.ir.loops import stores
 from tinyconv.ir.text.printing import format_kernel
@@ -78,7 +78,7 @@ def random_schedule(kernel, choose, applied):
     return kernel
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", slow_except(LAYERS, *(LAYERS.keys() - {"conv_transpose"})))
 def test_random_schedules_preserve_results(name, rng):
     shape, build = LAYERS[name]
     graph = graph_of(lambda x: build(x, lambda *size: small_integers(rng, size)), shape)

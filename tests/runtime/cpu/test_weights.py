@@ -22,7 +22,7 @@ def assert_prepared_natively(module, fewest=1, threads=2):
         np.testing.assert_allclose(got, want, rtol=0, atol=2 * ulp)
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("target", slow_except(["cpu", "cuda"], "cpu"))
 @pytest.mark.parametrize(("op", "algorithm"), [*ALGORITHMS, ("conv", "winograd")])
 def test_native_code_gives_what_numpy_does(op, algorithm, target, rng):
     def layers(x):
@@ -41,7 +41,8 @@ def test_native_code_gives_what_numpy_does(op, algorithm, target, rng):
     assert_prepared_natively(tc.compile(graph, target=target).module, threads=1 + (op == "conv"))
 
 
-@pytest.mark.parametrize("name", slow_except(NETWORKS, "dcgan"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NETWORKS)
 def test_no_large_weight_of_a_benchmark_network_is_left_to_numpy(name):
     module = tc.compile(tc.from_torch(*build(*NETWORKS[name]))).module
     assert_prepared_natively(module, min(weights.FEWEST_CELLS, module.weight_bytes // 40))
