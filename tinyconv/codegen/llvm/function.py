@@ -260,6 +260,15 @@ class Function:
             return [*products, str(self.size(unrolled))], constant
         return products, constant + unrolled
 
+    def gathered(self, index: Index, products: list[str]) -> list[str]:
+        """The same sum, with all that the innermost loop does not change as one opaque term."""
+        inmost = len(self._before_loops)
+        steady = [p for p in products if self._depths.get(p, 0) < inmost]
+        if len(steady) < 2 or len(steady) == len(products):
+            return products
+        total = reduce(lambda a, b: self.value(f"add i64 {a}, {b}"), steady)
+        return [self.value(f"freeze i64 {total}"), *(p for p in products if p not in steady)]
+
     def integer(self, index: Index) -> Integer:
         products, constant = self.terms(index)
         if not products:

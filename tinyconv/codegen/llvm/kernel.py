@@ -302,6 +302,8 @@ class _Emitter:
     def element(self, buffer: Buffer, offset: Index) -> str:
         pointer, function = self.pointers[buffer.name], self.function
         products, constant = function.terms(offset)
+        if self.kernel.sizes:
+            products = function.gathered(offset, products)
         # A partial sum may lie outside the buffer, so these steps cannot claim `inbounds`.
         scalar = type_name(buffer.dtype)
         for step in [*products, constant] if constant else products:
