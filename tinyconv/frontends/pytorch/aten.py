@@ -196,16 +196,23 @@ def _result(results: Sequence[Value], position: int) -> Value:
 
 
 def _pool(pool: Converter, rank: int, x: Value, kernel_size: Any, *args: Any, **kwargs: Any) -> Any:
-    window = arguments.per_axis("kernel_size", kernel_size, rank, 1)
-    if pool is layers.avg_pool and rank == 3:
-        fits = [size >= cells for size, cells in zip(x.shape[-3:], window, strict=True)]
-        x.graph.require(fits, "torch's avg_pool3d takes no input smaller than its kernel")
-    return pool(x, window, *args, **kwargs)
+    return pool(x, arguments.per_axis("kernel_size", kernel_size, rank, 1), *args, **kwargs)
 
 
 for _rank in (1, 2, 3):
     CONVERTERS[f"max_pool{_rank}d"] = partial(_pool, layers.max_pool, _rank)
+for _rank in (1, 2):
     CONVERTERS[f"avg_pool{_rank}d"] = partial(_pool, layers.avg_pool, _rank)
+
+
+@converts("avg_pool3d")
+def _avg_pool3d(x: Value, kernel_size: Any, *args: Any, **kwargs: Any) -> Value:
+    window = arguments.per_axis("kernel_size", kernel_size, 3, 1)
+    fits = [size >= cells for size, cells in zip(x.shape[-3:], window, strict=True)]
+    x.graph.require(fits, "torch's avg_pool3d takes no input smaller than its kernel")
+    return layers.avg_pool(x, window, *args, **kwargs)
+
+
 converts("max_pool2d_with_indices")(lambda *args: (_pool(layers.max_pool, 2, *args),))
 converts("max_pool3d_with_indices")(lambda *args: (_pool(layers.max_pool, 3, *args),))
 converts("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d")(layers.adaptive_avg_pool)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 from unittest.mock import patch
 
@@ -106,9 +107,10 @@ def tracing_sizes() -> Iterator[list[Branch]]:
             changes[SymNode, name] = _simplifying(getattr(SymNode, name))
         changes[_meta_registrations, "pooling_output_shape_pad_lr"] = _pooled_size
         changes[torch, "max_pool1d"] = _max_pool1d
-        # To rebuild a size, torch may multiply three at once, or call what its verifier refuses.
+        # To rebuild a size, torch may multiply three at once, or call a function of its own.
         patches.enter_context(patch.dict(_sympy_handlers(), {sympy.Mul: _product}))
-        changes[Verifier, "check"] = lambda *_: None
+        allowed = Verifier.allowed_op_types
+        changes[Verifier, "allowed_op_types"] = lambda self: (*allowed(self), FunctionType)
         for place, new in changes.items():
             patches.enter_context(patch.object(*place, new))
         yield branches
