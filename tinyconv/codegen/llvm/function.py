@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections import ChainMap
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, reduce
 from itertools import count
@@ -70,11 +69,11 @@ class Function:
         self.counters: dict[Var, Integer] = {}
         self.sizes: dict[int, Integer] = {}  # open ones that are arguments, or that a `Let` sets
         self.table: dict[int, int] = {}  # those that `%table` holds, and where
-        self._known: ChainMap[object, str] = ChainMap()
+        self._known: list[dict[object, str]] = [{}]  # for each block that dominates this one
         self._before_loops: list[list[str]] = []  # for each open loop, what has moved out of it
-        self._scopes: list[MutableMapping[object, str]] = []  # and what was known at its start
+        self._scopes: list[dict[object, str]] = []  # and what was known at its start
         self._depths: dict[str, int] = {}  # how many loops are around each value
-        self._orders: dict[Index, list[tuple[Atom, int]]] = {}
+        self._orders: dict[Index, tuple[list[tuple[Atom, int]], int]] = {}
         self._numbers = count()
 
     def name(self, hint: str = "") -> str:
@@ -86,10 +85,9 @@ class Function:
     def value(self, instruction: str, epoch: object = None) -> str:
         """The result of an instruction. Only those of the same `epoch` count as repeats."""
         key = (instruction, epoch)
-        for scope in self._known.maps:
-            if key in scope:
-                return scope[key]
-        name = self._known[key] = f"%{self.name()}"
+        if known := self._recall(key):
+            return known
+        name = self._known[-1][key] = f"%{self.name()}"
         depth = inmost = len(self._before_loops)
         if not instruction.startswith(("load", "phi", "call")):
             operands = LOCAL_NAME.findall(instruction)
@@ -101,6 +99,12 @@ class Function:
             f"  {name} = {instruction}"
         )
         return name
+
+    def _recall(self, key: object) -> str | None:
+        for scope in self._known:
+            if key in scope:
+                return scope[key]
+        return None
 
     def alloca(self, type_: str, hint: str) -> str:
         name = f"%{self.name(hint)}"
@@ -115,9 +119,9 @@ class Function:
     def branch(self, label: str, then: str) -> Iterator[None]:
         """A block that may not run, which goes on to the block `then`."""
         self.start_block(label)
-        self._known = self._known.new_child()
+        self._known.append({})
         yield
-        self._known = self._known.parents
+        self._known.pop()
         self.do(f"br label %{then}")
 
     def choose(self, holds: str, type_: str, *sides: Callable[[], str]) -> str:
@@ -154,7 +158,7 @@ class Function:
         """A loop of at least one step; yields its counter."""
         label, before, start = self.name(hint), self.block, len(self.lines)
         self._before_loops.append([])
-        self._scopes.append(self._known.maps[0])
+        self._scopes.append(self._known[-1])
         self._depths[f"%{label}"] = len(self._before_loops)
         self.do(f"br label %{label}.body")
         self.start_block(f"{label}.body")
@@ -172,7 +176,7 @@ class Function:
     def size(self, size: int) -> Integer:
         if not isinstance(size, Size):
             return size
-        if (known := self.sizes.get(size, self._known.get(size))) is not None:
+        if (known := self.sizes.get(size)) is not None or (known := self._recall(size)):
             return known
         if size in self.table:
             cell = self.value(f"getelementptr i64, ptr %table, i64 {self.table[size]}")
@@ -184,7 +188,7 @@ class Function:
             factors = [self._size_atom(a) if is_alone else self.size(a.size) for a in product]
             terms.append(reduce(self.multiply, factors + [factor] * (factor != 1 or not product)))
         total = reduce(lambda a, b: self.value(f"add i64 {a}, {b}"), terms)
-        self._known[size] = str(total)
+        self._known[-1][size] = str(total)
         return str(total)
 
     def multiply(self, first: Integer, second: Integer) -> Integer:
@@ -236,14 +240,14 @@ class Function:
 
     def terms(self, index: Index) -> tuple[list[str], int]:
         """The products that vary, outer loops' first so that partial sums hoist, and the rest."""
-        if (order := self._orders.get(index)) is None:  # an unrolled loop asks again and again
+        if (known := self._orders.get(index)) is None:  # an unrolled loop asks again and again
             depth = {var: level for level, var in enumerate(self.counters)}
             order = sorted(
                 index.terms, key=lambda t: max(map(depth.__getitem__, t[0].variables), default=-1)
             )
-            self._orders[index] = order
-        constant = constant_of(index.constant)
-        products = [str(self.size(rest))] if (rest := index.constant - constant) else []
+            known = self._orders[index] = order, index.constant - constant_of(index.constant)
+        (order, rest), constant = known, constant_of(index.constant)
+        products = [str(self.size(rest))] if rest else []
         unrolled = 0  # open strides times known steps, which go last so that the rest is shared
         for atom, factor in order:
             value = self._atom(atom)
@@ -260,8 +264,11 @@ class Function:
             return [*products, str(self.size(unrolled))], constant
         return products, constant + unrolled
 
-    def gathered(self, index: Index, products: list[str]) -> list[str]:
-        """The same sum, with all that the innermost loop does not change as one opaque term."""
+    def gathered(self, products: list[str]) -> list[str]:
+        """The same sum, with all that the innermost loop does not change as one opaque term.
+
+        LLVM's strength reduction would try every way to regroup those, for each row of a tile.
+        """
         inmost = len(self._before_loops)
         steady = [p for p in products if self._depths.get(p, 0) < inmost]
         if len(steady) < 2 or len(steady) == len(products):
@@ -285,8 +292,7 @@ class Function:
             return self._entry(atom)
         if atom.dividend.is_open or is_open(atom.divisor, atom.dividend.bounds[0]):
             key = atom, *map(self.counters.get, atom.variables)
-            self._known[key] = self._known.get(key) or self._divide(atom)
-            return self._known[key]
+            return self._recall(key) or self._known[-1].setdefault(key, self._divide(atom))
         # Unsigned division is floor division once the dividend is lifted above zero.
         lift = max(0, ceil_div(-atom.dividend.bounds[0], atom.divisor))
         dividend = self.integer(atom.dividend + lift * atom.divisor if lift else atom.dividend)

@@ -11,6 +11,7 @@ from itertools import count
 from tinyconv.codegen.llvm.elementary import Elementary
 from tinyconv.codegen.llvm.function import Function, literal, type_name
 from tinyconv.codegen.llvm.masks import Mask, tests_lanes
+from tinyconv.codegen.llvm.tasks import run_tasks
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import (
     ROOM,
@@ -25,13 +26,12 @@ from tinyconv.ir.expr import (
     Shuffle,
     loads,
 )
-from tinyconv.ir.index import Guard, Index, index
+from tinyconv.ir.index import Guard, Index
 from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Let, Prefetch, Store, stores
 from tinyconv.ir.sizes import is_open
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
 CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
-CANCELLED = 1  # the word of `status` that is set to stop a call early
 
 
 @dataclass
@@ -53,19 +53,6 @@ class Unit:
         """In checked code, fill a buffer with NaN, which is all ones in both dtypes."""
         if self.checked:
             self.set_bytes(function, pointer, -1, buffer.bytes)
-
-
-def return_if_cancelled(function: Function, status: str) -> None:
-    def flag() -> str:
-        cell = function.value(f"getelementptr i64, ptr {status}, i64 {CANCELLED}")
-        return function.value(f"load atomic i64, ptr {cell} monotonic, align 8")
-
-    word = function.choose(function.value(f"icmp ne ptr {status}, null"), "i64", flag, lambda: "0")
-    label, is_set = function.name("cancel"), function.value(f"icmp ne i64 {word}, 0")
-    function.do(f"br i1 {is_set}, label %{label}.yes, label %{label}.no")
-    function.start_block(f"{label}.yes")
-    function.do("ret void")
-    function.start_block(f"{label}.no")
 
 
 def emit_kernel(unit: Unit, kernel: Kernel, number: int, linkage: str = "internal") -> None:
@@ -211,7 +198,6 @@ class _Emitter:
         self.function.start_block(f"{label}.end")
 
     def parallel(self, loop: For) -> None:
-        """Pass the pool a function of (captured values, task, worker), which calls the body."""
         outer = self.function
         name = f"{self.name}.{outer.name('task')}"
         counters = {var: f"%{var.name}.arg" for var in outer.counters} | {loop.var: "%step"}
@@ -224,49 +210,8 @@ class _Emitter:
         inner.function.sizes.update(sizes)
         inner.function.counters.update(counters)
         inner.finish(loop.body)
-
-        captured = [
-            *(("ptr", pointer) for pointer in self.pointers.values()),
-            *(("i64", number) for number in (*outer.sizes.values(), *outer.counters.values())),
-            ("ptr", "%scratch"),
-            ("ptr", "%status"),
-        ]
-        closure = outer.alloca(f"[{len(captured)} x i64]", "closure")
-        task = Function(name, "ptr %closure, i64 %step, i64 %worker")
-        loaded = []
-        for position, (type_, value) in enumerate(captured):
-            cell = outer.value(f"getelementptr i64, ptr {closure}, i64 {position}")
-            outer.do(f"store {type_} {value}, ptr {cell}")
-            cell = task.value(f"getelementptr i64, ptr %closure, i64 {position}")
-            loaded.append(f"{type_} {task.value(f'load {type_}, ptr {cell}')}")
-        *values, scratch, status = loaded
-        task.sizes = {
-            size: text[4:] for size, text in zip(sizes, values[len(self.pointers) :], strict=False)
-        }
-        return_if_cancelled(task, status.removeprefix("ptr "))
-        share = task.value(f"mul i64 %worker, {task.size(self.kernel.worker_bytes)}")
-        start = task.value(f"add i64 {share}, {task.size(self.kernel.shared_bytes)}")
-        own = task.value(f"getelementptr i8, {scratch}, i64 {start}")
-        arguments = ", ".join([*values, "i64 %step", f"ptr {own}", "ptr null", status])
-        task.do(f"call void @{name}.body({arguments})")
-        task.do("ret void")
+        task = run_tasks(outer, self.kernel, name, self.pointers.values(), loop.var.extent)
         self.unit.functions.append(task.text())
-
-        self.fork(name, closure, loop.var.extent)
-
-    def fork(self, task: str, closure: str, count: int) -> None:
-        function = self.function
-        forks = (
-            function.test((*self.kernel.forks_if, index(count) > 1)) if self.kernel.sizes else True
-        )
-        with function.only_if(forks):
-            run = function.value("load ptr, ptr %pool")  # its first word is its function
-            tasks = f"ptr @{task}, ptr {closure}, i64 {function.size(count)}"
-            function.do(f"call void {run}(ptr %pool, {tasks})")
-        if forks is not True:
-            alone = not forks or function.value(f"xor i1 {forks}, true")
-            with function.only_if(alone), function.counted("task", count) as step:
-                function.do(f"call void @{task}(ptr {closure}, i64 {step}, i64 0)")
 
     def allocate(self, allocation: Allocate) -> None:
         buffer, function = allocation.buffer, self.function
@@ -303,7 +248,7 @@ class _Emitter:
         pointer, function = self.pointers[buffer.name], self.function
         products, constant = function.terms(offset)
         if self.kernel.sizes:
-            products = function.gathered(offset, products)
+            products = function.gathered(products)
         # A partial sum may lie outside the buffer, so these steps cannot claim `inbounds`.
         scalar = type_name(buffer.dtype)
         for step in [*products, constant] if constant else products:

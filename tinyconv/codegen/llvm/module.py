@@ -12,9 +12,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tinyconv.codegen.llvm.function import Function
-from tinyconv.codegen.llvm.kernel import CONTEXT, Unit, emit_kernel, return_if_cancelled
+from tinyconv.codegen.llvm.kernel import CONTEXT, Unit, emit_kernel
 from tinyconv.codegen.llvm.plan import emit_plan
 from tinyconv.codegen.llvm.queues import DECLARATIONS, QUEUE_BYTES, emit_queues
+from tinyconv.codegen.llvm.tasks import return_if_cancelled
 from tinyconv.ir.loops import Kernel, Module, Slot
 from tinyconv.ir.target import Cpu
 
