@@ -18,6 +18,7 @@ from tinyconv.ir.tables import Ratio, ratio
 from tinyconv.ir.types import Span, TensorType, span
 
 T = TypeVar("T")
+PLAIN = frozenset([int, str, bool, float, type(None)])
 
 
 def _as_index(atom: Var | Division | Lookup) -> Index:
@@ -56,7 +57,7 @@ def map_sizes(
     done: dict[int, Any] = {}
 
     def visit(old: Any) -> Any:
-        if isinstance(old, Size):
+        if type(old) is Size:
             return change(old)
         if type(old) is tuple:
             new = tuple(map(visit, old))
@@ -64,8 +65,8 @@ def map_sizes(
         if not hasattr(type(old), "__dataclass_fields__"):
             return old
         if id(old) not in done:
-            own = {k: v for k, v in vars(old).items() if k in old.__dataclass_fields__}
-            changed = {k: new for k, v in own.items() if (new := visit(v)) is not v}
+            own = [(k, getattr(old, k)) for k in old.__dataclass_fields__]
+            changed = {k: x for k, v in own if type(v) not in PLAIN and (x := visit(v)) is not v}
             done[id(old)] = finish(replace(old, **changed)) if changed else old
         return done[id(old)]
 

@@ -24,16 +24,15 @@ def frozen(cls: type[T]) -> type[T]:
     hash_fields: Any = cls.__hash__
 
     def cached_hash(self: Any) -> int:
-        try:
-            return self._hash  # type: ignore[no-any-return]
-        except AttributeError:
-            self.__dict__["_hash"] = value = hash_fields(self)
-            return value  # type: ignore[no-any-return]
+        if (value := self._hash) is None:
+            value = self.__dict__["_hash"] = hash_fields(self)
+        return value  # type: ignore[no-any-return]
 
     def state(self: Any) -> dict[str, Any]:
         # String hashes differ between processes, so a cached one must not be pickled.
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
+    cls._hash = None  # type: ignore[attr-defined]
     cls.__hash__ = cached_hash  # type: ignore[method-assign]
     cls.__getstate__ = state  # type: ignore[method-assign]
     return cls

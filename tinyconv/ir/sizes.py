@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, reduce
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache, partial, reduce
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,6 +24,7 @@ from tinyconv.ir.frozen import cached_property, frozen
 
 LONGEST_AXIS = 1 << 40
 LARGE = 1 << 20  # where a size shows its sign, and its rank among others
+TRIALS = 4
 
 # A type checker takes a size for an int. At run time, `range` and NumPy must not.
 if TYPE_CHECKING:
@@ -50,6 +51,13 @@ class Symbol:
     def size(self) -> int:
         return Size((((self,), 1),))
 
+    @cached_property
+    def trials(self) -> tuple[int, ...]:
+        if self.limits == (LONGEST_AXIS,):
+            return self.typical, self.typical + 1, 64 * self.typical + 1, 7 * self.typical + 3
+        _, near, far, other = map(min, zip(*map(trials, self.limits), strict=True))
+        return self.least, near, far if self.least else 0, (other + self.least) // 2
+
     def __str__(self) -> str:
         return self.name if self.name.isidentifier() else json.dumps(self.name)
 
@@ -68,6 +76,10 @@ class Function:
     @cached_property
     def typical(self) -> int:
         return apply_function(self.name, *map(typical, self.parts))
+
+    @cached_property
+    def trials(self) -> tuple[int, ...]:
+        return tuple(map(partial(apply_function, self.name), *map(trials, self.parts)))
 
     def __str__(self) -> str:
         if self.name == "//":
@@ -105,9 +117,9 @@ class Size(Integer):
 
     __array_ufunc__ = None
 
-    @property
-    def varying(self) -> tuple[tuple[Product, int], ...]:
-        return self.terms if self.terms[-1][0] else self.terms[:-1]
+    @cached_property
+    def varying(self) -> Size:
+        return self if self.terms[-1][0] else Size(self.terms[:-1])
 
     @cached_property
     def atoms(self) -> frozenset[Atom]:
@@ -132,20 +144,31 @@ class Size(Integer):
         return sum(math.prod([a.typical for a in product]) * f for product, f in self.terms)
 
     @cached_property
+    def trials(self) -> tuple[int, ...]:
+        return tuple(
+            sum([math.prod([a.trials[n] for a in product]) * f for product, f in self.terms])
+            for n in range(TRIALS)
+        )
+
+    @cached_property
     def when_large(self) -> int:
         return substitute(self, lambda s: LARGE if s == Symbol(s.name, s.typical) else s.typical)
 
     def __add__(self, other: Any) -> Any:
-        return _add(self, other) if _is_size(other) else NotImplemented
+        if not isinstance(other, _SIZES):
+            return NotImplemented
+        return _add(self, other) if other else self
 
     def __sub__(self, other: Any) -> Any:
-        return _add(self, -other) if _is_size(other) else NotImplemented
+        return _add(self, -other) if isinstance(other, _SIZES) else NotImplemented
 
     def __rsub__(self, other: Any) -> Any:
-        return -self + other if _is_size(other) else NotImplemented
+        return -self + other if isinstance(other, _SIZES) else NotImplemented
 
     def __mul__(self, other: Any) -> Any:
-        return _multiply(self, other) if _is_size(other) else NotImplemented
+        if not isinstance(other, _SIZES):
+            return NotImplemented
+        return self if type(other) is int and other == 1 else _multiply(self, other)
 
     def __neg__(self) -> int:
         return _multiply(self, -1)
@@ -155,10 +178,10 @@ class Size(Integer):
         return -self if self.when_large < 0 else self
 
     def __floordiv__(self, other: Any) -> Any:
-        return _floor(self, other) if _is_size(other) else NotImplemented
+        return _floor(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return _floor(other, self) if _is_size(other) else NotImplemented
+        return _floor(other, self) if isinstance(other, _SIZES) else NotImplemented
 
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
@@ -170,16 +193,16 @@ class Size(Integer):
         return self // other, self % other
 
     def __ge__(self, other: Any) -> Any:
-        return claim(self - other) if _is_size(other) else NotImplemented
+        return claim(self - other) if isinstance(other, _SIZES) else NotImplemented
 
     def __le__(self, other: Any) -> Any:
-        return claim(other - self) if _is_size(other) else NotImplemented
+        return claim(other - self) if isinstance(other, _SIZES) else NotImplemented
 
     def __gt__(self, other: Any) -> Any:
-        return claim(self - other - 1) if _is_size(other) else NotImplemented
+        return claim(self - other - 1) if isinstance(other, _SIZES) else NotImplemented
 
     def __lt__(self, other: Any) -> Any:
-        return claim(other - self - 1) if _is_size(other) else NotImplemented
+        return claim(other - self - 1) if isinstance(other, _SIZES) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -187,6 +210,10 @@ class Size(Integer):
         raise UnsupportedError(f"this needs a fixed size, and {self} is open")
 
     def __repr__(self) -> str:
+        return self.text
+
+    @cached_property
+    def text(self) -> str:
         text = ""
         for product, factor in sorted(self.terms, key=lambda term: term[1] < 0):
             is_alone = len(product) == 1 and (factor == 1 or (factor == -1 and bool(text)))
@@ -196,23 +223,32 @@ class Size(Integer):
         return text[3:] if text[1] == "+" else f"-{text[3:]}"
 
 
+_SIZES: Any = int, Size, Integral
+
+
 @frozen
 class Claim:
-    """That `margin` is not negative, which is so in some calls as far as anyone can tell."""
+    """That `margin` is not negative, which is not so in every call as far as anyone can tell."""
 
     margin: int
 
+    @property
+    def can_hold(self) -> bool:
+        return max(trials(self.margin)) >= 0 or most(self.margin) >= 0
+
     def __bool__(self) -> bool:
-        raise UnsupportedError(f"this needs a fixed size, since {self} depends on the call")
+        if self.can_hold:
+            raise UnsupportedError(f"this needs a fixed size, since {self} depends on the call")
+        return False
 
     def __str__(self) -> str:
         return f"{self.margin - (rest := constant_of(self.margin))} >= {-rest}"
 
 
 def claim(margin: int) -> Any:
-    if typical(margin) >= 0:  # which rules out one of the two proofs
-        return least(margin) >= 0 or Claim(margin)
-    return most(margin) >= 0 and Claim(margin)
+    if not isinstance(margin, Size):
+        return margin >= 0
+    return (min(margin.trials) >= 0 and least(margin) >= 0) or Claim(margin)
 
 
 def surely(answer: object) -> bool:
@@ -227,6 +263,11 @@ def typical(size: int) -> int:
     return size.typical if isinstance(size, Size) else size
 
 
+def trials(size: int) -> tuple[int, ...]:
+    """Its values in a few made-up calls. They refute most claims, far sooner than a proof fails."""
+    return size.trials if isinstance(size, Size) else (size,) * TRIALS
+
+
 def constant_of(size: int) -> int:
     if not isinstance(size, Size):
         return size
@@ -236,10 +277,6 @@ def constant_of(size: int) -> int:
 def content(size: int) -> int:
     """The largest integer that visibly divides it."""
     return math.gcd(*(factor for _, factor in size.terms)) if isinstance(size, Size) else size
-
-
-def _is_size(value: object) -> bool:
-    return isinstance(value, (int, Size, Integral))
 
 
 def _terms(size: int) -> tuple[tuple[Product, int], ...]:
@@ -259,7 +296,7 @@ def _sum(terms: Iterable[tuple[Product, int]]) -> int:
 def _add(first: Size, second: int) -> int:
     if not isinstance(second, Size):
         constant = constant_of(first) + int(second)
-        return Size(first.varying + (((), constant),) * bool(constant))
+        return Size(first.varying.terms + (((), constant),) * bool(constant))
     return _sum(_terms(first) + _terms(second))
 
 
@@ -312,7 +349,8 @@ def _floor(dividend: int, divisor: int) -> int:
         match product, factor:
             case (Function("//", (inner, int(by))) as atom,), 1:
                 return whole + _floor(inner + (rest - atom.size) * by, by * divisor)
-    if least(rest) // divisor == most(rest) // divisor:
+    is_steady = len({trial // divisor for trial in trials(rest)}) == 1
+    if is_steady and least(rest) // divisor == most(rest) // divisor:
         return whole + least(rest) // divisor
     return whole + Function("//", (rest, divisor)).size
 
@@ -398,7 +436,7 @@ def least(size: int) -> int:
 
 
 def most(size: int) -> int:
-    return _most(Size(size.varying)) + constant_of(size) if isinstance(size, Size) else size
+    return _most(size.varying) + constant_of(size) if isinstance(size, Size) else size
 
 
 def room_for(size: int) -> int:
@@ -409,29 +447,39 @@ def room_for(size: int) -> int:
 @lru_cache(maxsize=1 << 12)
 def _range(atom: Atom) -> tuple[int, int]:
     if isinstance(atom, Symbol):
-        return atom.least, min(map(most, atom.limits))
+        return atom.least, _lowest(map(most, atom.limits), max(atom.trials))
     first, second = ((least(part), most(part)) for part in atom.parts)
     corners = [apply_function(atom.name, a, b) for a in first for b in second]
     return min(corners), max(corners)
 
 
+def _lowest(bounds: Iterator[int], reached: int) -> int:
+    """No bound can be below a value that is `reached`, so the search ends there."""
+    best = next(bounds)
+    while best > reached and (bound := next(bounds, None)) is not None:
+        best = min(best, bound)
+    return best
+
+
 @lru_cache(maxsize=1 << 13)
 def _most(size: Size) -> int:
+    return _lowest(_upper_bounds(size), max(size.trials))
+
+
+def _upper_bounds(size: Size) -> Iterator[int]:
     """Bounds the last atom by its parts, so that they cancel: h - 2*(h//2) is at most 1."""
     atom = max(size.atoms, key=_rank)
     terms = [(_without(product, (atom,)), product, f) for product, f in size.terms]
     factor = _sum((others, f) for others, _, f in terms if others is not None)
     rest = _sum((product, f) for others, product, f in terms if others is None)
     low, high = least(factor), most(factor)
-    bounds = [most(rest) + max(a * f for a in _range(atom) for f in (low, high))]
-    if low < 0 < high or (isinstance(factor, Size) and atom in factor.atoms):
-        return bounds[0]
-    match atom:
-        case Symbol():
-            bounds += [most(factor * x + rest) for x in (atom.limits if high > 0 else [atom.least])]
+    is_monotonic = not (low < 0 < high or (isinstance(factor, Size) and atom in factor.atoms))
+    match atom if is_monotonic else None:
+        case Symbol(_, _, lowest, limits):
+            yield from (most(factor * x + rest) for x in (limits if high > 0 else [lowest]))
         case Function("//", (dividend, int(by))):
-            bounds.append(most(factor * (dividend - (by - 1) * (high <= 0)) + rest * by) // by)
+            yield most(factor * (dividend - (by - 1) * (high <= 0)) + rest * by) // by
         case Function("min" | "max" as name, parts):
             either = min if (name == "min") == (high > 0) else max
-            bounds.append(either(most(factor * part + rest) for part in parts))
-    return min(bounds)
+            yield either(most(factor * part + rest) for part in parts)
+    yield most(rest) + max(a * f for a in _range(atom) for f in (low, high))

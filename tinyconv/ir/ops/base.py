@@ -123,7 +123,7 @@ _margins: ContextVar[list[int]] = ContextVar("margins")
 def require(condition: object, problem: str) -> list[int]:
     """Of a list, all must hold. Those that depend on the call are left to it, as their margins."""
     parts = condition if isinstance(condition, list) else [condition]
-    if not all(isinstance(part, Claim) or part for part in parts):
+    if not all(part.can_hold if isinstance(part, Claim) else part for part in parts):
         raise GraphError(problem)
     margins = [part.margin for part in parts if isinstance(part, Claim)]
     _margins.get([]).extend(margins)

@@ -168,10 +168,14 @@ def _by_column(chain: Sequence[For], store: Store) -> Body:
         column[start] = column.get(start, ()) + specialize(nest([lanes], (rest,)), at)
     body: Body = ()
     for margin in sorted(columns, key=lambda margin: constant_of(margin.constant)):
-        parts = (If(g, terms) for g, terms in columns[margin].items() if g is not None)
+        parts = (s for start, terms in columns[margin].items() for s in _under(start, terms))
         inside, after = (body, ()) if len(columns) <= DEEPEST else ((), body)
-        body = (If((margin >= 0,), (*parts, *inside)), *after)
-    return specialize(body, {})
+        body = (*_under(conjoin([margin >= 0]), (*parts, *inside)), *after)
+    return body
+
+
+def _under(guard: Guard | None, body: Body) -> Body:
+    return () if guard is None else (If(guard, body),) if guard else body
 
 
 def _undecided(store: Store, static: frozenset[Var]) -> list[Condition]:

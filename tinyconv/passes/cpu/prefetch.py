@@ -107,11 +107,12 @@ def _next_task(
     owner, next_owner = (((task + step) * threads - 1) // count for step in (1, 2))
     place = unflatten(task + 1 - (next_owner - owner), extents(counters))
     following, touched = dict(zip(counters, place, strict=True)), accesses(tasks[-1].body)
-    firsts = [s for s in tasks[-1].body if isinstance(s, Let) and not s.symbol.least]
+    firsts = [s for s in tasks[-1].body if isinstance(s, Let) and "_first" in s.symbol.name]
     nexts = {s: replace(s.symbol, name=f"next_{s.symbol.name}") for s in firsts}
-    lets[tasks[-1]] = tuple(Let(new, s.value.substitute(following)) for s, new in nexts.items())
     symbols = {s.symbol: new.size for s, new in nexts.items()}
     renamed = partial(substitute, value=lambda symbol: symbols.get(symbol) or symbol.size)
+    values = (map_sizes(s.value.substitute(following), renamed) for s in nexts)
+    lets[tasks[-1]] = tuple(map(Let, nexts.values(), values))
     for buffer in buffers:
         used = [access for access in touched if access.buffer == buffer]
         if not used:

@@ -17,7 +17,7 @@ from typing import cast
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.index import Var, ceil_div, unflatten
 from tinyconv.ir.loops import GRID_KINDS, Body, For, Kernel, LoopKind, Store, specialize
-from tinyconv.ir.sizes import is_open, most, surely
+from tinyconv.ir.sizes import is_open, most, surely, trials
 from tinyconv.passes.loop.tree import edit, find_loop, loops, map_stores, nest, perfect_nest
 
 
@@ -29,7 +29,8 @@ def _check_unused(kernel: Kernel, name: str) -> None:
 def split_loop(loop: For, factor: int, outer_name: str) -> For:
     extent = loop.var.extent
     outer = Var(outer_name, 1 if factor == extent else ceil_div(extent, factor))
-    inner = Var(loop.var.name, extent if factor == extent else min(factor, most(extent)))
+    fills = factor == extent or max(trials(extent)) >= factor
+    inner = Var(loop.var.name, factor if fills else min(factor, most(extent)))
     position = outer * factor + inner
     body = specialize(loop.body, {loop.var: position})
     if extent % inner.extent:

@@ -20,6 +20,7 @@ from tinyconv.errors import ScheduleError
 from tinyconv.ir.dtypes import IDENTITY, Narrow
 from tinyconv.ir.expr import Buffer, Cast, Expr, Load, Scope, loads, map_loads
 from tinyconv.ir.formula import extents
+from tinyconv.ir.graph import Namer
 from tinyconv.ir.index import Division, Guard, Index, Var, ceil_div, index, signed, within
 from tinyconv.ir.loops import (
     Allocate,
@@ -34,7 +35,17 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
-from tinyconv.ir.sizes import Size, is_open, larger, room_for, smaller, surely
+from tinyconv.ir.sizes import (
+    Size,
+    Symbol,
+    is_open,
+    larger,
+    most,
+    room_for,
+    smaller,
+    surely,
+    typical,
+)
 from tinyconv.passes.loop.tree import (
     axis_of,
     edit,
@@ -140,6 +151,27 @@ def _guard_inside(body: Body, var: Var, guard: Guard) -> Body:
     return tuple(map(visit, body))
 
 
+def _cut(kernel: Kernel, var: Var, first: int, count: int) -> tuple[Index, int, Body]:
+    """The part of a stretch of open bounds that lies on an axis, and so needs no guard.
+
+    Bounds that change get symbols, since their products would be long and slow to reason about.
+    """
+    taken = (s.symbol.name for s in walk(kernel.body) if isinstance(s, Let))
+    new_name, stem, lets = Namer(set(taken)), var.name.replace(".", "_"), list[Statement]()
+    start, end = (smaller(larger(bound, 0), var.extent) for bound in (first, first + count))
+    cells = end - start if surely(count >= 0) else larger(end - start, 0)
+    if start != first:
+        symbol = Symbol(new_name(f"{stem}_first"), typical(start), limits=(var.extent,))
+        first = symbol.size
+        lets.append(Let(symbol, index(start)))
+    if cells != count:
+        limits = max(most(count), 0), var.extent - first
+        symbol = Symbol(new_name(f"{stem}_count"), typical(cells), 0, limits)
+        count = symbol.size
+        lets.append(Let(symbol, index(cells)))
+    return index(first), count, tuple(lets)
+
+
 def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch") -> Kernel:
     """In each step of `loop`, compute just the box of `buffer` that the step reads.
 
@@ -151,17 +183,17 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
     old = cell.buffer
     region = box(_reads(site.body, old), site.body)
     producer: Body = (writer,)
+    lets: Body = ()
     for dim, (start, cells) in enumerate(region):
         if cells == old.shape[dim] or (counter := counted_by(cell.indices, dim)) is None:
             region[dim] = Index(), old.shape[dim]
             continue
         var, unit = counter  # a box grows to whole steps, such as groups or Winograd's tiles
         first, count = start // unit, ceil_div((start % unit).bounds[1] + cells, unit)
-        if is_cut := not start.terms and is_open(start.constant, cells, var.extent):
-            # Open bounds can follow the edges of the buffer, and then need no guard.
-            end = smaller(first.constant + count, var.extent)
-            first = index(larger(first.constant, 0))
-            count = end - first.constant
+        is_known = not start.terms and scope == "scratch"  # the others' sizes must stay fixed
+        if is_cut := is_known and is_open(start.constant, cells, var.extent):
+            first, count, named = _cut(kernel, var, first.constant, count)
+            lets += named
         steps = Var(var.name, count)
         region[dim], position = (first * unit, count * unit), first + steps
         producer = specialize(tuple(_resize(s, {var: steps}) for s in producer), {var: position})
@@ -171,13 +203,13 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
     if not allocation:
         if not _is_partition(region, old, [*(path_to(kernel.body, site) or []), site]):
             raise ScheduleError(f"the steps of {loop} must read each cell of {buffer} once")
-        return edit(kernel, (writer, ()), (site, (prepend(site, producer),)))
+        return edit(kernel, (writer, ()), (site, (prepend(site, lets + producer),)))
     new = replace(old, shape=tuple(cells for _, cells in region), scope=scope)
 
     def shift(load: Load) -> Load:
         return new[tuple(i - start for i, (start, _) in zip(load.indices, region, strict=True))]
 
-    moved = prepend(site, (Allocate(new, allocation.fill), *producer))
+    moved = prepend(site, (*lets, Allocate(new, allocation.fill), *producer))
     return edit(kernel, (allocation, ()), (writer, ()), (site, redirect((moved,), old, shift)))
 
 
