@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 from torch import nn
@@ -326,3 +327,45 @@ def test_a_name_is_only_text(target, rng):
     assert tc.compare(program).ok
     stream, x = program.stream(), rng.normal(size=(2, 2, 9))
     assert_close(np.concatenate([stream.push(x), stream.flush()], 2), program(x))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "length"),
+    [
+        ("d = Sub(h, w) n = Abs(d)", lambda h, w: abs(h - w)),
+        ("n = ReduceSum(shape)", lambda h, w: h + w),
+        ("n = ReduceMin(shape)", min),
+        ("n = ReduceMax(shape)", max),
+        (
+            "a = Cast<to=1>(h) b = Cast<to=1>(w) r = Reciprocal(b) q = Mul(a, r) n = Cast<to=7>(q)",
+            lambda h, w: h // w,
+        ),
+    ],
+)
+def test_onnx_arithmetic_on_sizes(nodes, length, rng):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17]>
+        sizes (float[height, width] x) => (float[?] y)
+        <int64[1] zero = {{0}}, int64[1] all = {{-1}}> {{
+            shape = Shape(x) h, w = Split(shape) {nodes}
+            flat = Reshape(x, all) y = Slice(flat, zero, n)
+        }}""")
+    program = tc.compile(tc.from_onnx(model))
+    for shape in [(11, 4), (3, 8), (40, 2)]:
+        x = rng.normal(size=shape)
+        assert_close(program(x), x.ravel()[: length(*shape)])
+
+
+def test_a_band_can_lie_wholly_in_the_padding(rng):
+    weights = rng.normal(size=(96, 16, 1, 1)), rng.normal(size=(96, 1, 3, 3))
+
+    def network(x, ops=tc, weights=weights):
+        conv = getattr(ops, "conv2d", tc.conv)
+        return conv(ops.relu(conv(x, weights[0])), weights[1], padding=(30, 70), groups=96)
+
+    graph = graph_of(network, (1, 16, "h", "w"))
+    program = tc.compile(graph, checked=True, threads=2, typical={"h": 200, "w": 400})
+    assert any(node.banded for node in program.ir("fuse_bands").nodes)
+    for shape in [(1, 1), (9, 130), (70, 3)]:
+        x = torch.randn(1, 16, *shape, dtype=torch.float64)
+        assert_close(program(x), network(x, functional, list(map(torch.tensor, weights))))

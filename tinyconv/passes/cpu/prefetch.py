@@ -56,8 +56,8 @@ def _spread(
     """Fetch runs of elements, on a grid of (count, stride) `rows`, evenly over the `turns`."""
     counts, strides = [typical(count) for count, _ in rows], [stride for _, stride in rows]
     steps, run = [typical(var.extent) for var in turns], typical(run)
-    for_each_run = math.prod(steps) // math.prod(counts)
-    if not for_each_run:
+    for_each_run = math.prod(steps) // max(math.prod(counts), 1)
+    if min(for_each_run, run, *counts) < 1:
         return ()
     # The innermost loop has no time for a division, other than by a power of two.
     if for_each_run >= steps[-1]:

@@ -165,8 +165,9 @@ def _cut(kernel: Kernel, var: Var, first: int, count: int) -> tuple[Index, int, 
         first = symbol.size
         lets.append(Let(symbol, index(start)))
     if cells != count:
+        usual = min(typical(count), typical(var.extent))  # the first task's may be all padding
         limits = max(most(count), 0), var.extent - first
-        symbol = Symbol(new_name(f"{stem}_count"), typical(cells), 0, limits)
+        symbol = Symbol(new_name(f"{stem}_count"), usual, 0, limits)
         count = symbol.size
         lets.append(Let(symbol, index(cells)))
     return index(first), count, tuple(lets)
