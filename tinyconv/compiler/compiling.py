@@ -21,8 +21,9 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind
-from tinyconv.ir.graph import Namer, Network
+from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import FIXED, Contract, Kernel, Module
+from tinyconv.ir.names import Namer
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.passes.choice import Convolution, Setting
 from tinyconv.passes.graph.constants import WEIGHTED

@@ -11,8 +11,9 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir.binding import bind
 from tinyconv.ir.frozen import cached_property
-from tinyconv.ir.graph import Namer, Network
+from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Contract
+from tinyconv.ir.names import Namer
 from tinyconv.ir.sizes import LARGE, Symbol, evaluator, typical
 from tinyconv.ir.target import Gpu
 from tinyconv.passes.graph.clocks import FAR, Progress

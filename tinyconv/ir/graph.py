@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
-from itertools import chain, count
+from itertools import chain
 
 import networkx as nx
 import numpy as np
@@ -179,16 +179,3 @@ def make_node(name: str, op: Op, operands: Iterable[Node], layer: str | None = N
     except (GraphError, UnsupportedError) as error:
         raise type(error)(f"{op.label} {name!r}: {error}") from None
     return Node(name, op, tuple(operand.name for operand in operands), inferred, layer or name)
-
-
-class Namer:
-    """Hands out names that are new to `taken`: relu, relu_1, relu_2."""
-
-    def __init__(self, *taken: Container[str]) -> None:
-        self.taken = taken
-        self.counters: dict[str, count[int]] = {}
-
-    def __call__(self, hint: str) -> str:
-        numbers = self.counters.setdefault(hint, count())
-        names = (f"{hint}_{number}" if number else hint for number in numbers)
-        return next(name for name in names if not any(name in group for group in self.taken))

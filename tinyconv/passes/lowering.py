@@ -20,7 +20,7 @@ from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.expr import Buffer, Const, Expr, Load, loads, map_loads, substitute
 from tinyconv.ir.formula import Axes, tensor_axes
-from tinyconv.ir.graph import Namer, Network, Node
+from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, conjoin, index, within
 from tinyconv.ir.loops import (
     FIXED,
@@ -36,6 +36,7 @@ from tinyconv.ir.loops import (
     Slot,
     Store,
 )
+from tinyconv.ir.names import Namer
 from tinyconv.ir.recipes import as_stored
 from tinyconv.ir.sizes import largest
 from tinyconv.passes.graph.fusion import is_inlined, is_reduction, pointwise_operands, roles

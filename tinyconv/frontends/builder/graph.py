@@ -16,7 +16,8 @@ from tinyconv.frontends.builder.structure import Structure
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind
 from tinyconv.ir.dtypes import DType, promoted
-from tinyconv.ir.graph import Namer, Network, Node, Output
+from tinyconv.ir.graph import Network, Node, Output
+from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import require
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.sizes import Size, Symbol

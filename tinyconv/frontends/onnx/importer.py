@@ -30,7 +30,7 @@ from tinyconv.frontends.onnx.size_arithmetic import (
 )
 from tinyconv.frontends.open_sizes import import_fixing
 from tinyconv.ir.dtypes import DType
-from tinyconv.ir.graph import Namer
+from tinyconv.ir.names import Namer
 
 SHAPE_READERS = ("Shape", "Size")
 NO_NAMES = ("", "?", "None", "none", "unk", "unknown")  # of sizes that have nothing in common

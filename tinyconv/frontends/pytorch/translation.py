@@ -22,7 +22,7 @@ from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS, SHAPE_READERS
 from tinyconv.frontends.pytorch.effects import is_random
 from tinyconv.frontends.pytorch.symbols import SYMBOLIC, Symbols, hint
 from tinyconv.ir.binding import bind
-from tinyconv.ir.graph import Namer
+from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 

@@ -17,8 +17,9 @@ from dataclasses import replace
 
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Load, subexpressions
-from tinyconv.ir.graph import Namer, Network, Node, make_node
+from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.index import Var, index
+from tinyconv.ir.names import Namer
 from tinyconv.ir.sizes import typical
 
 # Inlining repeats a value for each use, so a kernel's expression has to be kept from exploding.

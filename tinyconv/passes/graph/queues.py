@@ -13,8 +13,9 @@ from dataclasses import replace
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Const, Expr, loads, select
 from tinyconv.ir.formula import Formula, tensor_axes
-from tinyconv.ir.graph import Namer, Network, Node, Output, make_node
+from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.index import index, within
+from tinyconv.ir.names import Namer
 from tinyconv.ir.sizes import Symbol, larger, typical
 from tinyconv.ir.types import TensorType
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite

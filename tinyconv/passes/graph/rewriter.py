@@ -9,7 +9,8 @@ from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer, Load, loads
 from tinyconv.ir.formula import Formula
-from tinyconv.ir.graph import Namer, Network, Node, make_node
+from tinyconv.ir.graph import Network, Node, make_node
+from tinyconv.ir.names import Namer
 
 
 class Rewriter:

@@ -22,8 +22,9 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind, symbols_in
 from tinyconv.ir.expr import Expr, Load, loads, map_loads, substitute
-from tinyconv.ir.graph import Namer, Network, Node, Output, make_node
+from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.index import Lookup, Var, ceil_div, clamp
+from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.convolution import spans
 from tinyconv.ir.ops.pooling import Pool
 from tinyconv.ir.sizes import Size, Symbol, content, is_open, larger, most, smaller

@@ -20,7 +20,6 @@ from tinyconv.errors import ScheduleError
 from tinyconv.ir.dtypes import IDENTITY, Narrow
 from tinyconv.ir.expr import Buffer, Cast, Expr, Load, Scope, loads, map_loads
 from tinyconv.ir.formula import extents
-from tinyconv.ir.graph import Namer
 from tinyconv.ir.index import Division, Guard, Index, Var, ceil_div, index, signed, within
 from tinyconv.ir.loops import (
     Allocate,
@@ -35,6 +34,7 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
+from tinyconv.ir.names import Namer
 from tinyconv.ir.sizes import (
     Size,
     Symbol,
