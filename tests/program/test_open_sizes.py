@@ -369,3 +369,12 @@ def test_a_band_can_lie_wholly_in_the_padding(rng):
     for shape in [(1, 1), (9, 130), (70, 3)]:
         x = torch.randn(1, 16, *shape, dtype=torch.float64)
         assert_close(program(x), network(x, functional, list(map(torch.tensor, weights))))
+
+
+def test_a_band_before_a_winograd_band():
+    middle = nn.Conv1d(48, 48, 3, padding=1)
+    module = nn.Sequential(nn.Conv1d(8, 48, 1), nn.ReLU(), middle, nn.ELU(), nn.Conv1d(48, 8, 1))
+    graph = tc.from_torch(module.requires_grad_(False), torch.randn(1, 8, 9), shapes=[(1, 8, "t")])
+    program = tc.compile(graph, typical={"t": 3000}, threads=2, checked=True)
+    for length in (1, 80, 1001):
+        assert_close(program(x := torch.randn(1, 8, length)), module(x))

@@ -46,6 +46,7 @@ from tinyconv.ir.sizes import (
     surely,
     typical,
 )
+from tinyconv.passes.loop.shares import define
 from tinyconv.passes.loop.tree import (
     axis_of,
     edit,
@@ -201,17 +202,21 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
         if not is_cut:
             producer = _guard_inside(producer, steps, within([position], [var.extent]))
 
+    # A box that is placed later, further out, may be measured from these bounds.
+    around = [*(path_to(kernel.body, site) or []), site]
+    home = next((outer for outer in around if len(outer.body) > 1), site).var.name
     if not allocation:
-        if not _is_partition(region, old, [*(path_to(kernel.body, site) or []), site]):
+        if not _is_partition(region, old, around):
             raise ScheduleError(f"the steps of {loop} must read each cell of {buffer} once")
-        return edit(kernel, (writer, ()), (site, (prepend(site, lets + producer),)))
+        return define(edit(kernel, (writer, ()), (site, (prepend(site, producer),))), home, lets)
     new = replace(old, shape=tuple(cells for _, cells in region), scope=scope)
 
     def shift(load: Load) -> Load:
         return new[tuple(i - start for i, (start, _) in zip(load.indices, region, strict=True))]
 
-    moved = prepend(site, (*lets, Allocate(new, allocation.fill), *producer))
-    return edit(kernel, (allocation, ()), (writer, ()), (site, redirect((moved,), old, shift)))
+    moved = prepend(site, (Allocate(new, allocation.fill), *producer))
+    kernel = edit(kernel, (allocation, ()), (writer, ()), (site, redirect((moved,), old, shift)))
+    return define(kernel, home, lets)
 
 
 def _is_partition(region: Sequence[Interval], buffer: Buffer, around: Sequence[For]) -> bool:
