@@ -8,7 +8,15 @@ import textwrap
 from pathlib import Path
 
 import tinyconv as tc
-from tinyconv.frontends.builder import functions, indexing, layers, reductions, resize, shapes
+from tinyconv.frontends.builder import (
+    functions,
+    indexing,
+    layers,
+    logic,
+    reductions,
+    resize,
+    shapes,
+)
 from tinyconv.frontends.onnx.importer import CONVERTERS as ONNX_OPS
 from tinyconv.frontends.pytorch.aten import CONVERTERS as TORCH_OPS
 
@@ -16,6 +24,7 @@ PAGE = Path(__file__).with_name("ops.md")
 SECTIONS = {
     "Layers and pools": [layers],
     "Activations and arithmetic": [functions],
+    "Comparisons, booleans and whole numbers": [logic],
     "Reductions, norms and matrix products": [reductions],
     "Shapes, indexing and resizing": [shapes, indexing, resize],
 }
@@ -28,8 +37,9 @@ INTRODUCTION = """\
 
 `make docs` generates this page from the code.
 
-Every builder function also takes `name=`. Values have `+ - * / ** @`, unary `-` and NumPy's
-indexing with constant keys. `tc.cat` and `tc.clamp` are other names for `tc.concat` and `tc.clip`.
+Every builder function also takes `name=`. Values have `+ - * / // % ** @ & | ^ ~`, comparisons, and
+NumPy's indexing with constant keys.
+`tc.cat` and `tc.clamp` are other names for `tc.concat` and `tc.clip`.
 """
 
 

@@ -16,6 +16,7 @@ from functools import partial
 
 import torch
 
+from tests.fuzzing.dtypes import DTYPE_ROUTES, Mixed
 from tests.fuzzing.modules import draw
 from tests.fuzzing.routes import ROUTES
 from tests.fuzzing.signals import draw_signal
@@ -23,8 +24,8 @@ from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
 from tinyconv.runtime.quotas import usable_cores
 
 FAILED = "FAILED"
-USUAL = ROUTES | SIZE_ROUTES
-ALL = USUAL | CUDA_ROUTES
+USUAL = ROUTES | SIZE_ROUTES | {k: run for k, run in DTYPE_ROUTES.items() if "cuda" not in k}
+ALL = USUAL | CUDA_ROUTES | DTYPE_ROUTES
 
 
 def prepare():
@@ -42,6 +43,7 @@ def check(routes, seed):
             outcomes.append((route, ALL[route](case)))
         except Exception:
             shown = case if route in (*ROUTES, "open module") else draw_signal(seed)
+            shown = f"seed {seed}: {Mixed(seed)}" if route in DTYPE_ROUTES else shown
             print(f"{FAILED} through {route}, {shown}\n{traceback.format_exc(-4)}", flush=True)
             outcomes.append((route, FAILED))
     return outcomes

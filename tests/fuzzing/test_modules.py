@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.fuzzing.dtypes import DTYPE_ROUTES
 from tests.fuzzing.modules import draw
 from tests.fuzzing.routes import ROUTES
 from tests.fuzzing.signals import draw_signal
@@ -29,6 +30,13 @@ def test_a_random_module(seed, route):
 def test_a_random_module_with_open_sizes(seed, route):
     print(draw(seed), draw_signal(seed))
     (SIZE_ROUTES | CUDA_ROUTES)[route](draw(seed))
+
+
+@pytest.mark.parametrize("route", DTYPE_ROUTES)
+@pytest.mark.parametrize("seed", slow_except(range(30), 4))
+@torch.no_grad()
+def test_a_random_module_of_mixed_dtypes(seed, route):
+    DTYPE_ROUTES[route](draw(seed))
 
 
 @pytest.mark.slow

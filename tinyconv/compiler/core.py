@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,12 +17,15 @@ from tinyconv.compiler.sizing import Sizing
 from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Port
+from tinyconv.ir.arrays import exactly, to_tensor
 from tinyconv.ir.binding import bind
+from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, DType, limits
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import Cpu, Target
+from tinyconv.ir.types import Shape
 from tinyconv.passes.choice import Setting
 from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.export import export
@@ -122,7 +124,9 @@ class Compiled:
     ) -> list[Array]:
         """Dense forms of `arrays` or, if there are none, seeded random inputs of typical sizes."""
         rng, sizes = np.random.default_rng(0), sizes or self.sizing.typical
-        arrays = arrays or [rng.normal(size=bind(port.sizes, sizes)) for port in self.inputs]
+        arrays = arrays or [
+            _sample(rng, port.dtype, bind(port.sizes, sizes)) for port in self.inputs
+        ]
         given = list(map(real_input, self.in_order(arrays, {}), self.inputs))
         self.sizes_of(given)
         return list(map(dense, given, self.inputs))
@@ -174,6 +178,13 @@ class Compiled:
         return backend.run(list(map(dense, arrays, self.inputs)), into)
 
 
+def _sample(rng: np.random.Generator, dtype: DType, shape: Shape) -> Array:
+    """Bytes are mostly pixels, and wider integers masks or indices."""
+    if dtype in FLOATS:
+        return rng.normal(size=shape)
+    return rng.integers(*(limits(dtype) if ITEM_SIZE[dtype] == 1 else (0, 1)), shape, endpoint=True)
+
+
 def _admits(backend: Backend, shapes: Sequence[Any]) -> bool:
     """This comes before any copy, since a view can stand for more than memory holds."""
     try:
@@ -192,6 +203,7 @@ def real_input(given: Any, port: Port) -> Array:
 
 def input_on_device(given: Any, port: Port) -> Any:
     stays = arguments.is_tensor(given) and given.is_cuda and not given.is_complex()
+    stays = stays and (port.dtype in FLOATS or str(given.dtype) == f"torch.{port.dtype}")
     return given if stays else real_input(given, port)
 
 
@@ -201,11 +213,13 @@ def dense(array: Any, port: Port) -> Any:
         array.dtype == port.dtype and array.flags.c_contiguous and array.flags.aligned
     ):
         return array
-    with np.errstate(over="ignore"):
-        return np.array(array, port.dtype, order="C")
+    try:
+        return exactly(array, port.dtype)
+    except ValueError as error:
+        raise InputError(f"input {port.name!r}: {error}") from None
 
 
 def like(results: list[Any], given: Sequence[Any]) -> list[Any]:
     if any(map(arguments.is_tensor, given)):
-        return list(map(sys.modules["torch"].as_tensor, results))
+        return list(map(to_tensor, results))
     return results

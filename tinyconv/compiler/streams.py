@@ -10,6 +10,7 @@ from tinyconv.compiler.compiling import compile_network
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir.binding import bind
+from tinyconv.ir.dtypes import HALVES
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Contract
@@ -77,6 +78,8 @@ def compile_stream(whole: Compiled, axis: str | None) -> Chunked:
     network, margins = bind(network, sizes), bind(tuple(sizing.reasons), sizes)
     if not all(state.values()):
         raise UnsupportedError("a module's state cannot stream after passes of your own")
+    if any(network[name].type.dtype in HALVES for name in state):
+        raise UnsupportedError("a module's state cannot stream in half precision; call .float()")
     if state or not axis:
         axis, streamed = None, Streamed(carry_state(network, state, progress.past.size))
     else:

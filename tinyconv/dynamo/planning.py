@@ -20,11 +20,12 @@ from torch.fx.node import map_arg
 
 from tinyconv.dynamo.tracing import Mode, Trace, is_dense, is_pure, memory_order, root
 from tinyconv.errors import Error, UnsupportedError
-from tinyconv.frontends.builder.functions import Mask
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.pytorch.translation import Translation, op_name
 from tinyconv.ir.types import Layout
 from tinyconv.program import compile
+
+DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
 
 def _call(node: Node, values: Mapping[Node, Any]) -> Any:
@@ -189,8 +190,8 @@ class _Divider:
             for node in group:
                 trial.add(node)
                 if isinstance(like := node.meta["val"], torch.Tensor):
-                    if isinstance(trial.results[node], Mask):
-                        raise UnsupportedError(f"{op_name(call)}: it gives booleans")
+                    if op_name(call) in DIVISIONS and not like.is_floating_point():
+                        raise UnsupportedError(f"{op_name(call)}: torch checks for a divisor of 0")
                     if not isinstance(trial.results[node], Value) or not (
                         _is_view(call) or (is_dense(like) and not node.meta.get("base"))
                     ):

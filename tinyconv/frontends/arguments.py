@@ -10,7 +10,8 @@ from typing import Any, Literal, TypeVar, cast, get_args
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.ir.dtypes import DTYPES, FORMATS, DType, Narrow
+from tinyconv.ir.arrays import is_exotic_float
+from tinyconv.ir.dtypes import DTYPES, FORMATS, DType, Narrow, teach_numpy
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import Padding
@@ -37,6 +38,7 @@ def real_array(value: Any) -> Array:
             narrow = value.is_floating_point() and value.element_size() < 4
             value = (value.float() if narrow else value).numpy(force=True)
         array = np.asarray(value)
+        array = array.astype(np.float32) if is_exotic_float(array) else array
     except (TypeError, RuntimeError) as error:
         raise ValueError(str(error)) from error
     if array.dtype.kind not in "biuf":
@@ -156,16 +158,17 @@ def padding(value: Any, rank: int, rules: Sequence[str]) -> Padding:
 
 def dtype(value: Any) -> DType:
     """A name, or a NumPy, torch or Python type."""
-    name = str(value).removeprefix("torch.")
+    name, listed = str(value).lower().removeprefix("torch."), ", ".join(map(repr, DTYPES))
     try:
-        name = np.dtype(value if isinstance(value, type | np.dtype) else name.lower()).name
+        name = np.dtype(value if isinstance(value, type | np.dtype) else name).name
     except TypeError:
-        if not str(value).startswith("torch."):
-            raise GraphError(f"dtype is {value!r}; choose 'float32' or 'float64'") from None
+        if name != "bfloat16" and not str(value).startswith("torch."):
+            raise GraphError(f"dtype is {value!r}; choose from {listed}") from None
     for known in DTYPES:
         if name == known:
+            teach_numpy(known)
             return known
-    raise UnsupportedError(f"dtype is {name}; choose 'float32' or 'float64'")
+    raise UnsupportedError(f"dtype is {name}; choose from {listed}")
 
 
 def precision(value: Any) -> Precision:

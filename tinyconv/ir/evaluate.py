@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tinyconv.ir.dtypes import IDENTITY
+from tinyconv.ir.dtypes import FLOATS, HALVES, IDENTITY, DType, limits, nearest_integer
 from tinyconv.ir.expr import (
     ROUNDING,
     Apply,
@@ -36,11 +36,31 @@ def _if_positive(x: Array, then: Array, otherwise: Array) -> Array:
     return np.where(x > 0, then, otherwise)
 
 
+def _divide(x: Array, y: Array) -> Any:
+    return x / y if x.dtype.kind not in "iu" else (x - np.fmod(x, y)) // y
+
+
+def converted(values: Array, dtype: DType) -> Array:
+    """As `ops.Cast` defines it."""
+    if dtype in HALVES:
+        return values.astype("float32").astype(dtype)
+    if dtype in FLOATS or dtype == "bool" or values.dtype.name not in FLOATS:
+        return values.astype(dtype)
+    wide: DType = "int64" if dtype == "int64" else "int32"
+    (low, high), values = limits(wide), np.nan_to_num(values.astype("float64"))
+    inside = np.where(values < -low, np.maximum(values, low), 0).astype(wide)
+    return np.where(values < -low, inside, high).astype(dtype)
+
+
+def _constant(value: float, dtype: DType) -> float:
+    return value if dtype in FLOATS else nearest_integer(value, dtype)
+
+
 FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    "div": np.divide,
+    "div": _divide,
     "max": np.maximum,
     "min": np.minimum,
     "if_positive": _if_positive,
@@ -55,6 +75,19 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "sin": np.sin,
     "cos": np.cos,
     "pow": np.power,
+    "rint": np.rint,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "trunc": np.trunc,
+    "fmod": np.fmod,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "where": np.where,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
     **{function: partial(rounded, narrow=narrow) for narrow, function in ROUNDING.items()},
 }
 
@@ -91,7 +124,7 @@ class Grid:
     def value(self, expr: Expr) -> Array:
         match expr:
             case Const(value, dtype):
-                return np.full(self.unit, value, dtype)
+                return np.full(self.unit, _constant(value, dtype), dtype)
             case Load():
                 return self.load(expr)
             case Apply(function, arguments):
@@ -100,7 +133,7 @@ class Grid:
                 return np.where(self.holds(guard), self.value(then), self.value(otherwise))
             case Cast(source, dtype):
                 values = self.index(source) if isinstance(source, Index) else self.value(source)
-                return values.astype(dtype)
+                return converted(values, dtype)
         raise TypeError(f"a formula cannot hold {type(expr).__name__}")
 
     def load(self, load: Load) -> Array:
@@ -143,7 +176,7 @@ class _Finishing(Grid):
 def _reduce(formula: Formula, operands: Mapping[str, Array]) -> Array:
     """Sums run in float64, so that a folded constant is rounded once."""
     assert formula.combine
-    guard, term = formula.term
+    (guard, term), dtype = formula.term, formula.value.dtype
     factors = [formula.value]
     if formula.combine == "add" and isinstance(term, Apply) and term.function == "mul":
         factors = [select(guard, term.arguments[0], 0.0), term.arguments[1]]
@@ -160,11 +193,11 @@ def _reduce(formula: Formula, operands: Mapping[str, Array]) -> Array:
     shapes = [grid.shape(factor.variables | set(formula.over)) for factor in factors]
     arrays = [np.broadcast_to(grid.value(f), s) for f, s in zip(factors, shapes, strict=True)]
     if formula.combine == "max":
-        return np.asarray(arrays[0].max(tuple(dropped), initial=IDENTITY["max"]))
+        return np.asarray(arrays[0].max(tuple(dropped), initial=_constant(IDENTITY["max"], dtype)))
     labelled: list[Any] = []
     for array in arrays:
         labels = [axis for axis, size in enumerate(array.shape) if size != 1]
-        labelled += [array.squeeze().astype(np.float64), labels]
+        labelled += [array.squeeze().astype("float64" if dtype in FLOATS else dtype), labels]
     shape = np.broadcast_shapes(*shapes)[: len(kept)]
     result = np.einsum(*labelled, [axis for axis in kept if shape[axis] != 1], optimize=True)
     return np.reshape(result, shape)

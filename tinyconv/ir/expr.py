@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from tinyconv.ir.dtypes import ITEM_SIZE, Combiner, DType, Narrow
+from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, Combiner, DType, Narrow
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import (
     Condition,
@@ -22,11 +22,14 @@ from tinyconv.ir.index import (
 from tinyconv.ir.sizes import is_open, room_for
 
 # `max` and `min` return NaN if either side is NaN. `if_positive(x, a, b)` is `a if x > 0 else b`.
+# On integers, `div` rounds toward zero, and it and `fmod` give 0 for a divisor of 0.
 Function = Literal[
     "add", "sub", "mul", "div", "max", "min", "if_positive", "abs", "sqrt", "pow",
     "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos",
-    "round_tf32", "round_float16", "round_bfloat16",
+    "round_tf32", "round_float16", "round_bfloat16", "rint", "floor", "ceil", "trunc", "fmod",
+    "eq", "ne", "lt", "le", "where", "and", "or", "xor",
 ]  # fmt: skip
+COMPARISONS = frozenset(["eq", "ne", "lt", "le"])
 OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}  # and precedence
 ROUNDING: dict[Narrow, Function] = {
     "tf32": "round_tf32",
@@ -96,7 +99,7 @@ class Buffer:
 
 
 class Expr:
-    """A floating-point value with a dtype and a number of lanes."""
+    """A value with a dtype and a number of lanes."""
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -137,7 +140,7 @@ class Expr:
         return apply("div", other, self)
 
     def __neg__(self) -> Expr:
-        return self * -1.0
+        return self * -1.0 if self.dtype in FLOATS else 0 - self
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -189,6 +192,11 @@ class Apply(Expr):
     @property
     def children(self) -> tuple[Expr, ...]:
         return self.arguments
+
+    @cached_property
+    def type(self) -> tuple[DType, int]:
+        last = self.arguments[-1]
+        return "bool" if self.function in COMPARISONS else last.dtype, last.lanes
 
 
 @frozen
@@ -260,14 +268,16 @@ class ReduceLanes(Expr):
 
 
 def apply(function: Function, *arguments: Expr | float) -> Expr:
-    dtype = next(argument.dtype for argument in arguments if isinstance(argument, Expr))
+    dtype = next(x.dtype for x in reversed(arguments) if isinstance(x, Expr))
     typed = (a if isinstance(a, Expr) else number(a, dtype) for a in arguments)
     return Apply(function, tuple(typed))
 
 
 def number(value: Any, dtype: DType) -> Expr:
     """A constant, or an open size."""
-    return Cast(index(value), dtype) if is_open(value) else Const(float(value), dtype)
+    if is_open(value):
+        return Cast(index(value), dtype)
+    return Const(float(value) if dtype in FLOATS else value, dtype)
 
 
 def rounds(expr: Expr) -> bool:

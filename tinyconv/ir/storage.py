@@ -26,6 +26,7 @@ MIGRATIONS: dict[int, Callable[[Stored], Stored] | None] = {
     1: None,  # `Resample`, and steps in `Take`
     2: None,  # a program's `precision`
     3: lambda stored: stored | {"typical": {}, "assumptions": (), "state": []},  # open sizes
+    4: None,  # integers, booleans and halves
 }
 FORMAT = max(MIGRATIONS) + 1
 

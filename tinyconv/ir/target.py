@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tinyconv.ir.dtypes import ITEM_SIZE, DType, Narrow
+from tinyconv.ir.dtypes import DType, Narrow, lane_bytes
 from tinyconv.ir.frozen import frozen
 
 
@@ -76,7 +76,7 @@ class Cpu:
         return self.vector_bytes > 16
 
     def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // ITEM_SIZE[dtype]
+        return self.vector_bytes // lane_bytes(dtype)
 
 
 def describe_cpu(triple: str, model: str, features: str) -> Cpu:
@@ -131,7 +131,7 @@ class Gpu:
         return self.matrix_multiply_adds > 0
 
     def lanes(self, dtype: DType) -> int:
-        return ACCESS_BYTES // ITEM_SIZE[dtype]
+        return ACCESS_BYTES // lane_bytes(dtype)
 
 
 Target = Cpu | Gpu

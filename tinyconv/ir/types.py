@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tinyconv.ir.dtypes import FORMATS, ITEM_SIZE, DType, Narrow
+from tinyconv.ir.dtypes import FORMATS, ITEM_SIZE, DType, Narrow, teach_numpy
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer
 from tinyconv.ir.frozen import frozen
@@ -113,6 +113,9 @@ class TensorType:
     storage: Narrow | None = None  # as for a `Buffer`
     aligned: bool = False  # likewise
     roomy: bool = False  # likewise
+
+    def __post_init__(self) -> None:
+        teach_numpy(self.dtype)
 
     @staticmethod
     def plain(shape: Sequence[int], dtype: DType) -> TensorType:

@@ -145,6 +145,9 @@ def _verify_expr(expr: Expr, buffers: frozenset[Buffer], loops: frozenset[Var]) 
             case Apply() | Select():
                 if isinstance(part, Apply) and part.function not in FUNCTIONS:
                     raise CompilerError(f"there is no function {part.function!r}")
-                _check(len({child.type for child in part.children}) == 1, "operands differ in type")
+                types = [child.type for child in part.children]
+                if isinstance(part, Apply) and part.function == "where":
+                    _check(types.pop(0) == ("bool", part.lanes), "a condition is no boolean")
+                _check(len(set(types)) == 1, "operands differ in type")
             case Shuffle(sources, picks):
                 _check(max(picks) < sum(s.lanes for s in sources), "a shuffle picks a missing lane")

@@ -37,6 +37,7 @@ from tinyconv.passes.graph.batch_norm import fold_batch_norm
 from tinyconv.passes.graph.concats import fuse_concats, group_concats
 from tinyconv.passes.graph.constants import fold_constants, fold_weights
 from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
+from tinyconv.passes.graph.halves import widen_halves
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
@@ -52,6 +53,7 @@ def with_weights() -> list[Pass]:
     """Only these may read the values of weights. What follows depends on structure alone."""
     return [
         ("eliminate_dead_code", eliminate_dead_code),
+        ("widen_halves", widen_halves),
         ("fold_constants", fold_constants),
         ("group_concats", group_concats),
         ("canonicalize_padding", canonicalize_padding),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from tinyconv.compiler.compiling import Compilation as Compilation
 from tinyconv.compiler.compiling import compile_graph
-from tinyconv.compiler.core import Compiled, like
+from tinyconv.compiler.core import Compiled, input_on_device, like, real_input
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.streams import Chunked, compile_stream, time_axis
 from tinyconv.compiler.user_passes import UserPass, with_algorithms
@@ -20,13 +21,17 @@ from tinyconv.errors import GraphError
 from tinyconv.errors import InputError as InputError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Carried, Graph, Port
+from tinyconv.ir.arrays import to_array
+from tinyconv.ir.binding import bind
 from tinyconv.ir.evaluate import Array as Array
 from tinyconv.ir.frozen import cached_property as cached_property
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import Target as Target
 from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.types import Shape
 from tinyconv.passes.choice import Setting as Setting
+from tinyconv.program.destinations import can_fill, checked_targets, copy_into
 from tinyconv.program.stream import Stream as Stream
 from tinyconv.runtime.backend import Backend as Backend
 from tinyconv.tools import listings, profiling, stages
@@ -88,14 +93,44 @@ class Program(Compiled):
         Program.__init__(self, state["graph"], Options(**state["options"]))
 
     def __call__(self, /, *arrays: Any, **by_name: Any) -> Any:
-        """One result, or a tuple of several. Tensors come out if any went in."""
+        """One result, or a tuple of several. Tensors come out if any went in.
+
+        `out=` takes an array for the result, or a tuple for several, and is then returned.
+        """
+        if "out" in by_name and all(port.name != "out" for port in self.inputs):
+            out = by_name.pop("out")
+            if out is not None:
+                self._fill(out, self.in_order(arrays, by_name))
+                return out
         given = self.in_order(arrays, by_name)
         return self.present(self._run(self.backend, given), given)
+
+    def _fill(self, out: Any, given: Sequence[Any]) -> None:
+        on_device = self.backend.on_device
+        arrays = list(map(input_on_device if on_device else real_input, given, self.inputs))
+        shapes = self._result_shapes(*[tuple(x.shape) for x in arrays])
+        targets = checked_targets(out, self.outputs, shapes)
+        if not on_device and can_fill(targets, arrays):
+            self._run(self.backend, arrays, targets)
+            return
+        for target, result in zip(targets, self._run(self.backend, arrays), strict=True):
+            copy_into(target, result)
+
+    @cached_property
+    def _result_shapes(self) -> Callable[..., list[Shape]]:
+        sizing, ports = self.sizing, self.outputs
+
+        @lru_cache
+        def shapes_for(*shapes: Shape) -> list[Shape]:
+            sizing.check(sizes := sizing.read(shapes))
+            return [bind(port.sizes, sizes) for port in ports]
+
+        return shapes_for
 
     def run_into(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
         """For torch.compile: fills new, dense tensors, which are on the program's device."""
         if not self.backend.on_device:
-            results = [tensor.numpy() for tensor in results]
+            results = list(map(to_array, results))
         self._run(self.backend, arrays, results)
 
     def dump(self, stage: str = "loops", kernel: str | None = None) -> Listing:

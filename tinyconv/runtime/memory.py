@@ -21,7 +21,8 @@ WORTH_RECYCLING = 1 << 16  # bytes; for fewer, aligning and recycling take longe
 
 
 def address_of(array: Array) -> int:
-    if array.size and array.flags.writeable:  # a third of the time, which a tiny program notices
+    # A third of the time, which a tiny program notices. bfloat16 has no buffer.
+    if array.size and array.flags.writeable and array.dtype.kind != "V":
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data
 
@@ -67,7 +68,8 @@ class Results:
         if not size <= owner.nbytes <= 2 * size:
             owner = aligned_bytes(size, np.empty).view(self._dtype)
             interface = owner.__array_interface__
-        return np.asarray(_Lease((owner, interface | {"shape": shape}), self._idle))
+        array = np.asarray(_Lease((owner, interface | {"shape": shape}), self._idle))
+        return array if array.dtype == self._dtype else array.view(self._dtype)
 
 
 def check_status(module: Module, status: int) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.arguments import real_array
+from tinyconv.ir.arrays import to_array
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import Module
@@ -109,7 +110,7 @@ def blame_pass(
     def excused(node: Node) -> float:
         return leeway(node) if may_round(program, stage) else 0.0
 
-    inputs = [tensor.numpy() for tensor in tensors]
+    inputs = list(map(to_array, tensors))
     stages = ["graph", *program.passes, program.backend.stages[0]]
     # The bound widens on the way, so a fault before that point may seem to be gone after it.
     exact = stages.index(LAST_EXACT_STAGE)

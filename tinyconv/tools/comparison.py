@@ -14,7 +14,8 @@ from tinyconv.compiler.sizing import format_sizes
 from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends.arguments import real_array
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import DType
+from tinyconv.ir.arrays import to_tensor
+from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
 from tinyconv.tools.blame import PRECISION, REFERENCE, Blame, blame_import, blame_pass
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 ONE_OP_BOUND, NETWORK_BOUND, FLOAT64_BOUND = 2e-5, 1e-4, 1e-12
 TIMES_TORCH_ERROR = 10
+CLOSE_CALLS = 1e-3  # of integers that are decided by floats, the share that rounding may change
 
 Reference = Callable[[Sequence[Any], DType], Sequence[Any]]
 
@@ -92,7 +94,9 @@ def _call_reference(reference: Any, inputs: Sequence[Any], dtype: DType) -> Sequ
                 if isinstance(reference, torch.nn.Module)
                 else reference
             )
-            results = model(*(x.to(wide, copy=True) for x in inputs))
+            results = model(
+                *(x.to(wide if x.is_floating_point() else x, copy=True) for x in inputs)
+            )
         except RuntimeError:
             # It is tied to its own dtype, by weights that it closes over or by a cast.
             results = reference(*(x.clone() for x in inputs))
@@ -100,7 +104,13 @@ def _call_reference(reference: Any, inputs: Sequence[Any], dtype: DType) -> Sequ
 
 
 def _bound(network: Network, dtype: DType) -> float:
-    if dtype == "float64" and all(node.type.dtype == dtype for node in network.nodes):
+    floats = {node.type.dtype for node in network.nodes} & FLOATS
+    halves = [2.0 ** (2 - FORMATS[own].digits) for own in FORMATS if own in floats & HALVES]
+    if dtype not in FLOATS:
+        return max([CLOSE_CALLS, *halves]) if floats else 0.0
+    if halves:
+        return max(halves)
+    if floats == {"float64"}:
         return FLOAT64_BOUND
     layers = {n.layer for n in network.nodes if not isinstance(n.op, ops.Input | ops.Constant)}
     return ONE_OP_BOUND if len(layers) <= 1 else NETWORK_BOUND
@@ -129,7 +139,7 @@ class _Judge:
                 bound = max(bound, TIMES_TORCH_ERROR * torch_error)
         remark = "" if got.shape == want.shape else f"shape {got.shape}, not {want.shape}"
         name = self.ports[number].name + suffix
-        precision = self.rounding.precision if bound == narrow else None
+        precision = self.rounding.precision if narrow and bound == narrow else None
         return OutputComparison(name, error, bound, remark, worst_element(got, want), precision)
 
     def outputs(self, results: Sequence[Array], rounds: bool = True) -> list[OutputComparison]:
@@ -163,8 +173,6 @@ def compare(
 
 
 def _compare(program: Compiled, dense: Sequence[Array], reference: Any, blame: bool) -> Comparison:
-    import torch
-
     from tinyconv.tools.reference import run_with_torch
     from tinyconv.tools.rounding_bounds import RoundingBounds
 
@@ -177,7 +185,7 @@ def _compare(program: Compiled, dense: Sequence[Array], reference: Any, blame: b
     elif origin and origin.is_exact:
         run, name = origin.run, f"{origin.description} in float64"
 
-    results, inputs = program.run_flat(*dense), [torch.from_numpy(x.copy()) for x in dense]
+    results, inputs = program.run_flat(*dense), [to_tensor(x.copy()) for x in dense]
     rounding = RoundingBounds(program, inputs)
     judge = _Judge(program, run, inputs, rounding)
     if len(judge.wanted) != len(results):

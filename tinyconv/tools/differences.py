@@ -24,16 +24,20 @@ class Element:
 
 def _differences(got: Array, want: Array) -> Array:
     """NaNs and infinities are right where they coincide, and infinitely wrong elsewhere."""
+    got, want = got.astype(np.float64), want.astype(np.float64)
     with np.errstate(all="ignore"):
-        gaps = np.abs(got.astype(np.float64) - want)
+        gaps = np.abs(got - want)
     same = (got == want) | (np.isnan(got) & np.isnan(want))
     return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
 
 
 def relative_error(got: Array, want: Array) -> float:
-    """The largest difference over the largest finite magnitude."""
+    """The largest difference over the largest finite magnitude. Of integers, the share wrong."""
     if got.shape != want.shape:
         return math.inf
+    if got.dtype.kind in "biu":
+        return np.count_nonzero(got != want) / max(got.size, 1)
+    want = want.astype(np.float64)
     scale = np.abs(want[np.isfinite(want)]).max(initial=0)
     return float(_differences(got, want).max(initial=0) / (scale if scale >= NEGLIGIBLE else 1))
 

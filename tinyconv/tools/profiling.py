@@ -13,7 +13,7 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind
 from tinyconv.ir.contraction import Contraction
-from tinyconv.ir.dtypes import Narrow, promoted
+from tinyconv.ir.dtypes import Narrow, promoted, real
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import Formula, extents
@@ -216,7 +216,7 @@ def profile(program: Compiled, inputs: Sequence[Array], seconds: float) -> Profi
     times, (call,) = _faster_half(table[:, :-1]), _faster_half(table[:, -1:])
 
     target, dtypes = program.target, (slot.buffer.dtype for slot in program.module.slots.values())
-    roofs = measure_roofs(target, promoted(dtypes))
+    roofs = measure_roofs(target, real(promoted(dtypes)))
     total, described = sum(times), describe_kernels(program, program.sizes_of(inputs))
     tensor = _tensor_flops(target) if any(kernel.precision for kernel in described) else None
     if isinstance(target, Cpu):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from torch.nn import functional
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import DType, promoted
+from tinyconv.ir.arrays import to_tensor
+from tinyconv.ir.dtypes import FLOATS, HALVES, DType, promoted
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.tables import Ratio
 from tinyconv.ir.types import length
@@ -27,8 +29,27 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "copy": torch.clone,
     "power": torch.pow,
     "where": lambda condition, x, other: torch.where(condition > 0, x, other),
+    "trunc_divide": lambda x, y: _dividing(partial(torch.div, rounding_mode="trunc"), x, y),
+    "floor_divide": lambda x, y: _dividing(torch.floor_divide, x, y),
+    "remainder": lambda x, y: _dividing(torch.remainder, x, y),
+    "fmod": lambda x, y: _dividing(torch.fmod, x, y),
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
 }
+
+
+def _dividing(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    """torch refuses an integer divisor of 0."""
+    return function(x, y) if x.is_floating_point() else function(x, y + (y == 0)) * (y != 0)
+
+
+def _cast(op: ops.Cast, x: Tensor) -> Tensor:
+    if op.dtype in FLOATS:
+        return x.to(getattr(torch, op.dtype)) if op.dtype in HALVES and op.rounds else x
+    if x.is_floating_point() and op.dtype != "bool":  # torch leaves these undefined
+        wide = torch.iinfo(torch.int64 if op.dtype == "int64" else torch.int32)
+        fits = (x := x.double().nan_to_num()) < wide.max + 1.0
+        x = x.clamp(float(wide.min)).where(fits, 0).long().where(fits, wide.max)
+    return x.to(getattr(torch, op.dtype))
 
 
 def _of_rank(name: str, rank: int) -> Callable[..., Tensor]:
@@ -152,15 +173,16 @@ def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
             mean, variance, weight, bias = others
             return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, False)
         case ops.MaxPool(kernel, stride, padding, dilation, ceil_mode):
-            return _of_rank("max_pool", len(kernel))(
-                x, kernel, stride, padding, dilation, ceil_mode
-            )
+            window = kernel, stride, padding, dilation, ceil_mode
+            pool = _of_rank("max_pool", len(kernel))
+            return pool(x if x.is_floating_point() else x.double(), *window)
         case ops.AvgPool():
             return _avg_pool(op, x)
         case ops.AdaptivePool(kind, size):
             return _of_rank(f"adaptive_{kind}_pool", len(size))(x, size)
         case ops.Reduce(kind, dims, keepdim, power):
-            terms = (x - others[0] if others else x) ** power
+            terms = x - others[0] if others else x
+            terms = terms * terms if power == 2 else terms
             return getattr(terms, kind)(dims, keepdim) if dims else terms
         case ops.Matmul():
             return x @ others[0]
@@ -185,7 +207,7 @@ def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
         case ops.Reshape(shape):
             return x.reshape(shape)
         case ops.Cast():
-            return x
+            return _cast(op, x)
     raise UnsupportedError(f"there is no torch reference for {op.label}")
 
 
@@ -204,12 +226,15 @@ def values_with_torch(
             order = node.type.layout.order
             value = given[node.name].movedim(tuple(range(len(order))), order)
         elif isinstance(node.op, ops.Constant):
-            value = torch.tensor(node.op.array)
+            value = to_tensor(node.op.array.copy())
         elif isinstance(op := node.op, ops.Arange):
             value = op.start + op.step * torch.arange(op.count)
         else:
             value = apply(node, [values[name] for name in node.inputs])
-        values[node.name] = value.to(getattr(torch, promoted([dtype, node.type.dtype])))
+        own = node.type.dtype
+        values[node.name] = value.to(
+            getattr(torch, promoted([dtype, own]) if own in FLOATS else own)
+        )
     return values
 
 

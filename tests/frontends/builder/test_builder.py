@@ -77,7 +77,7 @@ MISTAKES = [
     (lambda x: x.graph.input("x0", (1,)), "name is in use"),
     (lambda x: x.graph.input("y", (1, -1)), "must be 0 or more"),
     (lambda x: x.graph.input("y", (1, None)), "must be an integer"),
-    (lambda x: x.graph.input("y", (1,), "flaot"), "choose 'float32' or 'float64'"),
+    (lambda x: x.graph.input("y", (1,), "flaot"), "choose from 'bool', "),
     (lambda x: x.graph.input("y", (1,), layout="NHWC"), "needs a batch axis"),
     (lambda x: x.graph.input("y", (1, 2), layout="HWC"), "choose from 'NCHW', 'NHWC'"),
     (lambda x: x.graph.output(np.zeros(2)), "one value of this graph"),
@@ -110,8 +110,8 @@ def test_a_pair_in_one_dimension_gets_a_hint():
     [
         (lambda x: tc.conv(x, W, stride=3, algorithm="winograd"), "use 'direct'"),
         (lambda x: tc.batch_norm(x, W[0, :, 0, 0], W[1, :, 0, 0], training=True), "running"),
-        (lambda x: x.graph.input("y", (1,), "int32"), "choose 'float32'"),
-        (lambda x: x.graph.input("y", (1,), torch.bfloat16), "choose 'float32'"),
+        (lambda x: x.graph.input("y", (1,), "int16"), "choose from"),
+        (lambda x: x.graph.input("y", (1,), torch.complex64), "choose from"),
     ],
 )
 def test_unsupported(attempt, message):

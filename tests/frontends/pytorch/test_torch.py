@@ -168,9 +168,9 @@ def test_celu_and_elu_with_negative_parameters():
     assert_close(assert_imports(module, x)(x)[0], [-3.194528, 1])
 
 
-def test_returning_a_comparison_is_refused_as_that():
-    with pytest.raises(tc.UnsupportedError, match="booleans of a comparison"):
-        tc.from_torch(Lambda(lambda x: x > 0.5), torch.randn(3))
+def test_a_fill_takes_the_dtype_of_what_it_fills():
+    module, x = Lambda(lambda x: x.masked_fill(x < 0, 2.5)), torch.tensor([2**40 + 1, -1])
+    assert tc.compile(tc.from_torch(module, x))(x).tolist() == [2**40 + 1, 2]
 
 
 def test_a_module_means_what_it_does_at_its_examples_strides(rng):

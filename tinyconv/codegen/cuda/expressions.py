@@ -9,7 +9,7 @@ from itertools import count
 
 import numpy as np
 
-from tinyconv.ir.dtypes import FORMATS, DType
+from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType, nearest_integer
 from tinyconv.ir.expr import (
     OPERATORS,
     ROUNDING,
@@ -40,10 +40,21 @@ from tinyconv.ir.tables import Listed, Ramp, Ratio
 from tinyconv.ir.target import ACCESS_BYTES, BANKS_BYTES, WARP
 
 FUNCTIONS = {"max": "maximum", "min": "minimum", "abs": "fabs"}  # the rest keep their names
+ON_BITS = ("add", "sub", "mul", "div", "fmod", "and", "or", "xor")
 LARGEST_INT = 2**31 - 1
 
 
+def type_name(dtype: DType) -> str:
+    """Headers differ on what int64_t is."""
+    return dtype if dtype in HALVES or dtype == "int64" else FORMATS[dtype].spelled
+
+
 def literal(value: float, dtype: DType) -> str:
+    if dtype not in FLOATS:
+        number = nearest_integer(0 if math.isnan(value) else value, dtype)
+        return f"{type_name(dtype)}({f'~{~number}' if number < -LARGEST_INT else number})"
+    if dtype in HALVES:
+        return f"narrowed<{dtype}>({literal(value, 'float32')})"
     with np.errstate(over="ignore"):
         rounded = np.array(value, dtype)[()]
     if math.isfinite(rounded):
@@ -52,8 +63,18 @@ def literal(value: float, dtype: DType) -> str:
     return name if dtype == "float32" else f"double({name})"
 
 
+def _converted(text: str, old: DType, new: DType, lanes: int) -> str:
+    if old in HALVES:
+        return _converted(f"widen({text})", "float32", new, lanes)
+    if new in HALVES:
+        return f"narrowed<{new}>({_converted(text, old, 'float32', lanes)})"
+    if old in FLOATS and new not in FLOATS and new != "bool":
+        text = f"to_{type_name('int64' if new == 'int64' else 'int32')}({text})"
+    return f"cast<{type_name(new)}>({text})" if lanes > 1 else f"{type_name(new)}({text})"
+
+
 def cell_type(buffer: Buffer) -> str:
-    return buffer.storage or FORMATS[buffer.dtype].spelled
+    return buffer.storage or type_name(buffer.dtype)
 
 
 def _magnitude(index: Index) -> int:
@@ -260,7 +281,8 @@ class Expressions:
             rank = len(self.threads_here)
             owner = flatten(load.indices[:rank], row_major(load.buffer.shape[:rank]))
             if owner != counter(self.threads_here):
-                return f"__shfl_sync(~0u, {self.access(load)}, {self.index(owner % WARP)})"
+                text = f"__shfl_sync(~0u, {self.access(load)}, {self.index(owner % WARP)})"
+                return text if load.buffer.item_size > 1 else f"{type_name(load.dtype)}({text})"
         if not load.buffer.storage:
             return self.access(load)
         if load.width & (load.width - 1) or not load.is_aligned:
@@ -283,6 +305,8 @@ class Expressions:
                 function == ROUNDING[narrow]
             ):
                 return self._read(load)
+            case Apply(function, (left, right)) if left.dtype not in FLOATS and function in ON_BITS:
+                return f"integer_{function}({spell(left)}, {spell(right)})"
             case Apply(function, (left, right)) if function in OPERATORS:
                 symbol, own = OPERATORS[function]
                 text = f"{self.value(left, own)} {symbol} {self.value(right, own + 1)}"
@@ -293,20 +317,15 @@ class Expressions:
                 text = f"{self.guard(guard)} ? {self.value(then, 1)} : {spell(otherwise)}"
                 return f"({text})" if precedence else text
             case Cast(Index() as source, dtype):
-                return f"{FORMATS[dtype].spelled}({self.index(source)})"
+                return _converted(self.index(source), "int64", dtype, 1)
             case Cast(Expr() as source, dtype):
-                convert = (
-                    f"cast<{FORMATS[dtype].spelled}>"
-                    if source.lanes > 1
-                    else FORMATS[dtype].spelled
-                )
-                return f"{convert}({spell(source)})"
+                return _converted(spell(source), source.dtype, dtype, source.lanes)
             case Shuffle((source,), picks) if source.lanes == 1:
                 return f"splat<{len(picks)}>({spell(source)})"
             case Shuffle(sources, picks):
                 lanes = [lane for source in sources for lane in self._lanes(source)]
                 listed = ", ".join(lanes[pick] for pick in picks)
-                return f"vec<{FORMATS[expr.dtype].spelled}, {len(picks)}>{{{listed}}}"
+                return f"vec<{type_name(expr.dtype)}, {len(picks)}>{{{listed}}}"
         raise TypeError(expr)
 
     def _lanes(self, expr: Expr) -> list[str]:

@@ -7,6 +7,7 @@ from importlib.resources import files
 
 from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_size, shared_bytes
 from tinyconv.errors import CompilerError, LimitError
+from tinyconv.ir.dtypes import FLOATS, HALVES
 from tinyconv.ir.expr import Buffer, rounds, subexpressions
 from tinyconv.ir.loops import For, Kernel, Module, stores
 from tinyconv.ir.sizes import largest, surely, typical
@@ -86,12 +87,12 @@ def emit_source(module: Module, checked: bool = False) -> Source:
         f"static __device__ const long long {name}[] = {{{str(table.entries.tolist())[1:-1]}}};"
         for table, name in tables.items()
     )
-    is_narrow = any(
-        store.target.buffer.storage or any(map(rounds, subexpressions(store.value)))
-        for kernel in module.kernels
-        for store in stores(kernel.body)
-    )
-    headers = (files(__package__) / name for name in ["prelude.cuh", *["narrow.cuh"] * is_narrow])
+    every = [store for kernel in module.kernels for store in stores(kernel.body)]
+    parts = [part for store in every for part in (store.target, *subexpressions(store.value))]
+    dtypes = {part.dtype for part in parts}
+    is_narrow = any(store.target.buffer.storage for store in every) or any(map(rounds, parts))
+    names = ["prelude.cuh", *["narrow.cuh"] * (is_narrow or bool(dtypes & HALVES))]
+    headers = (files(__package__) / n for n in names + ["integers.cuh"] * bool(dtypes - FLOATS))
     preludes = (header.read_text(encoding="utf-8").rstrip() for header in headers)
     text = "\n\n".join([*preludes, *declarations, *functions]) + "\n"
     return Source(text, tuple(launches), largest(sorted(magnitudes, key=str)))

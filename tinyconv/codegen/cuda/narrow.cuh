@@ -49,6 +49,7 @@ struct bfloat16 {
 template <class T, int N> using words = vec<unsigned, N * sizeof(T) / 4>;
 template <class T> INLINE float widen(T cell) { return T::unpack(cell.bits); }
 template <class T, int N> INLINE vec<float, N> widen(const vec<T, N> &cells) {
+  if (N & (N - 1)) { EACH_LANE(float, widen(cells.lane[i])) }
   const words<T, N> all = *(const words<T, N> *)&cells;
   EACH_LANE(float, T::unpack(all.lane[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8))
 }
@@ -62,6 +63,8 @@ template <class T, int N> INLINE void put(vec<T, N> &cells, vec<float, N> x) {
     all.lane[i] = T::pack(x.lane + i * 4 / sizeof(T));
   *(words<T, N> *)&cells = all;
 }
+template <class T> INLINE T narrowed(float x) { T cell; put(cell, x); return cell; }
+template <class T, int N> INLINE vec<T, N> narrowed(vec<float, N> x) { EACH_LANE(T, narrowed<T>(x.lane[i])) }
 #define ROUNDING(format) \
   INLINE float round_##format(float x) { format cell; put(cell, x); return widen(cell); } \
   UNARY(round_##format)

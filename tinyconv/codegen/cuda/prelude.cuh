@@ -32,6 +32,7 @@ INLINE int floor_remainder(int x, int y) { return x - floor_divide(x, y) * y; }
 OPERATOR(+) OPERATOR(-) OPERATOR(*) OPERATOR(/) BINARY(maximum) BINARY(minimum) BINARY(pow)
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
 UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos)
+UNARY(rint) UNARY(floor) UNARY(ceil) UNARY(trunc) BINARY(fmod)
 LANEWISE(if_positive, if_positive(x.lane[i], a.lane[i], b.lane[i]), vec<T, N> x, vec<T, N> a, vec<T, N> b)
 template <class T, int N> INLINE void operator+=(vec<T, N> &x, vec<T, N> y) { x = x + y; }
 

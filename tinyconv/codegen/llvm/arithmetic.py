@@ -13,7 +13,7 @@ from tinyconv.codegen.llvm.function import (
     vector_of,
 )
 from tinyconv.ir import expr
-from tinyconv.ir.dtypes import FORMATS, ITEM_SIZE, Combiner, DType
+from tinyconv.ir.dtypes import ITEM_SIZE, Combiner, DType
 
 
 class Arithmetic:
@@ -23,28 +23,36 @@ class Arithmetic:
         self.function, self.dtype, self.lanes, self.declared = function, dtype, lanes, declared
         self.type, self.bits = type_name(dtype, lanes), 8 * ITEM_SIZE[dtype]
 
-    def _operand(self, value: str | float) -> str:
+    def spell(self, value: str | float) -> str:
         return value if isinstance(value, str) else literal(value, self.dtype, self.lanes)
 
     def binary(self, name: str, left: str | float, right: str | float) -> str:
         # `contract` lets a product and a sum fuse, and allows nothing else.
-        operands = f"{self._operand(left)}, {self._operand(right)}"
+        operands = f"{self.spell(left)}, {self.spell(right)}"
         return self.function.value(f"f{name} contract {self.type} {operands}")
+
+    def holds(self, test: str, left: str | float, right: str | float) -> str:
+        return self.function.value(
+            f"fcmp {test} {self.type} {self.spell(left)}, {self.spell(right)}"
+        )
+
+    def select(self, holds: str, then: str | float, otherwise: str | float) -> str:
+        sides = f"{self.type} {self.spell(then)}, {self.type} {self.spell(otherwise)}"
+        return self.function.value(f"select {vector_of('i1', self.lanes)} {holds}, {sides}")
 
     def choose(self, test: str, *operands: str | float) -> str:
         """`then if left <test> right else otherwise`, for operands in that order."""
-        left, right, then, otherwise = map(self._operand, operands)
-        holds = self.function.value(f"fcmp {test} {self.type} {left}, {right}")
-        mask = vector_of("i1", self.lanes)
-        return self.function.value(
-            f"select {mask} {holds}, {self.type} {then}, {self.type} {otherwise}"
-        )
+        return self.select(self.holds(test, *operands[:2]), *operands[2:])
+
+    def boolean(self, holds: str) -> str:
+        bits, bytes_ = vector_of("i1", self.lanes), type_name("bool", self.lanes)
+        return self.function.value(f"zext {bits} {holds} to {bytes_}")
 
     def intrinsic(self, name: str, *operands: str | float) -> str:
         suffix = f"{f'v{self.lanes}' * (self.lanes > 1)}f{self.bits}"
         callee = f"{self.type} @llvm.{name}.{suffix}"
         self.declared.add(f"declare {callee}({', '.join(self.type for _ in operands)})")
-        typed = ", ".join(f"{self.type} {self._operand(operand)}" for operand in operands)
+        typed = ", ".join(f"{self.type} {self.spell(operand)}" for operand in operands)
         return self.function.value(f"call {callee}({typed})")
 
     def apply(self, name: expr.Function, operands: Sequence[str | float]) -> str:
@@ -53,10 +61,19 @@ class Arithmetic:
                 return self.extremum("ogt" if name == "max" else "olt", left, right)
             case "if_positive", (x, then, otherwise):
                 return self.choose("ogt", x, 0.0, then, otherwise)
-            case "sqrt" | "abs", (x,):
-                return self.intrinsic("sqrt" if name == "sqrt" else "fabs", x)
+            case "sqrt" | "abs" | "rint" | "floor" | "ceil" | "trunc", (x,):
+                return self.intrinsic("fabs" if name == "abs" else name, x)
+            case "fmod", (x, y):
+                return self.binary("rem", x, y)
+            case "eq" | "ne" | "lt" | "le", (x, y):
+                return self.boolean(self.holds("une" if name == "ne" else f"o{name}", x, y))
+            case "where", (test, then, otherwise):
+                bytes_, false = type_name("bool", self.lanes), literal(0, "bool", self.lanes)
+                test = test if isinstance(test, str) else literal(test, "bool", self.lanes)
+                holds = self.function.value(f"icmp ne {bytes_} {test}, {false}")
+                return self.select(holds, then, otherwise)
             case "round_tf32" | "round_float16" | "round_bfloat16", (x,):
-                return self.rounded(name, self._operand(x))
+                return self.rounded(name, self.spell(x))
         return self.binary(name, *operands)
 
     def rounded(self, name: expr.Function, x: str) -> str:
@@ -89,7 +106,7 @@ class Arithmetic:
 
     def shuffle(self, sources: Sequence[tuple[str, int]], picks: Sequence[int]) -> str:
         """`sources` are values with their numbers of lanes."""
-        scalar, emit = FORMATS[self.dtype].spelled, self.function.value
+        scalar, emit = type_name(self.dtype), self.function.value
 
         def vector(value: str, lanes: int) -> str:
             return (
@@ -126,7 +143,7 @@ class Arithmetic:
             return vector
         half, whole = lanes // 2, [(vector, lanes)]
         halves = [self.shuffle(whole, range(start, start + half)) for start in (0, half)]
-        folded = Arithmetic(self.function, self.dtype, half, self.declared).apply(combine, halves)
+        folded = type(self)(self.function, self.dtype, half, self.declared).apply(combine, halves)
         total = self.reduce_lanes(combine, folded, half)
         odd = [self.shuffle(whole, [lanes - 1])] if lanes % 2 else []
         return self.apply(combine, (total, *odd)) if odd else total

@@ -76,7 +76,7 @@ def _parts_of_pi(bits: int) -> list[float]:
 class Elementary(Arithmetic):
     def apply(self, name: expr.Function, operands: Sequence[Number]) -> str:
         if name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow"):
-            return str(getattr(self, name)(*map(self._operand, operands)))
+            return str(getattr(self, name)(*map(self.spell, operands)))
         return super().apply(name, operands)
 
     def _by_precision(self, single: int, double: int) -> int:
@@ -193,7 +193,7 @@ class Elementary(Arithmetic):
         """n*ln(2) + 2*atanh((m - 1) / (m + 1)), where x = m * 2**n and m is near 1."""
         smallest_normal, lift = 2.0 ** (1 - self._bias), self._mantissa + 1
         lifted = self.choose("olt", x, smallest_normal, self.binary("mul", x, 2.0**lift), x)
-        raw, root_half = self._to_bits(lifted), self._to_bits(self._operand(math.sqrt(0.5)))
+        raw, root_half = self._to_bits(lifted), self._to_bits(self.spell(math.sqrt(0.5)))
         whole = self._integer("ashr", self._integer("sub", raw, root_half), self._mantissa)
         m = self._from_bits(self._integer("sub", raw, self._integer("shl", whole, self._mantissa)))
         n = self.function.value(f"sitofp {self._integers} {whole} to {self.type}")
@@ -246,7 +246,7 @@ class Elementary(Arithmetic):
         # Further out, n times a part of pi is no longer exact. That is rare, so libm takes over.
         function, size = self.function, self.intrinsic("fabs", x)
         far = function.value(
-            f"fcmp ogt {self.type} {size}, {self._operand(2.0 ** (self._mantissa - digits))}"
+            f"fcmp ogt {self.type} {size}, {self.spell(2.0 ** (self._mantissa - digits))}"
         )
         if self.lanes > 1:
             packed = function.value(f"bitcast <{self.lanes} x i1> {far} to i{self.lanes}")

@@ -11,7 +11,7 @@ from itertools import count
 
 import numpy as np
 
-from tinyconv.ir.dtypes import FORMATS, DType
+from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType, nearest_integer, real
 from tinyconv.ir.index import Atom, Division, Guard, Index, Lookup, Var, ceil_div
 from tinyconv.ir.sizes import LONGEST_AXIS, Size, Symbol, constant_of, is_open, least, most
 from tinyconv.ir.sizes import Function as SizeFunction
@@ -30,7 +30,8 @@ def vector_of(scalar: str, lanes: int) -> str:
 
 @cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
-    return vector_of(FORMATS[dtype].spelled, lanes)
+    format = FORMATS[dtype]
+    return vector_of(format.spelled if dtype == real(dtype) else f"i{8 * format.bytes}", lanes)
 
 
 def splat(scalar_type: str, text: str, lanes: int) -> str:
@@ -38,10 +39,14 @@ def splat(scalar_type: str, text: str, lanes: int) -> str:
 
 
 def literal(value: float, dtype: DType, lanes: int = 1) -> str:
-    """LLVM spells a constant of either type as the bits of a double."""
+    """LLVM spells a float or a double as the bits of a double."""
+    if dtype not in FLOATS:
+        return splat(type_name(dtype), str(nearest_integer(value, dtype)), lanes)
     with np.errstate(over="ignore"):
-        rounded = float(np.array(value, dtype))
-    return splat(FORMATS[dtype].spelled, f"0x{struct.pack('>d', rounded).hex().upper()}", lanes)
+        rounded = np.array(value, dtype)
+    if dtype in HALVES:
+        return splat("i16", str(rounded.view(np.int16)), lanes)
+    return splat(type_name(dtype), f"0x{struct.pack('>d', rounded).hex().upper()}", lanes)
 
 
 def _array(table: Listed) -> str:

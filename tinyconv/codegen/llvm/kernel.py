@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
+from tinyconv.codegen.llvm.arithmetic import Arithmetic
 from tinyconv.codegen.llvm.elementary import Elementary
 from tinyconv.codegen.llvm.function import Function, literal, type_name
+from tinyconv.codegen.llvm.integers import arithmetic_for, convert
 from tinyconv.codegen.llvm.masks import Mask, tests_lanes
 from tinyconv.codegen.llvm.tasks import run_tasks
-from tinyconv.ir.dtypes import ITEM_SIZE
+from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE
 from tinyconv.ir.expr import (
     ROOM,
     Apply,
@@ -50,7 +52,7 @@ class Unit:
         )
 
     def poison(self, function: Function, pointer: str, buffer: Buffer) -> None:
-        """In checked code, fill a buffer with NaN, which is all ones in both dtypes."""
+        """In checked code, fill a buffer with NaN, which is all ones in every float."""
         if self.checked:
             self.set_bytes(function, pointer, -1, buffer.bytes)
 
@@ -126,7 +128,7 @@ class _Emitter:
                     self.loop(statement)
                 case If(guard, then, otherwise):
                     self.branch(self.function.test(guard), then, otherwise)
-                case Store(target, Apply("mul", factors), "add", ()):
+                case Store(target, Apply("mul", factors), "add", ()) if target.dtype in FLOATS:
                     # As two instructions, LLVM can move them to different blocks, where none fuse.
                     operands = [self.expr(operand) for operand in (*factors, target)]
                     self.store(target, self.arithmetic(target).intrinsic("fmuladd", *operands))
@@ -288,14 +290,17 @@ class _Emitter:
             self.function.do(f"store {type_name(*target.type)} {value}, {place}")
         self.epochs[target.buffer.name] = next(self.clock)
 
-    def arithmetic(self, expr: Expr) -> Elementary:
+    def arithmetic(self, expr: Expr) -> Arithmetic:
+        return arithmetic_for(self.function, *expr.type, self.unit.declarations)
+
+    def elementary(self, expr: Expr) -> Elementary:
         return Elementary(self.function, *expr.type, self.unit.declarations)
 
     def operand(self, expr: Expr) -> str | float:
         """A value, or a number if every lane is that constant."""
         match expr:
             case Const(value) | Shuffle((Const(value),)):
-                return float(value)
+                return value
         return self.expr(expr)
 
     def expr(self, expr: Expr) -> str:
@@ -314,15 +319,19 @@ class _Emitter:
             case Apply(
                 "add", (Apply("exp" | "erf" as name, (x,)), Const(1) | Shuffle((Const(1),)))
             ) if expr.dtype == "float32":
-                return self.arithmetic(expr).one_plus(name, self.expr(x))
+                return self.elementary(expr).one_plus(name, self.expr(x))
             case Apply("expm1", (Apply("min", (x, Const(0) | Shuffle((Const(0),)))),)):
-                return self.arithmetic(expr).expm1_up_to_zero(self.expr(x))
-            case Apply("add", (addend, Apply("mul", (x, Shuffle((Const(),)) as factor)))):
+                return self.elementary(expr).expm1_up_to_zero(self.expr(x))
+            case Apply("add", (addend, Apply("mul", (x, Shuffle((Const(),)) as factor)))) if (
+                expr.dtype in FLOATS
+            ):
                 # LLVM would keep apart a product that has two uses, as in Winograd's maps.
                 operands = map(self.operand, (x, factor, addend))
                 return self.arithmetic(expr).intrinsic("fmuladd", *operands)
             case Apply(name, arguments):
-                return self.arithmetic(expr).apply(name, [self.operand(a) for a in arguments])
+                return self.arithmetic(arguments[-1]).apply(
+                    name, list(map(self.operand, arguments))
+                )
             case Const(value) | Shuffle((Const(value),)):
                 return literal(value, *expr.type)
             case Shuffle(sources, picks):
@@ -333,15 +342,11 @@ class _Emitter:
                 return self.blend(expr)
             case Select():
                 return self.select(expr)
-            case Cast(Index() as source):
-                return function.value(f"sitofp i64 {function.integer(source)} to {type_}")
+            case Cast(Index() as source, dtype):
+                whole = self.arithmetic(Const(0, "int64"))
+                return convert(whole, str(function.integer(source)), dtype)
             case Cast(Expr() as source, dtype):
-                if source.dtype == dtype:
-                    return self.expr(source)
-                convert = "fpext" if dtype == "float64" else "fptrunc"
-                return function.value(
-                    f"{convert} {type_name(*source.type)} {self.expr(source)} to {type_}"
-                )
+                return convert(self.arithmetic(source), self.expr(source), dtype)
             case ReduceLanes(combine, source):
                 return self.arithmetic(expr).reduce_lanes(combine, self.expr(source), source.lanes)
         raise TypeError(expr)

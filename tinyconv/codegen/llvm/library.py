@@ -8,7 +8,7 @@ from tinyconv.codegen.llvm import open_library, queues
 from tinyconv.codegen.llvm.features import emit_supported, oldest_attributes
 from tinyconv.codegen.llvm.module import ENTRY
 from tinyconv.codegen.llvm.open_library import Parts, Steps
-from tinyconv.ir.dtypes import FORMATS
+from tinyconv.ir.dtypes import FORMATS, HALVES
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.loops import For, Module, walk
 from tinyconv.ir.sizes import is_open
@@ -195,15 +195,16 @@ def emit_header(
             ports[-1] += f"{define}_SHAPE {{{sizes}}}\n{define}_SIZE {buffer.size}\n"
         elif not steps or title.startswith("in"):
             ports[-1] += f"{define}_FORM {_string(' x '.join(map(str, buffer.shape)))}\n"
-        parameters += (
-            f", {'const ' * title.startswith('in')}{FORMATS[buffer.dtype].spelled} *{title}"
-        )
+        if buffer.dtype in HALVES:
+            ports[-1] += f"/* {title} holds the bits of {buffer.dtype} numbers. */\n"
+        cell = "uint16_t" if buffer.dtype in HALVES else FORMATS[buffer.dtype].spelled
+        parameters += f", {'const ' * title.startswith('in')}{cell} *{title}"
     run = RUN_HEADER.format(name=name, parameters=parameters)
     if has_sizes := bool(module.contract.sizes):
         run = open_library.emit_header(module, name, len(outputs), parameters, steps)
     return HEADER.format(
         run=run,
-        includes="#include <stdint.h>\n\n" * has_sizes,
+        includes="#include <stdbool.h>\n#include <stdint.h>\n\n",
         counted=", with SIZE elements" + " if its shape is fixed" * has_sizes,
         name=name,
         macro=name.upper(),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tinyconv.codegen.llvm.function import Function, Integer, type_name
+from tinyconv.ir.dtypes import real
 from tinyconv.ir.expr import Expr, Load, lane_of
 from tinyconv.ir.index import Guard
 
@@ -64,7 +65,8 @@ class Mask:
         return self.function.value(f"select <{self.lanes} x i1> {self.bits}, {sides}")
 
     def _callee(self, action: str, access: Load) -> str:
-        return f"@llvm.masked.{action}.v{self.lanes}f{8 * access.buffer.item_size}.p0"
+        kind = "f" if access.dtype == real(access.dtype) else "i"
+        return f"@llvm.masked.{action}.v{self.lanes}{kind}{8 * access.buffer.item_size}.p0"
 
     def load(self, access: Load, pointer: str, epoch: object) -> str:
         type_, bits = type_name(*access.type), f"<{self.lanes} x i1>"

@@ -3,8 +3,9 @@
 from tinyconv.frontends.builder.functions import pow
 from tinyconv.frontends.builder.graph import OPERATORS, Graph, Port, Step, Value, building
 from tinyconv.frontends.builder.indexing import index
+from tinyconv.frontends.builder.logic import bitwise_not
 from tinyconv.frontends.builder.reductions import matmul
 
-OPERATORS.update({"**": pow, "@": matmul, "[]": index})
+OPERATORS.update({"**": pow, "@": matmul, "[]": index, "~": bitwise_not})
 
 __all__ = ["Graph", "Port", "Step", "Value", "building"]

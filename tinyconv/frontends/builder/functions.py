@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import numbers
+from functools import reduce
 from typing import Any
 
-from tinyconv.errors import UnsupportedError
+from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import (
     Operand,
@@ -18,12 +19,18 @@ from tinyconv.frontends.builder.graph import (
 )
 from tinyconv.frontends.builder.shapes import chunk
 from tinyconv.ir import ops
+from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.ops.base import equal
+from tinyconv.ir.ops.elementwise import ON_INTEGERS
+
+MOST_FACTORS = 64
 
 
 def _activation(function: str, x: Operand, name: str | None, **parameters: float) -> Value:
     with building(function, name, x=x) as (step, values):
         numbers = tuple(arguments.real(what, value) for what, value in parameters.items())
+        if function not in ON_INTEGERS and values[0].dtype not in FLOATS:
+            values = promote(step, values, "float32")
         return step.add(ops.Elementwise(function, numbers), *values)
 
 
@@ -50,6 +57,10 @@ def clip(
     x: Operand, min: float | None = None, max: float | None = None, *, name: str | None = None
 ) -> Value:
     """Limit x to `min` from below, and then to `max` from above."""
+    if isinstance(x, Value) and x.dtype not in FLOATS:
+        with building("clip", name, x=x) as (step, _):
+            x = x if min is None else maximum(x, min)
+            return step.finish(x if max is None else minimum(x, max))
     low, high = -math.inf if min is None else min, math.inf if max is None else max
     return _activation("clip", x, name, min=low, max=high)
 
@@ -85,9 +96,19 @@ def div(x: Operand, other: Operand, *, name: str | None = None) -> Value:
 
 
 def cast(x: Operand, dtype: Any, *, name: str | None = None) -> Value:
-    """x in float32 or float64."""
+    """x in another dtype. A float loses its fraction, and an integer that does not fit wraps."""
     with building("cast", name, x=x) as (step, values):
         return step.add(ops.Cast(arguments.dtype(dtype)), *values)
+
+
+def as_dtype(x: Value, dtype: Any) -> Value:
+    return x if arguments.dtype(dtype) == x.dtype else cast(x, dtype)
+
+
+def like(x: Value, dtype: DType) -> Value:
+    """x as a part of a computation in `dtype`, which need not round it to a half."""
+    with building("cast", None, x=x) as (step, _):
+        return x if x.dtype == dtype else step.add(ops.Cast(dtype, rounds=False), x)
 
 
 def silu(x: Operand, *, name: str | None = None) -> Value:
@@ -210,32 +231,35 @@ def maximum(x: Operand, other: Operand, *, name: str | None = None) -> Value:
 
 def pow(x: Operand, exponent: Operand, *, name: str | None = None) -> Value:
     """`x ** exponent`, broadcast."""
+    if isinstance(x, Value) and isinstance(exponent, numbers.Integral) and x.dtype not in FLOATS:
+        with building("pow", name, x=x) as (step, _):
+            if not 0 <= int(exponent) <= MOST_FACTORS:
+                raise UnsupportedError(
+                    f"of integers, the exponent must be from 0 to {MOST_FACTORS}"
+                )
+            return step.finish(reduce(mul, [x] * int(exponent), x * 0 + 1))
     if isinstance(x, Value) and isinstance(exponent, numbers.Real):
         return _activation("power", x, name, exponent=float(exponent))
     return arithmetic("pow", x, exponent, name)
 
 
-class Mask(Value):
-    """An importer's stand-in for a boolean tensor: true where this value is positive."""
-
-
-def greater(x: Operand, other: Operand) -> Mask:
-    margin = sub(x, other)
-    return Mask(margin.graph, margin.node)
-
-
 def where(condition: Any, x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x` where a constant condition holds, and `other` elsewhere."""
-    with building("where", name, condition=condition, x=x, other=other) as (step, values):
-        if isinstance(condition, Value) and not isinstance(condition, Mask):
-            raise UnsupportedError("the condition is a graph value; it must be a constant")
+    """`x` where the condition holds, and `other` elsewhere, broadcast."""
+    sides = {"x": x, "other": other}
+    if not any(isinstance(side, Value) for side in sides.values()):
+        sides["condition"] = condition
+    with building("where", name, **sides) as (step, values):
         if not isinstance(condition, Value):
-            values[0] = step.constant(arguments.real_array(condition) != 0, values[0].dtype, "mask")
-        return step.add(ops.Elementwise("where"), *promote(step, values))
+            holds = arguments.is_sequence(condition) or isinstance(condition, numbers.Real)
+            mask = arguments.real_array(condition) != 0 if holds else condition
+            condition = step.constant(mask, "bool", "mask")
+        if condition.graph is not step.graph or condition.dtype != "bool":
+            raise GraphError("the condition must be booleans of this graph, as from a comparison")
+        return step.add(ops.Elementwise("where"), condition, *promote(step, values[:2]))
 
 
 def scaled_elu(x: Value, alpha: float, input_scale: float) -> Value:
     """`x` where it is positive, and `alpha * expm1(input_scale * x)` elsewhere."""
     if input_scale == 1:
         return elu(x, alpha)
-    return where(Mask(x.graph, x.node), x, expm1(x * input_scale) * alpha)
+    return where(x > 0, x, expm1(x * input_scale) * alpha)

@@ -8,17 +8,19 @@ from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import networkx as nx
-import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.promotion import dtype_beside, exact_dtype
 from tinyconv.frontends.builder.structure import Structure
 from tinyconv.ir import ops
+from tinyconv.ir.arrays import exactly
 from tinyconv.ir.binding import bind
-from tinyconv.ir.dtypes import DType, promoted
+from tinyconv.ir.dtypes import FLOATS, DType, promoted
 from tinyconv.ir.graph import Network, Node, Output
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import require
+from tinyconv.ir.ops.elementwise import COMPARISONS, ON_INTEGERS
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.sizes import Size, Symbol
 from tinyconv.ir.storage import load_network, load_sizes, migrated, store_network, store_sizes
@@ -28,7 +30,7 @@ from tinyconv.ir.types import Layout, Shape, TensorType
 Operand = Any
 """A `Value`, or an array, tensor, list or scalar, which becomes a constant."""
 
-OPERATORS: dict[str, Callable[[Operand, Operand], Value]] = {}
+OPERATORS: dict[str, Callable[..., Value]] = {}
 """Those of `Value` that are builder functions. The package fills it in."""
 
 
@@ -301,8 +303,10 @@ class Step:
             raise GraphError(f"{role or 'the array'}: {error}") from None
         is_large = whole.size > LARGEST_BROADCAST
         cells: Any = (*(slice(1 if is_large and not step else None) for step in whole.strides), ...)
-        with np.errstate(over="ignore"):
-            copy = np.array(whole[cells], dtype, order="C")
+        try:
+            copy = exactly(whole[cells], dtype)
+        except ValueError as error:
+            raise GraphError(f"{role or 'the array'}: {error}") from None
         copy.flags.writeable = False
         if copy.shape == whole.shape:
             return self.add(ops.Constant(copy, is_parameter), part=role)
@@ -331,22 +335,47 @@ def building(
     with Step(first.graph, label, name).atomically() as step:
         if any(isinstance(x, Value) and x.graph is not first.graph for x in operands.values()):
             raise GraphError("its operands belong to different graphs; build them in one")
+        dtype = promoted(x.dtype for x in operands.values() if isinstance(x, Value))
         values = [
-            x if isinstance(x, Value) else step.constant(x, first.dtype, role)
+            x if isinstance(x, Value) else step.constant(x, dtype_beside(x, dtype), role)
             for role, x in operands.items()
         ]
         yield step, values
 
 
-def promote(step: Step, values: Sequence[Value]) -> list[Value]:
-    """The values in the widest of their dtypes."""
-    widest = promoted(value.dtype for value in values)
+def promote(step: Step, values: Sequence[Value], *least: DType) -> list[Value]:
+    """The values in the widest of their dtypes, and of any that are named."""
+    widest = promoted([*least, *(value.dtype for value in values)])
     return [v if v.dtype == widest else step.add(ops.Cast(widest), v, part="cast") for v in values]
 
 
 def arithmetic(function: str, x: Operand, other: Operand, name: str | None = None) -> Value:
-    with building(function, name, x=x, other=other) as (step, values):
-        return step.add(ops.Elementwise(function), *promote(step, values))
+    """A number keeps its value: the op runs in a dtype that holds it, and its result is cast."""
+    operands = {"x": x, "other": other}
+    given = {role: value for role, value in operands.items() if isinstance(value, Value)}
+    with building(function, name, **given or operands) as (step, values):
+        dtype = promoted(value.dtype for value in values)
+        for constant in (operands[role] for role in operands.keys() - given):
+            dtype = dtype_beside(constant, dtype)
+        if dtype not in FLOATS and function not in ON_INTEGERS:
+            dtype = "float32"
+        if dtype == "bool":
+            function = {"add": "bitwise_or", "mul": "bitwise_and"}.get(function, function)
+        is_rounded = function in COMPARISONS and dtype in FLOATS  # as torch compares
+        values = [
+            x
+            if role in given
+            else step.constant(x, dtype if is_rounded else exact_dtype(x, dtype), role)
+            for role, x in operands.items()
+        ]
+        values, op = promote(step, values, dtype), ops.Elementwise(function)
+        if function in COMPARISONS or values[0].dtype == dtype:
+            return step.add(op, *values)
+        return step.add(ops.Cast(dtype, rounds=False), step.add(op, *values, part="wide"))
+
+
+def _operator(function: str, is_reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    return lambda x, other: arithmetic(function, *((other, x) if is_reflected else (x, other)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -374,29 +403,31 @@ class Value:
     def dtype(self) -> DType:
         return self.node.type.dtype
 
-    def __add__(self, other: Operand) -> Value:
-        return arithmetic("add", self, other)
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
+    __hash__ = object.__hash__
 
-    def __radd__(self, other: Operand) -> Value:
-        return arithmetic("add", other, self)
+    def __eq__(self, other: Operand) -> Any:
+        return _equality("eq", self, other)
 
-    def __sub__(self, other: Operand) -> Value:
-        return arithmetic("sub", self, other)
+    def __ne__(self, other: Operand) -> Any:
+        return _equality("ne", self, other)
 
-    def __rsub__(self, other: Operand) -> Value:
-        return arithmetic("sub", other, self)
+    def __invert__(self) -> Value:
+        return OPERATORS["~"](self)
 
-    def __mul__(self, other: Operand) -> Value:
-        return arithmetic("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Value:
-        return arithmetic("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return arithmetic("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return arithmetic("div", other, self)
+    def __bool__(self) -> bool:
+        if self.dtype == "bool":
+            raise GraphError(f"{self.name!r} is known only in a call; use tc.where, not `if`")
+        return True
 
     def __neg__(self) -> Value:
         return self * -1
@@ -425,3 +456,21 @@ class Value:
 
     def __repr__(self) -> str:
         return f"Value({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Equality(Value):
+    """As a truth value it compares the handles, so that `in` and `index` work on lists of them."""
+
+    truth: bool
+
+    def __bool__(self) -> bool:
+        return self.truth
+
+
+def _equality(function: str, x: Value, other: Operand) -> Any:
+    try:
+        result = arithmetic(function, x, other)
+    except GraphError:
+        return NotImplemented
+    return _Equality(result.graph, result.node, (x is other) == (function == "eq"))

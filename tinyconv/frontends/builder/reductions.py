@@ -12,11 +12,12 @@ import numpy as np
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
-from tinyconv.frontends.builder import functions, shapes
+from tinyconv.frontends.builder import functions, logic, shapes
 from tinyconv.frontends.builder.graph import Operand, Value, building, check_fixed
 from tinyconv.frontends.builder.layers import given
 from tinyconv.ir import ops
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.dtypes import FLOATS, DType, real
+from tinyconv.ir.sizes import is_open, surely
 
 Kind = Literal["sum", "mean", "amax"]
 Dims = tuple[int, ...]
@@ -29,6 +30,7 @@ def _dims(x: Value, dim: Ints | None) -> Dims:
 
 def _reduce(kind: Kind, x: Operand, dim: Ints | None, keepdim: bool, name: str | None) -> Value:
     with building(kind, name, x=x) as (step, (x,)):
+        x = functions.as_dtype(x, "int64") if kind == "sum" and x.dtype not in FLOATS else x
         return step.add(ops.Reduce(kind, _dims(x, dim), bool(keepdim)), x)
 
 
@@ -58,7 +60,40 @@ def amin(
 ) -> Value:
     """The smallest element over the axes `dim`, or over all of them."""
     with building("amin", name, x=x) as (step, (x,)):
-        return step.finish(-amax(-x, dim, keepdim))
+        return step.finish(_reversed(amax(_reversed(x), dim, keepdim)))
+
+
+def _reversed(x: Value) -> Value:
+    """Reverses the order of values. Negating would not, for the lowest integer."""
+    return -x if x.dtype in FLOATS else ~x
+
+
+def argmax(
+    x: Operand, dim: int | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Value:
+    """Where the first largest element is, along `dim` or in all of x. NaN counts as largest."""
+    with building("argmax", name, x=x) as (step, (x,)):
+        if dim is None or not x.ndim:
+            _dims(x, dim)
+            place = argmax(shapes.reshape(x, math.prod(x.shape)), 0)
+            return step.finish(shapes.reshape(place, (1,) * x.ndim) if keepdim else place)
+        count = x.shape[dim := arguments.axis(dim, x.ndim)]
+        is_top = logic.eq(x, amax(x, dim, True))
+        is_top = is_top | logic.ne(x, x) if x.dtype in FLOATS else is_top
+        # Counting down makes the first the largest.
+        dtype: DType = "int32" if surely(count < 2**31) else "int64"
+        left = shapes.arange(step.graph, count, 0, -1, dtype)
+        left = shapes.reshape(left, (count, *[1] * (x.ndim - 1 - dim)))
+        found = amax(functions.where(is_top, left, 0), dim, keepdim)
+        return step.finish(count - functions.as_dtype(found, "int64"))
+
+
+def argmin(
+    x: Operand, dim: int | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Value:
+    """Where the first smallest element is, along `dim` or in all of x. NaN counts as smallest."""
+    with building("argmin", name, x=x) as (step, (x,)):
+        return step.finish(argmax(_reversed(x), dim, keepdim))
 
 
 def moments(
@@ -90,8 +125,8 @@ def var(
         count = math.prod(x.shape[dim] for dim in dims)
         lost, result = arguments.real("correction", correction), moments(x, dims)[1]
         if is_open(count):
-            terms = step.constant(count, x.dtype, "count")
-            result *= terms / functions.relu(terms - lost)
+            terms = step.constant(count, real(x.dtype), "count")
+            result = functions.like(result * (terms / functions.relu(terms - lost)), x.dtype)
         else:
             result *= count / (count - lost) if count > lost else math.inf
         return step.finish(result if keepdim else shapes.squeeze(result, dims))
@@ -283,22 +318,20 @@ def scaled_dot_product_attention(
         else:
             scores *= query.shape[-1] ** -0.5 if scale is None else arguments.real("scale", scale)
         if is_causal and is_open(*scores.shape[-2:]):
-            rows, columns = (
-                shapes.arange(step.graph, 0, n, 1, scores.dtype) for n in scores.shape[-2:]
-            )
-            is_later = functions.greater(columns, shapes.unsqueeze(rows, 1))
+            rows, columns = (shapes.arange(step.graph, 0, n, 1, "int64") for n in scores.shape[-2:])
+            is_later = columns > shapes.unsqueeze(rows, 1)
             scores = functions.where(is_later, -math.inf, scores)
         elif is_causal:
             scores = functions.where(np.tri(*scores.shape[-2:]), scores, -math.inf)
-        if attn_mask is not None:
-            if (
-                not isinstance(attn_mask, Value)
-                and (mask := arguments.real_array(attn_mask)).dtype == bool
-            ):
-                attn_mask = np.where(mask, 0, -math.inf)
+        if isinstance(attn_mask, Value) and attn_mask.dtype == "bool":
+            scores = functions.where(attn_mask, scores, -math.inf)
+        elif isinstance(attn_mask, Value):
             scores += attn_mask
+        elif attn_mask is not None:
+            mask = arguments.real_array(attn_mask)
+            scores += np.where(mask, 0, -math.inf) if mask.dtype == bool else mask
         # The two limits only act on a row that is all masked, which gives zeros as in torch.
-        top = functions.clip(amax(scores, -1, True), float(np.finfo(scores.dtype).min))
+        top = functions.clip(amax(scores, -1, True), float(np.finfo(real(scores.dtype)).min))
         weights = functions.exp(scores - top)
         weights *= functions.reciprocal(functions.clip(sum(weights, -1, True), 1))
         return step.finish(weights @ value)

@@ -7,18 +7,20 @@ would grow with the data, so on a long one the kernel works out each cell's plac
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from tinyconv.errors import GraphError
+from tinyconv.errors import GraphError, LimitError, UnsupportedError
 from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.functions import like
 from tinyconv.frontends.builder.graph import Operand, Value, building
-from tinyconv.frontends.builder.indexing import index_select
+from tinyconv.frontends.builder.indexing import check_table, index_select
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import DType
+from tinyconv.ir.dtypes import FLOATS, DType, real
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.ops.resampling import TAPS, Kind
 from tinyconv.ir.sizes import distance, is_open, larger, scaled, smaller
@@ -30,6 +32,7 @@ FILTERS: dict[str, Kind] = {
     **dict.fromkeys(["linear", "bilinear", "trilinear"], "linear"),
     **dict.fromkeys(["cubic", "bicubic"], "cubic"),
 }
+MOST_TAPS = 512  # each is an op
 
 
 def _cubic(away: Array, a: float) -> Array:
@@ -69,23 +72,62 @@ def resample(
     if exclude_outside:
         weights = np.where((cells >= 0) & (cells < size), weights, 0)
         weights /= weights.sum(0)
-    weights = weights.reshape(*cells.shape, *[1] * (x.ndim - 1 - dim))
+    return _weighted(x, dim, cells, weights)
+
+
+def antialiased(
+    x: Value,
+    dim: int,
+    count: int,
+    steps: Steps,
+    kind: Kind,
+    cubic_a: float,
+    exclude_outside: bool,
+    widening: float | Ratio,
+) -> Value:
+    """`resample` with a filter that is `widening` times as wide, and so misses no cell."""
+    if isinstance(widening, Ratio) or is_open(count, x.shape[dim]):
+        raise UnsupportedError(f"antialias needs fixed sizes, and axis {dim} is open")
+    radius = len(TAPS[kind]) // 2
+    if (taps := 2 * math.ceil(reach := radius * max(widening, 1))) > MOST_TAPS:
+        raise LimitError(f"antialias would read {taps} cells for each; the most is {MOST_TAPS}")
+    check_table(taps * count)
+    positions = follow(steps, range(count))
+    cells = np.floor(positions - reach).astype(np.int64) + np.arange(1, taps + 1)[:, None]
+    away = np.abs(cells - positions) / max(widening, 1)
+    weights = (1 - away if kind == "linear" else _cubic(away, cubic_a)) * (away < radius)
+    if exclude_outside:
+        weights = np.where((cells >= 0) & (cells < x.shape[dim]), weights, 0)
+    # A tap past the filter's end reads a cell inside it, or a NaN would spread too far.
+    return _weighted(
+        x,
+        dim,
+        np.where(weights, cells, np.floor(positions).astype(np.int64)),
+        weights / weights.sum(0),
+    )
+
+
+def _weighted(x: Value, dim: int, cells: Array, weights: Array) -> Value:
+    """Both have a row for each tap."""
+    size, weights = x.shape[dim], weights.reshape(*cells.shape, *[1] * (x.ndim - 1 - dim))
     with building("resample", None, x=x) as (step, _):
-        tables = (step.constant(row, x.dtype, "weight", is_parameter=False) for row in weights)
+        tables = (
+            step.constant(row, real(x.dtype), "weight", is_parameter=False) for row in weights
+        )
         taps = zip(np.clip(cells, 0, size - 1), tables, strict=True)
         terms: list[Value] = [index_select(x, dim, at) * weight for at, weight in taps]
-        return reduce(Value.__add__, terms)
+        return like(reduce(operator.add, terms), x.dtype)
 
 
 def _nearest(
-    old: int, new: int, factor: float | None, exact: bool, dtype: DType, by_pixel: int
+    old: int, new: int, factor: float | None, exact: bool, given: DType, by_pixel: int
 ) -> Steps:
     """The cells that torch picks depend on how it rounds, and so on which of its kernels runs.
 
     `by_pixel` is 1 for the one with float32 steps, which ignores a factor that leaves the size as
     it is or doubles it. With open sizes, the call decides that.
     """
-    dtype = "float32" if by_pixel == 1 else dtype
+    dtype = real("float32" if by_pixel == 1 else given)
     step = float(np.array(1 / factor, dtype)) if factor else ratio(old, new, dtype)
     if isinstance(step, float) and factor and not exact and (1 < factor < 1.5 or 2 < factor < 2.5):
         ignores = by_pixel * (1 - smaller(distance(new, old), distance(new, 2 * old), 1))
@@ -134,13 +176,22 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
     *,
     name: str | None = None,
 ) -> Value:
     """torch's resize, with the mode "nearest", "nearest-exact", "linear" or "cubic" in any rank."""
     with building("interpolate", name, x=x) as (step, (x,)):
         return step.finish(
-            resize(x, size, scale_factor, mode, align_corners, recompute_scale_factor)
+            resize(
+                x,
+                size,
+                scale_factor,
+                mode,
+                align_corners,
+                recompute_scale_factor,
+                antialias=antialias,
+            )
         )
 
 
@@ -152,11 +203,15 @@ def resize(
     align_corners: bool | None,
     recompute_scale_factor: bool | None = None,
     channels_last: bool = False,
+    antialias: bool = False,
 ) -> Value:
     """`channels_last` is how torch holds x, which changes the cells that it takes for nearest."""
     mode = arguments.choice("mode", mode, ("nearest", "nearest-exact", *FILTERS))
-    if align_corners and mode not in FILTERS:
-        raise GraphError(f"align_corners does not apply to {mode!r}; leave it out")
+    if (align_corners or antialias) and mode not in FILTERS:
+        option = "antialias" if antialias else "align_corners"
+        raise GraphError(f"{option} does not apply to {mode!r}; leave it out")
+    if mode in FILTERS and x.dtype not in FLOATS:
+        raise UnsupportedError(f"{mode!r} does not resize {x.dtype}; convert it to a float first")
     sizes, factors = _sizes(x, size, scale_factor)
     is_small = smaller(larger(129 - sum(sizes), 0), 1) if len(sizes) == 2 else 0
     by_pixel = 1 if channels_last and x.shape[1] > 3 else is_small
@@ -167,7 +222,12 @@ def resize(
         if mode not in FILTERS:
             steps = _nearest(old, new, factor, mode != "nearest", x.dtype, by_pixel)
             x = resample(x, dim, new, steps, "floor")
-        elif old != new or FILTERS[mode] == "cubic":
+        elif antialias and old != new:
+            # Even with align_corners, torch counts from the centres of the cells.
+            step = 1 / factor if factor else ratio(old, new)
+            step = ratio((old - 1) * (new != 1), larger(new - 1, 1)) if align_corners else step
+            x = antialiased(x, dim, new, centre_to_centre(step), FILTERS[mode], -0.5, True, step)
+        elif not antialias and (old != new or FILTERS[mode] == "cubic"):
             steps = centre_to_centre(1 / factor if factor else ratio(old, new))
             x = resample(
                 x, dim, new, corner_to_corner(old, new) if align_corners else steps, FILTERS[mode]

@@ -12,7 +12,7 @@ from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder.graph import Graph, Operand, Step, Value, building, promote
 from tinyconv.frontends.builder.layers import pad_mode
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import DType
+from tinyconv.ir.dtypes import FLOATS, DType, nearest_integer
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.base import equal
 from tinyconv.ir.sizes import is_open, larger
@@ -33,6 +33,11 @@ def pad(
         if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
             raise GraphError(f"pad is {pad!r}; give two amounts for each of up to {x.ndim} axes")
         fill = 0.0 if value is None else arguments.real("value", value)
+        if (
+            x.dtype not in FLOATS
+            and nearest_integer(0 if math.isnan(fill) else fill, x.dtype) != fill
+        ):
+            raise GraphError(f"value is {value!r}, which {x.dtype} cannot hold")
         if fill and known_mode != "constant":
             raise GraphError(f"mode {mode!r} takes no value; use 'constant' to pad with {value}")
         pairs = list(zip(amounts[::2], amounts[1::2], strict=True))

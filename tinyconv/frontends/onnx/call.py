@@ -11,6 +11,7 @@ import onnx
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.ir.dtypes import FLOATS
 
 
 class TrainingError(UnsupportedError):
@@ -34,8 +35,10 @@ class Call:
         """The first input, as a value even where it is a constant."""
         if isinstance(first := self[0], Value):
             return first
-        dtypes = (v.dtype for v in self.inputs if isinstance(v, Value))
-        return self.graph.constant(first, next(dtypes, first.dtype))
+        dtypes = (v.dtype for v in self.inputs if isinstance(v, Value) and v.dtype in FLOATS)
+        return self.graph.constant(
+            first, next(dtypes, first.dtype) if first.dtype.kind == "f" else first.dtype
+        )
 
     def get(self, name: str, default: Any = None, position: int | None = None) -> Any:
         """An attribute, or the constant input at `position` that later opsets made of it."""

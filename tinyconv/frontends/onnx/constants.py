@@ -29,7 +29,8 @@ from tinyconv.ir.evaluate import Array
 PLAIN = (
     *("Constant", "ConstantOfShape", "Identity", "Shape", "Size", "Range", "Cast", "CastLike"),
     *("Floor", "Ceil", "Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual"),
-    *("Not", "And", "Or", "Xor", "Where"),
+    *("Not", "And", "Or", "Xor", "Where", "Round", "IsNaN", "Mod", "ArgMax", "ArgMin"),
+    *("BitwiseNot", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
 )
 MOST_EXACT = 2**53  # of the integers, in float64
 
@@ -76,8 +77,8 @@ def run_with_onnxruntime(model: onnx.ModelProto, inputs: Sequence[Any]) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    feed = {value.name: np.asarray(x) for value, x in zip(model.graph.input, inputs, strict=True)}
     try:
+        feed = {v.name: np.asarray(x) for v, x in zip(model.graph.input, inputs, strict=True)}
         session = onnxruntime.InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"]
         )

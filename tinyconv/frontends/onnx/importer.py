@@ -15,7 +15,6 @@ from onnx import helper, numpy_helper
 
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.functions import Mask
 from tinyconv.frontends.builder.graph import Graph, Origin, Port, Step, Value
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import operators, windows  # noqa: F401 (they fill CONVERTERS)
@@ -202,7 +201,6 @@ class _Importer:
         self.values: dict[str, Any] = {}
         self.new_name = Namer(self.graph.names, inputs)
         self.listed: set[str] = set()
-        self.counts: set[str] = set()  # from a Range; an open one is held in floats
         self.new_output_name = Namer(set(outputs))
 
     def store(self, name: str, tensor: onnx.TensorProto) -> None:
@@ -232,17 +230,15 @@ class _Importer:
                     results[position] if position < len(results) else _Missing(node, output)
                 )
 
-    def read(self, name: str, reader: str = "") -> Any:
+    def read(self, name: str) -> Any:
         if isinstance(value := self.values[name], _Missing):
             raise UnsupportedError(value.problem)
-        if isinstance(value, Mask) and reader != "Where":
-            raise UnsupportedError(f"{name!r} is a comparison's result; only Where can use one")
         return value
 
     def results(self, node: onnx.NodeProto) -> list[Any]:
         kind, operands = (
             models.op_type(node),
-            {name: self.read(name, node.op_type) for name in models.reads(node)},
+            {name: self.read(name) for name in models.reads(node)},
         )
         call = Call(self.graph, node, [operands.get(name) for name in node.input], self.opset)
         if kind == "If":
@@ -259,8 +255,6 @@ class _Importer:
         if kind in SHAPE_READERS:
             shape = call[0].shape[call.get("start", 0) : call.get("end")]
             return [as_tensor(shape if kind == "Shape" else math.prod(shape))]
-        if kind == "Range" or (kind != "Cast" and not self.counts.isdisjoint(node.input)):
-            self.counts.update(node.output)
         if not any(isinstance(operand, Value) for operand in operands.values()):
             if not any(map(has_sizes, operands.values())):
                 return evaluate_constant(node, operands, self.opsets)
@@ -268,23 +262,15 @@ class _Importer:
                 return list(found)
         for position, operand in enumerate(call.inputs[: 1 if kind in TAKERS.split() else None]):
             if has_sizes(operand):
-                call.inputs[position] = as_value(self.graph, operand)
+                call.inputs[position] = as_value(self.graph, operand, call.inputs)
         if kind not in CONVERTERS:
             raise UnsupportedError("tinyconv has no such op")
-        if kind == "Div" and node.output[0] in self.counts:
-            raise UnsupportedError(
-                "it may divide integers that count an open size; cast them first"
-            )
         return convert(call)
 
     def output(self, name: str) -> None:
         """A tensor that is listed again gets a new name."""
-        if has_sizes(value := self.read(name)) or (
-            name in self.counts and isinstance(value, Value)
-        ):
-            raise UnsupportedError(
-                f"the output {name!r} is a size or a count; results must be floats"
-            )
+        if has_sizes(value := self.read(name)):
+            value = as_value(self.graph, value)
         if not isinstance(value, Value):
             value = self.graph.constant(value, np.asarray(value).dtype)
         self.graph.output(value, name if name not in self.listed else self.new_output_name(name))

@@ -13,10 +13,11 @@ import onnx
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, indexing, layers, reductions, shapes
-from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.builder import functions, indexing, layers, logic, reductions, shapes
+from tinyconv.frontends.builder.graph import Value, arithmetic
 from tinyconv.frontends.onnx.call import Call, TrainingError, converts
 from tinyconv.frontends.onnx.windows import pad_pairs, per_channel
+from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.base import equal
@@ -33,8 +34,6 @@ for _name in UNARY.split():
     converts(_name)(partial(_plain, getattr(functions, _name.lower())))
 converts("MatMul")(partial(_plain, reductions.matmul))
 converts("Where")(partial(_plain, functions.where))
-converts("Greater")(partial(_plain, functions.greater))
-converts("Less")(lambda call: functions.greater(call[1], call[0]))
 converts("GlobalAveragePool")(partial(_plain, layers.global_avg_pool))
 converts("GlobalMaxPool")(partial(_plain, layers.global_max_pool))
 converts("Identity")(lambda call: call.x)
@@ -70,7 +69,19 @@ def _reshaped(operand: Any, shape: Any) -> Any:
     return shapes.reshape(operand, shape) if isinstance(operand, Value) else operand.reshape(shape)
 
 
-@converts("Add", "Sub", "Mul", "Div", "Pow")
+BINARY = {
+    **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Pow")},
+    **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"},
+    **{
+        f"{p}{name}": f"bitwise_{name.lower()}"
+        for p in ("", "Bitwise")
+        for name in ("And", "Or", "Xor")
+    },
+    "Mod": "remainder",
+}
+
+
+@converts(*BINARY)
 def _binary(call: Call) -> Any:
     x, other = call.inputs
     if call.get("broadcast") and call.get("axis") is not None:  # before opset 7
@@ -78,7 +89,26 @@ def _binary(call: Call) -> Any:
         other = _reshaped(other, (*other.shape, *[1] * trailing))
     if not isinstance(other, Value) and other.size == 1 and other.ndim <= x.ndim:
         other = other.item()
-    return getattr(functions, call.node.op_type.lower())(x, other)
+    function, is_whole = BINARY[call.node.op_type], str(x.dtype) not in FLOATS
+    if function == "pow":
+        return functions.like(functions.pow(x, other), arguments.dtype(x.dtype))
+    if function == "div" and is_whole:
+        function = "trunc_divide"
+    return arithmetic("fmod" if call.get("fmod") else function, x, other)
+
+
+for _name in ("Round", "Floor", "Ceil"):
+    converts(_name)(partial(_plain, getattr(logic, _name.lower())))
+converts("Not", "BitwiseNot")(partial(_plain, logic.bitwise_not))
+converts("IsNaN")(lambda call: logic.ne(call.x, call.x))
+
+
+@converts("ArgMax", "ArgMin")
+def _position(call: Call) -> Any:
+    function, x, dim = getattr(reductions, call.node.op_type.lower()), call.x, call.get("axis", 0)
+    if call.get("select_last_index"):
+        return x.shape[dim] - 1 - function(shapes.flip(x, dim), dim, call.get("keepdims", 1))
+    return function(x, dim, call.get("keepdims", 1))
 
 
 @converts("PRelu")
@@ -139,6 +169,10 @@ REDUCTIONS: dict[str, Callable[..., Value]] = {
 
 @converts(*REDUCTIONS)
 def _reduce(call: Call) -> Value:
+    return functions.like(_reduced(call), call.x.dtype)
+
+
+def _reduced(call: Call) -> Value:
     function, axes = REDUCTIONS[call.node.op_type], call.get("axes", [], 1)
     if axes == [] and call.get("noop_with_empty_axes"):
         return function(shapes.unsqueeze(call.x, 0), 0, False)
@@ -206,7 +240,7 @@ def _layer_norm(call: Call) -> tuple[Value, ...]:
 @converts("LpNormalization")
 def _normalize(call: Call) -> Value:
     norm = reductions.vector_norm(call.x, call.get("p", 2), call.get("axis", -1), True)
-    return call.x / functions.clip(norm, float(np.finfo(norm.dtype).smallest_subnormal))
+    return call.x / functions.clip(norm, float(np.finfo(real(norm.dtype)).smallest_subnormal))
 
 
 @converts("LRN")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -17,10 +17,12 @@ from onnx import helper, numpy_helper
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder import shapes
+from tinyconv.frontends.builder.functions import like
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.onnx.call import Call
 from tinyconv.frontends.onnx.constants import evaluate_constant
 from tinyconv.frontends.open_sizes import Quotient, holds
+from tinyconv.ir.dtypes import DType, category, promoted
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import distance, is_open, larger, smaller
 
@@ -47,9 +49,14 @@ def as_tensor(items: Any) -> Array:
     return array.astype(np.float32 if any(map(_is_real, array.flat)) else np.int64)
 
 
-def as_value(graph: Graph, array: Array) -> Value:
-    dtype = graph.network.inputs[0].type.dtype
-    cells = [Quotient.of(item).value(graph, dtype) for item in array.flat]
+def as_value(graph: Graph, array: Array, others: Sequence[Any] = ()) -> Value:
+    """An array of sizes does not know its element type, so it takes that of a value beside it."""
+    own: DType = "float32" if any(map(_is_real, array.flat)) else "int64"
+    alike = (x.dtype for x in others if isinstance(x, Value) and category(x.dtype) == category(own))
+    dtype = next(alike, own)
+    cells = [
+        like(Quotient.of(item).value(graph, promoted([dtype, own])), dtype) for item in array.flat
+    ]
     return shapes.reshape(shapes.stack(cells), array.shape)
 
 
@@ -170,7 +177,15 @@ def evaluate_sizes(call: Call, operands: Mapping[str, Any], opsets: Mapping[str,
             if any(x.denominator != 1 for x in bounds) or is_open(bounds[2].numerator):
                 raise UnsupportedError("with an open size, its bounds and step must be whole")
             start, end, step = (x.numerator for x in bounds)
-            return [shapes.arange(call.graph, start, end, step, "float64")]
+            return [
+                shapes.arange(
+                    call.graph,
+                    start,
+                    end,
+                    step,
+                    "float32" if any(_is_real(x.item()) for x in call.inputs) else "int64",
+                )
+            ]
     if kind in FUNCTIONS:
         return [_each(FUNCTIONS[kind], *call.inputs)]
     return _moved(call.node, operands, opsets) if kind in MOVERS.split() else None

@@ -231,9 +231,12 @@ def _resize(call: Call) -> Value:
             x = resize.resample(
                 x, dim, new, *_nearest(positions, call.get("nearest_mode", default))
             )
-        elif call.get("antialias") and (scale < 1 if scale else not surely(new >= x.shape[dim])):
-            raise UnsupportedError("antialias is not supported")
+            continue
+        kind, size = resize.FILTERS[mode], x.shape[dim]
+        cubic = call.get("cubic_coeff_a", -0.75), bool(call.get("exclude_outside"))
+        if call.get("antialias") and (scale < 1 if scale else not surely(new >= size)):
+            widening = 1 / scale if scale else ratio(size, new)
+            x = resize.antialiased(x, dim, new, positions, kind, *cubic, widening)
         else:
-            cubic = call.get("cubic_coeff_a", -0.75), bool(call.get("exclude_outside"))
-            x = resize.resample(x, dim, new, positions, resize.FILTERS[mode], *cubic)
+            x = resize.resample(x, dim, new, positions, kind, *cubic)
     return x

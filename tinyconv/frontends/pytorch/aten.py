@@ -5,6 +5,7 @@ An op that is not here but has a decomposition in torch is imported through that
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,8 +14,17 @@ import numpy as np
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, indexing, layers, reductions, resize, shapes
-from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder import (
+    functions,
+    indexing,
+    layers,
+    logic,
+    reductions,
+    resize,
+    shapes,
+)
+from tinyconv.frontends.builder.graph import Operand, Value, arithmetic
+from tinyconv.ir.sizes import is_open
 
 Converter = Callable[..., Any]
 
@@ -30,15 +40,19 @@ CONVERTERS: dict[str, Converter] = {
     **_same_name(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose"),
     **_same_name(shapes, "slice select split chunk stack roll pixel_shuffle pixel_unshuffle"),
     **_same_name(indexing, "slice_scatter index_select unfold diagonal"),
-    **_same_name(reductions, "amax amin matmul"),
+    **_same_name(reductions, "amax amin argmax argmin matmul"),
     "mm": reductions.matmul,
     "bmm": reductions.matmul,
     "view": shapes.reshape,
     "_unsafe_view": shapes.reshape,
     "split_with_sizes": shapes.split,
     "linear": layers.linear,
-    "gt": functions.greater,
-    "lt": lambda x, other: functions.greater(other, x),
+    **_same_name(logic, "eq ne lt le gt ge floor ceil trunc sign floor_divide remainder fmod"),
+    **_same_name(logic, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
+    **_same_name(logic, "logical_and logical_or logical_xor logical_not"),
+    "__and__": logic.bitwise_and,
+    "__or__": logic.bitwise_or,
+    "__xor__": logic.bitwise_xor,
 }
 
 # These use their first argument for its shape and dtype alone.
@@ -219,13 +233,13 @@ converts("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d")(layers.adaptive_avg_po
 converts("adaptive_max_pool{}d")(lambda x, size: (layers.adaptive_max_pool(x, size),))
 
 
-def _upsample(mode: str, x: Value, size: Any, *rest: Any, channels_last: bool = False) -> Value:
+def _upsample(mode: str, x: Value, size: Any, *rest: Any, **options: bool) -> Value:
     """The overloads end with a list of factors, or with one optional factor for each axis."""
     align_corners, *factors = (None, *rest) if mode.startswith("nearest") else rest
     if size is None or (factors and all(isinstance(factor, float) for factor in factors)):
         scales = factors if size else factors[0]
-        return resize.resize(x, None, scales, mode, align_corners, None, channels_last)
-    return resize.resize(x, size, None, mode, align_corners, None, channels_last)
+        return resize.resize(x, None, scales, mode, align_corners, None, **options)
+    return resize.resize(x, size, None, mode, align_corners, None, **options)
 
 
 converts("upsample_nearest{}d")(partial(_upsample, "nearest"))
@@ -234,11 +248,13 @@ converts("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(
     partial(_upsample, "linear")
 )
 converts("upsample_bicubic2d")(partial(_upsample, "cubic"))
+converts("_upsample_bilinear2d_aa")(partial(_upsample, "linear", antialias=True))
+converts("_upsample_bicubic2d_aa")(partial(_upsample, "cubic", antialias=True))
 
 
 @converts("clone", "contiguous", "detach", "alias", "_to_copy", "lift_fresh_copy")
 def _to(x: Value, *, dtype: Any = None, **placement: Any) -> Value:
-    return x if dtype is None or arguments.dtype(dtype) == x.dtype else functions.cast(x, dtype)
+    return x if dtype is None else functions.as_dtype(x, dtype)
 
 
 def _typed(function: Converter, x: Value, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
@@ -281,16 +297,29 @@ def _var_mean(x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> tuple[Val
     )
 
 
-def _extreme(
-    over: Converter, of_two: Converter, x: Value, other: Any = None, keepdim: bool = False
-) -> Any:
+def _extreme(name: str, x: Value, other: Any = None, keepdim: bool = False) -> Any:
+    over, place = getattr(reductions, f"a{name}"), getattr(reductions, f"arg{name}")
     if isinstance(other, int):
-        return (over(x, other, keepdim),)
-    return over(x) if other is None else of_two(x, other)
+        return over(x, other, keepdim), place(x, other, keepdim)
+    return over(x) if other is None else getattr(functions, f"{name}imum")(x, other)
 
 
-converts("max")(partial(_extreme, reductions.amax, functions.maximum))
-converts("min")(partial(_extreme, reductions.amin, functions.minimum))
+def _quantifier(over: Converter, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+    x = functions.as_dtype(x, "bool")
+    return x if dim == [] else over(x, dim, keepdim)
+
+
+converts("max")(partial(_extreme, "max"))
+converts("min")(partial(_extreme, "min"))
+converts("any")(partial(_quantifier, reductions.amax))
+converts("all")(partial(_quantifier, reductions.amin))
+converts("isnan")(lambda x: logic.ne(x, x))
+converts("isinf")(lambda x: logic.eq(abs(x), math.inf))
+
+
+@converts("round")
+def _round(x: Value, decimals: int = 0) -> Value:
+    return logic.round(x * 10.0**decimals) / 10.0**decimals if decimals else logic.round(x)
 
 
 @converts("scaled_dot_product_attention")
@@ -331,12 +360,21 @@ converts("clamp_max")(lambda x, max: _clamp(x, None, max))
 converts("hardtanh")(lambda x, min_val=-1, max_val=1: functions.clip(x, min_val, max_val))
 converts("relu6")(lambda x: functions.clip(x, 0, 6))
 converts("square")(lambda x: x * x)
-converts("masked_fill")(lambda x, mask, value: functions.where(mask, value, x))
 converts("constant_pad_nd")(lambda x, pad, value=0: shapes.pad(x, pad, value=value))
 converts("reflection_pad{}d")(partial(shapes.pad, mode="reflect"))
 converts("replication_pad{}d")(partial(shapes.pad, mode="replicate"))
 converts("expand")(lambda x, size, implicit=False: shapes.expand(x, size))
 converts("unbind")(lambda x, dim=0: [shapes.select(x, dim, i) for i in range(x.shape[dim])])
+
+
+@converts("masked_fill")
+def _masked_fill(x: Operand, mask: Operand, value: Operand) -> Value:
+    """The fill takes the dtype of x, where `where` would promote x."""
+    if isinstance(value, Value):
+        value = functions.as_dtype(value, x.dtype)
+    elif "float" not in str(x.dtype) and not is_open(value):
+        value = bool(value) if "bool" in str(x.dtype) else int(value)
+    return functions.where(mask, value, x)
 
 
 def _scaled(value: Operand, alpha: float) -> Operand:
@@ -357,11 +395,7 @@ def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
 
 @converts("div", "true_divide")
 def _div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
-    if rounding_mode:
-        raise UnsupportedError(
-            f"rounding_mode is {rounding_mode!r}; only true division is supported"
-        )
-    return functions.div(x, other)
+    return arithmetic(f"{rounding_mode}_divide" if rounding_mode else "div", x, other)
 
 
 @converts("cat", "concat", "concatenate")

@@ -22,6 +22,7 @@ from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS, SHAPE_READERS
 from tinyconv.frontends.pytorch.effects import is_random
 from tinyconv.frontends.pytorch.symbols import SYMBOLIC, Symbols, hint
 from tinyconv.ir.binding import bind
+from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
@@ -170,9 +171,7 @@ class Translation:
             raise UnsupportedError(problem)
         pairs = zip(value.shape, shape, strict=True)
         self._doubts.append(([c for pair in pairs for c in equal(*pair)], problem))
-        if example.dtype == torch.int64 or value.dtype == arguments.dtype(example.dtype):
-            return value  # only `arange` makes integers, and float64 holds those
-        return functions.cast(value, example.dtype)
+        return functions.like(value, arguments.dtype(example.dtype))
 
     def _name(self, node: Node) -> str:
         """A leaf module's path, such as layer1.0.conv1, or else the name in the exported graph."""
@@ -190,8 +189,6 @@ class Translation:
         with Step(self.graph, label, self._name(node)).atomically() as step:
             example: Any = node.meta.get("val")
             match result := self.convert(node):
-                case functions.Mask():
-                    pass
                 case Value():
                     result = step.finish(self._like(result, example))
                 case (Value() as only,):
@@ -223,7 +220,7 @@ class Translation:
     def _made(self, node: Node, args: Sequence[Any]) -> Value:
         """A tensor of open size, from nothing but numbers."""
         example = node.meta["val"]
-        dtype = "float64" if example.dtype == torch.int64 else arguments.dtype(example.dtype)
+        dtype = arguments.dtype(example.dtype)
         if op_name(node) == "arange":
             start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
             start, end = arguments.sizes("a bound", [start, end])
@@ -234,34 +231,23 @@ class Translation:
 
     def _operand(self, reader: Node, source: Node) -> Any:
         if is_size(source) and isinstance(number := source.meta["val"], torch.SymFloat):
-            return functions.cast(self.symbols.value(number.node.expr), reader.meta["val"].dtype)
+            dtype = real(arguments.dtype(reader.meta["val"].dtype))
+            return functions.cast(self.symbols.value(number.node.expr), dtype)
         value = self.results[source]
-        if isinstance(value, functions.Mask):
-            if op_name(reader) not in ("where", "masked_fill"):
-                raise UnsupportedError(
-                    f"{source.name!r} is a comparison's result; only `where` can use one"
-                )
-        elif (
-            isinstance(value, Value) and getattr(reader.meta["val"], "dtype", None) == torch.float64
-        ):
-            # A float64 constant beside it would otherwise be rounded.
-            return value if value.dtype == "float64" else functions.cast(value, "float64")
-        elif isinstance(value, torch.Tensor) and source.op != "placeholder" and _is_filled(value):
+        is_wide = getattr(reader.meta["val"], "dtype", None) == torch.float64
+        if is_wide and isinstance(value, Value) and value.dtype in FLOATS:
+            return functions.as_dtype(value, "float64")  # or a constant beside it would be rounded
+        if isinstance(value, torch.Tensor) and source.op != "placeholder" and _is_filled(value):
             return value[(0,) * value.ndim].expand(value.shape)
         return value
 
     def value(self, node: Any) -> Value:
         """One that leaves the module."""
         result = self.results.get(node) if isinstance(node, Node) else node
-        if isinstance(result, functions.Mask):
-            raise UnsupportedError(
-                "the module returns the booleans of a comparison; results must "
-                "be floats, so return what it compares, or torch.where(..., 1.0, 0.0)"
-            )
         if isinstance(result, torch.Tensor):
             result = self.graph.constant(result, result.dtype)
-        if type(result) is not Value or node.meta["val"].dtype == torch.int64:
-            raise UnsupportedError(f"the module returns {result!r}; it must be a float tensor")
+        if not isinstance(result, Value):
+            raise UnsupportedError(f"the module returns {result!r}; it must be a tensor")
         return result
 
     def finish(self) -> Graph:

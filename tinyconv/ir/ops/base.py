@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal, Union, cast, get_args, get_origin, ge
 import numpy as np
 
 from tinyconv.errors import Error, GraphError
-from tinyconv.ir.dtypes import DType
+from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.evaluate import Array, evaluate
 from tinyconv.ir.expr import Buffer
 from tinyconv.ir.formula import Axes, Formula, tensor_axes
@@ -32,6 +32,7 @@ class Op:
     """An operation and its attributes. A subclass defines `shape` and `formula`."""
 
     roles: ClassVar[tuple[str, ...]] = ("x",)
+    takes_integers: ClassVar[bool] = False  # and booleans
 
     def __post_init__(self) -> None:
         for name, (hint, text) in _declared(cast(type, type(self))).items():
@@ -62,8 +63,12 @@ class Op:
 
     def infer(self, *types: TensorType) -> TensorType:
         dtypes = sorted({operand.dtype for operand in types})
+        if not (self.takes_integers or FLOATS.issuperset(dtypes)):
+            raise GraphError(f"got {min({*dtypes} - FLOATS)}; convert it to a float with tc.cast")
         if len(dtypes) > 1:
-            raise GraphError("got both float32 and float64 operands; convert one with tc.cast")
+            raise GraphError(
+                f"got both {dtypes[0]} and {dtypes[1]} operands; convert one with tc.cast"
+            )
         return TensorType.plain(self.shape(*(operand.shape for operand in types)), dtypes[0])
 
     def checked_type(self, *types: TensorType) -> TensorType:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import zip_longest
 
+from tinyconv.errors import GraphError
 from tinyconv.ir import expr
-from tinyconv.ir.dtypes import DType
+from tinyconv.ir.dtypes import FLOATS, UNSIGNED, DType
 from tinyconv.ir.expr import Buffer, Expr, Load, apply
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
@@ -53,6 +55,41 @@ def _power(x: Expr, exponent: float) -> Expr:
     return apply("sqrt", x) if exponent == 0.5 else reduce(Expr.__mul__, [x] * int(exponent))
 
 
+def _where(test: Expr, x: Expr, other: Expr) -> Expr:
+    """A float, as in older pickles, holds where it is positive."""
+    return apply("where" if test.dtype == "bool" else "if_positive", test, x, other)
+
+
+def _abs(x: Expr) -> Expr:
+    if x.dtype in FLOATS:
+        return apply("abs", x)
+    return x if x.dtype in UNSIGNED else apply("max", x, -x)
+
+
+def _overshoots(remainder: Expr, divisor: Expr) -> Expr:
+    """Whether a quotient that was rounded toward zero is above the true one."""
+    signs = (apply("lt", x, 0) for x in (remainder, divisor))
+    return apply("and", apply("ne", remainder, 0), apply("xor", *signs))
+
+
+def _remainder(x: Expr, y: Expr) -> Expr:
+    rest = apply("fmod", x, y)
+    return apply("where", _overshoots(rest, y), rest + y, rest)
+
+
+def _floor_divide(x: Expr, y: Expr) -> Expr:
+    """As in Python, it agrees with the remainder even where x / y rounds to a whole number."""
+    rest = apply("fmod", x, y)
+    borrowed = expr.Cast(_overshoots(rest, y), x.dtype)
+    if x.dtype not in FLOATS:
+        return x / y - borrowed
+    return apply("where", apply("eq", y, 0), x / y, apply("rint", (x - rest) / y - borrowed))
+
+
+def _sign(x: Expr) -> Expr:
+    return expr.Cast(apply("lt", 0, x), x.dtype) - expr.Cast(apply("lt", x, 0), x.dtype)
+
+
 # Each takes the operands' elements and then the op's parameters.
 DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "copy": lambda x: x,
@@ -63,13 +100,13 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: apply("max", x, 0.0),
     "leaky_relu": _leaky,
     "clip": _clip,
-    "where": _call("if_positive"),
+    "where": _where,
     "minimum": _call("min"),
     "maximum": _call("max"),
     "pow": _call("pow"),
     "power": _power,
     "neg": lambda x: -x,
-    "abs": _call("abs"),
+    "abs": _abs,
     "reciprocal": lambda x: 1.0 / x,
     "sqrt": _call("sqrt"),
     "rsqrt": lambda x: 1.0 / apply("sqrt", x),
@@ -92,6 +129,31 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     ),
     "softplus": _softplus,
     "mish": lambda x: x * apply("tanh", apply("log1p", apply("exp", x))),
+    "round": _call("rint"),
+    "floor": _call("floor"),
+    "ceil": _call("ceil"),
+    "trunc": _call("trunc"),
+    "sign": _sign,
+    "fmod": _call("fmod"),
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "trunc_divide": lambda x, y: apply("trunc", x / y) if x.dtype in FLOATS else x / y,
+    "eq": _call("eq"),
+    "ne": _call("ne"),
+    "lt": _call("lt"),
+    "le": _call("le"),
+    "gt": lambda x, y: apply("lt", y, x),
+    "ge": lambda x, y: apply("le", y, x),
+    "bitwise_and": _call("and"),
+    "bitwise_or": _call("or"),
+    "bitwise_xor": _call("xor"),
+}
+COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+BITWISE = frozenset(["bitwise_and", "bitwise_or", "bitwise_xor"])
+ON_BOOLEANS = COMPARISONS | BITWISE | {"copy", "where", "minimum", "maximum"}
+ON_INTEGERS = ON_BOOLEANS | {
+    *("add", "sub", "mul", "neg", "abs", "relu", "sign"),
+    *("fmod", "remainder", "floor_divide", "trunc_divide"),
 }
 
 
@@ -103,6 +165,7 @@ class Elementwise(Op):
     parameters: tuple[float, ...] = ()
 
     roles = ("x", "other", "third")
+    takes_integers = True
 
     @property
     def label(self) -> str:
@@ -115,6 +178,17 @@ class Elementwise(Op):
     def shape(self, *shapes: Shape) -> Shape:
         require(self.function in DEFINITIONS, f"there is no function {self.function!r}")
         return broadcast_shape(*shapes)
+
+    def infer(self, *types: TensorType) -> TensorType:
+        function, dtype = self.function, types[-1].dtype
+        if function == "where" and types[0].dtype == "bool":
+            types = replace(types[0], dtype=dtype), *types[1:]
+        if dtype in FLOATS:
+            require(function not in BITWISE, f"got {dtype}; it takes booleans and integers")
+        elif function not in (ON_BOOLEANS if dtype == "bool" else ON_INTEGERS):
+            raise GraphError(f"it does not take {dtype}; convert that with tc.cast")
+        result = super().infer(*types)
+        return replace(result, dtype="bool") if function in COMPARISONS else result
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         elements = (read_broadcast(operand, axes) for operand in operands)
@@ -146,7 +220,12 @@ def read_broadcast(operand: Buffer, axes: Axes) -> Load:
 
 @frozen
 class Cast(Op):
+    """An integer that does not fit wraps round. A float loses its fraction, and stops at the limits
+    of int64, or else of int32; NaN becomes 0.
+    """
+
     dtype: DType
+    rounds: bool = True  # otherwise a half may keep all the digits of a float32
 
     def infer(self, *types: TensorType) -> TensorType:
         return TensorType.plain(types[0].shape, self.dtype)

@@ -57,8 +57,12 @@ def read_extended(x: Buffer, at: Sequence[Index], mode: PadMode, axis: int = 0) 
     return value
 
 
+class Movement(Op):
+    takes_integers = True
+
+
 @frozen
-class Pad(Op):
+class Pad(Movement):
     """Extends every axis; a negative amount crops it."""
 
     pads: Pads
@@ -102,7 +106,7 @@ class Pad(Op):
 
 
 @frozen
-class Flip(Op):
+class Flip(Movement):
     dims: tuple[int, ...]
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
@@ -111,7 +115,7 @@ class Flip(Op):
 
 
 @frozen
-class Reshape(Op):
+class Reshape(Movement):
     to: Shape
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -139,7 +143,7 @@ class Reshape(Op):
 
 
 @frozen
-class Concat(Op):
+class Concat(Movement):
     dim: int
 
     def operand_names(self, count: int) -> Sequence[str]:
@@ -166,7 +170,7 @@ class Concat(Op):
 
 
 @frozen
-class Permute(Op):
+class Permute(Movement):
     dims: tuple[int, ...]
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -182,7 +186,7 @@ class Permute(Op):
 
 
 @frozen
-class Expand(Op):
+class Expand(Movement):
     to: Shape
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -197,7 +201,7 @@ class Expand(Op):
 
 
 @frozen
-class Slice(Op):
+class Slice(Movement):
     cells: tuple[Cells, ...]  # those kept, on each axis
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -214,7 +218,7 @@ class Slice(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Take(Op):
+class Take(Movement):
     """`x[indices]`. Each axis has a constant array that broadcasts to `to`, or else a tuple that
     says how far a step along each axis of the result moves along this one.
     """

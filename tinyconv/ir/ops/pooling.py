@@ -60,6 +60,8 @@ class Pool(Op):
 
 @frozen
 class MaxPool(Pool):
+    takes_integers = True
+
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         return self.window(axes, operands[0], "max", None)
 
@@ -128,6 +130,10 @@ class Reduce(Op):
     power: Literal[1, 2] = 1
 
     roles = ("x", "center")
+
+    @property
+    def takes_integers(self) -> bool:  # type: ignore[override]
+        return self.kind != "mean"
 
     def shape(self, *shapes: Shape) -> Shape:
         x = shapes[0]

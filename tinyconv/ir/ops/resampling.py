@@ -39,6 +39,10 @@ class Resample(Op):
     cubic_a: float = -0.75
     exclude_outside: bool = False  # the cells past an edge take no part
 
+    @property
+    def takes_integers(self) -> bool:  # type: ignore[override]
+        return self.kind not in TAPS
+
     def shape(self, *shapes: Shape) -> Shape:
         (x,) = shapes
         require(

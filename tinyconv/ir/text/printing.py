@@ -70,7 +70,7 @@ def format_expr(expr: Expr, precedence: int = 0) -> str:
     """`precedence` is that of the surrounding operator."""
     match expr:
         case Const(value):
-            return f"{value:.9g}"
+            return str(value) if type(value) is int else f"{value:.9g}"
         case Load(buffer, indices, width):
             return f"{buffer.name}[{_listed(indices)}{f' :+{width}' if width > 1 else ''}]"
         case Apply(function, (left, right)) if function in OPERATORS:

@@ -147,7 +147,7 @@ def _implicit_gemm(
 def _in_each_thread(rewriter: Rewriter, kind: str, formula: Formula, tiling: ThreadTiling) -> Node:
     """A sum of open length is in float64, so that it can have any number of terms."""
     dtype = formula.value.dtype
-    is_wide = formula.combine == "add" and is_open(*extents(formula.over)) and dtype != "float64"
+    is_wide = formula.combine == "add" and is_open(*extents(formula.over)) and dtype == "float32"
     wide = replace(formula, value=Cast(formula.value, "float64")) if is_wide else formula
     sums = rewriter.put(replace(rewriter.compute(kind, wide), tiling=tiling))
     if not is_wide:

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tinyconv.errors import ScheduleError
-from tinyconv.ir.dtypes import IDENTITY, Narrow
+from tinyconv.ir.dtypes import FLOATS, IDENTITY, Narrow
 from tinyconv.ir.expr import Buffer, Cast, Expr, Load, Scope, loads, map_loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Division, Guard, Index, Var, ceil_div, index, signed, within
@@ -314,6 +314,8 @@ def sum_widely(kernel: Kernel, buffer: str) -> Kernel:
     """Keep a total in float64, so that any number of parts can be added to it in turn."""
     allocation = find_allocation(kernel, buffer)
     old, new = allocation.buffer, replace(allocation.buffer, dtype="float64")
+    if old.dtype not in FLOATS:
+        return kernel
 
     def read(load: Load) -> Expr:
         return Cast(replace(load, buffer=new), old.dtype) if load.buffer == old else load

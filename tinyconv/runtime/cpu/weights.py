@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from tinyconv.codegen.llvm.prepare import LANES, MOST_TAPS, PREPARE, Job, emit_prepare
-from tinyconv.ir.dtypes import DType
+from tinyconv.ir.dtypes import DType, real
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import Apply, Buffer, Cast, Const, Expr, Load, Select, substitute
 from tinyconv.ir.formula import Axes, counter, extents
@@ -34,7 +34,7 @@ def _library(dtype: DType) -> Library:
 
 def _is_product(value: Expr) -> bool:
     match value:
-        case Select(_, then, Const(0.0)) | Cast(Expr() as then):
+        case Select(_, then, Const(0.0)) | Cast(Expr() as then, "float32" | "float64"):
             return _is_product(then)
         case Apply("mul", factors):
             return all(map(_is_product, factors))
@@ -157,7 +157,8 @@ def prepare_weights(module: Module, memory: Array, threads: int = 1) -> None:
             continue
         buffer, place = slot.buffer, view_of(memory, slot.position, slot.buffer)
         cells = np.empty(buffer.shape, buffer.dtype) if buffer.storage else place
-        if buffer.size < FEWEST_CELLS or not _prepare(slot.data, cells, buffer.dtype, threads):
+        is_native = buffer.size >= FEWEST_CELLS and buffer.dtype == real(buffer.dtype)
+        if not is_native or not _prepare(slot.data, cells, buffer.dtype, threads):
             cells[...] = computed(slot.data)
         if buffer.storage:
             place[...] = encoded(cells, buffer.storage)

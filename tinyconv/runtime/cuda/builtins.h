@@ -16,10 +16,12 @@ static struct { unsigned x; } blockIdx, threadIdx;
   static inline float name(float x) { return __builtin_##name##f(x); } \
   static inline double name(double x) { return __builtin_##name(x); }
 MATH(fabs) MATH(sqrt) MATH(exp) MATH(expm1) MATH(log) MATH(log1p)
-MATH(tanh) MATH(erf) MATH(sin) MATH(cos) MATH(floor)
+MATH(tanh) MATH(erf) MATH(sin) MATH(cos) MATH(floor) MATH(ceil) MATH(rint) MATH(trunc)
+#define MATH2(name) \
+  static inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
+  static inline double name(double x, double y) { return __builtin_##name(x, y); }
+MATH2(pow) MATH2(fmod)
 static inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
-static inline float pow(float x, float y) { return __builtin_powf(x, y); }
-static inline double pow(double x, double y) { return __builtin_pow(x, y); }
 
 static inline float __uint_as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
 static inline float __int_as_float(int bits) { return __uint_as_float(bits); }

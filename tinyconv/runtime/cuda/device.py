@@ -16,6 +16,8 @@ import torch
 
 from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.errors import InputError, LimitError, TargetError
+from tinyconv.ir.arrays import to_array, to_tensor
+from tinyconv.ir.dtypes import HALVES
 from tinyconv.ir.loops import Module, Slot, Space
 from tinyconv.runtime.cpu.weights import prepare_weights
 from tinyconv.runtime.cuda import nvrtc
@@ -42,8 +44,9 @@ class _Workspace:
 
 
 def _dtype(slot: Slot) -> torch.dtype:
-    """A 16-bit buffer shows as its bits."""
-    return torch.int16 if slot.buffer.item_size == 2 else getattr(torch, slot.buffer.dtype)
+    """A buffer that is stored in 16 bits shows as those."""
+    is_narrow = slot.buffer.storage in HALVES
+    return torch.int16 if is_narrow else getattr(torch, slot.buffer.dtype)
 
 
 def _view(memory: torch.Tensor, slot: Slot) -> torch.Tensor:
@@ -229,18 +232,18 @@ class Device:
             listed = " and ".join(sorted(map(str, devices)))
             raise InputError(f"the inputs are on {listed}; move them to one device")
         device = next(iter(devices), None) or torch.device("cuda", torch.cuda.current_device())
-        tensors = [x if isinstance(x, torch.Tensor) else torch.tensor(x) for x in inputs]
+        tensors = [x if isinstance(x, torch.Tensor) else to_tensor(x.copy()) for x in inputs]
         try:
             with self._lock, torch.cuda.device(device):
                 results = self._resident(device).run(tensors, into, fitted)
         except torch.OutOfMemoryError as error:
             raise LimitError(f"{device} has too little free memory; use a smaller batch") from error
-        return results if devices else [result.cpu().numpy() for result in results]
+        return results if devices else [to_array(result.cpu()) for result in results]
 
     def time_kernels(
         self, inputs: Sequence[Any], fitted: Fitted | None = None
     ) -> tuple[list[float], float]:
         device = torch.device("cuda", torch.cuda.current_device())
         with self._lock:
-            tensors = [torch.tensor(x, device=device) for x in inputs]
+            tensors = [to_tensor(x.copy()).to(device) for x in inputs]
             return self._resident(device).time_kernels(tensors, fitted)

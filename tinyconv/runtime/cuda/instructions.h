@@ -11,7 +11,7 @@ static inline void check_shared(const void *address, long bytes) {
 // apart, since the first lane to go on reaches its next instruction before the last has woken.
 static unsigned rows[LANES][4], matrices[4][LANES];
 static float mma_a[16][16], mma_b[16][8], mma_product[16][8];
-static double offered[LANES], shuffled[LANES];
+static long offered[LANES], shuffled[LANES];
 
 // Row r of matrix m is lane 8m + r's, and goes to lanes 4r to 4r + 3, a word each.
 static inline void deal_rows() { memcpy(matrices, rows, sizeof rows); }
@@ -108,9 +108,10 @@ EMULATED_MMA(mma_m16n8k16_bf16, BF16)
 template <class T> static T __shfl_sync(unsigned mask, T x, int lane, int line = __builtin_LINE()) {
   using namespace emulator;
   if (~mask) _exit(WARP_DIVERGED);
-  offered[threadIdx.x % LANES] = x;
+  memcpy(&offered[threadIdx.x % LANES], &x, sizeof x);
   join_warp({deal_values, line});
-  return shuffled[lane % LANES];
+  memcpy(&x, &shuffled[lane % LANES], sizeof x);
+  return x;
 }
 
 template <int BYTES, bool THROUGH_L1>

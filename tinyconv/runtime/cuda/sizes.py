@@ -14,6 +14,7 @@ from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.codegen.cuda.expressions import LARGEST_INT
 from tinyconv.codegen.llvm.plan import PLAN, emit_plan
 from tinyconv.errors import LimitError
+from tinyconv.ir.arrays import to_array, to_tensor
 from tinyconv.ir.loops import Module, Slot
 from tinyconv.ir.sizes import Size
 from tinyconv.ir.types import Shape
@@ -107,8 +108,8 @@ def with_queues(
 
 def _joined(first: Any, second: Any) -> Any:
     if not isinstance(second, torch.Tensor):
-        return np.concatenate([torch.as_tensor(first).cpu(), second])
-    return torch.cat([torch.as_tensor(first, device=second.device), second])
+        return np.concatenate([to_array(to_tensor(first).cpu()), second])
+    return torch.cat([to_tensor(first).to(second.device), second])
 
 
 def _last(cells: Any, slot: Slot) -> Any:

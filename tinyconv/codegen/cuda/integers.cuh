@@ -1,0 +1,34 @@
+// Integers, whose sums and products wrap round, and what mixes dtypes.
+typedef unsigned char uint8_t;
+typedef signed char int8_t;
+typedef int int32_t;
+typedef long long int64;
+
+#define WRAPPING(name, op) \
+  template <class T> INLINE T name(T x, T y) { \
+    return T((unsigned long long)x op (unsigned long long)y); \
+  } \
+  BINARY(name)
+WRAPPING(integer_add, +) WRAPPING(integer_sub, -) WRAPPING(integer_mul, *)
+WRAPPING(integer_and, &) WRAPPING(integer_or, |) WRAPPING(integer_xor, ^)
+template <class T> INLINE T integer_div(T x, T y) {
+  return y == 0 ? T(0) : int64(y) == -1 ? integer_sub(T(0), x) : T(x / y);
+}
+template <class T> INLINE T integer_fmod(T x, T y) { return y == 0 || int64(y) == -1 ? T(0) : T(x % y); }
+BINARY(integer_div) BINARY(integer_fmod)
+
+#define COMPARISON(name, op) \
+  template <class T> INLINE bool name(T x, T y) { return x op y; } \
+  template <class T, int N> INLINE vec<bool, N> name(vec<T, N> x, vec<T, N> y) { \
+    EACH_LANE(bool, x.lane[i] op y.lane[i]) \
+  }
+COMPARISON(eq, ==) COMPARISON(ne, !=) COMPARISON(lt, <) COMPARISON(le, <=)
+template <class T> INLINE T where(bool test, T a, T b) { return test ? a : b; }
+LANEWISE(where, test.lane[i] ? a.lane[i] : b.lane[i], vec<bool, N> test, vec<T, N> a, vec<T, N> b)
+
+// C leaves a float that is out of range undefined.
+#define SATURATING(U, end, highest) \
+  template <class T> INLINE U to_##U(T x) { return x != x ? 0 : x >= end ? highest : U(maximum(x, T(-end))); } \
+  template <class T, int N> INLINE vec<U, N> to_##U(vec<T, N> x) { EACH_LANE(U, to_##U(x.lane[i])) }
+SATURATING(int32_t, 2147483648.0f, 0x7fffffff)
+SATURATING(int64, 9223372036854775808.0f, 0x7fffffffffffffffLL)

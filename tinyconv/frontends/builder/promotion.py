@@ -1,0 +1,41 @@
+"""torch's rules for the dtype of an operand that is no graph value."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from tinyconv.errors import Error
+from tinyconv.frontends import arguments
+from tinyconv.ir.dtypes import FLOATS, HALVES, DType, category, limits, promoted
+from tinyconv.ir.sizes import is_open
+
+
+def is_number(operand: Any) -> bool:
+    return is_open(operand) or isinstance(operand, int | float) or getattr(operand, "ndim", 1) == 0
+
+
+def dtype_beside(operand: Any, dtype: DType) -> DType:
+    """Beside floats it is one of those. A number widens integers only if it is of another kind."""
+    if dtype in FLOATS:
+        return dtype
+    own: DType = "int64"
+    with suppress(ValueError, Error):  # whoever makes it a constant says what is wrong with it
+        array = arguments.real_array(0 if is_open(operand) else operand)
+        if array.dtype.kind == "f":
+            is_wide = array.dtype == "float64" and arguments.is_tensor(operand)
+            return "float64" if is_wide else "float32"
+        own = arguments.dtype(array.dtype)
+    return (
+        dtype if is_number(operand) and category(own) <= category(dtype) else promoted([own, dtype])
+    )
+
+
+def exact_dtype(operand: Any, dtype: DType) -> DType:
+    """One that also holds a number: 1e-8 beside float16, or 300 beside uint8."""
+    if not is_number(operand) or dtype in FLOATS - HALVES or dtype == "bool":
+        return dtype
+    if dtype in HALVES:
+        return "float32"
+    low, high = limits(dtype)
+    return dtype if not is_open(operand) and low <= operand <= high else "int64"

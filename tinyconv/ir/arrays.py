@@ -1,0 +1,44 @@
+"""Arrays and tensors of any dtype, as each other and in another one."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from tinyconv.ir.dtypes import FLOATS, DType, teach_numpy
+from tinyconv.ir.evaluate import Array
+
+
+def is_exotic_float(array: Array) -> bool:
+    """One that NumPy knows only from ml_dtypes, and that torch cannot read from it."""
+    return array.dtype.kind == "V" and "float" in array.dtype.name
+
+
+def to_tensor(array: Any) -> Any:
+    """It shares the array's memory."""
+    torch = sys.modules["torch"]
+    if isinstance(array, np.ndarray) and is_exotic_float(array):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(array)
+
+
+def to_array(tensor: Any) -> Array:
+    """The inverse, for a tensor on the host."""
+    torch = sys.modules["torch"]
+    if tensor.dtype != torch.bfloat16:
+        return np.asarray(tensor.numpy())
+    teach_numpy("bfloat16")
+    return np.asarray(tensor.view(torch.int16).numpy()).view("bfloat16")
+
+
+def exactly(array: Array, dtype: DType) -> Array:
+    """A dense copy. Floats are rounded; otherwise a value that would change raises ValueError."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        copy = np.array(array, dtype, order="C")
+        if dtype not in FLOATS and array.dtype != dtype:
+            changed = (copy != array) | (copy.astype(array.dtype) != array)
+            if changed.any():
+                raise ValueError(f"{dtype} cannot hold {array[changed].flat[0]}")
+    return copy
