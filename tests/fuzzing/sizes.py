@@ -41,7 +41,9 @@ def wanted_at(case, shape):
     """The inputs, and torch's results or None."""
     case = replace(case, shape=shape, formats=["contiguous"] * 2)
     try:
-        return case.inputs(1), case.module()(*case.inputs(1))
+        # With AVX-512, oneDNN gets some strided convolutions wrong whose result is 1 wide.
+        with torch.backends.mkldnn.flags(enabled=False):
+            return case.inputs(1), case.module()(*case.inputs(1))
     except (RuntimeError, ValueError, IndexError):
         return case.inputs(1), None
 

@@ -89,7 +89,7 @@ def compile_network(
     setting, early = options.resolve(), early or [Stage("graph", network)]
     built_in, last = built_in_passes(setting, contract), Stage(early[-1].name, network)
     with Progress() as progress, without_collections():
-        _, *folding = run_quickly(last, with_weights(), _Watcher(progress))
+        _, *folding = run_quickly(last, with_weights(setting.target), _Watcher(progress))
         keyed, rest, start = folding[-1], built_in[len(with_weights()) :], time.perf_counter()
         entry, stages = (
             Entry(cast(Network, keyed.ir), setting, options.checked, contract),

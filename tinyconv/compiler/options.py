@@ -32,6 +32,9 @@ class Options:
         target = _resolve_target(self.target, self.arch, self.threads, self.emulate)
         if self.precision != "float32" and isinstance(target, Gpu) and target.has_tensor_cores:
             target = replace(target, precision=self.precision)
+        if self.precision == "bfloat16" and isinstance(target, Cpu):
+            has_it = target.dot_for("bfloat16", "bfloat16")
+            target = replace(target, precision="bfloat16" if has_it else None)
         layout = arguments.choice("layout", self.layout, ("auto", "NCHW", "NHWC"))
         return Setting(target, layout, self.winograd and isinstance(target, Cpu))
 

@@ -8,8 +8,10 @@ from functools import reduce
 from importlib import import_module
 from typing import Literal, NamedTuple, get_args
 
+from tinyconv.ir.frozen import frozen
+
 DType = Literal[
-    "bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"
+    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
 ]
 Narrow = Literal["tf32", "float16", "bfloat16"]
 Combiner = Literal["add", "max"]
@@ -31,11 +33,13 @@ FORMATS: dict[DType | Narrow, Format] = {
     "bfloat16": Format(2, 8, "bf16", "bf16"),
     "int64": Format(8, 63, "i64", "int64_t"),
     "int32": Format(4, 31, "i32", "int32_t"),
+    "int16": Format(2, 15, "i16", "int16_t"),
     "int8": Format(1, 7, "i8", "int8_t"),
     "uint8": Format(1, 8, "u8", "uint8_t"),
     "bool": Format(1, 1, "bool", "bool"),
 }
-DTYPES: tuple[DType, ...] = get_args(DType)
+DTYPES: tuple[DType, ...] = tuple(d for d in get_args(DType) if d != "int16")  # only passes make it
+BYTES = frozenset(["uint8", "int8"])
 HALVES = frozenset(["float16", "bfloat16"])  # only at a program's edges; see `widen_halves`
 FLOATS = HALVES | {"float32", "float64"}
 UNSIGNED = frozenset(["bool", "uint8"])
@@ -67,7 +71,7 @@ def nearest_integer(number: float, dtype: DType) -> int:
 
 
 def _promoted(first: DType, second: DType) -> DType:
-    if {first, second} in ({"uint8", "int8"}, HALVES):
+    if {first, second} in (BYTES, HALVES):
         return "float32" if first in HALVES else "int32"
     return max(first, second, key=lambda dtype: (category(dtype), FORMATS[dtype].digits))
 
@@ -85,3 +89,23 @@ def real(dtype: DType) -> Literal["float32", "float64"]:
 def lane_bytes(dtype: DType) -> int:
     """Smaller values mostly meet float32 in a kernel, so they get no more lanes than it."""
     return max(ITEM_SIZE[dtype], 4)
+
+
+@frozen
+class DotProduct:
+    """An instruction that adds to each 32-bit lane the products of the operands' cells in it."""
+
+    name: str
+    x: DType
+    weight: DType
+    lanes: int
+    slots: float = 1.0  # its cost, in multiply-adds
+    accumulates: bool = True  # otherwise an addition follows it
+
+    @property
+    def group(self) -> int:
+        return 4 // ITEM_SIZE[self.x]
+
+    @property
+    def sums(self) -> DType:
+        return "float32" if self.x in FLOATS else "int32"

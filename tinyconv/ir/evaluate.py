@@ -88,6 +88,9 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
+    "fma": lambda x, y, z: (x.astype("float64") * y + z).astype(x.dtype),
+    "lrint": lambda x: np.rint(x).astype("int32"),
+    "shift_right": np.right_shift,
     **{function: partial(rounded, narrow=narrow) for narrow, function in ROUNDING.items()},
 }
 

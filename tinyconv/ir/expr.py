@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, Combiner, DType, Narrow
+from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, Combiner, DotProduct, DType, Narrow
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import (
     Condition,
@@ -23,13 +23,16 @@ from tinyconv.ir.sizes import is_open, room_for
 
 # `max` and `min` return NaN if either side is NaN. `if_positive(x, a, b)` is `a if x > 0 else b`.
 # On integers, `div` rounds toward zero, and it and `fmod` give 0 for a divisor of 0.
+# `lrint` gives the nearest int32, of a float that has one.
 Function = Literal[
     "add", "sub", "mul", "div", "max", "min", "if_positive", "abs", "sqrt", "pow",
     "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos",
     "round_tf32", "round_float16", "round_bfloat16", "rint", "floor", "ceil", "trunc", "fmod",
-    "eq", "ne", "lt", "le", "where", "and", "or", "xor",
+    "eq", "ne", "lt", "le", "where", "and", "or", "xor", "fma", "lrint", "shift_right",
 ]  # fmt: skip
-COMPARISONS = frozenset(["eq", "ne", "lt", "le"])
+RESULT_TYPES: dict[str, DType] = {
+    "eq": "bool", "ne": "bool", "lt": "bool", "le": "bool", "lrint": "int32"
+}  # fmt: skip
 OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}  # and precedence
 ROUNDING: dict[Narrow, Function] = {
     "tf32": "round_tf32",
@@ -196,7 +199,7 @@ class Apply(Expr):
     @cached_property
     def type(self) -> tuple[DType, int]:
         last = self.arguments[-1]
-        return "bool" if self.function in COMPARISONS else last.dtype, last.lanes
+        return RESULT_TYPES.get(self.function, last.dtype), last.lanes
 
 
 @frozen
@@ -267,6 +270,23 @@ class ReduceLanes(Expr):
         return self.source.dtype, 1
 
 
+@frozen
+class Dot(Expr):
+    """In each lane, the sum of the products of a group of neighbouring lanes."""
+
+    instruction: DotProduct
+    x: Expr
+    weight: Expr
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.x, self.weight
+
+    @cached_property
+    def type(self) -> tuple[DType, int]:
+        return self.instruction.sums, self.x.lanes // self.instruction.group
+
+
 def apply(function: Function, *arguments: Expr | float) -> Expr:
     dtype = next(x.dtype for x in reversed(arguments) if isinstance(x, Expr))
     typed = (a if isinstance(a, Expr) else number(a, dtype) for a in arguments)
@@ -292,7 +312,13 @@ def select(conditions: Iterable[Condition], then: Expr, otherwise: Expr | float)
 
 
 def broadcast(value: Expr, lanes: int) -> Expr:
-    return value if value.lanes == lanes else Shuffle((value,), (0,) * lanes)
+    """`lanes` copies of a value, end to end."""
+    return value if lanes == 1 else Shuffle((value,), tuple(range(value.lanes)) * lanes)
+
+
+def widened(x: Expr) -> Expr:
+    """As a factor of a product. Short integers add up in int32."""
+    return x if x.dtype in FLOATS else Cast(x, "int32")
 
 
 def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
@@ -307,6 +333,8 @@ def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
             return Shuffle(tuple(map(change, sources)), picks)
         case ReduceLanes(combine, source):
             return ReduceLanes(combine, change(source))
+        case Dot(instruction, x, weight):
+            return Dot(instruction, change(x), change(weight))
     return expr
 
 

@@ -46,8 +46,10 @@ def as_stored(data: Data, type_: TensorType) -> Data:
     if layout == Layout.plain(len(type_.shape)):
         return data
     axes = tuple(Var(f"a{n}", size) for n, size in enumerate(layout.shape(type_.shape)))
-    at = [index(axes[layout.order.index(dim)]) for dim in range(len(type_.shape))]
+    outer = list(axes)
+    in_block = outer.pop(-1 - layout.inner) if layout.block else 0
+    at = [index(outer[layout.order.index(dim)]) for dim in range(len(type_.shape))]
     if layout.block:
-        at[layout.block[0]] = at[layout.block[0]] * layout.block[1] + axes[-1]
+        at[layout.block[0]] = at[layout.block[0]] * layout.block[1] + in_block
     cell = select(within(at, type_.shape), type_.logical("x")[tuple(at)], 0.0)
     return Recipe(Formula(axes, cell), {"x": data})

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from tinyconv.ir.dtypes import DType, Narrow, lane_bytes
+from tinyconv.ir.dtypes import DotProduct, DType, Narrow, lane_bytes, promoted
 from tinyconv.ir.frozen import frozen
 
 
@@ -69,6 +70,12 @@ class Cpu:
     threads: int = 1
     broadcast: float = 1.0  # in aligned loads, the cost of filling a vector with one element
     prices: Prices = Prices()
+    dots: tuple[DotProduct, ...] = ()  # the fastest first
+    precision: Narrow | None = None  # to which products may round their operands, if any
+
+    def dot_for(self, x: DType, weight: DType) -> DotProduct | None:
+        fitting = (dot for dot in self.dots if promoted([weight, dot.weight]) == dot.weight)
+        return next((dot for dot in fitting if dot.x == x), None)
 
     @property
     def has_masks(self) -> bool:
@@ -79,9 +86,28 @@ class Cpu:
         return self.vector_bytes // lane_bytes(dtype)
 
 
+def _dots(cpu: Cpu, enabled: set[str]) -> Iterator[DotProduct]:
+    lanes, is_zen = cpu.lanes("int32"), cpu.model.startswith("znver")
+    if not cpu.triple.startswith("x86"):
+        yield from [DotProduct("sdot", "int8", "int8", lanes)] * ("dotprod" in enabled)
+    elif ("avx512vnni" if lanes == 16 else "avxvnni") in enabled:
+        yield DotProduct("vpdpbusd", "uint8", "int8", lanes)
+        yield DotProduct("vpdpwssd", "int16", "int16", lanes)
+    elif {4: "sse2", 8: "avx2", 16: "avx512bw"}[lanes] in enabled:
+        # `pmaddubsw` takes bytes, but it saturates.
+        yield DotProduct("pmaddwd", "int16", "int16", lanes, 1.5, accumulates=False)
+    if "avx512bf16" in enabled and lanes == 16:
+        yield DotProduct("vdpbf16ps", "bfloat16", "bfloat16", lanes, 1.0 if is_zen else 2.0)
+
+
 def describe_cpu(triple: str, model: str, features: str) -> Cpu:
     """Feature flags decide, not the model: hypervisors switch features off."""
     enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    cpu = _describe_core(triple, model, features, enabled)
+    return replace(cpu, dots=tuple(_dots(cpu, enabled)))
+
+
+def _describe_core(triple: str, model: str, features: str, enabled: set[str]) -> Cpu:
     # AMD's first cores of each vector width take two cycles over a vector on each port.
     rate = 1.0 if model == ("znver4" if "avx512f" in enabled else "znver1") else 2.0
     if triple.startswith(("aarch64", "arm64")):
@@ -108,7 +134,9 @@ ARCHITECTURES = {
     "x86-64-v2": ("x86_64", "x86-64-v2", _SSE4),
     "x86-64-v3": ("x86_64", "x86-64-v3", _AVX2),
     "x86-64-v4": ("x86_64", "x86-64-v4", _AVX512),
+    "x86-64-v4-vnni": ("x86_64", "x86-64-v4", f"{_AVX512},+avx512vnni"),
     "aarch64": ("aarch64", "generic", "+neon"),
+    "aarch64-dotprod": ("aarch64", "generic", "+neon,+dotprod"),
 }
 
 

@@ -1,6 +1,6 @@
 """The planner's choice for one reduction. `tile` only applies it."""
 
-from tinyconv.ir.dtypes import Narrow
+from tinyconv.ir.dtypes import DotProduct, Narrow
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.target import WARP
 
@@ -15,6 +15,7 @@ class Tile:
     channels: int
     across_channels: bool  # whether a vector's lanes are channels, rather than pixels
     lanes: int
+    dot: DotProduct | None = None  # takes the last axis of the sum in one step
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -31,7 +32,8 @@ class Tile:
         sides = [(self.pixels, "*".join(self.pixel_axes)), (self.channels, self.channel_axis)]
         rows, width = sides[:: 1 if self.across_channels else -1]
         text = " by ".join(f"{count} of {axis}" for count, axis in (rows, width) if axis)
-        return f"tile({text or 'one sum'}, {self.lanes} lanes)"
+        by = f" of {self.dot.name}" if self.dot else ""
+        return f"tile({text or 'one sum'}, {self.lanes} lanes{by})"
 
 
 @frozen

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -48,11 +49,12 @@ class Layout:
     """The logical axes from outermost to innermost.
 
     With `block = (axis, size)` that axis counts blocks, and a new innermost one counts the
-    elements of a block. The last block is filled up.
+    elements of a block. The last block is filled up. The last `inner` axes lie inside even that.
     """
 
     order: tuple[int, ...]
     block: tuple[int, int] | None = None
+    inner: int = 0
 
     @staticmethod
     def plain(rank: int) -> Layout:
@@ -67,7 +69,10 @@ class Layout:
             return tuple(logical[axis] for axis in self.order)
         blocked, size = self.block
         outer = (ceil_div(logical[a], size) if a == blocked else logical[a] for a in self.order)
-        return *outer, size
+        return self._with_block(list(outer), size)
+
+    def _with_block(self, outer: list[Any], block: Any) -> tuple[Any, ...]:
+        return *outer[: len(outer) - self.inner], block, *outer[len(outer) - self.inner :]
 
     def indices(self, logical: Sequence[IndexLike]) -> tuple[Index, ...]:
         indices = list(map(index, logical))
@@ -75,7 +80,7 @@ class Layout:
             return tuple(indices[axis] for axis in self.order)
         blocked, size = self.block
         outer = (indices[a] // size if a == blocked else indices[a] for a in self.order)
-        return *outer, indices[blocked] % size
+        return self._with_block(list(outer), indices[blocked] % size)
 
     def store(self, array: Array) -> Array:
         """A logical array as it lies in memory; a view where no block needs filling."""
@@ -85,14 +90,16 @@ class Layout:
         if filler := -array.shape[blocked] % size:
             array = np.pad(array, [(0, filler * (a == blocked)) for a in range(array.ndim)])
         split = array.reshape(*array.shape[:blocked], -1, size, *array.shape[blocked + 1 :])
-        return split.transpose(*(axis + (axis > blocked) for axis in self.order), blocked + 1)
+        return split.transpose(
+            self._with_block([a + (a > blocked) for a in self.order], blocked + 1)
+        )
 
     def load(self, stored: Array, logical: Shape) -> Array:
         """The inverse of `store`."""
         places = [self.order.index(axis) for axis in range(len(logical))]
         if not self.block:
             return stored.transpose(places)
-        after = self.block[0] + 1
+        after, stored = self.block[0] + 1, np.moveaxis(stored, -1 - self.inner, -1)
         split = stored.transpose(*places[:after], len(logical), *places[after:])
         joined = split.reshape(*logical[: after - 1], -1, *logical[after:])
         return joined[tuple(map(slice, logical))]
@@ -101,8 +108,9 @@ class Layout:
         rank = len(self.order)
         if rank in (3, 4, 5) and self == Layout.channels_last(rank):
             return f"N{'DHW'[5 - rank :]}C"
-        block = [f"{self.block[1]} of {self.block[0]}"] if self.block else []
-        return f"order({', '.join([*map(str, self.order), *block])})"
+        axes = list(map(str, self.order))
+        block = self.block and self._with_block(axes, f"{self.block[1]} of {self.block[0]}")
+        return f"order({', '.join(block or axes)})"
 
 
 @frozen

@@ -30,7 +30,9 @@ from tinyconv.ir.types import Layout, Shape, TensorType
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.toom_cook import MOST_PRODUCTS, matrices
 from tinyconv.passes.algorithms.transposed import lower_transposed
+from tinyconv.passes.algorithms.winograd import is_exact
 from tinyconv.passes.cpu.cost import byte_cost
+from tinyconv.passes.cpu.dots import form_dots
 from tinyconv.passes.cpu.problem import describe
 from tinyconv.passes.cpu.tiles import best_tiling
 from tinyconv.passes.gpu.plan import best_gpu_tiling
@@ -75,7 +77,10 @@ def _winograd_tiles(op: ops.Conv, layer: _Layer) -> list[tuple[int, ...]]:
         tiled = [(m, r) for m, r in zip(tile, dense, strict=True) if m > 1]
         growth = math.prod(matrices(m, r).error_growth for m, r in tiled)
         folds = math.prod(n for m, n in zip(tile, axis_folds, strict=True) if m > 1)
-        if not tiled or growth > (MOST_STEM_GROWTH if is_stem and folds > 1 else MOST_ERROR_GROWTH):
+        is_accurate = growth <= (MOST_STEM_GROWTH if is_stem and folds > 1 else MOST_ERROR_GROWTH)
+        if op.bits:
+            is_accurate = layer.weight.dtype == "int8" and is_exact(tiled, op.bits)
+        if not (tiled and is_accurate):
             continue
         points = math.prod(m + r - 1 for m, r in tiled)
         weights = folds * points * math.prod(k for m, k in zip(tile, kernel, strict=True) if m == 1)
@@ -194,7 +199,8 @@ def _cycles(op: Convolution, layer: _Layer, setting: Setting) -> float:
     network = Network((*operands, y), (result,))
     if isinstance(op, ops.ConvTranspose):
         network = choose_algorithms(lower_transposed(network), ops.Conv, setting)
-    network = assign_layout(fuse_epilogues(lower_conv(network)), target, setting.layout)
+    network = fuse_epilogues(form_dots(lower_conv(network), target))
+    network = assign_layout(network, target, setting.layout)
 
     cycles, from_x = 0.0, {operands[0].name}
     for node in network.nodes:

@@ -16,6 +16,7 @@ from tinyconv.passes.algorithms.transposed import lower_transposed
 from tinyconv.passes.choice import Setting, choose_algorithms
 from tinyconv.passes.cpu import rows as cpu_rows
 from tinyconv.passes.cpu.bands import fuse_bands
+from tinyconv.passes.cpu.dots import form_dots
 from tinyconv.passes.cpu.operands import align_channels, pack_weights, stage_inputs
 from tinyconv.passes.cpu.parallelize import parallelize
 from tinyconv.passes.cpu.peel import peel
@@ -46,14 +47,16 @@ from tinyconv.passes.loop.memory import plan_memory
 from tinyconv.passes.loop.rows import find_rows
 from tinyconv.passes.loop.vectorize import vectorize
 from tinyconv.passes.lowering import lower_kernel, lower_to_loops
+from tinyconv.passes.quantization import fold_quantization
 from tinyconv.passes.running import EachKernel, Pass
 
 
-def with_weights() -> list[Pass]:
+def with_weights(target: Target | None = None) -> list[Pass]:
     """Only these may read the values of weights. What follows depends on structure alone."""
     return [
         ("eliminate_dead_code", eliminate_dead_code),
         ("widen_halves", widen_halves),
+        ("fold_quantization", partial(fold_quantization, target=target)),
         ("fold_constants", fold_constants),
         ("group_concats", group_concats),
         ("canonicalize_padding", canonicalize_padding),
@@ -69,6 +72,7 @@ def _to_contractions(setting: Setting) -> list[Pass]:
         ("lower_transposed", lower_transposed),
         ("plan_conv", partial(choose_algorithms, kind=ops.Conv, setting=setting)),
         ("lower_conv", lower_conv),
+        ("form_dots", partial(form_dots, target=setting.target)),
         ("fold_weights", fold_weights),
     ]
 
@@ -139,4 +143,4 @@ def built_in_passes(setting: Setting, contract: Contract = FIXED) -> list[Pass]:
         if isinstance(target, Cpu)
         else _for_gpu(target, layout, contract)
     )
-    return with_weights() + _to_contractions(setting) + rest
+    return with_weights(target) + _to_contractions(setting) + rest

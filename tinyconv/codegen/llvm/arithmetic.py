@@ -63,6 +63,13 @@ class Arithmetic:
                 return self.choose("ogt", x, 0.0, then, otherwise)
             case "sqrt" | "abs" | "rint" | "floor" | "ceil" | "trunc", (x,):
                 return self.intrinsic("fabs" if name == "abs" else name, x)
+            case "fma", _:
+                return self.intrinsic("fmuladd", *operands)
+            case "lrint", (x,):
+                words, count = vector_of("i32", self.lanes), f"v{self.lanes}" * (self.lanes > 1)
+                callee = f"{words} @llvm.lrint.{count}i32.{count}f{self.bits}"
+                self.declared.add(f"declare {callee}({self.type})")
+                return self.function.value(f"call {callee}({self.type} {self.spell(x)})")
             case "fmod", (x, y):
                 return self.binary("rem", x, y)
             case "eq" | "ne" | "lt" | "le", (x, y):

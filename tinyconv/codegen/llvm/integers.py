@@ -37,6 +37,8 @@ class Integers(Arithmetic):
         match name, operands:
             case "max" | "min", (x, y):
                 return self.choose("ogt" if name == "max" else "olt", x, y, x, y)
+            case "shift_right", (x, y):
+                return self.binary("ashr", x, y)
             case "div" | "fmod", (x, y):
                 return self._divide(name == "div", x, y)
         return super().apply(name, operands)

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import count
 
 from tinyconv.codegen.llvm.arithmetic import Arithmetic
+from tinyconv.codegen.llvm.dots import emit_dot
 from tinyconv.codegen.llvm.elementary import Elementary
 from tinyconv.codegen.llvm.function import Function, literal, type_name
 from tinyconv.codegen.llvm.integers import arithmetic_for, convert
@@ -21,6 +22,7 @@ from tinyconv.ir.expr import (
     Buffer,
     Cast,
     Const,
+    Dot,
     Expr,
     Load,
     ReduceLanes,
@@ -132,6 +134,8 @@ class _Emitter:
                     # As two instructions, LLVM can move them to different blocks, where none fuse.
                     operands = [self.expr(operand) for operand in (*factors, target)]
                     self.store(target, self.arithmetic(target).intrinsic("fmuladd", *operands))
+                case Store(target, Dot() as dot, "add", ()):
+                    self.store(target, self.dot(dot, self.expr(target)))
                 case Store(target, value, combine, ()):
                     result = self.expr(value)
                     if combine:
@@ -347,9 +351,14 @@ class _Emitter:
                 return convert(whole, str(function.integer(source)), dtype)
             case Cast(Expr() as source, dtype):
                 return convert(self.arithmetic(source), self.expr(source), dtype)
+            case Dot():
+                return self.dot(expr, literal(0, *expr.type))
             case ReduceLanes(combine, source):
                 return self.arithmetic(expr).reduce_lanes(combine, self.expr(source), source.lanes)
         raise TypeError(expr)
+
+    def dot(self, dot: Dot, sums: str) -> str:
+        return emit_dot(self.arithmetic(dot), dot, sums, self.expr)
 
     def blend(self, select: Select) -> str:
         """A side that reads single cells must not run unless a lane takes it."""

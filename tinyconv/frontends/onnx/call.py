@@ -11,6 +11,7 @@ import onnx
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.onnx.model import op_type
 from tinyconv.ir.dtypes import FLOATS
 
 
@@ -73,5 +74,5 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
 
 
 def convert(call: Call) -> list[Any]:
-    result = CONVERTERS[call.node.op_type](call)
+    result = CONVERTERS[op_type(call.node)](call)
     return [result] if isinstance(result, Value) else list(result)

@@ -8,6 +8,7 @@ some ops and ignores attributes of others. So it is believed unseen only for the
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -32,6 +33,7 @@ PLAIN = (
     *("Not", "And", "Or", "Xor", "Where", "Round", "IsNaN", "Mod", "ArgMax", "ArgMin"),
     *("BitwiseNot", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
 )
+QUANTIZED = "^Q|Linear$|Integer$"
 MOST_EXACT = 2**53  # of the integers, in float64
 
 
@@ -50,12 +52,16 @@ def _by_converter(node: onnx.NodeProto, operands: Mapping[str, Any], opset: int)
     if not all(map(_is_exact_in_float64, numbers)):
         raise UnsupportedError("float64 cannot hold its operands")
     graph = Graph()
-    x = graph.input("x", first.shape, "float32" if first.dtype == np.float32 else "float64")
+    is_quantized = bool(re.search(QUANTIZED, node.op_type))  # so its dtypes matter
+    is_exact = first.dtype == np.float32 or is_quantized
+    x = graph.input("x", first.shape, first.dtype if is_exact else "float64")
     results = convert(Call(graph, node, [x, *others], opset))
     values = graph.network.evaluate({"x": np.asarray(first, x.dtype)})
     arrays = [values[result.name] for result in results]
     if any(node.output[len(arrays) :]):
         raise UnsupportedError("only its first outputs are supported")
+    if is_quantized:
+        return arrays
     if first.dtype.kind != "f" and not all((abs(array) < MOST_EXACT).all() for array in arrays):
         raise UnsupportedError("float64 cannot hold its result")
     rounds = first.dtype.kind != "f" and node.op_type in ("Resize", "Upsample")

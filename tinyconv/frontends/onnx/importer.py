@@ -17,7 +17,7 @@ from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Origin, Port, Step, Value
 from tinyconv.frontends.onnx import model as models
-from tinyconv.frontends.onnx import operators, windows  # noqa: F401 (they fill CONVERTERS)
+from tinyconv.frontends.onnx import operators, quantized, windows  # noqa: F401 (they fill CONVERTERS)
 from tinyconv.frontends.onnx.call import CONVERTERS, Call, convert
 from tinyconv.frontends.onnx.constants import evaluate_constant, run_with_onnxruntime
 from tinyconv.frontends.onnx.size_arithmetic import (
@@ -255,7 +255,8 @@ class _Importer:
         if kind in SHAPE_READERS:
             shape = call[0].shape[call.get("start", 0) : call.get("end")]
             return [as_tensor(shape if kind == "Shape" else math.prod(shape))]
-        if not any(isinstance(operand, Value) for operand in operands.values()):
+        is_weight = kind.endswith("DequantizeLinear") and quantized.is_weight(call[0])
+        if not (is_weight or any(isinstance(operand, Value) for operand in operands.values())):
             if not any(map(has_sizes, operands.values())):
                 return evaluate_constant(node, operands, self.opsets)
             if (found := evaluate_sizes(call, operands, self.opsets)) is not None:

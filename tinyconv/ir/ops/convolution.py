@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.ir.expr import Buffer, Expr, select
+from tinyconv.ir.dtypes import FLOATS
+from tinyconv.ir.expr import Buffer, Expr, select, widened
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, total
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var, ceil_div, within
 from tinyconv.ir.ops.base import Op, equal, require
 from tinyconv.ir.ops.movement import PadMode, Pads, check_pad_mode, read_extended
 from tinyconv.ir.sizes import larger, smaller
-from tinyconv.ir.types import Shape
+from tinyconv.ir.types import Shape, TensorType
 
 Padding = Pads | tuple[int, ...] | Literal["valid", "same", "same_lower", "full"]
 """A pair for each axis, one amount for both ends of each axis, or a rule."""
@@ -65,8 +67,25 @@ def plus_bias(bias: Sequence[Buffer], channel: Var) -> Expr | None:
     return total(bias[0].dtype) + bias[0][channel] if bias else None
 
 
+@dataclass(frozen=True, eq=False)
+class Product(Op):
+    """With `bits`, its operands are whole numbers, and its sums exact and of at most so many bits.
+
+    Integers then add up in int32.
+    """
+
+    bits: int | None = field(default=None, kw_only=True)
+
+    roles = ("x", "weight", "bias")
+
+    def infer(self, *types: TensorType) -> TensorType:
+        if not self.bits or types[0].dtype in FLOATS:
+            return super().infer(*types)
+        return TensorType.plain(self.shape(*(operand.shape for operand in types)), "int32")
+
+
 @frozen
-class Conv(Op):
+class Conv(Product):
     """x is (batch, channels, *size); the weight is (out channels, channels / groups, *kernel)."""
 
     stride: tuple[int, ...]
@@ -76,8 +95,6 @@ class Conv(Op):
     padding_mode: PadMode = "constant"
     algorithm: str = "auto"
     tile: tuple[int, ...] = ()  # for "winograd", a tile's outputs on each axis
-
-    roles = ("x", "weight", "bias")
 
     def pads(self, x: Shape, weight: Shape) -> Pads:
         reach = spans(weight[2:], self.dilation)
@@ -139,15 +156,16 @@ class Conv(Op):
         geometry = zip(position, taps, self.stride, self.dilation, pads, strict=True)
         channel = o // (o.extent // self.groups) * c.extent + c
         at = [n + 0, channel, *(s * p + d * k - before for p, k, s, d, (before, _) in geometry)]
+        factor = widened(weight[o, c, *taps])
         if self.padding_mode == "constant":
-            term = select(within(at, x.shape), x[tuple(at)] * weight[o, c, *taps], 0.0)
+            term = select(within(at, x.shape), widened(x[tuple(at)]) * factor, 0.0)
         else:
-            term = read_extended(x, at, self.padding_mode) * weight[o, c, *taps]
+            term = widened(read_extended(x, at, self.padding_mode)) * factor
         return Formula((n, o, *position), term, (c, *taps), "add", plus_bias(bias, o))
 
 
 @frozen
-class ConvTranspose(Op):
+class ConvTranspose(Product):
     """x is (batch, channels, *size); the weight is (channels, out channels / groups, *kernel).
 
     Padding crops the full result. In canonical form it is a pair for each axis that includes
@@ -163,8 +181,6 @@ class ConvTranspose(Op):
     algorithm: str = "auto"
     shared_window: bool = False  # for "subpixel", whether like phases are one convolution
     phase_algorithm: str = "direct"  # for "subpixel", that of those convolutions
-
-    roles = ("x", "weight", "bias")
 
     def full_size(self, x: Shape, weight: Shape) -> list[int]:
         geometry = zip(x[2:], self.stride, spans(weight[2:], self.dilation), strict=True)
@@ -230,6 +246,6 @@ class ConvTranspose(Op):
             spread = p + pad[0] - d * k
             at.append(spread // s)
             on_input.append(spread % s < 1)
-        product = x[tuple(at)] * weight[channel, o % weight.shape[1], *taps]
+        product = widened(x[tuple(at)]) * widened(weight[channel, o % weight.shape[1], *taps])
         term = select([*on_input, *within(at, x.shape)], product, 0.0)
         return Formula((n, o, *position), term, (c, *taps), "add", plus_bias(bias, o))

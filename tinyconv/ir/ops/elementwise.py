@@ -10,7 +10,7 @@ from itertools import zip_longest
 
 from tinyconv.errors import GraphError
 from tinyconv.ir import expr
-from tinyconv.ir.dtypes import FLOATS, UNSIGNED, DType
+from tinyconv.ir.dtypes import FLOATS, UNSIGNED, DType, limits
 from tinyconv.ir.expr import Buffer, Expr, Load, apply
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
@@ -90,6 +90,18 @@ def _sign(x: Expr) -> Expr:
     return expr.Cast(apply("lt", 0, x), x.dtype) - expr.Cast(apply("lt", x, 0), x.dtype)
 
 
+def _quantize(x: Expr, scale: Expr, zero: Expr) -> Expr:
+    """NaN becomes the lowest value, as in ONNX Runtime."""
+    low, high = limits(zero.dtype)
+    steps = apply("rint", x / scale) + expr.Cast(zero, x.dtype)
+    limited = apply("min", apply("where", apply("lt", low, steps), steps, low), high)
+    return expr.Cast(apply("lrint", limited), zero.dtype)
+
+
+def _dequantize(x: Expr, scale: Expr, zero: Expr) -> Expr:
+    return expr.Cast(expr.Cast(x, "int32") - expr.Cast(zero, "int32"), scale.dtype) * scale
+
+
 # Each takes the operands' elements and then the op's parameters.
 DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "copy": lambda x: x,
@@ -147,12 +159,17 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "bitwise_and": _call("and"),
     "bitwise_or": _call("or"),
     "bitwise_xor": _call("xor"),
+    "quantize_linear": _quantize,
+    "dequantize_linear": _dequantize,
+    "multiply_add": _call("fma"),
+    "nearest": _call("lrint"),
 }
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+QUANTIZING = frozenset(["quantize_linear", "dequantize_linear"])
 BITWISE = frozenset(["bitwise_and", "bitwise_or", "bitwise_xor"])
 ON_BOOLEANS = COMPARISONS | BITWISE | {"copy", "where", "minimum", "maximum"}
 ON_INTEGERS = ON_BOOLEANS | {
-    *("add", "sub", "mul", "neg", "abs", "relu", "sign"),
+    *("add", "sub", "mul", "neg", "abs", "relu", "clip", "sign"),
     *("fmod", "remainder", "floor_divide", "trunc_divide"),
 }
 
@@ -181,6 +198,11 @@ class Elementwise(Op):
 
     def infer(self, *types: TensorType) -> TensorType:
         function, dtype = self.function, types[-1].dtype
+        if function in QUANTIZING:
+            x, scale = (operand.dtype for operand in types[:2])
+            own = {"quantize_linear": (scale, dtype), "dequantize_linear": (dtype, scale)}[function]
+            require(scale in FLOATS and x == own[0], f"x is {x} and the scale {scale}")
+            return TensorType.plain(self.shape(*(operand.shape for operand in types)), own[1])
         if function == "where" and types[0].dtype == "bool":
             types = replace(types[0], dtype=dtype), *types[1:]
         if dtype in FLOATS:
@@ -188,7 +210,8 @@ class Elementwise(Op):
         elif function not in (ON_BOOLEANS if dtype == "bool" else ON_INTEGERS):
             raise GraphError(f"it does not take {dtype}; convert that with tc.cast")
         result = super().infer(*types)
-        return replace(result, dtype="bool") if function in COMPARISONS else result
+        dtype = "bool" if function in COMPARISONS else "int32" if function == "nearest" else dtype
+        return replace(result, dtype=dtype)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         elements = (read_broadcast(operand, axes) for operand in operands)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tinyconv.ir.dtypes import DotProduct
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import Buffer
 from tinyconv.ir.formula import Axes, Formula, extents
@@ -24,6 +25,7 @@ class Compute(Op):
     operands: tuple[Buffer, ...]
     staged: bool = False  # gets scratch in its reader's kernel, where others would be inlined
     unrolled: tuple[str, ...] = ()  # short axes on which each step has its own arithmetic
+    dot: DotProduct | None = None  # the instruction whose groups the last axis of the sum counts
 
     @property
     def label(self) -> str:
@@ -57,6 +59,8 @@ class Assemble(Op):
     pieces: tuple[Piece, ...]
     gaps: bool = False  # whether some elements belong to no piece; they are zero
     crops: bool = True  # whether some elements of a piece may have no place
+
+    takes_integers = True
 
     def operand_names(self, count: int) -> Sequence[str]:
         return [f"piece{number}" for number in range(count)]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from tinyconv.ir.expr import Buffer
+from tinyconv.ir.expr import Buffer, widened
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var
 from tinyconv.ir.ops.base import Op, equal, require
-from tinyconv.ir.ops.convolution import check_bias, plus_bias
+from tinyconv.ir.ops.convolution import Product, check_bias, plus_bias
 from tinyconv.ir.ops.elementwise import broadcast_shape, read_broadcast
 from tinyconv.ir.types import Shape
 
@@ -19,9 +19,7 @@ def _rows_and_column(axes: Axes) -> Axes:
 
 
 @frozen
-class Linear(Op):
-    roles = ("x", "weight", "bias")
-
+class Linear(Product):
     def shape(self, *shapes: Shape) -> Shape:
         x, weight, *bias = shapes
         require(
@@ -34,7 +32,8 @@ class Linear(Op):
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         x, weight, *bias = operands
         (*rows, o), k = _rows_and_column(axes), Var("k", weight.shape[1])
-        return Formula((*rows, o), x[*rows, k] * weight[o, k], (k,), "add", plus_bias(bias, o))
+        term = widened(x[*rows, k]) * widened(weight[o, k])
+        return Formula((*rows, o), term, (k,), "add", plus_bias(bias, o))
 
 
 @frozen

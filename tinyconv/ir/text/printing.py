@@ -14,11 +14,13 @@ from tinyconv.ir.expr import (
     Buffer,
     Cast,
     Const,
+    Dot,
     Expr,
     Load,
     ReduceLanes,
     Select,
     Shuffle,
+    broadcast,
     substitute,
 )
 from tinyconv.ir.formula import Axes, Formula
@@ -84,8 +86,10 @@ def format_expr(expr: Expr, precedence: int = 0) -> str:
             return f"({text})" if precedence else text
         case Cast(source, dtype):
             return f"{dtype}({format_expr(source) if isinstance(source, Expr) else source})"
-        case Shuffle((source,), picks) if source.lanes == 1:
-            return f"splat{len(picks)}({format_expr(source)})"
+        case Shuffle((source,), picks) if expr == broadcast(source, len(picks) // source.lanes):
+            return f"splat{len(picks) // source.lanes}({format_expr(source)})"
+        case Dot(instruction, x, weight):
+            return f"{instruction.name}({format_expr(x)}, {format_expr(weight)})"
         case Shuffle(sources, picks):
             return f"shuffle({_listed([format_expr(s) for s in sources])}, {list(picks)})"
         case ReduceLanes(combine, source):

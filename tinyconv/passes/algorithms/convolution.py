@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction, can_be_packed
-from tinyconv.ir.expr import Apply, Expr, Load, replaced, select
+from tinyconv.ir.expr import Apply, Expr, Load, replaced, select, widened
 from tinyconv.ir.formula import Formula, spatial_axes, total
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, within
@@ -31,7 +31,8 @@ def _input_under_tap(conv: Geometry) -> tuple[Guard, Load]:
 def _contract(conv: Geometry, kind: str, inside: Guard, element: Expr) -> Node:
     weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, conv.c, *conv.taps]
     axes = (*conv.leading, conv.o, *conv.positions)
-    formula = Formula(axes, select(inside, element * weight, 0.0), (conv.c, *conv.taps), "add")
+    term = select(inside, widened(element) * widened(weight), 0.0)
+    formula = Formula(axes, term, (conv.c, *conv.taps), "add")
     return conv.place(conv.rewriter.compute(kind, formula), axes, conv.positions)
 
 
@@ -56,10 +57,8 @@ def across_groups(conv: Geometry) -> Node:
     copy = Formula((n, *cells[:-1], c, cells[-1], g), padded)
     x = conv.rewriter.read(conv.rewriter.compute("regrouped", copy, staged=True), "x")
     weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, c, *conv.taps]
-    axes, term = (
-        (n, conv.o, g, *conv.positions),
-        x[n, *under_taps[:-1], c, under_taps[-1], g] * weight,
-    )
+    axes = (n, conv.o, g, *conv.positions)
+    term = widened(x[n, *under_taps[:-1], c, under_taps[-1], g]) * widened(weight)
     sums = conv.rewriter.compute("groups", Formula(axes, term, (c, *conv.taps), "add"))
     return conv.place(sums, axes, conv.positions)
 

@@ -33,6 +33,7 @@ class Geometry:
 
     def __init__(self, rewriter: Rewriter, node: Node, op: ops.Conv | ops.ConvTranspose) -> None:
         self.rewriter, self.shape = rewriter, node.type.shape
+        self.dtype, self.bits = node.type.dtype, op.bits
         self.x, self.weight, *self.bias = rewriter.operands(node)
         x, weight = self.x.type.shape, self.weight.type.shape
         self.n, self.g = Var("n", x[0]), Var("g", op.groups)

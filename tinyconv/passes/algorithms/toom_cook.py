@@ -27,6 +27,8 @@ POSITIVE_POINTS = {
     8: ["1/2", "1", "2"],
 }
 MOST_PRODUCTS = max(POSITIVE_POINTS)
+WHOLE_POINTS = {3: ["1"], 4: ["1"], 5: ["1", "2"], 6: ["1", "2"]}
+MOST_WEIGHT_GAIN = 15  # on each of two axes, so that int16 holds what becomes of an int8
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Matrices:
     weight: Matrix
     output: Matrix
     mirrored: list[tuple[int, ...]]  # the products, with those of opposite points together
+    divisor: int = 1  # of the outputs
 
     @cached_property
     def error_growth(self) -> float:
@@ -58,10 +61,33 @@ def _polynomial(roots: list[Fraction]) -> list[Fraction]:
     return coefficients
 
 
+def gain(matrix: Matrix) -> Fraction:
+    """How many times larger than any of its inputs a result can be."""
+    return max(sum(map(abs, row), Fraction()) for row in matrix)
+
+
 @cache
 def matrices(outputs: int, taps: int) -> Matrices:
+    return _interpolating(outputs, taps, POSITIVE_POINTS[outputs + taps - 1])
+
+
+@cache
+def whole_matrices(outputs: int, taps: int) -> Matrices:
+    """Of integers. The weights take as much of the common denominator as they have room for."""
+    exact = _interpolating(outputs, taps, WHOLE_POINTS[outputs + taps - 1])
+    divisor, shifts = math.lcm(*(a.denominator for row in exact.weight for a in row)), []
+    weight = [[a * divisor for a in row] for row in exact.weight]
+    for row in weight:
+        shifts.append(1)
+        while gain([row]) > MOST_WEIGHT_GAIN and all(a % 2 == 0 for a in row):
+            row[:], shifts[-1] = [a / 2 for a in row], 2 * shifts[-1]
+    output = [[a * shift for a, shift in zip(row, shifts, strict=True)] for row in exact.output]
+    return Matrices(exact.input, weight, output, exact.mirrored, divisor)
+
+
+def _interpolating(outputs: int, taps: int, positive: list[str]) -> Matrices:
     products = outputs + taps - 1
-    points = [sign * Fraction(point) for point in POSITIVE_POINTS[products] for sign in (1, -1)]
+    points = [sign * Fraction(point) for point in positive for sign in (1, -1)]
     mirrored: list[tuple[int, ...]] = [(i, i + 1) for i in range(0, len(points), 2)]
     mirrored += [(i,) for i in range(len(points), products)]
     points += [Fraction(0)] * (products - 1 - len(points))

@@ -18,7 +18,7 @@ from itertools import groupby, product
 import numpy as np
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import Expr, Load, loads, select
+from tinyconv.ir.expr import Expr, Load, loads, select, widened
 from tinyconv.ir.formula import Axes, Formula, counter, extents, spatial_axes, tensor_axes
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Index, IndexLike, ceil_div, unflatten, within
@@ -46,7 +46,7 @@ def _as_conv_weight(conv: Geometry, extra: Axes, kernel: Axes, taps: Sequence[In
 def _dense(conv: Geometry, pads: Pads | None, dilation: Sequence[int], algorithm: str) -> ops.Conv:
     ones = (1,) * len(dilation)
     pads = pads or ((0, 0),) * len(dilation)
-    return ops.Conv(ones, pads, tuple(dilation), conv.g.extent, algorithm=algorithm)
+    return ops.Conv(ones, pads, tuple(dilation), conv.g.extent, algorithm=algorithm, bits=conv.bits)
 
 
 def zero_insert(conv: Geometry) -> Node:
@@ -103,7 +103,7 @@ def direct(conv: Geometry) -> Node:
     x, weight = conv.rewriter.read(conv.x, "x"), _weight(conv, conv.taps)
 
     def term(cells: list[Index]) -> Expr:
-        return x[conv.n, conv.input_channel, *cells] * weight
+        return widened(x[conv.n, conv.input_channel, *cells]) * widened(weight)
 
     return _gather_taps(conv, "direct", term, (conv.c, *conv.taps))
 
@@ -191,9 +191,7 @@ def subpixel(conv: Geometry, shared: bool, algorithm: str) -> Node:
         pieces.append(ops.Piece(axes, (n + 0, g * conv.o.extent + o, *cells)))
 
     if not pieces:
-        return conv.add_bias(
-            conv.rewriter.constant(np.zeros(conv.shape, conv.x.type.dtype), "zero")
-        )
+        return conv.add_bias(conv.rewriter.constant(np.zeros(conv.shape, conv.dtype), "zero"))
     gaps = any(axis[-1].firsts.stop < axis[-1].window.stride for axis in per_axis)
     return conv.add_bias(conv.rewriter.add(ops.Assemble(conv.shape, tuple(pieces), gaps), *results))
 

@@ -4,29 +4,42 @@
 
 Each axis has its own tile. One with a tile of 1 keeps its taps in the contraction, and a dilated
 one is a dense convolution on each of its interleaved sub-grids.
+
+Bytes go through maps of integers, in int16. Their sums may wrap round in int32, since the last step
+divides exactly: it multiplies by the inverse of the odd factor, modulo 2**32, and shifts.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
+from tinyconv.ir.dtypes import DType, limits
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Expr, select
+from tinyconv.ir.expr import Cast, Expr, apply, select, widened
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Node
 from tinyconv.ir.index import Index, IndexLike, Var, ceil_div, within
 from tinyconv.passes.algorithms.geometry import Geometry, Window
-from tinyconv.passes.algorithms.toom_cook import Matrices, Matrix, matrices
+from tinyconv.passes.algorithms.toom_cook import (
+    WHOLE_POINTS,
+    Matrices,
+    Matrix,
+    gain,
+    matrices,
+    whole_matrices,
+)
 
 
 @dataclass(frozen=True)
 class _Axis:
     window: Window
     outputs: int
+    is_whole: bool
 
     @property
     def name(self) -> str:
@@ -34,7 +47,7 @@ class _Axis:
 
     @property
     def maps(self) -> Matrices:
-        return matrices(self.outputs, self.window.tap.extent)
+        return (whole_matrices if self.is_whole else matrices)(self.outputs, self.window.tap.extent)
 
     @property
     def point(self) -> Var:
@@ -102,23 +115,50 @@ def _linear_map(
     return chosen
 
 
+def _map_dtype(conv: Geometry) -> DType:
+    return "int16" if conv.dtype == "int32" else conv.dtype
+
+
+def _as(x: Expr, dtype: DType) -> Expr:
+    return x if x.dtype == dtype else Cast(x, dtype)
+
+
+def is_exact(tiles: Sequence[tuple[int, int]], bits: int) -> bool:
+    """For bytes and int8 weights, given the outputs and taps on each axis, and the sums' size."""
+    if any(m + r - 1 not in WHOLE_POINTS for m, r in tiles):
+        return False
+    maps, most = [whole_matrices(*tile) for tile in tiles], limits("int16")[1]
+    divisor = math.prod(m.divisor for m in maps)
+    return (
+        255 * math.prod(gain(m.input) for m in maps) <= most
+        and 128 * math.prod(gain(m.weight) for m in maps) <= most
+        and (divisor & -divisor) << bits <= 2**31
+    )
+
+
+def _divided(sums: Expr, divisor: int) -> Expr:
+    even = divisor & -divisor
+    inverse = (pow(divisor // even, -1, 2**32) + 2**31) % 2**32 - 2**31
+    return apply("shift_right", sums * inverse if inverse != 1 else sums, even.bit_length() - 1)
+
+
 def _transform_weights(conv: Geometry, tiled: Sequence[_Axis], kept: Axes) -> Node:
     points, taps = [a.point for a in tiled], [a.window.tap for a in tiled]
     joint: Array = np.ones(())
     for axis in tiled:
         joint = np.kron(joint, np.array(axis.maps.weight, np.float64))
-    table = joint.reshape(extents([*points, *taps])).astype(conv.x.type.dtype)
+    table = joint.reshape(extents([*points, *taps])).astype(_map_dtype(conv))
     # In this contraction the kernel is the input, and the matrix plays the weights.
     matrix = conv.rewriter.read(conv.rewriter.constant(table, "weight_map"), "weight")
     kernel = conv.rewriter.read(conv.weight, "x")[conv.output_channel, conv.c, *conv.taps]
     axes = (*points, conv.g, conv.o, conv.c, *kept)
-    formula = Formula(axes, kernel * matrix[*points, *taps], tuple(taps), "add")
+    formula = Formula(axes, _as(kernel, matrix.dtype) * matrix[*points, *taps], tuple(taps), "add")
     return conv.rewriter.compute("weight_transform", formula)
 
 
 def winograd(conv: Geometry, tile: Sequence[int]) -> Node:
     rewriter, leading = conv.rewriter, conv.leading
-    axes = list(map(_Axis, conv.windows, tile))
+    axes = [_Axis(*pair, conv.dtype == "int32") for pair in zip(conv.windows, tile, strict=True)]
     tiled = [axis for axis in axes if axis.outputs > 1]
 
     def stage(kind: str, at: Axes, value: Expr, small: Sequence[Var] = ()) -> Node:
@@ -128,7 +168,9 @@ def winograd(conv: Geometry, tile: Sequence[int]) -> Node:
         return [item for part in parts for item in part]
 
     element = conv.element([axis.padded for axis in axes])
-    padded = select(within(element.indices, element.buffer.shape), element, 0.0)
+    padded = select(
+        within(element.indices, element.buffer.shape), _as(element, _map_dtype(conv)), 0.0
+    )
     data = stage("padded", (*leading, *(axis.padded for axis in axes), conv.c), padded)
 
     points: list[Var] = []
@@ -152,7 +194,7 @@ def winograd(conv: Geometry, tile: Sequence[int]) -> Node:
     weight = rewriter.read(_transform_weights(conv, tiled, kept), "weight")
     cells = joined([axis.tiles if axis in tiled else [axis.under_tap] for axis in axes])
     spectrum = rewriter.read(data, "x")[*leading, *points, *cells, conv.c]
-    product = spectrum * weight[*points, conv.g, conv.o, conv.c, *kept]
+    product = widened(spectrum) * widened(weight[*points, conv.g, conv.o, conv.c, *kept])
     formula = Formula((*leading, *points, *tiles, conv.o), product, (conv.c, *kept), "add")
     data = rewriter.compute("gemm", formula)
 
@@ -160,6 +202,8 @@ def winograd(conv: Geometry, tile: Sequence[int]) -> Node:
         x, before, after = rewriter.read(data, "x"), points[:number], points[number + 1 :]
         values = [x[*leading, *before, p, *after, *tiles, conv.o] for p in range(axis.point.extent)]
         value = _linear_map(axis.offset, axis.maps.output, values, axis.maps.mirrored)
+        if axis.is_whole and not after:
+            value = _divided(value, math.prod(a.maps.divisor for a in tiled))
         points[number] = axis.offset
         data = stage("tiles", (*leading, *points, *tiles, conv.o), value, points)
 

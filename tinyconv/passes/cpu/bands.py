@@ -36,7 +36,7 @@ Priced = tuple[float, list[Tiling | None]]  # cycles, and a tiling for each laye
 
 
 def _bytes(layer: Layer, box: Sequence[int]) -> int:
-    return math.prod(box) * layer.problem.item_size
+    return math.prod(box) * layer.problem.result_size
 
 
 def _writing(layer: Layer, cpu: Cpu) -> float:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tinyconv.ir.expr import Load, loads
+from tinyconv.ir.dtypes import ITEM_SIZE
+from tinyconv.ir.expr import Load, loads, subexpressions
 from tinyconv.ir.index import Var, ceil_div, signed
-from tinyconv.ir.loops import Kernel
+from tinyconv.ir.loops import Kernel, Store
 from tinyconv.ir.sizes import is_open, most, typical
 from tinyconv.passes.loop import collapse, compute_at, define, mark, reorder, share, split
 from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
@@ -27,6 +28,11 @@ def _names(variables: Sequence[Var]) -> list[str]:
 
 def _contiguous(variables: Sequence[Var], access: Load) -> Var | None:
     return next((var for var in variables if access.offset.stride(var) == 1), None)
+
+
+def _filling(store: Store, lanes: int) -> int:
+    """As many lanes as fill a vector, where every step is on values shorter than 32 bits."""
+    return lanes * max(4 // max(ITEM_SIZE[part.dtype] for part in subexpressions(store.value)), 1)
 
 
 def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
@@ -54,6 +60,8 @@ def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
             row = reads
 
     inner = [var.name for var in (row, lane) if var]
+    if writes == reads and not is_open(lane.extent):
+        lanes = _filling(store, lanes)
     for name in inner:
         kernel = split(kernel, name, lanes, f"{name}_vector")
     outer = [f"{name}_vector" if name in inner else name for name in _names(variables)]
@@ -76,7 +84,7 @@ def schedule_linear_maps(
     lane = variables[-1].name  # an algorithm with linear maps keeps its channels last
     unrolled = [name for name in _names(variables) if axis_of(name) in small]
     outer = [name for name in _names(variables[:-1]) if name not in unrolled]
-    kernel = split(kernel, lane, lanes, site := f"{lane}_vector")
+    kernel = split(kernel, lane, _filling(store, lanes), site := f"{lane}_vector")
     kernel = reorder(kernel, [*outer, site, *unrolled, lane])
     for feeder in reversed(feeders):
         kernel = compute_at(kernel, feeder, site, "register")

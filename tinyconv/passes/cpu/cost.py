@@ -83,10 +83,12 @@ class Microkernel:
 
     def most_rows(self, vectors: int) -> int:
         """How many rows of `vectors` accumulators fit in the registers, beside their operands."""
+        dot = self.tile.dot
 
         def registers(rows: int) -> int:
             if self.shares_x:
-                return rows * vectors + min(rows, vectors) + (1 if self.cpu.fused else 3)
+                spare = 1 + (not dot.accumulates) if dot else 1 if self.cpu.fused else 3
+                return rows * vectors + min(rows, vectors) + spare
             # Under unrolled taps, neighbouring pixels keep their inputs in registers too.
             return vectors * (2 * rows + 2) if self.tile.across_channels else rows * vectors + 2
 
@@ -105,10 +107,13 @@ class Microkernel:
         sums = pixels * channels
         inputs = (pixels if self.shares_x else sums) * self.x_load * self._fresh_share(pixels)
         loads = inputs + (channels if p.weight else 0)
-        step = max(sums / cpu.multiply_adds, loads / cpu.loads)
+        step = max(
+            sums * (tile.dot.slots if tile.dot else 1) / cpu.multiply_adds, loads / cpu.loads
+        )
         step += (sums + loads) * cpu.prices.instruction
         # AVX-512 broadcasts within a multiply-add, if no other needs the same element.
         is_folded = tile.across_channels and self.shares_x and channels == 1 and cpu.registers > 16
+        is_folded &= not tile.dot
         delaying = loads - inputs * is_folded * (1 - cpu.prices.folded_load)
         step += delaying * cpu.prices.load_delay * (2 if self._sums_across_lines else 1)
         step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
@@ -183,6 +188,8 @@ class Microkernel:
         cycles = prices.copy + prices.transpose * reordered
         cycles += prices.linear_map * max(p.gathers - 1, 0)
         row = layout.shape(p.x.buffer.shape)[-1] if layout.order else 1
+        if p.dot and not reordered:
+            cycles, lanes = cycles / p.dot.group, lanes * p.dot.group
         return cycles * ceil_div(row, lanes) * lanes / row
 
     def around(self, block: dict[str, int]) -> float:
@@ -218,7 +225,9 @@ class Microkernel:
         runs = (math.prod(block.values()) + (not self.shares_x) * p.x_cells(block)) / run
         # What one task comes back to is near; what it leaves to another is not.
         reach = block if block[tile.channel_axis] == whole else p.sizes
-        return runs * CACHE_LINE * byte_cost(math.prod(reach.values()) * p.item_size * 2, self.cpu)
+        return (
+            runs * CACHE_LINE * byte_cost(math.prod(reach.values()) * p.result_size * 2, self.cpu)
+        )
 
     def _traffic_inside(self, block: dict[str, int], channel_outer: bool) -> float:
         """Within a task, one operand stays in the cache while the other streams past it."""
@@ -228,11 +237,11 @@ class Microkernel:
         run = math.prod(block[axis] for axis in tile.pixel_axes)
         pixel_tiles = math.prod(block[axis.name] for axis in p.pixels) // run
         pixel_tiles *= ceil_div(run, tile.pixels)
-        sums = math.prod(block.values()) * p.item_size if self.depth else 0
+        sums = math.prod(block.values()) * p.sum_size if self.depth else 0
         beside_x = x + sums / channel_tiles
 
         if channel_outer:
-            held = (self.depth or p.terms) * tile.channels * p.item_size
+            held = (self.depth or p.terms) * tile.channels * p.sum_size
             x_passes = (
                 channel_tiles
                 if self.shares_x
@@ -248,11 +257,13 @@ class Microkernel:
     @cached_property
     def _sums_across_lines(self) -> bool:
         """Whether each term reads its input from a new cache line."""
-        over, guarded = self.problem.formula.over, self.problem.guarded(self.staged)
+        over, guarded = self.problem.over, self.problem.guarded(self.staged)
         inner = [axis for axis in over if axis not in guarded]  # guarded loops go outside these
         over = tuple(inner) if math.prod(axis.extent for axis in inner) > WAYS else over
         steps = [abs(self.strides[axis.name] or 0) for axis in over]
-        nearest = min(filter(None, steps), default=0)
+        nearest = min(filter(None, steps), default=0) / (
+            self.tile.dot.group if self.tile.dot else 1
+        )
         return self.tile.across_channels and not self.staged and nearest > self.tile.lanes
 
     def scratch_bytes(self, block: dict[str, int]) -> int:
@@ -260,7 +271,7 @@ class Microkernel:
         own = block if p.weaves(tile) else block | {tile.channel_axis or "": tile.channels}
         sums = math.prod(own.values())
         staged = p.x_cells(block) * min(p.gathers or self.staged, 2)
-        return (staged + sums * bool(self.depth)) * p.item_size
+        return staged * p.item_size + sums * bool(self.depth) * p.sum_size
 
     def task(self, block: dict[str, int], *orders: bool) -> tuple[float, bool]:
         """Cycles for a whole block once its operands are near, and the better `channel_outer`."""

@@ -58,12 +58,13 @@ def _pack(rewriter: Rewriter, node: Node) -> Node | None:
     # Each task reads one stretch: axes that tasks divide, the channel block, then the rest.
     divided = [name for name in others if name in dict(tiling.task)]
     order = [*divided, tile.channel_axis, *(n for n in others if n not in divided), *tiling.over]
-    axes = tuple(by_name[name] for name in order if name in by_name)
+    group = formula.over[-1:] if tile.dot else ()
+    axes = (*(by_name[name] for name in order if name in by_name), *group)
 
     block = None
     if tile.channel_axis in by_name:
         block = axes.index(by_name[tile.channel_axis]), tile.channels
-    return rewriter.redefine(node, read_packed(rewriter, formula, axes, block))
+    return rewriter.redefine(node, read_packed(rewriter, formula, axes, block, len(group)))
 
 
 def pack_weights(network: Network) -> Network:

@@ -70,10 +70,11 @@ def _round_up_vectors(body: Body) -> Body:
         # The filling of an aligned row has room for a vector that starts on a multiple of its size.
         is_filled = load.buffer.aligned and (load.offset - lane) % lane.extent == Index()
         has_room = load.buffer.scope == "scratch" or (is_filled and lane.extent.bit_count() == 1)
-        has_room &= lane.extent * ITEM_SIZE[load.dtype] <= CACHE_LINE
-        in_row = not within(load.indices[-1:], load.buffer.shape[-1:])
-        in_last = all(lane not in i.variables for i in load.indices[:-1])
-        return stride == 0 or (stride == 1 and (has_room or (in_row and in_last)))
+        has_room &= lane.extent * load.width * ITEM_SIZE[load.dtype] <= CACHE_LINE
+        last = -1 - (load.width > 1)  # the groups of a dot product lie inside the lanes
+        in_row = not within(load.indices[last:], load.buffer.shape[last:])
+        in_last = all(lane not in i.variables for i in load.indices[:last])
+        return stride == 0 or (stride == load.width and (has_room or (in_row and in_last)))
 
     def visit(statement: Statement) -> Statement:
         match statement:

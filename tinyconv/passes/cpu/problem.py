@@ -10,7 +10,7 @@ from functools import lru_cache
 from tinyconv.ir import ops
 from tinyconv.ir.binding import at_typical
 from tinyconv.ir.contraction import Contraction
-from tinyconv.ir.dtypes import ITEM_SIZE
+from tinyconv.ir.dtypes import ITEM_SIZE, DotProduct, DType
 from tinyconv.ir.expr import Load, loads
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import cached_property, frozen
@@ -83,6 +83,8 @@ class Problem:
     run: int = 0  # if scattered, so many channels stay together; 0 stands for all
     phases: int = 1  # and so many runs are interleaved along the last axis
     open: Openness = Openness()
+    dot: DotProduct | None = None
+    result: DType | None = None  # of the kernel, if not that of x
 
     @cached_property
     def parts(self) -> Contraction:
@@ -101,8 +103,22 @@ class Problem:
         return ITEM_SIZE[self.x.dtype]
 
     @cached_property
+    def sum_size(self) -> int:
+        """It is also that of the weights in one step of a sum."""
+        return ITEM_SIZE[self.formula.value.dtype]
+
+    @cached_property
+    def result_size(self) -> int:
+        return ITEM_SIZE[self.result or self.x.dtype]
+
+    @cached_property
+    def over(self) -> Axes:
+        """The axes of the sum, less that which a dot product takes in one step."""
+        return self.formula.over[: -1 if self.dot else None]
+
+    @cached_property
     def terms(self) -> int:
-        return math.prod(extents(self.formula.over))
+        return math.prod(extents(self.over))
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -111,7 +127,7 @@ class Problem:
     @cached_property
     def result_bytes(self) -> int:
         """Under linear maps, a little more than that."""
-        return math.prod(self.sizes.values()) * self.item_size
+        return math.prod(self.sizes.values()) * self.result_size
 
     def weaves(self, tile: Tile) -> bool:
         """Whether sums of several tiles become neighbours in the result, so all must be ready."""
@@ -168,7 +184,7 @@ class Problem:
         """Of the weights that a block of results reads."""
         if self.weight is None:
             return 0
-        return math.prod([block[name] for name in self._weighted]) * self.terms * self.item_size
+        return math.prod([block[name] for name in self._weighted]) * self.terms * self.sum_size
 
     @cached_property
     def _weighted(self) -> list[str]:
@@ -188,12 +204,13 @@ class Problem:
     def moved_bytes(self, block: Mapping[str, int]) -> int:
         """Of a block of results and the input that it reads."""
         read = math.prod(map(min, self.reach.box(block), self.x.buffer.shape))
-        return (read + math.prod(block.values())) * self.item_size
+        return read * self.item_size + math.prod(block.values()) * self.result_size
 
 
 def staged_layout(formula: Formula, tile: Tile, source: Layout) -> Layout:
     """Innermost is the axis that vectors run along, or else a long one that only the sum does."""
-    return _staged_layout(formula, tile.vector_axis, tile.lanes, source)
+    inner = formula.over[-1].name if tile.dot else tile.vector_axis
+    return _staged_layout(formula, inner, tile.lanes, source)
 
 
 @lru_cache
@@ -237,7 +254,7 @@ def _twin(formula: Formula) -> Formula:
 
 
 def describe(network: Network, node: Node) -> Problem:
-    assert node.kernel
+    assert node.kernel and isinstance(node.op, ops.Compute)
     formula = network.formula(node)
     source = network[roles(node)[Contraction(formula).input.buffer.name]]
     gathers, earlier = 0, source
@@ -279,4 +296,6 @@ def describe(network: Network, node: Node) -> Problem:
         run,
         phases,
         _openness(network, formula, source) if network.is_open else Openness(),
+        node.op.dot,
+        result.dtype,
     )

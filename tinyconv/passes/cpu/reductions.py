@@ -33,6 +33,7 @@ from tinyconv.passes.loop import (
     sum_widely,
 )
 from tinyconv.passes.loop.contiguity import innermost_nest
+from tinyconv.passes.loop.nests import take_as_dot
 from tinyconv.passes.loop.strides import step
 from tinyconv.passes.loop.tree import axis_of, find_loop
 
@@ -257,6 +258,8 @@ def make_tasks(kernel: Kernel, plan: Plan, tiling: Tiling, threads: int) -> tupl
 
 def schedule_task(kernel: Kernel, plan: Plan, tiling: Tiling, task: str) -> Kernel:
     (before, total, after), result, tile = _around_sum(plan), plan.result, tiling.tile
+    if tile.dot:
+        kernel = take_as_dot(kernel, innermost_nest(kernel, total)[0][-1].name, tile.dot)
     if tiling.depth or not task:
         kernel = _skew_points(kernel, total, plan.unrolled)
         kernel = _collect_in_scratch(kernel, tiling, total, tiling.depth or MOST_PARTIAL_SUMS)

@@ -15,6 +15,7 @@ from dataclasses import replace
 from itertools import product
 
 from tinyconv.cache import remembered
+from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var, ceil_div, index
@@ -101,6 +102,10 @@ def _needs_staging(p: Problem, tile: Tile) -> bool:
 
     A depthwise tile can test its columns as it goes, and would take as long again to copy them.
     """
+    if p.dot:  # its operands must be neighbours, and all there
+        last = p.formula.over[-1]
+        if p.x_strides(p.source)[last.name] != 1 or last in p.guarded(False):
+            return True
     overruns = not (tile.across_channels or p.open.has_room) and tile.vector_axis in p.open.axes
     can_test = tile.across_channels and all(axis.extent == 1 for axis in p.parts.channels)
     return overruns or not (can_test or set(p.open.bordered).isdisjoint(tile.pixel_axes))
@@ -112,12 +117,14 @@ def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
     stagings = stagings if p.gathers or (p.parts.has_lone_input and p.open.may_stage) else [False]
     # Linear maps run along the last channel axis.
     channels: list[str | None] = [axis.name for axis in (p.channels[-1:] if p.maps else p.channels)]
-    directions = [False] if not channels else [True] if p.maps else [True, False]
+    if p.dot:
+        channels = [axis.name for axis in p.parts.channels[-1:]]
+    directions = [False] if not channels else [True] if p.maps or p.dot else [True, False]
     for channel, across, staged in product(channels or [None], directions, stagings):
         lands_whole = not p.scattered or (across and p.channels_last and p.run % lanes == 0)
         for pixel_axes in _pixel_choices(p, across, staged):
             names = tuple(axis.name for axis in pixel_axes)
-            tile = Tile(names, 1, channel, 1, across, lanes)
+            tile = Tile(names, 1, channel, 1, across, lanes, p.dot)
             if not staged and True in stagings and _needs_staging(p, tile):
                 continue
             is_buffered = p.maps or not lands_whole or p.weaves(tile)
@@ -125,6 +132,8 @@ def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
                 DEPTH if p.terms > LONGEST_SUM or p.open.sum else p.terms if is_buffered else None
             )
             yield from _shapes(p, Microkernel(p, cpu, tile, staged, depth))
+            if depth and p.formula.value.dtype not in FLOATS and not (is_buffered or p.open.sum):
+                yield from _shapes(p, Microkernel(p, cpu, tile, staged, None))
 
 
 def cuts(extent: int, unit: int, threads: int) -> list[int]:
@@ -185,7 +194,7 @@ def tiling_of(
     # An open axis that is typically 1 long, such as the batch, gets a task for each step.
     place = len(p.channels) * weights_outer
     task[place:place] = [(name, 1) for name in p.open.axes if p.sizes[name] == 1]
-    over = tuple(axis.name for axis in sorted(p.formula.over, key=outer_first))
+    over = tuple(axis.name for axis in sorted(p.over, key=outer_first))
     pixels = tuple(axis.name for axis in p.pixels)
     return Tiling(
         tuple(task), kernel.tile, pixels, channel_outer, over, kernel.depth, kernel.staged

@@ -12,10 +12,11 @@ that reads it.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 
 from tinyconv.ir import ops
+from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import Load, subexpressions
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.index import Var, index
@@ -91,8 +92,8 @@ class _Epilogues:
     `Assemble`. It can start from one node that is not pointwise, whose loops it then adopts.
     """
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, network: Network, ends: Container[str]) -> None:
+        self.network, self.ends = network, ends
         self.kernel: dict[str, str] = {}
         self.chain: dict[str, str] = {}
         self.started: set[str] = set()
@@ -101,7 +102,7 @@ class _Epilogues:
 
     def place(self, node: Node) -> None:
         readers = self.network.readers(node)
-        if node.name not in self.network.results and self.joins(node, readers):
+        if node.name not in self.ends and self.joins(node, readers):
             self.kernel[node.name] = self.kernel[readers[0].name]
         else:
             self.kernel[node.name] = node.name
@@ -136,15 +137,34 @@ class _Epilogues:
         return True
 
 
-def fuse_epilogues(network: Network) -> Network:
-    network = _give_outputs_a_writer(network)
-    groups, formed = _Epilogues(network), network.row_kernels
+def _group(network: Network, ends: Container[str]) -> dict[str, str]:
+    groups, formed = _Epilogues(network, ends), network.row_kernels
     for node in reversed(network.nodes):
         if node.kernel and node.kernel in formed:
             groups.kernel[node.name] = node.kernel
         elif not isinstance(node.op, ops.Input | ops.Constant):
             groups.place(node)
-    nodes = (replace(node, kernel=groups.kernel.get(node.name)) for node in network.nodes)
+    return groups.kernel
+
+
+def _narrower(network: Network, sums: Node) -> Iterator[str]:
+    """Where two sums meet, one must be stored. This is the first smaller form of it, if any."""
+    node = sums
+    while network.is_private(node) and is_inlined(reader := network.readers(node)[0]):
+        if not _is_pointwise_in(network, reader, node.name):
+            return
+        if ITEM_SIZE[(node := reader).type.dtype] < ITEM_SIZE[sums.type.dtype]:
+            yield node.name
+            return
+
+
+def fuse_epilogues(network: Network) -> Network:
+    network = _give_outputs_a_writer(network)
+    kernels = _group(network, network.results)
+    bare = (n for n in network.nodes if kernels.get(n.name) == n.name and n.type.dtype == "int32")
+    if ends := {name for node in bare for name in _narrower(network, node)}:
+        kernels = _group(network, network.results | ends)
+    nodes = (replace(node, kernel=kernels.get(node.name)) for node in network.nodes)
     return replace(network, nodes=tuple(nodes))
 
 

@@ -35,13 +35,17 @@ def read_padded(rewriter: Rewriter, formula: Formula, layout: Layout) -> Formula
 
 
 def read_packed(
-    rewriter: Rewriter, formula: Formula, axes: Axes, block: tuple[int, int] | None = None
+    rewriter: Rewriter,
+    formula: Formula,
+    axes: Axes,
+    block: tuple[int, int] | None = None,
+    inner: int = 0,
 ) -> Formula:
     """`formula` reading a copy of its weights whose axes are `axes`."""
     weight = Contraction(formula).weight
     assert weight
     packed = rewriter.compute("packed", Formula(axes, weight))
-    packed = with_layout(packed, Layout(tuple(range(len(axes))), block))
+    packed = with_layout(packed, Layout(tuple(range(len(axes))), block, inner))
     folded = None if rewriter.old.has_sizes(packed) else fold(rewriter, packed)
     packed = rewriter.put(folded or replace(packed, kernel=packed.name))
     new = rewriter.read(packed, weight.buffer.name)[axes]

@@ -15,6 +15,8 @@ from dataclasses import replace
 from typing import cast
 
 from tinyconv.errors import ScheduleError
+from tinyconv.ir.dtypes import DotProduct
+from tinyconv.ir.expr import Dot, Select, loads, select
 from tinyconv.ir.index import Var, ceil_div, unflatten
 from tinyconv.ir.loops import GRID_KINDS, Body, For, Kernel, LoopKind, Store, specialize
 from tinyconv.ir.sizes import is_open, most, surely, trials
@@ -80,6 +82,21 @@ def reorder(kernel: Kernel, names: Sequence[str]) -> Kernel:
     wanted = iter(names)
     order = [by_name[next(wanted)] if loop.var.name in names else loop for loop in chain]
     return edit(kernel, (first, nest(order, body)))
+
+
+def take_as_dot(kernel: Kernel, loop: str, instruction: DotProduct) -> Kernel:
+    """Make one `Dot` of an innermost loop that adds up products of neighbouring cells."""
+    old = find_loop(kernel, loop)
+    match old.body:
+        case (Store(target, value, "add", guard),) if old.var.extent == instruction.group:
+            tests, term = (value.guard, value.then) if isinstance(value, Select) else ((), value)
+            factors = loads(term)
+            is_tested = any(old.var in test.margin.variables for test in guard + tests)
+            if [x.offset.stride(old.var) for x in factors] == [1, 1] and not is_tested:
+                groups = (replace(x.at({old.var: 0}), width=old.var.extent) for x in factors)
+                value = select(tests, Dot(instruction, *groups), 0.0)
+                return edit(kernel, (old, (Store(target, value, "add", guard),)))
+    raise ScheduleError(f"{loop} does not add up {instruction.group} products of neighbours")
 
 
 def _is_one_store(body: Body) -> bool:

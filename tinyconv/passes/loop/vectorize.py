@@ -115,6 +115,11 @@ def widen(expr: Expr, lane: Var, small_stride: int = SMALL_STRIDE) -> Expr:
     if lane not in expr.variables:
         return broadcast(expr, lane.extent)
     match expr:
+        case Load(width=width) if width > 1:  # an operand of a dot product
+            if expr.offset.stride(lane) == width:
+                return replace(expr.at({lane: 0}), width=width * lane.extent)
+            groups = tuple(expr.at({lane: step}) for step in range(lane.extent))
+            return Shuffle(groups, tuple(range(width * lane.extent)))
         case Load():
             return _widen_load(expr, lane, small_stride)
         case Cast(Index()):
