@@ -18,14 +18,15 @@ import torch
 
 from tests.fuzzing.dtypes import DTYPE_ROUTES, Mixed
 from tests.fuzzing.modules import draw
+from tests.fuzzing.quantized import QUANTIZED_ROUTES
 from tests.fuzzing.routes import ROUTES
 from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
 from tinyconv.runtime.quotas import usable_cores
 
 FAILED = "FAILED"
-USUAL = ROUTES | SIZE_ROUTES | {k: run for k, run in DTYPE_ROUTES.items() if "cuda" not in k}
-ALL = USUAL | CUDA_ROUTES | DTYPE_ROUTES
+ALL = ROUTES | SIZE_ROUTES | CUDA_ROUTES | DTYPE_ROUTES | QUANTIZED_ROUTES
+USUAL = [route for route in ALL if "cuda" not in route]
 
 
 def prepare():
@@ -44,6 +45,7 @@ def check(routes, seed):
         except Exception:
             shown = case if route in (*ROUTES, "open module") else draw_signal(seed)
             shown = f"seed {seed}: {Mixed(seed)}" if route in DTYPE_ROUTES else shown
+            shown = f"seed {seed}" if route in QUANTIZED_ROUTES else shown
             print(f"{FAILED} through {route}, {shown}\n{traceback.format_exc(-4)}", flush=True)
             outcomes.append((route, FAILED))
     return outcomes
@@ -58,7 +60,7 @@ def main():
     options = parser.parse_args()
     seeds, counts = range(options.seed, options.seed + options.cases), Counter()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), prepare) as pool:
-        work = pool.map(partial(check, options.route or list(USUAL)), seeds)
+        work = pool.map(partial(check, options.route or USUAL), seeds)
         for done, outcomes in enumerate(work, 1):
             counts.update(outcomes)
             if done % 100 == 0:

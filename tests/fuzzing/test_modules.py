@@ -5,6 +5,7 @@ import torch
 
 from tests.fuzzing.dtypes import DTYPE_ROUTES
 from tests.fuzzing.modules import draw
+from tests.fuzzing.quantized import QUANTIZED_ROUTES
 from tests.fuzzing.routes import ROUTES
 from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
@@ -32,11 +33,11 @@ def test_a_random_module_with_open_sizes(seed, route):
     (SIZE_ROUTES | CUDA_ROUTES)[route](draw(seed))
 
 
-@pytest.mark.parametrize("route", DTYPE_ROUTES)
+@pytest.mark.parametrize("route", DTYPE_ROUTES | QUANTIZED_ROUTES)
 @pytest.mark.parametrize("seed", slow_except(range(30), 4))
 @torch.no_grad()
 def test_a_random_module_of_mixed_dtypes(seed, route):
-    DTYPE_ROUTES[route](draw(seed))
+    (DTYPE_ROUTES | QUANTIZED_ROUTES)[route](draw(seed))
 
 
 @pytest.mark.slow

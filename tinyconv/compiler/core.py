@@ -113,7 +113,10 @@ class Compiled:
 
     def run_flat(self, *arrays: Any) -> list[Array]:
         """The results as a list of arrays, whatever went in and whatever the model returns."""
-        return list(map(arguments.real_array, self._run(self.backend, self.in_order(arrays, {}))))
+        return self.run_in_order(self.in_order(arrays, {}))
+
+    def run_in_order(self, arrays: Sequence[Any]) -> list[Array]:
+        return list(map(arguments.real_array, self._run(self.backend, arrays)))
 
     def ir(self, stage: str = "loops") -> Network | Module:
         """The IR as it stood after a stage. A back end's stage gives the loops that it spells."""

@@ -96,8 +96,8 @@ def _dots(cpu: Cpu, enabled: set[str]) -> Iterator[DotProduct]:
     elif {4: "sse2", 8: "avx2", 16: "avx512bw"}[lanes] in enabled:
         # `pmaddubsw` takes bytes, but it saturates.
         yield DotProduct("pmaddwd", "int16", "int16", lanes, 1.5, accumulates=False)
-    if "avx512bf16" in enabled and lanes == 16:
-        yield DotProduct("vdpbf16ps", "bfloat16", "bfloat16", lanes, 1.0 if is_zen else 2.0)
+    if "avx512bf16" in enabled and lanes == 16 and is_zen:  # Intel's is slower than float32
+        yield DotProduct("vdpbf16ps", "bfloat16", "bfloat16", lanes)
 
 
 def describe_cpu(triple: str, model: str, features: str) -> Cpu:

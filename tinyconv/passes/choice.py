@@ -49,6 +49,7 @@ MOST_WINOGRAD_POINTS = 64  # each is unrolled code
 MOST_SEPARATE_PHASES = 4  # each is a loop nest of its own
 PACKING, REWRITING = 1.2, 2.0  # cycles for each weight that a call packs, or regroups or transforms
 REGROUPING_MARGIN = 1.2  # a transposed layer that regroups them runs this much over its prediction
+ROUNDING_MARGIN = 1.15  # for converting its input, and since a tie should go to the accurate side
 
 NOT_CONSIDERED = {
     "across_groups": "is for many groups that each fill no vector, on a CPU",
@@ -170,6 +171,8 @@ def _node_cycles(network: Network, node: Node, target: Target) -> float:
     if isinstance(target, Gpu):
         return best_gpu_tiling(network.formula(node), target)[0] if is_reduction(node) else 0.0
     cycles = best_tiling(describe(network, node), target)[0] if is_reduction(node) else 0.0
+    if isinstance(node.op, ops.Compute) and node.op.dot and node.op.dot.x == target.precision:
+        cycles *= ROUNDING_MARGIN
     written = node.type.bytes * (node.kernel == node.name)
     return cycles + written * byte_cost(written, target)
 

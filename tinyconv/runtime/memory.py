@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinyconv.errors import CompilerError
+from tinyconv.ir.dtypes import teach_numpy
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.index import ceil_div
@@ -81,6 +82,7 @@ def check_status(module: Module, status: int) -> None:
 def view_of(memory: Array, offset: int, buffer: Buffer) -> Array:
     """A narrow buffer shows as its bits."""
     dtype = f"u{buffer.item_size}" if buffer.storage else buffer.dtype
+    teach_numpy(buffer.dtype)
     cells = memory[offset : offset + buffer.bytes].view(dtype)
     if buffer.aligned:
         return cells.reshape(*buffer.shape[:-1], -1)[..., : buffer.shape[-1]]

@@ -13,6 +13,7 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.compiler.sizing import format_sizes
 from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends.arguments import real_array
+from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType
@@ -20,7 +21,7 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
 from tinyconv.tools.blame import PRECISION, REFERENCE, Blame, blame_import, blame_pass
 from tinyconv.tools.differences import Element, relative_error, worst_element
-from tinyconv.tools.display import Line, Shown
+from tinyconv.tools.display import Line, Shown, Table
 
 if TYPE_CHECKING:
     from tinyconv.tools.rounding_bounds import RoundingBounds
@@ -54,6 +55,7 @@ class Comparison(Shown):
     outputs: tuple[OutputComparison, ...]
     blame: Blame | None = None
     notes: tuple[str, ...] = ()  # on the program's precision
+    losses: tuple[Line | Table, ...] = ()  # of a quantised graph's layers
 
     @property
     def ok(self) -> bool:
@@ -66,7 +68,7 @@ class Comparison(Shown):
     def __bool__(self) -> bool:
         return self.ok
 
-    def parts(self) -> Iterator[Line]:
+    def parts(self) -> Iterator[Line | Table]:
         verdict, color = ("matches", "green") if self.ok else ("DIFFERS from", "red")
         yield Line(f"{verdict} {self.reference}", color)
         for output in self.outputs:
@@ -78,6 +80,7 @@ class Comparison(Shown):
             name = output.name if output.name.isprintable() else ascii(output.name)
             yield Line(f"  {name}: {output.remark or figures}")
         yield from map(Line, self.notes)
+        yield from self.losses
         if self.blame:
             yield from self.blame.lines()
 
@@ -123,7 +126,8 @@ class _Judge:
         self, program: Compiled, run: Reference, inputs: Sequence[Any], rounding: RoundingBounds
     ) -> None:
         self.ports, self.rounding, network = program.outputs, rounding, program.graph.network
-        self.bounds = [_bound(network, port.dtype) for port in self.ports]
+        own = (_bound(network, port.dtype) for port in self.ports)
+        self.bounds = list(map(max, own, rounding.of_flips))
         self.wanted = [real_array(result) for result in run(inputs, "float64")]
         self.in_float32 = cache(lambda: run(inputs, "float32"))
 
@@ -154,8 +158,8 @@ def compare(
 ) -> Comparison:
     """Run `program` and a reference on the same inputs, which are seeded random ones by default.
 
-    `reference` is a torch module or a function of tensors. Without one, it is the module that the
-    graph was imported from, or else the graph as built, evaluated with `torch.nn.functional`.
+    `reference` is a torch module, a function of tensors or a graph. Without one, it is the module
+    that the graph was imported from, or else the graph as built, in `torch.nn.functional`.
     A graph from ONNX is compared both with that and with ONNX Runtime, if it is installed.
     Where the program rounds operands, the bound is twice the error of torch doing the same.
     With `blame`, a mismatch is traced to its pass and node, which means running a few stages.
@@ -179,7 +183,10 @@ def _compare(program: Compiled, dense: Sequence[Array], reference: Any, blame: b
     origin = None if reference is not None else program.origin
     as_built: Reference = partial(run_with_torch, program.graph.network)
     run, name = as_built, "torch.nn.functional in float64"
-    if reference is not None:
+    if isinstance(reference, Graph | Compiled):
+        other = reference if isinstance(reference, Graph) else reference.graph
+        run, name = partial(run_with_torch, other.network), "the reference graph in float64"
+    elif reference is not None:
         run = partial(_call_reference, reference)
         name = f"the reference {getattr(reference, '__name__', type(reference).__name__)}"
     elif origin and origin.is_exact:
@@ -203,7 +210,7 @@ def _compare(program: Compiled, dense: Sequence[Array], reference: Any, blame: b
             outputs += [judge.output(n, results[n], want, suffix) for n, want in others]
             name += f" and {origin.description}"
 
-    comparison = Comparison(name, tuple(outputs), None, tuple(rounding.notes()))
+    comparison = Comparison(name, tuple(outputs), None, tuple(rounding.notes()), rounding.losses)
     if comparison.ok or not blame:
         return comparison
     judge = judge if run is as_built else _Judge(program, as_built, inputs, rounding)

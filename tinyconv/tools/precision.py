@@ -10,7 +10,7 @@ from tinyconv.ir.expr import Expr, loads, rounds
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.target import Gpu
 
-LAST_EXACT_STAGE, ROUNDED_STAGE = "fold_weights", "lower_reductions"
+LAST_EXACT_STAGE = "lower_conv"
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,20 @@ def _rounded_operands(expr: Expr) -> set[str]:
 
 def rounded_products(program: Compiled) -> dict[str, Rounded]:
     """By their names in the graph as built."""
-    if not (isinstance(program.target, Gpu) and program.target.precision):
+    if not program.target.precision:
         return {}
     products: dict[str, list[Node]] = {}
     for node in program.graph.network.nodes:
         if isinstance(node.op, ops.Conv | ops.ConvTranspose | ops.Linear | ops.Matmul):
             products.setdefault(node.layer, []).append(node)
-    lowered, found = program.ir(ROUNDED_STAGE), dict[str, Rounded]()
+    stage = "lower_reductions" if isinstance(program.target, Gpu) else "form_dots"
+    lowered, found = program.ir(stage), dict[str, Rounded]()
     assert isinstance(lowered, Network)
     for node in lowered.nodes:
         if not isinstance(node.op, ops.Compute) or node.layer not in products:
             continue
-        if operands := _rounded_operands(node.op.definition.value):
+        is_narrow = node.op.dot and node.op.dot.x == program.target.precision
+        if operands := {"weight"} if is_narrow else _rounded_operands(node.op.definition.value):
             # Attention is one layer with two products. The parts of each are named after it.
             names = [product.name for product in products[node.layer]]
             name = max(names, key=lambda n: len(n) * f"{node.name}.".startswith(f"{n}."))
@@ -58,9 +60,9 @@ def why_ignored(program: Compiled) -> str | None:
     asked, target = program.options.precision, program.target
     if asked == "float32" or rounded_products(program):
         return None
-    if not isinstance(target, Gpu):
-        reason = "only kernels for a GPU round their operands"
-    elif not target.has_tensor_cores:
+    if not (isinstance(target, Gpu) or target.precision):
+        reason = "this processor has no instruction that multiplies it faster"
+    elif isinstance(target, Gpu) and not target.has_tensor_cores:
         reason = f"tensor cores are used from sm_80 on, and this is sm_{target.capability}"
     else:
         reason = "no float32 convolution or matrix product here would gain from it"

@@ -13,7 +13,7 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind
 from tinyconv.ir.contraction import Contraction
-from tinyconv.ir.dtypes import Narrow, promoted, real
+from tinyconv.ir.dtypes import DotProduct, Narrow, promoted, real
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import Formula, extents
@@ -21,7 +21,7 @@ from tinyconv.ir.graph import Network
 from tinyconv.ir.index import conjoin, within
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.text.printing import format_name
-from tinyconv.ir.tiling import BlockTiling
+from tinyconv.ir.tiling import BlockTiling, Tiling
 from tinyconv.passes.choice import Choice, explain_choice
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.runtime.peak import Roofs, measure_roofs
@@ -43,8 +43,9 @@ class KernelProfile:
     schedules: tuple[str, ...]
     seconds: float = 0.0
     share: float = 0.0  # of all the kernels' time
-    peak_fraction: float = 0.0  # of the tensor cores' peak, if it uses them
+    peak_fraction: float = 0.0  # of the peak of the instructions that it uses
     precision: Narrow | None = None  # of its operands, if it uses tensor cores
+    dot: DotProduct | None = None  # the CPU's instruction for its products, if it uses one
 
     @property
     def gflops(self) -> float:
@@ -169,6 +170,7 @@ def describe_kernels(
             ),
             tuple(map(str, tilings)),
             precision=next((t.precision for t in tilings if isinstance(t, BlockTiling)), None),
+            dot=next((t.tile.dot for t in tilings if isinstance(t, Tiling) and t.tile.dot), None),
         )
         kernels.append(kernel)
     return kernels
@@ -177,11 +179,12 @@ def describe_kernels(
 def precision_note(program: Compiled, kernels: Sequence[KernelProfile]) -> str | None:
     if (asked := program.options.precision) == "float32":
         return None
-    narrow = sum(bool(kernel.precision) for kernel in kernels)
+    narrow = sum(bool(k.precision or (k.dot and k.dot.x == asked)) for k in kernels)
+    how = "run on tensor cores" if isinstance(program.target, Gpu) else "do so"
     products = sum(bool(kernel.multiply_adds) for kernel in kernels)
     return why_ignored(program) or (
         f"Products round their operands to {asked}. Of the kernels that have any, "
-        f"{narrow} of {products} run on tensor cores."
+        f"{narrow} of {products} {how}."
     )
 
 
@@ -195,6 +198,7 @@ def _tensor_flops(target: Target) -> float:
 def _timed(kernel: KernelProfile, seconds: float, whole: float, peak: float) -> KernelProfile:
     if not seconds:
         return kernel
+    peak *= kernel.dot.group / kernel.dot.slots if kernel.dot else 1
     fraction = 2 * kernel.multiply_adds / seconds / peak
     return replace(kernel, seconds=seconds, share=seconds / whole, peak_fraction=fraction)
 

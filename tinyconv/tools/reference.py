@@ -33,6 +33,8 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "floor_divide": lambda x, y: _dividing(torch.floor_divide, x, y),
     "remainder": lambda x, y: _dividing(torch.remainder, x, y),
     "fmod": lambda x, y: _dividing(torch.fmod, x, y),
+    "quantize_linear": lambda x, scale, zero: _quantize(x, scale, zero),
+    "dequantize_linear": lambda x, scale, zero: (x.long() - zero) * scale,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
 }
 
@@ -40,6 +42,11 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
 def _dividing(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
     """torch refuses an integer divisor of 0."""
     return function(x, y) if x.is_floating_point() else function(x, y + (y == 0)) * (y != 0)
+
+
+def _quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    ends = torch.iinfo(zero.dtype)
+    return ((x / scale).round() + zero).nan_to_num(ends.min).clamp(ends.min, ends.max)
 
 
 def _cast(op: ops.Cast, x: Tensor) -> Tensor:

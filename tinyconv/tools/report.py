@@ -5,11 +5,13 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import TargetError
+from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.printing import format_name
@@ -77,6 +79,12 @@ def write_report(program: Compiled, path: Path, inputs: Sequence[Array]) -> Repo
             [Line(f"Not timed: {error}.")],
         )
         timings += [Line(note)] if (note := precision_note(program, kernels)) else []
+    is_quantized = any(node.op.label == "quantize_linear" for node in graph.network.nodes)
+    if is_quantized and find_spec("torch"):
+        from tinyconv.tools.quantized import QuantizedReference
+
+        tensors = [to_tensor(x.copy()) for x in inputs]
+        timings += QuantizedReference(graph.network, tensors).parts()
     code = [
         (
             kernel.name,

@@ -39,7 +39,7 @@ class Overflow:
     magnitude: float
 
 
-def _apply(node: Node, operands: list[Tensor]) -> Tensor:
+def apply_any(node: Node, operands: list[Tensor]) -> Tensor:
     try:
         return apply_with_torch(node, operands)
     except UnsupportedError:  # the user's own op, which does the same with and without rounding
@@ -58,7 +58,7 @@ class RoundedReference:
     ) -> None:
         self.network, self.precision, self.products = network, precision, products
         self.overflow: Overflow | None = None
-        self._exact = values_with_torch(network, inputs, "float64", _apply)
+        self._exact = values_with_torch(network, inputs, "float64", apply_any)
         values = values_with_torch(network, inputs, "float64", self._apply_rounded)
         self.errors = {
             name: relative_error(x.numpy(), self._exact[name].numpy()) for name, x in values.items()
@@ -66,12 +66,12 @@ class RoundedReference:
 
     def _apply_rounded(self, node: Node, operands: list[Tensor]) -> Tensor:
         if node.name not in self.products:
-            return _apply(node, operands)
+            return apply_any(node, operands)
         x, weight, *bias = operands
         if self.products[node.name].weight:
             scale = self._folded_scale(node, weight)
             weight = self._round(node, weight * scale) / scale
-        return _apply(node, [self._round(node, x), weight, *bias])
+        return apply_any(node, [self._round(node, x), weight, *bias])
 
     def _round(self, node: Node, x: Tensor) -> Tensor:
         """What overflows is noted and kept as it is, so that it excuses no error."""

@@ -1,4 +1,4 @@
-"""The bounds of `compare` for a program that rounds operands. They are 0 for any other."""
+"""The bounds of `compare` for a program that rounds or quantises. They are 0 for any other."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.graph import Node
 from tinyconv.tools.display import names
 from tinyconv.tools.precision import rounded_products, why_ignored
+from tinyconv.tools.quantized import QuantizedReference, quantizers
 from tinyconv.tools.rounded_reference import RoundedReference
 
 TIMES_ROUNDING_ERROR = 2
@@ -27,6 +28,10 @@ class RoundingBounds:
             self.overflow, errors = rounded.overflow, rounded.errors
         self._bounds = {n: TIMES_ROUNDING_ERROR * e for n, e in errors.items() if math.isfinite(e)}
         self.outputs = [self._bounds.get(output.value, 0.0) for output in self.network.outputs]
+        quantized = QuantizedReference(self.network, inputs) if quantizers(self.network) else None
+        self._flips = quantized.bounds() if quantized else {}
+        self.of_flips = [self._flips.get(output.value, 0.0) for output in self.network.outputs]
+        self.losses = tuple(quantized.parts()) if quantized else ()
 
     def leeway(self, node: Node) -> float:
         """The error that rounding explains in a value of any stage, which may be stored rounded."""
@@ -36,6 +41,8 @@ class RoundingBounds:
         return max(own, default=0.0) + 2.0 ** -FORMATS[self.precision].digits
 
     def notes(self) -> Iterator[str]:
+        if self._flips:
+            yield "A bound allows for quantised values near a tie, which may round either way."
         if self.ignored:
             yield f"{self.ignored} The ordinary bounds apply."
         if count := len(self.products):

@@ -21,6 +21,7 @@ from tinyconv.tools.reference import run_with_torch
 
 # For each `arch`: a C compiler, and what runs its programs.
 TOOLS = {None: ("cc", []), "aarch64": ("aarch64-linux-gnu-gcc", ["qemu-aarch64"])}
+TOOLS["aarch64-dotprod"] = TOOLS["aarch64"]
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"]
 HAS_ARM_TOOLS = shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")
 ARM = pytest.param("aarch64", marks=pytest.mark.skipif(not HAS_ARM_TOOLS, reason="see .ci/run"))

@@ -311,6 +311,8 @@ class Expressions:
                 symbol, own = OPERATORS[function]
                 text = f"{self.value(left, own)} {symbol} {self.value(right, own + 1)}"
                 return f"({text})" if own < precedence else text
+            case Apply("lrint", (x,)):
+                return _converted(f"rint({spell(x)})", x.dtype, "int32", x.lanes)
             case Apply(function, arguments):
                 return f"{FUNCTIONS.get(function, function)}({', '.join(map(spell, arguments))})"
             case Select(guard, then, otherwise):

@@ -38,7 +38,9 @@ def _quantized(x: Value, scale: Any, zero: Any, axis: int = 1, dtype: Any = "uin
     return quantize_linear(x, scale, 0 if zero is None else zero, dtype, axis)
 
 
-def _real(call: Call, x: Any, scale: Any, zero: Any, axis: int = 1) -> Value:
+def _real(call: Call, first: int, axis: int = 1) -> Value:
+    """Of the input at `first`, which its scale and zero point follow."""
+    x, scale, zero = (call[first + n] for n in range(3))
     return dequantize_linear(_value(call, x), scale, 0 if zero is None else zero, scale.dtype, axis)
 
 
@@ -52,7 +54,7 @@ def _quantize(call: Call) -> Value:
 @converts("DequantizeLinear", f"{MICROSOFT}DequantizeLinear")
 def _dequantize(call: Call) -> Value:
     _check_unblocked(call)
-    y = _real(call, call[0], call[1], call[2], call.get("axis", 1))
+    y = _real(call, 0, call.get("axis", 1))
     wanted = call.get("output_dtype")
     return functions.as_dtype(y, onnx.helper.tensor_dtype_to_np_dtype(wanted)) if wanted else y
 
@@ -73,35 +75,37 @@ def _as(kind: str, call: Call, *operands: Any) -> Value:
 
 
 def _bias(call: Call, bias: Any, x_scale: Any, weight_scale: Any) -> Value | None:
-    return None if bias is None else _real(call, bias, x_scale * weight_scale, None, -1)
+    if bias is None:
+        return None
+    return dequantize_linear(_value(call, bias), x_scale * weight_scale, axis=-1)
 
 
 @converts("QLinearConv", f"{MICROSOFT}QLinearConvTranspose")
 def _conv(call: Call) -> Value:
     kind = call.node.op_type.removeprefix("QLinear")
-    x, weight = _real(call, *call.inputs[:3]), _real(call, *call.inputs[3:6], int(kind != "Conv"))
+    x, weight = _real(call, 0), _real(call, 3, int(kind != "Conv"))
     y = _as(kind, call, x, weight, _bias(call, call[8], call[1], call[4]))
     return _quantized(y, call[6], call[7])
 
 
 @converts("QLinearMatMul")
 def _matmul(call: Call) -> Value:
-    x, weight = _real(call, *call.inputs[:3], -2), _real(call, *call.inputs[3:6], -1)
+    x, weight = _real(call, 0, -2), _real(call, 3, -1)
     return _quantized(reductions.matmul(x, weight), call[6], call[7], -2)
 
 
 @converts(f"{MICROSOFT}QGemm")
 def _gemm(call: Call) -> Value:
-    weight = _real(call, *call.inputs[3:6], 1 - call.get("transB", 0))
+    weight = _real(call, 3, 1 - call.get("transB", 0))
     bias = _bias(call, call[6], call[1] * np.float32(call.get("alpha", 1.0)), call[4])
-    y = _as("Gemm", call, _real(call, *call.inputs[:3]), weight, bias)
+    y = _as("Gemm", call, _real(call, 0), weight, bias)
     return y if call[7] is None else _quantized(y, call[7], call[8])
 
 
 def _with_one_operand(kind: str, call: Call) -> Value:
     if call.get("channels_last"):
         raise UnsupportedError("channels_last is not supported; save the model without that")
-    y = _as(kind, replace(call, opset=call.get("opset", call.opset)), _real(call, *call.inputs[:3]))
+    y = _as(kind, replace(call, opset=call.get("opset", call.opset)), _real(call, 0))
     return _quantized(y, call[3], call[4], dtype=call[0].dtype)
 
 
@@ -112,13 +116,13 @@ for _kind in ("GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu", "Softm
 @converts(f"{MICROSOFT}QLinearAdd", f"{MICROSOFT}QLinearMul")
 def _with_two_operands(call: Call) -> Value:
     function = functions.add if call.node.op_type == "QLinearAdd" else functions.mul
-    y = function(_real(call, *call.inputs[:3]), _real(call, *call.inputs[3:6]))
+    y = function(_real(call, 0), _real(call, 3))
     return _quantized(y, call[6], call[7], dtype=call[0].dtype)
 
 
 @converts(f"{MICROSOFT}QLinearConcat")
 def _concat(call: Call) -> Value:
-    parts = [_real(call, *call.inputs[n : n + 3]) for n in range(2, len(call.inputs), 3)]
+    parts = [_real(call, n) for n in range(2, len(call.inputs), 3)]
     return _quantized(shapes.concat(parts, call.need("axis")), call[0], call[1])
 
 

@@ -86,6 +86,7 @@ def form_dots(network: Network, target: Target) -> Network:
         if c.extent % dot.group and is_staged(rewriter.source(parts.input)):
             return None  # no later copy would fill up its last group
         node = rewriter.redefine(node, _grouped(rewriter, parts, c, dot))
+        assert isinstance(node.op, ops.Compute)
         return replace(node, op=replace(node.op, dot=dot))
 
     is_narrow = any(node.type.dtype == "int32" for node in network.nodes)

@@ -92,7 +92,7 @@ class Reader:
         return self.call("multiply_add", real, *constants)
 
 
-def _on_cells(op: ops.Op, zero: int) -> ops.Op | None:
+def on_cells(op: ops.Op, zero: int) -> ops.Op | None:
     """The op that does to the cells what `op` does to their values."""
     match op:
         case ops.Pad(mode="constant"):
@@ -104,7 +104,7 @@ def _on_cells(op: ops.Op, zero: int) -> ops.Op | None:
     return None
 
 
-def _is_average(op: ops.Op) -> bool:
+def is_average(op: ops.Op) -> bool:
     match op:
         case ops.AvgPool(divisor_override=None) | ops.AdaptivePool("avg"):
             return True
@@ -121,10 +121,10 @@ def keep_coded(reader: Reader, node: Node) -> Node | None:
     ):
         return None
     x = operands[0]
-    if _is_average(node.op) and len(operands) == 1:
+    if is_average(node.op) and len(operands) == 1:
         mean = rewriter.add(node.op, reader.centered(x, "float32"))
         return reader.scaled(mean, max(map(abs, x.range)), x.scale, 0)
-    if op := _on_cells(node.op, x.zero):
+    if op := on_cells(node.op, x.zero):
         moved = rewriter.add(op, *(operand.cells for operand in operands))
         parameters = rewriter.operands(rewriter.operands(node)[0])[1:]
         if all(parameter.type.shape == () for parameter in parameters):

@@ -37,7 +37,7 @@ class Affine:
     def __add__(self, other: Affine) -> Affine:
         return Affine(self.terms + other.terms, self.offset + other.offset)
 
-    def __mul__(self, factor: Any) -> Affine:
+    def times(self, factor: Any) -> Affine:
         terms = (term._replace(factor=term.factor * factor) for term in self.terms)
         return Affine(tuple(terms), self.offset * factor)
 
@@ -55,7 +55,7 @@ def _affine(reader: Reader, node: Node) -> Affine | None:
         return Affine((Term(node, reader.bounds[node.name], 1.0),), 0.0)
     if not (isinstance(node.op, ops.Elementwise | ops.BatchNorm) and reader.is_private(node)):
         return None
-    parts = []
+    parts: list[Affine] = []
     for operand in reader.rewriter.operands(node):
         if (part := _affine(reader, operand)) is None or part.is_limited:
             return None
@@ -65,17 +65,16 @@ def _affine(reader: Reader, node: Node) -> Affine | None:
         case ops.Elementwise("relu" | "clip", ends), [value]:
             return replace(value, limits=(ends[0], ends[1]) if ends else (0.0, math.inf))
         case ops.Elementwise("add" | "sub" as function), [first, second]:
-            return first + second * (1 if function == "add" else -1)
+            return first + second.times(1 if function == "add" else -1)
         case ops.Elementwise("mul"), [first, second] if numbers:
-            return (first if first.terms else second) * numbers[0]
+            return (first if first.terms else second).times(numbers[0])
         case ops.Elementwise("multiply_add"), [value, _, offset] if len(numbers) == 2:
-            return value * numbers[0] + offset
+            return value.times(numbers[0]) + offset
         case ops.BatchNorm(eps), [value, *_] if len(numbers) == 4:
             by_channel = (-1, *[1] * (len(node.type.shape) - 2))
             mean, variance, gain, shift = (number.reshape(by_channel) for number in numbers)
-            return (value + Affine((), -mean)) * (gain / np.sqrt(variance + eps)) + Affine(
-                (), shift
-            )
+            scale = gain / np.sqrt(variance + eps)
+            return value.times(scale) + Affine((), shift - mean * scale)
     return None
 
 
@@ -84,7 +83,7 @@ def _in_steps(reader: Reader, x: Node, scale: float, zero: int, dtype: DType) ->
         if (value := _affine(reader, x)) is None:
             return None
         terms = [term._replace(factor=term.factor / scale) for term in value.terms]
-        offset, ends = value.offset / scale, np.float32(value.limits) / np.float32(scale)
+        offset, ends = value.offset / scale, np.array(value.limits, "float32") / np.float32(scale)
         reach = sum(abs(term.factor) * term.bound for term in terms) + abs(offset)
     if not (terms and np.all(reach < MOST_STEPS) and ends[0] <= ends[1]):
         return None

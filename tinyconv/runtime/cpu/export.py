@@ -15,6 +15,7 @@ from tinyconv.codegen.llvm.open_library import Steps
 from tinyconv.errors import GraphError, LimitError
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import MOST_THREADS, Cpu
+from tinyconv.ir.tiling import Tiling
 from tinyconv.runtime.cpu.jit import object_code
 from tinyconv.runtime.cpu.pool import pool_bytes, pool_source
 from tinyconv.runtime.cpu.weights import prepare_weights
@@ -25,7 +26,8 @@ TAKEN_NAMES = ("pthread", "timer", "tinyconv", "tinyconv_pool")  # with `_create
 
 
 def _object_file(module: Module, cpu: Cpu, name: str, outputs: int, steps: Steps) -> bytearray:
-    cpu = checkable(cpu)
+    tilings = (plan.tiling for kernel in module.kernels for plan in kernel.plans)
+    cpu = checkable(cpu, {t.tile.dot.name for t in tilings if isinstance(t, Tiling) and t.tile.dot})
     text = emit_module(module, cpu) + pool_source(cpu)
     # Only the functions of the header are visible, so that several networks can be linked together.
     text = re.sub(r"^define (external )?(?=\w+ @tiny)", "define internal ", text, flags=re.M)
