@@ -13,12 +13,16 @@ from tinyconv.frontends.builder import (
     indexing,
     layers,
     logic,
+    lookups,
+    quantizing,
+    recurrent,
     reductions,
     resize,
+    sampling,
     shapes,
 )
 from tinyconv.frontends.onnx.importer import CONVERTERS as ONNX_OPS
-from tinyconv.frontends.pytorch.aten import CONVERTERS as TORCH_OPS
+from tinyconv.frontends.pytorch.translation import CONVERTERS as TORCH_OPS
 
 PAGE = Path(__file__).with_name("ops.md")
 SECTIONS = {
@@ -26,11 +30,13 @@ SECTIONS = {
     "Activations and arithmetic": [functions],
     "Comparisons, booleans and whole numbers": [logic],
     "Reductions, norms and matrix products": [reductions],
-    "Shapes, indexing and resizing": [shapes, indexing, resize],
+    "Shapes, indexing and resizing": [shapes, indexing, lookups, resize, sampling],
+    "Running sums and recurrent layers": [recurrent],
+    "Quantising": [quantizing],
 }
 IMPORTERS = [
     ("From PyTorch", "These ATen ops, and any that torch decomposes into them:", TORCH_OPS),
-    ("From ONNX", "These ops, with `Shape`, `Size`, and `If` on a constant:", ONNX_OPS),
+    ("From ONNX", "These ops, with `Shape`, `Size`, and `If`:", ONNX_OPS),
 ]
 INTRODUCTION = """\
 # Ops
@@ -38,7 +44,7 @@ INTRODUCTION = """\
 `make docs` generates this page from the code.
 
 Every builder function also takes `name=`. Values have `+ - * / // % ** @ & | ^ ~`, comparisons, and
-NumPy's indexing with constant keys.
+NumPy's indexing.
 `tc.cat` and `tc.clamp` are other names for `tc.concat` and `tc.clip`.
 """
 

@@ -90,7 +90,9 @@ from tinyconv.frontends.builder.logic import (
     sign,
     trunc,
 )
+from tinyconv.frontends.builder.lookups import topk
 from tinyconv.frontends.builder.quantizing import dequantize_linear, quantize_linear
+from tinyconv.frontends.builder.recurrent import cumsum, gru, lstm
 from tinyconv.frontends.builder.reductions import (
     amax,
     amin,
@@ -111,6 +113,7 @@ from tinyconv.frontends.builder.reductions import (
     vector_norm,
 )
 from tinyconv.frontends.builder.resize import interpolate
+from tinyconv.frontends.builder.sampling import grid_sample
 from tinyconv.frontends.builder.shapes import (
     chunk,
     concat,
@@ -160,13 +163,14 @@ def from_onnx(
     *,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    values: Mapping[str, Any] | None = None,
 ) -> Graph:
     """The graph of an ONNX file, its bytes or a `ModelProto`.
 
     `shapes` fixes or renames the sizes that the file leaves open. `inputs` and `outputs` name the
-    tensors at which to cut out a subgraph.
+    tensors at which to cut out a subgraph. `values` makes constants of some inputs.
     """
-    graph: Graph = onnx_importer().from_onnx(model, shapes or {}, inputs, outputs)
+    graph: Graph = onnx_importer().from_onnx(model, shapes or {}, inputs, outputs, values)
     return graph
 
 
@@ -176,16 +180,17 @@ __all__ = [
     "TargetError", "UnsupportedError", "Value", "abs", "adaptive_avg_pool", "adaptive_max_pool",
     "add", "amax", "amin", "argmax", "argmin", "assign", "avg_pool", "batch_norm", "bitwise_and",
     "bitwise_not", "bitwise_or", "bitwise_xor", "cast", "cat", "ceil", "chunk", "clamp", "clip",
-    "compare", "compile", "concat", "conv", "conv_transpose", "cos", "dequantize_linear", "div",
-    "elu", "eq", "erf", "exp", "expand", "expm1", "flatten", "flip", "floor", "floor_divide",
+    "compare", "compile", "concat", "conv", "conv_transpose", "cos", "cumsum", "dequantize_linear",
+    "div", "elu", "eq", "erf", "exp", "expand", "expm1", "flatten", "flip", "floor", "floor_divide",
     "fmod", "from_onnx", "from_torch", "gather", "ge", "gelu", "global_avg_pool", "global_max_pool",
-    "glu", "group_norm", "gt", "hardsigmoid", "hardswish", "index", "index_select", "instance_norm",
-    "interpolate", "layer_norm", "le", "leaky_relu", "linear", "local_response_norm", "log",
-    "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "lt",
-    "matmul", "max_pool", "maximum", "mean", "minimum", "mish", "mul", "ne", "neg", "ops", "pad",
-    "permute", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "quantize", "quantize_linear",
-    "reciprocal", "relu", "remainder", "reshape", "rewrite", "round", "rsqrt",
-    "scaled_dot_product_attention", "select", "sigmoid", "sign", "silu", "sin", "slice",
-    "slice_scatter", "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "std", "sub",
-    "sum", "summary", "tanh", "transpose", "trunc", "unsqueeze", "var", "vector_norm", "where",
+    "glu", "grid_sample", "group_norm", "gru", "gt", "hardsigmoid", "hardswish", "index",
+    "index_select", "instance_norm", "interpolate", "layer_norm", "le", "leaky_relu", "linear",
+    "local_response_norm", "log", "log1p", "log_softmax", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "lstm", "lt", "matmul", "max_pool", "maximum", "mean", "minimum",
+    "mish", "mul", "ne", "neg", "ops", "pad", "permute", "pixel_shuffle", "pixel_unshuffle", "pow",
+    "prelu", "quantize", "quantize_linear", "reciprocal", "relu", "remainder", "reshape", "rewrite",
+    "round", "rsqrt", "scaled_dot_product_attention", "select", "sigmoid", "sign", "silu", "sin",
+    "slice", "slice_scatter", "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "std",
+    "sub", "sum", "summary", "tanh", "topk", "transpose", "trunc", "unsqueeze", "var",
+    "vector_norm", "where",
 ]  # fmt: skip

@@ -45,7 +45,10 @@ def _signature(network: Network) -> tuple[object, ...]:
 
 
 def _check_reads(network: Network, node: Node, samples: Samples) -> None:
-    if isinstance(node.op, ops.Input | ops.Constant | ops.Assemble) or not node.type.size:
+    if (
+        isinstance(node.op, ops.Input | ops.Constant | ops.Assemble | ops.Recurrence)
+        or not node.type.size
+    ):
         return
     names = node.op.operand_names(len(node.inputs))
     operands = [

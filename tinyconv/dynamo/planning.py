@@ -22,10 +22,12 @@ from tinyconv.dynamo.tracing import Mode, Trace, is_dense, is_pure, memory_order
 from tinyconv.errors import Error, UnsupportedError
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.pytorch.translation import Translation, op_name
+from tinyconv.ir import ops
 from tinyconv.ir.types import Layout
 from tinyconv.program import compile
 
 DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+ORDERINGS = ("topk", "sort")
 
 
 def _call(node: Node, values: Mapping[Node, Any]) -> Any:
@@ -196,6 +198,11 @@ class _Divider:
                         _is_view(call) or (is_dense(like) and not node.meta.get("base"))
                     ):
                         raise UnsupportedError(f"{op_name(call)}: its result is no new tensor")
+            added = (node.op for node in trial.graph.network.nodes)
+            if any(isinstance(op, ops.Gather) and op.checked for op in added):
+                raise UnsupportedError("torch has its own error for an index out of range")
+            if op_name(call) in ORDERINGS:
+                raise UnsupportedError("torch has its own order for equal values")
         except Error as error:
             return str(error) if op_name(call) in str(error) else f"{op_name(call)}: {error}"
         return None

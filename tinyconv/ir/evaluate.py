@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tinyconv.errors import InputError
 from tinyconv.ir.dtypes import FLOATS, HALVES, IDENTITY, DType, limits, nearest_integer
 from tinyconv.ir.expr import (
     ROUNDING,
@@ -20,6 +21,7 @@ from tinyconv.ir.expr import (
     Const,
     Expr,
     Function,
+    Gather,
     Load,
     Select,
     select,
@@ -130,6 +132,8 @@ class Grid:
                 return np.full(self.unit, _constant(value, dtype), dtype)
             case Load():
                 return self.load(expr)
+            case Gather():
+                return self.gather(expr)
             case Apply(function, arguments):
                 return FUNCTIONS[function](*map(self.value, arguments))
             case Select(guard, then, otherwise):
@@ -138,6 +142,16 @@ class Grid:
                 values = self.index(source) if isinstance(source, Index) else self.value(source)
                 return converted(values, dtype)
         raise TypeError(f"a formula cannot hold {type(expr).__name__}")
+
+    def gather(self, gather: Gather) -> Array:
+        array = self.operands[gather.buffer.name]
+        given = [self.value(i) if isinstance(i, Expr) else self.index(i) for i in gather.indices]
+        inside = tuple(
+            np.clip(at, 0, size - 1) for at, size in zip(given, array.shape, strict=True)
+        )
+        if gather.checked and not all(map(np.array_equal, given, inside)):
+            raise InputError(f"an index is out of range for the shape {array.shape}")
+        return np.asarray(array[inside])
 
     def load(self, load: Load) -> Array:
         array = self.operands[load.buffer.name]

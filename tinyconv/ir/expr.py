@@ -188,6 +188,42 @@ class Load(Expr):
 
 
 @frozen
+class Gather(Expr):
+    """Like a `Load` from an argument, but some of its indices are values.
+
+    It never leaves the buffer. If `checked`, one that is out of range makes the call fail.
+    """
+
+    buffer: Buffer
+    indices: tuple[Index | Expr, ...]
+    checked: bool
+    width: int = 1
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return tuple(i for i in self.indices if isinstance(i, Expr))
+
+    @cached_property
+    def type(self) -> tuple[DType, int]:
+        return self.buffer.dtype, self.width
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*(i.variables for i in self.indices))
+
+    @property
+    def origin(self) -> Load:
+        """The element that it would read if all the values were 0."""
+        return self.buffer[tuple(0 if isinstance(i, Expr) else i for i in self.indices)]
+
+    @property
+    def steps(self) -> list[tuple[Expr, int, int]]:
+        """Each value, with the size and the stride of its axis."""
+        axes = zip(self.indices, self.buffer.shape, self.buffer.strides, strict=True)
+        return [(i, size, stride) for i, size, stride in axes if isinstance(i, Expr)]
+
+
+@frozen
 class Apply(Expr):
     function: Function
     arguments: tuple[Expr, ...]
@@ -335,6 +371,10 @@ def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
             return ReduceLanes(combine, change(source))
         case Dot(instruction, x, weight):
             return Dot(instruction, change(x), change(weight))
+        case Gather(_, indices):
+            return replace(
+                expr, indices=tuple(change(i) if isinstance(i, Expr) else i for i in indices)
+            )
     return expr
 
 
@@ -359,6 +399,9 @@ def rewrite_indices(
                 return expr if expr.variables.isdisjoint(values) else expr.at(values)
             case Cast(Index() as source, dtype):
                 return Cast(source.substitute(values), dtype)
+            case Gather(_, indices):
+                at = (visit(i) if isinstance(i, Expr) else i.substitute(values) for i in indices)
+                return replace(expr, indices=tuple(at))
             case Select(conditions, then, otherwise):
                 guard = conjoin(map(retest, conditions))
                 if not guard:
@@ -389,6 +432,10 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
 
 def loads(expr: Expr) -> list[Load]:
     return [part for part in subexpressions(expr) if isinstance(part, Load)]
+
+
+def gathers(expr: Expr) -> list[Gather]:
+    return [part for part in subexpressions(expr) if isinstance(part, Gather)]
 
 
 def unconditional(expr: Expr) -> Iterator[Expr]:

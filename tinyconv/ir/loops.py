@@ -102,6 +102,7 @@ class Plan:
     tiling: AnyTiling | None = None
     unrolled: tuple[str, ...] = ()  # axis names
     banded: bool = False  # each task of the kernel's last plan computes a box of the result
+    is_recurrent: bool = False  # its stages are the nests inside a loop over independent rows
 
 
 @frozen
@@ -116,7 +117,10 @@ class Kernel:
     worker_bytes: int = 0  # scratch inside them, for each worker
     sizes: tuple[Symbol, ...] = ()  # the open ones, which it takes after its buffers
     forks_if: Guard = ()  # otherwise its parallel loops are too short to share
+    checks_indices: bool = False  # whether it reports one that is out of range
 
+
+BAD_INDEX = -3  # what such a kernel writes to the status word, and what exported code then returns
 
 Space = Literal["argument", "weights", "arena", "queue"]
 
@@ -181,6 +185,10 @@ class Module:
     def arguments(self) -> list[Slot]:
         found = (slot for slot in self.slots.values() if slot.space == "argument")
         return sorted(found, key=lambda slot: slot.position)
+
+    @cached_property
+    def checks_indices(self) -> bool:
+        return any(kernel.checks_indices for kernel in self.kernels)
 
     def calls_of(self, kernel: Kernel) -> list[Call]:
         return self._calls_by_kernel.get(kernel.name, [])

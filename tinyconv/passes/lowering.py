@@ -18,7 +18,17 @@ from dataclasses import dataclass, replace
 from tinyconv.ir import ops
 from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.dtypes import IDENTITY
-from tinyconv.ir.expr import Buffer, Const, Expr, Load, loads, map_loads, substitute
+from tinyconv.ir.expr import (
+    Buffer,
+    Const,
+    Expr,
+    Gather,
+    Load,
+    gathers,
+    loads,
+    map_loads,
+    substitute,
+)
 from tinyconv.ir.formula import Axes, tensor_axes
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, conjoin, index, within
@@ -35,11 +45,13 @@ from tinyconv.ir.loops import (
     Queue,
     Slot,
     Store,
+    stores,
 )
 from tinyconv.ir.names import Namer
 from tinyconv.ir.recipes import as_stored
 from tinyconv.ir.sizes import largest
 from tinyconv.passes.graph.fusion import is_inlined, is_reduction, pointwise_operands, roles
+from tinyconv.passes.recurrences import lower_recurrence
 
 
 @dataclass(frozen=True)
@@ -103,6 +115,10 @@ class _KernelLowering:
         def operand(load: Load) -> Expr:
             return self.element(self.network[operands[load.buffer.name]], load.indices, known)
 
+        if isinstance(value, Gather):  # whose source is always an argument
+            source = self.network[operands[value.buffer.name]]
+            indices = tuple(value.indices[axis] for axis in source.type.layout.order)
+            value = replace(value, buffer=self.buffers[source.name], indices=indices)
         return map_loads(value, operand)
 
     def start_of_chain(self, node: Node) -> Node | None:
@@ -180,7 +196,9 @@ class _KernelLowering:
         bodies, plans = zip(*written, *self.write(*last), strict=True)
         # `find_rows` holds that the last result needs every stage, so the others add only a nest.
         nests = tuple(body[-1] for output in others for body, _ in self.write(*output))
-        return Kernel(name, self.parameters, sum(bodies, ()) + nests, plans)
+        body = sum(bodies, ()) + nests
+        checks = any(part.checked for store in stores(body) for part in gathers(store.value))
+        return Kernel(name, self.parameters, body, plans, checks_indices=checks)
 
 
 def _queues(network: Network) -> tuple[dict[str, Slot], tuple[Queue, ...]]:
@@ -226,6 +244,8 @@ def kernel_operands(members: Sequence[Node]) -> tuple[str, ...]:
 
 
 def lower_kernel(network: Network, members: Sequence[Node], name: str) -> Kernel:
+    if isinstance(members[0].op, ops.Recurrence):
+        return lower_recurrence(network, members[0], name)
     return _KernelLowering(network, members).lower(name)
 
 

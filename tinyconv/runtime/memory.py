@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tinyconv.errors import CompilerError
+from tinyconv.errors import CompilerError, InputError
 from tinyconv.ir.dtypes import teach_numpy
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.loops import Module, Slot
+from tinyconv.ir.loops import BAD_INDEX, Module, Slot
 
 WORTH_RECYCLING = 1 << 16  # bytes; for fewer, aligning and recycling take longer than they save
 
@@ -74,7 +74,11 @@ class Results:
 
 
 def check_status(module: Module, status: int) -> None:
-    """`status` is what checked code left in its status word."""
+    """`status` is what the code left in its status word."""
+    if status == BAD_INDEX:
+        calls = (c for k in module.kernels if k.checks_indices for c in module.calls_of(k))
+        layers = " or ".join(dict.fromkeys(repr(call.layers[0]) for call in calls))
+        raise InputError(f"an index is out of range, in the layer {layers}")
     if status:
         raise CompilerError(f"{module.kernels[status - 1].name} reached outside a buffer")
 

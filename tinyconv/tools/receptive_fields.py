@@ -72,7 +72,11 @@ def _follow(network: Network, source: Node, axis: int) -> Iterator[tuple[Node, R
     cells = np.arange(float(shape[axis])).reshape(-1, *[1] * (len(shape) - axis - 1))
     reaches = {source.name: np.stack([cells, -cells]).reshape(2, *[1] * axis, *cells.shape)}
     for node in network.nodes:
-        if node.type.size and not reaches.keys().isdisjoint(node.inputs):
+        if (
+            node.type.size
+            and not isinstance(node.op, ops.Recurrence)
+            and not reaches.keys().isdisjoint(node.inputs)
+        ):
             formula = network.formula(node)
             operands = dict(zip(node.op.operand_names(len(node.inputs)), node.inputs, strict=True))
             parts = [

@@ -162,6 +162,39 @@ def _resample(op: ops.Resample, x: Tensor) -> Tensor:
     return (x[..., cells.clamp(0, last)] * weights.to(x.dtype)).sum(-2)
 
 
+def _gather(op: ops.Gather, x: Tensor, positions: list[Tensor]) -> Tensor:
+    key = []
+    for size, dim in zip(x.shape, op.follows, strict=True):
+        if dim is None:
+            at = positions.pop(0)
+            at = at + size * (at < 0) * op.wraps
+            key.append(at.where((at >= 0) & (at < size), 0))
+        else:
+            key.append(torch.arange(op.to[dim]).reshape(-1, *[1] * (len(op.to) - 1 - dim)))
+    return x[tuple(key)].expand(op.to)
+
+
+def _recurrence(op: ops.Recurrence, x: Tensor, start: Tensor, *weights: Tensor) -> Tensor:
+    if op.cell == "sum":
+        return (start[0, :, None] + x.cumsum(1))[None]
+    weight, bias = weights
+    states, found = list(start), []
+    for given in x.unbind(1):
+        own = states[0] @ weight + bias
+        if op.cell == "lstm":
+            i, f, g, o = (given + own).chunk(4, 1)
+            memory = f.sigmoid() * states[1] + i.sigmoid() * g.tanh()
+            states = [o.sigmoid() * memory.tanh(), memory]
+        elif op.cell in ("tanh", "relu"):
+            states = [getattr(given + own, op.cell)()]
+        else:
+            r, z, _ = (given + own).sigmoid().chunk(3, 1)
+            kept = (r * states[0]) @ weight + bias if op.cell != "gru" else r.tile(3) * own
+            states = [(1 - z) * (given + kept).chunk(3, 1)[2].tanh() + z * states[0]]
+        found.append(torch.stack(states))
+    return torch.stack(found, 2)
+
+
 def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
     x, *others = operands
     match op := node.op:
@@ -213,6 +246,14 @@ def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
             return torch.cat(operands, dim)
         case ops.Reshape(shape):
             return x.reshape(shape)
+        case ops.Gather():
+            return _gather(op, x, others)
+        case ops.Rank(descending):
+            return x.argsort(dim=-1, descending=descending, stable=True).argsort(-1)
+        case ops.Unrank(count):
+            return x.argsort(-1)[..., :count]
+        case ops.Recurrence():
+            return _recurrence(op, x, *others)
         case ops.Cast():
             return _cast(op, x)
     raise UnsupportedError(f"there is no torch reference for {op.label}")

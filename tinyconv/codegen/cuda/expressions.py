@@ -18,6 +18,7 @@ from tinyconv.ir.expr import (
     Cast,
     Const,
     Expr,
+    Gather,
     Load,
     Select,
     Shuffle,
@@ -35,6 +36,7 @@ from tinyconv.ir.index import (
     row_major,
     signed,
 )
+from tinyconv.ir.loops import BAD_INDEX
 from tinyconv.ir.sizes import LARGE, Function, Size, Symbol, is_open, larger, largest, least, surely
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 from tinyconv.ir.target import ACCESS_BYTES, BANKS_BYTES, WARP
@@ -99,9 +101,12 @@ class Scope:
 class Expressions:
     """A quotient or a remainder gets a name, declared as far out as its variables allow."""
 
-    def __init__(self, tables: dict[Listed, str], kernel_number: int | None) -> None:
+    def __init__(
+        self, tables: dict[Listed, str], kernel_number: int | None, reports: bool = False
+    ) -> None:
         """With a `kernel_number`, every access is checked and reports that number."""
         self.tables, self.kernel_number = tables, kernel_number
+        self.has_status = reports or kernel_number is not None
         self.scopes = [Scope()]
         self.axes: dict[str, list[int]] = {}  # those that each array has in C; arguments are flat
         self.threads_here: list[Var] = []  # those of the enclosing thread loops
@@ -311,6 +316,8 @@ class Expressions:
                 symbol, own = OPERATORS[function]
                 text = f"{self.value(left, own)} {symbol} {self.value(right, own + 1)}"
                 return f"({text})" if own < precedence else text
+            case Gather():
+                return self._gather(expr)
             case Apply("lrint", (x,)):
                 return _converted(f"rint({spell(x)})", x.dtype, "int32", x.lanes)
             case Apply(function, arguments):
@@ -329,6 +336,13 @@ class Expressions:
                 listed = ", ".join(lanes[pick] for pick in picks)
                 return f"vec<{type_name(expr.dtype)}, {len(picks)}>{{{listed}}}"
         raise TypeError(expr)
+
+    def _gather(self, gather: Gather) -> str:
+        status, offset = "status" if gather.checked else "0", self.index(gather.origin.offset)
+        for at, size, stride in gather.steps:
+            inside = f"inside({self.value(at)}, {self.size(size)}, {status}, {BAD_INDEX})"
+            offset += f" + {inside} * {self.size(stride)}"
+        return f"{gather.buffer.name}[{offset}]"
 
     def _lanes(self, expr: Expr) -> list[str]:
         text = self.value(expr, 3)

@@ -32,3 +32,10 @@ LANEWISE(where, test.lane[i] ? a.lane[i] : b.lane[i], vec<bool, N> test, vec<T, 
   template <class T, int N> INLINE vec<U, N> to_##U(vec<T, N> x) { EACH_LANE(U, to_##U(x.lane[i])) }
 SATURATING(int32_t, 2147483648.0f, 0x7fffffff)
 SATURATING(int64, 9223372036854775808.0f, 0x7fffffffffffffffLL)
+
+// An index that comes from the data. One that is out of range is reported, and replaced by zero.
+INLINE int64 inside(int64 index, int64 size, int *status, int code) {
+  if (index >= 0 && index < size) return index;
+  if (status) *status = code;
+  return 0;
+}

@@ -108,7 +108,7 @@ class FunctionWriter(Expressions):
             else f"const {cell_type(buffer)} *{buffer.name}"
             for buffer in parameters
         ]
-        declared += ["int *status"] * (self.kernel_number is not None)
+        declared += ["int *status"] * self.has_status
         declared += [f"int {size}" for size in self.symbols.values()]
         lines = [f'extern "C" __global__ void __launch_bounds__({_bounds(blocks)}) {name}(']
         lines += [

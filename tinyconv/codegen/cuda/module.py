@@ -22,7 +22,9 @@ class Launch:
     function: str
     blocks: int
     threads: int
-    arguments: tuple[str, ...]  # slots of the module; checked code takes a status word after them
+    arguments: tuple[
+        str, ...
+    ]  # slots of the module; code that checks takes a status word after them
     call: int  # the number of the call that it is part of
     shared_bytes: int = 0
     sizes: tuple[int, ...] = ()  # the last parameters
@@ -65,7 +67,7 @@ def emit_source(module: Module, checked: bool = False) -> Source:
     sizes = {kernel.name: tuple(s.size for s in kernel.sizes) for kernel in module.kernels}
     for number, kernel in enumerate(module.kernels, 1):
         for (name, loop), plan in zip(loops[kernel.name].items(), kernel.plans, strict=False):
-            writer = FunctionWriter(tables, number if checked else None)
+            writer = FunctionWriter(tables, number if checked else None, module.checks_indices)
             note = f"// {typical(grid_size(loop))} blocks" + f"; {plan.tiling}" * bool(plan.tiling)
             text = writer.function(name, kernel, _constants(module, kernel), loop)
             functions.append(f"{note}\n{text}")

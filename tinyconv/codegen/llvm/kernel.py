@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
@@ -24,6 +24,7 @@ from tinyconv.ir.expr import (
     Const,
     Dot,
     Expr,
+    Gather,
     Load,
     ReduceLanes,
     Select,
@@ -31,7 +32,18 @@ from tinyconv.ir.expr import (
     loads,
 )
 from tinyconv.ir.index import Guard, Index
-from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Let, Prefetch, Store, stores
+from tinyconv.ir.loops import (
+    BAD_INDEX,
+    Allocate,
+    Body,
+    For,
+    If,
+    Kernel,
+    Let,
+    Prefetch,
+    Store,
+    stores,
+)
 from tinyconv.ir.sizes import is_open
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
@@ -351,11 +363,31 @@ class _Emitter:
                 return convert(whole, str(function.integer(source)), dtype)
             case Cast(Expr() as source, dtype):
                 return convert(self.arithmetic(source), self.expr(source), dtype)
+            case Gather():
+                self.flush()
+                return self.gather(expr)
             case Dot():
                 return self.dot(expr, literal(0, *expr.type))
             case ReduceLanes(combine, source):
                 return self.arithmetic(expr).reduce_lanes(combine, self.expr(source), source.lanes)
         raise TypeError(expr)
+
+    def gather(self, gather: Gather) -> str:
+        function, whole = self.function, self.arithmetic(Const(0, "int64"))
+        pointer, scalar = (
+            self.address(replace(gather.origin, width=gather.width), True),
+            type_name(gather.dtype),
+        )
+        for position, size, stride in gather.steps:
+            at = self.expr(position)
+            is_inside = function.value(f"icmp ult i64 {at}, {function.size(size)}")
+            if gather.checked:
+                with function.only_if(function.value(f"xor i1 {is_inside}, true")):
+                    function.do(f"store atomic i64 {BAD_INDEX}, ptr %status monotonic, align 8")
+            step = whole.binary("mul", whole.select(is_inside, at, 0), str(function.size(stride)))
+            pointer = function.value(f"getelementptr {scalar}, ptr {pointer}, i64 {step}")
+        place = f"ptr {pointer}, align {gather.buffer.item_size}"
+        return function.value(f"load {type_name(*gather.type)}, {place}")
 
     def dot(self, dot: Dot, sums: str) -> str:
         return emit_dot(self.arithmetic(dot), dot, sums, self.expr)

@@ -10,7 +10,7 @@ from tinyconv.codegen.llvm.module import ENTRY
 from tinyconv.codegen.llvm.open_library import Parts, Steps
 from tinyconv.ir.dtypes import FORMATS, HALVES
 from tinyconv.ir.expr import CACHE_LINE
-from tinyconv.ir.loops import For, Module, walk
+from tinyconv.ir.loops import BAD_INDEX, For, Module, walk
 from tinyconv.ir.sizes import is_open
 from tinyconv.ir.target import MOST_THREADS, Cpu
 
@@ -71,18 +71,33 @@ done:
 """
 
 RUN = """\
-define void @{name}_run(ptr %context{parameters}) {{
-  %arguments = alloca [{count} x ptr]
+define {result} @{name}_run(ptr %context{parameters}) {{
+{start}  %arguments = alloca [{count} x ptr]
 {stores}
   %arena = getelementptr i8, ptr %context, i64 {pool_bytes}
-  call void @{entry}(ptr %arguments, ptr @weights, ptr %arena, ptr %context, ptr null)
-  ret void
+  call void @{entry}(ptr %arguments, ptr @weights, ptr %arena, ptr %context, ptr {status})
+{finish}
 }}
+"""
+
+# Where an input gives indices, a call gives its status word.
+CHECKING = {
+    "result": "i32",
+    "status": "%status",
+    "start": "  %status = alloca [2 x i64]\n  store [2 x i64] zeroinitializer, ptr %status\n",
+    "finish": "  %word = load i64, ptr %status\n  %code = trunc i64 %word to i32\n  ret i32 %code",
+}
+UNCHECKED = {"result": "void", "status": "null", "start": "", "finish": "  ret void"}
+
+BAD_INDEX_HEADER = """\
+/* What a call gives if an index is out of range. Its outputs then hold nothing of use. */
+#define {macro}_BAD_INDEX ({code})
+
 """
 
 RUN_HEADER = """\
 /* An output must not overlap any other array. */
-void {name}_run({name}_context *context{parameters});
+{result} {name}_run({name}_context *context{parameters});
 """
 
 HEADER = """\
@@ -139,11 +154,12 @@ def emit_functions(
             for n in numbers
         ),
     }
+    checking = CHECKING if module.checks_indices else UNCHECKED
     if module.contract.sizes:
-        own = open_library.emit_parts(module, outputs, steps, shared)
+        own = open_library.emit_parts(module, outputs, steps, shared | checking)
     else:
         worker_bytes = max((kernel.worker_bytes for kernel in module.kernels), default=0)
-        own = Parts(RUN.format(**shared), "", "", module.arena_bytes(0), worker_bytes)
+        own = Parts(RUN.format(**shared, **checking), "", "", module.arena_bytes(0), worker_bytes)
     weights = WEIGHTS.format(
         placeholder=PLACEHOLDER.decode(),
         marked=len(PLACEHOLDER),
@@ -199,11 +215,14 @@ def emit_header(
             ports[-1] += f"/* {title} holds the bits of {buffer.dtype} numbers. */\n"
         cell = "uint16_t" if buffer.dtype in HALVES else FORMATS[buffer.dtype].spelled
         parameters += f", {'const ' * title.startswith('in')}{cell} *{title}"
-    run = RUN_HEADER.format(name=name, parameters=parameters)
+    run = RUN_HEADER.format(
+        name=name, parameters=parameters, result="int" if module.checks_indices else "void"
+    )
     if has_sizes := bool(module.contract.sizes):
         run = open_library.emit_header(module, name, len(outputs), parameters, steps)
     return HEADER.format(
-        run=run,
+        run=BAD_INDEX_HEADER.format(macro=name.upper(), code=BAD_INDEX) * module.checks_indices
+        + run,
         includes="#include <stdbool.h>\n#include <stdint.h>\n\n",
         counted=", with SIZE elements" + " if its shape is fixed" * has_sizes,
         name=name,

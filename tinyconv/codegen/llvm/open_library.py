@@ -14,7 +14,7 @@ from tinyconv.codegen.llvm.plan import MISFIT, PLAN, TOO_LARGE
 from tinyconv.codegen.llvm.queues import QUEUE_BYTES, RELEASE, RESERVE
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.loops import Module
+from tinyconv.ir.loops import BAD_INDEX, Module
 from tinyconv.ir.sizes import Symbol
 
 Steps = Symbol | Literal[1] | None
@@ -153,8 +153,13 @@ def emit_parts(module: Module, outputs: int, steps: Steps, shared: Mapping[str, 
         reserved = run.value(f"call i64 @{RESERVE}(ptr {run.cell(queues)}, ptr %table)")
         run.return_unless(run.value(f"icmp ne i64 {reserved}, 0"), TOO_LARGE)
     arena = run.value(f"load ptr, ptr {run.cell(ARENA)}")
-    pointers = f"ptr %arguments, ptr @weights, ptr {arena}, ptr %context, ptr null"
+    pointers = f"ptr %arguments, ptr @weights, ptr {arena}, ptr %context, ptr {shared['status']}"
+    run.lines.append(shared["start"])
     run.do(f"call void @{shared['entry']}({pointers})")
+    if module.checks_indices:
+        run.return_unless(
+            run.value(f"icmp eq i64 {run.value('load i64, ptr %status')}, 0"), BAD_INDEX
+        )
     texts = [GROW.format(line=CACHE_LINE), _shapes(module, name, outputs, record, steps)]
     if steps:
         step = run.given[given.index(steps)] if isinstance(steps, Symbol) else steps

@@ -1,4 +1,4 @@
-"""Reading and overwriting elements at constant indices.
+"""Reading and overwriting elements at constant indices. `lookups` does it at others.
 
 Slices and integers cost nothing to build, however large the tensor. Only an axis that an array
 indexes gets a table.
@@ -15,9 +15,10 @@ import numpy as np
 
 from tinyconv.errors import GraphError, LimitError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import shapes
-from tinyconv.frontends.builder.functions import where
+from tinyconv.frontends.builder import lookups, shapes
+from tinyconv.frontends.builder.functions import as_dtype, where
 from tinyconv.frontends.builder.graph import Operand, Value, building
+from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import is_open, larger, smaller
@@ -168,9 +169,44 @@ def _pick(x: Value, kept: Sequence[int], arrays: dict[int, Array], place: int) -
     return _take(x, shape, [indices[axis] for axis in range(x.ndim)])
 
 
+def _has_values(key: Any) -> bool:
+    return any(isinstance(part, Value) for part in (key if isinstance(key, tuple) else [key]))
+
+
+def _in_graph_of(key: Any, x: Operand) -> Operand:
+    """A table that a value indexes keeps its own dtype, but a float64 array is taken as float32."""
+    values = (
+        part for part in (key if isinstance(key, tuple) else [key]) if isinstance(part, Value)
+    )
+    if isinstance(x, Value) or (beside := next(values, None)) is None:
+        return x
+    return beside.graph.constant(x, x.dtype if arguments.is_tensor(x) else dtype_beside(x, "bool"))
+
+
+def _separate(key: Any, rank: int) -> tuple[tuple[Any, ...], dict[int, Any], int]:
+    """A key's slices, what indexes each other axis of their result, and where those axes go."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    is_basic = [part is None or part is ... or isinstance(part, slice) for part in parts]
+    numbers = [number for number, basic in enumerate(is_basic) if not basic]
+    hidden = rank - sum(part is not None and part is not ... for part in parts)
+    axes = [n + (hidden - 1) * any(part is ... for part in parts[:n]) for n in numbers]
+    slices = (part if basic else slice(None) for part, basic in zip(parts, is_basic, strict=True))
+    are_together = numbers[-1] - numbers[0] < len(numbers)
+    return (
+        tuple(slices),
+        {a: parts[n] for a, n in zip(axes, numbers, strict=True)},
+        axes[0] * are_together,
+    )
+
+
 def index(x: Operand, key: Any, *, name: str | None = None) -> Value:
-    """`x[key]` by NumPy's rules, for a constant key."""
-    with building("index", name, x=x) as (step, (x,)):
+    """`x[key]` by NumPy's rules. The key may hold values of integers."""
+    with building("index", name, x=_in_graph_of(key, x)) as (step, (x,)):
+        if _has_values(key):
+            slices, positions, place = _separate(key, x.ndim)
+            is_whole = all(part is ... or part == slice(None) for part in slices)
+            x = x if is_whole and len(slices) <= x.ndim else index(x, slices)
+            return step.finish(lookups.pick(x, positions, place))
         key = _parse(key, x.shape)
         x = _reshaped(x, key.shape)
         if not key.arrays or key.cells != tuple(span(0, 1, size) for size in key.shape):
@@ -199,9 +235,22 @@ def _overwrite(x: Value, key: _Key, src: Value) -> Value:
     return new if is_set.all() else where(_compress(is_set.astype(np.int8)), new, x)
 
 
+def _assign_by_values(x: Value, key: tuple[Any, ...], src: Value) -> Value:
+    if any(part is None or part is ... or isinstance(part, slice) for part in key):
+        raise UnsupportedError("values in the key must index the first axes, with no slices")
+    if len(key) > x.ndim:
+        raise GraphError(f"too many indices for the shape {x.shape}")
+    if len(key) == 1 and key[0].dtype == "bool" and src.ndim <= x.ndim - key[0].ndim:
+        mask = shapes.reshape(key[0], key[0].shape + (1,) * (x.ndim - key[0].ndim))
+        return shapes.expand(where(mask, as_dtype(src, x.dtype), x), x.shape)
+    return lookups.put(x, key, src)
+
+
 def assign(x: Operand, key: Any, src: Operand, *, name: str | None = None) -> Value:
-    """A copy of x after `x[key] = src`, for a constant key."""
-    with building("assign", name, x=x, src=src) as (step, (x, src)):
+    """A copy of x after `x[key] = src`. Values in the key must index the first axes."""
+    with building("assign", name, x=_in_graph_of(key, x), src=src) as (step, (x, src)):
+        if _has_values(key):
+            return step.finish(_assign_by_values(x, key if isinstance(key, tuple) else (key,), src))
         key = _parse(key, x.shape)
         while src.ndim > len(key.result) and src.shape[0] == 1:
             src = shapes.squeeze(src, 0)
@@ -267,8 +316,10 @@ def slice_scatter(
 
 def index_select(x: Operand, dim: int, index: Any, *, name: str | None = None) -> Value:
     """The positions `index` of one axis, which the shape of `index` replaces."""
-    with building("index_select", name, x=x) as (step, (x,)):
+    with building("index_select", name, x=_in_graph_of(index, x)) as (step, (x,)):
         dim = arguments.axis(dim, x.ndim)
+        if isinstance(index, Value):
+            return step.finish(lookups.pick(x, {dim: index}, dim))
         if is_open(x.shape[dim], index) and not arguments.is_sequence(index):
             return step.finish(shapes.select(x, dim, index))
         kept = [axis for axis in range(x.ndim) if axis != dim]
@@ -308,5 +359,7 @@ def along_axis(index: Any, dim: int, x: Value) -> tuple[Array, ...]:
 
 def gather(x: Operand, dim: int, index: Any, *, name: str | None = None) -> Value:
     """torch's `gather`: each element of `index` gives a position along the axis `dim`."""
-    with building("gather", name, x=x) as (step, (x,)):
+    with building("gather", name, x=_in_graph_of(index, x)) as (step, (x,)):
+        if isinstance(index, Value):
+            return step.finish(lookups.along(x, dim, index))
         return step.finish(x[along_axis(index, dim, x)])

@@ -50,7 +50,10 @@ class Call:
         if position is None or self[position] is None:
             return default
         if isinstance(self[position], Value):
-            raise UnsupportedError(f"{name} is computed at run time; it must be a constant")
+            raise UnsupportedError(
+                f"{name} is computed at run time; it must be a constant. Sizes cannot depend on "
+                f"the data, so cut the model there with outputs={[self.node.input[position]]}"
+            )
         return np.asarray(self[position]).tolist()
 
     def need(self, name: str, position: int | None = None) -> Any:

@@ -16,8 +16,10 @@ from onnx import helper, numpy_helper
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Origin, Port, Step, Value
+from tinyconv.frontends.builder.lookups import DATA_DEPENDENT
 from tinyconv.frontends.onnx import model as models
-from tinyconv.frontends.onnx import operators, quantized, windows  # noqa: F401 (they fill CONVERTERS)
+from tinyconv.frontends.onnx import operators, quantized, sequences, windows  # noqa: F401 (they fill CONVERTERS)
+from tinyconv.frontends.onnx.branches import either_branch, with_values
 from tinyconv.frontends.onnx.call import CONVERTERS, Call, convert
 from tinyconv.frontends.onnx.constants import evaluate_constant, run_with_onnxruntime
 from tinyconv.frontends.onnx.size_arithmetic import (
@@ -32,6 +34,7 @@ from tinyconv.ir.dtypes import DType
 from tinyconv.ir.names import Namer
 
 SHAPE_READERS = ("Shape", "Size")
+SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
 NO_NAMES = ("", "?", "None", "none", "unk", "unknown")  # of sizes that have nothing in common
 
 
@@ -66,8 +69,9 @@ def from_onnx(
     shapes: Mapping[str, Sequence[int | str]],
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
+    values: Mapping[str, Any] | None = None,
 ) -> Graph:
-    model = models.load(source)
+    model = with_values(models.load(source), values or {})
     starts, nodes, ends = _cut(model.graph, inputs, outputs)
     if not isinstance(shapes, Mapping):
         raise GraphError(
@@ -124,7 +128,12 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], inputs: Sequence[str]) 
         if kind.startswith(models.RANDOM) or (
             kind not in SHAPE_READERS and varying.intersection(models.reads(node))
         ):
-            if kind not in CONVERTERS and (kind != "If" or node.input[0] in varying):
+            if kind in SIZED_BY_DATA:
+                raise UnsupportedError(
+                    f"{kind} {node.name or node.output[0]!r}: {DATA_DEPENDENT}; cut the model "
+                    f"before it, with outputs={[name for name in node.input if name in varying]}"
+                )
+            if kind not in (*CONVERTERS, "If"):
                 missing.setdefault(kind, node.name or node.output[0])
             varying.update(node.output)
     if missing:
@@ -235,6 +244,13 @@ class _Importer:
             raise UnsupportedError(value.problem)
         return value
 
+    def branch(self, branch: onnx.GraphProto) -> list[Any]:
+        for tensor in branch.initializer:
+            self.store(tensor.name, tensor)
+        for inner in branch.node:
+            self.run(inner)
+        return [self.read(value.name) for value in branch.output]
+
     def results(self, node: onnx.NodeProto) -> list[Any]:
         kind, operands = (
             models.op_type(node),
@@ -246,12 +262,9 @@ class _Importer:
                 raise UnsupportedError(
                     "its condition depends on an open size; fix that with shapes="
                 )
-            branch = call.need("then_branch" if np.all(call.need("cond", 0)) else "else_branch")
-            for tensor in branch.initializer:
-                self.store(tensor.name, tensor)
-            for inner in branch.node:
-                self.run(inner)
-            return [self.read(value.name) for value in branch.output]
+            if isinstance(call[0], Value):
+                return either_branch(call, self.branch)
+            return self.branch(call.need("then_branch" if np.all(call[0]) else "else_branch"))
         if kind in SHAPE_READERS:
             shape = call[0].shape[call.get("start", 0) : call.get("end")]
             return [as_tensor(shape if kind == "Shape" else math.prod(shape))]

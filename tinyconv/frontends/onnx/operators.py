@@ -18,7 +18,6 @@ from tinyconv.frontends.builder.graph import Value, arithmetic
 from tinyconv.frontends.onnx.call import Call, TrainingError, converts
 from tinyconv.frontends.onnx.windows import pad_pairs, per_channel
 from tinyconv.ir.dtypes import FLOATS, real
-from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.elementwise import broadcast_shape
@@ -321,17 +320,17 @@ converts("Gather")(
     lambda call: indexing.index_select(
         call.x,
         call.get("axis", 0),
-        call[1] if call[1].ndim or isinstance(call[1], Value) else call[1].item(),
+        call[1] if isinstance(call[1], Value) or call[1].ndim else call[1].item(),
     )
 )
 converts("GatherElements")(lambda call: indexing.gather(call.x, call.get("axis", 0), call[1]))
 converts("Tile")(lambda call: shapes.repeat(call.x, call.need("repeats", 1)))
 
 
-def _coordinates(call: Call) -> tuple[Array, ...]:
+def _coordinates(call: Call) -> tuple[Any, ...]:
     if call.get("batch_dims") or call.get("reduction", "none") != "none":
         raise UnsupportedError("batch_dims and reduction are not supported")
-    return tuple(np.moveaxis(indexing.constant_indices(call[1]), -1, 0))
+    return tuple(call[1][..., number] for number in range(call[1].shape[-1]))
 
 
 converts("GatherND")(lambda call: indexing.index(call.x, _coordinates(call)))

@@ -19,6 +19,7 @@ from tinyconv.frontends.builder import (
     indexing,
     layers,
     logic,
+    lookups,
     reductions,
     resize,
     shapes,
@@ -38,8 +39,8 @@ CONVERTERS: dict[str, Converter] = {
     **_same_name(functions, "hardsigmoid hardswish mul neg abs reciprocal sqrt rsqrt pow"),
     **_same_name(functions, "exp expm1 log log1p erf sin cos minimum maximum where"),
     **_same_name(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose"),
-    **_same_name(shapes, "slice select split chunk stack roll pixel_shuffle pixel_unshuffle"),
-    **_same_name(indexing, "slice_scatter index_select unfold diagonal"),
+    **_same_name(shapes, "slice split chunk stack roll pixel_shuffle pixel_unshuffle"),
+    **_same_name(indexing, "slice_scatter unfold diagonal"),
     **_same_name(reductions, "amax amin argmax argmin matmul"),
     "mm": reductions.matmul,
     "bmm": reductions.matmul,
@@ -85,8 +86,41 @@ def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
 
 
 converts("index", "_unsafe_index")(lambda x, indices: indexing.index(x, _key(indices)))
-converts("gather")(lambda x, dim, index, sparse_grad=False: indexing.gather(x, dim, index))
 converts("repeat", "tile")(shapes.repeat)
+
+
+def _table(x: Operand, index: Value) -> Value:
+    return x if isinstance(x, Value) else index.graph.constant(x, x.dtype)
+
+
+@converts("gather")
+def _gather(x: Operand, dim: int, index: Any, sparse_grad: bool = False) -> Value:
+    """Here and in the next two, torch takes no negative index."""
+    if isinstance(index, Value):
+        return lookups.along(_table(x, index), dim, index, wraps=False)
+    return indexing.gather(x, dim, index)
+
+
+@converts("index_select")
+def _index_select(x: Operand, dim: int, index: Any) -> Value:
+    if not isinstance(index, Value):
+        return indexing.index_select(x, dim, index)
+    dim = arguments.axis(dim, x.ndim)
+    return lookups.pick(_table(x, index), {dim: shapes.flatten(index)}, dim, wraps=False)
+
+
+@converts("select")
+def _select(x: Operand, dim: int, index: Any) -> Value:
+    if isinstance(index, Value):
+        return indexing.index_select(x, dim, index)
+    return shapes.select(x, dim, index)
+
+
+@converts("embedding")
+def _embedding(weight: Operand, index: Any, *for_training: Any) -> Value:
+    if isinstance(index, Value):
+        return lookups.pick(_table(weight, index), {0: index}, 0, wraps=False)
+    return indexing.index_select(weight, 0, index)
 
 
 @converts("channel_shuffle")

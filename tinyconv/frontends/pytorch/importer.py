@@ -15,16 +15,18 @@ from torch._dynamo.convert_frame import compile_lock
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments as argument
 from tinyconv.frontends.builder.graph import Carried, Graph, Origin, Value
+from tinyconv.frontends.builder.lookups import DATA_DEPENDENT
 from tinyconv.frontends.builder.structure import Structure
 from tinyconv.frontends.open_sizes import import_fixing
 from tinyconv.frontends.pytorch.effects import may_overlap_itself, written_by
-from tinyconv.frontends.pytorch.tracing import Branch, tracing_sizes
+from tinyconv.frontends.pytorch.tracing import Branch, tracing_sizes, whole_recurrences
 from tinyconv.frontends.pytorch.translation import (
     Translation,
     constants,
@@ -41,7 +43,8 @@ from tinyconv.ir.dtypes import DType
 
 def from_torch(module: Any, *example_inputs: Any, shapes: Any = None) -> Graph:
     patterns, branches = _patterns(shapes, module, example_inputs), list[Branch]()
-    with compile_lock:  # exporting and Dynamo each change torch's globals, and then restore them
+    # Exporting and Dynamo each change torch's globals, and then restore them.
+    with compile_lock, whole_recurrences():
         if not any(patterns):
             exported = _exported(module, example_inputs, patterns)
             return _import(exported, patterns, _stated_conditions(exported))
@@ -97,7 +100,7 @@ def _stated_conditions(exported: ExportedProgram) -> list[Branch]:
     for node in exported.graph.nodes:
         if node.target is torch.ops.aten._assert_scalar.default and node.all_input_nodes:
             found.append((node.args[0].meta["val"].node.expr, "the exported program"))
-    return found
+    return [(test, where) for test, where in found if not free_unbacked_symbols(test)]
 
 
 def _import(
@@ -280,6 +283,13 @@ def _refuse_unsupported(exported: ExportedProgram, calls: Sequence[Node]) -> Non
             )
         if not before.meta["val"].is_floating_point():
             raise UnsupportedError(f"the module changes {name} as it runs; state must be floats")
+    for node in calls:
+        sized = (x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
+        if free_unbacked_symbols([size for x in sized for size in x.shape]):
+            raise UnsupportedError(
+                f"{op_name(node)} {node.name!r}: {DATA_DEPENDENT}; import the part of the model "
+                'before it, or let torch.compile(model, backend="tinyconv") cut it there'
+            )
     missing = {op_name(n): n.name for n in calls if not has_converter(n)}
     if missing:
         listed = ", ".join(f"{op} (node {name!r})" for op, name in missing.items())

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -20,6 +21,7 @@ from torch.fx.experimental import _config
 from torch.fx.experimental.proxy_tensor import _sympy_handlers, get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 
+from tinyconv.frontends.pytorch.sequences import CELLS
 from tinyconv.frontends.pytorch.symbols import simplified
 
 TORCH = Path(torch.__file__).parent
@@ -65,6 +67,41 @@ def _simplifying(method: Any) -> Any:
         return SymNode(expr, result.shape_env, int, result.hint, fx_node=result.fx_node)
 
     return call
+
+
+def _run_layers(name: str, x: Any, starts: Any, *rest: Any) -> list[Any]:
+    return list(getattr(torch, name)(x, starts if name == "lstm" else starts[0], *rest))
+
+
+def _layers_results(name: str, x: Any, starts: Any, *rest: Any) -> list[Any]:
+    width = starts[0].shape[-1] * (1 + rest[-2])
+    return [x.new_empty(*x.shape[:2], width), *(start.new_empty(start.shape) for start in starts)]
+
+
+_RECURRENT = torch.library.custom_op(
+    "tinyconv::recurrent",
+    _run_layers,
+    mutates_args=(),
+    schema="(str name, Tensor x, Tensor[] starts, Tensor[] weights, bool has_biases, int layers, "
+    "float dropout, bool train, bool bidirectional, bool batch_first) -> Tensor[]",
+)
+_RECURRENT.register_fake(_layers_results)
+
+
+@contextmanager
+def whole_recurrences() -> Iterator[None]:
+    """To find a recurrent layer's shapes, torch would run each step, and so fix its length."""
+    thread = threading.get_ident()
+
+    def call(name: str, x: Any, start: Any, *rest: Any) -> Any:
+        if threading.get_ident() != thread or not isinstance(rest[1], bool):  # a packed sequence
+            return getattr(torch, name)(x, start, *rest)
+        return _RECURRENT(name, x, list(start) if name == "lstm" else [start], *rest)
+
+    with ExitStack() as patches:
+        for name in CELLS:
+            patches.enter_context(patch.object(torch._VF, name, partial(call, name)))
+        yield
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -18,6 +19,7 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.graph import Graph, Step, Value
+from tinyconv.frontends.pytorch import sequences  # noqa: F401 (it adds to CONVERTERS)
 from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS, SHAPE_READERS
 from tinyconv.frontends.pytorch.effects import is_random
 from tinyconv.frontends.pytorch.symbols import SYMBOLIC, Symbols, hint
@@ -26,6 +28,9 @@ from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
+
+ITEMS = "item", "_local_scalar_dense"
+KEPT_IN_BYTES = "quantized_decomposed::dequantize", "fake_quantize_per"  # even of a weight
 
 
 def op_name(node: Node) -> str:
@@ -64,6 +69,7 @@ def varying_calls(nodes: Iterable[Node], inputs: Collection[Node]) -> list[Node]
             reads = node.all_input_nodes[op_name(node) in SHAPE_READERS :]
             if (
                 varying.intersection(reads)
+                or op_name(node).startswith(KEPT_IN_BYTES)
                 or _is_open(node.meta.get("val"))
                 or _draws_random_numbers(node)
             ):
@@ -181,7 +187,12 @@ class Translation:
         return self._new_name(path if is_layer and is_main else node.name)
 
     def call(self, node: Node) -> None:
+        if op_name(node) in ITEMS:
+            self.results[node] = shapes.reshape(self.results[node.all_input_nodes[0]], ())
+            return
         if is_size(node):
+            if free_unbacked_symbols(node.meta["val"]):
+                return
             if isinstance(size := node.meta["val"], torch.SymInt):
                 self.results[node] = self.symbols.size(size.node.expr)
             return
@@ -230,7 +241,10 @@ class Translation:
         return shapes.expand(fill, self.symbols.shape(example))
 
     def _operand(self, reader: Node, source: Node) -> Any:
-        if is_size(source) and isinstance(number := source.meta["val"], torch.SymFloat):
+        if is_size(source) and free_unbacked_symbols(source.meta["val"]):
+            if (op_name(source) in ITEMS, op_name(reader)) != (True, "select"):
+                raise UnsupportedError("it takes a Python number from a tensor; keep that a tensor")
+        elif is_size(source) and isinstance(number := source.meta["val"], torch.SymFloat):
             dtype = real(arguments.dtype(reader.meta["val"].dtype))
             return functions.cast(self.symbols.value(number.node.expr), dtype)
         value = self.results[source]

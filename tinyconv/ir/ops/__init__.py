@@ -3,10 +3,12 @@
 from tinyconv.ir.ops.base import Constant, Input, Op
 from tinyconv.ir.ops.convolution import Conv, ConvTranspose
 from tinyconv.ir.ops.elementwise import Arange, BatchNorm, Cast, Elementwise, Prelu
+from tinyconv.ir.ops.gathering import Gather, Rank, Unrank
 from tinyconv.ir.ops.lowered import Assemble, Compute, Piece, Queue
 from tinyconv.ir.ops.matrices import Linear, Matmul
 from tinyconv.ir.ops.movement import Concat, Expand, Flip, Pad, Permute, Reshape, Slice, Take
 from tinyconv.ir.ops.pooling import AdaptivePool, AvgPool, MaxPool, Reduce
+from tinyconv.ir.ops.recurrence import Recurrence
 from tinyconv.ir.ops.resampling import Resample
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "Elementwise",
     "Expand",
     "Flip",
+    "Gather",
     "Input",
     "Linear",
     "Matmul",
@@ -34,9 +37,12 @@ __all__ = [
     "Piece",
     "Prelu",
     "Queue",
+    "Rank",
+    "Recurrence",
     "Reduce",
     "Resample",
     "Reshape",
     "Slice",
     "Take",
+    "Unrank",
 ]

@@ -16,6 +16,7 @@ from tinyconv.ir.expr import (
     Const,
     Dot,
     Expr,
+    Gather,
     Load,
     ReduceLanes,
     Select,
@@ -75,6 +76,9 @@ def format_expr(expr: Expr, precedence: int = 0) -> str:
             return str(value) if type(value) is int else f"{value:.9g}"
         case Load(buffer, indices, width):
             return f"{buffer.name}[{_listed(indices)}{f' :+{width}' if width > 1 else ''}]"
+        case Gather(buffer, indices, _, width):
+            at = _listed([format_expr(i) if isinstance(i, Expr) else i for i in indices])
+            return f"{buffer.name}[{at}{f' :+{width}' if width > 1 else ''}]"
         case Apply(function, (left, right)) if function in OPERATORS:
             symbol, own = OPERATORS[function]
             text = f"{format_expr(left, own)} {symbol} {format_expr(right, own + 1)}"

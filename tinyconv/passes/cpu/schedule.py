@@ -17,13 +17,17 @@ from tinyconv.ir.tiling import RowTiling, Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
 from tinyconv.passes.cpu.reductions import make_tasks, schedule_task
 from tinyconv.passes.cpu.rows import schedule_band_of_rows, schedule_rows
-from tinyconv.passes.loop import compute_at
+from tinyconv.passes.loop import accumulate_locally, compute_at, mark_all, reorder, split
+from tinyconv.passes.loop.contiguity import innermost_nest
 from tinyconv.passes.loop.tree import drop_single_steps
+
+STEP_VECTORS = 8  # enough sums to hide the latency of each
 
 
 def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
     is_rows = isinstance(kernel.plans[-1].tiling, RowTiling)
-    kernel = schedule_rows(kernel, cpu) if is_rows else _follow_plans(kernel, cpu)
+    usual = _schedule_steps if kernel.plans[-1].is_recurrent else _follow_plans
+    kernel = (schedule_rows if is_rows else usual)(kernel, cpu)
     return replace(kernel, body=specialize(drop_single_steps(kernel.body), {}))
 
 
@@ -46,3 +50,19 @@ def _follow_plans(kernel: Kernel, cpu: Cpu) -> Kernel:
             kernel = schedule_copy(kernel, plan.result, lanes)
             kernel = spread_over_threads(kernel, plan.result, cpu.threads)
     return kernel
+
+
+def _schedule_steps(kernel: Kernel, cpu: Cpu) -> Kernel:
+    """Threads divide the rows of a recurrence. A step is too short to share."""
+    lanes, (plan,) = cpu.lanes(kernel.parameters[-1].dtype), kernel.plans
+    for owner in plan.stages:
+        gate, *over = (var.name for var in innermost_nest(kernel, owner)[0])
+        if not over:
+            kernel = schedule_copy(kernel, owner, lanes)
+            continue
+        kernel = split(kernel, gate, STEP_VECTORS * lanes, tiles := f"{gate}_tile")
+        kernel = split(kernel, gate, lanes, vectors := f"{gate}_vector")
+        kernel = reorder(kernel, [tiles, *over, vectors, gate])
+        kernel = mark_all(kernel, unrolled=[vectors], vector=[gate])
+        kernel = accumulate_locally(kernel, over[0], f"{owner}_tile")
+    return spread_over_threads(kernel, plan.result, cpu.threads)

@@ -33,6 +33,8 @@ def _needs(network: Network, node: Node, reader: Node, is_rounded: bool) -> bool
     """Whether `reader` needs all of `node`, given whether its own result is rounded."""
     if isinstance(reader.op, ops.Assemble):
         return not is_rounded
+    if isinstance(reader.op, ops.Gather | ops.Recurrence):
+        return True
     formula = network.formula(reader)
     exact = _read_exactly(formula.value, is_rounded and formula.combine != "add")
     return node.name in map(roles(reader).get, exact)
@@ -40,7 +42,7 @@ def _needs(network: Network, node: Node, reader: Node, is_rounded: bool) -> bool
 
 def _is_internal(network: Network, node: Node) -> bool:
     is_own = node.name not in network.results and not isinstance(node.op, ops.Input)
-    return is_own and node.type.dtype == "float32"
+    return is_own and node.type.dtype == "float32" and not isinstance(node.op, ops.Recurrence)
 
 
 def may_be_narrow(network: Network, node: Node, depth: int = 3) -> bool:

@@ -13,10 +13,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from tinyconv.errors import LimitError
 from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Var
-from tinyconv.ir.loops import For, Kernel, Plan, Store, specialize
+from tinyconv.ir.loops import Allocate, For, Kernel, Plan, Store, specialize, walk
 from tinyconv.ir.sizes import is_open, typical
 from tinyconv.ir.target import WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, RowTiling, ThreadTiling
@@ -26,6 +27,7 @@ from tinyconv.passes.gpu.rows import schedule_rows
 from tinyconv.passes.gpu.transposes import transpose_tiles
 from tinyconv.passes.gpu.wide_accesses import runs_in_vectors
 from tinyconv.passes.loop import (
+    accumulate_locally,
     collapse,
     compute_at,
     compute_in_step,
@@ -35,10 +37,12 @@ from tinyconv.passes.loop import (
     split,
 )
 from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
+from tinyconv.passes.loop.placement import respace
 from tinyconv.passes.loop.strides import main_load, slowest_first
 from tinyconv.passes.loop.tree import drop_single_steps, find_loop
 
 MOST_UNROLLED_TERMS = 32
+MOST_STATE_BYTES = 47 << 10  # every device gives a block 48 KiB without being asked
 
 
 def _nest(kernel: Kernel, owner: str) -> tuple[list[Var], Store]:
@@ -113,9 +117,30 @@ def _with_a_loop(kernel: Kernel) -> Kernel:
     return replace(kernel, body=tuple(body))
 
 
+def _block_for_each_row(kernel: Kernel, plan: Plan) -> Kernel:
+    """Of a recurrence. Its states and gates are shared by the threads of a block."""
+    for owner in plan.stages:
+        cell, *over = (var.name for var in _nest(kernel, owner)[0])
+        kernel = split(kernel, cell, MOST_THREADS, turn := f"{cell}_turn")
+        kernel = mark(reorder(kernel, [cell, turn]), cell, "thread")
+        kernel = accumulate_locally(kernel, over[0], f"{owner}_sum") if over else kernel
+    kept = [s.buffer for s in walk(kernel.body) if isinstance(s, Allocate)]
+    if (needed := sum(buffer.bytes for buffer in kept)) > MOST_STATE_BYTES:
+        raise LimitError(
+            f"a recurrent layer keeps {needed:,} bytes for each row, and on a GPU the most is "
+            f"{MOST_STATE_BYTES:,}; use target='cpu'"
+        )
+    for buffer in (buffer for buffer in kept if buffer.scope == "scratch"):
+        kernel = respace(kernel, replace(buffer, scope="shared"))
+    return mark(kernel, f"{plan.result}.n", "block")
+
+
 def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
     kernel = _with_a_loop(kernel)
     for plan in kernel.plans:
+        if plan.is_recurrent:
+            kernel = _block_for_each_row(kernel, plan)
+            continue
         dtype = _nest(kernel, plan.reduction or plan.result)[1].target.dtype
         match plan.tiling:
             case BlockTiling() as tiling:

@@ -49,7 +49,7 @@ def fold(rewriter: Rewriter, node: Node) -> Node | None:
     if not node.type.size:
         return _compute(rewriter, node)
     known = [x.op.data for x in rewriter.operands(node) if isinstance(x.op, ops.Constant)]
-    if len(known) < len(node.inputs) or isinstance(node.op, ops.Assemble):
+    if len(known) < len(node.inputs) or isinstance(node.op, ops.Assemble | ops.Recurrence):
         return None
     formula = node.op.formula_for(*(x.type for x in rewriter.operands(node)))
     operands = dict(zip(node.op.operand_names(len(known)), known, strict=True))

@@ -43,7 +43,8 @@ def is_linear_map(node: Node) -> bool:
 
 def is_inlined(node: Node) -> bool:
     """Whether a node inside a kernel is a mere part of its reader's expression."""
-    return not (is_reduction(node) or is_staged(node) or isinstance(node.op, ops.Assemble))
+    has_loops = isinstance(node.op, ops.Assemble | ops.Gather | ops.Recurrence)
+    return not (is_reduction(node) or is_staged(node) or has_loops)
 
 
 def roles(node: Node) -> dict[str, str]:
@@ -113,6 +114,8 @@ class _Epilogues:
             self.chain[node.name], self.copies[node.name] = node.name, 1
 
     def joins(self, node: Node, readers: list[Node]) -> bool:
+        if isinstance(node.op, ops.Recurrence):
+            return False
         if is_staged(node) or is_linear_map(readers[0]):
             return True
         if [type(reader.op) for reader in readers] == [ops.Assemble]:

@@ -99,7 +99,9 @@ def assign_layout(network: Network, target: Target, option: str) -> Network:
         layout = preferred_layout(types[name], target, option)
         channels = channel_dim(network, members, places := dict(of_parts))
         stages = [member for member in members if not is_inlined(member)]
-        if any(map(_is_split, stages)):
+        if isinstance(members[0].op, ops.Recurrence):
+            layout = Layout.plain(len(layout.order))
+        elif any(map(_is_split, stages)):
             of_parts |= {name: places[name]} if name in places else {}
             plain = Layout.plain(len(layout.order))
             layout = _like_its_operand(network, network[name], types) or plain

@@ -58,7 +58,9 @@ def _join_nested(rewriter: Rewriter, node: Node) -> Node | None:
         if not isinstance(term, Load):
             return None
         inner = network[roles(inner)[term.buffer.name]]
-        is_computed = inner.inputs and not isinstance(inner.op, ops.Assemble | ops.Input)
+        is_computed = inner.inputs and not isinstance(
+            inner.op, ops.Assemble | ops.Input | ops.Gather | ops.Recurrence
+        )
         if not (is_computed and network.is_private(inner)):
             return None
         formula = network.formula(inner)

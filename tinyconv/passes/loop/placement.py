@@ -332,20 +332,20 @@ def sum_widely(kernel: Kernel, buffer: str) -> Kernel:
 
 def skew(kernel: Kernel, buffer: str, axis: int) -> Kernel:
     """Leave a cache line between the steps of one axis, to spread them over the cache's sets."""
-    return _respace(kernel, replace(find_allocation(kernel, buffer).buffer, skew=axis))
+    return respace(kernel, replace(find_allocation(kernel, buffer).buffer, skew=axis))
 
 
 def swizzle(kernel: Kernel, buffer: str) -> Kernel:
     """Permute the 16-byte pieces of each row, so that a column is spread over the banks."""
-    return _respace(kernel, replace(find_allocation(kernel, buffer).buffer, swizzled=True))
+    return respace(kernel, replace(find_allocation(kernel, buffer).buffer, swizzled=True))
 
 
 def narrow(kernel: Kernel, buffer: str, storage: Narrow | None) -> Kernel:
     """Keep a buffer in a format to which all its readers round anyway."""
-    return _respace(kernel, replace(find_allocation(kernel, buffer).buffer, storage=storage))
+    return respace(kernel, replace(find_allocation(kernel, buffer).buffer, storage=storage))
 
 
-def _respace(kernel: Kernel, new: Buffer) -> Kernel:
+def respace(kernel: Kernel, new: Buffer) -> Kernel:
     allocation = find_allocation(kernel, new.name)
     kernel = edit(kernel, (allocation, (replace(allocation, buffer=new),)))
     return replace(kernel, body=redirect(kernel.body, new, lambda load: replace(load, buffer=new)))

@@ -14,17 +14,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count, groupby
+from typing import cast
 
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import (
     Buffer,
     Cast,
     Expr,
+    Gather,
     Load,
     ReduceLanes,
     Select,
     Shuffle,
     broadcast,
+    gathers,
     lane_of,
     loads,
     map_children,
@@ -75,6 +78,7 @@ def can_mask(store: Store, lane: Var) -> bool:
     steps = [condition.margin.stride(lane) for condition in conditions(store)]
     reads = {load.offset.stride(lane) for load in loads(store.value)}
     is_plain = store.target.offset.stride(lane) == 1 and reads <= {0, 1}
+    is_plain &= not gathers(store.value)
     is_register = store.target.buffer.scope == "register"
     return is_plain and lane.extent > 1 and not (is_register or None in steps or is_open(*steps))
 
@@ -122,7 +126,13 @@ def widen(expr: Expr, lane: Var, small_stride: int = SMALL_STRIDE) -> Expr:
             return Shuffle(groups, tuple(range(width * lane.extent)))
         case Load():
             return _widen_load(expr, lane, small_stride)
-        case Cast(Index()):
+        case Gather() if (
+            expr.origin.offset.stride(lane) == 1
+            and not any(lane in position.variables for position in expr.children)
+            and small_stride > 1
+        ):
+            return replace(cast(Gather, substitute(expr, {lane: 0})), width=lane.extent)
+        case Cast(Index()) | Gather():
             steps = range(lane.extent)
             return Shuffle(tuple(substitute(expr, {lane: step}) for step in steps), tuple(steps))
     return map_children(expr, lambda child: widen(child, lane, small_stride))

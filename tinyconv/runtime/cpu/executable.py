@@ -61,7 +61,7 @@ class Executable:
         check_runnable(cpu)
         code = code or Assembler(cpu, checked).finish(module)
         self._module = module
-        self._threads, self._checked = cpu.threads, checked
+        self._threads, self._reports = cpu.threads, checked or module.checks_indices
         extras = [PLAN] * bool(module.contract.sizes) + [RESERVE, RELEASE] * bool(module.queues)
         self._library = link(code.objects, ENTRY, STEP, *extras)
         self._entry = ctypes.CFUNCTYPE(None, *POINTERS)(self._library.address(ENTRY))
@@ -92,7 +92,7 @@ class Executable:
         is_long = not entry and (_cells(sized.shapes) > self._long if self.sizer else self._is_long)
         extras = (*queues, ctypes.addressof(sized.table)) if self.sizer else ()
         pointers = self._pack_pointers(*map(address_of, arguments), *extras)
-        if not (self._checked or is_long):
+        if not (self._reports or is_long):
             return self._call(arguments, pointers, entry or self._entry, sized, None)
         status = aligned_bytes(STATUS_BYTES).view(np.int64)
         call = partial(self._call, arguments, pointers, entry or self._entry, sized, status)

@@ -76,6 +76,7 @@ class Resident:
                 "cannot capture; call it once before the capture"
             )
         self._fixed, self._checked = Fitted(module, source.launches), checked
+        self._reports = checked or module.checks_indices
         self.device, self._apart = device, _keeps_buffers_apart()
         packed = np.zeros(max(module.weight_bytes, 1), np.uint8)
         prepare_weights(module, packed)
@@ -114,7 +115,7 @@ class Resident:
             name: self._empty(slot) if self._apart else _view(memory, slot)
             for name, slot in _slots(fitted.module, "arena").items()
         }
-        status = torch.zeros(int(self._checked), dtype=torch.int32, device=self.device)
+        status = torch.zeros(int(self._reports), dtype=torch.int32, device=self.device)
         return _Workspace(
             fitted, self._weights | values | arguments, list(arguments.values()), status
         )
@@ -122,7 +123,7 @@ class Resident:
     def _launch(self, space: _Workspace, launches: Iterable[Launch] | None = None) -> None:
         for launch in (x for x in launches or space.fitted.launches if x.blocks):
             tensors = [space.tensors[name] for name in launch.arguments]
-            tensors += [space.status] * self._checked
+            tensors += [space.status] * self._reports
             nvrtc.start(self._kernels[launch.function], launch, tensors, self._starts_early)
 
     def _capture(self, space: _Workspace) -> torch.cuda.CUDAGraph:
@@ -174,8 +175,9 @@ class Resident:
             space.graph.replay()
         else:
             self._launch(space)
-        if self._checked and not capturing:
-            check_status(module, int(space.status.item()))
+        if self._reports and not capturing and (status := int(space.status.item())):
+            space.status.zero_()
+            check_status(module, status)
         _copy(results, space.arguments[len(inputs) :])
         return results
 

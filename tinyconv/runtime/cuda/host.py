@@ -44,7 +44,9 @@ def launch_plan(module: Module, launches: Sequence[Launch], checked: bool) -> st
         ]
         lines.append(f"static const long {own}[] = {{{', '.join(numbers)}}};")
         sizes = (f"{own}[{i}]" for i in range(2 * count, len(numbers) - 1))
-        call = ", ".join([*(f"a[{i}]" for i in range(count + checked)), *sizes])
+        call = ", ".join(
+            [*(f"a[{i}]" for i in range(count + (checked or module.checks_indices))), *sizes]
+        )
         shape = f"unsigned({own}[{len(numbers) - 1}]), {launch.threads}, {launch.shared_bytes}"
         entries.append(
             f"{{[](const emulator::Pointer *a) {{ {launch.function}({call}); }}, "
