@@ -101,9 +101,11 @@ class RowTiling:
 
     rows: int
     terms: int
+    task: tuple[tuple[str, int], ...] = ()  # if it ends a chain of bands, as for a `Tiling`
 
     def __str__(self) -> str:
-        return f"rows({self.rows} of {self.terms})"
+        task = ", ".join(f"{axis}={size}" for axis, size in self.task)
+        return f"task({task}), " * bool(task) + f"rows({self.rows} of {self.terms})"
 
 
 AnyTiling = Tiling | BlockTiling | ThreadTiling | RowTiling

@@ -6,7 +6,8 @@
 Each task of the last layer first computes the box that it needs of every earlier one: some pixels
 or, before a depthwise layer, some channels. Boxes overlap where a kernel is wider than its stride,
 so the traffic saved has to pay for the work repeated. A value that later kernels need too is
-written whole, which takes boxes that lie edge to edge.
+written whole, which takes boxes that lie edge to edge. A chain may end in rows that give labels,
+as an argmax does.
 """
 
 from __future__ import annotations
@@ -18,21 +19,24 @@ from functools import cache, lru_cache
 from itertools import product
 
 from tinyconv.cache import remembered
+from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.graph import Network
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.target import Cpu
-from tinyconv.ir.tiling import Tiling
+from tinyconv.ir.tiling import AnyTiling, RowTiling, Tiling
 from tinyconv.passes.cpu.cost import Microkernel, byte_cost, kernel_cycles
 from tinyconv.passes.cpu.links import Block, Layer, Link, Uses, find_runs, uses
+from tinyconv.passes.cpu.problem import Problem
 from tinyconv.passes.cpu.tiles import best_tiling, cuts, task_orders, tiling_of
 from tinyconv.passes.graph.fusion import is_reduction, merge_kernels
+from tinyconv.passes.loop.tree import axis_of
 
 LONGEST_CHAIN = 4
 MOST_TASKS = 8  # for each thread, unless fewer would overflow the cache
 LEAST_GAIN = 1.03  # a chain takes longer to compile, and its price is less certain
 
 Chain = tuple[tuple[Layer, Uses], ...]
-Priced = tuple[float, list[Tiling | None]]  # cycles, and a tiling for each layer but one of rows
+Priced = tuple[float, list[AnyTiling | None]]  # cycles, and a tiling for each layer but one of rows
 
 
 def _bytes(layer: Layer, box: Sequence[int]) -> int:
@@ -66,6 +70,13 @@ def _bands(kernels: Sequence[Microkernel], evenly: bool) -> Iterator[Block]:
     sizes = (cuts(a.extent, units[a] if p.weight or a in p.channels else 1, threads) for a in axes)
     for band in product(*sizes):
         yield p.sizes | {axis.name: size for axis, size in zip(axes, band, strict=True)}
+
+
+def _even_bands(p: Problem, threads: int) -> Iterator[Block]:
+    """For a last layer of rows."""
+    sizes = ([n for n in cuts(a.extent, 1, threads) if a.extent % n == 0] for a in p.divisible)
+    for band in product(*sizes):
+        yield p.sizes | {axis.name: size for axis, size in zip(p.divisible, band, strict=True)}
 
 
 def _suits(kernel: Microkernel, block: Block) -> bool:
@@ -148,19 +159,22 @@ def _alone(layer: Layer, cpu: Cpu) -> Priced:
 
 @remembered
 def _together(chain: Chain, cpu: Cpu) -> Priced:
-    layers, best = [layer for layer, _ in chain], (math.inf, list[Tiling | None]())
-    if layers[-1].is_rows or sum(layer.is_rows for layer in layers) > 1:
+    layers, best = [layer for layer, _ in chain], (math.inf, list[AnyTiling | None]())
+    p, last = layers[-1].problem, layers[-1]
+    if (last.is_rows and p.result in FLOATS) or sum(layer.is_rows for layer in layers) > 1:
         return best
     sums = [place for place, layer in enumerate(layers) if not layer.is_rows]
     kernels = [_microkernel(layers[place:], cpu) for place in sums]
-    p = kernels[-1].problem
+    bands = (
+        _even_bands(p, cpu.threads) if last.is_rows else _bands(kernels, len(sums) < len(layers))
+    )
 
     @cache
     def task_of(kernel: Microkernel, sizes: tuple[int, ...]) -> tuple[float, bool]:
         return kernel.task(dict(zip(kernel.problem.sizes, sizes, strict=True)))
 
     most = math.inf
-    counted = ((p.tasks(band), band) for band in _bands(kernels, len(sums) < len(layers)))
+    counted = ((p.tasks(band), band) for band in bands)
     for tasks, band in sorted(counted, key=lambda option: option[0]):
         if tasks > most:
             break
@@ -177,14 +191,17 @@ def _together(chain: Chain, cpu: Cpu) -> Priced:
             if (total := price(chain, found[0], sum(cycles), cpu, weights_outer)) < best[0]:
                 tilings = map(tiling_of, kernels, blocks, orders, [weights_outer] * len(kernels))
                 best = total, [None if layer.is_rows else next(tilings) for layer in layers]
+                if last.is_rows:
+                    task = tuple((axis_of(a.name), band[a.name]) for a in p.divisible)
+                    best[1][-1] = RowTiling(p.tasks(dict.fromkeys(band, 1)), p.terms, task)
     return best
 
 
 def _divide(
     network: Network, run: Sequence[Link], order: dict[str, int], cpu: Cpu
-) -> list[list[Tiling | None]]:
+) -> list[list[AnyTiling | None]]:
     """The cheapest way to cut a run into kernels."""
-    best: list[tuple[float, list[list[Tiling | None]]]] = [(0.0, [])]
+    best: list[tuple[float, list[list[AnyTiling | None]]]] = [(0.0, [])]
     for end, link in enumerate(run, 1):
         cycles, tilings = _alone(link.layer, cpu)
         best.append((best[-1][0] + cycles, [*best[-1][1], tilings]))

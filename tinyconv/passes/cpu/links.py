@@ -127,7 +127,9 @@ def _rows_link(network: Network, members: Sequence[Node]) -> Link | None:
     if {*map(index, rows)} - ({*at} & {*written}):
         return None
     formula = Formula(tuple(rows), source.type.logical("x")[*at], tuple(columns), "add")
-    problem = Problem(formula, source.type.layout, 0, False, 0, (), False, False)
+    problem = Problem(
+        formula, source.type.layout, 0, False, 0, (), False, False, result=result.type.dtype
+    )
     counters = tuple((var, 1) if (var := i.variable) and var in rows else None for i in written)
     layer = Layer(problem, True, (), result.type.shape, counters)
     return Link(layer, result.name, source.name, frozenset(node.name for node in members))

@@ -25,10 +25,18 @@ STEP_VECTORS = 8  # enough sums to hide the latency of each
 
 
 def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
-    is_rows = isinstance(kernel.plans[-1].tiling, RowTiling)
+    is_rows = isinstance(last := kernel.plans[-1].tiling, RowTiling) and not last.task
     usual = _schedule_steps if kernel.plans[-1].is_recurrent else _follow_plans
     kernel = (schedule_rows if is_rows else usual)(kernel, cpu)
     return replace(kernel, body=specialize(drop_single_steps(kernel.body), {}))
+
+
+def _rows_into_tasks(kernel: Kernel, plan: Plan, tiling: RowTiling) -> tuple[Kernel, str]:
+    own = [var.name for var in innermost_nest(kernel, plan.result)[0]]
+    tasks = [f"{plan.result}.{axis}_task" for axis, _ in tiling.task]
+    for task, (axis, size) in zip(tasks, tiling.task, strict=True):
+        kernel = split(kernel, f"{plan.result}.{axis}", size, task)
+    return mark_all(reorder(kernel, tasks + own), parallel=tasks), tasks[-1]
 
 
 def _follow_plans(kernel: Kernel, cpu: Cpu) -> Kernel:
@@ -37,14 +45,16 @@ def _follow_plans(kernel: Kernel, cpu: Cpu) -> Kernel:
     tasks: dict[Plan, str] = {}
     for plan in reversed(kernel.plans):
         stages = plan.stages if isinstance(plan.tiling, RowTiling) else ()
-        for name in (plan.result, *reversed(stages)) if plan.banded else ():
+        if isinstance(plan.tiling, RowTiling) and plan.tiling.task:
+            kernel, tasks[plan] = _rows_into_tasks(kernel, plan, plan.tiling)
+        for name in (*[plan.result] * plan.banded, *reversed(stages)):
             kernel = compute_at(kernel, name, tasks[kernel.plans[-1]])
         if isinstance(plan.tiling, Tiling):
             kernel, tasks[plan] = make_tasks(kernel, plan, plan.tiling, cpu.threads)
     for plan in kernel.plans:
         if isinstance(plan.tiling, Tiling):
             kernel = schedule_task(kernel, plan, plan.tiling, tasks[plan])
-        elif plan.banded:
+        elif isinstance(plan.tiling, RowTiling):
             kernel = schedule_band_of_rows(kernel, plan, tasks[kernel.plans[-1]], cpu)
         else:
             kernel = schedule_copy(kernel, plan.result, lanes)
