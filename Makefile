@@ -10,7 +10,7 @@ else
 GPU_PYTHON := $(PYTHON)
 endif
 
-.PHONY: demo test test-slow test-gpu fuzz fuzz-cuda lint resnet18 speech algorithms cluster docs bench bench-gpu visit-gpu
+.PHONY: demo test test-slow test-gpu fuzz fuzz-cuda lint resnet18 speech quantize algorithms cluster docs bench bench-gpu visit-gpu
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,9 @@ resnet18: .venv/has-examples
 speech: .venv/has-examples
 	$(BIN)/python examples/speech.py
 
+quantize: .venv/has-examples
+	$(BIN)/python examples/quantize.py
+
 algorithms: .venv/has-dev
 	$(BIN)/python examples/algorithms.py
 
@@ -61,6 +64,8 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py layers
 	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/streams.py
+	$(BIN)/python benchmarks/narrow.py int8
+	$(BIN)/python benchmarks/narrow.py bfloat16
 	$(BIN)/python benchmarks/peak.py
 	[ "$$(uname -m)" != x86_64 ] || $(BIN)/python benchmarks/peak.py x86-64-v3
 	$(BIN)/python benchmarks/scaling.py

@@ -53,6 +53,6 @@ def try_family(family):
 
 if __name__ == "__main__":
     families = sys.argv[1:] or [f for f in timm.list_modules() if timm.list_models(module=f)]
-    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=12) as pool:
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         matching = sum(pool.map(try_family, families))
     print(f"{matching} of {len(families)} families import and match, in timm {timm.__version__}")

@@ -37,6 +37,11 @@ def test_the_page_on_serving_runs(tmp_path, monkeypatch):
     assert written == names["y"].numpy().tobytes()
 
 
+def test_the_page_on_int8_runs(capsys):
+    exec(code_in("int8.md", "python"), {})
+    assert "lose most" in capsys.readouterr().out
+
+
 def test_the_page_on_sizes_runs(capsys):
     exec(code := code_in("sizes.md", "python"), names := {})
     assert f"# {capsys.readouterr().out}" in code

@@ -271,8 +271,10 @@ class _Chunker(Rewriter):
         streamed = [name for name in node.inputs if name in self.signals]
         if len(axes) > 1 or (not axes and (streamed or self.time in symbols_in(node.op))):
             raise UnsupportedError(WHOLE_AXIS)
-        if axes and isinstance(node.op, ops.Recurrence | ops.Gather):
-            raise UnsupportedError("it may read any earlier step; make its state an input")
+        if axes and isinstance(node.op, ops.Recurrence):
+            raise UnsupportedError("it needs every earlier step; make its state an input")
+        if axes and isinstance(node.op, ops.Gather):
+            raise UnsupportedError("the data says which cells it reads")
         if not axes:
             self.put(node)
         elif isinstance(op := node.op, ops.Input):
