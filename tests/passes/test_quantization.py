@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from onnxruntime import InferenceSession, quantization
+from onnxruntime import InferenceSession, SessionOptions, quantization
 from torch import nn
 
 import tinyconv as tc
@@ -176,11 +176,11 @@ def test_files_from_onnx_runtimes_quantiser(form, cells, tmp_path):
     logging.disable(logging.NOTSET)
     program = tc.compile(tc.from_onnx(after))
     assert sum(bool(getattr(n.op, "bits", 0)) for n in program.ir("fold_quantization").nodes) >= 5
-    # Without VNNI, ONNX Runtime's own sums saturate.
-    bound = 0.005 if host_cpu().dot_for("uint8", "int8") else 0.1
-    wanted = InferenceSession(after).run(None, {"x": samples[0].numpy()})
+    unsaturated = SessionOptions()  # without VNNI, ONNX Runtime's sums saturate by default
+    unsaturated.add_session_config_entry("session.x64quantprecision", "1")
+    wanted = InferenceSession(after, unsaturated).run(None, {"x": samples[0].numpy()})
     for got, want, exact in zip(program(samples[0]), wanted, module(samples[0]), strict=True):
-        assert distance(got, want) < bound and distance(got, exact) < 0.04
+        assert distance(got, want) < 0.005 and distance(got, exact) < 0.04
 
 
 def test_a_dynamically_quantised_file(tmp_path, rng):

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import tinyconv as tc
 from tests.helpers import Lambda, assert_close, export_onnx, graph_of, relu_conv
+from tests.passes.cpu.test_bands import every_chain_fused
 from tinyconv.compiler import compiling
 from tinyconv.ir.graph import Network
 from tinyconv.passes.loop import vectorize
@@ -364,7 +365,8 @@ def test_a_band_can_lie_wholly_in_the_padding(rng):
         return conv(ops.relu(conv(x, weights[0])), weights[1], padding=(30, 70), groups=96)
 
     graph = graph_of(network, (1, 16, "h", "w"))
-    program = tc.compile(graph, checked=True, threads=2, typical={"h": 200, "w": 400})
+    with every_chain_fused():
+        program = tc.compile(graph, checked=True, threads=2, typical={"h": 200, "w": 400})
     assert any(node.banded for node in program.ir("fuse_bands").nodes)
     for shape in [(1, 1), (9, 130), (70, 3)]:
         x = torch.randn(1, 16, *shape, dtype=torch.float64)

@@ -36,13 +36,13 @@ def test_any_other_precision_is_refused(wrong, graph):
         tc.compile(graph, precision=wrong)
 
 
-def test_the_cpu_ignores_it_and_says_so(graph):
-    program, plain = tc.compile(graph, precision="bfloat16"), tc.compile(graph)
+def test_the_cpu_ignores_float16_and_says_so(graph):
+    program, plain = tc.compile(graph, precision="float16"), tc.compile(graph)
     assert program.dump() == plain.dump()
     result = tc.compare(program)
     assert result.ok and (result.outputs[0].bound, result.outputs[0].precision) == (2e-5, None)
     for shown in (result, program.profile(seconds=0)):
-        assert "The precision bfloat16 was ignored: only kernels for a GPU" in str(shown)
+        assert "The precision float16 was ignored: this processor has no instruction" in str(shown)
     assert "precision" not in f"{tc.compare(plain)} {plain.profile(seconds=0)}"
 
 

@@ -73,12 +73,12 @@ def test_integers_that_float64_would_round(rng):
 
 
 def test_a_constant_on_which_the_libraries_disagree_is_refused(rng, monkeypatch):
-    from onnx.reference.ops import op_cum_sum
+    from onnx.reference.ops import op_trilu
 
-    monkeypatch.setattr(op_cum_sum.CumSum, "_run", lambda self, x, *args, **kwargs: (x,))
-    nodes = [node("CumSum", "k axis", "c"), node("Add", "x c", "y")]
-    with pytest.raises(tc.UnsupportedError, match=r"CumSum 'c'.*disagree"):
-        tc.from_onnx(model_of(nodes, {"x": [3]}, k=normal(rng, 3), axis=np.array(0)))
+    monkeypatch.setattr(op_trilu.Trilu, "_run", lambda self, x, *args, **kwargs: (x,))
+    nodes = [node("Trilu", "k", "c"), node("Add", "x c", "y")]
+    with pytest.raises(tc.UnsupportedError, match=r"Trilu 'c'.*disagree"):
+        tc.from_onnx(model_of(nodes, {"x": [3]}, k=normal(rng, 3, 3)))
 
 
 @pytest.mark.parametrize("source", ["x", "k"])

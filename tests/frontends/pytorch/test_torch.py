@@ -78,7 +78,7 @@ def test_nodes_keep_their_names_and_weights_their_values(rng):
     [
         (nn.BatchNorm1d(3), r"\.eval\(\)"),
         (nn.Dropout(), r"\.eval\(\)"),
-        (Lambda(lambda x: x.cumsum(0).sort()[0]), "cumsum.*sort"),
+        (Lambda(lambda x: x.cumprod(0).median(0)[0]), "cumprod.*median"),
     ],
 )
 def test_unsupported_modules(module, message):
