@@ -177,7 +177,8 @@ def test_files_from_onnx_runtimes_quantiser(form, cells, tmp_path):
     program = tc.compile(tc.from_onnx(after))
     assert sum(bool(getattr(n.op, "bits", 0)) for n in program.ir("fold_quantization").nodes) >= 5
     unsaturated = SessionOptions()  # without VNNI, ONNX Runtime's sums saturate by default
-    unsaturated.add_session_config_entry("session.x64quantprecision", "1")
+    if (form, cells) != ("QOperator", "QInt8"):  # for which it then finds no kernel
+        unsaturated.add_session_config_entry("session.x64quantprecision", "1")
     wanted = InferenceSession(after, unsaturated).run(None, {"x": samples[0].numpy()})
     for got, want, exact in zip(program(samples[0]), wanted, module(samples[0]), strict=True):
         assert distance(got, want) < 0.005 and distance(got, exact) < 0.04
