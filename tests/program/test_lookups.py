@@ -63,6 +63,14 @@ def test_indexing_in_onnx(function, rng):
     assert_like_torch(function, torch.randn(4, 5, 9), torch.randint(0, 4, (2, 3)), onnx=True)
 
 
+@TARGETS
+def test_indices_from_the_padding_of_a_half_that_is_never_read(options, rng):
+    def read(x, halves):
+        return x[:, functional.pad(halves, (2, 1), value=1)[:, 0].long()]
+
+    assert_like_torch(read, torch.randn(2, 3), torch.randn(4, 5).half(), **options)
+
+
 def test_of_several_writes_to_a_place_the_last_counts():
     graph = tc.Graph()
     graph.output(tc.assign(np.zeros(4, "float32"), graph.input("i", (3,), "int32"), [1.0, 2, 3]))

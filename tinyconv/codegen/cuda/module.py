@@ -92,6 +92,7 @@ def emit_source(module: Module, checked: bool = False) -> Source:
     every = [store for kernel in module.kernels for store in stores(kernel.body)]
     parts = [part for store in every for part in (store.target, *subexpressions(store.value))]
     dtypes = {part.dtype for part in parts}
+    dtypes |= {buffer.dtype for kernel in module.kernels for buffer in kernel.parameters}
     is_narrow = any(store.target.buffer.storage for store in every) or any(map(rounds, parts))
     names = ["prelude.cuh", *["narrow.cuh"] * (is_narrow or bool(dtypes & HALVES))]
     headers = (files(__package__) / n for n in names + ["integers.cuh"] * bool(dtypes - FLOATS))
