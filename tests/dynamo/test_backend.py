@@ -49,6 +49,13 @@ def test_precision_reaches_every_program(freezing, programs, monkeypatch):
     assert [program.options.precision for program in programs] == wanted
 
 
+def test_winograd_can_be_turned_off(programs):
+    model = Net().eval()
+    agrees(torch.compile(model, backend="tinyconv", options={"winograd": False}), model)
+    agrees(compiled(model), model)
+    assert [program.options.winograd for program in programs] == [False, True]
+
+
 def test_an_unknown_precision_is_an_error():
     model = Net().eval()
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="precision is 'int8'"):

@@ -47,9 +47,11 @@ def backend(
     options: Mapping[str, Any] | None = None,
     **hints: Any,
 ) -> Callable[..., Any]:
-    """Of `mode` and `options`, all but "freezing" and "precision" are for torch's own backend."""
+    """Any `mode`, and the `options` that are not read here, are for torch's own backend."""
     options = options or {}
-    compiling = {"precision": precision(options["precision"])} if "precision" in options else {}
+    compiling: dict[str, Any] = {"winograd": options.get("winograd", True)}
+    if "precision" in options:
+        compiling["precision"] = precision(options["precision"])
     # After a graph break, Dynamo compiles a block's `forward` again for each width of the network.
     if torch._dynamo.config.recompile_limit == DYNAMOS_LIMIT:
         torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
