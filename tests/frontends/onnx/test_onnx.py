@@ -102,7 +102,7 @@ def chain(rng):
     nodes = [
         node("Relu", "scaled", "positive"),
         node("Mul", "x w", "scaled"),
-        node("Sign", "positive", "y"),
+        node("Sinh", "positive", "y"),
     ]
     return model_of(nodes, {"x": ["batch", 300]}, w=normal(rng, 300))
 
@@ -136,15 +136,20 @@ def test_bad_cuts_and_shapes(chain, options, message):
 def test_all_unsupported_ops_are_listed_but_constant_ones_run(rng):
     nodes = [
         node("Floor", "w", "floor"),
-        node("Sign", "x", "a"),
+        node("Sinh", "x", "a"),
         node("Tan", "a", "b"),
         node("Add", "b floor", "y"),
     ]
     with pytest.raises(
-        tc.UnsupportedError, match=r"supported: Sign \(node 'a'\), Tan \(node 'b'\);"
+        tc.UnsupportedError, match=r"supported: Sinh \(node 'a'\), Tan \(node 'b'\);"
     ):
         tc.from_onnx(model := model_of(nodes, {"x": [3]}, w=(w := 5 * normal(rng, 3))))
     assert_close(tc.compile(tc.from_onnx(model, inputs=["b"]))(w), w + np.floor(w))
+
+
+def test_sign_keeps_a_nan():
+    program = tc.compile(tc.from_onnx(model_of([node("Sign", "x", "y")], {"x": [4]})))
+    np.testing.assert_array_equal(program([np.nan, -2.5, 0, 3]), [np.nan, -1, 0, 1])
 
 
 def test_damaged_files(chain, tmp_path):

@@ -102,6 +102,12 @@ converts("Not", "BitwiseNot")(partial(_plain, logic.bitwise_not))
 converts("IsNaN")(lambda call: logic.ne(call.x, call.x))
 
 
+@converts("Sign")
+def _sign(call: Call) -> Any:
+    """Unlike torch's, it keeps a NaN."""
+    return functions.where(logic.ne(call.x, call.x), call.x, logic.sign(call.x))
+
+
 @converts("ArgMax", "ArgMin")
 def _position(call: Call) -> Any:
     function, x, dim = getattr(reductions, call.node.op_type.lower()), call.x, call.get("axis", 0)
