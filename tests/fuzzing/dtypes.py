@@ -25,6 +25,7 @@ ARITHMETIC = [
     *(f"{{x}}.{name}()" for name in ("round", "floor", "ceil", "trunc")),
     *(f"{{x}}.{name}({{dim}}, True)" for name in ("sum", "amax", "amin")),
     *("torch.where({y} > 2, {x}, {y})", "{x}.masked_fill({y} < 1, 3)"),
+    *("{x}.cumsum({dim})", "{x}.topk(2, {dim})[0]", "{x}.topk(1, {dim}, False)[0]"),
     "F.max_pool2d({x}, 3, 1, 1)",
     "F.conv2d(({x} > 3).float(), weight[:, : {x}.shape[1]], padding=1)",
     "F.conv2d({x}.float().clamp(-99, 99), weight[:, : {x}.shape[1], :1, :1])",
@@ -42,6 +43,12 @@ EXACT = [  # in half precision too
     *("torch.cat([{x}, {x}], 1)", "{x}.transpose(1, 2).contiguous()", "{x}.flip(2)"),
     *("F.pad({x}, (2, 1), value=1)", "{x}.permute(0, 2, 3, 1).contiguous()", "{x}[..., ::2]"),
     *("{x}.repeat_interleave(2, 3)", "torch.arange({x}.shape[3]) % 3 == {x}"),
+    *(
+        "{x}.gather({dim}, -({y} > 2).long() % {x}.shape[{dim}])",
+        "{x}.gather({dim}, {y}.argmax({dim}, True))",
+    ),
+    *("{x}[:, {y}[0, :, 0, 0].long() % 2 - 1]", "weight[:, 0, 0, 0][{x}.long() % 5]"),
+    "{x}.index_select({dim}, {y}[0, 0, :, 0].long() % {x}.shape[{dim}])",
 ]
 
 
@@ -66,7 +73,7 @@ class Mixed(nn.Module):
             line = self.rng.choice(EXACT if is_half else ARITHMETIC + EXACT).format(
                 x=x, y=y, k=self.rng.choice([2, 3, 7]), dim=self.rng.randrange(4)
             )
-            with suppress(RuntimeError, TypeError):
+            with suppress(RuntimeError, TypeError, IndexError):
                 result = self.evaluate(line, values)
                 is_small = not result.is_floating_point() or result.abs().max() < 2**15
                 if is_small and result.dtype != torch.int16 and result.numel() < 10**5:

@@ -19,13 +19,14 @@ import torch
 from tests.fuzzing.dtypes import DTYPE_ROUTES, Mixed
 from tests.fuzzing.modules import draw
 from tests.fuzzing.quantized import QUANTIZED_ROUTES
+from tests.fuzzing.recurrent import RECURRENT_ROUTES
 from tests.fuzzing.routes import ROUTES
 from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
 from tinyconv.runtime.quotas import usable_cores
 
 FAILED = "FAILED"
-ALL = ROUTES | SIZE_ROUTES | CUDA_ROUTES | DTYPE_ROUTES | QUANTIZED_ROUTES
+ALL = ROUTES | SIZE_ROUTES | CUDA_ROUTES | DTYPE_ROUTES | QUANTIZED_ROUTES | RECURRENT_ROUTES
 USUAL = [route for route in ALL if "cuda" not in route]
 
 
@@ -45,7 +46,7 @@ def check(routes, seed):
         except Exception:
             shown = case if route in (*ROUTES, "open module") else draw_signal(seed)
             shown = f"seed {seed}: {Mixed(seed)}" if route in DTYPE_ROUTES else shown
-            shown = f"seed {seed}" if route in QUANTIZED_ROUTES else shown
+            shown = f"seed {seed}" if route in QUANTIZED_ROUTES | RECURRENT_ROUTES else shown
             print(f"{FAILED} through {route}, {shown}\n{traceback.format_exc(-4)}", flush=True)
             outcomes.append((route, FAILED))
     return outcomes

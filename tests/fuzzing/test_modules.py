@@ -6,6 +6,7 @@ import torch
 from tests.fuzzing.dtypes import DTYPE_ROUTES
 from tests.fuzzing.modules import draw
 from tests.fuzzing.quantized import QUANTIZED_ROUTES
+from tests.fuzzing.recurrent import RECURRENT_ROUTES
 from tests.fuzzing.routes import ROUTES
 from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
@@ -38,6 +39,14 @@ def test_a_random_module_with_open_sizes(seed, route):
 @torch.no_grad()
 def test_a_random_module_of_mixed_dtypes(seed, route):
     (DTYPE_ROUTES | QUANTIZED_ROUTES)[route](draw(seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", RECURRENT_ROUTES)
+@pytest.mark.parametrize("seed", range(8))
+@torch.no_grad()
+def test_a_random_recurrent_layer(seed, route):
+    RECURRENT_ROUTES[route](draw(seed))
 
 
 @pytest.mark.slow
