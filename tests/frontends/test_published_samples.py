@@ -1,19 +1,22 @@
 """ONNX's node tests and torch's own samples for its convolutions."""
 
 import warnings
+from itertools import chain
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from onnx import numpy_helper
+from onnx import numpy_helper, version_converter
+from onnx.backend.test.runner import Runner
 
 import tinyconv as tc
+from tests.fuzzing.sizes import as_tuple
 from tests.helpers import assert_close
 from tinyconv.frontends.onnx.importer import CONVERTERS
 
 CONVOLUTIONS = ["Conv", "ConvTranspose"]
-NEVER_FLOAT32_TO_FLOAT32 = {"Cast", "CastLike", "Greater", "Less"}
+STANDARD = sorted(op_type for op_type in CONVERTERS if "." not in op_type)
 
 
 @pytest.fixture(scope="module")
@@ -22,35 +25,43 @@ def node_tests():
 
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")
-    return [case for case in cases if is_float32(case.data_sets[0])]
+    return [case for case in cases if all(map(is_tensor, chain(*case.data_sets[0])))]
 
 
-def is_float32(data):
-    inputs, outputs = ([getattr(x, "dtype", None) for x in arrays] for arrays in data)
-    return np.float32 in inputs and outputs[0] == np.float32 and None not in inputs + outputs
+def is_tensor(x):
+    return isinstance(x, np.ndarray | np.generic | onnx.TensorProto)
+
+
+def as_array(x):
+    return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
 def passes(case, one_input):
-    """Whether the case runs. With `one_input`, all but its first float input become constants."""
+    """Whether the case runs. With `one_input`, all but its first input become constants."""
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    (inputs, wanted), given = case.data_sets[0], []
+    if model.opset_import[0].version < 6:
+        model = version_converter.convert_version(model, 6)
+    (inputs, wanted), given = (list(map(as_array, arrays)) for arrays in case.data_sets[0]), []
     for value, array in zip(model.graph.input, inputs, strict=True):
-        if one_input and (given or array.dtype != np.float32):
-            model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), value.name))
+        if one_input and given:
+            model.graph.initializer.append(numpy_helper.from_array(array, value.name))
         else:
             given.append(array)
     try:
         program = tc.compile(tc.from_onnx(model), checked=True)
     except tc.UnsupportedError:
         return False
-    for got, want in zip(program.run_flat(*given), wanted, strict=True):
-        assert got.shape == want.shape, case.name
-        np.testing.assert_allclose(got, want, case.rtol, max(case.atol, 1e-6), err_msg=case.name)
+    for got, want in zip(as_tuple(program(*given)), wanted, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), case.name
+        if want.dtype.kind in "biu":
+            np.testing.assert_array_equal(got, want, err_msg=case.name)
+        else:
+            Runner.assert_similar_outputs([want], [got], case.rtol, max(case.atol, 1e-6))
     return True
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op_type", sorted(CONVERTERS.keys() - NEVER_FLOAT32_TO_FLOAT32))
+@pytest.mark.parametrize("op_type", STANDARD)
 def test_onnx_node_tests(op_type, node_tests):
     cases = [case for case in node_tests if [n.op_type for n in case.model.graph.node] == [op_type]]
     outcomes = [passes(case, one_input) for case in cases for one_input in (False, True)]

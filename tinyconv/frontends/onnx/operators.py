@@ -21,7 +21,7 @@ from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.elementwise import broadcast_shape
-from tinyconv.ir.sizes import is_open, larger, smaller
+from tinyconv.ir.sizes import is_open, larger, smaller, surely
 
 
 def _plain(function: Callable[..., Any], call: Call) -> Any:
@@ -380,11 +380,16 @@ def _pad(call: Call) -> Value:
     mode = arguments.choice(
         "mode", call.get("mode", "constant"), ("constant", "reflect", "edge", "wrap")
     )
+    crops = [(smaller(before, 0), smaller(after, 0)) for before, after in pairs]
+    added = [(larger(before, 0), larger(after, 0)) for before, after in pairs]
     if mode == "constant":
-        return shapes.pad(x, pad_pairs(pairs), value=np.ravel(call.get("value", 0, 2) or 0)[0])
+        value = np.ravel(call.get("value", 0, 2) or 0)[0]
+        if any(surely(size + a + b < 0) for size, (a, b) in zip(x.shape, crops, strict=True)):
+            # One end's crop reaches into the other's padding, which torch refuses.
+            x, pairs = shapes.pad(x, pad_pairs(added), value=value), crops
+        return shapes.pad(x, pad_pairs(pairs), value=value)
     # Unlike torch, ONNX crops first, and goes round as often as it takes.
-    x = shapes.pad(x, pad_pairs([(smaller(a, 0), smaller(b, 0)) for a, b in pairs]))
-    pairs = [(larger(before, 0), larger(after, 0)) for before, after in pairs]
+    x, pairs = shapes.pad(x, pad_pairs(crops)), added
     if all(
         is_open(*pair, size) or max(pair) < size for pair, size in zip(pairs, x.shape, strict=True)
     ):
