@@ -68,6 +68,7 @@ LAYERS = {
     "linear": lambda: nn.Upsample(scale_factor=2.5, mode="linear"),
     "nearest": lambda: nn.Upsample(scale_factor=1.5),
     "difference": lambda: Lambda(lambda x: x[..., 3:] - x[..., :-3]),
+    "thinned": lambda: Lambda(lambda x: x[..., :-2][..., 1::3].repeat_interleave(2, 2)),
     "positions": lambda: Lambda(lambda x: x + torch.arange(x.shape[-1]).sin()),
     "prefix": lambda: Lambda(lambda x: torch.cat([x.new_ones(x.shape[0], 4, 3), x], 2)),
     "frames": lambda: Lambda(

@@ -53,6 +53,12 @@ def _never_falls(size: int) -> bool:
         )
 
     terms = size.terms if isinstance(size, Size) else ()
+    for product, factor in terms:
+        match product:
+            case (Function(name="min" | "max") as bound,) if factor < 0:
+                # t - min(t, 2) is the larger of t - t and t - 2.
+                rest = size - factor * bound.size
+                return all(_never_falls(rest + factor * part) for part in bound.parts)
     return all(len(p) == 1 and factor > 0 and rises(p[0]) for p, factor in terms if p)
 
 
