@@ -22,9 +22,7 @@ class Launch:
     function: str
     blocks: int
     threads: int
-    arguments: tuple[
-        str, ...
-    ]  # slots of the module; code that checks takes a status word after them
+    arguments: tuple[str, ...]  # slots of the module; any status word comes after them
     call: int  # the number of the call that it is part of
     shared_bytes: int = 0
     sizes: tuple[int, ...] = ()  # the last parameters

@@ -314,6 +314,16 @@ class Step:
         return self.add(ops.Expand(whole.shape), small, part=role)
 
 
+def as_value(graph: Graph, x: Operand, dtype: Any = None) -> Value:
+    """An array becomes a constant, by default of its own dtype. A value stays as it is."""
+    return x if isinstance(x, Value) else graph.constant(x, x.dtype if dtype is None else dtype)
+
+
+def check_graph(graph: Graph, *operands: Operand) -> None:
+    if any(isinstance(x, Value) and x.graph is not graph for x in operands):
+        raise GraphError("its operands belong to different graphs; build them in one")
+
+
 def check_fixed(what: str, size: int, wanted: int) -> None:
     """For an axis that a weight meets."""
     if isinstance(size, Size):
@@ -333,8 +343,7 @@ def building(
         kinds = ", ".join(type(x).__name__ for x in operands.values()) or "nothing"
         raise GraphError(f"{label}: got {kinds}; an operand must be a value from Graph.input")
     with Step(first.graph, label, name).atomically() as step:
-        if any(isinstance(x, Value) and x.graph is not first.graph for x in operands.values()):
-            raise GraphError("its operands belong to different graphs; build them in one")
+        check_graph(first.graph, *operands.values())
         dtype = promoted(x.dtype for x in operands.values() if isinstance(x, Value))
         values = [
             x if isinstance(x, Value) else step.constant(x, dtype_beside(x, dtype), role)

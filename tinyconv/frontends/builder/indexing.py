@@ -17,7 +17,7 @@ from tinyconv.errors import GraphError, LimitError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import lookups, shapes
 from tinyconv.frontends.builder.functions import as_dtype, where
-from tinyconv.frontends.builder.graph import Operand, Value, building
+from tinyconv.frontends.builder.graph import Operand, Value, as_value, building
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
@@ -109,7 +109,7 @@ def _parse(key: Any, shape: Shape) -> _Key:
         part
         if part is None or part is ... or isinstance(part, slice)
         else _as_array(constant_indices(part))
-        for part in (key if isinstance(key, tuple) else [key])
+        for part in _parts(key)
     ]
     arrays = {number: part for number, part in enumerate(parts) if isinstance(part, np.ndarray)}
     used = sum(isinstance(part, slice) for part in parts)
@@ -169,23 +169,24 @@ def _pick(x: Value, kept: Sequence[int], arrays: dict[int, Array], place: int) -
     return _take(x, shape, [indices[axis] for axis in range(x.ndim)])
 
 
-def _has_values(key: Any) -> bool:
-    return any(isinstance(part, Value) for part in (key if isinstance(key, tuple) else [key]))
+def _parts(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _values_in(key: Any) -> list[Value]:
+    return [part for part in _parts(key) if isinstance(part, Value)]
 
 
 def _in_graph_of(key: Any, x: Operand) -> Operand:
     """A table that a value indexes keeps its own dtype, but a float64 array is taken as float32."""
-    values = (
-        part for part in (key if isinstance(key, tuple) else [key]) if isinstance(part, Value)
-    )
-    if isinstance(x, Value) or (beside := next(values, None)) is None:
+    if isinstance(x, Value) or not (values := _values_in(key)):
         return x
-    return beside.graph.constant(x, x.dtype if arguments.is_tensor(x) else dtype_beside(x, "bool"))
+    return as_value(values[0].graph, x, None if arguments.is_tensor(x) else dtype_beside(x, "bool"))
 
 
 def _separate(key: Any, rank: int) -> tuple[tuple[Any, ...], dict[int, Any], int]:
     """A key's slices, what indexes each other axis of their result, and where those axes go."""
-    parts = list(key) if isinstance(key, tuple) else [key]
+    parts = _parts(key)
     is_basic = [part is None or part is ... or isinstance(part, slice) for part in parts]
     numbers = [number for number, basic in enumerate(is_basic) if not basic]
     hidden = rank - sum(part is not None and part is not ... for part in parts)
@@ -202,7 +203,7 @@ def _separate(key: Any, rank: int) -> tuple[tuple[Any, ...], dict[int, Any], int
 def index(x: Operand, key: Any, *, name: str | None = None) -> Value:
     """`x[key]` by NumPy's rules. The key may hold values of integers."""
     with building("index", name, x=_in_graph_of(key, x)) as (step, (x,)):
-        if _has_values(key):
+        if _values_in(key):
             slices, positions, place = _separate(key, x.ndim)
             is_whole = all(part is ... or part == slice(None) for part in slices)
             x = x if is_whole and len(slices) <= x.ndim else index(x, slices)
@@ -249,8 +250,8 @@ def _assign_by_values(x: Value, key: tuple[Any, ...], src: Value) -> Value:
 def assign(x: Operand, key: Any, src: Operand, *, name: str | None = None) -> Value:
     """A copy of x after `x[key] = src`. Values in the key must index the first axes."""
     with building("assign", name, x=_in_graph_of(key, x), src=src) as (step, (x, src)):
-        if _has_values(key):
-            return step.finish(_assign_by_values(x, key if isinstance(key, tuple) else (key,), src))
+        if _values_in(key):
+            return step.finish(_assign_by_values(x, _parts(key), src))
         key = _parse(key, x.shape)
         while src.ndim > len(key.result) and src.shape[0] == 1:
             src = shapes.squeeze(src, 0)

@@ -9,7 +9,7 @@ from typing import Any
 from tinyconv.errors import GraphError, LimitError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, logic, shapes
-from tinyconv.frontends.builder.graph import Operand, Value, building
+from tinyconv.frontends.builder.graph import Operand, Value, building, check_graph
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, nearest_integer
@@ -26,8 +26,7 @@ SHORTEST_HEAT = 64
 def _as_positions(x: Value, given: Operand) -> Value:
     if not isinstance(given, Value):
         given = x.graph.constant(given, dtype_beside(given, "bool"))
-    if given.graph is not x.graph:
-        raise GraphError("its operands belong to different graphs; build them in one")
+    check_graph(x.graph, given)
     if given.dtype == "bool":
         raise UnsupportedError(f"with a mask from an input, {DATA_DEPENDENT}; use `where`")
     if given.dtype in FLOATS:

@@ -7,7 +7,15 @@ from typing import Any
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.functions import like
-from tinyconv.frontends.builder.graph import Operand, Step, Value, building, check_fixed, promote
+from tinyconv.frontends.builder.graph import (
+    Operand,
+    Step,
+    Value,
+    building,
+    check_fixed,
+    check_graph,
+    promote,
+)
 from tinyconv.frontends.builder.shapes import reshape
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import BYTES, DType, real
@@ -18,8 +26,7 @@ def _parameter(
 ) -> Value:
     """One number, or one for each cell of an axis, in a shape that broadcasts against x."""
     if isinstance(given, Value):
-        if given.graph is not x.graph:
-            raise GraphError("its operands belong to different graphs; build them in one")
+        check_graph(x.graph, given)
         value = like(given, dtype)
     else:
         value = step.constant(given, dtype, role)

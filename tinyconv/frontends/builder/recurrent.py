@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, layers, shapes
-from tinyconv.frontends.builder.graph import Operand, Value, building
+from tinyconv.frontends.builder.graph import Operand, Value, as_value, building
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.ops.recurrence import GATES, Cell
@@ -52,16 +52,12 @@ def recur(
         x.graph.require(x.shape[1] > 0, "a recurrent layer needs at least one step")
         gates = layers.linear(shapes.flip(x, 1) if reverse else x, weight_ih, bias_ih)
         zeros = _zeros(gates, (x.shape[0], weight.shape[1]))
-        start = shapes.stack([zeros if s is None else _beside(gates, s) for s in starts])
+        first = [zeros if s is None else as_value(x.graph, s, gates.dtype) for s in starts]
         bias = bias or [_zeros(gates, weight.shape[:1])]
-        operands = gates, start, shapes.transpose(weight, 0, 1), *bias
+        operands = gates, shapes.stack(first), shapes.transpose(weight, 0, 1), *bias
         states = step.add(ops.Recurrence(cell), *operands, part="states")
         hidden, last = shapes.select(states, 0, 0), shapes.select(states, 2, -1)
         return shapes.flip(hidden, 1) if reverse else hidden, *last
-
-
-def _beside(x: Value, operand: Operand) -> Value:
-    return operand if isinstance(operand, Value) else x.graph.constant(operand, x.dtype)
 
 
 def lstm(

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
-from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.builder.graph import Value, as_value
 from tinyconv.frontends.onnx.call import Call
 from tinyconv.frontends.onnx.model import check_names
 from tinyconv.ir.arrays import exactly
@@ -52,8 +51,5 @@ def either_branch(call: Call, run: Callable[[onnx.GraphProto], list[Any]]) -> li
             raise UnsupportedError(
                 f"its branches give {pair[0].shape} and {pair[1].shape}; {ADVICE}"
             )
-        values = (
-            x if isinstance(x, Value) else call.graph.constant(x, np.asarray(x).dtype) for x in pair
-        )
-        results.append(functions.where(holds, *values))
+        results.append(functions.where(holds, *(as_value(call.graph, x) for x in pair)))
     return results

@@ -11,7 +11,7 @@ import onnx
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder import functions, logic, reductions, shapes
-from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.builder.graph import Value, as_value
 from tinyconv.frontends.builder.quantizing import dequantize_linear, quantize_linear
 from tinyconv.frontends.onnx.call import CONVERTERS, Call, converts
 from tinyconv.ir.dtypes import BYTES
@@ -22,10 +22,6 @@ MICROSOFT = "com.microsoft."
 def is_weight(operand: Any) -> bool:
     """One that stays bytes, for `fold_quantization` to find."""
     return operand.ndim > 1 and str(operand.dtype) in BYTES
-
-
-def _value(call: Call, operand: Any) -> Value:
-    return operand if isinstance(operand, Value) else call.graph.constant(operand, operand.dtype)
 
 
 def _check_unblocked(call: Call) -> None:
@@ -41,7 +37,9 @@ def _quantized(x: Value, scale: Any, zero: Any, axis: int = 1, dtype: Any = "uin
 def _real(call: Call, first: int, axis: int = 1) -> Value:
     """Of the input at `first`, which its scale and zero point follow."""
     x, scale, zero = (call[first + n] for n in range(3))
-    return dequantize_linear(_value(call, x), scale, 0 if zero is None else zero, scale.dtype, axis)
+    return dequantize_linear(
+        as_value(call.graph, x), scale, 0 if zero is None else zero, scale.dtype, axis
+    )
 
 
 @converts("QuantizeLinear", f"{MICROSOFT}QuantizeLinear")
@@ -77,7 +75,7 @@ def _as(kind: str, call: Call, *operands: Any) -> Value:
 def _bias(call: Call, bias: Any, x_scale: Any, weight_scale: Any) -> Value | None:
     if bias is None:
         return None
-    return dequantize_linear(_value(call, bias), x_scale * weight_scale, axis=-1)
+    return dequantize_linear(as_value(call.graph, bias), x_scale * weight_scale, axis=-1)
 
 
 @converts("QLinearConv", f"{MICROSOFT}QLinearConvTranspose")
@@ -131,7 +129,7 @@ def _with_integer_sums(call: Call) -> Value:
     """In float64, which holds them exactly. Their zero points are mostly known only in a call."""
     is_conv = call.node.op_type == "ConvInteger"
     operands = (
-        dequantize_linear(_value(call, x), 1, 0 if zero is None else zero, "float64", axis)
+        dequantize_linear(as_value(call.graph, x), 1, 0 if zero is None else zero, "float64", axis)
         for x, zero, axis in zip(
             call.inputs, (call[2], call[3]), (1, 0) if is_conv else (-2, -1), strict=False
         )

@@ -24,7 +24,7 @@ from tinyconv.frontends.builder import (
     resize,
     shapes,
 )
-from tinyconv.frontends.builder.graph import Operand, Value, arithmetic
+from tinyconv.frontends.builder.graph import Operand, Value, arithmetic, as_value
 from tinyconv.ir.sizes import is_open
 
 Converter = Callable[..., Any]
@@ -89,15 +89,11 @@ converts("index", "_unsafe_index")(lambda x, indices: indexing.index(x, _key(ind
 converts("repeat", "tile")(shapes.repeat)
 
 
-def _table(x: Operand, index: Value) -> Value:
-    return x if isinstance(x, Value) else index.graph.constant(x, x.dtype)
-
-
 @converts("gather")
 def _gather(x: Operand, dim: int, index: Any, sparse_grad: bool = False) -> Value:
     """Here and in the next two, torch takes no negative index."""
     if isinstance(index, Value):
-        return lookups.along(_table(x, index), dim, index, wraps=False)
+        return lookups.along(as_value(index.graph, x), dim, index, wraps=False)
     return indexing.gather(x, dim, index)
 
 
@@ -106,7 +102,7 @@ def _index_select(x: Operand, dim: int, index: Any) -> Value:
     if not isinstance(index, Value):
         return indexing.index_select(x, dim, index)
     dim = arguments.axis(dim, x.ndim)
-    return lookups.pick(_table(x, index), {dim: shapes.flatten(index)}, dim, wraps=False)
+    return lookups.pick(as_value(index.graph, x), {dim: shapes.flatten(index)}, dim, wraps=False)
 
 
 @converts("select")
@@ -119,7 +115,7 @@ def _select(x: Operand, dim: int, index: Any) -> Value:
 @converts("embedding")
 def _embedding(weight: Operand, index: Any, *for_training: Any) -> Value:
     if isinstance(index, Value):
-        return lookups.pick(_table(weight, index), {0: index}, 0, wraps=False)
+        return lookups.pick(as_value(index.graph, weight), {0: index}, 0, wraps=False)
     return indexing.index_select(weight, 0, index)
 
 

@@ -19,7 +19,7 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.graph import Graph, Step, Value
-from tinyconv.frontends.pytorch import sequences  # noqa: F401 (it adds to CONVERTERS)
+from tinyconv.frontends.pytorch import quantized, sequences  # noqa: F401 (they add to CONVERTERS)
 from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS, SHAPE_READERS
 from tinyconv.frontends.pytorch.effects import is_random
 from tinyconv.frontends.pytorch.symbols import SYMBOLIC, Symbols, hint

@@ -74,10 +74,8 @@ def format_expr(expr: Expr, precedence: int = 0) -> str:
     match expr:
         case Const(value):
             return str(value) if type(value) is int else f"{value:.9g}"
-        case Load(buffer, indices, width):
-            return f"{buffer.name}[{_listed(indices)}{f' :+{width}' if width > 1 else ''}]"
-        case Gather(buffer, indices, _, width):
-            at = _listed([format_expr(i) if isinstance(i, Expr) else i for i in indices])
+        case Load(buffer, _, width) | Gather(buffer, _, _, width):
+            at = _listed([format_expr(i) if isinstance(i, Expr) else i for i in expr.indices])
             return f"{buffer.name}[{at}{f' :+{width}' if width > 1 else ''}]"
         case Apply(function, (left, right)) if function in OPERATORS:
             symbol, own = OPERATORS[function]
