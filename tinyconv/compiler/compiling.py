@@ -160,9 +160,16 @@ def _check_memory(network: Network) -> None:
 
 def _check_winograd(network: Network, target: Target) -> None:
     for node in network.nodes:
-        if isinstance(node.op, ops.Conv) and node.op.algorithm == "winograd":
+        op = node.op
+        if isinstance(op, Convolution) and "winograd" in (
+            op.algorithm,
+            getattr(op, "phase_algorithm", ""),
+        ):
             try:
-                node.op.check_winograd(network.operands(node)[1].type.shape)
+                if isinstance(op, ops.Conv):
+                    op.check_winograd(network.operands(node)[1].type.shape)
+                elif isinstance(op, ops.WeightGradient):
+                    op.conv.check_winograd(node.type.shape)
                 if not isinstance(target, Cpu):
                     raise UnsupportedError("'winograd' is for the CPU; use 'direct'")
             except UnsupportedError as error:

@@ -51,7 +51,7 @@ class Entry:
         self.arrays, self.numbers = [*arrays.values()], {key: n for n, key in enumerate(arrays)}
         self.key = None
         # Nothing here could tell when the user's own op has changed its formula.
-        if all(type(node.op).__module__.startswith("tinyconv.") for node in network.nodes):
+        if all(node.op.is_built_in for node in network.nodes):
             structure = hashlib.sha256(
                 self._pickled((network, contract), canonical=True)
             ).hexdigest()

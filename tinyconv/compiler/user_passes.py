@@ -14,7 +14,6 @@ from tinyconv.ir import ops
 from tinyconv.ir.binding import bind
 from tinyconv.ir.bounds import check_formula
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
 from tinyconv.ir.types import Layout
 from tinyconv.ir.verify import verify
 from tinyconv.passes.choice import Convolution
@@ -24,7 +23,7 @@ Samples = Callable[[], Sequence[Mapping[str, int]]]  # open sizes at which to tr
 
 # What the planner decides, and would overwrite.
 PLANNED = ("tiling", "kernel", "banded")
-PLANNED_ATTRIBUTES = {"tile": (), "shared_window": False, "phase_algorithm": "direct"}
+PLANNED_ATTRIBUTES = {"tile": (), "shared_window": False, "staged_weights": False, "part": 0}
 
 
 def listed(passes: Any) -> list[UserPass]:
@@ -64,7 +63,7 @@ def _check_reads(network: Network, node: Node, samples: Samples) -> None:
 
 def check_own_ops(network: Network, samples: Samples) -> None:
     for node in network.nodes:
-        if type(node.op).__module__.partition(".")[0] != "tinyconv" or type(node.op) is ops.Compute:
+        if not node.op.is_built_in or type(node.op) is ops.Compute:
             _check_reads(network, node, samples)
 
 
@@ -145,7 +144,8 @@ def with_algorithms(network: Network, algorithms: Mapping[str, str]) -> Network:
         for node in convolutions[layer]:
             op, name = node.op, node.name
             assert isinstance(op, Convolution)
-            options = CONV_ALGORITHMS if isinstance(op, ops.Conv) else TRANSPOSED_ALGORITHMS
-            algorithm = arguments.choice(f"the algorithm of {name!r}", wanted, ("auto", *options))
+            algorithm = arguments.choice(
+                f"the algorithm of {name!r}", wanted, ("auto", *op.algorithms)
+            )
             nodes[name] = replace(node, op=replace(op, algorithm=algorithm))
     return replace(network, nodes=tuple(nodes.values()))

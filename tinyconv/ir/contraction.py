@@ -87,6 +87,9 @@ class Contraction:
     @property
     def has_lone_input(self) -> bool:
         """Whether a padded copy of the input can stand in for it, and for the tests of bounds."""
+        guard, term = self.formula.term
+        if guard and not (self.factors or _uncast(term)):  # padding would not make the term vanish
+            return False
         others = (load for load in loads(self.formula.value) if load != self.input)
         return all(load.buffer != self.input.buffer and _is_inside(load) for load in others)
 

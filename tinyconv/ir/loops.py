@@ -103,6 +103,7 @@ class Plan:
     unrolled: tuple[str, ...] = ()  # axis names
     banded: bool = False  # each task of the kernel's last plan computes a box of the result
     is_recurrent: bool = False  # its stages are the nests inside a loop over independent rows
+    weights: tuple[str, ...] = ()  # the stages that lead to the reduction's weights
 
 
 @frozen

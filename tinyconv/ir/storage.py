@@ -27,12 +27,13 @@ MIGRATIONS: dict[int, Callable[[Stored], Stored] | None] = {
     2: None,  # a program's `precision`
     3: lambda stored: stored | {"typical": {}, "assumptions": (), "state": []},  # open sizes
     4: None,  # integers, booleans and halves
+    5: None,  # gradients
 }
 FORMAT = max(MIGRATIONS) + 1
 
 
 def store_sizes(value: Any) -> Any:
-    """With a dict in the place of each open size, and of whatever holds one."""
+    """With a dict in the place of each open size, of whatever holds one, and of each op."""
     match value:
         case Size(terms):
             return {"tinyconv.sum": store_sizes(terms)}
@@ -42,6 +43,8 @@ def store_sizes(value: Any) -> Any:
             return {"tinyconv.function": (name, *store_sizes(parts))}
         case Span(start, step, count):
             return {"tinyconv.span": store_sizes((start, step, count))}
+        case ops.Op():
+            return {"tinyconv.op": _store_op(value)}
         case Ratio(numerator, denominator, dtype):
             return {"tinyconv.ratio": store_sizes((numerator, denominator, dtype))}
     return tuple(map(store_sizes, value)) if type(value) is tuple else value
@@ -57,6 +60,8 @@ def load_sizes(value: Any) -> Any:
             return apply_function(*load_sizes(parts))
         case {"tinyconv.span": parts}:
             return Span(*load_sizes(parts))
+        case {"tinyconv.op": (kind, attributes)}:
+            return _load_op(kind, attributes)
         case {"tinyconv.ratio": parts}:
             return Ratio(*load_sizes(parts))
     return tuple(map(load_sizes, value)) if type(value) is tuple else value

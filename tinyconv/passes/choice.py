@@ -12,6 +12,7 @@ import math
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
+from types import UnionType
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +22,6 @@ from tinyconv.ir import ops
 from tinyconv.ir.binding import at_typical
 from tinyconv.ir.graph import Binding, Network, Node, Output, make_node
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.ops.convolution import (
-    CONV_ALGORITHMS,
-    TRANSPOSED_ALGORITHMS,
-)
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.types import Layout, Shape, TensorType
 from tinyconv.passes.algorithms.convolution import lower_conv
@@ -33,10 +30,11 @@ from tinyconv.passes.algorithms.transposed import lower_transposed
 from tinyconv.passes.algorithms.winograd import is_exact
 from tinyconv.passes.cpu.cost import byte_cost
 from tinyconv.passes.cpu.dots import form_dots
+from tinyconv.passes.cpu.operands import LEAST_PACKED_READS
 from tinyconv.passes.cpu.problem import describe
 from tinyconv.passes.cpu.tiles import best_tiling
 from tinyconv.passes.gpu.plan import best_gpu_tiling
-from tinyconv.passes.graph.fusion import fuse_epilogues, is_reduction
+from tinyconv.passes.graph.fusion import fuse_epilogues, is_reduction, weight_stages
 from tinyconv.passes.graph.layout import assign_layout, preferred_layout
 
 # A direct float32 sum is off by up to about 6e-7 of the largest result, and the bound is 2e-5.
@@ -46,6 +44,9 @@ WINOGRAD_FINALISTS = 3
 LEAST_WINOGRAD_CHANNELS = 8
 LEAST_PHASE_SAVING = 1.75  # in products, since phases multiply the input to be transformed
 MOST_WINOGRAD_POINTS = 64  # each is unrolled code
+LEAST_STAGED_WEIGHTS = 1 << 16
+# Of a weight gradient's sum. Each part is written and read again, so it needs some length.
+LEAST_PARTS, SHORTEST_PART, FEWEST_TILES = 8, 512, 64
 MOST_SEPARATE_PHASES = 4  # each is a loop nest of its own
 PACKING, REWRITING = 1.2, 2.0  # cycles for each weight that a call packs, or regroups or transforms
 REGROUPING_MARGIN = 1.2  # a transposed layer that regroups them runs this much over its prediction
@@ -57,7 +58,7 @@ NOT_CONSIDERED = {
     "zero_insert": "does the work of direct, and multiplies inserted zeros too",
 }
 
-Convolution = ops.Conv | ops.ConvTranspose
+Convolution = ops.Conv | ops.ConvTranspose | ops.WeightGradient
 
 
 @dataclass(frozen=True)
@@ -139,8 +140,53 @@ class _Layer(NamedTuple):
         wanted = next((o.layout for o in network.outputs if o.value == node.name), None)
         return _Layer(x, weight, is_passed, (given, wanted if node.type.shape == shape else None))
 
+    def weight_shape(self, op: Convolution) -> Shape:
+        is_gradient = isinstance(op, ops.WeightGradient)
+        return op.infer(self.x, self.weight).shape if is_gradient else self.weight.shape
+
+
+def _gradient_candidates(
+    op: ops.WeightGradient, layer: _Layer, setting: Setting
+) -> Iterator[ops.WeightGradient]:
+    """A part of the sum is as long as half the second cache holds of the input."""
+    weight, cpu = layer.weight_shape(op), setting.target
+    if not isinstance(cpu, Cpu):
+        yield replace(op, algorithm="direct")
+        return
+    pixels, outputs = layer.weight.size // weight[0], weight[0] // op.groups
+    fitting = cpu.l2 // 2 * pixels // layer.x.bytes
+    if op.algorithm != "winograd":
+        part = max(min(fitting, pixels // LEAST_PARTS), SHORTEST_PART)
+        stages = math.prod(weight[1:]) >= LEAST_PACKED_READS and outputs > 1
+        for own in (part, 0):
+            yield replace(op, algorithm="direct", part=own, staged_weights=stages)
+    is_allowed = op.algorithm == "auto" and not _against_winograd(op.conv, weight, setting.winograd)
+    if op.algorithm == "winograd" or is_allowed:
+        twin = layer._replace(weight=TensorType.plain(weight, layer.x.dtype), edges=(None, None))
+        for tile in _winograd_tiles(op.conv, twin)[:2]:
+            points = math.prod(m + r - 1 for m, r in zip(tile, op.conv.dense_taps(weight)) if m > 1)
+            part = max(
+                min(fitting // points, pixels // math.prod(tile) // LEAST_PARTS), FEWEST_TILES
+            )
+            yield replace(op, algorithm="winograd", tile=tile, part=part, staged_weights=True)
+
 
 def _candidates(op: Convolution, layer: _Layer, setting: Setting) -> Iterator[Convolution]:
+    if isinstance(op, ops.WeightGradient):
+        yield from _gradient_candidates(op, layer, setting)
+        return
+    weight, is_cpu = layer.weight, isinstance(setting.target, Cpu)
+    is_large = layer.is_passed and is_cpu and weight.size >= LEAST_STAGED_WEIGHTS
+    for own in _algorithms(op, layer, setting):
+        yield own
+        if is_large and isinstance(own, ops.Conv) and own.algorithm in ("direct", "winograd"):
+            if weight.shape[0] // own.groups >= LEAST_WINOGRAD_CHANNELS and not own.bits:
+                yield replace(own, staged_weights=True)
+
+
+def _algorithms(
+    op: ops.Conv | ops.ConvTranspose, layer: _Layer, setting: Setting
+) -> Iterator[Convolution]:
     auto, weight = op.algorithm == "auto", layer.weight.shape
     is_cpu = isinstance(setting.target, Cpu)
     if auto:
@@ -159,7 +205,7 @@ def _candidates(op: Convolution, layer: _Layer, setting: Setting) -> Iterator[Co
             tiles = _winograd_tiles(op, layer)
             yield from (replace(op, algorithm="winograd", tile=tile) for tile in tiles)
     elif auto or op.algorithm == "subpixel":
-        phased = replace(op, algorithm="subpixel", phase_algorithm="auto" if auto else "direct")
+        phased = replace(op, algorithm="subpixel", phase_algorithm="auto") if auto else op
         yield replace(phased, shared_window=True)
         if 1 < math.prod(op.stride) <= MOST_SEPARATE_PHASES:
             yield phased
@@ -196,6 +242,9 @@ def _cycles(op: Convolution, layer: _Layer, setting: Setting) -> float:
     x = replace(layer.x, layout=layer.edges[0] or preferred_layout(layer.x, target, setting.layout))
     zeros = np.broadcast_to(np.zeros((), layer.weight.dtype), layer.weight.shape)
     weight = ops.Input(layer.weight) if layer.is_passed else ops.Constant(zeros)
+    if is_gradient := isinstance(op, ops.WeightGradient):
+        layout = preferred_layout(layer.weight, target, setting.layout)
+        weight = ops.Input(replace(layer.weight, layout=layout))
     operands = [make_node("x", ops.Input(x), []), make_node("weight", weight, [])]
     y = make_node("y", op, operands)
     result = Output("y", "y", layer.edges[1] or preferred_layout(y.type, target, setting.layout))
@@ -206,13 +255,15 @@ def _cycles(op: Convolution, layer: _Layer, setting: Setting) -> float:
     network = assign_layout(network, target, setting.layout)
 
     cycles, from_x = 0.0, {operands[0].name}
+    sums = filter(is_reduction, network.nodes)
+    is_prepared = not (is_gradient or any(weight_stages(network, node) for node in sums))
     for node in network.nodes:
         if not from_x.isdisjoint(node.inputs):
             from_x.add(node.name)
             cycles += _node_cycles(network, node, target)
-        cycles += _preparing(network, node, from_x, target)
+        cycles += _preparing(network, node, from_x, target) if is_prepared else 0
     regroups = layer.is_passed and isinstance(op, ops.ConvTranspose) and op.algorithm != "direct"
-    return cycles * (REGROUPING_MARGIN if regroups else 1)
+    return cycles * (REGROUPING_MARGIN if regroups and is_prepared else 1)
 
 
 def _choose(op: Convolution, layer: _Layer, setting: Setting) -> Convolution:
@@ -222,9 +273,11 @@ def _choose(op: Convolution, layer: _Layer, setting: Setting) -> Convolution:
     return min(candidates, key=lambda candidate: _cycles(candidate, layer, setting))
 
 
-def choose_algorithms(network: Network, kind: type[Convolution], setting: Setting) -> Network:
+def choose_algorithms(
+    network: Network, kind: type[Convolution] | UnionType, setting: Setting
+) -> Network:
     def decide(node: Node) -> Node:
-        if not isinstance(node.op, kind):
+        if not (isinstance(node.op, kind) and isinstance(node.op, Convolution)):
             return node
         # It is chosen for the typical sizes, and any algorithm serves all the others too.
         chosen = _choose(at_typical(node.op), _Layer.of(network, node), setting)
@@ -243,6 +296,10 @@ class Choice:
 
 
 def _title(op: Convolution, weight: Shape) -> str:
+    if isinstance(op, ops.WeightGradient):
+        return _title(op.conv, weight) + f", in parts of {op.part}" * bool(op.part)
+    if isinstance(op, ops.Conv) and op.staged_weights:
+        return f"{_title(replace(op, staged_weights=False), weight)} with staged weights"
     if isinstance(op, ops.Conv) and op.tile:
         sizes = zip(op.tile, op.dense_taps(weight), weight[2:], strict=True)
         taps = [dense if m > 1 else whole for m, dense, whole in sizes]
@@ -256,19 +313,21 @@ def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
     """What `choose_algorithms` does with a node, priced again."""
     op, layer = at_typical(node.op), _Layer.of(network, node)
     assert isinstance(op, Convolution)
-    weight, winner = layer.weight.shape, _choose(op, layer, setting)
+    weight, winner = layer.weight_shape(op), _choose(op, layer, setting)
     candidates = list(_candidates(op, layer, setting))
     rivals = {}
     for loser in (candidate for candidate in candidates if candidate != winner):
         ratio = _cycles(loser, layer, setting) / max(_cycles(winner, layer, setting), 1)
         rivals[_title(loser, weight)] = f"is predicted to take {ratio:.2f} times as long"
-    for other in CONV_ALGORITHMS if isinstance(op, ops.Conv) else TRANSPOSED_ALGORITHMS:
+    for other in op.algorithms:
         if other in (winner.algorithm, *(candidate.algorithm for candidate in candidates)):
             continue
         if op.algorithm != "auto":
             rivals[other] = f"was not considered: {op.algorithm} was asked for"
-        elif isinstance(op, ops.Conv) and other == "winograd":
-            against = _against_winograd(op, weight, setting.winograd)
+        elif not isinstance(op, ops.ConvTranspose) and other == "winograd":
+            against = _against_winograd(
+                op if isinstance(op, ops.Conv) else op.conv, weight, setting.winograd
+            )
             rivals[other] = against or "has no accurate tile that saves enough"
         else:
             rivals[other] = NOT_CONSIDERED[other]

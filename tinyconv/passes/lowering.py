@@ -50,7 +50,13 @@ from tinyconv.ir.loops import (
 from tinyconv.ir.names import Namer
 from tinyconv.ir.recipes import as_stored
 from tinyconv.ir.sizes import largest
-from tinyconv.passes.graph.fusion import is_inlined, is_reduction, pointwise_operands, roles
+from tinyconv.passes.graph.fusion import (
+    is_inlined,
+    is_reduction,
+    pointwise_operands,
+    roles,
+    weight_stages,
+)
 from tinyconv.passes.recurrences import lower_recurrence
 
 
@@ -180,7 +186,14 @@ class _KernelLowering:
                 a for n in nodes.values() if isinstance(n.op, ops.Compute) for a in n.op.unrolled
             )
             small = tuple(dict.fromkeys(unrolled))
-            yield body, Plan(owner, tuple(stages), reduction, tiling, small, node.banded)
+            own = (
+                {n.name for n in weight_stages(self.network, nodes[reduction])} if reduction else ()
+            )
+            weights = tuple(stage for stage, n in nodes.items() if n.name in own)
+            yield (
+                body,
+                Plan(owner, tuple(stages), reduction, tiling, small, node.banded, False, weights),
+            )
 
     def lower(self, name: str) -> Kernel:
         written: list[tuple[Body, Plan]] = []

@@ -41,7 +41,7 @@ from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
 from tinyconv.passes.graph.halves import widen_halves
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.padding import canonicalize_padding
-from tinyconv.passes.graph.rewriter import eliminate_dead_code
+from tinyconv.passes.graph.rewriter import drop_needless
 from tinyconv.passes.graph.rows import fuse_rows, join_nested
 from tinyconv.passes.loop.memory import plan_memory
 from tinyconv.passes.loop.rows import find_rows
@@ -54,7 +54,7 @@ from tinyconv.passes.running import EachKernel, Pass
 def with_weights(target: Target | None = None) -> list[Pass]:
     """Only these may read the values of weights. What follows depends on structure alone."""
     return [
-        ("eliminate_dead_code", eliminate_dead_code),
+        ("eliminate_dead_code", drop_needless),
         ("widen_halves", widen_halves),
         ("fold_quantization", partial(fold_quantization, target=target)),
         ("fold_constants", fold_constants),
@@ -70,7 +70,10 @@ def _to_contractions(setting: Setting) -> list[Pass]:
         ("trim_borders", trim_borders),
         ("plan_transposed", partial(choose_algorithms, kind=ops.ConvTranspose, setting=setting)),
         ("lower_transposed", lower_transposed),
-        ("plan_conv", partial(choose_algorithms, kind=ops.Conv, setting=setting)),
+        (
+            "plan_conv",
+            partial(choose_algorithms, kind=ops.Conv | ops.WeightGradient, setting=setting),
+        ),
         ("lower_conv", lower_conv),
         ("form_dots", partial(form_dots, target=setting.target)),
         ("fold_weights", fold_weights),

@@ -134,7 +134,8 @@ def _multiply_adds(formula: Formula) -> int:
 def _choices(program: Compiled) -> dict[str, list[Choice]]:
     """By layer. The convolutions inside a transposed one count only where they had a choice."""
     found: dict[str, list[Choice]] = {}
-    for stage, kind in (("plan_transposed", ops.ConvTranspose), ("plan_conv", ops.Conv)):
+    kinds = {"plan_transposed": (ops.ConvTranspose,), "plan_conv": (ops.Conv, ops.WeightGradient)}
+    for stage, kind in kinds.items():
         network = program.ir(program.stages[program.stages.index(stage) - 1])
         assert isinstance(network, Network)
         transposed = set(found)

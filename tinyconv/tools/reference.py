@@ -27,6 +27,9 @@ from tinyconv.ir.types import length
 # Every other elementwise op has the name of a function of torch's.
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "copy": torch.clone,
+    "detach": torch.detach,
+    "centered": lambda x, center, scale: (x - center) * scale,
+    "root": lambda x, order: x.where(x != 0, 1).pow(1 / order).where(x != 0, 0),
     "power": torch.pow,
     "where": lambda condition, x, other: torch.where(condition > 0, x, other),
     "trunc_divide": lambda x, y: _dividing(partial(torch.div, rounding_mode="trunc"), x, y),
@@ -195,9 +198,67 @@ def _recurrence(op: ops.Recurrence, x: Tensor, start: Tensor, *weights: Tensor) 
     return torch.stack(found, 2)
 
 
+def with_autograd(
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    places: Sequence[int],
+    cotangents: Sequence[Tensor],
+) -> list[Tensor]:
+    """The gradients of the inputs at some places. Autograd can go through them again."""
+    is_nested = torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, *cotangents))
+    with torch.inference_mode(False), torch.enable_grad():
+        own = [x.clone() for x in inputs]
+        wanted = [own[place].requires_grad_() for place in places]
+        pairs = zip(function(*own), cotangents, strict=True)
+        seeds = [(y, dy.to(y.dtype)) for y, dy in pairs if y.requires_grad]
+        if not seeds:
+            return list(map(torch.zeros_like, wanted))
+        results, given = zip(*seeds, strict=True)
+        found = torch.autograd.grad(results, wanted, given, None, is_nested, materialize_grads=True)
+    return [x if is_nested else x.detach() for x in found]
+
+
+def _pullback(op: ops.Pullback, dy: Tensor, others: list[Tensor]) -> Tensor:
+    needed = dict(zip(op.needs, others[len(others) - len(op.needs) :], strict=True))
+    operands = [needed.get(n, dy.new_ones(shape)) for n, shape in enumerate(op.shapes)]
+    if len(others) > len(op.needs):  # a maximum, whose choices only the formula can read
+        return _by_formula(op, [dy, *others])
+    return with_autograd(lambda *x: [_apply(op.of, list(x))], operands, [op.operand], [dy])[0]
+
+
+def _by_formula(op: ops.Op, operands: list[Tensor]) -> Tensor:
+    return torch.tensor(op.evaluate(*(x.detach().numpy() for x in operands)))
+
+
+def _weight_gradient(op: ops.WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
+    weight = x.new_ones(dy.shape[1], x.shape[1] // op.groups, *op.kernel)
+    return with_autograd(lambda *own: [_conv(op.conv, *own)], [x, weight], [1], [dy])[0]
+
+
+def _reduce(op: ops.Reduce, x: Tensor, center: Tensor | None = None) -> Tensor:
+    terms = x if center is None else x - center
+    terms = terms * terms if op.power == 2 else terms
+    if op.gradient != "first":
+        return getattr(terms, op.kind)(op.dims, op.keepdim) if op.dims else terms
+    for dim in sorted(op.dims, reverse=True):
+        terms = terms.max(dim, op.keepdim).values
+    return terms
+
+
+def _batch_norm(op: ops.BatchNorm, x: Tensor, *parameters: Tensor) -> Tensor:
+    mean, variance, weight, bias = parameters
+    if not (mean.requires_grad or variance.requires_grad):
+        return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, op.eps, False)
+    return ((x.movedim(1, -1) - mean) * (variance + op.eps).rsqrt() * weight + bias).movedim(-1, 1)
+
+
 def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
+    return _apply(node.op, operands)
+
+
+def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
     x, *others = operands
-    match op := node.op:
+    match op:
         case ops.Conv():
             return _conv(op, x, *others)
         case ops.ConvTranspose():
@@ -209,9 +270,8 @@ def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
             return (known or getattr(functional, function))(*operands, *parameters)
         case ops.Prelu():
             return functional.prelu(x, *others)
-        case ops.BatchNorm(eps):
-            mean, variance, weight, bias = others
-            return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, False)
+        case ops.BatchNorm():
+            return _batch_norm(op, x, *others)
         case ops.MaxPool(kernel, stride, padding, dilation, ceil_mode):
             window = kernel, stride, padding, dilation, ceil_mode
             pool = _of_rank("max_pool", len(kernel))
@@ -220,10 +280,8 @@ def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
             return _avg_pool(op, x)
         case ops.AdaptivePool(kind, size):
             return _of_rank(f"adaptive_{kind}_pool", len(size))(x, size)
-        case ops.Reduce(kind, dims, keepdim, power):
-            terms = x - others[0] if others else x
-            terms = terms * terms if power == 2 else terms
-            return getattr(terms, kind)(dims, keepdim) if dims else terms
+        case ops.Reduce():
+            return _reduce(op, x, *others)
         case ops.Matmul():
             return x @ others[0]
         case ops.Permute(dims):
@@ -256,6 +314,12 @@ def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
             return _recurrence(op, x, *others)
         case ops.Cast():
             return _cast(op, x)
+        case ops.Pullback():
+            return _pullback(op, x, others)
+        case ops.FirstMaximum():
+            return _by_formula(op, operands)
+        case ops.WeightGradient():
+            return _weight_gradient(op, x, *others)
     raise UnsupportedError(f"there is no torch reference for {op.label}")
 
 

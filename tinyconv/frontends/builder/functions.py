@@ -151,6 +151,16 @@ def sqrt(x: Operand, *, name: str | None = None) -> Value:
     return _activation("sqrt", x, name)
 
 
+def root(x: Operand, order: float) -> Value:
+    return _activation("root", x, None, order=order)
+
+
+def detach(x: Operand, *, name: str | None = None) -> Value:
+    """x, which `grad` takes for a constant."""
+    with building("detach", name, x=x) as (step, (x,)):
+        return step.add(ops.Elementwise("detach"), x) if x.dtype in FLOATS else x
+
+
 def rsqrt(x: Operand, *, name: str | None = None) -> Value:
     """`1 / sqrt(x)`."""
     return _activation("rsqrt", x, name)

@@ -69,6 +69,7 @@ class Origin:
     run: Callable[[Sequence[Any], DType], Sequence[Any]]  # its outputs, computed in that dtype
     is_exact: bool  # whether `run` honours float64, and so can stand in for the graph as built
     trace: Callable[[Sequence[Any]], Mapping[str, Any]] | None = None  # its values, by our names
+    against_gradients: str = ""  # why the graph's would not be the model's, if so
 
 
 class Graph:

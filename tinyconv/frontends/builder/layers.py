@@ -237,7 +237,7 @@ def global_avg_pool(x: Operand, *, name: str | None = None) -> Value:
 def global_max_pool(x: Operand, *, name: str | None = None) -> Value:
     """The largest value of each channel of each sample. The spatial axes stay, with size 1."""
     with building("global_max_pool", name, x=x) as (step, (x,)):
-        return step.add(ops.Reduce("amax", _spatial_dims(x), keepdim=True), x)
+        return step.add(ops.Reduce("amax", _spatial_dims(x), True, 1, "first"), x)
 
 
 def _adaptive_pool(kind: Literal["avg", "max"], x: Operand, size: Any, name: str | None) -> Value:
@@ -256,7 +256,8 @@ def _adaptive_pool(kind: Literal["avg", "max"], x: Operand, size: Any, name: str
         )
         if all(whole):
             dims = tuple(dim for dim, new in enumerate(result, x.ndim - rank) if new == 1)
-            return step.add(ops.Reduce("mean" if kind == "avg" else "amax", dims, True), x)
+            largest = ops.Reduce("amax", dims, True, 1, "first")
+            return step.add(ops.Reduce("mean", dims, True) if kind == "avg" else largest, x)
         op: ops.Op = ops.AdaptivePool(kind, result)
         window = tuple(map(operator.floordiv, have, result))
         if not (any(map(operator.mod, have, result)) or is_open(*window)):

@@ -28,10 +28,17 @@ def _dims(x: Value, dim: Ints | None) -> Dims:
     return dims[: x.ndim] or tuple(range(x.ndim))
 
 
-def _reduce(kind: Kind, x: Operand, dim: Ints | None, keepdim: bool, name: str | None) -> Value:
+def _reduce(
+    kind: Kind,
+    x: Operand,
+    dim: Ints | None,
+    keepdim: bool,
+    name: str | None = None,
+    gradient: Literal["even", "first", "none"] = "even",
+) -> Value:
     with building(kind, name, x=x) as (step, (x,)):
         x = functions.as_dtype(x, "int64") if kind == "sum" and x.dtype not in FLOATS else x
-        return step.add(ops.Reduce(kind, _dims(x, dim), bool(keepdim)), x)
+        return step.add(ops.Reduce(kind, _dims(x, dim), bool(keepdim), 1, gradient), x)
 
 
 def sum(
@@ -61,6 +68,17 @@ def amin(
     """The smallest element over the axes `dim`, or over all of them."""
     with building("amin", name, x=x) as (step, (x,)):
         return step.finish(_reversed(amax(_reversed(x), dim, keepdim)))
+
+
+def first_extreme(name: str, x: Value, dim: int, keepdim: bool) -> Value:
+    """As torch's `max` or `min` along an axis, which gives the gradient to one element."""
+    flip = _reversed if name == "min" else lambda value: value
+    return flip(_reduce("amax", flip(x), dim, keepdim, gradient="first"))
+
+
+def _shift(x: Value, dim: int) -> Value:
+    """Keeps exponentials in range, and then cancels."""
+    return _reduce("amax", x, dim, True, gradient="none")
 
 
 def _reversed(x: Value) -> Value:
@@ -105,7 +123,7 @@ def moments(
     it are averaged again, and that corrects it.
     """
     with building("moments", None, x=x) as (step, _):
-        rough = pool(step.add(ops.Reduce("mean", dims, True), x, part="mean"))
+        rough = pool(step.add(ops.Reduce("mean", dims, True, 1, "none"), x, part="mean"))
         error = pool(step.add(ops.Reduce("mean", dims, True), x, rough, part="error"))
         square = pool(step.add(ops.Reduce("mean", dims, True, 2), x, rough, part="square"))
         return x - rough - error, functions.relu(square - error * error)
@@ -142,7 +160,7 @@ def std(
 ) -> Value:
     """The square root of `var`."""
     with building("std", name, x=x) as (step, (x,)):
-        return step.finish(functions.sqrt(var(x, dim, correction=correction, keepdim=keepdim)))
+        return step.finish(functions.root(var(x, dim, correction=correction, keepdim=keepdim), 2))
 
 
 def vector_norm(
@@ -159,23 +177,24 @@ def vector_norm(
             raise GraphError("ord is 0, which counts elements; give another order")
         if order == 2:
             squares = ops.Reduce("sum", _dims(x, dim), bool(keepdim), 2)
-            return step.finish(functions.sqrt(step.add(squares, x, part="squares")))
+            return step.finish(functions.root(step.add(squares, x, part="squares"), 2))
         if math.isinf(order):
             return step.finish((amax if order > 0 else amin)(functions.abs(x), dim, keepdim))
-        return step.finish(sum(functions.abs(x) ** order, dim, keepdim) ** (1 / order))
+        powers = sum(functions.abs(x) ** order, dim, keepdim)
+        return step.finish(functions.root(powers, order) if order > 0 else powers ** (1 / order))
 
 
 def softmax(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
     """Exponentials that add up to 1 along the axis `dim`."""
     with building("softmax", name, x=x) as (step, (x,)):
-        weights = functions.exp(x - amax(x, dim, True))
+        weights = functions.exp(x - _shift(x, dim))
         return step.finish(weights * functions.reciprocal(sum(weights, dim, True)))
 
 
 def log_softmax(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
     """The logarithm of `softmax`, without its underflow."""
     with building("log_softmax", name, x=x) as (step, (x,)):
-        shifted = x - amax(x, dim, True)
+        shifted = x - _shift(x, dim)
         return step.finish(shifted - functions.log(sum(functions.exp(shifted), dim, True)))
 
 
@@ -331,7 +350,7 @@ def scaled_dot_product_attention(
             mask = arguments.real_array(attn_mask)
             scores += np.where(mask, 0, -math.inf) if mask.dtype == bool else mask
         # The two limits only act on a row that is all masked, which gives zeros as in torch.
-        top = functions.clip(amax(scores, -1, True), float(np.finfo(real(scores.dtype)).min))
+        top = functions.clip(_shift(scores, -1), float(np.finfo(real(scores.dtype)).min))
         weights = functions.exp(scores - top)
-        weights *= functions.reciprocal(functions.clip(sum(weights, -1, True), 1))
+        weights *= functions.reciprocal(functions.clip(sum(weights, -1, True), 0.5))
         return step.finish(weights @ value)

@@ -32,8 +32,9 @@ class Structure:
         """The tensors of a call in the module's own form."""
         if all(hasattr(argument, "shape") for argument in arguments):
             return arguments
+        count = len(self.arguments[0])  # any others are the module's parameters
         try:
-            given = self._specs[0].flatten_up_to((tuple(arguments), {}))
+            given = self._specs[0].flatten_up_to((tuple(arguments[:count]), {}))
         except ValueError:
             return arguments
         for leaf, value in self.fixed.items():
@@ -42,7 +43,7 @@ class Structure:
                     f"got {given[leaf]!r} for an argument that was {value!r} on import; "
                     "import the module again"
                 )
-        return [value for leaf, value in enumerate(given) if leaf not in self.fixed]
+        return [*(x for leaf, x in enumerate(given) if leaf not in self.fixed), *arguments[count:]]
 
     def restructure(self, results: Sequence[Any]) -> Any:
         return results[0] if isinstance(self.results, int) else self._specs[1].unflatten(results)

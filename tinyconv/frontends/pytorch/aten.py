@@ -37,7 +37,7 @@ def _same_name(module: Any, names: str) -> dict[str, Converter]:
 CONVERTERS: dict[str, Converter] = {
     **_same_name(functions, "relu leaky_relu prelu sigmoid tanh silu gelu glu mish softplus"),
     **_same_name(functions, "hardsigmoid hardswish mul neg abs reciprocal sqrt rsqrt pow"),
-    **_same_name(functions, "exp expm1 log log1p erf sin cos minimum maximum where"),
+    **_same_name(functions, "exp expm1 log log1p erf sin cos minimum maximum where detach"),
     **_same_name(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose"),
     **_same_name(shapes, "slice split chunk stack roll pixel_shuffle pixel_unshuffle"),
     **_same_name(indexing, "slice_scatter unfold diagonal"),
@@ -113,7 +113,14 @@ def _select(x: Operand, dim: int, index: Any) -> Value:
 
 
 @converts("embedding")
-def _embedding(weight: Operand, index: Any, *for_training: Any) -> Value:
+def _embedding(
+    weight: Operand, index: Any, padding_idx: int = -1, by_frequency: bool = False, *_: bool
+) -> Value:
+    if isinstance(weight, Value) and by_frequency:
+        raise UnsupportedError("scale_grad_by_freq is not supported")
+    if isinstance(weight, Value) and padding_idx >= 0:
+        is_padding = np.arange(weight.shape[0])[:, None] == padding_idx
+        weight = functions.where(is_padding, functions.detach(weight), weight)
     if isinstance(index, Value):
         return lookups.pick(as_value(index.graph, weight), {0: index}, 0, wraps=False)
     return indexing.index_select(weight, 0, index)
@@ -282,7 +289,7 @@ converts("_upsample_bilinear2d_aa")(partial(_upsample, "linear", antialias=True)
 converts("_upsample_bicubic2d_aa")(partial(_upsample, "cubic", antialias=True))
 
 
-@converts("clone", "contiguous", "detach", "alias", "_to_copy", "lift_fresh_copy")
+@converts("clone", "contiguous", "alias", "_to_copy", "lift_fresh_copy")
 def _to(x: Value, *, dtype: Any = None, **placement: Any) -> Value:
     return x if dtype is None else functions.as_dtype(x, dtype)
 
@@ -330,7 +337,7 @@ def _var_mean(x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> tuple[Val
 def _extreme(name: str, x: Value, other: Any = None, keepdim: bool = False) -> Any:
     over, place = getattr(reductions, f"a{name}"), getattr(reductions, f"arg{name}")
     if isinstance(other, int):
-        return over(x, other, keepdim), place(x, other, keepdim)
+        return reductions.first_extreme(name, x, other, keepdim), place(x, other, keepdim)
     return over(x) if other is None else getattr(functions, f"{name}imum")(x, other)
 
 

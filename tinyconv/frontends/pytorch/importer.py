@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -26,6 +27,12 @@ from tinyconv.frontends.builder.lookups import DATA_DEPENDENT
 from tinyconv.frontends.builder.structure import Structure
 from tinyconv.frontends.open_sizes import import_fixing
 from tinyconv.frontends.pytorch.effects import may_overlap_itself, written_by
+from tinyconv.frontends.pytorch.gradients import (
+    detaching,
+    parameter_inputs,
+    parameter_names,
+    watching_gradients,
+)
 from tinyconv.frontends.pytorch.tracing import Branch, tracing_sizes, whole_recurrences
 from tinyconv.frontends.pytorch.translation import (
     Translation,
@@ -41,15 +48,22 @@ from tinyconv.frontends.pytorch.translation import (
 from tinyconv.ir.dtypes import DType
 
 
-def from_torch(module: Any, *example_inputs: Any, shapes: Any = None) -> Graph:
-    patterns, branches = _patterns(shapes, module, example_inputs), list[Branch]()
+def from_torch(
+    module: Any, *example_inputs: Any, shapes: Any = None, parameters: str = "constants"
+) -> Graph:
+    are_inputs = argument.choice("parameters", parameters, ("constants", "inputs")) == "inputs"
+    patterns = _patterns(shapes, module, example_inputs)
     # Exporting and Dynamo each change torch's globals, and then restore them.
-    with compile_lock, whole_recurrences():
-        if not any(patterns):
-            exported = _exported(module, example_inputs, patterns)
-            return _import(exported, patterns, _stated_conditions(exported))
-        with tracing_sizes() as branches:
-            graph = _import(_exported(module, example_inputs, patterns), patterns, branches)
+    with (
+        compile_lock,
+        whole_recurrences(),
+        watching_gradients(are_inputs) as objections,
+        tracing_sizes() if any(patterns) else nullcontext() as branches,
+    ):
+        exported = _exported(module, example_inputs, patterns)
+        branches = _stated_conditions(exported) if branches is None else branches
+        names = parameter_names(module, exported) if are_inputs else {}
+        graph = _import(exported, patterns, branches, names, objections)
     _warn_of_fixed_sizes(graph, patterns)
     return graph
 
@@ -104,18 +118,27 @@ def _stated_conditions(exported: ExportedProgram) -> list[Branch]:
 
 
 def _import(
-    exported: ExportedProgram, patterns: Sequence[Any], branches: Sequence[Branch]
+    exported: ExportedProgram,
+    patterns: Sequence[Any],
+    branches: Sequence[Branch],
+    names: Mapping[str, str],
+    objections: list[str],
 ) -> Graph:
+    """`names` has the parameters that become inputs, each with that input's name."""
     _refuse_overlapping_writes(exported)
     try:
-        exported = functional_form(exported)
+        with detaching(exported, objections):
+            exported = functional_form(exported)
     except RuntimeError as error:
         raise UnsupportedError(
             f"torch cannot remove its in-place ops: {first_line(error)}"
         ) from error
     known = known_placeholders(exported)
     inputs = [node for node in user_inputs(exported) if node not in known]
-    calls = varying_calls(exported.graph.nodes, [*inputs, *(state := state_of(exported))])
+    weights = parameter_inputs(exported, names)
+    known = {node: value for node, value in known.items() if node not in weights}
+    state = state_of(exported)
+    calls = varying_calls(exported.graph.nodes, [*inputs, *weights, *state])
     _refuse_unsupported(exported, calls)
     translation = Translation({})
     given = constants(exported, known, set(calls))
@@ -125,6 +148,8 @@ def _import(
         translation = Translation(given, fixed)
         for node, pattern in zip_longest(inputs, patterns):
             translation.input(node, pattern)
+        for node, name in weights.items():
+            translation.input(node, None, name)
         for test, where in branches:
             translation.symbols.assume(
                 test, f"that differs from the example, for a test in {where}"
@@ -142,7 +167,7 @@ def _import(
 
     graph = import_fixing(build)
     known = {node: _on_host(value) for node, value in known.items()}
-    evaluate = partial(_evaluate, exported, known, inputs)
+    evaluate = partial(_evaluate, exported, known, [*inputs, *weights])
     values = {v.name: n for n, v in reversed(translation.results.items()) if type(v) is Value}
 
     def run(tensors: Sequence[Any], dtype: DType) -> list[Any]:
@@ -151,7 +176,7 @@ def _import(
     def trace(tensors: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(values, evaluate([*values.values()], tensors, "float64"), strict=True))
 
-    graph.origin = Origin("the exported torch program", run, True, trace)
+    graph.origin = Origin("the exported torch program", run, True, trace, "; ".join(objections[:1]))
     fixed = {leaf: known[n] for leaf, n in enumerate(user_inputs(exported)) if n in known}
     arguments, results = (spec.unflatten(range(spec.num_leaves)) for spec in exported.call_spec)
     graph.structure = Structure(arguments, results, fixed)

@@ -158,12 +158,14 @@ class Translation:
         self.symbols = Symbols(self.graph, fixed or {})
         self._doubts: list[tuple[list[object], str]] = []
 
-    def input(self, node: Node, pattern: Sequence[Any] | None = None) -> None:
+    def input(self, node: Node, pattern: Sequence[Any] | None = None, name: str = "") -> None:
         example = node.meta.get("val")
         if not isinstance(example, torch.Tensor):
             raise UnsupportedError(f"{node.name!r} is not a tensor")
         shape = self.symbols.declare(example.shape, pattern)
-        self.results[node] = self.graph.input(self._new_name(node.name), shape, example.dtype)
+        self.results[node] = self.graph.input(
+            self._new_name(name or node.name), shape, example.dtype
+        )
 
     def state(self, node: Node) -> None:
         start = self.results[node].contiguous()

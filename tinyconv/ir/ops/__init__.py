@@ -4,6 +4,7 @@ from tinyconv.ir.ops.base import Constant, Input, Op
 from tinyconv.ir.ops.convolution import Conv, ConvTranspose
 from tinyconv.ir.ops.elementwise import Arange, BatchNorm, Cast, Elementwise, Prelu
 from tinyconv.ir.ops.gathering import Gather, Rank, Unrank
+from tinyconv.ir.ops.gradients import FirstMaximum, Pullback, WeightGradient
 from tinyconv.ir.ops.lowered import Assemble, Compute, Piece, Queue
 from tinyconv.ir.ops.matrices import Linear, Matmul
 from tinyconv.ir.ops.movement import Concat, Expand, Flip, Pad, Permute, Reshape, Slice, Take
@@ -25,6 +26,7 @@ __all__ = [
     "ConvTranspose",
     "Elementwise",
     "Expand",
+    "FirstMaximum",
     "Flip",
     "Gather",
     "Input",
@@ -36,6 +38,7 @@ __all__ = [
     "Permute",
     "Piece",
     "Prelu",
+    "Pullback",
     "Queue",
     "Rank",
     "Recurrence",
@@ -45,4 +48,5 @@ __all__ = [
     "Slice",
     "Take",
     "Unrank",
+    "WeightGradient",
 ]

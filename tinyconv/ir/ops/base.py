@@ -58,6 +58,10 @@ class Op:
         changed = ((f.name, v) for f, v in values if f.default is MISSING or v != f.default)
         return ", ".join(f"{name}={value!r}" for name, value in changed)
 
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("tinyconv.")
+
     def operand_names(self, count: int) -> Sequence[str]:
         return self.roles[:count]
 

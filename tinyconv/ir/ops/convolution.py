@@ -95,6 +95,9 @@ class Conv(Product):
     padding_mode: PadMode = "constant"
     algorithm: str = "auto"
     tile: tuple[int, ...] = ()  # for "winograd", a tile's outputs on each axis
+    staged_weights: bool = False  # each task prepares those that it reads, as it does its input
+
+    algorithms = CONV_ALGORITHMS
 
     def pads(self, x: Shape, weight: Shape) -> Pads:
         reach = spans(weight[2:], self.dilation)
@@ -181,6 +184,8 @@ class ConvTranspose(Product):
     algorithm: str = "auto"
     shared_window: bool = False  # for "subpixel", whether like phases are one convolution
     phase_algorithm: str = "direct"  # for "subpixel", that of those convolutions
+
+    algorithms = TRANSPOSED_ALGORITHMS
 
     def full_size(self, x: Shape, weight: Shape) -> list[int]:
         geometry = zip(x[2:], self.stride, spans(weight[2:], self.dilation), strict=True)

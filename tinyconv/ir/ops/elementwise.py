@@ -55,6 +55,11 @@ def _power(x: Expr, exponent: float) -> Expr:
     return apply("sqrt", x) if exponent == 0.5 else reduce(Expr.__mul__, [x] * int(exponent))
 
 
+def _root(x: Expr, order: float) -> Expr:
+    """As in a norm, whose gradient at zero is zero."""
+    return apply("where", apply("eq", x, 0), 0.0, _power(x, 1 / order))
+
+
 def _where(test: Expr, x: Expr, other: Expr) -> Expr:
     """A float, as in older pickles, holds where it is positive."""
     return apply("where" if test.dtype == "bool" else "if_positive", test, x, other)
@@ -105,10 +110,12 @@ def _dequantize(x: Expr, scale: Expr, zero: Expr) -> Expr:
 # Each takes the operands' elements and then the op's parameters.
 DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "copy": lambda x: x,
+    "detach": lambda x: x,  # no gradient passes it
     "add": lambda x, y: x + y,
     "sub": lambda x, y: x - y,
     "mul": lambda x, y: x * y,
     "div": lambda x, y: x / y,
+    "centered": lambda x, center, scale: (x - center) * scale,
     "relu": lambda x: apply("max", x, 0.0),
     "leaky_relu": _leaky,
     "clip": _clip,
@@ -117,6 +124,7 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "maximum": _call("max"),
     "pow": _call("pow"),
     "power": _power,
+    "root": _root,
     "neg": lambda x: -x,
     "abs": _abs,
     "reciprocal": lambda x: 1.0 / x,
@@ -137,7 +145,7 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "hardsigmoid": lambda x: _clip(x + 3.0, 0, 6) * (1 / 6),
     "hardswish": lambda x: x * _clip(x + 3.0, 0, 6) * (1 / 6),
     "elu": lambda x, alpha: apply(
-        "if_positive", x, x, alpha * apply("expm1", apply("min", x, 0.0))
+        "if_positive", x, x, alpha * apply("expm1", apply("if_positive", x, 0.0, x))
     ),
     "softplus": _softplus,
     "mish": lambda x: x * apply("tanh", apply("log1p", apply("exp", x))),

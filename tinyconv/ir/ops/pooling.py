@@ -128,6 +128,8 @@ class Reduce(Op):
     dims: tuple[int, ...]
     keepdim: bool = False
     power: Literal[1, 2] = 1
+    # Which of equal maxima get one. A shift that later nodes cancel needs none.
+    gradient: Literal["even", "first", "none"] = "even"
 
     roles = ("x", "center")
 

@@ -13,36 +13,35 @@ from dataclasses import replace
 
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction, can_be_packed
-from tinyconv.ir.expr import Apply, Expr, Load, replaced, select, widened
+from tinyconv.ir.expr import Apply, Expr, replaced, select, widened
 from tinyconv.ir.formula import Formula, spatial_axes, total
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, within
+from tinyconv.passes.algorithms import weight_gradients
 from tinyconv.passes.algorithms.geometry import Geometry
 from tinyconv.passes.algorithms.phases import Phases
 from tinyconv.passes.algorithms.winograd import winograd
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 
-def _input_under_tap(conv: Geometry) -> tuple[Guard, Load]:
-    element = conv.element([w.stride * w.position + w.dilation * w.tap for w in conv.windows])
-    return within(element.indices, element.buffer.shape), element
-
-
-def _contract(conv: Geometry, kind: str, inside: Guard, element: Expr) -> Node:
+def _contract(
+    conv: Geometry, kind: str, inside: Guard, element: Expr, staged_weights: bool = False
+) -> Node:
     weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, conv.c, *conv.taps]
+    weight = conv.staged_weight() if staged_weights else weight
     axes = (*conv.leading, conv.o, *conv.positions)
     term = select(inside, widened(element) * widened(weight), 0.0)
     formula = Formula(axes, term, (conv.c, *conv.taps), "add")
     return conv.place(conv.rewriter.compute(kind, formula), axes, conv.positions)
 
 
-def direct(conv: Geometry) -> Node:
-    return _contract(conv, "direct", *_input_under_tap(conv))
+def direct(conv: Geometry, staged_weights: bool) -> Node:
+    return _contract(conv, "direct", *conv.under_tap(), staged_weights)
 
 
 def im2col(conv: Geometry) -> Node:
     axes = (*conv.leading, conv.c, *conv.taps, *conv.positions)
-    gather = Formula(axes, select(*_input_under_tap(conv), 0.0))
+    gather = Formula(axes, select(*conv.under_tap(), 0.0))
     cols = conv.rewriter.compute("im2col", gather, staged=True)
     return _contract(conv, "gemm", (), conv.rewriter.read(cols, "cols")[axes])
 
@@ -88,9 +87,15 @@ def _spell_out(rewriter: Rewriter, node: Node, formula: Formula) -> Node:
 def _lower(rewriter: Rewriter, node: Node) -> Node | None:
     match op := node.op:
         case ops.Conv(algorithm="winograd"):
-            return winograd(Phases(rewriter, node, op), op.tile)
+            return winograd(Phases(rewriter, node, op), op.tile, op.staged_weights)
+        case ops.Conv(algorithm="direct"):
+            return direct(Geometry(rewriter, node, op), op.staged_weights)
+        case ops.WeightGradient(algorithm="winograd"):
+            return weight_gradients.winograd(Phases(rewriter, node, op.conv), op)
+        case ops.WeightGradient():
+            return weight_gradients.direct(Geometry(rewriter, node, op.conv), op)
         case ops.Conv():
-            algorithms = {"direct": direct, "im2col": im2col, "across_groups": across_groups}
+            algorithms = {"im2col": im2col, "across_groups": across_groups}
             return algorithms[op.algorithm](Geometry(rewriter, node, op))
         case ops.Compute(definition=Formula(finish=Expr())):
             pass

@@ -31,7 +31,7 @@ class Phases(Geometry):
         super().__init__(rewriter, node, op)
         c = self.c
         self.folds = []  # on each axis, the chunks and the phases
-        for dim, taps in enumerate(op.dense_taps(self.weight.type.shape)):
+        for dim, taps in enumerate(op.dense_taps(self.weight_shape)):
             w, is_tiled = self.windows[dim], op.tile[dim] > 1
             self.folds += (
                 [ceil_div(w.tap.extent, taps * w.stride), w.stride] if is_tiled else [1, 1]
@@ -52,12 +52,11 @@ class Phases(Geometry):
                 self.windows, self.folds[1::2], parts[::2], parts[1::2], strict=True
             )
         ]
-        if self.c != c:
+        dense = zip(self.folds[1::2], self.taps, self.firsts, strict=True)
+        self.in_filter = (channel, *(s * t + k for s, t, k in dense))  # of the original weight
+        if self.c != c and isinstance(node.op, ops.Conv):
             o = Var("o", self.shape[1])
-            dense = zip(self.folds[1::2], self.taps, self.firsts, strict=True)
-            cell = rewriter.read(self.weight, "weight")[
-                o, channel, *(s * t + k for s, t, k in dense)
-            ]
+            cell = rewriter.read(self.weight, "weight")[o, *self.in_filter]
             value = select(within(cell.indices, cell.buffer.shape), cell, 0.0)
             self.weight = rewriter.compute("regroup", Formula((o, self.c, *self.taps), value))
 

@@ -178,7 +178,8 @@ def subpixel(conv: Geometry, shared: bool, algorithm: str) -> Node:
             p.firsts.start + r + p.spacing * (p.taps - 1 - k)
             for p, r, k in zip(group, phases, kernel, strict=True)
         ]
-        op = _dense(conv, tuple(p.pads for p in group), [p.dilation for p in group], algorithm)
+        own = "direct" if algorithm == "winograd" and max(extents(kernel)) == 1 else algorithm
+        op = _dense(conv, tuple(p.pads for p in group), [p.dilation for p in group], own)
         weight = _as_conv_weight(conv, phases, kernel, taps)
         results.append(conv.rewriter.add(op, conv.x, weight, part="phase"))
 

@@ -12,15 +12,16 @@ divides exactly: it multiplies by the inverse of the odd factor, modulo 2**32, a
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
+from tinyconv.ir import ops
 from tinyconv.ir.dtypes import DType, limits
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Cast, Expr, apply, select, widened
+from tinyconv.ir.expr import Cast, Expr, Load, apply, select, widened
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Node
 from tinyconv.ir.index import Index, IndexLike, Var, ceil_div, within
@@ -36,7 +37,7 @@ from tinyconv.passes.algorithms.toom_cook import (
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     window: Window
     outputs: int
     is_whole: bool
@@ -142,7 +143,7 @@ def _divided(sums: Expr, divisor: int) -> Expr:
     return apply("shift_right", sums * inverse if inverse != 1 else sums, even.bit_length() - 1)
 
 
-def _transform_weights(conv: Geometry, tiled: Sequence[_Axis], kept: Axes) -> Node:
+def _transform_weights(conv: Geometry, tiled: Sequence[Axis], kept: Axes) -> Node:
     points, taps = [a.point for a in tiled], [a.window.tap for a in tiled]
     joint: Array = np.ones(())
     for axis in tiled:
@@ -156,56 +157,88 @@ def _transform_weights(conv: Geometry, tiled: Sequence[_Axis], kept: Axes) -> No
     return conv.rewriter.compute("weight_transform", formula)
 
 
-def winograd(conv: Geometry, tile: Sequence[int]) -> Node:
+Map = tuple[Var, Var, Matrix, Sequence[Sequence[int]]]
+"""The axis that a matrix consumes, the one that it makes, and the groups of `_linear_map`."""
+
+
+def by_parity(count: int) -> list[range]:
+    """The rows of opposite points differ only in the sign of their odd part."""
+    return [range(0, count, 2), range(1, count, 2)]
+
+
+def _stage(conv: Geometry, kind: str, at: Axes, value: Expr, small: Sequence[Var] = ()) -> Node:
+    return conv.rewriter.compute(kind, Formula(at, value), True, tuple(var.name for var in small))
+
+
+def mapped(
+    conv: Geometry, kind: str, data: Node, leading: Axes, maps: Sequence[Map], divisor: int = 0
+) -> tuple[Node, Axes]:
+    """A stage after each map in turn, and its axes. The new ones follow `leading`."""
+    assert isinstance(data.op, ops.Compute)
+    axes, small = data.op.definition.axes, [old for old, *_ in maps]
+    rest = [axis for axis in axes if axis not in (*leading, *small)]
+    for number, (old, new, matrix, groups) in enumerate(maps):
+        element = conv.rewriter.read(data, "x")[axes]
+        values: list[Expr] = [element.at({old: step}) for step in range(old.extent)]
+        value, small[number] = _linear_map(new, matrix, values, groups), new
+        if divisor and new == maps[-1][1]:
+            value = _divided(value, divisor)
+        data = _stage(conv, kind, axes := (*leading, *small, *rest), value, small)
+    return data, axes
+
+
+def _joined(parts: Iterable[Sequence[IndexLike]]) -> list[IndexLike]:
+    return [item for part in parts for item in part]
+
+
+def input_spectrum(conv: Geometry, axes: Sequence[Axis]) -> Load:
+    """At a point of a tile, and under a tap on the axes that have no tiles."""
     rewriter, leading = conv.rewriter, conv.leading
-    axes = [_Axis(*pair, conv.dtype == "int32") for pair in zip(conv.windows, tile, strict=True)]
-    tiled = [axis for axis in axes if axis.outputs > 1]
-
-    def stage(kind: str, at: Axes, value: Expr, small: Sequence[Var] = ()) -> Node:
-        return rewriter.compute(kind, Formula(at, value), True, tuple(var.name for var in small))
-
-    def joined(parts: Sequence[Sequence[IndexLike]]) -> list[IndexLike]:
-        return [item for part in parts for item in part]
-
     element = conv.element([axis.padded for axis in axes])
     padded = select(
         within(element.indices, element.buffer.shape), _as(element, _map_dtype(conv)), 0.0
     )
-    data = stage("padded", (*leading, *(axis.padded for axis in axes), conv.c), padded)
+    data = _stage(conv, "padded", (*leading, *(axis.padded for axis in axes), conv.c), padded)
 
     points: list[Var] = []
-    space: dict[_Axis, Axes] = {axis: (axis.padded,) for axis in axes}
-    for axis in tiled:
+    space: dict[Axis, Axes] = {axis: (axis.padded,) for axis in axes}
+    for axis in (axis for axis in axes if axis.outputs > 1):
         x, count = rewriter.read(data, "x"), axis.point.extent
         places = (space | {axis: [axis.cell(offset)]} for offset in range(count))
-        values: list[Expr] = [x[*leading, *points, *joined([*p.values()]), conv.c] for p in places]
-        # The rows of opposite points differ only in the sign of their odd part.
-        value = _linear_map(
-            axis.point, axis.maps.input, values, [range(0, count, 2), range(1, count, 2)]
-        )
+        values: list[Expr] = [x[*leading, *points, *_joined(p.values()), conv.c] for p in places]
+        value = _linear_map(axis.point, axis.maps.input, values, by_parity(count))
         points.append(axis.point)
         space[axis] = axis.tiles
-        data = stage(
-            "spectrum", (*leading, *points, *sum(space.values(), ()), conv.c), value, points
-        )
+        at = (*leading, *points, *sum(space.values(), ()), conv.c)
+        data = _stage(conv, "spectrum", at, value, points)
+    cells = _joined(axis.tiles if axis.outputs > 1 else [axis.under_tap] for axis in axes)
+    return rewriter.read(data, "x")[*leading, *points, *cells, conv.c]
+
+
+def _weight_spectrum(conv: Geometry, tiled: Sequence[Axis], kept: Axes, staged: bool) -> Load:
+    if not staged:
+        weight = conv.rewriter.read(_transform_weights(conv, tiled, kept), "weight")
+        return weight[*(axis.point for axis in tiled), conv.g, conv.o, conv.c, *kept]
+    maps = [(a.window.tap, a.point, a.maps.weight, by_parity(a.window.tap.extent)) for a in tiled]
+    copy = conv.rewriter.source(conv.staged_weight())
+    data, at = mapped(conv, "filters", copy, (conv.g,), maps)
+    return conv.rewriter.read(data, "weight")[at]
+
+
+def winograd(conv: Geometry, tile: Sequence[int], staged_weights: bool) -> Node:
+    axes = [Axis(*pair, conv.dtype == "int32") for pair in zip(conv.windows, tile, strict=True)]
+    tiled = [axis for axis in axes if axis.outputs > 1]
+    kept = tuple(axis.window.tap for axis in axes if axis not in tiled)
+    source = conv.rewriter.source(spectrum := input_spectrum(conv, axes))
+    weight = _weight_spectrum(conv, tiled, kept, staged_weights)
+    conv.rewriter.read(source, "x")
 
     tiles: Axes = sum((axis.tiles for axis in axes), ())
-    kept = tuple(axis.window.tap for axis in axes if axis not in tiled)
-    weight = rewriter.read(_transform_weights(conv, tiled, kept), "weight")
-    cells = joined([axis.tiles if axis in tiled else [axis.under_tap] for axis in axes])
-    spectrum = rewriter.read(data, "x")[*leading, *points, *cells, conv.c]
-    product = widened(spectrum) * widened(weight[*points, conv.g, conv.o, conv.c, *kept])
-    formula = Formula((*leading, *points, *tiles, conv.o), product, (conv.c, *kept), "add")
-    data = rewriter.compute("gemm", formula)
-
-    for number, axis in enumerate(tiled):
-        x, before, after = rewriter.read(data, "x"), points[:number], points[number + 1 :]
-        values = [x[*leading, *before, p, *after, *tiles, conv.o] for p in range(axis.point.extent)]
-        value = _linear_map(axis.offset, axis.maps.output, values, axis.maps.mirrored)
-        if axis.is_whole and not after:
-            value = _divided(value, math.prod(a.maps.divisor for a in tiled))
-        points[number] = axis.offset
-        data = stage("tiles", (*leading, *points, *tiles, conv.o), value, points)
-
+    at = (*conv.leading, *(axis.point for axis in tiled), *tiles, conv.o)
+    formula = Formula(at, widened(spectrum) * widened(weight), (conv.c, *kept), "add")
+    maps = [(a.point, a.offset, a.maps.output, a.maps.mirrored) for a in tiled]
+    divisor = math.prod(a.maps.divisor for a in tiled) * (conv.dtype == "int32")
+    sums = conv.rewriter.compute("gemm", formula)
+    data, at = mapped(conv, "tiles", sums, conv.leading, maps, divisor)
     positions = [a.cell(a.offset) if a in tiled else a.window.position for a in axes]
-    return conv.place(data, (*leading, *points, *tiles, conv.o), positions)
+    return conv.place(data, at, positions)

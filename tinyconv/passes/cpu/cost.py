@@ -59,9 +59,8 @@ class Microkernel:
     @cached_property
     def strides(self) -> dict[str, int | None]:
         p = self.problem
-        return p.x_strides(
-            staged_layout(p.formula, self.tile, p.source) if self.staged else p.source
-        )
+        is_free = self.staged and p.gathers < 2  # linear maps keep their channels last
+        return p.x_strides(staged_layout(p.formula, self.tile, p.source) if is_free else p.source)
 
     @cached_property
     def shares_x(self) -> bool:
@@ -205,6 +204,9 @@ class Microkernel:
             by_element = any(block[a.name] % (p.run * p.phases) for a in p.channels[-1:])
         finish += prices.transpose * (self.tile.lanes if by_element else reordered)
         cycles = self._staging * p.x_cells(block) + finish * math.prod(block.values())
+        if p.weight_stages:
+            preparing = prices.linear_map * (p.weight_stages - 1) or prices.transpose
+            cycles += (prices.copy + preparing) * p.weight_bytes(block) / p.sum_size
         return cycles / self.tile.lanes
 
     def _broken_streams(self, block: dict[str, int], channel_outer: bool) -> float:
@@ -271,7 +273,8 @@ class Microkernel:
         own = block if p.weaves(tile) else block | {tile.channel_axis or "": tile.channels}
         sums = math.prod(own.values())
         staged = p.x_cells(block) * min(p.gathers or self.staged, 2)
-        return staged * p.item_size + sums * bool(self.depth) * p.sum_size
+        weights = p.weight_bytes(own) if p.weight_stages else 0
+        return staged * p.item_size + sums * bool(self.depth) * p.sum_size + weights
 
     def task(self, block: dict[str, int], *orders: bool) -> tuple[float, bool]:
         """Cycles for a whole block once its operands are near, and the better `channel_outer`."""
@@ -301,8 +304,8 @@ def kernel_cycles(
     bands = math.prod(ceil_div(axis.extent, block[axis.name]) for axis in p.pixels)
     tasks = p.tasks(block)
     x, all_x = head.x_cells(start) * p.item_size, head.totals[0]
-    weights = sum(layer.weight_bytes(own) for layer, own in layers)
-    all_weights = sum(layer.totals[1] for layer, _ in layers)
+    weights = sum(layer.weight_bytes(own) / layer.weight_growth for layer, own in layers)
+    all_weights = sum(layer.totals[1] / layer.weight_growth for layer, _ in layers)
 
     # From task to task, one operand is read once and the other again and again.
     if weights_outer:

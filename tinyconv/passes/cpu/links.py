@@ -146,7 +146,11 @@ def _sum_link(network: Network, members: Sequence[Node]) -> Link | None:
         gathers.append(formula := network.formula(reader := source))
         source = network[roles(reader)[Contraction(formula).input.buffer.name]]
     axes = (formula := network.formula(sums[0])).axes
-    if problem.open.sum or any(axis.name in problem.open.axes for axis in problem.channels):
+    if (
+        problem.weight_stages
+        or problem.open.sum
+        or any(axis.name in problem.open.axes for axis in problem.channels)
+    ):
         return None
     piece = assembles[-1].pieces[0] if assembles else ops.Piece(axes, tuple(map(index, axes)))
     own = dict(zip(piece.axes, axes, strict=True)) if len(assembles) < 2 else {}

@@ -14,14 +14,16 @@ also marks the values that have room after them.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import ITEM_SIZE
-from tinyconv.ir.expr import CACHE_LINE
-from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.sizes import is_open
-from tinyconv.ir.tiling import Tiling
+from tinyconv.ir.expr import CACHE_LINE, Load
+from tinyconv.ir.formula import Formula, extents
+from tinyconv.ir.graph import Binding, Network, Node
+from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.tiling import Tile, Tiling
 from tinyconv.passes.cpu.problem import has_room, staged_layout
 from tinyconv.passes.graph.fusion import is_linear_map, is_staged
 from tinyconv.passes.graph.layout import with_layout
@@ -29,6 +31,7 @@ from tinyconv.passes.graph.operands import read_packed, read_padded
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 MOST_FILLING = 1 / 5
+LEAST_PACKED_READS = 64
 
 
 def _stage(rewriter: Rewriter, node: Node) -> Node | None:
@@ -38,7 +41,7 @@ def _stage(rewriter: Rewriter, node: Node) -> Node | None:
     source = rewriter.source(Contraction(formula).input)
     layout = staged_layout(formula, node.tiling.tile, source.type.layout)
     if is_staged(source):
-        rewriter.put(with_layout(source, layout))
+        rewriter.put(source if is_linear_map(source) else with_layout(source, layout))
         return None
     return rewriter.redefine(node, read_padded(rewriter, formula, layout))
 
@@ -47,11 +50,24 @@ def stage_inputs(network: Network) -> Network:
     return rewrite(network, _stage)
 
 
+def _is_ready(rewriter: Rewriter, formula: Formula, weight: Load, tile: Tile) -> bool:
+    """Whether the weights are staged, or come with the call and are read too seldom to pack."""
+    source = rewriter.source(weight)
+    if source.binding < Binding.INPUT or is_staged(source) or tile.dot:
+        return is_staged(source)
+    offset = source.type.physical("weight")[source.type.layout.indices(weight.indices)].offset
+    along = [offset.stride(axis) for axis in formula.axes if axis.name == tile.vector_axis]
+    reuses = typical(math.prod(extents(Contraction(formula).pixels)))
+    return along in ([0], [1]) and reuses < LEAST_PACKED_READS and not source.type.is_open
+
+
 def _pack(rewriter: Rewriter, node: Node) -> Node | None:
     if not isinstance(tiling := node.tiling, Tiling):
         return None
     formula, tile = rewriter.open(node), tiling.tile
-    if (weight := Contraction(formula).weight) is None:
+    if (weight := Contraction(formula).weight) is None or _is_ready(
+        rewriter, formula, weight, tile
+    ):
         return None
     by_name = {axis.name: axis for axis in weight.variables}
     others = [axis.name for axis in formula.axes if axis.name != tile.channel_axis]

@@ -19,7 +19,7 @@ from tinyconv.ir.index import Var, conjoin, flatten, row_major, within
 from tinyconv.ir.sizes import is_open, typical
 from tinyconv.ir.tiling import Tile
 from tinyconv.ir.types import Layout
-from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles
+from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles, weight_stages
 from tinyconv.passes.graph.layout import channel_dim
 from tinyconv.passes.loop.contiguity import divisions
 
@@ -85,6 +85,8 @@ class Problem:
     open: Openness = Openness()
     dot: DotProduct | None = None
     result: DType | None = None  # of the kernel, if not that of x
+    weight_stages: int = 0  # in which each task prepares the weights
+    weight_growth: float = 1.0  # by which those multiply their size
 
     @cached_property
     def parts(self) -> Contraction:
@@ -298,4 +300,6 @@ def describe(network: Network, node: Node) -> Problem:
         _openness(network, formula, source) if network.is_open else Openness(),
         node.op.dot,
         result.dtype,
+        len(stages := weight_stages(network, node)),
+        typical(stages[0].type.size) / typical(stages[-1].type.size) if stages else 1.0,
     )

@@ -5,7 +5,8 @@
         for each register tile: sum its terms, then run the epilogue on the registers
 
 A long sum, or one that is transformed or interleaved afterwards, collects in scratch instead,
-one block of channels at a time, and its epilogue is a separate copy.
+one block of channels at a time, and its epilogue is a separate copy. Weights that come with the call
+may be staged for each such block.
 """
 
 from __future__ import annotations
@@ -228,7 +229,8 @@ def _skew_points(kernel: Kernel, stage: str, small: Sequence[str]) -> Kernel:
 def _around_sum(plan: Plan) -> tuple[Sequence[str], str, Sequence[str]]:
     assert plan.reduction
     position = plan.stages.index(plan.reduction)
-    return plan.stages[:position], plan.reduction, plan.stages[position + 1 :]
+    before = [stage for stage in plan.stages[:position] if stage not in plan.weights]
+    return before, plan.reduction, plan.stages[position + 1 :]
 
 
 def _weaves(kernel: Kernel, plan: Plan, tiling: Tiling) -> bool:
@@ -270,7 +272,9 @@ def schedule_task(kernel: Kernel, plan: Plan, tiling: Tiling, task: str) -> Kern
     else:
         kernel = _finish_in_registers(kernel, plan, tiling, total, task)
 
-    if len(before) > 1:
-        kernel = _skew_points(kernel, before[-1], plan.unrolled)
-        kernel = schedule_linear_maps(kernel, before[-1], before[1:-1], plan.unrolled, tile.lanes)
-    return schedule_copy(kernel, before[0], tile.lanes) if before else kernel
+    for chain in filter(None, (before, plan.weights)):
+        if len(chain) > 1:
+            kernel = _skew_points(kernel, chain[-1], plan.unrolled)
+            kernel = schedule_linear_maps(kernel, chain[-1], chain[1:-1], plan.unrolled, tile.lanes)
+        kernel = schedule_copy(kernel, chain[0], tile.lanes)
+    return kernel

@@ -116,10 +116,11 @@ def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
     stagings = [True] if p.gathers or p.absorbs else [False, True]
     stagings = stagings if p.gathers or (p.parts.has_lone_input and p.open.may_stage) else [False]
     # Linear maps run along the last channel axis.
-    channels: list[str | None] = [axis.name for axis in (p.channels[-1:] if p.maps else p.channels)]
+    is_mapped = p.maps or p.weight_stages
+    channels: list[str | None] = [a.name for a in (p.channels[-1:] if is_mapped else p.channels)]
     if p.dot:
         channels = [axis.name for axis in p.parts.channels[-1:]]
-    directions = [False] if not channels else [True] if p.maps or p.dot else [True, False]
+    directions = [False] if not channels else [True] if is_mapped or p.dot else [True, False]
     for channel, across, staged in product(channels or [None], directions, stagings):
         lands_whole = not p.scattered or (across and p.channels_last and p.run % lanes == 0)
         for pixel_axes in _pixel_choices(p, across, staged):
@@ -127,7 +128,7 @@ def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
             tile = Tile(names, 1, channel, 1, across, lanes, p.dot)
             if not staged and True in stagings and _needs_staging(p, tile):
                 continue
-            is_buffered = p.maps or not lands_whole or p.weaves(tile)
+            is_buffered = is_mapped or not lands_whole or p.weaves(tile)
             depth = (
                 DEPTH if p.terms > LONGEST_SUM or p.open.sum else p.terms if is_buffered else None
             )

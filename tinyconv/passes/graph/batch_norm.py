@@ -15,7 +15,7 @@ import numpy as np
 
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Buffer, Cast
+from tinyconv.ir.expr import Buffer, Cast, apply
 from tinyconv.ir.formula import Formula, tensor_axes
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import index
@@ -46,12 +46,23 @@ def _stays_finite(weight: Array, scale: Array) -> bool:
     return bool(largest <= np.finfo(weight.dtype).max)
 
 
+def _per_channel_first(rewriter: Rewriter, op: ops.BatchNorm, x: Node, *parameters: Node) -> Node:
+    """With parameters that come with the call, it still takes one root for each channel."""
+    axes = tensor_axes(x.type.shape)
+    mean, variance, gain, shift = (
+        rewriter.read(*pair)[axes[1]] for pair in zip(parameters, op.roles[1:], strict=True)
+    )
+    scales = rewriter.compute("scale", Formula(axes[1:2], gain / apply("sqrt", variance + op.eps)))
+    scaled = (rewriter.read(x, "x")[axes] - mean) * rewriter.read(scales, "scale")[axes[1]]
+    return rewriter.compute("batch_norm", Formula(axes, scaled + shift))
+
+
 def _fold(rewriter: Rewriter, node: Node) -> Node | None:
     if not isinstance(node.op, ops.BatchNorm):
         return None
     x, *parameters = rewriter.operands(node)
     if (statistics := _constants(parameters)) is None:
-        return None
+        return _per_channel_first(rewriter, node.op, x, *parameters)
     dtype, rank = x.type.dtype, len(x.type.shape)
     mean, variance, gain, shift = (array.astype(np.float64) for array in statistics)
     scale = gain / np.sqrt(variance + node.op.eps)

@@ -16,6 +16,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 
 from tinyconv.ir import ops
+from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import Load, subexpressions
 from tinyconv.ir.graph import Network, Node, make_node
@@ -50,6 +51,16 @@ def is_inlined(node: Node) -> bool:
 def roles(node: Node) -> dict[str, str]:
     """The value behind each buffer of the node's formula."""
     return dict(zip(node.op.operand_names(len(node.inputs)), node.inputs, strict=True))
+
+
+def weight_stages(network: Network, node: Node) -> list[Node]:
+    """The stages in which a product's own kernel prepares its weights, the last one first."""
+    weight, found = Contraction(network.formula(node)).weight, list[Node]()
+    name = weight and roles(node)[weight.buffer.name]
+    while name and is_staged(network[name]):
+        found.append(network[name])
+        name = found[-1].inputs[0] if found[-1].inputs else None
+    return found
 
 
 def _is_pointwise_in(network: Network, reader: Node, name: str) -> bool:

@@ -93,6 +93,12 @@ def rewrite(network: Network, rule: Rule) -> Network:
     return eliminate_dead_code(Network(tuple(rewriter.nodes.values()), tuple(outputs)))
 
 
+def drop_needless(network: Network) -> Network:
+    """Dead code, and the marks that only `grad` reads."""
+    mark = ops.Elementwise("detach")
+    return rewrite(network, lambda new, node: new.operands(node)[0] if node.op == mark else None)
+
+
 def eliminate_dead_code(network: Network) -> Network:
     """Drop the nodes that no output depends on. Inputs stay: callers still pass them."""
     live = set(network.results)

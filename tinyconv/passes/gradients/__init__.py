@@ -1,0 +1,77 @@
+"""Differentiates a graph: one sweep from its outputs back, which adds ordinary nodes.
+
+    %c = conv(%x, %w)               %c.grad = relu_gradient(%dy, %y)
+    %y = relu(%c)           ->      %dx = conv_transpose(%c.grad, %w)
+                                    %dw = weight_gradient(%x, %c.grad)
+
+An op needs no rule, since `Pullback` works one out from its formula. Those in `rules` are the ops
+for which something faster or plainer is known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.ir import ops
+from tinyconv.ir.dtypes import FLOATS
+from tinyconv.ir.graph import Network, Node, Output
+from tinyconv.ir.names import Namer
+from tinyconv.passes.gradients.rules import cotangent_of
+from tinyconv.passes.gradients.sweep import Sweep
+
+
+def varying(network: Network, wrt: Collection[str]) -> set[str]:
+    """The values that need a gradient if those in `wrt` do."""
+    found = set(wrt)
+    for node in network.nodes:
+        # A quantised value is followed too, so that it is refused and not taken for a constant.
+        is_real = node.type.dtype in FLOATS or node.op == ops.Elementwise("quantize_linear")
+        if is_real and node.op != ops.Elementwise("detach") and found.intersection(node.inputs):
+            found.add(node.name)
+    return found
+
+
+def differentiate(network: Network, seeds: Sequence[Output], wrt: Sequence[str]) -> Network:
+    """The network with one more input for each seed's cotangent. Convolutions must be canonical.
+
+    Its outputs are the gradients of the inputs in `wrt`. It keeps nodes that they do not need.
+    """
+    sweep, active = Sweep(network), varying(network, wrt)
+    cotangents = dict[str, Node]()
+
+    def collect(name: str, part: Node) -> None:
+        cotangents[name] = sweep.plus(cotangents[name], part) if name in cotangents else part
+
+    for seed in seeds:
+        type_ = replace(network[seed.value].type, layout=seed.layout)
+        sweep.begin(f"grad_{seed.name}")
+        given = sweep.add(ops.Input(type_))
+        if type_.dtype in FLOATS:
+            collect(seed.value, given)
+    for node in reversed(network.nodes):
+        if node.name not in active or node.name not in cotangents or not node.type.size:
+            continue
+        # Weights go first, so that what they read is freed before the earlier layers start.
+        roles = list(enumerate(node.op.operand_names(len(node.inputs))))
+        for number, role in reversed(roles):
+            if (name := node.inputs[number]) in active and network[name].type.size:
+                sweep.begin(f"{node.layer}.grad_{role}")
+                try:
+                    part = cotangent_of(sweep, node, number, cotangents[node.name])
+                except UnsupportedError as error:
+                    problem = f"{node.op.label} {node.name!r} cannot be differentiated: {error}"
+                    raise UnsupportedError(problem) from None
+                if part:
+                    collect(name, part)
+    return _with_gradients(sweep, [network[name] for name in wrt], cotangents)
+
+
+def _with_gradients(sweep: Sweep, inputs: Sequence[Node], found: Mapping[str, Node]) -> Network:
+    outputs, new_name = [], Namer()
+    for node in inputs:
+        sweep.begin(name := new_name(f"grad_{node.name}"))
+        gradient = found.get(node.name) or sweep.zeros(node.type)
+        outputs.append(Output(name, gradient.name, node.type.layout))
+    return Network(tuple(sweep.nodes.values()), tuple(outputs))

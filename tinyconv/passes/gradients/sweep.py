@@ -1,0 +1,81 @@
+"""Collects the nodes of a backward graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.ir import ops
+from tinyconv.ir.expr import Const, gathers, loads
+from tinyconv.ir.formula import extents
+from tinyconv.ir.graph import Network, Node, make_node
+from tinyconv.ir.names import Namer
+from tinyconv.ir.sizes import least
+from tinyconv.ir.types import Shape, TensorType
+
+MOST_MATCHES = 1 << 34  # of cells with the positions that a `Gather` read
+
+
+class Sweep:
+    def __init__(self, network: Network) -> None:
+        self.nodes, self.layer = dict(network.by_name), ""
+        self._new_name = Namer(self.nodes)
+        self._made: dict[tuple[ops.Op, tuple[str, ...]], Node] = {}
+
+    def begin(self, layer: str) -> None:
+        self.layer = layer
+
+    def operands(self, node: Node) -> list[Node]:
+        return [self.nodes[name] for name in node.inputs]
+
+    def add(self, op: ops.Op, *operands: Node) -> Node:
+        """Rules that need the same value share it."""
+        key = op, tuple(operand.name for operand in operands)
+        if not operands or key not in self._made:
+            node = make_node(self._new_name(self.layer), op, operands, self.layer)
+            self.nodes[node.name] = self._made[key] = node
+        return self._made[key]
+
+    def apply(self, function: str, *operands: Node | float) -> Node:
+        like = next(x for x in reversed(operands) if isinstance(x, Node))
+        given = (x if isinstance(x, Node) else self.number(x, like.type) for x in operands)
+        return self.add(ops.Elementwise(function), *given)
+
+    def plus(self, first: Node, second: Node) -> Node:
+        return self.apply("add", first, second)
+
+    def number(self, value: float, like: TensorType) -> Node:
+        return self.add(ops.Constant(np.array(value, like.dtype), False))
+
+    def zeros(self, like: TensorType) -> Node:
+        return self.add(ops.Expand(like.shape), self.number(0, like))
+
+    def reshape(self, x: Node, shape: Sequence[int]) -> Node:
+        return x if x.type.shape == tuple(shape) else self.add(ops.Reshape(tuple(shape)), x)
+
+    def pullback(
+        self, op: ops.Op, operands: Sequence[Node | Shape], number: int, *cotangent: Node
+    ) -> Node | None:
+        """For an operand that the gradient does not read, its shape is enough."""
+        dy = cotangent[0].type
+        types = [x.type if isinstance(x, Node) else TensorType.plain(x, dy.dtype) for x in operands]
+        shapes, everything = tuple(x.shape for x in types), tuple(range(len(types)))
+        whole = ops.Pullback(op, shapes, number, everything)
+        formula = whole.formula_for(*(x.type for x in cotangent), *types)
+        if isinstance(formula.value, Const):
+            return None
+        steps = least(math.prod(extents(formula.axes + formula.over)))
+        if gathers(op.formula_for(*types).value) and steps > MOST_MATCHES:
+            raise UnsupportedError(
+                f"each cell looks at each position, and the most is {MOST_MATCHES:,} pairs"
+            )
+        read, roles = loads(formula.value), op.operand_names(len(types))
+        if [formula.value] == read and formula.is_pointwise_in(read[0].buffer.name):
+            return cotangent[0]
+        names = {load.buffer.name for load in read}
+        needs = [n for n, x in enumerate(types) if roles[n] in names or x.dtype != dy.dtype]
+        needed = [x for n, x in enumerate(operands) if n in needs and isinstance(x, Node)]
+        return self.add(ops.Pullback(op, shapes, number, tuple(needs)), *cotangent, *needed)
