@@ -4,7 +4,8 @@ Dynamo hands over a graph whose parameters are inputs, and calls the result for 
 the class and every shape. So the work happens on calls. The first at each shape runs in torch and
 is recorded (`tracing`); the trace becomes a plan for those weights (`planning`); later calls check
 the weights (`versions`) and run the plan. Where sizes are symbolic, one plan may serve them all
-(`symbolic`).
+(`symbolic`). A first call that needs gradients is undone again (`rehearsal`), and each program of
+its plan is a node of torch's autograd (`autograd`).
 """
 
 from __future__ import annotations
@@ -22,22 +23,23 @@ from torch.fx import GraphModule, Node
 
 from tinyconv.dynamo.freezing import freeze
 from tinyconv.dynamo.planning import Plan
+from tinyconv.dynamo.rehearsal import rehearse
 from tinyconv.dynamo.screening import (
-    NEEDS_GRADIENTS,
     against_call,
     against_graph,
     against_modes,
     example,
     examples,
+    needs_gradients,
 )
 from tinyconv.dynamo.symbolic import OpenPlan, Signature, gives_new_tensors
-from tinyconv.dynamo.tracing import Trace, current_mode, memory_order, record
+from tinyconv.dynamo.tracing import Recorder, Trace, current_mode, memory_order, record
 from tinyconv.dynamo.versions import Versions
 from tinyconv.dynamo.weights import Promised
 from tinyconv.errors import CompilerError, Error, InputError
 from tinyconv.frontends.arguments import precision
 
-MOST_SHAPES = 32
+MOST_SHAPES, MOST_TRAINED_SHAPES = 32, 8
 DYNAMOS_LIMIT, RECOMPILE_LIMIT = 8, 64
 
 
@@ -96,7 +98,9 @@ class _Compiled:
         options: Mapping[str, Any],
     ) -> None:
         self.module, self.options = module, options
-        self.refusal = against_graph(module, arguments)
+        self.refusal, self.trains = against_graph(module, arguments), needs_gradients(module)
+        if self.trains and freezing:
+            self.refusal = "it needs gradients, but its weights are frozen; use torch.no_grad()"
         placeholders = module.graph.find_nodes(op="placeholder")
         self.tensors = [i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
         inputs = list(enumerate(placeholders[i] for i in self.tensors))
@@ -106,6 +110,7 @@ class _Compiled:
         self.held = [x for name in names if torch.is_tensor(x := attrgetter(name)(module))]
         held = range(len(inputs), len(inputs) + len(self.held))
         self.weights = [*(number for number, node in inputs if _is_weight(node)), *held]
+        self.weights = [] if self.trains else self.weights  # they change with every step
         self.frozen = held if freezing else range(0)
         self.keyed = [
             (i, _is_wrapped_number(node))
@@ -161,7 +166,10 @@ class _Compiled:
     def __call__(self, *arguments: Any) -> Any:
         tensors = [*map(arguments.__getitem__, self.tensors), *self.held]
         refusal = self.refusal or against_modes()
-        family = self._family(arguments) if self.signature.names and not refusal else None
+        if self.trains:
+            Promised.note_training()
+        is_open = self.signature.names and not (refusal or self.trains)
+        family = self._family(arguments) if is_open else None
         if self.families.get(family) and (results := self._for_family(family, tensors)):
             return results[0]
         key = current_mode(), *[_key(arguments[i], is_wrapped) for i, is_wrapped in self.keyed]
@@ -189,8 +197,6 @@ class _Compiled:
                     self.warn(f"these ops run in torch, and the rest is compiled: {listed}")
                 # If it can, the first call runs again, to give the same bits as every later one.
                 return recorded[0] if recorded and not shape.is_repeatable else plan(tensors)
-        if self.frozen and shape == NEEDS_GRADIENTS:
-            Promised.note_training()
         self.warn(f"this call runs in torch, because {shape}")
         return recorded[0] if recorded else self.module(*arguments)
 
@@ -207,8 +213,13 @@ class _Compiled:
             if known := self.shapes.get(key):
                 return known
             trace: Trace | str | None = against_call(tensors)
-            if trace is None:
-                result, trace = record(partial(self.module, *arguments), tensors, self.numbers)
+            call = partial(self.module, *arguments)
+            if self.trains and len(self.shapes) == MOST_TRAINED_SHAPES:
+                return f"it needs gradients, and {MOST_TRAINED_SHAPES} shapes are compiled already"
+            if trace is None and self.trains:
+                trace = rehearse(call, tensors, self.numbers)
+            elif trace is None:
+                result, trace = record(call, Recorder(tensors, self.numbers, 0))
                 results.append(result)
             numbers = {number: tensors[number] for number in self.numbers}
             shape = (

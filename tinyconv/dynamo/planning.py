@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,20 +17,29 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from tinyconv.dynamo.autograd import Differentiable
+from tinyconv.dynamo.rehearsal import may_need_gradient
+from tinyconv.dynamo.running import Runner
 from tinyconv.dynamo.tracing import Mode, Trace, is_dense, is_pure, memory_order, root
 from tinyconv.errors import Error, UnsupportedError
+from tinyconv.frontends.builder.functions import detach
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.pytorch.translation import Translation, op_name
 from tinyconv.ir import ops
+from tinyconv.ir.ops.elementwise import QUANTIZING
 from tinyconv.ir.types import Layout
-from tinyconv.program import compile
 
 DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 ORDERINGS = ("topk", "sort")
 
 
+def _copy(blank: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """ATen's pure `copy` has no gradient."""
+    return torch.empty_like(blank).copy_(source)
+
+
 def _call(node: Node, values: Mapping[Node, Any]) -> Any:
-    target: Any = node.target
+    target: Any = _copy if node.target is torch.ops.aten.copy.default else node.target
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     return target(*args, **kwargs)
 
@@ -64,6 +72,12 @@ def _is_view(node: Node) -> bool:
     return bool(node.meta.get("base")) and is_pure(node)
 
 
+def _is_better_in_torch(op: ops.Op) -> bool:
+    """There, a lookup's gradient is scattered, and rounding passes one straight through."""
+    is_rounding = isinstance(op, ops.Elementwise) and op.function in QUANTIZING
+    return is_rounding or isinstance(op, ops.Gather)
+
+
 def _with_items(node: Node) -> list[Node]:
     """A call, and the nodes that pick its results apart; a tuple cannot cross between engines."""
     return [node, *(user for user in node.users if user.target is operator.getitem)]
@@ -90,6 +104,14 @@ class _Translation(Translation):
                 )
                 self.inputs.append(source)
         self.call(node)
+        is_cut = not node.meta.get("mode", (False, True))[1] and isinstance(
+            self.results[node], Value
+        )
+        if is_cut and any(
+            may_need_gradient(root(source)) or source.meta.get("needs")
+            for source in node.all_input_nodes
+        ):
+            self.results[node] = detach(self.results[node])
 
     def convert(self, node: Node) -> Any:
         if not (parts := node.meta.get("parts")):
@@ -115,27 +137,25 @@ class _Segment:
     device: torch.device
     nodes: list[Node] = field(default_factory=list)
 
-    def compile(self, outputs: Sequence[Node], mode: Mode, **options: Any) -> None:
-        graph, threads = self.translation.graph, torch.get_num_threads()
+    def compile(self, outputs: Sequence[Node], trace: Trace, **options: Any) -> None:
+        graph, self.inputs, self.outputs = self.translation.graph, self.translation.inputs, outputs
         for node in outputs:
             graph.output(self.translation.results[node], layout=layout_of(node))
-        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            self.program = compile(graph, target=self.device.type, threads=threads, **options)
-        self.inputs = self.translation.inputs
-        ports = zip((*self.inputs, *outputs), (*graph.inputs, *graph.outputs), strict=True)
-        # Each of torch's ops costs tens of microseconds once a network has emptied the caches.
-        self.orders = [
-            (node, None if port.layout == Layout.plain(len(port.shape)) else port.layout.order)
-            for node, port in ports
-        ]
-        self.makers = [(node, _in_mode(_maker(node), node, mode)) for node in outputs]
+        makers = [_maker(node) for node in outputs]
+        wanted = [n for n, x in enumerate(self.inputs) if may_need_gradient(x)]
+        self.run: Callable[..., Sequence[torch.Tensor]]
+        if wanted:
+            parameters = [n for n, x in enumerate(self.inputs) if x.meta.get("is_parameter")]
+            self.run = Differentiable(
+                graph.network, self.device, wanted, parameters, makers, **options
+            )
+        else:
+            makers = [_in_mode(*pair, trace.mode) for pair in zip(makers, outputs, strict=True)]
+            self.run = Runner(graph, self.device, makers, **options)
         del self.translation
 
     def __call__(self, values: dict[Node, Any]) -> None:
-        for node, make in self.makers:
-            values[node] = make()
-        stored = [values[n].permute(order) if order else values[n] for n, order in self.orders]
-        self.program.run_into(stored[: len(self.inputs)], stored[len(self.inputs) :])
+        values.update(zip(self.outputs, self.run(*map(values.get, self.inputs)), strict=True))
 
 
 Step = _Segment | Node
@@ -149,11 +169,16 @@ class _Divider:
         self.views: set[Node] = set()  # those that a program can make for itself
         self.steps: list[Step] = []
         self.waiting: list[Node] = []  # views and constants: torch makes them only if it must
+        self.overdue: set[Node] = set()  # what waiting effects will write
         self.segment: _Segment | None = None
         self.refusals: dict[str, str] = {}
 
     def place(self, call: Node) -> None:
         group, written = _with_items(call), list(map(root, call.meta.get("writes", ())))
+        if not self.overdue.isdisjoint(map(root, call.all_input_nodes)):
+            self.close()
+        if self.move(call, written):
+            return
         is_constant = not call.meta.get("effect") and all(n.op != "placeholder" for n in written)
         if is_constant and all(source in self.constants for source in call.all_input_nodes):
             self.constants.update((node, _call(node, self.constants)) for node in group)
@@ -170,6 +195,18 @@ class _Divider:
             self.waiting += group
         else:
             self.compile(group)
+
+    def move(self, call: Node, written: Sequence[Node]) -> bool:
+        """Put an effect before or after the present program, if `rehearsal` allows that."""
+        if (moves := call.meta.get("moves")) == "late":
+            self.waiting.append(call)
+            self.overdue.update(written)
+        elif moves:
+            reads = self.segment.translation.inputs if self.segment else ()
+            if call.all_input_nodes != written or not set(written).isdisjoint(map(root, reads)):
+                self.close()
+            self.steps.append(call)
+        return bool(moves)
 
     def only_moves(self, call: Node) -> bool:
         """Leaving such an op to torch costs nothing, so nobody needs to hear of it."""
@@ -198,7 +235,9 @@ class _Divider:
                         _is_view(call) or (is_dense(like) and not node.meta.get("base"))
                     ):
                         raise UnsupportedError(f"{op_name(call)}: its result is no new tensor")
-            added = (node.op for node in trial.graph.network.nodes)
+            added = [node.op for node in trial.graph.network.nodes]
+            if call.meta.get("needs") and any(map(_is_better_in_torch, added)):
+                raise UnsupportedError("torch has a better gradient for it")
             if any(isinstance(op, ops.Gather) and op.checked for op in added):
                 raise UnsupportedError("torch has its own error for an index out of range")
             if op_name(call) in ORDERINGS:
@@ -218,7 +257,7 @@ class _Divider:
 
     def close(self) -> None:
         self.steps += [*filter(None, [self.segment]), *self.waiting]
-        self.segment, self.waiting = None, []
+        self.segment, self.waiting, self.overdue = None, [], set()
 
 
 def _replay(node: Node, values: dict[Node, Any]) -> None:
@@ -235,6 +274,15 @@ def _replay(node: Node, values: dict[Node, Any]) -> None:
     values[node] = result
 
 
+def _on_copies(step: Callable[..., None], nodes: Sequence[Node], values: dict[Node, Any]) -> None:
+    """A backward pass may need operands that a later step overwrites."""
+    originals = {node: values[node] for node in nodes}
+    with torch.enable_grad():
+        values.update((node, x.clone()) for node, x in originals.items())
+    step(values)
+    values.update(originals)
+
+
 class Plan:
     """Replays a trace. `weights`, by the numbers of its inputs, are taken to be constants."""
 
@@ -247,13 +295,13 @@ class Plan:
 
         # From the end back: the steps that are needed, each with the values that it reads last.
         needed = set(trace.graph.output_node().all_input_nodes)
-        memory = set(map(root, needed))
+        memory, overwritten = set(map(root, needed)), set[Node]()
         self._steps: list[tuple[Callable[[dict[Node, Any]], None], set[Node]]] = []
         for step in reversed(divider.steps):
             if isinstance(step, _Segment):
                 if not (outputs := [node for node in step.nodes if node in needed]):
                     continue
-                step.compile(outputs, trace.mode, **options)
+                step.compile(outputs, trace, **options)
                 run: Callable[[dict[Node, Any]], None] = step
                 reads = step.inputs
             else:
@@ -263,7 +311,12 @@ class Plan:
                     continue
                 run = _in_mode(partial(_replay, step), step, trace.mode)
                 reads = step.all_input_nodes
+            is_reader = isinstance(step, _Segment) or (is_pure(step) and not _is_view(step))
+            if is_reader and (shielded := [node for node in reads if root(node) in overwritten]):
+                run = partial(_on_copies, run, shielded)
             self._steps.append((run, set(reads) - needed))
+            if trace.trains and isinstance(step, Node) and "moves" not in step.meta:
+                overwritten.update(map(root, step.meta.get("writes", ())))
             needed.update(reads)
             memory.update(map(root, reads))
         self._steps.reverse()

@@ -13,7 +13,6 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 TARGETS = ("cpu", "cuda")
-NEEDS_GRADIENTS = "it needs gradients; call the model under torch.no_grad()"
 ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE = torch.autograd.grad_mode._exit_inference_mode
 
@@ -57,11 +56,7 @@ def _reads_gradients(node: Node) -> bool:
     return any(x.requires_grad for x in examples(node.all_input_nodes))
 
 
-def _needs_gradients(module: GraphModule, arguments: Sequence[Any]) -> bool:
-    inputs = examples(module.graph.find_nodes(op="placeholder"))
-    given = (x for x in arguments if isinstance(x, torch.Tensor))
-    if any(x.requires_grad != after.requires_grad for x, after in zip(given, inputs, strict=True)):
-        return True
+def needs_gradients(module: GraphModule) -> bool:
     modes = [torch.is_grad_enabled()]
     for node in module.graph.nodes:
         if node.target is torch._C._set_grad_enabled:
@@ -77,8 +72,10 @@ def _needs_gradients(module: GraphModule, arguments: Sequence[Any]) -> bool:
 
 def against_graph(module: GraphModule, arguments: Sequence[Any]) -> str | None:
     """`arguments` and torch's modes are those of the call for which Dynamo made the graph."""
-    if _needs_gradients(module, arguments):
-        return NEEDS_GRADIENTS
+    inputs, trains = examples(module.graph.find_nodes(op="placeholder")), needs_gradients(module)
+    given = (x for x in arguments if isinstance(x, torch.Tensor))
+    if any(x.requires_grad != after.requires_grad for x, after in zip(given, inputs, strict=True)):
+        return "it makes one of its arguments need gradients"
     for node in module.graph.nodes:
         name = getattr(node.target, "__name__", node.target)
         if node.target is torch.amp.autocast_mode._enter_autocast:
@@ -87,9 +84,13 @@ def against_graph(module: GraphModule, arguments: Sequence[Any]) -> str | None:
             continue
         if not node.op.startswith("call") or node.target in HARMLESS or name in VMAP:
             continue
+        if trains and name in ("requires_grad_", "detach_", "retain_grad"):
+            return f"it calls {name}"
         results = [leaf for leaf in tree_leaves(example(node)) if leaf is not None]
         is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-        if isinstance(node.target, torch._ops.HigherOrderOperator) or not (results or is_op):
+        # A call that needs gradients is rehearsed, so an op that is only an effect would run twice.
+        is_held = results or (is_op and not trains)
+        if isinstance(node.target, torch._ops.HigherOrderOperator) or not is_held:
             return f"{name} has an effect that a trace of ops cannot hold"
         measures = examples(node.all_input_nodes) and results and not examples([node])
         if measures and str(name).removeprefix("sym_").partition(".")[0] not in MEASURES:

@@ -56,6 +56,7 @@ class Trace:
     results: list[Any]  # nodes, and numbers that follow from shapes
     structure: pytree.TreeSpec
     mode: Mode  # the caller's
+    trains: bool = False  # whether it needs gradients
 
 
 def root(node: Node) -> Node:
@@ -124,8 +125,11 @@ def _run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return op(*args, **kwargs)
 
 
-class _Recorder(TorchDispatchMode):
-    """It never disturbs the run: once it cannot go on recording, it only notes why."""
+class Recorder(TorchDispatchMode):
+    """It never disturbs the run: once it cannot go on recording, it only notes why.
+
+    `inputs` are all that the run reads. Those numbered `fixed` always hold what they hold now.
+    """
 
     def __init__(self, inputs: Sequence[torch.Tensor], fixed: Collection[int], depth: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -249,7 +253,7 @@ class _Recorder(TorchDispatchMode):
     def decompose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace | None:
         if self.depth == DEEPEST_DECOMPOSITION or not (function := _decomposition(op)):
             return None
-        inner = _Recorder(_tensors((args, kwargs)), (), self.depth + 1)
+        inner = Recorder(_tensors((args, kwargs)), (), self.depth + 1)
         try:
             with inner.recording():
                 result = function(*args, **kwargs)
@@ -275,6 +279,12 @@ class _Recorder(TorchDispatchMode):
         return Trace(self.graph, self.inputs, list(results), structure, self.mode)
 
 
+def _is_unseen(write: Node, target: Node) -> bool:
+    """Whether a write leaves the value its old gradient, as under `no_grad` or through `detach`."""
+    is_hidden = target.target is aten.detach.default or write.meta["mode"] != target.meta["mode"]
+    return is_hidden or (bool(base := target.meta.get("base")) and _is_unseen(write, base))
+
+
 def _drop_copies(graph: Graph) -> None:
     """Overwriting all of a value that no other name reads again just makes a new value."""
     time = {node: number for number, node in enumerate(graph.nodes)}
@@ -288,6 +298,8 @@ def _drop_copies(graph: Graph) -> None:
         later = {n for n in families[memory] if any(time[user] > time[node] for user in n.users)}
         is_whole = is_dense(like) and like.nbytes == memory.meta["val"].untyped_storage().nbytes()
         if memory.op == "placeholder" or not is_whole or not later <= {target}:
+            continue
+        if _is_unseen(node, target):
             continue
         with graph.inserting_before(node):
             blank = _blank_like(graph, target)
@@ -303,22 +315,17 @@ def _drop_copies(graph: Graph) -> None:
         graph.erase_node(node)
 
 
-def record(
-    function: Callable[[], Any], tensors: Sequence[torch.Tensor], fixed: Collection[int]
-) -> tuple[Any, Trace | str]:
-    """The function's own result, and its trace or why there is none.
-
-    `tensors` are all that it reads. Those numbered `fixed` always hold what they hold now.
-    """
-    recorder, state = _Recorder(tensors, fixed, 0), torch._C._dynamo.guards.GlobalStateGuard()
+def record(function: Callable[[], Any], recorder: Recorder) -> tuple[Any, Trace | str]:
+    """The function's own result, and its trace or why there is none."""
+    state = torch._C._dynamo.guards.GlobalStateGuard()
     # Autograd would break up `linear` and its like before the recorder saw them.
     with torch._C._AutoDispatchBelowAutograd(), recorder.recording():
         result = function()
     if not state.check():
         return result, "it changes one of torch's settings"
     # Even without gradients, a view of a parameter says that it requires them.
-    leaves = {id(x) for x in _tensors(result) if x.requires_grad and x._base is None}
-    if leaves.difference(map(id, tensors)):
+    leaves = [x for x in _tensors(result) if x.requires_grad and x._base is None]
+    if any(recorder.nodes.get(x) not in recorder.inputs for x in leaves):
         return result, "it makes a tensor that needs gradients"
     try:
         return result, recorder.finish(result)

@@ -129,6 +129,15 @@ def moments(
         return x - rough - error, functions.relu(square - error * error)
 
 
+def batch_statistics(x: Value) -> tuple[Value, Value]:
+    """Each channel's mean and variance. Like torch's batch norm, it makes do with a rounded mean."""
+    with building("statistics", None, x=x) as (step, _):
+        dims = (0, *range(2, x.ndim))
+        center = step.add(ops.Reduce("mean", dims, True), x, part="mean")
+        spread = step.add(ops.Reduce("mean", dims, True, 2), x, center, part="variance")
+        return shapes.flatten(center), shapes.flatten(spread)
+
+
 def var(
     x: Operand,
     dim: Ints | None = None,

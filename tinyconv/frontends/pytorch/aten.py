@@ -193,6 +193,23 @@ def _batch_statistics(
     return (layers.batch_norm(centered, mean, variance, weight, bias, eps=eps),)
 
 
+@converts("_native_batch_norm_legit_functional")
+def _training_batch_norm(
+    x: Value, weight: Operand, bias: Operand, *statistics_and_options: Any
+) -> tuple[Value, ...]:
+    """The result, the batch's mean and inverse deviation, and the new running statistics."""
+    old_mean, old_variance, training, momentum, eps = statistics_and_options
+    if not training:
+        raise UnsupportedError("it is only supported in training mode")
+    mean, variance = reductions.batch_statistics(x)
+    y = layers.batch_norm(x, mean, variance, weight, bias, eps=eps)
+    mean, variance = functions.detach(mean), functions.detach(variance)
+    count = x.node.type.size // x.shape[1]
+    new_mean = old_mean * (1 - momentum) + mean * momentum
+    new_variance = old_variance * (1 - momentum) + variance * (momentum * count / max(count - 1, 1))
+    return y, mean, functions.rsqrt(variance + eps), new_mean, new_variance
+
+
 @converts("batch_norm")
 def _either_batch_norm(
     x: Value,

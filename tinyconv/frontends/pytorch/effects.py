@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 TRAINING_FLAGS = ("train", "training", "use_input_stats")
 
 
-def _by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     declared = op._schema.arguments
     defaults = {argument.name: argument.default_value for argument in declared}
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
@@ -21,14 +21,14 @@ def is_random(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Dropout and the ops that contain it are random only while they drop something."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False
-    given = _by_name(op, args, kwargs)
+    given = by_name(op, args, kwargs)
     share = given.get("p" if "dropout" in op.__name__ else "dropout_p")
     return share != 0 and not any(given.get(flag) is False for flag in TRAINING_FLAGS)
 
 
 def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The operands that it overwrites. That includes a norm's statistics, which no schema says."""
-    given, schema = _by_name(op, args, kwargs), torch._C._SchemaInfo(op._schema)
+    given, schema = by_name(op, args, kwargs), torch._C._SchemaInfo(op._schema)
     schema.add_argument_values({k: given[k] for k in TRAINING_FLAGS if type(given.get(k)) is bool})
     gathers = any(word in op.__name__ for word in ("update_stats", "gather_stats"))
     names = (n for n in given if schema.is_mutable(n) or (gathers and n.startswith("running_")))

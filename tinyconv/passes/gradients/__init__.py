@@ -22,13 +22,26 @@ from tinyconv.passes.gradients.rules import cotangent_of
 from tinyconv.passes.gradients.sweep import Sweep
 
 
+def _passes_on(node: Node) -> bool:
+    """A quantised value is followed too, so that it is refused and not taken for a constant."""
+    is_real = node.type.dtype in FLOATS or node.op == ops.Elementwise("quantize_linear")
+    return is_real and node.op != ops.Elementwise("detach")
+
+
+def upstream(network: Network, results: Collection[str]) -> set[str]:
+    """The values that the cotangents of some others reach."""
+    found = set(results)
+    for node in reversed(network.nodes):
+        if node.name in found and _passes_on(node):
+            found.update(node.inputs)
+    return found
+
+
 def varying(network: Network, wrt: Collection[str]) -> set[str]:
     """The values that need a gradient if those in `wrt` do."""
     found = set(wrt)
     for node in network.nodes:
-        # A quantised value is followed too, so that it is refused and not taken for a constant.
-        is_real = node.type.dtype in FLOATS or node.op == ops.Elementwise("quantize_linear")
-        if is_real and node.op != ops.Elementwise("detach") and found.intersection(node.inputs):
+        if _passes_on(node) and found.intersection(node.inputs):
             found.add(node.name)
     return found
 

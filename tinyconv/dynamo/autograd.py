@@ -1,0 +1,149 @@
+"""A graph as one node of torch's autograd, with a compiled program for each direction.
+
+With `create_graph=True` the backward graph is itself such a node, so any order works.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from tinyconv.compiler.options import Options
+from tinyconv.dynamo.running import Maker, Runner, on_device
+from tinyconv.dynamo.screening import is_plain
+from tinyconv.errors import UnsupportedError
+from tinyconv.frontends.builder.graph import Graph
+from tinyconv.ir import ops
+from tinyconv.ir.graph import Network, Node, Output
+from tinyconv.ir.names import Namer
+from tinyconv.passes.gradients import differentiate, upstream, varying
+from tinyconv.passes.gradients.saving import backward_half, choose_saved, natural_layouts
+from tinyconv.passes.graph.padding import canonicalize_padding
+from tinyconv.passes.graph.rewriter import eliminate_dead_code
+
+Places = tuple[int, ...]
+Tensors = Sequence[torch.Tensor]
+
+
+def _torch_keeps(network: Network, node: Node) -> bool:
+    """Whether torch saves an input too, so that a program cannot count on overwriting it."""
+    return any(
+        isinstance(reader.op, ops.Conv | ops.ConvTranspose | ops.Linear | ops.Matmul)
+        or reader.op == ops.Elementwise("mul")
+        or (isinstance(reader.op, ops.BatchNorm) and node.name not in reader.inputs[1:3])
+        for reader in network.readers(node)
+    )
+
+
+class Differentiable:
+    """Inputs go by place: those `wanted` need gradients, and `parameters` hold still until then."""
+
+    def __init__(
+        self,
+        network: Network,
+        device: torch.device,
+        wanted: Collection[int],
+        parameters: Collection[int] = (),
+        makers: Sequence[Maker] = (),
+        **options: Any,
+    ) -> None:
+        self.network = network = canonicalize_padding(network)
+        self.device, self.options, self.wanted = device, options, wanted
+        self.backward, self.again = cache(self._backward), cache(self._again)
+        active = varying(network, [network.inputs[place].name for place in wanted])
+        self.active = tuple(n for n, o in enumerate(network.outputs) if o.value in active)
+
+        joint, cotangents, _ = self._joint(self.active)
+        with on_device(device):
+            layouts = natural_layouts(joint, Options(device.type).resolve().target)
+        places = {node.name: place for place, node in enumerate(network.inputs)}
+        saved = choose_saved(joint, cotangents)
+        # A result is never kept itself, since the caller may write to it.
+        held = [
+            n
+            for n in saved
+            if n in places and (places[n] in parameters or _torch_keeps(network, network[n]))
+        ]
+        made = [name for name in saved if name not in held]
+        self.held, self.saved = (
+            [places[name] for name in held],
+            {n: layouts[n] for n in held + made},
+        )
+
+        new_name = Namer({output.name for output in network.outputs})
+        outputs = (*network.outputs, *(Output(new_name("saved"), n, layouts[n]) for n in made))
+        extras = (
+            n for n in joint.nodes if n.name not in network.by_name and n.name not in cotangents
+        )
+        forward = eliminate_dead_code(Network((*network.nodes, *extras), outputs))
+        self.forward = Runner(Graph().with_network(forward), device, makers, **options)
+        self.backward(self.active)
+
+    def _joint(self, seeded: Places) -> tuple[Network, list[str], list[int]]:
+        """With cotangents for some outputs: also their names, and the inputs that they reach."""
+        network, seeds = self.network, [self.network.outputs[place] for place in seeded]
+        reached = upstream(network, [seed.value for seed in seeds])
+        places = [place for place in self.wanted if network.inputs[place].name in reached]
+        joint = differentiate(network, seeds, [network.inputs[place].name for place in places])
+        cotangents = [node.name for node in joint.inputs[len(network.inputs) :]]
+        return eliminate_dead_code(joint), cotangents, places
+
+    def _backward(self, seeded: Places) -> tuple[Runner | None, list[int]]:
+        """It is cut from the same graph whatever is seeded, so that it finds what was saved."""
+        joint, cotangents, places = self._joint(seeded)
+        if not places:
+            return None, []
+        half = Graph().with_network(backward_half(joint, cotangents, self.saved))
+        return Runner(half, self.device, **self.options), places
+
+    def _again(self, seeded: Places, wanted: Places) -> tuple[Differentiable, list[int]]:
+        joint, _, places = self._joint(seeded)
+        return Differentiable(joint, self.device, wanted, **self.options), places
+
+    def __call__(self, *inputs: torch.Tensor) -> Tensors:
+        with torch.enable_grad():
+            return _Node.apply(self, *inputs)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: Differentiable, *inputs: torch.Tensor) -> Tensors:
+        made, count = graph.forward(*inputs), len(graph.network.outputs)
+        ctx.save_for_backward(*(inputs[place] for place in graph.held), *made[count:])
+        ctx.mark_non_differentiable(*(made[n] for n in range(count) if n not in graph.active))
+        ctx.set_materialize_grads(False)
+        ctx.graph, ctx.inputs = graph, inputs
+        ctx.versions = [x.is_inference() or x._version for x in inputs]
+        return tuple(made[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[torch.Tensor | None, ...]:
+        graph, saved = ctx.graph, ctx.saved_tensors
+        seeded = tuple(place for place in graph.active if cotangents[place] is not None)
+        given = [cotangents[place] for place in seeded]
+        if not all(map(is_plain, given)):
+            raise UnsupportedError("tinyconv's backward pass takes only plain, dense gradients")
+        if torch.is_grad_enabled() and seeded:
+            given = [*ctx.inputs, *given]
+            run, places = graph.again(
+                seeded, tuple(n for n, x in enumerate(given) if x.requires_grad)
+            )
+            _check_unchanged(run.network, ctx.inputs, ctx.versions)
+        else:
+            (run, places), given = graph.backward(seeded), [*saved, *given]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.inputs
+        found = dict(zip(places, run(*given) if places else (), strict=True))
+        return None, *map(found.get, range(len(ctx.versions)))
+
+
+def _check_unchanged(network: Network, inputs: Tensors, versions: Sequence[int]) -> None:
+    for node, x, version in zip(network.inputs, inputs, versions, strict=False):
+        if network.readers(node) and (x.is_inference() or x._version) != version:
+            raise RuntimeError(
+                "with create_graph=True, tinyconv computes the forward pass again, but one of its "
+                f"inputs, of shape {tuple(x.shape)}, has been modified by an inplace operation"
+            )

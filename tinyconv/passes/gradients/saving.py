@@ -1,0 +1,110 @@
+"""Cuts a graph with its gradients in two, for training: what the first half saves, the second reads.
+
+    %c = conv(%x, %w)                           forward: saves %c
+    %y = relu(batch_norm(%c, ...))        ->    backward: %y.again = relu(batch_norm(%c, ...))
+    %dv = weight_gradient(%y, %dz)                        %dv = weight_gradient(%y.again, %dz)
+
+A value that follows cheaply from saved ones is made again for each reader, which then fuses it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from tinyconv.ir import ops
+from tinyconv.ir.graph import Binding, Network, Node
+from tinyconv.ir.names import Namer
+from tinyconv.ir.target import Target
+from tinyconv.ir.types import Layout
+from tinyconv.passes.graph.layout import preferred_layout
+
+DEEPEST_RECOMPUTATION = 6
+MOST_READ = 1.25  # to make a value again, in its own sizes
+SMALL = 8  # times fewer bytes than its reader, as a norm's statistics have
+
+
+def _is_cheap(network: Network, node: Node) -> bool:
+    """Two kernels may round a value differently, so a test for equality is made only once."""
+    own_loops = ops.Input | ops.Gather | ops.Recurrence
+    if isinstance(node.op, own_loops) or node.op == ops.Elementwise("eq") or not node.type.size:
+        return False
+    return not network.formula(node).combine
+
+
+def _backward_nodes(joint: Network, cotangents: Collection[str]) -> set[str]:
+    found = set(cotangents)
+    for node in joint.nodes:
+        if found.intersection(node.inputs):
+            found.add(node.name)
+    return found
+
+
+def choose_saved(joint: Network, cotangents: Collection[str]) -> list[str]:
+    """`joint` has no dead code, and `cotangents` are some of its inputs."""
+    backward, saved = _backward_nodes(joint, cotangents), dict[str, Node]()
+
+    def sources(node: Node, depth: int) -> set[Node]:
+        found = set()
+        for x in joint.operands(node):
+            if joint.bindings[x.name] < Binding.INPUT:
+                continue
+            is_small = SMALL * x.type.bytes <= node.type.bytes
+            goes_on = depth and x.name not in saved and not is_small and _is_cheap(joint, x)
+            found |= sources(x, depth - 1) if goes_on else {x}
+        return found
+
+    read = joint.results.union(*(joint[name].inputs for name in backward)) - backward
+    for node in (
+        n for n in joint.nodes if n.name in read and joint.bindings[n.name] == Binding.INPUT
+    ):
+        others = sources(node, DEEPEST_RECOMPUTATION) if _is_cheap(joint, node) else {node}
+        new = [x for x in others if x.name not in saved and not isinstance(x.op, ops.Input)]
+        is_better = (
+            sum(x.type.bytes for x in new) < node.type.bytes
+            and sum(x.type.bytes for x in others) <= MOST_READ * node.type.bytes
+        )
+        saved |= {x.name: x for x in (others if is_better else [node])}
+    return [node.name for node in joint.nodes if node.name in saved]
+
+
+def natural_layouts(network: Network, target: Target) -> dict[str, Layout]:
+    """A forecast of `assign_layout`, since a saved value's is fixed before either half compiles."""
+    found: dict[str, Layout] = {}
+    for node in network.nodes:
+        rank = len(node.type.shape)
+        alike = [x for x in network.operands(node) if len(x.type.shape) == rank]
+        if isinstance(node.op, ops.Conv | ops.ConvTranspose):
+            found[node.name] = preferred_layout(node.type, target, "auto")
+        elif isinstance(node.op, ops.Linear | ops.Matmul | ops.Reshape) or not alike:
+            found[node.name] = node.type.layout
+        else:
+            order = found[max(alike, key=lambda x: x.type.size).name].order
+            found[node.name] = Layout(
+                tuple(map(node.op.dims.index, order)) if isinstance(node.op, ops.Permute) else order
+            )
+    return found
+
+
+def backward_half(
+    joint: Network, cotangents: Collection[str], saved: Mapping[str, Layout]
+) -> Network:
+    """Its inputs are the saved values, in these layouts, and then the cotangents."""
+    nodes, backward = dict[str, Node](), _backward_nodes(joint, cotangents)
+    new_name = Namer(joint.by_name, nodes)
+    for name, layout in saved.items():
+        type_ = replace(joint[name].type, layout=layout)
+        nodes[name] = Node(name, ops.Input(type_), (), type_, name)
+
+    def again(name: str, made: dict[str, str]) -> str:
+        if name not in nodes and name not in made:
+            inputs = tuple(again(operand, made) for operand in joint[name].inputs)
+            made[name] = own = new_name(f"{name}.again") if inputs else name
+            nodes[own] = replace(joint[name], name=own, inputs=inputs)
+        return made.get(name, name)
+
+    for node in (node for node in joint.nodes if node.name in backward):
+        made = dict[str, str]()
+        nodes[node.name] = replace(node, inputs=tuple(again(x, made) for x in node.inputs))
+    outputs = [replace(output, value=again(output.value, {})) for output in joint.outputs]
+    return Network(tuple(nodes.values()), tuple(outputs))
