@@ -18,7 +18,7 @@ from benchmarks import networks
 from benchmarks.gpu.racing import with_batch_norm_folded
 from tests.cuda.stub import Driver, Stream
 from tests.helpers import assert_close, graph_of
-from tinyconv.dynamo import planning, tracing, versions
+from tinyconv.dynamo import planning, running, tracing, versions
 from tinyconv.runtime.cuda import nvrtc, timing
 
 ROOT = Path(__file__).parent.parent.parent
@@ -154,7 +154,7 @@ def test_torch_compile_follows_the_ops_to_a_device_and_never_reads_its_weights(m
             (),
         )
     targets = []
-    monkeypatch.setattr(planning, "compile", lambda graph, target, threads: targets.append(target))
+    monkeypatch.setattr(running, "compile", lambda graph, target, threads: targets.append(target))
     shape = versions.Versions(trace, {}, [1], range(0), planning.Plan)
     assert not shape.plan([x, weight]).refusals
     assert sorted(targets) == ["cpu", "cuda"] and not shape.watched

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tinyconv.compiler.options import Options
-from tinyconv.dynamo.running import Maker, Runner, on_device
+from tinyconv.dynamo.running import Maker, Runner, on_device, recycling
 from tinyconv.dynamo.screening import is_plain
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder.graph import Graph
@@ -20,7 +20,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node, Output
 from tinyconv.ir.names import Namer
 from tinyconv.passes.gradients import differentiate, upstream, varying
-from tinyconv.passes.gradients.saving import backward_half, choose_saved, natural_layouts
+from tinyconv.passes.gradients.saving import backward_half, choose_saved, heavy_last, natural_layouts
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 
@@ -58,7 +58,8 @@ class Differentiable:
 
         joint, cotangents, _ = self._joint(self.active)
         with on_device(device):
-            layouts = natural_layouts(joint, Options(device.type).resolve().target)
+            self.target = Options(device.type).resolve().target
+        layouts = natural_layouts(joint, self.target)
         places = {node.name: place for place, node in enumerate(network.inputs)}
         saved = choose_saved(joint, cotangents)
         # A result is never kept itself, since the caller may write to it.
@@ -79,8 +80,11 @@ class Differentiable:
             n for n in joint.nodes if n.name not in network.by_name and n.name not in cotangents
         )
         forward = eliminate_dead_code(Network((*network.nodes, *extras), outputs))
+        relay, size = self.backward(self.active)[0], sum(joint[name].type.bytes for name in made)
+        # Unless the last gradients could take that memory, it is kept for the next step.
+        if makers and device.type == "cpu" and 4 * relay.late_bytes < size:
+            makers = [*makers, *(recycling(joint[name].type, layouts[name]) for name in made)]
         self.forward = Runner(Graph().with_network(forward), device, makers, **options)
-        self.backward(self.active)
 
     def _joint(self, seeded: Places) -> tuple[Network, list[str], list[int]]:
         """With cotangents for some outputs: also their names, and the inputs that they reach."""
@@ -91,13 +95,10 @@ class Differentiable:
         cotangents = [node.name for node in joint.inputs[len(network.inputs) :]]
         return eliminate_dead_code(joint), cotangents, places
 
-    def _backward(self, seeded: Places) -> tuple[Runner | None, list[int]]:
+    def _backward(self, seeded: Places) -> tuple[_Relay, list[int]]:
         """It is cut from the same graph whatever is seeded, so that it finds what was saved."""
         joint, cotangents, places = self._joint(seeded)
-        if not places:
-            return None, []
-        half = Graph().with_network(backward_half(joint, cotangents, self.saved))
-        return Runner(half, self.device, **self.options), places
+        return _Relay(backward_half(joint, cotangents, self.saved), self), places
 
     def _again(self, seeded: Places, wanted: Places) -> tuple[Differentiable, list[int]]:
         joint, _, places = self._joint(seeded)
@@ -106,6 +107,29 @@ class Differentiable:
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
         with torch.enable_grad():
             return _Node.apply(self, *inputs)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _Relay:
+    """A backward network as programs that run in turn, with only what they need kept between."""
+
+    def __init__(self, network: Network, owner: Differentiable) -> None:
+        pieces = heavy_last(network, owner.target) if network.outputs else []
+        self.runners = [Runner(Graph().with_network(p), owner.device, **owner.options) for p in pieces]
+        self.late_bytes = sum(p[name].type.bytes for p in pieces[1:] for name in p.results)
+        self.reads = [[node.name for node in piece.inputs] for piece in pieces]
+        self.writes = [piece.outputs for piece in pieces]
+        self.inputs, self.outputs = [node.name for node in network.inputs], network.outputs
+
+    def __call__(self, given: list[torch.Tensor]) -> Tensors:
+        """It empties `given`."""
+        values, results = dict(zip(self.inputs, given, strict=True)), {}
+        given.clear()
+        for run, reads, writes in zip(self.runners, self.reads, self.writes, strict=True):
+            values = {name: values[name] for name in reads}
+            made = run(*values.values())
+            values.update((output.value, x) for output, x in zip(writes, made, strict=True))
+            results.update(zip(writes, made, strict=True))
+        return [results[output] for output in self.outputs]
 
 
 class _Node(torch.autograd.Function):
@@ -121,23 +145,24 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[torch.Tensor | None, ...]:
-        graph, saved = ctx.graph, ctx.saved_tensors
+        graph, saved, inputs = ctx.graph, list(ctx.saved_tensors), ctx.inputs
         seeded = tuple(place for place in graph.active if cotangents[place] is not None)
         given = [cotangents[place] for place in seeded]
         if not all(map(is_plain, given)):
             raise UnsupportedError("tinyconv's backward pass takes only plain, dense gradients")
-        if torch.is_grad_enabled() and seeded:
-            given = [*ctx.inputs, *given]
-            run, places = graph.again(
-                seeded, tuple(n for n, x in enumerate(given) if x.requires_grad)
-            )
-            _check_unchanged(run.network, ctx.inputs, ctx.versions)
-        else:
-            (run, places), given = graph.backward(seeded), [*saved, *given]
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            del ctx.inputs
-        found = dict(zip(places, run(*given) if places else (), strict=True))
-        return None, *map(found.get, range(len(ctx.versions)))
+            ctx.inputs = None
+            ctx.maybe_clear_saved_tensors()
+        if torch.is_grad_enabled() and seeded:
+            wanted = tuple(n for n, x in enumerate([*inputs, *given]) if x.requires_grad)
+            again, places = graph.again(seeded, wanted)
+            _check_unchanged(again.network, inputs, ctx.versions)
+            gradients = again(*inputs, *given)
+        else:
+            relay, places = graph.backward(seeded)
+            saved += given
+            gradients = relay(saved)
+        return None, *map(dict(zip(places, gradients, strict=True)).get, range(len(ctx.versions)))
 
 
 def _check_unchanged(network: Network, inputs: Tensors, versions: Sequence[int]) -> None:

@@ -6,15 +6,21 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
 from tinyconv.frontends.builder.graph import Graph, Port
+from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.index import row_major
-from tinyconv.ir.types import Layout
+from tinyconv.ir.types import Layout, TensorType
 from tinyconv.program import compile
+from tinyconv.runtime.cpu.executable import Arenas, CpuBackend
+from tinyconv.runtime.memory import Results
 
 Maker = Callable[[], torch.Tensor]
+# Programs run one after another, so they share their working memory for as long as any lives.
+ARENAS = WeakValueDictionary[str, Arenas]()
 
 
 def on_device(device: torch.device) -> Any:
@@ -28,6 +34,12 @@ def _maker(port: Port, device: torch.device) -> Maker:
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
+def recycling(type_: TensorType, layout: Layout) -> Maker:
+    """On the CPU, it takes the memory of its last tensor if that is gone. Fresh pages are slow."""
+    results, shape = Results(type_.logical("saved")), layout.shape(type_.shape)
+    return lambda: to_tensor(layout.load(results(shape), type_.shape))
+
+
 class Runner:
     """`makers` give the tensors for the first results. The others lie as their layouts say."""
 
@@ -37,6 +49,8 @@ class Runner:
         with on_device(device):
             threads = torch.get_num_threads()
             self._program = compile(graph, target=device.type, threads=threads, **options)
+        if isinstance(backend := self._program.backend, CpuBackend):
+            backend.borrow_from(ARENAS.setdefault("cpu", Arenas()))
         self._makers = [*makers, *(_maker(port, device) for port in graph.outputs[len(makers) :])]
         # Each of torch's ops costs tens of microseconds once a network has emptied the caches.
         self._orders = [

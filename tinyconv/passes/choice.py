@@ -158,7 +158,8 @@ def _gradient_candidates(
     if op.algorithm != "winograd":
         part = max(min(fitting, pixels // LEAST_PARTS), SHORTEST_PART)
         stages = math.prod(weight[1:]) >= LEAST_PACKED_READS and outputs > 1
-        for own in (part, 0):
+        is_heavy = 4 * math.prod(weight) * (pixels // part) > layer.x.size  # all the parts are
+        for own in (part, 0)[: 1 + is_heavy]:
             yield replace(op, algorithm="direct", part=own, staged_weights=stages)
     is_allowed = op.algorithm == "auto" and not _against_winograd(op.conv, weight, setting.winograd)
     if op.algorithm == "winograd" or is_allowed:

@@ -61,7 +61,7 @@ from tinyconv.passes.loop.tree import axis_of, conditions, edit, find_loop, nest
 
 ACCUMULATORS = 4  # vectors, which hide the latency of adding
 MOST_ROWS = 16
-LEAST_DIVIDED_PLANE = 100
+LEAST_DIVIDED_PLANE, LEAST_LINE = 100, 16
 LONGEST_STRIDED_ROW, MOST_STRIDED_BYTES = 1024, 512 << 10  # either keeps a block in the cache
 FEWEST_HELD_OPERATIONS = 3  # fewer sums and products are done again
 
@@ -82,13 +82,16 @@ def _in_parts(rewriter: Rewriter, node: Node, foreseen: Network) -> Node | None:
         return None
     formula, (_, terms, run) = rewriter.open(node), row_shape(foreseen, node)
     long = [axis for axis in formula.over if axis.extent != 1]
+    indices = Contraction(formula).input.indices
+    dims = [dim for dim, position in enumerate(indices) if position.variable in long]
     if run > 1 and len(long) > 1:
         if terms < LEAST_DIVIDED_PLANE:
             return None
-        part, value = long[0], formula.value
-        over = tuple(axis for axis in formula.over if axis != part)
+        is_wide = typical(long[-1].extent) >= LEAST_LINE
+        parts, value = long[: len(long) - 1 if is_wide and 0 in dims else 1], formula.value
+        over = tuple(axis for axis in formula.over if axis not in parts)
     else:
-        along = next((i.variable for i in Contraction(formula).input.indices[-1:]), None)
+        along = next((i.variable for i in indices[-1:]), None)
         if along is None or along not in formula.over:
             return None
         counts = (
@@ -98,9 +101,9 @@ def _in_parts(rewriter: Rewriter, node: Node, foreseen: Network) -> Node | None:
             return None
         part, turn = Var("lane", count), Var(along.name, along.extent // count)
         over = tuple(turn if axis == along else axis for axis in formula.over)
-        value = substitute(formula.value, {along: count * turn + part})
-    sums = rewriter.compute("reduce", Formula((*formula.axes, part), value, over, formula.combine))
-    rest = replace(formula, value=rewriter.read(sums, "x")[*formula.axes, part], over=(part,))
+        parts, value = [part], substitute(formula.value, {along: count * turn + part})
+    sums = rewriter.compute("reduce", Formula((*formula.axes, *parts), value, over, formula.combine))
+    rest = replace(formula, value=rewriter.read(sums, "x")[*formula.axes, *parts], over=(*parts,))
     return rewriter.redefine(node, rest)
 
 

@@ -13,14 +13,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from tinyconv.ir import ops
-from tinyconv.ir.graph import Binding, Network, Node
+from tinyconv.ir.graph import Binding, Network, Node, Output
 from tinyconv.ir.names import Namer
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.layout import preferred_layout
+from tinyconv.passes.graph.rewriter import eliminate_dead_code
 
 DEEPEST_RECOMPUTATION = 6
 MOST_READ = 1.25  # to make a value again, in its own sizes
+LIGHT = 1 << 20  # bytes
+AGAIN = ".again"
 SMALL = 8  # times fewer bytes than its reader, as a norm's statistics have
 
 
@@ -86,20 +89,23 @@ def natural_layouts(network: Network, target: Target) -> dict[str, Layout]:
     return found
 
 
+def _as_input(node: Node, layout: Layout) -> Node:
+    type_ = replace(node.type, layout=layout)
+    return Node(node.name, ops.Input(type_), (), type_, node.name)
+
+
 def backward_half(
     joint: Network, cotangents: Collection[str], saved: Mapping[str, Layout]
 ) -> Network:
     """Its inputs are the saved values, in these layouts, and then the cotangents."""
     nodes, backward = dict[str, Node](), _backward_nodes(joint, cotangents)
     new_name = Namer(joint.by_name, nodes)
-    for name, layout in saved.items():
-        type_ = replace(joint[name].type, layout=layout)
-        nodes[name] = Node(name, ops.Input(type_), (), type_, name)
+    nodes.update((name, _as_input(joint[name], layout)) for name, layout in saved.items())
 
     def again(name: str, made: dict[str, str]) -> str:
         if name not in nodes and name not in made:
             inputs = tuple(again(operand, made) for operand in joint[name].inputs)
-            made[name] = own = new_name(f"{name}.again") if inputs else name
+            made[name] = own = new_name(name + AGAIN) if inputs else name
             nodes[own] = replace(joint[name], name=own, inputs=inputs)
         return made.get(name, name)
 
@@ -108,3 +114,30 @@ def backward_half(
         nodes[node.name] = replace(node, inputs=tuple(again(x, made) for x in node.inputs))
     outputs = [replace(output, value=again(output.value, {})) for output in joint.outputs]
     return Network(tuple(nodes.values()), tuple(outputs))
+
+
+def heavy_last(backward: Network, target: Target) -> list[Network]:
+    """Networks to run in turn. A second one has any gradients that far outweigh their operands.
+
+    Those then take no memory until most saved values are freed. Each of its inputs has the name of
+    an input or an output of the first.
+    """
+
+    def is_heavy(output: Output) -> bool:
+        node = backward[output.value]
+        read = sum(x.type.bytes for x in backward.operands(node))
+        is_product = isinstance(node.op, ops.WeightGradient | ops.Pullback)
+        return is_product and not backward.readers(node) and node.type.bytes > max(2 * read, LIGHT)
+
+    if not (heavy := tuple(filter(is_heavy, backward.outputs))):
+        return [backward]
+    own, layouts = {output.value for output in heavy}, natural_layouts(backward, target)
+    for node in reversed(backward.nodes):
+        if node.name in own:
+            own.update(name for name in node.inputs if AGAIN in name and backward[name].inputs)
+    given = dict.fromkeys(x for n in backward.nodes if n.name in own for x in n.inputs if x not in own)
+    made = (Output(n, n, layouts[n]) for n in given if not isinstance(backward[n].op, ops.Input))
+    first = Network(backward.nodes, (*(o for o in backward.outputs if o not in heavy), *made))
+    inputs = (_as_input(backward[name], layouts[name]) for name in given)
+    second = Network((*inputs, *(node for node in backward.nodes if node.name in own)), heavy)
+    return [eliminate_dead_code(first), second] if first.outputs else [backward]

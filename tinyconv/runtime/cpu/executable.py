@@ -51,6 +51,13 @@ def _cells(shapes: Sequence[Shape]) -> int:
     return sum(map(math.prod, shapes))
 
 
+class Arenas:
+    """Those that no call is using, each with its address and the calls that have left it idle."""
+
+    def __init__(self) -> None:
+        self.idle: list[tuple[Array, int, int]] = []
+
+
 class Executable:
     """Callable from several threads at once: each call borrows an arena of its own."""
 
@@ -78,7 +85,7 @@ class Executable:
         self._pack_pointers = struct.Struct(
             "P" * (len(shapes) + bool(module.queues) + bool(self.sizer))
         ).pack
-        self._idle_arenas: list[tuple[Array, int, int]] = []
+        self.arenas = Arenas()
 
     def __call__(
         self,
@@ -112,7 +119,7 @@ class Executable:
     ) -> None:
         pool = pool_address(self._threads) if self._threads > 1 else None
         try:
-            memory, address, idle = self._idle_arenas.pop()
+            memory, address, idle = self.arenas.idle.pop()
         except IndexError:
             memory, address, idle = NO_ARENA
         if len(memory) < sized.arena_bytes or idle == IDLE_CALLS:
@@ -122,7 +129,7 @@ class Executable:
         report = None if status is None else address_of(status)
         entry(pointers, self._weights_address, address, pool, report)
         is_idle = len(memory) > 4 * sized.arena_bytes + IDLE_BYTES
-        self._idle_arenas.append((memory, address, idle + 1 if is_idle else 0))
+        self.arenas.idle.append((memory, address, idle + 1 if is_idle else 0))
 
     def new_stream(self) -> Callable[[Sequence[Array], Sized], None]:
         """Like a call, with queues of its own. Ctrl-C waits, or a later push could move them."""
@@ -190,6 +197,9 @@ class CpuBackend:
             needed = module.arena_bytes(cpu.threads) + arrays
             check_fits("the program", module.weight_bytes + needed * (not module.contract.sizes))
             self._executable = Executable(module, cpu, checked, code)
+
+    def borrow_from(self, arenas: Arenas) -> None:
+        self._executable.arenas = arenas
 
     def dump(self, stage: str, module: Module) -> str:
         text = emit_module(module, self._cpu, self._checked)
