@@ -10,7 +10,7 @@ else
 GPU_PYTHON := $(PYTHON)
 endif
 
-.PHONY: demo test test-slow test-gpu fuzz fuzz-cuda lint resnet18 speech quantize algorithms cluster docs bench bench-gpu visit-gpu
+.PHONY: demo test test-slow test-gpu fuzz fuzz-cuda lint resnet18 speech quantize train algorithms cluster docs bench bench-gpu visit-gpu
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -47,6 +47,9 @@ speech: .venv/has-examples
 quantize: .venv/has-examples
 	$(BIN)/python examples/quantize.py
 
+train: .venv/has-dev
+	$(BIN)/python examples/train.py
+
 algorithms: .venv/has-dev
 	$(BIN)/python examples/algorithms.py
 
@@ -64,6 +67,7 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py layers
 	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/streams.py
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/narrow.py int8
 	$(BIN)/python benchmarks/narrow.py bfloat16
 	$(BIN)/python benchmarks/peak.py

@@ -47,7 +47,7 @@ def stepper(name, backend=None, **form):
 
 
 def milliseconds(name):
-    """For each engine, the lowest median of bursts that take turns, and the first step's seconds."""
+    """Each engine's lowest median of bursts that take turns, and our first step's seconds."""
     torch.compiler.reset()
     steps = {"eager": stepper(name)[0], "inductor": stepper(name, "inductor")[0]}
     if len(SHAPES[name]) == 4:
@@ -90,10 +90,13 @@ def main():
     for name in sys.argv[1:] or SHAPES:
         times, first = milliseconds(name)
         gains.append(min(list(times.values())[:-1]) / times["tinyconv"])
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        with ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+        ) as pool:
             theirs, ours = pool.map(mebibytes, [name] * 2, [None, "tinyconv"])
         cells = ", ".join(f"{engine} {ms:.3g}" for engine, ms in times.items())
-        print(f"{name:13} {gains[-1]:.2f}x  ms: {cells}; MiB: eager {theirs:.0f}, tinyconv {ours:.0f}; first step {first:.0f} s")
+        memory = f"MiB: eager {theirs:.0f}, tinyconv {ours:.0f}"
+        print(f"{name:13} {gains[-1]:.2f}x  ms: {cells}; {memory}; first step {first:.0f} s")
     print(f"over the best peer: geometric mean {statistics.geometric_mean(gains):.2f}x")
 
 

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -150,11 +151,12 @@ def test_torch_compile_follows_the_ops_to_a_device_and_never_reads_its_weights(m
         move = torch.ops.aten._to_copy.default
         _, trace = tracing.record(
             lambda: torch.conv1d(move(x.tanh(), device=weight.device), weight).relu(),
-            [x, weight],
-            (),
+            tracing.Recorder([x, weight], (), 0),
         )
     targets = []
-    monkeypatch.setattr(running, "compile", lambda graph, target, threads: targets.append(target))
+    monkeypatch.setattr(
+        running, "compile", lambda graph, target, threads: targets.append(target) or Mock()
+    )
     shape = versions.Versions(trace, {}, [1], range(0), planning.Plan)
     assert not shape.plan([x, weight]).refusals
     assert sorted(targets) == ["cpu", "cuda"] and not shape.watched

@@ -1,4 +1,4 @@
-"""Fuzz whole modules through torch.compile, from_torch and ONNX, with open sizes and as streams.
+"""Fuzz whole modules through each way in, and with open sizes, as streams and in training.
 
 python -m tests.fuzzing.run [--cases 200] [--seed 0] [--route onnx]
 """
@@ -17,6 +17,7 @@ from functools import partial
 import torch
 
 from tests.fuzzing.dtypes import DTYPE_ROUTES, Mixed
+from tests.fuzzing.gradients import GRADIENT_ROUTES
 from tests.fuzzing.modules import draw
 from tests.fuzzing.quantized import QUANTIZED_ROUTES
 from tests.fuzzing.recurrent import RECURRENT_ROUTES
@@ -27,6 +28,7 @@ from tinyconv.runtime.quotas import usable_cores
 
 FAILED = "FAILED"
 ALL = ROUTES | SIZE_ROUTES | CUDA_ROUTES | DTYPE_ROUTES | QUANTIZED_ROUTES | RECURRENT_ROUTES
+ALL |= GRADIENT_ROUTES
 USUAL = [route for route in ALL if "cuda" not in route]
 
 
@@ -44,9 +46,12 @@ def check(routes, seed):
         try:
             outcomes.append((route, ALL[route](case)))
         except Exception:
-            shown = case if route in (*ROUTES, "open module") else draw_signal(seed)
+            shown = (
+                case if route in (*ROUTES, *GRADIENT_ROUTES, "open module") else draw_signal(seed)
+            )
             shown = f"seed {seed}: {Mixed(seed)}" if route in DTYPE_ROUTES else shown
             shown = f"seed {seed}" if route in QUANTIZED_ROUTES | RECURRENT_ROUTES else shown
+            shown = f"seed {seed}" if route.endswith("grad layer") else shown
             print(f"{FAILED} through {route}, {shown}\n{traceback.format_exc(-4)}", flush=True)
             outcomes.append((route, FAILED))
     return outcomes
@@ -67,7 +72,7 @@ def main():
             if done % 100 == 0:
                 print(f"{done} of {options.cases}", flush=True)
     for (route, outcome), count in sorted(counts.items()):
-        print(f"{route:14} {outcome:17} {count}")
+        print(f"{route:16} {outcome:17} {count}")
     return any(outcome == FAILED for _, outcome in counts)
 
 

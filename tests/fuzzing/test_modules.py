@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.fuzzing.dtypes import DTYPE_ROUTES
+from tests.fuzzing.gradients import GRADIENT_ROUTES
 from tests.fuzzing.modules import draw
 from tests.fuzzing.quantized import QUANTIZED_ROUTES
 from tests.fuzzing.recurrent import RECURRENT_ROUTES
@@ -12,6 +13,8 @@ from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
 from tests.helpers import slow_except
 from tinyconv.dynamo import planning
+from tinyconv.ir import derivatives
+from tinyconv.ir.ops import base
 from tinyconv.passes.graph.clocks import Reach
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -39,6 +42,26 @@ def test_a_random_module_with_open_sizes(seed, route):
 @torch.no_grad()
 def test_a_random_module_of_mixed_dtypes(seed, route):
     (DTYPE_ROUTES | QUANTIZED_ROUTES)[route](draw(seed))
+
+
+@pytest.mark.parametrize("route", GRADIENT_ROUTES)
+@pytest.mark.parametrize("seed", slow_except([*range(30), 103], 4, 103))
+@torch.no_grad()
+def test_random_gradients(seed, route):
+    print(draw(seed))
+    GRADIENT_ROUTES[route](draw(seed))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+@pytest.mark.parametrize("route", ["grad module", "training"])
+def test_the_fuzzer_notices_a_wrong_derivative(route, monkeypatch):
+    monkeypatch.setitem(derivatives.RULES, "mul", derivatives.RULES["add"])
+    base._formula_for.cache_clear()
+    with pytest.raises(AssertionError, match="error"):
+        for seed in range(1, 40):
+            GRADIENT_ROUTES[route](draw(seed))
+    base._formula_for.cache_clear()
 
 
 @pytest.mark.slow

@@ -20,7 +20,14 @@ from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node, Output
 from tinyconv.ir.names import Namer
 from tinyconv.passes.gradients import differentiate, upstream, varying
-from tinyconv.passes.gradients.saving import backward_half, choose_saved, heavy_last, natural_layouts
+from tinyconv.passes.gradients.saving import (
+    as_input,
+    backward_half,
+    choose_saved,
+    heavy_last,
+    natural_layouts,
+    without,
+)
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 
@@ -56,57 +63,62 @@ class Differentiable:
         active = varying(network, [network.inputs[place].name for place in wanted])
         self.active = tuple(n for n, o in enumerate(network.outputs) if o.value in active)
 
-        joint, cotangents, _ = self._joint(self.active)
+        seeds = [network.outputs[place] for place in self.active]
+        joint = differentiate(network, seeds, [network.inputs[place].name for place in wanted])
+        self.joint = joint = eliminate_dead_code(joint)
+        self.cotangents = [node.name for node in joint.inputs[len(network.inputs) :]]
         with on_device(device):
             self.target = Options(device.type).resolve().target
-        layouts = natural_layouts(joint, self.target)
-        places = {node.name: place for place, node in enumerate(network.inputs)}
-        saved = choose_saved(joint, cotangents)
+        layouts, saved = natural_layouts(joint, self.target), choose_saved(joint, self.cotangents)
+
         # A result is never kept itself, since the caller may write to it.
-        held = [
-            n
-            for n in saved
-            if n in places and (places[n] in parameters or _torch_keeps(network, network[n]))
+        self.held = [
+            place
+            for place, node in enumerate(network.inputs)
+            if node.name in saved and (place in parameters or _torch_keeps(network, node))
         ]
-        made = [name for name in saved if name not in held]
-        self.held, self.saved = (
-            [places[name] for name in held],
-            {n: layouts[n] for n in held + made},
-        )
-
-        new_name = Namer({output.name for output in network.outputs})
-        outputs = (*network.outputs, *(Output(new_name("saved"), n, layouts[n]) for n in made))
-        extras = (
-            n for n in joint.nodes if n.name not in network.by_name and n.name not in cotangents
-        )
-        forward = eliminate_dead_code(Network((*network.nodes, *extras), outputs))
-        relay, size = self.backward(self.active)[0], sum(joint[name].type.bytes for name in made)
+        held = [network.inputs[place] for place in self.held]
+        made = [as_input(joint[name], layouts[name]) for name in saved if joint[name] not in held]
+        self.saved, size = held + made, sum(node.type.bytes for node in made)
         # Unless the last gradients could take that memory, it is kept for the next step.
-        if makers and device.type == "cpu" and 4 * relay.late_bytes < size:
-            makers = [*makers, *(recycling(joint[name].type, layouts[name]) for name in made)]
-        self.forward = Runner(Graph().with_network(forward), device, makers, **options)
+        if 4 * self.backward(self.active)[0].late_bytes < size and makers and device.type == "cpu":
+            makers = [*makers, *(recycling(node.type) for node in made)]
+        self.forward = Runner(self._saving(made), device, makers, **options)
 
-    def _joint(self, seeded: Places) -> tuple[Network, list[str], list[int]]:
-        """With cotangents for some outputs: also their names, and the inputs that they reach."""
-        network, seeds = self.network, [self.network.outputs[place] for place in seeded]
-        reached = upstream(network, [seed.value for seed in seeds])
-        places = [place for place in self.wanted if network.inputs[place].name in reached]
-        joint = differentiate(network, seeds, [network.inputs[place].name for place in places])
-        cotangents = [node.name for node in joint.inputs[len(network.inputs) :]]
-        return eliminate_dead_code(joint), cotangents, places
+    def _saving(self, made: Sequence[Node]) -> Graph:
+        network, new_name = self.network, Namer({output.name for output in self.network.outputs})
+        nodes = network.by_name | {
+            n.name: n for n in self.joint.nodes if n.name not in self.cotangents
+        }
+        outputs = (Output(new_name("saved"), node.name, node.type.layout) for node in made)
+        both = Network(tuple(nodes.values()), (*network.outputs, *outputs))
+        return Graph().with_network(eliminate_dead_code(both))
+
+    def _seeded(self, seeded: Places) -> tuple[Network, list[int]]:
+        """The gradients if only some outputs have cotangents, and the inputs that those reach."""
+        reached = upstream(self.network, [self.network.outputs[place].value for place in seeded])
+        pairs = zip(self.wanted, self.joint.outputs, strict=True)
+        outputs = {place: o for place, o in pairs if self.network.inputs[place].name in reached}
+        absent = [
+            name
+            for place, name in zip(self.active, self.cotangents, strict=True)
+            if place not in seeded
+        ]
+        joint = Network(self.joint.nodes, tuple(outputs.values()))
+        return without(joint, self.cotangents, absent), list(outputs)
 
     def _backward(self, seeded: Places) -> tuple[_Relay, list[int]]:
-        """It is cut from the same graph whatever is seeded, so that it finds what was saved."""
-        joint, cotangents, places = self._joint(seeded)
-        return _Relay(backward_half(joint, cotangents, self.saved), self), places
+        joint, places = self._seeded(seeded)
+        given = [node.name for node in joint.inputs[len(self.network.inputs) :]]
+        return _Relay(backward_half(joint, given, self.saved), self), places
 
     def _again(self, seeded: Places, wanted: Places) -> tuple[Differentiable, list[int]]:
-        joint, _, places = self._joint(seeded)
+        joint, places = self._seeded(seeded)
         return Differentiable(joint, self.device, wanted, **self.options), places
 
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
         with torch.enable_grad():
-            return _Node.apply(self, *inputs)  # type: ignore[no-any-return,no-untyped-call]
+            return _Node.apply(self, *inputs)  # type: ignore[no-any-return]
 
 
 class _Relay:
@@ -114,7 +126,9 @@ class _Relay:
 
     def __init__(self, network: Network, owner: Differentiable) -> None:
         pieces = heavy_last(network, owner.target) if network.outputs else []
-        self.runners = [Runner(Graph().with_network(p), owner.device, **owner.options) for p in pieces]
+        self.runners = [
+            Runner(Graph().with_network(p), owner.device, **owner.options) for p in pieces
+        ]
         self.late_bytes = sum(p[name].type.bytes for p in pieces[1:] for name in p.results)
         self.reads = [[node.name for node in piece.inputs] for piece in pieces]
         self.writes = [piece.outputs for piece in pieces]
@@ -122,7 +136,7 @@ class _Relay:
 
     def __call__(self, given: list[torch.Tensor]) -> Tensors:
         """It empties `given`."""
-        values, results = dict(zip(self.inputs, given, strict=True)), {}
+        values, results = dict(zip(self.inputs, given, strict=True)), dict[Output, torch.Tensor]()
         given.clear()
         for run, reads, writes in zip(self.runners, self.reads, self.writes, strict=True):
             values = {name: values[name] for name in reads}
@@ -153,7 +167,7 @@ class _Node(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.inputs = None
             ctx.maybe_clear_saved_tensors()
-        if torch.is_grad_enabled() and seeded:
+        if torch.is_grad_enabled() and graph.backward(seeded)[1]:
             wanted = tuple(n for n, x in enumerate([*inputs, *given]) if x.requires_grad)
             again, places = graph.again(seeded, wanted)
             _check_unchanged(again.network, inputs, ctx.versions)

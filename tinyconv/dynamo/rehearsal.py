@@ -31,7 +31,7 @@ DROPOUTS = {
     aten.feature_dropout.default: aten.feature_dropout.default,
     aten.feature_dropout_.default: aten.feature_dropout.default,
 }
-# Unless an op is composite, its decomposition need not have its gradient at a kink. These have none.
+# At a kink, only a composite op surely has its decomposition's gradient. These have no kink.
 SMOOTH = {"_weight_norm_interface", "addcmul", "addcdiv", "lerp", "mse_loss", "im2col"}
 
 
@@ -45,7 +45,7 @@ def update_statistic(statistic: torch.Tensor, value: torch.Tensor) -> None:
     statistic.data.copy_(value)
 
 
-class _Rehearsal(Recorder):
+class _Rehearsal(Recorder):  # type: ignore[no-untyped-call]
     def __init__(self, inputs: Sequence[torch.Tensor], fixed: Collection[int]) -> None:
         super().__init__(inputs, fixed, 0)
         self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []

@@ -34,10 +34,10 @@ def _maker(port: Port, device: torch.device) -> Maker:
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
-def recycling(type_: TensorType, layout: Layout) -> Maker:
+def recycling(type_: TensorType) -> Maker:
     """On the CPU, it takes the memory of its last tensor if that is gone. Fresh pages are slow."""
-    results, shape = Results(type_.logical("saved")), layout.shape(type_.shape)
-    return lambda: to_tensor(layout.load(results(shape), type_.shape))
+    results, shape = Results(stored := type_.physical("saved")), type_.shape
+    return lambda: to_tensor(type_.layout.load(results(stored.shape), shape))
 
 
 class Runner:

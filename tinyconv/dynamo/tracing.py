@@ -282,7 +282,8 @@ class Recorder(TorchDispatchMode):
 def _is_unseen(write: Node, target: Node) -> bool:
     """Whether a write leaves the value its old gradient, as under `no_grad` or through `detach`."""
     is_hidden = target.target is aten.detach.default or write.meta["mode"] != target.meta["mode"]
-    return is_hidden or (bool(base := target.meta.get("base")) and _is_unseen(write, base))
+    base = target.meta.get("base")
+    return is_hidden or (base is not None and _is_unseen(write, base))
 
 
 def _drop_copies(graph: Graph) -> None:

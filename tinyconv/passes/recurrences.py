@@ -19,6 +19,7 @@ from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Plan, Store
+from tinyconv.ir.ops.recurrence import STATES
 from tinyconv.ir.types import TensorType
 
 
@@ -49,7 +50,7 @@ def lower_recurrence(network: Network, node: Node, name: str) -> Kernel:
     stored["y"] = "y", node.type
     *given, y = (type_.logical(role) for role, (_, type_) in stored.items())
     n, t, j = map(Var, ("rows.n", "steps.t", "j"), node.type.shape[1:])
-    states = [Buffer(state, (j.extent,), y.dtype, "scratch") for state in op.states]
+    states = [Buffer(state, (j.extent,), y.dtype, "scratch") for state in STATES[: y.shape[0]]]
     owners: list[str] = []
 
     def nest(hint: str, target: Load, formula: Formula) -> Body:
@@ -61,7 +62,7 @@ def lower_recurrence(network: Network, node: Node, name: str) -> Kernel:
         first += nest(f"first_{state.name}", state[j], Formula((j,), given[1][number, n, j]))
     step: Body = ()
     for buffer, formula in op.step(n, t, *given):
-        if buffer.name not in op.states:
+        if buffer.name not in STATES:
             step += (Allocate(replace(buffer, scope="scratch"), 0.0 if formula.combine else None),)
         step += nest(buffer.name, buffer[formula.axes], formula)
     for number, state in enumerate(states):

@@ -76,6 +76,10 @@ def _multiply_adds(network: Network, node: Node) -> int:
             return operands[0].size * math.prod(operands[1].shape[1:])
         case ops.Matmul():
             return node.type.size * operands[0].shape[-1]
+        case ops.WeightGradient():
+            return operands[1].size * math.prod(node.type.shape[1:])
+        case ops.Pullback(ops.Linear() | ops.Matmul(), shapes, 0 | 1):
+            return operands[0].size * shapes[0][-1]
     return 0
 
 

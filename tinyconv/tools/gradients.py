@@ -20,7 +20,9 @@ def _chosen(network: Network, wrt: Any) -> list[str]:
     dtypes = {node.name: node.type.dtype for node in network.inputs}
     if wrt is None:
         wrt = [name for name, dtype in dtypes.items() if dtype in FLOATS]
-    names = [getattr(x, "name", x) for x in (wrt if isinstance(wrt, list | tuple) else [wrt])]
+    names: list[Any] = [
+        getattr(x, "name", x) for x in (wrt if isinstance(wrt, list | tuple) else [wrt])
+    ]
     for name in names:
         if not isinstance(name, str) or name not in dtypes:
             raise GraphError(

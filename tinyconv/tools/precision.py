@@ -8,6 +8,7 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Expr, loads, rounds
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.ops.convolution import Product
 from tinyconv.ir.target import Gpu
 
 LAST_EXACT_STAGE = "lower_conv"
@@ -19,6 +20,12 @@ class Rounded:
 
     weight: bool  # whether it rounds that too, as it must on tensor cores
     folded: tuple[str, ...]  # the layers that are part of the weight by then
+
+
+def is_product(node: Node) -> bool:
+    """Of a node's first two operands."""
+    op = node.op.of if isinstance(node.op, ops.Pullback) and len(node.inputs) == 2 else node.op
+    return isinstance(op, Product | ops.Matmul | ops.WeightGradient)
 
 
 def may_round(program: Compiled, stage: str) -> bool:
@@ -37,7 +44,7 @@ def rounded_products(program: Compiled) -> dict[str, Rounded]:
         return {}
     products: dict[str, list[Node]] = {}
     for node in program.graph.network.nodes:
-        if isinstance(node.op, ops.Conv | ops.ConvTranspose | ops.Linear | ops.Matmul):
+        if is_product(node):
             products.setdefault(node.layer, []).append(node)
     stage = "lower_reductions" if isinstance(program.target, Gpu) else "form_dots"
     lowered, found = program.ir(stage), dict[str, Rounded]()

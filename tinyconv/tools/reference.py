@@ -27,6 +27,7 @@ from tinyconv.ir.types import length
 # Every other elementwise op has the name of a function of torch's.
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "copy": torch.clone,
+    "hardsigmoid": lambda x: functional.relu6(x + 3) / 6,  # torch's own has no second gradient
     "detach": torch.detach,
     "centered": lambda x, center, scale: (x - center) * scale,
     "root": lambda x, order: x.where(x != 0, 1).pow(1 / order).where(x != 0, 0),
@@ -221,12 +222,13 @@ def with_autograd(
 def _pullback(op: ops.Pullback, dy: Tensor, others: list[Tensor]) -> Tensor:
     needed = dict(zip(op.needs, others[len(others) - len(op.needs) :], strict=True))
     operands = [needed.get(n, dy.new_ones(shape)) for n, shape in enumerate(op.shapes)]
-    if len(others) > len(op.needs):  # a maximum, whose choices only the formula can read
+    if len(others) > len(op.needs) or isinstance(op.of, ops.Step):
         return _by_formula(op, [dy, *others])
     return with_autograd(lambda *x: [_apply(op.of, list(x))], operands, [op.operand], [dy])[0]
 
 
 def _by_formula(op: ops.Op, operands: list[Tensor]) -> Tensor:
+    """For the parts of a gradient that torch has no counterpart of. Autograd judges the whole."""
     return torch.tensor(op.evaluate(*(x.detach().numpy() for x in operands)))
 
 
@@ -310,14 +312,14 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return x.argsort(dim=-1, descending=descending, stable=True).argsort(-1)
         case ops.Unrank(count):
             return x.argsort(-1)[..., :count]
+        case ops.FirstMaximum() | ops.Recurrence("adjoint"):
+            return _by_formula(op, operands)
         case ops.Recurrence():
             return _recurrence(op, x, *others)
         case ops.Cast():
             return _cast(op, x)
         case ops.Pullback():
             return _pullback(op, x, others)
-        case ops.FirstMaximum():
-            return _by_formula(op, operands)
         case ops.WeightGradient():
             return _weight_gradient(op, x, *others)
     raise UnsupportedError(f"there is no torch reference for {op.label}")

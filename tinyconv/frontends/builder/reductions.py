@@ -130,7 +130,7 @@ def moments(
 
 
 def batch_statistics(x: Value) -> tuple[Value, Value]:
-    """Each channel's mean and variance. Like torch's batch norm, it makes do with a rounded mean."""
+    """Each channel's mean and variance. Like torch's, it makes do with a rounded mean."""
     with building("statistics", None, x=x) as (step, _):
         dims = (0, *range(2, x.ndim))
         center = step.add(ops.Reduce("mean", dims, True), x, part="mean")

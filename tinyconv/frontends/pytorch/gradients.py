@@ -41,12 +41,12 @@ def parameter_inputs(exported: ExportedProgram, names: Mapping[str, str]) -> dic
 def watching_gradients(must_be_on: bool) -> Iterator[list[str]]:
     """Lists the functions that have a backward of their own, of which export keeps no trace."""
     objections, thread = list[str](), threading.get_ident()
-    original = vars(torch.autograd.Function)["apply"].__func__
+    original = vars(torch.autograd.Function)["apply"]
 
     def apply(function: type, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == thread and not function.__module__.startswith("torch."):
             objections.append(f"{function.__name__} has a backward of its own")
-        return original(function, *args, **kwargs)
+        return original.__get__(None, function)(*args, **kwargs)
 
     with (
         patch.object(torch.autograd.Function, "apply", classmethod(apply)),

@@ -9,7 +9,7 @@ from tinyconv.ir.ops.lowered import Assemble, Compute, Piece, Queue
 from tinyconv.ir.ops.matrices import Linear, Matmul
 from tinyconv.ir.ops.movement import Concat, Expand, Flip, Pad, Permute, Reshape, Slice, Take
 from tinyconv.ir.ops.pooling import AdaptivePool, AvgPool, MaxPool, Reduce
-from tinyconv.ir.ops.recurrence import Recurrence
+from tinyconv.ir.ops.recurrence import Recurrence, Step
 from tinyconv.ir.ops.resampling import Resample
 
 __all__ = [
@@ -46,6 +46,7 @@ __all__ = [
     "Resample",
     "Reshape",
     "Slice",
+    "Step",
     "Take",
     "Unrank",
     "WeightGradient",

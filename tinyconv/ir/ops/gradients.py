@@ -62,7 +62,7 @@ class FirstMaximum(_OfAnother):
         return f"of {self.of.label}, {self.of.attributes}"
 
     def operand_names(self, count: int) -> Sequence[str]:
-        return ["maximum", *self.of.operand_names(count - 1)]
+        return ["top", *self.of.operand_names(count - 1)]
 
     def infer(self, *types: TensorType) -> TensorType:
         _check_shape("the maximum", types[0].shape, self.of.infer(*types[1:]).shape)

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction, can_be_packed
-from tinyconv.ir.expr import Apply, Expr, replaced, select, widened
+from tinyconv.ir.expr import Apply, Expr, Load, replaced, select, widened
 from tinyconv.ir.formula import Formula, spatial_axes, total
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, within

@@ -5,8 +5,8 @@
         for each register tile: sum its terms, then run the epilogue on the registers
 
 A long sum, or one that is transformed or interleaved afterwards, collects in scratch instead,
-one block of channels at a time, and its epilogue is a separate copy. Weights that come with the call
-may be staged for each such block.
+one block of channels at a time, and its epilogue is a separate copy. Weights that come with
+the call may be staged for each such block.
 """
 
 from __future__ import annotations

@@ -102,7 +102,9 @@ def _in_parts(rewriter: Rewriter, node: Node, foreseen: Network) -> Node | None:
         part, turn = Var("lane", count), Var(along.name, along.extent // count)
         over = tuple(turn if axis == along else axis for axis in formula.over)
         parts, value = [part], substitute(formula.value, {along: count * turn + part})
-    sums = rewriter.compute("reduce", Formula((*formula.axes, *parts), value, over, formula.combine))
+    sums = rewriter.compute(
+        "reduce", Formula((*formula.axes, *parts), value, over, formula.combine)
+    )
     rest = replace(formula, value=rewriter.read(sums, "x")[*formula.axes, *parts], over=(*parts,))
     return rewriter.redefine(node, rest)
 

@@ -1,4 +1,4 @@
-"""Cuts a graph with its gradients in two, for training: what the first half saves, the second reads.
+"""Cuts a graph with its gradients in two for training, and chooses what the first half saves.
 
     %c = conv(%x, %w)                           forward: saves %c
     %y = relu(batch_norm(%c, ...))        ->    backward: %y.again = relu(batch_norm(%c, ...))
@@ -9,8 +9,10 @@ A value that follows cheaply from saved ones is made again for each reader, whic
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Binding, Network, Node, Output
@@ -18,7 +20,7 @@ from tinyconv.ir.names import Namer
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.layout import preferred_layout
-from tinyconv.passes.graph.rewriter import eliminate_dead_code
+from tinyconv.passes.graph.rewriter import Rewriter, eliminate_dead_code, rewrite
 
 DEEPEST_RECOMPUTATION = 6
 MOST_READ = 1.25  # to make a value again, in its own sizes
@@ -41,6 +43,21 @@ def _backward_nodes(joint: Network, cotangents: Collection[str]) -> set[str]:
         if found.intersection(node.inputs):
             found.add(node.name)
     return found
+
+
+def without(joint: Network, cotangents: Collection[str], absent: Collection[str]) -> Network:
+    """With zeros for some cotangents. Other nodes keep their names, so the same are saved."""
+    present = _backward_nodes(joint, [name for name in cotangents if name not in absent])
+    zero = _backward_nodes(joint, absent) - present
+
+    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        if node.name in zero:
+            nothing = rewriter.constant(np.zeros((), node.type.dtype), "zero")
+            return rewriter.add(ops.Expand(node.type.shape), nothing)
+        others = [x for x in rewriter.operands(node) if x.name not in zero]
+        return others[0] if node.op == ops.Elementwise("add") and len(others) == 1 else None
+
+    return rewrite(joint, rule)
 
 
 def choose_saved(joint: Network, cotangents: Collection[str]) -> list[str]:
@@ -89,18 +106,16 @@ def natural_layouts(network: Network, target: Target) -> dict[str, Layout]:
     return found
 
 
-def _as_input(node: Node, layout: Layout) -> Node:
+def as_input(node: Node, layout: Layout) -> Node:
     type_ = replace(node.type, layout=layout)
     return Node(node.name, ops.Input(type_), (), type_, node.name)
 
 
-def backward_half(
-    joint: Network, cotangents: Collection[str], saved: Mapping[str, Layout]
-) -> Network:
-    """Its inputs are the saved values, in these layouts, and then the cotangents."""
+def backward_half(joint: Network, cotangents: Collection[str], saved: Sequence[Node]) -> Network:
+    """Its inputs are the saved values, and then the cotangents."""
     nodes, backward = dict[str, Node](), _backward_nodes(joint, cotangents)
     new_name = Namer(joint.by_name, nodes)
-    nodes.update((name, _as_input(joint[name], layout)) for name, layout in saved.items())
+    nodes.update((node.name, node) for node in saved)
 
     def again(name: str, made: dict[str, str]) -> str:
         if name not in nodes and name not in made:
@@ -135,9 +150,11 @@ def heavy_last(backward: Network, target: Target) -> list[Network]:
     for node in reversed(backward.nodes):
         if node.name in own:
             own.update(name for name in node.inputs if AGAIN in name and backward[name].inputs)
-    given = dict.fromkeys(x for n in backward.nodes if n.name in own for x in n.inputs if x not in own)
+    given = dict.fromkeys(
+        x for n in backward.nodes if n.name in own for x in n.inputs if x not in own
+    )
     made = (Output(n, n, layouts[n]) for n in given if not isinstance(backward[n].op, ops.Input))
     first = Network(backward.nodes, (*(o for o in backward.outputs if o not in heavy), *made))
-    inputs = (_as_input(backward[name], layouts[name]) for name in given)
+    inputs = (as_input(backward[name], layouts[name]) for name in given)
     second = Network((*inputs, *(node for node in backward.nodes if node.name in own)), heavy)
     return [eliminate_dead_code(first), second] if first.outputs else [backward]

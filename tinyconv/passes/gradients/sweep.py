@@ -23,6 +23,7 @@ class Sweep:
     def __init__(self, network: Network) -> None:
         self.nodes, self.layer = dict(network.by_name), ""
         self._new_name = Namer(self.nodes)
+        self._numbers: dict[tuple[float, str], Node] = {}
         self._made: dict[tuple[ops.Op, tuple[str, ...]], Node] = {}
 
     def begin(self, layer: str) -> None:
@@ -48,7 +49,9 @@ class Sweep:
         return self.apply("add", first, second)
 
     def number(self, value: float, like: TensorType) -> Node:
-        return self.add(ops.Constant(np.array(value, like.dtype), False))
+        if (key := (value, like.dtype)) not in self._numbers:
+            self._numbers[key] = self.add(ops.Constant(np.array(value, like.dtype), False))
+        return self._numbers[key]
 
     def zeros(self, like: TensorType) -> Node:
         return self.add(ops.Expand(like.shape), self.number(0, like))
