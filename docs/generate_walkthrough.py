@@ -64,6 +64,17 @@ CODE_NOTE = """The back end only spells those loops, as LLVM IR, and LLVM alloca
     The innermost step broadcasts each input cell and multiplies it by two vectors of weights."""
 
 
+BACKWARD_SOURCE = """\
+graph = tc.Graph()
+x, weight = graph.input("x", (4, 16, 9, 9)), graph.input("weight", (32, 16, 3, 3))
+graph.output(tc.relu(tc.conv(x, weight, stride=2)), "y")
+print(tc.grad(graph))
+"""
+BACKWARD_NOTE = """The ReLU's gradient comes from its formula, and needs the layer's result. The
+    input's is a transposed convolution, and the weight's a sum over the batch and the pixels. This
+    graph then goes through the same passes."""
+
+
 def paragraph(text):
     return textwrap.fill(" ".join(text.split()), 100)
 
@@ -93,7 +104,10 @@ def page():
     parts += ["## `llvm`", paragraph(CODE_NOTE), "\n".join(["```llvm", *lines[start:end], "```"])]
     rest = f"These passes find nothing to change here: {', '.join(idle)}."
     rest += " [Architecture](architecture.md#passes) says what they do."
-    return "\n\n".join([*parts, "## The other passes", paragraph(rest)]) + "\n"
+    parts += ["## The other passes", paragraph(rest), "## The backward graph"]
+    exec(BACKWARD_SOURCE, scope | {"print": (printed := []).append})
+    parts += [f"```python\n{BACKWARD_SOURCE}```", f"```text\n{printed[0]}\n```"]
+    return "\n\n".join([*parts, paragraph(BACKWARD_NOTE)]) + "\n"
 
 
 if __name__ == "__main__":

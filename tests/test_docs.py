@@ -42,6 +42,11 @@ def test_the_page_on_int8_runs(capsys):
     assert "lose most" in capsys.readouterr().out
 
 
+def test_the_page_on_training_runs(capsys):
+    exec(code_in("training.md", "python"), {})
+    assert "matches torch.autograd" in capsys.readouterr().out
+
+
 def test_the_page_on_sizes_runs(capsys):
     exec(code := code_in("sizes.md", "python"), names := {})
     assert f"# {capsys.readouterr().out}" in code
