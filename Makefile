@@ -10,7 +10,7 @@ else
 GPU_PYTHON := $(PYTHON)
 endif
 
-.PHONY: demo test test-slow test-gpu fuzz fuzz-cuda lint resnet18 speech quantize train algorithms cluster docs bench bench-gpu visit-gpu
+.PHONY: demo test test-slow test-gpu fuzz fuzz-cuda lint resnet18 speech quantize train schedule algorithms cluster docs bench bench-gpu visit-gpu
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -50,6 +50,9 @@ quantize: .venv/has-examples
 train: .venv/has-dev
 	$(BIN)/python examples/train.py
 
+schedule: .venv/has-dev
+	$(BIN)/python examples/schedule.py
+
 algorithms: .venv/has-dev
 	$(BIN)/python examples/algorithms.py
 
@@ -74,6 +77,7 @@ bench: .venv/has-bench
 	[ "$$(uname -m)" != x86_64 ] || $(BIN)/python benchmarks/peak.py x86-64-v3
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/choices.py
+	$(BIN)/python benchmarks/tuning.py
 	$(BIN)/python benchmarks/passed_weights.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python examples/algorithms.py $(dir $(CHART))algorithms.svg

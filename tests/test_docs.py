@@ -22,6 +22,26 @@ def test_generated_pages_are_current(generator):
     assert generator.PAGE.read_text(encoding="utf-8") == generator.page(), "run `make docs`"
 
 
+def test_the_page_on_extending_adds_an_op_and_trains_through_it(capsys):
+    exec(code := code_in("extending.md", "python"), {})
+    out = capsys.readouterr().out
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", out)]
+    assert losses[-1] < losses[0] / 10 and code[: code.index("import numpy")].count("\n") < 20
+    assert out.count("matches") == 4 and "first wrong pass: halve_the_weights" in out
+
+
+@pytest.mark.parametrize(("page", "printed"), [("schedules.md", "matches"), ("text.md", "\nTrue")])
+def test_the_pages_on_schedules_and_text_run(page, printed, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(code_in(page, "python"), {})
+    assert printed in capsys.readouterr().out
+
+
+def test_the_tutorial_on_schedules_times_each_of_its_steps(capsys):
+    runpy.run_path(str(ROOT / "examples" / "schedule.py"))["main"](seconds=0)
+    assert len(re.findall(r"(?m)^\d .* \d+%$", capsys.readouterr().out)) == 10
+
+
 def test_the_page_on_inspecting_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code_in("inspecting.md", "python"), {})

@@ -1,20 +1,25 @@
 """tinyconv: a small, fast compiler for convolutional networks."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike as _PathLike
+from pathlib import Path as _Path
 from typing import Any
 
 from tinyconv import platforms  # noqa: F401 (first, since it refuses where the rest would fail)
+from tinyconv.compiler.choices import Choices
 from tinyconv.errors import (
     CompilerError,
     Error,
     GraphError,
     InputError,
     LimitError,
+    ParseError,
     ScheduleError,
     TargetError,
     UnsupportedError,
 )
 from tinyconv.frontends import onnx_importer
+from tinyconv.frontends.builder import formula
 from tinyconv.frontends.builder.functions import (
     abs,
     add,
@@ -92,6 +97,8 @@ from tinyconv.frontends.builder.logic import (
     trunc,
 )
 from tinyconv.frontends.builder.lookups import topk
+from tinyconv.frontends.builder.own import apply
+from tinyconv.frontends.builder.own import converting as _converting
 from tinyconv.frontends.builder.quantizing import dequantize_linear, quantize_linear
 from tinyconv.frontends.builder.recurrent import cumsum, gru, lstm
 from tinyconv.frontends.builder.reductions import (
@@ -135,13 +142,20 @@ from tinyconv.frontends.builder.shapes import (
     unsqueeze,
 )
 from tinyconv.ir import ops
+from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.index import Var as Axis
+from tinyconv.ir.loops import Module
+from tinyconv.ir.ops import Op
+from tinyconv.ir.schedules import Schedule
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.program import Program, Stream, compile
+from tinyconv.program.tuning import tune
 from tinyconv.tools.calibration import quantize
 from tinyconv.tools.comparison import Comparison, compare
 from tinyconv.tools.costs import Summary, summary
 from tinyconv.tools.gradients import grad
+from tinyconv.tools.parsing import parse
 from tinyconv.tools.profiling import Profile
 
 cat, clamp = concat, clip  # torch's names
@@ -152,15 +166,24 @@ def from_torch(
     *example_inputs: Any,
     shapes: Sequence[Sequence[int | str] | None] | None = None,
     parameters: str = "constants",
+    converters: Mapping[Any, Any] | None = None,
 ) -> Graph:
     """The graph of an `nn.Module` at its examples' shapes, an `ExportedProgram` or a .pt2 file.
 
     `shapes` has None or a shape for each tensor, in which a name leaves a size open. With
-    `parameters="inputs"`, the module's parameters follow its own inputs.
+    `parameters="inputs"`, the module's parameters follow its own inputs. `converters` has
+    functions that build ops from their operands, by the ops' names.
     """
     from tinyconv.frontends.pytorch import importer  # importing torch takes seconds
 
-    return importer.from_torch(module, *example_inputs, shapes=shapes, parameters=parameters)
+    with _converting(converters):
+        graph = importer.from_torch(module, *example_inputs, shapes=shapes, parameters=parameters)
+    graph.name = _name_of(module) or type(module).__name__
+    return graph
+
+
+def _name_of(model: Any) -> str:
+    return _Path(model).stem if isinstance(model, str | _PathLike) else ""
 
 
 def from_onnx(
@@ -170,29 +193,40 @@ def from_onnx(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     values: Mapping[str, Any] | None = None,
+    converters: Mapping[str, Any] | None = None,
 ) -> Graph:
     """The graph of an ONNX file, its bytes or a `ModelProto`.
 
     `shapes` fixes or renames the sizes that the file leaves open. `inputs` and `outputs` name the
-    tensors at which to cut out a subgraph. `values` makes constants of some inputs.
+    tensors at which to cut out a subgraph. `values` makes constants of some inputs. `converters`
+    has functions that build nodes from their inputs and attributes, by op type.
     """
-    graph: Graph = onnx_importer().from_onnx(model, shapes or {}, inputs, outputs, values)
+    with _converting(converters):
+        graph: Graph = onnx_importer().from_onnx(model, shapes or {}, inputs, outputs, values)
+    graph.name = _name_of(model)
     return graph
 
 
 __all__ = [
+    "Axis",
+    "Choices",
     "Comparison",
     "CompilerError",
     "Error",
+    "Formula",
     "Graph",
     "GraphError",
     "InputError",
     "LimitError",
+    "Module",
     "Network",
     "Node",
+    "Op",
+    "ParseError",
     "Profile",
     "Program",
     "Rewriter",
+    "Schedule",
     "ScheduleError",
     "Stream",
     "Summary",
@@ -205,6 +239,7 @@ __all__ = [
     "add",
     "amax",
     "amin",
+    "apply",
     "argmax",
     "argmin",
     "assign",
@@ -241,6 +276,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "fmod",
+    "formula",
     "from_onnx",
     "from_torch",
     "gather",
@@ -285,6 +321,7 @@ __all__ = [
     "neg",
     "ops",
     "pad",
+    "parse",
     "permute",
     "pixel_shuffle",
     "pixel_unshuffle",
@@ -321,6 +358,7 @@ __all__ = [
     "topk",
     "transpose",
     "trunc",
+    "tune",
     "unsqueeze",
     "var",
     "vector_norm",

@@ -9,6 +9,17 @@ class GraphError(Error, ValueError):
     """A node, a graph or a compile option is invalid."""
 
 
+class ParseError(GraphError):
+    """Text is not valid IR. Lines and columns count from 1."""
+
+    def __init__(self, problem: str, line: int, column: int) -> None:
+        super().__init__(problem, line, column)
+        self.problem, self.line, self.column = problem, line, column
+
+    def __str__(self) -> str:
+        return f"line {self.line}, column {self.column}: {self.problem}"
+
+
 class InputError(Error, ValueError):
     """A program was called with the wrong arrays."""
 

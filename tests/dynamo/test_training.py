@@ -138,6 +138,13 @@ def test_heavy_gradients_come_from_a_program_of_their_own(programs):
     assert [(256, 256, 3, 3)] in [[port.shape for port in p.outputs] for p in programs]
 
 
+def test_separate_results_have_backward_passes_of_their_own():
+    x, y = (batch().requires_grad_() for _ in range(2))
+    for result in torch.compile(lambda a, b: (a.sin(), b.cos()), backend="tinyconv")(x, y):
+        result.sum().backward()
+    close([x.grad, y.grad], [x.cos(), -y.sin()])
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -22,13 +22,14 @@ from tests.fuzzing.modules import draw
 from tests.fuzzing.quantized import QUANTIZED_ROUTES
 from tests.fuzzing.recurrent import RECURRENT_ROUTES
 from tests.fuzzing.routes import ROUTES
+from tests.fuzzing.schedules import SCHEDULE_ROUTES
 from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
 from tinyconv.runtime.quotas import usable_cores
 
 FAILED = "FAILED"
 ALL = ROUTES | SIZE_ROUTES | CUDA_ROUTES | DTYPE_ROUTES | QUANTIZED_ROUTES | RECURRENT_ROUTES
-ALL |= GRADIENT_ROUTES
+ALL |= GRADIENT_ROUTES | SCHEDULE_ROUTES
 USUAL = [route for route in ALL if "cuda" not in route]
 
 
@@ -51,7 +52,7 @@ def check(routes, seed):
             )
             shown = f"seed {seed}: {Mixed(seed)}" if route in DTYPE_ROUTES else shown
             shown = f"seed {seed}" if route in QUANTIZED_ROUTES | RECURRENT_ROUTES else shown
-            shown = f"seed {seed}" if route.endswith("grad layer") else shown
+            shown = f"seed {seed}" if "grad layer" in route or "schedule" in route else shown
             print(f"{FAILED} through {route}, {shown}\n{traceback.format_exc(-4)}", flush=True)
             outcomes.append((route, FAILED))
     return outcomes

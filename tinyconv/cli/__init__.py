@@ -36,8 +36,8 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     each("--to", dest="ends", metavar="TENSOR", help="cut an ONNX model: end at this tensor")
 
 
-def _add_compiling(parser: argparse.ArgumentParser) -> None:
-    add, each = parser.add_argument, partial(parser.add_argument, action="append", default=[])
+def _add_target(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--target", default="cpu", help="cpu or cuda")
     add("--emulate", action="store_true", help="run the CUDA C on the host, with no GPU")
     add("--threads", type=int, help="default: every core that this process may use")
@@ -45,6 +45,12 @@ def _add_compiling(parser: argparse.ArgumentParser) -> None:
     add("--arch", help="such as x86-64-v3, aarch64 or sm_90; default: this processor")
     add("--precision", default="float32", help="let products round to tf32, float16 or bfloat16")
     add("--no-winograd", action="store_true", help="sum exactly the products of the definition")
+
+
+def _add_compiling(parser: argparse.ArgumentParser) -> None:
+    _add_target(parser)
+    each = partial(parser.add_argument, action="append", default=[])
+    parser.add_argument("--choices", metavar="FILE.json", help="what tune has written")
     each("--algorithm", dest="algorithms", metavar="LAYER=NAME", help="one layer's algorithm")
     each("--pass", dest="passes", metavar="FILE.py:FUNCTION", help="a graph pass to run first")
 
@@ -84,8 +90,19 @@ def _parser() -> argparse.ArgumentParser:
         "--stream", nargs="?", const="", metavar="SIZE", help="export a stream along this open size"
     )
 
+    add = command(commands.tune, _add_compiling).add_argument
+    add("-o", "--output", required=True, metavar="FILE.json", help="for --choices")
+    add("--seconds", type=float, default=60, help="default: 60")
+
+    opt = choices.add_parser("opt", help=commands.opt.__doc__, description=commands.opt.__doc__)
+    opt.set_defaults(arrays=[], takes_arrays=False)
+    opt.add_argument("file", help="a graph or loops as text; - for standard input")
+    opt.add_argument("--passes", default="", metavar="A,B", help="names, or FILE.py:FUNCTION")
+    _add_target(opt)
+
     dump = command(commands.dump, _add_compiling)
     dump.add_argument("--kernel", metavar="NAME", help="only this kernel, or this layer's")
+    dump.add_argument("--legend", action="store_true", help="start with a key to the notation")
     add = dump.add_mutually_exclusive_group().add_argument
     add("--stage", default="loops", help="a pass, or graph, loops, llvm, asm or cuda")
     add("--diff", metavar="PASS", help="what this pass changed")
@@ -106,6 +123,8 @@ def main(argv: Sequence[str] | None = None) -> Any:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.arrays += rest
     try:
+        if options.command == "opt":
+            return commands.opt(options)
         with progress(f"reading {options.model.name}"):
             graph, arrays = load(options)
         return options.action(options, graph, [arrays[p.name] for p in graph.inputs if arrays])

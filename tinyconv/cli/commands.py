@@ -6,16 +6,27 @@ import statistics
 import sys
 import time
 from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 from rich.console import Console
 
 import tinyconv as tc
-from tinyconv.cli.loading import by_name, compiled, progress, typical_sizes
+from tinyconv.cli.loading import (
+    by_name,
+    compile_options,
+    compiled,
+    progress,
+    target_options,
+    typical_sizes,
+    user_pass,
+)
+from tinyconv.compiler.options import Options
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.printing import format_name
 from tinyconv.tools.display import Listing
+from tinyconv.tools.rewriting import run_on_text
 
 MISMATCH = 1
 
@@ -59,10 +70,29 @@ def dump(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
         print(*compiled(options, graph).dump_all(options.folder, options.kernel), sep="\n")
     elif options.diff:
         _show(compiled(options, graph).diff(options.diff, options.kernel))
-    elif options.stage == "graph" and options.kernel is None:
+    elif options.stage == "graph" and options.kernel is None and not options.legend:
         _show(Listing.of(str(graph), "python"))  # this works even if compiling would not
     else:
-        _show(compiled(options, graph).dump(options.stage, options.kernel))
+        _show(compiled(options, graph).dump(options.stage, options.kernel, options.legend))
+    return 0
+
+
+def opt(options: Namespace) -> int:
+    """Read a graph or loops as text, run some passes, and print the result."""
+    source = sys.stdin.buffer.read() if options.file == "-" else Path(options.file).read_bytes()
+    names = filter(None, map(str.strip, options.passes.split(",")))
+    passes = [user_pass(name) if ":" in name else name for name in names]
+    text = run_on_text(source.decode(errors="replace"), passes, Options(**target_options(options)))
+    _show(Listing.of(text, "python"))
+    return 0
+
+
+def tune(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """Time other algorithms and tilings on this machine, and write those that are faster."""
+    Path(options.output).parent.stat()  # before the wait, not after it
+    choices = tc.tune(graph, options.seconds, **compile_options(options))
+    choices.save(options.output)
+    print(choices)
     return 0
 
 
@@ -92,7 +122,7 @@ def profile(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
 
 
 def report(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
-    """Write an HTML page with the graph, a roofline, the memory plan, each pass and the code."""
+    """Write an HTML page with the model's correctness, profile, memory, passes and code."""
     program = compiled(options, graph)
     with progress("writing the report"):
         print(program.report(options.output, *arrays))

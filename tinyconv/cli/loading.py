@@ -20,6 +20,7 @@ import tinyconv as tc
 from tinyconv.compiler.progress import CLEAR
 from tinyconv.compiler.sizing import Sizing
 from tinyconv.frontends import onnx_importer
+from tinyconv.frontends.arguments import precision
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import Symbol
 
@@ -141,7 +142,7 @@ def load(options: argparse.Namespace) -> tuple[tc.Graph, dict[str, Array]]:
     return graph, arrays
 
 
-def _user_pass(text: str) -> Any:
+def user_pass(text: str) -> Any:
     source, _, name = text.rpartition(":")
     try:
         return (
@@ -161,14 +162,21 @@ def _algorithm(text: str) -> tuple[str, str]:
     return layer, algorithm
 
 
+def target_options(options: argparse.Namespace) -> dict[str, Any]:
+    names = ("target", "emulate", "arch", "threads", "layout")
+    more = {"winograd": not options.no_winograd, "precision": precision(options.precision)}
+    return {name: getattr(options, name) for name in names} | more
+
+
+def compile_options(options: argparse.Namespace) -> dict[str, Any]:
+    own = {
+        "typical": typical_sizes(options),
+        "algorithms": dict(map(_algorithm, options.algorithms)),
+        "passes": list(map(user_pass, options.passes)),
+    }
+    return target_options(options) | own | ({"choices": options.choices} if options.choices else {})
+
+
 def compiled(options: argparse.Namespace, graph: tc.Graph) -> tc.Program:
-    names = ("target", "emulate", "arch", "threads", "layout", "precision")
     with progress("compiling"):
-        return tc.compile(
-            graph,
-            **{name: getattr(options, name) for name in names},
-            typical=typical_sizes(options),
-            winograd=not options.no_winograd,
-            algorithms=dict(map(_algorithm, options.algorithms)),
-            passes=list(map(_user_pass, options.passes)),
-        )
+        return tc.compile(graph, **compile_options(options))

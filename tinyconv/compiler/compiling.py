@@ -5,18 +5,19 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 from typing import Any, cast
 
 from tinyconv.codegen.cuda import emit_source
+from tinyconv.compiler.choices import Scheduler, steps_of
 from tinyconv.compiler.entries import Entry
 from tinyconv.compiler.garbage import without_collections
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.progress import Progress
 from tinyconv.compiler.sizing import Sizing
-from tinyconv.compiler.user_passes import check_own_ops, guarded, listed, name_of
+from tinyconv.compiler.user_passes import by_stage, check_own_ops, guarded, guarded_late, name_of
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
@@ -46,6 +47,8 @@ class Compilation:
     backend: Backend
     backend_seconds: float
     history: Callable[[], Sequence[Stage]]  # for a program from the cache, it runs the passes
+    options: Options
+    late_passes: tuple[str, ...] = ()  # the user's, after built-in stages
 
 
 class _Watcher(Observer):
@@ -63,7 +66,11 @@ class _Watcher(Observer):
 
 
 def compile_graph(
-    graph: Graph, options: Options, passes: Any = (), algorithms: Mapping[str, str] | None = None
+    graph: Graph,
+    options: Options,
+    passes: Any = (),
+    algorithms: Mapping[str, str] | None = None,
+    schedules: Mapping[str, Scheduler] | None = None,
 ) -> Compilation:
     """`algorithms` are in the graph already, and must outlast the user's `passes`."""
     setting, network = options.resolve(), graph.network
@@ -71,15 +78,46 @@ def compile_graph(
     if isinstance(setting.target, Cpu) and not network.is_open:
         _check_memory(network)
     check_own_ops(network, sizing.samples)
-    new_name = Namer({"graph", "loops", "llvm", "asm", "cuda", *dict(built_in_passes(setting))})
+    stages = ["graph", *dict(built_in_passes(setting))]
+    new_name = Namer({*stages, "attach_schedules", "loops", "llvm", "asm", "cuda"})
+    late = by_stage(passes, stages)
     own = [
-        (new_name(name_of(f)), guarded(f, algorithms or {}, sizing.samples)) for f in listed(passes)
+        (new_name(name_of(f)), guarded(f, algorithms or {}, sizing.samples))
+        for f in late.pop("graph", ())
     ]
+    named = {s: [(new_name(name_of(f)), guarded_late(f)) for f in late[s]] for s in late}
     early = run_passes(Stage("graph", network), own)
     network = cast(Network, early[-1].ir)
     sizing = Sizing(graph, options.typical, network) if own else sizing
     _check_winograd(network, setting.target)
-    return compile_network(bind(network, sizing.symbols), options, sizing.contract, early)
+    network = bind(network, sizing.symbols)
+    options = replace(
+        options, decisions=options.decisions + steps_of(schedules or {}, network, setting)
+    )
+    if any(named.values()):
+        return _with_late_passes(network, options, sizing.contract, early, named)
+    return compile_network(network, options, sizing.contract, early)
+
+
+def _with_late_passes(
+    network: Network,
+    options: Options,
+    contract: Contract,
+    early: Sequence[Stage],
+    own: Mapping[str, Sequence[Pass]],
+) -> Compilation:
+    """Pass by pass and past the cache of programs, which could not tell when theirs change."""
+    setting = options.resolve()
+    built_in = built_in_passes(setting, contract, options.decisions)
+    passes = [step for first in built_in for step in (first, *own.get(first[0], ()))]
+    stages = [*early, *run_passes(Stage(early[-1].name, network), passes)[1:]]
+    module, start = cast(Module, stages[-1].ir), time.perf_counter()
+    backend = _backend(module, None, setting.target, options)
+    names = (tuple(s.name for s in early[1:]), tuple(n for some in own.values() for n, _ in some))
+    seconds = time.perf_counter() - start
+    return Compilation(
+        setting, names[0], module, backend, seconds, lambda: stages, options, names[1]
+    )
 
 
 def compile_network(
@@ -87,12 +125,15 @@ def compile_network(
 ) -> Compilation:
     """`early` are the stages that led to `network`: the graph as built, and the user's passes."""
     setting, early = options.resolve(), early or [Stage("graph", network)]
-    built_in, last = built_in_passes(setting, contract), Stage(early[-1].name, network)
+    built_in, last = (
+        built_in_passes(setting, contract, options.decisions),
+        Stage(early[-1].name, network),
+    )
     with Progress() as progress, without_collections():
         _, *folding = run_quickly(last, with_weights(setting.target), _Watcher(progress))
         keyed, rest, start = folding[-1], built_in[len(with_weights()) :], time.perf_counter()
         entry, stages = (
-            Entry(cast(Network, keyed.ir), setting, options.checked, contract),
+            Entry(cast(Network, keyed.ir), setting, options, contract),
             list[Stage](),
         )
         if not (built := entry.recall()):
@@ -110,7 +151,13 @@ def compile_network(
 
     seconds = time.perf_counter() - start
     return Compilation(
-        setting, tuple(stage.name for stage in early[1:]), built[0], backend, seconds, history
+        setting,
+        tuple(stage.name for stage in early[1:]),
+        built[0],
+        backend,
+        seconds,
+        history,
+        options,
     )
 
 

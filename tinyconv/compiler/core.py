@@ -91,6 +91,10 @@ class Compiled:
     def user_passes(self) -> tuple[str, ...]:
         return self._compilation.user_passes
 
+    @property
+    def late_passes(self) -> tuple[str, ...]:
+        return self._compiled.late_passes if self._compiled else ()
+
     @cached_property
     def pass_seconds(self) -> dict[str, float]:
         return {stage.name: stage.seconds for stage in self._compilation.history()[1:]}

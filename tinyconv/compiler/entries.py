@@ -14,6 +14,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tinyconv.cache import keep, key_of, recall
+from tinyconv.compiler.options import Options
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
@@ -44,7 +45,7 @@ class _Unpickler(pickle.Unpickler):
 
 class Entry:
     def __init__(
-        self, network: Network, setting: Setting, checked: bool, contract: Contract
+        self, network: Network, setting: Setting, options: Options, contract: Contract
     ) -> None:
         constants = (node.op for node in network.nodes if isinstance(node.op, ops.Constant))
         arrays = {id(array): array for op in constants for array in ingredients(op.data)}
@@ -55,7 +56,9 @@ class Entry:
             structure = hashlib.sha256(
                 self._pickled((network, contract), canonical=True)
             ).hexdigest()
-            self.key = key_of(structure, setting, checked, llvm.llvm_version_info)
+            self.key = key_of(
+                structure, setting, options.checked, options.decisions, llvm.llvm_version_info
+            )
 
     def _pickled(self, thing: object, canonical: bool = False) -> bytes:
         pickler = _Pickler(file := io.BytesIO(), self.numbers)

@@ -9,6 +9,7 @@ from tinyconv.errors import LimitError, TargetError
 from tinyconv.frontends import arguments
 from tinyconv.ir.target import MOST_THREADS, Cpu, Gpu, Target
 from tinyconv.passes.choice import Setting
+from tinyconv.passes.steering import Decision
 from tinyconv.runtime.cpu.host import resolve_cpu
 from tinyconv.runtime.quotas import usable_cores
 
@@ -27,6 +28,7 @@ class Options:
     emulate: bool = False
     precision: arguments.Precision = "float32"
     typical: Mapping[str, int] | None = None
+    decisions: tuple[Decision, ...] = ()  # from its `choices` and its `schedules`
 
     def resolve(self) -> Setting:
         target = _resolve_target(self.target, self.arch, self.threads, self.emulate)

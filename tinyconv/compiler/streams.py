@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from tinyconv.compiler.compiling import compile_network
@@ -76,6 +76,8 @@ def compile_stream(whole: Compiled, axis: str | None) -> Chunked:
     sizes = {name: symbol.size for name, symbol in given.items()}
     progress = Progress(Symbol(new_name("past"), 0), Symbol(new_name("last"), 0, limits=(1,)))
     network, margins = bind(network, sizes), bind(tuple(sizing.reasons), sizes)
+    if whole.late_passes:
+        raise UnsupportedError("a program with passes after a built-in stage cannot stream")
     if not all(state.values()):
         raise UnsupportedError("a module's state cannot stream after passes of your own")
     if any(network[name].type.dtype in HALVES for name in state):
@@ -90,7 +92,9 @@ def compile_stream(whole: Compiled, axis: str | None) -> Chunked:
     network = copy_queues(network) if isinstance(whole.target, Gpu) else network
     contract = Contract((*given.values(), progress.past, progress.last), margins)
     early = Stage("graph", whole.graph.network), Stage("stream", network)
-    compiled = compile_network(network, whole.options, contract, early)
+    # What was tuned on whole signals says nothing of chunks.
+    steps = tuple(own for own in whole.options.decisions if own[0] == "steps")
+    compiled = compile_network(network, replace(whole.options, decisions=steps), contract, early)
     program = Compiled(whole.graph, whole.options, compiled)
     program.sizing = sizing
     return Chunked(program, axis, streamed)

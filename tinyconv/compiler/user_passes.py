@@ -6,15 +6,18 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from tinyconv.errors import CompilerError, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind
 from tinyconv.ir.bounds import check_formula
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.types import Layout
+from tinyconv.ir.loops import Module
+from tinyconv.ir.ops.base import Absent
+from tinyconv.ir.types import Layout, TensorType
 from tinyconv.ir.verify import verify
 from tinyconv.passes.choice import Convolution
 
@@ -31,6 +34,15 @@ def listed(passes: Any) -> list[UserPass]:
     if not all(map(callable, functions)):
         raise GraphError(f"passes is {passes!r}; give functions from a Network to a Network")
     return functions
+
+
+def by_stage(passes: Any, stages: Sequence[str]) -> dict[str, list[UserPass]]:
+    """The functions to run after each stage. A list is for the graph as built."""
+    found: dict[str, list[UserPass]] = {}
+    for stage, own in (passes if isinstance(passes, Mapping) else {"graph": passes}).items():
+        stage = arguments.choice("a stage of passes", stage, (*stages, "loops"))
+        found.setdefault(stages[-1] if stage == "loops" else stage, []).extend(listed(own))
+    return found
 
 
 def name_of(function: UserPass) -> str:
@@ -86,6 +98,7 @@ def guarded(function: UserPass, algorithms: Mapping[str, str], samples: Samples)
 
     def run(network: Network) -> Network:
         result = function(network)
+        result = result.network if isinstance(result, Graph) else result
         if not isinstance(result, Network):
             raise CompilerError(f"it returned {type(result).__name__}, not a Network")
         verify(result)
@@ -102,6 +115,46 @@ def guarded(function: UserPass, algorithms: Mapping[str, str], samples: Samples)
         return _keeping(algorithms, result, name_of(function))
 
     return run
+
+
+def guarded_late(function: Callable[[Any], Any]) -> Callable[[Any], Network | Module]:
+    """For a pass after a built-in one, which may also change what the planner chose."""
+
+    def ports(ir: Network | Module) -> object:
+        return _signature(ir) if isinstance(ir, Network) else [s.buffer for s in ir.arguments]
+
+    def run(ir: Network | Module) -> Network | Module:
+        result = function(ir)
+        result = result.network if isinstance(result, Graph) else result
+        if not isinstance(result, type(ir)):
+            raise CompilerError(f"it returned {type(result).__name__}, not a {type(ir).__name__}")
+        verify(result)
+        if ports(result) != ports(ir):
+            raise CompilerError("it changed the inputs or outputs; it must keep them")
+        if isinstance(result, Module):
+            return result
+        for node in (n for n in result.nodes if n != cast(Network, ir).by_name.get(n.name)):
+            try:
+                _check_reads(result, node, lambda: [{}] * (not result.is_open))
+            except GraphError as error:
+                raise CompilerError(str(error)) from None
+        return result
+
+    return run
+
+
+def unplanned(network: Network) -> Network:
+    """A graph that was read from a later stage, without what the planner had chosen for it."""
+
+    def plain(node: Node) -> Node:
+        if isinstance(op := node.op, Absent):
+            raise GraphError(f"the text only names {node.name!r}; give tc.parse its constants")
+        op = replace(op, dot=None) if isinstance(op, ops.Compute) and op.dot else op
+        own = TensorType.plain(node.type.shape, node.type.dtype)
+        type_ = op.type if isinstance(op, ops.Input) else own
+        return replace(node, op=op, type=type_, kernel=None, tiling=None, banded=False)
+
+    return replace(network, nodes=tuple(map(plain, network.nodes)))
 
 
 def _types(network: Network, node: Node | None) -> list[object]:

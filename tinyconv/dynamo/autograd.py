@@ -153,19 +153,20 @@ class _Node(torch.autograd.Function):
         ctx.save_for_backward(*(inputs[place] for place in graph.held), *made[count:])
         ctx.mark_non_differentiable(*(made[n] for n in range(count) if n not in graph.active))
         ctx.set_materialize_grads(False)
-        ctx.graph, ctx.inputs = graph, inputs
+        ctx.graph, ctx.inputs, ctx.kept = graph, inputs, ()
         ctx.versions = [x.is_inference() or x._version for x in inputs]
         return tuple(made[:count])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[torch.Tensor | None, ...]:
-        graph, saved, inputs = ctx.graph, list(ctx.saved_tensors), ctx.inputs
+        graph, saved, inputs = ctx.graph, list(ctx.kept or ctx.saved_tensors), ctx.inputs
         seeded = tuple(place for place in graph.active if cotangents[place] is not None)
         given = [cotangents[place] for place in seeded]
         if not all(map(is_plain, given)):
             raise UnsupportedError("tinyconv's backward pass takes only plain, dense gradients")
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.inputs = None
+            # In torch, a result that had no part in this pass could still have one of its own.
+            ctx.inputs, ctx.kept = (None, ()) if seeded == graph.active else (inputs, [*saved])
             ctx.maybe_clear_saved_tensors()
         if torch.is_grad_enabled() and graph.backward(seeded)[1]:
             wanted = tuple(n for n, x in enumerate([*inputs, *given]) if x.requires_grad)

@@ -74,7 +74,8 @@ def against_graph(module: GraphModule, arguments: Sequence[Any]) -> str | None:
     """`arguments` and torch's modes are those of the call for which Dynamo made the graph."""
     inputs, trains = examples(module.graph.find_nodes(op="placeholder")), needs_gradients(module)
     given = (x for x in arguments if isinstance(x, torch.Tensor))
-    if any(x.requires_grad != after.requires_grad for x, after in zip(given, inputs, strict=True)):
+    pairs = zip(given, inputs, strict=True)
+    if not trains and any(x.requires_grad != after.requires_grad for x, after in pairs):
         return "it makes one of its arguments need gradients"
     for node in module.graph.nodes:
         name = getattr(node.target, "__name__", node.target)

@@ -13,10 +13,12 @@ from itertools import combinations, product
 import numpy as np
 
 from tinyconv.errors import GraphError
+from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Grid
 from tinyconv.ir.expr import Buffer, Expr, Load, Select, loads
 from tinyconv.ir.formula import Formula, extents, total
 from tinyconv.ir.index import Condition, Guard, Var, within
+from tinyconv.ir.types import TensorType
 
 MOST_POINTS = 1 << 26  # that are tried for one index
 
@@ -78,3 +80,28 @@ def check_formula(formula: Formula, operands: Sequence[Buffer], shape: tuple[int
                         f"its formula reads {name}[{', '.join(map(str, load.indices))}] outside "
                         f"the shape {sizes}{where and ', at '}{where}; guard it with `select`"
                     )
+
+
+def check_node(op: ops.Op, operands: Sequence[TensorType], result: TensorType) -> None:
+    """For a node that no builder function made. A spelled-out formula is checked on compiling."""
+    own = getattr(op, "of", op)
+    for name in ("stride", "dilation", "kernel", "kernel_size", "groups"):
+        if own.is_built_in and min(np.ravel(getattr(own, name, 1)), default=1) < 1:
+            raise GraphError(f"the {name} must be positive")
+    inferred = op.checked_type(*operands)
+    if (inferred.shape, inferred.dtype) != (result.shape, result.dtype):
+        raise GraphError(f"it is typed {result}, but computes {inferred}")
+    if isinstance(op, ops.Assemble):
+        for piece in op.pieces:
+            if len(piece.at) != len(op.to) or (
+                not op.crops and not result.is_open and within(piece.at, op.to)
+            ):
+                raise GraphError("a piece does not lie inside the result")
+    elif (
+        not isinstance(op, ops.Input | ops.Constant | ops.Compute | ops.Recurrence) and result.size
+    ):
+        names = op.operand_names(len(operands))
+        buffers = tuple(x.logical(name) for x, name in zip(operands, names, strict=True))
+        claimed = op.formula_for(*operands), buffers, result.shape
+        if not any(x.is_open for x in (result, *operands)):
+            check_formula(*claimed)

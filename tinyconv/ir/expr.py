@@ -291,6 +291,13 @@ class Shuffle(Expr):
     def type(self) -> tuple[DType, int]:
         return self.sources[0].dtype, len(self.picks)
 
+    @cached_property
+    def transposed_rows(self) -> int:
+        """If it transposes a matrix that lies row after row, how many rows that has."""
+        width = self.picks[1] if self.picks[1:] and not self.sources[1:] else 0
+        rows = self.sources[0].lanes // width if width > 1 else 0
+        return rows if rows > 1 and self == transposed(self.sources[0], rows) else 0
+
 
 @frozen
 class ReduceLanes(Expr):
@@ -350,6 +357,11 @@ def select(conditions: Iterable[Condition], then: Expr, otherwise: Expr | float)
 def broadcast(value: Expr, lanes: int) -> Expr:
     """`lanes` copies of a value, end to end."""
     return value if lanes == 1 else Shuffle((value,), tuple(range(value.lanes)) * lanes)
+
+
+def transposed(matrix: Expr, rows: int) -> Expr:
+    width = matrix.lanes // rows
+    return Shuffle((matrix,), tuple(r * width + c for c in range(width) for r in range(rows)))
 
 
 def widened(x: Expr) -> Expr:

@@ -39,6 +39,7 @@ class Node:
     tiling: AnyTiling | None = None
     banded: bool = False  # a layer's result, of which each task of its kernel computes a box
     folded: tuple[str, ...] = ()  # further layers that a pass folded into this node
+    algorithm: str = ""  # of a convolution, and of the sums that it becomes
 
     @property
     def layers(self) -> tuple[str, ...]:

@@ -119,6 +119,7 @@ class Kernel:
     sizes: tuple[Symbol, ...] = ()  # the open ones, which it takes after its buffers
     forks_if: Guard = ()  # otherwise its parallel loops are too short to share
     checks_indices: bool = False  # whether it reports one that is out of range
+    algorithm: str = ""
 
 
 BAD_INDEX = -3  # what such a kernel writes to the status word, and what exported code then returns

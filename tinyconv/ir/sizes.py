@@ -11,6 +11,7 @@ call gives a `Claim`, which cannot steer an `if`. Code that needs an answer asks
 from __future__ import annotations
 
 import json
+import keyword
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial, reduce
@@ -59,7 +60,8 @@ class Symbol:
         return self.least, near, far if self.least else 0, (other + self.least) // 2
 
     def __str__(self) -> str:
-        return self.name if self.name.isidentifier() else json.dumps(self.name)
+        is_word = self.name.isidentifier() and not keyword.iskeyword(self.name)
+        return self.name if is_word and self.name not in ("inf", "nan") else json.dumps(self.name)
 
 
 @frozen

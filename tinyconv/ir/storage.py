@@ -27,7 +27,7 @@ MIGRATIONS: dict[int, Callable[[Stored], Stored] | None] = {
     2: None,  # a program's `precision`
     3: lambda stored: stored | {"typical": {}, "assumptions": (), "state": []},  # open sizes
     4: None,  # integers, booleans and halves
-    5: None,  # gradients
+    5: None,  # gradients, and a program's schedules and choices
 }
 FORMAT = max(MIGRATIONS) + 1
 
@@ -76,11 +76,15 @@ def _store_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:
         }
     op = ops.Constant(op.array) if isinstance(op, Derived) else op
     kind = type(op)  # a class of the user's own is pickled by reference
+    if not op.is_built_in and vars(op).keys() - {field.name for field in fields(op)}:
+        return op, {}  # it is no dataclass
     attributes = {field.name: store_sizes(getattr(op, field.name)) for field in fields(op)}
     return kind.__name__ if getattr(ops, kind.__name__, None) is kind else kind, attributes
 
 
 def _load_op(kind: Any, attributes: dict[str, Any]) -> ops.Op:
+    if isinstance(kind, ops.Op):
+        return kind
     attributes = {key: load_sizes(value) for key, value in attributes.items()}
     if kind == "Input":
         shape, dtype, order = (attributes[key] for key in ("shape", "dtype", "order"))

@@ -108,4 +108,17 @@ class RowTiling:
         return f"task({task}), " * bool(task) + f"rows({self.rows} of {self.terms})"
 
 
-AnyTiling = Tiling | BlockTiling | ThreadTiling | RowTiling
+Step = tuple[str | int, ...]  # a method of `Schedule`, and its arguments
+
+
+@frozen
+class Steps:
+    """A schedule of the user's own."""
+
+    steps: tuple[Step, ...]
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}({' '.join(map(str, rest))})" for name, *rest in self.steps)
+
+
+AnyTiling = Tiling | BlockTiling | ThreadTiling | RowTiling | Steps

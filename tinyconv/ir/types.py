@@ -155,4 +155,5 @@ class TensorType:
     def __str__(self) -> str:
         text = f"{FORMATS[self.dtype].short}[{', '.join(map(str, self.shape))}]"
         text += f" as {self.storage}" * bool(self.storage) + " aligned" * self.aligned
+        text += " roomy" * self.roomy
         return text if self.layout == Layout.plain(len(self.shape)) else f"{text} {self.layout}"

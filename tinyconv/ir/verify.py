@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Mapping
 from typing import get_args
 
 from tinyconv.errors import CompilerError, GraphError
@@ -27,6 +29,7 @@ from tinyconv.ir.loops import (
     Await,
     Barrier,
     Body,
+    Call,
     For,
     If,
     Kernel,
@@ -34,6 +37,7 @@ from tinyconv.ir.loops import (
     LoopKind,
     Module,
     Prefetch,
+    Slot,
     Store,
 )
 
@@ -80,22 +84,31 @@ def verify_module(module: Module) -> None:
     for kernel in module.kernels:
         verify_kernel(kernel)
     for call in module.calls:
-        given = [module.slots[name].buffer for name in call.arguments]
-        wanted = kernels[call.kernel].parameters
-        _check(
-            [(b.shape, b.dtype) for b in given] == [(b.shape, b.dtype) for b in wanted],
-            f"{call.kernel} is called with the wrong buffers",
-        )
+        verify_call(call, kernels, module.slots)
+    places = [slot.position for slot in module.arguments]
+    _check(places == list(range(len(places))), "the arguments are not numbered 0, 1, 2 and so on")
+
+
+def verify_call(call: Call, kernels: Mapping[str, Kernel], slots: Mapping[str, Slot]) -> None:
+    _check(call.kernel in kernels, f"there is no kernel {call.kernel}")
+    for name in call.arguments:
+        _check(name in slots, f"there is no value {name!r}")
+    given = (slots[name].buffer for name in call.arguments)
+    forms = (
+        [(b.shape, b.dtype, b.storage, b.aligned) for b in buffers]
+        for buffers in (given, kernels[call.kernel].parameters)
+    )
+    _check(operator.eq(*forms), f"{call.kernel} is called with the wrong buffers")
 
 
 def verify_kernel(kernel: Kernel) -> None:
     try:
-        _verify_body(kernel.body, frozenset(kernel.parameters), frozenset())
+        verify_body(kernel.body, frozenset(kernel.parameters), frozenset())
     except CompilerError as error:
         raise CompilerError(f"{kernel.name}: {error}") from None
 
 
-def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) -> None:
+def verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) -> None:
     for statement in body:
         match statement:
             case For(var, inner, kind, reduction):
@@ -103,18 +116,18 @@ def _verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) 
                 _check(kind in get_args(LoopKind), f"loop {var} has the unknown kind {kind!r}")
                 racing = reduction and kind in ("parallel", *GRID_KINDS)
                 _check(not racing, f"the steps of {var} would race")
-                _verify_body(inner, buffers, loops | {var})
+                verify_body(inner, buffers, loops | {var})
             case If(guard, then, otherwise):
                 _verify_guard(guard, loops)
-                _verify_body(then, buffers, loops)
-                _verify_body(otherwise, buffers, loops)
+                verify_body(then, buffers, loops)
+                verify_body(otherwise, buffers, loops)
             case Store(target, value, combine, guard):
                 _check(combine in (None, *IDENTITY), f"a store combines by {combine!r}")
                 _check(target.type == value.type, f"a store to {target.buffer.name} is mistyped")
                 with_lanes = loops | {lane_of(target.width)} if target.width > 1 else loops
                 _verify_guard(guard, with_lanes)
-                _verify_expr(target, buffers, loops)
-                _verify_expr(value, buffers, with_lanes)
+                verify_expr(target, buffers, loops)
+                verify_expr(value, buffers, with_lanes)
             case Prefetch(buffer, offset):
                 _check(
                     buffer in buffers and offset.variables <= loops, "a prefetch is out of scope"
@@ -135,7 +148,7 @@ def _verify_guard(guard: Guard, loops: frozenset[Var]) -> None:
         _check(condition.margin.variables <= loops, "a guard uses a variable outside its loop")
 
 
-def _verify_expr(expr: Expr, buffers: frozenset[Buffer], loops: frozenset[Var]) -> None:
+def verify_expr(expr: Expr, buffers: frozenset[Buffer], loops: frozenset[Var]) -> None:
     if stray := expr.variables - loops:
         raise CompilerError(f"{', '.join(sorted(map(str, stray)))} used outside its loop")
     for part in subexpressions(expr):
@@ -152,3 +165,4 @@ def _verify_expr(expr: Expr, buffers: frozenset[Buffer], loops: frozenset[Var]) 
                 _check(len(set(types)) == 1, "operands differ in type")
             case Shuffle(sources, picks):
                 _check(max(picks) < sum(s.lanes for s in sources), "a shuffle picks a missing lane")
+                _check(len({s.dtype for s in sources}) == 1, "a shuffle mixes dtypes")

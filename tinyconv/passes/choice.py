@@ -32,6 +32,7 @@ from tinyconv.passes.cpu.tiles import best_tiling
 from tinyconv.passes.gpu.plan import best_gpu_tiling
 from tinyconv.passes.graph.fusion import fuse_epilogues, is_reduction, weight_stages
 from tinyconv.passes.graph.layout import assign_layout, preferred_layout
+from tinyconv.passes.steering import UNDECIDED, among
 
 PACKING, REWRITING = 1.2, 2.0  # cycles for each weight that a call packs, or regroups or transforms
 REGROUPING_MARGIN = 1.2  # a transposed layer that regroups them runs this much over its prediction
@@ -104,15 +105,30 @@ def _choose(op: Convolution, layer: Layer, setting: Setting) -> Convolution:
     return min(candidates, key=lambda candidate: _cycles(candidate, layer, setting))
 
 
+def ranked_algorithms(network: Network, node: Node, setting: Setting) -> dict[str, Convolution]:
+    """By title, the cheapest first."""
+    op, layer = at_typical(node.op), Layer.of(network, node)
+    assert isinstance(op, Convolution)
+    ranked = sorted(candidates_for(op, layer, setting), key=lambda c: _cycles(c, layer, setting))
+    return {_title(own, layer.weight_shape(own)): own for own in ranked}
+
+
 def choose_algorithms(
-    network: Network, kind: type[Convolution] | UnionType, setting: Setting
+    network: Network,
+    kind: type[Convolution] | UnionType,
+    setting: Setting,
+    wanted: Mapping[str, str] = UNDECIDED,
 ) -> Network:
     def decide(node: Node) -> Node:
         if not (isinstance(node.op, kind) and isinstance(node.op, Convolution)):
             return node
         # It is chosen for the typical sizes, and any algorithm serves all the others too.
-        chosen = _choose(at_typical(node.op), Layer.of(network, node), setting)
-        return replace(node, op=replace(chosen, padding=node.op.padding))  # type: ignore[arg-type]
+        chosen = _choose(at_typical(node.op), layer := Layer.of(network, node), setting)
+        if (title := wanted.get(node.name)) and not node.algorithm:  # it is no phase of another
+            chosen = among(ranked_algorithms(network, node, setting), title, node.name) or chosen
+        titles = filter(None, [node.algorithm, _title(chosen, layer.weight_shape(chosen))])
+        op = replace(chosen, padding=node.op.padding)  # type: ignore[arg-type]
+        return replace(node, op=op, algorithm=", ".join(dict.fromkeys(titles)))
 
     return replace(network, nodes=tuple(map(decide, network.nodes)))
 

@@ -12,6 +12,7 @@ applied here. Kernels that differ only in the values they are called with are lo
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -58,6 +59,8 @@ from tinyconv.passes.graph.fusion import (
     weight_stages,
 )
 from tinyconv.passes.recurrences import lower_recurrence
+
+LONGEST_NAME = 28
 
 
 @dataclass(frozen=True)
@@ -262,6 +265,15 @@ def lower_kernel(network: Network, members: Sequence[Node], name: str) -> Kernel
     return _KernelLowering(network, members).lower(name)
 
 
+def _kernel_name(main: Node) -> str:
+    """Its layer's and its algorithm's. Only a plain name of the user's may reach generated code."""
+    words = re.findall("[A-Za-z0-9]+", main.layer) if re.fullmatch(r"[\w./-]+", main.layer) else []
+    kind = re.split(r"\W", main.algorithm or main.op.label, flags=re.ASCII)[0]
+    name = "_".join(words)[-LONGEST_NAME:].lstrip("_")
+    name = name if kind in words or name.endswith(kind) else f"{name}_{kind}".strip("_")
+    return name if name[:1].isalpha() else f"layer_{name}"
+
+
 def lower_to_loops(network: Network, contract: Contract = FIXED) -> Module:
     kernels: dict[object, Kernel] = {}
     calls = []
@@ -276,9 +288,10 @@ def lower_to_loops(network: Network, contract: Contract = FIXED) -> Module:
             *((n.op, n.type, n.tiling, n.banded, *map(numbers.get, n.inputs)) for n in members),
         )
         if key not in kernels:
-            main = next(filter(is_reduction, members), members[-1])
-            name = f"{main.op.label}_{len(kernels)}"
-            kernel = lower_kernel(network, members, name)
+            sums = list(filter(is_reduction, members))
+            name = f"{_kernel_name(sums[0] if sums else members[-1])}_{len(kernels)}"
+            algorithm = ", ".join(dict.fromkeys(node.algorithm for node in sums if node.algorithm))
+            kernel = replace(lower_kernel(network, members, name), algorithm=algorithm)
             sizes = symbols_in(kernel) if network.is_open else ()
             kernels[key] = replace(kernel, sizes=tuple(sizes))
         layers = tuple(dict.fromkeys(layer for node in members for layer in node.layers))

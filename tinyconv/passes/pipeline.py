@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import FIXED, Contract
 from tinyconv.ir.target import Cpu, Gpu, Target
+from tinyconv.ir.tiling import Steps
 from tinyconv.passes.algorithms.borders import trim_borders
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.transposed import lower_transposed
@@ -43,12 +44,14 @@ from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import drop_needless
 from tinyconv.passes.graph.rows import fuse_rows, join_nested
+from tinyconv.passes.graph.schedules import attach_schedules
 from tinyconv.passes.loop.memory import plan_memory
 from tinyconv.passes.loop.rows import find_rows
 from tinyconv.passes.loop.vectorize import vectorize
 from tinyconv.passes.lowering import lower_kernel, lower_to_loops
 from tinyconv.passes.quantization import fold_quantization
 from tinyconv.passes.running import EachKernel, Pass
+from tinyconv.passes.steering import Decision, decided
 
 
 def with_weights(target: Target | None = None) -> list[Pass]:
@@ -64,19 +67,20 @@ def with_weights(target: Target | None = None) -> list[Pass]:
     ]
 
 
-def _to_contractions(setting: Setting) -> list[Pass]:
+def _to_contractions(setting: Setting, decisions: tuple[Decision, ...]) -> list[Pass]:
+    choose = partial(choose_algorithms, setting=setting, wanted=decided(decisions, "algorithm"))
+    schedules = {layer: Steps(own) for layer, own in decided(decisions, "steps").items()}
+    attach = partial(attach_schedules, schedules=schedules, on_gpu=isinstance(setting.target, Gpu))
     return [
         ("average_early", partial(average_early, may_reorder=setting.winograd)),
         ("trim_borders", trim_borders),
-        ("plan_transposed", partial(choose_algorithms, kind=ops.ConvTranspose, setting=setting)),
+        ("plan_transposed", partial(choose, kind=ops.ConvTranspose)),
         ("lower_transposed", lower_transposed),
-        (
-            "plan_conv",
-            partial(choose_algorithms, kind=ops.Conv | ops.WeightGradient, setting=setting),
-        ),
+        ("plan_conv", partial(choose, kind=ops.Conv | ops.WeightGradient)),
         ("lower_conv", lower_conv),
         ("form_dots", partial(form_dots, target=setting.target)),
         ("fold_weights", fold_weights),
+        *[("attach_schedules", attach)] * bool(schedules),
     ]
 
 
@@ -96,15 +100,15 @@ def _fuse_rows(network: Network, target: Target, layout: str) -> Network:
     return fuse_rows(join_nested(network), foresee, tiling_of, fits, gpu_rows.SHORTEST_LONE_ROW)
 
 
-def _for_cpu(cpu: Cpu, layout: str, contract: Contract) -> list[Pass]:
+def _for_cpu(cpu: Cpu, layout: str, contract: Contract, tilings: Mapping[str, str]) -> list[Pass]:
     return [
         ("fuse_rows", partial(_fuse_rows, target=cpu, layout=layout)),
         ("fuse_epilogues", fuse_epilogues),
         ("fuse_concats", fuse_concats),
         ("assign_layout", partial(assign_layout, target=cpu, option=layout)),
         ("fuse_row_inputs", partial(fuse_gathers, into_copies=False)),
-        ("plan_tiles", partial(plan_tiles, cpu=cpu)),
-        ("fuse_bands", partial(fuse_bands, cpu=cpu)),
+        ("plan_tiles", partial(plan_tiles, cpu=cpu, wanted=tilings)),
+        ("fuse_bands", partial(fuse_bands, cpu=cpu, decided=tilings)),
         ("stage_inputs", stage_inputs),
         ("pack_weights", pack_weights),
         ("fuse_gathers", partial(fuse_gathers, into_rows=False)),
@@ -120,11 +124,11 @@ def _for_cpu(cpu: Cpu, layout: str, contract: Contract) -> list[Pass]:
     ]
 
 
-def _for_gpu(gpu: Gpu, layout: str, contract: Contract) -> list[Pass]:
+def _for_gpu(gpu: Gpu, layout: str, contract: Contract, tilings: Mapping[str, str]) -> list[Pass]:
     return [
         ("fuse_rows", partial(_fuse_rows, target=gpu, layout=layout)),
         ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
-        ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu)),
+        ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu, wanted=tilings)),
         ("lower_reductions", partial(lower_reductions, gpu=gpu)),
         ("fuse_epilogues", fuse_epilogues),
         ("assign_layout", partial(assign_layout, target=gpu, option=layout)),
@@ -139,11 +143,9 @@ def _for_gpu(gpu: Gpu, layout: str, contract: Contract) -> list[Pass]:
     ]
 
 
-def built_in_passes(setting: Setting, contract: Contract = FIXED) -> list[Pass]:
-    target, layout = setting.target, setting.layout
-    rest = (
-        _for_cpu(target, layout, contract)
-        if isinstance(target, Cpu)
-        else _for_gpu(target, layout, contract)
-    )
-    return with_weights(target) + _to_contractions(setting) + rest
+def built_in_passes(
+    setting: Setting, contract: Contract = FIXED, decisions: tuple[Decision, ...] = ()
+) -> list[Pass]:
+    target, own = setting.target, (setting.layout, contract, decided(decisions, "tiling"))
+    rest = _for_cpu(target, *own) if isinstance(target, Cpu) else _for_gpu(target, *own)
+    return with_weights(target) + _to_contractions(setting, decisions) + rest

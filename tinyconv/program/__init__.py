@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, overload
 
 import numpy as np
 
+from tinyconv.compiler.choices import Choices, Scheduler, direct_algorithms, fitting
 from tinyconv.compiler.compiling import Compilation as Compilation
 from tinyconv.compiler.compiling import compile_graph
 from tinyconv.compiler.core import Compiled, input_on_device, like, real_input
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.streams import Chunked, compile_stream, time_axis
-from tinyconv.compiler.user_passes import UserPass, with_algorithms
-from tinyconv.errors import GraphError
+from tinyconv.compiler.user_passes import UserPass, unplanned, with_algorithms
+from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.errors import InputError as InputError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Carried, Graph, Port
@@ -27,22 +28,30 @@ from tinyconv.ir.evaluate import Array as Array
 from tinyconv.ir.frozen import cached_property as cached_property
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
+from tinyconv.ir.schedules import Schedule
 from tinyconv.ir.target import Target as Target
+from tinyconv.ir.text.legend import legend as legend_of
 from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.types import Shape
 from tinyconv.passes.choice import Setting as Setting
 from tinyconv.program.destinations import can_fill, checked_targets, copy_into
+from tinyconv.program.loops import LoopProgram
 from tinyconv.program.stream import Stream as Stream
 from tinyconv.runtime.backend import Backend as Backend
 from tinyconv.tools import listings, profiling, stages
-from tinyconv.tools.display import Listing
+from tinyconv.tools.display import Line, Listing, Table, render, scaled, wrapped
 from tinyconv.tools.report import Report, write_report
+from tinyconv.tools.scheduling import planned_schedule
 
 FilePath = str | os.PathLike[str]
 
 
-def compile(
-    graph: Graph,
+@overload
+def compile(graph: Graph, **options: Any) -> Program: ...
+@overload
+def compile(graph: Module, **options: Any) -> LoopProgram: ...
+def compile(  # type: ignore[misc]
+    graph: Graph | Module,
     *,
     target: str = "cpu",
     arch: str | None = None,
@@ -50,33 +59,48 @@ def compile(
     layout: str = "auto",
     winograd: bool = True,
     algorithms: Mapping[str, str] | None = None,
-    passes: Sequence[UserPass] = (),
+    passes: Sequence[UserPass] | Mapping[str, Any] = (),
     checked: bool = False,
     emulate: bool = False,
     precision: Any = "float32",
     typical: Mapping[str, int] | None = None,
-) -> Program:
+    schedules: Mapping[str, Scheduler] | None = None,
+    choices: Choices | FilePath | None = None,
+) -> Program | LoopProgram:
     """Compile a graph. Later changes to the graph do not affect the program.
 
     A `precision` of "tf32", "float16" or "bfloat16" allows convolutions and matrix products to
     round their operands to that type, on a target that has instructions for it. `typical` gives the
-    values of open sizes to plan for; all others run too.
+    values of open sizes to plan for; all others run too. A module of loops, as `parse` gives, is
+    compiled as it stands.
     """
-    if not isinstance(graph, Graph):
+    if not isinstance(graph, Graph | Module):
         raise GraphError(
             f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch"
         )
-    if not graph.outputs:
-        raise GraphError("the graph has no outputs; declare one with Graph.output")
     switches = bool(winograd), bool(checked), bool(emulate)
     typical = dict(typical) if isinstance(typical, Mapping) else typical
     options = Options(
         target, arch, threads, layout, *switches, arguments.precision(precision), typical
     )
-    graph = graph.with_network(with_algorithms(graph.network, algorithms or {}))
+    if isinstance(graph, Module):
+        if algorithms or passes or schedules or choices:
+            raise GraphError("algorithms, passes, schedules and choices are for a graph, not loops")
+        return LoopProgram(graph, options)
+    if not graph.outputs:
+        raise GraphError("the graph has no outputs; declare one with Graph.output")
+    network = with_algorithms(unplanned(graph.network), algorithms or {})
+    direct = direct_algorithms(network, schedules or {})
+    graph, algorithms = (
+        graph.with_network(with_algorithms(network, direct)),
+        {**(algorithms or {}), **direct},
+    )
+    if choices is not None:
+        options = replace(options, decisions=fitting(choices, graph.network, options.resolve()))
     if passes:  # they see a buffer as a constant, and drop what it becomes
         graph.state = [Carried(buffer.before, "") for buffer in graph.state]
-    return Program(graph, options, compile_graph(graph, options, passes, algorithms))
+    compiled = compile_graph(graph, options, passes, algorithms, schedules)
+    return Program(graph, compiled.options, compiled)
 
 
 class Program(Compiled):
@@ -84,6 +108,8 @@ class Program(Compiled):
 
     def __getstate__(self) -> dict[str, Any]:
         """No machine code, and the user's passes already applied."""
+        if self.late_passes:
+            raise UnsupportedError("a program with passes after a built-in stage cannot be pickled")
         graph = self.graph
         if self._compiled and self.user_passes:
             graph = graph.with_network(cast(Network, self.ir(self.user_passes[-1])))
@@ -133,9 +159,20 @@ class Program(Compiled):
             results = list(map(to_array, results))
         self._run(self.backend, arrays, results)
 
-    def dump(self, stage: str = "loops", kernel: str | None = None) -> Listing:
+    def dump(
+        self, stage: str = "loops", kernel: str | None = None, legend: bool = False
+    ) -> Listing:
         """A stage as text. `kernel`, the name of a kernel or of a layer, leaves out the rest."""
-        return listings.dump(self, self.stage_named(stage), kernel)
+        text = listings.dump(self, stage := self.stage_named(stage), kernel)
+        if not legend or stage in self.backend.stages:
+            return text
+        return Listing.of(
+            f"{legend_of(isinstance(self.ir(stage), Network))}\n{text}", text.language
+        )
+
+    def schedule(self, layer: str) -> Schedule:
+        """The steps that `schedules` gave a layer, or else the planner's for its direct sum."""
+        return planned_schedule(self, layer)
 
     def diff(self, stage: str, kernel: str | None = None) -> Listing:
         """What one pass changed, as a unified diff."""
@@ -173,9 +210,9 @@ class Program(Compiled):
         seconds = arguments.real("seconds", seconds)
         return profiling.profile(self, self.sample_inputs(arrays), seconds)
 
-    def report(self, path: FilePath, *arrays: Any) -> Report:
-        """Write a page with the graph, the profile, the memory plan, each pass and the code."""
-        return write_report(self, Path(path), self.sample_inputs(arrays))
+    def report(self, path: FilePath, *arrays: Any, name: str | None = None) -> Report:
+        """Write a page on the model: its correctness, profile, memory, passes and code."""
+        return write_report(self, Path(path), self.sample_inputs(arrays), name)
 
     def export(self, folder: FilePath, name: str = "model") -> tuple[Path, Path]:
         """Write NAME.o, with the code and the weights, and NAME.h, its header for C."""
@@ -193,6 +230,15 @@ class Program(Compiled):
     @cached_property
     def _chunked(self) -> dict[str | None, Chunked]:
         return {}
+
+    def _repr_html_(self) -> str:
+        algorithms = {kernel.name: kernel.algorithm for kernel in self._compilation.outline.kernels}
+        calls = self._compilation.outline.calls
+        rows = [[call.kernel, wrapped(call.layers), algorithms[call.kernel]] for call in calls]
+        lines = Line(repr(self)), Line(f"{scaled(self.arena_bytes, 'B')} of working memory")
+        return render(
+            "parts.html", parts=[*lines, Table(("kernel", "layers", "algorithm"), rows, 3)]
+        )
 
     def __repr__(self) -> str:
         def listed(ports: Sequence[Port]) -> str:

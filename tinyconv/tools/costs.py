@@ -10,6 +10,8 @@ from tinyconv.compiler.sizing import Sizing, format_sizes
 from tinyconv.errors import GraphError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
+from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.types import Shape
@@ -74,6 +76,10 @@ def _multiply_adds(network: Network, node: Node) -> int:
             return node.type.size * math.prod(operands[1].shape[1:])
         case ops.ConvTranspose():
             return operands[0].size * math.prod(operands[1].shape[1:])
+        case op if not op.is_built_in or isinstance(op, ops.Compute):
+            formula = network.formula(node)
+            terms = math.prod(extents(formula.axes + formula.over))
+            return terms if Contraction(formula).factors else 0
         case ops.Matmul():
             return node.type.size * operands[0].shape[-1]
         case ops.WeightGradient():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from tinyconv.frontends.builder.graph import Graph
@@ -18,6 +19,7 @@ from tinyconv.tools.profiling import KernelProfile, Profile
 
 ROW, LANE = 22, 14
 PLOT_WIDTH, PLOT_HEIGHT = 860, 340
+MOST_LABELS, LABEL_WIDTH, LETTER_WIDTH = 6, 230, 8
 
 Figure = dict[str, Any]
 
@@ -117,8 +119,27 @@ def roofline(profile: Profile) -> Figure | None:
             for name, rate in peaks.items()
             if rate
         ],
-        "dots": [(at(*point), kernel) for point, kernel in zip(points, kernels, strict=True)],
+        "dots": (dots := [(at(*point), k) for point, k in zip(points, kernels, strict=True)]),
+        "labels": _labels(dots),
     }
+
+
+def _labels(dots: Sequence[tuple[tuple[float, float], KernelProfile]]) -> list[tuple[Any, ...]]:
+    """The slowest kernels' names, each on the first free line under its dot."""
+    placed: list[tuple[Any, ...]] = []
+    for (x, y), kernel in sorted(dots, key=lambda dot: -dot[1].share):
+        if len(placed) < MOST_LABELS and all(kernel.name != own[-1] for own in placed):
+            rivals = [own[2] for own in placed if abs(own[0] - x) < LABEL_WIDTH]
+            lines = (y + 28 + 17 * step for step in count())
+            line = next(at for at in lines if all(abs(at - other) >= 16 for other in rivals))
+            placed += [(x, y, line, kernel.name)] * (line < PLOT_HEIGHT)
+    return placed
+
+
+def _round_ticks(end: float) -> range:
+    """At most six, at multiples of 1, 2 or 5 times a power of ten."""
+    steps = (digit * 10**power for power in count() for digit in (1, 2, 5))
+    return range(0, int(end) + 1, next(step for step in steps if end < 6 * step))
 
 
 def memory_plan(module: Module) -> Figure | None:
@@ -132,12 +153,13 @@ def memory_plan(module: Module) -> Figure | None:
         top = PLOT_HEIGHT - byte * (slot.position + slot.buffer.bytes)
         frame = step * life.start, top, step * len(life), byte * slot.buffer.bytes
         label = f"{format_name(name)}: {scaled(slot.buffer.bytes, 'B')} at {slot.position:,}"
-        boxes.append((*(round(side, 1) for side in frame), label))
+        fits = frame[3] > 16 and frame[2] > LETTER_WIDTH * (len(short := format_name(name)) + 1)
+        boxes.append((*(round(side, 1) for side in frame), label, short if fits else ""))
     every = math.ceil(len(module.calls) / 16)
     return {
         "x_ticks": [(step * (n + 0.5), n + 1) for n in range(0, len(module.calls), every)],
         "y_ticks": [
-            (PLOT_HEIGHT * (1 - n / 4), scaled(module.value_bytes * n / 4, "B")) for n in range(5)
+            (PLOT_HEIGHT - byte * n, scaled(n, "B")) for n in _round_ticks(module.value_bytes)
         ],
         "boxes": boxes,
     }

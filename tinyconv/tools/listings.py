@@ -11,8 +11,10 @@ from typing import NoReturn
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import Module
+from tinyconv.ir.loops import Call, Module
+from tinyconv.ir.text.lines import joined
 from tinyconv.ir.text.printing import format_ir, format_name, format_sections
+from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.tools.display import Listing
 
 # For each stage of a back end, its lexer and its file suffix.
@@ -27,12 +29,20 @@ def refuse_name(what: str, name: object, known: Iterable[str]) -> NoReturn:
     )
 
 
+def _numbered(program: Compiled, call: Call) -> str:
+    members = program.last_graph.kernels[call.results[-1]]
+    main = next(filter(is_reduction, members), members[-1])
+    return f"{main.op.label}_{call.kernel.rpartition('_')[2]}"
+
+
 def _narrowed(program: Compiled, stage: str, name: str | None) -> Network | Module:
     """What a stage holds for one kernel or layer. It is for reading: it may lack its operands."""
     ir, calls = program.ir(stage), program.module.calls
     if name is None:
         return ir
     chosen = [call for call in calls if call.kernel == name]
+    if not chosen and name not in program.graph.kinds:  # by its main op and its number
+        chosen = [call for call in calls if _numbered(program, call) == name]
     layers = {layer for call in chosen for layer in call.layers} or {name}
     if not chosen and name not in program.graph.kinds:
         kernels = (call.kernel for call in calls)
@@ -55,7 +65,10 @@ def dump(program: Compiled, stage: str, kernel: str | None) -> Listing:
     if stage not in program.backend.stages:
         return Listing.of(format_ir(ir), IR_LANGUAGE[0])
     assert isinstance(ir, Module)
-    return Listing.of(program.backend.dump(stage, ir), LANGUAGES[stage][0])
+    lines = program.backend.dump(stage, ir).split("\n")
+    if stage != "asm":  # in the other two, any space but a comment's may end a line
+        lines = [x if x.lstrip().startswith(("//", "#", ";")) else joined([x], "") for x in lines]
+    return Listing.of("\n".join(lines), LANGUAGES[stage][0])
 
 
 def _changes(program: Compiled, before: str, after: str, kernel: str | None) -> Iterator[str]:
@@ -76,7 +89,7 @@ def dump_all(program: Compiled, folder: Path, kernel: str | None) -> list[Path]:
     texts = {}
     for number, stage in enumerate(program.stages):
         # The name of a user's pass could be anything, so it stays out of paths.
-        title = "user_pass" if stage in program.user_passes else stage
+        title = "user_pass" if stage in program.user_passes + program.late_passes else stage
         path = folder / f"{number:02}-{title}.{LANGUAGES.get(stage, IR_LANGUAGE)[1]}"
         texts[path] = dump(program, stage, kernel)
     folder.mkdir(parents=True, exist_ok=True)

@@ -24,6 +24,7 @@ from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.tiling import BlockTiling, Tiling
 from tinyconv.passes.choice import Choice, explain_choice
 from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.steering import decided
 from tinyconv.runtime.peak import Roofs, measure_roofs
 from tinyconv.tools.display import Line, Shown, Table, scaled, wrapped
 from tinyconv.tools.precision import why_ignored
@@ -46,6 +47,7 @@ class KernelProfile:
     peak_fraction: float = 0.0  # of the peak of the instructions that it uses
     precision: Narrow | None = None  # of its operands, if it uses tensor cores
     dot: DotProduct | None = None  # the CPU's instruction for its products, if it uses one
+    algorithm: str = ""
 
     @property
     def gflops(self) -> float:
@@ -91,9 +93,14 @@ class Profile(Shown):
         whole = KernelProfile("total", (), self.multiply_adds, moved, (), (), seconds)
         busy = sum(kernel.share * kernel.peak_fraction for kernel in self.kernels)
         whole = replace(whole, share=float(seconds > 0), peak_fraction=busy)
-        *rows, total = ([k.name, wrapped(k.layers), *figures(k)] for k in (*self.kernels, whole))
+        *rows, total = (
+            [k.name, wrapped(k.layers), k.algorithm, *figures(k)] for k in (*self.kernels, whole)
+        )
         rates = "GFLOP/s", "peak", *["tensor cores"] * bool(self.tensor_flops)
-        yield Table(("kernel", "layers", "time", "share", *rates, "bytes"), rows, 2, total)
+        columns = "kernel", "layers", "algorithm", "time", "share", *rates, "bytes"
+        yield Table(columns, rows, 3, total)
+        if any(kernel.peak_fraction > 1 for kernel in self.kernels):
+            yield Line("A kernel is over 100% if it skips padding, or the peak was timed in noise.")
 
     def parts(self) -> Iterator[Line | Table]:
         yield from self.timings()
@@ -148,6 +155,10 @@ def _choices(program: Compiled) -> dict[str, list[Choice]]:
                 elif op.algorithm == "auto":
                     choice = explain_choice(network, node, program.setting)
                     found[node.layer].append(replace(choice, layer=node.name))
+    tuned = decided(program.options.decisions, "algorithm")
+    for name in (name for name in tuned if name in found):
+        (planned, *_) = found[name]
+        found[name] = [Choice(name, tuned[name], {planned.algorithm: "was timed slower"})]
     return found
 
 
@@ -170,6 +181,7 @@ def describe_kernels(
                 c for layer in dict.fromkeys(n.layer for n in sums) for c in choices.get(layer, ())
             ),
             tuple(map(str, tilings)),
+            algorithm=", ".join(dict.fromkeys(node.algorithm for node in sums if node.algorithm)),
             precision=next((t.precision for t in tilings if isinstance(t, BlockTiling)), None),
             dot=next((t.tile.dot for t in tilings if isinstance(t, Tiling) and t.tile.dot), None),
         )

@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.dtypes import FLOATS, HALVES, DType, promoted
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.tables import Ratio
-from tinyconv.ir.types import length
+from tinyconv.ir.types import TensorType, length
+from tinyconv.tools.formula_reference import formula_with_torch
 
 # Every other elementwise op has the name of a function of torch's.
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
@@ -322,6 +323,15 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return _pullback(op, x, others)
         case ops.WeightGradient():
             return _weight_gradient(op, x, *others)
+        case _ if not op.is_built_in or isinstance(op, ops.Compute):
+            types = (
+                TensorType.plain(tuple(x.shape), cast(DType, str(x.dtype).removeprefix("torch.")))
+                for x in operands
+            )
+            named = dict(zip(op.operand_names(len(operands)), operands, strict=True))
+            return formula_with_torch(
+                op.formula_for(*types) if not isinstance(op, ops.Compute) else op.definition, named
+            )
     raise UnsupportedError(f"there is no torch reference for {op.label}")
 
 

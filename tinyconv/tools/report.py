@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import html
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tinyconv.compiler.core import Compiled
-from tinyconv.errors import TargetError
+from tinyconv.errors import LimitError, TargetError, UnsupportedError
 from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.printing import format_name
 from tinyconv.tools import figures, listings
+from tinyconv.tools.comparison import Comparison, compare
 from tinyconv.tools.costs import summary
 from tinyconv.tools.display import Line, names, render, scaled
 from tinyconv.tools.profiling import describe_kernels, plan_table, precision_note, profile
@@ -65,7 +66,19 @@ def _code(program: Compiled, stage: str, kernel: str) -> str:
     return "\n".join(lines)
 
 
-def write_report(program: Compiled, path: Path, inputs: Sequence[Array]) -> Report:
+def _correctness(program: Compiled, inputs: Sequence[Array]) -> tuple[Comparison | None, list[Any]]:
+    if not find_spec("torch"):
+        return None, [Line("Not compared: that needs torch.")]
+    try:
+        result = compare(program, *inputs, blame=False)
+    except (TargetError, UnsupportedError, LimitError) as error:
+        return None, [Line(f"Not compared: {error}.")]
+    return result, list(replace(result, losses=()).parts())
+
+
+def write_report(
+    program: Compiled, path: Path, inputs: Sequence[Array], name: str | None
+) -> Report:
     path.parent.mkdir(parents=True, exist_ok=True)
     sizes = program.sizing.typical | program.sizes_of(inputs)
     module, graph = program.module.at([*sizes.values()]), program.graph.at(sizes)
@@ -93,8 +106,12 @@ def write_report(program: Compiled, path: Path, inputs: Sequence[Array]) -> Repo
         )
         for kernel in module.kernels
     ]
+    comparison, verdict = _correctness(program, inputs)
     page = render(
         "report.html",
+        name=name or program.graph.name or path.stem,
+        comparison=comparison,
+        verdict=verdict,
         program=program,
         summary=summary(program.graph, sizes),
         measured=measured,

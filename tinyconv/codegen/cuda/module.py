@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from importlib.resources import files
+from textwrap import wrap
 
 from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_size, shared_bytes
 from tinyconv.errors import CompilerError, LimitError
@@ -66,7 +67,13 @@ def emit_source(module: Module, checked: bool = False) -> Source:
     for number, kernel in enumerate(module.kernels, 1):
         for (name, loop), plan in zip(loops[kernel.name].items(), kernel.plans, strict=False):
             writer = FunctionWriter(tables, number if checked else None, module.checks_indices)
-            note = f"// {typical(grid_size(loop))} blocks" + f"; {plan.tiling}" * bool(plan.tiling)
+            note = "\n// ".join(
+                wrap(
+                    f"// {typical(grid_size(loop))} blocks"
+                    + f"; {plan.tiling}" * bool(plan.tiling),
+                    100,
+                )
+            )
             text = writer.function(name, kernel, _constants(module, kernel), loop)
             functions.append(f"{note}\n{text}")
             magnitudes.update(writer.magnitudes, sizes[kernel.name], [grid_size(loop)])

@@ -15,6 +15,7 @@ from tinyconv.codegen.llvm.function import Function, literal, type_name
 from tinyconv.codegen.llvm.integers import arithmetic_for, convert
 from tinyconv.codegen.llvm.masks import Mask, tests_lanes
 from tinyconv.codegen.llvm.tasks import run_tasks
+from tinyconv.codegen.llvm.transposes import transpose
 from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE
 from tinyconv.ir.expr import (
     ROOM,
@@ -146,6 +147,10 @@ class _Emitter:
                     # As two instructions, LLVM can move them to different blocks, where none fuse.
                     operands = [self.expr(operand) for operand in (*factors, target)]
                     self.store(target, self.arithmetic(target).intrinsic("fmuladd", *operands))
+                case Store(target, Shuffle((Load() as matrix,)) as turned, None, ()) if (
+                    target.buffer.scope == "register" and turned.transposed_rows
+                ):
+                    self.transpose(target, matrix, turned.transposed_rows)
                 case Store(target, Dot() as dot, "add", ()):
                     self.store(target, self.dot(dot, self.expr(target)))
                 case Store(target, value, combine, ()):
@@ -170,6 +175,17 @@ class _Emitter:
         for name, _ in self.pointers.items() - outer.items():
             self.waiting.pop(name, None)
         self.pointers, self.function.sizes = outer, sizes
+
+    def transpose(self, target: Load, matrix: Load, height: int) -> None:
+        def part(whole: Load, number: int, width: int) -> Load:
+            return Load(
+                whole.buffer, (*whole.indices[:-1], whole.indices[-1] + number * width), width
+            )
+
+        width, shuffle = matrix.width // height, self.arithmetic(matrix).shuffle
+        rows = [self.expr(part(matrix, number, width)) for number in range(height)]
+        for number, column in enumerate(transpose(rows, width, matrix.buffer.item_size, shuffle)):
+            self.store(part(target, number, height), column)
 
     def loop(self, loop: For) -> None:
         counters = self.function.counters

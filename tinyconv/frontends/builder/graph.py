@@ -24,6 +24,7 @@ from tinyconv.ir.ops.elementwise import COMPARISONS, ON_INTEGERS
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.sizes import Size, Symbol
 from tinyconv.ir.storage import load_network, load_sizes, migrated, store_network, store_sizes
+from tinyconv.ir.text.listing import Listing
 from tinyconv.ir.text.printing import format_network
 from tinyconv.ir.types import Layout, Shape, TensorType
 
@@ -84,6 +85,7 @@ class Graph:
         self._new_name = Namer(self._nodes)
         self._open: list[Step] = []  # the builder calls in progress, outermost first
         self.kinds: dict[str, str] = {}  # for each layer, the function or imported op that made it
+        self.name = ""  # of the model, for its report
         self.origin: Origin | None = None
         self.structure: Structure | None = None
         self.typical: dict[str, int] = {}  # open sizes, as an importer's example had them
@@ -150,7 +152,7 @@ class Graph:
         """A graph from the same model, with these nodes and outputs."""
         twin = Graph()
         twin._adopt(network, self.kinds)
-        twin.origin, twin.structure = self.origin, self.structure
+        twin.name, twin.origin, twin.structure = self.name, self.origin, self.structure
         twin.typical, twin.assumptions = dict(self.typical), list(self.assumptions)
         twin.state = list(self.state)
         return twin
@@ -209,7 +211,10 @@ class Graph:
         return edges
 
     def __repr__(self) -> str:
-        return format_network(self.network)
+        return format_network(self.network, self.assumptions)
+
+    def _repr_html_(self) -> str:
+        return Listing.of(repr(self), "python")._repr_html_()
 
 
 def _port(name: str, node: Node, layout: Layout) -> Port:
@@ -284,7 +289,8 @@ class Step:
         return Value(self.graph, nodes[self.name])
 
     def add(self, op: ops.Op, *operands: Value, part: str | None = None) -> Value:
-        name = self.graph._new_name(f"{self.name}.{part}") if part else self.name
+        stem = self.graph._open[0].name if isinstance(op, ops.Constant) else self.name
+        name = self.graph._new_name(f"{stem}.{part}") if part else self.name
         inferred = op.infer(*(operand.node.type for operand in operands))
         layer = self.graph._open[0]
         node = Node(name, op, tuple(operand.name for operand in operands), inferred, layer.name)

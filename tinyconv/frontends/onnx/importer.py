@@ -17,6 +17,7 @@ from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Origin, Port, Step, Value
 from tinyconv.frontends.builder.lookups import DATA_DEPENDENT
+from tinyconv.frontends.builder.own import own_converter
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import operators, quantized, sequences, windows  # noqa: F401 (they fill CONVERTERS)
 from tinyconv.frontends.onnx.branches import either_branch, with_values
@@ -104,13 +105,19 @@ def from_onnx(
         return importer.graph
 
     import_fixing(build)
-    if find_spec("onnxruntime"):
+    is_foreign = any(_own(node) and node.domain not in models.STANDARD_DOMAINS for node in nodes)
+    if find_spec("onnxruntime") and not is_foreign:
         part = _part(model, nodes, list(stored.values()), importer.graph, ends)
         made = ((name, importer.values[name]) for node in nodes for name in node.output if name)
         tensors = {value.name: name for name, value in made if type(value) is Value}
         run, trace = partial(_run_with_onnxruntime, part), partial(_trace, part, tensors)
         importer.graph.origin = Origin("ONNX Runtime", run, False, trace=trace)
     return importer.graph
+
+
+def _own(node: onnx.NodeProto, is_used: bool = False) -> Any:
+    """The user's converter, which may leave out the op's domain."""
+    return own_converter(models.op_type(node), is_used) or own_converter(node.op_type, is_used)
 
 
 def _names(what: str, names: Sequence[str], known: set[str]) -> list[str]:
@@ -133,7 +140,7 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], inputs: Sequence[str]) 
                     f"{kind} {node.name or node.output[0]!r}: {DATA_DEPENDENT}; cut the model "
                     f"before it, with outputs={[name for name in node.input if name in varying]}"
                 )
-            if kind not in (*CONVERTERS, "If"):
+            if kind not in (*CONVERTERS, "If") and not _own(node):
                 missing.setdefault(kind, node.name or node.output[0])
             varying.update(node.output)
     if missing:
@@ -257,6 +264,13 @@ class _Importer:
             {name: self.read(name) for name in models.reads(node)},
         )
         call = Call(self.graph, node, [operands.get(name) for name in node.input], self.opset)
+        if own := _own(node, is_used=True):
+            attributes = {attribute.name: call.get(attribute.name) for attribute in node.attribute}
+            is_constant = operands and not any(isinstance(x, Value) for x in call.inputs)
+            result = own(
+                *([call.x, *call.inputs[1:]] if is_constant else call.inputs), **attributes
+            )
+            return [result] if isinstance(result, Value) else list(result)
         if kind == "If":
             if has_sizes(call[0]):
                 raise UnsupportedError(

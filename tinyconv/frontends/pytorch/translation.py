@@ -19,6 +19,7 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.graph import Graph, Step, Value
+from tinyconv.frontends.builder.own import own_converter
 from tinyconv.frontends.pytorch import quantized, sequences  # noqa: F401 (they add to CONVERTERS)
 from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS, SHAPE_READERS
 from tinyconv.frontends.pytorch.effects import is_random
@@ -79,7 +80,8 @@ def varying_calls(nodes: Iterable[Node], inputs: Collection[Node]) -> list[Node]
 
 
 def has_converter(node: Node) -> bool:
-    return op_name(node) in CONVERTERS or op_name(node) in FILLS or is_size(node)
+    name = op_name(node)
+    return name in CONVERTERS or name in FILLS or is_size(node) or bool(own_converter(name))
 
 
 def functional_form(exported: ExportedProgram) -> ExportedProgram:
@@ -184,7 +186,8 @@ class Translation:
     def _name(self, node: Node) -> str:
         """A leaf module's path, such as layer1.0.conv1, or else the name in the exported graph."""
         path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
-        is_layer = path and kind.startswith("torch.nn.") and not kind.endswith("Sequential")
+        is_own = kind.startswith("torch.nn.") or ("Norm" in kind and "norm" in op_name(node))
+        is_layer = path and is_own and not kind.endswith("Sequential")
         is_main = op_name(node) != "getitem" and (op_name(node) != "pad" or "Pad" in kind)
         return self._new_name(path if is_layer and is_main else node.name)
 
@@ -212,6 +215,8 @@ class Translation:
         if not has_converter(node):
             raise UnsupportedError("tinyconv has no such op")
         args, kwargs = map_arg((node.args, node.kwargs), partial(self._operand, node))
+        if own := own_converter(op_name(node), is_used=True):
+            return own(*args, **kwargs)
         if op_name(node) in FILLS:
             return self._made(node, args)
         if (

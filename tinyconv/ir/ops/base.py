@@ -5,25 +5,38 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from functools import cache, lru_cache
 from inspect import formatannotation
 from numbers import Integral, Real
 from types import UnionType
-from typing import Any, ClassVar, Literal, Union, cast, get_args, get_origin, get_type_hints
+from typing import (
+    Any,
+    ClassVar,
+    Literal,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import numpy as np
 
 from tinyconv.errors import Error, GraphError
 from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.evaluate import Array, evaluate
-from tinyconv.ir.expr import Buffer
+from tinyconv.ir.expr import Buffer, Expr, substitute
 from tinyconv.ir.formula import Axes, Formula, tensor_axes
 from tinyconv.ir.frozen import frozen
+from tinyconv.ir.index import Var
+from tinyconv.ir.names import Namer
 from tinyconv.ir.recipes import Data, Recipe, computed
 from tinyconv.ir.sizes import Claim, Size, is_open
 from tinyconv.ir.types import Shape, TensorType
 
+T = TypeVar("T")
 NUMBERS: dict[object, Any] = {int: Integral | Size, float: Real, bool: Integral | np.bool_}
 
 
@@ -35,9 +48,7 @@ class Op:
     takes_integers: ClassVar[bool] = False  # and booleans
 
     def __post_init__(self) -> None:
-        for name, (hint, text) in _declared(cast(type, type(self))).items():
-            if not _fits(value := getattr(self, name), hint):
-                raise GraphError(f"{type(self).__name__}: {name} is {value!r}; it must be {text}")
+        check_fields(self)
 
     def shape(self, *shapes: Shape) -> Shape:
         """The result's shape. Raises GraphError if the operands do not fit the attributes."""
@@ -49,7 +60,7 @@ class Op:
 
     @property
     def label(self) -> str:
-        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+        return label_of(type(self))
 
     @property
     def attributes(self) -> str:
@@ -63,7 +74,8 @@ class Op:
         return type(self).__module__.startswith("tinyconv.")
 
     def operand_names(self, count: int) -> Sequence[str]:
-        return self.roles[:count]
+        more = (f"x{n}" for n in range(len(self.roles), count) if not self.is_built_in)
+        return (*self.roles[:count], *more)
 
     def infer(self, *types: TensorType) -> TensorType:
         dtypes = sorted({operand.dtype for operand in types})
@@ -93,9 +105,20 @@ class Op:
         return evaluate(self.formula_for(*map(type_of, arrays)), operands)
 
 
+def label_of(kind: type) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind.__name__).lower()
+
+
+def check_fields(thing: T) -> T:
+    for name, (hint, text) in _declared(cast(type, type(thing))).items():
+        if not _fits(value := getattr(thing, name), hint):
+            raise GraphError(f"{type(thing).__name__}: {name} is {value!r}; it must be {text}")
+    return thing
+
+
 @cache
 def _declared(kind: type) -> dict[str, tuple[Any, str]]:
-    """The type of each attribute of a built-in op, and how it is written."""
+    """The type of each attribute of a built-in op or record, and how it is written."""
     if not kind.__module__.startswith("tinyconv."):
         return {}
     hints = get_type_hints(kind)
@@ -119,7 +142,30 @@ def _fits(value: Any, hint: Any) -> bool:
 @lru_cache(maxsize=1 << 9)
 def _formula_for(op: Op, types: tuple[TensorType, ...]) -> Formula:
     buffers = map(TensorType.logical, types, op.operand_names(len(types)))
-    return op.formula(tensor_axes(op.infer(*types).shape), *buffers)
+    axes = tensor_axes(op.infer(*types).shape)
+    return op.formula(axes, *buffers) if op.is_built_in else _own_formula(op, axes, *buffers)
+
+
+def _own_formula(op: Op, axes: Axes, *buffers: Buffer) -> Formula:
+    """A user may call an axis of the sum anything, even what one of the result's is called."""
+    private = tuple(Var(f"{axis.name}\N{PRIME}", axis.extent) for axis in axes)
+    formula = op.formula(private, *buffers)
+    formula = Formula(private, formula) if isinstance(formula, Expr) else formula
+    if not isinstance(formula, Formula):
+        raise GraphError(f"its formula is {formula!r}; return a tc.Formula or an expression")
+    formula = replace(formula, axes=tuple(formula.axes), over=tuple(formula.over))
+    names, taken = dict(zip(private, axes, strict=True)), set[str]()
+    for axis in formula.axes + formula.over:
+        hint = names.get(axis, axis).name
+        name = Namer(taken)(hint if re.fullmatch(r"[A-Za-z]\w*", hint, re.ASCII) else "k")
+        names[axis], _ = Var(name, axis.extent), taken.add(name)
+    return Formula(
+        tuple(map(names.__getitem__, formula.axes)),
+        substitute(formula.value, names),
+        tuple(map(names.__getitem__, formula.over)),
+        formula.combine or ("add" if formula.over else None),
+        formula.finish and substitute(formula.finish, names),
+    )
 
 
 def type_of(array: Array) -> TensorType:
@@ -181,8 +227,13 @@ class Constant(Op):
     is_parameter: bool = True  # False for a table that the builder made up
 
     @property
+    def is_shown(self) -> bool:
+        """Whether text gives its value, and not just its name."""
+        return self.infer().size == 1
+
+    @property
     def attributes(self) -> str:
-        return str(self.array.tolist()) if self.infer().size == 1 else ""
+        return str(self.array.tolist()) if self.is_shown else ""
 
     @property
     def data(self) -> Data:
@@ -193,6 +244,26 @@ class Constant(Op):
 
     def evaluate(self, *arrays: Array) -> Array:
         return self.array
+
+
+class Absent(Constant):
+    """A constant that text only names."""
+
+    type: TensorType
+    label = "constant"
+
+    def __init__(self, type: TensorType, is_parameter: bool = True) -> None:
+        self.__dict__.update(type=type, is_parameter=bool(is_parameter))
+
+    @property
+    def array(self) -> Array:
+        raise GraphError("the text only names this constant; give it to tc.parse(constants=...)")
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return self.type
+
+    def __repr__(self) -> str:
+        return f"Absent({self.type})"
 
 
 class Derived(Constant):

@@ -69,7 +69,7 @@ class FirstMaximum(_OfAnother):
         return TensorType.plain(types[0].shape, "int32")
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        own = self.of.formula(axes, *operands[1:])
+        own = self.of.formula_for(*(TensorType.plain(x.shape, x.dtype) for x in operands[1:]))
         guard, term = own.term
         wins = apply("or", apply("eq", term, operands[0][own.axes]), apply("ne", term, term))
         value = select(guard, apply("where", wins, _countdown(own), 0), IDENTITY["max"])

@@ -1,32 +1,13 @@
-"""Both IRs as text. The loop IR reads like Python."""
+"""Both IRs as text, which `graphs` and `modules` read back. The loop IR reads like Python."""
 
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 
-from tinyconv.ir.binding import symbols_in
-from tinyconv.ir.dtypes import FORMATS
-from tinyconv.ir.expr import (
-    OPERATORS,
-    Apply,
-    Buffer,
-    Cast,
-    Const,
-    Dot,
-    Expr,
-    Gather,
-    Load,
-    ReduceLanes,
-    Select,
-    Shuffle,
-    broadcast,
-    substitute,
-)
-from tinyconv.ir.formula import Axes, Formula
+from tinyconv.ir.expr import lane_of
+from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Guard, Var
 from tinyconv.ir.loops import (
     Allocate,
     Await,
@@ -43,201 +24,190 @@ from tinyconv.ir.loops import (
     walk,
 )
 from tinyconv.ir.ops import Assemble, Compute
-from tinyconv.ir.sizes import Claim
+from tinyconv.ir.sizes import Claim, Symbol
+from tinyconv.ir.text.expressions import Speller
+from tinyconv.ir.text.lines import comment, indented, joined
+from tinyconv.ir.text.values import (
+    declarations,
+    format_attributes,
+    format_fields,
+    format_reference,
+    format_type,
+    format_value,
+    listed,
+)
+from tinyconv.ir.text.values import format_name as format_name
 from tinyconv.ir.types import Layout
 
-INDENT = "    "
 ASSIGNMENTS = {None: "=", "add": "+=", "max": "max="}
 
 
-def _listed(items: Sequence[object]) -> str:
-    return ", ".join(map(str, items))
+def _speller(symbols: set[Symbol]) -> Speller:
+    return Speller(frozenset(symbol.name for symbol in symbols))
 
 
-def format_name(name: str) -> str:
-    """A user's name, quoted if it could be taken for anything else, or would steer a terminal."""
-    if re.fullmatch(r"[\w./-]+", name):
-        return name
-    return json.dumps(name, ensure_ascii=not name.isprintable())
+def _formula(formula: Formula, speller: Speller) -> Iterator[str]:
+    speller = speller.inside(*formula.axes, *formula.over)
+    yield from speller.lets(formula.value)
+    text = f"[{listed(map(speller.declared, formula.axes))}] {ASSIGNMENTS[formula.combine]} "
+    text += speller.cases(formula.value)
+    ranges = listed(f"{speller.declared(axis)} < {axis.extent}" for axis in formula.over)
+    text += f" for {ranges}" * bool(ranges)
+    yield text + (f" then {speller.expr(formula.finish)}" if formula.finish else "")
 
 
-def _value(name: str) -> str:
-    return "%" + format_name(name)
+def _details(node: Node, speller: Speller) -> Iterator[str]:
+    if isinstance(op := node.op, Compute):
+        yield from _formula(op.definition, speller)
+    for piece, name in zip(op.pieces, node.inputs, strict=True) if isinstance(op, Assemble) else ():
+        at, axes = (
+            map(speller.inside(*piece.axes).index, piece.at),
+            map(speller.declared, piece.axes),
+        )
+        yield f"[{listed(at)}] = {format_reference(name)}[{listed(axes)}]"
+    if node.tiling:
+        yield format_value(node.tiling)
 
 
-def _guard(guard: Guard) -> str:
-    return " and ".join(map(str, guard))
-
-
-def format_expr(expr: Expr, precedence: int = 0) -> str:
-    """`precedence` is that of the surrounding operator."""
-    match expr:
-        case Const(value):
-            return str(value) if type(value) is int else f"{value:.9g}"
-        case Load(buffer, _, width) | Gather(buffer, _, _, width):
-            at = _listed([format_expr(i) if isinstance(i, Expr) else i for i in expr.indices])
-            return f"{buffer.name}[{at}{f' :+{width}' if width > 1 else ''}]"
-        case Apply(function, (left, right)) if function in OPERATORS:
-            symbol, own = OPERATORS[function]
-            text = f"{format_expr(left, own)} {symbol} {format_expr(right, own + 1)}"
-            return f"({text})" if own < precedence else text
-        case Apply(function, arguments):
-            return f"{function}({_listed([format_expr(a) for a in arguments])})"
-        case Select(guard, then, otherwise):
-            text = f"{format_expr(then, 1)} if {_guard(guard)} else {format_expr(otherwise)}"
-            return f"({text})" if precedence else text
-        case Cast(source, dtype):
-            return f"{dtype}({format_expr(source) if isinstance(source, Expr) else source})"
-        case Shuffle((source,), picks) if expr == broadcast(source, len(picks) // source.lanes):
-            return f"splat{len(picks) // source.lanes}({format_expr(source)})"
-        case Dot(instruction, x, weight):
-            return f"{instruction.name}({format_expr(x)}, {format_expr(weight)})"
-        case Shuffle(sources, picks):
-            return f"shuffle({_listed([format_expr(s) for s in sources])}, {list(picks)})"
-        case ReduceLanes(combine, source):
-            return f"{combine}_lanes({format_expr(source)})"
-    raise TypeError(expr)
-
-
-def _ranges(axes: Axes) -> str:
-    return _listed([f"{axis}<{axis.extent}" for axis in axes])
-
-
-def _formula(formula: Formula) -> str:
-    if taken := {symbol.name for symbol in symbols_in(formula)}:  # an axis h of the size h is ih
-        new = {
-            a: Var("i" * (a.name in taken) + a.name, a.extent) for a in formula.axes + formula.over
-        }
-        axes, over = (tuple(map(new.__getitem__, side)) for side in (formula.axes, formula.over))
-        formula = Formula(axes, substitute(formula.value, new), over, formula.combine)
-    text = f"[{_listed(formula.axes)}] {ASSIGNMENTS[formula.combine]} {format_expr(formula.value)}"
-    return f"{text}  for {_ranges(formula.over)}" if formula.over else text
-
-
-def _node(node: Node) -> Iterator[str]:
-    op, operands, details = node.op, [_value(name) for name in node.inputs], []
+def _node(node: Node, speller: Speller) -> Iterator[str]:
+    op, operands = node.op, list(map(format_reference, node.inputs))
     if isinstance(op, Compute):
         operands = [f"{b.name}={name}" for b, name in zip(op.operands, operands, strict=True)]
-        details = [_formula(op.definition)]
-    elif isinstance(op, Assemble):
-        pieces = zip(op.pieces, operands, strict=True)
-        details = [f"[{_listed(p.at)}] = {name}[{_listed(p.axes)}]" for p, name in pieces]
-    elif op.attributes:
-        operands.append(op.attributes)
-    fused = f"  # in {_value(node.kernel)}" if node.kernel and node.kernel != node.name else ""
-    fused += ", a band" * node.banded
-    yield f"{_value(node.name)}: {node.type} = {op.label}({_listed(operands)}){fused}"
-    yield from (INDENT + str(detail) for detail in [*details, node.tiling] if detail)
+    text = f"{op.label}({listed([*operands, *format_attributes(op)])})"
+    text += f" by {format_value(node.algorithm)}" * bool(node.algorithm)
+    if node.kernel:
+        text += " kernel" if node.kernel == node.name else f" in {format_reference(node.kernel)}"
+    yield f"{format_reference(node.name)}: {node.type} = {text}{' band' * node.banded}"
+    yield from indented(_details(node, speller))
 
 
-def format_network(network: Network) -> str:
-    lines = [line for node in network.nodes for line in _node(node)]
+def implied_layers(name: str, before: tuple[str, ...]) -> tuple[str, ...]:
+    """A node that is named after the layer of the one before it is in the same."""
+    return before if before and f"{name}.".startswith(f"{before[0]}.") else (name,)
+
+
+def format_network(network: Network, assumptions: Sequence[tuple[int, str]] = ()) -> str:
+    symbols, layers = set[Symbol](), tuple[str, ...]()
+    lines = list(declarations((network, *assumptions), symbols)) if network.is_open else []
+    lines += [f"assert {Claim(margin)}, {format_value(why)}" for margin, why in assumptions]
+    for node in network.nodes:
+        if node.layers != implied_layers(node.name, layers):
+            lines.append(f"layer {listed(map(format_reference, node.layers))}")
+        lines += _node(node, _speller(symbols))
+        layers = node.layers
     for output in network.outputs:
-        plain = output.layout == Layout.plain(len(output.layout.order))
-        layout = "" if plain else f" as {output.layout}"
-        lines.append(f"output {format_name(output.name)} = {_value(output.value)}{layout}")
-    return "\n".join(lines)
+        name, plain = output.name, output.layout == Layout.plain(len(output.layout.order))
+        name = name if name.isidentifier() and name.isascii() else json.dumps(name)
+        lines.append(
+            f"output {name} = {format_reference(output.value)}"
+            + f" as {output.layout}" * (not plain)
+        )
+    return joined(lines)
 
 
-def _typed(buffer: Buffer) -> str:
-    text = f"{FORMATS[buffer.dtype].short}[{_listed(buffer.shape)}]"
-    return f"{text} as {buffer.storage}" if buffer.storage else text + " aligned" * buffer.aligned
+def _block(head: str, body: Body, speller: Speller) -> Iterator[str]:
+    yield head
+    yield from indented(_statements(body, speller) if body else ["pass"])
 
 
-def _statements(body: Body) -> Iterator[str]:
-    def block(head: str, body: Body) -> Iterator[str]:
-        yield head
-        yield from (INDENT + line for line in (_statements(body) if body else ["pass"]))
+def _branch(branch: If, speller: Speller, keyword: str = "if") -> Iterator[str]:
+    yield from _block(f"{keyword} {speller.guard(branch.guard)}:", branch.then, speller.inside())
+    match branch.otherwise:
+        case (If() as other,):
+            yield from _branch(other, speller, "elif")
+        case (_, *_):
+            yield from _block("else:", branch.otherwise, speller.inside())
 
+
+def _store(store: Store, speller: Speller) -> Iterator[str]:
+    has_lanes = store.target.width > 1 and all(var.name != "lane" for var in speller.variables)
+    own = speller.inside(lane_of(store.target.width)) if has_lanes else speller
+    yield from own.lets(*store.guard, *store.target.indices, store.value)
+    test = f"if {own.guard(store.guard)}: " * bool(store.guard)
+    yield f"{test}{own.access(store.target)} {ASSIGNMENTS[store.combine]} {own.cases(store.value)}"
+    speller.names = own.names
+
+
+def _statements(body: Body, speller: Speller) -> Iterator[str]:
     for statement in body:
         match statement:
             case For(var, inner, kind, reduction):
                 steps = f"{'range' if kind == 'serial' else kind}({var.extent})"
-                yield from block(f"for {var} in {steps}:{'  # reduction' * reduction}", inner)
-            case If(guard, then, otherwise):
-                yield from block(f"if {_guard(guard)}:", then)
-                if len(otherwise) == 1 and isinstance(otherwise[0], If):
-                    first, *rest = _statements(otherwise)
-                    yield from ["el" + first, *rest]
-                elif otherwise:
-                    yield from block("else:", otherwise)
-            case Store(target, value, combine, guard):
-                test = f"if {_guard(guard)}: " if guard else ""
-                yield f"{test}{format_expr(target)} {ASSIGNMENTS[combine]} {format_expr(value)}"
+                head = f"for {speller.declared(var)} in {steps}{' reducing' * reduction}:"
+                yield from _block(head, inner, speller.inside(var))
+            case If(guard):
+                yield from speller.lets(*guard)
+                yield from _branch(statement, speller)
+            case Store():
+                yield from _store(statement, speller)
             case Allocate(buffer, fill, offset):
-                options = {"fill": fill, "skew": buffer.skew, "offset": offset}
+                options = {"fill": fill and float(fill), "skew": buffer.skew, "offset": offset}
                 given = [f"{key}={value}" for key, value in options.items() if value is not None]
-                given += ["swizzled"] * buffer.swizzled
-                yield f"{buffer.name} = {buffer.scope}({_listed([_typed(buffer), *given])})"
+                given += ["swizzled=True"] * buffer.swizzled
+                yield f"{buffer.name} = {buffer.scope}({listed([format_type(buffer), *given])})"
             case Prefetch(buffer, offset, to_write):
-                yield f"prefetch({buffer.name}.flat[{offset}]{', to_write' * to_write})"
+                yield from speller.lets(offset)
+                yield f"prefetch({buffer.name}, {speller.index(offset)}{', to_write' * to_write})"
             case Let(symbol, definition):
-                yield f"{symbol} = {definition}"
+                yield f"{symbol} = {speller.index(definition)}"
             case Barrier():
                 yield "barrier()"
             case Await(pending):
-                yield f"await_copies(pending={pending})"
+                yield f"await_copies({pending})"
 
 
-def _short_names(body: Body, taken: frozenset[str], names: dict[str, str]) -> None:
-    """Loop `sum.kh` prints as `kh` unless an enclosing loop already does."""
-    for statement in body:
-        if isinstance(statement, For):
-            full = statement.var.name
-            short = full.rpartition(".")[2]
-            if short in taken or names.get(full, short) != short:
-                short = full.replace(".", "_")
-            names[full] = short
-            _short_names(statement.body, taken | {short}, names)
-        elif isinstance(statement, If):
-            _short_names(statement.then + statement.otherwise, taken, names)
+def format_kernel(kernel: Kernel, known: set[Symbol] | None = None) -> str:
+    symbols, lines = set(known or ()), list[str]()
+    if kernel.sizes:
+        own = (s.symbol for s in walk(kernel.body) if isinstance(s, Let))
+        lines += declarations(kernel, symbols, *kernel.sizes, *own)
+    speller = _speller(symbols)
+    options = listed(format_fields(kernel, "name", "parameters", "body", "plans", "forks_if"))
+    lines += [f"with {options}"] * bool(options)
+    lines += [f"forks if {speller.guard(kernel.forks_if)}"] * bool(kernel.forks_if)
+    lines += [*map(format_value, kernel.plans), *_statements(kernel.body, speller)]
+    signature = listed(f"{buffer.name}: {format_type(buffer)}" for buffer in kernel.parameters)
+    return joined([f"def {kernel.name}({signature}):", *indented(lines or ["pass"])])
 
 
-def format_kernel(kernel: Kernel) -> str:
-    buffers = [*kernel.parameters, *(s.buffer for s in walk(kernel.body) if type(s) is Allocate)]
-    names: dict[str, str] = {}
-    _short_names(
-        kernel.body, frozenset([*(b.name for b in buffers), *(s.name for s in kernel.sizes)]), names
-    )
-    lines = [f"# {plan.reduction}: {plan.tiling}" for plan in kernel.plans if plan.tiling]
-    own = (s for s in symbols_in(kernel.body) if s not in kernel.sizes) if kernel.sizes else ()
-    lines += [f"{symbol} = {symbol.definition}" for symbol in own if symbol.definition is not None]
-    body = "\n".join(INDENT + line for line in [*lines, *_statements(kernel.body)])
-    body = re.sub(r"\w+\.\w+", lambda match: names.get(match[0], match[0]), body)
-    signature = _listed([f"{buffer.name}: {_typed(buffer)}" for buffer in kernel.parameters])
-    return f"def {kernel.name}({signature}):\n{body}"
+def _main(module: Module) -> Iterator[str]:
+    is_planned = module.weight_bytes or module.value_bytes
 
+    def place(slot: Slot) -> str:
+        space = f"queue{slot.queue}" if slot.space == "queue" else slot.space
+        return f"{space}[{slot.position}]" if is_planned or slot.space == "argument" else space
 
-def _main(module: Module) -> str:
-    def space(slot: Slot) -> str:
-        return f"queue{slot.queue}" if slot.space == "queue" else slot.space
-
-    lines = [
-        f"{_value(name)}: {_typed(slot.buffer)} = {space(slot)}[{slot.position}]"
-        for name, slot in module.slots.items()
-    ]
-    defined = (
-        symbol for symbol in symbols_in(tuple(module.measures)) if symbol.definition is not None
-    )
-    lines[:0] = [f"{symbol} = {symbol.definition}" for symbol in defined]
-    lines[:0] = [f"assert {Claim(margin)}" for margin in module.contract.margins]
+    yield from [f"given {listed(module.contract.sizes)}"] * bool(module.contract.sizes)
+    yield from (f"assert {Claim(margin)}" for margin in module.contract.margins)
+    if is_planned:
+        yield f"with weight_bytes={module.weight_bytes}, value_bytes={module.value_bytes}"
+    for name, slot in module.slots.items():
+        yield f"{format_reference(name)}: {format_type(slot.buffer)} = {place(slot)}"
     for call in module.calls:
-        arguments = _listed([_value(name) for name in call.arguments])
-        lines.append(f"{call.kernel}({arguments})  # {_listed([_value(n) for n in call.layers])}")
-    return "\n".join(["def main():", *(INDENT + line for line in lines)])
+        names, cut = list(map(format_reference, call.arguments)), -call.result_count
+        layers = f" for {listed(map(format_reference, call.layers))}" * bool(call.layers)
+        yield f"{listed(names[cut:])} = {call.kernel}({listed(names[:cut])}){layers}"
 
 
 def format_sections(ir: Network | Module) -> dict[str, str]:
     """The parts of a dump by name: the graph, or each kernel under its layers and then `main`."""
     if isinstance(ir, Network):
         return {"graph": format_network(ir)}
-    sections = {}
+    sections, symbols = {}, set[Symbol]()
+    if ir.contract.sizes:
+        shared = (ir.contract, ir.value_bytes, *ir.slots.values())
+        sections["sizes"] = joined(declarations(shared, symbols, *ir.contract.sizes))
     for kernel in ir.kernels:
         uses = dict.fromkeys(call.layers for call in ir.calls_of(kernel))
-        heading = [f"# for {_listed([_value(layer) for layer in layers])}" for layers in uses]
-        sections[kernel.name] = "\n".join([*heading, format_kernel(kernel)])
-    return sections | {"main": _main(ir)}
+        heading = [comment(f"for {listed(map(format_reference, layers))}") for layers in uses]
+        sections[kernel.name] = "\n".join([*heading, format_kernel(kernel, symbols)])
+    return sections | {"main": joined(["def main():", *indented(_main(ir))])}
 
 
 def format_ir(ir: Network | Module) -> str:
     return "\n\n".join(format_sections(ir).values())
+
+
+# The classes cannot import what prints them.
+Network.__str__ = Module.__str__ = format_ir  # type: ignore[method-assign,assignment]
+Kernel.__str__ = format_kernel  # type: ignore[method-assign,assignment]

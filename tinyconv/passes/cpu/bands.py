@@ -13,17 +13,17 @@ as an argmax does.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
-from itertools import product
+from itertools import groupby, product
 
 from tinyconv.cache import remembered
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.graph import Network
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.target import Cpu
-from tinyconv.ir.tiling import AnyTiling, RowTiling, Tiling
+from tinyconv.ir.tiling import AnyTiling, RowTiling, Steps, Tiling
 from tinyconv.passes.cpu.cost import Microkernel, byte_cost, kernel_cycles
 from tinyconv.passes.cpu.links import Block, Layer, Link, Uses, find_runs, uses
 from tinyconv.passes.cpu.problem import Problem
@@ -221,10 +221,20 @@ def _divide(
     return best[-1][1]
 
 
-def fuse_bands(network: Network, cpu: Cpu) -> Network:
+def _free_runs(network: Network, cpu: Cpu, decided: Container[str]) -> Iterator[list[Link]]:
+    def is_free(link: Link) -> bool:
+        members = network.kernels[link.kernel]
+        return not any(n.name in decided or isinstance(n.tiling, Steps) for n in members)
+
+    for run in find_runs(network, cpu.l1):
+        yield from (list(links) for free, links in groupby(run, is_free) if free)
+
+
+def fuse_bands(network: Network, cpu: Cpu, decided: Container[str] = ()) -> Network:
+    """The `decided` sums keep their tilings, and so their own kernels."""
     nodes, merged = dict(network.by_name), {}
     order = {name: place for place, name in enumerate(network.kernels)}
-    for run in find_runs(network, cpu.l1):
+    for run in _free_runs(network, cpu, decided):
         links = iter(run)
         for tilings in _divide(network, run, order, cpu):
             *earlier, last = names = [next(links).kernel for _ in tilings]

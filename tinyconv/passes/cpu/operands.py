@@ -23,18 +23,21 @@ from tinyconv.ir.expr import CACHE_LINE, Load
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.sizes import is_open, typical
-from tinyconv.ir.tiling import Tile, Tiling
+from tinyconv.ir.tiling import Steps, Tile, Tiling
 from tinyconv.passes.cpu.problem import has_room, staged_layout
 from tinyconv.passes.graph.fusion import is_linear_map, is_staged
 from tinyconv.passes.graph.layout import with_layout
 from tinyconv.passes.graph.operands import read_packed, read_padded
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+from tinyconv.passes.graph.schedules import pack_as_asked, stage_as_asked
 
 MOST_FILLING = 1 / 5
 LEAST_PACKED_READS = 64
 
 
 def _stage(rewriter: Rewriter, node: Node) -> Node | None:
+    if isinstance(node.tiling, Steps):
+        return stage_as_asked(rewriter, node, node.tiling)
     if not (isinstance(node.tiling, Tiling) and node.tiling.staged):
         return None
     formula = rewriter.open(node)
@@ -62,7 +65,9 @@ def _is_ready(rewriter: Rewriter, formula: Formula, weight: Load, tile: Tile) ->
 
 
 def _pack(rewriter: Rewriter, node: Node) -> Node | None:
-    if not isinstance(tiling := node.tiling, Tiling):
+    if isinstance(tiling := node.tiling, Steps):
+        return pack_as_asked(rewriter, node, tiling)
+    if not isinstance(tiling, Tiling):
         return None
     formula, tile = rewriter.open(node), tiling.tile
     if (weight := Contraction(formula).weight) is None or _is_ready(

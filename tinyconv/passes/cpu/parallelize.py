@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import takewhile
 
-from tinyconv.ir.expr import loads
+from tinyconv.ir.expr import Shuffle, loads
 from tinyconv.ir.index import index
 from tinyconv.ir.loops import Body, For, If, Kernel, Statement, Store, map_bodies
 from tinyconv.ir.sizes import is_open, typical
@@ -29,6 +29,8 @@ def count_accesses(body: Body) -> int:
                 total += typical(var.extent) * count_accesses(inner)
             case If(_, then, otherwise):
                 total += max(count_accesses(then), count_accesses(otherwise))
+            case Store(_, Shuffle() as turned) if turned.transposed_rows:
+                total += 3 * turned.lanes // 2  # about what its rounds of shuffles take
             case Store(_, value):
                 total += 1 + len(loads(value))
     return total

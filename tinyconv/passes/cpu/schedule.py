@@ -13,12 +13,13 @@ from dataclasses import replace
 
 from tinyconv.ir.loops import Kernel, Plan, specialize
 from tinyconv.ir.target import Cpu
-from tinyconv.ir.tiling import RowTiling, Tiling
+from tinyconv.ir.tiling import RowTiling, Steps, Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
 from tinyconv.passes.cpu.reductions import make_tasks, schedule_task
 from tinyconv.passes.cpu.rows import schedule_band_of_rows, schedule_rows
 from tinyconv.passes.loop import accumulate_locally, compute_at, mark_all, reorder, split
 from tinyconv.passes.loop.contiguity import innermost_nest
+from tinyconv.passes.loop.steps import follow_steps
 from tinyconv.passes.loop.tree import drop_single_steps
 
 STEP_VECTORS = 8  # enough sums to hide the latency of each
@@ -54,6 +55,10 @@ def _follow_plans(kernel: Kernel, cpu: Cpu) -> Kernel:
     for plan in kernel.plans:
         if isinstance(plan.tiling, Tiling):
             kernel = schedule_task(kernel, plan, plan.tiling, tasks[plan])
+        elif isinstance(plan.tiling, Steps):
+            kernel = follow_steps(kernel, plan, plan.tiling)
+            for stage in (stage for stage in plan.stages if stage != plan.reduction):
+                kernel = schedule_copy(kernel, stage, lanes)
         elif isinstance(plan.tiling, RowTiling):
             kernel = schedule_band_of_rows(kernel, plan, tasks[kernel.plans[-1]], cpu)
         else:

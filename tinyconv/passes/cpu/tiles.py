@@ -10,7 +10,8 @@ of dividing it into tasks.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 
@@ -26,6 +27,7 @@ from tinyconv.passes.cpu.cost import Microkernel, kernel_cycles
 from tinyconv.passes.cpu.problem import Problem, describe
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.layout import with_layout
+from tinyconv.passes.steering import UNDECIDED, among
 
 # Rounding error grows with a sum's length, so a longer one than this goes in blocks of DEPTH.
 LONGEST_SUM, DEPTH = 640, 256
@@ -239,11 +241,21 @@ def best_tiling(problem: Problem, cpu: Cpu) -> tuple[float, Tiling]:
     return cycles, tiling_of(*choice)
 
 
-def _plan(network: Network, node: Node, cpu: Cpu) -> Node:
+def ranked_tilings(network: Network, node: Node, cpu: Cpu) -> dict[str, Tiling]:
+    """By their text. Each register tile has its best turn before any has its second."""
+    turns, ranked = Counter[Microkernel](), list[tuple[int, Tiling]]()
+    for _, choice in sorted(options(describe(network, node), cpu), key=lambda option: option[0]):
+        ranked.append((turns[choice[0]], tiling_of(*choice)))
+        turns[choice[0]] += 1
+    return {str(tiling): tiling for _, tiling in sorted(ranked, key=lambda pair: pair[0])}
+
+
+def _plan(network: Network, node: Node, cpu: Cpu, wanted: str | None) -> Node:
     if not is_reduction(node) or node.tiling:
         return node
     problem = describe(network, node)
-    tiling = best_tiling(problem, cpu)[1]
+    own = among(ranked_tilings(network, node, cpu), wanted, node.name) if wanted else None
+    tiling = own or best_tiling(problem, cpu)[1]
     if node.kernel != node.name and tiling.tile.across_channels:
         names = list(problem.sizes)
         order = sorted(range(len(names)), key=lambda dim: names[dim] == tiling.tile.channel_axis)
@@ -251,5 +263,6 @@ def _plan(network: Network, node: Node, cpu: Cpu) -> Node:
     return replace(node, tiling=tiling)
 
 
-def plan_tiles(network: Network, cpu: Cpu) -> Network:
-    return replace(network, nodes=tuple(_plan(network, node, cpu) for node in network.nodes))
+def plan_tiles(network: Network, cpu: Cpu, wanted: Mapping[str, str] = UNDECIDED) -> Network:
+    nodes = (_plan(network, node, cpu, wanted.get(node.name)) for node in network.nodes)
+    return replace(network, nodes=tuple(nodes))

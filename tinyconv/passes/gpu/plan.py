@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 
@@ -25,6 +25,7 @@ from tinyconv.passes.gpu.cost import RESERVED_BYTES, cycles, footprint
 from tinyconv.passes.gpu.narrowing import may_be_narrow
 from tinyconv.passes.gpu.problem import WINDOW_PIXELS, Feed, Problem, Sizes
 from tinyconv.passes.graph.fusion import is_inlined, is_reduction, roles
+from tinyconv.passes.steering import UNDECIDED, among
 
 # Rounding error grows with a sum's length. Products vary in sign, so they can go on for longer.
 LONGEST_SUM, LONGEST_PRODUCT_SUM = 256, 4096
@@ -170,11 +171,20 @@ def feed_of(network: Network, node: Node) -> Feed:
     return Feed(contiguous, computed, rounded and not computed and not is_given, taps)
 
 
-def plan_gpu_tiles(network: Network, gpu: Gpu) -> Network:
+def ranked_gpu_tilings(
+    network: Network, node: Node, gpu: Gpu
+) -> dict[str, BlockTiling | ThreadTiling]:
+    priced = priced_tilings(network.formula(node), gpu, feed_of(network, node))
+    return {str(tiling): tiling for _, tiling in sorted(priced, key=lambda option: option[0])}
+
+
+def plan_gpu_tiles(network: Network, gpu: Gpu, wanted: Mapping[str, str] = UNDECIDED) -> Network:
     def plan(node: Node) -> Node:
         if not is_reduction(node) or node.tiling:
             return node
         _, tiling = best_gpu_tiling(network.formula(node), gpu, feed_of(network, node))
+        if text := wanted.get(node.name):
+            tiling = among(ranked_gpu_tilings(network, node, gpu), text, node.name) or tiling
         return replace(node, tiling=tiling)
 
     return replace(network, nodes=tuple(map(plan, network.nodes)))

@@ -28,13 +28,14 @@ from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, ceil_div, index, unflatten, within
 from tinyconv.ir.sizes import is_open, larger
 from tinyconv.ir.target import Gpu
-from tinyconv.ir.tiling import BlockTiling, ThreadTiling
+from tinyconv.ir.tiling import BlockTiling, Steps, ThreadTiling
 from tinyconv.ir.types import Layout
 from tinyconv.passes.gpu.plan import LONGEST_PRODUCT_SUM, best_gpu_tiling
 from tinyconv.passes.gpu.problem import Problem
 from tinyconv.passes.graph.constants import fold
 from tinyconv.passes.graph.operands import read_packed, read_padded
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+from tinyconv.passes.graph.schedules import pack_as_asked
 
 
 def _digits(position: IndexLike, axes: Axes) -> dict[Var, Index]:
@@ -199,6 +200,8 @@ def _lower(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:
         return replace(node, op=replace(node.op, staged=False))
     if isinstance(tiling := node.tiling, BlockTiling):
         return _implicit_gemm(rewriter, node, rewriter.open(node), tiling, gpu)
+    if isinstance(tiling, Steps):
+        return pack_as_asked(rewriter, node, tiling)
     if not isinstance(tiling, ThreadTiling):
         return None
 

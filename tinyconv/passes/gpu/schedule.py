@@ -20,7 +20,7 @@ from tinyconv.ir.index import Var
 from tinyconv.ir.loops import Allocate, For, Kernel, Plan, Store, specialize, walk
 from tinyconv.ir.sizes import is_open, typical
 from tinyconv.ir.target import WARP, Gpu
-from tinyconv.ir.tiling import BlockTiling, RowTiling, ThreadTiling
+from tinyconv.ir.tiling import BlockTiling, RowTiling, Steps, ThreadTiling
 from tinyconv.passes.gpu.plan import MOST_THREADS
 from tinyconv.passes.gpu.products import matrix_product
 from tinyconv.passes.gpu.rows import schedule_rows
@@ -38,6 +38,7 @@ from tinyconv.passes.loop import (
 )
 from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
 from tinyconv.passes.loop.placement import respace
+from tinyconv.passes.loop.steps import follow_steps
 from tinyconv.passes.loop.strides import main_load, slowest_first
 from tinyconv.passes.loop.tree import drop_single_steps, find_loop
 
@@ -145,6 +146,8 @@ def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
         match plan.tiling:
             case BlockTiling() as tiling:
                 kernel = matrix_product(kernel, plan, tiling, gpu)
+            case Steps() as steps:
+                kernel = follow_steps(kernel, plan, steps, on_gpu=True)
             case RowTiling():
                 kernel = schedule_rows(kernel, gpu)
             case ThreadTiling(pixels):

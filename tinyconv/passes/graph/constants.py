@@ -53,7 +53,7 @@ def fold(rewriter: Rewriter, node: Node) -> Node | None:
         return None
     formula = node.op.formula_for(*(x.type for x in rewriter.operands(node)))
     operands = dict(zip(node.op.operand_names(len(known)), known, strict=True))
-    return replace(node, op=Derived(Recipe(formula, operands)), inputs=())
+    return replace(node, op=Derived(Recipe(formula, operands)), inputs=(), algorithm="")
 
 
 def _fold_all(network: Network, folding: Rule) -> Network:

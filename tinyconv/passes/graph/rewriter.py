@@ -34,7 +34,9 @@ class Rewriter:
     def add(self, op: ops.Op, *operands: Node, part: str | None = None) -> Node:
         name = self._new_name(f"{self.current.name}.{part or op.label}")
         node = make_node(name, op, operands, self.current.layer)
-        return self.put(replace(node, folded=self.current.folded))
+        is_sum = isinstance(op, ops.Conv) or (isinstance(op, ops.Compute) and op.definition.combine)
+        algorithm = self.current.algorithm if is_sum else ""
+        return self.put(replace(node, folded=self.current.folded, algorithm=algorithm))
 
     def constant(self, array: Array, part: str) -> Node:
         return self.add(ops.Constant(array), part=part)

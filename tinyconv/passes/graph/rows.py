@@ -24,7 +24,7 @@ from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
 from tinyconv.ir.sizes import typical
-from tinyconv.ir.tiling import RowTiling
+from tinyconv.ir.tiling import RowTiling, Steps
 from tinyconv.passes.graph.fusion import (
     LARGEST_GATHER,
     inlined_size,
@@ -40,7 +40,7 @@ MOST_NODES, MOST_REDUCTIONS, MOST_RESULTS = 64, 6, 4
 
 
 def _reads_each_cell_once(network: Network, node: Node) -> bool:
-    is_real = is_reduction(node) and node.type.size != 0
+    is_real = is_reduction(node) and node.type.size != 0 and not isinstance(node.tiling, Steps)
     return is_real and Contraction(network.formula(node)).reads_each_cell_once
 
 

@@ -16,7 +16,6 @@ from dataclasses import replace
 from itertools import count, groupby
 from typing import cast
 
-from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import (
     Buffer,
     Cast,
@@ -33,6 +32,7 @@ from tinyconv.ir.expr import (
     map_children,
     map_loads,
     substitute,
+    transposed,
 )
 from tinyconv.ir.index import Index, Var
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, Store, map_bodies
@@ -40,7 +40,6 @@ from tinyconv.ir.sizes import is_open
 from tinyconv.passes.loop.tree import conditions
 
 SMALL_STRIDE = 4
-SHUFFLE_BYTES = 16  # every instruction set shuffles most cheaply within this many bytes
 
 
 def vectorize(kernel: Kernel, masks: bool = False) -> Kernel:
@@ -199,13 +198,13 @@ class _Code:
         return self.statements
 
     def transposing(self, store: Store, row: Var, lane: Var) -> list[Statement]:
-        def transposed(load: Load) -> Expr:
+        def turned(load: Load) -> Expr:
             if _has_small_stride(load, lane) or not _crosses(load, row, lane):
                 return load
             along_rows = [widen(load.at({lane: step}), row) for step in range(lane.extent)]
-            return self.keep(self.transpose(along_rows))[0].buffer[row, lane]
+            return self.transpose(self.keep(along_rows)[0].buffer)[row, lane]
 
-        value, target = map_loads(store.value, transposed), store.target
+        value, target = map_loads(store.value, turned), store.target
         if not _crosses(target, row, lane):
             inner = _Code(self.new_name).plain(Store(target, value), lane)
             return [*self.statements, For(row, tuple(inner), "unrolled")]
@@ -218,31 +217,13 @@ class _Code:
             woven = [r * lane.extent + i for i in range(lane.extent) for r in range(row.extent)]
             whole = replace(target.at({row: 0, lane: 0}), width=len(woven))
             return [*self.statements, Store(whole, Shuffle(tuple(rows), tuple(woven)))]
-        for step, column in enumerate(self.transpose(rows)):
-            part = replace(target.at({row: 0, lane: step}), width=row.extent)
-            self.statements.append(Store(part, column))
-        return self.statements
+        columns = self.transpose(results)
+        cells = (replace(x, width=row.extent) for x in (target.at({row: 0}), columns[lane, 0]))
+        return [*self.statements, For(lane, (Store(*cells),), "unrolled")]  # type: ignore[arg-type]
 
-    def transpose(self, rows: Sequence[Expr]) -> list[Expr]:
-        """The columns, by log2(size) rounds of two-vector shuffles on a padded square."""
-        height, width = len(rows), rows[0].lanes
-        size = 1 << (max(height, width) - 1).bit_length()
-        padded = [min(i, width - 1) for i in range(size)]
-        square = [_lanes(rows[min(r, height - 1)], padded) for r in range(size)]
-        group = min(size, SHUFFLE_BYTES // ITEM_SIZE[rows[0].dtype])
-
-        def zipped(r: int, old: Sequence[Expr]) -> Expr:
-            first, half = r // group * group + r % group // 2, r % 2 * group // 2
-            picks = (i // group * group + half + i % group // 2 + i % 2 * size for i in range(size))
-            return Shuffle((old[first], old[first + group // 2]), tuple(picks))
-
-        def swapped(r: int, old: Sequence[Expr], block: int) -> Expr:
-            picks = ((i & ~block) + (r & block) + size * bool(i & block) for i in range(size))
-            return Shuffle((old[r & ~block], old[r | block]), tuple(picks))
-
-        for block in (1 << level for level in range(size.bit_length() - 1)):
-            old = self.keep(square)
-            square = [
-                zipped(r, old) if block < group else swapped(r, old, block) for r in range(size)
-            ]
-        return [_lanes(column, range(height)) for column in square[:width]]
+    def transpose(self, matrix: Buffer) -> Buffer:
+        """Of registers."""
+        result = replace(matrix, name=self.new_name(), shape=matrix.shape[::-1])
+        old, new = (replace(buffer[0, 0], width=matrix.size) for buffer in (matrix, result))
+        self.statements += [Allocate(result), Store(new, transposed(old, matrix.shape[0]))]
+        return result

@@ -1,0 +1,122 @@
+"""Mutated dumps: each parses or names a line and a column, and none ends the process when run.
+
+python -m tests.fuzzing.texts [--cases 10000] [--seed 0]
+"""
+
+import argparse
+import random
+import re
+import sys
+import time
+import warnings
+from collections import Counter
+from functools import cache
+
+import numpy as np
+
+import tinyconv as tc
+from tests.helpers import graph_of, relu_conv
+
+TOKENS = re.compile(r"%?[\w.]+|\s+|.", re.DOTALL)
+NUMBERS = ["0", "1", "2", "3", "7", "16", "-1", "300", "99999999999", "1e400", "0.5"]
+ODD = ["__import__('os')", "\0", "é", "\t", '"', "((((((((((" * 50, "\n", "\\", "#", "9" * 5000]
+
+
+def graphs():
+    rng = np.random.default_rng(0)
+
+    def upsampler(x):
+        y = tc.conv_transpose(relu_conv(rng, x, 8, 3), rng.normal(size=(8, 2, 2, 2)), stride=2)
+        return tc.softmax(tc.max_pool(y, 2), 1)
+
+    yield graph_of(upsampler, (1, 3, 6, 6))
+    yield graph_of(lambda x: relu_conv(rng, x, 8, 3, algorithm="winograd"), (1, 8, 6, 6))
+    yield graph_of(lambda x: tc.avg_pool(relu_conv(rng, x, 4, 3), 2), ("n", 2, 6, "w"))
+    yield tc.grad(graph_of(lambda x, w: tc.tanh(tc.conv(x, w)), (1, 2, 7), (3, 2, 3)))
+
+
+@cache
+def corpus():
+    found = {}
+    for graph in graphs():
+        targets = [{}, {"target": "cuda", "arch": "sm_80", "emulate": True}]
+        for options in targets[: 1 if "winograd" in str(graph) else 2]:
+            small = {name: 6 for name in ("n", "w") if graph.network.is_open}
+            program = tc.compile(graph, typical=small, **options)
+            for stage in program.stages[: -len(program.backend.stages)]:
+                found[str(program.dump(stage))] = program
+    return list(found.items())
+
+
+def mutated(rng, text):
+    for _ in range(rng.choice([1, 1, 1, 2, 4])):
+        parts = TOKENS.findall(text) if rng.random() < 0.8 else text.splitlines(keepends=True)
+        numbers = [n for n, part in enumerate(parts) if part.isdecimal()]
+        if numbers and rng.random() < 0.4:
+            parts[rng.choice(numbers)] = rng.choice(NUMBERS)
+        elif parts:
+            at, other = rng.randrange(len(parts)), rng.choice(parts)
+            parts[at] = rng.choice(["", other, other, parts[at] * 2, rng.choice(ODD)])
+        text = "".join(parts)
+    return text
+
+
+def _steps(body):
+    inner = (getattr(s, "body", None) or getattr(s, "then", ()) for s in body)
+    counts = (getattr(getattr(s, "var", None), "extent", 1) for s in body)
+    return sum(
+        (n if type(n) is int else 16) * (_steps(b) or 1) for n, b in zip(counts, inner, strict=True)
+    )
+
+
+def check(seed):
+    """The outcome, and the seconds of parsing."""
+    rng = random.Random(seed)
+    text, source = rng.choice(corpus())
+    text, start = mutated(rng, text), time.perf_counter()
+    try:
+        parsed = tc.parse(text)
+    except tc.ParseError as error:
+        assert 1 <= error.line <= text.count("\n") + 1 and error.column >= 1
+        return "a line and a column", time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    if isinstance(parsed, tc.Module):
+        work = sum(_steps(kernel.body) for kernel in parsed.kernels)
+    else:
+        work = max(
+            size
+            for node in parsed.network.nodes
+            for size in (1, *node.type.shape)
+            if type(size) is int
+        )
+    if work > 1e8:
+        return "parsed, too long to run", seconds
+    try:
+        tc.compile(tc.parse(text, source), checked=True)(*source.sample_inputs())
+    except tc.Error:
+        return "parsed, refused later", seconds
+    return "parsed and ran", seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cases", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
+    options, counts, slowest = parser.parse_args(), Counter(), 0.0
+    warnings.simplefilter("ignore")
+    for seed in range(options.seed, options.seed + options.cases):
+        try:
+            outcome, seconds = check(seed)
+        except Exception as error:
+            outcome, seconds = "FAILED", 0.0
+            where = error.__traceback__
+            while where.tb_next:
+                where = where.tb_next
+            print(f"FAILED, seed {seed}: {error!r:.200} in {where.tb_frame}", flush=True)
+        counts[outcome], slowest = counts[outcome] + 1, max(slowest, seconds)
+    print(*counts.items(), f"the slowest parse took {slowest:.2f} s", sep="\n")
+    return bool(counts["FAILED"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

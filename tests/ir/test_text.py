@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+
+import tinyconv as tc
+from benchmarks.networks import NETWORKS, ZOO, build
+from tests.fuzzing import texts
+from tests.helpers import assert_close, graph_of, relu_conv
+
+RNG = np.random.default_rng(0)
+ON_GPU = {"target": "cuda", "arch": "sm_80"}
+
+
+def upsampler(x):
+    y = relu_conv(RNG, x, 16, 3)
+    return tc.softmax(
+        tc.max_pool(tc.conv_transpose(y, RNG.normal(size=(16, 8, 4, 4)), stride=2), 2), 1
+    )
+
+
+def quantized():
+    graph = graph_of(lambda x: relu_conv(RNG, relu_conv(RNG, x, 16, 3), 8), (1, 16, 8, 8))
+    return tc.quantize(graph, [RNG.normal(size=(1, 16, 8, 8))])
+
+
+GRAPHS = {
+    "fixed": lambda: graph_of(upsampler, (1, 16, 12, 12)),
+    "open": lambda: graph_of(
+        lambda x: tc.interpolate(relu_conv(RNG, x, 8, 3), scale_factor=1.3), ("n", 3, "h", "w")
+    ),
+    "int8": quantized,
+    "gradient": lambda: tc.grad(
+        graph_of(lambda x, w: tc.max_pool(tc.conv(x, w), 2), (2, 3, 9), (4, 3, 3))
+    ),
+    "recurrent": lambda: graph_of(lambda x: tc.topk(tc.cumsum(x, 1), 2), (3, 7)),
+}
+
+
+def check_every_stage(program, runs):
+    """`runs` picks the stages whose parsed IR is also compiled and run."""
+    inputs, seen = program.sample_inputs(), set()
+    wanted = tc.compile(program.graph).run_flat(*inputs)
+    for stage in program.stages:
+        text = program.dump(stage)
+        assert max(map(len, text.splitlines())) <= 120, stage
+        if stage in program.backend.stages or text in seen:
+            continue
+        seen.add(text)
+        assert str(parsed := tc.parse(text, constants=program)) == text, stage
+        if runs(stage):
+            results = tc.compile(parsed)(*inputs)
+            for got, want in zip(results if len(wanted) > 1 else [results], wanted, strict=True):
+                assert_close(got, want, 1e-4)
+
+
+@pytest.mark.parametrize("target", [{}, ON_GPU], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("name", GRAPHS)
+def test_every_stage_reads_back_and_some_run(name, target):
+    typical = {"h": 9, "w": 20} if name == "open" else None
+    program = tc.compile(GRAPHS[name](), typical=typical, **target)
+    is_exact = not (name == "int8" and target)  # a GPU rounds a quantised graph's ties otherwise
+    stages = ("graph", "assign_layout", "plan_memory") if is_exact else ()
+    check_every_stage(program, stages.__contains__)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [{}, ON_GPU], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("name", [*NETWORKS, *ZOO])
+def test_every_stage_of_the_benchmark_networks_reads_back_and_runs(name, target):
+    program = tc.compile(tc.from_torch(*build(*(NETWORKS | ZOO)[name])), **target)
+    check_every_stage(program, lambda stage: True)
+
+
+def test_a_gpus_last_stage_runs_as_cuda():
+    options = {"target": "cuda", "emulate": True}
+    program = tc.compile(graph_of(lambda x: relu_conv(RNG, x, 8, 3), (1, 4, 6, 6)), **options)
+    (x,) = program.sample_inputs()
+    assert (tc.compile(tc.parse(program.dump(), program), **options)(x) == program(x)).all()
+    with pytest.raises(tc.TargetError, match="last stage"):
+        tc.compile(tc.parse(program.dump("tile"), program), **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "column"),
+    [
+        ("", 1, 1),
+        ("%x: f32[2] = input()\n%y: f32[2] = relu(%z)", 2, 19),
+        ("%x: f31[2] = input()", 1, 5),
+        ("%x: f32[2] = input()\n%y: f32[3] = relu(%x)", 2, 14),
+        ("%x: f32[2] = __import__('os')", 1, 14),
+        ("def f(y: f32[2]):\n    for i in range(2):\n        y[j] = 1.0", 3, 11),
+    ],
+)
+def test_a_mistake_has_its_line_and_column(text, line, column):
+    with pytest.raises(tc.ParseError) as caught:
+        tc.parse(text)
+    assert (caught.value.line, caught.value.column) == (line, column)
+
+
+def test_text_as_editors_save_it_and_names_as_users_give_them():
+    graph = tc.Graph()
+    graph.output(tc.relu(graph.input('a "b"\n# c', ("my size", 3)), name="é%"), "out put")
+    assert str(tc.parse("\ufeff" + str(graph).replace("\n", "\r\n"))) == str(graph)
+
+
+def test_missing_weights_and_stray_accesses_are_errors():
+    program = tc.compile(graph_of(lambda x: x + RNG.normal(size=5), (5,)))
+    for stage in ("graph", "loops"):
+        with pytest.raises(tc.GraphError, match="only names"):
+            tc.compile(tc.parse(program.dump(stage)))
+    text = program.dump("lower_to_loops").replace("range(5)", "range(5000)")
+    with pytest.raises(tc.CompilerError):
+        tc.compile(tc.parse(text, program))(np.ones(5))
+
+
+def test_a_dump_names_the_layer_and_the_algorithm():
+    graph = graph_of(
+        lambda x: relu_conv(RNG, x, 8, 3, algorithm="winograd", name="stem"), (1, 8, 8, 8)
+    )
+    text = tc.compile(graph).dump(legend=True)
+    assert "def stem_winograd_0(" in text and text.startswith("# def conv1_direct_0")
+    assert text.endswith(str(tc.parse(text)))
+
+
+def test_mutated_texts_parse_or_say_where():
+    assert {texts.check(seed)[0] for seed in range(150)} >= {
+        "a line and a column",
+        "parsed and ran",
+    }

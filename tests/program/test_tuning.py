@@ -1,0 +1,79 @@
+"""The clock is made up, so that the search is tested and no speed is."""
+
+import json
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tinyconv as tc
+from tests.helpers import assert_matches_torch, graph_of, relu_conv
+from tinyconv.program import tuning
+
+
+def one_layer(side=12):
+    rng = np.random.default_rng(0)
+    return graph_of(lambda x: relu_conv(rng, x, 16, 3, name="conv1"), (1, 16, side, side))
+
+
+def tuned_with(patch, seconds_of, **options):
+    def in_turn(programs, inputs, seconds):
+        return [np.full((9, len(p.module.calls) + 1), seconds_of(p)) for p in programs]
+
+    patch.setattr(tuning, "_in_turn", in_turn)
+    patch.setattr(tuning, "ROUNDS", {"algorithm": 1, "tiling": 1})
+    return tc.tune(one_layer(), seconds=1e4, **options)
+
+
+@pytest.fixture(scope="module")
+def choices():
+    with pytest.MonkeyPatch.context() as patch:
+        return tuned_with(patch, lambda program: 0.5 ** len(program.options.decisions))
+
+
+def test_what_is_faster_is_kept_stored_and_right(choices, tmp_path):
+    assert [kind for kind, *_ in choices.decisions("conv1")] == ["algorithm", "tiling"]
+    assert choices.speedup == 4
+    choices.save(tmp_path / "model.json")
+    program = assert_matches_torch(one_layer(), choices=tmp_path / "model.json")
+    (algorithm,), (tiling,) = (choices.layers["conv1"][k].values() for k in ("algorithm", "tiling"))
+    (kernel,) = program.profile(seconds=0.01).kernels
+    assert (kernel.algorithm, kernel.choices[0].algorithm) == (algorithm, algorithm)
+    assert kernel.schedules == (tiling,)
+    assert pickle.loads(pickle.dumps(program)).dump() == program.dump()
+    assert program.dump() != tc.compile(one_layer()).dump()
+
+
+def test_a_gain_within_the_noise_is_dropped(monkeypatch):
+    assert not tuned_with(monkeypatch, lambda p: 0.995 ** len(p.options.decisions)).layers
+
+
+def test_choices_that_do_not_fit_are_reported_and_skipped(choices):
+    stale = {"conv1": choices.layers["conv1"] | {"tiling": {}, "algorithm": {"conv1": "fft"}}}
+    for graph, given, options, reason in [
+        (one_layer(10), choices, {}, "no such layers"),
+        (one_layer(), choices, {"threads": 5}, "5 threads"),
+        (one_layer(), replace(choices, layers=stale), {}, "'fft' does not fit"),
+    ]:
+        with pytest.warns(UserWarning, match=reason):
+            text = tc.compile(graph, choices=given, **options).dump()
+        assert text == tc.compile(graph, **options).dump()
+
+
+@pytest.mark.parametrize("text", ["", "[]", json.dumps({"format": 2}), '{"format": 1}'])
+def test_a_damaged_file_is_named(text, tmp_path):
+    (tmp_path / "bad.json").write_text(text)
+    with pytest.raises(tc.GraphError, match=r"bad\.json"):
+        tc.compile(one_layer(), choices=tmp_path / "bad.json")
+
+
+def test_a_gpus_runners_up_are_right_but_emulation_is_not_timed():
+    options = {"target": "cuda", "emulate": True}
+    program = tc.compile(graph := one_layer(6), **options)
+    ((_, [(_, node, text), *_]),) = tuning._tilings(program)
+    layer = {"signature": tuning.signatures(graph.network)["conv1"], "tiling": {node: text}}
+    choices = tc.Choices(tuning.describe_setting(program.setting), {"conv1": layer})
+    assert assert_matches_torch(graph, choices=choices, **options).dump() != program.dump()
+    with pytest.raises(tc.UnsupportedError, match="emulated"):
+        tc.tune(graph, seconds=1, **options)

@@ -1,0 +1,109 @@
+"""`LoopProgram`: runs a module that came from text, and so may be wrong in any way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tinyconv.compiler.core import dense, like, real_input
+from tinyconv.compiler.options import Options
+from tinyconv.errors import CompilerError, GraphError, InputError, LimitError, TargetError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.graph import Port
+from tinyconv.ir.expr import Dot, subexpressions
+from tinyconv.ir.loops import Allocate, Body, For, If, Module, stores, walk
+from tinyconv.ir.sizes import is_open
+from tinyconv.ir.target import Cpu
+from tinyconv.ir.types import Layout
+from tinyconv.ir.verify import verify
+from tinyconv.passes.loop.memory import plan_for_cpu
+from tinyconv.runtime.backend import Backend
+from tinyconv.runtime.cpu.executable import CpuBackend
+
+MOST_REGISTER_BYTES, MOST_COPIES = 1 << 18, 1 << 16  # of one kernel
+
+
+def _copies(body: Body) -> Iterator[int]:
+    for statement in body:
+        match statement:
+            case For(var, inner, kind):
+                yield (var.extent if kind == "unrolled" else 1) * sum(_copies(inner))
+            case If(_, then, otherwise):
+                yield from _copies(then + otherwise)
+            case _:
+                yield 1
+
+
+def _check_limits(module: Module, cpu: Cpu | None) -> None:
+    """What would end the process, and no check of bounds would see."""
+    for kernel in module.kernels:
+        own = (s.buffer for s in walk(kernel.body) if isinstance(s, Allocate))
+        held = sum(buffer.bytes for buffer in own if buffer.scope == "register")
+        if is_open(held) or held > MOST_REGISTER_BYTES or sum(_copies(kernel.body)) > MOST_COPIES:
+            raise LimitError(
+                f"{kernel.name} has over {MOST_REGISTER_BYTES:,} bytes in registers, or unrolls "
+                f"to over {MOST_COPIES:,} statements"
+            )
+        parts = (part for store in stores(kernel.body) for part in subexpressions(store.value))
+        for dot in {part.instruction for part in parts if isinstance(part, Dot)}:
+            if not cpu or dot not in cpu.dots:
+                raise TargetError(f"{kernel.name} uses {dot.name}, which this target lacks")
+        written = {store.target.buffer for store in stores(kernel.body)}
+        for call in module.calls_of(kernel):
+            if not written.isdisjoint(kernel.parameters[: -call.result_count]):
+                raise GraphError(f"{kernel.name} writes to one of its operands")
+            if any(module.slots[name].space == "weights" for name in call.results):
+                raise GraphError(f"{kernel.name} writes to a weight")
+    for name, slot in module.slots.items():
+        if slot.space == "weights" and slot.data is None:
+            raise GraphError(f"the text only names {name!r}; give it to tc.parse(constants=...)")
+        if slot.buffer.roomy and slot.space != "arena":
+            raise GraphError(f"{name!r} is roomy, which only a value in the arena can be")
+
+
+class LoopProgram:
+    """Loops compiled as they stand, with every access checked. Call it with the inputs in order."""
+
+    def __init__(self, module: Module, options: Options) -> None:
+        try:
+            verify(module)
+        except CompilerError as error:
+            raise GraphError(str(error)) from None
+        target = options.resolve().target
+        _check_limits(module, target if isinstance(target, Cpu) else None)
+        results = {name for call in module.calls for name in call.results}
+        ports = [(n, s) for n, s in module.slots.items() if s.space == "argument"]
+        ports.sort(key=lambda port: port[1].position)
+        count = next((n for n, (name, _) in enumerate(ports) if name in results), len(ports))
+        self.module, self.inputs = (
+            module,
+            [
+                Port(name, b.shape, b.dtype, Layout.plain(len(b.shape)), b.shape)
+                for name, b in ((name, slot.buffer) for name, slot in ports[:count])
+            ],
+        )
+        self.backend: Backend
+        if isinstance(target, Cpu):
+            self.backend = CpuBackend(plan_for_cpu(module, share=False), target, checked=True)
+        else:
+            from tinyconv.runtime.cuda.backend import CudaBackend  # loads torch
+
+            if not any(
+                isinstance(s, For) and s.kind == "block" for k in module.kernels for s in k.body
+            ) or (
+                not module.weight_bytes and any(s.space == "weights" for s in module.slots.values())
+            ):
+                raise TargetError("only a GPU's last stage runs on a GPU; use target='cpu'")
+            self.backend = CudaBackend(module, target, True, options.emulate)
+
+    def __call__(self, *arrays: Any) -> Any:
+        if len(arrays) != len(self.inputs):
+            raise InputError(f"got {len(arrays)} arrays, but it takes {len(self.inputs)}")
+        given = list(map(real_input, arrays, self.inputs))
+        for x, port in zip(given, self.inputs, strict=True):
+            fixed = (a == b for a, b in zip(x.shape, port.sizes, strict=False) if not is_open(b))
+            if x.ndim != len(port.sizes) or not all(fixed):
+                raise InputError(f"input {port.name!r} has shape {x.shape}, not {port.sizes}")
+        found = self.backend.run(list(map(dense, given, self.inputs)))
+        results = like(list(map(arguments.real_array, found)), arrays)
+        return results[0] if len(results) == 1 else tuple(results)
