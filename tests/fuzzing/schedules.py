@@ -47,7 +47,7 @@ def draw_graph(rng, seed):
             return graph
 
 
-def random_steps(rng, schedule):
+def random_steps(rng, schedule, unfit=()):
     """Most steps that are refused are left out, so that sequences get long."""
     for _ in range(rng.randrange(1, 14)):
         names = [loop.name for loop in schedule.loops]
@@ -65,6 +65,8 @@ def random_steps(rng, schedule):
                 ("pack_weights",),
             ]
         )
+        if step in unfit and rng.random() < 0.95:
+            continue
         with contextlib.suppress(*[tc.ScheduleError] * (rng.random() < 0.95)):
             schedule = getattr(schedule, step)(*arguments)
     return schedule
@@ -75,7 +77,9 @@ def through_a_schedule(case, **target):
     graph = draw_graph(rng, case.seed)
 
     def schedule(textbook):
-        made.append(random_steps(rng, textbook))
+        has_weights = graph.kinds["layer"] in ("conv", "conv_transpose", "linear")
+        unfit = ["stage_input"] * bool(target) + ["pack_weights"] * (not has_weights)
+        made.append(random_steps(rng, textbook, unfit))
         return made[0]
 
     try:

@@ -25,7 +25,7 @@ def quantized():
 GRAPHS = {
     "fixed": lambda: graph_of(upsampler, (1, 16, 12, 12)),
     "open": lambda: graph_of(
-        lambda x: tc.interpolate(relu_conv(RNG, x, 8, 3), scale_factor=1.3), ("n", 3, "h", "w")
+        lambda x: tc.interpolate(relu_conv(RNG, x, 8, 3), scale_factor=2), ("n", 3, "h", "w")
     ),
     "int8": quantized,
     "gradient": lambda: tc.grad(
@@ -45,7 +45,8 @@ def check_every_stage(program, runs):
         if stage in program.backend.stages or text in seen:
             continue
         seen.add(text)
-        assert str(parsed := tc.parse(text, constants=program)) == text, stage
+        parsed = tc.parse(text, constants=program)
+        assert str(parsed) == text, stage
         if runs(stage):
             results = tc.compile(parsed)(*inputs)
             for got, want in zip(results if len(wanted) > 1 else [results], wanted, strict=True):
@@ -86,7 +87,7 @@ def test_a_gpus_last_stage_runs_as_cuda():
         ("%x: f32[2] = input()\n%y: f32[2] = relu(%z)", 2, 19),
         ("%x: f31[2] = input()", 1, 5),
         ("%x: f32[2] = input()\n%y: f32[3] = relu(%x)", 2, 14),
-        ("%x: f32[2] = __import__('os')", 1, 14),
+        ("%x: f32[2] = __import__(os='sys')", 1, 14),
         ("def f(y: f32[2]):\n    for i in range(2):\n        y[j] = 1.0", 3, 11),
     ],
 )

@@ -271,3 +271,10 @@ def test_an_op_of_ones_own_needs_only_its_formula(rng):
         x, dy
     )
     assert_close(dx, 2 * x * np.pad(dy, (1, 0)) - np.pad(dy, (0, 1)))
+
+
+def test_windows_that_lie_an_open_distance_apart_all_get_their_gradient():
+    graph = graph_of(
+        lambda x: tc.adaptive_max_pool(x, (2, 1, 1)), ("n", 2, "d", "h", "w"), dtype="float64"
+    )
+    assert_matches_torch(tc.grad(graph), typical={"n": 2, "d": 5, "h": 6, "w": 1})

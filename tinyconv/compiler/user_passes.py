@@ -149,10 +149,9 @@ def unplanned(network: Network) -> Network:
     def plain(node: Node) -> Node:
         if isinstance(op := node.op, Absent):
             raise GraphError(f"the text only names {node.name!r}; give tc.parse its constants")
-        op = replace(op, dot=None) if isinstance(op, ops.Compute) and op.dot else op
         own = TensorType.plain(node.type.shape, node.type.dtype)
         type_ = op.type if isinstance(op, ops.Input) else own
-        return replace(node, op=op, type=type_, kernel=None, tiling=None, banded=False)
+        return replace(node, type=type_, kernel=None, tiling=None, banded=False)
 
     return replace(network, nodes=tuple(map(plain, network.nodes)))
 

@@ -10,7 +10,7 @@ from tinyconv.compiler.sizing import Sizing, format_sizes
 from tinyconv.errors import GraphError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
-from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.expr import Apply, loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.text.printing import format_name
@@ -79,7 +79,10 @@ def _multiply_adds(network: Network, node: Node) -> int:
         case op if not op.is_built_in or isinstance(op, ops.Compute):
             formula = network.formula(node)
             terms = math.prod(extents(formula.axes + formula.over))
-            return terms if Contraction(formula).factors else 0
+            term = formula.term[1]
+            is_product = isinstance(term, Apply) and term.function == "mul"
+            is_sum = formula.combine == "add" and all(map(loads, term.children))
+            return terms if is_product and is_sum else 0
         case ops.Matmul():
             return node.type.size * operands[0].shape[-1]
         case ops.WeightGradient():

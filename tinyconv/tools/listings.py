@@ -12,7 +12,7 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Call, Module
-from tinyconv.ir.text.lines import joined
+from tinyconv.ir.text.lines import WIDTH, joined
 from tinyconv.ir.text.printing import format_ir, format_name, format_sections
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.tools.display import Listing
@@ -60,6 +60,16 @@ def _narrowed(program: Compiled, stage: str, name: str | None) -> Network | Modu
     )
 
 
+def _broken(line: str) -> str:
+    """Nested calls have no space, but take one after a bracket."""
+    text = joined([line], "")
+    return (
+        text
+        if max(map(len, text.split("\n"))) <= WIDTH
+        else joined([line.replace(">(", ">( ")], "")
+    )
+
+
 def dump(program: Compiled, stage: str, kernel: str | None) -> Listing:
     ir = _narrowed(program, stage, kernel)
     if stage not in program.backend.stages:
@@ -67,7 +77,7 @@ def dump(program: Compiled, stage: str, kernel: str | None) -> Listing:
     assert isinstance(ir, Module)
     lines = program.backend.dump(stage, ir).split("\n")
     if stage != "asm":  # in the other two, any space but a comment's may end a line
-        lines = [x if x.lstrip().startswith(("//", "#", ";")) else joined([x], "") for x in lines]
+        lines = [x if x.lstrip().startswith(("//", "#", ";")) else _broken(x) for x in lines]
     return Listing.of("\n".join(lines), LANGUAGES[stage][0])
 
 

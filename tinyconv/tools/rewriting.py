@@ -40,13 +40,13 @@ def _with_stand_ins(network: Network) -> Network:
 
 def run_on_text(text: str, passes: Sequence[str | Callable[[Any], Any]], options: Options) -> str:
     """`passes` are names of built-in ones, or functions."""
-    if not (parsed := parse(text)) or not passes:
+    parsed, contract = parse(text), FIXED
+    if not passes:
         return str(parsed)
-    ir, contract = parsed, FIXED
-    if isinstance(ir, Graph):
-        sizing, ir = Sizing(ir, options.typical), _with_stand_ins(ir.network)
-        if ir.is_open:
-            ir, contract = bind(ir, sizing.symbols), sizing.contract
+    ir = _with_stand_ins(parsed.network) if isinstance(parsed, Graph) else parsed
+    if isinstance(parsed, Graph) and parsed.network.is_open:
+        sizing = Sizing(parsed, options.typical)
+        ir, contract = bind(ir, sizing.symbols), sizing.contract
     known = dict(built_in_passes(options.resolve(), contract))
     on_loops = list(known)[list(known).index("lower_to_loops") + 1 :]
     for given in passes:

@@ -158,7 +158,8 @@ def _own_formula(op: Op, axes: Axes, *buffers: Buffer) -> Formula:
     for axis in formula.axes + formula.over:
         hint = names.get(axis, axis).name
         name = Namer(taken)(hint if re.fullmatch(r"[A-Za-z]\w*", hint, re.ASCII) else "k")
-        names[axis], _ = Var(name, axis.extent), taken.add(name)
+        names[axis] = Var(name, axis.extent)
+        taken.add(name)
     return Formula(
         tuple(map(names.__getitem__, formula.axes)),
         substitute(formula.value, names),

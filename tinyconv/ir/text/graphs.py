@@ -49,7 +49,8 @@ def _formula(lines: Sequence[Line], shape: Shape, scope: Scope) -> Formula:
     axes, combine, value = _axes(line.term(), shape), combiner(line), line.term()
 
     def summed() -> Var:
-        name, _ = line.take("name"), line.expect("<")
+        name = line.take("name")
+        line.expect("<")
         return _axes(name._replace(parts=[name]), (scope.size(line.term(), 1),))[0]
 
     over = tuple(line.several(summed)) if combine and line.skip("for") else ()
@@ -103,14 +104,13 @@ class GraphReader:
         if line.skip("layer"):
             self.layers, self.is_stated = tuple(line.several(lambda: line.take("value").text)), True
         elif line.skip("assert"):
-            (condition,), _ = self.scope.guard(line.term()), line.expect(",")
+            (condition,) = self.scope.guard(line.term())
+            line.expect(",")
             self.assumptions.append((condition.margin.constant, str(self.scope.value(line.term()))))
         elif line.skip("output"):
-            name, _, node = (
-                line.take("name", "quoted"),
-                line.expect("="),
-                self._known(line.take("value")),
-            )
+            name = line.take("name", "quoted")
+            line.expect("=")
+            node = self._known(line.take("value"))
             if name.text in self.outputs:
                 raise name.error("another output has this name")
             line.skip("as")
@@ -123,7 +123,8 @@ class GraphReader:
         return line.finish()
 
     def _node(self, line: Line) -> None:
-        name, _ = line.take("value"), line.expect(":")
+        name = line.take("value")
+        line.expect(":")
         if name.text in self.nodes or not name.text:
             raise name.error("this name is taken")
         if any(token.text == "input" for token in line.tokens):  # its open sizes need no line
@@ -135,7 +136,9 @@ class GraphReader:
                 and t.text not in ("min", "max", "floor", "float32", "float64")
             ):
                 self.scope.sizes.setdefault(size, Symbol(size))
-        type_, _, call = self.scope.type(line), line.expect("="), line.term(PRIMARY)
+        type_ = self.scope.type(line)
+        line.expect("=")
+        call = line.term(PRIMARY)
         if call.kind != "call":
             raise call.error("expected an op and its operands, such as relu(%x)")
         algorithm = self.scope.value(line.term(PRIMARY)) if line.skip("by") else ""
@@ -190,7 +193,9 @@ class GraphReader:
             return ops.Constant(array.astype(type_.dtype).reshape(type_.shape), **options), []
 
     def _piece(self, line: Line, operand: Node) -> ops.Piece:
-        at, _, source = line.term(), line.expect("="), line.term()
+        at = line.term()
+        line.expect("=")
+        source = line.term()
         line.finish()
         if (at.kind, source.kind, source.text) != ("list", "subscript", operand.name):
             raise line.first.error("expected [indices] = %operand[axes], for each operand in turn")

@@ -53,7 +53,8 @@ def _buffer(name: str, line: Line, scope: Scope) -> Buffer:
 
 def _options(line: Line, scope: Scope, *known: str) -> dict[str, Any]:
     def option() -> Term:
-        name, _ = line.take("name"), line.expect("=")
+        name = line.take("name")
+        line.expect("=")
         if name.text not in known:
             raise name.error(f"the options here are {', '.join(known)}")
         return name._replace(kind="keyword", parts=[line.term()])
@@ -103,7 +104,10 @@ def _store(line: Line, scope: Scope) -> Store:
 
 
 def _allocation(line: Line, scope: Scope) -> Allocate:
-    name, _, place, _ = _name(line), line.expect("="), line.take("name").text, line.expect("(")
+    name = _name(line)
+    line.expect("=")
+    place = line.take("name").text
+    line.expect("(")
     buffer = replace(_buffer(name, line, scope), scope=cast(Place, place))
     options = _options(line, scope, "fill", "skew", "offset", "swizzled") if line.skip(",") else {}
     line.expect(")")
@@ -122,7 +126,8 @@ def _simple(line: Line, scope: Scope) -> Statement:
         case [_, "=", "scratch" | "register" | "shared" | "private" | "fragment", "("]:
             return _allocation(line, scope)
         case [_, "=", *_]:
-            symbol, _ = _symbol(scope.size(line.term(PRIMARY))), line.expect("=")
+            symbol = _symbol(scope.size(line.term(PRIMARY)))
+            line.expect("=")
             return Let(symbol, scope.index(line.term()))
         case ["if", *_] | [_, "[", *_]:
             return _store(line, scope)
@@ -154,7 +159,9 @@ def _statements(lines: Sequence[Line], scope: Scope) -> Iterator[Statement]:
             if line.skip("pass"):
                 line.finish()
             elif line.skip("for"):
-                name, _, steps = _name(line), line.expect("in"), line.term(PRIMARY)
+                name = _name(line)
+                line.expect("in")
+                steps = line.term(PRIMARY)
                 if steps.kind != "call" or steps.text not in KINDS or len(steps.parts) != 1:
                     raise steps.error(f"expected a count in one of: {', '.join(KINDS)}")
                 var, reducing = Var(name, scope.size(steps.parts[0], 1)), line.skip("reducing")
@@ -176,14 +183,17 @@ def _statements(lines: Sequence[Line], scope: Scope) -> Iterator[Statement]:
 
 def _kernel(name: str, line: Line, scope: Scope) -> Kernel:
     def parameter() -> Buffer:
-        own, _ = _name(line), line.expect(":")
+        own = _name(line)
+        line.expect(":")
         return _buffer(own, line, scope)
 
     kernel = Kernel(name, tuple(line.several(parameter, ")")), ())
     scope.buffers = {buffer.name: buffer for buffer in kernel.parameters}
     if len(scope.buffers) < len(kernel.parameters) or not kernel.parameters:
         raise line.first.error("a kernel needs parameters, each with a name of its own")
-    _, _, _ = line.expect(")"), line.expect(":"), line.finish(has_block=True)
+    line.expect(")")
+    line.expect(":")
+    line.finish(has_block=True)
     lines = list(line.block)
     while lines:
         with blaming((head := lines[0]).first):
@@ -221,15 +231,22 @@ def _main(lines: Sequence[Line], scope: Scope, kernels: dict[str, Kernel]) -> Mo
             elif line.skip("with"):
                 totals = _options(line, scope, "weight_bytes", "value_bytes")
             elif line.tokens[1].text == ":":
-                name, _ = line.take("value").text, line.expect(":")
-                buffer, _, place = _buffer("value", line, scope), line.expect("="), line.term()
+                name = line.take("value").text
+                line.expect(":")
+                buffer = _buffer("value", line, scope)
+                line.expect("=")
+                place = line.term()
                 if place.text not in ("argument", "weights", "arena") or name in slots:
                     raise place.error("a value is declared once, in argument, weights or arena")
                 (position,) = [scope.size(part, 0) for part in place.parts] or [0]
                 slots[name] = Slot(buffer, cast(Any, place.text), position)
             else:
-                results, _, kernel, _ = names(), line.expect("="), _name(line), line.expect("(")
-                operands, _ = names(), line.expect(")")
+                results = names()
+                line.expect("=")
+                kernel = _name(line)
+                line.expect("(")
+                operands = names()
+                line.expect(")")
                 layers = names() if line.skip("for") else ()
                 calls.append(Call(kernel, operands + results, layers, len(results)))
                 verify_call(calls[-1], kernels, slots)
@@ -243,13 +260,17 @@ def read_module(lines: Sequence[Line]) -> Module:
         with blaming(line.first):
             if scope.declare(line):
                 continue
-            _, name, _ = line.expect("def"), _name(line), line.expect("(")
+            line.expect("def")
+            name = _name(line)
+            line.expect("(")
             if name in kernels or not is_word(name):
                 raise line.first.error(f"{name!r} cannot name another kernel")
             if name != "main":
                 kernels[name] = _kernel(name, line, scope.inside())
                 continue
-            _, _, _ = line.expect(")"), line.expect(":"), line.finish(has_block=True)
+            line.expect(")")
+            line.expect(":")
+            line.finish(has_block=True)
             if line is not lines[-1]:
                 raise line.first.error("main must come last")
             verify_module(module := _main(line.block, scope, kernels))

@@ -107,11 +107,15 @@ class Scope:
     def declare(self, line: Line) -> bool:
         """Reads the line if it declares a size or is a `let`."""
         if line.sees("let") and line.tokens[1].kind == "name":
-            _, name, _, term = line.skip("let"), line.take("name"), line.expect("="), line.term()
+            line.skip("let")
+            name = line.take("name")
+            line.expect("=")
+            term = line.term()
             value = self.expr(term) if self._is_value(term) else self.index(term)
             self.lets[name.text] = value, self.weigh(term)
         elif [token.text for token in line.tokens[1:4]] == ["=", "size", "("]:
-            name, _ = line.take("name", "quoted"), line.expect("=")
+            name = line.take("name", "quoted")
+            line.expect("=")
             self.sizes[name.text] = check_fields(
                 Symbol(name.text, **self.keywords(line.term().parts))
             )
@@ -122,7 +126,8 @@ class Scope:
 
     def weigh(self, term: Term) -> int:
         own = self.lets[term.text][1] if term.kind == "name" and term.text in self.lets else 1
-        if (total := own + sum(map(self.weigh, term.parts * (term.kind != "list")))) > MOST_TERMS:
+        parts = () if term.kind == "list" else term.parts
+        if (total := own + sum(map(self.weigh, parts))) > MOST_TERMS:
             raise term.error(f"this has over {MOST_TERMS:,} terms")
         return total
 

@@ -14,7 +14,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.expr import Buffer
-from tinyconv.ir.sizes import Symbol
+from tinyconv.ir.sizes import Size, Symbol
 from tinyconv.ir.types import TensorType
 
 
@@ -61,7 +61,7 @@ def format_value(value: Any) -> str:
             return f"table({format_value(value.shape)}, {format_cells(value.ravel())})"
         case np.generic():
             return str(value.item())
-        case Symbol():
+        case Symbol() | Size():
             return str(value)
         case ops.Op():
             return f"{value.label}({listed(format_attributes(value))})"

@@ -75,6 +75,8 @@ def form_dots(network: Network, target: Target) -> Network:
         assert isinstance(target, Cpu)
         if not is_reduction(node) or not node.type.size:
             return None
+        if isinstance(op := node.op, ops.Compute) and op.dot:  # it was read from text
+            return None if op.dot in target.dots else replace(node, op=replace(op, dot=None))
         parts = Contraction(rewriter.open(node))
         if not (parts.weight and parts.channels and (c := _summed_channels(parts))):
             return None
@@ -89,6 +91,6 @@ def form_dots(network: Network, target: Target) -> Network:
         assert isinstance(node.op, ops.Compute)
         return replace(node, op=replace(node.op, dot=dot))
 
-    is_narrow = any(node.type.dtype == "int32" for node in network.nodes)
+    is_narrow = any(n.type.dtype == "int32" or getattr(n.op, "dot", None) for n in network.nodes)
     applies = isinstance(target, Cpu) and (is_narrow or target.precision)
     return rewrite(network, rule) if applies else network

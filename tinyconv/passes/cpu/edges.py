@@ -156,7 +156,8 @@ def _by_column(chain: Sequence[For], store: Store) -> Body:
     ends = [
         c for c, m in zip(tests, margins, strict=True) if all(signed(f) < 0 for _, f in m.terms)
     ]
-    is_affine = all(isinstance(atom, Var) for m in margins for atom, _ in m.terms)
+    # Columns a fixed distance apart have an order, in which each test implies the one before.
+    is_affine = all(isinstance(a, Var) and not is_open(f) for m in margins for a, f in m.terms)
     if not (store.combine and is_affine and len(ends) == 1 and any(x.reduction for x in unrolled)):
         return nest(chain, (store,))
     rest = replace(store, guard=tuple(c for c in store.guard if c not in tests))

@@ -16,7 +16,7 @@ from itertools import takewhile
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.index import Var
-from tinyconv.ir.loops import Body, For, Kernel, LoopKind, Plan, specialize
+from tinyconv.ir.loops import For, Kernel, LoopKind, Plan, specialize
 from tinyconv.ir.schedules import Loop, Schedule
 from tinyconv.ir.tiling import Steps
 from tinyconv.passes.loop.contiguity import innermost_nest
@@ -27,7 +27,7 @@ from tinyconv.passes.loop.placement import (
     compute_in_step,
     sum_widely,
 )
-from tinyconv.passes.loop.tree import axis_of, edit, find_loop, nest, single_store
+from tinyconv.passes.loop.tree import axis_of, edit, find_loop, map_stores, nest, single_store
 
 ON_CPU: dict[str, LoopKind] = {"parallel": "parallel", "unrolled": "unrolled", "vector": "vector"}
 ON_GPU: dict[str, LoopKind] = {
@@ -58,10 +58,7 @@ def _with_loops(
     axes = (loop.var for loop in old if loop.reduction == is_sum)
     values = {var: schedule.positions[axis_of(var.name)].substitute(new) for var in axes}
     guard = [c.substitute(new) for c in schedule.guard if c.margin.variables <= new.keys()]
-    body: Body = tuple(
-        replace(s, guard=(*guard, *s.guard))  # type: ignore[type-var,union-attr,call-arg]
-        for s in specialize((store,), values)
-    )
+    body = map_stores(specialize((store,), values), lambda s: replace(s, guard=(*guard, *s.guard)))
     loops = [For(new[x.var], (), kinds.get(x.kind, "serial"), is_sum) for x in own]
     return edit(kernel, (top, nest([x for x in old if x.reduction != is_sum] + loops, body)))
 
