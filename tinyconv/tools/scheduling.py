@@ -101,7 +101,7 @@ def planned_schedule(program: Compiled, layer: str) -> Schedule:
     if any(node.layer == layer and isinstance(node.op, Convolution) for node in network.nodes):
         network = with_algorithms(network, {layer: "direct"})
     on_cpu = isinstance(program.target, Cpu)
-    if steps := decided(program.options.decisions, "steps").get(layer):
+    if (steps := decided(program.options.decisions, "steps").get(layer)) is not None:
         sums = lowered(network, program.setting)
         return schedule_of(sums.formula(sum_of(sums, layer)), Steps(steps))
     network = lowered(network, program.setting, "fuse_bands" if on_cpu else "lower_reductions")

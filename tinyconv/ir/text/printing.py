@@ -199,7 +199,7 @@ def format_sections(ir: Network | Module) -> dict[str, str]:
         sections["sizes"] = joined(declarations(shared, symbols, *ir.contract.sizes))
     for kernel in ir.kernels:
         uses = dict.fromkeys(call.layers for call in ir.calls_of(kernel))
-        heading = [comment(f"for {listed(map(format_reference, layers))}") for layers in uses]
+        heading = [comment(f"for {listed(map(format_reference, layers))}") for layers in uses if layers]
         sections[kernel.name] = "\n".join([*heading, format_kernel(kernel, symbols)])
     return sections | {"main": joined(["def main():", *indented(_main(ir))])}
 
