@@ -199,14 +199,13 @@ def test_unsupported_ops_run_in_torch_and_the_rest_is_compiled(programs):
     (message,) = caught(lambda: agrees(fast, model))
     assert "sort" in message and "cumprod" in message
     kernels = [kernel.name for program in programs for kernel in program.ir().kernels]
-    assert sum(name.startswith("direct") for name in kernels) == 2
+    assert sum("_direct_" in name for name in kernels) == 2
 
 
-def test_gradients_come_from_torch(programs):
+def test_gradients_are_compiled_and_accumulate(programs):
     model, x = Net().eval(), torch.randn(1, 3, 8, 8)
     fast = compiled(model)
-    (message,) = caught(lambda: fast(x).sum().backward())
-    assert "needs gradients" in message and not programs
+    assert not caught(lambda: fast(x).sum().backward()) and programs
     (want,) = torch.autograd.grad(model(x).sum(), model.conv.weight)
     assert_close(model.conv.weight.grad, 2 * want)
 

@@ -41,7 +41,7 @@ def draw_graph(rng, seed):
             y = getattr(tc, kind)(x, *weights, **options, name="layer")
         except (tc.GraphError, tc.UnsupportedError):
             continue
-        y = rng.choice([lambda y: y, tc.relu, lambda y: tc.concat([y, -y], 1)])(y)
+        y = rng.choice([lambda y: y, tc.relu, lambda y: tc.concat([y, -y], min(1, y.ndim - 1))])(y)
         graph.output(y, layout=rng.choice(["NCHW", "NHWC"]) if y.ndim > 2 else "NCHW")
         if tc.summary(graph).multiply_adds < 2e6 and tc.summary(graph).activation_bytes < 4e5:
             return graph

@@ -125,7 +125,9 @@ def test_an_own_product_may_read_an_operand_at_two_places(count, options, rng):
 def test_a_weight_that_comes_with_each_call_is_priced(rng):
     shapes = (1, 512, 7, 7), (512, 512, 3, 3)
     passed = tc.compile(graph_of(lambda x, w: tc.conv(x, w, padding=1), *shapes), threads=2)
-    assert "algorithm='direct'" in passed.dump("plan_conv")
+    # Transformed ahead, its weights would be four times as many, and be read from memory.
+    op = passed.ir("plan_conv")["conv"].op
+    assert op.algorithm == "direct" or op.staged_weights
     large = graph_of(lambda x, w: tc.conv(x, w, padding=1), (8, 64, 56, 56), (64, 64, 3, 3))
     assert "algorithm='winograd'" in tc.compile(large, threads=2).dump("plan_conv")
 

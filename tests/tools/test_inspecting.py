@@ -57,15 +57,18 @@ def hostile():
 
 def test_one_kernel_by_its_name_or_a_layers(program):
     text = program.dump("tile", kernel="norm")
-    assert text.startswith("# for %stem, %pad, %norm, %act\ndef gemm_0(") and "%body" not in text
-    assert text == program.dump("tile", kernel="gemm_0")
+    assert (
+        text.startswith("# for %stem, %pad, %norm, %act\ndef stem_im2col_0(")
+        and "%body" not in text
+    )
+    assert text == program.dump("tile", "stem_im2col_0") == program.dump("tile", "gemm_0")
     assert "conv_transpose" in program.dump("graph", "up") and "%stem" not in program.dump(
         "graph", "up"
     )
     for stage in ("llvm", "asm"):
-        assert set(re.findall(r"\b(?:gemm|direct|max_pool)_\d", program.dump(stage, "stem"))) == {
-            "gemm_0"
-        }
+        assert set(
+            re.findall(r"\b[a-z]+_(?:im2col|direct|max_pool)_\d", program.dump(stage, "stem"))
+        ) == {"stem_im2col_0"}
     with pytest.raises(tc.GraphError, match="the nearest are 'stem'"):
         program.dump(kernel="steam")
     with pytest.raises(tc.GraphError, match="no kernel computes"):

@@ -151,7 +151,7 @@ class GraphReader:
         with blaming(call):
             op, operands = self._op(call, type_, details)
             check_node(op, [x.type for x in operands], type_)
-        self.layers = self.layers if self.is_stated else implied_layers(name.text, self.layers)
+        self.layers = self.layers if self.is_stated else implied_layers(name.text, op, self.layers)
         inputs, self.is_stated = tuple(x.name for x in operands), False
         planned = kernel or None, tiling, banded, self.layers[1:], str(algorithm)
         self.nodes[name.text] = Node(name.text, op, inputs, type_, self.layers[0], *planned)

@@ -42,6 +42,8 @@ def wrapped(statement: str, joiner: str = " \\") -> Iterator[str]:
             late = [
                 at for at in fitting if 2 * (at - start) >= end - start - len(margin) * (not start)
             ]
+            if line.startswith(f"{margin}if "):  # a guarded store goes under its guard
+                late = [at for at in fitting if line[at - 1] == ":" and not spaces[at][0]] or late
             cut = min(reversed(late or fitting[-1:]), key=spaces.__getitem__)
             yield lead + line[start:cut] + joiner * (not spaces[cut][0])
             start, lead = cut + 1, margin + INDENT

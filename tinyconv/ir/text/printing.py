@@ -23,7 +23,7 @@ from tinyconv.ir.loops import (
     Store,
     walk,
 )
-from tinyconv.ir.ops import Assemble, Compute
+from tinyconv.ir.ops import Assemble, Compute, Constant, Op
 from tinyconv.ir.sizes import Claim, Symbol
 from tinyconv.ir.text.expressions import Speller
 from tinyconv.ir.text.lines import comment, indented, joined
@@ -81,9 +81,14 @@ def _node(node: Node, speller: Speller) -> Iterator[str]:
     yield from indented(_details(node, speller))
 
 
-def implied_layers(name: str, before: tuple[str, ...]) -> tuple[str, ...]:
-    """A node that is named after the layer of the one before it is in the same."""
-    return before if before and f"{name}.".startswith(f"{before[0]}.") else (name,)
+def implied_layers(name: str, op: Op, before: tuple[str, ...]) -> tuple[str, ...]:
+    """A node that is named after the layer of the one before it is in the same.
+
+    Otherwise it starts a layer: its own, or for a constant such as "stem.weight" that of "stem".
+    """
+    if before and f"{name}.".startswith(f"{before[0]}."):
+        return before
+    return (name.rpartition(".")[0] * isinstance(op, Constant) or name,)
 
 
 def format_network(network: Network, assumptions: Sequence[tuple[int, str]] = ()) -> str:
@@ -91,7 +96,7 @@ def format_network(network: Network, assumptions: Sequence[tuple[int, str]] = ()
     lines = list(declarations((network, *assumptions), symbols)) if network.is_open else []
     lines += [f"assert {Claim(margin)}, {format_value(why)}" for margin, why in assumptions]
     for node in network.nodes:
-        if node.layers != implied_layers(node.name, layers):
+        if node.layers != implied_layers(node.name, node.op, layers):
             lines.append(f"layer {listed(map(format_reference, node.layers))}")
         lines += _node(node, _speller(symbols))
         layers = node.layers
@@ -199,7 +204,9 @@ def format_sections(ir: Network | Module) -> dict[str, str]:
         sections["sizes"] = joined(declarations(shared, symbols, *ir.contract.sizes))
     for kernel in ir.kernels:
         uses = dict.fromkeys(call.layers for call in ir.calls_of(kernel))
-        heading = [comment(f"for {listed(map(format_reference, layers))}") for layers in uses if layers]
+        heading = [
+            comment(f"for {listed(map(format_reference, layers))}") for layers in uses if layers
+        ]
         sections[kernel.name] = "\n".join([*heading, format_kernel(kernel, symbols)])
     return sections | {"main": joined(["def main():", *indented(_main(ir))])}
 
