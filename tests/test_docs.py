@@ -45,7 +45,10 @@ def test_the_tutorial_on_schedules_times_each_of_its_steps(capsys):
 def test_the_page_on_inspecting_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code_in("inspecting.md", "python"), {})
-    assert "first wrong pass: halve_the_weights" in capsys.readouterr().out
+    assert "stem_im2col_0" in capsys.readouterr().out
+    page = Path("page.html").read_text(encoding="utf-8")
+    parts = "<h1>Sequential</h1>", "matches the exported", 'id="profile"', 'id="graph"'
+    assert sorted(parts, key=page.index) == list(parts)
 
 
 def test_the_page_on_serving_runs(tmp_path, monkeypatch):

@@ -133,7 +133,8 @@ def through_grad(case, dtype, **target):
         module = case.module().to(dtype)
         graph = tc.grad(tc.from_torch(module, *inputs, parameters="inputs"))
     except tc.Error as error:
-        assert case.traits or "as it runs" in str(error) or "torch cannot" in str(error), error
+        reasons = "as it runs", "torch cannot", "through detach"
+        assert case.traits or any(reason in str(error) for reason in reasons), error
         return "refused"
     program = tc.compile(graph, checked=case.seed % 2, **target)
     for position, pair in enumerate(

@@ -98,3 +98,7 @@ def copying(replay):
             values[node] = values[node].clone()
 
     return wrong
+
+
+def test_a_buffer_may_carry_the_history_of_a_finished_step():
+    assert GRADIENT_ROUTES["training"](draw(378)) == "partly compiled"

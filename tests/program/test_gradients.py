@@ -278,3 +278,13 @@ def test_windows_that_lie_an_open_distance_apart_all_get_their_gradient():
         lambda x: tc.adaptive_max_pool(x, (2, 1, 1)), ("n", 2, "d", "h", "w"), dtype="float64"
     )
     assert_matches_torch(tc.grad(graph), typical={"n": 2, "d": 5, "h": 6, "w": 1})
+
+
+def test_a_write_that_autograd_does_not_see_is_refused():
+    def forward(x):
+        y = x.sin()
+        y.detach()[0] = 1.5
+        return y
+
+    with pytest.raises(tc.UnsupportedError, match="through detach"):
+        tc.grad(tc.from_torch(Lambda(forward), torch.randn(3, 2)))

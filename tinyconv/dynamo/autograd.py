@@ -159,6 +159,8 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[torch.Tensor | None, ...]:
+        if all(dy is None for dy in cotangents):  # a later program only lists it among its inputs
+            return (None,) * (1 + len(ctx.versions))
         graph, saved, inputs = ctx.graph, list(ctx.kept or ctx.saved_tensors), ctx.inputs
         seeded = tuple(place for place in graph.active if cotangents[place] is not None)
         given = [cotangents[place] for place in seeded]

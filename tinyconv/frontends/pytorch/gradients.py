@@ -55,10 +55,27 @@ def watching_gradients(must_be_on: bool) -> Iterator[list[str]]:
         yield objections
 
 
+def _writes_past_autograd(node: Node) -> bool:
+    """Whether it writes through `detach` into a tensor that has other readers."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    for alias in written_by(node.target, node.args, node.kwargs):
+        is_detached = False
+        while isinstance(alias, Node):
+            if is_detached and len(alias.users) > 1:
+                return True
+            is_detached |= alias.target is torch.ops.aten.detach.default
+            schema = getattr(alias.target, "_schema", None)
+            alias = alias.args[0] if schema and schema.returns[0].alias_info else None
+    return False
+
+
 @contextmanager
 def detaching(exported: ExportedProgram, objections: list[str]) -> Iterator[None]:
     """For a while, what a `no_grad` block computes is detached, since the block is inlined."""
     graph, added = exported.graph, []
+    if any(map(_writes_past_autograd, graph.nodes)):
+        objections.append("it writes in place through detach, which autograd does not see")
     blocks = (n for n in graph.nodes if "wrap_with_set_grad_enabled" in str(n.target))
     for block in [block for block in blocks if block.args[0] is False]:
         inner = getattr(exported.graph_module, block.args[1].target).graph.nodes
