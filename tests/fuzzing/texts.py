@@ -16,7 +16,6 @@ import numpy as np
 
 import tinyconv as tc
 from tests.helpers import graph_of, relu_conv
-from tinyconv.passes.cpu.parallelize import count_accesses
 
 TOKENS = re.compile(r"%?[\w.]+|\s+|.", re.DOTALL)
 NUMBERS = ["0", "1", "2", "3", "7", "16", "-1", "300", "99999999999", "1e400", "0.5"]
@@ -73,17 +72,8 @@ def check(seed):
         assert 1 <= error.line <= text.count("\n") + 1 and error.column >= 1
         return "a line and a column", time.perf_counter() - start
     seconds = time.perf_counter() - start
-    if isinstance(parsed, tc.Module):
-        work = sum(count_accesses(kernel.body) for kernel in parsed.kernels)
-        work *= 1e9 if re.search(r"(?m)^ *(for|\w+ =) .*\d{9}", text) else 1
-    else:
-        work = max(
-            size
-            for node in parsed.network.nodes
-            for size in (1, *node.type.shape)
-            if type(size) is int
-        )
-    if work > 1e8:
+    # A loop or a sum of billions of steps is valid, but would not end.
+    if re.search(r"(?m)(\bfor\b|^ *\w+ = |, \w+ < ).*\d{10}", text):
         return "parsed, too long to run", seconds
     try:
         tc.compile(tc.parse(text, source), checked=True)(*source.sample_inputs())

@@ -288,3 +288,9 @@ def test_a_write_that_autograd_does_not_see_is_refused():
 
     with pytest.raises(tc.UnsupportedError, match="through detach"):
         tc.grad(tc.from_torch(Lambda(forward), torch.randn(3, 2)))
+
+
+def test_a_window_wholly_in_the_padding_passes_no_gradient():
+    graph = graph_of(lambda x: tc.max_pool(x, (2, 1, 2), 1, (1, 0, 1), (3, 1, 1)), (1, 76, 2, 3, 4))
+    program = assert_matches_torch(tc.grad(graph))
+    assert not program(*program.sample_inputs()).any()

@@ -63,6 +63,8 @@ def check_formula(formula: Formula, operands: Sequence[Buffer], shape: tuple[int
         raise GraphError(f"its formula has the shape {formula.shape}, but its result {shape}")
     if 0 in extents(formula.axes + formula.over):
         return
+    if formula.combine and not loads(formula.value):
+        raise GraphError("the terms of its formula read no operand")
     parts = [(formula.value, formula.axes + formula.over, list(operands))]
     if formula.finish is not None:
         parts.append((formula.finish, formula.axes, [*operands, total(formula.value.dtype).buffer]))

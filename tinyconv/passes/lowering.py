@@ -16,6 +16,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tinyconv.errors import CompilerError
 from tinyconv.ir import ops
 from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.dtypes import IDENTITY
@@ -209,7 +210,9 @@ class _KernelLowering:
             self.buffers[node.name] = band
             self.members.remove(node.name)
         *others, last = (output for output in self.outputs if not output[0].banded)
-        bodies, plans = zip(*written, *self.write(*last), strict=True)
+        if not (parts := list(self.write(*last))):
+            raise CompilerError(f"no piece of {last[0].name!r} lies inside it")
+        bodies, plans = zip(*written, *parts, strict=True)
         # `find_rows` holds that the last result needs every stage, so the others add only a nest.
         nests = tuple(body[-1] for output in others for body, _ in self.write(*output))
         body = sum(bodies, ()) + nests

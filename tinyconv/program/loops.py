@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from tinyconv.compiler.core import dense, like, real_input
 from tinyconv.compiler.options import Options
-from tinyconv.errors import CompilerError, GraphError, InputError, LimitError, TargetError
+from tinyconv.errors import CompilerError, Error, GraphError, InputError, LimitError, TargetError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Port
 from tinyconv.ir.expr import Dot, subexpressions
 from tinyconv.ir.loops import Allocate, Body, For, If, Module, stores, walk
 from tinyconv.ir.sizes import is_open
-from tinyconv.ir.target import Cpu
+from tinyconv.ir.target import Cpu, Target
 from tinyconv.ir.types import Layout
 from tinyconv.ir.verify import verify
 from tinyconv.passes.loop.memory import plan_for_cpu
@@ -61,6 +62,28 @@ def _check_limits(module: Module, cpu: Cpu | None) -> None:
             raise GraphError(f"{name!r} is roomy, which only a value in the arena can be")
 
 
+def _inputs(module: Module) -> Iterator[Port]:
+    """The arguments before the first that a call writes."""
+    results = {name for call in module.calls for name in call.results}
+    names = {slot: name for name, slot in module.slots.items()}
+    for slot in takewhile(lambda slot: names[slot] not in results, module.arguments):
+        shape = slot.buffer.shape
+        yield Port(names[slot], shape, slot.buffer.dtype, Layout.plain(len(shape)), shape)
+
+
+def _backend(module: Module, target: Target, emulate: bool) -> Backend:
+    if isinstance(target, Cpu):
+        return CpuBackend(plan_for_cpu(module, share=False), target, checked=True)
+    from tinyconv.runtime.cuda.backend import CudaBackend  # loads torch
+
+    tops = (statement for kernel in module.kernels for statement in kernel.body)
+    spaces = {slot.space for slot in module.slots.values()}
+    is_planned = module.weight_bytes or module.value_bytes or spaces == {"argument"}
+    if not (is_planned and any(isinstance(top, For) and top.kind == "block" for top in tops)):
+        raise TargetError("only a GPU's last stage runs on a GPU; use target='cpu'")
+    return CudaBackend(module, target, True, emulate)
+
+
 class LoopProgram:
     """Loops compiled as they stand, with every access checked. Call it with the inputs in order."""
 
@@ -71,30 +94,13 @@ class LoopProgram:
             raise GraphError(str(error)) from None
         target = options.resolve().target
         _check_limits(module, target if isinstance(target, Cpu) else None)
-        results = {name for call in module.calls for name in call.results}
-        ports = [(n, s) for n, s in module.slots.items() if s.space == "argument"]
-        ports.sort(key=lambda port: port[1].position)
-        count = next((n for n, (name, _) in enumerate(ports) if name in results), len(ports))
-        self.module, self.inputs = (
-            module,
-            [
-                Port(name, b.shape, b.dtype, Layout.plain(len(b.shape)), b.shape)
-                for name, b in ((name, slot.buffer) for name, slot in ports[:count])
-            ],
-        )
-        self.backend: Backend
-        if isinstance(target, Cpu):
-            self.backend = CpuBackend(plan_for_cpu(module, share=False), target, checked=True)
-        else:
-            from tinyconv.runtime.cuda.backend import CudaBackend  # loads torch
-
-            if not any(
-                isinstance(s, For) and s.kind == "block" for k in module.kernels for s in k.body
-            ) or (
-                not module.weight_bytes and any(s.space == "weights" for s in module.slots.values())
-            ):
-                raise TargetError("only a GPU's last stage runs on a GPU; use target='cpu'")
-            self.backend = CudaBackend(module, target, True, options.emulate)
+        self.module, self.inputs = module, list(_inputs(module))
+        try:
+            self.backend = _backend(module, target, options.emulate)
+        except (AssertionError, ValueError) as error:
+            if isinstance(error, Error):
+                raise
+            raise CompilerError(f"these loops cannot be compiled: {error}") from error
 
     def __call__(self, *arrays: Any) -> Any:
         if len(arrays) != len(self.inputs):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from functools import partial
 from typing import Any, cast
 
@@ -118,6 +119,18 @@ def _pad(x: Tensor, pads: Sequence[tuple[int, int]], mode: str, value: float) ->
             padded = functional.pad(rows.reshape(-1, 1, rows.shape[-1]), pair, mode)
             x = padded.reshape(*rows.shape[:-1], padded.shape[-1]).movedim(-1, axis)
     return x
+
+
+def _max_pool(op: ops.MaxPool, x: Tensor) -> Tensor:
+    kernel, stride, padding, dilation, ceil_mode = astuple(op)
+    pool = _of_rank("max_pool", len(kernel))
+    y: Tensor = pool(x, kernel, stride, padding, dilation, ceil_mode)
+    if not (x.requires_grad and max(dilation) > 1):
+        return y
+    # For a window that lies wholly in the padding, torch's backward writes outside its array.
+    pads = [(pad, pad + step) for pad, step in zip(padding, stride, strict=True)]
+    whole: Tensor = pool(_pad(x, pads, "constant", -math.inf), kernel, stride, 0, dilation)
+    return whole[tuple(map(slice, y.shape))]
 
 
 def _avg_pool(op: ops.AvgPool, x: Tensor) -> Tensor:
@@ -275,10 +288,8 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return functional.prelu(x, *others)
         case ops.BatchNorm():
             return _batch_norm(op, x, *others)
-        case ops.MaxPool(kernel, stride, padding, dilation, ceil_mode):
-            window = kernel, stride, padding, dilation, ceil_mode
-            pool = _of_rank("max_pool", len(kernel))
-            return pool(x if x.is_floating_point() else x.double(), *window)
+        case ops.MaxPool():
+            return _max_pool(op, x if x.is_floating_point() else x.double())
         case ops.AvgPool():
             return _avg_pool(op, x)
         case ops.AdaptivePool(kind, size):
