@@ -67,7 +67,7 @@ def check(seed):
     text, source = rng.choice(corpus())
     text, start = mutated(rng, text), time.perf_counter()
     try:
-        parsed = tc.parse(text)
+        tc.parse(text)
     except tc.ParseError as error:
         assert 1 <= error.line <= text.count("\n") + 1 and error.column >= 1
         return "a line and a column", time.perf_counter() - start

@@ -5,6 +5,9 @@ import tinyconv as tc
 from benchmarks.networks import NETWORKS, ZOO, build
 from tests.fuzzing import texts
 from tests.helpers import assert_close, graph_of, relu_conv
+from tinyconv.codegen.llvm import emit_module
+from tinyconv.passes.loop.memory import plan_for_cpu
+from tinyconv.runtime.cpu.host import resolve_cpu
 
 RNG = np.random.default_rng(0)
 ON_GPU = {"target": "cuda", "arch": "sm_80"}
@@ -35,8 +38,12 @@ GRAPHS = {
 }
 
 
+def code_of(module):
+    return emit_module(plan_for_cpu(module, False), resolve_cpu(None, 2), False)
+
+
 def check_every_stage(program, runs):
-    """`runs` picks the stages whose parsed IR is also compiled and run."""
+    """`runs` picks the stages whose parsed IR is run. Loops must also give the same LLVM IR."""
     inputs, seen = program.sample_inputs(), set()
     wanted = tc.compile(program.graph).run_flat(*inputs)
     for stage in program.stages:
@@ -47,6 +54,8 @@ def check_every_stage(program, runs):
         seen.add(text)
         parsed = tc.parse(text, constants=program)
         assert str(parsed) == text, stage
+        if isinstance(parsed, tc.Module):
+            assert code_of(parsed) == code_of(program.ir(stage)), stage
         if runs(stage):
             results = tc.compile(parsed)(*inputs)
             for got, want in zip(results if len(wanted) > 1 else [results], wanted, strict=True):
@@ -68,7 +77,16 @@ def test_every_stage_reads_back_and_some_run(name, target):
 @pytest.mark.parametrize("name", [*NETWORKS, *ZOO])
 def test_every_stage_of_the_benchmark_networks_reads_back_and_runs(name, target):
     program = tc.compile(tc.from_torch(*build(*(NETWORKS | ZOO)[name])), **target)
-    check_every_stage(program, lambda stage: True)
+    graphs = [stage for stage in program.stages if isinstance(program.ir(stage), tc.Network)]
+    check_every_stage(program, [*graphs, *["plan_memory"] * (not target)].__contains__)
+
+
+def test_a_lowered_graph_compares_but_has_no_gradient():
+    program = tc.compile(GRAPHS["fixed"]())
+    graph = tc.parse(program.dump("lower_conv"), program)
+    assert tc.compare(tc.compile(graph)).ok
+    with pytest.raises(tc.UnsupportedError, match="as built"):
+        tc.grad(graph)
 
 
 def test_a_gpus_last_stage_runs_as_cuda():

@@ -1,7 +1,7 @@
 """`tune`: times the planner's runners-up inside the network, where weights are cold.
 
 A round compiles one program in which every layer tries its next candidate, and times that in turn
-with the best so far. What wins must then win again as a whole, against the planner's program.
+with the program before. What wins must then win again as a whole, against the planner's program.
 """
 
 from __future__ import annotations
@@ -31,9 +31,9 @@ from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.steering import Decision
 from tinyconv.program import compile
 
-ROUNDS = {"algorithm": 3, "tiling": 16}
+ROUNDS = {"algorithm": 2, "tiling": 16}
 LEAST_LAYER_GAIN, LEAST_GAIN = 1.03, 1.01  # less is noise
-ROUND_SECONDS, LEAST_TURNS, CONFIRMING = 0.5, 8, 0.2  # the last is a share of the time
+ROUND_SECONDS, LEAST_TURNS, CONFIRMING = 0.7, 8, 0.1  # the last is a share of the time
 
 Picks = dict[str, list[Decision]]  # by layer
 Trial = tuple[Compiled, Picks]
@@ -88,34 +88,33 @@ def _share(program: Compiled, times: Array, layer: str) -> tuple[set[str], Array
     return layers, times[:, list(calls)].sum(axis=1)
 
 
-def _is_faster(old: Array, new: Array, gain: float) -> bool:
-    """By `gain` in the median turn, and at all in two of three."""
-    return bool(np.median(old - gain * new) > 0 and np.mean(old > new) >= 2 / 3)
+def _gain(old: Array, new: Array) -> float:
+    """In the median turn, if there is one in two turns of three."""
+    return float(np.median(old / new)) if np.mean(old > new) >= 2 / 3 else 1.0
 
 
-def _winners(best: Compiled, rival: Compiled, layers: Picks, inputs: Sequence[Array]) -> list[str]:
-    old, new = _in_turn((best, rival), inputs, ROUND_SECONDS)
-    shares = ((name, *_share(best, old, name), *_share(rival, new, name)) for name in layers)
-    return [n for n, a, x, b, y in shares if a == b and _is_faster(x, y, LEAST_LAYER_GAIN)]
+def _gains(base: Compiled, rival: Compiled, layers: Picks) -> dict[str, float]:
+    old, new = _in_turn((base, rival), base.sample_inputs(), ROUND_SECONDS)
+    shares = ((name, *_share(base, old, name), *_share(rival, new, name)) for name in layers)
+    return {name: _gain(x, y) for name, before, x, after, y in shares if before == after}
 
 
-def _search(
-    build: Callable[[Picks], Compiled], first: Compiled, left: Callable[[], float]
-) -> Trial:
-    """`left` gives the seconds that remain."""
-    best, picks, inputs, cost = first, Picks(), first.sample_inputs(), 0.0
+def _search(build: Callable[[Picks], Compiled], base: Compiled, left: Callable[[], float]) -> Trial:
+    """Algorithms first, and then the tilings of those. `left` gives the seconds that remain."""
+    picks, cost = Picks(), 0.0
     for kind, candidates in (("algorithm", _algorithms), ("tiling", _tilings)):
-        waiting, settled = dict(candidates(best)) if left() > cost else {}, picks
+        waiting = dict(candidates(base)) if left() > 2 * cost else {}
+        won, best = Picks(), dict[str, float]()
         for turn in range(ROUNDS[kind]):
-            tried = {
-                n: [*settled.get(n, ()), own[turn]] for n, own in waiting.items() if own[turn:]
-            }
-            if not tried or (start := left()) <= cost:
+            tried = {n: [*picks.get(n, ()), own[turn]] for n, own in waiting.items() if own[turn:]}
+            if not tried or (start := left()) <= 2 * cost:
                 break
-            if won := _winners(best, build(picks | tried), tried, inputs):
-                best = build(picks := picks | {layer: tried[layer] for layer in won})
+            for layer, gain in _gains(base, build(picks | tried), tried).items():
+                if gain > best.get(layer, LEAST_LAYER_GAIN):
+                    won[layer], best[layer] = tried[layer], gain
             cost = start - left()
-    return best, picks
+        base = build(picks := picks | won) if won else base
+    return base, picks
 
 
 def tune(graph: Graph, seconds: float = 60, **options: Any) -> Choices:
@@ -159,6 +158,5 @@ def tune(graph: Graph, seconds: float = 60, **options: Any) -> Choices:
             turns = _in_turn((first, best), first.sample_inputs(), min(seconds * CONFIRMING, 6))
             old, new = (times[:, -1] for times in turns)
         bar.update(task, completed=seconds, refresh=True)
-    if not (picks and _is_faster(old, new, LEAST_GAIN)):
-        return none
-    return replace(choices_of(picks), speedup=float(np.median(old / new)))
+    gain = _gain(old, new) if picks else 1.0
+    return replace(choices_of(picks), speedup=gain) if gain > LEAST_GAIN else none

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tinyconv.compiler.core import Compiled
 from tinyconv.compiler.sizing import format_sizes
-from tinyconv.errors import InputError, UnsupportedError
+from tinyconv.errors import GraphError, InputError, UnsupportedError
 from tinyconv.frontends.arguments import real_array
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
@@ -165,6 +165,8 @@ def compare(
     With `blame`, a mismatch is traced to its pass and node, which means running a few stages.
     With open sizes and no arrays, it tries the typical sizes and a few awkward ones.
     """
+    if not isinstance(program, Compiled):
+        raise GraphError(f"got {type(program).__name__}; give the program of a graph")
     if arrays or not program.graph.network.is_open:
         return _compare(program, program.sample_inputs(arrays), reference, blame)
     outputs: list[OutputComparison] = []

@@ -242,7 +242,7 @@ def _pullback(op: ops.Pullback, dy: Tensor, others: list[Tensor]) -> Tensor:
 
 
 def _by_formula(op: ops.Op, operands: list[Tensor]) -> Tensor:
-    """For the parts of a gradient that torch has no counterpart of. Autograd judges the whole."""
+    """For the parts of a gradient or of an algorithm that torch has no counterpart of."""
     return torch.tensor(op.evaluate(*(x.detach().numpy() for x in operands)))
 
 
@@ -324,7 +324,7 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return x.argsort(dim=-1, descending=descending, stable=True).argsort(-1)
         case ops.Unrank(count):
             return x.argsort(-1)[..., :count]
-        case ops.FirstMaximum() | ops.Recurrence("adjoint"):
+        case ops.FirstMaximum() | ops.Recurrence("adjoint") | ops.Assemble():
             return _by_formula(op, operands)
         case ops.Recurrence():
             return _recurrence(op, x, *others)

@@ -120,6 +120,8 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
     operands = sweep.operands(node)
     x = operands[number].type
     match op := node.op:
+        case ops.Assemble():
+            raise UnsupportedError("it is part of an algorithm; differentiate the graph as built")
         case ops.Elementwise(function) if function in QUANTIZING:
             raise UnsupportedError("it is quantised; differentiate the float graph")
         case ops.Conv() | ops.ConvTranspose() | ops.WeightGradient():
