@@ -81,6 +81,25 @@ def test_every_stage_of_the_benchmark_networks_reads_back_and_runs(name, target)
     check_every_stage(program, [*graphs, *["plan_memory"] * (not target)].__contains__)
 
 
+def test_a_size_that_an_edit_makes_negative_stays_in_its_range():
+    text = """
+n = size()
+def fill(x: f32[n], y: f32[n]):
+    count = size(least=1, limits=(n,))
+    with sizes=(n,)
+    count = n - 100
+    for i in range(count):
+        y[i] = x[i]
+def main():
+    given n
+    %x: f32[n] = argument[0]
+    %y: f32[n] = argument[1]
+    %y = fill(%x)
+"""
+    y = tc.compile(tc.parse(text))(np.arange(1.0, 4.0))
+    assert y[0] == 1 and np.isnan(y[1:]).all()
+
+
 def test_a_lowered_graph_compares_but_has_no_gradient():
     program = tc.compile(GRAPHS["fixed"]())
     graph = tc.parse(program.dump("lower_conv"), program)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -12,8 +13,20 @@ from tinyconv.errors import CompilerError, Error, GraphError, InputError, LimitE
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Port
 from tinyconv.ir.expr import Dot, subexpressions
-from tinyconv.ir.loops import Allocate, Body, For, If, Module, stores, walk
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.index import clamp
+from tinyconv.ir.loops import (
+    Allocate,
+    Body,
+    For,
+    If,
+    Let,
+    Module,
+    Statement,
+    map_bodies,
+    stores,
+    walk,
+)
+from tinyconv.ir.sizes import is_open, larger, smaller
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.ir.types import Layout
 from tinyconv.ir.verify import verify
@@ -62,6 +75,18 @@ def _check_limits(module: Module, cpu: Cpu | None) -> None:
             raise GraphError(f"{name!r} is roomy, which only a value in the arena can be")
 
 
+def _within_limits(body: Body) -> Body:
+    """Loops and buffers trust a size to lie in the range that the text declares for it."""
+
+    def held(statement: Statement) -> Statement:
+        if not isinstance(statement, Let):
+            return map_bodies(statement, _within_limits)
+        own = statement.symbol
+        return Let(own, clamp(statement.value, own.least, larger(smaller(*own.limits), own.least)))
+
+    return tuple(map(held, body))
+
+
 def _inputs(module: Module) -> Iterator[Port]:
     """The arguments before the first that a call writes."""
     results = {name for call in module.calls for name in call.results}
@@ -73,6 +98,7 @@ def _inputs(module: Module) -> Iterator[Port]:
 
 def _backend(module: Module, target: Target, emulate: bool) -> Backend:
     if isinstance(target, Cpu):
+        module = module.map_kernels(lambda k: replace(k, body=_within_limits(k.body)))
         return CpuBackend(plan_for_cpu(module, share=False), target, checked=True)
     from tinyconv.runtime.cuda.backend import CudaBackend  # loads torch
 
