@@ -61,7 +61,7 @@ from tinyconv.passes.graph.fusion import (
 )
 from tinyconv.passes.recurrences import lower_recurrence
 
-LONGEST_NAME = 28
+LONGEST_NAME = 32  # a line of assembly may have it twice
 
 
 @dataclass(frozen=True)
@@ -272,9 +272,14 @@ def _kernel_name(main: Node) -> str:
     """Its layer's and its algorithm's. Only a plain name of the user's may reach generated code."""
     words = re.findall("[A-Za-z0-9]+", main.layer) if re.fullmatch(r"[\w./-]+", main.layer) else []
     kind = re.split(r"\W", main.algorithm or main.op.label, flags=re.ASCII)[0]
-    name = "_".join(words)[-LONGEST_NAME:].lstrip("_")
-    name = name if kind in words or name.endswith(kind) else f"{name}_{kind}".strip("_")
-    return name if name[:1].isalpha() else f"layer_{name}"
+    name = "_".join(words)
+    parts = (name if kind in words or name.endswith(kind) else f"{name}_{kind}").split("_")
+    while True:  # the end of a path says most
+        name = "_".join(filter(None, parts))
+        name = name if name[:1].isalpha() else f"layer_{name}"
+        if len(name) <= LONGEST_NAME or len(parts) == 1:
+            return name[:LONGEST_NAME]
+        del parts[0]
 
 
 def lower_to_loops(network: Network, contract: Contract = FIXED) -> Module:
