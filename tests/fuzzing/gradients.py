@@ -9,7 +9,7 @@ import warnings
 import torch
 
 import tinyconv as tc
-from tests.fuzzing.routes import assert_values, placement
+from tests.fuzzing.routes import assert_values, how_much_compiled, placement
 from tests.helpers import graph_of
 
 CHANNELS = [1, 2, 3, 5, 8, 9, 16, 17, 24, 33, 64, 100]
@@ -188,12 +188,7 @@ def through_training(case, dtype, backend="tinyconv"):
                 assert_values(*pair, f"step {number}, tensor {position}")
                 assert pair[1].requires_grad or not pair[0].requires_grad, position
             assert own_form == form, f"step {number}: strides or aliasing"
-    messages = [str(w.message) for w in caught if str(w.message).startswith("tinyconv")]
-    assert not any("compiling failed" in message for message in messages), messages
-    if any("this call runs in torch" in message for message in messages):
-        assert "strided" in case.traits or "foreign" in case.traits, messages
-        return "handed back"
-    return "partly compiled" if messages else "compiled"
+    return how_much_compiled(case, caught)
 
 
 def training(case):

@@ -78,6 +78,11 @@ def through_dynamo(case, backend):
             for position, pair in enumerate(zip(got, want, strict=True)):
                 assert_values(*pair, f"call {number}, tensor {position}")
             assert placement(got) == placement(want), f"call {number}: strides or aliasing"
+    return how_much_compiled(case, caught)
+
+
+def how_much_compiled(case, caught):
+    """By the warnings of torch.compile's backend."""
     messages = [str(w.message) for w in caught if str(w.message).startswith("tinyconv")]
     assert not any("compiling failed" in message for message in messages), messages
     if any("this call runs in torch" in message for message in messages):

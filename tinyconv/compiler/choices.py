@@ -89,8 +89,6 @@ class Choices:
 
 def fitting(choices: Any, network: Network, setting: Setting) -> tuple[Decision, ...]:
     """The decisions of those choices that fit. The rest are reported."""
-    if choices is None:
-        return ()
     if isinstance(choices, str | os.PathLike):
         choices = Choices.load(choices)
     if not isinstance(choices, Choices):

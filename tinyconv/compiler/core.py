@@ -173,6 +173,9 @@ class Compiled:
         inputs, outputs = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
         return export(self.module, self.target, folder, name, inputs, outputs, steps)
 
+    def stage_before(self, stage: str) -> str:
+        return self.stages[self.stages.index(stage) - 1]
+
     def stage_named(self, stage: str, among: Sequence[str] = ()) -> str:
         among = among or self.stages
         return stage if stage in among else arguments.choice("stage", stage, among)

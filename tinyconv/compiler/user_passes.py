@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from tinyconv.errors import CompilerError, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
@@ -21,6 +21,7 @@ from tinyconv.ir.types import Layout, TensorType
 from tinyconv.ir.verify import verify
 from tinyconv.passes.choice import Convolution
 
+IR = TypeVar("IR", bound=Network | Module)
 UserPass = Callable[[Network], Network]
 Samples = Callable[[], Sequence[Mapping[str, int]]]  # open sizes at which to try a formula
 
@@ -49,7 +50,9 @@ def name_of(function: UserPass) -> str:
     return getattr(function.func if isinstance(function, partial) else function, "__name__", "pass")
 
 
-def _signature(network: Network) -> tuple[object, ...]:
+def _signature(network: Network | Module) -> tuple[object, ...]:
+    if isinstance(network, Module):
+        return tuple(slot.buffer for slot in network.arguments)
     types = ((o.name, o.layout, network[o.value].type) for o in network.outputs)
     results = [(name, layout, t.shape, t.dtype) for name, layout, t in types]
     return [(node.name, node.type) for node in network.inputs], results
@@ -93,17 +96,22 @@ def _check_unplanned(node: Node) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def guarded(function: UserPass, algorithms: Mapping[str, str], samples: Samples) -> UserPass:
+def _verified(result: object, before: IR) -> IR:
     """Callers' arrays are checked against the graph as built, so a pass must keep to those."""
+    result = result.network if isinstance(result, Graph) else result
+    if not isinstance(result, type(before)):
+        raise CompilerError(f"it returned {type(result).__name__}, not a {type(before).__name__}")
+    verify(result)
+    if _signature(result) != _signature(before):
+        raise CompilerError("it changed the graph's inputs or outputs; it must keep them")
+    return result
+
+
+def guarded(function: UserPass, algorithms: Mapping[str, str], samples: Samples) -> UserPass:
+    """For a pass on the graph as built."""
 
     def run(network: Network) -> Network:
-        result = function(network)
-        result = result.network if isinstance(result, Graph) else result
-        if not isinstance(result, Network):
-            raise CompilerError(f"it returned {type(result).__name__}, not a Network")
-        verify(result)
-        if _signature(result) != _signature(network):
-            raise CompilerError("it changed the graph's inputs or outputs; it must keep them")
+        result = _verified(function(network), network)
         for node in result.nodes:
             old = network.by_name.get(node.name)
             if old != node or _types(network, old) != _types(result, node):
@@ -120,17 +128,8 @@ def guarded(function: UserPass, algorithms: Mapping[str, str], samples: Samples)
 def guarded_late(function: Callable[[Any], Any]) -> Callable[[Any], Network | Module]:
     """For a pass after a built-in one, which may also change what the planner chose."""
 
-    def ports(ir: Network | Module) -> object:
-        return _signature(ir) if isinstance(ir, Network) else [s.buffer for s in ir.arguments]
-
     def run(ir: Network | Module) -> Network | Module:
-        result = function(ir)
-        result = result.network if isinstance(result, Graph) else result
-        if not isinstance(result, type(ir)):
-            raise CompilerError(f"it returned {type(result).__name__}, not a {type(ir).__name__}")
-        verify(result)
-        if ports(result) != ports(ir):
-            raise CompilerError("it changed the inputs or outputs; it must keep them")
+        result = _verified(function(ir), ir)
         if isinstance(result, Module):
             return result
         for node in (n for n in result.nodes if n != cast(Network, ir).by_name.get(n.name)):

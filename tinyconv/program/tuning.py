@@ -40,7 +40,7 @@ Trial = tuple[Compiled, Picks]
 
 
 def _before(program: Compiled, stage: str) -> Network:
-    return cast(Network, program.ir(program.stages[program.stages.index(stage) - 1]))
+    return cast(Network, program.ir(program.stage_before(stage)))
 
 
 def _algorithms(program: Compiled) -> Iterator[tuple[str, list[Decision]]]:

@@ -91,7 +91,7 @@ def _changes(program: Compiled, before: str, after: str, kernel: str | None) -> 
 
 
 def diff(program: Compiled, stage: str, kernel: str | None) -> Listing:
-    before = program.stages[program.stages.index(stage) - 1]
+    before = program.stage_before(stage)
     return Listing.of("\n".join(_changes(program, before, stage, kernel)), "diff")
 
 

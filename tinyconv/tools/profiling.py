@@ -143,7 +143,7 @@ def _choices(program: Compiled) -> dict[str, list[Choice]]:
     found: dict[str, list[Choice]] = {}
     kinds = {"plan_transposed": (ops.ConvTranspose,), "plan_conv": (ops.Conv, ops.WeightGradient)}
     for stage, kind in kinds.items():
-        network = program.ir(program.stages[program.stages.index(stage) - 1])
+        network = program.ir(program.stage_before(stage))
         assert isinstance(network, Network)
         transposed = set(found)
         for node in network.nodes:
@@ -168,6 +168,7 @@ def describe_kernels(
     """All that is known without running the program, at some open sizes or the typical ones."""
     sizes, choices = program.sizing.typical | dict(sizes or {}), _choices(program)
     network, module = bind(program.last_graph, sizes), program.module.at([*sizes.values()])
+    algorithms = {kernel.name: kernel.algorithm for kernel in module.kernels}
     kernels = []
     for call in module.calls:
         sums = list(filter(is_reduction, network.kernels[call.arguments[-1]]))
@@ -181,7 +182,7 @@ def describe_kernels(
                 c for layer in dict.fromkeys(n.layer for n in sums) for c in choices.get(layer, ())
             ),
             tuple(map(str, tilings)),
-            algorithm=", ".join(dict.fromkeys(node.algorithm for node in sums if node.algorithm)),
+            algorithm=algorithms[call.kernel],
             precision=next((t.precision for t in tilings if isinstance(t, BlockTiling)), None),
             dot=next((t.tile.dot for t in tilings if isinstance(t, Tiling) and t.tile.dot), None),
         )
