@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import tinyconv as tc
 from tinyconv.runtime.cpu.host import is_runnable, resolve_cpu
-from tinyconv.tools.differences import relative_error
+from tinyconv.tools.analysis.differences import relative_error
 
 ALGORITHMS = [
     ("conv", "direct"),

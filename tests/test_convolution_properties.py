@@ -19,7 +19,7 @@ from tests.helpers import (
     small_integers,
 )
 from tests.passes.nests import run_module
-from tinyconv.tools.reference import run_with_torch
+from tinyconv.tools.reference.graphs import run_with_torch
 
 SEEDS = st.integers(0, 2**16)
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import tinyconv as tc
 from tests.helpers import export_onnx
-from tinyconv.tools.comparison import NETWORK_BOUND, TIMES_TORCH_ERROR, relative_error
+from tinyconv.tools.checking.comparison import NETWORK_BOUND, TIMES_TORCH_ERROR, relative_error
 
 MODELS = [
     "alexnet",

@@ -151,12 +151,12 @@ from tinyconv.ir.schedules import Schedule
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.program import Program, Stream, compile
 from tinyconv.program.tuning import tune
-from tinyconv.tools.calibration import quantize
-from tinyconv.tools.comparison import Comparison, compare
-from tinyconv.tools.costs import Summary, summary
-from tinyconv.tools.gradients import grad
-from tinyconv.tools.parsing import parse
-from tinyconv.tools.profiling import Profile
+from tinyconv.tools.analysis.costs import Summary, summary
+from tinyconv.tools.analysis.profiling import Profile
+from tinyconv.tools.checking.comparison import Comparison, compare
+from tinyconv.tools.transforms.calibration import quantize
+from tinyconv.tools.transforms.gradients import grad
+from tinyconv.tools.transforms.parsing import parse
 
 cat, clamp = concat, clip  # torch's names
 

@@ -18,7 +18,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from benchmarks.gpu.building import model, sample
 from tinyconv.runtime.cuda.device import CapturedGraph, Resident, release_retired_graphs
 from tinyconv.runtime.cuda.timing import time_on_device
-from tinyconv.tools.comparison import NETWORK_BOUND, relative_error
+from tinyconv.tools.checking.comparison import NETWORK_BOUND, relative_error
 
 ROUNDS, REPEATS = 5, 8
 SPAN = 0.004  # seconds that a round of replays should fill

@@ -18,7 +18,7 @@ from tests.helpers import assert_matches_torch, graph_of
 from tests.test_random_networks import random_network
 from tinyconv.compiler import compiling, progress
 from tinyconv.passes import pipeline, running
-from tinyconv.runtime.cpu import assembler, executable, jit
+from tinyconv.runtime.cpu import executable, jit, object_compiler
 
 
 @pytest.fixture
@@ -107,8 +107,10 @@ def test_helpers_compile_kernels_and_their_failure_costs_only_time(
     dying.chmod(0o755)
     others = {"dies": dying, "is missing": tmp_path / "python3"}
     monkeypatch.setattr(sys, "executable", str(others.get(helper, sys.executable)))
-    monkeypatch.setattr(assembler, "usable_cores", lambda: 2)
-    monkeypatch.setattr(assembler.machine_code, "claim", lambda job: None)  # leaves it all to them
+    monkeypatch.setattr(object_compiler, "usable_cores", lambda: 2)
+    monkeypatch.setattr(
+        object_compiler.machine_code, "claim", lambda job: None
+    )  # leaves it all to them
     monkeypatch.setenv("TINYCONV_CACHE_MB", "0")
     here, real = [], jit.object_code
     monkeypatch.setattr(jit, "object_code", lambda text, cpu: here.append(text) or real(text, cpu))

@@ -28,9 +28,9 @@ from tests.test_cases import add_reported, read_cases
 from tinyconv.codegen.cuda import expressions
 from tinyconv.runtime.cuda import nvrtc, timing
 from tinyconv.runtime.peak import Roofs
-from tinyconv.tools import precision as planned
-from tinyconv.tools import profiling
-from tinyconv.tools.differences import relative_error
+from tinyconv.tools.analysis import precision as planned
+from tinyconv.tools.analysis import profiling
+from tinyconv.tools.analysis.differences import relative_error
 
 BITS = {"tf32": 11, "float16": 11, "bfloat16": 8}
 each_precision = pytest.mark.parametrize("precision", BITS)

@@ -22,7 +22,7 @@ from tinyconv.frontends.arguments import PRECISIONS
 from tinyconv.passes import pipeline
 from tinyconv.passes.gpu import plan
 from tinyconv.runtime.quotas import usable_cores
-from tinyconv.tools.precision import rounded_products
+from tinyconv.tools.analysis.precision import rounded_products
 
 ROUNDED, UNROUNDED = "rounded", "not rounded"
 # Every case must run, and a narrow precision that seldom rounds has not been tested.

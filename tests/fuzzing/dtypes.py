@@ -109,8 +109,8 @@ def check(module, run, inputs):
 def with_dtypes(case, **options):
     module = Mixed(case.seed)
     rng, inputs = module.rng, module.inputs()
-    is_open = rng.random() < 0.4
-    shapes = [(*module.shape[:3], "w")] * 2 if is_open else None
+    is_dynamic = rng.random() < 0.4
+    shapes = [(*module.shape[:3], "w")] * 2 if is_dynamic else None
     options = options or {"arch": rng.choice([None, None, "x86-64-v3", "x86-64-v2"])}
     options |= {"layout": rng.choice(["auto", "NCHW", "NHWC"]), "threads": 2}
     program = tc.compile(tc.from_torch(module, *inputs, shapes=shapes), checked=True, **options)
@@ -118,7 +118,7 @@ def with_dtypes(case, **options):
     assert tc.compare(program, *inputs, blame=False).ok, module
     with suppress(tc.InputError):
         check(module, program, module.inputs((*module.shape[:3], rng.randint(2, 70))))
-    if not is_open:
+    if not is_dynamic:
         return "compiled"
     try:
         stream = program.stream("w")

@@ -16,7 +16,7 @@ from tests.fuzzing.routes import assert_values
 from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA, as_tuple, open_axes, signal_graph, wanted_at
 from tests.helpers import ARCHES
-from tinyconv.tools.reference import run_with_torch
+from tinyconv.tools.reference.graphs import run_with_torch
 
 CHANNELS = [1, 2, 3, 4, 6, 8, 12, 16, 17, 24, 32, 48, 64, 70]
 SPREAD = 40  # of the whole numbers behind a value, roughly
@@ -31,8 +31,8 @@ class Quantized:
         self.rank = pick([1, 2, 2, 2, 3])
         sides = [self.random.randint(1, [300, 44, 9][self.rank - 1]) for _ in range(self.rank)]
         self.shape = (pick([1, 1, 2]), pick(CHANNELS), *sides)
-        self.is_open = may_open and self.random.random() < 0.25
-        x = self.graph.input("x", (*self.shape[:-1], "w") if self.is_open else self.shape)
+        self.is_dynamic = may_open and self.random.random() < 0.25
+        x = self.graph.input("x", (*self.shape[:-1], "w") if self.is_dynamic else self.shape)
         values = [self.rounded(x)]
         steps = [*[self.conv] * 5, self.transposed, self.linear, self.pool, self.join, self.join]
         for _ in range(self.random.randint(1, 5)):
@@ -118,13 +118,13 @@ class Quantized:
         return tc.concat([x, other], 1)
 
     def inputs(self):
-        widths = [self.shape[-1], *[self.random.randint(1, 70) for _ in range(2 * self.is_open)]]
+        widths = [self.shape[-1], *[self.random.randint(1, 70) for _ in range(2 * self.is_dynamic)]]
         shapes = [(*self.shape[:-1], width) for width in widths]
         return [torch.tensor(self.rng.integers(-300, 300, shape) / 128).float() for shape in shapes]
 
     def check(self, run):
         for x in self.inputs():
-            with suppress(*[tc.InputError] * self.is_open):
+            with suppress(*[tc.InputError] * self.is_dynamic):
                 results = as_tuple(run(x))
                 wanted = run_with_torch(self.graph.network, [x], "float64")
                 for got, want in zip(results, wanted, strict=True):

@@ -115,11 +115,11 @@ def with_state(drawn):
     rng, case = random.Random(drawn.seed), draw_state(drawn.seed)
     torch.manual_seed(drawn.seed)
     module = Outer(case.outer, Block(case.inner)).eval()
-    untouched, is_open = copy.deepcopy(module), rng.random() < 0.3
+    untouched, is_dynamic = copy.deepcopy(module), rng.random() < 0.3
     examples = torch.randn(1, CHANNELS, LENGTH), torch.randn(1, CHANNELS, 1)
     try:
         graph = tc.from_torch(
-            module, *examples, shapes=[(1, CHANNELS, "t"), None] if is_open else None
+            module, *examples, shapes=[(1, CHANNELS, "t"), None] if is_dynamic else None
         )
     except tc.UnsupportedError as error:
         assert case.has(IN_PYTHON) and "stream()" in str(error), error
@@ -127,7 +127,7 @@ def with_state(drawn):
     assert not case.has(IN_PYTHON), "state in Python was frozen"
     graph = rng.choice([graph, pickle.loads(pickle.dumps(graph)), tc.parse(str(graph), graph)])
     program = tc.compile(graph, checked=True)
-    lengths = [rng.randint(2, 9) if is_open else LENGTH for _ in range(CALLS)]
+    lengths = [rng.randint(2, 9) if is_dynamic else LENGTH for _ in range(CALLS)]
     if not case.has(CARRIED):
         check_calls(program, module, lengths)
         return "compiled"
@@ -138,7 +138,7 @@ def with_state(drawn):
     try:
         stream = program.stream()
     except tc.UnsupportedError as error:
-        assert is_open and "lose its history" in str(error), error
+        assert is_dynamic and "lose its history" in str(error), error
         return "refused"
     check_calls(stream.push, module, lengths)
     return "compiled"

@@ -5,7 +5,7 @@ import pytest
 from tests.fuzzing.cuda import ROUNDED, check
 from tests.fuzzing.tally import observe
 from tests.helpers import slow_except
-from tinyconv.tools import rounding_bounds
+from tinyconv.tools.checking import rounding_bounds
 
 PRECISIONS = ["float32", "tf32", "float16", "bfloat16"]
 

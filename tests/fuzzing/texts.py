@@ -41,7 +41,7 @@ def corpus():
     for graph in graphs():
         targets = [{}, {"target": "cuda", "arch": "sm_80", "emulate": True}]
         for options in targets[: 1 if "winograd" in str(graph) else 2]:
-            small = {name: 6 for name in ("n", "w") if graph.network.is_open}
+            small = {name: 6 for name in ("n", "w") if graph.network.is_dynamic}
             program = tc.compile(graph, typical=small, **options)
             for stage in program.stages[: -len(program.backend.stages)]:
                 found[str(program.dump(stage))] = program

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tinyconv.ir.sizes import Symbol, evaluator, larger, least, most, smaller, surely
+from tinyconv.ir.sizes import Symbol, can_prove, evaluator, larger, least, smaller, upper_bound
 
 H, W = Symbol("h", 14), Symbol("w", 7)
 FIRST = Symbol("first", 0, limits=(H.size - 1,))
@@ -41,7 +41,7 @@ def test_values_bounds_and_proofs_hold_in_every_call(seed):
     rng = random.Random(seed)
     for _ in range(100):
         (size, value), (other, others) = draw_size(rng, 4), draw_size(rng, 2)
-        low, high, is_below = least(size), most(size), surely(size <= other)
+        low, high, is_below = least(size), upper_bound(size), can_prove(size <= other)
         for at in (draw_call(rng) for _ in range(12)):
             assert low <= evaluator(at)(size) == value(at) <= high, (size, at)
             assert not is_below or value(at) <= others(at), (size, other, at)
@@ -49,7 +49,7 @@ def test_values_bounds_and_proofs_hold_in_every_call(seed):
 
 def test_what_cancels_is_proved():
     h, end = H.size, FIRST.size + COUNT.size
-    assert (least(h - h // 2 * 2), most(h - h // 2 * 2)) == (0, 1)
-    assert surely(end <= h) and not surely(end < h)
-    assert most(smaller(end + 1, h) - larger(FIRST.size - 1, 0)) == 8
+    assert (least(h - h // 2 * 2), upper_bound(h - h // 2 * 2)) == (0, 1)
+    assert can_prove(end <= h) and not can_prove(end < h)
+    assert upper_bound(smaller(end + 1, h) - larger(FIRST.size - 1, 0)) == 8
     assert not end > h

@@ -93,7 +93,7 @@ def test_stored_programs_keep_their_sizes_and_state():
     programs = {path.stem: pickle.loads(path.read_bytes())[0] for path in STORED}
     old, new = programs["format1"].graph, programs["format4"]
     assert (old.typical, old.assumptions, old.state) == ({}, [], [])
-    assert new.sizing.typical == {"n": 1, "h": 12, "w": 8}
+    assert new.shape_function.typical == {"n": 1, "h": 12, "w": 8}
     with pytest.raises(tc.InputError, match="w=4"):
         new({"image": np.zeros((1, 3, 8, 3))})
     stream, x = new.stream(), {"image": np.ones((1, 3, 5, 5))}

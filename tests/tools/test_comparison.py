@@ -7,7 +7,7 @@ import torch
 import tinyconv as tc
 from tests.helpers import graph_of
 from tinyconv.ir import ops
-from tinyconv.tools.differences import relative_error
+from tinyconv.tools.analysis.differences import relative_error
 
 
 @pytest.mark.parametrize(

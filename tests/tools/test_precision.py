@@ -6,7 +6,7 @@ import torch
 
 import tinyconv as tc
 from tests.helpers import graph_of
-from tinyconv.tools.rounded_reference import round_to
+from tinyconv.tools.reference.rounding import round_to
 
 
 @pytest.fixture

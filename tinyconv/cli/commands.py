@@ -28,9 +28,9 @@ from tinyconv.files import replacing
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.printing import format_name
-from tinyconv.tools.display import Listing
-from tinyconv.tools.listings import stage_files
-from tinyconv.tools.rewriting import run_on_text
+from tinyconv.tools.display.listings import stage_files
+from tinyconv.tools.display.results import Listing
+from tinyconv.tools.transforms.rewriting import run_on_text
 
 MISMATCH = 1
 

@@ -18,7 +18,7 @@ import numpy as np
 
 import tinyconv as tc
 from tinyconv.compiler.progress import CLEAR
-from tinyconv.compiler.sizing import Sizing
+from tinyconv.compiler.shape_function import ShapeFunction
 from tinyconv.frontends import onnx_importer
 from tinyconv.frontends.arguments import precision, real_array
 from tinyconv.ir.evaluate import Array
@@ -106,7 +106,7 @@ def _reshaped(graph: tc.Graph, shapes: Mapping[str, Sequence[int | str]]) -> tc.
                 "export it again for another"
             )
     if numbers := {name: size for name, size in sizes.items() if not isinstance(size, str)}:
-        Sizing(graph).check(Sizing(graph).typical | numbers)
+        ShapeFunction(graph).check(ShapeFunction(graph).typical | numbers)
     return graph.at(
         {name: Symbol(n).size if isinstance(n, str) else n for name, n in sizes.items()}
     )

@@ -15,14 +15,14 @@ from tinyconv.compiler.choices import Scheduler, steps_of
 from tinyconv.compiler.entries import Entry
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.progress import Progress
-from tinyconv.compiler.sizing import Sizing
+from tinyconv.compiler.shape_function import ShapeFunction
 from tinyconv.compiler.user_passes import by_stage, check_own_ops, guarded, guarded_late, name_of
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import FIXED, Contract, Kernel, Module
+from tinyconv.ir.loops import STATIC, Kernel, Module, ShapeConstraints
 from tinyconv.ir.names import Namer
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.passes.choice import Convolution, Setting
@@ -32,9 +32,9 @@ from tinyconv.passes.loop.memory import place_scratch
 from tinyconv.passes.pipeline import built_in_passes, with_weights
 from tinyconv.passes.running import Observer, Pass, Stage, run_passes, run_quickly
 from tinyconv.runtime.backend import Backend
-from tinyconv.runtime.cpu.assembler import Assembler
 from tinyconv.runtime.cpu.executable import CpuBackend
 from tinyconv.runtime.cpu.host import is_runnable
+from tinyconv.runtime.cpu.object_compiler import ObjectCompiler
 from tinyconv.runtime.garbage import without_collections
 from tinyconv.runtime.quotas import check_fits
 
@@ -52,7 +52,7 @@ class Compilation:
 
 
 class _Watcher(Observer):
-    def __init__(self, progress: Progress, assembler: Assembler | None = None) -> None:
+    def __init__(self, progress: Progress, assembler: ObjectCompiler | None = None) -> None:
         self.progress, self.assembler, self.seconds = progress, assembler, 0.0
 
     def starting(self, work: str) -> None:
@@ -74,41 +74,41 @@ def compile_graph(
 ) -> Compilation:
     """`algorithms` are in the graph already, and must outlast the user's `passes`."""
     setting, network = options.resolve(), graph.network
-    sizing = Sizing(graph, options.typical)
-    if isinstance(setting.target, Cpu) and not network.is_open:
+    shape_function = ShapeFunction(graph, options.typical)
+    if isinstance(setting.target, Cpu) and not network.is_dynamic:
         _check_memory(network)
-    check_own_ops(network, sizing.samples)
+    check_own_ops(network, shape_function.samples)
     stages = ["graph", *dict(built_in_passes(setting))]
     new_name = Namer({*stages, "attach_schedules", "loops", "llvm", "asm", "cuda"})
     late = by_stage(passes, stages)
     own = [
-        (new_name(name_of(f)), guarded(f, algorithms or {}, sizing.samples))
+        (new_name(name_of(f)), guarded(f, algorithms or {}, shape_function.samples))
         for f in late.pop("graph", ())
     ]
     named = {s: [(new_name(name_of(f)), guarded_late(f)) for f in late[s]] for s in late}
     early = run_passes(Stage("graph", network), own)
     network = cast(Network, early[-1].ir)
-    sizing = Sizing(graph, options.typical, network) if own else sizing
+    shape_function = ShapeFunction(graph, options.typical, network) if own else shape_function
     _check_winograd(network, setting.target)
-    network = bind(network, sizing.symbols)
+    network = bind(network, shape_function.symbols)
     options = replace(
         options, decisions=options.decisions + steps_of(schedules or {}, network, setting)
     )
     if any(named.values()):
-        return _with_late_passes(network, options, sizing.contract, early, named)
-    return compile_network(network, options, sizing.contract, early)
+        return _with_late_passes(network, options, shape_function.shape_constraints, early, named)
+    return compile_network(network, options, shape_function.shape_constraints, early)
 
 
 def _with_late_passes(
     network: Network,
     options: Options,
-    contract: Contract,
+    shape_constraints: ShapeConstraints,
     early: Sequence[Stage],
     own: Mapping[str, Sequence[Pass]],
 ) -> Compilation:
     """Pass by pass and past the cache of programs, which could not tell when theirs change."""
     setting = options.resolve()
-    built_in = built_in_passes(setting, contract, options.decisions)
+    built_in = built_in_passes(setting, shape_constraints, options.decisions)
     passes = [step for first in built_in for step in (first, *own.get(first[0], ()))]
     stages = [*early, *run_passes(Stage(early[-1].name, network), passes)[1:]]
     module, start = cast(Module, stages[-1].ir), time.perf_counter()
@@ -121,19 +121,22 @@ def _with_late_passes(
 
 
 def compile_network(
-    network: Network, options: Options, contract: Contract = FIXED, early: Sequence[Stage] = ()
+    network: Network,
+    options: Options,
+    shape_constraints: ShapeConstraints = STATIC,
+    early: Sequence[Stage] = (),
 ) -> Compilation:
     """`early` are the stages that led to `network`: the graph as built, and the user's passes."""
     setting, early = options.resolve(), early or [Stage("graph", network)]
     built_in, last = (
-        built_in_passes(setting, contract, options.decisions),
+        built_in_passes(setting, shape_constraints, options.decisions),
         Stage(early[-1].name, network),
     )
     with Progress() as progress, without_collections():
         _, *folding = run_quickly(last, with_weights(setting.target), _Watcher(progress))
         keyed, rest, start = folding[-1], built_in[len(with_weights()) :], time.perf_counter()
         entry, stages = (
-            Entry(cast(Network, keyed.ir), setting, options, contract),
+            Entry(cast(Network, keyed.ir), setting, options, shape_constraints),
             list[Stage](),
         )
         if not (built := entry.recall()):
@@ -168,7 +171,11 @@ def _build(
     network = cast(Network, first.ir)
     layers = {(n.op, n.type) for n in network.nodes if isinstance(n.op, WEIGHTED)}
     runs_here = isinstance(target, Cpu) and is_runnable(target)
-    with Assembler(cast(Cpu, target), checked, len(layers)) if runs_here else nullcontext() as own:
+    with (
+        ObjectCompiler(cast(Cpu, target), checked, len(layers))
+        if runs_here
+        else nullcontext() as own
+    ):
         stages = run_quickly(first, passes, watcher := _Watcher(progress, own))
         module, start, progress.work = cast(Module, stages[-1].ir), time.perf_counter(), "code"
         code = own.finish(module) if own else None

@@ -14,7 +14,7 @@ import numpy as np
 from tinyconv.codegen.llvm.open_library import Steps
 from tinyconv.compiler.compiling import Compilation, compile_graph
 from tinyconv.compiler.options import Options
-from tinyconv.compiler.sizing import Sizing
+from tinyconv.compiler.shape_function import ShapeFunction
 from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Port
@@ -37,7 +37,7 @@ class Compiled:
         self.graph, self.origin, self.structure = graph, graph.origin, graph.structure
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self.options, self.checked = options, options.checked
-        self._compiled, self._is_open = compiled, graph.network.is_open
+        self._compiled, self._is_dynamic = compiled, graph.network.is_dynamic
         self._shapes = [port.shape for port in self.inputs]
         self._calls = itertools.count()  # of a module with state
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork copies a held lock
@@ -51,9 +51,9 @@ class Compiled:
         return self._compiled
 
     @cached_property
-    def sizing(self) -> Sizing:
+    def shape_function(self) -> ShapeFunction:
         passed = self.ir(self.user_passes[-1]) if self._compiled and self.user_passes else None
-        return Sizing(self.graph, self.options.typical, cast(Network, passed))
+        return ShapeFunction(self.graph, self.options.typical, cast(Network, passed))
 
     @cached_property
     def backend(self) -> Backend:
@@ -119,7 +119,10 @@ class Compiled:
 
         Open sizes have their typical values.
         """
-        outline, target = self._compilation.outline.at([*self.sizing.typical.values()]), self.target
+        outline, target = (
+            self._compilation.outline.at([*self.shape_function.typical.values()]),
+            self.target,
+        )
         return (
             outline.arena_bytes(target.threads) if isinstance(target, Cpu) else outline.value_bytes
         )
@@ -146,7 +149,7 @@ class Compiled:
         self, arrays: Sequence[Any] = (), sizes: Mapping[str, int] | None = None
     ) -> list[Array]:
         """Dense forms of `arrays` or, if there are none, seeded random inputs of typical sizes."""
-        rng, sizes = np.random.default_rng(0), sizes or self.sizing.typical
+        rng, sizes = np.random.default_rng(0), sizes or self.shape_function.typical
         arrays = arrays or [
             _sample(rng, port.dtype, bind(port.sizes, sizes)) for port in self.inputs
         ]
@@ -156,8 +159,8 @@ class Compiled:
 
     def sizes_of(self, arrays: Sequence[Any]) -> dict[str, int]:
         """The open sizes of a call. Raises InputError unless the program takes its shapes."""
-        sizes = self.sizing.read([x.shape for x in arrays])
-        self.sizing.check(sizes)
+        sizes = self.shape_function.read([x.shape for x in arrays])
+        self.shape_function.check(sizes)
         return sizes
 
     def in_order(self, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Sequence[Any]:
@@ -199,7 +202,7 @@ class Compiled:
     def _run(self, backend: Backend, given: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
         arrays = list(map(input_on_device if backend.on_device else real_input, given, self.inputs))
         shapes = [x.shape for x in arrays]
-        if not (_admits(backend, shapes) if self._is_open else shapes == self._shapes):
+        if not (_admits(backend, shapes) if self._is_dynamic else shapes == self._shapes):
             self.sizes_of(arrays)
         return backend.run(list(map(dense, arrays, self.inputs)), into)
 

@@ -18,8 +18,8 @@ from tinyconv.compiler.options import Options
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import Contract, Module
-from tinyconv.ir.recipes import ingredients
+from tinyconv.ir.lazy_arrays import source_arrays
+from tinyconv.ir.loops import Module, ShapeConstraints
 from tinyconv.passes.choice import Setting
 
 Built = tuple[Module, Any]
@@ -45,16 +45,20 @@ class _Unpickler(pickle.Unpickler):
 
 class Entry:
     def __init__(
-        self, network: Network, setting: Setting, options: Options, contract: Contract
+        self,
+        network: Network,
+        setting: Setting,
+        options: Options,
+        shape_constraints: ShapeConstraints,
     ) -> None:
         constants = (node.op for node in network.nodes if isinstance(node.op, ops.Constant))
-        arrays = {id(array): array for op in constants for array in ingredients(op.data)}
+        arrays = {id(array): array for op in constants for array in source_arrays(op.data)}
         self.arrays, self.numbers = [*arrays.values()], {key: n for n, key in enumerate(arrays)}
         self.key = None
         # Nothing here could tell when the user's own op has changed its formula.
         if all(node.op.is_built_in for node in network.nodes):
             structure = hashlib.sha256(
-                self._pickled((network, contract), canonical=True)
+                self._pickled((network, shape_constraints), canonical=True)
             ).hexdigest()
             self.key = key_of(
                 structure, setting, options.checked, options.decisions, llvm.llvm_version_info

@@ -16,9 +16,9 @@ from tinyconv.ir.binding import bind, symbols_in
 from tinyconv.ir.dtypes import HALVES
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import Contract
+from tinyconv.ir.loops import ShapeConstraints
 from tinyconv.ir.names import Namer
-from tinyconv.ir.sizes import LARGE, Symbol, evaluator, typical
+from tinyconv.ir.sizes import LARGE, Symbol, evaluator, size_hint
 from tinyconv.ir.target import Gpu
 from tinyconv.passes.graph.clocks import FAR, Progress
 from tinyconv.passes.graph.queues import carry_state, copy_queues
@@ -41,7 +41,7 @@ class Chunked:
 
 
 def time_axis(whole: Compiled, asked: Any) -> str | None:
-    names = list(whole.sizing.typical)
+    names = list(whole.shape_function.typical)
     if asked is not None and asked not in names:
         known = ", ".join(map(repr, names)) or "none"
         raise GraphError(f"cannot stream along {asked!r}; the open sizes are {known}")
@@ -59,15 +59,15 @@ def time_axis(whole: Compiled, asked: Any) -> str | None:
     raise GraphError(f"the stream could run along {' or '.join(map(repr, others))}; name one")
 
 
-def _margins(margins: Sequence[int], time: Symbol, progress: Progress) -> tuple[int, ...]:
+def _margins(constraints: Sequence[int], time: Symbol, progress: Progress) -> tuple[int, ...]:
     """Only the whole signal must fit, but one that has outgrown a limit never will."""
 
-    def of_stream(margin: int) -> int:
-        far, farther = (typical(evaluator({time.name: n})(margin)) for n in (FAR, 2 * FAR))
-        now = evaluator({time.name: progress.past.size + time.size})(margin)
-        return now if now == margin or farther < far - LARGE else now * progress.ends(time)
+    def of_stream(slack: int) -> int:
+        far, farther = (size_hint(evaluator({time.name: n})(slack)) for n in (FAR, 2 * FAR))
+        now = evaluator({time.name: progress.past.size + time.size})(slack)
+        return now if now == slack or farther < far - LARGE else now * progress.ends(time)
 
-    return tuple(map(of_stream, margins))
+    return tuple(map(of_stream, constraints))
 
 
 def _folded(network: Network) -> Network:
@@ -126,14 +126,19 @@ def _check_writes(chunked: Network, writes: Mapping[str, str], time: Symbol) -> 
 
 
 def compile_stream(whole: Compiled, axis: str | None) -> Chunked:
-    sizing, state = whole.sizing, {c.before: c.after for c in whole.graph.live_state}
-    network, new_name = sizing.networks[-1], Namer(sizing.typical)
+    shape_function, state = (
+        whole.shape_function,
+        {c.before: c.after for c in whole.graph.live_state},
+    )
+    network, new_name = shape_function.networks[-1], Namer(shape_function.typical)
     # A chunk need not have a length that a whole signal could.
-    lengths = sizing.typical | ({axis: sizing.wanted[axis]} if axis and not state else {})
+    lengths = shape_function.typical | (
+        {axis: shape_function.wanted[axis]} if axis and not state else {}
+    )
     given = {name: Symbol(name, size) for name, size in lengths.items()}
     sizes = {name: symbol.size for name, symbol in given.items()}
     progress = Progress(Symbol(new_name("past"), 0), Symbol(new_name("last"), 0, limits=(1,)))
-    network, margins = bind(network, sizes), bind(tuple(sizing.reasons), sizes)
+    network, constraints = bind(network, sizes), bind(tuple(shape_function.reasons), sizes)
     if whole.late_passes:
         raise UnsupportedError("a program with passes after a built-in stage cannot stream")
     _check_state(network, state)
@@ -144,14 +149,18 @@ def compile_stream(whole: Compiled, axis: str | None) -> Chunked:
     else:
         streamed = chunk_signal(_folded(network), given[axis], progress)
         _check_writes(streamed.network, whole.graph.writes, given[axis])
-        margins = _margins(margins, given[axis], progress)
+        constraints = _margins(constraints, given[axis], progress)
     network = streamed.network
     network = copy_queues(network) if isinstance(whole.target, Gpu) else network
-    contract = Contract((*given.values(), progress.past, progress.last), margins)
+    shape_constraints = ShapeConstraints(
+        (*given.values(), progress.past, progress.last), constraints
+    )
     early = Stage("graph", whole.graph.network), Stage("stream", network)
     # What was tuned on whole signals says nothing of chunks.
     steps = tuple(own for own in whole.options.decisions if own[0] == "steps")
-    compiled = compile_network(network, replace(whole.options, decisions=steps), contract, early)
+    compiled = compile_network(
+        network, replace(whole.options, decisions=steps), shape_constraints, early
+    )
     program = Compiled(whole.graph, whole.options, compiled)
-    program.sizing = sizing
+    program.shape_function = shape_function
     return Chunked(program, axis, streamed)

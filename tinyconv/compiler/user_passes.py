@@ -60,7 +60,7 @@ def _signature(network: Network | Module) -> tuple[object, ...]:
 
 def _check_reads(network: Network, node: Node, samples: Samples) -> None:
     if (
-        isinstance(node.op, ops.Input | ops.Constant | ops.Assemble | ops.Recurrence)
+        isinstance(node.op, ops.Input | ops.Constant | ops.InsertSlices | ops.Recurrence)
         or not node.type.size
     ):
         return
@@ -134,7 +134,7 @@ def guarded_late(function: Callable[[Any], Any]) -> Callable[[Any], Network | Mo
             return result
         for node in (n for n in result.nodes if n != cast(Network, ir).by_name.get(n.name)):
             try:
-                _check_reads(result, node, lambda: [{}] * (not result.is_open))
+                _check_reads(result, node, lambda: [{}] * (not result.is_dynamic))
             except GraphError as error:
                 raise CompilerError(str(error)) from None
         return result

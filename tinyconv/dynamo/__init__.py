@@ -166,8 +166,8 @@ class _Compiled:
         refusal = self.refusal or against_modes()
         if self.trains:
             Promised.note_training()
-        is_open = self.signature.names and not (refusal or self.trains)
-        family = self._family(arguments) if is_open else None
+        is_dynamic = self.signature.names and not (refusal or self.trains)
+        family = self._family(arguments) if is_dynamic else None
         if self.families.get(family) and (results := self._for_family(family, tensors)):
             return results[0]
         key = current_mode(), *[_key(arguments[i], is_wrapped) for i, is_wrapped in self.keyed]

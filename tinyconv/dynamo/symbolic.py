@@ -22,7 +22,7 @@ from tinyconv.frontends.pytorch.importer import from_torch
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind
 from tinyconv.ir.index import row_major
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.types import Shape
 from tinyconv.program import compile
 from tinyconv.runtime.cpu.sizes import REMEMBERED_SIZES
@@ -121,7 +121,7 @@ class OpenPlan:
         if (
             graph.state
             or graph.writes
-            or any(is_open(size) and given == 1 for size, given in sizes)
+            or any(is_dynamic(size) and given == 1 for size, given in sizes)
         ):
             raise UnsupportedError("the example does not show the strides at other sizes")
 
@@ -144,7 +144,7 @@ class OpenPlan:
 
     def _forms_for(self, *shapes: Shape) -> list[tuple[Shape, list[int], torch.dtype]]:
         self._program.backend.admit(*shapes)
-        sizes = self._program.sizing.read(shapes)
+        sizes = self._program.shape_function.read(shapes)
         found = ((bind(shape, sizes), like) for shape, like in self._results)
         return [(shape, _strides(shape, _order(like)), like.dtype) for shape, like in found]
 

@@ -15,7 +15,7 @@ from tinyconv.ir.dtypes import DTYPES, FORMATS, DType, Narrow, teach_numpy
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import Padding
-from tinyconv.ir.sizes import Size, is_open, larger, smaller, surely
+from tinyconv.ir.sizes import Size, can_prove, is_dynamic, larger, smaller
 from tinyconv.ir.types import Cells, Layout, span
 
 Word = TypeVar("Word", bound=str)
@@ -55,7 +55,7 @@ def choice(what: str, value: object, options: Sequence[Word]) -> Word:
 
 
 def integer(what: str, value: Any, least: int | None = None) -> int:
-    if is_open(value):
+    if is_dynamic(value):
         raise UnsupportedError(f"{what} is the open size {value}; it must be fixed")
     number = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(number, bool) or not isinstance(number, numbers.Integral):
@@ -97,9 +97,9 @@ def sizes(what: str, value: Any, least: int | None = None) -> tuple[int, ...]:
 
 
 def per_axis(
-    what: str, value: Any, rank: int, least: int, may_be_open: bool = False
+    what: str, value: Any, rank: int, least: int, may_be_dynamic: bool = False
 ) -> tuple[int, ...]:
-    given = (sizes if may_be_open else integers)(what, value, least)
+    given = (sizes if may_be_dynamic else integers)(what, value, least)
     if len(given) not in (1, rank):
         raise GraphError(f"{what} is {value!r}; give one integer, or one for each of {rank} axes")
     return given * (rank // len(given))
@@ -121,13 +121,13 @@ def axes(value: Any, rank: int) -> tuple[int, ...]:
 
 def _from_start(bound: int, size: int) -> int:
     """A negative bound counts from the end."""
-    if not is_open(bound):
+    if not is_dynamic(bound):
         return bound + size if bound < 0 else bound
     return bound + size * smaller(larger(-bound, 0), 1)
 
 
 def cell(position: int, count: int) -> Cells:
-    if not is_open(position, count) and not -count <= position < count:
+    if not is_dynamic(position, count) and not -count <= position < count:
         raise GraphError(f"index is {position}; it must be from {-count} to {count - 1}")
     return span(_from_start(position, count), 1, 1)
 
@@ -137,14 +137,14 @@ def cells(start: Any, end: Any, step: Any, count: int) -> Cells:
     bounds = [None if v is None else size("a slice's bound", v) for v in (start, end)]
     if (step := 1 if step is None else integer("a slice's bound", step)) == 0:
         raise GraphError("a slice's step is 0; it must be positive or negative")
-    if not is_open(*bounds, count):
+    if not is_dynamic(*bounds, count):
         return range(count)[bounds[0] : bounds[1] : step]
     low, high = (0, count) if step > 0 else (-1, count - 1)
     first, stop = (
         default if bound is None else larger(smaller(_from_start(bound, count), high), low)
         for bound, default in zip(bounds, (low, high) if step > 0 else (high, low), strict=True)
     )
-    if step > 0 and bounds[0] and surely(bounds[0] >= 0):
+    if step > 0 and bounds[0] and can_prove(bounds[0] >= 0):
         first = bounds[0]  # past the end it keeps nothing, so it needs no clipping
     distance = stop - first if step > 0 else first - stop
     return span(first, step, larger(ceil_div(distance, abs(step)), 0))
@@ -156,7 +156,7 @@ def padding(value: Any, rank: int, rules: Sequence[str]) -> Padding:
     if not is_sequence(value) or not any(map(is_sequence, value)):
         if rank == 1 and len(pair := sizes("padding", value)) == 2:
             raise GraphError(f"padding {value!r} has 2 axes, not 1; write a pair as [{pair}]")
-        return per_axis("padding", value, rank, 0, may_be_open=True)
+        return per_axis("padding", value, rank, 0, may_be_dynamic=True)
     pairs = [sizes("padding", pair, 0) for pair in value]
     if len(pairs) != rank or not all(len(pair) in (1, 2) for pair in pairs):
         raise GraphError(f"padding is {value!r}; give a (before, after) for each of {rank} axes")

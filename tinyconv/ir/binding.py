@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from tinyconv.ir.expr import Buffer, Select, select
 from tinyconv.ir.index import Condition, Division, Index, Lookup, Var, index, linear, lookup
-from tinyconv.ir.sizes import Size, Symbol, evaluator, typical
+from tinyconv.ir.sizes import Size, Symbol, evaluator, size_hint
 from tinyconv.ir.tables import Ratio, ratio
 from tinyconv.ir.types import Span, TensorType, span
 
@@ -31,8 +31,8 @@ def _simplified(thing: Any) -> Any:
     match thing:
         case Index(terms, constant):
             return linear([(_as_index(atom), factor) for atom, factor in terms], constant)
-        case Condition(margin):
-            return Condition.of(margin)
+        case Condition(slack):
+            return Condition.of(slack)
         case Select(guard, then, otherwise):
             return select(guard, then, otherwise)
         case Ratio(numerator, denominator, dtype):
@@ -78,9 +78,9 @@ def bind(thing: T, sizes: Mapping[str, int]) -> T:
     return map_sizes(thing, evaluator(sizes)) if sizes else thing
 
 
-def at_typical(thing: T) -> T:
+def at_size_hints(thing: T) -> T:
     """To plan on. A part that only other sizes need, such as a phase, gets one cell."""
-    return map_sizes(thing, typical, _filled)
+    return map_sizes(thing, size_hint, _filled)
 
 
 def symbols_in(thing: object) -> list[Symbol]:

@@ -30,7 +30,7 @@ def _reads(expr: Expr, guard: Guard = ()) -> Iterator[tuple[Load, Guard]]:
     elif isinstance(expr, Select):
         yield from _reads(expr.then, guard + expr.guard)
         for failed in expr.guard if loads(expr.otherwise) else ():
-            yield from _reads(expr.otherwise, (*guard, Condition.of(-failed.margin - 1)))
+            yield from _reads(expr.otherwise, (*guard, Condition.of(-failed.slack - 1)))
     else:
         for child in expr.children:
             yield from _reads(child, guard)
@@ -39,14 +39,14 @@ def _reads(expr: Expr, guard: Guard = ()) -> Iterator[tuple[Load, Guard]]:
 def _counterexample(needed: Condition, guard: Guard) -> dict[Var, int] | None:
     """A point where the guard holds and `needed` does not."""
     some = (chosen for count in (1, 2, 3) for chosen in combinations(guard, count))
-    if any((needed.margin - sum(c.margin for c in chosen)).bounds[0] >= 0 for chosen in some):
+    if any((needed.slack - sum(c.slack for c in chosen)).bounds[0] >= 0 for chosen in some):
         return None
-    linked = needed.margin.variables
+    linked = needed.slack.variables
     for _ in guard:
-        linked = linked.union(*(v for c in guard if (v := c.margin.variables) & linked))
-    guard = tuple(condition for condition in guard if condition.margin.variables <= linked)
+        linked = linked.union(*(v for c in guard if (v := c.slack.variables) & linked))
+    guard = tuple(condition for condition in guard if condition.slack.variables <= linked)
     axes = tuple(sorted(linked, key=str))
-    if not guard and all(isinstance(atom, Var) for atom, _ in needed.margin.terms):
+    if not guard and all(isinstance(atom, Var) for atom, _ in needed.slack.terms):
         ends = ((0, axis.extent - 1) for axis in axes)
         corners = (dict(zip(axes, corner, strict=True)) for corner in product(*ends))
         return next((at for at in corners if needed.substitute(at).decided is False), None)
@@ -93,10 +93,10 @@ def check_node(op: ops.Op, operands: Sequence[TensorType], result: TensorType) -
     inferred = op.checked_type(*operands)
     if (inferred.shape, inferred.dtype) != (result.shape, result.dtype):
         raise GraphError(f"it is typed {result}, but computes {inferred}")
-    if isinstance(op, ops.Assemble):
+    if isinstance(op, ops.InsertSlices):
         for piece in op.pieces:
             if len(piece.at) != len(op.to) or (
-                not op.crops and not result.is_open and within(piece.at, op.to)
+                not op.crops and not result.is_dynamic and within(piece.at, op.to)
             ):
                 raise GraphError("a piece does not lie inside the result")
     elif (
@@ -105,5 +105,5 @@ def check_node(op: ops.Op, operands: Sequence[TensorType], result: TensorType) -
         names = op.operand_names(len(operands))
         buffers = tuple(x.logical(name) for x, name in zip(operands, names, strict=True))
         claimed = op.formula_for(*operands), buffers, result.shape
-        if not any(x.is_open for x in (result, *operands)):
+        if not any(x.is_dynamic for x in (result, *operands)):
             check_formula(*claimed)

@@ -14,7 +14,7 @@ from tinyconv.ir.expr import Apply, Cast, Expr, Load, loads, rounds
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import within
-from tinyconv.ir.sizes import typical
+from tinyconv.ir.sizes import size_hint
 
 
 def _uncast(factor: Expr) -> Load | None:
@@ -30,7 +30,8 @@ def _is_inside(load: Load) -> bool:
 def can_be_packed(load: Load) -> bool:
     """Whether a copy with an axis for each of its variables needs no guard, and is no larger."""
     return (
-        _is_inside(load) and typical(math.prod(extents([*load.variables])) - load.buffer.size) <= 0
+        _is_inside(load)
+        and size_hint(math.prod(extents([*load.variables])) - load.buffer.size) <= 0
     )
 
 

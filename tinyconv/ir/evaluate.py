@@ -131,7 +131,7 @@ class Grid:
         return result
 
     def holds(self, guard: Guard) -> Array:
-        tests = (self.index(condition.margin) >= 0 for condition in guard)
+        tests = (self.index(condition.slack) >= 0 for condition in guard)
         return reduce(np.logical_and, tests, np.full(self.unit, True))
 
     def value(self, expr: Expr) -> Array:

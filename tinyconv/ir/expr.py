@@ -19,7 +19,7 @@ from tinyconv.ir.index import (
     flatten,
     index,
 )
-from tinyconv.ir.sizes import is_open, room_for
+from tinyconv.ir.sizes import is_dynamic, room_for
 
 # `max` and `min` return NaN if either side is NaN. `if_positive(x, a, b)` is `a if x > 0 else b`.
 # On integers, `div` rounds toward zero, and it and `fmod` give 0 for a divisor of 0.
@@ -48,7 +48,9 @@ ROUNDING: dict[Narrow, Function] = {
 Scope = Literal["argument", "scratch", "register", "shared", "private", "fragment"]
 
 CACHE_LINE = 64
-ROOM = 1 << 18  # bytes after a roomy buffer that may be read, if what is read there is never used
+TAIL_PADDING = (
+    1 << 18
+)  # bytes after a tail_padded buffer that may be read, if what is read there is never used
 
 
 @frozen
@@ -63,7 +65,7 @@ class Buffer:
     swizzled: bool = False  # each row has its 16-byte pieces in another order
     storage: Narrow | None = None  # all readers round to this, so the rest need not be kept
     aligned: bool = False  # each row starts a cache line
-    roomy: bool = False  # see `ROOM`
+    tail_padded: bool = False  # see `TAIL_PADDING`
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
@@ -73,7 +75,7 @@ class Buffer:
         line = CACHE_LINE // ITEM_SIZE[self.dtype]
         strides, step, capacity = list[int](), 1, 1
         for axis, size in reversed(list(enumerate(self.shape))):
-            if self.scope == "scratch" and not is_open(size):
+            if self.scope == "scratch" and not is_dynamic(size):
                 step = capacity
             if axis == self.skew:
                 step, capacity = step + line, capacity + line
@@ -253,7 +255,7 @@ class Select(Expr):
 
     @cached_property
     def variables(self) -> frozenset[Var]:
-        tested = (condition.margin.variables for condition in self.guard)
+        tested = (condition.slack.variables for condition in self.guard)
         return self.then.variables.union(self.otherwise.variables, *tested)
 
 
@@ -339,7 +341,7 @@ def apply(function: Function, *arguments: Expr | float) -> Expr:
 
 def number(value: Any, dtype: DType) -> Expr:
     """A constant, or an open size."""
-    if is_open(value):
+    if is_dynamic(value):
         return Cast(index(value), dtype)
     return Const(float(value) if dtype in FLOATS else value, dtype)
 

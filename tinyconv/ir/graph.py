@@ -121,12 +121,12 @@ class Network:
         return {n.kernel for n in self.nodes if n.kernel and isinstance(n.tiling, RowTiling)}
 
     @cached_property
-    def is_open(self) -> bool:
-        return any(node.type.is_open or isinstance(node.op, Queue) for node in self.inputs)
+    def is_dynamic(self) -> bool:
+        return any(node.type.is_dynamic or isinstance(node.op, Queue) for node in self.inputs)
 
     def has_sizes(self, node: Node) -> bool:
         """Whether an open size is among the attributes of its op."""
-        return self.is_open and not isinstance(node.op, Constant) and bool(symbols_in(node.op))
+        return self.is_dynamic and not isinstance(node.op, Constant) and bool(symbols_in(node.op))
 
     def fitted(self, shapes: Sequence[Shape]) -> Network:
         """With the sizes that the caller's arrays give. They must be ones that it takes."""

@@ -16,7 +16,7 @@ import numpy as np
 
 from tinyconv.errors import CompilerError
 from tinyconv.ir.frozen import cached_property, frozen
-from tinyconv.ir.sizes import Size, constant_of, content, is_open, multiples, surely
+from tinyconv.ir.sizes import Size, can_prove, constant_of, content, is_dynamic, multiples
 from tinyconv.ir.tables import Listed, Ramp, Table
 
 
@@ -159,10 +159,10 @@ class Index(Arithmetic):
         return frozenset().union(*(atom.variables for atom, _ in self.terms))
 
     @cached_property
-    def is_open(self) -> bool:
+    def is_dynamic(self) -> bool:
         """Whether it depends on a size that only a call knows."""
-        return is_open(self.constant) or any(
-            is_open(factor) or _is_open(atom) for atom, factor in self.terms
+        return is_dynamic(self.constant) or any(
+            is_dynamic(factor) or _is_dynamic(atom) for atom, factor in self.terms
         )
 
     @property
@@ -217,10 +217,10 @@ class Index(Arithmetic):
         return text[3:] or str(self.constant)
 
 
-def _is_open(atom: Atom) -> bool:
+def _is_dynamic(atom: Atom) -> bool:
     if isinstance(atom, Division):
-        return atom.dividend.is_open or is_open(atom.divisor)
-    return isinstance(atom, Lookup) and (atom.position.is_open or atom.table.is_open)
+        return atom.dividend.is_dynamic or is_dynamic(atom.divisor)
+    return isinstance(atom, Lookup) and (atom.position.is_dynamic or atom.table.is_dynamic)
 
 
 IndexLike = Arithmetic | int
@@ -253,7 +253,7 @@ def _alone(atom: Atom) -> Index:
 
 def _entry(table: Table, position: Index) -> Index:
     # A position outside the table belongs to a step that a guard discards.
-    if position.terms or position.is_open or table.is_open:
+    if position.terms or position.is_dynamic or table.is_dynamic:
         return _alone(Lookup(table, position))
     return index(int(table.at(position.constant)))
 
@@ -305,7 +305,7 @@ def _divide(dividend: Index, divisor: int) -> tuple[Index, Index]:
     whole = Index(tuple((atom, times) for atom, _, times, left in parts if not left), carried)
     rest = Index(tuple((atom, factor) for atom, factor, _, left in parts if left), constant)
     low, high = rest.bounds
-    if is_open(low, high, divisor) and surely(low >= 0) and surely(high < divisor):
+    if is_dynamic(low, high, divisor) and can_prove(low >= 0) and can_prove(high < divisor):
         return whole, rest
     if low // divisor == high // divisor:
         return whole + low // divisor, rest - low // divisor * divisor
@@ -366,31 +366,31 @@ def unflatten(offset: IndexLike, shape: Sequence[int]) -> tuple[Index, ...]:
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor if is_open(divisor) else -(-dividend // divisor)
+    return (dividend + divisor - 1) // divisor if is_dynamic(divisor) else -(-dividend // divisor)
 
 
 @frozen
 class Condition:
-    """True where `margin` is not negative. Build one with a comparison."""
+    """True where `slack` is not negative. Build one with a comparison."""
 
-    margin: Index
+    slack: Index
 
     @staticmethod
-    def of(margin: Index) -> Condition:
+    def of(slack: Index) -> Condition:
         # 8*i + j < 24 is i < 3 when j < 8.
-        while digits := _digits(margin, 0):
-            margin = digits[0]
+        while digits := _digits(slack, 0):
+            slack = digits[0]
         # p // 7 < 3 is p < 21, which peeling can reason about.
-        match [term for term in margin.terms if isinstance(term[0], Division)]:
+        match [term for term in slack.terms if isinstance(term[0], Division)]:
             case [(Division(dividend, divisor, False) as quotient, 1 | -1 as sign)]:
-                others = (margin - _alone(quotient) * sign) * divisor
+                others = (slack - _alone(quotient) * sign) * divisor
                 return Condition.of(others + dividend * sign + (divisor - 1) * (sign < 0))
-        return Condition(margin)
+        return Condition(slack)
 
     @cached_property
     def decided(self) -> bool | None:
-        low, high = self.margin.bounds
-        return True if surely(low >= 0) else False if surely(high < 0) else None
+        low, high = self.slack.bounds
+        return True if can_prove(low >= 0) else False if can_prove(high < 0) else None
 
     def __bool__(self) -> bool:
         if self.decided is None:
@@ -398,14 +398,14 @@ class Condition:
         return self.decided
 
     def substitute(self, values: Mapping[Var, IndexLike]) -> Condition:
-        margin = self.margin.substitute(values)
-        return self if margin is self.margin else Condition.of(margin)
+        slack = self.slack.substitute(values)
+        return self if slack is self.slack else Condition.of(slack)
 
     def __str__(self) -> str:
-        terms = Index(self.margin.terms)
+        terms = Index(self.slack.terms)
         if terms.terms and signed(terms.terms[0][1]) < 0:
-            return f"{-terms} < {self.margin.constant + 1}"
-        return f"{terms} >= {-self.margin.constant}"
+            return f"{-terms} < {self.slack.constant + 1}"
+        return f"{terms} >= {-self.slack.constant}"
 
 
 Guard = tuple[Condition, ...]
@@ -419,19 +419,19 @@ def conjoin(conditions: Iterable[Condition]) -> Guard | None:
         if condition.decided is False:
             return None
         if condition.decided is None:
-            key = condition.margin.terms, condition.margin.constant - _slack(condition)
+            key = condition.slack.terms, condition.slack.constant - _slack(condition)
             tightest[key] = min(tightest.get(key, condition), condition, key=_slack)
     return tuple(tightest.values())
 
 
 def _slack(condition: Condition) -> int:
-    return constant_of(condition.margin.constant)
+    return constant_of(condition.slack.constant)
 
 
 def within(indices: Sequence[IndexLike], shape: Sequence[int]) -> Guard:
     """The conditions for `indices` to lie inside `shape`, less those that always hold."""
     pairs = zip(map(index, indices), shape, strict=True)
     doubtful = (
-        (i, n) for i, n in pairs if not (surely(i.bounds[0] >= 0) and surely(i.bounds[1] < n))
+        (i, n) for i, n in pairs if not (can_prove(i.bounds[0] >= 0) and can_prove(i.bounds[1] < n))
     )
     return tuple(c for i, size in doubtful for c in (i >= 0, i < size) if c.decided is not True)

@@ -28,7 +28,7 @@ from tinyconv.ir.index import (
     unflatten,
     within,
 )
-from tinyconv.ir.sizes import is_open, larger, smaller, typical
+from tinyconv.ir.sizes import is_dynamic, larger, size_hint, smaller
 
 LARGEST_TABLE = 1 << 24
 MOST_SPLITS = 4
@@ -55,10 +55,10 @@ class Inverse:
     def narrow(self) -> None:
         """Leave out the steps of a free variable that a test of it alone rejects."""
         for number in range(len(self.guard)):
-            match (margin := self.guard[number].margin).terms:
+            match (slack := self.guard[number].slack).terms:
                 case ((Var() as var, 1 | -1 as sign),) if var in self.free:
-                    first = -margin.constant if sign > 0 else 0
-                    end = var.extent if sign > 0 else smaller(var.extent, margin.constant + 1)
+                    first = -slack.constant if sign > 0 else 0
+                    end = var.extent if sign > 0 else smaller(var.extent, slack.constant + 1)
                     steps = Var(var.name, larger(end - first, 1))
                     self._assign({var: steps + first}, steps)
 
@@ -73,7 +73,7 @@ class Inverse:
     def _steps(self, position: Index) -> list[tuple[Var, int]]:
         """The free variables that move an index evenly, the longest first."""
         found = [(var, step) for var in self.free if (step := position.stride(var))]
-        return sorted(found, key=lambda pair: -typical(pair[0].extent))
+        return sorted(found, key=lambda pair: -size_hint(pair[0].extent))
 
     def _split(self) -> bool:
         """Make variables of the quotient and the remainder of one division."""
@@ -96,8 +96,8 @@ class Inverse:
         if (
             all(isinstance(atom, Var) for atom, _ in own.terms)
             or len(variables) < len(own.variables)
-            or self._gap.is_open
-            or is_open(steps := math.prod(extents(variables)), low, high)
+            or self._gap.is_dynamic
+            or is_dynamic(steps := math.prod(extents(variables)), low, high)
             or steps > LARGEST_TABLE
         ):
             return False
@@ -121,7 +121,7 @@ class Inverse:
         var, stride = steps[0]
         tap = next((other for other, step in steps if step == 1), None)
         for window, step in steps:
-            if tap and signed(step) > 1 and (window == var or typical(tap.extent - step) <= 0):
+            if tap and signed(step) > 1 and (window == var or size_hint(tap.extent - step) <= 0):
                 # Of the windows that overlap a cell, each has just one tap on it.
                 reach = window * step + tap - self._gap
                 turn = Var(f"{tap}t", ceil_div(tap.extent, step))

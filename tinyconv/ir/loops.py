@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 from tinyconv.ir.binding import map_sizes
 from tinyconv.ir.dtypes import IDENTITY, Combiner
-from tinyconv.ir.expr import ROOM, Buffer, Const, Expr, Load, loads, rewrite_indices
+from tinyconv.ir.expr import TAIL_PADDING, Buffer, Const, Expr, Load, loads, rewrite_indices
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin
-from tinyconv.ir.recipes import Data
+from tinyconv.ir.lazy_arrays import Data
 from tinyconv.ir.sizes import Size, Symbol, evaluator, largest
 from tinyconv.ir.tiling import AnyTiling
 
@@ -173,15 +173,15 @@ class Call:
 
 
 @frozen
-class Contract:
+class ShapeConstraints:
     """What a call with open sizes gives, and what must hold of that."""
 
     sizes: tuple[Symbol, ...] = ()
-    margins: tuple[int, ...] = ()  # none may be negative
+    constraints: tuple[int, ...] = ()  # none may be negative
     wanted: tuple[int, ...] = ()  # more that a back end needs among the measures
 
 
-FIXED = Contract()
+STATIC = ShapeConstraints()
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +193,7 @@ class Module:
     slots: Mapping[str, Slot]
     weight_bytes: int = 0
     value_bytes: int = 0  # the part of the arena that holds values; scratch follows it
-    contract: Contract = FIXED
+    shape_constraints: ShapeConstraints = STATIC
     queues: tuple[Queue, ...] = ()
 
     @property
@@ -225,9 +225,11 @@ class Module:
 
     def at(self, given: Sequence[int]) -> Module:
         """Its memory in a call with these sizes, in the contract's order. Statements stay open."""
-        if not self.contract.sizes:
+        if not self.shape_constraints.sizes:
             return self
-        value = evaluator({s.name: n for s, n in zip(self.contract.sizes, given, strict=False)})
+        value = evaluator(
+            {s.name: n for s, n in zip(self.shape_constraints.sizes, given, strict=False)}
+        )
         slots = {name: map_sizes(slot, value) for name, slot in self.slots.items()}
         kernels = tuple(
             replace(k, shared_bytes=value(k.shared_bytes), worker_bytes=value(k.worker_bytes))
@@ -237,13 +239,13 @@ class Module:
 
     def arena_bytes(self, workers: int) -> int:
         scratch = (kernel.shared_bytes + workers * kernel.worker_bytes for kernel in self.kernels)
-        if not self.contract.sizes:
+        if not self.shape_constraints.sizes:
             return self.value_bytes + max(scratch, default=0)
-        return self.value_bytes + largest([0, *scratch]) + ROOM
+        return self.value_bytes + largest([0, *scratch]) + TAIL_PADDING
 
     @property
     def queue_bytes(self) -> int:
-        return sum(2 * (queue.held + queue.ahead) + ROOM for queue in self.queues)
+        return sum(2 * (queue.held + queue.ahead) + TAIL_PADDING for queue in self.queues)
 
     @cached_property
     def measures(self) -> dict[int, int]:
@@ -252,13 +254,13 @@ class Module:
         The table starts with the sizes that the call gives.
         """
         wanted = [
-            *(symbol.size for symbol in self.contract.sizes),
+            *(symbol.size for symbol in self.shape_constraints.sizes),
             *(size for slot in self.arguments for size in slot.buffer.shape),
             self.queue_bytes,
             *(symbol.size for kernel in self.kernels for symbol in kernel.sizes),
             *(slot.position for slot in self.slots.values()),
             *(size for queue in self.queues for size in queue),
-            *self.contract.wanted,
+            *self.shape_constraints.wanted,
             self.value_bytes,
         ]
         found = dict.fromkeys(size for size in wanted if isinstance(size, Size))

@@ -4,8 +4,8 @@
     2 * h // 2 - h      is    0, a plain int
 
 `==` and truth compare forms: a size is not 0 or 1 unless it always is. An order that depends on the
-call gives a `Claim`, which cannot steer an `if`. Code that needs an answer asks whether it holds
-`surely`, and code that only guesses at speed asks for the `typical` value.
+call gives a `Constraint`, which cannot steer an `if`. Code that needs an answer asks
+`can_prove`, and code that only guesses at speed asks for the `size_hint`.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ class Function:
 
     @cached_property
     def typical(self) -> int:
-        return apply_function(self.name, *map(typical, self.parts))
+        return apply_function(self.name, *map(size_hint, self.parts))
 
     @cached_property
     def trials(self) -> tuple[int, ...]:
@@ -229,14 +229,14 @@ _SIZES: Any = int, Size, Integral
 
 
 @frozen
-class Claim:
-    """That `margin` is not negative, which is not so in every call as far as anyone can tell."""
+class Constraint:
+    """That `slack` is not negative, which is not so in every call as far as anyone can tell."""
 
-    margin: int
+    slack: int
 
     @property
     def can_hold(self) -> bool:
-        return max(trials(self.margin)) >= 0 or most(self.margin) >= 0
+        return max(trials(self.slack)) >= 0 or upper_bound(self.slack) >= 0
 
     def __bool__(self) -> bool:
         if self.can_hold:
@@ -244,24 +244,24 @@ class Claim:
         return False
 
     def __str__(self) -> str:
-        return f"{self.margin - (rest := constant_of(self.margin))} >= {-rest}"
+        return f"{self.slack - (rest := constant_of(self.slack))} >= {-rest}"
 
 
-def claim(margin: int) -> Any:
-    if not isinstance(margin, Size):
-        return margin >= 0
-    return (min(margin.trials) >= 0 and least(margin) >= 0) or Claim(margin)
+def claim(slack: int) -> Any:
+    if not isinstance(slack, Size):
+        return slack >= 0
+    return (min(slack.trials) >= 0 and least(slack) >= 0) or Constraint(slack)
 
 
-def surely(answer: object) -> bool:
-    return not isinstance(answer, Claim) and bool(answer)
+def can_prove(answer: object) -> bool:
+    return not isinstance(answer, Constraint) and bool(answer)
 
 
-def is_open(*sizes: object) -> bool:
+def is_dynamic(*sizes: object) -> bool:
     return Size in map(type, sizes)
 
 
-def typical(size: int) -> int:
+def size_hint(size: int) -> int:
     return size.typical if isinstance(size, Size) else size
 
 
@@ -352,16 +352,16 @@ def _floor(dividend: int, divisor: int) -> int:
             case (Function("//", (inner, int(by))) as atom,), 1:
                 return whole + _floor(inner + (rest - atom.size) * by, by * divisor)
     is_steady = len({trial // divisor for trial in trials(rest)}) == 1
-    if is_steady and least(rest) // divisor == most(rest) // divisor:
+    if is_steady and least(rest) // divisor == upper_bound(rest) // divisor:
         return whole + least(rest) // divisor
     return whole + Function("//", (rest, divisor)).size
 
 
 def _extreme(name: Literal["min", "max"], first: int, second: int) -> int:
     for low, high in ((first, second), (second, first)):
-        if surely(low <= high):
+        if can_prove(low <= high):
             return low if name == "min" else high
-    first, second = sorted((first, second), key=lambda size: (not is_open(size), str(size)))
+    first, second = sorted((first, second), key=lambda size: (not is_dynamic(size), str(size)))
     return Function(name, (first, second)).size
 
 
@@ -380,8 +380,8 @@ def distance(first: int, second: int) -> int:
 def largest(sizes: Iterable[int]) -> int:
     """`larger`, with no time spent on proving any away."""
     found = dict.fromkeys(sizes)
-    fixed = [size for size in found if not is_open(size)]
-    kept = [*filter(is_open, found), *([max(fixed)] if fixed else [])]
+    fixed = [size for size in found if not is_dynamic(size)]
+    kept = [*filter(is_dynamic, found), *([max(fixed)] if fixed else [])]
     while len(kept) > 1:  # in pairs, since a long chain would be too deep to walk
         pairs = zip(kept[::2], kept[1::2], strict=False)
         kept = [Function("max", pair).size for pair in pairs] + kept[len(kept) // 2 * 2 :]
@@ -400,7 +400,7 @@ def scaled(size: int, factor: float, dtype: Literal["float32", "float64"]) -> in
 
 def apply_function(name: Any, first: int, second: Any) -> int:
     if name == "//":
-        divisor: int = second if is_open(second) else max(second, 1)
+        divisor: int = second if is_dynamic(second) else max(second, 1)
         return first // divisor
     if name not in ("min", "max"):
         return scaled(first, second, name)
@@ -434,23 +434,23 @@ def evaluator(given: Mapping[str, int]) -> Callable[[int], int]:
 
 
 def least(size: int) -> int:
-    return -most(-size)
+    return -upper_bound(-size)
 
 
-def most(size: int) -> int:
+def upper_bound(size: int) -> int:
     return _most(size.varying) + constant_of(size) if isinstance(size, Size) else size
 
 
 def room_for(size: int) -> int:
     """The most that it can be if that is a modest number, and else itself."""
-    return most(size) if most(size) <= LARGE else size
+    return upper_bound(size) if upper_bound(size) <= LARGE else size
 
 
 @lru_cache(maxsize=1 << 12)
 def _range(atom: Atom) -> tuple[int, int]:
     if isinstance(atom, Symbol):
-        return atom.least, _lowest(map(most, atom.limits), max(atom.trials))
-    first, second = ((least(part), most(part)) for part in atom.parts)
+        return atom.least, _lowest(map(upper_bound, atom.limits), max(atom.trials))
+    first, second = ((least(part), upper_bound(part)) for part in atom.parts)
     corners = [apply_function(atom.name, a, b) for a in first for b in second]
     return min(corners), max(corners)
 
@@ -474,14 +474,14 @@ def _upper_bounds(size: Size) -> Iterator[int]:
     terms = [(_without(product, (atom,)), product, f) for product, f in size.terms]
     factor = _sum((others, f) for others, _, f in terms if others is not None)
     rest = _sum((product, f) for others, product, f in terms if others is None)
-    low, high = least(factor), most(factor)
+    low, high = least(factor), upper_bound(factor)
     is_monotonic = not (low < 0 < high or (isinstance(factor, Size) and atom in factor.atoms))
     match atom if is_monotonic else None:
         case Symbol(_, _, lowest, limits):
-            yield from (most(factor * x + rest) for x in (limits if high > 0 else [lowest]))
+            yield from (upper_bound(factor * x + rest) for x in (limits if high > 0 else [lowest]))
         case Function("//", (dividend, int(by))):
-            yield most(factor * (dividend - (by - 1) * (high <= 0)) + rest * by) // by
+            yield upper_bound(factor * (dividend - (by - 1) * (high <= 0)) + rest * by) // by
         case Function("min" | "max" as name, parts):
             either = min if (name == "min") == (high > 0) else max
-            yield either(most(factor * part + rest) for part in parts)
-    yield most(rest) + max(a * f for a in _range(atom) for f in (low, high))
+            yield either(upper_bound(factor * part + rest) for part in parts)
+    yield upper_bound(rest) + max(a * f for a in _range(atom) for f in (low, high))

@@ -13,7 +13,7 @@ from typing import Any
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node, Output, make_node
-from tinyconv.ir.ops.base import Derived
+from tinyconv.ir.ops.base import LazyConstant
 from tinyconv.ir.sizes import Function, Size, Symbol, apply_function
 from tinyconv.ir.tables import Ratio
 from tinyconv.ir.types import Layout, Span, TensorType
@@ -75,7 +75,7 @@ def _store_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:
             "dtype": op.type.dtype,
             "order": op.type.layout.order,
         }
-    op = ops.Constant(op.array) if isinstance(op, Derived) else op
+    op = ops.Constant(op.array) if isinstance(op, LazyConstant) else op
     kind = type(op)  # a class of the user's own is pickled by reference
     if not op.is_built_in and vars(op).keys() - {field.name for field in fields(op)}:
         return op, {}  # it is no dataclass

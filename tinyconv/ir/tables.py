@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinyconv.ir.frozen import cached_property, frozen
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 
 
 @frozen
@@ -28,11 +28,11 @@ class Ratio:
 def ratio(
     numerator: int, denominator: int, dtype: Literal["float32", "float64"] = "float64"
 ) -> float | Ratio:
-    if not is_open(numerator, denominator):
+    if not is_dynamic(numerator, denominator):
         return float(np.array(numerator / max(denominator, 1), dtype))
-    if not is_open(up := denominator // numerator) and up * numerator == denominator:
+    if not is_dynamic(up := denominator // numerator) and up * numerator == denominator:
         return ratio(1, up, dtype)
-    if not is_open(down := numerator // denominator) and down * denominator == numerator:
+    if not is_dynamic(down := numerator // denominator) and down * denominator == numerator:
         return float(down)
     return Ratio(numerator, denominator, dtype)
 
@@ -60,7 +60,7 @@ class Listed:
     entries: NDArray[np.int64] = field(compare=False, repr=False)
     digest: str
 
-    is_open = False
+    is_dynamic = False
 
     @staticmethod
     def of(entries: Any) -> Listed:
@@ -90,8 +90,8 @@ class Ramp:
     bounds: tuple[int, int]
 
     @property
-    def is_open(self) -> bool:
-        return is_open(*self.bounds) or has_ratios(self.steps)
+    def is_dynamic(self) -> bool:
+        return is_dynamic(*self.bounds) or has_ratios(self.steps)
 
     def at(self, positions: Any) -> Any:
         return np.clip(np.floor(follow(self.steps, positions)), *self.bounds).astype(np.int64)

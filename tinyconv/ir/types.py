@@ -13,7 +13,7 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, IndexLike, ceil_div, index
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 
 Shape = tuple[int, ...]
 
@@ -35,7 +35,7 @@ Cells = range | Span
 
 
 def span(start: int, step: int, count: int) -> Cells:
-    if is_open(start, count):
+    if is_dynamic(start, count):
         return Span(start, step, count)
     return range(start, start + step * count, step)
 
@@ -120,7 +120,7 @@ class TensorType:
     layout: Layout
     storage: Narrow | None = None  # as for a `Buffer`
     aligned: bool = False  # likewise
-    roomy: bool = False  # likewise
+    tail_padded: bool = False  # likewise
 
     def __post_init__(self) -> None:
         teach_numpy(self.dtype)
@@ -134,8 +134,8 @@ class TensorType:
         return math.prod(self.shape)
 
     @property
-    def is_open(self) -> bool:
-        return is_open(*self.shape)
+    def is_dynamic(self) -> bool:
+        return is_dynamic(*self.shape)
 
     @property
     def bytes(self) -> int:
@@ -149,11 +149,16 @@ class TensorType:
         """The buffer that loop nests index."""
         shape = self.layout.shape(self.shape)
         return Buffer(
-            name, shape, self.dtype, storage=self.storage, aligned=self.aligned, roomy=self.roomy
+            name,
+            shape,
+            self.dtype,
+            storage=self.storage,
+            aligned=self.aligned,
+            tail_padded=self.tail_padded,
         )
 
     def __str__(self) -> str:
         text = f"{FORMATS[self.dtype].short}[{', '.join(map(str, self.shape))}]"
         text += f" as {self.storage}" * bool(self.storage) + " aligned" * self.aligned
-        text += " roomy" * self.roomy
+        text += " tail_padded" * self.tail_padded
         return text if self.layout == Layout.plain(len(self.shape)) else f"{text} {self.layout}"

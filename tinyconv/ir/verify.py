@@ -150,7 +150,7 @@ def verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) -
 
 def _verify_guard(guard: Guard, loops: frozenset[Var]) -> None:
     for condition in guard:
-        _check(condition.margin.variables <= loops, "a guard uses a variable outside its loop")
+        _check(condition.slack.variables <= loops, "a guard uses a variable outside its loop")
 
 
 def verify_expr(expr: Expr, buffers: frozenset[Buffer], loops: frozenset[Var]) -> None:

@@ -9,7 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from tinyconv.ir import ops
-from tinyconv.ir.binding import at_typical
+from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.target import Cpu, Target
@@ -111,10 +111,10 @@ class Layer(NamedTuple):
     @staticmethod
     def of(network: Network, node: Node) -> Layer:
         types = (operand.type for operand in network.operands(node)[:2])
-        x, weight = (TensorType.plain(at_typical(type_.shape), type_.dtype) for type_ in types)
+        x, weight = (TensorType.plain(at_size_hints(type_.shape), type_.dtype) for type_ in types)
         source, shape = network[node.inputs[0]], node.type.shape
-        if isinstance(node.op, ops.Conv) and 0 in at_typical(shape):  # a phase, at other sizes
-            lacking = zip(x.shape[2:], at_typical(shape[2:]), node.op.stride, strict=True)
+        if isinstance(node.op, ops.Conv) and 0 in at_size_hints(shape):  # a phase, at other sizes
+            lacking = zip(x.shape[2:], at_size_hints(shape[2:]), node.op.stride, strict=True)
             cells = (size + stride * (not made) for size, made, stride in lacking)
             x = TensorType.plain((*x.shape[:2], *cells), x.dtype)
         binding = network.bindings[node.inputs[1]]

@@ -16,7 +16,7 @@ import numpy as np
 
 from tinyconv.cache import remembered
 from tinyconv.ir import ops
-from tinyconv.ir.binding import at_typical
+from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.graph import Binding, Network, Node, Output, make_node
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.types import Shape
@@ -109,7 +109,7 @@ def _choose(op: Convolution, layer: Layer, setting: Setting) -> Convolution:
 
 def ranked_algorithms(network: Network, node: Node, setting: Setting) -> dict[str, Convolution]:
     """By title, the cheapest first."""
-    op, layer = at_typical(node.op), Layer.of(network, node)
+    op, layer = at_size_hints(node.op), Layer.of(network, node)
     assert isinstance(op, Convolution)
     ranked = sorted(candidates_for(op, layer, setting), key=lambda c: _cycles(c, layer, setting))
     return {_title(own, layer.weight_shape(own)): own for own in ranked}
@@ -125,7 +125,7 @@ def choose_algorithms(
         if not (isinstance(node.op, kind) and isinstance(node.op, Convolution)):
             return node
         # It is chosen for the typical sizes, and any algorithm serves all the others too.
-        chosen = _choose(at_typical(node.op), layer := Layer.of(network, node), setting)
+        chosen = _choose(at_size_hints(node.op), layer := Layer.of(network, node), setting)
         if (title := wanted.get(node.name)) and not node.algorithm:  # it is no phase of another
             chosen = among(ranked_algorithms(network, node, setting), title, node.name) or chosen
         titles = filter(None, [node.algorithm, _title(chosen, layer.weight_shape(chosen))])
@@ -160,7 +160,7 @@ def _title(op: Convolution, weight: Shape) -> str:
 
 def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
     """What `choose_algorithms` does with a node, priced again."""
-    op, layer = at_typical(node.op), Layer.of(network, node)
+    op, layer = at_size_hints(node.op), Layer.of(network, node)
     assert isinstance(op, Convolution)
     weight, winner = layer.weight_shape(op), _choose(op, layer, setting)
     candidates = list(candidates_for(op, layer, setting))

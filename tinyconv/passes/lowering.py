@@ -34,23 +34,23 @@ from tinyconv.ir.expr import (
 from tinyconv.ir.formula import Axes, tensor_axes
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, conjoin, index, within
+from tinyconv.ir.lazy_arrays import as_stored
 from tinyconv.ir.loops import (
-    FIXED,
+    STATIC,
     Allocate,
     Body,
     Call,
-    Contract,
     For,
     Kernel,
     Module,
     Plan,
     Queue,
+    ShapeConstraints,
     Slot,
     Store,
     stores,
 )
 from tinyconv.ir.names import Namer
-from tinyconv.ir.recipes import as_stored
 from tinyconv.ir.sizes import largest
 from tinyconv.passes.graph.fusion import (
     is_inlined,
@@ -143,7 +143,7 @@ class _KernelLowering:
 
     def parts(self, node: Node) -> Iterator[_Part]:
         start = self.start_of_chain(node)
-        if start is None or not isinstance(start.op, ops.Assemble):
+        if start is None or not isinstance(start.op, ops.InsertSlices):
             axes = self.network.formula(start).axes if start else tensor_axes(node.type.shape)
             yield _Part(axes, tuple(map(index, axes)), (), self.element(node, axes, {}))
             return
@@ -282,7 +282,7 @@ def _kernel_name(main: Node) -> str:
         del parts[0]
 
 
-def lower_to_loops(network: Network, contract: Contract = FIXED) -> Module:
+def lower_to_loops(network: Network, shape_constraints: ShapeConstraints = STATIC) -> Module:
     kernels: dict[object, Kernel] = {}
     calls = []
     for result, members in network.kernels.items():
@@ -300,11 +300,17 @@ def lower_to_loops(network: Network, contract: Contract = FIXED) -> Module:
             name = f"{_kernel_name(sums[0] if sums else members[-1])}_{len(kernels)}"
             algorithm = ", ".join(dict.fromkeys(node.algorithm for node in sums if node.algorithm))
             kernel = replace(lower_kernel(network, members, name), algorithm=algorithm)
-            sizes = symbols_in(kernel) if network.is_open else ()
+            sizes = symbols_in(kernel) if network.is_dynamic else ()
             kernels[key] = replace(kernel, sizes=tuple(sizes))
         layers = tuple(dict.fromkeys(layer for node in members for layer in node.layers))
         calls.append(Call(kernels[key].name, arguments, layers, len(results)))
     used = {name for call in calls for name in call.arguments}
     queued, queues = _queues(network)
     slots = _slots(network, used, queued)
-    return Module(tuple(kernels.values()), tuple(calls), slots, contract=contract, queues=queues)
+    return Module(
+        tuple(kernels.values()),
+        tuple(calls),
+        slots,
+        shape_constraints=shape_constraints,
+        queues=queues,
+    )

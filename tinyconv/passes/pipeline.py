@@ -8,7 +8,7 @@ from functools import partial
 
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import FIXED, Contract
+from tinyconv.ir.loops import STATIC, ShapeConstraints
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.tiling import Steps
 from tinyconv.passes.algorithms.borders import trim_borders
@@ -102,7 +102,9 @@ def _fuse_rows(network: Network, target: Target, layout: str) -> Network:
     return fuse_rows(join_nested(network), foresee, tiling_of, fits, gpu_rows.SHORTEST_LONE_ROW)
 
 
-def _for_cpu(cpu: Cpu, layout: str, contract: Contract, tilings: Mapping[str, str]) -> list[Pass]:
+def _for_cpu(
+    cpu: Cpu, layout: str, shape_constraints: ShapeConstraints, tilings: Mapping[str, str]
+) -> list[Pass]:
     return [
         ("fuse_rows", partial(_fuse_rows, target=cpu, layout=layout)),
         ("fuse_epilogues", fuse_epilogues),
@@ -115,7 +117,7 @@ def _for_cpu(cpu: Cpu, layout: str, contract: Contract, tilings: Mapping[str, st
         ("pack_weights", pack_weights),
         ("fuse_gathers", partial(fuse_gathers, into_rows=False)),
         ("align_channels", align_channels),
-        ("lower_to_loops", partial(lower_to_loops, contract=contract)),
+        ("lower_to_loops", partial(lower_to_loops, shape_constraints=shape_constraints)),
         ("tile", EachKernel(tile, cpu=cpu)),
         ("unroll", EachKernel(unroll, cpu=cpu)),
         ("prefetch", EachKernel(prefetch, cpu=cpu)),
@@ -126,7 +128,9 @@ def _for_cpu(cpu: Cpu, layout: str, contract: Contract, tilings: Mapping[str, st
     ]
 
 
-def _for_gpu(gpu: Gpu, layout: str, contract: Contract, tilings: Mapping[str, str]) -> list[Pass]:
+def _for_gpu(
+    gpu: Gpu, layout: str, shape_constraints: ShapeConstraints, tilings: Mapping[str, str]
+) -> list[Pass]:
     return [
         ("fuse_rows", partial(_fuse_rows, target=gpu, layout=layout)),
         ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
@@ -136,7 +140,7 @@ def _for_gpu(gpu: Gpu, layout: str, contract: Contract, tilings: Mapping[str, st
         ("assign_layout", partial(assign_layout, target=gpu, option=layout)),
         ("fuse_gathers", fuse_gathers),
         ("narrow_values", partial(narrow_values, gpu=gpu)),
-        ("lower_to_loops", partial(lower_to_loops, contract=contract)),
+        ("lower_to_loops", partial(lower_to_loops, shape_constraints=shape_constraints)),
         ("tile", EachKernel(tile_for_gpu, gpu=gpu)),
         ("vectorize", EachKernel(vectorize_accesses)),
         ("hoist_guards", EachKernel(hoist_guards)),
@@ -146,8 +150,10 @@ def _for_gpu(gpu: Gpu, layout: str, contract: Contract, tilings: Mapping[str, st
 
 
 def built_in_passes(
-    setting: Setting, contract: Contract = FIXED, decisions: tuple[Decision, ...] = ()
+    setting: Setting,
+    shape_constraints: ShapeConstraints = STATIC,
+    decisions: tuple[Decision, ...] = (),
 ) -> list[Pass]:
-    target, own = setting.target, (setting.layout, contract, decided(decisions, "tiling"))
+    target, own = setting.target, (setting.layout, shape_constraints, decided(decisions, "tiling"))
     rest = _for_cpu(target, *own) if isinstance(target, Cpu) else _for_gpu(target, *own)
     return with_weights(target) + _to_contractions(setting, decisions) + rest

@@ -47,10 +47,12 @@ from tinyconv.program.loops import LoopProgram
 from tinyconv.program.stream import Stream as Stream
 from tinyconv.program.writes import before_writes, check_writable, write_back
 from tinyconv.runtime.backend import Backend as Backend
-from tinyconv.tools import listings, profiling, stages
-from tinyconv.tools.display import Line, Listing, Table, render, scaled, wrapped
-from tinyconv.tools.report import Report, write_report
-from tinyconv.tools.scheduling import planned_schedule
+from tinyconv.tools.analysis import profiling
+from tinyconv.tools.checking import stages
+from tinyconv.tools.display import listings
+from tinyconv.tools.display.results import Line, Listing, Table, render, scaled, wrapped
+from tinyconv.tools.report.page import Report, write_report
+from tinyconv.tools.transforms.scheduling import planned_schedule
 
 
 @overload
@@ -192,11 +194,11 @@ class Program(Compiled):
 
     @cached_property
     def _result_shapes(self) -> Callable[..., list[Shape]]:
-        sizing, ports = self.sizing, self.outputs
+        shape_function, ports = self.shape_function, self.outputs
 
         @lru_cache
         def shapes_for(*shapes: Shape) -> list[Shape]:
-            sizing.check(sizes := sizing.read(shapes))
+            shape_function.check(sizes := shape_function.read(shapes))
             return [bind(port.sizes, sizes) for port in ports]
 
         return shapes_for

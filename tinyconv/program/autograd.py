@@ -22,7 +22,7 @@ from tinyconv.frontends.builder.graph import Graph, Port
 from tinyconv.ir.arrays import exactly, to_tensor
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.passes.gradients import upstream, varying
-from tinyconv.tools.gradients import grad
+from tinyconv.tools.transforms.gradients import grad
 
 Places = tuple[int, ...]
 Backward = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]

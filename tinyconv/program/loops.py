@@ -27,7 +27,7 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
-from tinyconv.ir.sizes import is_open, larger, smaller
+from tinyconv.ir.sizes import is_dynamic, larger, smaller
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.ir.types import Layout
 from tinyconv.ir.verify import verify
@@ -57,7 +57,11 @@ def _check_limits(module: Module, cpu: Cpu | None) -> None:
     for kernel in module.kernels:
         own = (s.buffer for s in walk(kernel.body) if isinstance(s, Allocate))
         held = sum(buffer.bytes for buffer in own if buffer.scope == "register")
-        if is_open(held) or held > MOST_REGISTER_BYTES or sum(_copies(kernel.body)) > MOST_COPIES:
+        if (
+            is_dynamic(held)
+            or held > MOST_REGISTER_BYTES
+            or sum(_copies(kernel.body)) > MOST_COPIES
+        ):
             raise LimitError(
                 f"{kernel.name} has over {MOST_REGISTER_BYTES:,} bytes in registers, or unrolls "
                 f"to over {MOST_COPIES:,} statements"
@@ -75,8 +79,8 @@ def _check_limits(module: Module, cpu: Cpu | None) -> None:
     for name, slot in module.slots.items():
         if slot.space == "weights" and slot.data is None:
             raise GraphError(f"the text only names {name!r}; give it to tc.parse(constants=...)")
-        if slot.buffer.roomy and slot.space != "arena":
-            raise GraphError(f"{name!r} is roomy, which only a value in the arena can be")
+        if slot.buffer.tail_padded and slot.space != "arena":
+            raise GraphError(f"{name!r} is tail_padded, which only a value in the arena can be")
 
 
 def _within_limits(body: Body) -> Body:
@@ -137,7 +141,7 @@ class LoopProgram:
             raise InputError(f"got {len(arrays)} arrays, but it takes {len(self.inputs)}")
         given = list(map(real_input, arrays, self.inputs))
         for x, port in zip(given, self.inputs, strict=True):
-            fixed = (a == b for a, b in zip(x.shape, port.sizes, strict=False) if not is_open(b))
+            fixed = (a == b for a, b in zip(x.shape, port.sizes, strict=False) if not is_dynamic(b))
             if x.ndim != len(port.sizes) or not all(fixed):
                 raise InputError(f"input {port.name!r} has shape {x.shape}, not {port.sizes}")
         sources = [arrays[place] for place in tracked_inputs(arrays, self.inputs)]

@@ -11,19 +11,19 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tinyconv.compiler.core import dense, input_on_device, real_input
-from tinyconv.compiler.sizing import format_sizes
+from tinyconv.compiler.shape_function import format_sizes
 from tinyconv.compiler.streams import Chunked
 from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends.builder.graph import Port
 from tinyconv.ir.binding import bind
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.types import Shape
 from tinyconv.program.autograd import tracked_inputs, without_backward
 from tinyconv.program.writes import check_writable, write_back
 from tinyconv.runtime.backend import Push
 from tinyconv.runtime.cpu.sizes import REMEMBERED_SIZES
-from tinyconv.tools import listings
-from tinyconv.tools.display import Listing
+from tinyconv.tools.display import listings
+from tinyconv.tools.display.results import Listing
 
 
 class Stream:
@@ -31,8 +31,8 @@ class Stream:
 
     def __init__(self, chunked: Chunked) -> None:
         self._chunked, self._program, self.axis = chunked, chunked.program, chunked.time
-        sizing = self._program.sizing
-        self._read = lru_cache(REMEMBERED_SIZES)(lambda *shapes: sizing.read(shapes))
+        shape_function = self._program.shape_function
+        self._read = lru_cache(REMEMBERED_SIZES)(lambda *shapes: shape_function.read(shapes))
         self._push: Push | None = None  # made on first use, since the target may not run here
         self._convert = input_on_device if self._program.backend.on_device else real_input
         self.reset()
@@ -67,7 +67,7 @@ class Stream:
     def flush(self) -> Any:
         """The rest of the output. The stream is then ready for a new signal."""
         program = self._program
-        given, sizes = self._latest or (program.sample_inputs(), program.sizing.typical)
+        given, sizes = self._latest or (program.sample_inputs(), program.shape_function.typical)
         if self.axis:
             ending = self._ending or list(map(self._for_flush, given, program.inputs))
             results = without_backward(self._run(ending, last=True), self._sources, "a stream")
@@ -82,7 +82,7 @@ class Stream:
 
     def export(self, folder: str | os.PathLike[str], name: str = "model") -> tuple[Path, Path]:
         """Write NAME.o and NAME.h, in which a context is one stream."""
-        sizes = {symbol.name: symbol for symbol in self._program.module.contract.sizes}
+        sizes = {symbol.name: symbol for symbol in self._program.module.shape_constraints.sizes}
         return self._program.write_library(Path(folder), name, sizes[self.axis] if self.axis else 1)
 
     def __reduce__(self) -> NoReturn:
@@ -107,7 +107,7 @@ class Stream:
         try:
             results = self._push(map(dense, arrays, ports), (*sizes.values(), self._past, last))
         except InputError:
-            self._program.sizing.check(sizes | ({axis: self._past + steps} if axis else {}))
+            self._program.shape_function.check(sizes | ({axis: self._past + steps} if axis else {}))
             raise
         self._past, self._latest = self._past + steps, (given, sizes)
         if axis and not last:
@@ -123,5 +123,5 @@ class Stream:
 def _nothing(port: Port, sizes: dict[str, int]) -> Shape:
     """The shape of no output: its last open axis is empty, or else its last."""
     shape = list(bind(port.sizes, sizes)) or [0]
-    shape[max((a for a, size in enumerate(port.sizes) if a and is_open(size)), default=-1)] = 0
+    shape[max((a for a, size in enumerate(port.sizes) if a and is_dynamic(size)), default=-1)] = 0
     return tuple(shape)

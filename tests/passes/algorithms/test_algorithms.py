@@ -77,9 +77,9 @@ def test_conv_transpose_multiply_adds(algorithm, rng):
     ("algorithm", "ops"),
     [
         ("zero_insert", ["spread", "pad", "direct"]),
-        ("gemm_col2im", ["direct", "col2im", "assemble"]),
-        ("direct", ["direct", "assemble"]),
-        ("subpixel", ["direct", "assemble"]),
+        ("gemm_col2im", ["direct", "col2im", "insert_slices"]),
+        ("direct", ["direct", "insert_slices"]),
+        ("subpixel", ["direct", "insert_slices"]),
     ],
 )
 def test_a_named_algorithm_is_used(algorithm, ops, rng):

@@ -13,7 +13,7 @@ from tinyconv.ir.index import within
 from tinyconv.ir.loops import Allocate, For, If, Kernel, stores, walk
 from tinyconv.ir.text.printing import format_kernel
 from tinyconv.passes.loop import (
-    accumulate_locally,
+    cache_write,
     collapse,
     compute_at,
     compute_in_step,
@@ -65,7 +65,7 @@ def test_fused_winograd_from_the_transforms(rng):
         k = split(k, "sum.o", 8, "sum.vector")
         k = reorder(k, ["sum.c", "sum.w", "sum.vector", "sum.o"])
         k = marked(k, unrolled="sum.w sum.vector", vector="sum.o", parallel="y.band")
-        k = accumulate_locally(k, "sum.c", "registers")
+        k = cache_write(k, "sum.c", "registers")
         k = marked(k, unrolled="spectrum.ph spectrum.w spectrum_1.ph spectrum_1.pw y.uh y.uw")
         k = marked(k, unrolled="tiles.uh tiles.pw tiles_1.uh tiles_1.uw")
         return marked(k, vector="spectrum.c spectrum_1.c tiles.o tiles_1.o y.o")
@@ -108,9 +108,7 @@ def test_expand_depthwise_project_band_by_band(rng):
     for stage, over in [("expanded", ["c"]), ("filtered", ["kh", "kw"])]:
         k = split(k, f"{stage}.o", 8, f"{stage}.vector")
         k = reorder(k, [f"{stage}.{axis}" for axis in (*over, "o")])
-        k = accumulate_locally(
-            mark(k, f"{stage}.o", "vector"), f"{stage}.{over[0]}", f"{stage}_sum"
-        )
+        k = cache_write(mark(k, f"{stage}.o", "vector"), f"{stage}.{over[0]}", f"{stage}_sum")
     k = split(collapse(k, ["y.h", "y.w"], "y.pixel"), "y.pixel", 5, "y.tile")
     k = compute_in_step(
         marked(k, unrolled="y.pixel", vector="y.o", parallel="y.band"), "projected", "y.tile"
@@ -153,7 +151,7 @@ def test_gemm_staged_through_block_shared_scratch(rng):
     k = split(k, "sum.k", 8, "sum.slab")
     k = reorder(k, [f"sum.{axis}" for axis in ("slab", "thread_i", "thread_j", "k", "i", "j")])
     k = compute_at(compute_at(k, "b_copy", "sum.slab", "shared"), "a_copy", "sum.slab", "shared")
-    k = accumulate_locally(marked(k, unrolled="sum.i", vector="sum.j"), "sum.k", "registers")
+    k = cache_write(marked(k, unrolled="sum.i", vector="sum.j"), "sum.k", "registers")
     k = marked(k, block="c.block_i c.block_j", thread="sum.thread_i sum.thread_j a_copy.i b_copy.j")
 
     declared = [s.buffer for s in find_loop(k, "sum.slab").body if isinstance(s, Allocate)]
@@ -175,7 +173,7 @@ def test_gemm_staged_through_block_shared_scratch(rng):
         (lambda k: compute_at(k, "a_copy", "c.i"), "also read outside"),
         (lambda k: compute_at(k, "sum", "sum.i"), "outside its own nest"),
         (lambda k: compute_in_step(split(k, "sum.i", 2, "sum.pair"), "sum", "c.i"), "plain axes"),
-        (lambda k: accumulate_locally(k, "c.j", "local"), "not part of a reduction"),
+        (lambda k: cache_write(k, "c.j", "local"), "not part of a reduction"),
     ],
 )
 def test_wrong_schedules_are_refused(attempt, reason):

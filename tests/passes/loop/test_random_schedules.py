@@ -53,7 +53,7 @@ def random_step(kernel, choose, name):
         (loop.compute_at, buffer, target),
         (loop.compute_at, buffer, target),
         (loop.compute_in_step, buffer, chain[-2] if len(chain) > 1 else target),
-        (loop.accumulate_locally, target, name),
+        (loop.cache_write, target, name),
         (loop.mark, target, "parallel"),
     ])  # fmt: skip
 

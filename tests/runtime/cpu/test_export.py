@@ -17,7 +17,7 @@ import tinyconv as tc
 from tests.helpers import as_tensors, assert_close, fewer_examples, graph_of, layers, slow_except
 from tests.test_random_networks import random_network
 from tinyconv.runtime.cpu.host import is_runnable, resolve_cpu
-from tinyconv.tools.reference import run_with_torch
+from tinyconv.tools.reference.graphs import run_with_torch
 
 # For each `arch`: a C compiler, and what runs its programs.
 TOOLS = {None: ("cc", []), "aarch64": ("aarch64-linux-gnu-gcc", ["qemu-aarch64"])}

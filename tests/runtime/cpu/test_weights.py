@@ -8,7 +8,7 @@ import pytest
 import tinyconv as tc
 from benchmarks.networks import NETWORKS, build
 from tests.helpers import ALGORITHMS, graph_of, slow_except
-from tinyconv.ir.recipes import computed
+from tinyconv.ir.lazy_arrays import computed
 from tinyconv.runtime.cpu import weights
 
 

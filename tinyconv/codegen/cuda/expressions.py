@@ -37,7 +37,17 @@ from tinyconv.ir.index import (
     signed,
 )
 from tinyconv.ir.loops import BAD_INDEX
-from tinyconv.ir.sizes import LARGE, Function, Size, Symbol, is_open, larger, largest, least, surely
+from tinyconv.ir.sizes import (
+    LARGE,
+    Function,
+    Size,
+    Symbol,
+    can_prove,
+    is_dynamic,
+    larger,
+    largest,
+    least,
+)
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 from tinyconv.ir.target import ACCESS_BYTES, BANKS_BYTES, WARP
 
@@ -131,8 +141,8 @@ class Expressions:
         return home.integers[text]
 
     def is_long(self, magnitude: int) -> bool:
-        self.magnitudes.update(filter(is_open, [magnitude]))
-        return not is_open(magnitude) and magnitude > LARGEST_INT
+        self.magnitudes.update(filter(is_dynamic, [magnitude]))
+        return not is_dynamic(magnitude) and magnitude > LARGEST_INT
 
     def size(self, size: int) -> str:
         """A number or a name."""
@@ -166,7 +176,7 @@ class Expressions:
             return home.variables[atom]
         if isinstance(atom, Lookup):
             text = self._entry(atom.table, self.index(atom.position))
-        elif is_open(lowest := atom.dividend.bounds[0]) and least(lowest) < -LARGE:
+        elif is_dynamic(lowest := atom.dividend.bounds[0]) and least(lowest) < -LARGE:
             function = "floor_remainder" if atom.remainder else "floor_divide"
             text = f"{function}({self.index(atom.dividend)}, {self.size(atom.divisor)})"
         else:
@@ -211,7 +221,7 @@ class Expressions:
         return text[3:] if text[1] == "+" else f"-{text[3:]}"
 
     def _condition(self, condition: Condition) -> str:
-        terms, constant = Index(condition.margin.terms), condition.margin.constant
+        terms, constant = Index(condition.slack.terms), condition.slack.constant
         if terms.terms and signed(terms.terms[0][1]) < 0:
             return f"{self.index(-terms)} < {self.size(constant + 1)}"
         return f"{self.index(terms)} >= {self.size(-constant)}"
@@ -221,7 +231,7 @@ class Expressions:
 
     def _subscript(self, index: Index, last: int) -> str:
         low, high = index.bounds
-        if self.kernel_number is None or (surely(low >= 0) and surely(high <= last)):
+        if self.kernel_number is None or (can_prove(low >= 0) and can_prove(high <= last)):
             return f"[{self.index(index)}]"
         return f"[checked({self.index(index)}, {self.size(last)}, status, {self.kernel_number})]"
 

@@ -255,10 +255,10 @@ class FunctionWriter(Expressions):
 def _wrapped(line: str) -> str:
     """Breaks between conditions and operands, and never inside an index."""
     first, *pieces = re.split(r"(?<=&& )|(?<=, )|(?= \? | : )|(?<=[])] [-+*/=] )|(?<=\+= )", line)
-    lines, margin = [first], line[: len(line) - len(line.lstrip())] + 2 * INDENT
+    lines, slack = [first], line[: len(line) - len(line.lstrip())] + 2 * INDENT
     for piece in pieces:
         if len(lines[-1] + piece) > WIDTH or (piece.startswith(" ? ") and len(line) > WIDTH):
-            lines.append(margin + piece.lstrip())
+            lines.append(slack + piece.lstrip())
         else:
             lines[-1] += piece
     return "\n".join(map(str.rstrip, lines))

@@ -11,7 +11,7 @@ from tinyconv.errors import CompilerError, LimitError
 from tinyconv.ir.dtypes import FLOATS, HALVES
 from tinyconv.ir.expr import Buffer, rounds, subexpressions
 from tinyconv.ir.loops import For, Kernel, Module, stores
-from tinyconv.ir.sizes import largest, surely, typical
+from tinyconv.ir.sizes import can_prove, largest, size_hint
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.target import MOST_BLOCKS
 
@@ -42,7 +42,7 @@ def _block_loops(kernel: Kernel) -> dict[str, For]:
     for number, loop in enumerate(kernel.body):
         if not isinstance(loop, For) or loop.kind != "block":
             raise CompilerError(f"{kernel.name} has work outside a loop over blocks")
-        if surely(grid_size(loop) > MOST_BLOCKS):
+        if can_prove(grid_size(loop) > MOST_BLOCKS):
             raise LimitError(f"{kernel.name} needs more than {MOST_BLOCKS} blocks; split the input")
         loops[kernel.name + f"_{number}" * (len(kernel.body) > 1)] = loop
     return loops
@@ -69,7 +69,7 @@ def emit_source(module: Module, checked: bool = False) -> Source:
             writer = FunctionWriter(tables, number if checked else None, module.checks_indices)
             note = "\n// ".join(
                 wrap(
-                    f"// {typical(grid_size(loop))} blocks"
+                    f"// {size_hint(grid_size(loop))} blocks"
                     + f"; {plan.tiling}" * bool(plan.tiling),
                     100,
                 )

@@ -13,7 +13,15 @@ import numpy as np
 
 from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType, nearest_integer, real
 from tinyconv.ir.index import Atom, Division, Guard, Index, Lookup, Var, ceil_div
-from tinyconv.ir.sizes import LONGEST_AXIS, Size, Symbol, constant_of, is_open, least, most
+from tinyconv.ir.sizes import (
+    LONGEST_AXIS,
+    Size,
+    Symbol,
+    constant_of,
+    is_dynamic,
+    least,
+    upper_bound,
+)
 from tinyconv.ir.sizes import Function as SizeFunction
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 
@@ -226,11 +234,11 @@ class Function:
                 self.value(f"xor i64 {dividend}, {sign}"), divisor, (0, LONGEST_AXIS)
             )
             return self.value(f"xor i64 {quotient}, {sign}")
-        if not is_open(divisor):
+        if not is_dynamic(divisor):
             return self._opaque(f"udiv i64 {dividend}, {divisor}")
         # The reciprocal leaves every loop, also one that is empty because the divisor is 0.
         by = self.extreme("max", self.size(divisor), 1)
-        if most(bounds[1]) * most(divisor) < 1 << 32:
+        if upper_bound(bounds[1]) * upper_bound(divisor) < 1 << 32:
             reciprocal = self._opaque(f"add i64 {self.value(f'udiv i64 {1 << 32}, {by}')}, 1")
             return self._opaque(f"lshr i64 {self.value(f'mul i64 {dividend}, {reciprocal}')}, 32")
         wide = (
@@ -256,7 +264,7 @@ class Function:
         unrolled = 0  # open strides times known steps, which go last so that the rest is shared
         for atom, factor in order:
             value = self._atom(atom)
-            if isinstance(value, int) and is_open(factor):
+            if isinstance(value, int) and is_dynamic(factor):
                 unrolled += factor * value
             elif isinstance(value, int):
                 constant += factor * value
@@ -265,7 +273,7 @@ class Function:
                 products.append(
                     value if factor == 1 else self.value(f"mul nsw i64 {value}, {scale}")
                 )
-        if is_open(unrolled):
+        if is_dynamic(unrolled):
             return [*products, str(self.size(unrolled))], constant
         return products, constant + unrolled
 
@@ -295,7 +303,7 @@ class Function:
             return self.counters[atom]
         if isinstance(atom, Lookup):
             return self._entry(atom)
-        if atom.dividend.is_open or is_open(atom.divisor, atom.dividend.bounds[0]):
+        if atom.dividend.is_dynamic or is_dynamic(atom.divisor, atom.dividend.bounds[0]):
             key = atom, *map(self.counters.get, atom.variables)
             return self._recall(key) or self._known[-1].setdefault(key, self._divide(atom))
         # Unsigned division is floor division once the dividend is lifted above zero.
@@ -318,7 +326,7 @@ class Function:
 
     def _entry(self, lookup: Lookup) -> Integer:
         position, table = self.integer(lookup.position), lookup.table
-        if isinstance(position, int) and not table.is_open:
+        if isinstance(position, int) and not table.is_dynamic:
             return int(table.at(position))
         if isinstance(table, Ramp):
             return self._ramp(table, position)
@@ -363,11 +371,11 @@ class Function:
     def test(self, guard: Guard) -> bool | str:
         result: bool | str = True
         for condition in guard:
-            margin = self.integer(condition.margin)
-            if isinstance(margin, str):
-                holds = self.value(f"icmp sge i64 {margin}, 0")
+            slack = self.integer(condition.slack)
+            if isinstance(slack, str):
+                holds = self.value(f"icmp sge i64 {slack}, 0")
                 result = holds if result is True else self.value(f"and i1 {result}, {holds}")
-            elif margin < 0:
+            elif slack < 0:
                 return False
         return result
 

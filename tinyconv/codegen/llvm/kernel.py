@@ -18,7 +18,7 @@ from tinyconv.codegen.llvm.tasks import is_cancellable, return_if_cancelled, run
 from tinyconv.codegen.llvm.transposes import transpose
 from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE
 from tinyconv.ir.expr import (
-    ROOM,
+    TAIL_PADDING,
     Apply,
     Buffer,
     Cast,
@@ -46,7 +46,7 @@ from tinyconv.ir.loops import (
     When,
     stores,
 )
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
 CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
@@ -305,13 +305,13 @@ class _Emitter:
         if (
             is_read
             and self.kernel.sizes
-            and (access.buffer.roomy or access.buffer.scope == "scratch")
+            and (access.buffer.tail_padded or access.buffer.scope == "scratch")
         ):
-            last += ROOM // access.buffer.item_size
+            last += TAIL_PADDING // access.buffer.item_size
         if mask := self.mask_for(access):
             outside = mask.leaves(access, last + access.width - 1)
             offset, last = function.value(f"zext i1 {outside} to i64"), 0
-        if isinstance(offset, str) or is_open(last) or not 0 <= offset <= last:
+        if isinstance(offset, str) or is_dynamic(last) or not 0 <= offset <= last:
             limits = f"i64 {offset}, i64 {function.size(last)}"
             report = f"ptr %status, i64 {self.number}"
             return function.value(f"call ptr @check(ptr {pointer}, {limits}, {report})")

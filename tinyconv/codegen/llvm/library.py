@@ -11,7 +11,7 @@ from tinyconv.codegen.llvm.open_library import Parts, Steps
 from tinyconv.ir.dtypes import FORMATS, HALVES
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.loops import BAD_INDEX, For, Module, walk
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.target import MOST_THREADS, Cpu
 
 # The weights start with this until the object file exists. As IR text they would take minutes.
@@ -155,7 +155,7 @@ def emit_functions(
         ),
     }
     checking = CHECKING if module.checks_indices else UNCHECKED
-    if module.contract.sizes:
+    if module.shape_constraints.sizes:
         own = open_library.emit_parts(module, outputs, steps, shared | checking)
     else:
         worker_bytes = max((kernel.worker_bytes for kernel in module.kernels), default=0)
@@ -206,7 +206,7 @@ def emit_header(
     for title, text, slot in zip(titles, [*inputs, *outputs], module.arguments, strict=True):
         buffer, define = slot.buffer, f"#define {name.upper()}_{title.upper()}"
         ports.append(f"{define}_NAME {_string(text)}\n{define}_RANK {len(buffer.shape)}\n")
-        if not is_open(*buffer.shape):
+        if not is_dynamic(*buffer.shape):
             sizes = ", ".join(map(str, buffer.shape))
             ports[-1] += f"{define}_SHAPE {{{sizes}}}\n{define}_SIZE {buffer.size}\n"
         elif not steps or title.startswith("in"):
@@ -218,7 +218,7 @@ def emit_header(
     run = RUN_HEADER.format(
         name=name, parameters=parameters, result="int" if module.checks_indices else "void"
     )
-    if has_sizes := bool(module.contract.sizes):
+    if has_sizes := bool(module.shape_constraints.sizes):
         run = open_library.emit_header(module, name, len(outputs), parameters, steps)
     return HEADER.format(
         run=BAD_INDEX_HEADER.format(macro=name.upper(), code=BAD_INDEX) * module.checks_indices

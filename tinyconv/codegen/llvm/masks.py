@@ -12,7 +12,7 @@ from tinyconv.ir.index import Guard
 
 
 def tests_lanes(guard: Guard, vector: Expr) -> bool:
-    return any(lane_of(vector.lanes) in condition.margin.variables for condition in guard)
+    return any(lane_of(vector.lanes) in condition.slack.variables for condition in guard)
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class Mask:
     def _new(self, instruction: str) -> Mask:
         return Mask(self.function, self.declared, self.lanes, self.function.value(instruction))
 
-    def _reaches(self, margin: Integer, step: int) -> str:
+    def _reaches(self, slack: Integer, step: int) -> str:
         """For each lane, whether `margin + step*lane` is not negative."""
         value, far, type_ = self.function.value, abs(step) * self.lanes, f"<{self.lanes} x i32>"
         for test, limit in (("sgt", -far - 1), ("slt", far)):  # so that it fits in 32 bits
-            is_within = value(f"icmp {test} i64 {margin}, {limit}")
-            margin = value(f"select i1 {is_within}, i64 {margin}, i64 {limit}")
-        short = value(f"trunc i64 {margin} to i32")
+            is_within = value(f"icmp {test} i64 {slack}, {limit}")
+            slack = value(f"select i1 {is_within}, i64 {slack}, i64 {limit}")
+        short = value(f"trunc i64 {slack} to i32")
         first = value(f"insertelement {type_} poison, i32 {short}, i64 0")
         every = value(f"shufflevector {type_} {first}, {type_} poison, {type_} zeroinitializer")
         needed = ", ".join(f"i32 {-step * lane}" for lane in range(self.lanes))
@@ -39,9 +39,9 @@ class Mask:
 
     def where(self, guard: Guard) -> Mask:
         mask, lane = self, lane_of(self.lanes)
-        for margin in (condition.margin for condition in guard):
-            step = margin.stride(lane) or 0
-            holds = self._reaches(self.function.integer(margin - step * lane), step)
+        for slack in (condition.slack for condition in guard):
+            step = slack.stride(lane) or 0
+            holds = self._reaches(self.function.integer(slack - step * lane), step)
             mask = mask._new(f"and <{self.lanes} x i1> {mask.bits}, {holds}")
         return mask
 

@@ -55,7 +55,7 @@ def _pointer(entry: Function, slot: Slot) -> str:
 
 def _step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> Function:
     step = Function(STEP, f"{PARAMETERS}, i64 %number", "external")
-    extras = ["queues"] * bool(module.queues) + ["table"] * bool(module.contract.sizes)
+    extras = ["queues"] * bool(module.queues) + ["table"] * bool(module.shape_constraints.sizes)
     for place, name in enumerate(extras, len(module.arguments)):
         cell = step.value(f"getelementptr ptr, ptr %arguments, i64 {place}")
         step.do(f"%{name} = load ptr, ptr {cell}")
@@ -114,7 +114,7 @@ def emit_module(
         else:
             emit_kernel(unit, kernel, number)
     unit.functions += [_step(unit, module, symbols).text(), _entry(module).text()]
-    if module.contract.sizes:
+    if module.shape_constraints.sizes:
         unit.functions.append(emit_plan(module))
     if module.queues:
         unit.functions += emit_queues(module)

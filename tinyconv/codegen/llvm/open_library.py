@@ -78,7 +78,7 @@ class Parts(NamedTuple):
 
 
 def _given(module: Module, steps: Steps) -> tuple[Symbol, ...]:
-    return module.contract.sizes[:-2] if steps else module.contract.sizes
+    return module.shape_constraints.sizes[:-2] if steps else module.shape_constraints.sizes
 
 
 class _Entry(Function):

@@ -40,12 +40,12 @@ class _Careful(Function):
 
 
 def emit_plan(module: Module) -> str:
-    plan, given = _Careful(), [symbol.size for symbol in module.contract.sizes]
+    plan, given = _Careful(), [symbol.size for symbol in module.shape_constraints.sizes]
     plan.table = {size: place for place, size in enumerate(given)}
     plan.sizes[(workers := Symbol("workers", limits=(MOST_THREADS,)).size)] = "%workers"
     negatives, misfits = (
         [plan.value(f"icmp slt i64 {plan.size(n)}, 0") for n in sizes]
-        for sizes in (given, module.contract.margins)
+        for sizes in (given, module.shape_constraints.constraints)
     )
     plan.overflows += [plan.value(f"icmp sgt i64 {plan.size(n)}, {LONGEST_AXIS}") for n in given]
     for size, place in module.measures.items():

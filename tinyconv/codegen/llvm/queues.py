@@ -10,7 +10,7 @@ only when they reach its end. Everything follows from the table, so a call can b
 from __future__ import annotations
 
 from tinyconv.codegen.llvm.function import Function
-from tinyconv.ir.expr import CACHE_LINE, ROOM
+from tinyconv.ir.expr import CACHE_LINE, TAIL_PADDING
 from tinyconv.ir.loops import Module
 
 RESERVE, RELEASE = "tinyconv_reserve", "tinyconv_release"
@@ -37,15 +37,15 @@ entry:
   %skipped = sub i64 %first, %origin
   %needed = add i64 %held, %ahead
   %end = add i64 %skipped, %needed
-  %end.roomy = add i64 %end, {ROOM}
+  %end.tail_padded = add i64 %end, {TAIL_PADDING}
   %starts = icmp eq i64 %done, 0
-  %overflows = icmp sgt i64 %end.roomy, %size
+  %overflows = icmp sgt i64 %end.tail_padded, %size
   %slides = or i1 %starts, %overflows
   br i1 %slides, label %slide, label %ready
 slide:
   %twice = shl i64 %needed, 1
-  %roomy = add i64 %twice, {ROOM + CACHE_LINE}
-  %wanted = and i64 %roomy, -{CACHE_LINE}
+  %tail_padded = add i64 %twice, {TAIL_PADDING + CACHE_LINE}
+  %wanted = and i64 %tail_padded, -{CACHE_LINE}
   %spare = sub i64 %size, %wanted
   %plenty = shl i64 %wanted, 3
   %suits = icmp ule i64 %spare, %plenty

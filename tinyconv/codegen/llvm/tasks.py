@@ -7,7 +7,7 @@ from collections.abc import Collection
 from tinyconv.codegen.llvm.function import Function
 from tinyconv.ir.index import index
 from tinyconv.ir.loops import Body, For, If, Kernel
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint
 
 CANCELLED = 1  # the word of `status` that is set to stop a call early
 # These count statements. A long loop takes tens of milliseconds, and a long step hides a test.
@@ -19,7 +19,7 @@ def _statements_run(body: Body) -> int:
     for statement in body:
         match statement:
             case For(var, inner):
-                total += typical(var.extent) * _statements_run(inner)
+                total += size_hint(var.extent) * _statements_run(inner)
             case If(_, then, otherwise):
                 total += max(_statements_run(then), _statements_run(otherwise))
             case _:
@@ -30,7 +30,7 @@ def _statements_run(body: Body) -> int:
 def is_cancellable(loop: For) -> bool:
     """Tells whether each step should look at `CANCELLED`, so that Ctrl-C need not wait long."""
     step, extent = _statements_run(loop.body), loop.var.extent
-    may_be_long = is_open(extent) or extent * step >= LONG_LOOP
+    may_be_long = is_dynamic(extent) or extent * step >= LONG_LOOP
     return may_be_long and step >= LONG_STEP
 
 

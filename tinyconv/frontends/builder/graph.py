@@ -47,7 +47,7 @@ class Port:
     sizes: Shape = field(default=(), repr=False, compare=False)  # the same, for arithmetic
 
 
-class OpenChannelsError(GraphError):
+class DynamicChannelsError(GraphError):
     """A weight meets an open size. An importer starts again, with `fixed` in its place."""
 
     def __init__(self, message: str, fixed: Mapping[str, int] | None = None) -> None:
@@ -122,7 +122,7 @@ class Graph:
 
     def require(self, condition: object, problem: str) -> None:
         """Of sizes. A comparison that depends on open ones is checked by each call."""
-        self.assumptions += [(margin, problem) for margin in require(condition, problem)]
+        self.assumptions += [(slack, problem) for slack in require(condition, problem)]
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -163,13 +163,11 @@ class Graph:
             return self
         twin = self.with_network(bind(self.network, sizes))
         assumptions = bind(tuple(self.assumptions), sizes)
-        for margin, why in assumptions:
-            if not isinstance(margin, Size) and margin < 0:
+        for slack, why in assumptions:
+            if not isinstance(slack, Size) and slack < 0:
                 given = ", ".join(f"{Symbol(name)}={size}" for name, size in sizes.items())
                 raise GraphError(f"the graph cannot take {given}: {why}")
-        twin.assumptions = [
-            (margin, why) for margin, why in assumptions if isinstance(margin, Size)
-        ]
+        twin.assumptions = [(slack, why) for slack, why in assumptions if isinstance(slack, Size)]
         names = (
             (_shown(sizes.get(name, Symbol(name).size)), n) for name, n in self.typical.items()
         )
@@ -343,7 +341,7 @@ def check_fixed(what: str, size: int, wanted: int) -> None:
     """For an axis that a weight meets."""
     if isinstance(size, Size):
         fixed = {size.symbol.name: wanted} if size.symbol else {}
-        raise OpenChannelsError(
+        raise DynamicChannelsError(
             f"{what} is the open size {size}, but the weight fixes it; give {wanted}", fixed
         )
 

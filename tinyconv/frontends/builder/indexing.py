@@ -21,7 +21,7 @@ from tinyconv.frontends.builder.graph import Operand, Value, as_value, building
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.sizes import is_open, larger, smaller
+from tinyconv.ir.sizes import is_dynamic, larger, smaller
 from tinyconv.ir.types import Cells, Shape, length, span
 
 MOST_TABLE_ENTRIES = 1 << 27
@@ -69,7 +69,7 @@ def constant_indices(indices: Any) -> Any:
 def _positions(indices: Any, size: int) -> Array:
     """Checked, and counted from the start."""
     table = np.asarray(constant_indices(indices))
-    if is_open(size):
+    if is_dynamic(size):
         if table.min(initial=0) < 0:
             raise UnsupportedError(f"an array counts from the end of the open size {size}")
         size = int(table.max(initial=0)) + 1
@@ -101,7 +101,7 @@ class _Key:
 
 
 def _as_array(part: Any) -> Array:
-    return np.array(part, object) if is_open(part) else np.asarray(part)
+    return np.array(part, object) if is_dynamic(part) else np.asarray(part)
 
 
 def _parse(key: Any, shape: Shape) -> _Key:
@@ -136,7 +136,7 @@ def _parse(key: Any, shape: Shape) -> _Key:
         if isinstance(part, slice):
             cells.append(arguments.cells(part.start, part.stop, part.step, size))
             kept.append(axis)
-        elif is_basic and is_open(size, part.item()):
+        elif is_basic and is_dynamic(size, part.item()):
             cells.append(arguments.cell(arguments.size("an index", part.item()), size))
         elif is_basic:
             cells.append(range(size)[int(_positions(part, size)) :][:1])
@@ -321,7 +321,7 @@ def index_select(x: Operand, dim: int, index: Any, *, name: str | None = None) -
         dim = arguments.axis(dim, x.ndim)
         if isinstance(index, Value):
             return step.finish(lookups.pick(x, {dim: index}, dim))
-        if is_open(x.shape[dim], index) and not arguments.is_sequence(index):
+        if is_dynamic(x.shape[dim], index) and not arguments.is_sequence(index):
             return step.finish(shapes.select(x, dim, index))
         kept = [axis for axis in range(x.ndim) if axis != dim]
         return step.finish(_pick(x, kept, {dim: _positions(index, x.shape[dim])}, dim))

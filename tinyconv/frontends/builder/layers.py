@@ -15,7 +15,7 @@ from tinyconv.frontends.builder.graph import Operand, Step, Value, building, che
 from tinyconv.ir import ops
 from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
 from tinyconv.ir.ops.movement import PadMode
-from tinyconv.ir.sizes import Size, is_open
+from tinyconv.ir.sizes import Size, is_dynamic
 
 PaddingLike = str | int | Sequence[int | Sequence[int]]
 
@@ -30,7 +30,7 @@ def _kernel_rank(weight: Value) -> int:
             f"the weight has shape {weight.shape}; it needs two channel axes and one to three "
             "kernel axes, none of them empty"
         )
-    if is_open(*weight.shape):
+    if is_dynamic(*weight.shape):
         raise UnsupportedError(f"the weight has shape {weight.shape}; its sizes must be fixed")
     return weight.ndim - 2
 
@@ -112,7 +112,7 @@ def conv_transpose(
             size = arguments.sizes("output_size", output_size, 0)
             if len(size) == values[0].ndim:  # torch also takes the whole shape
                 leading, size = size[:-rank], size[-rank:]
-            size = arguments.per_axis("output_size", size, rank, 1, may_be_open=True)
+            size = arguments.per_axis("output_size", size, rank, 1, may_be_dynamic=True)
         op = ops.ConvTranspose(
             arguments.per_axis("stride", stride, rank, 1),
             arguments.padding(padding, rank, ("valid", "same", "same_lower")),
@@ -133,7 +133,7 @@ def linear(x: Operand, weight: Operand, bias: Operand = None, *, name: str | Non
     """`x @ weight.T + bias` over the last axis of x."""
     with building("linear", name, x=x, weight=weight, **given(bias=bias)) as (step, values):
         for size, wanted in zip(values[0].shape[-1:], values[1].shape[1:], strict=False):
-            if isinstance(size, Size) and size.symbol and not is_open(wanted):
+            if isinstance(size, Size) and size.symbol and not is_dynamic(wanted):
                 check_fixed("the last axis", size, wanted)
         return step.add(ops.Linear(), *values)
 
@@ -251,7 +251,7 @@ def _adaptive_pool(kind: Literal["avg", "max"], x: Operand, size: Any, name: str
         sizes = [old if new is None else new for old, new in zip(have, wanted, strict=True)]
         result = arguments.sizes("output_size", sizes, 1)
         whole = (
-            new == 1 or (new == old and is_open(*have))
+            new == 1 or (new == old and is_dynamic(*have))
             for old, new in zip(have, result, strict=True)
         )
         if all(whole):
@@ -260,7 +260,7 @@ def _adaptive_pool(kind: Literal["avg", "max"], x: Operand, size: Any, name: str
             return step.add(ops.Reduce("mean", dims, True) if kind == "avg" else largest, x)
         op: ops.Op = ops.AdaptivePool(kind, result)
         window = tuple(map(operator.floordiv, have, result))
-        if not (any(map(operator.mod, have, result)) or is_open(*window)):
+        if not (any(map(operator.mod, have, result)) or is_dynamic(*window)):
             op = (ops.AvgPool if kind == "avg" else ops.MaxPool)(
                 window, window, (0,) * rank, (1,) * rank
             )

@@ -15,7 +15,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, nearest_integer
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.elementwise import broadcast_shape
-from tinyconv.ir.sizes import is_open, least
+from tinyconv.ir.sizes import is_dynamic, least
 
 DATA_DEPENDENT = "the size of its result depends on the data"
 MOST_COMPARISONS = 1 << 34
@@ -104,8 +104,8 @@ def _ranked(x: Value, count: int, descending: bool) -> Value:
 def _leaders(x: Value, count: int, descending: bool, may_divide: bool = True) -> Value:
     """A long axis is cut into heats, whose winners go on."""
     *rows, size = x.shape
-    heat = SHORTEST_HEAT if is_open(count) else max(4 * count, SHORTEST_HEAT)
-    if is_open(count) or not (may_divide if is_open(size) else size > heat):
+    heat = SHORTEST_HEAT if is_dynamic(count) else max(4 * count, SHORTEST_HEAT)
+    if is_dynamic(count) or not (may_divide if is_dynamic(size) else size > heat):
         return _ranked(x, count, descending)
     x.graph.require(size >= count, f"k is {count}, but the axis has only {size} cells")
     heats = ceil_div(size, heat)

@@ -8,11 +8,13 @@ from typing import Any
 from tinyconv.errors import Error
 from tinyconv.frontends import arguments
 from tinyconv.ir.dtypes import FLOATS, HALVES, DType, category, limits, promoted
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 
 
 def is_number(operand: Any) -> bool:
-    return is_open(operand) or isinstance(operand, int | float) or getattr(operand, "ndim", 1) == 0
+    return (
+        is_dynamic(operand) or isinstance(operand, int | float) or getattr(operand, "ndim", 1) == 0
+    )
 
 
 def dtype_beside(operand: Any, dtype: DType) -> DType:
@@ -21,7 +23,7 @@ def dtype_beside(operand: Any, dtype: DType) -> DType:
         return dtype
     own: DType = "int64"
     with suppress(ValueError, Error):  # whoever makes it a constant says what is wrong with it
-        array = arguments.real_array(0 if is_open(operand) else operand)
+        array = arguments.real_array(0 if is_dynamic(operand) else operand)
         if array.dtype.kind == "f":
             # NumPy and Python make float64 unasked. Any other float is the caller's choice.
             is_chosen = array.dtype != "float64" or arguments.is_tensor(operand)
@@ -40,4 +42,4 @@ def exact_dtype(operand: Any, dtype: DType) -> DType:
     if dtype in HALVES:
         return "float32"
     low, high = limits(dtype)
-    return dtype if not is_open(operand) and low <= operand <= high else "int64"
+    return dtype if not is_dynamic(operand) and low <= operand <= high else "int64"

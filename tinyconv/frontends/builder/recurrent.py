@@ -12,7 +12,7 @@ from tinyconv.frontends.builder.graph import Operand, Value, as_value, building
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.ops.recurrence import GATES, Cell
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 
 WIDEST_ROW = 1024  # of the sums that run side by side
 
@@ -27,7 +27,7 @@ def cumsum(x: Operand, dim: int, *, name: str | None = None) -> Value:
         dim = arguments.axis(dim, max(x.ndim, 1))
         wide: DType = "float64" if x.dtype in FLOATS else "int64"  # as in torch
         terms, inner = functions.as_dtype(x, wide), math.prod(x.shape[dim + 1 :])
-        if is_moved := is_open(inner) or inner > WIDEST_ROW:
+        if is_moved := is_dynamic(inner) or inner > WIDEST_ROW:
             terms, inner = shapes.transpose(terms, dim, -1), 1
         outer = math.prod(terms.shape[: -1 if is_moved else dim])
         rows = shapes.reshape(terms, (outer, x.shape[dim] if x.ndim else 1, inner))

@@ -17,7 +17,7 @@ from tinyconv.frontends.builder.graph import Operand, Value, building, check_fix
 from tinyconv.frontends.builder.layers import given
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, promoted, real
-from tinyconv.ir.sizes import is_open, surely
+from tinyconv.ir.sizes import can_prove, is_dynamic
 
 Kind = Literal["sum", "mean", "amax"]
 Dims = tuple[int, ...]
@@ -104,7 +104,7 @@ def argmax(
         is_top = logic.eq(x, amax(x, dim, True))
         is_top = is_top | logic.ne(x, x) if x.dtype in FLOATS else is_top
         # Counting down makes the first the largest.
-        dtype: DType = "int32" if surely(count < 2**31) else "int64"
+        dtype: DType = "int32" if can_prove(count < 2**31) else "int64"
         left = shapes.arange(step.graph, count, 0, -1, dtype)
         left = shapes.reshape(left, (count, *[1] * (x.ndim - 1 - dim)))
         found = amax(functions.where(is_top, left, 0), dim, keepdim)
@@ -156,7 +156,7 @@ def var(
         dims = _dims(x, dim)
         count = math.prod(x.shape[dim] for dim in dims)
         lost, result = arguments.real("correction", correction), moments(x, dims)[1]
-        if is_open(count):
+        if is_dynamic(count):
             terms = step.constant(count, real(x.dtype), "count")
             result = functions.like(result * (terms / functions.relu(terms - lost)), x.dtype)
         else:
@@ -241,7 +241,7 @@ def layer_norm(
     with building("layer_norm", name, x=x) as (step, (x,)):
         shape = arguments.sizes("normalized_shape", normalized_shape)
         for size, wanted in zip(x.shape[::-1], shape[::-1], strict=False):
-            if not is_open(wanted):
+            if not is_dynamic(wanted):
                 check_fixed("a normalised axis", size, wanted)
         if not shape or x.shape[-len(shape) :] != shape:
             raise GraphError(f"x has shape {x.shape}; it must end with normalized_shape, {shape}")
@@ -357,11 +357,11 @@ def scaled_dot_product_attention(
     with building("attention", name, **operands) as (step, (query, key, value)):
         query, key, value = map(_as_float, (query, key, value))
         scores = query @ shapes.transpose(key, -2, -1)
-        if scale is None and is_open(query.shape[-1]):
+        if scale is None and is_dynamic(query.shape[-1]):
             scores *= functions.rsqrt(step.constant(query.shape[-1], query.dtype, "depth"))
         else:
             scores *= query.shape[-1] ** -0.5 if scale is None else arguments.real("scale", scale)
-        if is_causal and is_open(*scores.shape[-2:]):
+        if is_causal and is_dynamic(*scores.shape[-2:]):
             rows, columns = (shapes.arange(step.graph, 0, n, 1, "int64") for n in scores.shape[-2:])
             is_later = columns > shapes.unsqueeze(rows, 1)
             scores = functions.where(is_later, -math.inf, scores)

@@ -23,7 +23,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, real
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.ops.resampling import TAPS, Kind
-from tinyconv.ir.sizes import distance, is_open, larger, scaled, smaller
+from tinyconv.ir.sizes import distance, is_dynamic, larger, scaled, smaller
 from tinyconv.ir.tables import Ratio, Steps, follow, has_ratios, ratio
 
 LONGEST_TABLE = 1 << 18
@@ -55,11 +55,11 @@ def resample(
     Cells past an edge repeat it, or are left out.
     """
     size = x.shape[dim]
-    probes = [0, 1 if is_open(size) else size]
+    probes = [0, 1 if is_dynamic(size) else size]
     may_stay = count == size and kind in TAPS and not has_ratios(steps)
     if may_stay and np.array_equal(follow(steps, probes), probes):
         return x
-    if is_open(count, size) or has_ratios(steps) or count > LONGEST_TABLE:
+    if is_dynamic(count, size) or has_ratios(steps) or count > LONGEST_TABLE:
         with building("resample", None, x=x) as (step, _):
             return step.add(ops.Resample(dim, count, steps, kind, cubic_a, exclude_outside), x)
     positions = follow(steps, range(count))
@@ -86,7 +86,7 @@ def antialiased(
     widening: float | Ratio,
 ) -> Value:
     """`resample` with a filter that is `widening` times as wide, and so misses no cell."""
-    if isinstance(widening, Ratio) or is_open(count, x.shape[dim]):
+    if isinstance(widening, Ratio) or is_dynamic(count, x.shape[dim]):
         raise UnsupportedError(f"antialias needs fixed sizes, and axis {dim} is open")
     radius = len(TAPS[kind]) // 2
     if (taps := 2 * math.ceil(reach := radius * max(widening, 1))) > MOST_TAPS:
@@ -156,11 +156,11 @@ def _sizes(x: Value, size: Any, scale_factor: Any) -> tuple[Sequence[int], Seque
     if (size is None) == (scale_factor is None):
         raise GraphError("give either size or scale_factor")
     if size is not None:
-        return arguments.per_axis("size", size, rank, 1, may_be_open=True), [None] * rank
+        return arguments.per_axis("size", size, rank, 1, may_be_dynamic=True), [None] * rank
     listed = scale_factor if arguments.is_sequence(scale_factor) else [scale_factor] * rank
     factors = [arguments.real("scale_factor", factor) for factor in listed]
     if len(factors) != rank or not all(
-        0 < f < math.inf and (is_open(n) or n * f >= 1)
+        0 < f < math.inf and (is_dynamic(n) or n * f >= 1)
         for n, f in zip(x.shape[2:], factors, strict=True)
     ):
         raise GraphError(

@@ -15,7 +15,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, nearest_integer
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.base import equal
-from tinyconv.ir.sizes import distance, is_open, larger
+from tinyconv.ir.sizes import distance, is_dynamic, larger
 from tinyconv.ir.types import span
 
 
@@ -65,7 +65,7 @@ def concat(tensors: Sequence[Operand], dim: int = 0, *, name: str | None = None)
 
 def _leaves_some(size: int, divisor: int) -> bool:
     """Whether a division never comes out even. One that may is for `Reshape` to check."""
-    return bool(size % divisor) and not is_open(size % divisor)
+    return bool(size % divisor) and not is_dynamic(size % divisor)
 
 
 def reshape(x: Operand, shape: Ints, *, name: str | None = None) -> Value:
@@ -99,7 +99,7 @@ def squeeze(x: Operand, dim: Ints | None = None, *, name: str | None = None) -> 
     with building("squeeze", name, x=x) as (step, (x,)):
         dims = range(x.ndim) if dim is None else arguments.axes(dim, max(x.ndim, 1))
         for axis, size in enumerate(x.shape):
-            if axis in dims and is_open(size):
+            if axis in dims and is_dynamic(size):
                 x.graph.require(
                     distance(size, 1) >= 1,
                     f"squeeze would drop axis {axis} only where {size} is 1; fix that size at 1, "
@@ -188,7 +188,7 @@ def chunk(x: Operand, chunks: int, dim: int = 0, *, name: str | None = None) -> 
     with building("chunk", name, x=x) as (_, (x,)):
         size, count = x.shape[arguments.axis(dim, x.ndim)], arguments.integer("chunks", chunks, 1)
         each = ceil_div(size, count)
-        if is_open(size):
+        if is_dynamic(size):
             x.graph.require(size > each * (count - 1), f"the axis must give {count} chunks")
             return split(x, [each] * (count - 1) + [size - each * (count - 1)], dim)
         return split(x, max(each, 1), dim)

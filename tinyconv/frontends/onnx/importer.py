@@ -19,6 +19,7 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Origin, Port, Step, Value
 from tinyconv.frontends.builder.lookups import DATA_DEPENDENT
 from tinyconv.frontends.builder.own import own_converter
+from tinyconv.frontends.dynamic_sizes import import_fixing
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     movement,
@@ -37,7 +38,6 @@ from tinyconv.frontends.onnx.size_arithmetic import (
     evaluate_sizes,
     has_sizes,
 )
-from tinyconv.frontends.open_sizes import import_fixing
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.names import Namer
 

@@ -18,7 +18,7 @@ from tinyconv.frontends.onnx.windows import pad_pairs
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.elementwise import broadcast_shape
-from tinyconv.ir.sizes import is_open, larger, smaller, surely
+from tinyconv.ir.sizes import can_prove, is_dynamic, larger, smaller
 
 
 @converts("Reshape")
@@ -121,14 +121,15 @@ def _pad(call: Call) -> Value:
     added = [(larger(before, 0), larger(after, 0)) for before, after in pairs]
     if mode == "constant":
         value = np.ravel(call.get("value", 0, 2) or 0)[0]
-        if any(surely(size + a + b < 0) for size, (a, b) in zip(x.shape, crops, strict=True)):
+        if any(can_prove(size + a + b < 0) for size, (a, b) in zip(x.shape, crops, strict=True)):
             # One end's crop reaches into the other's padding, which torch refuses.
             x, pairs = shapes.pad(x, pad_pairs(added), value=value), crops
         return shapes.pad(x, pad_pairs(pairs), value=value)
     # Unlike torch, ONNX crops first, and goes round as often as it takes.
     x, pairs = shapes.pad(x, pad_pairs(crops)), added
     if all(
-        is_open(*pair, size) or max(pair) < size for pair, size in zip(pairs, x.shape, strict=True)
+        is_dynamic(*pair, size) or max(pair) < size
+        for pair, size in zip(pairs, x.shape, strict=True)
     ):
         return shapes.pad(
             x, pad_pairs(pairs), {"edge": "replicate", "wrap": "circular"}.get(mode, mode)

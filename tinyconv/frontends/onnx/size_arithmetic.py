@@ -20,12 +20,12 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import shapes
 from tinyconv.frontends.builder.functions import like
 from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.dynamic_sizes import Quotient, holds
 from tinyconv.frontends.onnx.call import Call
 from tinyconv.frontends.onnx.constants import evaluate_constant
-from tinyconv.frontends.open_sizes import Quotient, holds
 from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.sizes import distance, is_open, larger, smaller
+from tinyconv.ir.sizes import distance, is_dynamic, larger, smaller
 
 # These only move the elements of their first input about, or for Concat of all.
 MOVERS = "Identity Gather Slice Concat Unsqueeze Squeeze Reshape Transpose Flatten Split Tile"
@@ -49,7 +49,7 @@ def as_tensor(items: Any, dtype: Any) -> Array:
     if np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize < 4:  # A size may not fit.
         low, span = np.iinfo(dtype).min, 1 << np.iinfo(dtype).bits
         array = _each(lambda item: (item - low) % span + low, array)
-    if any(is_open(item) or isinstance(item, Quotient) for item in array.flat):
+    if any(is_dynamic(item) or isinstance(item, Quotient) for item in array.flat):
         return array.view(np.dtype(object, metadata={"stands for": np.dtype(dtype)}))
     return np.array(array.tolist()).reshape(array.shape).astype(dtype)
 
@@ -71,7 +71,7 @@ def _is_real(item: Any) -> bool:
 
 
 def _plain(number: Quotient) -> Any:
-    is_known = not is_open(number.numerator, number.denominator)
+    is_known = not is_dynamic(number.numerator, number.denominator)
     return number.numerator / number.denominator if is_known else number
 
 
@@ -94,15 +94,15 @@ def _is_equal(first: Any, second: Any) -> int:
 
 def _compare_sizes(graph: Graph, first: Any, second: Any) -> int:
     """An exported `expand` asks whether each size is -1. A guard settles that, to keep it plain."""
-    if not (is_open(first, second) and -1 in (first, second)):
+    if not (is_dynamic(first, second) and -1 in (first, second)):
         return _is_equal(first, second)
-    size = first if is_open(first) else second
+    size = first if is_dynamic(first) else second
     graph.require(size >= 0, f"the model takes {size} for a size, so it must not be negative")
     return 0
 
 
 def _choose(test: int, first: Any, second: Any) -> Any:
-    if not is_open(test):
+    if not is_dynamic(test):
         return first if test else second
     return FUNCTIONS["Add"](*map(FUNCTIONS["Mul"], (test, 1 - test), (first, second)))
 
@@ -206,7 +206,7 @@ def _results(call: Call, operands: Mapping[str, Any], opsets: Mapping[str, int])
             return [_filled(call)]
         case "Range":
             bounds = [Quotient.of(x.item()) for x in call.inputs]
-            if any(x.denominator != 1 for x in bounds) or is_open(bounds[2].numerator):
+            if any(x.denominator != 1 for x in bounds) or is_dynamic(bounds[2].numerator):
                 raise UnsupportedError("with an open size, its bounds and step must be whole")
             start, end, step = (x.numerator for x in bounds)
             dtype = arguments.dtype(_result_dtype(call))

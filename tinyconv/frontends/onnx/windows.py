@@ -13,13 +13,13 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, layers, logic, resize, shapes
 from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.dynamic_sizes import Quotient
 from tinyconv.frontends.onnx.call import Call, converts
-from tinyconv.frontends.open_sizes import Quotient
 from tinyconv.ir.dtypes import FLOATS, limits
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import spans
 from tinyconv.ir.ops.resampling import Kind
-from tinyconv.ir.sizes import is_open, larger, scaled, smaller, surely
+from tinyconv.ir.sizes import can_prove, is_dynamic, larger, scaled, smaller
 from tinyconv.ir.tables import Steps, ratio
 
 Pairs = list[tuple[int, int]]
@@ -116,7 +116,7 @@ def _pool(call: Call) -> Value:
     if not is_max and max(dilation) > 1:
         raise UnsupportedError("an average pool cannot be dilated")
     if all(
-        before == after and not is_open(after) and after <= k // 2
+        before == after and not is_dynamic(after) and after <= k // 2
         for (before, after), k in zip(pads, kernel, strict=True)
     ):
         padding = [before for before, _ in pads]
@@ -161,7 +161,7 @@ def _positions(rule: str, old: int, new: int, scale: float | None) -> Steps:
         "tf_half_pixel_for_nn": resize.centre_to_centre(step, 0.5),
     }
     if rule == "half_pixel_symmetric" and scale:
-        if is_open(old, new):
+        if is_dynamic(old, new):
             raise UnsupportedError(f"{rule} with a scale needs a fixed size, and {old} is open")
         return resize.centre_to_centre(step, (old - new / scale) / 2)
     if rule not in rules:
@@ -198,13 +198,14 @@ def _sizes_and_scales(call: Call, old: Sequence[int]) -> list[tuple[int, float |
     if not sizes:
         scales = call.need("scales", 2 if call.opset > 10 else 1)
         return [_scaled_size(n, s) for n, s in zip(old, scales, strict=True)]
-    if any(surely(size < 1) for size in sizes):
+    if any(can_prove(size < 1) for size in sizes):
         raise GraphError(f"the sizes are {sizes}; they must be positive")
     if (policy := call.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
         return [
-            (new, None if is_open(new, n) else new / n) for new, n in zip(sizes, old, strict=True)
+            (new, None if is_dynamic(new, n) else new / n)
+            for new, n in zip(sizes, old, strict=True)
         ]
-    if is_open(*sizes, *old):
+    if is_dynamic(*sizes, *old):
         raise UnsupportedError(f"keep_aspect_ratio_policy needs fixed sizes, not {tuple(old)}")
     scales = [new / n for new, n in zip(sizes, old, strict=True)]
     scale = min(scales) if policy == "not_larger" else max(scales)
@@ -238,7 +239,7 @@ def _resize(call: Call) -> Value:
         kind, size = resize.FILTERS[mode], x.shape[dim]
         x = x if x.dtype in FLOATS else functions.cast(x, "float64")
         cubic = call.get("cubic_coeff_a", -0.75), bool(call.get("exclude_outside"))
-        if call.get("antialias") and (scale < 1 if scale else not surely(new >= size)):
+        if call.get("antialias") and (scale < 1 if scale else not can_prove(new >= size)):
             widening = 1 / scale if scale else ratio(size, new)
             x = resize.antialiased(x, dim, new, positions, kind, *cubic, widening)
         else:

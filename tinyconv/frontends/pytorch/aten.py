@@ -25,7 +25,7 @@ from tinyconv.frontends.builder import (
     shapes,
 )
 from tinyconv.frontends.builder.graph import Operand, Value, arithmetic, as_value
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 
 Converter = Callable[..., Any]
 
@@ -433,7 +433,7 @@ def _masked_fill(x: Operand, mask: Operand, value: Operand) -> Value:
     """The fill takes the dtype of x, where `where` would promote x."""
     if isinstance(value, Value):
         value = functions.as_dtype(value, x.dtype)
-    elif "float" not in str(x.dtype) and not is_open(value):
+    elif "float" not in str(x.dtype) and not is_dynamic(value):
         value = bool(value) if "bool" in str(x.dtype) else int(value)
     return functions.where(mask, value, x)
 

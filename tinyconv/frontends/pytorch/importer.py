@@ -25,7 +25,7 @@ from tinyconv.frontends import arguments as argument
 from tinyconv.frontends.builder.graph import Graph, Origin, Value
 from tinyconv.frontends.builder.lookups import DATA_DEPENDENT
 from tinyconv.frontends.builder.structure import Structure
-from tinyconv.frontends.open_sizes import import_fixing
+from tinyconv.frontends.dynamic_sizes import import_fixing
 from tinyconv.frontends.pytorch.effects import may_overlap_itself, written_by
 from tinyconv.frontends.pytorch.exporting import (
     Export,

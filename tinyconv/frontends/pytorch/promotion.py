@@ -19,7 +19,7 @@ from tinyconv.frontends.builder import functions
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.ir.dtypes import DTYPES, FLOATS, limits, promoted
 from tinyconv.ir.ops.elementwise import COMPARISONS
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 
 BINARY = (
     "add sub rsub mul div true_divide floor_divide remainder fmod pow minimum maximum min max "
@@ -49,7 +49,7 @@ def _converted(graph: Graph, operand: Any, common: torch.dtype, name: str) -> An
     is_exponent = name == "pow"
     if operand is None or dtype in FLOATS or dtype == "bool" or is_exponent:
         return operand
-    if is_open(operand):
+    if is_dynamic(operand):
         return graph.constant(operand, dtype)
     low, high = limits(dtype)
     if name in RANGE_CHECKED and not -high <= operand <= high:

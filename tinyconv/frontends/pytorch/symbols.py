@@ -15,9 +15,9 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder import functions
 from tinyconv.frontends.builder.graph import Graph, Value
-from tinyconv.frontends.open_sizes import Quotient
+from tinyconv.frontends.dynamic_sizes import Quotient
 from tinyconv.ir.ops.base import equal
-from tinyconv.ir.sizes import Atom, Size, Symbol, distance, is_open, larger, smaller
+from tinyconv.ir.sizes import Atom, Size, Symbol, distance, is_dynamic, larger, smaller
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -91,7 +91,7 @@ class Symbols:
                 continue
             name = name if isinstance(name, str) else str(expr)
             sizes.append(own := self.fixed.get(name, Symbol(name).size))
-            if is_open(own) and size.node.hint:
+            if is_dynamic(own) and size.node.hint:
                 self.graph.typical.setdefault(name, int(size.node.hint))
             for form in dict.fromkeys([expr, size.node.expr]):
                 self._identify(form, own)
@@ -143,21 +143,21 @@ class Symbols:
         result: Value = ON_VALUES[kind](*map(self.value, expr.args))
         return result
 
-    def margin(self, test: Any) -> int:
+    def slack(self, test: Any) -> int:
         """What is not negative just where the test holds."""
         if (kind := type(test).__name__) in ("And", "Or"):
-            parts = list(map(self.margin, test.args))
+            parts = list(map(self.slack, test.args))
             return smaller(*parts) if kind == "And" else larger(*parts)
         if kind == "Not":
-            return -self.margin(*test.args) - 1
+            return -self.slack(*test.args) - 1
         if not test.is_Relational:
             return 0 if test else -1
         lead = (self.number(self._used(test).lhs) - self.number(test.rhs)).numerator
         apart = distance(lead, 0)
-        margins = {">=": lead, ">": lead - 1, "<=": -lead, "<": -lead - 1, "!=": apart - 1}
-        return margins.get(test.rel_op, -apart)
+        constraints = {">=": lead, ">": lead - 1, "<=": -lead, "<": -lead - 1, "!=": apart - 1}
+        return constraints.get(test.rel_op, -apart)
 
     def assume(self, test: Any, why: str) -> None:
         is_equation = getattr(test, "rel_op", None) == "=="
         tests = [test.lhs >= test.rhs, test.lhs <= test.rhs] if is_equation else [test]
-        self.graph.require([self.margin(part) >= 0 for part in tests], why)
+        self.graph.require([self.slack(part) >= 0 for part in tests], why)

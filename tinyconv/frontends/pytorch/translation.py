@@ -56,7 +56,7 @@ def _draws_random_numbers(node: Node) -> bool:
     return is_random(node.target, node.args, node.kwargs)
 
 
-def _is_open(example: Any) -> bool:
+def _is_dynamic(example: Any) -> bool:
     """Whether it is a symbolic number, or a tensor with one among its sizes."""
     sizes = example.shape if isinstance(example, torch.Tensor) else [example]
     return any(isinstance(size, SYMBOLIC) and size.node.expr.free_symbols for size in sizes)
@@ -77,7 +77,7 @@ def varying_calls(nodes: Iterable[Node], inputs: Collection[Node]) -> list[Node]
             if (
                 varying.intersection(reads)
                 or op_name(node).startswith(KEPT_IN_BYTES)
-                or _is_open(node.meta.get("val"))
+                or _is_dynamic(node.meta.get("val"))
                 or _draws_random_numbers(node)
             ):
                 varying.add(node)

@@ -5,7 +5,7 @@ from tinyconv.ir.ops.convolution import Conv, ConvTranspose
 from tinyconv.ir.ops.elementwise import Arange, BatchNorm, Cast, Elementwise, Prelu
 from tinyconv.ir.ops.gathering import Gather, Rank, Unrank
 from tinyconv.ir.ops.gradients import FirstMaximum, Pullback, WeightGradient
-from tinyconv.ir.ops.lowered import Assemble, Compute, Piece, Queue
+from tinyconv.ir.ops.lowered import Compute, InsertSlices, Queue, SliceMap
 from tinyconv.ir.ops.matrices import Linear, Matmul
 from tinyconv.ir.ops.movement import Concat, Expand, Flip, Pad, Permute, Reshape, Slice, Take
 from tinyconv.ir.ops.pooling import AdaptivePool, AvgPool, MaxPool, Reduce
@@ -15,7 +15,6 @@ from tinyconv.ir.ops.resampling import Resample
 __all__ = [
     "AdaptivePool",
     "Arange",
-    "Assemble",
     "AvgPool",
     "BatchNorm",
     "Cast",
@@ -30,13 +29,13 @@ __all__ = [
     "Flip",
     "Gather",
     "Input",
+    "InsertSlices",
     "Linear",
     "Matmul",
     "MaxPool",
     "Op",
     "Pad",
     "Permute",
-    "Piece",
     "Prelu",
     "Pullback",
     "Queue",
@@ -46,6 +45,7 @@ __all__ = [
     "Resample",
     "Reshape",
     "Slice",
+    "SliceMap",
     "Step",
     "Take",
     "Unrank",

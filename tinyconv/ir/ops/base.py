@@ -31,9 +31,9 @@ from tinyconv.ir.expr import Buffer, Expr, substitute
 from tinyconv.ir.formula import Axes, Formula, tensor_axes
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var
+from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
 from tinyconv.ir.names import Namer
-from tinyconv.ir.recipes import Data, Recipe, computed
-from tinyconv.ir.sizes import Claim, Size, is_open
+from tinyconv.ir.sizes import Constraint, Size, is_dynamic
 from tinyconv.ir.types import Shape, TensorType
 
 T = TypeVar("T")
@@ -179,11 +179,11 @@ _margins: ContextVar[list[int]] = ContextVar("margins")
 def require(condition: object, problem: str) -> list[int]:
     """Of a list, all must hold. Those that depend on the call are left to it, as their margins."""
     parts = condition if isinstance(condition, list) else [condition]
-    if not all(part.can_hold if isinstance(part, Claim) else part for part in parts):
+    if not all(part.can_hold if isinstance(part, Constraint) else part for part in parts):
         raise GraphError(problem)
-    margins = [part.margin for part in parts if isinstance(part, Claim)]
-    _margins.get([]).extend(margins)
-    return margins
+    constraints = [part.slack for part in parts if isinstance(part, Constraint)]
+    _margins.get([]).extend(constraints)
+    return constraints
 
 
 def equal(first: int, second: int) -> list[object]:
@@ -193,12 +193,12 @@ def equal(first: int, second: int) -> list[object]:
 
 def agreed(sizes: Iterable[int], problem: str) -> int:
     """The plainest of some sizes that must be equal."""
-    plainest, *others = sorted(set(sizes), key=lambda n: (is_open(n), len(str(n)), str(n)))
+    plainest, *others = sorted(set(sizes), key=lambda n: (is_dynamic(n), len(str(n)), str(n)))
     require([part for other in others for part in equal(plainest, other)], problem)
     return plainest
 
 
-def margins_of(op: Op, *types: TensorType) -> list[int]:
+def constraints_of(op: Op, *types: TensorType) -> list[int]:
     """The sizes that must not be negative, for the op to apply to operands of these types."""
     token = _margins.set(found := list[int]())
     try:
@@ -267,13 +267,13 @@ class Absent(Constant):
         return f"Absent({self.type})"
 
 
-class Derived(Constant):
+class LazyConstant(Constant):
     """A constant that is made from others, each time that its array is asked for."""
 
-    recipe: Recipe
+    recipe: LazyArray
     label = "constant"
 
-    def __init__(self, recipe: Recipe, is_parameter: bool = True) -> None:
+    def __init__(self, recipe: LazyArray, is_parameter: bool = True) -> None:
         self.__dict__.update(recipe=recipe, is_parameter=is_parameter)
 
     @property
@@ -288,4 +288,4 @@ class Derived(Constant):
         return TensorType.plain(self.recipe.formula.shape, self.recipe.formula.value.dtype)
 
     def __repr__(self) -> str:
-        return f"Derived({self.infer()})"
+        return f"LazyConstant({self.infer()})"

@@ -15,7 +15,7 @@ from tinyconv.ir.expr import Buffer, Expr, Load, apply
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.ops.base import Op, agreed, require
-from tinyconv.ir.sizes import is_open, most
+from tinyconv.ir.sizes import is_dynamic, upper_bound
 from tinyconv.ir.types import Shape, TensorType
 
 
@@ -233,7 +233,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
         "counting from the last axis, sizes must be equal or 1"
     )
     # A slice such as x[:1] has one cell or, of an empty axis, none.
-    single = [{n for n in axis if is_open(n) and most(n) == 1} for axis in sizes]
+    single = [{n for n in axis if is_dynamic(n) and upper_bound(n) == 1} for axis in sizes]
     require(
         [n >= 1 for own, axis in zip(single, sizes, strict=True) if len(axis) > 1 for n in own],
         problem,
@@ -245,7 +245,9 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 def read_broadcast(operand: Buffer, axes: Axes) -> Load:
     trailing = zip(axes[len(axes) - len(operand.shape) :], operand.shape, strict=True)
     return operand[
-        tuple(0 if size != axis.extent and most(size) == 1 else axis for axis, size in trailing)
+        tuple(
+            0 if size != axis.extent and upper_bound(size) == 1 else axis for axis, size in trailing
+        )
     ]
 
 

@@ -84,7 +84,7 @@ def _guarded(term: Expr) -> tuple[list[Condition], Expr]:
             return [*guard, *inner], term
         case Select((condition,), Const(0), otherwise):
             inner, term = _guarded(otherwise)
-            return [condition.margin < 0, *inner], term
+            return [condition.slack < 0, *inner], term
     return [], term
 
 

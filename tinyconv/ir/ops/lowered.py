@@ -45,7 +45,7 @@ class Compute(Op):
 
 
 @frozen
-class Piece:
+class SliceMap:
     """The element of an operand at `axes` goes to the result's element `at`, if it has one."""
 
     axes: Axes
@@ -53,11 +53,11 @@ class Piece:
 
 
 @frozen
-class Assemble(Op):
+class InsertSlices(Op):
     """Lays its operands into disjoint, strided views of one result: groups, tiles or phases."""
 
     to: Shape
-    pieces: tuple[Piece, ...]
+    pieces: tuple[SliceMap, ...]
     gaps: bool = False  # whether some elements belong to no piece; they are zero
     crops: bool = True  # whether some elements of a piece may have no place
 

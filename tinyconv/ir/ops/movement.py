@@ -15,7 +15,7 @@ from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, flatten, lookup, row_major, unflatten, within
 from tinyconv.ir.ops.base import Op, agreed, equal, require
 from tinyconv.ir.ops.elementwise import broadcast_shape, read_broadcast
-from tinyconv.ir.sizes import LARGE, is_open, larger, most, smaller, surely
+from tinyconv.ir.sizes import LARGE, can_prove, is_dynamic, larger, smaller, upper_bound
 from tinyconv.ir.types import Cells, Shape, length
 
 PadMode = Literal["constant", "reflect", "replicate", "circular"]
@@ -29,7 +29,7 @@ def check_pad_mode(mode: PadMode, sizes: Shape, pads: Pads) -> None:
     """Reflecting and wrapping go round once, as in torch."""
     for size, pair in zip(sizes, pads, strict=True):
         widths = {"reflect": larger(size - 1, 0), "circular": size}
-        fitting = widths.get(mode, smaller(size, 1) * most(larger(*pair)))
+        fitting = widths.get(mode, smaller(size, 1) * upper_bound(larger(*pair)))
         require(
             mode == "constant" or larger(*pair) <= fitting,
             f"{mode} padding {pair} is too wide for an axis of size {size}; at most {fitting} fits",
@@ -81,7 +81,7 @@ class Pad(Movement):
 
     @property
     def may_crop(self) -> bool:
-        return not all(surely(amount >= 0) for pair in self.pads for amount in pair)
+        return not all(can_prove(amount >= 0) for pair in self.pads for amount in pair)
 
     def _source_shape(self, x: Shape) -> Shape:
         """torch wraps what is left after cropping, but reflects the whole axis."""
@@ -128,7 +128,8 @@ class Reshape(Movement):
         """Where h becomes (h//2, 2), it must be 2*(h//2), and in that form the indices simplify."""
         runs = [math.prod(self.to[i:j]) for i, j in combinations(range(len(self.to) + 1), 2)]
         near = (
-            [p for p in runs if is_open(p) and surely(p <= n) and most(n - p) < LARGE] for n in x
+            [p for p in runs if is_dynamic(p) and can_prove(p <= n) and upper_bound(n - p) < LARGE]
+            for n in x
         )
         refined = tuple(found[0] if found else n for found, n in zip(near, x, strict=True))
         return refined if math.prod(refined) == math.prod(self.to) else x

@@ -14,7 +14,7 @@ from tinyconv.ir.index import Var, ceil_div, within
 from tinyconv.ir.ops.base import Op, require
 from tinyconv.ir.ops.convolution import check_filled, spans
 from tinyconv.ir.ops.elementwise import read_broadcast
-from tinyconv.ir.sizes import smaller, surely
+from tinyconv.ir.sizes import can_prove, smaller
 from tinyconv.ir.types import Shape
 
 
@@ -84,7 +84,7 @@ class AvgPool(Pool):
             start, counted = s * p - pad, pad * self.count_include_pad
             count: Expr = Const(k, x.dtype)
             for overhang in (-counted - start, start + k - size - counted):
-                if not surely(overhang.bounds[1] <= 0):
+                if not can_prove(overhang.bounds[1] <= 0):
                     count -= apply("max", Cast(overhang, x.dtype), 0.0)
             counts.append(count)
         return reduce(Expr.__mul__, counts)

@@ -12,7 +12,7 @@ from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, Var, evenly_spaced, lookup, within
 from tinyconv.ir.ops.base import Op, require
-from tinyconv.ir.sizes import LONGEST_AXIS, is_open
+from tinyconv.ir.sizes import LONGEST_AXIS, is_dynamic
 from tinyconv.ir.tables import Ramp, Ratio, Steps, has_ratios
 from tinyconv.ir.types import Shape
 
@@ -48,7 +48,7 @@ class Resample(Op):
         require(
             0 <= self.dim < len(x) and x[self.dim] > 0, f"x of shape {x} lacks an axis {self.dim}"
         )
-        require(not is_open(self.size) or self.size > 0, "the result would be empty")
+        require(not is_dynamic(self.size) or self.size > 0, "the result would be empty")
         return *x[: self.dim], self.size, *x[self.dim + 1 :]
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
@@ -87,7 +87,7 @@ class Resample(Op):
         if self.kind == "ceil":
             sign, ramp = -1, Ramp((*self.steps, (-1.0, 0.0, "float64")), (-last, 0))
         count, tried = self.size, ramp
-        if is_open(count, last):
+        if is_dynamic(count, last):
             count, tried = (
                 MOST_CELLS_TRIED,
                 Ramp(ramp.steps, (min(sign, 0) * LONGEST_AXIS, max(sign, 0) * LONGEST_AXIS)),

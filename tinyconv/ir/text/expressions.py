@@ -139,13 +139,13 @@ class Speller:
         return text[3:] or str(index.constant)
 
     def guard(self, guard: Iterable[Condition]) -> str:
-        def test(margin: Index) -> str:
-            terms = Index(margin.terms)
+        def test(slack: Index) -> str:
+            terms = Index(slack.terms)
             if terms.terms and signed(terms.terms[0][1]) < 0:
-                return f"{self.index(-terms)} < {margin.constant + 1}"
-            return f"{self.index(terms)} >= {-margin.constant}"
+                return f"{self.index(-terms)} < {slack.constant + 1}"
+            return f"{self.index(terms)} >= {-slack.constant}"
 
-        return " and ".join(test(condition.margin) for condition in guard)
+        return " and ".join(test(condition.slack) for condition in guard)
 
     def access(self, access: Load | Gather) -> str:
         at = listed(self.expr(i) if isinstance(i, Expr) else self.index(i) for i in access.indices)

@@ -113,7 +113,7 @@ class GraphReader:
         elif line.skip("assert"):
             (condition,) = self.scope.guard(line.term())
             line.expect(",")
-            self.assumptions.append((condition.margin.constant, str(self.scope.value(line.term()))))
+            self.assumptions.append((condition.slack.constant, str(self.scope.value(line.term()))))
         elif line.skip("carry"):
             self._carry(line)
         elif line.skip("write"):
@@ -194,9 +194,9 @@ class GraphReader:
         ]
         operands = [self._known(p.parts[0] if p.parts else p) for p in given]
         rest = [part for part in call.parts if part not in given]
-        if call.text == "assemble":
+        if call.text == "insert_slices":
             pieces = tuple(self._piece(*pair) for pair in zip(details, operands, strict=True))
-            return ops.Assemble(type_.shape, pieces, **self.scope.keywords(rest)), operands
+            return ops.InsertSlices(type_.shape, pieces, **self.scope.keywords(rest)), operands
         if details:
             scope, roles = self.scope.inside(), [p.text if p.parts else "" for p in given]
             scope.buffers = {n: x.type.logical(n) for n, x in zip(roles, operands, strict=True)}
@@ -214,7 +214,7 @@ class GraphReader:
             return ops.Input(TensorType(type_.shape, type_.dtype, type_.layout)), []
         cells = [self.scope.value(part) for part in rest if part.kind != "keyword"]
         options = self.scope.keywords(rest[len(cells) :])
-        if type_.is_open or bool(cells) != (type_.size == 1):
+        if type_.is_dynamic or bool(cells) != (type_.size == 1):
             raise GraphError("a constant has a fixed shape, and shows its value if it has just one")
         if not cells:
             return Absent(
@@ -224,7 +224,7 @@ class GraphReader:
             array = np.array(cells, "float64" if type_.dtype in FLOATS else type_.dtype)
             return ops.Constant(array.astype(type_.dtype).reshape(type_.shape), **options), []
 
-    def _piece(self, line: Line, operand: Node) -> ops.Piece:
+    def _piece(self, line: Line, operand: Node) -> ops.SliceMap:
         at = line.term()
         line.expect("=")
         source = line.term()
@@ -232,4 +232,4 @@ class GraphReader:
         if (at.kind, source.kind, source.text) != ("list", "subscript", operand.name):
             raise line.first.error("expected [indices] = %operand[axes], for each operand in turn")
         axes = _axes(source, operand.type.shape)
-        return ops.Piece(axes, tuple(map(self.scope.inside(*axes).index, at.parts)))
+        return ops.SliceMap(axes, tuple(map(self.scope.inside(*axes).index, at.parts)))

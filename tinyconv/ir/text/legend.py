@@ -3,7 +3,7 @@
 GRAPH = """\
 %y: f32[1, 8, 6, 6] NHWC = op(%x)  a value, its dtype, its channels-first shape and how it is stored
 order(0, 1, 2, 16 of 0)            axes from the outermost; the last is a block of 16 of axis 0
-aligned, roomy                     each pixel starts on a cache line; a vector may read past the end
+aligned, tail_padded               each pixel starts on a cache line; a vector may read past the end
 by 'winograd F(4x4, 3x3)'          the algorithm
 kernel, in %y, band                ends a kernel; is inside that one; is made a box at a time
 [n, o] += x[n, c] for c < 8        a formula: each element, as a sum over the axes after `for`

@@ -15,7 +15,6 @@ from tinyconv.ir.loops import (
     Barrier,
     Body,
     Call,
-    Contract,
     For,
     If,
     Kernel,
@@ -23,13 +22,14 @@ from tinyconv.ir.loops import (
     LoopKind,
     Module,
     Prefetch,
+    ShapeConstraints,
     Slot,
     Statement,
     Store,
     When,
 )
 from tinyconv.ir.ops.base import check_fields
-from tinyconv.ir.sizes import Size, Symbol, is_open
+from tinyconv.ir.sizes import Size, Symbol, is_dynamic
 from tinyconv.ir.text.graphs import combiner, is_word
 from tinyconv.ir.text.reading import Scope, alike
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term, blaming
@@ -166,7 +166,7 @@ def _statements(lines: Sequence[Line], scope: Scope) -> Iterator[Statement]:
                 if steps.kind != "call" or steps.text not in KINDS or len(steps.parts) != 1:
                     raise steps.error(f"expected a count in one of: {', '.join(KINDS)}")
                 var, reducing = Var(name, scope.size(steps.parts[0], 1)), line.skip("reducing")
-                if is_open(var.extent) and steps.text in ("unrolled", "vector"):
+                if is_dynamic(var.extent) and steps.text in ("unrolled", "vector"):
                     raise steps.error("such a loop needs a fixed count")
                 loop = For(var, (), KINDS[steps.text], reducing)
                 verify_body((loop,), frozenset(), frozenset(scope.variables))
@@ -218,7 +218,12 @@ def _kernel(name: str, line: Line, scope: Scope) -> Kernel:
 
 
 def _main(lines: Sequence[Line], scope: Scope, kernels: dict[str, Kernel]) -> Module:
-    slots, calls, contract, totals = dict[str, Slot](), list[Call](), Contract(), dict[str, Any]()
+    slots, calls, shape_constraints, totals = (
+        dict[str, Slot](),
+        list[Call](),
+        ShapeConstraints(),
+        dict[str, Any](),
+    )
     for line in lines:
 
         def names(line: Line = line) -> tuple[str, ...]:
@@ -227,10 +232,12 @@ def _main(lines: Sequence[Line], scope: Scope, kernels: dict[str, Kernel]) -> Mo
         with blaming(line.first):
             if line.skip("given"):
                 given = (_symbol(scope.size(term)) for term in line.several(line.term))
-                contract = replace(contract, sizes=tuple(given))
+                shape_constraints = replace(shape_constraints, sizes=tuple(given))
             elif line.skip("assert"):
-                margins = (condition.margin.constant for condition in scope.guard(line.term()))
-                contract = replace(contract, margins=(*contract.margins, *margins))
+                constraints = (condition.slack.constant for condition in scope.guard(line.term()))
+                shape_constraints = replace(
+                    shape_constraints, constraints=(*shape_constraints.constraints, *constraints)
+                )
             elif line.skip("with"):
                 totals = _options(line, scope, "weight_bytes", "value_bytes")
             elif line.tokens[1].text == ":":
@@ -254,7 +261,9 @@ def _main(lines: Sequence[Line], scope: Scope, kernels: dict[str, Kernel]) -> Mo
                 calls.append(Call(kernel, operands + results, layers, len(results)))
                 verify_call(calls[-1], kernels, slots)
             line.finish()
-    return Module(tuple(kernels.values()), tuple(calls), slots, contract=contract, **totals)
+    return Module(
+        tuple(kernels.values()), tuple(calls), slots, shape_constraints=shape_constraints, **totals
+    )
 
 
 def read_module(lines: Sequence[Line]) -> Module:

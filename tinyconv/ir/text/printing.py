@@ -24,8 +24,8 @@ from tinyconv.ir.loops import (
     When,
     walk,
 )
-from tinyconv.ir.ops import Assemble, Compute, Constant, Op
-from tinyconv.ir.sizes import Claim, Symbol
+from tinyconv.ir.ops import Compute, Constant, InsertSlices, Op
+from tinyconv.ir.sizes import Constraint, Symbol
 from tinyconv.ir.text.expressions import Speller
 from tinyconv.ir.text.lines import comment, indented, joined
 from tinyconv.ir.text.values import (
@@ -60,7 +60,9 @@ def _formula(formula: Formula, speller: Speller) -> Iterator[str]:
 def _details(node: Node, speller: Speller) -> Iterator[str]:
     if isinstance(op := node.op, Compute):
         yield from _formula(op.definition, speller)
-    for piece, name in zip(op.pieces, node.inputs, strict=True) if isinstance(op, Assemble) else ():
+    for piece, name in (
+        zip(op.pieces, node.inputs, strict=True) if isinstance(op, InsertSlices) else ()
+    ):
         at, axes = (
             map(speller.inside(*piece.axes).index, piece.at),
             map(speller.declared, piece.axes),
@@ -96,8 +98,8 @@ def format_network(
     network: Network, assumptions: Sequence[tuple[int, str]] = (), effects: Iterable[str] = ()
 ) -> str:
     symbols, layers = set[Symbol](), tuple[str, ...]()
-    lines = list(declarations((network, *assumptions), symbols)) if network.is_open else []
-    lines += [f"assert {Claim(margin)}, {format_value(why)}" for margin, why in assumptions]
+    lines = list(declarations((network, *assumptions), symbols)) if network.is_dynamic else []
+    lines += [f"assert {Constraint(slack)}, {format_value(why)}" for slack, why in assumptions]
     for node in network.nodes:
         if node.layers != implied_layers(node.name, node.op, layers):
             lines.append(f"layer {listed(map(format_reference, node.layers))}")
@@ -187,8 +189,10 @@ def _main(module: Module) -> Iterator[str]:
         space = f"queue{slot.queue}" if slot.space == "queue" else slot.space
         return f"{space}[{slot.position}]" if is_planned or slot.space == "argument" else space
 
-    yield from [f"given {listed(module.contract.sizes)}"] * bool(module.contract.sizes)
-    yield from (f"assert {Claim(margin)}" for margin in module.contract.margins)
+    yield from [f"given {listed(module.shape_constraints.sizes)}"] * bool(
+        module.shape_constraints.sizes
+    )
+    yield from (f"assert {Constraint(slack)}" for slack in module.shape_constraints.constraints)
     if is_planned:
         yield f"with weight_bytes={module.weight_bytes}, value_bytes={module.value_bytes}"
     for name, slot in module.slots.items():
@@ -204,9 +208,9 @@ def format_sections(ir: Network | Module) -> dict[str, str]:
     if isinstance(ir, Network):
         return {"graph": format_network(ir)}
     sections, symbols = {}, set[Symbol]()
-    if ir.contract.sizes:
-        shared = (ir.contract, ir.value_bytes, *ir.slots.values())
-        sections["sizes"] = joined(declarations(shared, symbols, *ir.contract.sizes))
+    if ir.shape_constraints.sizes:
+        shared = (ir.shape_constraints, ir.value_bytes, *ir.slots.values())
+        sections["sizes"] = joined(declarations(shared, symbols, *ir.shape_constraints.sizes))
     for kernel in ir.kernels:
         uses = dict.fromkeys(call.layers for call in ir.calls_of(kernel))
         heading = [

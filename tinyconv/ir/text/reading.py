@@ -36,7 +36,7 @@ from tinyconv.ir.index import Condition, Division, Guard, Index, Lookup, Var, in
 from tinyconv.ir.loops import Plan
 from tinyconv.ir.ops.base import check_fields
 from tinyconv.ir.ops.elementwise import DEFINITIONS
-from tinyconv.ir.sizes import LONGEST_AXIS, Function, Symbol, is_open
+from tinyconv.ir.sizes import LONGEST_AXIS, Function, Symbol, is_dynamic
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 from tinyconv.ir.text.expressions import short_name
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term
@@ -160,7 +160,7 @@ class Scope:
     def size(self, term: Term, least: int | None = None) -> int:
         if (found := self.index(term)).terms:
             raise term.error("this must not depend on a loop or an axis")
-        if least is not None and not is_open(found.constant) and found.constant < least:
+        if least is not None and not is_dynamic(found.constant) and found.constant < least:
             raise term.error(f"this must be at least {least}")
         return found.constant
 
@@ -224,7 +224,7 @@ class Scope:
         return Gather(self.buffers[term.text], tuple(at), checked, width)
 
     def _lanes(self, term: Term, least: int = 1) -> int:
-        if is_open(count := self.size(term, least)) or count > MOST_LANES:
+        if is_dynamic(count := self.size(term, least)) or count > MOST_LANES:
             raise term.error(f"a vector has a fixed number of lanes, at most {MOST_LANES}")
         return count
 
@@ -309,7 +309,15 @@ class Scope:
         given, kinds = self.keywords(parts), {ops.base.label_of(k): k for k in _op_classes()}
         kinds |= {ops.base.label_of(getattr(ops, name)): getattr(ops, name) for name in ops.__all__}
         kind = ops.Pullback if "operand" in given and "of" in given else kinds.get(call.text)
-        if kind in (None, ops.Op, ops.Queue, ops.Compute, ops.Assemble, ops.Input, ops.Constant):
+        if kind in (
+            None,
+            ops.Op,
+            ops.Queue,
+            ops.Compute,
+            ops.InsertSlices,
+            ops.Input,
+            ops.Constant,
+        ):
             raise call.error(f"there is no op {call.text!r}")
         return cast(Any, kind)(**given)  # type: ignore[no-any-return]
 
@@ -348,13 +356,13 @@ class Scope:
         shape, storage = tuple(self.size(part, 0) for part in term.parts), None
         if line.skip("as") and (storage := line.take("name").text) not in get_args(Narrow):
             raise term.error(f"{storage!r} is no narrow format")
-        flags = line.skip("aligned"), line.skip("roomy")
+        flags = line.skip("aligned"), line.skip("tail_padded")
         return TensorType(
             shape, DTYPES[term.text], self.layout(line, len(shape)), cast(Any, storage), *flags
         )
 
 
 def _function(name: Any, first: int, second: int) -> int:
-    if is_open(first, second):
+    if is_dynamic(first, second):
         return Function(name, (first, second)).size
     return first // second if name == "//" else (min if name == "min" else max)(first, second)

@@ -38,7 +38,7 @@ def format_type(type_: TensorType | Buffer) -> str:
         return str(type_)
     text = f"{FORMATS[type_.dtype].short}[{listed(type_.shape)}]"
     text += f" as {type_.storage}" * bool(type_.storage)
-    return text + " aligned" * type_.aligned + " roomy" * type_.roomy
+    return text + " aligned" * type_.aligned + " tail_padded" * type_.tail_padded
 
 
 def format_cells(array: Any) -> str:
@@ -88,7 +88,7 @@ def format_attributes(op: ops.Op) -> Iterable[str]:
             return map(format_value, parameters)
         case ops.Compute():
             return format_fields(op, "kind", "definition", "operands")
-        case ops.Assemble():
+        case ops.InsertSlices():
             return format_fields(op, "to", "pieces")
         case ops.Constant():
             cells = [format_cells(op.array.reshape(()))] if op.is_shown else []

@@ -13,7 +13,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import spans
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 from tinyconv.passes.algorithms.geometry import Geometry
 from tinyconv.passes.graph.padding import UNPADDED
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
@@ -25,7 +25,7 @@ LEAST_SAVED_TERMS = 200
 def _trim(rewriter: Rewriter, node: Node) -> Node | None:
     if (
         not isinstance(op := node.op, ops.Conv)
-        or is_open(*rewriter.operands(node)[0].type.shape[2:], *node.type.shape[2:])
+        or is_dynamic(*rewriter.operands(node)[0].type.shape[2:], *node.type.shape[2:])
         or rewriter.old.has_sizes(node)
     ):
         return None

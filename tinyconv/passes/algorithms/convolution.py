@@ -102,7 +102,7 @@ def _lower(rewriter: Rewriter, node: Node) -> Node | None:
         case ops.Compute() if op.definition.combine:
             formula = _weight_last(rewriter, rewriter.open(node))
             return None if formula is op.definition else rewriter.redefine(node, formula)
-        case ops.Input() | ops.Constant() | ops.Compute() | ops.Assemble() | ops.Recurrence():
+        case ops.Input() | ops.Constant() | ops.Compute() | ops.InsertSlices() | ops.Recurrence():
             return None
     formula = rewriter.open(node)
     return _spell_out(rewriter, node, formula) if formula.combine else None

@@ -80,7 +80,9 @@ class Geometry:
         """The result, given `values` on `axes` and the position at which each belongs."""
         at = tuple(map(index, (self.n, self.output_channel, *positions)))
         if (at, values.type.shape) != (tuple(map(index, axes)), self.shape):
-            values = self.rewriter.add(ops.Assemble(self.shape, (ops.Piece(axes, at),)), values)
+            values = self.rewriter.add(
+                ops.InsertSlices(self.shape, (ops.SliceMap(axes, at),)), values
+            )
         return self.add_bias(values)
 
     def add_bias(self, values: Node) -> Node:

@@ -123,7 +123,7 @@ def _any(count: Expr) -> Expr:
 def _at_its_source(conv: Phases, at: Sequence[IndexLike]) -> Load:
     """Reads the given weight through the views before it, so that no call has to store those."""
     rewriter, node = conv.rewriter, conv.given_weight
-    while len(node.inputs) == 1 and not isinstance(node.op, ops.Assemble):
+    while len(node.inputs) == 1 and not isinstance(node.op, ops.InsertSlices):
         (source,) = rewriter.operands(node)
         view = node.op.formula_for(source.type)
         if view.combine or not isinstance(view.value, Load):

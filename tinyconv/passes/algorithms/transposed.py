@@ -23,7 +23,7 @@ from tinyconv.ir.formula import Axes, Formula, counter, extents, spatial_axes, t
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Index, IndexLike, ceil_div, unflatten, within
 from tinyconv.ir.ops.movement import Pads
-from tinyconv.ir.sizes import larger, most, smaller
+from tinyconv.ir.sizes import larger, smaller, upper_bound
 from tinyconv.ir.types import Cells, length, span
 from tinyconv.passes.algorithms.geometry import Geometry, Window
 from tinyconv.passes.graph.padding import UNPADDED
@@ -82,7 +82,7 @@ def _gather_taps(
     An output cell is stride*step + phase, so which taps land depends on the phase alone.
     """
     windows = conv.windows
-    phases = spatial_axes([min(w.stride, most(w.position.extent)) for w in windows], "r")
+    phases = spatial_axes([min(w.stride, upper_bound(w.position.extent)) for w in windows], "r")
     steps = spatial_axes([ceil_div(w.position.extent, w.stride) for w in windows])
     positions = [w.stride * q + r for w, q, r in zip(windows, steps, phases, strict=True)]
     spread = [
@@ -189,12 +189,14 @@ def subpixel(conv: Geometry, shared: bool, algorithm: str) -> Node:
             w.stride * (step + p.steps.start) + w.dilation * (r + p.firsts.start) - w.before
             for w, p, step, r in zip(conv.windows, group, steps, rs, strict=True)
         )
-        pieces.append(ops.Piece(axes, (n + 0, g * conv.o.extent + o, *cells)))
+        pieces.append(ops.SliceMap(axes, (n + 0, g * conv.o.extent + o, *cells)))
 
     if not pieces:
         return conv.add_bias(conv.rewriter.constant(np.zeros(conv.shape, conv.dtype), "zero"))
     gaps = any(axis[-1].firsts.stop < axis[-1].window.stride for axis in per_axis)
-    return conv.add_bias(conv.rewriter.add(ops.Assemble(conv.shape, tuple(pieces), gaps), *results))
+    return conv.add_bias(
+        conv.rewriter.add(ops.InsertSlices(conv.shape, tuple(pieces), gaps), *results)
+    )
 
 
 def _lower(rewriter: Rewriter, node: Node) -> Node | None:

@@ -20,7 +20,7 @@ from tinyconv.ir.expr import select, substitute
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Node
 from tinyconv.ir.index import IndexLike, Var, index, within
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.passes.algorithms.geometry import Geometry
 from tinyconv.passes.algorithms.phases import Phases
 from tinyconv.passes.algorithms.safeguards import safeguard_taps
@@ -33,10 +33,10 @@ def _in_parts(formula: Formula, terms: int) -> tuple[Formula, Axes]:
     """With new first axes that count parts of about `terms`, which it also gives."""
     over, parts, places = list(formula.over), list[Var](), dict[Var, IndexLike]()
     for number, axis in enumerate(formula.over):
-        inner = typical(math.prod(extents(over[number + 1 :])))
-        if not terms or inner * typical(axis.extent) < 2 * terms:
+        inner = size_hint(math.prod(extents(over[number + 1 :])))
+        if not terms or inner * size_hint(axis.extent) < 2 * terms:
             break
-        if is_open(axis.extent) and inner < terms:
+        if is_dynamic(axis.extent) and inner < terms:
             break
         even = (n for n in range(1, 2 * terms) if n == 1 or axis.extent % n == 0)
         size = min(even, key=lambda n: abs(math.log(n * inner / terms)))
@@ -53,8 +53,8 @@ def _place(conv: Geometry, sums: Node, axes: Axes, parts: Axes, at: Sequence[Ind
     if parts:
         term, axes = conv.rewriter.read(sums, "x")[axes], axes[len(parts) :]
         sums = conv.rewriter.compute("parts", Formula(axes, term, parts, "add"))
-    piece = ops.Piece(axes, tuple(map(index, (conv.output_channel, *at))))
-    return conv.rewriter.add(ops.Assemble(conv.weight_shape, (piece,)), sums)
+    piece = ops.SliceMap(axes, tuple(map(index, (conv.output_channel, *at))))
+    return conv.rewriter.add(ops.InsertSlices(conv.weight_shape, (piece,)), sums)
 
 
 def direct(conv: Geometry, op: ops.WeightGradient) -> Node:

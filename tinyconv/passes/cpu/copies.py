@@ -12,7 +12,7 @@ from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import Load, loads, subexpressions
 from tinyconv.ir.index import Var, ceil_div, signed
 from tinyconv.ir.loops import Kernel, Store
-from tinyconv.ir.sizes import is_open, most, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint, upper_bound
 from tinyconv.passes.loop import collapse, compute_at, define, mark, mark_all, reorder, share, split
 from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
 from tinyconv.passes.loop.tree import axis_of, loops
@@ -43,7 +43,7 @@ def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
     source = max(loads(store.value), key=lambda load: len(load.variables), default=store.target)
     writes, reads = _contiguous(variables, store.target), _contiguous(variables, source)
     is_woven = False
-    if writes and reads and most(writes.extent) < lanes <= 2 * most(reads.extent):
+    if writes and reads and upper_bound(writes.extent) < lanes <= 2 * upper_bound(reads.extent):
         # Phases are too few for a vector, but they run on into the next pixel.
         pixel = next(
             (v for v in variables if store.target.offset.stride(v) == writes.extent), reads
@@ -54,13 +54,13 @@ def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
             writes, is_woven = variables[-1], True
     lane, row = writes or reads or variables[-1], None
     if writes and reads and writes != reads:
-        if most(writes.extent) < min(lanes, most(reads.extent)):
+        if upper_bound(writes.extent) < min(lanes, upper_bound(reads.extent)):
             lane, row = reads, writes
         elif is_woven or not 0 <= signed(source.offset.stride(writes) or 0) <= SMALL_STRIDE:
             row = reads
 
     inner = [var.name for var in (row, lane) if var]
-    if writes == reads and not is_open(lane.extent):
+    if writes == reads and not is_dynamic(lane.extent):
         lanes = _filling(store, lanes)
     for name in inner:
         kernel = split(kernel, name, lanes, f"{name}_vector")
@@ -68,9 +68,9 @@ def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
     kernel = mark(reorder(kernel, outer + inner), lane.name, "vector")
     if row:
         return mark(kernel, row.name, "unrolled")
-    cells = most(lane.extent)
+    cells = upper_bound(lane.extent)
     for var in reversed([var for var in variables if var != lane]):
-        if (cells := cells * most(var.extent)) <= SHORT_RUN and not is_open(var.extent):
+        if (cells := cells * upper_bound(var.extent)) <= SHORT_RUN and not is_dynamic(var.extent):
             kernel = mark(kernel, var.name, "unrolled")
     return kernel
 
@@ -98,9 +98,9 @@ def spread_over_threads(kernel: Kernel, owner: str, threads: int) -> Kernel:
     wanted = TASKS_FOR_EACH_THREAD * threads
     for name, loop in loops(kernel).items():
         if name.startswith(f"{owner}.") and loop.kind == "serial" and wanted > 1:
-            steps = typical(loop.var.extent)
+            steps = size_hint(loop.var.extent)
             size, task = ceil_div(steps, wanted), f"{name}_task"
-            if steps > 2 * wanted and is_open(loop.var.extent):
+            if steps > 2 * wanted and is_dynamic(loop.var.extent):
                 kernel, lets = share(kernel, name, size, task, multiple=threads)
                 kernel = define(kernel, name := task, lets)
             elif steps > 2 * wanted:

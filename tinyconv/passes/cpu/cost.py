@@ -151,7 +151,7 @@ class Microkernel:
         share = 1.0
         guarded = self.problem.guarded(self.staged)
         for condition in self.problem.formula.term[0]:
-            variables = condition.margin.variables
+            variables = condition.slack.variables
             if variables <= guarded and not any(v.name in self.tile.pixel_axes for v in variables):
                 share *= _share_true(condition)
         return share
@@ -350,8 +350,8 @@ def _stray(axis: Var, block: dict[str, int], tasks: int, threads: int) -> float:
 
 def _share_true(condition: Condition) -> float:
     """How often a condition holds, if its atoms are evenly spread; 1 if counting takes long."""
-    totals = [condition.margin.constant]
-    for atom, factor in condition.margin.terms:
+    totals = [condition.slack.constant]
+    for atom, factor in condition.slack.terms:
         low, high = atom.bounds
         if len(totals) * (high - low) > 1024:
             return 1.0

@@ -18,7 +18,7 @@ from tinyconv.ir.expr import Cast, Expr, Load, select
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.index import Var, ceil_div, within
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.passes.graph.fusion import is_linear_map, is_reduction, is_staged
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
@@ -31,7 +31,7 @@ def _summed_channels(parts: Contraction) -> Var | None:
     steps = {
         axis: [i.stride(axis) for i in parts.input.indices if axis in i.variables]
         for axis in parts.formula.over
-        if axis not in parts.taps and not is_open(axis.extent)
+        if axis not in parts.taps and not is_dynamic(axis.extent)
     }
     return max((a for a in steps if steps[a] == [1]), key=lambda a: a.extent, default=None)
 
@@ -42,7 +42,7 @@ def _gains_by_rounding(rewriter: Rewriter, node: Node, parts: Contraction, c: Va
     x, weight = map(rewriter.source, (parts.input, parts.weight))
     is_whole = c.extent % 2 == 0 or all(group.extent == 1 for group in parts.groups)
     return (
-        min(c.extent, typical(parts.channels[-1].extent)) >= FEWEST_ROUNDED_CHANNELS
+        min(c.extent, size_hint(parts.channels[-1].extent)) >= FEWEST_ROUNDED_CHANNELS
         and parts.formula.term[1].children == (parts.input, parts.weight)
         and (x.type.dtype, is_whole) == ("float32", True)
         and not (is_staged(x) or any(map(is_linear_map, rewriter.old.readers(node))))

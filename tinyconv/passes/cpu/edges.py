@@ -17,7 +17,7 @@ from itertools import count, product
 
 from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.expr import (
-    ROOM,
+    TAIL_PADDING,
     Buffer,
     Const,
     Expr,
@@ -32,7 +32,7 @@ from tinyconv.ir.expr import (
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Condition, Guard, Index, Var, clamp, conjoin, signed
 from tinyconv.ir.loops import Allocate, Body, For, If, Statement, Store, map_bodies, specialize
-from tinyconv.ir.sizes import constant_of, is_open, typical
+from tinyconv.ir.sizes import constant_of, is_dynamic, size_hint
 from tinyconv.passes.loop.tree import conditions, map_stores, nest, perfect_nest
 from tinyconv.passes.loop.vectorize import can_mask
 
@@ -43,9 +43,13 @@ def _has_room(load: Load, var: Var) -> bool:
     if var not in load.variables:
         return True
     stride, buffer = load.offset.stride(var), load.buffer
-    if stride is None or is_open(stride) or not (buffer.roomy or buffer.scope == "scratch"):
+    if (
+        stride is None
+        or is_dynamic(stride)
+        or not (buffer.tail_padded or buffer.scope == "scratch")
+    ):
         return False
-    return 0 <= 2 * stride * var.extent * buffer.item_size <= ROOM
+    return 0 <= 2 * stride * var.extent * buffer.item_size <= TAIL_PADDING
 
 
 def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Body:
@@ -54,15 +58,15 @@ def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Bod
             return store
         value, guard = store.value, []
         for condition in store.guard:
-            margin = condition.margin
-            own = margin.variables & static
-            steps = [margin.stride(var) for var in own]
-            is_end = all(step and not is_open(step) and step < 0 for step in steps)
-            if own and margin.is_open and is_end and own <= store.target.variables:
+            slack = condition.slack
+            own = slack.variables & static
+            steps = [slack.stride(var) for var in own]
+            is_end = all(step and not is_dynamic(step) and step < 0 for step in steps)
+            if own and slack.is_dynamic and is_end and own <= store.target.variables:
                 has_room = all(_has_room(load, var) for load in loads(value) for var in own)
                 if not has_room and steps == [-1] and own.isdisjoint(lanes):
-                    position, (row,) = -Index(margin.terms), own
-                    last = clamp(position, 0, margin.constant)
+                    position, (row,) = -Index(slack.terms), own
+                    last = clamp(position, 0, slack.constant)
                     value, has_room = substitute(value, {row: last - position + row}), True
                 if has_room:
                     condition = condition.substitute(dict.fromkeys(own, 0))
@@ -73,7 +77,7 @@ def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Bod
 
 
 def _largest_read(value: Expr) -> int:
-    return max((typical(load.buffer.size) for load in loads(value)), default=0)
+    return max((size_hint(load.buffer.size) for load in loads(value)), default=0)
 
 
 def _usually_false(store: Store) -> set[Condition]:
@@ -105,8 +109,8 @@ class _Versions:
         static, rare = frozenset(loop.var for loop in chain), _usually_false(store)
         tests, assumed = [], {}
         for condition in _undecided(store, static):
-            margin = -condition.margin - 1 if condition in rare else condition.margin
-            outer, rest = margin.separate(static)
+            slack = -condition.slack - 1 if condition in rare else condition.slack
+            outer, rest = slack.separate(static)
             if not rest.variables <= static:
                 return self.slowly(chain, store)
             if rest.terms or condition in store.guard:
@@ -148,30 +152,32 @@ def _by_column(chain: Sequence[For], store: Store) -> Body:
     static = frozenset(loop.var for loop in unrolled)
     match store:
         case Store(_, Select(guard, term, Const(nothing)), "add" | "max" as combine) if (
-            nothing == IDENTITY[combine] and all(lanes.var not in c.margin.variables for c in guard)
+            nothing == IDENTITY[combine] and all(lanes.var not in c.slack.variables for c in guard)
         ):
             store = replace(store, value=term, guard=store.guard + guard)
-    tests = [c for c in store.guard if c.margin.is_open and c.margin.variables & static]
-    margins = [c.margin.separate(static)[1] for c in tests]
+    tests = [c for c in store.guard if c.slack.is_dynamic and c.slack.variables & static]
+    constraints = [c.slack.separate(static)[1] for c in tests]
     ends = [
-        c for c, m in zip(tests, margins, strict=True) if all(signed(f) < 0 for _, f in m.terms)
+        c for c, m in zip(tests, constraints, strict=True) if all(signed(f) < 0 for _, f in m.terms)
     ]
     # Columns a fixed distance apart have an order, in which each test implies the one before.
-    is_affine = all(isinstance(a, Var) and not is_open(f) for m in margins for a, f in m.terms)
+    is_affine = all(
+        isinstance(a, Var) and not is_dynamic(f) for m in constraints for a, f in m.terms
+    )
     if not (store.combine and is_affine and len(ends) == 1 and any(x.reduction for x in unrolled)):
         return nest(chain, (store,))
     rest = replace(store, guard=tuple(c for c in store.guard if c not in tests))
     columns: dict[Index, dict[Guard | None, Body]] = {}
     for steps in product(*(range(loop.var.extent) for loop in unrolled)):
         at = {loop.var: step for loop, step in zip(unrolled, steps, strict=True)}
-        column = columns.setdefault(ends[0].margin.substitute(at), {})
+        column = columns.setdefault(ends[0].slack.substitute(at), {})
         start = conjoin(test.substitute(at) for test in tests if test not in ends)
         column[start] = column.get(start, ()) + specialize(nest([lanes], (rest,)), at)
     body: Body = ()
-    for margin in sorted(columns, key=lambda margin: constant_of(margin.constant)):
-        parts = (s for start, terms in columns[margin].items() for s in _under(start, terms))
+    for slack in sorted(columns, key=lambda slack: constant_of(slack.constant)):
+        parts = (s for start, terms in columns[slack].items() for s in _under(start, terms))
         inside, after = (body, ()) if len(columns) <= DEEPEST else ((), body)
-        body = (*_under(conjoin([margin >= 0]), (*parts, *inside)), *after)
+        body = (*_under(conjoin([slack >= 0]), (*parts, *inside)), *after)
     return body
 
 
@@ -181,14 +187,14 @@ def _under(guard: Guard | None, body: Body) -> Body:
 
 def _undecided(store: Store, static: frozenset[Var]) -> list[Condition]:
     """The conditions that cutting the loops over `static` would not settle."""
-    return [c for c in conditions(store) if c.margin.is_open or not c.margin.variables <= static]
+    return [c for c in conditions(store) if c.slack.is_dynamic or not c.slack.variables <= static]
 
 
 def _is_hindered(chain: Sequence[For], store: Store) -> bool:
     """Whether tests would keep a nest from becoming vectors, or from being transposed."""
     lane, tests = chain[-1].var, _undecided(store, frozenset(loop.var for loop in chain))
     strides = {access.offset.stride(lane) for access in (store.target, *loads(store.value))}
-    is_tested = any(lane in test.margin.variables for test in tests)
+    is_tested = any(lane in test.slack.variables for test in tests)
     return is_tested or (not strides <= {0, 1} and not set(tests).isdisjoint(store.guard))
 
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tinyconv.ir import ops
-from tinyconv.ir.binding import at_typical
+from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import Apply, subexpressions
 from tinyconv.ir.formula import Formula
@@ -17,7 +17,7 @@ from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var, index
 from tinyconv.ir.loops import accesses
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.types import Shape
 from tinyconv.passes.cpu.problem import Problem, Reach, describe
 from tinyconv.passes.graph.fusion import (
@@ -107,7 +107,7 @@ class Link(NamedTuple):
 
 
 def _rows_link(network: Network, members: Sequence[Node]) -> Link | None:
-    if any(x.type.is_open for node in members for x in (node, *network.operands(node))):
+    if any(x.type.is_dynamic for node in members for x in (node, *network.operands(node))):
         return None
     kernel, result = lower_kernel(network, members, "trial"), members[-1]
     if len(network.written_by(members)) > 1 or not (found := find_rows(kernel)):
@@ -138,7 +138,7 @@ def _rows_link(network: Network, members: Sequence[Node]) -> Link | None:
 
 def _sum_link(network: Network, members: Sequence[Node]) -> Link | None:
     sums, result = list(filter(is_reduction, members)), members[-1]
-    assembles = [node.op for node in members if isinstance(node.op, ops.Assemble)]
+    assembles = [node.op for node in members if isinstance(node.op, ops.InsertSlices)]
     if len(sums) != 1 or any(op.gaps or len(op.pieces) > 1 for op in assembles):
         return None
     reader, gathers, problem = sums[0], [], describe(network, sums[0])
@@ -153,7 +153,7 @@ def _sum_link(network: Network, members: Sequence[Node]) -> Link | None:
         or any(axis.name in problem.open.axes for axis in problem.channels)
     ):
         return None
-    piece = assembles[-1].pieces[0] if assembles else ops.Piece(axes, tuple(map(index, axes)))
+    piece = assembles[-1].pieces[0] if assembles else ops.SliceMap(axes, tuple(map(index, axes)))
     own = dict(zip(piece.axes, axes, strict=True)) if len(assembles) < 2 else {}
     found = [counted_by(piece.at, dim) for dim in range(len(piece.at))]
     divisible = {axis.name for axis in problem.divisible}
@@ -163,11 +163,11 @@ def _sum_link(network: Network, members: Sequence[Node]) -> Link | None:
     parts = (e for n in epilogue for e in subexpressions(network.formula(n).value))
     finishing = sum(1 if e.function in CHEAP else POLYNOMIAL for e in parts if isinstance(e, Apply))
     layer = Layer(problem, False, tuple(gathers), result.type.shape, known, finishing)
-    if network.is_open:
+    if network.is_dynamic:
         x, sizes = Contraction(formula).input, zip(found, result.type.shape, strict=True)
         fills = [i.bounds for i in x.indices] == [(0, size - 1) for size in x.buffer.shape]
-        aligns = all(c and c[1] == 1 and c[0].extent == n for c, n in sizes if is_open(n))
-        layer = replace(at_typical(layer), fills=fills, aligns=aligns)
+        aligns = all(c and c[1] == 1 and c[0].extent == n for c, n in sizes if is_dynamic(n))
+        layer = replace(at_size_hints(layer), fills=fills, aligns=aligns)
     readers = [reader.name] if reader.inputs.count(source.name) == 1 else []
     return Link(layer, result.name, source.name, frozenset(readers))
 
@@ -178,7 +178,7 @@ def find_runs(network: Network, least_bytes: int) -> list[list[Link]]:
     rows = network.row_kernels
     for name, members in network.kernels.items():
         if link := (_rows_link if name in rows else _sum_link)(network, members):
-            follows = link.readers and typical(network[link.source].type.bytes) >= least_bytes
+            follows = link.readers and size_hint(network[link.source].type.bytes) >= least_bytes
             runs[name] = [*(runs.pop(link.source, []) if follows else []), link]
     return list(runs.values())
 

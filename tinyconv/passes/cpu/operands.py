@@ -22,7 +22,7 @@ from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import CACHE_LINE, Load
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Binding, Network, Node
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.tiling import Steps, Tile, Tiling
 from tinyconv.passes.cpu.problem import has_room, staged_layout
 from tinyconv.passes.graph.fusion import is_linear_map, is_staged
@@ -60,8 +60,8 @@ def _is_ready(rewriter: Rewriter, formula: Formula, weight: Load, tile: Tile) ->
         return is_staged(source)
     offset = source.type.physical("weight")[source.type.layout.indices(weight.indices)].offset
     along = [offset.stride(axis) for axis in formula.axes if axis.name == tile.vector_axis]
-    reuses = typical(math.prod(extents(Contraction(formula).pixels)))
-    return along in ([0], [1]) and reuses < LEAST_PACKED_READS and not source.type.is_open
+    reuses = size_hint(math.prod(extents(Contraction(formula).pixels)))
+    return along in ([0], [1]) and reuses < LEAST_PACKED_READS and not source.type.is_dynamic
 
 
 def _pack(rewriter: Rewriter, node: Node) -> Node | None:
@@ -94,10 +94,10 @@ def pack_weights(network: Network) -> Network:
 
 def align_channels(network: Network) -> Network:
     def aligned(node: Node) -> Node:
-        type_ = replace(node.type, roomy=True) if has_room(network, node) else node.type
+        type_ = replace(node.type, tail_padded=True) if has_room(network, node) else node.type
         is_stored = node.kernel == node.name or node.banded or is_staged(node)
         is_image = len(type_.shape) > 2 and type_.layout.order[-1] == 1 and not type_.layout.block
-        is_image = is_image and not is_open(type_.shape[1])
+        is_image = is_image and not is_dynamic(type_.shape[1])
         if not (is_stored and is_image) or is_linear_map(node) or node.name in network.results:
             return replace(node, type=type_)
         pixel = type_.shape[1] * ITEM_SIZE[type_.dtype]

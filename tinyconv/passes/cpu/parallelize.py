@@ -13,7 +13,7 @@ from itertools import takewhile
 from tinyconv.ir.expr import Shuffle, loads
 from tinyconv.ir.index import index
 from tinyconv.ir.loops import Body, For, If, Kernel, Statement, Store, map_bodies
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.passes.loop.nests import collapse_loops
 from tinyconv.passes.loop.tree import perfect_nest
 
@@ -26,7 +26,7 @@ def count_accesses(body: Body) -> int:
     for statement in body:
         match statement:
             case For(var, inner):
-                total += typical(var.extent) * count_accesses(inner)
+                total += size_hint(var.extent) * count_accesses(inner)
             case If(_, then, otherwise):
                 total += max(count_accesses(then), count_accesses(otherwise))
             case Store(_, Shuffle() as turned) if turned.transposed_rows:
@@ -37,14 +37,14 @@ def count_accesses(body: Body) -> int:
 
 
 def parallelize(kernel: Kernel, threads: int) -> Kernel:
-    cells = max((b.size for b in kernel.parameters), key=lambda n: (is_open(n), typical(n)))
-    if is_open(cells):  # the work is taken to grow with the largest buffer
-        enough = LEAST_ACCESSES * typical(cells) // max(count_accesses(kernel.body), 1)
+    cells = max((b.size for b in kernel.parameters), key=lambda n: (is_dynamic(n), size_hint(n)))
+    if is_dynamic(cells):  # the work is taken to grow with the largest buffer
+        enough = LEAST_ACCESSES * size_hint(cells) // max(count_accesses(kernel.body), 1)
         kernel = replace(kernel, forks_if=(index(cells) >= enough,))
 
     def visit(statement: Statement, allowed: bool) -> Statement:
         if isinstance(statement, For) and statement.kind == "parallel":
-            if allowed and (is_open(cells) or count_accesses((statement,)) >= LEAST_ACCESSES):
+            if allowed and (is_dynamic(cells) or count_accesses((statement,)) >= LEAST_ACCESSES):
                 chain = takewhile(
                     lambda loop: loop.kind == "parallel", perfect_nest((statement,))[0]
                 )

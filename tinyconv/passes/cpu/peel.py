@@ -39,7 +39,7 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
-from tinyconv.ir.sizes import constant_of, is_open, least, most
+from tinyconv.ir.sizes import constant_of, is_dynamic, least, upper_bound
 from tinyconv.passes.cpu.edges import fill_tiles, separate_edges
 from tinyconv.passes.loop.tree import conditions, drop_single_steps
 from tinyconv.passes.loop.vectorize import is_transposing
@@ -86,7 +86,7 @@ def _round_up_vectors(body: Body) -> Body:
                 target.buffer.scope == "register"
                 and target.buffer not in added_up
                 and target.indices[-1:] == (index(lane),)
-                and all(signed(c.margin.stride(lane) or 0) < 0 for c in _testing(store, lane))
+                and all(signed(c.slack.stride(lane) or 0) < 0 for c in _testing(store, lane))
                 and set(_testing(store, lane)) <= set(guard)
                 and all(readable(load, lane) for load in loads(value))
             ):
@@ -98,7 +98,7 @@ def _round_up_vectors(body: Body) -> Body:
 
 
 def _testing(store: Store, var: Var) -> list[Condition]:
-    return [condition for condition in conditions(store) if var in condition.margin.variables]
+    return [condition for condition in conditions(store) if var in condition.slack.variables]
 
 
 class _Unswitcher:
@@ -109,10 +109,10 @@ class _Unswitcher:
 
     def decompose(self, condition: Condition) -> tuple[Index, int, Index] | None:
         """`base`, `scale` and `rest`, such that the condition is `scale*base + rest >= 0`."""
-        dynamic, rest = condition.margin.separate(self.static)
-        if condition.margin.is_open:
+        dynamic, rest = condition.slack.separate(self.static)
+        if condition.slack.is_dynamic:
             fixed = constant_of(rest.constant)
-            return None if rest.terms else (condition.margin - fixed, 1, index(fixed))
+            return None if rest.terms else (condition.slack - fixed, 1, index(fixed))
         if not dynamic.terms or not rest.variables <= self.static:
             return None
         scale = math.gcd(*(factor for _, factor in dynamic.terms))
@@ -162,7 +162,7 @@ class _Unswitcher:
 
     def cases(self, body: Body, base: Index) -> dict[range, Body] | None:
         """`body` for each span of `base` on which its conditions do not depend on the base."""
-        low, high = least(base.bounds[0]), most(base.bounds[1])
+        low, high = least(base.bounds[0]), upper_bound(base.bounds[1])
         cuts = {low, high + 1}
         for condition in {c for store in stores(body) for c in conditions(store)}:
             if (parts := self.decompose(condition)) and parts[0] == base:
@@ -198,7 +198,7 @@ class _Unswitcher:
 
 def _values(base: Index) -> set[int] | None:
     """A superset of the values that `base` takes, if it is small."""
-    if base.is_open or is_open(*base.bounds):
+    if base.is_dynamic or is_dynamic(*base.bounds):
         return None
     ranges = [(range(atom.bounds[0], atom.bounds[1] + 1), factor) for atom, factor in base.terms]
     if math.prod(len(steps) for steps, _ in ranges) > LARGEST_ENUMERATION:
@@ -283,7 +283,7 @@ def _woven(loop: For, static: frozenset[Var]) -> list[For]:
 def _uniform_runs(loop: For, static: frozenset[Var]) -> Iterator[range]:
     """Runs of steps that decide the loop's conditions alike; a step that decides none is alone."""
     tested = {c for store in stores(loop.body) for c in _testing(store, loop.var)}
-    tested = {c for c in tested if c.margin.variables <= static and not c.margin.is_open}
+    tested = {c for c in tested if c.slack.variables <= static and not c.slack.is_dynamic}
 
     def outcomes(step: int) -> object:
         decided = [condition.substitute({loop.var: step}).decided for condition in tested]

@@ -38,7 +38,7 @@ from tinyconv.ir.loops import (
     map_bodies,
     stores,
 )
-from tinyconv.ir.sizes import substitute, typical
+from tinyconv.ir.sizes import size_hint, substitute
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.unroll import straight_line_stores
@@ -54,8 +54,8 @@ def _spread(
     buffer: Buffer, start: Index, rows: Sequence[tuple[int, int]], run: int, turns: Sequence[Var]
 ) -> Body:
     """Fetch runs of elements, on a grid of (count, stride) `rows`, evenly over the `turns`."""
-    counts, strides = [typical(count) for count, _ in rows], [stride for _, stride in rows]
-    steps, run = [typical(var.extent) for var in turns], typical(run)
+    counts, strides = [size_hint(count) for count, _ in rows], [stride for _, stride in rows]
+    steps, run = [size_hint(var.extent) for var in turns], size_hint(run)
     for_each_run = math.prod(steps) // max(math.prod(counts), 1)
     if min(for_each_run, run, *counts) < 1:
         return ()
@@ -81,15 +81,15 @@ def _next_panel(weight: Load, around: Sequence[For]) -> Body:
     reusing = list(takewhile(lambda var: var not in weight.variables, inward[len(inside) :]))
     if (
         len(inside) + len(reusing) == len(inward)
-        and typical(math.prod(extents(reusing))) <= FEW_SWEEPS
+        and size_hint(math.prod(extents(reusing))) <= FEW_SWEEPS
     ):
         inside, reusing = inside[:1], []  # there is one panel, so the next stretch of it will do
     outside = frozenset(inward[len(inside) + len(reusing) :])
     start, varying = weight.offset.separate(weight.variables - outside)
     if not (inside and start.terms):
         return ()
-    size = (varying - varying.constant if varying.is_open else varying).bounds[1] + 1
-    start += varying.constant if varying.is_open else 0
+    size = (varying - varying.constant if varying.is_dynamic else varying).bounds[1] + 1
+    start += varying.constant if varying.is_dynamic else 0
     return _spread(weight.buffer, start + size, [], size, (inside + reusing)[::-1])
 
 
@@ -163,12 +163,12 @@ def prefetch(kernel: Kernel, cpu: Cpu) -> Kernel:
         return kernel
     kernel = replace(kernel, body=_claim_lines(kernel.body, kernel.parameters))
     sums = sorted(
-        _hot_loops(kernel), key=lambda hot: math.prod(typical(x.var.extent) for x in hot[1])
+        _hot_loops(kernel), key=lambda hot: math.prod(size_hint(x.var.extent) for x in hot[1])
     )
     read = ((store, x) for store, _ in sums for x in loads(store.value)[1:])
     weights = {store: x for store, x in read if x.buffer in kernel.parameters}
     others = [b for b in kernel.parameters if all(b != x.buffer for x in weights.values())]
-    large = [buffer for buffer in others if 2 * typical(buffer.bytes) > cpu.l2]
+    large = [buffer for buffer in others if 2 * size_hint(buffer.bytes) > cpu.l2]
     longest = {around[0].var: store for store, around in sums}  # of each parallel loop
 
     changes, lets = [], dict[For, Body]()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tinyconv.ir import ops
-from tinyconv.ir.binding import at_typical
+from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import ITEM_SIZE, DotProduct, DType
 from tinyconv.ir.expr import Load, loads
@@ -16,7 +16,7 @@ from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var, conjoin, flatten, row_major, within
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.tiling import Tile
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles, weight_stages
@@ -159,7 +159,7 @@ class Problem:
     def _guarded(self) -> list[frozenset[Var]]:
         guard, bounds = self.formula.term[0], conjoin(within(self.x.indices, self.x.buffer.shape))
         kept = guard, [test for test in guard if test not in (bounds or ())]
-        return [frozenset().union(*(test.margin.variables for test in tests)) for tests in kept]
+        return [frozenset().union(*(test.slack.variables for test in tests)) for tests in kept]
 
     def x_strides(self, layout: Layout) -> dict[str, int | None]:
         return _strides(self.x, self.formula.axes + self.formula.over, layout)
@@ -221,9 +221,11 @@ def _staged_layout(formula: Formula, vector_axis: str | None, lanes: int, source
     dims = list(enumerate(parts.input.indices))
     inner = [dim for dim, i in dims if any(axis.name == vector_axis for axis in i.variables)]
     longest = max(
-        formula.over, key=lambda axis: (axis not in parts.taps, typical(axis.extent)), default=None
+        formula.over,
+        key=lambda axis: (axis not in parts.taps, size_hint(axis.extent)),
+        default=None,
     )
-    if not inner and longest and typical(longest.extent) >= lanes:
+    if not inner and longest and size_hint(longest.extent) >= lanes:
         inner = [dim for dim, i in dims if longest in i.variables]
     if not inner:
         return source
@@ -234,15 +236,15 @@ def has_room(network: Network, node: Node) -> bool:
     """Whether a value of open size lies in the arena or a queue, with more memory after it."""
     is_given = isinstance(node.op, ops.Input) or node.name in network.results
     is_queued = isinstance(node.op, ops.Queue) or any(o.value == node.name for o in network.queues)
-    return node.type.roomy or (node.type.is_open and (is_queued or not is_given))
+    return node.type.tail_padded or (node.type.is_dynamic and (is_queued or not is_given))
 
 
 def _openness(network: Network, formula: Formula, source: Node) -> Openness:
-    axes = [axis for axis in formula.axes if is_open(axis.extent)]
-    tested = frozenset().union(*(test.margin.variables for test in formula.term[0]))
+    axes = [axis for axis in formula.axes if is_dynamic(axis.extent)]
+    tested = frozenset().union(*(test.slack.variables for test in formula.term[0]))
     return Openness(
         tuple(axis.name for axis in axes),
-        is_open(*extents(formula.over)),
+        is_dynamic(*extents(formula.over)),
         tuple(axis.name for axis in axes if axis in tested),
         has_room(network, source),
         Contraction(formula).has_lone_input,
@@ -251,8 +253,8 @@ def _openness(network: Network, formula: Formula, source: Node) -> Openness:
 
 def _twin(formula: Formula) -> Formula:
     """At the typical sizes. If it would then read only padding, it is planned without any."""
-    twin = at_typical(formula)
-    return twin if loads(twin.value) else at_typical(replace(formula, value=formula.term[1]))
+    twin = at_size_hints(formula)
+    return twin if loads(twin.value) else at_size_hints(replace(formula, value=formula.term[1]))
 
 
 def describe(network: Network, node: Node) -> Problem:
@@ -270,11 +272,11 @@ def describe(network: Network, node: Node) -> Problem:
         later = network.readers(later)[0]
         if is_linear_map(later):
             maps, last = maps + 1, network.formula(later)
-        if isinstance(later.op, ops.Assemble):
+        if isinstance(later.op, ops.InsertSlices):
             scattered |= any(
                 i.variable is None and i.terms for p in later.op.pieces for i in p.at[2:]
             )
-            op = at_typical(later.op) if network.is_open else later.op
+            op = at_size_hints(later.op) if network.is_dynamic else later.op
             is_cropped = any(within(piece.at, op.to) for piece in op.pieces)
             phases *= max((factor for _, factor in op.pieces[0].at[-1].terms), default=1)
             found = (d for p in op.pieces for i in p.at for d in divisions(i))
@@ -287,7 +289,7 @@ def describe(network: Network, node: Node) -> Problem:
     channels = channel_dim(network, network.kernels[node.kernel], {})
     channels_last = innermost == (1 if channels is None else channels)
     return Problem(
-        _twin(formula) if network.is_open else formula,
+        _twin(formula) if network.is_dynamic else formula,
         source.type.layout,
         gathers,
         absorbs,
@@ -297,9 +299,9 @@ def describe(network: Network, node: Node) -> Problem:
         channels_last,
         run,
         phases,
-        _openness(network, formula, source) if network.is_open else Openness(),
+        _openness(network, formula, source) if network.is_dynamic else Openness(),
         node.op.dot,
         result.dtype,
         len(stages := weight_stages(network, node)),
-        typical(stages[0].type.size) / typical(stages[-1].type.size) if stages else 1.0,
+        size_hint(stages[0].type.size) / size_hint(stages[-1].type.size) if stages else 1.0,
     )

@@ -17,12 +17,12 @@ from dataclasses import dataclass
 
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import Body, Kernel, Plan, Statement
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, schedule_linear_maps
 from tinyconv.passes.cpu.safeguards import checks_of, place_checks, schedule_safeguards
 from tinyconv.passes.loop import (
-    accumulate_locally,
+    cache_write,
     collapse,
     compute_at,
     compute_in_step,
@@ -132,7 +132,7 @@ def cut_sum(
 
 
 def is_endless(kernel: Kernel, over: Sequence[str]) -> bool:
-    return is_open(*(find_loop(kernel, name).var.extent for name in over))
+    return is_dynamic(*(find_loop(kernel, name).var.extent for name in over))
 
 
 def cut_endless_sum(
@@ -157,7 +157,7 @@ def _collect_in_scratch(kernel: Kernel, tiling: Tiling, total: str, depth: int) 
         kernel, blocks, terms, lets = cut_endless_sum(kernel, over, depth)
         inner = tiled.inner(_rows_first(tiling))
         kernel = reorder(kernel, tiled.outer + blocks + tiled.sweep + terms + inner)
-        kernel = accumulate_locally(_mark_tile(kernel, tiled), terms[0], f"{total}_tile")
+        kernel = cache_write(_mark_tile(kernel, tiled), terms[0], f"{total}_tile")
         return sum_widely(define(kernel, blocks[-1], lets), total)
     kernel, blocks, terms = cut_sum(kernel, over, depth, "_block")
     while math.prod(find_loop(kernel, name).var.extent for name in blocks) > MOST_PARTIAL_SUMS:
@@ -169,8 +169,8 @@ def _collect_in_scratch(kernel: Kernel, tiling: Tiling, total: str, depth: int) 
         reorder(kernel, tiled.outer + blocks + middle + tiled.sweep + terms + inner), tiled
     )
     for number, level in enumerate(levels):
-        kernel = accumulate_locally(kernel, level[0], f"{total}_part{number}", "scratch")
-    return accumulate_locally(kernel, terms[0], f"{total}_tile") if terms else kernel
+        kernel = cache_write(kernel, level[0], f"{total}_part{number}", "scratch")
+    return cache_write(kernel, terms[0], f"{total}_tile") if terms else kernel
 
 
 def _divide_into_tasks(
@@ -183,7 +183,9 @@ def _divide_into_tasks(
     extents = {
         axis: find_loop(kernel, f"{plan.result}.{axis}").var.extent for axis, _ in tiling.task
     }
-    shared = [a for a, size in tiling.task if is_open(extents[a]) and size > 1 and not plan.banded]
+    shared = [
+        a for a, size in tiling.task if is_dynamic(extents[a]) and size > 1 and not plan.banded
+    ]
     tasks, lets, weight = (
         [f"{plan.result}.{axis}_task" for axis in extents],
         tuple[Statement, ...](),
@@ -192,15 +194,17 @@ def _divide_into_tasks(
     for (axis, size), task in reversed(list(zip(tiling.task, tasks, strict=True))):
         name, extent = f"{plan.result}.{axis}", extents[axis]
         if axis not in shared:
-            kernel = split(kernel, name, extent if plan.banded and is_open(extent) else size, task)
+            kernel = split(
+                kernel, name, extent if plan.banded and is_dynamic(extent) else size, task
+            )
             continue
         # Whole rows stay whole a while longer, and a task then takes fewer of them.
-        stretches = size >= typical(extent) and axis == shared[-1] != shared[0]
-        multiple = math.gcd(ceil_div(typical(extent), size), threads)
+        stretches = size >= size_hint(extent) and axis == shared[-1] != shared[0]
+        multiple = math.gcd(ceil_div(size_hint(extent), size), threads)
         planned = size + size // 2 * stretches
         kernel, more = share(kernel, name, planned, task, units.get(axis, 1), multiple, weight)
         steps, lets = find_loop(kernel, task).var.extent, more + lets
-        weight = (ceil_div(extent, steps), ceil_div(typical(extent), typical(steps)))
+        weight = (ceil_div(extent, steps), ceil_div(size_hint(extent), size_hint(steps)))
     kernel = reorder(kernel, tasks + own)
     for name in tasks:
         kernel = mark(kernel, name, "parallel")

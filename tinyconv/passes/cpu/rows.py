@@ -45,7 +45,7 @@ from tinyconv.ir.loops import (
     specialize,
     stores,
 )
-from tinyconv.ir.sizes import most, typical
+from tinyconv.ir.sizes import size_hint, upper_bound
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
@@ -53,7 +53,7 @@ from tinyconv.passes.cpu.reductions import MOST_PARTIAL_SUMS, cut_endless_sum, c
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.graph.rows import row_shape
-from tinyconv.passes.loop import accumulate_locally, define, sum_widely
+from tinyconv.passes.loop import cache_write, define, sum_widely
 from tinyconv.passes.loop.placement import copy_loops
 from tinyconv.passes.loop.rows import Sweep, find_rows, totals
 from tinyconv.passes.loop.strides import main_load, slowest_first, step
@@ -72,7 +72,7 @@ def row_tiling(network: Network, node: Node, cpu: Cpu) -> RowTiling | None:
     """
     x, terms, run = row_shape(network, node)
     is_near = run == 1 or terms <= LONGEST_STRIDED_ROW or x.bytes <= MOST_STRIDED_BYTES
-    is_spread = (rows := typical(node.type.size)) >= cpu.threads or terms * x.item_size <= cpu.l2
+    is_spread = (rows := size_hint(node.type.size)) >= cpu.threads or terms * x.item_size <= cpu.l2
     is_rows = Contraction(network.formula(node)).is_over_rows
     return RowTiling(rows, terms) if is_rows and is_near and is_spread else None
 
@@ -87,7 +87,7 @@ def _in_parts(rewriter: Rewriter, node: Node, foreseen: Network) -> Node | None:
     if run > 1 and len(long) > 1:
         if terms < LEAST_DIVIDED_PLANE:
             return None
-        is_wide = typical(long[-1].extent) >= LEAST_LINE
+        is_wide = size_hint(long[-1].extent) >= LEAST_LINE
         parts, value = long[: len(long) - 1 if is_wide and 0 in dims else 1], formula.value
         over = tuple(axis for axis in formula.over if axis not in parts)
     else:
@@ -95,7 +95,7 @@ def _in_parts(rewriter: Rewriter, node: Node, foreseen: Network) -> Node | None:
         if along is None or along not in formula.over:
             return None
         counts = (
-            n for n in (32, 16, 8) if along.extent % n == 0 and typical(along.extent) >= 4 * n
+            n for n in (32, 16, 8) if along.extent % n == 0 and size_hint(along.extent) >= 4 * n
         )
         if (count := next(counts, None)) is None:
             return None
@@ -128,7 +128,7 @@ def reduce_in_parts(network: Network, foresee: Callable[[Network], Network]) -> 
 def _merged(variables: Sequence[Var], body: list[Store], x: Load) -> tuple[list[Var], list[Store]]:
     """Loops in the order in which `x` lies, as few as all of the operands' strides allow."""
     operands = [access.offset for access in accesses(tuple(body))]
-    tested = [condition.margin for store in body for condition in conditions(store)]
+    tested = [condition.slack for store in body for condition in conditions(store)]
 
     def continues(outer: Var, inner: Var) -> bool:
         steps = ((offset.stride(outer), offset.stride(inner)) for offset in operands + tested)
@@ -172,7 +172,7 @@ class _Block:
         columns, first = sweeps[0]
         x, terms = main_load(first.value, first.target), math.prod(extents(columns))
         lanes = cpu.lanes(x.dtype)
-        self.lanes, self.terms, terms = lanes, terms, typical(terms)
+        self.lanes, self.terms, terms = lanes, terms, size_hint(terms)
         used = frozenset().union(*(a.variables for _, s in sweeps for a in accesses((s,))))
         self.tasks = used.difference(rows, *(sweep.columns for sweep in sweeps))  # if in a band
         # A total is named by its buffer alone, so that its strides keep no rows from merging.
@@ -183,14 +183,14 @@ class _Block:
                 self.stores[number] = replace(self.stores[number], target=cell)
         (*outer, inner), self.stores = _merged(rows, self.stores, x)
         x = main_load(self.stores[0].value, x)
-        is_short = terms < 2 * lanes and terms % lanes > 0 and lanes <= typical(inner.extent)
+        is_short = terms < 2 * lanes and terms % lanes > 0 and lanes <= size_hint(inner.extent)
         self.across = is_short or step(x, inner) < min(step(x, var) for var in columns or [inner])
 
         unit = lanes if self.across else 1
         row_bytes = terms * x.buffer.item_size
-        fitting = min(cpu.l1 // (2 * row_bytes), typical(math.prod(extents(rows))) // cpu.threads)
+        fitting = min(cpu.l1 // (2 * row_bytes), size_hint(math.prod(extents(rows))) // cpu.threads)
         units = max(1, min(ACCUMULATORS if self.across else MOST_ROWS, fitting // unit))
-        self.row = Var("row", min(most(inner.extent), units * unit))
+        self.row = Var("row", min(upper_bound(inner.extent), units * unit))
         block = Var("block", ceil_div(inner.extent, self.row.extent))
         self.blocks = [*outer, block]
         self.exists = (place := block * self.row.extent + self.row) < inner.extent
@@ -253,8 +253,8 @@ class _Block:
         x = max(loads(term), key=lambda load: len(load.variables), default=total)
         over, (store,) = _merged(self.columns(term), [Store(total, term)], x)
         along = row if self.across else over.pop()
-        lane = Var("lane", min(self.lanes, most(along.extent)))
-        vector = Var("vector", min(ACCUMULATORS, ceil_div(most(along.extent), lane.extent)))
+        lane = Var("lane", min(self.lanes, upper_bound(along.extent)))
+        vector = Var("vector", min(ACCUMULATORS, ceil_div(upper_bound(along.extent), lane.extent)))
         turn = Var("turn", ceil_div(along.extent, vector.extent * lane.extent))
         at = {along: (turn * vector.extent + vector) * lane.extent + lane}
         inside = [test.substitute(at) for test in (along < along.extent, self.exists)]
@@ -289,14 +289,14 @@ def schedule_rows(kernel: Kernel, cpu: Cpu) -> Kernel:
         levels: list[str] = []
         if is_endless(kernel, over):
             kernel, over, terms, lets = cut_endless_sum(kernel, over, MOST_PARTIAL_SUMS)
-            kernel = accumulate_locally(kernel, terms[0], f"{name}0")
+            kernel = cache_write(kernel, terms[0], f"{name}0")
             kernel = sum_widely(define(kernel, over[-1], lets), name)
             continue
         while math.prod(find_loop(kernel, loop).var.extent for loop in over) > MOST_PARTIAL_SUMS:
             kernel, over, terms = cut_sum(kernel, over, MOST_PARTIAL_SUMS, f"_{len(levels)}")
             levels.insert(0, terms[0])
         for number, loop in enumerate(levels):
-            kernel = accumulate_locally(kernel, loop, f"{name}{number}")
+            kernel = cache_write(kernel, loop, f"{name}{number}")
     for owner in block.copies:
         kernel = schedule_copy(kernel, owner, block.lanes)
     return spread_over_threads(kernel, "rows", cpu.threads)

@@ -16,13 +16,13 @@ from collections.abc import Container, Sequence
 from tinyconv.ir.expr import Apply, Load, loads, subexpressions
 from tinyconv.ir.loops import Kernel, Plan, Store, stores
 from tinyconv.passes.loop import (
-    accumulate_locally,
+    cache_write,
     compute_at,
     mark_all,
     reorder,
+    rfactor,
     speculate,
     split,
-    sum_apart,
 )
 from tinyconv.passes.loop.tree import find_allocation, find_loop, path_to, usual_stores
 
@@ -108,10 +108,10 @@ def _schedule_check(kernel: Kernel, stage: str, checks: Container[str], lanes: i
     kernel = reorder(kernel, [*cells, vectors, *others, *totals, channel])
     is_short = is_usual and find_loop(kernel, vectors).var.extent <= FEW_VECTORS
     kernel = mark_all(kernel, unrolled=[vectors, *totals] if is_short else totals, vector=[channel])
-    kernel = accumulate_locally(kernel, vectors, f"{stage}_lanes", apart=channel)
+    kernel = cache_write(kernel, vectors, f"{stage}_lanes", apart=channel)
     if is_usual and is_one_total and others:
         column = max(others, key=lambda name: find_loop(kernel, name).var.extent)
-        kernel = sum_apart(mark_all(kernel, unrolled=[column]), column)
+        kernel = rfactor(mark_all(kernel, unrolled=[column]), column)
     return kernel
 
 
@@ -123,7 +123,7 @@ def _schedule_fallback(kernel: Kernel, stage: str) -> Kernel:
     outer, totals = ([], outputs) if is_gathered else _split_off_totals(kernel, outputs)
     kernel = reorder(kernel, [*outer, *terms, *totals, channel])
     kernel = mark_all(kernel, unrolled=totals, vector=[channel])
-    return accumulate_locally(kernel, terms[0], f"{stage}_tile")
+    return cache_write(kernel, terms[0], f"{stage}_tile")
 
 
 def schedule_safeguards(kernel: Kernel, plan: Plan, lanes: int) -> Kernel:

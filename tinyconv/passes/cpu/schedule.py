@@ -17,7 +17,7 @@ from tinyconv.ir.tiling import RowTiling, Steps, Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
 from tinyconv.passes.cpu.reductions import make_tasks, schedule_task
 from tinyconv.passes.cpu.rows import schedule_band_of_rows, schedule_rows
-from tinyconv.passes.loop import accumulate_locally, compute_at, mark_all, reorder, split
+from tinyconv.passes.loop import cache_write, compute_at, mark_all, reorder, split
 from tinyconv.passes.loop.contiguity import innermost_nest
 from tinyconv.passes.loop.steps import follow_steps
 from tinyconv.passes.loop.tree import drop_single_steps
@@ -79,5 +79,5 @@ def _schedule_steps(kernel: Kernel, cpu: Cpu) -> Kernel:
         kernel = split(kernel, gate, lanes, vectors := f"{gate}_vector")
         kernel = reorder(kernel, [tiles, *over, vectors, gate])
         kernel = mark_all(kernel, unrolled=[vectors], vector=[gate])
-        kernel = accumulate_locally(kernel, over[0], f"{owner}_tile")
+        kernel = cache_write(kernel, over[0], f"{owner}_tile")
     return spread_over_threads(kernel, plan.result, cpu.threads)

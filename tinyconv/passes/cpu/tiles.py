@@ -47,7 +47,7 @@ def _pixel_choices(p: Problem, across_channels: bool, staged: bool) -> Iterator[
         yield last
     elif across_channels:
         # Peeling makes a case for each tap that can fall on a border.
-        tests = (c.margin.variables for c in p.formula.term[0] if last[0] in c.margin.variables)
+        tests = (c.slack.variables for c in p.formula.term[0] if last[0] in c.slack.variables)
         taps = frozenset().union(*tests) & set(p.formula.over)
         if staged or all(tap.extent <= MOST_PEELED_TAPS for tap in taps):
             yield last
@@ -62,9 +62,9 @@ def _pixel_choices(p: Problem, across_channels: bool, staged: bool) -> Iterator[
             if i.bounds == (0, size - 1)
         ]
         run = [a for a in p.pixels if all(a not in i.variables for i in p.x.indices[:1])]
-        is_open = any(axis.name in p.open.axes for axis in run)
+        is_dynamic = any(axis.name in p.open.axes for axis in run)
         if (
-            is_open
+            is_dynamic
             or p.scattered
             or p.channels_last
             or any(index(axis) not in whole for axis in run)

@@ -16,7 +16,7 @@ from itertools import product
 from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.loops import Body, For, Kernel, Statement, Store, map_bodies, stores
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.loop.nests import split_loop
 from tinyconv.passes.loop.tree import conditions, perfect_nest
@@ -46,7 +46,7 @@ def _would_spill(loop: For, registers: int) -> bool:
         pairs = zip(steps, (loop.var, row), strict=True)
         if (
             all(steps)
-            and not is_open(*steps)
+            and not is_dynamic(*steps)
             and all(math.lcm(*steps) < abs(step) * var.extent for step, var in pairs)
         ):
             later = math.lcm(*steps) // abs(steps[0])  # so many taps on, an input comes again
@@ -60,14 +60,14 @@ def _unroll(statement: Statement, registers: int, minor: tuple[str, ...]) -> Sta
     if isinstance(statement, For) and statement.var.name.startswith(minor):
         return statement
     loop = map_bodies(statement, lambda body: tuple(_unroll(s, registers, minor) for s in body))
-    if not (isinstance(loop, For) and loop.reduction and loop.kind == "serial") or is_open(
+    if not (isinstance(loop, For) and loop.reduction and loop.kind == "serial") or is_dynamic(
         loop.var.extent
     ):
         return loop
     if not (count := straight_line_stores(loop.body)) or _would_spill(loop, registers):
         return loop
     extent = loop.var.extent
-    tested = [c.margin.variables for store in stores(loop.body) for c in conditions(store)]
+    tested = [c.slack.variables for store in stores(loop.body) for c in conditions(store)]
     around_unrolled = isinstance(inner := loop.body[0], For) and inner.reduction
     if around_unrolled and any(loop.var in variables for variables in tested):
         return loop  # borders on two unrolled axes would multiply the cases to peel

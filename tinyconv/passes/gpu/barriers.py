@@ -28,7 +28,7 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
-from tinyconv.ir.sizes import most
+from tinyconv.ir.sizes import upper_bound
 from tinyconv.ir.target import BANKS_BYTES
 
 LONGEST_CYCLE = 64  # steps, after which planes have long repeated
@@ -65,7 +65,7 @@ def _conflict(one: _Use, other: _Use) -> bool:
         return True
     difference = one.plane - other.plane
     variables = list(difference.variables)
-    points = product(*(range(min(most(var.extent), LONGEST_CYCLE)) for var in variables))
+    points = product(*(range(min(upper_bound(var.extent), LONGEST_CYCLE)) for var in variables))
     return any(
         not difference.substitute(dict(zip(variables, point, strict=True))).constant
         for point in points

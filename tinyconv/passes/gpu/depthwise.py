@@ -64,7 +64,7 @@ def _is_worth_it(
 def _spell_out(rewriter: Rewriter, node: Node, gpu: Gpu, choice: bool | None) -> Node | None:
     """`node` puts the groups of a reduction in the place of channels."""
     network = rewriter.old
-    if not isinstance(node.op, ops.Assemble) or len(node.inputs) > 1:
+    if not isinstance(node.op, ops.InsertSlices) or len(node.inputs) > 1:
         return None
     depthwise = network[node.inputs[0]]
     if not is_reduction(depthwise) or depthwise.tiling:

@@ -31,7 +31,7 @@ def _read_exactly(expr: Expr, is_rounded: bool) -> set[str]:
 
 def _needs(network: Network, node: Node, reader: Node, is_rounded: bool) -> bool:
     """Whether `reader` needs all of `node`, given whether its own result is rounded."""
-    if isinstance(reader.op, ops.Assemble):
+    if isinstance(reader.op, ops.InsertSlices):
         return not is_rounded
     if isinstance(reader.op, ops.Gather | ops.Recurrence):
         return True

@@ -13,7 +13,7 @@ from itertools import product
 
 from tinyconv.cache import remembered
 from tinyconv.ir import ops
-from tinyconv.ir.binding import at_typical
+from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.dtypes import ITEM_SIZE, Narrow
 from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import Axes, Formula
@@ -119,7 +119,7 @@ def _parts_on_each_axis(over: Axes, wanted: int) -> tuple[int, ...]:
 
 
 def _thread_tilings(problem: Problem) -> Iterator[ThreadTiling]:
-    over, terms = at_typical(problem.formula.over), problem.sizes.terms
+    over, terms = at_size_hints(problem.formula.over), problem.sizes.terms
     if terms <= (LONGEST_PRODUCT_SUM if problem.sizes.weighted else LONGEST_SUM):
         yield ThreadTiling()
         if problem.shares_a_window and problem.has_lone_input:

@@ -18,10 +18,10 @@ def _hoist(statement: Statement) -> Statement:
     inner: Body
     match loop.body:
         case (Store(guard=guard) as store,):
-            kept = tuple(c for c in guard if loop.var in c.margin.variables)
+            kept = tuple(c for c in guard if loop.var in c.slack.variables)
             inner = (replace(store, guard=kept),)
         case (If(guard, then, ()),):
-            kept = tuple(c for c in guard if loop.var in c.margin.variables)
+            kept = tuple(c for c in guard if loop.var in c.slack.variables)
             inner = (If(kept, then),) if kept else then
         case _:
             return loop

@@ -11,7 +11,7 @@ from tinyconv.ir.expr import Apply
 from tinyconv.ir.formula import Axes, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import conjoin, within
-from tinyconv.ir.sizes import is_open, larger, smaller, typical
+from tinyconv.ir.sizes import is_dynamic, larger, size_hint, smaller
 
 WINDOW_PIXELS, WIDEST_WINDOW = 4, 16
 
@@ -79,8 +79,10 @@ class Problem(Contraction):
     def sizes(self) -> Sizes:
         """With the typical values of open ones."""
         exact = self.exact_sizes
-        slide = exact.slide and Slide(*map(typical, exact.slide))
-        numbers = {name: max(typical(n), 1) for name, n in exact._asdict().items() if is_open(n)}
+        slide = exact.slide and Slide(*map(size_hint, exact.slide))
+        numbers = {
+            name: max(size_hint(n), 1) for name, n in exact._asdict().items() if is_dynamic(n)
+        }
         return exact._replace(slide=slide)._replace(**numbers)  # type: ignore[arg-type]
 
     @cached_property
@@ -117,7 +119,7 @@ class Problem(Contraction):
         is_plain = (
             cell.variables == {pixel, tap}
             and all(index.variables.isdisjoint(cell.variables) for index in others)
-            and not is_open(stride, dilation, tap.extent)
+            and not is_dynamic(stride, dilation, tap.extent)
             and min(stride, dilation) > 0
             and set(guard) <= set(conjoin(within(x.indices, x.buffer.shape)) or ())
             and (term == x or term == Apply("mul", (x, self.weight or x)))

@@ -24,7 +24,7 @@ from tinyconv.ir.target import ACCESS_BYTES, MATRIX_ROW_BYTES, MATRIX_ROWS, WARP
 from tinyconv.ir.tiling import BlockTiling
 from tinyconv.passes.gpu.wide_accesses import is_one_access
 from tinyconv.passes.loop import (
-    accumulate_locally,
+    cache_write,
     collapse,
     compute_at,
     hold,
@@ -33,8 +33,8 @@ from tinyconv.passes.loop import (
     narrow,
     pipeline,
     reorder,
+    rfactor,
     split,
-    sum_apart,
     swizzle,
 )
 from tinyconv.passes.loop.strides import step
@@ -73,7 +73,7 @@ def _widest_piece(store: Store, column: Var, most: int) -> int:
         lane = Var("lane", width)
         at = {column: width * Var("piece", column.extent // width) + lane}
         moving = (load.at(at) for load in loads(store.value) if column in load.variables)
-        tested = (c.substitute(at).margin.variables for c in conditions(store))
+        tested = (c.substitute(at).slack.variables for c in conditions(store))
         return all(is_one_access(load, lane) for load in moving) and not any(
             lane in t for t in tested
         )
@@ -127,7 +127,7 @@ def _in_slices(kernel: Kernel, total: str, tiling: BlockTiling, terms: int) -> K
     term = f"{total}.k"
     kernel = split(kernel, term, tiling.slab, f"{total}.slab")
     kernel = split(kernel, term, tiling.slab // tiling.slices, f"{total}.slice")
-    return sum_apart(split(kernel, term, terms, f"{total}.step"), f"{total}.slice")
+    return rfactor(split(kernel, term, terms, f"{total}.step"), f"{total}.slice")
 
 
 def _on_tensor_cores(kernel: Kernel, total: str, tiling: BlockTiling, precision: Narrow) -> Kernel:
@@ -144,7 +144,7 @@ def _on_tensor_cores(kernel: Kernel, total: str, tiling: BlockTiling, precision:
     )
     kernel = reorder(kernel, [slab := f"{total}.slab", *warps, *steps, *matrix])
     kernel = mark_all(kernel, warp=warps, unrolled=steps, matrix=matrix)
-    kernel = accumulate_locally(kernel, slab, f"{total}_own", "fragment")
+    kernel = cache_write(kernel, slab, f"{total}_own", "fragment")
     for factor, role in zip(_factors(kernel, slab), ("rows", "columns"), strict=True):
         kernel = _hold_fragments(kernel, factor, total, f"{total}_{role}", precision)
     return kernel
@@ -168,7 +168,7 @@ def _on_ordinary_units(kernel: Kernel, total: str, tiling: BlockTiling, lanes: i
     threads, steps = names("slice m o_thread"), names("tap step m_own k o_own")
     kernel = reorder(kernel, [slab := f"{total}.slab", *threads, *steps, o])
     kernel = mark_all(kernel, thread=threads, unrolled=steps, vector=[o])
-    kernel = accumulate_locally(kernel, slab, f"{total}_own", "private")
+    kernel = cache_write(kernel, slab, f"{total}_own", "private")
     first, second = _factors(kernel, slab)
     kernel = hold(kernel, second, f"{m}_own", f"{total}_columns")
     kernel = hold(kernel, first, f"{total}.k", f"{total}_row")

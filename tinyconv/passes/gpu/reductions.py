@@ -26,7 +26,7 @@ from tinyconv.ir.expr import ROUNDING, Apply, Cast, Expr, apply, map_loads, sele
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, ceil_div, index, unflatten, within
-from tinyconv.ir.sizes import is_open, larger
+from tinyconv.ir.sizes import is_dynamic, larger
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.tiling import BlockTiling, Steps, ThreadTiling
 from tinyconv.ir.types import Layout
@@ -87,7 +87,7 @@ def _implicit_gemm(
 
     m, o = _whole_tiles("m", pixels, tiling.block[0]), _whole_tiles("o", channels, tiling.block[1])
     parts = tiling.parts
-    if is_open(terms):  # a sum that is much longer than planned must still be accurate
+    if is_dynamic(terms):  # a sum that is much longer than planned must still be accurate
         parts = larger(parts, ceil_div(terms, LONGEST_PRODUCT_SUM * tiling.slices))
     k = _whole_tiles("k", ceil_div(terms, parts), tiling.slab)
     part = (Var("part", parts),) if parts != 1 else ()
@@ -141,14 +141,14 @@ def _implicit_gemm(
     at = tuple(places.get(axis, index(axis)) for axis in formula.axes)
     if not problem.pixels:  # no axis takes `m`, so it moves the rows of padding out of the result
         at = (at[0] + formula.shape[0] * m, *at[1:])
-    piece = ops.Piece((*problem.groups, m, o), at)
-    return rewriter.add(ops.Assemble(formula.shape, (piece,)), result)
+    piece = ops.SliceMap((*problem.groups, m, o), at)
+    return rewriter.add(ops.InsertSlices(formula.shape, (piece,)), result)
 
 
 def _in_each_thread(rewriter: Rewriter, kind: str, formula: Formula, tiling: ThreadTiling) -> Node:
     """A sum of open length is in float64, so that it can have any number of terms."""
     dtype = formula.value.dtype
-    is_wide = formula.combine == "add" and is_open(*extents(formula.over)) and dtype == "float32"
+    is_wide = formula.combine == "add" and is_dynamic(*extents(formula.over)) and dtype == "float32"
     wide = replace(formula, value=Cast(formula.value, "float64")) if is_wide else formula
     sums = rewriter.put(replace(rewriter.compute(kind, wide), tiling=tiling))
     if not is_wide:
@@ -208,7 +208,7 @@ def _lower(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:
     formula = in_threads(rewriter, rewriter.open(node), gpu)
     if tiling.parts:
         return _add_parts(rewriter, node.op.label, *_split(rewriter, formula, tiling.parts), gpu)
-    if is_open(*extents(formula.over)):
+    if is_dynamic(*extents(formula.over)):
         return _in_each_thread(rewriter, node.op.label, formula, ThreadTiling())
     if tiling.pixels > 1:
         rank = len(Problem(formula).input.indices)

@@ -41,7 +41,7 @@ from tinyconv.ir.loops import (
     Statement,
     Store,
 )
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.target import LINE_BYTES, MOST_BLOCK_THREADS, SECTOR_BYTES, WARP, Gpu
 from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.gpu.plan import LONGEST_SUM
@@ -60,14 +60,14 @@ UNROLLED_STEPS = 8  # of a row that is too long to hold
 
 def row_tiling(network: Network, node: Node, gpu: Gpu) -> RowTiling | None:
     """None for a few huge rows, which only a split spreads over the device, or open ones."""
-    if is_open(*extents(network.formula(node).over)):
+    if is_dynamic(*extents(network.formula(node).over)):
         return None
     x, terms, run = row_shape(network, node)
     # Rows that lie side by side share their sectors, and so their block.
     together = min(run, SECTOR_BYTES // x.item_size) * terms
     alone, spread = together * x.item_size / BLOCK_BYTES, x.bytes / gpu.memory_bytes
     fits = together <= LONGEST_SUM * MOST_BLOCK_THREADS and alone <= spread + SPLIT_CYCLES
-    return RowTiling(typical(node.type.size), terms) if fits else None
+    return RowTiling(size_hint(node.type.size), terms) if fits else None
 
 
 def _digits(position: IndexLike, variables: Sequence[Var], access: Load) -> dict[Var, Index]:
@@ -134,7 +134,7 @@ class _Block:
         )
 
         side, size = _team(
-            typical(count), steps, bytes_ := cell.extent * ITEM_SIZE[x.dtype], across, gpu
+            size_hint(count), steps, bytes_ := cell.extent * ITEM_SIZE[x.dtype], across, gpu
         )
         self.block, self.row = Var("block", ceil_div(count, side)), Var("row", side)
         self.lane = Var("lane", min(size, max(WARP // side, 1) if across else WARP))

@@ -18,7 +18,7 @@ from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import Allocate, For, Kernel, Plan, Store, specialize, walk
-from tinyconv.ir.sizes import is_open, typical
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.target import WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, RowTiling, Steps, ThreadTiling
 from tinyconv.passes.gpu.plan import MOST_THREADS
@@ -27,7 +27,7 @@ from tinyconv.passes.gpu.rows import schedule_rows
 from tinyconv.passes.gpu.transposes import transpose_tiles
 from tinyconv.passes.gpu.wide_accesses import runs_in_vectors
 from tinyconv.passes.loop import (
-    accumulate_locally,
+    cache_write,
     collapse,
     compute_at,
     compute_in_step,
@@ -74,7 +74,7 @@ def _thread_for_each_vector(kernel: Kernel, owner: str, pixels: int, gpu: Gpu) -
     kernel = reorder(kernel, [*outer, *(var.name for var in own)])
     for var in own:
         kernel = mark(kernel, var.name, "vector" if var is order[-1] else "unrolled")
-    size = _block_size(typical(math.prod(extents(variables))) // math.prod(own.values()), gpu)
+    size = _block_size(size_hint(math.prod(extents(variables))) // math.prod(own.values()), gpu)
     kernel = collapse(kernel, outer, thread := f"{owner}.thread")
     kernel = split(kernel, thread, size, block := f"{owner}.block")
     return mark(mark(kernel, thread, "thread"), block, "block")
@@ -90,7 +90,7 @@ def _sum_in_each_thread(kernel: Kernel, plan: Plan, lanes: int) -> Kernel:
         kernel = reorder(kernel, [var.name for var in over])
     for position, var in enumerate(over):
         if (
-            not is_open(terms := math.prod(extents(over[position:])))
+            not is_dynamic(terms := math.prod(extents(over[position:])))
             and terms <= MOST_UNROLLED_TERMS
         ):
             kernel = mark(kernel, var.name, "unrolled")
@@ -124,7 +124,7 @@ def _block_for_each_row(kernel: Kernel, plan: Plan) -> Kernel:
         cell, *over = (var.name for var in _nest(kernel, owner)[0])
         kernel = split(kernel, cell, MOST_THREADS, turn := f"{cell}_turn")
         kernel = mark(reorder(kernel, [cell, turn]), cell, "thread")
-        kernel = accumulate_locally(kernel, over[0], f"{owner}_sum") if over else kernel
+        kernel = cache_write(kernel, over[0], f"{owner}_sum") if over else kernel
     kept = [s.buffer for s in walk(kernel.body) if isinstance(s, Allocate)]
     if (needed := sum(buffer.bytes for buffer in kept)) > MOST_STATE_BYTES:
         raise LimitError(

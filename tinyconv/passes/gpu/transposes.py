@@ -20,7 +20,7 @@ from tinyconv.ir.expr import Apply, Buffer, Expr, Load, loads, replaced
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Var, ceil_div, linear, within
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Store, specialize, stores
-from tinyconv.ir.sizes import typical
+from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import LINE_BYTES
 from tinyconv.passes.loop.strides import main_load, slowest_first
 from tinyconv.passes.loop.tree import edit, find_loop
@@ -34,7 +34,7 @@ Bit = tuple[Var, int]
 def _bits(variables: Sequence[Var], access: Load) -> list[Bit]:
     """Those of the loop counters, from the one that moves an access least."""
     order = reversed(slowest_first(variables, access))
-    return [(var, bit) for var in order for bit in range((typical(var.extent) - 1).bit_length())]
+    return [(var, bit) for var in order for bit in range((size_hint(var.extent) - 1).bit_length())]
 
 
 def _places(reads: Sequence[Bit], writes: Sequence[Bit], banks: int) -> dict[Bit, int]:
@@ -63,11 +63,11 @@ def _loops(order: Sequence[Bit], places: dict[Bit, int]) -> Iterator[tuple[For, 
 
 def transpose_tiles(kernel: Kernel, variables: Sequence[Var], store: Store) -> Kernel | None:
     """None if the nest of `variables` around `store` is coalesced without them."""
-    least = typical(math.prod(extents(variables))) / MOST_REPEATS
+    least = size_hint(math.prod(extents(variables))) / MOST_REPEATS
     along = _bits(variables, store.target)
 
     def crossings(value: Expr) -> set[bool]:
-        large = (load for load in loads(value) if typical(load.buffer.size) >= least)
+        large = (load for load in loads(value) if size_hint(load.buffer.size) >= least)
         return {set(_bits(variables, x)[:SECTOR_BITS]) != set(along[:SECTOR_BITS]) for x in large}
 
     part = store.value

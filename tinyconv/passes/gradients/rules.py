@@ -120,7 +120,7 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
     operands = sweep.operands(node)
     x = operands[number].type
     match op := node.op:
-        case ops.Assemble():
+        case ops.InsertSlices():
             raise UnsupportedError("it is part of an algorithm; differentiate the graph as built")
         case ops.Elementwise(function) if function in QUANTIZING:
             raise UnsupportedError("it is quantised; differentiate the float graph")

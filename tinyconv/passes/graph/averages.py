@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Binding, Network, Node
-from tinyconv.ir.sizes import typical
+from tinyconv.ir.sizes import size_hint
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 
@@ -36,7 +36,7 @@ def _swap(rewriter: Rewriter, node: Node) -> Node | None:
         map(any, op.pads(x.type.shape, weight.type.shape))
     )
     is_private = rewriter.old.is_private(rewriter.old[conv.name])
-    shrinks = 0 < 2 * typical(node.type.size) <= typical(conv.type.size)
+    shrinks = 0 < 2 * size_hint(node.type.size) <= size_hint(conv.type.size)
     if not (is_pointwise and is_private and shrinks) or weight.binding == Binding.CONSTANT:
         return None
     inputs = (rewriter.add(node.op, x, part="early").name, *conv.inputs[1:])

@@ -19,8 +19,8 @@ from tinyconv.ir.expr import Buffer, Cast, apply
 from tinyconv.ir.formula import Formula, tensor_axes
 from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.index import index
-from tinyconv.ir.ops.base import Derived
-from tinyconv.ir.recipes import Recipe
+from tinyconv.ir.lazy_arrays import LazyArray
+from tinyconv.ir.ops.base import LazyConstant
 from tinyconv.ir.types import TensorType
 from tinyconv.passes.graph.constants import constant_value
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
@@ -74,10 +74,10 @@ def _fold(rewriter: Rewriter, node: Node) -> Node | None:
         bias = ((sum(own[1:]) - mean) * scale + shift).astype(dtype)
         if _stays_finite(own[0], scale) and np.isfinite(bias).all():
             old = rewriter.operands(x)[1]
-            recipe = Recipe(
+            recipe = LazyArray(
                 _scaling(x.op, old.type, len(scale)), {"weight": own[0], "scale": scale}
             )
-            weight = Derived(recipe, old.binding == Binding.PARAMETER)
+            weight = LazyConstant(recipe, old.binding == Binding.PARAMETER)
             folded = rewriter.add(weight, part="weight"), rewriter.constant(bias, "bias")
             inputs = (x.inputs[0], *(constant.name for constant in folded))
             return replace(x, name=node.name, inputs=inputs, folded=x.folded + node.layers)

@@ -22,11 +22,11 @@ from tinyconv.ir.sizes import (
     Size,
     Symbol,
     apply_function,
+    can_prove,
     content,
-    is_open,
+    is_dynamic,
     smaller,
     substitute,
-    surely,
 )
 from tinyconv.ir.tables import Ramp, Ratio
 
@@ -49,7 +49,7 @@ def _never_falls(size: int) -> bool:
         if not isinstance(atom, Function):
             return True
         return all(map(_never_falls, atom.parts)) and not (
-            atom.name == "//" and is_open(atom.parts[1])
+            atom.name == "//" and is_dynamic(atom.parts[1])
         )
 
     terms = size.terms if isinstance(size, Size) else ()
@@ -70,7 +70,7 @@ def in_the_long_run(size: int) -> int:
     for atom in (atom for atom in size.atoms if isinstance(atom, Function)):
         parts = list(map(in_the_long_run, atom.parts))
         values[atom] = apply_function(atom.name, *parts)
-        if atom.name in ("min", "max") and not all(map(is_open, parts)):
+        if atom.name in ("min", "max") and not all(map(is_dynamic, parts)):
             values[atom] = next(part for part in parts if at(part - values[atom], FAR) == 0)
     return sum(math.prod(map(values.__getitem__, p)) * factor for p, factor in size.terms)
 
@@ -108,9 +108,9 @@ class Clock:
 def clock_of(whole: int, possible: Iterable[int], wakes: int) -> Clock:
     """Each of `possible` is a number of cells for which one operand is ready."""
     possible = list(possible)
-    if not any(surely(cells <= whole) for cells in possible):
+    if not any(can_prove(cells <= whole) for cells in possible):
         possible.append(limit := whole if _never_falls(whole) else in_the_long_run(whole))
-        if not (_never_falls(limit) and surely(limit <= whole)):
+        if not (_never_falls(limit) and can_prove(limit <= whole)):
             raise UnsupportedError(f"a longer signal can make its length, {whole}, shorter")
     unit = math.gcd(*map(content, possible))
     clock = Clock(unit * smaller(*(cells // unit for cells in possible)), whole, wakes)
@@ -175,13 +175,13 @@ def _reach_of_atom(atom: Atom, along: Var) -> Reach:
             # Floating point can miss a whole number, and a cell past the end reads the last one.
             slack = Fraction(1, 2 * math.lcm(reach.slope.denominator, reach.low.denominator))
             return reach + (Reach.of(0, -2, slack) if reach.slope > 0 else Reach.of(0, -1, 2))
-    if is_open(*atom.bounds):
+    if is_dynamic(*atom.bounds):
         raise UnsupportedError(WHOLE_AXIS)
     return Reach.of(0, *atom.bounds)
 
 
 def _reach(position: Index, along: Var) -> Reach:
-    if is_open(position.constant, *(factor for _, factor in position.terms)):
+    if is_dynamic(position.constant, *(factor for _, factor in position.terms)):
         raise UnsupportedError(WHOLE_AXIS)
     start = Reach.of(0, position.constant, position.constant)
     return sum((_reach_of_atom(atom, along) * factor for atom, factor in position.terms), start)

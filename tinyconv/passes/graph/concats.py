@@ -58,9 +58,9 @@ def _assemble(concat: Node, parts: list[Node], dim: int) -> Node:
     for part in parts:
         axes = tensor_axes(part.type.shape)
         at = tuple(axis + start if d == dim else index(axis) for d, axis in enumerate(axes))
-        pieces.append(ops.Piece(axes, at))
+        pieces.append(ops.SliceMap(axes, at))
         start += part.type.shape[dim]
-    op = ops.Assemble(concat.type.shape, tuple(pieces), crops=False)
+    op = ops.InsertSlices(concat.type.shape, tuple(pieces), crops=False)
     return replace(concat, op=op, inputs=tuple(part.name for part in parts))
 
 

@@ -18,10 +18,10 @@ import numpy as np
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Binding, Network, Node, evaluate_node
-from tinyconv.ir.ops.base import Derived
+from tinyconv.ir.lazy_arrays import LazyArray
+from tinyconv.ir.ops.base import LazyConstant
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
-from tinyconv.ir.recipes import Recipe
-from tinyconv.ir.sizes import typical
+from tinyconv.ir.sizes import size_hint
 from tinyconv.passes.graph.rewriter import Rewriter, Rule, rewrite
 
 WEIGHTED = ops.Conv, ops.ConvTranspose, ops.Linear, ops.Matmul, ops.BatchNorm
@@ -34,7 +34,7 @@ def constant_value(node: Node) -> Array | None:
 def _compute(rewriter: Rewriter, node: Node) -> Node | None:
     """A value with no elements never needs its operands."""
     operands = rewriter.operands(node)
-    if node.type.is_open and not node.type.size:
+    if node.type.is_dynamic and not node.type.size:
         zero = rewriter.add(ops.Constant(np.zeros((), node.type.dtype), False))
         return rewriter.add(ops.Expand(node.type.shape), zero)
     if node.type.size and any(x.binding == Binding.INPUT for x in operands):
@@ -49,11 +49,11 @@ def fold(rewriter: Rewriter, node: Node) -> Node | None:
     if not node.type.size:
         return _compute(rewriter, node)
     known = [x.op.data for x in rewriter.operands(node) if isinstance(x.op, ops.Constant)]
-    if len(known) < len(node.inputs) or isinstance(node.op, ops.Assemble | ops.Recurrence):
+    if len(known) < len(node.inputs) or isinstance(node.op, ops.InsertSlices | ops.Recurrence):
         return None
     formula = node.op.formula_for(*(x.type for x in rewriter.operands(node)))
     operands = dict(zip(node.op.operand_names(len(known)), known, strict=True))
-    return replace(node, op=Derived(Recipe(formula, operands)), inputs=(), algorithm="")
+    return replace(node, op=LazyConstant(LazyArray(formula, operands)), inputs=(), algorithm="")
 
 
 def _fold_all(network: Network, folding: Rule) -> Network:
@@ -63,7 +63,7 @@ def _fold_all(network: Network, folding: Rule) -> Network:
             in_weights.update(node.inputs[node.name not in in_weights :])
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
-        is_large = isinstance(node.op, ops.Expand) and typical(node.type.size) > LARGEST_BROADCAST
+        is_large = isinstance(node.op, ops.Expand) and size_hint(node.type.size) > LARGEST_BROADCAST
         stays = isinstance(node.op, ops.Input | ops.Constant)
         stays |= is_large and node.name not in in_weights
         stays |= bool(node.type.size) and network.has_sizes(node)

@@ -22,7 +22,7 @@ from tinyconv.ir.expr import Load, subexpressions
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.index import Var, index
 from tinyconv.ir.names import Namer
-from tinyconv.ir.sizes import typical
+from tinyconv.ir.sizes import size_hint
 
 # Inlining repeats a value for each use, so a kernel's expression has to be kept from exploding.
 MOST_EPILOGUE_NODES = 32
@@ -50,7 +50,7 @@ def is_linear_map(node: Node) -> bool:
 
 def is_inlined(node: Node) -> bool:
     """Whether a node inside a kernel is a mere part of its reader's expression."""
-    has_loops = isinstance(node.op, ops.Assemble | ops.Gather | ops.Recurrence)
+    has_loops = isinstance(node.op, ops.InsertSlices | ops.Gather | ops.Recurrence)
     return not (is_reduction(node) or is_staged(node) or has_loops)
 
 
@@ -73,7 +73,7 @@ def _is_pointwise_in(network: Network, reader: Node, name: str) -> bool:
     """Whether each element of `reader` needs just the same element of the value `name`."""
     formula = network.formula(reader)
     used = [role for role, value in roles(reader).items() if value == name and formula.reads(role)]
-    if network.is_open and isinstance(reader.op, ops.Elementwise):
+    if network.is_dynamic and isinstance(reader.op, ops.Elementwise):
         # Sizes that each call finds equal may be written differently.
         same = tuple(map(index, formula.axes))
         return bool(used) and all(formula.reads(role)[0].indices == same for role in used)
@@ -107,7 +107,7 @@ class _Epilogues:
     """Decides for each node, from the last back, whether it joins the kernel of its readers.
 
     A *chain* is a set of pointwise nodes that ends in a kernel's result or in one piece of an
-    `Assemble`. It can start from one node that is not pointwise, whose loops it then adopts.
+    `InsertSlices`. It can start from one node that is not pointwise, whose loops it then adopts.
     """
 
     def __init__(self, network: Network, ends: Container[str]) -> None:
@@ -135,7 +135,7 @@ class _Epilogues:
             return False
         if is_staged(node) or is_linear_map(readers[0]):
             return True
-        if [type(reader.op) for reader in readers] == [ops.Assemble]:
+        if [type(reader.op) for reader in readers] == [ops.InsertSlices]:
             self.start_chain(node)
             return True
         chain, *others = {self.chain.get(reader.name) for reader in readers}
@@ -207,7 +207,7 @@ def _row_kernel_for(network: Network, node: Node, size: int, rows: set[str]) -> 
     if others or kernel not in rows or node.name in network.results:
         return None
     cells = max(
-        typical(operand.type.size) for reader in readers for operand in network.operands(reader)
+        size_hint(operand.type.size) for reader in readers for operand in network.operands(reader)
     )
     is_view = isinstance(network.formula(node).value, Load) and len(network.kernels[node.name]) == 1
     small = (
@@ -215,7 +215,7 @@ def _row_kernel_for(network: Network, node: Node, size: int, rows: set[str]) -> 
     )
     return (
         kernel
-        if small and (is_view or cells <= MOST_RECOMPUTATION * typical(node.type.size))
+        if small and (is_view or cells <= MOST_RECOMPUTATION * size_hint(node.type.size))
         else None
     )
 
@@ -236,7 +236,7 @@ def fuse_gathers(network: Network, into_rows: bool = True, into_copies: bool = T
             merged[node.name] = kernel
         elif network.is_private(node):
             (reader,) = network.readers(node)
-            repeats = typical(reader.type.size) > MOST_RECOMPUTATION * typical(node.type.size)
+            repeats = size_hint(reader.type.size) > MOST_RECOMPUTATION * size_hint(node.type.size)
             if (
                 reader.kernel
                 and (is_plain[reader.kernel] or (into_copies and is_staged(reader)))

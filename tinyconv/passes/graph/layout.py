@@ -16,7 +16,7 @@ from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import loads
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div
-from tinyconv.ir.sizes import typical
+from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout, TensorType
 from tinyconv.passes.graph.fusion import is_inlined, is_reduction, roles
@@ -29,7 +29,7 @@ def preferred_layout(value: TensorType, target: Target, option: str) -> Layout:
     rank, lanes = len(value.shape), target.lanes(value.dtype)
 
     def lanes_in_use(size: int) -> float:
-        return (cells := max(typical(size), 1)) / (ceil_div(cells, lanes) * lanes)
+        return (cells := max(size_hint(size), 1)) / (ceil_div(cells, lanes) * lanes)
 
     if option == "auto" and rank > 2 and value.size:
         by_channel, by_width = lanes_in_use(value.shape[1]), lanes_in_use(value.shape[-1])
@@ -70,7 +70,7 @@ def channel_dim(network: Network, members: Sequence[Node], places: dict[str, int
             weighted = [a for a in axes if a in factors[-1].variables]
             for axis in (weighted or [a for a in axes if a.extent == 1])[-1:]:
                 places[node.name] = axes.index(axis) - len(axes)
-        elif known and isinstance(node.op, ops.Assemble):
+        elif known and isinstance(node.op, ops.InsertSlices):
             piece = node.op.pieces[known[0][0]]
             for place, position in enumerate(piece.at, -len(piece.at)):
                 if piece.axes[known[0][1]] in position.variables:

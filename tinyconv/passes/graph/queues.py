@@ -16,7 +16,7 @@ from tinyconv.ir.formula import Formula, tensor_axes
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.index import index, within
 from tinyconv.ir.names import Namer
-from tinyconv.ir.sizes import Symbol, larger, typical
+from tinyconv.ir.sizes import Symbol, larger, size_hint
 from tinyconv.ir.types import TensorType
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
@@ -58,7 +58,7 @@ def copy_queues(network: Network) -> Network:
     for number, (output, windows) in enumerate(network.queues.items()):
         fresh, axis = network[output.value].type, output.layout.order[0]
         cells = larger(0, *(window.done - window.first for window in windows))
-        count = Symbol(f"held {number}", max(typical(cells), 1), definition=cells).size
+        count = Symbol(f"held {number}", max(size_hint(cells), 1), definition=cells).size
         shape = (*fresh.shape[:axis], count, *fresh.shape[axis + 1 :])
         given = ops.Input(TensorType(shape, fresh.dtype, output.layout))
         held[output.name] = make_node(new_name(f"{output.value}.held"), given, [], output.value)

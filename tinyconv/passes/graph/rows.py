@@ -17,13 +17,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tinyconv.ir import ops
-from tinyconv.ir.binding import at_typical
+from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import Apply, Buffer, Const, Load, substitute
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
-from tinyconv.ir.sizes import typical
+from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.tiling import RowTiling, Steps
 from tinyconv.passes.graph.fusion import (
     LARGEST_GATHER,
@@ -59,7 +59,7 @@ def _join_nested(rewriter: Rewriter, node: Node) -> Node | None:
             return None
         inner = network[roles(inner)[term.buffer.name]]
         is_computed = inner.inputs and not isinstance(
-            inner.op, ops.Assemble | ops.Input | ops.Gather | ops.Recurrence
+            inner.op, ops.InsertSlices | ops.Input | ops.Gather | ops.Recurrence
         )
         if not (is_computed and network.is_private(inner)):
             return None
@@ -90,9 +90,9 @@ def row_shape(network: Network, node: Node) -> tuple[Buffer, int, int]:
 
     All are at the typical sizes.
     """
-    formula = at_typical(network.formula(node))
+    formula = at_size_hints(network.formula(node))
     x = Contraction(formula).input
-    stored = at_typical(network[roles(node)[x.buffer.name]].type)
+    stored = at_size_hints(network[roles(node)[x.buffer.name]].type)
     offset = stored.physical("x")[stored.layout.indices(x.indices)].offset
     steps = (abs(offset.stride(axis) or x.buffer.size) for axis in formula.over if axis.extent > 1)
     return x.buffer, math.prod(extents(formula.over)), min(steps, default=1)
@@ -180,7 +180,7 @@ def fuse_rows(
         if root.name in groups.after and root.name not in groups.taken and root.type.size:
             members = max(groups.grow(root, False), groups.grow(root, True), key=_sums)
             terms = [tilings[node.name].terms for node in members if node.tiling]
-            is_wider = any(typical(root.type.size - node.type.size) > 0 for node in members)
+            is_wider = any(size_hint(root.type.size - node.type.size) > 0 for node in members)
             if len(terms) > 1 or sum(terms) >= shortest_lone_row or is_wider:
                 groups.taken |= {node.name: node for node in members}
     nodes = (groups.taken.get(node.name, node) for node in network.nodes)

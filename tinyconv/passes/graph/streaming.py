@@ -27,7 +27,7 @@ from tinyconv.ir.index import Lookup, Var, ceil_div, clamp
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.convolution import spans
 from tinyconv.ir.ops.pooling import Pool
-from tinyconv.ir.sizes import Size, Symbol, content, is_open, larger, most, smaller
+from tinyconv.ir.sizes import Size, Symbol, content, is_dynamic, larger, smaller, upper_bound
 from tinyconv.ir.types import Layout, Shape, TensorType, length, span
 from tinyconv.passes.graph.clocks import (
     FINEST,
@@ -92,7 +92,7 @@ def _in_whole_strides(network: Network, time: Symbol) -> Network:
             return None
         own = cells[axis := _time_axes(source.type.shape, time)[0]]
         is_crop = node.type.shape == _with(source.type.shape, axis, length(own))
-        is_crop &= all(other.step == 1 for other in cells) and is_open(length(own))
+        is_crop &= all(other.step == 1 for other in cells) and is_dynamic(length(own))
         return crop(rewriter, source, own.start, length(own)) if is_crop else None
 
     return rewrite(network, rule)
@@ -197,7 +197,7 @@ class _Chunker(Rewriter):
         x, weight, *_ = self.old.operands(node)
         pads, stride = list(op.pads(x.type.shape, weight.type.shape)), op.stride[axis - 2]
         cells, before = spans(weight.type.shape[2:], op.dilation)[axis - 2], pads[axis - 2][0]
-        if is_open(before):
+        if is_dynamic(before):
             raise UnsupportedError("its padding at the start depends on the length; give numbers")
         reach, pads[axis - 2] = Reach.of(stride, -before, cells - 1 - before), (0, 0)
         if isinstance(op, ops.ConvTranspose):
@@ -218,9 +218,11 @@ class _Chunker(Rewriter):
             source = self.signals[name]
             own = [x.indices[source.axis] for x in reads if names.get(x.buffer.name) == name]
             match node.op:
-                case ops.Pad(pads, "reflect" | "replicate" as mode) if not is_open(pads[axis][0]):
+                case ops.Pad(pads, "reflect" | "replicate" as mode) if not is_dynamic(
+                    pads[axis][0]
+                ):
                     # The start waits for its mirror image, and the end looks back at its own.
-                    before, after = max(pads[axis][0], 0), most(larger(pads[axis][1], 0))
+                    before, after = max(pads[axis][0], 0), upper_bound(larger(pads[axis][1], 0))
                     mirrors = mode == "reflect"
                     back = (after + 1) * mirrors + bool(after)
                     reaches[name] = Reach.of(1, -pads[axis][0] - back, -pads[axis][0])

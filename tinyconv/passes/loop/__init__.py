@@ -1,10 +1,10 @@
 """Transforms of the loop IR. They know loops and indices, and nothing about any op."""
 
 from tinyconv.passes.loop.nests import collapse, mark, mark_all, reorder, split
-from tinyconv.passes.loop.operands import hold, sum_apart
+from tinyconv.passes.loop.operands import hold, rfactor
 from tinyconv.passes.loop.pipelining import pipeline
 from tinyconv.passes.loop.placement import (
-    accumulate_locally,
+    cache_write,
     compute_at,
     compute_in_step,
     narrow,
@@ -16,7 +16,7 @@ from tinyconv.passes.loop.shares import define, share
 from tinyconv.passes.loop.speculation import speculate
 
 __all__ = [
-    "accumulate_locally",
+    "cache_write",
     "collapse",
     "compute_at",
     "compute_in_step",
@@ -27,11 +27,11 @@ __all__ = [
     "narrow",
     "pipeline",
     "reorder",
+    "rfactor",
     "share",
     "skew",
     "speculate",
     "split",
-    "sum_apart",
     "sum_widely",
     "swizzle",
 ]

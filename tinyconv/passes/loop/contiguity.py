@@ -12,7 +12,7 @@ from itertools import pairwise
 from tinyconv.ir.expr import Load, Scope, loads
 from tinyconv.ir.index import Division, Index, Var, signed
 from tinyconv.ir.loops import Kernel, Store
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 from tinyconv.passes.loop.nests import collapse, reorder, split
 from tinyconv.passes.loop.tree import conditions, loops, perfect_nest
 
@@ -43,7 +43,7 @@ def split_at_divisions(kernel: Kernel, owner: str, scope: Scope | None = None) -
         blocks = divisions(accesses[0].offset) if is_copy and accesses else []
         for division in (d for access in accesses for d in divisions(access.offset)):
             var = division.dividend.variable
-            if not var or var not in variables or is_open(division.divisor):
+            if not var or var not in variables or is_dynamic(division.divisor):
                 continue
             if division in blocks or var.extent % division.divisor == 0:
                 kernel = split(kernel, var.name, division.divisor, f"{var.name}_{division.divisor}")
@@ -58,7 +58,7 @@ def merge_contiguous(kernel: Kernel, owner: str) -> Kernel:
     if store is None:
         return kernel
     accesses = [store.target, *loads(store.value)]
-    tested = frozenset().union(*(condition.margin.variables for condition in conditions(store)))
+    tested = frozenset().union(*(condition.slack.variables for condition in conditions(store)))
 
     def continues(outer: Var, inner: Var) -> bool:
         steps = ((a.offset.stride(outer), a.offset.stride(inner)) for a in accesses)

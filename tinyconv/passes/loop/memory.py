@@ -17,7 +17,7 @@ import numpy as np
 from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Module, Space, Statement, map_bodies
-from tinyconv.ir.sizes import Symbol, largest, typical
+from tinyconv.ir.sizes import Symbol, largest, size_hint
 
 
 def _aligned(buffer: Buffer) -> int:
@@ -66,7 +66,7 @@ def _place_values(module: Module) -> dict[str, int]:
     Threads divide each value in order, so in the middle most lines stay with their core.
     """
     life = lifetimes(module)
-    names = sorted(life, key=lambda name: -typical(module.slots[name].buffer.bytes))
+    names = sorted(life, key=lambda name: -size_hint(module.slots[name].buffer.bytes))
     born, dead = np.array([(life[n].start, life[n].stop) for n in names]).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(names)), np.int64)
     hosts: list[int] = []  # the values that did not go into another's place
@@ -74,7 +74,7 @@ def _place_values(module: Module) -> dict[str, int]:
     for number, name in enumerate(names):
         (rivals,) = ((born[:number] < dead[number]) & (born[number] < dead[:number])).nonzero()
         rivals = rivals[starts[rivals].argsort()]
-        size = typical(_aligned(module.slots[name].buffer)) or CACHE_LINE
+        size = size_hint(_aligned(module.slots[name].buffer)) or CACHE_LINE
         free = np.maximum.accumulate(np.append(0, ends[rivals]))  # before each, and after the last
         limits = np.append(starts[rivals], np.iinfo(np.int64).max)
         centred = (starts[hosts] + ends[hosts] - size) // (2 * CACHE_LINE) * CACHE_LINE
@@ -89,7 +89,7 @@ def _place_values(module: Module) -> dict[str, int]:
     places = dict(zip(names, starts.tolist(), strict=True))
     return (
         _stacked(module, sorted(names, key=places.__getitem__), host_of)
-        if module.contract.sizes
+        if module.shape_constraints.sizes
         else places
     )
 
@@ -107,7 +107,9 @@ def _stacked(module: Module, names: list[str], host_of: dict[str, str]) -> dict[
                 places[host] + (sizes[host] - sizes[name]) // (2 * CACHE_LINE) * CACHE_LINE
             )
         place = largest(floors)
-        places[name] = Symbol(f"at{number}", typical(place), definition=place).size if place else 0
+        places[name] = (
+            Symbol(f"at{number}", size_hint(place), definition=place).size if place else 0
+        )
     return places
 
 

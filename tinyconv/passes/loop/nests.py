@@ -29,7 +29,7 @@ from tinyconv.ir.loops import (
     map_bodies,
     specialize,
 )
-from tinyconv.ir.sizes import is_open, most, surely, trials
+from tinyconv.ir.sizes import can_prove, is_dynamic, trials, upper_bound
 from tinyconv.passes.loop.tree import edit, find_loop, loops, map_stores, nest, perfect_nest
 
 
@@ -42,7 +42,7 @@ def split_loop(loop: For, factor: int, outer_name: str) -> For:
     extent = loop.var.extent
     outer = Var(outer_name, 1 if factor == extent else ceil_div(extent, factor))
     fills = factor == extent or max(trials(extent)) >= factor
-    inner = Var(loop.var.name, factor if fills else min(factor, most(extent)))
+    inner = Var(loop.var.name, factor if fills else min(factor, upper_bound(extent)))
     position = outer * factor + inner
     body = specialize(loop.body, {loop.var: position})
     if extent % inner.extent:
@@ -54,7 +54,7 @@ def split_loop(loop: For, factor: int, outer_name: str) -> For:
 
 def split(kernel: Kernel, loop: str, factor: int, outer: str) -> Kernel:
     """Put a new loop `outer` around `loop`, which keeps its name and `factor` steps."""
-    if surely(factor < 1):
+    if can_prove(factor < 1):
         raise ScheduleError(f"cannot split {loop} by {factor}")
     _check_unused(kernel, outer)
     old = find_loop(kernel, loop)
@@ -101,7 +101,7 @@ def take_as_dot(kernel: Kernel, loop: str, instruction: DotProduct) -> Kernel:
         case (Store(target, value, "add", guard),) if old.var.extent == instruction.group:
             tests, term = (value.guard, value.then) if isinstance(value, Select) else ((), value)
             factors = loads(term)
-            is_tested = any(old.var in test.margin.variables for test in guard + tests)
+            is_tested = any(old.var in test.slack.variables for test in guard + tests)
             if [x.offset.stride(old.var) for x in factors] == [1, 1] and not is_tested:
                 groups = (replace(x.at({old.var: 0}), width=old.var.extent) for x in factors)
                 value = select(tests, Dot(instruction, *groups), 0.0)
@@ -122,7 +122,7 @@ def _marked(old: For, kind: LoopKind) -> For:
     loop = old.var.name
     if old.reduction and kind in ("parallel", *GRID_KINDS):
         raise ScheduleError(f"{loop} is a reduction, so its steps would race")
-    if kind in ("unrolled", "vector") and is_open(old.var.extent):
+    if kind in ("unrolled", "vector") and is_dynamic(old.var.extent):
         raise ScheduleError(f"{loop} has the open length {old.var.extent}; split it first")
     if kind == "vector" and not _is_one_store(old.body):
         raise ScheduleError(f"{loop} must be innermost to become a vector")

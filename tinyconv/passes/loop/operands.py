@@ -42,7 +42,7 @@ def hold(kernel: Kernel, operand: Expr, loop: str, name: str, scope: Scope = "re
     return edit(kernel, (site, (Allocate(held), *nest(copies, (fill,)), *use)))
 
 
-def sum_apart(kernel: Kernel, loop: str) -> Kernel:
+def rfactor(kernel: Kernel, loop: str) -> Kernel:
     """Give each step of a reduction loop a sum of its own. Readers add those up, in order."""
     site = find_loop(kernel, loop)
     old = single_store((site,), f"summing {loop} apart")[1].target.buffer

@@ -31,7 +31,7 @@ from tinyconv.ir.loops import (
     specialize,
     stores,
 )
-from tinyconv.ir.sizes import most
+from tinyconv.ir.sizes import upper_bound
 from tinyconv.passes.loop.placement import copy_loops
 from tinyconv.passes.loop.tree import edit, find_loop, nest, redirect, single_store
 
@@ -65,7 +65,7 @@ def _through_registers(chain: list[For], store: Store) -> tuple[Allocate, Body, 
 def pipeline(kernel: Kernel, loop: str, stages: int) -> Kernel:
     """Give more planes to every shared buffer that the body of `loop` declares."""
     site = find_loop(kernel, loop)
-    step, work, ahead = site.var, site.body, min(stages - 1, most(site.var.extent))
+    step, work, ahead = site.var, site.body, min(stages - 1, upper_bound(site.var.extent))
     declarations: Body = ()
     copy: Body = ()
     fetch: Body = ()
@@ -80,7 +80,7 @@ def pipeline(kernel: Kernel, loop: str, stages: int) -> Kernel:
             raise ScheduleError(f"{old.name} must be a copy whose outermost loop is over threads")
 
         is_async = chain[-1].kind == "async"
-        count = min(ahead + 1 if is_async else 2, most(step.extent))
+        count = min(ahead + 1 if is_async else 2, upper_bound(step.extent))
         planes = replace(old, shape=(count, *old.shape))
         declarations += (Allocate(planes),)
         if is_async:

@@ -38,13 +38,13 @@ from tinyconv.ir.names import Namer
 from tinyconv.ir.sizes import (
     Size,
     Symbol,
-    is_open,
+    can_prove,
+    is_dynamic,
     larger,
-    most,
     room_for,
+    size_hint,
     smaller,
-    surely,
-    typical,
+    upper_bound,
 )
 from tinyconv.passes.loop.shares import define
 from tinyconv.passes.loop.tree import (
@@ -98,7 +98,7 @@ def counted_by(indices: Sequence[Index], dim: int) -> tuple[Var, int] | None:
     match indices[dim].terms:
         case ((Var() as var, unit), *_) if sum(var in i.variables for i in indices) == 1:
             rest = indices[dim] - unit * var
-            if var not in rest.variables and not is_open(unit) and not within([rest], [unit]):
+            if var not in rest.variables and not is_dynamic(unit) and not within([rest], [unit]):
                 return var, unit
     return None
 
@@ -122,7 +122,7 @@ def _union(intervals: Sequence[Interval], size: int) -> Interval:
         return Index(), size
     first = Index(intervals[0][0].terms, smaller(*(start.constant for start, _ in intervals)))
     cells = larger(*(start.constant + count for start, count in intervals)) - first.constant
-    is_whole = surely(cells >= size) or is_open(room_for(cells))
+    is_whole = can_prove(cells >= size) or is_dynamic(room_for(cells))
     return (Index(), size) if is_whole else (first, cells)
 
 
@@ -160,14 +160,14 @@ def _cut(kernel: Kernel, var: Var, first: int, count: int) -> tuple[Index, int, 
     taken = (s.symbol.name for s in walk(kernel.body) if isinstance(s, Let))
     new_name, stem, lets = Namer(set(taken)), var.name.replace(".", "_"), list[Statement]()
     start, end = (smaller(larger(bound, 0), var.extent) for bound in (first, first + count))
-    cells = end - start if surely(count >= 0) else larger(end - start, 0)
+    cells = end - start if can_prove(count >= 0) else larger(end - start, 0)
     if start != first:
-        symbol = Symbol(new_name(f"{stem}_first"), typical(start), limits=(var.extent,))
+        symbol = Symbol(new_name(f"{stem}_first"), size_hint(start), limits=(var.extent,))
         first = symbol.size
         lets.append(Let(symbol, index(start)))
     if cells != count:
-        usual = min(typical(count), typical(var.extent))  # the first task's may be all padding
-        limits = max(most(count), 0), var.extent - first
+        usual = min(size_hint(count), size_hint(var.extent))  # the first task's may be all padding
+        limits = max(upper_bound(count), 0), var.extent - first
         symbol = Symbol(new_name(f"{stem}_count"), usual, 0, limits)
         count = symbol.size
         lets.append(Let(symbol, index(cells)))
@@ -193,7 +193,7 @@ def compute_at(kernel: Kernel, buffer: str, loop: str, scope: Scope = "scratch")
         var, unit = counter  # a box grows to whole steps, such as groups or Winograd's tiles
         first, count = start // unit, ceil_div((start % unit).bounds[1] + cells, unit)
         is_known = not start.terms and scope == "scratch"  # the others' sizes must stay fixed
-        if is_cut := is_known and is_open(start.constant, cells, var.extent):
+        if is_cut := is_known and is_dynamic(start.constant, cells, var.extent):
             first, count, named = _cut(kernel, var, first.constant, count)
             lets += named
         steps = Var(var.name, count)
@@ -285,7 +285,7 @@ def compute_in_step(
     return edit(kernel, (allocation, ()), (writer, ()), (site, (replace(site, body=body),)))
 
 
-def accumulate_locally(
+def cache_write(
     kernel: Kernel, loop: str, name: str, scope: Scope = "register", apart: str = ""
 ) -> Kernel:
     """Reduce `loop` and all inside it into a new buffer `name`, then merge that into the target.
@@ -308,7 +308,7 @@ def accumulate_locally(
     around = path_to(kernel.body, site) or []
     between = around[len(path_to(kernel.body, allocation) or []) :]
     final = not any(step.reduction for step in between + copies)
-    guard = (c.substitute(renamed) for c in store.guard if c.margin.variables.isdisjoint(summed))
+    guard = (c.substitute(renamed) for c in store.guard if c.slack.variables.isdisjoint(summed))
     combine = None if final else store.combine
     merge = Store(store.target.at(renamed), local[*renamed.values()], combine, tuple(guard))
     body = (Allocate(local, IDENTITY[store.combine]), *update, *nest(copies, (merge,)))

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from tinyconv.ir.index import Var, ceil_div, clamp
 from tinyconv.ir.loops import Body, For, Kernel, Let, specialize
-from tinyconv.ir.sizes import Symbol, larger, smaller, typical
+from tinyconv.ir.sizes import Symbol, larger, size_hint, smaller
 from tinyconv.passes.loop.tree import edit, find_loop, prepend
 
 
@@ -44,10 +44,10 @@ def share(
         longest += planned % 2 + planned // 2 * bool(weight)
         fewest = ceil_div(units, longest * multiple) if weight else 1
         count = smaller(larger((units * work + usual // 2) // usual, fewest) * multiple, units)
-        count = Symbol(f"{stem}s", typical(count), definition=count).size
+        count = Symbol(f"{stem}s", size_hint(count), definition=count).size
     step = Var(outer, count)
     first = Symbol(f"{stem}_first", 0, limits=(units - 1,))
-    start, cells = first.size * unit, min(size, typical(extent))
+    start, cells = first.size * unit, min(size, size_hint(extent))
     length = Symbol(f"{stem}_count", cells, 1, (longest * unit, extent - start))
     lets = (
         Let(first, step * units // count),

@@ -25,7 +25,7 @@ from tinyconv.passes.loop.tree import edit, nest, path_to
 def _for_some_step(guard: Guard, variables: frozenset[Var]) -> Iterator[Condition]:
     """Gives conditions without these variables, which hold if the guard does for any step."""
     for condition in guard:
-        outer, inner = condition.margin.separate(variables)
+        outer, inner = condition.slack.separate(variables)
         if inner.variables <= variables:
             yield outer + inner.bounds[1] >= 0
 

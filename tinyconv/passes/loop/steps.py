@@ -22,7 +22,7 @@ from tinyconv.ir.tiling import Steps
 from tinyconv.passes.loop.contiguity import innermost_nest
 from tinyconv.passes.loop.nests import reorder
 from tinyconv.passes.loop.placement import (
-    accumulate_locally,
+    cache_write,
     compute_at,
     compute_in_step,
     sum_widely,
@@ -57,7 +57,7 @@ def _with_loops(
     new = {loop.var: Var(_name(owner, loop.name), loop.extent) for loop in own}
     axes = (loop.var for loop in old if loop.reduction == is_sum)
     values = {var: schedule.positions[axis_of(var.name)].substitute(new) for var in axes}
-    guard = [c.substitute(new) for c in schedule.guard if c.margin.variables <= new.keys()]
+    guard = [c.substitute(new) for c in schedule.guard if c.slack.variables <= new.keys()]
     body = map_stores(specialize((store,), values), lambda s: replace(s, guard=(*guard, *s.guard)))
     loops = [For(new[x.var], (), kinds.get(x.kind, "serial"), is_sum) for x in own]
     return edit(kernel, (top, nest([x for x in old if x.reduction != is_sum] + loops, body)))
@@ -99,7 +99,7 @@ def follow_steps(kernel: Kernel, plan: Plan, tiling: Steps, on_gpu: bool = False
         kernel = sum_widely(kernel, total)
     held = takewhile(lambda loop: loop.is_reduction or loop.kind != "range", reversed(inner))
     if not fits and (terms := [loop for loop in held if loop.is_reduction]):
-        kernel = accumulate_locally(kernel, _name(total, terms[-1].name), f"{total}_tile")
+        kernel = cache_write(kernel, _name(total, terms[-1].name), f"{total}_tile")
     for stage in reversed(plan.stages) if schedule.site else ():
         if stage != total and stage not in plan.weights:
             kernel = compute_at(kernel, stage, _name(plan.result, schedule.site or ""))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from tinyconv.ir.binding import at_typical
+from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.expr import Expr, Load, loads
 from tinyconv.ir.index import Var
 
@@ -14,7 +14,7 @@ def step(access: Load, var: Var) -> float:
     """How far the first step of `var` moves an access; infinite if it does not."""
     origin: dict[Var, int] = dict.fromkeys(access.variables, 0)
     moved = access.at(origin | {var: 1}).offset - access.at(origin).offset
-    return abs((at_typical(moved) if moved.is_open else moved).constant) or math.inf
+    return abs((at_size_hints(moved) if moved.is_dynamic else moved).constant) or math.inf
 
 
 def slowest_first(variables: Iterable[Var], access: Load) -> list[Var]:

@@ -36,7 +36,7 @@ from tinyconv.ir.expr import (
 )
 from tinyconv.ir.index import Index, Var
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, Store, map_bodies
-from tinyconv.ir.sizes import is_open
+from tinyconv.ir.sizes import is_dynamic
 from tinyconv.passes.loop.tree import conditions
 
 SMALL_STRIDE = 4
@@ -70,16 +70,16 @@ def vectorize(kernel: Kernel, masks: bool = False) -> Kernel:
 
 
 def is_tested(store: Store, var: Var) -> bool:
-    return any(var in condition.margin.variables for condition in conditions(store))
+    return any(var in condition.slack.variables for condition in conditions(store))
 
 
 def can_mask(store: Store, lane: Var) -> bool:
-    steps = [condition.margin.stride(lane) for condition in conditions(store)]
+    steps = [condition.slack.stride(lane) for condition in conditions(store)]
     reads = {load.offset.stride(lane) for load in loads(store.value)}
     is_plain = store.target.offset.stride(lane) == 1 and reads <= {0, 1}
     is_plain &= not gathers(store.value)
     is_register = store.target.buffer.scope == "register"
-    return is_plain and lane.extent > 1 and not (is_register or None in steps or is_open(*steps))
+    return is_plain and lane.extent > 1 and not (is_register or None in steps or is_dynamic(*steps))
 
 
 def _masked(store: Store, lane: Var) -> Store:
@@ -102,7 +102,7 @@ def _crosses(access: Load, row: Var, lane: Var) -> bool:
 def is_transposing(store: Store, row: Var, lane: Var) -> bool:
     """Rows may have sources of their own, as where a concatenation is interleaved."""
     wide = [load for load in loads(store.value) if not _has_small_stride(load, lane)]
-    tested = {var for condition in conditions(store) for var in condition.margin.variables}
+    tested = {var for condition in conditions(store) for var in condition.slack.variables}
     if store.combine or store.guard or (tested and (wide or tested != {row})):
         return False
     return any(_crosses(access, row, lane) for access in (store.target, *wide))
@@ -110,7 +110,7 @@ def is_transposing(store: Store, row: Var, lane: Var) -> bool:
 
 def _has_small_stride(load: Load, lane: Var) -> bool:
     stride = load.offset.stride(lane)
-    return stride is not None and not is_open(stride) and abs(stride) <= SMALL_STRIDE
+    return stride is not None and not is_dynamic(stride) and abs(stride) <= SMALL_STRIDE
 
 
 def widen(expr: Expr, lane: Var, small_stride: int = SMALL_STRIDE) -> Expr:
@@ -150,7 +150,7 @@ def _widen_load(load: Load, lane: Var, small_stride: int) -> Expr:
     stride, lanes = load.offset.stride(lane), lane.extent
     if stride == 0:
         return broadcast(load.at({lane: 0}), lanes)
-    if stride is None or is_open(stride) or stride == 1 or abs(stride) > small_stride:
+    if stride is None or is_dynamic(stride) or stride == 1 or abs(stride) > small_stride:
         parts = tuple(part for _, part in _runs(load, lane))
         return parts[0] if len(parts) == 1 else Shuffle(parts, tuple(range(lanes)))
 

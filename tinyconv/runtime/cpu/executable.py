@@ -20,14 +20,14 @@ from tinyconv.codegen.llvm.queues import QUEUE_BYTES, RELEASE, RESERVE
 from tinyconv.errors import LimitError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
-from tinyconv.ir.sizes import typical
+from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.types import Shape
 from tinyconv.runtime.backend import Push
-from tinyconv.runtime.cpu.assembler import Assembler, MachineCode
 from tinyconv.runtime.cpu.host import check_runnable, is_runnable
 from tinyconv.runtime.cpu.interrupts import LONG_CALL, run_interruptibly
 from tinyconv.runtime.cpu.jit import assembly, link
+from tinyconv.runtime.cpu.object_compiler import MachineCode, ObjectCompiler
 from tinyconv.runtime.cpu.pool import pool_address
 from tinyconv.runtime.cpu.sizes import Sized, Sizer
 from tinyconv.runtime.cpu.weights import prepare_weights
@@ -66,10 +66,12 @@ class Executable:
     ) -> None:
         """With its `code`, the module's outline is enough."""
         check_runnable(cpu)
-        code = code or Assembler(cpu, checked).finish(module)
+        code = code or ObjectCompiler(cpu, checked).finish(module)
         self._module = module
         self._threads, self._reports = cpu.threads, checked or module.checks_indices
-        extras = [PLAN] * bool(module.contract.sizes) + [RESERVE, RELEASE] * bool(module.queues)
+        extras = [PLAN] * bool(module.shape_constraints.sizes) + [RESERVE, RELEASE] * bool(
+            module.queues
+        )
         self._library = link(code.objects, ENTRY, STEP, *extras)
         self._entry = ctypes.CFUNCTYPE(None, *POINTERS)(self._library.address(ENTRY))
         self._step = ctypes.CFUNCTYPE(None, *POINTERS, ctypes.c_int64)(self._library.address(STEP))
@@ -78,9 +80,11 @@ class Executable:
         self._weights_address = address_of(self._weights)
         shapes = [slot.buffer.shape for slot in module.arguments]
         self.fixed = Sized(None, shapes, module.arena_bytes(cpu.threads))
-        self.sizer = Sizer(module, self._library, cpu.threads) if module.contract.sizes else None
+        self.sizer = (
+            Sizer(module, self._library, cpu.threads) if module.shape_constraints.sizes else None
+        )
         # The work is taken to grow with the arguments.
-        self._long = LONG_CALL * max(typical(_cells(shapes)), 1) / max(code.work, 1)
+        self._long = LONG_CALL * max(size_hint(_cells(shapes)), 1) / max(code.work, 1)
         self._is_long = code.work > LONG_CALL
         self._pack_pointers = struct.Struct(
             "P" * (len(shapes) + bool(module.queues) + bool(self.sizer))
@@ -195,7 +199,9 @@ class CpuBackend:
         if self.is_runnable:
             arrays = sum(slot.buffer.bytes for slot in module.arguments)
             needed = module.arena_bytes(cpu.threads) + arrays
-            check_fits("the program", module.weight_bytes + needed * (not module.contract.sizes))
+            check_fits(
+                "the program", module.weight_bytes + needed * (not module.shape_constraints.sizes)
+            )
             self._executable = Executable(module, cpu, checked, code)
 
     def borrow_from(self, arenas: Arenas) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from tinyconv.ir.loops import Module
-from tinyconv.ir.sizes import typical
+from tinyconv.ir.sizes import size_hint
 from tinyconv.passes.cpu.parallelize import count_accesses
 
 LONG_CALL = 1 << 31  # loads and stores: some tenths of a second, beside which a thread is free
@@ -18,7 +18,7 @@ def work_of(module: Module) -> int:
     """In loads and stores, at the typical sizes."""
     streamed = sum(module.slots[name].buffer.bytes for c in module.calls for name in c.arguments)
     accesses = sum(count_accesses(k.body) * len(module.calls_of(k)) for k in module.kernels)
-    return max(accesses, STREAMED_BYTE * typical(streamed))
+    return max(accesses, STREAMED_BYTE * size_hint(streamed))
 
 
 def run_interruptibly(

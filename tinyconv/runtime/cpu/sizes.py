@@ -48,7 +48,7 @@ class Sizer:
             for n, b in reversed([*enumerate(buffers)])
             for axis, size in enumerate(b.shape)
         }
-        self._sources = [axes.get(symbol.size) for symbol in module.contract.sizes]
+        self._sources = [axes.get(symbol.size) for symbol in module.shape_constraints.sizes]
         self.for_shapes = lru_cache(REMEMBERED_SIZES)(self._for_shapes)
 
     def given(self, shapes: Sequence[Shape]) -> list[int]:

@@ -15,9 +15,9 @@ from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import Apply, Buffer, Cast, Const, Expr, Load, Select, substitute
 from tinyconv.ir.formula import Axes, counter, extents
 from tinyconv.ir.index import Guard, Index, Var, ceil_div
+from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
 from tinyconv.ir.loops import Module
 from tinyconv.ir.precision import encoded
-from tinyconv.ir.recipes import Data, Recipe, computed
 from tinyconv.runtime.cpu.host import host_cpu
 from tinyconv.runtime.cpu.jit import Library, cached_object_code, link
 from tinyconv.runtime.cpu.pool import run_tasks
@@ -56,7 +56,7 @@ class _Product:
                 self.add(child, operands)
             return
         data = operands[value.buffer.name]
-        if not (isinstance(data, Recipe) and self._can_inline(data, value)):
+        if not (isinstance(data, LazyArray) and self._can_inline(data, value)):
             return self.factors.append((data, value))
         formula = data.formula
         over = {axis: Var(f"tap.{axis.name}", axis.extent) for axis in formula.over}
@@ -64,11 +64,11 @@ class _Product:
         at = {**dict(zip(formula.axes, value.indices, strict=True)), **over}
         self.add(substitute(formula.value, at), data.operands)
 
-    def _can_inline(self, recipe: Recipe, load: Load) -> bool:
+    def _can_inline(self, recipe: LazyArray, load: Load) -> bool:
         formula = recipe.formula
         if isinstance(value := formula.value, Select):  # the native code cannot test a tap
             at = dict(zip(formula.axes, load.indices, strict=True))
-            if any(test.substitute(at).margin.variables & {*self.over} for test in value.guard):
+            if any(test.substitute(at).slack.variables & {*self.over} for test in value.guard):
                 return False
         is_sum = formula.combine == "add" and not self.over and not formula.finish
         return (is_sum or not formula.combine) and _is_product(formula.value)
@@ -89,7 +89,7 @@ def _table(axes: Sequence[Var], offsets: Sequence[Index], guard: Guard = ()) -> 
     table = np.empty((*extents(axes), len(offsets) + 1), np.int64)
     for number, offset in enumerate(offsets):
         table[..., number] = grid.index(Index(offset.separate(own)[1].terms))
-    table[..., -1] = ~grid.holds(tuple(test for test in guard if test.margin.variables <= own))
+    table[..., -1] = ~grid.holds(tuple(test for test in guard if test.slack.variables <= own))
     return table.reshape(-1, len(offsets) + 1)
 
 
@@ -104,7 +104,7 @@ def _prepare(data: Data, result: Array, dtype: DType, threads: int) -> bool:
     (source, x), *others = sorted(product.factors, key=lambda pair: -pair[1].buffer.size)
     (scales, scale), *more = [pair for pair in others if not taps & pair[1].variables] or [none]
     (matrices, matrix), *rest = [pair for pair in others if taps & pair[1].variables] or [none]
-    tested = [test.margin.variables for test in guard]
+    tested = [test.slack.variables for test in guard]
     points = matrix.variables - taps
     links = [*tested, *(atom.variables for load in (x, scale) for atom, _ in load.offset.terms)]
     if (

@@ -57,7 +57,7 @@ class CudaBackend:
         self._module, self._checked, self._emulate = module, checked, emulate
         self.on_device = not emulate and torch.cuda.is_available()
         self._runner: Emulator | Device | None = None
-        self._fitter = Fitter(module, self.source) if module.contract.sizes else None
+        self._fitter = Fitter(module, self.source) if module.shape_constraints.sizes else None
         if emulate:
             check_fits("the program", 0 if self._fitter else Image(module).bytes)
             self._runner = Emulator(module, self.source, checked)

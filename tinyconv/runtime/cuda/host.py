@@ -36,11 +36,12 @@ def plan_input(module: Module, launches: Sequence[Launch]) -> str:
 
 def launch_plan(module: Module, launches: Sequence[Launch], checked: bool) -> str:
     """Defines `plan`, whose offsets are those of the module's `Image`."""
-    image, lines, entries = Image(module), [GIVEN] * bool(module.contract.sizes), []
+    image, lines, entries = Image(module), [GIVEN] * bool(module.shape_constraints.sizes), []
     for number, launch in enumerate(launches):
         own, count = f"numbers{number}", len(launch.arguments)
         numbers = [
-            "given()" if module.contract.sizes else str(n) for n in _numbers(module, launch, image)
+            "given()" if module.shape_constraints.sizes else str(n)
+            for n in _numbers(module, launch, image)
         ]
         lines.append(f"static const long {own}[] = {{{', '.join(numbers)}}};")
         sizes = (f"{own}[{i}]" for i in range(2 * count, len(numbers) - 1))

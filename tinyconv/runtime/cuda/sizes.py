@@ -40,8 +40,10 @@ class Fitter:
             module.value_bytes,
         )
         self._wanted = tuple(dict.fromkeys(n for n in self._wanted if isinstance(n, Size)))
-        contract = replace(module.contract, wanted=(*self._wanted, source.magnitude))
-        self._module = replace(module, contract=contract)
+        shape_constraints = replace(
+            module.shape_constraints, wanted=(*self._wanted, source.magnitude)
+        )
+        self._module = replace(module, shape_constraints=shape_constraints)
         self._places = [self._module.measures[size] for size in self._wanted]
         text = emit_plan(self._module) + "\nattributes #0 = { nounwind }\n"
         self._sizer = Sizer(

@@ -17,25 +17,25 @@ from tinyconv.ir.types import Layout, TensorType
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class LazyArray:
     formula: Formula
     operands: Mapping[str, Data]  # by the names of the formula's buffers
 
 
-Data = Array | Recipe
+Data = Array | LazyArray
 
 
 def computed(data: Data) -> Array:
     """With NumPy. A compiled program prepares its weights in native code instead."""
-    if not isinstance(data, Recipe):
+    if not isinstance(data, LazyArray):
         return data
     return evaluate(data.formula, {name: computed(x) for name, x in data.operands.items()})
 
 
-def ingredients(data: Data) -> Iterator[Array]:
-    if isinstance(data, Recipe):
+def source_arrays(data: Data) -> Iterator[Array]:
+    if isinstance(data, LazyArray):
         for operand in data.operands.values():
-            yield from ingredients(operand)
+            yield from source_arrays(operand)
     else:
         yield data
 
@@ -52,4 +52,4 @@ def as_stored(data: Data, type_: TensorType) -> Data:
     if layout.block:
         at[layout.block[0]] = at[layout.block[0]] * layout.block[1] + in_block
     cell = select(within(at, type_.shape), type_.logical("x")[tuple(at)], 0.0)
-    return Recipe(Formula(axes, cell), {"x": data})
+    return LazyArray(Formula(axes, cell), {"x": data})

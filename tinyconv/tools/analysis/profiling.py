@@ -26,8 +26,8 @@ from tinyconv.passes.choice import Choice, explain_choice
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.steering import decided
 from tinyconv.runtime.peak import Roofs, measure_roofs
-from tinyconv.tools.display import Line, Shown, Table, scaled, wrapped
-from tinyconv.tools.precision import why_ignored
+from tinyconv.tools.analysis.precision import why_ignored
+from tinyconv.tools.display.results import Line, Shown, Table, scaled, wrapped
 
 LEAST_CALLS = 6
 
@@ -166,7 +166,7 @@ def describe_kernels(
     program: Compiled, sizes: Mapping[str, int] | None = None
 ) -> list[KernelProfile]:
     """All that is known without running the program, at some open sizes or the typical ones."""
-    sizes, choices = program.sizing.typical | dict(sizes or {}), _choices(program)
+    sizes, choices = program.shape_function.typical | dict(sizes or {}), _choices(program)
     network, module = bind(program.last_graph, sizes), program.module.at([*sizes.values()])
     algorithms = {kernel.name: kernel.algorithm for kernel in module.kernels}
     kernels = []

@@ -18,10 +18,10 @@ from tinyconv.ir.arrays import to_array
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import Module
-from tinyconv.tools.differences import Element, relative_error, worst_element
-from tinyconv.tools.display import Line, names
-from tinyconv.tools.precision import LAST_EXACT_STAGE, may_round
-from tinyconv.tools.stages import evaluate, outputs_at, values_at
+from tinyconv.tools.analysis.differences import Element, relative_error, worst_element
+from tinyconv.tools.analysis.precision import LAST_EXACT_STAGE, may_round
+from tinyconv.tools.checking.stages import evaluate, outputs_at, values_at
+from tinyconv.tools.display.results import Line, names
 
 Values = Mapping[str, Array]
 IMPORT, REFERENCE, PRECISION = "import", "reference", "precision"
@@ -74,7 +74,7 @@ def _first_wrong(
 
 
 def _with_torch(program: Compiled, tensors: Sequence[Any]) -> Values:
-    from tinyconv.tools.reference import values_with_torch
+    from tinyconv.tools.reference.graphs import values_with_torch
 
     values = values_with_torch(program.graph.network, tensors, "float64")
     return {name: real_array(value) for name, value in values.items()}

@@ -62,7 +62,7 @@ def _through(formula: Formula, load: Load, guard: Guard, reach: Reach) -> Reach:
         at[dim + 1] = cells.clip(0, reach.shape[dim + 1] - 1)
         beyond = beyond + np.trunc((cells - at[dim + 1]) * _step(reach, dim))
     found = np.stack([reach[0, *at[1:]] + beyond, reach[1, *at[1:]] - beyond])
-    applies = grid.holds(tuple(test for test in guard if test.margin.variables <= variables))
+    applies = grid.holds(tuple(test for test in guard if test.slack.variables <= variables))
     summed = tuple(range(1 + len(formula.axes), found.ndim))
     return np.asarray(np.where(applies, found, -np.inf).max(axis=summed))
 

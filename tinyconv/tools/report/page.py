@@ -16,11 +16,12 @@ from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.printing import format_name
-from tinyconv.tools import figures, listings
-from tinyconv.tools.comparison import Comparison, compare
-from tinyconv.tools.costs import summary
-from tinyconv.tools.display import Line, names, render, scaled
-from tinyconv.tools.profiling import describe_kernels, plan_table, precision_note, profile
+from tinyconv.tools.analysis.costs import summary
+from tinyconv.tools.analysis.profiling import describe_kernels, plan_table, precision_note, profile
+from tinyconv.tools.checking.comparison import Comparison, compare
+from tinyconv.tools.display import listings
+from tinyconv.tools.display.results import Line, names, render, scaled
+from tinyconv.tools.report import figures
 
 # Before it is optimised, LLVM IR is twice the rest of the page.
 MOST_LLVM_LINES = 200
@@ -81,7 +82,7 @@ def write_report(
     program: Compiled, path: Path, inputs: Sequence[Array], name: str | None
 ) -> Report:
     path.parent.mkdir(parents=True, exist_ok=True)
-    sizes = program.sizing.typical | program.sizes_of(inputs)
+    sizes = program.shape_function.typical | program.sizes_of(inputs)
     module, graph = program.module.at([*sizes.values()]), program.graph.at(sizes)
     try:
         measured = profile(program, inputs, PROFILE_SECONDS)
@@ -95,7 +96,7 @@ def write_report(
         timings += [Line(note)] if (note := precision_note(program, kernels)) else []
     is_quantized = any(node.op.label == "quantize_linear" for node in graph.network.nodes)
     if is_quantized and find_spec("torch"):
-        from tinyconv.tools.quantized import QuantizedReference
+        from tinyconv.tools.checking.quantized import QuantizedReference
 
         tensors = [to_tensor(x.copy()) for x in inputs]
         timings += QuantizedReference(graph.network, tensors).parts()

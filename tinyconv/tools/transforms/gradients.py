@@ -12,7 +12,7 @@ from tinyconv.frontends.builder.effects import Carried
 from tinyconv.frontends.builder.graph import Graph, Origin
 from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.graph import Network
-from tinyconv.ir.ops.base import margins_of
+from tinyconv.ir.ops.base import constraints_of
 from tinyconv.passes.gradients import differentiate
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
@@ -43,7 +43,7 @@ def _with_autograd(
 ) -> list[Any]:
     import torch
 
-    from tinyconv.tools.reference import run_with_torch, with_autograd
+    from tinyconv.tools.reference.graphs import run_with_torch, with_autograd
 
     def widened(x: Any) -> Any:
         wide = torch.promote_types(x.dtype, getattr(torch, dtype))
@@ -81,9 +81,9 @@ def grad(graph: Graph, wrt: Sequence[str] | str | None = None) -> Graph:
     backward.state = [Carried(b.before, "") for b in graph.live_state if b.before in backward.names]
     for node in network.nodes:  # a node that no gradient needs still limits the sizes
         if node.name not in backward.names:
-            margins = margins_of(node.op, *(x.type for x in network.operands(node)))
+            constraints = constraints_of(node.op, *(x.type for x in network.operands(node)))
             why = f"{node.op.label} {node.name!r} does not take them"
-            backward.assumptions += [(margin, why) for margin in margins]
+            backward.assumptions += [(slack, why) for slack in constraints]
     origin = graph.origin if graph.origin and graph.origin.is_exact else None
     places = [[node.name for node in network.inputs].index(name) for name in names]
     backward.origin = Origin(

@@ -10,10 +10,10 @@ from torch import Tensor
 from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.ops.convolution import Product
 from tinyconv.ir.ops.matrices import Matmul
-from tinyconv.tools.differences import relative_error
-from tinyconv.tools.display import Line, Table, names
-from tinyconv.tools.reference import values_with_torch
-from tinyconv.tools.rounded_reference import apply_any
+from tinyconv.tools.analysis.differences import relative_error
+from tinyconv.tools.display.results import Line, Table, names
+from tinyconv.tools.reference.graphs import values_with_torch
+from tinyconv.tools.reference.rounding import apply_any
 
 # A value this near a tie, in steps, is taken to round either way. Later layers spread the flip.
 NEAR_TIE, TIMES_FLIPS = 1 / 16, 3

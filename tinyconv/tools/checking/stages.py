@@ -19,7 +19,7 @@ from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.executable import CpuBackend
 from tinyconv.runtime.cpu.host import resolve_cpu
-from tinyconv.tools.listings import refuse_name
+from tinyconv.tools.display.listings import refuse_name
 
 
 def evaluate(network: Network, inputs: Sequence[Array]) -> dict[str, Array]:

@@ -13,9 +13,9 @@ from tinyconv.ir import ops
 from tinyconv.ir.loops import Module
 from tinyconv.ir.text.printing import format_name
 from tinyconv.passes.loop.memory import lifetimes
-from tinyconv.tools.costs import nodes_by_layer
-from tinyconv.tools.display import names, scaled, sizes
-from tinyconv.tools.profiling import KernelProfile, Profile
+from tinyconv.tools.analysis.costs import nodes_by_layer
+from tinyconv.tools.analysis.profiling import KernelProfile, Profile
+from tinyconv.tools.display.results import names, scaled, sizes
 
 ROW, LANE = 22, 14
 PLOT_WIDTH, PLOT_HEIGHT = 860, 340

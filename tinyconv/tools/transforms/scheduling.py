@@ -18,7 +18,7 @@ from tinyconv.passes.choice import Convolution
 from tinyconv.passes.gpu.plan import MOST_THREADS
 from tinyconv.passes.graph.schedules import schedule_of, sum_of
 from tinyconv.passes.steering import decided
-from tinyconv.tools.listings import refuse_name
+from tinyconv.tools.display.listings import refuse_name
 
 MOST_OWN = 8  # results of a GPU's thread on each side
 

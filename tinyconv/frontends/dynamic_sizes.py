@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.builder.graph import Graph, OpenChannelsError, Value
+from tinyconv.frontends.builder.graph import DynamicChannelsError, Graph, Value
 from tinyconv.ir.dtypes import DType
-from tinyconv.ir.ops.base import margins_of
-from tinyconv.ir.sizes import Size, constant_of, content, is_open, larger, scaled, smaller
+from tinyconv.ir.ops.base import constraints_of
+from tinyconv.ir.sizes import Size, constant_of, content, is_dynamic, larger, scaled, smaller
 
 LONGEST_EXACT = 1 << 10  # a float whose numerator is smaller multiplies sizes without rounding
 
@@ -40,7 +40,7 @@ class Quotient:
     def __mul__(self, other: Quotient) -> Quotient:
         rounding: tuple[int, float] | bool = bool(self.rounding or other.rounding)
         for size, factor in ((self, other), (other, self)):
-            is_number = not is_open(factor.numerator, factor.denominator)
+            is_number = not is_dynamic(factor.numerator, factor.denominator)
             if factor.rounding and is_number and size == Quotient(size.numerator):
                 rounding = size.numerator, factor.numerator / factor.denominator
         above, below = self.numerator * other.numerator, self.denominator * other.denominator
@@ -53,7 +53,7 @@ class Quotient:
         return self + -other
 
     def __truediv__(self, other: Quotient) -> Quotient:
-        sign = 1 if is_open(other.numerator) or other.numerator > 0 else -1
+        sign = 1 if is_dynamic(other.numerator) or other.numerator > 0 else -1
         above, below = self.numerator * other.denominator, self.denominator * other.numerator
         return Quotient(sign * above, sign * below, bool(self.rounding or other.rounding))
 
@@ -83,21 +83,21 @@ class Quotient:
         return above if self.denominator == 1 else above / self.denominator
 
 
-def holds(margin: int) -> int:
+def holds(slack: int) -> int:
     """1 if it is not negative, and else 0."""
-    return smaller(larger(margin + 1, 0), 1)
+    return smaller(larger(slack + 1, 0), 1)
 
 
 def _pinned(graph: Graph) -> dict[str, int]:
     """The open sizes for which just one value works."""
     network = graph.network
-    margins = {margin for margin, _ in graph.assumptions}
-    for node in network.nodes if network.is_open else ():
-        margins.update(margins_of(node.op, *(x.type for x in network.operands(node))))
+    constraints = {slack for slack, _ in graph.assumptions}
+    for node in network.nodes if network.is_dynamic else ():
+        constraints.update(constraints_of(node.op, *(x.type for x in network.operands(node))))
     found = {}
-    for margin in (margin for margin in margins if -margin in margins):
-        factor = content(varying := margin - constant_of(margin))
-        size, rest = divmod(-constant_of(margin), factor)
+    for slack in (slack for slack in constraints if -slack in constraints):
+        factor = content(varying := slack - constant_of(slack))
+        size, rest = divmod(-constant_of(slack), factor)
         if isinstance(alone := varying // factor, Size) and alone.symbol and not rest:
             found[alone.symbol.name] = size
     return found
@@ -110,7 +110,7 @@ def import_fixing(build: Callable[[dict[str, int]], Graph]) -> Graph:
         try:
             if not (more := _pinned(graph := build(fixed))):
                 return graph
-        except OpenChannelsError as error:
+        except DynamicChannelsError as error:
             if not (more := dict(error.fixed)):
                 raise
         fixed |= more

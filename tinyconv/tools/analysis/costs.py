@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tinyconv.compiler.sizing import Sizing, format_sizes
+from tinyconv.compiler.shape_function import ShapeFunction, format_sizes
 from tinyconv.errors import GraphError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
@@ -15,8 +15,8 @@ from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.types import Shape
-from tinyconv.tools.display import Line, Shown, Table, scaled, sizes
-from tinyconv.tools.receptive_fields import receptive_fields
+from tinyconv.tools.analysis.receptive_fields import receptive_fields
+from tinyconv.tools.display.results import Line, Shown, Table, scaled, sizes
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def summary(graph: Graph, typical: Mapping[str, int] | None = None) -> Summary:
             f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch, "
             "or program.graph"
         )
-    sizes = Sizing(graph, typical).typical
+    sizes = ShapeFunction(graph, typical).typical
     network, layers = graph.at(sizes).network, []
     fields = receptive_fields(network)
     for name, nodes in nodes_by_layer(network).items():

@@ -79,7 +79,7 @@ def test_the_ends_of_rows_are_masked_where_the_target_can(arch, rng):
 def test_bounds_checks_see_each_lane_of_a_mask(monkeypatch):
     def one_too_many(store, lane):
         masked = original(store, lane)
-        return replace(masked, guard=tuple(c.margin + 1 >= 0 for c in masked.guard))
+        return replace(masked, guard=tuple(c.slack + 1 >= 0 for c in masked.guard))
 
     original = vectorize._masked
     monkeypatch.setattr(vectorize, "_masked", one_too_many)

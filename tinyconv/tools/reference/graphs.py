@@ -24,7 +24,7 @@ from tinyconv.ir.dtypes import FLOATS, HALVES, DType, promoted
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.tables import Ratio
 from tinyconv.ir.types import TensorType, length
-from tinyconv.tools.formula_reference import formula_with_torch
+from tinyconv.tools.reference.formulas import formula_with_torch
 
 # Every other elementwise op has the name of a function of torch's.
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
@@ -324,7 +324,7 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return x.argsort(dim=-1, descending=descending, stable=True).argsort(-1)
         case ops.Unrank(count):
             return x.argsort(-1)[..., :count]
-        case ops.FirstMaximum() | ops.Recurrence("adjoint") | ops.Assemble():
+        case ops.FirstMaximum() | ops.Recurrence("adjoint") | ops.InsertSlices():
             return _by_formula(op, operands)
         case ops.Recurrence():
             return _recurrence(op, x, *others)

@@ -15,9 +15,9 @@ from tinyconv.ir import ops
 from tinyconv.ir.arrays import exactly
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.lazy_arrays import Data, LazyArray
 from tinyconv.ir.loops import Module, Slot
-from tinyconv.ir.ops.base import Absent, Derived
-from tinyconv.ir.recipes import Data, Recipe
+from tinyconv.ir.ops.base import Absent, LazyConstant
 from tinyconv.ir.text.graphs import GraphReader
 from tinyconv.ir.text.modules import read_module
 from tinyconv.ir.text.syntax import statements
@@ -47,13 +47,13 @@ def _arrays(source: Any, parsed: Network | Module) -> Mapping[str, Any]:
 
 def _fitted(name: str, given: Any, shape: Shape, dtype: DType) -> Data:
     try:
-        if isinstance(given, Recipe) and given.formula.value.dtype == dtype:
+        if isinstance(given, LazyArray) and given.formula.value.dtype == dtype:
             data: Data = given
         else:
             data = exactly(real_array(given), dtype)
     except ValueError as error:
         raise GraphError(f"the constant {name!r}: {error}") from None
-    if (own := data.formula.shape if isinstance(data, Recipe) else data.shape) != shape:
+    if (own := data.formula.shape if isinstance(data, LazyArray) else data.shape) != shape:
         raise GraphError(f"the constant {name!r} has shape {own}, but the text says {shape}")
     return data
 
@@ -84,7 +84,7 @@ def parse(text: str, constants: Any = None) -> Graph | Module:
             node.op.is_parameter,
         )
         return replace(
-            node, op=Derived(data) if isinstance(data, Recipe) else ops.Constant(data, flag)
+            node, op=LazyConstant(data) if isinstance(data, LazyArray) else ops.Constant(data, flag)
         )
 
     if isinstance(parsed, Module):

@@ -37,7 +37,7 @@ class MachineCode(NamedTuple):
     work: int  # which decides whether a call should let Ctrl-C in
 
 
-class Assembler(ExitStack):
+class ObjectCompiler(ExitStack):
     """Each kernel is an object file named by its content, so that programs can share it."""
 
     def __init__(self, cpu: Cpu, checked: bool, expected_kernels: int = 0) -> None:

@@ -26,7 +26,7 @@ from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.pipeline import with_weights
 from tinyconv.passes.quantization.codes import is_average, is_call, on_cells
 from tinyconv.passes.running import Observer, Stage, run_quickly
-from tinyconv.tools.listings import refuse_name
+from tinyconv.tools.display.listings import refuse_name
 
 PRODUCTS = ops.Conv, ops.ConvTranspose, ops.Linear, ops.Matmul
 CHANNEL_DIMS: dict[type, int] = {ops.Conv: 1, ops.Linear: -1}  # of those whose bias is corrected

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinyconv.compiler.options import Options
-from tinyconv.compiler.sizing import Sizing
+from tinyconv.compiler.shape_function import ShapeFunction
 from tinyconv.compiler.user_passes import guarded_late, name_of
 from tinyconv.errors import CompilerError, Error, GraphError
 from tinyconv.frontends import arguments
@@ -17,12 +17,12 @@ from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import FIXED, Module
+from tinyconv.ir.loops import STATIC, Module
 from tinyconv.ir.ops.base import Absent
 from tinyconv.ir.text.printing import format_ir
 from tinyconv.passes.pipeline import built_in_passes
 from tinyconv.passes.running import Stage, run_passes
-from tinyconv.tools.parsing import parse
+from tinyconv.tools.transforms.parsing import parse
 
 
 def _with_stand_ins(network: Network) -> Network:
@@ -40,14 +40,14 @@ def _with_stand_ins(network: Network) -> Network:
 
 def run_on_text(text: str, passes: Sequence[str | Callable[[Any], Any]], options: Options) -> str:
     """`passes` are names of built-in ones, or functions."""
-    parsed, contract = parse(text), FIXED
+    parsed, shape_constraints = parse(text), STATIC
     if not passes:
         return str(parsed)
     ir = _with_stand_ins(parsed.network) if isinstance(parsed, Graph) else parsed
-    if isinstance(parsed, Graph) and parsed.network.is_open:
-        sizing = Sizing(parsed, options.typical)
-        ir, contract = bind(ir, sizing.symbols), sizing.contract
-    known = dict(built_in_passes(options.resolve(), contract))
+    if isinstance(parsed, Graph) and parsed.network.is_dynamic:
+        shape_function = ShapeFunction(parsed, options.typical)
+        ir, shape_constraints = bind(ir, shape_function.symbols), shape_function.shape_constraints
+    known = dict(built_in_passes(options.resolve(), shape_constraints))
     on_loops = list(known)[list(known).index("lower_to_loops") + 1 :]
     for given in passes:
         name = name_of(given) if callable(given) else arguments.choice("a pass", given, [*known])

@@ -16,7 +16,7 @@ from tinyconv.ir.loops import Call, Module
 from tinyconv.ir.text.lines import WIDTH, joined
 from tinyconv.ir.text.printing import format_ir, format_name, format_sections
 from tinyconv.passes.graph.fusion import is_reduction
-from tinyconv.tools.display import Listing
+from tinyconv.tools.display.results import Listing
 
 # For each stage of a back end, its lexer and its file suffix.
 LANGUAGES = {"llvm": ("llvm", "ll"), "asm": ("gas", "s"), "cuda": ("cuda", "cu")}

@@ -11,9 +11,9 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir.binding import bind, symbols_in
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import Contract
-from tinyconv.ir.ops.base import margins_of
-from tinyconv.ir.sizes import LONGEST_AXIS, Claim, Size, Symbol, evaluator, is_open
+from tinyconv.ir.loops import ShapeConstraints
+from tinyconv.ir.ops.base import constraints_of
+from tinyconv.ir.sizes import LONGEST_AXIS, Constraint, Size, Symbol, evaluator, is_dynamic
 from tinyconv.ir.types import Shape
 
 Sizes = dict[str, int]
@@ -30,29 +30,29 @@ def _names(size: int) -> set[str]:
     return {symbol.name for symbol in size.symbols} if isinstance(size, Size) else set()
 
 
-def _holds(margins: Sequence[int], sizes: Sizes) -> bool:
-    return all(value >= 0 for value in map(evaluator(sizes), margins))
+def _holds(constraints: Sequence[int], sizes: Sizes) -> bool:
+    return all(value >= 0 for value in map(evaluator(sizes), constraints))
 
 
-def _steps(margins: Sequence[int], sizes: Sizes, name: str, sign: int) -> Iterator[int]:
+def _steps(constraints: Sequence[int], sizes: Sizes, name: str, sign: int) -> Iterator[int]:
     """Values for one size to try, further and further in one direction."""
     yield from range(sizes[name], max(sizes[name] + sign * NEARBY, -1), sign)
-    for margin in margins:  # a bound that is further off is found by halving
+    for slack in constraints:  # a bound that is further off is found by halving
         low, high = sorted((sizes[name], LONGEST_AXIS * (sign > 0)))
-        if not _holds([margin], sizes):
+        if not _holds([slack], sizes):
             while low + 1 < high:
-                is_beyond = _holds([margin], sizes | {name: (middle := (low + high) // 2)})
+                is_beyond = _holds([slack], sizes | {name: (middle := (low + high) // 2)})
                 low, high = (low, middle) if is_beyond == (sign > 0) else (middle, high)
             yield from range(
                 start := high if sign > 0 else low, max(start + sign * NEARBY, -1), sign
             )
 
 
-def _neighbours(margins: Sequence[int], sizes: Sizes) -> dict[str, list[int]]:
+def _neighbours(constraints: Sequence[int], sizes: Sizes) -> dict[str, list[int]]:
     """For each size in turn, the values on either side that work, the nearest first."""
     found, sizes = dict[str, list[int]](), dict(sizes)
     for name, given in sizes.items():
-        own = [m for m in margins if name in _names(m) and _names(m) <= {*found, name}]
+        own = [m for m in constraints if name in _names(m) and _names(m) <= {*found, name}]
         sides = (
             next(
                 (n for n in _steps(own, sizes, name, sign) if _holds(own, sizes | {name: n})), None
@@ -67,7 +67,7 @@ def _neighbours(margins: Sequence[int], sizes: Sizes) -> dict[str, list[int]]:
     return found
 
 
-class Sizing:
+class ShapeFunction:
     def __init__(self, graph: Graph, typical: Any = None, network: Network | None = None) -> None:
         """`network` is the graph's, after any passes of the user's."""
         self.ports, self.networks = graph.inputs, [graph.network, *filter(None, [network])]
@@ -80,7 +80,7 @@ class Sizing:
         self.wanted = usual | self._checked(typical or {}, usual)
         self.typical = self.wanted
         self.reasons: dict[int, str | tuple[Network, Node]] = {}
-        if self.networks[0].is_open:
+        if self.networks[0].is_dynamic:
             self._gather(graph)
 
     @staticmethod
@@ -98,12 +98,12 @@ class Sizing:
                 raise GraphError(f"no input has an axis of the size {symbol}, so no call gives it")
         for network in self.networks:
             for node in network.nodes:
-                for margin in margins_of(node.op, *(x.type for x in network.operands(node))):
-                    self.reasons.setdefault(margin, (network, node))
+                for slack in constraints_of(node.op, *(x.type for x in network.operands(node))):
+                    self.reasons.setdefault(slack, (network, node))
         self.reasons |= {m: why for m, why in graph.assumptions if m not in self.reasons}
         # A plan needs something to compute.
         shapes = (node.type.shape for node in self.networks[-1].nodes)
-        filled = dict.fromkeys(size - 1 for size in chain(*shapes) if is_open(size))
+        filled = dict.fromkeys(size - 1 for size in chain(*shapes) if is_dynamic(size))
         found = self.nearest(self.wanted, *filled) or self.nearest(self.wanted)
         found = found or self.nearest(
             self.wanted | {k: n for k, n in graph.typical.items() if k in self.wanted}
@@ -118,13 +118,13 @@ class Sizing:
         return {name: Symbol(name, size).size for name, size in self.typical.items()}
 
     @property
-    def contract(self) -> Contract:
+    def shape_constraints(self) -> ShapeConstraints:
         given = tuple(Symbol(name, size) for name, size in self.typical.items())
-        return Contract(given, bind(tuple(self.reasons), self.symbols))
+        return ShapeConstraints(given, bind(tuple(self.reasons), self.symbols))
 
-    def nearest(self, sizes: Sizes, *margins: int) -> Sizes:
+    def nearest(self, sizes: Sizes, *constraints: int) -> Sizes:
         """Sizes that work, or nothing."""
-        found = _neighbours([*self.reasons, *margins], sizes)
+        found = _neighbours([*self.reasons, *constraints], sizes)
         return {name: values[0] for name, values in found.items()}
 
     def samples(self) -> list[Sizes]:
@@ -153,7 +153,7 @@ class Sizing:
                     if any(name in _names(s) for s in port.sizes)
                 }
                 is_alike = len(shape) == len(port.sizes) and all(
-                    is_open(size) or size == n for size, n in zip(port.sizes, shape, strict=True)
+                    is_dynamic(size) or size == n for size, n in zip(port.sizes, shape, strict=True)
                 )
                 advice = (
                     f", where {format_sizes(own)}"
@@ -177,11 +177,11 @@ class Sizing:
         raise InputError(f"{self._blame(sizes)}; {advice}")
 
     def _blame(self, sizes: Sizes) -> str:
-        margin = next(margin for margin in self.reasons if not _holds([margin], sizes))
-        if isinstance(reason := self.reasons[margin], str):
+        slack = next(slack for slack in self.reasons if not _holds([slack], sizes))
+        if isinstance(reason := self.reasons[slack], str):
             return f"the graph cannot take {format_sizes(sizes)}: {reason}"
         network, node = reason
-        problem = f"it needs {Claim(margin)}, since an open size never broadcasts"
+        problem = f"it needs {Constraint(slack)}, since an open size never broadcasts"
         try:
             bind(node.op, sizes).checked_type(
                 *(bind(x.type, sizes) for x in network.operands(node))

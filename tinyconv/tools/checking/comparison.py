@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from tinyconv.compiler.core import Compiled
-from tinyconv.compiler.sizing import format_sizes
+from tinyconv.compiler.shape_function import format_sizes
 from tinyconv.errors import GraphError, InputError, UnsupportedError
 from tinyconv.frontends.arguments import real_array
 from tinyconv.frontends.builder.graph import Graph
@@ -19,12 +19,12 @@ from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
-from tinyconv.tools.blame import PRECISION, REFERENCE, Blame, blame_import, blame_pass
-from tinyconv.tools.differences import Element, relative_error, worst_element
-from tinyconv.tools.display import Line, Shown, Table
+from tinyconv.tools.analysis.differences import Element, relative_error, worst_element
+from tinyconv.tools.checking.blame import PRECISION, REFERENCE, Blame, blame_import, blame_pass
+from tinyconv.tools.display.results import Line, Shown, Table
 
 if TYPE_CHECKING:
-    from tinyconv.tools.rounding_bounds import RoundingBounds
+    from tinyconv.tools.checking.rounding_bounds import RoundingBounds
 
 ONE_OP_BOUND, NETWORK_BOUND, FLOAT64_BOUND = 2e-5, 1e-4, 1e-12
 TIMES_TORCH_ERROR = 10
@@ -169,10 +169,10 @@ def compare(
     """
     if not isinstance(program, Compiled):
         raise GraphError(f"got {type(program).__name__}; give the program of a graph")
-    if arrays or not program.graph.network.is_open:
+    if arrays or not program.graph.network.is_dynamic:
         return _compare(program, program.sample_inputs(arrays), reference, blame)
     outputs: list[OutputComparison] = []
-    for sizes in program.sizing.samples():
+    for sizes in program.shape_function.samples():
         found = _compare(program, program.sample_inputs((), sizes), reference, blame)
         outputs += [replace(o, name=f"{o.name}, at {format_sizes(sizes)}") for o in found.outputs]
         if not found.ok:
@@ -181,8 +181,8 @@ def compare(
 
 
 def _compare(program: Compiled, dense: Sequence[Array], reference: Any, blame: bool) -> Comparison:
-    from tinyconv.tools.reference import run_with_torch
-    from tinyconv.tools.rounding_bounds import RoundingBounds
+    from tinyconv.tools.checking.rounding_bounds import RoundingBounds
+    from tinyconv.tools.reference.graphs import run_with_torch
 
     origin = None if reference is not None else program.origin
     as_built: Reference = partial(run_with_torch, program.graph.network)

@@ -16,9 +16,9 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.graph import Network, Node
-from tinyconv.tools.differences import relative_error
-from tinyconv.tools.precision import Rounded
-from tinyconv.tools.reference import apply_with_torch, values_with_torch
+from tinyconv.tools.analysis.differences import relative_error
+from tinyconv.tools.analysis.precision import Rounded
+from tinyconv.tools.reference.graphs import apply_with_torch, values_with_torch
 
 
 def round_to(x: Tensor, precision: str) -> Tensor:

@@ -10,10 +10,10 @@ from torch import Tensor
 from tinyconv.compiler.core import Compiled
 from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.graph import Node
-from tinyconv.tools.display import names
-from tinyconv.tools.precision import rounded_products, why_ignored
-from tinyconv.tools.quantized import QuantizedReference, quantizers
-from tinyconv.tools.rounded_reference import RoundedReference
+from tinyconv.tools.analysis.precision import rounded_products, why_ignored
+from tinyconv.tools.checking.quantized import QuantizedReference, quantizers
+from tinyconv.tools.display.results import names
+from tinyconv.tools.reference.rounding import RoundedReference
 
 TIMES_ROUNDING_ERROR = 2
 

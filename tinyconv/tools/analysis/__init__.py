@@ -1,0 +1,1 @@
+"""Measures graphs and programs: costs, receptive fields, time, precision and differences."""

@@ -1,0 +1,1 @@
+"""The independent reference: graphs and formulas evaluated by torch."""

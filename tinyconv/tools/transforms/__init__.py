@@ -1,0 +1,1 @@
+"""Tools that make one graph or program from another: `grad`, `quantize`, `parse` and `opt`."""
