@@ -37,8 +37,8 @@ NOTES = {
         `subpixel`. With stride 2, the even outputs meet two of the four taps and the odd outputs
         the other two, so no zero is ever multiplied.""",
     "lower_transposed": """The two phases become the 16 output channels of one ordinary
-        convolution with two taps. `regroup` sorts the weights by phase, and `insert_slices` interleaves
-        the phases and crops them.""",
+        convolution with two taps. `regroup` sorts the weights by phase, and `insert_slices`
+        interleaves the phases and crops them.""",
     "plan_conv": "The new convolution gets an algorithm of its own.",
     "lower_conv": "It is spelled out as a formula. Padding is only a condition on its term.",
     "fold_weights": "The regrouping reads nothing but constants, so it becomes one.",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from tinyconv.ir import ops
@@ -46,6 +46,7 @@ from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import drop_needless
 from tinyconv.passes.graph.rows import fuse_rows, join_nested
 from tinyconv.passes.graph.schedules import attach_schedules
+from tinyconv.passes.graph.subexpressions import eliminate_common_subexpressions
 from tinyconv.passes.loop.memory import plan_memory
 from tinyconv.passes.loop.rows import find_rows
 from tinyconv.passes.loop.vectorize import vectorize
@@ -55,8 +56,12 @@ from tinyconv.passes.running import EachKernel, Pass
 from tinyconv.passes.steering import Decision, decided
 
 
-def with_weights(target: Target | None = None) -> list[Pass]:
-    """Only these may read the values of weights. What follows depends on structure alone."""
+def with_weights(target: Target | None = None, scheduled: Collection[str] = ()) -> list[Pass]:
+    """Only these may read the values of weights. What follows depends on structure alone.
+
+    `scheduled` names the layers for which the user gave a schedule.
+    """
+    eliminate_repeats = partial(eliminate_common_subexpressions, scheduled=scheduled)
     return [
         ("eliminate_dead_code", drop_needless),
         ("widen_halves", widen_halves),
@@ -64,6 +69,7 @@ def with_weights(target: Target | None = None) -> list[Pass]:
         ("fold_constants", fold_constants),
         ("group_concats", group_concats),
         ("canonicalize_padding", canonicalize_padding),
+        ("eliminate_common_subexpressions", eliminate_repeats),
         ("find_designed_filters", find_designed_filters),
         ("fold_batch_norm", fold_batch_norm),
     ]
@@ -156,4 +162,5 @@ def built_in_passes(
 ) -> list[Pass]:
     target, own = setting.target, (setting.layout, shape_constraints, decided(decisions, "tiling"))
     rest = _for_cpu(target, *own) if isinstance(target, Cpu) else _for_gpu(target, *own)
-    return with_weights(target) + _to_contractions(setting, decisions) + rest
+    early = with_weights(target, scheduled=decided(decisions, "steps"))
+    return early + _to_contractions(setting, decisions) + rest

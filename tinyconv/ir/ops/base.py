@@ -42,10 +42,38 @@ NUMBERS: dict[object, Any] = {int: Integral | Size, float: Real, bool: Integral 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An operation and its attributes. A subclass defines `shape` and `formula`."""
+    """An operation, whose dataclass fields are its attributes.
 
+    A subclass defines `shape` and `formula`. Lowering, evaluation and gradients all work from
+    those two. The class variables are *traits*: passes ask for them instead of listing classes.
+    Their defaults are right for any op that has a formula.
+    """
+
+    # The names by which the formula reads the operands, in order.
     roles: ClassVar[tuple[str, ...]] = ("x",)
-    takes_integers: ClassVar[bool] = False  # and booleans
+    # The operands may be integers or booleans, and not only floats.
+    takes_integers: ClassVar[bool] = False
+
+    # The value is given to the program, as an input or a constant is. No kernel computes it.
+    is_source: ClassVar[bool] = False
+    # `formula` defines the result. An op that has none overrides `evaluate`.
+    has_formula: ClassVar[bool] = True
+    # It can be no part of a reader's expression, although it is no reduction.
+    needs_own_loops: ClassVar[bool] = False
+    # Each step along one axis needs the step before it, so the op is a whole kernel by itself.
+    is_sequential: ClassVar[bool] = False
+    # The values of one operand say which elements of another are read.
+    reads_indirectly: ClassVar[bool] = False
+    # It only copies elements, or fills in a constant.
+    moves_elements: ClassVar[bool] = False
+    # It sums products of its first two operands, as a convolution or a matrix product does.
+    is_product: ClassVar[bool] = False
+    # The operands after the first are weights, which are prepacked if they are constants.
+    has_weights: ClassVar[bool] = False
+    # It slides a window over the spatial axes.
+    is_windowed: ClassVar[bool] = False
+    # Its formula mentions the length of an operand's axis only to find that axis's far edge.
+    uses_length_only_at_edge: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -212,6 +240,9 @@ def constraints_of(op: Op, *types: TensorType) -> list[int]:
 class Input(Op):
     type: TensorType
 
+    is_source = True
+    has_formula = False
+
     @property
     def attributes(self) -> str:
         return ""
@@ -226,6 +257,9 @@ class Constant(Op):
 
     array: Array
     is_parameter: bool = True  # False for a table, or a filter that was designed and not learned
+
+    is_source = True
+    has_formula = False
 
     @property
     def is_shown(self) -> bool:

@@ -77,6 +77,8 @@ class Product(Op):
     bits: int | None = field(default=None, kw_only=True)
 
     roles = ("x", "weight", "bias")
+    is_product = True
+    has_weights = True
 
     def infer(self, *types: TensorType) -> TensorType:
         if not self.bits or types[0].dtype in FLOATS:
@@ -98,6 +100,7 @@ class Conv(Product):
     staged_weights: bool = False  # each task prepares those that it reads, as it does its input
 
     algorithms = CONV_ALGORITHMS
+    is_windowed = True
 
     def pads(self, x: Shape, weight: Shape) -> Pads:
         reach = spans(weight[2:], self.dilation)
@@ -186,6 +189,7 @@ class ConvTranspose(Product):
     phase_algorithm: str = "direct"  # for "subpixel", that of those convolutions
 
     algorithms = TRANSPOSED_ALGORITHMS
+    is_windowed = True
 
     def full_size(self, x: Shape, weight: Shape) -> list[int]:
         geometry = zip(x[2:], self.stride, spans(weight[2:], self.dilation), strict=True)

@@ -24,6 +24,9 @@ class Gather(Op):
     wraps: bool = True  # a negative position counts from the end
     checked: bool = True  # otherwise whoever made the positions has kept them in range
 
+    needs_own_loops = True
+    reads_indirectly = True
+
     def operand_names(self, count: int) -> Sequence[str]:
         return ["x", *(f"at{number}" for number in range(count - 1))]
 

@@ -202,6 +202,7 @@ class WeightGradient(Op):
 
     roles = ("x", "dy")
     algorithms = ("direct", "winograd")
+    is_product = True
 
     @property
     def conv(self) -> Conv:

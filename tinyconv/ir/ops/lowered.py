@@ -62,6 +62,8 @@ class InsertSlices(Op):
     crops: bool = True  # whether some elements of a piece may have no place
 
     takes_integers = True
+    has_formula = False
+    needs_own_loops = True
 
     def operand_names(self, count: int) -> Sequence[str]:
         return [f"piece{number}" for number in range(count)]

@@ -42,6 +42,8 @@ class Matmul(Op):
 
     roles = ("x", "weight")
     takes_integers = True
+    is_product = True
+    has_weights = True
 
     def shape(self, *shapes: Shape) -> Shape:
         x, other = shapes

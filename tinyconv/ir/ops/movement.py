@@ -59,6 +59,7 @@ def read_extended(x: Buffer, at: Sequence[Index], mode: PadMode, axis: int = 0) 
 
 class Movement(Op):
     takes_integers = True
+    moves_elements = True
 
 
 @frozen
@@ -68,6 +69,8 @@ class Pad(Movement):
     pads: Pads
     mode: PadMode = "constant"
     value: float = 0.0
+
+    uses_length_only_at_edge = True
 
     def shape(self, *shapes: Shape) -> Shape:
         (x,) = shapes
@@ -146,6 +149,8 @@ class Reshape(Movement):
 @frozen
 class Concat(Movement):
     dim: int
+
+    uses_length_only_at_edge = True
 
     def operand_names(self, count: int) -> Sequence[str]:
         return [f"part{number}" for number in range(count)]

@@ -28,6 +28,9 @@ class Pool(Op):
     dilation: tuple[int, ...]
     ceil_mode: bool = False
 
+    is_windowed = True
+    uses_length_only_at_edge = True
+
     def shape(self, *shapes: Shape) -> Shape:
         (x,) = shapes
         require(

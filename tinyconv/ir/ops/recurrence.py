@@ -102,6 +102,9 @@ class Recurrence(Op):
     cell: Cell
 
     roles = ("x", "start", "weight", "bias")
+    has_formula = False
+    needs_own_loops = True
+    is_sequential = True
 
     @property
     def takes_integers(self) -> bool:  # type: ignore[override]

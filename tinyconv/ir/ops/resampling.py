@@ -39,6 +39,8 @@ class Resample(Op):
     cubic_a: float = -0.75
     exclude_outside: bool = False  # the cells past an edge take no part
 
+    uses_length_only_at_edge = True
+
     @property
     def takes_integers(self) -> bool:  # type: ignore[override]
         return self.kind not in TAPS
