@@ -1,28 +1,41 @@
-"""Where tinyconv can run. Importing this anywhere else raises, before something obscure does."""
+"""Refuses a machine that tinyconv cannot run on, before something more obscure goes wrong.
+
+The package imports this module first, which checks the operating system. `runtime/cpu/host.py`
+checks the processor against the table of CPU families when it is imported in turn.
+"""
 
 import platform
 import sys
+from collections.abc import Iterable
+from typing import NoReturn
 
 from tinyconv.errors import TargetError
 
 SYSTEMS = ("linux", "darwin")
-PROCESSORS = ("x86_64", "amd64", "aarch64", "arm64")
 
 
 class PlatformError(TargetError, ImportError):
-    """Whoever treats tinyconv as optional catches it as an ImportError."""
+    """tinyconv cannot run here. Code that treats it as optional catches this as an ImportError."""
 
 
-def check_platform() -> None:
-    system, processor = sys.platform, platform.machine()
-    if system not in SYSTEMS or processor.lower() not in PROCESSORS or sys.maxsize < 2**32:
-        on_windows = system in ("win32", "cygwin")
-        raise PlatformError(
-            "tinyconv runs on Linux and macOS, with 64-bit Python on x86-64 or Arm; this is "
-            f"{'Windows' if on_windows else system} on {processor}"
-            + ", where it needs WSL"
-            * on_windows
-        )
+def _refuse(requirement: str) -> NoReturn:
+    if sys.platform in ("win32", "cygwin"):
+        machine = f"Windows on {platform.machine()}, where it needs WSL"
+    else:
+        machine = f"{sys.platform} on {platform.machine()}"
+    raise PlatformError(f"tinyconv runs on Linux and macOS, {requirement}; this is {machine}")
 
 
-check_platform()
+def check_system() -> None:
+    """Raises PlatformError unless this is 64-bit Python on Linux or macOS."""
+    if sys.platform not in SYSTEMS or sys.maxsize < 2**32:
+        _refuse("with 64-bit Python")
+
+
+def check_processor(names: Iterable[str], titles: Iterable[str]) -> None:
+    """Raises PlatformError, which lists `titles`, unless this processor has one of the `names`."""
+    if platform.machine().lower() not in names:
+        _refuse(f"on {' or '.join(titles)}")
+
+
+check_system()

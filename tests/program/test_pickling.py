@@ -158,7 +158,7 @@ def test_the_options_travel_and_the_machine_does_not(rng, monkeypatch):
     graph = small_graph(rng)
     open_ended = pickle.dumps(tc.compile(graph, algorithms={"first": "im2col"}))
     fixed = pickle.dumps(tc.compile(graph, threads=5, arch="aarch64", layout="NHWC"))
-    older = host.describe_cpu(host.host_cpu().triple, *host.ARCHITECTURES["x86-64-v2"][1:])
+    older = host.resolve_cpu("x86-64-v2", 1)
     monkeypatch.setattr(host, "host_cpu", lambda: older)
     monkeypatch.setattr(options, "usable_cores", lambda: 3)
 

@@ -20,7 +20,8 @@ from tinyconv.runtime.cpu import host
 def test_anywhere_else_gets_one_clear_message(system, processor, named):
     code = f"""import os, platform, sys
 sys.platform, platform.machine = {system!r}, lambda: {processor!r}
-del os.register_at_fork, os.sysconf
+if sys.platform == "win32":
+    del os.register_at_fork, os.sysconf
 try:
     import tinyconv
 except ImportError as error:

@@ -8,9 +8,9 @@ import pytest
 import tinyconv as tc
 from tests.helpers import assert_matches_torch, graph_of
 from tests.passes.nests import axes, nest, run_kernel, run_module
+from tinyconv.codegen.llvm.families import ARCHITECTURES
 from tinyconv.ir.expr import Buffer
 from tinyconv.ir.loops import Allocate, Kernel
-from tinyconv.ir.target import ARCHITECTURES
 from tinyconv.runtime.cpu import host
 
 

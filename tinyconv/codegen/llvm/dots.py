@@ -1,53 +1,55 @@
-"""The dot-product instructions, none of which LLVM would choose by itself on every target."""
+"""Emits a `Dot` as a call of its instruction's intrinsic, since LLVM would not reliably pick it.
+
+Such an instruction multiplies groups of two or four narrow elements, and sums each group into one
+32-bit lane. The table of CPU families has the intrinsics' names.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from tinyconv.codegen.llvm.arithmetic import Arithmetic
+from tinyconv.codegen.llvm.families import DOT_INTRINSICS
 from tinyconv.codegen.llvm.function import type_name, vector_of
 from tinyconv.ir.expr import Dot, Expr, Shuffle, broadcast
 
-# For each, the intrinsic's name and the type of its operands' cells.
-INTRINSICS = {
-    "vpdpbusd": ("x86.avx512.vpdpbusd.{bits}", "i32"),
-    "vpdpwssd": ("x86.avx512.vpdpwssd.{bits}", "i32"),
-    "vdpbf16ps": ("x86.avx512bf16.dpbf16ps.{bits}", "bfloat"),
-    "pmaddwd": ("x86.{pmaddwd}", "i16"),
-    "sdot": ("aarch64.neon.sdot.v4i32.v16i8", "i8"),
-}
-PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 
+def emit_dot(arithmetic: Arithmetic, dot: Dot, sums: str, emit: Callable[[Expr], str]) -> str:
+    """Emits `sums + dot`, and returns the result.
 
-def emit_dot(own: Arithmetic, dot: Dot, sums: str, emit: Callable[[Expr], str]) -> str:
-    """`sums` plus `dot`. A short vector is filled up to the instruction's length."""
-    instruction, function = dot.instruction, own.function
-    lanes, bits, (name, cell) = (
-        instruction.lanes,
-        32 * instruction.lanes,
-        INTRINSICS[instruction.name],
-    )
-    whole = vector_of(cell, lanes * (1 if cell == "i32" else instruction.group))
+    `arithmetic` is for the type of `dot`, and `emit` emits an operand. A `Dot` with fewer lanes
+    than its instruction repeats them to fill a vector, and drops the extra results.
+    """
+    instruction, function = dot.instruction, arithmetic.function
+    lanes = instruction.lanes
+    intrinsic = DOT_INTRINSICS[instruction.name]
+    elements = lanes if intrinsic.element == "i32" else lanes * instruction.group
+    operand_type = vector_of(intrinsic.element, elements)
 
-    def filled(arithmetic: Arithmetic, value: str, count: int) -> str:
-        picks = [lane % count for lane in range(lanes)]
-        return value if count == lanes else arithmetic.shuffle([(value, count)], picks)
+    def fill_vector(emitter: Arithmetic, value: str, count: int) -> str:
+        if count == lanes:
+            return value
+        return emitter.shuffle([(value, count)], [lane % count for lane in range(lanes)])
 
-    def operand(expr: Expr) -> str:
-        """By way of words, of which a processor can broadcast one as it loads it."""
+    def emit_operand(expr: Expr) -> str:
+        # Each group is treated as one 32-bit word, which a processor can broadcast as it loads it.
         if isinstance(expr, Shuffle) and expr == broadcast(expr.sources[0], dot.lanes):
             expr = expr.sources[0]
-        words = Arithmetic(function, "int32", expr.lanes // instruction.group, own.declared)
-        value = function.value(f"bitcast {type_name(*expr.type)} {emit(expr)} to {words.type}")
-        value = f"{type_name('int32', lanes)} {filled(words, value, words.lanes)}"
-        return f"{whole} {function.value(f'bitcast {value} to {whole}')}"
+        words = Arithmetic(function, "int32", expr.lanes // instruction.group, arithmetic.declared)
+        packed = function.value(f"bitcast {type_name(*expr.type)} {emit(expr)} to {words.type}")
+        filled = fill_vector(words, packed, words.lanes)
+        operand = function.value(f"bitcast {type_name('int32', lanes)} {filled} to {operand_type}")
+        return f"{operand_type} {operand}"
 
-    result, types = type_name(dot.dtype, lanes), [whole, whole]
-    operands = [operand(dot.x), operand(dot.weight)]
+    result_type = type_name(dot.dtype, lanes)
+    types = [operand_type, operand_type]
+    operands = [emit_operand(dot.x), emit_operand(dot.weight)]
     if instruction.accumulates:
-        types, operands = [result, *types], [f"{result} {filled(own, sums, dot.lanes)}", *operands]
-    callee = f"{result} @llvm.{name.format(bits=bits, pmaddwd=PMADDWD[bits])}"
-    own.declared.add(f"declare {callee}({', '.join(types)})")
-    value = function.value(f"call {callee}({', '.join(operands)})")
-    value = value if dot.lanes == lanes else own.shuffle([(value, lanes)], range(dot.lanes))
-    return value if instruction.accumulates else own.binary("add", sums, value)
+        types.insert(0, result_type)
+        operands.insert(0, f"{result_type} {fill_vector(arithmetic, sums, dot.lanes)}")
+    callee = f"{result_type} @llvm.{intrinsic.names[32 * lanes]}"
+    arithmetic.declared.add(f"declare {callee}({', '.join(types)})")
+    result = function.value(f"call {callee}({', '.join(operands)})")
+    if dot.lanes != lanes:
+        result = arithmetic.shuffle([(result, lanes)], range(dot.lanes))
+    return result if instruction.accumulates else arithmetic.binary("add", sums, result)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tinyconv.codegen.llvm import open_library, queues
-from tinyconv.codegen.llvm.features import emit_supported, oldest_attributes
+from tinyconv.codegen.llvm.families import family_of
 from tinyconv.codegen.llvm.module import ENTRY
 from tinyconv.codegen.llvm.open_library import Parts, Steps
 from tinyconv.ir.dtypes import FORMATS, HALVES
@@ -142,7 +142,7 @@ def emit_functions(
     statements = (statement for kernel in module.kernels for statement in walk(kernel.body))
     shared = {
         "name": name,
-        "oldest": oldest_attributes(cpu),
+        "oldest": family_of(cpu.triple).baseline_attributes,
         "entry": ENTRY,
         "line": CACHE_LINE,
         "pool_bytes": pool_bytes,
@@ -178,7 +178,13 @@ def emit_functions(
         text for text in DECLARATIONS if not (module.queues and text in queues.DECLARATIONS)
     )
     return "\n".join(
-        [emit_supported(cpu, f"{name}_supported"), weights, *declared, functions, own.run]
+        [
+            family_of(cpu.triple).emit_support_test(cpu, f"{name}_supported"),
+            weights,
+            *declared,
+            functions,
+            own.run,
+        ]
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tinyconv.codegen.llvm import emit_module
-from tinyconv.codegen.llvm.features import checkable
+from tinyconv.codegen.llvm.families import family_of
 from tinyconv.codegen.llvm.library import PLACEHOLDER, emit_functions, emit_header
 from tinyconv.codegen.llvm.open_library import Steps
 from tinyconv.errors import GraphError, LimitError
@@ -28,7 +28,9 @@ TAKEN_NAMES = ("pthread", "timer", "tinyconv", "tinyconv_pool")  # with `_create
 
 def _object_file(module: Module, cpu: Cpu, name: str, outputs: int, steps: Steps) -> bytearray:
     tilings = (plan.tiling for kernel in module.kernels for plan in kernel.plans)
-    cpu = checkable(cpu, {t.tile.dot.name for t in tilings if isinstance(t, Tiling) and t.tile.dot})
+    cpu = family_of(cpu.triple).for_export(
+        cpu, {t.tile.dot.name for t in tilings if isinstance(t, Tiling) and t.tile.dot}
+    )
     text = emit_module(module, cpu) + pool_source(cpu)
     # Only the functions of the header are visible, so that several networks can be linked together.
     text = re.sub(r"^define (external )?(?=\w+ @tiny)", "define internal ", text, flags=re.M)

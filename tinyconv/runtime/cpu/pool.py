@@ -1,4 +1,8 @@
-"""Starts the thread pool of `pool.ll`. All programs with the same thread count share one."""
+"""Compiles and starts the thread pool, whose code is in `pool.ll`.
+
+All programs with the same number of threads share one pool, which lives as long as the process.
+An exported library has a copy of the same code, and a pool in each context.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +11,18 @@ import os
 from functools import cache
 from importlib.resources import files
 
+from tinyconv.codegen.llvm.families import family_of
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu.host import host_cpu
 from tinyconv.runtime.cpu.jit import LOCK, Library, cached_object_code, link
 from tinyconv.runtime.memory import address_of, aligned_bytes
 
-# Each instruction set's hint that a thread is spinning: an intrinsic, its type and its argument.
-SPIN_HINTS = {"x86_64": ("x86.sse2.pause", "", ""), "other": ("aarch64.hint", "i32", "1")}
-
-HEADER_BYTES, WORKER_BYTES = 512, 64
+# These follow the layout that `pool.ll` describes.
+HEADER_BYTES = 512
+WORKER_BYTES = 64
 START = "tinyconv_pool_start"
 
-_pools: dict[int, int] = {}
+_pools: dict[int, int] = {}  # the address of the pool for each number of threads
 
 # A child has none of its parent's threads, so it starts pools of its own.
 os.register_at_fork(after_in_child=_pools.clear)
@@ -29,15 +33,17 @@ def pool_bytes(threads: int) -> int:
 
 
 def pool_source(cpu: Cpu) -> str:
-    hint, type_, argument = SPIN_HINTS["x86_64" if cpu.triple.startswith("x86") else "other"]
+    """Returns the pool's LLVM IR: `pool.ll`, and the function `pause` for this family of CPUs."""
+    hint = family_of(cpu.triple).spin_hint
+    call = f"call void @llvm.{hint.name}({hint.parameter} {hint.argument})"
     return (files(__package__) / "pool.ll").read_text(encoding="utf-8") + (
-        f"declare void @llvm.{hint}({type_})\n"
-        f"define internal void @pause() {{ call void @llvm.{hint}({type_} {argument}) ret void }}\n"
+        f"declare void @llvm.{hint.name}({hint.parameter})\n"
+        f"define internal void @pause() {{ {call} ret void }}\n"
     )
 
 
 def _keep_forever(owner: object) -> None:
-    """Workers outlive the interpreter, so their code and memory must never be freed."""
+    """Leaks an object. Workers outlive the interpreter, so their code and memory must too."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
@@ -49,13 +55,15 @@ def _library() -> Library:
 
 
 def pool_address(threads: int) -> int:
+    """Returns the address of the pool with this many threads, and starts it if there is none."""
     if threads not in _pools:
         with LOCK:
             if threads not in _pools:
                 memory = aligned_bytes(pool_bytes(threads))
                 _keep_forever(memory)
-                start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-                start(_library().address(START))(address_of(memory), threads)
+                signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+                start = signature(_library().address(START))
+                start(address_of(memory), threads)
                 _pools[threads] = address_of(memory)
     return _pools[threads]
 
@@ -63,7 +71,8 @@ def pool_address(threads: int) -> int:
 def run_tasks(function: int, closure: int, count: int, threads: int) -> None:
     """Calls the native `function(closure, task, worker)` for each task, as a kernel would."""
     pointer, number = ctypes.c_void_p, ctypes.c_int64
-    pool = pool_address(threads)  # It starts with the function that runs tasks.
+    pool = pool_address(threads)
+    # A pool's first word points to the function that runs tasks.
     run = ctypes.CFUNCTYPE(None, pointer, pointer, pointer, number).from_address(pool)
     if count:
         run(pool, function, closure, count)
