@@ -1,10 +1,17 @@
-"""The one table of number formats: those that values have, and those that operands round to."""
+"""The table of dtypes, and the rules that follow from it: limits, promotion and casts.
+
+To add an integer dtype, put its name in `DType` and its row in `FORMATS`. Other code asks the table
+for what it needs, and lists no names. NumPy and torch know a dtype by the name that it has here,
+and ONNX knows it through NumPy.
+
+The table also has the narrow formats to which a GPU's matrix unit rounds its operands.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import reduce
+from functools import cache, reduce
 from importlib import import_module
 from typing import Literal, NamedTuple, get_args
 
@@ -18,82 +25,127 @@ Combiner = Literal["add", "max"]
 
 
 class Format(NamedTuple):
+    """Describes how a number is stored, and what each language calls its type."""
+
+    kind: Literal["bool", "unsigned", "signed", "float"]
     bytes: int
     digits: int  # significant bits, apart from a sign
-    short: str  # in dumps
-    spelled: str  # in C, or for a narrow one in PTX
-    aliases: tuple[str, ...] = ()
+    short: str  # in the IR's text
+    spelled: str  # in C, or for a narrow format in PTX
+    cuda: str  # in CUDA C, where the generated source defines the names that the language lacks
+    llvm: str  # A half is an integer there, since only its bits are moved.
+    aliases: tuple[str, ...] = ()  # other names that `precision=` accepts
 
 
 FORMATS: dict[DType | Narrow, Format] = {
-    "float64": Format(8, 53, "f64", "double"),
-    "float32": Format(4, 24, "f32", "float", ("fp32", "single")),
-    "tf32": Format(4, 11, "tf32", "tf32", ("tensorfloat32", "tfloat32")),
-    "float16": Format(2, 11, "f16", "f16", ("fp16", "half")),
-    "bfloat16": Format(2, 8, "bf16", "bf16"),
-    "int64": Format(8, 63, "i64", "int64_t"),
-    "int32": Format(4, 31, "i32", "int32_t"),
-    "int16": Format(2, 15, "i16", "int16_t"),
-    "int8": Format(1, 7, "i8", "int8_t"),
-    "uint8": Format(1, 8, "u8", "uint8_t"),
-    "bool": Format(1, 1, "bool", "bool"),
+    "float64": Format("float", 8, 53, "f64", "double", "double", "double"),
+    "float32": Format("float", 4, 24, "f32", "float", "float", "float", ("fp32", "single")),
+    "tf32": Format("float", 4, 11, "tf32", "tf32", "tf32", "i32", ("tensorfloat32", "tfloat32")),
+    "float16": Format("float", 2, 11, "f16", "f16", "float16", "i16", ("fp16", "half")),
+    "bfloat16": Format("float", 2, 8, "bf16", "bf16", "bfloat16", "i16"),
+    # CUDA C gets a name of its own for int64, since headers differ on what int64_t is.
+    "int64": Format("signed", 8, 63, "i64", "int64_t", "int64", "i64"),
+    "int32": Format("signed", 4, 31, "i32", "int32_t", "int32_t", "i32"),
+    "int16": Format("signed", 2, 15, "i16", "int16_t", "int16_t", "i16"),
+    "int8": Format("signed", 1, 7, "i8", "int8_t", "int8_t", "i8"),
+    "uint8": Format("unsigned", 1, 8, "u8", "uint8_t", "uint8_t", "i8"),
+    "bool": Format("bool", 1, 1, "bool", "bool", "bool", "i8"),
 }
+
 DTYPES: tuple[DType, ...] = tuple(d for d in get_args(DType) if d != "int16")  # only passes make it
-BYTES = frozenset(["uint8", "int8"])
-HALVES = frozenset(["float16", "bfloat16"])  # only at a program's edges; see `widen_halves`
-FLOATS = HALVES | {"float32", "float64"}
-UNSIGNED = frozenset(["bool", "uint8"])
 ITEM_SIZE = {name: format.bytes for name, format in FORMATS.items()}
-IDENTITY: dict[Combiner, float] = {"add": 0.0, "max": -math.inf}  # see `nearest_integer`
+
+
+def _of_kind(*kinds: str) -> frozenset[str]:
+    return frozenset(dtype for dtype in DTYPES if FORMATS[dtype].kind in kinds)
+
+
+FLOATS = _of_kind("float")
+INTEGERS = _of_kind("signed", "unsigned")
+UNSIGNED = _of_kind("bool", "unsigned")
+# Halves occur only at a program's edges; see `widen_halves`.
+HALVES = frozenset(dtype for dtype in DTYPES if dtype in FLOATS and ITEM_SIZE[dtype] == 2)
+# These are the dtypes of quantised values.
+BYTES = frozenset(dtype for dtype in DTYPES if dtype in INTEGERS and ITEM_SIZE[dtype] == 1)
+
+# What a reduction starts from. In an integer dtype, -inf stands for the lowest value.
+IDENTITY: dict[Combiner, float] = {"add": 0.0, "max": -math.inf}
 
 
 def teach_numpy(dtype: DType) -> None:
-    """It knows bfloat16 only from a library that nothing else needs."""
+    """Makes NumPy know the dtype's name. For bfloat16 that takes a library, which loads late."""
     if dtype == "bfloat16":
         import_module("ml_dtypes")
 
 
 def category(dtype: DType) -> int:
-    """Booleans come before integers, and those before floats."""
-    return (dtype != "bool") + (dtype in FLOATS)
+    """Returns the dtype's rank in promotion: booleans come before integers, and floats last."""
+    return {"bool": 0, "unsigned": 1, "signed": 1, "float": 2}[FORMATS[dtype].kind]
 
 
 def limits(dtype: DType) -> tuple[int, int]:
-    """Of one that is not a float."""
+    """Returns the lowest and the highest value of an integer or boolean dtype."""
     end = 1 << FORMATS[dtype].digits
     return 0 if dtype in UNSIGNED else -end, end - 1
 
 
 def nearest_integer(number: float, dtype: DType) -> int:
-    """What a constant means in an integer type, in which -inf is the lowest value."""
+    """Returns what a constant means in an integer dtype, in which -inf is the lowest value."""
     low, high = limits(dtype)
     return int(min(max(number, low), high))
 
 
+def _holds(wide: DType, narrow: DType) -> bool:
+    """Tells whether `wide` has every value of `narrow`, for two dtypes of one category."""
+    if wide == narrow:
+        return True
+    if wide in FLOATS:
+        return ITEM_SIZE[wide] > ITEM_SIZE[narrow]
+    (low, high), (narrow_low, narrow_high) = limits(wide), limits(narrow)
+    return low <= narrow_low and narrow_high <= high
+
+
+@cache
 def _promoted(first: DType, second: DType) -> DType:
-    if {first, second} in (BYTES, HALVES):
-        return "float32" if first in HALVES else "int32"
-    return max(first, second, key=lambda dtype: (category(dtype), FORMATS[dtype].digits))
+    if category(first) != category(second):
+        return max(first, second, key=category)
+    alike = [dtype for dtype in (first, second, *DTYPES) if category(dtype) == category(first)]
+    wide_enough = [dtype for dtype in alike if _holds(dtype, first) and _holds(dtype, second)]
+    return min(wide_enough, key=ITEM_SIZE.__getitem__)
 
 
 def promoted(dtypes: Iterable[DType]) -> DType:
-    """The dtype of arithmetic on values of these. Where torch has int16, it is int32."""
+    """Returns the dtype of arithmetic on values of these dtypes, by torch's rule.
+
+    That is the smallest dtype that holds all those of the highest category.
+    """
     return reduce(_promoted, dtypes)
 
 
+def saturating_dtype(dtype: DType) -> DType:
+    """Returns the dtype at whose limits a float stops when it is cast to the integer `dtype`.
+
+    From there it wraps round into `dtype`, if that is narrower.
+    """
+    return promoted([dtype, "int32"])
+
+
 def real(dtype: DType) -> Literal["float32", "float64"]:
-    """That in which a kernel computes with fractions."""
+    """Returns the dtype in which a kernel computes with fractions, for operands of `dtype`."""
     return "float64" if dtype == "float64" else "float32"
 
 
 def lane_bytes(dtype: DType) -> int:
-    """Smaller values mostly meet float32 in a kernel, so they get no more lanes than it."""
+    """Returns the room that one element takes in a vector.
+
+    Smaller values mostly meet float32 in a kernel, so they get no more lanes than it.
+    """
     return max(ITEM_SIZE[dtype], 4)
 
 
 @frozen
 class DotProduct:
-    """An instruction that adds to each 32-bit lane the products of the operands' cells in it."""
+    """Describes an instruction that adds to each 32-bit lane the products of the elements in it."""
 
     name: str
     x: DType
@@ -104,8 +156,10 @@ class DotProduct:
 
     @property
     def group(self) -> int:
+        """The number of products that go into one lane."""
         return 4 // ITEM_SIZE[self.x]
 
     @property
     def sums(self) -> DType:
+        """The dtype of the result."""
         return "float32" if self.x in FLOATS else "int32"

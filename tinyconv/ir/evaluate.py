@@ -13,7 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinyconv.errors import InputError
-from tinyconv.ir.dtypes import FLOATS, HALVES, IDENTITY, DType, limits, nearest_integer
+from tinyconv.ir.dtypes import (
+    FLOATS,
+    HALVES,
+    IDENTITY,
+    DType,
+    limits,
+    nearest_integer,
+    saturating_dtype,
+)
 from tinyconv.ir.expr import (
     ROUNDING,
     Apply,
@@ -56,7 +64,7 @@ def converted(values: Array, dtype: DType) -> Array:
         return values.astype("float32").astype(dtype)
     if dtype in FLOATS or dtype == "bool" or values.dtype.name not in FLOATS:
         return values.astype(dtype)
-    wide: DType = "int64" if dtype == "int64" else "int32"
+    wide = saturating_dtype(dtype)
     (low, high), values = limits(wide), np.nan_to_num(values.astype("float64"))
     inside = np.where(values < -low, np.maximum(values, low), 0).astype(wide)
     return np.where(values < -low, inside, high).astype(dtype)

@@ -9,7 +9,7 @@ from itertools import count
 
 import numpy as np
 
-from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType, nearest_integer
+from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType, nearest_integer, saturating_dtype
 from tinyconv.ir.expr import (
     OPERATORS,
     ROUNDING,
@@ -57,8 +57,7 @@ LARGEST_INT = 2**31 - 1
 
 
 def type_name(dtype: DType) -> str:
-    """Headers differ on what int64_t is."""
-    return dtype if dtype in HALVES or dtype == "int64" else FORMATS[dtype].spelled
+    return FORMATS[dtype].cuda
 
 
 def literal(value: float, dtype: DType) -> str:
@@ -81,7 +80,7 @@ def _converted(text: str, old: DType, new: DType, lanes: int) -> str:
     if new in HALVES:
         return f"narrowed<{new}>({_converted(text, old, 'float32', lanes)})"
     if old in FLOATS and new not in FLOATS and new != "bool":
-        text = f"to_{type_name('int64' if new == 'int64' else 'int32')}({text})"
+        text = f"to_{type_name(saturating_dtype(new))}({text})"
     return f"cast<{type_name(new)}>({text})" if lanes > 1 else f"{type_name(new)}({text})"
 
 
@@ -297,7 +296,9 @@ class Expressions:
             owner = flatten(load.indices[:rank], row_major(load.buffer.shape[:rank]))
             if owner != counter(self.threads_here):
                 text = f"__shfl_sync(~0u, {self.access(load)}, {self.index(owner % WARP)})"
-                return text if load.buffer.item_size > 1 else f"{type_name(load.dtype)}({text})"
+                # The shuffle widens a short integer to an int.
+                is_widened = load.dtype not in FLOATS and load.buffer.item_size < 4
+                return f"{type_name(load.dtype)}({text})" if is_widened else text
         if not load.buffer.storage:
             return self.access(load)
         if load.width & (load.width - 1) or not load.is_aligned:

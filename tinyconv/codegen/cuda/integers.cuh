@@ -1,8 +1,5 @@
 // Integers, whose sums and products wrap round, and what mixes dtypes.
-typedef unsigned char uint8_t;
-typedef signed char int8_t;
-typedef int int32_t;
-typedef long long int64;
+// The typedefs for the integer dtypes come before this file; see preamble.py.
 
 #define WRAPPING(name, op) \
   template <class T> INLINE T name(T x, T y) { \

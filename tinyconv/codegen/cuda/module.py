@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from importlib.resources import files
 from textwrap import wrap
 
 from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_size, shared_bytes
+from tinyconv.codegen.cuda.preamble import preamble
 from tinyconv.errors import CompilerError, LimitError
-from tinyconv.ir.dtypes import FLOATS, HALVES
-from tinyconv.ir.expr import Buffer, rounds, subexpressions
-from tinyconv.ir.loops import For, Kernel, Module, stores
+from tinyconv.ir.expr import Buffer
+from tinyconv.ir.loops import For, Kernel, Module
 from tinyconv.ir.sizes import can_prove, largest, size_hint
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.target import MOST_BLOCKS
@@ -94,13 +93,5 @@ def emit_source(module: Module, checked: bool = False) -> Source:
         f"static __device__ const long long {name}[] = {{{str(table.entries.tolist())[1:-1]}}};"
         for table, name in tables.items()
     )
-    every = [store for kernel in module.kernels for store in stores(kernel.body)]
-    parts = [part for store in every for part in (store.target, *subexpressions(store.value))]
-    dtypes = {part.dtype for part in parts}
-    dtypes |= {buffer.dtype for kernel in module.kernels for buffer in kernel.parameters}
-    is_narrow = any(store.target.buffer.storage for store in every) or any(map(rounds, parts))
-    names = ["prelude.cuh", *["narrow.cuh"] * (is_narrow or bool(dtypes & HALVES))]
-    headers = (files(__package__) / n for n in names + ["integers.cuh"] * bool(dtypes - FLOATS))
-    preludes = (header.read_text(encoding="utf-8").rstrip() for header in headers)
-    text = "\n\n".join([*preludes, *declarations, *functions]) + "\n"
+    text = "\n\n".join([*preamble(module), *declarations, *functions]) + "\n"
     return Source(text, tuple(launches), largest(sorted(magnitudes, key=str)))

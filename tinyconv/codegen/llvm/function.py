@@ -11,7 +11,7 @@ from itertools import count
 
 import numpy as np
 
-from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType, nearest_integer, real
+from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType, nearest_integer
 from tinyconv.ir.index import Atom, Division, Guard, Index, Lookup, Var, ceil_div
 from tinyconv.ir.sizes import (
     LONGEST_AXIS,
@@ -38,8 +38,7 @@ def vector_of(scalar: str, lanes: int) -> str:
 
 @cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
-    format = FORMATS[dtype]
-    return vector_of(format.spelled if dtype == real(dtype) else f"i{8 * format.bytes}", lanes)
+    return vector_of(FORMATS[dtype].llvm, lanes)
 
 
 def splat(scalar_type: str, text: str, lanes: int) -> str:

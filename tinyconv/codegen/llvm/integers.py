@@ -9,7 +9,7 @@ from tinyconv.codegen.llvm.arithmetic import Arithmetic
 from tinyconv.codegen.llvm.elementary import Elementary
 from tinyconv.codegen.llvm.function import Function, vector_of
 from tinyconv.ir import expr
-from tinyconv.ir.dtypes import FLOATS, HALVES, UNSIGNED, DType, limits
+from tinyconv.ir.dtypes import FLOATS, HALVES, UNSIGNED, DType, limits, saturating_dtype
 
 Number = str | float
 EXPONENT_GAP = 2.0**112  # between the biases of float32 and float16
@@ -93,8 +93,9 @@ def convert(old: Arithmetic, x: str, dtype: DType) -> str:
         return x if old.bits == new.bits else by("trunc" if new.bits < old.bits else widening)
     if dtype in FLOATS:
         return by("fpext" if dtype == "float64" else "fptrunc")
-    if new.bits == 8:
-        return convert(of("int32"), convert(old, x, "int32"), dtype)
+    wide = saturating_dtype(dtype)
+    if wide != dtype:
+        return convert(of(wide), convert(old, x, wide), dtype)
     # LLVM's own saturating conversion goes lane by lane.
     low, high = limits(dtype)
     is_large, x = old.holds("oge", x, -low), old.choose("uno", x, x, 0.0, x)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tinyconv.frontends.builder.functions import as_dtype, clip, where
 from tinyconv.frontends.builder.graph import Operand, Value, arithmetic, building
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import FLOATS, DType, limits
+from tinyconv.ir.dtypes import FLOATS, UNSIGNED, DType, limits
 
 FLOAT64_ERROR = 2.0**-48  # of a few operations, relative to their result
 
@@ -73,7 +73,10 @@ def fmod(x: Operand, other: Operand, *, name: str | None = None) -> Value:
 def bitwise_not(x: Operand, *, name: str | None = None) -> Value:
     """`~x`."""
     with building("bitwise_not", name, x=x) as (step, (x,)):
-        return step.finish(x ^ (True if x.dtype == "bool" else 255 if x.dtype == "uint8" else -1))
+        if x.dtype == "bool":
+            return step.finish(x ^ True)
+        all_ones = limits(x.dtype)[1] if x.dtype in UNSIGNED else -1
+        return step.finish(x ^ all_ones)
 
 
 def logical_not(x: Operand, *, name: str | None = None) -> Value:

@@ -23,6 +23,7 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.call import CONVERTERS, Call, TrainingError, convert
+from tinyconv.ir.dtypes import DTYPES, HALVES
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
 
@@ -35,8 +36,8 @@ PLAIN = (
 )
 # A kernel computes halves in float32 too. The integers are those that no graph value can be.
 WIDER = {
-    **dict.fromkeys(["float16", "bfloat16"], "float32"),
-    **dict.fromkeys(["int16", "uint16", "uint32"], "int64"),
+    **dict.fromkeys(HALVES, "float32"),
+    **dict.fromkeys({"int16", "uint16", "uint32"}.difference(DTYPES), "int64"),
 }
 
 

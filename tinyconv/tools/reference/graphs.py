@@ -59,7 +59,8 @@ def _cast(op: ops.Cast, x: Tensor) -> Tensor:
     if op.dtype in FLOATS:
         return x.to(getattr(torch, op.dtype)) if op.dtype in HALVES and op.rounds else x
     if x.is_floating_point() and op.dtype != "bool":  # torch leaves these undefined
-        wide = torch.iinfo(torch.int64 if op.dtype == "int64" else torch.int32)
+        fits_int32 = torch.iinfo(getattr(torch, op.dtype)).max < 2**31
+        wide = torch.iinfo(torch.int32 if fits_int32 else torch.int64)
         fits = (x := x.double().nan_to_num()) < wide.max + 1.0
         x = x.clamp(float(wide.min)).where(fits, 0).long().where(fits, wide.max)
     return x.to(getattr(torch, op.dtype))
