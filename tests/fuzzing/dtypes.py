@@ -15,7 +15,7 @@ import tinyconv as tc
 from tests.fuzzing.sizes import CUDA, as_tuple
 from tests.helpers import export_onnx
 
-WHOLE = ["bool", "uint8", "int8", "int32", "int64"]
+WHOLE = ["bool", "uint8", "int8", "int16", "int32", "int64"]
 FULL, HALVES = ["float32", "float64"], ["float16", "bfloat16"]
 ARITHMETIC = [
     *(f"{{x}} {operator} {{y}}" for operator in ["+", "-", "&", "|", "^"]),
@@ -76,7 +76,7 @@ class Mixed(nn.Module):
             with suppress(RuntimeError, TypeError, IndexError):
                 result = self.evaluate(line, values)
                 is_small = not result.is_floating_point() or result.abs().max() < 2**15
-                if is_small and result.dtype != torch.int16 and result.numel() < 10**5:
+                if is_small and result.numel() < 10**5:
                     values[f"x{len(values)}"] = result
                     return self.lines.append(line)
 

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import math
+import pickle
 import subprocess
 from itertools import product
 
@@ -13,8 +14,9 @@ import torch
 from torch import nn
 
 import tinyconv as tc
-from tests.helpers import Lambda, assert_close, graph_of
-from tinyconv.ir.dtypes import DTYPES
+from tests.helpers import Lambda, assert_close, export_onnx, graph_of
+from tinyconv.cli import main
+from tinyconv.ir.dtypes import DTYPES, FLOATS
 from tinyconv.runtime.cuda import nvrtc
 
 TARGETS = pytest.mark.parametrize(
@@ -44,8 +46,8 @@ def assert_same(got, want):
 @TARGETS
 def test_every_cast(options):
     numbers = torch.cat([torch.randn(40) * 300, torch.tensor([0, -0.0, 0.5, -1, 255, 256, 2049])])
-    tensors = [numbers.long().to(getattr(torch, dtype)) for dtype in DTYPES[:5]]
-    tensors += [numbers.to(getattr(torch, dtype)) for dtype in DTYPES[5:]]
+    tensors = [numbers.long().to(getattr(torch, dtype)) for dtype in DTYPES if dtype not in FLOATS]
+    tensors += [numbers.to(getattr(torch, dtype)) for dtype in DTYPES if dtype in FLOATS]
     got = run(lambda *xs: [tc.cast(*pair) for pair in product(xs, DTYPES)], *tensors, **options)
     assert_same(got, [x.to(getattr(torch, dtype)) for x, dtype in product(tensors, DTYPES)])
 
@@ -63,11 +65,12 @@ def test_every_half_and_every_tie(half, options):
 @TARGETS
 def test_what_torch_leaves_undefined(options):
     def function(x, y, z):
-        return tc.cast(x, "int32"), tc.cast(x, "int64"), y // z, y % z
+        return tc.cast(x, "int16"), tc.cast(x, "int32"), tc.cast(x, "int64"), y // z, y % z
 
     low, x = -(2**31), torch.tensor([math.nan, math.inf, -math.inf, 3e9, -1e30])
     y, z = torch.tensor([[5, low, low, -7], [0, -1, 0, 2]], dtype=torch.int32)
     assert [result.tolist() for result in run(function, x, y, z, **options)] == [
+        [0, -1, 0, -1, 0],  # the limits of int32, wrapped round
         [0, ~low, low, ~low, low],
         [0, 2**63 - 1, -(2**63), 3 * 10**9, -(2**63)],
         [0, low, 0, -4],
@@ -93,7 +96,7 @@ def test_powers_and_products_of_integers(options):
             results += [x ** (x & 63), 3 ** (x[0] & 127), x**70, x[:, :17] @ x[:17], x @ x[0]]
         return results
 
-    kinds = map(torch.iinfo, (torch.uint8, torch.int8, torch.int32, torch.int64))
+    kinds = map(torch.iinfo, (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
     tensors = [torch.randint(k.min, k.max, (19, 35), dtype=getattr(torch, k.dtype)) for k in kinds]
     assert_same(run(function, *tensors, **options), function(*tensors))
 
@@ -158,7 +161,7 @@ def test_promotion_follows_torch(dtype):
     x, tensor = pairs[dtype]
     for other, like in [*pairs.values(), (2, 2), (0.5, 0.5), (True, True)]:
         for operation in (lambda a, b: a * b, lambda a, b: b / a, lambda a, b: a < b):
-            wanted = str(operation(tensor, like).dtype).replace("int16", "int32")
+            wanted = str(operation(tensor, like).dtype)
             assert f"torch.{operation(x, other).dtype}" == wanted
 
 
@@ -252,3 +255,37 @@ def test_from_pixels_to_a_class_map(tmp_path):
         *(ctypes.c_void_p(x.data_ptr()) for x in (image, result))
     )
     assert_same(result, labels)
+
+
+@TARGETS
+def test_int16_wraps_round_as_in_torch(options):
+    def function(x, signed, unsigned, ops=tc):
+        moved = ops.transpose(x, 0, 1), ops.amax(x, 1), ops.argmin(x, 1), ops.sum(x, 0)
+        return x * x + 30000, ~x, x // 7, abs(x), signed * unsigned, *moved
+
+    x = torch.randint(-(2**15), 2**15, (37, 300), dtype=torch.int16)
+    tensors = x, x.to(torch.int8), x.flip(1).to(torch.uint8)
+    assert_same(run(function, *tensors, **options), function(*tensors, torch))
+
+
+def test_int16_from_the_importers_to_the_export(tmp_path):
+    module = Lambda(lambda audio: (audio.flip(1) * 0.75).short() + audio)
+    audio = torch.randint(-(2**15), 2**15, (2, 50), dtype=torch.int16)
+    (tmp_path / "m.onnx").write_bytes(export_onnx(module, (audio,)))
+    np.save(tmp_path / "x.npy", audio.numpy())
+    assert main(["compare", str(tmp_path / "m.onnx"), str(tmp_path / "x.npy")]) == 0
+
+    graph = tc.from_torch(module, audio)
+    assert str(tc.parse(str(graph))) == str(graph)
+    program = tc.compile(pickle.loads(pickle.dumps(graph)))
+    assert_same(program(audio), module(audio))
+    assert tc.compare(program, audio).ok
+
+    code, header = program.export(tmp_path)
+    (source := tmp_path / "main.c").write_text(f"""#include "{header}"
+        void mix(const int16_t *x, int16_t *y) {{ model_run(model_create(1), x, y); }}""")
+    command = ["cc", "-Werror", "-shared", "-fPIC", source, code, "-o", tmp_path / "mix.so"]
+    subprocess.run(command, check=True)
+    result = torch.zeros_like(audio)
+    ctypes.CDLL(tmp_path / "mix.so").mix(*(ctypes.c_void_p(x.data_ptr()) for x in (audio, result)))
+    assert_same(result, module(audio))

@@ -52,7 +52,7 @@ FORMATS: dict[DType | Narrow, Format] = {
     "bool": Format("bool", 1, 1, "bool", "bool", "bool", "i8"),
 }
 
-DTYPES: tuple[DType, ...] = tuple(d for d in get_args(DType) if d != "int16")  # only passes make it
+DTYPES: tuple[DType, ...] = get_args(DType)
 ITEM_SIZE = {name: format.bytes for name, format in FORMATS.items()}
 
 
@@ -109,7 +109,7 @@ def _holds(wide: DType, narrow: DType) -> bool:
 def _promoted(first: DType, second: DType) -> DType:
     if category(first) != category(second):
         return max(first, second, key=category)
-    alike = [dtype for dtype in (first, second, *DTYPES) if category(dtype) == category(first)]
+    alike = [dtype for dtype in DTYPES if category(dtype) == category(first)]
     wide_enough = [dtype for dtype in alike if _holds(dtype, first) and _holds(dtype, second)]
     return min(wide_enough, key=ITEM_SIZE.__getitem__)
 
