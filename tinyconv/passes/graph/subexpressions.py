@@ -1,11 +1,163 @@
-"""Common-subexpression elimination: computes once what the graph computes twice."""
+"""Common-subexpression elimination: computes once what the graph computes twice.
+
+    %a = conv(%x, %v)                %a = conv(%x, %v)
+    %b = conv(%x, %w)        ->      %p = relu(%a)
+    %p = relu(%a)                    %y = add(%p, %p)
+    %q = relu(%b)
+    %y = add(%p, %q)                 where %v and %w hold the same bytes
+
+The pass numbers the values, so that equal ones share a number, and then chooses which repeats to
+drop. It does not drop them all. A value with two readers has to be stored, whereas a pad or an
+activation with one reader is fused into that reader. `grad` repeats cheap nodes for that reason.
+
+The pass reads constants, so it runs before the cache of programs takes its key. Weights that can
+change without a new compilation are inputs, and two inputs are never equal.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import io
+import pickle
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
 
-from tinyconv.ir.graph import Network
+from tinyconv.ir import ops
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.graph import Network, Node
+from tinyconv.passes.graph.fusion import is_staged, pointwise_operands
+from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+
+# So many elements of a constant go into its hash. The rest are read only if two hashes agree.
+SAMPLED_ELEMENTS = 16
 
 
 def eliminate_common_subexpressions(network: Network, scheduled: Collection[str] = ()) -> Network:
-    return network
+    """Replaces repeated values by their first occurrence, where that saves work.
+
+    The layers in `scheduled` are never dropped, since the user has said how each is to run. A
+    dropped node's layer is added to the node that stands in for it, so reports still name it.
+    """
+    if any(map(_is_lowered, network.nodes)):
+        return network
+    first_of = _number_values(network, scheduled)
+    if all(name == first for name, first in first_of.items()):
+        return network
+    merged: set[str] = set()
+
+    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        repeat, first = network[node.name], network[first_of[node.name]]
+        if repeat is first or not _is_worth_merging(network, repeat, first, merged):
+            return None
+        merged.add(repeat.name)
+        return rewriter.nodes[first.name]
+
+    return _credit_dropped_layers(network, rewrite(network, rule), first_of)
+
+
+def _is_lowered(node: Node) -> bool:
+    """Tells whether a node belongs to an algorithm or a kernel, whose parts must not be shared.
+
+    Only a graph that was parsed from the dump of a later stage has such nodes here.
+    """
+    is_planned = node.kernel is not None or node.tiling is not None
+    return is_planned or is_staged(node) or isinstance(node.op, ops.InsertSlices)
+
+
+def _is_worth_merging(network: Network, repeat: Node, first: Node, merged: set[str]) -> bool:
+    """Tells whether reading `first` is cheaper than computing `repeat` as well."""
+    if repeat.op.is_sequential or network.formula(repeat).combine:
+        return True
+    # The epilogue of a merged reduction is merged with it, so that it stays in the same kernel.
+    if not merged.isdisjoint(pointwise_operands(network, repeat)):
+        return True
+    # Any other node is cheap, and is merged only if that gives `first` no new reader.
+    if repeat.name in network.results and first.name not in network.results:
+        return False
+    return network.edges[repeat.name].keys() <= network.edges[first.name].keys()
+
+
+def _number_values(network: Network, scheduled: Collection[str]) -> dict[str, str]:
+    """Maps the name of each node to that of the first node which computes the same value.
+
+    Equal constants keep their own names. They are compared only as the operands of equal ops.
+    """
+    first_of: dict[str, str] = {}
+    candidates: dict[Hashable, list[Node]] = {}
+    for node in network.nodes:
+        first_of[node.name] = node.name
+        if node.op.is_source or not node.type.size:
+            continue
+        operands = tuple(
+            _sample(operand) if _has_array(operand) else first_of[operand.name]
+            for operand in network.operands(node)
+        )
+        alike = candidates.setdefault((_definition(network, node), node.type, operands), [])
+        first = next((other for other in alike if _read_equal_arrays(network, other, node)), None)
+        if first is None:
+            alike.append(node)
+        elif not any(layer in scheduled for layer in node.layers):
+            first_of[node.name] = first.name
+    return first_of
+
+
+def _definition(network: Network, node: Node) -> Hashable:
+    """Returns a key that two nodes share only if they compute the same function.
+
+    Python's `==` will not do: it takes -0.0 for 0.0 and 1.0 for 1, and no NaN for another. A user's
+    op may define it in any way and need not pickle, so such an op is known by its formula.
+    """
+    if node.op.is_built_in:
+        return _exact_bytes(node.op)
+    if not node.op.has_formula:
+        return node.name
+    roles = tuple(node.op.operand_names(len(node.inputs)))
+    return type(node.op), roles, _exact_bytes(network.formula(node))
+
+
+def _exact_bytes(thing: object) -> bytes:
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
+    pickler.fast = True  # Otherwise it would record which equal parts are also the same object.
+    pickler.dump(thing)
+    return file.getvalue()
+
+
+def _has_array(node: Node) -> bool:
+    """Tells whether a node is a constant whose elements are at hand, unlike a lazy one's."""
+    return type(node.op) is ops.Constant
+
+
+def _array(constant: Node) -> Array:
+    assert isinstance(constant.op, ops.Constant)
+    return constant.op.array
+
+
+def _sample(constant: Node) -> Hashable:
+    """Returns a key that equal constants share, and that most others do not."""
+    array = _array(constant)
+    step = array.size // SAMPLED_ELEMENTS + 1
+    return constant.type, constant.binding, array.flat[::step].tobytes()
+
+
+def _read_equal_arrays(network: Network, one: Node, other: Node) -> bool:
+    """Compares the constant operands of two nodes bit by bit, given that their samples agree."""
+    for left, right in zip(network.operands(one), network.operands(other), strict=True):
+        if not _has_array(left) or _array(left) is _array(right):
+            continue
+        if _array(left).tobytes() != _array(right).tobytes():
+            return False
+    return True
+
+
+def _credit_dropped_layers(old: Network, new: Network, first_of: Mapping[str, str]) -> Network:
+    """Adds the layers of each dropped node to a remaining node with the same value."""
+    remaining: dict[str, Node] = {}
+    for node in new.nodes:
+        remaining.setdefault(first_of[node.name], node)
+    nodes = dict(new.by_name)
+    for dropped in old.nodes:
+        if dropped.name not in nodes and first_of[dropped.name] in remaining:
+            heir = nodes[remaining[first_of[dropped.name]].name]
+            layers = tuple(dict.fromkeys(heir.layers + dropped.layers))
+            nodes[heir.name] = replace(heir, folded=layers[1:])
+    return replace(new, nodes=tuple(nodes.values()))
