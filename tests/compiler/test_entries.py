@@ -18,6 +18,7 @@ from tests.helpers import assert_matches_torch, graph_of
 from tests.test_random_networks import random_network
 from tinyconv.compiler import compiling, progress
 from tinyconv.passes import pipeline, running
+from tinyconv.passes.running import verify_last
 from tinyconv.runtime.cpu import executable, jit, object_compiler
 
 
@@ -119,13 +120,25 @@ def test_helpers_compile_kernels_and_their_failure_costs_only_time(
 
 
 def test_a_pass_that_breaks_the_ir_is_named_though_only_the_last_is_verified(monkeypatch, rng):
-    monkeypatch.setattr(running, "ALWAYS_VERIFY", False)
+    monkeypatch.setattr(running, "verify_last", verify_last)
     monkeypatch.setattr(
         pipeline, "unroll", lambda kernel, cpu: replace(kernel, parameters=kernel.parameters[1:])
     )
     with pytest.raises(tc.CompilerError, match="the pass unroll made invalid IR"):
         tc.compile(normalised(rng))
     assert gc.isenabled()
+
+
+def test_a_crash_on_invalid_ir_is_blamed_on_the_pass_that_made_it(monkeypatch, rng):
+    def crash(kernel, **_):
+        raise KeyError("a parameter")
+
+    monkeypatch.setattr(pipeline, "vectorize", crash)
+    with pytest.raises(KeyError):
+        tc.compile(normalised(rng))
+    monkeypatch.setattr(pipeline, "peel", lambda k: replace(k, parameters=k.parameters[1:]))
+    with pytest.raises(tc.CompilerError, match="the pass peel made invalid IR"):
+        tc.compile(normalised(rng))
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -47,7 +47,7 @@ def unet():
 )
 def test_every_size_runs_and_none_compiles(shape, monkeypatch):
     (module, program), x = unet(), torch.randn(shape[0], 3, *shape[1:])
-    monkeypatch.setattr(compiling, "run_quickly", None)
+    monkeypatch.setattr(compiling, "run_passes", None)
     assert program(x).shape == module(x).shape
     assert_close(program(x), module(x))
 

@@ -196,9 +196,9 @@ def test_a_node_that_needs_the_whole_axis_is_named(function):
 
 
 def test_nothing_to_stream_along():
-    with pytest.raises(tc.GraphError, match="no open size"):
+    with pytest.raises(tc.GraphError, match="no dynamic size"):
         tc.compile(graph_of(tc.relu, (3,))).stream()
-    with pytest.raises(tc.GraphError, match="the open sizes are 'n', 't'"):
+    with pytest.raises(tc.GraphError, match="the dynamic sizes are 'n', 't'"):
         vocoder()[1].stream("time")
 
 

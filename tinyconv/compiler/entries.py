@@ -1,7 +1,8 @@
-"""Whole programs in the disk cache, under their structure and without their weights.
+"""The cache of whole programs: generated code on disk, keyed on a graph's structure.
 
-An entry holds the code and the module's outline. Where that has a weight, or makes one from others,
-the entry has only its number among the graph's arrays.
+The key leaves out the values of weights, so a retrained model finds the code of the old one. An
+entry is a pickle in which each of the graph's arrays is replaced by its number. Loading it puts the
+arrays of the graph at hand in those places.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import io
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -22,10 +23,17 @@ from tinyconv.ir.lazy_arrays import source_arrays
 from tinyconv.ir.loops import Module, ShapeConstraints
 from tinyconv.passes.choice import Setting
 
-Built = tuple[Module, Any]
+
+class GeneratedCode(NamedTuple):
+    """All that a back end needs to run a program."""
+
+    outline: Module  # the last stage without its kernels' bodies
+    code: Any  # object files or CUDA C, or None for a CPU whose code cannot run on this one
 
 
 class _Pickler(pickle.Pickler):
+    """Writes a number in the place of each array that `numbers` has the id of."""
+
     def __init__(self, file: io.BytesIO, numbers: dict[int, int]) -> None:
         super().__init__(file)
         self.numbers = numbers
@@ -35,6 +43,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Reads each number that `_Pickler` wrote as an index into `arrays`."""
+
     def __init__(self, content: bytes, arrays: list[Array]) -> None:
         super().__init__(io.BytesIO(content))
         self.arrays = arrays
@@ -43,39 +53,46 @@ class _Unpickler(pickle.Unpickler):
         return self.arrays[number]
 
 
-class Entry:
+class CacheEntry:
+    """One program's place in the cache. If it is not cacheable, nothing is found or kept."""
+
     def __init__(
         self,
         network: Network,
         setting: Setting,
         options: Options,
         shape_constraints: ShapeConstraints,
+        is_cacheable: bool,
     ) -> None:
         constants = (node.op for node in network.nodes if isinstance(node.op, ops.Constant))
-        arrays = {id(array): array for op in constants for array in source_arrays(op.data)}
-        self.arrays, self.numbers = [*arrays.values()], {key: n for n, key in enumerate(arrays)}
+        by_id = {id(array): array for op in constants for array in source_arrays(op.data)}
+        self.arrays = list(by_id.values())
+        self.numbers = {array_id: number for number, array_id in enumerate(by_id)}
         self.key = None
-        # Nothing here could tell when the user's own op has changed its formula.
-        if all(node.op.is_built_in for node in network.nodes):
-            structure = hashlib.sha256(
-                self._pickled((network, shape_constraints), canonical=True)
-            ).hexdigest()
+        if is_cacheable:
+            structure = self._pickled((network, shape_constraints), canonical=True)
+            digest = hashlib.sha256(structure).hexdigest()
             self.key = key_of(
-                structure, setting, options.checked, options.decisions, llvm.llvm_version_info
+                digest, setting, options.checked, options.decisions, llvm.llvm_version_info
             )
 
     def _pickled(self, thing: object, canonical: bool = False) -> bytes:
-        pickler = _Pickler(file := io.BytesIO(), self.numbers)
-        pickler.fast = canonical  # or it would record which equal things are also identical
+        """Pickles without the arrays. A canonical pickle does not record what is shared."""
+        file = io.BytesIO()
+        pickler = _Pickler(file, self.numbers)
+        pickler.fast = canonical
         pickler.dump(thing)
         return file.getvalue()
 
-    def recall(self) -> Built | None:
-        if not (content := self.key and recall(self.key)):
+    def recall(self) -> GeneratedCode | None:
+        """Returns the cached code, with this graph's weights in its outline, or None."""
+        content = recall(self.key) if self.key else None
+        if not content:
             return None
-        built: Built = _Unpickler(content, self.arrays).load()
-        return built
+        generated: GeneratedCode = _Unpickler(content, self.arrays).load()
+        return generated
 
-    def keep(self, built: Built) -> None:
-        if self.key:
-            keep(self.key, self._pickled(built))
+    def keep(self, generated: GeneratedCode) -> None:
+        # An entry without code would be of no use to a machine that can run the program.
+        if self.key and generated.code:
+            keep(self.key, self._pickled(generated))

@@ -1,4 +1,4 @@
-"""The options of `compile`, and the setting that they come to on this machine."""
+"""The options of `tc.compile`, and how they resolve to a target on the machine at hand."""
 
 from __future__ import annotations
 
@@ -16,42 +16,53 @@ from tinyconv.runtime.quotas import usable_cores
 
 @dataclass(frozen=True)
 class Options:
-    """As the user gave them, so that None still means whatever suits the machine at hand."""
+    """The options as the user gave them. None means whatever suits the machine that compiles.
 
-    # A stored program lacks the options that came after it, so each needs a default.
+    A pickled program stores these fields by name, and resolves them anew where it is loaded. An old
+    pickle lacks the fields that came after it, so each needs a default.
+    """
+
     target: str = "cpu"
     arch: str | None = None
     threads: int | None = None
     layout: str = "auto"
     winograd: bool = True
-    checked: bool = False
-    emulate: bool = False
+    checked: bool = False  # whether generated code checks the bounds of every access
+    emulate: bool = False  # whether CUDA C runs on the host
     precision: arguments.Precision = "float32"
-    typical: Mapping[str, int] | None = None
-    decisions: tuple[Decision, ...] = ()  # from its `choices` and its `schedules`
+    typical: Mapping[str, int] | None = None  # a size hint for each dynamic size
+    decisions: tuple[Decision, ...] = ()  # what `choices=` and `schedules=` fix for the planner
 
     def resolve(self) -> Setting:
-        target = _resolve_target(self.target, self.arch, self.threads, self.emulate)
-        if self.precision != "float32" and isinstance(target, Gpu) and target.has_tensor_cores:
-            target = replace(target, precision=self.precision)
-        if self.precision == "bfloat16" and isinstance(target, Cpu):
-            has_it = target.dot_for("bfloat16", "bfloat16")
-            target = replace(target, precision="bfloat16" if has_it else None)
+        """Checks the options, and returns what the passes need of them on this machine."""
+        target = _with_precision(self._target(), self.precision)
         layout = arguments.choice("layout", self.layout, ("auto", "NCHW", "NHWC"))
         return Setting(target, layout, self.winograd and isinstance(target, Cpu))
 
+    def _target(self) -> Target:
+        if self.threads is None:
+            threads = usable_cores()
+        else:
+            threads = arguments.integer("threads", self.threads, 1)
+        if threads > MOST_THREADS:
+            raise LimitError(f"threads is {threads}; the most is {MOST_THREADS}")
+        match str(self.target).strip().lower():
+            case "cuda":
+                from tinyconv.runtime.cuda.backend import resolve_gpu  # loads torch
 
-def _resolve_target(target: object, arch: object, threads: object, emulate: bool) -> Target:
-    count = usable_cores() if threads is None else arguments.integer("threads", threads, 1)
-    if count > MOST_THREADS:
-        raise LimitError(f"threads is {count}; the most is {MOST_THREADS}")
-    match str(target).strip().lower():
-        case "cuda":
-            from tinyconv.runtime.cuda.backend import resolve_gpu  # loads torch
+                return resolve_gpu(self.arch)
+            case "cpu" if self.emulate:
+                raise TargetError("emulate=True runs CUDA C on the host; it needs target='cuda'")
+            case "cpu":
+                return resolve_cpu(self.arch, threads)
+        raise TargetError(f"target is {self.target!r}; choose from 'cpu', 'cuda'")
 
-            return resolve_gpu(arch)
-        case "cpu" if emulate:
-            raise TargetError("emulate=True runs CUDA C on the host; it needs target='cuda'")
-        case "cpu":
-            return resolve_cpu(arch, count)
-    raise TargetError(f"target is {target!r}; choose from 'cpu', 'cuda'")
+
+def _with_precision(target: Target, precision: arguments.Precision) -> Target:
+    """Lets products round their operands to `precision`, if the target has instructions for it."""
+    if isinstance(target, Gpu) and precision != "float32" and target.has_tensor_cores:
+        return replace(target, precision=precision)
+    if isinstance(target, Cpu) and precision == "bfloat16":
+        has_dot_product = target.dot_for("bfloat16", "bfloat16")
+        return replace(target, precision="bfloat16" if has_dot_product else None)
+    return target

@@ -1,4 +1,4 @@
-"""A line on the terminal while a long compilation runs."""
+"""Shows a status line on the terminal while a long compilation runs."""
 
 from __future__ import annotations
 
@@ -7,20 +7,28 @@ import threading
 import time
 from contextlib import suppress
 
-PATIENCE, REFRESH = 2.0, 0.1  # seconds
-CLEAR = "\r\x1b[K"
+PATIENCE = 2.0  # seconds before the line appears
+REFRESH = 0.1  # seconds between updates
+CLEAR = "\r\x1b[K"  # returns to the start of the line and erases it
 
 
 class Progress:
-    """Shows `work`, which its owner keeps up to date, and takes the line away at the end."""
+    """A context in which a thread shows `work`, which the compiler keeps up to date.
 
-    def __init__(self) -> None:
-        self.work, self._terminal, self._ended = "", sys.stderr, threading.Event()
+    It shows nothing unless it `is_enabled` and stderr is a terminal, and erases its line on exit.
+    """
+
+    def __init__(self, is_enabled: bool = True) -> None:
+        self.work = ""
+        self._is_enabled = is_enabled
+        self._terminal = sys.stderr
+        self._ended = threading.Event()
         self._thread = threading.Thread(target=self._show, daemon=True)
 
     def __enter__(self) -> Progress:
-        with suppress(AttributeError, ValueError):  # it may be None, a logger's stand-in, or closed
-            if self._terminal.isatty():
+        # stderr may be None, a logger's stand-in, or closed.
+        with suppress(AttributeError, ValueError):
+            if self._is_enabled and self._terminal.isatty():
                 self._thread.start()
         return self
 

@@ -77,8 +77,8 @@ class ShapeFunction:
                 if isinstance(size, Size) and size.symbol:
                     own = USUAL.get(len(shape), USUAL_OTHERWISE) if axis else 1
                     usual.setdefault(size.symbol.name, graph.typical.get(size.symbol.name, own))
-        self.wanted = usual | self._checked(typical or {}, usual)
-        self.typical = self.wanted
+        self.requested_hints = usual | self._checked(typical or {}, usual)
+        self.typical = self.requested_hints
         self.reasons: dict[int, str | tuple[Network, Node]] = {}
         if self.networks[0].is_dynamic:
             self._gather(graph)
@@ -94,7 +94,7 @@ class ShapeFunction:
 
     def _gather(self, graph: Graph) -> None:
         for symbol in symbols_in(tuple(self.networks)):
-            if symbol.name not in self.wanted:
+            if symbol.name not in self.requested_hints:
                 raise GraphError(f"no input has an axis of the size {symbol}, so no call gives it")
         for network in self.networks:
             for node in network.nodes:
@@ -104,12 +104,13 @@ class ShapeFunction:
         # A plan needs something to compute.
         shapes = (node.type.shape for node in self.networks[-1].nodes)
         filled = dict.fromkeys(size - 1 for size in chain(*shapes) if is_dynamic(size))
-        found = self.nearest(self.wanted, *filled) or self.nearest(self.wanted)
+        found = self.nearest(self.requested_hints, *filled) or self.nearest(self.requested_hints)
         found = found or self.nearest(
-            self.wanted | {k: n for k, n in graph.typical.items() if k in self.wanted}
+            self.requested_hints
+            | {k: n for k, n in graph.typical.items() if k in self.requested_hints}
         )
         if not found:
-            raise GraphError(f"{self._blame(self.wanted)}; give typical sizes that work")
+            raise GraphError(f"{self._blame(self.requested_hints)}; give typical sizes that work")
         self.typical = found
 
     @property

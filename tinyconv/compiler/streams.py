@@ -1,4 +1,10 @@
-"""Compiles the program that takes one chunk of a stream."""
+"""Compiles the program that takes one chunk of a stream, for `program/stream.py` to call.
+
+There are two kinds of stream. A graph on a whole signal is rewritten by `passes/graph/streaming.py`
+so that each layer keeps the history that it needs in a queue. An imported module with state was
+written for chunks already, so each push is one call of it, and only its buffers become queues.
+Either graph then goes through `compile_prepared`, like any other.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +14,7 @@ from typing import Any, cast
 
 from networkx import ancestors
 
-from tinyconv.compiler.compiling import compile_network
+from tinyconv.compiler.compiling import PreparedGraph, compile_prepared
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir import ops
@@ -24,15 +30,19 @@ from tinyconv.passes.graph.clocks import FAR, Progress
 from tinyconv.passes.graph.queues import carry_state, copy_queues
 from tinyconv.passes.graph.streaming import Streamed, chunk_signal
 from tinyconv.passes.pipeline import with_weights
-from tinyconv.passes.running import Observer, Stage, run_quickly
+from tinyconv.passes.running import Stage, apply_passes
 
 
 @dataclass(frozen=True)
-class Chunked:
-    """Its sizes are the whole program's, then the steps so far, then 1 for the last chunk or 0."""
+class ChunkProgram:
+    """The compiled program for one chunk, which all the streams along one axis share.
+
+    Its dynamic sizes are the whole program's and then two more: the number of steps so far, and a
+    flag that is 1 for the last chunk.
+    """
 
     program: Compiled
-    time: str | None  # None if each push is one call of a module with state
+    axis: str | None  # the dynamic size that is time, or None if a push is one call of a module
     streamed: Streamed
 
     @cached_property
@@ -40,45 +50,103 @@ class Chunked:
         return self.streamed.latency
 
 
-def time_axis(whole: Compiled, asked: Any) -> str | None:
+def time_axis(whole: Compiled, requested: Any) -> str | None:
+    """Returns the dynamic size to stream along: the requested one, or else the only likely one.
+
+    A module with state needs none, and gets None if there is no single candidate.
+    """
     names = list(whole.shape_function.typical)
-    if asked is not None and asked not in names:
-        known = ", ".join(map(repr, names)) or "none"
-        raise GraphError(f"cannot stream along {asked!r}; the open sizes are {known}")
-    if asked is not None:
-        return cast(str, asked)
-    leading = {node.type.shape[0] for node in whole.graph.network.inputs if node.type.shape}
-    others = [name for name in names if Symbol(name).size not in leading] or names
-    if len(others) == 1 or whole.graph.state:
-        return others[0] if len(others) == 1 else None
+    if requested is not None:
+        if requested not in names:
+            known = ", ".join(map(repr, names)) or "none"
+            raise GraphError(f"cannot stream along {requested!r}; the dynamic sizes are {known}")
+        return cast(str, requested)
+    batch_sizes = {node.type.shape[0] for node in whole.graph.network.inputs if node.type.shape}
+    candidates = [name for name in names if Symbol(name).size not in batch_sizes] or names
+    if len(candidates) == 1:
+        return candidates[0]
+    if whole.graph.state:
+        return None
     if not names:
         raise GraphError(
-            "the program has no open size to stream along, and no state; name one in the shape of "
-            "an input, such as (1, 80, 't')"
+            "the program has no dynamic size to stream along, and no state; name one in the shape "
+            "of an input, such as (1, 80, 't')"
         )
-    raise GraphError(f"the stream could run along {' or '.join(map(repr, others))}; name one")
+    raise GraphError(f"the stream could run along {' or '.join(map(repr, candidates))}; name one")
 
 
-def _margins(constraints: Sequence[int], time: Symbol, progress: Progress) -> tuple[int, ...]:
-    """Only the whole signal must fit, but one that has outgrown a limit never will."""
+def chunk_program(whole: Compiled, axis: str | None) -> ChunkProgram:
+    """Rewrites a program's graph to take one chunk along `axis`, and compiles that."""
+    if whole.late_passes:
+        raise UnsupportedError("a program with passes after a built-in stage cannot stream")
+    shape_function = whole.shape_function
+    state = {buffer.before: buffer.after for buffer in whole.graph.live_state}
 
-    def of_stream(slack: int) -> int:
-        far, farther = (size_hint(evaluator({time.name: n})(slack)) for n in (FAR, 2 * FAR))
-        now = evaluator({time.name: progress.past.size + time.size})(slack)
-        return now if now == slack or farther < far - LARGE else now * progress.ends(time)
+    hints = dict(shape_function.typical)
+    if axis and not state:
+        # The hint was rounded to a length that a whole signal can have. A chunk can have any.
+        hints[axis] = shape_function.requested_hints[axis]
+    symbols = {name: Symbol(name, hint) for name, hint in hints.items()}
+    sizes = {name: symbol.size for name, symbol in symbols.items()}
+    network = bind(shape_function.networks[-1], sizes)
+    constraints = bind(tuple(shape_function.reasons), sizes)
+    unique_name = Namer(hints)
+    progress = Progress(Symbol(unique_name("past"), 0), Symbol(unique_name("last"), 0, limits=(1,)))
 
-    return tuple(map(of_stream, constraints))
+    _check_state(network, state)
+    if axis and not state:
+        streamed = chunk_signal(apply_passes(network, with_weights()), symbols[axis], progress)
+        _check_writes(streamed.network, whole.graph.writes, symbols[axis])
+        constraints = _stream_constraints(constraints, symbols[axis], progress)
+    else:
+        if axis:
+            _check_history(network, state, symbols[axis], progress)
+        streamed = Streamed(carry_state(network, state, progress.past.size))
+        axis = None
+
+    all_symbols = (*symbols.values(), progress.past, progress.last)
+    program = _compiled(whole, streamed.network, ShapeConstraints(all_symbols, constraints))
+    return ChunkProgram(program, axis, streamed)
 
 
-def _folded(network: Network) -> Network:
-    return cast(Network, run_quickly(Stage("graph", network), with_weights(), Observer())[-1].ir)
+def _compiled(whole: Compiled, network: Network, constraints: ShapeConstraints) -> Compiled:
+    """Compiles the graph for one chunk with the whole program's options, as the stage "stream"."""
+    if isinstance(whole.target, Gpu):
+        network = copy_queues(network)
+    # A user's schedules still hold, but what was tuned on whole signals says nothing of chunks.
+    steps = tuple(decision for decision in whole.options.decisions if decision[0] == "steps")
+    options = replace(whole.options, decisions=steps)
+    stages = Stage("graph", whole.graph.network), Stage("stream", network)
+    compilation = compile_prepared(PreparedGraph(network, constraints, options, stages))
+    program = Compiled(whole.graph, whole.options, compilation)
+    program.shape_function = whole.shape_function
+    return program
 
 
-def _has_axis(node: Node, time: Symbol) -> bool:
-    return time in symbols_in(node.type.shape)
+def _stream_constraints(
+    constraints: Sequence[int], time: Symbol, progress: Progress
+) -> tuple[int, ...]:
+    """Restates a whole signal's shape constraints, each an expression >= 0, for one chunk.
+
+    They apply to the length so far. An upper bound on it is checked on every push, since a signal
+    that has outgrown it never fits again. Any other constraint on it is checked only at the end.
+    """
+
+    def for_chunk(slack: int) -> int:
+        def at_length(length: int) -> int:
+            return evaluator({time.name: length})(slack)
+
+        so_far = at_length(progress.past.size + time.size)
+        is_upper_bound = size_hint(at_length(2 * FAR)) < size_hint(at_length(FAR)) - LARGE
+        if so_far == slack or is_upper_bound:
+            return so_far
+        return so_far * progress.ends(time)  # That is 0, which holds, until the last chunk.
+
+    return tuple(map(for_chunk, constraints))
 
 
 def _check_state(network: Network, state: Mapping[str, str]) -> None:
+    """Refuses state that cannot become a queue. `state` maps each buffer to its next value."""
     if not {*state, *state.values()} <= network.by_name.keys():
         raise UnsupportedError(
             "a module's state cannot stream after tc.grad or passes of your own; pass it in and "
@@ -95,72 +163,40 @@ def _check_history(
 
     A module that keeps a slice of its signal was written for chunks, and sees to its own history.
     """
-    kept = {name for after in state.values() for name in {after, *ancestors(network.edges, after)}}
-    for node in map(network.__getitem__, kept):
-        if isinstance(node.op, ops.Slice):
-            (source,) = network.operands(node)
-            sizes = zip(source.type.shape, node.type.shape, strict=True)
-            if any(time in symbols_in(old) and new != old for old, new in sizes):
+    for next_value in state.values():
+        for name in {next_value, *ancestors(network.edges, next_value)}:
+            if _slices_time(network, network[name], time):
                 return
     try:
-        chunked = chunk_signal(_folded(network), time, progress).network
+        chunked = chunk_signal(apply_passes(network, with_weights()), time, progress).network
     except UnsupportedError:
         return  # Its chunks could not join to a whole signal anyway.
-    if windows := [node for node in chunked.nodes if isinstance(node.op, ops.Queue)]:
-        raise UnsupportedError(
-            f"the module writes {next(iter(state))!r}, so each push is one call of it, and "
-            f"{windows[0].layer!r} would lose its history along {time}; keep that history in a "
-            f"buffer too, or import with a fixed {time} if each chunk stands alone"
-        )
+    for node in chunked.nodes:
+        if isinstance(node.op, ops.Queue):
+            raise UnsupportedError(
+                f"the module writes {next(iter(state))!r}, so each push is one call of it, and "
+                f"{node.layer!r} would lose its history along {time}; keep that history in a "
+                f"buffer too, or import with a fixed {time} if each chunk stands alone"
+            )
+
+
+def _slices_time(network: Network, node: Node, time: Symbol) -> bool:
+    if not isinstance(node.op, ops.Slice):
+        return False
+    (source,) = network.operands(node)
+    sizes = zip(source.type.shape, node.type.shape, strict=True)
+    return any(time in symbols_in(old) and new != old for old, new in sizes)
 
 
 def _check_writes(chunked: Network, writes: Mapping[str, str], time: Symbol) -> None:
     """Refuses a written argument, unless a push gives the new value of just that chunk of it."""
-    for output in (output for output in chunked.outputs if output.name in writes):
+    for output in chunked.outputs:
+        if output.name not in writes:
+            continue
         target = chunked[writes[output.name]]
-        if not _has_axis(target, time) or chunked[output.value].type.shape != target.type.shape:
+        is_chunked = time in symbols_in(target.type.shape)
+        if not is_chunked or chunked[output.value].type.shape != target.type.shape:
             raise UnsupportedError(
                 f"the module's write to its input {target.name!r} cannot stream along {time}; "
                 "call the program on each chunk, or clone that input in the module"
             )
-
-
-def compile_stream(whole: Compiled, axis: str | None) -> Chunked:
-    shape_function, state = (
-        whole.shape_function,
-        {c.before: c.after for c in whole.graph.live_state},
-    )
-    network, new_name = shape_function.networks[-1], Namer(shape_function.typical)
-    # A chunk need not have a length that a whole signal could.
-    lengths = shape_function.typical | (
-        {axis: shape_function.wanted[axis]} if axis and not state else {}
-    )
-    given = {name: Symbol(name, size) for name, size in lengths.items()}
-    sizes = {name: symbol.size for name, symbol in given.items()}
-    progress = Progress(Symbol(new_name("past"), 0), Symbol(new_name("last"), 0, limits=(1,)))
-    network, constraints = bind(network, sizes), bind(tuple(shape_function.reasons), sizes)
-    if whole.late_passes:
-        raise UnsupportedError("a program with passes after a built-in stage cannot stream")
-    _check_state(network, state)
-    if state and axis:
-        _check_history(network, state, given[axis], progress)
-    if state or not axis:
-        axis, streamed = None, Streamed(carry_state(network, state, progress.past.size))
-    else:
-        streamed = chunk_signal(_folded(network), given[axis], progress)
-        _check_writes(streamed.network, whole.graph.writes, given[axis])
-        constraints = _margins(constraints, given[axis], progress)
-    network = streamed.network
-    network = copy_queues(network) if isinstance(whole.target, Gpu) else network
-    shape_constraints = ShapeConstraints(
-        (*given.values(), progress.past, progress.last), constraints
-    )
-    early = Stage("graph", whole.graph.network), Stage("stream", network)
-    # What was tuned on whole signals says nothing of chunks.
-    steps = tuple(own for own in whole.options.decisions if own[0] == "steps")
-    compiled = compile_network(
-        network, replace(whole.options, decisions=steps), shape_constraints, early
-    )
-    program = Compiled(whole.graph, whole.options, compiled)
-    program.shape_function = shape_function
-    return Chunked(program, axis, streamed)

@@ -1,4 +1,9 @@
-"""Runs passes and ops that are the user's own, and holds them to what the compiler relies on."""
+"""The option `passes=`: turns a user's functions into named passes whose results are checked.
+
+An early pass runs on the graph as built, before any built-in pass. A late pass is spliced in after
+a built-in one, and may change what the planner chose. Either kind must return valid IR with the
+same inputs and outputs, since callers' arrays are checked against the graph as built.
+"""
 
 from __future__ import annotations
 
@@ -6,99 +11,123 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
+from tinyconv.compiler.algorithms import restore_algorithms
+from tinyconv.compiler.algorithms import with_algorithms as with_algorithms  # TEMPORARY
+from tinyconv.compiler.checks import SampleSizes, check_reads
 from tinyconv.errors import CompilerError, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
-from tinyconv.ir.binding import bind
-from tinyconv.ir.bounds import check_formula
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import Module
+from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import Absent
 from tinyconv.ir.types import Layout, TensorType
 from tinyconv.ir.verify import verify
 from tinyconv.passes.choice import Convolution
+from tinyconv.passes.running import Pass
 
 IR = TypeVar("IR", bound=Network | Module)
 UserPass = Callable[[Network], Network]
-Samples = Callable[[], Sequence[Mapping[str, int]]]  # open sizes at which to try a formula
 
-# What the planner decides, and would overwrite.
-PLANNED = ("tiling", "kernel", "banded")
+# The fields of a node that the planner fills in. An early pass that sets one is refused.
+PLANNED_FIELDS = ("tiling", "kernel", "banded")
+# The attributes of a convolution that the planner overwrites, with their defaults.
 PLANNED_ATTRIBUTES = {"tile": (), "shared_window": False, "staged_weights": False, "part": 0}
+# Stages that a program can have besides the usual passes. No user's pass takes one of these names.
+OTHER_STAGES = ("graph", "attach_schedules", "loops", "llvm", "asm", "cuda")
 
 
-def listed(passes: Any) -> list[UserPass]:
-    functions = list(passes) if isinstance(passes, Iterable) else [passes]
-    if not all(map(callable, functions)):
-        raise GraphError(f"passes is {passes!r}; give functions from a Network to a Network")
-    return functions
+class UserPasses(NamedTuple):
+    """A user's passes, sorted by where they run."""
+
+    early: list[Pass]
+    late: dict[str, list[Pass]]  # under the name of the built-in pass that they follow
 
 
-def by_stage(passes: Any, stages: Sequence[str]) -> dict[str, list[UserPass]]:
-    """The functions to run after each stage. A list is for the graph as built."""
-    found: dict[str, list[UserPass]] = {}
-    for stage, own in (passes if isinstance(passes, Mapping) else {"graph": passes}).items():
-        stage = arguments.choice("a stage of passes", stage, (*stages, "loops"))
-        found.setdefault(stages[-1] if stage == "loops" else stage, []).extend(listed(own))
-    return found
+def read_user_passes(
+    passes: Any, built_in: Sequence[str], algorithms: Mapping[str, str], samples: SampleSizes
+) -> UserPasses:
+    """Names and wraps the functions in `passes`: a list of early ones, or a dict by stage.
+
+    `built_in` holds the names of the built-in passes, in order.
+    """
+    functions = _functions_by_stage(passes, built_in)
+    unique_name = Namer({*built_in, *OTHER_STAGES})
+    early: list[Pass] = [
+        (unique_name(name_of(function)), _checked_early(function, algorithms, samples))
+        for function in functions.pop("graph", ())
+    ]
+    late: dict[str, list[Pass]] = {}
+    for stage, group in functions.items():
+        for function in group:
+            named = unique_name(name_of(function)), checked_late(function)
+            late.setdefault(stage, []).append(named)
+    return UserPasses(early, late)
 
 
 def name_of(function: UserPass) -> str:
-    return getattr(function.func if isinstance(function, partial) else function, "__name__", "pass")
+    """Returns the name that a user's function gives to its stage."""
+    if isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__name__", "pass")
 
 
-def _signature(network: Network | Module) -> tuple[object, ...]:
-    if isinstance(network, Module):
-        return tuple(slot.buffer for slot in network.arguments)
-    types = ((o.name, o.layout, network[o.value].type) for o in network.outputs)
-    results = [(name, layout, t.shape, t.dtype) for name, layout, t in types]
-    return [(node.name, node.type) for node in network.inputs], results
+def _functions_by_stage(passes: Any, built_in: Sequence[str]) -> dict[str, list[UserPass]]:
+    """Returns the functions to run after each stage. "loops" stands for the last stage."""
+    if not isinstance(passes, Mapping):
+        passes = {"graph": passes}
+    functions: dict[str, list[UserPass]] = {}
+    for key, value in passes.items():
+        stage = arguments.choice("a stage of passes", key, ("graph", *built_in, "loops"))
+        if stage == "loops":
+            stage = built_in[-1]
+        group = list(value) if isinstance(value, Iterable) else [value]
+        if not all(map(callable, group)):
+            raise GraphError(f"passes is {value!r}; give functions from a Network to a Network")
+        functions.setdefault(stage, []).extend(group)
+    return functions
 
 
-def _check_reads(network: Network, node: Node, samples: Samples) -> None:
-    if (
-        isinstance(node.op, ops.Input | ops.Constant | ops.InsertSlices | ops.Recurrence)
-        or not node.type.size
-    ):
-        return
-    names = node.op.operand_names(len(node.inputs))
-    operands = [
-        x.type.logical(name) for x, name in zip(network.operands(node), names, strict=False)
-    ]
-    try:
-        claimed = network.formula(node), tuple(operands), node.type.shape
-        for sizes in samples():
-            check_formula(*bind(claimed, sizes))
-    except (TypeError, ValueError, LookupError) as error:
-        raise GraphError(f"{node.op.label} {node.name!r}: {error}") from error
+def _checked_early(
+    function: UserPass, algorithms: Mapping[str, str], samples: SampleSizes
+) -> UserPass:
+    """Wraps an early pass, which must also keep `algorithms` and leave planning to the planner."""
+
+    def run(network: Network) -> Network:
+        result = _verified(function(network), network)
+        for node in result.nodes:
+            old = network.by_name.get(node.name)
+            if old != node or _operand_types(network, node) != _operand_types(result, node):
+                _check_unplanned(node)
+                _check_new_node(result, node, samples)
+        return restore_algorithms(result, algorithms, name_of(function))
+
+    return run
 
 
-def check_own_ops(network: Network, samples: Samples) -> None:
-    for node in network.nodes:
-        if not node.op.is_built_in or type(node.op) is ops.Compute:
-            _check_reads(network, node, samples)
+def checked_late(function: Callable[[Any], Any]) -> Callable[[Any], Network | Module]:
+    """Wraps a late pass, which takes a graph or loops."""
 
+    def run(ir: Network | Module) -> Network | Module:
+        result = _verified(function(ir), ir)
+        if isinstance(result, Network):
+            # No shape function describes a late stage, so only static shapes can be checked.
+            sizes: list[dict[str, int]] = [] if result.is_dynamic else [{}]
+            for node in result.nodes:
+                if node != cast(Network, ir).by_name.get(node.name):
+                    _check_new_node(result, node, lambda: sizes)
+        return result
 
-def _check_unplanned(node: Node) -> None:
-    if chosen := [name for name in PLANNED if getattr(node, name)]:
-        raise UnsupportedError(
-            f"a pass sets the {chosen[0]} of {node.name!r}, which only the planner can choose; "
-            "steer it with a convolution's `algorithm` and the option `layout`"
-        )
-    if isinstance(node.op, Convolution):
-        chosen += [k for k, v in PLANNED_ATTRIBUTES.items() if getattr(node.op, k, v) != v]
-    is_plain = node.type.layout == Layout.plain(len(node.type.shape))
-    for name in chosen + ["layout"] * (not is_plain and not isinstance(node.op, ops.Input)):
-        message = f"tinyconv: a pass sets the {name} of {node.name!r}, but the planner chooses it"
-        warnings.warn(message, stacklevel=1)
+    return run
 
 
 def _verified(result: object, before: IR) -> IR:
-    """Callers' arrays are checked against the graph as built, so a pass must keep to those."""
-    result = result.network if isinstance(result, Graph) else result
+    """Returns what a pass returned, if that is valid IR of the same kind and signature."""
+    if isinstance(result, Graph):
+        result = result.network
     if not isinstance(result, type(before)):
         raise CompilerError(f"it returned {type(result).__name__}, not a {type(before).__name__}")
     verify(result)
@@ -107,96 +136,61 @@ def _verified(result: object, before: IR) -> IR:
     return result
 
 
-def guarded(function: UserPass, algorithms: Mapping[str, str], samples: Samples) -> UserPass:
-    """For a pass on the graph as built."""
-
-    def run(network: Network) -> Network:
-        result = _verified(function(network), network)
-        for node in result.nodes:
-            old = network.by_name.get(node.name)
-            if old != node or _types(network, old) != _types(result, node):
-                _check_unplanned(node)
-                try:
-                    _check_reads(result, node, samples)
-                except GraphError as error:
-                    raise CompilerError(str(error)) from None
-        return _keeping(algorithms, result, name_of(function))
-
-    return run
+def _signature(ir: Network | Module) -> tuple[object, ...]:
+    """Returns what a caller sees of the IR: its inputs' and outputs' names and types."""
+    if isinstance(ir, Module):
+        return tuple(slot.buffer for slot in ir.arguments)
+    inputs = [(node.name, node.type) for node in ir.inputs]
+    outputs = []
+    for output in ir.outputs:
+        value_type = ir[output.value].type
+        outputs.append((output.name, output.layout, value_type.shape, value_type.dtype))
+    return inputs, outputs
 
 
-def guarded_late(function: Callable[[Any], Any]) -> Callable[[Any], Network | Module]:
-    """For a pass after a built-in one, which may also change what the planner chose."""
+def _operand_types(network: Network, node: Node) -> list[TensorType]:
+    return [network[name].type for name in node.inputs]
 
-    def run(ir: Network | Module) -> Network | Module:
-        result = _verified(function(ir), ir)
-        if isinstance(result, Module):
-            return result
-        for node in (n for n in result.nodes if n != cast(Network, ir).by_name.get(n.name)):
-            try:
-                _check_reads(result, node, lambda: [{}] * (not result.is_dynamic))
-            except GraphError as error:
-                raise CompilerError(str(error)) from None
-        return result
 
-    return run
+def _check_new_node(network: Network, node: Node, samples: SampleSizes) -> None:
+    """Raises CompilerError, for which the driver blames the pass, if a node reads out of bounds."""
+    try:
+        check_reads(network, node, samples)
+    except GraphError as error:
+        raise CompilerError(str(error)) from None
+
+
+def _check_unplanned(node: Node) -> None:
+    """Refuses, or warns of, a choice on a node that the planner would silently overwrite."""
+    for name in PLANNED_FIELDS:
+        if getattr(node, name):
+            raise UnsupportedError(
+                f"a pass sets the {name} of {node.name!r}, which only the planner can choose; "
+                "steer it with a convolution's `algorithm` and the option `layout`"
+            )
+    overwritten = []
+    if isinstance(node.op, Convolution):
+        for name, default in PLANNED_ATTRIBUTES.items():
+            if getattr(node.op, name, default) != default:
+                overwritten.append(name)
+    is_plain = node.type.layout == Layout.plain(len(node.type.shape))
+    if not is_plain and not isinstance(node.op, ops.Input):
+        overwritten.append("layout")
+    for name in overwritten:
+        message = f"tinyconv: a pass sets the {name} of {node.name!r}, but the planner chooses it"
+        warnings.warn(message, stacklevel=1)
 
 
 def unplanned(network: Network) -> Network:
-    """A graph that was read from a later stage, without what the planner had chosen for it."""
+    """Clears the planner's choices from a graph, which has some if it was parsed from a dump."""
 
-    def plain(node: Node) -> Node:
-        if isinstance(op := node.op, Absent):
+    def cleared(node: Node) -> Node:
+        if isinstance(node.op, Absent):
             raise GraphError(f"the text only names {node.name!r}; give tc.parse its constants")
-        own = TensorType.plain(node.type.shape, node.type.dtype)
-        type_ = op.type if isinstance(op, ops.Input) else own
-        return replace(node, type=type_, kernel=None, tiling=None, banded=False)
+        if isinstance(node.op, ops.Input):
+            plain_type = node.op.type
+        else:
+            plain_type = TensorType.plain(node.type.shape, node.type.dtype)
+        return replace(node, type=plain_type, kernel=None, tiling=None, banded=False)
 
-    return replace(network, nodes=tuple(map(plain, network.nodes)))
-
-
-def _types(network: Network, node: Node | None) -> list[object]:
-    return [operand.type for operand in network.operands(node)] if node else []
-
-
-def _convolutions(network: Network) -> dict[str, list[Node]]:
-    found: dict[str, list[Node]] = {}
-    for node in network.nodes:
-        if isinstance(node.op, Convolution):
-            found.setdefault(node.layer, []).append(node)
-    return found
-
-
-def _keeping(algorithms: Mapping[str, str], new: Network, name: str) -> Network:
-    """The convolutions that a pass puts in a layer's place get the algorithm that was asked for."""
-    found, kept = _convolutions(new), dict[str, str]()
-    for layer, wanted in algorithms.items():
-        others = {n.op.algorithm for n in found.get(layer, ()) if isinstance(n.op, Convolution)}
-        asked = wanted.strip().lower()
-        if asked != "auto" and (not others or others - {"auto", asked}):
-            raise GraphError(
-                f"algorithms asks for {wanted!r} in {layer!r}, but the pass {name} "
-                + ("chooses another there" if others else "leaves no convolution of that layer")
-            )
-        kept |= {} if asked == "auto" else {layer: asked}
-    return with_algorithms(new, kept)
-
-
-def with_algorithms(network: Network, algorithms: Mapping[str, str]) -> Network:
-    if not isinstance(algorithms, Mapping):
-        raise GraphError(f"algorithms is {algorithms!r}; give a dict from a layer's name to one")
-    if not algorithms:
-        return network
-    nodes, convolutions = dict(network.by_name), _convolutions(network)
-    for layer, wanted in algorithms.items():
-        if layer not in convolutions:
-            known = ", ".join(map(repr, convolutions)) or "none"
-            raise GraphError(f"algorithms names {layer!r}, but the convolutions are {known}")
-        for node in convolutions[layer]:
-            op, name = node.op, node.name
-            assert isinstance(op, Convolution)
-            algorithm = arguments.choice(
-                f"the algorithm of {name!r}", wanted, ("auto", *op.algorithms)
-            )
-            nodes[name] = replace(node, op=replace(op, algorithm=algorithm))
-    return replace(network, nodes=tuple(nodes.values()))
+    return replace(network, nodes=tuple(map(cleared, network.nodes)))

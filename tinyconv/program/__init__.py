@@ -1,4 +1,10 @@
-"""`compile`, and the `Program` that it returns."""
+"""`tc.compile`, and the `Program` that it returns.
+
+This is the top of the compiler. `compile` reads its options and hands the graph to
+`compiler/compiling.py`. `Program` adds to `compiler.core.Compiled` what a user sees: calls with
+`out=`, in-place writes and autograd, and one method for each tool. Pickles name `Program` by this
+module, so it must stay here.
+"""
 
 from __future__ import annotations
 
@@ -10,47 +16,38 @@ from typing import Any, overload
 
 import numpy as np
 
+from tinyconv.compiler.algorithms import with_algorithms
 from tinyconv.compiler.choices import Choices, Scheduler, direct_algorithms, fitting
-from tinyconv.compiler.compiling import Compilation as Compilation
 from tinyconv.compiler.compiling import compile_graph
-from tinyconv.compiler.core import Compiled, input_on_device, like, real_input
+from tinyconv.compiler.core import Compiled
+from tinyconv.compiler.inputs import input_on_device, like_inputs, real_input
 from tinyconv.compiler.options import Options
-from tinyconv.compiler.streams import Chunked, compile_stream, time_axis
-from tinyconv.compiler.user_passes import UserPass, unplanned, with_algorithms
+from tinyconv.compiler.streams import ChunkProgram, chunk_program, time_axis
+from tinyconv.compiler.user_passes import UserPass, unplanned
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.errors import InputError as InputError
 from tinyconv.files import FilePath
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.effects import ADVICE_ON_STATE, Carried
 from tinyconv.frontends.builder.graph import Graph, Port
 from tinyconv.ir.arrays import to_array
 from tinyconv.ir.binding import bind
-from tinyconv.ir.evaluate import Array as Array
-from tinyconv.ir.frozen import cached_property as cached_property
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
 from tinyconv.ir.schedules import Schedule
-from tinyconv.ir.target import Target as Target
 from tinyconv.ir.text.legend import legend as legend_of
 from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.types import Shape
-from tinyconv.passes.choice import Setting as Setting
+from tinyconv.program import destinations, writes
 from tinyconv.program.autograd import Gradients, Places, tracked_inputs, without_backward
-from tinyconv.program.destinations import (
-    can_fill,
-    check_untracked,
-    checked_targets,
-    copy_into,
-    note_writes,
-)
 from tinyconv.program.loops import LoopProgram
 from tinyconv.program.stream import Stream as Stream
-from tinyconv.program.writes import before_writes, check_writable, write_back
-from tinyconv.runtime.backend import Backend as Backend
 from tinyconv.tools.analysis import profiling
 from tinyconv.tools.checking import stages
 from tinyconv.tools.display import listings
-from tinyconv.tools.display.results import Line, Listing, Table, render, scaled, wrapped
+from tinyconv.tools.display.results import Listing
+from tinyconv.tools.display.summary import summary_html
 from tinyconv.tools.report.page import Report, write_report
 from tinyconv.tools.transforms.scheduling import planned_schedule
 
@@ -76,21 +73,27 @@ def compile(  # type: ignore[misc]
     schedules: Mapping[str, Scheduler] | None = None,
     choices: Choices | FilePath | None = None,
 ) -> Program | LoopProgram:
-    """Compile a graph. Later changes to the graph do not affect the program.
+    """Compiles a graph. Later changes to the graph do not affect the program.
 
     A `precision` of "tf32", "float16" or "bfloat16" allows convolutions and matrix products to
-    round their operands to that type, on a target that has instructions for it. `typical` gives the
-    values of open sizes to plan for; all others run too. A module of loops, as `parse` gives, is
-    compiled as it stands.
+    round their operands to that type, on a target that has instructions for it. `typical` gives
+    size hints: the values of dynamic sizes to plan for. All other values run too. A module of
+    loops, as `parse` gives, is compiled as it stands.
     """
     if not isinstance(graph, Graph | Module):
         raise GraphError(
             f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch"
         )
-    switches = bool(winograd), bool(checked), bool(emulate)
-    typical = dict(typical) if isinstance(typical, Mapping) else typical
     options = Options(
-        target, arch, threads, layout, *switches, arguments.precision(precision), typical
+        target=target,
+        arch=arch,
+        threads=threads,
+        layout=layout,
+        winograd=bool(winograd),
+        checked=bool(checked),
+        emulate=bool(emulate),
+        precision=arguments.precision(precision),
+        typical=dict(typical) if isinstance(typical, Mapping) else typical,
     )
     if isinstance(graph, Module):
         if algorithms or passes or schedules or choices:
@@ -98,25 +101,35 @@ def compile(  # type: ignore[misc]
         return LoopProgram(graph, options)
     if not graph.outputs:
         raise GraphError("the graph has no outputs; declare one with Graph.output")
-    network = with_algorithms(unplanned(graph.network), algorithms or {})
-    direct = direct_algorithms(network, schedules or {})
-    graph, algorithms = (
-        graph.with_network(with_algorithms(network, direct)),
-        {**(algorithms or {}), **direct},
-    )
+
+    graph, algorithms = _copy_with_algorithms(graph, algorithms or {}, schedules or {})
     if choices is not None:
         options = replace(options, decisions=fitting(choices, graph.network, options.resolve()))
-    if passes:  # they see a buffer as a constant, and drop what it becomes
+    if passes:
+        # A user's pass sees a module's buffer as a constant, and may drop the buffer's next value.
         graph.state = [Carried(buffer.before, "") for buffer in graph.live_state]
-    compiled = compile_graph(graph, options, passes, algorithms, schedules)
-    return Program(graph, compiled.options, compiled)
+    compilation = compile_graph(graph, options, passes, algorithms, schedules)
+    return Program(graph, compilation.options, compilation)
+
+
+def _copy_with_algorithms(
+    graph: Graph, algorithms: Mapping[str, str], schedules: Mapping[str, Scheduler]
+) -> tuple[Graph, dict[str, str]]:
+    """Returns the program's own copy of the graph, and the algorithms that are written into it.
+
+    Those are the ones that the user names, and the ones that the user's schedules need.
+    """
+    network = with_algorithms(unplanned(graph.network), algorithms)
+    for_schedules = direct_algorithms(network, schedules)
+    network = with_algorithms(network, for_schedules)
+    return graph.with_network(network), {**algorithms, **for_schedules}
 
 
 class Program(Compiled):
     """A compiled graph. Call it with one array or tensor for each input."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """No machine code, and the user's passes already applied."""
+        """Stores the graph, with the user's passes applied, and the options, but no code."""
         if self.late_passes:
             raise UnsupportedError("a program with passes after a built-in stage cannot be pickled")
         return {"graph": self.graph_as_passed, "options": asdict(self.options)}
@@ -124,8 +137,10 @@ class Program(Compiled):
     def __setstate__(self, state: dict[str, Any]) -> None:
         Program.__init__(self, state["graph"], Options(**state["options"]))
 
+    # Calling.
+
     def __call__(self, /, *arrays: Any, **by_name: Any) -> Any:
-        """One result, or a tuple of several. Tensors come out if any went in.
+        """Returns one result, or a tuple of several. Tensors come out if any went in.
 
         `out=` takes an array for the result, or a tuple for several, and is then returned.
         If an input needs gradients, the call is a node of torch's autograd.
@@ -133,142 +148,107 @@ class Program(Compiled):
         if "out" in by_name and all(port.name != "out" for port in self.inputs):
             out = by_name.pop("out")
             if out is not None:
-                self._fill(out, self.in_order(arrays, by_name))
+                self._call_into(out, self.in_order(arrays, by_name))
                 return out
-        given = self.in_order(arrays, by_name)
-        return self.present(self._call(given, tracked_inputs(given, self.inputs)), given)
+        inputs = self.in_order(arrays, by_name)
+        return self.present(self._call(inputs, tracked_inputs(inputs, self.inputs)), inputs)
 
     def run_flat(self, *arrays: Any) -> list[Array]:
-        """The results as a list of arrays, whatever went in and whatever the model returns."""
+        """Returns the results as a list of arrays, whatever went in or the model returns."""
         return list(map(arguments.real_array, self._call_detached(self.in_order(arrays, {}))))
 
-    @cached_property
-    def _state(self) -> list[Carried]:
-        return self.graph.live_state
+    def run_into(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
+        """Fills new, dense tensors on the program's device. The torch.compile back end calls it."""
+        if not self.backend.on_device:
+            results = list(map(to_array, results))
+        self._run(self.backend, arrays, results)
 
-    def _call(self, given: Sequence[Any], tracked: Places) -> list[Any]:
-        """Does what the module would. Of a module with state, only the first call can."""
-        check_writable(self, given)
-        results = self._run(self.backend, given)
+    def _call(self, inputs: Sequence[Any], tracked: Places) -> list[Any]:
+        """Runs the code, attaches autograd for the `tracked` inputs, and does in-place writes."""
+        writes.check_writable(self, inputs)
+        results = self._run(self.backend, inputs)
+        # The code starts from a module's first state, so only its first call would be right.
         if self._state and next(self._calls) > 0:
             raise UnsupportedError(
                 f"the module keeps state in {self._state[0].before!r}, which a second plain call "
                 f"would drop; {ADVICE_ON_STATE}"
             )
         if tracked:
-            results = self._gradients_for(tracked).attach(results, before_writes(self, given))
-        write_back(self, given, results)
+            saved = writes.before_writes(self, inputs)
+            results = self._gradients_for(tracked).attach(results, saved)
+        writes.write_back(self, inputs, results)
         return results
 
-    def _call_detached(self, given: Sequence[Any]) -> list[Any]:
-        """Gives the module's results without gradients. An input that it writes keeps them."""
-        results = self._call(given, tracked_inputs(given, self.inputs) if self.written else ())
-        return [y.detach() if arguments.is_tensor(y) else y for y in self.returned(results)]
+    def _call_detached(self, inputs: Sequence[Any]) -> list[Any]:
+        """Returns the module's results without gradients. An input that it writes keeps them."""
+        tracked = tracked_inputs(inputs, self.inputs) if self.written else ()
+        results = self.returned(self._call(inputs, tracked))
+        return [y.detach() if arguments.is_tensor(y) else y for y in results]
+
+    def _call_into(self, out: Any, inputs: Sequence[Any]) -> None:
+        """Puts the results into the arrays of `out=`: straight from the kernels, or by a copy."""
+        on_device = self.backend.on_device
+        arrays = list(map(input_on_device if on_device else real_input, inputs, self.inputs))
+        ports = self.returned(self.outputs)
+        shapes = self.returned(self._result_shapes(*[tuple(x.shape) for x in arrays]))
+        targets = destinations.checked_targets(out, ports, shapes)
+        if tracked := tracked_inputs(inputs, self.inputs):
+            destinations.check_untracked(out, ports, self._gradients_for(tracked).active)
+        destinations.note_writes(out)
+        has_effects = self._state or self.written
+        if not on_device and not has_effects and destinations.can_fill(targets, arrays):
+            self._run(self.backend, arrays, targets)
+            return
+        for target, result in zip(targets, self._call_detached(inputs), strict=True):
+            destinations.copy_into(target, result)
+
+    @cached_property
+    def _state(self) -> list[Carried]:
+        """The buffers that an imported module carries from one call to the next."""
+        return self.graph.live_state
+
+    @cached_property
+    def _result_shapes(self) -> Callable[..., list[Shape]]:
+        """A memoised function from the inputs' shapes to the outputs'."""
+        # It does not capture `self`, since a cycle would delay freeing the program's memory.
+        shape_function, ports = self.shape_function, self.outputs
+
+        @lru_cache
+        def shapes_for(*shapes: Shape) -> list[Shape]:
+            sizes = shape_function.read(shapes)
+            shape_function.check(sizes)
+            return [bind(port.sizes, sizes) for port in ports]
+
+        return shapes_for
 
     @cached_property
     def _gradients(self) -> dict[Places, Gradients]:
         return {}
 
     def _gradients_for(self, tracked: Places) -> Gradients:
+        """Returns the backward programs for the inputs at these places, made on first use."""
         if tracked not in self._gradients:
             self._gradients[tracked] = Gradients(self, tracked, Program)
         return self._gradients[tracked]
 
-    def _inspected(self, results: list[Any], given: Sequence[Any], what: str) -> list[Any]:
-        sources = [given[place] for place in tracked_inputs(given, self.inputs)]
-        return without_backward(like(results, given), sources, what)
+    # Streaming and exporting.
 
-    def _fill(self, out: Any, given: Sequence[Any]) -> None:
-        on_device = self.backend.on_device
-        arrays = list(map(input_on_device if on_device else real_input, given, self.inputs))
-        shapes = self._result_shapes(*[tuple(x.shape) for x in arrays])
-        targets = checked_targets(out, ports := self.returned(self.outputs), self.returned(shapes))
-        if tracked := tracked_inputs(given, self.inputs):
-            check_untracked(out, ports, self._gradients_for(tracked).active)
-        note_writes(out)
-        if not (on_device or self._state or self.written) and can_fill(targets, arrays):
-            self._run(self.backend, arrays, targets)
-            return
-        for target, result in zip(targets, self._call_detached(given), strict=True):
-            copy_into(target, result)
+    def stream(self, axis: str | None = None) -> Stream:
+        """Returns a new stream along a dynamic size: by default the one that is not the batch.
+
+        The first stream along each size compiles the program that takes a chunk.
+        """
+        axis = time_axis(self, axis)
+        if axis not in self._chunk_programs:
+            self._chunk_programs[axis] = chunk_program(self, axis)
+        return Stream(self._chunk_programs[axis])
 
     @cached_property
-    def _result_shapes(self) -> Callable[..., list[Shape]]:
-        shape_function, ports = self.shape_function, self.outputs
-
-        @lru_cache
-        def shapes_for(*shapes: Shape) -> list[Shape]:
-            shape_function.check(sizes := shape_function.read(shapes))
-            return [bind(port.sizes, sizes) for port in ports]
-
-        return shapes_for
-
-    def run_into(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
-        """For torch.compile: fills new, dense tensors, which are on the program's device."""
-        if not self.backend.on_device:
-            results = list(map(to_array, results))
-        self._run(self.backend, arrays, results)
-
-    def dump(
-        self, stage: str = "loops", kernel: str | None = None, legend: bool = False
-    ) -> Listing:
-        """A stage as text. `kernel`, the name of a kernel or of a layer, leaves out the rest."""
-        text = listings.dump(self, stage := self.stage_named(stage), kernel)
-        if not legend or stage in self.backend.stages:
-            return text
-        return Listing.of(
-            f"{legend_of(isinstance(self.ir(stage), Network))}\n{text}", text.language
-        )
-
-    def schedule(self, layer: str) -> Schedule:
-        """The steps that `schedules` gave a layer, or else the planner's for its direct sum."""
-        return planned_schedule(self, layer)
-
-    def diff(self, stage: str, kernel: str | None = None) -> Listing:
-        """What one pass changed, as a unified diff."""
-        return listings.diff(self, self.stage_named(stage, self.passes), kernel)
-
-    def dump_all(self, folder: FilePath, kernel: str | None = None) -> list[Path]:
-        """Write every stage into a numbered file of its own."""
-        return listings.dump_all(self, Path(folder), kernel)
-
-    def run_stage(self, stage: str, /, *arrays: Any, values: bool = False, **by_name: Any) -> Any:
-        """Execute a stage: a graph with NumPy, and loops by compiling them as they stand.
-
-        With `values`, the result is every value of a graph stage by name, channels-first.
-        """
-        stage, given = self.stage_named(stage), self.in_order(arrays, by_name)
-        if isinstance(self.ir(stage), Module):
-            if values:
-                raise GraphError(
-                    f"{stage!r} is a loop stage; values=True needs one before 'lower_to_loops'"
-                )
-            results = self._run(stages.backend_for(self, stage), given)
-        elif values:
-            found = stages.values_at(self, stage, self.sample_inputs(given))
-            results = self._inspected([np.array(v) for v in found.values()], given, "run_stage")
-            return dict(zip(found, results, strict=True))
-        else:
-            results = stages.outputs_at(self, stage, self.sample_inputs(given))
-        return self.present(self._inspected(results, given, "run_stage"), given)
-
-    def intermediate(self, name: str, /, *arrays: Any, stage: str | None = None) -> Any:
-        """One value, channels-first, from a graph stage: by default the first that has it."""
-        stage = None if stage is None else self.stage_named(stage)
-        value = stages.intermediate(self, name, stage, self.sample_inputs(arrays))
-        return self._inspected([value], arrays and self.in_order(arrays, {}), "intermediate")[0]
-
-    def profile(self, *arrays: Any, seconds: float = 1.0) -> profiling.Profile:
-        """Time each kernel over calls that take about `seconds` in all, and explain its plan."""
-        seconds = arguments.real("seconds", seconds)
-        return profiling.profile(self, self.sample_inputs(arrays), seconds)
-
-    def report(self, path: FilePath, *arrays: Any, name: str | None = None) -> Report:
-        """Write a page on the model: its correctness, profile, memory, passes and code."""
-        return write_report(self, Path(path), self.sample_inputs(arrays), name)
+    def _chunk_programs(self) -> dict[str | None, ChunkProgram]:
+        return {}
 
     def export(self, folder: FilePath, name: str = "model") -> tuple[Path, Path]:
-        """Write NAME.o, with the code and the weights, and NAME.h, its header for C."""
+        """Writes NAME.o, with the code and the weights, and NAME.h, its header for C."""
         if self._state:
             raise UnsupportedError(
                 f"the module keeps state in {self._state[0].before!r}, which a plain library would "
@@ -276,27 +256,77 @@ class Program(Compiled):
             )
         return self.write_library(Path(folder), name)
 
-    def stream(self, axis: str | None = None) -> Stream:
-        """A new stream along an open size: by default the one that is not the batch.
+    # Inspecting.
 
-        The first along each size compiles the program that takes a chunk.
+    def dump(
+        self, stage: str = "loops", kernel: str | None = None, legend: bool = False
+    ) -> Listing:
+        """Returns a stage as text. `kernel`, a kernel's or a layer's name, leaves out the rest."""
+        stage = self.stage_named(stage)
+        text = listings.dump(self, stage, kernel)
+        if not legend or stage in self.backend.stages:
+            return text
+        is_graph = isinstance(self.ir(stage), Network)
+        return Listing.of(f"{legend_of(is_graph)}\n{text}", text.language)
+
+    def diff(self, stage: str, kernel: str | None = None) -> Listing:
+        """Returns what one pass changed, as a unified diff."""
+        return listings.diff(self, self.stage_named(stage, self.passes), kernel)
+
+    def dump_all(self, folder: FilePath, kernel: str | None = None) -> list[Path]:
+        """Writes every stage into a numbered file of its own."""
+        return listings.dump_all(self, Path(folder), kernel)
+
+    def schedule(self, layer: str) -> Schedule:
+        """Returns the steps that `schedules` gave a layer, or the planner's for its direct sum."""
+        return planned_schedule(self, layer)
+
+    def run_stage(self, stage: str, /, *arrays: Any, values: bool = False, **by_name: Any) -> Any:
+        """Executes a stage: a graph with NumPy, and loops by compiling them as they stand.
+
+        With `values`, the result is every value of a graph stage by name, channels-first.
         """
-        if (axis := time_axis(self, axis)) not in self._chunked:
-            self._chunked[axis] = compile_stream(self, axis)
-        return Stream(self._chunked[axis])
+        stage = self.stage_named(stage)
+        inputs = self.in_order(arrays, by_name)
+        is_loops = isinstance(self.ir(stage), Module)
+        if values and is_loops:
+            raise GraphError(
+                f"{stage!r} is a loop stage; values=True needs one before 'lower_to_loops'"
+            )
+        if values:
+            by_value = stages.values_at(self, stage, self.sample_inputs(inputs))
+            copies = [np.array(value) for value in by_value.values()]
+            return dict(zip(by_value, self._tool_results(copies, inputs, "run_stage"), strict=True))
+        if is_loops:
+            results = self._run(stages.backend_for(self, stage), inputs)
+        else:
+            results = stages.outputs_at(self, stage, self.sample_inputs(inputs))
+        return self.present(self._tool_results(results, inputs, "run_stage"), inputs)
 
-    @cached_property
-    def _chunked(self) -> dict[str | None, Chunked]:
-        return {}
+    def intermediate(self, name: str, /, *arrays: Any, stage: str | None = None) -> Any:
+        """Returns a value, channels-first, from a graph stage: by default the first that has it."""
+        if stage is not None:
+            stage = self.stage_named(stage)
+        value = stages.intermediate(self, name, stage, self.sample_inputs(arrays))
+        inputs = self.in_order(arrays, {}) if arrays else ()
+        return self._tool_results([value], inputs, "intermediate")[0]
+
+    def _tool_results(self, results: list[Any], inputs: Sequence[Any], tool: str) -> list[Any]:
+        """Returns a tool's results as tensors if any input is, with a backward pass that raises."""
+        sources = [inputs[place] for place in tracked_inputs(inputs, self.inputs)]
+        return without_backward(like_inputs(results, inputs), sources, tool)
+
+    def profile(self, *arrays: Any, seconds: float = 1.0) -> profiling.Profile:
+        """Times each kernel over calls that take about `seconds` in all, and explains its plan."""
+        seconds = arguments.real("seconds", seconds)
+        return profiling.profile(self, self.sample_inputs(arrays), seconds)
+
+    def report(self, path: FilePath, *arrays: Any, name: str | None = None) -> Report:
+        """Writes a page on the model: its correctness, profile, memory, passes and code."""
+        return write_report(self, Path(path), self.sample_inputs(arrays), name)
 
     def _repr_html_(self) -> str:
-        algorithms = {kernel.name: kernel.algorithm for kernel in self._compilation.outline.kernels}
-        calls = self._compilation.outline.calls
-        rows = [[call.kernel, wrapped(call.layers), algorithms[call.kernel]] for call in calls]
-        lines = Line(repr(self)), Line(f"{scaled(self.arena_bytes, 'B')} of working memory")
-        return render(
-            "parts.html", parts=[*lines, Table(("kernel", "layers", "algorithm"), rows, 3)]
-        )
+        return summary_html(repr(self), self._compilation.outline, self.arena_bytes)
 
     def __repr__(self) -> str:
         def listed(ports: Sequence[Port]) -> str:

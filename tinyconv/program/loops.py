@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from tinyconv.compiler.core import dense, like, real_input
+from tinyconv.compiler.inputs import dense_input, like_inputs, real_input
 from tinyconv.compiler.options import Options
 from tinyconv.errors import CompilerError, Error, GraphError, InputError, LimitError, TargetError
 from tinyconv.frontends import arguments
@@ -145,7 +145,7 @@ class LoopProgram:
             if x.ndim != len(port.sizes) or not all(fixed):
                 raise InputError(f"input {port.name!r} has shape {x.shape}, not {port.sizes}")
         sources = [arrays[place] for place in tracked_inputs(arrays, self.inputs)]
-        found = self.backend.run(list(map(dense, given, self.inputs)))
-        results = like(list(map(arguments.real_array, found)), arrays)
+        found = self.backend.run(list(map(dense_input, given, self.inputs)))
+        results = like_inputs(list(map(arguments.real_array, found)), arrays)
         results = without_backward(results, sources, "a program of loops")
         return results[0] if len(results) == 1 else tuple(results)

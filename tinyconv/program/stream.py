@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tinyconv.compiler.core import dense, input_on_device, real_input
+from tinyconv.compiler.inputs import dense_input, input_on_device, real_input
 from tinyconv.compiler.shape_function import format_sizes
-from tinyconv.compiler.streams import Chunked
+from tinyconv.compiler.streams import ChunkProgram
 from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.frontends.builder.graph import Port
 from tinyconv.ir.binding import bind
@@ -29,8 +29,8 @@ from tinyconv.tools.display.results import Listing
 class Stream:
     """One signal at a time, from one thread at a time. Get one from `Program.stream`."""
 
-    def __init__(self, chunked: Chunked) -> None:
-        self._chunked, self._program, self.axis = chunked, chunked.program, chunked.time
+    def __init__(self, chunked: ChunkProgram) -> None:
+        self._chunked, self._program, self.axis = chunked, chunked.program, chunked.axis
         shape_function = self._program.shape_function
         self._read = lru_cache(REMEMBERED_SIZES)(lambda *shapes: shape_function.read(shapes))
         self._push: Push | None = None  # made on first use, since the target may not run here
@@ -105,7 +105,9 @@ class Stream:
             )
         steps = sizes[axis] if axis else 1
         try:
-            results = self._push(map(dense, arrays, ports), (*sizes.values(), self._past, last))
+            results = self._push(
+                map(dense_input, arrays, ports), (*sizes.values(), self._past, last)
+            )
         except InputError:
             self._program.shape_function.check(sizes | ({axis: self._past + steps} if axis else {}))
             raise

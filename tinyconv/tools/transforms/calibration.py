@@ -25,7 +25,7 @@ from tinyconv.passes.graph.constants import constant_value
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.pipeline import with_weights
 from tinyconv.passes.quantization.codes import is_average, is_call, on_cells
-from tinyconv.passes.running import Observer, Stage, run_quickly
+from tinyconv.passes.running import Stage, run_passes
 from tinyconv.tools.display.listings import refuse_name
 
 PRODUCTS = ops.Conv, ops.ConvTranspose, ops.Linear, ops.Matmul
@@ -173,7 +173,7 @@ def quantize(graph: Graph, samples: Iterable[Any], *, skip: Iterable[str] = ()) 
             "as tensors"
         )
     skipped, built = _skipped(graph, skip), Stage("graph", graph.network)
-    network = cast(Network, run_quickly(built, with_weights(), Observer())[-1].ir)
+    network = cast(Network, run_passes(built, with_weights())[-1].ir)
     able = [node for node in network.nodes if _can_quantize(network, node)]
     if not able:
         raise UnsupportedError("the graph has no float32 layer with constant weights to quantise")

@@ -10,7 +10,7 @@ import numpy as np
 
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.shape_function import ShapeFunction
-from tinyconv.compiler.user_passes import guarded_late, name_of
+from tinyconv.compiler.user_passes import checked_late, name_of
 from tinyconv.errors import CompilerError, Error, GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph
@@ -54,7 +54,7 @@ def run_on_text(text: str, passes: Sequence[str | Callable[[Any], Any]], options
         if not callable(given) and (name in on_loops) != isinstance(ir, Module):
             raise GraphError(f"the pass {name} is for {'loops' if name in on_loops else 'a graph'}")
         try:
-            step = guarded_late(given) if callable(given) else known[name]
+            step = checked_late(given) if callable(given) else known[name]
             ir = run_passes(Stage("text", ir), [(name, step)])[-1].ir
         except (AssertionError, LookupError, ValueError, TypeError, AttributeError) as error:
             if callable(given) or isinstance(error, Error):
