@@ -1,6 +1,7 @@
 """A few of the modules that `make fuzz` draws."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,8 +17,8 @@ from tests.fuzzing.table import TABLE
 from tests.fuzzing.tally import Demand, Outcome, Tally, observe
 from tests.helpers import graph_of
 from tinyconv.dynamo import planning
-from tinyconv.ir import derivatives
 from tinyconv.ir.ops import base
+from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 from tinyconv.passes.graph.clocks import Reach
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -93,7 +94,8 @@ def test_a_route_that_runs_nothing_is_no_pass():
 @torch.no_grad()
 @pytest.mark.parametrize("route", ["grad module", "training"])
 def test_the_fuzzer_notices_a_wrong_derivative(route, monkeypatch):
-    monkeypatch.setitem(derivatives.RULES, "mul", derivatives.RULES["add"])
+    wrong = replace(SCALAR_FUNCTIONS["mul"], derivatives=SCALAR_FUNCTIONS["add"].derivatives)
+    monkeypatch.setitem(SCALAR_FUNCTIONS, "mul", wrong)
     base._formula_for.cache_clear()
     with pytest.raises(AssertionError, match="error"):
         for seed in range(1, 40):

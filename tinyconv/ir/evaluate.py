@@ -5,8 +5,8 @@ where it does not depend on that axis, and broadcasting does the rest.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,10 @@ from tinyconv.ir.dtypes import (
     saturating_dtype,
 )
 from tinyconv.ir.expr import (
-    ROUNDING,
     Apply,
     Cast,
     Const,
     Expr,
-    Function,
     Gather,
     Load,
     Select,
@@ -37,25 +35,9 @@ from tinyconv.ir.expr import (
 )
 from tinyconv.ir.formula import Axes, Formula, extents, total
 from tinyconv.ir.index import Guard, Index, Lookup, Var, flatten, within
-from tinyconv.ir.precision import rounded
+from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 
 Array = NDArray[Any]
-
-
-def _if_positive(x: Array, then: Array, otherwise: Array) -> Array:
-    return np.where(x > 0, then, otherwise)
-
-
-def _divide(x: Array, y: Array) -> Any:
-    return x / y if x.dtype.kind not in "iu" else (x - np.fmod(x, y)) // y
-
-
-def _power(x: Array, exponent: Array) -> Any:
-    if x.dtype.kind not in "iu":
-        return np.power(x, exponent)
-    is_negative = exponent < 0
-    power = np.power(x, np.where(is_negative, exponent & 1, exponent))
-    return np.where(is_negative & (np.abs(x) != 1), 0, power)
 
 
 def converted(values: Array, dtype: DType) -> Array:
@@ -74,43 +56,7 @@ def _constant(value: float, dtype: DType) -> float:
     return value if dtype in FLOATS else nearest_integer(value, dtype)
 
 
-FUNCTIONS: dict[Function, Callable[..., Array]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": _divide,
-    "max": np.maximum,
-    "min": np.minimum,
-    "if_positive": _if_positive,
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "tanh": np.tanh,
-    "abs": np.abs,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "erf": lambda x: np.vectorize(math.erf, [x.dtype])(x),
-    "sin": np.sin,
-    "cos": np.cos,
-    "pow": _power,
-    "rint": np.rint,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "trunc": np.trunc,
-    "fmod": np.fmod,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "where": np.where,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "fma": lambda x, y, z: (x.astype("float64") * y + z).astype(x.dtype),
-    "lrint": lambda x: np.rint(x).astype("int32"),
-    "shift_right": np.right_shift,
-    **{function: partial(rounded, narrow=narrow) for narrow, function in ROUNDING.items()},
-}
+FUNCTIONS = SCALAR_FUNCTIONS  # TEMPORARY
 
 # A reduction whose terms would fill a larger array is taken one slice at a time.
 LARGEST_GRID = 1 << 24
@@ -151,7 +97,7 @@ class Grid:
             case Gather():
                 return self.gather(expr)
             case Apply(function, arguments):
-                return FUNCTIONS[function](*map(self.value, arguments))
+                return SCALAR_FUNCTIONS[function].numpy(*map(self.value, arguments))
             case Select(guard, then, otherwise):
                 return np.where(self.holds(guard), self.value(then), self.value(otherwise))
             case Cast(source, dtype):
@@ -219,7 +165,8 @@ def _reduce(formula: Formula, operands: Mapping[str, Array]) -> Array:
         sliced, *rest = sorted(formula.over, key=lambda axis: axis.extent)
         values = (substitute(formula.value, {sliced: step}) for step in range(sliced.extent))
         slices = (Formula(formula.axes, value, tuple(rest), formula.combine) for value in values)
-        return reduce(FUNCTIONS[formula.combine], (_reduce(part, operands) for part in slices))
+        combine = SCALAR_FUNCTIONS[formula.combine].numpy
+        return reduce(combine, (_reduce(part, operands) for part in slices))
 
     grid = Grid(formula.axes + formula.over, operands)
     kept, dropped = range(len(formula.axes)), range(len(formula.axes), len(grid.axes))

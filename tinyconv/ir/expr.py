@@ -21,21 +21,15 @@ from tinyconv.ir.index import (
 )
 from tinyconv.ir.sizes import is_dynamic, room_for
 
-# `max` and `min` return NaN if either side is NaN. `if_positive(x, a, b)` is `a if x > 0 else b`.
-# On integers, `div` rounds toward zero, and it and `fmod` give 0 for a divisor of 0.
-# `pow` of integers wraps round, and with a negative exponent is 0 unless the base is 1 or -1.
-# `lrint` gives the nearest int32, of a float that has one.
-Function = Literal[
-    "add", "sub", "mul", "div", "max", "min", "if_positive", "abs", "sqrt", "pow",
-    "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos",
-    "round_tf32", "round_float16", "round_bfloat16", "rint", "floor", "ceil", "trunc", "fmod",
-    "eq", "ne", "lt", "le", "where", "and", "or", "xor", "fma", "lrint", "shift_right",
-]  # fmt: skip
+FunctionName = str
+"""A key of `SCALAR_FUNCTIONS`, the table that says what each function means."""
+
+# Any other function gives the dtype of its last argument.
 RESULT_TYPES: dict[str, DType] = {
     "eq": "bool", "ne": "bool", "lt": "bool", "le": "bool", "lrint": "int32"
 }  # fmt: skip
 OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}  # and precedence
-ROUNDING: dict[Narrow, Function] = {
+ROUNDING: dict[Narrow, FunctionName] = {
     "tf32": "round_tf32",
     "float16": "round_float16",
     "bfloat16": "round_bfloat16",
@@ -228,7 +222,7 @@ class Gather(Expr):
 
 @frozen
 class Apply(Expr):
-    function: Function
+    function: FunctionName
     arguments: tuple[Expr, ...]
 
     @property
@@ -333,7 +327,7 @@ class Dot(Expr):
         return self.instruction.sums, self.x.lanes // self.instruction.group
 
 
-def apply(function: Function, *arguments: Expr | float) -> Expr:
+def apply(function: FunctionName, *arguments: Expr | float) -> Expr:
     dtype = next(x.dtype for x in reversed(arguments) if isinstance(x, Expr))
     typed = (a if isinstance(a, Expr) else number(a, dtype) for a in arguments)
     return Apply(function, tuple(typed))

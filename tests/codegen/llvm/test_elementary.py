@@ -8,7 +8,9 @@ import torch
 
 import tinyconv as tc
 from tests.helpers import graph_of
+from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
+UNARY = [name for name, function in MATH_FUNCTIONS.items() if function.arity == 1]
 SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 1e-40, 1e-310, 88.7, -103, 709.7, 1e30]
 SPECIAL += [-1e30, np.inf, -np.inf, np.nan]
 
@@ -21,9 +23,7 @@ def assert_within_ulps(got, want, ulps):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(
-    "name", ["exp", "expm1", "log", "log1p", "erf", "sin", "cos", "sqrt", "rsqrt"]
-)
+@pytest.mark.parametrize("name", [*UNARY, "rsqrt"])
 def test_function(name, dtype, rng):
     x = np.concatenate([rng.normal(size=5000) * 10.0 ** rng.uniform(-8, 4, 5000), SPECIAL])
     x = x[np.argsort(np.abs(x))].astype(dtype)  # so that large arguments do not share every vector

@@ -11,6 +11,7 @@ from importlib.resources import files
 from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, INTEGERS
 from tinyconv.ir.expr import rounds, subexpressions
 from tinyconv.ir.loops import Module, stores
+from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
 C_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}  # by their bytes
 
@@ -24,6 +25,10 @@ def _integer_typedefs() -> str:
     return "\n".join(f"typedef {f.kind} {C_INTEGERS[f.bytes]} {f.cuda};" for f in formats)
 
 
+def _math_functions() -> str:
+    return "\n".join(f"MATH_OF_{row.arity}({name})" for name, row in MATH_FUNCTIONS.items())
+
+
 def preamble(module: Module) -> list[str]:
     """Returns the pieces of text that the module's kernels rely on, in order."""
     all_stores = [store for kernel in module.kernels for store in stores(kernel.body)]
@@ -32,7 +37,7 @@ def preamble(module: Module) -> list[str]:
     dtypes |= {buffer.dtype for kernel in module.kernels for buffer in kernel.parameters}
     stores_narrow = any(store.target.buffer.storage for store in all_stores)
 
-    pieces = [_header("prelude.cuh")]
+    pieces = [_header("prelude.cuh"), _math_functions()]
     if stores_narrow or dtypes & HALVES or any(map(rounds, exprs)):
         pieces.append(_header("narrow.cuh"))
     if dtypes - FLOATS:

@@ -30,11 +30,21 @@ INLINE int floor_remainder(int x, int y) { return x - floor_divide(x, y) * y; }
 #define BINARY(f) LANEWISE(f, f(x.lane[i], y.lane[i]), vec<T, N> x, vec<T, N> y)
 #define OPERATOR(op) LANEWISE(operator op, x.lane[i] op y.lane[i], vec<T, N> x, vec<T, N> y)
 OPERATOR(+) OPERATOR(-) OPERATOR(*) OPERATOR(/) BINARY(maximum) BINARY(minimum) BINARY(pow)
-UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
-UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos)
-UNARY(rint) UNARY(floor) UNARY(ceil) UNARY(trunc) BINARY(fmod)
+UNARY(fabs) UNARY(rint) UNARY(floor) UNARY(ceil) UNARY(trunc) BINARY(fmod)
 LANEWISE(if_positive, if_positive(x.lane[i], a.lane[i], b.lane[i]), vec<T, N> x, vec<T, N> a, vec<T, N> b)
 template <class T, int N> INLINE void operator+=(vec<T, N> &x, vec<T, N> y) { x = x + y; }
+
+// These define a function of <math.h> on vectors. The emulator lacks the one on scalars too.
+#ifdef EMULATED
+#define BUILTIN(name, ...) { \
+  return sizeof(T) == 4 ? __builtin_##name##f(__VA_ARGS__) : __builtin_##name(__VA_ARGS__); \
+}
+#define MATH_OF_1(f) template <class T> INLINE T f(T x) BUILTIN(f, x) UNARY(f)
+#define MATH_OF_2(f) template <class T> INLINE T f(T x, T y) BUILTIN(f, x, y) BINARY(f)
+#else
+#define MATH_OF_1(f) UNARY(f)
+#define MATH_OF_2(f) BINARY(f)
+#endif
 
 #define INF __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)

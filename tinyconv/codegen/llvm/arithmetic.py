@@ -55,7 +55,7 @@ class Arithmetic:
         typed = ", ".join(f"{self.type} {self.spell(operand)}" for operand in operands)
         return self.function.value(f"call {callee}({typed})")
 
-    def apply(self, name: expr.Function, operands: Sequence[str | float]) -> str:
+    def apply(self, name: expr.FunctionName, operands: Sequence[str | float]) -> str:
         match name, operands:
             case "max" | "min", (left, right):
                 return self.extremum("ogt" if name == "max" else "olt", left, right)
@@ -83,7 +83,7 @@ class Arithmetic:
                 return self.rounded(name, self.spell(x))
         return self.binary(name, *operands)
 
-    def rounded(self, name: expr.Function, x: str) -> str:
+    def rounded(self, name: expr.FunctionName, x: str) -> str:
         """On the bits, since LLVM would call a library for the narrow types."""
         emit, words = self.function.value, vector_of("i32", self.lanes)
 

@@ -74,8 +74,8 @@ def _parts_of_pi(bits: int) -> list[float]:
 
 
 class Elementary(Arithmetic):
-    def apply(self, name: expr.Function, operands: Sequence[Number]) -> str:
-        if name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow"):
+    def apply(self, name: expr.FunctionName, operands: Sequence[Number]) -> str:
+        if name in ("exp", "expm1", "log", "tanh", "erf", "sin", "cos", "pow"):
             return str(getattr(self, name)(*map(self.spell, operands)))
         return super().apply(name, operands)
 
@@ -174,7 +174,7 @@ class Elementary(Arithmetic):
         exponent = self.binary("mul", self.binary("mul", size, -1.0), slope)
         return self.intrinsic("copysign", self.expm1(exponent), x)
 
-    def one_plus(self, name: expr.Function, x: str) -> str:
+    def one_plus(self, name: expr.FunctionName, x: str) -> str:
         """1 + exp(x) or 1 + erf(x) in float32, as in a sigmoid or GELU, in half the instructions.
 
         The sum rounds away all that is tiny, so no care is spent on that.
@@ -205,12 +205,6 @@ class Elementary(Arithmetic):
         )
         result = self.choose("oeq", x, math.inf, x, self._multiply_add(n, LN2_HIGH, small))
         return self.choose("ogt", x, 0.0, result, self.choose("oeq", x, 0.0, -math.inf, math.nan))
-
-    def log1p(self, x: str) -> str:
-        """The logarithm of the rounded sum, corrected for what rounding lost."""
-        total = self.binary("add", x, 1.0)
-        lost = self.binary("div", self.binary("sub", x, self.binary("sub", total, 1.0)), total)
-        return self.binary("add", self.log(total), self.choose("ord", lost, lost, lost, 0.0))
 
     def pow(self, x: str, y: str) -> str:
         size, whole = self.intrinsic("fabs", x), self.intrinsic("trunc", y)

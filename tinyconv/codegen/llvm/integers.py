@@ -33,7 +33,7 @@ class Integers(Arithmetic):
             f"icmp {test} {self.type} {self.spell(left)}, {self.spell(right)}"
         )
 
-    def apply(self, name: expr.Function, operands: Sequence[Number]) -> str:
+    def apply(self, name: expr.FunctionName, operands: Sequence[Number]) -> str:
         match name, operands:
             case "max" | "min", (x, y):
                 return self.choose("ogt" if name == "max" else "olt", x, y, x, y)

@@ -46,6 +46,7 @@ from tinyconv.ir.loops import (
     When,
     stores,
 )
+from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 from tinyconv.ir.sizes import is_dynamic
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
@@ -368,6 +369,8 @@ class _Emitter:
                 # LLVM would keep apart a product that has two uses, as in Winograd's maps.
                 operands = map(self.operand, (x, factor, addend))
                 return self.arithmetic(expr).intrinsic("fmuladd", *operands)
+            case Apply(name, arguments) if SCALAR_FUNCTIONS[name].expansion:
+                return self.expanded(name, list(map(self.operand, arguments)), expr)
             case Apply(name, arguments):
                 return self.arithmetic(arguments[-1]).apply(
                     name, list(map(self.operand, arguments))
@@ -395,6 +398,30 @@ class _Emitter:
             case ReduceLanes(combine, source):
                 return self.arithmetic(expr).reduce_lanes(combine, self.expr(source), source.lanes)
         raise TypeError(expr)
+
+    def expanded(self, name: str, operands: list[str | float], call: Expr) -> str:
+        """Emits a function through the expansion in its row, with the type and lanes of `call`."""
+        expansion = SCALAR_FUNCTIONS[name].expansion
+        assert expansion
+        # The expansion is built on scalars that stand for the operands.
+        parameters = [Buffer(f"operand{n}", (), call.dtype)[()] for n in range(len(operands))]
+        emitted: dict[Expr, str | float] = dict(zip(parameters, operands, strict=True))
+
+        def emit(part: Expr) -> str | float:
+            if isinstance(part, Const):
+                return part.value
+            if part not in emitted:
+                assert isinstance(part, Apply), "an expansion holds only calls and constants"
+                values = list(map(emit, part.arguments))
+                if SCALAR_FUNCTIONS[part.function].expansion:
+                    emitted[part] = self.expanded(part.function, values, call)
+                else:
+                    type_ = part.arguments[-1].dtype, call.lanes
+                    arithmetic = arithmetic_for(self.function, *type_, self.unit.declarations)
+                    emitted[part] = arithmetic.apply(part.function, values)
+            return emitted[part]
+
+        return self.arithmetic(call).spell(emit(expansion(*parameters)))
 
     def gather(self, gather: Gather) -> str:
         function, whole = self.function, self.arithmetic(Const(0, "int64"))

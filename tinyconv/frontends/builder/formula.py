@@ -1,4 +1,7 @@
-"""`tc.formula`: the functions, beside + - * /, that the formula of an op of your own can use."""
+"""`tc.formula`: the functions, beside + - * /, that the formula of an op of your own can use.
+
+Besides the names below it has every math function, such as `exp`, `log1p`, `sqrt` and `tanh`.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +11,26 @@ from functools import partial
 from tinyconv.ir.expr import Expr, Load, apply
 from tinyconv.ir.expr import select as select
 from tinyconv.ir.index import within
+from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
-Function = Callable[..., Expr]
-
-exp: Function = partial(apply, "exp")
-log: Function = partial(apply, "log")
-sqrt: Function = partial(apply, "sqrt")
-tanh: Function = partial(apply, "tanh")
-erf: Function = partial(apply, "erf")
-sin: Function = partial(apply, "sin")
-cos: Function = partial(apply, "cos")
-abs: Function = partial(apply, "abs")
-pow: Function = partial(apply, "pow")
-maximum: Function = partial(apply, "max")
-minimum: Function = partial(apply, "min")
-less: Function = partial(apply, "lt")
-where: Function = partial(apply, "where")
+abs: Callable[..., Expr] = partial(apply, "abs")
+pow: Callable[..., Expr] = partial(apply, "pow")
+maximum: Callable[..., Expr] = partial(apply, "max")
+minimum: Callable[..., Expr] = partial(apply, "min")
+less: Callable[..., Expr] = partial(apply, "lt")
+where: Callable[..., Expr] = partial(apply, "where")
 
 
 def padded(element: Load, outside: float = 0.0) -> Expr:
-    """An element of an operand, or `outside` where its indices leave the operand."""
+    """Reads an element of an operand, or gives `outside` where its indices leave the operand."""
     return select(within(element.indices, element.buffer.shape), element, outside)
+
+
+def __getattr__(name: str) -> Callable[..., Expr]:
+    if name not in MATH_FUNCTIONS:
+        raise AttributeError(f"module 'tc.formula' has no attribute {name!r}")
+    return partial(apply, name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *MATH_FUNCTIONS]

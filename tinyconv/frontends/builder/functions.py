@@ -22,6 +22,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, promoted
 from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.elementwise import ON_INTEGERS
+from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
 
 def _activation(function: str, x: Operand, name: str | None, **parameters: float) -> Value:
@@ -30,6 +31,15 @@ def _activation(function: str, x: Operand, name: str | None, **parameters: float
         if function not in ON_INTEGERS and values[0].dtype not in FLOATS:
             values = promote(step, values, "float32")
         return step.add(ops.Elementwise(function, numbers), *values)
+
+
+def math_function(function: str, *operands: Operand, name: str | None = None) -> Value:
+    """Applies a row of `MATH_FUNCTIONS`. Integers and booleans become float32 first."""
+    if MATH_FUNCTIONS[function].arity == 2:
+        x, other = operands
+        return arithmetic(function, x, other, name)
+    (x,) = operands
+    return _activation(function, x, name)
 
 
 def relu(x: Operand, *, name: str | None = None) -> Value:
@@ -70,7 +80,7 @@ def sigmoid(x: Operand, *, name: str | None = None) -> Value:
 
 def tanh(x: Operand, *, name: str | None = None) -> Value:
     """The hyperbolic tangent."""
-    return _activation("tanh", x, name)
+    return math_function("tanh", x, name=name)
 
 
 def add(x: Operand, other: Operand, *, name: str | None = None) -> Value:
@@ -146,7 +156,7 @@ def reciprocal(x: Operand, *, name: str | None = None) -> Value:
 
 def sqrt(x: Operand, *, name: str | None = None) -> Value:
     """The square root."""
-    return _activation("sqrt", x, name)
+    return math_function("sqrt", x, name=name)
 
 
 def root(x: Operand, order: float) -> Value:
@@ -166,37 +176,37 @@ def rsqrt(x: Operand, *, name: str | None = None) -> Value:
 
 def exp(x: Operand, *, name: str | None = None) -> Value:
     """The exponential."""
-    return _activation("exp", x, name)
+    return math_function("exp", x, name=name)
 
 
 def expm1(x: Operand, *, name: str | None = None) -> Value:
     """`exp(x) - 1`, accurate near zero."""
-    return _activation("expm1", x, name)
+    return math_function("expm1", x, name=name)
 
 
 def log(x: Operand, *, name: str | None = None) -> Value:
     """The natural logarithm."""
-    return _activation("log", x, name)
+    return math_function("log", x, name=name)
 
 
 def log1p(x: Operand, *, name: str | None = None) -> Value:
     """`log(1 + x)`, accurate near zero."""
-    return _activation("log1p", x, name)
+    return math_function("log1p", x, name=name)
 
 
 def erf(x: Operand, *, name: str | None = None) -> Value:
     """The error function."""
-    return _activation("erf", x, name)
+    return math_function("erf", x, name=name)
 
 
 def sin(x: Operand, *, name: str | None = None) -> Value:
     """The sine."""
-    return _activation("sin", x, name)
+    return math_function("sin", x, name=name)
 
 
 def cos(x: Operand, *, name: str | None = None) -> Value:
     """The cosine."""
-    return _activation("cos", x, name)
+    return math_function("cos", x, name=name)
 
 
 def gelu(x: Operand, approximate: str = "none", *, name: str | None = None) -> Value:

@@ -18,6 +18,7 @@ from tinyconv.frontends.onnx import integers
 from tinyconv.frontends.onnx.call import Call, TrainingError, converts
 from tinyconv.frontends.onnx.windows import per_channel
 from tinyconv.ir.dtypes import FLOATS, real
+from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
 MOST_EXACT = 2**24  # of the integers, in float32
 
@@ -26,11 +27,19 @@ def _plain(function: Callable[..., Any], call: Call) -> Any:
     return function(*call.inputs)
 
 
-UNARY = "Relu Sigmoid Tanh Exp Log Sqrt Sin Cos Abs Neg Reciprocal Softplus HardSwish Mish"
+def _math_function(name: str, call: Call) -> Value:
+    """Keeps the dtype of the first input, as ONNX does even for Erf of integers."""
+    return functions.like(functions.math_function(name, call.x, *call.inputs[1:]), call.x.dtype)
+
+
+for _name, _function in MATH_FUNCTIONS.items():
+    if _function.onnx:
+        converts(_function.onnx)(partial(_math_function, _name))
+
+UNARY = "Relu Sigmoid Abs Neg Reciprocal Softplus HardSwish Mish"
 for _name in UNARY.split():
     converts(_name)(partial(_plain, getattr(functions, _name.lower())))
 converts("MatMul")(partial(_plain, reductions.matmul))
-converts("Erf")(lambda call: functions.like(functions.erf(call.x), call.x.dtype))
 converts("Where")(lambda call: functions.where(call[0], call.value(1), call.value(2)))
 converts("GlobalAveragePool")(partial(_plain, layers.global_avg_pool))
 converts("GlobalMaxPool")(partial(_plain, layers.global_max_pool))

@@ -25,6 +25,7 @@ from tinyconv.frontends.builder import (
     shapes,
 )
 from tinyconv.frontends.builder.graph import Operand, Value, arithmetic, as_value
+from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 from tinyconv.ir.sizes import is_dynamic
 
 Converter = Callable[..., Any]
@@ -35,9 +36,10 @@ def _same_name(module: Any, names: str) -> dict[str, Converter]:
 
 
 CONVERTERS: dict[str, Converter] = {
-    **_same_name(functions, "relu leaky_relu prelu sigmoid tanh silu gelu glu mish softplus"),
-    **_same_name(functions, "hardsigmoid hardswish mul neg abs reciprocal sqrt rsqrt pow"),
-    **_same_name(functions, "exp expm1 log log1p erf sin cos minimum maximum where detach"),
+    **_same_name(functions, "relu leaky_relu prelu sigmoid silu gelu glu mish softplus"),
+    **_same_name(functions, "hardsigmoid hardswish mul neg abs reciprocal rsqrt pow"),
+    **_same_name(functions, "minimum maximum where detach"),
+    **{name: partial(functions.math_function, name) for name in MATH_FUNCTIONS},
     **_same_name(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose"),
     **_same_name(shapes, "slice split chunk stack roll pixel_shuffle pixel_unshuffle"),
     **_same_name(indexing, "slice_scatter unfold diagonal"),

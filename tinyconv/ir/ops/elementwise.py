@@ -15,6 +15,7 @@ from tinyconv.ir.expr import Buffer, Expr, Load, apply
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.ops.base import Op, agreed, require
+from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 from tinyconv.ir.sizes import is_dynamic, upper_bound
 from tinyconv.ir.types import Shape, TensorType
 
@@ -28,7 +29,7 @@ def _leaky(x: Expr, slope: Expr | float) -> Expr:
     return apply("if_positive", x, x, x * slope)
 
 
-def _call(function: expr.Function) -> Callable[..., Expr]:
+def _call(function: expr.FunctionName) -> Callable[..., Expr]:
     return partial(apply, function)
 
 
@@ -128,16 +129,8 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "neg": lambda x: -x,
     "abs": _abs,
     "reciprocal": lambda x: 1.0 / x,
-    "sqrt": _call("sqrt"),
     "rsqrt": lambda x: 1.0 / apply("sqrt", x),
-    "exp": _call("exp"),
-    "expm1": _call("expm1"),
-    "log": _call("log"),
-    "log1p": _call("log1p"),
-    "erf": _call("erf"),
-    "sin": _call("sin"),
-    "cos": _call("cos"),
-    "tanh": _call("tanh"),
+    **{name: _call(name) for name in MATH_FUNCTIONS},
     "sigmoid": _sigmoid,
     "silu": lambda x: x / (1.0 + apply("exp", -x)),
     "gelu": lambda x: 0.5 * x * (1.0 + apply("erf", x * math.sqrt(0.5))),

@@ -15,7 +15,6 @@ import numpy as np
 
 from tinyconv.ir import ops, tiling
 from tinyconv.ir.dtypes import FLOATS, FORMATS, DotProduct, DType, Narrow
-from tinyconv.ir.evaluate import FUNCTIONS
 from tinyconv.ir.expr import (
     OPERATORS,
     Apply,
@@ -36,6 +35,7 @@ from tinyconv.ir.index import Condition, Division, Guard, Index, Lookup, Var, in
 from tinyconv.ir.loops import Plan
 from tinyconv.ir.ops.base import check_fields
 from tinyconv.ir.ops.elementwise import DEFINITIONS
+from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 from tinyconv.ir.sizes import LONGEST_AXIS, Function, Symbol, is_dynamic
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 from tinyconv.ir.text.expressions import short_name
@@ -48,24 +48,7 @@ RECORDS = {
 }
 WORDS = {"True": True, "False": False, "None": None, "inf": math.inf, "nan": math.nan}
 SIGNS = {symbol: function for function, (symbol, _) in OPERATORS.items()}
-ARITIES = dict.fromkeys(["if_positive", "where", "fma"], 3) | dict.fromkeys(
-    [
-        *OPERATORS,
-        "max",
-        "min",
-        "pow",
-        "fmod",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "and",
-        "or",
-        "xor",
-        "shift_right",
-    ],
-    2,
-)
+ARITIES = {name: function.arity for name, function in SCALAR_FUNCTIONS.items()}
 MOST_LANES, MOST_TERMS = 256, 1 << 16  # of a vector, and of a statement with its lets written out
 
 
@@ -267,7 +250,7 @@ class Scope:
                 return Shuffle(sources, tuple(self._lanes(pick, 0) for pick in picks))
             case "dot", [x, weight, Term("call", "DotProduct") as instruction]:
                 return Dot(self.value(instruction), self.expr(x), self.expr(weight))
-            case _, arguments if name in FUNCTIONS and len(arguments) == ARITIES.get(name, 1):
+            case _, arguments if len(arguments) == ARITIES.get(name):
                 operands, tests = list(map(self.expr, arguments)), int(name == "where")
                 return Apply(name, (*operands[:tests], *alike(*operands[tests:])))
         raise term.error(f"there is no function {name!r} of {len(term.parts)} such arguments")
