@@ -302,6 +302,7 @@ class BatchNorm(Op):
     eps: float = 1e-5
 
     roles = ("x", "running_mean", "running_var", "weight", "bias")
+    has_weights = True
 
     def shape(self, *shapes: Shape) -> Shape:
         x = shapes[0]
