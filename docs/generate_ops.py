@@ -7,7 +7,6 @@ import inspect
 import textwrap
 from pathlib import Path
 
-import tinyconv as tc
 from tinyconv.frontends.builder import (
     functions,
     indexing,
@@ -67,7 +66,7 @@ def listed(names):
 def page():
     parts = [INTRODUCTION]
     for title, modules in SECTIONS.items():
-        public = (f for m in modules for n, f in vars(m).items() if n in tc.__all__)
+        public = (f for m in modules for n, f in vars(m).items() if n in m.__all__)
         own = [f for f in dict.fromkeys(public) if inspect.getmodule(f) in modules]
         parts.append(
             "\n".join([f"## {title}\n", "| Function | Result |", "|---|---|", *map(row, own), ""])

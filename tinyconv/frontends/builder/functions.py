@@ -24,6 +24,46 @@ from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.elementwise import ON_INTEGERS
 from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
+__all__ = [
+    "abs",
+    "add",
+    "cast",
+    "clamp",
+    "clip",
+    "cos",
+    "detach",
+    "div",
+    "elu",
+    "erf",
+    "exp",
+    "expm1",
+    "gelu",
+    "glu",
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "log",
+    "log1p",
+    "maximum",
+    "minimum",
+    "mish",
+    "mul",
+    "neg",
+    "pow",
+    "prelu",
+    "reciprocal",
+    "relu",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "sin",
+    "softplus",
+    "sqrt",
+    "sub",
+    "tanh",
+    "where",
+]
+
 
 def _activation(function: str, x: Operand, name: str | None, **parameters: float) -> Value:
     with building(function, name, x=x) as (step, values):
@@ -283,3 +323,6 @@ def scaled_elu(x: Value, alpha: float, input_scale: float) -> Value:
         return elu(x, alpha)
     # An overflow on the side that is not taken would make the gradient NaN.
     return where(x > 0, x, expm1(where(x > 0, 0, x) * input_scale) * alpha)
+
+
+clamp = clip  # torch's name

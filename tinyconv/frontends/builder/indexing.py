@@ -24,6 +24,8 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import is_dynamic, larger, smaller
 from tinyconv.ir.types import Cells, Shape, length, span
 
+__all__ = ["assign", "gather", "index", "index_select", "slice_scatter"]
+
 MOST_TABLE_ENTRIES = 1 << 27
 
 

@@ -17,6 +17,19 @@ from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
 from tinyconv.ir.ops.movement import PadMode
 from tinyconv.ir.sizes import Size, is_dynamic
 
+__all__ = [
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "batch_norm",
+    "conv",
+    "conv_transpose",
+    "global_avg_pool",
+    "global_max_pool",
+    "linear",
+    "max_pool",
+]
+
 PaddingLike = str | int | Sequence[int | Sequence[int]]
 
 

@@ -7,6 +7,31 @@ from tinyconv.frontends.builder.graph import Operand, Value, arithmetic, buildin
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, UNSIGNED, DType, limits
 
+__all__ = [
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
+    "ceil",
+    "eq",
+    "floor",
+    "floor_divide",
+    "fmod",
+    "ge",
+    "gt",
+    "le",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "lt",
+    "ne",
+    "remainder",
+    "round",
+    "sign",
+    "trunc",
+]
+
 FLOAT64_ERROR = 2.0**-48  # of a few operations, relative to their result
 
 

@@ -17,6 +17,8 @@ from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.elementwise import broadcast_shape
 from tinyconv.ir.sizes import is_dynamic, least
 
+__all__ = ["topk"]
+
 DATA_DEPENDENT = "the size of its result depends on the data"
 MOST_COMPARISONS = 1 << 34
 MOST_MATCHES = 1 << 28  # of cells with the positions that are written, each of which takes memory

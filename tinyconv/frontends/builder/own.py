@@ -14,6 +14,8 @@ from tinyconv.frontends.builder.graph import Operand, Value, building, promote
 from tinyconv.ir import ops
 from tinyconv.ir.bounds import check_node
 
+__all__ = ["apply"]
+
 Converter = Callable[..., Any]
 _converters: ContextVar[tuple[dict[str, Converter], set[str]]] = ContextVar("converters")
 

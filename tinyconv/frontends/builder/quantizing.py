@@ -20,6 +20,8 @@ from tinyconv.frontends.builder.shapes import reshape
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import BYTES, DType, real
 
+__all__ = ["dequantize_linear", "quantize_linear"]
+
 
 def _parameter(
     step: Step, x: Value, role: str, given: Operand, dtype: DType, axis: int | None

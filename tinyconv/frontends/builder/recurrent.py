@@ -14,6 +14,8 @@ from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.ops.recurrence import GATES, Cell
 from tinyconv.ir.sizes import is_dynamic
 
+__all__ = ["cumsum", "gru", "lstm"]
+
 WIDEST_ROW = 1024  # of the sums that run side by side
 
 

@@ -19,6 +19,26 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, promoted, real
 from tinyconv.ir.sizes import can_prove, is_dynamic
 
+__all__ = [
+    "amax",
+    "amin",
+    "argmax",
+    "argmin",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "local_response_norm",
+    "log_softmax",
+    "matmul",
+    "mean",
+    "scaled_dot_product_attention",
+    "softmax",
+    "std",
+    "sum",
+    "var",
+    "vector_norm",
+]
+
 Kind = Literal["sum", "mean", "amax"]
 Dims = tuple[int, ...]
 

@@ -26,6 +26,8 @@ from tinyconv.ir.ops.resampling import TAPS, Kind
 from tinyconv.ir.sizes import distance, is_dynamic, larger, scaled, smaller
 from tinyconv.ir.tables import Ratio, Steps, follow, has_ratios, ratio
 
+__all__ = ["interpolate"]
+
 LONGEST_TABLE = 1 << 18
 
 FILTERS: dict[str, Kind] = {

@@ -15,6 +15,8 @@ from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.ops.base import agreed
 from tinyconv.ir.sizes import larger
 
+__all__ = ["grid_sample"]
+
 MODES = {"bilinear": "linear", "bicubic": "cubic", "trilinear": "linear"}  # torch's names
 CUBIC_A = -0.75
 

@@ -18,6 +18,27 @@ from tinyconv.ir.ops.base import equal
 from tinyconv.ir.sizes import distance, is_dynamic, larger
 from tinyconv.ir.types import span
 
+__all__ = [
+    "cat",
+    "chunk",
+    "concat",
+    "expand",
+    "flatten",
+    "flip",
+    "pad",
+    "permute",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "reshape",
+    "select",
+    "slice",
+    "split",
+    "squeeze",
+    "stack",
+    "transpose",
+    "unsqueeze",
+]
+
 
 def pad(
     x: Operand,
@@ -263,3 +284,6 @@ def arange(graph: Graph, start: int, end: int, step: int, dtype: DType) -> Value
     count = larger(ceil_div((end - start) * (1 if step > 0 else -1), abs(step)), 0)
     with Step(graph, "arange", None).atomically() as node:
         return node.add(ops.Arange(start, step, count, dtype))
+
+
+cat = concat  # torch's name

@@ -11,9 +11,9 @@ from tinyconv.ir.frozen import cached_property
 
 
 def _spec(skeleton: Any) -> Any:
-    from torch.utils import _pytree as pytree
+    from tinyconv.torch_internals import tree_structure  # importing torch takes seconds
 
-    return pytree.tree_structure(skeleton)
+    return tree_structure(skeleton)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 from tinyconv.ir.sizes import is_dynamic, upper_bound
 from tinyconv.ir.types import Shape, TensorType
 
+__all__ = ["Arange", "BatchNorm", "Cast", "Elementwise", "Prelu"]
+
 
 def _clip(x: Expr, low: float, high: float) -> Expr:
     x = x if low == -math.inf else apply("max", x, low)

@@ -290,7 +290,7 @@ class Scope:
         if call.text in DEFINITIONS:
             return ops.Elementwise(call.text, tuple(map(self.value, parts)))
         given, kinds = self.keywords(parts), {ops.base.label_of(k): k for k in _op_classes()}
-        kinds |= {ops.base.label_of(getattr(ops, name)): getattr(ops, name) for name in ops.__all__}
+        kinds |= {ops.base.label_of(k): k for k in vars(ops).values() if isinstance(k, type)}
         kind = ops.Pullback if "operand" in given and "of" in given else kinds.get(call.text)
         if kind in (
             None,

@@ -1,7 +1,8 @@
 """Evaluates a graph as it was built, with `torch.nn.functional`.
 
 It reads only the ops' attributes. Padding rules are worked out afresh here, so that a mistake in
-an op's own shape rule or formula shows as a mismatch.
+an op's own shape rule or formula shows as a mismatch. Only an op that has no case here is
+evaluated through its formula.
 """
 
 from __future__ import annotations
@@ -43,6 +44,11 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "dequantize_linear": lambda x, scale, zero: (x.long() - zero) * scale,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
 }
+
+
+def _elementwise(name: str) -> Callable[..., Tensor] | None:
+    """Finds the counterpart in torch of an elementwise op, if there is one."""
+    return ELEMENTWISE.get(name) or getattr(torch, name, None) or getattr(functional, name, None)
 
 
 def _dividing(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
@@ -269,6 +275,23 @@ def _batch_norm(op: ops.BatchNorm, x: Tensor, *parameters: Tensor) -> Tensor:
     return ((x.movedim(1, -1) - mean) * (variance + op.eps).rsqrt() * weight + bias).movedim(-1, 1)
 
 
+def _formula_in_torch(op: ops.Op, operands: list[Tensor]) -> Tensor:
+    """Evaluates an op that has no case in `_apply`, such as a user's or a new one.
+
+    This checks the compiler, but it takes the op's own formula on trust.
+    """
+    if not op.has_formula:
+        raise UnsupportedError(f"there is no torch reference for {op.label}")
+    named = dict(zip(op.operand_names(len(operands)), operands, strict=True))
+    if isinstance(op, ops.Compute):
+        return formula_with_torch(op.definition, named)
+    types = (
+        TensorType.plain(tuple(x.shape), cast(DType, str(x.dtype).removeprefix("torch.")))
+        for x in operands
+    )
+    return formula_with_torch(op.formula_for(*types), named)
+
+
 def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
     return _apply(node.op, operands)
 
@@ -282,9 +305,8 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return _conv_transpose(op, x, *others)
         case ops.Linear():
             return functional.linear(x, *others)
-        case ops.Elementwise(function, parameters):
-            known = ELEMENTWISE.get(function) or getattr(torch, function, None)
-            return (known or getattr(functional, function))(*operands, *parameters)
+        case ops.Elementwise(name, parameters) if function := _elementwise(name):
+            return function(*operands, *parameters)
         case ops.Prelu():
             return functional.prelu(x, *others)
         case ops.BatchNorm():
@@ -335,16 +357,7 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return _pullback(op, x, others)
         case ops.WeightGradient():
             return _weight_gradient(op, x, *others)
-        case _ if not op.is_built_in or isinstance(op, ops.Compute):
-            types = (
-                TensorType.plain(tuple(x.shape), cast(DType, str(x.dtype).removeprefix("torch.")))
-                for x in operands
-            )
-            named = dict(zip(op.operand_names(len(operands)), operands, strict=True))
-            return formula_with_torch(
-                op.formula_for(*types) if not isinstance(op, ops.Compute) else op.definition, named
-            )
-    raise UnsupportedError(f"there is no torch reference for {op.label}")
+    return _formula_in_torch(op, operands)
 
 
 def values_with_torch(
