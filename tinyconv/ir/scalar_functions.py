@@ -57,6 +57,13 @@ def _expand_log1p(x: Expr) -> Expr:
     return _where("eq", x, 0.0, x, logarithm)  # A zero keeps its sign.
 
 
+def _expand_atanh(x: Expr) -> Expr:
+    """Works on the magnitude, where the argument of `log1p` loses no digits."""
+    size = apply("abs", x)
+    result = apply("log1p", 2.0 * size / (1.0 - size)) * 0.5
+    return _where("eq", x, 0.0, x, _where("lt", x, 0.0, -result, result))
+
+
 def _exponent_cotangent(dy: Expr, y: Expr, base: Expr, exponent: Expr) -> Expr:
     is_flat = apply("and", apply("eq", base, 0), apply("le", 0, exponent))
     return apply("where", is_flat, 0.0, dy * y * apply("log", base))
@@ -71,6 +78,9 @@ MATH_FUNCTIONS: dict[FunctionName, ScalarFunction] = {
     "log": ScalarFunction(np.log, (lambda dy, y, x: dy / x,), onnx="Log"),
     "log1p": ScalarFunction(np.log1p, (lambda dy, y, x: dy / (x + 1.0),), expansion=_expand_log1p),
     "tanh": ScalarFunction(np.tanh, (lambda dy, y, x: dy * (1.0 - y * y),), onnx="Tanh"),
+    "atanh": ScalarFunction(
+        np.arctanh, (lambda dy, y, x: dy / (1.0 - x * x),), expansion=_expand_atanh, onnx="Atanh"
+    ),
     "erf": ScalarFunction(
         lambda x: np.vectorize(math.erf, [x.dtype])(x),
         (lambda dy, y, x: dy * apply("exp", -x * x) * (2 / math.sqrt(math.pi)),),

@@ -82,6 +82,7 @@ def recurrent(op, gates):
 CASES = [
     *(Case(op, [ANY]) for op in UNARY.split()),
     *(Case(op, [POSITIVE]) for op in ("Log", "Sqrt", "Reciprocal")),
+    Case("Atanh", [Random(low=-0.9, high=0.9)]),
     *(Case(op, [ANY, other]) for op in BINARY.split() for other in (ANY, ONE)),
     *(Case(op, [ONE, ANY]) for op in ("Sub", "Max", "Less")),
     *(Case(f"Reduce{kind}", [ANY, ints(1)]) for kind in REDUCTIONS.split()),

@@ -27,6 +27,7 @@ from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 __all__ = [
     "abs",
     "add",
+    "atanh",
     "cast",
     "clamp",
     "clip",
@@ -232,6 +233,11 @@ def log(x: Operand, *, name: str | None = None) -> Value:
 def log1p(x: Operand, *, name: str | None = None) -> Value:
     """`log(1 + x)`, accurate near zero."""
     return math_function("log1p", x, name=name)
+
+
+def atanh(x: Operand, *, name: str | None = None) -> Value:
+    """The inverse of `tanh`."""
+    return math_function("atanh", x, name=name)
 
 
 def erf(x: Operand, *, name: str | None = None) -> Value:
