@@ -1,6 +1,7 @@
 """A node means the same on constants as on inputs, and damaged files get clear errors."""
 
 import random
+import sys
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from tinyconv.cli import main
 SCALES = {"s": np.float32([1, 1, 2, 1.5])}
 STATISTICS = {name: np.linspace(0.5, 2, 4, dtype="f4") ** n for n, name in enumerate("abde", 1)}
 KERNEL = {"w": np.linspace(-1, 1, 32, dtype="f4").reshape(4, 2, 2, 2), "a": STATISTICS["a"]}
+REGIONS = np.float32([[0, 0, 0, 7, 5], [1, 1, 3, 4.5, 3], [1, -3, 2, 12, 9]])
 CASES = [
     *((opset, "BatchNormalization", STATISTICS, {"momentum": 0.9}) for opset in (9, 13)),
     (17, "ConvTranspose", KERNEL, {"group": 2}),
@@ -30,6 +32,14 @@ CASES = [
     (13, "LRN", {}, {"size": 3, "alpha": 0.5}),
     (11, "MaxPool", {}, {"kernel_shape": [2, 2], "pads": [1, 0, 0, 1]}),
     (11, "ReduceProd", {}, {"axes": [1]}),
+    (
+        9,
+        "Scatter",
+        {"at": np.ones((1, 2, 3, 4), int), "new": KERNEL["w"].reshape(-1)[:24].reshape(1, 2, 3, 4)},
+        {},
+    ),
+    (9, "MaxRoiPool", {"r": REGIONS}, {"pooled_shape": [2, 3], "spatial_scale": 0.5}),
+    (10, "RoiAlign", {"r": REGIONS[:, 1:], "n": np.array([0, 1, 1])}, {"spatial_scale": 0.5}),
 ]
 
 
@@ -72,13 +82,36 @@ def test_integers_that_float64_would_round(rng):
     assert tc.compile(tc.from_onnx(model))(x := normal(rng, 3)) == x[2]
 
 
-def test_a_constant_on_which_the_libraries_disagree_is_refused(rng, monkeypatch):
-    from onnx.reference.ops import op_trilu
+def scan_of(kind, **attributes):
+    """A body that adds an op of each slice to its state, and gives every state."""
+    nodes = [node(kind, "item", "t", **attributes), node("Add", "old t", "new")]
+    old, item, new, each = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, [3, 4])
+        for name in ("old", "item", "new", "each")
+    )
+    nodes.append(node("Identity", "new", "each"))
+    return helper.make_graph(nodes, "body", [old, item], [new, each])
 
-    monkeypatch.setattr(op_trilu.Trilu, "_run", lambda self, x, *args, **kwargs: (x,))
-    nodes = [node("Trilu", "k", "c"), node("Add", "x c", "y")]
-    with pytest.raises(tc.UnsupportedError, match=r"Trilu 'c'.*disagree"):
-        tc.from_onnx(model_of(nodes, {"x": [3]}, k=normal(rng, 3, 3)))
+
+@pytest.mark.parametrize("case", ["scan 8", "softmax in a scan", "weights of 16 bits"])
+def test_what_onnx_reference_lacks_needs_no_onnxruntime(case, rng, monkeypatch):
+    arrays = {"k": normal(rng, 2, 5, 3, 4), "start": normal(rng, 2, 3, 4)}
+    if case == "scan 8":
+        attributes = {"body": scan_of("Tanh"), "num_scan_inputs": 1, "directions": [1]}
+        opset, first = 8, helper.make_node("Scan", ["n", "start", "k"], ["s", "c"], **attributes)
+        arrays["n"] = np.array([5, 3])
+    elif case == "softmax in a scan":
+        attributes = {"body": scan_of("Softmax", axis=0), "num_scan_inputs": 1}
+        opset, first = 11, helper.make_node("Scan", ["start", "k"], ["s", "c"], **attributes)
+        arrays = {name: array[0] for name, array in arrays.items()}
+    else:
+        opset, first = 13, node("DequantizeLinear", "k scale", "c", domain="com.microsoft")
+        arrays = {"k": rng.integers(-999, 999, (3, 4), np.int16), "scale": np.array(0.1, "f4")}
+    model = model_of([first, node("Add", "x c", "y")], {"x": [1]}, opset=opset, **arrays)
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    want = in_onnxruntime(model, x := normal(rng, 1))
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert_close(tc.compile(tc.from_onnx(model))(x), want)
 
 
 @pytest.mark.parametrize("source", ["x", "k"])

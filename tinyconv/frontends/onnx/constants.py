@@ -1,38 +1,33 @@
 """Evaluates the nodes that no input affects.
 
 An op that has a converter means the same on constants as on inputs: it is converted, and its
-formulas are evaluated. The rest is left to `onnx.reference`, which knows only the latest meaning of
-some ops and ignores attributes of others. So it is believed unseen only for the plain ones.
+formulas are evaluated. The rest is left to `onnx.reference`, with its gaps filled by gaps.py.
+ONNX Runtime is never asked, so a file imports the same whether or not that is installed.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.onnx import gaps
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.call import CONVERTERS, Call, TrainingError, convert
 from tinyconv.ir.dtypes import DTYPES, HALVES
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.index import ceil_div
 
-# What exporters compute shapes and masks with. Each has had one meaning in every opset.
-PLAIN = (
-    *("Constant", "ConstantOfShape", "Identity", "Shape", "Size", "Range", "Cast", "CastLike"),
-    *("Floor", "Ceil", "Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual"),
-    *("Not", "And", "Or", "Xor", "Where", "Round", "IsNaN", "Mod", "ArgMax", "ArgMin"),
-    *("BitwiseNot", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+# The bodies of loops are mostly made of these. `onnx.reference` is right about them in every opset,
+# and far quicker than a converter.
+ONE_MEANING = frozenset(
+    ["Constant", "Identity", "Shape", "Add", "Sub", "Mul", "Equal", "Less", "Greater", "Not", "And"]
 )
 # A kernel computes halves in float32 too. The integers are those that no graph value can be.
 WIDER = {
@@ -67,40 +62,10 @@ def _by_converter(node: onnx.NodeProto, operands: Mapping[str, Any], opset: int)
     ]
 
 
-def _integer_range(start: Array, limit: Array, delta: Array) -> Array:
-    """Counts the steps exactly, where NumPy would divide in float64."""
-    count = max(ceil_div(limit.item() - start.item(), delta.item()), 0)
-    return np.asarray(start.reshape(()) + delta.reshape(()) * np.arange(count, dtype=start.dtype))
-
-
-def _hardmax(node: onnx.NodeProto, x: Array, opset: int) -> Array:
-    """Before opset 13, it takes all the axes from `axis` on as one."""
-    call = Call(Graph(), node, [x], opset)
-    dim = arguments.axis(call.get("axis", -1 if opset >= 13 else 1), x.ndim)
-    rows = x if opset >= 13 else x.reshape(*x.shape[:dim], math.prod(x.shape[dim:]))
-    result = np.zeros_like(rows)
-    np.put_along_axis(result, rows.argmax(dim, keepdims=True), 1, dim)
-    return result.reshape(x.shape)
-
-
-def run_with_onnxruntime(model: onnx.ModelProto, inputs: Sequence[Any]) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    try:
-        feed = {v.name: np.asarray(x) for v, x in zip(model.graph.input, inputs, strict=True)}
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
-        return session.run(None, feed)
-    except Exception as error:  # its errors share no narrower base
-        raise UnsupportedError(str(error).partition("\n")[0]) from error
-
-
 def _alone(
     node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]
 ) -> onnx.ModelProto:
+    """Wraps the node in a model of its own, whose inputs are the operands."""
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         if isinstance(x, np.ndarray)
@@ -112,53 +77,79 @@ def _alone(
     return models.model_of(helper.make_graph([node], "constant", inputs, outputs), imports)
 
 
-def _agree(first: Any, second: Any) -> bool:
-    if not (isinstance(first, np.ndarray) and first.dtype.kind == "f"):
-        return not isinstance(first, np.ndarray) or np.array_equal(first, second)
-    scale = float(np.abs(first[np.isfinite(first)]).max(initial=0))
-    tolerance = scale * max(1e-4, 10 * float(np.finfo(first.dtype).eps))
-    return first.shape == second.shape and np.allclose(first, second, 0, tolerance, equal_nan=True)
+def _library_op(domain: str, name: str, opsets: Mapping[str, int]) -> type[OpRun]:
+    """Makes an op for `onnx.reference` that hands its nodes back to `evaluate_constant`."""
+
+    def initialize(self: Any, node: onnx.NodeProto, run_params: Any, schema: Any = None) -> None:
+        # The base class would check the attributes against the op's newest schema.
+        self.onnx_node, self.run_params = node, run_params
+        self.has_subgraph = self.has_linked_attribute = False
+
+    def run(self: Any, *inputs: Any, **_: Any) -> tuple[Any, ...]:
+        pairs = zip(self.onnx_node.input, inputs, strict=True)
+        operands = {name: _as_array(x) for name, x in pairs if name}
+        return tuple(evaluate_constant(self.onnx_node, operands, opsets))
+
+    members = {"op_domain": domain, "__init__": initialize, "run": run, "_run": run}
+    return type(name, (OpRun,), members)
+
+
+def _ops_in_subgraphs(node: onnx.NodeProto, opsets: Mapping[str, int]) -> list[type[OpRun]]:
+    """Makes the nodes in a body, such as a Loop's, mean what they would mean outside it."""
+    _, *inner_nodes = models.nested(node)
+    kinds = {
+        (inner.domain, inner.op_type)
+        for inner in inner_nodes
+        if not any(attribute.HasField("g") for attribute in inner.attribute)
+        and inner.op_type not in ONE_MEANING
+    }
+    return [_library_op(domain, name, opsets) for domain, name in kinds]
+
+
+def _as_array(value: Any) -> Any:
+    """Turns a NumPy scalar into an array, and leaves a sequence or an optional value alone."""
+    return np.asarray(value) if isinstance(value, np.generic) else value
 
 
 def _by_library(
     node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]
 ) -> list[Any]:
-    model, runtimes = _alone(node, operands, opsets), None
-    kind = models.op_type(node)
-    # ONNX Runtime multiplies integers in float64.
-    is_whole_product = kind == "ReduceProd" and operands[node.input[0]].dtype.kind in "iu"
-    if kind not in (*PLAIN, "Dropout") and not is_whole_product and find_spec("onnxruntime"):
-        with suppress(UnsupportedError):
-            runtimes = run_with_onnxruntime(model, list(operands.values()))
+    """Evaluates the node with `onnx.reference`. An output that is left out gives None."""
+    own_ops = _ops_in_subgraphs(node, opsets)
+    node, opset = gaps.restated(node, opsets[""])
+    model = _alone(node, operands, {**opsets, "": opset})
     try:
-        found = ReferenceEvaluator(model).run(None, dict(operands))
+        results = iter(ReferenceEvaluator(model, new_ops=own_ops).run(None, dict(operands)))
     except Exception as error:  # it raises whatever NumPy does, and asserts
-        if runtimes is not None:
-            return list(runtimes)
-        refusal = UnsupportedError if isinstance(error, RuntimeError) else GraphError
+        is_lacking = isinstance(error, RuntimeError | UnsupportedError)
+        refusal = UnsupportedError if is_lacking else GraphError
         cause = str(error).partition("\n")[0][:200]
         raise refusal(f"it is a constant, but onnx cannot evaluate it: {cause}") from error
-    results = [np.asarray(x) if isinstance(x, np.generic) else x for x in found]
-    if runtimes is not None and not all(map(_agree, results, runtimes)):
-        raise UnsupportedError(
-            "it is a constant, but onnx.reference and ONNX Runtime disagree on its value; "
-            "fold it with the tool that made the model"
-        )
-    return results
+    return [_as_array(next(results)) if name else None for name in node.output]
 
 
 def evaluate_constant(
     node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]
 ) -> list[Any]:
-    """One result for each of the node's first outputs."""
+    """Returns one result for each of the node's first outputs."""
     kind, opset = models.op_type(node), opsets[""]
     if any(inner.op_type.startswith(models.RANDOM) for inner in models.nested(node)):
         raise UnsupportedError("it draws random numbers, so it is no constant")
+
+    def scan_item(scan: onnx.NodeProto, inputs: Sequence[Array]) -> list[Any]:
+        read = {**operands, **dict(zip(scan.input, inputs, strict=True))}
+        return _by_library(scan, {name: read[name] for name in models.reads(scan)}, opsets)
+
+    call = Call(Graph(), node, list(map(operands.get, node.input)), opset)
     with np.errstate(all="ignore"):
         if kind == "Hardmax":
-            return [_hardmax(node, operands[node.input[0]], opset)]
-        if kind == "Range" and operands[node.input[0]].dtype.kind == "i":
-            return [_integer_range(*(operands[name] for name in node.input))]
+            return [gaps.hardmax(call)]
+        if kind == "MaxRoiPool":
+            return [gaps.max_roi_pool(call)]
+        if kind == "Range" and call[0].dtype.kind == "i":
+            return [gaps.integer_range(call)]
+        if kind == "Scan" and opset < 9:
+            return gaps.batched_scan(call, scan_item)
         if kind in CONVERTERS:
             try:
                 return _by_converter(node, operands, opset)
@@ -166,5 +157,4 @@ def evaluate_constant(
                 raise
             except (UnsupportedError, ValueError, TypeError):
                 pass  # a form that tinyconv has no definition for, such as an empty operand
-        found = iter(_by_library(node, operands, opsets))
-    return [next(found) if name else None for name in node.output]
+        return _by_library(node, operands, opsets)

@@ -30,7 +30,7 @@ from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
 )
 from tinyconv.frontends.onnx.branches import either_branch, with_values
 from tinyconv.frontends.onnx.call import CONVERTERS, Call, convert
-from tinyconv.frontends.onnx.constants import evaluate_constant, run_with_onnxruntime
+from tinyconv.frontends.onnx.constants import evaluate_constant
 from tinyconv.frontends.onnx.size_arithmetic import (
     TAKERS,
     as_tensor,
@@ -360,4 +360,16 @@ def _trace(
 
 
 def _run_with_onnxruntime(model: onnx.ModelProto, inputs: Sequence[Any], dtype: DType) -> Any:
-    return run_with_onnxruntime(model, inputs)
+    """Runs the model for `compare`. It computes in the model's own dtypes, whatever `dtype` is."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        feed = {v.name: np.asarray(x) for v, x in zip(model.graph.input, inputs, strict=True)}
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+        return session.run(None, feed)
+    except Exception as error:  # its errors share no narrower base
+        raise UnsupportedError(str(error).partition("\n")[0]) from error

@@ -1,0 +1,119 @@
+"""Fills the gaps of `onnx.reference`, for constant nodes that no converter takes.
+
+It lacks some old ops, gives others their newest meaning, and rounds large integers in a few. Such a
+node is either restated as one that the library does know, or computed here with NumPy.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from tinyconv.frontends import arguments
+from tinyconv.frontends.onnx.call import Call
+from tinyconv.frontends.onnx.model import op_type
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.index import ceil_div
+
+# Each of these means the same as a standard op does from some opset on.
+EQUIVALENTS = {
+    "Scatter": ("ScatterElements", 11),
+    "DequantizeLinear": ("DequantizeLinear", 19),
+    "com.microsoft.DequantizeLinear": ("DequantizeLinear", 21),
+    "com.microsoft.QuantizeLinear": ("QuantizeLinear", 21),
+    "com.microsoft.Gelu": ("Gelu", 20),
+    "com.microsoft.Trilu": ("Trilu", 14),
+}
+
+
+def restated(node: onnx.NodeProto, opset: int) -> tuple[onnx.NodeProto, int]:
+    """Returns a node and an opset at which `onnx.reference` computes what `node` means."""
+    twin = onnx.NodeProto()
+    twin.CopyFrom(node)
+    if op_type(node) in EQUIVALENTS:
+        twin.op_type, first_opset = EQUIVALENTS[op_type(node)]
+        twin.domain = ""
+        return twin, max(opset, first_opset)
+    if op_type(node) == "RoiAlign" and opset < 16:  # That opset changed the default.
+        mode = helper.make_attribute("coordinate_transformation_mode", "output_half_pixel")
+        twin.attribute.append(mode)
+        return twin, 16
+    return node, opset
+
+
+def integer_range(call: Call) -> Array:
+    """Counts the steps exactly, where NumPy would divide in float64."""
+    start, limit, delta = call.inputs
+    count = max(ceil_div(limit.item() - start.item(), delta.item()), 0)
+    return np.asarray(start.reshape(()) + delta.reshape(()) * np.arange(count, dtype=start.dtype))
+
+
+def hardmax(call: Call) -> Array:
+    """Marks the first maximum. Before opset 13, it takes all the axes from `axis` on as one."""
+    x: Array = call[0]
+    dim = arguments.axis(call.get("axis", -1 if call.opset >= 13 else 1), x.ndim)
+    rows = x if call.opset >= 13 else x.reshape(*x.shape[:dim], math.prod(x.shape[dim:]))
+    result = np.zeros_like(rows)
+    np.put_along_axis(result, rows.argmax(dim, keepdims=True), 1, dim)
+    return result.reshape(x.shape)
+
+
+def _bins(first: int, last: int, count: int) -> list[slice]:
+    """Cuts the positions `first` to `last` into `count` bins, which overlap if they must."""
+    width = np.float32(max(last - first + 1, 1)) / np.float32(count)
+    edges = width * np.arange(count + 1, dtype=np.float32)
+    return [
+        slice(max(first + math.floor(edges[n]), 0), max(first + math.ceil(edges[n + 1]), 0))
+        for n in range(count)
+    ]
+
+
+def max_roi_pool(call: Call) -> Array:
+    """Takes the maximum in each bin of each region. An empty bin gives 0."""
+    x, regions = call.inputs
+    height, width = call.need("pooled_shape")
+    result = np.zeros((len(regions), x.shape[1], height, width), x.dtype)
+    for number, region in enumerate(regions):
+        corners = region[1:] * np.float32(call.get("spatial_scale", 1.0))
+        left, top, right, bottom = map(int, corners + np.copysign(0.5, corners))
+        rows, columns = _bins(top, bottom, height), _bins(left, right, width)
+        for row, column in product(range(height), range(width)):
+            window = x[int(region[0]), :, rows[row], columns[column]]
+            if window.size:
+                result[number, :, row, column] = window.max((1, 2))
+    return result
+
+
+def batched_scan(
+    call: Call, evaluate: Callable[[onnx.NodeProto, Sequence[Array]], list[Any]]
+) -> list[Array]:
+    """Runs opset 8's Scan, whose operands have a batch axis, as a later Scan for each item.
+
+    `evaluate` computes such a later node from its inputs.
+    """
+    lengths, *operands = call.inputs
+    scans = call.need("num_scan_inputs")
+    states = len(operands) - scans
+    attributes = {"body": call.need("body"), "num_scan_inputs": scans}
+    node = helper.make_node("Scan", call.node.input[1:], call.node.output, **attributes)
+    directions = call.get("directions", [0] * scans)
+    longest = operands[-1].shape[1]
+
+    items = []
+    for item in range(len(operands[-1])):
+        length = longest if lengths is None else lengths[item]
+        inputs = [x[item, ...] for x in operands[:states]]
+        for x, is_reversed in zip(operands[states:], directions, strict=True):
+            inputs.append(np.flip(x[item, :length], 0) if is_reversed else x[item, :length])
+        results = evaluate(node, inputs)
+        for position in range(states, len(results)):
+            pads = [(0, longest - length)] + [(0, 0)] * (results[position].ndim - 1)
+            results[position] = np.pad(results[position], pads)
+        items.append(results)
+    return [np.stack(parts) for parts in zip(*items, strict=True)]
