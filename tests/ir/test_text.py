@@ -27,7 +27,7 @@ def quantized():
 
 GRAPHS = {
     "fixed": lambda: graph_of(upsampler, (1, 16, 12, 12)),
-    "open": lambda: graph_of(
+    "dynamic": lambda: graph_of(
         lambda x: tc.interpolate(relu_conv(RNG, x, 8, 3), scale_factor=2), ("n", 3, "h", "w")
     ),
     "int8": quantized,
@@ -65,7 +65,7 @@ def check_every_stage(program, runs):
 @pytest.mark.parametrize("target", [{}, ON_GPU], ids=["cpu", "cuda"])
 @pytest.mark.parametrize("name", GRAPHS)
 def test_every_stage_reads_back_and_some_run(name, target):
-    typical = {"h": 9, "w": 20} if name == "open" else None
+    typical = {"h": 9, "w": 20} if name == "dynamic" else None
     program = tc.compile(GRAPHS[name](), typical=typical, **target)
     is_exact = not (name == "int8" and target)  # a GPU rounds a quantised graph's ties otherwise
     stages = ("graph", "assign_layout", "plan_memory") if is_exact else ()

@@ -1,30 +1,32 @@
-"""What the notation of a dump means."""
+"""The key to the notation, which `dump(legend=True)` puts before the IR as comments."""
 
 GRAPH = """\
-%y: f32[1, 8, 6, 6] NHWC = op(%x)  a value, its dtype, its channels-first shape and how it is stored
-order(0, 1, 2, 16 of 0)            axes from the outermost; the last is a block of 16 of axis 0
+%y: f32[1, 8, 6, 6] NHWC = op(%x)  a value, its dtype, its channels-first shape and its layout
+order(0, 1, 2, 16 of 0)            a layout, outermost axis first; axis 0 is in blocks of 16
 aligned, tail_padded               each pixel starts on a cache line; a vector may read past the end
-by 'winograd F(4x4, 3x3)'          the algorithm
-kernel, in %y, band                ends a kernel; is inside that one; is made a box at a time
-[n, o] += x[n, c] for c < 8        a formula: each element, as a sum over the axes after `for`
-let i0 = ...                       a name for what the next lines repeat
-layer %a, %b                       the layers that the next values came from
-h = size(typical=224)              a size that each call gives"""
+by 'winograd F(4x4, 3x3)'          the convolution algorithm
+kernel, in %y                      the result of a kernel; fused into the kernel of %y
+band                               fused depth-first: computed one tile at a time
+[n, o] += x[n, c] for c < 8        a formula for each element; the reduction axes follow `for`
+let i0 = ...                       a name for a subexpression that the next lines repeat
+layer %a, %b                       the layers of the source graph that the next values came from
+h = size(typical=224)              a dynamic dimension, which each call gives, and its size hint"""
 
 LOOPS = """\
-def conv1_direct_0(x: ..., y: ...) a kernel, named for its layer and algorithm; it writes the last
-for sum.c in range(8) reducing     a loop of the nest `sum`, called c inside; its steps add up
-parallel, unrolled, vector         steps for a CPU's threads; written out; a vector's lanes
-block, warp, thread, matrix, async a GPU's grid, tensor cores and copies
-when flag[]:                       a branch on a value, which is seldom taken
+def conv1_direct_0(x: ..., y: ...) a kernel, named for its layer and algorithm; results come last
+for sum.c in range(8) reducing     a reduction loop of the nest `sum`; its body calls it c
+parallel, unrolled, vector         loops shared among a CPU's threads, unrolled or vectorised
+block, warp, thread, matrix, async loops on a GPU's grid, its tensor cores or asynchronous copies
+when flag[]:                       a branch on a run-time value, which is seldom taken
 t = scratch(...), register(...)    a buffer, until the end of the block; also shared and private
-x[i, 8 :+8]                        a vector of 8 elements; `lane` counts them in a condition
-splat8(x), shuffle(x, [1, 0])      one value in 8 lanes; the lanes at those places
-transpose(x, 8), add_lanes(x)      a matrix of 8 rows, turned; the sum of the lanes
-let i0 = ...                       a name for what the next lines repeat
-Plan(...)                          what the scheduler was told of one nest
-def main()                         where each value lies, and the calls in order"""
+x[i, 8 :+8]                        a vector of 8 elements; in a condition, `lane` indexes them
+splat8(x), shuffle(x, [1, 0])      one value broadcast to 8 lanes; the lanes at those positions
+transpose(x, 8), add_lanes(x)      the transpose of a vector that holds 8 rows; the sum of the lanes
+let i0 = ...                       a name for a subexpression that the next lines repeat
+Plan(...)                          the planner's decisions for one loop nest
+def main()                         where each value is stored, and the kernel calls in order"""
 
 
 def legend(is_graph: bool) -> str:
+    """Returns the key to the graph IR or to the loop IR, as lines of comment."""
     return "".join(f"# {line}\n" for line in (GRAPH if is_graph else LOOPS).splitlines())

@@ -1,4 +1,7 @@
-"""Names, types and attributes as text."""
+"""Prints the small things in a dump: names, types, ops' attributes and declarations of sizes.
+
+`printing.py` builds statements from these, and `reading.py` reads them back.
+"""
 
 from __future__ import annotations
 
@@ -19,46 +22,62 @@ from tinyconv.ir.types import TensorType
 
 
 def listed(items: Iterable[object]) -> str:
+    """Returns the items with commas between them."""
     return ", ".join(map(str, items))
 
 
 def format_name(name: str) -> str:
-    """A user's name, quoted if it could be taken for anything else, or would steer a terminal."""
+    """Returns a user's name, quoted if it is not one token.
+
+    Unprintable characters are escaped, so that a name from a model file cannot steer a terminal.
+    """
     if re.fullmatch(r"[\w./-]+", name):
         return name
     return json.dumps(name, ensure_ascii=not name.isprintable())
 
 
 def format_reference(name: str) -> str:
+    """Returns the name of a graph's value as a dump has it: `%conv1`."""
     return "%" + format_name(name)
 
 
 def format_type(type_: TensorType | Buffer) -> str:
+    """Returns the type of a value or a buffer, such as `f32[8, 16] aligned`."""
     if isinstance(type_, TensorType):
         return str(type_)
     text = f"{FORMATS[type_.dtype].short}[{listed(type_.shape)}]"
-    text += f" as {type_.storage}" * bool(type_.storage)
-    return text + " aligned" * type_.aligned + " tail_padded" * type_.tail_padded
+    if type_.storage:
+        text += f" as {type_.storage}"
+    if type_.aligned:
+        text += " aligned"
+    if type_.tail_padded:
+        text += " tail_padded"
+    return text
 
 
-def format_cells(array: Any) -> str:
-    """With the fewest digits that give the same numbers."""
+def format_elements(array: Any) -> str:
+    """Returns an array as nested lists, with the fewest digits that read back the same."""
     if array.ndim:
-        return f"[{listed(map(format_cells, array))}]"
-    return str(array[()] if array.dtype.kind != "V" and array.dtype != "float16" else float(array))
+        return f"[{listed(map(format_elements, array))}]"
+    # Halves are shown by their exact values. NumPy gives bfloat16 the kind "V".
+    is_half = array.dtype.kind == "V" or array.dtype == "float16"
+    return str(float(array) if is_half else array[()])
 
 
 def format_value(value: Any) -> str:
+    """Returns the value of an attribute, much as Python would write it."""
     match value:
         case str():
+            # Double quotes alone would make it a name, so text with escapes goes in `str(...)`.
             is_plain = re.fullmatch(r"[\w ,.()-]*", value, re.ASCII)
             return f"'{value}'" if is_plain else f"str({json.dumps(value)})"
-        case (*pairs,) if pairs and all(_is_extent(pair) for pair in pairs):
+        case (*pairs,) if pairs and all(map(_is_axis_and_size, pairs)):
             return "{" + listed(f"{axis}: {size}" for axis, size in pairs) + "}"
         case tuple():
-            return f"({listed(map(format_value, value))}{',' * (len(value) == 1)})"
+            items = listed(map(format_value, value))
+            return f"({items},)" if len(value) == 1 else f"({items})"
         case np.ndarray():
-            return f"table({format_value(value.shape)}, {format_cells(value.ravel())})"
+            return f"table({format_value(value.shape)}, {format_elements(value.ravel())})"
         case np.generic():
             return str(value.item())
         case Symbol() | Size():
@@ -70,19 +89,26 @@ def format_value(value: Any) -> str:
     return repr(value)
 
 
-def _is_extent(pair: Any) -> bool:
+def _is_axis_and_size(pair: Any) -> bool:
+    """Returns whether it is a pair such as ("h", 4). A tuple of those prints as {h: 4, w: 8}."""
     return type(pair) is tuple and list(map(type, pair)) == [str, int] and pair[0].isidentifier()
 
 
-def format_fields(thing: Any, *skipped: str) -> Iterator[str]:
-    """Those that differ from their defaults."""
-    for field in fields(thing):
-        value = getattr(thing, field.name)
-        if field.name not in skipped and (field.default is MISSING or value != field.default):
+def format_fields(record: Any, *skipped: str) -> Iterator[str]:
+    """Yields `name=value` for each field of a dataclass that is not skipped or at its default."""
+    for field in fields(record):
+        if field.name in skipped:
+            continue
+        value = getattr(record, field.name)
+        if field.default is MISSING or value != field.default:
             yield f"{field.name}={format_value(value)}"
 
 
 def format_attributes(op: ops.Op) -> Iterable[str]:
+    """Returns what follows the operands in an op's brackets.
+
+    It leaves out the fields that a node shows elsewhere: in its type, or on the lines under it.
+    """
     match op:
         case ops.Elementwise(_, parameters):
             return map(format_value, parameters)
@@ -90,15 +116,25 @@ def format_attributes(op: ops.Op) -> Iterable[str]:
             return format_fields(op, "kind", "definition", "operands")
         case ops.InsertSlices():
             return format_fields(op, "to", "pieces")
+        case ops.Input():
+            return format_fields(op, "type")
         case ops.Constant():
-            cells = [format_cells(op.array.reshape(()))] if op.is_shown else []
-            return cells + ["is_parameter=False"] * (not op.is_parameter)
-    return format_fields(op, "type" if isinstance(op, ops.Input) else "")
+            attributes = []
+            if op.is_shown:
+                attributes.append(format_elements(op.array.reshape(())))
+            if not op.is_parameter:
+                attributes.append("is_parameter=False")
+            return attributes
+    return format_fields(op)
 
 
-def declarations(thing: object, known: set[Symbol], *more: Symbol) -> Iterator[str]:
-    """Of the open sizes that are not `known` yet, each after those that it depends on."""
-    for symbol in (*more, *symbols_in(thing)):
+def declarations(ir: object, known: set[Symbol], *extra: Symbol) -> Iterator[str]:
+    """Yields a line such as `h = size(typical=224)` for each symbol of `extra` and of `ir`.
+
+    It skips those in `known`, and adds the others to it. A symbol comes after those that its
+    limits and its definition use.
+    """
+    for symbol in (*extra, *symbols_in(ir)):
         if symbol not in known:
             known.add(symbol)
             yield from declarations((*symbol.limits, symbol.definition), known)
