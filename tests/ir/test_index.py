@@ -59,6 +59,10 @@ def test_ranges_remove_divisions():
     assert (8 * i + k) % 8 == index(k)
     assert (4 * i + j) // 12 == i // 3
     assert (i // 2) // 2 == i // 4
+    assert (8 * i + j + 9) // 4 == 2 * i + 2 + (j + 1) // 4
+    assert (i + k // 2) // 3 == (2 * i + k) // 6
+    assert (3 * i % 8) % 4 == 3 * i % 4
+    assert (8 * i + k < 24) == (i < 3)
     assert (k // 3 < 2) == (k < 6)
     assert (j < 4).decided is True and (j >= 4).decided is False and (j < 3).decided is None
 

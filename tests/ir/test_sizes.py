@@ -1,11 +1,20 @@
-"""The algebra of open sizes, against Python's integers."""
+"""The algebra of symbolic sizes, against Python's integers."""
 
 import operator
+import pickle
 import random
 
 import pytest
 
-from tinyconv.ir.sizes import Symbol, can_prove, evaluator, larger, least, smaller, upper_bound
+from tinyconv.ir.sizes import (
+    Symbol,
+    can_prove,
+    evaluator,
+    larger,
+    lower_bound,
+    smaller,
+    upper_bound,
+)
 
 H, W = Symbol("h", 14), Symbol("w", 7)
 FIRST = Symbol("first", 0, limits=(H.size - 1,))
@@ -41,7 +50,7 @@ def test_values_bounds_and_proofs_hold_in_every_call(seed):
     rng = random.Random(seed)
     for _ in range(100):
         (size, value), (other, others) = draw_size(rng, 4), draw_size(rng, 2)
-        low, high, is_below = least(size), upper_bound(size), can_prove(size <= other)
+        low, high, is_below = lower_bound(size), upper_bound(size), can_prove(size <= other)
         for at in (draw_call(rng) for _ in range(12)):
             assert low <= evaluator(at)(size) == value(at) <= high, (size, at)
             assert not is_below or value(at) <= others(at), (size, other, at)
@@ -49,7 +58,26 @@ def test_values_bounds_and_proofs_hold_in_every_call(seed):
 
 def test_what_cancels_is_proved():
     h, end = H.size, FIRST.size + COUNT.size
-    assert (least(h - h // 2 * 2), upper_bound(h - h // 2 * 2)) == (0, 1)
+    assert (lower_bound(h - h // 2 * 2), upper_bound(h - h // 2 * 2)) == (0, 1)
     assert can_prove(end <= h) and not can_prove(end < h)
     assert upper_bound(smaller(end + 1, h) - larger(FIRST.size - 1, 0)) == 8
     assert not end > h
+
+
+def test_the_rules_that_the_comments_give():
+    h, w = H.size, W.size
+    assert (h * w) // w == h and (h * w - 1) // w == h - 1
+    assert (4 * h + w + 9) // 4 == h + 2 + (w + 1) // 4
+    assert (-h) // 2 == -((h + 1) // 2)
+    assert (2 * h + 1) // 4 == h // 2
+    assert (h // 2 + 1) // 3 == (h + 2) // 6
+    assert smaller(h, 7) // 8 == 0
+    assert 2 * (h // 2) + h % 2 == h
+    assert smaller(h, h + 1) == h and smaller(8, h) == smaller(h, 8)
+
+
+def test_a_stored_size_function_loads_by_its_released_name():
+    half = H.size // 2
+    stored = pickle.dumps(half, protocol=0).replace(b"\nSizeFunction\n", b"\nFunction\n")
+    assert b"SizeFunction" not in stored
+    assert pickle.loads(stored) == half

@@ -1,8 +1,9 @@
-"""Puts numbers, or other sizes, in the place of the open sizes in any piece of IR.
+"""Substitutes numbers, or other sizes, for the dynamic sizes in any piece of IR.
 
     %y: f32[n, 8, (w + 1)//2]    with n=1, w=7    ->    %y: f32[1, 8, 4]
 
-So whatever needs numbers (NumPy, torch, a cost model) works on a fixed twin.
+Whatever needs numbers (NumPy, torch, a cost model) works on such a specialised copy. The walk is
+generic: it enters tuples and dataclasses, which is what the IR is made of, but no list or dict.
 """
 
 from __future__ import annotations
@@ -12,25 +13,56 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tinyconv.ir.expr import Buffer, Select, select
-from tinyconv.ir.index import Condition, Division, Index, Lookup, Var, index, linear, lookup
+from tinyconv.ir.index import Atom, Condition, Division, Index, Lookup, Var, index, linear, lookup
 from tinyconv.ir.sizes import Size, Symbol, evaluator, size_hint
 from tinyconv.ir.tables import Ratio, ratio
 from tinyconv.ir.types import Span, TensorType, span
 
 T = TypeVar("T")
-PLAIN = frozenset([int, str, bool, float, type(None)])
+_LEAF_TYPES = frozenset([int, str, bool, float, type(None)])  # skipped without a call, for speed
 
 
-def _as_index(atom: Var | Division | Lookup) -> Index:
+def bind(ir: T, sizes: Mapping[str, int]) -> T:
+    """Returns `ir` with the dimensions named in `sizes` replaced. The others stay dynamic."""
+    return map_sizes(ir, evaluator(sizes)) if sizes else ir
+
+
+def at_size_hints(ir: T) -> T:
+    """Returns `ir` with each dynamic size replaced by its hint, to plan on but not to run.
+
+    An extent that is empty at the hints becomes 1, since other calls need a plan for that part.
+    """
+    return map_sizes(ir, size_hint, _resimplify_nonempty)
+
+
+def symbols_in(ir: object) -> list[Symbol]:
+    """Returns the symbols that the sizes in `ir` use, sorted by name."""
+    symbols: set[Symbol] = set()
+
+    def collect(size: Size) -> int:
+        symbols.update(size.symbols)
+        return size
+
+    map_sizes(ir, collect)
+    return sorted(symbols, key=str)
+
+
+def _resimplify_atom(atom: Atom) -> Index:
     if isinstance(atom, Division):
-        return divmod(atom.dividend, atom.divisor)[atom.remainder]
-    return lookup(atom.table, atom.position) if isinstance(atom, Lookup) else index(atom)
+        return atom.dividend % atom.divisor if atom.remainder else atom.dividend // atom.divisor
+    if isinstance(atom, Lookup):
+        return lookup(atom.table, atom.position)
+    return index(atom)
 
 
-def _simplified(thing: Any) -> Any:
-    match thing:
+def _resimplify(node: Any) -> Any:
+    """Builds a node again with its simplifying constructor, which `dataclasses.replace` skips.
+
+    With numbers in place more may fold: i // w is 0 once w is 8 and i < 8.
+    """
+    match node:
         case Index(terms, constant):
-            return linear([(_as_index(atom), factor) for atom, factor in terms], constant)
+            return linear([(_resimplify_atom(atom), factor) for atom, factor in terms], constant)
         case Condition(slack):
             return Condition.of(slack)
         case Select(guard, then, otherwise):
@@ -39,56 +71,47 @@ def _simplified(thing: Any) -> Any:
             return ratio(numerator, denominator, dtype)
         case Span(start, step, count):
             return span(start, step, count)
-    return thing
+    return node
 
 
-def _filled(thing: Any) -> Any:
-    if isinstance(thing, Var) and thing.extent < 1:
-        return replace(thing, extent=1)
-    if isinstance(thing, Buffer | TensorType) and min(thing.shape, default=1) < 1:
-        return replace(thing, shape=tuple(max(size, 1) for size in thing.shape))
-    return _simplified(thing)
+def _resimplify_nonempty(node: Any) -> Any:
+    """Does what `_resimplify` does, and raises every extent to at least 1."""
+    if isinstance(node, Var) and node.extent < 1:
+        return replace(node, extent=1)
+    if isinstance(node, Buffer | TensorType) and min(node.shape, default=1) < 1:
+        return replace(node, shape=tuple(max(size, 1) for size in node.shape))
+    return _resimplify(node)
 
 
 def map_sizes(
-    thing: T, change: Callable[[Size], int], finish: Callable[[Any], Any] = _simplified
+    ir: T, change: Callable[[Size], int], finish: Callable[[Any], Any] = _resimplify
 ) -> T:
-    """Parts without a size stay the very same objects."""
-    done: dict[int, Any] = {}
+    """Returns `ir` with each dynamic size replaced by `change(size)`.
+
+    Each dataclass that changed then goes through `finish`, innermost first. Parts that did not
+    change stay the very same objects, and parts that were shared stay shared.
+    """
+    rewritten: dict[int, Any] = {}  # by the id of the old node
 
     def visit(old: Any) -> Any:
         if type(old) is Size:
             return change(old)
         if type(old) is tuple:
-            new = tuple(map(visit, old))
-            return old if all(a is b for a, b in zip(old, new, strict=True)) else new
+            items = tuple(map(visit, old))
+            return old if all(a is b for a, b in zip(old, items, strict=True)) else items
         if not hasattr(type(old), "__dataclass_fields__"):
             return old
-        if id(old) not in done:
-            own = [(k, getattr(old, k)) for k in old.__dataclass_fields__]
-            changed = {k: x for k, v in own if type(v) not in PLAIN and (x := visit(v)) is not v}
-            done[id(old)] = finish(replace(old, **changed)) if changed else old
-        return done[id(old)]
+        if id(old) not in rewritten:
+            changes = {}
+            for name in old.__dataclass_fields__:
+                value = getattr(old, name)
+                if type(value) in _LEAF_TYPES:
+                    continue
+                new_value = visit(value)
+                if new_value is not value:
+                    changes[name] = new_value
+            rewritten[id(old)] = finish(replace(old, **changes)) if changes else old
+        return rewritten[id(old)]
 
-    result: T = visit(thing)
+    result: T = visit(ir)
     return result
-
-
-def bind(thing: T, sizes: Mapping[str, int]) -> T:
-    return map_sizes(thing, evaluator(sizes)) if sizes else thing
-
-
-def at_size_hints(thing: T) -> T:
-    """To plan on. A part that only other sizes need, such as a phase, gets one cell."""
-    return map_sizes(thing, size_hint, _filled)
-
-
-def symbols_in(thing: object) -> list[Symbol]:
-    found: set[Symbol] = set()
-
-    def note(size: Size) -> int:
-        found.update(size.symbols)
-        return size
-
-    map_sizes(thing, note)
-    return sorted(found, key=str)

@@ -1,4 +1,11 @@
-"""What an op computes, as an expression for each element of its result."""
+"""Formulas: what an op computes, as an expression for each element of its result.
+
+A formula is like the definition of a Halide `Func` or a TVM `compute`. This is a 1-d convolution:
+
+    [n, o, w] += x[n, c, w + k] * weight[o, c, k] for c < 2, k < 3
+
+Fusion, gradients and lowering to loops all work from formulas, so an op needs no rule for each.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +21,16 @@ Axes = tuple[Var, ...]
 
 @frozen
 class Formula:
-    """`result[axes] = value`, combined over the axes `over` if `combine` is set.
+    """The definition `result[axes] = value`, or a reduction of `value` over the axes `over`.
 
-    A reduction may end with `finish`, an expression of `total(dtype)`: a bias, or a divisor.
+    A reduction may have an epilogue, `finish`, which is an expression of `total(dtype)`: it adds a
+    bias, say, or divides by a count.
     """
 
-    axes: Axes
-    value: Expr
-    over: Axes = ()
-    combine: Combiner | None = None
+    axes: Axes  # one for each axis of the result
+    value: Expr  # It loads from buffers that are named after the op's operands.
+    over: Axes = ()  # the reduction axes
+    combine: Combiner | None = None  # how terms are reduced; None if it is no reduction
     finish: Expr | None = None
 
     @property
@@ -31,30 +39,38 @@ class Formula:
 
     @property
     def term(self) -> tuple[Guard, Expr]:
-        """Where a reduction has a term at all, and that term."""
+        """The guard under which a step of a reduction contributes, and what it contributes.
+
+        A padded convolution's value is a select: the product in bounds, and otherwise 0.
+        """
         if isinstance(self.value, Select):
             return self.value.guard, self.value.then
         return (), self.value
 
     @cached_property
-    def _reads(self) -> dict[str, list[Load]]:
-        found: dict[str, list[Load]] = {}
+    def _loads_by_operand(self) -> dict[str, list[Load]]:
+        by_operand: dict[str, list[Load]] = {}
         for load in loads(self.value):
-            found.setdefault(load.buffer.name, []).append(load)
-        return found
+            by_operand.setdefault(load.buffer.name, []).append(load)
+        return by_operand
 
     def reads(self, operand: str) -> list[Load]:
-        return self._reads.get(operand, [])
+        """Returns the loads of an operand in `value`. Those in `finish` are not included."""
+        return self._loads_by_operand.get(operand, [])
 
     def is_pointwise_in(self, operand: str) -> bool:
-        """Whether each element depends on the same element of `operand`, and on no other."""
-        same = (self.shape, tuple(map(index, self.axes)))
-        reads = self.reads(operand)
-        return not self.combine and all((r.buffer.shape, r.indices) == same for r in reads)
+        """Returns whether each element reads no element of `operand` but the one at its place."""
+        if self.combine:
+            return False
+        identity = tuple(map(index, self.axes))
+        return all(
+            load.buffer.shape == self.shape and load.indices == identity
+            for load in self.reads(operand)
+        )
 
 
 def total(dtype: DType) -> Load:
-    """The combined terms, as a formula's `finish` refers to them."""
+    """Returns the placeholder for the reduced value in a formula's `finish`."""
     return Buffer("total", (), dtype)[()]
 
 
@@ -63,18 +79,22 @@ def extents(axes: Sequence[Var]) -> tuple[int, ...]:
 
 
 def counter(axes: Sequence[Var]) -> Index:
-    """Counts the steps of nested loops over `axes`, outermost first."""
+    """Returns the index that counts the steps of nested loops over `axes`, outermost first."""
     return flatten(axes, row_major(extents(axes)))
 
 
 def spatial_axes(shape: Sequence[int], prefix: str = "") -> Axes:
-    """Axes named d, h and w from the last one back: `kh` and `kw` with the prefix "k"."""
-    names = "dhw"[3 - len(shape) :] if len(shape) <= 3 else [f"s{i}" for i in range(len(shape))]
+    """Returns axes named (w), (h, w) or (d, h, w), and from rank 4 on (s0, s1, ...).
+
+    Each name starts with `prefix`: a kernel's axes are `kh` and `kw`.
+    """
+    rank = len(shape)
+    names = ["d", "h", "w"][3 - rank :] if rank <= 3 else [f"s{axis}" for axis in range(rank)]
     return tuple(Var(prefix + name, size) for name, size in zip(names, shape, strict=True))
 
 
 def tensor_axes(shape: Sequence[int]) -> Axes:
-    """Axes named n, c and then by `spatial_axes`."""
+    """Returns axes named n, c and then as by `spatial_axes`. A vector's only axis is c."""
     if len(shape) < 2:
         return tuple(Var("c", size) for size in shape)
     return Var("n", shape[0]), Var("c", shape[1]), *spatial_axes(shape[2:])

@@ -1,19 +1,25 @@
-"""Makes up names."""
+"""Makes fresh names for the values, buffers and symbols that front ends and passes create."""
 
 from __future__ import annotations
 
 from collections.abc import Container
-from itertools import count
 
 
 class Namer:
-    """Hands out names that are new to `taken`: relu, relu_1, relu_2."""
+    """Hands out unused names: calling it with "relu" gives relu, then relu_1, then relu_2.
+
+    It skips the names in the containers `taken`, which it reads at each call and never changes.
+    Two stems can lead to one name ("relu" and "relu_1"), unless the caller adds each name there.
+    """
 
     def __init__(self, *taken: Container[str]) -> None:
         self.taken = taken
-        self.counters: dict[str, count[int]] = {}
+        self.next_numbers: dict[str, int] = {}
 
-    def __call__(self, hint: str) -> str:
-        numbers = self.counters.setdefault(hint, count())
-        names = (f"{hint}_{number}" if number else hint for number in numbers)
-        return next(name for name in names if not any(name in group for group in self.taken))
+    def __call__(self, stem: str) -> str:
+        while True:
+            number = self.next_numbers.get(stem, 0)
+            self.next_numbers[stem] = number + 1
+            name = f"{stem}_{number}" if number else stem
+            if not any(name in names for names in self.taken):
+                return name
