@@ -2,13 +2,13 @@
 
     %y = conv(%x, %w)    ->    %y = conv(%x, %w, algorithm='winograd', tile=(4, 4))
 
-A candidate is priced by lowering it alone with the real passes, so no algorithm needs a cost
-formula of its own.
+These are the passes `plan_transposed` and `plan_conv`. Each candidate is priced by lowering it, in
+a network of its own, with the real passes. So no algorithm needs a cost formula.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from types import UnionType
 
@@ -19,25 +19,31 @@ from tinyconv.ir import ops
 from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.graph import Binding, Network, Node, Output, make_node
 from tinyconv.ir.target import Cpu, Gpu, Target
-from tinyconv.ir.types import Shape
+from tinyconv.ir.types import Layout, Shape, TensorType
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.transposed import lower_transposed
 from tinyconv.passes.candidates import Convolution as Convolution
-from tinyconv.passes.candidates import Layer, against_winograd, candidates_for
+from tinyconv.passes.candidates import ConvSite, candidates_for, site_of, why_not_winograd
 from tinyconv.passes.candidates import Setting as Setting
 from tinyconv.passes.cpu.cost import byte_cost
 from tinyconv.passes.cpu.dots import form_dots
-from tinyconv.passes.cpu.problem import describe
+from tinyconv.passes.cpu.problem import describe_reduction
 from tinyconv.passes.cpu.tiles import best_tiling
 from tinyconv.passes.gpu.plan import best_gpu_tiling
-from tinyconv.passes.graph.fusion import fuse_epilogues, is_reduction, is_safeguard, weight_stages
-from tinyconv.passes.graph.layout import assign_layout, preferred_layout
+from tinyconv.passes.graph.fusion import is_reduction, is_safeguard, weight_stages
+from tinyconv.passes.graph.layout import preferred_layout
+from tinyconv.passes.graph.lookahead import after_layout
 from tinyconv.passes.steering import UNDECIDED, among
 
-PACKING, REWRITING = 1.2, 2.0  # cycles for each weight that a call packs, or regroups or transforms
-REGROUPING_MARGIN = 1.2  # a transposed layer that regroups them runs this much over its prediction
-ROUNDING_MARGIN = 1.15  # for converting its input, and since a tie should go to the accurate side
+# Cycles for each weight that comes with a call, and so must be prepared by that call.
+PACKING_CYCLES = 1.2
+TRANSFORMING_CYCLES = 2.0
+# A transposed convolution that regroups its weights in each call runs this much over its price.
+REGROUPING_PENALTY = 1.2
+# A sum in a narrow precision must convert its input, and a tie should go to the accurate side.
+ROUNDING_PENALTY = 1.15
 
+# Why "auto" may pass over an algorithm without pricing it.
 NOT_CONSIDERED = {
     "across_groups": "is for many groups that each fill no vector, on a CPU",
     "im2col": "does the work of direct, and copies every window too",
@@ -45,74 +51,125 @@ NOT_CONSIDERED = {
 }
 
 
-def _node_cycles(network: Network, node: Node, target: Target) -> float:
-    if isinstance(target, Gpu):
-        return best_gpu_tiling(network.formula(node), target)[0] if is_reduction(node) else 0.0
-    cycles = best_tiling(describe(network, node), target)[0] if is_reduction(node) else 0.0
-    if isinstance(node.op, ops.Compute) and node.op.dot and node.op.dot.x == target.precision:
-        cycles *= ROUNDING_MARGIN
-    written = node.type.bytes * (node.kernel == node.name)
-    return cycles + written * byte_cost(written, target)
-
-
-def _preparing(network: Network, node: Node, from_x: Container[str], target: Target) -> float:
-    """Cycles for a step on the weights of a call, or for packing those that a product reads."""
-    weights = [x for x in network.operands(node) if x.name not in from_x]
-    if all(network.bindings[x.name] < Binding.INPUT for x in weights):
-        return 0.0
-    cycles = PACKING * weights[0].type.size if node.name in from_x else REWRITING * node.type.size
-    return cycles * (
-        target.prices.far_copy / target.threads
-        if isinstance(target, Cpu)
-        else 1 / target.processors
-    )
-
-
-@remembered
-def _cycles(op: Convolution, layer: Layer, setting: Setting) -> float:
+def _lowered_alone(op: Convolution, site: ConvSite, setting: Setting) -> Network:
+    """Returns a network of just this convolution, of the input "x", lowered and laid out."""
     target = setting.target
-    x = replace(layer.x, layout=layer.edges[0] or preferred_layout(layer.x, target, setting.layout))
-    zeros = np.broadcast_to(np.zeros((), layer.weight.dtype), layer.weight.shape)
-    constant = ops.Constant(zeros, is_parameter=layer.binding == Binding.PARAMETER)
-    weight = ops.Input(layer.weight) if layer.is_passed else constant
-    if is_gradient := isinstance(op, ops.WeightGradient):
-        layout = preferred_layout(layer.weight, target, setting.layout)
-        weight = ops.Input(replace(layer.weight, layout=layout))
-    operands = [make_node("x", ops.Input(x), []), make_node("weight", weight, [])]
+
+    def usual_layout(value: TensorType) -> Layout:
+        return preferred_layout(value, target, setting.layout)
+
+    x = ops.Input(replace(site.x, layout=site.input_layout or usual_layout(site.x)))
+    weight: ops.Op
+    if isinstance(op, ops.WeightGradient):  # Its second operand is a gradient, laid out as usual.
+        weight = ops.Input(replace(site.weight, layout=usual_layout(site.weight)))
+    elif site.weight_is_input:
+        weight = ops.Input(site.weight)
+    else:
+        zeros = np.broadcast_to(np.zeros((), site.weight.dtype), site.weight.shape)
+        weight = ops.Constant(zeros, is_parameter=site.binding == Binding.PARAMETER)
+    operands = [make_node("x", x, []), make_node("weight", weight, [])]
     y = make_node("y", op, operands)
-    result = Output("y", "y", layer.edges[1] or preferred_layout(y.type, target, setting.layout))
+    result = Output("y", "y", site.result_layout or usual_layout(y.type))
+
     network = Network((*operands, y), (result,))
     if isinstance(op, ops.ConvTranspose):
         network = choose_algorithms(lower_transposed(network), ops.Conv, setting)
-    network = fuse_epilogues(form_dots(lower_conv(network), target))
-    network = assign_layout(network, target, setting.layout)
+    return after_layout(form_dots(lower_conv(network), target), target, setting.layout)
 
-    cycles, from_x = 0.0, {operands[0].name}
-    sums = filter(is_reduction, network.nodes)
-    is_prepared = not (is_gradient or any(weight_stages(network, node) for node in sums))
+
+def _node_cycles(network: Network, node: Node, target: Target) -> float:
+    """Returns the cycles for a node's sums under its best tiling, and for writing its result."""
+    if isinstance(target, Gpu):
+        return best_gpu_tiling(network.formula(node), target)[0] if is_reduction(node) else 0.0
+    cycles = 0.0
+    if is_reduction(node):
+        cycles = best_tiling(describe_reduction(network, node), target).cycles
+    if isinstance(node.op, ops.Compute) and node.op.dot and node.op.dot.x == target.precision:
+        cycles *= ROUNDING_PENALTY
+    if node.kernel == node.name:
+        cycles += node.type.bytes * byte_cost(node.type.bytes, target)
+    return cycles
+
+
+def _preparation_cycles(
+    network: Network, node: Node, depends_on_x: Container[str], target: Target
+) -> float:
+    """Returns the cycles that each call spends on weights for a node.
+
+    A node that depends on x packs the weights that it reads, and any other transforms them.
+    Weights that are known before the call cost nothing.
+    """
+    weights = [operand for operand in network.operands(node) if operand.name not in depends_on_x]
+    if all(network.bindings[weight.name] < Binding.INPUT for weight in weights):
+        return 0.0
+    if node.name in depends_on_x:
+        cycles = PACKING_CYCLES * weights[0].type.size
+    else:
+        cycles = TRANSFORMING_CYCLES * node.type.size
+    if isinstance(target, Cpu):
+        return cycles * (target.prices.far_copy / target.threads)
+    return cycles * (1 / target.processors)
+
+
+@remembered
+def _cycles(op: Convolution, site: ConvSite, setting: Setting) -> float:
+    """Returns the predicted cycles of a convolution whose algorithm is set."""
+    network = _lowered_alone(op, site, setting)
+    # Where each task prepares its own weights, the price of the sum includes that already.
+    prepares_weights_first = not isinstance(op, ops.WeightGradient) and not any(
+        weight_stages(network, node) for node in network.nodes if is_reduction(node)
+    )
+    cycles = 0.0
+    depends_on_x = {"x"}
     for node in network.nodes:
-        if not from_x.isdisjoint(node.inputs):
-            from_x.add(node.name)
-            cycles += _node_cycles(network, node, target)
-        if is_prepared and not is_safeguard(node):
-            cycles += _preparing(network, node, from_x, target)
-    regroups = layer.is_passed and isinstance(op, ops.ConvTranspose) and op.algorithm != "direct"
-    return cycles * (REGROUPING_MARGIN if regroups and is_prepared else 1)
+        if not depends_on_x.isdisjoint(node.inputs):
+            depends_on_x.add(node.name)
+            cycles += _node_cycles(network, node, setting.target)
+        if prepares_weights_first and not is_safeguard(node):
+            cycles += _preparation_cycles(network, node, depends_on_x, setting.target)
+    regroups = isinstance(op, ops.ConvTranspose) and op.algorithm != "direct"
+    if regroups and site.weight_is_input and prepares_weights_first:
+        cycles *= REGROUPING_PENALTY
+    return cycles
 
 
-def _choose(op: Convolution, layer: Layer, setting: Setting) -> Convolution:
-    candidates = list(candidates_for(op, layer, setting))
-    if len(candidates) < 2:
-        return candidates[0] if candidates else op
-    return min(candidates, key=lambda candidate: _cycles(candidate, layer, setting))
+def _cheapest(op: Convolution, site: ConvSite, setting: Setting) -> Convolution:
+    """Returns the cheapest candidate, or `op` itself if that leaves nothing to choose."""
+    candidates = list(candidates_for(op, site, setting))
+    if not candidates:
+        return op
+    if len(candidates) == 1:
+        return candidates[0]
+    return min(candidates, key=lambda candidate: _cycles(candidate, site, setting))
+
+
+def _dimensions(sizes: Iterable[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _title(op: Convolution, weight: Shape) -> str:
+    """Returns a candidate's name, such as "winograd F(4x4, 3x3)". Stored choices hold these."""
+    if isinstance(op, ops.WeightGradient):
+        title = _title(op.conv, weight)
+        return f"{title}, in parts of {op.part}" if op.part else title
+    if isinstance(op, ops.Conv) and op.staged_weights:
+        return f"{_title(replace(op, staged_weights=False), weight)} with staged weights"
+    if isinstance(op, ops.Conv) and op.tile:
+        axes = zip(op.tile, op.dense_taps(weight), weight[2:], strict=True)
+        taps = [dense if outputs > 1 else whole for outputs, dense, whole in axes]
+        return f"winograd F({_dimensions(op.tile)}, {_dimensions(taps)})"
+    if isinstance(op, ops.ConvTranspose) and op.algorithm == "subpixel":
+        return "subpixel" if op.shared_window else "subpixel by phase"
+    return op.algorithm
 
 
 def ranked_algorithms(network: Network, node: Node, setting: Setting) -> dict[str, Convolution]:
-    """By title, the cheapest first."""
-    op, layer = at_size_hints(node.op), Layer.of(network, node)
+    """Returns a convolution's candidates by their titles, the cheapest first."""
+    op = at_size_hints(node.op)
     assert isinstance(op, Convolution)
-    ranked = sorted(candidates_for(op, layer, setting), key=lambda c: _cycles(c, layer, setting))
-    return {_title(own, layer.weight_shape(own)): own for own in ranked}
+    site = site_of(network, node)
+    ranked = sorted(candidates_for(op, site, setting), key=lambda c: _cycles(c, site, setting))
+    return {_title(candidate, site.weight_shape(candidate)): candidate for candidate in ranked}
 
 
 def choose_algorithms(
@@ -121,16 +178,26 @@ def choose_algorithms(
     setting: Setting,
     wanted: Mapping[str, str] = UNDECIDED,
 ) -> Network:
+    """Sets the algorithm of each convolution whose op is a `kind`.
+
+    `wanted` maps a node's name to the title of a candidate, which overrules the cost model.
+    """
+
     def decide(node: Node) -> Node:
         if not (isinstance(node.op, kind) and isinstance(node.op, Convolution)):
             return node
-        # It is chosen for the typical sizes, and any algorithm serves all the others too.
-        chosen = _choose(at_size_hints(node.op), layer := Layer.of(network, node), setting)
-        if (title := wanted.get(node.name)) and not node.algorithm:  # it is no phase of another
+        # The choice is made at the size hints, and every algorithm serves all other sizes too.
+        site = site_of(network, node)
+        chosen = _cheapest(at_size_hints(node.op), site, setting)
+        # A node that has an algorithm already is one phase of a transposed convolution.
+        if (title := wanted.get(node.name)) and not node.algorithm:
             chosen = among(ranked_algorithms(network, node, setting), title, node.name) or chosen
-        titles = filter(None, [node.algorithm, _title(chosen, layer.weight_shape(chosen))])
+        algorithm = _title(chosen, site.weight_shape(chosen))
+        if node.algorithm and node.algorithm != algorithm:
+            algorithm = f"{node.algorithm}, {algorithm}"
+        # The padding may be dynamic, and `chosen` has it at the size hints.
         op = replace(chosen, padding=node.op.padding)  # type: ignore[arg-type]
-        return replace(node, op=op, algorithm=", ".join(dict.fromkeys(titles)))
+        return replace(node, op=op, algorithm=algorithm)
 
     return replace(network, nodes=tuple(map(decide, network.nodes)))
 
@@ -144,38 +211,29 @@ class Choice:
     rivals: Mapping[str, str]
 
 
-def _title(op: Convolution, weight: Shape) -> str:
-    if isinstance(op, ops.WeightGradient):
-        return _title(op.conv, weight) + f", in parts of {op.part}" * bool(op.part)
-    if isinstance(op, ops.Conv) and op.staged_weights:
-        return f"{_title(replace(op, staged_weights=False), weight)} with staged weights"
-    if isinstance(op, ops.Conv) and op.tile:
-        sizes = zip(op.tile, op.dense_taps(weight), weight[2:], strict=True)
-        taps = [dense if m > 1 else whole for m, dense, whole in sizes]
-        return "winograd F({}, {})".format(*("x".join(map(str, s)) for s in (op.tile, taps)))
-    if isinstance(op, ops.ConvTranspose) and op.algorithm == "subpixel":
-        return "subpixel" if op.shared_window else "subpixel by phase"
-    return op.algorithm
-
-
 def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
-    """What `choose_algorithms` does with a node, priced again."""
-    op, layer = at_size_hints(node.op), Layer.of(network, node)
+    """Prices a convolution again, to say what `choose_algorithms` picks for it and why."""
+    op = at_size_hints(node.op)
     assert isinstance(op, Convolution)
-    weight, winner = layer.weight_shape(op), _choose(op, layer, setting)
-    candidates = list(candidates_for(op, layer, setting))
+    site = site_of(network, node)
+    weight = site.weight_shape(op)
+    winner = _cheapest(op, site, setting)
+
     rivals = {}
-    for loser in (candidate for candidate in candidates if candidate != winner):
-        ratio = _cycles(loser, layer, setting) / max(_cycles(winner, layer, setting), 1)
-        rivals[_title(loser, weight)] = f"is predicted to take {ratio:.2f} times as long"
-    for other in op.algorithms:
-        if other in (winner.algorithm, *(candidate.algorithm for candidate in candidates)):
+    priced = {winner.algorithm}
+    for candidate in candidates_for(op, site, setting):
+        priced.add(candidate.algorithm)
+        if candidate != winner:
+            ratio = _cycles(candidate, site, setting) / max(_cycles(winner, site, setting), 1)
+            rivals[_title(candidate, weight)] = f"is predicted to take {ratio:.2f} times as long"
+    for algorithm in op.algorithms:
+        if algorithm in priced:
             continue
         if op.algorithm != "auto":
-            rivals[other] = f"was not considered: {op.algorithm} was asked for"
-        elif not isinstance(op, ops.ConvTranspose) and other == "winograd":
-            against = against_winograd(op, layer, setting)
-            rivals[other] = against or "has no accurate tile that saves enough"
+            rivals[algorithm] = f"was not considered: {op.algorithm} was asked for"
+        elif not isinstance(op, ops.ConvTranspose) and algorithm == "winograd":
+            reason = why_not_winograd(op, site, setting)
+            rivals[algorithm] = reason or "has no accurate tile that saves enough"
         else:
-            rivals[other] = NOT_CONSIDERED[other]
+            rivals[algorithm] = NOT_CONSIDERED[algorithm]
     return Choice(node.layer, _title(winner, weight), rivals)

@@ -1,13 +1,15 @@
-"""The passes in order."""
+"""Lists the passes in order, from the user's graph to loops that a code generator can spell.
+
+A pass is a pair: the name of the stage that it makes, and a pure function from IR to IR. Those up
+to `lower_to_loops` work on the graph, and those after it on loops. `running.py` runs them.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from tinyconv.ir import ops
-from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import STATIC, ShapeConstraints
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.tiling import Steps
@@ -15,23 +17,23 @@ from tinyconv.passes.algorithms.borders import trim_borders
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.transposed import lower_transposed
 from tinyconv.passes.choice import Setting, choose_algorithms
-from tinyconv.passes.cpu import rows as cpu_rows
 from tinyconv.passes.cpu.bands import fuse_bands
 from tinyconv.passes.cpu.dots import form_dots
 from tinyconv.passes.cpu.operands import align_channels, pack_weights, stage_inputs
 from tinyconv.passes.cpu.parallelize import parallelize
 from tinyconv.passes.cpu.peel import peel
 from tinyconv.passes.cpu.prefetch import prefetch
+from tinyconv.passes.cpu.row_fusion import fuse_cpu_rows
 from tinyconv.passes.cpu.schedule import tile
 from tinyconv.passes.cpu.tiles import plan_tiles
 from tinyconv.passes.cpu.unroll import unroll
-from tinyconv.passes.gpu import rows as gpu_rows
 from tinyconv.passes.gpu.barriers import insert_barriers
 from tinyconv.passes.gpu.depthwise import inline_depthwise
 from tinyconv.passes.gpu.narrowing import narrow_values
 from tinyconv.passes.gpu.plan import plan_gpu_tiles
 from tinyconv.passes.gpu.predicate import hoist_guards
 from tinyconv.passes.gpu.reductions import lower_reductions
+from tinyconv.passes.gpu.row_fusion import fuse_gpu_rows
 from tinyconv.passes.gpu.schedule import tile_for_gpu
 from tinyconv.passes.gpu.wide_accesses import vectorize_accesses
 from tinyconv.passes.graph.averages import average_early
@@ -44,21 +46,20 @@ from tinyconv.passes.graph.halves import widen_halves
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import drop_needless
-from tinyconv.passes.graph.rows import fuse_rows, join_nested
 from tinyconv.passes.graph.schedules import attach_schedules
 from tinyconv.passes.graph.subexpressions import eliminate_common_subexpressions
 from tinyconv.passes.loop.memory import plan_memory
-from tinyconv.passes.loop.rows import find_rows
 from tinyconv.passes.loop.vectorize import vectorize
-from tinyconv.passes.lowering import lower_kernel, lower_to_loops
+from tinyconv.passes.lowering import lower_to_loops
 from tinyconv.passes.quantization import fold_quantization
 from tinyconv.passes.running import EachKernel, Pass
 from tinyconv.passes.steering import Decision, decided
 
 
 def with_weights(target: Target | None = None, scheduled: Collection[str] = ()) -> list[Pass]:
-    """Only these may read the values of weights. What follows depends on structure alone.
+    """Returns the first passes, which alone may read the values of weights.
 
+    What follows them depends only on the graph's structure, and so is cached across weights.
     `scheduled` names the layers for which the user gave a schedule.
     """
     eliminate_repeats = partial(eliminate_common_subexpressions, scheduled=scheduled)
@@ -76,10 +77,9 @@ def with_weights(target: Target | None = None, scheduled: Collection[str] = ()) 
 
 
 def _to_contractions(setting: Setting, decisions: tuple[Decision, ...]) -> list[Pass]:
+    """Returns the passes that choose each convolution's algorithm, and lower it to plain sums."""
     choose = partial(choose_algorithms, setting=setting, wanted=decided(decisions, "algorithm"))
-    schedules = {layer: Steps(own) for layer, own in decided(decisions, "steps").items()}
-    attach = partial(attach_schedules, schedules=schedules, on_gpu=isinstance(setting.target, Gpu))
-    return [
+    passes: list[Pass] = [
         ("average_early", partial(average_early, may_reorder=setting.winograd)),
         ("trim_borders", trim_borders),
         ("plan_transposed", partial(choose, kind=ops.ConvTranspose)),
@@ -88,31 +88,21 @@ def _to_contractions(setting: Setting, decisions: tuple[Decision, ...]) -> list[
         ("lower_conv", lower_conv),
         ("form_dots", partial(form_dots, target=setting.target)),
         ("fold_weights", fold_weights),
-        *[("attach_schedules", attach)] * bool(schedules),
     ]
-
-
-def _fuse_rows(network: Network, target: Target, layout: str) -> Network:
-    def foresee(network: Network) -> Network:
-        return assign_layout(fuse_epilogues(network), target, layout)
-
-    def fits(network: Network, members: Sequence[Node]) -> bool:
-        return find_rows(lower_kernel(network, members, "trial")) is not None
-
-    if isinstance(target, Cpu):
-        tiling_of = partial(cpu_rows.row_tiling, cpu=target)
-        return cpu_rows.reduce_in_parts(
-            fuse_rows(network, foresee, tiling_of, fits, math.inf), foresee
-        )
-    tiling_of = partial(gpu_rows.row_tiling, gpu=target)
-    return fuse_rows(join_nested(network), foresee, tiling_of, fits, gpu_rows.SHORTEST_LONE_ROW)
+    schedules = {layer: Steps(steps) for layer, steps in decided(decisions, "steps").items()}
+    if schedules:
+        on_gpu = isinstance(setting.target, Gpu)
+        attach = partial(attach_schedules, schedules=schedules, on_gpu=on_gpu)
+        passes.append(("attach_schedules", attach))
+    return passes
 
 
 def _for_cpu(
     cpu: Cpu, layout: str, shape_constraints: ShapeConstraints, tilings: Mapping[str, str]
 ) -> list[Pass]:
+    """Returns the passes that form kernels, plan their tiles, and schedule their loops on a CPU."""
     return [
-        ("fuse_rows", partial(_fuse_rows, target=cpu, layout=layout)),
+        ("fuse_rows", partial(fuse_cpu_rows, cpu=cpu, layout=layout)),
         ("fuse_epilogues", fuse_epilogues),
         ("fuse_concats", fuse_concats),
         ("assign_layout", partial(assign_layout, target=cpu, option=layout)),
@@ -137,8 +127,9 @@ def _for_cpu(
 def _for_gpu(
     gpu: Gpu, layout: str, shape_constraints: ShapeConstraints, tilings: Mapping[str, str]
 ) -> list[Pass]:
+    """Returns the same for a GPU. There tiles come before fusion, since they can split a sum."""
     return [
-        ("fuse_rows", partial(_fuse_rows, target=gpu, layout=layout)),
+        ("fuse_rows", partial(fuse_gpu_rows, gpu=gpu, layout=layout)),
         ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
         ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu, wanted=tilings)),
         ("lower_reductions", partial(lower_reductions, gpu=gpu)),
@@ -160,7 +151,14 @@ def built_in_passes(
     shape_constraints: ShapeConstraints = STATIC,
     decisions: tuple[Decision, ...] = (),
 ) -> list[Pass]:
-    target, own = setting.target, (setting.layout, shape_constraints, decided(decisions, "tiling"))
-    rest = _for_cpu(target, *own) if isinstance(target, Cpu) else _for_gpu(target, *own)
-    early = with_weights(target, scheduled=decided(decisions, "steps"))
-    return early + _to_contractions(setting, decisions) + rest
+    """Returns every built-in pass for a target.
+
+    `decisions` are what a user or the tuner has decided in the planner's place.
+    """
+    target = setting.target
+    tilings = decided(decisions, "tiling")
+    passes = with_weights(target, scheduled=decided(decisions, "steps"))
+    passes += _to_contractions(setting, decisions)
+    if isinstance(target, Cpu):
+        return passes + _for_cpu(target, setting.layout, shape_constraints, tilings)
+    return passes + _for_gpu(target, setting.layout, shape_constraints, tilings)

@@ -43,8 +43,8 @@ def every_chain_fused(l2=250 << 10):
     """Layers cost so much apart that any legal chain wins."""
     with caches(l2, 2 * l2, l1=2 << 10) as patch:
         alone = bands._alone
-        patch.setattr(bands, "_alone", lambda *given: (1e12, alone(*given)[1]))
-        patch.setattr(bands, "_handover", lambda *_: 1e12)
+        patch.setattr(bands, "_alone", lambda *given: alone(*given)._replace(cycles=1e12))
+        patch.setattr(bands, "_most_saved", lambda *_: 1e12)
         yield
 
 

@@ -1,13 +1,14 @@
-"""Runs a chain of layers band by band, so that the values between them stay with one core.
+"""Fuses chains of layers depth first, so that the values between them stay in one core's cache.
 
-    %a = direct(%x, %v)    # task(h=4)          %a = direct(%x, %v)    # in %y, a band
+    %a = direct(%x, %v)    # task(h=4)          %a = direct(%x, %v)    # in %y, a fused tile
     %y = direct(%a, %w)    # task(h=7)    ->    %y = direct(%a, %w)    # task(h=8)
 
-Each task of the last layer first computes the box that it needs of every earlier one: some pixels
-or, before a depthwise layer, some channels. Boxes overlap where a kernel is wider than its stride,
-so the traffic saved has to pay for the work repeated. A value that later kernels need too is
-written whole, which takes boxes that lie edge to edge. A chain may end in rows that give labels,
-as an argmax does.
+This is the pass `fuse_bands`. Each task of a chain's last layer first computes the region that it
+needs of every earlier one, as with Halide's `compute_at`. That region is a *fused tile*: some
+pixels or, before a depthwise layer, some channels. Tiles overlap where a window is wider than its
+stride, so the traffic saved has to pay for the work repeated. A value that later kernels need too
+is written whole, so its tiles must partition it. A chain may hold one fused reduction, and may end
+in one that gives labels, as an argmax does.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import groupby, product
+from typing import NamedTuple
 
 from tinyconv.cache import remembered
 from tinyconv.ir.dtypes import FLOATS
@@ -25,222 +27,305 @@ from tinyconv.ir.index import ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import AnyTiling, RowTiling, Steps, Tiling
 from tinyconv.passes.cpu.cost import Microkernel, byte_cost, kernel_cycles
-from tinyconv.passes.cpu.links import Block, Layer, Link, Uses, find_runs, uses
-from tinyconv.passes.cpu.problem import Problem
-from tinyconv.passes.cpu.tiles import best_tiling, cuts, task_orders, tiling_of
+from tinyconv.passes.cpu.links import FusibleKernel, FusibleLayer, Uses, find_chains, uses_in_chain
+from tinyconv.passes.cpu.problem import Block, CpuProblem
+from tinyconv.passes.cpu.tiles import best_tiling, split_sizes, task_orders, tiling_of
 from tinyconv.passes.graph.fusion import is_reduction, merge_kernels
 from tinyconv.passes.loop.tree import axis_of
 
-LONGEST_CHAIN = 4
+LONGEST_CHAIN = 4  # layers in one kernel
 MOST_TASKS = 8  # for each thread, unless fewer would overflow the cache
-LEAST_GAIN = 1.03  # a chain takes longer to compile, and its price is less certain
+LEAST_GAIN = 1.03  # A fused chain takes longer to compile, and its price is less certain.
 
-Chain = tuple[tuple[Layer, Uses], ...]
-Priced = tuple[float, list[AnyTiling | None]]  # cycles, and a tiling for each layer but one of rows
-
-
-def _bytes(layer: Layer, box: Sequence[int]) -> int:
-    return math.prod(box) * layer.problem.result_size
+Chain = tuple[tuple[FusibleLayer, Uses], ...]
+"""The layers of one kernel, first to last, each with who else reads its result."""
 
 
-def _writing(layer: Layer, cpu: Cpu) -> float:
-    """Cycles for a whole result to leave the cache. Its reader pays for one reading."""
-    size = _bytes(layer, layer.shape)
+class _PricedChain(NamedTuple):
+    cycles: float
+    tilings: list[AnyTiling | None]  # one for each layer; None keeps the one that it has
+
+
+class _FusedTiles(NamedTuple):
+    """What one task of a fused chain computes."""
+
+    blocks: list[Block]  # of each layer
+    bytes: int  # of the tiles that pass between the layers
+
+
+def _result_bytes(layer: FusibleLayer, extents: Sequence[int]) -> int:
+    return math.prod(extents) * layer.problem.result_size
+
+
+def _writing_cycles(layer: FusibleLayer, cpu: Cpu) -> float:
+    """Returns the cycles for a whole result to leave the cache. Its reader pays for one reading."""
+    size = _result_bytes(layer, layer.shape)
     far = max(2 * byte_cost(size, cpu) - cpu.prices.l3_byte, 0)
     return size * (far + cpu.prices.written_byte) / cpu.threads
 
 
-def _handover(layer: Layer, cpu: Cpu) -> float:
-    """The most that a chain can save by keeping a result to itself."""
-    reading = _bytes(layer, layer.shape) * (cpu.prices.l3_byte + cpu.prices.foreign_byte)
-    return cpu.prices.fork + _writing(layer, cpu) + reading / cpu.threads
+def _most_saved(layer: FusibleLayer, cpu: Cpu) -> float:
+    """Returns the most cycles that fusion can save by keeping a layer's result in the cache."""
+    reading = _result_bytes(layer, layer.shape) * (cpu.prices.l3_byte + cpu.prices.foreign_byte)
+    return cpu.prices.fork + _writing_cycles(layer, cpu) + reading / cpu.threads
 
 
-def _bands(kernels: Sequence[Microkernel], evenly: bool) -> Iterator[Block]:
-    """What a task of the last layer may compute, the largest first."""
-    p, tile, threads = kernels[-1].problem, kernels[-1].tile, kernels[-1].cpu.threads
-    units = {axis: tile.pixels if axis is p.pixels[-1] else 1 for axis in p.pixels}
-    if evenly:  # as a kernel of rows needs, even if that leaves each band a short tile
-        units = {axis: 1 if axis.extent % unit else unit for axis, unit in units.items()}
-    for axis in set(p.parts.groups) & set(p.divisible):
-        packed = (k.tile.channels for k in kernels if k.problem.weight and k.tile.across_channels)
+def _blocks_of_sum(kernels: Sequence[Microkernel], evenly: bool) -> Iterator[Block]:
+    """Yields what a task may compute of a last layer that is a tiled sum, the largest first.
+
+    `evenly` asks for blocks of equal size, even if that leaves each a short register tile. A fused
+    reduction earlier in the chain needs those.
+    """
+    problem, tile, threads = kernels[-1].problem, kernels[-1].tile, kernels[-1].cpu.threads
+    # Only pixels and groups are cut: tasks that cut other channels would all need the same input.
+    units = dict.fromkeys(problem.pixels, 1)
+    # A layer with no weights is too quick for the size of its register tile to matter.
+    if problem.pixels and problem.weight:
+        last = problem.pixels[-1]
+        if not evenly or last.extent % tile.pixels == 0:
+            units[last] = tile.pixels
+    packed = [k.tile.channels for k in kernels if k.problem.weight and k.tile.across_channels]
+    for axis in problem.contraction.groups:
         units[axis] = math.lcm(tile.lanes, *packed) if axis.name == tile.channel_axis else 1
-    axes = [axis for axis in p.divisible if axis in units]
-    # A layer with no weights is too quick for the size of its tile to matter.
-    sizes = (cuts(a.extent, units[a] if p.weight or a in p.channels else 1, threads) for a in axes)
-    for band in product(*sizes):
-        yield p.sizes | {axis.name: size for axis, size in zip(axes, band, strict=True)}
+
+    axes = [axis for axis in problem.divisible if axis in units]
+    for sizes in product(*(split_sizes(axis.extent, units[axis], threads) for axis in axes)):
+        yield problem.sizes | {axis.name: size for axis, size in zip(axes, sizes, strict=True)}
 
 
-def _even_bands(p: Problem, threads: int) -> Iterator[Block]:
-    """For a last layer of rows."""
-    sizes = ([n for n in cuts(a.extent, 1, threads) if a.extent % n == 0] for a in p.divisible)
-    for band in product(*sizes):
-        yield p.sizes | {axis.name: size for axis, size in zip(p.divisible, band, strict=True)}
+def _blocks_of_rows(problem: CpuProblem, threads: int) -> Iterator[Block]:
+    """Yields the blocks that evenly divide the rows of a last layer that is a fused reduction."""
+    axes = problem.divisible
+    divisors = [
+        [size for size in split_sizes(axis.extent, 1, threads) if axis.extent % size == 0]
+        for axis in axes
+    ]
+    for sizes in product(*divisors):
+        yield problem.sizes | {axis.name: size for axis, size in zip(axes, sizes, strict=True)}
 
 
 def _suits(kernel: Microkernel, block: Block) -> bool:
-    """Whether the block keeps whole the rows that vectors run through, and the packed weights."""
-    tile, p = kernel.tile, kernel.problem
-    cut = {axis for axis, size in p.sizes.items() if block[axis] < size}
+    """Whether a block keeps whole the rows that vectors run through, and the packed weights."""
+    tile, problem = kernel.tile, kernel.problem
+    cut = {axis for axis, size in problem.sizes.items() if block[axis] < size}
     if not tile.across_channels and cut.intersection(tile.pixel_axes[1:]):
         return False
-    is_blocked = tile.channel_axis in cut and bool(p.weight or kernel.depth)
-    return not (is_blocked and block[tile.channel_axis or ""] % tile.channels)
+    if tile.channel_axis in cut and (problem.weight or kernel.depth):
+        return block[tile.channel_axis] % tile.channels == 0
+    return True
 
 
-def _blocks(chain: Chain, band: Block) -> tuple[list[Block], int] | None:
-    """What each layer computes for a band of the last, and the bytes of the boxes between."""
-    last = chain[-1][0]
-    tasks = last.problem.tasks(band)
-    boxes = {len(chain) - 1: last.result_box(band)}
-    blocks, held, abut = [band], 0, True
+def _infer_tiles(chain: Chain, last_block: Block) -> _FusedTiles | None:
+    """Works back from a block of the last layer to what a task computes of each earlier one.
+
+    Returns None if some layer cannot be computed in such tiles.
+    """
+    last, _ = chain[-1]
+    tasks = last.problem.tasks(last_block)
+    tiles = {len(chain) - 1: last.result_extents(last_block)}
+    blocks = [last_block]
+    tile_bytes = 0
+    is_disjoint = True  # whether the tiles of every layer so far lie edge to edge
     for place in reversed(range(len(chain) - 1)):
-        (layer, used), reader = chain[place], chain[place + 1][0]
-        wanted = [reader.input_box(blocks[0]), *(boxes[later] for later in used.epilogues)]
-        box = boxes[place] = [max(sizes) for sizes in zip(*wanted, strict=True)]
-        if not (found := layer.block_for(box)):
+        layer, uses = chain[place]
+        reader, _ = chain[place + 1]
+        read = reader.input_extents(blocks[0])
+        needed = [read, *(tiles[later] for later in uses.epilogues)]
+        tile = tiles[place] = [max(sizes) for sizes in zip(*needed, strict=True)]
+        covering = layer.block_for(tile)
+        if covering is None:
             return None
-        abut &= reader.partitions_input and layer.aligns and found[1] and box == wanted[0]
-        count = math.prod(map(ceil_div, layer.shape, box))
-        is_even = count * math.prod(box) == math.prod(layer.shape)
-        if (used.outside or layer.is_rows) and not (abut and count == tasks):
+        block, is_exact = covering
+        is_disjoint &= reader.partitions_input and layer.aligns and is_exact and tile == read
+        count = math.prod(map(ceil_div, layer.shape, tile))
+        is_partition = is_disjoint and count == tasks
+        if (uses.outside or layer.is_rows) and not is_partition:
             return None
-        if layer.is_rows and not is_even:
-            return None
-        blocks.insert(0, found[0])
-        held += _bytes(layer, box)
-    return blocks, held
+        if layer.is_rows and count * math.prod(tile) != math.prod(layer.shape):
+            return None  # A fused reduction cannot have a smaller last tile.
+        blocks.insert(0, block)
+        tile_bytes += _result_bytes(layer, tile)
+    return _FusedTiles(blocks, tile_bytes)
 
 
-def _microkernel(layers: Sequence[Layer], cpu: Cpu) -> Microkernel:
-    """A box with a halo has borders of its own, and peeling those and padding too is too much."""
-    p = layers[0].problem
-    tiling = best_tiling(p, cpu)[1]
-    padded = any(axis.name in tiling.tile.pixel_axes for axis in p.guarded(False))
-    haloed = not all(layer.partitions_input for layer in layers[1:])
-    return Microkernel(p, cpu, tiling.tile, tiling.staged or (padded and haloed), tiling.depth)
+def _microkernel(layer: FusibleLayer, later: Sequence[FusibleLayer], cpu: Cpu) -> Microkernel:
+    """Returns the register tile of a layer that is fused with `later` ones: its best when alone."""
+    problem = layer.problem
+    tiling = best_tiling(problem, cpu).tiling
+    # A tile with a halo has borders of its own. Peeling both those and the layer's padding would
+    # make too much code, so the input is then staged.
+    is_padded = any(axis.name in tiling.tile.pixel_axes for axis in problem.guarded(False))
+    has_halo = not all(reader.partitions_input for reader in later)
+    staged = tiling.staged or (is_padded and has_halo)
+    return Microkernel(problem, cpu, tiling.tile, staged, tiling.depth)
 
 
-def price(
+def _chain_cycles(
     chain: Chain, blocks: Sequence[Block], task: float, cpu: Cpu, weights_outer: bool
 ) -> float:
-    """Cycles for a kernel whose sums take `task` cycles for a block of each."""
-    work = [(layer.problem, block) for (layer, _), block in zip(chain, blocks, strict=True)]
+    """Returns the cycles of a whole kernel whose sums take `task` cycles for one block of each."""
+    last, _ = chain[-1]
+    work = []
     for (layer, _), block in zip(chain, blocks, strict=True):
-        cells = math.prod(layer.result_box(block)) / cpu.lanes(layer.problem.x.dtype)
-        task += cells * layer.finishing * cpu.prices.epilogue
+        work.append((layer.problem, block))
+        vectors = math.prod(layer.result_extents(block)) / cpu.lanes(layer.problem.x.dtype)
+        task += vectors * layer.epilogue_instructions * cpu.prices.epilogue
     if len(chain) > 1:
-        task += cpu.prices.new_row * math.prod(blocks[-1][a.name] for a in work[-1][0].pixels[:-1])
-    written = [layer for layer, used in chain[:-1] if used.outside] + [chain[-1][0]]
-    largest = max((layer.problem for layer in written), key=lambda p: p.result_bytes)
+        rows = math.prod(blocks[-1][axis.name] for axis in last.problem.pixels[:-1])
+        task += cpu.prices.new_row * rows
+    written = [layer for layer, uses in chain[:-1] if uses.outside] + [last]
+    largest = max((layer.problem for layer in written), key=lambda problem: problem.result_bytes)
     cycles = kernel_cycles(work, task, cpu, weights_outer, largest)
-    return cycles + sum(_writing(layer, cpu) for layer in written)
+    return cycles + sum(_writing_cycles(layer, cpu) for layer in written)
 
 
-def given_price(chain: Chain, tilings: Sequence[Tiling], cpu: Cpu) -> float:
-    """For a kernel of sums that has been planned."""
-    blocks, task = [], 0.0
-    for (layer, _), t in zip(chain, tilings, strict=True):
-        blocks.append((p := layer.problem).sizes | dict(t.task))
-        task += Microkernel(p, cpu, t.tile, t.staged, t.depth).task(blocks[-1], t.channel_outer)[0]
-    cut = next((axis for axis, size in t.task if size < p.sizes[axis]), None)
-    return price(chain, blocks, task, cpu, any(axis.name == cut for axis in p.channels))
+def planned_cycles(chain: Chain, tilings: Sequence[Tiling], cpu: Cpu) -> float:
+    """Returns the cycles of a kernel of tiled sums, given the tiling of each."""
+    blocks = []
+    task = 0.0
+    for (layer, _), tiling in zip(chain, tilings, strict=True):
+        block = layer.problem.sizes | dict(tiling.task)
+        kernel = Microkernel(layer.problem, cpu, tiling.tile, tiling.staged, tiling.depth)
+        task += kernel.task_cycles(block, tiling.channel_outer)[0]
+        blocks.append(block)
+    last = chain[-1][0].problem
+    outermost_cut = next((axis for axis, size in tilings[-1].task if size < last.sizes[axis]), None)
+    weights_outer = any(axis.name == outermost_cut for axis in last.channels)
+    return _chain_cycles(chain, blocks, task, cpu, weights_outer)
+
+
+given_price = planned_cycles  # TEMPORARY
 
 
 @lru_cache
-def _alone(layer: Layer, cpu: Cpu) -> Priced:
-    if layer.is_rows:  # its arithmetic costs the same in a chain
+def _alone(layer: FusibleLayer, cpu: Cpu) -> _PricedChain:
+    """Prices a layer as a kernel of its own."""
+    if layer.is_rows:
+        # A fused reduction's arithmetic costs the same in a chain, so it is left out of both.
         reading = layer.problem.x.buffer.bytes * cpu.prices.l3_byte / cpu.threads
-        return cpu.prices.fork + reading + _writing(layer, cpu), [None]
-    tiling = best_tiling(layer.problem, cpu)[1]
-    return given_price(((layer, Uses()),), [tiling], cpu), [tiling]
+        return _PricedChain(cpu.prices.fork + reading + _writing_cycles(layer, cpu), [None])
+    tiling = best_tiling(layer.problem, cpu).tiling
+    return _PricedChain(planned_cycles(((layer, Uses()),), [tiling], cpu), [tiling])
+
+
+def _row_tiling(problem: CpuProblem, block: Block) -> RowTiling:
+    """Returns the tiling of a fused reduction that ends a chain, with `block` in each task."""
+    task = tuple((axis_of(axis.name), block[axis.name]) for axis in problem.divisible)
+    return RowTiling(math.prod(problem.sizes.values()), problem.terms, task)
 
 
 @remembered
-def _together(chain: Chain, cpu: Cpu) -> Priced:
-    layers, best = [layer for layer, _ in chain], (math.inf, list[AnyTiling | None]())
-    p, last = layers[-1].problem, layers[-1]
-    if (last.is_rows and p.result in FLOATS) or sum(layer.is_rows for layer in layers) > 1:
-        return best
+def _together(chain: Chain, cpu: Cpu) -> _PricedChain:
+    """Prices a chain as one kernel, with its best fused tiles. It costs infinity if none fit."""
+    best = _PricedChain(math.inf, [])
+    layers = [layer for layer, _ in chain]
+    last = layers[-1]
     sums = [place for place, layer in enumerate(layers) if not layer.is_rows]
-    kernels = [_microkernel(layers[place:], cpu) for place in sums]
-    bands = (
-        _even_bands(p, cpu.threads) if last.is_rows else _bands(kernels, len(sums) < len(layers))
-    )
+    fused_reductions = len(layers) - len(sums)
+    ends_in_float_rows = last.is_rows and last.problem.result in FLOATS
+    if fused_reductions > 1 or ends_in_float_rows or not last.problem.divisible:
+        return best
+    kernels = [_microkernel(layers[place], layers[place + 1 :], cpu) for place in sums]
+    if last.is_rows:
+        last_blocks = _blocks_of_rows(last.problem, cpu.threads)
+    else:
+        last_blocks = _blocks_of_sum(kernels, evenly=fused_reductions > 0)
 
     @cache
-    def task_of(kernel: Microkernel, sizes: tuple[int, ...]) -> tuple[float, bool]:
-        return kernel.task(dict(zip(kernel.problem.sizes, sizes, strict=True)))
+    def task_cycles(kernel: Microkernel, sizes: tuple[int, ...]) -> tuple[float, bool]:
+        return kernel.task_cycles(dict(zip(kernel.problem.sizes, sizes, strict=True)))
 
-    most = math.inf
-    counted = ((p.tasks(band), band) for band in bands)
-    for tasks, band in sorted(counted, key=lambda option: option[0]):
-        if tasks > most:
+    most_tasks = math.inf
+    for last_block in sorted(last_blocks, key=last.problem.tasks):
+        tasks = last.problem.tasks(last_block)
+        if tasks > most_tasks:
             break
-        if not (p.divisible and (found := _blocks(chain, band))):
+        tiles = _infer_tiles(chain, last_block)
+        if tiles is None:
             continue
-        blocks, held = [found[0][place] for place in sums], found[1]
-        held += sum(map(Microkernel.scratch_bytes, kernels, blocks))
-        if 2 * held > cpu.l2 or not all(map(_suits, kernels, blocks)):
+        blocks = [tiles.blocks[place] for place in sums]
+        working_set = tiles.bytes + sum(map(Microkernel.scratch_bytes, kernels, blocks))
+        if 2 * working_set > cpu.l2 or not all(map(_suits, kernels, blocks)):
             continue
-        most = min(most, max(4 * tasks, MOST_TASKS * cpu.threads))
-        own = map(task_of, kernels, (tuple(block.values()) for block in blocks))
-        cycles, orders = zip(*own, strict=True)
-        for weights_outer in task_orders(p, band):
-            if (total := price(chain, found[0], sum(cycles), cpu, weights_outer)) < best[0]:
-                tilings = map(tiling_of, kernels, blocks, orders, [weights_outer] * len(kernels))
-                best = total, [None if layer.is_rows else next(tilings) for layer in layers]
-                if last.is_rows:
-                    task = tuple((axis_of(a.name), band[a.name]) for a in p.divisible)
-                    best[1][-1] = RowTiling(p.tasks(dict.fromkeys(band, 1)), p.terms, task)
+        # Once a tile fits the cache, much smaller ones only repeat more work.
+        most_tasks = min(most_tasks, max(4 * tasks, MOST_TASKS * cpu.threads))
+
+        priced = map(task_cycles, kernels, (tuple(block.values()) for block in blocks))
+        cycles, channel_outers = zip(*priced, strict=True)
+        for weights_outer in task_orders(last.problem, last_block):
+            total = _chain_cycles(chain, tiles.blocks, sum(cycles), cpu, weights_outer)
+            if total >= best.cycles:
+                continue
+            best = _PricedChain(total, [None] * len(layers))
+            for n, place in enumerate(sums):
+                tiling = tiling_of(kernels[n], blocks[n], channel_outers[n], weights_outer)
+                best.tilings[place] = tiling
+            if last.is_rows:
+                best.tilings[-1] = _row_tiling(last.problem, last_block)
     return best
 
 
-def _divide(
-    network: Network, run: Sequence[Link], order: dict[str, int], cpu: Cpu
-) -> list[list[AnyTiling | None]]:
-    """The cheapest way to cut a run into kernels."""
-    best: list[tuple[float, list[list[AnyTiling | None]]]] = [(0.0, [])]
-    for end, link in enumerate(run, 1):
-        cycles, tilings = _alone(link.layer, cpu)
-        best.append((best[-1][0] + cycles, [*best[-1][1], tilings]))
+def _cheapest_division(
+    network: Network, chain: Sequence[FusibleKernel], order: dict[str, int], cpu: Cpu
+) -> list[_PricedChain]:
+    """Cuts a long chain into the kernels that cost the least, by dynamic programming."""
+    # The best cycles and kernels for the first n layers are at place n.
+    cycles = [0.0]
+    divisions: list[list[_PricedChain]] = [[]]
+    for end in range(1, len(chain) + 1):
+        alone = _alone(chain[end - 1].layer, cpu)
+        cycles.append(cycles[-1] + alone.cycles)
+        divisions.append([*divisions[-1], alone])
         for start in reversed(range(max(end - LONGEST_CHAIN, 0), end - 1)):
-            if (used := uses(network, links := run[start:end], order)) is None:
+            uses = uses_in_chain(network, chain[start:end], order)
+            if uses is None:
                 continue
-            apart = sum(_alone(x.layer, cpu)[0] for x in links)
-            if apart < LEAST_GAIN * (apart - sum(_handover(x.layer, cpu) for x in links[:-1])):
+            layers = [member.layer for member in chain[start:end]]
+            apart = sum(_alone(layer, cpu).cycles for layer in layers)
+            at_best = apart - sum(_most_saved(layer, cpu) for layer in layers[:-1])
+            if apart < LEAST_GAIN * at_best:
                 break
-            cycles, tilings = _together(
-                tuple(zip((x.layer for x in links), used, strict=True)), cpu
-            )
-            if cycles > apart:
-                break  # a longer chain would only be held back by this part
-            if (total := best[start][0] + cycles * LEAST_GAIN) < best[end][0]:
-                best[end] = total, [*best[start][1], tilings]
-    return best[-1][1]
+            fused = _together(tuple(zip(layers, uses, strict=True)), cpu)
+            if fused.cycles > apart:
+                break  # A longer chain would only be held back by this part.
+            total = cycles[start] + fused.cycles * LEAST_GAIN
+            if total < cycles[end]:
+                cycles[end] = total
+                divisions[end] = [*divisions[start], fused]
+    return divisions[-1]
 
 
-def _free_runs(network: Network, cpu: Cpu, decided: Container[str]) -> Iterator[list[Link]]:
-    def is_free(link: Link) -> bool:
-        members = network.kernels[link.kernel]
-        return not any(n.name in decided or isinstance(n.tiling, Steps) for n in members)
+def _free_chains(
+    network: Network, cpu: Cpu, decided: Container[str]
+) -> Iterator[list[FusibleKernel]]:
+    """Yields the network's chains, cut wherever a user or the tuner has scheduled a kernel."""
 
-    for run in find_runs(network, cpu.l1):
-        yield from (list(links) for free, links in groupby(run, is_free) if free)
+    def is_free(member: FusibleKernel) -> bool:
+        nodes = network.kernels[member.kernel]
+        return not any(n.name in decided or isinstance(n.tiling, Steps) for n in nodes)
+
+    for chain in find_chains(network, cpu.l1):
+        for free, members in groupby(chain, is_free):
+            if free:
+                yield list(members)
 
 
 def fuse_bands(network: Network, cpu: Cpu, decided: Container[str] = ()) -> Network:
-    """The `decided` sums keep their tilings, and so their own kernels."""
-    nodes, merged = dict(network.by_name), {}
+    """Merges chains of kernels wherever that is predicted to be faster, and tiles them anew.
+
+    The sums named in `decided` keep their tilings, and so their own kernels.
+    """
+    nodes = dict(network.by_name)
+    merged_into = {}
     order = {name: place for place, name in enumerate(network.kernels)}
-    for run in _free_runs(network, cpu, decided):
-        links = iter(run)
-        for tilings in _divide(network, run, order, cpu):
-            *earlier, last = names = [next(links).kernel for _ in tilings]
+    for chain in _free_chains(network, cpu, decided):
+        members = iter(chain)
+        for _, tilings in _cheapest_division(network, chain, order, cpu):
+            names = [next(members).kernel for _ in tilings]
             for name, tiling in zip(names, tilings, strict=True):
-                total = next(filter(is_reduction, network.kernels[name]))
-                nodes[total.name] = replace(total, tiling=tiling or total.tiling)
-            for name in earlier:
-                nodes[name], merged[name] = replace(nodes[name], banded=True), last
-    return merge_kernels(replace(network, nodes=tuple(nodes.values())), merged)
+                reduction = next(filter(is_reduction, network.kernels[name]))
+                nodes[reduction.name] = replace(reduction, tiling=tiling or reduction.tiling)
+            for name in names[:-1]:
+                nodes[name] = replace(nodes[name], banded=True)
+                merged_into[name] = names[-1]
+    return merge_kernels(replace(network, nodes=tuple(nodes.values())), merged_into)

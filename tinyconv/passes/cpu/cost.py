@@ -1,216 +1,336 @@
-"""The cost model: cycles from counts of instructions and bytes. It times nothing.
+"""The CPU's cost model: predicts cycles from counts of instructions and bytes. It times nothing.
 
 A core is taken to issue multiply-adds and loads at the target's rates while data is in its first
 cache. Each byte from further away adds the part of its transfer that prefetching does not hide.
+A `Microkernel` prices one task on one core, and `kernel_cycles` prices all the tasks on all cores.
+The constants in `cpu.prices` are fitted to timings by `benchmarks/refit.py`.
+
+In this file `p` is the problem, and a *step* adds one term to every accumulator of a register tile.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from operator import itemgetter
 
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.index import Condition, Var, ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile
-from tinyconv.passes.cpu.problem import Problem, staged_layout
+from tinyconv.passes.cpu.problem import Block, CpuProblem, staged_layout
 from tinyconv.passes.cpu.unroll import MOST_STEPS
 
-WAYS, WAY_BYTES = 8, 4096  # of the first cache; addresses a way apart share a set
-CROWDED = 1.3  # how many times slower a tile is that needs more ways than that
+# The first cache is set associative: addresses that are WAY_BYTES apart share a set of WAYS lines.
+WAYS = 8
+WAY_BYTES = 4096
+CONFLICT_SLOWDOWN = 1.3  # for a tile that needs more lines of one set than that
 
-SHORT_SUM = 32  # the core overlaps consecutive tiles when their sums are no longer than this
+SHORT_SUM = 32  # The core overlaps consecutive tiles when their sums are no longer than this.
+WIDEST_SHUFFLE = 4  # A vector with a longer stride is gathered element by element.
+FIXED_SHARE = 0.25  # of a task's cycles, which a smaller task at the far edge takes all the same
+MOST_COUNTED_POINTS = 1024  # at which a guard is tried, to see how often it holds
 
 
 def byte_cost(working_set: float, cpu: Cpu) -> float:
-    """For each byte of data that is read again and again. Other data takes half of each cache."""
-    prices, cost = cpu.prices, 0.0
-    for size, far in (
+    """Returns the cycles for each byte of a working set that is read again and again.
+
+    The price rises to that of the next level as the set outgrows half of a cache, since other data
+    takes the other half.
+    """
+    prices = cpu.prices
+    cost = 0.0
+    for size, next_level in (
         (cpu.l1, prices.l2_byte),
         (cpu.l2, prices.l3_byte),
         (cpu.l3, prices.memory_byte),
     ):
         if 2 * working_set <= size:
             break
-        cost += (far - cost) * min((working_set / size - 0.5) / prices.cache_edge, 1)
+        cost += (next_level - cost) * min((working_set / size - 0.5) / prices.cache_edge, 1)
     return cost
 
 
-def _parts(total: int, size: int) -> Iterator[tuple[int, int]]:
-    """The sizes that cutting `total` gives, each with its count."""
+def _pieces(total: int, size: int) -> list[tuple[int, float]]:
+    """Cuts `total` into pieces of `size` and a remainder. Returns each size with its count."""
     whole, rest = divmod(total, size)
-    return ((part, count) for part, count in ((size, whole), (rest, 1)) if part and count)
+    pieces: list[tuple[int, float]] = [(size, whole)] if whole else []
+    if rest:
+        pieces.append((rest, 1))
+    return pieces
+
+
+def _share_true(condition: Condition) -> float:
+    """Returns how often a condition holds if its terms are evenly spread, or 1 if it has many."""
+    slacks = [condition.slack.constant]
+    for atom, factor in condition.slack.terms:
+        low, high = atom.bounds
+        if len(slacks) * (high - low) > MOST_COUNTED_POINTS:
+            return 1.0
+        slacks = [slack + factor * value for slack in slacks for value in range(low, high + 1)]
+    return sum(slack >= 0 for slack in slacks) / len(slacks)
 
 
 @dataclass(frozen=True, eq=False)
 class Microkernel:
-    """A register tile applied to a problem, with its input staged or not."""
+    """A register tile applied to a problem. It prices any block of results that a task computes."""
 
-    problem: Problem
+    problem: CpuProblem
     cpu: Cpu
     tile: Tile
-    staged: bool
-    depth: int | None
+    staged: bool  # whether each task first copies the input that it reads
+    depth: int | None  # terms between visits to a total in scratch; None finishes in registers
+
+    # How the tile reads its input.
 
     @cached_property
     def strides(self) -> dict[str, int | None]:
+        """How many elements each axis steps through x, or through its copy if it is staged."""
         p = self.problem
-        is_free = self.staged and p.gathers < 2  # linear maps keep their channels last
-        return p.x_strides(staged_layout(p.formula, self.tile, p.source) if is_free else p.source)
+        # A second gather is a linear map, and those keep their channels last.
+        if self.staged and p.gathers < 2:
+            return p.x_strides(staged_layout(p.formula, self.tile, p.source))
+        return p.x_strides(p.source)
 
     @cached_property
     def shares_x(self) -> bool:
-        """Whether all channels of the tile read the same input."""
+        """Whether all channels of the tile read the same input. A depthwise tile's do not."""
         return self.strides.get(self.tile.channel_axis or "", 0) == 0
 
     @cached_property
-    def x_load(self) -> float:
+    def _x_load_slots(self) -> float:
         """The load slots that one vector of x, or one broadcast element, takes."""
         tile = self.tile
         stride = self.strides.get(tile.vector_axis or "", 0)
-        if stride is None or abs(stride) > 4:
-            return 2.0 * tile.lanes
+        if stride is None or abs(stride) > WIDEST_SHUFFLE:
+            return 2.0 * tile.lanes  # a load and an insert for each lane
         if abs(stride) > 1:
-            return 3.0 * abs(stride)
+            return 3.0 * abs(stride)  # a load and shuffles for each vector that it spans
         if not tile.across_channels:
             return self.cpu.prices.sliding_load
         return 1.0 if stride else self.cpu.broadcast
 
-    def most_rows(self, vectors: int) -> int:
-        """How many rows of `vectors` accumulators fit in the registers, beside their operands."""
-        dot = self.tile.dot
-
-        def registers(rows: int) -> int:
-            if self.shares_x:
-                spare = 1 + (not dot.accumulates) if dot else 1 if self.cpu.fused else 3
-                return rows * vectors + min(rows, vectors) + spare
-            # Under unrolled taps, neighbouring pixels keep their inputs in registers too.
-            return vectors * (2 * rows + 2) if self.tile.across_channels else rows * vectors + 2
-
-        return sum(registers(rows) <= self.cpu.registers for rows in range(1, self.cpu.registers))
-
     @cached_property
-    def _tile_cycles(self) -> Callable[[int, int], float]:
-        return cache(self._count_tile_cycles)
+    def _reads_new_lines(self) -> bool:
+        """Whether each step reads its input from another cache line than the step before."""
+        if self.staged or not self.tile.across_channels:
+            return False
+        over, guarded = self.problem.over, self.problem.guarded(self.staged)
+        inner = tuple(axis for axis in over if axis not in guarded)  # Guarded loops go outside.
+        if math.prod(axis.extent for axis in inner) > WAYS:
+            over = inner
+        strides = (abs(self.strides[axis.name] or 0) for axis in over)
+        nearest = min(filter(None, strides), default=0)
+        group = self.tile.dot.group if self.tile.dot else 1
+        return nearest / group > self.tile.lanes
 
-    def _count_tile_cycles(self, pixels: int, channels: int) -> float:
-        p, cpu, tile = self.problem, self.cpu, self.tile
-        if tile.across_channels:
-            channels = ceil_div(channels, tile.lanes)
-        else:
-            pixels = ceil_div(pixels, tile.lanes)
-        sums = pixels * channels
-        inputs = (pixels if self.shares_x else sums) * self.x_load * self._fresh_share(pixels)
-        loads = inputs + (channels if p.weight else 0)
-        step = max(
-            sums * (tile.dot.slots if tile.dot else 1) / cpu.multiply_adds, loads / cpu.loads
-        )
-        step += (sums + loads) * cpu.prices.instruction
-        # AVX-512 broadcasts within a multiply-add, if no other needs the same element.
-        is_folded = tile.across_channels and self.shares_x and channels == 1 and cpu.registers > 16
-        is_folded &= not tile.dot
-        delaying = loads - inputs * is_folded * (1 - cpu.prices.folded_load)
-        step += delaying * cpu.prices.load_delay * (2 if self._sums_across_lines else 1)
-        step = max(step, cpu.latency if p.terms > SHORT_SUM else 0)
-        step *= CROWDED if self._crowds_a_set(pixels) else 1
-        visits = ceil_div(p.terms, self.depth) if self.depth else 1
-        addressing = 2 * tile.shape[0] * (len(tile.pixel_axes) > 1)
-        addressing *= 1 if set(p.open.axes).isdisjoint(tile.pixel_axes[1:]) else 2
-        return p.terms * self.present * step + visits * (cpu.prices.tile + addressing + sums)
+    def _loaded_share(self, pixels: int) -> float:
+        """Returns the share of a tile's inputs that no earlier tap has left in registers.
 
-    def _fresh_share(self, pixels: int) -> float:
-        """Of a depthwise tile's inputs, those that the tap before did not leave in registers."""
+        It is below 1 only for a depthwise tile whose last axis of taps is unrolled.
+        """
         tile, over = self.tile, self.problem.formula.over
         if self.shares_x or not (tile.across_channels and len(tile.pixel_axes) == 1 and over):
             return 1.0
-        tap, pixel = self.strides[over[-1].name], self.strides[tile.pixel_axes[0]]
-        if not (tap and pixel) or over[-1].extent > MOST_STEPS:
+        taps = over[-1].extent
+        tap_stride, pixel_stride = self.strides[over[-1].name], self.strides[tile.pixel_axes[0]]
+        if not (tap_stride and pixel_stride) or taps > MOST_STEPS:
             return 1.0
-        cells = {tap * k + pixel * row for k in range(over[-1].extent) for row in range(pixels)}
-        return len(cells) / (over[-1].extent * pixels)
+        offsets = {tap_stride * k + pixel_stride * i for k in range(taps) for i in range(pixels)}
+        return len(offsets) / (taps * pixels)
 
-    def _crowds_a_set(self, rows: int) -> bool:
-        """Whether the rows of a tile evict each other's input from the first cache."""
+    def _has_set_conflicts(self, pixels: int) -> bool:
+        """Whether the rows of x that a tile reads evict each other from the first cache."""
         p, tile = self.problem, self.tile
-        if not tile.across_channels and p.formula.over and not self.staged:  # its terms are rows
-            axis = max(p.formula.over, key=lambda axis: axis.extent)
-            rows, apart = axis.extent, (self.strides[axis.name] or 1) * p.item_size
-            return rows * math.gcd(apart, WAY_BYTES) > 4 * WAYS * WAY_BYTES
-        if not (tile.across_channels and tile.pixel_axes):
+        if tile.across_channels and tile.pixel_axes:
+            rows, axis, ways = pixels, tile.pixel_axes[-1], WAYS
+        elif not tile.across_channels and p.formula.over and not self.staged:
+            # Each term reads a row. They are read in turn, so it takes more of them to hurt.
+            longest = max(p.formula.over, key=lambda axis: axis.extent)
+            rows, axis, ways = longest.extent, longest.name, 4 * WAYS
+        else:
             return False
-        apart = (self.strides[tile.pixel_axes[-1]] or 1) * p.item_size
-        return rows * math.gcd(apart, WAY_BYTES) > WAYS * WAY_BYTES
+        bytes_apart = (self.strides[axis] or 1) * p.item_size
+        return rows * math.gcd(bytes_apart, WAY_BYTES) > ways * WAY_BYTES
+
+    # Registers and scratch.
+
+    def _registers(self, rows: int, vectors: int) -> int:
+        """Returns the registers for a tile's accumulators and the operands of one step."""
+        if not self.shares_x:
+            # Under unrolled taps, neighbouring pixels keep their inputs in registers too.
+            return vectors * (2 * rows + 2) if self.tile.across_channels else rows * vectors + 2
+        # The operands of the shorter side stay in registers, while the others pass through spares.
+        if self.tile.dot:
+            spares = 1 if self.tile.dot.accumulates else 2
+        else:
+            spares = 1 if self.cpu.fused else 3
+        return rows * vectors + min(rows, vectors) + spares
+
+    def most_rows(self, vectors: int) -> int:
+        """Returns how many rows of `vectors` accumulators fit in the registers."""
+        rows = 0
+        while self._registers(rows + 1, vectors) <= self.cpu.registers:
+            rows += 1
+        return rows
+
+    def scratch_bytes(self, block: Block) -> int:
+        """Returns a task's scratch memory: its staged input, partial sums and prepared weights."""
+        p, tile = self.problem, self.tile
+        copies = min(p.gathers, 2) if p.gathers else int(self.staged)
+        total = copies * p.x_elements(block) * p.item_size if copies else 0
+        # Sums and weights are kept for one tile's channels at a time, if they can be.
+        at_once = block if p.interleaves(tile) else block | {tile.channel_axis or "": tile.channels}
+        if self.depth:
+            total += math.prod(at_once.values()) * p.sum_size
+        if p.weight_stages:
+            total += p.weight_bytes(at_once)
+        return total
+
+    # Instructions.
 
     @cached_property
-    def present(self) -> float:
-        """The share of the terms that is not skipped by a guard outside the tile."""
+    def _computed_share(self) -> float:
+        """The share of the terms that no guard outside the tile skips."""
         share = 1.0
+        guard, _ = self.problem.formula.term
         guarded = self.problem.guarded(self.staged)
-        for condition in self.problem.formula.term[0]:
+        for condition in guard:
             variables = condition.slack.variables
             if variables <= guarded and not any(v.name in self.tile.pixel_axes for v in variables):
                 share *= _share_true(condition)
         return share
 
-    def cycles(self, block: dict[str, int]) -> float:
-        """For the multiply-adds of a block of results, with the operands in the first cache."""
+    def _step_cycles(self, pixels: int, channels: int) -> float:
+        """Returns the cycles of one step, for a tile of so many registers on each side."""
+        p, cpu, tile = self.problem, self.cpu, self.tile
+        sums = pixels * channels
+        x_vectors = pixels if self.shares_x else sums
+        x_loads = x_vectors * self._x_load_slots * self._loaded_share(pixels)
+        loads = x_loads + (channels if p.weight else 0)
+        multiply_adds = sums * (tile.dot.slots if tile.dot else 1)
+        step = max(multiply_adds / cpu.multiply_adds, loads / cpu.loads)
+        step += (sums + loads) * cpu.prices.instruction
+
+        # Some cores broadcast within a multiply-add, if no other needs the same element.
+        broadcasts_once = tile.across_channels and self.shares_x and channels == 1
+        if broadcasts_once and cpu.folds_broadcasts and not tile.dot:
+            loads -= x_loads * (1 - cpu.prices.folded_load)
+        step += loads * cpu.prices.load_delay * (2 if self._reads_new_lines else 1)
+        if p.terms > SHORT_SUM:  # Each accumulator waits for its own last step.
+            step = max(step, cpu.latency)
+        return step * CONFLICT_SLOWDOWN if self._has_set_conflicts(pixels) else step
+
+    def _count_tile_cycles(self, pixels: int, channels: int) -> float:
+        """Returns the cycles for the whole sums of a register tile of this size."""
+        p, tile = self.problem, self.tile
+        if tile.across_channels:
+            channels = ceil_div(channels, tile.lanes)
+        else:
+            pixels = ceil_div(pixels, tile.lanes)
+        arithmetic = p.terms * self._computed_share * self._step_cycles(pixels, channels)
+
+        # The tile starts, and stores its accumulators, once for each part of the sum.
+        parts = ceil_div(p.terms, self.depth) if self.depth else 1
+        addressing = 0
+        if len(tile.pixel_axes) > 1:  # Each row divides its place to find its address.
+            rows, _ = tile.shape
+            addressing = rows * (4 if p.is_dynamic_on(tile.pixel_axes[1:]) else 2)
+        return arithmetic + parts * (self.cpu.prices.tile + addressing + pixels * channels)
+
+    @cached_property
+    def _tile_cycles(self) -> Callable[[int, int], float]:
+        return cache(self._count_tile_cycles)
+
+    def _dynamic_tile_count(self, pixels: int) -> float:
+        """Returns the average number of tiles for so many pixels of a dynamic axis.
+
+        Such tiles are always whole. Half of all calls are taken to have the size hint's remainder,
+        and the others any remainder.
+        """
+        tile = self.tile
+        # Tasks cut a single axis between tiles, so it has one remainder for all of them.
+        run = self.problem.sizes[tile.pixel_axes[0]] if len(tile.pixel_axes) == 1 else pixels
+        at_hint = ceil_div(run, tile.pixels)
+        on_average = (run + (tile.pixels - 1) / 2) / tile.pixels
+        return (at_hint + on_average) / 2 * pixels / run
+
+    def cycles(self, block: Block) -> float:
+        """Returns the cycles for a block's multiply-adds, with the operands in the first cache."""
         tile = self.tile
         pixels = math.prod(block[axis] for axis in tile.pixel_axes)
         channels = block.get(tile.channel_axis or "", 1)
-        if not set(self.problem.open.axes).isdisjoint(tile.pixel_axes):
-            # Tiles are always whole. Half of all calls are taken to have the typical remainder.
-            # Tasks cut a single axis between tiles, so it has one remainder for all of them.
-            run = self.problem.sizes[tile.pixel_axes[0]] if len(tile.pixel_axes) == 1 else pixels
-            tiles = (ceil_div(run, tile.pixels) + (run + (tile.pixels - 1) / 2) / tile.pixels) / 2
-            heights: Iterable[tuple[int, float]] = [(tile.pixels, tiles * pixels / run)]
+        if self.problem.is_dynamic_on(tile.pixel_axes):
+            heights = [(tile.pixels, self._dynamic_tile_count(pixels))]
         else:
-            heights = _parts(pixels, tile.pixels)
+            heights = _pieces(pixels, tile.pixels)
+        widths = _pieces(channels, tile.channels)
         plane = sum(
             rows * columns * self._tile_cycles(height, width)
             for height, rows in heights
-            for width, columns in _parts(channels, tile.channels)
+            for width, columns in widths
         )
         return plane * math.prod(block.values()) / (pixels * channels)
 
     @cached_property
-    def _staging(self) -> float:
-        """Cycles for each vector of input that a task stages."""
-        p, lanes, prices = self.problem, self.tile.lanes, self.cpu.prices
+    def _staging_cycles(self) -> float:
+        """The cycles for each vector of input that a task stages."""
         if not self.staged:
             return 0.0
+        p, lanes, prices = self.problem, self.tile.lanes, self.cpu.prices
         layout = staged_layout(p.formula, self.tile, p.source)
-        reordered = layout.order[-1:] != p.source.order[-1:] and not p.gathers
-        cycles = prices.copy + prices.transpose * reordered
+        transposes = layout.order[-1:] != p.source.order[-1:] and not p.gathers
+        cycles = prices.copy
+        if transposes:
+            cycles += prices.transpose
         cycles += prices.linear_map * max(p.gathers - 1, 0)
+        if p.dot and not transposes:  # A vector holds more of its narrow elements.
+            cycles /= p.dot.group
+            lanes *= p.dot.group
         row = layout.shape(p.x.buffer.shape)[-1] if layout.order else 1
-        if p.dot and not reordered:
-            cycles, lanes = cycles / p.dot.group, lanes * p.dot.group
         return cycles * ceil_div(row, lanes) * lanes / row
 
-    def around(self, block: dict[str, int]) -> float:
-        """For staging the input of a block and finishing its results."""
-        p, across, prices = self.problem, self.tile.across_channels, self.cpu.prices
-        reordered = across != p.channels_last or (p.scattered and not across)
-        finish = prices.linear_map * p.maps + prices.copy * bool(self.depth)
-        if not p.weaves(self.tile):
+    def _finishing_cycles(self, block: Block) -> float:
+        """Returns the cycles for each vector of sums on its way to the result."""
+        p, tile, prices = self.problem, self.tile, self.cpu.prices
+        transposes = tile.across_channels != p.channels_last
+        transposes |= p.scattered and not tile.across_channels
+        if not p.interleaves(tile):
             by_element = p.scattered and not (p.channels_last or p.maps)
         elif p.channels_last:
-            reordered, by_element = True, any(block[a.name] < a.extent for a in p.parts.channels)
+            transposes = True
+            by_element = any(block[axis.name] < axis.extent for axis in p.contraction.channels)
         else:
-            by_element = any(block[a.name] % (p.run * p.phases) for a in p.channels[-1:])
-        finish += prices.transpose * (self.tile.lanes if by_element else reordered)
-        cycles = self._staging * p.x_cells(block) + finish * math.prod(block.values())
+            by_element = any(block[axis.name] % (p.run * p.phases) for axis in p.channels[-1:])
+
+        cycles = prices.linear_map * p.maps
+        if self.depth:
+            cycles += prices.copy
+        if by_element:
+            cycles += prices.transpose * tile.lanes
+        elif transposes:
+            cycles += prices.transpose
+        return cycles
+
+    def overhead(self, block: Block) -> float:
+        """Returns the cycles for staging a block's operands and finishing its results."""
+        p, prices = self.problem, self.cpu.prices
+        cycles = self._finishing_cycles(block) * math.prod(block.values())
+        if self.staged:
+            cycles += self._staging_cycles * p.x_elements(block)
         if p.weight_stages:
-            preparing = prices.linear_map * (p.weight_stages - 1) or prices.transpose
+            # One stage only transposes the weights, and any further ones are linear maps.
+            maps = p.weight_stages - 1
+            preparing = prices.linear_map * maps if maps else prices.transpose
             cycles += (prices.copy + preparing) * p.weight_bytes(block) / p.sum_size
         return cycles / self.tile.lanes
 
-    def _broken_streams(self, block: dict[str, int], channel_outer: bool) -> float:
-        """For touching only some channels of a pixel, or a few pixels of a plane, at a time.
+    # Traffic.
+
+    def _short_run_cycles(self, block: Block, channel_outer: bool) -> float:
+        """Prices touching only some channels of a pixel, or a few pixels of a plane, at a time.
 
         The prefetcher cannot follow such runs, and the lines at their ends are used in part.
         """
@@ -218,142 +338,140 @@ class Microkernel:
         if not (tile.channel_axis and tile.across_channels):
             return 0.0
         if not p.channels_last:
-            runs = math.prod(block.values()) / tile.pixels * (not self.depth)
+            if self.depth:  # The sums reach the result from scratch, in long runs.
+                return 0.0
+            runs = math.prod(block.values()) / tile.pixels
             return runs * CACHE_LINE * byte_cost(p.moved_bytes(p.sizes), self.cpu)
-        whole = p.sizes[tile.channel_axis]
-        run = min(tile.channels, whole) if channel_outer else block[tile.channel_axis]
-        if run == whole:
+        channels = p.sizes[tile.channel_axis]
+        run = min(tile.channels, channels) if channel_outer else block[tile.channel_axis]
+        if run == channels:
             return 0.0
-        runs = (math.prod(block.values()) + (not self.shares_x) * p.x_cells(block)) / run
-        # What one task comes back to is near; what it leaves to another is not.
-        reach = block if block[tile.channel_axis] == whole else p.sizes
-        return (
-            runs * CACHE_LINE * byte_cost(math.prod(reach.values()) * p.result_size * 2, self.cpu)
-        )
+        elements = math.prod(block.values())
+        if not self.shares_x:
+            elements += p.x_elements(block)
+        # A line that the same task comes back to is near. One that it leaves to another is not.
+        revisited = block if block[tile.channel_axis] == channels else p.sizes
+        working_set = math.prod(revisited.values()) * p.result_size * 2
+        return elements / run * CACHE_LINE * byte_cost(working_set, self.cpu)
 
-    def _traffic_inside(self, block: dict[str, int], channel_outer: bool) -> float:
-        """Within a task, one operand stays in the cache while the other streams past it."""
+    def _traffic_cycles(self, block: Block, channel_outer: bool) -> float:
+        """Prices a task's traffic, as one operand stays in the cache and the other streams past."""
         p, cpu, tile = self.problem, self.cpu, self.tile
-        x, weights = p.x_cells(block) * p.item_size, p.weight_bytes(block)
+        x_bytes = p.x_elements(block) * p.item_size
+        weight_bytes = p.weight_bytes(block)
+        sum_bytes = math.prod(block.values()) * p.sum_size if self.depth else 0
         channel_tiles = ceil_div(block.get(tile.channel_axis or "", 1), tile.channels)
         run = math.prod(block[axis] for axis in tile.pixel_axes)
         pixel_tiles = math.prod(block[axis.name] for axis in p.pixels) // run
         pixel_tiles *= ceil_div(run, tile.pixels)
-        sums = math.prod(block.values()) * p.sum_size if self.depth else 0
-        beside_x = x + sums / channel_tiles
 
-        if channel_outer:
-            held = (self.depth or p.terms) * tile.channels * p.sum_size
-            x_passes = (
-                channel_tiles
-                if self.shares_x
-                else math.prod(block[a.name] for a in p.parts.channels)
-            )
+        if not channel_outer:
+            live_weights = weight_bytes
+            x_passes = int(self.staged)  # `kernel_cycles` prices the first reading.
         else:
-            held, x_passes = weights, int(self.staged)
-        traffic = weights * pixel_tiles * byte_cost(held, cpu)
-        traffic += (x * x_passes + 2 * sums) * byte_cost(beside_x, cpu)
-        traffic += self._broken_streams(block, channel_outer) * cpu.prices.broken_run
-        return traffic * (cpu.prices.new_lines if self._sums_across_lines else 1)
+            live_weights = (self.depth or p.terms) * tile.channels * p.sum_size
+            if self.shares_x:
+                x_passes = channel_tiles
+            else:
+                x_passes = math.prod(block[axis.name] for axis in p.contraction.channels)
+        streamed = x_bytes * x_passes + 2 * sum_bytes
+        traffic = weight_bytes * pixel_tiles * byte_cost(live_weights, cpu)
+        traffic += streamed * byte_cost(x_bytes + sum_bytes / channel_tiles, cpu)
+        traffic += self._short_run_cycles(block, channel_outer) * cpu.prices.broken_run
+        return traffic * cpu.prices.new_lines if self._reads_new_lines else traffic
 
-    @cached_property
-    def _sums_across_lines(self) -> bool:
-        """Whether each term reads its input from a new cache line."""
-        over, guarded = self.problem.over, self.problem.guarded(self.staged)
-        inner = [axis for axis in over if axis not in guarded]  # guarded loops go outside these
-        over = tuple(inner) if math.prod(axis.extent for axis in inner) > WAYS else over
-        steps = [abs(self.strides[axis.name] or 0) for axis in over]
-        nearest = min(filter(None, steps), default=0) / (
-            self.tile.dot.group if self.tile.dot else 1
-        )
-        return self.tile.across_channels and not self.staged and nearest > self.tile.lanes
+    def task_cycles(self, block: Block, channel_outer: bool | None = None) -> tuple[float, bool]:
+        """Returns the cycles of a task whose operands are near, and the order of its loops.
 
-    def scratch_bytes(self, block: dict[str, int]) -> int:
-        p, tile = self.problem, self.tile
-        own = block if p.weaves(tile) else block | {tile.channel_axis or "": tile.channels}
-        sums = math.prod(own.values())
-        staged = p.x_cells(block) * min(p.gathers or self.staged, 2)
-        weights = p.weight_bytes(own) if p.weight_stages else 0
-        return staged * p.item_size + sums * bool(self.depth) * p.sum_size + weights
-
-    def task(self, block: dict[str, int], *orders: bool) -> tuple[float, bool]:
-        """Cycles for a whole block once its operands are near, and the better `channel_outer`."""
-        prices, is_blocked = self.cpu.prices, self.depth and not self.problem.weaves(self.tile)
-        orders = orders or ((True,) if is_blocked else (True, False))
-        options = ((self._traffic_inside(block, order), order) for order in orders)
-        traffic, order = min(options, key=itemgetter(0))
-        spilled = max(self.scratch_bytes(block) - self.cpu.l2, 0)  # goes out and comes back
-        work = self.cycles(block) + self.around(block) + 2 * prices.l3_byte * spilled
+        That order is `channel_outer` if it is given, and otherwise the cheaper one.
+        """
+        order = True if channel_outer is None else channel_outer
+        traffic = self._traffic_cycles(block, order)
+        # Sums that are kept in scratch for one tile's channels need the channels outermost.
+        if channel_outer is None and (not self.depth or self.problem.interleaves(self.tile)):
+            pixels_outer = self._traffic_cycles(block, False)
+            if pixels_outer < traffic:
+                traffic, order = pixels_outer, False
+        prices = self.cpu.prices
+        spilled = max(self.scratch_bytes(block) - self.cpu.l2, 0)  # It goes out and comes back.
+        work = self.cycles(block) + self.overhead(block) + 2 * prices.l3_byte * spilled
         return work + traffic + prices.task, order
 
 
+def _misplaced_share(axis: Var, block: Block, tasks: int, threads: int) -> float:
+    """Returns the share of a thread's pixels that an even division would give to another thread.
+
+    The kernels before and after are taken to divide `axis` evenly, so those pixels change cores.
+    """
+    size = block[axis.name]
+    whole, part = divmod(tasks // threads * ceil_div(axis.extent, size), tasks)
+    misplaced = abs((whole + part / tasks) * size - axis.extent / threads)
+    if part:  # Two threads share a block of pixels.
+        misplaced += size / 2
+    return min(misplaced * threads / axis.extent, 1 - 1 / threads)
+
+
 def kernel_cycles(
-    layers: Sequence[tuple[Problem, dict[str, int]]],
+    layers: Sequence[tuple[CpuProblem, Block]],
     task: float,
     cpu: Cpu,
     weights_outer: bool,
-    written: Problem,
+    written: CpuProblem,
 ) -> float:
-    """Until the last thread finishes, if each task takes `task` cycles for a block of each layer.
+    """Returns the cycles until the last thread finishes a kernel of one or more fused layers.
 
+    Each task computes the given block of each layer, in `task` cycles if its operands are near.
     Threads take runs of tasks. With `weights_outer` those cover some channels of all pixels, so
     the threads divide the weights. Otherwise they divide the pixels, as most kernels around do.
     `written` is the layer with the largest result that later kernels read.
     """
-    (head, start), (p, block), prices, threads = layers[0], layers[-1], cpu.prices, cpu.threads
-    bands = math.prod(ceil_div(axis.extent, block[axis.name]) for axis in p.pixels)
+    prices, threads = cpu.prices, cpu.threads
+    first, first_block = layers[0]
+    p, block = layers[-1]
     tasks = p.tasks(block)
-    x, all_x = head.x_cells(start) * p.item_size, head.totals[0]
-    weights = sum(layer.weight_bytes(own) / layer.weight_growth for layer, own in layers)
-    all_weights = sum(layer.totals[1] / layer.weight_growth for layer, _ in layers)
+    pixel_blocks = math.prod(ceil_div(axis.extent, block[axis.name]) for axis in p.pixels)
+    # These are bytes: of one task, and of all.
+    x = first.x_elements(first_block) * first.item_size
+    all_x = first.all_x_bytes
+    weights = sum(layer.weight_bytes(part) / layer.weight_growth for layer, part in layers)
+    all_weights = sum(layer.all_weight_bytes / layer.weight_growth for layer, _ in layers)
 
     # From task to task, one operand is read once and the other again and again.
+    sharers: float  # the threads that work on the same pixels
     if weights_outer:
         first_reads = prices.l3_byte * min(all_x * threads / (x * tasks), 1)
         task += x * max(byte_cost(all_x, cpu), first_reads)
-        again = 1 - all_weights / (weights * tasks) if weights else 0
-        task += weights * byte_cost(weights + x, cpu) * (1 + prices.read_again * again)
-        sharers: float = min(threads, tasks // bands)
+        reread = 1 - all_weights / (weights * tasks) if weights else 0
+        task += weights * byte_cost(weights + x, cpu) * (1 + prices.read_again * reread)
+        sharers = min(threads, tasks // pixel_blocks)
     else:
         task += x * prices.l3_byte + weights * byte_cost(all_weights + x, cpu)
-        sharers = threads / min(threads, bands)
+        sharers = threads / min(threads, pixel_blocks)
     moved = p.moved_bytes(block)
-    if 2 * moved > cpu.l2 and not p.gathers:  # too much to prefetch a task ahead
+    if 2 * moved > cpu.l2 and not p.gathers:  # That is too much to prefetch a task ahead.
         task += moved * byte_cost(moved * tasks, cpu)
 
     # Tasks at the far edges are smaller, though not cheaper in full proportion.
-    task *= 0.75 * math.prod(p.sizes.values()) / (tasks * math.prod(block.values())) + 0.25
-    # Cores do not run evenly, so on average one waits for a part of another's last task.
-    forks = tasks > 1 and threads > 1
-    work = (ceil_div(tasks, threads) + prices.uneven * forks) * task + prices.fork * forks
-    # Lines that pass between cores, there and back.
-    if forks and written.channels_last and written.pixels:
-        own = min(all_x, x * tasks / threads) + 2 * written.result_bytes / threads
+    covered = tasks * math.prod(block.values())
+    task *= (1 - FIXED_SHARE) * math.prod(p.sizes.values()) / covered + FIXED_SHARE
+    is_parallel = tasks > 1 and threads > 1
+    if is_parallel:
+        # Cores do not run evenly, so on average one waits for a part of another's last task.
+        work = (ceil_div(tasks, threads) + prices.uneven) * task + prices.fork
+    else:
+        work = tasks * task
+
+    # Cache lines pass between cores, there and back, unless the next kernel divides them alike.
+    if is_parallel and written.channels_last and written.pixels:
+        thread_bytes = min(all_x, x * tasks / threads) + 2 * written.result_bytes / threads
         if sharers > 1:
-            work += own * (1 - 1 / sharers) * prices.foreign_byte
+            foreign = thread_bytes * (1 - 1 / sharers)
         else:
-            stray = _stray(p.pixels[0], block, tasks, threads)
-            work += (own * stray + head.halo * all_x) * prices.foreign_byte
+            misplaced = _misplaced_share(p.pixels[0], block, tasks, threads)
+            foreign = thread_bytes * misplaced + first.halo * all_x
+        work += foreign * prices.foreign_byte
+
     # Weights arrive from memory during the tasks that read them first.
-    cold = max(all_weights / sharers, weights) * prices.memory_byte
-    meanwhile = work if weights_outer else min(tasks / bands * task, work)
-    return work + cold - min(cold, meanwhile) * (1 - prices.not_overlapped)
-
-
-def _stray(axis: Var, block: dict[str, int], tasks: int, threads: int) -> float:
-    """Of a thread's pixels, the share that an even division would give to another."""
-    size = block[axis.name]
-    whole, part = divmod(tasks // threads * ceil_div(axis.extent, size), tasks)
-    off = abs((whole + part / tasks) * size - axis.extent / threads) + size / 2 * bool(part)
-    return min(off * threads / axis.extent, 1 - 1 / threads)
-
-
-def _share_true(condition: Condition) -> float:
-    """How often a condition holds, if its atoms are evenly spread; 1 if counting takes long."""
-    totals = [condition.slack.constant]
-    for atom, factor in condition.slack.terms:
-        low, high = atom.bounds
-        if len(totals) * (high - low) > 1024:
-            return 1.0
-        totals = [total + factor * step for total in totals for step in range(low, high + 1)]
-    return sum(total >= 0 for total in totals) / len(totals)
+    arrival = max(all_weights / sharers, weights) * prices.memory_byte
+    meanwhile = work if weights_outer else min(tasks / pixel_blocks * task, work)
+    return work + arrival - min(arrival, meanwhile) * (1 - prices.not_overlapped)

@@ -4,18 +4,21 @@
         ->    %y.grouped = [o, c, q] = weight[o, 4*c + q] if 4*c + q < 6 else 0
               %y = [o, w] += int32(x[4*c + q, w]) * int32(weight[o, c, q])
 
-Where a narrow precision is allowed, a float32 product first gets its operands in that.
+This is the pass `form_dots`, for instructions such as VNNI's and Arm's `sdot`. Where the user
+allows bfloat16, a float32 product first has its operands rounded to that.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import DotProduct
 from tinyconv.ir.expr import Cast, Expr, Load, select
-from tinyconv.ir.formula import Formula
+from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.index import Var, ceil_div, within
 from tinyconv.ir.sizes import is_dynamic, size_hint
@@ -26,71 +29,93 @@ from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 FEWEST_ROUNDED_CHANNELS = 16  # in and out; with fewer, rounding costs as much as it saves
 
 
-def _summed_channels(parts: Contraction) -> Var | None:
-    """The longest axis of the sum that steps through one axis of x, cell by cell."""
-    steps = {
-        axis: [i.stride(axis) for i in parts.input.indices if axis in i.variables]
-        for axis in parts.formula.over
-        if axis not in parts.taps and not is_dynamic(axis.extent)
-    }
-    return max((a for a in steps if steps[a] == [1]), key=lambda a: a.extent, default=None)
+def _summed_channels(contraction: Contraction) -> Var | None:
+    """Returns the longest static axis of the sum that steps by 1 through a single axis of x."""
+    candidates = []
+    for axis in contraction.formula.over:
+        strides = [i.stride(axis) for i in contraction.input.indices if axis in i.variables]
+        if strides == [1] and axis not in contraction.taps and not is_dynamic(axis.extent):
+            candidates.append(axis)
+    return max(candidates, key=lambda axis: axis.extent, default=None)
 
 
-def _gains_by_rounding(rewriter: Rewriter, node: Node, parts: Contraction, c: Var) -> bool:
-    """Winograd's maps would multiply the error, and weights that a call rounds cost too much."""
-    assert parts.weight
-    x, weight = map(rewriter.source, (parts.input, parts.weight))
-    is_whole = c.extent % 2 == 0 or all(group.extent == 1 for group in parts.groups)
-    return (
-        min(c.extent, size_hint(parts.channels[-1].extent)) >= FEWEST_ROUNDED_CHANNELS
-        and parts.formula.term[1].children == (parts.input, parts.weight)
-        and (x.type.dtype, is_whole) == ("float32", True)
-        and not (is_staged(x) or any(map(is_linear_map, rewriter.old.readers(node))))
-        and rewriter.old.bindings[weight.name] < Binding.INPUT
-    )
+def _gains_by_rounding(rewriter: Rewriter, node: Node, contraction: Contraction, c: Var) -> bool:
+    """Whether a float32 product over the channels `c` is worth computing in bfloat16."""
+    assert contraction.weight
+    network = rewriter.old
+    x, weight = rewriter.source(contraction.input), rewriter.source(contraction.weight)
+    _, term = contraction.formula.term
+    if x.type.dtype != "float32" or term.children != (contraction.input, contraction.weight):
+        return False
+    if min(c.extent, size_hint(contraction.channels[-1].extent)) < FEWEST_ROUNDED_CHANNELS:
+        return False
+    if c.extent % 2 and any(group.extent != 1 for group in contraction.groups):
+        return False  # A pair of channels would straddle two groups.
+    if is_staged(x) or any(map(is_linear_map, network.readers(node))):
+        return False  # Winograd's transforms would multiply the error.
+    return network.bindings[weight.name] < Binding.INPUT  # Rounding them in each call is too slow.
 
 
-def _grouped(rewriter: Rewriter, parts: Contraction, c: Var, dot: DotProduct) -> Formula:
-    formula, x, weight = parts.formula, parts.input, parts.weight
+def _grouped(rewriter: Rewriter, contraction: Contraction, c: Var, dot: DotProduct) -> Formula:
+    """Returns the sum with `c` split into steps of `dot.group`, and adds nodes for its operands."""
+    formula, x, weight = contraction.formula, contraction.input, contraction.weight
     assert weight
-    outer, q = Var(c.name, ceil_div(c.extent, dot.group)), Var("q", dot.group)
-    at = {c: outer * dot.group + q}
-    cell: Expr = weight.at(at) if weight.dtype == dot.weight else Cast(weight.at(at), dot.weight)
-    axes = (
-        *(outer if a == c else a for a in formula.axes + formula.over if a in weight.variables),
-        q,
-    )
-    grouped = rewriter.compute("grouped", Formula(axes, select([at[c] < c.extent], cell, 0.0)))
+    outer = Var(c.name, ceil_div(c.extent, dot.group))
+    inner = Var("q", dot.group)
+    channel = outer * dot.group + inner
+    split = {c: channel}
+
+    def split_axes(axes: Iterable[Var]) -> Axes:
+        return *(outer if axis == c else axis for axis in axes), inner
+
+    # The weights are regrouped, converted, and padded with zeros to a whole step.
+    element: Expr = weight.at(split)
+    if weight.dtype != dot.weight:
+        element = Cast(element, dot.weight)
+    weight_axes = split_axes(a for a in formula.axes + formula.over if a in weight.variables)
+    padded = Formula(weight_axes, select([channel < c.extent], element, 0.0))
+    weight = rewriter.read(rewriter.compute("grouped", padded), weight.buffer.name)[weight_axes]
+
     if x.dtype != dot.x:
         rounded = rewriter.add(ops.Cast(dot.x), rewriter.source(x), part=dot.x)
         x = Load(rewriter.read(rounded, x.buffer.name), x.indices)
-    x, weight = x.at(at), rewriter.read(grouped, weight.buffer.name)[axes]
-    guard = [*(test.substitute(at) for test in formula.term[0]), *within(x.indices, x.buffer.shape)]
+    x = x.at(split)
+
+    old_guard, _ = formula.term
+    guard = [*(test.substitute(split) for test in old_guard), *within(x.indices, x.buffer.shape)]
     term = select(guard, Cast(x, dot.sums) * Cast(weight, dot.sums), 0.0)
-    return Formula(formula.axes, term, (*(outer if a == c else a for a in formula.over), q), "add")
+    return Formula(formula.axes, term, split_axes(formula.over), "add")
+
+
+def _form_dot(rewriter: Rewriter, node: Node, cpu: Cpu) -> Node | None:
+    if not is_reduction(node) or not node.type.size:
+        return None
+    if isinstance(node.op, ops.Compute) and node.op.dot:
+        # It was read from text, and may name an instruction of another processor.
+        return None if node.op.dot in cpu.dots else replace(node, op=replace(node.op, dot=None))
+    contraction = Contraction(rewriter.open(node))
+    if not (contraction.weight and contraction.channels):
+        return None
+    c = _summed_channels(contraction)
+    if c is None:
+        return None
+    dot = cpu.dot_for(contraction.input.dtype, contraction.weight.dtype)
+    if cpu.precision and _gains_by_rounding(rewriter, node, contraction, c):
+        dot = cpu.dot_for("bfloat16", "bfloat16")
+    if dot is None or contraction.formula.value.dtype != dot.sums:
+        return None
+    if c.extent % dot.group and is_staged(rewriter.source(contraction.input)):
+        return None  # No later copy would pad the input's last group.
+    node = rewriter.redefine(node, _grouped(rewriter, contraction, c, dot))
+    assert isinstance(node.op, ops.Compute)
+    return replace(node, op=replace(node.op, dot=dot))
 
 
 def form_dots(network: Network, target: Target) -> Network:
-    def rule(rewriter: Rewriter, node: Node) -> Node | None:
-        assert isinstance(target, Cpu)
-        if not is_reduction(node) or not node.type.size:
-            return None
-        if isinstance(op := node.op, ops.Compute) and op.dot:  # it was read from text
-            return None if op.dot in target.dots else replace(node, op=replace(op, dot=None))
-        parts = Contraction(rewriter.open(node))
-        if not (parts.weight and parts.channels and (c := _summed_channels(parts))):
-            return None
-        dot = target.dot_for(parts.input.dtype, parts.weight.dtype)
-        if target.precision and _gains_by_rounding(rewriter, node, parts, c):
-            dot = target.dot_for("bfloat16", "bfloat16")
-        if dot is None or parts.formula.value.dtype != dot.sums:
-            return None
-        if c.extent % dot.group and is_staged(rewriter.source(parts.input)):
-            return None  # no later copy would fill up its last group
-        node = rewriter.redefine(node, _grouped(rewriter, parts, c, dot))
-        assert isinstance(node.op, ops.Compute)
-        return replace(node, op=replace(node.op, dot=dot))
-
-    is_narrow = any(n.type.dtype == "int32" or getattr(n.op, "dot", None) for n in network.nodes)
-    applies = isinstance(target, Cpu) and (is_narrow or target.precision)
-    return rewrite(network, rule) if applies else network
+    """Gives a dot-product instruction to each sum for which a CPU has one."""
+    if not isinstance(target, Cpu):
+        return network
+    may_have_dots = target.precision or any(
+        node.type.dtype == "int32" or getattr(node.op, "dot", None) for node in network.nodes
+    )
+    return rewrite(network, partial(_form_dot, cpu=target)) if may_have_dots else network

@@ -1,27 +1,42 @@
-"""A reduction as the cost model sees it: axes sorted by their part in it, and what surrounds it."""
+"""Describes a reduction to the CPU's cost model: its axes, and what its kernel does around it.
+
+A kernel has up to four steps, and a `CpuProblem` says what is in each:
+
+    gathers    copy the input x into a task's scratch: pad it, or take Winograd's input transform
+    the sum    is what the planner tiles
+    maps       are linear maps on the sums, such as Winograd's output transform
+    a scatter  interleaves or crops the sums into the result, as a transposed convolution does
+
+A problem holds no names of nodes and is at the size hints, so equal layers share one cached plan.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from tinyconv.ir import ops
 from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import ITEM_SIZE, DotProduct, DType
 from tinyconv.ir.expr import Load, loads
+from tinyconv.ir.footprint import BlockFootprint
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Var, conjoin, flatten, row_major, within
+from tinyconv.ir.index import Condition, Var, conjoin, flatten, row_major, within
 from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.tiling import Tile
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles, weight_stages
 from tinyconv.passes.graph.layout import channel_dim
 from tinyconv.passes.loop.contiguity import divisions
+
+Block = dict[str, int]
+"""A box of a reduction's results, such as one task computes: its extent on each axis, by name."""
 
 
 @lru_cache
@@ -30,278 +45,328 @@ def _strides(x: Load, axes: Axes, layout: Layout) -> dict[str, int | None]:
     return {axis.name: offset.stride(axis) for axis in axes}
 
 
-@frozen
-class Reach:
-    """How much of an operand a block of results reads."""
-
-    # For each axis of it, the cells that one result reads, and what each result axis adds.
-    dims: tuple[tuple[int, tuple[tuple[str, int], ...]], ...]
-
-    @staticmethod
-    def of(formula: Formula, reads: Sequence[Load]) -> Reach:
-        dims = []
-        for positions in zip(*(read.indices for read in reads), strict=True):
-            steps = [(axis, abs(s)) for axis in formula.axes if (s := positions[0].stride(axis))]
-            low, high = min(i.bounds[0] for i in positions), max(i.bounds[1] for i in positions)
-            one = high - low + 1 - sum(s * (axis.extent - 1) for axis, s in steps)
-            dims.append((one, tuple((axis.name, s) for axis, s in steps)))
-        return Reach(tuple(dims))
-
-    def box(self, block: Mapping[str, int]) -> list[int]:
-        """With its padding."""
-        box = []
-        for cells, steps in self.dims:  # plain loops, since the planner spends its time here
-            for name, step in steps:
-                cells += step * (block[name] - 1)
-            box.append(cells)
-        return box
+def _tested_axes(guard: Iterable[Condition]) -> frozenset[Var]:
+    return frozenset().union(*(condition.slack.variables for condition in guard))
 
 
 @frozen
-class Openness:
-    """What a problem, which has the typical sizes, does not show of the others."""
+class DynamicFacts:
+    """What the planner must know of dynamic sizes, which a formula at the size hints hides."""
 
-    axes: tuple[str, ...] = ()  # those of the result whose extents are open
-    sum: bool = False  # whether the number of terms is
+    axes: tuple[str, ...] = ()  # those of the result whose extents are dynamic
+    terms: bool = False  # whether the number of terms is dynamic
     bordered: tuple[str, ...] = ()  # those of `axes` on which terms can fall outside x
-    has_room: bool = True  # whether x can be read past its end
-    may_stage: bool = True
+    tail_padded: bool = True  # whether x can be read past its end
+    may_stage: bool = True  # whether a padded copy can stand in for x at every size
 
 
 @frozen
-class Problem:
-    """Its input is called x."""
+class CpuProblem:
+    """A reduction of the input x, with all else that the price of its kernel depends on."""
 
     formula: Formula
     source: Layout  # of x, before any staging
-    gathers: int  # stages of the algorithm that make x
-    absorbs: bool  # whether staging x would absorb the kernel that makes it
-    maps: int  # linear maps between the sums and the epilogue
-    points: tuple[str, ...]  # axes that those maps consume, so that no task can divide them
-    scattered: bool  # whether the sums are interleaved or cropped on their way to the result
-    channels_last: bool  # in the kernel's result
+    gathers: int = 0  # stages of the algorithm that make x
+    absorbs: bool = False  # whether staging x would absorb the kernel that makes it
+    maps: int = 0  # linear maps between the sums and the epilogue
+    points: tuple[str, ...] = ()  # axes that those maps consume, so that no task can divide them
+    scattered: bool = False  # whether sums are interleaved or cropped on their way to the result
+    channels_last: bool = False  # in the kernel's result
     run: int = 0  # if scattered, so many channels stay together; 0 stands for all
-    phases: int = 1  # and so many runs are interleaved along the last axis
-    open: Openness = Openness()
-    dot: DotProduct | None = None
+    phases: int = 1  # if scattered, so many runs are interleaved along the last axis
+    dynamic: DynamicFacts = DynamicFacts()
+    dot: DotProduct | None = None  # the instruction that takes the sum's last axis in one step
     result: DType | None = None  # of the kernel, if not that of x
-    weight_stages: int = 0  # in which each task prepares the weights
-    weight_growth: float = 1.0  # by which those multiply their size
+    weight_stages: int = 0  # stages in which each task prepares the weights
+    weight_growth: float = 1.0  # the factor by which those enlarge the weights
 
     @cached_property
-    def parts(self) -> Contraction:
+    def contraction(self) -> Contraction:
         return Contraction(self.formula)
 
     @cached_property
     def x(self) -> Load:
-        return self.parts.input
+        return self.contraction.input
 
     @cached_property
     def weight(self) -> Load | None:
-        return self.parts.weight
+        return self.contraction.weight
 
     @cached_property
     def item_size(self) -> int:
+        """The bytes of one element of x."""
         return ITEM_SIZE[self.x.dtype]
 
     @cached_property
     def sum_size(self) -> int:
-        """It is also that of the weights in one step of a sum."""
+        """The bytes of one accumulator, and also of the weights that it takes in one step."""
         return ITEM_SIZE[self.formula.value.dtype]
 
     @cached_property
     def result_size(self) -> int:
+        """The bytes of one element of the kernel's result."""
         return ITEM_SIZE[self.result or self.x.dtype]
 
     @cached_property
     def over(self) -> Axes:
-        """The axes of the sum, less that which a dot product takes in one step."""
-        return self.formula.over[: -1 if self.dot else None]
+        """The axes of the sum, less the one that a dot product takes in one step."""
+        return self.formula.over[:-1] if self.dot else self.formula.over
 
     @cached_property
     def terms(self) -> int:
+        """The steps of one sum."""
         return math.prod(extents(self.over))
 
     @cached_property
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> Block:
+        """The block of all the results."""
         return {axis.name: axis.extent for axis in self.formula.axes}
 
     @cached_property
     def result_bytes(self) -> int:
-        """Under linear maps, a little more than that."""
+        """The size of the result. It counts sums, so under linear maps it is a little too high."""
         return math.prod(self.sizes.values()) * self.result_size
-
-    def weaves(self, tile: Tile) -> bool:
-        """Whether sums of several tiles become neighbours in the result, so all must be ready."""
-        if self.channels_last:
-            is_group = any(axis.name == tile.channel_axis for axis in self.parts.groups)
-            return is_group and tile.across_channels and len(self.channels) > 1 and not self.maps
-        return self.scattered and self.run > 1 and not self.maps
 
     @cached_property
     def divisible(self) -> Axes:
+        """The axes of the result that tasks can cut."""
         return tuple(a for a in self.formula.axes if a.extent > 1 and a.name not in self.points)
 
     @cached_property
     def channels(self) -> Axes:
-        """With the groups."""
-        return tuple(axis for axis in self.divisible if axis not in self.parts.pixels)
+        """The divisible axes that are channels or groups."""
+        return tuple(axis for axis in self.divisible if axis not in self.contraction.pixels)
 
     @cached_property
     def pixels(self) -> Axes:
+        """The divisible axes along which weights are reused."""
         return tuple(axis for axis in self.divisible if axis not in self.channels)
 
+    @property
+    def has_linear_maps(self) -> bool:
+        """Whether a task transforms its sums or prepares its weights."""
+        return bool(self.maps or self.weight_stages)
+
+    def is_dynamic_on(self, axes: Sequence[str]) -> bool:
+        """Whether any of these axes has a dynamic extent."""
+        return bool(self.dynamic.axes) and any(axis in self.dynamic.axes for axis in axes)
+
+    def interleaves(self, tile: Tile) -> bool:
+        """Whether sums of several tiles become neighbours in the result, so all must be ready."""
+        if self.channels_last:
+            is_group = any(axis.name == tile.channel_axis for axis in self.contraction.groups)
+            return is_group and tile.across_channels and len(self.channels) > 1 and not self.maps
+        return self.scattered and self.run > 1 and not self.maps
+
     def guarded(self, staged: bool) -> frozenset[Var]:
-        """The axes that the term's guard tests. Staging leaves only tests other than of bounds."""
-        return self._guarded[staged]
+        """Returns the axes that the term's guard tests. A staged x is padded, and needs no test."""
+        return self._guarded_if_staged if staged else self._guarded
 
     @cached_property
-    def _guarded(self) -> list[frozenset[Var]]:
-        guard, bounds = self.formula.term[0], conjoin(within(self.x.indices, self.x.buffer.shape))
-        kept = guard, [test for test in guard if test not in (bounds or ())]
-        return [frozenset().union(*(test.slack.variables for test in tests)) for tests in kept]
+    def _guarded(self) -> frozenset[Var]:
+        guard, _ = self.formula.term
+        return _tested_axes(guard)
+
+    @cached_property
+    def _guarded_if_staged(self) -> frozenset[Var]:
+        guard, _ = self.formula.term
+        bounds = conjoin(within(self.x.indices, self.x.buffer.shape)) or ()
+        return _tested_axes(condition for condition in guard if condition not in bounds)
 
     def x_strides(self, layout: Layout) -> dict[str, int | None]:
+        """Returns how many elements each axis steps through x in memory, or None if that varies."""
         return _strides(self.x, self.formula.axes + self.formula.over, layout)
 
     @cached_property
-    def reach(self) -> Reach:
-        return Reach.of(self.formula, [self.x])
+    def footprint(self) -> BlockFootprint:
+        """How much of x a block reads."""
+        return BlockFootprint.of([self.x], self.formula.axes)
+
+    def _overlap(self, axis: Var) -> list[int]:
+        """Returns, on each axis of x, the elements that neighbours along `axis` both read."""
+        overlaps = []
+        for extent, strides in self.footprint.axes:
+            stride = dict(strides).get(axis.name, extent)
+            overlaps.append(max(extent - stride, 0))
+        return overlaps
 
     def overlaps(self, axis: Var) -> bool:
         """Whether neighbouring results along an axis read some of the same input."""
-        return any(one > s for one, steps in self.reach.dims for n, s in steps if n == axis.name)
+        return any(self._overlap(axis))
 
     @cached_property
     def halo(self) -> float:
         """The share of x that is read from both sides of a cut through the outermost pixel axis."""
-        names = [axis.name for axis in self.pixels[:1]]
-        dims = zip(self.reach.dims, self.x.buffer.shape, strict=True)
-        return sum(max(one - s, 0) / size for (one, at), size in dims for n, s in at if n in names)
+        if not self.pixels:
+            return 0.0
+        overlaps = zip(self._overlap(self.pixels[0]), self.x.buffer.shape, strict=True)
+        return sum(elements / size for elements, size in overlaps if elements)
 
-    def tasks(self, block: Mapping[str, int]) -> int:
+    def tasks(self, block: Block) -> int:
+        """Returns how many such blocks cover the result."""
+        # This is `ceil_div` written out, since the search calls it for every block.
         return math.prod([-(-size // block[axis]) for axis, size in self.sizes.items()])
 
-    def weight_bytes(self, block: Mapping[str, int]) -> int:
-        """Of the weights that a block of results reads."""
+    def x_elements(self, block: Block) -> int:
+        """Returns the size of the region of x that a block reads, with its padding."""
+        return math.prod(self.footprint.extents(block))
+
+    def weight_bytes(self, block: Block) -> int:
+        """Returns the size of the weights that a block reads."""
         if self.weight is None:
             return 0
-        return math.prod([block[name] for name in self._weighted]) * self.terms * self.sum_size
+        return math.prod([block[name] for name in self._weight_axes]) * self.terms * self.sum_size
 
     @cached_property
-    def _weighted(self) -> list[str]:
-        return [
-            axis.name for axis in self.formula.axes if self.weight and axis in self.weight.variables
-        ]
+    def _weight_axes(self) -> list[str]:
+        assert self.weight
+        return [axis.name for axis in self.formula.axes if axis in self.weight.variables]
 
     @cached_property
-    def totals(self) -> tuple[int, int]:
-        """The bytes of all the input, with its padding, and of all the weights."""
-        return self.x_cells(self.sizes) * self.item_size, self.weight_bytes(self.sizes)
+    def all_x_bytes(self) -> int:
+        """The size of x, with its padding."""
+        return self.x_elements(self.sizes) * self.item_size
 
-    def x_cells(self, block: Mapping[str, int]) -> int:
-        """The size of the box of x that a block of results reads, with its padding."""
-        return math.prod(self.reach.box(block))
+    @cached_property
+    def all_weight_bytes(self) -> int:
+        return self.weight_bytes(self.sizes)
 
-    def moved_bytes(self, block: Mapping[str, int]) -> int:
-        """Of a block of results and the input that it reads."""
-        read = math.prod(map(min, self.reach.box(block), self.x.buffer.shape))
+    def moved_bytes(self, block: Block) -> int:
+        """Returns the size of a block of results and of the input that it reads, together."""
+        read = math.prod(map(min, self.footprint.extents(block), self.x.buffer.shape))
         return read * self.item_size + math.prod(block.values()) * self.result_size
 
 
 def staged_layout(formula: Formula, tile: Tile, source: Layout) -> Layout:
-    """Innermost is the axis that vectors run along, or else a long one that only the sum does."""
-    inner = formula.over[-1].name if tile.dot else tile.vector_axis
-    return _staged_layout(formula, inner, tile.lanes, source)
+    """Returns the layout of a task's copy of x.
+
+    Innermost is the axis that vectors run along, or else a long one that only the sum runs along.
+    """
+    vector_axis = formula.over[-1].name if tile.dot else tile.vector_axis
+    return _staged_layout(formula, vector_axis, tile.lanes, source)
 
 
 @lru_cache
 def _staged_layout(formula: Formula, vector_axis: str | None, lanes: int, source: Layout) -> Layout:
-    parts = Contraction(formula)
-    dims = list(enumerate(parts.input.indices))
+    contraction = Contraction(formula)
+    dims = list(enumerate(contraction.input.indices))
     inner = [dim for dim, i in dims if any(axis.name == vector_axis for axis in i.variables)]
-    longest = max(
-        formula.over,
-        key=lambda axis: (axis not in parts.taps, size_hint(axis.extent)),
-        default=None,
-    )
-    if not inner and longest and size_hint(longest.extent) >= lanes:
-        inner = [dim for dim, i in dims if longest in i.variables]
+    if not inner and formula.over:
+        longest = max(formula.over, key=lambda a: (a not in contraction.taps, size_hint(a.extent)))
+        if size_hint(longest.extent) >= lanes:
+            inner = [dim for dim, i in dims if longest in i.variables]
     if not inner:
         return source
     return Layout((*(dim for dim, _ in dims if dim != inner[-1]), inner[-1]))
 
 
-def has_room(network: Network, node: Node) -> bool:
-    """Whether a value of open size lies in the arena or a queue, with more memory after it."""
-    is_given = isinstance(node.op, ops.Input) or node.name in network.results
+def is_tail_padded(network: Network, node: Node) -> bool:
+    """Whether there is memory after a value, so that a last vector may read past its end.
+
+    There is for any value of dynamic size in the arena or a queue, but not in the caller's arrays.
+    """
+    is_callers = isinstance(node.op, ops.Input) or node.name in network.results
     is_queued = isinstance(node.op, ops.Queue) or any(o.value == node.name for o in network.queues)
-    return node.type.tail_padded or (node.type.is_dynamic and (is_queued or not is_given))
+    return node.type.tail_padded or (node.type.is_dynamic and (is_queued or not is_callers))
 
 
-def _openness(network: Network, formula: Formula, source: Node) -> Openness:
+has_room = is_tail_padded  # TEMPORARY
+
+
+def _dynamic_facts(network: Network, formula: Formula, source: Node) -> DynamicFacts:
     axes = [axis for axis in formula.axes if is_dynamic(axis.extent)]
-    tested = frozenset().union(*(test.slack.variables for test in formula.term[0]))
-    return Openness(
-        tuple(axis.name for axis in axes),
-        is_dynamic(*extents(formula.over)),
-        tuple(axis.name for axis in axes if axis in tested),
-        has_room(network, source),
-        Contraction(formula).has_lone_input,
+    guard, _ = formula.term
+    tested = _tested_axes(guard)
+    return DynamicFacts(
+        axes=tuple(axis.name for axis in axes),
+        terms=is_dynamic(*extents(formula.over)),
+        bordered=tuple(axis.name for axis in axes if axis in tested),
+        tail_padded=is_tail_padded(network, source),
+        may_stage=Contraction(formula).has_lone_input,
     )
 
 
-def _twin(formula: Formula) -> Formula:
-    """At the typical sizes. If it would then read only padding, it is planned without any."""
-    twin = at_size_hints(formula)
-    return twin if loads(twin.value) else at_size_hints(replace(formula, value=formula.term[1]))
+def _static_formula(formula: Formula) -> Formula:
+    """Returns a formula at the size hints, without its guard if it reads only padding there."""
+    static = at_size_hints(formula)
+    if loads(static.value):
+        return static
+    _, term = formula.term
+    return at_size_hints(replace(formula, value=term))
 
 
-def describe(network: Network, node: Node) -> Problem:
+class _Scatter(NamedTuple):
+    """How sums are placed in the kernel's result. The fields are those of a `CpuProblem`."""
+
+    scattered: bool
+    run: int
+    phases: int
+
+
+def _scatter(network: Network, later: Sequence[Node]) -> _Scatter:
+    """Reads how the `InsertSlices` among the nodes after a sum place it."""
+    scattered, run, phases = False, 0, 1
+    for node in later:
+        if not isinstance(node.op, ops.InsertSlices):
+            continue
+        for piece in node.op.pieces:
+            scattered |= any(i.terms and i.variable is None for i in piece.at[2:])
+        op = at_size_hints(node.op) if network.is_dynamic else node.op
+        phases *= max((factor for _, factor in op.pieces[0].at[-1].terms), default=1)
+        if any(within(piece.at, op.to) for piece in op.pieces):  # It crops.
+            scattered, run = True, 1
+            continue
+        # An axis that is divided, as channels are by a pixel shuffle, stays together in runs.
+        for position in (position for piece in op.pieces for position in piece.at):
+            run = math.gcd(run, *(d.divisor for d in divisions(position) if d.dividend.variable))
+    return _Scatter(scattered, run, phases)
+
+
+def _has_channels_last(network: Network, kernel: str) -> bool:
+    result = network[kernel].type
+    innermost = next((dim for dim in reversed(result.layout.order) if result.shape[dim] != 1), 1)
+    channels = channel_dim(network, network.kernels[kernel], {})
+    return innermost == (1 if channels is None else channels)
+
+
+def describe_reduction(network: Network, node: Node) -> CpuProblem:
+    """Returns the problem for a reduction, in a network that has its kernels and layouts."""
     assert node.kernel and isinstance(node.op, ops.Compute)
     formula = network.formula(node)
+
+    # Before the sum.
     source = network[roles(node)[Contraction(formula).input.buffer.name]]
     gathers, earlier = 0, source
     while is_staged(earlier):
-        gathers, earlier = gathers + 1, network[earlier.inputs[0]]
-    members = network.kernels.get(source.name, [])
-    absorbs = bool(members) and all(map(is_inlined, members)) and network.is_private(source)
+        gathers += 1
+        earlier = network[earlier.inputs[0]]
+    producers = network.kernels.get(source.name, [])
+    absorbs = bool(producers) and all(map(is_inlined, producers)) and network.is_private(source)
+    stages = weight_stages(network, node)
+    growth = size_hint(stages[0].type.size) / size_hint(stages[-1].type.size) if stages else 1.0
 
-    maps, last, later, scattered, run, phases = 0, formula, node, False, 0, 1
-    while later.name != node.kernel:
-        later = network.readers(later)[0]
-        if is_linear_map(later):
-            maps, last = maps + 1, network.formula(later)
-        if isinstance(later.op, ops.InsertSlices):
-            scattered |= any(
-                i.variable is None and i.terms for p in later.op.pieces for i in p.at[2:]
-            )
-            op = at_size_hints(later.op) if network.is_dynamic else later.op
-            is_cropped = any(within(piece.at, op.to) for piece in op.pieces)
-            phases *= max((factor for _, factor in op.pieces[0].at[-1].terms), default=1)
-            found = (d for p in op.pieces for i in p.at for d in divisions(i))
-            cuts = (division.divisor for division in found if division.dividend.variable)
-            scattered, run = scattered or is_cropped, 1 if is_cropped else math.gcd(run, *cuts)
-    points = tuple(axis.name for axis in formula.axes if axis not in last.axes)
+    # After it.
+    path = [node]
+    while path[-1].name != node.kernel:
+        path.append(network.readers(path[-1])[0])
+    maps = [later for later in path[1:] if is_linear_map(later)]
+    kept_axes = network.formula(maps[-1]).axes if maps else formula.axes
+    scatter = _scatter(network, path[1:])
 
-    result = network[node.kernel].type
-    innermost = next((a for a in reversed(result.layout.order) if result.shape[a] != 1), 1)
-    channels = channel_dim(network, network.kernels[node.kernel], {})
-    channels_last = innermost == (1 if channels is None else channels)
-    return Problem(
-        _twin(formula) if network.is_dynamic else formula,
-        source.type.layout,
-        gathers,
-        absorbs,
-        maps,
-        points,
-        scattered,
-        channels_last,
-        run,
-        phases,
-        _openness(network, formula, source) if network.is_dynamic else Openness(),
-        node.op.dot,
-        result.dtype,
-        len(stages := weight_stages(network, node)),
-        size_hint(stages[0].type.size) / size_hint(stages[-1].type.size) if stages else 1.0,
+    return CpuProblem(
+        formula=_static_formula(formula) if network.is_dynamic else formula,
+        source=source.type.layout,
+        gathers=gathers,
+        absorbs=absorbs,
+        maps=len(maps),
+        points=tuple(axis.name for axis in formula.axes if axis not in kept_axes),
+        scattered=scatter.scattered,
+        channels_last=_has_channels_last(network, node.kernel),
+        run=scatter.run,
+        phases=scatter.phases,
+        dynamic=_dynamic_facts(network, formula, source) if network.is_dynamic else DynamicFacts(),
+        dot=node.op.dot,
+        result=network[node.kernel].type.dtype,
+        weight_stages=len(stages),
+        weight_growth=growth,
     )

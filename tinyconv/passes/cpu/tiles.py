@@ -1,10 +1,12 @@
-"""Chooses a `Tiling` for each reduction: the cheapest of those that fit the target.
+"""Chooses a `Tiling` for each reduction on a CPU: the one that the cost model finds cheapest.
 
     %y = [n, o, h, w] += ...    ->    %y = [n, o, h, w] += ...
                                           task(h=4, w=56, o=64), tile(6 of h*w by 16 of o, 8 lanes)
 
-Register tiles are ranked first, on the whole problem; only the best few are tried with each way
-of dividing it into tasks.
+This is the pass `plan_tiles`. A tiling has two levels: the block of results that one parallel task
+computes, and inside it the register tile. Register tiles are ranked first, on the whole problem,
+and only the best few are tried with each block. Ties go to the earlier candidate, so the order in
+which candidates are listed matters.
 """
 
 from __future__ import annotations
@@ -14,249 +16,369 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
 from tinyconv.cache import remembered
 from tinyconv.ir.dtypes import FLOATS
-from tinyconv.ir.formula import extents
+from tinyconv.ir.formula import Axes, extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var, ceil_div, index
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile, Tiling
 from tinyconv.ir.types import Layout
 from tinyconv.passes.cpu.cost import Microkernel, kernel_cycles
-from tinyconv.passes.cpu.problem import Problem, describe
+from tinyconv.passes.cpu.problem import Block, CpuProblem, describe_reduction
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.layout import with_layout
 from tinyconv.passes.steering import UNDECIDED, among
 
-# Rounding error grows with a sum's length, so a longer one than this goes in blocks of DEPTH.
-LONGEST_SUM, DEPTH = 640, 256
-FINALISTS = 4
-NEAR = 2.4  # times more or fewer tasks
-THICKEST = 8  # steps of an outer axis in a band that also cuts the next
-MOST_ROWS, MOST_WRAPPING_ROWS, MOST_VECTORS = 14, 8, 4  # a row that wraps needs its own pointer
-MOST_PEELED_TAPS = 9
+# Rounding error grows with a sum's length, so a longer sum than this goes in parts of DEPTH terms.
+LONGEST_SUM = 640
+DEPTH = 256
 
-Option = tuple[float, tuple[Microkernel, dict[str, int], bool, bool]]
+# Limits on a register tile, which is rows of vectors.
+MOST_ROWS = 14
+MOST_POINTER_ROWS = 8  # where each row needs a pointer of its own
+MOST_VECTORS = 4
+MOST_PEELED_TAPS = 9  # Peeling makes a copy of the code for each tap that can fall on a border.
+
+# Limits on the search.
+FINALISTS = 4  # register tiles that are tried with each block
+NEAR = 2.4  # A block is tried if its number of tasks is within this factor of the best so far.
+THICKEST = 8  # steps of an outer pixel axis, in a block that cuts the next axis too
 
 
-def _pixel_choices(p: Problem, across_channels: bool, staged: bool) -> Iterator[tuple[Var, ...]]:
-    """The axes that a tile's pixels can run along: the last, or several collapsed."""
-    last, guarded = p.pixels[-1:], p.guarded(staged)
+class PricedTiling(NamedTuple):
+    cycles: float
+    tiling: Tiling
+
+
+class _TilingOption(NamedTuple):
+    """A point of the search. Only those that are returned are turned into a `Tiling`."""
+
+    cycles: float
+    kernel: Microkernel
+    block: Block
+    channel_outer: bool
+    weights_outer: bool
+
+    def tiling(self) -> Tiling:
+        return tiling_of(self.kernel, self.block, self.channel_outer, self.weights_outer)
+
+
+def _has_few_border_taps(problem: CpuProblem, pixel: Var) -> bool:
+    """Whether the taps that can fall outside the input along `pixel` are few enough to peel."""
+    guard, _ = problem.formula.term
+    for condition in guard:
+        tested = condition.slack.variables
+        taps = tested.intersection(problem.formula.over)
+        if pixel in tested and any(tap.extent > MOST_PEELED_TAPS for tap in taps):
+            return False
+    return True
+
+
+def _contiguous_pixels(problem: CpuProblem) -> Axes:
+    """Returns the pixel axes but the batch, if a vector can run from one row into the next.
+
+    For that the rows must follow each other in memory, both in the input and in the result.
+    """
+    if problem.scattered or problem.channels_last:
+        return ()
+    x = problem.x
+    axes = tuple(a for a in problem.pixels if not any(a in i.variables for i in x.indices[:1]))
+    sizes = zip(x.indices, x.buffer.shape, strict=True)
+    whole = [position for position, size in sizes if position.bounds == (0, size - 1)]
+    if any(axis.name in problem.dynamic.axes or index(axis) not in whole for axis in axes):
+        return ()
+    return axes
+
+
+def _pixel_choices(problem: CpuProblem, across_channels: bool, staged: bool) -> Iterator[Axes]:
+    """Yields the axes that a tile's pixels can run along: the last, none, or several collapsed."""
+    last = problem.pixels[-1:]
+    guarded = problem.guarded(staged)
     if guarded.isdisjoint(last):
         yield last
-    elif across_channels:
-        # Peeling makes a case for each tap that can fall on a border.
-        tests = (c.slack.variables for c in p.formula.term[0] if last[0] in c.slack.variables)
-        taps = frozenset().union(*tests) & set(p.formula.over)
-        if staged or all(tap.extent <= MOST_PEELED_TAPS for tap in taps):
-            yield last
-    else:
+    elif not across_channels:
         yield ()
+    elif staged or _has_few_border_taps(problem, last[0]):
+        yield last
+
     if across_channels:
-        run = [axis for axis in p.pixels if p.weight and not guarded]
-    else:  # a vector can cross from row to row only if the rows follow each other in memory
-        whole = [
-            i
-            for i, size in zip(p.x.indices, p.x.buffer.shape, strict=True)
-            if i.bounds == (0, size - 1)
-        ]
-        run = [a for a in p.pixels if all(a not in i.variables for i in p.x.indices[:1])]
-        is_dynamic = any(axis.name in p.open.axes for axis in run)
-        if (
-            is_dynamic
-            or p.scattered
-            or p.channels_last
-            or any(index(axis) not in whole for axis in run)
-        ):
-            run = []
-    if len(run) > 1:
-        yield tuple(run)
+        collapsed = problem.pixels if problem.weight and not guarded else ()
+    else:
+        collapsed = _contiguous_pixels(problem)
+    if len(collapsed) > 1:
+        yield collapsed
 
 
-def _sizes(extent: int, most: int) -> set[int]:
-    """The largest size, and smaller ones that leave less of a remainder."""
-    fewest = ceil_div(extent, most)
-    return {min(most, extent), *(ceil_div(extent, count) for count in (fewest, fewest + 1))}
+def _row_counts(extent: int, most: int) -> list[int]:
+    """Returns the most rows that a tile can have, and fewer that leave less of a remainder."""
+    tiles = ceil_div(extent, most)
+    return sorted({min(most, extent), ceil_div(extent, tiles), ceil_div(extent, tiles + 1)})
 
 
-def _shapes(p: Problem, unit: Microkernel) -> Iterator[Microkernel]:
-    """Ways to fill the registers with a tile on the same axes as `unit`."""
-    tile, across = unit.tile, unit.tile.across_channels
-    sizes = math.prod(p.sizes[a] for a in tile.pixel_axes), p.sizes.get(tile.channel_axis or "", 1)
-    height, width = sizes if across else sizes[::-1]
-    is_clamped = not (unit.staged or p.open.has_room) and not set(p.open.axes).isdisjoint(
-        tile.pixel_axes
-    )
-    most_rows = (
-        MOST_WRAPPING_ROWS if across and (len(tile.pixel_axes) > 1 or is_clamped) else MOST_ROWS
-    )
-    most_vectors = MOST_VECTORS * (2 if height < 3 else 1)
+def _register_tiles(unit: Microkernel) -> Iterator[Microkernel]:
+    """Yields the ways to fill the registers with a tile on the same axes as the 1 by 1 `unit`."""
+    problem, tile = unit.problem, unit.tile
+    pixels = math.prod(problem.sizes[axis] for axis in tile.pixel_axes)
+    channels = problem.sizes.get(tile.channel_axis or "", 1)
+    height, width = (pixels, channels) if tile.across_channels else (channels, pixels)
+
+    # A row needs its own pointer if the tile wraps round, or if it is clamped to a dynamic end.
+    can_overrun = unit.staged or problem.dynamic.tail_padded
+    is_clamped = not can_overrun and problem.is_dynamic_on(tile.pixel_axes)
+    needs_pointers = tile.across_channels and (len(tile.pixel_axes) > 1 or is_clamped)
+    most_rows = MOST_POINTER_ROWS if needs_pointers else MOST_ROWS
+    most_vectors = 2 * MOST_VECTORS if height < 3 else MOST_VECTORS
+
     for vectors in range(1, min(most_vectors, ceil_div(width, tile.lanes)) + 1):
-        fitting = min(most_rows, unit.most_rows(vectors))
-        for rows in sorted(_sizes(height, fitting)) if fitting else []:
-            pixels, channels = (rows, vectors * tile.lanes)[:: 1 if across else -1]
-            yield replace(unit, tile=replace(tile, pixels=pixels, channels=channels))
+        fitting_rows = min(most_rows, unit.most_rows(vectors))
+        if not fitting_rows:
+            continue
+        for rows in _row_counts(height, fitting_rows):
+            if tile.across_channels:
+                filled = replace(tile, pixels=rows, channels=vectors * tile.lanes)
+            else:
+                filled = replace(tile, pixels=vectors * tile.lanes, channels=rows)
+            yield replace(unit, tile=filled)
 
 
-def _needs_staging(p: Problem, tile: Tile) -> bool:
-    """Borders that only a call knows are too many to peel, and a last vector needs room.
-
-    A depthwise tile can test its columns as it goes, and would take as long again to copy them.
-    """
-    if p.dot:  # its operands must be neighbours, and all there
-        last = p.formula.over[-1]
-        if p.x_strides(p.source)[last.name] != 1 or last in p.guarded(False):
+def _needs_staging(problem: CpuProblem, tile: Tile) -> bool:
+    """Whether a tile can read only a padded copy of the input, and not the input itself."""
+    if problem.dot:
+        # The elements of one dot product must be neighbours, and must all exist.
+        last = problem.formula.over[-1]
+        if problem.x_strides(problem.source)[last.name] != 1 or last in problem.guarded(False):
             return True
-    overruns = not (tile.across_channels or p.open.has_room) and tile.vector_axis in p.open.axes
-    can_test = tile.across_channels and all(axis.extent == 1 for axis in p.parts.channels)
-    return overruns or not (can_test or set(p.open.bordered).isdisjoint(tile.pixel_axes))
+    dynamic = problem.dynamic
+    if not tile.across_channels and tile.vector_axis in dynamic.axes and not dynamic.tail_padded:
+        return True  # The last vector would read past the end.
+    if tile.across_channels and all(axis.extent == 1 for axis in problem.contraction.channels):
+        return False  # A depthwise tile tests its columns as it goes. A copy would double its time.
+    # Borders that only a call knows are too many to peel.
+    return not set(dynamic.bordered).isdisjoint(tile.pixel_axes)
 
 
-def _microkernels(p: Problem, cpu: Cpu) -> Iterator[Microkernel]:
-    lanes = cpu.lanes(p.x.dtype)
-    stagings = [True] if p.gathers or p.absorbs else [False, True]
-    stagings = stagings if p.gathers or (p.parts.has_lone_input and p.open.may_stage) else [False]
-    # Linear maps run along the last channel axis.
-    is_mapped = p.maps or p.weight_stages
-    channels: list[str | None] = [a.name for a in (p.channels[-1:] if is_mapped else p.channels)]
-    if p.dot:
-        channels = [axis.name for axis in p.parts.channels[-1:]]
-    directions = [False] if not channels else [True] if is_mapped or p.dot else [True, False]
-    for channel, across, staged in product(channels or [None], directions, stagings):
-        lands_whole = not p.scattered or (across and p.channels_last and p.run % lanes == 0)
-        for pixel_axes in _pixel_choices(p, across, staged):
+def _stagings(problem: CpuProblem) -> list[bool]:
+    """Returns the values of `staged` to try: whether each task first copies its input."""
+    if problem.gathers:
+        return [True]
+    if not (problem.contraction.has_lone_input and problem.dynamic.may_stage):
+        return [False]
+    return [True] if problem.absorbs else [False, True]
+
+
+def _vector_choices(problem: CpuProblem) -> list[tuple[str | None, bool]]:
+    """Returns each channel axis that a tile can take, with whether its vectors run along it."""
+    if problem.dot:
+        axes, directions = problem.contraction.channels[-1:], [True]
+    elif problem.has_linear_maps:  # Those run along the last channel axis.
+        axes, directions = problem.channels[-1:], [True]
+    else:
+        axes, directions = problem.channels, [True, False]
+    if not axes:
+        return [(None, False)]
+    return [(axis.name, across_channels) for axis in axes for across_channels in directions]
+
+
+def _depths(problem: CpuProblem, tile: Tile) -> list[int | None]:
+    """Returns the values of `Tiling.depth` to try. With None, the sums never leave registers."""
+    stores_whole_vectors = not problem.scattered or (
+        tile.across_channels and problem.channels_last and problem.run % tile.lanes == 0
+    )
+    needs_scratch = problem.has_linear_maps or not stores_whole_vectors or problem.interleaves(tile)
+    if problem.dynamic.terms:
+        return [DEPTH]
+    if problem.terms <= LONGEST_SUM:
+        return [problem.terms if needs_scratch else None]
+    # Integers do not round, so their long sums need not be split.
+    is_exact = problem.formula.value.dtype not in FLOATS
+    return [DEPTH, None] if is_exact and not needs_scratch else [DEPTH]
+
+
+def _microkernels(problem: CpuProblem, cpu: Cpu) -> Iterator[Microkernel]:
+    """Yields every register tile that suits the problem, with its input staged and not."""
+    lanes = cpu.lanes(problem.x.dtype)
+    stagings = _stagings(problem)
+    for (channel_axis, across_channels), staged in product(_vector_choices(problem), stagings):
+        for pixel_axes in _pixel_choices(problem, across_channels, staged):
             names = tuple(axis.name for axis in pixel_axes)
-            tile = Tile(names, 1, channel, 1, across, lanes, p.dot)
-            if not staged and True in stagings and _needs_staging(p, tile):
+            tile = Tile(names, 1, channel_axis, 1, across_channels, lanes, problem.dot)
+            if not staged and True in stagings and _needs_staging(problem, tile):
                 continue
-            is_buffered = is_mapped or not lands_whole or p.weaves(tile)
-            depth = (
-                DEPTH if p.terms > LONGEST_SUM or p.open.sum else p.terms if is_buffered else None
-            )
-            yield from _shapes(p, Microkernel(p, cpu, tile, staged, depth))
-            if depth and p.formula.value.dtype not in FLOATS and not (is_buffered or p.open.sum):
-                yield from _shapes(p, Microkernel(p, cpu, tile, staged, None))
+            for depth in _depths(problem, tile):
+                yield from _register_tiles(Microkernel(problem, cpu, tile, staged, depth))
 
 
-def cuts(extent: int, unit: int, threads: int) -> list[int]:
-    """Sizes, in whole units, that cut `extent` into nearly equal parts."""
+def split_sizes(extent: int, unit: int, threads: int) -> list[int]:
+    """Returns multiples of `unit` that cut `extent` into nearly equal parts, the largest first.
+
+    The number of parts is one that the threads share evenly, or the size is a small divisor.
+    """
     units = ceil_div(extent, unit)
-    counts = {1, units} | {
-        count << shift for count in (threads, 3 * threads) for shift in range(units.bit_length())
-    }
-    sizes = {ceil_div(units, count) for count in counts} | {
-        s for s in range(1, 9) if units % s == 0
-    }
+    counts = {1, units}
+    for doublings in range(units.bit_length()):
+        counts.update((threads << doublings, 3 * threads << doublings))
+    sizes = {ceil_div(units, count) for count in counts}
+    sizes.update(size for size in range(1, 9) if units % size == 0)
     return sorted({min(size * unit, extent) for size in sizes}, reverse=True)
 
 
-def _blocks(kernel: Microkernel) -> Iterator[dict[str, int]]:
-    """What one task may compute: a band of pixels, some channels, and one or all groups."""
-    p, tile, threads = kernel.problem, kernel.tile, kernel.cpu.threads
-    bands: list[dict[str, int]] = [] if p.pixels else [{}]
-    for number, axis in enumerate(p.pixels):
-        unit = tile.pixels if axis is p.pixels[-1] else 1
-        outer = {earlier.name: 1 for earlier in p.pixels[:number]}
-        sizes = cuts(axis.extent, unit, threads)
-        bands += [outer | {axis.name: size} for size in sizes]
-        if number and kernel.staged and p.overlaps(before := p.pixels[number - 1]):
-            # Several slices in a task stage the input that they share only once.
-            thick = (t for t in cuts(before.extent, 1, threads) if 1 < t <= THICKEST)
-            bands += [
-                outer | {before.name: t, axis.name: size} for t in thick for size in sizes[1:]
-            ]
-        line = p.sizes | outer | {axis.name: 1}
-        held = kernel.scratch_bytes(line) if p.maps else p.x_cells(line) * p.item_size
-        if held < kernel.cpu.l1 and math.prod(extents(p.pixels[: number + 1])) >= 4 * threads:
-            break  # finer bands would only add overhead
-    panels: list[dict[str, int]] = [{}]
-    if name := tile.channel_axis:
-        units = {
-            tile.channels,
-            math.lcm(tile.channels, p.run * p.phases if p.weaves(tile) and p.run else 1),
-        }
-        sizes = sorted({size for unit in units for size in cuts(p.sizes[name], unit, threads)})
-        panels = [{name: size} for size in reversed(sizes)]
-    groups = {axis.name: 1 for axis in p.channels if axis.name != tile.channel_axis}
-    for band, panel, group in product(bands, panels, [groups, {}] if groups else [{}]):
-        yield p.sizes | band | panel | group
+def _pixel_blocks(kernel: Microkernel) -> Iterator[Block]:
+    """Yields a task's extents on the pixel axes: one step of the outer ones, and part of the next.
+
+    An axis that is left out stays whole.
+    """
+    problem, threads = kernel.problem, kernel.cpu.threads
+    pixels = problem.pixels
+    if not pixels:
+        yield {}
+    for place, axis in enumerate(pixels):
+        unit = kernel.tile.pixels if axis is pixels[-1] else 1
+        outer = {earlier.name: 1 for earlier in pixels[:place]}
+        sizes = split_sizes(axis.extent, unit, threads)
+        for size in sizes:
+            yield outer | {axis.name: size}
+
+        if place and kernel.staged and problem.overlaps(pixels[place - 1]):
+            # Several steps of the axis before, in one task, stage the input they share only once.
+            before = pixels[place - 1]
+            thick = [n for n in split_sizes(before.extent, 1, threads) if 1 < n <= THICKEST]
+            for steps, size in product(thick, sizes[1:]):
+                yield outer | {before.name: steps, axis.name: size}
+
+        thinnest = problem.sizes | outer | {axis.name: 1}
+        if problem.maps:
+            working_set = kernel.scratch_bytes(thinnest)
+        else:
+            working_set = problem.x_elements(thinnest) * problem.item_size
+        if working_set < kernel.cpu.l1 and math.prod(extents(pixels[: place + 1])) >= 4 * threads:
+            return  # Cutting the next axis too would only add overhead.
+
+
+def _channel_blocks(kernel: Microkernel) -> list[Block]:
+    """Returns a task's extents on the tile's channel axis, the largest first."""
+    problem, tile = kernel.problem, kernel.tile
+    if not tile.channel_axis:
+        return [{}]
+    units = {tile.channels}
+    if problem.run and problem.interleaves(tile):
+        units.add(math.lcm(tile.channels, problem.run * problem.phases))
+    extent = problem.sizes[tile.channel_axis]
+    sizes = {size for unit in units for size in split_sizes(extent, unit, kernel.cpu.threads)}
+    return [{tile.channel_axis: size} for size in sorted(sizes, reverse=True)]
+
+
+def _blocks(kernel: Microkernel) -> Iterator[Block]:
+    """Yields what one task may compute: some pixels, some channels, and one group or all."""
+    problem = kernel.problem
+    one_group = {axis.name: 1 for axis in problem.channels if axis.name != kernel.tile.channel_axis}
+    group_blocks = [one_group, {}] if one_group else [{}]
+    choices = product(_pixel_blocks(kernel), _channel_blocks(kernel), group_blocks)
+    for pixels, channels, groups in choices:
+        yield problem.sizes | pixels | channels | groups
+
+
+def task_orders(problem: CpuProblem, block: Block) -> list[bool]:
+    """Returns the values of `weights_outer` to try. Order matters only if both sides are cut."""
+    cuts_pixels = any(block[axis.name] < axis.extent for axis in problem.pixels)
+    cuts_channels = any(block[axis.name] < axis.extent for axis in problem.channels)
+    return [False, True] if cuts_pixels and cuts_channels else [cuts_channels]
 
 
 def tiling_of(
-    kernel: Microkernel, block: dict[str, int], channel_outer: bool, weights_outer: bool
+    kernel: Microkernel, block: Block, channel_outer: bool, weights_outer: bool
 ) -> Tiling:
-    p = kernel.problem
-    order = p.channels + p.pixels if weights_outer else p.pixels + p.channels
-    guarded = p.guarded(kernel.staged)
+    """Returns the `Tiling` for a register tile and a task's block.
+
+    `channel_outer` orders the loops inside a task, and `weights_outer` those over the tasks: if
+    either is set, its loops over channels go outside those over pixels.
+    """
+    problem = kernel.problem
+    pixels = [(axis.name, block[axis.name]) for axis in problem.pixels]
+    channels = [(axis.name, block[axis.name]) for axis in problem.channels]
+    # A dynamic axis with a size hint of 1, such as the batch, gets a task for each step.
+    batches = [(name, 1) for name in problem.dynamic.axes if problem.sizes[name] == 1]
+    task = channels + batches + pixels if weights_outer else batches + pixels + channels
+
+    guarded = problem.guarded(kernel.staged)
 
     def outer_first(axis: Var) -> tuple[bool, bool, int]:
+        """Puts guarded axes outside the others, and then long strides outside short ones."""
         return axis.extent > 1, axis not in guarded, -abs(kernel.strides[axis.name] or 0)
 
-    task = [(axis.name, block[axis.name]) for axis in order]
-    # An open axis that is typically 1 long, such as the batch, gets a task for each step.
-    place = len(p.channels) * weights_outer
-    task[place:place] = [(name, 1) for name in p.open.axes if p.sizes[name] == 1]
-    over = tuple(axis.name for axis in sorted(p.over, key=outer_first))
-    pixels = tuple(axis.name for axis in p.pixels)
     return Tiling(
-        tuple(task), kernel.tile, pixels, channel_outer, over, kernel.depth, kernel.staged
+        task=tuple(task),
+        tile=kernel.tile,
+        pixel_axes=tuple(axis.name for axis in problem.pixels),
+        channel_outer=channel_outer,
+        over=tuple(axis.name for axis in sorted(problem.over, key=outer_first)),
+        depth=kernel.depth,
+        staged=kernel.staged,
     )
 
 
-def options(problem: Problem, cpu: Cpu) -> Iterator[Option]:
-    """The cycles of each tiling worth pricing, and what `tiling_of` makes it from."""
+def _finalists(problem: CpuProblem, cpu: Cpu) -> list[Microkernel]:
+    """Returns the register tiles that are worth trying with each block."""
     whole = problem.sizes
-    ranked = sorted(_microkernels(problem, cpu), key=lambda k: k.cycles(whole) + k.around(whole))
-    # The best of each family goes on too, since this ranking knows nothing of the caches.
-    families = {
-        (k.staged, k.tile.across_channels, k.staged and len(k.tile.pixel_axes) > 1): k
-        for k in reversed(ranked[: 6 * FINALISTS])
-    }
-    best, usual = math.inf, 0
-    for kernel in dict.fromkeys([*ranked[:FINALISTS], *families.values()]):
-        if kernel.cycles(whole) > best * cpu.threads:
-            continue
-        counted = [(problem.tasks(block), block) for block in _blocks(kernel)]
+    ranked = sorted(_microkernels(problem, cpu), key=lambda k: k.cycles(whole) + k.overhead(whole))
+    # This ranking knows nothing of the caches, so the best of each family goes on too.
+    best_of_family = {}
+    for kernel in reversed(ranked[: 6 * FINALISTS]):
+        wraps = kernel.staged and len(kernel.tile.pixel_axes) > 1
+        best_of_family[kernel.staged, kernel.tile.across_channels, wraps] = kernel
+    return list(dict.fromkeys([*ranked[:FINALISTS], *best_of_family.values()]))
+
+
+def _search(problem: CpuProblem, cpu: Cpu) -> Iterator[_TilingOption]:
+    """Yields each tiling that is worth pricing, with its cycles."""
+    best_cycles = math.inf
+    best_tasks = 0
+    for kernel in _finalists(problem, cpu):
+        if kernel.cycles(problem.sizes) > best_cycles * cpu.threads:
+            continue  # Its arithmetic alone takes longer than the best tiling so far.
+        blocks = [(problem.tasks(block), block) for block in _blocks(kernel)]
         # The best size of task changes little from tile to tile.
-        near = [option for option in counted if usual <= NEAR * option[0] <= NEAR * NEAR * usual]
-        for tasks, block in near or counted:
-            task, channel_outer = kernel.task(block)
+        near = [(n, block) for n, block in blocks if best_tasks <= NEAR * n <= NEAR**2 * best_tasks]
+        for tasks, block in near or blocks:
+            task, channel_outer = kernel.task_cycles(block)
             for weights_outer in task_orders(problem, block):
                 cycles = kernel_cycles([(problem, block)], task, cpu, weights_outer, problem)
-                best, usual = min((best, usual), (cycles, tasks))
-                yield cycles, (kernel, block, channel_outer, weights_outer)
-
-
-def task_orders(p: Problem, block: dict[str, int]) -> list[bool]:
-    """The values of `weights_outer` that make a difference."""
-    cut = [any(block[axis.name] < axis.extent for axis in side) for side in (p.pixels, p.channels)]
-    return [False, True] if all(cut) else [cut[1]]
+                best_cycles, best_tasks = min((best_cycles, best_tasks), (cycles, tasks))
+                yield _TilingOption(cycles, kernel, block, channel_outer, weights_outer)
 
 
 @remembered
-def best_tiling(problem: Problem, cpu: Cpu) -> tuple[float, Tiling]:
-    """The cycles that the best tiling takes, and that tiling."""
-    cycles, choice = min(options(problem, cpu), key=lambda option: option[0])
-    return cycles, tiling_of(*choice)
+def best_tiling(problem: CpuProblem, cpu: Cpu) -> PricedTiling:
+    """Returns the cheapest tiling, with the cycles that it takes."""
+    best = min(_search(problem, cpu), key=attrgetter("cycles"))
+    return PricedTiling(best.cycles, best.tiling())
 
 
 def ranked_tilings(network: Network, node: Node, cpu: Cpu) -> dict[str, Tiling]:
-    """By their text. Each register tile has its best turn before any has its second."""
-    turns, ranked = Counter[Microkernel](), list[tuple[int, Tiling]]()
-    for _, choice in sorted(options(describe(network, node), cpu), key=lambda option: option[0]):
-        ranked.append((turns[choice[0]], tiling_of(*choice)))
-        turns[choice[0]] += 1
-    return {str(tiling): tiling for _, tiling in sorted(ranked, key=lambda pair: pair[0])}
+    """Returns a reduction's tilings by their text, in the order in which the tuner tries them.
+
+    The cheapest comes first, but each register tile has one turn before any has its second.
+    """
+    options = sorted(_search(describe_reduction(network, node), cpu), key=attrgetter("cycles"))
+    turns: Counter[Microkernel] = Counter()
+    ranked = []
+    for option in options:
+        ranked.append((turns[option.kernel], option.tiling()))
+        turns[option.kernel] += 1
+    return {str(tiling): tiling for _, tiling in sorted(ranked, key=itemgetter(0))}
 
 
 def _plan(network: Network, node: Node, cpu: Cpu, wanted: str | None) -> Node:
     if not is_reduction(node) or node.tiling:
         return node
-    problem = describe(network, node)
-    own = among(ranked_tilings(network, node, cpu), wanted, node.name) if wanted else None
-    tiling = own or best_tiling(problem, cpu)[1]
+    problem = describe_reduction(network, node)
+    tiling = among(ranked_tilings(network, node, cpu), wanted, node.name) if wanted else None
+    tiling = tiling or best_tiling(problem, cpu).tiling
     if node.kernel != node.name and tiling.tile.across_channels:
+        # Sums that stay inside their kernel are stored with the axis of the vectors innermost.
         names = list(problem.sizes)
         order = sorted(range(len(names)), key=lambda dim: names[dim] == tiling.tile.channel_axis)
         node = with_layout(node, Layout(tuple(order)))
@@ -264,5 +386,9 @@ def _plan(network: Network, node: Node, cpu: Cpu, wanted: str | None) -> Node:
 
 
 def plan_tiles(network: Network, cpu: Cpu, wanted: Mapping[str, str] = UNDECIDED) -> Network:
+    """Gives a tiling to each reduction that has none.
+
+    `wanted` maps a node's name to the text of a candidate, which overrules the cost model.
+    """
     nodes = (_plan(network, node, cpu, wanted.get(node.name)) for node in network.nodes)
     return replace(network, nodes=tuple(nodes))

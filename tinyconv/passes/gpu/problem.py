@@ -1,4 +1,8 @@
-"""What the GPU's planner reads from a reduction's formula, and from the nodes that feed it."""
+"""Describes a reduction to the GPU's planner and cost model, as a batched matrix product.
+
+For each group, the rows of the product are pixels, its columns are channels, and it sums over
+terms. A convolution is an implicit GEMM: its terms are the input channels times the taps.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,9 @@ from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import conjoin, within
 from tinyconv.ir.sizes import is_dynamic, larger, size_hint, smaller
 
-WINDOW_PIXELS, WIDEST_WINDOW = 4, 16
+# A thread may compute so many neighbouring pixels, from a window of the input in its registers.
+WINDOW_PIXELS = 4
+WIDEST_WINDOW = 16  # elements
 
 
 class Feed(NamedTuple):
@@ -26,15 +32,27 @@ class Feed(NamedTuple):
 
 
 class Slide(NamedTuple):
-    """Taps on the last axis that read the same cells as neighbouring pixels do."""
+    """The taps on the last axis, where they read the same elements as neighbouring pixels do.
+
+    One copy of a row of the input in shared memory then serves them all, each at its own offset.
+    """
 
     taps: int
-    reach: int  # from the first tap's cell to the last one's
-    pitch: int  # cells in a padded row; a row's last taps may read the next row's padding
+    reach: int  # from the first tap's element to the last one's
+    pitch: int  # elements in a padded row; a row's last taps may read the next row's padding
 
 
-class Sizes(NamedTuple):
-    """All that the cost model needs to know, in plain numbers."""
+class MatrixShape(NamedTuple):
+    """The left matrix of a product, as blocks copy it to shared memory."""
+
+    rows: int
+    terms: int
+    taps: int  # how many products share each copied element; 1 unless the taps slide
+    reach: int  # the further rows that a block copies for those
+
+
+class ProductSizes(NamedTuple):
+    """All that the cost model needs to know of a reduction, in plain numbers."""
 
     groups: int
     pixels: int
@@ -42,9 +60,9 @@ class Sizes(NamedTuple):
     terms: int
     depth: int  # the terms on the sum's first axis: input channels
     width: int  # pixels on the last axis
-    item_size: int
+    item_size: int  # of a sum
     input_bytes: int
-    weighted: bool
+    weighted: bool  # whether it is a product with a weight, and not pooling or the like
     slide: Slide | None
     feed: Feed
 
@@ -52,94 +70,105 @@ class Sizes(NamedTuple):
     def results(self) -> int:
         return self.groups * self.pixels * self.channels
 
-    def product(self, slides: bool) -> tuple[int, int, int, int]:
-        """As a matrix product: its rows and terms, and the taps and reach of each of those."""
+    def product(self, slides: bool) -> MatrixShape:
+        """Returns the shape of the matrix product, with or without sliding taps.
+
+        With them, the rows include the padding, and the terms leave out the last axis of taps.
+        """
         if not (slides and self.slide):
-            return self.pixels, self.terms, 1, 0
+            return MatrixShape(self.pixels, self.terms, 1, 0)
         taps, reach, pitch = self.slide
-        return self.pixels // self.width * pitch, self.terms // taps, taps, reach
+        return MatrixShape(self.pixels // self.width * pitch, self.terms // taps, taps, reach)
+
+
+def _count(axes: Axes) -> int:
+    return math.prod(extents(axes))
 
 
 @frozen
-class Problem(Contraction):
-    """A reduction as a matrix product. One with a single channel keeps an axis for it."""
+class GpuProblem(Contraction):
+    """A reduction as a matrix product, with the way in which its input arrives."""
 
     feed: Feed = Feed()
 
     @cached_property
     def channels(self) -> Axes:
+        """The columns of the product. With a single one, they are the last axis of extent 1."""
         single = tuple(axis for axis in self.formula.axes if axis.extent == 1 and self.weight)
         return Contraction(self.formula).channels or single[-1:]
 
     @cached_property
     def groups(self) -> Axes:
+        """The batch axes of the product. With no weight, every axis counts as pixels."""
         return Contraction(self.formula).groups if self.weight else ()
 
     @cached_property
-    def sizes(self) -> Sizes:
-        """With the typical values of open ones."""
-        exact = self.exact_sizes
-        slide = exact.slide and Slide(*map(size_hint, exact.slide))
-        numbers = {
-            name: max(size_hint(n), 1) for name, n in exact._asdict().items() if is_dynamic(n)
-        }
-        return exact._replace(slide=slide)._replace(**numbers)  # type: ignore[arg-type]
-
-    @cached_property
-    def exact_sizes(self) -> Sizes:
-        formula = self.formula
-        parts = self.groups, self.pixels, self.channels, formula.over
-        groups, pixels, channels, terms = (math.prod(extents(axes)) for axes in parts)
-        depth, width = math.prod(extents(formula.over[:1])), math.prod(extents(self.pixels[-1:]))
-        size, read = ITEM_SIZE[formula.value.dtype], self.input.buffer.bytes
-        is_product = self.weight is not None
-        return Sizes(
-            groups,
-            pixels,
-            channels,
-            terms,
-            depth,
-            width,
-            size,
-            read,
-            is_product,
-            self._slide,
-            self.feed,
+    def exact_sizes(self) -> ProductSizes:
+        """Its sizes, of which some may be dynamic."""
+        return ProductSizes(
+            groups=_count(self.groups),
+            pixels=_count(self.pixels),
+            channels=_count(self.channels),
+            terms=_count(self.formula.over),
+            depth=_count(self.formula.over[:1]),
+            width=_count(self.pixels[-1:]),
+            item_size=ITEM_SIZE[self.formula.value.dtype],
+            input_bytes=self.input.buffer.bytes,
+            weighted=self.weight is not None,
+            slide=self._slide,
+            feed=self.feed,
         )
 
     @cached_property
-    def _steps(self) -> tuple[int, int] | None:
-        """Stride and dilation, if the last pixel axis and the last tap make a plain window."""
+    def sizes(self) -> ProductSizes:
+        """Its sizes, with each dynamic one at its size hint."""
+        exact = self.exact_sizes
+        slide = exact.slide and Slide(*map(size_hint, exact.slide))
+        hints = {name: max(size_hint(n), 1) for name, n in exact._asdict().items() if is_dynamic(n)}
+        return exact._replace(slide=slide)._replace(**hints)  # type: ignore[arg-type]
+
+    @cached_property
+    def _stride_and_dilation(self) -> tuple[int, int] | None:
+        """Those of the window on the last axis, or None if the reduction has no plain one."""
         formula, x = self.formula, self.input
         if len(formula.axes) < 3 or not formula.over or not x.indices:
             return None
-        pixel, tap, (*others, cell) = formula.axes[-1], formula.over[-1], x.indices
-        stride, dilation = cell.stride(pixel) or 0, cell.stride(tap) or 0
+        pixel, tap = formula.axes[-1], formula.over[-1]
+        *others, column = x.indices
+        if column.variables != {pixel, tap} or any(i.variables & column.variables for i in others):
+            return None
+        stride, dilation = column.stride(pixel) or 0, column.stride(tap) or 0
+        if is_dynamic(stride, dilation, tap.extent) or min(stride, dilation) <= 0:
+            return None
         guard, term = formula.term
-        is_plain = (
-            cell.variables == {pixel, tap}
-            and all(index.variables.isdisjoint(cell.variables) for index in others)
-            and not is_dynamic(stride, dilation, tap.extent)
-            and min(stride, dilation) > 0
-            and set(guard) <= set(conjoin(within(x.indices, x.buffer.shape)) or ())
-            and (term == x or term == Apply("mul", (x, self.weight or x)))
-        )
-        return (stride, dilation) if is_plain else None
+        tests_only_bounds = set(guard) <= set(conjoin(within(x.indices, x.buffer.shape)) or ())
+        is_plain_term = term in (x, Apply("mul", (x, self.weight or x)))
+        return (stride, dilation) if tests_only_bounds and is_plain_term else None
 
     @property
     def _slide(self) -> Slide | None:
-        if not (self._steps and self._steps[0] == 1 and self.formula.axes[-1] in self.pixels):
+        if not self._stride_and_dilation or self.formula.axes[-1] not in self.pixels:
+            return None
+        stride, dilation = self._stride_and_dilation
+        if stride != 1:
             return None
         taps, width = self.formula.over[-1].extent, self.formula.shape[-1]
-        reach, (first, last) = self._steps[1] * (taps - 1), self.input.indices[-1].bounds
-        padding = smaller(-first, last + 1 - self.input.buffer.shape[-1], reach)
-        return Slide(taps, reach, width + reach - larger(padding, 0))
+        reach = dilation * (taps - 1)
+        first, last = self.input.indices[-1].bounds
+        # The zeros after one row are also those before the next.
+        shared_padding = smaller(-first, last + 1 - self.input.buffer.shape[-1], reach)
+        return Slide(taps, reach, width + reach - larger(shared_padding, 0))
 
     @property
     def shares_a_window(self) -> bool:
-        """Whether neighbours on the last axis read mostly the same few cells, as in pooling."""
-        if not self._steps or self.sizes.channels > 1:
+        """Whether neighbours on the last axis read mostly the same few elements, as in pooling."""
+        if not self._stride_and_dilation or self.sizes.channels > 1:
             return False
-        (stride, dilation), taps = self._steps, self.formula.over[-1].extent
+        stride, dilation = self._stride_and_dilation
+        taps = self.formula.over[-1].extent
         span = stride * (WINDOW_PIXELS - 1) + dilation * (taps - 1) + 1
         return span <= min(WIDEST_WINDOW, WINDOW_PIXELS * taps - 1)
+
+
+Problem = GpuProblem  # TEMPORARY
+Sizes = ProductSizes  # TEMPORARY
