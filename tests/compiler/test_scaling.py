@@ -62,7 +62,7 @@ def resizes(x):
 @pytest.mark.parametrize("options", [{"checked": True}, {"target": "cuda", "emulate": True}])
 def test_computed_places_are_those_of_the_tables(options, monkeypatch, rng):
     monkeypatch.setattr(resize, "LONGEST_TABLE", 0)
-    monkeypatch.setattr("tinyconv.ir.ops.resampling.MOST_CELLS_TRIED", 10)
+    monkeypatch.setattr("tinyconv.ir.ops.resampling.MOST_POSITIONS_TRIED", 10)
     x = torch.randn(1, 3, 7, 11)
     program = assert_matches_torch(graph_of(resizes, x.shape), **options)
     for got, want in zip(program(x), resizes(x), strict=True):

@@ -1,4 +1,8 @@
-"""The graph IR: typed values in SSA form, each defined by one node and known by its name."""
+"""Defines the graph IR: typed values in SSA form, each defined by one node and known by its name.
+
+A `Network` is immutable, and a pass returns a new one. The same classes serve from the graph as
+built until `lower_to_loops`. On the way, passes fill in each node's kernel, layout and tiling.
+"""
 
 from __future__ import annotations
 
@@ -20,49 +24,60 @@ from tinyconv.ir.tiling import AnyTiling, RowTiling
 from tinyconv.ir.types import Layout, Shape, TensorType
 
 
-class Binding(IntEnum):
-    """When a value is known."""
+class BindingTime(IntEnum):
+    """Says when a value is known. A later time compares as greater."""
 
     CONSTANT = 0  # with the graph's structure, as is a table that an algorithm needs
     PARAMETER = 1  # once the weights are, which need not be until the code exists
     INPUT = 2  # on each call
 
 
+Binding = BindingTime  # TEMPORARY
+
+
 @frozen
 class Node:
+    """Applies an op to the values named in `inputs`, and defines the value `name`."""
+
     name: str
     op: Op
     inputs: tuple[str, ...]
     type: TensorType
     layer: str  # the node of the user's graph that this one came from
     kernel: str | None = None  # after fusion, the node whose kernel computes this one
-    tiling: AnyTiling | None = None
-    banded: bool = False  # a layer's result, of which each task of its kernel computes a box
-    folded: tuple[str, ...] = ()  # further layers that a pass folded into this node
-    algorithm: str = ""  # of a convolution, and of the sums that it becomes
+    tiling: AnyTiling | None = None  # the schedule of a reduction, once it is planned
+    banded: bool = False  # it is inside a fused tile: each task computes the box that it needs
+    folded: tuple[str, ...] = ()  # further layers that a pass folded or merged into this node
+    algorithm: str = ""  # for reports: that of a convolution, and of the sums that it becomes
 
     @property
     def layers(self) -> tuple[str, ...]:
+        """Lists every layer of the user's graph that this node computes a part of."""
         return self.layer, *self.folded
 
     @property
-    def binding(self) -> Binding:
-        """Once constants are folded."""
+    def binding(self) -> BindingTime:
+        """Tells when the value is known, provided that constants have been folded.
+
+        Before that, ask `Network.bindings`.
+        """
         if not isinstance(self.op, Constant):
-            return Binding.INPUT
-        return Binding.PARAMETER if self.op.is_parameter else Binding.CONSTANT
+            return BindingTime.INPUT
+        return BindingTime.PARAMETER if self.op.is_parameter else BindingTime.CONSTANT
 
 
 @frozen
 class Output:
+    """A value that the caller receives. Several outputs may have the same value."""
+
     name: str
-    value: str
-    layout: Layout
+    value: str  # the name of a node
+    layout: Layout  # in which the caller receives it
 
 
 @frozen
 class Network:
-    """Nodes, each after those that it reads, and the values that the caller receives."""
+    """A graph: its nodes, each after those that it reads, and its outputs."""
 
     nodes: tuple[Node, ...]
     outputs: tuple[Output, ...]
@@ -80,18 +95,22 @@ class Network:
 
     @cached_property
     def results(self) -> frozenset[str]:
+        """Gives the names of the values that are outputs."""
         return frozenset(output.value for output in self.outputs)
 
     @cached_property
     def queues(self) -> dict[Output, list[Queue]]:
-        """The outputs that a stream keeps for itself, and the windows on each."""
+        """Maps each output that a stream keeps as its history to the windows on it."""
         windows = [node.op for node in self.inputs if isinstance(node.op, Queue)]
-        found = {o: [op for op in windows if op.source == o.name] for o in self.outputs}
-        return {output: own for output, own in found.items() if own}
+        queues: dict[Output, list[Queue]] = {}
+        for output in self.outputs:
+            if on_output := [op for op in windows if op.source == output.name]:
+                queues[output] = on_output
+        return queues
 
     @cached_property
     def edges(self) -> nx.DiGraph[str]:
-        """An edge from each value to each of its readers."""
+        """Gives the use-def graph, with an edge from each value to each of its readers."""
         edges: nx.DiGraph[str] = nx.DiGraph()
         edges.add_nodes_from(self.by_name)
         edges.add_edges_from((source, node.name) for node in self.nodes for source in node.inputs)
@@ -99,7 +118,7 @@ class Network:
 
     @cached_property
     def kernels(self) -> dict[str, list[Node]]:
-        """The nodes of each kernel by the name of its last one, in an order that can run."""
+        """Maps the name of each kernel's last node to all its nodes, in an order that can run."""
         members: dict[str, list[Node]] = {n.name: [] for n in self.nodes if n.kernel == n.name}
         for node in self.nodes:
             if node.kernel is not None:
@@ -107,32 +126,36 @@ class Network:
         return members
 
     @cached_property
-    def bindings(self) -> dict[str, Binding]:
-        """A value is known when the last of its operands is."""
-        found: dict[str, Binding] = {}
+    def bindings(self) -> dict[str, BindingTime]:
+        """Maps each value to when it is known, which is when the last of its operands is."""
+        times: dict[str, BindingTime] = {}
         for node in self.nodes:
-            known = max(map(found.__getitem__, node.inputs), default=node.binding)
-            found[node.name] = Binding.INPUT if self.has_sizes(node) else known
-        return found
+            latest = max((times[name] for name in node.inputs), default=node.binding)
+            times[node.name] = BindingTime.INPUT if self.has_sizes(node) else latest
+        return times
 
     @cached_property
     def row_kernels(self) -> set[str]:
-        """Those that `fuse_rows` has formed."""
+        """Names the fused reductions: the kernels that `fuse_rows` has formed."""
         return {n.kernel for n in self.nodes if n.kernel and isinstance(n.tiling, RowTiling)}
 
     @cached_property
     def is_dynamic(self) -> bool:
+        """Tells whether any size is known only on a call."""
         return any(node.type.is_dynamic or isinstance(node.op, Queue) for node in self.inputs)
 
     def has_sizes(self, node: Node) -> bool:
-        """Whether an open size is among the attributes of its op."""
+        """Tells whether a dynamic size is among the attributes of a node's op."""
         return self.is_dynamic and not isinstance(node.op, Constant) and bool(symbols_in(node.op))
 
     def fitted(self, shapes: Sequence[Shape]) -> Network:
-        """With the sizes that the caller's arrays give. They must be ones that it takes."""
-        forms = (node.type.layout.shape(node.type.shape) for node in self.inputs)
-        pairs = zip(chain(*forms), chain(*shapes), strict=True)
-        return bind(self, {s.symbol.name: n for s, n in pairs if isinstance(s, Size) and s.symbol})
+        """Specialises the network to the shapes of a call's arrays, which must be valid for it."""
+        declared = (node.type.layout.shape(node.type.shape) for node in self.inputs)
+        sizes = {}
+        for size, actual in zip(chain(*declared), chain(*shapes), strict=True):
+            if isinstance(size, Size) and size.symbol:
+                sizes[size.symbol.name] = actual
+        return bind(self, sizes)
 
     def operands(self, node: Node) -> list[Node]:
         return [self[name] for name in node.inputs]
@@ -141,16 +164,16 @@ class Network:
         return [self[name] for name in self.edges.successors(node.name)]
 
     def is_private(self, node: Node) -> bool:
-        """Whether one node reads the value, and the caller does not."""
+        """Tells whether exactly one node reads the value, and it is no output."""
         return node.name not in self.results and len(self.readers(node)) == 1
 
     def written_by(self, members: Sequence[Node]) -> list[Node]:
-        """The results of a kernel of these nodes: any that are needed outside it, and the last."""
-        own = {node.name for node in members}
+        """Returns what a kernel of these nodes stores: the last, and any needed outside it."""
+        inside = {node.name for node in members}
         shared = (
             node
             for node in members[:-1]
-            if node.name in self.results or not own.issuperset(self.edges.successors(node.name))
+            if node.name in self.results or not inside.issuperset(self.edges.successors(node.name))
         )
         return [*shared, members[-1]]
 
@@ -158,7 +181,7 @@ class Network:
         return node.op.formula_for(*(operand.type for operand in self.operands(node)))
 
     def evaluate(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Every value by name, in its logical shape, computed with NumPy."""
+        """Computes every value with NumPy, and returns them by name in their logical shapes."""
         values = dict(inputs)
         for node in self.nodes:
             if not isinstance(node.op, Input):
@@ -167,13 +190,14 @@ class Network:
 
 
 def evaluate_node(node: Node, operands: Sequence[Array]) -> Array:
+    """Computes one node with NumPy. An empty result needs no operands."""
     if not node.type.size:
         return np.empty(node.type.shape, node.type.dtype)
     return node.op.evaluate(*operands)
 
 
 def make_node(name: str, op: Op, operands: Iterable[Node], layer: str | None = None) -> Node:
-    """A node with its type inferred; a mistake raises with the node's name."""
+    """Makes a node and infers its type. A mistake raises an error with the node's name."""
     operands = tuple(operands)
     try:
         inferred = op.checked_type(*(operand.type for operand in operands))

@@ -1,7 +1,7 @@
-"""Weights that are made from parameters, kept as the way to make them.
+"""Defines lazy arrays, which are formulas over other arrays and are computed only when needed.
 
-Passes scale, transform and pack a weight by adding to its recipe, and never read its values. So no
-stage holds a copy of it, and a compiled program serves any weights of the same shapes.
+Passes scale, transform and prepack a weight by wrapping it in one more formula, and never read its
+values. So no stage holds a copy of it, and compiled code serves any weights of the same shapes.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from tinyconv.ir.types import Layout, TensorType
 
 @dataclass(frozen=True, eq=False)
 class LazyArray:
+    """The array that `formula` would compute from `operands`."""
+
     formula: Formula
     operands: Mapping[str, Data]  # by the names of the formula's buffers
 
@@ -26,13 +28,14 @@ Data = Array | LazyArray
 
 
 def computed(data: Data) -> Array:
-    """With NumPy. A compiled program prepares its weights in native code instead."""
+    """Computes an array with NumPy. A compiled program prepacks in native code instead."""
     if not isinstance(data, LazyArray):
         return data
     return evaluate(data.formula, {name: computed(x) for name, x in data.operands.items()})
 
 
 def source_arrays(data: Data) -> Iterator[Array]:
+    """Yields the real arrays from which `data` is computed."""
     if isinstance(data, LazyArray):
         for operand in data.operands.values():
             yield from source_arrays(operand)
@@ -41,7 +44,10 @@ def source_arrays(data: Data) -> Iterator[Array]:
 
 
 def as_stored(data: Data, type_: TensorType) -> Data:
-    """A logical array as it lies in memory, with zeros to fill up a last block."""
+    """Lazily rearranges an array from its logical shape into the layout of `type_`.
+
+    A blocked layout's last block is filled up with zeros.
+    """
     layout = type_.layout
     if layout == Layout.plain(len(type_.shape)):
         return data
@@ -50,6 +56,7 @@ def as_stored(data: Data, type_: TensorType) -> Data:
     in_block = outer.pop(-1 - layout.inner) if layout.block else 0
     at = [index(outer[layout.order.index(dim)]) for dim in range(len(type_.shape))]
     if layout.block:
-        at[layout.block[0]] = at[layout.block[0]] * layout.block[1] + in_block
-    cell = select(within(at, type_.shape), type_.logical("x")[tuple(at)], 0.0)
-    return LazyArray(Formula(axes, cell), {"x": data})
+        blocked_dim, block_size = layout.block
+        at[blocked_dim] = at[blocked_dim] * block_size + in_block
+    element = select(within(at, type_.shape), type_.logical("x")[tuple(at)], 0.0)
+    return LazyArray(Formula(axes, element), {"x": data})

@@ -1,8 +1,11 @@
-"""Checks that run between passes, so that broken IR is blamed on the pass that made it."""
+"""Verifies both IRs between passes, so that broken IR is blamed on the pass that made it.
+
+Each function raises `CompilerError` at the first fault. They check names, scopes and types, and
+do not check that indices are in bounds.
+"""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from typing import get_args
 
@@ -56,7 +59,8 @@ def verify(ir: Network | Module) -> None:
 
 
 def verify_network(network: Network) -> None:
-    defined, rows = dict[str, Node](), network.row_kernels
+    """Checks that each value is defined once, before its uses, and has its op's type."""
+    defined: dict[str, Node] = {}
     places = {node.name: place for place, node in enumerate(network.nodes)}
     for node in network.nodes:
         _check(node.name not in defined, f"{node.name!r} is defined twice")
@@ -64,8 +68,9 @@ def verify_network(network: Network) -> None:
             _check(name in defined, f"{node.name!r} reads {name!r} before it is defined")
             kernel = defined[name].kernel
             is_earlier = places.get(kernel or name, 0) < places.get(node.kernel or node.name, 0)
-            is_result = (kernel in rows or defined[name].banded) and is_earlier
-            visible = kernel in (None, name, node.kernel) or is_result
+            # Only a fused reduction or a fused tile stores more than its last node.
+            may_be_stored = kernel in network.row_kernels or defined[name].banded
+            visible = kernel in (None, name, node.kernel) or (may_be_stored and is_earlier)
             _check(visible, f"{node.name!r} reads {name!r}, which stays inside another kernel")
         try:
             inferred = node.op.checked_type(*(defined[name].type for name in node.inputs))
@@ -81,6 +86,7 @@ def verify_network(network: Network) -> None:
 
 
 def verify_module(module: Module) -> None:
+    """Checks every kernel and every call, and the numbering of the arguments."""
     kernels = {kernel.name: kernel for kernel in module.kernels}
     for kernel in module.kernels:
         verify_kernel(kernel)
@@ -91,15 +97,17 @@ def verify_module(module: Module) -> None:
 
 
 def verify_call(call: Call, kernels: Mapping[str, Kernel], slots: Mapping[str, Slot]) -> None:
+    """Checks that a call names a kernel, and passes buffers like its parameters."""
     _check(call.kernel in kernels, f"there is no kernel {call.kernel}")
     for name in call.arguments:
         _check(name in slots, f"there is no value {name!r}")
-    given = (slots[name].buffer for name in call.arguments)
-    forms = (
-        [(b.shape, b.dtype, b.storage, b.aligned) for b in buffers]
-        for buffers in (given, kernels[call.kernel].parameters)
-    )
-    _check(operator.eq(*forms), f"{call.kernel} is called with the wrong buffers")
+    passed = [_buffer_type(slots[name].buffer) for name in call.arguments]
+    expected = [_buffer_type(buffer) for buffer in kernels[call.kernel].parameters]
+    _check(passed == expected, f"{call.kernel} is called with the wrong buffers")
+
+
+def _buffer_type(buffer: Buffer) -> tuple[object, ...]:
+    return buffer.shape, buffer.dtype, buffer.storage, buffer.aligned
 
 
 def verify_kernel(kernel: Kernel) -> None:
@@ -110,6 +118,7 @@ def verify_kernel(kernel: Kernel) -> None:
 
 
 def verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) -> None:
+    """Checks statements, given the buffers and the loop variables that are in scope."""
     for statement in body:
         match statement:
             case For(var, inner, kind, reduction):
@@ -154,6 +163,7 @@ def _verify_guard(guard: Guard, loops: frozenset[Var]) -> None:
 
 
 def verify_expr(expr: Expr, buffers: frozenset[Buffer], loops: frozenset[Var]) -> None:
+    """Checks that an expression uses only what is in scope, and that its types agree."""
     if stray := expr.variables - loops:
         raise CompilerError(f"{', '.join(sorted(map(str, stray)))} used outside its loop")
     for part in subexpressions(expr):

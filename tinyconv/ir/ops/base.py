@@ -1,28 +1,15 @@
-"""What every op provides, and the two ops that start a graph."""
+"""Defines `Op`, the base class of every operation, and the ops that start a graph."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields, replace
-from functools import cache, lru_cache
-from inspect import formatannotation
-from numbers import Integral, Real
-from types import UnionType
+from functools import lru_cache
 from typing import (
-    Any,
     ClassVar,
-    Literal,
-    TypeVar,
-    Union,
     cast,
-    get_args,
-    get_origin,
-    get_type_hints,
 )
-
-import numpy as np
 
 from tinyconv.errors import Error, GraphError
 from tinyconv.ir.dtypes import FLOATS, DType
@@ -33,11 +20,15 @@ from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
 from tinyconv.ir.names import Namer
-from tinyconv.ir.sizes import Constraint, Size, is_dynamic
+from tinyconv.ir.ops import field_checks
+from tinyconv.ir.ops.field_checks import check_fields as check_fields  # TEMPORARY
+from tinyconv.ir.ops.requirements import agreed as agreed  # TEMPORARY
+from tinyconv.ir.ops.requirements import constraints_of as constraints_of  # TEMPORARY
+from tinyconv.ir.ops.requirements import equal as equal  # TEMPORARY
+from tinyconv.ir.ops.requirements import require as require  # TEMPORARY
 from tinyconv.ir.types import Shape, TensorType
 
-T = TypeVar("T")
-NUMBERS: dict[object, Any] = {int: Integral | Size, float: Real, bool: Integral | np.bool_}
+__all__ = ["Constant", "Input", "Op"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,36 +67,47 @@ class Op:
     uses_length_only_at_edge: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        check_fields(self)
+        field_checks.check_fields(self)
 
     def shape(self, *shapes: Shape) -> Shape:
-        """The result's shape. Raises GraphError if the operands do not fit the attributes."""
+        """Returns the result's shape, or raises GraphError if the operands do not fit."""
         return shapes[0]
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        """The element of the result at `axes`."""
+        """Returns the formula for the result's element at `axes`, which reads `operands`."""
         raise NotImplementedError
 
     @property
     def label(self) -> str:
+        """Names the op in dumps and messages."""
         return label_of(type(self))
 
     @property
     def attributes(self) -> str:
-        """Those that differ from their defaults, as text."""
-        values = ((field, getattr(self, field.name)) for field in fields(self))
-        changed = ((f.name, v) for f, v in values if f.default is MISSING or v != f.default)
-        return ", ".join(f"{name}={value!r}" for name, value in changed)
+        """Lists the attributes that differ from their defaults, as a dump shows them."""
+        texts = []
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.default is MISSING or value != field.default:
+                texts.append(f"{field.name}={value!r}")
+        return ", ".join(texts)
 
     @property
     def is_built_in(self) -> bool:
+        """Tells whether tinyconv defines the op. A user's op is checked, and never cached."""
         return type(self).__module__.startswith("tinyconv.")
 
     def operand_names(self, count: int) -> Sequence[str]:
-        more = (f"x{n}" for n in range(len(self.roles), count) if not self.is_built_in)
-        return (*self.roles[:count], *more)
+        """Names the buffers by which the formula reads `count` operands.
+
+        A user's op need not list its `roles`, so its further operands are called x1, x2 and so on.
+        """
+        if self.is_built_in:
+            return self.roles[:count]
+        return (*self.roles[:count], *(f"x{n}" for n in range(len(self.roles), count)))
 
     def infer(self, *types: TensorType) -> TensorType:
+        """Returns the result's type. By default the operands share one dtype, which it keeps."""
         dtypes = sorted({operand.dtype for operand in types})
         if not (self.takes_integers or FLOATS.issuperset(dtypes)):
             raise GraphError(f"got {min({*dtypes} - FLOATS)}; convert it to a float with tc.cast")
@@ -116,7 +118,7 @@ class Op:
         return TensorType.plain(self.shape(*(operand.shape for operand in types)), dtypes[0])
 
     def checked_type(self, *types: TensorType) -> TensorType:
-        """`infer`, for attributes and operands that no builder function has looked at."""
+        """Runs `infer` on unchecked attributes and operands, and makes any fault a GraphError."""
         try:
             return self.infer(*types)
         except Error:
@@ -126,74 +128,54 @@ class Op:
             raise GraphError(f"({self.attributes}) does not apply to {shapes}: {error}") from error
 
     def formula_for(self, *types: TensorType) -> Formula:
+        """Returns the formula for operands of these types. It is cached, unlike `formula`."""
         return _formula_for(self, types)
 
     def evaluate(self, *arrays: Array) -> Array:
+        """Computes the result with NumPy."""
         operands = dict(zip(self.operand_names(len(arrays)), arrays, strict=True))
         return evaluate(self.formula_for(*map(type_of, arrays)), operands)
 
 
 def label_of(kind: type) -> str:
+    """Returns the name of an op's class in snake case."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind.__name__).lower()
-
-
-def check_fields(thing: T) -> T:
-    for name, (hint, text) in _declared(cast(type, type(thing))).items():
-        if not _fits(value := getattr(thing, name), hint):
-            raise GraphError(f"{type(thing).__name__}: {name} is {value!r}; it must be {text}")
-    return thing
-
-
-@cache
-def _declared(kind: type) -> dict[str, tuple[Any, str]]:
-    """The type of each attribute of a built-in op or record, and how it is written."""
-    if not kind.__module__.startswith("tinyconv."):
-        return {}
-    hints = get_type_hints(kind)
-    return {f.name: (hints[f.name], formatannotation(hints[f.name])) for f in fields(kind)}
-
-
-def _fits(value: Any, hint: Any) -> bool:
-    kind, parts = get_origin(hint), get_args(hint)
-    if kind in (Union, UnionType):
-        return any(_fits(value, part) for part in parts)
-    if kind is Literal:
-        return isinstance(value, str | int) and value in parts
-    if kind is tuple and isinstance(value, tuple):
-        parts = parts[:1] * len(value) if parts[-1] is ... else parts
-        return len(parts) == len(value) and all(map(_fits, value, parts))
-    if hint == Array:
-        return isinstance(value, np.ndarray | np.generic)
-    return isinstance(value, NUMBERS.get(hint) or kind or hint)
 
 
 @lru_cache(maxsize=1 << 9)
 def _formula_for(op: Op, types: tuple[TensorType, ...]) -> Formula:
     buffers = map(TensorType.logical, types, op.operand_names(len(types)))
     axes = tensor_axes(op.infer(*types).shape)
-    return op.formula(axes, *buffers) if op.is_built_in else _own_formula(op, axes, *buffers)
+    return op.formula(axes, *buffers) if op.is_built_in else _users_formula(op, axes, *buffers)
 
 
-def _own_formula(op: Op, axes: Axes, *buffers: Buffer) -> Formula:
-    """A user may call an axis of the sum anything, even what one of the result's is called."""
-    private = tuple(Var(f"{axis.name}\N{PRIME}", axis.extent) for axis in axes)
-    formula = op.formula(private, *buffers)
-    formula = Formula(private, formula) if isinstance(formula, Expr) else formula
+def _users_formula(op: Op, axes: Axes, *buffers: Buffer) -> Formula:
+    """Calls a user's `formula`, and gives its axes names that are distinct identifiers.
+
+    A user may call a reduction axis anything, even what an axis of the result is called. So the
+    user's code gets the result's axes under primed names, which are undone here.
+    """
+    primed = tuple(Var(f"{axis.name}\N{PRIME}", axis.extent) for axis in axes)
+    formula = op.formula(primed, *buffers)
+    if isinstance(formula, Expr):
+        formula = Formula(primed, formula)
     if not isinstance(formula, Formula):
         raise GraphError(f"its formula is {formula!r}; return a tc.Formula or an expression")
     formula = replace(formula, axes=tuple(formula.axes), over=tuple(formula.over))
-    names, taken = dict(zip(private, axes, strict=True)), set[str]()
+
+    renamed = dict(zip(primed, axes, strict=True))
+    taken: set[str] = set()
     for axis in formula.axes + formula.over:
-        hint = names.get(axis, axis).name
+        hint = renamed.get(axis, axis).name
         name = Namer(taken)(hint if re.fullmatch(r"[A-Za-z]\w*", hint, re.ASCII) else "k")
-        names[axis] = Var(name, axis.extent)
+        renamed[axis] = Var(name, axis.extent)
         taken.add(name)
     return Formula(
-        tuple(map(names.__getitem__, formula.axes)),
-        substitute(formula.value, names),
-        tuple(map(names.__getitem__, formula.over)),
+        tuple(renamed[axis] for axis in formula.axes),
+        substitute(formula.value, renamed),
+        tuple(renamed[axis] for axis in formula.over),
         formula.combine or ("add" if formula.over else None),
-        formula.finish and substitute(formula.finish, names),
+        None if formula.finish is None else substitute(formula.finish, renamed),
     )
 
 
@@ -201,43 +183,10 @@ def type_of(array: Array) -> TensorType:
     return TensorType.plain(array.shape, cast(DType, array.dtype.name))
 
 
-_margins: ContextVar[list[int]] = ContextVar("margins")
-
-
-def require(condition: object, problem: str) -> list[int]:
-    """Of a list, all must hold. Those that depend on the call are left to it, as their margins."""
-    parts = condition if isinstance(condition, list) else [condition]
-    if not all(part.can_hold if isinstance(part, Constraint) else part for part in parts):
-        raise GraphError(problem)
-    constraints = [part.slack for part in parts if isinstance(part, Constraint)]
-    _margins.get([]).extend(constraints)
-    return constraints
-
-
-def equal(first: int, second: int) -> list[object]:
-    """For `require`."""
-    return [first >= second, first <= second]
-
-
-def agreed(sizes: Iterable[int], problem: str) -> int:
-    """The plainest of some sizes that must be equal."""
-    plainest, *others = sorted(set(sizes), key=lambda n: (is_dynamic(n), len(str(n)), str(n)))
-    require([part for other in others for part in equal(plainest, other)], problem)
-    return plainest
-
-
-def constraints_of(op: Op, *types: TensorType) -> list[int]:
-    """The sizes that must not be negative, for the op to apply to operands of these types."""
-    token = _margins.set(found := list[int]())
-    try:
-        op.infer(*types)
-    finally:
-        _margins.reset(token)
-    return found
-
-
 @frozen
 class Input(Op):
+    """A value that the caller passes."""
+
     type: TensorType
 
     is_source = True
@@ -263,7 +212,7 @@ class Constant(Op):
 
     @property
     def is_shown(self) -> bool:
-        """Whether text gives its value, and not just its name."""
+        """Tells whether a dump gives its value, and not just its name."""
         return self.infer().size == 1
 
     @property
@@ -272,6 +221,7 @@ class Constant(Op):
 
     @property
     def data(self) -> Data:
+        """Returns its elements without computing them, so a lazy constant's stay lazy."""
         return self.array
 
     def infer(self, *types: TensorType) -> TensorType:
@@ -282,7 +232,7 @@ class Constant(Op):
 
 
 class Absent(Constant):
-    """A constant that text only names."""
+    """A constant of a parsed graph, whose text gave only its name and its type."""
 
     type: TensorType
     label = "constant"
@@ -302,24 +252,27 @@ class Absent(Constant):
 
 
 class LazyConstant(Constant):
-    """A constant that is made from others, each time that its array is asked for."""
+    """A constant that is defined by a formula over others, such as a prepacked weight.
 
-    recipe: LazyArray
+    Its `array` is computed anew on each access, so passes use `data`.
+    """
+
+    lazy_array: LazyArray
     label = "constant"
 
-    def __init__(self, recipe: LazyArray, is_parameter: bool = True) -> None:
-        self.__dict__.update(recipe=recipe, is_parameter=is_parameter)
+    def __init__(self, lazy_array: LazyArray, is_parameter: bool = True) -> None:
+        self.__dict__.update(lazy_array=lazy_array, is_parameter=is_parameter)
 
     @property
     def array(self) -> Array:
-        return computed(self.recipe)
+        return computed(self.lazy_array)
 
     @property
     def data(self) -> Data:
-        return self.recipe
+        return self.lazy_array
 
     def infer(self, *types: TensorType) -> TensorType:
-        return TensorType.plain(self.recipe.formula.shape, self.recipe.formula.value.dtype)
+        return TensorType.plain(self.lazy_array.formula.shape, self.lazy_array.formula.value.dtype)
 
     def __repr__(self) -> str:
         return f"LazyConstant({self.infer()})"

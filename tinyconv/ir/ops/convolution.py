@@ -1,4 +1,8 @@
-"""Convolution and transposed convolution."""
+"""Defines the convolution and the transposed convolution, in any number of spatial axes.
+
+Their formulas are the definitions. `passes/algorithms` rewrites each into the algorithm that its
+attributes name.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +15,14 @@ from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.expr import Buffer, Expr, select, widened
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, total
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import Var, ceil_div, within
-from tinyconv.ir.ops.base import Op, equal, require
+from tinyconv.ir.index import Var, ceil_div, index, within
+from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.movement import PadMode, Pads, check_pad_mode, read_extended
+from tinyconv.ir.ops.requirements import all_equal, require
 from tinyconv.ir.sizes import larger, smaller
 from tinyconv.ir.types import Shape, TensorType
+
+__all__ = ["Conv", "ConvTranspose"]
 
 Padding = Pads | tuple[int, ...] | Literal["valid", "same", "same_lower", "full"]
 """A pair for each axis, one amount for both ends of each axis, or a rule."""
@@ -28,25 +35,30 @@ LONGEST_WINOGRAD_KERNEL = 7
 
 
 def spans(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
-    """The cells that a dilated kernel reaches across, on each axis."""
+    """Returns how many elements a dilated kernel reaches across, on each axis."""
     return [d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True)]
 
 
-def _resolve(padding: Padding, same_totals: Sequence[int], reach: Sequence[int]) -> Pads:
+def _padding_pairs(padding: Padding, same_totals: Sequence[int], reach: Sequence[int]) -> Pads:
+    """Returns (before, after) for each axis. The rule "same" pads by `same_totals` in all."""
     match padding:
         case "valid":
             return tuple((0, 0) for _ in reach)
         case "full":
             return tuple((span - 1, span - 1) for span in reach)
         case "same":
-            return tuple((cells // 2, cells - cells // 2) for cells in same_totals)
+            return tuple((amount // 2, amount - amount // 2) for amount in same_totals)
         case "same_lower":
-            return tuple((cells - cells // 2, cells // 2) for cells in same_totals)
+            return tuple((amount - amount // 2, amount // 2) for amount in same_totals)
     return tuple(pad if isinstance(pad, tuple) else (pad, pad) for pad in padding)
 
 
-def _chunk(taps: int) -> int:
-    """The length that takes the fewest products, when r taps give 9 - r outputs for eight."""
+def _chunk_length(taps: int) -> int:
+    """Returns the length of the chunks into which Winograd's algorithm cuts a long kernel.
+
+    A tile has eight products, from which a chunk of r taps gives 9 - r outputs. The best length
+    takes the fewest products for each output.
+    """
     return min((3, 4, 5), key=lambda r: ceil_div(taps, r) / (9 - r))
 
 
@@ -55,23 +67,27 @@ def _check_algorithm(algorithm: str, known: Sequence[str]) -> None:
 
 
 def check_bias(bias: Sequence[Shape], channels: int) -> None:
+    """Checks the shape of the optional bias, which comes as a list of one shape or none."""
     for shape in bias:
         require(shape == (channels,), f"the bias has shape {shape}; it must be ({channels},)")
 
 
 def check_filled(x: Shape) -> None:
+    """Requires that no spatial axis is empty."""
     require([size > 0 for size in x[2:]], f"x has shape {x}; only the batch may be empty")
 
 
 def plus_bias(bias: Sequence[Buffer], channel: Var) -> Expr | None:
+    """Returns the `finish` of a formula that adds the optional bias to its sum."""
     return total(bias[0].dtype) + bias[0][channel] if bias else None
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Op):
-    """With `bits`, its operands are whole numbers, and its sums exact and of at most so many bits.
+class WeightedSum(Op):
+    """The base class of convolutions and `Linear`: a sum of inputs times weights, plus a bias.
 
-    Integers then add up in int32.
+    `bits` marks a quantised layer. Its operands are whole numbers, and no sum has more bits than
+    that, so the sums are exact. Integer operands add up in int32.
     """
 
     bits: int | None = field(default=None, kw_only=True)
@@ -86,9 +102,15 @@ class Product(Op):
         return TensorType.plain(self.shape(*(operand.shape for operand in types)), "int32")
 
 
+Product = WeightedSum  # TEMPORARY
+
+
 @frozen
-class Conv(Product):
-    """x is (batch, channels, *size); the weight is (out channels, channels / groups, *kernel)."""
+class Conv(WeightedSum):
+    """A convolution, which as in torch does not flip its kernel.
+
+    x is (batch, channels, *size), and the weight is (out channels, channels / groups, *kernel).
+    """
 
     stride: tuple[int, ...]
     padding: Padding
@@ -96,33 +118,39 @@ class Conv(Product):
     groups: int = 1
     padding_mode: PadMode = "constant"
     algorithm: str = "auto"
-    tile: tuple[int, ...] = ()  # for "winograd", a tile's outputs on each axis
-    staged_weights: bool = False  # each task prepares those that it reads, as it does its input
+    tile: tuple[int, ...] = ()  # for "winograd", the outputs of one tile on each axis
+    staged_weights: bool = False  # each task packs the weights that it reads, in scratch
 
     algorithms = CONV_ALGORITHMS
     is_windowed = True
 
     def pads(self, x: Shape, weight: Shape) -> Pads:
+        """Returns the padding as (before, after) for each spatial axis."""
         reach = spans(weight[2:], self.dilation)
         geometry = zip(x[2:], self.stride, reach, strict=True)
         same = [larger(0, (ceil_div(size, s) - 1) * s + span - size) for size, s, span in geometry]
-        return _resolve(self.padding, same, reach)
+        return _padding_pairs(self.padding, same, reach)
 
     def dense_taps(self, weight: Shape) -> list[int]:
-        """On each axis, the taps that Winograd sees: one phase's, or a chunk of them."""
+        """Returns the kernel's length on each axis, as Winograd's algorithm sees it.
+
+        A strided kernel is split into `stride` dense phases, and a long one into chunks.
+        `passes/algorithms/phases.py` does that.
+        """
         counts = (ceil_div(k, s) for s, k in zip(self.stride, weight[2:], strict=True))
-        return [n if n <= LONGEST_WINOGRAD_KERNEL else _chunk(n) for n in counts]
+        return [n if n <= LONGEST_WINOGRAD_KERNEL else _chunk_length(n) for n in counts]
 
     def winograd_axes(self, weight: Shape) -> list[bool]:
-        """For each spatial axis, whether Winograd's algorithm applies along it."""
+        """Tells for each spatial axis whether Winograd's algorithm applies along it."""
         return [taps > 1 for taps in self.dense_taps(weight)]
 
     def folds(self, weight: Shape) -> list[int]:
-        """On each axis, how many channels those phases and chunks make of one."""
+        """Returns for each axis how many times its phases and chunks multiply the channels."""
         geometry = zip(weight[2:], self.dense_taps(weight), self.stride, strict=True)
         return [ceil_div(k, taps * s) * s for k, taps, s in geometry]
 
     def check_winograd(self, weight: Shape) -> None:
+        """Raises UnsupportedError if Winograd's algorithm applies along no axis."""
         if not any(self.winograd_axes(weight)):
             raise UnsupportedError(
                 "'winograd' needs an axis on which the kernel is longer than the stride, "
@@ -143,7 +171,8 @@ class Conv(Product):
         )
         check_bias(bias, weight[0])
         check_filled(x)
-        pads, reach = self.pads(x, weight), spans(weight[2:], self.dilation)
+        pads = self.pads(x, weight)
+        reach = spans(weight[2:], self.dilation)
         check_pad_mode(self.padding_mode, x[2:], pads)
         padded = [size + sum(pair) for size, pair in zip(x[2:], pads, strict=True)]
         require(
@@ -156,12 +185,13 @@ class Conv(Product):
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         x, weight, *bias = operands
-        n, o, *position = axes[0], Var("o", axes[1].extent), *axes[2:]
+        n, channels, *position = axes
+        o = Var("o", channels.extent)
         c, taps = Var("c", weight.shape[1]), spatial_axes(weight.shape[2:], "k")
         pads = self.pads(x.shape, weight.shape)
         geometry = zip(position, taps, self.stride, self.dilation, pads, strict=True)
         channel = o // (o.extent // self.groups) * c.extent + c
-        at = [n + 0, channel, *(s * p + d * k - before for p, k, s, d, (before, _) in geometry)]
+        at = [index(n), channel, *(s * p + d * k - before for p, k, s, d, (before, _) in geometry)]
         factor = widened(weight[o, c, *taps])
         if self.padding_mode == "constant":
             term = select(within(at, x.shape), widened(x[tuple(at)]) * factor, 0.0)
@@ -171,9 +201,10 @@ class Conv(Product):
 
 
 @frozen
-class ConvTranspose(Product):
-    """x is (batch, channels, *size); the weight is (channels, out channels / groups, *kernel).
+class ConvTranspose(WeightedSum):
+    """A transposed convolution.
 
+    x is (batch, channels, *size), and the weight is (channels, out channels / groups, *kernel).
     Padding crops the full result. In canonical form it is a pair for each axis that includes
     `output_padding`, so an amount can be negative, which extends the result.
     """
@@ -185,44 +216,50 @@ class ConvTranspose(Product):
     output_size: tuple[int, ...] | None = None
     groups: int = 1
     algorithm: str = "auto"
-    shared_window: bool = False  # for "subpixel", whether like phases are one convolution
-    phase_algorithm: str = "direct"  # for "subpixel", that of those convolutions
+    shared_window: bool = False  # for "subpixel": phases with as many taps share a convolution
+    phase_algorithm: str = "direct"  # for "subpixel": the algorithm of the phases' convolutions
 
     algorithms = TRANSPOSED_ALGORITHMS
     is_windowed = True
 
     def full_size(self, x: Shape, weight: Shape) -> list[int]:
+        """Returns the result's spatial sizes before any cropping."""
         geometry = zip(x[2:], self.stride, spans(weight[2:], self.dilation), strict=True)
         return [(size - 1) * s + span for size, s, span in geometry]
 
     def pads(self, x: Shape, weight: Shape) -> Pads:
+        """Returns the crops as (before, after) for each spatial axis, less the output padding."""
         full, extra = self.full_size(x, weight), self.output_padding or (0,) * len(self.stride)
         limits = tuple(map(max, self.stride, self.dilation))
         require(
             all(more < limit for more, limit in zip(extra, limits, strict=True)),
             f"output_padding {extra} must be less than the stride or the dilation, {limits}",
         )
+        # "same" crops the result to `stride` times the input's size.
         geometry = zip(full, extra, x[2:], self.stride, strict=True)
         same = [size + more - inputs * s for size, more, inputs, s in geometry]
-        pads = _resolve(self.padding, same, full)
+        pads = _padding_pairs(self.padding, same, full)
         # As in ONNX, a result that is shorter than "same" asks for grows at its end.
         pads = tuple((larger(before, 0), after + smaller(before, 0)) for before, after in pads)
         if self.output_size is not None:
             extra = self._output_padding_for(self.output_size, full, pads, extra)
         return tuple((a, b - more) for (a, b), more in zip(pads, extra, strict=True))
 
-    def _output_padding_for(self, size: Shape, full: list[int], pads: Pads, given: Shape) -> Shape:
-        least = tuple(cells - sum(pair) for cells, pair in zip(full, pads, strict=True))
-        most = tuple(cells + s - 1 for cells, s in zip(least, self.stride, strict=True))
+    def _output_padding_for(self, size: Shape, full: list[int], pads: Pads, stated: Shape) -> Shape:
+        """Returns the output padding that gives `size`. It must be the one `stated`, if any is."""
+        least = tuple(length - sum(pair) for length, pair in zip(full, pads, strict=True))
+        most = tuple(length + s - 1 for length, s in zip(least, self.stride, strict=True))
         require(
             [low <= high for low, high in zip(least + size, size + most, strict=True)],
             f"output_size {size} cannot be reached; sizes from {least} to {most} can",
         )
-        needed = tuple(want - low for want, low in zip(size, least, strict=True))
-        require(
-            not any(given) or [c for pair in zip(given, needed, strict=True) for c in equal(*pair)],
-            f"output_size {size} needs output_padding {needed}, not {given}; give one of the two",
-        )
+        needed = tuple(length - low for length, low in zip(size, least, strict=True))
+        if any(stated):
+            require(
+                all_equal(stated, needed),
+                f"output_size {size} needs output_padding {needed}, not {stated}; "
+                "give one of the two",
+            )
         return needed
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -237,20 +274,22 @@ class ConvTranspose(Product):
         check_bias(bias, weight[1] * self.groups)
         check_filled(x)
         full, pads = self.full_size(x, weight), self.pads(x, weight)
-        size = tuple(cells - sum(pair) for cells, pair in zip(full, pads, strict=True))
+        sizes = tuple(size - sum(pair) for size, pair in zip(full, pads, strict=True))
         require(
-            [cells > 0 for cells in size],
+            [size > 0 for size in sizes],
             f"padding {pads} crops all of the result {tuple(full)}; pad less",
         )
-        return x[0], weight[1] * self.groups, *size
+        return x[0], weight[1] * self.groups, *sizes
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         x, weight, *bias = operands
-        n, o, *position = axes[0], Var("o", axes[1].extent), *axes[2:]
+        n, channels, *position = axes
+        o = Var("o", channels.extent)
         c, taps = Var("c", x.shape[1] // self.groups), spatial_axes(weight.shape[2:], "k")
         channel = o // weight.shape[1] * c.extent + c
         pads = self.pads(x.shape, weight.shape)
-        at, on_input = [n + 0, channel], []
+        at = [index(n), channel]
+        on_input = []  # Only every s-th position of the spread input holds an element.
         for p, k, s, d, pad in zip(position, taps, self.stride, self.dilation, pads, strict=True):
             spread = p + pad[0] - d * k
             at.append(spread // s)

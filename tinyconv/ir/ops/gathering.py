@@ -1,4 +1,8 @@
-"""Ops whose reads depend on the data: indexing by values, and the two halves of a sort."""
+"""Defines indexing by the values of a tensor, and the two ops from which a sort is built.
+
+A sort is two reductions and a gather. `Rank` counts the elements that precede each one, `Unrank`
+inverts that permutation, and `Gather` applies it.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,21 @@ from tinyconv.ir.expr import Buffer, Cast, Expr, apply
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, Var, index
-from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.elementwise import read_broadcast
+from tinyconv.ir.ops.requirements import require
 from tinyconv.ir.types import Shape, TensorType
+
+__all__ = ["Gather", "Rank", "Unrank"]
 
 
 @frozen
 class Gather(Op):
-    """`x[positions]`. Each axis of x follows an axis of the result, or else the next operand."""
+    """Computes `x[positions]`, where the positions are further operands that broadcast to `to`.
+
+    `follows` has an entry for each axis of x. A number names the axis of the result that indexes
+    it, and None means that the next operand does.
+    """
 
     to: Shape
     follows: tuple[int | None, ...]
@@ -33,20 +44,21 @@ class Gather(Op):
     def infer(self, *types: TensorType) -> TensorType:
         x, *positions = types
         require(len(positions) == self.follows.count(None), "an axis lacks its positions")
-        for own in positions:
-            require(own.dtype == "int64", f"the indices are {own.dtype}; they must be integers")
+        for dtype in (operand.dtype for operand in positions):
+            require(dtype == "int64", f"the indices are {dtype}; they must be integers")
         for size, dim in zip(x.shape, self.follows, strict=True):
             needed = 1 if dim is None else self.to[dim]
             require(size >= needed, f"x has shape {x.shape}, too small for a result of {self.to}")
         return TensorType.plain(self.to, x.dtype)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        x, given = operands[0], iter(operands[1:])
+        x = operands[0]
+        positions = iter(operands[1:])
 
         def position(dim: int | None, size: int) -> Index | Expr:
             if dim is not None:
                 return index(axes[dim])
-            at = read_broadcast(next(given), axes)
+            at = read_broadcast(next(positions), axes)
             return apply("where", apply("lt", at, 0), at + size, at) if self.wraps else at
 
         at = tuple(map(position, self.follows, x.shape))
@@ -55,9 +67,9 @@ class Gather(Op):
 
 @frozen
 class Rank(Op):
-    """How many cells of the last axis come before each, when it is sorted. NaN is the largest.
+    """Counts the elements that precede each one in a stable sort of the last axis.
 
-    `places` counts along that axis, and decides between equals.
+    NaN is the largest. The operand `places` holds 0, 1, 2, ..., and breaks ties.
     """
 
     descending: bool
@@ -68,22 +80,30 @@ class Rank(Op):
         return TensorType.plain(types[0].shape, "int32")
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        (x, places), k = operands, Var("k", axes[-1].extent)
+        x, places = operands
+        k = Var("k", axes[-1].extent)
 
-        def may_lead(*pair: Expr) -> Expr:
-            one, other = pair if self.descending else pair[::-1]
-            holds = apply("le", other, one)
-            return apply("or", holds, apply("ne", one, one)) if x.dtype in FLOATS else holds
+        def may_precede(first: Expr, second: Expr) -> Expr:
+            high, low = (first, second) if self.descending else (second, first)
+            in_order = apply("le", low, high)
+            if x.dtype in FLOATS:
+                return apply("or", in_order, apply("ne", high, high))
+            return in_order
 
-        own, rival = x[axes], x[*axes[:-1], k]
-        sides = may_lead(rival, own), apply("xor", may_lead(own, rival), True)
-        is_first = apply("where", apply("lt", places[k], places[axes[-1]]), *sides)
-        return Formula(axes, Cast(is_first, "int32"), (k,), "add")
+        element, rival = x[axes], x[*axes[:-1], k]
+        # A rival that stands earlier wins a tie, and one that stands later must win outright.
+        wins_or_ties = may_precede(rival, element)
+        wins = apply("xor", may_precede(element, rival), True)
+        precedes = apply("where", apply("lt", places[k], places[axes[-1]]), wins_or_ties, wins)
+        return Formula(axes, Cast(precedes, "int32"), (k,), "add")
 
 
 @frozen
 class Unrank(Op):
-    """Where on the last axis each of the first `count` ranks is."""
+    """Finds where on the last axis each of the first `count` ranks is, given a `Rank`'s result.
+
+    The operand `places` holds 0, 1, 2, ...
+    """
 
     count: int
 
@@ -92,10 +112,11 @@ class Unrank(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         size = shapes[0][-1]
-        require(self.count <= size, f"k is {self.count}, but the axis has only {size} cells")
+        require(self.count <= size, f"k is {self.count}, but the axis has only {size} elements")
         return *shapes[0][:-1], self.count
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        (x, places), k = operands, Var("k", operands[0].shape[-1])
-        is_it = apply("eq", x[*axes[:-1], k], places[axes[-1]])
-        return Formula(axes, apply("where", is_it, places[k], 0), (k,), "add")
+        ranks, places = operands
+        k = Var("k", ranks.shape[-1])
+        has_rank = apply("eq", ranks[*axes[:-1], k], places[axes[-1]])
+        return Formula(axes, apply("where", has_rank, places[k], 0), (k,), "add")

@@ -1,4 +1,4 @@
-"""The ops that algorithms and streams are rewritten into. Only passes create them."""
+"""Defines the ops that algorithms and streams are rewritten into. Only passes create them."""
 
 from __future__ import annotations
 
@@ -12,20 +12,26 @@ from tinyconv.ir.expr import Buffer
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, within
-from tinyconv.ir.ops.base import Input, Op, require
+from tinyconv.ir.ops.base import Input, Op
+from tinyconv.ir.ops.requirements import require
 from tinyconv.ir.types import Shape, TensorType
+
+__all__ = ["Compute", "InsertSlices", "Queue", "SliceMap"]
 
 
 @frozen
 class Compute(Op):
-    """A formula spelled out: a gather, a small linear map, a contraction or a bias."""
+    """An op whose formula is an attribute, like TVM's `te.compute`.
 
-    kind: str
+    Algorithms are made of these: gathers, small linear maps, contractions and biases.
+    """
+
+    kind: str  # its label in dumps, such as "im2col"
     definition: Formula
-    operands: tuple[Buffer, ...]
-    staged: bool = False  # gets scratch in its reader's kernel, where others would be inlined
-    unrolled: tuple[str, ...] = ()  # short axes on which each step has its own arithmetic
-    dot: DotProduct | None = None  # the instruction whose groups the last axis of the sum counts
+    operands: tuple[Buffer, ...]  # the buffers that the formula reads, in the operands' order
+    staged: bool = False  # it is stored in scratch in its reader's kernel, instead of inlined
+    unrolled: tuple[str, ...] = ()  # short axes on which each index has arithmetic of its own
+    dot: DotProduct | None = None  # the instruction that sums it; the last axis counts its groups
     safeguard: bool = False  # it checks the result of a fast algorithm, or stands in for it
 
     @property
@@ -36,8 +42,8 @@ class Compute(Op):
         return [operand.name for operand in self.operands]
 
     def infer(self, *types: TensorType) -> TensorType:
-        given = tuple(map(TensorType.logical, types, self.operand_names(len(types))))
-        require(given == self.operands, f"the formula reads {self.operands}, not {given}")
+        buffers = tuple(map(TensorType.logical, types, self.operand_names(len(types))))
+        require(buffers == self.operands, f"the formula reads {self.operands}, not {buffers}")
         return TensorType.plain(self.definition.shape, self.definition.value.dtype)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
@@ -46,7 +52,7 @@ class Compute(Op):
 
 @frozen
 class SliceMap:
-    """The element of an operand at `axes` goes to the result's element `at`, if it has one."""
+    """Sends an operand's element at `axes` to the result's element at `at`, if that exists."""
 
     axes: Axes
     at: tuple[Index, ...]
@@ -54,12 +60,16 @@ class SliceMap:
 
 @frozen
 class InsertSlices(Op):
-    """Lays its operands into disjoint, strided views of one result: groups, tiles or phases."""
+    """Writes its operands into disjoint, strided slices of one result of shape `to`.
+
+    That joins the groups, tiles or phases of an algorithm. It loops over its operands' elements and
+    not over its result's, so it has no formula.
+    """
 
     to: Shape
-    pieces: tuple[SliceMap, ...]
-    gaps: bool = False  # whether some elements belong to no piece; they are zero
-    crops: bool = True  # whether some elements of a piece may have no place
+    pieces: tuple[SliceMap, ...]  # one for each operand
+    gaps: bool = False  # whether some elements of the result are in no slice; they are zero
+    crops: bool = True  # whether some elements of an operand may fall outside the result
 
     takes_integers = True
     has_formula = False
@@ -70,7 +80,7 @@ class InsertSlices(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         expected = tuple(extents(piece.axes) for piece in self.pieces)
-        require(shapes == expected, f"the pieces have shapes {expected}, not {shapes}")
+        require(shapes == expected, f"the slices have shapes {expected}, not {shapes}")
         return self.to
 
     def evaluate(self, *arrays: Array) -> Array:
@@ -85,15 +95,15 @@ class InsertSlices(Op):
 
 @frozen
 class Queue(Input):
-    """A stretch of all that the calls of a stream give to one output, with zeros around that.
+    """A window on a stream's history: on all that its calls have written to one output.
 
-    It runs along the outermost axis of its layout. If it includes cells of this call, the output's
-    value is its operand.
+    The history runs along the outermost axis of the layout, and is zero beyond both ends. If the
+    window includes elements of the current call, the output's value is this op's operand.
     """
 
     source: str  # the output's name
-    first: int
-    done: int  # the cells that earlier calls gave
+    first: int  # the position in the whole signal at which the window starts
+    done: int  # how many elements along that axis earlier calls gave
 
     @property
     def attributes(self) -> str:

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Defines the matrix products: a linear layer, and the product of two stacks of matrices."""
 
 from __future__ import annotations
 
@@ -6,39 +6,44 @@ from tinyconv.ir.expr import Buffer, widened
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var
-from tinyconv.ir.ops.base import Op, equal, require
-from tinyconv.ir.ops.convolution import Product, check_bias, plus_bias
+from tinyconv.ir.ops.base import Op
+from tinyconv.ir.ops.convolution import WeightedSum, check_bias, plus_bias
 from tinyconv.ir.ops.elementwise import broadcast_shape, read_broadcast
+from tinyconv.ir.ops.requirements import equal, require
 from tinyconv.ir.types import Shape
+
+__all__ = ["Linear", "Matmul"]
 
 
 def _rows_and_column(axes: Axes) -> Axes:
-    """Here the channels are the last axis, not the second."""
+    """Renames a result's axes to m0, m1, ... and o, since its channels come last."""
     *rows, column = axes
     return *(Var(f"m{i}", row.extent) for i, row in enumerate(rows)), Var("o", column.extent)
 
 
 @frozen
-class Linear(Product):
+class Linear(WeightedSum):
+    """Computes `x @ weight.T + bias`, where x is (..., in) and the weight is (out, in)."""
+
     def shape(self, *shapes: Shape) -> Shape:
         x, weight, *bias = shapes
-        require(
-            len(weight) == 2 and bool(x) and [*equal(x[-1], weight[1]), *(n > 0 for n in weight)],
-            f"x has shape {x} and the weight {weight}; they must be (..., in) and (out, in)",
-        )
+        problem = f"x has shape {x} and the weight {weight}; they must be (..., in) and (out, in)"
+        require(len(weight) == 2 and len(x) > 0, problem)
+        require([*equal(x[-1], weight[1]), *(n > 0 for n in weight)], problem)
         check_bias(bias, weight[0])
         return *x[:-1], weight[0]
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         x, weight, *bias = operands
-        (*rows, o), k = _rows_and_column(axes), Var("k", weight.shape[1])
+        *rows, o = _rows_and_column(axes)
+        k = Var("k", weight.shape[1])
         term = widened(x[*rows, k]) * widened(weight[o, k])
         return Formula((*rows, o), term, (k,), "add", plus_bias(bias, o))
 
 
 @frozen
 class Matmul(Op):
-    """Of two stacks of matrices, which broadcast."""
+    """Multiplies two stacks of matrices, whose leading axes broadcast."""
 
     roles = ("x", "weight")
     takes_integers = True
@@ -55,6 +60,7 @@ class Matmul(Op):
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         x, other = operands
-        (*batch, m, o), k = _rows_and_column(axes), Var("k", other.shape[-2])
+        *batch, m, o = _rows_and_column(axes)
+        k = Var("k", other.shape[-2])
         product = read_broadcast(x, (*batch, m, k)) * read_broadcast(other, (*batch, k, o))
         return Formula((*batch, m, o), product, (k,), "add")

@@ -1,4 +1,4 @@
-"""Ops that move elements and compute nothing."""
+"""Defines the ops that only move elements: pads, flips, reshapes, slices and their kin."""
 
 from __future__ import annotations
 
@@ -13,31 +13,42 @@ from tinyconv.ir.expr import Buffer, Const, Expr, select
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, flatten, lookup, row_major, unflatten, within
-from tinyconv.ir.ops.base import Op, agreed, equal, require
+from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.elementwise import broadcast_shape, read_broadcast
+from tinyconv.ir.ops.requirements import agreed, all_equal, equal, require
 from tinyconv.ir.sizes import LARGE, can_prove, is_dynamic, larger, smaller, upper_bound
 from tinyconv.ir.types import Cells, Shape, length
 
+__all__ = ["Concat", "Expand", "Flip", "Pad", "Permute", "Reshape", "Slice", "Take"]
+
 PadMode = Literal["constant", "reflect", "replicate", "circular"]
 Pads = tuple[tuple[int, int], ...]
-"""Cells before and after each axis, first axis first."""
+"""The elements to add before and after each axis, first axis first."""
 
-LARGEST_BROADCAST = 1 << 16  # elements; a constant of more is not written out
+# A constant that is broadcast to more elements than this is not written out.
+LARGEST_BROADCAST = 1 << 16
 
 
 def check_pad_mode(mode: PadMode, sizes: Shape, pads: Pads) -> None:
-    """Reflecting and wrapping go round once, as in torch."""
+    """Requires that the pads fit their mode. As in torch, none reflects or wraps twice."""
     for size, pair in zip(sizes, pads, strict=True):
-        widths = {"reflect": larger(size - 1, 0), "circular": size}
-        fitting = widths.get(mode, smaller(size, 1) * upper_bound(larger(*pair)))
+        if mode == "reflect":
+            widest = larger(size - 1, 0)
+        elif mode == "circular":
+            widest = size
+        else:  # An edge can be repeated any number of times, unless the axis is empty.
+            widest = smaller(size, 1) * upper_bound(larger(*pair))
         require(
-            mode == "constant" or larger(*pair) <= fitting,
-            f"{mode} padding {pair} is too wide for an axis of size {size}; at most {fitting} fits",
+            mode == "constant" or larger(*pair) <= widest,
+            f"{mode} padding {pair} is too wide for an axis of size {size}; at most {widest} fits",
         )
 
 
 def read_extended(x: Buffer, at: Sequence[Index], mode: PadMode, axis: int = 0) -> Expr:
-    """An element of `x` extended beyond its edges by reflecting, replicating or wrapping."""
+    """Reads `x` as if it went on beyond its edges, by reflecting, replicating or wrapping.
+
+    It handles the axes from `axis` on. The earlier indices must lie inside already.
+    """
     if axis == len(at):
         return x[tuple(at)]
     position, size = at[axis], x.shape[axis]
@@ -45,6 +56,7 @@ def read_extended(x: Buffer, at: Sequence[Index], mode: PadMode, axis: int = 0) 
     def read(source: Index) -> Expr:
         return read_extended(x, [*at[:axis], source, *at[axis + 1 :]], mode, axis + 1)
 
+    # These are the positions to read where `position` lies before the start, and after the end.
     before, after = {
         "reflect": (-position, 2 * size - 2 - position),
         "replicate": (Index(), Index((), size - 1)),
@@ -58,6 +70,8 @@ def read_extended(x: Buffer, at: Sequence[Index], mode: PadMode, axis: int = 0) 
 
 
 class Movement(Op):
+    """The base class of the ops that only copy elements, and so take any dtype."""
+
     takes_integers = True
     moves_elements = True
 
@@ -87,7 +101,10 @@ class Pad(Movement):
         return not all(can_prove(amount >= 0) for pair in self.pads for amount in pair)
 
     def _source_shape(self, x: Shape) -> Shape:
-        """torch wraps what is left after cropping, but reflects the whole axis."""
+        """Returns the shape that the padding is taken from.
+
+        torch wraps what is left after cropping, but reflects the whole axis.
+        """
         if self.mode != "circular":
             return x
         return tuple(
@@ -110,6 +127,8 @@ class Pad(Movement):
 
 @frozen
 class Flip(Movement):
+    """Reverses the axes `dims`."""
+
     dims: tuple[int, ...]
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
@@ -119,6 +138,8 @@ class Flip(Movement):
 
 @frozen
 class Reshape(Movement):
+    """Gives the same elements, in row-major order, the shape `to`."""
+
     to: Shape
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -128,13 +149,21 @@ class Reshape(Movement):
         return self.to
 
     def _refined(self, x: Shape) -> Shape:
-        """Where h becomes (h//2, 2), it must be 2*(h//2), and in that form the indices simplify."""
-        runs = [math.prod(self.to[i:j]) for i, j in combinations(range(len(self.to) + 1), 2)]
-        near = (
-            [p for p in runs if is_dynamic(p) and can_prove(p <= n) and upper_bound(n - p) < LARGE]
-            for n in x
-        )
-        refined = tuple(found[0] if found else n for found, n in zip(near, x, strict=True))
+        """Rewrites the dynamic sizes of `x` as products of consecutive sizes of the result.
+
+        A reshape of h to (h//2, 2) requires h to be 2*(h//2), and in that form the indices
+        simplify. If the products do not account for all the elements, it returns `x`.
+        """
+        runs = combinations(range(len(self.to) + 1), 2)
+        products = [math.prod(self.to[start:end]) for start, end in runs]
+
+        def as_product(size: int) -> int:
+            for product in filter(is_dynamic, products):
+                if can_prove(product <= size) and upper_bound(size - product) < LARGE:
+                    return product
+            return size
+
+        refined = tuple(map(as_product, x))
         return refined if math.prod(refined) == math.prod(self.to) else x
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
@@ -148,6 +177,8 @@ class Reshape(Movement):
 
 @frozen
 class Concat(Movement):
+    """Joins its operands along the axis `dim`."""
+
     dim: int
 
     uses_length_only_at_edge = True
@@ -167,6 +198,7 @@ class Concat(Movement):
         along = axes[self.dim]
 
         def search(first: int, end: int) -> Expr:
+            """Selects among `parts[first:end]` by bisection."""
             middle = (first + end) // 2
             if middle == first:
                 return parts[first][*axes[: self.dim], along - starts[first], *axes[self.dim + 1 :]]
@@ -177,6 +209,8 @@ class Concat(Movement):
 
 @frozen
 class Permute(Movement):
+    """Reorders axes: axis i of the result is axis `dims[i]` of the operand."""
+
     dims: tuple[int, ...]
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -193,12 +227,15 @@ class Permute(Movement):
 
 @frozen
 class Expand(Movement):
+    """Broadcasts its operand to the shape `to`."""
+
     to: Shape
 
     def shape(self, *shapes: Shape) -> Shape:
         whole = broadcast_shape(shapes[0], self.to)
-        fits = [claim for pair in zip(whole, self.to, strict=False) for claim in equal(*pair)]
-        require(len(whole) == len(self.to) and fits, f"{shapes[0]} is larger than {self.to}")
+        problem = f"{shapes[0]} is larger than {self.to}"
+        require(len(whole) == len(self.to), problem)
+        require(all_equal(whole, self.to), problem)
         require([size >= 0 for size in self.to], f"{self.to} has a negative size")
         return self.to
 
@@ -208,25 +245,30 @@ class Expand(Movement):
 
 @frozen
 class Slice(Movement):
-    cells: tuple[Cells, ...]  # those kept, on each axis
+    """Keeps an evenly spaced range of each axis."""
+
+    cells: tuple[Cells, ...]  # the range that is kept of each axis
 
     def shape(self, *shapes: Shape) -> Shape:
-        for cells, size in zip(self.cells, shapes[0], strict=True):
-            if count := length(cells):
-                ends = cells.start, cells.start + cells.step * (count - 1)
-                inside = smaller(*ends, *(size - 1 - end for end in ends))
-                require(larger(inside, -count) >= 0, f"an axis of size {size} lacks {cells}")
+        for kept, size in zip(self.cells, shapes[0], strict=True):
+            if count := length(kept):
+                ends = kept.start, kept.start + kept.step * (count - 1)
+                slack = smaller(*ends, *(size - 1 - end for end in ends))
+                # Either both ends lie inside the axis, or a dynamic count turns out to be zero.
+                require(larger(slack, -count) >= 0, f"an axis of size {size} lacks {kept}")
         return tuple(map(length, self.cells))
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        at = (cells.start + cells.step * axis for cells, axis in zip(self.cells, axes, strict=True))
+        at = (kept.start + kept.step * axis for kept, axis in zip(self.cells, axes, strict=True))
         return Formula(axes, operands[0][tuple(at)])
 
 
 @dataclass(frozen=True, eq=False)
 class Take(Movement):
-    """`x[indices]`. Each axis has a constant array that broadcasts to `to`, or else a tuple that
-    says how far a step along each axis of the result moves along this one.
+    """Computes `x[indices]` for constant indices, with a result of shape `to`.
+
+    Each axis of x has an array of positions that broadcasts to `to`, or else a tuple of strides:
+    how far a step along each axis of the result moves along this one.
     """
 
     to: Shape

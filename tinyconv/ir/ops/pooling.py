@@ -1,4 +1,4 @@
-"""Reductions over windows and over whole axes."""
+"""Defines the reductions over windows, which are pools, and those over whole axes."""
 
 from __future__ import annotations
 
@@ -11,16 +11,19 @@ from tinyconv.ir.expr import Buffer, Cast, Const, Expr, apply, select
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes, total
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var, ceil_div, within
-from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.convolution import check_filled, spans
 from tinyconv.ir.ops.elementwise import read_broadcast
+from tinyconv.ir.ops.requirements import require
 from tinyconv.ir.sizes import can_prove, smaller
 from tinyconv.ir.types import Shape
+
+__all__ = ["AdaptivePool", "AvgPool", "MaxPool", "Reduce"]
 
 
 @frozen
 class Pool(Op):
-    """A window over (batch, channels, *size). Padded cells take no part."""
+    """The base class of the pools with a sliding window over (batch, channels, *size)."""
 
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -38,13 +41,15 @@ class Pool(Op):
             f"padding {self.padding} must be at most half of the kernel {self.kernel_size}",
         )
         check_filled(x)
-        reach, sizes = spans(self.kernel_size, self.dilation), []
+        reach = spans(self.kernel_size, self.dilation)
+        sizes = []
         for size, span, s, pad in zip(x[2:], reach, self.stride, self.padding, strict=True):
             room = size + 2 * pad - span
-            # Rounding up never adds a window that starts in the padding.
-            last = (
-                smaller(ceil_div(room, s), (size + pad - 1) // s) if self.ceil_mode else room // s
-            )
+            if self.ceil_mode:
+                # Rounding up never adds a window that starts in the padding.
+                last = smaller(ceil_div(room, s), (size + pad - 1) // s)
+            else:
+                last = room // s
             sizes.append(last + 1)
         require(
             [size > 0 for size in sizes],
@@ -54,6 +59,7 @@ class Pool(Op):
         return *x[:2], *sizes
 
     def window(self, axes: Axes, x: Buffer, combine: Combiner, finish: Expr | None) -> Formula:
+        """Returns the formula that combines each window's elements. The padding takes no part."""
         taps = spatial_axes(self.kernel_size, "k")
         geometry = zip(axes[2:], taps, self.stride, self.dilation, self.padding, strict=True)
         at = (*axes[:2], *(s * p + d * k - pad for p, k, s, d, pad in geometry))
@@ -63,6 +69,8 @@ class Pool(Op):
 
 @frozen
 class MaxPool(Pool):
+    """Takes the maximum of each window."""
+
     takes_integers = True
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
@@ -71,6 +79,8 @@ class MaxPool(Pool):
 
 @frozen
 class AvgPool(Pool):
+    """Averages each window. The attributes mean what they do in torch."""
+
     count_include_pad: bool = True
     divisor_override: int | None = None
 
@@ -79,12 +89,14 @@ class AvgPool(Pool):
         return self.window(axes, x, "add", total(x.dtype) / self._divisor(axes, x))
 
     def _divisor(self, axes: Axes, x: Buffer) -> Expr:
+        """Counts the elements of the window at `axes`, less those that hang over an edge."""
         if self.divisor_override is not None:
             return Const(self.divisor_override, x.dtype)
         counts: list[Expr] = []
         geometry = (axes[2:], x.shape[2:], self.kernel_size, self.stride, self.padding)
         for p, size, k, s, pad in zip(*geometry, strict=True):
-            start, counted = s * p - pad, pad * self.count_include_pad
+            start = s * p - pad
+            counted = pad if self.count_include_pad else 0
             count: Expr = Const(k, x.dtype)
             for overhang in (-counted - start, start + k - size - counted):
                 if not can_prove(overhang.bounds[1] <= 0):
@@ -95,14 +107,18 @@ class AvgPool(Pool):
 
 @frozen
 class AdaptivePool(Op):
-    """Windows that spread evenly over the last axes, and may overlap or differ by a cell."""
+    """Pools over windows that spread evenly over the spatial axes.
+
+    Windows may overlap, and their lengths may differ by one element.
+    """
 
     kind: Literal["avg", "max"]
     output_size: tuple[int, ...]
 
     def shape(self, *shapes: Shape) -> Shape:
         check_filled(shapes[0])
-        check_filled(result := (*shapes[0][:2], *self.output_size))
+        result = (*shapes[0][:2], *self.output_size)
+        check_filled(result)
         return result
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
@@ -112,26 +128,27 @@ class AdaptivePool(Op):
         ends = [(p * size + size - 1) // p.extent + 1 for p, size in sizes]
         # No window is wider than this.
         taps = spatial_axes([smaller(size, ceil_div(size, p.extent) + 1) for p, size in sizes], "k")
-        cells = [start + k for start, k in zip(starts, taps, strict=True)]
-        inside = [cell < end for cell, end in zip(cells, ends, strict=True)]
+        positions = [start + k for start, k in zip(starts, taps, strict=True)]
+        inside = [position < end for position, end in zip(positions, ends, strict=True)]
         if self.kind == "max":
-            return Formula(axes, select(inside, x[*axes[:2], *cells], -math.inf), taps, "max")
+            return Formula(axes, select(inside, x[*axes[:2], *positions], -math.inf), taps, "max")
         counts: list[Expr] = [
             Cast(end - start, x.dtype) for start, end in zip(starts, ends, strict=True)
         ]
         mean = total(x.dtype) / reduce(Expr.__mul__, counts)
-        return Formula(axes, select(inside, x[*axes[:2], *cells], 0.0), taps, "add", mean)
+        return Formula(axes, select(inside, x[*axes[:2], *positions], 0.0), taps, "add", mean)
 
 
 @frozen
 class Reduce(Op):
-    """Over whole axes. With a second operand, the terms are `(x - center) ** power`."""
+    """Reduces the axes `dims`. With a second operand, the terms are `(x - center) ** power`."""
 
     kind: Literal["sum", "mean", "amax"]
     dims: tuple[int, ...]
     keepdim: bool = False
     power: Literal[1, 2] = 1
-    # Which of equal maxima get one. A shift that later nodes cancel needs none.
+    # Equal maxima share the gradient evenly, or the first gets it all. "none" is for a shift that
+    # later nodes cancel, as in a softmax.
     gradient: Literal["even", "first", "none"] = "even"
 
     roles = ("x", "center")

@@ -1,4 +1,8 @@
-"""Resizing along one axis, with each cell's place worked out by the kernel."""
+"""Defines resizing along one axis, by picking the nearest element or by interpolating.
+
+A resize of several axes is a chain of these ops. The kernel works out each source position, so no
+table depends on the size, which can be dynamic.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +14,24 @@ import numpy as np
 from tinyconv.ir.expr import Buffer, Cast, Expr, apply, number, select
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import Index, Var, evenly_spaced, lookup, within
-from tinyconv.ir.ops.base import Op, require
+from tinyconv.ir.index import Index, Var, evenly_spaced, index, lookup, within
+from tinyconv.ir.ops.base import Op
+from tinyconv.ir.ops.requirements import require
 from tinyconv.ir.sizes import LONGEST_AXIS, is_dynamic
 from tinyconv.ir.tables import Ramp, Ratio, Steps, has_ratios
 from tinyconv.ir.types import Shape
 
+__all__ = ["Resample"]
+
 Kind = Literal["floor", "ceil", "linear", "cubic"]
+# The elements that an interpolation reads, counted from the one at or before the source position.
 TAPS = {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}
-MOST_CELLS_TRIED = 1 << 20  # to see whether the cells picked are just i // n
+# So many positions are computed, to see whether those picked follow a rule such as i // 2.
+MOST_POSITIONS_TRIED = 1 << 20
 
 
-def _value(factor: float | Ratio) -> Expr | float:
+def _as_expr(factor: float | Ratio) -> Expr | float:
+    """Returns a number as it is, and a ratio of sizes as an expression with its rounding."""
     if not isinstance(factor, Ratio):
         return factor
     quotient = number(factor.numerator, "float64") / factor.denominator
@@ -30,14 +40,19 @@ def _value(factor: float | Ratio) -> Expr | float:
 
 @frozen
 class Resample(Op):
-    """Cell i of the result is x at the place that `steps` make of i. The edges repeat for ever."""
+    """Resizes the axis `dim` to `size` elements.
+
+    Element i of the result is x at the position that `steps`, a chain of multiply-adds, makes of i.
+    `kind` says how a position between two elements is read. Beyond an edge, the element at the edge
+    repeats.
+    """
 
     dim: int
     size: int
     steps: Steps
     kind: Kind
-    cubic_a: float = -0.75
-    exclude_outside: bool = False  # the cells past an edge take no part
+    cubic_a: float = -0.75  # the parameter of Keys's cubic kernel
+    exclude_outside: bool = False  # taps past an edge take no part
 
     uses_length_only_at_edge = True
 
@@ -54,22 +69,24 @@ class Resample(Op):
         return *x[: self.dim], self.size, *x[self.dim + 1 :]
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        (x,), along = operands, axes[self.dim]
+        (x,) = operands
+        along = axes[self.dim]
         last = x.shape[self.dim] - 1
 
-        def read(cell: Index) -> Expr:
-            return x[*axes[: self.dim], cell, *axes[self.dim + 1 :]]
+        def read(position: Index) -> Expr:
+            return x[*axes[: self.dim], position, *axes[self.dim + 1 :]]
 
         def floor(low: int, high: int) -> Index:
+            """Rounds the source position down, and clamps it between two limits."""
             return lookup(Ramp(self.steps, (low, high)), along)
 
         if self.kind not in TAPS:
             return Formula(axes, read(self._nearest(along, last)))
-        # Two cells past an edge, every tap reads the edge itself.
+        # Two elements past an edge, every tap reads the edge itself.
         start = floor(-2, last + 1)
-        place: Expr = Cast(along + 0, "float64")
+        place: Expr = Cast(index(along), "float64")
         for factor, addend, _ in self.steps:
-            place = place * _value(factor) + _value(addend)
+            place = place * _as_expr(factor) + _as_expr(addend)
         fraction: Expr = Cast(place - Cast(start, "float64"), x.dtype)
         fraction = apply("min", apply("max", fraction, 0.0), 1.0)
         weights = {tap: self._weight(tap, fraction) for tap in TAPS[self.kind]}
@@ -80,28 +97,34 @@ class Resample(Op):
             }
         terms = (read(floor(-tap, last - tap) + tap) * weight for tap, weight in weights.items())
         value = reduce(Expr.__add__, terms)
-        return Formula(
-            axes, value / reduce(Expr.__add__, weights.values()) if self.exclude_outside else value
-        )
+        if self.exclude_outside:
+            value /= reduce(Expr.__add__, weights.values())
+        return Formula(axes, value)
 
     def _nearest(self, along: Var, last: int) -> Index:
-        sign, ramp = 1, Ramp(self.steps, (0, last))
-        if self.kind == "ceil":
-            sign, ramp = -1, Ramp((*self.steps, (-1.0, 0.0, "float64")), (-last, 0))
+        """Returns the index of the element to pick, as plain arithmetic where that is the same."""
+        if self.kind == "ceil":  # ceil(x) is -floor(-x)
+            sign = -1
+            ramp = Ramp((*self.steps, (-1.0, 0.0, "float64")), (-last, 0))
+        else:
+            sign = 1
+            ramp = Ramp(self.steps, (0, last))
+
         count, tried = self.size, ramp
-        if is_dynamic(count, last):
-            count, tried = (
-                MOST_CELLS_TRIED,
-                Ramp(ramp.steps, (min(sign, 0) * LONGEST_AXIS, max(sign, 0) * LONGEST_AXIS)),
-            )
-        if 0 < count <= MOST_CELLS_TRIED and not has_ratios(self.steps):
-            even = evenly_spaced(sign * tried.at(np.arange(count)), along)
-            if even is not None and not within([even], [last + 1]):
-                return even
+        if is_dynamic(count, last):  # The rule must hold for an axis of any length.
+            count = MOST_POSITIONS_TRIED
+            tried = Ramp(ramp.steps, (0, LONGEST_AXIS) if sign > 0 else (-LONGEST_AXIS, 0))
+        if 0 < count <= MOST_POSITIONS_TRIED and not has_ratios(self.steps):
+            rule = evenly_spaced(sign * tried.at(np.arange(count)), along)
+            # `within` gives no condition if the index is known to lie inside.
+            if rule is not None and not within([rule], [last + 1]):
+                return rule
         return lookup(ramp, along) * sign
 
     def _weight(self, tap: int, fraction: Expr) -> Expr:
-        distance, a = tap - fraction if tap > 0 else fraction - tap, self.cubic_a
+        """Returns the weight of a tap, for a position that lies `fraction` past tap 0."""
+        distance = tap - fraction if tap > 0 else fraction - tap
+        a = self.cubic_a
         if self.kind == "linear":
             return 1.0 - distance
         if tap in (0, 1):

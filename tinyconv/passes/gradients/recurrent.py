@@ -12,6 +12,7 @@ from __future__ import annotations
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Node
+from tinyconv.ir.ops.recurrence import RecurrentStep
 from tinyconv.ir.types import span
 from tinyconv.passes.gradients.sweep import Sweep
 
@@ -45,7 +46,7 @@ def through_steps(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | Non
     before = _part(sweep, sweep.add(ops.Concat(2), first, node), 2, 0, steps)
     hidden = sweep.reshape(_part(sweep, before, 0, 0, 1), (rows, steps, size))
     own = sweep.plus(sweep.add(ops.Matmul(), hidden, weight), bias)
-    step, operands = ops.Step(op.cell), (x, own, before)
+    step, operands = RecurrentStep(op.cell), (x, own, before)
 
     def slopes(state: int) -> list[Node]:
         """Of one new state, by each gate's `own` and by each old state."""
