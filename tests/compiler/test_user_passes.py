@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import tinyconv as tc
 from tests.helpers import assert_close, graph_of, labels
 from tests.test_random_networks import random_network
-from tinyconv.frontends.builder.graph import building
+from tinyconv.frontends.builder.operands import building
 from tinyconv.ir.bounds import check_formula
 from tinyconv.ir.expr import Buffer, select
 from tinyconv.ir.formula import Formula

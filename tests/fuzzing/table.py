@@ -9,6 +9,7 @@ from tests.fuzzing.hostile import HOSTILE_ROUTES, LEAST_WINOGRAD, WINOGRAD
 from tests.fuzzing.modules import draw
 from tests.fuzzing.quantized import QUANTIZED_ROUTES
 from tests.fuzzing.recurrent import RECURRENT_ROUTES
+from tests.fuzzing.repeats import REPEAT_ROUTES
 from tests.fuzzing.routes import ROUTES
 from tests.fuzzing.schedules import SCHEDULE_ROUTES
 from tests.fuzzing.signals import draw_signal
@@ -73,6 +74,7 @@ TABLE = {
     **_routes(DTYPE_ROUTES, Mixed),
     **_routes(QUANTIZED_ROUTES),
     **_routes(RECURRENT_ROUTES),
+    **_routes(REPEAT_ROUTES),
     **_routes(GRADIENT_ROUTES, draw),
     **_routes(SCHEDULE_ROUTES),
     **_routes(STATE_ROUTES, draw_state),

@@ -7,7 +7,7 @@ import pytest
 
 import tinyconv as tc
 from tests.helpers import assert_matches_torch, graph_of, labels
-from tinyconv.frontends.builder.graph import building
+from tinyconv.frontends.builder.operands import building
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import Buffer, Cast, map_loads, select, substitute
 from tinyconv.ir.formula import Formula

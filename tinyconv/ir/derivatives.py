@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from functools import reduce
 
 from tinyconv.ir.dtypes import FLOATS
-from tinyconv.ir.expr import Apply, Cast, Const, Expr, Select, apply
+from tinyconv.ir.expr import Apply, Const, Convert, Expr, Select, apply
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 
 
@@ -56,6 +56,6 @@ def pull(value: Expr, read: Expr, dy: Expr) -> Expr | None:
         case Apply(function, arguments) if SCALAR_FUNCTIONS[function].derivatives:
             pairs = zip(arguments, SCALAR_FUNCTIONS[function].derivatives, strict=True)
             return total_of(pull(x, read, rule(dy, value, *arguments)) for x, rule in pairs)
-        case Cast(Expr() as source):
-            return pull(source, read, Cast(dy, source.dtype))
+        case Convert(Expr() as source):
+            return pull(source, read, Convert(dy, source.dtype))
     return None

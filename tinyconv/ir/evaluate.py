@@ -24,10 +24,10 @@ from tinyconv.ir.dtypes import (
 )
 from tinyconv.ir.expr import (
     Apply,
-    Cast,
     Const,
+    Convert,
     Expr,
-    Gather,
+    IndirectLoad,
     Load,
     Select,
     select,
@@ -94,18 +94,18 @@ class Grid:
                 return np.full(self.unit, _constant(value, dtype), dtype)
             case Load():
                 return self.load(expr)
-            case Gather():
+            case IndirectLoad():
                 return self.gather(expr)
             case Apply(function, arguments):
                 return SCALAR_FUNCTIONS[function].numpy(*map(self.value, arguments))
             case Select(guard, then, otherwise):
                 return np.where(self.holds(guard), self.value(then), self.value(otherwise))
-            case Cast(source, dtype):
+            case Convert(source, dtype):
                 values = self.index(source) if isinstance(source, Index) else self.value(source)
                 return converted(values, dtype)
         raise TypeError(f"a formula cannot hold {type(expr).__name__}")
 
-    def gather(self, gather: Gather) -> Array:
+    def gather(self, gather: IndirectLoad) -> Array:
         array = self.operands[gather.buffer.name]
         given = [self.value(i) if isinstance(i, Expr) else self.index(i) for i in gather.indices]
         inside = tuple(

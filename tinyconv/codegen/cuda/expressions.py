@@ -15,10 +15,10 @@ from tinyconv.ir.expr import (
     ROUNDING,
     Apply,
     Buffer,
-    Cast,
     Const,
+    Convert,
     Expr,
-    Gather,
+    IndirectLoad,
     Load,
     Select,
     Shuffle,
@@ -327,7 +327,7 @@ class Expressions:
                 symbol, own = OPERATORS[function]
                 text = f"{self.value(left, own)} {symbol} {self.value(right, own + 1)}"
                 return f"({text})" if own < precedence else text
-            case Gather():
+            case IndirectLoad():
                 return self._gather(expr)
             case Apply("lrint", (x,)):
                 return _converted(f"rint({spell(x)})", x.dtype, "int32", x.lanes)
@@ -336,9 +336,9 @@ class Expressions:
             case Select(guard, then, otherwise):
                 text = f"{self.guard(guard)} ? {self.value(then, 1)} : {spell(otherwise)}"
                 return f"({text})" if precedence else text
-            case Cast(Index() as source, dtype):
+            case Convert(Index() as source, dtype):
                 return _converted(self.index(source), "int64", dtype, 1)
-            case Cast(Expr() as source, dtype):
+            case Convert(Expr() as source, dtype):
                 return _converted(spell(source), source.dtype, dtype, source.lanes)
             case Shuffle((source,), picks) if source.lanes == 1:
                 return f"splat<{len(picks)}>({spell(source)})"
@@ -348,7 +348,7 @@ class Expressions:
                 return f"vec<{type_name(expr.dtype)}, {len(picks)}>{{{listed}}}"
         raise TypeError(expr)
 
-    def _gather(self, gather: Gather) -> str:
+    def _gather(self, gather: IndirectLoad) -> str:
         status, offset = "status" if gather.checked else "0", self.index(gather.origin.offset)
         for at, size, stride in gather.steps:
             inside = f"inside({self.value(at)}, {self.size(size)}, {status}, {BAD_INDEX})"

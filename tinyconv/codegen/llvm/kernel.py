@@ -21,11 +21,11 @@ from tinyconv.ir.expr import (
     TAIL_PADDING,
     Apply,
     Buffer,
-    Cast,
     Const,
+    Convert,
     Dot,
     Expr,
-    Gather,
+    IndirectLoad,
     Load,
     ReduceLanes,
     Select,
@@ -385,12 +385,12 @@ class _Emitter:
                 return self.blend(expr)
             case Select():
                 return self.select(expr)
-            case Cast(Index() as source, dtype):
+            case Convert(Index() as source, dtype):
                 whole = self.arithmetic(Const(0, "int64"))
                 return convert(whole, str(function.integer(source)), dtype)
-            case Cast(Expr() as source, dtype):
+            case Convert(Expr() as source, dtype):
                 return convert(self.arithmetic(source), self.expr(source), dtype)
-            case Gather():
+            case IndirectLoad():
                 self.flush()
                 return self.gather(expr)
             case Dot():
@@ -423,7 +423,7 @@ class _Emitter:
 
         return self.arithmetic(call).spell(emit(expansion(*parameters)))
 
-    def gather(self, gather: Gather) -> str:
+    def gather(self, gather: IndirectLoad) -> str:
         function, whole = self.function, self.arithmetic(Const(0, "int64"))
         pointer, scalar = (
             self.address(replace(gather.origin, width=gather.width), True),

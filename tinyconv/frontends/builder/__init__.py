@@ -1,11 +1,12 @@
 """`Graph`, `Value` and the functions that add nodes."""
 
 from tinyconv.frontends.builder.functions import pow
-from tinyconv.frontends.builder.graph import OPERATORS, Graph, Port, Step, Value, building
+from tinyconv.frontends.builder.graph import OPERATORS, Graph, Value
 from tinyconv.frontends.builder.indexing import index
 from tinyconv.frontends.builder.logic import bitwise_not
+from tinyconv.frontends.builder.operands import arithmetic
 from tinyconv.frontends.builder.reductions import matmul
 
-OPERATORS.update({"**": pow, "@": matmul, "[]": index, "~": bitwise_not})
+OPERATORS.update({"binary": arithmetic, "**": pow, "@": matmul, "[]": index, "~": bitwise_not})
 
-__all__ = ["Graph", "Port", "Step", "Value", "building"]
+__all__ = ["Graph", "Value"]  # Pickles find them here.

@@ -8,14 +8,9 @@ from typing import Any
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.graph import (
-    Operand,
-    Value,
-    arithmetic,
-    building,
-    check_fixed,
-    promote,
-)
+from tinyconv.frontends.builder.channels import check_fixed
+from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import arithmetic, building, promote
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.frontends.builder.shapes import chunk
 from tinyconv.ir import ops

@@ -1,27 +1,34 @@
-"""`Graph`, which collects nodes, and `Value`, the handle that builder functions pass around."""
+"""Defines `Graph`, which collects nodes, and `Value`, the handle that builder functions pass on.
+
+A `BuildStep` adds the nodes of one call to a graph. The three refer to one another.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import networkx as nx
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.channels import (
+    DynamicChannelsError as DynamicChannelsError,  # TEMPORARY
+)
 from tinyconv.frontends.builder.effects import Carried, format_effects, live_state
-from tinyconv.frontends.builder.promotion import dtype_beside, exact_dtype
+from tinyconv.frontends.builder.origin import Origin as Origin  # TEMPORARY
+from tinyconv.frontends.builder.ports import Port as Port  # TEMPORARY
+from tinyconv.frontends.builder.ports import named_size, port_of, shown_size
 from tinyconv.frontends.builder.structure import Structure
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import exactly
 from tinyconv.ir.binding import bind
-from tinyconv.ir.dtypes import FLOATS, DType, promoted
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.graph import Network, Node, Output
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import require
-from tinyconv.ir.ops.elementwise import COMPARISONS, ON_INTEGERS
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.sizes import Size, Symbol
 from tinyconv.ir.storage import load_network, load_sizes, migrated, store_network, store_sizes
@@ -33,36 +40,8 @@ Operand = Any
 """A `Value`, or an array, tensor, list or scalar, which becomes a constant."""
 
 OPERATORS: dict[str, Callable[..., Value]] = {}
-"""Those of `Value` that are builder functions. The package fills it in."""
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or an output. `shape` is that of the caller's array, with open sizes as text."""
-
-    name: str
-    shape: tuple[Any, ...]
-    dtype: DType
-    layout: Layout
-    sizes: Shape = field(default=(), repr=False, compare=False)  # the same, for arithmetic
-
-
-class DynamicChannelsError(GraphError):
-    """A weight meets an open size. An importer starts again, with `fixed` in its place."""
-
-    def __init__(self, message: str, fixed: Mapping[str, int] | None = None) -> None:
-        super().__init__(message)
-        self.fixed = fixed or {}
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The model that a graph was imported from."""
-
-    description: str
-    run: Callable[[Sequence[Any], DType], Sequence[Any]]  # its outputs, computed in that dtype
-    is_exact: bool  # whether `run` honours float64, and so can stand in for the graph as built
-    trace: Callable[[Sequence[Any]], Mapping[str, Any]] | None = None  # its values, by our names
+"""The builder functions behind `Value`'s operators. They import this module, so the package's
+`__init__` fills them in."""
 
 
 class Graph:
@@ -75,7 +54,7 @@ class Graph:
         self._outputs: dict[str, Output] = {}
         self._new_output_name = Namer(self._outputs)
         self._new_name = Namer(self._nodes)
-        self._open: list[Step] = []  # the builder calls in progress, outermost first
+        self._open: list[BuildStep] = []  # the builder calls in progress, outermost first
         self.kinds: dict[str, str] = {}  # for each layer, the function or imported op that made it
         self.name = ""  # of the model, for its report
         self.origin: Origin | None = None
@@ -97,9 +76,9 @@ class Graph:
 
         A string in it names a size that each call reads from its arrays.
         """
-        with Step(self, "input", name).atomically() as step:
+        with BuildStep(self, "input", name).atomically() as step:
             listed = shape if arguments.is_sequence(shape) else [shape]
-            sizes = arguments.sizes("a size", list(map(_named, listed)), 0)
+            sizes = arguments.sizes("a size", list(map(named_size, listed)), 0)
             order = arguments.layout(layout, len(sizes))
             logical = tuple(sizes[order.order.index(axis)] for axis in range(len(sizes)))
             return step.add(ops.Input(TensorType(logical, arguments.dtype(dtype), order)))
@@ -117,7 +96,7 @@ class Graph:
 
     def constant(self, array: Operand, dtype: Any = "float32", name: str | None = None) -> Value:
         """A copy of `array` as a value. Operands become constants without this."""
-        with Step(self, "constant", name).atomically() as step:
+        with BuildStep(self, "constant", name).atomically() as step:
             return step.constant(array, arguments.dtype(dtype), None)
 
     def require(self, condition: object, problem: str) -> None:
@@ -126,11 +105,13 @@ class Graph:
 
     @property
     def inputs(self) -> tuple[Port, ...]:
-        return tuple(_port(node.name, node, node.type.layout) for node in self.network.inputs)
+        return tuple(port_of(node.name, node, node.type.layout) for node in self.network.inputs)
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        return tuple(_port(o.name, self._nodes[o.value], o.layout) for o in self._outputs.values())
+        return tuple(
+            port_of(o.name, self._nodes[o.value], o.layout) for o in self._outputs.values()
+        )
 
     @property
     def names(self) -> KeysView[str]:
@@ -169,7 +150,7 @@ class Graph:
                 raise GraphError(f"the graph cannot take {given}: {why}")
         twin.assumptions = [(slack, why) for slack, why in assumptions if isinstance(slack, Size)]
         names = (
-            (_shown(sizes.get(name, Symbol(name).size)), n) for name, n in self.typical.items()
+            (shown_size(sizes.get(name, Symbol(name).size)), n) for name, n in self.typical.items()
         )
         twin.typical = {name: size for name, size in names if isinstance(name, str)}
         return twin
@@ -223,25 +204,6 @@ class Graph:
         return Listing.of(repr(self), "python")._repr_html_()
 
 
-def _port(name: str, node: Node, layout: Layout) -> Port:
-    sizes = layout.shape(node.type.shape)
-    return Port(name, tuple(map(_shown, sizes)), node.type.dtype, layout, sizes)
-
-
-def _shown(size: int) -> int | str:
-    if not isinstance(size, Size):
-        return size
-    return size.symbol.name if size.symbol else str(size)
-
-
-def _named(size: Any) -> Any:
-    if not isinstance(size, str):
-        return size
-    if not size.strip() or size.strip().lstrip("+-").isdecimal():
-        raise GraphError(f"a size is the text {size!r}; give an integer, or a name such as 'n'")
-    return Symbol(size).size
-
-
 def _check_name(name: object, taken: bool) -> None:
     if not isinstance(name, str) or not name:
         raise GraphError("a name must be a string that is not empty")
@@ -258,7 +220,7 @@ def _blaming(label: str, name: object) -> Iterator[None]:
         raise error from None
 
 
-class Step:
+class BuildStep:
     """One call of a builder function: a named node, and the parts that lead up to it."""
 
     def __init__(self, graph: Graph, label: str, name: str | None) -> None:
@@ -267,7 +229,7 @@ class Step:
         self.name: str = graph._new_name(hint) if name is None else name
 
     @contextmanager
-    def atomically(self) -> Iterator[Step]:
+    def atomically(self) -> Iterator[BuildStep]:
         """A mistake raises with the node's name, and leaves the graph as it was."""
         nodes, kinds = self.graph._nodes, self.graph.kinds
         self._nodes_before, kinds_before = len(nodes), len(kinds)
@@ -327,77 +289,11 @@ class Step:
         return self.add(ops.Expand(whole.shape), small, part=role)
 
 
-def as_value(graph: Graph, x: Operand, dtype: Any = None) -> Value:
-    """An array becomes a constant, by default of its own dtype. A value stays as it is."""
-    return x if isinstance(x, Value) else graph.constant(x, x.dtype if dtype is None else dtype)
-
-
-def check_graph(graph: Graph, *operands: Operand) -> None:
-    if any(isinstance(x, Value) and x.graph is not graph for x in operands):
-        raise GraphError("its operands belong to different graphs; build them in one")
-
-
-def check_fixed(what: str, size: int, wanted: int) -> None:
-    """For an axis that a weight meets."""
-    if isinstance(size, Size):
-        fixed = {size.symbol.name: wanted} if size.symbol else {}
-        raise DynamicChannelsError(
-            f"{what} is the open size {size}, but the weight fixes it; give {wanted}", fixed
-        )
-
-
-@contextmanager
-def building(
-    label: str, name: str | None, **operands: Operand
-) -> Iterator[tuple[Step, list[Value]]]:
-    """Start a node in the graph of its operands, and give those as values."""
-    first = next((x for x in operands.values() if isinstance(x, Value)), None)
-    if first is None:
-        kinds = ", ".join(type(x).__name__ for x in operands.values()) or "nothing"
-        raise GraphError(f"{label}: got {kinds}; an operand must be a value from Graph.input")
-    with Step(first.graph, label, name).atomically() as step:
-        check_graph(first.graph, *operands.values())
-        dtype = promoted(x.dtype for x in operands.values() if isinstance(x, Value))
-        values = [
-            x if isinstance(x, Value) else step.constant(x, dtype_beside(x, dtype), role)
-            for role, x in operands.items()
-        ]
-        yield step, values
-
-
-def promote(step: Step, values: Sequence[Value], *least: DType) -> list[Value]:
-    """The values in the widest of their dtypes, and of any that are named."""
-    widest = promoted([*least, *(value.dtype for value in values)])
-    return [v if v.dtype == widest else step.add(ops.Cast(widest), v, part="cast") for v in values]
-
-
-def arithmetic(function: str, x: Operand, other: Operand, name: str | None = None) -> Value:
-    """A number keeps its value: the op runs in a dtype that holds it, and its result is cast."""
-    operands = {"x": x, "other": other}
-    given = {role: value for role, value in operands.items() if isinstance(value, Value)}
-    with building(function, name, **given or operands) as (step, values):
-        dtype = promoted(value.dtype for value in values)
-        for constant in (operands[role] for role in operands.keys() - given):
-            dtype = dtype_beside(constant, dtype)
-        if dtype not in FLOATS and function not in ON_INTEGERS:
-            dtype = "float32"
-        if dtype == "bool":
-            function = {"add": "bitwise_or", "mul": "bitwise_and"}.get(function, function)
-        is_rounded = function in COMPARISONS and dtype in FLOATS  # as torch compares
-        values = [
-            x
-            if role in given
-            else step.constant(x, dtype if is_rounded else exact_dtype(x, dtype), role)
-            for role, x in operands.items()
-        ]
-        values, op = promote(step, values, dtype), ops.Elementwise(function)
-        if function in COMPARISONS or values[0].dtype == dtype:
-            return step.add(op, *values)
-        return step.add(ops.Cast(dtype, rounds=False), step.add(op, *values, part="wide"))
-
-
 def _operator(function: str, is_reflected: bool = False) -> Callable[[Value, Operand], Value]:
-    return lambda x, other: arithmetic(function, *((other, x) if is_reflected else (x, other)))
+    """Makes the method of `Value` for a binary operator."""
+    if is_reflected:
+        return lambda x, other: OPERATORS["binary"](function, other, x)
+    return lambda x, other: OPERATORS["binary"](function, x, other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -458,11 +354,11 @@ class Value:
         return OPERATORS["**"](self, exponent)
 
     def __rpow__(self, base: Operand) -> Value:
-        return arithmetic("pow", base, self)
+        return OPERATORS["binary"]("pow", base, self)
 
     def __abs__(self) -> Value:
-        with building("abs", None, x=self) as (step, values):
-            return step.add(ops.Elementwise("abs"), *values)
+        with BuildStep(self.graph, "abs", None).atomically() as step:
+            return step.add(ops.Elementwise("abs"), self)
 
     def __matmul__(self, other: Operand) -> Value:
         return OPERATORS["@"](self, other)
@@ -492,7 +388,10 @@ class _Equality(Value):
 
 def _equality(function: str, x: Value, other: Operand) -> Any:
     try:
-        result = arithmetic(function, x, other)
+        result = OPERATORS["binary"](function, x, other)
     except GraphError:
         return NotImplemented
     return _Equality(result.graph, result.node, (x is other) == (function == "eq"))
+
+
+Step = BuildStep  # TEMPORARY

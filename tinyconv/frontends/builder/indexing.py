@@ -17,7 +17,8 @@ from tinyconv.errors import GraphError, LimitError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import lookups, shapes
 from tinyconv.frontends.builder.functions import as_dtype, where
-from tinyconv.frontends.builder.graph import Operand, Value, as_value, building
+from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import as_value, building
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array

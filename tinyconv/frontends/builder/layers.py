@@ -11,7 +11,9 @@ import numpy as np
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
-from tinyconv.frontends.builder.graph import Operand, Step, Value, building, check_fixed
+from tinyconv.frontends.builder.channels import check_fixed
+from tinyconv.frontends.builder.graph import BuildStep, Operand, Value
+from tinyconv.frontends.builder.operands import building
 from tinyconv.ir import ops
 from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
 from tinyconv.ir.ops.movement import PadMode
@@ -53,7 +55,7 @@ def _check_channels(x: Value, rank: int, channels: int) -> None:
         check_fixed("the number of channels", size, channels)
 
 
-def _windowed(step: Step, op: ops.Op, rank: int, x: Value, *others: Value) -> Value:
+def _windowed(step: BuildStep, op: ops.Op, rank: int, x: Value, *others: Value) -> Value:
     """Apply an op on (batch, channels, *size) to `x`, which may lack the batch axis."""
     if x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank - 1 :]:
         raise GraphError(

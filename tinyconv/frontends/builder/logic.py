@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tinyconv.frontends.builder.functions import as_dtype, clip, where
-from tinyconv.frontends.builder.graph import Operand, Value, arithmetic, building
+from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import arithmetic, building
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, UNSIGNED, DType, limits
 

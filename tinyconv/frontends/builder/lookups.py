@@ -9,7 +9,8 @@ from typing import Any
 from tinyconv.errors import GraphError, LimitError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, logic, shapes
-from tinyconv.frontends.builder.graph import Operand, Value, building, check_graph
+from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import building, check_graph
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, nearest_integer

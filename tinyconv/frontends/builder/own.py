@@ -10,14 +10,15 @@ from contextvars import ContextVar
 from typing import Any
 
 from tinyconv.errors import GraphError
-from tinyconv.frontends.builder.graph import Operand, Value, building, promote
+from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
 from tinyconv.ir.bounds import check_node
 
 __all__ = ["apply"]
 
-Converter = Callable[..., Any]
-_converters: ContextVar[tuple[dict[str, Converter], set[str]]] = ContextVar("converters")
+UserConverter = Callable[..., Any]
+_converters: ContextVar[tuple[dict[str, UserConverter], set[str]]] = ContextVar("converters")
 
 
 def apply(op: ops.Op, *values: Operand, name: str | None = None) -> Value:
@@ -46,7 +47,7 @@ def _key(name: Any) -> str:
     return text.removeprefix("aten.").removesuffix(".default")
 
 
-def own_converter(name: str, is_used: bool = False) -> Converter | None:
+def own_converter(name: str, is_used: bool = False) -> UserConverter | None:
     table, used = _converters.get(({}, set()))
     if is_used and _key(name) in table:
         used.add(_key(name))
@@ -54,7 +55,7 @@ def own_converter(name: str, is_used: bool = False) -> Converter | None:
 
 
 @contextmanager
-def converting(converters: Mapping[Any, Converter] | None) -> Iterator[None]:
+def converting(converters: Mapping[Any, UserConverter] | None) -> Iterator[None]:
     given = {} if converters is None else converters
     if not isinstance(given, Mapping) or not all(map(callable, given.values())):
         raise GraphError(f"converters is {given!r}; give a dict from an op's name to a function")

@@ -6,16 +6,10 @@ from typing import Any
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.channels import check_fixed
 from tinyconv.frontends.builder.functions import like
-from tinyconv.frontends.builder.graph import (
-    Operand,
-    Step,
-    Value,
-    building,
-    check_fixed,
-    check_graph,
-    promote,
-)
+from tinyconv.frontends.builder.graph import BuildStep, Operand, Value
+from tinyconv.frontends.builder.operands import building, check_graph, promote
 from tinyconv.frontends.builder.shapes import reshape
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import BYTES, DType, real
@@ -24,7 +18,7 @@ __all__ = ["dequantize_linear", "quantize_linear"]
 
 
 def _parameter(
-    step: Step, x: Value, role: str, given: Operand, dtype: DType, axis: int | None
+    step: BuildStep, x: Value, role: str, given: Operand, dtype: DType, axis: int | None
 ) -> Value:
     """One number, or one for each cell of an axis, in a shape that broadcasts against x."""
     if isinstance(given, Value):

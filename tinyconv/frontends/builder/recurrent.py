@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, layers, shapes
-from tinyconv.frontends.builder.graph import Operand, Value, as_value, building
+from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import as_value, building
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.ops.recurrence import GATES, Cell

@@ -13,8 +13,10 @@ from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder import functions, logic, shapes
-from tinyconv.frontends.builder.graph import Operand, Value, building, check_fixed, promote
+from tinyconv.frontends.builder.channels import check_fixed
+from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.layers import given
+from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, promoted, real
 from tinyconv.ir.sizes import can_prove, is_dynamic
@@ -39,7 +41,7 @@ __all__ = [
     "vector_norm",
 ]
 
-Kind = Literal["sum", "mean", "amax"]
+Reduction = Literal["sum", "mean", "amax"]
 Dims = tuple[int, ...]
 
 
@@ -54,7 +56,7 @@ def _as_float(x: Value) -> Value:
 
 
 def _reduce(
-    kind: Kind,
+    kind: Reduction,
     x: Operand,
     dim: Ints | None,
     keepdim: bool,

@@ -17,8 +17,9 @@ import numpy as np
 from tinyconv.errors import GraphError, LimitError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.functions import like
-from tinyconv.frontends.builder.graph import Operand, Value, building
+from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.indexing import check_table, index_select
+from tinyconv.frontends.builder.operands import building
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, real
 from tinyconv.ir.evaluate import Array

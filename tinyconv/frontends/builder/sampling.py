@@ -9,7 +9,8 @@ from typing import Any
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, logic, shapes
-from tinyconv.frontends.builder.graph import Operand, Value, building, promote
+from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.ops.base import agreed

@@ -9,8 +9,9 @@ from itertools import accumulate
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
-from tinyconv.frontends.builder.graph import Graph, Operand, Step, Value, building, promote
+from tinyconv.frontends.builder.graph import BuildStep, Graph, Operand, Value
 from tinyconv.frontends.builder.layers import pad_mode
+from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, nearest_integer
 from tinyconv.ir.index import ceil_div
@@ -282,7 +283,7 @@ def roll(x: Value, shifts: Ints, dims: Ints = ()) -> Value:
 def arange(graph: Graph, start: int, end: int, step: int, dtype: DType) -> Value:
     """For bounds that are open sizes. With fixed ones, it is a constant."""
     count = larger(ceil_div((end - start) * (1 if step > 0 else -1), abs(step)), 0)
-    with Step(graph, "arange", None).atomically() as node:
+    with BuildStep(graph, "arange", None).atomically() as node:
         return node.add(ops.Arange(start, step, count, dtype))
 
 

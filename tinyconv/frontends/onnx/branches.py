@@ -11,9 +11,10 @@ from onnx import helper, numpy_helper
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
-from tinyconv.frontends.builder.graph import Graph, Value, as_value
+from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.onnx import size_arithmetic
-from tinyconv.frontends.onnx.call import Call
+from tinyconv.frontends.onnx.call import OnnxCall
 from tinyconv.frontends.onnx.model import check_names
 from tinyconv.ir.arrays import exactly
 
@@ -47,7 +48,7 @@ def _as_value(graph: Graph, x: Any) -> Value:
     )
 
 
-def either_branch(call: Call, run: Callable[[onnx.GraphProto], list[Any]]) -> list[Value]:
+def either_branch(call: OnnxCall, run: Callable[[onnx.GraphProto], list[Any]]) -> list[Value]:
     try:
         sides = [run(call.need(name)) for name in ("then_branch", "else_branch")]
     except Error as error:

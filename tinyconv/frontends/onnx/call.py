@@ -11,7 +11,8 @@ import onnx
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder.functions import like
-from tinyconv.frontends.builder.graph import Graph, Value, as_value
+from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.onnx.model import op_type
 from tinyconv.ir.dtypes import promoted
 
@@ -21,7 +22,7 @@ class TrainingError(UnsupportedError):
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxCall:
     """`inputs` are values, arrays for constants, and None for those left out."""
 
     graph: Graph
@@ -68,20 +69,20 @@ class Call:
         return value
 
 
-Converter = Callable[[Call], Any]
+OnnxConverter = Callable[[OnnxCall], Any]
 """Gives a value, or a sequence with those of the node's first outputs that it can compute."""
 
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS: dict[str, OnnxConverter] = {}
 
 
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
+def converts(*op_types: str) -> Callable[[OnnxConverter], OnnxConverter]:
+    def register(converter: OnnxConverter) -> OnnxConverter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
         return converter
 
     return register
 
 
-def convert(call: Call) -> list[Any]:
+def convert(call: OnnxCall) -> list[Any]:
     result = CONVERTERS[op_type(call.node)](call)
     return [result] if isinstance(result, Value) else list(result)

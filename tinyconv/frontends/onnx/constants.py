@@ -20,7 +20,7 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.onnx import gaps
 from tinyconv.frontends.onnx import model as models
-from tinyconv.frontends.onnx.call import CONVERTERS, Call, TrainingError, convert
+from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall, TrainingError, convert
 from tinyconv.ir.dtypes import DTYPES, HALVES
 from tinyconv.ir.evaluate import Array
 
@@ -52,7 +52,7 @@ def _by_converter(node: onnx.NodeProto, operands: Mapping[str, Any], opset: int)
         raise UnsupportedError("an operand is not a tensor")
     graph = Graph()
     x = graph.input("x", first.shape, WIDER.get(first.dtype.name, first.dtype))
-    results = convert(Call(graph, node, [x, *others], opset))
+    results = convert(OnnxCall(graph, node, [x, *others], opset))
     if any(node.output[len(results) :]):
         raise UnsupportedError("only its first outputs are supported")
     values = graph.network.evaluate({"x": np.asarray(first, x.dtype)})
@@ -140,7 +140,7 @@ def evaluate_constant(
         read = {**operands, **dict(zip(scan.input, inputs, strict=True))}
         return _by_library(scan, {name: read[name] for name in models.reads(scan)}, opsets)
 
-    call = Call(Graph(), node, list(map(operands.get, node.input)), opset)
+    call = OnnxCall(Graph(), node, list(map(operands.get, node.input)), opset)
     with np.errstate(all="ignore"):
         if kind == "Hardmax":
             return [gaps.hardmax(call)]

@@ -16,7 +16,7 @@ import onnx
 from onnx import helper
 
 from tinyconv.frontends import arguments
-from tinyconv.frontends.onnx.call import Call
+from tinyconv.frontends.onnx.call import OnnxCall
 from tinyconv.frontends.onnx.model import op_type
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
@@ -47,14 +47,14 @@ def restated(node: onnx.NodeProto, opset: int) -> tuple[onnx.NodeProto, int]:
     return node, opset
 
 
-def integer_range(call: Call) -> Array:
+def integer_range(call: OnnxCall) -> Array:
     """Counts the steps exactly, where NumPy would divide in float64."""
     start, limit, delta = call.inputs
     count = max(ceil_div(limit.item() - start.item(), delta.item()), 0)
     return np.asarray(start.reshape(()) + delta.reshape(()) * np.arange(count, dtype=start.dtype))
 
 
-def hardmax(call: Call) -> Array:
+def hardmax(call: OnnxCall) -> Array:
     """Marks the first maximum. Before opset 13, it takes all the axes from `axis` on as one."""
     x: Array = call[0]
     dim = arguments.axis(call.get("axis", -1 if call.opset >= 13 else 1), x.ndim)
@@ -74,7 +74,7 @@ def _bins(first: int, last: int, count: int) -> list[slice]:
     ]
 
 
-def max_roi_pool(call: Call) -> Array:
+def max_roi_pool(call: OnnxCall) -> Array:
     """Takes the maximum in each bin of each region. An empty bin gives 0."""
     x, regions = call.inputs
     height, width = call.need("pooled_shape")
@@ -91,7 +91,7 @@ def max_roi_pool(call: Call) -> Array:
 
 
 def batched_scan(
-    call: Call, evaluate: Callable[[onnx.NodeProto, Sequence[Array]], list[Any]]
+    call: OnnxCall, evaluate: Callable[[onnx.NodeProto, Sequence[Array]], list[Any]]
 ) -> list[Array]:
     """Runs opset 8's Scan, whose operands have a batch axis, as a later Scan for each item.
 

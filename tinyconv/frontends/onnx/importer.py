@@ -16,9 +16,11 @@ from onnx import helper, numpy_helper
 
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.graph import Graph, Origin, Port, Step, Value
+from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
 from tinyconv.frontends.builder.lookups import DATA_DEPENDENT
+from tinyconv.frontends.builder.origin import Origin
 from tinyconv.frontends.builder.own import own_converter
+from tinyconv.frontends.builder.ports import Port
 from tinyconv.frontends.dynamic_sizes import import_fixing
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
@@ -29,7 +31,7 @@ from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     windows,
 )
 from tinyconv.frontends.onnx.branches import either_branch, with_values
-from tinyconv.frontends.onnx.call import CONVERTERS, Call, convert
+from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall, convert
 from tinyconv.frontends.onnx.constants import evaluate_constant
 from tinyconv.frontends.onnx.size_arithmetic import (
     TAKERS,
@@ -239,7 +241,7 @@ class _Importer:
 
     def run(self, node: onnx.NodeProto) -> None:
         name = self.new_name(node.name or "".join(node.output[:1]) or node.op_type)
-        with Step(self.graph, node.op_type, name).atomically() as step:
+        with BuildStep(self.graph, node.op_type, name).atomically() as step:
             try:
                 results = self.results(node)
             except GraphError as error:
@@ -281,7 +283,7 @@ class _Importer:
             models.op_type(node),
             {name: self.read(name) for name in models.reads(node)},
         )
-        call = Call(self.graph, node, [operands.get(name) for name in node.input], self.opset)
+        call = OnnxCall(self.graph, node, [operands.get(name) for name in node.input], self.opset)
         if own := _own(node, is_used=True):
             attributes = {attribute.name: call.get(attribute.name) for attribute in node.attribute}
             is_constant = operands and not any(isinstance(x, Value) for x in call.inputs)

@@ -13,7 +13,8 @@ from functools import reduce
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, logic, reductions
 from tinyconv.frontends.builder.functions import as_dtype
-from tinyconv.frontends.builder.graph import Value, arithmetic
+from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.builder.operands import arithmetic
 from tinyconv.ir.dtypes import FLOATS
 
 

@@ -13,7 +13,7 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import indexing, shapes
 from tinyconv.frontends.builder.graph import Value
-from tinyconv.frontends.onnx.call import Call, converts
+from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.frontends.onnx.windows import pad_pairs
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.base import equal
@@ -22,7 +22,7 @@ from tinyconv.ir.sizes import can_prove, is_dynamic, larger, smaller
 
 
 @converts("Reshape")
-def _reshape(call: Call) -> Value:
+def _reshape(call: OnnxCall) -> Value:
     sizes = enumerate(call.need("shape", 1))
     return shapes.reshape(
         call.x, [n if n or call.get("allowzero") else call.x.shape[i] for i, n in sizes]
@@ -30,19 +30,19 @@ def _reshape(call: Call) -> Value:
 
 
 @converts("Flatten")
-def _flatten(call: Call) -> Value:
+def _flatten(call: OnnxCall) -> Value:
     shape, dim = call.x.shape, call.get("axis", 1)
     return shapes.reshape(call.x, (math.prod(shape[:dim]), math.prod(shape[dim:])))
 
 
 @converts("Unsqueeze")
-def _unsqueeze(call: Call) -> Value:
+def _unsqueeze(call: OnnxCall) -> Value:
     new = arguments.integers("axes", call.need("axes", 1))
     return reduce(shapes.unsqueeze, arguments.axes(new, call.x.ndim + len(new)), call.x)
 
 
 @converts("Squeeze")
-def _squeeze(call: Call) -> Value:
+def _squeeze(call: OnnxCall) -> Value:
     x, dims = call.x, call.get("axes", None, 1)
     if dims is None:
         return shapes.squeeze(x)
@@ -70,7 +70,7 @@ converts("GatherElements")(lambda call: indexing.gather(call.x, call.get("axis",
 converts("Tile")(lambda call: shapes.repeat(call.x, call.need("repeats", 1)))
 
 
-def _coordinates(call: Call) -> tuple[Any, ...]:
+def _coordinates(call: OnnxCall) -> tuple[Any, ...]:
     if call.get("batch_dims") or call.get("reduction", "none") != "none":
         raise UnsupportedError("batch_dims and reduction are not supported")
     return tuple(call[1][..., number] for number in range(call[1].shape[-1]))
@@ -81,7 +81,7 @@ converts("ScatterND")(lambda call: indexing.assign(call.x, _coordinates(call), c
 
 
 @converts("ScatterElements")
-def _scatter_elements(call: Call) -> Value:
+def _scatter_elements(call: OnnxCall) -> Value:
     if call.get("reduction", "none") != "none":
         raise UnsupportedError("a reduction is not supported")
     return indexing.assign(
@@ -90,7 +90,7 @@ def _scatter_elements(call: Call) -> Value:
 
 
 @converts("Slice")
-def _slice(call: Call) -> Value:
+def _slice(call: OnnxCall) -> Value:
     starts, ends = call.need("starts", 1), call.need("ends", 2)
     dims, steps = call.get("axes", range(len(starts)), 3), call.get("steps", [1] * len(starts), 4)
     key = [slice(None)] * call.x.ndim
@@ -100,7 +100,7 @@ def _slice(call: Call) -> Value:
 
 
 @converts("Split")
-def _split(call: Call) -> tuple[Value, ...]:
+def _split(call: OnnxCall) -> tuple[Value, ...]:
     dim, count = call.get("axis", 0), len(call.node.output)
     size = call.x.shape[dim]
     ends = [smaller(part * ceil_div(size, count), size) for part in range(count + 1)]
@@ -109,7 +109,7 @@ def _split(call: Call) -> tuple[Value, ...]:
 
 
 @converts("Pad")
-def _pad(call: Call) -> Value:
+def _pad(call: OnnxCall) -> Value:
     x, amounts = call.x, call.need("pads", 1)
     pairs = [(0, 0)] * x.ndim
     for number, dim in enumerate(dims := call.get("axes", range(x.ndim), 3)):
@@ -143,7 +143,7 @@ def _pad(call: Call) -> Value:
 
 
 @converts("DepthToSpace")
-def _depth_to_space(call: Call) -> Value:
+def _depth_to_space(call: OnnxCall) -> Value:
     (n, c, h, w), r = call.x.shape, call.need("blocksize")
     if call.get("mode", "DCR") == "CRD":
         return shapes.pixel_shuffle(call.x, r)
@@ -152,7 +152,7 @@ def _depth_to_space(call: Call) -> Value:
 
 
 @converts("SpaceToDepth")
-def _space_to_depth(call: Call) -> Value:
+def _space_to_depth(call: OnnxCall) -> Value:
     (n, c, h, w), r = call.x.shape, call.need("blocksize")
     if call.get("mode", "DCR") == "CRD":
         return shapes.pixel_unshuffle(call.x, r)

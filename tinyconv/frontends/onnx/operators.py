@@ -13,9 +13,10 @@ import onnx
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, layers, logic, reductions, shapes
-from tinyconv.frontends.builder.graph import Value, arithmetic, as_value
+from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.builder.operands import arithmetic, as_value
 from tinyconv.frontends.onnx import integers
-from tinyconv.frontends.onnx.call import Call, TrainingError, converts
+from tinyconv.frontends.onnx.call import OnnxCall, TrainingError, converts
 from tinyconv.frontends.onnx.windows import per_channel
 from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
@@ -23,11 +24,11 @@ from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 MOST_EXACT = 2**24  # of the integers, in float32
 
 
-def _plain(function: Callable[..., Any], call: Call) -> Any:
+def _plain(function: Callable[..., Any], call: OnnxCall) -> Any:
     return function(*call.inputs)
 
 
-def _math_function(name: str, call: Call) -> Value:
+def _math_function(name: str, call: OnnxCall) -> Value:
     """Keeps the dtype of the first input, as ONNX does even for Erf of integers."""
     return functions.like(functions.math_function(name, call.x, *call.inputs[1:]), call.x.dtype)
 
@@ -62,7 +63,7 @@ converts("HardSigmoid")(
 )
 
 
-def _combine(function: Callable[[Any, Any], Value], call: Call) -> Any:
+def _combine(function: Callable[[Any, Any], Value], call: OnnxCall) -> Any:
     return reduce(function, call.inputs[1:], call.x)
 
 
@@ -100,7 +101,7 @@ def _power(x: Value, exponent: Any) -> Value:
 
 
 @converts(*BINARY)
-def _binary(call: Call) -> Any:
+def _binary(call: OnnxCall) -> Any:
     x, other = call.inputs
     if call.get("broadcast") and call.get("axis") is not None:  # before opset 7
         trailing = x.ndim - arguments.axis(call.get("axis"), x.ndim) - other.ndim
@@ -124,13 +125,13 @@ converts("IsNaN")(lambda call: logic.ne(call.x, call.x))
 
 
 @converts("Sign")
-def _sign(call: Call) -> Any:
+def _sign(call: OnnxCall) -> Any:
     """Unlike torch's, it keeps a NaN."""
     return functions.where(logic.ne(call.x, call.x), call.x, logic.sign(call.x))
 
 
 @converts("ArgMax", "ArgMin")
-def _position(call: Call) -> Any:
+def _position(call: OnnxCall) -> Any:
     function, x, dim = getattr(reductions, call.node.op_type.lower()), call.x, call.get("axis", 0)
     if call.get("select_last_index"):
         return x.shape[dim] - 1 - function(shapes.flip(x, dim), dim, call.get("keepdims", 1))
@@ -138,7 +139,7 @@ def _position(call: Call) -> Any:
 
 
 @converts("PRelu")
-def _prelu(call: Call) -> Value:
+def _prelu(call: OnnxCall) -> Value:
     x, slope = call.x, call[1]
     if call.opset < 7 and slope.ndim == 1:
         slope = per_channel(slope, x)
@@ -149,7 +150,7 @@ def _prelu(call: Call) -> Value:
 
 
 @converts("Clip")
-def _clip(call: Call) -> Value:
+def _clip(call: OnnxCall) -> Value:
     if not any(isinstance(bound, Value) for bound in call.inputs[1:]):
         low, high = (call.get(name, None, at) for name, at in (("min", 1), ("max", 2)))
         return functions.clip(call.x, *(b[0] if isinstance(b, list) else b for b in (low, high)))
@@ -158,7 +159,7 @@ def _clip(call: Call) -> Value:
 
 
 @converts("Cast", "CastLike")
-def _cast(call: Call) -> Value:
+def _cast(call: OnnxCall) -> Value:
     to = call.get("to")
     dtype = arguments.dtype(
         call[1].dtype if to is None else onnx.helper.tensor_dtype_to_np_dtype(to)
@@ -167,7 +168,7 @@ def _cast(call: Call) -> Value:
 
 
 @converts("Dropout")
-def _dropout(call: Call) -> Value:
+def _dropout(call: OnnxCall) -> Value:
     trains = call.get("training_mode", False, 2) or call.get("is_test") == 0
     if trains and call.get("ratio", 0.5, 1):
         raise TrainingError("it is in training mode; export the model in eval mode")
@@ -175,7 +176,7 @@ def _dropout(call: Call) -> Value:
 
 
 @converts("Gemm")
-def _gemm(call: Call) -> Value:
+def _gemm(call: OnnxCall) -> Value:
     x, alpha, beta = call.x, call.get("alpha", 1.0), call.get("beta", 1.0)
     x = shapes.transpose(x, -2, -1) if call.get("transA") and x.ndim > 1 else x
     has_bias = call[2] is not None and beta != 0
@@ -200,11 +201,11 @@ REDUCTIONS: dict[str, Callable[..., Value]] = {
 
 
 @converts(*REDUCTIONS)
-def _reduce(call: Call) -> Value:
+def _reduce(call: OnnxCall) -> Value:
     return functions.like(_reduced(call), call.x.dtype)
 
 
-def _reduced(call: Call) -> Value:
+def _reduced(call: OnnxCall) -> Value:
     function, axes = REDUCTIONS[call.node.op_type], call.get("axes", [], 1)
     if call.x.dtype not in FLOATS:
         function = integers.REDUCTIONS.get(call.node.op_type, function)
@@ -216,7 +217,7 @@ def _reduced(call: Call) -> Value:
 
 
 @converts("Softmax", "LogSoftmax")
-def _softmax(call: Call) -> Value:
+def _softmax(call: OnnxCall) -> Value:
     function = reductions.softmax if call.node.op_type == "Softmax" else reductions.log_softmax
     x, dim = call.x, arguments.axis(call.get("axis", -1 if call.opset >= 13 else 1), call.x.ndim)
     if call.opset >= 13 or dim == x.ndim - 1:
@@ -224,12 +225,12 @@ def _softmax(call: Call) -> Value:
     return shapes.reshape(function(shapes.flatten(x, dim), -1), x.shape)
 
 
-def _epsilon(call: Call) -> Any:
+def _epsilon(call: OnnxCall) -> Any:
     return call.get("epsilon", 1e-5)
 
 
 @converts("BatchNormalization")
-def _batch_norm(call: Call) -> Value:
+def _batch_norm(call: OnnxCall) -> Value:
     # Before opset 14, only its further outputs tell that it trains.
     if call.get("training_mode") or any(call.node.output[1:]):
         raise TrainingError("it is in training mode; export the model in eval mode")
@@ -251,7 +252,7 @@ converts("InstanceNormalization")(
 
 
 @converts("GroupNormalization")
-def _group_norm(call: Call) -> Value:
+def _group_norm(call: OnnxCall) -> Value:
     x, groups = call.x, call.need("num_groups")
 
     def each_channel(operand: Any) -> Any:
@@ -265,7 +266,7 @@ def _group_norm(call: Call) -> Value:
 
 
 @converts("LayerNormalization")
-def _layer_norm(call: Call) -> tuple[Value, ...]:
+def _layer_norm(call: OnnxCall) -> tuple[Value, ...]:
     x = call.x
     dims = tuple(range(arguments.axis(call.get("axis", -1), x.ndim), x.ndim))
     centered, variance = reductions.moments(x, dims)
@@ -278,13 +279,13 @@ def _layer_norm(call: Call) -> tuple[Value, ...]:
 
 
 @converts("LpNormalization")
-def _normalize(call: Call) -> Value:
+def _normalize(call: OnnxCall) -> Value:
     norm = reductions.vector_norm(call.x, call.get("p", 2), call.get("axis", -1), True)
     return call.x / functions.clip(norm, float(np.finfo(real(norm.dtype)).smallest_subnormal))
 
 
 @converts("LRN")
-def _lrn(call: Call) -> Value:
+def _lrn(call: OnnxCall) -> Value:
     size, constants = (
         call.need("size"),
         (call.get("alpha", 1e-4), call.get("beta", 0.75), call.get("bias", 1.0)),
@@ -293,7 +294,7 @@ def _lrn(call: Call) -> Value:
 
 
 @converts("Attention")
-def _attention(call: Call) -> Value:
+def _attention(call: OnnxCall) -> Value:
     query, key, value, mask = call.x, call[1], call[2], call[3]
     known = {
         "is_causal",

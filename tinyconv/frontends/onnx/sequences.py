@@ -10,7 +10,7 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, lookups, recurrent, sampling, shapes
 from tinyconv.frontends.builder.graph import Value
-from tinyconv.frontends.onnx.call import Call, converts
+from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.ir.ops.recurrence import Cell
 
 # For each, where torch's gates are among its own, and its usual activations.
@@ -21,7 +21,7 @@ RECURRENT = {
 }
 
 
-def _cell(call: Call, directions: int) -> Cell:
+def _cell(call: OnnxCall, directions: int) -> Cell:
     kind = call.node.op_type
     usual = RECURRENT[kind][1] * directions
     activations = [name.decode().lower() for name in call.get("activations", [])] or usual
@@ -45,7 +45,7 @@ def _cell(call: Call, directions: int) -> Cell:
 
 
 @converts(*RECURRENT)
-def _recurrent(call: Call) -> list[Value]:
+def _recurrent(call: OnnxCall) -> list[Value]:
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     reverses = ways[arguments.choice("direction", call.get("direction", "forward"), list(ways))]
     cell, size, is_batch_first = _cell(call, len(reverses)), call[2].shape[2], call.get("layout")
@@ -66,7 +66,7 @@ def _recurrent(call: Call) -> list[Value]:
 
 
 @converts("CumSum")
-def _cumsum(call: Call) -> Value:
+def _cumsum(call: OnnxCall) -> Value:
     x, dim = call.x, arguments.axis(np.ravel(call.need("axis", 1))[0], call.x.ndim)
     x = shapes.flip(x, dim) if call.get("reverse") else x
     if call.get("exclusive"):
@@ -76,13 +76,13 @@ def _cumsum(call: Call) -> Value:
 
 
 @converts("TopK")
-def _topk(call: Call) -> Any:
+def _topk(call: OnnxCall) -> Any:
     count = call.need("k", 1)
     count = count[0] if isinstance(count, list) else count
     return lookups.topk(call.x, count, call.get("axis", -1), call.get("largest", 1))
 
 
 @converts("GridSample")
-def _grid_sample(call: Call) -> Value:
+def _grid_sample(call: OnnxCall) -> Value:
     options = call.get("mode", "linear"), call.get("padding_mode", "zeros")
     return sampling.grid_sample(call.x, call.value(1), *options, call.get("align_corners"))

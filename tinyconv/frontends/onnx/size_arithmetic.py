@@ -21,7 +21,7 @@ from tinyconv.frontends.builder import shapes
 from tinyconv.frontends.builder.functions import like
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.dynamic_sizes import Quotient, holds
-from tinyconv.frontends.onnx.call import Call
+from tinyconv.frontends.onnx.call import OnnxCall
 from tinyconv.frontends.onnx.constants import evaluate_constant
 from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.evaluate import Array
@@ -153,13 +153,13 @@ def _moved(node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[st
     return [np.array(table[x], object) for x in evaluate_constant(node, numbered, opsets)]
 
 
-def _filled(call: Call) -> Value:
+def _filled(call: OnnxCall) -> Value:
     given = call.get("value")
     fill = np.float32(0) if given is None else numpy_helper.to_array(given).reshape(())
     return shapes.expand(call.graph.constant(fill, fill.dtype), call[0].tolist())
 
 
-def _result_dtype(call: Call) -> Any:
+def _result_dtype(call: OnnxCall) -> Any:
     kind = call.node.op_type
     if kind == "Cast":
         return helper.tensor_dtype_to_np_dtype(call.need("to"))
@@ -168,14 +168,14 @@ def _result_dtype(call: Call) -> Any:
     return _dtype_of(call[1] if kind in ("CastLike", "Where") else call[0])
 
 
-def evaluate_sizes(call: Call, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
+def evaluate_sizes(call: OnnxCall, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
     """Gives the results of a node that reads only sizes and constants, or None for a kernel's."""
     if (results := _results(call, operands, opsets)) is None:
         return None
     return [x if isinstance(x, Value) else as_tensor(x, _result_dtype(call)) for x in results]
 
 
-def _results(call: Call, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
+def _results(call: OnnxCall, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
     kind = call.node.op_type
     match kind:
         case "Cast" | "CastLike":

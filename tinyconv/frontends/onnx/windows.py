@@ -14,7 +14,7 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, layers, logic, resize, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.dynamic_sizes import Quotient
-from tinyconv.frontends.onnx.call import Call, converts
+from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.ir.dtypes import FLOATS, limits
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import spans
@@ -30,28 +30,28 @@ def pad_pairs(pairs: Sequence[tuple[int, int]]) -> list[int]:
     return [amount for pair in reversed(pairs) for amount in pair]
 
 
-def _each_axis(call: Call, name: str, default: int) -> tuple[int, ...]:
+def _each_axis(call: OnnxCall, name: str, default: int) -> tuple[int, ...]:
     return arguments.per_axis(name, call.get(name) or default, call.x.ndim - 2, default)
 
 
-def _auto_pad(call: Call) -> str:
+def _auto_pad(call: OnnxCall) -> str:
     rules = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     return arguments.choice("auto_pad", call.get("auto_pad") or "NOTSET", rules)
 
 
-def _halves(call: Call, totals: Sequence[int]) -> Pairs:
+def _halves(call: OnnxCall, totals: Sequence[int]) -> Pairs:
     upper = _auto_pad(call) == "SAME_UPPER"
     befores = (larger(total // 2 if upper else total - total // 2, 0) for total in totals)
     return [(before, total - before) for before, total in zip(befores, totals, strict=True)]
 
 
-def _explicit_pads(call: Call) -> Pairs:
+def _explicit_pads(call: OnnxCall) -> Pairs:
     rank = call.x.ndim - 2
     pads = (call.get("pads") if _auto_pad(call) == "NOTSET" else None) or [0] * 2 * rank
     return list(zip(pads[:rank], pads[rank:], strict=True))
 
 
-def _pads(call: Call, reach: Sequence[int]) -> Pairs:
+def _pads(call: OnnxCall, reach: Sequence[int]) -> Pairs:
     if not _auto_pad(call).startswith("SAME"):
         return _explicit_pads(call)
     geometry = zip(call.x.shape[2:], _each_axis(call, "strides", 1), reach, strict=True)
@@ -60,7 +60,7 @@ def _pads(call: Call, reach: Sequence[int]) -> Pairs:
     )
 
 
-def _options(call: Call) -> dict[str, Any]:
+def _options(call: OnnxCall) -> dict[str, Any]:
     if tuple(call.get("kernel_shape") or call[1].shape[2:]) != tuple(call[1].shape[2:]):
         raise GraphError(
             f"kernel_shape is {call.get('kernel_shape')}, but the weight is {call[1].shape}"
@@ -70,14 +70,14 @@ def _options(call: Call) -> dict[str, Any]:
 
 
 @converts("Conv")
-def _conv(call: Call) -> Value:
+def _conv(call: OnnxCall) -> Value:
     options = _options(call)
     pads = _pads(call, spans(call[1].shape[2:], options["dilation"]))
     return layers.conv(call[0], call[1], call[2], padding=pads, **options)
 
 
 @converts("ConvTranspose")
-def _conv_transpose(call: Call) -> Value:
+def _conv_transpose(call: OnnxCall) -> Value:
     options, extra, size = _options(call), _each_axis(call, "output_padding", 0), call.x.shape[2:]
     wanted, pads = call.get("output_shape"), _explicit_pads(call)
     if wanted or _auto_pad(call).startswith("SAME"):
@@ -106,7 +106,7 @@ def per_channel(operand: Any, x: Value) -> Any:
 
 
 @converts("MaxPool", "AveragePool")
-def _pool(call: Call) -> Value:
+def _pool(call: OnnxCall) -> Value:
     x, kernel = call.x, call.need("kernel_shape")
     stride, dilation = _each_axis(call, "strides", 1), _each_axis(call, "dilations", 1)
     reach = spans(kernel, dilation)
@@ -193,7 +193,7 @@ def _scaled_size(size: int, scale: float | Quotient) -> tuple[int, float | None]
         return size if scale == 1 else scaled(size, scale, "float32"), scale
 
 
-def _sizes_and_scales(call: Call, old: Sequence[int]) -> list[tuple[int, float | None]]:
+def _sizes_and_scales(call: OnnxCall, old: Sequence[int]) -> list[tuple[int, float | None]]:
     sizes = call.get("sizes", None, 3)
     if not sizes:
         scales = call.need("scales", 2 if call.opset > 10 else 1)
@@ -213,7 +213,7 @@ def _sizes_and_scales(call: Call, old: Sequence[int]) -> list[tuple[int, float |
 
 
 @converts("Resize", "Upsample")
-def _resize(call: Call) -> Value:
+def _resize(call: OnnxCall) -> Value:
     x, is_old = call.x, call.opset < 11
     dtype = x.dtype
     mode = arguments.choice("mode", call.get("mode", "nearest"), ("nearest", *resize.FILTERS))

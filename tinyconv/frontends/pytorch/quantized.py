@@ -9,7 +9,7 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder import functions
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.quantizing import dequantize_linear, quantize_linear
-from tinyconv.frontends.pytorch.aten import Converter, converts
+from tinyconv.frontends.pytorch.aten.registry import AtenConverter, converts
 from tinyconv.ir.dtypes import limits
 
 
@@ -35,7 +35,7 @@ def _per_tensor(function: Any, x: Value, scale: Any, zero: Any, *rest: Any, **op
     return function(x, scale, zero, None, *rest, **options)
 
 
-QUANTIZING: dict[str, Converter] = {
+QUANTIZING: dict[str, AtenConverter] = {
     "quantized_decomposed::quantize_per_{}": _quantize,
     "quantized_decomposed::dequantize_per_{}": _dequantize,
     "fake_quantize_per_{}_affine": _fake_quantize,

@@ -88,26 +88,26 @@ def _remainder(x: Expr, y: Expr) -> Expr:
 def _floor_divide(x: Expr, y: Expr) -> Expr:
     """As in Python, it agrees with the remainder even where x / y rounds to a whole number."""
     rest = apply("fmod", x, y)
-    borrowed = expr.Cast(_overshoots(rest, y), x.dtype)
+    borrowed = expr.Convert(_overshoots(rest, y), x.dtype)
     if x.dtype not in FLOATS:
         return x / y - borrowed
     return apply("where", apply("eq", y, 0), x / y, apply("rint", (x - rest) / y - borrowed))
 
 
 def _sign(x: Expr) -> Expr:
-    return expr.Cast(apply("lt", 0, x), x.dtype) - expr.Cast(apply("lt", x, 0), x.dtype)
+    return expr.Convert(apply("lt", 0, x), x.dtype) - expr.Convert(apply("lt", x, 0), x.dtype)
 
 
 def _quantize(x: Expr, scale: Expr, zero: Expr) -> Expr:
     """NaN becomes the lowest value, as in ONNX Runtime."""
     low, high = limits(zero.dtype)
-    steps = apply("rint", x / scale) + expr.Cast(zero, x.dtype)
+    steps = apply("rint", x / scale) + expr.Convert(zero, x.dtype)
     limited = apply("min", apply("where", apply("lt", low, steps), steps, low), high)
-    return expr.Cast(apply("lrint", limited), zero.dtype)
+    return expr.Convert(apply("lrint", limited), zero.dtype)
 
 
 def _dequantize(x: Expr, scale: Expr, zero: Expr) -> Expr:
-    return expr.Cast(expr.Cast(x, "int32") - expr.Cast(zero, "int32"), scale.dtype) * scale
+    return expr.Convert(expr.Convert(x, "int32") - expr.Convert(zero, "int32"), scale.dtype) * scale
 
 
 # Each takes the operands' elements and then the op's parameters.
@@ -259,7 +259,7 @@ class Cast(Op):
         return TensorType.plain(types[0].shape, self.dtype)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        return Formula(axes, expr.Cast(operands[0][axes], self.dtype))
+        return Formula(axes, expr.Convert(operands[0][axes], self.dtype))
 
 
 @frozen
@@ -276,7 +276,7 @@ class Arange(Op):
         return TensorType.plain((self.count,), self.dtype)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        return Formula(axes, expr.Cast(axes[0] * self.step + self.start, self.dtype))
+        return Formula(axes, expr.Convert(axes[0] * self.step + self.start, self.dtype))
 
 
 @frozen

@@ -13,11 +13,11 @@ from tinyconv.ir.dtypes import FLOATS, FORMATS
 from tinyconv.ir.expr import (
     OPERATORS,
     Apply,
-    Cast,
     Const,
+    Convert,
     Dot,
     Expr,
-    Gather,
+    IndirectLoad,
     Load,
     ReduceLanes,
     Select,
@@ -44,9 +44,9 @@ def _parts(part: Part) -> Sequence[Part]:
     match part:
         case Index(terms):
             return [atom for atom, _ in terms]
-        case Condition(inner) | Division(inner) | Lookup(_, inner) | Cast(inner):
+        case Condition(inner) | Division(inner) | Lookup(_, inner) | Convert(inner):
             return [inner]
-        case Load(_, indices) | Gather(_, indices):
+        case Load(_, indices) | IndirectLoad(_, indices):
             return indices
         case Select(guard, then, otherwise):
             return then, *guard, otherwise
@@ -147,7 +147,7 @@ class Speller:
 
         return " and ".join(test(condition.slack) for condition in guard)
 
-    def access(self, access: Load | Gather) -> str:
+    def access(self, access: Load | IndirectLoad) -> str:
         at = listed(self.expr(i) if isinstance(i, Expr) else self.index(i) for i in access.indices)
         return f"{access.buffer.name}[{at}{f' :+{access.width}' * (access.width > 1)}]"
 
@@ -170,7 +170,7 @@ class Speller:
                 return _number(expr)
             case Load():
                 return self.access(expr)
-            case Gather(checked=checked):
+            case IndirectLoad(checked=checked):
                 return f"{'checked_' * checked}gather({self.access(expr)})"
             case Apply(function, (left, right)) if function in OPERATORS:
                 symbol, own = OPERATORS[function]
@@ -181,7 +181,7 @@ class Speller:
             case Select(guard, then, otherwise):
                 text = f"{self.expr(then, 1)} if {self.guard(guard)} else {self.expr(otherwise)}"
                 return f"({text})" if precedence else text
-            case Cast(source, dtype):
+            case Convert(source, dtype):
                 text = self.expr(source) if isinstance(source, Expr) else self.index(source)
                 return f"{dtype}({text})"
             case Shuffle((source,), picks) if expr == broadcast(source, len(picks) // source.lanes):

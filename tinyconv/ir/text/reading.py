@@ -19,11 +19,11 @@ from tinyconv.ir.expr import (
     OPERATORS,
     Apply,
     Buffer,
-    Cast,
     Const,
+    Convert,
     Dot,
     Expr,
-    Gather,
+    IndirectLoad,
     Load,
     ReduceLanes,
     Select,
@@ -195,7 +195,7 @@ class Scope:
         return (Condition(high - low - ("=" not in term.kind)),)
 
     def access(self, term: Term, checked: bool | None = None) -> Any:
-        """A `Load`, or with `checked` a `Gather`."""
+        """A `Load`, or with `checked` a `IndirectLoad`."""
         if term.kind != "subscript" or term.text not in self.buffers:
             raise term.error(f"expected a cell of one of the buffers: {', '.join(self.buffers)}")
         parts, width = term.parts, 1
@@ -204,7 +204,7 @@ class Scope:
         if checked is None:
             return Load(self.buffers[term.text], tuple(map(self.index, parts)), width)
         at = (self.expr(part) if self._is_value(part) else self.index(part) for part in parts)
-        return Gather(self.buffers[term.text], tuple(at), checked, width)
+        return IndirectLoad(self.buffers[term.text], tuple(at), checked, width)
 
     def _lanes(self, term: Term, least: int = 1) -> int:
         if is_dynamic(count := self.size(term, least)) or count > MOST_LANES:
@@ -234,9 +234,9 @@ class Scope:
             case _, [only] if name in DTYPES and (number := _literal(only)) is not None:
                 return Const(number, DTYPES[name])
             case _, [only] if name in DTYPES.values():
-                return Cast(self.expr(only) if self._is_value(only) else self.index(only), name)
+                return Convert(self.expr(only) if self._is_value(only) else self.index(only), name)
             case "gather" | "checked_gather", [cell]:
-                return cast(Gather, self.access(cell, name != "gather"))
+                return cast(IndirectLoad, self.access(cell, name != "gather"))
             case "add_lanes" | "max_lanes", [source]:
                 return ReduceLanes(name.removesuffix("_lanes"), self.expr(source))
             case _, [source] if re.fullmatch(r"splat\d+", name):

@@ -12,7 +12,7 @@ from torch import Tensor
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.evaluate import Grid
-from tinyconv.ir.expr import Apply, Cast, Const, Expr, Load, Select
+from tinyconv.ir.expr import Apply, Const, Convert, Expr, Load, Select
 from tinyconv.ir.formula import Formula, extents, total
 from tinyconv.ir.index import Index
 
@@ -47,7 +47,7 @@ def formula_with_torch(formula: Formula, operands: Mapping[str, Tensor]) -> Tens
                 return torch.as_tensor(known(*map(value, arguments)))
             case Select(guard, then, otherwise):
                 return torch.where(torch.tensor(grid.holds(guard)), value(then), value(otherwise))
-            case Cast(source, dtype):
+            case Convert(source, dtype):
                 return value(source).to(real if dtype in FLOATS else getattr(torch, dtype))
         raise UnsupportedError(f"there is no torch reference for {type(expr).__name__} here")
 

@@ -1,8 +1,8 @@
-"""Value expressions, shared by the formulas of ops and by the loop IR."""
+"""Defines the nodes of an expression, the buffers that they read, and functions that build them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -28,13 +28,16 @@ FunctionName = str
 RESULT_TYPES: dict[str, DType] = {
     "eq": "bool", "ne": "bool", "lt": "bool", "le": "bool", "lrint": "int32"
 }  # fmt: skip
-OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}  # and precedence
+# These functions are written between their arguments, with this symbol and this precedence.
+OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
+# These functions round a float32 to a narrow format.
 ROUNDING: dict[Narrow, FunctionName] = {
     "tf32": "round_tf32",
     "float16": "round_float16",
     "bfloat16": "round_bfloat16",
 }
 
+# A buffer's scope says where it lives. "scratch" is temporary memory in the call's arena.
 # On a GPU, "shared" belongs to a block. So does "private", but its first axes count the block's
 # threads. Each writes only its own part, which can therefore stay in registers, and may read
 # those of its warp if the whole warp does so at once. A "fragment" is private to a warp in the same
@@ -42,20 +45,22 @@ ROUNDING: dict[Narrow, FunctionName] = {
 Scope = Literal["argument", "scratch", "register", "shared", "private", "fragment"]
 
 CACHE_LINE = 64
-TAIL_PADDING = (
-    1 << 18
-)  # bytes after a tail_padded buffer that may be read, if what is read there is never used
+# This many bytes after a `tail_padded` buffer may be read, if what is read there is never used.
+TAIL_PADDING = 1 << 18
 
 
 @frozen
 class Buffer:
-    """An array in row-major order. The last five fields change where cells lie, not results."""
+    """Names an array in row-major order.
+
+    The last five fields change where its elements lie in memory, but never a result.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: DType
     scope: Scope = "argument"
-    skew: int | None = None  # an axis whose steps skip one more cache line
+    skew: int | None = None  # an axis whose stride is padded by one cache line
     swizzled: bool = False  # each row has its 16-byte pieces in another order
     storage: Narrow | None = None  # all readers round to this, so the rest need not be kept
     aligned: bool = False  # each row starts a cache line
@@ -63,28 +68,39 @@ class Buffer:
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
-        """In scratch, a fixed axis steps over the most that open ones inside it can hold. Its
-        stride is then a constant, while open axes still run on into each other.
+        """The step of each axis, in elements.
+
+        In scratch, a fixed axis steps over the most that the dynamic ones inside it can hold. Its
+        stride is then a constant, while neighbouring dynamic axes are still contiguous.
         """
         line = CACHE_LINE // ITEM_SIZE[self.dtype]
-        strides, step, capacity = list[int](), 1, 1
+        strides: list[int] = []
+        step = 1  # the elements inside the axis, at this call's sizes
+        capacity = 1  # the most that those can be, in any call
         for axis, size in reversed(list(enumerate(self.shape))):
             if self.scope == "scratch" and not is_dynamic(size):
                 step = capacity
             if axis == self.skew:
                 step, capacity = step + line, capacity + line
             strides.insert(0, step)
-            size = ceil_div(size, line) * line if self.aligned and len(strides) == 1 else size
+            if self.aligned and axis == len(self.shape) - 1:
+                size = ceil_div(size, line) * line
             step, capacity = step * size, capacity * room_for(size)
         return tuple(strides)
 
     @cached_property
     def size(self) -> int:
-        """Elements of storage. Scratch ends in a spare line, so a last vector can be read whole."""
-        if self.scope == "scratch" and (most := tuple(map(room_for, self.shape))) != self.shape:
-            return replace(self, shape=most).size
-        used = self.shape[0] * self.strides[0] if self.shape else 1
-        return used + (CACHE_LINE // ITEM_SIZE[self.dtype] if self.scope == "scratch" else 0)
+        """The number of elements in memory.
+
+        Scratch ends in a spare cache line, so that its last vector can be read whole.
+        """
+        spare = 0
+        if self.scope == "scratch":
+            largest_shape = tuple(map(room_for, self.shape))
+            if largest_shape != self.shape:
+                return replace(self, shape=largest_shape).size
+            spare = CACHE_LINE // ITEM_SIZE[self.dtype]
+        return (self.shape[0] * self.strides[0] if self.shape else 1) + spare
 
     @property
     def item_size(self) -> int:
@@ -99,7 +115,10 @@ class Buffer:
 
 
 class Expr:
-    """A value with a dtype and a number of lanes."""
+    """Is the base of all nodes: a scalar or a vector, with a dtype and a number of lanes.
+
+    Python's arithmetic operators build `Apply` nodes, and make constants of numbers.
+    """
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -107,6 +126,7 @@ class Expr:
 
     @cached_property
     def type(self) -> tuple[DType, int]:
+        """The dtype and the number of lanes."""
         return self.children[0].type
 
     @property
@@ -119,6 +139,7 @@ class Expr:
 
     @cached_property
     def variables(self) -> frozenset[Var]:
+        """The loop variables and axes that the value depends on."""
         return frozenset().union(*(child.variables for child in self.children))
 
     def __add__(self, other: Expr | float) -> Expr:
@@ -147,6 +168,8 @@ class Expr:
 
 @frozen
 class Const(Expr):
+    """Holds a scalar constant, whose dtype is `precision`."""
+
     value: float
     precision: DType
 
@@ -157,7 +180,7 @@ class Const(Expr):
 
 @frozen
 class Load(Expr):
-    """`width` elements that lie side by side in memory, from the one at `indices` on."""
+    """Reads `width` elements that lie side by side in memory, from the one at `indices` on."""
 
     buffer: Buffer
     indices: tuple[Index, ...]
@@ -173,6 +196,7 @@ class Load(Expr):
 
     @cached_property
     def offset(self) -> Index:
+        """The position of the first element in the buffer's memory."""
         return flatten(self.indices, self.buffer.strides)
 
     @property
@@ -181,14 +205,15 @@ class Load(Expr):
         return self.offset % self.width == Index()
 
     def at(self, values: Mapping[Var, IndexLike]) -> Load:
+        """Returns this load with some variables replaced in its indices."""
         return Load(self.buffer, tuple(i.substitute(values) for i in self.indices), self.width)
 
 
 @frozen
-class Gather(Expr):
-    """Like a `Load` from an argument, but some of its indices are values.
+class IndirectLoad(Expr):
+    """Reads an argument as a `Load` does, but some of its indices are computed values.
 
-    It never leaves the buffer. If `checked`, one that is out of range makes the call fail.
+    It never leaves the buffer. If `checked`, an index that is out of range makes the call fail.
     """
 
     buffer: Buffer
@@ -210,18 +235,20 @@ class Gather(Expr):
 
     @property
     def origin(self) -> Load:
-        """The element that it would read if all the values were 0."""
+        """The element that it would read if all the computed indices were 0."""
         return self.buffer[tuple(0 if isinstance(i, Expr) else i for i in self.indices)]
 
     @property
     def steps(self) -> list[tuple[Expr, int, int]]:
-        """Each value, with the size and the stride of its axis."""
+        """Each computed index, with the size and the stride of its axis."""
         axes = zip(self.indices, self.buffer.shape, self.buffer.strides, strict=True)
         return [(i, size, stride) for i, size, stride in axes if isinstance(i, Expr)]
 
 
 @frozen
 class Apply(Expr):
+    """Calls a scalar function on each lane of its arguments."""
+
     function: FunctionName
     arguments: tuple[Expr, ...]
 
@@ -237,7 +264,10 @@ class Apply(Expr):
 
 @frozen
 class Select(Expr):
-    """`then` where the guard holds, else `otherwise`. Only the chosen side is evaluated."""
+    """Gives `then` where a guard on indices holds, and `otherwise` elsewhere.
+
+    Only the chosen side is evaluated, so the other may read out of bounds.
+    """
 
     guard: Guard
     then: Expr
@@ -254,8 +284,8 @@ class Select(Expr):
 
 
 @frozen
-class Cast(Expr):
-    """A value in another dtype, or an index as a value."""
+class Convert(Expr):
+    """Converts a value, or an index, to the dtype `precision`, by the rules of `ops.Cast`."""
 
     source: Expr | Index
     precision: DType
@@ -275,7 +305,10 @@ class Cast(Expr):
 
 @frozen
 class Shuffle(Expr):
-    """The lanes numbered `picks` of the sources laid end to end. A broadcast picks one lane."""
+    """Takes the lanes numbered `picks` from the sources laid end to end.
+
+    A broadcast is a shuffle that picks one lane again and again.
+    """
 
     sources: tuple[Expr, ...]
     picks: tuple[int, ...]
@@ -290,14 +323,18 @@ class Shuffle(Expr):
 
     @cached_property
     def transposed_rows(self) -> int:
-        """If it transposes a matrix that lies row after row, how many rows that has."""
-        width = self.picks[1] if self.picks[1:] and not self.sources[1:] else 0
+        """The height of the row-major matrix that it transposes, or 0 if it is no transpose."""
+        if len(self.sources) > 1 or len(self.picks) < 2:
+            return 0
+        width = self.picks[1]  # The second pick would be the start of the second row.
         rows = self.sources[0].lanes // width if width > 1 else 0
         return rows if rows > 1 and self == transposed(self.sources[0], rows) else 0
 
 
 @frozen
 class ReduceLanes(Expr):
+    """Combines the lanes of a vector into a scalar."""
+
     combine: Combiner
     source: Expr
 
@@ -312,7 +349,7 @@ class ReduceLanes(Expr):
 
 @frozen
 class Dot(Expr):
-    """In each lane, the sum of the products of a group of neighbouring lanes."""
+    """Gives, in each lane, the sum of the products of a group of neighbouring lanes."""
 
     instruction: DotProduct
     x: Expr
@@ -328,127 +365,53 @@ class Dot(Expr):
 
 
 def apply(function: FunctionName, *arguments: Expr | float) -> Expr:
+    """Builds a call. A number among the arguments takes the dtype of the last expression."""
     dtype = next(x.dtype for x in reversed(arguments) if isinstance(x, Expr))
     typed = (a if isinstance(a, Expr) else number(a, dtype) for a in arguments)
     return Apply(function, tuple(typed))
 
 
 def number(value: Any, dtype: DType) -> Expr:
-    """A constant, or an open size."""
+    """Builds the value of a number, or of a dynamic size."""
     if is_dynamic(value):
-        return Cast(index(value), dtype)
+        return Convert(index(value), dtype)
     return Const(float(value) if dtype in FLOATS else value, dtype)
 
 
 def rounds(expr: Expr) -> bool:
+    """Tells whether the expression is a call that rounds to a narrow format."""
     return isinstance(expr, Apply) and expr.function in ROUNDING.values()
 
 
 def select(conditions: Iterable[Condition], then: Expr, otherwise: Expr | float) -> Expr:
+    """Builds a `Select`, or returns one side if the conditions are already decided."""
     if not isinstance(otherwise, Expr):
         otherwise = Const(otherwise, then.dtype)
     guard = conjoin(conditions)
-    return otherwise if guard is None else Select(guard, then, otherwise) if guard else then
+    if guard is None:  # It never holds.
+        return otherwise
+    return Select(guard, then, otherwise) if guard else then
 
 
 def broadcast(value: Expr, lanes: int) -> Expr:
-    """`lanes` copies of a value, end to end."""
+    """Builds `lanes` copies of a value, end to end."""
     return value if lanes == 1 else Shuffle((value,), tuple(range(value.lanes)) * lanes)
 
 
 def transposed(matrix: Expr, rows: int) -> Expr:
+    """Builds the transpose of a vector that holds a row-major matrix."""
     width = matrix.lanes // rows
     return Shuffle((matrix,), tuple(r * width + c for c in range(width) for r in range(rows)))
 
 
 def widened(x: Expr) -> Expr:
-    """As a factor of a product. Short integers add up in int32."""
-    return x if x.dtype in FLOATS else Cast(x, "int32")
-
-
-def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
-    match expr:
-        case Apply(function, arguments):
-            return Apply(function, tuple(map(change, arguments)))
-        case Select(guard, then, otherwise):
-            return Select(guard, change(then), change(otherwise))
-        case Cast(Expr() as source, dtype):
-            return Cast(change(source), dtype)
-        case Shuffle(sources, picks):
-            return Shuffle(tuple(map(change, sources)), picks)
-        case ReduceLanes(combine, source):
-            return ReduceLanes(combine, change(source))
-        case Dot(instruction, x, weight):
-            return Dot(instruction, change(x), change(weight))
-        case Gather(_, indices):
-            return replace(
-                expr, indices=tuple(change(i) if isinstance(i, Expr) else i for i in indices)
-            )
-    return expr
-
-
-def map_loads(expr: Expr, change: Callable[[Load], Expr]) -> Expr:
-    if isinstance(expr, Load):
-        return change(expr)
-    return map_children(expr, lambda child: map_loads(child, change))
-
-
-def replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
-    return new if expr == old else map_children(expr, lambda child: replaced(child, old, new))
-
-
-def rewrite_indices(
-    expr: Expr, values: Mapping[Var, IndexLike], retest: Callable[[Condition], Condition]
-) -> Expr:
-    """Substitute `values` in every index, pass conditions through `retest`, and fold selects."""
-
-    def visit(expr: Expr) -> Expr:
-        match expr:
-            case Load():
-                return expr if expr.variables.isdisjoint(values) else expr.at(values)
-            case Cast(Index() as source, dtype):
-                return Cast(source.substitute(values), dtype)
-            case Gather(_, indices):
-                at = (visit(i) if isinstance(i, Expr) else i.substitute(values) for i in indices)
-                return replace(expr, indices=tuple(at))
-            case Select(conditions, then, otherwise):
-                guard = conjoin(map(retest, conditions))
-                if not guard:
-                    return visit(otherwise if guard is None else then)
-                return Select(guard, visit(then), visit(otherwise))
-        return map_children(expr, visit)
-
-    return visit(expr)
-
-
-def substitute(expr: Expr, values: Mapping[Var, IndexLike]) -> Expr:
-    if expr.variables.isdisjoint(values):
-        return expr
-    return rewrite_indices(expr, values, lambda condition: condition.substitute(values))
+    """Converts a factor of a product to the dtype of the sum: short integers add up in int32."""
+    return x if x.dtype in FLOATS else Convert(x, "int32")
 
 
 def lane_of(lanes: int) -> Var:
-    """In the guard of a vector's store or select, this makes the guard hold lane by lane."""
+    """Returns the variable that counts a vector's lanes.
+
+    In the guard of a vector's store or select, it makes the guard hold lane by lane.
+    """
     return Var("lane", lanes)
-
-
-def subexpressions(expr: Expr) -> Iterator[Expr]:
-    pending = [expr]
-    while pending:
-        yield (expr := pending.pop())
-        pending.extend(reversed(expr.children))
-
-
-def loads(expr: Expr) -> list[Load]:
-    return [part for part in subexpressions(expr) if isinstance(part, Load)]
-
-
-def gathers(expr: Expr) -> list[Gather]:
-    return [part for part in subexpressions(expr) if isinstance(part, Gather)]
-
-
-def unconditional(expr: Expr) -> Iterator[Expr]:
-    """The parts that are evaluated whatever the guards say, outer ones first."""
-    yield expr
-    for child in () if isinstance(expr, Select) else expr.children:
-        yield from unconditional(child)

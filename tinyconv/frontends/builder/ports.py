@@ -1,0 +1,48 @@
+"""Describes a graph's inputs and outputs as a caller sees them, with dynamic sizes as names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tinyconv.errors import GraphError
+from tinyconv.ir.dtypes import DType
+from tinyconv.ir.graph import Node
+from tinyconv.ir.sizes import Size, Symbol
+from tinyconv.ir.types import Layout, Shape
+
+
+@dataclass(frozen=True)
+class Port:
+    """Describes an input or an output.
+
+    `shape` is that of the caller's array, with dynamic sizes as text.
+    """
+
+    name: str
+    shape: tuple[Any, ...]
+    dtype: DType
+    layout: Layout
+    sizes: Shape = field(default=(), repr=False, compare=False)  # the same, for arithmetic
+
+
+def port_of(name: str, node: Node, layout: Layout) -> Port:
+    """Describes a node's value as an array in the caller's layout."""
+    sizes = layout.shape(node.type.shape)
+    return Port(name, tuple(map(shown_size, sizes)), node.type.dtype, layout, sizes)
+
+
+def shown_size(size: int) -> int | str:
+    """Returns a fixed size as it is, and a dynamic one as text."""
+    if not isinstance(size, Size):
+        return size
+    return size.symbol.name if size.symbol else str(size)
+
+
+def named_size(size: Any) -> Any:
+    """Turns a name into a dynamic size, and leaves anything else alone."""
+    if not isinstance(size, str):
+        return size
+    if not size.strip() or size.strip().lstrip("+-").isdecimal():
+        raise GraphError(f"a size is the text {size!r}; give an integer, or a name such as 'n'")
+    return Symbol(size).size

@@ -1,0 +1,109 @@
+"""Converters for ATen's activations, arithmetic, comparisons and casts."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.frontends.builder import (
+    functions,
+    logic,
+)
+from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import arithmetic
+from tinyconv.frontends.pytorch.aten.registry import (
+    converts,
+    converts_as_named,
+)
+from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
+from tinyconv.ir.sizes import is_dynamic
+
+converts_as_named(functions, "relu leaky_relu prelu sigmoid silu gelu glu mish softplus")
+converts_as_named(functions, "hardsigmoid hardswish mul neg abs reciprocal rsqrt pow")
+converts_as_named(functions, "minimum maximum where detach")
+converts_as_named(logic, "eq ne lt le gt ge floor ceil trunc sign floor_divide remainder fmod")
+converts_as_named(logic, "bitwise_and bitwise_or bitwise_xor bitwise_not")
+converts_as_named(logic, "logical_and logical_or logical_xor logical_not")
+converts("__and__")(logic.bitwise_and)
+converts("__or__")(logic.bitwise_or)
+converts("__xor__")(logic.bitwise_xor)
+for _name in MATH_FUNCTIONS:
+    converts(_name)(partial(functions.math_function, _name))
+
+
+@converts("clone", "contiguous", "alias", "_to_copy", "lift_fresh_copy")
+def converted(x: Value, *, dtype: Any = None, **placement: Any) -> Value:
+    return x if dtype is None else functions.as_dtype(x, dtype)
+
+
+converts("isnan")(lambda x: logic.ne(x, x))
+converts("isinf")(lambda x: logic.eq(abs(x), math.inf))
+
+
+@converts("round")
+def _round(x: Value, decimals: int = 0) -> Value:
+    return logic.round(x * 10.0**decimals) / 10.0**decimals if decimals else logic.round(x)
+
+
+@converts("clamp", "clip", "clamp_min")
+def _clamp(x: Value, min: Operand = None, max: Operand = None) -> Value:
+    if all(bound is None or isinstance(bound, int | float) for bound in (min, max)):
+        return functions.clip(x, min, max)
+    x = x if min is None else functions.maximum(x, min)
+    return x if max is None else functions.minimum(x, max)
+
+
+converts("clamp_max")(lambda x, max: _clamp(x, None, max))
+converts("relu6")(lambda x: functions.clip(x, 0, 6))
+converts("square")(lambda x: x * x)
+
+
+@converts("hardtanh")
+def _hardtanh(x: Value, min_val: float = -1, max_val: float = 1) -> Value:
+    """The bounds take the dtype of x, where `clamp` would promote x."""
+    if "float" in x.dtype:
+        return functions.clip(x, min_val, max_val)
+    return functions.clip(x, int(min_val), int(max_val))
+
+
+@converts("masked_fill")
+def _masked_fill(x: Operand, mask: Operand, value: Operand) -> Value:
+    """The fill takes the dtype of x, where `where` would promote x."""
+    if isinstance(value, Value):
+        value = functions.as_dtype(value, x.dtype)
+    elif "float" not in str(x.dtype) and not is_dynamic(value):
+        value = bool(value) if "bool" in str(x.dtype) else int(value)
+    return functions.where(mask, value, x)
+
+
+def scaled(value: Operand, alpha: float) -> Operand:
+    return value if alpha == 1 else value * alpha
+
+
+converts("add")(lambda x, other, alpha=1: functions.add(x, scaled(other, alpha)))
+converts("sub")(lambda x, other, alpha=1: functions.sub(x, scaled(other, alpha)))
+converts("rsub")(lambda x, other, alpha=1: functions.sub(other, scaled(x, alpha)))
+converts("selu")(lambda x: functions.elu(x, 1.6732632423543772) * 1.0507009873554805)
+converts("celu")(lambda x, alpha=1: functions.scaled_elu(x, alpha, 1 / alpha))
+
+
+@converts("elu")
+def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    return scaled(functions.scaled_elu(x, alpha, input_scale), scale)
+
+
+@converts("div", "true_divide")
+def _div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
+    return arithmetic(f"{rounding_mode}_divide" if rounding_mode else "div", x, other)
+
+
+@converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+def dropout(x: Value, p: float, train: bool | None) -> Value:
+    if train is not False and p:
+        raise UnsupportedError("dropout is in training mode; call .eval() on the module first")
+    return x
+
+
+converts("native_dropout")(lambda *args: (dropout(*args),))

@@ -1,0 +1,125 @@
+"""Converters for the ATen ops that reshape, index, join, pad or overwrite tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tinyconv.errors import UnsupportedError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder import (
+    functions,
+    indexing,
+    lookups,
+    shapes,
+)
+from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import as_value
+from tinyconv.frontends.pytorch.aten.elementwise import converted
+from tinyconv.frontends.pytorch.aten.registry import (
+    converts,
+    converts_as_named,
+)
+
+converts_as_named(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose")
+converts_as_named(shapes, "slice split chunk stack roll pixel_shuffle pixel_unshuffle")
+converts_as_named(indexing, "slice_scatter unfold diagonal")
+converts("view", "_unsafe_view")(shapes.reshape)
+converts("split_with_sizes")(shapes.split)
+converts("constant_pad_nd")(lambda x, pad, value=0: shapes.pad(x, pad, value=value))
+converts("reflection_pad{}d")(partial(shapes.pad, mode="reflect"))
+converts("replication_pad{}d")(partial(shapes.pad, mode="replicate"))
+converts("expand")(lambda x, size, implicit=False: shapes.expand(x, size))
+converts("unbind")(lambda x, dim=0: [shapes.select(x, dim, i) for i in range(x.shape[dim])])
+
+
+def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+converts("index", "_unsafe_index")(lambda x, indices: indexing.index(x, _key(indices)))
+converts("repeat", "tile")(shapes.repeat)
+
+
+@converts("gather")
+def _gather(x: Operand, dim: int, index: Any, sparse_grad: bool = False) -> Value:
+    """Here and in the next two, torch takes no negative index."""
+    if isinstance(index, Value):
+        return lookups.along(as_value(index.graph, x), dim, index, wraps=False)
+    return indexing.gather(x, dim, index)
+
+
+@converts("index_select")
+def _index_select(x: Operand, dim: int, index: Any) -> Value:
+    if not isinstance(index, Value):
+        return indexing.index_select(x, dim, index)
+    dim = arguments.axis(dim, x.ndim)
+    return lookups.pick(as_value(index.graph, x), {dim: shapes.flatten(index)}, dim, wraps=False)
+
+
+@converts("select")
+def _select(x: Operand, dim: int, index: Any) -> Value:
+    if isinstance(index, Value):
+        return indexing.index_select(x, dim, index)
+    return shapes.select(x, dim, index)
+
+
+@converts("embedding")
+def _embedding(
+    weight: Operand, index: Any, padding_idx: int = -1, by_frequency: bool = False, *_: bool
+) -> Value:
+    if isinstance(weight, Value) and by_frequency:
+        raise UnsupportedError("scale_grad_by_freq is not supported")
+    if isinstance(weight, Value) and padding_idx >= 0:
+        is_padding = np.arange(weight.shape[0])[:, None] == padding_idx
+        weight = functions.where(is_padding, functions.detach(weight), weight)
+    if isinstance(index, Value):
+        return lookups.pick(as_value(index.graph, weight), {0: index}, 0, wraps=False)
+    return indexing.index_select(weight, 0, index)
+
+
+@converts("channel_shuffle")
+def _channel_shuffle(x: Value, groups: int) -> Value:
+    grouped = shapes.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    return shapes.reshape(shapes.transpose(grouped, 1, 2), x.shape)
+
+
+@converts("getitem")
+def _result(results: Sequence[Value], position: int) -> Value:
+    if position >= len(results):
+        raise UnsupportedError(
+            "only the op's first result is supported, not its indices or statistics"
+        )
+    return results[position]
+
+
+@converts("cat", "concat", "concatenate")
+def _cat(tensors: Sequence[Operand], dim: int = 0) -> Value:
+    # torch skips a tensor of shape (0,), whatever the rank of the others.
+    return shapes.concat([x for x in tensors if tuple(x.shape) != (0,)] or tensors, dim)
+
+
+@converts("copy")
+def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> Value:
+    """What an assignment leaves behind."""
+    if not isinstance(source, Value):
+        source = destination.graph.constant(source, destination.dtype)
+    return shapes.expand(converted(source, dtype=destination.dtype), tuple(destination.shape))
+
+
+@converts("select_scatter")
+def _select_scatter(x: Operand, src: Operand, dim: int, index: int) -> Value:
+    src = shapes.unsqueeze(src, dim) if isinstance(src, Value) else src.unsqueeze(dim)
+    return indexing.slice_scatter(x, src, dim, index, index + 1 or None)
+
+
+@converts("index_put")
+def _index_put(
+    x: Operand, indices: Sequence[Any], values: Operand, accumulate: bool = False
+) -> Value:
+    if accumulate:
+        raise UnsupportedError("accumulate=True is not supported; only plain assignment is")
+    return indexing.assign(x, _key(indices), values)

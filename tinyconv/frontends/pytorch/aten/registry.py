@@ -1,0 +1,27 @@
+"""The table of ATen converters, and the functions that fill it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+AtenConverter = Callable[..., Any]
+"""Builds an op's result. It takes the op's own arguments, with values for the tensors that vary."""
+
+CONVERTERS: dict[str, AtenConverter] = {}
+
+
+def converts(*names: str) -> Callable[[AtenConverter], AtenConverter]:
+    """Registers a converter. "{}" in a name stands for each of 1, 2 and 3."""
+
+    def register(converter: AtenConverter) -> AtenConverter:
+        CONVERTERS.update({name.format(rank): converter for name in names for rank in (1, 2, 3)})
+        return converter
+
+    return register
+
+
+def converts_as_named(module: ModuleType, names: str) -> None:
+    """Registers builder functions that have the names and the arguments of ATen ops."""
+    CONVERTERS.update({name: getattr(module, name) for name in names.split()})
