@@ -99,7 +99,7 @@ def _unsigned(size: int) -> int:
 
 
 @dataclass
-class Scope:
+class BracedBlock:
     """The lines between a pair of braces, and the names that hold there."""
 
     variables: dict[Var, str] = field(default_factory=dict)
@@ -116,7 +116,7 @@ class Expressions:
         """With a `kernel_number`, every access is checked and reports that number."""
         self.tables, self.kernel_number = tables, kernel_number
         self.has_status = reports or kernel_number is not None
-        self.scopes = [Scope()]
+        self.scopes = [BracedBlock()]
         self.axes: dict[str, list[int]] = {}  # those that each array has in C; arguments are flat
         self.threads_here: list[Var] = []  # those of the enclosing thread loops
         self.unrolled: set[Var] = set()
@@ -128,11 +128,11 @@ class Expressions:
     def new_name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
 
-    def _home(self, atom: Atom) -> Scope:
+    def _home(self, atom: Atom) -> BracedBlock:
         inward = (s for s in reversed(self.scopes) if not atom.variables.isdisjoint(s.variables))
         return next(inward, self.scopes[0])
 
-    def _named(self, home: Scope, text: str, magnitude: int = 0) -> str:
+    def _named(self, home: BracedBlock, text: str, magnitude: int = 0) -> str:
         if text not in home.integers:
             home.integers[text] = self.new_name("i")
             type_ = "long long" if self.is_long(magnitude) else "int"

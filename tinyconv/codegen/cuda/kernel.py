@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tinyconv.codegen.cuda.expressions import Expressions, Scope, cell_type, literal
+from tinyconv.codegen.cuda.expressions import BracedBlock, Expressions, cell_type, literal
 from tinyconv.codegen.cuda.instructions import LANE, async_copy, matrix_nest
 from tinyconv.errors import CompilerError
 from tinyconv.ir.expr import Apply, Buffer, Expr, Select, gathers, loads
@@ -132,7 +132,7 @@ class FunctionWriter(Expressions):
 
     @contextmanager
     def _braces(self, *head: str, variables: dict[Var, str] | None = None) -> Iterator[None]:
-        self.scopes.append(Scope(variables or {}))
+        self.scopes.append(BracedBlock(variables or {}))
         yield
         inner = (INDENT + line for line in self.scopes.pop().lines)
         self.scopes[-1].lines += [*head[:-1], f"{head[-1]} {{".lstrip(), *inner, "}"]

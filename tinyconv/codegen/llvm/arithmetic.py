@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tinyconv.codegen.llvm.function import (
-    Function,
+    FunctionBuilder,
     literal,
     splat,
     type_name,
@@ -15,32 +15,37 @@ from tinyconv.codegen.llvm.function import (
 from tinyconv.ir import expr
 from tinyconv.ir.dtypes import ITEM_SIZE, Combiner, DType
 
+LlvmOperand = str | float
+"""The name of an LLVM value, or a number that fills every lane."""
 
-class Arithmetic:
+
+class ArithmeticEmitter:
     """Emits operations on values of one type. Operands are LLVM values or Python numbers."""
 
-    def __init__(self, function: Function, dtype: DType, lanes: int, declared: set[str]) -> None:
+    def __init__(
+        self, function: FunctionBuilder, dtype: DType, lanes: int, declared: set[str]
+    ) -> None:
         self.function, self.dtype, self.lanes, self.declared = function, dtype, lanes, declared
         self.type, self.bits = type_name(dtype, lanes), 8 * ITEM_SIZE[dtype]
 
-    def spell(self, value: str | float) -> str:
+    def spell(self, value: LlvmOperand) -> str:
         return value if isinstance(value, str) else literal(value, self.dtype, self.lanes)
 
-    def binary(self, name: str, left: str | float, right: str | float) -> str:
+    def binary(self, name: str, left: LlvmOperand, right: LlvmOperand) -> str:
         # `contract` lets a product and a sum fuse, and allows nothing else.
         operands = f"{self.spell(left)}, {self.spell(right)}"
         return self.function.value(f"f{name} contract {self.type} {operands}")
 
-    def holds(self, test: str, left: str | float, right: str | float) -> str:
+    def holds(self, test: str, left: LlvmOperand, right: LlvmOperand) -> str:
         return self.function.value(
             f"fcmp {test} {self.type} {self.spell(left)}, {self.spell(right)}"
         )
 
-    def select(self, holds: str, then: str | float, otherwise: str | float) -> str:
+    def select(self, holds: str, then: LlvmOperand, otherwise: LlvmOperand) -> str:
         sides = f"{self.type} {self.spell(then)}, {self.type} {self.spell(otherwise)}"
         return self.function.value(f"select {vector_of('i1', self.lanes)} {holds}, {sides}")
 
-    def choose(self, test: str, *operands: str | float) -> str:
+    def choose(self, test: str, *operands: LlvmOperand) -> str:
         """`then if left <test> right else otherwise`, for operands in that order."""
         return self.select(self.holds(test, *operands[:2]), *operands[2:])
 
@@ -48,14 +53,14 @@ class Arithmetic:
         bits, bytes_ = vector_of("i1", self.lanes), type_name("bool", self.lanes)
         return self.function.value(f"zext {bits} {holds} to {bytes_}")
 
-    def intrinsic(self, name: str, *operands: str | float) -> str:
+    def intrinsic(self, name: str, *operands: LlvmOperand) -> str:
         suffix = f"{f'v{self.lanes}' * (self.lanes > 1)}f{self.bits}"
         callee = f"{self.type} @llvm.{name}.{suffix}"
         self.declared.add(f"declare {callee}({', '.join(self.type for _ in operands)})")
         typed = ", ".join(f"{self.type} {self.spell(operand)}" for operand in operands)
         return self.function.value(f"call {callee}({typed})")
 
-    def apply(self, name: expr.FunctionName, operands: Sequence[str | float]) -> str:
+    def apply(self, name: expr.FunctionName, operands: Sequence[LlvmOperand]) -> str:
         match name, operands:
             case "max" | "min", (left, right):
                 return self.extremum("ogt" if name == "max" else "olt", left, right)
@@ -104,7 +109,7 @@ class Arithmetic:
             result = self.choose("oge", size, 65520.0, self.binary("mul", x, math.inf), result)
         return self.choose("uno", x, x, x, result)
 
-    def extremum(self, test: str, left: str | float, right: str | float) -> str:
+    def extremum(self, test: str, left: LlvmOperand, right: LlvmOperand) -> str:
         """A comparison with NaN is false, which passes on a NaN in `left` for free."""
         result = self.choose(test, right, left, right, left)
         if isinstance(right, str) or math.isnan(right):
@@ -154,3 +159,6 @@ class Arithmetic:
         total = self.reduce_lanes(combine, folded, half)
         odd = [self.shuffle(whole, [lanes - 1])] if lanes % 2 else []
         return self.apply(combine, (total, *odd)) if odd else total
+
+
+Arithmetic = ArithmeticEmitter  # TEMPORARY

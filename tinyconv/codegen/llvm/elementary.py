@@ -10,11 +10,10 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from tinyconv.codegen.llvm.arithmetic import Arithmetic
+from tinyconv.codegen.llvm.arithmetic import ArithmeticEmitter, LlvmOperand
 from tinyconv.codegen.llvm.function import splat, vector_of
 from tinyconv.ir import expr
 
-Number = str | float
 Curve = Callable[[float], float]
 
 # ln(2) in two parts; the first is so short that its product with an exponent is exact.
@@ -73,8 +72,8 @@ def _parts_of_pi(bits: int) -> list[float]:
     return [float(part) for part in (*parts, rest)]
 
 
-class Elementary(Arithmetic):
-    def apply(self, name: expr.FunctionName, operands: Sequence[Number]) -> str:
+class Elementary(ArithmeticEmitter):
+    def apply(self, name: expr.FunctionName, operands: Sequence[LlvmOperand]) -> str:
         if name in ("exp", "expm1", "log", "tanh", "erf", "sin", "cos", "pow"):
             return str(getattr(self, name)(*map(self.spell, operands)))
         return super().apply(name, operands)
@@ -90,11 +89,11 @@ class Elementary(Arithmetic):
     def _bias(self) -> int:
         return self._by_precision(127, 1023)
 
-    def _multiply_add(self, a: Number, b: Number, c: Number) -> str:
+    def _multiply_add(self, a: LlvmOperand, b: LlvmOperand, c: LlvmOperand) -> str:
         return self.binary("add", self.binary("mul", a, b), c)
 
-    def _polynomial(self, x: str, coefficients: Sequence[float]) -> Number:
-        result: Number = coefficients[-1]
+    def _polynomial(self, x: str, coefficients: Sequence[float]) -> LlvmOperand:
+        result: LlvmOperand = coefficients[-1]
         for coefficient in coefficients[-2::-1]:
             result = self._multiply_add(result, x, coefficient)
         return result

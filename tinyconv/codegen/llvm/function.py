@@ -64,7 +64,7 @@ def _array(table: Listed) -> str:
     return f'[{8 * table.size} x i8] c"\\{escaped}", align 8'
 
 
-class Function:
+class FunctionBuilder:
     """An instruction that repeats one which dominates it is not emitted again, and arithmetic goes
     before every loop that does not change it. LLVM then needs few passes of its own.
     """
@@ -385,3 +385,6 @@ class Function:
             f"{name} = private constant {_array(table)}" for table, name in self.tables.items()
         )
         return "\n".join([*tables, *lines])
+
+
+Function = FunctionBuilder  # TEMPORARY

@@ -5,35 +5,36 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tinyconv.codegen.llvm.arithmetic import Arithmetic
+from tinyconv.codegen.llvm.arithmetic import ArithmeticEmitter, LlvmOperand
 from tinyconv.codegen.llvm.elementary import Elementary
-from tinyconv.codegen.llvm.function import Function, vector_of
+from tinyconv.codegen.llvm.function import FunctionBuilder, vector_of
 from tinyconv.ir import expr
 from tinyconv.ir.dtypes import FLOATS, HALVES, UNSIGNED, DType, limits, saturating_dtype
 
-Number = str | float
 EXPONENT_GAP = 2.0**112  # between the biases of float32 and float16
 
 
-def arithmetic_for(function: Function, dtype: DType, lanes: int, declared: set[str]) -> Arithmetic:
+def arithmetic_for(
+    function: FunctionBuilder, dtype: DType, lanes: int, declared: set[str]
+) -> ArithmeticEmitter:
     kind = Elementary if dtype in FLOATS - HALVES else Integers
     return kind(function, dtype, lanes, declared)
 
 
-class Integers(Arithmetic):
+class Integers(ArithmeticEmitter):
     """Sums and products wrap round."""
 
-    def binary(self, name: str, left: Number, right: Number) -> str:
+    def binary(self, name: str, left: LlvmOperand, right: LlvmOperand) -> str:
         return self.function.value(f"{name} {self.type} {self.spell(left)}, {self.spell(right)}")
 
-    def holds(self, test: str, left: Number, right: Number) -> str:
+    def holds(self, test: str, left: LlvmOperand, right: LlvmOperand) -> str:
         """`test` is spelled as for floats."""
         test = test[1:] if test[1:] in ("eq", "ne") else "su"[self.dtype in UNSIGNED] + test[1:]
         return self.function.value(
             f"icmp {test} {self.type} {self.spell(left)}, {self.spell(right)}"
         )
 
-    def apply(self, name: expr.FunctionName, operands: Sequence[Number]) -> str:
+    def apply(self, name: expr.FunctionName, operands: Sequence[LlvmOperand]) -> str:
         match name, operands:
             case "max" | "min", (x, y):
                 return self.choose("ogt" if name == "max" else "olt", x, y, x, y)
@@ -45,7 +46,7 @@ class Integers(Arithmetic):
                 return self._power(x, y)
         return super().apply(name, operands)
 
-    def _power(self, x: Number, exponent: Number) -> str:
+    def _power(self, x: LlvmOperand, exponent: LlvmOperand) -> str:
         """Squares and multiplies once for each bit. LLVM drops the steps that a constant skips."""
         is_signed, square = self.dtype not in UNSIGNED, x
         result = self.spell(1)
@@ -57,7 +58,7 @@ class Integers(Arithmetic):
         inverse = self.choose("oeq", x, 1, result, self.choose("oeq", x, -1, result, 0))
         return self.choose("olt", exponent, 0, inverse, result)
 
-    def _divide(self, wants_quotient: bool, x: Number, y: Number) -> str:
+    def _divide(self, wants_quotient: bool, x: LlvmOperand, y: LlvmOperand) -> str:
         """The processor would trap on a divisor of 0, and on -1 under the lowest value."""
         is_signed, safe = self.dtype not in UNSIGNED, self.choose("oeq", y, 0, 1, y)
         safe = self.choose("oeq", y, -1, 1, safe) if is_signed else safe
@@ -67,11 +68,11 @@ class Integers(Arithmetic):
         return self.choose("oeq", y, 0, 0, result)
 
 
-def convert(old: Arithmetic, x: str, dtype: DType) -> str:
+def convert(old: ArithmeticEmitter, x: str, dtype: DType) -> str:
     """As `ops.Cast` defines it."""
     function, source = old.function, old.dtype
 
-    def of(kind: DType) -> Arithmetic:
+    def of(kind: DType) -> ArithmeticEmitter:
         return arithmetic_for(function, kind, old.lanes, old.declared)
 
     def by(instruction: str) -> str:
@@ -103,7 +104,9 @@ def convert(old: Arithmetic, x: str, dtype: DType) -> str:
     return new.select(is_large, high, by("fptosi"))
 
 
-def _from_half(half: Arithmetic, word: Arithmetic, real: Arithmetic, x: str) -> str:
+def _from_half(
+    half: ArithmeticEmitter, word: ArithmeticEmitter, real: ArithmeticEmitter, x: str
+) -> str:
     """On the bits, since LLVM would call a library on an old processor."""
     emit = half.function.value
     bits = emit(f"zext {half.type} {x} to {word.type}")
@@ -116,7 +119,9 @@ def _from_half(half: Arithmetic, word: Arithmetic, real: Arithmetic, x: str) -> 
     return _recast(word, word.binary("or", size, sign), real)
 
 
-def _to_half(half: Arithmetic, word: Arithmetic, real: Arithmetic, x: str) -> str:
+def _to_half(
+    half: ArithmeticEmitter, word: ArithmeticEmitter, real: ArithmeticEmitter, x: str
+) -> str:
     nearest = real.rounded("round_bfloat16" if half.dtype == "bfloat16" else "round_float16", x)
     nearest = real.choose("uno", x, x, math.nan, nearest)  # whose upper bits say so
     if half.dtype == "bfloat16":
@@ -129,5 +134,5 @@ def _to_half(half: Arithmetic, word: Arithmetic, real: Arithmetic, x: str) -> st
     return half.function.value(f"trunc {word.type} {bits} to {vector_of('i16', half.lanes)}")
 
 
-def _recast(old: Arithmetic, x: str, new: Arithmetic) -> str:
+def _recast(old: ArithmeticEmitter, x: str, new: ArithmeticEmitter) -> str:
     return old.function.value(f"bitcast {old.type} {x} to {new.type}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tinyconv.codegen.llvm.function import Function, Integer, type_name
+from tinyconv.codegen.llvm.function import FunctionBuilder, Integer, type_name
 from tinyconv.ir.dtypes import real
 from tinyconv.ir.expr import Expr, Load, lane_of
 from tinyconv.ir.index import Guard
@@ -17,7 +17,7 @@ def tests_lanes(guard: Guard, vector: Expr) -> bool:
 
 @dataclass(frozen=True)
 class Mask:
-    function: Function
+    function: FunctionBuilder
     declared: set[str]
     lanes: int
     bits: str = "splat (i1 true)"

@@ -1,0 +1,30 @@
+"""Collects the text of one LLVM module while its kernels are emitted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tinyconv.codegen.llvm.function import FunctionBuilder
+from tinyconv.ir.expr import Buffer
+
+
+@dataclass
+class Unit:
+    """Holds the functions and declarations of a whole LLVM module."""
+
+    checked: bool  # whether every access is tested against its buffer's bounds
+    functions: list[str] = field(default_factory=list)
+    declarations: set[str] = field(default_factory=set)
+
+    def set_bytes(self, function: FunctionBuilder, pointer: str, byte: int, size: int) -> None:
+        """Emits a memset of `size` bytes, which may be a dynamic size."""
+        self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        count = function.size(size)
+        function.do(
+            f"call void @llvm.memset.p0.i64(ptr {pointer}, i8 {byte}, i64 {count}, i1 false)"
+        )
+
+    def poison(self, function: FunctionBuilder, pointer: str, buffer: Buffer) -> None:
+        """In checked code, fills a buffer with NaN, which is all ones in every float."""
+        if self.checked:
+            self.set_bytes(function, pointer, -1, buffer.bytes)
