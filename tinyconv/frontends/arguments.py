@@ -16,7 +16,7 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import Padding
 from tinyconv.ir.sizes import Size, can_prove, is_dynamic, larger, smaller
-from tinyconv.ir.types import Cells, Layout, span
+from tinyconv.ir.types import AxisRange, Layout, span
 
 Word = TypeVar("Word", bound=str)
 Ints = int | Sequence[int]
@@ -126,13 +126,13 @@ def _from_start(bound: int, size: int) -> int:
     return bound + size * smaller(larger(-bound, 0), 1)
 
 
-def cell(position: int, count: int) -> Cells:
+def cell(position: int, count: int) -> AxisRange:
     if not is_dynamic(position, count) and not -count <= position < count:
         raise GraphError(f"index is {position}; it must be from {-count} to {count - 1}")
     return span(_from_start(position, count), 1, 1)
 
 
-def cells(start: Any, end: Any, step: Any, count: int) -> Cells:
+def cells(start: Any, end: Any, step: Any, count: int) -> AxisRange:
     """What `start:end:step` keeps of an axis."""
     bounds = [None if v is None else size("a slice's bound", v) for v in (start, end)]
     if (step := 1 if step is None else integer("a slice's bound", step)) == 0:

@@ -1,4 +1,7 @@
-"""Arrays and tensors of any dtype, as each other and in another one."""
+"""Converts between NumPy arrays and torch tensors, and between dtypes, bfloat16 included.
+
+It never imports torch: a caller that has a tensor, or wants one, has done so.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ from tinyconv.ir.evaluate import Array
 
 
 def is_exotic_float(array: Array) -> bool:
-    """One that NumPy knows only from ml_dtypes, and that torch cannot read from it."""
+    """Tells whether the array's dtype is a float from ml_dtypes, which torch cannot read."""
     return array.dtype.kind == "V" and "float" in array.dtype.name
 
 
 def to_tensor(array: Any) -> Any:
-    """It shares the array's memory."""
+    """Returns a tensor that shares the array's memory."""
     torch = sys.modules["torch"]
     if isinstance(array, np.ndarray) and is_exotic_float(array):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -25,7 +28,7 @@ def to_tensor(array: Any) -> Any:
 
 
 def to_array(tensor: Any) -> Array:
-    """The inverse, for a tensor on the host."""
+    """Returns an array that shares the memory of a tensor on the host."""
     torch = sys.modules["torch"]
     if tensor.dtype != torch.bfloat16:
         return np.asarray(tensor.numpy())
@@ -34,7 +37,10 @@ def to_array(tensor: Any) -> Array:
 
 
 def exactly(array: Array, dtype: DType) -> Array:
-    """A dense copy. Floats are rounded; otherwise a value that would change raises ValueError."""
+    """Returns a dense copy in `dtype`.
+
+    Floats are rounded. For any other dtype, a value that would change raises ValueError.
+    """
     with np.errstate(over="ignore", invalid="ignore"):
         copy = np.array(array, dtype, order="C")
         if dtype not in FLOATS and array.dtype != dtype:

@@ -1,4 +1,4 @@
-"""NumPy evaluation of formulas, for constant folding and for running a graph between passes.
+"""Evaluates formulas with NumPy, for constant folding and for running a graph between passes.
 
 Every expression becomes an array with one dimension for each axis of the formula, of length 1
 where it does not depend on that axis, and broadcasting does the rest.
@@ -41,15 +41,17 @@ Array = NDArray[Any]
 
 
 def converted(values: Array, dtype: DType) -> Array:
-    """As `ops.Cast` defines it."""
+    """Casts an array by the rules of `ops.Cast`, which define what NumPy leaves undefined."""
     if dtype in HALVES:
         return values.astype("float32").astype(dtype)
     if dtype in FLOATS or dtype == "bool" or values.dtype.name not in FLOATS:
         return values.astype(dtype)
     wide = saturating_dtype(dtype)
-    (low, high), values = limits(wide), np.nan_to_num(values.astype("float64"))
-    inside = np.where(values < -low, np.maximum(values, low), 0).astype(wide)
-    return np.where(values < -low, inside, high).astype(dtype)
+    low, high = limits(wide)
+    values = np.nan_to_num(values.astype("float64"))
+    fits = values < float(high + 1)  # A float64 holds that power of two, but not `high` itself.
+    inside = np.where(fits, np.maximum(values, low), 0).astype(wide)
+    return np.where(fits, inside, high).astype(dtype)
 
 
 def _constant(value: float, dtype: DType) -> float:
@@ -67,12 +69,14 @@ class Grid:
 
     def __init__(self, axes: Axes, operands: Mapping[str, Array]) -> None:
         self.axes, self.operands = axes, operands
-        self.unit = (1,) * len(axes)
+        self.unit = (1,) * len(axes)  # the shape of what depends on no axis
 
     def shape(self, variables: frozenset[Var]) -> tuple[int, ...]:
+        """Returns the shape of an array that varies only along the axes `variables`."""
         return tuple(axis.extent if axis in variables else 1 for axis in self.axes)
 
     def index(self, index: Index) -> Array:
+        """Returns the value of an index at every point."""
         result = np.full(self.unit, index.constant)
         for atom, factor in index.terms:
             if isinstance(atom, Var):
@@ -80,15 +84,18 @@ class Grid:
             elif isinstance(atom, Lookup):
                 values = atom.table.at(self.index(atom.position))
             else:
-                values = np.divmod(self.index(atom.dividend), atom.divisor)[atom.remainder]
+                divide = np.remainder if atom.remainder else np.floor_divide
+                values = divide(self.index(atom.dividend), atom.divisor)
             result = result + factor * values
         return result
 
     def holds(self, guard: Guard) -> Array:
+        """Returns where a guard holds."""
         tests = (self.index(condition.slack) >= 0 for condition in guard)
         return reduce(np.logical_and, tests, np.full(self.unit, True))
 
     def value(self, expr: Expr) -> Array:
+        """Returns the value of an expression at every point. A select evaluates both its sides."""
         match expr:
             case Const(value, dtype):
                 return np.full(self.unit, _constant(value, dtype), dtype)
@@ -97,7 +104,7 @@ class Grid:
             case IndirectLoad():
                 return self.gather(expr)
             case Apply(function, arguments):
-                return SCALAR_FUNCTIONS[function].numpy(*map(self.value, arguments))
+                return np.asarray(SCALAR_FUNCTIONS[function].numpy(*map(self.value, arguments)))
             case Select(guard, then, otherwise):
                 return np.where(self.holds(guard), self.value(then), self.value(otherwise))
             case Convert(source, dtype):
@@ -106,16 +113,18 @@ class Grid:
         raise TypeError(f"a formula cannot hold {type(expr).__name__}")
 
     def gather(self, gather: IndirectLoad) -> Array:
+        """Reads at computed indices. A checked load raises if one of them is out of range."""
         array = self.operands[gather.buffer.name]
-        given = [self.value(i) if isinstance(i, Expr) else self.index(i) for i in gather.indices]
+        indices = [self.value(i) if isinstance(i, Expr) else self.index(i) for i in gather.indices]
         inside = tuple(
-            np.clip(at, 0, size - 1) for at, size in zip(given, array.shape, strict=True)
+            np.clip(at, 0, size - 1) for at, size in zip(indices, array.shape, strict=True)
         )
-        if gather.checked and not all(map(np.array_equal, given, inside)):
+        if gather.checked and not all(map(np.array_equal, indices, inside)):
             raise InputError(f"an index is out of range for the shape {array.shape}")
         return np.asarray(array[inside])
 
     def load(self, load: Load) -> Array:
+        """Reads an operand at every point, as a view if that is possible."""
         array = self.operands[load.buffer.name]
         offset = flatten(load.indices, array.strides)
         strides = [offset.stride(axis) for axis in self.axes]
@@ -123,6 +132,7 @@ class Grid:
             # Clipping only touches elements that an enclosing select discards.
             pairs = zip(load.indices, array.shape, strict=True)
             return np.asarray(array[tuple(np.clip(self.index(i), 0, n - 1) for i, n in pairs)])
+        # The indices are affine and in range, so a strided view reads them with no copy.
         origin = load.at(dict.fromkeys(self.axes, 0))
         corner: Any = (*(slice(i.constant, None) for i in origin.indices), ...)
         first = array[corner]
@@ -131,19 +141,20 @@ class Grid:
 
 
 def evaluate(formula: Formula, operands: Mapping[str, Array]) -> Array:
-    """The formula's result, given an array for each buffer that it reads. It may be a view."""
+    """Computes a formula, given an array for each buffer that it reads. It may return a view."""
     with np.errstate(all="ignore"):
         if not formula.combine:
             result = Grid(formula.axes, operands).value(formula.value)
         else:
             result = _reduce(formula, operands).astype(formula.value.dtype, copy=False)
         if formula.finish is not None:
-            finish = formula.finish
-            result = _Finishing(formula.axes, operands, result).value(finish)
+            result = _FinishingGrid(formula.axes, operands, result).value(formula.finish)
     return np.broadcast_to(result, formula.shape)
 
 
-class _Finishing(Grid):
+class _FinishingGrid(Grid):
+    """Evaluates a reduction's `finish`, in which a load of `total` reads the combined terms."""
+
     def __init__(self, axes: Axes, operands: Mapping[str, Array], sums: Array) -> None:
         super().__init__(axes, operands)
         self.sums = sums
@@ -153,9 +164,11 @@ class _Finishing(Grid):
 
 
 def _reduce(formula: Formula, operands: Mapping[str, Array]) -> Array:
-    """Sums run in float64, so that a folded constant is rounded once."""
+    """Combines a reduction's terms. Sums run in float64, so that a folded constant rounds once."""
     assert formula.combine
-    (guard, term), dtype = formula.term, formula.value.dtype
+    guard, term = formula.term
+    dtype = formula.value.dtype
+    # The two factors of a product stay apart, so that einsum never holds all the terms at once.
     factors = [formula.value]
     if formula.combine == "add" and isinstance(term, Apply) and term.function == "mul":
         factors = [select(guard, term.arguments[0], 0.0), term.arguments[1]]
@@ -169,12 +182,13 @@ def _reduce(formula: Formula, operands: Mapping[str, Array]) -> Array:
         return reduce(combine, (_reduce(part, operands) for part in slices))
 
     grid = Grid(formula.axes + formula.over, operands)
-    kept, dropped = range(len(formula.axes)), range(len(formula.axes), len(grid.axes))
+    kept = range(len(formula.axes))
+    dropped = range(len(formula.axes), len(grid.axes))
     shapes = [grid.shape(factor.variables | set(formula.over)) for factor in factors]
     arrays = [np.broadcast_to(grid.value(f), s) for f, s in zip(factors, shapes, strict=True)]
     if formula.combine == "max":
         return np.asarray(arrays[0].max(tuple(dropped), initial=_constant(IDENTITY["max"], dtype)))
-    labelled: list[Any] = []
+    labelled: list[Any] = []  # einsum takes each array, and then the numbers of its axes
     for array in arrays:
         labels = [axis for axis, size in enumerate(array.shape) if size != 1]
         labelled += [array.squeeze().astype("float64" if dtype in FLOATS else dtype), labels]

@@ -1,4 +1,7 @@
-"""The narrow formats to which a matrix unit rounds its operands. Values stay float32."""
+"""Rounds and packs NumPy arrays in the narrow formats that a GPU's matrix unit multiplies.
+
+A graph's values stay float32. Only a buffer's storage, or an operand's digits, become narrow.
+"""
 
 from __future__ import annotations
 
@@ -7,33 +10,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tinyconv.ir.dtypes import Narrow
+from tinyconv.ir.dtypes import FORMATS, Narrow
 
 
 def rounded(values: NDArray[Any], narrow: Narrow) -> NDArray[np.float32]:
-    """To the nearest. As on the device, a tie goes away from zero in TF32, and else to even."""
+    """Rounds to the nearest value of a narrow format, and returns that as a float32.
+
+    As on the device, a tie goes away from zero in TF32, and otherwise to even.
+    """
     values = np.asarray(values, np.float32)
     if narrow == "float16":
         with np.errstate(over="ignore"):
             return values.astype(np.float16).astype(np.float32)
     bits = values.view(np.uint32)
-    dropped, half = (13, 0x1000) if narrow == "tf32" else (16, 0x7FFF + (bits >> 16 & 1))
+    # Adding half a step and then clearing the low bits rounds the magnitude to the nearest.
+    dropped = FORMATS["float32"].digits - FORMATS[narrow].digits
+    half: Any = 1 << (dropped - 1)
+    if narrow == "bfloat16":  # A tie rounds up only from an odd number.
+        half = half - 1 + (bits >> dropped & 1)
     nearest = np.asarray(np.add(bits, half, dtype=np.uint32) >> dropped << dropped)
     return np.where(np.isnan(values), np.float32("nan"), nearest.view(np.float32))
 
 
 def encoded(values: NDArray[Any], narrow: Narrow) -> NDArray[Any]:
-    """The bits of a buffer that is kept in that format."""
+    """Returns the bits of a buffer that stores these values in a narrow format."""
     values = rounded(values, narrow)
     if narrow == "bfloat16":
         return (values.view(np.uint32) >> 16).astype(np.uint16)
-    return (
-        values.astype(np.float16).view(np.uint16) if narrow == "float16" else values.view(np.uint32)
-    )
+    if narrow == "float16":
+        return values.astype(np.float16).view(np.uint16)
+    return values.view(np.uint32)
 
 
-def decoded(cells: NDArray[Any], narrow: Narrow) -> NDArray[Any]:
-    """The values of such a buffer, whatever dtype its bits have."""
+def decoded(bits: NDArray[Any], narrow: Narrow) -> NDArray[Any]:
+    """Returns the values of a buffer in a narrow format, whatever dtype its bits have."""
     if narrow == "bfloat16":
-        return np.asarray(cells.astype(np.uint32) << 16).view(np.float32)
-    return cells.view(np.float16 if narrow == "float16" else np.float32).astype(np.float32)
+        return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+    return bits.view(np.float16 if narrow == "float16" else np.float32).astype(np.float32)

@@ -1,4 +1,4 @@
-"""The type of a graph value: its logical shape, its dtype and how it lies in memory."""
+"""Defines the type of a graph value: its logical shape, its dtype and how it lies in memory."""
 
 from __future__ import annotations
 
@@ -20,36 +20,40 @@ Shape = tuple[int, ...]
 
 @frozen
 class Span:
-    """A `range` whose start or length is open. Build one with `span`."""
+    """Stands for a `range` whose start or length is dynamic. Build one with `span`."""
 
     start: int
     step: int
     count: int
 
     def __repr__(self) -> str:
-        step = f", {self.step}" * (self.step != 1)
+        step = "" if self.step == 1 else f", {self.step}"
         return f"range({self.start}, {self.start + self.step * self.count}{step})"
 
 
-Cells = range | Span
+AxisRange = range | Span
+"""Evenly spaced positions along one axis."""
+Cells = AxisRange  # TEMPORARY
 
 
-def span(start: int, step: int, count: int) -> Cells:
+def span(start: int, step: int, count: int) -> AxisRange:
+    """Returns `count` positions from `start` on: as a `range`, unless they are dynamic."""
     if is_dynamic(start, count):
         return Span(start, step, count)
     return range(start, start + step * count, step)
 
 
-def length(cells: Cells) -> int:
-    return cells.count if isinstance(cells, Span) else len(cells)
+def length(positions: AxisRange) -> int:
+    return positions.count if isinstance(positions, Span) else len(positions)
 
 
 @frozen
 class Layout:
-    """The logical axes from outermost to innermost.
+    """Says how a tensor lies in memory. `order` lists its logical axes from the outermost in.
 
-    With `block = (axis, size)` that axis counts blocks, and a new innermost one counts the
-    elements of a block. The last block is filled up. The last `inner` axes lie inside even that.
+    With `block = (axis, size)`, that axis is split: it counts blocks, and a new innermost axis
+    counts the elements of a block, as in NCHW16c. The last block is filled up. The last `inner`
+    axes of `order` lie inside even the new axis.
     """
 
     order: tuple[int, ...]
@@ -65,6 +69,7 @@ class Layout:
         return Layout((0, *range(2, rank), 1)) if rank > 2 else Layout.plain(rank)
 
     def shape(self, logical: Shape) -> Shape:
+        """Returns the shape in memory of a tensor with this logical shape."""
         if not self.block:
             return tuple(logical[axis] for axis in self.order)
         blocked, size = self.block
@@ -72,9 +77,12 @@ class Layout:
         return self._with_block(list(outer), size)
 
     def _with_block(self, outer: list[Any], block: Any) -> tuple[Any, ...]:
-        return *outer[: len(outer) - self.inner], block, *outer[len(outer) - self.inner :]
+        """Inserts the entry for the block's own axis among those for the axes of `order`."""
+        place = len(outer) - self.inner
+        return *outer[:place], block, *outer[place:]
 
     def indices(self, logical: Sequence[IndexLike]) -> tuple[Index, ...]:
+        """Returns the indices in memory of the element with these logical indices."""
         indices = list(map(index, logical))
         if not self.block:
             return tuple(indices[axis] for axis in self.order)
@@ -83,44 +91,51 @@ class Layout:
         return self._with_block(list(outer), indices[blocked] % size)
 
     def store(self, array: Array) -> Array:
-        """A logical array as it lies in memory; a view where no block needs filling."""
+        """Arranges a logical array as it lies in memory: as a view, unless a block is filled."""
         if not self.block:
             return array.transpose(self.order)
         blocked, size = self.block
-        if filler := -array.shape[blocked] % size:
-            array = np.pad(array, [(0, filler * (a == blocked)) for a in range(array.ndim)])
+        filler = -array.shape[blocked] % size
+        if filler:
+            array = np.pad(array, [(0, filler if a == blocked else 0) for a in range(array.ndim)])
         split = array.reshape(*array.shape[:blocked], -1, size, *array.shape[blocked + 1 :])
-        return split.transpose(
-            self._with_block([a + (a > blocked) for a in self.order], blocked + 1)
-        )
+        # The split moves each later axis on by one.
+        order = [axis + 1 if axis > blocked else axis for axis in self.order]
+        return split.transpose(self._with_block(order, blocked + 1))
 
     def load(self, stored: Array, logical: Shape) -> Array:
-        """The inverse of `store`."""
+        """Returns the logical array that `store` made `stored` from."""
         places = [self.order.index(axis) for axis in range(len(logical))]
         if not self.block:
             return stored.transpose(places)
-        after, stored = self.block[0] + 1, np.moveaxis(stored, -1 - self.inner, -1)
-        split = stored.transpose(*places[:after], len(logical), *places[after:])
-        joined = split.reshape(*logical[: after - 1], -1, *logical[after:])
-        return joined[tuple(map(slice, logical))]
+        blocked, _ = self.block
+        block_last = np.moveaxis(stored, -1 - self.inner, -1)
+        split = block_last.transpose(*places[: blocked + 1], len(logical), *places[blocked + 1 :])
+        joined = split.reshape(*logical[:blocked], -1, *logical[blocked + 1 :])
+        return joined[tuple(map(slice, logical))]  # This drops the last block's filler.
 
     def __str__(self) -> str:
         rank = len(self.order)
         if rank in (3, 4, 5) and self == Layout.channels_last(rank):
             return f"N{'DHW'[5 - rank :]}C"
         axes = list(map(str, self.order))
-        block = self.block and self._with_block(axes, f"{self.block[1]} of {self.block[0]}")
-        return f"order({', '.join(block or axes)})"
+        if self.block:
+            blocked, size = self.block
+            axes = list(self._with_block(axes, f"{size} of {blocked}"))
+        return f"order({', '.join(axes)})"
 
 
 @frozen
 class TensorType:
+    """Describes a graph value. Its shape is logical: channels first, whatever the layout."""
+
     shape: Shape
     dtype: DType
     layout: Layout
-    storage: Narrow | None = None  # as for a `Buffer`
-    aligned: bool = False  # likewise
-    tail_padded: bool = False  # likewise
+    # These three mean what they do on a `Buffer`.
+    storage: Narrow | None = None
+    aligned: bool = False
+    tail_padded: bool = False
 
     def __post_init__(self) -> None:
         teach_numpy(self.dtype)
@@ -142,11 +157,11 @@ class TensorType:
         return self.size * ITEM_SIZE[self.dtype]
 
     def logical(self, name: str) -> Buffer:
-        """The buffer that formulas index."""
+        """Returns the buffer that formulas index."""
         return Buffer(name, self.shape, self.dtype)
 
     def physical(self, name: str) -> Buffer:
-        """The buffer that loop nests index."""
+        """Returns the buffer that loop nests index."""
         shape = self.layout.shape(self.shape)
         return Buffer(
             name,
@@ -159,6 +174,12 @@ class TensorType:
 
     def __str__(self) -> str:
         text = f"{FORMATS[self.dtype].short}[{', '.join(map(str, self.shape))}]"
-        text += f" as {self.storage}" * bool(self.storage) + " aligned" * self.aligned
-        text += " tail_padded" * self.tail_padded
-        return text if self.layout == Layout.plain(len(self.shape)) else f"{text} {self.layout}"
+        if self.storage:
+            text += f" as {self.storage}"
+        if self.aligned:
+            text += " aligned"
+        if self.tail_padded:
+            text += " tail_padded"
+        if self.layout != Layout.plain(len(self.shape)):
+            text += f" {self.layout}"
+        return text

@@ -23,7 +23,7 @@ from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import is_dynamic, larger, smaller
-from tinyconv.ir.types import Cells, Shape, length, span
+from tinyconv.ir.types import AxisRange, Shape, length, span
 
 __all__ = ["assign", "gather", "index", "index_select", "slice_scatter"]
 
@@ -88,7 +88,7 @@ class _Key:
     """What NumPy makes of a key. `shape` is that of x, with an axis for each None."""
 
     shape: Shape
-    cells: tuple[Cells, ...]  # on each axis, those that slices and integers keep
+    cells: tuple[AxisRange, ...]  # on each axis, those that slices and integers keep
     kept: tuple[int, ...]  # the axes that are still there in the result
     arrays: dict[int, Array]  # by axis, all of one rank
     place: int  # among the kept axes, where the arrays' own go
@@ -272,13 +272,13 @@ def assign(x: Operand, key: Any, src: Operand, *, name: str | None = None) -> Va
         return step.finish(_reshaped(put(_reshaped(x, key.shape), 0), x.shape))
 
 
-def _along(x: Value, dim: int, cells: Cells) -> Value:
+def _along(x: Value, dim: int, cells: AxisRange) -> Value:
     kept = (cells if axis == dim else span(0, 1, size) for axis, size in enumerate(x.shape))
     with building("slice", None, x=x) as (step, _):
         return step.add(ops.Slice(tuple(kept)), x)
 
 
-def _interleave(x: Value, src: Value, dim: int, cells: Cells) -> Value:
+def _interleave(x: Value, src: Value, dim: int, cells: AxisRange) -> Value:
     """The cells of x from the first of `cells` to the last, with `src` in those."""
     before, after, count = x.shape[:dim], x.shape[dim + 1 :], larger(length(cells) - 1, 0)
     between = _along(x, dim, span(cells.start, 1, count * cells.step))
@@ -288,7 +288,7 @@ def _interleave(x: Value, src: Value, dim: int, cells: Cells) -> Value:
     return shapes.concat([shapes.flatten(woven, dim, dim + 1), shapes.slice(src, dim, count)], dim)
 
 
-def _scatter(x: Value, src: Value, dim: int, cells: Cells) -> Value:
+def _scatter(x: Value, src: Value, dim: int, cells: AxisRange) -> Value:
     size, count = x.shape[dim], length(cells)
     src = shapes.expand(src, (*x.shape[:dim], count, *x.shape[dim + 1 :]))
     if cells.step < 0:

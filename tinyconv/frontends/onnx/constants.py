@@ -30,7 +30,7 @@ ONE_MEANING = frozenset(
     ["Constant", "Identity", "Shape", "Add", "Sub", "Mul", "Equal", "Less", "Greater", "Not", "And"]
 )
 # A kernel computes halves in float32 too. The integers are those that no graph value can be.
-WIDER = {
+WIDER: dict[str, str] = {
     **dict.fromkeys(HALVES, "float32"),
     **dict.fromkeys({"int16", "uint16", "uint32"}.difference(DTYPES), "int64"),
 }

@@ -14,6 +14,7 @@ from tinyconv.ir.dtypes import FLOATS, UNSIGNED, DType, limits
 from tinyconv.ir.expr import Buffer, Expr, Load, apply
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
+from tinyconv.ir.index import IndexLike
 from tinyconv.ir.ops.base import Op, agreed, require
 from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 from tinyconv.ir.sizes import is_dynamic, upper_bound
@@ -45,12 +46,18 @@ def _softplus(x: Expr, beta: float, threshold: float) -> Expr:
     )
 
 
+def _elu(x: Expr, alpha: float) -> Expr:
+    """Keeps positive x out of the exponential, whose overflow would make the gradient NaN."""
+    return apply("if_positive", x, x, alpha * apply("expm1", apply("if_positive", x, 0.0, x)))
+
+
 def _gelu_tanh(x: Expr) -> Expr:
+    """Builds the usual approximation of GELU, with (1 + tanh(y)) / 2 written as sigmoid(2 * y)."""
     return x * _sigmoid(x * (1.0 + 0.044715 * (x * x)) * math.sqrt(8 / math.pi))
 
 
 def _power(x: Expr, exponent: float) -> Expr:
-    """Roots and small whole powers need no logarithm."""
+    """Raises x to a constant power. Roots and small whole powers need no logarithm."""
     if abs(exponent) not in (0.5, 1, 2, 3, 4):
         return apply("pow", x, exponent)
     if exponent < 0:
@@ -59,12 +66,12 @@ def _power(x: Expr, exponent: float) -> Expr:
 
 
 def _root(x: Expr, order: float) -> Expr:
-    """As in a norm, whose gradient at zero is zero."""
+    """Takes a root as a norm does, whose gradient at zero is zero."""
     return apply("where", apply("eq", x, 0), 0.0, _power(x, 1 / order))
 
 
 def _where(test: Expr, x: Expr, other: Expr) -> Expr:
-    """A float, as in older pickles, holds where it is positive."""
+    """Chooses by a boolean, or by whether a float is positive, as older pickles do."""
     return apply("where" if test.dtype == "bool" else "if_positive", test, x, other)
 
 
@@ -75,7 +82,7 @@ def _abs(x: Expr) -> Expr:
 
 
 def _overshoots(remainder: Expr, divisor: Expr) -> Expr:
-    """Whether a quotient that was rounded toward zero is above the true one."""
+    """Tests whether a quotient that was rounded toward zero is above the true one."""
     signs = (apply("lt", x, 0) for x in (remainder, divisor))
     return apply("and", apply("ne", remainder, 0), apply("xor", *signs))
 
@@ -86,7 +93,7 @@ def _remainder(x: Expr, y: Expr) -> Expr:
 
 
 def _floor_divide(x: Expr, y: Expr) -> Expr:
-    """As in Python, it agrees with the remainder even where x / y rounds to a whole number."""
+    """Divides as Python does, which agrees with the remainder even where x / y rounds up."""
     rest = apply("fmod", x, y)
     borrowed = expr.Convert(_overshoots(rest, y), x.dtype)
     if x.dtype not in FLOATS:
@@ -99,7 +106,7 @@ def _sign(x: Expr) -> Expr:
 
 
 def _quantize(x: Expr, scale: Expr, zero: Expr) -> Expr:
-    """NaN becomes the lowest value, as in ONNX Runtime."""
+    """Rounds to the zero point's dtype. NaN becomes the lowest value, as in ONNX Runtime."""
     low, high = limits(zero.dtype)
     steps = apply("rint", x / scale) + expr.Convert(zero, x.dtype)
     limited = apply("min", apply("where", apply("lt", low, steps), steps, low), high)
@@ -110,7 +117,8 @@ def _dequantize(x: Expr, scale: Expr, zero: Expr) -> Expr:
     return expr.Convert(expr.Convert(x, "int32") - expr.Convert(zero, "int32"), scale.dtype) * scale
 
 
-# Each takes the operands' elements and then the op's parameters.
+# Each elementwise op is defined by a function that builds one element of its result. That takes
+# the operands' elements and then the op's parameters.
 DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "copy": lambda x: x,
     "detach": lambda x: x,  # no gradient passes it
@@ -139,9 +147,7 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "gelu_tanh": _gelu_tanh,
     "hardsigmoid": lambda x: _clip(x + 3.0, 0, 6) * (1 / 6),
     "hardswish": lambda x: x * _clip(x + 3.0, 0, 6) * (1 / 6),
-    "elu": lambda x, alpha: apply(
-        "if_positive", x, x, alpha * apply("expm1", apply("if_positive", x, 0.0, x))
-    ),
+    "elu": _elu,
     "softplus": _softplus,
     "mish": lambda x: x * apply("tanh", apply("log1p", apply("exp", x))),
     "round": _call("rint"),
@@ -170,6 +176,7 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 QUANTIZING = frozenset(["quantize_linear", "dequantize_linear"])
 BITWISE = frozenset(["bitwise_and", "bitwise_or", "bitwise_xor"])
+# An op that is in neither of these two sets takes only floats.
 ON_BOOLEANS = COMPARISONS | BITWISE | {"copy", "where", "minimum", "maximum"}
 ON_INTEGERS = ON_BOOLEANS | {
     *("add", "sub", "mul", "neg", "abs", "relu", "clip", "sign"),
@@ -179,7 +186,7 @@ ON_INTEGERS = ON_BOOLEANS | {
 
 @frozen
 class Elementwise(Op):
-    """One of `DEFINITIONS`, with NumPy's broadcasting."""
+    """Applies one of `DEFINITIONS` to its operands, with NumPy's broadcasting."""
 
     function: str
     parameters: tuple[float, ...] = ()
@@ -200,21 +207,32 @@ class Elementwise(Op):
         return broadcast_shape(*shapes)
 
     def infer(self, *types: TensorType) -> TensorType:
+        if self.function in QUANTIZING:
+            return self._infer_quantizing(*types)
         function, dtype = self.function, types[-1].dtype
-        if function in QUANTIZING:
-            x, scale = (operand.dtype for operand in types[:2])
-            own = {"quantize_linear": (scale, dtype), "dequantize_linear": (dtype, scale)}[function]
-            require(scale in FLOATS and x == own[0], f"x is {x} and the scale {scale}")
-            return TensorType.plain(self.shape(*(operand.shape for operand in types)), own[1])
         if function == "where" and types[0].dtype == "bool":
+            # The condition is exempt from the check that all operands have one dtype.
             types = replace(types[0], dtype=dtype), *types[1:]
         if dtype in FLOATS:
             require(function not in BITWISE, f"got {dtype}; it takes booleans and integers")
         elif function not in (ON_BOOLEANS if dtype == "bool" else ON_INTEGERS):
             raise GraphError(f"it does not take {dtype}; convert that with tc.cast")
         result = super().infer(*types)
-        dtype = "bool" if function in COMPARISONS else "int32" if function == "nearest" else dtype
-        return replace(result, dtype=dtype)
+        if function in COMPARISONS:
+            return replace(result, dtype="bool")
+        if function == "nearest":
+            return replace(result, dtype="int32")
+        return result
+
+    def _infer_quantizing(self, *types: TensorType) -> TensorType:
+        """Converts between the scale's float dtype and the zero point's integer one."""
+        x, scale, zero_point = types[0].dtype, types[1].dtype, types[-1].dtype
+        if self.function == "quantize_linear":
+            source, result = scale, zero_point
+        else:
+            source, result = zero_point, scale
+        require(scale in FLOATS and x == source, f"x is {x} and the scale {scale}")
+        return TensorType.plain(self.shape(*(operand.shape for operand in types)), result)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         elements = (read_broadcast(operand, axes) for operand in operands)
@@ -222,34 +240,39 @@ class Elementwise(Op):
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    sizes = [set(axis) - {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    """Returns the shape to which NumPy's rule broadcasts these. Dynamic sizes add constraints."""
     problem = (
         f"shapes {' and '.join(map(str, shapes))} do not broadcast; "
         "counting from the last axis, sizes must be equal or 1"
     )
-    # A slice such as x[:1] has one cell or, of an empty axis, none.
-    single = [{n for n in axis if is_dynamic(n) and upper_bound(n) == 1} for axis in sizes]
-    require(
-        [n >= 1 for own, axis in zip(single, sizes, strict=True) if len(axis) > 1 for n in own],
-        problem,
-    )
-    sizes = [axis - own or axis for own, axis in zip(single, sizes, strict=True)]
-    return tuple(agreed(axis or [1], problem) for axis in reversed(sizes))
+    axes, constraints = [], []
+    for entries in zip_longest(*map(reversed, shapes), fillvalue=1):
+        sizes = set(entries) - {1}
+        # A slice such as x[:1] has one element or, of an empty axis, none. It broadcasts as a 1.
+        at_most_one = {size for size in sizes if is_dynamic(size) and upper_bound(size) == 1}
+        if len(sizes) > 1:
+            constraints += [size >= 1 for size in at_most_one]
+        axes.append(sizes - at_most_one or sizes or {1})
+    require(constraints, problem)
+    return tuple(agreed(sizes, problem) for sizes in reversed(axes))
 
 
 def read_broadcast(operand: Buffer, axes: Axes) -> Load:
-    trailing = zip(axes[len(axes) - len(operand.shape) :], operand.shape, strict=True)
-    return operand[
-        tuple(
-            0 if size != axis.extent and upper_bound(size) == 1 else axis for axis, size in trailing
-        )
-    ]
+    """Reads the element of an operand that broadcasting puts at `axes`."""
+    trailing = axes[len(axes) - len(operand.shape) :]
+    indices: list[IndexLike] = []
+    for axis, size in zip(trailing, operand.shape, strict=True):
+        is_repeated = size != axis.extent and upper_bound(size) == 1
+        indices.append(0 if is_repeated else axis)
+    return operand[tuple(indices)]
 
 
 @frozen
 class Cast(Op):
-    """An integer that does not fit wraps round. A float loses its fraction, and stops at the limits
-    of int64, or else of int32; NaN becomes 0.
+    """Converts to another dtype.
+
+    An integer that does not fit wraps round. A float loses its fraction, and stops at the limits of
+    int64 if that is the dtype, or else at those of int32. NaN becomes 0.
     """
 
     dtype: DType
@@ -264,7 +287,7 @@ class Cast(Op):
 
 @frozen
 class Arange(Op):
-    """`start + step * i`, for a start or a count that is an open size."""
+    """Counts `start + step * i`, for a start or a count that is a dynamic size."""
 
     start: int
     step: int
@@ -281,6 +304,8 @@ class Arange(Op):
 
 @frozen
 class Prelu(Op):
+    """Multiplies negative elements by a slope: one for each channel, or one for all."""
+
     roles = ("x", "slope")
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -294,12 +319,13 @@ class Prelu(Op):
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
         x, slope = operands
-        return Formula(axes, _leaky(x[axes], read_broadcast(slope, axes[1:2] or axes)))
+        channel_axis = axes[1:2] if len(axes) > 1 else axes
+        return Formula(axes, _leaky(x[axes], read_broadcast(slope, channel_axis)))
 
 
 @frozen
 class BatchNorm(Op):
-    """Batch normalisation with stored statistics."""
+    """Normalises each channel with stored statistics, and then scales and shifts it."""
 
     eps: float = 1e-5
 

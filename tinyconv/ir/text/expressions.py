@@ -1,4 +1,10 @@
-"""Indices and expressions as text. What a statement repeats gets a `let`."""
+"""Writes indices, guards and expressions as text. reading.py reads that text back.
+
+What a statement repeats gets a name:
+
+    let i0 = (h + 2*kh) // 3
+    y[h] += x[i0] * w[i0]
+"""
 
 from __future__ import annotations
 
@@ -25,22 +31,28 @@ from tinyconv.ir.expr import (
     broadcast,
 )
 from tinyconv.ir.index import Atom, Condition, Division, Index, Lookup, Var, signed
-from tinyconv.ir.sizes import Size
+from tinyconv.ir.sizes import format_operand
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.text.lines import INDENT
 from tinyconv.ir.text.values import format_value, listed
 
-SHORTEST_NAMED_INDEX, SHORTEST_NAMED_VALUE = 12, 28  # characters
+# A repeated index or value gets a `let` only if it has at least this many characters.
+SHORTEST_NAMED_INDEX = 12
+SHORTEST_NAMED_VALUE = 28
+# A chain of selects takes several lines only if it has at least this many cases.
 FEWEST_CASE_LINES = 3
 
-Part = Expr | Index | Condition | Atom
+Fragment = Expr | Index | Condition | Atom
+"""Anything that can occur in a statement."""
 
 
 def short_name(var: Var) -> str:
+    """Returns a variable's name without the prefixes that say whose it is."""
     return var.name.rpartition(".")[2]
 
 
-def _parts(part: Part) -> Sequence[Part]:
+def _parts(part: Fragment) -> Sequence[Fragment]:
+    """Returns the fragments that lie directly inside one."""
     match part:
         case Index(terms):
             return [atom for atom, _ in terms]
@@ -54,7 +66,7 @@ def _parts(part: Part) -> Sequence[Part]:
 
 
 def _number(const: Const) -> str:
-    """A bare number is a float32 or an int32."""
+    """Writes a constant. A bare number is a float32 or an int32, and any other names its dtype."""
     value, dtype = const.value, const.dtype
     if dtype == "float32":
         with np.errstate(over="ignore"):
@@ -64,35 +76,37 @@ def _number(const: Const) -> str:
     return text if dtype == "int32" and is_whole else f"{FORMATS[dtype].short}({text})"
 
 
-def _factor(size: int) -> str:
-    return f"({size})" if isinstance(size, Size) and not size.symbol else str(size)
-
-
 @dataclass
 class Speller:
-    """For one place in the IR. A loop goes by its last name unless that could mean another."""
+    """Writes the text for one place in the IR, and knows the names that hold there."""
 
-    sizes: frozenset[str] = frozenset()
-    variables: tuple[Var, ...] = ()
-    names: dict[Part, str] = field(default_factory=dict)
+    sizes: frozenset[str] = frozenset()  # the names of the dynamic sizes
+    variables: tuple[Var, ...] = ()  # the loops or axes around this place
+    names: dict[Fragment, str] = field(default_factory=dict)  # what the `let`s have named
 
     def inside(self, *variables: Var) -> Speller:
+        """Returns a speller for a block inside this place, which adds some loops or axes."""
         return replace(self, variables=(*self.variables, *variables), names=dict(self.names))
 
     def declared(self, var: Var) -> str:
-        return var.name + "'" * (var.name in self.sizes)
+        """Returns a variable's full name, with a prime if a size has that name too."""
+        return f"{var.name}'" if var.name in self.sizes else var.name
 
     def variable(self, var: Var) -> str:
+        """Returns a variable's short name, or its full one if the short one could mean another."""
         short = short_name(var)
         rivals = (other for other in self.variables if other != var and short_name(other) == short)
         return self.declared(var) if short in self.sizes or any(rivals) else short
 
-    def lets(self, *parts: Part) -> Iterator[str]:
-        """Names of indices last to the end of the block, and those of values for one statement."""
-        self.names = {part: n for part, n in self.names.items() if not isinstance(part, Expr)}
-        seen = Counter[Part]()
+    def lets(self, *parts: Fragment) -> Iterator[str]:
+        """Yields a `let` line for each long fragment that `parts` repeat, and then uses its name.
 
-        def visit(part: Part) -> None:
+        The name of an index lasts to the end of the block, and that of a value for one statement.
+        """
+        self.names = {part: n for part, n in self.names.items() if not isinstance(part, Expr)}
+        seen = Counter[Fragment]()
+
+        def visit(part: Fragment) -> None:
             if part not in seen and part not in self.names:
                 for inner in _parts(part):
                     visit(inner)
@@ -112,33 +126,41 @@ class Speller:
                 yield f"let {self.names[part]} = {text}"
 
     def _atom(self, atom: Atom) -> str:
-        if isinstance(atom, Var) or atom in self.names:
-            return self.variable(atom) if isinstance(atom, Var) else self.names[atom]
+        """Writes one term of an index, without its factor."""
+        if isinstance(atom, Var):
+            return self.variable(atom)
+        if atom in self.names:
+            return self.names[atom]
         if isinstance(atom, Division):
             text = self.index(atom.dividend)
-            text = text if text.isidentifier() or atom.dividend.variable else f"({text})"
-            text = text if atom.dividend.terms else f"index({self.index(atom.dividend)})"
-            return f"{text} {'%' if atom.remainder else '//'} {_factor(atom.divisor)}"
+            if not atom.dividend.terms:  # Without the mark, it would be read back as a size.
+                text = f"index({text})"
+            elif not (text.isidentifier() or atom.dividend.variable):
+                text = f"({text})"
+            return f"{text} {'%' if atom.remainder else '//'} {format_operand(atom.divisor)}"
         at, table = self.index(atom.position), atom.table
         if isinstance(table, Listed):
             return f"lookup({at}, {table.entries.tolist()})"
-        steps = [format_value(table.steps)] * bool(table.steps)
+        steps = [format_value(table.steps)] if table.steps else []
         return f"clamp({listed([at, *table.bounds, *steps])})"
 
     def index(self, index: Index) -> str:
+        """Writes an index as a sum, with its positive terms first."""
         text = ""
         for atom, factor in sorted(index.terms, key=lambda term: signed(term[1]) < 0):
             is_bare = not isinstance(atom, Division) or factor == 1 or atom in self.names
             name = self._atom(atom) if is_bare else f"({self._atom(atom)})"
             text += " - " if signed(factor) < 0 else " + "
-            text += name if abs(factor) == 1 else f"{_factor(abs(factor))}*{name}"
+            text += name if abs(factor) == 1 else f"{format_operand(abs(factor))}*{name}"
         if text.startswith(" - "):
-            return f"{index.constant}{text}" if index.constant else f"-{text[3:]}"
+            return f"{index.constant}{text}" if index.constant else "-" + text.removeprefix(" - ")
         if index.constant and text:
             text += f" + {index.constant}".replace(" + -", " - ", 1)
-        return text[3:] or str(index.constant)
+        return text.removeprefix(" + ") or str(index.constant)
 
     def guard(self, guard: Iterable[Condition]) -> str:
+        """Writes each condition with its variables on the left and its constant on the right."""
+
         def test(slack: Index) -> str:
             terms = Index(slack.terms)
             if terms.terms and signed(terms.terms[0][1]) < 0:
@@ -148,12 +170,15 @@ class Speller:
         return " and ".join(test(condition.slack) for condition in guard)
 
     def access(self, access: Load | IndirectLoad) -> str:
+        """Writes `x[i, j]`, or `x[i, j :+8]` for a vector of 8 lanes."""
         at = listed(self.expr(i) if isinstance(i, Expr) else self.index(i) for i in access.indices)
-        return f"{access.buffer.name}[{at}{f' :+{access.width}' * (access.width > 1)}]"
+        width = f" :+{access.width}" if access.width > 1 else ""
+        return f"{access.buffer.name}[{at}{width}]"
 
     def cases(self, expr: Expr) -> str:
-        """A chain of selects has a line for each."""
-        lines, last = [], expr
+        """Writes an expression, with a line for each case if it is a long chain of selects."""
+        lines = []
+        last = expr
         while isinstance(last, Select) and last not in self.names:
             lines.append(f"{self.expr(last.then, 1)} if {self.guard(last.guard)} else")
             last = last.otherwise
@@ -162,7 +187,7 @@ class Speller:
         return f"\n{INDENT}".join(["(", *lines, self.expr(last)]) + "\n)"
 
     def expr(self, expr: Expr, precedence: int = 0) -> str:
-        """`precedence` is that of the surrounding operator."""
+        """Writes an expression on one line. `precedence` is that of the surrounding operator."""
         if name := self.names.get(expr):
             return name
         match expr:
@@ -171,11 +196,11 @@ class Speller:
             case Load():
                 return self.access(expr)
             case IndirectLoad(checked=checked):
-                return f"{'checked_' * checked}gather({self.access(expr)})"
+                return f"{'checked_gather' if checked else 'gather'}({self.access(expr)})"
             case Apply(function, (left, right)) if function in OPERATORS:
-                symbol, own = OPERATORS[function]
-                text = f"{self.expr(left, own)} {symbol} {self.expr(right, own + 1)}"
-                return f"({text})" if own < precedence else text
+                symbol, level = OPERATORS[function]
+                text = f"{self.expr(left, level)} {symbol} {self.expr(right, level + 1)}"
+                return f"({text})" if level < precedence else text
             case Apply(function, arguments):
                 return f"{function}({listed(map(self.expr, arguments))})"
             case Select(guard, then, otherwise):

@@ -1,6 +1,7 @@
-"""Gives `Term`s their meaning as sizes, indices, expressions, types and attributes.
+"""Turns parsed `Term`s into sizes, indices, expressions, types and attributes.
 
-Nothing is simplified, so that the IR prints as it was written.
+syntax.py makes the terms, and graphs.py and modules.py read whole statements with this module's
+help. Nothing is simplified, so that the IR prints as it was written.
 """
 
 from __future__ import annotations
@@ -8,8 +9,8 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, cast, get_args
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 
@@ -33,7 +34,7 @@ from tinyconv.ir.expr import (
 )
 from tinyconv.ir.index import Condition, Division, Guard, Index, Lookup, Var, index
 from tinyconv.ir.loops import Plan
-from tinyconv.ir.ops.base import check_fields
+from tinyconv.ir.ops.base import check_fields, label_of
 from tinyconv.ir.ops.elementwise import DEFINITIONS
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 from tinyconv.ir.sizes import LONGEST_AXIS, Function, Symbol, is_dynamic
@@ -42,60 +43,76 @@ from tinyconv.ir.text.expressions import short_name
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term
 from tinyconv.ir.types import Layout, Span, TensorType
 
-DTYPES: dict[str, DType] = {FORMATS[dtype].short: dtype for dtype in get_args(DType)}
+DTYPES_BY_SHORT_NAME: dict[str, DType] = {FORMATS[dtype].short: dtype for dtype in get_args(DType)}
+# An attribute can be one of these classes, written as a call with keywords.
 RECORDS = {
     k.__name__: k for k in (*get_args(tiling.AnyTiling), tiling.Tile, DotProduct, Plan, Ratio, Span)
 }
 WORDS = {"True": True, "False": False, "None": None, "inf": math.inf, "nan": math.nan}
 SIGNS = {symbol: function for function, (symbol, _) in OPERATORS.items()}
 ARITIES = {name: function.arity for name, function in SCALAR_FUNCTIONS.items()}
-MOST_LANES, MOST_TERMS = 256, 1 << 16  # of a vector, and of a statement with its lets written out
+# These limits keep a short text from making the compiler work without end.
+MOST_LANES = 256
+MOST_TERMS = 1 << 16  # of a statement, with its lets written out
+LARGEST_INDEX = LONGEST_AXIS << 8
+# These ops have syntax of their own, or cannot be written at all.
+NOT_CALLED = (ops.Op, ops.Queue, ops.Compute, ops.InsertSlices, ops.Input, ops.Constant)
 
 
 def _op_classes(base: type[ops.Op] = ops.Op) -> Iterator[type[ops.Op]]:
+    """Yields every subclass of `Op` that has been defined, a user's included."""
     for kind in base.__subclasses__():
         yield from (kind, *_op_classes(kind))
 
 
 def _literal(term: Term) -> float | None:
+    """Returns the number that a term spells, or None if it is anything else."""
     if term.kind == "negative":
-        return None if (inner := _literal(term.parts[0])) is None else -inner
+        inner = _literal(term.parts[0])
+        return None if inner is None else -inner
     if term.kind == "number":
         return int(term.text) if term.text.isdecimal() else float(term.text)
     return WORDS[term.text] if term.kind == "name" and term.text in ("inf", "nan") else None
 
 
 def alike(*operands: Expr) -> tuple[Expr, ...]:
-    """A bare number takes the dtype of the values beside it."""
+    """Gives each constant among the operands the dtype of any floats beside it."""
     typed = next((x.dtype for x in reversed(operands) if not isinstance(x, Const)), None)
-    return tuple(
-        Const(x.value, typed) if isinstance(x, Const) and typed in FLOATS and typed else x
-        for x in operands
-    )
+    if typed is None or typed not in FLOATS:
+        return operands
+    return tuple(Const(x.value, typed) if isinstance(x, Const) else x for x in operands)
+
+
+class Binding(NamedTuple):
+    """Holds what a `let` names."""
+
+    value: Expr | Index
+    terms: int  # how many it has, with the lets that it uses written out
 
 
 @dataclass
-class Scope:
-    """The names that a place in the text can use."""
+class Namespace:
+    """Holds the names that one place in the text can use, and reads terms at that place."""
 
     sizes: dict[str, Symbol] = field(default_factory=dict)
     variables: tuple[Var, ...] = ()
     buffers: dict[str, Buffer] = field(default_factory=dict)
-    lets: dict[str, tuple[Expr | Index, int]] = field(default_factory=dict)  # and each one's terms
+    lets: dict[str, Binding] = field(default_factory=dict)
 
-    def inside(self, *variables: Var) -> Scope:
-        own = dict(self.sizes), (*self.variables, *variables), dict(self.buffers), dict(self.lets)
-        return Scope(*own)
+    def inside(self, *variables: Var) -> Namespace:
+        """Returns a copy for a block inside this place, which adds some loops or axes."""
+        variables = (*self.variables, *variables)
+        return Namespace(dict(self.sizes), variables, dict(self.buffers), dict(self.lets))
 
     def declare(self, line: Line) -> bool:
-        """Reads the line if it declares a size or is a `let`."""
+        """Reads the line if it is a `let` or declares a size, and tells whether it did."""
         if line.sees("let") and line.tokens[1].kind == "name":
             line.skip("let")
             name = line.take("name")
             line.expect("=")
             term = line.term()
             value = self.expr(term) if self._is_value(term) else self.index(term)
-            self.lets[name.text] = value, self.weigh(term)
+            self.lets[name.text] = Binding(value, self.weigh(term))
         elif [token.text for token in line.tokens[1:4]] == ["=", "size", "("]:
             name = line.take("name", "quoted")
             line.expect("=")
@@ -108,48 +125,67 @@ class Scope:
         return True
 
     def weigh(self, term: Term) -> int:
-        own = self.lets[term.text][1] if term.kind == "name" and term.text in self.lets else 1
-        parts = () if term.kind == "list" else term.parts
-        if (total := own + sum(map(self.weigh, parts))) > MOST_TERMS:
+        """Counts a term's parts with its lets written out, and refuses a term that has too many."""
+        is_let = term.kind == "name" and term.text in self.lets
+        total = self.lets[term.text].terms if is_let else 1
+        if term.kind != "list":
+            total += sum(map(self.weigh, term.parts))
+        if total > MOST_TERMS:
             raise term.error(f"this has over {MOST_TERMS:,} terms")
         return total
 
+    def _bound(self, term: Term) -> Expr | Index | None:
+        """Returns what a `let` has given the term's name, if one has."""
+        if term.kind == "name" and term.text in self.lets:
+            return self.lets[term.text].value
+        return None
+
     def _is_value(self, term: Term) -> bool:
+        """Tells an expression from an index, where the text allows either."""
         match term:
             case Term("call", "floor", _, _, [Term("*", _, _, _, [Term("call", _, _, _, [n]), _])]):
+                # floor(float32(n) * by) is a size if n is one.
                 return self._is_value(n) or bool(self.index(n).terms)
             case Term("call", "lookup" | "clamp" | "index"):
                 return False
             case Term("name", text) if text in self.lets:
-                return isinstance(self.lets[text][0], Expr)
-        is_own = term.kind in ("subscript", "if", "/") or isinstance(_literal(term), float)
-        is_own |= term.kind == "call" and term.text not in ("min", "max")
-        return is_own or any(map(self._is_value, term.parts))
+                return isinstance(self._bound(term), Expr)
+            case Term("subscript" | "if" | "/"):
+                return True
+            case Term("call", function) if function not in ("min", "max"):
+                return True
+        return isinstance(_literal(term), float) or any(map(self._is_value, term.parts))
 
     def _named(self, term: Term) -> Index:
-        name = term.text
-        if term.kind == "name" and isinstance(known := self.lets.get(name, [None])[0], Index):
-            return known
+        """Looks up a name as a `let`, then as a size, then as a variable's full or short name."""
+        name, bound = term.text, self._bound(term)
+        if isinstance(bound, Index):
+            return bound
         if name in self.sizes:
             return index(self.sizes[name].size)
-        found = [var for var in self.variables if var.name == name.removesuffix("'")]
-        if len(found := found or [v for v in self.variables if short_name(v) == name]) != 1:
+        matches = [var for var in self.variables if var.name == name.removesuffix("'")]
+        if not matches:
+            matches = [var for var in self.variables if short_name(var) == name]
+        if len(matches) != 1:
             known_names = ", ".join([*map(str, self.variables), *self.sizes]) or "none"
             raise term.error(
                 f"{name!r} names no one loop, axis or size; here there are: {known_names}"
             )
-        return index(found[0])
+        return index(matches[0])
 
     def size(self, term: Term, least: int | None = None) -> int:
-        if (found := self.index(term)).terms:
+        """Reads a whole number or a dynamic size."""
+        value = self.index(term)
+        if value.terms:
             raise term.error("this must not depend on a loop or an axis")
-        if least is not None and not is_dynamic(found.constant) and found.constant < least:
+        if least is not None and not is_dynamic(value.constant) and value.constant < least:
             raise term.error(f"this must be at least {least}")
-        return found.constant
+        return value.constant
 
     def index(self, term: Term) -> Index:
+        """Reads an index: a sum of variables, divisions and lookups, with sizes as factors."""
         match term.kind, term.text, term.parts:
-            case "number", text, _ if text.isdecimal() and int(text) <= LONGEST_AXIS << 8:
+            case "number", text, _ if text.isdecimal() and int(text) <= LARGEST_INDEX:
                 return index(int(text))
             case "name" | "quoted", _, _:
                 return self._named(term)
@@ -159,26 +195,26 @@ class Scope:
                 return self.index(left) + self.index(right) * (1 if sign == "+" else -1)
             case "*", _, [left, right]:
                 first = self.index(left)
-                return (
-                    first * self.size(right) if first.terms else self.index(right) * first.constant
-                )
+                if first.terms:
+                    return first * self.size(right)
+                return self.index(right) * first.constant
             case "//" | "%" as sign, _, [left, right]:
                 dividend, divisor = self.index(left), self.size(right, 1)
-                if dividend.terms or left[:2] == ("call", "index") or sign == "%":
+                is_marked = (left.kind, left.text) == ("call", "index")
+                if dividend.terms or is_marked or sign == "%":
                     return Index(((Division(dividend, divisor, sign == "%"), 1),))
                 return index(_function("//", dividend.constant, divisor))
             case "call", "index", [inner]:
                 return self.index(inner)
             case "call", "min" | "max" as name, [left, right]:
                 return index(_function(name, self.size(left), self.size(right)))
-            case "call", "floor", [
+            case "call", "floor", [  # floor(float32(n) * by) is a size after resizing.
                 Term("*", _, _, _, [Term("call", "float32" | "float64" as dtype, _, _, [n]), by])
             ]:
                 return index(Function(dtype, (self.size(n), float(self.value(by)))).size)
             case "call", "lookup", [at, Term("list", _, _, _, [_, *_] as entries)]:
-                return Index(
-                    ((Lookup(Listed.of(list(map(self.size, entries))), self.index(at)), 1),)
-                )
+                table = Listed.of(list(map(self.size, entries)))
+                return Index(((Lookup(table, self.index(at)), 1),))
             case "call", "clamp", [at, low, high, *steps]:
                 ramp = Ramp(
                     self.value(steps[0]) if steps else (), (self.size(low), self.size(high))
@@ -187,17 +223,21 @@ class Scope:
         raise term.error("expected an index: a sum of loops, sizes and whole numbers")
 
     def guard(self, term: Term) -> Guard:
+        """Reads comparisons of indices that are joined by `and`."""
         if term.kind == "and":
             return self.guard(term.parts[0]) + self.guard(term.parts[1])
         if term.kind not in ("<", "<=", ">", ">="):
             raise term.error("expected a comparison of indices")
         low, high = map(self.index, term.parts if "<" in term.kind else reversed(term.parts))
-        return (Condition(high - low - ("=" not in term.kind)),)
+        least_gap = 0 if "=" in term.kind else 1
+        return (Condition(high - low - least_gap),)
 
     def access(self, term: Term, checked: bool | None = None) -> Any:
-        """A `Load`, or with `checked` a `IndirectLoad`."""
+        """Reads `x[i, j]` as a `Load`, or as an `IndirectLoad` if `checked` is given."""
         if term.kind != "subscript" or term.text not in self.buffers:
-            raise term.error(f"expected a cell of one of the buffers: {', '.join(self.buffers)}")
+            raise term.error(
+                f"expected an element of one of the buffers: {', '.join(self.buffers)}"
+            )
         parts, width = term.parts, 1
         if parts and parts[-1].kind == "width":
             parts, width = parts[:-1], self._lanes(parts[-1]._replace(kind="number"))
@@ -207,22 +247,25 @@ class Scope:
         return IndirectLoad(self.buffers[term.text], tuple(at), checked, width)
 
     def _lanes(self, term: Term, least: int = 1) -> int:
-        if is_dynamic(count := self.size(term, least)) or count > MOST_LANES:
+        """Reads a number of lanes, or the number of one lane."""
+        count = self.size(term, least)
+        if is_dynamic(count) or count > MOST_LANES:
             raise term.error(f"a vector has a fixed number of lanes, at most {MOST_LANES}")
         return count
 
     def expr(self, term: Term) -> Expr:
+        """Reads an expression. A bare number is an int32 or a float32."""
         if (number := _literal(term)) is not None:
             return Const(number, "int32" if isinstance(number, int) else "float32")
         match term.kind, term.parts:
-            case "name", _ if isinstance(known := self.lets.get(term.text, [None])[0], Expr):
-                return known
+            case "name", _ if isinstance(bound := self._bound(term), Expr):
+                return bound
             case "subscript", _:
                 return cast(Load, self.access(term))
             case "negative", [inner]:
                 return -self.expr(inner)
             case sign, operands if sign in SIGNS:
-                return Apply(cast(Any, SIGNS[sign]), alike(*map(self.expr, operands)))
+                return Apply(SIGNS[sign], alike(*map(self.expr, operands)))
             case "if", [then, guard, otherwise]:
                 return Select(self.guard(guard), *alike(self.expr(then), self.expr(otherwise)))
             case "call", _:
@@ -230,19 +273,22 @@ class Scope:
         raise term.error("expected a value; an index becomes one with float32(...) or its like")
 
     def _call(self, term: Term) -> Expr:
-        match name := cast(Any, term.text), term.parts:
-            case _, [only] if name in DTYPES and (number := _literal(only)) is not None:
-                return Const(number, DTYPES[name])
-            case _, [only] if name in DTYPES.values():
+        """Reads a typed constant, a cast, an operation on lanes or a scalar function."""
+        name: Any = term.text
+        match name, term.parts:
+            case _, [only] if (
+                name in DTYPES_BY_SHORT_NAME and (number := _literal(only)) is not None
+            ):
+                return Const(number, DTYPES_BY_SHORT_NAME[name])
+            case _, [only] if name in DTYPES_BY_SHORT_NAME.values():
                 return Convert(self.expr(only) if self._is_value(only) else self.index(only), name)
-            case "gather" | "checked_gather", [cell]:
-                return cast(IndirectLoad, self.access(cell, name != "gather"))
+            case "gather" | "checked_gather", [element]:
+                return cast(IndirectLoad, self.access(element, checked=name != "gather"))
             case "add_lanes" | "max_lanes", [source]:
                 return ReduceLanes(name.removesuffix("_lanes"), self.expr(source))
             case _, [source] if re.fullmatch(r"splat\d+", name):
-                return broadcast(
-                    self.expr(source), self._lanes(Term("number", name[5:], *term[2:4]))
-                )
+                count = Term("number", name.removeprefix("splat"), term.line, term.column)
+                return broadcast(self.expr(source), self._lanes(count))
             case "transpose", [source, rows]:
                 return transposed(self.expr(source), self._lanes(rows))
             case "shuffle", [first, *others, Term("list", _, _, _, [_, *_] as picks)]:
@@ -251,17 +297,21 @@ class Scope:
             case "dot", [x, weight, Term("call", "DotProduct") as instruction]:
                 return Dot(self.value(instruction), self.expr(x), self.expr(weight))
             case _, arguments if len(arguments) == ARITIES.get(name):
-                operands, tests = list(map(self.expr, arguments)), int(name == "where")
-                return Apply(name, (*operands[:tests], *alike(*operands[tests:])))
+                operands = list(map(self.expr, arguments))
+                if name == "where":  # Its condition has a dtype of its own.
+                    return Apply(name, (operands[0], *alike(*operands[1:])))
+                return Apply(name, alike(*operands))
         raise term.error(f"there is no function {name!r} of {len(term.parts)} such arguments")
 
     def keywords(self, parts: Sequence[Term]) -> dict[str, Any]:
-        for part in (part for part in parts if part.kind != "keyword"):
-            raise part.error("expected NAME=VALUE")
+        """Reads arguments of the form `NAME=VALUE`."""
+        for part in parts:
+            if part.kind != "keyword":
+                raise part.error("expected NAME=VALUE")
         return {part.text: self.value(part.parts[0]) for part in parts}
 
     def value(self, term: Term) -> Any:
-        """An attribute."""
+        """Reads the value of an attribute, which is written much as in Python."""
         if (number := _literal(term)) is not None:
             return number
         match term.kind, term.text, term.parts:
@@ -276,9 +326,8 @@ class Scope:
             case "call", "range", parts:
                 return range(*map(self.size, parts))
             case "call", "table", [shape, Term("list", _, _, _, entries)]:
-                return np.array([self.size(n, 0) for n in entries], np.int64).reshape(
-                    self.value(shape)
-                )
+                table = np.array([self.size(entry, 0) for entry in entries], np.int64)
+                return table.reshape(self.value(shape))
             case "call", name, parts if name in RECORDS:
                 return check_fields(RECORDS[name](**self.keywords(parts)))
             case "call", name, parts if name not in ("min", "max", "floor"):
@@ -286,66 +335,72 @@ class Scope:
         return self.size(term)
 
     def op(self, call: Term, parts: Sequence[Term]) -> ops.Op:
-        """Of ops with one name, a built-in one, or else the one that was defined last."""
+        """Builds the op that a call names, with `parts` as its attributes.
+
+        Of the classes that have that name, a built-in one wins, or else the one defined last.
+        """
         if call.text in DEFINITIONS:
             return ops.Elementwise(call.text, tuple(map(self.value, parts)))
-        given, kinds = self.keywords(parts), {ops.base.label_of(k): k for k in _op_classes()}
-        kinds |= {ops.base.label_of(k): k for k in vars(ops).values() if isinstance(k, type)}
-        kind = ops.Pullback if "operand" in given and "of" in given else kinds.get(call.text)
-        if kind in (
-            None,
-            ops.Op,
-            ops.Queue,
-            ops.Compute,
-            ops.InsertSlices,
-            ops.Input,
-            ops.Constant,
-        ):
+        attributes = self.keywords(parts)
+        built_in = [kind for kind in vars(ops).values() if isinstance(kind, type)]
+        kinds: dict[str, Any] = {label_of(kind): kind for kind in (*_op_classes(), *built_in)}
+        is_pullback = "operand" in attributes and "of" in attributes  # Its label is its op's.
+        kind = ops.Pullback if is_pullback else kinds.get(call.text)
+        if kind is None or kind in NOT_CALLED:
             raise call.error(f"there is no op {call.text!r}")
-        return cast(Any, kind)(**given)  # type: ignore[no-any-return]
+        return cast(ops.Op, kind(**attributes))
 
     def layout(self, line: Line, rank: int) -> Layout:
+        """Reads the layout that may follow a type, such as `NHWC` or `order(0, 1, 2, 8 of 1)`."""
         if any(map(line.skip, ("NWC", "NHWC", "NDHWC"))):
             return Layout.channels_last(rank)
         if not line.skip("order", "("):
             return Layout.plain(rank)
 
-        def entry() -> tuple[int, ...]:
+        def entry() -> tuple[int, int | None]:
+            """Reads `axis` or `size of axis`, and returns the axis and any block size."""
             first = self.size(line.take("number"))
-            return (self.size(line.take("number")), first) if line.skip("of") else (first,)
+            return (self.size(line.take("number")), first) if line.skip("of") else (first, None)
 
-        start, entries = line.next, line.several(entry, ")")
+        start = line.next
+        entries = line.several(entry, ")")
         line.expect(")")
-        order, blocks = (e[0] for e in entries if not e[1:]), [e for e in entries if e[1:]]
-        layout = Layout(tuple(order))
-        if (
-            sorted(layout.order) != [*range(rank)]
-            or blocks[1:]
-            or any(a >= rank or n < 1 for a, n in blocks)
-        ):
+        order = tuple(axis for axis, size in entries if size is None)
+        blocks = [(axis, size) for axis, size in entries if size is not None]
+        blocks_fit = len(blocks) <= 1 and all(axis < rank and size >= 1 for axis, size in blocks)
+        if sorted(order) != list(range(rank)) or not blocks_fit:
             raise start.error(f"an order names each of the {rank} axes once, and at most one block")
         if not blocks:
-            return layout
-        return replace(
-            layout, block=(blocks[0][0], blocks[0][1]), inner=entries[::-1].index(blocks[0])
-        )
+            return Layout(order)
+        return Layout(order, blocks[0], inner=len(entries) - 1 - entries.index(blocks[0]))
 
     def type(self, line: Line) -> TensorType:
+        """Reads a type such as `f32[1, 3, 8, 8] as float16 aligned NHWC`."""
         term = line.term(PRIMARY)
-        if term.kind != "subscript" or term.text not in DTYPES:
+        if term.kind != "subscript" or term.text not in DTYPES_BY_SHORT_NAME:
             raise term.error(
-                f"expected a type such as f32[1, 3]; the dtypes are {', '.join(DTYPES)}"
+                "expected a type such as f32[1, 3]; "
+                f"the dtypes are {', '.join(DTYPES_BY_SHORT_NAME)}"
             )
-        shape, storage = tuple(self.size(part, 0) for part in term.parts), None
-        if line.skip("as") and (storage := line.take("name").text) not in get_args(Narrow):
-            raise term.error(f"{storage!r} is no narrow format")
-        flags = line.skip("aligned"), line.skip("tail_padded")
-        return TensorType(
-            shape, DTYPES[term.text], self.layout(line, len(shape)), cast(Any, storage), *flags
-        )
+        shape = tuple(self.size(part, 0) for part in term.parts)
+        storage: Any = None
+        if line.skip("as"):
+            storage = line.take("name").text
+            if storage not in get_args(Narrow):
+                raise term.error(f"{storage!r} is no narrow format")
+        aligned = line.skip("aligned")
+        tail_padded = line.skip("tail_padded")
+        dtype, layout = DTYPES_BY_SHORT_NAME[term.text], self.layout(line, len(shape))
+        return TensorType(shape, dtype, layout, storage, aligned, tail_padded)
 
 
 def _function(name: Any, first: int, second: int) -> int:
+    """Applies "//", "min" or "max" to two sizes. With a dynamic one, nothing is simplified."""
     if is_dynamic(first, second):
         return Function(name, (first, second)).size
-    return first // second if name == "//" else (min if name == "min" else max)(first, second)
+    if name == "//":
+        return first // second
+    return min(first, second) if name == "min" else max(first, second)
+
+
+Scope = Namespace  # TEMPORARY
