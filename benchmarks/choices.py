@@ -37,8 +37,8 @@ def main(names):
         times = time_calls(calls, rounds=8, rest=0.01)
         ms = {algorithm: times[text] for algorithm, text in code.items()}
         ratios.append(ms["auto"] / min(t for algorithm, t in ms.items() if algorithm != "auto"))
-        cells = "  ".join(f"{algorithm} {t:.3g}" for algorithm, t in ms.items())
-        print(f"{name:20} {ratios[-1]:5.2f}  ms: {cells}", flush=True)
+        columns = "  ".join(f"{algorithm} {t:.3g}" for algorithm, t in ms.items())
+        print(f"{name:20} {ratios[-1]:5.2f}  ms: {columns}", flush=True)
     close = sum(ratio <= CLOSE for ratio in ratios)
     print(f"auto is within {CLOSE - 1:.0%} of the best named algorithm on {close} of {len(ratios)}")
 

@@ -47,8 +47,8 @@ def race(name, calls, want, rivals):
     ms = time_calls(calls)
     speedup = min(ms[rival] for rival in rivals) / [*ms.values()][-1]
     distances = {k: np.linalg.norm(np.ravel(call()) - want.ravel()) for k, call in calls.items()}
-    cells = (f"{k} {ms[k]:.3g} ({distances[k] / np.linalg.norm(want):.3f})" for k in calls)
-    print(f"{name:14} {speedup:.2f}x  ms (distance): {'  '.join(cells)}", flush=True)
+    columns = (f"{k} {ms[k]:.3g} ({distances[k] / np.linalg.norm(want):.3f})" for k in calls)
+    print(f"{name:14} {speedup:.2f}x  ms (distance): {'  '.join(columns)}", flush=True)
     return speedup
 
 

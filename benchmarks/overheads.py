@@ -95,8 +95,8 @@ def main():
         print(
             f"{name:14} torch.compile over from_torch: freezing {frozen:.2f}, default {checked:.2f}"
         )
-    for name, recipe in NETWORKS.items():
-        module = tc.compile(tc.from_torch(*build(*recipe)), threads=2).ir()
+    for name, workload in NETWORKS.items():
+        module = tc.compile(tc.from_torch(*build(*workload)), threads=2).ir()
         values, scratch = module.value_bytes, module.arena_bytes(2) - module.value_bytes
         print(
             f"{name:14} values {values / 1e6:5.1f} MB, {values / most_live_bytes(module):.2f}x "

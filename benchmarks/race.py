@@ -25,7 +25,7 @@ TOLERANCE = 1e-4
 CASES = map(json.loads, Path(__file__).with_name("layers.jsonl").read_text().splitlines())
 LAYERS = {case["id"]: layer(case) for case in CASES}
 SUITES = {"networks": NETWORKS, "zoo": ZOO, "others": OTHER_NETWORKS, "layers": LAYERS}
-WORKLOADS = {name: recipe for suite in SUITES.values() for name, recipe in suite.items()}
+WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}
 
 
 def error(got, want):
@@ -52,9 +52,9 @@ def time_calls(calls, rounds=5, burst=0.12, rest=0.06):
     return best
 
 
-def race(recipe, threads):
+def race(workload, threads):
     """Milliseconds for tinyconv and each peer that gets the result right, and tinyconv's error."""
-    network, x = build(*recipe)
+    network, x = build(*workload)
     want = copy.deepcopy(network).double()(x.double())
     runs, array = {peer.__name__: peer(network, x, threads) for peer in PEERS}, x.numpy()
     right = (k for k, run in runs.items() if run and error(run(array), want) <= TOLERANCE)
@@ -107,8 +107,8 @@ def main():
         ms, off = race(suite[name], args.threads)
         times[name] = ms
         speedups.append(best_peer(ms) / ms["tinyconv"] if off <= TOLERANCE else 0.0)
-        cells = "  ".join(f"{engine} {t:.3g}" for engine, t in ms.items())
-        print(f"{name:20} {speedups[-1]:5.2f}x  error {off:.0e}  ms: {cells}", flush=True)
+        columns = "  ".join(f"{engine} {t:.3g}" for engine, t in ms.items())
+        print(f"{name:20} {speedups[-1]:5.2f}x  error {off:.0e}  ms: {columns}", flush=True)
     print(
         f"over the best peer: geometric mean {geomean(speedups):.2f}x, least {min(speedups):.2f}x"
     )

@@ -59,11 +59,13 @@ def main(names):
         runs["one thread"] = compiled(network, shape, threads=1)
         ms = time_calls({k: lambda p=p, x=x: p(x) for k, (p, x) in runs.items()}, rounds=7)
         each = {label: ms[label] / math.prod(size) for label, size in shapes.items()}
-        cells = [f"two threads {ms['one thread'] / ms['plain']:.2f}x one"]
-        cells += [f"10x {label} {each[label] / each['plain']:.2f}" for label in list(shapes)[1:]]
+        columns = [f"two threads {ms['one thread'] / ms['plain']:.2f}x one"]
+        columns += [f"10x {label} {each[label] / each['plain']:.2f}" for label in list(shapes)[1:]]
         for threads in MANY_THREADS:
-            cells.append(f"balance on {threads} {balance(*compiled(network, shape, threads)):.0%}")
-        print(f"{name:14}", "  ".join(cells), flush=True)
+            columns.append(
+                f"balance on {threads} {balance(*compiled(network, shape, threads)):.0%}"
+            )
+        print(f"{name:14}", "  ".join(columns), flush=True)
 
 
 if __name__ == "__main__":

@@ -74,9 +74,9 @@ def crowding(name):
     trials |= {f"{4 * CORES} callers": partial(callers, 4 * CORES), "beside torch": beside_torch}
     rounds = np.array([[trial() for trial in trials.values()] for _ in range(5)])
     ratios = np.median(rounds / rounds[:, :1], axis=0)
-    cells = [f"{label} {ratio:.2f}" for label, ratio in zip(trials, ratios, strict=True)][1:]
-    cells.append(f"in turn with torch {np.median([in_turn() for _ in range(5)]):.2f}")
-    print(f"{name:14}", "  ".join(cells), flush=True)
+    columns = [f"{label} {ratio:.2f}" for label, ratio in zip(trials, ratios, strict=True)][1:]
+    columns.append(f"in turn with torch {np.median([in_turn() for _ in range(5)]):.2f}")
+    print(f"{name:14}", "  ".join(columns), flush=True)
 
 
 def chain_seconds(nodes):

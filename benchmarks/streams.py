@@ -156,9 +156,9 @@ def race(name):
     for number in range(AN_HOUR):
         stream.push(chunks[number % CHUNKS])
     growth, speedup = (resident_bytes() - before) >> 10, best_peer(ms) / ms["tinyconv"]
-    cells = "  ".join(f"{engine} {t:.3g}" for engine, t in ms.items())
+    columns = "  ".join(f"{engine} {t:.3g}" for engine, t in ms.items())
     print(
-        f"{name:14} {speedup:.2f}x  ms: {cells}  memory after an hour: {growth:+} KiB", flush=True
+        f"{name:14} {speedup:.2f}x  ms: {columns}  memory after an hour: {growth:+} KiB", flush=True
     )
     return speedup
 

@@ -94,9 +94,9 @@ def main():
             1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
         ) as pool:
             theirs, ours = pool.map(mebibytes, [name] * 2, [None, "tinyconv"])
-        cells = ", ".join(f"{engine} {ms:.3g}" for engine, ms in times.items())
+        columns = ", ".join(f"{engine} {ms:.3g}" for engine, ms in times.items())
         memory = f"MiB: eager {theirs:.0f}, tinyconv {ours:.0f}"
-        print(f"{name:13} {gains[-1]:.2f}x  ms: {cells}; {memory}; first step {first:.0f} s")
+        print(f"{name:13} {gains[-1]:.2f}x  ms: {columns}; {memory}; first step {first:.0f} s")
     print(f"over the best peer: geometric mean {statistics.geometric_mean(gains):.2f}x")
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, is_hypothesis_test, settings
 
+from tests.compiler.verifying import verify_every_stage
 from tests.fuzzing.tally import Outcome, Tally
 from tests.helpers import cut_overheads
 from tinyconv import cache
@@ -71,5 +72,5 @@ def rng():
 @pytest.fixture(autouse=True)
 def careful_compiler(request, monkeypatch):
     """Every pass is verified, and no test meets a program that another cached under a mock."""
-    monkeypatch.setattr(running, "ALWAYS_VERIFY", True)
+    monkeypatch.setattr(running, "verify_last", verify_every_stage)
     monkeypatch.setattr(entries, "key_of", partial(cache.key_of, request.node.nodeid))

@@ -43,7 +43,7 @@ def program():
 
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 def test_a_full_disk_keeps_the_earlier_files(write, program, tmp_path, monkeypatch):
-    monkeypatch.setattr("tinyconv.tools.report.PROFILE_SECONDS", 0.01)
+    monkeypatch.setattr("tinyconv.tools.report.page.PROFILE_SECONDS", 0.01)
     write(program, tmp_path)
     before = contents(tmp_path)
     with pytest.raises(OSError, match="too large"), full_disk():

@@ -1,6 +1,7 @@
-"""Replaces files whole, so that a failure or Ctrl-C leaves the earlier ones as they were.
+"""Writes files atomically, so that a failure or Ctrl-C leaves the earlier ones as they were.
 
-Each file is first written as a draft beside its place. The drafts are renamed once all are whole.
+Each is first written to a draft, a temporary file in the same folder. Once all drafts are complete,
+they are renamed to their destinations.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ FilePath = str | os.PathLike[str]
 DRAFT = ".draft"
 
 
-def _spare_name(place: Path, cleanup: ExitStack) -> Path:
-    """Gives an unused name beside a file. Whatever has that name is removed at the end."""
-    spare = place.with_name(f".{secrets.token_hex(8)}{DRAFT}")
+def _spare_name(destination: Path, cleanup: ExitStack) -> Path:
+    """Returns an unused name beside a file. `cleanup` removes whatever then has that name."""
+    spare = destination.with_name(f".{secrets.token_hex(8)}{DRAFT}")
     cleanup.callback(_remove, spare)
     return spare
 
@@ -36,7 +37,7 @@ def _open_draft(draft: Path, path: FilePath) -> BinaryIO:
         open(path, "ab").close()  # A rename would not notice that the file is read-only.
     try:
         file = open(draft, "xb")  # noqa: SIM115
-    except OSError as error:
+    except OSError as error:  # The message should name the user's path, not the draft.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     if is_replacement:
         with suppress(OSError):  # Some file systems have no permissions.
@@ -45,21 +46,22 @@ def _open_draft(draft: Path, path: FilePath) -> BinaryIO:
 
 
 def _rename_all(drafts: Mapping[Path, Path], cleanup: ExitStack) -> None:
-    """Gives each place its draft. If one rename fails, those before it are undone."""
-    places = list(drafts)
+    """Renames each draft to the destination that is its key. If one fails, all are undone."""
+    destinations = list(drafts)
     with ExitStack() as undo:
-        for place in places[:-1]:
-            if place.exists():
-                earlier = _spare_name(place, cleanup)
+        # The last needs no backup, since nothing can fail after it.
+        for destination in destinations[:-1]:
+            if destination.exists():
+                backup = _spare_name(destination, cleanup)
                 try:
-                    os.link(place, earlier)
-                except OSError:
-                    shutil.copy2(place, earlier)
-                undo.callback(os.replace, earlier, place)
+                    os.link(destination, backup)
+                except OSError:  # Some file systems have no hard links.
+                    shutil.copy2(destination, backup)
+                undo.callback(os.replace, backup, destination)
             else:
-                undo.callback(_remove, place)
-        for place in places:
-            os.replace(drafts[place], place)
+                undo.callback(_remove, destination)
+        for destination in destinations:
+            os.replace(drafts[destination], destination)
         undo.pop_all()
 
 
@@ -77,9 +79,9 @@ def replacing(*paths: FilePath) -> Iterator[list[BinaryIO]]:
                 if os.path.exists(path) and not os.path.isfile(path):
                     files.append(opened.enter_context(open(path, "wb")))
                 else:
-                    place = Path(os.path.realpath(path))
-                    drafts[place] = _spare_name(place, cleanup)
-                    files.append(opened.enter_context(_open_draft(drafts[place], path)))
+                    destination = Path(os.path.realpath(path))
+                    drafts[destination] = _spare_name(destination, cleanup)
+                    files.append(opened.enter_context(_open_draft(drafts[destination], path)))
             yield files
         _rename_all(drafts, cleanup)
 

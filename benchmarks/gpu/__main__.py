@@ -122,8 +122,11 @@ def parse(arguments=None):
     return options
 
 
-def visit(options, gpu, device, title, pool, call=operator.call):
-    """Says whether every result was right. `pool` compiles, and `call` works on the device."""
+def run_parts(options, gpu, device, title, pool, call=operator.call):
+    """Runs the chosen parts, and tells whether every result was right.
+
+    `pool` compiles the programs, and `call` runs a function where it may use the device.
+    """
     findings, end = [], time.monotonic() + options.limit
     parts = [part for part in PARTS if part in options.parts or not options.parts]
     jobs = [
@@ -166,7 +169,7 @@ def main():
     pool = building.workers()
     try:
         with closing(DeviceProcess()) as call:
-            ok = visit(options, resolve_gpu(None), torch.device("cuda", 0), title, pool, call)
+            ok = run_parts(options, resolve_gpu(None), torch.device("cuda", 0), title, pool, call)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     if not ok:

@@ -1,4 +1,4 @@
-"""Fit the GPU's cost model to the timings of a visit. It needs no GPU.
+"""Fit the GPU's cost model to the timings of a run on a device. It needs no GPU.
 
     python -m benchmarks.gpu.refit FILE ... [--write]
 
@@ -82,7 +82,7 @@ def main(arguments=None):
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args(arguments)
     if not (layers := read_layers(options.files)):
-        parser.error("these files time no layer; visit with the part `candidates`")
+        parser.error("these files time no layer; run with the part `candidates`")
     print(f"{sum(map(len, layers.values()))} tilings of {len(layers)} layers")
 
     def report(title, layers, rates):

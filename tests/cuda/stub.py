@@ -107,9 +107,9 @@ class Driver:
         assert (configuration.stream or 0) == self.stream.cuda_stream
         assert configuration.grid[0] > 0
         count = len(tensors := self.local.arguments)
-        addresses = [ctypes.c_void_p.from_address(cell).value for cell in arguments[:count]]
+        addresses = [ctypes.c_void_p.from_address(address).value for address in arguments[:count]]
         assert addresses == [tensor.data_ptr() or None for tensor in tensors]
-        sizes = [ctypes.c_int.from_address(cell).value for cell in arguments[count:]]
+        sizes = [ctypes.c_int.from_address(address).value for address in arguments[count:]]
         self.launch(function.name, tensors, sizes)
         return 0
 

@@ -172,8 +172,8 @@ def test_measuring_the_roofs_ignores_torchs_precision(driver, program, dtype, mo
     matmul.fp32_precision = "tf32"
     monkeypatch.setattr(timing, "COPIED_BYTES", 64)
     flops, _ = timing.device_rates(program.target, dtype, "cpu")
-    (cells,) = driver.launched[0]
-    assert flops == pytest.approx(2 * cells.numel() * timing.CHAINS * timing.STEPS / 1e-3)
+    (elements,) = driver.launched[0]
+    assert flops == pytest.approx(2 * elements.numel() * timing.CHAINS * timing.STEPS / 1e-3)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 

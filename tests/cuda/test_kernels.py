@@ -14,13 +14,13 @@ import torch
 
 import tinyconv as tc
 from benchmarks.networks import NETWORKS
+from tests.cuda.traffic import count_traffic
 from tests.helpers import graph_of, slow_except
 from tinyconv.ir.loops import Await, Barrier, For, If, accesses
 from tinyconv.ir.target import MOST_BLOCK_THREADS, MOST_BLOCKS
 from tinyconv.ir.tiling import BlockTiling
 from tinyconv.passes.loop.tree import find_loop
 from tinyconv.runtime.cuda import nvrtc
-from tinyconv.runtime.cuda.traffic import count_traffic
 
 needs_nvrtc = pytest.mark.skipif(not nvrtc.is_available(), reason="torch was built without CUDA")
 PRECISIONS = {"float32": "FFMA", "tf32": "HMMA.1688.F32.TF32", "float16": "HMMA.16816.F32 "}

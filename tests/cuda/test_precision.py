@@ -261,7 +261,7 @@ def test_a_profile_holds_each_kernel_to_its_own_peak(mixed, monkeypatch, tmp_pat
     total = next(line for line in str(profile).splitlines() if line.strip().startswith("total"))
     assert f" {(dense.peak_fraction + depthwise.peak_fraction) / count:.0%} " in total
     assert "1 of 2 run on tensor cores" in str(profile) and "100 TFLOP/s" in str(profile)
-    monkeypatch.setattr("tinyconv.tools.report.PROFILE_SECONDS", 0)
+    monkeypatch.setattr("tinyconv.tools.report.page.PROFILE_SECONDS", 0)
     page = program.report(tmp_path / "page.html").path.read_text(encoding="utf-8")
     assert "tensor cores, 100 TFLOP/s" in page and "peak, 20 TFLOP/s" in page
 

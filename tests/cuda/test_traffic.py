@@ -7,7 +7,7 @@ import pytest
 
 import tinyconv as tc
 from tests.cuda.handwritten import PRELUDE, program_of
-from tinyconv.runtime.cuda.traffic import count_traffic
+from tests.cuda.traffic import count_traffic
 
 KERNEL = """(const float *__restrict__ x, float *__restrict__ y) {
   const int t = threadIdx.x;

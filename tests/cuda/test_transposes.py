@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import tinyconv as tc
+from tests.cuda.traffic import count_traffic
 from tests.helpers import slow_except
 from tinyconv.ir.evaluate import Grid
 from tinyconv.ir.loops import For, stores, walk
 from tinyconv.ir.target import WARP
-from tinyconv.runtime.cuda.traffic import count_traffic
 
 # A function, and its input's shape, its input's layout and its result's.
 COPIES = {
@@ -53,8 +53,8 @@ def bytes_written_by_a_warp(body, result):
     origin, grid = dict.fromkeys(store.target.variables - set(threads), 0), Grid(threads, {})
     tests = [c for s in walk(writing) for c in getattr(s, "guard", ())]
     active = grid.holds([test.substitute(origin) for test in tests])
-    cells = np.where(active, grid.index(store.target.at(origin).offset), 0).ravel()[:WARP]
-    return np.unique(cells[:, None] * result.item_size + np.arange(result.item_size))
+    elements = np.where(active, grid.index(store.target.at(origin).offset), 0).ravel()[:WARP]
+    return np.unique(elements[:, None] * result.item_size + np.arange(result.item_size))
 
 
 @pytest.mark.parametrize(("dtype", "checked"), [("float32", True), ("float64", False)])

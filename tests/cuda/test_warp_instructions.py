@@ -24,7 +24,7 @@ def run(on_gpu):
 
 
 def narrowed(values, kind):
-    """The cells of an operand, and the numbers that the instruction takes them for."""
+    """The elements of an operand, and the numbers that the instruction takes them for."""
     values = values.astype(np.float32)
     bits = values.view(np.uint32)
     if kind == "tf32":
@@ -91,12 +91,12 @@ LDMATRIX = """(const unsigned *x, const int *rows, unsigned *y) {
 
 def test_ldmatrix_deals_its_rows_as_cutlass_lays_them_out(run, rng):
     x, rows = rng.integers(0, 1 << 16, (64, 8), np.uint16), rng.permutation(64)[:32]
-    # SM75_U32x4_LDSM_N in copy_traits_sm75.hpp, in cells of 16 bits where that counts bits.
+    # SM75_U32x4_LDSM_N in copy_traits_sm75.hpp, in elements of 16 bits where that counts bits.
     source, destination = positions((32, 8), (8, 1)), positions((32, 2), (2, 1), (4, 64))
-    cells = np.empty(256, np.uint16)
-    cells[source] = x[rows]
-    y = run(LDMATRIX, [x, rows.astype(np.int32)], cells[destination], shared_bytes=1024)
-    np.testing.assert_array_equal(y, cells[destination])
+    elements = np.empty(256, np.uint16)
+    elements[source] = x[rows]
+    y = run(LDMATRIX, [x, rows.astype(np.int32)], elements[destination], shared_bytes=1024)
+    np.testing.assert_array_equal(y, elements[destination])
 
 
 # Two warps multiply 32 rows by 8 columns, over 6 slabs of 32 bytes that pass through 3 stages.
@@ -191,10 +191,10 @@ def test_a_shuffle_reads_a_lane_of_its_own_warp(type_, dtype, run, rng):
 
 def test_a_warp_instruction_is_no_barrier():
     kernel = """(float *y) {
-      float *cells = (float *)shared_memory();
-      cells[threadIdx.x] = threadIdx.x;
+      float *elements = (float *)shared_memory();
+      elements[threadIdx.x] = threadIdx.x;
       __shfl_sync(~0u, 0.f, 0);
-      y[threadIdx.x] = cells[threadIdx.x ^ 32];
+      y[threadIdx.x] = elements[threadIdx.x ^ 32];
     }"""
     with pytest.raises(tc.CompilerError, match="barrier may be missing"):
         run_kernel(kernel, [], np.empty(64, np.float32), threads=64, shared_bytes=256)

@@ -1,1 +1,1 @@
-"""Turns generated code into something to call: the JIT, the thread pool and memory."""
+"""Turns generated code into something to call. `backend.py` is what the rest of tinyconv sees."""

@@ -1,4 +1,4 @@
-"""What a `Program` needs from the CPU's back end and from CUDA's."""
+"""The interface between a `Program` and its target, which `CpuBackend` and `CudaBackend` meet."""
 
 from __future__ import annotations
 
@@ -10,35 +10,47 @@ from tinyconv.ir.loops import Module
 from tinyconv.ir.types import Shape
 
 Push = Callable[[Iterable[Any], Sequence[int]], list[Any]]
-"""Takes dense inputs and the contract's sizes, which it checks before it asks for any input.
-Unless it gives the outputs, it changes nothing."""
+"""Runs one chunk of a stream: `push(inputs, sizes)` returns the outputs.
+
+The inputs are dense. The sizes are those of the module's `shape_constraints`, and are checked
+before any input is taken from the iterable. A push that raises leaves the stream as it was.
+"""
 
 
 class Backend(Protocol):
-    """Spells a module of the loop IR in some language, and runs it."""
+    """Generates code for one module of the loop IR, and runs it."""
 
-    stages: tuple[str, ...]
-    on_device: bool  # whether `run` also takes CUDA tensors, and then gives them
+    stages: tuple[str, ...]  # the stages that `dump` can show, such as "llvm"
+    on_device: bool  # whether `run` also takes CUDA tensors, and then returns them
 
     @property
-    def is_runnable(self) -> bool: ...
+    def is_runnable(self) -> bool:
+        """Tells whether this machine can run the code. It can always be dumped."""
 
     def dump(self, stage: str, module: Module) -> str:
-        """`module` is its own, or a part of it."""
+        """Returns the generated code for `module`, which is the back end's own or a part of it."""
 
     def admit(self, *shapes: Shape) -> object:
-        """With open sizes, raises InputError or LimitError unless it can take such inputs."""
+        """Runs the shape function, if there is one, on the shapes of a call's inputs.
+
+        It raises InputError if they break a shape constraint, and LimitError if they are too large.
+        """
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
-        """The outputs for dense inputs: new ones, or else `into`, which must be dense and overlap
-        nothing. Raises TargetError unless `is_runnable`.
+        """Runs the program on dense inputs, and returns its outputs.
+
+        Those are new arrays, or else `into`, which must be dense and overlap nothing. It raises
+        TargetError unless `is_runnable`.
         """
 
     def new_stream(self, queues: int) -> Push:
-        """For the module of a stream with so many queues, whose sizes end with `Progress`."""
+        """Starts a stream with `queues` empty queues. The module must be compiled for chunks.
+
+        The last two sizes of such a module are the stream's position, and whether the signal ends.
+        """
 
     def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
-        """What each kernel writes, by name, as it lies in memory."""
+        """Runs the program, and returns each kernel's results by name, in their memory layout."""
 
     def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
-        """The seconds of each kernel within one call, and of another, ordinary call."""
+        """Returns the seconds of each kernel within one call, and of another, ordinary call."""

@@ -1,4 +1,4 @@
-"""Pauses Python's collection of cycles."""
+"""Pauses Python's garbage collector, during a compilation or the capture of a CUDA graph."""
 
 import gc
 import os
@@ -8,10 +8,15 @@ from contextlib import contextmanager
 
 
 class _Pauses:
-    """The collector is one for all threads, so it resumes only when the last pause ends."""
+    """Tracks the pauses of all threads. The collector resumes when the last one ends.
+
+    A pause is a token and not a count, so that ending one that Ctrl-C kept from beginning is safe.
+    """
 
     def __init__(self) -> None:
-        self.lock, self.active, self.was_enabled = threading.RLock(), set[object](), False
+        self.lock = threading.RLock()
+        self.active: set[object] = set()
+        self.was_enabled = False  # whether the collector was on before the pauses
 
     def begin(self, pause: object) -> None:
         with self.lock:
@@ -27,7 +32,9 @@ class _Pauses:
                 gc.enable()
 
     def end_all_after_fork(self) -> None:
-        self.lock, self.active = threading.RLock(), set()
+        """Starts afresh in a child process, which lacks the threads that would end the pauses."""
+        self.lock = threading.RLock()
+        self.active = set()
         self.end(None)
 
 

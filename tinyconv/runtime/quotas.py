@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, which a container can make fewer."""
+"""Finds how many cores and how much memory this process may use, within a container's limits."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from pathlib import Path
 
 from tinyconv.errors import LimitError
 
-MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")  # lists this process's control groups
+GROUPS = Path("/sys/fs/cgroup")  # has a folder for each group
 
 
 def _words(path: Path) -> list[str]:
+    """Returns the words in a file, or none if it cannot be read."""
     try:
         return os.fsdecode(path.read_bytes()).split()
     except OSError:
@@ -20,23 +22,25 @@ def _words(path: Path) -> list[str]:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """This process's control group and those around it, in either version of the interface."""
+    """Yields the folders of this process's control group and its ancestors, for a controller."""
     for line in _words(MEMBERSHIP):
+        # A line is "id:controllers:path". Version 2 of cgroups names no controller.
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
-            own, root = Path(path.lstrip("/")), GROUPS / controller if controllers else GROUPS
-            yield from (root / group for group in (own, *own.parents))
+            root = GROUPS / controller if controllers else GROUPS
+            innermost = Path(path.lstrip("/"))
+            yield from (root / group for group in (innermost, *innermost.parents))
 
 
 def _numbers(group: Path, *files: str) -> list[int]:
-    """Those in some files. "max" and -1, which stand for no limit, are left out."""
+    """Returns the numbers in a group's files, without "max" and -1, which mean no limit."""
     return [int(word) for file in files for word in _words(group / file) if word.isdecimal()]
 
 
 def usable_cores() -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    """Returns the cores in the affinity mask, or the CPU quota rounded up if that is less."""
+    has_affinity = hasattr(os, "sched_getaffinity")  # macOS has none.
+    cores = len(os.sched_getaffinity(0)) if has_affinity else (os.cpu_count() or 1)
     for group in _groups("cpu"):
         match _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period]:
@@ -45,6 +49,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
+    """Returns the bytes of physical memory, or the container's limit if that is less."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _groups("memory"):
         limits += _numbers(group, "memory.max", "memory.limit_in_bytes")
@@ -52,7 +57,9 @@ def usable_memory() -> int:
 
 
 def check_fits(what: str, size: int) -> None:
-    if size > (memory := usable_memory()):
+    """Raises LimitError if `size` bytes exceed the usable memory. `what` starts the message."""
+    memory = usable_memory()
+    if size > memory:
         raise LimitError(
             f"{what} needs {size / 2**30:.3g} GiB, and this process may use "
             f"{memory / 2**30:.3g}; use a smaller batch or image"

@@ -1,4 +1,4 @@
-"""Weights are prepared in native code from their recipes, and nothing else keeps a copy."""
+"""Lazy constants are prepacked in native code, and nothing else keeps a copy."""
 
 import tracemalloc
 
@@ -12,12 +12,12 @@ from tinyconv.ir.lazy_arrays import computed
 from tinyconv.runtime.cpu import weights
 
 
-def assert_prepared_natively(module, fewest=1, threads=2):
+def assert_prepacked_natively(module, fewest=1, threads=2):
     slots = [s for s in module.slots.values() if s.data is not None and s.buffer.size >= fewest]
     assert slots
     for slot in slots:
         got, want = np.full(slot.buffer.shape, np.nan, slot.buffer.dtype), computed(slot.data)
-        assert weights._prepare(slot.data, got, slot.buffer.dtype, threads), slot.buffer
+        assert weights._prepack_natively(slot.data, got, slot.buffer.dtype, threads), slot.buffer
         ulp = np.finfo(got.dtype).eps * abs(want).max()
         np.testing.assert_allclose(got, want, rtol=0, atol=2 * ulp)
 
@@ -38,14 +38,14 @@ def test_native_code_gives_what_numpy_does(op, algorithm, target, rng):
         algorithm = "auto"
     dtype = "float64" if len(algorithm) % 2 else "float32"
     graph = graph_of(lambda x: tuple(layers(x)), (1, 22, 19, 20), dtype=dtype)
-    assert_prepared_natively(tc.compile(graph, target=target).module, threads=1 + (op == "conv"))
+    assert_prepacked_natively(tc.compile(graph, target=target).module, threads=1 + (op == "conv"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_no_large_weight_of_a_benchmark_network_is_left_to_numpy(name):
     module = tc.compile(tc.from_torch(*build(*NETWORKS[name]))).module
-    assert_prepared_natively(module, min(weights.FEWEST_CELLS, module.weight_bytes // 40))
+    assert_prepacked_natively(module, min(weights.FEWEST_ELEMENTS, module.weight_bytes // 40))
 
 
 def test_nan_and_the_sign_of_zero_survive_packing(rng):
@@ -53,7 +53,9 @@ def test_nan_and_the_sign_of_zero_survive_packing(rng):
     weight[3, :4] = np.nan, -0.0, np.inf, 1e-42
     module = tc.compile(graph_of(lambda x: tc.linear(x, weight), (9, 90))).module
     (slot,) = (slot for slot in module.slots.values() if slot.data is not None)
-    assert weights._prepare(slot.data, got := np.ones(slot.buffer.shape, "f4"), "float32", 1)
+    assert weights._prepack_natively(
+        slot.data, got := np.ones(slot.buffer.shape, "f4"), "float32", 1
+    )
     assert got.tobytes() == np.ascontiguousarray(computed(slot.data)).tobytes()
 
 

@@ -1,10 +1,13 @@
-"""A whole program as one LLVM module, with no mutable globals.
+"""Emits a whole program as one LLVM module, which has no mutable globals. Its entry point is
 
     void tinyconv_run(void **arguments, void *weights, void *arena, void *pool, int64_t *status)
 
-It calls `tinyconv_step`, which also takes a number, once for each of the program's calls. Tools
-take those steps themselves, to time a kernel or to look at its result. With open sizes, the
-arguments end with the table that `tinyconv_plan` has filled, and before it a stream's queues.
+`arguments` points to the inputs and the outputs. Then come a stream's queues, if it has any, and
+with dynamic sizes the table that the shape function has filled. `arena` holds the values that pass
+between kernels, followed by their scratch. `pool` is the thread pool.
+
+The entry point calls `tinyconv_step` once for each of the program's kernel calls, with the same
+parameters and that call's number. Tools call it directly, to time a kernel or to see its result.
 """
 
 from __future__ import annotations
@@ -13,21 +16,24 @@ from collections.abc import Mapping
 
 from tinyconv.codegen.llvm.function import Function
 from tinyconv.codegen.llvm.kernel import CONTEXT, Unit, emit_kernel
-from tinyconv.codegen.llvm.plan import emit_plan
 from tinyconv.codegen.llvm.queues import DECLARATIONS, QUEUE_BYTES, emit_queues
+from tinyconv.codegen.llvm.shape_function import emit_shape_function
 from tinyconv.codegen.llvm.tasks import return_if_cancelled
 from tinyconv.ir.loops import Kernel, Module, Slot
 from tinyconv.ir.target import Cpu
 
-ENTRY, STEP = "tinyconv_run", "tinyconv_step"
+ENTRY = "tinyconv_run"
+STEP = "tinyconv_step"
 PARAMETERS = "ptr %arguments, ptr %weights, ptr %arena, ptr %pool, ptr %status"
 
-# `status` may be null, except in checked code. It holds a word that receives the number of a kernel
-# that left its buffers, counting from 1; a word that cancels the call once it is set; and then room
-# to which a stray access is diverted.
+# `status` may be null, unless the code checks bounds or indices. It holds:
+#   word 0        an error: `BAD_INDEX`, or the number, from 1, of a kernel that left its buffers
+#   word 1        a flag that cancels the call once another thread sets it
+#   from byte 64  spare room, to which an access that is out of bounds is diverted
 STATUS_BYTES = 4096
 
-CHECK = """\
+# Checked code passes every address through this, and accesses the one that it returns.
+BOUNDS_CHECK = """\
 define internal ptr @check(ptr %address, i64 %offset, i64 %last, ptr %status, i64 %kernel) #0 {
   %above = icmp sge i64 %offset, 0
   %below = icmp sle i64 %offset, %last
@@ -42,24 +48,36 @@ fail:
 }"""
 
 
-def _pointer(entry: Function, slot: Slot) -> str:
+def _slot_address(step: Function, slot: Slot) -> str:
+    """Emits the address of a slot's buffer."""
     if slot.space == "argument":
-        cell = entry.value(f"getelementptr ptr, ptr %arguments, i64 {slot.position}")
-        return entry.value(f"load ptr, ptr {cell}")
-    start = f"%{slot.space}"
+        address = step.value(f"getelementptr ptr, ptr %arguments, i64 {slot.position}")
+        return step.value(f"load ptr, ptr {address}")
     if slot.space == "queue":
-        record = entry.value(f"getelementptr i8, ptr %queues, i64 {slot.queue * QUEUE_BYTES}")
-        start = entry.value(f"load ptr, ptr {record}")
-    return entry.value(f"getelementptr i8, ptr {start}, i64 {entry.size(slot.position)}")
+        record = step.value(f"getelementptr i8, ptr %queues, i64 {slot.queue * QUEUE_BYTES}")
+        base = step.value(f"load ptr, ptr {record}")
+    else:
+        base = f"%{slot.space}"  # The parameters %weights and %arena are named after their spaces.
+    return step.value(f"getelementptr i8, ptr {base}, i64 {step.size(slot.position)}")
 
 
-def _step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> Function:
-    step = Function(STEP, f"{PARAMETERS}, i64 %number", "external")
-    extras = ["queues"] * bool(module.queues) + ["table"] * bool(module.shape_constraints.sizes)
-    for place, name in enumerate(extras, len(module.arguments)):
-        cell = step.value(f"getelementptr ptr, ptr %arguments, i64 {place}")
-        step.do(f"%{name} = load ptr, ptr {cell}")
+def _load_extra_arguments(step: Function, module: Module) -> None:
+    """Defines %queues and %table, which follow the outputs in `arguments` if they exist."""
+    names = []
+    if module.queues:
+        names.append("queues")
+    if module.shape_constraints.sizes:
+        names.append("table")
+    for place, name in enumerate(names, len(module.arguments)):
+        address = step.value(f"getelementptr ptr, ptr %arguments, i64 {place}")
+        step.do(f"%{name} = load ptr, ptr {address}")
     step.table = module.measures
+
+
+def _emit_step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> str:
+    """Emits `tinyconv_step`, a switch over the calls. Any other number does nothing."""
+    step = Function(STEP, f"{PARAMETERS}, i64 %number", "external")
+    _load_extra_arguments(step, module)
     kernels = {kernel.name: kernel for kernel in module.kernels}
     scratch = step.value(f"getelementptr i8, ptr %arena, i64 {step.size(module.value_bytes)}")
     cases = (f"\n    i64 {n}, label %call{n}" for n in range(len(module.calls)))
@@ -67,63 +85,77 @@ def _step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> Function:
     for number, call in enumerate(module.calls):
         with step.branch(f"call{number}", "done"):
             slots = [module.slots[name] for name in call.arguments]
-            pointers = [_pointer(step, slot) for slot in slots]
-            for position in range(-call.result_count, 0):
-                unit.poison(step, pointers[position], slots[position].buffer)
-            sizes = (f"i64 {step.size(symbol.size)}" for symbol in kernels[call.kernel].sizes)
-            context = f"ptr {scratch}", "ptr %pool", "ptr %status"
-            arguments = ", ".join([*(f"ptr {p}" for p in pointers), *sizes, *context])
-            step.do(f"call void @{symbols.get(call.kernel, call.kernel)}({arguments})")
+            pointers = [_slot_address(step, slot) for slot in slots]
+            for result in range(len(slots) - call.result_count, len(slots)):
+                unit.poison(step, pointers[result], slots[result].buffer)
+            arguments = [f"ptr {pointer}" for pointer in pointers]
+            arguments += [f"i64 {step.size(symbol.size)}" for symbol in kernels[call.kernel].sizes]
+            arguments += [f"ptr {scratch}", "ptr %pool", "ptr %status"]
+            step.do(f"call void @{symbols.get(call.kernel, call.kernel)}({', '.join(arguments)})")
     step.start_block("done")
     step.do("ret void")
-    return step
+    return step.text()
 
 
-def _entry(module: Module) -> Function:
+def _emit_entry(module: Module) -> str:
+    """Emits `tinyconv_run`, which takes each step in turn until the call is cancelled."""
     entry = Function(ENTRY, PARAMETERS, "external")
     with entry.loop("number", max(len(module.calls), 1)) as number:
         return_if_cancelled(entry, "%status")
         entry.do(f"call void @{STEP}({PARAMETERS}, i64 {number})")
     entry.do("ret void")
-    return entry
+    return entry.text()
 
 
-def _text(unit: Unit, target: Cpu) -> str:
+def _declaration(kernel: Kernel, symbol: str) -> str:
+    """Declares a kernel that is compiled separately. It takes buffers, sizes and `CONTEXT`."""
+    types = ["ptr"] * len(kernel.parameters) + ["i64"] * len(kernel.sizes) + ["ptr"] * len(CONTEXT)
+    return f"declare void @{symbol}({', '.join(types)})"
+
+
+def _module_text(unit: Unit, target: Cpu) -> str:
+    """Joins a unit's functions and declarations into the text of a module."""
     # Without the two widths, LLVM splits 512-bit vectors on processors tuned for 256.
     bits = 8 * target.vector_bytes
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-    attributes = f"attributes #0 = {{ noinline nounwind {widths} }}"
-    head, declarations = f'target triple = "{target.triple}"', "\n".join(sorted(unit.declarations))
-    functions = [CHECK] * unit.checked + unit.functions
-    return "\n\n".join([head, *functions, declarations, attributes]) + "\n"
+    parts = [f'target triple = "{target.triple}"']
+    if unit.checked:
+        parts.append(BOUNDS_CHECK)
+    parts += unit.functions
+    parts.append("\n".join(sorted(unit.declarations)))
+    parts.append(f"attributes #0 = {{ noinline nounwind {widths} }}")
+    return "\n\n".join(parts) + "\n"
 
 
 def emit_module(
     module: Module, target: Cpu, checked: bool = False, symbols: Mapping[str, str] | None = None
 ) -> str:
-    """`module` must have its memory planned. Kernels that have `symbols` are only declared."""
-    unit, symbols = Unit(checked), symbols or {}
+    """Returns the LLVM IR of a module whose memory has been planned.
+
+    `checked` adds a bounds check to every access. `symbols` gives the symbol of each kernel that
+    is compiled separately, by `emit_kernel_module`, and such a kernel is only declared here.
+    """
+    unit = Unit(checked)
+    symbols = symbols or {}
     for number, kernel in enumerate(module.kernels, 1):
-        if symbol := symbols.get(kernel.name):
-            types = ", ".join(
-                ["ptr"] * len(kernel.parameters)
-                + ["i64"] * len(kernel.sizes)
-                + ["ptr"] * len(CONTEXT)
-            )
-            unit.declarations.add(f"declare void @{symbol}({types})")
+        if kernel.name in symbols:
+            unit.declarations.add(_declaration(kernel, symbols[kernel.name]))
         else:
             emit_kernel(unit, kernel, number)
-    unit.functions += [_step(unit, module, symbols).text(), _entry(module).text()]
+    unit.functions += [_emit_step(unit, module, symbols), _emit_entry(module)]
     if module.shape_constraints.sizes:
-        unit.functions.append(emit_plan(module))
+        unit.functions.append(emit_shape_function(module))
     if module.queues:
         unit.functions += emit_queues(module)
         unit.declarations.update(DECLARATIONS)
-    return _text(unit, target)
+    return _module_text(unit, target)
 
 
-def emit_alone(kernel: Kernel, target: Cpu, checked_as: int | None) -> str:
-    """One kernel as a module of its own. `checked_as` is the number that checked code reports."""
+def emit_kernel_module(kernel: Kernel, target: Cpu, checked_as: int | None) -> str:
+    """Returns the LLVM IR of one kernel as a module of its own.
+
+    With `checked_as`, it checks bounds, and reports a failure under that number.
+    """
     unit = Unit(checked_as is not None)
     emit_kernel(unit, kernel, checked_as or 0, "external")
-    return _text(unit, target)
+    return _module_text(unit, target)

@@ -1,1 +1,1 @@
-"""Machine code from LLVM, loaded and called in this process."""
+"""Compiles LLVM IR, and runs it in this process or exports it. Start at `executable.py`."""

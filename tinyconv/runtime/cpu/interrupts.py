@@ -1,4 +1,9 @@
-"""Lets Ctrl-C end a long call. Python handles a signal only once native code has returned."""
+"""Lets Ctrl-C end a long call.
+
+Python handles a signal only on the main thread, and only once native code has returned. So a long
+call runs on another thread while the main one waits. On Ctrl-C, that sets a flag which generated
+code tests between kernels, between tasks and in long loops.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +15,17 @@ from tinyconv.ir.loops import Module
 from tinyconv.ir.sizes import size_hint
 from tinyconv.passes.cpu.parallelize import count_accesses
 
-LONG_CALL = 1 << 31  # loads and stores: some tenths of a second, beside which a thread is free
-STREAMED_BYTE = 2  # what a byte to or from memory counts as
+# So many loads and stores take some tenths of a second, beside which a new thread costs nothing.
+LONG_CALL = 1 << 31
+ACCESSES_PER_STREAMED_BYTE = 2  # A byte to or from memory takes as long as this many.
+POLL_SECONDS = 0.05
 
 
 def work_of(module: Module) -> int:
-    """In loads and stores, at the typical sizes."""
+    """Estimates a call's time at the size hints, in loads and stores that hit the cache."""
     streamed = sum(module.slots[name].buffer.bytes for c in module.calls for name in c.arguments)
     accesses = sum(count_accesses(k.body) * len(module.calls_of(k)) for k in module.kernels)
-    return max(accesses, STREAMED_BYTE * size_hint(streamed))
+    return max(accesses, ACCESSES_PER_STREAMED_BYTE * size_hint(streamed))
 
 
 def run_interruptibly(
@@ -26,7 +33,7 @@ def run_interruptibly(
     entry: Callable[..., None],
     cancel: Callable[[], None],
 ) -> None:
-    """Runs `work` on another thread, and gives it the native `entry` to call.
+    """Runs `work(entry)` on another thread, where `work` makes one call of the native `entry`.
 
     An exception such as KeyboardInterrupt cancels the call, and is raised once the native code has
     let go of the caller's arrays. Code that starts after `cancel` touches none of them.
@@ -36,13 +43,13 @@ def run_interruptibly(
     outcome: Future[None] = Future()
     in_native_code = threading.Lock()
 
-    def enter(*pointers: object) -> None:
+    def locked_entry(*pointers: object) -> None:
         with in_native_code:
             entry(*pointers)
 
     def run() -> None:
         try:
-            work(enter)
+            work(locked_entry)
             outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
@@ -50,7 +57,8 @@ def run_interruptibly(
     try:
         threading.Thread(target=run, daemon=True).start()
         while not outcome.done():
-            wait([outcome], 0.05)  # a signal that reaches another thread does not end a wait
+            # A signal that reaches another thread does not end a wait, so each wait is short.
+            wait([outcome], POLL_SECONDS)
     except BaseException:
         while True:
             try:

@@ -1,6 +1,8 @@
-"""LLVM IR to machine code. Run as a script, it is a helper: so it imports only llvmlite.
+"""Parses and optimises LLVM IR for a processor. Run as a script, it is a helper process:
 
-A helper reads names of jobs up to an empty line. Whoever renames a job's file first compiles it.
+    python machine_code.py FOLDER TRIPLE MODEL FEATURES
+
+`object_compiler.py` starts those. They must start quickly, so this imports nothing of tinyconv.
 """
 
 from __future__ import annotations
@@ -28,33 +30,45 @@ def _machine(triple: str, model: str, features: str) -> Any:
 
 
 @contextmanager
-def optimized(text: str, *processor: str) -> Iterator[tuple[Any, Any]]:
-    """A target machine and a module. Loops come vectorised, unrolled and hoisted, so LLVM's usual
-    passes would double the time and gain nothing.
+def optimized(text: str, triple: str, model: str, features: str) -> Iterator[tuple[Any, Any]]:
+    """Yields llvmlite's target machine, and the module of `text` ready for it to emit.
+
+    Only SROA runs. Loops arrive vectorised, unrolled and hoisted, so LLVM's usual passes would
+    double the time and gain nothing.
     """
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        machine = _machine(*processor)
-        module.triple, module.data_layout = processor[0], str(machine.target_data)
+        machine = _machine(triple, model, features)
+        module.triple = triple
+        module.data_layout = str(machine.target_data)
         module.verify()
         with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)) as builder:
             manager = llvm.create_new_module_pass_manager()
-            manager.add_sroa_pass()  # puts register buffers in registers
+            manager.add_sroa_pass()  # This puts register buffers in registers.
             manager.run(module, builder)
-            NewPassManager._dispose(manager)  # its own `close` finds an empty `_dispose`, and leaks
+            NewPassManager._dispose(
+                manager
+            )  # Its own `close` finds an empty `_dispose`, and leaks.
             manager.detach()
         yield machine, module
 
 
 def claim(job: Path) -> Path | None:
-    """The job under a name of this process's own, unless another has taken it."""
+    """Takes a job by renaming its file. Returns the new path, or None if another was first."""
     with suppress(FileNotFoundError):
         return job.rename(job.with_suffix(f".{os.getpid()}"))
     return None
 
 
-if __name__ == "__main__":
+def _serve(folder: str, triple: str, model: str, features: str) -> None:
+    """Compiles each job that stdin names and this process can claim, up to an empty line."""
     while name := sys.stdin.readline().strip():
-        if own := claim(job := Path(sys.argv[1], name)):
-            with optimized(own.read_text(encoding="utf-8"), *sys.argv[2:]) as (machine, module):
-                own.write_bytes(machine.emit_object(module))
-            own.rename(job.with_suffix(".o"))
+        job = Path(folder, name)
+        if claimed := claim(job):
+            text = claimed.read_text(encoding="utf-8")
+            with optimized(text, triple, model, features) as (machine, module):
+                claimed.write_bytes(machine.emit_object(module))
+            claimed.rename(job.with_suffix(".o"))  # So NAME.o is never seen half written.
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

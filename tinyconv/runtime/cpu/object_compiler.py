@@ -1,7 +1,13 @@
-"""Compiles each kernel as soon as its passes end, in helper processes where there are many.
+"""Compiles a program's kernels to object files in parallel, each as soon as its passes end.
 
-Threads would not do: llvmlite lets one at a time into LLVM, and the passes hold the GIL. A helper
-that fails costs only time, since this process compiles whatever is missing at the end.
+Threads would not do: llvmlite lets one at a time into LLVM, and the passes hold the GIL. So helper
+processes run `machine_code.py`, and share a temporary folder with this one:
+
+1. This process writes a job's LLVM IR to a file, and tells every helper its name.
+2. Whoever renames the file first compiles it. A helper leaves the result as NAME.o.
+3. When the passes have ended, this process takes jobs too, starting from the last.
+
+A helper that fails costs only time, since this process compiles whatever is missing at the end.
 """
 
 from __future__ import annotations
@@ -19,8 +25,8 @@ from typing import NamedTuple
 import llvmlite
 
 from tinyconv.cache import keep, recall
-from tinyconv.codegen.llvm import emit_alone, emit_module
-from tinyconv.codegen.llvm.prepare import emit_prepare
+from tinyconv.codegen.llvm import emit_kernel_module, emit_module
+from tinyconv.codegen.llvm.prepack import emit_prepack
 from tinyconv.ir.loops import Kernel, Module
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu import jit, machine_code
@@ -28,24 +34,32 @@ from tinyconv.runtime.cpu.interrupts import work_of
 from tinyconv.runtime.cpu.pool import pool_source
 from tinyconv.runtime.quotas import usable_cores
 
-KERNELS_FOR_A_HELPER, MOST_HELPERS = 5, 7
-UNNAMED = "unnamed.kernel"
+KERNELS_FOR_A_HELPER = 5  # Fewer do not repay the start of a process.
+MOST_HELPERS = 7
+UNNAMED = "unnamed.kernel"  # what every kernel is called while its text is hashed
 
 
 class MachineCode(NamedTuple):
+    """A compiled module, as the disk cache keeps it."""
+
     objects: list[bytes]
-    work: int  # which decides whether a call should let Ctrl-C in
+    work: int  # from `work_of`; it decides whether a call is long enough to let Ctrl-C in
 
 
 class ObjectCompiler(ExitStack):
-    """Each kernel is an object file named by its content, so that programs can share it."""
+    """Compiles the kernels given to `add`, and at `finish` the rest of their module.
+
+    A kernel's symbol is a hash of its text, so programs share equal kernels through the disk cache.
+    With `expected_kernels` there may be helpers, and it must be used in a `with` that stops them.
+    """
 
     def __init__(self, cpu: Cpu, checked: bool, expected_kernels: int = 0) -> None:
         super().__init__()
-        self.cpu, self.checked = cpu, checked
-        self.symbols: dict[str, str] = {}
-        self.objects: dict[str, bytes] = {}
-        self.pending: dict[str, str] = {}
+        self.cpu = cpu
+        self.checked = checked
+        self.symbols: dict[str, str] = {}  # by the kernel's name
+        self.objects: dict[str, bytes] = {}  # object code, by symbol
+        self.pending: dict[str, str] = {}  # LLVM IR that was not in the cache, by symbol
         self.helpers: list[subprocess.Popen[bytes]] = []
         cores = min(cpu.threads, usable_cores())
         count = min(cores - 1, expected_kernels // KERNELS_FOR_A_HELPER, MOST_HELPERS)
@@ -57,36 +71,51 @@ class ObjectCompiler(ExitStack):
     def _start_helpers(self, count: int) -> None:
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tinyconv-")))
         processor = self.cpu.triple, self.cpu.model, self.cpu.features
+        # With -S and -P a helper starts quickly, and finds only llvmlite's folder on its path.
         command = [sys.executable, "-SP", machine_code.__file__, str(self.folder), *processor]
-        variables = os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parents[1])}
-        quiet = subprocess.DEVNULL
+        environment = os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parents[1])}
         for _ in range(count):
             helper = subprocess.Popen(
-                command, 0, None, subprocess.PIPE, quiet, quiet, env=variables
+                command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=environment,
             )
             self.helpers.append(self.enter_context(helper))
             self.callback(helper.kill)
-        # While the graph's passes run, they are free for the code that every program needs.
-        for text in pool_source(self.cpu), emit_prepare("float32"):
-            if not recall(key := jit.code_key(text, self.cpu)):
+        # While the graph's passes run, the helpers are free for the code that every program needs.
+        for text in pool_source(self.cpu), emit_prepack("float32"):
+            key = jit.code_key(text, self.cpu)
+            if not recall(key):
                 self._offer(key, text)
-                self.callback(self._keep_if_done, key)
+                self.callback(self._cache_if_compiled, key)
 
-    def _keep_if_done(self, key: str) -> None:
+    def _cache_if_compiled(self, key: str) -> None:
         with suppress(OSError):
             keep(key, (self.folder / f"{key}.o").read_bytes())
 
     def _tell_helpers(self, line: str) -> None:
-        for helper in (helper for helper in self.helpers if helper.poll() is None):
-            assert helper.stdin
+        for helper in self.helpers:
+            if helper.poll() is None:
+                assert helper.stdin
+                with suppress(OSError):
+                    helper.stdin.write(f"{line}\n".encode())
+
+    def _offer(self, job: str, text: str) -> None:
+        """Lets the helpers, if there are any, compile the LLVM IR `text` under the name `job`."""
+        if self.helpers:
             with suppress(OSError):
-                helper.stdin.write(f"{line}\n".encode())
+                (self.folder / job).write_text(text, encoding="utf-8")
+                self._tell_helpers(job)
 
     def add(self, kernel: Kernel) -> None:
-        """Kernels come in the module's order, with their scratch placed."""
+        """Queues a kernel whose scratch is placed. Kernels must come in the module's order."""
         checked_as = len(self.symbols) + 1 if self.checked else None
-        text = emit_alone(replace(kernel, name=UNNAMED), self.cpu, checked_as)
-        symbol = self.symbols[kernel.name] = f"k{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+        text = emit_kernel_module(replace(kernel, name=UNNAMED), self.cpu, checked_as)
+        symbol = f"k{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+        self.symbols[kernel.name] = symbol
         if symbol in self.objects or symbol in self.pending:
             return
         if code := recall(jit.code_key(symbol, self.cpu)):
@@ -95,27 +124,29 @@ class ObjectCompiler(ExitStack):
         self.pending[symbol] = text.replace(f"@{UNNAMED}", f"@{symbol}")
         self._offer(symbol, self.pending[symbol])
 
-    def _offer(self, job: str, text: str) -> None:
-        if self.helpers:
-            with suppress(OSError):
-                (self.folder / job).write_text(text, encoding="utf-8")
-                self._tell_helpers(job)
+    def _compile_with_helpers(self) -> dict[str, bytes]:
+        """Compiles the jobs that no helper has, waits for the rest, and returns code by symbol."""
+        compiled = {}
+        for symbol in reversed(self.pending):
+            if machine_code.claim(self.folder / symbol):
+                compiled[symbol] = jit.object_code(self.pending[symbol], self.cpu)
+        for helper in self.helpers:
+            helper.wait()
+        for symbol in self.pending:
+            path = self.folder / f"{symbol}.o"
+            if path.exists():
+                compiled[symbol] = path.read_bytes()
+        return compiled
 
     def finish(self, module: Module) -> MachineCode:
+        """Compiles all of `module` that is still missing, and returns its object files."""
         for kernel in module.kernels[len(self.symbols) :]:
             self.add(kernel)
-        self._tell_helpers("")
-        entry = emit_module(module, self.cpu, self.checked, self.symbols)
-        own = [jit.cached_object_code(entry, self.cpu)]
-        made = {}
-        for symbol in reversed(self.pending) if self.helpers else ():
-            if machine_code.claim(self.folder / symbol):
-                made[symbol] = jit.object_code(self.pending[symbol], self.cpu)
-        for helper in self.helpers if self.pending else ():
-            helper.wait()
+        self._tell_helpers("")  # There will be no more jobs.
+        entry_text = emit_module(module, self.cpu, self.checked, self.symbols)
+        entry_code = jit.cached_object_code(entry_text, self.cpu)
+        compiled = self._compile_with_helpers() if self.helpers and self.pending else {}
         for symbol, text in self.pending.items():
-            if self.helpers and (done := self.folder / f"{symbol}.o").exists():
-                made[symbol] = done.read_bytes()
-            self.objects[symbol] = made.get(symbol) or jit.object_code(text, self.cpu)
+            self.objects[symbol] = compiled.get(symbol) or jit.object_code(text, self.cpu)
             keep(jit.code_key(symbol, self.cpu), self.objects[symbol])
-        return MachineCode([*self.objects.values(), *own], work_of(module))
+        return MachineCode([*self.objects.values(), entry_code], work_of(module))

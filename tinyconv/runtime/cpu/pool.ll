@@ -1,15 +1,24 @@
-; The thread pool. A pool is zeroed memory, addressed here in 8-byte words, with each
-; contended word on a cache line of its own:
+; The thread pool, which runs a kernel's parallel loop as a job of numbered tasks. It is written in
+; LLVM IR so that the JIT and exported libraries share it, and neither needs a C compiler.
 ;
-;    0  @tinyconv_pool_run      8  epoch: odd while a job is open      16  workers inside the job
-;    1  number of workers       9  the job's function                  24  workers asleep
-;    3  stopping               10  its closure                         32  mutex
-;   56  busy                   11  its number of tasks                 48  condition variable
-;   64 + 8*w  worker w's next task, then the pool's address, then w, then its thread or 0
+; A pool starts as zeroed memory. These are its 8-byte words; each contended one has a cache line:
+;
+;    0  the address of @tinyconv_pool_run, by which kernels call it
+;    1  the number of workers
+;    3  stopping: set when the workers must exit
+;    8  epoch: counts up when a job opens and when it closes, so it is odd while one is open
+;    9  the job's function       10  its closure       11  its number of tasks
+;   16  inside: the number of workers that have joined the job
+;   24  asleep: the number of workers that wait on the condition variable
+;   32  a pthread mutex          48  a pthread condition variable
+;   56  busy: set while a caller has the pool
+;   64 + 8*w  worker w's record: the next task of its share; the pool's address; w; its thread or 0
 ;
 ; The caller is worker 0. Each worker starts on its own share of the tasks, so that it meets the
-; same data from layer to layer, and then takes what is left of the others'. The caller waits only
+; same data from layer to layer, and then steals what is left of the others'. The caller waits only
 ; for workers that joined the job, so one that is asleep or descheduled delays nothing.
+;
+; pool.py appends @pause, the processor's hint that a thread is spinning.
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_join(i64, ptr)
@@ -21,18 +30,20 @@ declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
 
+; Returns the address of the word with this number.
 define internal ptr @word(ptr %base, i64 %number) alwaysinline {
   %address = getelementptr i64, ptr %base, i64 %number
   ret ptr %address
 }
 
-define internal ptr @seat(ptr %pool, i64 %worker) alwaysinline {
+; Returns the address of a worker's record.
+define internal ptr @worker_record(ptr %pool, i64 %worker) alwaysinline {
   %address = getelementptr [8 x i64], ptr %pool, i64 %worker, i64 64
   ret ptr %address
 }
 
-; One turn of a spin loop. Now and then it lets another thread have the core.
-define internal void @relax(i64 %turn) {
+; Takes one turn of a spin loop. Every 128th lets another thread have the core.
+define internal void @spin_once(i64 %turn) {
   %phase = and i64 %turn, 127
   %due = icmp eq i64 %phase, 127
   br i1 %due, label %yield, label %pause
@@ -44,7 +55,8 @@ pause:
   ret void
 }
 
-define internal void @drain(ptr %pool, i64 %me) {
+; Runs tasks of the open job as worker %me until none is left: its own share, then each other's.
+define internal void @run_tasks(ptr %pool, i64 %me) {
 entry:
   %workers.at = call ptr @word(ptr %pool, i64 1)
   %function.at = call ptr @word(ptr %pool, i64 9)
@@ -57,7 +69,7 @@ entry:
   br label %share
 share:
   %owner = phi i64 [%me, %entry], [%neighbour, %exhausted]
-  %cursor = call ptr @seat(ptr %pool, i64 %owner)
+  %cursor = call ptr @worker_record(ptr %pool, i64 %owner)
   %following = add i64 %owner, 1
   %scaled = mul i64 %tasks, %following
   %end = udiv i64 %scaled, %workers
@@ -75,16 +87,18 @@ work:
   br label %peek
 exhausted:
   %neighbour = urem i64 %following, %workers
-  %round = icmp eq i64 %neighbour, %me
-  br i1 %round, label %done, label %share
+  %back.at.start = icmp eq i64 %neighbour, %me
+  br i1 %back.at.start, label %done, label %share
 done:
   ret void
 }
 
-define internal ptr @worker(ptr %seat) {
+; The loop of a worker's thread. It spins for 20,000 turns until the epoch changes, and then sleeps
+; until it does. It then helps with the job if that is still open.
+define internal ptr @worker(ptr %record) {
 entry:
-  %pool.at = call ptr @word(ptr %seat, i64 1)
-  %me.at = call ptr @word(ptr %seat, i64 2)
+  %pool.at = call ptr @word(ptr %record, i64 1)
+  %me.at = call ptr @word(ptr %record, i64 2)
   %pool = load ptr, ptr %pool.at
   %me = load i64, ptr %me.at
   %stopping = call ptr @word(ptr %pool, i64 3)
@@ -100,25 +114,26 @@ idle:
 spin:
   %turn = phi i64 [0, %idle], [%turn.next, %wait]
   %now = load atomic i64, ptr %epoch monotonic, align 8
-  %quiet = icmp eq i64 %now, %seen
-  br i1 %quiet, label %wait, label %join
+  %unchanged = icmp eq i64 %now, %seen
+  br i1 %unchanged, label %wait, label %join
 wait:
-  call void @relax(i64 %turn)
+  call void @spin_once(i64 %turn)
   %turn.next = add i64 %turn, 1
-  %patient = icmp ult i64 %turn, 20000
-  br i1 %patient, label %spin, label %retire
-retire:
+  %keep.spinning = icmp ult i64 %turn, 20000
+  br i1 %keep.spinning, label %spin, label %lock
+lock:
+  ; It counts itself as asleep before it looks again, so a caller cannot miss it.
   call i32 @pthread_mutex_lock(ptr %mutex)
   atomicrmw add ptr %asleep, i64 1 seq_cst
-  br label %doze
-doze:
+  br label %recheck
+recheck:
   %later = load atomic i64, ptr %epoch seq_cst, align 8
-  %still = icmp eq i64 %later, %seen
-  br i1 %still, label %sleep, label %rise
+  %still.unchanged = icmp eq i64 %later, %seen
+  br i1 %still.unchanged, label %sleep, label %unlock
 sleep:
   call i32 @pthread_cond_wait(ptr %wakeup, ptr %mutex)
-  br label %doze
-rise:
+  br label %recheck
+unlock:
   atomicrmw sub ptr %asleep, i64 1 seq_cst
   call i32 @pthread_mutex_unlock(ptr %mutex)
   br label %join
@@ -129,7 +144,7 @@ join:
   %open = trunc i64 %joined to i1
   br i1 %open, label %help, label %leave
 help:
-  call void @drain(ptr %pool, i64 %me)
+  call void @run_tasks(ptr %pool, i64 %me)
   br label %leave
 leave:
   atomicrmw sub ptr %inside, i64 1 seq_cst
@@ -157,22 +172,23 @@ entry:
   %workers = load i64, ptr %workers.at
   %was = atomicrmw xchg ptr %busy, i64 1 acquire
   %free = icmp eq i64 %was, 0
-  br i1 %free, label %deal, label %alone
+  br i1 %free, label %share.out, label %alone
 alone:
   %task = phi i64 [0, %entry], [%task.next, %alone]
   call void %function(ptr %closure, i64 %task, i64 0)
   %task.next = add i64 %task, 1
   %more = icmp ult i64 %task.next, %tasks
   br i1 %more, label %alone, label %done
-deal:
-  %worker = phi i64 [0, %entry], [%worker.next, %deal]
-  %cursor = call ptr @seat(ptr %pool, i64 %worker)
+share.out:
+  ; Worker w's share starts at task tasks * w / workers.
+  %worker = phi i64 [0, %entry], [%worker.next, %share.out]
+  %cursor = call ptr @worker_record(ptr %pool, i64 %worker)
   %scaled = mul i64 %tasks, %worker
   %first = udiv i64 %scaled, %workers
   store atomic i64 %first, ptr %cursor monotonic, align 8
   %worker.next = add i64 %worker, 1
-  %dealt = icmp eq i64 %worker.next, %workers
-  br i1 %dealt, label %open, label %deal
+  %all.shared = icmp eq i64 %worker.next, %workers
+  br i1 %all.shared, label %open, label %share.out
 open:
   store ptr %function, ptr %function.at
   store ptr %closure, ptr %closure.at
@@ -187,16 +203,17 @@ wake:
   call i32 @pthread_mutex_unlock(ptr %mutex)
   br label %work
 work:
-  call void @drain(ptr %pool, i64 0)
+  call void @run_tasks(ptr %pool, i64 0)
   atomicrmw add ptr %epoch, i64 1 seq_cst
   br label %collect
 collect:
+  ; The job is closed, and only the workers that are inside it remain to be waited for.
   %turn = phi i64 [0, %work], [%turn.next, %wait]
   %helpers = load atomic i64, ptr %inside seq_cst, align 8
   %empty = icmp eq i64 %helpers, 0
   br i1 %empty, label %release, label %wait
 wait:
-  call void @relax(i64 %turn)
+  call void @spin_once(i64 %turn)
   %turn.next = add i64 %turn, 1
   br label %collect
 release:
@@ -223,16 +240,16 @@ next:
   %more = icmp ult i64 %worker, %workers
   br i1 %more, label %start, label %done
 start:
-  %seat = call ptr @seat(ptr %pool, i64 %worker)
-  %pool.at = call ptr @word(ptr %seat, i64 1)
-  %number.at = call ptr @word(ptr %seat, i64 2)
+  %record = call ptr @worker_record(ptr %pool, i64 %worker)
+  %pool.at = call ptr @word(ptr %record, i64 1)
+  %number.at = call ptr @word(ptr %record, i64 2)
   store ptr %pool, ptr %pool.at
   store i64 %worker, ptr %number.at
-  %error = call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr %seat)
+  %error = call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr %record)
   %started = icmp eq i32 %error, 0
   %handle = load i64, ptr %thread
   %kept = select i1 %started, i64 %handle, i64 0
-  %thread.at = call ptr @word(ptr %seat, i64 3)
+  %thread.at = call ptr @word(ptr %record, i64 3)
   store i64 %kept, ptr %thread.at
   %worker.next = add i64 %worker, 1
   br label %next
@@ -240,7 +257,7 @@ done:
   ret void
 }
 
-; Returns when every worker has ended. No job may be open.
+; Stops the workers, and returns when all have ended. No job may be open.
 define void @tinyconv_pool_stop(ptr %pool) {
 entry:
   %workers.at = call ptr @word(ptr %pool, i64 1)
@@ -250,6 +267,7 @@ entry:
   %wakeup = call ptr @word(ptr %pool, i64 48)
   %workers = load i64, ptr %workers.at
   store atomic i64 1, ptr %stopping seq_cst, align 8
+  ; Adding 2 wakes the workers without opening a job.
   atomicrmw add ptr %epoch, i64 2 seq_cst
   call i32 @pthread_mutex_lock(ptr %mutex)
   call i32 @pthread_cond_broadcast(ptr %wakeup)
@@ -260,8 +278,8 @@ next:
   %more = icmp ult i64 %worker, %workers
   br i1 %more, label %look, label %done
 look:
-  %seat = call ptr @seat(ptr %pool, i64 %worker)
-  %thread.at = call ptr @word(ptr %seat, i64 3)
+  %record = call ptr @worker_record(ptr %pool, i64 %worker)
+  %thread.at = call ptr @word(ptr %record, i64 3)
   %thread = load i64, ptr %thread.at
   %worker.next = add i64 %worker, 1
   %absent = icmp eq i64 %thread, 0

@@ -1,4 +1,15 @@
-"""Prepares a program's weights from their recipes, in native code, straight into their places."""
+"""Prepacks a program's weights: computes each lazy constant straight into its place in memory.
+
+Passes do not rearrange weights themselves. They leave a `LazyArray`, a formula over other arrays.
+NumPy can compute any of those, but slowly and with large temporaries. So a large one is matched
+against the only form that the native function of `codegen/llvm/prepack.py` computes:
+
+    result[axes] = sum over taps of source[...] * scale[...] * matrix[points, taps] if guard else 0
+
+The scale, the matrix and the guard are optional. The points are the result's axes that index the
+matrix. Its other axes are divided into rows and columns, so that every offset is a row's part plus
+a column's part, and two short tables describe all of them. What does not match is left to NumPy.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +17,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from tinyconv.codegen.llvm.prepare import LANES, MOST_TAPS, PREPARE, Job, emit_prepare
+from tinyconv.codegen.llvm.prepack import LANES, MOST_TAPS, PREPACK, PrepackJob, emit_prepack
 from tinyconv.ir.dtypes import DType, real
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import Apply, Buffer, Cast, Const, Expr, Load, Select, substitute
@@ -23,142 +35,239 @@ from tinyconv.runtime.cpu.jit import Library, cached_object_code, link
 from tinyconv.runtime.cpu.pool import run_tasks
 from tinyconv.runtime.memory import address_of, view_of
 
-FEWEST_CELLS = 1 << 12  # NumPy prepares a smaller weight sooner than the tables are built
-ENOUGH_COLUMNS, TASK_CELLS = 64, 1 << 15
+FEWEST_ELEMENTS = 1 << 12  # NumPy computes a smaller weight sooner than the tables are built.
+ENOUGH_COLUMNS = 64
+TASK_ELEMENTS = 1 << 15  # of the result, for each task of the thread pool
 
 
 @cache
 def _library(dtype: DType) -> Library:
-    return link([cached_object_code(emit_prepare(dtype), host_cpu())], PREPARE)
+    return link([cached_object_code(emit_prepack(dtype), host_cpu())], PREPACK)
 
 
 def _is_product(value: Expr) -> bool:
+    """Tells whether `value` is a product of loads, perhaps cast, and perhaps 0 outside a guard."""
     match value:
-        case Select(_, then, Const(0.0)) | Cast(Expr() as then, "float32" | "float64"):
-            return _is_product(then)
+        case Select(_, inner, Const(0.0)) | Cast(Expr() as inner, "float32" | "float64"):
+            return _is_product(inner)
         case Apply("mul", factors):
             return all(map(_is_product, factors))
     return isinstance(value, Load)
 
 
+class _Factor(NamedTuple):
+    """An array, and the load that picks its element for a term of the sum."""
+
+    data: Data
+    load: Load
+
+
+_ONE = _Factor(np.ones(()), Buffer("one", (), "float64")[()])
+
+
 @dataclass
-class _Product:
-    """A recipe and those that it reads as one sum, under one guard, of products of elements."""
+class _SumOfProducts:
+    """A chain of lazy constants, inlined as the sum over `taps` of the product of `factors`.
 
-    factors: list[tuple[Data, Load]] = field(default_factory=list)
+    A term is 0 where `guard` fails.
+    """
+
+    factors: list[_Factor] = field(default_factory=list)
     guard: Guard = ()
-    over: Axes = ()
+    taps: Axes = ()
 
-    def add(self, value: Expr, operands: Mapping[str, Data]) -> None:
-        if not isinstance(value, Load):
-            self.guard += value.guard if isinstance(value, Select) else ()
-            for child in value.children[: 1 if isinstance(value, Select) else None]:
-                self.add(child, operands)
-            return
-        data = operands[value.buffer.name]
-        if not (isinstance(data, LazyArray) and self._can_inline(data, value)):
-            return self.factors.append((data, value))
-        formula = data.formula
-        over = {axis: Var(f"tap.{axis.name}", axis.extent) for axis in formula.over}
-        self.over += tuple(over.values())
-        at = {**dict(zip(formula.axes, value.indices, strict=True)), **over}
-        self.add(substitute(formula.value, at), data.operands)
+    def multiply_by(self, value: Expr, operands: Mapping[str, Data]) -> None:
+        """Takes in the factors of `value`, a product of loads from `operands`."""
+        if isinstance(value, Select):
+            self.guard += value.guard
+            self.multiply_by(value.children[0], operands)
+        elif not isinstance(value, Load):
+            for child in value.children:
+                self.multiply_by(child, operands)
+        else:
+            data = operands[value.buffer.name]
+            if isinstance(data, LazyArray) and self._can_inline(data, value):
+                self._inline(data, value)
+            else:
+                self.factors.append(_Factor(data, value))
 
-    def _can_inline(self, recipe: LazyArray, load: Load) -> bool:
-        formula = recipe.formula
-        if isinstance(value := formula.value, Select):  # the native code cannot test a tap
-            at = dict(zip(formula.axes, load.indices, strict=True))
-            if any(test.substitute(at).slack.variables & {*self.over} for test in value.guard):
-                return False
-        is_sum = formula.combine == "add" and not self.over and not formula.finish
-        return (is_sum or not formula.combine) and _is_product(formula.value)
+    def _inline(self, lazy: LazyArray, load: Load) -> None:
+        """Takes in the formula of the element of `lazy` that `load` reads."""
+        formula = lazy.formula
+        taps = {axis: Var(f"tap.{axis.name}", axis.extent) for axis in formula.over}
+        self.taps += tuple(taps.values())
+        indices = dict(zip(formula.axes, load.indices, strict=True))
+        self.multiply_by(substitute(formula.value, {**indices, **taps}), lazy.operands)
+
+    def _can_inline(self, lazy: LazyArray, load: Load) -> bool:
+        """Tells whether `lazy` is a product, or else the first plain sum of products to be met."""
+        formula = lazy.formula
+        if isinstance(formula.value, Select):
+            indices = dict(zip(formula.axes, load.indices, strict=True))
+            for test in formula.value.guard:
+                if test.substitute(indices).slack.variables.intersection(self.taps):
+                    return False  # The native code cannot test a tap.
+        is_first_sum = formula.combine == "add" and not self.taps and not formula.finish
+        return (is_first_sum or not formula.combine) and _is_product(formula.value)
 
 
-def _linked(axes: Axes, links: Iterable[frozenset[Var]]) -> list[frozenset[Var]]:
-    """The axes in sets that no link crosses, from the one with the innermost axis outwards."""
-    sets = {axis: frozenset([axis]) for axis in axes}
-    for together in links:
-        joined = frozenset().union(*(sets[axis] for axis in together))
-        sets |= dict.fromkeys(joined, joined)
-    return list(dict.fromkeys(sets[axis] for axis in reversed(axes)))
+@dataclass(frozen=True)
+class _NativeForm:
+    """A lazy constant in the form at the top of this file."""
+
+    axes: Axes  # of the result
+    taps: Axes
+    source: _Factor
+    scale: _Factor
+    matrix: _Factor
+    guard: Guard
+
+    @property
+    def points(self) -> Axes:
+        return tuple(axis for axis in self.axes if axis in self.matrix.load.variables)
+
+    @property
+    def guard_variables(self) -> list[frozenset[Var]]:
+        return [test.slack.variables for test in self.guard]
+
+    @property
+    def couplings(self) -> list[frozenset[Var]]:
+        """Returns the sets of variables that one table must cover together.
+
+        Those of a set meet in a test, or in a term of an offset such as `(a + b) // 4`.
+        """
+        terms = (*self.source.load.offset.terms, *self.scale.load.offset.terms)
+        return [*self.guard_variables, *(atom.variables for atom, _ in terms)]
+
+    @property
+    def is_separable(self) -> bool:
+        """Tells whether the taps and the points can each have a table of their own."""
+        taps, couplings = frozenset(self.taps), self.couplings
+        reads_by_point = any(coupled.intersection(self.points) for coupled in couplings)
+        tests_a_tap = any(tested & taps for tested in self.guard_variables)
+        mixes_taps = any(coupled & taps and coupled - taps for coupled in couplings)
+        return not (reads_by_point or tests_a_tap or mixes_taps)
 
 
-def _table(axes: Sequence[Var], offsets: Sequence[Index], guard: Guard = ()) -> Array:
-    """For each step of `axes`, their part of each offset, and whether they fail the guard."""
-    grid, own = Grid(tuple(axes), {}), frozenset(axes)
+def _native_form(data: Data, shape: tuple[int, ...], dtype: DType) -> _NativeForm | None:
+    """Matches a constant against what the native function computes. Returns None if it differs."""
+    axes = tuple(Var(f"a{n}", size) for n, size in enumerate(shape))
+    product = _SumOfProducts()
+    product.multiply_by(Buffer("whole", shape, dtype)[axes], {"whole": data})
+    if not product.factors or math.prod(extents(product.taps)) > MOST_TAPS:
+        return None
+    # The largest array is the source. Another is a matrix if a tap indexes it, and else a scale.
+    source, *others = sorted(product.factors, key=lambda factor: -factor.load.buffer.size)
+    taps = frozenset(product.taps)
+    scales = [factor for factor in others if not taps & factor.load.variables] or [_ONE]
+    matrices = [factor for factor in others if taps & factor.load.variables] or [_ONE]
+    if len(scales) > 1 or len(matrices) > 1 or source.load.dtype != dtype:
+        return None
+    form = _NativeForm(axes, product.taps, source, scales[0], matrices[0], product.guard)
+    return form if form.is_separable else None
+
+
+def _connected_components(axes: Axes, couplings: Iterable[frozenset[Var]]) -> list[frozenset[Var]]:
+    """Groups the axes that couplings join. The group with the innermost axis comes first."""
+    group_of = {axis: frozenset([axis]) for axis in axes}
+    for coupled in couplings:
+        joined = frozenset().union(*(group_of[axis] for axis in coupled))
+        group_of |= dict.fromkeys(joined, joined)
+    return list(dict.fromkeys(group_of[axis] for axis in reversed(axes)))
+
+
+def _rows_and_columns(form: _NativeForm) -> tuple[list[Var], list[Var]]:
+    """Divides the axes that are not points into outer ones for rows and inner ones for columns."""
+    points = form.points
+    axes = tuple(axis for axis in form.axes if axis not in points)
+    couplings = [coupled for coupled in form.couplings if coupled.isdisjoint(form.taps)]
+    columns: set[Var] = set()
+    for group in _connected_components(axes, couplings):
+        count = math.prod(axis.extent for axis in columns)
+        wastes_lanes = count % LANES != 0 and count < TASK_ELEMENTS // ENOUGH_COLUMNS
+        if count < ENOUGH_COLUMNS or wastes_lanes:
+            columns |= group
+    return [a for a in axes if a not in columns], [a for a in axes if a in columns]
+
+
+def _offset_table(axes: Sequence[Var], offsets: Sequence[Index], guard: Guard = ()) -> Array:
+    """Returns a line for each point of `axes`: their part of each offset, and a flag.
+
+    The flag is 1 where a test that reads only these axes fails. Constant terms are left out.
+    """
+    grid, variables = Grid(tuple(axes), {}), frozenset(axes)
     table = np.empty((*extents(axes), len(offsets) + 1), np.int64)
     for number, offset in enumerate(offsets):
-        table[..., number] = grid.index(Index(offset.separate(own)[1].terms))
-    table[..., -1] = ~grid.holds(tuple(test for test in guard if test.slack.variables <= own))
+        _, part = offset.separate(variables)
+        table[..., number] = grid.index(Index(part.terms))
+    tests = tuple(test for test in guard if test.slack.variables <= variables)
+    table[..., -1] = ~grid.holds(tests)
     return table.reshape(-1, len(offsets) + 1)
 
 
-def _prepare(data: Data, result: Array, dtype: DType, threads: int) -> bool:
-    """Whether it could: the recipe must be a gather, perhaps with a scale and a small matrix."""
-    axes = tuple(Var(f"a{n}", size) for n, size in enumerate(result.shape))
-    product, none = _Product(), (np.ones(()), Buffer("one", (), "float64")[()])
-    product.add(Buffer("whole", result.shape, dtype)[axes], {"whole": data})
-    if not product.factors:
-        return False
-    taps, guard = frozenset(product.over), product.guard
-    (source, x), *others = sorted(product.factors, key=lambda pair: -pair[1].buffer.size)
-    (scales, scale), *more = [pair for pair in others if not taps & pair[1].variables] or [none]
-    (matrices, matrix), *rest = [pair for pair in others if taps & pair[1].variables] or [none]
-    tested = [test.slack.variables for test in guard]
-    points = matrix.variables - taps
-    links = [*tested, *(atom.variables for load in (x, scale) for atom, _ in load.offset.terms)]
-    if (
-        more
-        or rest
-        or x.dtype != dtype
-        or math.prod(extents(product.over)) > MOST_TAPS
-        or any(together & points for together in links)
-        or any(together & taps for together in tested)
-        or any(together & taps and together - taps for together in links)
-    ):
-        return False
+def _in_vectors(columns: Array) -> Array:
+    """Rearranges a table of columns as [vector][field][lane].
 
-    across: frozenset[Var] = frozenset()
-    plane = tuple(axis for axis in axes if axis not in points)
-    for linked in _linked(plane, (together for together in links if not together & taps)):
-        count = math.prod(extents([*across]))
-        if count < ENOUGH_COLUMNS or (count % LANES and count < TASK_CELLS // ENOUGH_COLUMNS):
-            across |= linked
-    offsets, along = (x.offset, scale.offset, counter(axes)), [a for a in axes if a in points]
-    rows = _table([axis for axis in plane if axis not in across], offsets, guard)
-    rows[:, :3] += [offset.constant for offset in offsets]
-    columns = _table([axis for axis in plane if axis in across], offsets, guard)
-    # A last vector is filled up with the last column, which is then written twice.
-    vectors = np.minimum(np.arange(ceil_div(len(columns), LANES) * LANES), len(columns) - 1)
-    grid = Grid((*along, *product.over), {matrix.buffer.name: computed(matrices)})
-    tables = [
-        np.ascontiguousarray(table, kind)
-        for table, kind in (
-            (computed(source), dtype),
-            (computed(scales), "float64"),
-            (np.broadcast_to(grid.value(matrix), extents(grid.axes)), "float64"),
-            (result, dtype),
-            (rows, "int64"),
-            (columns[vectors].reshape(-1, LANES, 4).transpose(0, 2, 1), "int64"),
-            (_table(product.over, [x.offset])[:, 0], "int64"),
-            (_table(along, [counter(axes)])[:, 0], "int64"),
-        )
-    ]
-    each = ceil_div(TASK_CELLS * len(rows), result.size)
-    counts = len(rows), len(vectors) // LANES, len(tables[-2]), len(tables[-1]), each
-    job = np.array(Job(*map(address_of, tables), *counts), np.int64)  # type: ignore[call-arg]
-    run_tasks(_library(dtype).address(PREPARE), address_of(job), ceil_div(len(rows), each), threads)
+    The last vector is filled up with the last column, which is then written more than once.
+    """
+    lanes = np.arange(ceil_div(len(columns), LANES) * LANES)
+    filled = columns[np.minimum(lanes, len(columns) - 1)]
+    return filled.reshape(-1, LANES, columns.shape[1]).transpose(0, 2, 1)
+
+
+def _prepack_natively(data: Data, result: Array, dtype: DType, threads: int) -> bool:
+    """Computes `data` into `result` in native code if it has the form. Tells whether it did."""
+    form = _native_form(data, result.shape, dtype)
+    if form is None:
+        return False
+    source_offset, result_offset = form.source.load.offset, counter(form.axes)
+    offsets = source_offset, form.scale.load.offset, result_offset
+    row_axes, column_axes = _rows_and_columns(form)
+    rows = _offset_table(row_axes, offsets, form.guard)
+    rows[:, : len(offsets)] += [offset.constant for offset in offsets]
+    columns = _in_vectors(_offset_table(column_axes, offsets, form.guard))
+    taps = _offset_table(form.taps, [source_offset])[:, 0]
+    points = _offset_table(form.points, [result_offset])[:, 0]
+    matrix_load = form.matrix.load
+    grid = Grid((*form.points, *form.taps), {matrix_load.buffer.name: computed(form.matrix.data)})
+    matrix = np.broadcast_to(grid.value(matrix_load), extents(grid.axes))
+
+    # The job holds only addresses, so this dict keeps the arrays alive.
+    arrays = {
+        "source": np.ascontiguousarray(computed(form.source.data), dtype),
+        "scale": np.ascontiguousarray(computed(form.scale.data), "float64"),
+        "matrix": np.ascontiguousarray(matrix, "float64"),
+        "result": np.ascontiguousarray(result, dtype),
+        "rows": np.ascontiguousarray(rows),
+        "columns": np.ascontiguousarray(columns),
+        "taps": np.ascontiguousarray(taps),
+        "points": np.ascontiguousarray(points),
+    }
+    job = PrepackJob(
+        **{name: address_of(array) for name, array in arrays.items()},
+        row_count=len(rows),
+        vector_count=len(columns),
+        tap_count=len(taps),
+        point_count=len(points),
+        rows_per_task=ceil_div(TASK_ELEMENTS * len(rows), result.size),
+    )
+    words = np.array(job, np.int64)
+    tasks = ceil_div(job.row_count, job.rows_per_task)
+    run_tasks(_library(dtype).address(PREPACK), address_of(words), tasks, threads)
     return True
 
 
-def prepare_weights(module: Module, memory: Array, threads: int = 1) -> None:
+def prepack_weights(module: Module, memory: Array, threads: int = 1) -> None:
+    """Computes every constant of `module` into `memory`, an array of its `weight_bytes` bytes."""
     for slot in module.slots.values():
         if slot.data is None:
             continue
-        buffer, place = slot.buffer, view_of(memory, slot.position, slot.buffer)
-        cells = np.empty(buffer.shape, buffer.dtype) if buffer.storage else place
-        is_native = buffer.size >= FEWEST_CELLS and buffer.dtype == real(buffer.dtype)
-        if not is_native or not _prepare(slot.data, cells, buffer.dtype, threads):
-            cells[...] = computed(slot.data)
+        buffer = slot.buffer
+        place = view_of(memory, slot.position, buffer)
+        # A weight that is stored in a narrow format is first computed in its own dtype.
+        values = np.empty(buffer.shape, buffer.dtype) if buffer.storage else place
+        suits_native_code = buffer.size >= FEWEST_ELEMENTS and buffer.dtype == real(buffer.dtype)
+        if not (suits_native_code and _prepack_natively(slot.data, values, buffer.dtype, threads)):
+            values[...] = computed(slot.data)
         if buffer.storage:
-            place[...] = encoded(cells, buffer.storage)
+            place[...] = encoded(values, buffer.storage)

@@ -1,1 +1,1 @@
-"""Compiling CUDA C, and running it on a device or under emulation."""
+"""Compiles CUDA C, and runs it on a device or under emulation. Start at `backend.py`."""

@@ -1,4 +1,4 @@
-"""What a `Program` uses for `target="cuda"`."""
+"""The back end for `target="cuda"`, and the resolution of its `arch` to a `Gpu`."""
 
 from __future__ import annotations
 
@@ -21,58 +21,77 @@ from tinyconv.runtime.backend import Push
 from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.cuda.device import Device
 from tinyconv.runtime.cuda.emulator import Emulator
-from tinyconv.runtime.cuda.sizes import Fitted, Fitter, with_queues
-from tinyconv.runtime.memory import Image
+from tinyconv.runtime.cuda.host_build import MemoryImage
+from tinyconv.runtime.cuda.queues import with_queues
+from tinyconv.runtime.cuda.shape_function import ConcreteCall, CudaShapeFunction
 from tinyconv.runtime.quotas import check_fits
 
-WITHOUT_A_DEVICE = 90
+DEFAULT_CAPABILITY = 90  # what is planned for if there is no device and no `arch`
+ARCH_PATTERN = r"(?:sm|compute)?[_-]?(\d\d?)\.?(\d)a?"  # such as "sm_90", "sm90a" or "8.6"
 
 
 def resolve_gpu(arch: object) -> Gpu:
-    """The current device, or the flagship of the generation that `arch` names."""
-    present = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
-    own = present and 10 * present.major + present.minor
+    """Returns the current device, or the flagship of the generation that `arch` names.
+
+    A capability that `GPUS` does not list takes the rates of the nearest one that it does.
+    """
+    device = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
+    device_capability = 10 * device.major + device.minor if device else None
     if arch is None:
-        capability = own or WITHOUT_A_DEVICE
-    elif named := re.fullmatch(r"(?:sm|compute)?[_-]?(\d\d?)\.?(\d)a?", str(arch).strip().lower()):
-        capability = int(named[1] + named[2])
+        capability = device_capability or DEFAULT_CAPABILITY
+    elif match := re.fullmatch(ARCH_PATTERN, str(arch).strip().lower()):
+        capability = int(match[1] + match[2])
     else:
-        capability = 0
-    if not any(known // 10 == capability // 10 for known in GPUS) and capability != own:
+        capability = 0  # It is refused below.
+    is_known_generation = any(known // 10 == capability // 10 for known in GPUS)
+    if not is_known_generation and capability != device_capability:
         examples = ", ".join(f"'sm_{known}'" for known in GPUS)
         raise TargetError(f"arch is {arch!r}; for 'cuda', give one such as {examples}")
     nearest = GPUS[min(GPUS, key=lambda known: abs(known - capability))]
-    processors = present.multi_processor_count if present and capability == own else None
-    return replace(nearest, capability=capability, processors=processors or nearest.processors)
+    processors = nearest.processors
+    if device and capability == device_capability:
+        processors = device.multi_processor_count or processors
+    return replace(nearest, capability=capability, processors=processors)
 
 
 class CudaBackend:
+    """CUDA's implementation of `runtime.backend.Backend`, which documents the methods.
+
+    It leaves calls to a `Device`, or with `emulate` to an `Emulator`. With neither, its code can be
+    dumped and compiled, but not run.
+    """
+
     stages: tuple[str, ...] = ("cuda",)
 
     def __init__(
         self, module: Module, gpu: Gpu, checked: bool, emulate: bool, source: Source | None = None
     ) -> None:
-        """With its `source`, the module's outline is enough."""
-        self.gpu, self.source = gpu, source or emit_source(module, checked)
-        self._module, self._checked, self._emulate = module, checked, emulate
+        """Generates the CUDA C for `module`. If `source` is given, `module.outline` is enough."""
+        self.gpu = gpu
+        self.source = source or emit_source(module, checked)
         self.on_device = not emulate and torch.cuda.is_available()
+        self._module = module
+        self._checked = checked
+        self._emulate = emulate
+        self._shape_function: CudaShapeFunction | None = None
+        if module.shape_constraints.sizes:
+            self._shape_function = CudaShapeFunction(module, self.source)
         self._runner: Emulator | Device | None = None
-        self._fitter = Fitter(module, self.source) if module.shape_constraints.sizes else None
         if emulate:
-            check_fits("the program", 0 if self._fitter else Image(module).bytes)
+            if not self._shape_function:  # Otherwise each call checks its own needs.
+                check_fits("the program", MemoryImage(module).bytes)
             self._runner = Emulator(module, self.source, checked)
         elif self.on_device:
             self._runner = Device(module, self.source, self.cubin, gpu.capability, checked)
 
     @cached_property
     def cubin(self) -> bytes:
-        """The kernels as NVRTC compiles them, which needs no GPU."""
+        """Returns the kernels' machine code, from NVRTC or the disk cache. It needs no GPU."""
         if not self.source.launches:
             return b""
-        first = self.source.launches[0].function
-        job = self.source.text, first, self.gpu.capability
-        key = key_of(job, torch.__version__, torch.version.cuda)
-        return fetch(key, lambda: nvrtc.compile_cubin(*job))
+        arguments = self.source.text, self.source.launches[0].function, self.gpu.capability
+        key = key_of(arguments, torch.__version__, torch.version.cuda)
+        return fetch(key, lambda: nvrtc.compile_cubin(*arguments))
 
     @property
     def is_runnable(self) -> bool:
@@ -81,10 +100,10 @@ class CudaBackend:
     def dump(self, stage: str, module: Module) -> str:
         return emit_source(module, self._checked).text
 
-    def admit(self, *shapes: Shape) -> Fitted | None:
-        return self._fitter.for_shapes(*shapes) if self._fitter else None
+    def admit(self, *shapes: Shape) -> ConcreteCall | None:
+        return self._shape_function.for_shapes(*shapes) if self._shape_function else None
 
-    def _working(self) -> Emulator | Device:
+    def _require_runner(self) -> Emulator | Device:
         if self._runner is None:
             raise TargetError(
                 "the program is for CUDA, and torch sees no GPU; "
@@ -93,28 +112,29 @@ class CudaBackend:
         return self._runner
 
     def run(self, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
-        return self._working().run(inputs, into, self.admit(*[tuple(x.shape) for x in inputs]))
+        runner = self._require_runner()
+        return runner.run(inputs, into, self.admit(*[tuple(x.shape) for x in inputs]))
 
     def new_stream(self, queues: int) -> Push:
-        assert self._fitter
-        return with_queues(self._fitter, self._working().run, queues)
+        assert self._shape_function
+        return with_queues(self._shape_function, self._require_runner().run, queues)
 
     def kernel_results(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """Runs a copy of the program in which every kernel's result is an output."""
-        slots, count = dict(self._module.slots), len(self._module.arguments)
-        inner = [name for name, slot in slots.items() if slot.space == "arena"]
-        for position, name in enumerate(inner, count):
+        slots = dict(self._module.slots)
+        intermediates = [name for name, slot in slots.items() if slot.space == "arena"]
+        for position, name in enumerate(intermediates, len(self._module.arguments)):
             slots[name] = replace(slots[name], space="argument", position=position)
         exposed = replace(self._module, slots=slots)
-        results = CudaBackend(exposed, self.gpu, self._checked, self._emulate, self.source).run(
-            inputs
-        )
+        backend = CudaBackend(exposed, self.gpu, self._checked, self._emulate, self.source)
+        outputs = backend.run(inputs)
 
-        def value(name: str) -> Any:
-            cells, narrow = results[slots[name].position - len(inputs)], slots[name].buffer.storage
-            return decoded(cells, narrow) if narrow else cells
+        def result(name: str) -> Any:
+            stored = outputs[slots[name].position - len(inputs)]
+            narrow_format = slots[name].buffer.storage
+            return decoded(stored, narrow_format) if narrow_format else stored
 
-        return {name: value(name) for call in exposed.calls for name in call.results}
+        return {name: result(name) for call in exposed.calls for name in call.results}
 
     def time_kernels(self, inputs: Sequence[Any]) -> tuple[list[float], float]:
         if not isinstance(self._runner, Device):

@@ -1,4 +1,6 @@
-// The keywords and the functions of CUDA that involve one thread alone, for a host compiler.
+// The first of the three headers that let a host compiler build generated CUDA C. This one has the
+// keywords and functions that involve a single thread, and the types that describe a launch.
+// emulator.h schedules the threads, and instructions.h has what a warp does together.
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,12 +13,12 @@
 
 static struct { unsigned x; } blockIdx, threadIdx;
 
-// <math.h> would take longer to compile than most programs.
+// <math.h> would take longer to compile than most programs. The generated source itself defines
+// the functions that are in the table of scalar functions.
 #define MATH(name) \
   static inline float name(float x) { return __builtin_##name##f(x); } \
   static inline double name(double x) { return __builtin_##name(x); }
-MATH(fabs) MATH(sqrt) MATH(exp) MATH(expm1) MATH(log) MATH(log1p)
-MATH(tanh) MATH(erf) MATH(sin) MATH(cos) MATH(floor) MATH(ceil) MATH(rint) MATH(trunc)
+MATH(fabs) MATH(floor) MATH(ceil) MATH(rint) MATH(trunc)
 #define MATH2(name) \
   static inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
   static inline double name(double x, double y) { return __builtin_##name(x, y); }
@@ -33,41 +35,53 @@ static inline void griddepcontrol_launch_dependents() {}
 
 namespace emulator {
 
-struct Span { long offset, bytes; };  // in the memory image
-struct Pointer {                      // to whatever the kernel declares
+// Where a buffer lies in the memory image.
+struct Span { long offset, bytes; };
+
+// Converts to whatever type of pointer the kernel declares.
+struct Pointer {
   char *address;
   template <class T> operator T *() const { return (T *)address; }
 };
+
+// An entry of the table that `launch_table` in host_build.py writes.
 struct Launch {
   void (*kernel)(const Pointer *arguments);
   unsigned blocks, threads;
   long shared_bytes;
-  int count;
+  int count;  // of `arguments`
   const Span *arguments;
 };
 
 const unsigned LANES = 32, MOST_THREADS = 1024;
-const unsigned TF32_BITS = 0xffffe000, NARROW_NAN = 0x7fff;
+const unsigned TF32_BITS = 0xffffe000;  // the bits of a float that TF32 keeps
+const unsigned NARROW_NAN = 0x7fff;     // the NaN that a conversion to 16 bits gives
 
+// Shifts right by `dropped` bits, and rounds to the nearest number, with ties to even.
 static inline unsigned shift_to_even(unsigned bits, int dropped) {
   return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
 }
 
 }  // namespace emulator
 
+// Rounds a float to the bits of a float16, as PTX's cvt.rn.f16.f32 does.
 static inline unsigned cvt_rn_f16_f32(float x) {
   const unsigned sign = __float_as_uint(x) >> 31 << 15;
-  const float size = fabs(x);
+  const float magnitude = fabs(x);
   if (x != x) return emulator::NARROW_NAN;
-  if (size >= 0x1p16f) return sign | 0x7c00;
+  if (magnitude >= 0x1p16f) return sign | 0x7c00;  // infinity
   // From 0.5 on, floats are as far apart as subnormal halves, so the addition does the rounding.
-  if (size < 0x1p-14f) return sign | (__float_as_uint(size + 0.5f) - __float_as_uint(0.5f));
-  return sign | emulator::shift_to_even(__float_as_uint(size) - ((127 - 15) << 23), 13);
+  if (magnitude < 0x1p-14f) return sign | (__float_as_uint(magnitude + 0.5f) - __float_as_uint(0.5f));
+  // The exponent's bias goes from 127 to 15, and the mantissa loses 13 bits.
+  return sign | emulator::shift_to_even(__float_as_uint(magnitude) - ((127 - 15) << 23), 13);
 }
 
+// Widens the bits of a float16 to a float, as PTX's cvt.f32.f16 does.
 static __forceinline__ float cvt_f32_f16(unsigned short half) {
-  const unsigned size = half & 0x7fff, bias = size < 0x7c00 ? 127 - 15 : 255 - 31;
+  const unsigned magnitude = half & 0x7fff;
+  const bool is_finite = magnitude < 0x7c00, is_subnormal = magnitude < 0x400;
+  const unsigned bias = is_finite ? 127 - 15 : 255 - 31;
   const unsigned bits =
-      size < 0x400 ? __float_as_uint(size * 0x1p-24f) : (size << 13) + (bias << 23);
+      is_subnormal ? __float_as_uint(magnitude * 0x1p-24f) : (magnitude << 13) + (bias << 23);
   return __uint_as_float(bits | (half & 0x8000u) << 16);
 }

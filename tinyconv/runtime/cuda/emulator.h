@@ -1,5 +1,9 @@
-// Runs generated kernels on the host, one block at a time.
-// Each thread is a fiber, and each warp runs from one barrier to the next before another does.
+// Runs generated kernels on the host, one block at a time, and exits with a code at a fault.
+//
+// Each CUDA thread is a fiber, which yields at a barrier, at a warp instruction and at its end.
+// Each warp runs from one barrier to the next before another does. Every launch runs twice, the
+// second time with blocks, warps and lanes in reverse, and a result that differs reveals a race.
+// Each buffer is copied between guard pages, which reveal an overrun.
 #include <fcntl.h>
 #include <setjmp.h>
 #include <sys/mman.h>
@@ -8,8 +12,11 @@
 
 namespace emulator {
 
+// `FAULTS` in emulator.py has a message for each.
 enum Exit { RACE = 10, DIVERGED, OVERRUN, MISALIGNED, WARP_DIVERGED, DISTURBED };
-struct Header { int status, launch; };  // at the start of the memory image
+
+// The start of the memory image: the kernels' status word, and the number of the running launch.
+struct Header { int status, launch; };
 
 const long STACK_BYTES = 64 << 10, GUARD_BYTES = 16 << 20;
 const char POISON = char(0xff);  // NaN in every format
@@ -18,25 +25,30 @@ const char POISON = char(0xff);  // NaN in every format
 // race could give NaN in both, and pass for a result.
 static char junk;
 
-// Memory that ends, but for alignment, where untouchable pages begin.
+// A buffer between inaccessible pages. It ends as near to them as 16-byte alignment allows, and
+// whatever else is accessible around it holds poison.
 struct Guarded {
-  char *region, *data;
-  long region_bytes, bytes, slack;
+  char *region, *data;       // the whole mapping, and the buffer in it
+  long region_bytes, bytes;
+  long slack;                // the bytes between the buffer and the pages after it
 
   void open(long size) {
     const long page = sysconf(_SC_PAGESIZE), room = (size + page - 1) / page * page;
-    bytes = size, slack = -size & 15, region_bytes = room + 2 * GUARD_BYTES;
+    bytes = size;
+    slack = -size & 15;
+    region_bytes = room + 2 * GUARD_BYTES;
     region = (char *)mmap(0, region_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     mprotect(region + GUARD_BYTES, room, PROT_READ | PROT_WRITE);
     memset(region + GUARD_BYTES, POISON, room);
     data = region + GUARD_BYTES + room - size - slack;
   }
 
+  // Frees the buffer, after checking that nothing wrote just outside it.
   void close() {
-    for (char *p = region + GUARD_BYTES; p < data + bytes + slack; ++p) {
-      if (p == data) p += bytes - 1;
-      else if (*p != POISON) _exit(OVERRUN);
-    }
+    for (char *p = region + GUARD_BYTES; p < data; ++p)
+      if (*p != POISON) _exit(OVERRUN);
+    for (char *p = data + bytes; p < data + bytes + slack; ++p)
+      if (*p != POISON) _exit(OVERRUN);
     munmap(region, region_bytes);
   }
 };
@@ -53,33 +65,43 @@ struct Copy {
       if (to[i] != junk && to[i] != data[i]) _exit(DISTURBED);
   }
 };
-struct Copies { Copy *pending; int count, room, groups; };  // of one thread, oldest first
 
+// One thread's pending copies, oldest first, and the number of groups that it has committed.
+struct Copies { Copy *pending; int count, capacity, groups; };
+
+// `execute` does the work for all lanes. `line` tells two uses of one instruction apart.
 struct WarpInstruction { void (*execute)(); int line; };
 
 static jmp_buf scheduler, fibers[MOST_THREADS];
-static unsigned fibers_made, last_lane, lane_step, lanes_joined, at_barrier;
-static WarpInstruction joined;
+static unsigned fibers_made;
+static unsigned last_lane, lane_step;  // where the running warp's turn ends, and its direction
+static WarpInstruction joined;         // the instruction at which that warp's lanes are waiting
+static unsigned lanes_joined;          // how many of them are
+static unsigned at_barrier;            // how many of the block's threads are waiting at a barrier
 static Copies copies[MOST_THREADS];
 static Guarded shared;
 static void (*kernel)(const Pointer *);
 static Pointer *arguments;
 static Header *header;
 
-// Goes straight on to the warp's next lane, which takes half the jumps.
+// Suspends this thread, and resumes the warp's next lane, or the scheduler after the last one.
 static void yield() {
   if (_setjmp(fibers[threadIdx.x])) return;
-  _longjmp(threadIdx.x == last_lane ? scheduler : fibers[threadIdx.x += lane_step], 1);
+  if (threadIdx.x == last_lane) _longjmp(scheduler, 1);
+  threadIdx.x += lane_step;
+  _longjmp(fibers[threadIdx.x], 1);
 }
 
 // Returns once every lane has come, and the instruction has been executed for all of them.
 static inline void join_warp(WarpInstruction instruction) {
-  if (!lanes_joined++) joined = instruction;
+  if (lanes_joined == 0) joined = instruction;
+  ++lanes_joined;
   if (instruction.execute != joined.execute || instruction.line != joined.line)
     _exit(WARP_DIVERGED);
   yield();
 }
 
+// A fiber serves the same thread of every block and every launch.
 static void fiber() {
   for (;;) {
     yield();
@@ -87,10 +109,11 @@ static void fiber() {
   }
 }
 
+// Starts one more fiber, and runs it up to its first yield.
 static void make_fiber() {
   threadIdx.x = last_lane = fibers_made++;
   if (_setjmp(scheduler)) return;
-  ucontext_t context;  // only to get onto a new stack: switching with it takes a system call
+  ucontext_t context;  // It only gets onto a new stack, since its switches take a system call.
   getcontext(&context);
   context.uc_stack.ss_sp = malloc(STACK_BYTES);
   context.uc_stack.ss_size = STACK_BYTES;
@@ -98,21 +121,26 @@ static void make_fiber() {
   setcontext(&context);
 }
 
+// Runs each lane from `first` to `last_lane` up to its next yield.
 static void run_lanes(unsigned first) {
-  threadIdx.x = first, lanes_joined = 0;
+  threadIdx.x = first;
+  lanes_joined = 0;
   if (!_setjmp(scheduler)) _longjmp(fibers[first], 1);
 }
 
-// Until each of the lanes has ended, or is at a barrier.
+// Runs the threads from `low` to `high` until each has ended or is at a barrier.
 static void run_warp(unsigned low, unsigned high, bool backwards) {
-  last_lane = backwards ? low : high, lane_step = backwards ? -1 : 1;
-  for (;; joined.execute()) {
+  last_lane = backwards ? low : high;
+  lane_step = backwards ? -1 : 1;
+  for (;;) {
     run_lanes(backwards ? high : low);
     if (!lanes_joined) return;
     if (lanes_joined < LANES) _exit(WARP_DIVERGED);
+    joined.execute();
   }
 }
 
+// Runs the block `blockIdx.x` to its end, from barrier to barrier.
 static void run_block(unsigned threads, bool backwards) {
   const unsigned warps = (threads + LANES - 1) / LANES;
   memset(shared.data, junk, shared.bytes);
@@ -124,8 +152,11 @@ static void run_block(unsigned threads, bool backwards) {
     }
   } while (at_barrier == threads);
   if (at_barrier) _exit(DIVERGED);
-  for (Copies *own = copies; own < copies + threads; ++own)
-    for (own->groups = 0; own->count;) own->pending[--own->count].check_undisturbed();
+  // Copies that no thread waited for are checked and dropped.
+  for (Copies *queue = copies; queue < copies + threads; ++queue) {
+    for (int i = 0; i < queue->count; ++i) queue->pending[i].check_undisturbed();
+    queue->count = queue->groups = 0;
+  }
 }
 
 static void run_blocks(const Launch &launch, bool backwards) {
@@ -137,6 +168,7 @@ static void run_blocks(const Launch &launch, bool backwards) {
   }
 }
 
+// Runs a launch in both orders on guarded copies of its buffers, and writes its results to `image`.
 static void run_launch(const Launch &launch, char *image) {
   Guarded *buffers = (Guarded *)malloc(launch.count * sizeof(Guarded));
   arguments = (Pointer *)malloc((launch.count + 1) * sizeof(Pointer));
@@ -160,6 +192,7 @@ static void run_launch(const Launch &launch, char *image) {
   shared.close();
 }
 
+// Maps the memory image in the file `path`, and runs each launch on it.
 static int run(const char *path, const Launch *launches) {
   const int file = ::open(path, O_RDWR);
   const long size = lseek(file, 0, SEEK_END);
@@ -171,5 +204,9 @@ static int run(const char *path, const Launch *launches) {
 
 }  // namespace emulator
 
-static inline void __syncthreads() { ++emulator::at_barrier, emulator::yield(); }
+static inline void __syncthreads() {
+  ++emulator::at_barrier;
+  emulator::yield();
+}
+
 static inline char *shared_memory() { return emulator::shared.data; }

@@ -1,4 +1,9 @@
-"""Runs generated CUDA C on the host, in a process of its own so that a fault harms nobody."""
+"""Runs generated CUDA C on the host, for `emulate=True`.
+
+The kernels are built once with `emulator.h`, which schedules their threads and looks for faults.
+Each call runs that program in a process of its own, so that a fault harms nobody. The two processes
+share the call's memory through a mapped file.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +21,25 @@ from tinyconv.codegen.cuda import Source
 from tinyconv.errors import CompilerError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.loops import Module
-from tinyconv.runtime.cpu.weights import prepare_weights
-from tinyconv.runtime.cuda.host import build, headers, launch_plan, plan_input
-from tinyconv.runtime.cuda.sizes import Fitted
-from tinyconv.runtime.memory import Image, check_status, view_of
+from tinyconv.runtime.cpu.weights import prepack_weights
+from tinyconv.runtime.cuda.host_build import (
+    MemoryImage,
+    build,
+    headers,
+    launch_table,
+    launch_table_input,
+)
+from tinyconv.runtime.cuda.shape_function import ConcreteCall
+from tinyconv.runtime.memory import view_of
 from tinyconv.runtime.quotas import check_fits
+from tinyconv.runtime.status import check_status
 
 # A misaligned vector or an index outside an array traps, with no library needed.
 TRAPS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
-MAIN = "int main(int, char **a) { return emulator::run(a[1], plan); }"
+MAIN = "int main(int, char **argv) { return emulator::run(argv[1], launches); }"
 
 OUTSIDE = "reached outside a buffer"
+# What each exit code says of a kernel. The positive ones are `Exit` in emulator.h.
 FAULTS = {
     10: "gives results that depend on the order of its threads; a wait or a barrier may be missing",
     11: "has a barrier that only some threads reach",
@@ -42,39 +55,44 @@ FAULTS = {
 
 
 class Emulator:
+    """A CUDA program that has been built for the host. It is called as a `Device` is."""
+
     def __init__(self, module: Module, source: Source, checked: bool = False) -> None:
-        self._fixed = Fitted(module, source.launches)
+        self._static_call = ConcreteCall(module, source.launches)
         self._folder = Path(tempfile.mkdtemp(prefix="tinyconv-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         shim = headers("builtins.h", "emulator.h", "instructions.h")
-        text = shim + source.text + launch_plan(module, source.launches, checked) + MAIN
+        text = shim + source.text + launch_table(module, source.launches, checked) + MAIN
         # Most programs take far longer to build than to run, so this optimises only lightly.
         build(text, self._folder / "program", "-Og", *TRAPS)
 
     def run(
-        self, inputs: Sequence[Array], into: Sequence[Array] = (), fitted: Fitted | None = None
+        self, inputs: Sequence[Array], into: Sequence[Array] = (), call: ConcreteCall | None = None
     ) -> list[Array]:
-        module, launches = fitted or self._fixed
-        image, slots = Image(module), module.arguments
+        """Returns the outputs, or raises CompilerError for a kernel that breaks a rule of CUDA.
+
+        A program with dynamic sizes needs `call`.
+        """
+        module, launches = call or self._static_call
+        image = MemoryImage(module)
         check_fits("the call", image.bytes)
         with tempfile.NamedTemporaryFile(dir=self._folder) as file:
             memory = np.memmap(file, np.uint8, "w+", shape=image.bytes)
-            memory[image.arena :] = 0xFF  # NaN, in the results too
-            prepare_weights(module, memory[image.weights : image.arena])
-            views = [view_of(memory, image.offset(slot), slot.buffer) for slot in slots]
+            memory[image.arena :] = 0xFF  # Whatever is read before it is written is then NaN.
+            prepack_weights(module, memory[image.weights : image.arena])
+            views = [view_of(memory, image.offset(slot), slot.buffer) for slot in module.arguments]
             for view, array in zip(views, inputs, strict=False):
                 view[...] = array
-            command, numbers = (
-                [str(self._folder / "program"), file.name],
-                plan_input(module, launches),
-            )
-            ending = subprocess.run(command, input=numbers, text=True, check=False).returncode
-        status, launch = memory[:8].view(np.int32)
+            command = [str(self._folder / "program"), file.name]
+            numbers = launch_table_input(module, launches)
+            exit_code = subprocess.run(command, input=numbers, text=True, check=False).returncode
+        status, last_launch = memory[:8].view(np.int32)  # These are `Header` in emulator.h.
         check_status(module, status)
-        if ending:
-            fault = FAULTS.get(ending, f"ended the emulator with status {ending}")
-            raise CompilerError(f"{launches[launch].function} {fault}")
-        results = list(into) or [np.empty(v.shape, v.dtype) for v in views[len(inputs) :]]
-        for result, view in zip(results, views[len(inputs) :], strict=True):
-            result[...] = view
-        return results
+        if exit_code:
+            fault = FAULTS.get(exit_code, f"ended the emulator with status {exit_code}")
+            raise CompilerError(f"{launches[last_launch].function} {fault}")
+        output_views = views[len(inputs) :]
+        outputs = list(into) or [np.empty(view.shape, view.dtype) for view in output_views]
+        for output, view in zip(outputs, output_views, strict=True):
+            output[...] = view
+        return outputs

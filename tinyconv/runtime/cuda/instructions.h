@@ -1,6 +1,8 @@
-// The instructions that a warp executes as one, and asynchronous copies, after the PTX ISA manual.
+// Emulates the instructions that a warp executes as one (ldmatrix, mma.sync and shfl.sync) and
+// asynchronous copies (cp.async), following the PTX ISA manual. It needs emulator.h before it.
 namespace emulator {
 
+// Exits unless an access of `bytes` is inside shared memory, and aligned to its size.
 static inline void check_shared(const void *address, long bytes) {
   const long offset = (const char *)address - shared.data;
   if (offset < 0 || offset + bytes > shared.bytes) _exit(OVERRUN);
@@ -17,7 +19,8 @@ static long offered[LANES], shuffled[LANES];
 static inline void deal_rows() { memcpy(matrices, rows, sizeof rows); }
 static inline void deal_values() { memcpy(shuffled, offered, sizeof offered); }
 
-// The manual leaves the order and the rounding of the sum open. Products are exact.
+// Computes mma_product = mma_a * mma_b over K terms. The manual does not specify the order or the
+// rounding of the sum. Products are exact.
 template <int K> __attribute__((no_sanitize("alignment", "bounds"))) static void multiply() {
   typedef float Four __attribute__((vector_size(16), aligned(4)));
   for (int m = 0; m < 16; ++m) {
@@ -27,18 +30,20 @@ template <int K> __attribute__((no_sanitize("alignment", "bounds"))) static void
       left += mma_a[m][k] * *(Four *)&mma_b[k][0];
       right += mma_a[m][k] * *(Four *)&mma_b[k][4];
     }
-    *(Four *)&mma_product[m][0] = left, *(Four *)&mma_product[m][4] = right;
+    *(Four *)&mma_product[m][0] = left;
+    *(Four *)&mma_product[m][4] = right;
   }
 }
 
 enum Format { TF32, F16, BF16 };
 
-// The elements of a register, from the low bits to the high.
+// Returns element `i` of a 32-bit register, counting from the low bits.
 template <Format FORMAT> static __forceinline__ float element(unsigned bits, int i) {
   if (FORMAT == F16) return cvt_f32_f16(bits >> 16 * i);
   return __uint_as_float(FORMAT == TF32 ? bits & TF32_BITS : bits >> 16 * i << 16);
 }
 
+// Adds this lane's part of a * b to `c`. Which lane holds which element is from the manual's
 // "Matrix Fragments for mma.m16n8k8" and "for mma.m16n8k16 with floating point type".
 template <Format FORMAT> __attribute__((noinline, no_sanitize("alignment", "bounds")))
 static void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line) {
@@ -59,39 +64,45 @@ static void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1,
   for (int i = 0; i < 4; ++i) c[i] += mma_product[group + i / 2 * 8][in_group * 2 + i % 2];
 }
 
-// A copy spoils its destination as early as it could, and delivers as late as it may.
+// Issues a copy, of zeros unless `valid`. To expose a missing wait, it spoils its destination at
+// once, and delivers only when it is waited for.
 __attribute__((noinline, unused))
 static void start_copy(void *to, const void *from, int bytes, bool valid) {
   check_shared(to, bytes);
   if (valid && (unsigned long)from % bytes) _exit(MISALIGNED);
-  Copies &own = copies[threadIdx.x];
-  if (own.count == own.room)
-    own.pending = (Copy *)realloc(own.pending, (own.room += 64) * sizeof(Copy));
-  Copy &copy = own.pending[own.count++] = {(char *)to, bytes, own.groups};
+  Copies &queue = copies[threadIdx.x];
+  if (queue.count == queue.capacity) {
+    queue.capacity += 64;
+    queue.pending = (Copy *)realloc(queue.pending, queue.capacity * sizeof(Copy));
+  }
+  Copy &copy = queue.pending[queue.count++] = {(char *)to, bytes, queue.groups};
   if (valid) memcpy(copy.data, from, bytes);
   memset(to, junk, bytes);
 }
 
+// Delivers this thread's committed copies, but for those of its latest `groups_left` groups.
 __attribute__((noinline, unused)) static void finish_copies(int groups_left) {
-  Copies &own = copies[threadIdx.x];
-  int done = 0;
-  for (; done < own.count && own.pending[done].group < own.groups - groups_left; ++done) {
-    const Copy &copy = own.pending[done];
+  Copies &queue = copies[threadIdx.x];
+  int finished = 0;
+  for (; finished < queue.count && queue.pending[finished].group < queue.groups - groups_left; ++finished) {
+    const Copy &copy = queue.pending[finished];
     copy.check_undisturbed();
     memcpy(copy.to, copy.data, copy.bytes);
   }
-  if (done) memmove(own.pending, own.pending + done, (own.count -= done) * sizeof(Copy));
+  queue.count -= finished;
+  if (finished) memmove(queue.pending, queue.pending + finished, queue.count * sizeof(Copy));
 }
 
 }  // namespace emulator
 
-// `line` tells one instruction from another, which all lanes must agree on.
+// Generated code calls the rest. All lanes of a warp must make such a call from the same `line`.
+
 __attribute__((noinline, unused))
 static void ldmatrix_x4(unsigned (&d)[4], const void *row, int line = __builtin_LINE()) {
   using namespace emulator;
   const unsigned lane = threadIdx.x % LANES;
   check_shared(row, 16);
-  memcpy(rows[lane], row, 16);  // before later lanes have run, so that a missing barrier shows
+  memcpy(rows[lane], row, 16);  // Later lanes have not run yet, so a missing barrier shows.
   join_warp({deal_rows, line});
   for (int m = 0; m < 4; ++m) d[m] = matrices[m][lane];
 }
@@ -107,7 +118,7 @@ EMULATED_MMA(mma_m16n8k16_bf16, BF16)
 
 template <class T> static T __shfl_sync(unsigned mask, T x, int lane, int line = __builtin_LINE()) {
   using namespace emulator;
-  if (~mask) _exit(WARP_DIVERGED);
+  if (mask != 0xffffffff) _exit(WARP_DIVERGED);
   memcpy(&offered[threadIdx.x % LANES], &x, sizeof x);
   join_warp({deal_values, line});
   memcpy(&x, &shuffled[lane % LANES], sizeof x);

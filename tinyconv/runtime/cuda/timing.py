@@ -1,4 +1,4 @@
-"""Times work on a GPU, and measures the device's roofs."""
+"""Times work on a GPU, and measures the device's peak rates for the profiler's roofline."""
 
 from __future__ import annotations
 
@@ -8,32 +8,41 @@ from itertools import pairwise
 
 import torch
 
+from tinyconv import torch_internals
 from tinyconv.ir.dtypes import FORMATS, DType
 from tinyconv.ir.target import MATRIX_ROW_BYTES, WARP, Gpu
 from tinyconv.runtime.cuda import nvrtc
 
-QUEUEING_CYCLES = 500_000  # on the device, while Python launches a kernel or two
-BLOCKS_EACH, THREADS, CHAINS, STEPS, TENSOR_STEPS = 16, 256, 8, 8192, 1024
-COPIED_BYTES = 1 << 28
+QUEUEING_CYCLES = 500_000  # So many pass on the device while Python launches a kernel or two.
 
-# A product in torch would depend on its TF32 settings, which are the user's and not ours to change.
+# The shape of a probe: each thread takes so many steps on each of `CHAINS` independent sums.
+BLOCKS_PER_SM = 16
+THREADS = 256
+CHAINS = 8
+STEPS = 8192
+TENSOR_STEPS = 1024
+
+COPIED_BYTES = 1 << 28  # by the probe of memory bandwidth
+REPEATS = 4  # The fastest of these counts.
+
+# Timing a matrix product in torch would depend on its TF32 settings, which are the user's.
 PROBE = """
-extern "C" __global__ void probe({type} *cells) {{
-    {type} *own = cells + blockIdx.x * blockDim.x + threadIdx.x, factor = *own, sums[{chains}];
+extern "C" __global__ void probe({type} *data) {{
+    {type} *mine = data + blockIdx.x * blockDim.x + threadIdx.x, factor = *mine, sums[{chains}];
     for (int chain = 0; chain < {chains}; chain++) sums[chain] = factor + chain;
     #pragma unroll 32
     for (int step = 0; step < {steps}; step++)
         for (int chain = 0; chain < {chains}; chain++) sums[chain] += sums[chain] * factor;
-    for (int chain = 0; chain < {chains}; chain++) *own += sums[chain] * factor;
+    for (int chain = 0; chain < {chains}; chain++) *mine += sums[chain] * factor;
 }}
 """
 
-# One instruction of a warp multiplies 16 by `terms` values with `terms` by 8.
+# One instruction of a warp multiplies a matrix of 16 x `terms` by one of `terms` x 8.
 TENSOR_PROBE = """
-extern "C" __global__ void probe(float *cells) {{
-    float *own = cells + blockIdx.x * blockDim.x + threadIdx.x, sums[{chains}][4];
-    unsigned operand = __float_as_uint(*own);
-    for (int i = 0; i < 4 * {chains}; i++) sums[i / 4][i % 4] = *own + i;
+extern "C" __global__ void probe(float *data) {{
+    float *mine = data + blockIdx.x * blockDim.x + threadIdx.x, sums[{chains}][4];
+    unsigned operand = __float_as_uint(*mine);
+    for (int i = 0; i < 4 * {chains}; i++) sums[i / 4][i % 4] = *mine + i;
     #pragma unroll 4
     for (int step = 0; step < {steps}; step++)
         #pragma unroll
@@ -46,16 +55,16 @@ extern "C" __global__ void probe(float *cells) {{
         }}
     float total = 0;
     for (int i = 0; i < 4 * {chains}; i++) total += sums[i / 4][i % 4];
-    *own *= total;
+    *mine *= total;
 }}
 """
 
 
 def time_on_device(steps: Sequence[Callable[[], object]]) -> list[float]:
-    """The seconds that the work queued by each step takes."""
+    """Calls each step, and returns the seconds that the device takes for the work it queued."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(len(steps) + 1)]  # type: ignore[no-untyped-call]
     # The device waits until all is queued, so that Python's pace does not show.
-    torch.cuda._sleep(QUEUEING_CYCLES * len(events))  # type: ignore[no-untyped-call]
+    torch_internals.cuda_sleep(QUEUEING_CYCLES * len(events))
     events[0].record()
     for step, event in zip(steps, events[1:], strict=True):
         step()
@@ -65,28 +74,33 @@ def time_on_device(steps: Sequence[Callable[[], object]]) -> list[float]:
 
 
 def _probe(source: str, gpu: Gpu, dtype: DType, device: str) -> tuple[Callable[[], object], int]:
-    """A launch that fills the device, and its number of threads."""
-    blocks = BLOCKS_EACH * gpu.processors
-    cells = torch.zeros(blocks * THREADS, dtype=getattr(torch, dtype), device=device)
+    """Compiles a probe. Returns a launch of it that fills the device, and its number of threads."""
+    blocks = BLOCKS_PER_SM * gpu.processors
+    data = torch.zeros(blocks * THREADS, dtype=getattr(torch, dtype), device=device)
     probe = nvrtc.load_kernels(nvrtc.compile_cubin(source, "probe", gpu.capability), ["probe"])
-    return lambda: probe["probe"]((blocks, 1, 1), (THREADS, 1, 1), [cells]), cells.numel()
+    return lambda: probe["probe"]((blocks, 1, 1), (THREADS, 1, 1), [data]), data.numel()
 
 
 def device_rates(gpu: Gpu, dtype: DType, device: str = "cuda") -> tuple[float, float]:
-    """Floating-point operations a second in plain multiply-adds, and bytes a second in a copy."""
+    """Measures the flops per second of plain multiply-adds, and the bytes per second of a copy."""
     large = torch.zeros(COPIED_BYTES, dtype=torch.uint8, device=device)
     source = PROBE.format(type=FORMATS[dtype].spelled, chains=CHAINS, steps=STEPS)
     launch, threads = _probe(source, gpu, dtype, device)
-    seconds = time_on_device([launch, large.clone] * 4)
-    return 2 * threads * CHAINS * STEPS / min(seconds[::2]), 2 * COPIED_BYTES / min(seconds[1::2])
+    seconds = time_on_device([launch, large.clone] * REPEATS)
+    flops = 2 * threads * CHAINS * STEPS
+    moved_bytes = 2 * COPIED_BYTES  # Each is read and written.
+    return flops / min(seconds[::2]), moved_bytes / min(seconds[1::2])
 
 
 @cache
 def tensor_core_rate(gpu: Gpu, device: str = "cuda") -> float:
-    """Floating-point operations a second in `mma.sync`, on operands of the target's precision."""
+    """Measures the flops per second of `mma.sync`, on operands of the target's precision."""
     assert gpu.precision
-    kind, terms = FORMATS[gpu.precision].spelled, MATRIX_ROW_BYTES // FORMATS[gpu.precision].bytes
-    source = TENSOR_PROBE.format(type=kind, terms=terms, chains=CHAINS, steps=TENSOR_STEPS)
+    operand = FORMATS[gpu.precision]
+    terms = MATRIX_ROW_BYTES // operand.bytes
+    source = TENSOR_PROBE.format(
+        type=operand.spelled, terms=terms, chains=CHAINS, steps=TENSOR_STEPS
+    )
     launch, threads = _probe(source, gpu, "float32", device)
     instructions = threads // WARP * CHAINS * TENSOR_STEPS
-    return 2 * 16 * 8 * terms * instructions / min(time_on_device([launch] * 4))
+    return 2 * 16 * 8 * terms * instructions / min(time_on_device([launch] * REPEATS))

@@ -1,4 +1,8 @@
-"""Counts bank conflicts and the use of sectors, by running a few blocks of each kernel here."""
+"""Counts bank conflicts and the use of sectors, by running a few blocks of each kernel here.
+
+The kernels are built for the host with -fsanitize=thread, which reports every access to a hook.
+`probes.h` stands in for CUDA, and `counters.h` has the hooks.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +16,9 @@ from tinyconv.codegen.cuda import Source
 from tinyconv.errors import CompilerError
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import SECTOR_BYTES
-from tinyconv.runtime.cuda.host import build, headers, launch_plan
-from tinyconv.runtime.memory import Image
+from tinyconv.runtime.cuda.host_build import MemoryImage, build, headers, launch_table
+
+HERE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -49,16 +54,19 @@ class Traffic:
 def _counters() -> bytes:
     """Gives the object code of the counters, which takes longer to build than most kernels."""
     with tempfile.TemporaryDirectory(prefix="tinyconv-") as folder:
-        build(headers("counters.h"), path := Path(folder, "counters.o"), "-c", "-O2")
+        path = Path(folder, "counters.o")
+        build((HERE / "counters.h").read_text(encoding="utf-8"), path, "-c", "-O2")
         return path.read_bytes()
 
 
 def count_traffic(module: Module, source: Source, blocks: int = 2) -> dict[str, Traffic]:
-    """By function, from evenly spaced blocks that start with the first. `source` is unchecked."""
+    """Returns each function's counts over evenly spaced blocks. `source` must be unchecked."""
     launches = {launch.function: launch for launch in source.launches}
-    plan = launch_plan(module, list(launches.values()), checked=False)
-    main = f"int main() {{ return emulator::count(plan, {Image(module).bytes}, {blocks}); }}"
-    text = headers("builtins.h", "probes.h") + source.text + plan + main
+    table = launch_table(module, list(launches.values()), checked=False)
+    image_bytes = MemoryImage(module).bytes
+    main = f"int main() {{ return emulator::count(launches, {image_bytes}, {blocks}); }}"
+    probes = (HERE / "probes.h").read_text(encoding="utf-8")
+    text = headers("builtins.h") + probes + source.text + table + main
     with tempfile.TemporaryDirectory(prefix="tinyconv-") as folder:
         kernels, counters, program = (Path(folder, n) for n in ("kernels.o", "counters.o", "count"))
         # An optimiser would split vectors, and give lanes different copies of one instruction.

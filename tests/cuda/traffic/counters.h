@@ -12,7 +12,7 @@ namespace {
 typedef unsigned long Address;
 const int LANES = 32, BANKS = 32, WORD = 4, SECTOR = 32, WIDEST = 16;
 
-struct Counts {  // as in traffic.py
+struct Counts {  // as in __init__.py
   long wavefronts, conflicts, bytes, sectors, instruction_bytes, instruction_sectors;
 };
 struct Instruction {

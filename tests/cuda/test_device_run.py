@@ -1,4 +1,4 @@
-"""A rehearsal of the visit to a GPU and of the fit after it, against the stub of the driver."""
+"""A run on a device and the fit after it, both tried against the stub of the driver."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from torch import nn
 
 import tinyconv as tc
 from benchmarks import networks
-from benchmarks.gpu import __main__ as visiting
+from benchmarks.gpu import __main__ as gpu_main
 from benchmarks.gpu import building, checking, isolation, racing, refit
 from tests.cuda.stub import Driver
 from tests.helpers import graph_of
@@ -57,7 +57,7 @@ def tiny():
 
 
 @pytest.fixture
-def visit(monkeypatch, tmp_path):
+def device_run(monkeypatch, tmp_path):
     driver = Driver(monkeypatch)
     monkeypatch.setitem(building.ALL_NETWORKS, "tiny", (tiny, (1, 3, 6, 6)))
     monkeypatch.setattr(racing, "Resident", driver.load)
@@ -65,18 +65,18 @@ def visit(monkeypatch, tmp_path):
     monkeypatch.setattr(racing, "SPAN", 0)
 
     def run(*arguments, pool=AtOnce):
-        path = tmp_path / "visit.jsonl"
-        options = visiting.parse(
+        path = tmp_path / "gpu.jsonl"
+        options = gpu_main.parse(
             [*arguments, "--networks", "tiny", "--batches", "2", "--out", str(path)]
         )
-        ok = visiting.visit(options, GPUS[90], torch.device("cpu"), "stub", pool())
+        ok = gpu_main.run_parts(options, GPUS[90], torch.device("cpu"), "stub", pool())
         return ok, path, [json.loads(line) for line in path.read_text().splitlines()]
 
     return run
 
 
-def test_a_visit_races_and_times_candidates(visit, capsys):
-    ok, path, findings = visit(
+def test_a_run_races_and_times_candidates(device_run, capsys):
+    ok, path, findings = device_run(
         "race", "candidates", "--precisions", "float16", "--variants", "1", "2"
     )
     assert ok and "over cuDNN in float16" in capsys.readouterr().out
@@ -87,19 +87,19 @@ def test_a_visit_races_and_times_candidates(visit, capsys):
     assert "fitted to all" in capsys.readouterr().out
 
 
-def test_a_wrong_result_fails_the_visit(visit, monkeypatch, capsys):
+def test_a_wrong_result_fails_the_run(device_run, monkeypatch, capsys):
     monkeypatch.setattr(racing, "sample", lambda job: torch.randn(2, 3, 6, 6))
-    assert not visit("race", "--precisions", "tf32")[0]
+    assert not device_run("race", "--precisions", "tf32")[0]
     assert "WRONG" in capsys.readouterr().out
 
 
-def test_the_checks_are_recorded_and_one_failure_fails_the_visit(visit, monkeypatch):
-    for command, _ in visiting.CHECKS.values():
+def test_the_checks_are_recorded_and_one_failure_fails_the_run(device_run, monkeypatch):
+    for command, _ in gpu_main.CHECKS.values():
         assert "--gpu" in command
     script = "import os, sys; print('ran'); sys.exit(int(os.environ['STATUS']))"
     checks = {name: ([sys.executable, "-c", script], {"STATUS": name}) for name in "01"}
-    monkeypatch.setattr(visiting, "CHECKS", checks)
-    ok, _, (_, *findings) = visit("check")
+    monkeypatch.setattr(gpu_main, "CHECKS", checks)
+    ok, _, (_, *findings) = device_run("check")
     assert not ok
     assert [(f["ok"], f["output"]) for f in findings] == [
         (True, "ran\n"),
@@ -107,7 +107,7 @@ def test_the_checks_are_recorded_and_one_failure_fails_the_visit(visit, monkeypa
     ]
 
 
-def test_a_job_that_fails_is_recorded_and_the_rest_go_on(visit, monkeypatch):
+def test_a_job_that_fails_is_recorded_and_the_rest_go_on(device_run, monkeypatch):
     def build(job, gpu):
         if job.precision == "float32":
             raise tc.CompilerError("planted in the compiler")
@@ -120,13 +120,13 @@ def test_a_job_that_fails_is_recorded_and_the_rest_go_on(visit, monkeypatch):
 
     monkeypatch.setattr(building, "build", build)
     monkeypatch.setattr(racing, "measure", measure)
-    ok, _, (_, first, second, third) = visit("candidates", "--variants", "1")
+    ok, _, (_, first, second, third) = device_run("candidates", "--variants", "1")
     assert not ok and third["ok"]
     assert "in the compiler" in first["failure"] and "on the device" in second["failure"]
 
 
-def test_builds_that_never_end_do_not_hold_up_the_run(visit):
-    ok, _, findings = visit("race", "candidates", "--limit", "0.01", pool=Never)
+def test_builds_that_never_end_do_not_hold_up_the_run(device_run):
+    ok, _, findings = device_run("race", "candidates", "--limit", "0.01", pool=Never)
     assert not ok and "ran out of time before 3 of 3" in findings[-1]["failure"]
 
 
@@ -206,7 +206,7 @@ def test_the_fit_finds_the_rates_that_made_the_timings(monkeypatch, tmp_path, rn
             for _, tiling in sorted(priced, key=lambda option: option[0])[:400:40]
         ]
         lines.append({"precision": "float32", "layers": layers})
-    (path := tmp_path / "visit.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (path := tmp_path / "gpu.jsonl").write_text("\n".join(map(json.dumps, lines)))
     monkeypatch.setattr(refit, "RATES", tmp_path / "rates.json")
     refit.main([str(path), "--write"])
     fitted, layers = cost.Rates(**json.loads(refit.RATES.read_text())), refit.read_layers([path])

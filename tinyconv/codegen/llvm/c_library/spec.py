@@ -1,0 +1,45 @@
+"""The description of a library to export, from which both its code and its header are made."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tinyconv.ir.loops import Module
+from tinyconv.ir.sizes import Symbol
+from tinyconv.ir.target import Cpu
+
+StreamAdvance = Symbol | Literal[1]
+"""How far a push moves a stream: by the chunk's length, or by 1 if it has no time axis."""
+
+
+@dataclass(frozen=True)
+class LibrarySpec:
+    module: Module
+    cpu: Cpu
+    name: str  # a C identifier, with which every public name starts
+    inputs: Sequence[str]  # the user's names for the module's arguments
+    outputs: Sequence[str]
+    advance: StreamAdvance | None = None  # None unless the library is a stream
+
+    @property
+    def has_dynamic_sizes(self) -> bool:
+        return bool(self.module.shape_constraints.sizes)
+
+    @property
+    def is_stream(self) -> bool:
+        return self.advance is not None
+
+    @property
+    def size_parameters(self) -> tuple[Symbol, ...]:
+        """Returns the dynamic sizes that the caller passes as `int64_t`.
+
+        A stream's module has two more: its position, which the context keeps, and the flag `last`.
+        """
+        sizes = self.module.shape_constraints.sizes
+        return sizes[:-2] if self.is_stream else sizes
+
+    @property
+    def run_symbol(self) -> str:
+        return f"{self.name}_push" if self.is_stream else f"{self.name}_run"
