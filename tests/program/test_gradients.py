@@ -270,7 +270,7 @@ def test_refusals():
         tc.grad(graph)
     with pytest.raises(tc.UnsupportedError, match="recurrent layer's gradient"):
         tc.grad(tc.grad(graph_of(*OPS["gru"])))
-    with pytest.raises(tc.UnsupportedError, match="each cell looks at each position"):
+    with pytest.raises(tc.UnsupportedError, match="each element looks at each position"):
         tc.grad(graph_of(tc.grid_sample, (1, 3, 512, 512), (1, 512, 512, 2)))
 
 

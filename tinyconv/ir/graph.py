@@ -49,6 +49,7 @@ class Node:
     banded: bool = False  # it is inside a fused tile: each task computes the box that it needs
     folded: tuple[str, ...] = ()  # further layers that a pass folded or merged into this node
     algorithm: str = ""  # for reports: that of a convolution, and of the sums that it becomes
+    rematerialized: bool = False  # in a backward graph, it is a copy of a forward node
 
     @property
     def layers(self) -> tuple[str, ...]:

@@ -11,7 +11,6 @@ from typing import get_args
 
 from tinyconv.errors import CompilerError, GraphError
 from tinyconv.ir.dtypes import IDENTITY
-from tinyconv.ir.evaluate import FUNCTIONS
 from tinyconv.ir.expr import (
     Apply,
     Buffer,
@@ -44,6 +43,7 @@ from tinyconv.ir.loops import (
     Store,
     When,
 )
+from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 
 
 def _check(condition: object, problem: str) -> None:
@@ -172,7 +172,7 @@ def verify_expr(expr: Expr, buffers: frozenset[Buffer], loops: frozenset[Var]) -
                 _check(buffer in buffers, f"{buffer.name} is used outside its scope")
                 _check(len(indices) == len(buffer.shape), f"{buffer.name} has another rank")
             case Apply() | Select():
-                if isinstance(part, Apply) and part.function not in FUNCTIONS:
+                if isinstance(part, Apply) and part.function not in SCALAR_FUNCTIONS:
                     raise CompilerError(f"there is no function {part.function!r}")
                 types = [child.type for child in part.children]
                 if isinstance(part, Apply) and part.function == "where":

@@ -23,7 +23,8 @@ from tinyconv.ir.types import Shape
 
 __all__ = ["Resample"]
 
-Kind = Literal["floor", "ceil", "linear", "cubic"]
+Interpolation = Literal["floor", "ceil", "linear", "cubic"]
+Kind = Interpolation  # TEMPORARY
 # The elements that an interpolation reads, counted from the one at or before the source position.
 TAPS = {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 # So many positions are computed, to see whether those picked follow a rule such as i // 2.
@@ -50,7 +51,7 @@ class Resample(Op):
     dim: int
     size: int
     steps: Steps
-    kind: Kind
+    kind: Interpolation
     cubic_a: float = -0.75  # the parameter of Keys's cubic kernel
     exclude_outside: bool = False  # taps past an edge take no part
 

@@ -18,27 +18,35 @@ from tinyconv.passes.algorithms.geometry import Geometry
 from tinyconv.passes.graph.padding import UNPADDED
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
-# For each result. Below it the copy costs more, since `peel` skips most such sums anyway.
+# Trimming costs a copy, and `peel` skips most sums of padding anyway. So it must leave out this
+# share of the results, and save so many terms for each result.
+LEAST_DEAD_SHARE = 0.25
 LEAST_SAVED_TERMS = 200
 
 
 def _trim(rewriter: Rewriter, node: Node) -> Node | None:
-    if (
-        not isinstance(op := node.op, ops.Conv)
-        or is_dynamic(*rewriter.operands(node)[0].type.shape[2:], *node.type.shape[2:])
-        or rewriter.old.has_sizes(node)
-    ):
+    """Computes only the *live* results of a convolution, whose windows meet the input."""
+    op = node.op
+    if not isinstance(op, ops.Conv):
         return None
-    conv, pads, live = Geometry(rewriter, node, op), [], []
-    for w, span in zip(conv.windows, spans(conv.weight.type.shape[2:], op.dilation), strict=True):
+    x, weight, *_ = rewriter.operands(node)
+    if is_dynamic(*x.type.shape[2:], *node.type.shape[2:]) or rewriter.old.has_sizes(node):
+        return None
+
+    conv = Geometry(rewriter, node, op)
+    live = []  # on each axis, the range of live results
+    pads = []  # and the padding that gives just those
+    for w, span in zip(conv.windows, spans(weight.type.shape[2:], op.dilation), strict=True):
         first = max(ceil_div(w.before - span + 1, w.stride), 0)
         live.append(range(first, min(ceil_div(w.before + w.size, w.stride), w.position.extent)))
         before = w.before - first * w.stride
         pads.append((before, (len(live[-1]) - 1) * w.stride + span - w.size - before))
-    dead = 1 - math.prod(map(len, live)) / max(math.prod(conv.shape[2:]), 1)
-    if not 0.25 <= dead < 1 or dead * math.prod(conv.weight.type.shape[1:]) < LEAST_SAVED_TERMS:
+
+    dead_share = 1 - math.prod(map(len, live)) / max(math.prod(conv.shape[2:]), 1)
+    saved_terms = dead_share * math.prod(weight.type.shape[1:])
+    if not LEAST_DEAD_SHARE <= dead_share < 1 or saved_terms < LEAST_SAVED_TERMS:
         return None
-    inner = rewriter.add(replace(op, padding=tuple(pads)), conv.x, conv.weight, part="live")
+    inner = rewriter.add(replace(op, padding=tuple(pads)), x, weight, part="live")
     around = tuple((r.start, size - r.stop) for r, size in zip(live, conv.shape[2:], strict=True))
     return conv.add_bias(rewriter.add(ops.Pad(UNPADDED + around), inner))
 

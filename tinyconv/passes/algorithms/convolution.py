@@ -4,7 +4,8 @@
         ->    %y.im2col = [n, c, kw, w] = x[n, c, kw + w]
               %y = [n, o, w] += cols[n, c, kw, w] * weight[o, c, kw]
 
-Pools, reductions and matrix products only shed their bias or divisor.
+Every other reduction, such as a pool or a matrix product, becomes a `Compute` with its own formula.
+Its bias or divisor becomes a second node, so that a reduction is a bare sum or maximum.
 """
 
 from __future__ import annotations
@@ -27,8 +28,11 @@ from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 def _contract(
     conv: Geometry, kind: str, inside: Guard, element: Expr, staged_weights: bool = False
 ) -> Node:
-    weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, conv.c, *conv.taps]
-    weight = conv.staged_weight() if staged_weights else weight
+    """Sums `element` times the weight over channels and taps, where `inside` holds."""
+    if staged_weights:
+        weight = conv.staged_weight()
+    else:
+        weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, conv.c, *conv.taps]
     axes = (*conv.leading, conv.o, *conv.positions)
     term = select(inside, widened(element) * widened(weight), 0.0)
     formula = Formula(axes, term, (conv.c, *conv.taps), "add")
@@ -36,10 +40,12 @@ def _contract(
 
 
 def direct(conv: Geometry, staged_weights: bool) -> Node:
+    """Spells out the definition, which reads the input where it lies."""
     return _contract(conv, "direct", *conv.under_tap(), staged_weights)
 
 
 def im2col(conv: Geometry) -> Node:
+    """Stages a copy of every window, so that the sum is a matrix product with no conditions."""
     axes = (*conv.leading, conv.c, *conv.taps, *conv.positions)
     gather = Formula(axes, select(*conv.under_tap(), 0.0))
     cols = conv.rewriter.compute("im2col", gather, staged=True)
@@ -50,10 +56,10 @@ def across_groups(conv: Geometry) -> Node:
     """Stages the input with its groups innermost, so that a vector has one lane for each."""
     n, g, c = conv.n, conv.g, conv.c
     under_taps = [w.stride * w.position + w.dilation * w.tap for w in conv.windows]
-    cells = spatial_axes([cell.bounds[1] + 1 for cell in under_taps])
-    element = conv.element(cells)
+    positions = spatial_axes([position.bounds[1] + 1 for position in under_taps])
+    element = conv.element(positions)
     padded = select(within(element.indices, element.buffer.shape), element, 0.0)
-    copy = Formula((n, *cells[:-1], c, cells[-1], g), padded)
+    copy = Formula((n, *positions[:-1], c, positions[-1], g), padded)
     x = conv.rewriter.read(conv.rewriter.compute("regrouped", copy, staged=True), "x")
     weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, c, *conv.taps]
     axes = (n, conv.o, g, *conv.positions)
@@ -63,18 +69,24 @@ def across_groups(conv: Geometry) -> Node:
 
 
 def _weight_last(rewriter: Rewriter, formula: Formula) -> Formula:
-    """Of two factors, the one that can be packed, or else the one that is known earlier."""
+    """Orders the two factors of a product, since later passes take the second as the weight.
+
+    That should be the one that can be packed, or else the one that is known earlier.
+    """
 
     def fitness(factor: Load) -> tuple[bool, int]:
         return can_be_packed(factor), -rewriter.source(factor).binding
 
-    factors, term = Contraction(formula).factors, formula.term[1]
+    factors = Contraction(formula).factors
     if not factors or fitness(factors[0]) <= fitness(factors[1]):
         return formula
-    return replace(formula, value=replaced(formula.value, term, Apply("mul", term.children[::-1])))
+    _, term = formula.term
+    swapped = Apply("mul", tuple(reversed(term.children)))
+    return replace(formula, value=replaced(formula.value, term, swapped))
 
 
 def _spell_out(rewriter: Rewriter, node: Node, formula: Formula) -> Node:
+    """Rewrites a reduction as a `Compute` for its total, and another for its `finish`."""
     terms = _weight_last(rewriter, replace(formula, finish=None))
     totals = rewriter.compute(node.op.label, terms)
     if formula.finish is None:
@@ -98,15 +110,18 @@ def _lower(rewriter: Rewriter, node: Node) -> Node | None:
             algorithms = {"im2col": im2col, "across_groups": across_groups}
             return algorithms[op.algorithm](Geometry(rewriter, node, op))
         case ops.Compute(definition=Formula(finish=Expr())):
-            pass
+            pass  # Its `finish` is split off below.
         case ops.Compute() if op.definition.combine:
             formula = _weight_last(rewriter, rewriter.open(node))
             return None if formula is op.definition else rewriter.redefine(node, formula)
-        case ops.Input() | ops.Constant() | ops.Compute() | ops.InsertSlices() | ops.Recurrence():
+        case ops.Compute():
             return None
+    if not op.has_formula:
+        return None
     formula = rewriter.open(node)
     return _spell_out(rewriter, node, formula) if formula.combine else None
 
 
 def lower_conv(network: Network) -> Network:
+    """Lowers convolutions by their chosen algorithms, and spells out all other reductions."""
     return rewrite(network, _lower)

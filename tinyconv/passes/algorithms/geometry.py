@@ -1,4 +1,4 @@
-"""The axes of a convolution, and the steps with which every algorithm ends."""
+"""Names the axes of a convolution, and builds the reads and writes that every algorithm needs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Window:
     """One spatial axis. `before` is the padding at its start, or the crop if transposed."""
 
     position: Var  # in the result
-    tap: Var
+    tap: Var  # in the kernel
     size: int  # of the input
     stride: int
     dilation: int
@@ -26,29 +26,39 @@ class Window:
 
 
 class Geometry:
-    """A convolution, a transposed one or a weight gradient, with canonical padding.
+    """Holds the axes of a convolution, a transposed one or a weight gradient.
 
     `n` counts samples, `g` groups, and `o` and `c` the output and input channels of one group.
+    `positions` run over the result's spatial axes, and `taps` over the kernel's. `shape` is that of
+    the convolution's result. The padding must be canonical.
     """
 
     def __init__(self, rewriter: Rewriter, node: Node, op: ops.Conv | ops.ConvTranspose) -> None:
-        self.rewriter, self.dtype, self.bits = rewriter, node.type.dtype, op.bits
+        self.rewriter = rewriter
+        self.dtype = node.type.dtype
+        self.bits = op.bits
         self.x, self.weight, *self.bias = rewriter.operands(node)
-        x, weight, self.shape = self.x.type.shape, self.weight.type.shape, node.type.shape
-        if isinstance(node.op, ops.WeightGradient):  # its second operand is shaped like a result
-            weight, self.shape = self.shape, weight
-        self.weight_shape = weight
-        self.n, self.g = Var("n", x[0]), Var("g", op.groups)
-        self.o, self.c = Var("o", self.shape[1] // op.groups), Var("c", x[1] // op.groups)
-        self.positions, self.taps = spatial_axes(self.shape[2:]), spatial_axes(weight[2:], "k")
-        befores = [before for before, _ in op.pads(x, weight)]
+        if isinstance(node.op, ops.WeightGradient):
+            # Its second operand is shaped like a result, and its result like a weight.
+            self.shape, self.weight_shape = self.weight.type.shape, node.type.shape
+        else:
+            self.shape, self.weight_shape = node.type.shape, self.weight.type.shape
+
+        x = self.x.type.shape
+        self.n = Var("n", x[0])
+        self.g = Var("g", op.groups)
+        self.o = Var("o", self.shape[1] // op.groups)
+        self.c = Var("c", x[1] // op.groups)
+        self.positions = spatial_axes(self.shape[2:])
+        self.taps = spatial_axes(self.weight_shape[2:], "k")
+        befores = [before for before, _ in op.pads(x, self.weight_shape)]
         self.windows = list(
             map(Window, self.positions, self.taps, x[2:], op.stride, op.dilation, befores)
         )
 
     @property
     def leading(self) -> Axes:
-        """The sample, and the group where there are several."""
+        """Gives the outermost axes: the sample, and the group if there are several."""
         return (self.n, self.g) if self.g.extent > 1 else (self.n,)
 
     @property
@@ -59,35 +69,40 @@ class Geometry:
     def output_channel(self) -> Index:
         return self.g * self.o.extent + self.o
 
-    def element(self, cells: Sequence[Var | Index]) -> Load:
-        """Of the input, at cells that count from the start of the padding. It may lie outside."""
-        at = (cell - w.before for cell, w in zip(cells, self.windows, strict=True))
+    def element(self, positions: Sequence[Var | Index]) -> Load:
+        """Reads the input at positions that count from the start of the padding.
+
+        The element may lie outside the input, so the caller must guard the read.
+        """
+        at = (position - w.before for position, w in zip(positions, self.windows, strict=True))
         return self.rewriter.read(self.x, "x")[self.n, self.input_channel, *at]
 
     def under_tap(self) -> tuple[Guard, Load]:
-        """Where a tap meets the input and not its padding, and the element there."""
+        """Returns the condition that a tap meets no padding, and the element that it meets."""
         element = self.element([w.stride * w.position + w.dilation * w.tap for w in self.windows])
         return within(element.indices, element.buffer.shape), element
 
     def staged_weight(self) -> Load:
-        """From a copy that each task makes, with its output channels side by side."""
+        """Reads a weight from a copy that each task packs, with its outputs side by side."""
         weight = self.rewriter.read(self.weight, "weight")[self.output_channel, self.c, *self.taps]
         axes = (self.g, self.c, *self.taps, self.o)
         copy = self.rewriter.compute("packed", Formula(axes, weight), staged=True)
         return self.rewriter.read(copy, "weight")[axes]
 
     def place(self, values: Node, axes: Axes, positions: Sequence[IndexLike]) -> Node:
-        """The result, given `values` on `axes` and the position at which each belongs."""
+        """Finishes the layer: puts `values`, on `axes`, at `positions` and adds the bias."""
         at = tuple(map(index, (self.n, self.output_channel, *positions)))
-        if (at, values.type.shape) != (tuple(map(index, axes)), self.shape):
-            values = self.rewriter.add(
-                ops.InsertSlices(self.shape, (ops.SliceMap(axes, at),)), values
-            )
+        is_in_place = at == tuple(map(index, axes)) and values.type.shape == self.shape
+        if not is_in_place:
+            insert = ops.InsertSlices(self.shape, (ops.SliceMap(axes, at),))
+            values = self.rewriter.add(insert, values)
         return self.add_bias(values)
 
     def add_bias(self, values: Node) -> Node:
+        """Adds the layer's bias, if it has one, to values of the result's shape."""
         if not self.bias:
             return values
-        read, axes = self.rewriter.read, tensor_axes(self.shape)
+        read = self.rewriter.read
+        axes = tensor_axes(self.shape)
         biased = read(values, "x")[axes] + read(self.bias[0], "bias")[axes[1]]
         return self.rewriter.compute("bias", Formula(axes, biased))

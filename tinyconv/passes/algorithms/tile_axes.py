@@ -1,4 +1,9 @@
-"""One spatial axis of a convolution, cut into the tiles of Winograd's algorithm."""
+"""Cuts one spatial axis of a convolution into the tiles of Winograd's algorithm.
+
+A tile has m outputs, and reads m + r - 1 inputs for a kernel of r taps. The algorithm maps those
+inputs to as many *points*. With a dilation d, the axis is d interleaved sub-grids, and each of
+those is tiled by itself.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +16,17 @@ from tinyconv.passes.algorithms.toom_cook import Matrices, matrices, whole_matri
 
 
 @dataclass(frozen=True)
-class Axis:
+class TiledAxis:
+    """Provides the loop variables and the matrices for one axis."""
+
     window: Window
-    outputs: int
-    is_whole: bool
+    outputs: int  # of one tile
+    is_whole: bool  # whether the matrices must be integers, as for a quantised layer
+
+    @property
+    def is_tiled(self) -> bool:
+        """Tells whether the algorithm applies here. Otherwise the taps stay in the contraction."""
+        return self.outputs > 1
 
     @property
     def name(self) -> str:
@@ -22,39 +34,47 @@ class Axis:
 
     @property
     def maps(self) -> Matrices:
-        return (whole_matrices if self.is_whole else matrices)(self.outputs, self.window.tap.extent)
+        derive = whole_matrices if self.is_whole else matrices
+        return derive(self.outputs, self.window.tap.extent)
 
     @property
     def point(self) -> Var:
+        """Gives the variable that counts a tile's points."""
         return Var(f"p{self.name}", self.outputs + self.window.tap.extent - 1)
 
     @property
     def offset(self) -> Var:
-        """An output's place in its tile."""
+        """Gives the variable that counts a tile's outputs."""
         return Var(f"u{self.name}", self.outputs)
 
     @property
     def tiles(self) -> Axes:
-        """The tile, and the sub-grid if there are several."""
+        """Gives the variables that count the tiles, and the sub-grids if there are several."""
         size, dilation = self.window.position.extent, self.window.dilation
-        if self.outputs == 1:
+        if not self.is_tiled:
             return (self.window.position,)
         tile = Var(self.name, ceil_div(size, dilation * self.outputs))
         return (tile, Var(f"s{self.name}", dilation)) if dilation > 1 else (tile,)
 
-    def cell(self, offset: IndexLike) -> Index:
-        """The cell at `offset` from a tile's first, in the padded input or the result."""
+    def position(self, offset: IndexLike) -> Index:
+        """Returns the position at `offset` from a tile's start, in the input or the result."""
         tile, *sub_grid = self.tiles
         return self.window.dilation * (self.outputs * tile + offset) + sum(sub_grid)
 
     @property
     def under_tap(self) -> Index:
-        """The cell of the padded input that a tap of an output reads."""
+        """Gives the position in the padded input that a tap of an output reads."""
         w = self.window
-        if self.outputs > 1:
-            return self.cell(self.offset + w.tap)
+        if self.is_tiled:
+            return self.position(self.offset + w.tap)
         return w.stride * w.position + w.dilation * w.tap
 
     @property
+    def in_result(self) -> Var | Index:
+        """Gives the position in the result of the output at `offset` in a tile."""
+        return self.position(self.offset) if self.is_tiled else self.window.position
+
+    @property
     def padded(self) -> Var:
+        """Gives the variable that runs over the input, padded up to whole tiles."""
         return Var(self.name, self.under_tap.bounds[1] + 1)

@@ -3,7 +3,7 @@
     %dw = weight_gradient(%x, %dy, part=64)
         ->    %dw.direct = [part, c, k, o] += x[c, 64*part + w + k] * dy[o, 64*part + w]
               %dw.parts = [c, k, o] += x[part, c, k, o]
-              %dw = assemble: dw[o, c, k] = parts[c, k, o]
+              %dw = insert_slices: dw[o, c, k] = parts[c, k, o]
 
 The cotangent plays the weights. A long sum goes in parts, so that threads divide the pixels as in
 the layers around it. Winograd's form is the convolution's with two of its three maps transposed.
@@ -24,48 +24,67 @@ from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.passes.algorithms.geometry import Geometry
 from tinyconv.passes.algorithms.phases import Phases
 from tinyconv.passes.algorithms.safeguards import safeguard_taps
-from tinyconv.passes.algorithms.tile_axes import Axis
+from tinyconv.passes.algorithms.tile_axes import TiledAxis
 from tinyconv.passes.algorithms.toom_cook import Matrix
-from tinyconv.passes.algorithms.winograd import by_parity, input_spectrum, mapped, padded_input
+from tinyconv.passes.algorithms.winograd import (
+    AxisMap,
+    apply_maps,
+    by_parity,
+    input_spectrum,
+    padded_input,
+)
+
+# With so many times more input than output channels, vectors are better along the input's.
+THIN = 8
 
 
 def _in_parts(formula: Formula, terms: int) -> tuple[Formula, Axes]:
-    """With new first axes that count parts of about `terms`, which it also gives."""
-    over, parts, places = list(formula.over), list[Var](), dict[Var, IndexLike]()
+    """Splits a sum into partial sums of about `terms` terms each, as Halide's `rfactor` does.
+
+    Returns the new formula, and its new first axes, which count the parts. It splits the outermost
+    axes of the sum, and only evenly. If `terms` is 0, it splits none.
+    """
+    over = list(formula.over)
+    parts: list[Var] = []
+    splits: dict[Var, IndexLike] = {}
     for number, axis in enumerate(formula.over):
-        inner = size_hint(math.prod(extents(over[number + 1 :])))
+        inner = size_hint(math.prod(extents(over[number + 1 :])))  # the terms of one step
         if not terms or inner * size_hint(axis.extent) < 2 * terms:
-            break
+            break  # What is left would make fewer than two parts.
         if is_dynamic(axis.extent) and inner < terms:
-            break
-        even = (n for n in range(1, 2 * terms) if n == 1 or axis.extent % n == 0)
-        size = min(even, key=lambda n: abs(math.log(n * inner / terms)))
+            break  # A dynamic axis divides evenly only into single steps, which are too short.
+        divisors = (n for n in range(1, 2 * terms) if n == 1 or axis.extent % n == 0)
+        size = min(divisors, key=lambda n: abs(math.log(n * inner / terms)))
         if 4 * size * inner < terms:
-            break
+            break  # Even the best divisor gives parts that are far too short.
         parts.append(Var(f"{axis.name}part", axis.extent // size))
         over[number] = Var(axis.name, size)
-        places[axis] = parts[-1] * size + over[number]
-    value = substitute(formula.value, places)
+        splits[axis] = parts[-1] * size + over[number]
+    value = substitute(formula.value, splits)
     return Formula((*parts, *formula.axes), value, tuple(over), "add"), tuple(parts)
 
 
 def _place(conv: Geometry, sums: Node, axes: Axes, parts: Axes, at: Sequence[IndexLike]) -> Node:
+    """Adds up the parts, if any, and writes each sum to the element `at` of its filter."""
     if parts:
-        term, axes = conv.rewriter.read(sums, "x")[axes], axes[len(parts) :]
+        term = conv.rewriter.read(sums, "x")[axes]
+        axes = axes[len(parts) :]
         sums = conv.rewriter.compute("parts", Formula(axes, term, parts, "add"))
-    piece = ops.SliceMap(axes, tuple(map(index, (conv.output_channel, *at))))
-    return conv.rewriter.add(ops.InsertSlices(conv.weight_shape, (piece,)), sums)
+    to_weight = ops.SliceMap(axes, tuple(map(index, (conv.output_channel, *at))))
+    return conv.rewriter.add(ops.InsertSlices(conv.weight_shape, (to_weight,)), sums)
 
 
 def direct(conv: Geometry, op: ops.WeightGradient) -> Node:
-    rewriter, over = conv.rewriter, (conv.n, *conv.positions)
+    """Lowers a weight gradient as its definition. `conv.weight` is the cotangent."""
+    rewriter = conv.rewriter
+    over = (conv.n, *conv.positions)
     dy = rewriter.read(conv.weight, "weight")[conv.n, conv.output_channel, *conv.positions]
     if op.staged_weights:
         axes = (conv.g, *over, conv.o)
-        dy = rewriter.read(rewriter.compute("packed", Formula(axes, dy), True), "weight")[axes]
+        copy = rewriter.compute("packed", Formula(axes, dy), staged=True)
+        dy = rewriter.read(copy, "weight")[axes]
     inside, x = conv.under_tap()
-    # With few output channels, vectors are better along the input's.
-    is_thin = conv.shape[1] < conv.c.extent // 8
+    is_thin = conv.shape[1] < conv.c.extent // THIN
     axes = (conv.g, conv.o, *conv.taps, conv.c) if is_thin else (conv.c, *conv.taps, conv.g, conv.o)
     formula, parts = _in_parts(Formula(axes, select(inside, x * dy, 0.0), over, "add"), op.part)
     sums = rewriter.compute("direct", formula)
@@ -76,31 +95,52 @@ def _transposed(matrix: Matrix) -> Matrix:
     return [list(column) for column in zip(*matrix, strict=True)]
 
 
-def winograd(conv: Phases, op: ops.WeightGradient) -> Node:
-    rewriter = conv.rewriter
-    axes = [Axis(*pair, False) for pair in zip(conv.windows, op.tile, strict=True)]
-    tiled = [axis for axis in axes if axis.outputs > 1]
-    cells = [a.cell(a.offset) if a in tiled else a.window.position for a in axes]
-    dy = rewriter.read(conv.weight, "weight")[conv.n, conv.output_channel, *cells]
-    in_order = (v for a in axes for v in (a.tiles[0], *[a.offset] * (a in tiled), *a.tiles[1:]))
-    by_tile, inside = (*conv.leading, *in_order, conv.o), within(dy.indices, dy.buffer.shape)
-    copy = rewriter.compute("packed", Formula(by_tile, select(inside, dy, 0.0)), True)
-    maps = [(a.offset, a.point, _transposed(a.maps.output), by_parity(a.outputs)) for a in tiled]
-    spectrum, at = mapped(conv, "cotangents", copy, conv.leading, maps)
+def _tiled_axes(conv: Geometry, axes: Sequence[TiledAxis]) -> Axes:
+    """Returns the axes of a cotangent that is cut into tiles, in the order of its elements."""
+    spatial = []
+    for axis in axes:
+        tile, *sub_grid = axis.tiles
+        spatial += [tile, axis.offset, *sub_grid] if axis.is_tiled else [tile]
+    return (*conv.leading, *spatial, conv.o)
 
+
+def winograd(conv: Phases, op: ops.WeightGradient) -> Node:
+    """Lowers a weight gradient by Winograd's algorithm. `conv.weight` is the cotangent."""
+    rewriter = conv.rewriter
+    axes = [TiledAxis(w, m, is_whole=False) for w, m in zip(conv.windows, op.tile, strict=True)]
+    tiled = [axis for axis in axes if axis.is_tiled]
+    groups = conv.leading[1:]
+
+    # The cotangent is cut into tiles, and goes backwards through the output's map.
+    positions = [axis.in_result for axis in axes]
+    dy = rewriter.read(conv.weight, "weight")[conv.n, conv.output_channel, *positions]
+    by_tile = _tiled_axes(conv, axes)
+    inside = within(dy.indices, dy.buffer.shape)
+    copy = rewriter.compute("packed", Formula(by_tile, select(inside, dy, 0.0)), staged=True)
+    maps = [
+        AxisMap(a.offset, a.point, _transposed(a.maps.output), by_parity(a.outputs)) for a in tiled
+    ]
+    spectrum, at = apply_maps(conv, "cotangents", copy, conv.leading, maps)
+
+    # At each point, its product with the input's spectrum is summed over all tiles.
     padded = padded_input(conv, axes)
     product = input_spectrum(conv, axes, padded) * rewriter.read(spectrum, "weight")[at]
-    kept = (axis.window.tap for axis in axes if axis not in tiled)
-    own = (*conv.leading[1:], *(axis.point for axis in tiled), *kept, conv.c, conv.o)
+    kept = (axis.window.tap for axis in axes if not axis.is_tiled)
+    sum_axes = (*groups, *(axis.point for axis in tiled), *kept, conv.c, conv.o)
     over = (conv.n, *(var for axis in axes for var in axis.tiles))
-    formula, parts = _in_parts(Formula(own, product, over, "add"), op.part)
-    back = [(a.point, a.window.tap, _transposed(a.maps.weight), a.maps.mirrored) for a in tiled]
+    formula, parts = _in_parts(Formula(sum_axes, product, over, "add"), op.part)
     sums = rewriter.compute("gemm", formula)
-    taps, at = mapped(conv, "taps", sums, (*parts, *conv.leading[1:]), back)
 
+    # The sums go backwards through the weight's map.
+    maps = [
+        AxisMap(a.point, a.window.tap, _transposed(a.maps.weight), a.maps.mirrored) for a in tiled
+    ]
+    taps, at = apply_maps(conv, "taps", sums, (*parts, *groups), maps)
+
+    # The safeguard needs the definition, split into the same parts.
     x = rewriter.read(padded, "x")[*conv.leading, *(axis.under_tap for axis in axes), conv.c]
     term = select(inside, x * rewriter.read(copy, "weight")[by_tile], 0.0)
-    plain = _in_parts(Formula(at[len(parts) :], term, over, "add"), op.part)[0]
+    plain, _ = _in_parts(Formula(at[len(parts) :], term, over, "add"), op.part)
     definition = replace(plain, over=(*plain.over, *(axis.offset for axis in tiled)))
     taps = safeguard_taps(conv, tiled, sums, taps, definition)
     return _place(conv, taps, at, parts, conv.in_filter)

@@ -1,9 +1,13 @@
-"""What a node's cotangent gives to each of its operands."""
+"""Says what the cotangent of a node gives to each of its operands.
+
+`cotangent_of` has rules for the ops whose gradient is better written with other ops: that of a
+convolution is a transposed one, which has fast algorithms. Every other op gets a `Pullback`.
+Throughout, `dy` is the node's cotangent, `number` picks the operand, and None stands for zeros.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import accumulate
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
@@ -16,42 +20,52 @@ from tinyconv.passes.gradients.sweep import Sweep
 
 
 def _per_channel_sum(sweep: Sweep, x: Node) -> Node | None:
+    """Sums over all axes but the channels, as the gradient of a broadcast does."""
     shape = x.type.shape
-    spread = ops.Expand(shape), [(shape[1], *[1] * (len(shape) - 2))]
-    total = sweep.pullback(*spread, 0, x)
-    return total and sweep.reshape(total, shape[1:2])
+    per_channel = (shape[1], *[1] * (len(shape) - 2))
+    total = sweep.pullback(ops.Expand(shape), [per_channel], 0, x)
+    return None if total is None else sweep.reshape(total, shape[1:2])
 
 
-def _like(algorithm: str) -> str:
-    """A layer that names its algorithm has Winograd's gradients only if it names Winograd's."""
+def _gradient_algorithm(algorithm: str) -> str:
+    """Returns the algorithm for the gradients of a layer that has `algorithm`.
+
+    A layer that names its algorithm has Winograd's gradients only if it names Winograd's.
+    """
     return algorithm if algorithm in ("auto", "winograd") else "direct"
 
 
 def _input_gradient(sweep: Sweep, op: ops.Conv, x: Shape, weight: Node, dy: Node) -> Node:
-    kernel = weight.type.shape
-    geometry = dy.type.shape[2:], op.stride, spans(kernel[2:], op.dilation), x[2:]
-    # Cells that no window reached extend the result.
-    crops = tuple(
-        (before, (steps - 1) * stride + reach - before - size)
-        for steps, stride, reach, size, (before, _) in zip(
-            *geometry, op.pads(x, kernel), strict=True
-        )
-    )
-    transposed = ops.ConvTranspose(op.stride, crops, op.dilation, groups=op.groups)
+    """Adds the transposed convolution that gives the cotangent of an input of shape `x`."""
+    reaches = spans(weight.type.shape[2:], op.dilation)
+    crops = []
+    for dim, (before, _) in enumerate(op.pads(x, weight.type.shape)):
+        full = (dy.type.shape[2 + dim] - 1) * op.stride[dim] + reaches[dim]
+        # The crop at the end is negative if the input has elements that no window reached.
+        crops.append((before, full - before - x[2 + dim]))
+    transposed = ops.ConvTranspose(op.stride, tuple(crops), op.dilation, groups=op.groups)
     if op.algorithm != "auto":
-        transposed = replace(transposed, algorithm="subpixel", phase_algorithm=_like(op.algorithm))
+        of_phases = _gradient_algorithm(op.algorithm)
+        transposed = replace(transposed, algorithm="subpixel", phase_algorithm=of_phases)
     return sweep.add(transposed, dy, weight)
 
 
 def _weight_gradient(sweep: Sweep, op: ops.Conv, x: Node, weight: Node, dy: Node) -> Node:
-    kernel, pads = weight.type.shape[2:], op.pads(x.type.shape, weight.type.shape)
-    attributes = kernel, op.stride, pads, op.dilation, op.groups, _like(op.algorithm)
-    return sweep.add(ops.WeightGradient(*attributes), x, dy)
+    kernel = weight.type.shape[2:]
+    pads = op.pads(x.type.shape, weight.type.shape)
+    algorithm = _gradient_algorithm(op.algorithm)
+    gradient = ops.WeightGradient(kernel, op.stride, pads, op.dilation, op.groups, algorithm)
+    return sweep.add(gradient, x, dy)
 
 
 def _of_convolution(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None:
-    """All three ops are derivatives of one product, of an input, a weight and a result."""
-    op, (first, second, *_) = node.op, sweep.operands(node)
+    """Differentiates a convolution, a transposed one or a weight gradient.
+
+    All three are derivatives of one product of an input, a weight and a result. So the gradients of
+    each are the other two.
+    """
+    op = node.op
+    first, second, *_ = sweep.operands(node)
     match op, number:
         case ops.Conv(), 0:
             return _input_gradient(sweep, op, first.type.shape, second, dy)
@@ -60,7 +74,9 @@ def _of_convolution(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | N
         case ops.ConvTranspose(), 0 | 1:
             pads = op.pads(first.type.shape, second.type.shape)
             named = op.phase_algorithm if op.algorithm == "subpixel" else op.algorithm
-            conv = ops.Conv(op.stride, pads, op.dilation, op.groups, algorithm=_like(named))
+            conv = ops.Conv(
+                op.stride, pads, op.dilation, op.groups, algorithm=_gradient_algorithm(named)
+            )
             if number == 0:
                 return sweep.add(conv, dy, second)
             return _weight_gradient(sweep, conv, dy, second, first)
@@ -68,45 +84,50 @@ def _of_convolution(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | N
             return _input_gradient(sweep, op.conv, first.type.shape, dy, second)
         case ops.WeightGradient(), 1:
             return sweep.add(op.conv, first, dy)
-    return _per_channel_sum(sweep, dy)
+    return _per_channel_sum(sweep, dy)  # The operand is the bias.
 
 
 def _of_batch_norm(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None:
-    """All four parameters share two sums."""
+    """Differentiates a batch norm, so that its four parameters share two sums over the batch."""
     assert isinstance(node.op, ops.BatchNorm)
+    role = node.op.roles[number]
     x, mean, variance, weight, _ = sweep.operands(node)
-    spread = (*mean.type.shape, *[1] * (len(x.type.shape) - 2))
+    spread = (*mean.type.shape, *[1] * (len(x.type.shape) - 2))  # It broadcasts against x.
     inverse = sweep.apply("rsqrt", sweep.apply("add", variance, node.op.eps))
     scale = sweep.apply("mul", weight, inverse)
-    if number == 0:
+    if role == "x":
         return sweep.apply("mul", dy, sweep.reshape(scale, spread))
-    if number in (1, 4):
+    if role in ("running_mean", "bias"):
         total = _per_channel_sum(sweep, dy)
-        return total and (
-            total if number == 4 else sweep.apply("mul", total, sweep.apply("neg", scale))
-        )
-    centre = sweep.reshape(mean, spread)
-    moment = sweep.pullback(ops.Elementwise("centered"), [x, centre, spread], 2, dy)
+        if total is None or role == "bias":
+            return total
+        return sweep.apply("mul", total, sweep.apply("neg", scale))
+
+    # This is the sum of dy * (x - mean) for each channel.
+    center = sweep.reshape(mean, spread)
+    moment = sweep.pullback(ops.Elementwise("centered"), [x, center, spread], 2, dy)
     assert moment
     of_weight = sweep.apply("mul", sweep.reshape(moment, mean.type.shape), inverse)
-    if number == 3:
+    if role == "weight":
         return of_weight
-    return sweep.apply(
-        "mul", of_weight, sweep.apply("mul", sweep.apply("mul", scale, inverse), -0.5)
-    )
+    by_variance = sweep.apply("mul", sweep.apply("mul", scale, inverse), -0.5)
+    return sweep.apply("mul", of_weight, by_variance)
 
 
 def _of_even_maximum(sweep: Sweep, node: Node, op: ops.Reduce, dy: Node) -> Node:
-    """Equal maxima share the gradient."""
+    """Differentiates a maximum so that equal maxima share the gradient."""
     (x,) = sweep.operands(node)
     kept = [1 if dim in op.dims else size for dim, size in enumerate(x.type.shape)]
     is_top = sweep.add(ops.Cast(x.type.dtype), sweep.apply("eq", x, sweep.reshape(node, kept)))
-    count = sweep.add(ops.Reduce("sum", op.dims, True), is_top)
+    count = sweep.add(ops.Reduce("sum", op.dims, keepdim=True), is_top)
     return sweep.apply("mul", sweep.apply("div", sweep.reshape(dy, kept), count), is_top)
 
 
 def _of_extension(sweep: Sweep, op: ops.Pad, x: Node, dy: Node | None) -> Node | None:
-    """One axis at a time, or each corner would be a case of its own."""
+    """Differentiates a pad that reflects, replicates or wraps.
+
+    It takes one axis at a time, or each corner would be a case of its own.
+    """
     for dim, pair in enumerate(op.pads):
         if dy and any(pair):
             pads = tuple(pair if axis == dim else (0, 0) for axis in range(len(op.pads)))
@@ -116,7 +137,7 @@ def _of_extension(sweep: Sweep, op: ops.Pad, x: Node, dy: Node | None) -> Node |
 
 
 def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None:
-    """None stands for zeros."""
+    """Returns what a node's cotangent `dy` adds to that of its operand `number`."""
     operands = sweep.operands(node)
     x = operands[number].type
     match op := node.op:
@@ -130,7 +151,8 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
             return _of_batch_norm(sweep, node, number, dy)
         case ops.Recurrence():
             return through_steps(sweep, node, number, dy)
-        case ops.Elementwise("relu"):  # its result tells as much, and the next layer keeps that
+        case ops.Elementwise("relu"):
+            # Its result is positive where its operand is, and the next layer saves that anyway.
             operands = [node]
         case ops.Elementwise("power", (exponent,)) if exponent < 0:
             # The chain rule through the reciprocal would overflow early, and give NaN at 0.
@@ -145,17 +167,17 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
         case ops.Flip():
             return sweep.add(op, dy)
         case ops.Concat(dim):
-            starts = list(accumulate((part.type.shape[dim] for part in operands), initial=0))
-            cells = (span(starts[number] * (a == dim), 1, n) for a, n in enumerate(x.shape))
-            return sweep.add(ops.Slice(tuple(cells)), dy)
+            start = sum(part.type.shape[dim] for part in operands[:number])
+            kept = (span(start if axis == dim else 0, 1, n) for axis, n in enumerate(x.shape))
+            return sweep.add(ops.Slice(tuple(kept)), dy)
         case ops.Pad() if op.mode != "constant":
             return _of_extension(sweep, op, operands[0], dy)
         case ops.Reduce(gradient="none"):
             return None
         case ops.Reduce("amax", gradient="even"):
             return _of_even_maximum(sweep, node, op, dy)
-        case ops.Reduce(_, dims, _, 2) if number and _is_mean(operands[1], operands[0], dims):
-            return None  # deviations from the mean add up to nothing
+        case ops.Reduce(dims=dims, power=2) if number and _is_mean(operands[1], operands[0], dims):
+            return None  # Deviations from the mean add up to nothing.
     if op.formula_for(*(operand.type for operand in operands)).combine == "max":
         first = sweep.add(ops.FirstMaximum(op), node, *operands)
         return sweep.pullback(op, operands, number, dy, first)
@@ -163,4 +185,5 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
 
 
 def _is_mean(center: Node, x: Node, dims: tuple[int, ...]) -> bool:
-    return center.op == ops.Reduce("mean", dims, True) and center.inputs == (x.name,)
+    """Tells whether `center` is the mean of `x` over the axes `dims`."""
+    return center.op == ops.Reduce("mean", dims, keepdim=True) and center.inputs == (x.name,)

@@ -4,7 +4,9 @@
     %y = relu(batch_norm(%c, ...))        ->    backward: %y.again = relu(batch_norm(%c, ...))
     %dv = weight_gradient(%y, %dz)                        %dv = weight_gradient(%y.again, %dz)
 
-A value that follows cheaply from saved ones is made again for each reader, which then fuses it.
+The *joint* graph has the forward nodes and the backward ones, which are those that depend on a
+cotangent. A forward value that follows cheaply from saved ones is rematerialised: the backward
+half computes it again for each reader, which then fuses it.
 """
 
 from __future__ import annotations
@@ -15,40 +17,49 @@ from dataclasses import replace
 import numpy as np
 
 from tinyconv.ir import ops
-from tinyconv.ir.graph import Binding, Network, Node, Output
+from tinyconv.ir.graph import BindingTime, Network, Node, Output
 from tinyconv.ir.names import Namer
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.layout import preferred_layout
 from tinyconv.passes.graph.rewriter import Rewriter, eliminate_dead_code, rewrite
 
+# A value is computed again through at most so many nodes before it.
 DEEPEST_RECOMPUTATION = 6
-MOST_READ = 1.25  # to make a value again, in its own sizes
-LIGHT = 1 << 20  # bytes
-AGAIN = ".again"
-SMALL = 8  # times fewer bytes than its reader, as a norm's statistics have
+# That may read at most so many times the value's own bytes.
+MOST_READ = 1.25
+# An operand with so many times fewer bytes than its reader is saved, as a norm's statistics are.
+SMALL = 8
+# A gradient of at most so many bytes is not worth computing in a network of its own.
+LIGHT = 1 << 20
 
 
 def _is_cheap(network: Network, node: Node) -> bool:
-    """Two kernels may round a value differently, so a test for equality is made only once."""
-    own_loops = ops.Input | ops.Gather | ops.Recurrence
-    if isinstance(node.op, own_loops) or node.op == ops.Elementwise("eq") or not node.type.size:
+    """Tells whether a node may be computed again, inlined into its reader."""
+    if node.op.is_source or node.op.needs_own_loops or not node.type.size:
         return False
-    return not network.formula(node).combine
+    # Two kernels may round a value differently, so a test for equality is made only once.
+    return node.op != ops.Elementwise("eq") and not network.formula(node).combine
 
 
-def _backward_nodes(joint: Network, cotangents: Collection[str]) -> set[str]:
-    found = set(cotangents)
-    for node in joint.nodes:
-        if found.intersection(node.inputs):
-            found.add(node.name)
-    return found
+def _downstream(network: Network, sources: Collection[str]) -> set[str]:
+    """Names `sources` and every value that depends on one of them."""
+    names = set(sources)
+    for node in network.nodes:
+        if names.intersection(node.inputs):
+            names.add(node.name)
+    return names
 
 
-def without(joint: Network, cotangents: Collection[str], absent: Collection[str]) -> Network:
-    """With zeros for some cotangents. Other nodes keep their names, so the same are saved."""
-    present = _backward_nodes(joint, [name for name in cotangents if name not in absent])
-    zero = _backward_nodes(joint, absent) - present
+def with_zero_cotangents(
+    joint: Network, cotangents: Collection[str], absent: Collection[str]
+) -> Network:
+    """Simplifies the joint graph for a call on which the `absent` cotangents are zero.
+
+    The other nodes keep their names, so the same saved values serve.
+    """
+    present = _downstream(joint, [name for name in cotangents if name not in absent])
+    zero = _downstream(joint, absent) - present
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
         if node.name in zero:
@@ -60,31 +71,43 @@ def without(joint: Network, cotangents: Collection[str], absent: Collection[str]
     return rewrite(joint, rule)
 
 
+without = with_zero_cotangents  # TEMPORARY
+
+
 def choose_saved(joint: Network, cotangents: Collection[str]) -> list[str]:
-    """`joint` has no dead code, and `cotangents` are some of its inputs."""
-    backward, saved = _backward_nodes(joint, cotangents), dict[str, Node]()
+    """Names the forward values to save, from which the backward half can compute what it reads.
+
+    `joint` must have no dead code, and `cotangents` are some of its inputs.
+    """
+    backward = _downstream(joint, cotangents)
+    saved: set[str] = set()
 
     def sources(node: Node, depth: int) -> set[Node]:
-        found = set()
+        """Returns the values that must be saved to compute `node` again."""
+        needed = set()
         for x in joint.operands(node):
-            if joint.bindings[x.name] < Binding.INPUT:
+            if joint.bindings[x.name] < BindingTime.INPUT:
                 continue
             is_small = SMALL * x.type.bytes <= node.type.bytes
-            goes_on = depth and x.name not in saved and not is_small and _is_cheap(joint, x)
-            found |= sources(x, depth - 1) if goes_on else {x}
-        return found
+            if depth and x.name not in saved and not is_small and _is_cheap(joint, x):
+                needed |= sources(x, depth - 1)
+            else:
+                needed.add(x)
+        return needed
 
     read = joint.results.union(*(joint[name].inputs for name in backward)) - backward
-    for node in (
-        n for n in joint.nodes if n.name in read and joint.bindings[n.name] == Binding.INPUT
-    ):
-        others = sources(node, DEEPEST_RECOMPUTATION) if _is_cheap(joint, node) else {node}
-        new = [x for x in others if x.name not in saved and not isinstance(x.op, ops.Input)]
-        is_better = (
-            sum(x.type.bytes for x in new) < node.type.bytes
-            and sum(x.type.bytes for x in others) <= MOST_READ * node.type.bytes
-        )
-        saved |= {x.name: x for x in (others if is_better else [node])}
+    for node in joint.nodes:
+        if node.name not in read or joint.bindings[node.name] < BindingTime.INPUT:
+            continue
+        instead = sources(node, DEEPEST_RECOMPUTATION) if _is_cheap(joint, node) else {node}
+        # Inputs take no more memory, since the caller holds them anyway.
+        new = [x for x in instead if x.name not in saved and not isinstance(x.op, ops.Input)]
+        saves_memory = sum(x.type.bytes for x in new) < node.type.bytes
+        reads_little = sum(x.type.bytes for x in instead) <= MOST_READ * node.type.bytes
+        if saves_memory and reads_little:
+            saved.update(x.name for x in instead)
+        else:
+            saved.add(node.name)
     return [node.name for node in joint.nodes if node.name in saved]
 
 
@@ -101,72 +124,94 @@ def unsaved_inputs(
 
 
 def natural_layouts(network: Network, target: Target) -> dict[str, Layout]:
-    """A forecast of `assign_layout`, since a saved value's is fixed before either half compiles."""
-    found: dict[str, Layout] = {}
+    """Forecasts the layout that `assign_layout` would give each value.
+
+    A saved value's layout must be fixed before either half is compiled. A wrong guess only costs
+    time. A convolution gets the target's preferred layout, and most others follow an operand.
+    """
+    layouts: dict[str, Layout] = {}
     for node in network.nodes:
         rank = len(node.type.shape)
-        alike = [x for x in network.operands(node) if len(x.type.shape) == rank]
-        if isinstance(node.op, ops.Conv | ops.ConvTranspose):
-            found[node.name] = preferred_layout(node.type, target, "auto")
-        elif isinstance(node.op, ops.Linear | ops.Matmul | ops.Reshape) or not alike:
-            found[node.name] = node.type.layout
+        same_rank = [x for x in network.operands(node) if len(x.type.shape) == rank]
+        is_layer = node.op.is_product and node.op.has_weights
+        if is_layer and node.op.is_windowed:
+            layouts[node.name] = preferred_layout(node.type, target, "auto")
+        elif is_layer or isinstance(node.op, ops.Reshape) or not same_rank:
+            layouts[node.name] = node.type.layout
         else:
-            order = found[max(alike, key=lambda x: x.type.size).name].order
-            found[node.name] = Layout(
-                tuple(map(node.op.dims.index, order)) if isinstance(node.op, ops.Permute) else order
-            )
-    return found
+            largest = max(same_rank, key=lambda x: x.type.size)
+            order = layouts[largest.name].order
+            if isinstance(node.op, ops.Permute):
+                order = tuple(map(node.op.dims.index, order))
+            layouts[node.name] = Layout(order)
+    return layouts
 
 
 def as_input(node: Node, layout: Layout) -> Node:
+    """Returns an input that stands for a node's value, in the given layout."""
     type_ = replace(node.type, layout=layout)
     return Node(node.name, ops.Input(type_), (), type_, node.name)
 
 
 def backward_half(joint: Network, cotangents: Collection[str], saved: Sequence[Node]) -> Network:
-    """Its inputs are the saved values, and then the cotangents."""
-    nodes, backward = dict[str, Node](), _backward_nodes(joint, cotangents)
+    """Builds the backward network, whose inputs are the `saved` values and then the cotangents."""
+    nodes = {node.name: node for node in saved}
     new_name = Namer(joint.by_name, nodes)
-    nodes.update((node.name, node) for node in saved)
 
-    def again(name: str, made: dict[str, str]) -> str:
-        if name not in nodes and name not in made:
-            inputs = tuple(again(operand, made) for operand in joint[name].inputs)
-            made[name] = own = new_name(name + AGAIN) if inputs else name
-            nodes[own] = replace(joint[name], name=own, inputs=inputs)
-        return made.get(name, name)
+    def available(name: str, copies: dict[str, str]) -> str:
+        """Returns the name of a value here, adding copies of the forward nodes that it needs."""
+        if name not in nodes and name not in copies:
+            inputs = tuple(available(operand, copies) for operand in joint[name].inputs)
+            copies[name] = new_name(f"{name}.again") if inputs else name
+            nodes[copies[name]] = replace(
+                joint[name], name=copies[name], inputs=inputs, rematerialized=bool(inputs)
+            )
+        return copies.get(name, name)
 
-    for node in (node for node in joint.nodes if node.name in backward):
-        made = dict[str, str]()
-        nodes[node.name] = replace(node, inputs=tuple(again(x, made) for x in node.inputs))
-    outputs = [replace(output, value=again(output.value, {})) for output in joint.outputs]
+    backward = _downstream(joint, cotangents)
+    for node in joint.nodes:
+        if node.name in backward:
+            copies: dict[str, str] = {}  # Each reader gets its own, which can then fuse with it.
+            inputs = tuple(available(name, copies) for name in node.inputs)
+            nodes[node.name] = replace(node, inputs=inputs)
+    outputs = [replace(output, value=available(output.value, {})) for output in joint.outputs]
     return Network(tuple(nodes.values()), tuple(outputs))
 
 
+def _is_heavy(backward: Network, output: Output) -> bool:
+    """Tells whether an output is a gradient that is far larger than what it is computed from."""
+    node = backward[output.value]
+    if not isinstance(node.op, ops.WeightGradient | ops.Pullback) or backward.readers(node):
+        return False
+    bytes_read = sum(x.type.bytes for x in backward.operands(node))
+    return node.type.bytes > max(2 * bytes_read, LIGHT)
+
+
 def heavy_last(backward: Network, target: Target) -> list[Network]:
-    """Networks to run in turn. A second one has any gradients that far outweigh their operands.
+    """Splits the heavy gradients, if there are any, into a second network that runs last.
 
-    Those then take no memory until most saved values are freed. Each of its inputs has the name of
-    an input or an output of the first.
+    Those then take no memory until most saved values are freed. Each input of the second network
+    has the name of an input or an output of the first.
     """
-
-    def is_heavy(output: Output) -> bool:
-        node = backward[output.value]
-        read = sum(x.type.bytes for x in backward.operands(node))
-        is_product = isinstance(node.op, ops.WeightGradient | ops.Pullback)
-        return is_product and not backward.readers(node) and node.type.bytes > max(2 * read, LIGHT)
-
-    if not (heavy := tuple(filter(is_heavy, backward.outputs))):
+    heavy = tuple(output for output in backward.outputs if _is_heavy(backward, output))
+    if not heavy:
         return [backward]
-    own, layouts = {output.value for output in heavy}, natural_layouts(backward, target)
+
+    # The forward values that the heavy gradients compute again move with them.
+    moved = {output.value for output in heavy}
     for node in reversed(backward.nodes):
-        if node.name in own:
-            own.update(name for name in node.inputs if AGAIN in name and backward[name].inputs)
-    given = dict.fromkeys(
-        x for n in backward.nodes if n.name in own for x in n.inputs if x not in own
-    )
-    made = (Output(n, n, layouts[n]) for n in given if not isinstance(backward[n].op, ops.Input))
-    first = Network(backward.nodes, (*(o for o in backward.outputs if o not in heavy), *made))
-    inputs = (as_input(backward[name], layouts[name]) for name in given)
-    second = Network((*inputs, *(node for node in backward.nodes if node.name in own)), heavy)
-    return [eliminate_dead_code(first), second] if first.outputs else [backward]
+        if node.name in moved:
+            moved.update(name for name in node.inputs if backward[name].rematerialized)
+    late = [node for node in backward.nodes if node.name in moved]
+    passed = dict.fromkeys(name for node in late for name in node.inputs if name not in moved)
+
+    layouts = natural_layouts(backward, target)
+    outputs = [output for output in backward.outputs if output not in heavy]
+    for name in passed:
+        if not isinstance(backward[name].op, ops.Input):
+            outputs.append(Output(name, name, layouts[name]))
+    if not outputs:
+        return [backward]
+    first = eliminate_dead_code(Network(backward.nodes, tuple(outputs)))
+    inputs = [as_input(backward[name], layouts[name]) for name in passed]
+    return [first, Network((*inputs, *late), heavy)]

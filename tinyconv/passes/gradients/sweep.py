@@ -1,4 +1,4 @@
-"""Collects the nodes of a backward graph."""
+"""Provides the builder through which the rules of differentiation add nodes to a backward graph."""
 
 from __future__ import annotations
 
@@ -16,24 +16,29 @@ from tinyconv.ir.names import Namer
 from tinyconv.ir.sizes import least
 from tinyconv.ir.types import Shape, TensorType
 
-MOST_MATCHES = 1 << 34  # of cells with the positions that a `Gather` read
+# The gradient of a `Gather` compares each element with each position. This limits those pairs.
+MOST_MATCHES = 1 << 34
 
 
 class Sweep:
+    """Holds the forward nodes, and the backward ones that have been added so far."""
+
     def __init__(self, network: Network) -> None:
-        self.nodes, self.layer = dict(network.by_name), ""
+        self.nodes = dict(network.by_name)
+        self.layer = ""
         self._new_name = Namer(self.nodes)
         self._numbers: dict[tuple[float, str], Node] = {}
         self._made = {(node.op, node.inputs): node for node in network.nodes if node.inputs}
 
     def begin(self, layer: str) -> None:
+        """Sets the layer that the next nodes belong to, and are named after."""
         self.layer = layer
 
     def operands(self, node: Node) -> list[Node]:
         return [self.nodes[name] for name in node.inputs]
 
     def add(self, op: ops.Op, *operands: Node) -> Node:
-        """Rules that need the same value share it."""
+        """Adds a node, or returns the one that already applies this op to these operands."""
         key = op, tuple(operand.name for operand in operands)
         if not operands or key not in self._made:
             node = make_node(self._new_name(self.layer), op, operands, self.layer)
@@ -41,16 +46,22 @@ class Sweep:
         return self._made[key]
 
     def apply(self, function: str, *operands: Node | float) -> Node:
+        """Adds an elementwise function. A number takes the dtype of the last node among the
+        operands.
+        """
         like = next(x for x in reversed(operands) if isinstance(x, Node))
-        given = (x if isinstance(x, Node) else self.number(x, like.type) for x in operands)
-        return self.add(ops.Elementwise(function), *given)
+        nodes = (x if isinstance(x, Node) else self.number(x, like.type) for x in operands)
+        return self.add(ops.Elementwise(function), *nodes)
 
     def plus(self, first: Node, second: Node) -> Node:
         return self.apply("add", first, second)
 
     def number(self, value: float, like: TensorType) -> Node:
-        if (key := (value, like.dtype)) not in self._numbers:
-            self._numbers[key] = self.add(ops.Constant(np.array(value, like.dtype), False))
+        """Returns a scalar constant with the dtype of `like`."""
+        key = value, like.dtype
+        if key not in self._numbers:
+            constant = ops.Constant(np.array(value, like.dtype), is_parameter=False)
+            self._numbers[key] = self.add(constant)
         return self._numbers[key]
 
     def zeros(self, like: TensorType) -> Node:
@@ -62,23 +73,31 @@ class Sweep:
     def pullback(
         self, op: ops.Op, operands: Sequence[Node | Shape], number: int, *cotangent: Node
     ) -> Node | None:
-        """For an operand that the gradient does not read, its shape is enough."""
+        """Derives the cotangent of operand `number` from the formula of `op`. None means zeros.
+
+        `cotangent` is that of the op's result, and for a maximum also its `FirstMaximum`. For an
+        operand that the gradient does not read, its shape is enough.
+        """
         dy = cotangent[0].type
         types = [x.type if isinstance(x, Node) else TensorType.plain(x, dy.dtype) for x in operands]
-        shapes, everything = tuple(x.shape for x in types), tuple(range(len(types)))
-        whole = ops.Pullback(op, shapes, number, everything)
+        shapes = tuple(x.shape for x in types)
+        # A first version takes every operand, to see which of them its formula reads.
+        whole = ops.Pullback(op, shapes, number, needs=tuple(range(len(types))))
         formula = whole.formula_for(*(x.type for x in cotangent), *types)
         if isinstance(formula.value, Const):
             return None
         steps = least(math.prod(extents(formula.axes + formula.over)))
         if gathers(op.formula_for(*types).value) and steps > MOST_MATCHES:
             raise UnsupportedError(
-                f"each cell looks at each position, and the most is {MOST_MATCHES:,} pairs"
+                f"each element looks at each position, and the most is {MOST_MATCHES:,} pairs"
             )
-        read, roles = loads(formula.value), op.operand_names(len(types))
+        read = loads(formula.value)
         if [formula.value] == read and formula.is_pointwise_in(read[0].buffer.name):
-            return cotangent[0]
+            return cotangent[0]  # It passes through unchanged, as for an addition.
+
+        roles = op.operand_names(len(types))
         names = {load.buffer.name for load in read}
+        # An operand of another dtype is passed even if unread, since only its shape is stored.
         needs = [n for n, x in enumerate(types) if roles[n] in names or x.dtype != dy.dtype]
         needed = [x for n, x in enumerate(operands) if n in needs and isinstance(x, Node)]
         return self.add(ops.Pullback(op, shapes, number, tuple(needs)), *cotangent, *needed)

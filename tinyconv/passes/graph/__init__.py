@@ -1,1 +1,1 @@
-"""Rewrites of the graph IR."""
+"""Holds the passes that rewrite the graph IR. `rewriter.py` has the loop that they run in."""

@@ -17,7 +17,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer, Cast, apply
 from tinyconv.ir.formula import Formula, tensor_axes
-from tinyconv.ir.graph import Binding, Network, Node
+from tinyconv.ir.graph import BindingTime, Network, Node
 from tinyconv.ir.index import index
 from tinyconv.ir.lazy_arrays import LazyArray
 from tinyconv.ir.ops.base import LazyConstant
@@ -27,34 +27,70 @@ from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 
 def _constants(nodes: list[Node]) -> list[Array] | None:
+    """Returns the arrays of some nodes, or None unless all of them are constants."""
     arrays = [array for node in nodes if (array := constant_value(node)) is not None]
     return arrays if len(arrays) == len(nodes) else None
 
 
 @lru_cache
 def _scaling(op: ops.Op, weight: TensorType, channels: int) -> Formula:
-    axes, w = tensor_axes(weight.shape), weight.logical("weight")
+    """Returns the formula that multiplies each of a layer's weights by its output's scale."""
+    axes = tensor_axes(weight.shape)
     channel = index(axes[0])
     if isinstance(op, ops.ConvTranspose):  # output channels are on axis 1, and groups on axis 0
         channel = channel // (axes[0].extent // op.groups) * axes[1].extent + axes[1]
     scale = Buffer("scale", (channels,), "float64")[channel]
-    return Formula(axes, Cast(Cast(w[axes], "float64") * scale, weight.dtype))
+    return Formula(
+        axes, Cast(Cast(weight.logical("weight")[axes], "float64") * scale, weight.dtype)
+    )
 
 
 def _stays_finite(weight: Array, scale: Array) -> bool:
+    """Tells whether the largest weight times the largest scale fits the weights' dtype."""
     largest = np.maximum(weight.max(), -weight.min()) * np.abs(scale).max()
     return bool(largest <= np.finfo(weight.dtype).max)
 
 
-def _per_channel_first(rewriter: Rewriter, op: ops.BatchNorm, x: Node, *parameters: Node) -> Node:
-    """With parameters that come with the call, it still takes one root for each channel."""
+def _with_given_statistics(
+    rewriter: Rewriter, op: ops.BatchNorm, x: Node, *parameters: Node
+) -> Node:
+    """Splits a norm whose parameters are not constants, to take one root for each channel."""
     axes = tensor_axes(x.type.shape)
+    channel = axes[1]
     mean, variance, gain, shift = (
-        rewriter.read(*pair)[axes[1]] for pair in zip(parameters, op.roles[1:], strict=True)
+        rewriter.read(parameter, role)[channel]
+        for parameter, role in zip(parameters, op.roles[1:], strict=True)
     )
-    scales = rewriter.compute("scale", Formula(axes[1:2], gain / apply("sqrt", variance + op.eps)))
-    scaled = (rewriter.read(x, "x")[axes] - mean) * rewriter.read(scales, "scale")[axes[1]]
+    scale = gain / apply("sqrt", variance + op.eps)
+    scales = rewriter.compute("scale", Formula((channel,), scale))
+    scaled = (rewriter.read(x, "x")[axes] - mean) * rewriter.read(scales, "scale")[channel]
     return rewriter.compute("batch_norm", Formula(axes, scaled + shift))
+
+
+def _into_weights(
+    rewriter: Rewriter, norm: Node, layer: Node, mean: Array, scale: Array, shift: Array
+) -> Node | None:
+    """Returns `layer` with `(y - mean) * scale + shift` folded into it, if that is possible."""
+    # A linear layer's outputs are its last axis, which is the norm's only in a matrix.
+    is_matrix = layer.op == ops.Linear() and len(layer.type.shape) == 2
+    if not (is_matrix or isinstance(layer.op, ops.Conv | ops.ConvTranspose)):
+        return None
+    if not rewriter.old.is_private(layer):
+        return None
+    x, weight, *bias = rewriter.operands(layer)
+    if (arrays := _constants([weight, *bias])) is None:
+        return None
+    old_bias = arrays[1] if bias else 0
+    new_bias = ((old_bias - mean) * scale + shift).astype(layer.type.dtype)
+    if not (_stays_finite(arrays[0], scale) and np.isfinite(new_bias).all()):
+        return None
+
+    formula = _scaling(layer.op, weight.type, len(scale))
+    scaled = LazyArray(formula, {"weight": arrays[0], "scale": scale})
+    is_parameter = weight.binding == BindingTime.PARAMETER
+    new_weight = rewriter.add(LazyConstant(scaled, is_parameter), part="weight")
+    inputs = (x.name, new_weight.name, rewriter.constant(new_bias, "bias").name)
+    return replace(layer, name=norm.name, inputs=inputs, folded=layer.folded + norm.layers)
 
 
 def _fold(rewriter: Rewriter, node: Node) -> Node | None:
@@ -62,29 +98,16 @@ def _fold(rewriter: Rewriter, node: Node) -> Node | None:
         return None
     x, *parameters = rewriter.operands(node)
     if (statistics := _constants(parameters)) is None:
-        return _per_channel_first(rewriter, node.op, x, *parameters)
-    dtype, rank = x.type.dtype, len(x.type.shape)
+        return _with_given_statistics(rewriter, node.op, x, *parameters)
     mean, variance, gain, shift = (array.astype(np.float64) for array in statistics)
     scale = gain / np.sqrt(variance + node.op.eps)
 
-    weighted = isinstance(x.op, ops.Conv | ops.ConvTranspose) or (
-        x.op == ops.Linear() and rank == 2
-    )
-    if weighted and rewriter.old.is_private(x) and (own := _constants(rewriter.operands(x)[1:])):
-        bias = ((sum(own[1:]) - mean) * scale + shift).astype(dtype)
-        if _stays_finite(own[0], scale) and np.isfinite(bias).all():
-            old = rewriter.operands(x)[1]
-            recipe = LazyArray(
-                _scaling(x.op, old.type, len(scale)), {"weight": own[0], "scale": scale}
-            )
-            weight = LazyConstant(recipe, old.binding == Binding.PARAMETER)
-            folded = rewriter.add(weight, part="weight"), rewriter.constant(bias, "bias")
-            inputs = (x.inputs[0], *(constant.name for constant in folded))
-            return replace(x, name=node.name, inputs=inputs, folded=x.folded + node.layers)
+    if folded := _into_weights(rewriter, node, x, mean, scale, shift):
+        return folded
 
     def per_channel(function: str, operand: Node, values: Array, part: str) -> Node:
-        constant = rewriter.constant(values.astype(dtype).reshape(-1, *[1] * (rank - 2)), part)
-        return rewriter.add(ops.Elementwise(function), operand, constant)
+        spread = values.astype(x.type.dtype).reshape(-1, *[1] * (len(x.type.shape) - 2))
+        return rewriter.add(ops.Elementwise(function), operand, rewriter.constant(spread, part))
 
     # Subtracting first keeps the digits of an input that lies far from zero.
     scaled = per_channel("mul", per_channel("sub", x, mean, "mean"), scale, "scale")
@@ -92,5 +115,6 @@ def _fold(rewriter: Rewriter, node: Node) -> Node | None:
 
 
 def fold_batch_norm(network: Network) -> Network:
+    """Rewrites every batch norm, so that no later pass meets one."""
     with np.errstate(all="ignore"):
         return rewrite(network, _fold)

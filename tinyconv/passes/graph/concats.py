@@ -2,7 +2,7 @@
 
     %a = direct(%x, %v)              %a = direct(%x, %v)    # in %y
     %b = direct(%x, %w)       ->     %b = direct(%x, %w)    # in %y
-    %y = concat(%a, %b)              %y = assemble: y[c] = a[c], y[c + 64] = b[c]
+    %y = concat(%a, %b)              %y = insert_slices: y[c] = a[c], y[c + 64] = b[c]
 
 A part that others read too, such as a skip connection, would still be copied. So a concatenation
 that has such a part and one reader is left for `fuse_gathers` to move into that reader.
@@ -19,24 +19,27 @@ from tinyconv.ir import ops
 from tinyconv.ir.formula import tensor_axes
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import index
-from tinyconv.passes.graph.fusion import is_reduction, merge_kernels
+from tinyconv.passes.graph.inlining import merge_kernels
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
-MOST_PARTS = 8
-MOST_WRITERS = 16  # in one kernel, with those of concatenations inside it
+MOST_PARTS = 8  # A concatenation of more becomes a tree.
+MOST_WRITERS = 16  # One kernel writes at most so many parts, those of inner concatenations too.
 
 
 def group_concats(network: Network) -> Network:
+    """Makes a tree of each concatenation that has more than `MOST_PARTS` parts."""
     groups: dict[tuple[object, ...], Node] = {}
 
     def joined(rewriter: Rewriter, op: ops.Concat, parts: list[Node]) -> Node:
+        """Concatenates some parts, unless an earlier concatenation has grouped the same."""
         key = (op, *(part.name for part in parts))
         if key not in groups:
             groups[key] = rewriter.add(op, *parts, part="group")
         return groups[key]
 
     def tree(rewriter: Rewriter, op: ops.Concat, parts: list[Node]) -> list[Node]:
-        """Fewer parts with the same elements: the whole groups at the start, and the rest."""
+        """Returns fewer parts with the same elements: whole groups, and then the parts left."""
         if len(parts) <= MOST_PARTS:
             return parts
         *starts, rest = range(0, len(parts) + 1, MOST_PARTS)
@@ -53,39 +56,43 @@ def group_concats(network: Network) -> Network:
     return rewrite(network, rule) if any(is_wide) else network
 
 
-def _assemble(concat: Node, parts: list[Node], dim: int) -> Node:
-    pieces, start = [], 0
+def _as_insert_slices(concat: Node, parts: list[Node], dim: int) -> Node:
+    """Rewrites a concatenation to loop over its parts, and not over its result."""
+    slices = []
+    start = 0
     for part in parts:
         axes = tensor_axes(part.type.shape)
         at = tuple(axis + start if d == dim else index(axis) for d, axis in enumerate(axes))
-        pieces.append(ops.SliceMap(axes, at))
+        slices.append(ops.SliceMap(axes, at))
         start += part.type.shape[dim]
-    op = ops.InsertSlices(concat.type.shape, tuple(pieces), crops=False)
+    op = ops.InsertSlices(concat.type.shape, tuple(slices), crops=False)
     return replace(concat, op=op, inputs=tuple(part.name for part in parts))
 
 
 def fuse_concats(network: Network) -> Network:
+    """Merges the kernels that compute the parts of a concatenation into its kernel."""
     nodes = dict(network.by_name)
     merged: dict[str, str] = {}
-    # For each kernel that has a sum, how many parts it writes.
-    sums = {name: 1 for name, members in network.kernels.items() if any(map(is_reduction, members))}
-    sums = {name: count for name, count in sums.items() if name not in network.row_kernels}
+    writers = {  # For each kernel that could be merged, it counts the parts that this writes.
+        name: 1
+        for name, members in network.kernels.items()
+        if any(map(is_reduction, members)) and name not in network.row_kernels
+    }
     for node in network.nodes:
         if not (isinstance(node.op, ops.Concat) and network.kernels.get(node.name) == [node]):
             continue
         parts = [part for part in network.operands(node) if part.type.size]
-        own = [
+        in_place = [
             part.name
             for part in parts
-            if part.name in sums and network.is_private(part) and node.inputs.count(part.name) == 1
+            if part.name in writers
+            and network.is_private(part)
+            and node.inputs.count(part.name) == 1
         ]
-        count = len(parts) + sum(sums[name] - 1 for name in own)
-        if (
-            own
-            and count <= MOST_WRITERS
-            and (len(own) == len(parts) or not network.is_private(node))
-        ):
-            nodes[node.name] = _assemble(node, parts, node.op.dim)
-            merged |= dict.fromkeys(own, node.name)
-            sums[node.name] = count
+        count = len(parts) + sum(writers[name] - 1 for name in in_place)
+        is_left_to_its_reader = len(in_place) < len(parts) and network.is_private(node)
+        if in_place and count <= MOST_WRITERS and not is_left_to_its_reader:
+            nodes[node.name] = _as_insert_slices(node, parts, node.op.dim)
+            merged |= dict.fromkeys(in_place, node.name)
+            writers[node.name] = count
     return merge_kernels(replace(network, nodes=tuple(nodes.values())), merged)

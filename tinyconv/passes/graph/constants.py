@@ -1,10 +1,11 @@
-"""Makes a constant of whatever does not depend on an input.
+"""Folds constants: replaces each node that depends on no input by its value.
 
     %w = constant()                 ->    %f = constant()
     %f = flip(%w, dims=(2, 3))
 
-`fold_constants` computes it now. `fold_weights` comes after the point from which a program is
-cached by its structure alone, so it only records how.
+`fold_constants` computes the value at once. `fold_weights` runs after the cache of programs has
+taken its key, where no pass may read a weight. So it makes lazy constants, which are computed when
+the program is loaded. That is how weights are prepacked.
 
 A large broadcast stays as it is, since it costs nothing to read, unless a layer needs it packed.
 """
@@ -17,64 +18,79 @@ import numpy as np
 
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.graph import Binding, Network, Node, evaluate_node
+from tinyconv.ir.graph import BindingTime, Network, Node, evaluate_node
 from tinyconv.ir.lazy_arrays import LazyArray
 from tinyconv.ir.ops.base import LazyConstant
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.sizes import size_hint
 from tinyconv.passes.graph.rewriter import Rewriter, Rule, rewrite
 
-WEIGHTED = ops.Conv, ops.ConvTranspose, ops.Linear, ops.Matmul, ops.BatchNorm
-
 
 def constant_value(node: Node) -> Array | None:
+    """Returns the array of a constant node, or None for any other node."""
     return node.op.array if isinstance(node.op, ops.Constant) else None
 
 
-def _compute(rewriter: Rewriter, node: Node) -> Node | None:
-    """A value with no elements never needs its operands."""
+def _fold_now(rewriter: Rewriter, node: Node) -> Node | None:
+    """Returns `node` as a constant, if its operands are constants or it has no elements."""
     operands = rewriter.operands(node)
     if node.type.is_dynamic and not node.type.size:
-        zero = rewriter.add(ops.Constant(np.zeros((), node.type.dtype), False))
+        zero = rewriter.add(ops.Constant(np.zeros((), node.type.dtype), is_parameter=False))
         return rewriter.add(ops.Expand(node.type.shape), zero)
-    if node.type.size and any(x.binding == Binding.INPUT for x in operands):
+    if node.type.size and any(x.binding == BindingTime.INPUT for x in operands):
         return None
     arrays = [x.op.array for x in operands if isinstance(x.op, ops.Constant) and node.type.size]
-    is_parameter = any(x.binding == Binding.PARAMETER for x in operands)
+    is_parameter = any(x.binding == BindingTime.PARAMETER for x in operands)
     return replace(node, op=ops.Constant(evaluate_node(node, arrays), is_parameter), inputs=())
 
 
-def fold(rewriter: Rewriter, node: Node) -> Node | None:
-    """`node` as a recipe, if its operands are constants."""
+def fold_lazily(rewriter: Rewriter, node: Node) -> Node | None:
+    """Returns `node` as a lazy constant, if it has a formula and its operands are constants."""
     if not node.type.size:
-        return _compute(rewriter, node)
-    known = [x.op.data for x in rewriter.operands(node) if isinstance(x.op, ops.Constant)]
-    if len(known) < len(node.inputs) or isinstance(node.op, ops.InsertSlices | ops.Recurrence):
+        return _fold_now(rewriter, node)
+    operands = rewriter.operands(node)
+    arrays = [x.op.data for x in operands if isinstance(x.op, ops.Constant)]
+    if len(arrays) < len(operands) or not node.op.has_formula:
         return None
-    formula = node.op.formula_for(*(x.type for x in rewriter.operands(node)))
-    operands = dict(zip(node.op.operand_names(len(known)), known, strict=True))
-    return replace(node, op=LazyConstant(LazyArray(formula, operands)), inputs=(), algorithm="")
+    formula = node.op.formula_for(*(x.type for x in operands))
+    by_role = dict(zip(node.op.operand_names(len(arrays)), arrays, strict=True))
+    return replace(node, op=LazyConstant(LazyArray(formula, by_role)), inputs=(), algorithm="")
 
 
-def _fold_all(network: Network, folding: Rule) -> Network:
-    in_weights: set[str] = set()
+fold = fold_lazily  # TEMPORARY
+
+
+def _parts_of_weights(network: Network) -> set[str]:
+    """Names the values that are a layer's weights, or that those are computed from."""
+    names: set[str] = set()
     for node in reversed(network.nodes):
-        if node.name in in_weights or isinstance(node.op, WEIGHTED):
-            in_weights.update(node.inputs[node.name not in in_weights :])
+        if node.name in names:
+            names.update(node.inputs)
+        elif node.op.has_weights:
+            names.update(node.inputs[1:])
+    return names
+
+
+def _fold_all(network: Network, fold_node: Rule) -> Network:
+    """Applies `fold_node` to each node that may become a constant."""
+    parts_of_weights = _parts_of_weights(network)
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        if node.op.is_source or (node.type.size and network.has_sizes(node)):
+            return None
         is_large = isinstance(node.op, ops.Expand) and size_hint(node.type.size) > LARGEST_BROADCAST
-        stays = isinstance(node.op, ops.Input | ops.Constant)
-        stays |= is_large and node.name not in in_weights
-        stays |= bool(node.type.size) and network.has_sizes(node)
-        return None if stays else folding(rewriter, node)
+        if is_large and node.name not in parts_of_weights:
+            return None
+        return fold_node(rewriter, node)
 
     return rewrite(network, rule)
 
 
 def fold_constants(network: Network) -> Network:
-    return _fold_all(network, _compute)
+    """Computes with NumPy every value that depends on no input."""
+    return _fold_all(network, _fold_now)
 
 
 def fold_weights(network: Network) -> Network:
-    return _fold_all(network, fold)
+    """Makes a lazy constant of every value that depends on no input."""
+    return _fold_all(network, fold_lazily)

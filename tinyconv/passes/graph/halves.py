@@ -10,6 +10,7 @@ So halves are left only in arguments, and where the graph itself asks for a roun
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import HALVES, DType
@@ -19,16 +20,21 @@ from tinyconv.passes.graph.rewriter import eliminate_dead_code
 
 
 def _in_float32(op: ops.Op) -> ops.Op:
+    """Makes an op with a half-precision result give float32, once its operands are float32."""
     if isinstance(op, ops.Constant):
         return ops.Constant(op.array.astype("float32"), op.is_parameter)
-    return replace(op, dtype="float32") if isinstance(op, ops.Cast | ops.Arange) else op
+    if op.is_built_in and hasattr(op, "dtype"):  # An attribute sets the result's dtype.
+        changes: dict[str, Any] = {"dtype": "float32"}
+        return replace(op, **changes)
+    return op
 
 
 def widen_halves(network: Network) -> Network:
+    """Computes in float32, with casts after the inputs and before the outputs."""
     if HALVES.isdisjoint(node.type.dtype for node in network.nodes):
         return network
     nodes: dict[str, Node] = {}
-    wide: dict[str, Node] = {}
+    wide: dict[str, Node] = {}  # what the readers of each old value read instead
     new_name = Namer(network.by_name, nodes)
 
     def cast(node: Node, dtype: DType) -> Node:
@@ -36,9 +42,11 @@ def widen_halves(network: Network) -> Network:
         return nodes.setdefault(name, make_node(name, ops.Cast(dtype), [node], node.layer))
 
     for old in network.nodes:
-        op, operands = old.op, [wide[name] for name in old.inputs]
-        stays = isinstance(op, ops.Input) or (isinstance(op, ops.Cast) and op.rounds)
-        op = _in_float32(op) if old.type.dtype in HALVES and not stays else op
+        op = old.op
+        operands = [wide[name] for name in old.inputs]
+        stays_half = isinstance(op, ops.Input) or (isinstance(op, ops.Cast) and op.rounds)
+        if old.type.dtype in HALVES and not stays_half:
+            op = _in_float32(op)
         if isinstance(op, ops.Cast) and op.dtype == operands[0].type.dtype:
             op = ops.Elementwise("copy")
         node = replace(make_node(old.name, op, operands, old.layer), folded=old.folded)
@@ -47,7 +55,9 @@ def widen_halves(network: Network) -> Network:
 
     outputs = []
     for output in network.outputs:
-        node, dtype = nodes[output.value], network[output.value].type.dtype
-        node = node if node.type.dtype == dtype else cast(node, dtype)
+        node = nodes[output.value]
+        dtype = network[output.value].type.dtype
+        if node.type.dtype != dtype:
+            node = cast(node, dtype)
         outputs.append(replace(output, value=node.name))
     return eliminate_dead_code(Network(tuple(nodes.values()), tuple(outputs)))

@@ -16,10 +16,11 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.ops.movement import Pads
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
-UNPADDED: Pads = ((0, 0), (0, 0))  # the batch and the channels
+UNPADDED: Pads = ((0, 0), (0, 0))  # the pads of the batch and the channels
 
 
 def _spatial_zeros(op: ops.Op) -> Pads | None:
+    """Returns the spatial pads of an op that only adds zeros there, or else None."""
     match op:
         case ops.Pad(pads, "constant", 0) if pads[:2] == UNPADDED and not op.may_crop:
             return pads[2:]
@@ -27,7 +28,9 @@ def _spatial_zeros(op: ops.Op) -> Pads | None:
 
 
 def _canonicalize(rewriter: Rewriter, node: Node) -> Node | None:
-    if not isinstance(op := node.op, ops.Conv | ops.ConvTranspose):
+    """Resolves a convolution's padding, and folds the zero pads before it into that."""
+    op = node.op
+    if not isinstance(op, ops.Conv | ops.ConvTranspose):
         return None
     x, weight, *_ = rewriter.operands(node)
     pads = op.pads(x.type.shape, weight.type.shape)
@@ -38,7 +41,10 @@ def _canonicalize(rewriter: Rewriter, node: Node) -> Node | None:
         x = rewriter.add(ops.Pad(UNPADDED + pads, op.padding_mode), x)
         pads = ((0, 0),) * len(pads)
     while more := _spatial_zeros(x.op):
-        pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, more, strict=True))
+        pads = tuple(
+            (before + more_before, after + more_after)
+            for (before, after), (more_before, more_after) in zip(pads, more, strict=True)
+        )
         node = replace(node, folded=node.folded + x.layers)
         (x,) = rewriter.operands(x)
     op = replace(op, padding=pads, padding_mode="constant")

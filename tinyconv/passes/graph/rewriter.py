@@ -1,4 +1,16 @@
-"""The one loop that every graph rewrite runs in."""
+"""Provides `rewrite`, the loop in which graph passes run, and dead-code elimination.
+
+A pass is a *rule*. It is called on each node in order, may add nodes through the `Rewriter`, and
+returns the node that takes the old one's place:
+
+    def rule(rewriter, node):
+        if node.op == ops.Elementwise("relu"):
+            return rewriter.add(ops.Elementwise("clip", (0, 6)), *rewriter.operands(node))
+        return None  # The node stays.
+
+To spell out a formula, a rule calls `read` to get a buffer for each operand, builds an expression
+over those buffers, and passes it to `compute`.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +23,7 @@ from tinyconv.ir.expr import Buffer, Load, loads
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
+from tinyconv.passes.graph.queries import is_reduction
 
 
 class Rewriter:
@@ -18,25 +31,25 @@ class Rewriter:
 
     def __init__(self, old: Network) -> None:
         self.old = old
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[str, Node] = {}  # the new network so far
         self._new_name = Namer(old.by_name, self.nodes)
-        self._read: dict[str, Node] = {}
-        self.current: Node
+        self._read: dict[str, Node] = {}  # the node that each buffer's name stands for now
+        self.current: Node  # the node that the rule was called on
 
     def operands(self, node: Node) -> list[Node]:
+        """Returns a node's operands as they are in the new network."""
         return [self.nodes[name] for name in node.inputs]
 
     def put(self, node: Node) -> Node:
-        """Add a node, or amend one that was added."""
+        """Adds a finished node, or replaces the one with its name."""
         self.nodes[node.name] = node
         return node
 
     def add(self, op: ops.Op, *operands: Node, part: str | None = None) -> Node:
+        """Adds a node for `op`, in the current node's layer. Its name ends in `part`."""
         name = self._new_name(f"{self.current.name}.{part or op.label}")
         node = make_node(name, op, operands, self.current.layer)
-        is_sum = isinstance(op, ops.Conv) or (
-            isinstance(op, ops.Compute) and op.definition.combine and not op.safeguard
-        )
+        is_sum = isinstance(op, ops.Conv) or is_reduction(node)
         algorithm = self.current.algorithm if is_sum else ""
         return self.put(replace(node, folded=self.current.folded, algorithm=algorithm))
 
@@ -44,7 +57,10 @@ class Rewriter:
         return self.add(ops.Constant(array), part=part)
 
     def read(self, node: Node, role: str) -> Buffer:
-        """A buffer by which the next formulas can index `node`."""
+        """Returns a buffer named `role`, by which later formulas can index `node`.
+
+        The name stands for that node until it is read again for another.
+        """
         self._read[role] = node
         return node.type.logical(role)
 
@@ -56,43 +72,53 @@ class Rewriter:
         unrolled: tuple[str, ...] = (),
         safeguard: bool = False,
     ) -> Node:
-        buffers = tuple(dict.fromkeys(load.buffer for load in loads(formula.value)))
+        """Adds a `Compute` node, whose operands are the nodes that the formula's buffers name."""
+        buffers = _buffers_read(formula)
         op = ops.Compute(kind, formula, buffers, staged, unrolled, safeguard=safeguard)
         return self.add(op, *(self._read[buffer.name] for buffer in buffers))
 
     def source(self, load: Load) -> Node:
+        """Returns the node that a load reads."""
         return self._read[load.buffer.name]
 
     def open(self, node: Node) -> Formula:
-        """The formula of `node`, whose buffers the next formulas can index too."""
+        """Returns a node's formula, and lets later formulas use its buffers, as `read` does."""
         operands = self.operands(node)
         self._read.update(zip(node.op.operand_names(len(operands)), operands, strict=True))
         return node.op.formula_for(*(operand.type for operand in operands))
 
     def redefine(self, node: Node, formula: Formula) -> Node:
+        """Returns a `Compute` node with another formula, and the operands that it reads."""
         assert isinstance(node.op, ops.Compute)
-        buffers = tuple(dict.fromkeys(load.buffer for load in loads(formula.value)))
+        buffers = _buffers_read(formula)
         op = replace(node.op, definition=formula, operands=buffers)
         return replace(node, op=op, inputs=tuple(self._read[b.name].name for b in buffers))
+
+
+def _buffers_read(formula: Formula) -> tuple[Buffer, ...]:
+    return tuple(dict.fromkeys(load.buffer for load in loads(formula.value)))
 
 
 Rule = Callable[[Rewriter, Node], Node | None]
 
 
 def rewrite(network: Network, rule: Rule) -> Network:
-    """Apply `rule` to each node in order. A value keeps its name when its definition changes.
+    """Applies `rule` to each node in order, and then drops dead code.
 
-    The rule gets a `Rewriter` and a node, and gives the node to take its place, or None to keep it.
+    The rule gets a `Rewriter` and a node, and returns the node to take its place, or None to keep
+    it. A value keeps its name when its definition changes.
     """
     rewriter = Rewriter(network)
-    aliases: dict[str, str] = {}
+    aliases: dict[str, str] = {}  # for values that another node stands in for
     for old in network.nodes:
         node = old
         if not aliases.keys().isdisjoint(old.inputs):
             node = replace(old, inputs=tuple(aliases.get(name, name) for name in old.inputs))
-        rewriter.current, count = node, len(rewriter.nodes)
+        rewriter.current = node
+        count = len(rewriter.nodes)
         new = rule(rewriter, node) or node
         if len(rewriter.nodes) > count and new.name == next(reversed(rewriter.nodes)):
+            # The rule returned the last node that it added, which takes over the old name.
             new = replace(rewriter.nodes.pop(new.name), name=node.name)
         if new.name == node.name:
             rewriter.put(new)
@@ -102,14 +128,21 @@ def rewrite(network: Network, rule: Rule) -> Network:
     return eliminate_dead_code(Network(tuple(rewriter.nodes.values()), tuple(outputs)))
 
 
-def drop_needless(network: Network) -> Network:
-    """Dead code, and the marks that only `grad` reads."""
-    mark = ops.Elementwise("detach")
-    return rewrite(network, lambda new, node: new.operands(node)[0] if node.op == mark else None)
+def drop_detaches_and_dead_code(network: Network) -> Network:
+    """Removes the `detach` nodes, which only `grad` reads, and what no output depends on."""
+    detach = ops.Elementwise("detach")
+
+    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        return rewriter.operands(node)[0] if node.op == detach else None
+
+    return rewrite(network, rule)
+
+
+drop_needless = drop_detaches_and_dead_code  # TEMPORARY
 
 
 def eliminate_dead_code(network: Network) -> Network:
-    """Drop the nodes that no output depends on. Inputs stay: callers still pass them."""
+    """Drops the nodes that no output depends on. Inputs stay: callers still pass them."""
     live = set(network.results)
     for node in reversed(network.nodes):
         if node.name in live or isinstance(node.op, ops.Input):

@@ -24,7 +24,7 @@ from dataclasses import replace
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node
-from tinyconv.passes.graph.fusion import is_staged, pointwise_operands
+from tinyconv.passes.graph.queries import is_staged, pointwise_operands
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 # So many elements of a constant go into its hash. The rest are read only if two hashes agree.

@@ -1,5 +1,9 @@
 """Makes a convolution or a matrix product of quantised operands one of whole numbers.
 
+    %y = conv(dequantize_linear(%x), dequantize_linear(%w))
+        ->    %y.sums: i32 = conv(%x, %y.weight, bits=21)
+              %y = multiply_add(cast(%y.sums), %y.scale, %y.bias)
+
 Its operands get the narrowest types that the processor multiplies without saturating. A layer too
 thin for a dot product stays in float32, whose sums are exact too while they are short.
 """
@@ -18,25 +22,26 @@ from tinyconv.ir.graph import Node
 from tinyconv.ir.index import ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.graph.padding import UNPADDED
-from tinyconv.passes.quantization.codes import Coded, Reader, is_call
+from tinyconv.passes.quantization.codes import Folder, Quantized, is_elementwise
 
-Layer = ops.Conv | ops.ConvTranspose | ops.Linear
+IntegerLayer = ops.Conv | ops.ConvTranspose | ops.Linear
 
 
-def _weights(reader: Reader, node: Node) -> tuple[Array, Array] | None:
-    """Whole numbers, and scales of the same rank."""
-    operands = reader.rewriter.operands(node)
-    if isinstance(op := node.op, ops.Permute) and (found := _weights(reader, operands[0])):
-        return found[0].transpose(op.dims), found[1].transpose(op.dims)
-    if not is_call(node, "dequantize_linear") or operands[0].type.dtype not in BYTES:
+def _weights(folder: Folder, node: Node) -> tuple[Array, Array] | None:
+    """Returns a quantised weight's codes less their zero point, and its scales in the same rank."""
+    operands = folder.rewriter.operands(node)
+    if isinstance(node.op, ops.Permute) and (unpermuted := _weights(folder, operands[0])):
+        codes, scale = unpermuted
+        return codes.transpose(node.op.dims), scale.transpose(node.op.dims)
+    if not is_elementwise(node, "dequantize_linear") or operands[0].type.dtype not in BYTES:
         return None
-    cells, scale, zero = map(reader.array, operands)
-    scale = scale.reshape((1,) * (cells.ndim - scale.ndim) + scale.shape)
-    return cells.astype("int16") - zero, scale.astype("float64")
+    codes, scale, zero = map(folder.array, operands)
+    scale = scale.reshape((1,) * (codes.ndim - scale.ndim) + scale.shape)
+    return codes.astype("int16") - zero, scale.astype("float64")
 
 
-def _by_output(op: Layer, array: Array, shape: tuple[int, ...]) -> Array:
-    """A row for each output channel, of an array that broadcasts to the weight's shape."""
+def _by_output(op: IntegerLayer, array: Array, shape: tuple[int, ...]) -> Array:
+    """Reshapes an array that broadcasts to the weight's shape into a row for each output."""
     array = np.broadcast_to(array, shape[:2] + array.shape[2:])
     if isinstance(op, ops.ConvTranspose):
         grouped = array.reshape(op.groups, -1, *array.shape[1:]).swapaxes(1, 2)
@@ -45,75 +50,108 @@ def _by_output(op: Layer, array: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _bound(rows: Array, ends: tuple[int, int]) -> int:
-    """On the magnitude of any part of a sum, for inputs between two ends that have 0 between."""
-    total, magnitude = rows.sum(1, "int64"), np.abs(rows).sum(1, "int64")
-    (low, high), plus, minus = ends, (magnitude + total) // 2, (magnitude - total) // 2
+    """Returns the largest magnitude of any partial sum of a row's weights times inputs.
+
+    The inputs lie between the two `ends`, and so does 0.
+    """
+    low, high = ends
+    total = rows.sum(1, "int64")
+    magnitude = np.abs(rows).sum(1, "int64")
+    plus = (magnitude + total) // 2  # the sum of each row's positive weights
+    minus = (magnitude - total) // 2  # and that of its negative ones, negated
     return int(np.maximum(high * plus - low * minus, high * minus - low * plus).max())
 
 
-def _suits_floats(op: Layer, shape: tuple[int, ...], cpu: Cpu) -> bool:
-    """Whether it would leave most of each dot product idle."""
+def _suits_floats(op: IntegerLayer, shape: tuple[int, ...], cpu: Cpu) -> bool:
+    """Tells whether float32 is as fast, since the layer would leave the dot products idle."""
     outputs, inputs = shape[0] // getattr(op, "groups", 1), shape[1]
-    if isinstance(op, ops.ConvTranspose):  # its phases are further outputs
+    if isinstance(op, ops.ConvTranspose):  # Its channels are swapped, and its phases are outputs.
         inputs, outputs = outputs, inputs * math.prod(op.stride)
+    if not cpu.dots:
+        return True
+    dot = cpu.dots[0]
     lanes = cpu.lanes("float32")
-    return not cpu.dots or inputs * outputs <= (
-        ceil_div(inputs, cpu.dots[0].group) * ceil_div(outputs, lanes) * lanes * cpu.dots[0].slots
-    )
+    instructions = ceil_div(inputs, dot.group) * ceil_div(outputs, lanes)
+    # Both sides count the lanes that are issued.
+    return inputs * outputs <= instructions * dot.slots * lanes
 
 
-def _as_bytes(reader: Reader, x: Coded, dtype: DType) -> Coded:
-    if x.cells.type.dtype == dtype:
+def _as_bytes(folder: Folder, x: Quantized, dtype: DType) -> Quantized:
+    """Converts between uint8 and int8 codes, by flipping the top bit and moving the zero point."""
+    if x.codes.type.dtype == dtype:
         return x
-    flipped = reader.call(
-        "bitwise_xor", reader.cast(x.cells, dtype), reader.number(128, dtype, "sign")
+    flipped = folder.apply(
+        "bitwise_xor", folder.cast(x.codes, dtype), folder.number(128, dtype, "sign")
     )
-    return Coded(flipped, x.scale, x.zero + (128 if dtype == "uint8" else -128))
+    return Quantized(flipped, x.scale, x.zero + (128 if dtype == "uint8" else -128))
 
 
-def _sums(reader: Reader, op: Layer, x: Coded, weight: Array, cpu: Cpu) -> Node:
-    def product(x: Node, dtype: DType) -> Node:
-        return rewriter.add(op, x, reader.number(weight, dtype, "weight"), part="sums")
+def _sums(folder: Folder, op: IntegerLayer, x: Quantized, weight: Array, cpu: Cpu) -> Node:
+    """Adds the exact sums of `(codes - zero) * weight`, in the cheapest types that hold them."""
 
-    rewriter, dot = reader.rewriter, next((dot for dot in cpu.dots if dot.x in BYTES), None)
+    def product(centered: Node, dtype: DType) -> Node:
+        weights = folder.number(weight, dtype, "weight")
+        return folder.rewriter.add(op, centered, weights, part="sums")
+
     assert op.bits
     if op.bits <= FORMATS["float32"].digits and _suits_floats(op, weight.shape, cpu):
-        return product(reader.centered(x, "float32"), "float32")
-    fits = weight.min() >= -128 and weight.max() < 128
-    own = _as_bytes(reader, x, dot.x) if dot and fits else None
-    # What a transposed layer would have to take off for a zero point varies from pixel to pixel.
-    if own is None or (own.zero and isinstance(op, ops.ConvTranspose)):
-        return product(reader.centered(x, "int16"), "int8" if fits else "int16")
-    operands = [own.cells, reader.number(weight, "int8", "weight")]
-    if own.zero:
-        rows = weight.reshape(len(weight), -1)
-        op = replace(op, bits=_bound(rows, limits(own.cells.type.dtype)).bit_length() or 1)
-        excess = own.zero * rows.sum(1, "int64")
-        operands.append(reader.number(-excess, "int32", "excess"))
-    if own.zero and isinstance(op, ops.Conv) and op.padding_mode == "constant":
-        pads = op.pads(own.cells.type.shape, weight.shape)
+        return product(folder.centered(x, "float32"), "float32")
+    low, high = limits("int8")
+    fits_int8 = low <= weight.min() and weight.max() <= high
+    dot = next((dot for dot in cpu.dots if dot.x in BYTES), None)
+    if dot and fits_int8:
+        as_bytes = _as_bytes(folder, x, dot.x)
+        # What a transposed layer would have to take off for a zero point varies between pixels.
+        if not (as_bytes.zero and isinstance(op, ops.ConvTranspose)):
+            return _byte_sums(folder, op, as_bytes, weight)
+    return product(folder.centered(x, "int16"), "int8" if fits_int8 else "int16")
+
+
+def _byte_sums(folder: Folder, op: IntegerLayer, x: Quantized, weight: Array) -> Node:
+    """Multiplies the codes as they are, and takes off the zero point's share as a bias."""
+    codes = x.codes
+    weights = folder.number(weight, "int8", "weight")
+    if not x.zero:
+        return folder.rewriter.add(op, codes, weights, part="sums")
+
+    rows = weight.reshape(len(weight), -1)
+    op = replace(op, bits=max(_bound(rows, limits(codes.type.dtype)).bit_length(), 1))
+    bias = folder.number(-x.zero * rows.sum(1, "int64"), "int32", "excess")
+    if isinstance(op, ops.Conv) and op.padding_mode == "constant":
+        # The padding must hold the code for zero, which a convolution's own padding does not.
+        pads = op.pads(codes.type.shape, weight.shape)
         if any(map(any, pads)):
-            operands[0] = rewriter.add(ops.Pad(UNPADDED + pads, value=own.zero), own.cells)
+            codes = folder.rewriter.add(ops.Pad(UNPADDED + pads, value=x.zero), codes)
         op = replace(op, padding="valid")
-    return rewriter.add(op, *operands, part="sums")
+    return folder.rewriter.add(op, codes, weights, bias, part="sums")
 
 
-def multiply_exactly(reader: Reader, node: Node, cpu: Cpu) -> Node | None:
-    op = ops.Linear() if isinstance(node.op, ops.Matmul) else node.op
-    if not isinstance(op, Layer) or getattr(op, "algorithm", "auto") == "winograd":
+def multiply_exactly(folder: Folder, node: Node, cpu: Cpu) -> Node | None:
+    """Rewrites a layer with a quantised input and quantised weights as exact sums and a scale.
+
+    It returns None unless int32 holds every sum, and each output's weights share one scale.
+    """
+    is_matmul = isinstance(node.op, ops.Matmul)
+    op = ops.Linear() if is_matmul else node.op
+    if not isinstance(op, IntegerLayer) or getattr(op, "algorithm", "auto") == "winograd":
         return None
-    source, weight, *bias = reader.rewriter.operands(node)
-    x, is_known = reader.coded(source), all(map(reader.is_constant, (weight, *bias)))
-    if not (x and is_known and weight.type.size and (found := _weights(reader, weight))):
+    source, weight, *bias = folder.rewriter.operands(node)
+    x = folder.quantized(source)
+    if x is None or not weight.type.size or not all(map(folder.is_constant, (weight, *bias))):
         return None
-    cells, scale = (array.T if op is not node.op else array for array in found)
-    if isinstance(op, ops.Linear) and cells.ndim != 2:
+    if (weights := _weights(folder, weight)) is None:
         return None
-    rows, scales = (_by_output(op, array, cells.shape) for array in (cells, scale))
-    bound = _bound(rows, x.range)
+    codes, scale = weights
+    if is_matmul:  # A linear layer's weight is the transpose of a matrix product's.
+        codes, scale = codes.T, scale.T
+    if isinstance(op, ops.Linear) and codes.ndim != 2:
+        return None
+
+    scales = _by_output(op, scale, codes.shape)
+    bound = _bound(_by_output(op, codes, codes.shape), x.range)
     if bound >= 2**31 or (scales != scales[:, :1]).any():
         return None
-    sums = _sums(reader, replace(op, bits=max(bound.bit_length(), 1)), x, cells, cpu)
-    by_channel = (-1, *[1] * (cells.ndim - 2))
-    offset = reader.array(bias[0]).reshape(by_channel) if bias else 0
-    return reader.scaled(sums, bound, x.scale * scales[:, 0].reshape(by_channel), offset)
+    sums = _sums(folder, replace(op, bits=max(bound.bit_length(), 1)), x, codes, cpu)
+    by_channel = (-1, *[1] * (codes.ndim - 2))
+    offset = folder.array(bias[0]).reshape(by_channel) if bias else 0
+    return folder.scaled(sums, bound, x.scale * scales[:, 0].reshape(by_channel), offset)

@@ -1,7 +1,11 @@
-"""Quantises a value straight from the whole numbers that it is made of.
+"""Requantises: computes a value's codes straight from the whole numbers that it is made of.
 
-Scales, biases, batch norms and sums on the way become one multiply-add for each source, and a ReLU
-or a clip becomes the limits of the result.
+    %c = multiply_add(cast(%sums), %s, %b)      ->    %y.steps = multiply_add(cast(%sums), s/t, b/t)
+    %y = quantize_linear(relu(%c), %t, 0)             %y = cast(clip(nearest(%y.steps), 0, 255))
+
+A *step* is the distance between two neighbouring codes, which is the scale. The scales, biases,
+batch norms and additions on the way become one multiply-add for each source, in units of steps. A
+ReLU or a clip becomes the limits of the result.
 """
 
 from __future__ import annotations
@@ -15,22 +19,30 @@ import numpy as np
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import DType, limits
 from tinyconv.ir.graph import Node
-from tinyconv.passes.quantization.codes import Reader
+from tinyconv.passes.quantization.codes import Folder
 
-MOST_STEPS = 2**20  # in any partial sum, so that float32 is off by a small part of one
+# No partial sum may reach so many steps, so that float32 is off by a small part of one.
+MOST_STEPS = 2**20
+LARGEST_CODE = 255  # in magnitude
 
 
-class Term(NamedTuple):
+class AffineTerm(NamedTuple):
+    """The product of a node that holds whole numbers and a constant factor."""
+
     node: Node
-    bound: float  # on its magnitude
+    bound: float  # on the magnitude of the node's elements
     factor: Any
 
 
 @dataclass(frozen=True)
 class Affine:
-    """The sum of its terms and its offset, kept between two limits. Numbers may be arrays."""
+    """The sum of some terms and an offset, clipped to `limits`.
 
-    terms: tuple[Term, ...]
+    A factor or the offset may be an array that broadcasts. Adding and scaling drop the limits, so
+    they are only for values that have none.
+    """
+
+    terms: tuple[AffineTerm, ...]
     offset: Any
     limits: tuple[float, float] = (-math.inf, math.inf)
 
@@ -46,21 +58,22 @@ class Affine:
         return self.limits != (-math.inf, math.inf)
 
 
-def _affine(reader: Reader, node: Node) -> Affine | None:
-    if reader.is_constant(node):
-        return Affine((), reader.array(node).astype("float64"))
-    if x := reader.coded(node):
-        return Affine((Term(x.cells, 255, x.scale),), -x.scale * x.zero)
-    if node.name in reader.bounds:
-        return Affine((Term(node, reader.bounds[node.name], 1.0),), 0.0)
-    if not (isinstance(node.op, ops.Elementwise | ops.BatchNorm) and reader.is_private(node)):
+def _affine(folder: Folder, node: Node) -> Affine | None:
+    """Expresses a value as an affine function of whole numbers, or returns None if it cannot."""
+    if folder.is_constant(node):
+        return Affine((), folder.array(node).astype("float64"))
+    if x := folder.quantized(node):
+        return Affine((AffineTerm(x.codes, LARGEST_CODE, x.scale),), -x.scale * x.zero)
+    if node.name in folder.bounds:
+        return Affine((AffineTerm(node, folder.bounds[node.name], 1.0),), 0.0)
+    if not (isinstance(node.op, ops.Elementwise | ops.BatchNorm) and folder.is_private(node)):
         return None
     parts: list[Affine] = []
-    for operand in reader.rewriter.operands(node):
-        if (part := _affine(reader, operand)) is None or part.is_limited:
+    for operand in folder.rewriter.operands(node):
+        if (part := _affine(folder, operand)) is None or part.is_limited:
             return None
         parts.append(part)
-    numbers = [part.offset for part in parts if not part.terms]
+    numbers = [part.offset for part in parts if not part.terms]  # the constant operands
     match node.op, parts:
         case ops.Elementwise("relu" | "clip", ends), [value]:
             return replace(value, limits=(ends[0], ends[1]) if ends else (0.0, math.inf))
@@ -78,41 +91,53 @@ def _affine(reader: Reader, node: Node) -> Affine | None:
     return None
 
 
-def _in_steps(reader: Reader, x: Node, scale: float, zero: int, dtype: DType) -> Node | None:
+def _in_steps(folder: Folder, x: Node, scale: float, zero: int, dtype: DType) -> Node | None:
+    """Adds the nodes that quantise `x` from its affine form, if it has one that is precise."""
     with np.errstate(all="ignore"):
-        if (value := _affine(reader, x)) is None:
+        if (value := _affine(folder, x)) is None:
             return None
         terms = [term._replace(factor=term.factor / scale) for term in value.terms]
-        offset, ends = value.offset / scale, np.array(value.limits, "float32") / np.float32(scale)
+        offset = value.offset / scale
+        ends = np.array(value.limits, "float32") / np.float32(scale)
         reach = sum(abs(term.factor) * term.bound for term in terms) + abs(offset)
     if not (terms and np.all(reach < MOST_STEPS) and ends[0] <= ends[1]):
         return None
     low, high = map(int, np.clip(np.rint(ends) + zero, *limits(dtype)))
-    (first, _, factor), *others = terms
-    is_alike = (first.type, (low, high)) == (replace(x.type, dtype=dtype), limits(dtype))
-    if is_alike and not others and np.all(factor == 1) and np.all(offset == -zero):
-        return first
-    steps = reader.number(offset, "float32", "offset")
-    for cells, _, factor in terms:
-        factors = reader.cast(cells, "float32"), reader.number(factor, "float32", "factor")
-        steps = reader.call("multiply_add", *factors, steps, part="steps")
-    whole = reader.call("nearest", steps)
+
+    # If the value is just some codes with the same encoding, those are the result.
+    first = terms[0]
+    has_result_type = first.node.type == replace(x.type, dtype=dtype)
+    is_identity = len(terms) == 1 and np.all(first.factor == 1) and np.all(offset == -zero)
+    if has_result_type and is_identity and (low, high) == limits(dtype):
+        return first.node
+
+    steps = folder.number(offset, "float32", "offset")
+    for codes, _, factor in terms:
+        factors = folder.cast(codes, "float32"), folder.number(factor, "float32", "factor")
+        steps = folder.apply("multiply_add", *factors, steps, part="steps")
+    whole = folder.apply("nearest", steps)
     # A tie goes to the even step before the zero point is added.
-    whole = reader.call("add", whole, reader.number(zero, "int32", "zero")) if zero else whole
-    return reader.cast(reader.rewriter.add(ops.Elementwise("clip", (low, high)), whole), dtype)
+    if zero:
+        whole = folder.apply("add", whole, folder.number(zero, "int32", "zero"))
+    return folder.cast(folder.rewriter.add(ops.Elementwise("clip", (low, high)), whole), dtype)
 
 
-def requantize(reader: Reader, node: Node) -> Node | None:
-    rewriter, found = reader.rewriter, reader.parameters(node)
+def requantize(folder: Folder, node: Node) -> Node | None:
+    """Rewrites a `quantize_linear` node, or returns None to leave it."""
+    if (encoding := folder.parameters(node)) is None:
+        return None
+    scale, zero = encoding
+    rewriter = folder.rewriter
     x, *parameters = rewriter.operands(node)
 
     def quantized(x: Node) -> Node | None:
-        if isinstance(x.op, ops.Concat) and reader.is_private(x) and x.type.size:
+        if isinstance(x.op, ops.Concat) and folder.is_private(x) and x.type.size:
+            # Each part is quantised by itself, so the concatenation moves bytes.
             parts = [
                 quantized(part) or rewriter.add(node.op, part, *parameters)
                 for part in rewriter.operands(x)
             ]
             return rewriter.add(x.op, *parts)
-        return found and _in_steps(reader, x, *found, node.type.dtype)
+        return _in_steps(folder, x, scale, zero, node.type.dtype)
 
-    return quantized(x) if found else None
+    return quantized(x)
