@@ -26,6 +26,7 @@ from tinyconv.ir.dtypes import DType, real
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import Apply, Buffer, Cast, Const, Expr, Load, Select, substitute
 from tinyconv.ir.formula import Axes, counter, extents
+from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.index import Guard, Index, Var, ceil_div
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
 from tinyconv.ir.loops import Module
@@ -122,15 +123,16 @@ class _NativeForm:
     matrix: _Factor
     guard: Guard
 
-    @property
+    @cached_property
     def points(self) -> Axes:
-        return tuple(axis for axis in self.axes if axis in self.matrix.load.variables)
+        matrix_variables = self.matrix.load.variables
+        return tuple(axis for axis in self.axes if axis in matrix_variables)
 
-    @property
+    @cached_property
     def guard_variables(self) -> list[frozenset[Var]]:
         return [test.slack.variables for test in self.guard]
 
-    @property
+    @cached_property
     def couplings(self) -> list[frozenset[Var]]:
         """Returns the sets of variables that one table must cover together.
 

@@ -71,7 +71,8 @@ static inline unsigned cvt_rn_f16_f32(float x) {
   if (x != x) return emulator::NARROW_NAN;
   if (magnitude >= 0x1p16f) return sign | 0x7c00;  // infinity
   // From 0.5 on, floats are as far apart as subnormal halves, so the addition does the rounding.
-  if (magnitude < 0x1p-14f) return sign | (__float_as_uint(magnitude + 0.5f) - __float_as_uint(0.5f));
+  if (magnitude < 0x1p-14f)
+    return sign | (__float_as_uint(magnitude + 0.5f) - __float_as_uint(0.5f));
   // The exponent's bias goes from 127 to 15, and the mantissa loses 13 bits.
   return sign | emulator::shift_to_even(__float_as_uint(magnitude) - ((127 - 15) << 23), 13);
 }

@@ -83,8 +83,9 @@ static void start_copy(void *to, const void *from, int bytes, bool valid) {
 // Delivers this thread's committed copies, but for those of its latest `groups_left` groups.
 __attribute__((noinline, unused)) static void finish_copies(int groups_left) {
   Copies &queue = copies[threadIdx.x];
+  const int first_left = queue.groups - groups_left;
   int finished = 0;
-  for (; finished < queue.count && queue.pending[finished].group < queue.groups - groups_left; ++finished) {
+  for (; finished < queue.count && queue.pending[finished].group < first_left; ++finished) {
     const Copy &copy = queue.pending[finished];
     copy.check_undisturbed();
     memcpy(copy.to, copy.data, copy.bytes);
