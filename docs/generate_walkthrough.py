@@ -1,7 +1,4 @@
-"""Writes docs/walkthrough.md by compiling one small layer.
-
-make docs
-"""
+"""Writes docs/walkthrough.md by compiling one small layer. Run it with `make docs`."""
 
 import textwrap
 from pathlib import Path
@@ -22,17 +19,18 @@ INTRODUCTION = f"""\
 # One layer through every pass
 
 `make docs` generates this page from the code. It follows a 1-D transposed convolution, from 32
-channels to 8 and from 383 cells to 766, on its way to AVX2.
+channels to 8 and from 383 elements to 766, on its way to AVX2.
 
 ```python
 {SOURCE}```
 
 Each listing is `program.dump(stage)`, or the changed lines of `program.diff(stage)`.
 """
+# These stages are shown in full, and the others as differences.
 WHOLE = {"graph", "lower_to_loops", "tile", "vectorize"}
 NOTES = {
     "graph": "The graph as built. Inside it every shape is channels-first, whatever the layout.",
-    "canonicalize_padding": "The rule `'same'` becomes a crop of one cell at each end.",
+    "canonicalize_padding": "The rule `'same'` becomes a crop of one element at each end.",
     "plan_transposed": """The cost model prices each algorithm by lowering it, and picks
         `subpixel`. With stride 2, the even outputs meet two of the four taps and the odd outputs
         the other two, so no zero is ever multiplied.""",
@@ -48,7 +46,7 @@ NOTES = {
         registers together.""",
     "pack_weights": "The weights are stored in the order in which that tile reads them.",
     "lower_to_loops": """The kernel becomes the nests of the textbook: one for the sum, and one
-        that assembles, adds the bias and applies the ReLU. Indices now follow the layouts.""",
+        that interleaves, adds the bias and applies the ReLU. Indices now follow the layouts.""",
     "tile": """The plan is applied. Each task sums its own stretch into a small scratch buffer, a
         register tile at a time. The conditions are still in the innermost loops.""",
     "unroll": "The innermost steps of the sum are marked to be written out.",
@@ -61,7 +59,7 @@ NOTES = {
     "plan_memory": "Weights and scratch get their offsets. This is the stage `loops`.",
 }
 CODE_NOTE = """The back end only spells those loops, as LLVM IR, and LLVM allocates the registers.
-    The innermost step broadcasts each input cell and multiplies it by two vectors of weights."""
+    The innermost step broadcasts each input element and multiplies it by two vectors of weights."""
 
 
 BACKWARD_SOURCE = """\
@@ -88,8 +86,12 @@ def listing(program, stage):
 
 
 def page():
-    exec(SOURCE, scope := {})
-    program, parts, idle = scope["program"], [INTRODUCTION.rstrip()], []
+    """Returns the text of the page: a section for each pass that changes the layer."""
+    scope = {}
+    exec(SOURCE, scope)
+    program = scope["program"]
+    parts = [INTRODUCTION.rstrip()]
+    idle = []
     assert "subpixel" in program.dump("plan_transposed"), "the notes no longer fit the plan"
     for stage in ("graph", *program.passes):
         if stage == "graph" or program.diff(stage):
@@ -105,7 +107,8 @@ def page():
     rest = f"These passes find nothing to change here: {', '.join(idle)}."
     rest += " [Architecture](architecture.md#passes) says what they do."
     parts += ["## The other passes", paragraph(rest), "## The backward graph"]
-    exec(BACKWARD_SOURCE, scope | {"print": (printed := []).append})
+    printed = []
+    exec(BACKWARD_SOURCE, scope | {"print": printed.append})
     parts += [f"```python\n{BACKWARD_SOURCE}```", f"```text\n{printed[0]}\n```"]
     return "\n\n".join([*parts, paragraph(BACKWARD_NOTE)]) + "\n"
 

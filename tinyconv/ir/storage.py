@@ -13,6 +13,7 @@ from typing import Any
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
+from tinyconv.ir.former_names import rename_fields
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.ops.base import LazyConstant
 from tinyconv.ir.ops.recurrence import RecurrentStep
@@ -102,6 +103,7 @@ def _load_op(kind: Any, attributes: dict[str, Any]) -> ops.Op:
     """Undoes `_store_op`."""
     if isinstance(kind, ops.Op):
         return kind
+    rename_fields(attributes.values())
     attributes = {key: load_sizes(value) for key, value in attributes.items()}
     if kind == "Input":
         shape, dtype, order = (attributes[key] for key in ("shape", "dtype", "order"))

@@ -21,7 +21,7 @@ from tinyconv.ir.graph import BindingTime, Network, Node, Output
 from tinyconv.ir.names import Namer
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout
-from tinyconv.passes.graph.layout import preferred_layout
+from tinyconv.passes.graph.lookahead import estimate_layouts
 from tinyconv.passes.graph.rewriter import Rewriter, eliminate_dead_code, rewrite
 
 # A value is computed again through at most so many nodes before it.
@@ -123,28 +123,7 @@ def unsaved_inputs(
     return [name for name in names if name not in saved and name not in cotangents]
 
 
-def natural_layouts(network: Network, target: Target) -> dict[str, Layout]:
-    """Forecasts the layout that `assign_layout` would give each value.
-
-    A saved value's layout must be fixed before either half is compiled. A wrong guess only costs
-    time. A convolution gets the target's preferred layout, and most others follow an operand.
-    """
-    layouts: dict[str, Layout] = {}
-    for node in network.nodes:
-        rank = len(node.type.shape)
-        same_rank = [x for x in network.operands(node) if len(x.type.shape) == rank]
-        is_layer = node.op.is_product and node.op.has_weights
-        if is_layer and node.op.is_windowed:
-            layouts[node.name] = preferred_layout(node.type, target, "auto")
-        elif is_layer or isinstance(node.op, ops.Reshape) or not same_rank:
-            layouts[node.name] = node.type.layout
-        else:
-            largest = max(same_rank, key=lambda x: x.type.size)
-            order = layouts[largest.name].order
-            if isinstance(node.op, ops.Permute):
-                order = tuple(map(node.op.dims.index, order))
-            layouts[node.name] = Layout(order)
-    return layouts
+natural_layouts = estimate_layouts  # TEMPORARY
 
 
 def as_input(node: Node, layout: Layout) -> Node:
@@ -205,7 +184,7 @@ def heavy_last(backward: Network, target: Target) -> list[Network]:
     late = [node for node in backward.nodes if node.name in moved]
     passed = dict.fromkeys(name for node in late for name in node.inputs if name not in moved)
 
-    layouts = natural_layouts(backward, target)
+    layouts = estimate_layouts(backward, target)
     outputs = [output for output in backward.outputs if output not in heavy]
     for name in passed:
         if not isinstance(backward[name].op, ops.Input):

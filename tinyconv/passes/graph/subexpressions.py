@@ -82,7 +82,7 @@ def _number_values(network: Network, scheduled: Collection[str]) -> dict[str, st
     Equal constants keep their own names. They are compared only as the operands of equal ops.
     """
     first_of: dict[str, str] = {}
-    candidates: dict[Hashable, list[Node]] = {}
+    candidates: dict[object, list[Node]] = {}
     for node in network.nodes:
         first_of[node.name] = node.name
         if node.op.is_source or not node.type.size:
@@ -100,7 +100,7 @@ def _number_values(network: Network, scheduled: Collection[str]) -> dict[str, st
     return first_of
 
 
-def _definition(network: Network, node: Node) -> Hashable:
+def _definition(network: Network, node: Node) -> object:
     """Returns a key that two nodes share only if they compute the same function.
 
     Python's `==` will not do: it takes -0.0 for 0.0 and 1.0 for 1, and no NaN for another. A user's
