@@ -243,7 +243,7 @@ def with_autograd(
 def _pullback(op: ops.Pullback, dy: Tensor, others: list[Tensor]) -> Tensor:
     needed = dict(zip(op.needs, others[len(others) - len(op.needs) :], strict=True))
     operands = [needed.get(n, dy.new_ones(shape)) for n, shape in enumerate(op.shapes)]
-    if len(others) > len(op.needs) or isinstance(op.of, ops.Step):
+    if len(others) > len(op.needs) or isinstance(op.of, ops.RecurrentStep):
         return _by_formula(op, [dy, *others])
     return with_autograd(lambda *x: [_apply(op.of, list(x))], operands, [op.operand], [dy])[0]
 
