@@ -17,7 +17,7 @@ import tinyconv as tc
 from tests.fuzzing.networks import draw_graph
 from tests.fuzzing.run import report, tally_cases
 from tests.fuzzing.tally import FAILED, Demand, Outcome, observe
-from tinyconv.compiler.entries import Entry
+from tinyconv.compiler.entries import CacheEntry
 from tinyconv.frontends.arguments import PRECISIONS
 from tinyconv.passes import pipeline
 from tinyconv.passes.gpu import plan
@@ -34,7 +34,7 @@ def planning_with(choose):
     """The cache of programs knows nothing of a mock, so it is left out."""
     with (
         mock.patch.object(plan, "best_gpu_tiling", choose),
-        mock.patch.multiple(Entry, recall=lambda _: None, keep=lambda *_: None),
+        mock.patch.multiple(CacheEntry, recall=lambda _: None, keep=lambda *_: None),
     ):
         yield
 
