@@ -45,7 +45,7 @@ def test_the_two_ops_round_to_even_and_saturate(options):
         (lambda x: tc.quantize_linear(x, [1, 2], 0, axis=1), r"needs \(3,\)"),
         (lambda x: tc.quantize_linear(x, 1, -1), "uint8 cannot hold -1"),
         (lambda x: tc.quantize_linear(x, 1, 0, "int32"), "choose from 'uint8', 'int8'"),
-        (lambda x: tc.dequantize_linear(x, 1, 0), "it must be uint8, int8 or int32"),
+        (lambda x: tc.dequantize_linear(x, 1, 0), "an integer dtype that int32 holds"),
     ],
 )
 def test_mistakes_are_named(mistake, message):

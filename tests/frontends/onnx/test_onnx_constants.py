@@ -106,7 +106,7 @@ def test_what_onnx_reference_lacks_needs_no_onnxruntime(case, rng, monkeypatch):
         arrays = {name: array[0] for name, array in arrays.items()}
     else:
         opset, first = 13, node("DequantizeLinear", "k scale", "c", domain="com.microsoft")
-        arrays = {"k": rng.integers(-999, 999, (3, 4), np.int16), "scale": np.array(0.1, "f4")}
+        arrays = {"k": rng.integers(0, 60000, (3, 4), np.uint16), "scale": np.array(0.1, "f4")}
     model = model_of([first, node("Add", "x c", "y")], {"x": [1]}, opset=opset, **arrays)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     want = in_onnxruntime(model, x := normal(rng, 1))

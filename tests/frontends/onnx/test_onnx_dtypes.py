@@ -250,7 +250,7 @@ def test_every_op_has_a_case():
     assert {*OPS, "Upsample"} == {op for op in CONVERTERS if "." not in op}
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int32", "float64"])
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "float64"])
 def test_every_op_by_its_formulas(dtype, rng):
     for case in CASES:
         if dtype in allowed_dtypes(case):

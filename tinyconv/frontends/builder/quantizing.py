@@ -12,7 +12,7 @@ from tinyconv.frontends.builder.graph import BuildStep, Operand, Value
 from tinyconv.frontends.builder.operands import building, check_graph, promote
 from tinyconv.frontends.builder.shapes import reshape
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import BYTES, DType, real
+from tinyconv.ir.dtypes import BYTES, INTEGERS, DType, promoted, real
 
 __all__ = ["dequantize_linear", "quantize_linear"]
 
@@ -71,8 +71,9 @@ def dequantize_linear(
 ) -> Value:
     """`(x - zero_point) * scale`, in float32. `dtype` may name another float, or that of x."""
     with building("dequantize_linear", name, x=x) as (step, (x,)):
-        if x.dtype not in (*BYTES, "int32"):
-            raise GraphError(f"x is {x.dtype}; it must be uint8, int8 or int32")
+        # The zero point is taken off in int32.
+        if x.dtype not in INTEGERS or promoted([x.dtype, "int32"]) != "int32":
+            raise GraphError(f"x is {x.dtype}; it must be of an integer dtype that int32 holds")
         wanted = "float32" if dtype is None else arguments.dtype(dtype)
         wanted = wanted if "float" in wanted else "float32"
         scale = _parameter(step, x, "scale", scale, real(wanted), axis)
