@@ -129,6 +129,20 @@ def backward_retains_graph() -> bool:
     return bool(_torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def is_gradient_requested(ctx: Any, position: int) -> bool:
+    """Tells whether the running backward pass will use a node's gradient for one tensor input.
+
+    Unlike `ctx.needs_input_grad`, it knows which tensors were passed to `torch.autograd.grad`.
+    """
+    next_node, _ = ctx.next_functions[position]
+    if next_node is None:
+        return False
+    try:
+        return bool(_torch._C._will_engine_execute_node(next_node))
+    except RuntimeError:  # It refuses to answer just for a leaf whose gradient is to be returned.
+        return True
+
+
 def release_saved_tensors(ctx: Any) -> None:
     """Frees what an `autograd.Function` has saved, before its `backward` returns."""
     ctx.maybe_clear_saved_tensors()
@@ -181,7 +195,7 @@ def argument_defaults(op: Any) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
-def mutated_arguments(op: Any, flags: dict[str, bool]) -> set[str]:
+def mutated_arguments(op: Any, flags: dict[str, Any]) -> set[str]:
     """Returns the names of the arguments that an overload may write to.
 
     `flags` has the values of arguments such as `training`, on which the answer can depend.

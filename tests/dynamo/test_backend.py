@@ -102,8 +102,8 @@ def test_a_write_to_any_one_element_is_noticed(inference):
     with torch.inference_mode(inference):
         model = nn.Linear(300, 7)
         agrees(fast := compiled(model), model, (1, 300))
-        for cell in (1, 1234, 2099):
-            model.weight.detach().numpy().flat[cell] += 50
+        for element in (1, 1234, 2099):
+            model.weight.detach().numpy().flat[element] += 50
             agrees(fast, model, (1, 300))
 
 

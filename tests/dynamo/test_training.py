@@ -147,6 +147,39 @@ def test_separate_results_have_backward_passes_of_their_own():
     close([x.grad, y.grad], [x.cos(), -y.sin()])
 
 
+class Remembering(nn.Conv2d):
+    """Its buffer keeps the history of the step before, in which a convolution has no part."""
+
+    def __init__(self, remember):
+        super().__init__(3, 3, 1)
+        self.remember, self.offset = remember, nn.Parameter(torch.randn(3, 1, 1))
+        self.register_buffer("last", torch.zeros(4, 3, 6, 6))
+
+    def forward(self, x):
+        y = super().forward(x).tanh() + self.last
+        self.last.copy_(self.remember(x, self.offset))
+        return y
+
+
+def two_steps(module, run):
+    """Each step seeds the buffer too, so that nothing of its graph is left for the next."""
+    gradients = []
+    for _ in range(2):
+        loss = run(x := batch().requires_grad_()).square().sum() + module.last.sum()
+        gradients += torch.autograd.grad(loss, [x, *module.parameters()])
+    return gradients
+
+
+def test_a_finished_steps_history_serves_gradients_that_need_nothing_saved():
+    alike(Remembering(lambda x, offset: x.sin() + offset), two_steps)
+
+
+def test_a_finished_steps_history_raises_where_torchs_does():
+    for module, run in twins(Remembering(lambda x, offset: x * offset)):
+        with pytest.raises(RuntimeError, match="a second time"):
+            two_steps(module, run)
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -1,10 +1,15 @@
-"""A graph as one node of torch's autograd, with a compiled program for each direction.
+"""Makes a compiled segment one node of torch's autograd, with a program for each direction.
+
+    forward:   inputs               ->  results, and further results that are only saved
+    backward:  saved, cotangents    ->  gradients of the inputs
 
 All that the backward program reads goes through `save_for_backward`. That is an input only where
 torch would save it too, and otherwise a further result of the forward program.
 
-With `create_graph=True` the backward graph is itself such a node, so any order works. Its gradients
-flow back through those further results, which the caller never sees.
+A backward pass need not reach every result. The *seeded* ones are those that get a cotangent, and
+each such set has a backward program of its own. With `create_graph=True` the backward graph is
+itself such a node, so any order works. Its gradients flow back through the further results, which
+the caller never sees.
 """
 
 from __future__ import annotations
@@ -12,207 +17,284 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from tinyconv import torch_internals
 from tinyconv.compiler.options import Options
-from tinyconv.dynamo.running import Maker, Runner, on_device, recycling
-from tinyconv.dynamo.screening import is_plain
+from tinyconv.dynamo.fallback import is_plain
+from tinyconv.dynamo.running import Allocator, Runner, on_device, recycling_allocator
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir.graph import Network, Output
 from tinyconv.ir.names import Namer
+from tinyconv.ir.types import TensorType
 from tinyconv.passes.gradients import differentiate, upstream, varying
 from tinyconv.passes.gradients.saving import (
     as_input,
     backward_half,
     choose_saved,
     heavy_last,
-    natural_layouts,
     unsaved_inputs,
     without,
 )
+from tinyconv.passes.graph.lookahead import estimate_layouts
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
+from tinyconv.program.autograd import Positions
 
-Places = tuple[int, ...]
-Tensors = Sequence[torch.Tensor]
+# The memory of saved values is kept for the next step if it is this many times that of the
+# gradients which are computed last. Otherwise it is freed, so that those gradients can take it.
+RECYCLING_RATIO = 4
+
+
+class _BackwardNetwork(NamedTuple):
+    """Holds a network from the saved values and the seeded cotangents to some inputs' gradients."""
+
+    network: Network
+    reached: list[int]  # for each of its outputs, the position of the forward input
 
 
 class Differentiable:
-    """Inputs go by place: those `wanted` need gradients, and torch would save those `kept`."""
+    """Runs a network on tensors, such that torch's autograd can differentiate the call.
+
+    `wrt` has the positions of the inputs that need gradients. `savable` has those of the inputs
+    that torch would save; the caller may overwrite any other. `allocators` and `options` are as for
+    `Runner`.
+    """
 
     def __init__(
         self,
         network: Network,
         device: torch.device,
-        wanted: Collection[int],
-        kept: Collection[int],
-        makers: Sequence[Maker] = (),
+        wrt: Collection[int],
+        savable: Collection[int],
+        allocators: Sequence[Allocator] = (),
         **options: Any,
     ) -> None:
         self.network = network = canonicalize_padding(network)
-        self.device, self.options, self.wanted = device, options, wanted
-        self.names = [network.inputs[place].name for place in wanted]
-        self.half, self.backward = cache(self._half), cache(self._backward)
-        self.again = cache(self._again)
-        self.active = self._active(network)
-        self.joint, self.cotangents = self._differentiated(network, self.active)
+        self.device, self.options = device, options
+        self.wrt = tuple(wrt)
+        self._wrt_names = [network.inputs[position].name for position in wrt]
         with on_device(device):
             self.target = Options(device.type).resolve().target
-        self._save(saved := choose_saved(self.joint, self.cotangents), kept)
+        self.backward_network = cache(self._backward_network)
+        self.backward = cache(self._compile_backward)
+        self.differentiable_backward = cache(self._compile_differentiable_backward)
+
+        self.active_results = self._active_outputs(network)
+        self._joint, self._cotangents = self._joint_network(network, self.active_results)
+        saved = choose_saved(self._joint, self._cotangents)
+        self._build_forward(saved, savable)
+        # Gradients of the second order may read inputs that those of the first do not.
         with suppress(UnsupportedError):  # A second backward pass that meets it will raise it.
-            second = self._differentiated(self.saving, self.differentiable)
-            if more := unsaved_inputs(*second, saved):
-                self._save([*saved, *more], kept)
+            joint, cotangents = self._joint_network(self._forward_network, self.active_outputs)
+            if also_needed := unsaved_inputs(joint, cotangents, saved):
+                self._build_forward([*saved, *also_needed], savable)
 
-        made = self.saved[len(self.held) :]
-        size = sum(node.type.bytes for node in made)
-        # Unless the last gradients could take that memory, it is kept for the next step.
-        if 4 * self.backward(self.active).late_bytes < size and makers and device.type == "cpu":
-            makers = [*makers, *(recycling(node.type) for node in made)]
-        self.forward = Runner(Graph().with_network(self.saving), device, makers, **options)
+        further_results = self.saved[len(self.saved_inputs) :]
+        saved_bytes = sum(node.type.bytes for node in further_results)
+        # This compiles the usual backward program now, so that a refusal comes before any call.
+        late_bytes = self.backward(self.active_results, self.wrt).late_bytes
+        if allocators and device.type == "cpu" and saved_bytes > RECYCLING_RATIO * late_bytes:
+            allocators = [*allocators, *(recycling_allocator(x.type) for x in further_results)]
+        forward_graph = Graph().with_network(self._forward_network)
+        self.forward = Runner(forward_graph, device, allocators, **options)
 
-    def _active(self, network: Network) -> Places:
-        active = varying(network, self.names)
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        with torch.enable_grad():
+            outputs: Sequence[torch.Tensor] = _Node.apply(self, *inputs)
+        return outputs[: len(self.network.outputs)]
+
+    def _active_outputs(self, network: Network) -> Positions:
+        """Returns the positions of the outputs that depend on an input which needs a gradient."""
+        active = varying(network, self._wrt_names)
         return tuple(n for n, output in enumerate(network.outputs) if output.value in active)
 
-    def _differentiated(self, network: Network, seeded: Places) -> tuple[Network, list[str]]:
-        """Gives the network with its gradients, and the names of its cotangents."""
-        joint = differentiate(network, [network.outputs[place] for place in seeded], self.names)
+    def _joint_network(self, network: Network, seeded: Positions) -> tuple[Network, list[str]]:
+        """Returns one network for both directions, and the names of its cotangent inputs."""
+        outputs = [network.outputs[position] for position in seeded]
+        joint = differentiate(network, outputs, self._wrt_names)
         cotangents = [node.name for node in joint.inputs[len(network.inputs) :]]
         return eliminate_dead_code(joint), cotangents
 
-    def _save(self, names: Sequence[str], kept: Collection[int]) -> None:
-        """Makes the forward network that saves these values."""
-        network, joint = self.network, self.joint
-        layouts = natural_layouts(joint, self.target)
-        # A result is never kept itself, since the caller may write to it.
-        self.held = [n for n, node in enumerate(network.inputs) if node.name in names and n in kept]
-        held = [network.inputs[place] for place in self.held]
-        made = [as_input(joint[name], layouts[name]) for name in names if joint[name] not in held]
-        nodes = network.by_name | {n.name: n for n in joint.nodes if n.name not in self.cotangents}
+    def _build_forward(self, names: Sequence[str], savable: Collection[int]) -> None:
+        """Builds the forward network that saves the values with these names.
+
+        A savable input is saved as it is, and any other value becomes a further result. That goes
+        for a value that is a result already, too, since the caller may write to that one.
+        """
+        network, joint = self.network, self._joint
+        self.saved_inputs = [
+            position
+            for position, node in enumerate(network.inputs)
+            if node.name in names and position in savable
+        ]
+        inputs = [network.inputs[position] for position in self.saved_inputs]
+        layouts = estimate_layouts(joint, self.target)
+        further = [as_input(joint[n], layouts[n]) for n in names if joint[n] not in inputs]
+        self.saved = inputs + further  # the backward network's first inputs
+
+        nodes = dict(network.by_name)
+        nodes.update((node.name, node) for node in joint.nodes if node.name not in self._cotangents)
         new_name = Namer({output.name for output in network.outputs})
-        outputs = (Output(new_name("saved"), node.name, node.type.layout) for node in made)
-        both = Network(tuple(nodes.values()), (*network.outputs, *outputs))
-        self.saved, self.saving = held + made, eliminate_dead_code(both)
-        self.differentiable = self._active(self.saving)
-        self.inactive = set(range(len(self.saving.outputs))).difference(self.differentiable)
+        outputs = [Output(new_name("saved"), node.name, node.type.layout) for node in further]
+        forward = Network(tuple(nodes.values()), (*network.outputs, *outputs))
+        self._forward_network = eliminate_dead_code(forward)
+        # Unlike `active_results`, these two count the further results as well.
+        self.active_outputs = self._active_outputs(self._forward_network)
+        self.inactive_outputs = set(range(len(forward.outputs))).difference(self.active_outputs)
 
-    def _half(self, seeded: Places) -> tuple[Network, list[int]]:
-        """Gives the backward network for some results, and the inputs that it reaches."""
-        if set(seeded) <= set(self.active):
-            joint, cotangents = self.joint, self.cotangents
-            given = [cotangents[self.active.index(place)] for place in seeded]
-        else:
-            joint, cotangents = self._differentiated(self.saving, seeded)
-            given = cotangents
-        reached = upstream(self.saving, [self.saving.outputs[place].value for place in seeded])
-        rows = zip(self.wanted, self.names, joint.outputs, strict=True)
-        outputs = {place: output for place, name, output in rows if name in reached}
-        absent = [name for name in cotangents if name not in given]
-        joint = without(Network(joint.nodes, tuple(outputs.values())), cotangents, absent)
-        if unsaved_inputs(joint, given, [node.name for node in self.saved]):
+    def _backward_network(self, seeded: Positions, wrt: Positions) -> _BackwardNetwork:
+        """Builds the network for the gradients of those inputs in `wrt` that the seeds reach."""
+        forward = self._forward_network
+        if set(seeded) <= set(self.active_results):
+            joint, cotangents = self._joint, self._cotangents
+            seeds = [cotangents[self.active_results.index(position)] for position in seeded]
+        else:  # A further result is seeded, so this is a pass of a higher order.
+            joint, cotangents = self._joint_network(forward, seeded)
+            seeds = cotangents
+
+        reached = upstream(forward, [forward.outputs[position].value for position in seeded])
+        gradients = {}
+        for position, name, gradient in zip(self.wrt, self._wrt_names, joint.outputs, strict=True):
+            if position in wrt and name in reached:
+                gradients[position] = gradient
+        unseeded = [name for name in cotangents if name not in seeds]
+        joint = without(Network(joint.nodes, tuple(gradients.values())), cotangents, unseeded)
+        if unsaved_inputs(joint, seeds, [node.name for node in self.saved]):
             raise UnsupportedError("this graph has no gradients of the second order in tinyconv")
-        return backward_half(joint, given, self.saved), list(outputs)
+        return _BackwardNetwork(backward_half(joint, seeds, self.saved), list(gradients))
 
-    def _backward(self, seeded: Places) -> _Relay:
-        return _Relay(self.half(seeded)[0], self)
+    def _compile_backward(self, seeded: Positions, wrt: Positions) -> _BackwardPrograms:
+        return _BackwardPrograms(self.backward_network(seeded, wrt).network, self)
 
-    def _again(self, seeded: Places, wanted: Places) -> Differentiable:
-        kept = range(len(self.saved))
-        return Differentiable(self.half(seeded)[0], self.device, wanted, kept, **self.options)
+    def _compile_differentiable_backward(
+        self, seeded: Positions, wrt: Positions, needing_gradients: Positions
+    ) -> Differentiable:
+        """Compiles a backward network as a node of autograd in its turn.
 
-    def __call__(self, *inputs: torch.Tensor) -> Tensors:
-        with torch.enable_grad():
-            results: Tensors = _Node.apply(self, *inputs)
-        return results[: len(self.network.outputs)]
+        `needing_gradients` has positions among that network's own inputs.
+        """
+        network = self.backward_network(seeded, wrt).network
+        savable = range(len(self.saved))
+        return Differentiable(network, self.device, needing_gradients, savable, **self.options)
 
 
-class _Relay:
-    """A backward network as programs that run in turn, with only what they need kept between."""
+class _BackwardPrograms:
+    """Runs a backward network as a chain of programs, to lower the peak of memory.
+
+    Large weight gradients come last, when the saved values that they do not read have been freed.
+    `late_bytes` is their size.
+    """
 
     def __init__(self, network: Network, owner: Differentiable) -> None:
-        pieces = heavy_last(network, owner.target) if network.outputs else []
-        self.runners = [
-            Runner(Graph().with_network(p), owner.device, **owner.options) for p in pieces
+        parts = heavy_last(network, owner.target) if network.outputs else []
+        self.late_bytes = sum(part[name].type.bytes for part in parts[1:] for name in part.results)
+        self._runners = [
+            Runner(Graph().with_network(part), owner.device, **owner.options) for part in parts
         ]
-        self.late_bytes = sum(p[name].type.bytes for p in pieces[1:] for name in p.results)
-        self.reads = [[node.name for node in piece.inputs] for piece in pieces]
-        self.writes = [piece.outputs for piece in pieces]
-        self.inputs, self.outputs = [node.name for node in network.inputs], network.outputs
+        self._part_inputs = [[node.name for node in part.inputs] for part in parts]
+        self._part_outputs = [part.outputs for part in parts]
+        self._inputs = [node.name for node in network.inputs]
+        self._outputs = network.outputs
 
-    def __call__(self, given: list[torch.Tensor]) -> Tensors:
-        """It empties `given`."""
-        values, results = dict(zip(self.inputs, given, strict=True)), dict[Output, torch.Tensor]()
-        given.clear()
-        for run, reads, writes in zip(self.runners, self.reads, self.writes, strict=True):
-            values = {name: values[name] for name in reads}
-            made = run(*values.values())
-            values.update((output.value, x) for output, x in zip(writes, made, strict=True))
-            results.update(zip(writes, made, strict=True))
-        return [results[output] for output in self.outputs]
+    def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """Returns the gradients. It empties `inputs`, so that the list keeps no tensor alive."""
+        values = dict(zip(self._inputs, inputs, strict=True))
+        inputs.clear()
+        results: dict[Output, torch.Tensor] = {}
+        parts = zip(self._runners, self._part_inputs, self._part_outputs, strict=True)
+        for run, names, outputs in parts:
+            values = {name: values[name] for name in names}  # This frees all the others.
+            tensors = run(*values.values())
+            values.update((output.value, x) for output, x in zip(outputs, tensors, strict=True))
+            results.update(zip(outputs, tensors, strict=True))
+        return [results[output] for output in self._outputs]
 
 
 class _Node(torch.autograd.Function):
+    """Joins one call of a `Differentiable` to autograd's graph."""
+
     @staticmethod
-    def forward(ctx: Any, graph: Differentiable, *inputs: torch.Tensor) -> Tensors:
-        made, count = graph.forward(*inputs), len(graph.network.outputs)
-        ctx.save_for_backward(*(inputs[place] for place in graph.held), *made[count:])
-        ctx.mark_non_differentiable(*(made[place] for place in graph.inactive))
+    def forward(ctx: Any, graph: Differentiable, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        outputs = graph.forward(*inputs)
+        further_results = outputs[len(graph.network.outputs) :]
+        ctx.save_for_backward(*(inputs[n] for n in graph.saved_inputs), *further_results)
+        ctx.mark_non_differentiable(*(outputs[n] for n in graph.inactive_outputs))
         ctx.set_materialize_grads(False)
-        ctx.graph, ctx.leftovers = graph, None
-        return tuple(made)
+        ctx.graph = graph
+        ctx.leftovers = None  # See `_take_saved`.
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[torch.Tensor | None, ...]:
-        graph, count = ctx.graph, len(ctx.graph.network.inputs)
-        seeded = tuple(place for place in graph.differentiable if cotangents[place] is not None)
-        if not seeded:  # a later program only lists it among its inputs
-            return (None,) * (1 + count)
-        if not all(is_plain(cotangents[place]) for place in seeded):
+        graph: Differentiable = ctx.graph
+        gradients: list[torch.Tensor | None] = [None] * len(graph.network.inputs)
+        seeded = tuple(n for n in graph.active_outputs if cotangents[n] is not None)
+        if not seeded:  # A later program lists a result among its inputs, but gave it no gradient.
+            return None, *gradients
+        if not all(is_plain(cotangents[position]) for position in seeded):
             raise UnsupportedError("tinyconv's backward pass takes only plain, dense gradients")
-        half, places = graph.half(seeded)
-        given = _saved(ctx, half, is_last=set(graph.active) <= set(seeded))
-        given += [cotangents[place] for place in seeded]
-        if torch.is_grad_enabled() and places and any(x.requires_grad for x in given):
-            wanted = tuple(n for n, x in enumerate(given) if x.requires_grad)
-            gradients = graph.again(seeded, wanted)(*given)
+
+        wrt = graph.wrt
+        network, reached = graph.backward_network(seeded, wrt)
+        try:
+            inputs = _take_saved(ctx, network, is_last=set(graph.active_results) <= set(seeded))
+        except RuntimeError:
+            # The saved tensors are gone, as when a buffer leads back into an earlier step. torch
+            # has a node for each op, and fails only if a gradient that was asked for needs one.
+            wrt = tuple(n for n in wrt if torch_internals.is_gradient_requested(ctx, n))
+            network, reached = graph.backward_network(seeded, wrt)
+            if any(network.readers(node) for node in network.inputs[: len(graph.saved)]):
+                raise
+            inputs = [_blank(node.type, graph.device) for node in graph.saved]
+        inputs += [cotangents[position] for position in seeded]
+
+        if torch.is_grad_enabled() and reached and any(x.requires_grad for x in inputs):
+            needing_gradients = tuple(n for n, x in enumerate(inputs) if x.requires_grad)
+            results = graph.differentiable_backward(seeded, wrt, needing_gradients)(*inputs)
         else:
-            gradients = graph.backward(seeded)(given)
-        return None, *map(dict(zip(places, gradients, strict=True)).get, range(count))
+            results = graph.backward(seeded, wrt)(inputs)
+        for position, gradient in zip(reached, results, strict=True):
+            gradients[position] = gradient
+        return None, *gradients
 
 
-def _version(x: torch.Tensor) -> int:
-    return 0 if x.is_inference() else x._version
+def _blank(type_: TensorType, device: torch.device) -> torch.Tensor:
+    """Returns a tensor to pass for an input that a program does not read."""
+    return torch.empty(type_.shape, dtype=getattr(torch, type_.dtype), device=device)
 
 
-def _saved(ctx: Any, half: Network, is_last: bool) -> list[torch.Tensor]:
-    """Gives the saved tensors, and lets go of them unless another backward pass may come.
+def _take_saved(ctx: Any, backward: Network, is_last: bool) -> list[torch.Tensor]:
+    """Returns the saved tensors, and lets go of them unless another backward pass may come.
 
-    In torch, a result that had no part in this pass could still have one of its own. Autograd frees
-    a node's saved tensors regardless, so for such a result they stay on as leftovers.
+    In torch, a result that had no part in this pass could still have a pass of its own. Autograd
+    frees a node's saved tensors regardless. So unless this pass `is_last`, having seeded every
+    result, they stay on in `ctx.leftovers`, each with its version.
     """
-    if ctx.leftovers is None:
-        saved = list(ctx.saved_tensors)
-    else:
-        saved = [x for x, _ in ctx.leftovers]
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                "create_graph=True comes after a backward pass from another result of the same "
-                "compiled graph; give that one retain_graph=True"
-            )
-        for node, (x, version) in zip(half.inputs, ctx.leftovers, strict=False):
-            if half.readers(node) and _version(x) != version:
-                raise RuntimeError(
-                    f"a tensor of shape {tuple(x.shape)}, which tinyconv's backward pass needs, "
-                    "has been modified by an inplace operation"
-                )
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
+    saved = list(ctx.saved_tensors) if ctx.leftovers is None else _checked_leftovers(ctx, backward)
+    if not torch_internals.backward_retains_graph():
         if is_last:
             ctx.leftovers = None
         elif ctx.leftovers is None:  # Unless detached, they would hold this node in a cycle.
-            ctx.leftovers = [(x.detach(), _version(x)) for x in saved]
-        ctx.maybe_clear_saved_tensors()
+            ctx.leftovers = [(x.detach(), torch_internals.version_of(x)) for x in saved]
+        torch_internals.release_saved_tensors(ctx)
     return saved
+
+
+def _checked_leftovers(ctx: Any, backward: Network) -> list[torch.Tensor]:
+    """Returns the tensors that an earlier pass has left, after the check that autograd makes."""
+    if torch.is_grad_enabled():  # They are detached, so no gradient could flow through them.
+        raise UnsupportedError(
+            "create_graph=True comes after a backward pass from another result of the same "
+            "compiled graph; give that one retain_graph=True"
+        )
+    for node, (x, version) in zip(backward.inputs, ctx.leftovers, strict=False):
+        if backward.readers(node) and torch_internals.version_of(x) != version:
+            raise RuntimeError(
+                f"a tensor of shape {tuple(x.shape)}, which tinyconv's backward pass needs, "
+                "has been modified by an inplace operation"
+            )
+    return [x for x, _ in ctx.leftovers]

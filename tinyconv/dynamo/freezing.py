@@ -1,8 +1,11 @@
 """The option "freezing": a model's parameters, submodules and torch.nn layers will not change.
 
 Before every call Dynamo checks each attribute of each layer and fetches each weight, which takes a
-fifth as long as MobileNetV2 does. Under that promise it is enough that the model is the same one,
+fifth as long as MobileNetV2 does. With frozen weights it is enough that the model is the same one,
 and in the same mode. Attributes of the user's own modules are still checked.
+
+    guards:  self.conv.stride == (1, 1), ...    ->    self is the same, self.training == False
+    graph:   f(x, conv_weight, conv_bias)       ->    f(x), which holds the two weights
 """
 
 from __future__ import annotations
@@ -10,57 +13,54 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, NNModuleSource, UnspecializedBuiltinNNModuleSource
-from torch._guards import ChainedSource, Guard, Source, TracingContext
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 
-from tinyconv.dynamo.instances import modules_on_path
-
-
-def _is_promised(source: Source | None) -> bool:
-    """Whether a value is in a torch.nn layer, or among a module's parameters or submodules."""
-    if not (modules := modules_on_path(source)):
-        return False
-    while isinstance(source, ChainedSource) and modules[0] not in (source, source.base):
-        source = source.base
-    is_layer = isinstance(modules[0], UnspecializedBuiltinNNModuleSource)
-    return is_layer or getattr(source, "member", None) in ("_modules", "_parameters")
-
-
-def _is_needless(guard: Guard) -> bool:
-    """That includes a guard on a module's class and methods, but not on what attributes it has."""
-    names = getattr(guard.create_fn, "keywords", {}).values()
-    is_on_class = isinstance(guard.originating_source, NNModuleSource) and all(
-        name in ("forward", "__iter__") for name in names
-    )
-    return is_on_class or _is_promised(guard.originating_source)
+from tinyconv import torch_internals
 
 
 def freeze(module: GraphModule, arguments: Sequence[Any]) -> list[Any]:
-    """Makes the promised weights attributes of Dynamo's graph, and gives the other arguments."""
-    guards = TracingContext.get().guards_context.dynamo_guards
-    dropped = list(filter(_is_needless, guards))
-    models = {modules_on_path(guard.originating_source)[-1].base for guard in dropped}
-    for guard in dropped:
-        guards.inner.discard(guard)
-    for model in models:
-        install_guard(model.make_guard(GuardBuilder.ID_MATCH))
-        install_guard(AttrSource(model, "training").make_guard(GuardBuilder.CONSTANT_MATCH))
-
-    graph, others = module.graph, []
-    placeholders = graph.find_nodes(op="placeholder")
+    """Makes the frozen weights attributes of Dynamo's graph, and returns the other arguments."""
+    _replace_guards()
+    remaining = []
+    placeholders = module.graph.find_nodes(op="placeholder")
     for node, argument in zip(placeholders, arguments, strict=True):
-        is_weight = isinstance(argument, Parameter) or "_buffers_" in node.name
-        if is_weight and _is_promised(node.meta["grapharg"].source):
-            module.register_buffer(node.name, argument)
-            with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
-                held = graph.get_attr(node.name)
-            held.meta["example_value"] = node.meta["example_value"]
-            node.replace_all_uses_with(held)
-            graph.erase_node(node)
+        is_weight = isinstance(argument, Parameter) or torch_internals.is_buffer_input(node)
+        if is_weight and _is_frozen(torch_internals.source_of_input(node)):
+            _make_attribute(module, node, argument)
         else:
-            others.append(argument)
+            remaining.append(argument)
     module.recompile()
-    return others
+    return remaining
+
+
+def _is_frozen(source: Any) -> bool:
+    """Tells whether the option covers the value that Dynamo reaches by this path."""
+    if torch_internals.is_in_torch_nn_layer(source):
+        return True
+    return torch_internals.is_in_parameters_or_submodules(source)
+
+
+def _replace_guards() -> None:
+    """Swaps Dynamo's guards on all that is frozen for two guards on each model as a whole."""
+    models = set()
+    for guard in torch_internals.current_guards():
+        source = torch_internals.source_of_guard(guard)
+        if torch_internals.is_guard_on_module_class(guard) or _is_frozen(source):
+            models.add(torch_internals.outermost_module(source))
+            torch_internals.remove_guard(guard)
+    for model in models:
+        torch_internals.guard_identity(model)
+        torch_internals.guard_attribute(model, "training")
+
+
+def _make_attribute(module: GraphModule, placeholder: Node, weight: Any) -> None:
+    """Removes an input from the graph, whose readers get `weight` from the module instead."""
+    graph = module.graph
+    module.register_buffer(placeholder.name, weight)
+    after_inputs = next(node for node in graph.nodes if node.op != "placeholder")
+    with graph.inserting_before(after_inputs):
+        attribute = graph.get_attr(placeholder.name)
+    torch_internals.copy_example_value(placeholder, attribute)
+    placeholder.replace_all_uses_with(attribute)
+    graph.erase_node(placeholder)

@@ -1,9 +1,13 @@
-"""A graph as a function of torch's tensors, in whatever order their axes lie in memory."""
+"""Compiles a graph as a function of torch's tensors, whose axes may lie in memory in any order.
+
+A tensor has its axes in torch's order, and strides that tell its layout. A program takes arrays
+whose axes are in the order of storage. `Runner` permutes the one into the other, without a copy.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -17,56 +21,77 @@ from tinyconv.ir.types import Layout, TensorType
 from tinyconv.program import compile
 from tinyconv.runtime.cpu.executable import Arenas, CpuBackend
 from tinyconv.runtime.memory import Results
+from tinyconv.torch_internals import has_saved_tensors_hooks
 
-Maker = Callable[[], torch.Tensor]
+# It returns an uninitialised tensor, for a program to write one result into.
+Allocator = Callable[[], torch.Tensor]
 # Programs run one after another, so they share their working memory for as long as any lives.
 ARENAS = WeakValueDictionary[str, Arenas]()
 
 
-def on_device(device: torch.device) -> Any:
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Returns a context in which the device, if it is a GPU, is the current one."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def _maker(port: Port, device: torch.device) -> Maker:
-    places = [port.layout.order.index(axis) for axis in range(len(port.shape))]
-    shape, strides = ([sizes[p] for p in places] for sizes in (port.shape, row_major(port.shape)))
+def _allocator_for_port(port: Port, device: torch.device) -> Allocator:
+    """Returns an allocator of tensors with torch's order of axes and the port's layout."""
+    stored_axes = [port.layout.order.index(axis) for axis in range(len(port.shape))]
+    stored_strides = row_major(port.shape)
+    shape = [port.shape[axis] for axis in stored_axes]
+    strides = [stored_strides[axis] for axis in stored_axes]
     dtype = getattr(torch, port.dtype)
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
-def recycling(type_: TensorType) -> Maker:
-    """On the CPU, it takes the memory of its last tensor if that is gone. Fresh pages are slow."""
-    results, shape = Results(stored := type_.physical("saved")), type_.shape
+def recycling_allocator(type_: TensorType) -> Allocator:
+    """Returns an allocator for the CPU that reuses its last tensor's memory once that is dead.
 
-    def make() -> torch.Tensor:
+    It is for large values that are saved in every training step, since fresh pages are slow.
+    """
+    stored = type_.physical("saved")
+    recycled = Results(stored)
+
+    def allocate() -> torch.Tensor:
         # Hooks on saved tensors, such as checkpointing's, are there to get that memory back.
-        has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-        memory = (Results(stored) if has_hooks else results)(stored.shape)
-        return cast(torch.Tensor, to_tensor(type_.layout.load(memory, shape)))
+        pool = Results(stored) if has_saved_tensors_hooks() else recycled
+        array = type_.layout.load(pool(stored.shape), type_.shape)
+        return cast(torch.Tensor, to_tensor(array))
 
-    return make
+    return allocate
 
 
 class Runner:
-    """`makers` give the tensors for the first results. The others lie as their layouts say."""
+    """Compiles a graph of static sizes for a device, and runs it on tensors.
+
+    `allocators` give the tensors for the first results. Any further result gets a new tensor in its
+    port's layout. `options` go to `tc.compile`.
+    """
 
     def __init__(
-        self, graph: Graph, device: torch.device, makers: Sequence[Maker] = (), **options: Any
+        self,
+        graph: Graph,
+        device: torch.device,
+        allocators: Sequence[Allocator] = (),
+        **options: Any,
     ) -> None:
         with on_device(device):
             threads = torch.get_num_threads()
             self._program = compile(graph, target=device.type, threads=threads, **options)
-        if isinstance(backend := self._program.backend, CpuBackend):
+        backend = self._program.backend
+        if isinstance(backend, CpuBackend):
             backend.borrow_from(ARENAS.setdefault("cpu", Arenas()))
-        self._makers = [*makers, *(_maker(port, device) for port in graph.outputs[len(makers) :])]
-        # Each of torch's ops costs tens of microseconds once a network has emptied the caches.
+        further = [_allocator_for_port(port, device) for port in graph.outputs[len(allocators) :]]
+        self._allocators = [*allocators, *further]
+        # None spares a `permute`. Each of torch's ops costs tens of microseconds once a network has
+        # emptied the caches.
         self._orders = [
             None if port.layout == Layout.plain(len(port.shape)) else port.layout.order
             for port in (*graph.inputs, *graph.outputs)
         ]
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        results = [make() for make in self._makers]
+        results = [allocate() for allocate in self._allocators]
         pairs = zip((*inputs, *results), self._orders, strict=True)
         stored = [x.permute(order) if order else x for x, order in pairs]
         self._program.run_into(stored[: len(inputs)], stored[len(inputs) :])

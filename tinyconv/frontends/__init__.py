@@ -1,4 +1,4 @@
-"""Ways to make a graph: builder functions and importers."""
+"""The ways to make a graph: `builder` has the functions, and `pytorch` and `onnx` call them."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -8,7 +8,7 @@ from tinyconv.errors import UnsupportedError
 
 
 def onnx_importer() -> Any:
-    """The module `onnx.importer`, which needs an optional package."""
+    """Returns the module `onnx.importer`, or raises if the optional onnx package is missing."""
     if find_spec("onnx") is None:
         raise UnsupportedError("reading ONNX needs the onnx package; install the `onnx` extra")
     return import_module("tinyconv.frontends.onnx.importer")

@@ -1,10 +1,15 @@
-"""What both importers need for open sizes: arithmetic in floating point, and fixing by weights."""
+"""What both importers need for dynamic sizes.
+
+Models compute sizes in floating point, as in `floor(h * 0.5)`, but a `Size` is an integer.
+`Quotient` carries such a number exactly until the model rounds it. And a size that the user calls
+dynamic may be fixed after all, as channels are by a weight: `build_until_sizes_settle` finds those.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder.graph import DynamicChannelsError, Graph, Value
@@ -12,55 +17,75 @@ from tinyconv.ir.dtypes import DType
 from tinyconv.ir.ops.base import constraints_of
 from tinyconv.ir.sizes import Size, constant_of, content, is_dynamic, larger, scaled, smaller
 
-LONGEST_EXACT = 1 << 10  # a float whose numerator is smaller multiplies sizes without rounding
+# A float whose numerator is smaller than this multiplies sizes without rounding, as 0.75 does.
+LONGEST_EXACT = 1 << 10
+
+
+class ScaledSize(NamedTuple):
+    """Stands for `size * factor` in floating point, whose rounding `sizes.scaled` can follow."""
+
+    size: int
+    factor: float
 
 
 @dataclass(frozen=True)
 class Quotient:
-    """A real number that a model works out from sizes, such as h / 32."""
+    """Holds a real number that a model works out from sizes, such as h / 32, as a ratio of sizes.
+
+    The denominator is positive. The model itself computes with floats, so where a factor such as
+    0.1 takes part, its number may differ from the ratio, and may round to another integer.
+    """
 
     numerator: int
     denominator: int = 1
-    rounding: tuple[int, float] | bool = False  # the size and the factor, if it is just those
+    is_inexact: bool = False  # whether such a factor has taken part
+    as_scaled: ScaledSize | None = None  # the product, if it is just one size times such a factor
 
     @staticmethod
     def of(number: Any) -> Quotient:
+        """Returns a size, a float or a quotient as a quotient."""
         if isinstance(number, Quotient):
             return number
         if isinstance(number, Size) or type(number) is int:
             return Quotient(number)
-        above, below = float(number).as_integer_ratio()
-        return Quotient(above, below, below > 1 and abs(above) >= LONGEST_EXACT)
+        numerator, denominator = float(number).as_integer_ratio()
+        is_inexact = denominator > 1 and abs(numerator) >= LONGEST_EXACT
+        return Quotient(numerator, denominator, is_inexact)
 
     def __add__(self, other: Quotient) -> Quotient:
-        above = self.numerator * other.denominator + other.numerator * self.denominator
-        rounds = bool(self.rounding or other.rounding)
-        return Quotient(above, self.denominator * other.denominator, rounds)
+        numerator = self.numerator * other.denominator + other.numerator * self.denominator
+        denominator = self.denominator * other.denominator
+        return Quotient(numerator, denominator, self.is_inexact or other.is_inexact)
 
     def __mul__(self, other: Quotient) -> Quotient:
-        rounding: tuple[int, float] | bool = bool(self.rounding or other.rounding)
+        as_scaled = None
         for size, factor in ((self, other), (other, self)):
-            is_number = not is_dynamic(factor.numerator, factor.denominator)
-            if factor.rounding and is_number and size == Quotient(size.numerator):
-                rounding = size.numerator, factor.numerator / factor.denominator
-        above, below = self.numerator * other.numerator, self.denominator * other.denominator
-        return Quotient(above, below, rounding)
+            is_integer = size.denominator == 1 and not size.is_inexact
+            is_constant = not is_dynamic(factor.numerator, factor.denominator)
+            if is_integer and is_constant and factor.is_inexact:
+                as_scaled = ScaledSize(size.numerator, factor.numerator / factor.denominator)
+        numerator = self.numerator * other.numerator
+        denominator = self.denominator * other.denominator
+        return Quotient(numerator, denominator, self.is_inexact or other.is_inexact, as_scaled)
 
     def __neg__(self) -> Quotient:
-        return Quotient(-self.numerator, self.denominator, bool(self.rounding))
+        return Quotient(-self.numerator, self.denominator, self.is_inexact)
 
     def __sub__(self, other: Quotient) -> Quotient:
         return self + -other
 
     def __truediv__(self, other: Quotient) -> Quotient:
+        # The denominator must stay positive. A dynamic divisor is taken to be so.
         sign = 1 if is_dynamic(other.numerator) or other.numerator > 0 else -1
-        above, below = self.numerator * other.denominator, self.denominator * other.numerator
-        return Quotient(sign * above, sign * below, bool(self.rounding or other.rounding))
+        numerator = sign * (self.numerator * other.denominator)
+        denominator = sign * (self.denominator * other.numerator)
+        return Quotient(numerator, denominator, self.is_inexact or other.is_inexact)
 
     def floor(self, dtype: Literal["float32", "float64"] = "float64") -> int:
-        if isinstance(self.rounding, tuple):
-            return scaled(*self.rounding, dtype)
-        if self.rounding:
+        """Rounds down as a model that computes in `dtype` would, or raises UnsupportedError."""
+        if self.as_scaled is not None:
+            return scaled(self.as_scaled.size, self.as_scaled.factor, dtype)
+        if self.is_inexact:
             raise UnsupportedError("it rounds a size that it has worked out with inexact floats")
         return self.numerator // self.denominator
 
@@ -68,49 +93,68 @@ class Quotient:
         return -(-self).floor()
 
     def trunc(self, dtype: Literal["float32", "float64"] = "float64") -> int:
-        if self.rounding or self.denominator == 1:
+        """Rounds towards zero."""
+        if self.is_inexact or self.denominator == 1:
             return self.floor(dtype)
-        parts = larger(self.numerator, 0), larger(-self.numerator, 0)
-        return parts[0] // self.denominator - parts[1] // self.denominator
+        positive_part, negative_part = larger(self.numerator, 0), larger(-self.numerator, 0)
+        return positive_part // self.denominator - negative_part // self.denominator
 
     def smaller(self, other: Quotient) -> Quotient:
-        above = smaller(self.numerator * other.denominator, other.numerator * self.denominator)
-        rounds = bool(self.rounding or other.rounding)
-        return Quotient(above, self.denominator * other.denominator, rounds)
+        """Returns the minimum of the two."""
+        numerator = smaller(self.numerator * other.denominator, other.numerator * self.denominator)
+        denominator = self.denominator * other.denominator
+        return Quotient(numerator, denominator, self.is_inexact or other.is_inexact)
 
     def value(self, graph: Graph, dtype: DType) -> Value:
-        above = graph.constant(self.numerator, dtype)
-        return above if self.denominator == 1 else above / self.denominator
+        """Returns the number as a scalar of the graph, which each call computes from its sizes."""
+        numerator = graph.constant(self.numerator, dtype)
+        return numerator if self.denominator == 1 else numerator / self.denominator
 
 
 def holds(slack: int) -> int:
-    """1 if it is not negative, and else 0."""
+    """Returns the truth of `slack >= 0` as a size, which is 1 or 0."""
     return smaller(larger(slack + 1, 0), 1)
 
 
-def _pinned(graph: Graph) -> dict[str, int]:
-    """The open sizes for which just one value works."""
+def _sizes_with_one_value(graph: Graph) -> dict[str, int]:
+    """Returns the dynamic sizes that the shape constraints fix, each with its value."""
     network = graph.network
-    constraints = {slack for slack, _ in graph.assumptions}
-    for node in network.nodes if network.is_dynamic else ():
-        constraints.update(constraints_of(node.op, *(x.type for x in network.operands(node))))
-    found = {}
-    for slack in (slack for slack in constraints if -slack in constraints):
-        factor = content(varying := slack - constant_of(slack))
-        size, rest = divmod(-constant_of(slack), factor)
-        if isinstance(alone := varying // factor, Size) and alone.symbol and not rest:
-            found[alone.symbol.name] = size
-    return found
+    slacks = {slack for slack, _ in graph.assumptions}  # Each stands for `slack >= 0`.
+    if network.is_dynamic:
+        for node in network.nodes:
+            slacks.update(constraints_of(node.op, *(x.type for x in network.operands(node))))
+
+    values = {}
+    for slack in slacks:
+        if -slack not in slacks:
+            continue
+        # So `slack` is 0. Solve that, if it has the form `factor * symbol + offset`.
+        offset = constant_of(slack)
+        factor = content(slack - offset)
+        unknown = (slack - offset) // factor
+        value, remainder = divmod(-offset, factor)
+        if isinstance(unknown, Size) and unknown.symbol and remainder == 0:
+            values[unknown.symbol.name] = value
+    return values
 
 
-def import_fixing(build: Callable[[dict[str, int]], Graph]) -> Graph:
-    """Builds again, with numbers for the open sizes that the model turns out to fix."""
+def build_until_sizes_settle(build: Callable[[dict[str, int]], Graph]) -> Graph:
+    """Builds a graph again and again, with numbers for the dynamic sizes that it turns out to fix.
+
+    `build` takes the numbers that are known so far, by the sizes' names.
+    """
     fixed: dict[str, int] = {}
     while True:
         try:
-            if not (more := _pinned(graph := build(fixed))):
+            graph = build(fixed)
+            newly_fixed = _sizes_with_one_value(graph)
+            if not newly_fixed:
                 return graph
         except DynamicChannelsError as error:
-            if not (more := dict(error.fixed)):
+            newly_fixed = dict(error.fixed)
+            if not newly_fixed:
                 raise
-        fixed |= more
+        fixed |= newly_fixed
+
+
+import_fixing = build_until_sizes_settle  # TEMPORARY

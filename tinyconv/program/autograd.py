@@ -1,7 +1,10 @@
-"""Makes a call a node of torch's autograd, so that no input is silently detached.
+"""Makes a call of a program a node of torch's autograd, so that no input is silently detached.
 
 A program's backward pass is the program of `tc.grad`, compiled when it is first needed. That is a
 `Program` too, so any order works. What has no backward pass is refused only if one reaches it.
+
+This module loads without torch. It finds torch in `sys.modules`, once a caller has passed a tensor.
+`torch.compile` does not come here: `dynamo/autograd.py` also saves intermediate values.
 """
 
 from __future__ import annotations
@@ -10,11 +13,12 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tinyconv.compiler.core import Compiled, real_input
+from tinyconv.compiler.core import Compiled
+from tinyconv.compiler.inputs import real_input
 from tinyconv.compiler.options import Options
 from tinyconv.errors import Error, UnsupportedError
 from tinyconv.frontends.arguments import is_tensor
@@ -24,43 +28,67 @@ from tinyconv.ir.dtypes import FLOATS
 from tinyconv.passes.gradients import upstream, varying
 from tinyconv.tools.transforms.gradients import grad
 
-Places = tuple[int, ...]
-Backward = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
-"""Takes the saved tensors and each result's cotangent or None, and gives each source's gradient."""
+# Some of a program's inputs, or of its outputs, by position.
+Positions = tuple[int, ...]
+Places = Positions  # TEMPORARY
+# It takes the saved tensors and each result's cotangent or None, and gives each source's gradient.
+BackwardFunction = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
 
 
 def has_tangent(x: Any) -> bool:
-    forward_ad = sys.modules["torch"].autograd.forward_ad
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
-
-
-def tracked_inputs(given: Sequence[Any], ports: Sequence[Port]) -> Places:
-    """Finds the inputs that need gradients. One with a forward-mode tangent is refused."""
-    places = []
-    for place, x in enumerate(given):
-        if is_tensor(x) and ports[place].dtype in FLOATS:
-            if has_tangent(x):
-                raise UnsupportedError(
-                    f"input {ports[place].name!r} has a forward-mode tangent, but a program "
-                    "is only differentiated in reverse mode; detach it"
-                )
-            if x.requires_grad and sys.modules["torch"].is_grad_enabled():
-                places.append(place)
-    return tuple(places)
+    """Tells whether a tensor carries a tangent of forward-mode differentiation."""
+    internals = _torch_internals()
+    if not internals.is_forward_ad_active():
+        return False
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
 @cache
-def _node_class() -> Any:
+def _torch_internals() -> Any:
+    """Imports that module once. An import statement would be too slow for every call."""
+    from tinyconv import torch_internals
+
+    return torch_internals
+
+
+def tracked_inputs(inputs: Sequence[Any], ports: Sequence[Port]) -> Positions:
+    """Finds the inputs that need gradients. One with a forward-mode tangent is refused."""
+    positions = []
+    for position, x in enumerate(inputs):
+        if is_tensor(x) and ports[position].dtype in FLOATS:
+            if has_tangent(x):
+                raise UnsupportedError(
+                    f"input {ports[position].name!r} has a forward-mode tangent, but a program "
+                    "is only differentiated in reverse mode; detach it"
+                )
+            if x.requires_grad and sys.modules["torch"].is_grad_enabled():
+                positions.append(position)
+    return tuple(positions)
+
+
+class _FinishedCall(NamedTuple):
+    """Describes a call that has run already, for autograd to take as the forward pass."""
+
+    results: Sequence[Any]
+    active: Collection[int]  # the results that get a history
+    saved: Sequence[Any]
+    backward: BackwardFunction
+
+
+@cache
+def _autograd_function() -> Any:
+    """Defines the subclass of `autograd.Function`, which cannot exist until torch is loaded."""
     import torch
 
     class Tinyconv(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, call: tuple[Any, ...], *sources: Any) -> tuple[Any, ...]:
-            results, active, saved, ctx.gradients_for = call
-            ctx.save_for_backward(*saved)
-            ctx.mark_non_differentiable(*(y for n, y in enumerate(results) if n not in active))
+        def forward(ctx: Any, call: _FinishedCall, *sources: Any) -> tuple[Any, ...]:
+            ctx.gradients_for = call.backward
+            ctx.save_for_backward(*call.saved)
+            inactive = [y for n, y in enumerate(call.results) if n not in call.active]
+            ctx.mark_non_differentiable(*inactive)
             ctx.set_materialize_grads(False)
-            return tuple(results)
+            return tuple(call.results)
 
         @staticmethod
         def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
@@ -76,15 +104,18 @@ def _attach(
     active: Collection[int],
     sources: Sequence[Any],
     saved: Sequence[Any],
-    backward: Backward,
+    backward: BackwardFunction,
 ) -> list[Any]:
-    """Gives the results as tensors, of which the `active` ones lead back to `sources`."""
-    call = list(map(to_tensor, results)), active, saved, backward
-    return list(_node_class().apply(call, *sources))
+    """Returns the results as tensors, of which the `active` ones lead back to `sources`."""
+    call = _FinishedCall(list(map(to_tensor, results)), active, saved, backward)
+    return list(_autograd_function().apply(call, *sources))
 
 
 def without_backward(results: list[Any], sources: Sequence[Any], what: str) -> list[Any]:
-    """Ties results to the tensors that need gradients, by a backward pass that raises."""
+    """Ties results to the tensors that need gradients, by a backward pass that raises.
+
+    `what` names the thing that was called, for the message.
+    """
     if not (sources and sys.modules["torch"].is_grad_enabled()):
         return results
 
@@ -94,83 +125,104 @@ def without_backward(results: list[Any], sources: Sequence[Any], what: str) -> l
         )
 
     tensors = list(map(to_tensor, results))
-    floats = [place for place, y in enumerate(tensors) if y.is_floating_point()]
+    floats = [position for position, y in enumerate(tensors) if y.is_floating_point()]
     return _attach(tensors, floats, sources, (), refuse)
 
 
-def _snapshot(x: Any, port: Port) -> Any:
-    """Gives a tensor to save. Autograd would not notice a write to an array, so that is copied."""
+def _tensor_to_save(x: Any, port: Port) -> Any:
+    """Returns an input as a tensor to save. It is a copy if autograd could not notice a write."""
     if not is_tensor(x):
         return to_tensor(exactly(real_input(x, port), port.dtype))
     return x.clone() if x.is_inference() else x
 
 
+class _BackwardProgram(NamedTuple):
+    """Holds the program of `tc.grad` for some of the outputs."""
+
+    program: Any
+    reached: set[str]  # the names of the values on which those outputs depend
+
+
 class Gradients:
-    """Holds a program's backward programs for the inputs at the places `wanted`."""
+    """Holds a program's backward programs, for the inputs at the positions `wrt`.
+
+    There is one for each set of outputs that a backward pass has *seeded* with cotangents.
+    `compile` makes a `Program`, a class that this module lies below.
+    """
 
     def __init__(
-        self, program: Compiled, wanted: Places, compile: Callable[[Graph, Options], Any]
+        self, program: Compiled, wrt: Positions, compile: Callable[[Graph, Options], Any]
     ) -> None:
-        self._graph, self._wanted, self._compile = program.graph_as_passed, wanted, compile
-        self._options, self._ports = replace(program.options, decisions=()), program.inputs
+        self._graph = program.graph_as_passed
+        self._ports = program.inputs
         self._has_late_passes = bool(program.late_passes)
-        self._programs: dict[Places, tuple[Any, set[str]]] = {}
+        self._options = replace(program.options, decisions=())
+        self._compile = compile
+        self._programs: dict[Positions, _BackwardProgram] = {}
         network = self._graph.network
-        self._names = [network.inputs[place].name for place in wanted]
-        self.active = tuple(n for n, port in enumerate(program.outputs) if port.dtype in FLOATS)
-        self._read = list(range(len(self._ports)))
-        varies = varying(network, self._names)
-        active = tuple(n for n in self.active if network.outputs[n].value in varies)
-        try:
-            backward = self._backward(active or self.active)[0].graph.network
-        except Error:  # A backward pass that meets the problem raises it again.
-            return
-        self.active = active
-        self._read = [
-            place
-            for place, node in enumerate(backward.inputs[: len(self._ports)])
-            if backward.readers(node)
-        ]
+        self._wrt = wrt
+        self._wrt_names = [network.inputs[position].name for position in wrt]
 
-    def _backward(self, seeded: Places) -> tuple[Any, set[str]]:
-        """Gives the program for some outputs' cotangents, and the values that those reach."""
+        # `self.active` will list the outputs that get a history.
+        floats = tuple(n for n, port in enumerate(program.outputs) if port.dtype in FLOATS)
+        varies = varying(network, self._wrt_names)
+        active = tuple(n for n in floats if network.outputs[n].value in varies)
+        try:
+            backward = self._backward_program(active or floats).program.graph.network
+        except Error:
+            # Nothing is known, so assume the most. A backward pass will raise the error again.
+            self.active = floats
+            self._saved_inputs = list(range(len(self._ports)))
+        else:
+            self.active = active
+            forward_inputs = backward.inputs[: len(self._ports)]
+            self._saved_inputs = [n for n, x in enumerate(forward_inputs) if backward.readers(x)]
+
+    def _backward_program(self, seeded: Positions) -> _BackwardProgram:
+        """Returns the program that takes these outputs' cotangents. It is compiled once."""
         if self._has_late_passes:
             raise UnsupportedError("a program with passes after a built-in stage has no backward")
         if seeded not in self._programs:
-            graph, network = self._graph, self._graph.network
-            outputs = tuple(network.outputs[place] for place in seeded)
-            forward = graph.with_network(replace(network, outputs=outputs))
+            network = self._graph.network
+            outputs = tuple(network.outputs[position] for position in seeded)
+            forward = self._graph.with_network(replace(network, outputs=outputs))
             forward.writes = {}  # The new value of a written input has a cotangent too.
-            backward = grad(forward, self._names)
+            program = self._compile(grad(forward, self._wrt_names), self._options)
             reached = upstream(network, [output.value for output in outputs])
-            self._programs[seeded] = self._compile(backward, self._options), reached
+            self._programs[seeded] = _BackwardProgram(program, reached)
         return self._programs[seeded]
 
-    def attach(self, results: list[Any], given: Sequence[Any]) -> list[Any]:
-        """Gives the results of a call as tensors that lead back to its inputs."""
+    def attach(self, results: list[Any], inputs: Sequence[Any]) -> list[Any]:
+        """Returns the results of a call as tensors that lead back to its inputs."""
         if not self.active:
             return results
-        shapes = [tuple(np.shape(x)) for x in given]
-        sources = [given[place] for place in self._wanted]
+        sources = [inputs[position] for position in self._wrt]
+        # The closure holds only these facts about the inputs, and none of the tensors.
+        shapes = [tuple(np.shape(x)) for x in inputs]
         devices = [x.device for x in sources]
 
         def backward(saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-            seeded = tuple(place for place in self.active if cotangents[place] is not None)
-            program, reached = self._backward(seeded)
-            seeds, inputs = (
-                [cotangents[n] for n in seeded],
-                dict(zip(self._read, saved, strict=True)),
-            )
-            for place, port in enumerate(self._ports):
-                if place not in inputs:  # Only its shape matters.
-                    dtype = getattr(sys.modules["torch"], port.dtype)
-                    inputs[place] = seeds[0].new_zeros(shapes[place], dtype=dtype)
-            found = program(*(inputs[place] for place in sorted(inputs)), *seeds)
-            gradients = cast(Sequence[Any], found if isinstance(found, tuple) else [found])
+            seeded = tuple(n for n in self.active if cotangents[n] is not None)
+            seeds = [cotangents[position] for position in seeded]
+            program, reached = self._backward_program(seeded)
+            gradients = program(*self._forward_inputs(saved, shapes, seeds[0]), *seeds)
+            if not isinstance(gradients, tuple):
+                gradients = (gradients,)
             return [
                 gradient.to(device) if name in reached else None
-                for gradient, device, name in zip(gradients, devices, self._names, strict=True)
+                for gradient, device, name in zip(gradients, devices, self._wrt_names, strict=True)
             ]
 
-        saved = [_snapshot(given[place], self._ports[place]) for place in self._read]
+        saved = [_tensor_to_save(inputs[n], self._ports[n]) for n in self._saved_inputs]
         return _attach(results, self.active, sources, saved, backward)
+
+    def _forward_inputs(
+        self, saved: Sequence[Any], shapes: Sequence[tuple[int, ...]], seed: Any
+    ) -> list[Any]:
+        """Returns all of a call's inputs, with zeros for those of which only the shape matters."""
+        inputs = dict(zip(self._saved_inputs, saved, strict=True))
+        for position, port in enumerate(self._ports):
+            if position not in inputs:
+                dtype = getattr(sys.modules["torch"], port.dtype)
+                inputs[position] = seed.new_zeros(shapes[position], dtype=dtype)
+        return [inputs[position] for position in sorted(inputs)]

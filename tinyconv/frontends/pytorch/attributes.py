@@ -1,7 +1,11 @@
 """Records what a module holds in Python, to see what a call changes and to put it all back.
 
 That is its attributes and its submodules', the containers and plain objects among those, and the
-class attributes, closures and globals that its own code names.
+class attributes, closures and globals that its own code names. An export sees none of these change,
+so a module that counts its calls in `self.calls` would import as if every call were the first.
+
+A `Snapshot` walks from the module to each `Holder`, which is anything whose entries can be
+replaced. Every object gets a path for messages, such as "self.cache[0]".
 """
 
 from __future__ import annotations
@@ -10,7 +14,7 @@ import copy
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,24 +24,30 @@ from typing import Any
 import numpy as np
 import torch
 
+from tinyconv.torch_internals import MODULE_REGISTRIES
+
+# The walk does not enter the objects, classes or globals of these packages, but for modules.
 LIBRARIES = sys.stdlib_module_names | {"numpy", "sympy", "tinyconv", "torch"}
 MOST_OBJECTS = 100_000  # A module can refer to its trainer, and so to a whole data set.
-REGISTRIES = "_modules", "_parameters", "_buffers"
-ABSENT = object()
+# These keep their state where no snapshot sees it, so any call may have changed one.
 GENERATORS = Iterator, random.Random, np.random.Generator, np.random.RandomState
-Contents = dict[Any, Any]
+ABSENT = object()  # the value of a key that a holder lacks
+
+# What a holder holds: by key, name or index. A set's items are keys, and a closure's cell has "".
+Entries = dict[Any, Any]
 
 
 @dataclass(frozen=True)
 class Holder:
-    """A container, a closure's cell, a class or a namespace, seen as a dict."""
+    """Presents a container, a closure's cell, a class or a namespace as a dict."""
 
     path: str
     target: Any
-    names: tuple[str, ...] | None = None  # of a module's globals, those that matter
-    has_attributes: bool = False
+    names: tuple[str, ...] | None = None  # If `target` has globals, only these matter.
+    has_attributes: bool = False  # whether the path of an entry is `path.key`, not `path[key]`
 
-    def read(self) -> Contents:
+    def read(self) -> Entries:
+        """Returns a shallow copy of the entries."""
         match self.target:
             case dict() if self.names is not None:
                 return {name: self.target[name] for name in self.names if name in self.target}
@@ -48,23 +58,25 @@ class Holder:
             case type():
                 return {k: v for k, v in vars(self.target).items() if not k.startswith("__")}
             case CellType():
-                with suppress(ValueError):
+                with suppress(ValueError):  # The cell may be empty.
                     return {"": self.target.cell_contents}
                 return {}
         return dict(enumerate(self.target))
 
-    def write(self, contents: Contents) -> None:
-        if not (changed := differing(self.read(), contents)):
+    def write(self, entries: Entries) -> None:
+        """Makes these the entries, and touches nothing that is right already."""
+        changed = _differing_keys(self.read(), entries)
+        if not changed:
             return
         match self.target:
             case list() | deque():
                 self.target.clear()
-                self.target.extend(contents.values())
+                self.target.extend(entries.values())
             case set():
                 self.target.symmetric_difference_update(changed)
             case _:
                 for key in changed:
-                    self._set(key, contents.get(key, ABSENT))
+                    self._set(key, entries.get(key, ABSENT))
 
     def _set(self, key: Any, value: Any) -> None:
         if isinstance(self.target, dict):
@@ -72,33 +84,41 @@ class Holder:
                 del self.target[key]
             else:
                 self.target[key] = value
-        elif value is ABSENT:
-            delattr(self.target, key or "cell_contents")
+            return
+        attribute = "cell_contents" if isinstance(self.target, CellType) else key
+        if value is ABSENT:
+            delattr(self.target, attribute)
         else:
-            setattr(self.target, key or "cell_contents", value)
+            setattr(self.target, attribute, value)
 
     def path_of(self, key: Any) -> str:
+        """Returns the path of one entry."""
         if isinstance(self.target, set | CellType):
             return self.path
-        return f"{self.path}.{key}".lstrip(".") if self.has_attributes else f"{self.path}[{key!r}]"
+        if self.has_attributes:
+            return f"{self.path}.{key}" if self.path else str(key)
+        return f"{self.path}[{key!r}]"
 
 
-def differing(old: Contents, new: Contents) -> list[Any]:
+def _differing_keys(old: Entries, new: Entries) -> list[Any]:
     """Lists the keys whose values are not the very same object in both."""
     return [key for key in old | new if old.get(key, ABSENT) is not new.get(key, ABSENT)]
 
 
 def is_array(value: Any) -> bool:
+    """Tells whether it is a plain tensor or NumPy array of numbers, which can be compared."""
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         return value.layout == torch.strided and not (value.is_meta or value.is_quantized)
     return type(value) is np.ndarray and value.dtype.kind in "biufc"
 
 
 def _is_users(thing: Any) -> bool:
+    """Tells whether a class or a function is defined outside the known libraries."""
     return (thing.__module__ or "builtins").partition(".")[0] not in LIBRARIES
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
+    """Yields every name that the code, or a function inside it, may look up as a global."""
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -106,25 +126,28 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 
 def _holders_of(path: str, value: Any) -> Iterator[Holder]:
+    """Yields the holders through which code could change what this object refers to."""
     if isinstance(value, dict | list | deque | set):
         yield Holder(path, value)
     elif isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             yield Holder(name, cell)
         if _is_users(value):
-            yield Holder("", value.__globals__, tuple(_global_names(value.__code__)), True)
+            names = tuple(_global_names(value.__code__))
+            yield Holder("", value.__globals__, names, has_attributes=True)
     elif isinstance(value, type):
         if _is_users(value):
             yield Holder(value.__name__, value, has_attributes=True)
     elif isinstance(value, torch.nn.Module | SimpleNamespace) or _is_users(type(value)):
-        own = getattr(value, "__dict__", {})
-        for names in (own, *map(own.get, REGISTRIES)):
-            if type(names) is dict:
-                yield Holder(path, names, has_attributes=True)
+        attributes = getattr(value, "__dict__", {})
+        registries = [attributes.get(name) for name in MODULE_REGISTRIES]
+        for namespace in (attributes, *registries):
+            if type(namespace) is dict:
+                yield Holder(path, namespace, has_attributes=True)
 
 
-def _parts_of(value: Any) -> Iterator[Any]:
-    """Gives what it refers to and cannot replace."""
+def _fixed_references(value: Any) -> Iterator[Any]:
+    """Yields what the object refers to for good. Such a thing may be a holder in its turn."""
     match value:
         case tuple():
             yield from value
@@ -141,90 +164,108 @@ def _parts_of(value: Any) -> Iterator[Any]:
 
 
 class Snapshot:
-    """Every holder that a module reaches, with what it holds now."""
+    """Records every holder that a module reaches, with the entries that it has now."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self.holders: list[tuple[Holder, Contents]] = []
-        self.objects: dict[int, tuple[str, Any]] = {}
-        waiting: deque[tuple[str, Any]] = deque([("self", module)])
-        while waiting and len(self.objects) < MOST_OBJECTS:
-            path, value = waiting.popleft()
+        self.holders: list[tuple[Holder, Entries]] = []
+        self.objects: dict[int, tuple[str, Any]] = {}  # by id, each with its path
+        # The walk is breadth first, so that each object gets its shortest path.
+        queue: deque[tuple[str, Any]] = deque([("self", module)])
+        while queue and len(self.objects) < MOST_OBJECTS:
+            path, value = queue.popleft()
             if id(value) in self.objects or issubclass(type(value), str | int | float | ModuleType):
                 continue
             self.objects[id(value)] = path, value
             for holder in _holders_of(path, value):
-                if holder.names is None:
+                if holder.names is None:  # An object's `__dict__` is not to be walked again.
                     self.objects.setdefault(id(holder.target), (path, holder.target))
-                self.holders.append((holder, contents := holder.read()))
-                waiting.extend((holder.path_of(key), item) for key, item in contents.items())
-            waiting.extend((path, part) for part in _parts_of(value))
+                entries = holder.read()
+                self.holders.append((holder, entries))
+                queue.extend((holder.path_of(key), item) for key, item in entries.items())
+            queue.extend((path, reference) for reference in _fixed_references(value))
 
     def instances(self, kind: Any) -> dict[str, Any]:
+        """Returns the objects of a class, or of a tuple of classes, by path."""
         return {path: value for path, value in self.objects.values() if isinstance(value, kind)}
 
-    def read(self) -> list[Contents]:
+    def read(self) -> list[Entries]:
+        """Returns the present entries of each holder, for `changed_since`."""
         return [holder.read() for holder, _ in self.holders]
 
-    def changed_since(self, earlier: list[Contents]) -> list[str]:
-        pairs = zip(self.holders, earlier, strict=True)
-        return [h.path_of(key) for (h, _), old in pairs for key in differing(old, h.read())]
+    def changed_since(self, earlier: list[Entries]) -> list[str]:
+        """Returns the paths of the entries that were replaced, added or removed since a `read`."""
+        paths = []
+        for (holder, _), old in zip(self.holders, earlier, strict=True):
+            paths += [holder.path_of(key) for key in _differing_keys(old, holder.read())]
+        return paths
 
     def restore(self) -> None:
-        for holder, contents in self.holders:
-            holder.write(contents)
+        """Gives each holder its recorded entries. It does not undo writes into an array."""
+        for holder, entries in self.holders:
+            holder.write(entries)
 
     @contextmanager
     def with_copied_arrays(self) -> Iterator[None]:
         """Lets the module run on copies of its arrays, and then undoes all that it did."""
-        copied = _copier()
+        copier = _ArrayCopier()
         try:
-            for holder, contents in self.holders:
-                holder.write({key: copied(value) for key, value in contents.items()})
+            for holder, entries in self.holders:
+                holder.write({key: copier.copy(value) for key, value in entries.items()})
             yield
         finally:
             self.restore()
 
 
-def _copier() -> Callable[[Any], Any]:
-    """Makes a function whose copies of tensors share memory as their originals do."""
-    copies: dict[int, Any] = {}
-    memo: dict[int, Any] = {}
+class _ArrayCopier:
+    """Copies each array once, so that the copies of tensors share memory as the originals do."""
 
-    def copied(value: Any) -> Any:
+    def __init__(self) -> None:
+        self._copies: dict[int, Any] = {}  # by the original's id
+        self._storages: dict[int, Any] = {}  # the memo of `copy.deepcopy`
+
+    def copy(self, value: Any) -> Any:
+        """Returns the copy of an array, or of a tuple with arrays, and anything else as it is."""
         if type(value) is tuple and any(map(is_array, value)):
-            return tuple(map(copied, value))
+            return tuple(map(self.copy, value))
         if not is_array(value):
             return value
-        if id(value) not in copies:
-            if isinstance(value, np.ndarray):
-                twin: Any = value.copy("K")
-            else:
-                twin = copy.deepcopy(value.detach(), memo)
-                if isinstance(value, torch.nn.Parameter):
-                    twin = torch.nn.Parameter(twin, value.requires_grad)
-                vars(twin).update(vars(value))
-            copies[id(value)] = twin
-        return copies[id(value)]
+        if id(value) not in self._copies:
+            self._copies[id(value)] = self._new_copy(value)
+        return self._copies[id(value)]
 
-    return copied
+    def _new_copy(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return array.copy("K")
+        tensor = copy.deepcopy(array.detach(), self._storages)
+        if isinstance(array, torch.nn.Parameter):
+            tensor = torch.nn.Parameter(tensor, array.requires_grad)
+        vars(tensor).update(vars(array))
+        return tensor
 
 
-def frozen_copy(value: Any) -> Any:
-    """Copies the arrays in a value, which a later call may overwrite."""
+def copy_arrays(value: Any) -> Any:
+    """Returns the value with copies of its arrays, to compare with after a call has run."""
     if isinstance(value, tuple):
-        return tuple(map(frozen_copy, value))
+        return tuple(map(copy_arrays, value))
     if not is_array(value):
         return value
     return value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
 
 
 def are_equal(old: Any, new: Any) -> bool:
-    """Compares numbers, text and arrays by value. Any other object has a holder of its own."""
+    """Compares numbers, text and arrays by value, where NaN elements count as equal.
+
+    Any other two objects of one class pass, since their entries are compared as a holder's.
+    """
     if isinstance(old, tuple) and isinstance(new, tuple):
         return len(old) == len(new) and all(map(are_equal, old, new))
     if is_array(old) and is_array(new):
-        is_alike = old.shape == new.shape and old.dtype == new.dtype
-        return is_alike and bool(((old == new) | ((old != old) & (new != new))).all())
+        if old.shape != new.shape or old.dtype != new.dtype:
+            return False
+        both_nan = (old != old) & (new != new)
+        return bool(((old == new) | both_nan).all())
     if type(old) is not type(new):
         return False
-    return not isinstance(old, int | float | complex | str | np.generic) or bool(old == new)
+    if isinstance(old, int | float | complex | str | np.generic):
+        return bool(old == new)
+    return True

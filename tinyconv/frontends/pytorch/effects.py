@@ -1,4 +1,8 @@
-"""What a call of one of torch's ops does, apart from giving its results."""
+"""What a call of one of torch's ops does, apart from giving its results: writes and randomness.
+
+`op` is always one overload, such as `aten.add_.Tensor`. Its arguments may be tensors, as in the
+`torch.compile` backend, or the nodes of an exported graph, as in the importer.
+"""
 
 from __future__ import annotations
 
@@ -7,49 +11,62 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from tinyconv import torch_internals
+
+# The arguments by which an op is told that it is training.
 TRAINING_FLAGS = ("train", "training", "use_input_stats")
 
 
-def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    declared = op._schema.arguments
-    defaults = {argument.name: argument.default_value for argument in declared}
+def arguments_by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns all of a call's arguments in the schema's order, with defaults for those left out."""
+    defaults = torch_internals.argument_defaults(op)
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 def is_random(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Dropout and the ops that contain it are random only while they drop something."""
+    """Tells whether the call draws random numbers. An op with dropout does so only if it drops."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False
-    given = by_name(op, args, kwargs)
-    share = given.get("p" if "dropout" in op.__name__ else "dropout_p")
-    return share != 0 and not any(given.get(flag) is False for flag in TRAINING_FLAGS)
+    arguments = arguments_by_name(op, args, kwargs)
+    probability = arguments.get("p" if "dropout" in op.__name__ else "dropout_p")
+    is_evaluating = any(arguments.get(flag) is False for flag in TRAINING_FLAGS)
+    return probability != 0 and not is_evaluating
 
 
 def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The operands that it overwrites. That includes a norm's statistics, which no schema says."""
-    given, schema = by_name(op, args, kwargs), torch._C._SchemaInfo(op._schema)
-    schema.add_argument_values({k: given[k] for k in TRAINING_FLAGS if type(given.get(k)) is bool})
-    gathers = any(word in op.__name__ for word in ("update_stats", "gather_stats"))
-    names = (n for n in given if schema.is_mutable(n) or (gathers and n.startswith("running_")))
-    written = map(given.__getitem__, names)
-    return [leaf for leaf in tree_leaves(list(written)) if leaf is not None]
+    """Returns the operands that the call overwrites, which include a norm's running statistics."""
+    arguments = arguments_by_name(op, args, kwargs)
+    flags = {name: arguments[name] for name in TRAINING_FLAGS if type(arguments.get(name)) is bool}
+    mutated = torch_internals.mutated_arguments(op, flags)
+    if "update_stats" in op.__name__ or "gather_stats" in op.__name__:  # Their schemas omit it.
+        mutated.update(name for name in arguments if name.startswith("running_"))
+    written = [value for name, value in arguments.items() if name in mutated]
+    return [leaf for leaf in torch_internals.tree_leaves(written) if leaf is not None]
+
+
+def operands_written_by(node: Node) -> list[Node]:
+    """Returns the operands that a node of an exported graph overwrites, if it is an op at all."""
+    if not torch_internals.is_op_overload(node.target):
+        return []
+    return written_by(node.target, node.args, node.kwargs)
 
 
 def aliases_of(node: Any) -> Iterator[Node]:
     """Yields a node of an exported graph, the one that it is a view of, and so on."""
     while isinstance(node, Node):
         yield node
-        schema = getattr(node.target, "_schema", None)
-        node = node.args[0] if schema and schema.returns and schema.returns[0].alias_info else None
+        node = node.args[0] if torch_internals.returns_alias(node.target) else None
 
 
 def may_overlap_itself(tensor: torch.Tensor) -> bool:
-    """As after `expand`. A write to such a tensor is no function of its elements alone."""
-    reach = 0
-    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and step <= reach:
+    """Tells whether two elements may share an address, as after `expand`.
+
+    The result of a write to such a tensor depends on the order in which its elements are written.
+    """
+    last_offset = 0  # that the axes with smaller strides can reach
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= last_offset:
             return tensor.numel() > 0
-        reach += step * (size - 1)
+        last_offset += stride * (size - 1)
     return False

@@ -1,4 +1,9 @@
-"""Runs `torch.export` on a module, notes what it would lose, and leaves the module as it was."""
+"""Runs `torch.export` on a module, notes what it would lose, and leaves the module as it was.
+
+An export is a trace of one call. It says nothing of what that call changed in Python, of hooks and
+custom gradients, or of some of the tests that the module made on sizes. Those are watched for
+during the call, and come back beside the program, in an `Export`.
+"""
 
 from __future__ import annotations
 
@@ -8,43 +13,44 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._dynamo import trace_rules
-from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
-from torch.fx import Node
-from torch.utils import _pytree as pytree
 
+from tinyconv import torch_internals
 from tinyconv.errors import GraphError
 from tinyconv.frontends.pytorch.attributes import (
     GENERATORS,
+    Entries,
     Snapshot,
     are_equal,
-    frozen_copy,
+    copy_arrays,
     is_array,
 )
 from tinyconv.frontends.pytorch.gradients import GradientWatch, backward_hooks
-from tinyconv.frontends.pytorch.symbols import hint
-from tinyconv.frontends.pytorch.tracing import Branch, tracing_sizes, whole_recurrences
+from tinyconv.frontends.pytorch.recurrent_op import keeping_recurrent_layers_whole
+from tinyconv.frontends.pytorch.size_tracing import SizeCondition, tracing_sizes
 from tinyconv.ir.sizes import LARGE
+from tinyconv.torch_internals import buffer_registry, expr_of, hint_of
 
-LARGEST_WATCHED = 1 << 26  # bytes of a plain array, which is copied to see whether a call writes it
+# A plain array of up to this many bytes is copied, to see whether the call writes to it.
+LARGEST_WATCHED = 1 << 26
+
+# For one input, a name for each dynamic axis and None for each static one. None if it has no names.
+AxisNames = list[str | None] | None
 
 
 @dataclass(frozen=True)
 class Export:
-    """An exported program, and what its graph does not say."""
+    """Holds an exported program, and what its graph does not say."""
 
     program: ExportedProgram
-    branches: list[Branch]
+    conditions: list[SizeCondition]
     examples: Sequence[Any] = ()
     changed: list[str] = field(default_factory=list)  # what the call changed in Python, or may have
-    objections: list[str] = field(default_factory=list)  # to taking gradients of the graph
+    gradient_obstacles: list[str] = field(default_factory=list)  # why `tc.grad` must refuse it
     depends_on_autograd: bool = False  # whether a call that needs gradients may trace otherwise
 
 
@@ -53,15 +59,17 @@ def first_line(error: Exception) -> str:
 
 
 def with_strides(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A copy. One that is broadcast becomes dense."""
+    """Returns a copy with the strides of `like`, or a contiguous one if `like` is broadcast."""
     if 0 in like.stride():
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
 
 
 def as_example(value: Any) -> Any:
-    """A tensor of its own, since export would merge repeated inputs. Strides decide what a write
-    through `reshape` or `contiguous` reaches, so they stay.
+    """Returns a tensor or an array as a new tensor, and any other argument as it is.
+
+    Export would merge two inputs that are one tensor. Strides stay, since they decide what a write
+    through `reshape` or `contiguous` reaches.
     """
     if isinstance(value, torch.Tensor):
         is_strided = value.layout == torch.strided
@@ -69,86 +77,81 @@ def as_example(value: Any) -> Any:
     return torch.from_numpy(value.copy()) if hasattr(value, "__array_interface__") else value
 
 
-def known_placeholders(exported: ExportedProgram) -> dict[Node, Any]:
-    """Copies of the weights, so that later training changes nothing, and any Python arguments."""
-    state = {**exported.state_dict, **exported.constants}
-    placeholders = (node for node in exported.graph.nodes if node.op == "placeholder")
-    known = {}
-    for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
-        if spec.kind == InputKind.TOKEN:  # It only orders the ops that have effects.
-            known[node] = torch.empty(0)
-        elif spec.kind != InputKind.USER_INPUT:
-            known[node] = state[str(spec.target)].detach().clone()
-        elif not isinstance(node.meta["val"], torch.Tensor):
-            known[node] = node.meta["val"]
-    return known
-
-
 def export_module(
     module: torch.nn.Module,
     example_inputs: Sequence[Any],
-    patterns: Sequence[Any],
+    axis_names: Sequence[AxisNames],
     has_parameter_inputs: bool,
     needs_gradients: bool = False,
 ) -> Export:
-    """Traces one call, in which the axes that `patterns` names are symbolic."""
+    """Traces one call, in which the axes that have names are symbolic.
+
+    With `needs_gradients`, the call's floating-point arguments require gradients.
+    """
     if isinstance(module, torch.jit.ScriptModule):
         raise GraphError("torch cannot export a TorchScript module; give the original nn.Module")
     if not example_inputs:
         raise GraphError("from_torch needs an example of each input: from_torch(module, x)")
-    examples = pytree.tree_map(as_example, tuple(example_inputs))
-    tensors = [x for x in pytree.tree_leaves(examples) if isinstance(x, torch.Tensor)]
-    dynamic = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for x, pattern in zip(tensors, patterns, strict=False):
-        dynamic[x] = {
-            axis: torch.export.Dim.AUTO for axis, name in enumerate(pattern or ()) if name
-        }
+    examples = torch_internals.tree_map(as_example, tuple(example_inputs))
+    tensors = torch_internals.tensors_in(examples)
+    dynamic_shapes = _dynamic_shapes(tensors, axis_names) if any(axis_names) else None
     for x in tensors:
         x.requires_grad_(needs_gradients and x.is_floating_point())
-    # Dynamo lists torch's functions on first use, which `cond` could cause while some are replaced.
-    trace_rules.get_torch_obj_rule_map()
-    TorchInGraphFunctionVariable._get_handlers()
-    snapshot, watch, changed = Snapshot(module), GradientWatch(), list[str]()
+
+    torch_internals.fill_dynamo_tables()
+    snapshot = Snapshot(module)
+    watch = GradientWatch()
+    changed: list[str] = []
     try:
         with (
             _restoring(module, snapshot, changed),
             _watching_call(module, snapshot, watch, changed),
-            whole_recurrences(),
-            tracing_sizes(any(patterns)) as branches,
+            keeping_recurrent_layers_whole(),
+            tracing_sizes(any(axis_names)) as conditions,
             warnings.catch_warnings(),
         ):
             # Whether such an assignment matters is found out afterwards.
             warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
-            program = torch.export.export(
-                module, examples, dynamic_shapes=dynamic if any(patterns) else None
-            )
+            program = torch.export.export(module, examples, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise GraphError(
             f"torch cannot export {type(module).__name__} with these inputs: {first_line(error)}"
         ) from error
-    changed += [*snapshot.instances(GENERATORS), *watch.replaced_data]
-    objections = [*backward_hooks(snapshot, has_parameter_inputs), *watch.objections]
-    return Export(program, branches, examples, changed, objections, watch.depends_on_autograd)
+    changed += [*snapshot.instances(GENERATORS), *watch.changed]
+    obstacles = [*backward_hooks(snapshot, has_parameter_inputs), *watch.obstacles]
+    return Export(program, conditions, examples, changed, obstacles, watch.depends_on_autograd)
+
+
+def _dynamic_shapes(tensors: Sequence[torch.Tensor], axis_names: Sequence[AxisNames]) -> Any:
+    """Returns export's `dynamic_shapes`, which leaves it to torch to find each size's range."""
+    shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    for x, names in zip(tensors, axis_names, strict=False):
+        shapes[x] = {axis: torch.export.Dim.AUTO for axis, name in enumerate(names or ()) if name}
+    return shapes
 
 
 @contextmanager
 def _restoring(module: torch.nn.Module, snapshot: Snapshot, changed: list[str]) -> Iterator[None]:
-    """Undoes what the trace does to the module. torch protects only its registered tensors."""
+    """Undoes what the trace does to the module, and adds each array that it wrote to `changed`.
+
+    torch itself protects only the parameters and the buffers.
+    """
     registered = {*map(id, module.parameters()), *map(id, module.buffers())}
     arrays = [
-        (path, value, frozen_copy(value))
-        for key, (path, value) in snapshot.objects.items()
-        if is_array(value) and key not in registered and value.nbytes <= LARGEST_WATCHED
+        (path, value, copy_arrays(value))
+        for path, value in snapshot.objects.values()
+        if is_array(value) and id(value) not in registered and value.nbytes <= LARGEST_WATCHED
     ]
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
+        with torch.set_grad_enabled(torch.is_grad_enabled()):  # The module may switch it.
             yield
     finally:
         snapshot.restore()
         for path, value, before in arrays:
             if not are_equal(before, value):
                 changed.append(path)
-                (value if isinstance(value, np.ndarray) else value.data)[...] = before
+                elements = value if isinstance(value, np.ndarray) else value.data
+                elements[...] = before
 
 
 def _random_states() -> dict[str, Any]:
@@ -158,26 +161,42 @@ def _random_states() -> dict[str, Any]:
     }
 
 
+class _CallStart(NamedTuple):
+    """Holds how things stood when a call of the module began."""
+
+    entries: list[Entries]
+    random_states: dict[str, Any]
+    buffers: list[tuple[torch.nn.Module, dict[str, Any]]]
+    patches: ExitStack  # those that last as long as the call
+
+
 @contextmanager
 def _watching_call(
     module: torch.nn.Module, snapshot: Snapshot, watch: GradientWatch, changed: list[str]
 ) -> Iterator[None]:
-    """Looks at the module from inside the trace, since torch hides the call's changes after it."""
-    calls: list[Any] = []
+    """Adds to `changed` what the traced call changes in Python, and runs `watch` during it.
+
+    That takes hooks on the module, since torch has undone some changes by the time export returns.
+    """
+    open_calls: list[_CallStart] = []  # The module may call itself.
 
     def before(*_: Any) -> None:
-        buffers = [(owner, dict(owner._buffers)) for owner in module.modules()]
-        calls.append((snapshot.read(), _random_states(), buffers, during := ExitStack()))
-        cleanup.enter_context(during)
-        during.enter_context(watch.watching())
-        during.enter_context(_without_torchs_buffer_hook())
+        buffers = [(owner, dict(buffer_registry(owner))) for owner in module.modules()]
+        patches = cleanup.enter_context(ExitStack())  # `after` is skipped if the call raises.
+        open_calls.append(_CallStart(snapshot.read(), _random_states(), buffers, patches))
+        patches.enter_context(watch.watching())
+        # Export's own handling of `self.buffer = new` misses submodules, overwrites a result that
+        # is the old buffer, and copies a buffer that the call registers into an argument.
+        patches.enter_context(torch_internals.ignoring_buffer_assignments())
 
     def after(_: Any, arguments: Any, results: Any) -> Any:
-        contents, states, buffers, during = calls.pop()
-        during.close()
-        changed.extend(snapshot.changed_since(contents))
-        changed.extend(name for name, now in _random_states().items() if now != states[name])
-        return results if calls else _write_assigned_buffers(buffers, results)
+        start = open_calls.pop()
+        start.patches.close()
+        changed.extend(snapshot.changed_since(start.entries))
+        for name, state in _random_states().items():
+            if state != start.random_states[name]:
+                changed.append(name)
+        return results if open_calls else _write_assigned_buffers(start.buffers, results)
 
     with ExitStack() as cleanup:
         cleanup.enter_context(module.register_forward_pre_hook(before, prepend=True))
@@ -185,50 +204,40 @@ def _watching_call(
         yield
 
 
-@contextmanager
-def _without_torchs_buffer_hook() -> Iterator[None]:
-    """Switches off export's own handling of `self.buffer = new`.
-
-    That misses submodules, overwrites a result that is the old buffer, and copies a buffer that the
-    call registers into an argument.
-    """
-    hooks = torch.nn.modules.module._global_buffer_registration_hooks
-    with patch.dict(hooks):
-        for key, hook in list(hooks.items()):
-            if getattr(hook, "__module__", "").startswith("torch._functorch"):
-                del hooks[key]
-        yield
-
-
 def _write_assigned_buffers(
     buffers: Sequence[tuple[torch.nn.Module, dict[str, Any]]], results: Any
 ) -> Any:
-    """Turns `self.buffer = new` into a write to the old buffer, and gives the call's results.
+    """Turns `self.buffer = new` into `old_buffer.copy_(new)`, and returns the call's results.
 
-    A tensor that does not fit may be a cache, which `replay` will show.
+    A new tensor that does not fit may be a cache, which `cross_check` will show.
     """
     writes = []
     for owner, before in buffers:
+        registry = buffer_registry(owner)
         for name, old in before.items():
-            new = owner._buffers.get(name)
+            new = registry.get(name)
             if old is not None and new is not None and new is not old and _fits(new, old):
                 writes.append((old, new.clone()))  # It may be another of the old buffers.
-        owner._buffers.clear()
-        owner._buffers.update(before)
-    if writes:
-        results = pytree.tree_map_only(torch.Tensor, torch.clone, results)
+        registry.clear()
+        registry.update(before)
+    if writes:  # A result may be one of the old buffers too.
+        results = torch_internals.map_tensors(torch.clone, results)
     for old, new in writes:
         old.copy_(new)
     return results
 
 
 def _fits(new: torch.Tensor, old: torch.Tensor) -> bool:
-    """Tells whether it is like the buffer for long inputs too, as `x[..., -2:]` is."""
+    """Tells whether a tensor has the buffer's dtype and shape, for the example and long inputs.
 
-    def when_large(size: Any) -> Any:
+    The size of `x[..., -2:]` is symbolic, and yet is 2 for both.
+    """
+
+    def size_when_large(size: Any) -> Any:
         if not isinstance(size, torch.SymInt):
             return size
-        return size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, LARGE))
+        expr = expr_of(size)
+        return expr.subs(dict.fromkeys(expr.free_symbols, LARGE))
 
-    shapes = {tuple(map(value, new.shape)) for value in (hint, when_large)}
+    shapes = [tuple(map(hint_of, new.shape)), tuple(map(size_when_large, new.shape))]
     return new.dtype == old.dtype and all(shape == tuple(old.shape) for shape in shapes)

@@ -1,6 +1,7 @@
 """Reads the conditions on sizes under which an exported program holds.
 
-torch keeps its guards as Python text, the only form that a .pt2 file has:
+This is for a program that the user has exported, and whose tracing `size_tracing` thus did not see.
+torch keeps its guards as Python text, the only form that a .pt2 file has, so that is parsed:
 
     (L['x'].size()[2] % 4) == 0    ->    Eq(PythonMod(s0, 4), 0)
 """
@@ -10,24 +11,23 @@ from __future__ import annotations
 import ast
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
-from torch.utils._sympy import functions
 
+from tinyconv import torch_internals
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.pytorch.tracing import Branch
-from tinyconv.frontends.pytorch.translation import user_inputs
+from tinyconv.frontends.pytorch.exported import user_inputs
+from tinyconv.frontends.pytorch.size_tracing import SizeCondition
+from tinyconv.torch_internals import expr_of, sympy_function
 
 
 def _divide(dividend: Any, divisor: Any) -> Any:
-    are_whole = dividend.is_integer and divisor.is_integer
-    return (functions.IntTrueDiv if are_whole else functions.FloatTrueDiv)(dividend, divisor)
+    are_integers = dividend.is_integer and divisor.is_integer
+    return sympy_function("IntTrueDiv" if are_integers else "FloatTrueDiv")(dividend, divisor)
 
 
 OPERATORS: dict[type, Any] = {
@@ -37,8 +37,8 @@ OPERATORS: dict[type, Any] = {
     ast.Pow: operator.pow,
     ast.USub: operator.neg,
     ast.Div: _divide,
-    ast.FloorDiv: functions.FloorDiv,
-    ast.Mod: functions.PythonMod,
+    ast.FloorDiv: sympy_function("FloorDiv"),
+    ast.Mod: sympy_function("PythonMod"),
     ast.Eq: sympy.Eq,
     ast.NotEq: sympy.Ne,
     ast.Lt: sympy.Lt,
@@ -51,67 +51,88 @@ OPERATORS: dict[type, Any] = {
 }
 FUNCTIONS: dict[str, Any] = {
     "abs": sympy.Abs,
-    "max": functions.Max,
-    "min": functions.Min,
-    "torch.sym_max": functions.Max,
-    "torch.sym_min": functions.Min,
-    "torch.sym_float": functions.ToFloat,
-    "math.floor": functions.FloorToInt,
-    "math.ceil": functions.CeilToInt,
-    "math.trunc": functions.TruncToInt,
+    "max": sympy_function("Max"),
+    "min": sympy_function("Min"),
+    "torch.sym_max": sympy_function("Max"),
+    "torch.sym_min": sympy_function("Min"),
+    "torch.sym_float": sympy_function("ToFloat"),
+    "math.floor": sympy_function("FloorToInt"),
+    "math.ceil": sympy_function("CeilToInt"),
+    "math.trunc": sympy_function("TruncToInt"),
 }
+# A program does not depend on the strides of its inputs, so guards on them do not apply.
 ON_STRIDES = re.compile(r"\.stride\(\)|\.storage_offset\(\)|IsNonOverlappingAndDense")
+# torch starts every range here, and yet lets a call have the sizes 0 and 1.
+DEFAULT_LOWER_BOUND = 2
 
 
-def stated_conditions(exported: ExportedProgram) -> list[Branch]:
-    """Lists its guards, its assertions, and the ranges of its dynamic dimensions.
-
-    torch starts every range from 2, and does not hold a call to that.
-    """
-    tests = []
-    for size, bounds in exported.range_constraints.items():
-        if bounds.lower > 2:
-            tests.append(size >= bounds.lower)
-        if bounds.upper.is_Integer:
-            tests.append(size <= bounds.upper)
-    for node in exported.graph.nodes:
-        if node.target is torch.ops.aten._assert_scalar.default and node.all_input_nodes:
-            holds = node.args[0].meta["val"]
-            if isinstance(holds, torch.SymBool):
-                tests.append(holds.node.expr)
-    found = [(test, "the exported program") for test in tests if not free_unbacked_symbols(test)]
-    guards = [text for text in exported._guards_code if not ON_STRIDES.search(text)]
-    sizes = _sizes_by_source(exported) if guards else {}
+def stated_conditions(exported: ExportedProgram) -> list[SizeCondition]:
+    """Lists the ranges of a program's dynamic dimensions, its assertions, and its guards."""
+    conditions = [
+        SizeCondition(test, "the exported program")
+        for test in (*_range_tests(exported), *_asserted_tests(exported))
+        if not torch_internals.depends_on_data(test)
+    ]
+    guards = [text for text in torch_internals.guard_texts(exported) if not ON_STRIDES.search(text)]
+    sizes = _sizes_by_spelling(exported) if guards else {}
     for text in guards:
-        test = _read(ast.parse(text.strip(), mode="eval").body, sizes)
-        shown = re.sub(r"L\['(\w+)'\]", r"\1", text)
-        found.append((test, f"the exported program, {shown}"))
-    return found
+        test = _to_sympy(ast.parse(text.strip(), mode="eval").body, sizes)
+        readable = re.sub(r"L\['(\w+)'\]", r"\1", text)  # L['x'] becomes x.
+        conditions.append(SizeCondition(test, f"the exported program, {readable}"))
+    return conditions
 
 
-def _sizes_by_source(exported: ExportedProgram) -> dict[str, Any]:
-    """Gives each size of an input, under every spelling that a guard may have for it."""
-    spec, signature = exported.call_spec.in_spec, exported.module_call_graph[0].signature
+def _range_tests(exported: ExportedProgram) -> Iterator[Any]:
+    for size, bounds in exported.range_constraints.items():
+        if bounds.lower > DEFAULT_LOWER_BOUND:
+            yield size >= bounds.lower
+        if bounds.upper.is_Integer:
+            yield size <= bounds.upper
+
+
+def _asserted_tests(exported: ExportedProgram) -> Iterator[Any]:
+    for node in exported.graph.nodes:
+        if torch_internals.is_scalar_assertion(node.target) and node.all_input_nodes:
+            test = node.args[0].meta["val"]
+            if isinstance(test, torch.SymBool):
+                yield expr_of(test)
+
+
+def _inputs_by_spelling(exported: ExportedProgram) -> dict[str, int]:
+    """Returns the position of each flat input, under every spelling that a guard may have."""
+    spec = exported.call_spec.in_spec
+    positions = {f"L['flat_args'][{position}]": position for position in range(spec.num_leaves)}
+
+    # These are the module's own arguments, with each input's position in the place of the input.
     args, kwargs = spec.unflatten(range(spec.num_leaves))
-    names = (signature and signature.forward_arg_names) or []
-    named = dict(zip(names, args, strict=False)) | kwargs
-    leaves = {f"L['flat_args'][{leaf}]": leaf for leaf in range(spec.num_leaves)}
-    for name, argument in named.items():
-        starred = re.sub(r"(.+)_(\d+)$", r"L['\1'][\2]", name)  # `*inputs` has inputs_0 and so on
-        for path, leaf in pytree.tree_leaves_with_path(argument):
-            for root in (starred, f"L[{name!r}]"):
-                leaves[f"{root}{pytree.keystr(path)}"] = leaf
-    examples, sizes = [node.meta["val"] for node in user_inputs(exported)], {}
-    for source, leaf in leaves.items():
-        for axis, size in enumerate(getattr(examples[leaf], "shape", ())):
+    signature = exported.module_call_graph[0].signature
+    names = signature.forward_arg_names if signature else None
+    arguments = dict(zip(names or [], args, strict=False)) | kwargs
+    for name, argument in arguments.items():
+        # The items of `*inputs` are named inputs_0 and so on, but are spelt L['inputs'][0].
+        as_starred = re.sub(r"(.+)_(\d+)$", r"L['\1'][\2]", name)
+        for subscripts, position in torch_internals.leaves_by_path(argument).items():
+            positions[f"{as_starred}{subscripts}"] = position
+            positions[f"L[{name!r}]{subscripts}"] = position
+    return positions
+
+
+def _sizes_by_spelling(exported: ExportedProgram) -> dict[str, Any]:
+    """Returns each size of an input in sympy, under spellings such as "L['x'].size()[2]"."""
+    examples = [node.meta["val"] for node in user_inputs(exported)]
+    sizes = {}
+    for spelling, position in _inputs_by_spelling(exported).items():
+        for axis, size in enumerate(getattr(examples[position], "shape", ())):
             is_symbolic = isinstance(size, torch.SymInt)
-            sizes[f"{source}.size()[{axis}]"] = size.node.expr if is_symbolic else sympy.S(size)
+            sizes[f"{spelling}.size()[{axis}]"] = expr_of(size) if is_symbolic else sympy.S(size)
     return sizes
 
 
-def _read(tree: ast.expr, sizes: Mapping[str, Any]) -> Any:
+def _to_sympy(tree: ast.expr, sizes: Mapping[str, Any]) -> Any:
+    """Translates a parsed guard, or raises UnsupportedError if it tests more than sizes."""
+
     def apply(function: Any, *operands: ast.expr) -> Any:
-        return function(*(_read(operand, sizes) for operand in operands))
+        return function(*(_to_sympy(operand, sizes) for operand in operands))
 
     match tree:
         case ast.Constant(int() | float() as number):

@@ -1,4 +1,7 @@
-"""Converters for torch's recurrent layers, running sums, rankings and sampling."""
+"""Converters for torch's recurrent layers, running sums, rankings and sampling.
+
+Importing this module adds them to the table in `aten`. Each takes its op's own arguments.
+"""
 
 from __future__ import annotations
 
@@ -12,48 +15,69 @@ from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.pytorch.aten import converts
 from tinyconv.ir.ops.recurrence import Cell
 
+# This has the kind of cell for each of torch's recurrent ops.
+CELLS: dict[str, Cell] = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn_relu": "relu"}
+# torch passes the options of `grid_sample` as positions in these.
+SAMPLING_MODES = ("linear", "nearest", "cubic")
+SAMPLING_PADDINGS = ("zeros", "border", "reflection")
 
-def _layers(
+
+def _recurrent_layers(
     cell: Cell,
     x: Value,
     start: Any,
     weights: Sequence[Any],
     has_biases: bool,
-    count: int,
+    layers: int,
     dropout: float,
     train: bool,
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Value, ...]:
-    if not isinstance(has_biases, bool):
+    """Converts a stack of recurrent layers. It returns the output, and then each final state.
+
+    Each layer is one pass over the sequence, or two if it is bidirectional. `weights` has those of
+    each pass in turn. `start` has a row for each pass, and for an LSTM is a pair of such tensors.
+    """
+    if not isinstance(has_biases, bool):  # That overload has one more argument before it.
         raise UnsupportedError("packed sequences are not supported; pad them to one length")
-    if train and dropout and count > 1:
+    if train and dropout and layers > 1:
         raise UnsupportedError("dropout is in training mode; call .eval() on the module first")
-    each, ways = 4 if has_biases else 2, 1 + bidirectional
-    if len(weights) != each * count * ways:
+    directions = 2 if bidirectional else 1
+    weights_per_pass = 4 if has_biases else 2
+    if len(weights) != weights_per_pass * layers * directions:
         raise UnsupportedError("proj_size is not supported")
-    x, finals = x if batch_first else shapes.transpose(x, 0, 1), []
-    for layer in range(count):
+
+    initial_states = start if cell == "lstm" else [start]
+    final_states = []  # for each pass
+    if not batch_first:
+        x = shapes.transpose(x, 0, 1)
+    for layer in range(layers):
         outputs = []
-        for number in range(layer * ways, (layer + 1) * ways):
-            own = [*weights[number * each : (number + 1) * each], None, None][:4]
-            starts = [state[number] for state in (start if cell == "lstm" else [start])]
-            y, *last = recurrent.recur(cell, x, own, starts, reverse=number % ways == 1)
-            outputs.append(y)
-            finals.append(last)
-        x = shapes.concat(outputs, 2) if bidirectional else y
-    x = x if batch_first else shapes.transpose(x, 0, 1)
-    return x, *map(shapes.stack, zip(*finals, strict=True))
+        for direction in range(directions):
+            number = layer * directions + direction
+            parameters = list(weights[number * weights_per_pass : (number + 1) * weights_per_pass])
+            if not has_biases:
+                parameters += [None, None]
+            starts = [state[number] for state in initial_states]
+            output, *finals = recurrent.recur(cell, x, parameters, starts, reverse=direction == 1)
+            outputs.append(output)
+            final_states.append(finals)
+        x = shapes.concat(outputs, 2) if bidirectional else outputs[0]
+    if not batch_first:
+        x = shapes.transpose(x, 0, 1)
+    return x, *map(shapes.stack, zip(*final_states, strict=True))
 
 
-CELLS: dict[str, Cell] = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn_relu": "relu"}
 for _name, _cell in CELLS.items():
-    converts(_name)(partial(_layers, _cell))
+    converts(_name)(partial(_recurrent_layers, _cell))
 
 
 @converts("tinyconv::recurrent")
-def _whole_layers(name: str, x: Value, starts: Any, *rest: Any) -> tuple[Value, ...]:
-    return _layers(CELLS[name], x, starts if name == "lstm" else starts[0], *rest)
+def _recurrent_op(name: str, x: Value, starts: Any, *rest: Any) -> tuple[Value, ...]:
+    """Converts the op that `recurrent_op` puts in the place of torch's own."""
+    start = starts if name == "lstm" else starts[0]
+    return _recurrent_layers(CELLS[name], x, start, *rest)
 
 
 @converts("cumsum")
@@ -63,7 +87,7 @@ def _cumsum(x: Value, dim: int, dtype: Any = None) -> Value:
 
 @converts("topk")
 def _topk(x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    if not x.ndim:
+    if not x.ndim:  # torch takes a scalar as a list of one.
         return [shapes.reshape(part, ()) for part in lookups.topk(shapes.flatten(x), 1)]
     return lookups.topk(x, k, dim, largest)
 
@@ -75,5 +99,5 @@ def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool | None
 
 @converts("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
 def _grid_sampler(x: Any, grid: Any, mode: int, padding: int, align_corners: bool) -> Value:
-    names = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
-    return sampling.grid_sample(x, grid, *names, align_corners)
+    mode_name, padding_name = SAMPLING_MODES[mode], SAMPLING_PADDINGS[padding]
+    return sampling.grid_sample(x, grid, mode_name, padding_name, align_corners)

@@ -1,4 +1,11 @@
-"""Finds the buffers and parameters by which one call of a module reaches the next."""
+"""Finds a module's state: the buffers and parameters by which one call reaches the next.
+
+    y = conv(cat(self.tail, x)); self.tail.copy_(x[..., -2:])    `tail` is state
+    self.weight.mul_(self.mask); y = conv(x, self.weight)        `weight` is not, for a 0/1 mask
+
+A stream carries state from call to call. The `refuse_...` functions raise UnsupportedError for
+state that it could not, or should not, carry.
+"""
 
 from __future__ import annotations
 
@@ -11,60 +18,61 @@ from torch.fx import Node
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.pytorch.attributes import are_equal
-from tinyconv.frontends.pytorch.effects import aliases_of, written_by
-from tinyconv.frontends.pytorch.translation import constants, varying_calls, written_placeholders
+from tinyconv.frontends.pytorch.effects import aliases_of, operands_written_by
+from tinyconv.frontends.pytorch.exported import attribute_names, written_placeholders
+from tinyconv.frontends.pytorch.folding import fold_constants, varying_calls
+from tinyconv.torch_internals import storage_id
 
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 
-def held_names(exported: ExportedProgram) -> dict[Node, str]:
-    """Gives the module's name for each placeholder that is no argument."""
-    nodes = exported.graph.find_nodes(op="placeholder")
-    pairs = zip(exported.graph_signature.input_specs, nodes, strict=True)
-    return {node: str(spec.target) for spec, node in pairs if spec.target}
-
-
-def _sources(results: Iterable[Any], ends: Collection[Node] = ()) -> set[Node]:
-    """Collects the nodes that the results are computed from, and does not look behind `ends`."""
-    found, waiting = set[Node](), [node for node in results if isinstance(node, Node)]
-    while waiting:
-        if (node := waiting.pop()) not in found and node not in ends:
-            found.add(node)
-            waiting += node.all_input_nodes
-    return found
+def _ancestors(results: Iterable[Any], stop_at: Collection[Node] = ()) -> set[Node]:
+    """Returns the results and all that they are computed from, short of the nodes `stop_at`."""
+    ancestors: set[Node] = set()
+    stack = [node for node in results if isinstance(node, Node)]
+    while stack:
+        node = stack.pop()
+        if node not in ancestors and node not in stop_at:
+            ancestors.add(node)
+            stack += node.all_input_nodes
+    return ancestors
 
 
 def state_of(
     exported: ExportedProgram, known: Mapping[Node, Any], results: Sequence[Any]
 ) -> dict[Node, Node]:
-    """Gives each of the `known` tensors that the module writes, with its value afterwards.
+    """Returns each of the `known` placeholders that is state, with the node of its new value.
 
     A write that every call repeats to the same effect, as in masking a weight, makes no state.
     """
     written = written_placeholders(exported)
-    state = {before: after for before, after in written.items() if before in known}
+    state = {old: new for old, new in written.items() if old in known}
     inputs = [node for node in exported.graph.find_nodes(op="placeholder") if node not in known]
     varying = {*inputs, *varying_calls(exported.graph.nodes, inputs)}
-    read = _sources([*results, *written.values()], state.values())
-    own = {
-        before: after
-        for before, after in state.items()
-        if after not in varying and _sources([after]) & state.keys() <= {before}
+    # These are read other than on the way to a new value of the state.
+    read_directly = _ancestors([*results, *written.values()], stop_at=state.values())
+    # The new values of these depend on no input and no other state, so they can be computed now.
+    self_contained = {
+        old: new
+        for old, new in state.items()
+        if new not in varying and (_ancestors([new]) & state.keys()) <= {old}
     }
-    if not own:
+    if not self_contained:
         return state
-    first = constants(exported, known, varying)
-    changed = {before: first[after] for before, after in own.items()}
-    second = constants(exported, {**known, **changed}, varying)
-    for before, after in own.items():
-        starts_alike = before not in read or are_equal(known[before], first[after])
-        if starts_alike and are_equal(first[after], second[after]):
-            del state[before]
+
+    first_call = fold_constants(exported, known, varying)
+    updates = {old: first_call[new] for old, new in self_contained.items()}
+    second_call = fold_constants(exported, {**known, **updates}, varying)
+    for old, new in self_contained.items():
+        reads_the_same = old not in read_directly or are_equal(known[old], first_call[new])
+        if reads_the_same and are_equal(first_call[new], second_call[new]):
+            del state[old]
     return state
 
 
 def refuse_statistics(exported: ExportedProgram, state: Collection[Node]) -> None:
-    for node, name in held_names(exported).items():
+    """Refuses a norm's running statistics as state, since that means a forgotten `.eval()`."""
+    for node, name in attribute_names(exported).items():
         if node in state and name.rpartition(".")[2] in STATISTICS:
             raise UnsupportedError(
                 f"the module changes {name} as it runs, as batch norm does in training "
@@ -72,27 +80,38 @@ def refuse_statistics(exported: ExportedProgram, state: Collection[Node]) -> Non
             )
 
 
+def _written_roots(exported: ExportedProgram) -> list[Node]:
+    """Returns the nodes whose memory an op writes to, directly or through views."""
+    roots = []
+    for node in exported.graph.nodes:
+        for target in operands_written_by(node):
+            *_, root = aliases_of(target)
+            roots.append(root)
+    return list(dict.fromkeys(roots))
+
+
 def refuse_untracked_writes(exported: ExportedProgram) -> None:
-    """Refuses a write to a plain attribute, and one that another of the module's tensors sees."""
-    names, tensors = held_names(exported), {**exported.state_dict, **exported.constants}
-    memories = {
-        node: tensors[name].untyped_storage()._cdata
-        for node, name in names.items()
-        if node.users and type(tensors[name]) in (torch.Tensor, torch.nn.Parameter)
-        if tensors[name].layout == torch.strided
-    }
-    plain = exported.graph_signature.inputs_to_lifted_tensor_constants
-    calls = (
-        node for node in exported.graph.nodes if isinstance(node.target, torch._ops.OpOverload)
-    )
-    targets = (target for n in calls for target in written_by(n.target, n.args, n.kwargs))
-    for root in dict.fromkeys([*aliases_of(target)][-1] for target in targets):
-        if root not in memories:
+    """Refuses a write to a plain attribute, and one that another of the module's tensors sees.
+
+    The program must still have its in-place ops.
+    """
+    names = attribute_names(exported)
+    tensors = {**exported.state_dict, **exported.constants}
+    storages = {}
+    for node, name in names.items():
+        is_plain = type(tensors[name]) in (torch.Tensor, torch.nn.Parameter)
+        if node.users and is_plain and tensors[name].layout == torch.strided:
+            storages[node] = storage_id(tensors[name])
+
+    plain_attributes = exported.graph_signature.inputs_to_lifted_tensor_constants
+    for root in _written_roots(exported):
+        if root not in storages:
             continue
-        if root.name in plain:
+        sharers = [n for n in storages if n is not root and storages[n] == storages[root]]
+        if root.name in plain_attributes:
             advice = "make it a buffer (register_buffer)"
-        elif others := [n for n in memories if n is not root and memories[n] == memories[root]]:
-            advice = f"give it memory that {names[others[0]]} does not share"
+        elif sharers:
+            advice = f"give it memory that {names[sharers[0]]} does not share"
         else:
             continue
         raise UnsupportedError(

@@ -1,4 +1,11 @@
-"""torch's symbolic sizes as open ones, and what a module assumed of them while it was traced."""
+"""Translates torch's symbolic sizes, which are sympy expressions, into tinyconv's dynamic sizes.
+
+    FloorDiv(s0 + 1, 2)    ->    (h + 1) // 2
+    Eq(Mod(s0, 4), 0)      ->    the shape constraints h % 4 >= 0 and -(h % 4) >= 0
+
+As everywhere, a size is annotated `int`, and may be a `Size`. The tables go by the name of an
+expression's class, since most of those classes are private to torch.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +13,10 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Any, cast
+from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder import functions
@@ -18,9 +24,15 @@ from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.dynamic_sizes import Quotient
 from tinyconv.ir.ops.base import equal
 from tinyconv.ir.sizes import Atom, Size, Symbol, distance, is_dynamic, larger, smaller
+from tinyconv.torch_internals import (
+    SYMBOLIC_TYPES,
+    expr_of,
+    hint_of,
+    original_expr_of,
+    sympy_function,
+)
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
+# These take sizes and give a size.
 ON_INTEGERS: dict[str, Any] = {
     "FloorDiv": operator.floordiv,
     "CleanDiv": operator.floordiv,
@@ -30,6 +42,7 @@ ON_INTEGERS: dict[str, Any] = {
     "Max": larger,
     "Abs": lambda size: distance(size, 0),
 }
+# These take quotients and give a quotient.
 ON_REALS: dict[str, Any] = {
     "Add": lambda *terms: reduce(operator.add, terms),
     "Mul": lambda *terms: reduce(operator.mul, terms),
@@ -38,126 +51,164 @@ ON_REALS: dict[str, Any] = {
     "ToFloat": lambda x: x,
     "Identity": lambda x: x,
 }
-IN_SYMPY: dict[str, Any] = {"//": FloorDiv, "min": Min, "max": Max}
+# These take a quotient and give a size.
 ROUNDING = {"FloorToInt": Quotient.floor, "CeilToInt": Quotient.ceil, "TruncToInt": Quotient.trunc}
+# These take values of the graph, and so are computed when the program runs.
 ON_VALUES: dict[str, Any] = ON_REALS | {
     "FloatPow": functions.pow,
     "Pow": functions.pow,
     "OpaqueUnaryFn_sqrt": functions.sqrt,
 }
-
-
-def hint(size: Any) -> Any:
-    """What a size was in the example."""
-    return size.node.hint if isinstance(size, SYMBOLIC) else size
+# For the way back, this has torch's function for each of tinyconv's operations on sizes.
+IN_SYMPY: dict[str, Any] = {
+    "//": sympy_function("FloorDiv"),
+    "min": sympy_function("Min"),
+    "max": sympy_function("Max"),
+}
 
 
 def simplified(expr: Any) -> Any:
-    """The same integer, with what tinyconv's algebra can cancel or decide taken out."""
-    symbols, names = Symbols(Graph(), {}), {str(symbol): symbol for symbol in expr.free_symbols}
-    symbols.known = {symbol: Symbol(name).size for name, symbol in names.items()}
+    """Returns an equal integer expression, after a round trip through tinyconv's size algebra."""
+    sympy_symbols = {str(symbol): symbol for symbol in expr.free_symbols}
+    reader = Symbols(Graph(), {})
+    reader.known = {symbol: Symbol(name).size for name, symbol in sympy_symbols.items()}
 
-    def of_atom(atom: Atom) -> Any:
+    def atom_to_sympy(atom: Atom) -> Any:
         if isinstance(atom, Symbol):
-            return names[atom.name]
-        return IN_SYMPY[atom.name](*map(of_size, atom.parts))
+            return sympy_symbols[atom.name]
+        return IN_SYMPY[atom.name](*map(size_to_sympy, atom.parts))
 
-    def of_size(size: int) -> Any:
+    def size_to_sympy(size: int) -> Any:
         if not isinstance(size, Size):
             return sympy.Integer(size)
-        return sum(math.prod(map(of_atom, atoms)) * factor for atoms, factor in size.terms)
+        return sum(math.prod(map(atom_to_sympy, atoms)) * factor for atoms, factor in size.terms)
 
     try:
-        return of_size(symbols.size(expr))
-    except (UnsupportedError, KeyError):  # it depends on how floats round
+        return size_to_sympy(reader.size(expr))
+    except (UnsupportedError, KeyError):  # It depends on how floats round.
         return expr
 
 
 class Symbols:
-    """Reads sympy's expressions, in terms of the sizes of a graph's inputs."""
+    """Reads sympy's expressions in terms of the sizes of a graph's inputs.
+
+    `fixed` has numbers for the named sizes that have turned out to be static.
+    """
 
     def __init__(self, graph: Graph, fixed: Mapping[str, int]) -> None:
         self.graph, self.fixed = graph, fixed
-        self.known: dict[Any, int] = {}
-        self.are_derived = False  # whether the module uses any size other than an input's
+        self.known: dict[Any, int] = {}  # the size that each of sympy's symbols stands for
+        # This says whether the graph relies on a size that torch has derived by rounding, min or
+        # max. torch's formula for such a size may hold only near the example.
+        self.uses_derived_size = False
 
     def declare(self, shape: Sequence[Any], names: Sequence[Any] | None) -> list[int]:
-        """The sizes of an input. One without a name gets torch's."""
-        sizes = []
-        for size, name in zip(shape, names or [None] * len(shape), strict=True):
-            expr: Any = size.node._expr if isinstance(size, torch.SymInt) else None
-            if expr is None or (not name and expr.free_symbols <= self.known.keys()):
-                sizes.append(size if expr is None else self.size(expr))
-                continue
-            name = name if isinstance(name, str) else str(expr)
-            sizes.append(own := self.fixed.get(name, Symbol(name).size))
-            if is_dynamic(own) and size.node.hint:
-                self.graph.typical.setdefault(name, int(size.node.hint))
-            for form in dict.fromkeys([expr, size.node.expr]):
-                self._identify(form, own)
-        return sizes
+        """Returns the sizes of an input, and learns the symbols in its shape.
 
-    def _identify(self, expr: Any, size: int) -> None:
-        """`expr` is a symbol, or a multiple of one plus a number."""
+        `names` has the user's name for each axis, or None. An axis without one gets torch's.
+        """
+        names = names or [None] * len(shape)
+        return [self._declare_size(size, name) for size, name in zip(shape, names, strict=True)]
+
+    def _declare_size(self, torch_size: Any, name: str | None) -> int:
+        if not isinstance(torch_size, torch.SymInt):
+            return int(torch_size)
+        expr = original_expr_of(torch_size)
+        if not name and expr.free_symbols <= self.known.keys():
+            return self.size(expr)
+        name = str(expr) if name is None else name
+        size = self.fixed.get(name, Symbol(name).size)
+        if is_dynamic(size) and hint_of(torch_size):
+            self.graph.typical.setdefault(name, int(hint_of(torch_size)))
+        # If torch has since found the size equal to something else, that becomes a constraint.
+        for form in dict.fromkeys([expr, expr_of(torch_size)]):
+            self._equate(form, size)
+        return size
+
+    def _equate(self, expr: Any, size: int) -> None:
+        """Requires that `expr` equals `size`. If it is `a * new_symbol + b`, it solves for that."""
         for symbol in expr.free_symbols - self.known.keys():
-            factor, rest = expr.coeff(symbol), expr.subs(symbol, 0)
-            if factor.is_Integer and rest.is_Integer and factor * symbol + rest == expr:
-                self.known[symbol] = (size - int(rest)) // int(factor)
+            factor, offset = expr.coeff(symbol), expr.subs(symbol, 0)
+            if factor.is_Integer and offset.is_Integer and factor * symbol + offset == expr:
+                self.known[symbol] = (size - int(offset)) // int(factor)
         if expr.free_symbols <= self.known.keys():
             self.graph.require(equal(self.size(expr), size), f"torch has {size} as {expr}")
 
-    def number(self, expr: Any) -> Quotient:
+    def _note_use(self, expr: Any) -> None:
+        if any(part.is_Function for part in sympy.preorder_traversal(expr)):
+            self.uses_derived_size = True
+
+    def _quotient(self, expr: Any) -> Quotient:
+        """Returns any real expression as a quotient of sizes, or raises UnsupportedError."""
         if expr in self.known or expr.is_Number:
             return Quotient.of(self.known.get(expr, expr))
-        kind, parts = type(expr).__name__, expr.args
+        kind, operands = type(expr).__name__, expr.args
         if kind in ON_INTEGERS and expr.is_integer:
-            return Quotient(ON_INTEGERS[kind](*map(self.size, parts)))
+            return Quotient(ON_INTEGERS[kind](*map(self.size, operands)))
         if kind in ROUNDING:
-            return Quotient(ROUNDING[kind](self.number(*parts)))
-        if kind in ("Pow", "PowByNatural") and parts[1].is_Integer and parts[1] > 0:
-            kind, parts = "Mul", parts[:1] * int(parts[1])
+            return Quotient(ROUNDING[kind](self._quotient(*operands)))
+        if kind in ("Pow", "PowByNatural"):
+            base, exponent = operands
+            if exponent.is_Integer and exponent > 0:
+                kind, operands = "Mul", [base] * int(exponent)
         if kind not in ON_REALS:
             raise UnsupportedError(
                 f"the size {expr} is not one that follows from the inputs' by + - * //"
             )
-        result: Quotient = ON_REALS[kind](*map(self.number, parts))
+        result: Quotient = ON_REALS[kind](*map(self._quotient, operands))
         return result
 
     def size(self, expr: Any) -> int:
-        return self.number(self._used(expr)).floor()
-
-    def _used(self, expr: Any) -> Any:
-        self.are_derived |= any(part.is_Function for part in sympy.preorder_traversal(expr))
-        return expr
+        """Returns an integer expression as a size."""
+        self._note_use(expr)
+        return self._quotient(expr).floor()
 
     def shape(self, example: torch.Tensor, is_used: bool = True) -> list[int]:
-        sizes, before = cast(Any, example.shape), self.are_derived
-        found = [self.size(n.node.expr) if isinstance(n, SYMBOLIC) else n for n in sizes]
-        self.are_derived = self.are_derived if is_used else before
-        return found
+        """Returns a traced tensor's shape. One that is only checked against is not `is_used`."""
+        used_derived_before = self.uses_derived_size
+        sizes: Any = example.shape
+        shape = [self.size(expr_of(n)) if isinstance(n, SYMBOLIC_TYPES) else n for n in sizes]
+        if not is_used:
+            self.uses_derived_size = used_derived_before
+        return shape
 
     def value(self, expr: Any) -> Value:
-        """A float that an op takes as an operand."""
-        if expr.is_integer or expr.is_Number or (kind := type(expr).__name__) not in ON_VALUES:
-            return self.number(self._used(expr)).value(self.graph, "float64")
+        """Returns an expression as a float64 scalar of the graph, for an op to take as operand."""
+        kind = type(expr).__name__
+        if expr.is_integer or expr.is_Number or kind not in ON_VALUES:
+            self._note_use(expr)
+            return self._quotient(expr).value(self.graph, "float64")
         result: Value = ON_VALUES[kind](*map(self.value, expr.args))
         return result
 
-    def slack(self, test: Any) -> int:
-        """What is not negative just where the test holds."""
-        if (kind := type(test).__name__) in ("And", "Or"):
-            parts = list(map(self.slack, test.args))
-            return smaller(*parts) if kind == "And" else larger(*parts)
-        if kind == "Not":
-            return -self.slack(*test.args) - 1
-        if not test.is_Relational:
+    def _slack(self, test: Any) -> int:
+        """Returns a size that is at least 0 exactly where the condition holds."""
+        match type(test).__name__:
+            case "And":
+                return smaller(*map(self._slack, test.args))
+            case "Or":
+                return larger(*map(self._slack, test.args))
+            case "Not":
+                return -self._slack(*test.args) - 1
+        if not test.is_Relational:  # It is plainly true or false.
             return 0 if test else -1
-        lead = (self.number(self._used(test).lhs) - self.number(test.rhs)).numerator
-        apart = distance(lead, 0)
-        constraints = {">=": lead, ">": lead - 1, "<=": -lead, "<": -lead - 1, "!=": apart - 1}
-        return constraints.get(test.rel_op, -apart)
+        self._note_use(test)
+        # A denominator is positive, so the numerator has the sign.
+        difference = (self._quotient(test.lhs) - self._quotient(test.rhs)).numerator
+        gap = distance(difference, 0)
+        slacks = {
+            ">=": difference,
+            ">": difference - 1,
+            "<=": -difference,
+            "<": -difference - 1,
+            "!=": gap - 1,
+            "==": -gap,
+        }
+        return slacks[test.rel_op]
 
-    def assume(self, test: Any, why: str) -> None:
-        is_equation = getattr(test, "rel_op", None) == "=="
-        tests = [test.lhs >= test.rhs, test.lhs <= test.rhs] if is_equation else [test]
-        self.graph.require([self.slack(part) >= 0 for part in tests], why)
+    def require(self, test: Any, why: str) -> None:
+        """Adds a condition to the graph's shape constraints. `why` explains a refused call."""
+        tests = [test]
+        if getattr(test, "rel_op", None) == "==":  # As two bounds, it can fix a size.
+            tests = [test.lhs >= test.rhs, test.lhs <= test.rhs]
+        self.graph.require([self._slack(part) >= 0 for part in tests], why)

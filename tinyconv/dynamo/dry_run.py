@@ -1,0 +1,186 @@
+"""Records a call that needs gradients, and then undoes it, so that a plan can make the real one.
+
+The recorder works below autograd, so the results of a recorded call have no history and cannot be
+returned. The dry run therefore puts back every tensor that it wrote, and torch's random state.
+
+Batch norm and dropout would each end a compiled program, since one writes and the other is random.
+So each is recorded as a pure op, and an effect that can move out of the program's way:
+
+    y = batch_norm(x, mean, var)    ->    y, m, v = functional_batch_norm(x, mean, var)
+                                          mean.copy_(m); var.copy_(v)       moves late
+    y = dropout(x)                  ->    mask = dropout(ones)              moves early
+                                          y = x * mask
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch.fx import Node
+
+from tinyconv.dynamo.traces import (
+    Trace,
+    current_mode,
+    is_dense,
+    ran_with_gradients,
+    read_roots,
+    root,
+    written_roots,
+)
+from tinyconv.dynamo.tracing import Recorder, record
+from tinyconv.errors import UnsupportedError
+from tinyconv.frontends.pytorch.effects import arguments_by_name, is_random, written_by
+from tinyconv.torch_internals import dispatching_to, functional_batch_norm, is_composite
+
+aten = torch.ops.aten
+# Each kind of dropout, with its out-of-place variant.
+DROPOUTS = {
+    aten.dropout.default: aten.dropout.default,
+    aten.dropout_.default: aten.dropout.default,
+    aten.feature_dropout.default: aten.feature_dropout.default,
+    aten.feature_dropout_.default: aten.feature_dropout.default,
+}
+# At a kink, only a composite op surely has its decomposition's gradient. These have no kink.
+SMOOTH = {"_weight_norm_interface", "addcmul", "addcdiv", "lerp", "mse_loss", "im2col"}
+
+
+def trace_dry_run(
+    function: Callable[[], Any], tensors: Sequence[torch.Tensor], constant_inputs: Collection[int]
+) -> Trace | str:
+    """Returns the function's trace, or why there is none, and leaves no other sign of the call."""
+    recorder = _DryRunRecorder(tensors, constant_inputs)
+    had_gradients = torch.is_grad_enabled()
+    with torch.random.fork_rng({x.device for x in tensors if x.is_cuda}):
+        try:
+            _, trace = record(function, recorder)
+        except Exception as error:  # If the mistake is the caller's, torch will now raise it.
+            trace = str(error).partition("\n")[0]
+        finally:
+            torch.set_grad_enabled(had_gradients)
+            for tensor, before in reversed(recorder.undo_log):
+                tensor.data.copy_(before)
+    if isinstance(trace, str):
+        return trace
+    if any(node.meta["mode"].inference for node in trace.graph.nodes if "mode" in node.meta):
+        return "it needs gradients, and also uses inference mode"
+    _propagate_needs_grad(trace)
+    return replace(trace, trains=True)
+
+
+def dropout_mask(op: Any, p: float, shape: Any, strides: Any, dtype: Any, device: Any) -> Any:
+    """Returns the factors by which a dropout multiplies. It draws the numbers that `op` would."""
+    ones = torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(1)
+    return op(ones, p, True)
+
+
+def update_statistic(statistic: torch.Tensor, value: torch.Tensor) -> None:
+    """Overwrites a running statistic unseen by autograd, as torch's own batch norm does."""
+    statistic.data.copy_(value)
+
+
+def _increments_counter(op: Any, args: Sequence[Any]) -> bool:
+    """Tells whether the op adds a number to an integer scalar, like `num_batches_tracked += 1`."""
+    if op is not aten.add_.Tensor:
+        return False
+    counter, step = args[:2]
+    return counter.ndim == 0 and not counter.is_floating_point() and type(step) is int
+
+
+class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
+    """Records as its base class does, but keeps what is needed to undo writes to the inputs."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor], constant_inputs: Collection[int]) -> None:
+        super().__init__(inputs, constant_inputs)
+        self.undo_log: list[tuple[torch.Tensor, torch.Tensor]] = []  # a tensor and its old values
+        for node, x in zip(self.inputs, inputs, strict=True):
+            node.meta["needs_grad"] = x.requires_grad
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if self.refusal:  # Further writes could not be traced to the inputs, and so not undone.
+            raise UnsupportedError(self.refusal)
+        kwargs = kwargs or {}
+        arguments = arguments_by_name(op, args, kwargs)
+        written = written_by(op, args, kwargs)
+        if op is aten.batch_norm.default and len(written) == 2:
+            return self._batch_norm(arguments)
+        if op in DROPOUTS and is_random(op, args, kwargs) and is_dense(args[0]):
+            return self._dropout(op, args[0], arguments["p"])
+
+        written_inputs = [x for x in written if root(self.node_of(x)).op == "placeholder"]
+        self.undo_log += [(x, x.clone()) for x in written_inputs]
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if written_inputs and _increments_counter(op, args):
+            newest = next(reversed(self.graph.nodes))
+            newest.meta["moves"] = "early"
+        return result
+
+    def _add_effect(
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        moves: Literal["early", "late"],
+        writes: Sequence[Node] = (),
+    ) -> Node:
+        """Adds a call of one of this module's functions to the trace, without making the call."""
+        node = self.graph.call_function(function, args)
+        node.meta.update(writes=list(writes), effect=True, mode=current_mode(), moves=moves)
+        self.varying.update([node, *written_roots(node)])
+        return node
+
+    def _batch_norm(self, arguments: Mapping[str, Any]) -> Any:
+        """Records a batch norm that updates its running statistics, and returns its result."""
+        args = [value for name, value in arguments.items() if name != "cudnn_enabled"]
+        with dispatching_to(self):
+            y, _, _, new_mean, new_variance = functional_batch_norm(*args)
+        for name, value in (("running_mean", new_mean), ("running_var", new_variance)):
+            old, new = self.node_of(arguments[name]), self.node_of(value)
+            self._add_effect(update_statistic, (old, new), "late", writes=[old])
+        return y
+
+    def _dropout(self, op: Any, x: torch.Tensor, p: float) -> Any:
+        """Records a dropout as a product with a random mask, and returns its result."""
+        args = DROPOUTS[op], p, tuple(x.shape), x.stride(), x.dtype, x.device
+        mask = dropout_mask(*args)
+        self.bind(self._add_effect(dropout_mask, args, "early"), mask)
+        is_in_place = DROPOUTS[op] is not op
+        with dispatching_to(self):
+            return x.mul_(mask) if is_in_place else x * mask
+
+    def decompose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace | None:
+        """Returns a decomposition only if its gradient is sure to be the op's own."""
+        decomposition = super().decompose(op, args, kwargs)
+        if decomposition and all(map(_keeps_gradient, _decomposed_ops(op, decomposition))):
+            return decomposition
+        return None
+
+
+def _keeps_gradient(op: Any) -> bool:
+    return op.is_view or is_composite(op) or op.overloadpacket.__name__ in SMOOTH
+
+
+def _decomposed_ops(op: Any, decomposition: Trace) -> Iterator[Any]:
+    """Yields the op, and every op at any depth of its decomposition that is decomposed in turn."""
+    yield op
+    for node in decomposition.graph.nodes:
+        if inner := node.meta.get("decomposition"):
+            yield from _decomposed_ops(node.target, inner)
+
+
+def _propagate_needs_grad(trace: Trace) -> None:
+    """Marks the values that depend on an input which needs a gradient.
+
+    A write marks the root of its target, and so all that shares that memory, before it and after.
+    """
+    for node in trace.graph.nodes:
+        stops_gradient = node.target is aten.detach.default or "moves" in node.meta
+        if stops_gradient or not ran_with_gradients(node):
+            continue
+        sources = [*node.all_input_nodes, *read_roots(node)]
+        if any(source.meta.get("needs_grad") for source in sources):
+            for reached in (node, *written_roots(node)):
+                reached.meta["needs_grad"] = True

@@ -1,0 +1,222 @@
+"""Divides a trace between compiled programs and torch.
+
+Runs of pure ops that tinyconv supports become segments. All else stays in torch, op by op and in
+order: writes, random ops, and views that outlive a program. So the call's aliasing, strides and
+state are torch's own.
+
+    a = conv(x); b = relu(a)          Segment(a, b)
+    c = sort(b)                 ->    c, in torch
+    d = c * 2; e = d[0]               Segment(d), then the view e in torch
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from tinyconv.dynamo.segments import Segment, TraceTranslation
+from tinyconv.dynamo.traces import (
+    Trace,
+    is_dense,
+    is_pure,
+    is_view,
+    may_need_gradient,
+    read_roots,
+    root,
+    run_in_torch,
+    written_roots,
+)
+from tinyconv.errors import Error, UnsupportedError
+from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.pytorch.exported import op_name
+from tinyconv.ir import ops
+from tinyconv.ir.ops.elementwise import QUANTIZING
+
+DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+SORTS = ("topk", "sort")
+
+
+class TracePartition(NamedTuple):
+    """Says where each op of a trace runs."""
+
+    steps: list[Segment | Node]  # in order; a node runs in torch, if anything needs it
+    refusals: list[str]  # for a warning: why each kind of op that stays in torch does so
+
+
+def partition(trace: Trace, constants: dict[Node, Any]) -> TracePartition:
+    """Divides the trace. `constants` has the values of the inputs that a program may build in."""
+    partitioner = _Partitioner(constants, trace.graph.output_node().all_input_nodes)
+    for node in trace.graph.nodes:
+        if node.op == "call_function" and node.target is not operator.getitem:
+            partitioner.place(node)
+    partitioner.end_segment()
+    return TracePartition(partitioner.steps, list(partitioner.refusals.values()))
+
+
+def _with_items(node: Node) -> list[Node]:
+    """Returns an op and its `getitem`s, which stay together since a program returns no tuples."""
+    return [node, *(user for user in node.users if user.target is operator.getitem)]
+
+
+def _feeds_gradient_path(node: Node) -> bool:
+    """Tells whether a gradient may reach the value from a later op of the trace."""
+    readers = [user for user in node.users if user.op != "output"]
+    return may_need_gradient(node) and any(reader.meta.get("needs_grad") for reader in readers)
+
+
+def _has_better_gradient_in_torch(op: ops.Op) -> bool:
+    """Tells whether it is a lookup, whose gradient torch scatters, or a fake quantisation."""
+    is_rounding = isinstance(op, ops.Elementwise) and op.function in QUANTIZING
+    return is_rounding or isinstance(op, ops.Gather)
+
+
+class _Partitioner:
+    """Goes through a trace once, and adds each op to the open segment or to the steps."""
+
+    def __init__(self, constants: dict[Node, Any], results: Sequence[Node]) -> None:
+        self.steps: list[Segment | Node] = []
+        self.refusals: dict[str, str] = {}  # by the op's name
+        self.constants = dict(constants)  # It grows as ops on constants are folded.
+        self.views: set[Node] = set()  # those that a program can compute for itself
+        # The caller may hook the gradient of one of these results, and must then see all of it. So
+        # none may share a program with an op that reads it.
+        self.hookable = set(filter(_feeds_gradient_path, results))
+
+        self.segment: Segment | None = None
+        self.deferred: list[Node] = []  # the views, constants and effects that follow the segment
+        self.deferred_writes: set[Node] = set()  # the roots that those effects will write
+
+    def place(self, node: Node) -> None:
+        """Decides where one op runs."""
+        group = _with_items(node)
+        if self._must_follow_segment(node):
+            self.end_segment()
+
+        if "moves" in node.meta:
+            self._place_movable_effect(node)
+        elif self._is_foldable(node):
+            for member in group:
+                self.constants[member] = run_in_torch(member, self.constants)
+            self.deferred += group
+        elif refusal := self._refusal(group):
+            if not self._only_moves_data(node):
+                self.refusals.setdefault(op_name(node), refusal)
+            self._leave_to_torch(group)
+            self._forget_constants_in(written_roots(node))
+        elif is_view(node) and not self.hookable.isdisjoint(group):
+            self._leave_to_torch(group)
+        elif is_view(node):
+            self.views.update(group)
+            self.deferred += group
+        else:
+            self._add_to_segment(group)
+
+    def end_segment(self) -> None:
+        """Appends the open segment, if there is one, and then all that has waited for it."""
+        if self.segment:
+            self.steps.append(self.segment)
+        self.steps += self.deferred
+        self.segment = None
+        self.deferred = []
+        self.deferred_writes = set()
+
+    def _leave_to_torch(self, group: Sequence[Node]) -> None:
+        self.end_segment()
+        self.steps += group
+
+    def _add_to_segment(self, group: Sequence[Node]) -> None:
+        device = group[0].meta["device"]
+        if self.segment is None or self.segment.device != device:
+            self.end_segment()
+            self.segment = Segment(TraceTranslation(self.constants, self.views), device)
+        for node in group:
+            self.segment.add(node)
+
+    def _must_follow_segment(self, node: Node) -> bool:
+        """Tells whether the op reads a deferred write, or a hookable result of the segment."""
+        if not self.deferred_writes.isdisjoint(read_roots(node)):
+            return True
+        if self.segment is None or not node.meta.get("needs_grad"):
+            return False
+        hookable_operands = self.hookable.intersection(node.all_input_nodes)
+        return not hookable_operands.isdisjoint(self.segment.nodes)
+
+    def _place_movable_effect(self, node: Node) -> None:
+        """Puts an effect from `dry_run` before or after the open segment, so as not to end it."""
+        written = written_roots(node)
+        if node.meta["moves"] == "late":
+            self.deferred.append(node)
+            self.deferred_writes.update(written)
+            return
+        # It can go first if it reads only what it writes, and the segment has not read that.
+        segment_inputs = self.segment.inputs if self.segment else []
+        if node.all_input_nodes != written or any(root(x) in written for x in segment_inputs):
+            self.end_segment()
+        self.steps.append(node)
+
+    def _is_foldable(self, node: Node) -> bool:
+        """Tells whether the op can run once, now, in the place of in every call."""
+        writes_input = any(memory.op == "placeholder" for memory in written_roots(node))
+        if writes_input or node.meta.get("effect"):
+            return False
+        return all(operand in self.constants for operand in node.all_input_nodes)
+
+    def _forget_constants_in(self, overwritten: Sequence[Node]) -> None:
+        """Stops treating as constants the values whose memory an op in torch overwrites."""
+        if overwritten:
+            for node in [node for node in self.constants if root(node) in overwritten]:
+                del self.constants[node]
+
+    def _devices(self, node: Node) -> set[torch.device]:
+        """Returns the devices of an op's result and of its operands, constants aside."""
+        operands = [operand for operand in node.all_input_nodes if operand not in self.constants]
+        return {value.meta["device"] for value in (node, *operands) if "device" in value.meta}
+
+    def _only_moves_data(self, node: Node) -> bool:
+        """Tells whether it is a view or a copy. Leaving one to torch is not worth a warning."""
+        is_transfer = op_name(node) in ("to", "_to_copy") and len(self._devices(node)) > 1
+        return is_view(node) or op_name(node) in ("copy", "copy_") or is_transfer
+
+    def _refusal(self, group: Sequence[Node]) -> str | None:
+        """Returns why an op, which comes with its `getitem`s, cannot be compiled, or else None."""
+        node = group[0]
+        name = op_name(node)
+        if node.meta.get("writes"):
+            return f"{name}: it writes in place"
+        if not is_pure(node):
+            return f"{name}: it is random, a check or not ATen's"
+        if len(self._devices(node)) > 1:
+            return f"{name}: its tensors are on several devices"
+        try:
+            self._translate_alone(group)
+        except Error as error:
+            return str(error) if name in str(error) else f"{name}: {error}"
+        return None
+
+    def _translate_alone(self, group: Sequence[Node]) -> None:
+        """Translates an op into a scratch graph, and raises if it could differ from torch."""
+        node = group[0]
+        name = op_name(node)
+        scratch = TraceTranslation(self.constants, self.views)
+        for member in group:
+            scratch.add(member)
+            example = member.meta["val"]
+            if not isinstance(example, torch.Tensor):
+                continue
+            if name in DIVISIONS and not example.is_floating_point():
+                raise UnsupportedError(f"{name}: torch checks for a divisor of 0")
+            is_new = is_dense(example) and not member.meta.get("base")
+            if not isinstance(scratch.results[member], Value) or not (is_new or is_view(node)):
+                raise UnsupportedError(f"{name}: its result is no new tensor")
+
+        translated = [added.op for added in scratch.graph.network.nodes]
+        if node.meta.get("needs_grad") and any(map(_has_better_gradient_in_torch, translated)):
+            raise UnsupportedError("torch has a better gradient for it")
+        if any(isinstance(op, ops.Gather) and op.checked for op in translated):
+            raise UnsupportedError("torch has its own error for an index out of range")
+        if name in SORTS:
+            raise UnsupportedError("torch has its own order for equal values")

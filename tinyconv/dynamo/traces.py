@@ -1,0 +1,130 @@
+"""A trace: the ATen ops of one call as torch really ran them, held in a `torch.fx.Graph`.
+
+`tracing` records one, and `partitioning` and `planning` read it. Each node's `meta` holds:
+
+    val            a tensor without data, of the result's shape, strides and dtype
+    device         where the result was
+    mode           the `GradMode` in which the op ran
+    base           the operand whose memory the result shares, if there is one
+    writes         the operands that the op overwrote
+    effect         whether it must run on every call: it is random, is a check, or is not ATen's
+    decomposition  for an op without a converter, a trace of simpler ops that compute it, or None
+
+The trace of a call that needs gradients, which comes from `dry_run`, also has:
+
+    needs_grad     whether a gradient may flow back through the value
+    moves          "early" or "late", for an effect that can go before or after the ops around it
+
+An op with several results is followed by a `getitem` node for each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from tinyconv.ir.types import Layout
+from tinyconv.torch_internals import TreeSpec
+
+aten = torch.ops.aten
+
+
+class GradMode(NamedTuple):
+    """Says whether inference mode, and gradients, are on."""
+
+    inference: bool
+    gradients: bool
+
+
+def current_mode() -> GradMode:
+    return GradMode(torch.is_inference_mode_enabled(), torch.is_grad_enabled())
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Holds the recorded graph, and how a call's inputs and results map to its nodes."""
+
+    graph: Graph
+    inputs: list[Node]
+    results: list[Any]  # nodes, and numbers that follow from shapes
+    structure: TreeSpec  # the containers in which the call returns `results`
+    mode: GradMode  # the caller's
+    trains: bool = False  # whether the call needs gradients
+
+
+def root(node: Node) -> Node:
+    """Returns the node that allocated the memory which this one uses."""
+    while base := node.meta.get("base"):
+        node = base
+    return node
+
+
+def read_roots(node: Node) -> list[Node]:
+    """Returns the root of each operand."""
+    return [root(operand) for operand in node.all_input_nodes]
+
+
+def written_roots(node: Node) -> list[Node]:
+    """Returns the root of each operand that the op overwrites."""
+    return [root(operand) for operand in node.meta.get("writes", ())]
+
+
+def is_pure(node: Node) -> bool:
+    """Tells whether an op does nothing but give its results."""
+    return not (node.meta.get("effect") or node.meta.get("writes"))
+
+
+def is_view(node: Node) -> bool:
+    """Tells whether an op only gives another way to index an operand's memory."""
+    return bool(node.meta.get("base")) and is_pure(node)
+
+
+def ran_with_gradients(node: Node) -> bool:
+    """Tells whether gradients were on for the op. A node without a mode counts as such."""
+    return "mode" not in node.meta or node.meta["mode"].gradients
+
+
+def may_need_gradient(node: Node) -> bool:
+    """Tells whether a value is a float tensor that may need a gradient, itself or as a view."""
+    example = node.meta.get("val")
+    if not (isinstance(example, torch.Tensor) and example.is_floating_point()):
+        return False
+    if node.meta.get("needs_grad"):
+        return True
+    return node.target is not aten.detach.default and bool(root(node).meta.get("needs_grad"))
+
+
+def run_in_torch(node: Node, values: Mapping[Node, Any]) -> Any:
+    """Calls a node's op on the values of its operands, and returns the result."""
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    target: Any = _copy if node.target is aten.copy.default else node.target
+    return target(*args, **kwargs)
+
+
+def _copy(blank: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Computes ATen's pure `copy`, which itself has no gradient."""
+    return torch.empty_like(blank).copy_(source)
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Returns a tensor's axes from the outermost in memory to the innermost."""
+    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Tells whether a tensor is contiguous in some order of its axes."""
+    return tensor.permute(memory_order(tensor)).is_contiguous()
+
+
+def layout_of(node: Node) -> Layout:
+    """Returns the layout that a value had, and a usual one if axes of size 1 leave a choice."""
+    example = node.meta["val"]
+    for layout in (Layout.plain(example.ndim), Layout.channels_last(example.ndim)):
+        if example.permute(layout.order).is_contiguous():
+            return layout
+    return Layout(tuple(memory_order(example)))

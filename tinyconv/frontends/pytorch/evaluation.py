@@ -1,0 +1,91 @@
+"""Runs an exported program in torch at a higher precision, as the reference for `tc.compare`.
+
+The graph is interpreted node by node, since its dtypes and devices are written into its arguments,
+and since any node's value may be asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from tinyconv.frontends.pytorch.exported import example_of, op_name
+from tinyconv.frontends.pytorch.exporting import with_strides
+from tinyconv.ir.dtypes import DType
+from tinyconv.torch_internals import tree_map
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
+class ExportEvaluator:
+    """Interprets an exported program on the CPU.
+
+    `known` has the values of some placeholders, and `inputs` lists the others.
+    """
+
+    def __init__(
+        self, exported: ExportedProgram, known: Mapping[Node, Any], inputs: Sequence[Node]
+    ) -> None:
+        self._exported, self._inputs = exported, inputs
+        self._known = {node: _on_host(value) for node, value in known.items()}
+
+    def evaluate(self, results: list[Any], tensors: Sequence[Any], dtype: DType) -> list[Any]:
+        """Returns the values of the nodes `results`, with every float in `dtype` or a wider one."""
+
+        def widen(value: Any) -> Any:
+            value = _on_host(value)
+            if isinstance(value, torch.dtype) and value.is_floating_point:
+                return torch.promote_types(value, getattr(torch, dtype))
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                return value.to(widen(value.dtype))
+            return value
+
+        values = self._known | dict(zip(self._inputs, tensors, strict=True))
+        for node in self._exported.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = getattr(self._exported.graph_module, node.target)
+            elif node.op == "call_function" and node.users:
+                arguments = map_arg((node.args, node.kwargs), values.__getitem__)
+                args, kwargs = tree_map(widen, arguments)
+                values[node] = _run(node, args, kwargs)
+        return [widen(value) for value in map_arg(results, values.__getitem__)]
+
+
+def _run(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Runs one op, whose operands may have other strides and dtypes than in the trace."""
+    if op_name(node) in ("view", "_unsafe_view") and isinstance(args[1], list):
+        return args[0].reshape(args[1])  # A view may be impossible at these strides.
+    if "upsample_nearest" in op_name(node):
+        return _upsample_nearest(node, args, kwargs)
+    target: Any = node.target
+    return target(*args, **kwargs)
+
+
+def _upsample_nearest(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Takes the pixels that the traced op would, which depend on its strides and its dtype."""
+    upsample: Any = node.target
+    x = _with_axis_order(args[0], example_of(node.all_input_nodes[0]))
+    if node.meta["val"].dtype == x.dtype:
+        return upsample(x, *args[1:], **kwargs)
+    # The widened x goes through as the sum of two float32 tensors.
+    high = x.float()
+    low = (x - high).nan_to_num().float()
+    return sum(upsample(half, *args[1:], **kwargs).double() for half in (high, low))
+
+
+def _with_axis_order(tensor: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor with its axes in the example's order in memory, whatever their sizes."""
+    if tensor.shape == example.shape:
+        return with_strides(tensor, example)
+    if example.movedim(1, -1).is_contiguous():  # Its channels are last.
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    return tensor.contiguous()

@@ -1,0 +1,101 @@
+"""Reads an `ExportedProgram`: what its placeholders and results stand for, and its ops' names.
+
+Its graph is flat. The placeholders are the parameters, buffers and constants of the module, and
+then the user's arguments. The results are the new values of whatever the module writes, and then
+what it returns. `graph_signature` says which is which. Each node's `meta["val"]` is an *example*:
+a tensor without data, whose sizes may be symbolic.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
+from torch.fx import Node
+
+from tinyconv.torch_internals import SYMBOLIC_TYPES, hint_of
+
+
+def op_name(node: Node) -> str:
+    """Returns "conv2d" for any overload of `aten.conv2d`, and "torchvision::nms" outside ATen."""
+    target: Any = node.target
+    if target is torch.ops.higher_order.with_effects:
+        wrapped: Any = node.args[1]
+        return f"{wrapped.overloadpacket.__name__}, which has effects"
+    name = str(getattr(target, "overloadpacket", target).__name__)
+    namespace = getattr(target, "namespace", "aten")
+    return name if namespace == "aten" else f"{namespace}::{name}"
+
+
+def is_size(node: Node) -> bool:
+    """Tells whether the node computes a symbolic number, and not a tensor."""
+    return node.op == "call_function" and isinstance(node.meta.get("val"), SYMBOLIC_TYPES)
+
+
+def example_of(node: Node) -> torch.Tensor:
+    """Returns a tensor without data, of the sizes and strides that the node had in the trace."""
+    example = node.meta["val"]
+    shape = [hint_of(size) for size in example.shape]
+    strides = [hint_of(stride) for stride in example.stride()]
+    return torch.empty_strided(shape, strides, dtype=example.dtype, device="meta")
+
+
+def _inputs(exported: ExportedProgram) -> list[tuple[InputSpec, Node]]:
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    return list(zip(exported.graph_signature.input_specs, placeholders, strict=True))
+
+
+def _outputs(exported: ExportedProgram) -> list[tuple[OutputSpec, Any]]:
+    results = exported.graph.output_node().args[0]
+    return list(zip(exported.graph_signature.output_specs, results, strict=True))
+
+
+def user_inputs(exported: ExportedProgram) -> list[Node]:
+    """Returns the placeholders of the module's arguments, whether they are tensors or not."""
+    return [node for spec, node in _inputs(exported) if spec.kind == InputKind.USER_INPUT]
+
+
+def user_outputs(exported: ExportedProgram) -> list[Any]:
+    """Returns what the module returns: nodes, and any Python values."""
+    return [result for spec, result in _outputs(exported) if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def attribute_names(exported: ExportedProgram) -> dict[Node, str]:
+    """Returns the name, such as "conv.weight", of each placeholder that is no argument."""
+    return {node: str(spec.target) for spec, node in _inputs(exported) if spec.target}
+
+
+def known_placeholders(exported: ExportedProgram) -> dict[Node, Any]:
+    """Returns the values of all placeholders but the tensor arguments.
+
+    The weights are copies, so that later training changes nothing.
+    """
+    tensors = {**exported.state_dict, **exported.constants}
+    known = {}
+    for spec, node in _inputs(exported):
+        if spec.kind == InputKind.TOKEN:  # It only orders the ops that have effects.
+            known[node] = torch.empty(0)
+        elif spec.kind != InputKind.USER_INPUT:
+            known[node] = tensors[str(spec.target)].detach().clone()
+        elif not isinstance(node.meta["val"], torch.Tensor):
+            known[node] = node.meta["val"]
+    return known
+
+
+def written_placeholders(exported: ExportedProgram) -> dict[Node, Node]:
+    """Returns the arguments, buffers and parameters that the module writes, with their new values.
+
+    The program must be in functional form.
+    """
+    inputs = _inputs(exported)
+    arguments = {node.name: node for _, node in inputs}
+    attributes = {spec.target: node for spec, node in inputs if spec.kind != InputKind.USER_INPUT}
+    written = {}
+    for spec, new_value in _outputs(exported):
+        if spec.kind == OutputKind.USER_INPUT_MUTATION:
+            written[arguments[str(spec.target)]] = new_value
+        elif spec.kind.name.endswith("_MUTATION"):
+            written[attributes[spec.target]] = new_value
+    return written
