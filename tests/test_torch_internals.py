@@ -1,0 +1,453 @@
+"""Checks what tinyconv assumes of torch's private parts, and that one module makes all use of them.
+
+On a new release of torch, a failure here points to the part of tinyconv/torch_internals.py to mend.
+"""
+
+import ast
+import inspect
+import pkgutil
+import re
+import subprocess
+import sys
+import tomllib
+from functools import cache
+from pathlib import Path
+
+import pytest
+import sympy
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+
+import tinyconv
+from tinyconv import torch_internals as internals
+from tinyconv.torch_internals import NEWEST_TORCH, OLDEST_TORCH, PatchPoint
+
+PACKAGE = Path(tinyconv.__file__).parent
+aten = torch.ops.aten
+
+
+def test_this_release_of_torch_is_a_known_one():
+    release = tuple(map(int, torch.__version__.split(".")[:2]))
+    assert OLDEST_TORCH <= release <= NEWEST_TORCH, (
+        f"tinyconv uses private parts of torch, and knows them only from {OLDEST_TORCH} to "
+        f"{NEWEST_TORCH}, but this is torch {torch.__version__}. Make the rest of this file, "
+        "tests/frontends/pytorch and tests/dynamo pass. Then widen that range, in "
+        "tinyconv/torch_internals.py and in pyproject.toml."
+    )
+
+
+def test_pyproject_allows_just_the_known_releases():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
+    bound = "torch>={}.{},<{}.{}".format(*OLDEST_TORCH, NEWEST_TORCH[0], NEWEST_TORCH[1] + 1)
+    assert bound in project["dependencies"]
+
+
+def test_importing_tinyconv_does_not_import_torch():
+    code = "import sys, tinyconv; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent, check=True)
+
+
+# No other module touches a private part.
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+@cache
+def private_attributes_of_torch():
+    """Returns the private names that torch's objects have, of the kinds that tinyconv handles."""
+    tensor, op = torch.ones(1), aten.add.Tensor
+    objects = [torch, torch.cuda, forward_ad, tensor, tensor.untyped_storage(), nn.Module(), op]
+    objects += [torch.export.ExportedProgram, torch.autograd.Function]
+    names = {name for thing in objects for name in dir(thing) if is_private(name)}
+    return names | {"_guards_code", "_expr", "_forward_cls"}
+
+
+def private_uses(source):
+    """Returns what the source uses of torch's private parts, and of the means to patch torch."""
+    tree, attributes = ast.parse(source), private_attributes_of_torch()
+    paths, from_torch, uses = [], {"torch"}, set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                paths.append(prefix + alias.name)
+                if paths[-1].partition(".")[0] == "torch":
+                    from_torch.add(alias.asname or alias.name)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(owner, name):
+                first, *rest = ast.unparse(node).split(".")
+                if first in from_torch and all(map(str.isidentifier, rest)):
+                    paths.append(".".join(["torch", *rest]))
+                elif name in attributes and ast.unparse(owner) not in ("self", "cls"):
+                    uses.add(name)
+            case ast.Call(ast.Name("getattr" | "setattr" | "hasattr"), [_, ast.Constant(name), *_]):
+                uses |= {name} & attributes
+    for path in paths:
+        package, *parts = path.split(".")
+        if package == "torch":
+            uses.update(part for part in parts if is_private(part) or part == "experimental")
+        elif package == "unittest":
+            uses.add("mock")
+    return uses
+
+
+@pytest.mark.parametrize(
+    ("source", "uses"),
+    [
+        ("from torch.utils import _pytree as trees", {"_pytree"}),
+        ("import torch.fx.experimental.sym_node", {"experimental"}),
+        ("import torch as t; t.cuda._anything(1)", {"_anything"}),
+        ("x.grad._version + getattr(op, '_schema')", {"_version", "_schema"}),
+        ("from unittest.mock import patch", {"mock"}),
+        ("import torch; torch.__version__, self._version, pair._replace(a=1)", set()),
+    ],
+)
+def test_the_search_for_private_parts(source, uses):
+    assert private_uses(source) == uses
+
+
+def test_no_other_module_touches_a_private_part():
+    offenders = {}
+    for path in PACKAGE.rglob("*.py"):
+        if path.name != "torch_internals.py" and (uses := private_uses(path.read_text("utf-8"))):
+            offenders[path.relative_to(PACKAGE).as_posix()] = uses
+    assert not offenders, "put each of these behind a function in tinyconv/torch_internals.py"
+
+
+# Each private part is there, and behaves as assumed.
+
+
+def test_pytrees():
+    x = torch.ones(1)
+    tree = [1, {"x": x}]
+    leaves, structure = internals.tree_flatten(tree)
+    assert leaves == internals.tree_leaves(tree) == [1, x]
+    assert structure == internals.tree_structure(tree) and isinstance(structure, internals.TreeSpec)
+    assert structure.unflatten("ab") == ["a", {"x": "b"}]
+    assert structure.flatten_up_to([(1, 2), {"x": 3}]) == [(1, 2), 3]
+    assert internals.tensors_in(tree) == [x]
+    assert internals.map_tensors(len, tree) == internals.tree_map(int, tree) == [1, {"x": 1}]
+    assert list(internals.leaves_by_path(tree)) == ["[0]", "[1]['x']"]
+
+
+def test_tensors():
+    x, y = torch.zeros(4), torch.zeros(4)
+    before = internals.version_of(x)
+    internals.copy_all([x[:2]], [torch.ones(2)])
+    assert x.tolist() == [1, 1, 0, 0] and internals.version_of(x) > before
+    with torch.inference_mode():
+        assert internals.version_of(torch.zeros(1)) == 0
+    assert internals.view_base(x[1:]) is x and internals.view_base(x) is None
+    assert internals.storage_id(x[1:]) == internals.storage_id(x) != internals.storage_id(y)
+    assert internals.has_storage(x)
+    assert not torch.vmap(lambda row: torch.tensor(internals.has_storage(row)))(x).any()
+
+
+def test_modules_and_hooks():
+    norm = nn.BatchNorm1d(2)
+    assert all(type(vars(norm)[name]) is dict for name in internals.MODULE_REGISTRIES)
+    internals.buffer_registry(norm)["running_mean"] = None
+    assert norm.running_mean is None
+
+    everywhere = nn.modules.module
+    for is_hooked, register in [
+        (lambda: internals.has_backward_hook(norm), norm.register_full_backward_hook),
+        (lambda: internals.has_backward_hook(norm), norm.register_full_backward_pre_hook),
+        (lambda: internals.has_gradient_hook(norm.weight), norm.weight.register_hook),
+        (internals.has_global_backward_hook, everywhere.register_module_full_backward_pre_hook),
+    ]:
+        assert not is_hooked()
+        with register(print):
+            assert is_hooked()
+
+
+def test_autograds_modes():
+    assert not internals.is_forward_ad_active() and not internals.has_saved_tensors_hooks()
+    with forward_ad.dual_level(), torch.autograd.graph.saved_tensors_hooks(id, id):
+        assert internals.is_forward_ad_active() and internals.has_saved_tensors_hooks()
+    decorated = torch.no_grad()(lambda: sys._getframe(1))
+    assert internals.is_in_grad_mode_switch(decorated())
+    assert not internals.is_in_grad_mode_switch(sys._getframe())
+    are_unchanged = internals.watch_global_settings()
+    with torch.set_grad_enabled(not torch.is_grad_enabled()):
+        assert not are_unchanged()
+    assert are_unchanged()
+
+
+@torch.enable_grad()
+def test_what_a_backward_pass_can_learn():
+    seen = []
+
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, no_tensor, *terms):
+            ctx.save_for_backward(*terms)
+            return sum(terms)
+
+        @staticmethod
+        def backward(ctx, dy):
+            requested = [internals.is_gradient_requested(ctx, n) for n in range(3)]
+            seen.append((internals.backward_retains_graph(), requested))
+            if not internals.backward_retains_graph():
+                internals.release_saved_tensors(ctx)
+                with pytest.raises(RuntimeError, match="a second time"):
+                    _ = ctx.saved_tensors
+            return None, dy, dy, None
+
+    a, b = (torch.ones((), requires_grad=True) for _ in range(2))
+    y = Sum.apply(None, a, b * 2, torch.ones(()))
+    assert internals.function_of_node(y.grad_fn) is Sum
+    torch.autograd.grad(y, a, retain_graph=True)
+    torch.autograd.grad(y, b, retain_graph=True)
+    y.backward()
+    assert seen == [
+        (True, [True, False, False]),
+        (True, [False, True, False]),
+        (False, [True, True, False]),
+    ]
+
+
+def test_operators_and_their_schemas():
+    assert internals.is_op_overload(aten.add.Tensor) and not internals.is_op_overload(aten.add)
+    assert internals.is_op(aten.add) and not internals.is_op(torch.add)
+    assert internals.is_higher_order_op(torch.ops.higher_order.cond)
+    assert not internals.is_scalar_assertion(aten.add.Tensor)
+    defaults = internals.argument_defaults(aten.add.Tensor)
+    assert list(defaults.items()) == [("self", None), ("other", None), ("alpha", 1)]
+    assert internals.mutated_arguments(aten.add_.Tensor, {}) == {"self"}
+    for training, mutated in (True, {"running_mean", "running_var"}), (False, set()):
+        flags = {"training": training}
+        assert internals.mutated_arguments(aten.batch_norm.default, flags) == mutated
+    assert internals.returns_alias(aten.t.default) and not internals.returns_alias(aten.neg.default)
+    operands = [torch.ones(1, dtype=torch.int32), 2]
+    assert internals.elementwise_result_dtype(operands, False) == torch.int32
+    assert internals.elementwise_result_dtype(operands, True) == torch.float32
+
+
+def test_decompositions():
+    x = torch.randn(3, 2)
+    assert internals.is_composite(aten.linear.default)
+    assert not internals.is_composite(aten.addcmul.default)
+    torch.testing.assert_close(internals.decomposition_of(aten.linear.default)(x, x), x @ x.T)
+    torch.testing.assert_close(internals.decomposition_of(aten.addcmul.default)(x, x, x), x + x * x)
+    assert internals.decomposition_of(aten.mm.default) is None
+
+    mean, variance = torch.zeros(2), torch.ones(2)
+    *_, new_mean, new_variance = internals.functional_batch_norm(
+        x, None, None, mean, variance, True, 1.0, 1e-5
+    )
+    torch.testing.assert_close((new_mean, new_variance), (x.mean(0), x.var(0)))
+    assert not mean.any()
+
+
+def test_a_mode_below_autograd_sees_whole_ops_and_can_run_them():
+    seen = []
+
+    class Listing(internals.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return internals.redispatch(op, args, kwargs or {})
+
+    x = torch.randn(3, 2)
+    with internals.below_autograd(), internals.dispatching_to(Listing()):
+        y, flat = nn.functional.linear(x, x), x.flatten()
+    torch.testing.assert_close(y, x @ x.T)
+    assert seen == [aten.linear.default, aten.flatten.using_ints]
+    assert internals.view_base(flat) is x
+
+
+# These are the parameters that a replacement passes on or spells out.
+PARAMETERS = {
+    PatchPoint.CHECK: "error_type cond message",
+    PatchPoint.POOLED_SIZE: "inputSize kernelSize pad_l pad_r stride dilation ceil_mode",
+    PatchPoint.ALLOWED_OP_TYPES: "self",
+}
+
+
+@pytest.mark.parametrize("point", PatchPoint)
+def test_an_attribute_can_be_replaced_and_restored(point):
+    original, replacement = point.current(), object()
+    had_its_own = point.attribute in vars(pkgutil.resolve_name(point.owner))
+    if point in PARAMETERS:
+        assert list(inspect.signature(original).parameters) == PARAMETERS[point].split()
+    with internals.compile_lock(), internals.patched({point: replacement}):
+        assert point.current() is replacement
+    assert point.current() == original
+    assert had_its_own == (point.attribute in vars(pkgutil.resolve_name(point.owner)))
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_torch_still_goes_through_the_attributes_that_are_replaced():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.LSTM(2, 2), nn.GRU(2, 2), nn.RNN(2, 2)])
+            self.layers.append(nn.RNN(2, 2, nonlinearity="relu"))
+
+        def forward(self, x, sequence):
+            torch._check(x.shape[2] > 2)
+            if x.shape[2] % 2 and x.shape[2] > 4:
+                x = nn.functional.max_pool2d(x, 2) * int(x.shape[3])
+            return x, [layer(sequence[:1])[0] for layer in self.layers]
+
+    reached = set()
+
+    def counting(point):
+        original = point.current()
+        return lambda *args, **kwargs: reached.add(point) or original(*args, **kwargs)
+
+    names = "SYMBOOL_TO_BOOL SYMINT_TO_BOOL GUARD_INT CHECK POOLED_SIZE ALLOWED_OP_TYPES"
+    points = {PatchPoint[name] for name in f"{names} LSTM GRU RNN_TANH RNN_RELU".split()}
+    auto = torch.export.Dim.AUTO
+    internals.fill_dynamo_tables()
+    with internals.patched({point: counting(point) for point in points}):
+        examples = torch.ones(1, 1, 7, 6), torch.ones(1, 1, 2)
+        torch.export.export(Model(), examples, dynamic_shapes=[{2: auto, 3: auto}, None])
+    assert reached == points
+
+
+def test_symbolic_sizes_in_an_export():
+    class Model(nn.Module):
+        def forward(self, x):
+            assert x.shape[0] % 4 == 1
+            return x.nonzero()
+
+    with internals.keeping_small_sizes_symbolic(), internals.allowing_long_products():
+        shapes = [{0: torch.export.Dim.AUTO}]
+        exported = torch.export.export(Model(), (torch.ones(1),), dynamic_shapes=shapes)
+    (placeholder,) = exported.graph.find_nodes(op="placeholder")
+    (size,) = placeholder.meta["val"].shape
+    symbol = internals.expr_of(size)
+    assert isinstance(size, internals.SYMBOLIC_TYPES) and symbol.is_Symbol
+    assert internals.original_expr_of(size) == internals.expr_of(size.node) == symbol
+    assert internals.hint_of(size) == internals.hint_of(1) == 1
+    assert symbol in internals.size_ranges(exported)
+    assert any(re.search(r"size\(\)\[0\] % 4", text) for text in internals.guard_texts(exported))
+
+    assert internals.expr_of(size // 2) == internals.sympy_function("FloorDiv")(symbol, 2)
+    rewritten = internals.rewrite_integer_node(((size + 1) * size).node, sympy.expand)
+    assert (internals.expr_of(rewritten), rewritten.hint) == (symbol**2 + symbol, 2)
+
+    (count, _) = exported.graph.output_node().args[0][0].meta["val"].shape
+    assert internals.depends_on_data(count) and not internals.depends_on_data(size)
+    assert internals.hint_of(count) is None
+    assert any(internals.is_scalar_assertion(node.target) for node in exported.graph.nodes)
+
+
+def test_exports_hook_on_buffers_can_be_switched_off():
+    hooks, counts = nn.modules.module._global_buffer_registration_hooks, []
+
+    class Model(nn.Module):
+        def forward(self, x):
+            with internals.ignoring_buffer_assignments():
+                counts.append(len(hooks))
+            counts.append(len(hooks))
+            return x + 1
+
+    torch.export.export(Model(), (torch.ones(1),))
+    assert counts[0] == 0 < counts[1]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.gain = nn.Linear(2, 2, bias=False), nn.Parameter(torch.ones(2))
+        self.register_buffer("shift", torch.ones(2))
+
+    def forward(self, x):
+        return self.layer(x) * self.gain + self.shift
+
+
+def compiled_with(inspect_graph, function):
+    """Returns the function compiled by a backend that only shows each graph to `inspect_graph`."""
+    torch.compiler.reset()
+    return torch.compile(function, backend=lambda graph, _: inspect_graph(graph) or graph)
+
+
+def test_what_dynamo_says_of_a_graphs_inputs():
+    facts = {}
+
+    def inspect_graph(module):
+        for node in module.graph.find_nodes(op="placeholder"):
+            assert isinstance(internals.example_value(node), torch.Tensor)
+            source = internals.source_of_input(node)
+            facts[re.search("weight|gain|shift|x", node.name)[0]] = (
+                internals.is_buffer_input(node),
+                internals.is_static_input(node),
+                internals.is_in_torch_nn_layer(source),
+                internals.is_in_parameters_or_submodules(source),
+                internals.is_local_variable(internals.outermost_module(source)),
+            )
+
+    compiled_with(inspect_graph, Block())(torch.ones(2))
+    assert facts == {
+        "weight": (False, True, True, True, True),
+        "gain": (False, True, False, True, True),
+        "shift": (True, True, False, False, True),
+        "x": (False, False, False, False, False),
+    }
+
+
+def test_a_backend_can_change_dynamos_guards():
+    counts = []
+
+    def inspect_graph(_):
+        counts.append(internals.recompile_count())
+        guards = internals.current_guards()
+        assert any(map(internals.is_guard_on_module_class, guards))
+        for guard in guards:
+            if model := internals.outermost_module(internals.source_of_guard(guard)):
+                internals.remove_guard(guard)
+                internals.guard_identity(model)
+                internals.guard_attribute(model, "training")
+
+    run, block, x = compiled_with(inspect_graph, Block.forward), Block(), torch.ones(2)
+    run(block, x)
+    block.gain.requires_grad_(False)
+    run(block, x)
+    assert counts == [0]
+    run(block.eval(), x)
+    run(Block(), x)
+    assert counts == [0, 1, 2] and internals.recompile_count() == 0 < internals.recompile_limit()
+
+
+@torch.enable_grad()
+def test_what_blocks_and_floats_become_in_dynamos_graphs():
+    targets, wrapped = [], []
+
+    def inspect_graph(module):
+        targets.extend(node.target for node in module.graph.nodes)
+        wrapped.extend(filter(internals.is_wrapped_number, module.graph.nodes))
+
+    def function(x, factor):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            y = x * factor
+        with torch.inference_mode():
+            return torch.vmap(torch.neg)(y)
+
+    run = compiled_with(inspect_graph, function)
+    for factor in (2.5, 3.5):
+        run(torch.ones(2), factor)
+    for name in ("ENTER_INFERENCE_MODE", "EXIT_INFERENCE_MODE", "ENTER_AUTOCAST", "EXIT_AUTOCAST"):
+        assert getattr(internals, name) in targets, name
+    assert internals.SET_GRAD_ENABLED in targets
+    assert sum(map(internals.is_bookkeeping, set(targets))) >= 3
+    assert len(wrapped) == 1
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="torch was built without CUDA")
+def test_nvrtc_and_the_ways_to_the_driver():
+    """What needs a device is only looked for here. tests/cuda runs it on one."""
+    cubin = internals.nvrtc_compile('extern "C" __global__ void empty() {}', "empty", 90, [])
+    assert cubin.startswith(b"\x7fELF")
+    with pytest.raises(RuntimeError, match="undeclared"):
+        internals.nvrtc_compile("undeclared x;", "empty", 90, [])
+    internals.check_cuda(0)
+    utils = torch.cuda._utils
+    assert list(inspect.signature(utils._cuda_load_module).parameters)[1] == "kernel_names"
+    assert internals.kernel_handle(utils._CudaKernel("handle", None)) == "handle"
+    assert callable(utils._get_gpu_runtime_library) and callable(torch.cuda._sleep)
