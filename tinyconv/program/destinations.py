@@ -1,4 +1,4 @@
-"""`out=`: results that go into the caller's own arrays."""
+"""Checks the argument `out=`, with which a call puts its results into the caller's own arrays."""
 
 from __future__ import annotations
 
@@ -12,47 +12,49 @@ import numpy as np
 from tinyconv.errors import InputError
 from tinyconv.frontends.arguments import is_tensor
 from tinyconv.frontends.builder.graph import Port
-from tinyconv.ir.arrays import to_array, to_tensor
+from tinyconv.ir.arrays import to_array
 from tinyconv.ir.types import Shape
 from tinyconv.program.autograd import has_tangent
-
-
-def _listed(out: Any) -> list[Any]:
-    return list(out) if isinstance(out, tuple | list) else [out]
+from tinyconv.program.overwriting import copy_into as copy_into  # TEMPORARY
+from tinyconv.program.overwriting import why_unwritable
 
 
 def checked_targets(out: Any, ports: Sequence[Port], shapes: Sequence[Shape]) -> list[Any]:
-    """An array for each output, or a tensor if it is on a device."""
-    given = _listed(out)
-    if len(given) != len(ports):
-        raise InputError(f"out has {len(given)} arrays, but there are {len(ports)} outputs")
-    targets = list(map(_target, given, ports, shapes))
+    """Returns the memory to write for each output: an array, or a tensor if it is on a device.
+
+    Raises InputError unless `out` has a distinct, writable array of the right type for each.
+    """
+    items = _as_list(out)
+    if len(items) != len(ports):
+        raise InputError(f"out has {len(items)} arrays, but there are {len(ports)} outputs")
+    targets = list(map(_checked_target, items, ports, shapes))
     arrays = (target for target in targets if isinstance(target, np.ndarray))
     if any(np.shares_memory(*pair) for pair in combinations(arrays, 2)):
         raise InputError("two arrays of out share memory")
     return targets
 
 
-def _target(given: Any, port: Port, shape: Shape) -> Any:
-    if not (isinstance(given, np.ndarray) or is_tensor(given)):
-        raise InputError(f"out for {port.name!r} is {type(given).__name__}; give an array")
-    found = tuple(given.shape), str(given.dtype).removeprefix("torch.")
-    if found != (shape, port.dtype):
+def _as_list(out: Any) -> list[Any]:
+    return list(out) if isinstance(out, tuple | list) else [out]
+
+
+def _checked_target(item: Any, port: Port, shape: Shape) -> Any:
+    if not (isinstance(item, np.ndarray) or is_tensor(item)):
+        raise InputError(f"out for {port.name!r} is {type(item).__name__}; give an array")
+    dtype = str(item.dtype).removeprefix("torch.")
+    if tuple(item.shape) != shape or dtype != port.dtype:
         raise InputError(
-            f"out for {port.name!r} is {found[1]}{list(found[0])}; "
+            f"out for {port.name!r} is {dtype}{list(item.shape)}; "
             f"it must be {port.dtype}{list(shape)}"
         )
-    target = _writable_form(given, port) if is_tensor(given) else given
-    is_array = isinstance(target, np.ndarray)
-    steps = zip(shape, target.strides if is_array else target.stride(), strict=True)
-    is_broadcast = 0 not in shape and any(size > 1 and not step for size, step in steps)
-    if is_broadcast or (is_array and not target.flags.writeable):
+    target = _memory_of(item, port) if is_tensor(item) else item
+    if why_unwritable(target):
         raise InputError(f"out for {port.name!r} is read-only, or repeats its elements")
     return target
 
 
-def _writable_form(tensor: Any, port: Port) -> Any:
-    """Gives a tensor's memory, as an array if it is on the host."""
+def _memory_of(tensor: Any, port: Port) -> Any:
+    """Returns a view of a tensor that autograd does not track, as an array if it is on the host."""
     torch = sys.modules["torch"]
     if (tensor.requires_grad and torch.is_grad_enabled()) or has_tangent(tensor):
         raise InputError(f"out for {port.name!r} requires gradients; detach it")
@@ -62,9 +64,12 @@ def _writable_form(tensor: Any, port: Port) -> Any:
 
 
 def check_untracked(out: Any, ports: Sequence[Port], active: Collection[int]) -> None:
-    """Refuses a tensor for an output that needs gradients, as torch's own `out=` does."""
-    for place, (given, port) in enumerate(zip(_listed(out), ports, strict=True)):
-        if place in active and is_tensor(given):
+    """Refuses a tensor for an output that needs gradients, as torch's own `out=` does.
+
+    `active` holds the places of those outputs.
+    """
+    for place, (item, port) in enumerate(zip(_as_list(out), ports, strict=True)):
+        if place in active and is_tensor(item):
             raise InputError(
                 f"out for {port.name!r} cannot carry gradients, but an input requires them; "
                 "leave out `out`, or call under torch.no_grad()"
@@ -73,12 +78,12 @@ def check_untracked(out: Any, ports: Sequence[Port], active: Collection[int]) ->
 
 def note_writes(out: Any) -> None:
     """Tells autograd that the tensors change, so that no backward pass reads them unawares."""
-    for tensor in filter(is_tensor, _listed(out)):
+    for tensor in filter(is_tensor, _as_list(out)):
         sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
 def can_fill(targets: Sequence[Any], inputs: Sequence[Any]) -> bool:
-    """Whether kernels on the host can write straight into them."""
+    """Tells whether kernels on the host can write straight into the targets, with no copy."""
     return all(
         isinstance(target, np.ndarray)
         and target.flags.c_contiguous
@@ -86,10 +91,3 @@ def can_fill(targets: Sequence[Any], inputs: Sequence[Any]) -> bool:
         and not any(np.may_share_memory(target, x) for x in inputs)
         for target in targets
     )
-
-
-def copy_into(target: Any, result: Any) -> None:
-    if is_tensor(target):
-        target.copy_(to_tensor(result))
-    else:
-        target[...] = to_array(result.cpu()) if is_tensor(result) else result
