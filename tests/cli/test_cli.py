@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.helpers import Lambda, assert_close, export_onnx
 from tinyconv import cli
-from tinyconv.cli import loading
+from tinyconv.cli import progress
 from tinyconv.frontends.onnx.call import CONVERTERS
 
 DOUBLING = """
@@ -45,7 +45,7 @@ def files(tmp_path_factory):
 @pytest.fixture
 def run(files, monkeypatch, capsys):
     monkeypatch.chdir(files)
-    monkeypatch.setattr(loading, "PROGRESS_SECONDS", 600)
+    monkeypatch.setattr(progress, "PROGRESS_SECONDS", 600)
 
     def run(line):
         try:
@@ -161,7 +161,7 @@ def test_bench(run):
     [
         ("dump net.onnx --shape 1,3,8.5", "is not like"),
         ("dump net.onnx --typical 512", "write it as h=512"),
-        ("dump net.onnx --typical height=512", "the open sizes are 'batch', 'width'"),
+        ("dump net.onnx --typical height=512", "the dynamic sizes are 'batch', 'width'"),
         ("dump open.pt2 --shape 1,3,8,2", "the nearest sizes that work"),
         ("dump net.onnx --shape y=1,3,8,9", "names none of 'x'"),
         ("dump net.pt2 --shape 1,3,8,9", "export it again"),
@@ -189,9 +189,9 @@ def test_errors_are_one_line(run, line, message):
 
 
 def test_long_work_reports_progress(monkeypatch, capsys):
-    monkeypatch.setattr(loading, "PROGRESS_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "PROGRESS_SECONDS", 0.01)
     deadline, err = time.monotonic() + 60, ""
-    with loading.progress("compiling"):
+    with progress.show_progress("compiling"):
         while not err and time.monotonic() < deadline:
             err = capsys.readouterr().err
     assert err.startswith("compiling... ")

@@ -175,7 +175,7 @@ def test_a_branch_on_a_size_holds_only_on_its_side():
     module = Lambda(lambda x: x * 2 if x.shape[-1] > 4 else x + 1)
     program = tc.compile(tc.from_torch(module, torch.randn(8), shapes=[("t",)]))
     assert_close(program(x := torch.randn(5)), 2 * x)
-    with pytest.raises(tc.InputError, match=r"test_open_sizes.py, line .* t=5"):
+    with pytest.raises(tc.InputError, match=r"test_dynamic_sizes.py, line .* t=5"):
         program(torch.randn(4))
 
 
@@ -285,7 +285,7 @@ def test_a_weight_fixes_the_channels(rng):
 
 @pytest.mark.parametrize(
     ("typical", "message"),
-    [({"q": 3}, "the open sizes are 'n', 'h', 'w'"), ({"h": 0}, "'h'"), (5, "dict")],
+    [({"q": 3}, "the dynamic sizes are 'n', 'h', 'w'"), ({"h": 0}, "'h'"), (5, "dict")],
 )
 def test_bad_typical_sizes(typical, message):
     with pytest.raises(tc.GraphError, match=message):

@@ -70,3 +70,11 @@ def test_a_gpu_may_ignore_it_too(arch, dtype, reason, rng, tmp_path):
 def test_how_the_reference_rounds(precision, pairs):
     x, want = np.array([*pairs, (np.nan, np.nan), (-np.inf, -np.inf)]).T
     np.testing.assert_array_equal(round_to(torch.tensor(x), precision), want)
+
+
+def test_a_layer_that_is_merged_with_its_twin_gets_the_bound_for_rounding(rng):
+    weight = rng.normal(size=(64, 64, 3))
+    twins = graph_of(lambda x: tuple(tc.conv(x, weight, name=n) for n in "ab"), (2, 64, 40))
+    program = tc.compile(twins, target="cuda", emulate=True, precision="bfloat16")
+    comparison = tc.compare(program)
+    assert comparison.ok and [output.precision for output in comparison.outputs] == ["bfloat16"] * 2

@@ -9,24 +9,26 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 import tinyconv as tc
-from tinyconv.cli.loading import user_pass
+from tinyconv.cli.options import load_pass
 from tinyconv.files import FilePath
 from tinyconv.frontends import onnx_importer
 
 
 def _identity(path: FilePath) -> Hashable:
-    """Gives a key that all links to a file, and all spellings of its path, have in common."""
+    """Returns a key that all links to a file, and all spellings of its path, have in common."""
     place = Path(os.path.realpath(path))
     if place.exists():
         return place.stat().st_dev, place.stat().st_ino
+    # A file that does not exist yet is known by its folder and its name.
     return _identity(place.parent), os.path.normcase(place.name)
 
 
 def _pass_file(text: str) -> str | None:
+    """Returns the file that defines a --pass, if it has one."""
     source = text.rpartition(":")[0]
     if source.endswith(".py"):
         return source
-    module = sys.modules.get(getattr(user_pass(text), "__module__", source))
+    module = sys.modules.get(getattr(load_pass(text), "__module__", source))
     return getattr(module, "__file__", None)
 
 
@@ -45,7 +47,8 @@ def check_destinations(options: Namespace, paths: Iterable[FilePath]) -> None:
     for path in paths:
         if os.path.exists(path) and not os.path.isfile(path):
             continue  # A device, such as /dev/null, holds nothing to lose.
-        if (file := _identity(path)) in read:
+        file = _identity(path)
+        if file in read:
             raise tc.InputError(
                 f"writing {os.fspath(path)!r} would overwrite {os.fspath(read[file])!r}, "
                 "which the command reads; choose another output"

@@ -1,84 +1,82 @@
-"""Turns the options that all commands share into a graph, its inputs and a program."""
+"""Reads the model and the input files that a command line names."""
 
 from __future__ import annotations
 
-import argparse
-import pkgutil
 import re
-import runpy
-import sys
-import threading
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TypeVar
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 import tinyconv as tc
-from tinyconv.compiler.progress import CLEAR
+from tinyconv.cli.naming import assign, by_name, split_name
 from tinyconv.compiler.shape_function import ShapeFunction
 from tinyconv.frontends import onnx_importer
-from tinyconv.frontends.arguments import precision, real_array
+from tinyconv.frontends.arguments import real_array
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import Symbol
 
-T = TypeVar("T")
-PROGRESS_SECONDS = 3.0
+ZIP_MAGIC = b"PK"  # the first bytes of an .npz file
 
 
-@contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """Says what is going on, now and then, if it takes long."""
-    start, done = time.monotonic(), threading.Event()
+def load(options: Namespace) -> tuple[tc.Graph, dict[str, Array]]:
+    """Returns the model's graph, and the arrays given for its inputs, by name: all or none.
 
-    def report() -> None:
-        while not done.wait(PROGRESS_SECONDS):
-            line = f"{activity}... {time.monotonic() - start:.0f} s"
-            print(CLEAR * sys.stderr.isatty() + line, file=sys.stderr, flush=True)
-
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-
-
-def _split_name(what: str, item: str, names: Sequence[str]) -> tuple[str | None, str]:
-    """Splits an item of the form [NAME=]TEXT."""
-    name = max((name for name in names if item.startswith(f"{name}=")), key=len, default=None)
-    if name is None and "=" in item and not Path(item).exists():
-        raise tc.InputError(f"{what} {item!r} names none of {', '.join(map(repr, names))}")
-    return name, item if name is None else item[len(name) + 1 :]
-
-
-def by_name(what: str, items: Sequence[str], names: Sequence[str]) -> dict[str, str]:
-    """Assign items of the form [NAME=]TEXT to `names`; those without a name go in order."""
-    return _assigned(what, [_split_name(what, item, names) for item in items], names)
-
-
-def _assigned(
-    what: str, items: Sequence[tuple[str | None, T]], names: Sequence[str]
-) -> dict[str, T]:
-    named, unnamed = {}, []
-    for name, item in items:
-        if name is None:
-            unnamed.append(item)
-        elif name in named:
-            raise tc.InputError(f"the {what} {name!r} is given twice")
-        else:
-            named[name] = item
-    free = [name for name in names if name not in named]
-    if unnamed and len(unnamed) != len(free):
-        raise tc.InputError(
-            f"got {len(items)} {what}s for {', '.join(map(repr, names))}; write NAME= before each"
+    The arrays' shapes fix any dynamic sizes, unless --shape or --typical keeps those dynamic.
+    It records the files that it read as `options.array_files`.
+    """
+    path = options.model
+    path.stat()  # A missing file should be reported without waiting for torch to load.
+    if path.suffix.lower() == ".pt2":
+        graph, arrays = _load_exported(options)
+    elif path.suffix.lower() == ".onnx":
+        graph, arrays = _load_onnx(options)
+    else:
+        raise tc.UnsupportedError(
+            f"{str(path)!r} is neither an .onnx file nor a .pt2 file from torch.export.save"
         )
-    return named | dict(zip(free, unnamed, strict=False))
+    if arrays or options.command == "run":
+        for port in graph.inputs:
+            if port.name not in arrays:
+                raise tc.InputError(f"the input {port.name!r} is missing; give {port.name}=X.npy")
+    return graph, arrays
 
 
-def _shape(text: str) -> tuple[int | str, ...]:
-    """An x separates sizes only where nothing else does, since a name can hold one."""
+def _load_onnx(options: Namespace) -> tuple[tc.Graph, dict[str, Array]]:
+    names = onnx_importer().input_names(options.model, options.starts, options.ends)
+    arrays = _load_inputs(options, names)
+    shapes = _input_shapes(options, names, arrays)
+    return tc.from_onnx(options.model, shapes, inputs=options.starts, outputs=options.ends), arrays
+
+
+def _load_exported(options: Namespace) -> tuple[tc.Graph, dict[str, Array]]:
+    if options.starts or options.ends:
+        raise tc.UnsupportedError("--from and --to cut only ONNX models")
+    graph = tc.from_torch(options.model)
+    names = [port.name for port in graph.inputs]
+    arrays = _load_inputs(options, names)
+    # A port's `shape` spells a dynamic size as text, and so differs from its `sizes`.
+    dynamic = {port.name for port in graph.inputs if port.shape != port.sizes}
+    for_dynamic = {name: array for name, array in arrays.items() if name in dynamic}
+    return _with_shapes(graph, _input_shapes(options, names, for_dynamic)), arrays
+
+
+def _input_shapes(
+    options: Namespace, names: Sequence[str], arrays: Mapping[str, Array]
+) -> dict[str, tuple[int | str, ...]]:
+    """Returns the shapes that --shape gives, and otherwise those of the arrays."""
+    shapes: dict[str, tuple[int | str, ...]] = {}
+    if not options.typical:
+        shapes = {name: array.shape for name, array in arrays.items()}
+    for name, text in by_name("shape", options.shape, names).items():
+        shapes[name] = _parse_shape(text)
+    return shapes
+
+
+def _parse_shape(text: str) -> tuple[int | str, ...]:
+    """Reads a shape such as 1,3,224,224, 1x3x224x224 or n,3,h,w."""
+    # A size's name can hold an x, so an x separates sizes only if there is no comma.
     separator = r"\s*,\s*" if "," in text else r"\s*[xX\N{MULTIPLICATION SIGN}]\s*|\s+"
     sizes = re.split(separator, text.strip("()[] ,"))
     if not all(size.isdecimal() or size.isidentifier() for size in sizes):
@@ -86,130 +84,65 @@ def _shape(text: str) -> tuple[int | str, ...]:
     return tuple(int(size) if size.isdecimal() else size for size in sizes)
 
 
-def typical_sizes(options: argparse.Namespace) -> dict[str, int]:
-    pairs = [item.rpartition("=") for text in options.typical for item in text.split(",")]
-    if not all(name.strip() and size.strip().isdecimal() for name, _, size in pairs):
-        raise tc.InputError(f"--typical is {','.join(options.typical)!r}; write it as h=512,w=512")
-    return {name.strip(): int(size) for name, _, size in pairs}
-
-
-def _reshaped(graph: tc.Graph, shapes: Mapping[str, Sequence[int | str]]) -> tc.Graph:
-    """An exported program, with its open sizes fixed or renamed."""
-    sizes: dict[str, Any] = {}
-    for port in (port for port in graph.inputs if port.name in shapes):
-        wanted = tuple(shapes[port.name])
-        pairs = zip(port.shape, wanted, strict=False)
-        found = (sizes.setdefault(old, new) if isinstance(old, str) else old for old, new in pairs)
-        if (tuple(found), len(port.shape)) != (wanted, len(wanted)):
+def _with_shapes(graph: tc.Graph, shapes: Mapping[str, Sequence[int | str]]) -> tc.Graph:
+    """Fixes or renames an exported program's dynamic sizes, so that its inputs get these shapes."""
+    replacements: dict[str, Any] = {}  # a number or a new name, for each dynamic size
+    for port in graph.inputs:
+        if port.name not in shapes:
+            continue
+        requested = tuple(shapes[port.name])
+        for old, new in zip(port.shape, requested, strict=False):
+            if isinstance(old, str):
+                replacements.setdefault(old, new)
+        reachable = tuple(replacements.get(s, s) if isinstance(s, str) else s for s in port.shape)
+        if reachable != requested:
             raise tc.InputError(
                 f"{port.name!r} was exported with the shape {port.shape}; "
                 "export it again for another"
             )
-    if numbers := {name: size for name, size in sizes.items() if not isinstance(size, str)}:
-        ShapeFunction(graph).check(ShapeFunction(graph).typical | numbers)
-    return graph.at(
-        {name: Symbol(n).size if isinstance(n, str) else n for name, n in sizes.items()}
+    fixed = {old: new for old, new in replacements.items() if not isinstance(new, str)}
+    renamed = {old: Symbol(new).size for old, new in replacements.items() if isinstance(new, str)}
+    if fixed:
+        shape_function = ShapeFunction(graph)
+        shape_function.check(shape_function.typical | fixed)
+    return graph.at(fixed | renamed)
+
+
+def _load_inputs(options: Namespace, names: Sequence[str]) -> dict[str, Array]:
+    files = [split_name("input", item, names) for item in options.arrays + options.input]
+    options.array_files = [path for _, path in files]
+    inputs = [pair for name, path in files for pair in _inputs_in(path, name, names)]
+    return assign("input", inputs, names)
+
+
+def _inputs_in(path: str, name: str | None, names: Sequence[str]) -> list[tuple[str | None, Array]]:
+    """Picks the inputs out of a file, which the user may have given for the one called `name`.
+
+    An array is paired with None if neither `name` nor its key says which input it is.
+    """
+    arrays = _read_arrays(path)
+    sought = names if name is None else [name]
+    if keys := [key for key in sought if key in arrays]:
+        return [(key, arrays[key]) for key in keys]
+    # These are the keys that `np.savez` gives to arrays without a name.
+    is_positional = list(arrays) == [f"arr_{n}" for n in range(len(arrays))]
+    if len(arrays) == 1 or (arrays and is_positional and name is None):
+        return [(name, array) for array in arrays.values()]
+    raise tc.InputError(
+        f"{path!r} has the keys {list(arrays)}, and none of {', '.join(map(repr, sought))}"
     )
 
 
 def _read_arrays(path: str) -> dict[str, Array]:
-    """Reads the arrays of an .npz file by key, or the one of an .npy file."""
+    """Reads the arrays of an .npz file by key, or the one of an .npy file under the key ""."""
     try:
         with open(path, "rb") as file:
-            if not file.peek(2).startswith(b"PK"):
+            if not file.peek(len(ZIP_MAGIC)).startswith(ZIP_MAGIC):
                 return {"": np.lib.format.read_array(file)}
             with np.load(file) as archive:
                 return {key: real_array(array) for key, array in archive.items()}
     except OSError:
         raise
-    except Exception as error:  # a header is Python text, and can ask for any amount of memory
+    except Exception as error:  # A header is Python text, and can ask for any amount of memory.
         problem = f"{path!r} is not a whole .npy or .npz file of numbers: {error}"
         raise tc.InputError(problem) from None
-
-
-def _inputs_in(path: str, name: str | None, names: Sequence[str]) -> list[tuple[str | None, Array]]:
-    """Picks the inputs out of a file. Those that neither `name` nor a key names go in order."""
-    arrays = _read_arrays(path)
-    if keys := [key for key in (names if name is None else [name]) if key in arrays]:
-        return [(key, arrays[key]) for key in keys]
-    is_positional = list(arrays) == [f"arr_{n}" for n in range(len(arrays))]  # as `savez` keys them
-    if len(arrays) == 1 or (arrays and is_positional and name is None):
-        return [(name, array) for array in arrays.values()]
-    wanted = ", ".join(map(repr, names if name is None else [name]))
-    raise tc.InputError(f"{path!r} has the keys {list(arrays)}, and none of {wanted}")
-
-
-def load(options: argparse.Namespace) -> tuple[tc.Graph, dict[str, Array]]:
-    """The graph, and the arrays given for its inputs, which settle any open sizes that
-    neither --shape nor --typical keeps open.
-    """
-    path, graph = options.model, None
-    path.stat()  # a missing file should not have to wait for torch to load
-    if path.suffix.lower() == ".pt2":
-        if options.starts or options.ends:
-            raise tc.UnsupportedError("--from and --to cut only ONNX models")
-        graph = tc.from_torch(path)
-        names = [port.name for port in graph.inputs]
-    elif path.suffix.lower() == ".onnx":
-        names = onnx_importer().input_names(path, options.starts, options.ends)
-    else:
-        raise tc.UnsupportedError(
-            f"{str(path)!r} is neither an .onnx file nor a .pt2 file from torch.export.save"
-        )
-
-    files = [_split_name("input", item, names) for item in options.arrays + options.input]
-    options.array_files = [file for _, file in files]
-    given = [pair for name, file in files for pair in _inputs_in(file, name, names)]
-    arrays = _assigned("input", given, names)
-    shapes = {name: _shape(text) for name, text in by_name("shape", options.shape, names).items()}
-    if graph is None:
-        shapes = {name: x.shape for name, x in arrays.items() if not options.typical} | shapes
-        graph = tc.from_onnx(path, shapes, inputs=options.starts, outputs=options.ends)
-    else:
-        open_ones = (port.name for port in graph.inputs if port.shape != port.sizes)
-        settled = {name: arrays[name].shape for name in open_ones if name in arrays}
-        graph = _reshaped(graph, ({} if options.typical else settled) | shapes)
-    for port in graph.inputs:
-        if port.name not in arrays and (arrays or options.command == "run"):
-            raise tc.InputError(f"the input {port.name!r} is missing; give {port.name}=X.npy")
-    return graph, arrays
-
-
-def user_pass(text: str) -> Any:
-    source, _, name = text.rpartition(":")
-    try:
-        return (
-            runpy.run_path(source)[name] if source.endswith(".py") else pkgutil.resolve_name(text)
-        )
-    except (ImportError, AttributeError, KeyError, ValueError, SyntaxError) as error:
-        raise tc.InputError(
-            f"cannot load the pass {text!r} ({type(error).__name__}: {error}); "
-            "write FILE.py:FUNCTION or MODULE:FUNCTION"
-        ) from None
-
-
-def _algorithm(text: str) -> tuple[str, str]:
-    layer, _, algorithm = text.rpartition("=")
-    if not layer:
-        raise tc.InputError(f"--algorithm is {text!r}; write LAYER=ALGORITHM")
-    return layer, algorithm
-
-
-def target_options(options: argparse.Namespace) -> dict[str, Any]:
-    names = ("target", "emulate", "arch", "threads", "layout")
-    more = {"winograd": not options.no_winograd, "precision": precision(options.precision)}
-    return {name: getattr(options, name) for name in names} | more
-
-
-def compile_options(options: argparse.Namespace) -> dict[str, Any]:
-    own = {
-        "typical": typical_sizes(options),
-        "algorithms": dict(map(_algorithm, options.algorithms)),
-        "passes": list(map(user_pass, options.passes)),
-    }
-    return target_options(options) | own | ({"choices": options.choices} if options.choices else {})
-
-
-def compiled(options: argparse.Namespace, graph: tc.Graph) -> tc.Program:
-    with progress("compiling"):
-        return tc.compile(graph, **compile_options(options))

@@ -17,8 +17,13 @@ import numpy as np
 
 from tinyconv.codegen.llvm.open_library import Steps
 from tinyconv.compiler.compiling import Compilation, compile_graph
-from tinyconv.compiler.inputs import dense_input, input_on_device, like_inputs, random_input
-from tinyconv.compiler.inputs import real_input as real_input  # TEMPORARY
+from tinyconv.compiler.inputs import (
+    dense_input,
+    input_on_device,
+    like_inputs,
+    random_input,
+    real_input,
+)
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.shape_function import ShapeFunction
 from tinyconv.errors import InputError, UnsupportedError

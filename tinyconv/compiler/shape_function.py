@@ -1,14 +1,18 @@
-"""The open sizes that a graph takes: what must hold of them, and what to say when it does not."""
+"""A graph's shape function: reads its dynamic sizes from a call's shapes, and checks them.
+
+Each op puts shape constraints on its operands' dynamic sizes, such as "h is at least 3". Here a
+constraint is its *slack*: an expression in the sizes that must not be negative, such as `h - 3`.
+`ShapeFunction` gathers them, picks size hints that satisfy them, and explains a call that does not.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 from tinyconv.errors import GraphError, InputError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.builder.graph import Graph, Port
 from tinyconv.ir.binding import bind, symbols_in
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import ShapeConstraints
@@ -16,83 +20,35 @@ from tinyconv.ir.ops.base import constraints_of
 from tinyconv.ir.sizes import LONGEST_AXIS, Constraint, Size, Symbol, evaluator, is_dynamic
 from tinyconv.ir.types import Shape
 
-Sizes = dict[str, int]
-USUAL = {3: 1024, 4: 224, 5: 32}  # by an input's rank, for an axis other than the first
-USUAL_OTHERWISE = 128
-NEARBY = 1024  # sizes on either side that are tried one by one
+SizeValues = dict[str, int]  # a value for each dynamic size, by name
 
-
-def format_sizes(sizes: Mapping[str, Any]) -> str:
-    return ", ".join(f"{Symbol(name)}={size}" for name, size in sizes.items())
-
-
-def _names(size: int) -> set[str]:
-    return {symbol.name for symbol in size.symbols} if isinstance(size, Size) else set()
-
-
-def _holds(constraints: Sequence[int], sizes: Sizes) -> bool:
-    return all(value >= 0 for value in map(evaluator(sizes), constraints))
-
-
-def _steps(constraints: Sequence[int], sizes: Sizes, name: str, sign: int) -> Iterator[int]:
-    """Values for one size to try, further and further in one direction."""
-    yield from range(sizes[name], max(sizes[name] + sign * NEARBY, -1), sign)
-    for slack in constraints:  # a bound that is further off is found by halving
-        low, high = sorted((sizes[name], LONGEST_AXIS * (sign > 0)))
-        if not _holds([slack], sizes):
-            while low + 1 < high:
-                is_beyond = _holds([slack], sizes | {name: (middle := (low + high) // 2)})
-                low, high = (low, middle) if is_beyond == (sign > 0) else (middle, high)
-            yield from range(
-                start := high if sign > 0 else low, max(start + sign * NEARBY, -1), sign
-            )
-
-
-def _neighbours(constraints: Sequence[int], sizes: Sizes) -> dict[str, list[int]]:
-    """For each size in turn, the values on either side that work, the nearest first."""
-    found, sizes = dict[str, list[int]](), dict(sizes)
-    for name, given in sizes.items():
-        own = [m for m in constraints if name in _names(m) and _names(m) <= {*found, name}]
-        sides = (
-            next(
-                (n for n in _steps(own, sizes, name, sign) if _holds(own, sizes | {name: n})), None
-            )
-            for sign in (-1, 1)
-        )
-        values = {n for n in sides if n is not None and (n or not given)}
-        found[name] = sorted(values, key=lambda n: (abs(n - given), n))
-        if not values:
-            return {}
-        sizes[name] = found[name][0]
-    return found
+# The hint for a size that has none, by the rank of its input: audio, an image or a volume.
+DEFAULT_HINTS = {3: 1024, 4: 224, 5: 32}
+DEFAULT_HINT_OTHERWISE = 128
+NEARBY = 1024  # A search for sizes that work tries this many in a row, one by one.
 
 
 class ShapeFunction:
+    """The dynamic sizes of a graph, with their hints and their constraints.
+
+    `typical` holds the user's size hints. `network` is the graph after the user's passes, if there
+    are any; its constraints then apply as well.
+    """
+
     def __init__(self, graph: Graph, typical: Any = None, network: Network | None = None) -> None:
-        """`network` is the graph's, after any passes of the user's."""
-        self.ports, self.networks = graph.inputs, [graph.network, *filter(None, [network])]
-        usual: Sizes = {}
-        for node in self.networks[0].inputs:
-            for axis, size in enumerate(shape := node.type.shape):
-                if isinstance(size, Size) and size.symbol:
-                    own = USUAL.get(len(shape), USUAL_OTHERWISE) if axis else 1
-                    usual.setdefault(size.symbol.name, graph.typical.get(size.symbol.name, own))
-        self.requested_hints = usual | self._checked(typical or {}, usual)
-        self.typical = self.requested_hints
+        self.ports = graph.inputs
+        self.networks = [graph.network] if network is None else [graph.network, network]
+        defaults = _default_hints(graph)
+        self.requested_hints = defaults | _checked_hints(typical or {}, defaults)
+        # Each constraint's slack, with the node that needs it or else a sentence that says why.
         self.reasons: dict[int, str | tuple[Network, Node]] = {}
-        if self.networks[0].is_dynamic:
-            self._gather(graph)
+        # The size hints: the requested ones, or the nearest that satisfy the constraints.
+        self.typical = self.requested_hints
+        if graph.network.is_dynamic:
+            self._gather_constraints(graph)
+            self.typical = self._working_hints(graph)
 
-    @staticmethod
-    def _checked(typical: Any, known: Sizes) -> Sizes:
-        if not isinstance(typical, Mapping):
-            raise GraphError(f"typical is {typical!r}; give a dict from an open size's name to one")
-        for name in typical.keys() - known.keys():
-            names = ", ".join(map(repr, known)) or "none"
-            raise GraphError(f"typical names {name!r}, but the open sizes are {names}")
-        return {k: arguments.integer(f"the typical {k!r}", n, 1) for k, n in typical.items()}
-
-    def _gather(self, graph: Graph) -> None:
+    def _gather_constraints(self, graph: Graph) -> None:
         for symbol in symbols_in(tuple(self.networks)):
             if symbol.name not in self.requested_hints:
                 raise GraphError(f"no input has an axis of the size {symbol}, so no call gives it")
@@ -100,93 +56,193 @@ class ShapeFunction:
             for node in network.nodes:
                 for slack in constraints_of(node.op, *(x.type for x in network.operands(node))):
                     self.reasons.setdefault(slack, (network, node))
-        self.reasons |= {m: why for m, why in graph.assumptions if m not in self.reasons}
-        # A plan needs something to compute.
-        shapes = (node.type.shape for node in self.networks[-1].nodes)
-        filled = dict.fromkeys(size - 1 for size in chain(*shapes) if is_dynamic(size))
-        found = self.nearest(self.requested_hints, *filled) or self.nearest(self.requested_hints)
-        found = found or self.nearest(
-            self.requested_hints
-            | {k: n for k, n in graph.typical.items() if k in self.requested_hints}
+        self.reasons |= {s: why for s, why in graph.assumptions if s not in self.reasons}
+
+    def _working_hints(self, graph: Graph) -> SizeValues:
+        """Returns sizes near the requested hints that satisfy the constraints."""
+        requested = self.requested_hints
+        # A plan needs something to compute, so prefer sizes at which no value is empty.
+        sizes = (size for node in self.networks[-1].nodes for size in node.type.shape)
+        none_empty = dict.fromkeys(size - 1 for size in sizes if is_dynamic(size))
+        of_example = {name: n for name, n in graph.typical.items() if name in requested}
+        hints = (
+            self.nearest(requested, *none_empty)
+            or self.nearest(requested)
+            or self.nearest(requested | of_example)
         )
-        if not found:
-            raise GraphError(f"{self._blame(self.requested_hints)}; give typical sizes that work")
-        self.typical = found
+        if not hints:
+            raise GraphError(f"{self._explain(requested)}; give typical sizes that work")
+        return hints
 
     @property
-    def symbols(self) -> Sizes:
-        """Each size as the passes see it, with its typical value."""
-        return {name: Symbol(name, size).size for name, size in self.typical.items()}
+    def symbols(self) -> SizeValues:
+        """Each size as the passes see it: a symbol that carries its hint."""
+        return {name: Symbol(name, hint).size for name, hint in self.typical.items()}
 
     @property
     def shape_constraints(self) -> ShapeConstraints:
-        given = tuple(Symbol(name, size) for name, size in self.typical.items())
-        return ShapeConstraints(given, bind(tuple(self.reasons), self.symbols))
+        """The sizes and the constraints that generated code checks on each call."""
+        symbols = tuple(Symbol(name, hint) for name, hint in self.typical.items())
+        return ShapeConstraints(symbols, bind(tuple(self.reasons), self.symbols))
 
-    def nearest(self, sizes: Sizes, *constraints: int) -> Sizes:
-        """Sizes that work, or nothing."""
-        found = _neighbours([*self.reasons, *constraints], sizes)
-        return {name: values[0] for name, values in found.items()}
+    def nearest(self, sizes: SizeValues, *constraints: int) -> SizeValues:
+        """Returns nearby sizes that satisfy the graph's constraints and these, or an empty dict."""
+        neighbours = _neighbours([*self.reasons, *constraints], sizes)
+        return {name: values[0] for name, values in neighbours.items()}
 
-    def samples(self) -> list[Sizes]:
-        """The typical sizes, the smallest, and two sets that fill no tile."""
-        sizes = self.typical.items()
-        odd = {
-            name: 3 if n == 1 else n * 3 // 7 + place | 1 for place, (name, n) in enumerate(sizes)
-        }
-        larger = {name: n if n == 1 else n + n // 8 + 1 for name, n in sizes}
-        tried = map(self.nearest, (dict.fromkeys(self.typical, 1), odd, larger))
-        distinct = {tuple(found.items()): found for found in (self.typical, *filter(None, tried))}
-        return list(distinct.values())
+    def samples(self) -> list[SizeValues]:
+        """Returns sizes worth testing: the hints, the smallest, and two sets that fill no tile."""
+        smallest = dict.fromkeys(self.typical, 1)
+        odd, larger = {}, {}
+        for place, (name, hint) in enumerate(self.typical.items()):
+            # The fractions are arbitrary. Adding `place` keeps equal hints from staying equal.
+            odd[name] = 3 if hint == 1 else (hint * 3 // 7 + place) | 1
+            larger[name] = 1 if hint == 1 else hint + hint // 8 + 1
+        samples = [self.typical]
+        for sizes in map(self.nearest, (smallest, odd, larger)):
+            if sizes and sizes not in samples:
+                samples.append(sizes)
+        return samples
 
-    def read(self, shapes: Sequence[Shape]) -> Sizes:
-        """The sizes that arrays give. Raises InputError unless they have the inputs' forms."""
-        sizes: Sizes = {}
+    def read(self, shapes: Sequence[Shape]) -> SizeValues:
+        """Returns the sizes in a call's shapes. Raises InputError unless those fit the inputs."""
+        sizes: SizeValues = {}
         for port, shape in zip(self.ports, shapes, strict=True):
-            for size, given in zip(port.sizes, shape, strict=False):
+            for size, extent in zip(port.sizes, shape, strict=False):
                 if isinstance(size, Size) and size.symbol:
-                    sizes.setdefault(size.symbol.name, given)
+                    sizes.setdefault(size.symbol.name, extent)
         for port, shape in zip(self.ports, shapes, strict=True):
             if bind(port.sizes, sizes) != tuple(shape):
-                own = {
-                    name: n
-                    for name, n in sizes.items()
-                    if any(name in _names(s) for s in port.sizes)
-                }
-                is_alike = len(shape) == len(port.sizes) and all(
-                    is_dynamic(size) or size == n for size, n in zip(port.sizes, shape, strict=True)
-                )
-                advice = (
-                    f", where {format_sizes(own)}"
-                    if is_alike
-                    else "; pass that shape, or compile for the new one"
-                )
-                raise InputError(
-                    f"input {port.name!r} has shape {tuple(shape)}, but the program was built for "
-                    f"{port.sizes}{advice}"
-                )
+                raise InputError(_describe_mismatch(port, shape, sizes))
         return sizes
 
-    def check(self, sizes: Sizes) -> None:
-        """Raises InputError unless every node takes them."""
-        if _holds(list(self.reasons), sizes):
+    def check(self, sizes: SizeValues) -> None:
+        """Raises InputError, with sizes that would work, unless these satisfy every constraint."""
+        constraints = list(self.reasons)
+        if _all_hold(constraints, sizes):
             return
-        found = _neighbours(list(self.reasons), sizes)
-        choices = {name: " or ".join(map(str, sorted(values))) for name, values in found.items()}
-        advice = f"the nearest sizes that work are {format_sizes(choices)}"
-        advice = advice if found else f"sizes that work include {format_sizes(self.typical)}"
-        raise InputError(f"{self._blame(sizes)}; {advice}")
+        if neighbours := _neighbours(constraints, sizes):
+            options = {name: " or ".join(map(str, sorted(ns))) for name, ns in neighbours.items()}
+            advice = f"the nearest sizes that work are {format_sizes(options)}"
+        else:
+            advice = f"sizes that work include {format_sizes(self.typical)}"
+        raise InputError(f"{self._explain(sizes)}; {advice}")
 
-    def _blame(self, sizes: Sizes) -> str:
-        slack = next(slack for slack in self.reasons if not _holds([slack], sizes))
-        if isinstance(reason := self.reasons[slack], str):
+    def _explain(self, sizes: SizeValues) -> str:
+        """Says which node refuses these sizes, and why."""
+        slack = next(slack for slack in self.reasons if not _all_hold([slack], sizes))
+        reason = self.reasons[slack]
+        if isinstance(reason, str):
             return f"the graph cannot take {format_sizes(sizes)}: {reason}"
         network, node = reason
-        problem = f"it needs {Constraint(slack)}, since an open size never broadcasts"
+        # The op's own check on the static shapes has the best message.
         try:
-            bind(node.op, sizes).checked_type(
-                *(bind(x.type, sizes) for x in network.operands(node))
-            )
+            operand_types = [bind(x.type, sizes) for x in network.operands(node)]
+            bind(node.op, sizes).checked_type(*operand_types)
         except GraphError as error:
             problem = str(error).partition(";")[0]
+        else:
+            problem = f"it needs {Constraint(slack)}, since a dynamic size never broadcasts"
         return f"{node.op.label} {node.name!r} cannot take {format_sizes(sizes)}: {problem}"
+
+
+def format_sizes(sizes: Mapping[str, Any]) -> str:
+    """Returns text such as "h=224, w=224"."""
+    return ", ".join(f"{Symbol(name)}={size}" for name, size in sizes.items())
+
+
+def _default_hints(graph: Graph) -> SizeValues:
+    """Returns a hint for each dynamic size: the one that the graph records, or else a guess."""
+    hints: SizeValues = {}
+    for node in graph.network.inputs:
+        shape = node.type.shape
+        for axis, size in enumerate(shape):
+            if isinstance(size, Size) and size.symbol:
+                is_batch = axis == 0
+                guess = 1 if is_batch else DEFAULT_HINTS.get(len(shape), DEFAULT_HINT_OTHERWISE)
+                hints.setdefault(size.symbol.name, graph.typical.get(size.symbol.name, guess))
+    return hints
+
+
+def _checked_hints(typical: Any, known: SizeValues) -> SizeValues:
+    if not isinstance(typical, Mapping):
+        raise GraphError(f"typical is {typical!r}; give a dict from a dynamic size's name to one")
+    for name in typical:
+        if name not in known:
+            names = ", ".join(map(repr, known)) or "none"
+            raise GraphError(f"typical names {name!r}, but the dynamic sizes are {names}")
+    return {name: arguments.integer(f"the typical {name!r}", n, 1) for name, n in typical.items()}
+
+
+def _describe_mismatch(port: Port, shape: Shape, sizes: SizeValues) -> str:
+    static_axes_fit = len(shape) == len(port.sizes) and all(
+        is_dynamic(size) or size == extent for size, extent in zip(port.sizes, shape, strict=True)
+    )
+    if static_axes_fit:  # Then another axis, perhaps of another input, gave a size its value.
+        mentioned = {name for size in port.sizes for name in _names_in(size)}
+        advice = f", where {format_sizes({k: n for k, n in sizes.items() if k in mentioned})}"
+    else:
+        advice = "; pass that shape, or compile for the new one"
+    return (
+        f"input {port.name!r} has shape {tuple(shape)}, but the program was built for "
+        f"{port.sizes}{advice}"
+    )
+
+
+# The search for sizes that work.
+
+
+def _names_in(size: int) -> set[str]:
+    return {symbol.name for symbol in size.symbols} if isinstance(size, Size) else set()
+
+
+def _all_hold(constraints: Sequence[int], sizes: SizeValues) -> bool:
+    return all(slack >= 0 for slack in map(evaluator(sizes), constraints))
+
+
+def _neighbours(constraints: Sequence[int], start: SizeValues) -> dict[str, list[int]]:
+    """Returns, for each size, the nearest values below and above that work, the nearer first.
+
+    The search is greedy: it fixes each size in turn at its nearest value, under the constraints
+    that involve no later size. It returns an empty dict if some size has no value.
+    """
+    sizes = dict(start)
+    neighbours: dict[str, list[int]] = {}
+    for name, origin in start.items():
+        settled = {*neighbours, name}
+        relevant = [c for c in constraints if name in _names_in(c) and _names_in(c) <= settled]
+        values = set()
+        for direction in (-1, 1):
+            candidates = _candidates(relevant, sizes, name, direction)
+            value = next((n for n in candidates if _all_hold(relevant, sizes | {name: n})), None)
+            # Zero often works, but it helps only someone who asked for it.
+            if value is not None and (value > 0 or origin == 0):
+                values.add(value)
+        if not values:
+            return {}
+        neighbours[name] = sorted(values, key=lambda n: (abs(n - origin), n))
+        sizes[name] = neighbours[name][0]
+    return neighbours
+
+
+def _candidates(
+    constraints: Sequence[int], sizes: SizeValues, name: str, direction: int
+) -> Iterator[int]:
+    """Yields values to try for one size, going up if `direction` is 1 and down if it is -1."""
+
+    def run_from(first: int) -> range:
+        return range(first, max(first + direction * NEARBY, -1), direction)
+
+    yield from run_from(sizes[name])
+    for slack in constraints:
+        if _all_hold([slack], sizes):
+            continue
+        # Where this constraint starts to hold may be far off, so bisect for it.
+        fails, holds = sizes[name], LONGEST_AXIS if direction > 0 else 0
+        while abs(holds - fails) > 1:
+            middle = (fails + holds) // 2
+            if _all_hold([slack], sizes | {name: middle}):
+                holds = middle
+            else:
+                fails = middle
+        yield from run_from(holds)

@@ -31,6 +31,7 @@ from tinyconv.passes.graph.queues import carry_state, copy_queues
 from tinyconv.passes.graph.streaming import Streamed, chunk_signal
 from tinyconv.passes.pipeline import with_weights
 from tinyconv.passes.running import Stage, apply_passes
+from tinyconv.passes.steering import decided
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def chunk_program(whole: Compiled, axis: str | None) -> ChunkProgram:
 
     _check_state(network, state)
     if axis and not state:
-        streamed = chunk_signal(apply_passes(network, with_weights()), symbols[axis], progress)
+        streamed = chunk_signal(_folded(whole, network), symbols[axis], progress)
         _check_writes(streamed.network, whole.graph.writes, symbols[axis])
         constraints = _stream_constraints(constraints, symbols[axis], progress)
     else:
@@ -107,6 +108,12 @@ def chunk_program(whole: Compiled, axis: str | None) -> ChunkProgram:
     all_symbols = (*symbols.values(), progress.past, progress.last)
     program = _compiled(whole, streamed.network, ShapeConstraints(all_symbols, constraints))
     return ChunkProgram(program, axis, streamed)
+
+
+def _folded(whole: Compiled, network: Network) -> Network:
+    """Runs the passes that fold weights, and keeps each layer that has a user's schedule."""
+    scheduled = decided(whole.options.decisions, "steps")
+    return apply_passes(network, with_weights(scheduled=scheduled))
 
 
 def _compiled(whole: Compiled, network: Network, constraints: ShapeConstraints) -> Compiled:

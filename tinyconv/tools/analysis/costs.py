@@ -1,4 +1,4 @@
-"""`summary`: what each layer of a graph costs by its definition, before any compiling."""
+"""`tc.summary`: what each layer of a graph costs by its definition, before any compiling."""
 
 from __future__ import annotations
 
@@ -11,23 +11,26 @@ from tinyconv.errors import GraphError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Apply, loads
-from tinyconv.ir.formula import extents
+from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.types import Shape
 from tinyconv.tools.analysis.receptive_fields import receptive_fields
-from tinyconv.tools.display.results import Line, Shown, Table, scaled, sizes
+from tinyconv.tools.display.formatting import format_extents, scaled
+from tinyconv.tools.display.results import Paragraph, Shown, Table
 
 
 @dataclass(frozen=True)
 class LayerSummary:
+    """One layer's row of a `Summary`."""
+
     name: str
     op: str
-    shape: Shape  # channels-first
+    shape: Shape  # of its result, channels-first
     parameters: int
     multiply_adds: int
     activation_bytes: int
-    receptive_field: tuple[int, ...]  # in cells of the input; empty if that has no spatial axes
+    receptive_field: tuple[int, ...]  # in elements of the input; empty if that has no spatial axes
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,7 +39,7 @@ class Summary(Shown):
 
     layers: tuple[LayerSummary, ...]
     receptive_field: tuple[int, ...]  # the largest of any output
-    sizes: Mapping[str, int] = field(default_factory=dict)  # the values given to open ones
+    sizes: Mapping[str, int] = field(default_factory=dict)  # the values given to dynamic sizes
 
     @property
     def parameters(self) -> int:
@@ -56,48 +59,51 @@ class Summary(Shown):
     def __iter__(self) -> Iterator[LayerSummary]:
         return iter(self.layers)
 
-    def parts(self) -> Iterator[Line | Table]:
-        def figures(of: LayerSummary | Summary) -> list[str]:
-            counts = (f"{count:,}" if count else "" for count in (of.parameters, of.multiply_adds))
-            return [*counts, scaled(of.activation_bytes, "B"), sizes(of.receptive_field)]
+    def parts(self) -> Iterator[Paragraph | Table]:
+        def figures(row: LayerSummary | Summary) -> list[str]:
+            counts = [f"{n:,}" if n else "" for n in (row.parameters, row.multiply_adds)]
+            return [*counts, scaled(row.activation_bytes, "B"), format_extents(row.receptive_field)]
 
-        rows = [[format_name(x.name), x.op, sizes(x.shape), *figures(x)] for x in self.layers]
+        rows = [
+            [format_name(layer.name), layer.op, format_extents(layer.shape), *figures(layer)]
+            for layer in self.layers
+        ]
         columns = "layer", "op", "output", "parameters", "multiply-adds", "bytes", "field"
-        yield Table(columns, rows, 2, ["total", "", "", *figures(self)])
+        yield Table(columns, rows, text_columns=2, total=["total", "", "", *figures(self)])
         if self.sizes:
-            yield Line(f"These are for {format_sizes(self.sizes)}.")
+            yield Paragraph(f"These are for {format_sizes(self.sizes)}.")
 
 
-def _multiply_adds(network: Network, node: Node) -> int:
-    """As torch counts them: taps on padding count, and so do products that are cropped away."""
-    operands = [operand.type for operand in network.operands(node)]
-    match node.op:
-        case ops.Conv() | ops.Linear():
-            return node.type.size * math.prod(operands[1].shape[1:])
-        case ops.ConvTranspose():
-            return operands[0].size * math.prod(operands[1].shape[1:])
-        case op if not op.is_built_in or isinstance(op, ops.Compute):
-            formula = network.formula(node)
-            terms = math.prod(extents(formula.axes + formula.over))
-            term = formula.term[1]
-            is_product = isinstance(term, Apply) and term.function == "mul"
-            is_sum = formula.combine == "add" and all(map(loads, term.children))
-            return terms if is_product and is_sum else 0
-        case ops.Matmul():
-            return node.type.size * operands[0].shape[-1]
-        case ops.WeightGradient():
-            return operands[1].size * math.prod(node.type.shape[1:])
-        case ops.Pullback(ops.Linear() | ops.Matmul(), shapes, 0 | 1):
-            return operands[0].size * shapes[0][-1]
-    return 0
+def summary(graph: Graph, typical: Mapping[str, int] | None = None) -> Summary:
+    """Returns each layer's shape, parameters, multiply-adds, activation bytes and receptive field.
 
-
-def _parameters(network: Network, node: Node) -> int:
-    """Scalars and running statistics are not parameters."""
-    if not (isinstance(node.op, ops.Constant) and node.op.is_parameter and node.type.shape):
-        return 0
-    norms = (reader for reader in network.readers(node) if isinstance(reader.op, ops.BatchNorm))
-    return 0 if any(node.name in norm.inputs[1:3] for norm in norms) else node.type.size
+    Dynamic sizes count at their hints, which `typical` gives as it does in `compile`.
+    """
+    if not isinstance(graph, Graph):
+        raise GraphError(
+            f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch, "
+            "or program.graph"
+        )
+    sizes = ShapeFunction(graph, typical).typical
+    network = graph.at(sizes).network
+    fields = receptive_fields(network)
+    layers = []
+    for name, nodes in nodes_by_layer(network).items():
+        results = _results(network, nodes)
+        activations = [node for node in results if not isinstance(node.op, ops.Constant)]
+        layer = LayerSummary(
+            name=name,
+            op=graph.kinds[name],
+            shape=results[-1].type.shape,
+            parameters=sum(_parameters(network, node) for node in nodes),
+            multiply_adds=sum(_multiply_adds(network, node) for node in nodes),
+            activation_bytes=sum(node.type.bytes for node in activations),
+            receptive_field=fields.get(results[-1].name, ()),
+        )
+        layers.append(layer)
+    # A graph that is still being built may have no outputs yet.
+    final_fields = [fields.get(output.value, ()) for output in network.outputs] or fields.values()
+    return Summary(tuple(layers), max(final_fields, key=sum, default=()), sizes)
 
 
 def nodes_by_layer(network: Network) -> dict[str, list[Node]]:
@@ -108,7 +114,7 @@ def nodes_by_layer(network: Network) -> dict[str, list[Node]]:
 
 
 def _results(network: Network, nodes: Sequence[Node]) -> list[Node]:
-    """The values that leave a layer: one, or several for an op such as `split`."""
+    """Selects the nodes whose values leave a layer: one, or several for an op such as `split`."""
     return [
         node
         for node in nodes
@@ -118,30 +124,42 @@ def _results(network: Network, nodes: Sequence[Node]) -> list[Node]:
     ]
 
 
-def summary(graph: Graph, typical: Mapping[str, int] | None = None) -> Summary:
-    """Each layer's shape, parameters, multiply-adds, activation bytes and receptive field.
+def _parameters(network: Network, node: Node) -> int:
+    """Counts a constant's elements, unless it is a scalar or a batch norm's running statistic."""
+    if not (isinstance(node.op, ops.Constant) and node.op.is_parameter and node.type.shape):
+        return 0
+    for reader in network.readers(node):
+        if isinstance(reader.op, ops.BatchNorm):
+            _, mean, variance, *_ = reader.inputs
+            if node.name in (mean, variance):
+                return 0
+    return node.type.size
 
-    Open sizes have their `typical` values, as in `compile`.
-    """
-    if not isinstance(graph, Graph):
-        raise GraphError(
-            f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch, "
-            "or program.graph"
-        )
-    sizes = ShapeFunction(graph, typical).typical
-    network, layers = graph.at(sizes).network, []
-    fields = receptive_fields(network)
-    for name, nodes in nodes_by_layer(network).items():
-        results = _results(network, nodes)
-        layer = LayerSummary(
-            name,
-            graph.kinds[name],
-            results[-1].type.shape,
-            sum(_parameters(network, node) for node in nodes),
-            sum(_multiply_adds(network, node) for node in nodes),
-            sum(node.type.bytes for node in results if not isinstance(node.op, ops.Constant)),
-            fields.get(results[-1].name, ()),
-        )
-        layers.append(layer)
-    last = [fields.get(output.value, ()) for output in network.outputs] or fields.values()
-    return Summary(tuple(layers), max(last, key=sum, default=()), sizes)
+
+def _multiply_adds(network: Network, node: Node) -> int:
+    """Counts as torch does: taps on padding count, and so do products that are cropped away."""
+    operands = [operand.type for operand in network.operands(node)]
+    match node.op:
+        case ops.Conv() | ops.Linear():
+            return node.type.size * math.prod(operands[1].shape[1:])
+        case ops.ConvTranspose():
+            return operands[0].size * math.prod(operands[1].shape[1:])
+        case op if not op.is_built_in or isinstance(op, ops.Compute):
+            return _products_in(network.formula(node))
+        case ops.Matmul():
+            return node.type.size * operands[0].shape[-1]
+        case ops.WeightGradient():
+            return operands[1].size * math.prod(node.type.shape[1:])
+        case ops.Pullback(ops.Linear() | ops.Matmul(), shapes, 0 | 1):
+            # The gradient of either matrix costs as much as the product did. A bias's is free.
+            return operands[0].size * shapes[0][-1]
+    return 0
+
+
+def _products_in(formula: Formula) -> int:
+    """Counts the terms of a formula that sums products of elements. Any other has none."""
+    _, term = formula.term
+    is_product = isinstance(term, Apply) and term.function == "mul"
+    if formula.combine == "add" and is_product and all(map(loads, term.children)):
+        return math.prod(extents(formula.axes + formula.over))
+    return 0

@@ -1,4 +1,8 @@
-"""What a program made of its `precision`: which products round their operands, or why none does."""
+"""Finds what a program made of the option `precision`: which products round their operands.
+
+The option only allows rounding, and the planner decides layer by layer. `compare` needs the
+outcome to set its bounds, and the profile reports it.
+"""
 
 from __future__ import annotations
 
@@ -8,64 +12,55 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Expr, loads, rounds
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.ops.convolution import Product
 from tinyconv.ir.target import Gpu
 
-LAST_EXACT_STAGE = "lower_conv"
+LAST_EXACT_STAGE = "lower_conv"  # No operand is rounded up to and including this stage.
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """A product that rounds its input."""
+    """Describes a convolution or a matrix product that rounds its input."""
 
-    weight: bool  # whether it rounds that too, as it must on tensor cores
-    folded: tuple[str, ...]  # the layers that are part of the weight by then
-
-
-def is_product(node: Node) -> bool:
-    """Of a node's first two operands."""
-    op = node.op.of if isinstance(node.op, ops.Pullback) and len(node.inputs) == 2 else node.op
-    return isinstance(op, Product | ops.Matmul | ops.WeightGradient)
+    weight: bool  # whether it rounds its weight too, as it must on tensor cores
+    folded: tuple[str, ...]  # the layers, such as batch norms, that are in the weight by then
 
 
 def may_round(program: Compiled, stage: str) -> bool:
+    """Tells whether a stage is late enough to have rounded operands."""
     return program.stages.index(stage) > program.stages.index(LAST_EXACT_STAGE)
 
 
-def _rounded_operands(expr: Expr) -> set[str]:
-    if rounds(expr):
-        return {load.buffer.name for load in loads(expr)}
-    return set().union(*map(_rounded_operands, expr.children))
-
-
 def rounded_products(program: Compiled) -> dict[str, Rounded]:
-    """By their names in the graph as built."""
+    """Returns the products that round an operand, by their names in the graph as built."""
     if not program.target.precision:
         return {}
-    products: dict[str, list[Node]] = {}
-    for node in program.graph.network.nodes:
-        if is_product(node):
-            products.setdefault(node.layer, []).append(node)
-    stage = "lower_reductions" if isinstance(program.target, Gpu) else "form_dots"
-    lowered, found = program.ir(stage), dict[str, Rounded]()
+    products: dict[str, list[str]] = {}  # by layer
+    for node in filter(_is_product, program.graph.network.nodes):
+        products.setdefault(node.layer, []).append(node.name)
+    lowered = program.ir("lower_reductions" if isinstance(program.target, Gpu) else "form_dots")
     assert isinstance(lowered, Network)
+    rounded: dict[str, Rounded] = {}
     for node in lowered.nodes:
-        if not isinstance(node.op, ops.Compute) or node.layer not in products:
+        if not isinstance(node.op, ops.Compute):
             continue
-        is_narrow = node.op.dot and node.op.dot.x == program.target.precision
-        if operands := {"weight"} if is_narrow else _rounded_operands(node.op.definition.value):
-            # Attention is one layer with two products. The parts of each are named after it.
-            names = [product.name for product in products[node.layer]]
-            name = max(names, key=lambda n: len(n) * f"{node.name}.".startswith(f"{n}."))
-            if "weight" in operands or name not in found:
-                found[name] = Rounded("weight" in operands, node.folded)
-    return found
+        if node.op.dot and node.op.dot.x == program.target.precision:
+            operands = {"weight"}  # A narrow dot product rounds its weight as well as its input.
+        else:
+            operands = _rounded_operands(node.op.definition.value)
+        if not operands:
+            continue
+        # After common-subexpression elimination, one node can stand for several layers.
+        for layer in filter(products.__contains__, node.layers):
+            name = _owner(layer + node.name.removeprefix(node.layer), products[layer])
+            if "weight" in operands or name not in rounded:
+                rounded[name] = Rounded("weight" in operands, node.folded)
+    return rounded
 
 
 def why_ignored(program: Compiled) -> str | None:
-    """A sentence, if a narrow precision was allowed and nothing uses it."""
-    asked, target = program.options.precision, program.target
-    if asked == "float32" or rounded_products(program):
+    """Returns a sentence that says why, if a narrow precision was allowed and nothing uses it."""
+    allowed, target = program.options.precision, program.target
+    if allowed == "float32" or rounded_products(program):
         return None
     if not (isinstance(target, Gpu) or target.precision):
         reason = "this processor has no instruction that multiplies it faster"
@@ -73,4 +68,27 @@ def why_ignored(program: Compiled) -> str | None:
         reason = f"tensor cores are used from sm_80 on, and this is sm_{target.capability}"
     else:
         reason = "no float32 convolution or matrix product here would gain from it"
-    return f"The precision {asked} was ignored: {reason}."
+    return f"The precision {allowed} was ignored: {reason}."
+
+
+def _is_product(node: Node) -> bool:
+    """Tells whether a node sums products of its first two operands, as their gradients do too."""
+    if isinstance(node.op, ops.Pullback) and len(node.inputs) == 2:
+        return node.op.of.is_product
+    return node.op.is_product
+
+
+def _rounded_operands(expr: Expr) -> set[str]:
+    """Returns the names of the operands that an expression reads under a rounding."""
+    if rounds(expr):
+        return {load.buffer.name for load in loads(expr)}
+    return set().union(*map(_rounded_operands, expr.children))
+
+
+def _owner(part: str, products: list[str]) -> str:
+    """Returns which of a layer's products a lowered node is a part of, and so is named after.
+
+    Most layers have one product, but attention has two.
+    """
+    prefixes = [name for name in products if f"{part}.".startswith(f"{name}.")]
+    return max(prefixes, key=len, default=products[0])

@@ -1,7 +1,7 @@
 """Traces a wrong result to the pass that made it, and to the first value that the pass spoiled.
 
 Every stage can be run, and a value keeps its name from stage to stage. So a binary search finds
-the first stage with wrong outputs, and its values are held against the last right ones by name.
+the first stage with wrong outputs, and its values are compared with the last right ones by name.
 """
 
 from __future__ import annotations
@@ -17,13 +17,14 @@ from tinyconv.frontends.arguments import real_array
 from tinyconv.ir.arrays import to_array
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import Module
+from tinyconv.ir.text.printing import format_name
 from tinyconv.tools.analysis.differences import Element, relative_error, worst_element
 from tinyconv.tools.analysis.precision import LAST_EXACT_STAGE, may_round
 from tinyconv.tools.checking.stages import evaluate, outputs_at, values_at
-from tinyconv.tools.display.results import Line, names
+from tinyconv.tools.display.formatting import format_names
+from tinyconv.tools.display.results import Paragraph
 
-Values = Mapping[str, Array]
+# These stand in the place of a stage's name when no pass is at fault.
 IMPORT, REFERENCE, PRECISION = "import", "reference", "precision"
 CAUSES = {
     IMPORT: "no pass is at fault: the imported graph already differs from the model",
@@ -34,61 +35,37 @@ CAUSES = {
 
 @dataclass(frozen=True)
 class Blame:
-    """`stage` is one of the program's, or one of `CAUSES` if the fault lies outside them."""
+    """Says where a result first goes wrong."""
 
-    stage: str
-    node: str | None = None
+    stage: str  # one of the program's, or one of `CAUSES`
+    node: str | None = None  # the first wrong value, if one was found
     layers: tuple[str, ...] = ()
     kernel: str | None = None  # in a loop stage, the one that computes the node
-    error: float = 0.0
-    element: Element | None = None  # channels-first
+    error: float = 0.0  # of the node
+    element: Element | None = None  # the node's worst, indexed channels-first
 
-    def lines(self) -> Iterator[Line]:
-        yield Line(CAUSES.get(self.stage) or f"first wrong pass: {names([self.stage])}", "red")
+    def parts(self) -> Iterator[Paragraph]:
+        headline = CAUSES.get(self.stage) or f"first wrong pass: {format_name(self.stage)}"
+        yield Paragraph(headline, "red")
         if self.node is not None:
             where = f", in kernel {self.kernel}" if self.kernel else ""
-            layers = f"layer{'s' * (len(self.layers) > 1)} {names(self.layers)}"
-            yield Line(f"  first wrong node: {names([self.node])}{where}, of {layers}")
+            noun = "layers" if len(self.layers) > 1 else "layer"
+            layers = f"{noun} {format_names(self.layers)}"
+            yield Paragraph(f"  first wrong node: {format_name(self.node)}{where}, of {layers}")
         if self.element:
-            yield Line(f"  its error is {self.error:.1e}; its worst element {self.element}")
-
-
-def _first_wrong(
-    stage: str,
-    network: Network,
-    got: Values,
-    want: Values,
-    bound: float,
-    leeway: Callable[[Node], float] = lambda node: 0.0,
-) -> Blame:
-    shared = [name for name in got if name in want and got[name].shape == want[name].shape]
-    errors = {name: relative_error(got[name], want[name]) for name in shared}
-    errors = {name: error for name, error in errors.items() if error > leeway(network[name])}
-    # A fault that only just spoils the outputs may be within their bound where it starts.
-    enough = min(bound, max(errors.values(), default=0) / 10)
-    for name, error in errors.items():
-        if error > enough:
-            element = worst_element(got[name], want[name])
-            return Blame(stage, name, network[name].layers, None, error, element)
-    return Blame(stage)
-
-
-def _with_torch(program: Compiled, tensors: Sequence[Any]) -> Values:
-    from tinyconv.tools.reference.graphs import values_with_torch
-
-    values = values_with_torch(program.graph.network, tensors, "float64")
-    return {name: real_array(value) for name, value in values.items()}
+            yield Paragraph(f"  its error is {self.error:.1e}; its worst element {self.element}")
 
 
 def blame_import(program: Compiled, tensors: Sequence[Any], bound: float) -> Blame:
-    """For a graph that does not compute what its model does."""
+    """Finds the first node at which an imported graph differs from its model."""
     if not (program.origin and program.origin.trace):
         return Blame(IMPORT)
     try:
         want = {name: real_array(value) for name, value in program.origin.trace(tensors).items()}
     except UnsupportedError:
         return Blame(IMPORT)
-    return _first_wrong(IMPORT, program.graph.network, _with_torch(program, tensors), want, bound)
+    got = _values_with_torch(program, tensors)
+    return _first_wrong_value(IMPORT, program.graph.network, got, want, bound)
 
 
 def blame_pass(
@@ -98,31 +75,77 @@ def blame_pass(
     bound: float,
     leeway: Callable[[Node], float],
 ) -> Blame:
-    """For a program that does not compute what its graph does.
+    """Finds the pass and the node at which a program stops computing what its graph does.
 
     `is_right` judges a stage's outputs, given whether that stage may round its operands. In one
     that may, `leeway` is the error that rounding explains in a value.
     """
+    inputs = list(map(to_array, tensors))
+    stage = _first_wrong_stage(program, inputs, is_right)
+    ir, got = program.ir(stage), values_at(program, stage, inputs)
+    excused = leeway if may_round(program, stage) else _no_leeway
+    if isinstance(ir, Network):
+        if stage == "graph":
+            want = _values_with_torch(program, tensors)
+        else:
+            want = values_at(program, program.stage_before(stage), inputs)
+        return _first_wrong_value(stage, ir, got, want, bound, excused)
+    # The kernels of a loop stage are compared with the graph that they were lowered from.
+    network = program.last_graph
+    blame = _first_wrong_value(stage, network, got, evaluate(network, inputs), bound, excused)
+    for call in ir.calls:
+        if blame.node in call.results:
+            return replace(blame, kernel=call.kernel, layers=call.layers)
+    return blame
+
+
+def _first_wrong_stage(
+    program: Compiled, inputs: Sequence[Array], is_right: Callable[[list[Array], bool], bool]
+) -> str:
+    """Bisects the stages, of which the last is known to be wrong."""
 
     def is_wrong(stage: str) -> bool:
         return not is_right(outputs_at(program, stage, inputs), may_round(program, stage))
 
-    def excused(node: Node) -> float:
-        return leeway(node) if may_round(program, stage) else 0.0
-
-    inputs = list(map(to_array, tensors))
     stages = ["graph", *program.passes, program.backend.stages[0]]
-    # The bound widens on the way, so a fault before that point may seem to be gone after it.
-    exact = stages.index(LAST_EXACT_STAGE)
-    low, high = (0, exact) if is_wrong(stages[exact]) else (exact + 1, len(stages) - 1)
-    first = bisect_left(stages, True, low, high, key=is_wrong)
-    stage, ir = stages[first], program.ir(stages[first])
-    got = values_at(program, stage, inputs)
-    if isinstance(ir, Network):
-        want = values_at(program, stages[first - 1], inputs) if first else None
-        return _first_wrong(stage, ir, got, want or _with_torch(program, tensors), bound, excused)
-    assert isinstance(ir, Module)
-    network = program.last_graph
-    blame = _first_wrong(stage, network, got, evaluate(network, inputs), bound, excused)
-    calls = (call for call in ir.calls if blame.node in call.results)
-    return next((replace(blame, kernel=c.kernel, layers=c.layers) for c in calls), blame)
+    # The bound widens after the last exact stage, so an earlier fault may seem to be gone there.
+    last_exact = stages.index(LAST_EXACT_STAGE)
+    if is_wrong(LAST_EXACT_STAGE):
+        low, high = 0, last_exact
+    else:
+        low, high = last_exact + 1, len(stages) - 1
+    return stages[bisect_left(stages, True, low, high, key=is_wrong)]
+
+
+def _no_leeway(node: Node) -> float:
+    return 0.0
+
+
+def _first_wrong_value(
+    stage: str,
+    network: Network,
+    got: Mapping[str, Array],
+    want: Mapping[str, Array],
+    bound: float,
+    leeway: Callable[[Node], float] = _no_leeway,
+) -> Blame:
+    """Blames the first value in `got` that differs from the value of the same name in `want`."""
+    shared = [name for name in got if name in want and got[name].shape == want[name].shape]
+    errors = {name: relative_error(got[name], want[name]) for name in shared}
+    errors = {name: error for name, error in errors.items() if error > leeway(network[name])}
+    # A fault that only just spoils the outputs may be within their bound where it starts. So a
+    # tenth of the largest error is enough too.
+    threshold = min(bound, max(errors.values(), default=0) / 10)
+    for name, error in errors.items():
+        if error > threshold:
+            element = worst_element(got[name], want[name])
+            return Blame(stage, name, network[name].layers, error=error, element=element)
+    return Blame(stage)
+
+
+def _values_with_torch(program: Compiled, tensors: Sequence[Any]) -> dict[str, Array]:
+    """Returns every value of the graph as built, as the reference computes it in float64."""
+    from tinyconv.tools.reference.graphs import values_with_torch  # loads torch
+
+    values = values_with_torch(program.graph.network, tensors, "float64")
+    return {name: real_array(value) for name, value in values.items()}

@@ -1,1 +1,1 @@
-"""Results as text, for a terminal and for a notebook."""
+"""Shows stages and results as plain text, in a terminal and in a notebook."""

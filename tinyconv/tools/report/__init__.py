@@ -1,1 +1,1 @@
-"""The report, which is one page of HTML."""
+"""Writes the report, which is one page of HTML. `page.py` gathers the figures of the others."""

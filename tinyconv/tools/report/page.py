@@ -1,29 +1,46 @@
-"""`Program.report`: one page of HTML, with no script and nothing to fetch."""
+"""`Program.report`: runs the other tools, and fills `templates/report.html` with their results.
+
+The page has no script and nothing to fetch. If the program cannot be timed or compared on this
+machine, the page says so and keeps its other sections.
+"""
 
 from __future__ import annotations
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import LimitError, TargetError, UnsupportedError
 from tinyconv.files import replace_files
 from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.evaluate import Array
+from tinyconv.ir.graph import Network
+from tinyconv.ir.loops import Kernel, Module
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.printing import format_name
 from tinyconv.tools.analysis.costs import summary
-from tinyconv.tools.analysis.profiling import describe_kernels, plan_table, precision_note, profile
+from tinyconv.tools.analysis.kernels import (
+    KernelProfile,
+    describe_kernels,
+    plan_table,
+    precision_note,
+)
+from tinyconv.tools.analysis.profiling import Profile, profile
 from tinyconv.tools.checking.comparison import Comparison, compare
 from tinyconv.tools.display import listings
-from tinyconv.tools.display.results import Line, names, render, scaled
-from tinyconv.tools.report import figures
+from tinyconv.tools.display.formatting import format_names, scaled
+from tinyconv.tools.display.results import Paragraph, Table, render
+from tinyconv.tools.report.figures import PLOT_HEIGHT, PLOT_WIDTH
+from tinyconv.tools.report.graphs import kernel_graph, layer_graph
+from tinyconv.tools.report.memory import memory_plan
+from tinyconv.tools.report.roofline import roofline
 
-# Before it is optimised, LLVM IR is twice the rest of the page.
+# Uncut and unoptimised, the LLVM IR would be twice the size of the rest of the page.
 MOST_LLVM_LINES = 200
 PROFILE_SECONDS = 0.5
 
@@ -44,71 +61,19 @@ class Report:
         return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 40em"></iframe>'
 
 
-def _pass(program: Compiled, stage: str) -> dict[str, Any]:
-    """Its diff as runs of lines of one kind, which keeps the page's elements few."""
-    runs: list[tuple[str, list[str]]] = []
-    for line in listings.diff(program, stage, None).splitlines():
-        is_header = line.startswith(("--- ", "+++ ", "@@"))
-        kind = "hunk" if is_header else {"+": "added", "-": "removed"}.get(line[:1], "same")
-        if not runs or runs[-1][0] != kind:
-            runs.append((kind, []))
-        runs[-1][1].append(line)
-    counts = {k: sum(len(lines) for kind, lines in runs if kind == k) for k in ("added", "removed")}
-    return {
-        "name": format_name(stage),
-        "seconds": program.pass_seconds[stage],
-        "runs": runs,
-    } | counts
-
-
-def _code(program: Compiled, stage: str, kernel: str) -> str:
-    lines = listings.dump(program, stage, kernel).splitlines()
-    if stage == "llvm" and (more := len(lines) - MOST_LLVM_LINES) > 0:
-        lines[MOST_LLVM_LINES:] = [f"; and {more:,} more lines: dump('llvm', {kernel!r})"]
-    return "\n".join(lines)
-
-
-def _correctness(program: Compiled, inputs: Sequence[Array]) -> tuple[Comparison | None, list[Any]]:
-    if not find_spec("torch"):
-        return None, [Line("Not compared: that needs torch.")]
-    try:
-        result = compare(program, *inputs, blame=False)
-    except (TargetError, UnsupportedError, LimitError) as error:
-        return None, [Line(f"Not compared: {error}.")]
-    return result, list(replace(result, losses=()).parts())
-
-
 def write_report(
     program: Compiled, path: Path, inputs: Sequence[Array], name: str | None
 ) -> Report:
+    """Writes the report on a program for some dense inputs, under the title `name`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     sizes = program.shape_function.typical | program.sizes_of(inputs)
-    module, graph = program.module.at([*sizes.values()]), program.graph.at(sizes)
-    try:
-        measured = profile(program, inputs, PROFILE_SECONDS)
-        kernels, timings = list(measured.kernels), list(measured.timings())
-    except TargetError as error:
-        measured, kernels, timings = (
-            None,
-            describe_kernels(program, sizes),
-            [Line(f"Not timed: {error}.")],
-        )
-        timings += [Line(note)] if (note := precision_note(program, kernels)) else []
-    is_quantized = any(node.op.label == "quantize_linear" for node in graph.network.nodes)
-    if is_quantized and find_spec("torch"):
-        from tinyconv.tools.checking.quantized import QuantizedReference
-
-        tensors = [to_tensor(x.copy()) for x in inputs]
-        timings += QuantizedReference(graph.network, tensors).parts()
-    code = [
-        (
-            kernel.name,
-            names(module.calls_of(kernel)[0].layers),
-            {s: _code(program, s, kernel.name) for s in ("loops", *program.backend.stages)},
-        )
-        for kernel in module.kernels
-    ]
-    comparison, verdict = _correctness(program, inputs)
+    module = program.module.at(list(sizes.values()))
+    graph = program.graph.at(sizes)
+    measured, kernels, timings = _profile_section(program, inputs, sizes)
+    comparison, verdict = _correctness_section(program, inputs)
+    scratch_bytes = 0
+    if isinstance(program.target, Cpu):
+        scratch_bytes = module.arena_bytes(program.target.threads) - module.value_bytes
     page = render(
         "report.html",
         name=name or program.graph.name or path.stem,
@@ -117,21 +82,108 @@ def write_report(
         program=program,
         summary=summary(program.graph, sizes),
         measured=measured,
-        timings=timings,
+        timings=timings + _quantization_losses(graph.network, inputs),
         plans=plan_table(kernels),
-        before=figures.layer_graph(graph),
-        after=figures.kernel_graph(graph, module, kernels),
-        roofline=measured and figures.roofline(measured),
-        memory=figures.memory_plan(module),
+        before=layer_graph(graph),
+        after=kernel_graph(graph, module, kernels),
+        roofline=roofline(measured) if measured else None,
+        memory=memory_plan(module),
         value_bytes=module.value_bytes,
-        scratch_bytes=module.arena_bytes(program.target.threads) - module.value_bytes
-        if isinstance(program.target, Cpu)
-        else 0,
-        passes=[_pass(program, stage) for stage in program.passes],
-        code=code,
-        plot=(figures.PLOT_WIDTH, figures.PLOT_HEIGHT),
+        scratch_bytes=scratch_bytes,
+        passes=[_pass_diff(program, stage) for stage in program.passes],
+        code=[_kernel_code(program, module, kernel) for kernel in module.kernels],
+        plot=(PLOT_WIDTH, PLOT_HEIGHT),
         scaled=scaled,
-        names=names,
+        names=format_names,
     )
     replace_files({path: page})
     return Report(path)
+
+
+def _profile_section(
+    program: Compiled, inputs: Sequence[Array], sizes: Mapping[str, int]
+) -> tuple[Profile | None, Sequence[KernelProfile], list[Paragraph | Table]]:
+    """Returns the profile if the program can be timed, its kernels, and the parts to show."""
+    try:
+        measured = profile(program, inputs, PROFILE_SECONDS)
+    except TargetError as error:
+        kernels = describe_kernels(program, sizes)
+        parts: list[Paragraph | Table] = [Paragraph(f"Not timed: {error}.")]
+        if note := precision_note(program, kernels):
+            parts.append(Paragraph(note))
+        return None, kernels, parts
+    return measured, measured.kernels, list(measured.timings())
+
+
+def _correctness_section(
+    program: Compiled, inputs: Sequence[Array]
+) -> tuple[Comparison | None, list[Paragraph | Table]]:
+    """Returns the comparison if the program can be compared, and the parts to show."""
+    if not find_spec("torch"):
+        return None, [Paragraph("Not compared: that needs torch.")]
+    try:
+        comparison = compare(program, *inputs, blame=False)
+    except (TargetError, UnsupportedError, LimitError) as error:
+        return None, [Paragraph(f"Not compared: {error}.")]
+    # The losses are shown with the profile, since they need no program that runs here.
+    return comparison, list(replace(comparison, losses=()).parts())
+
+
+def _quantization_losses(network: Network, inputs: Sequence[Array]) -> list[Paragraph | Table]:
+    is_quantized = any(node.op.label == "quantize_linear" for node in network.nodes)
+    if not is_quantized or not find_spec("torch"):
+        return []
+    from tinyconv.tools.checking.quantized import QuantizedReference  # loads torch
+
+    return list(QuantizedReference(network, [to_tensor(x.copy()) for x in inputs]).parts())
+
+
+class _PassDiff(NamedTuple):
+    """What one pass changed."""
+
+    name: str
+    seconds: float
+    # Neighbouring lines of one kind, under that kind, so that the page needs few HTML elements.
+    runs: list[tuple[str, list[str]]]
+    added: int
+    removed: int
+
+
+def _pass_diff(program: Compiled, stage: str) -> _PassDiff:
+    lines = listings.diff(program, stage, None).splitlines()
+    kinds = list(map(_kind_of_line, lines))
+    return _PassDiff(
+        name=format_name(stage),
+        seconds=program.pass_seconds[stage],
+        runs=[(kind, list(run)) for kind, run in groupby(lines, _kind_of_line)],
+        added=kinds.count("added"),
+        removed=kinds.count("removed"),
+    )
+
+
+def _kind_of_line(line: str) -> str:
+    """Returns the style sheet's class for a line of a unified diff."""
+    if line.startswith(("--- ", "+++ ", "@@")):
+        return "hunk"
+    return {"+": "added", "-": "removed"}.get(line[:1], "same")
+
+
+class _KernelCode(NamedTuple):
+    """One kernel's loops and generated code."""
+
+    name: str
+    layers: str
+    listings: dict[str, str]  # by stage
+
+
+def _kernel_code(program: Compiled, module: Module, kernel: Kernel) -> _KernelCode:
+    texts = {}
+    for stage in ("loops", *program.backend.stages):
+        lines = listings.dump(program, stage, kernel.name).splitlines()
+        excess = len(lines) - MOST_LLVM_LINES
+        if stage == "llvm" and excess > 0:
+            lines[MOST_LLVM_LINES:] = [
+                f"; and {excess:,} more lines: dump('llvm', {kernel.name!r})"
+            ]
+        texts[stage] = "\n".join(lines)
+    return _KernelCode(kernel.name, format_names(module.calls_of(kernel)[0].layers), texts)

@@ -1,4 +1,12 @@
-"""`quantize`: makes a float graph an int8 one, from the ranges that some samples reach.
+"""`tc.quantize`: post-training quantisation of a float graph to int8, calibrated on some samples.
+
+    %y = conv(%x, %w, %b)    ->    %q = quantize_linear(%x, step, zero_point)
+                                   %y = conv(dequantize_linear(%q, step, zero_point),
+                                             dequantize_linear(int8 weights, scales, 0),
+                                             corrected bias)
+
+The result is in ONNX's "QDQ" form, which the pass `fold_quantization` turns into integer sums.
+Activations are unsigned with one scale, and weights are signed with a scale for each output.
 
 Only what a convolution or a matrix product reads becomes bytes. What lies between a sum and that,
 such as a residual addition, is not rounded, since it never leaves the registers.
@@ -6,158 +14,33 @@ such as a residual addition, is not rounded, since it never leaves the registers
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
-from tinyconv.compiler.core import Compiled
-from tinyconv.compiler.options import Options
 from tinyconv.errors import GraphError, InputError, UnsupportedError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.graph import Network, Node, Output
-from tinyconv.ir.types import Layout
+from tinyconv.ir.graph import Network, Node
 from tinyconv.passes.graph.constants import constant_value
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.pipeline import with_weights
 from tinyconv.passes.quantization.codes import is_average, is_call, on_cells
-from tinyconv.passes.running import Stage, run_passes
-from tinyconv.tools.display.listings import refuse_name
+from tinyconv.passes.running import apply_passes
+from tinyconv.tools.lookup import refuse_name
+from tinyconv.tools.transforms.statistics import ValueStatistics, observe
 
-PRODUCTS = ops.Conv, ops.ConvTranspose, ops.Linear, ops.Matmul
-CHANNEL_DIMS: dict[type, int] = {ops.Conv: 1, ops.Linear: -1}  # of those whose bias is corrected
-
-
-def _can_quantize(network: Network, node: Node) -> bool:
-    if not (isinstance(node.op, PRODUCTS) and node.type.dtype == "float32" and node.type.size):
-        return False
-    x, *weights = network.operands(node)
-    is_known = all(isinstance(weight.op, ops.Constant) for weight in weights)
-    is_stack = isinstance(node.op, ops.Matmul) and len(weights[0].type.shape) != 2
-    return is_known and not (is_stack or is_call(x, "dequantize_linear"))
-
-
-def _sources(network: Network, layers: Iterable[Node]) -> Iterator[Node]:
-    """What to quantise for each: its input, as far back as bytes can be pooled or moved."""
-    for layer in layers:
-        node = network[layer.inputs[0]]
-        while len(node.inputs) == 1 and on_cells(node.op, 0):
-            node = network[node.inputs[0]]
-        yield node
-        if is_average(node.op):  # whose sums are then exact too
-            yield from _sources(network, [node])
-
-
-def _inputs(program: Compiled, sample: Any) -> Sequence[Any]:
-    if isinstance(sample, Mapping) and not program.structure:
-        return program.in_order((), sample)
-    arrays = program.in_order(sample if isinstance(sample, tuple | list) else [sample], {})
-    pairs = zip(arrays, program.inputs, strict=True)  # a stack of samples yields them unbatched
-    return [x[None] if np.ndim(x) == len(port.shape) - 1 else x for x, port in pairs]
-
-
-@dataclass
-class _Seen:
-    """What the samples make of one value."""
-
-    channel_dim: int | None = None  # that which a layer sums over
-    low: float = 0.0
-    high: float = 0.0
-    totals: Any = 0.0  # of each channel
-    count: int = 0
-
-    def add(self, value: Array) -> None:
-        self.low, self.high = (
-            float(value.min(initial=self.low)),
-            float(value.max(initial=self.high)),
-        )
-        if self.channel_dim is not None:
-            others = tuple(d for d in range(value.ndim) if d != self.channel_dim % value.ndim)
-            self.totals += value.sum(others, "float64")
-            self.count += value.size // value.shape[self.channel_dim]
-
-
-def _observe(
-    graph: Graph, network: Network, seen: Mapping[str, _Seen], samples: Iterable[Any]
-) -> None:
-    shown = tuple(Output(n, n, Layout.plain(len(network[n].type.shape))) for n in seen)
-    program, number = Compiled(graph.with_network(replace(network, outputs=shown)), Options()), 0
-    for number, sample in enumerate(samples, 1):
-        try:
-            values = program.run_in_order(_inputs(program, sample))
-        except InputError as error:
-            raise InputError(f"sample {number}: {error}") from None
-        for (name, own), value in zip(seen.items(), values, strict=True):
-            own.add(value)
-            if not math.isfinite(own.high - own.low):
-                raise InputError(f"sample {number}: it makes {name!r} infinite or NaN")
-    if not number:
-        raise InputError(
-            "there are no samples; give some inputs like those that the model will get"
-        )
-
-
-def _largest_of_each_output(op: ops.Op, weight: Array) -> Array:
-    """Magnitudes, in a shape that broadcasts to the weight's."""
-    taps = tuple(range(2, weight.ndim))
-    largest = np.abs(weight).max(taps, keepdims=True)
-    if isinstance(op, ops.ConvTranspose):
-        by_group = largest.reshape(op.groups, -1, *largest.shape[1:]).max(1)
-        return np.repeat(by_group, len(weight) // op.groups if op.groups > 1 else 1, 0)
-    return np.asarray(largest.max(0 if isinstance(op, ops.Matmul) else 1, keepdims=True))
-
-
-def _scale(span: Any, steps: int) -> Array:
-    scale = np.asarray(span / steps, np.float32)
-    return np.where(scale < np.finfo(np.float32).tiny, np.float32(1), scale)
-
-
-def _coded_weights(rewriter: Rewriter, layer: Node, x: _Seen) -> list[Node]:
-    """The bias takes back what rounding the weights adds to the average result."""
-    _, *given = rewriter.operands(layer)
-    weight, *bias = (cast(Array, constant_value(operand)) for operand in given)
-    if not np.isfinite(weight).all():
-        raise GraphError(f"{layer.layer!r} has weights that are not finite; name it in skip")
-    scale = _scale(_largest_of_each_output(layer.op, weight), 127)
-    cells = np.rint(weight / scale).astype("int8")
-    parts = {"cells": cells, "scale": scale, "zero": np.zeros((), "int8")}
-    operands = (rewriter.constant(array, f"weight.{part}") for part, array in parts.items())
-    coded = rewriter.add(ops.Elementwise("dequantize_linear"), *operands, part="weight")
-    if not (x.count and x.channel_dim == CHANNEL_DIMS.get(type(layer.op), 0)):
-        return [coded, *given[1:]]
-    groups, inputs = getattr(layer.op, "groups", 1), weight.shape[1]
-    excess = (cells * scale - weight).reshape(groups, len(weight) // groups, inputs, -1).sum(3)
-    shift = (excess @ (x.totals / x.count).reshape(groups, inputs, 1)).ravel()
-    return [coded, rewriter.constant((sum(bias) - shift).astype("float32"), "bias")]
-
-
-def _coded(rewriter: Rewriter, x: Node, low: float, high: float) -> Node:
-    reader, rewriter.current = rewriter.current, x  # so that the new nodes are named after x
-    scale = _scale(high - low, 255)
-    zero = np.asarray(np.rint(-low / scale), "uint8")
-    parameters = rewriter.constant(scale, "step"), rewriter.constant(zero, "zero_point")
-    cells = rewriter.add(ops.Elementwise("quantize_linear"), x, *parameters, part="bytes")
-    coded = rewriter.add(ops.Elementwise("dequantize_linear"), cells, *parameters, part="rounded")
-    rewriter.current = reader
-    return coded
-
-
-def _skipped(graph: Graph, skip: Iterable[str]) -> set[str]:
-    """A name stands for the layers inside it too, as a torch module's path does."""
-    found = set[str]()
-    for name in [skip] if isinstance(skip, str) else skip:
-        if not (own := [n for n in graph.kinds if f"{n}.".startswith(f"{name}.")]):
-            refuse_name("layer", name, graph.kinds)
-        found.update(own)
-    return found
+ACTIVATION_STEPS = 255  # from 0 to 255
+WEIGHT_STEPS = 127  # on either side of 0
+# The ops whose bias is corrected, each with the axis of its input that it sums over.
+CHANNEL_AXES: dict[type, int] = {ops.Conv: 1, ops.Linear: -1}
 
 
 def quantize(graph: Graph, samples: Iterable[Any], *, skip: Iterable[str] = ()) -> Graph:
-    """A graph with the same inputs and outputs whose convolutions and matrix products are int8.
+    """Returns a graph with the same inputs and outputs whose convolutions and products are int8.
 
     A sample is an array, or a tuple with one for each input. The layers in `skip` stay in float.
     """
@@ -172,40 +55,158 @@ def quantize(graph: Graph, samples: Iterable[Any], *, skip: Iterable[str] = ()) 
             "a module that writes to its buffers cannot be quantised; pass its state in and out "
             "as tensors"
         )
-    skipped, built = _skipped(graph, skip), Stage("graph", graph.network)
-    network = cast(Network, run_passes(built, with_weights())[-1].ir)
-    able = [node for node in network.nodes if _can_quantize(network, node)]
-    if not able:
+    skipped = _skipped_layers(graph, skip)
+    # Batch norms are folded first. A skipped layer must not be merged with an equal one.
+    network = apply_passes(graph.network, with_weights(scheduled=skipped))
+    candidates = [node for node in network.nodes if _can_quantize(network, node)]
+    if not candidates:
         raise UnsupportedError("the graph has no float32 layer with constant weights to quantise")
-    layers = {node.name: node for node in able if skipped.isdisjoint(node.layers)}
-    sources = dict.fromkeys(node.name for node in _sources(network, layers.values()))
-    seen = {name: _Seen() for name in sources}
-    seen |= {n.inputs[0]: _Seen(CHANNEL_DIMS.get(type(n.op))) for n in layers.values()}
-    if layers:
-        _observe(graph, network, seen, samples)
-    coded: dict[str, Node] = {}
-    on_the_way = {*layers}
-    for node in reversed(network.nodes):
-        if node.name in on_the_way and node.inputs and node.inputs[0] not in sources:
-            on_the_way.add(node.inputs[0])
+    products = [node for node in candidates if skipped.isdisjoint(node.layers)]
 
-    def read(rewriter: Rewriter, node: Node, x: Node) -> Node:
-        """Once a value is bytes, it is not kept in float too, unless that costs nothing."""
-        is_wanted = node.name in on_the_way or (node.name in sources and is_average(node.op))
-        is_spared = isinstance(x.op, ops.Input) or not skipped.isdisjoint(node.layers)
-        if x.name not in sources or (is_spared and not is_wanted):
+    sources = [node.name for node in _values_to_quantize(network, products)]
+    statistics = {name: ValueStatistics() for name in sources}
+    for node in products:
+        statistics[node.inputs[0]] = ValueStatistics(CHANNEL_AXES.get(type(node.op)))
+    if products:
+        observe(graph, network, statistics, samples)
+
+    rewritten = _insert_quantization(network, products, set(sources), statistics, skipped)
+    quantized = graph.with_network(rewritten)
+    quantized.state = []
+    quantized.origin = None  # It no longer computes what that model does.
+    return quantized
+
+
+def _skipped_layers(graph: Graph, skip: Iterable[str]) -> set[str]:
+    """Expands each name to the layers inside it, as a torch module's path stands for its parts."""
+    names = [skip] if isinstance(skip, str) else skip
+    skipped: set[str] = set()
+    for name in names:
+        inside = [layer for layer in graph.kinds if f"{layer}.".startswith(f"{name}.")]
+        if not inside:
+            refuse_name("layer", name, graph.kinds)
+        skipped.update(inside)
+    return skipped
+
+
+def _can_quantize(network: Network, node: Node) -> bool:
+    """Tells whether a node is a float32 product with constant weights that is not quantised yet."""
+    if not (node.op.is_product and node.op.has_weights):
+        return False
+    if node.type.dtype != "float32" or not node.type.size:
+        return False
+    x, *weights = network.operands(node)
+    if not all(isinstance(weight.op, ops.Constant) for weight in weights):
+        return False
+    if isinstance(node.op, ops.Matmul) and len(weights[0].type.shape) != 2:
+        return False
+    return not is_call(x, "dequantize_linear")
+
+
+def _values_to_quantize(network: Network, readers: Iterable[Node]) -> Iterator[Node]:
+    """Yields each reader's input, traced back through the ops that can pool or move bytes."""
+    for reader in readers:
+        node = network[reader.inputs[0]]
+        while len(node.inputs) == 1 and on_cells(node.op, 0):
+            node = network[node.inputs[0]]
+        yield node
+        if is_average(node.op):  # If its input is bytes too, it can sum them exactly.
+            yield from _values_to_quantize(network, [node])
+
+
+def _insert_quantization(
+    network: Network,
+    products: Iterable[Node],
+    sources: Collection[str],
+    statistics: Mapping[str, ValueStatistics],
+    skipped: set[str],
+) -> Network:
+    """Quantises the values named in `sources`, and the weights of the `products`."""
+    product_names = {node.name for node in products}
+    # These nodes must read bytes: the products, the ops between them and their sources, and
+    # averages that are sources themselves.
+    need_bytes = set(product_names)
+    for node in reversed(network.nodes):
+        if node.name in need_bytes and node.inputs and node.inputs[0] not in sources:
+            need_bytes.add(node.inputs[0])
+    need_bytes |= {name for name in sources if is_average(network[name].op)}
+    rounded: dict[str, Node] = {}
+
+    def operand_for(rewriter: Rewriter, reader: Node, x: Node) -> Node:
+        if x.name not in sources:
             return x
-        if x.name not in coded:
-            coded[x.name] = _coded(rewriter, x, seen[x.name].low, seen[x.name].high)
-        return coded[x.name]
+        # Other readers take the bytes too, so that the value is not also stored in float. But an
+        # input is there in float anyway, and a skipped layer is to stay exact.
+        prefers_float = isinstance(x.op, ops.Input) or not skipped.isdisjoint(reader.layers)
+        if prefers_float and reader.name not in need_bytes:
+            return x
+        if x.name not in rounded:
+            rounded[x.name] = _quantized_activation(rewriter, x, statistics[x.name])
+        return rounded[x.name]
 
     def rule(rewriter: Rewriter, node: Node) -> Node:
-        operands = [read(rewriter, node, x) for x in rewriter.operands(node)]
-        if node.name in layers:
-            operands[1:] = _coded_weights(rewriter, node, seen[node.inputs[0]])
+        operands = [operand_for(rewriter, node, x) for x in rewriter.operands(node)]
+        if node.name in product_names:
+            operands[1:] = _quantized_weights(rewriter, node, statistics[node.inputs[0]])
         return replace(node, inputs=tuple(x.name for x in operands))
 
-    small = graph.with_network(rewrite(network, rule))
-    small.state = []
-    small.origin = None  # it no longer computes what that model does
-    return small
+    return rewrite(network, rule)
+
+
+def _quantized_activation(rewriter: Rewriter, x: Node, seen: ValueStatistics) -> Node:
+    """Adds nodes that quantise `x` over its observed range and dequantise it. Returns the last."""
+    reader = rewriter.current
+    rewriter.current = x  # New nodes are named after the current one.
+    scale = _scale(seen.high - seen.low, ACTIVATION_STEPS)
+    zero_point = np.asarray(np.rint(-seen.low / scale), "uint8")
+    parameters = rewriter.constant(scale, "step"), rewriter.constant(zero_point, "zero_point")
+    codes = rewriter.add(ops.Elementwise("quantize_linear"), x, *parameters, part="bytes")
+    rounded = rewriter.add(ops.Elementwise("dequantize_linear"), codes, *parameters, part="rounded")
+    rewriter.current = reader
+    return rounded
+
+
+def _quantized_weights(rewriter: Rewriter, product: Node, of_input: ValueStatistics) -> list[Node]:
+    """Returns a product's new operands after its first: a dequantised weight, and any bias."""
+    _, weight_node, *bias_nodes = rewriter.operands(product)
+    weight = cast(Array, constant_value(weight_node))
+    if not np.isfinite(weight).all():
+        raise GraphError(f"{product.layer!r} has weights that are not finite; name it in skip")
+    scale = _scale(_largest_of_each_output(product.op, weight), WEIGHT_STEPS)
+    codes = np.rint(weight / scale).astype("int8")
+    dequantized = rewriter.add(
+        ops.Elementwise("dequantize_linear"),
+        rewriter.constant(codes, "weight.codes"),
+        rewriter.constant(scale, "weight.scale"),
+        rewriter.constant(np.zeros((), "int8"), "weight.zero"),
+        part="weight",
+    )
+    has_means = of_input.count > 0 and of_input.channel_axis == CHANNEL_AXES.get(type(product.op))
+    if not has_means:
+        return [dequantized, *bias_nodes]
+
+    # Bias correction: the bias takes back what rounding the weights adds to the average result.
+    groups, in_channels = getattr(product.op, "groups", 1), weight.shape[1]
+    errors = (codes * scale - weight).reshape(groups, len(weight) // groups, in_channels, -1)
+    means = (of_input.channel_sums / of_input.count).reshape(groups, in_channels, 1)
+    shift = (errors.sum(3) @ means).ravel()
+    bias = cast(Array, constant_value(bias_nodes[0])) if bias_nodes else 0
+    return [dequantized, rewriter.constant((bias - shift).astype("float32"), "bias")]
+
+
+def _largest_of_each_output(op: ops.Op, weight: Array) -> Array:
+    """Returns each output channel's largest magnitude, in a shape that broadcasts to the weight."""
+    tap_axes = tuple(range(2, weight.ndim))
+    largest = np.abs(weight).max(tap_axes, keepdims=True)
+    if isinstance(op, ops.ConvTranspose):
+        # The weight is (inputs, outputs of a group, ...), and each group's inputs are adjacent.
+        by_group = largest.reshape(op.groups, -1, *largest.shape[1:]).max(1)
+        return np.repeat(by_group, len(weight) // op.groups if op.groups > 1 else 1, 0)
+    input_axis = 0 if isinstance(op, ops.Matmul) else 1
+    return np.asarray(largest.max(input_axis, keepdims=True))
+
+
+def _scale(span: Any, steps: int) -> Array:
+    """Returns the size of a step. A span of about 0 gets 1, so that dividing by it is safe."""
+    scale = np.asarray(span / steps, np.float32)
+    return np.where(scale < np.finfo(np.float32).tiny, np.float32(1), scale)

@@ -1,4 +1,8 @@
-"""`grad`: the graph of another graph's gradients, with `torch.autograd` as its reference."""
+"""`tc.grad`: returns the graph of another graph's gradients, by reverse-mode differentiation.
+
+`passes/gradients` differentiates the nodes. This module checks the arguments, carries over what a
+`Graph` holds beside its nodes, and makes `torch.autograd` the new graph's reference for `compare`.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +22,51 @@ from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 
 
-def _chosen(network: Network, wrt: Any) -> list[str]:
+def grad(graph: Graph, wrt: Sequence[str] | str | None = None) -> Graph:
+    """Returns a graph that gives the gradients of the inputs in `wrt`, or of all the float ones.
+
+    It takes the graph's inputs, and then a cotangent for each of its outputs.
+    """
+    if not isinstance(graph, Graph):
+        raise GraphError(f"got {type(graph).__name__}; give a Graph, such as program.graph")
+    if not graph.outputs:
+        raise GraphError("the graph has no outputs; declare one with Graph.output")
+    if graph.against_gradients:
+        raise UnsupportedError(
+            f"the module cannot be differentiated: {graph.against_gradients}; "
+            'torch.compile(module, backend="tinyconv") can train it'
+        )
+    # The new value of an input that the module writes is no result, and gets no cotangent.
+    returned = tuple(output for output in graph.network.outputs if output.name not in graph.writes)
+    forward = replace(graph.network, outputs=returned)
+    names = _input_names(forward, wrt)
+    canonical = canonicalize_padding(forward)
+    joint = differentiate(canonical, canonical.outputs, names)
+
+    backward = graph.with_network(eliminate_dead_code(joint))
+    backward.structure = None
+    backward.writes = {}
+    # It may read a module's buffer, but does not compute the buffer's next value.
+    buffers = [buffer.before for buffer in graph.live_state]
+    backward.state = [Carried(name, "") for name in buffers if name in backward.names]
+    # A node that no gradient needs still constrains the dynamic sizes.
+    for node in forward.nodes:
+        if node.name not in backward.names:
+            constraints = constraints_of(node.op, *(x.type for x in forward.operands(node)))
+            why = f"{node.op.label} {node.name!r} does not take them"
+            backward.assumptions += [(slack, why) for slack in constraints]
+    backward.origin = _autograd_reference(forward, graph.origin, names)
+    return backward
+
+
+def _input_names(network: Network, wrt: Any) -> list[str]:
+    """Returns the names of the inputs that `wrt` means: names or values, one or several."""
     dtypes = {node.name: node.type.dtype for node in network.inputs}
     if wrt is None:
         wrt = [name for name, dtype in dtypes.items() if dtype in FLOATS]
-    names: list[Any] = [
-        getattr(x, "name", x) for x in (wrt if isinstance(wrt, list | tuple) else [wrt])
-    ]
+    elif not isinstance(wrt, list | tuple):
+        wrt = [wrt]
+    names: list[Any] = [getattr(item, "name", item) for item in wrt]
     for name in names:
         if not isinstance(name, str) or name not in dtypes:
             raise GraphError(
@@ -38,9 +80,19 @@ def _chosen(network: Network, wrt: Any) -> list[str]:
     return names
 
 
+def _autograd_reference(forward: Network, origin: Origin | None, names: Sequence[str]) -> Origin:
+    """Returns torch.autograd on the imported model, if that runs in float64, or on the graph."""
+    input_names = [node.name for node in forward.inputs]
+    places = [input_names.index(name) for name in names]
+    exact_origin = origin if origin and origin.is_exact else None
+    run = partial(_with_autograd, forward, exact_origin, places)
+    return Origin("torch.autograd", run, is_exact=True)
+
+
 def _with_autograd(
     network: Network, origin: Origin | None, places: list[int], tensors: Sequence[Any], dtype: DType
 ) -> list[Any]:
+    """Returns the gradients of the inputs at `places`. `tensors` are inputs, then cotangents."""
     import torch
 
     from tinyconv.tools.reference.graphs import run_with_torch, with_autograd
@@ -50,43 +102,9 @@ def _with_autograd(
         return x.to(wide) if x.is_floating_point() else x
 
     run = origin.run if origin else partial(run_with_torch, network)
-    given, count = list(map(widened, tensors)), len(network.inputs)
 
-    def returned(*inputs: Any) -> Sequence[Any]:
+    def forward(*inputs: Any) -> Sequence[Any]:
         return run(inputs, dtype)[: len(network.outputs)]
 
-    return with_autograd(returned, given[:count], places, given[count:])
-
-
-def grad(graph: Graph, wrt: Sequence[str] | str | None = None) -> Graph:
-    """A graph that gives the gradients of the inputs named in `wrt`, or of all the floats.
-
-    It takes the graph's inputs, and then a cotangent for each of its outputs.
-    """
-    if not isinstance(graph, Graph):
-        raise GraphError(f"got {type(graph).__name__}; give a Graph, such as program.graph")
-    if not graph.outputs:
-        raise GraphError("the graph has no outputs; declare one with Graph.output")
-    if graph.against_gradients:
-        raise UnsupportedError(
-            f"the module cannot be differentiated: {graph.against_gradients}; "
-            'torch.compile(module, backend="tinyconv") can train it'
-        )
-    returned = tuple(output for output in graph.network.outputs if output.name not in graph.writes)
-    network = replace(graph.network, outputs=returned)
-    names, canonical = _chosen(network, wrt), canonicalize_padding(network)
-    joint = differentiate(canonical, canonical.outputs, names)
-    backward = graph.with_network(eliminate_dead_code(joint))
-    backward.structure, backward.writes = None, {}
-    backward.state = [Carried(b.before, "") for b in graph.live_state if b.before in backward.names]
-    for node in network.nodes:  # a node that no gradient needs still limits the sizes
-        if node.name not in backward.names:
-            constraints = constraints_of(node.op, *(x.type for x in network.operands(node)))
-            why = f"{node.op.label} {node.name!r} does not take them"
-            backward.assumptions += [(slack, why) for slack in constraints]
-    origin = graph.origin if graph.origin and graph.origin.is_exact else None
-    places = [[node.name for node in network.inputs].index(name) for name in names]
-    backward.origin = Origin(
-        "torch.autograd", partial(_with_autograd, network, origin, places), True
-    )
-    return backward
+    wide_tensors, count = list(map(widened, tensors)), len(network.inputs)
+    return with_autograd(forward, wide_tensors[:count], places, wide_tensors[count:])
