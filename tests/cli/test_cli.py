@@ -66,7 +66,7 @@ def test_run(run, line):
 
 
 @pytest.mark.parametrize("model", ["net.onnx", "open.pt2"])
-def test_open_sizes(run, model, files):
+def test_dynamic_sizes(run, model, files):
     assert "f32[n, 4, 6, x_len - 2]" in run(f"dump {model} --shape n,3,8,x_len --stage graph")[1]
     assert "f32[5, 4, 6, w - 2]" in run(f"dump {model} --shape 5x3x8xw --stage graph")[1]
     assert "2, 4, 6, 38" in run(f"summary {model} --shape n,3,8,w --typical n=2,w=40")[1].replace(

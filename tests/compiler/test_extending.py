@@ -25,8 +25,8 @@ class Correlation(tc.Op):
     def formula(self, axes, x, weight):
         n, o, w = axes
         c, k = tc.Axis("c", weight.shape[1]), tc.Axis('k"; //', weight.shape[2])
-        cell = tc.formula.padded(x[n, c, w + self.dilation * (k - 1)])
-        return tc.Formula(axes, cell * weight[o, c, k], (c, k), "add")
+        element = tc.formula.padded(x[n, c, w + self.dilation * (k - 1)])
+        return tc.Formula(axes, element * weight[o, c, k], (c, k), "add")
 
 
 class Snake(tc.Op):

@@ -24,14 +24,14 @@ def many_live_values(x):
 
 
 TOO_LARGE = {
-    "an input": (tc.relu, lambda cells: (2 * cells,)),
+    "an input": (tc.relu, lambda elements: (2 * elements,)),
     "a result": (
         lambda x: tc.conv_transpose(x, [[[1.5]]], stride=10**4),
         lambda c: (1, c // 10**3),
     ),
-    "the results together": (lambda x: (x + 1, x + 2, x + 3), lambda cells: (cells // 3,)),
-    "values that are live together": (many_live_values, lambda cells: (1, 1, cells // 256)),
-    "every address": (tc.relu, lambda cells: (2**40, 2**40)),
+    "the results together": (lambda x: (x + 1, x + 2, x + 3), lambda elements: (elements // 3,)),
+    "values that are live together": (many_live_values, lambda elements: (1, 1, elements // 256)),
+    "every address": (tc.relu, lambda elements: (2**40, 2**40)),
 }
 
 
@@ -50,10 +50,10 @@ def test_too_large_a_program_is_refused_before_any_pass(function, shape, monkeyp
 def test_too_large_a_plan_is_refused_before_it_is_loaded(monkeypatch, rng):
     """Only the plan shows that two of these are live at once."""
     monkeypatch.delattr("tinyconv.runtime.cpu.executable.Executable")
-    cells = usable_memory() // 6
+    elements = usable_memory() // 6
     graph = graph_of(
         lambda x: tc.sum(tc.softmax(tc.softmax(x * rng.normal(size=(1000, 1)), 0), 1)),
-        (cells // 1000,),
+        (elements // 1000,),
     )
     with pytest.raises(tc.LimitError, match="the program needs"):
         tc.compile(graph)

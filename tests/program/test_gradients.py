@@ -139,7 +139,7 @@ def test_large_weights_are_prepared_by_the_tasks_that_read_them():
 
 
 @pytest.mark.parametrize("target", [{}, pytest.param(EMULATED, marks=pytest.mark.slow)])
-def test_open_sizes(target, rng):
+def test_dynamic_sizes(target, rng):
     def layers(x, w, b):
         return tc.interpolate(tc.max_pool(tc.relu(tc.conv(x, w, b, stride=2)), 2), scale_factor=2)
 

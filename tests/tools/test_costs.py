@@ -70,8 +70,8 @@ def test_the_receptive_field_is_where_gradients_reach(layers, rng):
     for step in range(-3, 3):
         pixel = y[0, :, y.shape[2] // 2 + step, y.shape[3] // 2 + step]
         for element in pixel:
-            cells = torch.autograd.grad(element, x, retain_graph=True)[0].nonzero()[:, 2:].numpy()
-            widest = np.maximum(widest, np.ptp(cells, axis=0) + 1) if len(cells) else widest
+            reached = torch.autograd.grad(element, x, retain_graph=True)[0].nonzero()[:, 2:].numpy()
+            widest = np.maximum(widest, np.ptp(reached, axis=0) + 1) if len(reached) else widest
     assert tc.summary(tc.from_torch(model, x)).receptive_field == tuple(widest)
 
 

@@ -15,7 +15,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tinyconv.codegen.llvm.open_library import Steps
+from tinyconv.codegen.llvm.c_library import StreamAdvance
 from tinyconv.compiler.compiling import Compilation, compile_graph
 from tinyconv.compiler.inputs import (
     dense_input,
@@ -254,13 +254,15 @@ class Compiled:
             self.sizes_of(arrays)  # This slower check raises an error that says what is wrong.
         return backend.run(list(map(dense_input, arrays, self.inputs)), into)
 
-    def write_library(self, folder: Path, name: str, steps: Steps = None) -> tuple[Path, Path]:
+    def write_library(
+        self, folder: Path, name: str, advance: StreamAdvance | None = None
+    ) -> tuple[Path, Path]:
         """Writes an object file and a C header. A stream says how far each call advances it."""
         if not isinstance(self.target, Cpu):
             raise UnsupportedError("only a program for the CPU can be exported; use target='cpu'")
         inputs = [port.name for port in self.inputs]
         outputs = [port.name for port in self.outputs]
-        return export(self.module, self.target, folder, name, inputs, outputs, steps)
+        return export(self.module, self.target, folder, name, inputs, outputs, advance)
 
 
 def _admits(backend: Backend, shapes: Sequence[Any]) -> bool:

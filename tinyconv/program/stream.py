@@ -26,7 +26,7 @@ from tinyconv.ir.types import Shape
 from tinyconv.program.autograd import tracked_inputs, without_backward
 from tinyconv.program.writes import check_writable, write_back
 from tinyconv.runtime.backend import Push
-from tinyconv.runtime.cpu.sizes import REMEMBERED_SIZES
+from tinyconv.runtime.cpu.shape_function import REMEMBERED_SIZES
 from tinyconv.tools.display import listings
 
 
