@@ -15,7 +15,7 @@ from tinyconv.ir.expr import (
     Apply,
     Buffer,
     Expr,
-    Gather,
+    IndirectLoad,
     Load,
     Scope,
     Select,
@@ -168,7 +168,7 @@ def verify_expr(expr: Expr, buffers: frozenset[Buffer], loops: frozenset[Var]) -
         raise CompilerError(f"{', '.join(sorted(map(str, stray)))} used outside its loop")
     for part in subexpressions(expr):
         match part:
-            case Load(buffer, indices) | Gather(buffer, indices):
+            case Load(buffer, indices) | IndirectLoad(buffer, indices):
                 _check(buffer in buffers, f"{buffer.name} is used outside its scope")
                 _check(len(indices) == len(buffer.shape), f"{buffer.name} has another rank")
             case Apply() | Select():

@@ -183,3 +183,9 @@ def test_torch_compile_notices_when_equal_parameters_come_to_differ():
             assert_close(fast(x), module(x))
             assert_close(fast(x), module(x))
             module.b.weight.data.neg_()
+
+
+def test_compare_allows_for_rounding_in_both_merged_layers(rng):
+    graph = twins(rng.normal(size=(32, 32, 3, 3)), (1, 32, 8, 8))
+    program = assert_matches_torch(graph, target="cuda", emulate=True, precision="bfloat16")
+    assert labels(program, STAGE) == ["conv"]

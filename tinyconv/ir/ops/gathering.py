@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tinyconv.ir import expr
 from tinyconv.ir.dtypes import FLOATS
-from tinyconv.ir.expr import Buffer, Cast, Expr, apply
+from tinyconv.ir.expr import Buffer, Convert, Expr, IndirectLoad, apply
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, Var, index
@@ -62,7 +61,7 @@ class Gather(Op):
             return apply("where", apply("lt", at, 0), at + size, at) if self.wraps else at
 
         at = tuple(map(position, self.follows, x.shape))
-        return Formula(axes, expr.Gather(x, at, self.checked))
+        return Formula(axes, IndirectLoad(x, at, self.checked))
 
 
 @frozen
@@ -95,7 +94,7 @@ class Rank(Op):
         wins_or_ties = may_precede(rival, element)
         wins = apply("xor", may_precede(element, rival), True)
         precedes = apply("where", apply("lt", places[k], places[axes[-1]]), wins_or_ties, wins)
-        return Formula(axes, Cast(precedes, "int32"), (k,), "add")
+        return Formula(axes, Convert(precedes, "int32"), (k,), "add")
 
 
 @frozen

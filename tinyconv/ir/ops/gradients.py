@@ -18,10 +18,10 @@ from tinyconv.ir.derivatives import pull, total_of
 from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.expr import (
     Buffer,
-    Cast,
     Const,
+    Convert,
     Expr,
-    Gather,
+    IndirectLoad,
     Load,
     Select,
     apply,
@@ -53,7 +53,7 @@ def _check_shape(what: str, shape: Shape, expected: Shape) -> None:
 
 def _countdown(formula: Formula) -> Expr:
     """Numbers the terms of a reduction down to 1, so that the first has the largest number."""
-    return Cast(math.prod(extents(formula.over)) - counter(formula.over), "int32")
+    return Convert(math.prod(extents(formula.over)) - counter(formula.over), "int32")
 
 
 @frozen
@@ -108,7 +108,7 @@ def _split_guard(term: Expr) -> tuple[list[Condition], Expr]:
 
 
 def _sum_over_reads(
-    read: Load | Gather, term: Expr, variables: Axes, element: Axes
+    read: Load | IndirectLoad, term: Expr, variables: Axes, element: Axes
 ) -> tuple[Axes, Expr] | None:
     """Sums `term` over the values of `variables` at which `read` reads the given element.
 
@@ -125,7 +125,7 @@ def _sum_over_reads(
     inverse.narrow()
     term = substitute(term, inverse.values)
     for position, axis in indirect:
-        here = Cast(index(axis), position.dtype)
+        here = Convert(index(axis), position.dtype)
         term = apply("where", apply("eq", substitute(position, inverse.values), here), term, 0.0)
     if conjoin(inverse.guard) is None:
         return None
@@ -197,7 +197,9 @@ class Pullback(_DerivedOp):
         for value, dy, variables in self._expressions(forward, operands):
             if 0 in extents(variables):
                 continue
-            reads = (part for part in subexpressions(value) if isinstance(part, Load | Gather))
+            reads = (
+                part for part in subexpressions(value) if isinstance(part, Load | IndirectLoad)
+            )
             for read in dict.fromkeys(read for read in reads if read.buffer.name == role):
                 term = pull(value, read, dy)
                 if term is not None and (summed := _sum_over_reads(read, term, variables, axes)):

@@ -17,7 +17,7 @@ from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.elementwise import broadcast_shape, read_broadcast
 from tinyconv.ir.ops.requirements import agreed, all_equal, equal, require
 from tinyconv.ir.sizes import LARGE, can_prove, is_dynamic, larger, smaller, upper_bound
-from tinyconv.ir.types import Cells, Shape, length
+from tinyconv.ir.types import AxisRange, Shape, length
 
 __all__ = ["Concat", "Expand", "Flip", "Pad", "Permute", "Reshape", "Slice", "Take"]
 
@@ -247,7 +247,7 @@ class Expand(Movement):
 class Slice(Movement):
     """Keeps an evenly spaced range of each axis."""
 
-    cells: tuple[Cells, ...]  # the range that is kept of each axis
+    cells: tuple[AxisRange, ...]  # the range that is kept of each axis
 
     def shape(self, *shapes: Shape) -> Shape:
         for kept, size in zip(self.cells, shapes[0], strict=True):

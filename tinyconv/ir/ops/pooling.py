@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Literal
 
 from tinyconv.ir.dtypes import IDENTITY, Combiner
-from tinyconv.ir.expr import Buffer, Cast, Const, Expr, apply, select
+from tinyconv.ir.expr import Buffer, Const, Convert, Expr, apply, select
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes, total
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var, ceil_div, within
@@ -100,7 +100,7 @@ class AvgPool(Pool):
             count: Expr = Const(k, x.dtype)
             for overhang in (-counted - start, start + k - size - counted):
                 if not can_prove(overhang.bounds[1] <= 0):
-                    count -= apply("max", Cast(overhang, x.dtype), 0.0)
+                    count -= apply("max", Convert(overhang, x.dtype), 0.0)
             counts.append(count)
         return reduce(Expr.__mul__, counts)
 
@@ -133,7 +133,7 @@ class AdaptivePool(Op):
         if self.kind == "max":
             return Formula(axes, select(inside, x[*axes[:2], *positions], -math.inf), taps, "max")
         counts: list[Expr] = [
-            Cast(end - start, x.dtype) for start, end in zip(starts, ends, strict=True)
+            Convert(end - start, x.dtype) for start, end in zip(starts, ends, strict=True)
         ]
         mean = total(x.dtype) / reduce(Expr.__mul__, counts)
         return Formula(axes, select(inside, x[*axes[:2], *positions], 0.0), taps, "add", mean)

@@ -11,14 +11,14 @@ from typing import Literal
 
 import numpy as np
 
-from tinyconv.ir.expr import Buffer, Cast, Expr, apply, number, select
+from tinyconv.ir.expr import Buffer, Convert, Expr, apply, number, select
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, Var, evenly_spaced, index, lookup, within
 from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.requirements import require
 from tinyconv.ir.sizes import LONGEST_AXIS, is_dynamic
-from tinyconv.ir.tables import Ramp, Ratio, Steps, has_ratios
+from tinyconv.ir.tables import AffineSteps, Ramp, Ratio, has_ratios
 from tinyconv.ir.types import Shape
 
 __all__ = ["Resample"]
@@ -36,7 +36,7 @@ def _as_expr(factor: float | Ratio) -> Expr | float:
     if not isinstance(factor, Ratio):
         return factor
     quotient = number(factor.numerator, "float64") / factor.denominator
-    return Cast(Cast(quotient, factor.dtype), "float64")
+    return Convert(Convert(quotient, factor.dtype), "float64")
 
 
 @frozen
@@ -50,7 +50,7 @@ class Resample(Op):
 
     dim: int
     size: int
-    steps: Steps
+    steps: AffineSteps
     kind: Interpolation
     cubic_a: float = -0.75  # the parameter of Keys's cubic kernel
     exclude_outside: bool = False  # taps past an edge take no part
@@ -85,10 +85,10 @@ class Resample(Op):
             return Formula(axes, read(self._nearest(along, last)))
         # Two elements past an edge, every tap reads the edge itself.
         start = floor(-2, last + 1)
-        place: Expr = Cast(index(along), "float64")
+        place: Expr = Convert(index(along), "float64")
         for factor, addend, _ in self.steps:
             place = place * _as_expr(factor) + _as_expr(addend)
-        fraction: Expr = Cast(place - Cast(start, "float64"), x.dtype)
+        fraction: Expr = Convert(place - Convert(start, "float64"), x.dtype)
         fraction = apply("min", apply("max", fraction, 0.0), 1.0)
         weights = {tap: self._weight(tap, fraction) for tap in TAPS[self.kind]}
         if self.exclude_outside:

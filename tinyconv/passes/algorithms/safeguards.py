@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import Cast, Expr, Load, apply, select, substitute
+from tinyconv.ir.expr import Convert, Expr, Load, apply, select, substitute
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import BindingTime, Node
 from tinyconv.ir.index import Condition, IndexLike, Var, ceil_div, clamp
@@ -135,7 +135,7 @@ class _Tiles:
 
         def count_faint(kind: str, energies: _Energies) -> Load:
             parts, energy, exists = energies
-            term = select(exists, Cast(_is_faint(energy, whole), "int32"), 0)
+            term = select(exists, Convert(_is_faint(energy, whole), "int32"), 0)
             return _stage(self.conv, kind, self.tiles, term, parts)
 
         doubts = count_faint("faint_probes", self.probes())
@@ -171,7 +171,7 @@ def _is_designed(conv: Phases) -> Expr:
     )
 
     def count(kind: str, holds: Expr) -> Load:
-        return _stage(conv, kind, (), Cast(holds, "int32"), sample)
+        return _stage(conv, kind, (), Convert(holds, "int32"), sample)
 
     return looks_designed(_at_its_source(conv, sample), math.prod(extents(sample)), count)
 

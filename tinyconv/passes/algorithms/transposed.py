@@ -25,7 +25,7 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Index, IndexLike, ceil_div, index, unflatten, within
 from tinyconv.ir.ops.movement import Pads
 from tinyconv.ir.sizes import larger, smaller, upper_bound
-from tinyconv.ir.types import Cells, length, span
+from tinyconv.ir.types import AxisRange, length, span
 from tinyconv.passes.algorithms.geometry import Geometry, Window
 from tinyconv.passes.graph.padding import UNPADDED
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
@@ -159,7 +159,7 @@ class _PhaseGroup:
         return self.window.dilation * self.spacing // self.window.stride
 
     @property
-    def steps(self) -> Cells:
+    def steps(self) -> AxisRange:
         """Gives the input positions whose product with a first tap can land in the result."""
         w = self.window
         low = ceil_div(w.before - w.dilation * self.firsts[-1], w.stride)

@@ -25,7 +25,7 @@ import numpy as np
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, limits
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Cast, Expr, Load, apply, select, widened
+from tinyconv.ir.expr import Convert, Expr, Load, apply, select, widened
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Node
 from tinyconv.ir.index import IndexLike, Var, within
@@ -88,7 +88,7 @@ def _map_dtype(conv: Geometry) -> DType:
 
 
 def _as(x: Expr, dtype: DType) -> Expr:
-    return x if x.dtype == dtype else Cast(x, dtype)
+    return x if x.dtype == dtype else Convert(x, dtype)
 
 
 def is_exact(tiles: Sequence[tuple[int, int]], bits: int) -> bool:

@@ -13,7 +13,7 @@ from tinyconv.ir.expr import Const, gathers, loads
 from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
-from tinyconv.ir.sizes import least
+from tinyconv.ir.sizes import lower_bound
 from tinyconv.ir.types import Shape, TensorType
 
 # The gradient of a `Gather` compares each element with each position. This limits those pairs.
@@ -86,7 +86,7 @@ class Sweep:
         formula = whole.formula_for(*(x.type for x in cotangent), *types)
         if isinstance(formula.value, Const):
             return None
-        steps = least(math.prod(extents(formula.axes + formula.over)))
+        steps = lower_bound(math.prod(extents(formula.axes + formula.over)))
         if gathers(op.formula_for(*types).value) and steps > MOST_MATCHES:
             raise UnsupportedError(
                 f"each element looks at each position, and the most is {MOST_MATCHES:,} pairs"

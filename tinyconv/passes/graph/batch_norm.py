@@ -15,7 +15,7 @@ import numpy as np
 
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Buffer, Cast, apply
+from tinyconv.ir.expr import Buffer, Convert, apply
 from tinyconv.ir.formula import Formula, tensor_axes
 from tinyconv.ir.graph import BindingTime, Network, Node
 from tinyconv.ir.index import index
@@ -41,7 +41,7 @@ def _scaling(op: ops.Op, weight: TensorType, channels: int) -> Formula:
         channel = channel // (axes[0].extent // op.groups) * axes[1].extent + axes[1]
     scale = Buffer("scale", (channels,), "float64")[channel]
     return Formula(
-        axes, Cast(Cast(weight.logical("weight")[axes], "float64") * scale, weight.dtype)
+        axes, Convert(Convert(weight.logical("weight")[axes], "float64") * scale, weight.dtype)
     )
 
 
