@@ -11,14 +11,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from tinyconv.errors import GraphError
 from tinyconv.ir.sizes import Constraint, is_dynamic
 from tinyconv.ir.types import TensorType
-
-if TYPE_CHECKING:
-    from tinyconv.ir.ops.base import Op
 
 # While `constraints_of` runs a shape rule, `require` adds to this list.
 _collected: ContextVar[list[int]] = ContextVar("collected")
@@ -57,7 +54,13 @@ def agreed(sizes: Iterable[int], problem: str) -> int:
     return simplest
 
 
-def constraints_of(op: Op, *types: TensorType) -> list[int]:
+class HasShapeRule(Protocol):
+    """An op, as far as this module needs to know it."""
+
+    def infer(self, *types: TensorType) -> TensorType: ...
+
+
+def constraints_of(op: HasShapeRule, *types: TensorType) -> list[int]:
     """Returns the sizes that must not be negative for `op` to take operands of these types."""
     slacks: list[int] = []
     token = _collected.set(slacks)
