@@ -46,9 +46,9 @@ from tinyconv.ir.graph import Node as Node
 from tinyconv.ir.index import Var as _Var
 from tinyconv.ir.loops import Module as Module
 from tinyconv.ir.ops import Op as Op
-from tinyconv.ir.schedules import Schedule as Schedule
 from tinyconv.passes.graph.rewriter import Rewriter as Rewriter
 from tinyconv.passes.graph.rewriter import rewrite as rewrite
+from tinyconv.passes.loop.schedule import Schedule as Schedule
 from tinyconv.program import Program as Program
 from tinyconv.program import Stream as Stream
 from tinyconv.program import compile as compile

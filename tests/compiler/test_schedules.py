@@ -74,8 +74,23 @@ def test_a_bad_step_names_itself_its_reason_and_the_loops(steps, reason):
 @pytest.mark.parametrize(
     ("graph", "schedules", "options", "reason"),
     [
-        (small(algorithm="winograd"), {"conv1": tiled}, {}, "'direct'"),
-        (small((1, 6, "h", 11)), {"conv1": tiled}, {}, "h is open"),
+        (small(algorithm="winograd"), {"conv1": tiled}, {}, "there is no loop 'kh'"),
+        (small((1, 6, "h", 11)), {"conv1": lambda s: s.unroll("h")}, {}, "dynamic extent h"),
+        (small(), {"conv1": lambda s: s.algorithm("fft")}, {}, "no 'fft'; it has .*'im2col'"),
+        (small(), {"relu": lambda s: s.algorithm("direct")}, {}, "'relu' is no convolution"),
+        (small(), {"conv1": lambda s: s.select("other").prefetch()}, {}, "'other' is no sum"),
+        (small(), {"conv1": lambda s: s.pack_weights(["o", "c"])}, {}, "list each of"),
+        (small(), {"conv1": lambda s: s.fuse_tiles("conv1.direct", "x")}, {}, "each read the one"),
+        (small(), {"conv1": lambda s: s.split_evenly("w", 4, "part")}, {}, "no place_bounds"),
+        (small(), {"conv1": lambda s: s.bind("warp", "h")}, {}, "for a GPU"),
+        (small(), {"conv1": lambda s: s.implicit_gemm((16, 16), 8)}, {}, "for a GPU"),
+        (small(), {"conv1": lambda s: s.implicit_gemm((16, 16), 8)}, ON_GPU, "inside a loop over"),
+        (
+            small(),
+            {"conv1": lambda s: s.implicit_gemm((16, 16), 8, precision="tf32")},
+            ON_GPU,
+            "may not",
+        ),
         (small(), {"relu": tiled}, {}, "this layer has 0"),
         (small(), {"conv2": tiled}, {}, "conv1"),
         (small(), {"conv1": lambda s: None}, {}, "NoneType"),
@@ -94,6 +109,115 @@ def test_the_planners_schedule_prints_as_python_that_works(target, options):
     assert len(planned.steps) > 2
     schedules = {"conv1": lambda s: eval(str(planned), {"s": s})}
     assert assert_matches_torch(graph, schedules=schedules, **target).schedule("conv1") == planned
+    assert pickle.loads(pickle.dumps(planned)) == planned
+
+
+def transposed(algorithm):
+    weight = np.random.default_rng(0).normal(size=(16, 8, 4, 4))
+    options = {"stride": 2, "padding": 1, "algorithm": algorithm, "name": "conv1"}
+    return graph_of(lambda x: tc.conv_transpose(x, weight, **options), (1, 16, 6, 7))
+
+
+def chain(shape, *kernels):
+    """Each layer but the last has 48 channels. The last is called conv1."""
+    rng = np.random.default_rng(0)
+
+    def build(x):
+        for number, (size, groups) in enumerate(kernels[:-1]):
+            x = relu_conv(rng, x, 48, size, groups=groups, name=f"before{number}")
+        return relu_conv(rng, x, 16, kernels[-1][0], name="conv1")
+
+    return graph_of(build, shape)
+
+
+def quantized():
+    sample = np.random.default_rng(1).normal(size=(1, 16, 9, 11))
+    return tc.quantize(small(sample.shape), [sample])
+
+
+AVX2 = {"arch": "x86-64-v3", "threads": 2}
+TENSOR_CORES = ON_GPU | {"precision": "float16"}
+PLANNED = {
+    "direct": (lambda: small(algorithm="direct"), {}, "compute_in_step"),
+    "1x1": (lambda: chain((1, 1024, 5, 5), (1, 1)), {}, "cache_write"),
+    "winograd": (lambda: small((1, 16, 9, 11)), {"algorithms": {"conv1": "winograd"}}, "speculate"),
+    "subpixel": (lambda: transposed("subpixel"), {}, "select"),
+    "col2im": (lambda: transposed("gemm_col2im"), {}, "select"),
+    "int8": (quantized, AVX2, "tensorize"),
+    "dynamic": (lambda: small((1, 6, "h", "w")), {}, "split_evenly"),
+    "fused tiles": (lambda: chain((1, 8, 96, 96), (1, 1), (3, 48), (1, 1)), AVX2, "fuse_tiles"),
+    "tensor cores": (lambda: small((1, 32, 9, 11)), TENSOR_CORES, "tensorize"),
+    "shared memory": (lambda: small((1, 32, 9, 11)), ON_GPU, "pipeline"),
+}
+
+
+@pytest.mark.parametrize("case", PLANNED)
+def test_the_planners_schedule_gives_the_planners_code(case):
+    build, options, step = PLANNED[case]
+    program = tc.compile(graph := build(), **options)
+    schedule = program.schedule("conv1")
+    assert step in [name for name, *_ in schedule.steps]
+    options = {name: value for name, value in options.items() if name != "algorithms"}
+    again = tc.compile(graph, schedules={"conv1": schedule}, **options)
+    stage = "cuda" if "target" in options else "llvm"
+    assert again.dump(stage) == program.dump(stage)
+    assert str(tc.parse(text := again.dump("lower_to_loops"))) == text
+
+
+def test_a_schedule_that_equals_the_planners_shares_its_kernel():
+    graph = chain((1, 48, 6, 6), (3, 1), (3, 1), (3, 1), (3, 1), (1, 1))
+    program = tc.compile(graph, winograd=False)
+    again = tc.compile(graph, winograd=False, schedules={"before1": program.schedule("before1")})
+    assert len(program.module.kernels) < len(program.module.calls)
+    assert again.dump("llvm") == program.dump("llvm")
+
+
+def test_a_fused_reduction_is_left_to_the_planner():
+    program = tc.compile(graph := graph_of(lambda x: tc.softmax(x, 1, name="soft"), (8, 40)))
+    assert program.schedule("soft").steps == (("auto",),)
+    again = tc.compile(graph, schedules={"soft": program.schedule("soft")})
+    assert again.dump("llvm") == program.dump("llvm")
+
+
+@pytest.mark.parametrize("target", [{}, ON_GPU])
+def test_simple_steps_serve_dynamic_sizes_and_streams(target):
+    def build(x):
+        weight = np.random.default_rng(0).normal(size=(20, 6, 3))
+        return tc.relu(tc.conv(x, weight, padding=1, name="conv1"))
+
+    def steps(s):
+        s = s.split("o", 4).split("w", 3).reorder("w", "o", "c", "kw", "w.i", "o.i")
+        return s.vectorize("o.i").unroll("w.i").parallelize("w").threads("o").pack_weights()
+
+    graph = graph_of(build, (1, 6, "w"))
+    program, planned = tc.compile(graph, schedules={"conv1": steps}, **target), tc.compile(graph)
+    x = np.random.default_rng(1).normal(size=(1, 6, 23)).astype("f4")
+    assert tc.compare(program, x).ok
+    stream = program.stream()
+    chunks = [stream.push(x[..., :10]), stream.push(x[..., 10:]), stream.flush()]
+    np.testing.assert_allclose(np.concatenate(chunks, -1), planned(x), atol=1e-4)
+
+
+def test_factoring_a_maximum_takes_the_maximum_of_its_parts():
+    graph = graph_of(lambda x: tc.max_pool(x, 3, 2, name="pool"), (1, 4, 9, 9))
+    assert_matches_torch(graph, schedules={"pool": lambda s: s.rfactor("kh")})
+
+
+@pytest.mark.parametrize(
+    ("dropped", "reason"),
+    [
+        ('tensorize("mma"', "must be written by threads"),
+        ('narrow("sum_rows"', "no instruction of this target's tensor cores"),
+        ('bind("thread", "y.thread"', "must be declared inside the threads' loops"),
+        ('bind("block"', "outermost loop of each nest must be over blocks"),
+    ],
+)
+def test_a_kernel_that_a_gpu_would_run_wrongly_is_refused(dropped, reason):
+    graph = small((1, 32, 9, 11))
+    lines = str(tc.compile(graph, **TENSOR_CORES).schedule("conv1")).splitlines()
+    text = "\n".join(line for line in lines if dropped not in line)
+    with pytest.raises(tc.ScheduleError, match=reason):
+        tc.compile(graph, schedules={"conv1": lambda s: eval(text, {"s": s})}, **TENSOR_CORES)
 
 
 def test_a_long_sum_stays_accurate():

@@ -12,20 +12,20 @@ from tinyconv.ir.verify import verify
 from tinyconv.passes.cpu.parallelize import parallelize
 from tinyconv.passes.cpu.peel import peel
 from tinyconv.passes.loop.memory import plan_for_cpu
+from tinyconv.passes.loop.nests import textbook_nest
 from tinyconv.passes.loop.vectorize import vectorize
 from tinyconv.runtime.cpu.executable import Executable
 from tinyconv.runtime.cpu.host import resolve_cpu
 
 
-def axes(owner, **extents):
-    return [Var(f"{owner}.{name}", extent) for name, extent in extents.items()]
+def axes(**extents):
+    return [Var(name, extent) for name, extent in extents.items()]
 
 
 def nest(spatial, over, target, value):
     """The textbook nest, with the declaration of its target if that is scratch."""
-    body = (Store(target, value, "add" if over else None),)
-    for var in reversed([*spatial, *over]):
-        body = (For(var, body, reduction=var in over),)
+    store = Store(target, value, "add" if over else None)
+    body = textbook_nest(target.buffer.name, tuple(spatial), tuple(over), store)
     if target.buffer.scope == "argument":
         return body
     return (Allocate(target.buffer, 0.0 if over else None), *body)

@@ -17,6 +17,10 @@ def one_layer(side=12):
     return graph_of(lambda x: relu_conv(rng, x, 16, 3, name="conv1"), (1, 16, side, side))
 
 
+def choices_in(program):
+    return sum(step[0] == "auto" for _, steps in program.options.schedules for step in steps)
+
+
 def tuned_with(patch, seconds_of, **options):
     def in_turn(programs, inputs, seconds):
         return [np.full((9, len(p.module.calls) + 1), seconds_of(p)) for p in programs]
@@ -29,11 +33,11 @@ def tuned_with(patch, seconds_of, **options):
 @pytest.fixture(scope="module")
 def choices():
     with pytest.MonkeyPatch.context() as patch:
-        return tuned_with(patch, lambda program: 0.5 ** len(program.options.decisions))
+        return tuned_with(patch, lambda program: 0.5 ** choices_in(program))
 
 
 def test_what_is_faster_is_kept_stored_and_right(choices, tmp_path):
-    assert [kind for kind, *_ in choices.decisions("conv1")] == ["algorithm", "tiling"]
+    assert list(choices.layers["conv1"]) == ["signature", "algorithm", "tiling"]
     assert choices.speedup == 4
     choices.save(tmp_path / "model.json")
     program = assert_matches_torch(one_layer(), choices=tmp_path / "model.json")
@@ -43,10 +47,13 @@ def test_what_is_faster_is_kept_stored_and_right(choices, tmp_path):
     assert kernel.schedules == (tiling,)
     assert pickle.loads(pickle.dumps(program)).dump() == program.dump()
     assert program.dump() != tc.compile(one_layer()).dump()
+    # The tuner's result is a schedule, and so are the loops that it comes to.
+    for schedules in (choices.schedules, {"conv1": program.schedule("conv1")}):
+        assert tc.compile(one_layer(), schedules=schedules).dump("llvm") == program.dump("llvm")
 
 
 def test_a_gain_within_the_noise_is_dropped(monkeypatch):
-    assert not tuned_with(monkeypatch, lambda p: 0.995 ** len(p.options.decisions)).layers
+    assert not tuned_with(monkeypatch, lambda p: 0.995 ** choices_in(p)).layers
 
 
 def test_choices_that_do_not_fit_are_reported_and_skipped(choices):
@@ -85,9 +92,9 @@ def test_a_damaged_file_is_named(text, tmp_path):
 def test_a_gpus_runners_up_are_right_but_emulation_is_not_timed():
     options = {"target": "cuda", "emulate": True}
     program = tc.compile(graph := one_layer(6), **options)
-    ((_, [(_, node, text), *_]),) = tuning._tilings(program)
-    layer = {"signature": tuning.signatures(graph.network)["conv1"], "tiling": {node: text}}
-    choices = tc.Choices(tuning.describe_setting(program.setting), {"conv1": layer})
+    ((_, [runner_up, *_]),) = tuning._tilings(program)
+    target = tuning.describe_setting(program.setting)
+    choices = tc.Choices.of(target, graph.network, {"conv1": runner_up})
     assert assert_matches_torch(graph, choices=choices, **options).dump() != program.dump()
     with pytest.raises(tc.UnsupportedError, match="emulated"):
         tc.tune(graph, seconds=1, **options)

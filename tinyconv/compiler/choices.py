@@ -1,4 +1,4 @@
-"""`Choices`, which the tuner makes, and the decisions that they and users' schedules come to."""
+"""`Choices`: the schedules that the tuner has found, with what they are for, and their file."""
 
 from __future__ import annotations
 
@@ -6,51 +6,44 @@ import json
 import numbers
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any
 
-from tinyconv.errors import GraphError, ScheduleError
+from tinyconv.errors import GraphError
 from tinyconv.files import replace_files
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network
-from tinyconv.ir.schedules import Schedule
-from tinyconv.ir.target import Cpu, Gpu
+from tinyconv.ir.schedules import Steps, sections
+from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.values import format_attributes
-from tinyconv.passes.choice import Convolution, Setting
-from tinyconv.passes.graph.schedules import check_schedule, schedule_of, sum_of
-from tinyconv.passes.pipeline import built_in_passes
-from tinyconv.passes.running import Observer, Stage, run_quickly
-from tinyconv.passes.steering import Decision
+from tinyconv.passes.choice import Setting
+from tinyconv.passes.loop.schedule import Schedule
 
 FORMAT = 1
-KINDS: tuple[Literal["algorithm", "tiling"], ...] = ("algorithm", "tiling")
-Scheduler = Callable[[Schedule], Schedule] | Schedule
+KINDS = ("algorithm", "tiling")  # of titles, in the order of `Schedule.auto`'s arguments
 
 
 def describe_setting(setting: Setting) -> str:
+    """Names all that a timing depends on. Stored choices hold this text."""
     target = setting.target
     if isinstance(target, Cpu):
         where = f"{target.model}, {target.lanes('float32')} lanes, {target.threads} threads"
     else:
         where = f"sm_{target.capability}, {target.processors} processors"
-    precision = target.precision or "float32"
-    return (
-        f"{where}, {precision}, layout {setting.layout}{', no winograd' * (not setting.winograd)}"
-    )
+    text = f"{where}, {target.precision or 'float32'}, layout {setting.layout}"
+    return text if setting.winograd else f"{text}, no winograd"
 
 
 def signatures(network: Network) -> dict[str, str]:
-    """For each layer, what it computes and from what."""
-    found: dict[str, str] = {}
-    for node in (n for n in network.nodes if not isinstance(n.op, ops.Constant)):
-        parts = [*(str(x.type) for x in network.operands(node)), *format_attributes(node.op)]
-        found[node.layer] = (
-            f"{found.get(node.layer, '')} {node.op.label}({', '.join(parts)})".strip()
-        )
-    return found
+    """Says, for each layer, what it computes and from what. Stored choices hold these too."""
+    calls: dict[str, list[str]] = {}
+    for node in network.nodes:
+        if not isinstance(node.op, ops.Constant):
+            parts = [*(str(x.type) for x in network.operands(node)), *format_attributes(node.op)]
+            calls.setdefault(node.layer, []).append(f"{node.op.label}({', '.join(parts)})")
+    return {layer: " ".join(texts) for layer, texts in calls.items()}
 
 
 def _check_type(what: str, value: object, wanted: type, name: str) -> None:
@@ -95,19 +88,45 @@ class Choices:
         except (ValueError, TypeError, RecursionError) as error:
             raise GraphError(f"{str(path)!r} is no file of choices: {error}") from None
 
-    def decisions(self, layer: str) -> list[Decision]:
+    @property
+    def schedules(self) -> dict[str, Schedule]:
+        """Gives each layer's choices as a schedule, which `compile(schedules=...)` takes too."""
+        schedules = {}
+        for layer in self.layers:
+            schedule = Schedule()
+            for kind, node, title in self._titles(layer):
+                schedule = schedule.select(node).auto(**{kind: title})
+            if schedule.steps:
+                schedules[layer] = schedule
+        return schedules
+
+    @staticmethod
+    def of(target: str, network: Network, schedules: Mapping[str, Schedule]) -> Choices:
+        """Makes choices of schedules that only name the planner's candidates, with `auto`."""
+        known = signatures(network)
+        layers: dict[str, dict[str, Any]] = {}
+        for layer, schedule in schedules.items():
+            own: dict[str, Any] = layers.setdefault(layer, {"signature": known.get(layer)})
+            for node, run in sections(schedule.steps):
+                for _, *titles in run:
+                    for kind, title in zip(KINDS, titles, strict=False):
+                        if title:
+                            own.setdefault(kind, {})[node] = title
+        return Choices(target, layers)
+
+    def _titles(self, layer: str) -> list[tuple[str, str, str]]:
         own = self.layers[layer]
-        return [(kind, node, text) for kind in KINDS for node, text in own.get(kind, {}).items()]
+        return [(kind, node, title) for kind in KINDS for node, title in own.get(kind, {}).items()]
 
     def __str__(self) -> str:
-        lines = [
-            f"{name}: {text}" for layer in self.layers for _, name, text in self.decisions(layer)
-        ]
-        return "\n".join([f"{self.speedup:.3f} times as fast on {self.target}", *lines])
+        lines = [f"{self.speedup:.3f} times as fast on {self.target}"]
+        for layer in self.layers:
+            lines += [f"{node}: {title}" for _, node, title in self._titles(layer)]
+        return "\n".join(lines)
 
 
-def fitting(choices: Any, network: Network, setting: Setting) -> tuple[Decision, ...]:
-    """The decisions of those choices that fit. The rest are reported."""
+def fitting(choices: Any, network: Network, setting: Setting) -> dict[str, Steps]:
+    """Returns the schedules of those choices that fit the graph, and warns of the rest."""
     if isinstance(choices, str | os.PathLike):
         choices = Choices.load(choices)
     if not isinstance(choices, Choices):
@@ -115,53 +134,12 @@ def fitting(choices: Any, network: Network, setting: Setting) -> tuple[Decision,
     if choices.target != (here := describe_setting(setting)):
         message = f"tinyconv: the choices are skipped: they are for {choices.target}, not {here}"
         warnings.warn(message, stacklevel=3)
-        return ()
-    own = signatures(network)
-    fits = [name for name, x in choices.layers.items() if x.get("signature") == own.get(name, 0)]
+        return {}
+    known = signatures(network)
+    fits = [
+        n for n, own in choices.layers.items() if n in known and own.get("signature") == known[n]
+    ]
     if others := ", ".join(repr(name) for name in choices.layers if name not in fits):
         message = f"tinyconv: the choices for {others} are skipped: the graph has no such layers"
         warnings.warn(message, stacklevel=3)
-    return tuple(decision for layer in fits for decision in choices.decisions(layer))
-
-
-def direct_algorithms(network: Network, schedules: Any) -> dict[str, str]:
-    """A schedule is over the definition's own sum."""
-    if not isinstance(schedules, Mapping):
-        raise GraphError(f"schedules is {schedules!r}; give a dict from a layer's name to one")
-    found = {}
-    for node in network.nodes:
-        if node.layer in schedules and isinstance(op := node.op, Convolution):
-            if op.algorithm not in ("auto", "direct"):
-                raise ScheduleError(
-                    f"{node.layer!r}: a schedule needs the algorithm 'direct', not {op.algorithm!r}"
-                )
-            found[node.layer] = "direct"
-    return found
-
-
-def lowered(network: Network, setting: Setting, until: str = "fuse_rows") -> Network:
-    """As it stands before the pass `until`."""
-    passes = list(takewhile(lambda own: own[0] != until, built_in_passes(setting)))
-    return cast(Network, run_quickly(Stage("graph", network), passes, Observer())[-1].ir)
-
-
-def steps_of(
-    schedules: Mapping[str, Scheduler], network: Network, setting: Setting
-) -> tuple[Decision, ...]:
-    """Calls each of the user's functions, once."""
-    sums, found = lowered(network, setting) if schedules else network, list[Decision]()
-    known = dict.fromkeys(layer for node in network.nodes for layer in node.layers)
-    for layer, given in schedules.items():
-        if layer not in known:
-            layers = dict.fromkeys(n.layer for n in sums.nodes if isinstance(n.op, ops.Compute))
-            raise GraphError(f"schedules names {layer!r}, but the sums are in {list(layers)}")
-        try:
-            formula = sums.formula(sum_of(sums, layer))
-            schedule = given(schedule_of(formula)) if callable(given) else given
-            if not isinstance(schedule, Schedule):
-                raise ScheduleError(f"got {type(schedule).__name__}; give or return a Schedule")
-            check_schedule(formula, schedule.tiling, isinstance(setting.target, Gpu))
-        except ScheduleError as error:
-            raise ScheduleError(f"the schedule of {layer!r}: {error}") from None
-        found.append(("steps", layer, schedule.steps))
-    return tuple(found)
+    return {name: own.steps for name, own in choices.schedules.items() if name in fits}

@@ -18,10 +18,10 @@ from typing import Any, cast
 from tinyconv.codegen.cuda import emit_source
 from tinyconv.compiler.algorithms import check_winograd
 from tinyconv.compiler.checks import check_memory, check_user_ops
-from tinyconv.compiler.choices import Scheduler, steps_of
 from tinyconv.compiler.entries import CacheEntry, GeneratedCode
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.progress import Progress
+from tinyconv.compiler.schedules import Scheduler, write_schedules
 from tinyconv.compiler.shape_function import ShapeFunction
 from tinyconv.compiler.user_passes import read_user_passes
 from tinyconv.frontends.builder.graph import Graph
@@ -111,7 +111,8 @@ def prepare(
     check_winograd(network, setting.target)
 
     network = bind(network, shape_function.symbols)
-    options = replace(options, decisions=options.decisions + steps_of(schedules, network, setting))
+    written = write_schedules(schedules, graph.kinds, network, setting)
+    options = replace(options, schedules=tuple((dict(options.schedules) | written).items()))
     constraints = shape_function.shape_constraints
     return PreparedGraph(network, constraints, options, stages, user_passes.late)
 
@@ -119,7 +120,7 @@ def prepare(
 def compile_prepared(graph: PreparedGraph) -> Compilation:
     """Runs the passes, generates code and loads it. The cache may stand in for most of that."""
     options, setting = graph.options, graph.options.resolve()
-    built_in = built_in_passes(setting, graph.shape_constraints, options.decisions)
+    built_in = built_in_passes(setting, graph.shape_constraints, dict(options.schedules))
     passes = splice(built_in, graph.late_passes)
     # Only the first passes read the values of weights, so the cache is keyed on what they leave.
     on_weights, on_structure = split_after(passes, pass_names(with_weights())[-1])

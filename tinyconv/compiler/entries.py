@@ -73,7 +73,7 @@ class CacheEntry:
             structure = self._pickled((network, shape_constraints), canonical=True)
             digest = hashlib.sha256(structure).hexdigest()
             self.key = key_of(
-                digest, setting, options.checked, options.decisions, llvm.llvm_version_info
+                digest, setting, options.checked, options.schedules, llvm.llvm_version_info
             )
 
     def _pickled(self, thing: object, canonical: bool = False) -> bytes:

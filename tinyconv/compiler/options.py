@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tinyconv.errors import LimitError, TargetError
 from tinyconv.frontends import arguments
+from tinyconv.ir.schedules import Steps
 from tinyconv.ir.target import MOST_THREADS, Cpu, Gpu, Target
 from tinyconv.passes.choice import Setting
-from tinyconv.passes.steering import Decision
 from tinyconv.runtime.cpu.host import resolve_cpu
 from tinyconv.runtime.quotas import usable_cores
 
@@ -31,7 +32,20 @@ class Options:
     emulate: bool = False  # whether CUDA C runs on the host
     precision: arguments.Precision = "float32"
     typical: Mapping[str, int] | None = None  # a size hint for each dynamic size
-    decisions: tuple[Decision, ...] = ()  # what `choices=` and `schedules=` fix for the planner
+    schedules: tuple[tuple[str, Steps], ...] = ()  # by layer, from `schedules=` and `choices=`
+
+    @staticmethod
+    def from_stored(stored: Mapping[str, Any]) -> Options:
+        """Reads a pickle's options. Formats 6 and 7 keep choices and schedules as "decisions"."""
+        options = dict(stored)
+        schedules: dict[str, Steps] = dict(options.pop("schedules", ()))
+        for kind, name, value in options.pop("decisions", ()):
+            if kind == "steps":  # These come last, and overrule any choice for their layer.
+                schedules[name] = value
+            else:
+                choice = ("auto", value) if kind == "algorithm" else ("auto", None, value)
+                schedules[name] = (*schedules.get(name, ()), ("select", name), choice)
+        return Options(**options, schedules=tuple(schedules.items()))
 
     def resolve(self) -> Setting:
         """Checks the options, and returns what the passes need of them on this machine."""

@@ -24,6 +24,7 @@ from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import ShapeConstraints
 from tinyconv.ir.names import Namer
+from tinyconv.ir.schedules import written_layers, written_sums
 from tinyconv.ir.sizes import LARGE, Symbol, evaluator, size_hint
 from tinyconv.ir.target import Gpu
 from tinyconv.passes.graph.clocks import FAR, Progress
@@ -31,7 +32,6 @@ from tinyconv.passes.graph.queues import carry_state, copy_queues
 from tinyconv.passes.graph.streaming import Streamed, chunk_signal
 from tinyconv.passes.pipeline import with_weights
 from tinyconv.passes.running import Stage, apply_passes
-from tinyconv.passes.steering import decided
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,7 @@ def chunk_program(whole: Compiled, axis: str | None) -> ChunkProgram:
 
 def _folded(whole: Compiled, network: Network) -> Network:
     """Runs the passes that fold weights, and keeps each layer that has a user's schedule."""
-    scheduled = decided(whole.options.decisions, "steps")
-    return apply_passes(network, with_weights(scheduled=scheduled))
+    return apply_passes(network, with_weights(kept=written_layers(dict(whole.options.schedules))))
 
 
 def _compiled(whole: Compiled, network: Network, constraints: ShapeConstraints) -> Compiled:
@@ -121,8 +120,8 @@ def _compiled(whole: Compiled, network: Network, constraints: ShapeConstraints) 
     if isinstance(whole.target, Gpu):
         network = copy_queues(network)
     # A user's schedules still hold, but what was tuned on whole signals says nothing of chunks.
-    steps = tuple(decision for decision in whole.options.decisions if decision[0] == "steps")
-    options = replace(whole.options, decisions=steps)
+    written = tuple((name, own) for name, own in whole.options.schedules if written_sums(own))
+    options = replace(whole.options, schedules=written)
     stages = Stage("graph", whole.graph.network), Stage("stream", network)
     compilation = compile_prepared(PreparedGraph(network, constraints, options, stages))
     program = Compiled(whole.graph, whole.options, compilation)

@@ -6,13 +6,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from tinyconv.errors import LimitError
 from tinyconv.ir.binding import map_sizes
-from tinyconv.ir.dtypes import IDENTITY, Combiner
-from tinyconv.ir.expr import TAIL_PADDING, Buffer, Const, Expr, Load, loads, rewrite_indices
+from tinyconv.ir.dtypes import IDENTITY, Combiner, DotProduct
+from tinyconv.ir.expr import (
+    TAIL_PADDING,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Shuffle,
+    loads,
+    rewrite_indices,
+)
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin
 from tinyconv.ir.lazy_arrays import Data
-from tinyconv.ir.sizes import Size, Symbol, evaluator, largest
+from tinyconv.ir.sizes import Size, Symbol, evaluator, is_dynamic, largest, size_hint
 from tinyconv.ir.tiling import AnyTiling
 
 # A kind says how a loop may run, never what it computes: running any loop serially is correct.
@@ -22,15 +32,64 @@ from tinyconv.ir.tiling import AnyTiling
 LoopKind = Literal[
     "serial", "parallel", "unrolled", "vector", "block", "warp", "thread", "matrix", "async"
 ]
-GRID_KINDS = ("block", "warp", "thread")
+GRID_KINDS: tuple[LoopKind, ...] = ("block", "warp", "thread")
+MOST_REGISTER_BYTES = 1 << 18  # of one kernel
+MOST_UNROLLED_STATEMENTS = 1 << 16
+
+
+class LoopId(NamedTuple):
+    """Identifies a loop within its kernel. Dumps and schedules spell it as `stage.name`.
+
+    A stage is one nest, named after the buffer that it writes. Its loops start with the names of
+    its formula's axes.
+    """
+
+    stage: str
+    name: str
+
+    def sibling(self, name: str) -> LoopId:
+        """Identifies another loop of the same stage."""
+        return LoopId(self.stage, name)
+
+    def suffixed(self, suffix: str) -> LoopId:
+        """Identifies a loop that is split off this one, as `h_tile` is off `h`."""
+        return LoopId(self.stage, f"{self.name}_{suffix}")
+
+    def var(self, extent: int) -> Var:
+        """Makes the loop's counter. A user's name for a loop may have dots, as "o.i" does."""
+        return Var(str(self.sibling(self.name.replace(".", "_"))), extent)
+
+    def __str__(self) -> str:
+        return f"{self.stage}.{self.name}" if self.stage else self.name
+
+
+ANONYMOUS = LoopId("", "")  # for a loop that is made too late for any schedule to address it
 
 
 @frozen
 class For:
+    """Runs `body` for each value of `var`, from 0 to its extent."""
+
     var: Var
     body: Body
     kind: LoopKind = "serial"
     reduction: bool = False  # whether its steps combine into the same elements
+    id: LoopId = ANONYMOUS
+
+    @staticmethod
+    def named(
+        id: LoopId, extent: int, body: Body = (), kind: LoopKind = "serial", reduction: bool = False
+    ) -> For:
+        """Makes a loop whose counter is named after it."""
+        return For(id.var(extent), body, kind, reduction, id)
+
+    @property
+    def extent(self) -> int:
+        return self.var.extent
+
+    def around(self, body: Body) -> For:
+        """Returns the same loop with another body."""
+        return For(self.var, body, self.kind, self.reduction, self.id)
 
 
 @frozen
@@ -49,6 +108,8 @@ class Store:
 
 @frozen
 class If:
+    """Branches on conditions over indices."""
+
     guard: Guard
     then: Body
     otherwise: Body = ()
@@ -106,17 +167,21 @@ Body = tuple[Statement, ...]
 
 @frozen
 class Plan:
-    """What the scheduler needs to know about one nest that writes a kernel's result."""
+    """Tells `tile` the roles of the stages behind one result, and how to schedule their sum.
 
-    result: str  # the prefix of that nest's loop names
-    stages: tuple[str, ...] = ()  # the scratch buffers that feed it, in the order of computing
-    reduction: str | None = None  # the one among them that `tiling` describes
+    A kernel has one plan for each layer that it computes, and for each slice of its result.
+    """
+
+    result: str  # the stage that writes the result
+    stages: tuple[str, ...] = ()  # the stages that feed it, in the order of computing
+    reduction: str | None = None  # the one among them that is the sum
     tiling: AnyTiling | None = None
-    unrolled: tuple[str, ...] = ()  # axis names
-    banded: bool = False  # each task of the kernel's last plan computes a box of the result
+    unrolled: tuple[str, ...] = ()  # the short axes of linear maps, such as Winograd's points
+    banded: bool = False  # each task of the kernel's last plan computes a tile of this result
     is_recurrent: bool = False  # its stages are the nests inside a loop over independent rows
-    weights: tuple[str, ...] = ()  # the stages that lead to the reduction's weights
-    safeguards: tuple[str, ...] = ()  # those that check the algorithm, or stand in for it
+    weights: tuple[str, ...] = ()  # the stages that lead to the sum's weights
+    safeguards: tuple[str, ...] = ()  # those that check a fast algorithm, or stand in for it
+    dot: DotProduct | None = None  # the instruction whose groups the sum's last axis counts
 
 
 @frozen
@@ -129,10 +194,19 @@ class Kernel:
     plans: tuple[Plan, ...] = ()
     shared_bytes: int = 0  # scratch outside parallel loops
     worker_bytes: int = 0  # scratch inside them, for each worker
-    sizes: tuple[Symbol, ...] = ()  # the open ones, which it takes after its buffers
+    sizes: tuple[Symbol, ...] = ()  # the dynamic ones, which it takes after its buffers
     forks_if: Guard = ()  # otherwise its parallel loops are too short to share
     checks_indices: bool = False  # whether it reports one that is out of range
     algorithm: str = ""
+    prefetches: bool = False  # whether its schedule asks for the `prefetch` pass
+
+    @cached_property
+    def loops(self) -> dict[LoopId, For]:
+        """Maps each loop's identity to the loop, outer ones first."""
+        return {loop.id: loop for loop in walk(self.body) if isinstance(loop, For)}
+
+    def with_body(self, body: Body) -> Kernel:
+        return replace(self, body=body)
 
 
 BAD_INDEX = -3  # what such a kernel writes to the status word, and what exported code then returns
@@ -142,7 +216,7 @@ Space = Literal["argument", "weights", "arena", "queue"]
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """Where a value that outlives a kernel is kept."""
+    """Says where a value that outlives a kernel is kept."""
 
     buffer: Buffer
     space: Space
@@ -151,17 +225,22 @@ class Slot:
     queue: int = 0  # its number; `position` then counts from the first byte that this call adds
 
 
-class Queue(NamedTuple):
-    """Memory that outlasts the calls of a stream, each of which adds to it. All are bytes."""
+class QueueSizes(NamedTuple):
+    """Measures, in bytes, a queue: memory that outlasts a stream's calls, which each add to it."""
 
-    done: int  # that earlier calls added
-    held: int  # the last of those, which this call reads
-    new: int
-    ahead: int  # those and the zeros after them
+    done: int  # what earlier calls added
+    held: int  # the end of that, which this call reads
+    new: int  # what this call adds
+    ahead: int  # that and the zeros after it
+
+
+Queue = QueueSizes  # TEMPORARY
 
 
 @frozen
 class Call:
+    """Runs a kernel on the slots that `arguments` names. The last few are its results."""
+
     kernel: str
     arguments: tuple[str, ...]
     layers: tuple[str, ...] = ()
@@ -174,11 +253,13 @@ class Call:
 
 @frozen
 class ShapeConstraints:
-    """What a call with open sizes gives, and what must hold of that."""
+    """Lists the dynamic sizes that each call gives, and what must hold of them."""
 
     sizes: tuple[Symbol, ...] = ()
     constraints: tuple[int, ...] = ()  # none may be negative
-    wanted: tuple[int, ...] = ()  # more that a back end needs among the measures
+    wanted: tuple[
+        int, ...
+    ] = ()  # further sizes that a back end needs the shape function to compute
 
 
 STATIC = ShapeConstraints()
@@ -194,7 +275,7 @@ class Module:
     weight_bytes: int = 0
     value_bytes: int = 0  # the part of the arena that holds values; scratch follows it
     shape_constraints: ShapeConstraints = STATIC
-    queues: tuple[Queue, ...] = ()
+    queues: tuple[QueueSizes, ...] = ()
 
     @property
     def arguments(self) -> list[Slot]:
@@ -220,11 +301,11 @@ class Module:
 
     @property
     def outline(self) -> Module:
-        """Without its kernels' statements: all that a runtime needs beside the code."""
+        """Drops the kernels' statements, which leaves all that a runtime needs beside the code."""
         return self.map_kernels(lambda kernel: replace(kernel, body=(), plans=()))
 
     def at(self, given: Sequence[int]) -> Module:
-        """Its memory in a call with these sizes, in the contract's order. Statements stay open."""
+        """Fixes its memory for one call's sizes, given in order. Statements stay dynamic."""
         if not self.shape_constraints.sizes:
             return self
         value = evaluator(
@@ -238,6 +319,7 @@ class Module:
         return Module(kernels, self.calls, slots, self.weight_bytes, value(self.value_bytes))
 
     def arena_bytes(self, workers: int) -> int:
+        """Returns the working memory of a call: the values, and the most scratch of any kernel."""
         scratch = (kernel.shared_bytes + workers * kernel.worker_bytes for kernel in self.kernels)
         if not self.shape_constraints.sizes:
             return self.value_bytes + max(scratch, default=0)
@@ -249,7 +331,7 @@ class Module:
 
     @cached_property
     def measures(self) -> dict[int, int]:
-        """The open sizes that a call works out before it starts, and their places in its table.
+        """Maps each size that the shape function computes before a call to its place in a table.
 
         The table starts with the sizes that the call gives.
         """
@@ -268,7 +350,7 @@ class Module:
 
 
 def walk(body: Body) -> Iterator[Statement]:
-    """Every statement, each before those inside it."""
+    """Yields every statement, each before those inside it."""
     pending = [*reversed(body)]
     while pending:
         yield (statement := pending.pop())
@@ -283,13 +365,76 @@ def stores(body: Body) -> list[Store]:
 
 
 def accesses(body: Body) -> list[Load]:
-    """Everything that the stores of `body` write and read."""
+    """Lists everything that the stores of `body` write and read."""
     return [access for store in stores(body) for access in (store.target, *store.reads)]
 
 
+def estimate_work(body: Body, weigh: Callable[[Statement], int]) -> int:
+    """Adds up `weigh` over the statements that `body` executes at the size hints.
+
+    An `If` counts as its costlier side, and a `When` as one simple statement.
+    """
+    total = 0
+    for statement in body:
+        match statement:
+            case For(var, inner):
+                total += size_hint(var.extent) * estimate_work(inner, weigh)
+            case If(_, then, otherwise):
+                total += max(estimate_work(then, weigh), estimate_work(otherwise, weigh))
+            case _:
+                total += weigh(statement)
+    return total
+
+
+def count_accesses(body: Body) -> int:
+    """Estimates how many loads and stores `body` executes."""
+
+    def weigh(statement: Statement) -> int:
+        match statement:
+            case Store(_, Shuffle() as shuffle) if shuffle.transposed_rows:
+                return 3 * shuffle.lanes // 2  # about what its rounds of shuffles take
+            case Store():
+                return 1 + len(statement.reads)
+        return 0
+
+    return estimate_work(body, weigh)
+
+
+def count_unrolled(body: Body) -> int:
+    """Counts the statements that `body` comes to once its unrolled loops are written out."""
+    total = 0
+    for statement in body:
+        match statement:
+            case For(var, inner, "unrolled"):
+                total += var.extent * count_unrolled(inner)
+            case For(_, inner) | When(_, inner):
+                total += count_unrolled(inner)
+            case If(_, then, otherwise):
+                total += count_unrolled(then + otherwise)
+            case _:
+                total += 1
+    return total
+
+
+def check_kernel_size(kernel: Kernel) -> None:
+    """Refuses a handwritten kernel that would overflow the stack, or take hours to compile."""
+    buffers = [s.buffer for s in walk(kernel.body) if isinstance(s, Allocate)]
+    register_bytes = sum(buffer.bytes for buffer in buffers if buffer.scope == "register")
+    if (
+        is_dynamic(register_bytes)
+        or register_bytes > MOST_REGISTER_BYTES
+        or count_unrolled(kernel.body) > MOST_UNROLLED_STATEMENTS
+    ):
+        raise LimitError(
+            f"{kernel.name} has over {MOST_REGISTER_BYTES:,} bytes in registers, or unrolls "
+            f"to over {MOST_UNROLLED_STATEMENTS:,} statements"
+        )
+
+
 def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
+    """Applies `change` to each body directly inside a statement."""
     if isinstance(statement, For):
-        return For(statement.var, change(statement.body), statement.kind, statement.reduction)
+        return statement.around(change(statement.body))
     if isinstance(statement, If):
         return If(statement.guard, change(statement.then), change(statement.otherwise))
     if isinstance(statement, When):
@@ -302,7 +447,7 @@ def specialize(
     values: Mapping[Var, IndexLike],
     assume: Callable[[Condition], Condition] = lambda condition: condition,
 ) -> Body:
-    """Substitute `values`, refine each condition with `assume`, and drop what cannot run."""
+    """Substitutes `values`, refines each condition with `assume`, and drops what cannot run."""
 
     def retest(condition: Condition) -> Condition:
         return assume(condition.substitute(values))
@@ -313,7 +458,7 @@ def specialize(
                 case For():
                     inner = tuple(visit(statement.body))
                     if not all(isinstance(step, Prefetch | Let) for step in inner):
-                        yield For(statement.var, inner, statement.kind, statement.reduction)
+                        yield statement.around(inner)
                 case If(conditions, then, otherwise):
                     if guard := conjoin(map(retest, conditions)):
                         yield If(guard, tuple(visit(then)), tuple(visit(otherwise)))

@@ -1,15 +1,30 @@
-"""The planner's choice for one reduction. `tile` only applies it."""
+"""Tilings: the points of the planners' search spaces, which the cost models price.
+
+A tiling is a few sizes and switches. The templates in `passes/cpu` and `passes/gpu` turn the chosen
+one into the steps of a schedule. Stored `Choices` name a tiling by its `str`, so that must not
+change.
+"""
 
 from tinyconv.ir.dtypes import DotProduct, Narrow
 from tinyconv.ir.frozen import frozen
+from tinyconv.ir.schedules import WrittenSchedule
 from tinyconv.ir.target import WARP
+
+Task = tuple[tuple[str, int], ...]  # one task's extent on each axis, outermost first
+
+
+def _format_task(task: Task) -> str:
+    return f"task({', '.join(f'{axis}={size}' for axis, size in task)})"
 
 
 @frozen
 class Tile:
-    """The accumulators that stay in registers: some pixels by some channels."""
+    """Describes the accumulators that stay in registers: some pixels by some channels.
 
-    pixel_axes: tuple[str, ...]  # collapsed into one, so that a tile can wrap round a row
+    One of those two sides runs along the lanes of the vectors, and the other gives the rows.
+    """
+
+    pixel_axes: tuple[str, ...]  # fused into one, so that a tile can wrap round a row of the image
     pixels: int
     channel_axis: str | None
     channels: int
@@ -19,45 +34,52 @@ class Tile:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Rows, and vectors in a row."""
-        rows, width = (self.pixels, self.channels)[:: 1 if self.across_channels else -1]
-        return rows, -(-width // self.lanes)
+        """Returns the number of rows, and of vectors in a row."""
+        if self.across_channels:
+            return self.pixels, -(-self.channels // self.lanes)
+        return self.channels, -(-self.pixels // self.lanes)
 
     @property
     def vector_axis(self) -> str | None:
-        """The axis on which neighbouring lanes differ."""
-        return self.channel_axis if self.across_channels else next(reversed(self.pixel_axes), None)
+        """Names the axis on which neighbouring lanes differ."""
+        if self.across_channels:
+            return self.channel_axis
+        return self.pixel_axes[-1] if self.pixel_axes else None
 
     def __str__(self) -> str:
         sides = [(self.pixels, "*".join(self.pixel_axes)), (self.channels, self.channel_axis)]
-        rows, width = sides[:: 1 if self.across_channels else -1]
-        text = " by ".join(f"{count} of {axis}" for count, axis in (rows, width) if axis)
-        by = f" of {self.dot.name}" if self.dot else ""
-        return f"tile({text or 'one sum'}, {self.lanes} lanes{by})"
+        if not self.across_channels:
+            sides.reverse()
+        text = " by ".join(f"{count} of {axis}" for count, axis in sides if axis)
+        instruction = f" of {self.dot.name}" if self.dot else ""
+        return f"tile({text or 'one sum'}, {self.lanes} lanes{instruction})"
 
 
 @frozen
 class Tiling:
-    """How a reduction is cut into parallel tasks and register tiles. Strings name its axes."""
+    """Says how a CPU cuts a sum into parallel tasks and register tiles. Strings name its axes."""
 
-    task: tuple[tuple[str, int], ...]  # one task's extent on each axis, outermost first
+    task: Task
     tile: Tile
     pixel_axes: tuple[str, ...]  # all the axes along which weights are reused
     channel_outer: bool  # a task sweeps its pixels for each block of channels, or the reverse
-    over: tuple[str, ...]  # the reduction's own axes, outermost first
-    depth: int | None  # terms between visits to a scratch total; None finishes in registers
+    over: tuple[str, ...]  # the sum's own axes, outermost first
+    depth: int | None  # terms between additions to a total in scratch; None finishes in registers
     staged: bool  # each task first copies, pads and reorders the input that it reads
 
     def __str__(self) -> str:
-        task = ", ".join(f"{axis}={size}" for axis, size in self.task)
-        order = "channels outer" if self.channel_outer else "pixels outer"
-        extras = [f"depth {self.depth}"] * bool(self.depth) + ["staged"] * self.staged
-        return ", ".join([f"task({task})", str(self.tile), order, *extras])
+        parts = [_format_task(self.task), str(self.tile)]
+        parts.append("channels outer" if self.channel_outer else "pixels outer")
+        if self.depth:
+            parts.append(f"depth {self.depth}")
+        if self.staged:
+            parts.append("staged")
+        return ", ".join(parts)
 
 
 @frozen
 class BlockTiling:
-    """On a GPU, a matrix product whose operands pass through shared memory, slab by slab."""
+    """Describes a GPU's matrix product, whose operands pass through shared memory slab by slab."""
 
     block: tuple[int, int]  # pixels and channels
     own: tuple[int, int]  # likewise, of one thread or, on tensor cores, of one warp
@@ -75,50 +97,45 @@ class BlockTiling:
 
     def __str__(self) -> str:
         owner = f"{self.precision} warp" if self.precision else "thread"
-        text = "block({} by {}), {}({} by {})".format(*self.block, owner, *self.own)
-        text += f", {self.stages} slabs of {self.slab}" + ", sliding" * self.slides
-        counts = {"slices": self.slices, "parts": self.parts}
-        return text + "".join(f", {n} {name}" for name, n in counts.items() if n > 1)
+        parts = [
+            f"block({self.block[0]} by {self.block[1]})",
+            f"{owner}({self.own[0]} by {self.own[1]})",
+            f"{self.stages} slabs of {self.slab}",
+        ]
+        if self.slides:
+            parts.append("sliding")
+        if self.slices > 1:
+            parts.append(f"{self.slices} slices")
+        if self.parts > 1:
+            parts.append(f"{self.parts} parts")
+        return ", ".join(parts)
 
 
 @frozen
 class ThreadTiling:
-    """On a GPU, a reduction in which each thread reads the terms of its own few results."""
+    """Describes a GPU's reduction in which each thread reads the terms of its own few results."""
 
     pixels: int = 1  # neighbours on the last axis; several share a window kept in registers
     parts: tuple[int, ...] = ()  # on each axis of the sum, if it is split
 
     def __str__(self) -> str:
-        return (
-            f"thread({self.pixels} pixel{'s' * (self.pixels > 1)})"
-            + f", parts {self.parts}" * bool(self.parts)
-        )
+        text = f"thread({self.pixels} {'pixels' if self.pixels > 1 else 'pixel'})"
+        return f"{text}, parts {self.parts}" if self.parts else text
 
 
 @frozen
 class RowTiling:
-    """A reduction whose kernel finishes a few rows at a time, with all that follows from them."""
+    """Marks a fused reduction, whose kernel finishes a few rows at a time, as a softmax does."""
 
     rows: int
     terms: int
-    task: tuple[tuple[str, int], ...] = ()  # if it ends a chain of bands, as for a `Tiling`
+    task: Task = ()  # only where it ends a chain of fused tiles
 
     def __str__(self) -> str:
-        task = ", ".join(f"{axis}={size}" for axis, size in self.task)
-        return f"task({task}), " * bool(task) + f"rows({self.rows} of {self.terms})"
+        text = f"rows({self.rows} of {self.terms})"
+        return f"{_format_task(self.task)}, {text}" if self.task else text
 
 
-Step = tuple[str | int, ...]  # a method of `Schedule`, and its arguments
+Steps = WrittenSchedule  # TEMPORARY
 
-
-@frozen
-class Steps:
-    """A schedule of the user's own."""
-
-    steps: tuple[Step, ...]
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name}({' '.join(map(str, rest))})" for name, *rest in self.steps)
-
-
-AnyTiling = Tiling | BlockTiling | ThreadTiling | RowTiling | Steps
+AnyTiling = Tiling | BlockTiling | ThreadTiling | RowTiling | WrittenSchedule

@@ -9,12 +9,14 @@ a network of its own, with the real passes. So no algorithm needs a cost formula
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import UnionType
 
 import numpy as np
 
 from tinyconv.cache import remembered
+from tinyconv.errors import ScheduleError, UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.graph import Binding, Network, Node, Output, make_node
@@ -33,7 +35,7 @@ from tinyconv.passes.gpu.plan import best_gpu_tiling
 from tinyconv.passes.graph.fusion import is_reduction, is_safeguard, weight_stages
 from tinyconv.passes.graph.layout import preferred_layout
 from tinyconv.passes.graph.lookahead import after_layout
-from tinyconv.passes.steering import UNDECIDED, among
+from tinyconv.passes.graph.schedules import NO_REQUESTS, Requests, among
 
 # Cycles for each weight that comes with a call, and so must be prepared by that call.
 PACKING_CYCLES = 1.2
@@ -172,26 +174,62 @@ def ranked_algorithms(network: Network, node: Node, setting: Setting) -> dict[st
     return {_title(candidate, site.weight_shape(candidate)): candidate for candidate in ranked}
 
 
+def title_of(network: Network, node: Node) -> str:
+    """Returns the title of a convolution whose algorithm is set."""
+    op = at_size_hints(node.op)
+    assert isinstance(op, Convolution)
+    return _title(op, site_of(network, node).weight_shape(op))
+
+
+def _required(network: Network, node: Node, title: str, setting: Setting) -> Convolution:
+    """Finds the candidate that a schedule names, even among those that "auto" passes over.
+
+    The plain name of an algorithm stands for its cheapest candidate.
+    """
+    op, site = at_size_hints(node.op), site_of(network, node)
+    assert isinstance(op, Convolution)
+    known: dict[str, Convolution] = {}
+    for algorithm in (op.algorithm, *(op.algorithms if op.algorithm == "auto" else ())):
+        forced = replace(op, algorithm=algorithm)
+        if algorithm == "winograd" and not _can_have_winograd(forced, site, setting):
+            continue
+        for candidate in list(candidates_for(forced, site, setting)) or [forced]:
+            known.setdefault(_title(candidate, site.weight_shape(candidate)), candidate)
+        if title in known:
+            return known[title]
+        if title == algorithm:
+            return _cheapest(forced, site, setting)
+    raise ScheduleError(f"algorithm(): {node.name!r} has no {title!r}; it has {list(known)}")
+
+
+def _can_have_winograd(op: Convolution, site: ConvSite, setting: Setting) -> bool:
+    conv = op.conv if isinstance(op, ops.WeightGradient) else op
+    if isinstance(conv, ops.Conv) and isinstance(setting.target, Cpu):
+        with suppress(UnsupportedError):
+            conv.check_winograd(site.weight_shape(op))
+            return True
+    return False
+
+
 def choose_algorithms(
     network: Network,
     kind: type[Convolution] | UnionType,
     setting: Setting,
-    wanted: Mapping[str, str] = UNDECIDED,
+    requests: Requests = NO_REQUESTS,
 ) -> Network:
-    """Sets the algorithm of each convolution whose op is a `kind`.
-
-    `wanted` maps a node's name to the title of a candidate, which overrules the cost model.
-    """
+    """Sets the algorithm of each convolution whose op is a `kind`, as requested or by price."""
 
     def decide(node: Node) -> Node:
         if not (isinstance(node.op, kind) and isinstance(node.op, Convolution)):
             return node
         # The choice is made at the size hints, and every algorithm serves all other sizes too.
-        site = site_of(network, node)
-        chosen = _cheapest(at_size_hints(node.op), site, setting)
-        # A node that has an algorithm already is one phase of a transposed convolution.
-        if (title := wanted.get(node.name)) and not node.algorithm:
-            chosen = among(ranked_algorithms(network, node, setting), title, node.name) or chosen
+        site, chosen = site_of(network, node), None
+        wanted = requests.algorithm(node, is_automatic=node.op.algorithm == "auto")
+        if wanted and wanted.is_required:
+            chosen = _required(network, node, wanted.title, setting)
+        elif wanted:
+            chosen = among(ranked_algorithms(network, node, setting), wanted.title, node.name)
+        chosen = chosen or _cheapest(at_size_hints(node.op), site, setting)
         algorithm = _title(chosen, site.weight_shape(chosen))
         if node.algorithm and node.algorithm != algorithm:
             algorithm = f"{node.algorithm}, {algorithm}"
@@ -211,13 +249,22 @@ class Choice:
     rivals: Mapping[str, str]
 
 
-def explain_choice(network: Network, node: Node, setting: Setting) -> Choice:
+def explain_choice(
+    network: Network, node: Node, setting: Setting, requests: Requests = NO_REQUESTS
+) -> Choice:
     """Prices a convolution again, to say what `choose_algorithms` picks for it and why."""
     op = at_size_hints(node.op)
     assert isinstance(op, Convolution)
     site = site_of(network, node)
     weight = site.weight_shape(op)
     winner = _cheapest(op, site, setting)
+    wanted = requests.algorithm(node, is_automatic=op.algorithm == "auto")
+    if wanted and wanted.title != _title(winner, weight):
+        if wanted.is_required:
+            title = _title(_required(network, node, wanted.title, setting), weight)
+            return Choice(node.layer, title, {_title(winner, weight): "is not the schedule's"})
+        if wanted.title in ranked_algorithms(network, node, setting):
+            return Choice(node.layer, wanted.title, {_title(winner, weight): "was timed slower"})
 
     rivals = {}
     priced = {winner.algorithm}

@@ -13,10 +13,11 @@ applied here. Kernels that differ only in the values they are called with are lo
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tinyconv.errors import CompilerError
+from tinyconv.errors import CompilerError, ScheduleError
 from tinyconv.ir import ops
 from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.dtypes import IDENTITY
@@ -33,18 +34,17 @@ from tinyconv.ir.expr import (
 )
 from tinyconv.ir.formula import Axes, tensor_axes
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Guard, Index, IndexLike, Var, conjoin, index, within
+from tinyconv.ir.index import Guard, Index, IndexLike, conjoin, index, within
 from tinyconv.ir.lazy_arrays import as_stored
 from tinyconv.ir.loops import (
     STATIC,
     Allocate,
     Body,
     Call,
-    For,
     Kernel,
     Module,
     Plan,
-    Queue,
+    QueueSizes,
     ShapeConstraints,
     Slot,
     Store,
@@ -60,6 +60,8 @@ from tinyconv.passes.graph.fusion import (
     roles,
     weight_stages,
 )
+from tinyconv.passes.loop.completion import written_plans
+from tinyconv.passes.loop.nests import textbook_nest
 from tinyconv.passes.recurrences import lower_recurrence
 
 LONGEST_NAME = 32  # a line of assembly may have it twice
@@ -73,19 +75,6 @@ class _Part:
     at: tuple[Index, ...]
     guard: Guard
     value: Expr
-
-
-def _nest(owner: str, axes: Axes, over: Axes, store: Store) -> Body:
-    """Loops named after their owner, so that each has its own name in the kernel."""
-    loops = {axis: Var(f"{owner}.{axis.name}", axis.extent) for axis in axes + over}
-    guard = conjoin(condition.substitute(loops) for condition in store.guard)
-    assert guard is not None
-    body: Body = (
-        Store(store.target.at(loops), substitute(store.value, loops), store.combine, guard),
-    )
-    for axis, var in reversed(loops.items()):
-        body = (For(var, body, reduction=axis in over),)
-    return body
 
 
 class _KernelLowering:
@@ -174,7 +163,7 @@ class _KernelLowering:
                 found |= self.stages_behind(term)
                 found[buffer.name] = (
                     allocate,
-                    *_nest(buffer.name, formula.axes, formula.over, store),
+                    *textbook_nest(buffer.name, formula.axes, formula.over, store),
                 )
         return found
 
@@ -183,7 +172,7 @@ class _KernelLowering:
         for number, part in enumerate(self.parts(node)):
             owner, stages = f"{buffer.name}{number or ''}", self.stages_behind(part.value)
             store = Store(buffer[node.type.layout.indices(part.at)], part.value, guard=part.guard)
-            body = sum(stages.values(), ()) + _nest(owner, part.axes, (), store)
+            body = sum(stages.values(), ()) + textbook_nest(owner, part.axes, (), store)
             nodes = {stage: self.stages[stage] for stage in stages}
             reduction = next((stage for stage, node in nodes.items() if node.tiling), None)
             tiling = nodes[reduction].tiling if reduction else None
@@ -197,7 +186,8 @@ class _KernelLowering:
             weights = tuple(stage for stage, n in nodes.items() if n.name in own)
             safeguards = tuple(stage for stage, n in nodes.items() if is_safeguard(n))
             plan = Plan(owner, tuple(stages), reduction, tiling, small, node.banded)
-            yield body, replace(plan, weights=weights, safeguards=safeguards)
+            dot = getattr(nodes[reduction].op, "dot", None) if reduction else None
+            yield body, replace(plan, weights=weights, safeguards=safeguards, dot=dot)
 
     def lower(self, name: str) -> Kernel:
         written: list[tuple[Body, Plan]] = []
@@ -220,7 +210,7 @@ class _KernelLowering:
         return Kernel(name, self.parameters, body, plans, checks_indices=checks)
 
 
-def _queues(network: Network) -> tuple[dict[str, Slot], tuple[Queue, ...]]:
+def _queues(network: Network) -> tuple[dict[str, Slot], tuple[QueueSizes, ...]]:
     slots, queues = {}, []
     for number, (output, windows) in enumerate(network.queues.items()):
         fresh = network[output.value].type.physical("value")
@@ -235,7 +225,7 @@ def _queues(network: Network) -> tuple[dict[str, Slot], tuple[Queue, ...]]:
         own = [slot for slot in slots.values() if slot.queue == number]
         held = largest(-slot.position for slot in own)
         ahead = largest(slot.position + slot.buffer.bytes for slot in own)
-        queues.append(Queue(windows[0].done * row, held, fresh.bytes, ahead))
+        queues.append(QueueSizes(windows[0].done * row, held, fresh.bytes, ahead))
     return slots, tuple(queues)
 
 
@@ -263,7 +253,7 @@ def kernel_operands(members: Sequence[Node]) -> tuple[str, ...]:
 
 
 def lower_kernel(network: Network, members: Sequence[Node], name: str) -> Kernel:
-    if isinstance(members[0].op, ops.Recurrence):
+    if members[0].op.is_sequential:
         return lower_recurrence(network, members[0], name)
     return _KernelLowering(network, members).lower(name)
 
@@ -282,35 +272,70 @@ def _kernel_name(main: Node) -> str:
         del parts[0]
 
 
-def lower_to_loops(network: Network, shape_constraints: ShapeConstraints = STATIC) -> Module:
-    kernels: dict[object, Kernel] = {}
-    calls = []
+def _structure(network: Network, members: Sequence[Node], arguments: Sequence[str]) -> object:
+    """Returns a key that is equal for kernels that differ only in values and tilings."""
+    numbers = {name: n for n, name in enumerate([*arguments, *(node.name for node in members)])}
+    operands = tuple((network[name].type, numbers[name]) for name in arguments)
+    return operands, tuple((n.op, n.type, n.banded, *map(numbers.get, n.inputs)) for n in members)
+
+
+def _named_kernel(network: Network, members: Sequence[Node], number: int) -> Kernel:
+    sums = list(filter(is_reduction, members))
+    kernel = lower_kernel(
+        network, members, f"{_kernel_name(sums[0] if sums else members[-1])}_{number}"
+    )
+    algorithm = ", ".join(dict.fromkeys(node.algorithm for node in sums if node.algorithm))
+    sizes = tuple(symbols_in(kernel)) if network.is_dynamic else ()
+    return replace(kernel, algorithm=algorithm, sizes=sizes)
+
+
+def _gives_same_loops(one: Kernel, other: Kernel, tile: Callable[[Kernel], Kernel]) -> bool:
+    """Says whether a written schedule only spells out what the planner does to a kernel's twin."""
+    if bool(written_plans(one)) == bool(written_plans(other)):
+        return False
+    with suppress(ScheduleError):  # The pass `tile` will report it.
+        first, second = tile(one), tile(other)
+        return (first.body, first.prefetches) == (second.body, second.prefetches)
+    return False
+
+
+class _DistinctKernels:
+    """Lowers each kernel once, however many calls it has."""
+
+    def __init__(self, network: Network, tile: Callable[[Kernel], Kernel] | None) -> None:
+        self.network, self.tile = network, tile
+        self.by_name: dict[str, Kernel] = {}
+        self._names: dict[object, dict[object, str]] = {}  # by structure, and then by tilings
+
+    def name_for(self, members: Sequence[Node], arguments: Sequence[str]) -> str:
+        twins = self._names.setdefault(_structure(self.network, members, arguments), {})
+        tilings = tuple(node.tiling for node in members)
+        if tilings not in twins:
+            kernel = _named_kernel(self.network, members, len(self.by_name))
+            for twin in map(self.by_name.__getitem__, twins.values()):
+                if self.tile and _gives_same_loops(kernel, twin, self.tile):
+                    # The planner's plans stay, since `Program.schedule` runs its templates again.
+                    kernel = twin if written_plans(kernel) else replace(kernel, name=twin.name)
+                    break
+            self.by_name[kernel.name], twins[tilings] = kernel, kernel.name
+        return twins[tilings]
+
+
+def lower_to_loops(
+    network: Network,
+    constraints: ShapeConstraints = STATIC,
+    tile: Callable[[Kernel], Kernel] | None = None,
+) -> Module:
+    """Lowers every kernel. With the target's pass `tile`, it can tell more of them to be equal."""
+    kernels, calls = _DistinctKernels(network, tile), []
     for result, members in network.kernels.items():
         if not network[result].type.size:
             continue
         results = tuple(node.name for node in network.written_by(members))
         arguments = kernel_operands(members) + results
-        numbers = {name: i for i, name in enumerate([*arguments, *(n.name for n in members)])}
-        key = (
-            *((network[name].type, numbers[name]) for name in arguments),
-            *((n.op, n.type, n.tiling, n.banded, *map(numbers.get, n.inputs)) for n in members),
-        )
-        if key not in kernels:
-            sums = list(filter(is_reduction, members))
-            name = f"{_kernel_name(sums[0] if sums else members[-1])}_{len(kernels)}"
-            algorithm = ", ".join(dict.fromkeys(node.algorithm for node in sums if node.algorithm))
-            kernel = replace(lower_kernel(network, members, name), algorithm=algorithm)
-            sizes = symbols_in(kernel) if network.is_dynamic else ()
-            kernels[key] = replace(kernel, sizes=tuple(sizes))
         layers = tuple(dict.fromkeys(layer for node in members for layer in node.layers))
-        calls.append(Call(kernels[key].name, arguments, layers, len(results)))
-    used = {name for call in calls for name in call.arguments}
+        calls.append(Call(kernels.name_for(members, arguments), arguments, layers, len(results)))
     queued, queues = _queues(network)
-    slots = _slots(network, used, queued)
-    return Module(
-        tuple(kernels.values()),
-        tuple(calls),
-        slots,
-        shape_constraints=shape_constraints,
-        queues=queues,
-    )
+    slots = _slots(network, {name for call in calls for name in call.arguments}, queued)
+    distinct = tuple(kernels.by_name.values())
+    return Module(distinct, tuple(calls), slots, shape_constraints=constraints, queues=queues)

@@ -6,20 +6,21 @@ to `lower_to_loops` work on the graph, and those after it on loops. `running.py`
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 
 from tinyconv.ir import ops
 from tinyconv.ir.loops import STATIC, ShapeConstraints
+from tinyconv.ir.schedules import NO_SCHEDULES, Schedules, written_layers
 from tinyconv.ir.target import Cpu, Gpu, Target
-from tinyconv.ir.tiling import Steps
 from tinyconv.passes.algorithms.borders import trim_borders
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.transposed import lower_transposed
 from tinyconv.passes.choice import Setting, choose_algorithms
+from tinyconv.passes.cpu.alignment import align_channels
 from tinyconv.passes.cpu.bands import fuse_bands
 from tinyconv.passes.cpu.dots import form_dots
-from tinyconv.passes.cpu.operands import align_channels, pack_weights, stage_inputs
+from tinyconv.passes.cpu.operands import pack_weights, stage_inputs
 from tinyconv.passes.cpu.parallelize import parallelize
 from tinyconv.passes.cpu.peel import peel
 from tinyconv.passes.cpu.prefetch import prefetch
@@ -46,23 +47,22 @@ from tinyconv.passes.graph.halves import widen_halves
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import drop_needless
-from tinyconv.passes.graph.schedules import attach_schedules
+from tinyconv.passes.graph.schedules import Requests, attach_schedules
 from tinyconv.passes.graph.subexpressions import eliminate_common_subexpressions
 from tinyconv.passes.loop.memory import plan_memory
 from tinyconv.passes.loop.vectorize import vectorize
 from tinyconv.passes.lowering import lower_to_loops
 from tinyconv.passes.quantization import fold_quantization
 from tinyconv.passes.running import EachKernel, Pass
-from tinyconv.passes.steering import Decision, decided
 
 
-def with_weights(target: Target | None = None, scheduled: Collection[str] = ()) -> list[Pass]:
+def with_weights(target: Target | None = None, kept: Collection[str] = ()) -> list[Pass]:
     """Returns the first passes, which alone may read the values of weights.
 
     What follows them depends only on the graph's structure, and so is cached across weights.
-    `scheduled` names the layers for which the user gave a schedule.
+    The layers in `kept` stay even if they repeat another, since a user has named them.
     """
-    eliminate_repeats = partial(eliminate_common_subexpressions, scheduled=scheduled)
+    eliminate_repeats = partial(eliminate_common_subexpressions, scheduled=kept)
     return [
         ("eliminate_dead_code", drop_needless),
         ("widen_halves", widen_halves),
@@ -76,9 +76,9 @@ def with_weights(target: Target | None = None, scheduled: Collection[str] = ()) 
     ]
 
 
-def _to_contractions(setting: Setting, decisions: tuple[Decision, ...]) -> list[Pass]:
+def _to_contractions(setting: Setting, schedules: Schedules) -> list[Pass]:
     """Returns the passes that choose each convolution's algorithm, and lower it to plain sums."""
-    choose = partial(choose_algorithms, setting=setting, wanted=decided(decisions, "algorithm"))
+    choose = partial(choose_algorithms, setting=setting, requests=Requests(schedules))
     passes: list[Pass] = [
         ("average_early", partial(average_early, may_reorder=setting.winograd)),
         ("trim_borders", trim_borders),
@@ -89,32 +89,31 @@ def _to_contractions(setting: Setting, decisions: tuple[Decision, ...]) -> list[
         ("form_dots", partial(form_dots, target=setting.target)),
         ("fold_weights", fold_weights),
     ]
-    schedules = {layer: Steps(steps) for layer, steps in decided(decisions, "steps").items()}
-    if schedules:
-        on_gpu = isinstance(setting.target, Gpu)
-        attach = partial(attach_schedules, schedules=schedules, on_gpu=on_gpu)
+    if written_layers(schedules):
+        attach = partial(attach_schedules, schedules=schedules, target=setting.target)
         passes.append(("attach_schedules", attach))
     return passes
 
 
 def _for_cpu(
-    cpu: Cpu, layout: str, shape_constraints: ShapeConstraints, tilings: Mapping[str, str]
+    cpu: Cpu, layout: str, shape_constraints: ShapeConstraints, schedules: Schedules
 ) -> list[Pass]:
     """Returns the passes that form kernels, plan their tiles, and schedule their loops on a CPU."""
+    schedule = EachKernel(tile, cpu=cpu)
     return [
         ("fuse_rows", partial(fuse_cpu_rows, cpu=cpu, layout=layout)),
         ("fuse_epilogues", fuse_epilogues),
         ("fuse_concats", fuse_concats),
         ("assign_layout", partial(assign_layout, target=cpu, option=layout)),
         ("fuse_row_inputs", partial(fuse_gathers, into_copies=False)),
-        ("plan_tiles", partial(plan_tiles, cpu=cpu, wanted=tilings)),
-        ("fuse_bands", partial(fuse_bands, cpu=cpu, decided=tilings)),
+        ("plan_tiles", partial(plan_tiles, cpu=cpu, schedules=schedules)),
+        ("fuse_bands", partial(fuse_bands, cpu=cpu, schedules=schedules)),
         ("stage_inputs", stage_inputs),
         ("pack_weights", pack_weights),
         ("fuse_gathers", partial(fuse_gathers, into_rows=False)),
         ("align_channels", align_channels),
-        ("lower_to_loops", partial(lower_to_loops, shape_constraints=shape_constraints)),
-        ("tile", EachKernel(tile, cpu=cpu)),
+        ("lower_to_loops", partial(lower_to_loops, constraints=shape_constraints, tile=schedule)),
+        ("tile", schedule),
         ("unroll", EachKernel(unroll, cpu=cpu)),
         ("prefetch", EachKernel(prefetch, cpu=cpu)),
         ("peel", EachKernel(peel)),
@@ -125,20 +124,21 @@ def _for_cpu(
 
 
 def _for_gpu(
-    gpu: Gpu, layout: str, shape_constraints: ShapeConstraints, tilings: Mapping[str, str]
+    gpu: Gpu, layout: str, shape_constraints: ShapeConstraints, schedules: Schedules
 ) -> list[Pass]:
     """Returns the same for a GPU. There tiles come before fusion, since they can split a sum."""
+    schedule = EachKernel(tile_for_gpu, gpu=gpu)
     return [
         ("fuse_rows", partial(fuse_gpu_rows, gpu=gpu, layout=layout)),
         ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
-        ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu, wanted=tilings)),
+        ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu, schedules=schedules)),
         ("lower_reductions", partial(lower_reductions, gpu=gpu)),
         ("fuse_epilogues", fuse_epilogues),
         ("assign_layout", partial(assign_layout, target=gpu, option=layout)),
         ("fuse_gathers", fuse_gathers),
         ("narrow_values", partial(narrow_values, gpu=gpu)),
-        ("lower_to_loops", partial(lower_to_loops, shape_constraints=shape_constraints)),
-        ("tile", EachKernel(tile_for_gpu, gpu=gpu)),
+        ("lower_to_loops", partial(lower_to_loops, constraints=shape_constraints, tile=schedule)),
+        ("tile", schedule),
         ("vectorize", EachKernel(vectorize_accesses)),
         ("hoist_guards", EachKernel(hoist_guards)),
         ("insert_barriers", EachKernel(insert_barriers)),
@@ -149,16 +149,15 @@ def _for_gpu(
 def built_in_passes(
     setting: Setting,
     shape_constraints: ShapeConstraints = STATIC,
-    decisions: tuple[Decision, ...] = (),
+    schedules: Schedules = NO_SCHEDULES,
 ) -> list[Pass]:
     """Returns every built-in pass for a target.
 
-    `decisions` are what a user or the tuner has decided in the planner's place.
+    `schedules` are what a user or the tuner has decided in the planner's place.
     """
     target = setting.target
-    tilings = decided(decisions, "tiling")
-    passes = with_weights(target, scheduled=decided(decisions, "steps"))
-    passes += _to_contractions(setting, decisions)
+    passes = with_weights(target, written_layers(schedules))
+    passes += _to_contractions(setting, schedules)
     if isinstance(target, Cpu):
-        return passes + _for_cpu(target, setting.layout, shape_constraints, tilings)
-    return passes + _for_gpu(target, setting.layout, shape_constraints, tilings)
+        return passes + _for_cpu(target, setting.layout, shape_constraints, schedules)
+    return passes + _for_gpu(target, setting.layout, shape_constraints, schedules)

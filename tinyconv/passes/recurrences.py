@@ -14,13 +14,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import Buffer, Load, map_loads, substitute
+from tinyconv.ir.expr import Buffer, Load, map_loads
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
-from tinyconv.ir.loops import Allocate, Body, For, Kernel, Plan, Store
+from tinyconv.ir.loops import Allocate, Body, For, Kernel, LoopId, Plan, Store
 from tinyconv.ir.ops.recurrence import STATES
 from tinyconv.ir.types import TensorType
+from tinyconv.passes.loop.nests import textbook_nest
 
 
 def _nest(
@@ -32,12 +33,8 @@ def _nest(
         name, type_ = stored[load.buffer.name]
         return type_.physical(name)[type_.layout.indices(load.indices)]
 
-    loops = {axis: Var(f"{owner}.{axis.name}", axis.extent) for axis in formula.axes + formula.over}
-    value = substitute(map_loads(formula.value, place), loops)
-    body: Body = (Store(place(target).at(loops), value, formula.combine),)
-    for axis, var in reversed(loops.items()):
-        body = (For(var, body, reduction=axis in formula.over),)
-    return body
+    store = Store(place(target), map_loads(formula.value, place), formula.combine)
+    return textbook_nest(owner, formula.axes, formula.over, store)
 
 
 def lower_recurrence(network: Network, node: Node, name: str) -> Kernel:
@@ -49,7 +46,9 @@ def lower_recurrence(network: Network, node: Node, name: str) -> Kernel:
     }
     stored["y"] = "y", node.type
     *given, y = (type_.logical(role) for role, (_, type_) in stored.items())
-    n, t, j = map(Var, ("rows.n", "steps.t", "j"), node.type.shape[1:])
+    _, batch, length, width = node.type.shape
+    rows, steps = For.named(LoopId("rows", "n"), batch), For.named(LoopId("steps", "t"), length)
+    n, t, j = rows.var, steps.var, Var("j", width)
     states = [Buffer(state, (j.extent,), y.dtype, "scratch") for state in STATES[: y.shape[0]]]
     owners: list[str] = []
 
@@ -69,4 +68,4 @@ def lower_recurrence(network: Network, node: Node, name: str) -> Kernel:
         step += nest(f"y_{state.name}", y[number, n, t, j], Formula((j,), state[j]))
     parameters = tuple(type_.physical(own) for own, type_ in dict.fromkeys(stored.values()))
     plan = Plan("rows", tuple(owners), is_recurrent=True)
-    return Kernel(name, parameters, (For(n, (*first, For(t, step))),), (plan,))
+    return Kernel(name, parameters, (rows.around((*first, steps.around(step))),), (plan,))

@@ -17,11 +17,12 @@ from typing import Any, overload
 import numpy as np
 
 from tinyconv.compiler.algorithms import with_algorithms
-from tinyconv.compiler.choices import Choices, Scheduler, direct_algorithms, fitting
+from tinyconv.compiler.choices import Choices, fitting
 from tinyconv.compiler.compiling import compile_graph
 from tinyconv.compiler.core import Compiled
 from tinyconv.compiler.inputs import input_on_device, like_inputs, real_input
 from tinyconv.compiler.options import Options
+from tinyconv.compiler.schedules import Scheduler
 from tinyconv.compiler.streams import ChunkProgram, chunk_program, time_axis
 from tinyconv.compiler.user_passes import UserPass, unplanned
 from tinyconv.errors import GraphError, UnsupportedError
@@ -35,10 +36,10 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
-from tinyconv.ir.schedules import Schedule
 from tinyconv.ir.text.legend import legend as legend_of
 from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.types import Shape
+from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.program import destinations, writes
 from tinyconv.program.autograd import Gradients, Places, tracked_inputs, without_backward
 from tinyconv.program.loops import LoopProgram
@@ -49,7 +50,7 @@ from tinyconv.tools.display import listings
 from tinyconv.tools.display.results import Listing
 from tinyconv.tools.display.summary import summary_html
 from tinyconv.tools.report.page import Report, write_report
-from tinyconv.tools.transforms.scheduling import planned_schedule
+from tinyconv.tools.transforms.scheduling import schedule_of
 
 
 @overload
@@ -102,27 +103,15 @@ def compile(  # type: ignore[misc]
     if not graph.outputs:
         raise GraphError("the graph has no outputs; declare one with Graph.output")
 
-    graph, algorithms = _copy_with_algorithms(graph, algorithms or {}, schedules or {})
+    graph = graph.with_network(with_algorithms(unplanned(graph.network), algorithms or {}))
     if choices is not None:
-        options = replace(options, decisions=fitting(choices, graph.network, options.resolve()))
+        tuned = fitting(choices, graph.network, options.resolve())
+        options = replace(options, schedules=tuple(tuned.items()))
     if passes:
         # A user's pass sees a module's buffer as a constant, and may drop the buffer's next value.
         graph.state = [Carried(buffer.before, "") for buffer in graph.live_state]
     compilation = compile_graph(graph, options, passes, algorithms, schedules)
     return Program(graph, compilation.options, compilation)
-
-
-def _copy_with_algorithms(
-    graph: Graph, algorithms: Mapping[str, str], schedules: Mapping[str, Scheduler]
-) -> tuple[Graph, dict[str, str]]:
-    """Returns the program's own copy of the graph, and the algorithms that are written into it.
-
-    Those are the ones that the user names, and the ones that the user's schedules need.
-    """
-    network = with_algorithms(unplanned(graph.network), algorithms)
-    for_schedules = direct_algorithms(network, schedules)
-    network = with_algorithms(network, for_schedules)
-    return graph.with_network(network), {**algorithms, **for_schedules}
 
 
 class Program(Compiled):
@@ -135,7 +124,7 @@ class Program(Compiled):
         return {"graph": self.graph_as_passed, "options": asdict(self.options)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Program.__init__(self, state["graph"], Options(**state["options"]))
+        Program.__init__(self, state["graph"], Options.from_stored(state["options"]))
 
     # Calling.
 
@@ -278,8 +267,8 @@ class Program(Compiled):
         return listings.dump_all(self, Path(folder), kernel)
 
     def schedule(self, layer: str) -> Schedule:
-        """Returns the steps that `schedules` gave a layer, or the planner's for its direct sum."""
-        return planned_schedule(self, layer)
+        """Returns the schedule that a layer was compiled with: the one given, or the planner's."""
+        return schedule_of(self, layer)
 
     def run_stage(self, stage: str, /, *arrays: Any, values: bool = False, **by_name: Any) -> Any:
         """Executes a stage: a graph with NumPy, and loops by compiling them as they stand.

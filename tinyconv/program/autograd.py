@@ -156,7 +156,7 @@ class Gradients:
         self._graph = program.graph_as_passed
         self._ports = program.inputs
         self._has_late_passes = bool(program.late_passes)
-        self._options = replace(program.options, decisions=())
+        self._options = replace(program.options, schedules=())
         self._compile = compile
         self._programs: dict[Positions, _BackwardProgram] = {}
         network = self._graph.network

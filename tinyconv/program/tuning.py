@@ -1,11 +1,13 @@
-"""`tune`: times the planner's runners-up inside the network, where weights are cold.
+"""`tc.tune`: times the planner's runners-up on this machine, and keeps those that are faster.
 
-A round compiles one program in which every layer tries its next candidate, and times that in turn
-with the program before. What wins must then win again as a whole, against the planner's program.
+Each trial is a schedule for each layer, such as `select("conv").auto(algorithm="direct")`. A round
+compiles the network with every layer's next candidate, and times its kernels in turn with those of
+the best program so far. Algorithms are settled first, and then the tilings of those.
 """
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 import warnings
@@ -15,7 +17,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tinyconv.compiler.choices import Choices, describe_setting, signatures
+from tinyconv.compiler.choices import Choices, describe_setting
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
@@ -23,107 +25,123 @@ from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
 from tinyconv.ir.target import Cpu
-from tinyconv.ir.tiling import RowTiling, Steps
 from tinyconv.passes.choice import Convolution, ranked_algorithms
 from tinyconv.passes.cpu.tiles import ranked_tilings
 from tinyconv.passes.gpu.plan import ranked_gpu_tilings
 from tinyconv.passes.graph.fusion import is_reduction
-from tinyconv.passes.steering import Decision
+from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.program import compile
 
 ROUNDS = {"algorithm": 2, "tiling": 16}
 LEAST_LAYER_GAIN, LEAST_GAIN = 1.03, 1.01  # less is noise
-ROUND_SECONDS, LEAST_TURNS, CONFIRMING = 0.7, 8, 0.1  # the last is a share of the time
+ROUND_SECONDS, LEAST_TURNS = 0.7, 8
+CONFIRMING_SHARE, MOST_CONFIRMING_SECONDS = 0.1, 6  # for timing the whole call at the end
 
-Picks = dict[str, list[Decision]]  # by layer
-Trial = tuple[Compiled, Picks]
+Picks = dict[str, Schedule]  # by layer
+Candidates = Iterator[tuple[str, list[Schedule]]]  # each layer's, the most promising first
 
 
 def _before(program: Compiled, stage: str) -> Network:
     return cast(Network, program.ir(program.stage_before(stage)))
 
 
-def _algorithms(program: Compiled) -> Iterator[tuple[str, list[Decision]]]:
-    """Each layer with its untried candidates, the most promising first."""
+def _algorithms(program: Compiled) -> Candidates:
+    """Yields the algorithms that the planner priced and passed over."""
     network = _before(program, "plan_transposed")
     for node in network.nodes:
         if isinstance(node.op, Convolution):
             titles = list(ranked_algorithms(network, node, program.setting))[1:]
-            yield node.layer, [("algorithm", node.name, title) for title in titles]
+            yield node.layer, [Schedule().select(node.name).auto(title) for title in titles]
 
 
-def _tilings(program: Compiled) -> Iterator[tuple[str, list[Decision]]]:
-    """Layers that are fused in bands have been tiled together, and are left so."""
-    network, target, last = _before(program, "plan_tiles"), program.target, program.last_graph
-    fused = {
-        layer
-        for n in last.nodes
-        if n.banded
-        for x in last.kernels[n.kernel or ""]
-        for layer in x.layers
-    }
-    for node in filter(is_reduction, network.nodes):
-        if node.layer not in fused and not isinstance(node.tiling, RowTiling | Steps):
+def _tilings(program: Compiled) -> Candidates:
+    """Yields the tilings that it passed over. Layers that it fused depth first stay as they are."""
+    network, target = _before(program, "plan_tiles"), program.target
+    fused = set()
+    for members in program.last_graph.kernels.values():
+        if any(node.banded for node in members):
+            fused |= {layer for node in members for layer in node.layers}
+    for node in network.nodes:
+        if is_reduction(node) and not node.tiling and node.layer not in fused:
             if isinstance(target, Cpu):
-                texts = list(ranked_tilings(network, node, target))
+                titles = list(ranked_tilings(network, node, target))[1:]
             else:
-                texts = list(ranked_gpu_tilings(network, node, target))
-            yield node.layer, [("tiling", node.name, text) for text in texts[1:]]
+                titles = list(ranked_gpu_tilings(network, node, target))[1:]
+            yield node.layer, [Schedule().select(node.name).auto(tiling=t) for t in titles]
 
 
 def _in_turn(programs: Sequence[Compiled], inputs: Sequence[Array], seconds: float) -> list[Array]:
-    """For each program, a row for each turn: its kernels' seconds, and then a whole call's."""
-    rows, end = [list[list[float]]() for _ in programs], time.perf_counter() + seconds
+    """Times programs in turns. Each gets a row a turn: its kernels, and then a whole call."""
+    rows: list[list[list[float]]] = [[] for _ in programs]
+    turn, end = list(zip(programs, rows, strict=True)), time.perf_counter() + seconds
     while time.perf_counter() < end or len(rows[0]) <= LEAST_TURNS:
-        for program, own in list(zip(programs, rows, strict=True))[:: 1 - len(rows[0]) % 2 * 2]:
+        for program, own in turn:
             kernels, whole = program.backend.time_kernels(inputs)
             own.append([*kernels, whole])
-    return [np.array(own[1:]) for own in rows]  # the first turn pays for its pages
+        turn.reverse()  # Neither program always runs in the other's wake.
+    return [np.array(own[1:]) for own in rows]  # The first turn pays for its pages.
 
 
-def _share(program: Compiled, times: Array, layer: str) -> tuple[set[str], Array]:
-    """The layers of the kernels that compute this one, and those kernels' time in each turn."""
+def _layer_times(program: Compiled, times: Array, layer: str) -> tuple[set[str], Array]:
+    """Returns the layers of the kernels that compute this one, and their time in each turn."""
     calls = {n: call for n, call in enumerate(program.module.calls) if layer in call.layers}
     layers = {name for call in calls.values() for name in call.layers}
     return layers, times[:, list(calls)].sum(axis=1)
 
 
 def _gain(old: Array, new: Array) -> float:
-    """In the median turn, if there is one in two turns of three."""
+    """Returns the speed-up in the median turn, if there is one in two turns of three."""
     return float(np.median(old / new)) if np.mean(old > new) >= 2 / 3 else 1.0
 
 
 def _gains(base: Compiled, rival: Compiled, layers: Picks) -> dict[str, float]:
+    """Measures each layer's speed-up, unless its kernels now hold other layers than before."""
     old, new = _in_turn((base, rival), base.sample_inputs(), ROUND_SECONDS)
-    shares = ((name, *_share(base, old, name), *_share(rival, new, name)) for name in layers)
-    return {name: _gain(x, y) for name, before, x, after, y in shares if before == after}
+    gains = {}
+    for layer in layers:
+        old_layers, old_times = _layer_times(base, old, layer)
+        new_layers, new_times = _layer_times(rival, new, layer)
+        if old_layers == new_layers:
+            gains[layer] = _gain(old_times, new_times)
+    return gains
 
 
-def _search(build: Callable[[Picks], Compiled], base: Compiled, left: Callable[[], float]) -> Trial:
-    """Algorithms first, and then the tilings of those. `left` gives the seconds that remain."""
-    picks, cost = Picks(), 0.0
+def _search(
+    build: Callable[[Picks], Compiled], base: Compiled, seconds_left: Callable[[], float]
+) -> tuple[Compiled, Picks]:
+    """Returns the best program that the rounds find, and its schedules."""
+    picks: Picks = {}
+    round_seconds = 0.0
     for kind, candidates in (("algorithm", _algorithms), ("tiling", _tilings)):
-        waiting = dict(candidates(base)) if left() > 2 * cost else {}
-        won, best = Picks(), dict[str, float]()
-        for turn in range(ROUNDS[kind]):
-            tried = {n: [*picks.get(n, ()), own[turn]] for n, own in waiting.items() if own[turn:]}
-            if not tried or (start := left()) <= 2 * cost:
+        waiting = dict(candidates(base)) if seconds_left() > 2 * round_seconds else {}
+        winners: Picks = {}
+        best_gains: dict[str, float] = {}
+        for number in range(ROUNDS[kind]):
+            trial = {
+                layer: Schedule(picks.get(layer, Schedule()).steps + own[number].steps)
+                for layer, own in waiting.items()
+                if number < len(own)
+            }
+            start = seconds_left()
+            if not trial or start <= 2 * round_seconds:
                 break
-            for layer, gain in _gains(base, build(picks | tried), tried).items():
-                if gain > best.get(layer, LEAST_LAYER_GAIN):
-                    won[layer], best[layer] = tried[layer], gain
-            cost = start - left()
-        base = build(picks := picks | won) if won else base
+            for layer, gain in _gains(base, build(picks | trial), trial).items():
+                if gain > best_gains.get(layer, LEAST_LAYER_GAIN):
+                    winners[layer], best_gains[layer] = trial[layer], gain
+            round_seconds = start - seconds_left()
+        if winners:
+            picks |= winners
+            base = build(picks)
     return base, picks
 
 
 def tune(graph: Graph, seconds: float = 60, **options: Any) -> Choices:
-    """Time other algorithms and tilings here for about `seconds`. `options` are `compile`'s."""
+    """Times other algorithms and tilings here for about `seconds`. `options` are `compile`'s."""
     from rich.console import Console
     from rich.progress import Progress
 
     seconds, start = arguments.real("seconds", seconds), time.perf_counter()
-    if not 0 < seconds < float("inf") or "choices" in options:
+    if not 0 < seconds < math.inf or "choices" in options:
         raise GraphError("tune takes a positive number of seconds, and no choices")
     if not isinstance(graph, Graph):
         raise GraphError(f"got {type(graph).__name__}; give a Graph")
@@ -131,32 +149,30 @@ def tune(graph: Graph, seconds: float = 60, **options: Any) -> Choices:
     if first.options.emulate:
         raise UnsupportedError("an emulated program cannot be timed; tune on a device")
     first.backend.time_kernels(first.sample_inputs())
-    none, known = Choices(describe_setting(first.setting)), signatures(first.graph.network)
-
-    def choices_of(picks: Picks) -> Choices:
-        layers: dict[str, Any] = {name: {"signature": known.get(name)} for name in picks}
-        for name, (kind, node, text) in ((n, pick) for n in picks for pick in picks[n]):
-            layers[name].setdefault(kind, {})[node] = text
-        return replace(none, layers=layers)
+    target = describe_setting(first.setting)
 
     def build(picks: Picks) -> Compiled:
         # A tiling may stop fitting when a neighbour changes. The last check sees what that costs.
         with warnings.catch_warnings(action="ignore"):
-            return compile(graph, choices=choices_of(picks), **options)
+            return compile(graph, choices=Choices.of(target, first.graph.network, picks), **options)
 
-    # It is drawn between rounds, since a thread that drew it would disturb the timing.
+    # The bar is drawn between rounds, since a thread that drew it would disturb the timing.
     is_hidden = not sys.stderr.isatty() and "ipykernel" not in sys.modules
     with Progress(console=Console(stderr=True), auto_refresh=False, disable=is_hidden) as bar:
         task = bar.add_task("tuning", total=seconds)
 
-        def left() -> float:
-            bar.update(task, completed=(spent := time.perf_counter() - start), refresh=True)
-            return seconds * (1 - CONFIRMING) - spent
+        def seconds_left() -> float:
+            spent = time.perf_counter() - start
+            bar.update(task, completed=spent, refresh=True)
+            return seconds * (1 - CONFIRMING_SHARE) - spent
 
-        best, picks = _search(build, first, left)
+        best, picks = _search(build, first, seconds_left)
+        gain = 1.0
         if picks:
-            turns = _in_turn((first, best), first.sample_inputs(), min(seconds * CONFIRMING, 6))
-            old, new = (times[:, -1] for times in turns)
+            confirming = min(seconds * CONFIRMING_SHARE, MOST_CONFIRMING_SECONDS)
+            old, new = _in_turn((first, best), first.sample_inputs(), confirming)
+            gain = _gain(old[:, -1], new[:, -1])
         bar.update(task, completed=seconds, refresh=True)
-    gain = _gain(old, new) if picks else 1.0
-    return replace(choices_of(picks), speedup=gain) if gain > LEAST_GAIN else none
+    if gain <= LEAST_GAIN:
+        return Choices(target)
+    return replace(Choices.of(target, first.graph.network, picks), speedup=gain)

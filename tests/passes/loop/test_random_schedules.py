@@ -12,8 +12,8 @@ from tests.helpers import graph_of, slow_except, small_integers
 from tests.passes.nests import buffers, finish, run_module
 from tinyconv.ir.loops import stores
 from tinyconv.ir.text.printing import format_kernel
-from tinyconv.passes import loop
-from tinyconv.passes.loop.tree import loops, perfect_nest
+from tinyconv.passes.loop.schedule import Schedule
+from tinyconv.passes.loop.tree import perfect_nest
 
 SCHEDULES = 25
 MOST_UNROLLED = 40
@@ -40,42 +40,39 @@ LAYERS = {
 
 
 def random_step(kernel, choose, name):
-    """One transform with random arguments, as (transform, arguments)."""
-    everything = loops(kernel)
-    target = choose.choice([n for n, s in everything.items() if s.var.extent > 1] or [*everything])
-    chain = [step.var.name for step in perfect_nest((everything[target],))[0]]
+    """One step with random arguments."""
+    loops = kernel.loops
+    target = choose.choice([own for own, loop in loops.items() if loop.extent > 1] or [*loops])
+    chain = [loop.id for loop in perfect_nest((loops[target],))[0]]
     buffer = choose.choice(list(buffers(kernel)))
-    owner = target.partition(".")[0]
     return choose.choice([
-        (loop.split, target, choose.randint(1, 8), f"{owner}.{name}"),
-        (loop.collapse, chain[:2], f"{owner}.{name}"),
-        (loop.reorder, choose.sample(chain, len(chain))),
-        (loop.compute_at, buffer, target),
-        (loop.compute_at, buffer, target),
-        (loop.compute_in_step, buffer, chain[-2] if len(chain) > 1 else target),
-        (loop.cache_write, target, name),
-        (loop.mark, target, "parallel"),
+        ("split", target, choose.randint(1, 8), None, name),
+        ("fuse_as", name, *chain[:2]),
+        ("reorder", *choose.sample(chain, len(chain))),
+        ("compute_at", buffer, target),
+        ("compute_at", buffer, target),
+        ("compute_in_step", buffer, chain[-2] if len(chain) > 1 else target),
+        ("cache_write", target, name),
+        ("parallelize", target),
     ])  # fmt: skip
 
 
 def random_schedule(kernel, choose, applied):
+    schedule = Schedule.of(kernel)
     for number in range(choose.randint(4, 16)):
-        transform, *arguments = random_step(kernel, choose, f"new{number}")
+        step = random_step(schedule.kernel, choose, f"new{number}")
         with contextlib.suppress(tc.ScheduleError):
-            kernel = transform(kernel, *arguments)
-            applied[transform.__name__] += 1
+            schedule = schedule.take(step)
+            applied[step[0]] += 1
     copies = 1
-    for name, statement in reversed(loops(kernel).items()):
-        extent = statement.var.extent
-        if (
-            statement.body == tuple(stores(statement.body))
-            and extent <= 16
-            and choose.random() < 0.7
-        ):
-            kernel = loop.mark(kernel, name, "vector")
-        elif copies * extent <= MOST_UNROLLED and choose.random() < 0.4:
-            kernel, copies = loop.mark(kernel, name, "unrolled"), copies * extent
-    return kernel
+    for loop in reversed(schedule.kernel.loops.values()):
+        if loop.kind != "serial":
+            continue
+        if loop.body == tuple(stores(loop.body)) and loop.extent <= 16 and choose.random() < 0.7:
+            schedule = schedule.vectorize(loop.id)
+        elif copies * loop.extent <= MOST_UNROLLED and choose.random() < 0.4:
+            schedule, copies = schedule.unroll(loop.id), copies * loop.extent
+    return schedule.kernel
 
 
 @pytest.mark.parametrize("name", slow_except(LAYERS, *(LAYERS.keys() - {"conv_transpose"})))

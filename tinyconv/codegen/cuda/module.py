@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from textwrap import wrap
 
 from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_size, shared_bytes
 from tinyconv.codegen.cuda.preamble import preamble
@@ -64,15 +63,9 @@ def emit_source(module: Module, checked: bool = False) -> Source:
     functions, magnitudes = [], {0}
     sizes = {kernel.name: tuple(s.size for s in kernel.sizes) for kernel in module.kernels}
     for number, kernel in enumerate(module.kernels, 1):
-        for (name, loop), plan in zip(loops[kernel.name].items(), kernel.plans, strict=False):
+        for name, loop in loops[kernel.name].items():
             writer = FunctionWriter(tables, number if checked else None, module.checks_indices)
-            note = "\n// ".join(
-                wrap(
-                    f"// {size_hint(grid_size(loop))} blocks"
-                    + f"; {plan.tiling}" * bool(plan.tiling),
-                    100,
-                )
-            )
+            note = f"// {size_hint(grid_size(loop))} blocks"
             text = writer.function(name, kernel, _constants(module, kernel), loop)
             functions.append(f"{note}\n{text}")
             magnitudes.update(writer.magnitudes, sizes[kernel.name], [grid_size(loop)])

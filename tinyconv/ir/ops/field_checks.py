@@ -56,6 +56,8 @@ def _has_type(value: Any, hint: Any) -> bool:
         if arguments[-1] is ...:
             arguments = arguments[:1] * len(value)
         return len(arguments) == len(value) and all(map(_has_type, value, arguments))
+    if hint is Any:
+        return True
     if hint == Array:
         return isinstance(value, np.ndarray | np.generic)
     return isinstance(value, NUMBERS.get(hint, origin or hint))

@@ -19,6 +19,7 @@ from tinyconv.ir.loops import (
     If,
     Kernel,
     Let,
+    LoopId,
     LoopKind,
     Module,
     Prefetch,
@@ -36,7 +37,10 @@ from tinyconv.ir.text.syntax import PRIMARY, Line, Term, blaming
 from tinyconv.ir.verify import verify_body, verify_call, verify_kernel, verify_module
 
 KINDS = {"range" if kind == "serial" else kind: kind for kind in get_args(LoopKind)}
-DEEPEST = 64
+KERNEL_OPTIONS = (
+    "algorithm", "sizes", "shared_bytes", "worker_bytes", "checks_indices", "prefetches"
+)  # fmt: skip
+DEEPEST = 64  # levels of blocks
 
 
 def _name(line: Line) -> str:
@@ -168,7 +172,8 @@ def _statements(lines: Sequence[Line], scope: Scope) -> Iterator[Statement]:
                 var, reducing = Var(name, scope.size(steps.parts[0], 1)), line.skip("reducing")
                 if is_dynamic(var.extent) and steps.text in ("unrolled", "vector"):
                     raise steps.error("such a loop needs a fixed count")
-                loop = For(var, (), KINDS[steps.text], reducing)
+                stage, _, own_name = name.rpartition(".")
+                loop = For(var, (), KINDS[steps.text], reducing, LoopId(stage, own_name))
                 verify_body((loop,), frozenset(), frozenset(scope.variables))
                 yield replace(loop, body=_block(line, scope.inside(var)))
             elif line.tokens[-2].text == ":" and line.skip("if"):
@@ -201,8 +206,7 @@ def _kernel(name: str, line: Line, scope: Scope) -> Kernel:
     while lines:
         with blaming((head := lines[0]).first):
             if head.skip("with"):
-                known = "algorithm", "sizes", "shared_bytes", "worker_bytes", "checks_indices"
-                given = _options(head, scope, *known)
+                given = _options(head, scope, *KERNEL_OPTIONS)
                 sizes = tuple(map(_symbol, given.pop("sizes", ())))
                 kernel = check_fields(replace(kernel, sizes=sizes, **given))
             elif head.skip("forks", "if"):

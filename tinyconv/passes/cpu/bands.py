@@ -17,20 +17,23 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
-from itertools import groupby, product
+from itertools import groupby, pairwise, product
 from typing import NamedTuple
 
 from tinyconv.cache import remembered
+from tinyconv.errors import ScheduleError
 from tinyconv.ir.dtypes import FLOATS
-from tinyconv.ir.graph import Network
+from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div
+from tinyconv.ir.schedules import NO_SCHEDULES, Schedules, WrittenSchedule
 from tinyconv.ir.target import Cpu
-from tinyconv.ir.tiling import AnyTiling, RowTiling, Steps, Tiling
+from tinyconv.ir.tiling import AnyTiling, RowTiling, Tiling
 from tinyconv.passes.cpu.cost import Microkernel, byte_cost, kernel_cycles
 from tinyconv.passes.cpu.links import FusibleKernel, FusibleLayer, Uses, find_chains, uses_in_chain
 from tinyconv.passes.cpu.problem import Block, CpuProblem
 from tinyconv.passes.cpu.tiles import best_tiling, split_sizes, task_orders, tiling_of
 from tinyconv.passes.graph.fusion import is_reduction, merge_kernels
+from tinyconv.passes.graph.schedules import Requests
 from tinyconv.passes.loop.tree import axis_of
 
 LONGEST_CHAIN = 4  # layers in one kernel
@@ -295,14 +298,42 @@ def _cheapest_division(
     return divisions[-1]
 
 
+def _sum_of(network: Network, member: FusibleKernel) -> Node:
+    return next(filter(is_reduction, network.kernels[member.kernel]))
+
+
+def _written_chains(network: Network, order: dict[str, int]) -> Iterator[list[FusibleKernel]]:
+    """Yields the chains that the steps `fuse_tiles` ask for, having checked that they are such."""
+    written = (n.tiling.steps for n in network.nodes if isinstance(n.tiling, WrittenSchedule))
+    wanted = [s[1:] for steps in dict.fromkeys(written) for s in steps if s[0] == "fuse_tiles"]
+    chains = find_chains(network, 0) if wanted else []
+    taken: set[str] = set()
+    for sums in dict.fromkeys(wanted):
+        members = [m for chain in chains for m in chain if _sum_of(network, m).name in sums]
+        is_chain = tuple(_sum_of(network, m).name for m in members) == sums and len(sums) > 1
+        is_chain &= all(b.source == a.kernel and b.readers for a, b in pairwise(members))
+        if not is_chain or taken.intersection(sums) or not uses_in_chain(network, members, order):
+            raise ScheduleError(
+                f"fuse_tiles(): {list(sums)} must be the sums of layers that each read the one "
+                "before, with no other reader that one kernel could not serve"
+            )
+        tilings = {_sum_of(network, m).tiling for m in members if not m.layer.is_rows}
+        owners = {t.steps if isinstance(t, WrittenSchedule) else None for t in tilings}
+        if len(owners) != 1 or None in owners:
+            raise ScheduleError(f"fuse_tiles(): this one schedule must select each of {list(sums)}")
+        taken.update(sums)
+        yield members
+
+
 def _free_chains(
-    network: Network, cpu: Cpu, decided: Container[str]
+    network: Network, cpu: Cpu, requests: Requests, taken: Container[str]
 ) -> Iterator[list[FusibleKernel]]:
     """Yields the network's chains, cut wherever a user or the tuner has scheduled a kernel."""
 
     def is_free(member: FusibleKernel) -> bool:
-        nodes = network.kernels[member.kernel]
-        return not any(n.name in decided or isinstance(n.tiling, Steps) for n in nodes)
+        total = _sum_of(network, member)
+        is_scheduled = isinstance(total.tiling, WrittenSchedule) or requests.tiling(total)
+        return not is_scheduled and member.kernel not in taken
 
     for chain in find_chains(network, cpu.l1):
         for free, members in groupby(chain, is_free):
@@ -310,22 +341,25 @@ def _free_chains(
                 yield list(members)
 
 
-def fuse_bands(network: Network, cpu: Cpu, decided: Container[str] = ()) -> Network:
-    """Merges chains of kernels wherever that is predicted to be faster, and tiles them anew.
+def fuse_bands(network: Network, cpu: Cpu, schedules: Schedules = NO_SCHEDULES) -> Network:
+    """Merges the chains that schedules ask for, and any others that should then run faster.
 
-    The sums named in `decided` keep their tilings, and so their own kernels.
+    The planner tiles its own chains anew.
     """
     nodes = dict(network.by_name)
-    merged_into = {}
     order = {name: place for place, name in enumerate(network.kernels)}
-    for chain in _free_chains(network, cpu, decided):
+    fused = list(_written_chains(network, order))
+    taken = {member.kernel for chain in fused for member in chain}
+    for chain in _free_chains(network, cpu, Requests(schedules), taken):
         members = iter(chain)
         for _, tilings in _cheapest_division(network, chain, order, cpu):
-            names = [next(members).kernel for _ in tilings]
-            for name, tiling in zip(names, tilings, strict=True):
-                reduction = next(filter(is_reduction, network.kernels[name]))
-                nodes[reduction.name] = replace(reduction, tiling=tiling or reduction.tiling)
-            for name in names[:-1]:
-                nodes[name] = replace(nodes[name], banded=True)
-                merged_into[name] = names[-1]
+            fused.append([next(members) for _ in tilings])
+            for member, tiling in zip(fused[-1], tilings, strict=True):
+                total = _sum_of(network, member)
+                nodes[total.name] = replace(total, tiling=tiling or total.tiling)
+    merged_into = {}
+    for *earlier, last in fused:
+        for member in earlier:
+            nodes[member.kernel] = replace(nodes[member.kernel], banded=True)
+            merged_into[member.kernel] = last.kernel
     return merge_kernels(replace(network, nodes=tuple(nodes.values())), merged_into)

@@ -1,7 +1,11 @@
-"""Schedules for nests without a reduction: gathers, epilogues and small linear maps.
+"""Schedule templates for nests without a reduction: gathers, epilogues and small linear maps.
 
-The strides of a nest's accesses decide. Vectors run along the loop that writes contiguously; if
-another loop reads contiguously, the two form square blocks that `vectorize` transposes.
+    for h, w, c: y[c, h, w] = x[h, w, c]    ->    for c_vector, hw_vector:
+                                                      for c in unrolled(8):
+                                                          for hw in vector(8): y[...] = x[...]
+
+The strides of a nest's accesses decide. Vectors run along the loop that writes contiguously. If
+another loop reads contiguously, the two form square blocks, which `vectorize` transposes.
 """
 
 from __future__ import annotations
@@ -9,102 +13,124 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tinyconv.ir.dtypes import ITEM_SIZE
-from tinyconv.ir.expr import Load, loads, subexpressions
-from tinyconv.ir.index import Var, ceil_div, signed
-from tinyconv.ir.loops import Kernel, Store
+from tinyconv.ir.expr import Load, subexpressions
+from tinyconv.ir.index import ceil_div, signed
+from tinyconv.ir.loops import For, Store
 from tinyconv.ir.sizes import is_dynamic, size_hint, upper_bound
-from tinyconv.passes.loop import collapse, compute_at, define, mark, mark_all, reorder, share, split
-from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
-from tinyconv.passes.loop.tree import axis_of, loops
+from tinyconv.passes.loop.contiguity import merge_contiguous, split_at_divisions
+from tinyconv.passes.loop.schedule import Schedule
+from tinyconv.passes.loop.tree import ids, innermost_nest
 from tinyconv.passes.loop.vectorize import SMALL_STRIDE
 
 TASKS_FOR_EACH_THREAD = 4
-SHORT_RUN = 16  # cells; inner loops that copy no more would cost more than their work
+SHORT_RUN = 16  # elements; inner loops that copy no more would cost more than their work
 
 
-def _names(variables: Sequence[Var]) -> list[str]:
-    return [var.name for var in variables]
+def _with_stride(loops: Sequence[For], access: Load, stride: int) -> For | None:
+    return next((loop for loop in loops if access.offset.stride(loop.var) == stride), None)
 
 
-def _contiguous(variables: Sequence[Var], access: Load) -> Var | None:
-    return next((var for var in variables if access.offset.stride(var) == 1), None)
+def _filling_lanes(store: Store, lanes: int) -> int:
+    """Returns more lanes than `lanes` if all of a store's values are shorter than 32 bits."""
+    widest = max(ITEM_SIZE[part.dtype] for part in subexpressions(store.value))
+    return lanes * max(4 // widest, 1)
 
 
-def _filling(store: Store, lanes: int) -> int:
-    """As many lanes as fill a vector, where every step is on values shorter than 32 bits."""
-    return lanes * max(4 // max(ITEM_SIZE[part.dtype] for part in subexpressions(store.value)), 1)
+def _interleaved_pixel(loops: Sequence[For], target: Load, reads: For, lanes: int) -> For | None:
+    """Finds a loop to fuse with the innermost, where that writes too few elements for a vector.
+
+    The phases of a transposed convolution are like that: they run on into the next pixel.
+    """
+    writes = loops[-1]
+    if len(loops) < 2 or _with_stride(loops, target, 1) is not writes:
+        return None
+    if not upper_bound(writes.extent) < lanes <= 2 * upper_bound(reads.extent):
+        return None
+    pixel = _with_stride(loops, target, writes.extent)
+    return pixel if pixel is loops[-2] and reads is not pixel and reads is not writes else None
 
 
-def schedule_copy(kernel: Kernel, owner: str, lanes: int) -> Kernel:
-    kernel = merge_contiguous(split_at_divisions(kernel, owner), owner)
-    variables, store = innermost_nest(kernel, owner)
+def _unroll_short_run(schedule: Schedule, outer: Sequence[For], lane: For) -> Schedule:
+    """Unrolls the loops around a vector for as long as they copy only a few elements."""
+    elements, short = upper_bound(lane.extent), []
+    for loop in reversed(outer):
+        elements *= upper_bound(loop.extent)
+        if elements <= SHORT_RUN and not is_dynamic(loop.extent):
+            short.append(loop.id)
+    return schedule.unroll(*short) if short else schedule
+
+
+def schedule_copy(schedule: Schedule, stage: str, lanes: int) -> Schedule:
+    """Vectorises a stage that has no reduction."""
+    schedule = merge_contiguous(split_at_divisions(schedule, stage), stage)
+    loops, store = innermost_nest(schedule.kernel, stage)
     if store is None:
-        return kernel
-    source = max(loads(store.value), key=lambda load: len(load.variables), default=store.target)
-    writes, reads = _contiguous(variables, store.target), _contiguous(variables, source)
-    is_woven = False
-    if writes and reads and upper_bound(writes.extent) < lanes <= 2 * upper_bound(reads.extent):
-        # Phases are too few for a vector, but they run on into the next pixel.
-        pixel = next(
-            (v for v in variables if store.target.offset.stride(v) == writes.extent), reads
-        )
-        if reads not in (pixel, writes) and variables[-2:] == [pixel, writes]:
-            kernel = collapse(kernel, _names([pixel, writes]), pixel.name)
-            variables = innermost_nest(kernel, owner)[0]
-            writes, is_woven = variables[-1], True
-    lane, row = writes or reads or variables[-1], None
-    if writes and reads and writes != reads:
+        return schedule
+    source = max(store.reads, key=lambda load: len(load.variables), default=store.target)
+    writes, reads = _with_stride(loops, store.target, 1), _with_stride(loops, source, 1)
+    pixel = _interleaved_pixel(loops, store.target, reads, lanes) if reads else None
+    if pixel:
+        schedule = schedule.fuse_as(pixel.id.name, pixel.id, loops[-1].id)
+        loops = innermost_nest(schedule.kernel, stage)[0]
+        writes = loops[-1]
+
+    lane, row = writes or reads or loops[-1], None
+    if writes and reads and writes is not reads:
+        read_stride = signed(source.offset.stride(writes.var) or 0)
         if upper_bound(writes.extent) < min(lanes, upper_bound(reads.extent)):
             lane, row = reads, writes
-        elif is_woven or not 0 <= signed(source.offset.stride(writes) or 0) <= SMALL_STRIDE:
+        elif pixel or not 0 <= read_stride <= SMALL_STRIDE:
             row = reads
+    if writes is reads and not is_dynamic(lane.extent):
+        lanes = _filling_lanes(store, lanes)
 
-    inner = [var.name for var in (row, lane) if var]
-    if writes == reads and not is_dynamic(lane.extent):
-        lanes = _filling(store, lanes)
-    for name in inner:
-        kernel = split(kernel, name, lanes, f"{name}_vector")
-    outer = [f"{name}_vector" if name in inner else name for name in _names(variables)]
-    kernel = mark(reorder(kernel, outer + inner), lane.name, "vector")
+    inner = [row.id, lane.id] if row else [lane.id]
+    for loop in inner:
+        schedule = schedule.split(loop, lanes, outer=loop.suffixed("vector").name)
+    outer = [loop.suffixed("vector") if loop in inner else loop for loop in ids(loops)]
+    schedule = schedule.in_order(outer + inner).vectorize(lane.id)
     if row:
-        return mark(kernel, row.name, "unrolled")
-    cells = upper_bound(lane.extent)
-    for var in reversed([var for var in variables if var != lane]):
-        if (cells := cells * upper_bound(var.extent)) <= SHORT_RUN and not is_dynamic(var.extent):
-            kernel = mark(kernel, var.name, "unrolled")
-    return kernel
+        return schedule.unroll(row.id)
+    return _unroll_short_run(schedule, [loop for loop in loops if loop.id != lane.id], lane)
 
 
 def schedule_linear_maps(
-    kernel: Kernel, owner: str, feeders: Sequence[str], small: Sequence[str], lanes: int
-) -> Kernel:
-    """Unroll `owner`'s `small` axes, and compute the maps that feed it in registers."""
-    variables, store = innermost_nest(kernel, owner)
+    schedule: Schedule, stage: str, feeders: Sequence[str], small_axes: Sequence[str], lanes: int
+) -> Schedule:
+    """Unrolls a stage's `small_axes`, and computes the maps that feed it in registers.
+
+    This is for Winograd's transforms, each of which is one small linear map for each axis.
+    """
+    loops, store = innermost_nest(schedule.kernel, stage)
     assert store
-    lane = variables[-1].name  # an algorithm with linear maps keeps its channels last
-    unrolled = [name for name in _names(variables) if axis_of(name) in small]
-    outer = [name for name in _names(variables[:-1]) if name not in unrolled]
-    kernel = split(kernel, lane, _filling(store, lanes), site := f"{lane}_vector")
-    kernel = reorder(kernel, [*outer, site, *unrolled, lane])
+    *others, lane = ids(loops)  # An algorithm with linear maps keeps its channels last.
+    unrolled = [loop for loop in others if loop.name in small_axes]
+    outer, site = [loop for loop in others if loop not in unrolled], lane.suffixed("vector")
+    schedule = schedule.split(lane, _filling_lanes(store, lanes), outer=site.name)
+    schedule = schedule.in_order([*outer, site, *unrolled, lane])
     for feeder in reversed(feeders):
-        kernel = compute_at(kernel, feeder, site, "register")
-    for nest in [*(_names(innermost_nest(kernel, f)[0]) for f in feeders), [*unrolled, lane]]:
-        kernel = mark_all(kernel, unrolled=nest[:-1], vector=nest[-1:])
-    return kernel
+        schedule = schedule.compute_at(feeder, site, "register")
+    nests = [ids(innermost_nest(schedule.kernel, feeder)[0]) for feeder in feeders]
+    for *rows, vector in [*nests, [*unrolled, lane]]:
+        schedule = (schedule.unroll(*rows) if rows else schedule).vectorize(vector)
+    return schedule
 
 
-def spread_over_threads(kernel: Kernel, owner: str, threads: int) -> Kernel:
-    """Make enough of the outermost loops parallel to keep every thread busy."""
+def spread_over_threads(schedule: Schedule, stage: str, threads: int) -> Schedule:
+    """Makes enough of a stage's outermost loops parallel to keep every thread busy."""
     wanted = TASKS_FOR_EACH_THREAD * threads
-    for name, loop in loops(kernel).items():
-        if name.startswith(f"{owner}.") and loop.kind == "serial" and wanted > 1:
-            steps = size_hint(loop.var.extent)
-            size, task = ceil_div(steps, wanted), f"{name}_task"
-            if steps > 2 * wanted and is_dynamic(loop.var.extent):
-                kernel, lets = share(kernel, name, size, task, multiple=threads)
-                kernel = define(kernel, name := task, lets)
-            elif steps > 2 * wanted:
-                kernel = split(kernel, name, size, name := task)
-            kernel = mark(kernel, name, "parallel")
-            wanted = ceil_div(wanted, max(steps, 1))
-    return kernel
+    for loop in list(schedule.kernel.loops.values()):
+        if loop.id.stage != stage or loop.kind != "serial" or wanted <= 1:
+            continue
+        steps, task = size_hint(loop.extent), loop.id.suffixed("task")
+        size = ceil_div(steps, wanted)
+        if steps <= 2 * wanted:
+            task = loop.id
+        elif is_dynamic(loop.extent):
+            schedule = schedule.split_evenly(loop.id, size, task.name, multiple=threads)
+            schedule = schedule.place_bounds(task, task)
+        else:
+            schedule = schedule.split(loop.id, size, outer=task.name)
+        schedule = schedule.parallelize(task)
+        wanted = ceil_div(wanted, max(steps, 1))
+    return schedule

@@ -1,51 +1,73 @@
-"""Lays out the operands of each reduction as its tiling wants them.
+"""The passes `stage_inputs` and `pack_weights`, which lay out the operands of each sum.
 
     %y = [o, w] += x[c, w + kw - 1] * weight[o, c, kw] if 0 <= w + kw - 1 < 56
         ->    %y.padded: NWC = [c, w] = x[c, w - 1] if 0 <= w - 1 < 56 else 0
               %y.packed: order(0, 1, 2, 16 of 0) = [o, kw, c] = weight[o, c, kw]
               %y = [o, w] += x[c, w + kw] * weight[o, kw, c]
 
-`stage_inputs` adds the padded copy, which removes the bounds checks from the inner loop.
-`pack_weights` puts the weights in the order in which they are read. Packing is an ordinary node:
-it folds if the weights are constant, and otherwise runs on every call. `align_channels` starts
-each pixel on a cache line where that wastes little, since a vector across two lines costs two. It
-also marks the values that have room after them.
+The padded copy removes the bounds checks from the inner loop, and packing puts the weights in the
+order in which they are read. Each pass carries out one graph step of a schedule: the one that was
+written, or else the one that the planner's tiling calls for.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
+from tinyconv.errors import ScheduleError
+from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
-from tinyconv.ir.dtypes import ITEM_SIZE
-from tinyconv.ir.expr import CACHE_LINE, Load
-from tinyconv.ir.formula import Formula, extents
+from tinyconv.ir.expr import Load
+from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import Binding, Network, Node
-from tinyconv.ir.sizes import is_dynamic, size_hint
-from tinyconv.ir.tiling import Steps, Tile, Tiling
-from tinyconv.passes.cpu.problem import has_room, staged_layout
-from tinyconv.passes.graph.fusion import is_linear_map, is_staged
+from tinyconv.ir.schedules import Steps, WrittenSchedule, arguments_of
+from tinyconv.ir.sizes import size_hint
+from tinyconv.ir.tiling import Tile, Tiling
+from tinyconv.ir.types import Layout
+from tinyconv.passes.cpu.problem import staged_layout
+from tinyconv.passes.graph.fusion import is_linear_map, is_staged, roles
 from tinyconv.passes.graph.layout import with_layout
 from tinyconv.passes.graph.operands import read_packed, read_padded
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
-from tinyconv.passes.graph.schedules import pack_as_asked, stage_as_asked
+from tinyconv.passes.loop.operand_order import input_order, weight_order
 
-MOST_FILLING = 1 / 5
-LEAST_PACKED_READS = 64
+LEAST_PACKED_READS = 64  # of each weight that comes with a call; fewer do not repay packing it
+
+
+def _source(network: Network, node: Node, operand: Load) -> Node:
+    return network[roles(node)[operand.buffer.name]]
+
+
+def staging_steps(network: Network, node: Node) -> Steps:
+    """Returns the steps that `stage_inputs` reads for a node."""
+    if isinstance(node.tiling, WrittenSchedule):
+        return node.tiling.own_steps
+    if not (isinstance(node.tiling, Tiling) and node.tiling.staged):
+        return ()
+    formula = network.formula(node)
+    source = _source(network, node, Contraction(formula).input)
+    if is_linear_map(source):  # Its algorithm has laid it out.
+        return ()
+    layout = staged_layout(formula, node.tiling.tile, source.type.layout)
+    return (("stage_input", None, layout.order),)
 
 
 def _stage(rewriter: Rewriter, node: Node) -> Node | None:
-    if isinstance(node.tiling, Steps):
-        return stage_as_asked(rewriter, node, node.tiling)
-    if not (isinstance(node.tiling, Tiling) and node.tiling.staged):
+    steps = staging_steps(rewriter.old, node)
+    arguments = arguments_of(steps, "stage_input", (None, None))
+    if arguments is None:
         return None
-    formula = rewriter.open(node)
-    source = rewriter.source(Contraction(formula).input)
-    layout = staged_layout(formula, node.tiling.tile, source.type.layout)
-    if is_staged(source):
-        rewriter.put(source if is_linear_map(source) else with_layout(source, layout))
+    formula, order = rewriter.open(node), arguments[1]
+    x = Contraction(formula).input
+    if order is not None and len(order) != len(x.indices):
+        raise ScheduleError(f"stage_input(): the input of {node.name!r} has {len(x.indices)} axes")
+    if is_staged(source := rewriter.source(x)):  # The algorithm gathers the input already.
+        if order is not None and not is_linear_map(source):
+            rewriter.put(with_layout(source, Layout(order)))
         return None
+    if not Contraction(formula).has_lone_input:
+        raise ScheduleError(f"stage_input(): no padded copy can stand in for {node.name!r}'s input")
+    layout = Layout(input_order(formula, steps) if order is None else order)
     return rewriter.redefine(node, read_padded(rewriter, formula, layout))
 
 
@@ -53,55 +75,57 @@ def stage_inputs(network: Network) -> Network:
     return rewrite(network, _stage)
 
 
-def _is_ready(rewriter: Rewriter, formula: Formula, weight: Load, tile: Tile) -> bool:
-    """Whether the weights are staged, or come with the call and are read too seldom to pack."""
-    source = rewriter.source(weight)
-    if source.binding < Binding.INPUT or is_staged(source) or tile.dot:
-        return is_staged(source)
+def _is_worth_packing(network: Network, node: Node, weight: Load, tile: Tile) -> bool:
+    """Says no for weights that come with the call, suit the vectors, and are seldom read."""
+    source, formula = _source(network, node, weight), network.formula(node)
+    if source.binding < Binding.INPUT or tile.dot or source.type.is_dynamic:
+        return True
     offset = source.type.physical("weight")[source.type.layout.indices(weight.indices)].offset
-    along = [offset.stride(axis) for axis in formula.axes if axis.name == tile.vector_axis]
-    reuses = size_hint(math.prod(extents(Contraction(formula).pixels)))
-    return along in ([0], [1]) and reuses < LEAST_PACKED_READS and not source.type.is_dynamic
+    strides = [offset.stride(axis) for axis in formula.axes if axis.name == tile.vector_axis]
+    reads = size_hint(math.prod(extents(Contraction(formula).pixels)))
+    return strides not in ([0], [1]) or reads >= LEAST_PACKED_READS
+
+
+def packing_steps(network: Network, node: Node) -> Steps:
+    """Returns the steps that `pack_weights` reads for a node."""
+    if isinstance(tiling := node.tiling, WrittenSchedule):
+        return tiling.own_steps
+    if not isinstance(tiling, Tiling):
+        return ()
+    formula, tile = network.formula(node), tiling.tile
+    weight = Contraction(formula).weight
+    if weight is None or is_staged(_source(network, node, weight)):
+        return ()
+    if not _is_worth_packing(network, node, weight, tile):
+        return ()
+    # Each task reads one stretch: the axes that tasks divide, the channel block, then the rest.
+    others = [axis.name for axis in formula.axes if axis.name != tile.channel_axis]
+    divided = [name for name in others if name in dict(tiling.task)]
+    whole = [name for name in others if name not in divided]
+    group = [formula.over[-1].name] if tile.dot else []
+    names = {axis.name for axis in weight.variables}
+    order = (*divided, tile.channel_axis, *whole, *tiling.over, *group)
+    block = (tile.channel_axis, tile.channels) if tile.channel_axis in names else None
+    return (("pack_weights", tuple(name for name in order if name in names), block),)
 
 
 def _pack(rewriter: Rewriter, node: Node) -> Node | None:
-    if isinstance(tiling := node.tiling, Steps):
-        return pack_as_asked(rewriter, node, tiling)
-    if not isinstance(tiling, Tiling):
+    steps = packing_steps(rewriter.old, node)
+    arguments = arguments_of(steps, "pack_weights", (None, None))
+    if arguments is None:
         return None
-    formula, tile = rewriter.open(node), tiling.tile
-    if (weight := Contraction(formula).weight) is None or _is_ready(
-        rewriter, formula, weight, tile
-    ):
+    formula = rewriter.open(node)
+    weight = Contraction(formula).weight
+    if weight and is_staged(rewriter.source(weight)):  # The algorithm prepares them in each task.
         return None
-    by_name = {axis.name: axis for axis in weight.variables}
-    others = [axis.name for axis in formula.axes if axis.name != tile.channel_axis]
-    # Each task reads one stretch: axes that tasks divide, the channel block, then the rest.
-    divided = [name for name in others if name in dict(tiling.task)]
-    order = [*divided, tile.channel_axis, *(n for n in others if n not in divided), *tiling.over]
-    group = formula.over[-1:] if tile.dot else ()
-    axes = (*(by_name[name] for name in order if name in by_name), *group)
-
-    block = None
-    if tile.channel_axis in by_name:
-        block = axes.index(by_name[tile.channel_axis]), tile.channels
-    return rewriter.redefine(node, read_packed(rewriter, formula, axes, block, len(group)))
+    order, block = weight_order(formula, steps) if arguments[0] is None else arguments
+    # The elements that one dot product takes stay side by side, inside any block.
+    has_dot = isinstance(node.op, ops.Compute) and node.op.dot is not None
+    inner = 1 if has_dot and order[-1:] == (formula.over[-1].name,) else 0
+    if inner and block and block[0] == order[-1]:
+        inner = 0
+    return rewriter.redefine(node, read_packed(rewriter, formula, order, block, inner))
 
 
 def pack_weights(network: Network) -> Network:
     return rewrite(network, _pack)
-
-
-def align_channels(network: Network) -> Network:
-    def aligned(node: Node) -> Node:
-        type_ = replace(node.type, tail_padded=True) if has_room(network, node) else node.type
-        is_stored = node.kernel == node.name or node.banded or is_staged(node)
-        is_image = len(type_.shape) > 2 and type_.layout.order[-1] == 1 and not type_.layout.block
-        is_image = is_image and not is_dynamic(type_.shape[1])
-        if not (is_stored and is_image) or is_linear_map(node) or node.name in network.results:
-            return replace(node, type=type_)
-        pixel = type_.shape[1] * ITEM_SIZE[type_.dtype]
-        is_cheap = 0 < -pixel % CACHE_LINE <= MOST_FILLING * pixel
-        return replace(node, type=replace(type_, aligned=is_cheap))
-
-    return replace(network, nodes=tuple(map(aligned, network.nodes)))

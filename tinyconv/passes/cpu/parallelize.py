@@ -10,30 +10,15 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import takewhile
 
-from tinyconv.ir.expr import Shuffle, loads
 from tinyconv.ir.index import index
-from tinyconv.ir.loops import Body, For, If, Kernel, Statement, Store, map_bodies
+from tinyconv.ir.loops import For, Kernel, LoopId, Statement, map_bodies
+from tinyconv.ir.loops import count_accesses as count_accesses  # TEMPORARY
 from tinyconv.ir.sizes import is_dynamic, size_hint
-from tinyconv.passes.loop.nests import collapse_loops
+from tinyconv.passes.loop.nests import fuse_loops
 from tinyconv.passes.loop.tree import perfect_nest
 
+TASK = LoopId("", "task")
 LEAST_ACCESSES = 12_000  # a few microseconds of work, which is what a hand-over costs
-
-
-def count_accesses(body: Body) -> int:
-    """Roughly how many loads and stores `body` executes."""
-    total = 0
-    for statement in body:
-        match statement:
-            case For(var, inner):
-                total += size_hint(var.extent) * count_accesses(inner)
-            case If(_, then, otherwise):
-                total += max(count_accesses(then), count_accesses(otherwise))
-            case Store(_, Shuffle() as turned) if turned.transposed_rows:
-                total += 3 * turned.lanes // 2  # about what its rounds of shuffles take
-            case Store(_, value):
-                total += 1 + len(loads(value))
-    return total
 
 
 def parallelize(kernel: Kernel, threads: int) -> Kernel:
@@ -48,7 +33,7 @@ def parallelize(kernel: Kernel, threads: int) -> Kernel:
                 chain = takewhile(
                     lambda loop: loop.kind == "parallel", perfect_nest((statement,))[0]
                 )
-                statement = collapse_loops(list(chain), "task")
+                statement = fuse_loops(list(chain), TASK)
             else:
                 statement = replace(statement, kind="serial")
             allowed = False

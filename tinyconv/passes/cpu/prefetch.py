@@ -21,9 +21,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import dropwhile, product, takewhile
 
-from tinyconv.ir.binding import map_sizes
+from tinyconv.ir.binding import map_sizes, symbols_in
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import CACHE_LINE, Buffer, Load, loads
+from tinyconv.ir.footprint import region
 from tinyconv.ir.formula import counter, extents
 from tinyconv.ir.index import Index, Var, ceil_div, flatten, row_major, unflatten
 from tinyconv.ir.loops import (
@@ -40,11 +41,9 @@ from tinyconv.ir.loops import (
 )
 from tinyconv.ir.sizes import size_hint, substitute
 from tinyconv.ir.target import Cpu
-from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.unroll import straight_line_stores
-from tinyconv.passes.loop import define
-from tinyconv.passes.loop.placement import box
-from tinyconv.passes.loop.tree import edit, path_to, usual_stores
+from tinyconv.passes.loop.even_splits import insert_lets
+from tinyconv.passes.loop.tree import edit, loop_variables, loops_around, usual_stores
 
 SUMS_FOR_EACH_LINE = 6  # a loop with fewer multiply-adds is bound by its own loads already
 FEW_SWEEPS = 8  # with more, most hints would be for weights that an earlier sweep has fetched
@@ -108,7 +107,9 @@ def _next_task(
     place = unflatten(task + 1 - (next_owner - owner), extents(counters))
     usual = tuple(usual_stores(tasks[-1].body))
     following, touched = dict(zip(counters, place, strict=True)), accesses(usual)
-    firsts = [s for s in tasks[-1].body if isinstance(s, Let) and "_first" in s.symbol.name]
+    # A task's sizes say where its boxes start and how long they are, and only the starts move.
+    lengths = symbols_in(tuple(loop_variables(tasks[-1].body)))
+    firsts = [s for s in tasks[-1].body if isinstance(s, Let) and s.symbol not in lengths]
     nexts = {s: replace(s.symbol, name=f"next_{s.symbol.name}") for s in firsts}
     symbols = {s.symbol: new.size for s, new in nexts.items()}
     renamed = partial(substitute, value=lambda symbol: symbols.get(symbol) or symbol.size)
@@ -118,7 +119,7 @@ def _next_task(
         used = [access for access in touched if access.buffer == buffer]
         if not used:
             continue
-        starts, sizes = zip(*box(used, tasks[-1].body), strict=True)
+        starts, sizes = zip(*region(used, loop_variables(tasks[-1].body)), strict=True)
         start = flatten(starts, buffer.strides)
         if (later := map_sizes(start.substitute(following), renamed)) != start:
             last = max(axis for axis, size in enumerate(sizes) if size != buffer.shape[axis])
@@ -135,7 +136,7 @@ def _claim_lines(body: Body, results: Sequence[Buffer]) -> Body:
         case (Allocate(Buffer(scope="register")), For(reduction=True), *finish):
             hints: dict[object, Prefetch] = {}
             for store in stores(rest := tuple(finish)):
-                loops, result = path_to(rest, store) or [], store.target.buffer
+                loops, result = loops_around(rest, store) or [], store.target.buffer
                 if result not in results or any(loop.kind == "serial" for loop in loops):
                     continue
                 steps = (range(x.var.extent if x.kind == "unrolled" else 1) for x in loops)
@@ -152,14 +153,14 @@ def _hot_loops(kernel: Kernel) -> Iterator[tuple[Store, list[For]]]:
     """Each sum into registers, and the loops around it that are not straight-line code."""
     for store in usual_stores(kernel.body):
         if store.combine and store.target.buffer.scope == "register":
-            inward = reversed(path_to(kernel.body, store) or [])
+            inward = reversed(loops_around(kernel.body, store) or [])
             around = list(dropwhile(lambda loop: loop.kind in ("unrolled", "vector"), inward))
             if around and around[0].kind == "serial":
                 yield store, around[::-1]
 
 
 def prefetch(kernel: Kernel, cpu: Cpu) -> Kernel:
-    if not any(isinstance(plan.tiling, Tiling) for plan in kernel.plans):
+    if not kernel.prefetches:
         return kernel
     kernel = replace(kernel, body=_claim_lines(kernel.body, kernel.parameters))
     sums = sorted(
@@ -185,5 +186,5 @@ def prefetch(kernel: Kernel, cpu: Cpu) -> Kernel:
         changes.append((around[-1], (replace(around[-1], body=hints + around[-1].body),)))
     kernel = edit(kernel, *changes)
     for loop, sizes in lets.items():
-        kernel = define(kernel, loop.var.name, sizes)
+        kernel = insert_lets(kernel, loop.id, sizes)
     return kernel

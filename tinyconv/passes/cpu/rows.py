@@ -11,7 +11,7 @@ Vectors run along the rows or, where those lie side by side or are very short, a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -38,6 +38,7 @@ from tinyconv.ir.loops import (
     Body,
     For,
     Kernel,
+    LoopId,
     Plan,
     Statement,
     Store,
@@ -45,19 +46,24 @@ from tinyconv.ir.loops import (
     specialize,
     stores,
 )
-from tinyconv.ir.sizes import size_hint, upper_bound
+from tinyconv.ir.sizes import is_dynamic, size_hint, upper_bound
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
-from tinyconv.passes.cpu.reductions import MOST_PARTIAL_SUMS, cut_endless_sum, cut_sum, is_endless
+from tinyconv.passes.cpu.long_sums import (
+    MOST_PARTIAL_SUMS,
+    count_steps,
+    cut_dynamic_sum,
+    cut_sum,
+    widen_dynamic_sum,
+)
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.graph.rows import row_shape
-from tinyconv.passes.loop import cache_write, define, sum_widely
-from tinyconv.passes.loop.placement import copy_loops
-from tinyconv.passes.loop.rows import Sweep, find_rows, totals
+from tinyconv.passes.loop.rows import Sweep, find_rows, totals, with_plain_totals
+from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.strides import main_load, slowest_first, step
-from tinyconv.passes.loop.tree import axis_of, conditions, edit, find_loop, nest, redirect
+from tinyconv.passes.loop.tree import conditions, edit, loops_around, nest, perfect_nest, redirect
 
 ACCUMULATORS = 4  # vectors, which hide the latency of adding
 MOST_ROWS = 16
@@ -154,12 +160,6 @@ def _with_columns(sweep: Sweep, columns: Sequence[Var]) -> Store:
     return replace(store, target=store.target.at(same), value=substitute(store.value, same))
 
 
-def _owned(owner: str, loops: Sequence[For], *body: Statement) -> Body:
-    """`body` in loops like these, but named after `owner`."""
-    copies, renamed = copy_loops(loops, owner)
-    return nest(copies, specialize(body, renamed))
-
-
 def _is_costly(part: Expr) -> bool:
     functions = [e.function for e in subexpressions(part) if isinstance(e, Apply)]
     return len(functions) >= FEWEST_HELD_OPERATIONS or not {"add", "sub", "mul"} >= {*functions}
@@ -168,7 +168,10 @@ def _is_costly(part: Expr) -> bool:
 class _Block:
     """The nests that finish one block of rows."""
 
-    def __init__(self, rows: Sequence[Var], sweeps: Sequence[Sweep], cpu: Cpu) -> None:
+    def __init__(
+        self, rows: Sequence[Var], sweeps: Sequence[Sweep], names: Mapping[str, str], cpu: Cpu
+    ) -> None:
+        self.names = names  # of the kernel's loops, by the names of their counters
         columns, first = sweeps[0]
         x, terms = main_load(first.value, first.target), math.prod(extents(columns))
         lanes = cpu.lanes(x.dtype)
@@ -198,7 +201,18 @@ class _Block:
         self.can_hold = self.row.extent * row_bytes <= cpu.l2
         self.body: Body = ()
         self.copies: list[str] = []
-        self.sums: list[tuple[str, list[str]]] = []
+        self.sums: list[tuple[str, list[LoopId]]] = []
+
+    def loop_of(self, stage: str, var: Var) -> LoopId:
+        return LoopId(stage, self.names.get(var.name, var.name))
+
+    def owned(self, stage: str, loops: Sequence[For], *body: Statement) -> Body:
+        """Puts `body` in loops like these, but of `stage`."""
+        copies = [
+            For.named(self.loop_of(stage, x.var), x.extent, (), x.kind, x.reduction) for x in loops
+        ]
+        renamed = {old.var: new.var for old, new in zip(loops, copies, strict=True)}
+        return nest(copies, specialize(body, renamed))
 
     def columns(self, *values: Expr) -> list[Var]:
         variables = frozenset().union(*(value.variables for value in values))
@@ -217,7 +231,7 @@ class _Block:
     def copy(self, target: Load, value: Expr) -> None:
         owner = target.buffer.name
         loops = [For(var, ()) for var in (self.row, *self.columns(target, value))]
-        self.body += _owned(owner, loops, Store(target, value, guard=(self.exists,)))
+        self.body += self.owned(owner, loops, Store(target, value, guard=(self.exists,)))
         self.copies.append(owner)
 
     def is_scattered(self, part: Expr) -> bool:
@@ -263,59 +277,88 @@ class _Block:
         steps = [For(var, (), reduction=True) for var in (*over, turn)]
         # As a guard, the test would let `peel` add up the lanes past the end.
         value = select(inside, substitute(store.value, at), identity)
-        add = _owned(sums.name, steps + tile, Store(sums[vector, lane], value, combine))
-        self.sums.append((sums.name, [f"{sums.name}.{axis_of(s.var.name)}" for s in steps]))
+        add = self.owned(sums.name, steps + tile, Store(sums[vector, lane], value, combine))
+        self.sums.append((sums.name, [self.loop_of(sums.name, s.var) for s in steps]))
         if self.across:
             last = Store(total.at(at), sums[vector, lane], guard=tuple(inside))
-            each = (Allocate(sums, identity), *add, *_owned(name, tile, last))
+            each = (Allocate(sums, identity), *add, *self.owned(name, tile, last))
         else:
             cells: list[Expr] = [sums[number, lane] for number in range(vector.extent)]
             last = Store(total, reduce(partial(apply, combine), cells), combine)
-            lanes = _owned(f"{name}_lanes", [replace(tile[1], reduction=True)], last)
-            each = _owned(name, [For(row, ())], Allocate(sums, identity), *add, *lanes)
+            lanes = self.owned(f"{name}_lanes", [replace(tile[1], reduction=True)], last)
+            each = self.owned(name, [For(row, ())], Allocate(sums, identity), *add, *lanes)
         self.body += (Allocate(total.buffer, identity), *each)
 
 
+def _in_blocks(schedule: Schedule, total: str, over: list[LoopId]) -> Schedule:
+    """Adds up a long row in blocks, which keeps it accurate."""
+    if is_dynamic(count_steps(schedule, over)):
+        schedule, blocks, terms = cut_dynamic_sum(schedule, over, MOST_PARTIAL_SUMS)
+        return widen_dynamic_sum(schedule.cache_write(terms[0], "0"), blocks, total)
+    levels: list[LoopId] = []
+    while count_steps(schedule, over) > MOST_PARTIAL_SUMS:
+        schedule, over, terms = cut_sum(schedule, over, MOST_PARTIAL_SUMS, str(len(levels)))
+        levels.insert(0, terms[0])
+    for number, loop in enumerate(levels):
+        schedule = schedule.cache_write(loop, str(number))
+    return schedule
+
+
 def schedule_rows(kernel: Kernel, cpu: Cpu) -> Kernel:
-    found = find_rows(kernel)
-    assert found
-    block = _Block(*found, cpu)
+    """Schedules a kernel that is one fused reduction."""
+    kernel = with_plain_totals(kernel)
+    structure = find_rows(kernel)
+    assert structure
+    block = _Block(*structure, {x.var.name: x.id.name for x in kernel.loops.values()}, cpu)
     while block.stores:
         block.hold()
         store = block.stores.pop(0)
-        block.reduce(store) if store.combine else block.copy(store.target, store.value)
-    kernel = replace(kernel, body=_owned("rows", [For(v, ()) for v in block.blocks], *block.body))
-    for name, over in block.sums:
-        levels: list[str] = []
-        if is_endless(kernel, over):
-            kernel, over, terms, lets = cut_endless_sum(kernel, over, MOST_PARTIAL_SUMS)
-            kernel = cache_write(kernel, terms[0], f"{name}0")
-            kernel = sum_widely(define(kernel, over[-1], lets), name)
-            continue
-        while math.prod(find_loop(kernel, loop).var.extent for loop in over) > MOST_PARTIAL_SUMS:
-            kernel, over, terms = cut_sum(kernel, over, MOST_PARTIAL_SUMS, f"_{len(levels)}")
-            levels.insert(0, terms[0])
-        for number, loop in enumerate(levels):
-            kernel = cache_write(kernel, loop, f"{name}{number}")
-    for owner in block.copies:
-        kernel = schedule_copy(kernel, owner, block.lanes)
-    return spread_over_threads(kernel, "rows", cpu.threads)
+        if store.combine:
+            block.reduce(store)
+        else:
+            block.copy(store.target, store.value)
+    body = block.owned("rows", [For(var, ()) for var in block.blocks], *block.body)
+    schedule = Schedule.of(kernel.with_body(body))
+    for total, over in block.sums:
+        schedule = _in_blocks(schedule, total, over)
+    for stage in block.copies:
+        schedule = schedule_copy(schedule, stage, block.lanes)
+    return spread_over_threads(schedule, "rows", cpu.threads).kernel
 
 
-def schedule_band_of_rows(kernel: Kernel, plan: Plan, task: str, cpu: Cpu) -> Kernel:
-    """As a kernel of its own, to which the bands of other layers are arguments."""
-    site = find_loop(kernel, task)
-    own = [s for s in site.body if isinstance(s, Allocate) and s.buffer.name in plan.stages]
-    owners = {*plan.stages, plan.result}
-    nests = [s for s in site.body if isinstance(s, For) and s.var.name.rpartition(".")[0] in owners]
+def _is_textbook(loop: For) -> bool:
+    """Says whether a nest has only plain loops, around one store with no guard."""
+    loops, (store, *others) = perfect_nest((loop,))
+    is_plain = all(inner.kind == "serial" for inner in loops)
+    return is_plain and not others and isinstance(store, Store) and not store.guard
+
+
+def schedule_tile_of_rows(kernel: Kernel, plan: Plan, cpu: Cpu) -> Kernel:
+    """Schedules a fused reduction in a chain of layers, whose stages are in the chain's tasks.
+
+    It is scheduled as a kernel of its own, to which the other layers' tiles are arguments. If a
+    written schedule has placed its stages otherwise, they keep the loops that they have.
+    """
+    stages = {*plan.stages, plan.result}
+    first = next((loop for loop in kernel.loops.values() if loop.id.stage == plan.stages[0]), None)
+    around = loops_around(kernel.body, first) if first else None
+    if not around:
+        return kernel
+    siblings = around[-1].body
+    declarations = [s for s in siblings if isinstance(s, Allocate) and s.buffer.name in plan.stages]
+    nests = [s for s in siblings if isinstance(s, For) and s.id.stage in stages]
+    if (len(declarations), len(nests)) != (len(plan.stages), len(stages)):
+        return kernel
     body: Body = tuple(nests)
-    assert not any(store.guard for store in stores(body)), "a band of rows must divide them evenly"
-    bands = {a.buffer for a in accesses(body) if a.buffer.name not in plan.stages}
+    tiles = {access.buffer for access in accesses(body) if access.buffer.name not in plan.stages}
 
-    def bound(body: Body, buffer: Buffer) -> Body:
+    def rebound(body: Body, buffer: Buffer) -> Body:
         return redirect(body, buffer, lambda access: replace(access, buffer=buffer))
 
-    body = reduce(bound, (replace(band, scope="argument") for band in bands), body)
-    alone = schedule_rows(replace(kernel, body=body, plans=(plan,)), replace(cpu, threads=1))
-    gone: Body = (*own, *nests[:-1])
-    return edit(kernel, *((s, ()) for s in gone), (nests[-1], reduce(bound, bands, alone.body)))
+    body = reduce(rebound, (replace(tile, scope="argument") for tile in tiles), body)
+    alone = replace(kernel, body=body, plans=(plan,))
+    if not (all(map(_is_textbook, nests)) and find_rows(alone)):
+        return kernel
+    body = reduce(rebound, tiles, schedule_rows(alone, replace(cpu, threads=1)).body)
+    gone: Body = (*declarations, *nests[:-1])
+    return edit(kernel, *((statement, ()) for statement in gone), (nests[-1], body))

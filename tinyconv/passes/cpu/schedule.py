@@ -1,83 +1,164 @@
-"""CPU schedules: the sequences of loop transforms that carry out each kernel's plans.
+"""The CPU's `tile` pass: gives each kernel its schedule, from a template or as it was written.
 
-for o, h, w, c, kh, kw: sum[o, h, w] += ...        for h_task in parallel(14):
-for o, h, w: y[h, w, o] = relu(sum[o, h, w])           for o_tile, w_tile:
-                                             ->            sum = register(f32[2, 6, 8], fill=0)
-                                                           for kh, kw, c: <unrolled 6 by 2 vectors>
-                                                           <epilogue, 6 by 2 vectors>
+    for o, h, w, c, kh, kw: sum[o, h, w] += ...        for h_task in parallel(14):
+    for o, h, w: y[h, w, o] = relu(sum[o, h, w])           for o_tile, w_tile:
+                                                 ->            sum = register(f32[2, 6, 8], fill=0)
+                                                               for kh, kw, c: <6 by 2 vectors>
+                                                               <epilogue, 6 by 2 vectors>
+
+A template is a function that takes steps on a `Schedule`, as a user's does. Its parameters are the
+`Tiling` that the planner's search chose.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
-from tinyconv.ir.loops import Kernel, Plan, specialize
+from tinyconv.errors import ScheduleError
+from tinyconv.ir.loops import Allocate, For, Kernel, Plan, accesses, specialize, walk
 from tinyconv.ir.target import Cpu
-from tinyconv.ir.tiling import RowTiling, Steps, Tiling
+from tinyconv.ir.tiling import RowTiling, Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
-from tinyconv.passes.cpu.reductions import make_tasks, schedule_task
-from tinyconv.passes.cpu.rows import schedule_band_of_rows, schedule_rows
-from tinyconv.passes.loop import cache_write, compute_at, mark_all, reorder, split
-from tinyconv.passes.loop.contiguity import innermost_nest
-from tinyconv.passes.loop.steps import follow_steps
-from tinyconv.passes.loop.tree import drop_single_steps
+from tinyconv.passes.cpu.reductions import schedule_task
+from tinyconv.passes.cpu.rows import schedule_rows, schedule_tile_of_rows
+from tinyconv.passes.cpu.tasks import divide_rows, make_tasks, task_loops
+from tinyconv.passes.loop import completion
+from tinyconv.passes.loop.schedule import Schedule
+from tinyconv.passes.loop.tree import (
+    drop_single_steps,
+    ids,
+    innermost_nest,
+    loops_around,
+    map_loops,
+    writers_of,
+)
 
-STEP_VECTORS = 8  # enough sums to hide the latency of each
+STEP_VECTORS = 8  # in a step of a recurrence; enough sums to hide the latency of each
 
 
 def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
-    is_rows = isinstance(last := kernel.plans[-1].tiling, RowTiling) and not last.task
-    usual = _schedule_steps if kernel.plans[-1].is_recurrent else _follow_plans
-    kernel = (schedule_rows if is_rows else usual)(kernel, cpu)
-    return replace(kernel, body=specialize(drop_single_steps(kernel.body), {}))
+    """Schedules one kernel."""
+    is_chain, last = any(plan.banded for plan in kernel.plans), kernel.plans[-1]
+    if last.is_recurrent:
+        kernel = _schedule_recurrence(Schedule.of(kernel), cpu).kernel
+    elif isinstance(last.tiling, RowTiling) and not is_chain:
+        kernel = schedule_rows(kernel, cpu)
+    else:
+        written = completion.written_plans(kernel)
+        planned = [plan for plan in kernel.plans if plan not in written]
+        if not (written and is_chain):  # A written schedule places all the layers of its chain.
+            kernel = follow_plans(Schedule.of(kernel), planned, cpu).kernel
+        if written:
+            with completion.naming(kernel):
+                kernel = _follow_written(kernel, cpu)
+        for plan in planned:
+            if isinstance(plan.tiling, RowTiling):
+                kernel = schedule_tile_of_rows(kernel, plan, cpu)
+    return kernel.with_body(specialize(drop_single_steps(kernel.body), {}))
 
 
-def _rows_into_tasks(kernel: Kernel, plan: Plan, tiling: RowTiling) -> tuple[Kernel, str]:
-    own = [var.name for var in innermost_nest(kernel, plan.result)[0]]
-    tasks = [f"{plan.result}.{axis}_task" for axis, _ in tiling.task]
-    for task, (axis, size) in zip(tasks, tiling.task, strict=True):
-        kernel = split(kernel, f"{plan.result}.{axis}", size, task)
-    return mark_all(reorder(kernel, tasks + own), parallel=tasks), tasks[-1]
-
-
-def _follow_plans(kernel: Kernel, cpu: Cpu) -> Kernel:
-    lanes = cpu.lanes(kernel.parameters[-1].dtype)
-    # Every box is sized before any is cut into register tiles, which would round it up.
-    tasks: dict[Plan, str] = {}
-    for plan in reversed(kernel.plans):
-        stages = plan.stages if isinstance(plan.tiling, RowTiling) else ()
+def follow_plans(schedule: Schedule, plans: Sequence[Plan], cpu: Cpu) -> Schedule:
+    """Takes the planner's steps for some plans of a kernel."""
+    # Every stage is placed before any is cut into register tiles, which would round its box up.
+    for plan in reversed(plans):
         if isinstance(plan.tiling, RowTiling) and plan.tiling.task:
-            kernel, tasks[plan] = _rows_into_tasks(kernel, plan, plan.tiling)
-        for name in (*[plan.result] * plan.banded, *reversed(stages)):
-            kernel = compute_at(kernel, name, tasks[kernel.plans[-1]])
+            schedule = divide_rows(schedule, plan, plan.tiling)
+        if plan.banded:
+            schedule = schedule.compute_at(plan.result, task_loops(plans[-1])[-1])
+        if isinstance(plan.tiling, RowTiling):
+            for stage in reversed(plan.stages):
+                schedule = schedule.compute_at(stage, task_loops(plans[-1])[-1])
         if isinstance(plan.tiling, Tiling):
-            kernel, tasks[plan] = make_tasks(kernel, plan, plan.tiling, cpu.threads)
-    for plan in kernel.plans:
+            schedule = make_tasks(schedule, plan, plan.tiling, cpu.threads)
+    for plan in plans:
         if isinstance(plan.tiling, Tiling):
-            kernel = schedule_task(kernel, plan, plan.tiling, tasks[plan])
-        elif isinstance(plan.tiling, Steps):
-            kernel = follow_steps(kernel, plan, plan.tiling)
-            for stage in (stage for stage in plan.stages if stage != plan.reduction):
-                kernel = schedule_copy(kernel, stage, lanes)
-        elif isinstance(plan.tiling, RowTiling):
-            kernel = schedule_band_of_rows(kernel, plan, tasks[kernel.plans[-1]], cpu)
-        else:
-            kernel = schedule_copy(kernel, plan.result, lanes)
-            kernel = spread_over_threads(kernel, plan.result, cpu.threads)
+            schedule = schedule_task(schedule, plan, plan.tiling)
+        elif plan.tiling is None:
+            schedule = schedule_copy(schedule, plan.result, _lanes(schedule.kernel, cpu))
+            schedule = spread_over_threads(schedule, plan.result, cpu.threads)
+    return schedule.prefetch() if any(isinstance(p.tiling, Tiling) for p in plans) else schedule
+
+
+def _lanes(kernel: Kernel, cpu: Cpu) -> int:
+    return cpu.lanes(kernel.parameters[-1].dtype)
+
+
+def _schedule_recurrence(schedule: Schedule, cpu: Cpu) -> Schedule:
+    """Divides the rows of a recurrence among the threads, since one step is too short to share."""
+    lanes, (plan,) = _lanes(schedule.kernel, cpu), schedule.kernel.plans
+    for stage in plan.stages:
+        gate, *over = ids(innermost_nest(schedule.kernel, stage)[0])
+        if not over:
+            schedule = schedule_copy(schedule, stage, lanes)
+            continue
+        tiles, vectors = gate.suffixed("tile"), gate.suffixed("vector")
+        schedule = (
+            schedule.split(gate, STEP_VECTORS * lanes, outer=tiles.name)
+            .split(gate, lanes, outer=vectors.name)
+            .reorder(tiles, *over, vectors, gate)
+            .unroll(vectors)
+            .vectorize(gate)
+            .cache_write(over[0], "tile")
+        )
+    return spread_over_threads(schedule, plan.result, cpu.threads)
+
+
+def _follow_written(lowered: Kernel, cpu: Cpu) -> Kernel:
+    """Takes the steps of the written schedules, completes them, and checks the outcome."""
+    plans = completion.written_plans(lowered)
+    state = completion.replay(Schedule.of(lowered), plans).state
+    untouched = completion.untouched_stages(lowered, state.kernel)
+    kernel = completion.place_staged_inputs(state)
+    for plan in plans:
+        kernel = completion.widen_long_sums(kernel, plan)
+        if plan.result in untouched:
+            kernel = _complete(kernel, plan, untouched, cpu)
+
+    def on_one_thread(loop: For) -> For:
+        return replace(loop, kind="serial") if loop.kind == "thread" else loop
+
+    kernel = kernel.with_body(map_loops(kernel.body, on_one_thread))
+    completion.check_scheduled(kernel, state)
+    _check_for_cpu(kernel)
     return kernel
 
 
-def _schedule_steps(kernel: Kernel, cpu: Cpu) -> Kernel:
-    """Threads divide the rows of a recurrence. A step is too short to share."""
-    lanes, (plan,) = cpu.lanes(kernel.parameters[-1].dtype), kernel.plans
-    for owner in plan.stages:
-        gate, *over = (var.name for var in innermost_nest(kernel, owner)[0])
-        if not over:
-            kernel = schedule_copy(kernel, owner, lanes)
-            continue
-        kernel = split(kernel, gate, STEP_VECTORS * lanes, tiles := f"{gate}_tile")
-        kernel = split(kernel, gate, lanes, vectors := f"{gate}_vector")
-        kernel = reorder(kernel, [tiles, *over, vectors, gate])
-        kernel = mark_all(kernel, unrolled=[vectors], vector=[gate])
-        kernel = cache_write(kernel, over[0], f"{owner}_tile")
-    return spread_over_threads(kernel, plan.result, cpu.threads)
+def _complete(kernel: Kernel, plan: Plan, untouched: set[str], cpu: Cpu) -> Kernel:
+    """Gives a default to each stage of a plan whose schedule speaks only of the sum."""
+    fused = completion.fuse_epilogue(kernel, plan)
+    schedule = Schedule.of(fused or kernel)
+    writer = next(iter(writers_of(schedule.kernel.body, str(plan.reduction))), None)
+    if fused and writer and writer.combine and writer.target.buffer.scope == "scratch":
+        # The whole tile is too large for registers, but its innermost part is not.
+        inward = reversed(loops_around(fused.body, writer) or [])
+        inner = takewhile(lambda loop: loop.reduction or loop.kind != "serial", inward)
+        terms = [loop.id for loop in inner if loop.reduction]
+        if terms and terms[-1] in ids(innermost_nest(fused, terms[-1].stage)[0]):
+            schedule = schedule.cache_write(terms[-1], "registers")
+    for stage in plan.stages if fused else (*plan.stages, plan.result):
+        store = innermost_nest(schedule.kernel, stage)[1]
+        if stage in untouched and store and not store.combine:
+            schedule = schedule_copy(schedule, stage, _lanes(kernel, cpu))
+    return schedule.kernel
+
+
+def _check_for_cpu(kernel: Kernel) -> None:
+    """Refuses the steps that are for a GPU, and registers that threads would have to share."""
+    for statement in walk(kernel.body):
+        match statement:
+            case For(kind="block" | "warp" | "matrix" | "async"):
+                raise ScheduleError(
+                    f"{statement.id} is a {statement.kind} loop, which is for a GPU"
+                )
+            case Allocate(buffer) if buffer.scope not in ("scratch", "register") or buffer.storage:
+                raise ScheduleError(f"{buffer.name} is kept in a way that is for a GPU")
+            case For(_, body, "parallel"):
+                own = {inner.buffer for inner in walk(body) if isinstance(inner, Allocate)}
+                for buffer in {access.buffer for access in accesses(body)} - own:
+                    if buffer.scope == "register":
+                        raise ScheduleError(
+                            f"the threads of {statement.id} cannot share the registers of "
+                            f"{buffer.name}"
+                        )

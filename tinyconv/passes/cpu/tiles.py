@@ -13,17 +13,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from tinyconv.cache import remembered
+from tinyconv.errors import ScheduleError
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.formula import Axes, extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var, ceil_div, index
+from tinyconv.ir.schedules import NO_SCHEDULES, Schedules, Steps, WrittenSchedule, arguments_of
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile, Tiling
 from tinyconv.ir.types import Layout
@@ -31,7 +33,7 @@ from tinyconv.passes.cpu.cost import Microkernel, kernel_cycles
 from tinyconv.passes.cpu.problem import Block, CpuProblem, describe_reduction
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.layout import with_layout
-from tinyconv.passes.steering import UNDECIDED, among
+from tinyconv.passes.graph.schedules import Requests, among, attach_schedules
 
 # Rounding error grows with a sum's length, so a longer sum than this goes in parts of DEPTH terms.
 LONGEST_SUM = 640
@@ -371,24 +373,36 @@ def ranked_tilings(network: Network, node: Node, cpu: Cpu) -> dict[str, Tiling]:
     return {str(tiling): tiling for _, tiling in sorted(ranked, key=itemgetter(0))}
 
 
-def _plan(network: Network, node: Node, cpu: Cpu, wanted: str | None) -> Node:
-    if not is_reduction(node) or node.tiling:
+def sum_layout_steps(network: Network, node: Node) -> Steps:
+    """Returns the steps that say how a tiled sum is stored: as written, or as planned."""
+    if isinstance(node.tiling, WrittenSchedule):
+        return node.tiling.own_steps
+    if not (isinstance(node.tiling, Tiling) and node.tiling.tile.across_channels):
+        return ()
+    # The axis of the vectors goes innermost.
+    axes, lanes = network.formula(node).axes, node.tiling.tile.channel_axis
+    return (
+        ("store_sum", tuple(sorted(range(len(axes)), key=lambda dim: axes[dim].name == lanes))),
+    )
+
+
+def _plan(network: Network, node: Node, cpu: Cpu, requests: Requests) -> Node:
+    if not is_reduction(node):
         return node
-    problem = describe_reduction(network, node)
-    tiling = among(ranked_tilings(network, node, cpu), wanted, node.name) if wanted else None
-    tiling = tiling or best_tiling(problem, cpu).tiling
-    if node.kernel != node.name and tiling.tile.across_channels:
-        # Sums that stay inside their kernel are stored with the axis of the vectors innermost.
-        names = list(problem.sizes)
-        order = sorted(range(len(names)), key=lambda dim: names[dim] == tiling.tile.channel_axis)
-        node = with_layout(node, Layout(tuple(order)))
-    return replace(node, tiling=tiling)
+    if not node.tiling:
+        title = requests.tiling(node)
+        tiling = among(ranked_tilings(network, node, cpu), title, node.name) if title else None
+        tiling = tiling or best_tiling(describe_reduction(network, node), cpu).tiling
+        node = replace(node, tiling=tiling)
+    arguments = arguments_of(sum_layout_steps(network, node), "store_sum")
+    if not arguments or node.kernel == node.name:  # A kernel's result has its layout already.
+        return node
+    if len(arguments[0]) != len(node.type.shape):
+        raise ScheduleError(f"store_sum(): the sum {node.name!r} has {len(node.type.shape)} axes")
+    return with_layout(node, Layout(arguments[0]))
 
 
-def plan_tiles(network: Network, cpu: Cpu, wanted: Mapping[str, str] = UNDECIDED) -> Network:
-    """Gives a tiling to each reduction that has none.
-
-    `wanted` maps a node's name to the text of a candidate, which overrules the cost model.
-    """
-    nodes = (_plan(network, node, cpu, wanted.get(node.name)) for node in network.nodes)
-    return replace(network, nodes=tuple(nodes))
+def plan_tiles(network: Network, cpu: Cpu, schedules: Schedules = NO_SCHEDULES) -> Network:
+    """Gives a tiling to each reduction that has neither one nor a written schedule."""
+    network, requests = attach_schedules(network, schedules, cpu, is_last=True), Requests(schedules)
+    return replace(network, nodes=tuple(_plan(network, n, cpu, requests) for n in network.nodes))

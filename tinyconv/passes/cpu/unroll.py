@@ -57,7 +57,7 @@ def _would_spill(loop: For, registers: int) -> bool:
 
 
 def _unroll(statement: Statement, registers: int, minor: tuple[str, ...]) -> Statement:
-    if isinstance(statement, For) and statement.var.name.startswith(minor):
+    if isinstance(statement, For) and statement.id.stage in minor:
         return statement
     loop = map_bodies(statement, lambda body: tuple(_unroll(s, registers, minor) for s in body))
     if not (isinstance(loop, For) and loop.reduction and loop.kind == "serial") or is_dynamic(
@@ -77,10 +77,10 @@ def _unroll(statement: Statement, registers: int, minor: tuple[str, ...]) -> Sta
     factor = next((f for f in (4, 3, 2) if extent % f == 0 and f * count <= most), None)
     if factor is None:
         return loop
-    return split_loop(replace(loop, kind="unrolled"), factor, f"{loop.var.name}_outer")
+    return split_loop(replace(loop, kind="unrolled"), factor, loop.id.suffixed("outer"), loop.id)
 
 
 def unroll(kernel: Kernel, cpu: Cpu) -> Kernel:
     # A safeguard takes too little of the time to be worth more code.
-    minor = tuple(f"{stage}." for plan in kernel.plans for stage in plan.safeguards)
+    minor = tuple(stage for plan in kernel.plans for stage in plan.safeguards)
     return replace(kernel, body=tuple(_unroll(s, cpu.registers, minor) for s in kernel.body))

@@ -100,7 +100,7 @@ def _separate(
     return tuple(result), pending
 
 
-def _places(launch: Statement) -> dict[str, range]:
+def shared_places(launch: Statement) -> dict[str, range]:
     """Each shared buffer goes above those that are in use at the same time."""
     body: Body = (launch,)
     while len(body) == 1 and isinstance(body[0], For) and body[0].kind == "block":
@@ -126,6 +126,6 @@ def insert_barriers(kernel: Kernel) -> Kernel:
     """Each outermost statement is a launch of its own, which waits for the one before."""
     body: Body = ()
     for launch in kernel.body:
-        places = _places(launch)
+        places = shared_places(launch)
         body += _separate((_placed(launch, places),), frozenset(), places)[0]
     return replace(kernel, body=body)

@@ -12,7 +12,7 @@ Either may split a long sum into *parts* (split-K), which a second kernel adds.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from operator import itemgetter
@@ -23,13 +23,14 @@ from tinyconv.ir.dtypes import ITEM_SIZE, Narrow
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import ceil_div
+from tinyconv.ir.schedules import NO_SCHEDULES, Schedules
 from tinyconv.ir.target import ACCESS_BYTES, MATRIX_ROW_BYTES, MATRIX_ROWS, WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
 from tinyconv.passes.gpu.cost import RESERVED_BYTES, block_resources, cycles
 from tinyconv.passes.gpu.feed import feed_of
 from tinyconv.passes.gpu.problem import WINDOW_PIXELS, Feed, GpuProblem, ProductSizes
 from tinyconv.passes.graph.fusion import is_reduction
-from tinyconv.passes.steering import UNDECIDED, among
+from tinyconv.passes.graph.schedules import Requests, among, attach_schedules
 
 # Rounding error grows with a sum's length. Products vary in sign, so they can go on for longer.
 LONGEST_SUM = 256
@@ -110,14 +111,18 @@ def _with_slabs(shape: BlockTiling, sizes: ProductSizes, gpu: Gpu) -> Iterator[B
                 yield replace(shape, slab=slab, stages=stages, slides=slides)
 
 
+def longest_gemm_sum(slices: int, precision: Narrow | None) -> int:
+    """Returns how many terms one block of a matrix product can add accurately."""
+    # An instruction of the tensor cores adds about 16 terms in one rounding.
+    return LONGEST_PRODUCT_SUM * slices * (16 if precision else 1)
+
+
 def _with_parts(tiling: BlockTiling, sizes: ProductSizes, gpu: Gpu) -> Iterator[BlockTiling]:
     """Yields a tiling in as few parts as accuracy allows, and in more while processors idle."""
     matrices = sizes.product(tiling.slides)
     height, width = tiling.block
     blocks = sizes.groups * ceil_div(matrices.rows, height) * ceil_div(sizes.channels, width)
-    # An instruction of the tensor cores adds about 16 terms in one rounding.
-    longest = LONGEST_PRODUCT_SUM * tiling.slices * (16 if tiling.precision else 1)
-    fewest = ceil_div(sizes.terms, longest)
+    fewest = ceil_div(sizes.terms, longest_gemm_sum(tiling.slices, tiling.precision))
     slabs = ceil_div(matrices.terms, tiling.slab)
     counts = (fewest * factor for factor in PART_FACTORS)
     useful = (n for n in counts if n == fewest or n * blocks <= 4 * gpu.processors)
@@ -200,18 +205,16 @@ def ranked_gpu_tilings(
     return {str(tiling): tiling for _, tiling in sorted(priced, key=itemgetter(0))}
 
 
-def plan_gpu_tiles(network: Network, gpu: Gpu, wanted: Mapping[str, str] = UNDECIDED) -> Network:
-    """Gives a tiling to each reduction that has none.
-
-    `wanted` maps a node's name to the text of a candidate, which overrules the cost model.
-    """
+def plan_gpu_tiles(network: Network, gpu: Gpu, schedules: Schedules = NO_SCHEDULES) -> Network:
+    """Gives a tiling to each reduction that has neither one nor a written schedule."""
+    network, requests = attach_schedules(network, schedules, gpu, is_last=True), Requests(schedules)
 
     def plan(node: Node) -> Node:
         if not is_reduction(node) or node.tiling:
             return node
         _, tiling = best_gpu_tiling(network.formula(node), gpu, feed_of(network, node))
-        if text := wanted.get(node.name):
-            tiling = among(ranked_gpu_tilings(network, node, gpu), text, node.name) or tiling
+        if title := requests.tiling(node):
+            tiling = among(ranked_gpu_tilings(network, node, gpu), title, node.name) or tiling
         return replace(node, tiling=tiling)
 
     return replace(network, nodes=tuple(map(plan, network.nodes)))

@@ -1,4 +1,4 @@
-"""Schedules a matrix product for a GPU, on the ordinary units or on tensor cores.
+"""The schedule template of a GPU's matrix product, on the ordinary units or on tensor cores.
 
     for m_block, o_block in block(98, 2):                 a tile of pixels by channels
         own = fragment(f32[2, 2, 4, 2, 16, 16], fill=0)
@@ -8,8 +8,10 @@
         for m, o in warp(2, 2): <store the sums to shared memory>
         for t in thread(128): <epilogue>
 
-On the ordinary units, threads and vectors take the place of warps and fragments. The sums pass
-through shared memory so that the epilogue can run along the result, whatever its layout.
+It starts from `sum[m, o] += patches[m, k] * filters[o, k]`, as `lower_reductions` writes it, and a
+`BlockTiling` holds its parameters. On the ordinary units, threads and vectors take the place of
+warps and fragments. The sums pass through shared memory so that the epilogue can run along the
+result, whatever its layout.
 """
 
 from __future__ import annotations
@@ -17,200 +19,207 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tinyconv.ir.dtypes import ITEM_SIZE, Narrow
-from tinyconv.ir.expr import Apply, Const, Expr, Load, Select, loads, unconditional
+from tinyconv.ir.expr import Const, Expr, Load, Select, unconditional
 from tinyconv.ir.index import Var
-from tinyconv.ir.loops import Kernel, Plan, Store
+from tinyconv.ir.loops import For, LoopId, Plan, Store
 from tinyconv.ir.target import ACCESS_BYTES, MATRIX_ROW_BYTES, MATRIX_ROWS, WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling
 from tinyconv.passes.gpu.wide_accesses import is_one_access
-from tinyconv.passes.loop import (
-    cache_write,
-    collapse,
-    compute_at,
-    hold,
-    mark,
-    mark_all,
-    narrow,
-    pipeline,
-    reorder,
-    rfactor,
-    split,
-    swizzle,
-)
+from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.strides import step
-from tinyconv.passes.loop.tree import conditions, find_allocation, find_loop, loops, single_store
+from tinyconv.passes.loop.tree import conditions, find_allocation, ids, innermost_nest
 
-MOST_HELD_OPERANDS = 3
-
-
-def _nest(kernel: Kernel, first: str) -> tuple[list[Var], Store]:
-    chain, store = single_store((find_loop(kernel, first),), f"scheduling {first}")
-    return [loop.var for loop in chain], store
+MOST_CACHED_OPERANDS = 3  # of an epilogue
 
 
-def _deal(
-    kernel: Kernel, outer: list[str], row: Var, column: Var, width: int, threads: int, down: bool
-) -> Kernel:
-    """Give each thread pieces of `width` columns, in unrolled rounds.
+def _nest(schedule: Schedule, stage: str) -> tuple[list[For], Store]:
+    loops, store = innermost_nest(schedule.kernel, stage)
+    assert store
+    return loops, store
+
+
+def _loops(stage: str, *names: str) -> list[LoopId]:
+    return [LoopId(stage, name) for name in names]
+
+
+def _deal_to_threads(
+    schedule: Schedule, loops: list[LoopId], width: int, threads: int, down: bool
+) -> Schedule:
+    """Gives each thread pieces of `width` steps of the last loop, in unrolled rounds.
 
     Neighbouring threads take neighbouring pieces of a row or, with `down`, neighbouring rows.
     """
-    owner = row.name.rpartition(".")[0]
-    kernel = split(kernel, column.name, width, pieces := f"{owner}.piece")
-    order = [*outer, row.name, pieces]
+    *outer, row, column = loops
+    pieces, rows, thread, rounds = _loops(row.stage, "piece", "rows", "thread", "round")
+    schedule = schedule.split(column, width, outer=pieces.name)
+    order = [*outer, row, pieces]
     if down:
-        kernel = split(kernel, row.name, WARP, rows := f"{owner}.rows")
-        order = [*outer, rows, pieces, row.name]
-    kernel = collapse(reorder(kernel, [*order, column.name]), order, thread := f"{owner}.thread")
-    kernel = reorder(split(kernel, thread, threads, rounds := f"{owner}.round"), [thread, rounds])
-    return mark_all(kernel, thread=[thread], unrolled=[rounds], vector=[column.name])
+        schedule = schedule.split(row, WARP, outer=rows.name)
+        order = [*outer, rows, pieces, row]
+    return (
+        schedule.in_order([*order, column])
+        .fuse_as(thread.name, *order)
+        .split(thread, threads, outer=rounds.name)
+        .reorder(thread, rounds)
+        .bind("thread", thread)
+        .unroll(rounds)
+        .vectorize(column)
+    )
 
 
 def _widest_piece(store: Store, column: Var, most: int) -> int:
-    """How many columns at a time every load can take in one access, under one test."""
+    """Returns how many columns at a time every load can take in one access, under one test."""
 
     def fits(width: int) -> bool:
         lane = Var("lane", width)
         at = {column: width * Var("piece", column.extent // width) + lane}
-        moving = (load.at(at) for load in loads(store.value) if column in load.variables)
-        tested = (c.substitute(at).slack.variables for c in conditions(store))
-        return all(is_one_access(load, lane) for load in moving) and not any(
-            lane in t for t in tested
-        )
+        moving = (load.at(at) for load in store.reads if column in load.variables)
+        tested = (condition.substitute(at).slack.variables for condition in conditions(store))
+        is_contiguous = all(is_one_access(load, lane) for load in moving)
+        return is_contiguous and not any(lane in variables for variables in tested)
 
     return next((n for n in (8, 4, 2) if n <= min(most, column.extent) and fits(n)), 1)
 
 
-def _leaves(value: Expr) -> Iterator[Expr]:
+def leaves(value: Expr) -> Iterator[Expr]:
+    """Yields what a value's selects choose among, less the zeros."""
     if isinstance(value, Select):
-        yield from (*_leaves(value.then), *_leaves(value.otherwise))
+        yield from leaves(value.then)
+        yield from leaves(value.otherwise)
     elif value != Const(0.0, value.dtype):
         yield value
 
 
-def _copy_together(kernel: Kernel, stage: str, first: str, tiling: BlockTiling, gpu: Gpu) -> Kernel:
-    """Share out the copy of a slab, so that reads fill whole sectors and writes miss no bank."""
-    (*outer, row, column), store = _nest(kernel, first)
-    storage = tiling.precision
+def _copy_together(
+    schedule: Schedule, stage: str, tiling: BlockTiling, gpu: Gpu
+) -> tuple[Schedule, bool]:
+    """Shares out the copy of a slab, so that reads fill whole sectors and writes miss no bank.
+
+    Also says whether it is a plain copy, which can then be asynchronous.
+    """
+    loops, store = _nest(schedule, stage)
+    row, column, storage = loops[-2].var, loops[-1].var, tiling.precision
     size = ITEM_SIZE[storage] if storage else store.target.buffer.item_size
-    width, leaves = _widest_piece(store, column, ACCESS_BYTES // size), list(_leaves(store.value))
-    sources = [
-        leaf.buffer for leaf in leaves if isinstance(leaf, Load) and column in leaf.variables
-    ]
-    is_copy = len(sources) == len(leaves) > 0 and all(b.item_size == size for b in sources)
+    width, choices = _widest_piece(store, column, ACCESS_BYTES // size), list(leaves(store.value))
+    sources = [x.buffer for x in choices if isinstance(x, Load) and column in x.variables]
+    is_copy = len(sources) == len(choices) > 0 and all(x.item_size == size for x in sources)
     is_async = is_copy and width > 1 and gpu.has_tensor_cores
-    if is_async and not all(buffer.storage for buffer in sources):
-        storage = None  # TF32 is then rounded in the fragments
-    main = max(loads(store.value), key=lambda load: len(load.variables), default=store.target)
+    # A copy cannot round, so TF32 that is not rounded yet is rounded in the fragments.
+    if storage and not (is_async and not all(source.storage for source in sources)):
+        schedule = schedule.narrow(stage, storage)
+    main = max(store.reads, key=lambda load: len(load.variables), default=store.target)
     down = width == 1 and step(main, row) <= step(main, column)
-    width = min(ACCESS_BYTES // size, column.extent) if width == 1 else width
-    kernel = _deal(
-        narrow(kernel, stage, storage),
-        [v.name for v in outer],
-        row,
-        column,
-        width,
-        tiling.threads,
-        down,
+    if width == 1:
+        width = min(ACCESS_BYTES // size, column.extent)
+    return _deal_to_threads(schedule, ids(loops), width, tiling.threads, down), is_async
+
+
+def _slice_terms(schedule: Schedule, total: str, tiling: BlockTiling, terms: int) -> Schedule:
+    """Cuts the terms into slabs, those into slices with totals of their own, and then steps."""
+    k = LoopId(total, "k")
+    return (
+        schedule.split(k, tiling.slab, outer="slab")
+        .split(k, tiling.slab // tiling.slices, outer="slice")
+        .split(k, terms, outer="step")
+        .rfactor(k.sibling("slice"))
     )
-    return mark(kernel, column.name, "async") if is_async else kernel
 
 
-def _factors(kernel: Kernel, loop: str) -> tuple[Expr, ...]:
-    product = _nest(kernel, loop)[1].value
-    assert isinstance(product, Apply)
-    return product.arguments
-
-
-def _in_slices(kernel: Kernel, total: str, tiling: BlockTiling, terms: int) -> Kernel:
-    """Cut the terms into slabs, slices and steps."""
-    term = f"{total}.k"
-    kernel = split(kernel, term, tiling.slab, f"{total}.slab")
-    kernel = split(kernel, term, tiling.slab // tiling.slices, f"{total}.slice")
-    return rfactor(split(kernel, term, terms, f"{total}.step"), f"{total}.slice")
-
-
-def _on_tensor_cores(kernel: Kernel, total: str, tiling: BlockTiling, precision: Narrow) -> Kernel:
-    def names(axes: str) -> list[str]:
-        return [f"{total}.{axis}" for axis in axes.split()]
-
-    kernel = _in_slices(kernel, total, tiling, MATRIX_ROW_BYTES // ITEM_SIZE[precision])
-    for axis, own in zip(names("m o"), tiling.own, strict=True):
-        kernel = split(split(kernel, axis, own, f"{axis}_warp"), axis, MATRIX_ROWS, f"{axis}_tile")
-    warps, steps, matrix = (
-        names("slice m_warp o_warp"),
-        names("tap step m_tile o_tile"),
-        names("m o k"),
-    )
-    kernel = reorder(kernel, [slab := f"{total}.slab", *warps, *steps, *matrix])
-    kernel = mark_all(kernel, warp=warps, unrolled=steps, matrix=matrix)
-    kernel = cache_write(kernel, slab, f"{total}_own", "fragment")
-    for factor, role in zip(_factors(kernel, slab), ("rows", "columns"), strict=True):
-        kernel = _hold_fragments(kernel, factor, total, f"{total}_{role}", precision)
-    return kernel
-
-
-def _hold_fragments(
-    kernel: Kernel, factor: Expr, total: str, name: str, precision: Narrow
-) -> Kernel:
-    return narrow(hold(kernel, factor, f"{total}.m_tile", name, "fragment"), name, precision)
-
-
-def _on_ordinary_units(kernel: Kernel, total: str, tiling: BlockTiling, lanes: int) -> Kernel:
-    def names(axes: str) -> list[str]:
-        return [f"{total}.{axis}" for axis in axes.split()]
-
-    # A thread's rows and vectors interleave with the others', so that a warp reads whole lines.
-    kernel, (m, o) = _in_slices(kernel, total, tiling, lanes), names("m o")
-    kernel = split(kernel, m, tiling.block[0] // tiling.own[0], f"{m}_own")
-    kernel = split(kernel, o, tiling.block[1] // tiling.own[1] * lanes, f"{o}_own")
-    kernel = split(kernel, o, lanes, f"{o}_thread")
-    threads, steps = names("slice m o_thread"), names("tap step m_own k o_own")
-    kernel = reorder(kernel, [slab := f"{total}.slab", *threads, *steps, o])
-    kernel = mark_all(kernel, thread=threads, unrolled=steps, vector=[o])
-    kernel = cache_write(kernel, slab, f"{total}_own", "private")
-    first, second = _factors(kernel, slab)
-    kernel = hold(kernel, second, f"{m}_own", f"{total}_columns")
-    kernel = hold(kernel, first, f"{total}.k", f"{total}_row")
-    return mark(kernel, f"{total}_row.k", "vector")
-
-
-def _epilogue(kernel: Kernel, owner: str, pixel: str, threads: int, lanes: int) -> Kernel:
-    (row, column), store = _nest(kernel, pixel)
-    down = step(store.target, row) < step(store.target, column)
-    kernel = _deal(kernel, [], row, column, lanes, threads, down)
-    # Guarded rounds would each wait for their own loads, so those all come first.
-    parts = unconditional(_nest(kernel, column.name)[1].value)
-    read = dict.fromkeys(part for part in parts if isinstance(part, Load))
-    operands = [load for load in read if load.buffer.scope == "argument"][:MOST_HELD_OPERANDS]
-    for number, load in enumerate(operands):
-        kernel = hold(kernel, load, f"{owner}.round", f"{owner}_operand{number}")
-    for number, load in enumerate(load for load in read if load.buffer.scope == "shared"):
-        kernel = hold(kernel, load, column.name, f"{owner}_sum{number}")
-    return kernel
-
-
-def matrix_product(kernel: Kernel, plan: Plan, tiling: BlockTiling, gpu: Gpu) -> Kernel:
+def _on_tensor_cores(
+    schedule: Schedule, plan: Plan, tiling: BlockTiling, precision: Narrow
+) -> Schedule:
+    """Gives each warp a tile of 16 by 16 fragments."""
     patches, filters, total = plan.stages
+    schedule = _slice_terms(schedule, total, tiling, MATRIX_ROW_BYTES // ITEM_SIZE[precision])
+    for loop, size in zip(_loops(total, "m", "o"), tiling.own, strict=True):
+        schedule = schedule.split(loop, size, outer=loop.suffixed("warp").name)
+        schedule = schedule.split(loop, MATRIX_ROWS, outer=loop.suffixed("tile").name)
+    slab, warps = LoopId(total, "slab"), _loops(total, "slice", "m_warp", "o_warp")
+    steps, matrix = _loops(total, "tap", "step", "m_tile", "o_tile"), _loops(total, "m", "o", "k")
+    schedule = (
+        schedule.reorder(slab, *warps, *steps, *matrix)
+        .bind("warp", *warps)
+        .unroll(*steps)
+        .tensorize("mma", *matrix)
+        .cache_write(slab, "own", "fragment")
+    )
+    for operand, name in ((patches, "rows"), (filters, "columns")):
+        schedule = schedule.cache_read(operand, LoopId(total, "m_tile"), name, "fragment")
+        schedule = schedule.narrow(f"{total}_{name}", precision)
+    return schedule
 
-    def first_loop(owner: str) -> str:
-        return next(name for name in loops(kernel) if name.startswith(f"{owner}."))
 
-    (*leading, pixel, channel), _ = _nest(kernel, first_loop(plan.result))
-    blocks = [*(var.name for var in leading), f"{pixel}_block", f"{channel}_block"]
-    for axis, size in zip((pixel, channel), tiling.block, strict=True):
-        kernel = split(kernel, axis.name, size, f"{axis}_block")
-    kernel = mark_all(reorder(kernel, [*blocks, pixel.name, channel.name]), block=blocks)
-    kernel = swizzle(compute_at(kernel, total, blocks[-1], "shared"), total)
+def _on_ordinary_units(schedule: Schedule, plan: Plan, tiling: BlockTiling, lanes: int) -> Schedule:
+    """Gives each thread a register tile.
 
-    lanes = gpu.lanes(find_allocation(kernel, total).buffer.dtype)
+    Its rows and vectors interleave with the other threads', so that a warp reads whole lines.
+    """
+    patches, filters, total = plan.stages
+    slab, m, o, k = _loops(total, "slab", "m", "o", "k")
+    threads = _loops(total, "slice", "m", "o_thread")
+    steps = _loops(total, "tap", "step", "m_own", "k", "o_own")
+    return (
+        _slice_terms(schedule, total, tiling, lanes)
+        .split(m, tiling.block[0] // tiling.own[0], outer="m_own")
+        .split(o, tiling.block[1] // tiling.own[1] * lanes, outer="o_own")
+        .split(o, lanes, outer="o_thread")
+        .reorder(slab, *threads, *steps, o)
+        .bind("thread", *threads)
+        .unroll(*steps)
+        .vectorize(o)
+        .cache_write(slab, "own", "private")
+        .cache_read(filters, m.suffixed("own"), "columns")
+        .cache_read(patches, k, "row")
+        .vectorize(LoopId(f"{total}_row", "k"))
+    )
+
+
+def _schedule_epilogue(
+    schedule: Schedule, row: For, column: For, threads: int, lanes: int
+) -> Schedule:
+    """Shares a block's results among its threads, in the order in which they lie in memory."""
+    stage = row.id.stage
+    target = _nest(schedule, stage)[1].target
+    down = step(target, row.var) < step(target, column.var)
+    schedule = _deal_to_threads(schedule, [row.id, column.id], lanes, threads, down)
+    # Guarded rounds would each wait for their own loads, so those all come first.
+    parts = unconditional(_nest(schedule, stage)[1].value)
+    reads = list(dict.fromkeys(part for part in parts if isinstance(part, Load)))
+    operands = [load.buffer.name for load in reads if load.buffer.scope == "argument"]
+    for number, operand in enumerate(operands[:MOST_CACHED_OPERANDS]):
+        schedule = schedule.cache_read(operand, LoopId(stage, "round"), f"operand{number}")
+    slices = [load.buffer.name for load in reads if load.buffer.scope == "shared"]
+    for number, total in enumerate(slices):
+        schedule = schedule.cache_read(total, column.id, f"sum{number}")
+    return schedule
+
+
+def schedule_product(schedule: Schedule, plan: Plan, tiling: BlockTiling, gpu: Gpu) -> Schedule:
+    """Takes all the steps for one matrix product."""
+    patches, filters, total = plan.stages
+    *leading, pixel, channel = ids(_nest(schedule, plan.result)[0])
+    blocks = [*leading, pixel.suffixed("block"), channel.suffixed("block")]
+    for loop, size in zip((pixel, channel), tiling.block, strict=True):
+        schedule = schedule.split(loop, size, outer=loop.suffixed("block").name)
+    schedule = schedule.in_order([*blocks, pixel, channel]).bind("block", *blocks)
+    schedule = schedule.compute_at(total, blocks[-1], "shared").swizzle(total)
+
+    lanes, slab = (
+        gpu.lanes(find_allocation(schedule.kernel, total).buffer.dtype),
+        LoopId(total, "slab"),
+    )
     if tiling.precision:
-        kernel = _on_tensor_cores(kernel, total, tiling, tiling.precision)
+        schedule = _on_tensor_cores(schedule, plan, tiling, tiling.precision)
     else:
-        kernel = _on_ordinary_units(kernel, total, tiling, lanes)
+        schedule = _on_ordinary_units(schedule, plan, tiling, lanes)
+    asynchronous = []
     for stage in (filters, patches):
-        kernel = compute_at(kernel, stage, f"{total}.slab", "shared")
-        kernel = swizzle(kernel, stage) if tiling.precision or stage == patches else kernel
-        kernel = _copy_together(kernel, stage, first_loop(stage), tiling, gpu)
-    kernel = _epilogue(kernel, plan.result, pixel.name, tiling.threads, lanes)
-    return pipeline(kernel, f"{total}.slab", tiling.stages)
+        schedule = schedule.compute_at(stage, slab, "shared")
+        if tiling.precision or stage == patches:
+            schedule = schedule.swizzle(stage)
+        schedule, is_async = _copy_together(schedule, stage, tiling, gpu)
+        if is_async:
+            asynchronous.append(stage)
+    row, column = schedule.kernel.loops[pixel], schedule.kernel.loops[channel]
+    schedule = _schedule_epilogue(schedule, row, column, tiling.threads, lanes)
+    return schedule.pipeline(slab, tiling.stages, asynchronous)

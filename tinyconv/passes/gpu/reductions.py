@@ -16,26 +16,31 @@ In a sliding product, `m` counts the cells of padded rows and the last tap stays
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from tinyconv.errors import ScheduleError
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import IDENTITY, ITEM_SIZE, Narrow
 from tinyconv.ir.expr import ROUNDING, Apply, Cast, Expr, apply, map_loads, select, substitute
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Binding, Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, ceil_div, index, unflatten, within
+from tinyconv.ir.schedules import Steps, WrittenSchedule, arguments_of
 from tinyconv.ir.sizes import is_dynamic, larger
 from tinyconv.ir.target import Gpu
-from tinyconv.ir.tiling import BlockTiling, Steps, ThreadTiling
+from tinyconv.ir.tiling import AnyTiling, BlockTiling, ThreadTiling
 from tinyconv.ir.types import Layout
-from tinyconv.passes.gpu.plan import LONGEST_PRODUCT_SUM, best_gpu_tiling
-from tinyconv.passes.gpu.problem import Problem
+from tinyconv.passes.gpu.plan import LONGEST_PRODUCT_SUM, best_gpu_tiling, longest_gemm_sum
+from tinyconv.passes.gpu.problem import GpuProblem
 from tinyconv.passes.graph.constants import fold
 from tinyconv.passes.graph.operands import read_packed, read_padded
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
-from tinyconv.passes.graph.schedules import pack_as_asked
+from tinyconv.passes.loop.operand_order import weight_order
+
+MOST_PARTS = 1 << 24
 
 
 def _digits(position: IndexLike, axes: Axes) -> dict[Var, Index]:
@@ -68,10 +73,39 @@ def _rounded(value: Expr, precision: Narrow | None) -> Expr:
     return apply(ROUNDING[precision], value) if precision else value
 
 
+class GemmShape(NamedTuple):
+    """Holds the arguments of the step `implicit_gemm`."""
+
+    block: tuple[int, int]
+    slab: int
+    parts: int = 1
+    slides: bool = False
+    precision: Narrow | None = None
+    slices: int = 1
+
+
+def _check_gemm(problem: GpuProblem, shape: GemmShape, gpu: Gpu) -> None:
+    """Refuses a matrix product that would not compute the sum, or not accurately enough."""
+    sizes, formula = problem.exact_sizes, problem.formula
+    if not (sizes.weighted and problem.channels and isinstance(formula.term[1], Apply)):
+        raise ScheduleError("implicit_gemm(): this sum is no product with channels of weights")
+    if shape.slides and not sizes.slide:
+        raise ScheduleError("implicit_gemm(): this sum has no taps that could slide")
+    allowed = gpu.precision if formula.value.dtype == "float32" else None
+    if shape.precision not in (None, allowed):
+        raise ScheduleError(f"implicit_gemm(): this program may not round to {shape.precision}")
+    # The planner rounds its parts to whole slabs, which can make them up to twice as long.
+    longest = 2 * longest_gemm_sum(shape.slices, shape.precision)
+    if not is_dynamic(sizes.terms) and sizes.terms > shape.parts * longest:
+        needed = ceil_div(sizes.terms, longest)
+        raise ScheduleError(f"implicit_gemm(): so long a sum needs {needed} parts to be accurate")
+
+
 def _implicit_gemm(
-    rewriter: Rewriter, node: Node, formula: Formula, tiling: BlockTiling, gpu: Gpu
+    rewriter: Rewriter, node: Node, formula: Formula, tiling: GemmShape, gpu: Gpu
 ) -> Node:
-    problem, (guard, term) = Problem(formula), formula.term
+    problem, (guard, term) = GpuProblem(formula), formula.term
+    _check_gemm(problem, tiling, gpu)
     assert isinstance(term, Apply)
     x, weight = term.arguments
     channels, (pixels, terms, count, reach) = (
@@ -130,7 +164,7 @@ def _implicit_gemm(
     product = _rounded(first, tiling.precision) * _rounded(second, tiling.precision)
     gemm = Formula((*leading, m, o), product, (tap, k), "add")
     result = rewriter.compute("parts" if part else node.op.label, gemm)
-    result = rewriter.put(replace(result, tiling=tiling))
+    result = rewriter.put(replace(result, tiling=node.tiling))
     if part:
         m, o = Var("m", pixels), _whole_tiles("o", channels, gpu.lanes(formula.value.dtype))
         sums = result.type.logical("x")[*part, *problem.groups, m, o]
@@ -145,7 +179,9 @@ def _implicit_gemm(
     return rewriter.add(ops.InsertSlices(formula.shape, (piece,)), result)
 
 
-def _in_each_thread(rewriter: Rewriter, kind: str, formula: Formula, tiling: ThreadTiling) -> Node:
+def _in_each_thread(
+    rewriter: Rewriter, kind: str, formula: Formula, tiling: AnyTiling | None
+) -> Node:
     """A sum of open length is in float64, so that it can have any number of terms."""
     dtype = formula.value.dtype
     is_wide = formula.combine == "add" and is_dynamic(*extents(formula.over)) and dtype == "float32"
@@ -157,9 +193,16 @@ def _in_each_thread(rewriter: Rewriter, kind: str, formula: Formula, tiling: Thr
     return rewriter.compute("finish", Formula(formula.axes, Cast(total, dtype)))
 
 
-def _split(rewriter: Rewriter, formula: Formula, counts: tuple[int, ...]) -> tuple[Node, Formula]:
+def _split(
+    rewriter: Rewriter, node: Node, formula: Formula, counts: tuple[int, ...]
+) -> tuple[Node, Formula]:
     """The parts and their total. Parts interleave, so that neighbouring threads read neighbours."""
     assert formula.combine
+    if len(counts) != len(formula.over) or math.prod(counts) > MOST_PARTS:
+        names = [axis.name for axis in formula.over]
+        raise ScheduleError(
+            f"sum_in_threads(): give parts for each of {names}, at most {MOST_PARTS:,} in all"
+        )
     pairs = list(zip(formula.over, counts, strict=True))
     parts = tuple(Var(f"{axis.name}_part", count) for axis, count in pairs)
     steps = tuple(Var(axis.name, ceil_div(axis.extent, count)) for axis, count in pairs)
@@ -167,24 +210,24 @@ def _split(rewriter: Rewriter, formula: Formula, counts: tuple[int, ...]) -> tup
     inside = (position < axis.extent for axis, position in terms.items())
     value = select(inside, substitute(formula.value, terms), IDENTITY[formula.combine])
     each = Formula((*parts, *formula.axes), value, steps, formula.combine)
-    sums = _in_each_thread(rewriter, "parts", each, ThreadTiling(1, counts))
+    sums = _in_each_thread(rewriter, "parts", each, node.tiling)
     return sums, replace(formula, value=sums.type.logical("x")[each.axes], over=parts)
 
 
 def _has_constant_weight(rewriter: Rewriter, formula: Formula) -> bool:
-    weight = Problem(formula).weight
+    weight = GpuProblem(formula).weight
     return weight is not None and rewriter.source(weight).binding < Binding.INPUT
 
 
 def in_threads(rewriter: Rewriter, formula: Formula, gpu: Gpu) -> Formula:
     """A reduction's formula for threads that each read their own terms."""
-    if not (weight := Problem(formula).weight):
+    if not (weight := GpuProblem(formula).weight):
         return formula
     if _has_constant_weight(rewriter, formula):
         # Neighbouring threads have neighbouring channels, so the weights end in those.
-        axes = tuple(a for a in formula.over + formula.axes if a in weight.variables)
-        formula = read_packed(rewriter, formula, axes)
-    x = Problem(formula).input
+        order = [a.name for a in formula.over + formula.axes if a in weight.variables]
+        formula = read_packed(rewriter, formula, order)
+    x = GpuProblem(formula).input
     if not gpu.precision or ITEM_SIZE[gpu.precision] == x.buffer.item_size or x.dtype != "float32":
         return formula
     # The input may then be stored in half the bytes.
@@ -194,26 +237,61 @@ def in_threads(rewriter: Rewriter, formula: Formula, gpu: Gpu) -> Formula:
     return replace(formula, value=rounding)
 
 
+def operand_steps(node: Node) -> Steps:
+    """Returns the steps that `lower_reductions` reads for a node: as written, or as planned."""
+    match node.tiling:
+        case WrittenSchedule() as written:
+            return written.own_steps
+        case BlockTiling(block, _, slab, parts, slices, _, slides, precision):
+            return (("implicit_gemm", block, slab, parts, slides, precision, slices),)
+        case ThreadTiling(pixels, parts):
+            return (("sum_in_threads", pixels > 1, parts),)
+    return ()
+
+
+def tensor_core_precision(node: Node) -> Narrow | None:
+    """Returns the precision of a sum's operands, if it is a product for tensor cores."""
+    gemm = arguments_of(operand_steps(node), "implicit_gemm")
+    return GemmShape(*gemm).precision if gemm else None
+
+
+def _sum_in_threads(
+    rewriter: Rewriter, node: Node, window: bool, parts: tuple[int, ...], gpu: Gpu
+) -> Node:
+    formula = in_threads(rewriter, rewriter.open(node), gpu)
+    if parts:
+        return _add_parts(rewriter, node.op.label, *_split(rewriter, node, formula, parts), gpu)
+    if is_dynamic(*extents(formula.over)):
+        return _in_each_thread(rewriter, node.op.label, formula, node.tiling)
+    if window:
+        problem = GpuProblem(formula)
+        if not problem.has_lone_input:
+            raise ScheduleError(
+                "sum_in_threads(): no padded copy can stand in for this sum's input"
+            )
+        formula = read_padded(rewriter, formula, Layout.channels_last(len(problem.input.indices)))
+    return rewriter.redefine(node, formula)
+
+
 def _lower(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:
     if isinstance(node.op, ops.Compute) and node.op.staged:
         # An algorithm's gather becomes a kernel, unless `fuse_gathers` moves it into its reader.
         return replace(node, op=replace(node.op, staged=False))
-    if isinstance(tiling := node.tiling, BlockTiling):
-        return _implicit_gemm(rewriter, node, rewriter.open(node), tiling, gpu)
-    if isinstance(tiling, Steps):
-        return pack_as_asked(rewriter, node, tiling)
-    if not isinstance(tiling, ThreadTiling):
-        return None
-
-    formula = in_threads(rewriter, rewriter.open(node), gpu)
-    if tiling.parts:
-        return _add_parts(rewriter, node.op.label, *_split(rewriter, formula, tiling.parts), gpu)
-    if is_dynamic(*extents(formula.over)):
-        return _in_each_thread(rewriter, node.op.label, formula, ThreadTiling())
-    if tiling.pixels > 1:
-        rank = len(Problem(formula).input.indices)
-        formula = read_padded(rewriter, formula, Layout.channels_last(rank))
-    return rewriter.redefine(node, formula)
+    steps = operand_steps(node)
+    gemm = arguments_of(steps, "implicit_gemm")
+    threads = arguments_of(steps, "sum_in_threads", (False, ()))
+    packing = arguments_of(steps, "pack_weights", (None, None))
+    if [gemm, threads, packing].count(None) < 2:
+        raise ScheduleError("take only one of implicit_gemm, sum_in_threads and pack_weights")
+    if gemm is not None:
+        return _implicit_gemm(rewriter, node, rewriter.open(node), GemmShape(*gemm), gpu)
+    if threads is not None:
+        return _sum_in_threads(rewriter, node, threads[0], threads[1], gpu)
+    if packing is not None:
+        formula = rewriter.open(node)
+        order, block = weight_order(formula, steps) if packing[0] is None else packing
+        return rewriter.redefine(node, read_packed(rewriter, formula, order, block))
+    return None
 
 
 def lower_reductions(network: Network, gpu: Gpu) -> Network:

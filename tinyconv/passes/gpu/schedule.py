@@ -1,160 +1,149 @@
-"""GPU schedules. Each nest that writes a kernel's result becomes a loop over blocks.
+"""The GPU's `tile` pass: makes a loop over blocks of each nest that writes a kernel's result.
 
-    for n, h, w, c: y[n, h, w, c] = ...    ->    for block in block(784):
-                                                     for thread in thread(256):
-                                                         for c in vector(4): y[...] = ...
-
-Each thread computes a vector of results on its own, and neighbouring threads touch neighbouring
-memory. Matrix products, reductions of rows and transposing copies have schedules of their own.
+It picks the template for each plan, or follows the schedule that was written for it. The templates
+are in `products.py`, `threads.py`, `rows.py` and `transposes.py`.
 """
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
+from itertools import takewhile
 
 from tinyconv.errors import LimitError
-from tinyconv.ir.expr import loads
-from tinyconv.ir.formula import extents
-from tinyconv.ir.index import Var
-from tinyconv.ir.loops import Allocate, For, Kernel, Plan, Store, specialize, walk
-from tinyconv.ir.sizes import is_dynamic, size_hint
-from tinyconv.ir.target import WARP, Gpu
-from tinyconv.ir.tiling import BlockTiling, RowTiling, Steps, ThreadTiling
-from tinyconv.passes.gpu.plan import MOST_THREADS
-from tinyconv.passes.gpu.products import matrix_product
-from tinyconv.passes.gpu.rows import schedule_rows
-from tinyconv.passes.gpu.transposes import transpose_tiles
-from tinyconv.passes.gpu.wide_accesses import runs_in_vectors
-from tinyconv.passes.loop import (
-    cache_write,
-    collapse,
-    compute_at,
-    compute_in_step,
-    mark,
-    mark_all,
-    reorder,
-    split,
+from tinyconv.ir.loops import (
+    Allocate,
+    Body,
+    For,
+    Kernel,
+    LoopId,
+    Plan,
+    Store,
+    specialize,
+    walk,
 )
-from tinyconv.passes.loop.contiguity import innermost_nest, merge_contiguous, split_at_divisions
-from tinyconv.passes.loop.placement import respace
-from tinyconv.passes.loop.steps import follow_steps
-from tinyconv.passes.loop.strides import main_load, slowest_first
-from tinyconv.passes.loop.tree import drop_single_steps, find_loop
+from tinyconv.ir.schedules import arguments_of
+from tinyconv.ir.target import Gpu
+from tinyconv.ir.tiling import BlockTiling, RowTiling, ThreadTiling
+from tinyconv.passes.gpu.legality import can_be_vector, check_for_gpu
+from tinyconv.passes.gpu.plan import MOST_THREADS
+from tinyconv.passes.gpu.products import schedule_product
+from tinyconv.passes.gpu.rows import schedule_rows
+from tinyconv.passes.gpu.threads import sum_in_threads, thread_for_each_vector
+from tinyconv.passes.gpu.transposes import transpose_tiles
+from tinyconv.passes.loop import completion
+from tinyconv.passes.loop.contiguity import merge_contiguous, split_at_divisions
+from tinyconv.passes.loop.schedule import Schedule
+from tinyconv.passes.loop.storage import redeclare
+from tinyconv.passes.loop.tree import (
+    drop_single_steps,
+    ids,
+    innermost_nest,
+    map_loops,
+    nest,
+    perfect_nest,
+)
 
-MOST_UNROLLED_TERMS = 32
 MOST_STATE_BYTES = 47 << 10  # every device gives a block 48 KiB without being asked
 
 
-def _nest(kernel: Kernel, owner: str) -> tuple[list[Var], Store]:
-    variables, store = innermost_nest(kernel, owner)
-    assert store
-    return variables, store
+def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
+    """Schedules one kernel."""
+    kernel, written = _with_a_loop(kernel), completion.written_plans(kernel)
+    for plan in kernel.plans:
+        if plan.is_recurrent:
+            kernel = _schedule_recurrence(kernel, plan)
+        elif isinstance(plan.tiling, RowTiling):
+            kernel = schedule_rows(kernel, gpu)
+        elif plan.tiling is None:
+            kernel = _schedule_copy(kernel, plan.result, gpu)
+        elif plan not in written:
+            kernel = follow_plan(Schedule.of(kernel), plan, gpu).kernel
+    if written:
+        with completion.naming(kernel):
+            kernel = _follow_written(kernel, gpu)
+    return kernel.with_body(specialize(drop_single_steps(kernel.body), {}))
 
 
-def _block_size(threads: int, gpu: Gpu) -> int:
-    """Smaller blocks let a small nest reach more processors."""
-    size = MOST_THREADS
-    while size > 2 * WARP and threads < 2 * size * gpu.processors:
-        size //= 2
-    return size
-
-
-def _thread_for_each_vector(kernel: Kernel, owner: str, pixels: int, gpu: Gpu) -> Kernel:
-    variables, store = _nest(kernel, owner)
-    order = slowest_first(variables, store.target)
-    lanes, own = gpu.lanes(store.target.dtype), {}
-    if pixels > 1:
-        own[variables[-1]] = pixels
-    if order[-1] in own or runs_in_vectors(store.target, order[-1], lanes):
-        own[order[-1]] = lanes
-    for var, size in own.items():
-        kernel = split(kernel, var.name, size, f"{var.name}_thread")
-    outer = [f"{var.name}_thread" if var in own else var.name for var in order]
-    kernel = reorder(kernel, [*outer, *(var.name for var in own)])
-    for var in own:
-        kernel = mark(kernel, var.name, "vector" if var is order[-1] else "unrolled")
-    size = _block_size(size_hint(math.prod(extents(variables))) // math.prod(own.values()), gpu)
-    kernel = collapse(kernel, outer, thread := f"{owner}.thread")
-    kernel = split(kernel, thread, size, block := f"{owner}.block")
-    return mark(mark(kernel, thread, "thread"), block, "block")
-
-
-def _sum_in_each_thread(kernel: Kernel, plan: Plan, lanes: int) -> Kernel:
-    *windows, total = plan.stages
-    kernel = compute_in_step(kernel, total, site := f"{plan.result}.thread")
-    variables, store = _nest(kernel, total)
-    over = [var for var in variables if find_loop(kernel, var.name).reduction]
-    if not windows:
-        over = slowest_first(over, main_load(store.value, loads(store.value)[0]))
-        kernel = reorder(kernel, [var.name for var in over])
-    for position, var in enumerate(over):
-        if (
-            not is_dynamic(terms := math.prod(extents(over[position:])))
-            and terms <= MOST_UNROLLED_TERMS
-        ):
-            kernel = mark(kernel, var.name, "unrolled")
-
-    for window in windows:  # one row of it at a time
-        kernel = compute_at(kernel, window, over[-2].name if len(over) > 1 else site, "register")
-        cells, store = _nest(kernel, window)
-        cells = slowest_first(cells, store.target)
-        names = [var.name for var in cells]
-        kernel = mark_all(reorder(kernel, names), unrolled=names)
-        if cells[-1].extent == lanes:
-            kernel = mark(kernel, names[-1], "vector")
-    return kernel
+def follow_plan(schedule: Schedule, plan: Plan, gpu: Gpu) -> Schedule:
+    """Takes the planner's steps for one sum."""
+    if isinstance(plan.tiling, BlockTiling):
+        return schedule_product(schedule, plan, plan.tiling, gpu)
+    assert isinstance(plan.tiling, ThreadTiling)
+    return sum_in_threads(schedule, plan, plan.tiling, gpu)
 
 
 def _with_a_loop(kernel: Kernel) -> Kernel:
-    """A scalar result has no loop to bind, so it gets one of a single step."""
-    owners = iter(plan.result for plan in kernel.plans)
-    body = (
-        For(Var(f"{next(owners)}.only", 1), (s,))
-        if isinstance(s, Store) and s.target.buffer == kernel.parameters[-1]
-        else s
-        for s in kernel.body
-    )
-    return replace(kernel, body=tuple(body))
+    """Gives a scalar result a loop of one step, since a template needs one to bind."""
+    stages, body = iter(plan.result for plan in kernel.plans), []
+    for statement in kernel.body:
+        if isinstance(statement, Store) and statement.target.buffer == kernel.parameters[-1]:
+            statement = For.named(LoopId(next(stages), "only"), 1, (statement,))
+        body.append(statement)
+    return kernel.with_body(tuple(body))
 
 
-def _block_for_each_row(kernel: Kernel, plan: Plan) -> Kernel:
-    """Of a recurrence. Its states and gates are shared by the threads of a block."""
-    for owner in plan.stages:
-        cell, *over = (var.name for var in _nest(kernel, owner)[0])
-        kernel = split(kernel, cell, MOST_THREADS, turn := f"{cell}_turn")
-        kernel = mark(reorder(kernel, [cell, turn]), cell, "thread")
-        kernel = cache_write(kernel, over[0], f"{owner}_sum") if over else kernel
-    kept = [s.buffer for s in walk(kernel.body) if isinstance(s, Allocate)]
-    if (needed := sum(buffer.bytes for buffer in kept)) > MOST_STATE_BYTES:
+def _schedule_copy(kernel: Kernel, stage: str, gpu: Gpu) -> Kernel:
+    schedule = merge_contiguous(split_at_divisions(Schedule.of(kernel), stage), stage)
+    transposing = transpose_tiles(schedule.kernel, stage)
+    return transposing or thread_for_each_vector(schedule, stage, 1, gpu).kernel
+
+
+def _schedule_recurrence(kernel: Kernel, plan: Plan) -> Kernel:
+    """Gives each row of a recurrence a block, whose threads share its states and gates."""
+    schedule = Schedule.of(kernel)
+    for stage in plan.stages:
+        element, *over = ids(innermost_nest(schedule.kernel, stage)[0])
+        turn = element.suffixed("turn")
+        schedule = schedule.split(element, MOST_THREADS, outer=turn.name).reorder(element, turn)
+        schedule = schedule.bind("thread", element)
+        if over:
+            schedule = schedule.cache_write(over[0], "sum")
+    kernel = schedule.bind("block", LoopId(plan.result, "n")).kernel
+
+    buffers = [
+        statement.buffer for statement in walk(kernel.body) if isinstance(statement, Allocate)
+    ]
+    if (needed := sum(buffer.bytes for buffer in buffers)) > MOST_STATE_BYTES:
         raise LimitError(
             f"a recurrent layer keeps {needed:,} bytes for each row, and on a GPU the most is "
             f"{MOST_STATE_BYTES:,}; use target='cpu'"
         )
-    for buffer in (buffer for buffer in kept if buffer.scope == "scratch"):
-        kernel = respace(kernel, replace(buffer, scope="shared"))
-    return mark(kernel, f"{plan.result}.n", "block")
+    for buffer in buffers:
+        if buffer.scope == "scratch":
+            kernel = redeclare(kernel, replace(buffer, scope="shared"))
+    return kernel
 
 
-def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
-    kernel = _with_a_loop(kernel)
-    for plan in kernel.plans:
-        if plan.is_recurrent:
-            kernel = _block_for_each_row(kernel, plan)
-            continue
-        dtype = _nest(kernel, plan.reduction or plan.result)[1].target.dtype
-        match plan.tiling:
-            case BlockTiling() as tiling:
-                kernel = matrix_product(kernel, plan, tiling, gpu)
-            case Steps() as steps:
-                kernel = follow_steps(kernel, plan, steps, on_gpu=True)
-            case RowTiling():
-                kernel = schedule_rows(kernel, gpu)
-            case ThreadTiling(pixels):
-                kernel = _thread_for_each_vector(kernel, plan.result, pixels, gpu)
-                kernel = _sum_in_each_thread(kernel, plan, gpu.lanes(dtype))
-            case _:
-                kernel = merge_contiguous(split_at_divisions(kernel, plan.result), plan.result)
-                tiled = transpose_tiles(kernel, *_nest(kernel, plan.result))
-                kernel = tiled or _thread_for_each_vector(kernel, plan.result, 1, gpu)
-    return replace(kernel, body=specialize(drop_single_steps(kernel.body), {}))
+def _follow_written(lowered: Kernel, gpu: Gpu) -> Kernel:
+    """Takes the steps of the written schedules, completes them, and checks the outcome."""
+    plans = completion.written_plans(lowered)
+    state = completion.replay(Schedule.of(lowered), plans).state
+    untouched, kernel = completion.untouched_stages(lowered, state.kernel), state.kernel
+
+    def for_gpu(loop: For) -> For:
+        if loop.kind == "parallel":
+            return replace(loop, kind="block")
+        if loop.kind == "vector" and not can_be_vector(loop):
+            return replace(loop, kind="unrolled")
+        return loop
+
+    for plan, written in plans.items():
+        # A matrix product keeps its sums short by its `parts` instead.
+        if not arguments_of(written.own_steps, "implicit_gemm"):
+            kernel = completion.widen_long_sums(kernel, plan)
+        if plan.result in untouched:
+            kernel = completion.fuse_epilogue(kernel, plan, _on_the_grid) or kernel
+    kernel = kernel.with_body(map_loops(kernel.body, for_gpu))
+    check_for_gpu(kernel, gpu)
+    completion.check_scheduled(kernel, state)
+    return kernel
+
+
+def _on_the_grid(body: Body, stage: str) -> Body:
+    """Adds a loop over one block, or over one thread, to a nest that has bound none of its own."""
+    loops = perfect_nest(body)[0]
+    blocks = list(takewhile(lambda loop: loop.kind in ("parallel", "block"), loops))
+    inner = blocks[-1].body if blocks else body
+    if not any(isinstance(s, For) and s.kind in ("thread", "warp") for s in walk(inner)):
+        inner = (For.named(LoopId(stage, "_thread"), 1, inner, "thread"),)
+    return nest(blocks or [For.named(LoopId(stage, "_block"), 1, (), "block")], inner)

@@ -23,7 +23,7 @@ from tinyconv.ir.loops import Allocate, Body, For, Kernel, Store, specialize, st
 from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import LINE_BYTES
 from tinyconv.passes.loop.strides import main_load, slowest_first
-from tinyconv.passes.loop.tree import edit, find_loop
+from tinyconv.passes.loop.tree import edit, innermost_nest
 
 SECTOR_BITS, THREAD_BITS, TILE_BITS = 3, 8, 10
 MOST_REPEATS = 4  # an operand that is read more often comes from the cache
@@ -61,8 +61,11 @@ def _loops(order: Sequence[Bit], places: dict[Bit, int]) -> Iterator[tuple[For, 
         yield For(counter, (), "thread" if first < THREAD_BITS else "unrolled"), order[first]
 
 
-def transpose_tiles(kernel: Kernel, variables: Sequence[Var], store: Store) -> Kernel | None:
+def transpose_tiles(kernel: Kernel, stage: str) -> Kernel | None:
     """None if the nest of `variables` around `store` is coalesced without them."""
+    nest, store = innermost_nest(kernel, stage)
+    assert store
+    variables = [loop.var for loop in nest]
     least = size_hint(math.prod(extents(variables))) / MOST_REPEATS
     along = _bits(variables, store.target)
 
@@ -102,4 +105,4 @@ def transpose_tiles(kernel: Kernel, variables: Sequence[Var], store: Store) -> K
     body = (Allocate(tile), *visit(reads, True), *visit(writes, False))
     for block in reversed(blocks.values()):
         body = (For(block, body, "block"),)
-    return edit(kernel, (find_loop(kernel, variables[0].name), body))
+    return edit(kernel, (nest[0], body))

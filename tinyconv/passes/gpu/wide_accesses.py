@@ -13,7 +13,8 @@ from dataclasses import replace
 from tinyconv.ir.expr import Load
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import Body, For, Kernel, Statement, Store, map_bodies
-from tinyconv.passes.loop.vectorize import is_tested, widen
+from tinyconv.passes.loop.tree import is_tested
+from tinyconv.passes.loop.vectorize import widen
 
 
 def _whole(access: Load, lane: Var) -> Load:

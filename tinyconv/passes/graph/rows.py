@@ -25,8 +25,9 @@ from tinyconv.ir.expr import Apply, Buffer, Const, Load, substitute
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
+from tinyconv.ir.schedules import WrittenSchedule
 from tinyconv.ir.sizes import size_hint
-from tinyconv.ir.tiling import RowTiling, Steps
+from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.graph.fusion import (
     LARGEST_GATHER,
     inlined_size,
@@ -47,7 +48,7 @@ MOST_RESULTS = 4
 
 def _is_plain_reduction(network: Network, node: Node) -> bool:
     """Whether a node is a reduction that reads each element once, and has no user's schedule."""
-    if not is_reduction(node) or node.type.size == 0 or isinstance(node.tiling, Steps):
+    if not is_reduction(node) or node.type.size == 0 or isinstance(node.tiling, WrittenSchedule):
         return False
     return Contraction(network.formula(node)).reads_each_element_once
 

@@ -1,4 +1,4 @@
-"""Reshapes a nest so that its accesses are affine, and its loops follow memory.
+"""Schedule steps that make a nest's accesses affine, and its loops follow memory.
 
 for h, w, c: y[c // 3, c % 3, h, w] = ...    ->    for c_3, c, hw: y[c_3, c, hw] = ...
 """
@@ -6,81 +6,76 @@ for h, w, c: y[c // 3, c % 3, h, w] = ...    ->    for c_3, c, hw: y[c_3, c, hw]
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
 
-from tinyconv.ir.expr import Load, Scope, loads
-from tinyconv.ir.index import Division, Index, Var, signed
-from tinyconv.ir.loops import Kernel, Store
+from tinyconv.ir.expr import Load, Scope
+from tinyconv.ir.index import Division, Index, signed
+from tinyconv.ir.loops import For, Kernel
 from tinyconv.ir.sizes import is_dynamic
-from tinyconv.passes.loop.nests import collapse, reorder, split
-from tinyconv.passes.loop.tree import conditions, loops, perfect_nest
-
-
-def innermost_nest(kernel: Kernel, owner: str) -> tuple[list[Var], Store | None]:
-    """The perfect nest of `owner`'s loops that ends in its store, less any parallel loops."""
-    for name, loop in loops(kernel).items():
-        if name.startswith(f"{owner}.") and loop.kind != "parallel":
-            chain, body = perfect_nest((loop,))
-            if len(body) == 1 and isinstance(body[0], Store):
-                return [step.var for step in chain], body[0]
-    return [], None
+from tinyconv.passes.loop.schedule import Schedule
+from tinyconv.passes.loop.tree import conditions, ids, innermost_nest
 
 
 def divisions(position: Index) -> list[Division]:
-    found = [atom for atom, _ in position.terms if isinstance(atom, Division)]
-    return [*found, *(inner for atom in found for inner in divisions(atom.dividend))]
+    """Lists the quotients and remainders in an index, outer ones first."""
+    outer = [atom for atom, _ in position.terms if isinstance(atom, Division)]
+    return [*outer, *(inner for atom in outer for inner in divisions(atom.dividend))]
 
 
-def split_at_divisions(kernel: Kernel, owner: str, scope: Scope | None = None) -> Kernel:
-    """Make an index such as y[c // 3, c % 3] affine, by splitting c; or only those into a scope."""
-    while True:
-        variables, store = innermost_nest(kernel, owner)
-        accesses = [store.target, *loads(store.value)] if store else []
-        accesses = [access for access in accesses if scope in (None, access.buffer.scope)]
-        # A copy between arguments may fill its last block in part, as when it packs weights.
-        is_copy = store and all(access.buffer.scope == "argument" for access in accesses)
-        blocks = divisions(accesses[0].offset) if is_copy and accesses else []
-        for division in (d for access in accesses for d in divisions(access.offset)):
-            var = division.dividend.variable
-            if not var or var not in variables or is_dynamic(division.divisor):
-                continue
-            if division in blocks or var.extent % division.divisor == 0:
-                kernel = split(kernel, var.name, division.divisor, f"{var.name}_{division.divisor}")
-                break
-        else:
-            return kernel
-
-
-def merge_contiguous(kernel: Kernel, owner: str) -> Kernel:
-    """Order the loops as the target lies in memory, and collapse those that run on unbroken."""
-    variables, store = innermost_nest(kernel, owner)
+def _divided_loop(kernel: Kernel, stage: str, scope: Scope | None) -> tuple[For, int] | None:
+    """Finds a loop whose counter some access divides, if a split by that divisor would pay."""
+    loops, store = innermost_nest(kernel, stage)
     if store is None:
-        return kernel
-    accesses = [store.target, *loads(store.value)]
+        return None
+    by_counter = {loop.var: loop for loop in loops}
+    accesses = [x for x in (store.target, *store.reads) if scope in (None, x.buffer.scope)]
+    # A copy between arguments may fill its last block in part, as when it packs weights.
+    is_copy = bool(accesses) and all(access.buffer.scope == "argument" for access in accesses)
+    blocks = divisions(accesses[0].offset) if is_copy else []
+    for access in accesses:
+        for division in divisions(access.offset):
+            var, divisor = division.dividend.variable, division.divisor
+            if var not in by_counter or is_dynamic(divisor):
+                continue
+            if division in blocks or var.extent % divisor == 0:
+                return by_counter[var], divisor
+    return None
+
+
+def split_at_divisions(schedule: Schedule, stage: str, scope: Scope | None = None) -> Schedule:
+    """Makes an index such as y[c // 3, c % 3] affine, by splitting c by 3.
+
+    With a `scope`, it heeds only the accesses to buffers there.
+    """
+    while divided := _divided_loop(schedule.kernel, stage, scope):
+        loop, divisor = divided
+        schedule = schedule.split(loop.id, divisor, outer=loop.id.suffixed(str(divisor)).name)
+    return schedule
+
+
+def _distance(loop: For, access: Load) -> float:
+    """Returns the size of a loop's stride, or infinity for one that may as well go outermost."""
+    stride = signed(access.offset.stride(loop.var) or 0)
+    return abs(stride) if stride and loop.extent != 1 else math.inf
+
+
+def merge_contiguous(schedule: Schedule, stage: str) -> Schedule:
+    """Orders a stage's loops as its target lies in memory, and fuses those that run on unbroken."""
+    loops, store = innermost_nest(schedule.kernel, stage)
+    if store is None:
+        return schedule
     tested = frozenset().union(*(condition.slack.variables for condition in conditions(store)))
 
-    def continues(outer: Var, inner: Var) -> bool:
-        steps = ((a.offset.stride(outer), a.offset.stride(inner)) for a in accesses)
-        unbroken = all(
-            small is not None and large == small * inner.extent for large, small in steps
-        )
-        return unbroken and tested.isdisjoint((outer, inner))
+    def continues(outer: For, inner: For) -> bool:
+        for access in (store.target, *store.reads):
+            small = access.offset.stride(inner.var)
+            if small is None or access.offset.stride(outer.var) != small * inner.extent:
+                return False
+        return tested.isdisjoint((outer.var, inner.var))
 
-    order = in_memory_order(variables, store.target)
-    kernel = reorder(kernel, [var.name for var in order])
-    for outer, inner in pairwise(var for var in order if var.extent != 1):
+    order = sorted(loops, key=lambda loop: -_distance(loop, store.target))
+    schedule = schedule.in_order(ids(order))
+    for outer, inner in pairwise(loop for loop in order if loop.extent != 1):
         if continues(outer, inner):
-            kernel = collapse(kernel, [outer.name, inner.name], inner.name)
-    return kernel
-
-
-def in_memory_order(variables: Sequence[Var], access: Load) -> list[Var]:
-    return sorted(
-        variables,
-        key=lambda var: (
-            -abs(signed(access.offset.stride(var) or 0) or math.inf)
-            if var.extent != 1
-            else -math.inf
-        ),
-    )
+            schedule = schedule.fuse_as(inner.id.name, outer.id, inner.id)
+    return schedule

@@ -17,6 +17,7 @@ from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Var, within
 from tinyconv.ir.loops import Allocate, For, Kernel, Store
 from tinyconv.passes.loop.contiguity import split_at_divisions
+from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.tree import single_store
 
 
@@ -66,9 +67,14 @@ def _further_result(chain: Sequence[For], store: Store, places: dict[Buffer, Loa
     )
 
 
+def with_plain_totals(kernel: Kernel) -> Kernel:
+    """Splits the result's loops until it reads each total without a division, as a group's is."""
+    return split_at_divisions(Schedule.of(kernel), kernel.plans[0].result, "scratch").kernel
+
+
 def find_rows(kernel: Kernel) -> tuple[list[Var], list[Sweep]] | None:
     """The loops that count rows and each nest in their terms, with the reductions first."""
-    kernel = split_at_divisions(kernel, kernel.plans[0].result, "scratch")
+    kernel = with_plain_totals(kernel)
     nests = [single_store((s,), "a row") for s in kernel.body if not isinstance(s, Allocate)]
     stages = [nest for nest in nests if nest[1].combine]
     (chain, result), *others = nests[len(stages) :]

@@ -1,14 +1,13 @@
-"""Finding and replacing parts of a kernel. Loops are addressed by name."""
+"""Finds and replaces parts of a kernel's tree of statements. The transforms are built on this."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import takewhile
 
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.expr import Buffer, Load, Select, map_loads, subexpressions
-from tinyconv.ir.index import Condition
+from tinyconv.ir.index import Condition, Var
 from tinyconv.ir.loops import (
     GRID_KINDS,
     Allocate,
@@ -16,6 +15,7 @@ from tinyconv.ir.loops import (
     For,
     Kernel,
     Let,
+    LoopId,
     Statement,
     Store,
     When,
@@ -25,80 +25,114 @@ from tinyconv.ir.loops import (
 )
 
 
-def axis_of(loop: str) -> str:
-    """A loop's name is its nest's and then its axis's: "sum.kh"."""
+def axis_of(loop: str) -> str:  # TEMPORARY
     return loop.rpartition(".")[2]
 
 
-def loops(kernel: Kernel) -> dict[str, For]:
-    """Every loop by name, outer ones first."""
-    return {s.var.name: s for s in walk(kernel.body) if isinstance(s, For)}
+def find_loop(kernel: Kernel, loop: LoopId) -> For:
+    if loop not in kernel.loops:
+        raise ScheduleError(f"{kernel.name} has no loop {loop}")
+    return kernel.loops[loop]
 
 
-def find_loop(kernel: Kernel, name: str) -> For:
+def find_allocation(kernel: Kernel, buffer: str) -> Allocate:
     for statement in walk(kernel.body):
-        if isinstance(statement, For) and statement.var.name == name:
+        if isinstance(statement, Allocate) and statement.buffer.name == buffer:
             return statement
-    raise ScheduleError(f"{kernel.name} has no loop {name}")
+    raise ScheduleError(f"{kernel.name} has no scratch buffer {buffer}")
 
 
-def find_allocation(kernel: Kernel, name: str) -> Allocate:
-    for statement in walk(kernel.body):
-        if isinstance(statement, Allocate) and statement.buffer.name == name:
-            return statement
-    raise ScheduleError(f"{kernel.name} has no scratch buffer {name}")
+def writers_of(body: Body, buffer: str) -> list[Store]:
+    return [store for store in stores(body) if store.target.buffer.name == buffer]
 
 
-def path_to(body: Body, wanted: Statement) -> list[For] | None:
-    """The loops around a statement, outermost first."""
+def reads_of(body: Body, buffer: str) -> list[Load]:
+    return [load for store in stores(body) for load in store.reads if load.buffer.name == buffer]
+
+
+def loops_around(body: Body, wanted: Statement) -> list[For] | None:
+    """Lists the loops around a statement, outermost first, or gives None if it is not in `body`."""
     for statement in body:
         if statement is wanted:
             return []
-        if isinstance(statement, For) and (path := path_to(statement.body, wanted)) is not None:
-            return [statement, *path]
-        if isinstance(statement, When) and (path := path_to(statement.body, wanted)) is not None:
-            return path
+        if isinstance(statement, For | When):
+            inner = loops_around(statement.body, wanted)
+            if inner is not None:
+                return [statement, *inner] if isinstance(statement, For) else inner
     return None
 
 
 def usual_stores(body: Body) -> list[Store]:
-    """The stores of `body`, less those that seldom run."""
-    seldom = (statement.body for statement in walk(body) if isinstance(statement, When))
-    rare = {id(store) for inner in seldom for store in stores(inner)}
+    """Lists the stores of `body`, less those under a `When`, which seldom run."""
+    branches = (statement.body for statement in walk(body) if isinstance(statement, When))
+    rare = {id(store) for branch in branches for store in stores(branch)}
     return [store for store in stores(body) if id(store) not in rare]
 
 
 def perfect_nest(body: Body) -> tuple[list[For], Body]:
-    """The loops that each hold only the next, and what the last one holds."""
-    found = []
+    """Returns the loops that each hold nothing but the next, and the body of the last."""
+    loops = []
     while len(body) == 1 and isinstance(loop := body[0], For):
-        found.append(loop)
+        loops.append(loop)
         body = loop.body
-    return found, body
+    return loops, body
 
 
 def single_store(body: Body, purpose: str) -> tuple[list[For], Store]:
-    found, inner = perfect_nest(body)
+    """Takes apart a perfect nest around one store. `purpose` says, in an error, what needed one."""
+    loops, inner = perfect_nest(body)
     if len(inner) != 1 or not isinstance(inner[0], Store):
         raise ScheduleError(f"{purpose} needs a perfect nest around one store")
-    return found, inner[0]
+    return loops, inner[0]
 
 
-def nest(outer: Sequence[For], body: Body) -> Body:
-    """`body` inside loops like `outer`."""
-    for loop in reversed(outer):
-        body = (For(loop.var, body, loop.kind, loop.reduction),)
+def innermost_nest(kernel: Kernel, stage: str) -> tuple[list[For], Store | None]:
+    """Returns the perfect nest of a stage's loops around its store, less any parallel loops.
+
+    A stage with no loops gives neither.
+    """
+    for outermost in kernel.loops.values():
+        if outermost.id.stage == stage and outermost.kind != "parallel":
+            loops, body = perfect_nest((outermost,))
+            if len(body) == 1 and isinstance(body[0], Store):
+                return loops, body[0]
+    return [], None
+
+
+def loop_variables(body: Body) -> frozenset[Var]:
+    return frozenset(statement.var for statement in walk(body) if isinstance(statement, For))
+
+
+def ids(loops: Sequence[For]) -> list[LoopId]:
+    return [loop.id for loop in loops]
+
+
+def nest(loops: Sequence[For], body: Body) -> Body:
+    """Puts `body` inside these loops, in the place of their own bodies."""
+    for loop in reversed(loops):
+        body = (loop.around(body),)
     return body
 
 
+def copy_loops(originals: Sequence[For], stage: str) -> tuple[list[For], dict[Var, Var]]:
+    """Makes loops like `originals` for another stage, and maps each old counter to its new one."""
+    copies = [
+        For.named(LoopId(stage, loop.id.name), loop.extent, (), loop.kind, loop.reduction)
+        for loop in originals
+    ]
+    if len({copy.var.name for copy in copies}) < len(copies):
+        raise ScheduleError(f"the loops of {stage} would share a name")
+    return copies, {old.var: new.var for old, new in zip(originals, copies, strict=True)}
+
+
 def prepend(loop: For, statements: Body) -> For:
-    """At the start of a loop's body, but after the sizes that it sets."""
+    """Inserts statements at the start of a loop's body, but after the sizes that it sets."""
     lets = tuple(takewhile(lambda statement: isinstance(statement, Let), loop.body))
-    return replace(loop, body=lets + statements + loop.body[len(lets) :])
+    return loop.around(lets + statements + loop.body[len(lets) :])
 
 
 def edit(kernel: Kernel, *changes: tuple[Statement, Body]) -> Kernel:
-    """Replace statements, each of which is found by identity in just one place."""
+    """Replaces each statement with a body. A statement is found by identity, in just one place."""
     replacements = {id(old): new for old, new in changes}
 
     def visit(body: Body) -> Body:
@@ -112,19 +146,31 @@ def edit(kernel: Kernel, *changes: tuple[Statement, Body]) -> Kernel:
                 result.append(statement)
         return tuple(result)
 
-    return replace(kernel, body=visit(kernel.body))
+    return kernel.with_body(visit(kernel.body))
 
 
 def drop_single_steps(body: Body) -> Body:
-    """Except those bound to a GPU's grid, which say who runs their bodies."""
+    """Replaces each loop of one step with its body.
+
+    Loops that are bound to a GPU's grid stay, since they say which threads run that body.
+    """
     result: list[Statement] = []
     for statement in body:
-        match inner := map_bodies(statement, drop_single_steps):
-            case For(var, only, kind) if var.extent == 1 and kind not in GRID_KINDS:
-                result += only
+        match simplified := map_bodies(statement, drop_single_steps):
+            case For(var, inner, kind) if var.extent == 1 and kind not in GRID_KINDS:
+                result += inner
             case _:
-                result.append(inner)
+                result.append(simplified)
     return tuple(result)
+
+
+def map_loops(body: Body, change: Callable[[For], For]) -> Body:
+    """Applies `change` to every loop, outer ones first."""
+
+    def visit(body: Body) -> Body:
+        return tuple(map_bodies(change(s) if isinstance(s, For) else s, visit) for s in body)
+
+    return visit(body)
 
 
 def map_stores(body: Body, change: Callable[[Store], Store]) -> Body:
@@ -135,20 +181,26 @@ def map_stores(body: Body, change: Callable[[Store], Store]) -> Body:
 
 
 def redirect(body: Body, buffer: Buffer, change: Callable[[Load], Load]) -> Body:
-    """Pass every read and write of `buffer` through `change`."""
+    """Passes every read and write of `buffer` through `change`."""
 
-    def access(load: Load) -> Load:
+    def redirect_access(load: Load) -> Load:
         return change(load) if load.buffer.name == buffer.name else load
 
-    def store(old: Store) -> Store:
-        if all(load.buffer.name != buffer.name for load in (old.target, *old.reads)):
-            return old
-        return Store(access(old.target), map_loads(old.value, access), old.combine, old.guard)
+    def redirect_store(store: Store) -> Store:
+        if all(load.buffer.name != buffer.name for load in (store.target, *store.reads)):
+            return store
+        value = map_loads(store.value, redirect_access)
+        return Store(redirect_access(store.target), value, store.combine, store.guard)
 
-    return map_stores(body, store)
+    return map_stores(body, redirect_store)
 
 
 def conditions(store: Store) -> list[Condition]:
-    """Those of the store's guard, and those of the selects in its value."""
+    """Lists the conditions of a store's guard, and those of the selects in its value."""
     selects = (part for part in subexpressions(store.value) if isinstance(part, Select))
     return [*store.guard, *(condition for select in selects for condition in select.guard)]
+
+
+def is_tested(store: Store, var: Var) -> bool:
+    """Says whether any condition of a store depends on `var`."""
+    return any(var in condition.slack.variables for condition in conditions(store))

@@ -37,7 +37,7 @@ from tinyconv.ir.expr import (
 from tinyconv.ir.index import Index, Var
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, Store, map_bodies
 from tinyconv.ir.sizes import is_dynamic
-from tinyconv.passes.loop.tree import conditions
+from tinyconv.passes.loop.tree import conditions, is_tested
 
 SMALL_STRIDE = 4
 
@@ -67,10 +67,6 @@ def vectorize(kernel: Kernel, masks: bool = False) -> Kernel:
         return tuple(result)
 
     return replace(kernel, body=visit(kernel.body))
-
-
-def is_tested(store: Store, var: Var) -> bool:
-    return any(var in condition.slack.variables for condition in conditions(store))
 
 
 def can_mask(store: Store, lane: Var) -> bool:

@@ -26,7 +26,6 @@ from tinyconv.errors import GraphError, LimitError
 from tinyconv.files import replace_files
 from tinyconv.ir.loops import Module
 from tinyconv.ir.target import MOST_THREADS, Cpu
-from tinyconv.ir.tiling import Tiling
 from tinyconv.runtime.cpu.jit import object_code
 from tinyconv.runtime.cpu.pool import pool_bytes, pool_source
 from tinyconv.runtime.cpu.weights import prepack_weights
@@ -39,8 +38,7 @@ TAKEN_NAMES = ("pthread", "timer", "tinyconv", "tinyconv_pool")
 
 def _dots_used(module: Module) -> set[str]:
     """Returns the names of the dot-product instructions that the module's kernels use."""
-    tilings = (plan.tiling for kernel in module.kernels for plan in kernel.plans)
-    return {t.tile.dot.name for t in tilings if isinstance(t, Tiling) and t.tile.dot}
+    return {plan.dot.name for kernel in module.kernels for plan in kernel.plans if plan.dot}
 
 
 def _object_file(spec: LibrarySpec) -> bytearray:

@@ -21,10 +21,10 @@ from tinyconv.ir.graph import Network
 from tinyconv.ir.index import conjoin, within
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.text.printing import format_name
-from tinyconv.ir.tiling import BlockTiling, Tiling
 from tinyconv.passes.choice import Choice, explain_choice
+from tinyconv.passes.gpu.reductions import tensor_core_precision
 from tinyconv.passes.graph.fusion import is_reduction
-from tinyconv.passes.steering import decided
+from tinyconv.passes.graph.schedules import Requests
 from tinyconv.tools.analysis.precision import why_ignored
 from tinyconv.tools.display.results import Table
 
@@ -79,8 +79,8 @@ def describe_kernels(
             choices=tuple(choice for layer in layers for choice in choices.get(layer, ())),
             schedules=tuple(map(str, tilings)),
             algorithm=algorithms[call.kernel],
-            precision=next((t.precision for t in tilings if isinstance(t, BlockTiling)), None),
-            dot=next((t.tile.dot for t in tilings if isinstance(t, Tiling) and t.tile.dot), None),
+            precision=next(filter(None, map(tensor_core_precision, reductions)), None),
+            dot=next(filter(None, (getattr(node.op, "dot", None) for node in reductions)), None),
         )
         kernels.append(kernel)
     return kernels
@@ -108,6 +108,7 @@ def _multiply_adds(formula: Formula) -> int:
 def _choices_by_layer(program: Compiled) -> dict[str, list[Choice]]:
     """Asks the planner again why it chose each layer's algorithm."""
     choices: dict[str, list[Choice]] = {}
+    requests = Requests(dict(program.options.schedules))
     for stage, kinds in PLANNING_STAGES.items():
         network = program.ir(program.stage_before(stage))
         assert isinstance(network, Network)
@@ -116,16 +117,12 @@ def _choices_by_layer(program: Compiled) -> dict[str, list[Choice]]:
             if not isinstance(node.op, kinds):
                 continue
             if node.layer not in transposed_layers:
-                choice = explain_choice(network, node, program.setting)
+                choice = explain_choice(network, node, program.setting, requests)
                 choices.setdefault(node.layer, []).append(choice)
             elif node.op.algorithm == "auto":
                 # A transposed layer became convolutions, and this one had a choice of its own.
-                choice = explain_choice(network, node, program.setting)
+                choice = explain_choice(network, node, program.setting, requests)
                 choices[node.layer].append(replace(choice, layer=node.name))
-    for name, tuned in decided(program.options.decisions, "algorithm").items():
-        if name in choices:
-            planned = choices[name][0].algorithm
-            choices[name] = [Choice(name, tuned, {planned: "was timed slower"})]
     return choices
 
 

@@ -57,7 +57,7 @@ def quantize(graph: Graph, samples: Iterable[Any], *, skip: Iterable[str] = ()) 
         )
     skipped = _skipped_layers(graph, skip)
     # Batch norms are folded first. A skipped layer must not be merged with an equal one.
-    network = apply_passes(graph.network, with_weights(scheduled=skipped))
+    network = apply_passes(graph.network, with_weights(kept=skipped))
     candidates = [node for node in network.nodes if _can_quantize(network, node)]
     if not candidates:
         raise UnsupportedError("the graph has no float32 layer with constant weights to quantise")

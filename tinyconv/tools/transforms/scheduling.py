@@ -1,118 +1,165 @@
-"""`Program.schedule`: the planner's tiling of a direct sum, as steps that a user could write."""
+"""`Program.schedule`: the schedule that a layer was compiled with.
+
+For a layer that the planner scheduled, this asks each of the planner's passes for its steps again,
+and runs the same template on the same kernel. So compiling with the result gives the same code.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
-from tinyconv.compiler.choices import lowered
 from tinyconv.compiler.core import Compiled
-from tinyconv.compiler.user_passes import with_algorithms
+from tinyconv.compiler.schedules import LayerLowering
 from tinyconv.errors import ScheduleError
-from tinyconv.ir.contraction import Contraction
-from tinyconv.ir.graph import Network
-from tinyconv.ir.schedules import Schedule
+from tinyconv.ir import ops
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.loops import Module
+from tinyconv.ir.schedules import Step, Steps, WrittenSchedule
 from tinyconv.ir.target import Cpu
-from tinyconv.ir.tiling import BlockTiling, Steps, Tiling
-from tinyconv.passes.choice import Convolution
-from tinyconv.passes.gpu.plan import MOST_THREADS
-from tinyconv.passes.graph.schedules import schedule_of, sum_of
-from tinyconv.passes.steering import decided
-from tinyconv.tools.display.listings import refuse_name
-
-MOST_OWN = 8  # results of a GPU's thread on each side
-
-
-class _Writer:
-    """Takes only the steps that change something. "" stands for no loop."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-
-    def split(self, loop: str, factor: int) -> tuple[str, str]:
-        """The outer loop and the inner one."""
-        names = [own.name for own in self.schedule.loops]
-        if not loop or factor == 1:
-            return loop, ""
-        if factor >= self.schedule.loops[names.index(loop)].extent:
-            return "", loop
-        self.schedule = self.schedule.split(loop, factor)
-        return loop, self.schedule.loops[names.index(loop) + 1].name
-
-    def fuse(self, loops: Sequence[str]) -> str:
-        if len(loops := list(filter(None, loops))) < 2:
-            return "".join(loops)
-        kept = {own.name for own in self.schedule.loops}.difference(loops)
-        self.schedule = self.schedule.fuse(*loops)
-        return next(own.name for own in self.schedule.loops if own.name not in kept)
-
-    def take(self, step: str, *loops: str) -> None:
-        if loops := tuple(filter(None, loops)):
-            self.schedule = getattr(self.schedule, step)(*loops)
-
-    def order(self, first: Sequence[str], last: Sequence[str]) -> None:
-        others = (own.name for own in self.schedule.loops if own.name not in (*first, *last))
-        self.take("reorder", *first, *others, *last)
+from tinyconv.ir.tiling import RowTiling
+from tinyconv.passes.choice import title_of
+from tinyconv.passes.cpu.operands import packing_steps, staging_steps
+from tinyconv.passes.cpu.schedule import follow_plans
+from tinyconv.passes.cpu.tiles import sum_layout_steps
+from tinyconv.passes.gpu.reductions import operand_steps
+from tinyconv.passes.gpu.schedule import follow_plan
+from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.graph.schedules import sums_of
+from tinyconv.passes.loop.completion import written_plans
+from tinyconv.passes.loop.schedule import Schedule
+from tinyconv.tools.lookup import refuse_name
 
 
-def _for_cpu(writer: _Writer, tiling: Tiling) -> None:
-    tile, tasks, inner = tiling.tile, list[str](), dict[str | None, str]({None: ""})
-    for axis, size in tiling.task:
-        task, inner[axis] = writer.split(axis, size)
-        tasks.append(task)
-    pixel = writer.fuse([inner.get(axis, axis) for axis in tile.pixel_axes])
-    across, pixels = writer.split(pixel, tile.pixels)
-    blocks, channels = writer.split(inner.get(tile.channel_axis, ""), tile.channels)
-    rows, width = (pixels, channels) if tile.across_channels else (channels, pixels)
-    vectors, lanes = writer.split(width, tile.lanes)
-    lines = [inner.get(axis, axis) for axis in tiling.pixel_axes if axis not in tile.pixel_axes]
-    sweep = [blocks, *lines, across] if tiling.channel_outer else [*lines, across, blocks]
-    held = [rows, vectors] if tile.shape[0] >= tile.shape[1] else [vectors, rows]
-    writer.order(tasks, [*sweep, *tiling.over, *held, lanes])
-    writer.take("parallelize", *tasks)
-    writer.take("unroll", *held)
-    writer.take("vectorize", lanes)
-    if tiling.staged:
-        writer.schedule = writer.schedule.stage_input(*list(filter(None, tasks))[-1:])
+def _graph(program: Compiled, stage: str) -> Network:
+    return cast(Network, program.ir(stage))
 
 
-def _for_gpu(writer: _Writer, parts: Contraction, tiling: object) -> None:
-    sides = [(parts.formula.axes, MOST_THREADS, 1)]
-    if isinstance(tiling, BlockTiling):
-        own = (min(size, MOST_OWN) for size in tiling.own)
-        sides = list(zip((parts.pixels, parts.channels), tiling.block, own, strict=True))
-    blocks = [axis.name for axis in parts.groups if len(sides) > 1]
-    threads, held = list[str](), list[str]()
-    for axes, block, own_size in sides:
-        outer, inner = writer.split(writer.fuse([axis.name for axis in axes]), block)
-        for loops, loop in zip(
-            (blocks, threads, held), (outer, *writer.split(inner, own_size)), strict=True
-        ):
-            loops.append(loop)
-    writer.order([*blocks, *threads], held)
-    for step, loops in (("parallelize", blocks), ("threads", threads), ("unroll", held)):
-        writer.take(step, *loops)
+def _before(program: Compiled, stage: str) -> Network:
+    return _graph(program, program.stage_before(stage))
 
 
-def planned_schedule(program: Compiled, layer: str) -> Schedule:
+def _planned(program: Compiled) -> Network:
+    """Returns the graph once every sum has its final tiling, and is still as it was named."""
+    return _graph(program, "fuse_bands" if isinstance(program.target, Cpu) else "plan_tiles")
+
+
+def _can_be_written(program: Compiled, total: Node) -> bool:
+    """Says whether steps can describe a sum. A fused reduction is a template with no steps."""
+    early = _graph(program, "fold_weights").by_name.get(total.name)
+    is_rewritten = early is not None and early.op != total.op  # by `fuse_rows`, as a second step
+    has_loops = total.type.shape and total.type.size != 0
+    return bool(has_loops) and not is_rewritten and not isinstance(total.tiling, RowTiling)
+
+
+def _chain_of(network: Network, total: Node) -> list[Node]:
+    """Lists the first sum of each layer that is fused depth first with this one, or else none."""
+    members = network.kernels[total.kernel] if total.kernel else []
+    chain, is_new_layer = [], True
+    for node in members if any(node.banded for node in members) else ():
+        if is_new_layer and is_reduction(node):
+            chain.append(node)
+        is_new_layer = node.banded or (is_new_layer and not is_reduction(node))
+    return chain
+
+
+def _algorithms(program: Compiled, layers: set[str]) -> Iterator[tuple[str, str]]:
+    """Yields the name and the chosen title of each convolution in these layers."""
+    for stage, kind in (
+        ("plan_transposed", ops.ConvTranspose),
+        ("plan_conv", ops.Conv | ops.WeightGradient),
+    ):
+        network = _graph(program, stage)
+        for node in network.nodes:
+            if isinstance(node.op, kind) and node.layer in layers:
+                yield node.name, title_of(network, node)
+
+
+def _operand_steps(program: Compiled, total: Node) -> Steps:
+    if not isinstance(program.target, Cpu):
+        return operand_steps(total)
+    staging, packing = _before(program, "stage_inputs"), _before(program, "pack_weights")
+    laid_out = _graph(program, "plan_tiles")
+    steps = sum_layout_steps(laid_out, laid_out[total.name]) + staging_steps(
+        staging, staging[total.name]
+    )
+    return steps + packing_steps(packing, packing[total.name])
+
+
+def _graph_steps(program: Compiled, layer: str, sums: Sequence[Node], chains: Steps) -> Schedule:
+    """Takes the steps that make these sums what the planner made them."""
+    algorithms = list(_algorithms(program, {total.layer for total in sums}))
+    is_simple = len(sums_of(_planned(program), layer)) == len(sums) == 1 and len(algorithms) < 2
+    # Only the steps before any `select` find their nodes by the layer, which must then be theirs.
+    is_simple = (
+        is_simple
+        and sums[0].layer == layer
+        and sums[0].name in _graph(program, "fold_weights").by_name
+    )
+    steps: list[Step] = []
+    for name, title in algorithms:
+        steps += [("algorithm", title)] if is_simple else [("select", name), ("algorithm", title)]
+    for total in sums:
+        if not is_simple:
+            steps.append(("select", total.name))
+        steps += _operand_steps(program, total)
+    schedule = Schedule()
+    for step in (*steps, *chains):
+        schedule = schedule.take(step)
+    return schedule
+
+
+def _loop_steps(program: Compiled, draft: Module, selected: str) -> Iterator[Step]:
+    """Runs the planner's templates again, on the plans that are written in `draft`."""
+    lowered = cast(Module, program.ir("lower_to_loops"))
+    kernels = {call.results: k for k in lowered.kernels for call in lowered.calls_of(k)}
+    for drafted in draft.kernels:
+        written = written_plans(drafted)
+        if not written:
+            continue
+        kernel = kernels[draft.calls_of(drafted)[0].results]
+        pairs = zip(kernel.plans, drafted.plans, strict=True)
+        is_chain = any(plan.banded for plan in kernel.plans)
+        plans = [plan for plan, twin in pairs if is_chain or twin in written]
+        subjects = [subject for own in written.values() for subject in own.subjects]
+        if selected not in subjects:
+            yield "select", (selected := subjects[0])
+        schedule = Schedule.of(kernel)
+        if isinstance(program.target, Cpu):
+            schedule = follow_plans(schedule, plans, program.target)
+        else:
+            for plan in plans:
+                schedule = follow_plan(schedule, plan, program.target)
+        yield from schedule.steps
+
+
+def schedule_of(program: Compiled, layer: str) -> Schedule:
+    """Returns a layer's schedule, which also covers any layers that are fused with it."""
     if layer not in program.graph.kinds:
         refuse_name("layer", layer, program.graph.kinds)
-    network = cast(Network, program.ir(("graph", *program.user_passes)[-1]))
-    if any(node.layer == layer and isinstance(node.op, Convolution) for node in network.nodes):
-        network = with_algorithms(network, {layer: "direct"})
-    on_cpu = isinstance(program.target, Cpu)
-    if (steps := decided(program.options.decisions, "steps").get(layer)) is not None:
-        sums = lowered(network, program.setting)
-        return schedule_of(sums.formula(sum_of(sums, layer)), Steps(steps))
-    network = lowered(network, program.setting, "fuse_bands" if on_cpu else "lower_reductions")
-    try:
-        node = sum_of(network, layer)
-    except ScheduleError as error:
-        raise ScheduleError(f"{layer!r}: {error}") from None
-    parts = Contraction(network.formula(node))
-    writer = _Writer(schedule_of(parts.formula))
-    if isinstance(node.tiling, Tiling):
-        _for_cpu(writer, node.tiling)
-    elif not on_cpu:
-        _for_gpu(writer, parts, node.tiling)
-    return writer.schedule.pack_weights() if parts.weight else writer.schedule
+    lowering = LayerLowering(_graph(program, "eliminate_dead_code"), program.setting, layer)
+    network = _planned(program)
+    own = sums_of(network, layer)
+    if not (own or sums_of(_graph(program, "fold_weights"), layer)):
+        raise ScheduleError(f"{layer!r}: a schedule is for a sum, and this layer has 0")
+    for total in own:
+        if isinstance(total.tiling, WrittenSchedule):
+            return lowering.bound(total.tiling.steps)
+
+    sums: dict[str, Node] = {}
+    chains: dict[Step, None] = {}
+    for total in own:
+        chain = _chain_of(network, total)
+        tiled = [node for node in chain or [total] if not isinstance(node.tiling, RowTiling)]
+        if _can_be_written(program, total) and all(
+            _can_be_written(program, node) for node in tiled
+        ):
+            sums |= {node.name: node for node in tiled}
+            if chain:
+                chains["fuse_tiles", *(node.name for node in chain)] = None
+    if not sums:
+        return lowering.bound(Schedule().auto().steps)
+
+    steps = _graph_steps(program, layer, list(sums.values()), tuple(chains)).steps
+    selected = next((step[1] for step in reversed(steps) if step[0] == "select"), "")
+    return lowering.bound((*steps, *_loop_steps(program, lowering.module(steps), selected)))
