@@ -1,4 +1,4 @@
-"""Chains of layers that run band by band."""
+"""Depth-first fusion: chains of layers that run tile by tile."""
 
 import contextlib
 from dataclasses import replace
@@ -53,7 +53,7 @@ def inverted_residual(rng, x, stride=1):
     return wide, conv(rng, conv(rng, wide, 96, 3, groups=96, stride=stride), 16)
 
 
-def banded(program):
+def fused_layers(program):
     return [node.layer for node in program.ir("fuse_bands").nodes if node.banded]
 
 
@@ -63,7 +63,7 @@ def test_a_wide_intermediate_never_exists_whole(stride, rng):
     graph = graph_of(lambda x: inverted_residual(rng, x, stride)[1], (1, 16, 61, 59))
     with caches(256 << 10, 1 << 20):
         program = assert_matches_torch(graph, threads=2, checked=True)
-    assert banded(program)
+    assert fused_layers(program)
     assert program.ir().arena_bytes(2) < 96 * 61 * 59 * 4
     x = rng.normal(size=graph.inputs[0].shape)
     for stage in program.stages[program.stages.index("fuse_bands") :]:
@@ -72,13 +72,13 @@ def test_a_wide_intermediate_never_exists_whole(stride, rng):
 
 def test_dense_layers_whose_values_fit_the_cache_stay_apart(rng):
     graph = graph_of(lambda x: conv(rng, conv(rng, x, 128, 3), 128, 3), (1, 128, 14, 14))
-    assert not banded(tc.compile(graph, arch="x86-64-v4", threads=2))
+    assert not fused_layers(tc.compile(graph, arch="x86-64-v4", threads=2))
 
 
 def test_boxes_that_overlap_never_write_an_output(rng):
     graph = graph_of(lambda x: (y := conv(rng, x, 32), conv(rng, y, 32, 3)), (1, 16, 61, 59))
     with every_chain_fused():
-        assert not banded(assert_matches_torch(graph, threads=2))
+        assert not fused_layers(assert_matches_torch(graph, threads=2))
 
 
 def residual(rng, x):
@@ -132,7 +132,7 @@ def test_each_kind_of_chain_is_one_kernel(name, threads, rng):
     graph = graph_of(lambda x: CHAINS[name](rng, x), (1, 24, 12 * threads, 20))
     with every_chain_fused():
         program = assert_matches_torch(graph, threads=threads, checked=True)
-    assert banded(program)
+    assert fused_layers(program)
 
 
 def test_a_depthwise_layer_on_a_small_image_divides_the_channels(rng):
@@ -140,12 +140,12 @@ def test_a_depthwise_layer_on_a_small_image_divides_the_channels(rng):
     with every_chain_fused():
         program = assert_matches_torch(graph, threads=2, checked=True)
     task = dict(program.ir().kernels[-1].plans[-1].tiling.task)
-    assert banded(program) and task["h"] == 7 and program.ir().value_bytes < 960 * 49 * 4
+    assert fused_layers(program) and task["h"] == 7 and program.ir().value_bytes < 960 * 49 * 4
 
 
 @settings(max_examples=2 * settings().max_examples)
 @given(st.data(), st.integers(0, 2**16), st.sampled_from(["auto", *LAYOUTS]), st.integers(1, 3))
-def test_random_chains_run_band_by_band(data, seed, layout, threads):
+def test_random_chains_run_tile_by_tile(data, seed, layout, threads):
     rank = data.draw(st.sampled_from([1, 2, 2, 3]))
     low, high = [(100, 600), (8, 32), (5, 10)][rank - 1]
     size = [data.draw(st.integers(low, high)) for _ in range(rank)]
@@ -166,15 +166,15 @@ def test_random_chains_run_band_by_band(data, seed, layout, threads):
         graph.output(grower.pick(*values))
     with every_chain_fused(grower.pick(62 << 10, 250 << 10)):
         program = assert_matches_torch(graph, layout=layout, threads=threads, checked=True)
-    event(f"{len(banded(program))} banded")
+    event(f"{len(fused_layers(program))} fused layers")
 
 
 @pytest.mark.parametrize("name", ["pool", "dense"])
-def test_a_padded_layer_in_a_band_keeps_no_test_in_its_inner_loop(name, rng):
+def test_a_padded_layer_in_a_fused_tile_keeps_no_test_in_its_inner_loop(name, rng):
     chain = CHAINS.get(name, lambda rng, x: conv(rng, conv(rng, x, 32, 3), 32, 3))
     graph = graph_of(lambda x: chain(rng, x), (1, 3, 904, 760))
     with every_chain_fused(1 << 20):
         program = tc.compile(graph, arch="x86-64-v4", threads=2)
-    assert banded(program)
+    assert fused_layers(program)
     sums = [s for kernel in program.ir().kernels for s in stores(kernel.body) if s.combine]
     assert not any(list(conditions(store)) for store in sums)

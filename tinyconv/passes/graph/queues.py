@@ -1,8 +1,14 @@
-"""Keeps a module's buffers in queues, and does without queues where a target has none.
+"""Two rewrites on a stream's queues, which keep elements from one call for the next.
 
-%h = constant()                     %h.window = queue(from past - 1)
-%h1 = f(%h, %x)    carry_state ->   %h = %h.start if past < 1 else %h.window[0]
-                                    %h1 = f(%h, %x), which joins the queue
+`carry_state` keeps each of a module's buffers in a queue, with one element for each call:
+
+    %h = constant()             %h.window = queue(from past - 1)
+    %h1 = f(%h, %x)      ->     %h = %h.start if past < 1 else %h.window[0]
+                                %h1 = f(%h, %x), which joins the queue
+
+`copy_queues` serves a target whose runtime has no queues. What a queue held becomes an input:
+
+    %w = queue(%a, from -2)     ->     %w = [i] = %a.held[i] if i < 2 else %a[i - 2]
 """
 
 from __future__ import annotations
@@ -11,7 +17,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import Const, Expr, loads, select
+from tinyconv.ir.expr import Const, Expr, Load, loads, select
 from tinyconv.ir.formula import Formula, tensor_axes
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.index import index, within
@@ -21,65 +27,89 @@ from tinyconv.ir.types import TensorType
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 
-def spelled_out(
+def all_loads(formula: Formula) -> list[Load]:
+    """Returns the loads of a formula's terms, and then those of its `finish`."""
+    return [*loads(formula.value), *(loads(formula.finish) if formula.finish else ())]
+
+
+def as_compute(
     label: str, formula: Formula, sources: Mapping[str, Node]
 ) -> tuple[ops.Op, list[Node]]:
-    """An op and its operands. `sources` are by the names of the formula's buffers."""
-    reads = (x for part in (formula.value, formula.finish) if part for x in loads(part))
-    buffers = tuple(dict.fromkeys(x.buffer for x in reads if x.buffer.name in sources))
+    """Returns an op that computes a formula, and its operands: the `sources` that it reads.
+
+    `sources` maps the names of the formula's buffers to nodes.
+    """
+    buffers = tuple(dict.fromkeys(x.buffer for x in all_loads(formula) if x.buffer.name in sources))
     return ops.Compute(label, formula, buffers), [sources[buffer.name] for buffer in buffers]
 
 
 def carry_state(network: Network, state: Mapping[str, str], past: int) -> Network:
-    """`state` gives each buffer's value after a call, and `past` counts the calls so far."""
-    new_output, new_name = Namer({o.name for o in network.outputs}), Namer(network.by_name)
-    nodes, outputs, queues = list(network.nodes), list(network.outputs), dict[str, str]()
-    for before, after in state.items():
-        row = ops.Reshape((1, *network[after].type.shape))
-        nodes.append(kept := make_node(new_name(f"{before}.kept"), row, [network[after]], before))
-        outputs.append(Output(new_output(before), kept.name, kept.type.layout))
-        queues[before] = outputs[-1].name
+    """Makes each buffer start a call with the value that the call before left in it.
 
-    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+    `state` maps each buffer's node to that of its value after a call. `past` is the dynamic size
+    that counts the calls so far.
+    """
+    new_output = Namer({output.name for output in network.outputs})
+    new_name = Namer(network.by_name)
+    nodes = list(network.nodes)
+    queues: dict[str, Output] = {}
+    for buffer, updated in state.items():
+        as_row = ops.Reshape((1, *network[updated].type.shape))
+        kept = make_node(new_name(f"{buffer}.kept"), as_row, [network[updated]], buffer)
+        nodes.append(kept)
+        queues[buffer] = Output(new_output(buffer), kept.name, kept.type.layout)
+
+    def read_from_queue(rewriter: Rewriter, node: Node) -> Node | None:
         if node.name not in state:
             return None
         row = TensorType.plain((1, *node.type.shape), node.type.dtype)
-        window = rewriter.add(ops.Queue(row, queues[node.name], past - 1, past), part="window")
-        start, axes = rewriter.add(node.op, part="start"), tensor_axes(node.type.shape)
-        first, later = rewriter.read(start, "start")[axes], rewriter.read(window, "kept")[0, *axes]
-        return rewriter.compute("state", Formula(axes, select([index(past) < 1], first, later)))
+        window = rewriter.add(ops.Queue(row, queues[node.name].name, past - 1, past), part="window")
+        start = rewriter.add(node.op, part="start")
+        axes = tensor_axes(node.type.shape)
+        initial = rewriter.read(start, "start")[axes]
+        carried = rewriter.read(window, "kept")[0, *axes]
+        return rewriter.compute("state", Formula(axes, select([index(past) < 1], initial, carried)))
 
-    return rewrite(Network(tuple(nodes), tuple(outputs)), rule)
+    return rewrite(Network(tuple(nodes), (*network.outputs, *queues.values())), read_from_queue)
+
+
+def _held_inputs(network: Network) -> dict[str, Node]:
+    """Returns, by each queue's name, an input for the earlier elements that its windows read."""
+    new_name = Namer(network.by_name)
+    inputs = {}
+    for number, (queue, windows) in enumerate(network.queues.items()):
+        fresh, axis = network[queue.value].type, queue.layout.order[0]
+        look_back = larger(0, *(window.done - window.first for window in windows))
+        count = Symbol(f"held {number}", max(size_hint(look_back), 1), definition=look_back).size
+        shape = (*fresh.shape[:axis], count, *fresh.shape[axis + 1 :])
+        op = ops.Input(TensorType(shape, fresh.dtype, queue.layout))
+        inputs[queue.name] = make_node(new_name(f"{queue.value}.held"), op, [], queue.value)
+    return inputs
+
+
+def _copied_window(network: Network, node: Node, held: Mapping[str, Node]) -> Node:
+    """Turns a window on a queue into a copy of held elements, fresh ones, and zeros beyond both."""
+    op = node.op
+    if not isinstance(op, ops.Queue):
+        return node
+    axes, axis = tensor_axes(node.type.shape), node.type.layout.order[0]
+    sources = {"held": held[op.source]}
+    if node.inputs:  # A carried state is read before this call's value exists.
+        sources["fresh"] = network[node.inputs[0]]
+    among_fresh = axes[axis] + op.first - op.done
+    value: Expr = Const(0.0, node.type.dtype)
+    for role, source in reversed(sources.items()):
+        count = source.type.shape[axis]
+        position = among_fresh + count if role == "held" else among_fresh
+        element = source.type.logical(role)[*axes[:axis], position, *axes[axis + 1 :]]
+        value = select(within([position], [count]), element, value)
+    copy, operands = as_compute("window", Formula(axes, value), sources)
+    return make_node(node.name, copy, operands, node.layer)
 
 
 def copy_queues(network: Network) -> Network:
-    """Each window joins what a call makes to the cells before it, which are one more input."""
-    new_name, held = Namer(network.by_name), dict[str, Node]()
-    for number, (output, windows) in enumerate(network.queues.items()):
-        fresh, axis = network[output.value].type, output.layout.order[0]
-        cells = larger(0, *(window.done - window.first for window in windows))
-        count = Symbol(f"held {number}", max(size_hint(cells), 1), definition=cells).size
-        shape = (*fresh.shape[:axis], count, *fresh.shape[axis + 1 :])
-        given = ops.Input(TensorType(shape, fresh.dtype, output.layout))
-        held[output.name] = make_node(new_name(f"{output.value}.held"), given, [], output.value)
-
-    def joined(node: Node) -> Node:
-        if not isinstance(op := node.op, ops.Queue):
-            return node
-        axes, axis = tensor_axes(node.type.shape), node.type.layout.order[0]
-        sources = dict(
-            zip(("held", "fresh"), (held[op.source], *network.operands(node)), strict=False)
-        )
-        value: Expr = Const(0.0, node.type.dtype)
-        place = axes[axis] + op.first - op.done
-        for role, source in reversed(sources.items()):
-            cells = source.type.shape[axis]
-            at = (*axes[:axis], place + cells * (role == "held"), *axes[axis + 1 :])
-            value = select(within([at[axis]], [cells]), source.type.logical(role)[at], value)
-        return make_node(
-            node.name, *spelled_out("window", Formula(axes, value), sources), node.layer
-        )
-
-    own = [node for node in network.inputs if not isinstance(node.op, ops.Queue)]
-    rest = (joined(node) for node in network.nodes if node not in own)
-    return replace(network, nodes=(*own, *held.values(), *rest))
+    """Replaces each window on a queue with a copy. The network gains an input for each queue."""
+    held = _held_inputs(network)
+    inputs = [node for node in network.inputs if not isinstance(node.op, ops.Queue)]
+    rest = (_copied_window(network, node, held) for node in network.nodes if node not in inputs)
+    return replace(network, nodes=(*inputs, *held.values(), *rest))

@@ -1,13 +1,14 @@
 """Turns a network for whole signals into one for the next chunk of a signal.
 
     %a: [1, 8, t] = relu(%x)                      %a: [1, 8, new] = relu(%x)
-    %y: [1, 8, t] = conv(%a, padding=(2, 0))  ->  %y.past: [1, 8, new + 2] = queue(%a, from -2)
-                                                  %y: [1, 8, new] = conv(%y.past)
+    %y: [1, 8, t] = conv(%a, padding=(2, 0))  ->  %y.window: [1, 8, new + 2] = queue(%a, from -2)
+                                                  %y: [1, 8, new] = conv(%y.window)
 
-Each node computes the cells that have become ready since the last call, so none is computed twice.
-A value that is read later than it is made joins a queue, which has zeros before and after the
-signal. The counts are sizes like any others: they follow from the length of the signal so far, the
-length of the chunk, and whether that is the last.
+Each node computes the elements that have become ready since the last call, so none is computed
+twice. A value that is read later than it is made joins a queue, which has zeros before and after
+the signal. The counts are dynamic sizes like any others: they follow from the length of the signal
+so far, the length of the chunk, and whether that is the last. So the result is an ordinary network,
+which the usual passes compile.
 """
 
 from __future__ import annotations
@@ -16,285 +17,311 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from fractions import Fraction
+from typing import NamedTuple
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind, symbols_in
-from tinyconv.ir.expr import Expr, Load, loads, map_loads, substitute
+from tinyconv.ir.expr import Expr, Load, map_loads, substitute
+from tinyconv.ir.footprint import LARGEST_DENOMINATOR, SlidingWindow
+from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node, Output, make_node
-from tinyconv.ir.index import Lookup, Var, ceil_div, clamp
+from tinyconv.ir.index import Lookup, Var, clamp
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.convolution import spans
-from tinyconv.ir.ops.pooling import Pool
-from tinyconv.ir.sizes import Size, Symbol, content, is_dynamic, larger, smaller, upper_bound
-from tinyconv.ir.types import Layout, Shape, TensorType, length, span
+from tinyconv.ir.sizes import Size, Symbol, content, is_dynamic, larger, upper_bound
+from tinyconv.ir.types import Layout, TensorType
 from tinyconv.passes.graph.clocks import (
-    FINEST,
-    WHOLE_AXIS,
     Clock,
-    Progress,
-    Reach,
-    at,
+    StreamPosition,
+    at_length,
     clock_of,
     rate_of,
-    reach_of,
+    time_axes,
 )
 from tinyconv.passes.graph.fusion import roles
-from tinyconv.passes.graph.queues import spelled_out
-from tinyconv.passes.graph.rewriter import Rewriter, rewrite
+from tinyconv.passes.graph.queues import all_loads, as_compute
+from tinyconv.passes.graph.rewriter import Rewriter
+from tinyconv.passes.graph.whole_strides import in_whole_strides
 
-# These mention the length only to find the far edge, which no cell that is ready can reach.
-EDGE_FINDERS = ops.Pad, ops.Concat, Pool, ops.Resample
-
-
-def _with(shape: Shape, axis: int, size: int) -> Shape:
-    return *shape[:axis], size, *shape[axis + 1 :]
-
-
-def _time_axes(shape: Shape, time: Symbol) -> list[int]:
-    return [a for a, size in enumerate(shape) if isinstance(size, Size) and time in size.symbols]
-
-
-def _in_whole_strides(network: Network, time: Symbol) -> Network:
-    """Makes each transposed convolution start and end on a stride, and crops it afterwards."""
-
-    def is_transposed(node: Node) -> bool:
-        is_spatial = min(_time_axes(node.type.shape, time), default=0) > 1
-        return is_spatial and isinstance(node.op, ops.ConvTranspose)
-
-    def crop(rewriter: Rewriter, node: Node, start: int, count: int) -> Node:
-        op = node.op
-        assert isinstance(op, ops.ConvTranspose)
-        x, weight, *_ = operands = rewriter.operands(node)
-        (axis, *_), pads = (
-            _time_axes(node.type.shape, time),
-            op.pads(x.type.shape, weight.type.shape),
-        )
-        start, stride = start + pads[axis - 2][0], op.stride[axis - 2]
-        cells = ceil_div(start + count, stride) * stride
-        after = op.full_size(x.type.shape, weight.type.shape)[axis - 2] - cells
-        padding = (*pads[: axis - 2], (0, after), *pads[axis - 1 :])
-        whole = replace(rewriter.add(replace(op, padding=padding), *operands), layer=node.layer)
-        if (start, count) == (0, cells):
-            return rewriter.put(whole)
-        kept = [span(0, 1, size) for size in node.type.shape]
-        kept[axis] = span(start, 1, count)
-        return rewriter.add(ops.Slice(tuple(kept)), rewriter.put(whole))
-
-    def rule(rewriter: Rewriter, node: Node) -> Node | None:
-        if is_transposed(node):
-            return crop(rewriter, node, 0, node.type.shape[_time_axes(node.type.shape, time)[0]])
-        if not isinstance(node.op, ops.Slice):
-            return None
-        source, cells = network[node.inputs[0]], node.op.cells
-        if not (is_transposed(source) and network.is_private(source)):
-            return None
-        own = cells[axis := _time_axes(source.type.shape, time)[0]]
-        is_crop = node.type.shape == _with(source.type.shape, axis, length(own))
-        is_crop &= all(other.step == 1 for other in cells) and is_dynamic(length(own))
-        return crop(rewriter, source, own.start, length(own)) if is_crop else None
-
-    return rewrite(network, rule)
+NEEDS_WHOLE_AXIS = "it needs the whole axis, or its length"
 
 
 @dataclass(frozen=True)
 class Streamed:
+    """A network for one chunk, with the timing of its outputs."""
+
     network: Network
     clocks: tuple[Clock, ...] = ()  # of the outputs
-    period: int = 1
+    period: int = 1  # steps of the input after which every stride is in the same phase again
 
     @property
     def latency(self) -> int:
+        """The most steps of the input by which an output trails it."""
         return max((clock.lag(self.period) for clock in self.clocks), default=0)
 
 
-@dataclass(frozen=True)
-class _Signal:
-    """The cells of a value that this call computes."""
+class _Signal(NamedTuple):
+    """A value that has a time axis."""
 
-    node: Node
+    node: Node  # computes this call's elements of it
     axis: int
     clock: Clock
 
 
+class _Excerpt(NamedTuple):
+    """The part of a signal that one call's results read."""
+
+    node: Node
+    first: int  # the place of its first element in the whole signal
+
+
 class _Chunker(Rewriter):
-    def __init__(self, network: Network, time: Symbol, progress: Progress) -> None:
+    """Rewrites the nodes, in order, into those that compute one call's elements."""
+
+    def __init__(self, network: Network, time: Symbol, position: StreamPosition) -> None:
         super().__init__(network)
-        self.time, self.progress = time, progress
-        self.signals: dict[str, _Signal] = {}
-        self.queues: dict[str, Output] = {}
+        self.time = time
+        self.position = position
+        self.signals: dict[str, _Signal] = {}  # by the names of the old nodes
+        self.queues: dict[str, Output] = {}  # by the names of the values that join them
         self.new_output = Namer({output.name for output in network.outputs})
         self.new_symbol = Namer({symbol.name for symbol in symbols_in(network)})
-        self.symbols: dict[int, int] = {}
+        self.symbols: dict[int, int] = {}  # those that `named` has made, by their definitions
 
     @property
-    def now(self) -> int:
-        return self.progress.past.size + self.time.size
+    def length(self) -> int:
+        """The length of the signal so far, with this chunk."""
+        return self.position.past.size + self.time.size
 
-    def named(self, hint: str, size: int, typical: int = 0) -> int:
-        """A symbol for it, so that the passes have less to reason about."""
+    def named(self, stem: str, size: int, size_hint: int = 0) -> int:
+        """Returns a symbol that stands for a size, so that the passes have less to reason about."""
         if not isinstance(size, Size) or size.symbol:
             return size
         if size not in self.symbols:
-            self.symbols[size] = Symbol(self.new_symbol(hint), typical, definition=size).size
+            self.symbols[size] = Symbol(self.new_symbol(stem), size_hint, definition=size).size
         return self.symbols[size]
 
-    def given(self, ready: int, wakes: int, steps: int) -> int:
-        is_awake = smaller(larger(steps - wakes + 1, 0), 1)
-        return at(ready, steps) * (is_awake if wakes > 1 or at(ready, 0) else 1)
-
-    def done(self, clock: Clock) -> int:
-        """The cells of earlier calls."""
+    def earlier_elements(self, clock: Clock) -> int:
+        """Returns how many elements of a value the earlier calls computed."""
         unit = content(clock.ready)
-        cells = self.given(clock.ready // unit, clock.wakes, self.progress.past.size)
-        return unit * self.named("done", cells)
+        return unit * self.named("done", clock.ready_after(self.position.past.size, unit))
 
-    def new(self, clock: Clock) -> int:
-        """The cells of this call."""
+    def new_elements(self, clock: Clock) -> int:
+        """Returns how many elements of a value this call computes. The last call takes the rest."""
         unit = math.gcd(content(clock.ready), content(clock.whole))
-        before, after = (
-            self.given(clock.ready // unit, clock.wakes, steps)
-            for steps in (self.progress.past.size, self.now)
-        )
-        rest = self.progress.ends(self.time) * (at(clock.whole // unit, self.now) - after)
-        usual = max(round(rate_of(clock.whole) * self.time.typical / unit), 1)
-        return unit * self.named("new", after + rest - before, usual)
+        before = clock.ready_after(self.position.past.size, unit)
+        after = clock.ready_after(self.length, unit)
+        rest = self.position.ends(self.time) * (at_length(clock.whole // unit, self.length) - after)
+        size_hint = max(round(rate_of(clock.whole) * self.time.typical / unit), 1)
+        return unit * self.named("new", after + rest - before, size_hint)
 
-    def window(self, source: _Signal, first: int, count: int) -> Node:
-        node, axis = source.node, source.axis
-        if node.name not in self.queues:
+    def clock(self, whole: int, windows: Mapping[str, SlidingWindow], warm_up: int = 1) -> Clock:
+        """Returns the clock of a value of `whole` elements that reads a window of each signal."""
+        if symbols_in(whole) != [self.time]:
+            raise UnsupportedError(f"its length, {whole}, depends on another dynamic size")
+        if windows and not rate_of(whole):
+            raise UnsupportedError("it keeps only the start of the signal")
+        limits = []
+        for name, window in windows.items():
+            operand = self.signals[name].clock
+            limits.append(window.results(operand.ready))
+            warm_up = max(warm_up, operand.warm_up)
+        return clock_of(whole, limits, warm_up)
+
+    def queue_of(self, source: _Signal) -> Output:
+        """Returns the queue that a signal joins: an output with its time axis outermost."""
+        if source.node.name not in self.queues:
+            node = source.node
             if isinstance(node.op, ops.Input) or node.name in self.old.results:
                 node = self.add(ops.Elementwise("copy"), node, part="queued")
-            others = Layout.channels_last(len(node.type.shape)).order
-            layout = Layout((axis, *(other for other in others if other != axis)))
+            order = Layout.channels_last(len(node.type.shape)).order
+            layout = Layout((source.axis, *(axis for axis in order if axis != source.axis)))
             self.queues[source.node.name] = Output(self.new_output(node.name), node.name, layout)
-        queue = self.queues[source.node.name]
-        type_ = TensorType(_with(node.type.shape, axis, count), node.type.dtype, queue.layout)
-        op = ops.Queue(type_, queue.name, first, self.done(source.clock))
-        return self.add(op, self.nodes[queue.value], part="window")
+        return self.queues[source.node.name]
 
-    def clock(self, whole: int, reaches: Mapping[str, Reach], wakes: int = 1) -> Clock:
-        if symbols_in(whole) != [self.time]:
-            raise UnsupportedError(f"its length, {whole}, depends on another open size")
-        if reaches and not rate_of(whole):
-            raise UnsupportedError("it keeps only the start of the signal")
-        clocks = {name: self.signals[name].clock for name in reaches}
-        possible = (reach.results(clocks[name].ready) for name, reach in reaches.items())
-        return clock_of(whole, possible, max([wakes, *(clock.wakes for clock in clocks.values())]))
+    def excerpt(self, name: str, window: SlidingWindow, clock: Clock, exact: bool) -> _Excerpt:
+        """Returns the elements of the signal `name` that the new results under `clock` read.
 
-    def operand(self, name: str, reach: Reach, clock: Clock, padded: bool) -> tuple[Node, int]:
-        """The cells that the new results read, and the place of the first in the signal."""
-        source, done = self.signals[name], self.done(clock)
-        first = reach.first(done)
-        count = reach.end(done + self.new(clock)) - first
-        is_fresh = first == self.done(source.clock)
-        if is_fresh and (not padded or count == source.node.type.shape[source.axis]):
-            return source.node, first
-        return self.window(source, first, count), first
+        If they start with this call's own, no queue is needed. With `exact` they must also end
+        with those, as for a convolution, whose shape follows from its operand's.
+        """
+        source = self.signals[name]
+        earlier = self.earlier_elements(clock)
+        first = window.first(earlier)
+        count = window.end(earlier + self.new_elements(clock)) - first
+        shape = list(source.node.type.shape)
+        source_earlier = self.earlier_elements(source.clock)
+        if first == source_earlier and (not exact or count == shape[source.axis]):
+            return _Excerpt(source.node, first)
+        queue = self.queue_of(source)
+        shape[source.axis] = count
+        type_ = TensorType(tuple(shape), source.node.type.dtype, queue.layout)
+        op = ops.Queue(type_, queue.name, first, source_earlier)
+        return _Excerpt(self.add(op, self.nodes[queue.value], part="window"), first)
 
-    def convolve(self, node: Node, op: ops.Conv | ops.ConvTranspose, axis: int) -> _Signal:
+    def emit(self, op: ops.Op, operands: Sequence[Node], axis: int, clock: Clock) -> _Signal:
+        """Adds the node that takes the place of the current one."""
+        node = make_node(self.current.name, op, operands, self.current.layer)
+        return _Signal(self.put(replace(node, folded=self.current.folded)), axis, clock)
+
+    def stream_convolution(
+        self, node: Node, op: ops.Conv | ops.ConvTranspose, axis: int
+    ) -> _Signal:
+        """Streams a convolution as a convolution, so that it keeps its choice of algorithms."""
         x, weight, *_ = self.old.operands(node)
-        pads, stride = list(op.pads(x.type.shape, weight.type.shape)), op.stride[axis - 2]
-        cells, before = spans(weight.type.shape[2:], op.dilation)[axis - 2], pads[axis - 2][0]
+        spatial = axis - 2
+        padding = list(op.pads(x.type.shape, weight.type.shape))
+        stride = op.stride[spatial]
+        kernel_span = spans(weight.type.shape[2:], op.dilation)[spatial]
+        before, _ = padding[spatial]
         if is_dynamic(before):
             raise UnsupportedError("its padding at the start depends on the length; give numbers")
-        reach, pads[axis - 2] = Reach.of(stride, -before, cells - 1 - before), (0, 0)
         if isinstance(op, ops.ConvTranspose):
-            history = (cells - 1) // stride
-            reach = Reach.of(1, 1 - stride * (history + 1), 0) * Fraction(1, stride)
-            pads[axis - 2] = history * stride, cells - stride
-        clock = self.clock(node.type.shape[axis], {x.name: reach})
-        window, _ = self.operand(x.name, reach, clock, padded=True)
-        operands = window, *self.operands(node)[1:]
-        return self.emit(replace(op, padding=tuple(pads)), operands, axis, clock)
+            # Result i reads input i // stride, and `history` before it. Cropping drops the results
+            # that earlier calls made from those, and the ones that later input will change.
+            history = (kernel_span - 1) // stride
+            window = SlidingWindow(1, 1 - stride * (history + 1), 0, scale=stride)
+            padding[spatial] = history * stride, kernel_span - stride
+        else:
+            window = SlidingWindow(stride, -before, kernel_span - 1 - before)
+            padding[spatial] = 0, 0  # The queue's zeros are the padding.
+        clock = self.clock(node.type.shape[axis], {x.name: window})
+        excerpt = self.excerpt(x.name, window, clock, exact=True)
+        operands = excerpt.node, *self.operands(node)[1:]
+        return self.emit(replace(op, padding=tuple(padding)), operands, axis, clock)
 
-    def shift(self, node: Node, axis: int) -> _Signal:
-        """Any op, by its formula."""
-        formula, names = self.old.formula(node), roles(node)
-        along, reaches, wakes = formula.axes[axis], dict[str, Reach](), 1
-        reads = [x for part in (formula.value, formula.finish) if part for x in loads(part)]
-        for name in (name for name in dict.fromkeys(node.inputs) if name in self.signals):
-            source = self.signals[name]
-            own = [x.indices[source.axis] for x in reads if names.get(x.buffer.name) == name]
-            match node.op:
-                case ops.Pad(pads, "reflect" | "replicate" as mode) if not is_dynamic(
-                    pads[axis][0]
-                ):
-                    # The start waits for its mirror image, and the end looks back at its own.
-                    before, after = max(pads[axis][0], 0), upper_bound(larger(pads[axis][1], 0))
-                    mirrors = mode == "reflect"
-                    back = (after + 1) * mirrors + bool(after)
-                    reaches[name] = Reach.of(1, -pads[axis][0] - back, -pads[axis][0])
-                    wakes = source.clock.reaches(1 + before * mirrors)
-                case _ if own:
-                    reaches[name] = reach_of(own, along)
-        clock = self.clock(along.extent, reaches, wakes)
-        found = {name: self.operand(name, reach, clock, False) for name, reach in reaches.items()}
-        sources = {role: found.get(n, [self.nodes[n]])[0] for role, n in names.items()}
+    def windows(self, node: Node, axis: int) -> tuple[dict[str, SlidingWindow], int]:
+        """Returns the window that a node reads of each signal, and the length it needs to start."""
+        match node.op:
+            case ops.Pad(pads, "reflect" | "replicate" as mode) if not is_dynamic(pads[axis][0]):
+                if node.inputs[0] in self.signals:
+                    return self.padding_window(node.inputs[0], pads[axis], mode == "reflect")
+        formula, operands = self.old.formula(node), roles(node)
+        reads = all_loads(formula)
+        windows = {}
+        for name in dict.fromkeys(node.inputs):
+            if name not in self.signals:
+                continue
+            dim = self.signals[name].axis
+            positions = [x.indices[dim] for x in reads if operands.get(x.buffer.name) == name]
+            if not positions:
+                continue
+            window = SlidingWindow.of(positions, formula.axes[axis])
+            if window is None:
+                raise UnsupportedError(NEEDS_WHOLE_AXIS)
+            windows[name] = window
+        return windows, 1
 
-        def read(load: Load) -> Expr:
-            if (name := names.get(load.buffer.name)) not in found:
+    def padding_window(
+        self, name: str, pads: tuple[int, int], reflects: bool
+    ) -> tuple[dict[str, SlidingWindow], int]:
+        """Answers `windows` for padding that repeats the signal, and so moves at no one pace.
+
+        The start waits for the elements that it repeats, and the end looks back at its own.
+        """
+        before, after = pads[0], upper_bound(larger(pads[1], 0))
+        look_back = 1 if after else 0
+        first_needed = 1
+        if reflects:
+            look_back += after + 1
+            first_needed += max(before, 0)
+        window = SlidingWindow(1, -before - look_back, -before)
+        return {name: window}, self.signals[name].clock.length_for(first_needed)
+
+    def chunk_formula(
+        self, node: Node, axis: int, clock: Clock, excerpts: Mapping[str, _Excerpt]
+    ) -> Formula:
+        """Returns a node's formula for this call's elements alone, reading from the excerpts."""
+        formula, operands = self.old.formula(node), roles(node)
+        along = formula.axes[axis]
+        step = Var(along.name, self.new_elements(clock))
+        # In the old formula `time` is the signal's length so far. In the new it is the chunk's.
+        length = self.named("length", self.length, self.time.typical)
+        renamed = {self.time.name: length}
+        shifted = {bind(along, renamed): step + self.earlier_elements(clock)}
+
+        def read_excerpt(load: Load) -> Expr:
+            name = operands.get(load.buffer.name)
+            if name is None or name not in excerpts:
                 return load
-            (window, first), dim = found[name], self.signals[name].axis
-            cell = load.indices[dim] - first
-            if any(isinstance(atom, Lookup) for atom, _ in cell.terms):
-                cell = clamp(cell, 0, window.type.shape[dim] - 1)  # floating point drifts
-            indices = *load.indices[:dim], cell, *load.indices[dim + 1 :]
-            return window.type.logical(load.buffer.name)[indices]
+            excerpt, dim = excerpts[name], self.signals[name].axis
+            position = load.indices[dim] - excerpt.first
+            if any(isinstance(atom, Lookup) for atom, _ in position.terms):
+                # A position that is computed in floats can drift out of the excerpt.
+                position = clamp(position, 0, excerpt.node.type.shape[dim] - 1)
+            indices = *load.indices[:dim], position, *load.indices[dim + 1 :]
+            return excerpt.node.type.logical(load.buffer.name)[indices]
 
-        step, finds_edge = Var(along.name, self.new(clock)), isinstance(node.op, EDGE_FINDERS)
-        # The formula's length is the signal's so far, where the chunk's has the same name.
-        hidden = {self.time.name: self.named("length", self.now, self.time.typical)}
-        position = {bind(along, hidden): step + self.done(clock)}
+        def moved(expr: Expr) -> Expr:
+            return map_loads(substitute(bind(expr, renamed), shifted), read_excerpt)
 
-        def moved(part: Expr) -> Expr:
-            return map_loads(substitute(bind(part, hidden), position), read)
+        chunked = replace(
+            formula,
+            axes=tuple(step if other == along else other for other in formula.axes),
+            value=moved(formula.value),
+            finish=moved(formula.finish) if formula.finish else None,
+        )
+        if self.time in symbols_in(formula.over):
+            raise UnsupportedError(NEEDS_WHOLE_AXIS)
+        # The length is not final. It may only mark the far edge, which no ready element reaches.
+        uses_length = not set(symbols_in(chunked)).isdisjoint(symbols_in(length))
+        if uses_length and not node.op.uses_length_only_at_edge:
+            raise UnsupportedError(NEEDS_WHOLE_AXIS)
+        return chunked
 
-        axes = tuple(step if other == along else other for other in formula.axes)
-        new = replace(formula, axes=axes, value=moved(formula.value))
-        new = replace(new, finish=formula.finish and moved(formula.finish))
-        if self.time in symbols_in(formula.over) or (
-            not finds_edge and set(symbols_in(new)) & set(symbols_in(hidden[self.time.name]))
-        ):
-            raise UnsupportedError(WHOLE_AXIS)
-        op, operands = spelled_out(node.op.label, new, sources)
+    def stream_formula(self, node: Node, axis: int) -> _Signal:
+        """Streams any op, by shifting its formula to this call's elements."""
+        windows, warm_up = self.windows(node, axis)
+        clock = self.clock(self.old.formula(node).axes[axis].extent, windows, warm_up)
+        excerpts = {
+            name: self.excerpt(name, window, clock, exact=False) for name, window in windows.items()
+        }
+        formula = self.chunk_formula(node, axis, clock, excerpts)
+        sources = {
+            role: excerpts[name].node if name in excerpts else self.nodes[name]
+            for role, name in roles(node).items()
+        }
+        # The op stays as it is if it means the same on the excerpts, as an elementwise one does.
+        op, operands = as_compute(node.op.label, formula, sources)
         with suppress(GraphError, UnsupportedError):
-            if node.op.formula_for(*(x.type for x in sources.values())) == new:
+            if node.op.formula_for(*(x.type for x in sources.values())) == formula:
                 op, operands = node.op, list(sources.values())
         return self.emit(op, operands, axis, clock)
 
-    def emit(self, op: ops.Op, operands: Sequence[Node], axis: int, clock: Clock) -> _Signal:
-        made = make_node(self.current.name, op, operands, self.current.layer)
-        return _Signal(self.put(replace(made, folded=self.current.folded)), axis, clock)
-
     def visit(self, node: Node) -> None:
-        self.current, axes = node, _time_axes(node.type.shape, self.time)
+        """Adds what computes a node for one chunk, or raises why nothing can."""
+        self.current, op = node, node.op
+        axes = time_axes(node.type.shape, self.time)
         streamed = [name for name in node.inputs if name in self.signals]
-        if len(axes) > 1 or (not axes and (streamed or self.time in symbols_in(node.op))):
-            raise UnsupportedError(WHOLE_AXIS)
-        if axes and isinstance(node.op, ops.Recurrence):
-            raise UnsupportedError("it needs every earlier step; make its state an input")
-        if axes and isinstance(node.op, ops.Gather):
-            raise UnsupportedError("the data says which cells it reads")
-        if not axes:
+        if not axes and not streamed and self.time not in symbols_in(op):
             self.put(node)
-        elif isinstance(op := node.op, ops.Input):
-            clock = Clock(self.time.size, self.time.size)
-            self.signals[node.name] = _Signal(self.put(node), axes[0], clock)
-        elif (
-            isinstance(op, ops.Conv | ops.ConvTranspose)
-            and axes[0] > 1
-            and streamed == [node.inputs[0]]
-        ):
-            self.signals[node.name] = self.convolve(node, op, *axes)
+            return
+        if len(axes) != 1:
+            raise UnsupportedError(NEEDS_WHOLE_AXIS)
+        if op.is_sequential:
+            raise UnsupportedError("it needs every earlier step; make its state an input")
+        if op.reads_indirectly:
+            raise UnsupportedError("the data says which elements it reads")
+        (axis,) = axes
+        slides_over_input = axis > 1 and streamed == list(node.inputs[:1])
+        if isinstance(op, ops.Input):
+            signal = _Signal(self.put(node), axis, Clock(self.time.size, self.time.size))
+        elif isinstance(op, ops.Conv | ops.ConvTranspose) and slides_over_input:
+            signal = self.stream_convolution(node, op, axis)
         else:
-            self.signals[node.name] = self.shift(node, *axes)
+            signal = self.stream_formula(node, axis)
+        self.signals[node.name] = signal
 
 
-def chunk_signal(network: Network, time: Symbol, progress: Progress) -> Streamed:
-    """`time` becomes the length of a chunk. The outputs gain one for each queue."""
-    chunker = _Chunker(network := _in_whole_strides(network, time), time, progress)
+def chunk_signal(network: Network, time: Symbol, position: StreamPosition) -> Streamed:
+    """Returns the network for one chunk of a signal, in which `time` is the chunk's length.
+
+    It has one more output for each queue. Raises UnsupportedError for a node that cannot stream.
+    """
+    network = in_whole_strides(network, time)
+    chunker = _Chunker(network, time, position)
+    # The caller's inputs must come before the windows on queues, which are inputs too.
     for node in sorted(network.nodes, key=lambda node: not isinstance(node.op, ops.Input)):
         try:
             chunker.visit(node)
@@ -306,4 +333,5 @@ def chunk_signal(network: Network, time: Symbol, progress: Progress) -> Streamed
     clocks = tuple(signals[name].clock for name in network.results if name in signals)
     period = math.lcm(*(rate_of(signal.clock.whole).denominator for signal in signals.values()))
     outputs = (*network.outputs, *chunker.queues.values())
-    return Streamed(Network(tuple(chunker.nodes.values()), outputs), clocks, min(period, FINEST))
+    chunked = Network(tuple(chunker.nodes.values()), outputs)
+    return Streamed(chunked, clocks, min(period, LARGEST_DENOMINATOR))

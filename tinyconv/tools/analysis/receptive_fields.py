@@ -1,114 +1,158 @@
-"""How much of the input one element of each value depends on, worked out from the formulas.
+"""Works out from the formulas how much of the input one element of each value depends on.
 
-For each axis of the input, every element has a first and a last cell that can reach it. Each node
-takes the hull of those over what its formula reads, so resizing, shuffling and transposing need no
+Take one axis of the input. Each element of a value has a *field* on it: the first and the last
+element of the input that can affect it. A node's fields are the hull of those of the elements that
+its formula reads, which bounds inference gives. So resizing, shuffling and transposing need no
 rules of their own. Zero padding counts as if the input went on, as is the custom.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import Const, Expr, Load, Select
+from tinyconv.ir.footprint import Interval, bound
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Guard, conjoin, within
+from tinyconv.ir.index import Guard, Index, Var, conjoin, within
+from tinyconv.passes.graph.fusion import roles
 
-LARGEST_GRID = 1 << 22  # past this, an element is taken to depend on all that any does
-WINDOWED = ops.Conv, ops.ConvTranspose, ops.MaxPool, ops.AvgPool
+LARGEST_GRID = 1 << 22  # Past this, each element is taken to depend on all that any element does.
 
-# An array that broadcasts to (2, *the value's shape): the last cell and minus the first, so that a
-# hull is a maximum. Both are minus infinity where the input has no say.
-Reach = Array
+Fields = Array
+"""The field of each element of a value, as an array that broadcasts to (2, *the value's shape).
+
+It holds the last element and minus the first, so that a hull is a maximum. Both are minus infinity
+where the input has no effect.
+"""
 
 
-def _reads(expr: Expr, guard: Guard = ()) -> Iterator[tuple[Load, Guard]]:
-    """Each load, and when it happens. Tests that only tell padding from data are left out."""
+def _guarded_reads(expr: Expr) -> Iterator[tuple[Load, Guard]]:
+    """Yields each load with when it counts. Tests that only tell padding from data are left out."""
     if isinstance(expr, Load):
-        yield expr, guard
+        yield expr, ()
     elif isinstance(expr, Select) and isinstance(expr.otherwise, Const):
-        for load, inner in _reads(expr.then, guard):
+        for load, guard in _guarded_reads(expr.then):
             bounds = conjoin(within(load.indices, load.buffer.shape)) or ()
-            yield load, (*inner, *(test for test in expr.guard if test not in bounds))
+            yield load, (*guard, *(test for test in expr.guard if test not in bounds))
     else:
         for child in expr.children:
-            for load, inner in _reads(child, guard):
-                chosen = within(load.indices, load.buffer.shape) if isinstance(expr, Select) else ()
-                yield load, inner + chosen
+            for load, guard in _guarded_reads(child):
+                if isinstance(expr, Select):  # As in a concatenation, each side has its own part.
+                    guard += within(load.indices, load.buffer.shape)
+                yield load, guard
 
 
-def _step(reach: Reach, dim: int) -> float:
-    """How far the cells move, on average, from one element to the next along an axis."""
-    last = np.moveaxis(reach[0], dim, 0).reshape(reach.shape[dim + 1], -1).max(axis=1)
+def _pace(fields: Fields, dim: int) -> float:
+    """Returns how far the field moves, on average, from one element to the next along an axis."""
+    last = np.moveaxis(fields[0], dim, 0).reshape(fields.shape[dim + 1], -1).max(axis=1)
     (known,) = np.isfinite(last).nonzero()
     return float(np.diff(last[known]).sum() / np.ptp(known)) if len(known) > 1 else 0.0
 
 
-def _through(formula: Formula, load: Load, guard: Guard, reach: Reach) -> Reach:
-    varying = [dim for dim in range(len(load.indices)) if reach.shape[dim + 1] > 1]
-    variables = frozenset().union(*(load.indices[dim].variables for dim in varying))
+def _window_hulls(fields: Fields, dim: int, interval: Interval, pace: float) -> Fields:
+    """Returns the hull of the fields in an interval on one axis, for each start that it can have.
+
+    In the padding, fields go on moving at `pace`.
+    """
+    lowest, highest = interval.start.bounds
+    positions = np.arange(lowest, highest + interval.extent)
+    nearest = positions.clip(0, fields.shape[dim + 1] - 1)
+    shift = np.trunc((positions - nearest) * pace)
+    shifts = np.stack([shift, -shift]).reshape(2, *[1] * dim, -1, *[1] * (fields.ndim - dim - 2))
+    padded = fields.take(nearest, axis=dim + 1) + shifts
+    return np.asarray(sliding_window_view(padded, interval.extent, axis=dim + 1).max(axis=-1))
+
+
+def _dense_axes(formula: Formula, positions: Sequence[Index], guard: Guard) -> frozenset[Var]:
+    """Returns the axes of the sum that only sweep a whole interval of one of the `positions`.
+
+    An interval is exact for those. The others, such as dilated taps, leave holes in it.
+    """
+    uses = Counter(
+        var for i in (*positions, *(test.slack for test in guard)) for var in i.variables
+    )
+    return frozenset(
+        axis
+        for axis in formula.over
+        if uses[axis] == 1 and any(position.stride(axis) in (1, -1) for position in positions)
+    )
+
+
+def _through_load(formula: Formula, load: Load, guard: Guard, fields: Fields) -> Fields:
+    """Returns the fields that a formula's result gets by one load of an operand with `fields`."""
+    positions = {dim: i for dim, i in enumerate(load.indices) if fields.shape[dim + 1] > 1}
+    variables = frozenset().union(*(position.variables for position in positions.values()))
     grid = Grid(formula.axes + formula.over, {})
     if math.prod(grid.shape(variables)) > LARGEST_GRID:
-        return np.reshape(reach.reshape(2, -1).max(axis=1), (2, *[1] * len(formula.axes)))
-    at, beyond = [np.zeros(grid.unit, int)] * reach.ndim, np.zeros(grid.unit)
-    for dim in varying:
-        cells = grid.index(load.indices[dim])
-        at[dim + 1] = cells.clip(0, reach.shape[dim + 1] - 1)
-        beyond = beyond + np.trunc((cells - at[dim + 1]) * _step(reach, dim))
-    found = np.stack([reach[0, *at[1:]] + beyond, reach[1, *at[1:]] - beyond])
-    applies = grid.holds(tuple(test for test in guard if test.slack.variables <= variables))
-    summed = tuple(range(1 + len(formula.axes), found.ndim))
-    return np.asarray(np.where(applies, found, -np.inf).max(axis=summed))
+        return np.reshape(fields.reshape(2, -1).max(axis=1), (2, *[1] * len(formula.axes)))
+    guard = tuple(test for test in guard if test.slack.variables <= variables)
+
+    # Take the hull over the dense axes, and look it up at each point of the others.
+    dense = _dense_axes(formula, list(positions.values()), guard)
+    hulls = fields
+    at = [np.zeros(grid.unit, int)] * len(load.indices)
+    for dim, position in positions.items():
+        interval = bound(position, dense)
+        hulls = _window_hulls(hulls, dim, interval, _pace(fields, dim))
+        at[dim] = grid.index(interval.start - interval.start.bounds[0])
+    read = np.stack([hulls[0, *at], hulls[1, *at]])
+    summed = tuple(range(1 + len(formula.axes), read.ndim))
+    return np.asarray(np.where(grid.holds(guard), read, -np.inf).max(axis=summed))
 
 
-def _follow(network: Network, source: Node, axis: int) -> Iterator[tuple[Node, Reach]]:
-    shape = source.type.shape
-    cells = np.arange(float(shape[axis])).reshape(-1, *[1] * (len(shape) - axis - 1))
-    reaches = {source.name: np.stack([cells, -cells]).reshape(2, *[1] * axis, *cells.shape)}
+def _fields_on_axis(network: Network, source: Node, axis: int) -> dict[str, Fields]:
+    """Returns the fields, on one axis of the input `source`, of each value that depends on it."""
+    shape = [size if dim == axis else 1 for dim, size in enumerate(source.type.shape)]
+    elements = np.arange(float(shape[axis])).reshape(shape)
+    fields = {source.name: np.stack([elements, -elements])}
     for node in network.nodes:
-        if (
-            node.type.size
-            and not isinstance(node.op, ops.Recurrence)
-            and not reaches.keys().isdisjoint(node.inputs)
-        ):
-            formula = network.formula(node)
-            operands = dict(zip(node.op.operand_names(len(node.inputs)), node.inputs, strict=True))
-            parts = [
-                _through(formula, load, guard, reaches[name])
-                for load, guard in _reads(formula.value)
-                if (name := operands[load.buffer.name]) in reaches
-            ]
-            if parts:
-                reaches[node.name] = reduce(np.maximum, parts)
-        if node.name in reaches:
-            yield node, reaches[node.name]
+        if not node.type.size or node.op.is_sequential or fields.keys().isdisjoint(node.inputs):
+            continue
+        formula, operands = network.formula(node), roles(node)
+        parts = []
+        for load, guard in _guarded_reads(formula.value):
+            operand = operands[load.buffer.name]
+            if operand in fields:
+                parts.append(_through_load(formula, load, guard, fields[operand]))
+        if parts:
+            fields[node.name] = reduce(np.maximum, parts)
+    return fields
 
 
-def _spatial_axes(network: Network, reaches: Sequence[Mapping[str, Reach]]) -> list[int]:
-    """The axes along which the first window slides. The input may be channels-last or unbatched."""
-    usual = range(2, len(reaches))
+def _spatial_axes(network: Network, by_axis: Sequence[Mapping[str, Fields]]) -> list[int]:
+    """Returns the axes of an input along which the first window after it slides.
+
+    Those are mostly all but the first two, but the input may be channels-last or have no batch.
+    """
+    usual = list(range(2, len(by_axis)))
     for node in network.nodes:
-        if isinstance(node.op, WINDOWED) and reaches and node.inputs[0] in reaches[0]:
-            slides = [max(found[node.inputs[0]].shape[3:]) > 1 for found in reaches]
-            axes = [axis for axis, does in enumerate(slides) if does]
-            return list(usual) if set(axes) <= set(usual) else axes
-    return list(usual)
+        if node.op.is_windowed and by_axis and node.inputs[0] in by_axis[0]:
+            spatial_shapes = (fields[node.inputs[0]].shape[3:] for fields in by_axis)
+            axes = [axis for axis, shape in enumerate(spatial_shapes) if max(shape) > 1]
+            return usual if set(axes) <= set(usual) else axes
+    return usual
+
+
+def _widest(fields: Fields) -> int:
+    return int(fields.sum(axis=0).max(initial=-1) + 1)
 
 
 def receptive_fields(network: Network) -> dict[str, tuple[int, ...]]:
-    """For each value, its largest field on the spatial axes of the first input that reaches it."""
-    fields: dict[str, tuple[int, ...]] = {}
-    for source in (node for node in network.inputs if node.type.size):
-        rank = len(source.type.shape)
-        reaches = [{n.name: r for n, r in _follow(network, source, axis)} for axis in range(rank)]
-        spatial = [reaches[axis] for axis in _spatial_axes(network, reaches)]
+    """Returns each value's widest field on the spatial axes of the first input that affects it."""
+    widths: dict[str, tuple[int, ...]] = {}
+    for source in network.inputs:
+        if not source.type.size:
+            continue
+        by_axis = [_fields_on_axis(network, source, axis) for axis in range(len(source.type.shape))]
+        spatial = [by_axis[axis] for axis in _spatial_axes(network, by_axis)]
         for name in spatial[0] if spatial else ():
-            widths = (found[name].sum(axis=0).max(initial=-1) + 1 for found in spatial)
-            fields.setdefault(name, tuple(map(int, widths)))
-    return fields
+            widths.setdefault(name, tuple(_widest(fields[name]) for fields in spatial))
+    return widths
