@@ -115,7 +115,7 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
         self.undo_log += [(x, x.clone()) for x in written_inputs]
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if written_inputs and _increments_counter(op, args):
-            newest = next(reversed(self.graph.nodes))
+            newest = next(iter(reversed(self.graph.nodes)))  # torch 2.11 gives no iterator.
             newest.meta["moves"] = "early"
         return result
 
