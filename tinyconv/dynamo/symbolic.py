@@ -26,7 +26,7 @@ from tinyconv.ir.index import row_major
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.types import Shape
 from tinyconv.program import compile
-from tinyconv.runtime.cpu.sizes import REMEMBERED_SIZES
+from tinyconv.runtime.cpu.shape_function import REMEMBERED_SIZES
 from tinyconv.torch_internals import example_value, expr_of
 
 
