@@ -151,7 +151,7 @@ def _import_graph(
     return from_torch(Wrapper(), *examples, shapes=shapes)
 
 
-class _Allocation(NamedTuple):
+class _ResultTensor(NamedTuple):
     """Describes the tensor for one result, at one set of input shapes."""
 
     shape: Shape
@@ -201,14 +201,14 @@ class DynamicPlan:
         self._structure = trace.structure
         self._allocations = lru_cache(REMEMBERED_SIZES)(self._allocations_for)
 
-    def _allocations_for(self, *input_shapes: Shape) -> list[_Allocation]:
+    def _allocations_for(self, *input_shapes: Shape) -> list[_ResultTensor]:
         """Checks the inputs' shapes, and works out those of the results."""
         self._program.backend.admit(*input_shapes)
         sizes = self._program.shape_function.read(input_shapes)
         allocations = []
         for dynamic_shape, example in zip(self._result_shapes, self._result_examples, strict=True):
             shape = bind(dynamic_shape, sizes)
-            allocations.append(_Allocation(shape, _strides_like(example, shape), example.dtype))
+            allocations.append(_ResultTensor(shape, _strides_like(example, shape), example.dtype))
         return allocations
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
