@@ -165,7 +165,7 @@ class Writer:
             f"{x} {self.pick('+', '-', '*')} {other}",
             f"{x} {self.pick('* 1', '+ 0', '/ 1.0', '** 1', '* -0.5')}",
             f"{x}.{self.pick('relu', 'tanh', 'sigmoid', 'abs', 'neg', 'sin')}()",
-            self.pick(f"{x}.abs().log1p()", f"({x}.tanh() * 0.9).atanh()"),
+            self.pick(f"{x}.abs().log1p()", f"({x}.tanh() * 0.9).log1p()"),
             f"F.celu({x}.tanh(), {self.pick(0.5, -0.5)})",
             f"torch.where({x} > 0, {x}, {x} * 0.1)",
             f"torch.maximum({x}, {other})",
