@@ -34,7 +34,6 @@ from tinyconv.passes.cpu.problem import Block, CpuProblem
 from tinyconv.passes.cpu.tiles import best_tiling, split_sizes, task_orders, tiling_of
 from tinyconv.passes.graph.fusion import is_reduction, merge_kernels
 from tinyconv.passes.graph.schedules import Requests
-from tinyconv.passes.loop.tree import axis_of
 
 LONGEST_CHAIN = 4  # layers in one kernel
 MOST_TASKS = 8  # for each thread, unless fewer would overflow the cache
@@ -213,7 +212,7 @@ def _alone(layer: FusibleLayer, cpu: Cpu) -> _PricedChain:
 
 def _row_tiling(problem: CpuProblem, block: Block) -> RowTiling:
     """Returns the tiling of a fused reduction that ends a chain, with `block` in each task."""
-    task = tuple((axis_of(axis.name), block[axis.name]) for axis in problem.divisible)
+    task = tuple((axis.name, block[axis.name]) for axis in problem.divisible)
     return RowTiling(math.prod(problem.sizes.values()), problem.terms, task)
 
 

@@ -37,7 +37,7 @@ from tinyconv.passes.graph.fusion import (
     roles,
 )
 from tinyconv.passes.loop.placement import counted_by
-from tinyconv.passes.loop.rows import find_rows
+from tinyconv.passes.loop.rows import find_rows, with_plain_totals
 from tinyconv.passes.loop.strides import main_load
 from tinyconv.passes.lowering import kernel_operands, lower_kernel
 
@@ -146,7 +146,7 @@ def _from_fused_reduction(network: Network, members: Sequence[Node]) -> FusibleK
         return None
     if len(network.written_by(members)) > 1:
         return None
-    kernel, result = lower_kernel(network, members, "trial"), members[-1]
+    kernel, result = with_plain_totals(lower_kernel(network, members, "trial")), members[-1]
     structure = find_rows(kernel)
     if not structure:
         return None
@@ -171,10 +171,13 @@ def _from_fused_reduction(network: Network, members: Sequence[Node]) -> FusibleK
     if not all(index(row) in read_at and index(row) in written_at for row in rows):
         return None
 
-    formula = Formula(tuple(rows), source.type.logical("x")[*read_at], tuple(columns), "add")
+    # A tiling names axes as a formula does, without their stage.
+    axes = {x.var: Var(x.id.name, x.extent) for x in kernel.loops.values() if x.var in rows}
+    element = source.type.logical("x")[*read_at].at(axes)
+    formula = Formula(tuple(axes[row] for row in rows), element, tuple(columns), "add")
     problem = CpuProblem(formula, source.type.layout, result=result.type.dtype)
     variables = (position.variable for position in written_at)
-    counters = tuple((var, 1) if var and var in rows else None for var in variables)
+    counters = tuple((axes[var], 1) if var in axes else None for var in variables)
     layer = FusibleLayer(problem, True, (), result.type.shape, counters)
     return FusibleKernel(layer, result.name, source.name, frozenset(n.name for n in members))
 

@@ -25,10 +25,6 @@ from tinyconv.ir.loops import (
 )
 
 
-def axis_of(loop: str) -> str:  # TEMPORARY
-    return loop.rpartition(".")[2]
-
-
 def find_loop(kernel: Kernel, loop: LoopId) -> For:
     if loop not in kernel.loops:
         raise ScheduleError(f"{kernel.name} has no loop {loop}")
