@@ -30,11 +30,13 @@ def test_the_page_on_extending_adds_an_op_and_trains_through_it(capsys):
     assert out.count("matches") == 4 and "first wrong pass: halve_the_weights" in out
 
 
-@pytest.mark.parametrize(("page", "printed"), [("schedules.md", "matches"), ("text.md", "\nTrue")])
-def test_the_pages_on_schedules_and_text_run(page, printed, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("page", "printed", "times"), [("schedules.md", "matches", 2), ("text.md", "\nTrue", 1)]
+)
+def test_the_pages_on_schedules_and_text_run(page, printed, times, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code_in(page, "python"), {})
-    assert printed in capsys.readouterr().out
+    assert capsys.readouterr().out.count(printed) == times
 
 
 def test_the_tutorial_on_schedules_times_each_of_its_steps(capsys):

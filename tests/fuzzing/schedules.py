@@ -96,7 +96,7 @@ def through_a_schedule(case, **target):
     return "compiled"
 
 
-def draw_network(rng, seed):
+def draw_network(rng, seed, on_gpu):
     """Returns a few convolutions around "layer", of the kinds that have the richest schedules."""
     normal = partial(np.random.default_rng(seed).normal, 0, 0.3)
     kind = rng.choice(["winograd", "dynamic", "int8", "chain", "transposed", "pointwise"])
@@ -112,7 +112,7 @@ def draw_network(rng, seed):
         width, options = 48, {"padding": 1, "groups": 48}
     elif kind == "pointwise":
         taps, options = 1, {}
-    elif kind == "winograd":
+    elif kind == "winograd" and not on_gpu:
         options["algorithm"] = "winograd"
     if kind == "transposed":
         algorithm = rng.choice(["auto", "subpixel", "gemm_col2im", "direct", "zero_insert"])
@@ -192,7 +192,7 @@ def through_the_planners_schedule(case, **target):
     if rng.random() < 0.3:
         graph, options = draw_graph(rng, case.seed), {}
     else:
-        graph, options = draw_network(rng, case.seed)
+        graph, options = draw_network(rng, case.seed, bool(target))
     options |= target or {"threads": 2}
     if target:
         options |= {"precision": rng.choice(["float32", "float16", "tf32"])}
@@ -200,8 +200,6 @@ def through_the_planners_schedule(case, **target):
     try:
         planned = tc.compile(graph, **options)
         steps = planned.schedule("layer").steps
-    except tc.UnsupportedError:  # A GPU has no Winograd.
-        return "refused"
     except tc.ScheduleError as error:
         assert "this layer has 0" in str(error), error
         return "refused"
@@ -210,16 +208,18 @@ def through_the_planners_schedule(case, **target):
 
     def schedule(textbook):
         made.append(damage_that_is_taken(rng, textbook, steps))
-        return made[0]
+        return made[-1]
 
-    try:
-        program = tc.compile(graph, schedules={"layer": schedule}, checked=True, **options)
-    except tc.ScheduleError:
-        return "compiled"  # The planner's own schedule has run through the compiler.
+    for _ in range(4):  # Most damage to a GPU's schedule is refused.
+        with contextlib.suppress(tc.ScheduleError):
+            program = tc.compile(graph, schedules={"layer": schedule}, checked=True, **options)
+            break
+    else:
+        return "refused"
     sizes = [{"h": rng.randrange(1, 20), "w": rng.randrange(1, 40)}] if "typical" in options else []
     for inputs in [(), *(program.sample_inputs(sizes=own) for own in sizes)]:
         result = tc.compare(program, *inputs, blame=False)
-        assert result.ok, f"{graph}\n{made[0]}\n{result}"
+        assert result.ok, f"{graph}\n{made[-1]}\n{result}"
     return "compiled"
 
 

@@ -66,6 +66,8 @@ LEAST_SHARES = {
     "state": 0.6,
     "schedule": 0.75,
     "schedule cuda": 0.6,
+    "planned schedule": 0.75,
+    "planned schedule cuda": 0.6,
 }
 TABLE = {
     **_routes(ROUTES, draw),
