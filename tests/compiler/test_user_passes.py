@@ -18,8 +18,7 @@ from tinyconv.ir.formula import Formula
 from tinyconv.ir.index import Var
 from tinyconv.ir.tiling import ThreadTiling
 from tinyconv.ir.verify import verify
-from tinyconv.passes.loop import mark
-from tinyconv.passes.loop.tree import loops
+from tinyconv.passes.loop.nests import mark
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +123,7 @@ def test_the_planners_choices_are_not_dropped_silently(graph):
 def test_an_unknown_loop_kind_is_invalid(graph):
     module = tc.compile(graph).ir("lower_to_loops")
     with pytest.raises(tc.CompilerError, match="unknown kind 'paralel'"):
-        verify(module.map_kernels(lambda k: mark(k, next(iter(loops(k))), "paralel")))
+        verify(module.map_kernels(lambda k: mark(k, list(k.loops)[:1], "paralel")))
 
 
 def test_bad_attributes_are_named(graph):

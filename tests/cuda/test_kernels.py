@@ -16,10 +16,9 @@ import tinyconv as tc
 from benchmarks.networks import NETWORKS
 from tests.cuda.traffic import count_traffic
 from tests.helpers import graph_of, slow_except
-from tinyconv.ir.loops import Await, Barrier, For, If, accesses
+from tinyconv.ir.loops import Await, Barrier, For, If, LoopId, accesses
 from tinyconv.ir.target import MOST_BLOCK_THREADS, MOST_BLOCKS
 from tinyconv.ir.tiling import BlockTiling
-from tinyconv.passes.loop.tree import find_loop
 from tinyconv.runtime.cuda import nvrtc
 
 needs_nvrtc = pytest.mark.skipif(not nvrtc.is_available(), reason="torch was built without CUDA")
@@ -175,4 +174,4 @@ def test_a_pipeline_needs_one_barrier_a_slab(arch, steps, rng):
     x = graph.input("x", (8, 4096, 512), layout="NHWC")
     graph.output(tc.conv(x, rng.normal(size=(64, 512, 3))), layout="NHWC")
     (kernel,) = tc.compile(graph, target="cuda", arch=arch).ir("loops").kernels
-    assert [type(statement) for statement in find_loop(kernel, "sum.slab").body] == steps
+    assert [type(statement) for statement in kernel.loops[LoopId("sum", "slab")].body] == steps

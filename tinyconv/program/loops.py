@@ -12,24 +12,21 @@ from typing import Any
 
 from tinyconv.compiler.inputs import dense_input, like_inputs, real_input
 from tinyconv.compiler.options import Options
-from tinyconv.errors import CompilerError, Error, GraphError, InputError, LimitError, TargetError
+from tinyconv.errors import CompilerError, Error, GraphError, InputError, TargetError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Port
 from tinyconv.ir.expr import Dot, subexpressions
 from tinyconv.ir.index import clamp
 from tinyconv.ir.loops import (
-    Allocate,
     Body,
     For,
-    If,
     Kernel,
     Let,
     Module,
     Statement,
-    When,
+    check_kernel_size,
     map_bodies,
     stores,
-    walk,
 )
 from tinyconv.ir.sizes import is_dynamic, larger, smaller
 from tinyconv.ir.target import Cpu, Target
@@ -40,11 +37,8 @@ from tinyconv.program.autograd import tracked_inputs, without_backward
 from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.executable import CpuBackend
 
+
 # These limits on one kernel keep it from overflowing the stack, or exhausting LLVM.
-MOST_REGISTER_BYTES = 1 << 18
-MOST_UNROLLED_STATEMENTS = 1 << 16
-
-
 class LoopProgram:
     """Loops compiled as they stand, with every access checked. Call it with the inputs in order."""
 
@@ -55,7 +49,7 @@ class LoopProgram:
             raise GraphError(str(error)) from None
         target = options.resolve().target
         for kernel in module.kernels:
-            _check_size(kernel)
+            check_kernel_size(kernel)
             _check_instructions(kernel, target)
             _check_stores(module, kernel)
         _check_slots(module)
@@ -87,33 +81,6 @@ def _fits(shape: Shape, port: Port) -> bool:
     if len(shape) != len(port.sizes):
         return False
     return all(is_dynamic(size) or size == n for size, n in zip(port.sizes, shape, strict=True))
-
-
-def _check_size(kernel: Kernel) -> None:
-    buffers = (s.buffer for s in walk(kernel.body) if isinstance(s, Allocate))
-    register_bytes = sum(buffer.bytes for buffer in buffers if buffer.scope == "register")
-    fits_registers = not is_dynamic(register_bytes) and register_bytes <= MOST_REGISTER_BYTES
-    if not fits_registers or _unrolled_statements(kernel.body) > MOST_UNROLLED_STATEMENTS:
-        raise LimitError(
-            f"{kernel.name} has over {MOST_REGISTER_BYTES:,} bytes in registers, or unrolls "
-            f"to over {MOST_UNROLLED_STATEMENTS:,} statements"
-        )
-
-
-def _unrolled_statements(body: Body) -> int:
-    """Counts the simple statements that a body has once its unrolled loops are expanded."""
-    count = 0
-    for statement in body:
-        match statement:
-            case For(var, inner, "unrolled"):
-                count += var.extent * _unrolled_statements(inner)
-            case For(_, inner) | When(_, inner):
-                count += _unrolled_statements(inner)
-            case If(_, then, otherwise):
-                count += _unrolled_statements(then + otherwise)
-            case _:
-                count += 1
-    return count
 
 
 def _check_instructions(kernel: Kernel, target: Target) -> None:

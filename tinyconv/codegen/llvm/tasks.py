@@ -13,8 +13,8 @@ from collections.abc import Collection
 
 from tinyconv.codegen.llvm.function import Function
 from tinyconv.ir.index import index
-from tinyconv.ir.loops import Body, For, If, Kernel
-from tinyconv.ir.sizes import is_dynamic, size_hint
+from tinyconv.ir.loops import For, Kernel, estimate_work
+from tinyconv.ir.sizes import is_dynamic
 
 CANCELLED = 1  # the word of `status` that is set to stop a call early
 
@@ -23,23 +23,9 @@ LONG_LOOP = 1 << 26  # Such a loop takes tens of milliseconds.
 LONG_STEP = 1 << 11  # Beside such an iteration, a test of the flag costs nothing.
 
 
-def _statements_run(body: Body) -> int:
-    """Estimates how many statements `body` executes, at the size hints."""
-    total = 0
-    for statement in body:
-        match statement:
-            case For(var, inner):
-                total += size_hint(var.extent) * _statements_run(inner)
-            case If(_, then, otherwise):
-                total += max(_statements_run(then), _statements_run(otherwise))
-            case _:
-                total += 1
-    return total
-
-
 def is_cancellable(loop: For) -> bool:
     """Tells whether each iteration should test `CANCELLED`, so that Ctrl-C need not wait long."""
-    per_iteration = _statements_run(loop.body)
+    per_iteration = estimate_work(loop.body, lambda _: 1)
     extent = loop.var.extent
     may_be_long = is_dynamic(extent) or extent * per_iteration >= LONG_LOOP
     return may_be_long and per_iteration >= LONG_STEP

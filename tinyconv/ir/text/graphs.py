@@ -32,7 +32,8 @@ from tinyconv.ir.text.reading import Scope
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term, blaming
 from tinyconv.ir.tiling import AnyTiling
 from tinyconv.ir.types import Layout, Shape, TensorType
-from tinyconv.ir.verify import verify_expr, verify_network
+from tinyconv.ir.verify import verify_network
+from tinyconv.ir.verify_loops import verify_expr
 
 _SIZE_FUNCTIONS = ("min", "max", "floor", "float32", "float64")  # In a shape, these are no symbols.
 _TILING_NAMES = [kind.__name__ for kind in get_args(AnyTiling)]

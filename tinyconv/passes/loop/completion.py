@@ -38,7 +38,7 @@ from tinyconv.ir.loops import (
 )
 from tinyconv.ir.schedules import WrittenSchedule, sections
 from tinyconv.ir.sizes import Symbol, is_dynamic, upper_bound
-from tinyconv.ir.verify import verify_kernel
+from tinyconv.ir.verify_loops import verify_kernel
 from tinyconv.passes.loop.caching import widen_sum
 from tinyconv.passes.loop.placement import compute_at
 from tinyconv.passes.loop.schedule import Schedule
