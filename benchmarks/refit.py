@@ -28,8 +28,8 @@ import tinyconv as tc
 from tinyconv.compiler import options
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.cpu import bands, cost, tiles
-from tinyconv.passes.cpu.links import find_runs, uses
-from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.cpu.links import find_chains, uses_in_chain
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.runtime.cpu.host import host_cpu, resolve_cpu
 
 SHAKE, JITTER = 0.8, 0.08  # of the logarithms of each price, and of each prediction
@@ -46,7 +46,7 @@ class Sample(NamedTuple):
     share: float  # of its workload's time
 
     def predicted(self, prices):
-        return bands.given_price(
+        return bands.planned_cycles(
             self.chain, self.tilings, dataclasses.replace(self.cpu, prices=prices)
         )
 
@@ -56,12 +56,14 @@ def planned_kernels(program):
     apart, fused = program.ir("plan_tiles"), program.ir("fuse_bands")
     order = {name: place for place, name in enumerate(apart.kernels)}
     chains = defaultdict(list)
-    for link in (link for run in find_runs(apart, 0) for link in run):
+    for link in (link for run in find_chains(apart, 0) for link in run):
         chains[fused[link.kernel].kernel].append(link)
     for name, links in chains.items():
         if not any(link.layer.is_rows for link in links):
             links.sort(key=lambda link: order[link.kernel])
-            chain = tuple(zip((x.layer for x in links), uses(apart, links, order), strict=True))
+            chain = tuple(
+                zip((x.layer for x in links), uses_in_chain(apart, links, order), strict=True)
+            )
             yield name, chain, [n.tiling for n in filter(is_reduction, fused.kernels[name])]
 
 

@@ -19,8 +19,8 @@ from tinyconv.ir.target import Gpu
 from tinyconv.passes.choice import Setting
 from tinyconv.passes.gpu import plan
 from tinyconv.passes.gpu.depthwise import inline_depthwise
-from tinyconv.passes.gpu.problem import Problem
-from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.gpu.problem import GpuProblem
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.pipeline import built_in_passes
 from tinyconv.passes.running import Stage, run_passes
 from tinyconv.runtime.cuda.backend import CudaBackend
@@ -76,7 +76,7 @@ def _planned(network, gpu, variant, chosen):
             return node
         formula = network.formula(node)
         feed = plan.feed_of(network, node)
-        sizes = Problem(formula, feed).sizes
+        sizes = GpuProblem(formula, feed).sizes
         if (sizes, formula) not in tilings:
             rng = random.Random(f"{sizes} {variant}")
             tilings[sizes, formula] = (

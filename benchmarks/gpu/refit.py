@@ -20,7 +20,7 @@ from scipy.optimize import least_squares
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
 from tinyconv.passes.gpu import cost
-from tinyconv.passes.gpu.problem import Feed, Sizes, Slide
+from tinyconv.passes.gpu.problem import Feed, ProductSizes, Slide
 
 RATES = Path(cost.__file__).with_name("rates.json")
 CYCLES_A_SECOND = 1.755e9  # only ratios count, so one clock serves every device
@@ -37,7 +37,7 @@ def read_layers(paths):
                 gpu = Gpu(**finding["gpu"])
             for layer in finding.get("layers", ()):
                 *numbers, slide, feed = layer["sizes"]
-                sizes = Sizes(*numbers, slide and Slide(*slide), Feed(*feed))
+                sizes = ProductSizes(*numbers, slide and Slide(*slide), Feed(*feed))
                 fields = {k: tuple(v) if type(v) is list else v for k, v in layer["tiling"].items()}
                 tiling = (BlockTiling if "block" in fields else ThreadTiling)(**fields)
                 precision = None if finding["precision"] == "float32" else finding["precision"]

@@ -15,7 +15,7 @@ from tests.helpers import slow_except
 from tinyconv.codegen.cuda.kernel import FunctionWriter
 from tinyconv.frontends.arguments import PRECISIONS
 from tinyconv.ir.dtypes import DTYPES
-from tinyconv.ir.expr import Buffer, Gather
+from tinyconv.ir.expr import Buffer, IndirectLoad
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import Allocate, For, Kernel, Store
 from tinyconv.ir.ops.elementwise import DEFINITIONS, QUANTIZING
@@ -145,7 +145,7 @@ def test_a_gather_and_a_report_wait_too(checked):
         Buffer("at", (32,), "int64"),
     )
     held, t = Buffer("held", (32,), "float32", "private"), Var("thread", 32)
-    steps = Store(held[t], Gather(x, (at[t],), checked)), Store(y[t], held[t])
+    steps = Store(held[t], IndirectLoad(x, (at[t],), checked)), Store(y[t], held[t])
     body = Allocate(held), *(For(t, (step,), "thread") for step in steps)
     blocks = For(Var("block", 1), body, "block")
     kernel, weights = Kernel("pick", (x, at, y), (blocks,)), {at, x} if checked else {at}

@@ -25,8 +25,8 @@ from tests.cuda.stub import Driver
 from tests.helpers import graph_of
 from tinyconv.ir.target import GPUS
 from tinyconv.passes.gpu import cost, plan
-from tinyconv.passes.gpu.problem import Problem
-from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.gpu.problem import GpuProblem
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.runtime.cuda import nvrtc
 
 pytestmark = pytest.mark.skipif(not nvrtc.is_available(), reason="torch was built without CUDA")
@@ -196,7 +196,7 @@ def test_the_fit_finds_the_rates_that_made_the_timings(monkeypatch, tmp_path, rn
         graph = graph_of(lambda x: tc.conv(x, weight), (batch, width, 900))  # noqa: B023
         network = tc.compile(graph, target="cuda").ir("fold_weights")
         formula = network.formula(next(filter(is_reduction, network.nodes)))
-        sizes, priced = Problem(formula).sizes, plan.priced_tilings(formula, gpu)
+        sizes, priced = GpuProblem(formula).sizes, plan.priced_tilings(formula, gpu)
         layers = [
             {
                 "sizes": sizes,

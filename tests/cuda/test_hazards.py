@@ -193,7 +193,7 @@ def test_torch_compile_follows_the_ops_to_a_device_and_never_reads_its_weights(m
     monkeypatch.setattr(
         running, "compile", lambda graph, target, threads: targets.append(target) or Mock()
     )
-    shape = versions.Versions(trace, {}, [1], range(0), planning.Plan)
+    shape = versions.Versions(trace, {}, [1], range(0), planning.ReplayPlan)
     assert not shape.plan([x, weight]).refusals
     assert sorted(targets) == ["cpu", "cuda"] and not shape.watched
 

@@ -17,9 +17,9 @@ from tests.fuzzing.table import TABLE
 from tests.fuzzing.tally import Demand, Outcome, Tally, observe
 from tests.helpers import graph_of
 from tinyconv.dynamo import planning
+from tinyconv.ir.footprint import SlidingWindow
 from tinyconv.ir.ops import base
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
-from tinyconv.passes.graph.clocks import Reach
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -106,8 +106,8 @@ def test_the_fuzzer_notices_a_wrong_derivative(route, monkeypatch):
 @pytest.mark.slow
 @torch.no_grad()
 def test_the_fuzzer_notices_a_stream_that_runs_ahead(monkeypatch):
-    results = Reach.results
-    monkeypatch.setattr(Reach, "results", lambda reach, cells: results(reach, cells + 1))
+    results = SlidingWindow.results
+    monkeypatch.setattr(SlidingWindow, "results", lambda reach, cells: results(reach, cells + 1))
     with pytest.raises(AssertionError, match="error"):
         for seed in range(1, 10):
             SIZE_ROUTES["stream"](draw(seed))

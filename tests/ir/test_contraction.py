@@ -9,7 +9,7 @@ import tinyconv as tc
 from tests.helpers import assert_matches_torch, graph_of, labels
 from tinyconv.frontends.builder.operands import building
 from tinyconv.ir.contraction import Contraction
-from tinyconv.ir.expr import Buffer, Cast, map_loads, select, substitute
+from tinyconv.ir.expr import Buffer, Convert, map_loads, select, substitute
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.index import Var, within
 from tinyconv.passes import pipeline
@@ -21,7 +21,7 @@ signal, taps = Buffer("weight", (2, 3, 6, 5), "float32"), Buffer("x", (3, 4, 6, 
 @pytest.mark.parametrize("order", [1, -1])
 def test_roles_follow_from_indices_and_through_casts(order):
     x, weight = signal[a, b, e, d + f - 3], taps[b, c, e, f]
-    first, second = (x, Cast(weight, "float32"))[::order]
+    first, second = (x, Convert(weight, "float32"))[::order]
     term = select(within(x.indices, signal.shape), first * second, 0.0)
     parts = Contraction(Formula((a, b, c, d), term, (e, f), "add"))
     assert (parts.input, parts.weight) == (x, weight)

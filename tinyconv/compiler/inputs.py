@@ -13,7 +13,7 @@ import numpy as np
 
 from tinyconv.errors import InputError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.graph import Port
+from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.arrays import exactly, to_tensor
 from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, DType, limits
 from tinyconv.ir.evaluate import Array

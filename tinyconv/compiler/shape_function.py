@@ -12,11 +12,12 @@ from typing import Any
 
 from tinyconv.errors import GraphError, InputError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.graph import Graph, Port
+from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.binding import bind, symbols_in
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import ShapeConstraints
-from tinyconv.ir.ops.base import constraints_of
+from tinyconv.ir.ops.requirements import constraints_of
 from tinyconv.ir.sizes import LONGEST_AXIS, Constraint, Size, Symbol, evaluator, is_dynamic
 from tinyconv.ir.types import Shape
 

@@ -27,7 +27,7 @@ from tinyconv.ir.names import Namer
 from tinyconv.ir.schedules import written_layers, written_sums
 from tinyconv.ir.sizes import LARGE, Symbol, evaluator, size_hint
 from tinyconv.ir.target import Gpu
-from tinyconv.passes.graph.clocks import FAR, Progress
+from tinyconv.passes.graph.clocks import FAR, StreamPosition
 from tinyconv.passes.graph.queues import carry_state, copy_queues
 from tinyconv.passes.graph.streaming import Streamed, chunk_signal
 from tinyconv.passes.pipeline import with_weights
@@ -92,7 +92,9 @@ def chunk_program(whole: Compiled, axis: str | None) -> ChunkProgram:
     network = bind(shape_function.networks[-1], sizes)
     constraints = bind(tuple(shape_function.reasons), sizes)
     unique_name = Namer(hints)
-    progress = Progress(Symbol(unique_name("past"), 0), Symbol(unique_name("last"), 0, limits=(1,)))
+    progress = StreamPosition(
+        Symbol(unique_name("past"), 0), Symbol(unique_name("last"), 0, limits=(1,))
+    )
 
     _check_state(network, state)
     if axis and not state:
@@ -130,7 +132,7 @@ def _compiled(whole: Compiled, network: Network, constraints: ShapeConstraints) 
 
 
 def _stream_constraints(
-    constraints: Sequence[int], time: Symbol, progress: Progress
+    constraints: Sequence[int], time: Symbol, progress: StreamPosition
 ) -> tuple[int, ...]:
     """Restates a whole signal's shape constraints, each an expression >= 0, for one chunk.
 
@@ -163,7 +165,7 @@ def _check_state(network: Network, state: Mapping[str, str]) -> None:
 
 
 def _check_history(
-    network: Network, state: Mapping[str, str], time: Symbol, progress: Progress
+    network: Network, state: Mapping[str, str], time: Symbol, progress: StreamPosition
 ) -> None:
     """Refuses a module whose layers would lose their history if each push were one call of it.
 

@@ -37,7 +37,7 @@ from tinyconv.passes.gradients.saving import (
     choose_saved,
     heavy_last,
     unsaved_inputs,
-    without,
+    with_zero_cotangents,
 )
 from tinyconv.passes.graph.lookahead import estimate_layouts
 from tinyconv.passes.graph.padding import canonicalize_padding
@@ -162,7 +162,9 @@ class Differentiable:
             if position in wrt and name in reached:
                 gradients[position] = gradient
         unseeded = [name for name in cotangents if name not in seeds]
-        joint = without(Network(joint.nodes, tuple(gradients.values())), cotangents, unseeded)
+        joint = with_zero_cotangents(
+            Network(joint.nodes, tuple(gradients.values())), cotangents, unseeded
+        )
         if unsaved_inputs(joint, seeds, [node.name for node in self.saved]):
             raise UnsupportedError("this graph has no gradients of the second order in tinyconv")
         return _BackwardNetwork(backward_half(joint, seeds, self.saved), list(gradients))

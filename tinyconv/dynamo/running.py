@@ -14,13 +14,14 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from tinyconv.frontends.builder.graph import Graph, Port
+from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.index import row_major
 from tinyconv.ir.types import Layout, TensorType
 from tinyconv.program import compile
 from tinyconv.runtime.cpu.executable import Arenas, CpuBackend
-from tinyconv.runtime.memory import Results
+from tinyconv.runtime.memory import OutputAllocator
 from tinyconv.torch_internals import has_saved_tensors_hooks
 
 # It returns an uninitialised tensor, for a program to write one result into.
@@ -50,11 +51,11 @@ def recycling_allocator(type_: TensorType) -> Allocator:
     It is for large values that are saved in every training step, since fresh pages are slow.
     """
     stored = type_.physical("saved")
-    recycled = Results(stored)
+    recycled = OutputAllocator(stored)
 
     def allocate() -> torch.Tensor:
         # Hooks on saved tensors, such as checkpointing's, are there to get that memory back.
-        pool = Results(stored) if has_saved_tensors_hooks() else recycled
+        pool = OutputAllocator(stored) if has_saved_tensors_hooks() else recycled
         array = type_.layout.load(pool(stored.shape), type_.shape)
         return cast(torch.Tensor, to_tensor(array))
 

@@ -13,9 +13,8 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir.arrays import is_exotic_float
 from tinyconv.ir.dtypes import DTYPES, FORMATS, DType, Narrow, teach_numpy
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import Padding
-from tinyconv.ir.sizes import Size, can_prove, is_dynamic, larger, smaller
+from tinyconv.ir.sizes import Size, can_prove, ceil_div, is_dynamic, larger, smaller
 from tinyconv.ir.types import AxisRange, Layout, span
 
 Word = TypeVar("Word", bound=str)

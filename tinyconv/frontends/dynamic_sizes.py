@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.builder.graph import DynamicChannelsError, Graph, Value
+from tinyconv.frontends.builder.channels import DynamicChannelsError
+from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.ir.dtypes import DType
-from tinyconv.ir.ops.base import constraints_of
+from tinyconv.ir.ops.requirements import constraints_of
 from tinyconv.ir.sizes import Size, constant_of, content, is_dynamic, larger, scaled, smaller
 
 # A float whose numerator is smaller than this multiplies sizes without rounding, as 0.75 does.

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 
-from tinyconv.ir.expr import Apply, Cast, Expr, Load, loads, rounds
+from tinyconv.ir.expr import Apply, Convert, Expr, Load, loads, rounds
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import within
@@ -20,7 +20,7 @@ from tinyconv.ir.sizes import size_hint
 
 def _as_load(factor: Expr) -> Load | None:
     """Returns the load under any casts and roundings, or None if there is something else."""
-    while (isinstance(factor, Cast) or rounds(factor)) and factor.children:
+    while (isinstance(factor, Convert) or rounds(factor)) and factor.children:
         (factor,) = factor.children
     return factor if isinstance(factor, Load) else None
 

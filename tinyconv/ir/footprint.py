@@ -22,8 +22,8 @@ from typing import NamedTuple
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir.expr import Load
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import Division, Index, Lookup, Var, ceil_div, signed
-from tinyconv.ir.sizes import can_prove, is_dynamic, larger, room_for, smaller
+from tinyconv.ir.index import Division, Index, Lookup, Var
+from tinyconv.ir.sizes import can_prove, ceil_div, is_dynamic, larger, room_for, signed, smaller
 from tinyconv.ir.tables import Ramp, Ratio
 
 LARGEST_DENOMINATOR = 1 << 16  # of the fraction that stands for a float, such as a resize's scale

@@ -17,7 +17,7 @@ from tinyconv.ir.former_names import rename_fields
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.ops.base import LazyConstant
 from tinyconv.ir.ops.recurrence import RecurrentStep
-from tinyconv.ir.sizes import Function, Size, Symbol, apply_function
+from tinyconv.ir.sizes import Size, SizeFunction, Symbol, apply_function
 from tinyconv.ir.tables import Ratio
 from tinyconv.ir.types import Layout, Span, TensorType
 
@@ -48,7 +48,7 @@ def store_sizes(value: Any) -> Any:
             return {"tinyconv.sum": store_sizes(terms)}
         case Symbol(name):
             return {"tinyconv.symbol": name}
-        case Function(name, parts):
+        case SizeFunction(name, parts):
             return {"tinyconv.function": (name, *store_sizes(parts))}
         case Span(start, step, count):
             return {"tinyconv.span": store_sizes((start, step, count))}

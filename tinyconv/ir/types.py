@@ -12,8 +12,8 @@ from tinyconv.ir.dtypes import FORMATS, ITEM_SIZE, DType, Narrow, teach_numpy
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import Index, IndexLike, ceil_div, index
-from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.index import Index, IndexLike, index
+from tinyconv.ir.sizes import ceil_div, is_dynamic
 
 Shape = tuple[int, ...]
 

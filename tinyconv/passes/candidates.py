@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from tinyconv.ir import ops
 from tinyconv.ir.binding import at_size_hints
-from tinyconv.ir.graph import Binding, Network, Node
-from tinyconv.ir.index import ceil_div
+from tinyconv.ir.graph import BindingTime, Network, Node
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.ir.types import Layout, Shape, TensorType
 from tinyconv.passes.algorithms.toom_cook import MOST_PRODUCTS, matrices
@@ -65,14 +65,14 @@ class ConvSite(NamedTuple):
 
     x: TensorType
     weight: TensorType  # the second operand; for a weight gradient, the gradient of the result
-    binding: Binding  # when the weight is known
+    binding: BindingTime  # when the weight is known
     input_layout: Layout | None  # of x, if the caller fixes it
     result_layout: Layout | None  # of the result, if the caller fixes it
 
     @property
     def weight_is_input(self) -> bool:
         """Whether the weight comes with each call, and so must be prepared on each."""
-        return self.binding == Binding.INPUT
+        return self.binding == BindingTime.INPUT
 
     def weight_shape(self, op: Convolution) -> Shape:
         """Returns the shape of the filters, which for a weight gradient is that of its result."""
@@ -114,7 +114,7 @@ def why_not_winograd(
     inputs = weight[1] * math.prod(op.folds(weight))
     if min(weight[0] // op.groups, inputs) < LEAST_WINOGRAD_CHANNELS:
         return f"needs {LEAST_WINOGRAD_CHANNELS} channels in and out to share its transforms"
-    if site.binding == Binding.CONSTANT and not op.bits:
+    if site.binding == BindingTime.CONSTANT and not op.bits:
         return "would blur the exact results of a designed filter"
     return None
 

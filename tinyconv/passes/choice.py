@@ -19,7 +19,7 @@ from tinyconv.cache import remembered
 from tinyconv.errors import ScheduleError, UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.binding import at_size_hints
-from tinyconv.ir.graph import Binding, Network, Node, Output, make_node
+from tinyconv.ir.graph import BindingTime, Network, Node, Output, make_node
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.types import Layout, Shape, TensorType
 from tinyconv.passes.algorithms.convolution import lower_conv
@@ -32,9 +32,9 @@ from tinyconv.passes.cpu.dots import form_dots
 from tinyconv.passes.cpu.problem import describe_reduction
 from tinyconv.passes.cpu.tiles import best_tiling
 from tinyconv.passes.gpu.plan import best_gpu_tiling
-from tinyconv.passes.graph.fusion import is_reduction, is_safeguard, weight_stages
 from tinyconv.passes.graph.layout import preferred_layout
 from tinyconv.passes.graph.lookahead import after_layout
+from tinyconv.passes.graph.queries import is_reduction, is_safeguard, weight_stages
 from tinyconv.passes.graph.schedules import NO_REQUESTS, Requests, among
 
 # Cycles for each weight that comes with a call, and so must be prepared by that call.
@@ -68,7 +68,7 @@ def _lowered_alone(op: Convolution, site: ConvSite, setting: Setting) -> Network
         weight = ops.Input(site.weight)
     else:
         zeros = np.broadcast_to(np.zeros((), site.weight.dtype), site.weight.shape)
-        weight = ops.Constant(zeros, is_parameter=site.binding == Binding.PARAMETER)
+        weight = ops.Constant(zeros, is_parameter=site.binding == BindingTime.PARAMETER)
     operands = [make_node("x", x, []), make_node("weight", weight, [])]
     y = make_node("y", op, operands)
     result = Output("y", "y", site.result_layout or usual_layout(y.type))
@@ -102,7 +102,7 @@ def _preparation_cycles(
     Weights that are known before the call cost nothing.
     """
     weights = [operand for operand in network.operands(node) if operand.name not in depends_on_x]
-    if all(network.bindings[weight.name] < Binding.INPUT for weight in weights):
+    if all(network.bindings[weight.name] < BindingTime.INPUT for weight in weights):
         return 0.0
     if node.name in depends_on_x:
         cycles = PACKING_CYCLES * weights[0].type.size

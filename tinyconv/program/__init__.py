@@ -29,7 +29,8 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.files import FilePath
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.effects import ADVICE_ON_STATE, Carried
-from tinyconv.frontends.builder.graph import Graph, Port
+from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.arrays import to_array
 from tinyconv.ir.binding import bind
 from tinyconv.ir.evaluate import Array
@@ -37,17 +38,17 @@ from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
 from tinyconv.ir.text.legend import legend as legend_of
+from tinyconv.ir.text.listing import Listing
 from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.types import Shape
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.program import destinations, writes
-from tinyconv.program.autograd import Gradients, Places, tracked_inputs, without_backward
+from tinyconv.program.autograd import Gradients, Positions, tracked_inputs, without_backward
 from tinyconv.program.loops import LoopProgram
 from tinyconv.program.stream import Stream as Stream
 from tinyconv.tools.analysis import profiling
 from tinyconv.tools.checking import stages
 from tinyconv.tools.display import listings
-from tinyconv.tools.display.results import Listing
 from tinyconv.tools.display.summary import summary_html
 from tinyconv.tools.report.page import Report, write_report
 from tinyconv.tools.transforms.scheduling import schedule_of
@@ -152,7 +153,7 @@ class Program(Compiled):
             results = list(map(to_array, results))
         self._run(self.backend, arrays, results)
 
-    def _call(self, inputs: Sequence[Any], tracked: Places) -> list[Any]:
+    def _call(self, inputs: Sequence[Any], tracked: Positions) -> list[Any]:
         """Runs the code, attaches autograd for the `tracked` inputs, and does in-place writes."""
         writes.check_writable(self, inputs)
         results = self._run(self.backend, inputs)
@@ -211,10 +212,10 @@ class Program(Compiled):
         return shapes_for
 
     @cached_property
-    def _gradients(self) -> dict[Places, Gradients]:
+    def _gradients(self) -> dict[Positions, Gradients]:
         return {}
 
-    def _gradients_for(self, tracked: Places) -> Gradients:
+    def _gradients_for(self, tracked: Positions) -> Gradients:
         """Returns the backward programs for the inputs at these places, made on first use."""
         if tracked not in self._gradients:
             self._gradients[tracked] = Gradients(self, tracked, Program)

@@ -22,7 +22,8 @@ from tinyconv.compiler.inputs import real_input
 from tinyconv.compiler.options import Options
 from tinyconv.errors import Error, UnsupportedError
 from tinyconv.frontends.arguments import is_tensor
-from tinyconv.frontends.builder.graph import Graph, Port
+from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.arrays import exactly, to_tensor
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.passes.gradients import upstream, varying

@@ -11,7 +11,7 @@ import numpy as np
 
 from tinyconv.errors import InputError
 from tinyconv.frontends.arguments import is_tensor
-from tinyconv.frontends.builder.graph import Port
+from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.arrays import to_array
 from tinyconv.ir.types import Shape
 from tinyconv.program.autograd import has_tangent

@@ -14,7 +14,7 @@ from tinyconv.compiler.inputs import dense_input, like_inputs, real_input
 from tinyconv.compiler.options import Options
 from tinyconv.errors import CompilerError, Error, GraphError, InputError, TargetError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.graph import Port
+from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.expr import Dot, subexpressions
 from tinyconv.ir.index import clamp
 from tinyconv.ir.loops import (

@@ -18,7 +18,7 @@ from tinyconv.compiler.inputs import dense_input, input_on_device, real_input
 from tinyconv.compiler.shape_function import SizeValues, format_sizes
 from tinyconv.compiler.streams import ChunkProgram
 from tinyconv.errors import InputError, UnsupportedError
-from tinyconv.frontends.builder.graph import Port
+from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.binding import bind
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.text.listing import Listing

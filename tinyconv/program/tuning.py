@@ -28,7 +28,7 @@ from tinyconv.ir.target import Cpu
 from tinyconv.passes.choice import Convolution, ranked_algorithms
 from tinyconv.passes.cpu.tiles import ranked_tilings
 from tinyconv.passes.gpu.plan import ranked_gpu_tilings
-from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.program import compile
 

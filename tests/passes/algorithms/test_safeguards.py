@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import tinyconv as tc
 from tests.helpers import as_tensors, graph_of, small_integers
 from tinyconv.ir import ops
-from tinyconv.passes.graph.fusion import is_safeguard
+from tinyconv.passes.graph.queries import is_safeguard
 
 NO_DATA = [np.nan, np.inf, -np.inf, -3.4e38, -1e9, -9999.0]
 

@@ -10,8 +10,8 @@ from tinyconv.ir import ops
 from tinyconv.ir.target import GPUS
 from tinyconv.passes.choice import Setting
 from tinyconv.passes.gpu.feed import feed_of
-from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.lookahead import estimate_layouts, layout_after_epilogue
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.pipeline import built_in_passes
 from tinyconv.runtime.cpu.host import resolve_cpu
 

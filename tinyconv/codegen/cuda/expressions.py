@@ -24,29 +24,20 @@ from tinyconv.ir.expr import (
     Shuffle,
 )
 from tinyconv.ir.formula import counter
-from tinyconv.ir.index import (
-    Atom,
-    Condition,
-    Guard,
-    Index,
-    Lookup,
-    Var,
-    ceil_div,
-    flatten,
-    row_major,
-    signed,
-)
+from tinyconv.ir.index import Atom, Condition, Guard, Index, Lookup, Var, flatten, row_major
 from tinyconv.ir.loops import BAD_INDEX
 from tinyconv.ir.sizes import (
     LARGE,
-    Function,
     Size,
+    SizeFunction,
     Symbol,
     can_prove,
+    ceil_div,
     is_dynamic,
     larger,
     largest,
-    least,
+    lower_bound,
+    signed,
 )
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 from tinyconv.ir.target import ACCESS_BYTES, BANKS_BYTES, WARP
@@ -157,7 +148,7 @@ class Expressions:
         self.magnitudes.add(_unsigned(size))
         return text if text.isidentifier() else self._named(self.scopes[0], text)
 
-    def _size_atom(self, atom: Symbol | Function) -> str:
+    def _size_atom(self, atom: Symbol | SizeFunction) -> str:
         if isinstance(atom, Symbol):
             return self.symbols[atom]
         first, second = atom.parts
@@ -175,12 +166,12 @@ class Expressions:
             return home.variables[atom]
         if isinstance(atom, Lookup):
             text = self._entry(atom.table, self.index(atom.position))
-        elif is_dynamic(lowest := atom.dividend.bounds[0]) and least(lowest) < -LARGE:
+        elif is_dynamic(lowest := atom.dividend.bounds[0]) and lower_bound(lowest) < -LARGE:
             function = "floor_remainder" if atom.remainder else "floor_divide"
             text = f"{function}({self.index(atom.dividend)}, {self.size(atom.divisor)})"
         else:
             # C's division is floor division once the dividend is lifted above zero.
-            lift = max(0, ceil_div(-least(lowest), max(least(atom.divisor), 1)))
+            lift = max(0, ceil_div(-lower_bound(lowest), max(lower_bound(atom.divisor), 1)))
             text = self.index(atom.dividend + lift * atom.divisor)
             text = text if text.isidentifier() else f"({text})"
             text += f" {'%' if atom.remainder else '/'} {self.size(larger(atom.divisor, 1))}"

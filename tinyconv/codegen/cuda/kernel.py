@@ -12,7 +12,7 @@ from tinyconv.codegen.cuda.expressions import BracedBlock, Expressions, cell_typ
 from tinyconv.codegen.cuda.instructions import LANE, async_copy, matrix_nest
 from tinyconv.errors import CompilerError
 from tinyconv.ir.expr import Apply, Buffer, Expr, Select, gathers, loads
-from tinyconv.ir.index import Var, ceil_div
+from tinyconv.ir.index import Var
 from tinyconv.ir.loops import (
     Allocate,
     Await,
@@ -27,6 +27,7 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import BANKS_BYTES, WARP
 
 INDENT, WIDTH = "  ", 100

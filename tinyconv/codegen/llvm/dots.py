@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tinyconv.codegen.llvm.arithmetic import Arithmetic
+from tinyconv.codegen.llvm.arithmetic import ArithmeticEmitter
 from tinyconv.codegen.llvm.families import DOT_INTRINSICS
 from tinyconv.codegen.llvm.function import type_name, vector_of
 from tinyconv.ir.expr import Dot, Expr, Shuffle, broadcast
 
 
-def emit_dot(arithmetic: Arithmetic, dot: Dot, sums: str, emit: Callable[[Expr], str]) -> str:
+def emit_dot(
+    arithmetic: ArithmeticEmitter, dot: Dot, sums: str, emit: Callable[[Expr], str]
+) -> str:
     """Emits `sums + dot`, and returns the result.
 
     `arithmetic` is for the type of `dot`, and `emit` emits an operand. A `Dot` with fewer lanes
@@ -26,7 +28,7 @@ def emit_dot(arithmetic: Arithmetic, dot: Dot, sums: str, emit: Callable[[Expr],
     elements = lanes if intrinsic.element == "i32" else lanes * instruction.group
     operand_type = vector_of(intrinsic.element, elements)
 
-    def fill_vector(emitter: Arithmetic, value: str, count: int) -> str:
+    def fill_vector(emitter: ArithmeticEmitter, value: str, count: int) -> str:
         if count == lanes:
             return value
         return emitter.shuffle([(value, count)], [lane % count for lane in range(lanes)])
@@ -35,7 +37,9 @@ def emit_dot(arithmetic: Arithmetic, dot: Dot, sums: str, emit: Callable[[Expr],
         # Each group is treated as one 32-bit word, which a processor can broadcast as it loads it.
         if isinstance(expr, Shuffle) and expr == broadcast(expr.sources[0], dot.lanes):
             expr = expr.sources[0]
-        words = Arithmetic(function, "int32", expr.lanes // instruction.group, arithmetic.declared)
+        words = ArithmeticEmitter(
+            function, "int32", expr.lanes // instruction.group, arithmetic.declared
+        )
         packed = function.value(f"bitcast {type_name(*expr.type)} {emit(expr)} to {words.type}")
         filled = fill_vector(words, packed, words.lanes)
         operand = function.value(f"bitcast {type_name('int32', lanes)} {filled} to {operand_type}")

@@ -12,17 +12,18 @@ from itertools import count
 import numpy as np
 
 from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType, nearest_integer
-from tinyconv.ir.index import Atom, Division, Guard, Index, Lookup, Var, ceil_div
+from tinyconv.ir.index import Atom, Division, Guard, Index, Lookup, Var
 from tinyconv.ir.sizes import (
     LONGEST_AXIS,
     Size,
     Symbol,
+    ceil_div,
     constant_of,
     is_dynamic,
-    least,
+    lower_bound,
     upper_bound,
 )
-from tinyconv.ir.sizes import Function as SizeFunction
+from tinyconv.ir.sizes import SizeFunction as SizeFunction
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 
 Integer = int | str
@@ -161,7 +162,7 @@ class FunctionBuilder:
     def counted(self, hint: str, extent: int) -> Iterator[str]:
         """A loop of any number of steps; yields its counter."""
         steps = self.size(extent)
-        runs = least(extent) > 0 or self.value(f"icmp sgt i64 {steps}, 0")
+        runs = lower_bound(extent) > 0 or self.value(f"icmp sgt i64 {steps}, 0")
         with self.only_if(runs), self.loop(hint, steps) as counter:
             yield counter
 
@@ -227,7 +228,7 @@ class FunctionBuilder:
         return self.value(f"freeze i64 {self.value(instruction)}")
 
     def _floor(self, dividend: Integer, divisor: int, bounds: tuple[int, int]) -> str:
-        if least(bounds[0]) < 0:  # the complement of a negative number divides as it should
+        if lower_bound(bounds[0]) < 0:  # the complement of a negative number divides as it should
             sign = self.value(f"ashr i64 {dividend}, 63")
             quotient = self._floor(
                 self.value(f"xor i64 {dividend}, {sign}"), divisor, (0, LONGEST_AXIS)

@@ -14,11 +14,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tinyconv.codegen.llvm.function import Function
-from tinyconv.codegen.llvm.kernel import CONTEXT, Unit, emit_kernel
+from tinyconv.codegen.llvm.function import FunctionBuilder
+from tinyconv.codegen.llvm.kernel import CONTEXT, emit_kernel
 from tinyconv.codegen.llvm.queues import DECLARATIONS, QUEUE_BYTES, emit_queues
 from tinyconv.codegen.llvm.shape_function import emit_shape_function
 from tinyconv.codegen.llvm.tasks import return_if_cancelled
+from tinyconv.codegen.llvm.unit import Unit
 from tinyconv.ir.loops import Kernel, Module, Slot
 from tinyconv.ir.target import Cpu
 
@@ -48,7 +49,7 @@ fail:
 }"""
 
 
-def _slot_address(step: Function, slot: Slot) -> str:
+def _slot_address(step: FunctionBuilder, slot: Slot) -> str:
     """Emits the address of a slot's buffer."""
     if slot.space == "argument":
         address = step.value(f"getelementptr ptr, ptr %arguments, i64 {slot.position}")
@@ -61,7 +62,7 @@ def _slot_address(step: Function, slot: Slot) -> str:
     return step.value(f"getelementptr i8, ptr {base}, i64 {step.size(slot.position)}")
 
 
-def _load_extra_arguments(step: Function, module: Module) -> None:
+def _load_extra_arguments(step: FunctionBuilder, module: Module) -> None:
     """Defines %queues and %table, which follow the outputs in `arguments` if they exist."""
     names = []
     if module.queues:
@@ -76,7 +77,7 @@ def _load_extra_arguments(step: Function, module: Module) -> None:
 
 def _emit_step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> str:
     """Emits `tinyconv_step`, a switch over the calls. Any other number does nothing."""
-    step = Function(STEP, f"{PARAMETERS}, i64 %number", "external")
+    step = FunctionBuilder(STEP, f"{PARAMETERS}, i64 %number", "external")
     _load_extra_arguments(step, module)
     kernels = {kernel.name: kernel for kernel in module.kernels}
     scratch = step.value(f"getelementptr i8, ptr %arena, i64 {step.size(module.value_bytes)}")
@@ -99,7 +100,7 @@ def _emit_step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> str:
 
 def _emit_entry(module: Module) -> str:
     """Emits `tinyconv_run`, which takes each step in turn until the call is cancelled."""
-    entry = Function(ENTRY, PARAMETERS, "external")
+    entry = FunctionBuilder(ENTRY, PARAMETERS, "external")
     with entry.loop("number", max(len(module.calls), 1)) as number:
         return_if_cancelled(entry, "%status")
         entry.do(f"call void @{STEP}({PARAMETERS}, i64 {number})")

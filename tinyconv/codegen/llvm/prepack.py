@@ -19,7 +19,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tinyconv.codegen.llvm.function import Function, Integer, type_name
+from tinyconv.codegen.llvm.function import FunctionBuilder, Integer, type_name
 from tinyconv.ir.dtypes import DType
 
 PREPACK = "tinyconv_prepack"
@@ -55,7 +55,7 @@ class PrepackJob(NamedTuple):
     rows_per_task: int
 
 
-class _PrepackFunction(Function):
+class _PrepackFunction(FunctionBuilder):
     """The function under construction, with helpers for vectors of `LANES` columns."""
 
     def address(self, type_: str, base: str, *indices: Integer) -> str:

@@ -16,7 +16,7 @@ not advance the stream, so a push that fails can be tried again.
 
 from __future__ import annotations
 
-from tinyconv.codegen.llvm.function import Function
+from tinyconv.codegen.llvm.function import FunctionBuilder
 from tinyconv.ir.expr import CACHE_LINE, TAIL_PADDING
 from tinyconv.ir.loops import Module
 
@@ -98,7 +98,7 @@ fail:
 
 def emit_queues(module: Module) -> list[str]:
     """Returns the LLVM IR of the two functions and their helper. They need `DECLARATIONS`."""
-    reserve = Function(RESERVE, "ptr %queues, ptr %table", "external", "i64")
+    reserve = FunctionBuilder(RESERVE, "ptr %queues, ptr %table", "external", "i64")
     reserve.table = module.measures
     all_fit = "1"
     for number, queue in enumerate(module.queues):
@@ -108,7 +108,7 @@ def emit_queues(module: Module) -> list[str]:
         all_fit = reserve.value(f"select i1 {fits}, i64 {all_fit}, i64 0")
     reserve.do(f"ret i64 {all_fit}")
 
-    release = Function(RELEASE, "ptr %queues", "external")
+    release = FunctionBuilder(RELEASE, "ptr %queues", "external")
     for number in range(len(module.queues)):
         word_1 = release.value(f"getelementptr i8, ptr %queues, i64 {number * QUEUE_BYTES + 8}")
         buffer = release.value(f"load ptr, ptr {word_1}")

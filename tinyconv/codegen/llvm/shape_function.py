@@ -11,7 +11,7 @@ It runs before each call with new sizes, on the host, whether the program is for
 
 from __future__ import annotations
 
-from tinyconv.codegen.llvm.function import Function, Integer, literal
+from tinyconv.codegen.llvm.function import FunctionBuilder, Integer, literal
 from tinyconv.ir.loops import Module
 from tinyconv.ir.sizes import LONGEST_AXIS, Symbol
 from tinyconv.ir.target import MOST_THREADS
@@ -22,7 +22,7 @@ TOO_LARGE = -2  # The arithmetic could overflow.
 LARGEST_PRODUCT = 1 << 52  # so that no sum of products overflows
 
 
-class _OverflowCheckedFunction(Function):
+class _OverflowCheckedFunction(FunctionBuilder):
     """A function under construction that also tests each product of sizes for being too large."""
 
     def __init__(self) -> None:

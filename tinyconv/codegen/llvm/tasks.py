@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tinyconv.codegen.llvm.function import Function
+from tinyconv.codegen.llvm.function import FunctionBuilder
 from tinyconv.ir.index import index
 from tinyconv.ir.loops import For, Kernel, estimate_work
 from tinyconv.ir.sizes import is_dynamic
@@ -31,7 +31,7 @@ def is_cancellable(loop: For) -> bool:
     return may_be_long and per_iteration >= LONG_STEP
 
 
-def return_if_cancelled(function: Function, status: str) -> None:
+def return_if_cancelled(function: FunctionBuilder, status: str) -> None:
     """Emits a return for when the pointer `status` is not null and its `CANCELLED` word is set."""
 
     def load_flag() -> str:
@@ -49,8 +49,8 @@ def return_if_cancelled(function: Function, status: str) -> None:
 
 
 def run_tasks(
-    outer: Function, kernel: Kernel, name: str, pointers: Collection[str], count: int
-) -> Function:
+    outer: FunctionBuilder, kernel: Kernel, name: str, pointers: Collection[str], count: int
+) -> FunctionBuilder:
     """Emits into `outer` a parallel loop of `count` tasks, and returns the task function `name`.
 
     That function calls `name.body` with `pointers`, the sizes and loop counters of `outer`, the
@@ -58,7 +58,7 @@ def run_tasks(
     """
     slots = len(pointers) + len(outer.sizes) + len(outer.counters) + 2  # and scratch and status
     closure = outer.alloca(f"[{slots} x i64]", "closure")
-    task = Function(name, "ptr %closure, i64 %step, i64 %worker")
+    task = FunctionBuilder(name, "ptr %closure, i64 %step, i64 %worker")
     positions = iter(range(slots))
 
     def capture(type_: str, value: int | str) -> str:
@@ -89,7 +89,7 @@ def run_tasks(
     return task
 
 
-def _fork(function: Function, kernel: Kernel, task: str, closure: str, count: int) -> None:
+def _fork(function: FunctionBuilder, kernel: Kernel, task: str, closure: str, count: int) -> None:
     """Emits the call of the pool. Where dynamic sizes leave little work, a serial loop runs."""
     # This is True or False if it is known now, and otherwise the name of an `i1`.
     forks = function.test((*kernel.forks_if, index(count) > 1)) if kernel.sizes else True

@@ -15,8 +15,8 @@ from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.frontends.builder.shapes import chunk
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, promoted
-from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.elementwise import ON_INTEGERS
+from tinyconv.ir.ops.requirements import equal
 from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
 __all__ = [

@@ -28,8 +28,8 @@ from tinyconv.ir.binding import bind
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.graph import Network, Node, Output
 from tinyconv.ir.names import Namer
-from tinyconv.ir.ops.base import require
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
+from tinyconv.ir.ops.requirements import require
 from tinyconv.ir.sizes import Size, Symbol
 from tinyconv.ir.storage import load_network, load_sizes, migrated, store_network, store_sizes
 from tinyconv.ir.text.listing import Listing

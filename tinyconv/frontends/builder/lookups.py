@@ -14,9 +14,8 @@ from tinyconv.frontends.builder.operands import building, check_graph
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, nearest_integer
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.elementwise import broadcast_shape
-from tinyconv.ir.sizes import is_dynamic, least
+from tinyconv.ir.sizes import ceil_div, is_dynamic, lower_bound
 
 __all__ = ["topk"]
 
@@ -76,7 +75,7 @@ def put(x: Value, positions: Sequence[Operand], src: Value) -> Value:
         cells, writes = math.prod(sizes), math.prod(cell.shape)
         if not writes:
             return x
-        if least(cells * writes) > MOST_MATCHES:
+        if lower_bound(cells * writes) > MOST_MATCHES:
             raise LimitError(
                 f"writing to {writes} of {cells} places that an input chooses compares each with "
                 f"each, and the most is {MOST_MATCHES:,} pairs"
@@ -95,7 +94,7 @@ def put(x: Value, positions: Sequence[Operand], src: Value) -> Value:
 def _ranked(x: Value, count: int, descending: bool) -> Value:
     """The places of the first `count` cells of the sorted last axis. It compares all pairs."""
     with building("rank", None, x=x) as (step, _):
-        if least(x.node.type.size * x.shape[-1]) > MOST_COMPARISONS:
+        if lower_bound(x.node.type.size * x.shape[-1]) > MOST_COMPARISONS:
             raise LimitError(
                 f"it would take over {MOST_COMPARISONS:,} comparisons; ask for fewer of the largest"
             )

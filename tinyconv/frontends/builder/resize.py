@@ -23,15 +23,15 @@ from tinyconv.frontends.builder.operands import building
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, real
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.ops.resampling import TAPS, Kind
+from tinyconv.ir.ops.resampling import TAPS, Interpolation
 from tinyconv.ir.sizes import distance, is_dynamic, larger, scaled, smaller
-from tinyconv.ir.tables import Ratio, Steps, follow, has_ratios, ratio
+from tinyconv.ir.tables import AffineSteps, Ratio, apply_steps, has_ratios, ratio
 
 __all__ = ["interpolate"]
 
 LONGEST_TABLE = 1 << 18
 
-FILTERS: dict[str, Kind] = {
+FILTERS: dict[str, Interpolation] = {
     **dict.fromkeys(["linear", "bilinear", "trilinear"], "linear"),
     **dict.fromkeys(["cubic", "bicubic"], "cubic"),
 }
@@ -48,8 +48,8 @@ def resample(
     x: Value,
     dim: int,
     count: int,
-    steps: Steps,
-    kind: Kind,
+    steps: AffineSteps,
+    kind: Interpolation,
     cubic_a: float = -0.75,
     exclude_outside: bool = False,
 ) -> Value:
@@ -60,12 +60,12 @@ def resample(
     size = x.shape[dim]
     probes = [0, 1 if is_dynamic(size) else size]
     may_stay = count == size and kind in TAPS and not has_ratios(steps)
-    if may_stay and np.array_equal(follow(steps, probes), probes):
+    if may_stay and np.array_equal(apply_steps(steps, probes), probes):
         return x
     if is_dynamic(count, size) or has_ratios(steps) or count > LONGEST_TABLE:
         with building("resample", None, x=x) as (step, _):
             return step.add(ops.Resample(dim, count, steps, kind, cubic_a, exclude_outside), x)
-    positions = follow(steps, range(count))
+    positions = apply_steps(steps, range(count))
     if kind not in TAPS:
         picks = np.clip(np.floor(positions) if kind == "floor" else np.ceil(positions), 0, size - 1)
         return index_select(x, dim, picks.astype(np.int64))
@@ -82,8 +82,8 @@ def antialiased(
     x: Value,
     dim: int,
     count: int,
-    steps: Steps,
-    kind: Kind,
+    steps: AffineSteps,
+    kind: Interpolation,
     cubic_a: float,
     exclude_outside: bool,
     widening: float | Ratio,
@@ -95,7 +95,7 @@ def antialiased(
     if (taps := 2 * math.ceil(reach := radius * max(widening, 1))) > MOST_TAPS:
         raise LimitError(f"antialias would read {taps} cells for each; the most is {MOST_TAPS}")
     check_table(taps * count)
-    positions = follow(steps, range(count))
+    positions = apply_steps(steps, range(count))
     cells = np.floor(positions - reach).astype(np.int64) + np.arange(1, taps + 1)[:, None]
     away = np.abs(cells - positions) / max(widening, 1)
     weights = (1 - away if kind == "linear" else _cubic(away, cubic_a)) * (away < radius)
@@ -124,7 +124,7 @@ def _weighted(x: Value, dim: int, cells: Array, weights: Array) -> Value:
 
 def _nearest(
     old: int, new: int, factor: float | None, exact: bool, given: DType, by_pixel: int
-) -> Steps:
+) -> AffineSteps:
     """The cells that torch picks depend on how it rounds, and so on which of its kernels runs.
 
     `by_pixel` is 1 for the one with float32 steps, which ignores a factor that leaves the size as
@@ -144,11 +144,11 @@ def _nearest(
     return (1, 0, dtype), (1, 0.5, dtype), (step, -0.5, dtype), (1, 0.5, "float32")
 
 
-def corner_to_corner(old: int, new: int) -> Steps:
+def corner_to_corner(old: int, new: int) -> AffineSteps:
     return ((ratio(old - 1, larger(new - 1, 1)), 0, "float64"),)
 
 
-def centre_to_centre(step: float | Ratio, shift: float = 0) -> Steps:
+def centre_to_centre(step: float | Ratio, shift: float = 0) -> AffineSteps:
     return (1, 0.5, "float64"), (step, shift - 0.5, "float64")
 
 

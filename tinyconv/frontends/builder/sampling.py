@@ -13,7 +13,7 @@ from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS
-from tinyconv.ir.ops.base import agreed
+from tinyconv.ir.ops.requirements import agreed
 from tinyconv.ir.sizes import larger
 
 __all__ = ["grid_sample"]

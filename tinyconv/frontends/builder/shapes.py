@@ -14,9 +14,8 @@ from tinyconv.frontends.builder.layers import pad_mode
 from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, nearest_integer
-from tinyconv.ir.index import ceil_div
-from tinyconv.ir.ops.base import equal
-from tinyconv.ir.sizes import distance, is_dynamic, larger
+from tinyconv.ir.ops.requirements import equal
+from tinyconv.ir.sizes import ceil_div, distance, is_dynamic, larger
 from tinyconv.ir.types import span
 
 __all__ = [

@@ -19,7 +19,7 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.onnx.call import OnnxCall
 from tinyconv.frontends.onnx.model import op_type
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.index import ceil_div
+from tinyconv.ir.sizes import ceil_div
 
 # Each of these means the same as a standard op does from some opset on.
 EQUIVALENTS = {

@@ -21,7 +21,7 @@ from tinyconv.frontends.builder.lookups import DATA_DEPENDENT
 from tinyconv.frontends.builder.origin import Origin
 from tinyconv.frontends.builder.own import own_converter
 from tinyconv.frontends.builder.ports import Port
-from tinyconv.frontends.dynamic_sizes import import_fixing
+from tinyconv.frontends.dynamic_sizes import build_until_sizes_settle
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     movement,
@@ -118,7 +118,7 @@ def from_onnx(
             importer.output(name)
         return importer.graph
 
-    import_fixing(build)
+    build_until_sizes_settle(build)
     is_foreign = any(_own(node) and node.domain not in models.STANDARD_DOMAINS for node in nodes)
     if find_spec("onnxruntime") and not is_foreign:
         part = _part(model, nodes, list(stored.values()), importer.graph, ends)

@@ -15,10 +15,9 @@ from tinyconv.frontends.builder import indexing, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.frontends.onnx.windows import pad_pairs
-from tinyconv.ir.index import ceil_div
-from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.elementwise import broadcast_shape
-from tinyconv.ir.sizes import can_prove, is_dynamic, larger, smaller
+from tinyconv.ir.ops.requirements import equal
+from tinyconv.ir.sizes import can_prove, ceil_div, is_dynamic, larger, smaller
 
 
 @converts("Reshape")

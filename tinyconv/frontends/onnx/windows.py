@@ -16,11 +16,10 @@ from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.dynamic_sizes import Quotient
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.ir.dtypes import FLOATS, limits
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import spans
-from tinyconv.ir.ops.resampling import Kind
-from tinyconv.ir.sizes import can_prove, is_dynamic, larger, scaled, smaller
-from tinyconv.ir.tables import Steps, ratio
+from tinyconv.ir.ops.resampling import Interpolation
+from tinyconv.ir.sizes import can_prove, ceil_div, is_dynamic, larger, scaled, smaller
+from tinyconv.ir.tables import AffineSteps, ratio
 
 Pairs = list[tuple[int, int]]
 
@@ -146,13 +145,13 @@ def _pool(call: OnnxCall) -> Value:
     return totals / counts
 
 
-def _positions(rule: str, old: int, new: int, scale: float | None) -> Steps:
+def _positions(rule: str, old: int, new: int, scale: float | None) -> AffineSteps:
     """Where in the input each output cell lies. Without a scale, the sizes give it."""
     step = 1 / scale if scale else ratio(old, new)
     half_pixel = resize.centre_to_centre(step)
     several = smaller(larger(new - 1, 0), 1)
-    to_start: Steps = ((ratio(several, 1), 0, "float64"),)  # for a result of one cell
-    rules: dict[str, Steps] = {
+    to_start: AffineSteps = ((ratio(several, 1), 0, "float64"),)  # for a result of one cell
+    rules: dict[str, AffineSteps] = {
         "half_pixel": half_pixel,
         "half_pixel_symmetric": half_pixel,
         "pytorch_half_pixel": half_pixel + to_start * (several != 1),
@@ -171,8 +170,8 @@ def _positions(rule: str, old: int, new: int, scale: float | None) -> Steps:
     return rules[rule]
 
 
-def _nearest(positions: Steps, rule: str) -> tuple[Steps, Kind]:
-    rules: dict[str, tuple[float, Kind]] = {
+def _nearest(positions: AffineSteps, rule: str) -> tuple[AffineSteps, Interpolation]:
+    rules: dict[str, tuple[float, Interpolation]] = {
         "round_prefer_floor": (-0.5, "ceil"),
         "round_prefer_ceil": (0.5, "floor"),
         "floor": (0, "floor"),

@@ -19,7 +19,8 @@ from torch.fx import Node
 
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.graph import Graph, Origin, Value
+from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.builder.origin import Origin
 from tinyconv.frontends.builder.structure import Structure
 from tinyconv.frontends.dynamic_sizes import build_until_sizes_settle
 from tinyconv.frontends.pytorch.cross_check import check_against_module, exports_agree

@@ -22,8 +22,8 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder import functions
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.dynamic_sizes import Quotient
-from tinyconv.ir.ops.base import equal
-from tinyconv.ir.sizes import Atom, Size, Symbol, distance, is_dynamic, larger, smaller
+from tinyconv.ir.ops.requirements import equal
+from tinyconv.ir.sizes import Size, SizeAtom, Symbol, distance, is_dynamic, larger, smaller
 from tinyconv.torch_internals import (
     SYMBOLIC_TYPES,
     expr_of,
@@ -73,7 +73,7 @@ def simplified(expr: Any) -> Any:
     reader = Symbols(Graph(), {})
     reader.known = {symbol: Symbol(name).size for name, symbol in sympy_symbols.items()}
 
-    def atom_to_sympy(atom: Atom) -> Any:
+    def atom_to_sympy(atom: SizeAtom) -> Any:
         if isinstance(atom, Symbol):
             return sympy_symbols[atom.name]
         return IN_SYMPY[atom.name](*map(size_to_sympy, atom.parts))

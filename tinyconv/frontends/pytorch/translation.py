@@ -22,7 +22,7 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.effects import Carried
-from tinyconv.frontends.builder.graph import Graph, Step, Value
+from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
 from tinyconv.frontends.builder.own import own_converter
 from tinyconv.frontends.pytorch import quantized, sequences  # noqa: F401 (they add to CONVERTERS)
 from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS
@@ -32,8 +32,8 @@ from tinyconv.frontends.pytorch.symbols import Symbols
 from tinyconv.ir.binding import bind
 from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.names import Namer
-from tinyconv.ir.ops.base import equal
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
+from tinyconv.ir.ops.requirements import equal
 from tinyconv.torch_internals import depends_on_data, expr_of, tree_leaves
 
 # These ops turn a tensor of one element into a Python number.
@@ -113,7 +113,7 @@ class Translation:
         # Messages say "batch_norm" for "_native_batch_norm_legit_no_training".
         label = re.sub(r"^_?native_|_legit.*", "", op_name(node))
         name = self._new_name(_layer_path(node) or node.name)
-        with Step(self.graph, label, name).atomically() as step:
+        with BuildStep(self.graph, label, name).atomically() as step:
             result = self.convert(node)
             match result:
                 case Value():

@@ -8,18 +8,8 @@ from typing import Any, Literal
 
 from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, Combiner, DotProduct, DType, Narrow
 from tinyconv.ir.frozen import cached_property, frozen
-from tinyconv.ir.index import (
-    Condition,
-    Guard,
-    Index,
-    IndexLike,
-    Var,
-    ceil_div,
-    conjoin,
-    flatten,
-    index,
-)
-from tinyconv.ir.sizes import is_dynamic, room_for
+from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin, flatten, index
+from tinyconv.ir.sizes import ceil_div, is_dynamic, room_for
 
 FunctionName = str
 """A key of `SCALAR_FUNCTIONS`, the table that says what each function means."""

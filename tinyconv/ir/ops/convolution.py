@@ -15,11 +15,11 @@ from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.expr import Buffer, Expr, select, widened
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, total
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import Var, ceil_div, index, within
+from tinyconv.ir.index import Var, index, within
 from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.movement import PadMode, Pads, check_pad_mode, read_extended
 from tinyconv.ir.ops.requirements import all_equal, require
-from tinyconv.ir.sizes import larger, smaller
+from tinyconv.ir.sizes import ceil_div, larger, smaller
 from tinyconv.ir.types import Shape, TensorType
 
 __all__ = ["Conv", "ConvTranspose"]

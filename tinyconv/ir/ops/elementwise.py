@@ -15,7 +15,8 @@ from tinyconv.ir.expr import Buffer, Expr, Load, apply
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import IndexLike
-from tinyconv.ir.ops.base import Op, agreed, require
+from tinyconv.ir.ops.base import Op
+from tinyconv.ir.ops.requirements import agreed, require
 from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 from tinyconv.ir.sizes import is_dynamic, upper_bound
 from tinyconv.ir.types import Shape, TensorType

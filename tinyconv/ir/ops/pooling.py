@@ -10,12 +10,12 @@ from tinyconv.ir.dtypes import IDENTITY, Combiner
 from tinyconv.ir.expr import Buffer, Const, Convert, Expr, apply, select
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes, total
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import Var, ceil_div, within
+from tinyconv.ir.index import Var, within
 from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.convolution import check_filled, spans
 from tinyconv.ir.ops.elementwise import read_broadcast
 from tinyconv.ir.ops.requirements import require
-from tinyconv.ir.sizes import can_prove, smaller
+from tinyconv.ir.sizes import can_prove, ceil_div, smaller
 from tinyconv.ir.types import Shape
 
 __all__ = ["AdaptivePool", "AvgPool", "MaxPool", "Reduce"]

@@ -30,8 +30,8 @@ from tinyconv.ir.expr import (
     Shuffle,
     broadcast,
 )
-from tinyconv.ir.index import Atom, Condition, Division, Index, Lookup, Var, signed
-from tinyconv.ir.sizes import format_operand
+from tinyconv.ir.index import Atom, Condition, Division, Index, Lookup, Var
+from tinyconv.ir.sizes import format_operand, signed
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.text.lines import INDENT
 from tinyconv.ir.text.values import format_value, listed

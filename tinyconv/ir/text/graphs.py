@@ -28,7 +28,7 @@ from tinyconv.ir.index import Var
 from tinyconv.ir.ops.base import Absent
 from tinyconv.ir.sizes import Symbol
 from tinyconv.ir.text.printing import implied_layers
-from tinyconv.ir.text.reading import Scope
+from tinyconv.ir.text.reading import Namespace
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term, blaming
 from tinyconv.ir.tiling import AnyTiling
 from tinyconv.ir.types import Layout, Shape, TensorType
@@ -47,7 +47,7 @@ class GraphReader:
     """
 
     def __init__(self) -> None:
-        self.scope = Scope()
+        self.scope = Namespace()
         self.nodes: dict[str, Node] = {}
         self.outputs: dict[str, Output] = {}
         self.assumptions: list[tuple[int, str]] = []  # each shape constraint's slack and reason
@@ -308,7 +308,7 @@ def _read_axes(term: Term, shape: Shape) -> Axes:
     return tuple(map(Var, names, shape))
 
 
-def _read_reduction_axis(line: Line, scope: Scope) -> Var:
+def _read_reduction_axis(line: Line, scope: Namespace) -> Var:
     """Reads `k < 3`."""
     name = line.take("name")
     line.expect("<")
@@ -317,7 +317,7 @@ def _read_reduction_axis(line: Line, scope: Scope) -> Var:
     return axis
 
 
-def _read_formula(lines: Sequence[Line], shape: Shape, scope: Scope) -> Formula:
+def _read_formula(lines: Sequence[Line], shape: Shape, scope: Namespace) -> Formula:
     """Reads any `let` lines, and then `[AXES] += VALUE for REDUCTION AXES then EPILOGUE`."""
     *lets, line = lines
     # The lets and the value use the axes, so they get their meaning only once all axes are known.

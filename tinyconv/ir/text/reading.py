@@ -34,10 +34,11 @@ from tinyconv.ir.expr import (
 )
 from tinyconv.ir.index import Condition, Division, Guard, Index, Lookup, Var, index
 from tinyconv.ir.loops import Plan
-from tinyconv.ir.ops.base import check_fields, label_of
+from tinyconv.ir.ops.base import label_of
 from tinyconv.ir.ops.elementwise import DEFINITIONS
+from tinyconv.ir.ops.field_checks import check_fields
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
-from tinyconv.ir.sizes import LONGEST_AXIS, Function, Symbol, is_dynamic
+from tinyconv.ir.sizes import LONGEST_AXIS, SizeFunction, Symbol, is_dynamic
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 from tinyconv.ir.text.expressions import short_name
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term
@@ -211,7 +212,7 @@ class Namespace:
             case "call", "floor", [  # floor(float32(n) * by) is a size after resizing.
                 Term("*", _, _, _, [Term("call", "float32" | "float64" as dtype, _, _, [n]), by])
             ]:
-                return index(Function(dtype, (self.size(n), float(self.value(by)))).size)
+                return index(SizeFunction(dtype, (self.size(n), float(self.value(by)))).size)
             case "call", "lookup", [at, Term("list", _, _, _, [_, *_] as entries)]:
                 table = Listed.of(list(map(self.size, entries)))
                 return Index(((Lookup(table, self.index(at)), 1),))
@@ -397,7 +398,7 @@ class Namespace:
 def _function(name: Any, first: int, second: int) -> int:
     """Applies "//", "min" or "max" to two sizes. With a dynamic one, nothing is simplified."""
     if is_dynamic(first, second):
-        return Function(name, (first, second)).size
+        return SizeFunction(name, (first, second)).size
     if name == "//":
         return first // second
     return min(first, second) if name == "min" else max(first, second)

@@ -11,9 +11,8 @@ from dataclasses import replace
 
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.ops.convolution import spans
-from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.sizes import ceil_div, is_dynamic
 from tinyconv.passes.algorithms.geometry import Geometry
 from tinyconv.passes.graph.padding import UNPADDED
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite

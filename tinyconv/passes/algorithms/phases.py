@@ -17,7 +17,8 @@ from tinyconv.ir import ops
 from tinyconv.ir.expr import Load, select
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Node
-from tinyconv.ir.index import Guard, Index, Var, ceil_div, unflatten, within
+from tinyconv.ir.index import Guard, Index, Var, unflatten, within
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.passes.algorithms.geometry import Geometry, Window
 from tinyconv.passes.graph.rewriter import Rewriter
 

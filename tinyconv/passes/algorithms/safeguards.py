@@ -27,7 +27,8 @@ from tinyconv.ir import ops
 from tinyconv.ir.expr import Convert, Expr, Load, apply, select, substitute
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import BindingTime, Node
-from tinyconv.ir.index import Condition, IndexLike, Var, ceil_div, clamp
+from tinyconv.ir.index import Condition, IndexLike, Var, clamp
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.passes.algorithms.phases import Phases
 from tinyconv.passes.algorithms.tile_axes import TiledAxis
 from tinyconv.passes.graph.filters import looks_designed

@@ -10,7 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tinyconv.ir.formula import Axes
-from tinyconv.ir.index import Index, IndexLike, Var, ceil_div
+from tinyconv.ir.index import Index, IndexLike, Var
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.passes.algorithms.geometry import Window
 from tinyconv.passes.algorithms.toom_cook import Matrices, matrices, whole_matrices
 

@@ -22,9 +22,9 @@ from tinyconv.ir import ops
 from tinyconv.ir.expr import Expr, Load, loads, select, widened
 from tinyconv.ir.formula import Axes, Formula, counter, extents, spatial_axes, tensor_axes
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Index, IndexLike, ceil_div, index, unflatten, within
+from tinyconv.ir.index import Index, IndexLike, index, unflatten, within
 from tinyconv.ir.ops.movement import Pads
-from tinyconv.ir.sizes import larger, smaller, upper_bound
+from tinyconv.ir.sizes import ceil_div, larger, smaller, upper_bound
 from tinyconv.ir.types import AxisRange, length, span
 from tinyconv.passes.algorithms.geometry import Geometry, Window
 from tinyconv.passes.graph.padding import UNPADDED

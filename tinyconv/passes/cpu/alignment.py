@@ -15,7 +15,7 @@ from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.passes.cpu.problem import is_tail_padded
-from tinyconv.passes.graph.fusion import is_linear_map, is_staged
+from tinyconv.passes.graph.queries import is_linear_map, is_staged
 
 MOST_WASTE = 1 / 5  # of a pixel's bytes
 

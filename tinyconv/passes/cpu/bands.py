@@ -24,15 +24,16 @@ from tinyconv.cache import remembered
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.schedules import NO_SCHEDULES, Schedules, WrittenSchedule
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import AnyTiling, RowTiling, Tiling
 from tinyconv.passes.cpu.cost import Microkernel, byte_cost, kernel_cycles
 from tinyconv.passes.cpu.links import FusibleKernel, FusibleLayer, Uses, find_chains, uses_in_chain
 from tinyconv.passes.cpu.problem import Block, CpuProblem
 from tinyconv.passes.cpu.tiles import best_tiling, split_sizes, task_orders, tiling_of
-from tinyconv.passes.graph.fusion import is_reduction, merge_kernels
+from tinyconv.passes.graph.inlining import merge_kernels
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.graph.schedules import Requests
 
 LONGEST_CHAIN = 4  # layers in one kernel

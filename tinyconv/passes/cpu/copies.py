@@ -14,9 +14,8 @@ from collections.abc import Sequence
 
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import Load, subexpressions
-from tinyconv.ir.index import ceil_div, signed
 from tinyconv.ir.loops import For, Store
-from tinyconv.ir.sizes import is_dynamic, size_hint, upper_bound
+from tinyconv.ir.sizes import ceil_div, is_dynamic, signed, size_hint, upper_bound
 from tinyconv.passes.loop.contiguity import merge_contiguous, split_at_divisions
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.tree import ids, innermost_nest

@@ -17,7 +17,8 @@ from functools import cache
 
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.frozen import cached_property
-from tinyconv.ir.index import Condition, Var, ceil_div
+from tinyconv.ir.index import Condition, Var
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile
 from tinyconv.passes.cpu.problem import Block, CpuProblem, staged_layout

@@ -17,13 +17,13 @@ from functools import partial
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import DotProduct
-from tinyconv.ir.expr import Cast, Expr, Load, select
+from tinyconv.ir.expr import Convert, Expr, Load, select
 from tinyconv.ir.formula import Axes, Formula
-from tinyconv.ir.graph import Binding, Network, Node
-from tinyconv.ir.index import Var, ceil_div, within
-from tinyconv.ir.sizes import is_dynamic, size_hint
+from tinyconv.ir.graph import BindingTime, Network, Node
+from tinyconv.ir.index import Var, within
+from tinyconv.ir.sizes import ceil_div, is_dynamic, size_hint
 from tinyconv.ir.target import Cpu, Target
-from tinyconv.passes.graph.fusion import is_linear_map, is_reduction, is_staged
+from tinyconv.passes.graph.queries import is_linear_map, is_reduction, is_staged
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 FEWEST_ROUNDED_CHANNELS = 16  # in and out; with fewer, rounding costs as much as it saves
@@ -53,7 +53,9 @@ def _gains_by_rounding(rewriter: Rewriter, node: Node, contraction: Contraction,
         return False  # A pair of channels would straddle two groups.
     if is_staged(x) or any(map(is_linear_map, network.readers(node))):
         return False  # Winograd's transforms would multiply the error.
-    return network.bindings[weight.name] < Binding.INPUT  # Rounding them in each call is too slow.
+    return (
+        network.bindings[weight.name] < BindingTime.INPUT
+    )  # Rounding them in each call is too slow.
 
 
 def _grouped(rewriter: Rewriter, contraction: Contraction, c: Var, dot: DotProduct) -> Formula:
@@ -71,7 +73,7 @@ def _grouped(rewriter: Rewriter, contraction: Contraction, c: Var, dot: DotProdu
     # The weights are regrouped, converted, and padded with zeros to a whole step.
     element: Expr = weight.at(split)
     if weight.dtype != dot.weight:
-        element = Cast(element, dot.weight)
+        element = Convert(element, dot.weight)
     weight_axes = split_axes(a for a in formula.axes + formula.over if a in weight.variables)
     padded = Formula(weight_axes, select([channel < c.extent], element, 0.0))
     weight = rewriter.read(rewriter.compute("grouped", padded), weight.buffer.name)[weight_axes]
@@ -83,7 +85,7 @@ def _grouped(rewriter: Rewriter, contraction: Contraction, c: Var, dot: DotProdu
 
     old_guard, _ = formula.term
     guard = [*(test.substitute(split) for test in old_guard), *within(x.indices, x.buffer.shape)]
-    term = select(guard, Cast(x, dot.sums) * Cast(weight, dot.sums), 0.0)
+    term = select(guard, Convert(x, dot.sums) * Convert(weight, dot.sums), 0.0)
     return Formula(formula.axes, term, split_axes(formula.over), "add")
 
 

@@ -33,9 +33,9 @@ from tinyconv.ir.expr import (
     substitute,
 )
 from tinyconv.ir.formula import extents
-from tinyconv.ir.index import Condition, Guard, Index, Var, clamp, conjoin, signed
+from tinyconv.ir.index import Condition, Guard, Index, Var, clamp, conjoin
 from tinyconv.ir.loops import Allocate, Body, For, If, Statement, Store, map_bodies, specialize
-from tinyconv.ir.sizes import constant_of, is_dynamic, size_hint
+from tinyconv.ir.sizes import constant_of, is_dynamic, signed, size_hint
 from tinyconv.passes.loop.tree import conditions, map_stores, nest, perfect_nest
 from tinyconv.passes.loop.vectorize import can_mask
 

@@ -28,7 +28,7 @@ from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.types import Shape
 from tinyconv.passes.cpu.problem import Block, CpuProblem, describe_reduction
-from tinyconv.passes.graph.fusion import (
+from tinyconv.passes.graph.queries import (
     is_inlined,
     is_reduction,
     is_safeguard,

@@ -12,9 +12,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import LoopId
-from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.sizes import ceil_div, is_dynamic
 from tinyconv.passes.loop.schedule import Schedule
 
 MOST_PARTIAL_SUMS = 256  # are added in sequence; more get another level of blocks

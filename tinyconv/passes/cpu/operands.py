@@ -19,15 +19,15 @@ from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import Load
 from tinyconv.ir.formula import extents
-from tinyconv.ir.graph import Binding, Network, Node
+from tinyconv.ir.graph import BindingTime, Network, Node
 from tinyconv.ir.schedules import Steps, WrittenSchedule, arguments_of
 from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.tiling import Tile, Tiling
 from tinyconv.ir.types import Layout
 from tinyconv.passes.cpu.problem import staged_layout
-from tinyconv.passes.graph.fusion import is_linear_map, is_staged, roles
 from tinyconv.passes.graph.layout import with_layout
 from tinyconv.passes.graph.operands import read_packed, read_padded
+from tinyconv.passes.graph.queries import is_linear_map, is_staged, roles
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.loop.operand_order import input_order, weight_order
 
@@ -78,7 +78,7 @@ def stage_inputs(network: Network) -> Network:
 def _is_worth_packing(network: Network, node: Node, weight: Load, tile: Tile) -> bool:
     """Says no for weights that come with the call, suit the vectors, and are seldom read."""
     source, formula = _source(network, node, weight), network.formula(node)
-    if source.binding < Binding.INPUT or tile.dot or source.type.is_dynamic:
+    if source.binding < BindingTime.INPUT or tile.dot or source.type.is_dynamic:
         return True
     offset = source.type.physical("weight")[source.type.layout.indices(weight.indices)].offset
     strides = [offset.stride(axis) for axis in formula.axes if axis.name == tile.vector_axis]

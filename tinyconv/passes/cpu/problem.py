@@ -31,8 +31,8 @@ from tinyconv.ir.index import Condition, Var, conjoin, flatten, row_major, withi
 from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.tiling import Tile
 from tinyconv.ir.types import Layout
-from tinyconv.passes.graph.fusion import is_inlined, is_linear_map, is_staged, roles, weight_stages
 from tinyconv.passes.graph.layout import channel_dim
+from tinyconv.passes.graph.queries import is_inlined, is_linear_map, is_staged, roles, weight_stages
 from tinyconv.passes.loop.contiguity import divisions
 
 Block = dict[str, int]

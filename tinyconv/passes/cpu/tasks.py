@@ -14,9 +14,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import Kernel, LoopId, Plan
-from tinyconv.ir.sizes import is_dynamic, size_hint
+from tinyconv.ir.sizes import ceil_div, is_dynamic, size_hint
 from tinyconv.ir.tiling import RowTiling, Tiling
 from tinyconv.passes.cpu.safeguards import checks_of, place_checks
 from tinyconv.passes.loop.schedule import Schedule

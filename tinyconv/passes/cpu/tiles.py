@@ -24,15 +24,16 @@ from tinyconv.errors import ScheduleError
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.formula import Axes, extents
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Var, ceil_div, index
+from tinyconv.ir.index import Var, index
 from tinyconv.ir.schedules import NO_SCHEDULES, Schedules, Steps, WrittenSchedule, arguments_of
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile, Tiling
 from tinyconv.ir.types import Layout
 from tinyconv.passes.cpu.cost import Microkernel, kernel_cycles
 from tinyconv.passes.cpu.problem import Block, CpuProblem, describe_reduction
-from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.layout import with_layout
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.graph.schedules import Requests, among, attach_schedules
 
 # Rounding error grows with a sum's length, so a longer sum than this goes in parts of DEPTH terms.

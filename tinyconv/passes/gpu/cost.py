@@ -16,7 +16,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from tinyconv.ir.dtypes import ITEM_SIZE
-from tinyconv.ir.index import ceil_div
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import ACCESS_BYTES, BANKS_BYTES, MATRIX_ROW_BYTES, MATRIX_ROWS, WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
 from tinyconv.passes.gpu.problem import ProductSizes

@@ -25,7 +25,7 @@ from tinyconv.passes.gpu import plan
 from tinyconv.passes.gpu.feed import feed_of
 from tinyconv.passes.gpu.problem import Feed, GpuProblem
 from tinyconv.passes.gpu.reductions import in_threads
-from tinyconv.passes.graph.fusion import is_inlined, is_reduction, pointwise_operands, roles
+from tinyconv.passes.graph.queries import is_inlined, is_reduction, pointwise_operands, roles
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 MOST_TAPS = 9

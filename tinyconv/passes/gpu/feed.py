@@ -15,8 +15,8 @@ from tinyconv.ir.expr import loads
 from tinyconv.ir.graph import Network, Node
 from tinyconv.passes.gpu.narrowing import will_be_narrow
 from tinyconv.passes.gpu.problem import Feed
-from tinyconv.passes.graph.fusion import is_inlined, roles
 from tinyconv.passes.graph.layout import input_layout
+from tinyconv.passes.graph.queries import is_inlined, roles
 
 
 class _Origin(NamedTuple):

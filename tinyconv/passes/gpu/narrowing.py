@@ -16,7 +16,7 @@ from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import Apply, Expr, Load, Select, rounds
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.target import Gpu
-from tinyconv.passes.graph.fusion import is_reduction, roles
+from tinyconv.passes.graph.queries import is_reduction, roles
 
 MOST_LOOKAHEAD = 3  # readers of readers through which `will_be_narrow` follows a value
 

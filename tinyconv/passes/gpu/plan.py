@@ -22,14 +22,14 @@ from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.dtypes import ITEM_SIZE, Narrow
 from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.schedules import NO_SCHEDULES, Schedules
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import ACCESS_BYTES, MATRIX_ROW_BYTES, MATRIX_ROWS, WARP, Gpu
 from tinyconv.ir.tiling import BlockTiling, ThreadTiling
 from tinyconv.passes.gpu.cost import RESERVED_BYTES, block_resources, cycles
 from tinyconv.passes.gpu.feed import feed_of
 from tinyconv.passes.gpu.problem import WINDOW_PIXELS, Feed, GpuProblem, ProductSizes
-from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.graph.schedules import Requests, among, attach_schedules
 
 # Rounding error grows with a sum's length. Products vary in sign, so they can go on for longer.

@@ -20,8 +20,8 @@ from tinyconv.ir.footprint import SlidingWindow as SlidingWindow  # TEMPORARY
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.sizes import (
     LONGEST_AXIS,
-    Function,
     Size,
+    SizeFunction,
     Symbol,
     apply_function,
     can_prove,
@@ -52,8 +52,8 @@ def rate_of(size: int) -> Fraction:
     return Fraction(growth, FAR).limit_denominator(LARGEST_DENOMINATOR)
 
 
-def _atom_never_falls(atom: Symbol | Function) -> bool:
-    if not isinstance(atom, Function):
+def _atom_never_falls(atom: Symbol | SizeFunction) -> bool:
+    if not isinstance(atom, SizeFunction):
         return True
     has_growing_divisor = atom.name == "//" and is_dynamic(atom.parts[1])
     return not has_growing_divisor and all(map(_never_falls, atom.parts))
@@ -65,7 +65,7 @@ def _never_falls(size: int) -> bool:
         return True
     for atoms, factor in size.terms:
         match atoms:
-            case (Function(name="min" | "max") as extreme,) if factor < 0:
+            case (SizeFunction(name="min" | "max") as extreme,) if factor < 0:
                 # t - min(t, 2) is the larger of t - t and t - 2.
                 rest = size - factor * extreme.size
                 return all(_never_falls(rest + factor * part) for part in extreme.parts)
@@ -82,7 +82,7 @@ def _in_the_long_run(size: int) -> int:
         return size
     values = {atom: atom.size for atom in size.atoms}
     for atom in size.atoms:
-        if not isinstance(atom, Function):
+        if not isinstance(atom, SizeFunction):
             continue
         parts = [_in_the_long_run(part) for part in atom.parts]
         values[atom] = apply_function(atom.name, *parts)

@@ -17,11 +17,10 @@ from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import ceil_div
-from tinyconv.ir.sizes import size_hint
+from tinyconv.ir.sizes import ceil_div, size_hint
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout, TensorType
-from tinyconv.passes.graph.fusion import is_inlined, is_reduction, roles
+from tinyconv.passes.graph.queries import is_inlined, is_reduction, roles
 
 # Channels-last suits small images and every stride, so it wins unless it leaves many lanes idle.
 ENOUGH_LANES_IN_USE = 0.8

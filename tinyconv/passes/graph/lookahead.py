@@ -12,7 +12,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout
-from tinyconv.passes.graph.fusion import fuse_epilogues
+from tinyconv.passes.graph.epilogues import fuse_epilogues
 from tinyconv.passes.graph.layout import assign_layout, output_layout, preferred_layout
 
 

@@ -28,13 +28,8 @@ from tinyconv.ir.index import Var
 from tinyconv.ir.schedules import WrittenSchedule
 from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.tiling import RowTiling
-from tinyconv.passes.graph.fusion import (
-    LARGEST_GATHER,
-    inlined_size,
-    is_inlined,
-    is_reduction,
-    roles,
-)
+from tinyconv.passes.graph.inlining import LARGEST_GATHER, inlined_size
+from tinyconv.passes.graph.queries import is_inlined, is_reduction, roles
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 FitsOneKernel = Callable[[Network, Sequence[Node]], bool]

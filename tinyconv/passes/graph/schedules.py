@@ -27,7 +27,7 @@ from tinyconv.ir.schedules import (
     written_sums,
 )
 from tinyconv.ir.target import Gpu, Target
-from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.graph.queries import is_reduction
 
 T = TypeVar("T")
 

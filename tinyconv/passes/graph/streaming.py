@@ -39,7 +39,7 @@ from tinyconv.passes.graph.clocks import (
     rate_of,
     time_axes,
 )
-from tinyconv.passes.graph.fusion import roles
+from tinyconv.passes.graph.queries import roles
 from tinyconv.passes.graph.queues import all_loads, as_compute
 from tinyconv.passes.graph.rewriter import Rewriter
 from tinyconv.passes.graph.whole_strides import in_whole_strides

@@ -14,8 +14,7 @@ from functools import partial
 
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import ceil_div
-from tinyconv.ir.sizes import Symbol, is_dynamic
+from tinyconv.ir.sizes import Symbol, ceil_div, is_dynamic
 from tinyconv.ir.types import length, span
 from tinyconv.passes.graph.clocks import time_axes
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite

@@ -18,7 +18,7 @@ from tinyconv.errors import ScheduleError
 from tinyconv.ir.dtypes import FLOATS, IDENTITY
 from tinyconv.ir.expr import (
     Buffer,
-    Cast,
+    Convert,
     Expr,
     Load,
     Scope,
@@ -149,12 +149,12 @@ def widen_sum(kernel: Kernel, buffer: str) -> Kernel:
         return kernel
 
     def read(load: Load) -> Expr:
-        return Cast(replace(load, buffer=new), old.dtype) if load.buffer == old else load
+        return Convert(replace(load, buffer=new), old.dtype) if load.buffer == old else load
 
     def widen(store: Store) -> Store:
         target, value = store.target, map_loads(store.value, read)
         if target.buffer == old:
-            target, value = replace(target, buffer=new), Cast(value, new.dtype)
+            target, value = replace(target, buffer=new), Convert(value, new.dtype)
         return replace(store, target=target, value=value)
 
     kernel = edit(kernel, (allocation, (replace(allocation, buffer=new),)))

@@ -9,9 +9,9 @@ import math
 from itertools import pairwise
 
 from tinyconv.ir.expr import Load, Scope
-from tinyconv.ir.index import Division, Index, signed
+from tinyconv.ir.index import Division, Index
 from tinyconv.ir.loops import For, Kernel
-from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.sizes import is_dynamic, signed
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.tree import conditions, ids, innermost_nest
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.dtypes import DotProduct
-from tinyconv.ir.expr import Cast, Dot, Load, Select, loads, select
+from tinyconv.ir.expr import Convert, Dot, Load, Select, loads, select
 from tinyconv.ir.loops import Kernel, LoopId, Store
 from tinyconv.passes.loop.tree import edit, find_loop, is_tested
 
@@ -32,7 +32,7 @@ def take_as_dot(kernel: Kernel, loop: LoopId, instruction: DotProduct) -> Kernel
         or is_tested(store, old.var)
         or [(x.dtype, x.offset.stride(old.var)) for x in factors]
         != [(instruction.x, 1), (instruction.weight, 1)]
-        or term != Cast(factors[0], instruction.sums) * Cast(factors[1], instruction.sums)
+        or term != Convert(factors[0], instruction.sums) * Convert(factors[1], instruction.sums)
     ):
         raise ScheduleError(problem)
     groups = (replace(x.at({old.var: 0}), width=old.extent) for x in factors)

@@ -16,9 +16,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tinyconv.errors import ScheduleError
-from tinyconv.ir.index import ceil_div, clamp
+from tinyconv.ir.index import clamp
 from tinyconv.ir.loops import Body, For, Kernel, Let, LoopId, specialize
-from tinyconv.ir.sizes import Symbol, larger, size_hint, smaller
+from tinyconv.ir.sizes import Symbol, ceil_div, larger, size_hint, smaller
 from tinyconv.passes.loop.tree import edit, find_loop, loops_around, prepend
 
 

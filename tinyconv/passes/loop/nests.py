@@ -16,9 +16,9 @@ from dataclasses import replace
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.expr import substitute
 from tinyconv.ir.formula import Axes
-from tinyconv.ir.index import ceil_div, conjoin, unflatten
+from tinyconv.ir.index import conjoin, unflatten
 from tinyconv.ir.loops import GRID_KINDS, Body, For, Kernel, LoopId, LoopKind, Store, specialize
-from tinyconv.ir.sizes import is_dynamic, trials, upper_bound
+from tinyconv.ir.sizes import ceil_div, is_dynamic, sample_values, upper_bound
 from tinyconv.passes.loop.tree import edit, find_loop, map_loops, map_stores, nest, perfect_nest
 
 
@@ -38,7 +38,7 @@ def split_loop(loop: For, factor: int, outer_id: LoopId, inner_id: LoopId) -> Fo
     is_whole = factor == extent
     outer = For.named(outer_id, 1 if is_whole else ceil_div(extent, factor))
     # A dynamic extent may be known never to reach the factor.
-    can_fill = is_whole or max(trials(extent)) >= factor
+    can_fill = is_whole or max(sample_values(extent)) >= factor
     inner = For.named(inner_id, factor if can_fill else min(factor, upper_bound(extent)))
     position = outer.var * factor + inner.var
     body = specialize(loop.body, {loop.var: position})

@@ -21,7 +21,7 @@ from tinyconv.errors import ScheduleError
 from tinyconv.ir.expr import Buffer, Load, Scope
 from tinyconv.ir.footprint import Range, region
 from tinyconv.ir.formula import extents
-from tinyconv.ir.index import Guard, Index, Var, ceil_div, index, within
+from tinyconv.ir.index import Guard, Index, Var, index, within
 from tinyconv.ir.loops import (
     Allocate,
     Body,
@@ -40,6 +40,7 @@ from tinyconv.ir.sizes import (
     Size,
     Symbol,
     can_prove,
+    ceil_div,
     is_dynamic,
     larger,
     size_hint,

@@ -19,7 +19,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import BYTES, FORMATS, DType, limits
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Node
-from tinyconv.ir.index import ceil_div
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.graph.padding import UNPADDED
 from tinyconv.passes.quantization.codes import Folder, Quantized, is_elementwise

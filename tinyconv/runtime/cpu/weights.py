@@ -24,13 +24,14 @@ import numpy as np
 from tinyconv.codegen.llvm.prepack import LANES, MOST_TAPS, PREPACK, PrepackJob, emit_prepack
 from tinyconv.ir.dtypes import DType, real
 from tinyconv.ir.evaluate import Array, Grid
-from tinyconv.ir.expr import Apply, Buffer, Cast, Const, Expr, Load, Select, substitute
+from tinyconv.ir.expr import Apply, Buffer, Const, Convert, Expr, Load, Select, substitute
 from tinyconv.ir.formula import Axes, counter, extents
 from tinyconv.ir.frozen import cached_property
-from tinyconv.ir.index import Guard, Index, Var, ceil_div
+from tinyconv.ir.index import Guard, Index, Var
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
 from tinyconv.ir.loops import Module
 from tinyconv.ir.precision import encoded
+from tinyconv.ir.sizes import ceil_div
 from tinyconv.runtime.cpu.host import host_cpu
 from tinyconv.runtime.cpu.jit import Library, cached_object_code, link
 from tinyconv.runtime.cpu.pool import run_tasks
@@ -49,7 +50,7 @@ def _library(dtype: DType) -> Library:
 def _is_product(value: Expr) -> bool:
     """Tells whether `value` is a product of loads, perhaps cast, and perhaps 0 outside a guard."""
     match value:
-        case Select(_, inner, Const(0.0)) | Cast(Expr() as inner, "float32" | "float64"):
+        case Select(_, inner, Const(0.0)) | Convert(Expr() as inner, "float32" | "float64"):
             return _is_product(inner)
         case Apply("mul", factors):
             return all(map(_is_product, factors))

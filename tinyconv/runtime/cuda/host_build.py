@@ -17,8 +17,8 @@ from pathlib import Path
 from tinyconv.codegen.cuda import Launch
 from tinyconv.errors import CompilerError, TargetError
 from tinyconv.ir.expr import CACHE_LINE
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import Module, Slot
+from tinyconv.ir.sizes import ceil_div
 
 # A fortified `longjmp` would refuse the emulator's jumps from one fiber's stack to another's.
 FLAGS = ["-std=c++17", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-U_FORTIFY_SOURCE"]

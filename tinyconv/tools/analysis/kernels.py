@@ -23,7 +23,7 @@ from tinyconv.ir.target import Gpu
 from tinyconv.ir.text.printing import format_name
 from tinyconv.passes.choice import Choice, explain_choice
 from tinyconv.passes.gpu.reductions import tensor_core_precision
-from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.graph.schedules import Requests
 from tinyconv.tools.analysis.precision import why_ignored
 from tinyconv.tools.display.results import Table

@@ -22,7 +22,7 @@ from tinyconv.ir.footprint import Interval, bound
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, Index, Var, conjoin, within
-from tinyconv.passes.graph.fusion import roles
+from tinyconv.passes.graph.queries import roles
 
 LARGEST_GRID = 1 << 22  # Past this, each element is taken to depend on all that any element does.
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tinyconv.ir.graph import Binding, Network, Node
+from tinyconv.ir.graph import BindingTime, Network, Node
 from tinyconv.ir.text.printing import format_name
 from tinyconv.tools.analysis.differences import relative_error
 from tinyconv.tools.display.results import Paragraph, Table
@@ -29,7 +29,7 @@ def quantizers(network: Network) -> list[Node]:
     return [
         node
         for node in network.nodes
-        if node.op.label == "quantize_linear" and network.bindings[node.name] == Binding.INPUT
+        if node.op.label == "quantize_linear" and network.bindings[node.name] == BindingTime.INPUT
     ]
 
 

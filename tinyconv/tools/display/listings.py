@@ -15,7 +15,7 @@ from tinyconv.ir.loops import Call, Module
 from tinyconv.ir.text.lines import WIDTH, joined
 from tinyconv.ir.text.listing import Listing
 from tinyconv.ir.text.printing import format_ir, format_name, format_sections
-from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.tools import lookup
 from tinyconv.tools.lookup import refuse_name as refuse_name  # TEMPORARY
 

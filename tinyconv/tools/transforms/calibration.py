@@ -28,7 +28,7 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.passes.graph.constants import constant_value
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.pipeline import with_weights
-from tinyconv.passes.quantization.codes import is_average, is_call, on_cells
+from tinyconv.passes.quantization.codes import is_average, is_elementwise, on_codes
 from tinyconv.passes.running import apply_passes
 from tinyconv.tools.lookup import refuse_name
 from tinyconv.tools.transforms.statistics import ValueStatistics, observe
@@ -100,14 +100,14 @@ def _can_quantize(network: Network, node: Node) -> bool:
         return False
     if isinstance(node.op, ops.Matmul) and len(weights[0].type.shape) != 2:
         return False
-    return not is_call(x, "dequantize_linear")
+    return not is_elementwise(x, "dequantize_linear")
 
 
 def _values_to_quantize(network: Network, readers: Iterable[Node]) -> Iterator[Node]:
     """Yields each reader's input, traced back through the ops that can pool or move bytes."""
     for reader in readers:
         node = network[reader.inputs[0]]
-        while len(node.inputs) == 1 and on_cells(node.op, 0):
+        while len(node.inputs) == 1 and on_codes(node.op, 0):
             node = network[node.inputs[0]]
         yield node
         if is_average(node.op):  # If its input is bytes too, it can sum them exactly.

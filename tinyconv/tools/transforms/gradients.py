@@ -13,10 +13,11 @@ from typing import Any
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder.effects import Carried
-from tinyconv.frontends.builder.graph import Graph, Origin
+from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.builder.origin import Origin
 from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.graph import Network
-from tinyconv.ir.ops.base import constraints_of
+from tinyconv.ir.ops.requirements import constraints_of
 from tinyconv.passes.gradients import differentiate
 from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code

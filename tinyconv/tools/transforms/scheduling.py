@@ -24,7 +24,7 @@ from tinyconv.passes.cpu.schedule import follow_plans
 from tinyconv.passes.cpu.tiles import sum_layout_steps
 from tinyconv.passes.gpu.reductions import operand_steps
 from tinyconv.passes.gpu.schedule import follow_plan
-from tinyconv.passes.graph.fusion import is_reduction
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.graph.schedules import sums_of
 from tinyconv.passes.loop.completion import written_plans
 from tinyconv.passes.loop.schedule import Schedule

@@ -15,14 +15,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tinyconv.codegen.llvm.c_library.spec import LibrarySpec
-from tinyconv.codegen.llvm.function import Function
+from tinyconv.codegen.llvm.function import FunctionBuilder
 from tinyconv.codegen.llvm.module import ENTRY
 from tinyconv.codegen.llvm.queues import QUEUE_BYTES, RELEASE, RESERVE
 from tinyconv.codegen.llvm.shape_function import MISFIT, SHAPE_FUNCTION, TOO_LARGE
 from tinyconv.ir.expr import CACHE_LINE
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import BAD_INDEX, Module
-from tinyconv.ir.sizes import Symbol
+from tinyconv.ir.sizes import Symbol, ceil_div
 
 WORKERS, ARENA, ARENA_BYTES, POSITION, LATEST_SIZES = range(5)  # the words of the record
 
@@ -72,7 +71,9 @@ def _arrays(module: Module) -> list[str]:
     return [f"%array{n}" for n in range(len(module.arguments))]
 
 
-def _call_entry(function: Function, module: Module, arguments: Sequence[str], arena: str) -> str:
+def _call_entry(
+    function: FunctionBuilder, module: Module, arguments: Sequence[str], arena: str
+) -> str:
     """Emits a call of the module's entry point, and returns the `i64` status that it leaves."""
     function.allocas.append(f"  %arguments = alloca [{len(arguments)} x ptr]")
     for place, pointer in enumerate(arguments):
@@ -92,7 +93,9 @@ def _static_run(spec: LibrarySpec, pool_bytes: int) -> RunCode:
     """Emits `NAME_run` for static shapes. It has a result only if an index can be out of range."""
     module, arrays = spec.module, _arrays(spec.module)
     parameters = ", ".join(f"ptr {name}" for name in ["%context", *arrays])
-    run = Function(spec.run_symbol, parameters, "", "i32" if module.checks_indices else "void")
+    run = FunctionBuilder(
+        spec.run_symbol, parameters, "", "i32" if module.checks_indices else "void"
+    )
     arena = run.value(f"getelementptr i8, ptr %context, i64 {pool_bytes}")
     status = _call_entry(run, module, arrays, arena)
     if module.checks_indices:
@@ -109,7 +112,7 @@ def _word_address(record: int, word: int) -> str:
     return f"getelementptr i8, ptr %context, i64 {record + 8 * word}"
 
 
-class _SizedFunction(Function):
+class _SizedFunction(FunctionBuilder):
     """A public function `int symbol(context, sizes..., [last], pointers...)` under construction.
 
     It starts by running the shape function into `%table`, and returns its error code if it fails.
@@ -223,7 +226,7 @@ def _record_push(push: _SizedFunction, spec: LibrarySpec) -> None:
 
 def _emit_reset(spec: LibrarySpec, record: int) -> str:
     """Emits `NAME_reset`. A push at position 0 clears the queues, so this need not."""
-    reset = Function(f"{spec.name}_reset", "ptr %context", "")
+    reset = FunctionBuilder(f"{spec.name}_reset", "ptr %context", "")
     reset.do(f"store i64 0, ptr {reset.value(_word_address(record, POSITION))}")
     reset.do("ret void")
     return reset.text()
