@@ -172,6 +172,17 @@ def test_a_schedule_that_equals_the_planners_shares_its_kernel():
     assert again.dump("llvm") == program.dump("llvm")
 
 
+def test_a_stored_schedule_that_does_not_fit_its_new_target_is_skipped():
+    graph = small((1, 32, 9, 11))
+    schedules = {"conv1": tc.compile(graph, **TENSOR_CORES).schedule("conv1")}
+    stored = tc.compile(graph, schedules=schedules, **TENSOR_CORES).__getstate__()
+    stored["options"]["arch"] = "sm_75"  # It has no tensor cores that tinyconv uses.
+    program = tc.Program.__new__(tc.Program)
+    program.__setstate__(stored)
+    with pytest.warns(UserWarning, match="schedules are skipped.*may not round to float16"):
+        assert tc.compare(program).ok
+
+
 def test_a_fused_reduction_is_left_to_the_planner():
     program = tc.compile(graph := graph_of(lambda x: tc.softmax(x, 1, name="soft"), (8, 40)))
     assert program.schedule("soft").steps == (("auto",),)
@@ -196,6 +207,15 @@ def test_simple_steps_serve_dynamic_sizes_and_streams(target):
     stream = program.stream()
     chunks = [stream.push(x[..., :10]), stream.push(x[..., 10:]), stream.flush()]
     np.testing.assert_allclose(np.concatenate(chunks, -1), planned(x), atol=1e-4)
+
+
+def test_simple_steps_reach_a_dot_product():
+    def steps(s):
+        s = s.split("o", 8).reorder("h", "w", "o", "kh", "kw", "c", "o.i", "q")
+        return s.stage_input("h").pack_weights().tensorize("dot", "q").vectorize("o.i")
+
+    program = tc.compile(quantized(), schedules={"conv1": steps}, checked=True, **AVX2)
+    assert "pmadd" in program.dump("llvm") and tc.compare(program).ok
 
 
 def test_factoring_a_maximum_takes_the_maximum_of_its_parts():

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import json
 import pickle
+import platform
 import subprocess
 import sys
 from dataclasses import replace
@@ -61,6 +63,22 @@ def test_graphs_and_programs_of_the_first_release_load_and_run():
                 assert_close(got, want, 1e-4)
     assert (cases[0][1].setting.layout, cases[1][1].checked) == ("NHWC", True)
     assert "algorithm='winograd'" in cases[0][1].dump("graph")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are for x86-64-v3")
+@pytest.mark.filterwarnings("error")
+def test_stored_schedules_and_choices_still_steer_the_planner():
+    """Commit 58fe0b8 wrote both files. The pickle has the same choices, and a schedule."""
+    cases = STORED[0].parent
+    program, x, want = pickle.loads((cases / "schedules7.pickle").read_bytes())
+    assert_close(program(x), want)
+    assert "sum = register(f32[4, 8]" in program.dump("tile", "written")
+    layer = json.loads((cases / "choices1.json").read_text())["layers"]["tuned"]
+    tuned = tc.compile(program.graph, choices=cases / "choices1.json", arch="x86-64-v3", threads=2)
+    for own in (program, tuned):
+        (total,) = (node for node in own.last_graph.nodes if node.tiling and node.layer == "tuned")
+        assert {"tuned": total.algorithm} == layer["algorithm"]
+        assert {total.name: str(total.tiling)} == layer["tiling"]
 
 
 def test_an_older_format_passes_through_each_later_migration(rng, monkeypatch):

@@ -10,6 +10,7 @@ compiled goes through it, and so does the graph for one chunk of a stream.
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -24,6 +25,7 @@ from tinyconv.compiler.progress import Progress
 from tinyconv.compiler.schedules import Scheduler, write_schedules
 from tinyconv.compiler.shape_function import ShapeFunction
 from tinyconv.compiler.user_passes import read_user_passes
+from tinyconv.errors import ScheduleError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir.binding import bind
 from tinyconv.ir.graph import Network
@@ -156,6 +158,20 @@ def compile_prepared(graph: PreparedGraph) -> Compilation:
         user_passes=tuple(stage.name for stage in graph.stages[1:]),
         late_passes=tuple(pass_names(late_passes)),
     )
+
+
+def with_schedules_that_fit(
+    compile_with: Callable[[Options], Compilation], options: Options
+) -> Compilation:
+    """Compiles with schedules that were written for another machine, release or form of the graph.
+
+    A schedule changes only speed. So if one no longer fits, the planner takes over, with a warning.
+    """
+    try:
+        return compile_with(options)
+    except ScheduleError as error:
+        warnings.warn(f"tinyconv: the schedules are skipped, since {error}", stacklevel=1)
+        return compile_with(replace(options, schedules=()))
 
 
 def _cache_entry(graph: PreparedGraph, folded: Network, setting: Setting) -> CacheEntry:

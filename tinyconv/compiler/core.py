@@ -10,13 +10,14 @@ import itertools
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from tinyconv.codegen.llvm.c_library import StreamAdvance
-from tinyconv.compiler.compiling import Compilation, compile_graph
+from tinyconv.compiler.compiling import Compilation, compile_graph, with_schedules_that_fit
 from tinyconv.compiler.inputs import (
     dense_input,
     input_on_device,
@@ -34,6 +35,7 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Module
+from tinyconv.ir.schedules import Schedules
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.passes.choice import Setting
 from tinyconv.runtime.backend import Backend
@@ -68,12 +70,18 @@ class Compiled:
         if self._compiled is None:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 if self._compiled is None:
-                    self._compiled = compile_graph(self.graph, self.options)
+                    compile_with = partial(compile_graph, self.graph)
+                    self._compiled = with_schedules_that_fit(compile_with, self.options)
         return self._compiled
 
     @cached_property
     def backend(self) -> Backend:
         return self._compilation.backend
+
+    @property
+    def schedules(self) -> Schedules:
+        """Maps layers to the steps that the program was compiled with, by a user or the tuner."""
+        return dict(self._compilation.options.schedules)
 
     @property
     def setting(self) -> Setting:

@@ -14,8 +14,14 @@ from typing import Any, cast
 
 from networkx import ancestors
 
-from tinyconv.compiler.compiling import PreparedGraph, compile_prepared
+from tinyconv.compiler.compiling import (
+    Compilation,
+    PreparedGraph,
+    compile_prepared,
+    with_schedules_that_fit,
+)
 from tinyconv.compiler.core import Compiled
+from tinyconv.compiler.options import Options
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind, symbols_in
@@ -114,7 +120,7 @@ def chunk_program(whole: Compiled, axis: str | None) -> ChunkProgram:
 
 def _folded(whole: Compiled, network: Network) -> Network:
     """Runs the passes that fold weights, and keeps each layer that has a user's schedule."""
-    return apply_passes(network, with_weights(kept=written_layers(dict(whole.options.schedules))))
+    return apply_passes(network, with_weights(kept=written_layers(whole.schedules)))
 
 
 def _compiled(whole: Compiled, network: Network, constraints: ShapeConstraints) -> Compiled:
@@ -122,10 +128,14 @@ def _compiled(whole: Compiled, network: Network, constraints: ShapeConstraints) 
     if isinstance(whole.target, Gpu):
         network = copy_queues(network)
     # A user's schedules still hold, but what was tuned on whole signals says nothing of chunks.
-    written = tuple((name, own) for name, own in whole.options.schedules if written_sums(own))
+    written = tuple((name, own) for name, own in whole.schedules.items() if written_sums(own))
     options = replace(whole.options, schedules=written)
     stages = Stage("graph", whole.graph.network), Stage("stream", network)
-    compilation = compile_prepared(PreparedGraph(network, constraints, options, stages))
+
+    def compile_with(options: Options) -> Compilation:
+        return compile_prepared(PreparedGraph(network, constraints, options, stages))
+
+    compilation = with_schedules_that_fit(compile_with, options)
     program = Compiled(whole.graph, whole.options, compilation)
     program.shape_function = whole.shape_function
     return program

@@ -33,7 +33,7 @@ MIGRATIONS: dict[int, Callable[[Stored], Stored] | None] = {
     4: None,  # integers, booleans and halves
     5: None,  # gradients, and a program's schedules and choices
     6: lambda stored: stored | {"writes": {}, "against_gradients": ""},
-    7: None,  # `log1p`, `int16`, and new steps in schedules
+    7: None,  # `atanh`, `int16`, and new steps in schedules
 }
 FORMAT = max(MIGRATIONS) + 1
 

@@ -72,7 +72,7 @@ class _Producer(NamedTuple):
     allocation: Allocate | None
     nest: Statement
     target: Load
-    reads: list[Load]  # all the reads of the buffer, which are inside the loop that it moves to
+    reads: list[Load]  # of the buffer, all inside the loop that it moves to; wide ones by each end
 
 
 def _movable_producer(kernel: Kernel, buffer: str, site: For) -> _Producer:
@@ -91,8 +91,11 @@ def _movable_producer(kernel: Kernel, buffer: str, site: For) -> _Producer:
     reads = reads_of(site.body, buffer)
     if not reads or len(reads) != len(reads_of(others, buffer)):
         raise ScheduleError(f"{buffer} is also read outside {site.id}, or not at all")
-    if any(load.width > 1 for load in reads):
-        raise ScheduleError(f"{buffer} must be placed before its reader is tensorized")
+    for load in [load for load in reads if load.width > 1]:  # These are the groups of a `Dot`.
+        *leading, last = load.indices
+        if last % load.width != Index() or load.buffer.shape[-1] % load.width:
+            raise ScheduleError(f"{buffer} must be placed before its reader is tensorized")
+        reads.append(load.buffer[*leading, last + load.width - 1])
     return _Producer(allocation, writer, store.target, reads)
 
 

@@ -108,7 +108,7 @@ def _multiply_adds(formula: Formula) -> int:
 def _choices_by_layer(program: Compiled) -> dict[str, list[Choice]]:
     """Asks the planner again why it chose each layer's algorithm."""
     choices: dict[str, list[Choice]] = {}
-    requests = Requests(dict(program.options.schedules))
+    requests = Requests(program.schedules)
     for stage, kinds in PLANNING_STAGES.items():
         network = program.ir(program.stage_before(stage))
         assert isinstance(network, Network)

@@ -15,7 +15,7 @@ from tinyconv.errors import ScheduleError
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.loops import Module
-from tinyconv.ir.schedules import Step, Steps, WrittenSchedule
+from tinyconv.ir.schedules import THE_LAYER, Step, Steps, WrittenSchedule
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.choice import title_of
@@ -52,15 +52,17 @@ def _can_be_written(program: Compiled, total: Node) -> bool:
     return bool(has_loops) and not is_rewritten and not isinstance(total.tiling, RowTiling)
 
 
-def _chain_of(network: Network, total: Node) -> list[Node]:
-    """Lists the first sum of each layer that is fused depth first with this one, or else none."""
-    members = network.kernels[total.kernel] if total.kernel else []
-    chain, is_new_layer = [], True
-    for node in members if any(node.banded for node in members) else ():
-        if is_new_layer and is_reduction(node):
-            chain.append(node)
-        is_new_layer = node.banded or (is_new_layer and not is_reduction(node))
-    return chain
+def _chain_of(program: Compiled, total: Node) -> list[Node]:
+    """Lists the first sum of each layer in the chain of fused tiles that has `total`, if any."""
+    network = _planned(program)
+    if not total.kernel:
+        return []
+    earlier = [node.name for node in network.kernels[total.kernel] if node.banded]
+    if not earlier:
+        return []
+    unfused = _graph(program, "plan_tiles").kernels
+    firsts = (next(filter(is_reduction, unfused[result])) for result in (*earlier, total.kernel))
+    return [network[node.name] for node in firsts]
 
 
 def _algorithms(program: Compiled, layers: set[str]) -> Iterator[tuple[str, str]]:
@@ -76,6 +78,7 @@ def _algorithms(program: Compiled, layers: set[str]) -> Iterator[tuple[str, str]
 
 
 def _operand_steps(program: Compiled, total: Node) -> Steps:
+    """Asks each pass that prepares a sum's buffers for the step that it took."""
     if not isinstance(program.target, Cpu):
         return operand_steps(total)
     staging, packing = _before(program, "stage_inputs"), _before(program, "pack_weights")
@@ -86,31 +89,32 @@ def _operand_steps(program: Compiled, total: Node) -> Steps:
     return steps + packing_steps(packing, packing[total.name])
 
 
-def _graph_steps(program: Compiled, layer: str, sums: Sequence[Node], chains: Steps) -> Schedule:
-    """Takes the steps that make these sums what the planner made them."""
+def _needs_no_select(program: Compiled, layer: str, sums: Sequence[Node]) -> bool:
+    """Says whether the layer's own name finds the one sum, as `attach_schedules` looks for it."""
+    early = sums_of(_graph(program, "fold_weights"), layer)
+    return len(sums) == 1 and [(x.name, x.layer) for x in early] == [(sums[0].name, layer)]
+
+
+def _graph_steps(program: Compiled, layer: str, sums: Sequence[Node], chains: Steps) -> Steps:
+    """Returns the steps that make these sums what the planner made them."""
     algorithms = list(_algorithms(program, {total.layer for total in sums}))
-    is_simple = len(sums_of(_planned(program), layer)) == len(sums) == 1 and len(algorithms) < 2
-    # Only the steps before any `select` find their nodes by the layer, which must then be theirs.
-    is_simple = (
-        is_simple
-        and sums[0].layer == layer
-        and sums[0].name in _graph(program, "fold_weights").by_name
-    )
-    steps: list[Step] = []
-    for name, title in algorithms:
-        steps += [("algorithm", title)] if is_simple else [("select", name), ("algorithm", title)]
-    for total in sums:
-        if not is_simple:
-            steps.append(("select", total.name))
-        steps += _operand_steps(program, total)
+    selects = len(algorithms) > 1 or not _needs_no_select(program, layer, sums)
     schedule = Schedule()
-    for step in (*steps, *chains):
-        schedule = schedule.take(step)
-    return schedule
+    for name, title in algorithms:
+        schedule = (schedule.select(name) if selects else schedule).algorithm(title)
+    for total in sums:
+        if selects:
+            schedule = schedule.select(total.name)
+        for step in _operand_steps(program, total):
+            schedule = schedule.take(step)
+    return schedule.steps + chains
 
 
 def _loop_steps(program: Compiled, draft: Module, selected: str) -> Iterator[Step]:
-    """Runs the planner's templates again, on the plans that are written in `draft`."""
+    """Runs the planner's templates again, on the plans that are written in `draft`.
+
+    `selected` is the sum that the steps so far are for. Another kernel's steps need a `select`.
+    """
     lowered = cast(Module, program.ir("lower_to_loops"))
     kernels = {call.results: k for k in lowered.kernels for call in lowered.calls_of(k)}
     for drafted in draft.kernels:
@@ -123,7 +127,8 @@ def _loop_steps(program: Compiled, draft: Module, selected: str) -> Iterator[Ste
         plans = [plan for plan, twin in pairs if is_chain or twin in written]
         subjects = [subject for own in written.values() for subject in own.subjects]
         if selected not in subjects:
-            yield "select", (selected := subjects[0])
+            selected = subjects[0]
+            yield "select", selected
         schedule = Schedule.of(kernel)
         if isinstance(program.target, Cpu):
             schedule = follow_plans(schedule, plans, program.target)
@@ -149,7 +154,7 @@ def schedule_of(program: Compiled, layer: str) -> Schedule:
     sums: dict[str, Node] = {}
     chains: dict[Step, None] = {}
     for total in own:
-        chain = _chain_of(network, total)
+        chain = _chain_of(program, total)
         tiled = [node for node in chain or [total] if not isinstance(node.tiling, RowTiling)]
         if _can_be_written(program, total) and all(
             _can_be_written(program, node) for node in tiled
@@ -160,6 +165,6 @@ def schedule_of(program: Compiled, layer: str) -> Schedule:
     if not sums:
         return lowering.bound(Schedule().auto().steps)
 
-    steps = _graph_steps(program, layer, list(sums.values()), tuple(chains)).steps
-    selected = next((step[1] for step in reversed(steps) if step[0] == "select"), "")
+    steps = _graph_steps(program, layer, list(sums.values()), tuple(chains))
+    selected = next((step[1] for step in reversed(steps) if step[0] == "select"), THE_LAYER)
     return lowering.bound((*steps, *_loop_steps(program, lowering.module(steps), selected)))
