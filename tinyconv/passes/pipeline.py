@@ -24,17 +24,17 @@ from tinyconv.passes.cpu.operands import pack_weights, stage_inputs
 from tinyconv.passes.cpu.parallelize import parallelize
 from tinyconv.passes.cpu.peel import peel
 from tinyconv.passes.cpu.prefetch import prefetch
-from tinyconv.passes.cpu.row_fusion import fuse_cpu_rows
+from tinyconv.passes.cpu.reduction_fusion import fuse_cpu_rows
 from tinyconv.passes.cpu.schedule import tile
 from tinyconv.passes.cpu.tiles import plan_tiles
 from tinyconv.passes.cpu.unroll import unroll
 from tinyconv.passes.gpu.barriers import insert_barriers
 from tinyconv.passes.gpu.depthwise import inline_depthwise
+from tinyconv.passes.gpu.guard_hoisting import hoist_guards
 from tinyconv.passes.gpu.narrowing import narrow_values
 from tinyconv.passes.gpu.plan import plan_gpu_tiles
-from tinyconv.passes.gpu.predicate import hoist_guards
+from tinyconv.passes.gpu.reduction_fusion import fuse_gpu_rows
 from tinyconv.passes.gpu.reductions import lower_reductions
-from tinyconv.passes.gpu.row_fusion import fuse_gpu_rows
 from tinyconv.passes.gpu.schedule import tile_for_gpu
 from tinyconv.passes.gpu.wide_accesses import vectorize_accesses
 from tinyconv.passes.graph.averages import average_early
@@ -51,7 +51,7 @@ from tinyconv.passes.graph.schedules import Requests, attach_schedules
 from tinyconv.passes.graph.subexpressions import eliminate_common_subexpressions
 from tinyconv.passes.loop.memory import plan_memory
 from tinyconv.passes.loop.vectorize import vectorize
-from tinyconv.passes.lowering import lower_to_loops
+from tinyconv.passes.lowering.module import lower_to_loops
 from tinyconv.passes.quantization import fold_quantization
 from tinyconv.passes.running import EachKernel, Pass
 

@@ -1,16 +1,19 @@
-"""Lowers a recurrence to one kernel, whatever its length.
+"""Lowers a recurrence, such as an LSTM or a cumulative sum, to one kernel, whatever its length.
 
-for n:                                  each row on its own
-    hidden[j] = start[0, n, j]
-    for t:                              one step after another
-        gates[g] += hidden[k] * weight[k, g]
-        hidden[j] = tanh(x[n, t, j] + gates[j] + bias[j])
-        y[0, n, t, j] = hidden[j]
+    %y = recurrence(%x, %start, %weight, %bias)
+        ->    for n:                                  # each row of the batch on its own
+                  hidden[j] = start[0, n, j]
+                  for t:                              # one step after another
+                      gates[g] += hidden[k] * weight[k, g]
+                      hidden[j] = tanh(x[n, t, j] + gates[j] + bias[j])
+                      y[0, n, t, j] = hidden[j]
+
+Each assignment is a nest over its other indices. The op gives the formulas of one step, and this
+part of `lower_to_loops` adds the loops, the first states and the writes of the result.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from tinyconv.ir import ops
@@ -20,52 +23,49 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, LoopId, Plan, Store
 from tinyconv.ir.ops.recurrence import STATES
-from tinyconv.ir.types import TensorType
 from tinyconv.passes.loop.nests import textbook_nest
 
 
-def _nest(
-    owner: str, target: Load, formula: Formula, stored: Mapping[str, tuple[str, TensorType]]
-) -> Body:
-    def place(load: Load) -> Load:
-        if load.buffer.name not in stored:
-            return replace(load, buffer=replace(load.buffer, scope="scratch"))
-        name, type_ = stored[load.buffer.name]
-        return type_.physical(name)[type_.layout.indices(load.indices)]
-
-    store = Store(place(target), map_loads(formula.value, place), formula.combine)
-    return textbook_nest(owner, formula.axes, formula.over, store)
-
-
 def lower_recurrence(network: Network, node: Node, name: str) -> Kernel:
-    op, operands = node.op, network.operands(node)
+    """Returns the kernel of a `Recurrence` node."""
+    op = node.op
     assert isinstance(op, ops.Recurrence)
-    first_role = {x.name: role for x, role in reversed(list(zip(operands, op.roles, strict=False)))}
-    stored = {
-        role: (first_role[x.name], x.type) for x, role in zip(operands, op.roles, strict=False)
-    }
-    stored["y"] = "y", node.type
-    *given, y = (type_.logical(role) for role, (_, type_) in stored.items())
-    _, batch, length, width = node.type.shape
+    # Formulas name the operands by their roles. A value in two roles is one parameter.
+    by_role = dict(zip(op.roles, network.operands(node), strict=False)) | {"y": node}
+    parameters: dict[str, Buffer] = {}
+    for role, value in by_role.items():
+        parameters.setdefault(value.name, value.type.physical(role))
+
+    def in_memory(load: Load) -> Load:
+        """Applies a parameter's layout to an access. Any other buffer is scratch."""
+        value = by_role.get(load.buffer.name)
+        if value is None:
+            return replace(load, buffer=replace(load.buffer, scope="scratch"))
+        return parameters[value.name][value.type.layout.indices(load.indices)]
+
+    stages: list[str] = []
+
+    def new_stage(stage: str, target: Load, formula: Formula) -> Body:
+        stages.append(stage)
+        store = Store(in_memory(target), map_loads(formula.value, in_memory), formula.combine)
+        return textbook_nest(stage, formula.axes, formula.over, store)
+
+    x, start, *weights, y = (value.type.logical(role) for role, value in by_role.items())
+    state_count, batch, length, width = node.type.shape
     rows, steps = For.named(LoopId("rows", "n"), batch), For.named(LoopId("steps", "t"), length)
     n, t, j = rows.var, steps.var, Var("j", width)
-    states = [Buffer(state, (j.extent,), y.dtype, "scratch") for state in STATES[: y.shape[0]]]
-    owners: list[str] = []
+    states = [Buffer(state, (width,), y.dtype, "scratch") for state in STATES[:state_count]]
 
-    def nest(hint: str, target: Load, formula: Formula) -> Body:
-        owners.append(hint)
-        return _nest(hint, target, formula, stored)
-
-    first: Body = tuple(map(Allocate, states))
+    setup: Body = tuple(map(Allocate, states))
     for number, state in enumerate(states):
-        first += nest(f"first_{state.name}", state[j], Formula((j,), given[1][number, n, j]))
+        setup += new_stage(f"first_{state.name}", state[j], Formula((j,), start[number, n, j]))
     step: Body = ()
-    for buffer, formula in op.step(n, t, *given):
+    for buffer, formula in op.step(n, t, x, start, *weights):
         if buffer.name not in STATES:
             step += (Allocate(replace(buffer, scope="scratch"), 0.0 if formula.combine else None),)
-        step += nest(buffer.name, buffer[formula.axes], formula)
+        step += new_stage(buffer.name, buffer[formula.axes], formula)
     for number, state in enumerate(states):
-        step += nest(f"y_{state.name}", y[number, n, t, j], Formula((j,), state[j]))
-    parameters = tuple(type_.physical(own) for own, type_ in dict.fromkeys(stored.values()))
-    plan = Plan("rows", tuple(owners), is_recurrent=True)
-    return Kernel(name, parameters, (rows.around((*first, steps.around(step))),), (plan,))
+        step += new_stage(f"y_{state.name}", y[number, n, t, j], Formula((j,), state[j]))
+    body = (rows.around((*setup, steps.around(step))),)
+    plan = Plan("rows", tuple(stages), is_recurrent=True)
+    return Kernel(name, tuple(parameters.values()), body, (plan,))

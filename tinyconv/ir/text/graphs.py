@@ -154,7 +154,7 @@ class GraphReader:
     def _node(self, line: Line) -> None:
         """Reads a node and the block under it. What is in square brackets here is optional:
 
-        %name: TYPE = op(OPERANDS, ATTRIBUTES) [by 'algorithm'] [kernel | in %name] [band]
+        %name: TYPE = op(OPERANDS, ATTRIBUTES) [by 'algorithm'] [kernel | in %name] [fused_tile]
             [a formula, or a line for each inserted slice]
             [a tiling]
         """
@@ -176,7 +176,7 @@ class GraphReader:
             kernel = line.take("value").text or None
         elif line.skip("kernel"):
             kernel = name.text
-        banded = line.skip("band")
+        banded = line.skip("fused_tile")
         line.finish(has_block=True)
 
         body = list(line.block)

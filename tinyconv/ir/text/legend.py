@@ -6,7 +6,7 @@ order(0, 1, 2, 16 of 0)            a layout, outermost axis first; axis 0 is in 
 aligned, tail_padded               each pixel starts on a cache line; a vector may read past the end
 by 'winograd F(4x4, 3x3)'          the convolution algorithm
 kernel, in %y                      the result of a kernel; fused into the kernel of %y
-band                               fused depth-first: computed one tile at a time
+fused_tile                         fused depth-first: computed one tile at a time
 [n, o] += x[n, c] for c < 8        a formula for each element; the reduction axes follow `for`
 let i0 = ...                       a name for a subexpression that the next lines repeat
 layer %a, %b                       the layers of the source graph that the next values came from

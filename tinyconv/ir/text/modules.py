@@ -1,13 +1,26 @@
-"""Reads the text of a program in the loop IR, at any stage."""
+"""Reads the text of a module in the loop IR, at any stage. It is the inverse of `printing`.
+
+    def double(x: f32[8], y: f32[8]):
+        for i in range(8):
+            y[i] = x[i] * 2.0
+    def main():
+        %x: f32[8] = argument[0]
+        %y: f32[8] = argument[1]
+        %y = double(%x)
+
+This is a recursive-descent parser over the `Line`s of `syntax`. A `Namespace` holds the sizes,
+counters and buffers in scope, and reads the expressions. Each statement is verified as soon as it
+is read, so that an error points at its line.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast, get_args
 
-from tinyconv.ir.expr import Buffer, lane_of
-from tinyconv.ir.expr import Scope as Place
+from tinyconv.ir.expr import Buffer, Scope, lane_of
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import (
     Allocate,
@@ -25,270 +38,333 @@ from tinyconv.ir.loops import (
     Prefetch,
     ShapeConstraints,
     Slot,
+    Space,
     Statement,
     Store,
     When,
 )
-from tinyconv.ir.ops.base import check_fields
+from tinyconv.ir.ops.field_checks import check_fields
 from tinyconv.ir.sizes import Size, Symbol, is_dynamic
-from tinyconv.ir.text.graphs import combiner, is_word
-from tinyconv.ir.text.reading import Scope, alike
+from tinyconv.ir.text.graphs import is_word, read_combiner
+from tinyconv.ir.text.reading import Namespace, alike
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term, blaming
 from tinyconv.ir.verify import verify_body, verify_call, verify_kernel, verify_module
 
-KINDS = {"range" if kind == "serial" else kind: kind for kind in get_args(LoopKind)}
+LOOP_KINDS = {"range" if kind == "serial" else kind: kind for kind in get_args(LoopKind)}
 KERNEL_OPTIONS = (
     "algorithm", "sizes", "shared_bytes", "worker_bytes", "checks_indices", "prefetches"
 )  # fmt: skip
+BUFFER_OPTIONS = ("fill", "skew", "offset", "swizzled")
 DEEPEST = 64  # levels of blocks
+INDENT = 4  # columns for each level
 
 
-def _name(line: Line) -> str:
+def read_module(lines: Sequence[Line]) -> Module:
+    """Reads the top-level statements: declarations of sizes, kernels, and last of all `main`."""
+    names = Namespace()
+    kernels: dict[str, Kernel] = {}
+    for line in lines:
+        with blaming(line.first):
+            if names.declare(line):
+                continue
+            line.expect("def")
+            name = _read_name(line)
+            line.expect("(")
+            if name in kernels or not is_word(name):
+                raise line.first.error(f"{name!r} cannot name another kernel")
+            if name != "main":
+                kernels[name] = _read_kernel(name, line, names.inside())
+                continue
+            _finish_signature(line)
+            if line is not lines[-1]:
+                raise line.first.error("main must come last")
+            module = _read_main(line.block, names, kernels)
+            verify_module(module)
+            return module
+    raise lines[-1].first.error("a program ends with `def main():`")
+
+
+# Parts of a line.
+
+
+def _finish_signature(line: Line) -> None:
+    line.expect(")")
+    line.expect(":")
+    line.finish(has_block=True)
+
+
+def _read_name(line: Line) -> str:
+    """Reads a name, which may have dots. A final prime, which tells it from a size, goes."""
     token = line.take("name")
-    if not all(map(is_word, (name := token.text.removesuffix("'")).split("."))):
+    name = token.text.removesuffix("'")
+    if not all(map(is_word, name.split("."))):
         raise token.error("a name is made of ASCII letters, digits and underscores")
     return name
 
 
-def _buffer(name: str, line: Line, scope: Scope) -> Buffer:
+def _read_buffer(name: str, line: Line, names: Namespace) -> Buffer:
+    """Reads a type, and returns a buffer `name` of that type."""
     if not is_word(name):
         raise line.first.error(f"{name!r} cannot name a buffer")
-    return scope.type(line).physical(name)
+    return names.type(line).physical(name)
 
 
-def _options(line: Line, scope: Scope, *known: str) -> dict[str, Any]:
-    def option() -> Term:
+def _read_options(line: Line, names: Namespace, allowed: Sequence[str]) -> dict[str, Any]:
+    """Reads `NAME=VALUE, ...`, up to a closing bracket or the end of the line."""
+
+    def read_option() -> Term:
         name = line.take("name")
         line.expect("=")
-        if name.text not in known:
-            raise name.error(f"the options here are {', '.join(known)}")
+        if name.text not in allowed:
+            raise name.error(f"the options here are {', '.join(allowed)}")
         return name._replace(kind="keyword", parts=[line.term()])
 
-    return scope.keywords(line.several(option, ")"))
+    return names.keywords(line.several(read_option, ")"))
 
 
-def _symbol(size: Any) -> Symbol:
+def _as_symbol(size: Any) -> Symbol:
     if not (isinstance(size, Size) and size.symbol):
         raise ValueError(f"{size} is no declared size")
     return size.symbol
 
 
-def _block(line: Line, scope: Scope) -> Body:
-    line.expect(":")
-    line.finish(has_block=True)
-    if not line.block or line.first.column > 4 * DEEPEST:
-        raise line.next.error(f"expected an indented block, at most {DEEPEST} deep")
-    return tuple(_statements(line.block, scope))
+# Kernels.
 
 
-def _branch(line: Line, later: list[Line], scope: Scope) -> If:
-    guard, then = scope.guard(line.term()), _block(line, scope.inside())
-    if later and later[-1].skip("elif"):
-        return If(guard, then, (_branch(later.pop(), later, scope),))
-    if later and later[-1].skip("else"):
-        return If(guard, then, _block(later.pop(), scope.inside()))
-    return If(guard, then)
+def _read_kernel(name: str, line: Line, names: Namespace) -> Kernel:
+    """Reads a kernel, from just after the opening bracket of its `def`."""
 
-
-def _lane(scope: Scope, width: int) -> list[Var]:
-    """What counts the lanes of a vector, unless a loop has its name."""
-    return [lane_of(width)] if width > 1 and all(v.name != "lane" for v in scope.variables) else []
-
-
-def _store(line: Line, scope: Scope) -> Store:
-    test = line.term() if line.skip("if") else None
-    if test:
+    def read_parameter() -> Buffer:
+        parameter = _read_name(line)
         line.expect(":")
-    cell, combine, value = line.term(PRIMARY), combiner(line), line.term()
-    scope.weigh(value)
-    target = scope.access(cell)
-    scope = scope.inside(*_lane(scope, target.width))
-    return Store(
-        target, alike(target, scope.expr(value))[1], combine, scope.guard(test) if test else ()
-    )
+        return _read_buffer(parameter, line, names)
 
-
-def _allocation(line: Line, scope: Scope) -> Allocate:
-    name = _name(line)
-    line.expect("=")
-    place = line.take("name").text
-    line.expect("(")
-    buffer = replace(_buffer(name, line, scope), scope=cast(Place, place))
-    options = _options(line, scope, "fill", "skew", "offset", "swizzled") if line.skip(",") else {}
-    line.expect(")")
-    if name in scope.buffers:
-        raise line.first.error(f"there is a buffer {name} already")
-    buffer = replace(
-        buffer, skew=options.pop("skew", None), swizzled=options.pop("swizzled", False)
-    )
-    scope.buffers[name] = check_fields(buffer)
-    return check_fields(Allocate(buffer, **options))
-
-
-def _simple(line: Line, scope: Scope) -> Statement:
-    """A statement with no block."""
-    match [token.text for token in line.tokens[:4]]:
-        case [_, "=", "scratch" | "register" | "shared" | "private" | "fragment", "("]:
-            return _allocation(line, scope)
-        case [_, "=", *_]:
-            symbol = _symbol(scope.size(line.term(PRIMARY)))
-            line.expect("=")
-            return Let(symbol, scope.index(line.term()))
-        case ["if", *_] | [_, "[", *_]:
-            return _store(line, scope)
-    match line.term():
-        case Term("call", "barrier", _, _, []):
-            return Barrier()
-        case Term("call", "await_copies", _, _, [pending]):
-            return Await(int(scope.size(pending, 0)))
-        case Term("call", "prefetch", _, _, [buffer, at, *more]) if buffer.text in scope.buffers:
-            return Prefetch(scope.buffers[buffer.text], scope.index(at), bool(more))
-    raise line.first.error("expected a loop, a branch, a buffer or a store")
-
-
-def _lane_of_next_store(lines: Sequence[Line], scope: Scope) -> list[Var]:
-    """A `let` may test the lanes of the vector that the statement after it stores."""
-    store = next((line for line in lines if line.first.text != "let"), None)
-    words = [token.text for token in store.tokens] if store else []
-    target = words[: next((n for n, word in enumerate(words) if word in ("=", "+=")), 0)]
-    return _lane(scope, int(target[target.index(":+") + 1])) if ":+" in target else []
-
-
-def _statements(lines: Sequence[Line], scope: Scope) -> Iterator[Statement]:
-    later = [*reversed(lines)]
-    while later:
-        with blaming((line := later.pop()).first):
-            lanes = _lane_of_next_store(later[::-1], scope) if line.first.text == "let" else []
-            if replace(scope, variables=(*scope.variables, *lanes)).declare(line):
-                continue
-            if line.skip("pass"):
-                line.finish()
-            elif line.skip("for"):
-                name = _name(line)
-                line.expect("in")
-                steps = line.term(PRIMARY)
-                if steps.kind != "call" or steps.text not in KINDS or len(steps.parts) != 1:
-                    raise steps.error(f"expected a count in one of: {', '.join(KINDS)}")
-                var, reducing = Var(name, scope.size(steps.parts[0], 1)), line.skip("reducing")
-                if is_dynamic(var.extent) and steps.text in ("unrolled", "vector"):
-                    raise steps.error("such a loop needs a fixed count")
-                stage, _, own_name = name.rpartition(".")
-                loop = For(var, (), KINDS[steps.text], reducing, LoopId(stage, own_name))
-                verify_body((loop,), frozenset(), frozenset(scope.variables))
-                yield replace(loop, body=_block(line, scope.inside(var)))
-            elif line.tokens[-2].text == ":" and line.skip("if"):
-                yield _branch(line, later, scope)
-            elif line.tokens[-2].text == ":" and line.skip("when"):
-                yield When(scope.access(line.term(PRIMARY)), _block(line, scope.inside()))
-            else:
-                statement = _simple(line, scope)
-                line.finish()
-                verify_body(
-                    (statement,), frozenset(scope.buffers.values()), frozenset(scope.variables)
-                )
-                yield statement
-
-
-def _kernel(name: str, line: Line, scope: Scope) -> Kernel:
-    def parameter() -> Buffer:
-        own = _name(line)
-        line.expect(":")
-        return _buffer(own, line, scope)
-
-    kernel = Kernel(name, tuple(line.several(parameter, ")")), ())
-    scope.buffers = {buffer.name: buffer for buffer in kernel.parameters}
-    if len(scope.buffers) < len(kernel.parameters) or not kernel.parameters:
+    kernel = Kernel(name, tuple(line.several(read_parameter, ")")), ())
+    names.buffers = {buffer.name: buffer for buffer in kernel.parameters}
+    if len(names.buffers) < len(kernel.parameters) or not kernel.parameters:
         raise line.first.error("a kernel needs parameters, each with a name of its own")
-    line.expect(")")
-    line.expect(":")
-    line.finish(has_block=True)
-    lines = list(line.block)
+    _finish_signature(line)
+
+    # Its options, plans and declarations of sizes come before its first statement.
+    lines = deque(line.block)
     while lines:
-        with blaming((head := lines[0]).first):
+        head = lines[0]
+        with blaming(head.first):
             if head.skip("with"):
-                given = _options(head, scope, *KERNEL_OPTIONS)
-                sizes = tuple(map(_symbol, given.pop("sizes", ())))
-                kernel = check_fields(replace(kernel, sizes=sizes, **given))
+                options = _read_options(head, names, KERNEL_OPTIONS)
+                sizes = tuple(map(_as_symbol, options.pop("sizes", ())))
+                kernel = check_fields(replace(kernel, sizes=sizes, **options))
             elif head.skip("forks", "if"):
-                kernel = replace(kernel, forks_if=scope.guard(head.term()))
+                kernel = replace(kernel, forks_if=names.guard(head.term()))
             elif head.sees("Plan", "("):
-                kernel = replace(kernel, plans=(*kernel.plans, scope.value(head.term())))
-            elif head.sees("let") or not scope.declare(head):
+                kernel = replace(kernel, plans=(*kernel.plans, names.value(head.term())))
+            elif head.sees("let") or not names.declare(head):
                 break
-            lines.pop(0).finish()
-    kernel = replace(kernel, body=tuple(_statements(lines, scope)))
+            lines.popleft().finish()
+    kernel = kernel.with_body(tuple(_read_statements(lines, names)))
     verify_kernel(kernel)
     return kernel
 
 
-def _main(lines: Sequence[Line], scope: Scope, kernels: dict[str, Kernel]) -> Module:
-    slots, calls, shape_constraints, totals = (
-        dict[str, Slot](),
-        list[Call](),
-        ShapeConstraints(),
-        dict[str, Any](),
-    )
+def _read_statements(lines: Iterable[Line], names: Namespace) -> Iterator[Statement]:
+    """Yields the statements of one block."""
+    remaining = deque(lines)
+    while remaining:
+        line = remaining.popleft()
+        with blaming(line.first):
+            lanes = _lane_of_next_store(remaining, names) if line.first.text == "let" else []
+            # The copy shares its tables with `names`, so the declaration holds there too.
+            if replace(names, variables=(*names.variables, *lanes)).declare(line):
+                continue
+            if line.skip("pass"):
+                line.finish()
+            elif line.skip("for"):
+                yield _read_loop(line, names)
+            elif _opens_block(line) and line.skip("if"):
+                yield _read_branch(line, remaining, names)
+            elif _opens_block(line) and line.skip("when"):
+                yield When(names.access(line.term(PRIMARY)), _read_block(line, names.inside()))
+            else:
+                statement = _read_simple_statement(line, names)
+                line.finish()
+                buffers = frozenset(names.buffers.values())
+                verify_body((statement,), buffers, frozenset(names.variables))
+                yield statement
+
+
+def _opens_block(line: Line) -> bool:
+    """Says whether a line ends in a colon. Its very last token only marks the end."""
+    return line.tokens[-2].text == ":"
+
+
+def _read_block(line: Line, names: Namespace) -> Body:
+    """Reads the colon that ends a line, and the statements that are indented under it."""
+    line.expect(":")
+    line.finish(has_block=True)
+    if not line.block or line.first.column > INDENT * DEEPEST:
+        raise line.next.error(f"expected an indented block, at most {DEEPEST} deep")
+    return tuple(_read_statements(line.block, names))
+
+
+def _read_loop(line: Line, names: Namespace) -> For:
+    """Reads `NAME in KIND(COUNT) [reducing]:` and its block, after the word `for`."""
+    name = _read_name(line)
+    line.expect("in")
+    steps = line.term(PRIMARY)
+    if steps.kind != "call" or steps.text not in LOOP_KINDS or len(steps.parts) != 1:
+        raise steps.error(f"expected a count in one of: {', '.join(LOOP_KINDS)}")
+    var = Var(name, names.size(steps.parts[0], least=1))
+    is_reduction = line.skip("reducing")
+    if is_dynamic(var.extent) and steps.text in ("unrolled", "vector"):
+        raise steps.error("such a loop needs a fixed count")
+    stage, _, name_in_stage = name.rpartition(".")  # The text spells an identity as `stage.name`.
+    loop = For(var, (), LOOP_KINDS[steps.text], is_reduction, LoopId(stage, name_in_stage))
+    verify_body((loop,), frozenset(), frozenset(names.variables))
+    return loop.around(_read_block(line, names.inside(var)))
+
+
+def _read_branch(line: Line, remaining: deque[Line], names: Namespace) -> If:
+    """Reads a branch after its `if` or `elif`, and takes its other arms from `remaining`."""
+    guard = names.guard(line.term())
+    then = _read_block(line, names.inside())
+    if remaining and remaining[0].skip("elif"):
+        return If(guard, then, (_read_branch(remaining.popleft(), remaining, names),))
+    if remaining and remaining[0].skip("else"):
+        return If(guard, then, _read_block(remaining.popleft(), names.inside()))
+    return If(guard, then)
+
+
+def _read_simple_statement(line: Line, names: Namespace) -> Statement:
+    """Reads a statement that has no block. Its first few tokens say which kind it is."""
+    match [token.text for token in line.tokens[:4]]:
+        case [_, "=", "scratch" | "register" | "shared" | "private" | "fragment", "("]:
+            return _read_allocation(line, names)
+        case [_, "=", *_]:
+            symbol = _as_symbol(names.size(line.term(PRIMARY)))
+            line.expect("=")
+            return Let(symbol, names.index(line.term()))
+        case ["if", *_] | [_, "[", *_]:
+            return _read_store(line, names)
+    match line.term():
+        case Term(kind="call", text="barrier", parts=[]):
+            return Barrier()
+        case Term(kind="call", text="await_copies", parts=[pending]):
+            return Await(int(names.size(pending, least=0)))
+        case Term(kind="call", text="prefetch", parts=[buffer, offset, *flags]):
+            if buffer.text in names.buffers:
+                return Prefetch(names.buffers[buffer.text], names.index(offset), bool(flags))
+    raise line.first.error("expected a loop, a branch, a buffer or a store")
+
+
+def _read_allocation(line: Line, names: Namespace) -> Allocate:
+    """Reads `NAME = SCOPE(TYPE, OPTIONS)`, and adds the buffer to `names`."""
+    name = _read_name(line)
+    line.expect("=")
+    scope = cast(Scope, line.take("name").text)
+    line.expect("(")
+    buffer = _read_buffer(name, line, names)
+    options = _read_options(line, names, BUFFER_OPTIONS) if line.skip(",") else {}
+    line.expect(")")
+    if name in names.buffers:
+        raise line.first.error(f"there is a buffer {name} already")
+    skew, swizzled = options.pop("skew", None), options.pop("swizzled", False)
+    buffer = replace(buffer, scope=scope, skew=skew, swizzled=swizzled)
+    names.buffers[name] = check_fields(buffer)
+    return check_fields(Allocate(buffer, **options))
+
+
+def _read_store(line: Line, names: Namespace) -> Store:
+    """Reads `[if GUARD:] TARGET = VALUE`, or the same with `+=` or `max=`."""
+    guard_term = None
+    if line.skip("if"):
+        guard_term = line.term()
+        line.expect(":")
+    target_term = line.term(PRIMARY)
+    combine = read_combiner(line)
+    value_term = line.term()
+    names.weigh(value_term)  # This refuses a value that is too large.
+    target = names.access(target_term)
+    names = names.inside(*_lane_variable(names, target.width))
+    _, value = alike(target, names.expr(value_term))
+    return Store(target, value, combine, names.guard(guard_term) if guard_term else ())
+
+
+def _lane_variable(names: Namespace, width: int) -> list[Var]:
+    """Returns the variable `lane` of a store so wide. A scalar has none, and a loop can hide it."""
+    is_hidden = any(var.name == "lane" for var in names.variables)
+    return [lane_of(width)] if width > 1 and not is_hidden else []
+
+
+def _lane_of_next_store(lines: Iterable[Line], names: Namespace) -> list[Var]:
+    """Looks ahead for the variable `lane` of the next statement, which a `let` may already test."""
+    statement = next((line for line in lines if line.first.text != "let"), None)
+    words = [token.text for token in statement.tokens] if statement else []
+    assignment = next((place for place, word in enumerate(words) if word in ("=", "+=")), 0)
+    target = words[:assignment]
+    if ":+" not in target:
+        return []
+    return _lane_variable(names, width=int(target[target.index(":+") + 1]))
+
+
+# The function `main`.
+
+
+def _read_main(lines: Sequence[Line], names: Namespace, kernels: Mapping[str, Kernel]) -> Module:
+    """Reads the shape constraints, the slots and the calls, and puts the module together."""
+    sizes: tuple[Symbol, ...] = ()
+    constraints: list[int] = []
+    byte_counts: dict[str, Any] = {}
+    slots: dict[str, Slot] = {}
+    calls: list[Call] = []
     for line in lines:
-
-        def names(line: Line = line) -> tuple[str, ...]:
-            return tuple(line.several(lambda: line.take("value").text, ")"))
-
         with blaming(line.first):
             if line.skip("given"):
-                given = (_symbol(scope.size(term)) for term in line.several(line.term))
-                shape_constraints = replace(shape_constraints, sizes=tuple(given))
+                sizes = tuple(_as_symbol(names.size(term)) for term in line.several(line.term))
             elif line.skip("assert"):
-                constraints = (condition.slack.constant for condition in scope.guard(line.term()))
-                shape_constraints = replace(
-                    shape_constraints, constraints=(*shape_constraints.constraints, *constraints)
-                )
+                constraints += [condition.slack.constant for condition in names.guard(line.term())]
             elif line.skip("with"):
-                totals = _options(line, scope, "weight_bytes", "value_bytes")
+                byte_counts = _read_options(line, names, ("weight_bytes", "value_bytes"))
             elif line.tokens[1].text == ":":
-                name = line.take("value").text
-                line.expect(":")
-                buffer = _buffer("value", line, scope)
-                line.expect("=")
-                place = line.term()
-                if place.text not in ("argument", "weights", "arena") or name in slots:
-                    raise place.error("a value is declared once, in argument, weights or arena")
-                (position,) = [scope.size(part, 0) for part in place.parts] or [0]
-                slots[name] = Slot(buffer, cast(Any, place.text), position)
+                _read_slot(line, names, slots)
             else:
-                results = names()
-                line.expect("=")
-                kernel = _name(line)
-                line.expect("(")
-                operands = names()
-                line.expect(")")
-                layers = names() if line.skip("for") else ()
-                calls.append(Call(kernel, operands + results, layers, len(results)))
+                calls.append(_read_call(line))
                 verify_call(calls[-1], kernels, slots)
             line.finish()
     return Module(
-        tuple(kernels.values()), tuple(calls), slots, shape_constraints=shape_constraints, **totals
+        tuple(kernels.values()),
+        tuple(calls),
+        slots,
+        shape_constraints=ShapeConstraints(sizes, tuple(constraints)),
+        **byte_counts,
     )
 
 
-def read_module(lines: Sequence[Line]) -> Module:
-    scope, kernels = Scope(), dict[str, Kernel]()
-    for line in lines:
-        with blaming(line.first):
-            if scope.declare(line):
-                continue
-            line.expect("def")
-            name = _name(line)
-            line.expect("(")
-            if name in kernels or not is_word(name):
-                raise line.first.error(f"{name!r} cannot name another kernel")
-            if name != "main":
-                kernels[name] = _kernel(name, line, scope.inside())
-                continue
-            line.expect(")")
-            line.expect(":")
-            line.finish(has_block=True)
-            if line is not lines[-1]:
-                raise line.first.error("main must come last")
-            verify_module(module := _main(line.block, scope, kernels))
-            return module
-    raise lines[-1].first.error("a program ends with `def main():`")
+def _read_slot(line: Line, names: Namespace, slots: dict[str, Slot]) -> None:
+    """Reads `%name: TYPE = SPACE[POSITION]` into `slots`. The position is optional."""
+    name = line.take("value").text
+    line.expect(":")
+    buffer = _read_buffer("value", line, names)
+    line.expect("=")
+    place = line.term()
+    if place.text not in ("argument", "weights", "arena") or name in slots:
+        raise place.error("a value is declared once, in argument, weights or arena")
+    position = 0
+    if place.parts:
+        (position,) = [names.size(part, least=0) for part in place.parts]
+    slots[name] = Slot(buffer, cast(Space, place.text), position)
+
+
+def _read_call(line: Line) -> Call:
+    """Reads `RESULTS = KERNEL(OPERANDS) [for LAYERS]`."""
+
+    def read_references() -> tuple[str, ...]:
+        return tuple(line.several(lambda: line.take("value").text, ")"))
+
+    results = read_references()
+    line.expect("=")
+    kernel = _read_name(line)
+    line.expect("(")
+    operands = read_references()
+    line.expect(")")
+    layers = read_references() if line.skip("for") else ()
+    return Call(kernel, operands + results, layers, len(results))

@@ -1,4 +1,8 @@
-"""Both IRs as text, which `graphs` and `modules` read back. The loop IR reads like Python."""
+"""Prints both IRs as text, which `graphs` and `modules` read back. The loop IR reads like Python.
+
+Most functions here yield lines, which their callers indent. A `Speller` writes the expressions in
+them, and knows which names hold at its place in the text. docs/text.md describes the format.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +11,19 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tinyconv.ir.expr import lane_of
 from tinyconv.ir.formula import Formula
-from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.graph import Network, Node, Output
 from tinyconv.ir.loops import (
     Allocate,
     Await,
     Barrier,
     Body,
+    Call,
     For,
     If,
     Kernel,
     Let,
     Module,
     Prefetch,
-    Slot,
     Store,
     When,
     walk,
@@ -37,129 +41,172 @@ from tinyconv.ir.text.values import (
     format_value,
     listed,
 )
-from tinyconv.ir.text.values import format_name as format_name
+from tinyconv.ir.text.values import format_name as format_name  # TEMPORARY
 from tinyconv.ir.types import Layout
 
 ASSIGNMENTS = {None: "=", "add": "+=", "max": "max="}
+
+
+def format_ir(ir: Network | Module) -> str:
+    """Returns the whole text of a graph or of a module."""
+    return "\n\n".join(format_sections(ir).values())
+
+
+def format_sections(ir: Network | Module) -> dict[str, str]:
+    """Returns the parts of a dump by name: the graph, or any sizes, each kernel and `main`."""
+    if isinstance(ir, Network):
+        return {"graph": format_network(ir)}
+    sections = {}
+    symbols: set[Symbol] = set()
+    if ir.shape_constraints.sizes:
+        used_by_main = (ir.shape_constraints, ir.value_bytes, *ir.slots.values())
+        sections["sizes"] = joined(declarations(used_by_main, symbols, *ir.shape_constraints.sizes))
+    for kernel in ir.kernels:
+        uses = dict.fromkeys(call.layers for call in ir.calls_of(kernel) if call.layers)
+        heading = [comment(f"for {_references(layers)}") for layers in uses]
+        sections[kernel.name] = "\n".join([*heading, format_kernel(kernel, symbols)])
+    sections["main"] = joined(["def main():", *indented(_main_lines(ir))])
+    return sections
 
 
 def _speller(symbols: set[Symbol]) -> Speller:
     return Speller(frozenset(symbol.name for symbol in symbols))
 
 
-def _formula(formula: Formula, speller: Speller) -> Iterator[str]:
-    speller = speller.inside(*formula.axes, *formula.over)
-    yield from speller.lets(formula.value)
-    text = f"[{listed(map(speller.declared, formula.axes))}] {ASSIGNMENTS[formula.combine]} "
-    text += speller.cases(formula.value)
-    ranges = listed(f"{speller.declared(axis)} < {axis.extent}" for axis in formula.over)
-    text += f" for {ranges}" * bool(ranges)
-    yield text + (f" then {speller.expr(formula.finish)}" if formula.finish else "")
+def _references(names: Iterable[str]) -> str:
+    return listed(map(format_reference, names))
 
 
-def _details(node: Node, speller: Speller) -> Iterator[str]:
-    if isinstance(op := node.op, Compute):
-        yield from _formula(op.definition, speller)
-    for piece, name in (
-        zip(op.pieces, node.inputs, strict=True) if isinstance(op, InsertSlices) else ()
-    ):
-        at, axes = (
-            map(speller.inside(*piece.axes).index, piece.at),
-            map(speller.declared, piece.axes),
-        )
-        yield f"[{listed(at)}] = {format_reference(name)}[{listed(axes)}]"
-    if node.tiling:
-        yield format_value(node.tiling)
-
-
-def _node(node: Node, speller: Speller) -> Iterator[str]:
-    op, operands = node.op, list(map(format_reference, node.inputs))
-    if isinstance(op, Compute):
-        operands = [f"{b.name}={name}" for b, name in zip(op.operands, operands, strict=True)]
-    text = f"{op.label}({listed([*operands, *format_attributes(op)])})"
-    text += f" by {format_value(node.algorithm)}" * bool(node.algorithm)
-    if node.kernel:
-        text += " kernel" if node.kernel == node.name else f" in {format_reference(node.kernel)}"
-    yield f"{format_reference(node.name)}: {node.type} = {text}{' band' * node.banded}"
-    yield from indented(_details(node, speller))
-
-
-def implied_layers(name: str, op: Op, before: tuple[str, ...]) -> tuple[str, ...]:
-    """A node that is named after the layer of the one before it is in the same.
-
-    Otherwise it starts a layer: its own, or for a constant such as "stem.weight" that of "stem".
-    """
-    if before and f"{name}.".startswith(f"{before[0]}."):
-        return before
-    return (name.rpartition(".")[0] * isinstance(op, Constant) or name,)
+# The graph IR.
 
 
 def format_network(
     network: Network, assumptions: Sequence[tuple[int, str]] = (), effects: Iterable[str] = ()
 ) -> str:
-    symbols, layers = set[Symbol](), tuple[str, ...]()
+    """Returns the text of a graph: its dynamic sizes, its nodes and its outputs.
+
+    A user's `Graph` has more. Each of its `assumptions` is a size that may not be negative, with
+    the reason, and its `effects` are finished lines for the end.
+    """
+    symbols: set[Symbol] = set()
     lines = list(declarations((network, *assumptions), symbols)) if network.is_dynamic else []
     lines += [f"assert {Constraint(slack)}, {format_value(why)}" for slack, why in assumptions]
+    layers: tuple[str, ...] = ()
     for node in network.nodes:
         if node.layers != implied_layers(node.name, node.op, layers):
-            lines.append(f"layer {listed(map(format_reference, node.layers))}")
-        lines += _node(node, _speller(symbols))
+            lines.append(f"layer {_references(node.layers)}")
+        speller = _speller(symbols)
+        lines += [_node_line(node), *indented(_node_details(node, speller))]
         layers = node.layers
-    for output in network.outputs:
-        name, plain = output.name, output.layout == Layout.plain(len(output.layout.order))
-        name = name if name.isidentifier() and name.isascii() else json.dumps(name)
-        lines.append(
-            f"output {name} = {format_reference(output.value)}"
-            + f" as {output.layout}" * (not plain)
-        )
-    return joined([*lines, *effects])
+    return joined([*lines, *map(_output_line, network.outputs), *effects])
 
 
-def _block(head: str, body: Body, speller: Speller) -> Iterator[str]:
-    yield head
-    yield from indented(_statements(body, speller) if body else ["pass"])
+def implied_layers(name: str, op: Op, before: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the layers of a node that has no `layer` line, given those of the node `before` it.
+
+    A node that is named after that one's layer is in the same. Any other starts a layer: its own,
+    or for a constant such as "stem.weight" that of "stem".
+    """
+    if before and f"{name}.".startswith(f"{before[0]}."):
+        return before
+    owner = name.rpartition(".")[0]
+    return (owner,) if owner and isinstance(op, Constant) else (name,)
 
 
-def _branch(branch: If, speller: Speller, keyword: str = "if") -> Iterator[str]:
-    yield from _block(f"{keyword} {speller.guard(branch.guard)}:", branch.then, speller.inside())
-    match branch.otherwise:
-        case (If() as other,):
-            yield from _branch(other, speller, "elif")
-        case (_, *_):
-            yield from _block("else:", branch.otherwise, speller.inside())
+def _node_line(node: Node) -> str:
+    """Writes `%name: TYPE = op(...)`, followed by what the passes have decided about the node."""
+    op, operands = node.op, list(map(format_reference, node.inputs))
+    if isinstance(op, Compute):
+        operands = [f"{b.name}={name}" for b, name in zip(op.operands, operands, strict=True)]
+    arguments = listed([*operands, *format_attributes(op)])
+    text = f"{format_reference(node.name)}: {node.type} = {op.label}({arguments})"
+    if node.algorithm:
+        text += f" by {format_value(node.algorithm)}"
+    if node.kernel:
+        text += " kernel" if node.kernel == node.name else f" in {format_reference(node.kernel)}"
+    if node.banded:
+        text += " fused_tile"
+    return text
 
 
-def _store(store: Store, speller: Speller) -> Iterator[str]:
-    has_lanes = store.target.width > 1 and all(var.name != "lane" for var in speller.variables)
-    own = speller.inside(lane_of(store.target.width)) if has_lanes else speller
-    yield from own.lets(*store.guard, *store.target.indices, store.value)
-    test = f"if {own.guard(store.guard)}: " * bool(store.guard)
-    yield f"{test}{own.access(store.target)} {ASSIGNMENTS[store.combine]} {own.cases(store.value)}"
-    speller.names = own.names
+def _node_details(node: Node, speller: Speller) -> Iterator[str]:
+    """Yields the lines under a node: its formula or its slices, and then its tiling."""
+    if isinstance(node.op, Compute):
+        yield from _formula_lines(node.op.definition, speller)
+    if isinstance(node.op, InsertSlices):
+        for piece, name in zip(node.op.pieces, node.inputs, strict=True):
+            at = listed(map(speller.inside(*piece.axes).index, piece.at))
+            axes = listed(map(speller.declared, piece.axes))
+            yield f"[{at}] = {format_reference(name)}[{axes}]"
+    if node.tiling:
+        yield format_value(node.tiling)
 
 
-def _statements(body: Body, speller: Speller) -> Iterator[str]:
+def _formula_lines(formula: Formula, speller: Speller) -> Iterator[str]:
+    """Yields a line such as `[n, o] += x[n, c] for c < 8`, after the `let`s that it needs."""
+    speller = speller.inside(*formula.axes, *formula.over)
+    yield from speller.lets(formula.value)
+    axes = listed(map(speller.declared, formula.axes))
+    text = f"[{axes}] {ASSIGNMENTS[formula.combine]} {speller.cases(formula.value)}"
+    if formula.over:
+        text += " for " + listed(f"{speller.declared(a)} < {a.extent}" for a in formula.over)
+    if formula.finish:
+        text += f" then {speller.expr(formula.finish)}"
+    yield text
+
+
+def _output_line(output: Output) -> str:
+    is_bare = output.name.isidentifier() and output.name.isascii()
+    name = output.name if is_bare else json.dumps(output.name)
+    text = f"output {name} = {format_reference(output.value)}"
+    if output.layout != Layout.plain(len(output.layout.order)):
+        text += f" as {output.layout}"
+    return text
+
+
+# The loop IR.
+
+
+def format_kernel(kernel: Kernel, known: set[Symbol] | None = None) -> str:
+    """Returns the text of a kernel. It declares the dynamic sizes that are not already `known`."""
+    symbols = set(known or ())
+    lines: list[str] = []
+    if kernel.sizes:
+        set_by_kernel = (s.symbol for s in walk(kernel.body) if isinstance(s, Let))
+        lines += declarations(kernel, symbols, *kernel.sizes, *set_by_kernel)
+    speller = _speller(symbols)
+    options = listed(format_fields(kernel, "name", "parameters", "body", "plans", "forks_if"))
+    if options:
+        lines.append(f"with {options}")
+    if kernel.forks_if:
+        lines.append(f"forks if {speller.guard(kernel.forks_if)}")
+    lines += [*map(format_value, kernel.plans), *_body_lines(kernel.body, speller)]
+    signature = listed(f"{buffer.name}: {format_type(buffer)}" for buffer in kernel.parameters)
+    return joined([f"def {kernel.name}({signature}):", *indented(lines or ["pass"])])
+
+
+def _body_lines(body: Body, speller: Speller) -> Iterator[str]:
     for statement in body:
         match statement:
             case For(var, inner, kind, reduction):
                 steps = f"{'range' if kind == 'serial' else kind}({var.extent})"
-                head = f"for {speller.declared(var)} in {steps}{' reducing' * reduction}:"
-                yield from _block(head, inner, speller.inside(var))
+                if reduction:
+                    steps += " reducing"
+                head = f"for {speller.declared(var)} in {steps}:"
+                yield from _block_lines(head, inner, speller.inside(var))
             case If(guard):
                 yield from speller.lets(*guard)
-                yield from _branch(statement, speller)
+                yield from _branch_lines(statement, speller)
             case When(flag, inner):
-                yield from _block(f"when {speller.access(flag)}:", inner, speller.inside())
+                yield from _block_lines(f"when {speller.access(flag)}:", inner, speller.inside())
             case Store():
-                yield from _store(statement, speller)
-            case Allocate(buffer, fill, offset):
-                options = {"fill": fill and float(fill), "skew": buffer.skew, "offset": offset}
-                given = [f"{key}={value}" for key, value in options.items() if value is not None]
-                given += ["swizzled=True"] * buffer.swizzled
-                yield f"{buffer.name} = {buffer.scope}({listed([format_type(buffer), *given])})"
+                yield from _store_lines(statement, speller)
+            case Allocate():
+                yield _allocation_line(statement)
             case Prefetch(buffer, offset, to_write):
                 yield from speller.lets(offset)
-                yield f"prefetch({buffer.name}, {speller.index(offset)}{', to_write' * to_write})"
+                intent = ", to_write" if to_write else ""
+                yield f"prefetch({buffer.name}, {speller.index(offset)}{intent})"
             case Let(symbol, definition):
                 yield f"{symbol} = {speller.index(definition)}"
             case Barrier():
@@ -168,62 +215,69 @@ def _statements(body: Body, speller: Speller) -> Iterator[str]:
                 yield f"await_copies({pending})"
 
 
-def format_kernel(kernel: Kernel, known: set[Symbol] | None = None) -> str:
-    symbols, lines = set(known or ()), list[str]()
-    if kernel.sizes:
-        own = (s.symbol for s in walk(kernel.body) if isinstance(s, Let))
-        lines += declarations(kernel, symbols, *kernel.sizes, *own)
-    speller = _speller(symbols)
-    options = listed(format_fields(kernel, "name", "parameters", "body", "plans", "forks_if"))
-    lines += [f"with {options}"] * bool(options)
-    lines += [f"forks if {speller.guard(kernel.forks_if)}"] * bool(kernel.forks_if)
-    lines += [*map(format_value, kernel.plans), *_statements(kernel.body, speller)]
-    signature = listed(f"{buffer.name}: {format_type(buffer)}" for buffer in kernel.parameters)
-    return joined([f"def {kernel.name}({signature}):", *indented(lines or ["pass"])])
+def _block_lines(head: str, body: Body, speller: Speller) -> Iterator[str]:
+    yield head
+    yield from indented(_body_lines(body, speller) if body else ["pass"])
 
 
-def _main(module: Module) -> Iterator[str]:
+def _branch_lines(branch: If, speller: Speller, keyword: str = "if") -> Iterator[str]:
+    """Yields an `if` with its `else`, which is an `elif` if it holds only another branch."""
+    head = f"{keyword} {speller.guard(branch.guard)}:"
+    yield from _block_lines(head, branch.then, speller.inside())
+    if len(branch.otherwise) == 1 and isinstance(branch.otherwise[0], If):
+        yield from _branch_lines(branch.otherwise[0], speller, "elif")
+    elif branch.otherwise:
+        yield from _block_lines("else:", branch.otherwise, speller.inside())
+
+
+def _store_lines(store: Store, speller: Speller) -> Iterator[str]:
+    """Yields a store, after the `let`s that it needs. A vector's conditions may test `lane`."""
+    has_lanes = store.target.width > 1 and all(var.name != "lane" for var in speller.variables)
+    inner = speller.inside(lane_of(store.target.width)) if has_lanes else speller
+    yield from inner.lets(*store.guard, *store.target.indices, store.value)
+    test = f"if {inner.guard(store.guard)}: " if store.guard else ""
+    assignment = ASSIGNMENTS[store.combine]
+    yield f"{test}{inner.access(store.target)} {assignment} {inner.cases(store.value)}"
+    speller.names = inner.names  # Its `let`s hold for the rest of the block.
+
+
+def _allocation_line(allocation: Allocate) -> str:
+    buffer, fill = allocation.buffer, allocation.fill
+    arguments = [format_type(buffer)]
+    if fill is not None:
+        arguments.append(f"fill={float(fill) if fill else fill}")
+    if buffer.skew is not None:
+        arguments.append(f"skew={buffer.skew}")
+    if allocation.offset is not None:
+        arguments.append(f"offset={allocation.offset}")
+    if buffer.swizzled:
+        arguments.append("swizzled=True")
+    return f"{buffer.name} = {buffer.scope}({listed(arguments)})"
+
+
+def _main_lines(module: Module) -> Iterator[str]:
+    """Yields the body of `main`: the shape constraints, where each value is kept, and the calls."""
+    if module.shape_constraints.sizes:
+        yield f"given {listed(module.shape_constraints.sizes)}"
+    for slack in module.shape_constraints.constraints:
+        yield f"assert {Constraint(slack)}"
     is_planned = module.weight_bytes or module.value_bytes
-
-    def place(slot: Slot) -> str:
-        space = f"queue{slot.queue}" if slot.space == "queue" else slot.space
-        return f"{space}[{slot.position}]" if is_planned or slot.space == "argument" else space
-
-    yield from [f"given {listed(module.shape_constraints.sizes)}"] * bool(
-        module.shape_constraints.sizes
-    )
-    yield from (f"assert {Constraint(slack)}" for slack in module.shape_constraints.constraints)
     if is_planned:
         yield f"with weight_bytes={module.weight_bytes}, value_bytes={module.value_bytes}"
     for name, slot in module.slots.items():
-        yield f"{format_reference(name)}: {format_type(slot.buffer)} = {place(slot)}"
-    for call in module.calls:
-        names, cut = list(map(format_reference, call.arguments)), -call.result_count
-        layers = f" for {listed(map(format_reference, call.layers))}" * bool(call.layers)
-        yield f"{listed(names[cut:])} = {call.kernel}({listed(names[:cut])}){layers}"
+        place = f"queue{slot.queue}" if slot.space == "queue" else slot.space
+        if is_planned or slot.space == "argument":
+            place += f"[{slot.position}]"
+        yield f"{format_reference(name)}: {format_type(slot.buffer)} = {place}"
+    yield from map(_call_line, module.calls)
 
 
-def format_sections(ir: Network | Module) -> dict[str, str]:
-    """The parts of a dump by name: the graph, or each kernel under its layers and then `main`."""
-    if isinstance(ir, Network):
-        return {"graph": format_network(ir)}
-    sections, symbols = {}, set[Symbol]()
-    if ir.shape_constraints.sizes:
-        shared = (ir.shape_constraints, ir.value_bytes, *ir.slots.values())
-        sections["sizes"] = joined(declarations(shared, symbols, *ir.shape_constraints.sizes))
-    for kernel in ir.kernels:
-        uses = dict.fromkeys(call.layers for call in ir.calls_of(kernel))
-        heading = [
-            comment(f"for {listed(map(format_reference, layers))}") for layers in uses if layers
-        ]
-        sections[kernel.name] = "\n".join([*heading, format_kernel(kernel, symbols)])
-    return sections | {"main": joined(["def main():", *indented(_main(ir))])}
+def _call_line(call: Call) -> str:
+    operands = call.arguments[: -call.result_count]
+    text = f"{_references(call.results)} = {call.kernel}({_references(operands)})"
+    return f"{text} for {_references(call.layers)}" if call.layers else text
 
 
-def format_ir(ir: Network | Module) -> str:
-    return "\n\n".join(format_sections(ir).values())
-
-
-# The classes cannot import what prints them.
+# These classes cannot import what prints them, since this module imports them.
 Network.__str__ = Module.__str__ = format_ir  # type: ignore[method-assign,assignment]
 Kernel.__str__ = format_kernel  # type: ignore[method-assign,assignment]

@@ -1,8 +1,11 @@
-"""Makes each nest of parallel loops one loop over tasks, or serial if waking workers costs more.
+"""The CPU's `parallelize` pass: makes each nest of parallel loops one loop over tasks.
 
-for n in parallel(2):               for task in parallel(14):
-    for band in parallel(7):   ->       work(task // 7, task % 7)
-        work(n, band)
+    for n in parallel(2):               for task in parallel(14):
+        for h in parallel(7):      ->       work(task // 7, task % 7)
+            work(n, h)
+
+A nest becomes serial instead if waking the workers would cost more than it saves. With dynamic
+sizes, each call decides that, by the kernel's `forks_if`.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from tinyconv.ir.index import index
-from tinyconv.ir.loops import For, Kernel, LoopId, Statement, map_bodies
+from tinyconv.ir.loops import Body, For, Kernel, LoopId, Statement, map_bodies
 from tinyconv.ir.loops import count_accesses as count_accesses  # TEMPORARY
 from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.passes.loop.nests import fuse_loops
@@ -22,21 +25,25 @@ LEAST_ACCESSES = 12_000  # a few microseconds of work, which is what a hand-over
 
 
 def parallelize(kernel: Kernel, threads: int) -> Kernel:
-    cells = max((b.size for b in kernel.parameters), key=lambda n: (is_dynamic(n), size_hint(n)))
-    if is_dynamic(cells):  # the work is taken to grow with the largest buffer
-        enough = LEAST_ACCESSES * size_hint(cells) // max(count_accesses(kernel.body), 1)
-        kernel = replace(kernel, forks_if=(index(cells) >= enough,))
+    """Fuses each outermost nest of parallel loops that is worth sharing. The others turn serial."""
+    dynamic_sizes = [buffer.size for buffer in kernel.parameters if is_dynamic(buffer.size)]
+    if dynamic_sizes:
+        # The work is taken to grow in proportion to the largest dynamic buffer.
+        size = max(dynamic_sizes, key=size_hint)
+        least_size = LEAST_ACCESSES * size_hint(size) // max(count_accesses(kernel.body), 1)
+        kernel = replace(kernel, forks_if=(index(size) >= least_size,))
 
-    def visit(statement: Statement, allowed: bool) -> Statement:
-        if isinstance(statement, For) and statement.kind == "parallel":
-            if allowed and (is_dynamic(cells) or count_accesses((statement,)) >= LEAST_ACCESSES):
-                chain = takewhile(
-                    lambda loop: loop.kind == "parallel", perfect_nest((statement,))[0]
-                )
-                statement = fuse_loops(list(chain), TASK)
-            else:
-                statement = replace(statement, kind="serial")
-            allowed = False
-        return map_bodies(statement, lambda body: tuple(visit(inner, allowed) for inner in body))
+    def visit_body(body: Body, may_fork: bool) -> Body:
+        return tuple(visit(statement, may_fork) for statement in body)
 
-    return replace(kernel, body=tuple(visit(statement, threads > 1) for statement in kernel.body))
+    def visit(statement: Statement, may_fork: bool) -> Statement:
+        if not (isinstance(statement, For) and statement.kind == "parallel"):
+            return map_bodies(statement, lambda body: visit_body(body, may_fork))
+        if may_fork and (dynamic_sizes or count_accesses((statement,)) >= LEAST_ACCESSES):
+            loops, _ = perfect_nest((statement,))
+            loop = fuse_loops(list(takewhile(lambda loop: loop.kind == "parallel", loops)), TASK)
+        else:
+            loop = replace(statement, kind="serial")
+        return loop.around(visit_body(loop.body, may_fork=False))
+
+    return kernel.with_body(visit_body(kernel.body, may_fork=threads > 1))

@@ -21,8 +21,8 @@ from tinyconv.ir.loops import Allocate, For, Kernel, Plan, accesses, specialize,
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling, Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
+from tinyconv.passes.cpu.fused_reductions import schedule_rows, schedule_tile_of_rows
 from tinyconv.passes.cpu.reductions import schedule_task
-from tinyconv.passes.cpu.rows import schedule_rows, schedule_tile_of_rows
 from tinyconv.passes.cpu.tasks import divide_rows, make_tasks, task_loops
 from tinyconv.passes.loop import completion
 from tinyconv.passes.loop.schedule import Schedule

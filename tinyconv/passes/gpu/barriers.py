@@ -1,20 +1,24 @@
-"""Puts a barrier wherever one thread loop could meet another's use of shared memory.
+"""The GPU's `insert_barriers` pass: separates thread loops that could race on shared memory.
 
     for t in thread(64): a[t] = x[t]            for t in thread(64): a[t] = x[t]
     for t in thread(64): y[t] = a[63 - t]  ->   barrier()
                                                 for t in thread(64): y[t] = a[63 - t]
 
-Barriers go as late as they can, and never between the planes of a pipeline. Shared buffers first
-get their places: one that is no longer needed makes room for a later one.
+Barriers go as late as they can. A *plane* is one step of a buffer's first axis, such as one half of
+a double buffer, and uses of different planes need no barrier between them.
+
+The pass first gives the shared buffers their offsets. One that is no longer needed makes room for a
+later one, so uses of two different buffers can race too.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from tinyconv.ir.expr import Buffer, loads
+from tinyconv.ir.expr import Buffer
 from tinyconv.ir.index import Index, ceil_div
 from tinyconv.ir.loops import (
     Allocate,
@@ -26,106 +30,131 @@ from tinyconv.ir.loops import (
     accesses,
     map_bodies,
     stores,
-    walk,
 )
 from tinyconv.ir.sizes import upper_bound
 from tinyconv.ir.target import BANKS_BYTES
+from tinyconv.passes.loop.tree import loop_variables
 
-LONGEST_CYCLE = 64  # steps, after which planes have long repeated
+LONGEST_CYCLE = 64  # A pipeline's planes repeat within so many steps of its loop.
 
 
-class _Use(NamedTuple):
+class _SharedUse(NamedTuple):
+    """Describes a read or a write of shared memory."""
+
     buffer: str
-    place: range  # of bytes
-    plane: Index | None  # the first index, if it is known and the same for all threads
+    place: range  # the bytes of the whole buffer
+    plane: Index | None  # None unless it is known, and the same for all threads
     writes: bool
 
 
-def _uses(statement: Statement, places: dict[str, range]) -> frozenset[_Use]:
-    inner = {s.var for s in walk((statement,)) if isinstance(s, For)}
-    found = set()
-    for store in stores((statement,)):
-        for access in (store.target, *loads(store.value)):
-            if access.buffer.scope == "shared":
-                first = access.indices[0]
-                plane = first if inner.isdisjoint(first.variables) else None
-                name = access.buffer.name
-                found.add(_Use(name, places[name], plane, access is store.target))
-    return frozenset(found)
+def insert_barriers(kernel: Kernel) -> Kernel:
+    """Places a kernel's shared buffers, and adds the barriers that their uses need.
+
+    Each outermost statement is a launch of its own, which waits for the one before.
+    """
+    body: Body = ()
+    for launch in kernel.body:
+        places = shared_places(launch)
+        separated, _ = _with_barriers((_with_offsets(launch, places),), frozenset(), places)
+        body += separated
+    return kernel.with_body(body)
+
+
+def shared_places(launch: Statement) -> dict[str, range]:
+    """Returns the bytes of each shared buffer. It lies above those that are live along with it."""
+    body: Body = (launch,)
+    while len(body) == 1 and isinstance(body[0], For) and body[0].kind == "block":
+        body = body[0].body
+
+    lifetimes: dict[Buffer, range] = {}  # in statements of the block
+    for time, statement in enumerate(body):
+        for access in accesses((statement,)):
+            buffer = access.buffer
+            if buffer.scope == "shared":
+                first_use = lifetimes[buffer].start if buffer in lifetimes else time
+                lifetimes[buffer] = range(first_use, time + 1)
+
+    places: dict[Buffer, range] = {}
+    for buffer, lifetime in lifetimes.items():
+        live = [other for other in places if _overlap(lifetimes[other], lifetime)]
+        start = max((places[other].stop for other in live), default=0)
+        places[buffer] = range(start, start + ceil_div(buffer.bytes, BANKS_BYTES) * BANKS_BYTES)
+    return {buffer.name: place for buffer, place in places.items()}
 
 
 def _overlap(one: range, other: range) -> bool:
     return one.start < other.stop and other.start < one.stop
 
 
-def _conflict(one: _Use, other: _Use) -> bool:
+def _with_offsets(statement: Statement, places: Mapping[str, range]) -> Statement:
+    """Records each shared buffer's offset in its declaration. One that is never used gets 0."""
+    if isinstance(statement, Allocate) and statement.buffer.scope == "shared":
+        name = statement.buffer.name
+        return replace(statement, offset=places[name].start if name in places else 0)
+    return map_bodies(statement, lambda body: tuple(_with_offsets(s, places) for s in body))
+
+
+def _shared_uses(statement: Statement, places: Mapping[str, range]) -> frozenset[_SharedUse]:
+    """Collects the uses of shared memory anywhere inside a statement."""
+    inner_counters = loop_variables((statement,))
+    uses = set()
+    for store in stores((statement,)):
+        for access in (store.target, *store.reads):
+            if access.buffer.scope == "shared":
+                name, first_index = access.buffer.name, access.indices[0]
+                plane = first_index if inner_counters.isdisjoint(first_index.variables) else None
+                uses.add(_SharedUse(name, places[name], plane, writes=access is store.target))
+    return frozenset(uses)
+
+
+def _may_race(one: _SharedUse, other: _SharedUse) -> bool:
+    """Says whether two uses may touch the same bytes, with at least one of them writing."""
     if not (_overlap(one.place, other.place) and (one.writes or other.writes)):
         return False
     if one.buffer != other.buffer or one.plane is None or other.plane is None:
         return True
-    difference = one.plane - other.plane
-    variables = list(difference.variables)
-    points = product(*(range(min(upper_bound(var.extent), LONGEST_CYCLE)) for var in variables))
+    return _may_be_zero(one.plane - other.plane)
+
+
+def _may_be_zero(difference: Index) -> bool:
+    """Says whether a difference of planes, such as `(k + 1) % 2 - k % 2`, is 0 in any step."""
+    counters = list(difference.variables)
+    steps = [range(min(upper_bound(var.extent), LONGEST_CYCLE)) for var in counters]
     return any(
-        not difference.substitute(dict(zip(variables, point, strict=True))).constant
-        for point in points
+        not difference.substitute(dict(zip(counters, point, strict=True))).constant
+        for point in product(*steps)
     )
 
 
-def _anywhere(uses: frozenset[_Use]) -> frozenset[_Use]:
-    """As a later step of a loop sees them."""
+def _forget_planes(uses: frozenset[_SharedUse]) -> frozenset[_SharedUse]:
+    """Returns the uses as another step of a loop sees them, in which the counter has changed."""
     return frozenset(use._replace(plane=None) for use in uses)
 
 
-def _separate(
-    body: Body, pending: frozenset[_Use], places: dict[str, range]
-) -> tuple[Body, frozenset[_Use]]:
-    """`pending` are the uses since the last barrier, before the body and after it."""
+def _with_barriers(
+    body: Body, pending: frozenset[_SharedUse], places: Mapping[str, range]
+) -> tuple[Body, frozenset[_SharedUse]]:
+    """Adds barriers to `body`, given the uses that are `pending` since the last barrier before it.
+
+    Returns the new body, and the uses that are pending at its end.
+    """
     result: list[Statement] = []
     for statement in body:
-        uses = _uses(statement, places)
+        uses = _shared_uses(statement, places)
         if isinstance(statement, For) and statement.kind not in ("warp", "thread") and uses:
-            inner, pending = _separate(statement.body, _anywhere(pending), places)
-            if statement.kind != "block":  # the next block has memory of its own
-                inner, pending = _separate(inner, _anywhere(pending), places)
-            statement, pending = replace(statement, body=inner), _anywhere(pending)
+            inner, pending = _with_barriers(statement.body, _forget_planes(pending), places)
+            # A second visit finds the races between one step and the next. Blocks have none,
+            # since each has its own shared memory.
+            if statement.kind != "block":
+                inner, pending = _with_barriers(inner, _forget_planes(pending), places)
+            statement = statement.around(inner)
+            pending = _forget_planes(pending)
         elif isinstance(statement, Barrier):
             pending = frozenset()
-        elif any(_conflict(*pair) for pair in product(pending, uses)):
+        elif any(_may_race(earlier, use) for earlier, use in product(pending, uses)):
             result.append(Barrier())
             pending = uses
         else:
             pending |= uses
         result.append(statement)
     return tuple(result), pending
-
-
-def shared_places(launch: Statement) -> dict[str, range]:
-    """Each shared buffer goes above those that are in use at the same time."""
-    body: Body = (launch,)
-    while len(body) == 1 and isinstance(body[0], For) and body[0].kind == "block":
-        body = body[0].body
-    lives: dict[Buffer, range] = {}
-    for time, statement in enumerate(body):
-        for buffer in (a.buffer for a in accesses((statement,)) if a.buffer.scope == "shared"):
-            lives[buffer] = range(lives[buffer].start if buffer in lives else time, time + 1)
-    places: dict[Buffer, range] = {}
-    for buffer, life in lives.items():
-        start = max((at.stop for b, at in places.items() if _overlap(lives[b], life)), default=0)
-        places[buffer] = range(start, start + ceil_div(buffer.bytes, BANKS_BYTES) * BANKS_BYTES)
-    return {buffer.name: place for buffer, place in places.items()}
-
-
-def _placed(statement: Statement, places: dict[str, range]) -> Statement:
-    if isinstance(statement, Allocate) and statement.buffer.scope == "shared":
-        return replace(statement, offset=places.get(statement.buffer.name, range(0)).start)
-    return map_bodies(statement, lambda body: tuple(_placed(s, places) for s in body))
-
-
-def insert_barriers(kernel: Kernel) -> Kernel:
-    """Each outermost statement is a launch of its own, which waits for the one before."""
-    body: Body = ()
-    for launch in kernel.body:
-        places = shared_places(launch)
-        body += _separate((_placed(launch, places),), frozenset(), places)[0]
-    return replace(kernel, body=body)

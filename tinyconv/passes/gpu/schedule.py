@@ -1,7 +1,7 @@
 """The GPU's `tile` pass: makes a loop over blocks of each nest that writes a kernel's result.
 
 It picks the template for each plan, or follows the schedule that was written for it. The templates
-are in `products.py`, `threads.py`, `rows.py` and `transposes.py`.
+are in `products.py`, `threads.py`, `fused_reductions.py` and `transposes.py`.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ from tinyconv.ir.loops import (
 from tinyconv.ir.schedules import arguments_of
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.tiling import BlockTiling, RowTiling, ThreadTiling
+from tinyconv.passes.gpu.fused_reductions import schedule_rows
 from tinyconv.passes.gpu.legality import can_be_vector, check_for_gpu
 from tinyconv.passes.gpu.plan import MOST_THREADS
 from tinyconv.passes.gpu.products import schedule_product
-from tinyconv.passes.gpu.rows import schedule_rows
 from tinyconv.passes.gpu.threads import sum_in_threads, thread_for_each_vector
 from tinyconv.passes.gpu.transposes import transpose_tiles
 from tinyconv.passes.loop import completion

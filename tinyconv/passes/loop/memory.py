@@ -1,26 +1,98 @@
-"""Gives every weight, value and scratch buffer its place.
+"""The `plan_memory` pass: gives every weight, value and scratch buffer its offset.
 
     a = f(x); b = g(a); c = h(b); y = k(c)    ->    a at 0, b after it, c at 0 again
 
-Values share the arena when their lifetimes do not meet. Scratch follows them: first what a
-kernel allocates outside its parallel loops, then one share for each worker. With open sizes, the
-plan for the typical ones says which value lies above which, and each call works out the offsets.
+The *arena* is the working memory of one call. The values that pass between kernels share it where
+their lifetimes do not meet. Scratch follows them: first what a kernel allocates outside its
+parallel loops, then one share for each worker. With dynamic sizes, the plan for the size hints
+says which value lies above which, and each call's shape function works out the offsets.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from tinyconv.ir.expr import CACHE_LINE, Buffer
-from tinyconv.ir.index import ceil_div
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Module, Space, Statement, map_bodies
-from tinyconv.ir.sizes import Symbol, largest, size_hint
+from tinyconv.ir.sizes import Symbol, ceil_div, largest, size_hint
 
 
-def _aligned(buffer: Buffer) -> int:
+def plan_memory(module: Module, share: bool = True) -> Module:
+    """Sets every offset. Without `share`, no value lies where another did."""
+    values = _place_values(module) if share else _place_end_to_end(module, "arena")
+    weights = _place_end_to_end(module, "weights")
+    offsets = values | weights
+    slots = {
+        name: replace(slot, position=offsets.get(name, slot.position))
+        for name, slot in module.slots.items()
+    }
+    return replace(
+        module.map_kernels(place_scratch),
+        slots=slots,
+        value_bytes=_bytes_spanned(module, values),
+        weight_bytes=_bytes_spanned(module, weights),
+    )
+
+
+def plan_for_cpu(module: Module, share: bool) -> Module:
+    """Plans the loops of any stage and either target anew, so that a CPU can run them as a check.
+
+    It undoes what only a GPU does: storing buffers in a narrower type, and overlaying shared ones.
+    """
+
+    def reset(statement: Statement) -> Statement:
+        if isinstance(statement, Allocate):
+            return Allocate(replace(statement.buffer, storage=None), statement.fill)
+        return map_bodies(statement, lambda body: tuple(map(reset, body)))
+
+    slots = {
+        name: replace(slot, buffer=replace(slot.buffer, storage=None))
+        for name, slot in module.slots.items()
+    }
+    module = module.map_kernels(lambda kernel: kernel.with_body(tuple(map(reset, kernel.body))))
+    return plan_memory(replace(module, slots=slots), share)
+
+
+def place_scratch(kernel: Kernel) -> Kernel:
+    """Places a kernel's own buffers as on a stack: each is freed when the body it is in ends."""
+    peak_bytes = {"shared": 0, "worker": 0}
+
+    def visit(body: Body, area: str, used: int) -> Body:
+        result: list[Statement] = []
+        for statement in body:
+            if isinstance(statement, Allocate) and _needs_scratch(statement):
+                result.append(replace(statement, offset=used))
+                used += _aligned_bytes(statement.buffer)
+                peak_bytes[area] = largest([peak_bytes[area], used])
+            elif isinstance(statement, For) and statement.kind == "parallel" and area == "shared":
+                result.append(statement.around(visit(statement.body, "worker", 0)))
+            else:
+                result.append(map_bodies(statement, partial(visit, area=area, used=used)))
+        return tuple(result)
+
+    body = visit(kernel.body, "shared", 0)
+    return replace(
+        kernel, body=body, shared_bytes=peak_bytes["shared"], worker_bytes=peak_bytes["worker"]
+    )
+
+
+def lifetimes(module: Module) -> dict[str, range]:
+    """Returns, for each value in the arena, the numbers of the calls from its first to its last."""
+    first_use: dict[str, int] = {}
+    lifetime: dict[str, range] = {}
+    for time, call in enumerate(module.calls):
+        for name in call.arguments:
+            if module.slots[name].space == "arena":
+                lifetime[name] = range(first_use.setdefault(name, time), time + 1)
+    return lifetime
+
+
+def _aligned_bytes(buffer: Buffer) -> int:
     return ceil_div(buffer.bytes, CACHE_LINE) * CACHE_LINE
 
 
@@ -28,124 +100,96 @@ def _needs_scratch(allocation: Allocate) -> bool:
     return allocation.buffer.scope != "register" and allocation.offset is None
 
 
-def place_scratch(kernel: Kernel) -> Kernel:
-    """A buffer's space is free again when the body that declares it ends."""
-    needed = {False: 0, True: 0}
-
-    def visit(body: Body, used: int, in_worker: bool) -> Body:
-        result: list[Statement] = []
-        for statement in body:
-            if isinstance(statement, Allocate) and _needs_scratch(statement):
-                result.append(replace(statement, offset=used))
-                used += _aligned(statement.buffer)
-                needed[in_worker] = largest([needed[in_worker], used])
-            else:
-                forks = isinstance(statement, For) and statement.kind == "parallel"
-                state = (0, True) if forks and not in_worker else (used, in_worker)
-                result.append(map_bodies(statement, lambda b, state=state: visit(b, *state)))  # type: ignore[misc]
-        return tuple(result)
-
-    body = visit(kernel.body, 0, False)
-    return replace(kernel, body=body, shared_bytes=needed[False], worker_bytes=needed[True])
+def _place_end_to_end(module: Module, space: Space) -> dict[str, int]:
+    offsets, end = {}, 0
+    for name, slot in module.slots.items():
+        if slot.space == space:
+            offsets[name] = end
+            end += _aligned_bytes(slot.buffer)
+    return offsets
 
 
-def lifetimes(module: Module) -> dict[str, range]:
-    """For each value in the arena, the calls from its first use to its last."""
-    first_use: dict[str, int] = {}
-    life: dict[str, range] = {}
-    for time, call in enumerate(module.calls):
-        for name in call.arguments:
-            if module.slots[name].space == "arena":
-                life[name] = range(first_use.setdefault(name, time), time + 1)
-    return life
+def _bytes_spanned(module: Module, offsets: Mapping[str, int]) -> int:
+    ends = (offset + _aligned_bytes(module.slots[name].buffer) for name, offset in offsets.items())
+    return largest([0, *ends])
+
+
+class _ArenaPacking(NamedTuple):
+    """Says where the values lie at the size hints."""
+
+    offsets: dict[str, int]
+    host_of: dict[str, str]  # for a value that is centred in a larger one's place
 
 
 def _place_values(module: Module) -> dict[str, int]:
-    """Largest first, each in the middle of a larger one's place or else at the lowest offset.
+    """Returns offsets in the arena at which no two values that are live together overlap."""
+    packing = _pack_at_size_hints(module)
+    return (
+        _offsets_for_any_sizes(module, packing)
+        if module.shape_constraints.sizes
+        else packing.offsets
+    )
 
-    Threads divide each value in order, so in the middle most lines stay with their core.
+
+def _pack_at_size_hints(module: Module) -> _ArenaPacking:
+    """Packs the values greedily, largest first.
+
+    Each goes in the middle of a larger one's place, its *host*, if that is free for its lifetime.
+    Threads divide every value in order, so in the middle most cache lines stay with their core.
+    Otherwise it takes the lowest gap that fits, and can be a host itself. The work is quadratic in
+    the values, which is why it uses NumPy.
     """
-    life = lifetimes(module)
-    names = sorted(life, key=lambda name: -size_hint(module.slots[name].buffer.bytes))
-    born, dead = np.array([(life[n].start, life[n].stop) for n in names]).reshape(-1, 2).T
-    starts, ends = np.zeros((2, len(names)), np.int64)
-    hosts: list[int] = []  # the values that did not go into another's place
+    lifetime = lifetimes(module)
+    names = sorted(lifetime, key=lambda name: -size_hint(module.slots[name].buffer.bytes))
+    births = np.array([lifetime[name].start for name in names])
+    deaths = np.array([lifetime[name].stop for name in names])
+    starts = np.zeros(len(names), np.int64)
+    ends = np.zeros(len(names), np.int64)
+    hosts: list[int] = []
     host_of: dict[str, str] = {}
     for number, name in enumerate(names):
-        (rivals,) = ((born[:number] < dead[number]) & (born[number] < dead[:number])).nonzero()
+        size = size_hint(_aligned_bytes(module.slots[name].buffer)) or CACHE_LINE
+
+        # Its rivals are the placed values that are live along with it. There is a gap, perhaps an
+        # empty one, below each of them, and an endless one above the last.
+        is_rival = (births[:number] < deaths[number]) & (births[number] < deaths[:number])
+        rivals = np.flatnonzero(is_rival)
         rivals = rivals[starts[rivals].argsort()]
-        size = size_hint(_aligned(module.slots[name].buffer)) or CACHE_LINE
-        free = np.maximum.accumulate(np.append(0, ends[rivals]))  # before each, and after the last
-        limits = np.append(starts[rivals], np.iinfo(np.int64).max)
+        gap_starts = np.maximum.accumulate(np.append(0, ends[rivals]))
+        gap_ends = np.append(starts[rivals], np.iinfo(np.int64).max)
+
+        # It takes the first candidate from which it ends within the same gap.
         centred = (starts[hosts] + ends[hosts] - size) // (2 * CACHE_LINE) * CACHE_LINE
-        wanted = np.append(centred, free)
-        gaps = np.searchsorted(free, wanted, "right") - 1
-        starts[number] = wanted[(fits := wanted + size <= limits[gaps]).argmax()]
-        if not fits[: len(hosts)].any():
-            hosts.append(number)
-        else:
-            host_of[name] = names[hosts[fits.argmax()]]
+        candidates = np.append(centred, gap_starts)
+        gaps = np.searchsorted(gap_starts, candidates, "right") - 1
+        choice = (candidates + size <= gap_ends[gaps]).argmax()
+        starts[number] = candidates[choice]
         ends[number] = starts[number] + size
-    places = dict(zip(names, starts.tolist(), strict=True))
-    return (
-        _stacked(module, sorted(names, key=places.__getitem__), host_of)
-        if module.shape_constraints.sizes
-        else places
-    )
+        if choice < len(hosts):
+            host_of[name] = names[hosts[choice]]
+        else:
+            hosts.append(number)
+    return _ArenaPacking(dict(zip(names, starts.tolist(), strict=True)), host_of)
 
 
-def _stacked(module: Module, names: list[str], host_of: dict[str, str]) -> dict[str, int]:
-    """Offsets for any sizes, in which values that live together keep the order of `names`."""
-    life, places = lifetimes(module), dict[str, int]()
-    sizes = {name: _aligned(module.slots[name].buffer) for name in names}
-    for number, name in enumerate(names):
-        own = life[name]
-        below = (n for n in places if life[n].start < own.stop and own.start < life[n].stop)
-        floors = [0, *(places[other] + sizes[other] for other in below)]
-        if (host := host_of.get(name)) in places:
-            floors.append(
-                places[host] + (sizes[host] - sizes[name]) // (2 * CACHE_LINE) * CACHE_LINE
-            )
-        place = largest(floors)
-        places[name] = (
-            Symbol(f"at{number}", size_hint(place), definition=place).size if place else 0
-        )
-    return places
-
-
-def _in_a_row(module: Module, space: Space) -> dict[str, int]:
-    sizes = {name: _aligned(s.buffer) for name, s in module.slots.items() if s.space == space}
-    return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-
-
-def _end(module: Module, offsets: dict[str, int]) -> int:
-    return largest([0, *(at + _aligned(module.slots[n].buffer) for n, at in offsets.items())])
-
-
-def plan_memory(module: Module, share: bool = True) -> Module:
-    values = _place_values(module) if share else _in_a_row(module, "arena")
-    weights = _in_a_row(module, "weights")
-    offsets, value_bytes, weight_bytes = (
-        values | weights,
-        _end(module, values),
-        _end(module, weights),
-    )
-    slots = {n: replace(s, position=offsets.get(n, s.position)) for n, s in module.slots.items()}
-    placed = module.map_kernels(place_scratch)
-    return replace(placed, slots=slots, weight_bytes=weight_bytes, value_bytes=value_bytes)
-
-
-def plan_for_cpu(module: Module, share: bool) -> Module:
-    """A plan for loops of either target. On the CPU, no buffer is narrow or lies on another."""
-
-    def widened(body: Body) -> Body:
-        return tuple(
-            Allocate(replace(s.buffer, storage=None), s.fill)
-            if isinstance(s, Allocate)
-            else map_bodies(s, widened)
-            for s in body
-        )
-
-    slots = {n: replace(s, buffer=replace(s.buffer, storage=None)) for n, s in module.slots.items()}
-    module = module.map_kernels(lambda kernel: replace(kernel, body=widened(kernel.body)))
-    return plan_memory(replace(module, slots=slots), share)
+def _offsets_for_any_sizes(module: Module, packing: _ArenaPacking) -> dict[str, int]:
+    """Returns dynamic offsets, at which values that are live together keep the packing's order."""
+    lifetime = lifetimes(module)
+    lowest_first = sorted(packing.offsets, key=packing.offsets.__getitem__)
+    sizes = {name: _aligned_bytes(module.slots[name].buffer) for name in lowest_first}
+    offsets: dict[str, int] = {}
+    for number, name in enumerate(lowest_first):
+        birth, death = lifetime[name].start, lifetime[name].stop
+        floors = [0]
+        for other, other_offset in offsets.items():
+            if lifetime[other].start < death and birth < lifetime[other].stop:
+                floors.append(other_offset + sizes[other])
+        host = packing.host_of.get(name)
+        if host in offsets:
+            margin = (sizes[host] - sizes[name]) // (2 * CACHE_LINE) * CACHE_LINE
+            floors.append(offsets[host] + margin)
+        offset = largest(floors)
+        if offset:  # As a symbol, it keeps the expressions of the values above it short.
+            offset = Symbol(f"at{number}", size_hint(offset), definition=offset).size
+        offsets[name] = offset
+    return offsets

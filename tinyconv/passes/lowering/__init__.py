@@ -1,0 +1,8 @@
+"""The `lower_to_loops` pass, which turns the graph IR into the loop IR.
+
+`kernels.py` gives one kernel of the graph its loop nests. `module.py` does so for every kernel, and
+lists the calls and the values that pass between them.
+"""
+
+from tinyconv.passes.lowering.kernels import kernel_operands as kernel_operands  # TEMPORARY
+from tinyconv.passes.lowering.kernels import lower_kernel as lower_kernel  # TEMPORARY
