@@ -181,7 +181,7 @@ def test_values_with_other_readers(compile_cuda, rng):
         for got, want in zip(program.run_stage(stage, x), program(x), strict=True):
             assert_close(got, want)
     assert "RowTiling(rows=16, terms=36)" in program.dump("fuse_rows")
-    assert "rows(16 of 36)" in program.dump("cuda")
+    assert "RowTiling(rows=16, terms=36)" in program.dump("tile")
 
 
 def test_a_layer_keeps_its_epilogue(rng):

@@ -1,6 +1,7 @@
 """Common-subexpression elimination: what it merges, and what it must keep apart."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -189,3 +190,18 @@ def test_compare_allows_for_rounding_in_both_merged_layers(rng):
     graph = twins(rng.normal(size=(32, 32, 3, 3)), (1, 32, 8, 8))
     program = assert_matches_torch(graph, target="cuda", emulate=True, precision="bfloat16")
     assert labels(program, STAGE) == ["conv"]
+
+
+def test_norms_are_merged_whole_or_not_at_all(rng):
+    scales = rng.normal(size=(2, 40))
+
+    def network(x):
+        norms = (tc.layer_norm(x, 40, scale) for scale in (scales[0], scales[1], scales[0]))
+        return sum(tc.relu(norm) * weight for weight, norm in enumerate(norms, 1)), tc.var(x, 1)
+
+    program = assert_matches_torch(graph_of(network, (6, 40)))
+    before, after = (program.ir(stage) for stage in ("canonicalize_padding", STAGE))
+    kept = Counter(node.layer for node in after.nodes)
+    assert kept["layer_norm_2"] == 0
+    for layer in ("layer_norm", "layer_norm_1", "var"):
+        assert kept[layer] == sum(node.layer == layer for node in before.nodes)

@@ -22,6 +22,7 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 
 from tinyconv.ir import ops
+from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node
 from tinyconv.passes.graph.queries import is_staged, pointwise_operands
@@ -42,7 +43,7 @@ def eliminate_common_subexpressions(network: Network, scheduled: Collection[str]
     first_of = _number_values(network, scheduled)
     if all(name == first for name, first in first_of.items()):
         return network
-    merged: set[str] = set()
+    merged = _repeated_row_layers(network, first_of)
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
         repeat, first = network[node.name], network[first_of[node.name]]
@@ -63,10 +64,34 @@ def _is_lowered(node: Node) -> bool:
     return is_planned or is_staged(node) or isinstance(node.op, ops.InsertSlices)
 
 
+def _reduces_rows(network: Network, node: Node) -> bool:
+    """Tells whether a node is the kind of reduction that a softmax or a norm is made of."""
+    if not node.op.has_formula:
+        return False
+    formula = network.formula(node)
+    return formula.combine is not None and Contraction(formula).is_over_rows
+
+
+def _repeated_row_layers(network: Network, first_of: Mapping[str, str]) -> set[str]:
+    """Names the nodes of each layer that reduces rows and repeats an earlier layer as a whole.
+
+    Such a layer is one fused reduction. Sharing only some of its statistics would break that up,
+    and cost more passes over memory than it saves.
+    """
+    last_of = {node.layer: node.name for node in network.nodes}
+    results = set(last_of.values())
+    repeats = {layer: last for layer, last in last_of.items() if first_of[last] != last}
+    twins = {layer for layer, last in repeats.items() if first_of[last] in results}
+    layers = {n.layer for n in network.nodes if n.layer in twins and _reduces_rows(network, n)}
+    return {node.name for node in network.nodes if node.layer in layers}
+
+
 def _is_worth_merging(network: Network, repeat: Node, first: Node, merged: set[str]) -> bool:
     """Tells whether reading `first` is cheaper than computing `repeat` as well."""
-    if repeat.op.is_sequential or network.formula(repeat).combine:
+    if repeat.name in merged or repeat.op.is_sequential:
         return True
+    if network.formula(repeat).combine:
+        return not _reduces_rows(network, repeat)
     # The epilogue of a merged reduction is merged with it, so that it stays in the same kernel.
     if not merged.isdisjoint(pointwise_operands(network, repeat)):
         return True

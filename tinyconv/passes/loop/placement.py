@@ -203,7 +203,8 @@ def compute_at(kernel: Kernel, buffer: str, loop: LoopId, scope: Scope) -> Kerne
     new = replace(old, shape=tuple(length for _, length in box), scope=scope)
 
     def shift(load: Load) -> Load:
-        return new[tuple(i - start for i, (start, _) in zip(load.indices, box, strict=True))]
+        at = tuple(i - start for i, (start, _) in zip(load.indices, box, strict=True))
+        return Load(new, at, load.width)
 
     moved = redirect((prepend(site, (Allocate(new, allocation.fill), *body)),), old, shift)
     kernel = edit(kernel, (allocation, ()), (producer.nest, ()), (site, moved))
