@@ -27,8 +27,8 @@ from race import WORKLOADS
 import tinyconv as tc
 from tinyconv.compiler import options
 from tinyconv.ir.target import Cpu
-from tinyconv.passes.cpu import bands, cost, tiles
-from tinyconv.passes.cpu.links import find_chains, uses_in_chain
+from tinyconv.passes.cpu import cost, depth_first, tiles
+from tinyconv.passes.cpu.fusible_chains import find_chains, uses_in_chain
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.runtime.cpu.host import host_cpu, resolve_cpu
 
@@ -46,7 +46,7 @@ class Sample(NamedTuple):
     share: float  # of its workload's time
 
     def predicted(self, prices):
-        return bands.planned_cycles(
+        return depth_first.planned_cycles(
             self.chain, self.tilings, dataclasses.replace(self.cpu, prices=prices)
         )
 
@@ -56,13 +56,13 @@ def planned_kernels(program):
     apart, fused = program.ir("plan_tiles"), program.ir("fuse_bands")
     order = {name: place for place, name in enumerate(apart.kernels)}
     chains = defaultdict(list)
-    for link in (link for run in find_chains(apart, 0) for link in run):
-        chains[fused[link.kernel].kernel].append(link)
-    for name, links in chains.items():
-        if not any(link.layer.is_rows for link in links):
-            links.sort(key=lambda link: order[link.kernel])
+    for member in (member for run in find_chains(apart, 0) for member in run):
+        chains[fused[member.kernel].kernel].append(member)
+    for name, members in chains.items():
+        if not any(member.layer.is_fused_reduction for member in members):
+            members.sort(key=lambda member: order[member.kernel])
             chain = tuple(
-                zip((x.layer for x in links), uses_in_chain(apart, links, order), strict=True)
+                zip((x.layer for x in members), uses_in_chain(apart, members, order), strict=True)
             )
             yield name, chain, [n.tiling for n in filter(is_reduction, fused.kernels[name])]
 
@@ -77,7 +77,7 @@ def compiled(graph, cpu, rng=None):
     with (
         patch.object(options, "resolve_cpu", lambda *_: cpu),
         patch.object(tiles, "kernel_cycles", jittered),
-        patch.object(bands, "kernel_cycles", jittered),
+        patch.object(depth_first, "kernel_cycles", jittered),
     ):
         program = tc.compile(graph)
         return program, list(planned_kernels(program))

@@ -57,7 +57,7 @@ def compile_open(graph, case, pattern, rng, **options):
     typical = {name: rng.choice([1, 2, 7, 40]) for name in pattern if isinstance(name, str)}
     used = {size for port in graph.inputs for size in port.shape}
     typical = {name: n for name, n in typical.items() if name in used and rng.random() < 0.4}
-    if rng.random() < 0.3:  # so that the plan has bands, hints and many tasks
+    if rng.random() < 0.3:  # so that the plan has fused tiles, hints and many tasks
         side = rng.choice([1, 2]) * {3: 3000, 4: 70, 5: 20}[len(pattern)]
         typical |= {name: side for name in pattern[2:] if isinstance(name, str) and name in used}
     layout = rng.choice(["auto", "auto", "auto", "NCHW", "NHWC"])

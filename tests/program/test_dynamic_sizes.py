@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import tinyconv as tc
 from tests.helpers import ARCHES, Lambda, assert_close, export_onnx, graph_of, relu_conv
-from tests.passes.cpu.test_bands import every_chain_fused
+from tests.passes.cpu.test_depth_first import every_chain_fused
 from tinyconv.compiler import compiling
 from tinyconv.ir.graph import Network
 from tinyconv.passes.loop import vectorize
@@ -61,7 +61,7 @@ def test_it_is_the_same_fast_code(rng):
     program = tc.compile(graph_of(network, IMAGE), arch="x86-64-v3", threads=2)
     assert "algorithm='winograd'" in program.dump("plan_conv")
     assert "algorithm='subpixel'" in program.dump("plan_transposed")
-    assert any(node.banded for node in program.ir("fuse_bands").nodes)
+    assert any(node.is_fused_tile for node in program.ir("fuse_bands").nodes)
 
 
 @pytest.mark.parametrize("arch", [None, "x86-64-v3", "x86-64-v2"])
@@ -368,7 +368,7 @@ def test_a_band_can_lie_wholly_in_the_padding(rng):
     typical = {"h": 200, "w": 400}
     with every_chain_fused():  # at Zen 4's prices, the layers get tiles that no band suits
         program = tc.compile(graph, arch=ARCHES[-1], checked=True, threads=2, typical=typical)
-    assert any(node.banded for node in program.ir("fuse_bands").nodes)
+    assert any(node.is_fused_tile for node in program.ir("fuse_bands").nodes)
     for shape in [(1, 1), (9, 130), (70, 3)]:
         x = torch.randn(1, 16, *shape, dtype=torch.float64)
         assert_close(program(x), network(x, functional, list(map(torch.tensor, weights))))

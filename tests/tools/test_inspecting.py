@@ -19,7 +19,7 @@ from torch import nn
 import tinyconv as tc
 from tests.helpers import assert_close, graph_of
 from tinyconv.ir.types import Layout
-from tinyconv.passes.cpu import bands
+from tinyconv.passes.cpu import depth_first
 
 HOSTILE = "</script><b>"
 
@@ -42,8 +42,8 @@ def model():
 @pytest.fixture(scope="module")
 def program(model):
     graph = tc.from_torch(model, torch.randn(1, 3, 48, 48))
-    # The tests look at each layer's own kernel, and whether bands form depends on the processor.
-    with mock.patch.object(bands, "LONGEST_CHAIN", 1):
+    # The tests look at each layer's own kernel, and whether layers fuse depends on the processor.
+    with mock.patch.object(depth_first, "LONGEST_CHAIN", 1):
         program = tc.compile(graph, algorithms={"stem": "im2col"}, threads=2)
         program.dump()  # A program from the cache runs its passes only now.
     return program

@@ -72,7 +72,7 @@ class ShapeFunction:
             or self.nearest(requested | of_example)
         )
         if not hints:
-            raise GraphError(f"{self._explain(requested)}; give typical sizes that work")
+            raise GraphError(f"{self._explain(requested)}; give `typical=` size hints that work")
         return hints
 
     @property

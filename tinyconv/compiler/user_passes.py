@@ -33,7 +33,7 @@ IR = TypeVar("IR", bound=Network | Module)
 UserPass = Callable[[Network], Network]
 
 # The fields of a node that the planner fills in. An early pass that sets one is refused.
-PLANNED_FIELDS = ("tiling", "kernel", "banded")
+PLANNED_FIELDS = ("tiling", "kernel", "is_fused_tile")
 # The attributes of a convolution that the planner overwrites, with their defaults.
 PLANNED_ATTRIBUTES = {"tile": (), "shared_window": False, "staged_weights": False, "part": 0}
 # Stages that a program can have besides the usual passes. No user's pass takes one of these names.
@@ -191,6 +191,6 @@ def unplanned(network: Network) -> Network:
             plain_type = node.op.type
         else:
             plain_type = TensorType.plain(node.type.shape, node.type.dtype)
-        return replace(node, type=plain_type, kernel=None, tiling=None, banded=False)
+        return replace(node, type=plain_type, kernel=None, tiling=None, is_fused_tile=False)
 
     return replace(network, nodes=tuple(map(cleared, network.nodes)))

@@ -46,7 +46,9 @@ class Node:
     layer: str  # the node of the user's graph that this one came from
     kernel: str | None = None  # after fusion, the node whose kernel computes this one
     tiling: AnyTiling | None = None  # the schedule of a reduction, once it is planned
-    banded: bool = False  # it is inside a fused tile: each task computes the box that it needs
+    is_fused_tile: bool = (
+        False  # it is inside a fused tile: each task computes the box that it needs
+    )
     folded: tuple[str, ...] = ()  # further layers that a pass folded or merged into this node
     algorithm: str = ""  # for reports: that of a convolution, and of the sums that it becomes
     rematerialized: bool = False  # in a backward graph, it is a copy of a forward node
@@ -136,7 +138,7 @@ class Network:
         return times
 
     @cached_property
-    def row_kernels(self) -> set[str]:
+    def fused_reductions(self) -> set[str]:
         """Names the fused reductions: the kernels that `fuse_rows` has formed."""
         return {n.kernel for n in self.nodes if n.kernel and isinstance(n.tiling, RowTiling)}
 

@@ -177,7 +177,9 @@ class Plan:
     reduction: str | None = None  # the one among them that is the sum
     tiling: AnyTiling | None = None
     unrolled: tuple[str, ...] = ()  # the short axes of linear maps, such as Winograd's points
-    banded: bool = False  # each task of the kernel's last plan computes a tile of this result
+    is_fused_tile: bool = (
+        False  # each task of the kernel's last plan computes a tile of this result
+    )
     is_recurrent: bool = False  # its stages are the nests inside a loop over independent rows
     weights: tuple[str, ...] = ()  # the stages that lead to the sum's weights
     safeguards: tuple[str, ...] = ()  # those that check a fast algorithm, or stand in for it

@@ -36,7 +36,7 @@ def verify_network(network: Network) -> None:
             kernel = defined[name].kernel
             is_earlier = places.get(kernel or name, 0) < places.get(node.kernel or node.name, 0)
             # Only a fused reduction or a fused tile stores more than its last node.
-            may_be_stored = kernel in network.row_kernels or defined[name].banded
+            may_be_stored = kernel in network.fused_reductions or defined[name].is_fused_tile
             visible = kernel in (None, name, node.kernel) or (may_be_stored and is_earlier)
             check(visible, f"{node.name!r} reads {name!r}, which stays inside another kernel")
         try:

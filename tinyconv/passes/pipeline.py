@@ -18,7 +18,7 @@ from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.transposed import lower_transposed
 from tinyconv.passes.choice import Setting, choose_algorithms
 from tinyconv.passes.cpu.alignment import align_channels
-from tinyconv.passes.cpu.bands import fuse_bands
+from tinyconv.passes.cpu.depth_first import fuse_bands
 from tinyconv.passes.cpu.dots import form_dots
 from tinyconv.passes.cpu.operands import pack_weights, stage_inputs
 from tinyconv.passes.cpu.parallelize import parallelize

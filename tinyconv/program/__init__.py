@@ -42,7 +42,7 @@ from tinyconv.ir.text.listing import Listing
 from tinyconv.ir.text.printing import format_name
 from tinyconv.ir.types import Shape
 from tinyconv.passes.loop.schedule import Schedule
-from tinyconv.program import destinations, writes
+from tinyconv.program import destinations, overwriting, writes
 from tinyconv.program.autograd import Gradients, Positions, tracked_inputs, without_backward
 from tinyconv.program.loops import LoopProgram
 from tinyconv.program.stream import Stream as Stream
@@ -190,7 +190,7 @@ class Program(Compiled):
             self._run(self.backend, arrays, targets)
             return
         for target, result in zip(targets, self._call_detached(inputs), strict=True):
-            destinations.copy_into(target, result)
+            overwriting.copy_into(target, result)
 
     @cached_property
     def _state(self) -> list[Carried]:

@@ -59,7 +59,7 @@ def _tilings(program: Compiled) -> Candidates:
     network, target = _before(program, "plan_tiles"), program.target
     fused = set()
     for members in program.last_graph.kernels.values():
-        if any(node.banded for node in members):
+        if any(node.is_fused_tile for node in members):
             fused |= {layer for node in members for layer in node.layers}
     for node in network.nodes:
         if is_reduction(node) and not node.tiling and node.layer not in fused:

@@ -176,7 +176,7 @@ class GraphReader:
             kernel = line.take("value").text or None
         elif line.skip("kernel"):
             kernel = name.text
-        banded = line.skip("fused_tile")
+        is_fused_tile = line.skip("fused_tile")
         line.finish(has_block=True)
 
         body = list(line.block)
@@ -200,7 +200,7 @@ class GraphReader:
             layer=layers[0],
             kernel=kernel,
             tiling=tiling,
-            banded=banded,
+            is_fused_tile=is_fused_tile,
             folded=layers[1:],
             algorithm=algorithm,
         )

@@ -124,7 +124,7 @@ def _node_line(node: Node) -> str:
         text += f" by {format_value(node.algorithm)}"
     if node.kernel:
         text += " kernel" if node.kernel == node.name else f" in {format_reference(node.kernel)}"
-    if node.banded:
+    if node.is_fused_tile:
         text += " fused_tile"
     return text
 

@@ -7,7 +7,7 @@
 
 A block is small enough to stay in the cache from its first reduction to its last result. Vectors
 run along the rows or, where those lie side by side or are very short, across them.
-`loop/rows.py` explains the words row, column, total and sweep.
+`loop/row_sweeps.py` explains the words row, column, total and sweep.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ from tinyconv.passes.cpu.long_sums import (
     cut_sum,
     widen_dynamic_sum,
 )
-from tinyconv.passes.loop.rows import (
+from tinyconv.passes.loop.row_sweeps import (
     RowStructure,
     RowSweep,
     count_points,

@@ -12,7 +12,7 @@ A *static* loop is an unrolled or a vector loop, which will leave no loop in the
 2. branches on the other loops' part of each condition (`unswitching.py`);
 3. cuts each static loop where a condition changes, which is index-set splitting.
 
-A condition that compares a static loop with a dynamic size is left to `edges.py`.
+A condition that compares a static loop with a dynamic size is left to `dynamic_tails.py`.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ from tinyconv.ir.loops import (
     walk,
 )
 from tinyconv.ir.sizes import signed
-from tinyconv.passes.cpu.edges import fill_tiles, separate_edges
+from tinyconv.passes.cpu.dynamic_tails import fill_tiles, separate_edges
 from tinyconv.passes.cpu.unswitching import unswitch
 from tinyconv.passes.loop.tree import conditions, drop_single_steps
 from tinyconv.passes.loop.vectorize import is_transposing

@@ -1,6 +1,6 @@
 """The CPU's `fuse_rows` pass: forms fused reductions, and splits the long sums that are left.
 
-`graph/rows.py` does the fusing. This file tells it which reductions a CPU should take row by row,
+`graph/fused_reductions.py` does the fusing. This file tells it which reductions a CPU should take row by row,
 and `fused_reductions.py` later schedules them. Each other long reduction becomes two:
 
     %y = [c] += x[c, h, w]    ->    %parts = [c, h] += x[c, h, w]
@@ -22,10 +22,10 @@ from tinyconv.ir.index import Var
 from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling
+from tinyconv.passes.graph.fused_reductions import fuse_reductions, row_shape
 from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.lookahead import after_layout
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
-from tinyconv.passes.graph.rows import fuse_reductions, row_shape
 from tinyconv.passes.lowering.kernels import lowers_to_fused_reduction
 
 # A block of strided rows stays in the cache if the rows are short, or the whole operand is small.

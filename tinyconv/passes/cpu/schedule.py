@@ -40,7 +40,7 @@ STEP_VECTORS = 8  # in a step of a recurrence; enough sums to hide the latency o
 
 def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
     """Schedules one kernel."""
-    is_chain, last = any(plan.banded for plan in kernel.plans), kernel.plans[-1]
+    is_chain, last = any(plan.is_fused_tile for plan in kernel.plans), kernel.plans[-1]
     if last.is_recurrent:
         kernel = _schedule_recurrence(Schedule.of(kernel), cpu).kernel
     elif isinstance(last.tiling, RowTiling) and not is_chain:
@@ -65,7 +65,7 @@ def follow_plans(schedule: Schedule, plans: Sequence[Plan], cpu: Cpu) -> Schedul
     for plan in reversed(plans):
         if isinstance(plan.tiling, RowTiling) and plan.tiling.task:
             schedule = divide_rows(schedule, plan, plan.tiling)
-        if plan.banded:
+        if plan.is_fused_tile:
             schedule = schedule.compute_at(plan.result, task_loops(plans[-1])[-1])
         if isinstance(plan.tiling, RowTiling):
             for stage in reversed(plan.stages):

@@ -71,7 +71,9 @@ def _divide_result(schedule: Schedule, plan: Plan, tiling: Tiling, threads: int)
     even_tasks: list[LoopId] = []  # outermost first
     for task, (axis, size) in reversed(list(zip(tasks, tiling.task, strict=True))):
         loop, extent = task.sibling(axis), extents[axis]
-        if plan.banded and is_dynamic(extent):  # The last layer's task has bounded it already.
+        if plan.is_fused_tile and is_dynamic(
+            extent
+        ):  # The last layer's task has bounded it already.
             schedule = schedule.split(loop, None, outer=task.name)
         elif axis not in even_axes:
             schedule = schedule.split(loop, size, outer=task.name)

@@ -9,7 +9,7 @@
 The lanes of a warp combine their sums by shuffles, and the warps of a longer row meet in shared
 memory. Where rows lie side by side, as over the channels of an NCHW array, neighbouring threads
 take neighbouring rows: they go *across* the rows. Terms are added in a fixed order.
-`loop/rows.py` explains the words row, column, total and sweep.
+`loop/row_sweeps.py` explains the words row, column, total and sweep.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import LINE_BYTES, MOST_BLOCK_THREADS, SECTOR_BYTES, WARP, Gpu
 from tinyconv.passes.gpu.plan import LONGEST_SUM
 from tinyconv.passes.gpu.wide_accesses import is_one_access
-from tinyconv.passes.loop.rows import RowStructure, count_points, find_rows, totals_read
+from tinyconv.passes.loop.row_sweeps import RowStructure, count_points, find_rows, totals_read
 from tinyconv.passes.loop.strides import main_load, slowest_first, step
 
 SMALLEST_BLOCK = 128  # threads

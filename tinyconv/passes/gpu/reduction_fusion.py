@@ -1,6 +1,6 @@
 """The GPU's `fuse_rows` pass: forms the fused reductions whose rows each suit one block.
 
-`graph/rows.py` does the fusing, and shows an example. This file tells it which reductions a GPU
+`graph/fused_reductions.py` does the fusing, and shows an example. This file tells it which reductions a GPU
 should take row by row, and `fused_reductions.py` later schedules them.
 """
 
@@ -14,8 +14,8 @@ from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.target import MOST_BLOCK_THREADS, SECTOR_BYTES, Gpu
 from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.gpu.plan import LONGEST_SUM
+from tinyconv.passes.graph.fused_reductions import fuse_reductions, join_nested, row_shape
 from tinyconv.passes.graph.lookahead import after_layout
-from tinyconv.passes.graph.rows import fuse_reductions, join_nested, row_shape
 from tinyconv.passes.lowering.kernels import lowers_to_fused_reduction
 
 SHORTEST_LONE_ROW = 16  # With nothing to fuse, one thread reduces a shorter row just as fast.

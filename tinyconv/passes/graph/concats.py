@@ -76,7 +76,7 @@ def fuse_concats(network: Network) -> Network:
     writers = {  # For each kernel that could be merged, it counts the parts that this writes.
         name: 1
         for name, members in network.kernels.items()
-        if any(map(is_reduction, members)) and name not in network.row_kernels
+        if any(map(is_reduction, members)) and name not in network.fused_reductions
     }
     for node in network.nodes:
         if not (isinstance(node.op, ops.Concat) and network.kernels.get(node.name) == [node]):

@@ -74,7 +74,7 @@ def _assign_kernels(network: Network, ends: Container[str]) -> dict[str, str]:
     """Maps each computed node to its kernel. Each node in `ends` is the last of a kernel."""
     epilogues = _Epilogues(network, ends)
     for node in reversed(network.nodes):
-        if node.kernel and node.kernel in network.row_kernels:
+        if node.kernel and node.kernel in network.fused_reductions:
             epilogues.kernel[node.name] = node.kernel  # A fused reduction stays as it is.
         elif not node.op.is_source:
             epilogues.place(node)

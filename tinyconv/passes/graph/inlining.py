@@ -37,7 +37,7 @@ def fuse_gathers(network: Network, into_rows: bool = True, into_copies: bool = T
     `into_rows` lets that reader be a fused reduction, and `into_copies` a staged copy.
     """
     is_plain = {name: all(map(is_inlined, nodes)) for name, nodes in network.kernels.items()}
-    row_kernels = network.row_kernels if into_rows else set()
+    fused_reductions = network.fused_reductions if into_rows else set()
     merged: dict[str, str] = {}
     sizes: dict[str, int] = {}  # of each inlined node's whole expression
 
@@ -47,7 +47,7 @@ def fuse_gathers(network: Network, into_rows: bool = True, into_copies: bool = T
         size = inlined_size(network, node, sizes)
         if node.kernel != node.name:
             sizes[node.name] = size
-        elif kernel := _row_kernel_for(network, node, size, row_kernels):
+        elif kernel := _row_kernel_for(network, node, size, fused_reductions):
             merged[node.name] = kernel
         elif network.is_private(node):
             (reader,) = network.readers(node)
@@ -69,11 +69,13 @@ def _is_affordable(network: Network, node: Node, size: int, reader: Node) -> boo
     return size_hint(reader.type.size) <= MOST_RECOMPUTATION * size_hint(node.type.size)
 
 
-def _row_kernel_for(network: Network, node: Node, size: int, row_kernels: set[str]) -> str | None:
+def _row_kernel_for(
+    network: Network, node: Node, size: int, fused_reductions: set[str]
+) -> str | None:
     """Returns the fused reduction, if any, that alone reads a node and can afford to compute it."""
     readers = network.readers(node)
     kernels = {reader.kernel for reader in readers}
-    if len(kernels) != 1 or not kernels <= row_kernels or node.name in network.results:
+    if len(kernels) != 1 or not kernels <= fused_reductions or node.name in network.results:
         return None
     if size * sum(times_read(network, reader, node.name) for reader in readers) > LARGEST_GATHER:
         return None

@@ -1,7 +1,7 @@
 """The `lower_to_loops` pass, which turns the graph IR into the loop IR.
 
 `kernels.py` gives one kernel of the graph its loop nests. `module.py` does so for every kernel, and
-lists the calls and the values that pass between them.
+lists the calls and the values that pass between them. `recurrences.py` lowers a recurrent layer.
 """
 
 from tinyconv.passes.lowering.kernels import kernel_operands as kernel_operands  # TEMPORARY

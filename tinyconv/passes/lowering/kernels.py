@@ -45,8 +45,8 @@ from tinyconv.passes.graph.queries import (
     weight_stages,
 )
 from tinyconv.passes.loop.nests import textbook_nest
-from tinyconv.passes.loop.rows import find_rows
-from tinyconv.passes.recurrences import lower_recurrence
+from tinyconv.passes.loop.row_sweeps import find_rows
+from tinyconv.passes.lowering.recurrences import lower_recurrence
 
 
 def lower_kernel(network: Network, members: Sequence[Node], name: str) -> Kernel:
@@ -90,7 +90,7 @@ class _KernelLowering:
     def __init__(self, network: Network, members: Sequence[Node]) -> None:
         self.network = network
         self.members = {node.name for node in members}
-        self.fused_tiles = [node for node in members if node.banded]
+        self.fused_tiles = [node for node in members if node.is_fused_tile]
         self.taken_names: set[str] = set()
         self.namer = Namer(self.taken_names)
 
@@ -112,7 +112,7 @@ class _KernelLowering:
         """Builds the nests of the fused tiles, of the main result and of any further results."""
         slices = [self._lower_fused_tile(node) for node in self.fused_tiles]
         results = [self.network[result] for result in self.results]
-        *further, main = (node for node in results if not node.banded)
+        *further, main = (node for node in results if not node.is_fused_tile)
         main_slices = list(self._lower_result(main, self.results[main.name]))
         if not main_slices:
             raise CompilerError(f"no piece of {main.name!r} lies inside it")
@@ -153,7 +153,7 @@ class _KernelLowering:
             producers = self._stages_behind(value)
             store = Store(buffer[node.type.layout.indices(at)], value, guard=guard)
             body = sum(producers.values(), ()) + textbook_nest(stage, axes, (), store)
-            yield _LoweredSlice(body, self._plan(stage, tuple(producers), node.banded))
+            yield _LoweredSlice(body, self._plan(stage, tuple(producers), node.is_fused_tile))
 
     def _plan(self, result: str, stages: tuple[str, ...], is_fused_tile: bool) -> Plan:
         """Records the roles of the stages behind one slice, which the loops do not show."""
@@ -163,7 +163,7 @@ class _KernelLowering:
             result,
             stages,
             unrolled=tuple(dict.fromkeys(axis for op in computes for axis in op.unrolled)),
-            banded=is_fused_tile,
+            is_fused_tile=is_fused_tile,
             safeguards=tuple(stage for stage, node in nodes.items() if is_safeguard(node)),
         )
         reduction = next((stage for stage, node in nodes.items() if node.tiling), None)

@@ -83,7 +83,7 @@ def _structure(network: Network, members: Sequence[Node], arguments: Sequence[st
     """Returns a key that is equal for kernels that differ only in values and tilings."""
     numbers = {name: n for n, name in enumerate([*arguments, *(node.name for node in members)])}
     operands = tuple((network[name].type, numbers[name]) for name in arguments)
-    nodes = tuple((n.op, n.type, n.banded, *map(numbers.get, n.inputs)) for n in members)
+    nodes = tuple((n.op, n.type, n.is_fused_tile, *map(numbers.get, n.inputs)) for n in members)
     return operands, nodes
 
 

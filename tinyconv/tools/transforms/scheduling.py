@@ -57,7 +57,7 @@ def _chain_of(program: Compiled, total: Node) -> list[Node]:
     network = _planned(program)
     if not total.kernel:
         return []
-    earlier = [node.name for node in network.kernels[total.kernel] if node.banded]
+    earlier = [node.name for node in network.kernels[total.kernel] if node.is_fused_tile]
     if not earlier:
         return []
     unfused = _graph(program, "plan_tiles").kernels
@@ -123,7 +123,7 @@ def _loop_steps(program: Compiled, draft: Module, selected: str) -> Iterator[Ste
             continue
         kernel = kernels[draft.calls_of(drafted)[0].results]
         pairs = zip(kernel.plans, drafted.plans, strict=True)
-        is_chain = any(plan.banded for plan in kernel.plans)
+        is_chain = any(plan.is_fused_tile for plan in kernel.plans)
         plans = [plan for plan, twin in pairs if is_chain or twin in written]
         subjects = [subject for own in written.values() for subject in own.subjects]
         if selected not in subjects:

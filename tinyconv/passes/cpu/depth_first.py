@@ -29,7 +29,13 @@ from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import AnyTiling, RowTiling, Tiling
 from tinyconv.passes.cpu.cost import Microkernel, byte_cost, kernel_cycles
-from tinyconv.passes.cpu.links import FusibleKernel, FusibleLayer, Uses, find_chains, uses_in_chain
+from tinyconv.passes.cpu.fusible_chains import (
+    FusibleKernel,
+    FusibleLayer,
+    Uses,
+    find_chains,
+    uses_in_chain,
+)
 from tinyconv.passes.cpu.problem import Block, CpuProblem
 from tinyconv.passes.cpu.tiles import best_tiling, split_sizes, task_orders, tiling_of
 from tinyconv.passes.graph.inlining import merge_kernels
@@ -142,9 +148,9 @@ def _infer_tiles(chain: Chain, last_block: Block) -> _FusedTiles | None:
         is_disjoint &= reader.partitions_input and layer.aligns and is_exact and tile == read
         count = math.prod(map(ceil_div, layer.shape, tile))
         is_partition = is_disjoint and count == tasks
-        if (uses.outside or layer.is_rows) and not is_partition:
+        if (uses.outside or layer.is_fused_reduction) and not is_partition:
             return None
-        if layer.is_rows and count * math.prod(tile) != math.prod(layer.shape):
+        if layer.is_fused_reduction and count * math.prod(tile) != math.prod(layer.shape):
             return None  # A fused reduction cannot have a smaller last tile.
         blocks.insert(0, block)
         tile_bytes += _result_bytes(layer, tile)
@@ -203,7 +209,7 @@ given_price = planned_cycles  # TEMPORARY
 @lru_cache
 def _alone(layer: FusibleLayer, cpu: Cpu) -> _PricedChain:
     """Prices a layer as a kernel of its own."""
-    if layer.is_rows:
+    if layer.is_fused_reduction:
         # A fused reduction's arithmetic costs the same in a chain, so it is left out of both.
         reading = layer.problem.x.buffer.bytes * cpu.prices.l3_byte / cpu.threads
         return _PricedChain(cpu.prices.fork + reading + _writing_cycles(layer, cpu), [None])
@@ -223,13 +229,13 @@ def _together(chain: Chain, cpu: Cpu) -> _PricedChain:
     best = _PricedChain(math.inf, [])
     layers = [layer for layer, _ in chain]
     last = layers[-1]
-    sums = [place for place, layer in enumerate(layers) if not layer.is_rows]
+    sums = [place for place, layer in enumerate(layers) if not layer.is_fused_reduction]
     fused_reductions = len(layers) - len(sums)
-    ends_in_float_rows = last.is_rows and last.problem.result in FLOATS
+    ends_in_float_rows = last.is_fused_reduction and last.problem.result in FLOATS
     if fused_reductions > 1 or ends_in_float_rows or not last.problem.divisible:
         return best
     kernels = [_microkernel(layers[place], layers[place + 1 :], cpu) for place in sums]
-    if last.is_rows:
+    if last.is_fused_reduction:
         last_blocks = _blocks_of_rows(last.problem, cpu.threads)
     else:
         last_blocks = _blocks_of_sum(kernels, evenly=fused_reductions > 0)
@@ -263,7 +269,7 @@ def _together(chain: Chain, cpu: Cpu) -> _PricedChain:
             for n, place in enumerate(sums):
                 tiling = tiling_of(kernels[n], blocks[n], channel_outers[n], weights_outer)
                 best.tilings[place] = tiling
-            if last.is_rows:
+            if last.is_fused_reduction:
                 best.tilings[-1] = _row_tiling(last.problem, last_block)
     return best
 
@@ -317,7 +323,7 @@ def _written_chains(network: Network, order: dict[str, int]) -> Iterator[list[Fu
                 f"fuse_tiles(): {list(sums)} must be the sums of layers that each read the one "
                 "before, with no other reader that one kernel could not serve"
             )
-        tilings = {_sum_of(network, m).tiling for m in members if not m.layer.is_rows}
+        tilings = {_sum_of(network, m).tiling for m in members if not m.layer.is_fused_reduction}
         owners = {t.steps if isinstance(t, WrittenSchedule) else None for t in tilings}
         if len(owners) != 1 or None in owners:
             raise ScheduleError(f"fuse_tiles(): this one schedule must select each of {list(sums)}")
@@ -360,6 +366,6 @@ def fuse_bands(network: Network, cpu: Cpu, schedules: Schedules = NO_SCHEDULES) 
     merged_into = {}
     for *earlier, last in fused:
         for member in earlier:
-            nodes[member.kernel] = replace(nodes[member.kernel], banded=True)
+            nodes[member.kernel] = replace(nodes[member.kernel], is_fused_tile=True)
             merged_into[member.kernel] = last.kernel
     return merge_kernels(replace(network, nodes=tuple(nodes.values())), merged_into)

@@ -37,7 +37,7 @@ from tinyconv.passes.graph.queries import (
     roles,
 )
 from tinyconv.passes.loop.placement import counted_by
-from tinyconv.passes.loop.rows import find_rows, with_plain_totals
+from tinyconv.passes.loop.row_sweeps import find_rows, with_plain_totals
 from tinyconv.passes.loop.strides import main_load
 from tinyconv.passes.lowering import kernel_operands, lower_kernel
 
@@ -63,7 +63,7 @@ class FusibleLayer:
     """The geometry and costs of a kernel, at the size hints. Equal layers share one cached plan."""
 
     problem: CpuProblem  # for a fused reduction, it only says what each row reads
-    is_rows: bool  # whether it is a fused reduction, and not one tiled sum
+    is_fused_reduction: bool  # whether it is a fused reduction, and not one tiled sum
     gathers: tuple[Formula, ...]  # the stages that lead back from the sum to the layer before
     shape: Shape  # of the result
     counters: tuple[AxisCounter, ...]  # for each axis of the result; None where tasks cannot cut it
@@ -259,7 +259,7 @@ def find_chains(network: Network, least_bytes: int) -> list[list[FusibleKernel]]
     """
     chains: dict[str, list[FusibleKernel]] = {}  # by the name of the last kernel
     for name, members in network.kernels.items():
-        describe = _from_fused_reduction if name in network.row_kernels else _from_tiled_sum
+        describe = _from_fused_reduction if name in network.fused_reductions else _from_tiled_sum
         member = describe(network, members)
         if member is None:
             continue
@@ -281,7 +281,7 @@ class Uses:
 def _reads_in_epilogue(network: Network, reader: Node, name: str) -> bool:
     """Whether `reader` follows its kernel's sum and reads `name` pointwise, as a residual does."""
     assert reader.kernel
-    is_after_sum = not is_staged(reader) and reader.kernel not in network.row_kernels
+    is_after_sum = not is_staged(reader) and reader.kernel not in network.fused_reductions
     has_result_shape = reader.type.shape == network[reader.kernel].type.shape
     return is_after_sum and has_result_shape and name in pointwise_operands(network, reader)
 

@@ -21,7 +21,7 @@ from tests.helpers import relu_conv as conv
 from tests.test_random_networks import Grower
 from tinyconv.compiler import options as compile_options
 from tinyconv.ir.loops import stores
-from tinyconv.passes.cpu import bands
+from tinyconv.passes.cpu import depth_first
 from tinyconv.passes.loop.tree import conditions
 from tinyconv.runtime.cpu.host import resolve_cpu
 
@@ -42,9 +42,9 @@ def caches(l2, l3, l1=32 << 10):
 def every_chain_fused(l2=250 << 10):
     """Layers cost so much apart that any legal chain wins."""
     with caches(l2, 2 * l2, l1=2 << 10) as patch:
-        alone = bands._alone
-        patch.setattr(bands, "_alone", lambda *given: alone(*given)._replace(cycles=1e12))
-        patch.setattr(bands, "_most_saved", lambda *_: 1e12)
+        alone = depth_first._alone
+        patch.setattr(depth_first, "_alone", lambda *given: alone(*given)._replace(cycles=1e12))
+        patch.setattr(depth_first, "_most_saved", lambda *_: 1e12)
         yield
 
 
@@ -54,7 +54,7 @@ def inverted_residual(rng, x, stride=1):
 
 
 def fused_layers(program):
-    return [node.layer for node in program.ir("fuse_bands").nodes if node.banded]
+    return [node.layer for node in program.ir("fuse_bands").nodes if node.is_fused_tile]
 
 
 @pytest.mark.slow
