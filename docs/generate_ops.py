@@ -1,6 +1,6 @@
-"""Writes docs/ops.md from the builder functions and the importers' tables.
+"""Writes docs/ops.md from the builder functions and the importers' tables. Run `make docs`.
 
-make docs
+A function's row shows the first line of its docstring.
 """
 
 import inspect
@@ -12,24 +12,28 @@ from tinyconv.frontends.builder import (
     indexing,
     layers,
     logic,
-    lookups,
+    matrices,
+    normalization,
+    pooling,
     quantizing,
     recurrent,
-    reductions,
+    reducing,
     resize,
     sampling,
+    scattering,
     shapes,
+    sorting,
 )
 from tinyconv.frontends.onnx.importer import CONVERTERS as ONNX_OPS
 from tinyconv.frontends.pytorch.translation import CONVERTERS as TORCH_OPS
 
 PAGE = Path(__file__).with_name("ops.md")
 SECTIONS = {
-    "Layers and pools": [layers],
+    "Layers and pools": [layers, pooling],
     "Activations and arithmetic": [functions],
     "Comparisons, booleans and whole numbers": [logic],
-    "Reductions, norms and matrix products": [reductions],
-    "Shapes, indexing and resizing": [shapes, indexing, lookups, resize, sampling],
+    "Reductions, norms and matrix products": [reducing, sorting, normalization, matrices],
+    "Shapes, indexing and resizing": [shapes, indexing, scattering, resize, sampling],
     "Running sums and recurrent layers": [recurrent],
     "Quantising": [quantizing],
 }
@@ -43,12 +47,13 @@ INTRODUCTION = """\
 `make docs` generates this page from the code.
 
 Every builder function also takes `name=`. Values have `+ - * / // % ** @ & | ^ ~`, comparisons, and
-NumPy's indexing.
+NumPy's indexing. `help(tc.conv)` says more about a function's arguments.
 `tc.cat` and `tc.clamp` are other names for `tc.concat` and `tc.clip`.
 """
 
 
 def row(function):
+    """Returns a function's row of the table: its signature without `name`, and its summary."""
     signature = inspect.signature(function)
     parameters = [
         parameter.replace(annotation=parameter.empty)
@@ -56,7 +61,17 @@ def row(function):
         if parameter.name != "name"
     ]
     call = f"tc.{function.__name__}{inspect.Signature(parameters)}"
-    return f"| `{call}` | {inspect.getdoc(function).splitlines()[0]} |"
+    summary = inspect.getdoc(function).splitlines()[0].replace("|", r"\|")  # A bar ends a column.
+    return f"| `{call}` | {summary} |"
+
+
+def public_functions(module):
+    """Returns a module's exported functions in the order of their definitions, without aliases."""
+    return [
+        function
+        for name, function in vars(module).items()
+        if name in module.__all__ and name == function.__name__
+    ]
 
 
 def listed(names):
@@ -64,13 +79,13 @@ def listed(names):
 
 
 def page():
+    """Returns the text of docs/ops.md."""
     parts = [INTRODUCTION]
     for title, modules in SECTIONS.items():
-        public = (f for m in modules for n, f in vars(m).items() if n in m.__all__)
-        own = [f for f in dict.fromkeys(public) if inspect.getmodule(f) in modules]
-        parts.append(
-            "\n".join([f"## {title}\n", "| Function | Result |", "|---|---|", *map(row, own), ""])
-        )
+        lines = [f"## {title}\n", "| Function | What it does |", "|---|---|"]
+        for module in modules:
+            lines += map(row, public_functions(module))
+        parts.append("\n".join(lines) + "\n")
     for title, lead, names in IMPORTERS:
         parts.append(f"## {title}\n\n{lead}\n\n{listed(names)}\n")
     return "\n".join(parts)

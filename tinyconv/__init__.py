@@ -1,9 +1,14 @@
 """tinyconv: a small, fast compiler for convolutional networks.
 
-Each builder module lists its public functions in its own `__all__`, and they all become `tc.NAME`.
-Other names are imported as `X as X`, which tells a type checker that they are exported.
+Import or build a graph, compile it, and call the program:
+
+    graph = tc.from_torch(model, example)  # or tc.from_onnx(path), or tc.Graph()
+    program = tc.compile(graph)
+    y = program(x)
 """
 
+# Each builder module lists its public functions in its `__all__`, and they all become `tc.NAME`.
+# Other names are imported as `X as X`, which tells a type checker that they are exported.
 # ruff: noqa: F403
 
 from collections.abc import Mapping, Sequence
@@ -30,15 +35,19 @@ from tinyconv.frontends.builder.graph import Value as Value
 from tinyconv.frontends.builder.indexing import *
 from tinyconv.frontends.builder.layers import *
 from tinyconv.frontends.builder.logic import *
-from tinyconv.frontends.builder.lookups import *
-from tinyconv.frontends.builder.own import *
-from tinyconv.frontends.builder.own import converting as _converting
+from tinyconv.frontends.builder.matrices import *
+from tinyconv.frontends.builder.normalization import *
+from tinyconv.frontends.builder.pooling import *
 from tinyconv.frontends.builder.quantizing import *
 from tinyconv.frontends.builder.recurrent import *
-from tinyconv.frontends.builder.reductions import *
+from tinyconv.frontends.builder.reducing import *
 from tinyconv.frontends.builder.resize import *
 from tinyconv.frontends.builder.sampling import *
+from tinyconv.frontends.builder.scattering import *
 from tinyconv.frontends.builder.shapes import *
+from tinyconv.frontends.builder.sorting import *
+from tinyconv.frontends.builder.user_converters import converting as _converting
+from tinyconv.frontends.builder.user_ops import *
 from tinyconv.ir import ops as ops
 from tinyconv.ir.formula import Formula as Formula
 from tinyconv.ir.graph import Network as Network
@@ -62,7 +71,7 @@ from tinyconv.tools.transforms.calibration import quantize as quantize
 from tinyconv.tools.transforms.gradients import grad as grad
 from tinyconv.tools.transforms.parsing import parse as parse
 
-Axis = _Var
+Axis = _Var  # the type of the index variables that an op's `formula` gets
 
 
 def from_torch(
@@ -72,11 +81,14 @@ def from_torch(
     parameters: str = "constants",
     converters: Mapping[Any, Any] | None = None,
 ) -> Graph:
-    """Imports an `nn.Module` at its examples' shapes, an `ExportedProgram` or a .pt2 file.
+    """Imports an `nn.Module`, an `ExportedProgram` or a .pt2 file, and returns its graph.
 
-    `shapes` has None or a shape for each tensor, in which a name makes a size dynamic. With
-    `parameters="inputs"`, the module's parameters follow its own inputs. `converters` has
-    functions that build ops from their operands, by the ops' names.
+    A module is traced on `example_inputs`, and takes their shapes.
+
+    - `shapes` has None or a shape for each input tensor. A string in a shape names a dynamic size.
+    - `parameters="inputs"` makes the module's parameters further inputs, after its own. By default
+      they are constants.
+    - `converters` maps an op's name to a function that builds it from its operands.
     """
     from tinyconv.frontends.pytorch import importer  # importing torch takes seconds
 
@@ -100,11 +112,12 @@ def from_onnx(
     values: Mapping[str, Any] | None = None,
     converters: Mapping[str, Any] | None = None,
 ) -> Graph:
-    """Imports an ONNX file, its bytes or a `ModelProto`.
+    """Imports an ONNX file, its bytes or a `ModelProto`, and returns its graph.
 
-    `shapes` fixes or renames the file's dynamic sizes. `inputs` and `outputs` name the
-    tensors at which to cut out a subgraph. `values` makes constants of some inputs. `converters`
-    has functions that build nodes from their inputs and attributes, by op type.
+    - `shapes` maps an input's name to its shape, to fix or rename the file's dynamic sizes.
+    - `inputs` and `outputs` name the tensors at which to cut out a subgraph.
+    - `values` maps an input's name to an array, which makes that input a constant.
+    - `converters` maps an op type to a function that builds a node from its inputs and attributes.
     """
     with _converting(converters):
         graph: Graph = _onnx_importer().from_onnx(model, shapes or {}, inputs, outputs, values)

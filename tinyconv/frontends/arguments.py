@@ -1,4 +1,8 @@
-"""Turns arguments, as people write them, into the one form that ops take."""
+"""Checks the arguments that users pass, and normalises each to the one form that ops take.
+
+For example, `per_axis("stride", 2, rank=2, least=1)` is `(2, 2)`. In these functions `what` names
+the argument in the error's message, and `least` is the smallest value allowed.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from tinyconv.ir.arrays import is_exotic_float
 from tinyconv.ir.dtypes import DTYPES, FORMATS, DType, Narrow, teach_numpy
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.ops.convolution import Padding
+from tinyconv.ir.ops.movement import PadMode
 from tinyconv.ir.sizes import Size, can_prove, ceil_div, is_dynamic, larger, smaller
 from tinyconv.ir.types import AxisRange, Layout, span
 
@@ -25,12 +30,12 @@ PRECISIONS: tuple[Precision, ...] = ("float32", *get_args(Narrow))
 
 
 def is_tensor(value: object) -> bool:
-    """Whether `value` is a torch tensor, without importing torch."""
+    """Tells whether `value` is a torch tensor, without importing torch."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def real_array(value: Any) -> Array:
-    """Any array, tensor, nested list or scalar of real numbers. Raises ValueError otherwise."""
+    """Converts an array, tensor, nested list or scalar of real numbers, or raises ValueError."""
     try:
         if is_tensor(value):
             # NumPy lacks bfloat16 and the 8-bit floats; float32 holds them all exactly.
@@ -41,22 +46,29 @@ def real_array(value: Any) -> Array:
     except (TypeError, RuntimeError) as error:
         raise ValueError(str(error)) from error
     if array.dtype.kind not in "biuf":
-        found = type(value).__name__ if array.dtype.kind == "O" else f"dtype {array.dtype}"
-        raise ValueError(f"got {found}; give an array or tensor of real numbers")
+        kind = type(value).__name__ if array.dtype.kind == "O" else f"dtype {array.dtype}"
+        raise ValueError(f"got {kind}; give an array or tensor of real numbers")
     return array
 
 
 def choice(what: str, value: object, options: Sequence[Word]) -> Word:
+    """Returns the option that a string names, ignoring its case and the spaces around it."""
     for option in options:
         if isinstance(value, str) and value.strip().lower() == option.lower():
             return option
     raise GraphError(f"{what} is {value!r}; choose from {', '.join(map(repr, options))}")
 
 
+def _unwrapped(value: Any) -> Any:
+    """Returns the Python number in an array or tensor with no axes, and anything else as it is."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
 def integer(what: str, value: Any, least: int | None = None) -> int:
+    """Returns an int. Refuses a bool, a float and a dynamic size."""
     if is_dynamic(value):
-        raise UnsupportedError(f"{what} is the open size {value}; it must be fixed")
-    number = value.item() if getattr(value, "ndim", None) == 0 else value
+        raise UnsupportedError(f"{what} is the dynamic size {value}; it must be fixed")
+    number = _unwrapped(value)
     if isinstance(number, bool) or not isinstance(number, numbers.Integral):
         raise GraphError(f"{what} is {value!r}; it must be an integer")
     if least is not None and int(number) < least:
@@ -65,46 +77,52 @@ def integer(what: str, value: Any, least: int | None = None) -> int:
 
 
 def real(what: str, value: Any) -> float:
-    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    """Returns any real number as a float."""
+    number = _unwrapped(value)
     if not isinstance(number, numbers.Real):
         raise GraphError(f"{what} is {value!r}; it must be a real number")
     return float(number)
 
 
 def exact_real(what: str, value: Any) -> float:
-    """Gives a float, or the integer itself where a float would round it."""
-    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    """Returns a float, or the integer itself where a float would round it."""
+    number = _unwrapped(value)
     rounded = real(what, number)
     return number if isinstance(number, int) and number != rounded else rounded
 
 
 def is_sequence(value: object) -> bool:
+    """Tells whether `value` is a list, a tuple, a range, or an array with at least one axis."""
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
 def integers(what: str, value: Any, least: int | None = None) -> tuple[int, ...]:
+    """Returns one integer, or a sequence of them, as a tuple."""
     return tuple(integer(what, item, least) for item in (value if is_sequence(value) else [value]))
 
 
 def size(what: str, value: Any, least: int | None = None) -> int:
-    """An integer or an open size, whose range is then for the op to check."""
+    """Returns an int or a dynamic size. The range of a dynamic one is for the op to check."""
     return value if isinstance(value, Size) else integer(what, value, least)
 
 
 def sizes(what: str, value: Any, least: int | None = None) -> tuple[int, ...]:
+    """Returns one size, or a sequence of them, as a tuple. They may be dynamic."""
     return tuple(size(what, item, least) for item in (value if is_sequence(value) else [value]))
 
 
 def per_axis(
     what: str, value: Any, rank: int, least: int, may_be_dynamic: bool = False
 ) -> tuple[int, ...]:
-    given = (sizes if may_be_dynamic else integers)(what, value, least)
-    if len(given) not in (1, rank):
+    """Returns an integer for each of `rank` axes. A single one applies to them all."""
+    items = sizes(what, value, least) if may_be_dynamic else integers(what, value, least)
+    if len(items) not in (1, rank):
         raise GraphError(f"{what} is {value!r}; give one integer, or one for each of {rank} axes")
-    return given * (rank // len(given))
+    return items * rank if len(items) == 1 else items
 
 
 def axis(value: Any, rank: int) -> int:
+    """Returns an axis counted from the start. A negative `value` counts from the end."""
     dim = integer("dim", value)
     if not -rank <= dim < rank:
         raise GraphError(f"dim is {dim}; with {rank} axes it must be from {-rank} to {rank - 1}")
@@ -112,6 +130,7 @@ def axis(value: Any, rank: int) -> int:
 
 
 def axes(value: Any, rank: int) -> tuple[int, ...]:
+    """Returns distinct axes, counted from the start and sorted."""
     dims = sorted(axis(dim, rank) for dim in integers("dim", value))
     if len(set(dims)) < len(dims):
         raise GraphError(f"dims {value!r} name an axis twice; give each once")
@@ -119,42 +138,54 @@ def axes(value: Any, rank: int) -> tuple[int, ...]:
 
 
 def _from_start(bound: int, size: int) -> int:
-    """A negative bound counts from the end."""
+    """Returns an index counted from the start of an axis. A negative one counts from the end."""
     if not is_dynamic(bound):
         return bound + size if bound < 0 else bound
-    return bound + size * smaller(larger(-bound, 0), 1)
+    is_negative = smaller(larger(-bound, 0), 1)  # 1 or 0, since `if` cannot test a dynamic size
+    return bound + size * is_negative
 
 
-def cell(position: int, count: int) -> AxisRange:
+def index_range(position: int, count: int) -> AxisRange:
+    """Returns the range of the one element that `[position]` keeps of `count` elements."""
     if not is_dynamic(position, count) and not -count <= position < count:
         raise GraphError(f"index is {position}; it must be from {-count} to {count - 1}")
     return span(_from_start(position, count), 1, 1)
 
 
-def cells(start: Any, end: Any, step: Any, count: int) -> AxisRange:
-    """What `start:end:step` keeps of an axis."""
-    bounds = [None if v is None else size("a slice's bound", v) for v in (start, end)]
-    if (step := 1 if step is None else integer("a slice's bound", step)) == 0:
+def slice_range(start: Any, end: Any, step: Any, count: int) -> AxisRange:
+    """Returns the range that `[start:end:step]` keeps of `count` elements, by Python's rules."""
+    start = None if start is None else size("a slice's bound", start)
+    end = None if end is None else size("a slice's bound", end)
+    step = 1 if step is None else integer("a slice's bound", step)
+    if step == 0:
         raise GraphError("a slice's step is 0; it must be positive or negative")
-    if not is_dynamic(*bounds, count):
-        return range(count)[bounds[0] : bounds[1] : step]
+    if not is_dynamic(start, end, count):
+        return range(count)[start:end:step]
+
+    # The rest is `slice.indices`, in the arithmetic of dynamic sizes.
     low, high = (0, count) if step > 0 else (-1, count - 1)
-    first, stop = (
-        default if bound is None else larger(smaller(_from_start(bound, count), high), low)
-        for bound, default in zip(bounds, (low, high) if step > 0 else (high, low), strict=True)
-    )
-    if step > 0 and bounds[0] and can_prove(bounds[0] >= 0):
-        first = bounds[0]  # past the end it keeps nothing, so it needs no clipping
-    distance = stop - first if step > 0 else first - stop
+
+    def clamped(bound: int | None, default: int) -> int:
+        return default if bound is None else larger(smaller(_from_start(bound, count), high), low)
+
+    if step > 0:
+        # A start past the end keeps nothing, so it can go unclamped, which is simpler.
+        first = start if start and can_prove(start >= 0) else clamped(start, low)
+        distance = clamped(end, high) - first
+    else:
+        first = clamped(start, high)
+        distance = first - clamped(end, low)
     return span(first, step, larger(ceil_div(distance, abs(step)), 0))
 
 
 def padding(value: Any, rank: int, rules: Sequence[str]) -> Padding:
+    """Returns a convolution's padding: one of `rules`, or an amount or a pair for each axis."""
     if isinstance(value, str):
         return cast(Padding, choice("padding", value, rules))
     if not is_sequence(value) or not any(map(is_sequence, value)):
-        if rank == 1 and len(pair := sizes("padding", value)) == 2:
-            raise GraphError(f"padding {value!r} has 2 axes, not 1; write a pair as [{pair}]")
+        amounts = sizes("padding", value)
+        if rank == 1 and len(amounts) == 2:
+            raise GraphError(f"padding {value!r} has 2 axes, not 1; write a pair as [{amounts}]")
         return per_axis("padding", value, rank, 0, may_be_dynamic=True)
     pairs = [sizes("padding", pair, 0) for pair in value]
     if len(pairs) != rank or not all(len(pair) in (1, 2) for pair in pairs):
@@ -162,12 +193,19 @@ def padding(value: Any, rank: int, rules: Sequence[str]) -> Padding:
     return tuple((pair[0], pair[-1]) for pair in pairs)
 
 
+def pad_mode(what: str, value: object) -> PadMode:
+    """Returns how padding is filled. torch's convolutions say "zeros" for "constant"."""
+    mode = choice(what, value, ("zeros", "constant", "reflect", "replicate", "circular"))
+    return "constant" if mode == "zeros" else cast(PadMode, mode)
+
+
 def dtype(value: Any) -> DType:
-    """A name, or a NumPy, torch or Python type."""
-    name, listed = str(value).lower().removeprefix("torch."), ", ".join(map(repr, DTYPES))
+    """Returns the dtype for a name, or for a NumPy, torch or Python type."""
+    name = str(value).lower().removeprefix("torch.")
+    listed = ", ".join(map(repr, DTYPES))
     try:
         name = np.dtype(value if isinstance(value, type | np.dtype) else name).name
-    except TypeError:
+    except TypeError:  # NumPy does not know bfloat16, nor some of torch's other types.
         if name != "bfloat16" and not str(value).startswith("torch."):
             raise GraphError(f"dtype is {value!r}; choose from {listed}") from None
     for known in DTYPES:
@@ -178,7 +216,7 @@ def dtype(value: Any) -> DType:
 
 
 def precision(value: Any) -> Precision:
-    """A name or its abbreviation, or a NumPy or torch type."""
+    """Returns the precision for a name, its abbreviation, or a NumPy or torch type."""
     if value is None:
         return "float32"
     is_numpy = isinstance(value, type) and issubclass(value, np.generic)
@@ -191,6 +229,7 @@ def precision(value: Any) -> Precision:
 
 
 def layout(value: object, rank: int) -> Layout:
+    """Returns the layout for "NCHW" or "NHWC" in any rank, or for a `Layout` with no blocks."""
     if isinstance(value, Layout) and value == Layout(value.order) and len(value.order) == rank:
         return value
     if choice("layout", value, ("NCHW", "NHWC")) == "NCHW":
@@ -198,3 +237,7 @@ def layout(value: object, rank: int) -> Layout:
     if rank < 2:
         raise GraphError(f"'NHWC' needs a batch axis and a channel axis, but the rank is {rank}")
     return Layout.channels_last(rank)
+
+
+cell = index_range  # TEMPORARY
+cells = slice_range  # TEMPORARY

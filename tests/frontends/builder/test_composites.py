@@ -98,7 +98,7 @@ def test_a_composite_has_its_name_and_blames_it():
         (lambda x: tc.layer_norm(x, 6), "must end with"),
         (lambda x: x @ x, r"\(\.\.\., m, k\)"),
         (lambda x: tc.interpolate(x), "either size or scale_factor"),
-        (lambda x: tc.interpolate(x, scale_factor=0.01), "leave a cell"),
+        (lambda x: tc.interpolate(x, scale_factor=0.01), "leave an element"),
         (lambda x: tc.pixel_shuffle(x, 2), "multiple of 4"),
     ],
 )

@@ -3,6 +3,7 @@
 import torch
 
 import tinyconv as tc
+from docs.generate_ops import SECTIONS
 from tests.helpers import assert_close, graph_of
 from tinyconv.ir.ops.elementwise import DEFINITIONS
 
@@ -12,6 +13,16 @@ def test_a_star_import_gives_only_the_public_names():
     exec("from tinyconv import *", names)
     assert {"conv", "cat", "Axis", "Graph", "from_onnx", "formula", "ops"} <= names.keys()
     assert names.keys().isdisjoint({"Any", "ir", "platforms", "building", "as_dtype", "np"})
+
+
+def test_the_exported_builder_functions_are_those_that_the_manual_lists():
+    exported = {
+        name
+        for name in tc.__all__
+        if getattr(getattr(tc, name), "__module__", "").startswith("tinyconv.frontends.builder.")
+    }
+    listed = {name for modules in SECTIONS.values() for m in modules for name in m.__all__}
+    assert exported == listed | {"Value", "apply"}
 
 
 def test_a_new_built_in_op_has_a_reference_and_a_gradient(monkeypatch):

@@ -1,4 +1,8 @@
-"""What an imported module does besides computing its results."""
+"""Describes the side effects of an imported torch module, which the graph IR cannot have.
+
+A module may update its buffers, or write to its arguments. The importer computes the new contents
+as ordinary values, and the `Graph` records beside its nodes where each belongs.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +22,9 @@ ADVICE_ON_STATE = (
 
 @dataclass(frozen=True)
 class Carried:
-    """A buffer that a module writes: the constant that it starts as, and its value after a call.
+    """Names the two nodes of a buffer that a module carries from one call to the next.
 
+    `before` is the constant that holds its first contents, and `after` is its value after a call.
     `after` is empty once a rewrite of the graph has dropped that value.
     """
 
@@ -28,19 +33,25 @@ class Carried:
 
 
 def live_state(network: Network, state: Sequence[Carried]) -> list[Carried]:
-    """Selects the buffers that a result of this call, or of a later one, depends on."""
+    """Returns the buffers that a result of this call, or of a later one, may depend on."""
     if not state:
         return []
-    edges = nx.DiGraph(network.edges)
-    edges.add_edges_from((buffer.after, buffer.before) for buffer in state)
-    read = network.results.union(*(nx.ancestors(edges, name) for name in network.results))
-    return [b for b in state if b.before in read or not {b.before, b.after} <= {*network.by_name}]
+    dataflow = nx.DiGraph(network.edges)
+    dataflow.add_edges_from((buffer.after, buffer.before) for buffer in state)  # into the next call
+    needed = network.results.union(*(nx.ancestors(dataflow, name) for name in network.results))
+
+    def is_live(buffer: Carried) -> bool:
+        # Once a rewrite has dropped either node, nothing proves that the buffer is unused.
+        is_intact = buffer.before in network.by_name and buffer.after in network.by_name
+        return buffer.before in needed or not is_intact
+
+    return [buffer for buffer in state if is_live(buffer)]
 
 
 def format_effects(
     state: Sequence[Carried], writes: dict[str, str], against_gradients: str
 ) -> Iterator[str]:
-    """Gives the lines that follow a graph's outputs in its text."""
+    """Yields the lines of a graph's text that state its effects. They follow its outputs."""
     for buffer in state:
         after = f" = {format_reference(buffer.after)}" if buffer.after else ""
         yield f"carry {format_reference(buffer.before)}{after}"

@@ -1,6 +1,7 @@
-"""`tc.formula`: the functions, beside + - * /, that the formula of an op of your own can use.
+"""`tc.formula` holds the scalar functions for the `formula` method of a user's `tc.Op`.
 
-Besides the names below it has every math function, such as `exp`, `log1p`, `sqrt` and `tanh`.
+They take and return scalar expressions, which also have + - * /. Besides the names below, the
+module has every function of `MATH_FUNCTIONS`, such as `exp`, `log1p`, `sqrt` and `tanh`.
 """
 
 from __future__ import annotations

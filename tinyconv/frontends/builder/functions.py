@@ -1,4 +1,7 @@
-"""Builder functions for activations and arithmetic."""
+"""Builder functions for elementwise ops: activations, arithmetic, casts and `where`.
+
+They follow torch's functions of the same names. Operands broadcast against one another.
+"""
 
 from __future__ import annotations
 
@@ -61,12 +64,16 @@ __all__ = [
 ]
 
 
-def _activation(function: str, x: Operand, name: str | None, **parameters: float) -> Value:
+def _unary(function: str, x: Operand, name: str | None, **parameters: float) -> Value:
+    """Adds an elementwise op of one operand. If the op needs floats, x is cast to float32 first.
+
+    `parameters` are the op's constants, such as a slope, in the order in which it takes them.
+    """
     with building(function, name, x=x) as (step, values):
-        numbers = tuple(arguments.real(what, value) for what, value in parameters.items())
+        constants = tuple(arguments.real(what, value) for what, value in parameters.items())
         if function not in ON_INTEGERS and values[0].dtype not in FLOATS:
             values = promote(step, values, "float32")
-        return step.add(ops.Elementwise(function, numbers), *values)
+        return step.add(ops.Elementwise(function, constants), *values)
 
 
 def math_function(function: str, *operands: Operand, name: str | None = None) -> Value:
@@ -75,21 +82,21 @@ def math_function(function: str, *operands: Operand, name: str | None = None) ->
         x, other = operands
         return arithmetic(function, x, other, name)
     (x,) = operands
-    return _activation(function, x, name)
+    return _unary(function, x, name)
 
 
 def relu(x: Operand, *, name: str | None = None) -> Value:
-    """`max(x, 0)`."""
-    return _activation("relu", x, name)
+    """Computes `max(x, 0)`."""
+    return _unary("relu", x, name)
 
 
 def leaky_relu(x: Operand, negative_slope: float = 0.01, *, name: str | None = None) -> Value:
-    """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    return _activation("leaky_relu", x, name, negative_slope=negative_slope)
+    """Computes `x` where it is positive, and `negative_slope * x` elsewhere."""
+    return _unary("leaky_relu", x, name, negative_slope=negative_slope)
 
 
 def prelu(x: Operand, weight: Operand, *, name: str | None = None) -> Value:
-    """`leaky_relu` with one slope for each channel, or one for all."""
+    """Computes `leaky_relu` with the slopes in `weight`: one for each channel, or one for all."""
     with building("prelu", name, x=x, weight=weight) as (step, values):
         for size, slopes in zip(values[0].shape[1:2], values[1].shape, strict=False):
             if slopes != 1:
@@ -100,177 +107,193 @@ def prelu(x: Operand, weight: Operand, *, name: str | None = None) -> Value:
 def clip(
     x: Operand, min: float | None = None, max: float | None = None, *, name: str | None = None
 ) -> Value:
-    """Limit x to `min` from below, and then to `max` from above."""
+    """Limits x to `min` from below, and then to `max` from above. None sets no limit."""
     if isinstance(x, Value) and x.dtype not in FLOATS:
+        # The op's limits are floats, which would round a large integer.
         with building("clip", name, x=x) as (step, _):
-            x = x if min is None else maximum(x, min)
-            return step.finish(x if max is None else minimum(x, max))
-    low, high = -math.inf if min is None else min, math.inf if max is None else max
-    return _activation("clip", x, name, min=low, max=high)
+            if min is not None:
+                x = maximum(x, min)
+            if max is not None:
+                x = minimum(x, max)
+            return step.finish(x)
+    low = -math.inf if min is None else min
+    high = math.inf if max is None else max
+    return _unary("clip", x, name, min=low, max=high)
 
 
 def sigmoid(x: Operand, *, name: str | None = None) -> Value:
-    """`1 / (1 + exp(-x))`."""
-    return _activation("sigmoid", x, name)
+    """Computes `1 / (1 + exp(-x))`."""
+    return _unary("sigmoid", x, name)
 
 
 def tanh(x: Operand, *, name: str | None = None) -> Value:
-    """The hyperbolic tangent."""
+    """Computes the hyperbolic tangent."""
     return math_function("tanh", x, name=name)
 
 
 def add(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x + other`, broadcast."""
+    """Computes `x + other`, with broadcasting."""
     return arithmetic("add", x, other, name)
 
 
 def sub(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x - other`, broadcast."""
+    """Computes `x - other`, with broadcasting."""
     return arithmetic("sub", x, other, name)
 
 
 def mul(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x * other`, broadcast."""
+    """Computes `x * other`, with broadcasting."""
     return arithmetic("mul", x, other, name)
 
 
 def div(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x / other`, broadcast."""
+    """Computes `x / other`, with broadcasting."""
     return arithmetic("div", x, other, name)
 
 
 def cast(x: Operand, dtype: Any, *, name: str | None = None) -> Value:
-    """x in another dtype. A float loses its fraction, and an integer that does not fit wraps."""
+    """Converts x to `dtype`. Toward an integer, a float is truncated and a wider integer wraps."""
     with building("cast", name, x=x) as (step, values):
         return step.add(ops.Cast(arguments.dtype(dtype)), *values)
 
 
 def as_dtype(x: Value, dtype: Any) -> Value:
+    """Casts x, but adds no node if it has that dtype already."""
     return x if arguments.dtype(dtype) == x.dtype else cast(x, dtype)
 
 
-def like(x: Value, dtype: DType) -> Value:
-    """x as a part of a computation in `dtype`, which need not round it to a half."""
+def as_float(x: Value) -> Value:
+    """Casts integers and booleans to float32, so that the steps that follow cannot wrap round."""
+    return x if x.dtype in FLOATS else cast(x, "float32")
+
+
+def soft_cast(x: Value, dtype: DType) -> Value:
+    """Casts an intermediate result of a composed function, if its dtype differs.
+
+    Unlike `cast`, it does not promise to round to a 16-bit float, so a fused kernel may keep the
+    value in float32.
+    """
     with building("cast", None, x=x) as (step, _):
         return x if x.dtype == dtype else step.add(ops.Cast(dtype, rounds=False), x)
 
 
 def silu(x: Operand, *, name: str | None = None) -> Value:
-    """`x * sigmoid(x)`."""
-    return _activation("silu", x, name)
+    """Computes `x * sigmoid(x)`."""
+    return _unary("silu", x, name)
 
 
 def hardsigmoid(x: Operand, *, name: str | None = None) -> Value:
-    """`clip(x + 3, 0, 6) / 6`."""
-    return _activation("hardsigmoid", x, name)
+    """Computes `clip(x + 3, 0, 6) / 6`."""
+    return _unary("hardsigmoid", x, name)
 
 
 def hardswish(x: Operand, *, name: str | None = None) -> Value:
-    """`x * hardsigmoid(x)`."""
-    return _activation("hardswish", x, name)
+    """Computes `x * hardsigmoid(x)`."""
+    return _unary("hardswish", x, name)
 
 
 def mish(x: Operand, *, name: str | None = None) -> Value:
-    """`x * tanh(softplus(x))`."""
-    return _activation("mish", x, name)
+    """Computes `x * tanh(softplus(x))`."""
+    return _unary("mish", x, name)
 
 
 def neg(x: Operand, *, name: str | None = None) -> Value:
-    """`-x`."""
-    return _activation("neg", x, name)
+    """Computes `-x`."""
+    return _unary("neg", x, name)
 
 
 def abs(x: Operand, *, name: str | None = None) -> Value:
-    """The magnitude."""
-    return _activation("abs", x, name)
+    """Computes the absolute value."""
+    return _unary("abs", x, name)
 
 
 def reciprocal(x: Operand, *, name: str | None = None) -> Value:
-    """`1 / x`."""
-    return _activation("reciprocal", x, name)
+    """Computes `1 / x`."""
+    return _unary("reciprocal", x, name)
 
 
 def sqrt(x: Operand, *, name: str | None = None) -> Value:
-    """The square root."""
+    """Computes the square root."""
     return math_function("sqrt", x, name=name)
 
 
 def root(x: Operand, order: float) -> Value:
-    return _activation("root", x, None, order=order)
+    """Computes `x ** (1 / order)` as the last step of a norm, whose gradient at 0 is 0."""
+    return _unary("root", x, None, order=order)
 
 
 def detach(x: Operand, *, name: str | None = None) -> Value:
-    """x, which `grad` takes for a constant."""
+    """Returns x, but stops gradients: `tc.grad` takes the result for a constant."""
     with building("detach", name, x=x) as (step, (x,)):
         return step.add(ops.Elementwise("detach"), x) if x.dtype in FLOATS else x
 
 
 def rsqrt(x: Operand, *, name: str | None = None) -> Value:
-    """`1 / sqrt(x)`."""
-    return _activation("rsqrt", x, name)
+    """Computes `1 / sqrt(x)`."""
+    return _unary("rsqrt", x, name)
 
 
 def exp(x: Operand, *, name: str | None = None) -> Value:
-    """The exponential."""
+    """Computes the exponential."""
     return math_function("exp", x, name=name)
 
 
 def expm1(x: Operand, *, name: str | None = None) -> Value:
-    """`exp(x) - 1`, accurate near zero."""
+    """Computes `exp(x) - 1`, accurately near zero."""
     return math_function("expm1", x, name=name)
 
 
 def log(x: Operand, *, name: str | None = None) -> Value:
-    """The natural logarithm."""
+    """Computes the natural logarithm."""
     return math_function("log", x, name=name)
 
 
 def log1p(x: Operand, *, name: str | None = None) -> Value:
-    """`log(1 + x)`, accurate near zero."""
+    """Computes `log(1 + x)`, accurately near zero."""
     return math_function("log1p", x, name=name)
 
 
 def atanh(x: Operand, *, name: str | None = None) -> Value:
-    """The inverse of `tanh`."""
+    """Computes the inverse of `tanh`."""
     return math_function("atanh", x, name=name)
 
 
 def erf(x: Operand, *, name: str | None = None) -> Value:
-    """The error function."""
+    """Computes the error function."""
     return math_function("erf", x, name=name)
 
 
 def sin(x: Operand, *, name: str | None = None) -> Value:
-    """The sine."""
+    """Computes the sine."""
     return math_function("sin", x, name=name)
 
 
 def cos(x: Operand, *, name: str | None = None) -> Value:
-    """The cosine."""
+    """Computes the cosine."""
     return math_function("cos", x, name=name)
 
 
 def gelu(x: Operand, approximate: str = "none", *, name: str | None = None) -> Value:
-    """x times the normal distribution's integral up to x; `approximate` may be "tanh"."""
+    """Multiplies x by the normal distribution function of x. `approximate` is "none" or "tanh"."""
     with building("gelu", name, x=x) as (step, values):
         exact = arguments.choice("approximate", approximate, ("none", "tanh")) == "none"
         return step.add(ops.Elementwise("gelu" if exact else "gelu_tanh"), *values)
 
 
 def elu(x: Operand, alpha: float = 1.0, *, name: str | None = None) -> Value:
-    """`x` where it is positive, and `alpha * expm1(x)` elsewhere."""
-    return _activation("elu", x, name, alpha=alpha)
+    """Computes `x` where it is positive, and `alpha * expm1(x)` elsewhere."""
+    return _unary("elu", x, name, alpha=alpha)
 
 
 def softplus(
     x: Operand, beta: float = 1.0, threshold: float = 20.0, *, name: str | None = None
 ) -> Value:
-    """`log1p(exp(beta * x)) / beta`, or `x` where `beta * x` is above the threshold."""
-    return _activation("softplus", x, name, beta=beta, threshold=threshold)
+    """Computes `log1p(exp(beta * x)) / beta`, or `x` where `beta * x` is above the threshold."""
+    return _unary("softplus", x, name, beta=beta, threshold=threshold)
 
 
 def glu(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
-    """The first half of the axis `dim`, times the sigmoid of the second."""
+    """Multiplies the first half of the axis `dim` by the sigmoid of the second half."""
     with building("glu", name, x=x) as (step, (x,)):
         size = x.shape[arguments.axis(dim, x.ndim)]
         x.graph.require(equal(size % 2, 0), f"axis {dim} has size {size}; it must be even")
@@ -279,47 +302,51 @@ def glu(x: Operand, dim: int = -1, *, name: str | None = None) -> Value:
 
 
 def minimum(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """The smaller of each pair of elements, broadcast."""
+    """Takes the smaller of each pair of elements, with broadcasting."""
     return arithmetic("minimum", x, other, name)
 
 
 def maximum(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """The larger of each pair of elements, broadcast."""
+    """Takes the larger of each pair of elements, with broadcasting."""
     return arithmetic("maximum", x, other, name)
 
 
 def pow(x: Operand, exponent: Operand, *, name: str | None = None) -> Value:
-    """`x ** exponent`, broadcast. A power of integers is an integer."""
+    """Computes `x ** exponent`, with broadcasting. A power of integers is an integer."""
     if isinstance(x, Value) and isinstance(exponent, numbers.Integral) and x.dtype not in FLOATS:
         with building("pow", name, x=x) as (step, _):
             if int(exponent) < 0:
                 raise UnsupportedError("integers have no negative powers; use tc.cast")
             return step.finish(arithmetic("pow", x, int(exponent)))
     if isinstance(x, Value) and isinstance(exponent, numbers.Real):
-        return _activation("power", x, name, exponent=float(exponent))
+        return _unary("power", x, name, exponent=float(exponent))
     return arithmetic("pow", x, exponent, name)
 
 
 def where(condition: Any, x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x` where the condition holds, and `other` elsewhere, broadcast."""
-    sides = {"x": x, "other": other}
-    is_constant = not any(isinstance(side, Value) for side in sides.values())
-    operands = {"condition": condition} if is_constant else sides
+    """Takes `x` where the condition holds, and `other` elsewhere, with broadcasting.
+
+    The condition is a value of booleans, or a constant, which holds wherever it is not 0.
+    """
+    branches = {"x": x, "other": other}
+    are_constants = not any(isinstance(branch, Value) for branch in branches.values())
+    # The condition has no say in the result's dtype, so it only serves here to find the graph.
+    operands = {"condition": condition} if are_constants else branches
     with building("where", name, **operands) as (step, values):
-        if is_constant:
-            dtype = promoted(dtype_beside(side, "bool") for side in sides.values())
-            values = [step.constant(side, dtype, role) for role, side in sides.items()]
+        if are_constants:
+            dtype = promoted(dtype_beside(branch, "bool") for branch in branches.values())
+            values = [step.constant(branch, dtype, role) for role, branch in branches.items()]
         if not isinstance(condition, Value):
-            holds = arguments.is_sequence(condition) or isinstance(condition, numbers.Real)
-            mask = arguments.real_array(condition) != 0 if holds else condition
-            condition = step.constant(mask, "bool", "mask")
+            if arguments.is_sequence(condition) or isinstance(condition, numbers.Real):
+                condition = arguments.real_array(condition) != 0
+            condition = step.constant(condition, "bool", "mask")
         if condition.graph is not step.graph or condition.dtype != "bool":
             raise GraphError("the condition must be booleans of this graph, as from a comparison")
         return step.add(ops.Elementwise("where"), condition, *promote(step, values))
 
 
 def scaled_elu(x: Value, alpha: float, input_scale: float) -> Value:
-    """`x` where it is positive, and `alpha * expm1(input_scale * x)` elsewhere."""
+    """Computes `x` where it is positive, and `alpha * expm1(input_scale * x)` elsewhere."""
     if input_scale == 1:
         return elu(x, alpha)
     # An overflow on the side that is not taken would make the gradient NaN.
@@ -327,3 +354,6 @@ def scaled_elu(x: Value, alpha: float, input_scale: float) -> Value:
 
 
 clamp = clip  # torch's name
+
+
+like = soft_cast  # TEMPORARY

@@ -5,7 +5,7 @@ A `BuildStep` adds the nodes of one call to a graph. The three refer to one anot
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple, dataclass, replace
 from typing import Any
@@ -26,6 +26,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.arrays import exactly
 from tinyconv.ir.binding import bind
 from tinyconv.ir.dtypes import DType
+from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node, Output
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
@@ -45,7 +46,17 @@ OPERATORS: dict[str, Callable[..., Value]] = {}
 
 
 class Graph:
-    """A network under construction."""
+    """Collects the nodes of a network while it is built.
+
+    Declare the inputs, pass their values to `tc` functions, and declare the outputs:
+
+        g = tc.Graph()
+        x = g.input("x", (1, 3, 224, 224))
+        g.output(tc.relu(tc.conv(x, weight)))
+        program = tc.compile(g)
+
+    A graph is mutable. The compiler works on its `network`, which is an immutable snapshot.
+    """
 
     __module__ = "tinyconv.frontends.builder"  # where pickles find it
 
@@ -54,16 +65,20 @@ class Graph:
         self._outputs: dict[str, Output] = {}
         self._new_output_name = Namer(self._outputs)
         self._new_name = Namer(self._nodes)
-        self._open: list[BuildStep] = []  # the builder calls in progress, outermost first
-        self.kinds: dict[str, str] = {}  # for each layer, the function or imported op that made it
-        self.name = ""  # of the model, for its report
+        self._steps: list[BuildStep] = []  # the builder calls in progress, outermost first
+        # Maps each layer (the nodes of one outermost step) to the function or op that made it.
+        self.kinds: dict[str, str] = {}
+        # The shape constraints. Each is a size that must not be negative, and the message if it is.
+        self.assumptions: list[tuple[int, str]] = []
+
+        # An importer fills in the rest.
+        self.name = ""  # the model's name, for its report
         self.origin: Origin | None = None
         self.structure: Structure | None = None
-        self.typical: dict[str, int] = {}  # open sizes, as an importer's example had them
-        self.assumptions: list[tuple[int, str]] = []  # sizes that must not be negative, and why
-        self.state: list[Carried] = []
-        self.writes: dict[str, str] = {}  # the outputs that are new values of inputs, and of which
-        self.against_gradients = ""  # why the graph's would not be the model's, if so
+        self.typical: dict[str, int] = {}  # a hint for each dynamic size, from the example inputs
+        self.state: list[Carried] = []  # the buffers that the model updates
+        self.writes: dict[str, str] = {}  # maps an output to the input that it overwrites
+        self.against_gradients = ""  # why the graph's gradients would not be the model's, if so
 
     def input(
         self,
@@ -72,9 +87,11 @@ class Graph:
         dtype: Any = "float32",
         layout: str | Layout = "NCHW",
     ) -> Value:
-        """Declare an argument. `shape` is that of the array which the caller passes.
+        """Declares an input, and returns its value.
 
-        A string in it names a size that each call reads from its arrays.
+        `shape` is that of the array which the caller passes, in `layout` ("NCHW" or "NHWC"). The
+        value's own shape is always channels-first. A string in `shape` names a dynamic size, which
+        each call reads from its arrays.
         """
         with BuildStep(self, "input", name).atomically() as step:
             listed = shape if arguments.is_sequence(shape) else [shape]
@@ -84,10 +101,10 @@ class Graph:
             return step.add(ops.Input(TensorType(logical, arguments.dtype(dtype), order)))
 
     def output(self, value: Value, name: str | None = None, layout: str | Layout = "NCHW") -> None:
-        """Declare a result."""
+        """Declares a value as an output, which a call returns in `layout` ("NCHW" or "NHWC")."""
         with _blaming("output", "output" if name is None else name):
             if name is not None:
-                _check_name(name, isinstance(name, str) and name in self._outputs)
+                _check_name(name, self._outputs)
             if not isinstance(value, Value) or value.graph is not self:
                 raise GraphError(f"got {type(value).__name__}; give one value of this graph")
             order = arguments.layout(layout, value.ndim)
@@ -95,81 +112,105 @@ class Graph:
         self._outputs[name] = Output(name, value.name, order)
 
     def constant(self, array: Operand, dtype: Any = "float32", name: str | None = None) -> Value:
-        """A copy of `array` as a value. Operands become constants without this."""
+        """Returns a value that holds a copy of `array`.
+
+        It is seldom needed, since builder functions make constants of the arrays that they get.
+        """
         with BuildStep(self, "constant", name).atomically() as step:
             return step.constant(array, arguments.dtype(dtype), None)
 
     def require(self, condition: object, problem: str) -> None:
-        """Of sizes. A comparison that depends on open ones is checked by each call."""
+        """Adds a shape constraint: a comparison of sizes, or a list of them.
+
+        If it cannot hold, this raises GraphError(problem). If it depends on dynamic sizes, each
+        call of the program checks it.
+        """
         self.assumptions += [(slack, problem) for slack in require(condition, problem)]
 
     @property
     def inputs(self) -> tuple[Port, ...]:
+        """Describes the inputs, in the order in which a call takes them."""
         return tuple(port_of(node.name, node, node.type.layout) for node in self.network.inputs)
 
     @property
     def outputs(self) -> tuple[Port, ...]:
+        """Describes the outputs, in the order in which a call returns them."""
         return tuple(
             port_of(o.name, self._nodes[o.value], o.layout) for o in self._outputs.values()
         )
 
     @property
     def names(self) -> KeysView[str]:
-        """The names in use, as a live view."""
+        """Returns the names of the nodes, as a live view."""
         return self._nodes.keys()
 
     @property
     def network(self) -> Network:
-        """The graph as it stands, as immutable IR."""
+        """Returns the graph as it stands, as immutable IR."""
         return Network(tuple(self._nodes.values()), tuple(self._outputs.values()))
 
     @property
     def live_state(self) -> list[Carried]:
-        """The buffers by which one call changes the results of a later one."""
+        """Returns the buffers by which one call changes the results of a later one."""
         return live_state(self.network, self.state)
 
     def with_network(self, network: Network) -> Graph:
-        """A graph from the same model, with these nodes and outputs."""
-        twin = Graph()
-        twin._adopt(network, self.kinds)
-        twin.name, twin.origin, twin.structure = self.name, self.origin, self.structure
-        twin.typical, twin.assumptions = dict(self.typical), list(self.assumptions)
-        twin.state, twin.writes = list(self.state), dict(self.writes)
-        twin.against_gradients = self.against_gradients
-        return twin
+        """Returns a graph with the nodes and outputs of `network`, and all else from this one."""
+        graph = Graph()
+        graph._adopt(network, self.kinds)
+        graph.assumptions = list(self.assumptions)
+        graph.name = self.name
+        graph.origin = self.origin
+        graph.structure = self.structure
+        graph.typical = dict(self.typical)
+        graph.state = list(self.state)
+        graph.writes = dict(self.writes)
+        graph.against_gradients = self.against_gradients
+        return graph
 
     def at(self, sizes: Mapping[str, int]) -> Graph:
-        """This graph with numbers, or other sizes, for some of its open ones. They must fit."""
+        """Returns this graph with some dynamic sizes replaced by numbers, or by other sizes.
+
+        Raises GraphError if they break a shape constraint.
+        """
         if not sizes:
             return self
-        twin = self.with_network(bind(self.network, sizes))
-        assumptions = bind(tuple(self.assumptions), sizes)
-        for slack, why in assumptions:
-            if not isinstance(slack, Size) and slack < 0:
-                given = ", ".join(f"{Symbol(name)}={size}" for name, size in sizes.items())
-                raise GraphError(f"the graph cannot take {given}: {why}")
-        twin.assumptions = [(slack, why) for slack, why in assumptions if isinstance(slack, Size)]
-        names = (
-            (shown_size(sizes.get(name, Symbol(name).size)), n) for name, n in self.typical.items()
-        )
-        twin.typical = {name: size for name, size in names if isinstance(name, str)}
-        return twin
+        graph = self.with_network(bind(self.network, sizes))
+        graph.assumptions = []
+        for slack, problem in bind(tuple(self.assumptions), sizes):
+            if isinstance(slack, Size):
+                graph.assumptions.append((slack, problem))
+            elif slack < 0:
+                listed = ", ".join(f"{Symbol(name)}={size}" for name, size in sizes.items())
+                raise GraphError(f"the graph cannot take {listed}: {problem}")
+        graph.typical = {}
+        for name, hint in self.typical.items():
+            new_name = shown_size(sizes.get(name, Symbol(name).size))
+            if isinstance(new_name, str):  # A size that became a number needs no hint.
+                graph.typical[new_name] = hint
+        return graph
 
     def _adopt(self, network: Network, kinds: Mapping[str, str]) -> None:
+        """Fills an empty graph from a network. A layer that `kinds` lacks takes its op's label."""
         self._nodes.update(network.by_name)
         self._outputs.update((output.name, output) for output in network.outputs)
-        self.kinds = {k: kinds.get(k, node.op.label) for node in network.nodes for k in node.layers}
+        self.kinds = {
+            layer: kinds.get(layer, node.op.label)
+            for node in network.nodes
+            for layer in node.layers
+        }
 
     def __copy__(self, memo: object = None) -> Graph:
-        """It can grow apart from this graph. Weights are shared, since none ever changes."""
+        """Returns a graph that can grow apart from this one. They share their read-only weights."""
         return self.with_network(self.network)
 
     __deepcopy__ = __copy__
 
     def __getstate__(self) -> dict[str, Any]:
-        """All but the origin, which holds the torch or ONNX model."""
-        own = self.structure
-        structure = own and (own.arguments, own.results, own.fixed)
+        """Returns what a pickle stores. That leaves out `origin`, which holds the source model."""
+        structure = None
+        if self.structure is not None:
+            structure = (self.structure.arguments, self.structure.results, self.structure.fixed)
         return store_network(self.network) | {
             "kinds": self.kinds,
             "structure": structure,
@@ -184,13 +225,16 @@ class Graph:
         Graph.__init__(self)
         state = migrated(state)
         self._adopt(load_network(state), state["kinds"])
-        self.typical, self.assumptions = state["typical"], list(load_sizes(state["assumptions"]))
+        self.typical = state["typical"]
+        self.assumptions = list(load_sizes(state["assumptions"]))
         self.state = [Carried(*names) for names in state["state"]]
-        self.writes, self.against_gradients = state["writes"], state["against_gradients"]
-        self.structure = state["structure"] and Structure(*state["structure"])
+        self.writes = state["writes"]
+        self.against_gradients = state["against_gradients"]
+        if state["structure"]:
+            self.structure = Structure(*state["structure"])
 
     def to_networkx(self) -> nx.DiGraph[str]:
-        """A vertex for each node, with its `op`, `shape` and `dtype`, and an edge for each read."""
+        """Returns the dataflow graph. Each vertex has its node's `op`, `shape` and `dtype`."""
         edges = self.network.edges
         for name, node in self._nodes.items():
             edges.add_node(name, op=node.op.label, shape=node.type.shape, dtype=node.type.dtype)
@@ -204,15 +248,16 @@ class Graph:
         return Listing.of(repr(self), "python")._repr_html_()
 
 
-def _check_name(name: object, taken: bool) -> None:
+def _check_name(name: object, taken: Container[str]) -> None:
     if not isinstance(name, str) or not name:
         raise GraphError("a name must be a string that is not empty")
-    if taken:
+    if name in taken:
         raise GraphError("that name is in use; choose another")
 
 
 @contextmanager
 def _blaming(label: str, name: object) -> Iterator[None]:
+    """Starts the message of an error from the block with the call's label and name."""
     try:
         yield
     except (GraphError, UnsupportedError) as error:
@@ -221,35 +266,47 @@ def _blaming(label: str, name: object) -> Iterator[None]:
 
 
 class BuildStep:
-    """One call of a builder function: a named node, and the parts that lead up to it."""
+    """Adds the nodes of one call of a builder function, or of one imported op.
+
+    The result takes the step's `name`, such as "conv". The nodes that lead up to it are its
+    *parts*, with names such as "conv.weight". Steps nest when one builder function calls another.
+    The outermost is the *layer* that the user wrote, which errors and profiles name.
+    """
 
     def __init__(self, graph: Graph, label: str, name: str | None) -> None:
-        self.graph, self.label = graph, label
-        hint = f"{graph._open[0].name}.{label}" if graph._open else label
-        self.name: str = graph._new_name(hint) if name is None else name
+        self.graph = graph
+        self.label = label
+        stem = f"{graph._steps[0].name}.{label}" if graph._steps else label
+        self.name: str = graph._new_name(stem) if name is None else name
 
     @contextmanager
     def atomically(self) -> Iterator[BuildStep]:
-        """A mistake raises with the node's name, and leaves the graph as it was."""
-        nodes, kinds = self.graph._nodes, self.graph.kinds
-        self._nodes_before, kinds_before = len(nodes), len(kinds)
-        assumed = len(self.graph.assumptions)
-        self.graph._open.append(self)
+        """Runs the step. If it raises, its nodes are removed, and the error names the layer."""
+        graph = self.graph
+        self._nodes_before = len(graph._nodes)
+        kinds_before = len(graph.kinds)
+        assumptions_before = len(graph.assumptions)
+        is_outermost = not graph._steps
+        graph._steps.append(self)
         try:
-            with nullcontext() if self.graph._open[1:] else _blaming(self.label, self.name):
-                _check_name(self.name, isinstance(self.name, str) and self.name in nodes)
+            with _blaming(self.label, self.name) if is_outermost else nullcontext():
+                _check_name(self.name, graph._nodes)
                 yield self
         except BaseException:
-            for added, before in ((nodes, self._nodes_before), (kinds, kinds_before)):
-                while len(added) > before:
-                    added.popitem()
-            del self.graph.assumptions[assumed:]
+            while len(graph._nodes) > self._nodes_before:
+                graph._nodes.popitem()
+            while len(graph.kinds) > kinds_before:
+                graph.kinds.popitem()
+            del graph.assumptions[assumptions_before:]
             raise
         finally:
-            self.graph._open.pop()
+            graph._steps.pop()
 
     def finish(self, value: Value) -> Value:
-        """Give this step's name to the value that its parts ended with."""
+        """Gives the step's name to a result that other builder functions made.
+
+        Only the newest node is renamed, and only if this step added it: others may have readers.
+        """
         nodes = self.graph._nodes
         if len(nodes) == self._nodes_before or value.name != next(reversed(nodes)):
             return value
@@ -257,29 +314,29 @@ class BuildStep:
         return Value(self.graph, nodes[self.name])
 
     def add(self, op: ops.Op, *operands: Value, part: str | None = None) -> Value:
-        stem = self.graph._open[0].name if isinstance(op, ops.Constant) else self.name
+        """Adds a node and infers its type. It is the step's result, unless `part` names it."""
+        layer = self.graph._steps[0]
+        stem = layer.name if isinstance(op, ops.Constant) else self.name
         name = self.graph._new_name(f"{stem}.{part}") if part else self.name
         inferred = op.infer(*(operand.node.type for operand in operands))
-        layer = self.graph._open[0]
         node = Node(name, op, tuple(operand.name for operand in operands), inferred, layer.name)
-        self.graph._nodes[name], self.graph.kinds[layer.name] = node, layer.label
+        self.graph._nodes[name] = node
+        self.graph.kinds[layer.name] = layer.label
         return Value(self.graph, node)
 
     def constant(
         self, array: Operand, dtype: DType, role: str | None, is_parameter: bool = True
     ) -> Value:
-        """A large array that is only a broadcast of a small one is kept as that."""
+        """Adds a read-only copy of an array as the part `role`. A dynamic size becomes a scalar.
+
+        `is_parameter` is False for a table that the builder made up, which is no model's weight.
+        """
         if isinstance(array, Size):
-            listed = self.add(ops.Arange(array, 0, 1, dtype), part=f"{role or 'size'}.cells")
-            return self.add(ops.Reshape(()), listed, part=role)
+            vector = self.add(ops.Arange(array, 0, 1, dtype), part=f"{role or 'size'}.cells")
+            return self.add(ops.Reshape(()), vector, part=role)
         try:
             whole = arguments.real_array(array)
-        except ValueError as error:
-            raise GraphError(f"{role or 'the array'}: {error}") from None
-        is_large = whole.size > LARGEST_BROADCAST
-        cells: Any = (*(slice(1 if is_large and not step else None) for step in whole.strides), ...)
-        try:
-            copy = exactly(whole[cells], dtype)
+            copy = exactly(_without_broadcast(whole), dtype)
         except ValueError as error:
             raise GraphError(f"{role or 'the array'}: {error}") from None
         copy.flags.writeable = False
@@ -289,16 +346,30 @@ class BuildStep:
         return self.add(ops.Expand(whole.shape), small, part=role)
 
 
-def _operator(function: str, is_reflected: bool = False) -> Callable[[Value, Operand], Value]:
-    """Makes the method of `Value` for a binary operator."""
-    if is_reflected:
-        return lambda x, other: OPERATORS["binary"](function, other, x)
+def _without_broadcast(array: Array) -> Array:
+    """Cuts each broadcast axis of a large array to size 1, so that a copy of it stays small."""
+    if array.size <= LARGEST_BROADCAST:
+        return array
+    return array[tuple(slice(1) if stride == 0 else slice(None) for stride in array.strides)]
+
+
+def _operator(function: str) -> Callable[[Value, Operand], Value]:
+    """Makes the method of `Value` for a binary operator, such as `__add__`."""
     return lambda x, other: OPERATORS["binary"](function, x, other)
+
+
+def _reflected(function: str) -> Callable[[Value, Operand], Value]:
+    """Makes the method for a binary operator with the value on its right, such as `__radd__`."""
+    return lambda x, other: OPERATORS["binary"](function, other, x)
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor in a graph. Its shape is channels-first, whatever the layout."""
+    """Stands for a tensor in a graph. Builder functions take and return these.
+
+    It has a shape and a dtype, but no data until the program runs. Its shape is channels-first,
+    whatever the layout. Python's operators and NumPy's indexing add nodes to its graph.
+    """
 
     graph: Graph
     node: Node
@@ -321,15 +392,15 @@ class Value:
     def dtype(self) -> DType:
         return self.node.type.dtype
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
+    __and__, __rand__ = _operator("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor"), _reflected("bitwise_xor")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
     __hash__ = object.__hash__
 
@@ -378,7 +449,10 @@ class Value:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Equality(Value):
-    """As a truth value it compares the handles, so that `in` and `index` work on lists of them."""
+    """The result of `==` or `!=`: an elementwise comparison that also has a truth value.
+
+    `bool(x == y)` tells whether x and y are one object, so that `x in values` works on a list.
+    """
 
     truth: bool
 
@@ -387,11 +461,13 @@ class _Equality(Value):
 
 
 def _equality(function: str, x: Value, other: Operand) -> Any:
+    """Adds the comparison "eq" or "ne". If `other` is no operand, Python compares identities."""
     try:
         result = OPERATORS["binary"](function, x, other)
     except GraphError:
         return NotImplemented
-    return _Equality(result.graph, result.node, (x is other) == (function == "eq"))
+    truth = x is other if function == "eq" else x is not other
+    return _Equality(result.graph, result.node, truth)
 
 
 Step = BuildStep  # TEMPORARY

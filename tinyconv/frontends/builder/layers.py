@@ -1,10 +1,8 @@
-"""Builder functions for the ops that have weights or windows."""
+"""Builder functions for the layers that have weights: convolutions, `linear` and `batch_norm`."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
-from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -12,34 +10,25 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder.channels import check_fixed
-from tinyconv.frontends.builder.graph import BuildStep, Operand, Value
-from tinyconv.frontends.builder.operands import building
+from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import add_windowed, building, without_none
+from tinyconv.frontends.builder.pooling import adaptive_avg_pool as adaptive_avg_pool  # TEMPORARY
+from tinyconv.frontends.builder.pooling import adaptive_max_pool as adaptive_max_pool  # TEMPORARY
+from tinyconv.frontends.builder.pooling import avg_pool as avg_pool  # TEMPORARY
+from tinyconv.frontends.builder.pooling import global_avg_pool as global_avg_pool  # TEMPORARY
+from tinyconv.frontends.builder.pooling import global_max_pool as global_max_pool  # TEMPORARY
+from tinyconv.frontends.builder.pooling import max_pool as max_pool  # TEMPORARY
 from tinyconv.ir import ops
 from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
-from tinyconv.ir.ops.movement import PadMode
 from tinyconv.ir.sizes import Size, is_dynamic
 
-__all__ = [
-    "adaptive_avg_pool",
-    "adaptive_max_pool",
-    "avg_pool",
-    "batch_norm",
-    "conv",
-    "conv_transpose",
-    "global_avg_pool",
-    "global_max_pool",
-    "linear",
-    "max_pool",
-]
+__all__ = ["batch_norm", "conv", "conv_transpose", "linear"]
 
 PaddingLike = str | int | Sequence[int | Sequence[int]]
 
 
-def given(**operands: Operand) -> dict[str, Operand]:
-    return {role: operand for role, operand in operands.items() if operand is not None}
-
-
 def _kernel_rank(weight: Value) -> int:
+    """Checks a convolution's weight, and returns its number of spatial axes."""
     if weight.ndim not in (3, 4, 5) or 0 in weight.shape:
         raise GraphError(
             f"the weight has shape {weight.shape}; it needs two channel axes and one to three "
@@ -51,26 +40,9 @@ def _kernel_rank(weight: Value) -> int:
 
 
 def _check_channels(x: Value, rank: int, channels: int) -> None:
+    """Refuses a dynamic number of channels. The op itself checks a static one."""
     for size in x.shape[-rank - 1 : -rank]:
         check_fixed("the number of channels", size, channels)
-
-
-def _windowed(step: BuildStep, op: ops.Op, rank: int, x: Value, *others: Value) -> Value:
-    """Apply an op on (batch, channels, *size) to `x`, which may lack the batch axis."""
-    if x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank - 1 :]:
-        raise GraphError(
-            f"x has shape {x.shape}; a {rank}-D window needs {rank + 2} axes, or {rank + 1} "
-            "without a batch, and only the batch may be empty"
-        )
-    if x.ndim == rank + 2:
-        return step.add(op, x, *others)
-    result = step.add(op, step.add(ops.Reshape((1, *x.shape)), x, part="batched"), *others)
-    return step.add(ops.Reshape(result.shape[1:]), result, part="unbatched")
-
-
-def pad_mode(what: str, value: object) -> PadMode:
-    mode = arguments.choice(what, value, ("zeros", "constant", "reflect", "replicate", "circular"))
-    return "constant" if mode == "zeros" else cast(PadMode, mode)
 
 
 def conv(
@@ -86,21 +58,31 @@ def conv(
     algorithm: str = "auto",
     name: str | None = None,
 ) -> Value:
-    """torch's convolution, in 1-D to 3-D. The weight is (out, in / groups, *kernel)."""
-    with building("conv", name, x=x, weight=weight, **given(bias=bias)) as (step, values):
-        rank = _kernel_rank(values[1])
+    """Convolves x with a weight of (out, in / groups, *kernel), in 1-D to 3-D, as torch does.
+
+    x is (batch, in, *size), or has no batch axis. `stride` and `dilation` are one integer, or one
+    for each spatial axis.
+
+    - `padding` is an integer, or has an integer or a (before, after) pair for each axis. It may
+      also be "valid", "full", "same" (an odd element goes last) or "same_lower" (it goes first).
+    - `padding_mode` is "zeros", "reflect", "replicate" or "circular".
+    - `algorithm` forces one, such as "direct" or "winograd". With "auto" the compiler chooses.
+    """
+    with building("conv", name, x=x, weight=weight, **without_none(bias=bias)) as (step, values):
+        x, weight = values[:2]
+        rank = _kernel_rank(weight)
         op = ops.Conv(
             arguments.per_axis("stride", stride, rank, 1),
             arguments.padding(padding, rank, ("valid", "same", "same_lower", "full")),
             arguments.per_axis("dilation", dilation, rank, 1),
             arguments.integer("groups", groups, 1),
-            pad_mode("padding_mode", padding_mode),
+            arguments.pad_mode("padding_mode", padding_mode),
             arguments.choice("algorithm", algorithm, ("auto", *CONV_ALGORITHMS)),
         )
         if op.algorithm == "winograd":
-            op.check_winograd(values[1].shape)
-        _check_channels(values[0], rank, values[1].shape[1] * op.groups)
-        return _windowed(step, op, rank, *values)
+            op.check_winograd(weight.shape)
+        _check_channels(x, rank, weight.shape[1] * op.groups)
+        return add_windowed(step, op, rank, *values)
 
 
 def conv_transpose(
@@ -117,15 +99,25 @@ def conv_transpose(
     algorithm: str = "auto",
     name: str | None = None,
 ) -> Value:
-    """torch's transposed convolution, in 1-D to 3-D. The weight is (in, out / groups, *kernel)."""
-    operands = {"x": x, "weight": weight, **given(bias=bias)}
+    """Computes torch's transposed convolution, with a weight of (in, out / groups, *kernel).
+
+    It works in 1-D to 3-D. x is (batch, in, *size), or has no batch axis.
+
+    - `padding` crops the result. It takes the forms that `conv` does, except "full".
+    - `output_padding` extends the end of each spatial axis.
+    - `output_size` states the result's spatial sizes, from which the output padding follows.
+    - `algorithm` forces one. With "auto" the compiler chooses.
+    """
+    operands = {"x": x, "weight": weight, **without_none(bias=bias)}
     with building("conv_transpose", name, **operands) as (step, values):
-        rank, size = _kernel_rank(values[1]), None
-        leading: tuple[int, ...] = ()
+        x, weight = values[:2]
+        rank = _kernel_rank(weight)
         extra = arguments.per_axis("output_padding", output_padding, rank, 0)
+        size = None
+        leading: tuple[int, ...] = ()  # the batch and the channels, if `output_size` states them
         if output_size is not None:
             size = arguments.sizes("output_size", output_size, 0)
-            if len(size) == values[0].ndim:  # torch also takes the whole shape
+            if len(size) == x.ndim:  # torch also takes the whole shape.
                 leading, size = size[:-rank], size[-rank:]
             size = arguments.per_axis("output_size", size, rank, 1, may_be_dynamic=True)
         op = ops.ConvTranspose(
@@ -137,19 +129,21 @@ def conv_transpose(
             arguments.integer("groups", groups, 1),
             arguments.choice("algorithm", algorithm, ("auto", *TRANSPOSED_ALGORITHMS)),
         )
-        _check_channels(values[0], rank, values[1].shape[0])
-        result = _windowed(step, op, rank, *values)
+        _check_channels(x, rank, weight.shape[0])
+        result = add_windowed(step, op, rank, *values)
         if result.shape[: len(leading)] != leading:
             raise GraphError(f"output_size is {output_size}, but the result is {result.shape}")
         return result
 
 
 def linear(x: Operand, weight: Operand, bias: Operand = None, *, name: str | None = None) -> Value:
-    """`x @ weight.T + bias` over the last axis of x."""
-    with building("linear", name, x=x, weight=weight, **given(bias=bias)) as (step, values):
-        for size, wanted in zip(values[0].shape[-1:], values[1].shape[1:], strict=False):
-            if isinstance(size, Size) and size.symbol and not is_dynamic(wanted):
-                check_fixed("the last axis", size, wanted)
+    """Computes `x @ weight.T + bias` over the last axis of x. The weight is (out, in)."""
+    with building("linear", name, x=x, weight=weight, **without_none(bias=bias)) as (step, values):
+        x, weight = values[:2]
+        for size, features in zip(x.shape[-1:], weight.shape[1:], strict=False):
+            # An expression, such as a flattened h * w, becomes a shape constraint instead.
+            if isinstance(size, Size) and size.symbol and not is_dynamic(features):
+                check_fixed("the last axis", size, features)
         return step.add(ops.Linear(), *values)
 
 
@@ -165,128 +159,22 @@ def batch_norm(
     *,
     name: str | None = None,
 ) -> Value:
-    """Normalise axis 1 with stored statistics. `momentum` only matters in training."""
+    """Normalises each channel (axis 1) with stored statistics, as torch does in eval mode.
+
+    `training` must be False, and `momentum` is ignored. They keep the arguments in torch's order.
+    """
     statistics = {"running_mean": running_mean, "running_var": running_var}
-    optional = given(weight=weight, bias=bias)
+    optional = without_none(weight=weight, bias=bias)
     with building("batch_norm", name, x=x, **statistics, **optional) as (step, values):
         if training:
             raise UnsupportedError("training=True is not supported; use the running statistics")
-        x, affine = values[0], dict(zip(optional, values[3:], strict=True))
-        for size, channels in zip(x.shape[1:2], values[1].shape, strict=False):
+        x, mean, variance = values[:3]
+        for size, channels in zip(x.shape[1:2], mean.shape, strict=False):
             check_fixed("the number of channels", size, channels)
-        scale_and_shift = [
-            affine.get(role)
-            or step.constant(np.full(x.shape[1:2], neutral), x.dtype, role, is_parameter=False)
-            for role, neutral in (("weight", 1), ("bias", 0))
-        ]
-        return step.add(ops.BatchNorm(arguments.real("eps", eps)), *values[:3], *scale_and_shift)
-
-
-def _window(x: Value, kernel_size: Ints, stride: Any, padding: Ints, dilation: Ints) -> list[Any]:
-    """A pool's attributes. A sequence gives the rank; with integers only, x has a batch axis."""
-    lengths = [len(arguments.integers("a size", a)) for a in (kernel_size, padding, dilation)]
-    rank = max(lengths) if max(lengths) > 1 else max(x.ndim - 2, 1)
-    if rank > 3:
-        raise GraphError(f"x has shape {x.shape}; pooling takes one to three spatial axes")
-    no_stride = stride is None or (arguments.is_sequence(stride) and len(stride) == 0)
-    return [
-        arguments.per_axis("kernel_size", kernel_size, rank, 1),
-        arguments.per_axis("stride", kernel_size if no_stride else stride, rank, 1),
-        arguments.per_axis("padding", padding, rank, 0),
-        arguments.per_axis("dilation", dilation, rank, 1),
-    ]
-
-
-def max_pool(
-    x: Operand,
-    kernel_size: Ints,
-    stride: Ints | None = None,
-    padding: Ints = 0,
-    dilation: Ints = 1,
-    ceil_mode: bool = False,
-    *,
-    name: str | None = None,
-) -> Value:
-    """The largest value of each window, in 1-D to 3-D."""
-    with building("max_pool", name, x=x) as (step, (x,)):
-        kernel, strides, pads, dilations = _window(x, kernel_size, stride, padding, dilation)
-        op = ops.MaxPool(kernel, strides, pads, dilations, bool(ceil_mode))
-        return _windowed(step, op, len(kernel), x)
-
-
-def avg_pool(
-    x: Operand,
-    kernel_size: Ints,
-    stride: Ints | None = None,
-    padding: Ints = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-    *,
-    name: str | None = None,
-) -> Value:
-    """The mean of each window, in 1-D to 3-D."""
-    with building("avg_pool", name, x=x) as (step, (x,)):
-        kernel, strides, pads, dilations = _window(x, kernel_size, stride, padding, 1)
-        if divisor_override is not None:
-            divisor_override = arguments.integer("divisor_override", divisor_override)
-        if divisor_override == 0:
-            raise GraphError("divisor_override is 0; give another integer, or None")
-        flags = bool(ceil_mode), bool(count_include_pad)
-        op = ops.AvgPool(kernel, strides, pads, dilations, *flags, divisor_override)
-        return _windowed(step, op, len(kernel), x)
-
-
-def _spatial_dims(x: Value) -> tuple[int, ...]:
-    if x.ndim < 3:
-        raise GraphError(f"x has shape {x.shape}; it must be (batch, channels, *size)")
-    return tuple(range(2, x.ndim))
-
-
-def global_avg_pool(x: Operand, *, name: str | None = None) -> Value:
-    """The mean of each channel of each sample. The spatial axes stay, with size 1."""
-    with building("global_avg_pool", name, x=x) as (step, (x,)):
-        return step.add(ops.Reduce("mean", _spatial_dims(x), keepdim=True), x)
-
-
-def global_max_pool(x: Operand, *, name: str | None = None) -> Value:
-    """The largest value of each channel of each sample. The spatial axes stay, with size 1."""
-    with building("global_max_pool", name, x=x) as (step, (x,)):
-        return step.add(ops.Reduce("amax", _spatial_dims(x), True, 1, "first"), x)
-
-
-def _adaptive_pool(kind: Literal["avg", "max"], x: Operand, size: Any, name: str | None) -> Value:
-    with building(f"adaptive_{kind}_pool", name, x=x) as (step, (x,)):
-        wanted = list(size) if arguments.is_sequence(size) else [size] * max(x.ndim - 2, 1)
-        if not 1 <= (rank := len(wanted)) <= min(3, x.ndim - 1):
-            raise GraphError(
-                f"output_size is {size!r}; give one size for each spatial axis of {x.shape}"
-            )
-        have = x.shape[-rank:]
-        sizes = [old if new is None else new for old, new in zip(have, wanted, strict=True)]
-        result = arguments.sizes("output_size", sizes, 1)
-        whole = (
-            new == 1 or (new == old and is_dynamic(*have))
-            for old, new in zip(have, result, strict=True)
-        )
-        if all(whole):
-            dims = tuple(dim for dim, new in enumerate(result, x.ndim - rank) if new == 1)
-            largest = ops.Reduce("amax", dims, True, 1, "first")
-            return step.add(ops.Reduce("mean", dims, True) if kind == "avg" else largest, x)
-        op: ops.Op = ops.AdaptivePool(kind, result)
-        window = tuple(map(operator.floordiv, have, result))
-        if not (any(map(operator.mod, have, result)) or is_dynamic(*window)):
-            op = (ops.AvgPool if kind == "avg" else ops.MaxPool)(
-                window, window, (0,) * rank, (1,) * rank
-            )
-        return _windowed(step, op, rank, x)
-
-
-def adaptive_avg_pool(x: Operand, output_size: Any, *, name: str | None = None) -> Value:
-    """Average pooling to a given size, in which None keeps an axis as it is."""
-    return _adaptive_pool("avg", x, output_size, name)
-
-
-def adaptive_max_pool(x: Operand, output_size: Any, *, name: str | None = None) -> Value:
-    """Max pooling to a given size, in which None keeps an axis as it is."""
-    return _adaptive_pool("max", x, output_size, name)
+        affine = dict(zip(optional, values[3:], strict=True))
+        for role, neutral in (("weight", 1), ("bias", 0)):
+            if role not in affine:
+                array = np.full(x.shape[1:2], neutral)
+                affine[role] = step.constant(array, x.dtype, role, is_parameter=False)
+        op = ops.BatchNorm(arguments.real("eps", eps))
+        return step.add(op, x, mean, variance, affine["weight"], affine["bias"])

@@ -1,4 +1,4 @@
-"""Builder functions for comparisons, booleans and whole numbers."""
+"""Builder functions for comparisons, logical and bitwise ops, rounding and integer division."""
 
 from __future__ import annotations
 
@@ -33,71 +33,71 @@ __all__ = [
     "trunc",
 ]
 
-FLOAT64_ERROR = 2.0**-48  # of a few operations, relative to their result
+FLOAT64_ERROR = 2.0**-48  # a bound on the relative error of a few float64 operations
 
 
 def eq(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x == other`, broadcast."""
+    """Computes `x == other`, with broadcasting."""
     return arithmetic("eq", x, other, name)
 
 
 def ne(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x != other`, broadcast."""
+    """Computes `x != other`, with broadcasting."""
     return arithmetic("ne", x, other, name)
 
 
 def lt(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x < other`, broadcast."""
+    """Computes `x < other`, with broadcasting."""
     return arithmetic("lt", x, other, name)
 
 
 def le(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x <= other`, broadcast."""
+    """Computes `x <= other`, with broadcasting."""
     return arithmetic("le", x, other, name)
 
 
 def gt(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x > other`, broadcast."""
+    """Computes `x > other`, with broadcasting."""
     return arithmetic("gt", x, other, name)
 
 
 def ge(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x >= other`, broadcast."""
+    """Computes `x >= other`, with broadcasting."""
     return arithmetic("ge", x, other, name)
 
 
 def bitwise_and(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x & other`, broadcast."""
+    """Computes `x & other`, with broadcasting."""
     return arithmetic("bitwise_and", x, other, name)
 
 
 def bitwise_or(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x | other`, broadcast."""
+    """Computes `x | other`, with broadcasting."""
     return arithmetic("bitwise_or", x, other, name)
 
 
 def bitwise_xor(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x ^ other`, broadcast."""
+    """Computes `x ^ other`, with broadcasting."""
     return arithmetic("bitwise_xor", x, other, name)
 
 
 def floor_divide(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x // other`, broadcast. An integer divided by 0 is 0."""
+    """Computes `x // other`, with broadcasting. An integer divided by 0 is 0."""
     return arithmetic("floor_divide", x, other, name)
 
 
 def remainder(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """`x % other`, with the sign of `other`."""
+    """Computes `x % other`, with the sign of `other`."""
     return arithmetic("remainder", x, other, name)
 
 
 def fmod(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """What is left after a division that rounds toward zero."""
+    """Computes the remainder of a division that rounds toward zero. It has the sign of x."""
     return arithmetic("fmod", x, other, name)
 
 
 def bitwise_not(x: Operand, *, name: str | None = None) -> Value:
-    """`~x`."""
+    """Computes `~x`."""
     with building("bitwise_not", name, x=x) as (step, (x,)):
         if x.dtype == "bool":
             return step.finish(x ^ True)
@@ -106,69 +106,74 @@ def bitwise_not(x: Operand, *, name: str | None = None) -> Value:
 
 
 def logical_not(x: Operand, *, name: str | None = None) -> Value:
-    """Where x is 0."""
+    """Gives True where x is 0."""
     with building("logical_not", name, x=x) as (step, (x,)):
         return step.finish(eq(x, False))
 
 
 def _logical(function: str, x: Operand, other: Operand, name: str | None) -> Value:
+    """Converts both operands to booleans, and applies the bitwise "and", "or" or "xor"."""
     with building(f"logical_{function}", name, x=x, other=other) as (step, values):
         booleans = (as_dtype(value, "bool") for value in values)
         return step.add(ops.Elementwise(f"bitwise_{function}"), *booleans)
 
 
 def logical_and(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """Where both are not 0."""
+    """Gives True where both operands are nonzero."""
     return _logical("and", x, other, name)
 
 
 def logical_or(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """Where either is not 0."""
+    """Gives True where either operand is nonzero."""
     return _logical("or", x, other, name)
 
 
 def logical_xor(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """Where just one is not 0."""
+    """Gives True where exactly one operand is nonzero."""
     return _logical("xor", x, other, name)
 
 
-def _whole(function: str, x: Operand, name: str | None) -> Value:
+def _rounded(function: str, x: Operand, name: str | None) -> Value:
+    """Adds a rounding op, which for integers and booleans is a copy."""
     with building(function, name, x=x) as (step, (x,)):
         return step.add(ops.Elementwise(function if x.dtype in FLOATS else "copy"), x)
 
 
 def round(x: Operand, *, name: str | None = None) -> Value:
-    """The nearest whole number, or of two the even one."""
-    return _whole("round", x, name)
+    """Rounds to the nearest whole number. A tie goes to the even one."""
+    return _rounded("round", x, name)
 
 
 def floor(x: Operand, *, name: str | None = None) -> Value:
-    """The largest whole number that is not above x."""
-    return _whole("floor", x, name)
+    """Rounds down to a whole number."""
+    return _rounded("floor", x, name)
 
 
 def ceil(x: Operand, *, name: str | None = None) -> Value:
-    """The smallest whole number that is not below x."""
-    return _whole("ceil", x, name)
+    """Rounds up to a whole number."""
+    return _rounded("ceil", x, name)
 
 
 def trunc(x: Operand, *, name: str | None = None) -> Value:
-    """x without its fraction."""
-    return _whole("trunc", x, name)
+    """Rounds toward zero, to a whole number."""
+    return _rounded("trunc", x, name)
 
 
 def saturated(x: Value, dtype: DType) -> Value:
-    """Casts floats to an integer dtype, and stops at its limits."""
+    """Casts floats to an integer dtype, after clamping them to its range."""
     return as_dtype(clip(x, *limits(dtype)), dtype)
 
 
 def truncated(x: Value, dtype: DType) -> Value:
-    """Drops the fraction of a float64 result. A whole one that came out a little low is kept."""
+    """Casts a float64 result to an integer dtype, toward zero and with saturation.
+
+    A result within rounding error of a whole number counts as that: 2.9999999999999996 gives 3.
+    """
     nearest = round(x)
     return saturated(where(abs(x - nearest) <= abs(x) * FLOAT64_ERROR, nearest, x), dtype)
 
 
 def sign(x: Operand, *, name: str | None = None) -> Value:
-    """-1, 0 or 1."""
+    """Gives -1 where x is negative, 1 where it is positive, and 0 where it is 0."""
     with building("sign", name, x=x) as (step, (x,)):
         return step.add(ops.Elementwise("copy" if x.dtype == "bool" else "sign"), x)

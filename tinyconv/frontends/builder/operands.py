@@ -22,6 +22,17 @@ def as_value(graph: Graph, x: Operand, dtype: Any = None) -> Value:
     return x if isinstance(x, Value) else graph.constant(x, x.dtype if dtype is None else dtype)
 
 
+def without_none(**operands: Operand) -> dict[str, Operand]:
+    """Returns those of some optional operands that the caller gave."""
+    return {role: operand for role, operand in operands.items() if operand is not None}
+
+
+def check_has_spatial_axes(x: Value) -> None:
+    """Raises unless x has a batch axis, a channel axis and at least one more."""
+    if x.ndim < 3:
+        raise GraphError(f"x has shape {x.shape}; it must be (batch, channels, *size)")
+
+
 def check_graph(graph: Graph, *operands: Operand) -> None:
     """Raises if an operand is a value of another graph."""
     if any(isinstance(x, Value) and x.graph is not graph for x in operands):
@@ -32,8 +43,10 @@ def check_graph(graph: Graph, *operands: Operand) -> None:
 def building(
     label: str, name: str | None, **operands: Operand
 ) -> Iterator[tuple[BuildStep, list[Value]]]:
-    """Starts a node in the graph of its operands, and yields its step and those as values.
+    """Starts a `BuildStep` in the operands' graph, and yields it with the operands as values.
 
+    `label` is the function's name, and `name` is the user's name for the result, if any. Each
+    keyword is an operand's role, such as `weight`, which names the constant that an array becomes.
     If the block raises, the error gets the node's name and the graph is left as it was.
     """
     first = next((x for x in operands.values() if isinstance(x, Value)), None)
@@ -50,35 +63,61 @@ def building(
         yield step, values
 
 
-def promote(step: BuildStep, values: Sequence[Value], *least: DType) -> list[Value]:
-    """Casts the values to their common dtype, which also holds the dtypes `least`."""
-    widest = promoted([*least, *(value.dtype for value in values)])
-    return [v if v.dtype == widest else step.add(ops.Cast(widest), v, part="cast") for v in values]
+def promote(step: BuildStep, values: Sequence[Value], *at_least: DType) -> list[Value]:
+    """Casts the values to their common dtype, which also holds the dtypes `at_least`."""
+    common = promoted([*at_least, *(value.dtype for value in values)])
+    return [
+        value if value.dtype == common else step.add(ops.Cast(common), value, part="cast")
+        for value in values
+    ]
+
+
+def add_windowed(step: BuildStep, op: ops.Op, rank: int, x: Value, *others: Value) -> Value:
+    """Adds a convolution or a pool over `rank` spatial axes.
+
+    The op takes (batch, channels, *size). If x has no batch axis, it gets one just for the op.
+    """
+    if x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank - 1 :]:
+        raise GraphError(
+            f"x has shape {x.shape}; a {rank}-D window needs {rank + 2} axes, or {rank + 1} "
+            "without a batch, and only the batch may be empty"
+        )
+    if x.ndim == rank + 2:
+        return step.add(op, x, *others)
+    batched = step.add(ops.Reshape((1, *x.shape)), x, part="batched")
+    result = step.add(op, batched, *others)
+    return step.add(ops.Reshape(result.shape[1:]), result, part="unbatched")
 
 
 def arithmetic(function: str, x: Operand, other: Operand, name: str | None = None) -> Value:
     """Adds a binary elementwise op, with torch's promotion.
 
-    A number keeps its value: the op runs in a dtype that holds it, and its result is cast back.
+    A scalar keeps its value: the op runs in a dtype that holds it, and its result is cast back.
     """
     operands = {"x": x, "other": other}
-    given = {role: value for role, value in operands.items() if isinstance(value, Value)}
-    with building(function, name, **given or operands) as (step, values):
+    # Constants are made below, once the dtype is known. With no value at all, `building` raises.
+    in_graph = {role: value for role, value in operands.items() if isinstance(value, Value)}
+    with building(function, name, **(in_graph or operands)) as (step, values):
         dtype = promoted(value.dtype for value in values)
-        for constant in (operands[role] for role in operands.keys() - given):
-            dtype = dtype_beside(constant, dtype)
+        for role in operands.keys() - in_graph:
+            dtype = dtype_beside(operands[role], dtype)
         if dtype not in FLOATS and function not in ON_INTEGERS:
             dtype = "float32"
         if dtype == "bool":
             function = {"add": "bitwise_or", "mul": "bitwise_and"}.get(function, function)
-        is_rounded = function in COMPARISONS and dtype in FLOATS  # as torch compares
-        values = [
-            x
-            if role in given
-            else step.constant(x, dtype if is_rounded else exact_dtype(x, dtype), role)
-            for role, x in operands.items()
-        ]
-        values, op = promote(step, values, dtype), ops.Elementwise(function)
+
+        # torch rounds a scalar to the float dtype before it compares, so `half == 0.1` can hold.
+        rounds_scalar = function in COMPARISONS and dtype in FLOATS
+        values = []
+        for role, operand in operands.items():
+            if role not in in_graph:
+                constant_dtype = dtype if rounds_scalar else exact_dtype(operand, dtype)
+                operand = step.constant(operand, constant_dtype, role)
+            values.append(operand)
+        values = promote(step, values, dtype)
+
+        op = ops.Elementwise(function)
         if function in COMPARISONS or values[0].dtype == dtype:
             return step.add(op, *values)
-        return step.add(ops.Cast(dtype, rounds=False), step.add(op, *values, part="wide"))
+        wide = step.add(op, *values, part="wide")
+        return step.add(ops.Cast(dtype, rounds=False), wide)

@@ -23,7 +23,7 @@ class Port:
     shape: tuple[Any, ...]
     dtype: DType
     layout: Layout
-    sizes: Shape = field(default=(), repr=False, compare=False)  # the same, for arithmetic
+    sizes: Shape = field(default=(), repr=False, compare=False)  # `shape`, with `Size`s for text
 
 
 def port_of(name: str, node: Node, layout: Layout) -> Port:

@@ -4,41 +4,48 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.channels import check_fixed
-from tinyconv.frontends.builder.functions import like
+from tinyconv.frontends.builder.functions import soft_cast
 from tinyconv.frontends.builder.graph import BuildStep, Operand, Value
 from tinyconv.frontends.builder.operands import building, check_graph, promote
 from tinyconv.frontends.builder.shapes import reshape
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import BYTES, INTEGERS, DType, promoted, real
+from tinyconv.ir.dtypes import BYTES, FLOATS, INTEGERS, DType, promoted, real
 
 __all__ = ["dequantize_linear", "quantize_linear"]
 
 
 def _parameter(
-    step: BuildStep, x: Value, role: str, given: Operand, dtype: DType, axis: int | None
+    step: BuildStep, x: Value, role: str, operand: Operand, dtype: DType, axis: int | None
 ) -> Value:
-    """One number, or one for each cell of an axis, in a shape that broadcasts against x."""
-    if isinstance(given, Value):
-        check_graph(x.graph, given)
-        value = like(given, dtype)
+    """Checks a scale or a zero point, and returns it in a shape that broadcasts against x.
+
+    It is one number for the whole tensor, or one for each position along `axis`.
+    """
+    if isinstance(operand, Value):
+        check_graph(x.graph, operand)
+        value = soft_cast(operand, dtype)
     else:
-        value = step.constant(given, dtype, role)
-        if role == "scale" and not (abs(arguments.real_array(given)) >= 0).all():
+        value = step.constant(operand, dtype, role)
+        if role == "scale" and np.isnan(arguments.real_array(operand)).any():
             raise GraphError("the scale is not a number")
-    if value.node.type.size == 1:
+    count = value.node.type.size
+    if count == 1:
         return reshape(value, ()) if value.ndim else value
     if axis is None:
         raise GraphError(f"the {role} has shape {value.shape}; give one number, or name its axis")
     dim = arguments.axis(axis, x.ndim)
-    check_fixed(f"axis {dim}", x.shape[dim], value.node.type.size)
-    if {value.node.type.size, max(value.shape)} != {x.shape[dim]}:
+    check_fixed(f"axis {dim}", x.shape[dim], count)
+    is_vector = max(value.shape) == count  # Any other axes have size 1.
+    if not is_vector or count != x.shape[dim]:
         raise GraphError(
             f"the {role} has shape {value.shape}; axis {dim} of {x.shape} needs ({x.shape[dim]},)"
         )
-    return reshape(value, (-1, *[1] * (x.ndim - 1 - dim)))
+    return reshape(value, (-1,) + (1,) * (x.ndim - 1 - dim))
 
 
 def quantize_linear(
@@ -50,13 +57,17 @@ def quantize_linear(
     *,
     name: str | None = None,
 ) -> Value:
-    """`round(x / scale) + zero_point`, limited to uint8 or int8. A half rounds to even."""
+    """Computes `round(x / scale) + zero_point`, clamped to uint8 or int8. A tie rounds to even.
+
+    `scale` and `zero_point` are single numbers, or have one for each position along `axis`.
+    """
     with building("quantize_linear", name, x=x) as (step, values):
-        if (cells := arguments.dtype(dtype)) not in BYTES:
-            raise UnsupportedError(f"dtype is {cells}; choose from 'uint8', 'int8'")
+        result_dtype = arguments.dtype(dtype)
+        if result_dtype not in BYTES:
+            raise UnsupportedError(f"dtype is {result_dtype}; choose from 'uint8', 'int8'")
         (x,) = promote(step, values, "float32")
         scale = _parameter(step, x, "scale", scale, x.dtype, axis)
-        zero = _parameter(step, x, "zero_point", zero_point, cells, axis)
+        zero = _parameter(step, x, "zero_point", zero_point, result_dtype, axis)
         return step.add(ops.Elementwise("quantize_linear"), x, scale, zero)
 
 
@@ -69,16 +80,22 @@ def dequantize_linear(
     *,
     name: str | None = None,
 ) -> Value:
-    """`(x - zero_point) * scale`, in float32. `dtype` may name another float, or that of x."""
+    """Computes `(x - zero_point) * scale`, in float32 unless `dtype` names another float.
+
+    `scale` and `zero_point` are single numbers, or have one for each position along `axis`. An
+    integer `dtype` is ignored, so the arguments of `quantize_linear` serve here too.
+    """
     with building("dequantize_linear", name, x=x) as (step, (x,)):
         # The zero point is taken off in int32.
         if x.dtype not in INTEGERS or promoted([x.dtype, "int32"]) != "int32":
             raise GraphError(f"x is {x.dtype}; it must be of an integer dtype that int32 holds")
-        wanted = "float32" if dtype is None else arguments.dtype(dtype)
-        wanted = wanted if "float" in wanted else "float32"
-        scale = _parameter(step, x, "scale", scale, real(wanted), axis)
+        result_dtype = "float32" if dtype is None else arguments.dtype(dtype)
+        if result_dtype not in FLOATS:
+            result_dtype = "float32"
+        scale = _parameter(step, x, "scale", scale, real(result_dtype), axis)
         zero = _parameter(step, x, "zero_point", zero_point, x.dtype, axis)
         op = ops.Elementwise("dequantize_linear")
-        if wanted == scale.dtype:
+        if result_dtype == scale.dtype:
             return step.add(op, x, scale, zero)
-        return step.add(ops.Cast(wanted, rounds=False), step.add(op, x, scale, zero, part="wide"))
+        wide = step.add(op, x, scale, zero, part="wide")
+        return step.add(ops.Cast(result_dtype, rounds=False), wide)

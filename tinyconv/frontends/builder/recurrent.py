@@ -9,7 +9,7 @@ from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, layers, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
-from tinyconv.frontends.builder.operands import as_value, building
+from tinyconv.frontends.builder.operands import as_value, building, without_none
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.ops.recurrence import GATES, Cell
@@ -17,7 +17,8 @@ from tinyconv.ir.sizes import is_dynamic
 
 __all__ = ["cumsum", "gru", "lstm"]
 
-WIDEST_ROW = 1024  # of the sums that run side by side
+# The most running sums that `cumsum` advances side by side, as the state of one recurrence.
+WIDEST_ROW = 1024
 
 
 def _zeros(x: Value, shape: Sequence[int]) -> Value:
@@ -25,42 +26,59 @@ def _zeros(x: Value, shape: Sequence[int]) -> Value:
 
 
 def cumsum(x: Operand, dim: int, *, name: str | None = None) -> Value:
-    """The running sum along the axis `dim`. Integers and booleans add up in int64."""
+    """Computes the running sum along the axis `dim`. Integers and booleans add up in int64."""
     with building("cumsum", name, x=x) as (step, (x,)):
         dim = arguments.axis(dim, max(x.ndim, 1))
-        wide: DType = "float64" if x.dtype in FLOATS else "int64"  # as in torch
-        terms, inner = functions.as_dtype(x, wide), math.prod(x.shape[dim + 1 :])
-        if is_moved := is_dynamic(inner) or inner > WIDEST_ROW:
-            terms, inner = shapes.transpose(terms, dim, -1), 1
-        outer = math.prod(terms.shape[: -1 if is_moved else dim])
-        rows = shapes.reshape(terms, (outer, x.shape[dim] if x.ndim else 1, inner))
+        accumulator: DType = "float64" if x.dtype in FLOATS else "int64"  # as in torch
+        terms = functions.as_dtype(x, accumulator)
+
+        # The recurrence takes (outer, steps, inner), and `inner` must be small and static.
+        steps = x.shape[dim] if x.ndim else 1
+        outer, inner = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])
+        moves_axis_last = is_dynamic(inner) or inner > WIDEST_ROW
+        if moves_axis_last:
+            terms = shapes.transpose(terms, dim, -1)
+            outer, inner = math.prod(terms.shape[:-1]), 1
+        rows = shapes.reshape(terms, (outer, steps, inner))
         sums = step.add(ops.Recurrence("sum"), rows, _zeros(rows, (1, outer, inner)), part="sums")
+
         sums = shapes.reshape(sums, terms.shape)
-        sums = shapes.transpose(sums, dim, -1) if is_moved else sums
-        return step.finish(functions.like(sums, x.dtype if x.dtype in FLOATS else wide))
+        if moves_axis_last:
+            sums = shapes.transpose(sums, dim, -1)
+        return step.finish(functions.soft_cast(sums, x.dtype if x.dtype in FLOATS else accumulator))
 
 
 def recur(
     cell: Cell, x: Value, weights: Sequence[Operand], starts: Sequence[Operand], reverse: bool
 ) -> tuple[Value, ...]:
-    """Every step's hidden state, and then each last state. Weights are as torch has them."""
+    """Adds one recurrent layer. Returns the hidden state of every step, then each final state.
+
+    `weights` is torch's (weight_ih, weight_hh, bias_ih, bias_hh). `starts` has the first value of
+    each state, or None for zeros.
+    """
     weight_ih, weight_hh, bias_ih, bias_hh = weights
-    given = layers.given(weight_hh=weight_hh, bias_hh=bias_hh)
-    with building(cell, None, x=x, **given) as (step, (x, weight, *bias)):
+    parameters = without_none(weight_hh=weight_hh, bias_hh=bias_hh)
+    with building(cell, None, x=x, **parameters) as (step, (x, weight, *bias)):
         if x.ndim != 3 or weight.ndim != 2 or weight.shape[0] != GATES[cell] * weight.shape[1]:
             raise GraphError(
                 f"x has shape {x.shape} and weight_hh {weight.shape}; "
                 f"they must be (batch, steps, inputs) and ({GATES[cell]} * size, size)"
             )
         x.graph.require(x.shape[1] > 0, "a recurrent layer needs at least one step")
+        # The input's share of the gates needs no state, so one product computes it for all steps.
         gates = layers.linear(shapes.flip(x, 1) if reverse else x, weight_ih, bias_ih)
         zeros = _zeros(gates, (x.shape[0], weight.shape[1]))
         first = [zeros if s is None else as_value(x.graph, s, gates.dtype) for s in starts]
-        bias = bias or [_zeros(gates, weight.shape[:1])]
+        if not bias:
+            bias = [_zeros(gates, weight.shape[:1])]
         operands = gates, shapes.stack(first), shapes.transpose(weight, 0, 1), *bias
         states = step.add(ops.Recurrence(cell), *operands, part="states")
-        hidden, last = shapes.select(states, 0, 0), shapes.select(states, 2, -1)
-        return shapes.flip(hidden, 1) if reverse else hidden, *last
+        # `states` is (state, batch, step, size), and state 0 is the hidden one.
+        hidden = shapes.select(states, 0, 0)
+        final_states = shapes.select(states, 2, -1)
+        if reverse:
+            hidden = shapes.flip(hidden, 1)
+        return hidden, *final_states
 
 
 def lstm(
@@ -75,7 +93,12 @@ def lstm(
     reverse: bool = False,
     name: str | None = None,
 ) -> tuple[Value, ...]:
-    """One LSTM layer over (batch, steps, inputs): each step's output, the last h and the last c."""
+    """Runs an LSTM layer over (batch, steps, inputs). Returns all outputs, the last h and last c.
+
+    The weights are those of `torch.nn.LSTM`: `weight_ih` is (4 * size, inputs), and `weight_hh` is
+    (4 * size, size). `h0` and `c0` are (batch, size), and zero by default. With `reverse`, the
+    layer starts at the last step.
+    """
     with building("lstm", name, x=x) as (_, (x,)):
         return recur("lstm", x, (weight_ih, weight_hh, bias_ih, bias_hh), (h0, c0), reverse)
 
@@ -91,6 +114,11 @@ def gru(
     reverse: bool = False,
     name: str | None = None,
 ) -> tuple[Value, ...]:
-    """One GRU layer over (batch, steps, inputs): each step's output, and the last h."""
+    """Runs a GRU layer over (batch, steps, inputs). Returns all outputs, and the last h.
+
+    The weights are those of `torch.nn.GRU`: `weight_ih` is (3 * size, inputs), and `weight_hh` is
+    (3 * size, size). `h0` is (batch, size), and zero by default. With `reverse`, the layer starts
+    at the last step.
+    """
     with building("gru", name, x=x) as (_, (x,)):
         return recur("gru", x, (weight_ih, weight_hh, bias_ih, bias_hh), (h0,), reverse)

@@ -1,4 +1,7 @@
-"""Builder functions that rearrange elements by a rule."""
+"""Builder functions that only move elements: reshapes, transposes, slices, joins and padding.
+
+They follow torch's functions of the same names. Indexing by arrays is in indexing.py.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,12 @@ from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Operand, Value
-from tinyconv.frontends.builder.layers import pad_mode
 from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, nearest_integer
 from tinyconv.ir.ops.requirements import equal
 from tinyconv.ir.sizes import ceil_div, distance, is_dynamic, larger
-from tinyconv.ir.types import span
+from tinyconv.ir.types import AxisRange, span
 
 __all__ = [
     "cat",
@@ -48,16 +50,18 @@ def pad(
     *,
     name: str | None = None,
 ) -> Value:
-    """Extend x. `pad` is torch's list: before and after the last axis, then the one before it."""
+    """Pads x. `pad` is torch's list: before and after the last axis, then the axis before it.
+
+    A negative amount crops. `mode` is "constant", "reflect", "replicate" or "circular". The first
+    fills with `value`, which is 0 by default.
+    """
     with building("pad", name, x=x) as (step, (x,)):
-        amounts, known_mode = arguments.sizes("pad", pad), pad_mode("mode", mode)
+        amounts = arguments.sizes("pad", pad)
+        known_mode = arguments.pad_mode("mode", mode)
         if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
             raise GraphError(f"pad is {pad!r}; give two amounts for each of up to {x.ndim} axes")
         fill = 0.0 if value is None else arguments.exact_real("value", value)
-        if (
-            x.dtype not in FLOATS
-            and nearest_integer(0 if math.isnan(fill) else fill, x.dtype) != fill
-        ):
+        if x.dtype not in FLOATS and (math.isnan(fill) or nearest_integer(fill, x.dtype) != fill):
             raise GraphError(f"value is {value!r}, which {x.dtype} cannot hold")
         if fill and known_mode != "constant":
             raise GraphError(f"mode {mode!r} takes no value; use 'constant' to pad with {value}")
@@ -67,43 +71,50 @@ def pad(
 
 
 def flip(x: Operand, dims: Ints, *, name: str | None = None) -> Value:
-    """Reverse the axes `dims`."""
+    """Reverses the axes `dims`."""
     with building("flip", name, x=x) as (step, (x,)):
         return step.add(ops.Flip(arguments.axes(dims, x.ndim)), x)
 
 
 def _parts(label: str, tensors: Sequence[Operand]) -> dict[str, Operand]:
+    """Gives each tensor of a list a role, as `building` needs."""
     if not isinstance(tensors, list | tuple):
         raise GraphError(f"{label}: got {type(tensors).__name__}; give a list of values")
     return {f"part{number}": tensor for number, tensor in enumerate(tensors)}
 
 
 def concat(tensors: Sequence[Operand], dim: int = 0, *, name: str | None = None) -> Value:
-    """Join tensors along the axis `dim`."""
+    """Joins a list of tensors along the axis `dim`, in their common dtype."""
     with building("concat", name, **_parts("concat", tensors)) as (step, values):
         return step.add(ops.Concat(arguments.axis(dim, values[0].ndim)), *promote(step, values))
 
 
-def _leaves_some(size: int, divisor: int) -> bool:
-    """Whether a division never comes out even. One that may is for `Reshape` to check."""
-    return bool(size % divisor) and not is_dynamic(size % divisor)
+def _never_divides(divisor: int, size: int) -> bool:
+    """Tells whether a division always leaves a remainder. `Reshape` checks one that only may."""
+    remainder = size % divisor
+    return not is_dynamic(remainder) and remainder != 0
 
 
 def reshape(x: Operand, shape: Ints, *, name: str | None = None) -> Value:
-    """The same elements in another shape. One size may be -1, for whatever remains."""
+    """Gives the same elements another shape. One size may be -1, for whatever remains."""
     with building("reshape", name, x=x) as (step, (x,)):
         sizes = arguments.sizes("a size", shape, -1)
-        known = math.prod(size for size in sizes if size != -1)
-        if -1 in sizes and (
-            sizes.count(-1) > 1 or not known or _leaves_some(x.node.type.size, known)
-        ):
-            raise GraphError(f"no size for -1 turns {x.shape} into {sizes}; give every size")
-        sizes = tuple(x.node.type.size // known if size == -1 else size for size in sizes)
+        if -1 in sizes:
+            total = x.node.type.size
+            known = math.prod(size for size in sizes if size != -1)
+            if sizes.count(-1) > 1 or known == 0 or _never_divides(known, total):
+                raise GraphError(f"no size for -1 turns {x.shape} into {sizes}; give every size")
+            sizes = tuple(total // known if size == -1 else size for size in sizes)
         return step.add(ops.Reshape(sizes), x)
 
 
+def as_shape(x: Value, shape: Sequence[int]) -> Value:
+    """Reshapes x, but adds no node if it has that shape already."""
+    return x if x.shape == tuple(shape) else reshape(x, shape)
+
+
 def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1, *, name: str | None = None) -> Value:
-    """Merge the axes from `start_dim` to `end_dim`."""
+    """Merges the axes from `start_dim` to `end_dim`, both included, into one."""
     with building("flatten", name, x=x) as (step, (x,)):
         first, last = (arguments.axis(dim, max(x.ndim, 1)) for dim in (start_dim, end_dim))
         if first > last:
@@ -113,9 +124,9 @@ def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1, *, name: str | No
 
 
 def squeeze(x: Operand, dim: Ints | None = None, *, name: str | None = None) -> Value:
-    """Drop those of the axes `dim`, or of all axes, that have size 1.
+    """Drops those of the axes `dim`, or of all axes, that have size 1.
 
-    The rank cannot depend on the call. So an open size stays, and no call may give it 1.
+    The rank cannot depend on the call. So a dynamic axis stays, and no call may give it size 1.
     """
     with building("squeeze", name, x=x) as (step, (x,)):
         dims = range(x.ndim) if dim is None else arguments.axes(dim, max(x.ndim, 1))
@@ -131,21 +142,21 @@ def squeeze(x: Operand, dim: Ints | None = None, *, name: str | None = None) -> 
 
 
 def unsqueeze(x: Operand, dim: int, *, name: str | None = None) -> Value:
-    """Insert an axis of size 1."""
+    """Inserts an axis of size 1, which is the axis `dim` of the result."""
     with building("unsqueeze", name, x=x) as (step, (x,)):
         dim = arguments.axis(dim, x.ndim + 1)
         return step.add(ops.Reshape((*x.shape[:dim], 1, *x.shape[dim:])), x)
 
 
 def permute(x: Operand, dims: Ints, *, name: str | None = None) -> Value:
-    """Put the axes in the order `dims`."""
+    """Reorders the axes: axis i of the result is the axis `dims[i]` of x."""
     with building("permute", name, x=x) as (step, (x,)):
         order = tuple(arguments.axis(dim, x.ndim) for dim in arguments.integers("dim", dims))
         return step.add(ops.Permute(order), x)
 
 
 def transpose(x: Operand, dim0: int, dim1: int, *, name: str | None = None) -> Value:
-    """Swap two axes."""
+    """Swaps two axes."""
     with building("transpose", name, x=x) as (step, (x,)):
         first, second = arguments.axis(dim0, x.ndim), arguments.axis(dim1, x.ndim)
         swap = {first: second, second: first}
@@ -153,14 +164,21 @@ def transpose(x: Operand, dim0: int, dim1: int, *, name: str | None = None) -> V
 
 
 def expand(x: Operand, size: Ints, *, name: str | None = None) -> Value:
-    """Broadcast x to a shape, in which -1 keeps an axis as it is."""
+    """Broadcasts x to the shape `size`, in which -1 keeps an axis as it is."""
     with building("expand", name, x=x) as (step, (x,)):
         sizes = arguments.sizes("a size", size, -1)
-        new = len(sizes) - x.ndim
-        if new < 0 or -1 in sizes[:new]:
+        new_axes = len(sizes) - x.ndim
+        if new_axes < 0 or -1 in sizes[:new_axes]:
             raise GraphError(f"{x.shape} cannot become {sizes}; give each axis, new ones first")
-        shape = (x.shape[axis - new] if want == -1 else want for axis, want in enumerate(sizes))
+        shape = (x.shape[axis - new_axes] if n == -1 else n for axis, n in enumerate(sizes))
         return step.add(ops.Expand(tuple(shape)), x)
+
+
+def slice_op(x: Value, dim: int, kept: AxisRange) -> ops.Slice:
+    """Returns the op that keeps a range of the axis `dim` of x, and all of its other axes."""
+    ranges = [span(0, 1, size) for size in x.shape]
+    ranges[dim] = kept
+    return ops.Slice(tuple(ranges))
 
 
 def slice(
@@ -172,25 +190,26 @@ def slice(
     *,
     name: str | None = None,
 ) -> Value:
-    """`start:end:step` along one axis, by Python's rules."""
-    with building("slice", name, x=x) as (node, (x,)):
-        dim, cells = arguments.axis(dim, x.ndim), [span(0, 1, size) for size in x.shape]
-        cells[dim] = arguments.cells(start, end, step, x.shape[dim])
-        return node.add(ops.Slice(tuple(cells)), x)
+    """Keeps `start:end:step` of the axis `dim`, by Python's rules."""
+    with building("slice", name, x=x) as (build_step, (x,)):
+        dim = arguments.axis(dim, x.ndim)
+        kept = arguments.slice_range(start, end, step, x.shape[dim])
+        return build_step.add(slice_op(x, dim, kept), x)
 
 
 def select(x: Operand, dim: int, index: int, *, name: str | None = None) -> Value:
-    """One position of an axis, without that axis."""
+    """Takes the position `index` of the axis `dim`, and drops that axis."""
     with building("select", name, x=x) as (step, (x,)):
-        dim, cells = arguments.axis(dim, x.ndim), [span(0, 1, size) for size in x.shape]
-        cells[dim] = arguments.cell(arguments.size("index", index), x.shape[dim])
-        return step.finish(squeeze(step.add(ops.Slice(tuple(cells)), x, part="slice"), dim))
+        dim = arguments.axis(dim, x.ndim)
+        kept = arguments.index_range(arguments.size("index", index), x.shape[dim])
+        sliced = step.add(slice_op(x, dim, kept), x, part="slice")
+        return step.finish(squeeze(sliced, dim))
 
 
 def split(
     x: Operand, split_size_or_sections: Ints, dim: int = 0, *, name: str | None = None
 ) -> tuple[Value, ...]:
-    """Cut an axis into parts of one size, the last perhaps smaller, or of the sizes listed."""
+    """Cuts an axis into parts of one size, the last perhaps smaller, or of the sizes listed."""
     with building("split", name, x=x) as (_, (x,)):
         size = x.shape[arguments.axis(dim, x.ndim)]
         if arguments.is_sequence(split_size_or_sections):
@@ -199,15 +218,21 @@ def split(
             x.graph.require([*equal(sum(sizes), size), *(n >= 0 for n in sizes)], problem)
         else:
             each = arguments.integer("the split size", split_size_or_sections, 1)
-            sizes = (each,) * max(ceil_div(arguments.integer("the axis", size), each), 1)
+            # The number of results cannot depend on the call, so the axis must be static.
+            count = max(ceil_div(arguments.integer("the axis", size), each), 1)
+            sizes = (each,) * count
         ends = zip(sizes, accumulate(sizes), strict=True)
         return tuple(slice(x, dim, end - length, end) for length, end in ends)
 
 
 def chunk(x: Operand, chunks: int, dim: int = 0, *, name: str | None = None) -> tuple[Value, ...]:
-    """Cut an axis into at most `chunks` parts of one size, the last perhaps smaller."""
+    """Cuts an axis into at most `chunks` parts of one size, the last perhaps smaller.
+
+    A dynamic axis must give exactly `chunks` parts, which each call checks.
+    """
     with building("chunk", name, x=x) as (_, (x,)):
-        size, count = x.shape[arguments.axis(dim, x.ndim)], arguments.integer("chunks", chunks, 1)
+        size = x.shape[arguments.axis(dim, x.ndim)]
+        count = arguments.integer("chunks", chunks, 1)
         each = ceil_div(size, count)
         if is_dynamic(size):
             x.graph.require(size > each * (count - 1), f"the axis must give {count} chunks")
@@ -216,50 +241,58 @@ def chunk(x: Operand, chunks: int, dim: int = 0, *, name: str | None = None) -> 
 
 
 def stack(tensors: Sequence[Operand], dim: int = 0, *, name: str | None = None) -> Value:
-    """Join tensors of one shape along a new axis."""
+    """Joins a list of tensors of one shape along a new axis `dim`."""
     with building("stack", name, **_parts("stack", tensors)) as (step, values):
         return step.finish(concat([unsqueeze(value, dim) for value in values], dim))
 
 
-def _pixels(x: Value, what: str, factor: int) -> tuple[list[int], int, int, int, int]:
+def _image_sizes(x: Value) -> tuple[int, ...]:
+    """Returns the channels, height and width of x, which are its last three axes."""
     if x.ndim < 3:
         raise GraphError(f"x has shape {x.shape}; it must be (..., channels, height, width)")
-    *batch, channels, height, width = x.shape
-    return batch, channels, height, width, arguments.integer(what, factor, 1)
+    return x.shape[-3:]
 
 
 def _regroup(
-    x: Value, batch: list[int], digits: Sequence[int], order: Sequence[int], shape: Sequence[int]
+    x: Value, factors: Sequence[int], order: Sequence[int], merged: Sequence[int]
 ) -> Value:
-    kept = range(len(batch))
-    moved = permute(reshape(x, (*batch, *digits)), [*kept, *(len(batch) + dim for dim in order)])
-    return reshape(moved, (*batch, *shape))
+    """Splits the last three axes into `factors`, permutes those, and reshapes them to `merged`."""
+    batch = x.shape[:-3]
+    dims = [*range(len(batch)), *(len(batch) + dim for dim in order)]
+    moved = permute(reshape(x, (*batch, *factors)), dims)
+    return reshape(moved, (*batch, *merged))
 
 
 def pixel_shuffle(x: Operand, upscale_factor: int, *, name: str | None = None) -> Value:
-    """Turn each r*r channels into an r by r square of pixels."""
+    """Moves channels into pixels: (..., c * r * r, h, w) becomes (..., c, h * r, w * r)."""
     with building("pixel_shuffle", name, x=x) as (step, (x,)):
-        batch, c, h, w, r = _pixels(x, "upscale_factor", upscale_factor)
+        c, h, w = _image_sizes(x)
+        r = arguments.integer("upscale_factor", upscale_factor, 1)
         if c % (r * r):
             raise GraphError(f"x has {c} channels; it needs a multiple of {r * r}")
         c //= r * r
-        return step.finish(_regroup(x, batch, (c, r, r, h, w), (0, 3, 1, 4, 2), (c, h * r, w * r)))
+        return step.finish(_regroup(x, (c, r, r, h, w), (0, 3, 1, 4, 2), (c, h * r, w * r)))
 
 
 def pixel_unshuffle(x: Operand, downscale_factor: int, *, name: str | None = None) -> Value:
-    """Turn each r by r square of pixels into r*r channels."""
+    """Moves pixels into channels: (..., c, h * r, w * r) becomes (..., c * r * r, h, w)."""
     with building("pixel_unshuffle", name, x=x) as (step, (x,)):
-        batch, c, h, w, r = _pixels(x, "downscale_factor", downscale_factor)
+        c, h, w = _image_sizes(x)
+        r = arguments.integer("downscale_factor", downscale_factor, 1)
         problem = f"the image is {h} by {w}; both must be multiples of {r}"
         x.graph.require([*equal(h % r, 0), *equal(w % r, 0)], problem)
         h, w = h // r, w // r
-        return step.finish(_regroup(x, batch, (c, h, r, w, r), (0, 2, 4, 1, 3), (c * r * r, h, w)))
+        return step.finish(_regroup(x, (c, h, r, w, r), (0, 2, 4, 1, 3), (c * r * r, h, w)))
 
 
 def repeat(x: Value, counts: Sequence[int]) -> Value:
-    """Copies of x, end to end along each axis. The shorter of the two gets leading ones."""
+    """Tiles x `counts[i]` times along each axis, as NumPy's `tile` does.
+
+    If x and `counts` differ in rank, the shorter gets leading ones.
+    """
     rank = max(len(counts), x.ndim)
-    x = x if x.ndim == rank else reshape(x, (1,) * (rank - x.ndim) + x.shape)
+    if x.ndim < rank:
+        x = reshape(x, (1,) * (rank - x.ndim) + x.shape)
     for dim, count in enumerate(counts, rank - len(counts)):
         if count != 1:
             before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
@@ -269,21 +302,28 @@ def repeat(x: Value, counts: Sequence[int]) -> Value:
 
 
 def roll(x: Value, shifts: Ints, dims: Ints = ()) -> Value:
-    """Rotate the elements along the axes `dims`, or all of them as one row."""
+    """Rotates the elements along the axes `dims`. With no axes, it rotates flattened x."""
     shifts, dims = arguments.sizes("a shift", shifts), arguments.integers("dim", dims)
     if not dims:
         return reshape(roll(flatten(x), shifts, 0), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        if cut := -shift % larger(x.shape[dim], 1):
+        cut = -shift % larger(x.shape[dim], 1)  # the position that moves to the front
+        if cut:
             x = concat([slice(x, dim, cut), slice(x, dim, 0, cut)], dim)
     return x
 
 
 def arange(graph: Graph, start: int, end: int, step: int, dtype: DType) -> Value:
-    """For bounds that are open sizes. With fixed ones, it is a constant."""
-    count = larger(ceil_div((end - start) * (1 if step > 0 else -1), abs(step)), 0)
-    with BuildStep(graph, "arange", None).atomically() as node:
-        return node.add(ops.Arange(start, step, count, dtype))
+    """Returns `range(start, end, step)` as a vector. The bounds may be dynamic sizes."""
+    extent = end - start if step > 0 else start - end
+    count = larger(ceil_div(extent, abs(step)), 0)
+    with BuildStep(graph, "arange", None).atomically() as build_step:
+        return build_step.add(ops.Arange(start, step, count, dtype))
+
+
+def iota(graph: Graph, count: int, dtype: DType = "int64") -> Value:
+    """Returns the vector 0, 1, ..., `count` - 1."""
+    return arange(graph, 0, count, 1, dtype)
 
 
 cat = concat  # torch's name
