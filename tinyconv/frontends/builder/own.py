@@ -1,3 +1,5 @@
-from tinyconv.frontends.builder.user_converters import user_converter as user_converter  # TEMPORARY
+from tinyconv.frontends.builder.user_converters import (
+    find_user_converter as find_user_converter,  # TEMPORARY
+)
 
-own_converter = user_converter  # TEMPORARY
+own_converter = find_user_converter  # TEMPORARY

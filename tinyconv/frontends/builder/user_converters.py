@@ -33,7 +33,7 @@ def _key(name: Any) -> str:
     return text.removeprefix("aten.").removesuffix(".default")
 
 
-def user_converter(name: str, is_used: bool = False) -> UserConverter | None:
+def find_user_converter(name: str, is_used: bool = False) -> UserConverter | None:
     """Returns the user's converter for an op, if any. Pass `is_used` if it will be called."""
     active = _active.get()
     key = _key(name)
