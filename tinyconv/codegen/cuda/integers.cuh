@@ -1,6 +1,7 @@
-// Integers, whose sums and products wrap round, and what mixes dtypes.
+// Defines integer arithmetic, comparisons, conversions to integers, and the test of a gather's index.
 // The typedefs for the integer dtypes come before this file; see preamble.py.
 
+// Signed overflow is undefined in C, so these work on unsigned numbers, which wrap round.
 #define WRAPPING(name, op) \
   template <class T> INLINE T name(T x, T y) { \
     return T((unsigned long long)x op (unsigned long long)y); \
@@ -8,10 +9,15 @@
   BINARY(name)
 WRAPPING(integer_add, +) WRAPPING(integer_sub, -) WRAPPING(integer_mul, *)
 WRAPPING(integer_and, &) WRAPPING(integer_or, |) WRAPPING(integer_xor, ^)
+
+// Division by 0 gives 0. Division by -1 is a negation, since it overflows for the lowest value.
 template <class T> INLINE T integer_div(T x, T y) {
   return y == 0 ? T(0) : int64(y) == -1 ? integer_sub(T(0), x) : T(x / y);
 }
-template <class T> INLINE T integer_fmod(T x, T y) { return y == 0 || int64(y) == -1 ? T(0) : T(x % y); }
+template <class T> INLINE T integer_fmod(T x, T y) {
+  return y == 0 || int64(y) == -1 ? T(0) : T(x % y);
+}
+// This squares and multiplies. A negative power rounds to 0, except for the bases 1 and -1.
 template <class T> INLINE T integer_pow(T x, T y) {
   if (int64(y) < 0) return int64(x) != 1 && int64(x) != -1 ? T(0) : y & 1 ? x : T(1);
   T result = 1;
@@ -29,14 +35,18 @@ COMPARISON(eq, ==) COMPARISON(ne, !=) COMPARISON(lt, <) COMPARISON(le, <=)
 template <class T> INLINE T where(bool test, T a, T b) { return test ? a : b; }
 LANEWISE(where, test.lane[i] ? a.lane[i] : b.lane[i], vec<bool, N> test, vec<T, N> a, vec<T, N> b)
 
-// C leaves a float that is out of range undefined.
+// C leaves the conversion of a float that is out of range undefined. These saturate, and take NaN
+// to 0. `end` is `highest` + 1, which a float holds exactly.
 #define SATURATING(U, end, highest) \
-  template <class T> INLINE U to_##U(T x) { return x != x ? 0 : x >= end ? highest : U(maximum(x, T(-end))); } \
+  template <class T> INLINE U to_##U(T x) { \
+    return x != x ? 0 : x >= end ? highest : U(maximum(x, T(-end))); \
+  } \
   template <class T, int N> INLINE vec<U, N> to_##U(vec<T, N> x) { EACH_LANE(U, to_##U(x.lane[i])) }
 SATURATING(int32_t, 2147483648.0f, 0x7fffffff)
 SATURATING(int64, 9223372036854775808.0f, 0x7fffffffffffffffLL)
 
-// An index that comes from the data. One that is out of range is reported, and replaced by zero.
+// This tests an index that comes from the data. One that is out of range is replaced by zero, and
+// is reported unless `status` is null.
 INLINE int64 inside(int64 index, int64 size, int *status, int code) {
   if (index >= 0 && index < size) return index;
   if (status) *status = code;

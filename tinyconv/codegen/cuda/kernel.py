@@ -1,4 +1,13 @@
-"""Loops over blocks as a `__global__` function. A thread runs its own step of each thread loop."""
+"""Writes a loop over blocks as a `__global__` function.
+
+Loops over blocks and threads vanish, since each thread runs just its own step of them:
+
+    for row in block(8):                const int row = blockIdx.x;
+        for h in thread(4):             {
+            for w in thread(32):   ->     const int h = threadIdx.x / 32, w = threadIdx.x % 32;
+                y[row, h, w] = ...        y[128 * row + 32 * h + w] = ...;
+                                        }
+"""
 
 from __future__ import annotations
 
@@ -8,10 +17,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tinyconv.codegen.cuda.expressions import BracedBlock, Expressions, cell_type, literal
+from tinyconv.codegen.cuda.expressions import Expressions
+from tinyconv.codegen.cuda.grid import block_threads, nest_of_one_kind, thread_count
+from tinyconv.codegen.cuda.indices import BracedBlock
 from tinyconv.codegen.cuda.instructions import LANE, async_copy, matrix_nest
+from tinyconv.codegen.cuda.spelling import counter_name, element_type, literal
 from tinyconv.errors import CompilerError
-from tinyconv.ir.expr import Apply, Buffer, Expr, Select, gathers, loads
+from tinyconv.ir.expr import Apply, Buffer, Expr, Load, Select, gathers, loads
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import (
     Allocate,
@@ -27,101 +39,103 @@ from tinyconv.ir.loops import (
     stores,
     walk,
 )
-from tinyconv.ir.sizes import ceil_div
-from tinyconv.ir.target import BANKS_BYTES, WARP
+from tinyconv.ir.tables import Listed
+from tinyconv.ir.target import WARP
 
-INDENT, WIDTH = "  ", 100
+INDENT = "  "
+WIDTH = 100
 
-
-def _bound(loop: For) -> tuple[list[Var], Body]:
-    """The directly nested loops of the same kind as `loop`, and what they hold."""
-    match loop.body:
-        case (For(kind=loop.kind) as inner,):
-            variables, body = _bound(inner)
-            return [loop.var, *variables], body
-    return [loop.var], loop.body
-
-
-def grid_size(loop: For) -> int:
-    return math.prod(var.extent for var in _bound(loop)[0])
-
-
-def _thread_loops(blocks: For) -> list[For]:
-    return [s for s in walk(blocks.body) if isinstance(s, For) and s.kind in ("warp", "thread")]
-
-
-def _threads(loop: For) -> int:
-    return grid_size(loop) * (WARP if loop.kind == "warp" else 1)
-
-
-def block_threads(blocks: For) -> int:
-    return max(map(_threads, _thread_loops(blocks)))
-
-
-def shared_bytes(blocks: For) -> int:
-    allocations = (s for s in walk(blocks.body) if isinstance(s, Allocate))
-    ends = ((s.offset or 0) + s.buffer.bytes for s in allocations if s.buffer.scope == "shared")
-    return ceil_div(max(ends, default=0), BANKS_BYTES) * BANKS_BYTES
-
-
-def _bounds(blocks: For) -> str:
-    """Left alone, the assembler spills a product's registers to fit one more block."""
-    is_product = any(access.buffer.swizzled for access in accesses(blocks.body))
-    return str(block_threads(blocks)) + ", 1" * is_product
-
-
-def _repeated(value: Expr) -> list[Expr]:
-    """The parts that are evaluated several times whatever the guards say, inner ones first."""
-    seen: Counter[Expr] = Counter()
-
-    def visit(expr: Expr) -> None:
-        if expr not in seen and not isinstance(expr, Select):
-            for child in expr.children:
-                visit(child)
-        seen[expr] += 1
-
-    visit(value)
-    return [expr for expr, times in seen.items() if times > 1 and isinstance(expr, Apply | Select)]
+# A long line may break at these places, which lie between conditions and between operands.
+_BREAK = re.compile(
+    r"""
+      (?<=&&[ ]) | (?<=,[ ]) | (?<=\+=[ ])
+    | (?=[ ][?:][ ])               # before each side of a choice
+    | (?<=[])][ ][-+*/=][ ])       # after an operator that follows a closing bracket
+    """,
+    re.VERBOSE,
+)
 
 
 class FunctionWriter(Expressions):
-    def function(self, name: str, kernel: Kernel, constants: set[Buffer], blocks: For) -> str:
-        parameters = kernel.parameters
-        self.symbols = {symbol: f"size{n}" for n, symbol in enumerate(kernel.sizes)}
-        self.threads, self.taken = block_threads(blocks), {buffer.name for buffer in parameters}
-        self.taken |= {s.buffer.name for s in walk(blocks.body) if isinstance(s, Allocate)}
-        self.accesses = {store.target.buffer.name: store.target for store in stores(blocks.body)}
-        self.thread_vars = {loop.var for loop in _thread_loops(blocks)}
-        products = (loads(store.value) for store in stores(blocks.body) if store.combine)
-        self.second_factors = {load.buffer.name for factors in products for load in factors[1:]}
-        # Up to its first use of anything but weights, a kernel may overlap the one before it.
+    """Writes one function. Make a new writer for each."""
+
+    def __init__(
+        self, tables: dict[Listed, str], kernel_number: int | None, checks_indices: bool = False
+    ) -> None:
+        """`checks_indices` says that the module may report an index from the data as bad."""
+        super().__init__(tables, kernel_number)
+        self.has_status = checks_indices or kernel_number is not None
+        self.buffer_names: set[str] = set()
+        self.targets: dict[str, Load] = {}  # one store's target, for each buffer that is written
+        self.thread_vars: set[Var] = set()  # the counters of all loops over threads or warps
+        self.second_factors: set[str] = set()  # the buffers on the right of a summed product
+        self.threads = 0  # in each block
+
+    def function(self, name: str, kernel: Kernel, weights: set[Buffer], blocks: For) -> str:
+        """Returns the function for `blocks`, which is one of the kernel's outermost loops.
+
+        `weights` are the parameters that no kernel writes. Up to its first use of any other, the
+        function may overlap the one before it: this is CUDA's programmatic dependent launch.
+        """
+        self._survey(kernel, blocks)
         body = self._bind(blocks, "blockIdx.x")
-        changing = {buffer.name for buffer in parameters if buffer not in constants}
-        first = next((n for n, s in enumerate(body) if self._must_wait(s, changing)), 0)
-        self._body(body[:first])
+        changing = {buffer.name for buffer in kernel.parameters if buffer not in weights}
+        wait_at = next((n for n, s in enumerate(body) if self._must_wait(s, changing)), 0)
+        self._body(body[:wait_at])
         self._line("griddepcontrol_wait();")
-        self._body(body[first:-1])
+        self._body(body[wait_at:-1])
         self._line("griddepcontrol_launch_dependents();")
         self._body(body[-1:])
 
-        # No pointer is `__restrict__`. One on a result tells the compiler that the operands are
-        # constant and that the wait cannot touch the result, so either might move before the wait.
-        declared = [
-            f"{'' if buffer.name in self.accesses else 'const '}{cell_type(buffer)} *{buffer.name}"
-            for buffer in parameters
-        ]
-        declared += ["int *status"] * self.has_status
-        declared += [f"int {size}" for size in self.symbols.values()]
-        lines = [f'extern "C" __global__ void __launch_bounds__({_bounds(blocks)}) {name}(']
-        lines += [
-            INDENT * 2 + ", ".join(declared) + ") {",
+        lines = [
+            f'extern "C" __global__ void __launch_bounds__({self._launch_bounds(blocks)}) {name}(',
+            f"{INDENT * 2}{', '.join(self._parameters(kernel))}) {{",
             *(INDENT + line for line in self.scopes[0].lines),
         ]
         return "\n".join([*map(_wrapped, lines), "}"])
 
+    def _survey(self, kernel: Kernel, blocks: For) -> None:
+        """Collects what must be known of the whole function before any of it is written."""
+        self.symbols = {symbol: f"size{n}" for n, symbol in enumerate(kernel.sizes)}
+        self.threads = block_threads(blocks)
+        self.buffer_names = {buffer.name for buffer in kernel.parameters}
+        for statement in walk((blocks,)):
+            match statement:
+                case Allocate(buffer):
+                    self.buffer_names.add(buffer.name)
+                case For(var, _, kind):
+                    self.program_names.add(counter_name(var))
+                    if kind in ("warp", "thread"):
+                        self.thread_vars.add(var)
+                case Store(target, value, combine):
+                    self.targets[target.buffer.name] = target
+                    if combine:
+                        self.second_factors.update(load.buffer.name for load in loads(value)[1:])
+        self.program_names |= self.buffer_names
+
+    def _launch_bounds(self, blocks: For) -> str:
+        """Returns the threads of a block, and for a matrix product asks for only one block an SM.
+
+        Left alone, the assembler would spill a product's registers to fit one more block.
+        """
+        is_product = any(access.buffer.swizzled for access in accesses(blocks.body))
+        return f"{self.threads}, 1" if is_product else str(self.threads)
+
+    def _parameters(self, kernel: Kernel) -> Iterator[str]:
+        """Declares the buffers, any status word, and the dynamic sizes."""
+        # No pointer is `__restrict__`. One on a result tells the compiler that the operands are
+        # constant and that the wait cannot touch the result, so either might move before the wait.
+        for buffer in kernel.parameters:
+            pointer = f"{element_type(buffer)} *{buffer.name}"
+            yield pointer if buffer.name in self.targets else f"const {pointer}"
+        if self.has_status:
+            yield "int *status"
+        for size in self.symbols.values():
+            yield f"int {size}"
+
     def _must_wait(self, statement: Statement, changing: set[str]) -> bool:
-        """Says whether a statement may touch memory that an earlier kernel reads or writes."""
-        if self.kernel_number is not None:  # any access may write the status word
+        """Tells whether a statement may touch memory that an earlier kernel reads or writes."""
+        if self.kernel_number is not None:  # Any access may write the status word.
             return True
         gathered = [gather for store in stores((statement,)) for gather in gathers(store.value)]
         touched = [*accesses((statement,)), *(gather.origin for gather in gathered)]
@@ -132,21 +146,30 @@ class FunctionWriter(Expressions):
         self.scopes[-1].lines.append(text)
 
     @contextmanager
-    def _braces(self, *head: str, variables: dict[Var, str] | None = None) -> Iterator[None]:
+    def _braces(
+        self, head: str, pragma: str = "", variables: dict[Var, str] | None = None
+    ) -> Iterator[None]:
+        """Puts what is written inside into `head { ... }`, where `head` declares `variables`.
+
+        The block joins its parent only at its end, so after any integers that it has hoisted.
+        """
         self.scopes.append(BracedBlock(variables or {}))
         yield
-        inner = (INDENT + line for line in self.scopes.pop().lines)
-        self.scopes[-1].lines += [*head[:-1], f"{head[-1]} {{".lstrip(), *inner, "}"]
+        inner = [INDENT + line for line in self.scopes.pop().lines]
+        if pragma:
+            self._line(f"#pragma {pragma}")
+        self.scopes[-1].lines += [f"{head} {{".lstrip(), *inner, "}"]
 
     def _body(self, body: Body) -> None:
         for statement in body:
             match statement:
                 case For(kind="thread" | "warp"):
-                    self._each_thread(statement)
+                    self._thread_nest(statement)
                 case For(step, (Store() as store,), "async"):
                     self._line(async_copy(self, step, store))
                 case For(kind="matrix"):
-                    loops, (store,) = _bound(statement)[0], stores((statement,))
+                    loops, _ = nest_of_one_kind(statement)
+                    (store,) = stores((statement,))
                     self.scopes[-1].lines += matrix_nest(self, loops, store, self.second_factors)
                 case For():
                     self._loop(statement)
@@ -167,99 +190,150 @@ class FunctionWriter(Expressions):
                 case Await(pending):
                     self._line(f"cp_async_commit_group(); cp_async_wait_group<{pending}>();")
 
-    def _each_thread(self, loop: For) -> None:
-        size, self.threads_here = _threads(loop), _bound(loop)[0]
-        with self._braces(f"if (threadIdx.x < {size})" * (size < self.threads)):
+    def _thread_nest(self, loop: For) -> None:
+        """Writes a nest of thread or warp loops. Any threads beyond its steps skip it."""
+        self.enclosing_threads, _ = nest_of_one_kind(loop)
+        active = thread_count(loop)
+        with self._braces(f"if (threadIdx.x < {active})" if active < self.threads else ""):
             if loop.kind == "warp":
-                name = self.scopes[-1].variables[LANE] = self._name(LANE)
+                name = self.scopes[-1].variables[LANE] = self._free_name(LANE)
                 self._line(f"const int {name} = threadIdx.x % {WARP};")
             self._body(self._bind(loop, "threadIdx.x", WARP if loop.kind == "warp" else 1))
 
-    def _name(self, var: Var) -> str:
-        name = var.name.rpartition(".")[2]
-        while name in self.taken or any(name in s.variables.values() for s in self.scopes):
+    def _free_name(self, var: Var) -> str:
+        """Names a counter so that it hides no buffer and no counter of an enclosing loop."""
+        name = counter_name(var)
+        while name in self.buffer_names or any(name in s.variables.values() for s in self.scopes):
             name += "_"
         return name
 
-    def _bind(self, loop: For, counter: str, unit: int = 1) -> Body:
-        """Declares the loops' variables as the digits of `counter` / `unit`, for their body."""
-        variables, body = _bound(loop)
-        digits, variables = list[str](), [var for var in variables if var.extent != 1]
-        for place, var in enumerate(variables, 1):
-            size = math.prod(inner.extent for inner in variables[place:]) * unit
-            name = self.scopes[-1].variables[var] = self._name(var)
-            quotient = counter + (f" / {self.size(size)}" if size != 1 else "")
-            digits.append(
-                f"{name} = {quotient}" + (f" % {self.size(var.extent)}" if digits else "")
-            )
-        if digits:
-            self._line(f"const int {', '.join(digits)};")
+    def _bind(self, loop: For, position: str, unit: int = 1) -> Body:
+        """Declares a nest's counters as the digits of `position / unit`, and returns its body."""
+        variables, body = nest_of_one_kind(loop)
+        variables = [var for var in variables if var.extent != 1]
+        definitions = []
+        for depth, var in enumerate(variables):
+            stride = math.prod(inner.extent for inner in variables[depth + 1 :]) * unit
+            name = self.scopes[-1].variables[var] = self._free_name(var)
+            digit = f"{position} / {self.size(stride)}" if stride != 1 else position
+            if depth:  # The outermost digit is in range as it is.
+                digit += f" % {self.size(var.extent)}"
+            definitions.append(f"{name} = {digit}")
+        if definitions:
+            self._line(f"const int {', '.join(definitions)};")
         return body
 
     def _loop(self, loop: For) -> None:
-        name = self._name(loop.var)
-        type_ = "long long" if self.is_long(loop.var.extent) else "int"
-        head = [f"for ({type_} {name} = 0; {name} < {self.size(loop.var.extent)}; ++{name})"]
+        """Writes a loop of which each thread runs every step."""
+        name = self._free_name(loop.var)
+        type_ = "long long" if self.needs_64_bits(loop.var.extent) else "int"
+        head = f"for ({type_} {name} = 0; {name} < {self.size(loop.var.extent)}; ++{name})"
+        pragma = ""
         if loop.kind == "unrolled":
-            head.insert(0, "#pragma unroll")
-        elif any(isinstance(statement, Barrier) for statement in loop.body):
-            head.insert(0, "#pragma unroll 1")  # its body is large already
-        if loop.kind == "unrolled":
+            pragma = "unroll"
             self.unrolled.add(loop.var)
-        with self._braces(*head, variables={loop.var: name}):
+        elif any(isinstance(statement, Barrier) for statement in loop.body):
+            pragma = "unroll 1"  # Its body is large already.
+        with self._braces(head, pragma, {loop.var: name}):
             self._body(loop.body)
 
     def _store(self, store: Store) -> None:
+        """Writes a store that has no guard, after a temporary for each value that it repeats."""
         if not store.target.is_aligned:
             raise CompilerError(f"a vector store to {store.target.buffer.name} is not aligned")
         for part in _repeated(store.value):
-            text, self.values[part] = self.value(part), self.new_name("v")
-            self._line(f"const auto {self.values[part]} = {text};")
-        target, value = self.access(store.target), self.value(store.value)
-        forms = {None: f"= {value}", "add": f"+= {value}", "max": f"= maximum({target}, {value})"}
-        is_narrow = store.target.buffer.storage
-        self._line(f"put({target}, {value});" if is_narrow else f"{target} {forms[store.combine]};")
-        self.values.clear()
+            text = self.value(part)
+            name = self.named_values[part] = self.new_name("v")
+            self._line(f"const auto {name} = {text};")
+        target = self.access(store.target)
+        value = self.value(store.value)
+        if store.target.buffer.storage:
+            self._line(f"put({target}, {value});")
+        elif store.combine == "max":
+            self._line(f"{target} = maximum({target}, {value});")
+        elif store.combine == "add":
+            self._line(f"{target} += {value};")
+        else:
+            self._line(f"{target} = {value};")
+        self.named_values.clear()
 
     def _allocate(self, allocation: Allocate) -> None:
+        """Declares a local array, or a view of shared memory, and gives it its first values."""
         buffer, fill = allocation.buffer, allocation.fill
         if buffer.scope == "scratch" or (buffer.scope == "shared" and fill is not None):
             raise CompilerError(f"a GPU has no place for {buffer.name} as it is declared")
-        # In C, a private array loses the axes that count threads, and any array those of size 1.
-        at = self.accesses.get(buffer.name, buffer[(0,) * len(buffer.shape)]).indices
-        own = self.thread_vars if buffer.scope in ("private", "fragment") else set()
-        sizes, type_ = buffer.shape, cell_type(buffer)
+        type_ = element_type(buffer)
         if buffer.scope == "fragment":
-            sizes, type_ = sizes[:-2], f"operand<{type_}>" if buffer.storage else "sums"
-        axes = [a for a, size in enumerate(sizes) if size > 1 and at[a].variable not in own]
-        self.axes[buffer.name], shape = axes, [buffer.shape[axis] for axis in axes]
-        bounds, is_shared = "".join(f"[{size}]" for size in shape), buffer.scope == "shared"
-        if is_shared:
-            place = f"shared_memory() + {allocation.offset}"
-            self._line(f"auto &{buffer.name} = *({type_} (*){bounds})({place});")
+            type_ = f"operand<{type_}>" if buffer.storage else "sums"
+        axes = self.axes[buffer.name] = self._axes_in_c(buffer)
+        shape = [buffer.shape[axis] for axis in axes]
+        bounds = "".join(f"[{size}]" for size in shape)
+        if buffer.scope == "shared":
+            address = f"shared_memory() + {allocation.offset}"
+            self._line(f"auto &{buffer.name} = *({type_} (*){bounds})({address});")
         else:
-            self._line(f"__align__(16) {type_} {buffer.name}{bounds}{' = {}' * (fill == 0)};")
-        if fill == 0 or buffer.scope == "fragment" or (fill is None and self.kernel_number is None):
-            return
-        value = literal(math.nan if fill is None else fill, buffer.dtype)
-        if is_shared:  # another buffer may have had its place
+            initializer = " = {}" if fill == 0 else ""
+            self._line(f"__align__(16) {type_} {buffer.name}{bounds}{initializer};")
+        if fill is None and self.kernel_number is not None:
+            fill = math.nan  # In checked code, reading what was never written spoils the result.
+        if fill is not None and fill != 0 and buffer.scope != "fragment":
+            self._fill(buffer, math.prod(shape), fill)
+
+    def _axes_in_c(self, buffer: Buffer) -> list[int]:
+        """Returns the axes of a buffer that its C array has.
+
+        Those of size 1 go. So do those that count threads, where each thread declares its own
+        array, and a fragment's last two, which lie inside one `operand` or `sums`.
+        """
+        shape = buffer.shape[:-2] if buffer.scope == "fragment" else buffer.shape
+        axes = [axis for axis, size in enumerate(shape) if size > 1]
+        if buffer.scope in ("private", "fragment") and buffer.name in self.targets:
+            indices = self.targets[buffer.name].indices
+            return [axis for axis in axes if indices[axis].variable not in self.thread_vars]
+        return axes
+
+    def _fill(self, buffer: Buffer, count: int, fill: float) -> None:
+        """Sets the `count` elements of an array. In shared memory, each thread sets some."""
+        element = f"(({element_type(buffer)} *)&{buffer.name})[i]"
+        value = literal(fill, buffer.dtype)
+        assignment = f"put({element}, {value});" if buffer.storage else f"{element} = {value};"
+        if buffer.scope == "shared":
+            self._line("__syncthreads();")  # Another buffer may have had its place.
+            with self._braces(f"for (int i = threadIdx.x; i < {count}; i += {self.threads})"):
+                self._line(assignment)
             self._line("__syncthreads();")
-        first, step = ("threadIdx.x", f"i += {self.threads}") if is_shared else ("0", "++i")
-        loop = f"for (int i = {first}; i < {math.prod(shape)}; {step})"
-        with self._braces(*["#pragma unroll"] * (not is_shared), loop):
-            cell = f"(({type_} *)&{buffer.name})[i]"
-            self._line(f"put({cell}, {value});" if buffer.storage else f"{cell} = {value};")
-        if is_shared:
-            self._line("__syncthreads();")
+        else:
+            with self._braces(f"for (int i = 0; i < {count}; ++i)", "unroll"):
+                self._line(assignment)
+
+
+def _repeated(value: Expr) -> list[Expr]:
+    """Lists the parts that a value computes more than once, inner ones first.
+
+    It does not look inside a `Select`, whose sides may be safe only under its guard.
+    """
+    seen: Counter[Expr] = Counter()
+
+    def visit(expr: Expr) -> None:
+        if expr not in seen and not isinstance(expr, Select):
+            for child in expr.children:
+                visit(child)
+        seen[expr] += 1
+
+    visit(value)
+    return [expr for expr, times in seen.items() if times > 1 and isinstance(expr, Apply | Select)]
 
 
 def _wrapped(line: str) -> str:
-    """Breaks between conditions and operands, and never inside an index."""
-    first, *pieces = re.split(r"(?<=&& )|(?<=, )|(?= \? | : )|(?<=[])] [-+*/=] )|(?<=\+= )", line)
-    lines, slack = [first], line[: len(line) - len(line.lstrip())] + 2 * INDENT
+    """Breaks a line that is too long, and indents its later parts."""
+    if len(line) <= WIDTH:
+        return line
+    first, *pieces = _BREAK.split(line)
+    indent = line[: len(line) - len(line.lstrip())] + 2 * INDENT
+    lines = [first]
     for piece in pieces:
-        if len(lines[-1] + piece) > WIDTH or (piece.startswith(" ? ") and len(line) > WIDTH):
-            lines.append(slack + piece.lstrip())
+        if len(lines[-1] + piece) > WIDTH or piece.startswith(" ? "):
+            lines.append(indent + piece.lstrip())
         else:
             lines[-1] += piece
     return "\n".join(map(str.rstrip, lines))

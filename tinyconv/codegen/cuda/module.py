@@ -1,10 +1,15 @@
-"""A whole program as one CUDA source, and the launches that run it."""
+"""Writes a whole program as one CUDA source, and lists the launches that run it.
+
+Each outermost loop of a kernel becomes a function of its own, since blocks can wait for each other
+only between launches. runtime/cuda compiles the source for a device or for the emulator.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tinyconv.codegen.cuda.kernel import FunctionWriter, block_threads, grid_size, shared_bytes
+from tinyconv.codegen.cuda.grid import block_threads, grid_size, shared_bytes
+from tinyconv.codegen.cuda.kernel import FunctionWriter
 from tinyconv.codegen.cuda.preamble import preamble
 from tinyconv.errors import CompilerError, LimitError
 from tinyconv.ir.expr import Buffer
@@ -16,7 +21,7 @@ from tinyconv.ir.target import MOST_BLOCKS
 
 @dataclass(frozen=True)
 class Launch:
-    """Grids and blocks have one axis, since only that one can be long."""
+    """Describes one launch. Grids and blocks use only their x axis, which alone can be long."""
 
     function: str
     blocks: int
@@ -24,31 +29,34 @@ class Launch:
     arguments: tuple[str, ...]  # slots of the module; any status word comes after them
     call: int  # the number of the call that it is part of
     shared_bytes: int = 0
-    sizes: tuple[int, ...] = ()  # the last parameters
+    sizes: tuple[int, ...] = ()  # the dynamic sizes, which are its last parameters
 
 
 @dataclass(frozen=True)
 class Source:
+    """Holds a program's CUDA C, and its launches in order."""
+
     text: str
     launches: tuple[Launch, ...]
-    magnitude: int = 0  # of the integers that depend on open sizes, which have 32 bits
+    magnitude: int = 0  # bounds the integers that depend on dynamic sizes, and must fit an int
 
 
 def _block_loops(kernel: Kernel) -> dict[str, For]:
-    """Each is a function of its own."""
+    """Returns a kernel's outermost loops, by the names of their functions."""
     loops = {}
     for number, loop in enumerate(kernel.body):
         if not isinstance(loop, For) or loop.kind != "block":
             raise CompilerError(f"{kernel.name} has work outside a loop over blocks")
         if can_prove(grid_size(loop) > MOST_BLOCKS):
             raise LimitError(f"{kernel.name} needs more than {MOST_BLOCKS} blocks; split the input")
-        loops[kernel.name + f"_{number}" * (len(kernel.body) > 1)] = loop
+        name = f"{kernel.name}_{number}" if len(kernel.body) > 1 else kernel.name
+        loops[name] = loop
     return loops
 
 
-def _constants(module: Module, kernel: Kernel) -> set[Buffer]:
-    """The parameters that are weights in every call."""
-    calls = [call for call in module.calls if call.kernel == kernel.name]
+def _weights(module: Module, kernel: Kernel) -> set[Buffer]:
+    """Returns the kernel's parameters that are weights in every call of it."""
+    calls = module.calls_of(kernel)
     return {
         buffer
         for position, buffer in enumerate(kernel.parameters)
@@ -56,35 +64,44 @@ def _constants(module: Module, kernel: Kernel) -> set[Buffer]:
     }
 
 
+def _table_definition(name: str, table: Listed) -> str:
+    entries = str(table.entries.tolist()).strip("[]")
+    return f"static __device__ const long long {name}[] = {{{entries}}};"
+
+
 def emit_source(module: Module, checked: bool = False) -> Source:
-    """Checked code reports the number of a kernel that leaves a buffer, counting from 1."""
-    tables: dict[Listed, str] = {}
+    """Writes a scheduled module as CUDA C.
+
+    In `checked` code, a kernel that leaves a buffer writes its number to the status word. The first
+    kernel's is 1.
+    """
     loops = {kernel.name: _block_loops(kernel) for kernel in module.kernels}
-    functions, magnitudes = [], {0}
     sizes = {kernel.name: tuple(s.size for s in kernel.sizes) for kernel in module.kernels}
+
+    tables: dict[Listed, str] = {}
+    functions = []
+    magnitudes = {0}
     for number, kernel in enumerate(module.kernels, 1):
         for name, loop in loops[kernel.name].items():
             writer = FunctionWriter(tables, number if checked else None, module.checks_indices)
-            note = f"// {size_hint(grid_size(loop))} blocks"
-            text = writer.function(name, kernel, _constants(module, kernel), loop)
-            functions.append(f"{note}\n{text}")
+            text = writer.function(name, kernel, _weights(module, kernel), loop)
+            functions.append(f"// {size_hint(grid_size(loop))} blocks\n{text}")
             magnitudes.update(writer.magnitudes, sizes[kernel.name], [grid_size(loop)])
-    launches = (
+
+    launches = tuple(
         Launch(
-            name,
-            grid_size(loop),
-            block_threads(loop),
-            call.arguments,
-            number,
-            shared_bytes(loop),
-            sizes[call.kernel],
+            function=name,
+            blocks=grid_size(loop),
+            threads=block_threads(loop),
+            arguments=call.arguments,
+            call=number,
+            shared_bytes=shared_bytes(loop),
+            sizes=sizes[call.kernel],
         )
         for number, call in enumerate(module.calls)
         for name, loop in loops[call.kernel].items()
     )
-    declarations = (
-        f"static __device__ const long long {name}[] = {{{str(table.entries.tolist())[1:-1]}}};"
-        for table, name in tables.items()
-    )
-    text = "\n\n".join([*preamble(module), *declarations, *functions]) + "\n"
-    return Source(text, tuple(launches), largest(sorted(magnitudes, key=str)))
+    definitions = [_table_definition(name, table) for table, name in tables.items()]
+    text = "\n\n".join([*preamble(module), *definitions, *functions]) + "\n"
+    # Sorting makes the expression the same in every process.
+    return Source(text, launches, largest(sorted(magnitudes, key=str)))

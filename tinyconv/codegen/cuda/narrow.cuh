@@ -1,6 +1,8 @@
-// The narrow formats, and the tensor cores that multiply them.
+// Defines the narrow formats (tf32, float16, bfloat16), and the tensor cores' work on them.
+// A wrapper is named after its PTX instruction: cvt_rn_f16_f32 is cvt.rn.f16.f32.
 
-// Ties round away from zero. The instruction of this name takes as many steps, and makes an
+// tf32 drops the low 13 bits of a float32. Adding half of the last kept bit, 0x1000, rounds to
+// nearest with ties away from zero. The instruction of this name takes as many steps, and makes an
 // infinity of a NaN that has only low bits set.
 INLINE unsigned cvt_rna_tf32_f32(float x) {
   return (x == x ? __float_as_uint(x) + 0x1000 : 0x7fffffff) & 0xffffe000;
@@ -19,6 +21,8 @@ INLINE unsigned cvt_rna_tf32_f32(float x) {
   INLINE unsigned cvt_rn_##type##x2_f32(float upper, float lower) { \
     return cvt_rn_##type##_f32(upper) << 16 | cvt_rn_##type##_f32(lower); \
   }
+// bfloat16 is the upper half of a float32. Adding just under half of its last bit, and one more if
+// that bit is set, rounds to nearest with ties to even. 0x7fff is a NaN.
 INLINE unsigned cvt_rn_bf16_f32(float x) {
   const unsigned bits = __float_as_uint(x);
   return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
@@ -39,10 +43,12 @@ INLINE float cvt_f32_f16(unsigned short bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
 }
+// A warp loads four matrices of 8 rows of 16 bytes. Each lane gives the address of one row.
 INLINE void ldmatrix_x4(unsigned (&d)[4], const void *row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(in_shared(row)) : "memory");
 }
+// A warp adds the product of 16 rows `a` and 8 columns `b` to 16 by 8 sums `c`.
 #define MMA(shape, type) \
   INLINE void mma_##shape##_##type(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { \
     asm("mma.sync.aligned." #shape ".row.col.f32." #type "." #type ".f32 " \
@@ -70,32 +76,38 @@ struct bfloat16 {
   INLINE float unpack(unsigned word) { return __uint_as_float(word << 16); }
 };
 
-// Vectors move as whole words, which the compiler would otherwise take apart.
+// `widen` reads a narrow element or vector as float32, and `put` rounds and writes one. Vectors move
+// as whole words, which the compiler would otherwise take apart.
 template <class T, int N> using words = vec<unsigned, N * sizeof(T) / 4>;
-template <class T> INLINE float widen(T cell) { return T::unpack(cell.bits); }
-template <class T, int N> INLINE vec<float, N> widen(const vec<T, N> &cells) {
-  if (N & (N - 1)) { EACH_LANE(float, widen(cells.lane[i])) }
-  const words<T, N> all = *(const words<T, N> *)&cells;
+template <class T> INLINE float widen(T element) { return T::unpack(element.bits); }
+template <class T, int N> INLINE vec<float, N> widen(const vec<T, N> &elements) {
+  // Unless N is a power of two, the vector is not aligned to a word.
+  if (N & (N - 1)) { EACH_LANE(float, widen(elements.lane[i])) }
+  const words<T, N> all = *(const words<T, N> *)&elements;
   EACH_LANE(float, T::unpack(all.lane[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8))
 }
-template <class T> INLINE void put(T &cell, float x) {
+template <class T> INLINE void put(T &element, float x) {
   const float pair[2] = {x};
-  cell.bits = T::pack(pair);
+  element.bits = T::pack(pair);
 }
-template <class T, int N> INLINE void put(vec<T, N> &cells, vec<float, N> x) {
+template <class T, int N> INLINE void put(vec<T, N> &elements, vec<float, N> x) {
   words<T, N> all;
   _Pragma("unroll") for (int i = 0; i < N * sizeof(T) / 4; ++i)
     all.lane[i] = T::pack(x.lane + i * 4 / sizeof(T));
-  *(words<T, N> *)&cells = all;
+  *(words<T, N> *)&elements = all;
 }
-template <class T> INLINE T narrowed(float x) { T cell; put(cell, x); return cell; }
-template <class T, int N> INLINE vec<T, N> narrowed(vec<float, N> x) { EACH_LANE(T, narrowed<T>(x.lane[i])) }
+template <class T> INLINE T narrowed(float x) { T element; put(element, x); return element; }
+template <class T, int N> INLINE vec<T, N> narrowed(vec<float, N> x) {
+  EACH_LANE(T, narrowed<T>(x.lane[i]))
+}
+// round_FORMAT gives the nearest value of that format, as a float32.
 #define ROUNDING(format) \
-  INLINE float round_##format(float x) { format cell; put(cell, x); return widen(cell); } \
+  INLINE float round_##format(float x) { format element; put(element, x); return widen(element); } \
   UNARY(round_##format)
 ROUNDING(tf32) ROUNDING(float16) ROUNDING(bfloat16)
 
-// A warp's 16 rows of 32 bytes, and its 16 by 16 sums, in two halves of eight columns.
+// These are one lane's part of a fragment. A warp's `operand` is 16 rows of 32 bytes. Its `sums`
+// are 16 by 16, in two halves of eight columns, so `multiply` takes two instructions.
 template <class T> struct operand { unsigned word[4]; };
 struct sums { vec<float, 2> pair[2][2]; };
 INLINE void round_tf32(operand<tf32> &x) {
@@ -106,4 +118,6 @@ INLINE void round_tf32(operand<tf32> &x) {
     mma(*(float (*)[4])c.pair[0], a.word, b.word[0], b.word[1]); \
     mma(*(float (*)[4])c.pair[1], a.word, b.word[2], b.word[3]); \
   }
-MULTIPLY(tf32, mma_m16n8k8_tf32) MULTIPLY(float16, mma_m16n8k16_f16) MULTIPLY(bfloat16, mma_m16n8k16_bf16)
+MULTIPLY(tf32, mma_m16n8k8_tf32)
+MULTIPLY(float16, mma_m16n8k16_f16)
+MULTIPLY(bfloat16, mma_m16n8k16_bf16)

@@ -26,6 +26,7 @@ def _integer_typedefs() -> str:
 
 
 def _math_functions() -> str:
+    """Defines each function of <math.h> in the table of scalar functions on vectors too."""
     return "\n".join(f"MATH_OF_{row.arity}({name})" for name, row in MATH_FUNCTIONS.items())
 
 

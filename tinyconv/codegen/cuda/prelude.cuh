@@ -1,16 +1,21 @@
-// N elements that move in one access. Arithmetic on them is lane by lane.
+// Every generated source starts with these definitions: vectors, the scalar functions, and wrappers
+// of PTX instructions. The emulator defines EMULATED, and brings its own versions of the wrappers.
+
+// A vector is N elements that move in one access. Arithmetic on it is lane by lane. If N is a power
+// of two, it is aligned to its size, up to the 16 bytes of the widest access.
 template <class T, int N>
 struct alignas(N & (N - 1) ? sizeof(T) : N * sizeof(T) < 16 ? N * sizeof(T) : 16) vec {
   T lane[N];
 };
 
 #define INLINE static __device__ __forceinline__
+// This is the body of a function that returns a vector. `value` gives its lane `i`.
 #define EACH_LANE(T, value) \
   vec<T, N> result; \
   _Pragma("unroll") for (int i = 0; i < N; ++i) result.lane[i] = value; \
   return result;
 
-// The N elements from `first` on. `at` needs them aligned; `unaligned` loads them one by one.
+// These give the N elements from `first` on. `at` needs them aligned; `unaligned` loads each alone.
 template <int N, class T> INLINE vec<T, N> &at(T &first) { return *(vec<T, N> *)&first; }
 template <int N, class T> INLINE const vec<T, N> &at(const T &first) { return *(vec<T, N> *)&first; }
 template <int N, class T> INLINE vec<T, N> unaligned(const T &first) { EACH_LANE(T, (&first)[i]) }
@@ -21,9 +26,12 @@ template <class U, class T, int N> INLINE vec<U, N> cast(vec<T, N> x) { EACH_LAN
 template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }
 template <class T> INLINE T if_positive(T x, T a, T b) { return x > 0 ? a : b; }
+
+// For x < 0, ~x = -x - 1 is not negative, and floor(x / y) = ~(~x / y). A divisor of 0 counts as 1.
 INLINE int floor_divide(int x, int y) { return x < 0 ? ~(~x / maximum(y, 1)) : x / maximum(y, 1); }
 INLINE int floor_remainder(int x, int y) { return x - floor_divide(x, y) * y; }
 
+// These macros extend a function of scalars to vectors.
 #define LANEWISE(name, value, ...) \
   template <class T, int N> INLINE vec<T, N> name(__VA_ARGS__) { EACH_LANE(T, value) }
 #define UNARY(f) LANEWISE(f, f(x.lane[i]), vec<T, N> x)
@@ -31,7 +39,8 @@ INLINE int floor_remainder(int x, int y) { return x - floor_divide(x, y) * y; }
 #define OPERATOR(op) LANEWISE(operator op, x.lane[i] op y.lane[i], vec<T, N> x, vec<T, N> y)
 OPERATOR(+) OPERATOR(-) OPERATOR(*) OPERATOR(/) BINARY(maximum) BINARY(minimum) BINARY(pow)
 UNARY(fabs) UNARY(rint) UNARY(floor) UNARY(ceil) UNARY(trunc) BINARY(fmod)
-LANEWISE(if_positive, if_positive(x.lane[i], a.lane[i], b.lane[i]), vec<T, N> x, vec<T, N> a, vec<T, N> b)
+LANEWISE(if_positive, if_positive(x.lane[i], a.lane[i], b.lane[i]),
+         vec<T, N> x, vec<T, N> a, vec<T, N> b)
 template <class T, int N> INLINE void operator+=(vec<T, N> &x, vec<T, N> y) { x = x + y; }
 
 // These define a function of <math.h> on vectors. The emulator lacks the one on scalars too.
@@ -46,6 +55,7 @@ template <class T, int N> INLINE void operator+=(vec<T, N> &x, vec<T, N> y) { x 
 #define MATH_OF_2(f) BINARY(f)
 #endif
 
+// NVRTC has no <math.h>, so infinity and NaN are given by their bits.
 #define INF __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
@@ -57,11 +67,13 @@ INLINE long long checked(long long index, long long last, int *status, int kerne
 }
 
 #ifndef EMULATED
+// All of a block's shared buffers lie in this one array, whose size the launch gives.
 INLINE char *shared_memory() {
   extern __shared__ __align__(128) char memory[];
   return memory;
 }
-INLINE unsigned in_shared(const void *cell) { return __cvta_generic_to_shared(cell); }
+// PTX addresses shared memory by a 32-bit offset.
+INLINE unsigned in_shared(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 
 // A kernel may start before the one before it has ended, and then waits here.
 #if __CUDA_ARCH__ >= 900
@@ -72,7 +84,7 @@ INLINE void griddepcontrol_wait() {}
 INLINE void griddepcontrol_launch_dependents() {}
 #endif
 
-// Where the source is not valid, zeros are written.
+// This starts a copy to shared memory. If the source is not valid, it reads nothing and writes zeros.
 template <int BYTES, bool THROUGH_L1>
 INLINE void cp_async(void *shared, const void *global, bool valid) {
 #define CP_ASYNC(cache) \
@@ -81,6 +93,7 @@ INLINE void cp_async(void *shared, const void *global, bool valid) {
   if (THROUGH_L1) CP_ASYNC("ca");
   else CP_ASYNC("cg");
 }
+// The first closes a group of copies, and the second waits for all but the PENDING latest groups.
 INLINE void cp_async_commit_group() { asm volatile("cp.async.commit_group;"); }
 template <int PENDING> INLINE void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
