@@ -57,7 +57,7 @@ def test_every_targets_schedule_is_right(arch, algorithm, rng):
 
 @pytest.mark.parametrize("shift", [-1, 1])
 def test_checked_code_catches_a_stray_access(shift, rng):
-    x, y, (i,) = Buffer("x", (8,), "float32"), Buffer("y", (8,), "float32"), axes("y", i=8)
+    x, y, (i,) = Buffer("x", (8,), "float32"), Buffer("y", (8,), "float32"), axes(i=8)
     for target, source in [(y[i + shift], x[i]), (y[i], x[i + shift])]:
         with pytest.raises(tc.CompilerError, match="stray reached outside"):
             run_kernel(Kernel("stray", (x, y), nest([i], [], target, source)), np.zeros(8, "f4"))
@@ -65,6 +65,6 @@ def test_checked_code_catches_a_stray_access(shift, rng):
 
 def test_checked_code_fills_scratch_with_nan():
     unset, y = Buffer("unset", (8,), "float32", "scratch"), Buffer("y", (8,), "float32")
-    (i,) = axes("y", i=8)
+    (i,) = axes(i=8)
     kernel = Kernel("unset", (y,), (Allocate(unset), *nest([i], [], y[i], unset[i])))
     assert np.isnan(run_kernel(kernel)).all()

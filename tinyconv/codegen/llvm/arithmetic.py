@@ -1,22 +1,25 @@
-"""Floating-point instructions and shuffles, on scalars or vectors."""
+"""Emits the basic floating-point instructions and shuffles, on scalars or vectors.
+
+elementary.py extends this with exp, log and the like, and integers.py adapts it to integers.
+Comparisons go by LLVM's predicates: "olt" is false if either side is NaN, "une" is true then, and
+"uno" tests for just that.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from tinyconv.codegen.llvm.function import (
-    FunctionBuilder,
-    literal,
-    splat,
-    type_name,
-    vector_of,
-)
+from tinyconv.codegen.llvm.function import FunctionBuilder
+from tinyconv.codegen.llvm.spelling import literal, splat, type_name, vector_of
 from tinyconv.ir import expr
 from tinyconv.ir.dtypes import ITEM_SIZE, Combiner, DType
 
 LlvmOperand = str | float
 """The name of an LLVM value, or a number that fills every lane."""
+
+FLOAT16_SMALLEST_NORMAL = 2.0**-14
+FLOAT16_OVERFLOW = 65520.0  # halfway from the largest float16 to 2**16
 
 
 class ArithmeticEmitter:
@@ -25,42 +28,59 @@ class ArithmeticEmitter:
     def __init__(
         self, function: FunctionBuilder, dtype: DType, lanes: int, declared: set[str]
     ) -> None:
-        self.function, self.dtype, self.lanes, self.declared = function, dtype, lanes, declared
-        self.type, self.bits = type_name(dtype, lanes), 8 * ITEM_SIZE[dtype]
+        """`declared` collects the declarations of the intrinsics that it calls."""
+        self.function, self.declared = function, declared
+        self.dtype, self.lanes = dtype, lanes
+        self.type = type_name(dtype, lanes)
+        self.bits = 8 * ITEM_SIZE[dtype]  # of one lane
 
     def spell(self, value: LlvmOperand) -> str:
         return value if isinstance(value, str) else literal(value, self.dtype, self.lanes)
 
     def binary(self, name: str, left: LlvmOperand, right: LlvmOperand) -> str:
+        """Emits an instruction such as "add", whose name lacks the "f" of its form for floats."""
         # `contract` lets a product and a sum fuse, and allows nothing else.
         operands = f"{self.spell(left)}, {self.spell(right)}"
         return self.function.value(f"f{name} contract {self.type} {operands}")
 
     def holds(self, test: str, left: LlvmOperand, right: LlvmOperand) -> str:
-        return self.function.value(
-            f"fcmp {test} {self.type} {self.spell(left)}, {self.spell(right)}"
-        )
+        """Emits a comparison, which gives an `i1` for each lane."""
+        operands = f"{self.spell(left)}, {self.spell(right)}"
+        return self.function.value(f"fcmp {test} {self.type} {operands}")
 
     def select(self, holds: str, then: LlvmOperand, otherwise: LlvmOperand) -> str:
         sides = f"{self.type} {self.spell(then)}, {self.type} {self.spell(otherwise)}"
         return self.function.value(f"select {vector_of('i1', self.lanes)} {holds}, {sides}")
 
-    def choose(self, test: str, *operands: LlvmOperand) -> str:
-        """`then if left <test> right else otherwise`, for operands in that order."""
-        return self.select(self.holds(test, *operands[:2]), *operands[2:])
+    def choose(
+        self,
+        test: str,
+        left: LlvmOperand,
+        right: LlvmOperand,
+        then: LlvmOperand,
+        otherwise: LlvmOperand,
+    ) -> str:
+        """Emits `then if left <test> right else otherwise`, lane by lane."""
+        return self.select(self.holds(test, left, right), then, otherwise)
 
     def boolean(self, holds: str) -> str:
+        """Widens the result of a comparison to the dtype bool, which is a byte."""
         bits, bytes_ = vector_of("i1", self.lanes), type_name("bool", self.lanes)
         return self.function.value(f"zext {bits} {holds} to {bytes_}")
 
+    def _mangled(self, scalar: str) -> str:
+        """Spells a type as the name of an intrinsic does: "f32", or "v8f32" for 8 lanes."""
+        return f"v{self.lanes}{scalar}" if self.lanes > 1 else scalar
+
     def intrinsic(self, name: str, *operands: LlvmOperand) -> str:
-        suffix = f"{f'v{self.lanes}' * (self.lanes > 1)}f{self.bits}"
-        callee = f"{self.type} @llvm.{name}.{suffix}"
+        """Emits a call of `llvm.NAME`, whose operands and result are all of this float type."""
+        callee = f"{self.type} @llvm.{name}.{self._mangled(f'f{self.bits}')}"
         self.declared.add(f"declare {callee}({', '.join(self.type for _ in operands)})")
         typed = ", ".join(f"{self.type} {self.spell(operand)}" for operand in operands)
         return self.function.value(f"call {callee}({typed})")
 
     def apply(self, name: expr.FunctionName, operands: Sequence[LlvmOperand]) -> str:
+        """Emits one of the IR's scalar functions."""
         match name, operands:
             case "max" | "min", (left, right):
                 return self.extremum("ogt" if name == "max" else "olt", left, right)
@@ -71,8 +91,8 @@ class ArithmeticEmitter:
             case "fma", _:
                 return self.intrinsic("fmuladd", *operands)
             case "lrint", (x,):
-                words, count = vector_of("i32", self.lanes), f"v{self.lanes}" * (self.lanes > 1)
-                callee = f"{words} @llvm.lrint.{count}i32.{count}f{self.bits}"
+                types = f"{self._mangled('i32')}.{self._mangled(f'f{self.bits}')}"
+                callee = f"{vector_of('i32', self.lanes)} @llvm.lrint.{types}"
                 self.declared.add(f"declare {callee}({self.type})")
                 return self.function.value(f"call {callee}({self.type} {self.spell(x)})")
             case "fmod", (x, y):
@@ -89,76 +109,91 @@ class ArithmeticEmitter:
         return self.binary(name, *operands)
 
     def rounded(self, name: expr.FunctionName, x: str) -> str:
-        """On the bits, since LLVM would call a library for the narrow types."""
+        """Rounds a float32 to the nearest value of a narrow format. The result is still a float32.
+
+        It works on the bits, since LLVM would call a library for the narrow types. Adding half of
+        the last kept bit and clearing those below it rounds, and any carry goes into the exponent.
+        """
         emit, words = self.function.value, vector_of("i32", self.lanes)
 
-        def bitwise(operation: str, left: str, right: str | int) -> str:
+        def on_bits(operation: str, left: str, right: str | int) -> str:
             right = right if isinstance(right, str) else splat("i32", str(right), self.lanes)
             return emit(f"{operation} {words} {left}, {right}")
 
-        bits, dropped = emit(f"bitcast {self.type} {x} to {words}"), 16 if "bfloat" in name else 13
-        nearest = bitwise("add", bits, (1 << dropped - 1) - (name != "round_tf32"))
-        if name != "round_tf32":  # ties go to even
-            nearest = bitwise("add", nearest, bitwise("and", bitwise("lshr", bits, dropped), 1))
-        result = emit(f"bitcast {words} {bitwise('and', nearest, -1 << dropped)} to {self.type}")
-        if name == "round_float16":
-            size = self.intrinsic("fabs", x)
-            # Near 0.75, float32 has the spacing of float16's subnormal numbers.
-            tiny = self.binary("sub", self.binary("add", x, 0.75), 0.75)
-            result = self.choose("olt", size, 2.0**-14, tiny, result)
-            result = self.choose("oge", size, 65520.0, self.binary("mul", x, math.inf), result)
+        dropped = 16 if name == "round_bfloat16" else 13  # of the mantissa's 23 bits
+        half = 1 << (dropped - 1)
+        bits = emit(f"bitcast {self.type} {x} to {words}")
+        if name == "round_tf32":  # Ties go away from zero, as on a GPU.
+            raised = on_bits("add", bits, half)
+        else:  # Ties go to even: they carry only if the last kept bit is set.
+            raised = on_bits("add", bits, half - 1)
+            raised = on_bits("add", raised, on_bits("and", on_bits("lshr", bits, dropped), 1))
+        cleared = on_bits("and", raised, -1 << dropped)
+        result = emit(f"bitcast {words} {cleared} to {self.type}")
+        if name == "round_float16":  # Only this format has a narrower range too.
+            magnitude = self.intrinsic("fabs", x)
+            # Near 0.75, float32 has the spacing of float16's subnormal numbers, 2**-24.
+            subnormal = self.binary("sub", self.binary("add", x, 0.75), 0.75)
+            result = self.choose("olt", magnitude, FLOAT16_SMALLEST_NORMAL, subnormal, result)
+            infinity = self.binary("mul", x, math.inf)
+            result = self.choose("oge", magnitude, FLOAT16_OVERFLOW, infinity, result)
         return self.choose("uno", x, x, x, result)
 
     def extremum(self, test: str, left: LlvmOperand, right: LlvmOperand) -> str:
-        """A comparison with NaN is false, which passes on a NaN in `left` for free."""
+        """Emits a maximum for "ogt" or a minimum for "olt". A NaN on either side gives NaN."""
+        # A comparison with NaN is false, so this passes on a NaN in `left` for free.
         result = self.choose(test, right, left, right, left)
         if isinstance(right, str) or math.isnan(right):
             return self.choose("uno", right, right, right, result)
         return result
 
     def shuffle(self, sources: Sequence[tuple[str, int]], picks: Sequence[int]) -> str:
-        """`sources` are values with their numbers of lanes."""
+        """Emits the vector whose lanes are `picks`, which count through all the sources in turn.
+
+        Each source is a value and its number of lanes.
+        """
         scalar, emit = type_name(self.dtype), self.function.value
 
-        def vector(value: str, lanes: int) -> str:
-            return (
-                value
-                if lanes > 1
-                else emit(f"insertelement <1 x {scalar}> poison, {scalar} {value}, i32 0")
-            )
+        def as_vector(value: str, lanes: int) -> str:
+            if lanes > 1:
+                return value
+            return emit(f"insertelement <1 x {scalar}> poison, {scalar} {value}, i32 0")
 
-        def mix(left: str, right: str, lanes: int, mask: Sequence[int | None]) -> str:
-            type_ = f"<{lanes} x {scalar}>"
+        def shufflevector(left: str, right: str, lanes: int, mask: Sequence[int | None]) -> str:
+            operands = f"<{lanes} x {scalar}> {left}, <{lanes} x {scalar}> {right}"
             items = ", ".join(f"i32 {'poison' if pick is None else pick}" for pick in mask)
-            return emit(
-                f"shufflevector {type_} {left}, {type_} {right}, <{len(mask)} x i32> <{items}>"
-            )
+            return emit(f"shufflevector {operands}, <{len(mask)} x i32> <{items}>")
 
-        vectors = [vector(*source) for source in sources]
+        vectors = [as_vector(*source) for source in sources]
         widths = [lanes for _, lanes in sources]
         if len(sources) <= 2 and len(set(widths)) == 1:
-            result = mix(
-                vectors[0], vectors[1] if len(vectors) == 2 else "poison", widths[0], picks
-            )
+            second = vectors[1] if len(vectors) == 2 else "poison"
+            result = shufflevector(vectors[0], second, widths[0], picks)
         else:
-            result, first, size = "poison", 0, len(picks)
-            for value, lanes in zip(vectors, widths, strict=True):
-                own = [p - first if first <= p < first + lanes else None for p in picks]
-                merge = [i if pick is None else size + i for i, pick in enumerate(own)]
-                result = mix(result, mix(value, "poison", lanes, own), size, merge)
-                first += lanes
+            # LLVM shuffles only two vectors of one width. So each source first moves its lanes to
+            # their places in a vector as wide as the result, and is then blended in.
+            result = "poison"
+            start = 0
+            for vector, lanes in zip(vectors, widths, strict=True):
+                places = [p - start if start <= p < start + lanes else None for p in picks]
+                placed = shufflevector(vector, "poison", lanes, places)
+                blend = [i if pick is None else len(picks) + i for i, pick in enumerate(places)]
+                result = shufflevector(result, placed, len(picks), blend)
+                start += lanes
         return result if len(picks) > 1 else emit(f"extractelement <1 x {scalar}> {result}, i32 0")
 
     def reduce_lanes(self, combine: Combiner, vector: str, lanes: int) -> str:
-        """By halves, so that the steps are few."""
+        """Combines a vector's lanes by halving it again and again. This emitter is for scalars."""
         if lanes == 1:
             return vector
-        half, whole = lanes // 2, [(vector, lanes)]
-        halves = [self.shuffle(whole, range(start, start + half)) for start in (0, half)]
+        half = lanes // 2
+        source = [(vector, lanes)]
+        halves = [self.shuffle(source, range(start, start + half)) for start in (0, half)]
         folded = type(self)(self.function, self.dtype, half, self.declared).apply(combine, halves)
         total = self.reduce_lanes(combine, folded, half)
-        odd = [self.shuffle(whole, [lanes - 1])] if lanes % 2 else []
-        return self.apply(combine, (total, *odd)) if odd else total
+        if lanes % 2:
+            return self.apply(combine, (total, self.shuffle(source, [lanes - 1])))
+        return total
 
 
 Arithmetic = ArithmeticEmitter  # TEMPORARY

@@ -1,7 +1,7 @@
 """Emits an expression of the loop IR as LLVM instructions, on scalars or on whole vectors.
 
 It walks the tree and picks out a few patterns that have shorter code. The instructions themselves
-come from arithmetic.py, integers.py and elementary.py, and the loads from memory.py.
+come from arithmetic.py, integers.py, elementary.py and conversions.py, and loads from memory.py.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import partial
 
 from tinyconv.codegen.llvm.arithmetic import ArithmeticEmitter, LlvmOperand
+from tinyconv.codegen.llvm.conversions import arithmetic_for, convert
 from tinyconv.codegen.llvm.dots import emit_dot
 from tinyconv.codegen.llvm.elementary import Elementary
-from tinyconv.codegen.llvm.function import literal, type_name
-from tinyconv.codegen.llvm.integers import arithmetic_for, convert
 from tinyconv.codegen.llvm.masks import tests_lanes
 from tinyconv.codegen.llvm.memory import MemoryEmitter
+from tinyconv.codegen.llvm.spelling import literal, type_name
 from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.expr import (
     Apply,
@@ -93,8 +93,9 @@ class ExpressionEmitter:
         return Elementary(self.function, *expr.type, self._declarations)
 
     def _call(self, call: Apply) -> str:
+        """Emits a call of a scalar function, together with its argument if that is shorter."""
         match call:
-            # These two are what sigmoid, GELU and ELU come to, and need less care than their parts.
+            # Sigmoid, GELU and ELU lower to the first two patterns.
             case Apply(
                 "add", (Apply("exp" | "erf" as name, (x,)), Const(1) | Shuffle((Const(1),)))
             ) if call.dtype == "float32":

@@ -1,21 +1,30 @@
-"""One LLVM function under construction: its instructions, blocks and integer arithmetic."""
+"""Builds one LLVM function, and emits the loop IR's sizes, indices and guards in it as i64s.
+
+What is known at compile time stays a Python int, as the counter of an unrolled loop does. With `i`
+a loop and `j` unrolled at its step 2, the index `8*i + 4*j + 1` is:
+
+    %v.1 = mul nsw i64 %i.0, 8
+    %v.2 = add nsw i64 %v.1, 9
+"""
 
 from __future__ import annotations
 
-import re
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, reduce
-from itertools import count
+from functools import reduce
 
-import numpy as np
-
-from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType, nearest_integer
+from tinyconv.codegen.llvm import spelling
+from tinyconv.codegen.llvm.blocks import BlockBuilder
+from tinyconv.codegen.llvm.blocks import Integer as Integer  # TEMPORARY
+from tinyconv.codegen.llvm.spelling import literal as literal  # TEMPORARY
+from tinyconv.codegen.llvm.spelling import type_name as type_name  # TEMPORARY
+from tinyconv.codegen.llvm.spelling import vector_of as vector_of  # TEMPORARY
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.index import Atom, Division, Guard, Index, Lookup, Var
 from tinyconv.ir.sizes import (
     LONGEST_AXIS,
     Size,
+    SizeFunction,
     Symbol,
     ceil_div,
     constant_of,
@@ -23,352 +32,159 @@ from tinyconv.ir.sizes import (
     lower_bound,
     upper_bound,
 )
-from tinyconv.ir.sizes import SizeFunction as SizeFunction
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 
-Integer = int | str
-"""An i64 that is known now, or the name of one that is not."""
 
-LONGEST_READABLE_TABLE = 4096
-LOCAL_NAME = re.compile(r"%[\w.]+")
-
-
-def vector_of(scalar: str, lanes: int) -> str:
-    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
-
-
-@cache
-def type_name(dtype: DType, lanes: int = 1) -> str:
-    return vector_of(FORMATS[dtype].llvm, lanes)
-
-
-def splat(scalar_type: str, text: str, lanes: int) -> str:
-    return text if lanes == 1 else f"splat ({scalar_type} {text})"
-
-
-def literal(value: float, dtype: DType, lanes: int = 1) -> str:
-    """LLVM spells a float or a double as the bits of a double."""
-    if dtype not in FLOATS:
-        return splat(type_name(dtype), str(nearest_integer(value, dtype)), lanes)
-    with np.errstate(over="ignore"):
-        rounded = np.array(value, dtype)
-    if dtype in HALVES:
-        return splat("i16", str(rounded.view(np.int16)), lanes)
-    return splat(type_name(dtype), f"0x{struct.pack('>d', rounded).hex().upper()}", lanes)
-
-
-def _array(table: Listed) -> str:
-    """A long one as a string of bytes, which LLVM reads many times as fast."""
-    if table.size <= LONGEST_READABLE_TABLE:
-        return f"[{table.size} x i64] [i64 {', i64 '.join(map(str, table.entries))}]"
-    escaped = table.entries.astype("<i8").data.hex("\\")
-    return f'[{8 * table.size} x i8] c"\\{escaped}", align 8'
-
-
-class FunctionBuilder:
-    """An instruction that repeats one which dominates it is not emitted again, and arithmetic goes
-    before every loop that does not change it. LLVM then needs few passes of its own.
-    """
+class FunctionBuilder(BlockBuilder):
+    """Builds the function `@symbol`. Its user says what counters and dynamic sizes stand for."""
 
     def __init__(
         self, symbol: str, parameters: str, linkage: str = "internal", result: str = "void"
     ) -> None:
-        self.symbol, self.parameters, self.linkage = symbol, parameters, linkage
-        self.result = result
-        self.tables: dict[Listed, str] = {}
-        self.allocas: list[str] = []
-        self.lines: list[str] = []
-        self.block = "entry"
-        self.counters: dict[Var, Integer] = {}
-        self.sizes: dict[int, Integer] = {}  # open ones that are arguments, or that a `Let` sets
-        self.table: dict[int, int] = {}  # those that `%table` holds, and where
-        self._known: list[dict[object, str]] = [{}]  # for each block that dominates this one
-        self._before_loops: list[list[str]] = []  # for each open loop, what has moved out of it
-        self._scopes: list[dict[object, str]] = []  # and what was known at its start
-        self._depths: dict[str, int] = {}  # how many loops are around each value
-        self._orders: dict[Index, tuple[list[tuple[Atom, int]], int]] = {}
-        self._numbers = count()
+        super().__init__()
+        self.symbol, self.parameters = symbol, parameters
+        self.linkage, self.result = linkage, result
+        self.counters: dict[Var, Integer] = {}  # those of the open loops, from the outermost
+        self.table: dict[int, int] = {}  # the dynamic sizes that `%table` holds, and their places
+        self._constant_tables: dict[Listed, str] = {}  # the globals that lookups read
+        # This has each index's terms in order, and the dynamic part of its constant.
+        self._sorted_terms: dict[Index, tuple[list[tuple[Atom, int]], int]] = {}
 
-    def name(self, hint: str = "") -> str:
-        return f"{hint or 'v'}.{next(self._numbers)}"
-
-    def do(self, instruction: str) -> None:
-        self.lines.append(f"  {instruction}")
-
-    def value(self, instruction: str, epoch: object = None) -> str:
-        """The result of an instruction. Only those of the same `epoch` count as repeats."""
-        key = (instruction, epoch)
-        if known := self._recall(key):
-            return known
-        name = self._known[-1][key] = f"%{self.name()}"
-        depth = inmost = len(self._before_loops)
-        if not instruction.startswith(("load", "phi", "call")):
-            operands = LOCAL_NAME.findall(instruction)
-            depth = max((self._depths.get(operand, 0) for operand in operands), default=0)
-        self._depths[name] = depth = min(depth, inmost)
-        if depth < inmost and self.sizes:
-            self._scopes[depth][key] = name
-        (self._before_loops[depth] if depth < inmost else self.lines).append(
-            f"  {name} = {instruction}"
+    def text(self) -> str:
+        """Returns the function's definition, after those of its constant tables."""
+        tables = (
+            f"{name} = private constant {spelling.table_constant(table)}"
+            for table, name in self._constant_tables.items()
         )
-        return name
-
-    def _recall(self, key: object) -> str | None:
-        for scope in self._known:
-            if key in scope:
-                return scope[key]
-        return None
-
-    def alloca(self, type_: str, hint: str) -> str:
-        name = f"%{self.name(hint)}"
-        self.allocas.append(f"  {name} = alloca {type_}, align 64")
-        return name
-
-    def start_block(self, label: str) -> None:
-        self.lines.append(f"{label}:")
-        self.block = label
-
-    @contextmanager
-    def branch(self, label: str, then: str) -> Iterator[None]:
-        """A block that may not run, which goes on to the block `then`."""
-        self.start_block(label)
-        self._known.append({})
-        yield
-        self._known.pop()
-        self.do(f"br label %{then}")
-
-    def choose(self, holds: str, type_: str, *sides: Callable[[], str]) -> str:
-        """The value of the first side if `holds`, else of the second. Only that side runs."""
-        label, incoming = self.name("select"), []
-        self.do(f"br i1 {holds}, label %{label}.then, label %{label}.else")
-        for name, side in zip(("then", "else"), sides, strict=True):
-            with self.branch(f"{label}.{name}", f"{label}.end"):
-                incoming.append(f"[{side()}, %{self.block}]")
-        self.start_block(f"{label}.end")
-        return self.value(f"phi {type_} {', '.join(incoming)}")
-
-    @contextmanager
-    def only_if(self, holds: bool | str) -> Iterator[None]:
-        if holds is True:
-            yield
-            return
-        label = self.name("if")
-        self.do(f"br i1 {holds or 'false'}, label %{label}.then, label %{label}.end")
-        with self.branch(f"{label}.then", f"{label}.end"):
-            yield
-        self.start_block(f"{label}.end")
+        head = f"define {self.linkage} {self.result} @{self.symbol}({self.parameters}) #0 {{"
+        return "\n".join([*tables, head, "entry:", *self.allocas, *self.lines, "}"])
 
     @contextmanager
     def counted(self, hint: str, extent: int) -> Iterator[str]:
-        """A loop of any number of steps; yields its counter."""
+        """Opens a loop like `loop`, but over a size, which may be dynamic and may be 0."""
         steps = self.size(extent)
-        runs = lower_bound(extent) > 0 or self.value(f"icmp sgt i64 {steps}, 0")
+        runs = True if lower_bound(extent) > 0 else self.value(f"icmp sgt i64 {steps}, 0")
         with self.only_if(runs), self.loop(hint, steps) as counter:
             yield counter
 
-    @contextmanager
-    def loop(self, hint: str, extent: Integer) -> Iterator[str]:
-        """A loop of at least one step; yields its counter."""
-        label, before, start = self.name(hint), self.block, len(self.lines)
-        self._before_loops.append([])
-        self._scopes.append(self._known[-1])
-        self._depths[f"%{label}"] = len(self._before_loops)
-        self.do(f"br label %{label}.body")
-        self.start_block(f"{label}.body")
-        self.do(f"%{label} = phi i64 [0, %{before}], [%{label}.next, %{label}.latch]")
-        yield f"%{label}"
-        self.do(f"br label %{label}.latch")
-        self.start_block(f"{label}.latch")
-        self.do(f"%{label}.next = add nuw nsw i64 %{label}, 1")
-        self.do(f"%{label}.more = icmp ne i64 %{label}.next, {extent}")
-        self.do(f"br i1 %{label}.more, label %{label}.body, label %{label}.end")
-        self.start_block(f"{label}.end")
-        self.lines[start:start] = self._before_loops.pop()
-        self._scopes.pop()
-
-    def size(self, size: int) -> Integer:
-        if not isinstance(size, Size):
-            return size
-        if (known := self.sizes.get(size)) is not None or (known := self._recall(size)):
-            return known
-        if size in self.table:
-            cell = self.value(f"getelementptr i64, ptr %table, i64 {self.table[size]}")
-            return self.value(f"load i64, ptr {cell}")
-        terms = []
-        for product, factor in size.terms:
-            # Alone, an atom is asked for again, and may then be known.
-            is_alone = size.terms == ((product[:1], 1),)
-            factors = [self._size_atom(a) if is_alone else self.size(a.size) for a in product]
-            terms.append(reduce(self.multiply, factors + [factor] * (factor != 1 or not product)))
-        total = reduce(lambda a, b: self.value(f"add i64 {a}, {b}"), terms)
-        self._known[-1][size] = str(total)
-        return str(total)
+    def _add(self, first: Integer, second: Integer) -> str:
+        return self.value(f"add i64 {first}, {second}")
 
     def multiply(self, first: Integer, second: Integer) -> Integer:
+        """Emits a product of sizes. The shape function overrides this to test for overflow."""
         return self.value(f"mul i64 {first}, {second}")
 
+    def _opaque(self, instruction: str) -> str:
+        """Emits an instruction behind a `freeze`, which LLVM's analysis of loops does not enter.
+
+        Its strength reduction would otherwise work the value out again inside the innermost loop.
+        """
+        return self.value(f"freeze i64 {self.value(instruction)}")
+
+    def _extremum(self, name: str, first: Integer, second: Integer) -> str:
+        """Emits the "min" or the "max" of two integers."""
+        holds = self.value(f"icmp {'slt' if name == 'min' else 'sgt'} i64 {first}, {second}")
+        return self._opaque(f"select i1 {holds}, i64 {first}, i64 {second}")
+
+    # Sizes
+
+    def size(self, size: int) -> Integer:
+        """Returns a size's value. A dynamic one is an argument, is in `%table`, or is computed."""
+        if not isinstance(size, Size):
+            return size
+        if size in self.sizes:
+            return self.sizes[size]
+        if known := self._recall(size):
+            return known
+        if size in self.table:
+            address = self.value(f"getelementptr i64, ptr %table, i64 {self.table[size]}")
+            return self.value(f"load i64, ptr {address}")
+        terms = []
+        for product, factor in size.terms:
+            if size.terms == ((product[:1], 1),):  # The size is a single atom.
+                factors = [self._size_atom(atom) for atom in product]
+            else:  # Each atom is asked for as a size, since it may be known as one.
+                factors = [self.size(atom.size) for atom in product]
+            if factor != 1 or not factors:
+                factors.append(factor)
+            terms.append(reduce(self.multiply, factors))
+        total = self._known[-1][size] = str(reduce(self._add, terms))
+        return total
+
     def _size_atom(self, atom: Symbol | SizeFunction) -> Integer:
+        """Computes one factor of a dynamic size from its definition."""
         if isinstance(atom, Symbol):
             assert atom.definition is not None, f"nothing sets {atom}"
             return self.size(atom.definition)
         first, second = atom.parts
         if atom.name == "//":
-            return self._floor(self.size(first), second, (first, first))
+            return self._floor_divide(self.size(first), second, (first, first))
         if atom.name == "float32" or atom.name == "float64":
+            # This is floor(float(first) * second), the length of a resized axis.
             steps = (1, 0, atom.name), (second, 0, atom.name)
-            return self._ramp(Ramp(steps, (0, LONGEST_AXIS)), self.size(first))
-        return self.extreme(atom.name, self.size(first), self.size(second))
+            return self._ramp_entry(Ramp(steps, (0, LONGEST_AXIS)), self.size(first))
+        return self._extremum(atom.name, self.size(first), self.size(second))
 
-    def extreme(self, name: str, first: Integer, second: Integer) -> str:
-        holds = self.value(f"icmp {'slt' if name == 'min' else 'sgt'} i64 {first}, {second}")
-        return self._opaque(f"select i1 {holds}, i64 {first}, i64 {second}")
-
-    def _opaque(self, instruction: str) -> str:
-        """Or else LLVM's strength reduction would work it out again, inside the innermost loop."""
-        return self.value(f"freeze i64 {self.value(instruction)}")
-
-    def _floor(self, dividend: Integer, divisor: int, bounds: tuple[int, int]) -> str:
-        if lower_bound(bounds[0]) < 0:  # the complement of a negative number divides as it should
-            sign = self.value(f"ashr i64 {dividend}, 63")
-            quotient = self._floor(
-                self.value(f"xor i64 {dividend}, {sign}"), divisor, (0, LONGEST_AXIS)
-            )
-            return self.value(f"xor i64 {quotient}, {sign}")
-        if not is_dynamic(divisor):
-            return self._opaque(f"udiv i64 {dividend}, {divisor}")
-        # The reciprocal leaves every loop, also one that is empty because the divisor is 0.
-        by = self.extreme("max", self.size(divisor), 1)
-        if upper_bound(bounds[1]) * upper_bound(divisor) < 1 << 32:
-            reciprocal = self._opaque(f"add i64 {self.value(f'udiv i64 {1 << 32}, {by}')}, 1")
-            return self._opaque(f"lshr i64 {self.value(f'mul i64 {dividend}, {reciprocal}')}, 32")
-        wide = (
-            self.value(f"zext i64 {x} to i128")
-            for x in (dividend, self.value(f"udiv i64 -1, {by}"))
-        )
-        high = self.value("lshr i128 {}, 64".format(self.value("mul i128 {}, {}".format(*wide))))
-        rough = self.value(f"trunc i128 {high} to i64")  # right, or one too small
-        rest = self.value(f"sub i64 {dividend}, {self.value(f'mul i64 {rough}, {by}')}")
-        short = self.value(f"zext i1 {self.value(f'icmp uge i64 {rest}, {by}')} to i64")
-        return self._opaque(f"add i64 {rough}, {short}")
-
-    def terms(self, index: Index) -> tuple[list[str], int]:
-        """The products that vary, outer loops' first so that partial sums hoist, and the rest."""
-        if (known := self._orders.get(index)) is None:  # an unrolled loop asks again and again
-            depth = {var: level for level, var in enumerate(self.counters)}
-            order = sorted(
-                index.terms, key=lambda t: max(map(depth.__getitem__, t[0].variables), default=-1)
-            )
-            known = self._orders[index] = order, index.constant - constant_of(index.constant)
-        (order, rest), constant = known, constant_of(index.constant)
-        products = [str(self.size(rest))] if rest else []
-        unrolled = 0  # open strides times known steps, which go last so that the rest is shared
-        for atom, factor in order:
-            value = self._atom(atom)
-            if isinstance(value, int) and is_dynamic(factor):
-                unrolled += factor * value
-            elif isinstance(value, int):
-                constant += factor * value
-            else:
-                scale = self.size(factor)
-                products.append(
-                    value if factor == 1 else self.value(f"mul nsw i64 {value}, {scale}")
-                )
-        if is_dynamic(unrolled):
-            return [*products, str(self.size(unrolled))], constant
-        return products, constant + unrolled
-
-    def gathered(self, products: list[str]) -> list[str]:
-        """The same sum, with all that the innermost loop does not change as one opaque term.
-
-        LLVM's strength reduction would try every way to regroup those, for each row of a tile.
-        """
-        inmost = len(self._before_loops)
-        steady = [p for p in products if self._depths.get(p, 0) < inmost]
-        if len(steady) < 2 or len(steady) == len(products):
-            return products
-        total = reduce(lambda a, b: self.value(f"add i64 {a}, {b}"), steady)
-        return [self.value(f"freeze i64 {total}"), *(p for p in products if p not in steady)]
+    # Indices and guards
 
     def integer(self, index: Index) -> Integer:
+        """Returns the value of an index."""
         products, constant = self.terms(index)
         if not products:
             return constant
         total = products[0]
-        for term in [*products[1:], *([constant] if constant else [])]:
-            total = self.value(f"add nsw i64 {total}, {term}")
-        return total
+        for product in products[1:]:
+            total = self.value(f"add nsw i64 {total}, {product}")
+        return self.value(f"add nsw i64 {total}, {constant}") if constant else total
 
-    def _atom(self, atom: Atom) -> Integer:
-        if isinstance(atom, Var):
-            return self.counters[atom]
-        if isinstance(atom, Lookup):
-            return self._entry(atom)
-        if atom.dividend.is_dynamic or is_dynamic(atom.divisor, atom.dividend.bounds[0]):
-            key = atom, *map(self.counters.get, atom.variables)
-            return self._recall(key) or self._known[-1].setdefault(key, self._divide(atom))
-        # Unsigned division is floor division once the dividend is lifted above zero.
-        lift = max(0, ceil_div(-atom.dividend.bounds[0], atom.divisor))
-        dividend = self.integer(atom.dividend + lift * atom.divisor if lift else atom.dividend)
-        if isinstance(dividend, int):
-            return dividend % atom.divisor if atom.remainder else dividend // atom.divisor - lift
-        if atom.remainder:
-            return self.value(f"urem i64 {dividend}, {atom.divisor}")
-        quotient = self.value(f"udiv i64 {dividend}, {atom.divisor}")
-        return self.value(f"sub nsw i64 {quotient}, {lift}") if lift else quotient
+    def terms(self, index: Index) -> tuple[list[str], int]:
+        """Returns an index as values and a constant, for the caller to add up.
 
-    def _divide(self, division: Division) -> str:
-        dividend = self.integer(division.dividend)
-        quotient = self._floor(dividend, division.divisor, division.dividend.bounds)
-        if not division.remainder:
-            return quotient
-        whole = self.multiply(quotient, self.size(division.divisor))
-        return self.value(f"sub i64 {dividend}, {whole}")
+        The values of outer loops come first, so that partial sums can be hoisted.
+        """
+        fixed = constant_of(index.constant)
+        known = self._sorted_terms.get(index)
+        if known is None:  # An unrolled loop asks for the same index at each step.
+            known = self._sorted_terms[index] = self._outer_first(index), index.constant - fixed
+        terms, dynamic_constant = known
+        products = [str(self.size(dynamic_constant))] if dynamic_constant else []
+        unrolled = 0  # dynamic strides times known steps, which go last so that the rest is shared
+        for atom, factor in terms:
+            value = self._atom(atom)
+            if isinstance(value, str):
+                if factor != 1:
+                    value = self.value(f"mul nsw i64 {value}, {self.size(factor)}")
+                products.append(value)
+            elif is_dynamic(factor):
+                unrolled += factor * value
+            else:
+                fixed += factor * value
+        if is_dynamic(unrolled):
+            return [*products, str(self.size(unrolled))], fixed
+        return products, fixed + unrolled
 
-    def _entry(self, lookup: Lookup) -> Integer:
-        position, table = self.integer(lookup.position), lookup.table
-        if isinstance(position, int) and not table.is_dynamic:
-            return int(table.at(position))
-        if isinstance(table, Ramp):
-            return self._ramp(table, position)
-        # Guards read tables too, so even a step that they discard must stay inside.
-        inside = self.value(f"icmp ult i64 {position}, {table.size}")
-        position = self.value(f"select i1 {inside}, i64 {position}, i64 0")
-        name = self.tables.setdefault(table, f"@{self.symbol}.table{len(self.tables)}")
-        cell = self.value(f"getelementptr i64, ptr {name}, i64 {position}")
-        return self.value(f"load i64, ptr {cell}")
-
-    def _ramp(self, ramp: Ramp, position: Integer) -> str:
-        entry = self._follow(ramp, position) if ramp.steps else position
-        low, high = map(self.size, ramp.bounds)
-        return self.extreme("min", self.extreme("max", entry, low), high)
-
-    def _rounded(self, number: str, dtype: DType) -> str:
-        if dtype == "float64":
-            return number
-        return self.value(
-            f"fpext float {self.value(f'fptrunc double {number} to float')} to double"
+    def _outer_first(self, index: Index) -> list[tuple[Atom, int]]:
+        """Sorts an index's terms by the innermost loop that each depends on."""
+        depths = {var: depth for depth, var in enumerate(self.counters)}
+        return sorted(
+            index.terms,
+            key=lambda term: max(map(depths.__getitem__, term[0].variables), default=-1),
         )
 
-    def _real(self, number: float | Ratio) -> str:
-        if not isinstance(number, Ratio):
-            return literal(number, "float64")
-        parts = (self.size(part) for part in (number.numerator, number.denominator))
-        above, below = (self.value(f"sitofp i64 {part} to double") for part in parts)
-        return self._rounded(self.value(f"fdiv double {above}, {below}"), number.dtype)
+    def merge_invariants(self, products: list[str]) -> list[str]:
+        """Returns the same sum, with all that the innermost loop leaves alone as one opaque term.
 
-    def _follow(self, ramp: Ramp, position: Integer) -> str:
-        number = self.value(f"sitofp i64 {position} to double")
-        for factor, addend, dtype in ramp.steps:
-            number = self.value(f"fmul double {number}, {self._real(factor)}")
-            number = self._rounded(self.value(f"fadd double {number}, {self._real(addend)}"), dtype)
-        # SSE2 has no instruction for the floor.
-        whole = self.value(f"fptosi double {number} to i64")
-        above = self.value(
-            f"fcmp ogt double {self.value(f'sitofp i64 {whole} to double')}, {number}"
-        )
-        return self.value(f"sub i64 {whole}, {self.value(f'zext i1 {above} to i64')}")
+        LLVM's strength reduction would try every way to regroup those, for each row of a tile.
+        """
+        innermost = len(self._loops)
+        invariant = [p for p in products if self._depths.get(p, 0) < innermost]
+        if len(invariant) < 2 or len(invariant) == len(products):
+            return products
+        total = reduce(self._add, invariant)
+        return [self.value(f"freeze i64 {total}"), *(p for p in products if p not in invariant)]
 
     def test(self, guard: Guard) -> bool | str:
+        """Returns whether a guard holds: as a bool if that is known now, and else as an `i1`."""
         result: bool | str = True
         for condition in guard:
             slack = self.integer(condition.slack)
@@ -379,13 +195,134 @@ class FunctionBuilder:
                 return False
         return result
 
-    def text(self) -> str:
-        head = f"define {self.linkage} {self.result} @{self.symbol}({self.parameters}) #0 {{"
-        lines = [head, "entry:", *self.allocas, *self.lines, "}"]
-        tables = (
-            f"{name} = private constant {_array(table)}" for table, name in self.tables.items()
-        )
-        return "\n".join([*tables, *lines])
+    def _atom(self, atom: Atom) -> Integer:
+        """Returns the value of one term of an index, without its factor."""
+        if isinstance(atom, Var):
+            return self.counters[atom]
+        if isinstance(atom, Lookup):
+            return self._table_entry(atom)
+        if atom.dividend.is_dynamic or is_dynamic(atom.divisor, atom.dividend.bounds[0]):
+            return self._dynamic_division(atom)
+        return self._fixed_division(atom)
+
+    # Division
+
+    def _fixed_division(self, division: Division) -> Integer:
+        """Emits a quotient or remainder by a constant, which LLVM turns into a multiplication."""
+        divisor = division.divisor
+        # Unsigned division is floor division once a multiple of the divisor lifts the dividend.
+        lift = max(0, ceil_div(-division.dividend.bounds[0], divisor))
+        dividend = self.integer(division.dividend + lift * divisor if lift else division.dividend)
+        if isinstance(dividend, int):
+            return dividend % divisor if division.remainder else dividend // divisor - lift
+        if division.remainder:
+            return self.value(f"urem i64 {dividend}, {divisor}")
+        quotient = self.value(f"udiv i64 {dividend}, {divisor}")
+        return self.value(f"sub nsw i64 {quotient}, {lift}") if lift else quotient
+
+    def _dynamic_division(self, division: Division) -> str:
+        """Emits a quotient or remainder that involves a dynamic size, and remembers it whole."""
+        key = division, *map(self.counters.get, division.variables)
+        if known := self._recall(key):
+            return known
+        dividend = self.integer(division.dividend)
+        result = self._floor_divide(dividend, division.divisor, division.dividend.bounds)
+        if division.remainder:
+            multiple = self.multiply(result, self.size(division.divisor))
+            result = self.value(f"sub i64 {dividend}, {multiple}")
+        self._known[-1][key] = result
+        return result
+
+    def _floor_divide(self, dividend: Integer, divisor: int, bounds: tuple[int, int]) -> str:
+        """Emits `dividend // divisor`, for a dividend within `bounds`.
+
+        A dynamic divisor is inverted once, outside the loops, so that they only multiply.
+        """
+        lowest, highest = bounds
+        if lower_bound(lowest) < 0:
+            # For x < 0, ~x = -x - 1 is not negative, and x // d = ~(~x // d).
+            sign = self.value(f"ashr i64 {dividend}, 63")
+            positive = self.value(f"xor i64 {dividend}, {sign}")
+            quotient = self._floor_divide(positive, divisor, (0, LONGEST_AXIS))
+            return self.value(f"xor i64 {quotient}, {sign}")
+        if not is_dynamic(divisor):
+            return self._opaque(f"udiv i64 {dividend}, {divisor}")
+        # The reciprocal leaves every loop, also one that is empty because the divisor is 0.
+        nonzero = self._extremum("max", self.size(divisor), 1)
+        if upper_bound(highest) * upper_bound(divisor) >= 1 << 32:
+            return self._divide_large(dividend, nonzero)
+        # The reciprocal is too large by at most 2**-32, so the quotient is by less than 1 / d.
+        rounded_down = self.value(f"udiv i64 {1 << 32}, {nonzero}")
+        reciprocal = self._opaque(f"add i64 {rounded_down}, 1")
+        product = self.value(f"mul i64 {dividend}, {reciprocal}")
+        return self._opaque(f"lshr i64 {product}, 32")
+
+    def _divide_large(self, dividend: Integer, divisor: str) -> str:
+        """Emits an unsigned quotient by way of a reciprocal of 64 bits, and then corrects it."""
+        reciprocal = self.value(f"udiv i64 -1, {divisor}")  # (2**64 - 1) // d
+        left = self.value(f"zext i64 {dividend} to i128")
+        right = self.value(f"zext i64 {reciprocal} to i128")
+        product = self.value(f"mul i128 {left}, {right}")
+        upper_half = self.value(f"lshr i128 {product}, 64")
+        estimate = self.value(f"trunc i128 {upper_half} to i64")  # right, or one too small
+        multiple = self.value(f"mul i64 {estimate}, {divisor}")
+        remainder = self.value(f"sub i64 {dividend}, {multiple}")
+        is_short = self.value(f"icmp uge i64 {remainder}, {divisor}")
+        correction = self.value(f"zext i1 {is_short} to i64")
+        return self._opaque(f"add i64 {estimate}, {correction}")
+
+    # Lookups in tables
+
+    def _table_entry(self, lookup: Lookup) -> Integer:
+        """Emits a read of a stored table, or the arithmetic that gives the entry of a ramp."""
+        position, table = self.integer(lookup.position), lookup.table
+        if isinstance(position, int) and not table.is_dynamic:
+            return int(table.at(position))
+        if isinstance(table, Ramp):
+            return self._ramp_entry(table, position)
+        # Guards read tables too, so even a step that they discard must stay inside.
+        is_inside = self.value(f"icmp ult i64 {position}, {table.size}")
+        position = self.value(f"select i1 {is_inside}, i64 {position}, i64 0")
+        new_name = f"@{self.symbol}.table{len(self._constant_tables)}"
+        name = self._constant_tables.setdefault(table, new_name)
+        address = self.value(f"getelementptr i64, ptr {name}, i64 {position}")
+        return self.value(f"load i64, ptr {address}")
+
+    def _ramp_entry(self, ramp: Ramp, position: Integer) -> str:
+        """Takes a position through a ramp's steps in floats, rounds it down, and clamps it."""
+        entry = position
+        if ramp.steps:
+            number = self.value(f"sitofp i64 {position} to double")
+            for factor, addend, dtype in ramp.steps:
+                number = self.value(f"fmul double {number}, {self._double(factor)}")
+                number = self.value(f"fadd double {number}, {self._double(addend)}")
+                number = self._rounded_to(dtype, number)
+            entry = self._floor(number)
+        low, high = map(self.size, ramp.bounds)
+        return self._extremum("min", self._extremum("max", entry, low), high)
+
+    def _double(self, number: float | Ratio) -> str:
+        """Returns a ramp's factor or addend as a double."""
+        if not isinstance(number, Ratio):
+            return spelling.literal(number, "float64")
+        numerator = self.value(f"sitofp i64 {self.size(number.numerator)} to double")
+        denominator = self.value(f"sitofp i64 {self.size(number.denominator)} to double")
+        return self._rounded_to(number.dtype, self.value(f"fdiv double {numerator}, {denominator}"))
+
+    def _rounded_to(self, dtype: DType, number: str) -> str:
+        """Rounds a double to the precision of `dtype`. It stays a double."""
+        if dtype == "float64":
+            return number
+        single = self.value(f"fptrunc double {number} to float")
+        return self.value(f"fpext float {single} to double")
+
+    def _floor(self, number: str) -> str:
+        """Rounds a double down to an i64, without the instruction for that, which SSE2 lacks."""
+        truncated = self.value(f"fptosi double {number} to i64")
+        as_double = self.value(f"sitofp i64 {truncated} to double")
+        went_up = self.value(f"fcmp ogt double {as_double}, {number}")
+        correction = self.value(f"zext i1 {went_up} to i64")
+        return self.value(f"sub i64 {truncated}, {correction}")
 
 
 Function = FunctionBuilder  # TEMPORARY

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from tinyconv.codegen.llvm.blocks import LONGEST_HINT
 from tinyconv.codegen.llvm.expressions import ExpressionEmitter
 from tinyconv.codegen.llvm.function import FunctionBuilder
 from tinyconv.codegen.llvm.masks import tests_lanes
 from tinyconv.codegen.llvm.memory import MemoryEmitter
 from tinyconv.codegen.llvm.tasks import is_cancellable, return_if_cancelled, run_tasks
 from tinyconv.codegen.llvm.transposes import transpose
-from tinyconv.codegen.llvm.unit import Unit as Unit  # TEMPORARY
+from tinyconv.codegen.llvm.unit import Unit
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.expr import Apply, Dot, Load, Shuffle
+from tinyconv.ir.index import Var
 from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Let, Prefetch, Store, When
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
@@ -40,6 +42,7 @@ def emit_kernel(unit: Unit, kernel: Kernel, number: int, linkage: str = "interna
 
 
 def _new_function(name: str, pointers: Iterable[str], integers: Iterable[str]) -> FunctionBuilder:
+    """Starts a function that takes buffers, then sizes and counters, and then `CONTEXT`."""
     parameters = [
         *(f"ptr noalias {pointer}" for pointer in pointers),
         *(f"i64 {integer}" for integer in integers),
@@ -180,8 +183,12 @@ class _StatementEmitter:
         """Outlines the loop's body, which takes all that is in scope, and hands it to the pool."""
         outer, kernel = self.function, self.memory.kernel
         name = f"{kernel.name}.{outer.name('task')}"
-        counters = {var: f"%{var.name}.arg" for var in outer.counters} | {loop.var: "%step"}
         pointers = {buffer: f"%{buffer}.arg" for buffer in self.memory.pointers}
+        counters: dict[Var, str] = {}
+        for place, var in enumerate(outer.counters):
+            is_usable = var.name not in pointers and len(var.name) <= LONGEST_HINT
+            counters[var] = f"%{var.name}.arg" if is_usable else f"%counter{place}"
+        counters[loop.var] = "%step"
         sizes = {size: f"%size{place}" for place, size in enumerate(outer.sizes)}
         integers = [*sizes.values(), *counters.values()]
 

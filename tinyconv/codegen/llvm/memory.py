@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
-from tinyconv.codegen.llvm.function import FunctionBuilder, literal, type_name
+from tinyconv.codegen.llvm.function import FunctionBuilder
 from tinyconv.codegen.llvm.masks import Mask
+from tinyconv.codegen.llvm.spelling import literal, type_name
 from tinyconv.codegen.llvm.unit import Unit
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import TAIL_PADDING, Buffer, Expr, Load
@@ -93,6 +94,7 @@ class MemoryEmitter:
         self.mask = outer
 
     def _mask_for(self, access: Load) -> Mask | None:
+        """Returns the mask that an access obeys. Scalars and register buffers obey none."""
         return self.mask if access.width > 1 and access.buffer.scope != "register" else None
 
     def allocate(self, allocation: Allocate) -> None:
@@ -112,6 +114,7 @@ class MemoryEmitter:
             self._fill(buffer, pointer, allocation.fill)
 
     def _fill(self, buffer: Buffer, pointer: str, value: float) -> None:
+        """Sets every element of a buffer to `value`."""
         function, scalar = self.function, type_name(buffer.dtype)
 
         def element(offset: int | str) -> str:
@@ -134,7 +137,7 @@ class MemoryEmitter:
         pointer, function = self.pointers[buffer.name], self.function
         products, constant = function.terms(offset)
         if self.kernel.sizes:
-            products = function.gathered(products)
+            products = function.merge_invariants(products)
         # A partial sum may lie outside the buffer, so these steps cannot claim `inbounds`.
         scalar = type_name(buffer.dtype)
         for step in [*products, constant] if constant else products:
