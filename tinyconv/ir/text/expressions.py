@@ -41,6 +41,8 @@ SHORTEST_NAMED_INDEX = 12
 SHORTEST_NAMED_VALUE = 28
 # A chain of selects takes several lines only if it has at least this many cases.
 FEWEST_CASE_LINES = 3
+# A variable cannot go by one of these names, which would be read back as a number.
+NUMBER_WORDS = ("inf", "nan")
 
 Fragment = Expr | Index | Condition | Atom
 """Anything that can occur in a statement."""
@@ -85,18 +87,26 @@ class Speller:
     names: dict[Fragment, str] = field(default_factory=dict)  # what the `let`s have named
 
     def inside(self, *variables: Var) -> Speller:
-        """Returns a speller for a block inside this place, which adds some loops or axes."""
-        return replace(self, variables=(*self.variables, *variables), names=dict(self.names))
+        """Returns a speller for a block inside this place, which adds some loops or axes.
+
+        Each of those hides any `let` that has its short name.
+        """
+        hidden = set(map(short_name, variables))
+        names = {part: name for part, name in self.names.items() if name not in hidden}
+        return replace(self, variables=(*self.variables, *variables), names=names)
+
+    def _is_taken(self, name: str) -> bool:
+        return name in self.sizes or name in NUMBER_WORDS
 
     def declared(self, var: Var) -> str:
-        """Returns a variable's full name, with a prime if a size has that name too."""
-        return f"{var.name}'" if var.name in self.sizes else var.name
+        """Returns a variable's full name, with a prime if a size or a number has that name too."""
+        return f"{var.name}'" if self._is_taken(var.name) else var.name
 
     def variable(self, var: Var) -> str:
         """Returns a variable's short name, or its full one if the short one could mean another."""
         short = short_name(var)
-        rivals = (other for other in self.variables if other != var and short_name(other) == short)
-        return self.declared(var) if short in self.sizes or any(rivals) else short
+        has_rival = any(other != var and short_name(other) == short for other in self.variables)
+        return self.declared(var) if has_rival or self._is_taken(short) else short
 
     def lets(self, *parts: Fragment) -> Iterator[str]:
         """Yields a `let` line for each long fragment that `parts` repeat, and then uses its name.
@@ -104,7 +114,7 @@ class Speller:
         The name of an index lasts to the end of the block, and that of a value for one statement.
         """
         self.names = {part: n for part, n in self.names.items() if not isinstance(part, Expr)}
-        seen = Counter[Fragment]()
+        seen: Counter[Fragment] = Counter()
 
         def visit(part: Fragment) -> None:
             if part not in seen and part not in self.names:

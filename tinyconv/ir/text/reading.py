@@ -1,4 +1,4 @@
-"""Turns parsed `Term`s into sizes, indices, expressions, types and attributes.
+"""Turns parsed `Term`s into sizes, indices, guards and expressions, and resolves their names.
 
 syntax.py makes the terms, and graphs.py and modules.py read whole statements with this module's
 help. Nothing is simplified, so that the IR prints as it was written.
@@ -6,16 +6,11 @@ help. Nothing is simplified, so that the IR prints as it was written.
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast, get_args
+from typing import Any, NamedTuple, cast
 
-import numpy as np
-
-from tinyconv.ir import ops, tiling
-from tinyconv.ir.dtypes import FLOATS, FORMATS, DotProduct, DType, Narrow
+from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.expr import (
     OPERATORS,
     Apply,
@@ -33,47 +28,20 @@ from tinyconv.ir.expr import (
     transposed,
 )
 from tinyconv.ir.index import Condition, Division, Guard, Index, Lookup, Var, index
-from tinyconv.ir.loops import Plan
-from tinyconv.ir.ops.base import label_of
-from tinyconv.ir.ops.elementwise import DEFINITIONS
 from tinyconv.ir.ops.field_checks import check_fields
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 from tinyconv.ir.sizes import LONGEST_AXIS, SizeFunction, Symbol, is_dynamic
-from tinyconv.ir.tables import Listed, Ramp, Ratio
+from tinyconv.ir.tables import Listed, Ramp
+from tinyconv.ir.text.attributes import DTYPES_BY_SHORT_NAME, AttributeReader, read_number
 from tinyconv.ir.text.expressions import short_name
-from tinyconv.ir.text.syntax import PRIMARY, Line, Term
-from tinyconv.ir.types import Layout, Span, TensorType
+from tinyconv.ir.text.syntax import Line, Term
 
-DTYPES_BY_SHORT_NAME: dict[str, DType] = {FORMATS[dtype].short: dtype for dtype in get_args(DType)}
-# An attribute can be one of these classes, written as a call with keywords.
-RECORDS = {
-    k.__name__: k for k in (*get_args(tiling.AnyTiling), tiling.Tile, DotProduct, Plan, Ratio, Span)
-}
-WORDS = {"True": True, "False": False, "None": None, "inf": math.inf, "nan": math.nan}
 SIGNS = {symbol: function for function, (symbol, _) in OPERATORS.items()}
 ARITIES = {name: function.arity for name, function in SCALAR_FUNCTIONS.items()}
 # These limits keep a short text from making the compiler work without end.
 MOST_LANES = 256
 MOST_TERMS = 1 << 16  # of a statement, with its lets written out
 LARGEST_INDEX = LONGEST_AXIS << 8
-# These ops have syntax of their own, or cannot be written at all.
-NOT_CALLED = (ops.Op, ops.Queue, ops.Compute, ops.InsertSlices, ops.Input, ops.Constant)
-
-
-def _op_classes(base: type[ops.Op] = ops.Op) -> Iterator[type[ops.Op]]:
-    """Yields every subclass of `Op` that has been defined, a user's included."""
-    for kind in base.__subclasses__():
-        yield from (kind, *_op_classes(kind))
-
-
-def _literal(term: Term) -> float | None:
-    """Returns the number that a term spells, or None if it is anything else."""
-    if term.kind == "negative":
-        inner = _literal(term.parts[0])
-        return None if inner is None else -inner
-    if term.kind == "number":
-        return int(term.text) if term.text.isdecimal() else float(term.text)
-    return WORDS[term.text] if term.kind == "name" and term.text in ("inf", "nan") else None
 
 
 def alike(*operands: Expr) -> tuple[Expr, ...]:
@@ -92,7 +60,7 @@ class Binding(NamedTuple):
 
 
 @dataclass
-class Namespace:
+class Namespace(AttributeReader):
     """Holds the names that one place in the text can use, and reads terms at that place."""
 
     sizes: dict[str, Symbol] = field(default_factory=dict)
@@ -101,9 +69,14 @@ class Namespace:
     lets: dict[str, Binding] = field(default_factory=dict)
 
     def inside(self, *variables: Var) -> Namespace:
-        """Returns a copy for a block inside this place, which adds some loops or axes."""
-        variables = (*self.variables, *variables)
-        return Namespace(dict(self.sizes), variables, dict(self.buffers), dict(self.lets))
+        """Returns a copy for a block inside this place, which adds some loops or axes.
+
+        Each of those hides any `let` that has its short name.
+        """
+        lets = dict(self.lets)
+        for var in variables:
+            lets.pop(short_name(var), None)
+        return Namespace(dict(self.sizes), (*self.variables, *variables), dict(self.buffers), lets)
 
     def declare(self, line: Line) -> bool:
         """Reads the line if it is a `let` or declares a size, and tells whether it did."""
@@ -117,9 +90,8 @@ class Namespace:
         elif [token.text for token in line.tokens[1:4]] == ["=", "size", "("]:
             name = line.take("name", "quoted")
             line.expect("=")
-            self.sizes[name.text] = check_fields(
-                Symbol(name.text, **self.keywords(line.term().parts))
-            )
+            symbol = Symbol(name.text, **self.keywords(line.term().parts))
+            self.sizes[name.text] = check_fields(symbol)
         else:
             return False
         line.finish()
@@ -155,7 +127,7 @@ class Namespace:
                 return True
             case Term("call", function) if function not in ("min", "max"):
                 return True
-        return isinstance(_literal(term), float) or any(map(self._is_value, term.parts))
+        return isinstance(read_number(term), float) or any(map(self._is_value, term.parts))
 
     def _named(self, term: Term) -> Index:
         """Looks up a name as a `let`, then as a size, then as a variable's full or short name."""
@@ -192,8 +164,10 @@ class Namespace:
                 return self._named(term)
             case "negative", _, [inner]:
                 return -self.index(inner)
-            case "+" | "-" as sign, _, [left, right]:
-                return self.index(left) + self.index(right) * (1 if sign == "+" else -1)
+            case "+", _, [left, right]:
+                return self.index(left) + self.index(right)
+            case "-", _, [left, right]:
+                return self.index(left) - self.index(right)
             case "*", _, [left, right]:
                 first = self.index(left)
                 if first.terms:
@@ -201,6 +175,7 @@ class Namespace:
                 return self.index(right) * first.constant
             case "//" | "%" as sign, _, [left, right]:
                 dividend, divisor = self.index(left), self.size(right, 1)
+                # A quotient of two sizes is a size, unless it is written `index(n) // 2`.
                 is_marked = (left.kind, left.text) == ("call", "index")
                 if dividend.terms or is_marked or sign == "%":
                     return Index(((Division(dividend, divisor, sign == "%"), 1),))
@@ -217,9 +192,8 @@ class Namespace:
                 table = Listed.of(list(map(self.size, entries)))
                 return Index(((Lookup(table, self.index(at)), 1),))
             case "call", "clamp", [at, low, high, *steps]:
-                ramp = Ramp(
-                    self.value(steps[0]) if steps else (), (self.size(low), self.size(high))
-                )
+                affine_steps = self.value(steps[0]) if steps else ()
+                ramp = Ramp(affine_steps, (self.size(low), self.size(high)))
                 return Index(((Lookup(check_fields(ramp), self.index(at)), 1),))
         raise term.error("expected an index: a sum of loops, sizes and whole numbers")
 
@@ -229,8 +203,10 @@ class Namespace:
             return self.guard(term.parts[0]) + self.guard(term.parts[1])
         if term.kind not in ("<", "<=", ">", ">="):
             raise term.error("expected a comparison of indices")
-        low, high = map(self.index, term.parts if "<" in term.kind else reversed(term.parts))
-        least_gap = 0 if "=" in term.kind else 1
+        low, high = map(self.index, term.parts)
+        if term.kind in (">", ">="):
+            low, high = high, low
+        least_gap = 0 if term.kind in ("<=", ">=") else 1
         return (Condition(high - low - least_gap),)
 
     def access(self, term: Term, checked: bool | None = None) -> Any:
@@ -256,7 +232,7 @@ class Namespace:
 
     def expr(self, term: Term) -> Expr:
         """Reads an expression. A bare number is an int32 or a float32."""
-        if (number := _literal(term)) is not None:
+        if (number := read_number(term)) is not None:
             return Const(number, "int32" if isinstance(number, int) else "float32")
         match term.kind, term.parts:
             case "name", _ if isinstance(bound := self._bound(term), Expr):
@@ -278,7 +254,7 @@ class Namespace:
         name: Any = term.text
         match name, term.parts:
             case _, [only] if (
-                name in DTYPES_BY_SHORT_NAME and (number := _literal(only)) is not None
+                name in DTYPES_BY_SHORT_NAME and (number := read_number(only)) is not None
             ):
                 return Const(number, DTYPES_BY_SHORT_NAME[name])
             case _, [only] if name in DTYPES_BY_SHORT_NAME.values():
@@ -303,96 +279,6 @@ class Namespace:
                     return Apply(name, (operands[0], *alike(*operands[1:])))
                 return Apply(name, alike(*operands))
         raise term.error(f"there is no function {name!r} of {len(term.parts)} such arguments")
-
-    def keywords(self, parts: Sequence[Term]) -> dict[str, Any]:
-        """Reads arguments of the form `NAME=VALUE`."""
-        for part in parts:
-            if part.kind != "keyword":
-                raise part.error("expected NAME=VALUE")
-        return {part.text: self.value(part.parts[0]) for part in parts}
-
-    def value(self, term: Term) -> Any:
-        """Reads the value of an attribute, which is written much as in Python."""
-        if (number := _literal(term)) is not None:
-            return number
-        match term.kind, term.text, term.parts:
-            case ("string", text, _) | ("call", "str", [Term("quoted", text)]):
-                return text
-            case "name", word, _ if word in WORDS:
-                return WORDS[word]
-            case "tuple" | "list", _, parts:
-                return tuple(map(self.value, parts))
-            case "dict", _, parts:
-                return tuple(self.keywords(parts).items())
-            case "call", "range", parts:
-                return range(*map(self.size, parts))
-            case "call", "table", [shape, Term("list", _, _, _, entries)]:
-                table = np.array([self.size(entry, 0) for entry in entries], np.int64)
-                return table.reshape(self.value(shape))
-            case "call", name, parts if name in RECORDS:
-                return check_fields(RECORDS[name](**self.keywords(parts)))
-            case "call", name, parts if name not in ("min", "max", "floor"):
-                return self.op(term, parts)
-        return self.size(term)
-
-    def op(self, call: Term, parts: Sequence[Term]) -> ops.Op:
-        """Builds the op that a call names, with `parts` as its attributes.
-
-        Of the classes that have that name, a built-in one wins, or else the one defined last.
-        """
-        if call.text in DEFINITIONS:
-            return ops.Elementwise(call.text, tuple(map(self.value, parts)))
-        attributes = self.keywords(parts)
-        built_in = [kind for kind in vars(ops).values() if isinstance(kind, type)]
-        kinds: dict[str, Any] = {label_of(kind): kind for kind in (*_op_classes(), *built_in)}
-        is_pullback = "operand" in attributes and "of" in attributes  # Its label is its op's.
-        kind = ops.Pullback if is_pullback else kinds.get(call.text)
-        if kind is None or kind in NOT_CALLED:
-            raise call.error(f"there is no op {call.text!r}")
-        return cast(ops.Op, kind(**attributes))
-
-    def layout(self, line: Line, rank: int) -> Layout:
-        """Reads the layout that may follow a type, such as `NHWC` or `order(0, 1, 2, 8 of 1)`."""
-        if any(map(line.skip, ("NWC", "NHWC", "NDHWC"))):
-            return Layout.channels_last(rank)
-        if not line.skip("order", "("):
-            return Layout.plain(rank)
-
-        def entry() -> tuple[int, int | None]:
-            """Reads `axis` or `size of axis`, and returns the axis and any block size."""
-            first = self.size(line.take("number"))
-            return (self.size(line.take("number")), first) if line.skip("of") else (first, None)
-
-        start = line.next
-        entries = line.several(entry, ")")
-        line.expect(")")
-        order = tuple(axis for axis, size in entries if size is None)
-        blocks = [(axis, size) for axis, size in entries if size is not None]
-        blocks_fit = len(blocks) <= 1 and all(axis < rank and size >= 1 for axis, size in blocks)
-        if sorted(order) != list(range(rank)) or not blocks_fit:
-            raise start.error(f"an order names each of the {rank} axes once, and at most one block")
-        if not blocks:
-            return Layout(order)
-        return Layout(order, blocks[0], inner=len(entries) - 1 - entries.index(blocks[0]))
-
-    def type(self, line: Line) -> TensorType:
-        """Reads a type such as `f32[1, 3, 8, 8] as float16 aligned NHWC`."""
-        term = line.term(PRIMARY)
-        if term.kind != "subscript" or term.text not in DTYPES_BY_SHORT_NAME:
-            raise term.error(
-                "expected a type such as f32[1, 3]; "
-                f"the dtypes are {', '.join(DTYPES_BY_SHORT_NAME)}"
-            )
-        shape = tuple(self.size(part, 0) for part in term.parts)
-        storage: Any = None
-        if line.skip("as"):
-            storage = line.take("name").text
-            if storage not in get_args(Narrow):
-                raise term.error(f"{storage!r} is no narrow format")
-        aligned = line.skip("aligned")
-        tail_padded = line.skip("tail_padded")
-        dtype, layout = DTYPES_BY_SHORT_NAME[term.text], self.layout(line, len(shape))
-        return TensorType(shape, dtype, layout, storage, aligned, tail_padded)
 
 
 def _function(name: Any, first: int, second: int) -> int:
