@@ -218,6 +218,14 @@ def test_simple_steps_reach_a_dot_product():
     assert "pmadd" in program.dump("llvm") and tc.compare(program).ok
 
 
+def test_a_peeled_loop_around_the_sum_reads_back():
+    def steps(s):
+        return s.split("w", 3).split("o", 3).vectorize("o.i").unroll("w.i").parallelize("h")
+
+    text = assert_matches_torch(small(), schedules={"conv1": steps}).dump()
+    assert str(tc.parse(text)) == text
+
+
 def test_factoring_a_maximum_takes_the_maximum_of_its_parts():
     graph = graph_of(lambda x: tc.max_pool(x, 3, 2, name="pool"), (1, 4, 9, 9))
     assert_matches_torch(graph, schedules={"pool": lambda s: s.rfactor("kh")})

@@ -357,7 +357,7 @@ def test_onnx_arithmetic_on_sizes(nodes, length, rng):
         assert_close(program(x), x.ravel()[: length(*shape)])
 
 
-def test_a_band_can_lie_wholly_in_the_padding(rng):
+def test_a_fused_tile_can_lie_wholly_in_the_padding(rng):
     weights = rng.normal(size=(96, 16, 1, 1)), rng.normal(size=(96, 1, 3, 3))
 
     def network(x, ops=tc, weights=weights):
@@ -366,7 +366,7 @@ def test_a_band_can_lie_wholly_in_the_padding(rng):
 
     graph = graph_of(network, (1, 16, "h", "w"))
     typical = {"h": 200, "w": 400}
-    with every_chain_fused():  # at Zen 4's prices, the layers get tiles that no band suits
+    with every_chain_fused():  # at Zen 4's prices, the layers get tiles that no fusion suits
         program = tc.compile(graph, arch=ARCHES[-1], checked=True, threads=2, typical=typical)
     assert any(node.is_fused_tile for node in program.ir("fuse_bands").nodes)
     for shape in [(1, 1), (9, 130), (70, 3)]:
@@ -374,7 +374,7 @@ def test_a_band_can_lie_wholly_in_the_padding(rng):
         assert_close(program(x), network(x, functional, list(map(torch.tensor, weights))))
 
 
-def test_a_band_before_a_winograd_band():
+def test_a_fused_tile_before_a_winograd_tile():
     middle = nn.Conv1d(48, 48, 3, padding=1)
     module = nn.Sequential(nn.Conv1d(8, 48, 1), nn.ReLU(), middle, nn.ELU(), nn.Conv1d(48, 8, 1))
     graph = tc.from_torch(module.requires_grad_(False), torch.randn(1, 8, 9), shapes=[(1, 8, "t")])

@@ -265,10 +265,11 @@ def _read_allocation(line: Line, names: Namespace) -> Allocate:
     buffer = _read_buffer(name, line, names)
     options = _read_options(line, names, BUFFER_OPTIONS) if line.skip(",") else {}
     line.expect(")")
-    if name in names.buffers:
-        raise line.first.error(f"there is a buffer {name} already")
     skew, swizzled = options.pop("skew", None), options.pop("swizzled", False)
     buffer = replace(buffer, scope=scope, skew=skew, swizzled=swizzled)
+    # Where `peel` has written out a loop's steps, each declares the same buffer anew.
+    if names.buffers.get(name, buffer) != buffer:
+        raise line.first.error(f"there is a buffer {name} already")
     names.buffers[name] = check_fields(buffer)
     return check_fields(Allocate(buffer, **options))
 

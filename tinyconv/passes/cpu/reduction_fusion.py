@@ -1,7 +1,7 @@
 """The CPU's `fuse_rows` pass: forms fused reductions, and splits the long sums that are left.
 
-`graph/fused_reductions.py` does the fusing. This file tells it which reductions a CPU should take row by row,
-and `fused_reductions.py` later schedules them. Each other long reduction becomes two:
+`graph/fused_reductions.py` does the fusing. This file tells it which reductions a CPU should take
+row by row, and `fused_reductions.py` later schedules them. Each other long reduction becomes two:
 
     %y = [c] += x[c, h, w]    ->    %parts = [c, h] += x[c, h, w]
                                     %y = [c] += parts[c, h]

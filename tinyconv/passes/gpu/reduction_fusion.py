@@ -1,7 +1,7 @@
 """The GPU's `fuse_rows` pass: forms the fused reductions whose rows each suit one block.
 
-`graph/fused_reductions.py` does the fusing, and shows an example. This file tells it which reductions a GPU
-should take row by row, and `fused_reductions.py` later schedules them.
+`graph/fused_reductions.py` does the fusing, and shows an example. This file tells it which
+reductions a GPU should take row by row, and `fused_reductions.py` later schedules them.
 """
 
 from __future__ import annotations
