@@ -68,7 +68,7 @@ def with_fixed_sizes(network, **target):
     check_results(network, compile_for(network.graph(), network.rng, target))
 
 
-def with_open_sizes(network, **target):
+def with_dynamic_sizes(network, **target):
     rng, (batch, channels, *sides) = network.rng, network.shape
     names = "dhw"[3 - network.rank :]
     typical = dict(zip(("n", *names), (batch, *sides), strict=True))
@@ -170,13 +170,13 @@ ONE, SEVERAL, ANY = [1], [2, 3, 4], [1, 1, 2, 3]
 HOSTILE_ROUTES = {
     "hostile layer": Check(with_fixed_sizes, ONE),
     "hostile network": Check(with_fixed_sizes, SEVERAL),
-    "hostile open": Check(with_open_sizes, ANY),
+    "hostile dynamic": Check(with_dynamic_sizes, ANY),
     "hostile stream": Check(as_a_stream, ANY, streams=True),
     "hostile import": Check(imported, ANY),
     "hostile compile": Check(through_torch_compile, ANY),
     "hostile grad": Check(differentiated, ONE),
     "hostile training": Check(trained, ONE),
     "hostile cuda": Check(partial(with_fixed_sizes, **CUDA), ANY, is_small=True),
-    "hostile cuda open": Check(partial(with_open_sizes, **CUDA), ANY, is_small=True),
+    "hostile cuda dynamic": Check(partial(with_dynamic_sizes, **CUDA), ANY, is_small=True),
     "hostile cuda grad": Check(partial(differentiated, **CUDA), ONE, is_small=True),
 }

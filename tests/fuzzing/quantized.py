@@ -14,7 +14,7 @@ import torch
 import tinyconv as tc
 from tests.fuzzing.routes import assert_values
 from tests.fuzzing.signals import draw_signal
-from tests.fuzzing.sizes import CUDA, as_tuple, open_axes, signal_graph, wanted_at
+from tests.fuzzing.sizes import CUDA, as_tuple, dynamic_axes, signal_graph, wanted_at
 from tests.helpers import ARCHES
 from tinyconv.tools.reference.graphs import run_with_torch
 
@@ -144,7 +144,7 @@ def _signal(case):
     case = draw_signal(case.seed)
     inputs, wanted = wanted_at(case, case.shape)
     rng = random.Random(case.seed)
-    pattern = open_axes(case, rng) if rng.random() < 0.3 else case.shape
+    pattern = dynamic_axes(case, rng) if rng.random() < 0.3 else case.shape
     is_usable = wanted and case.dtype == torch.float32
     return is_usable and (signal_graph(case.seed, pattern), inputs, wanted)
 

@@ -30,10 +30,10 @@ def recurrent(case, **options):
     rng = random.Random(case.seed)
     torch.manual_seed(case.seed)
     module, x = Reader(rng).eval(), torch.randn(rng.choice([2, 3]), 3, rng.randint(3, 12))
-    source, inputs = rng.choice(["fixed", "open", "onnx"]), [x]
+    source, inputs = rng.choice(["fixed", "dynamic", "onnx"]), [x]
     if source == "onnx":
         graph = tc.from_onnx(export_onnx(module, (x,), opset_version=17))
-    elif source == "open":
+    elif source == "dynamic":
         graph = tc.from_torch(module, x, shapes=[("n", 3, "t")])
         inputs += [torch.randn(rng.choice([1, 5]), 3, rng.randint(1, 30)) for _ in range(2)]
     else:

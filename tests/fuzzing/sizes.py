@@ -1,4 +1,4 @@
-"""Holds one program with open sizes against eager torch: at several sizes, and as a stream.
+"""Holds one program with dynamic sizes against eager torch: at several sizes, and as a stream.
 
 Every program has its bounds checks on.
 """
@@ -17,7 +17,7 @@ from tests.helpers import export_onnx
 CUDA = {"target": "cuda", "emulate": not torch.cuda.is_available()}
 
 
-def open_axes(case, rng):
+def dynamic_axes(case, rng):
     names = ["n", None, *"dhw"[5 - len(case.shape) :]]
     chosen = [name if rng.random() < 0.75 else None for name in names]
     chosen[-1] = "w" if not any(chosen[2:]) else chosen[-1]
@@ -52,7 +52,7 @@ def as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
 
 
-def compile_open(graph, case, pattern, rng, **options):
+def compile_dynamic(graph, case, pattern, rng, **options):
     """Often planned for sizes that are far from any call's."""
     typical = {name: rng.choice([1, 2, 7, 40]) for name in pattern if isinstance(name, str)}
     used = {size for port in graph.inputs for size in port.shape}
@@ -99,9 +99,9 @@ def signal_graph(seed, pattern):
     return tc.from_torch(case.module(), *case.inputs(), shapes=[pattern] * 2)
 
 
-def with_open_sizes(case, is_general=False, **options):
+def with_dynamic_sizes(case, is_general=False, **options):
     rng, case = random.Random(case.seed), replace(case, formats=["contiguous"] * 2)
-    pattern = open_axes(case, rng)
+    pattern = dynamic_axes(case, rng)
     if not wanted_at(case, case.shape)[1]:
         return "refused by torch"
     if is_general:
@@ -112,13 +112,13 @@ def with_open_sizes(case, is_general=False, **options):
         except tc.Error:
             return "refused"
     shapes = [case.shape, *other_shapes(case, pattern, rng, 5)]
-    check_sizes(compile_open(graph, case, pattern, rng, **options), case, shapes, is_general)
+    check_sizes(compile_dynamic(graph, case, pattern, rng, **options), case, shapes, is_general)
     return "compiled"
 
 
-def open_onnx(case):
+def dynamic_onnx(case):
     case, rng = replace(draw_signal(case.seed), dtype=torch.float32), random.Random(case.seed)
-    pattern, _ = open_axes(case, rng), case.layers.float()
+    pattern, _ = dynamic_axes(case, rng), case.layers.float()
     axes = {axis: name for axis, name in enumerate(pattern) if isinstance(name, str)}
     try:
         model = export_onnx(
@@ -135,7 +135,7 @@ def open_onnx(case):
     except tc.UnsupportedError:
         return "refused"
     shapes = [case.shape, *other_shapes(case, pattern, rng, 3)]
-    check_sizes(compile_open(graph, case, pattern, rng), case, shapes, is_general=False)
+    check_sizes(compile_dynamic(graph, case, pattern, rng), case, shapes, is_general=False)
     return "compiled"
 
 
@@ -153,9 +153,9 @@ def check_stream(stream, inputs, wanted, dims, lengths):
 
 def streamed(case, **options):
     case, rng = draw_signal(case.seed), random.Random(case.seed)
-    pattern = open_axes(case, rng)
+    pattern = dynamic_axes(case, rng)
     dim = rng.choice([axis for axis, name in enumerate(pattern) if axis and isinstance(name, str)])
-    program = compile_open(signal_graph(case.seed, pattern), case, pattern, rng, **options)
+    program = compile_dynamic(signal_graph(case.seed, pattern), case, pattern, rng, **options)
     try:
         stream = program.stream(name := pattern[dim])
     except tc.UnsupportedError as error:
@@ -182,12 +182,12 @@ def streamed(case, **options):
 
 
 SIZE_ROUTES = {
-    "open module": with_open_sizes,
-    "open sizes": lambda case: with_open_sizes(draw_signal(case.seed), is_general=True),
-    "open onnx": open_onnx,
+    "dynamic module": with_dynamic_sizes,
+    "dynamic sizes": lambda case: with_dynamic_sizes(draw_signal(case.seed), is_general=True),
+    "dynamic onnx": dynamic_onnx,
     "stream": streamed,
 }
 CUDA_ROUTES = {
-    "open cuda": lambda case: with_open_sizes(draw_signal(case.seed), is_general=True, **CUDA),
+    "dynamic cuda": lambda case: with_dynamic_sizes(draw_signal(case.seed), is_general=True, **CUDA),
     "stream cuda": lambda case: streamed(case, **CUDA),
 }

@@ -16,7 +16,7 @@ from tests.fuzzing.sizes import SIZE_ROUTES
 from tests.fuzzing.table import TABLE
 from tests.fuzzing.tally import Demand, Outcome, Tally, observe
 from tests.helpers import graph_of
-from tinyconv.dynamo import planning
+from tinyconv.dynamo import partitioning, planning
 from tinyconv.ir.footprint import SlidingWindow
 from tinyconv.ir.ops import base
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
@@ -33,7 +33,7 @@ def quick_count(route):
         return 3 if "cuda" in route else 25
     if route in ROUTES:
         return 6
-    if route in ("hostile layer", "hostile network", "hostile open", "hostile cuda"):
+    if route in ("hostile layer", "hostile network", "hostile dynamic", "hostile cuda"):
         return 4
     return 1 if "cuda" in route else 2
 
@@ -107,7 +107,7 @@ def test_the_fuzzer_notices_a_wrong_derivative(route, monkeypatch):
 @torch.no_grad()
 def test_the_fuzzer_notices_a_stream_that_runs_ahead(monkeypatch):
     results = SlidingWindow.results
-    monkeypatch.setattr(SlidingWindow, "results", lambda reach, cells: results(reach, cells + 1))
+    monkeypatch.setattr(SlidingWindow, "results", lambda window, size: results(window, size + 1))
     with pytest.raises(AssertionError, match="error"):
         for seed in range(1, 10):
             SIZE_ROUTES["stream"](draw(seed))
@@ -115,7 +115,7 @@ def test_the_fuzzer_notices_a_stream_that_runs_ahead(monkeypatch):
 
 @torch.no_grad()
 def test_the_fuzzer_notices_views_that_become_copies(monkeypatch):
-    monkeypatch.setattr(planning, "_is_view", lambda node: False)
+    monkeypatch.setattr(partitioning, "is_view", lambda node: False)
     monkeypatch.setattr(planning, "_replay", copying(planning._replay))
     with pytest.raises(AssertionError, match=r"strides or aliasing|error"):
         for seed in range(1, 30):

@@ -1,4 +1,4 @@
-"""What a name stands for in a branch, a function or a cut, and tensors that hold open sizes."""
+"""What a name stands for in a branch, a function or a cut, and tensors that hold dynamic sizes."""
 
 import numpy as np
 import onnx.parser
@@ -71,7 +71,7 @@ def test_a_cut_replaces_one_output_of_a_node_that_still_runs(rng):
     assert tc.compare(program).ok
 
 
-def test_open_sizes_keep_their_dtypes(rng):
+def test_dynamic_sizes_keep_their_dtypes(rng):
     model = parsed("""
         g (float[n, 3] x) => (int32[2] narrow, int32 last, double[2] third, bool[2] same,
                               float[2] picked, int32[?] counted, float16[2] small, int64[2] wrapped)
