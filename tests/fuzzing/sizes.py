@@ -188,6 +188,8 @@ SIZE_ROUTES = {
     "stream": streamed,
 }
 CUDA_ROUTES = {
-    "dynamic cuda": lambda case: with_dynamic_sizes(draw_signal(case.seed), is_general=True, **CUDA),
+    "dynamic cuda": lambda case: with_dynamic_sizes(
+        draw_signal(case.seed), is_general=True, **CUDA
+    ),
     "stream cuda": lambda case: streamed(case, **CUDA),
 }

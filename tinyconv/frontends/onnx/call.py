@@ -1,4 +1,11 @@
-"""An ONNX node as converters see it, and the table of converters."""
+"""Defines what an ONNX converter is given, and the table of converters.
+
+A converter adds one node's computation to the graph, by calling the builder's functions:
+
+    @converts("LeakyRelu")
+    def _leaky_relu(call: OnnxCall) -> Value:
+        return functions.leaky_relu(call.x, call.get("alpha", 0.01))
+"""
 
 from __future__ import annotations
 
@@ -18,38 +25,45 @@ from tinyconv.ir.dtypes import promoted
 
 
 class TrainingError(UnsupportedError):
-    """A node is random or keeps state, so it cannot be evaluated on constants either."""
+    """Says that a node is random or keeps state, so that it is no constant on constants either."""
 
 
 @dataclass(frozen=True)
 class OnnxCall:
-    """`inputs` are values, arrays for constants, and None for those left out."""
+    """Holds one node with its operands, as a converter sees it.
+
+    `call[n]` is input n: a `Value`, a NumPy array if it is constant, or None if it is left out.
+    """
 
     graph: Graph
     node: onnx.NodeProto
     inputs: list[Any]
-    opset: int
+    opset: int  # the model's version of the standard ops
 
     def __getitem__(self, position: int) -> Any:
         return self.inputs[position] if position < len(self.inputs) else None
 
     @property
     def x(self) -> Value:
-        """The first input, as a value even where it is a constant."""
+        """Returns the first input, as a value even where it is a constant."""
         return self.value(0)
 
     def value(self, position: int) -> Value:
-        """Gives an input as a value. A constant keeps its dtype."""
+        """Returns an input as a value. A constant keeps its dtype."""
         return as_value(self.graph, self[position])
 
     def promoted_values(self) -> list[Value]:
-        """Gives all the inputs as values, in the widest of their dtypes."""
+        """Returns all the inputs as values, in the widest of their dtypes."""
         values = [self.value(position) for position in range(len(self.inputs))]
         dtype = promoted(value.dtype for value in values)
         return [like(value, dtype) for value in values]
 
     def get(self, name: str, default: Any = None, position: int | None = None) -> Any:
-        """An attribute, or the constant input at `position` that later opsets made of it."""
+        """Returns the attribute `name`, or else the input at `position`, or else `default`.
+
+        Later opsets turned many attributes into inputs. Such an input must be known on import, and
+        is returned as a Python number or list, which may hold dynamic sizes.
+        """
         for attribute in self.node.attribute:
             if attribute.name == name:
                 value = onnx.helper.get_attribute_value(attribute)
@@ -64,18 +78,22 @@ class OnnxCall:
         return np.asarray(self[position]).tolist()
 
     def need(self, name: str, position: int | None = None) -> Any:
-        if (value := self.get(name, None, position)) is None:
+        """Returns what `get` does, but raises if the node has no such attribute or input."""
+        value = self.get(name, position=position)
+        if value is None:
             raise GraphError(f"it lacks {name}")
         return value
 
 
 OnnxConverter = Callable[[OnnxCall], Any]
-"""Gives a value, or a sequence with those of the node's first outputs that it can compute."""
+"""Returns a value, or a sequence with those of the node's first outputs that it can compute."""
 
 CONVERTERS: dict[str, OnnxConverter] = {}
 
 
 def converts(*op_types: str) -> Callable[[OnnxConverter], OnnxConverter]:
+    """Returns a decorator that registers a converter for these ops."""
+
     def register(converter: OnnxConverter) -> OnnxConverter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
         return converter
@@ -84,5 +102,6 @@ def converts(*op_types: str) -> Callable[[OnnxConverter], OnnxConverter]:
 
 
 def convert(call: OnnxCall) -> list[Any]:
+    """Runs the node's converter, and returns its results as a list."""
     result = CONVERTERS[op_type(call.node)](call)
     return [result] if isinstance(result, Value) else list(result)

@@ -26,11 +26,12 @@ from tinyconv.ir.evaluate import Array
 
 # The bodies of loops are mostly made of these. `onnx.reference` is right about them in every opset,
 # and far quicker than a converter.
-ONE_MEANING = frozenset(
+SAME_IN_EVERY_OPSET = frozenset(
     ["Constant", "Identity", "Shape", "Add", "Sub", "Mul", "Equal", "Less", "Greater", "Not", "And"]
 )
-# A kernel computes halves in float32 too. The integers are those that no graph value can be.
-WIDER: dict[str, str] = {
+# A constant of one of these dtypes is widened first: a 16-bit float, as it would be in a kernel,
+# and an integer of a dtype that graphs do not have.
+COMPUTED_IN: dict[str, str] = {
     **dict.fromkeys(HALVES, "float32"),
     **dict.fromkeys({"int16", "uint16", "uint32"}.difference(DTYPES), "int64"),
 }
@@ -41,17 +42,19 @@ def _keeps_dtype(node: onnx.NodeProto, position: int) -> bool:
     if node.domain not in models.STANDARD_DOMAINS:
         return False
     schema = onnx.defs.get_schema(node.op_type)
+    # The last output of a schema may be variadic.
     output = schema.outputs[min(position, len(schema.outputs) - 1)]
     return bool(output.type_str == schema.inputs[0].type_str)
 
 
 def _by_converter(node: onnx.NodeProto, operands: Mapping[str, Any], opset: int) -> list[Array]:
     """Converts the node as if its first operand were an input, and evaluates the formulas."""
-    first, others = operands[node.input[0]], list(map(operands.get, node.input[1:]))
+    first = operands[node.input[0]]
+    others = [operands.get(name) for name in node.input[1:]]
     if not all(isinstance(operand, np.ndarray) for operand in operands.values()):
         raise UnsupportedError("an operand is not a tensor")
     graph = Graph()
-    x = graph.input("x", first.shape, WIDER.get(first.dtype.name, first.dtype))
+    x = graph.input("x", first.shape, COMPUTED_IN.get(first.dtype.name, first.dtype))
     results = convert(OnnxCall(graph, node, [x, *others], opset))
     if any(node.output[len(results) :]):
         raise UnsupportedError("only its first outputs are supported")
@@ -62,7 +65,7 @@ def _by_converter(node: onnx.NodeProto, operands: Mapping[str, Any], opset: int)
     ]
 
 
-def _alone(
+def _single_node_model(
     node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]
 ) -> onnx.ModelProto:
     """Wraps the node in a model of its own, whose inputs are the operands."""
@@ -77,7 +80,7 @@ def _alone(
     return models.model_of(helper.make_graph([node], "constant", inputs, outputs), imports)
 
 
-def _library_op(domain: str, name: str, opsets: Mapping[str, int]) -> type[OpRun]:
+def _delegating_op(domain: str, name: str, opsets: Mapping[str, int]) -> type[OpRun]:
     """Makes an op for `onnx.reference` that hands its nodes back to `evaluate_constant`."""
 
     def initialize(self: Any, node: onnx.NodeProto, run_params: Any, schema: Any = None) -> None:
@@ -97,13 +100,13 @@ def _library_op(domain: str, name: str, opsets: Mapping[str, int]) -> type[OpRun
 def _ops_in_subgraphs(node: onnx.NodeProto, opsets: Mapping[str, int]) -> list[type[OpRun]]:
     """Makes the nodes in a body, such as a Loop's, mean what they would mean outside it."""
     _, *inner_nodes = models.nested(node)
-    kinds = {
+    op_types = {
         (inner.domain, inner.op_type)
         for inner in inner_nodes
         if not any(attribute.HasField("g") for attribute in inner.attribute)
-        and inner.op_type not in ONE_MEANING
+        and inner.op_type not in SAME_IN_EVERY_OPSET
     }
-    return [_library_op(domain, name, opsets) for domain, name in kinds]
+    return [_delegating_op(domain, name, opsets) for domain, name in op_types]
 
 
 def _as_array(value: Any) -> Any:
@@ -111,18 +114,18 @@ def _as_array(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
-def _by_library(
+def _by_onnx_reference(
     node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]
 ) -> list[Any]:
     """Evaluates the node with `onnx.reference`. An output that is left out gives None."""
-    own_ops = _ops_in_subgraphs(node, opsets)
+    delegating_ops = _ops_in_subgraphs(node, opsets)
     node, opset = gaps.restated(node, opsets[""])
-    model = _alone(node, operands, {**opsets, "": opset})
+    model = _single_node_model(node, operands, {**opsets, "": opset})
     try:
-        results = iter(ReferenceEvaluator(model, new_ops=own_ops).run(None, dict(operands)))
-    except Exception as error:  # it raises whatever NumPy does, and asserts
-        is_lacking = isinstance(error, RuntimeError | UnsupportedError)
-        refusal = UnsupportedError if is_lacking else GraphError
+        results = iter(ReferenceEvaluator(model, new_ops=delegating_ops).run(None, dict(operands)))
+    except Exception as error:  # It raises whatever NumPy does, and asserts.
+        is_unimplemented = isinstance(error, RuntimeError | UnsupportedError)
+        refusal = UnsupportedError if is_unimplemented else GraphError
         cause = str(error).partition("\n")[0][:200]
         raise refusal(f"it is a constant, but onnx cannot evaluate it: {cause}") from error
     return [_as_array(next(results)) if name else None for name in node.output]
@@ -131,30 +134,34 @@ def _by_library(
 def evaluate_constant(
     node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]
 ) -> list[Any]:
-    """Returns one result for each of the node's first outputs."""
-    kind, opset = models.op_type(node), opsets[""]
-    if any(inner.op_type.startswith(models.RANDOM) for inner in models.nested(node)):
+    """Returns the node's first outputs, given an array for each name that it reads.
+
+    `opsets` holds the model's version of each domain, where "" is the standard one.
+    """
+    op_type = models.op_type(node)
+    opset = opsets[""]
+    if any(inner.op_type.startswith(models.RANDOM_PREFIXES) for inner in models.nested(node)):
         raise UnsupportedError("it draws random numbers, so it is no constant")
 
     def scan_item(scan: onnx.NodeProto, inputs: Sequence[Array]) -> list[Any]:
         read = {**operands, **dict(zip(scan.input, inputs, strict=True))}
-        return _by_library(scan, {name: read[name] for name in models.reads(scan)}, opsets)
+        return _by_onnx_reference(scan, {name: read[name] for name in models.reads(scan)}, opsets)
 
     call = OnnxCall(Graph(), node, list(map(operands.get, node.input)), opset)
     with np.errstate(all="ignore"):
-        if kind == "Hardmax":
+        if op_type == "Hardmax":
             return [gaps.hardmax(call)]
-        if kind == "MaxRoiPool":
+        if op_type == "MaxRoiPool":
             return [gaps.max_roi_pool(call)]
-        if kind == "Range" and call[0].dtype.kind == "i":
+        if op_type == "Range" and call[0].dtype.kind == "i":
             return [gaps.integer_range(call)]
-        if kind == "Scan" and opset < 9:
+        if op_type == "Scan" and opset < 9:
             return gaps.batched_scan(call, scan_item)
-        if kind in CONVERTERS:
+        if op_type in CONVERTERS:
             try:
                 return _by_converter(node, operands, opset)
             except TrainingError:
                 raise
             except (UnsupportedError, ValueError, TypeError):
-                pass  # a form that tinyconv has no definition for, such as an empty operand
-        return _by_library(node, operands, opsets)
+                pass  # onnx may know a form that the converter does not, such as an empty operand.
+        return _by_onnx_reference(node, operands, opsets)

@@ -21,7 +21,7 @@ from tinyconv.frontends.onnx.model import op_type
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import ceil_div
 
-# Each of these means the same as a standard op does from some opset on.
+# Maps an op to the standard op that means the same, and the first opset in which that is so.
 EQUIVALENTS = {
     "Scatter": ("ScatterElements", 11),
     "DequantizeLinear": ("DequantizeLinear", 19),
@@ -34,28 +34,31 @@ EQUIVALENTS = {
 
 def restated(node: onnx.NodeProto, opset: int) -> tuple[onnx.NodeProto, int]:
     """Returns a node and an opset at which `onnx.reference` computes what `node` means."""
-    twin = onnx.NodeProto()
-    twin.CopyFrom(node)
+    replacement = onnx.NodeProto()
+    replacement.CopyFrom(node)
     if op_type(node) in EQUIVALENTS:
-        twin.op_type, first_opset = EQUIVALENTS[op_type(node)]
-        twin.domain = ""
-        return twin, max(opset, first_opset)
+        replacement.op_type, first_opset = EQUIVALENTS[op_type(node)]
+        replacement.domain = ""
+        return replacement, max(opset, first_opset)
     if op_type(node) == "RoiAlign" and opset < 16:  # That opset changed the default.
         mode = helper.make_attribute("coordinate_transformation_mode", "output_half_pixel")
-        twin.attribute.append(mode)
-        return twin, 16
+        replacement.attribute.append(mode)
+        return replacement, 16
     return node, opset
 
 
 def integer_range(call: OnnxCall) -> Array:
-    """Counts the steps exactly, where NumPy would divide in float64."""
+    """Computes Range on integers. It counts the steps exactly, where NumPy divides in float64."""
     start, limit, delta = call.inputs
     count = max(ceil_div(limit.item() - start.item(), delta.item()), 0)
     return np.asarray(start.reshape(()) + delta.reshape(()) * np.arange(count, dtype=start.dtype))
 
 
 def hardmax(call: OnnxCall) -> Array:
-    """Marks the first maximum. Before opset 13, it takes all the axes from `axis` on as one."""
+    """Computes Hardmax: 1 at the first maximum along an axis, and 0 elsewhere.
+
+    Before opset 13, it takes all the axes from `axis` on as one.
+    """
     x: Array = call[0]
     dim = arguments.axis(call.get("axis", -1 if call.opset >= 13 else 1), x.ndim)
     rows = x if call.opset >= 13 else x.reshape(*x.shape[:dim], math.prod(x.shape[dim:]))
@@ -75,11 +78,12 @@ def _bins(first: int, last: int, count: int) -> list[slice]:
 
 
 def max_roi_pool(call: OnnxCall) -> Array:
-    """Takes the maximum in each bin of each region. An empty bin gives 0."""
+    """Computes MaxRoiPool: the maximum in each bin of each region, or 0 for an empty bin."""
     x, regions = call.inputs
     height, width = call.need("pooled_shape")
     result = np.zeros((len(regions), x.shape[1], height, width), x.dtype)
     for number, region in enumerate(regions):
+        # A region is (batch item, left, top, right, bottom). Halves round away from zero.
         corners = region[1:] * np.float32(call.get("spatial_scale", 1.0))
         left, top, right, bottom = map(int, corners + np.copysign(0.5, corners))
         rows, columns = _bins(top, bottom, height), _bins(left, right, width)
@@ -98,21 +102,22 @@ def batched_scan(
     `evaluate` computes such a later node from its inputs.
     """
     lengths, *operands = call.inputs
-    scans = call.need("num_scan_inputs")
-    states = len(operands) - scans
-    attributes = {"body": call.need("body"), "num_scan_inputs": scans}
+    scan_count = call.need("num_scan_inputs")
+    state_count = len(operands) - scan_count
+    attributes = {"body": call.need("body"), "num_scan_inputs": scan_count}
     node = helper.make_node("Scan", call.node.input[1:], call.node.output, **attributes)
-    directions = call.get("directions", [0] * scans)
+    directions = call.get("directions", [0] * scan_count)
     longest = operands[-1].shape[1]
 
     items = []
     for item in range(len(operands[-1])):
         length = longest if lengths is None else lengths[item]
-        inputs = [x[item, ...] for x in operands[:states]]
-        for x, is_reversed in zip(operands[states:], directions, strict=True):
+        inputs = [x[item, ...] for x in operands[:state_count]]
+        for x, is_reversed in zip(operands[state_count:], directions, strict=True):
             inputs.append(np.flip(x[item, :length], 0) if is_reversed else x[item, :length])
         results = evaluate(node, inputs)
-        for position in range(states, len(results)):
+        # The scanned outputs of a shorter item are padded with zeros.
+        for position in range(state_count, len(results)):
             pads = [(0, longest - length)] + [(0, 0)] * (results[position].ndim - 1)
             results[position] = np.pad(results[position], pads)
         items.append(results)

@@ -1,4 +1,4 @@
-"""ONNX's arithmetic on integers, where torch's op of that name takes or gives floats.
+"""Builds ONNX's arithmetic on integers, where the builder's op takes or gives floats.
 
 A result that is not whole loses its fraction, as in a cast.
 """
@@ -24,8 +24,8 @@ def power(x: Value, exponent: Value) -> Value:
     exact = as_dtype(arithmetic("pow", x, whole), x.dtype)
     if exponent.dtype not in FLOATS:
         return exact
-    near = logic.truncated(functions.pow(functions.cast(x, "float64"), exponent), x.dtype)
-    return functions.where(logic.eq(whole, exponent), exact, near)
+    through_floats = logic.truncated(functions.pow(functions.cast(x, "float64"), exponent), x.dtype)
+    return functions.where(logic.eq(whole, exponent), exact, through_floats)
 
 
 def weighted_sum(terms: Sequence[tuple[Value, float]]) -> Value:
@@ -39,25 +39,33 @@ def weighted_sum(terms: Sequence[tuple[Value, float]]) -> Value:
 
 
 def _mean(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
-    """Sums quotients and remainders apart, since the sum of the terms could overflow."""
+    """Returns the mean, rounded towards zero.
+
+    It sums quotients and remainders apart, since the sum of the terms could overflow.
+    """
     x = as_dtype(x, "int64")
     count = math.prod(x.shape[dim] for dim in arguments.axes(axes, x.ndim) or range(x.ndim))
-    quotients, rest = (reductions.sum(part, axes, keepdim) for part in (x // count, x % count))
-    floor = quotients + rest // count
-    return floor + ((floor < 0) & logic.ne(rest % count, 0))
+    quotients, remainders = (
+        reductions.sum(part, axes, keepdim) for part in (x // count, x % count)
+    )
+    floor = quotients + remainders // count
+    rounds_up = (floor < 0) & logic.ne(remainders % count, 0)
+    return floor + rounds_up
 
 
 def _euclidean_norm(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     """Estimates the root in float64, and then corrects it with the exact squares."""
     estimate = reductions.vector_norm(functions.cast(x, "float64"), 2, axes, keepdim)
-    x, root = as_dtype(x, "int64"), functions.cast(logic.round(estimate), "int64")
+    x = as_dtype(x, "int64")
+    root = functions.cast(logic.round(estimate), "int64")
     # Both sides may wrap round, but their difference is small enough not to.
-    is_above = reductions.sum(x * x, axes, keepdim) - root * root < 0
-    return root - is_above
+    is_too_large = reductions.sum(x * x, axes, keepdim) - root * root < 0
+    return root - is_too_large
 
 
+# These replace the reductions of floats, and take the same arguments.
 REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceMean": _mean,
-    "ReduceL1": lambda x, *where: reductions.sum(abs(x), *where),
+    "ReduceL1": lambda x, axes, keepdim: reductions.sum(abs(x), axes, keepdim),
     "ReduceL2": _euclidean_norm,
 }

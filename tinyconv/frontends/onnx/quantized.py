@@ -1,4 +1,12 @@
-"""Converters for quantised files. An op on integers is its float op between the quantising two."""
+"""Converts the ops of quantised ONNX models.
+
+An op on quantised integers becomes its float op, between a dequantisation and a quantisation:
+
+    QLinearConv(x, w)   ->   quantize(conv(dequantize(x), dequantize(w)))
+
+The pass `fold_quantization` later turns that pattern back into integer arithmetic. These ops list
+each quantised operand as three inputs in a row: its integers, its scale and its zero point.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +29,7 @@ MICROSOFT = "com.microsoft."
 
 
 def is_weight(operand: Any) -> bool:
-    """One that stays bytes, for `fold_quantization` to find."""
+    """Tells whether a constant is a quantised weight, which must stay bytes for the passes."""
     return operand.ndim > 1 and str(operand.dtype) in BYTES
 
 
@@ -31,11 +39,12 @@ def _check_unblocked(call: OnnxCall) -> None:
 
 
 def _quantized(x: Value, scale: Any, zero: Any, axis: int = 1, dtype: Any = "uint8") -> Value:
+    """Quantises x to the dtype of the zero point, or to `dtype` if there is none."""
     dtype = dtype if zero is None else zero.dtype
     return quantize_linear(x, scale, 0 if zero is None else zero, dtype, axis)
 
 
-def _real(call: OnnxCall, first: int, axis: int = 1, dtype: Any = "float32") -> Value:
+def _dequantized_input(call: OnnxCall, first: int, axis: int = 1, dtype: Any = "float32") -> Value:
     """Dequantises the input at `first`, which its scale and zero point follow."""
     x, scale, zero = (call[first + n] for n in range(3))
     return dequantize_linear(
@@ -53,13 +62,14 @@ def _quantize(call: OnnxCall) -> Value:
 @converts("DequantizeLinear", f"{MICROSOFT}DequantizeLinear")
 def _dequantize(call: OnnxCall) -> Value:
     _check_unblocked(call)
-    wanted = call.get("output_dtype")
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(wanted) if wanted else call[1].dtype
-    return _real(call, 0, call.get("axis", 1), dtype)
+    output_dtype = call.get("output_dtype")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(output_dtype) if output_dtype else call[1].dtype
+    return _dequantized_input(call, 0, call.get("axis", 1), dtype)
 
 
 @converts("DynamicQuantizeLinear")
 def _quantize_dynamically(call: OnnxCall) -> tuple[Value, ...]:
+    """Quantises x to uint8 by its own range, widened to hold 0. Returns the parameters too."""
     low = functions.clip(reductions.amin(call.x), max=0)
     span = functions.clip(reductions.amax(call.x), 0) - low
     scale = functions.where(span > 0, span / 255, 1.0)
@@ -67,13 +77,14 @@ def _quantize_dynamically(call: OnnxCall) -> tuple[Value, ...]:
     return quantize_linear(call.x, scale, zero), scale, zero
 
 
-def _as(kind: str, call: OnnxCall, *operands: Any) -> Value:
-    """What the standard op makes of other operands, with this node's attributes."""
-    result: Value = CONVERTERS[kind](replace(call, inputs=list(operands)))
+def _convert_as(op_type: str, call: OnnxCall, *operands: Any) -> Value:
+    """Runs the converter of a standard op on other operands, with this node's attributes."""
+    result: Value = CONVERTERS[op_type](replace(call, inputs=list(operands)))
     return result
 
 
 def _bias(call: OnnxCall, bias: Any, x_scale: Any, weight_scale: Any) -> Value | None:
+    """Dequantises an int32 bias, whose scale is the product of the operands' scales."""
     if bias is None:
         return None
     return dequantize_linear(as_value(call.graph, bias), x_scale * weight_scale, axis=-1)
@@ -81,59 +92,74 @@ def _bias(call: OnnxCall, bias: Any, x_scale: Any, weight_scale: Any) -> Value |
 
 @converts("QLinearConv", f"{MICROSOFT}QLinearConvTranspose")
 def _conv(call: OnnxCall) -> Value:
-    kind = call.node.op_type.removeprefix("QLinear")
-    x, weight = _real(call, 0), _real(call, 3, int(kind != "Conv"))
-    y = _as(kind, call, x, weight, _bias(call, call[8], call[1], call[4]))
-    return _quantized(y, call[6], call[7])
+    op_type = call.node.op_type.removeprefix("QLinear")
+    x_scale, weight_scale, y_scale, y_zero, bias = (call[n] for n in (1, 4, 6, 7, 8))
+    output_channel_axis = 0 if op_type == "Conv" else 1
+    x = _dequantized_input(call, 0)
+    weight = _dequantized_input(call, 3, output_channel_axis)
+    y = _convert_as(op_type, call, x, weight, _bias(call, bias, x_scale, weight_scale))
+    return _quantized(y, y_scale, y_zero)
 
 
 @converts("QLinearMatMul")
 def _matmul(call: OnnxCall) -> Value:
-    x, weight = _real(call, 0, -2), _real(call, 3, -1)
-    return _quantized(reductions.matmul(x, weight), call[6], call[7], -2)
+    x = _dequantized_input(call, 0, axis=-2)
+    weight = _dequantized_input(call, 3, axis=-1)
+    return _quantized(reductions.matmul(x, weight), scale=call[6], zero=call[7], axis=-2)
 
 
 @converts(f"{MICROSOFT}QGemm")
 def _gemm(call: OnnxCall) -> Value:
-    weight = _real(call, 3, 1 - call.get("transB", 0))
-    bias = _bias(call, call[6], call[1] * np.float32(call.get("alpha", 1.0)), call[4])
-    y = _as("Gemm", call, _real(call, 0), weight, bias)
-    return y if call[7] is None else _quantized(y, call[7], call[8])
+    """Converts QGemm, whose result stays a float if it has no scale."""
+    x_scale, weight_scale, bias, y_scale, y_zero = (call[n] for n in (1, 4, 6, 7, 8))
+    weight = _dequantized_input(call, 3, axis=0 if call.get("transB") else 1)
+    bias = _bias(call, bias, x_scale * np.float32(call.get("alpha", 1.0)), weight_scale)
+    y = _convert_as("Gemm", call, _dequantized_input(call, 0), weight, bias)
+    return y if y_scale is None else _quantized(y, y_scale, y_zero)
 
 
-def _with_one_operand(kind: str, call: OnnxCall) -> Value:
+def _with_one_operand(op_type: str, call: OnnxCall) -> Value:
+    """Converts ONNX Runtime's quantised form of the standard unary op `op_type`."""
     if call.get("channels_last"):
         raise UnsupportedError("channels_last is not supported; save the model without that")
-    y = _as(kind, replace(call, opset=call.get("opset", call.opset)), _real(call, 0))
-    return _quantized(y, call[3], call[4], dtype=call[0].dtype)
+    y = _convert_as(
+        op_type, replace(call, opset=call.get("opset", call.opset)), _dequantized_input(call, 0)
+    )
+    return _quantized(y, scale=call[3], zero=call[4], dtype=call[0].dtype)
 
 
-for _kind in ("GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu", "Softmax"):
-    converts(f"{MICROSOFT}QLinear{_kind}")(partial(_with_one_operand, _kind))
+for _op_type in ("GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu", "Softmax"):
+    converts(f"{MICROSOFT}QLinear{_op_type}")(partial(_with_one_operand, _op_type))
 
 
 @converts(f"{MICROSOFT}QLinearAdd", f"{MICROSOFT}QLinearMul")
 def _with_two_operands(call: OnnxCall) -> Value:
     function = functions.add if call.node.op_type == "QLinearAdd" else functions.mul
-    y = function(_real(call, 0), _real(call, 3))
-    return _quantized(y, call[6], call[7], dtype=call[0].dtype)
+    y = function(_dequantized_input(call, 0), _dequantized_input(call, 3))
+    return _quantized(y, scale=call[6], zero=call[7], dtype=call[0].dtype)
 
 
 @converts(f"{MICROSOFT}QLinearConcat")
 def _concat(call: OnnxCall) -> Value:
-    parts = [_real(call, n) for n in range(2, len(call.inputs), 3)]
-    return _quantized(shapes.concat(parts, call.need("axis")), call[0], call[1])
+    parts = [_dequantized_input(call, n) for n in range(2, len(call.inputs), 3)]
+    return _quantized(shapes.concat(parts, call.need("axis")), scale=call[0], zero=call[1])
 
 
 @converts("ConvInteger", "MatMulInteger")
 def _with_integer_sums(call: OnnxCall) -> Value:
-    """In float64, which holds them exactly. Their zero points are mostly known only in a call."""
-    is_conv = call.node.op_type == "ConvInteger"
-    operands = (
-        dequantize_linear(as_value(call.graph, x), 1, 0 if zero is None else zero, "float64", axis)
-        for x, zero, axis in zip(
-            call.inputs, (call[2], call[3]), (1, 0) if is_conv else (-2, -1), strict=False
-        )
-    )
-    sums = _as("Conv" if is_conv else "MatMul", call, *operands)
-    return functions.cast(functions.cast(logic.round(sums), "int64"), "int32")  # to wrap round
+    """Converts a product of integers less their zero points, which gives int32 sums.
+
+    It computes in float64, which holds the sums exactly. The int8 kernels are of no use here,
+    since the zero points are mostly known only at run time.
+    """
+    if call.node.op_type == "ConvInteger":
+        op_type, zero_point_axes = "Conv", (1, 0)
+    else:
+        op_type, zero_point_axes = "MatMul", (-2, -1)
+    operands = []
+    for position, axis in enumerate(zero_point_axes):
+        zero = 0 if call[position + 2] is None else call[position + 2]
+        operands.append(dequantize_linear(call.value(position), 1, zero, "float64", axis))
+    sums = logic.round(_convert_as(op_type, call, *operands))
+    # Going through int64 makes a sum that overflows wrap round.
+    return functions.cast(functions.cast(sums, "int64"), "int32")

@@ -1,4 +1,4 @@
-"""Converters for ONNX's recurrent layers, running sums, rankings and sampling."""
+"""Converts ONNX's recurrent layers, running sums, rankings and sampling."""
 
 from __future__ import annotations
 
@@ -13,63 +13,104 @@ from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.ir.ops.recurrence import Cell
 
-# For each, where torch's gates are among its own, and its usual activations.
-RECURRENT = {
-    "RNN": ([0], ["tanh"]),
-    "GRU": ([1, 0, 2], ["sigmoid", "tanh"]),
-    "LSTM": ([0, 2, 3, 1], ["sigmoid", "tanh", "tanh"]),
+# ONNX stacks a layer's gates in another order than torch. This is the place of each of torch's.
+GATE_ORDER = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}
+DEFAULT_ACTIVATIONS = {
+    "RNN": ["tanh"],
+    "GRU": ["sigmoid", "tanh"],
+    "LSTM": ["sigmoid", "tanh", "tanh"],
 }
+# For each value of `direction`, this says whether each pass over the sequence runs backwards.
+RUNS_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
+def _refuse_unusual_options(call: OnnxCall) -> None:
+    """Raises if a recurrent layer uses a feature that no cell of tinyconv's has."""
+    lengths, peepholes = call[4], call[7]
+    if lengths is None:
+        has_short_sequences = False
+    elif isinstance(lengths, Value):
+        has_short_sequences = True
+    else:
+        time_axis = call.get("layout", 0)
+        has_short_sequences = set(lengths.tolist()) != {call.x.shape[time_axis]}
+    options = {
+        "clip": call.get("clip") is not None,
+        "input_forget": call.get("input_forget"),
+        "peephole weights": isinstance(peepholes, Value) or np.any(peepholes),
+        "sequence_lens": has_short_sequences,
+    }
+    for name, is_used in options.items():
+        if is_used:
+            raise UnsupportedError(f"a recurrent layer with {name} is not supported")
 
 
 def _cell(call: OnnxCall, directions: int) -> Cell:
-    kind = call.node.op_type
-    usual = RECURRENT[kind][1] * directions
-    activations = [name.decode().lower() for name in call.get("activations", [])] or usual
-    lengths = call[4]
-    unusual = {
-        "clip": call.get("clip") is not None,
-        "input_forget": call.get("input_forget"),
-        "peephole weights": isinstance(call[7], Value) or np.any(call[7]),
-        "sequence_lens": isinstance(lengths, Value)
-        or (lengths is not None and set(lengths.tolist()) != {call.x.shape[call.get("layout", 0)]}),
-        "its activations": activations[: len(usual)] != usual and {*activations} != {"relu"},
-    }
-    if refused := [name for name, is_used in unusual.items() if is_used]:
-        raise UnsupportedError(f"a recurrent layer with {refused[0]} is not supported")
-    if kind == "RNN":
+    """Returns the kind of cell that a recurrent layer's op and activations ask for."""
+    op_type = call.node.op_type
+    defaults = DEFAULT_ACTIVATIONS[op_type] * directions
+    activations = [name.decode().lower() for name in call.get("activations", [])] or defaults
+    has_defaults = activations[: len(defaults)] == defaults
+    if op_type == "RNN" and (has_defaults or set(activations) == {"relu"}):
         return "relu" if "relu" in activations else "tanh"
-    if "relu" in activations:
+    if not has_defaults or "relu" in activations:
         raise UnsupportedError("a recurrent layer with its activations is not supported")
-    is_usual_gru = call.get("linear_before_reset")
-    return "lstm" if kind == "LSTM" else "gru" if is_usual_gru else "gru_reset_first"
+    if op_type == "LSTM":
+        return "lstm"
+    return "gru" if call.get("linear_before_reset") else "gru_reset_first"
 
 
-@converts(*RECURRENT)
+def _weights(call: OnnxCall, direction: int) -> tuple[Any, Any, Any, Any]:
+    """Returns one direction's input weight, hidden weight and two biases, in torch's order."""
+    input_weight, hidden_weight, bias = call[1], call[2], call[3]
+    hidden_size = hidden_weight.shape[2]
+    gates = np.array(GATE_ORDER[call.node.op_type])
+    rows = (gates[:, None] * hidden_size + np.arange(hidden_size)).ravel()
+    input_bias = hidden_bias = None
+    if bias is not None:  # It holds the two biases end to end.
+        input_bias = bias[direction][rows]
+        hidden_bias = bias[direction][rows + len(rows)]
+    return input_weight[direction][rows], hidden_weight[direction][rows], input_bias, hidden_bias
+
+
+def _initial_state(state: Any, direction: int, is_batch_first: bool) -> Any:
+    if state is None:
+        return None
+    return state[:, direction] if is_batch_first else state[direction]
+
+
+@converts(*GATE_ORDER)
 def _recurrent(call: OnnxCall) -> list[Value]:
-    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    reverses = ways[arguments.choice("direction", call.get("direction", "forward"), list(ways))]
-    cell, size, is_batch_first = _cell(call, len(reverses)), call[2].shape[2], call.get("layout")
-    rows = (np.array(RECURRENT[call.node.op_type][0])[:, None] * size + np.arange(size)).ravel()
-    x, results = call.x if is_batch_first else shapes.transpose(call.x, 0, 1), []
-    for way, reverse in enumerate(reverses):
-        biases = [None if call[3] is None else call[3][way][rows + n * len(rows)] for n in (0, 1)]
-        starts = [
-            None if start is None else start[:, way] if is_batch_first else start[way]
-            for start in (call[5], call[6])[: 1 + (cell == "lstm")]
-        ]
-        weights = call[1][way][rows], call[2][way][rows], *biases
-        results.append(recurrent.recur(cell, x, weights, starts, reverse))
-    outputs, *states = zip(*results, strict=True)
-    y = shapes.stack(outputs, 2)
-    y = y if is_batch_first else shapes.permute(y, (1, 2, 0, 3))
-    return [y, *(shapes.stack(own, int(bool(is_batch_first))) for own in states)]
+    """Returns a recurrent layer's output at every step, and then its final states.
+
+    x is (time, batch, features), or (batch, time, features) if `layout` is 1.
+    """
+    name = arguments.choice("direction", call.get("direction", "forward"), list(RUNS_BACKWARDS))
+    _refuse_unusual_options(call)
+    cell = _cell(call, len(RUNS_BACKWARDS[name]))
+    is_batch_first = bool(call.get("layout"))
+    initial_states = [call[5], call[6]] if cell == "lstm" else [call[5]]
+    x = call.x if is_batch_first else shapes.transpose(call.x, 0, 1)
+
+    results = []
+    for direction, is_backwards in enumerate(RUNS_BACKWARDS[name]):
+        starts = [_initial_state(state, direction, is_batch_first) for state in initial_states]
+        results.append(recurrent.recur(cell, x, _weights(call, direction), starts, is_backwards))
+    outputs, *final_states = zip(*results, strict=True)
+    y = shapes.stack(outputs, 2)  # (batch, time, direction, hidden)
+    if not is_batch_first:
+        y = shapes.permute(y, (1, 2, 0, 3))
+    direction_axis = 1 if is_batch_first else 0
+    return [y, *(shapes.stack(state, direction_axis) for state in final_states)]
 
 
 @converts("CumSum")
 def _cumsum(call: OnnxCall) -> Value:
-    x, dim = call.x, arguments.axis(np.ravel(call.need("axis", 1))[0], call.x.ndim)
-    x = shapes.flip(x, dim) if call.get("reverse") else x
-    if call.get("exclusive"):
+    x = call.x
+    dim = arguments.axis(np.ravel(call.need("axis", 1))[0], call.x.ndim)
+    if call.get("reverse"):
+        x = shapes.flip(x, dim)
+    if call.get("exclusive"):  # Shift x by one, so that each sum leaves out its own element.
         x = shapes.slice(shapes.pad(x, [0, 0] * (x.ndim - 1 - dim) + [1, 0]), dim, 0, -1)
     sums = functions.like(recurrent.cumsum(x, dim), x.dtype)
     return shapes.flip(sums, dim) if call.get("reverse") else sums

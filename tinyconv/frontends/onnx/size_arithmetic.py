@@ -1,6 +1,14 @@
-"""The arithmetic that exporters write on shapes, where those hold open sizes.
+"""Evaluates the arithmetic that exporters write on shapes, when those hold dynamic sizes.
 
-Such a tensor is an array of objects: integers and sizes, or else floats and quotients.
+    Shape(x) -> Gather(2) -> Mul(2) -> Concat -> Reshape(y, ...)
+
+becomes
+
+    reshape(y, (n, 2*h))
+
+So none of those nodes reaches the graph. Between them flows a *size tensor*: a NumPy array of
+objects, whose dtype's metadata notes the dtype that it has in the model. An integer or boolean
+element is an `int` or a symbolic `Size`. A real one is a `float` or a `Quotient` of sizes.
 """
 
 from __future__ import annotations
@@ -27,14 +35,18 @@ from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import distance, is_dynamic, larger, smaller
 
-# These only move the elements of their first input about, or for Concat of all.
-MOVERS = "Identity Gather Slice Concat Unsqueeze Squeeze Reshape Transpose Flatten Split Tile"
-# These take sizes in the inputs after their first.
-TAKERS = "Reshape Expand Slice Pad Resize Upsample Split Gather Tile"
+# These ops only move the elements of their first input about, or for Concat those of all inputs.
+MOVES_ELEMENTS = (
+    "Identity", "Gather", "Slice", "Concat", "Unsqueeze", "Squeeze", "Reshape", "Transpose",
+    "Flatten", "Split", "Tile",
+)  # fmt: skip
+# The converters of these ops take size tensors as they are, in the inputs after the first.
+TAKES_SIZES = ("Reshape", "Expand", "Slice", "Pad", "Resize", "Upsample", "Split", "Gather", "Tile")
 COMPARISONS = ("Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual")
 
 
 def has_sizes(operand: Any) -> bool:
+    """Tells whether an operand is a size tensor. ONNX's strings are arrays of objects too."""
     return (
         isinstance(operand, np.ndarray)
         and operand.dtype == object
@@ -43,12 +55,13 @@ def has_sizes(operand: Any) -> bool:
     )
 
 
-def as_tensor(items: Any, dtype: Any) -> Array:
-    """Gives an ordinary array or, if an open size is among the items, one that notes its dtype."""
+def size_tensor(items: Any, dtype: Any) -> Array:
+    """Returns the items as a size tensor, or as an ordinary array if none of them is dynamic."""
     array = np.array(items, object)
-    if np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize < 4:  # A size may not fit.
+    if np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize < 4:
+        # A size may not fit in so few bits, and then wraps round.
         low, span = np.iinfo(dtype).min, 1 << np.iinfo(dtype).bits
-        array = _each(lambda item: (item - low) % span + low, array)
+        array = _elementwise(lambda item: (item - low) % span + low, array)
     if any(is_dynamic(item) or isinstance(item, Quotient) for item in array.flat):
         return array.view(np.dtype(object, metadata={"stands for": np.dtype(dtype)}))
     return np.array(array.tolist()).reshape(array.shape).astype(dtype)
@@ -58,42 +71,49 @@ def _dtype_of(operand: Any) -> Any:
     return operand.dtype.metadata["stands for"] if has_sizes(operand) else operand.dtype
 
 
-def as_value(graph: Graph, array: Array) -> Value:
-    """Gives a tensor of sizes as a value, in the dtype that it has in the model."""
+def sizes_as_value(graph: Graph, array: Array) -> Value:
+    """Returns a size tensor as a value of the graph, in the dtype that it has in the model."""
     dtype = arguments.dtype(_dtype_of(array))
     wide = real(dtype) if dtype in FLOATS else "int64"
-    cells = [like(Quotient.of(item).value(graph, wide), dtype) for item in array.flat]
-    return shapes.reshape(shapes.stack(cells), array.shape)
+    elements = [like(Quotient.of(item).value(graph, wide), dtype) for item in array.flat]
+    return shapes.reshape(shapes.stack(elements), array.shape)
 
 
 def _is_real(item: Any) -> bool:
     return isinstance(item, float | Quotient)
 
 
-def _plain(number: Quotient) -> Any:
+def _float_if_constant(number: Quotient) -> Any:
     is_known = not is_dynamic(number.numerator, number.denominator)
     return number.numerator / number.denominator if is_known else number
 
 
-def _either(on_reals: Callable[..., Any], on_integers: Callable[..., int]) -> Callable[..., Any]:
+def _by_type(on_reals: Callable[..., Any], on_integers: Callable[..., int]) -> Callable[..., Any]:
+    """Returns a function that takes `on_reals` if any item is real, and else `on_integers`."""
+
     def function(*items: Any) -> Any:
         if any(map(_is_real, items)):
-            return _plain(on_reals(*map(Quotient.of, items)))
+            return _float_if_constant(on_reals(*map(Quotient.of, items)))
         return on_integers(*items)
 
     return function
 
 
-def _margin(first: Any, second: Any) -> int:
+def _difference(first: Any, second: Any) -> int:
+    """Returns an integer or a size that has the sign of `first - second`."""
     return (Quotient.of(first) - Quotient.of(second)).numerator
 
 
 def _is_equal(first: Any, second: Any) -> int:
-    return holds(-distance(_margin(first, second), 0))
+    """Returns a size that is 1 where the two are equal, and 0 elsewhere."""
+    return holds(-distance(_difference(first, second), 0))
 
 
-def _compare_sizes(graph: Graph, first: Any, second: Any) -> int:
-    """An exported `expand` asks whether each size is -1. A guard settles that, to keep it plain."""
+def _equal_with_guard(graph: Graph, first: Any, second: Any) -> int:
+    """Compares two items, but settles `size == -1` as false, with a guard that it is so.
+
+    An exported `expand` asks that of every size, and a symbolic answer would clutter its shape.
+    """
     if not (is_dynamic(first, second) and -1 in (first, second)):
         return _is_equal(first, second)
     size = first if is_dynamic(first) else second
@@ -101,44 +121,61 @@ def _compare_sizes(graph: Graph, first: Any, second: Any) -> int:
     return 0
 
 
-def _choose(test: int, first: Any, second: Any) -> Any:
+def _select(test: int, first: Any, second: Any) -> Any:
+    """Returns `first` where `test` is 1 and `second` where it is 0. The test may be dynamic."""
     if not is_dynamic(test):
         return first if test else second
-    return FUNCTIONS["Add"](*map(FUNCTIONS["Mul"], (test, 1 - test), (first, second)))
+    return _add(_mul(test, first), _mul(1 - test, second))
 
 
+def _max(first: Any, second: Any) -> Any:
+    return _neg(_min(_neg(first), _neg(second)))
+
+
+_add = _by_type(operator.add, operator.add)
+_mul = _by_type(operator.mul, operator.mul)
+_neg = _by_type(operator.neg, operator.neg)
+_min = _by_type(Quotient.smaller, smaller)
+
+# These compute one element of each elementwise op. A truth value is a size that is 0 or 1.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "Add": _either(operator.add, operator.add),
-    "Sub": _either(operator.sub, operator.sub),
-    "Mul": _either(operator.mul, operator.mul),
-    "Neg": _either(operator.neg, operator.neg),
-    "Div": _either(operator.truediv, lambda a, b: (Quotient.of(a) / Quotient.of(b)).trunc()),
-    "Floor": _either(lambda a: Quotient(a.floor("float32")), lambda a: a),
-    "Ceil": _either(lambda a: Quotient(a.ceil()), lambda a: a),
-    "Reciprocal": lambda a: _plain(Quotient(1) / Quotient.of(a)),
-    "Min": _either(Quotient.smaller, smaller),
-    "Greater": lambda a, b: holds(_margin(a, b) - 1),
-    "Less": lambda a, b: holds(_margin(b, a) - 1),
-    "GreaterOrEqual": lambda a, b: holds(_margin(a, b)),
-    "LessOrEqual": lambda a, b: holds(_margin(b, a)),
+    "Add": _add,
+    "Sub": _by_type(operator.sub, operator.sub),
+    "Mul": _mul,
+    "Neg": _neg,
+    "Div": _by_type(operator.truediv, lambda a, b: (Quotient.of(a) / Quotient.of(b)).trunc()),
+    "Floor": _by_type(lambda a: Quotient(a.floor("float32")), lambda a: a),
+    "Ceil": _by_type(lambda a: Quotient(a.ceil()), lambda a: a),
+    "Reciprocal": lambda a: _float_if_constant(Quotient(1) / Quotient.of(a)),
+    "Min": _min,
+    "Max": _max,
+    "Abs": lambda a: _max(a, _neg(a)),
+    "Greater": lambda a, b: holds(_difference(a, b) - 1),
+    "Less": lambda a, b: holds(_difference(b, a) - 1),
+    "GreaterOrEqual": lambda a, b: holds(_difference(a, b)),
+    "LessOrEqual": lambda a, b: holds(_difference(b, a)),
     "Not": lambda a: 1 - a,
     "And": smaller,
     "Or": larger,
-    "Where": _choose,
+    "Where": _select,
 }
-FUNCTIONS["Max"] = lambda *items: FUNCTIONS["Neg"](FUNCTIONS["Min"](*map(FUNCTIONS["Neg"], items)))
-FUNCTIONS["Abs"] = lambda item: FUNCTIONS["Max"](item, FUNCTIONS["Neg"](item))
-REDUCTIONS = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "ReduceMax": "Max"}
+REDUCTIONS = {"ReduceProd": _mul, "ReduceSum": _add, "ReduceMin": _min, "ReduceMax": _max}
 
 
-def _each(function: Callable[..., Any], *operands: Array) -> Array:
+def _elementwise(function: Callable[..., Any], *operands: Array) -> Array:
+    """Applies a function to each element of the operands, which it broadcasts."""
     arrays = np.broadcast_arrays(*(x.astype(object) for x in operands))
-    items = [function(*cells) for cells in zip(*(x.flat for x in arrays), strict=True)]
+    items = [function(*elements) for elements in zip(*(x.flat for x in arrays), strict=True)]
     return np.array(items, object).reshape(arrays[0].shape)
 
 
-def _moved(node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
-    """The op runs on the items' numbers."""
+def _move_elements(
+    node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]
+) -> Any:
+    """Evaluates an op of `MOVES_ELEMENTS`, or returns None if its other inputs are dynamic too.
+
+    It numbers the items, runs the op on those numbers, and looks the results up.
+    """
     if node.op_type != "Concat" and node.input[0] in node.input[1:]:
         return None
     items: list[Any] = []
@@ -153,64 +190,82 @@ def _moved(node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[st
     return [np.array(table[x], object) for x in evaluate_constant(node, numbered, opsets)]
 
 
-def _filled(call: OnnxCall) -> Value:
-    given = call.get("value")
-    fill = np.float32(0) if given is None else numpy_helper.to_array(given).reshape(())
+def _constant_of_shape(call: OnnxCall) -> Value:
+    attribute = call.get("value")
+    fill = np.float32(0) if attribute is None else numpy_helper.to_array(attribute).reshape(())
     return shapes.expand(call.graph.constant(fill, fill.dtype), call[0].tolist())
 
 
 def _result_dtype(call: OnnxCall) -> Any:
-    kind = call.node.op_type
-    if kind == "Cast":
+    op_type = call.node.op_type
+    if op_type == "Cast":
         return helper.tensor_dtype_to_np_dtype(call.need("to"))
-    if kind in COMPARISONS:
+    if op_type in COMPARISONS:
         return np.dtype(bool)
-    return _dtype_of(call[1] if kind in ("CastLike", "Where") else call[0])
+    return _dtype_of(call[1] if op_type in ("CastLike", "Where") else call[0])
 
 
-def evaluate_sizes(call: OnnxCall, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
-    """Gives the results of a node that reads only sizes and constants, or None for a kernel's."""
-    if (results := _results(call, operands, opsets)) is None:
+def evaluate_sizes(
+    call: OnnxCall, operands: Mapping[str, Any], opsets: Mapping[str, int]
+) -> list[Any] | None:
+    """Returns the results of a node that reads only size tensors and constants.
+
+    None means that the op has no symbolic rule, so a kernel must compute it at run time.
+    """
+    results = _results(call, operands, opsets)
+    if results is None:
         return None
-    return [x if isinstance(x, Value) else as_tensor(x, _result_dtype(call)) for x in results]
+    return [x if isinstance(x, Value) else size_tensor(x, _result_dtype(call)) for x in results]
 
 
 def _results(call: OnnxCall, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
-    kind = call.node.op_type
-    match kind:
+    """Returns arrays of objects, or values where the result's own shape is dynamic, or None."""
+    op_type = call.node.op_type
+    match op_type:
         case "Cast" | "CastLike":
-            dtype = _result_dtype(call)
-            category = "f" if dtype.name in FLOATS else dtype.kind
-            casts: dict[str, Callable[..., Any]] = {
-                "f": lambda item: _plain(Quotient.of(item)),
-                "b": lambda item: 1 - _is_equal(item, 0),
-                "i": lambda item: Quotient.of(item).trunc("float32"),
-            }
-            return [_each(casts.get(category, casts["i"]), call[0])]
+            return [_elementwise(partial(_cast, _result_dtype(call)), call[0])]
         case "Equal":
-            return [_each(partial(_compare_sizes, call.graph), *call.inputs)]
+            return [_elementwise(partial(_equal_with_guard, call.graph), *call.inputs)]
         case "Mod" if not call.get("fmod"):
-            return [_each(operator.mod, *call.inputs)]
-        case _ if kind in REDUCTIONS and call[0].ndim == 1 and not call.get("noop_with_empty_axes"):
-            total = reduce(FUNCTIONS[REDUCTIONS[kind]], call[0])
-            return [np.array(total, object).reshape([1] * call.get("keepdims", 1))]
+            return [_elementwise(operator.mod, *call.inputs)]
         case "Clip":
-            result, limits = call[0], (call.get("min", None, 1), call.get("max", None, 2))
-            for function, limit in zip(("Max", "Min"), limits, strict=True):
-                if limit not in (None, math.inf, -math.inf):
-                    result = _each(FUNCTIONS[function], result, np.array(limit, object))
-            return [result]
+            return [_clip(call)]
         case "Min" | "Max":
-            return [reduce(lambda *pair: _each(FUNCTIONS[kind], *pair), call.inputs)]
+            return [reduce(partial(_elementwise, FUNCTIONS[op_type]), call.inputs)]
         case "ConstantOfShape":
-            return [_filled(call)]
+            return [_constant_of_shape(call)]
         case "Range":
-            bounds = [Quotient.of(x.item()) for x in call.inputs]
-            if any(x.denominator != 1 for x in bounds) or is_dynamic(bounds[2].numerator):
-                raise UnsupportedError("with an open size, its bounds and step must be whole")
-            start, end, step = (x.numerator for x in bounds)
-            dtype = arguments.dtype(_result_dtype(call))
-            return [shapes.arange(call.graph, start, end, step, dtype)]
-    if kind in FUNCTIONS:
-        return [_each(FUNCTIONS[kind], *call.inputs)]
-    return _moved(call.node, operands, opsets) if kind in MOVERS.split() else None
+            return [_range(call)]
+    if op_type in REDUCTIONS and call[0].ndim == 1 and not call.get("noop_with_empty_axes"):
+        total = reduce(REDUCTIONS[op_type], call[0])
+        return [np.array([total] if call.get("keepdims", 1) else total, object)]
+    if op_type in FUNCTIONS:
+        return [_elementwise(FUNCTIONS[op_type], *call.inputs)]
+    if op_type in MOVES_ELEMENTS:
+        return _move_elements(call.node, operands, opsets)
+    return None
+
+
+def _cast(dtype: np.dtype[Any], item: Any) -> Any:
+    if dtype.name in FLOATS or dtype.kind == "f":
+        return _float_if_constant(Quotient.of(item))
+    if dtype.kind == "b":
+        return 1 - _is_equal(item, 0)
+    return Quotient.of(item).trunc("float32")
+
+
+def _clip(call: OnnxCall) -> Array:
+    result: Array = call[0]
+    low, high = call.get("min", position=1), call.get("max", position=2)
+    for function, limit in ((_max, low), (_min, high)):
+        if limit not in (None, math.inf, -math.inf):
+            result = _elementwise(function, result, np.array(limit, object))
+    return result
+
+
+def _range(call: OnnxCall) -> Value:
+    bounds = [Quotient.of(x.item()) for x in call.inputs]
+    start, end, step = (bound.numerator for bound in bounds)
+    if any(bound.denominator != 1 for bound in bounds) or is_dynamic(step):
+        raise UnsupportedError("with a dynamic size, its bounds and step must be whole")
+    return shapes.arange(call.graph, start, end, step, arguments.dtype(_result_dtype(call)))

@@ -1,4 +1,4 @@
-"""Converters for convolutions, pools and resizing."""
+"""Converts ONNX's convolutions and pools, and works out their padding."""
 
 from __future__ import annotations
 
@@ -7,29 +7,36 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, layers, logic, resize, shapes
+from tinyconv.frontends.builder import layers, shapes
 from tinyconv.frontends.builder.graph import Value
-from tinyconv.frontends.dynamic_sizes import Quotient
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.ir.dtypes import FLOATS, limits
 from tinyconv.ir.ops.convolution import spans
-from tinyconv.ir.ops.resampling import Interpolation
-from tinyconv.ir.sizes import can_prove, ceil_div, is_dynamic, larger, scaled, smaller
-from tinyconv.ir.tables import AffineSteps, ratio
+from tinyconv.ir.sizes import ceil_div, is_dynamic, larger, smaller
 
-Pairs = list[tuple[int, int]]
+PadPairs = list[tuple[int, int]]
+"""The padding before and after each axis."""
 
 
-def pad_pairs(pairs: Sequence[tuple[int, int]]) -> list[int]:
-    """As torch's list, last axis first."""
+def torch_pad_list(pairs: Sequence[tuple[int, int]]) -> list[int]:
+    """Flattens padding into the list that `tc.pad` takes, which has the last axis first."""
     return [amount for pair in reversed(pairs) for amount in pair]
 
 
-def _each_axis(call: OnnxCall, name: str, default: int) -> tuple[int, ...]:
+def reshaped(operand: Any, shape: Any) -> Any:
+    """Reshapes a value or an array. An array stays one, and adds nothing to the graph."""
+    return shapes.reshape(operand, shape) if isinstance(operand, Value) else operand.reshape(shape)
+
+
+def per_channel(operand: Any, x: Value) -> Any:
+    """Reshapes a vector so that it broadcasts along the channel axis of x."""
+    return reshaped(operand, (-1, *[1] * (x.ndim - 2)))
+
+
+def _per_axis(call: OnnxCall, name: str, default: int) -> tuple[int, ...]:
+    """Returns an attribute that has an entry for each spatial axis, none less than `default`."""
     return arguments.per_axis(name, call.get(name) or default, call.x.ndim - 2, default)
 
 
@@ -38,209 +45,158 @@ def _auto_pad(call: OnnxCall) -> str:
     return arguments.choice("auto_pad", call.get("auto_pad") or "NOTSET", rules)
 
 
-def _halves(call: OnnxCall, totals: Sequence[int]) -> Pairs:
-    upper = _auto_pad(call) == "SAME_UPPER"
-    befores = (larger(total // 2 if upper else total - total // 2, 0) for total in totals)
-    return [(before, total - before) for before, total in zip(befores, totals, strict=True)]
+def _split_padding(call: OnnxCall, totals: Sequence[int]) -> PadPairs:
+    """Shares each axis's total padding between its ends.
+
+    An odd element goes last for SAME_UPPER, and first otherwise. A negative total all goes last.
+    """
+    is_upper = _auto_pad(call) == "SAME_UPPER"
+    pairs = []
+    for total in totals:
+        before = larger(total // 2 if is_upper else total - total // 2, 0)
+        pairs.append((before, total - before))
+    return pairs
 
 
-def _explicit_pads(call: OnnxCall) -> Pairs:
+def _explicit_pads(call: OnnxCall) -> PadPairs:
+    """Returns the attribute `pads`, or zeros if it is absent or `auto_pad` overrides it."""
     rank = call.x.ndim - 2
-    pads = (call.get("pads") if _auto_pad(call) == "NOTSET" else None) or [0] * 2 * rank
+    pads = call.get("pads")
+    if _auto_pad(call) != "NOTSET" or not pads:
+        pads = [0] * (2 * rank)
     return list(zip(pads[:rank], pads[rank:], strict=True))
 
 
-def _pads(call: OnnxCall, reach: Sequence[int]) -> Pairs:
+def _pads(call: OnnxCall, window: Sequence[int]) -> PadPairs:
+    """Returns the padding of a convolution or a pool whose dilated kernel spans `window`."""
     if not _auto_pad(call).startswith("SAME"):
         return _explicit_pads(call)
-    geometry = zip(call.x.shape[2:], _each_axis(call, "strides", 1), reach, strict=True)
-    return _halves(
-        call, [larger(0, (ceil_div(n, s) - 1) * s + span - n) for n, s, span in geometry]
-    )
+    totals = []
+    axes = zip(call.x.shape[2:], _per_axis(call, "strides", 1), window, strict=True)
+    for size, stride, span in axes:
+        output_size = ceil_div(size, stride)
+        totals.append(larger(0, (output_size - 1) * stride + span - size))
+    return _split_padding(call, totals)
 
 
-def _options(call: OnnxCall) -> dict[str, Any]:
-    if tuple(call.get("kernel_shape") or call[1].shape[2:]) != tuple(call[1].shape[2:]):
-        raise GraphError(
-            f"kernel_shape is {call.get('kernel_shape')}, but the weight is {call[1].shape}"
-        )
-    stride, dilation = _each_axis(call, "strides", 1), _each_axis(call, "dilations", 1)
-    return {"stride": stride, "dilation": dilation, "groups": call.get("group", 1)}
+def _conv_options(call: OnnxCall) -> dict[str, Any]:
+    """Checks `kernel_shape`, and returns the keywords that both kinds of convolution take."""
+    weight = call[1]
+    kernel_shape = call.get("kernel_shape")
+    if kernel_shape and tuple(kernel_shape) != tuple(weight.shape[2:]):
+        raise GraphError(f"kernel_shape is {kernel_shape}, but the weight is {weight.shape}")
+    return {
+        "stride": _per_axis(call, "strides", 1),
+        "dilation": _per_axis(call, "dilations", 1),
+        "groups": call.get("group", 1),
+    }
 
 
 @converts("Conv")
 def _conv(call: OnnxCall) -> Value:
-    options = _options(call)
-    pads = _pads(call, spans(call[1].shape[2:], options["dilation"]))
-    return layers.conv(call[0], call[1], call[2], padding=pads, **options)
+    x, weight, bias = call[0], call[1], call[2]
+    options = _conv_options(call)
+    pads = _pads(call, spans(weight.shape[2:], options["dilation"]))
+    return layers.conv(x, weight, bias, padding=pads, **options)
+
+
+def _transposed_pads(call: OnnxCall, options: dict[str, Any]) -> PadPairs:
+    """Returns how much a ConvTranspose crops from its full result. A negative amount extends it."""
+    input_sizes = call.x.shape[2:]
+    pads = _explicit_pads(call)
+    if call.get("output_shape"):
+        output_sizes = call.get("output_shape")[-len(input_sizes) :]
+    elif _auto_pad(call).startswith("SAME"):
+        output_sizes = list(map(operator.mul, input_sizes, options["stride"]))
+    else:
+        return pads
+    window = spans(call[1].shape[2:], options["dilation"])
+    axes = zip(input_sizes, options["stride"], window, options["output_padding"], strict=True)
+    full_sizes = [(size - 1) * stride + span + extra for size, stride, span, extra in axes]
+    totals = [full - size for full, size in zip(full_sizes, output_sizes, strict=True)]
+    return _split_padding(call, totals)
 
 
 @converts("ConvTranspose")
 def _conv_transpose(call: OnnxCall) -> Value:
-    options, extra, size = _options(call), _each_axis(call, "output_padding", 0), call.x.shape[2:]
-    wanted, pads = call.get("output_shape"), _explicit_pads(call)
-    if wanted or _auto_pad(call).startswith("SAME"):
-        wanted = (
-            wanted[-len(size) :] if wanted else list(map(operator.mul, size, options["stride"]))
-        )
-        reach = spans(call[1].shape[2:], options["dilation"])
-        geometry = zip(size, options["stride"], reach, extra, wanted, strict=True)
-        pads = _halves(
-            call, [(n - 1) * s + span + more - out for n, s, span, more, out in geometry]
-        )
+    x, weight, bias = call[0], call[1], call[2]
+    options = _conv_options(call)
+    options["output_padding"] = _per_axis(call, "output_padding", 0)
+    pads = _transposed_pads(call, options)
     crops = [(before, larger(after, 0)) for before, after in pads]
     if crops == pads:
-        return layers.conv_transpose(
-            call[0], call[1], call[2], padding=pads, output_padding=extra, **options
-        )
-    # No tap reaches the cells by which the result grows, but the bias does.
-    y = layers.conv_transpose(call[0], call[1], padding=crops, output_padding=extra, **options)
-    y = shapes.pad(y, pad_pairs([(0, larger(-after, 0)) for _, after in pads]))
-    return y if call[2] is None else y + per_channel(call[2], y)
+        return layers.conv_transpose(x, weight, bias, padding=pads, **options)
+    # No tap reaches the elements by which the result grows, but the bias does.
+    y = layers.conv_transpose(x, weight, padding=crops, **options)
+    y = shapes.pad(y, torch_pad_list([(0, larger(-after, 0)) for _, after in pads]))
+    return y if bias is None else y + per_channel(bias, y)
 
 
-def per_channel(operand: Any, x: Value) -> Any:
-    shape = (-1, *[1] * (x.ndim - 2))
-    return shapes.reshape(operand, shape) if isinstance(operand, Value) else operand.reshape(shape)
+converts("GlobalAveragePool")(lambda call: layers.global_avg_pool(*call.inputs))
+converts("GlobalMaxPool")(lambda call: layers.global_max_pool(*call.inputs))
 
 
 @converts("MaxPool", "AveragePool")
 def _pool(call: OnnxCall) -> Value:
-    x, kernel = call.x, call.need("kernel_shape")
-    stride, dilation = _each_axis(call, "strides", 1), _each_axis(call, "dilations", 1)
-    reach = spans(kernel, dilation)
-    pads = _pads(call, reach)
+    """Converts a pool. Padding that torch's pools cannot express becomes a pad op before it."""
+    x = call.x
+    kernel = call.need("kernel_shape")
+    stride = _per_axis(call, "strides", 1)
+    dilation = _per_axis(call, "dilations", 1)
+    window = spans(kernel, dilation)
+    pads = _pads(call, window)
     ceil_mode = bool(call.get("ceil_mode")) and _auto_pad(call) == "NOTSET"
-    is_max, counts_pads = call.node.op_type == "MaxPool", bool(call.get("count_include_pad"))
+    counts_pads = bool(call.get("count_include_pad"))
+    is_max = call.node.op_type == "MaxPool"
     if not is_max and max(dilation) > 1:
         raise UnsupportedError("an average pool cannot be dilated")
-    if all(
-        before == after and not is_dynamic(after) and after <= k // 2
-        for (before, after), k in zip(pads, kernel, strict=True)
-    ):
+
+    torch_can_pad = all(
+        before == after and not is_dynamic(after) and after <= taps // 2
+        for (before, after), taps in zip(pads, kernel, strict=True)
+    )
+    if torch_can_pad:
         padding = [before for before, _ in pads]
         if is_max:
             return layers.max_pool(x, kernel, stride, padding, dilation, ceil_mode)
         return layers.avg_pool(x, kernel, stride, padding, ceil_mode, counts_pads)
 
-    # Padding that torch's pools cannot express is written out, up to the end of the last window.
-    written, counted = [], []
-    for size, span, s, (before, after) in zip(x.shape[2:], reach, stride, pads, strict=True):
-        room = size + before + after - span
-        last = smaller(ceil_div(room, s), (size + before - 1) // s) if ceil_mode else room // s
-        written.append((before, end := last * s + span - size - before))
-        counted.append(
-            (size + before + after, (0, end - after)) if counts_pads else (size, written[-1])
-        )
-    lowest = -math.inf if x.dtype in FLOATS else limits(x.dtype)[0]
-    x = shapes.pad(x, pad_pairs(written), value=lowest if is_max else 0)
+    axes = zip(x.shape[2:], window, stride, pads, strict=True)
+    exact_pads = [_pads_to_last_window(*axis, ceil_mode) for axis in axes]
     if is_max:
-        return layers.max_pool(x, kernel, stride, 0, dilation)
-    ones = x.graph.constant(1, x.dtype)
-    ones = shapes.expand(ones, (1, 1, *(size for size, _ in counted)))
-    ones = shapes.pad(ones, pad_pairs([pair for _, pair in counted]))
-    totals, counts = (
-        layers.avg_pool(part, kernel, stride, divisor_override=1) for part in (x, ones)
-    )
+        lowest = -math.inf if x.dtype in FLOATS else limits(x.dtype)[0]
+        padded = shapes.pad(x, torch_pad_list(exact_pads), value=lowest)
+        return layers.max_pool(padded, kernel, stride, 0, dilation)
+    padded = shapes.pad(x, torch_pad_list(exact_pads), value=0)
+    mask = _counted_elements(x, pads, exact_pads, counts_pads)
+    totals = layers.avg_pool(padded, kernel, stride, divisor_override=1)
+    counts = layers.avg_pool(mask, kernel, stride, divisor_override=1)
     return totals / counts
 
 
-def _positions(rule: str, old: int, new: int, scale: float | None) -> AffineSteps:
-    """Where in the input each output cell lies. Without a scale, the sizes give it."""
-    step = 1 / scale if scale else ratio(old, new)
-    half_pixel = resize.centre_to_centre(step)
-    several = smaller(larger(new - 1, 0), 1)
-    to_start: AffineSteps = ((ratio(several, 1), 0, "float64"),)  # for a result of one cell
-    rules: dict[str, AffineSteps] = {
-        "half_pixel": half_pixel,
-        "half_pixel_symmetric": half_pixel,
-        "pytorch_half_pixel": half_pixel + to_start * (several != 1),
-        "align_corners": resize.corner_to_corner(old, new),
-        "asymmetric": ((step, 0, "float64"),),
-        "tf_half_pixel_for_nn": resize.centre_to_centre(step, 0.5),
-    }
-    if rule == "half_pixel_symmetric" and scale:
-        if is_dynamic(old, new):
-            raise UnsupportedError(f"{rule} with a scale needs a fixed size, and {old} is open")
-        return resize.centre_to_centre(step, (old - new / scale) / 2)
-    if rule not in rules:
-        raise UnsupportedError(
-            f"coordinate_transformation_mode is {rule!r}; choose from {', '.join(rules)}"
-        )
-    return rules[rule]
-
-
-def _nearest(positions: AffineSteps, rule: str) -> tuple[AffineSteps, Interpolation]:
-    rules: dict[str, tuple[float, Interpolation]] = {
-        "round_prefer_floor": (-0.5, "ceil"),
-        "round_prefer_ceil": (0.5, "floor"),
-        "floor": (0, "floor"),
-        "ceil": (0, "ceil"),
-    }
-    shift, kind = rules[arguments.choice("nearest_mode", rule, list(rules))]
-    # Scales are float32, so a position that should be whole or half may only be so in float32.
-    return (*positions, (1, 0, "float32"), (1, shift, "float32")), kind
-
-
-def _scaled_size(size: int, scale: float | Quotient) -> tuple[int, float | None]:
-    """Runtimes multiply in float32, but that must not change the size of an axis left alone."""
-    if isinstance(scale, Quotient):
-        raise UnsupportedError("a scale depends on an open size; give Resize its sizes instead")
-    with np.errstate(over="raise"):
-        if not 0 < scale < math.inf:
-            raise GraphError(f"a scale is {scale}; it must be positive")
-        return size if scale == 1 else scaled(size, scale, "float32"), scale
-
-
-def _sizes_and_scales(call: OnnxCall, old: Sequence[int]) -> list[tuple[int, float | None]]:
-    sizes = call.get("sizes", None, 3)
-    if not sizes:
-        scales = call.need("scales", 2 if call.opset > 10 else 1)
-        return [_scaled_size(n, s) for n, s in zip(old, scales, strict=True)]
-    if any(can_prove(size < 1) for size in sizes):
-        raise GraphError(f"the sizes are {sizes}; they must be positive")
-    if (policy := call.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
-        return [
-            (new, None if is_dynamic(new, n) else new / n)
-            for new, n in zip(sizes, old, strict=True)
-        ]
-    if is_dynamic(*sizes, *old):
-        raise UnsupportedError(f"keep_aspect_ratio_policy needs fixed sizes, not {tuple(old)}")
-    scales = [new / n for new, n in zip(sizes, old, strict=True)]
-    scale = min(scales) if policy == "not_larger" else max(scales)
-    return [(int(scale * n + 0.5), scale) for n in old]
-
-
-@converts("Resize", "Upsample")
-def _resize(call: OnnxCall) -> Value:
-    x, is_old = call.x, call.opset < 11
-    dtype = x.dtype
-    mode = arguments.choice("mode", call.get("mode", "nearest"), ("nearest", *resize.FILTERS))
-    rule = call.get("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
-    if call.get("height_scale") is not None:
-        dims, scales = [2, 3], [call.get("height_scale"), call.get("width_scale")]
-        targets = [_scaled_size(n, s) for n, s in zip(x.shape[2:], scales, strict=True)]
+def _pads_to_last_window(
+    size: int, span: int, stride: int, pads: tuple[int, int], ceil_mode: bool
+) -> tuple[int, int]:
+    """Returns padding for one axis that ends exactly where the pool's last window does."""
+    before, after = pads
+    room = size + before + after - span
+    if ceil_mode:  # A window may overhang the padding, but may not start after the input.
+        last_window = smaller(ceil_div(room, stride), (size + before - 1) // stride)
     else:
-        dims = [arguments.axis(dim, x.ndim) for dim in call.get("axes") or range(x.ndim)]
-        targets = _sizes_and_scales(call, [x.shape[dim] for dim in dims])
-    for dim, (new, scale) in sorted(zip(dims, targets, strict=True), reverse=True):
-        positions = _positions(rule, x.shape[dim], new, scale)
-        if new == x.shape[dim] and scale in (1, None):
-            continue
-        if mode == "nearest":
-            default = (
-                "round_prefer_floor" if not is_old else "floor" if (scale or 1) >= 1 else "ceil"
-            )
-            x = resize.resample(
-                x, dim, new, *_nearest(positions, call.get("nearest_mode", default))
-            )
-            continue
-        kind, size = resize.FILTERS[mode], x.shape[dim]
-        x = x if x.dtype in FLOATS else functions.cast(x, "float64")
-        cubic = call.get("cubic_coeff_a", -0.75), bool(call.get("exclude_outside"))
-        if call.get("antialias") and (scale < 1 if scale else not can_prove(new >= size)):
-            widening = 1 / scale if scale else ratio(size, new)
-            x = resize.antialiased(x, dim, new, positions, kind, *cubic, widening)
-        else:
-            x = resize.resample(x, dim, new, positions, kind, *cubic)
-    return x if x.dtype == dtype else logic.saturated(logic.round(x), dtype)
+        last_window = room // stride
+    return before, last_window * stride + span - size - before
+
+
+def _counted_elements(x: Value, pads: PadPairs, exact_pads: PadPairs, counts_pads: bool) -> Value:
+    """Returns a mask over x with its `exact_pads`, which is 1 where an average counts an element.
+
+    With `counts_pads` the node's own `pads` count, but what `ceil_mode` adds never does.
+    """
+    sizes = list(x.shape[2:])
+    uncounted = list(exact_pads)
+    if counts_pads:
+        for axis, (before, after) in enumerate(pads):
+            sizes[axis] += before + after
+            uncounted[axis] = (0, exact_pads[axis][1] - after)
+    ones = shapes.expand(x.graph.constant(1, x.dtype), (1, 1, *sizes))
+    return shapes.pad(ones, torch_pad_list(uncounted))

@@ -1,0 +1,170 @@
+"""Converts ONNX's Resize and Upsample, as one resampling for each axis that changes.
+
+A node's attributes decide where in the input each output element lies. That map is kept as
+`AffineSteps`, which round as ONNX's runtimes do, so that the same pixel is the nearest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder import functions, logic, resize
+from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.dynamic_sizes import Quotient
+from tinyconv.frontends.onnx.call import OnnxCall, converts
+from tinyconv.ir.dtypes import FLOATS
+from tinyconv.ir.ops.resampling import Interpolation
+from tinyconv.ir.sizes import can_prove, is_dynamic, larger, scaled, smaller
+from tinyconv.ir.tables import AffineSteps, ratio
+
+
+class _AxisResize(NamedTuple):
+    """Says what one axis is resized to."""
+
+    size: int
+    scale: float | None  # None if it is a ratio of dynamic sizes
+
+
+def _positions(rule: str, old: int, new: int, scale: float | None) -> AffineSteps:
+    """Returns the map from an output index to its position in the input, by ONNX's `rule`.
+
+    `old` and `new` are the axis's sizes. Without a scale, their ratio is the scale.
+    """
+    step = 1 / scale if scale else ratio(old, new)
+    half_pixel = resize.centre_to_centre(step)
+    # Where the result has one element, "pytorch_half_pixel" multiplies its position by 0.
+    has_several = smaller(larger(new - 1, 0), 1)
+    pytorch_half_pixel = half_pixel
+    if has_several != 1:
+        pytorch_half_pixel += ((ratio(has_several, 1), 0, "float64"),)
+    rules: dict[str, AffineSteps] = {
+        "half_pixel": half_pixel,
+        "half_pixel_symmetric": half_pixel,
+        "pytorch_half_pixel": pytorch_half_pixel,
+        "align_corners": resize.corner_to_corner(old, new),
+        "asymmetric": ((step, 0, "float64"),),
+        "tf_half_pixel_for_nn": resize.centre_to_centre(step, 0.5),
+    }
+    if rule == "half_pixel_symmetric" and scale:
+        if is_dynamic(old, new):
+            raise UnsupportedError(f"{rule} with a scale needs a fixed size, and {old} is dynamic")
+        return resize.centre_to_centre(step, (old - new / scale) / 2)
+    if rule not in rules:
+        raise UnsupportedError(
+            f"coordinate_transformation_mode is {rule!r}; choose from {', '.join(rules)}"
+        )
+    return rules[rule]
+
+
+def _nearest(positions: AffineSteps, rule: str) -> tuple[AffineSteps, Interpolation]:
+    """Returns shifted positions, and the way to round them, that pick ONNX's nearest element."""
+    rules: dict[str, tuple[float, Interpolation]] = {
+        "round_prefer_floor": (-0.5, "ceil"),
+        "round_prefer_ceil": (0.5, "floor"),
+        "floor": (0, "floor"),
+        "ceil": (0, "ceil"),
+    }
+    shift, kind = rules[arguments.choice("nearest_mode", rule, list(rules))]
+    # Scales are float32, so a position that should be whole or half may only be so in float32.
+    return (*positions, (1, 0, "float32"), (1, shift, "float32")), kind
+
+
+def _scaled_size(size: int, scale: float | Quotient) -> _AxisResize:
+    """Resizes an axis by a scale.
+
+    Runtimes multiply in float32, but that must not change the size of an axis whose scale is 1.
+    """
+    if isinstance(scale, Quotient):
+        raise UnsupportedError("a scale depends on a dynamic size; give Resize its sizes instead")
+    with np.errstate(over="raise"):
+        if not 0 < scale < math.inf:
+            raise GraphError(f"a scale is {scale}; it must be positive")
+        return _AxisResize(size if scale == 1 else scaled(size, scale, "float32"), scale)
+
+
+def _sizes_and_scales(call: OnnxCall, old: Sequence[int]) -> list[_AxisResize]:
+    """Returns what becomes of axes of sizes `old`, by the node's `sizes` or else its `scales`."""
+    sizes = call.get("sizes", None, 3)
+    if not sizes:
+        scales = call.need("scales", 2 if call.opset > 10 else 1)
+        return [_scaled_size(n, s) for n, s in zip(old, scales, strict=True)]
+    if any(can_prove(size < 1) for size in sizes):
+        raise GraphError(f"the sizes are {sizes}; they must be positive")
+    policy = call.get("keep_aspect_ratio_policy", "stretch")
+    if policy == "stretch":
+        return [
+            _AxisResize(new, None if is_dynamic(new, n) else new / n)
+            for new, n in zip(sizes, old, strict=True)
+        ]
+    if is_dynamic(*sizes, *old):
+        raise UnsupportedError(f"keep_aspect_ratio_policy needs fixed sizes, not {tuple(old)}")
+    scales = [new / n for new, n in zip(sizes, old, strict=True)]
+    scale = min(scales) if policy == "not_larger" else max(scales)
+    return [_AxisResize(int(scale * n + 0.5), scale) for n in old]
+
+
+def _resized_axes(call: OnnxCall, x: Value) -> dict[int, _AxisResize]:
+    """Returns the new size and the scale of each axis that the node names."""
+    if call.get("height_scale") is not None:  # This is Upsample before opset 7.
+        dims = [2, 3]
+        scales = [call.get("height_scale"), call.get("width_scale")]
+        targets = [_scaled_size(n, scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
+    else:
+        dims = [arguments.axis(dim, x.ndim) for dim in call.get("axes") or range(x.ndim)]
+        targets = _sizes_and_scales(call, [x.shape[dim] for dim in dims])
+    return dict(zip(dims, targets, strict=True))
+
+
+def _nearest_mode(call: OnnxCall, scale: float | None) -> str:
+    """Returns how positions are rounded. Before opset 11, that depends on the scale."""
+    if call.opset >= 11:
+        default = "round_prefer_floor"
+    elif scale is None or scale >= 1:
+        default = "floor"
+    else:
+        default = "ceil"
+    return str(call.get("nearest_mode", default))
+
+
+def _interpolate(
+    call: OnnxCall, x: Value, dim: int, target: _AxisResize, positions: AffineSteps, mode: str
+) -> Value:
+    """Resamples one axis with a linear or cubic filter. Integers become float64."""
+    old = x.shape[dim]
+    new, scale = target
+    if x.dtype not in FLOATS:
+        x = functions.cast(x, "float64")
+    kind = resize.FILTERS[mode]
+    cubic_a = call.get("cubic_coeff_a", -0.75)
+    exclude_outside = bool(call.get("exclude_outside"))
+    may_shrink = scale < 1 if scale else not can_prove(new >= old)
+    if call.get("antialias") and may_shrink:
+        widening = 1 / scale if scale else ratio(old, new)
+        return resize.antialiased(x, dim, new, positions, kind, cubic_a, exclude_outside, widening)
+    return resize.resample(x, dim, new, positions, kind, cubic_a, exclude_outside)
+
+
+@converts("Resize", "Upsample")
+def _resize(call: OnnxCall) -> Value:
+    """Resamples the axes from last to first. Interpolated integers are rounded once, at the end."""
+    x = call.x
+    dtype = x.dtype
+    mode = arguments.choice("mode", call.get("mode", "nearest"), ("nearest", *resize.FILTERS))
+    default_rule = "asymmetric" if call.opset < 11 else "half_pixel"
+    rule = call.get("coordinate_transformation_mode", default_rule)
+    for dim, target in sorted(_resized_axes(call, x).items(), reverse=True):
+        positions = _positions(rule, x.shape[dim], target.size, target.scale)
+        if target.size == x.shape[dim] and target.scale in (1, None):
+            continue
+        if mode == "nearest":
+            positions, rounding = _nearest(positions, _nearest_mode(call, target.scale))
+            x = resize.resample(x, dim, target.size, positions, rounding)
+        else:
+            x = _interpolate(call, x, dim, target, positions, mode)
+    return x if x.dtype == dtype else logic.saturated(logic.round(x), dtype)

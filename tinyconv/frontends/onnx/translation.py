@@ -1,0 +1,208 @@
+"""Translates ONNX nodes, one at a time and in order, into a `Graph`.
+
+Each of the model's tensors becomes one of three things:
+
+- a `Value` of the graph, if it depends on the elements of an input;
+- an array of symbolic sizes (see size_arithmetic.py), if it depends only on dynamic sizes;
+- an ordinary NumPy array, if it is constant.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from tinyconv.errors import Error, GraphError, UnsupportedError
+from tinyconv.frontends.builder import functions, shapes
+from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
+from tinyconv.frontends.builder.operands import as_value
+from tinyconv.frontends.builder.own import own_converter
+from tinyconv.frontends.onnx import model as models
+from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
+    movement,
+    operators,
+    quantized,
+    reductions,
+    resizing,
+    sequences,
+    windows,
+)
+from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall, convert
+from tinyconv.frontends.onnx.constants import evaluate_constant
+from tinyconv.frontends.onnx.size_arithmetic import (
+    TAKES_SIZES,
+    evaluate_sizes,
+    has_sizes,
+    size_tensor,
+    sizes_as_value,
+)
+from tinyconv.ir.names import Namer
+
+SHAPE_READERS = ("Shape", "Size")  # These ops read none of their operand's elements.
+IF_ADVICE = "fix the input that it tests with values={name: value}"
+
+
+def user_converter(node: onnx.NodeProto, is_used: bool = False) -> Any:
+    """Returns the node's entry in `converters=`, whose key may leave out the domain, or None."""
+    return own_converter(models.op_type(node), is_used) or own_converter(node.op_type, is_used)
+
+
+class _MissingOutput:
+    """Stands for an optional output that a converter does not compute. Only reading it fails."""
+
+    def __init__(self, node: onnx.NodeProto, name: str) -> None:
+        self.problem = f"the output {name!r} of {node.op_type} is not supported; only its first is"
+
+
+class OnnxTranslator:
+    """Builds `graph`, and keeps in `tensors` what each ONNX name in scope has become."""
+
+    def __init__(
+        self, model: onnx.ModelProto, inputs: Sequence[str], outputs: Sequence[str]
+    ) -> None:
+        self.graph = Graph()
+        self.tensors: dict[str, Any] = {}
+        self._opset = models.opset(model)
+        self._opsets = {entry.domain: entry.version for entry in model.opset_import}
+        self._opsets[""] = self._opset
+        self._new_layer_name = Namer(self.graph.names, inputs)
+        self._new_output_name = Namer(set(outputs))
+        self._outputs_so_far: set[str] = set()
+
+    def add_initializer(self, tensor: onnx.TensorProto) -> None:
+        try:
+            self.tensors[tensor.name] = numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise GraphError(f"the initializer {tensor.name!r} is damaged: {error}") from None
+
+    def add_node(self, node: onnx.NodeProto) -> None:
+        """Translates a node as one named layer, so that errors and profiles point at it."""
+        first_output = node.output[0] if node.output else ""
+        layer = self._new_layer_name(node.name or first_output or node.op_type)
+        with BuildStep(self.graph, node.op_type, layer).atomically() as step:
+            try:
+                results = self._results(node)
+            except GraphError as error:
+                if self._has_empty_operand(node):  # ONNX allows that, so the model is not at fault.
+                    raise UnsupportedError(f"an operand is empty: {error}") from None
+                raise
+            except Error:
+                raise
+            except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+                # Converters do not validate a node, so a malformed one fails in any of these ways.
+                raise GraphError(f"its inputs or attributes are invalid: {error}") from error
+            if len(results) == 1 and type(results[0]) is Value and node.op_type != "If":
+                results[0] = step.finish(results[0])
+        for position, name in enumerate(node.output):
+            if name:
+                is_computed = position < len(results)
+                self.tensors[name] = (
+                    results[position] if is_computed else _MissingOutput(node, name)
+                )
+
+    def add_output(self, name: str) -> None:
+        """Makes a tensor an output of the graph. One that is listed again gets a new name."""
+        value = self._read(name)
+        if has_sizes(value):
+            value = sizes_as_value(self.graph, value)
+        if not isinstance(value, Value):
+            value = self.graph.constant(value, np.asarray(value).dtype)
+        is_repeat = name in self._outputs_so_far
+        self.graph.output(value, self._new_output_name(name) if is_repeat else name)
+        self._outputs_so_far.add(name)
+
+    def _read(self, name: str) -> Any:
+        tensor = self.tensors[name]
+        if isinstance(tensor, _MissingOutput):
+            raise UnsupportedError(tensor.problem)
+        return tensor
+
+    def _has_empty_operand(self, node: onnx.NodeProto) -> bool:
+        return any(0 in getattr(self.tensors.get(name), "shape", ()) for name in node.input)
+
+    def _results(self, node: onnx.NodeProto) -> list[Any]:
+        """Returns the node's first outputs: evaluated now if they can be, and else converted."""
+        op_type = models.op_type(node)
+        operands = {name: self._read(name) for name in models.reads(node)}
+        call = OnnxCall(self.graph, node, [operands.get(name) for name in node.input], self._opset)
+        if converter := user_converter(node, is_used=True):
+            return _call_user_converter(converter, call)
+        if op_type == "If":
+            return self._translate_if(call)
+        if op_type in SHAPE_READERS:
+            shape = call[0].shape[call.get("start", 0) : call.get("end")]
+            return [size_tensor(shape if op_type == "Shape" else math.prod(shape), "int64")]
+
+        reads_value = any(isinstance(operand, Value) for operand in operands.values())
+        keeps_bytes = op_type.endswith("DequantizeLinear") and quantized.is_weight(call[0])
+        if not reads_value and not keeps_bytes:
+            if not any(map(has_sizes, operands.values())):
+                return evaluate_constant(node, operands, self._opsets)
+            results = evaluate_sizes(call, operands, self._opsets)
+            if results is not None:
+                return results
+
+        # Sizes that the op reads as data, and not as a shape, must be computed at run time.
+        data_operands = call.inputs[:1] if op_type in TAKES_SIZES else call.inputs
+        for position, operand in enumerate(data_operands):
+            if has_sizes(operand):
+                call.inputs[position] = sizes_as_value(self.graph, operand)
+        if op_type not in CONVERTERS:
+            raise UnsupportedError("tinyconv has no such op")
+        return convert(call)
+
+    def _translate_if(self, call: OnnxCall) -> list[Any]:
+        """Imports the branch that a constant condition picks, or else both with a select."""
+        condition = call[0]
+        if has_sizes(condition):
+            raise UnsupportedError("its condition depends on a dynamic size; fix that with shapes=")
+        if not isinstance(condition, Value):
+            return self._branch(call.need("then_branch" if np.all(condition) else "else_branch"))
+
+        try:
+            then_results = self._branch(call.need("then_branch"))
+            else_results = self._branch(call.need("else_branch"))
+        except Error as error:
+            raise UnsupportedError(f"a branch does not import ({error}); {IF_ADVICE}") from None
+        condition = shapes.reshape(condition, ())
+        results = []
+        for then, otherwise in zip(then_results, else_results, strict=True):
+            if then.shape != otherwise.shape:
+                raise UnsupportedError(
+                    f"its branches give {then.shape} and {otherwise.shape}; {IF_ADVICE}"
+                )
+            results.append(functions.where(condition, self._value(then), self._value(otherwise)))
+        return results
+
+    def _branch(self, branch: onnx.GraphProto) -> list[Any]:
+        """Imports a subgraph in a scope of its own, whose names may hide those around it."""
+        outer = self.tensors
+        self.tensors = {name: outer[name] for name in models.free_names(branch)}
+        try:
+            for tensor in branch.initializer:
+                self.add_initializer(tensor)
+            for node in branch.node:
+                self.add_node(node)
+            return [self._read(output.name) for output in branch.output]
+        finally:
+            self.tensors = outer
+
+    def _value(self, tensor: Any) -> Value:
+        if has_sizes(tensor):
+            return sizes_as_value(self.graph, tensor)
+        return as_value(self.graph, tensor)
+
+
+def _call_user_converter(converter: Any, call: OnnxCall) -> list[Any]:
+    """Calls a function from `converters=` with the node's inputs, and its attributes by name."""
+    attributes = {attribute.name: call.get(attribute.name) for attribute in call.node.attribute}
+    inputs = call.inputs
+    if models.reads(call.node) and not any(isinstance(x, Value) for x in inputs):
+        inputs = [call.x, *inputs[1:]]  # The builder's functions find their graph through a value.
+    result = converter(*inputs, **attributes)
+    return [result] if isinstance(result, Value) else list(result)
