@@ -1,4 +1,8 @@
-"""Converters for torch's fake quantisation, and for the quantising ops of PT2E."""
+"""Converts torch's fake quantisation, and the quantising ops that its PT2E workflow inserts.
+
+Each op has a per-channel form, and a per-tensor form that lacks the `axis` argument. `zero` is the
+zero point, and `low` and `high` bound the quantised integers.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,14 @@ from tinyconv.frontends.builder import functions
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.quantizing import dequantize_linear, quantize_linear
 from tinyconv.frontends.pytorch.aten.registry import AtenConverter, converts
-from tinyconv.ir.dtypes import limits
+from tinyconv.ir.dtypes import DType, limits
 
 
 def _quantize(x: Value, scale: Any, zero: Any, axis: Any, low: int, high: int, dtype: Any) -> Value:
-    cells = quantize_linear(x, scale, zero, dtype, axis)
-    return cells if (low, high) == limits(cells.dtype) else functions.clip(cells, low, high)
+    integers = quantize_linear(x, scale, zero, dtype, axis)
+    return (
+        integers if (low, high) == limits(integers.dtype) else functions.clip(integers, low, high)
+    )
 
 
 def _dequantize(
@@ -25,13 +31,17 @@ def _dequantize(
 
 
 def _fake_quantize(x: Value, scale: Any, zero: Any, axis: Any, low: int, high: int) -> Value:
-    if low < -128 or high - min(low, 0) > 255 or (low < 0 and high > 127):
+    """Rounds x to the nearest quantised value, by quantising it to bytes and back."""
+    dtype: DType = "int8" if low < 0 else "uint8"
+    lowest, highest = limits(dtype)
+    if low < lowest or high > highest:
         raise UnsupportedError(f"steps from {low} to {high} do not fit in a byte")
-    cells = _quantize(x, scale, zero, axis, low, high, "int8" if low < 0 else "uint8")
-    return dequantize_linear(cells, scale, zero, x.dtype, axis)
+    integers = _quantize(x, scale, zero, axis, low, high, dtype)
+    return dequantize_linear(integers, scale, zero, x.dtype, axis)
 
 
 def _per_tensor(function: Any, x: Value, scale: Any, zero: Any, *rest: Any, **options: Any) -> Any:
+    """Calls a per-channel converter with no axis."""
     return function(x, scale, zero, None, *rest, **options)
 
 

@@ -16,44 +16,57 @@ from tinyconv.ir.expr import Apply, Const, Convert, Expr, Load, Select
 from tinyconv.ir.formula import Formula, extents, total
 from tinyconv.ir.index import Index
 
+# Every other scalar function has the name of a function of torch's.
 RENAMED: dict[str, Any] = {
     "max": torch.maximum,
     "min": torch.minimum,
     "rint": torch.round,
     "if_positive": lambda x, then, otherwise: torch.where(x > 0, then, otherwise),
-} | {name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor")}
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+}
 
 
 def formula_with_torch(formula: Formula, operands: Mapping[str, Tensor]) -> Tensor:
-    """It holds every term at once."""
-    floats = (x.dtype for x in operands.values() if x.is_floating_point())
-    real, grid = next(floats, torch.float64), Grid(formula.axes + formula.over, {})
+    """Returns the tensor that a formula defines, given its operands by name.
+
+    Each expression is evaluated at every point of the output and reduction axes at once, so this
+    needs memory for all the terms of a sum. Floats take the dtype of the first float operand.
+    """
+    float_dtypes = (x.dtype for x in operands.values() if x.is_floating_point())
+    float_dtype = next(float_dtypes, torch.float64)
+    grid = Grid(formula.axes + formula.over, {})
+
+    def torch_dtype(dtype: str) -> Any:
+        return float_dtype if dtype in FLOATS else getattr(torch, dtype)
 
     def value(expr: Expr | Index) -> Tensor:
         match expr:
             case Index():
                 return torch.tensor(np.array(grid.index(expr)))
             case Const(number, dtype):
-                return torch.tensor(
-                    number, dtype=real if dtype in FLOATS else getattr(torch, dtype)
-                )
+                return torch.tensor(number, dtype=torch_dtype(dtype))
             case Load(buffer) if expr == total(buffer.dtype) and formula.combine:
-                return result
+                return result  # This is how `formula.finish` reads the finished reduction.
             case Load(buffer, indices):
+                # Both sides of a select are evaluated, so a guarded load may be out of range.
                 sides = zip(indices, buffer.shape, strict=True)
                 return operands[buffer.name][tuple(value(i).clamp(0, n - 1) for i, n in sides)]
             case Apply(function, arguments) if function in RENAMED or hasattr(torch, function):
-                known: Any = RENAMED.get(function) or getattr(torch, function)
-                return torch.as_tensor(known(*map(value, arguments)))
+                torch_function: Any = RENAMED.get(function) or getattr(torch, function)
+                return torch.as_tensor(torch_function(*map(value, arguments)))
             case Select(guard, then, otherwise):
                 return torch.where(torch.tensor(grid.holds(guard)), value(then), value(otherwise))
             case Convert(source, dtype):
-                return value(source).to(real if dtype in FLOATS else getattr(torch, dtype))
+                return value(source).to(torch_dtype(dtype))
         raise UnsupportedError(f"there is no torch reference for {type(expr).__name__} here")
 
-    result, summed = value(formula.value), list(range(len(formula.axes), len(grid.axes)))
-    result = result.expand(extents(grid.axes))
-    if summed:
-        result = (torch.amax if formula.combine == "max" else torch.sum)(result, summed, True)
-    result = result if formula.finish is None else value(formula.finish)
-    return result.expand((*formula.shape, *[1] * len(summed))).reshape(formula.shape)
+    result = value(formula.value).expand(extents(grid.axes))
+    reduced_dims = list(range(len(formula.axes), len(grid.axes)))
+    if reduced_dims:
+        combine = torch.amax if formula.combine == "max" else torch.sum
+        result = combine(result, reduced_dims, keepdim=True)
+    if formula.finish is not None:
+        result = value(formula.finish)
+    return result.expand((*formula.shape, *[1] * len(reduced_dims))).reshape(formula.shape)

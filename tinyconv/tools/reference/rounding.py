@@ -1,7 +1,8 @@
-"""What rounding the operands of some products costs torch, on a graph as it was built.
+"""Measures the error that a narrow precision must cause, whatever code computes the network.
 
-All else is in float64, so the errors are those of rounding alone. Like `reference`, this shares no
-code with the compiler, its rounding included.
+It runs a graph twice in torch, in float64: once exactly, and once with the operands of its
+convolutions and matrix products rounded. `tc.compare` sets its bounds by the difference. The
+rounding is written afresh here, so that a mistake in the compiler's shows as a mismatch.
 """
 
 from __future__ import annotations
@@ -20,34 +21,43 @@ from tinyconv.tools.analysis.differences import relative_error
 from tinyconv.tools.analysis.precision import Rounded
 from tinyconv.tools.reference.graphs import apply_with_torch, values_with_torch
 
+SMALLEST_NORMAL_EXPONENT = -125  # of float32, as `frexp` gives it
+
 
 def round_to(x: Tensor, precision: str) -> Tensor:
-    """Through float32 to the nearest value. A tie goes to even, but in TF32 away from zero."""
+    """Rounds x to float32 and then to `precision`, and returns it in its own dtype.
+
+    A tie goes to even, but in TF32 away from zero.
+    """
     single = x.float()
     if precision != "tf32":
         return single.to(getattr(torch, precision)).to(x.dtype)
-    exponent = torch.frexp(single.double()).exponent.clamp(min=-125)
+    exponent = torch.frexp(single.double()).exponent.clamp(min=SMALLEST_NORMAL_EXPONENT)
     step = 2.0 ** (exponent.double() - FORMATS["tf32"].digits)
     return ((single.abs() / step + 0.5).floor() * step).copysign(single).float().to(x.dtype)
 
 
 @dataclass(frozen=True)
 class Overflow:
-    """The first product with a finite operand that rounds to infinity."""
+    """Names a product that has a finite operand which rounds to infinity, and how large it is."""
 
     node: Node
     magnitude: float
 
 
 def apply_any(node: Node, operands: list[Tensor]) -> Tensor:
+    """Computes a node with torch or, for a user's op that has no formula, by its `evaluate`."""
     try:
         return apply_with_torch(node, operands)
-    except UnsupportedError:  # the user's own op, which does the same with and without rounding
+    except UnsupportedError:
         return torch.tensor(node.op.evaluate(*(x.float().numpy() for x in operands)))
 
 
 class RoundedReference:
-    """`products` says which nodes round what."""
+    """Runs a network with and without rounding, where `products` says which nodes round what.
+
+    `errors` then holds each value's relative error by name, and `overflow` the first overflow.
+    """
 
     def __init__(
         self,
@@ -65,6 +75,7 @@ class RoundedReference:
         }
 
     def _apply_rounded(self, node: Node, operands: list[Tensor]) -> Tensor:
+        """Computes a node, with its operands rounded first if it is one of the products."""
         if node.name not in self.products:
             return apply_any(node, operands)
         x, weight, *bias = operands
@@ -74,29 +85,38 @@ class RoundedReference:
         return apply_any(node, [self._round(node, x), weight, *bias])
 
     def _round(self, node: Node, x: Tensor) -> Tensor:
-        """What overflows is noted and kept as it is, so that it excuses no error."""
-        near = round_to(x, self.precision)
-        lost = near.isinf() & x.float().isfinite()
-        if lost.any() and not self.overflow:
-            self.overflow = Overflow(node, float(x[lost].abs().max()))
-        return torch.where(lost, x, near)
+        """Rounds an operand. What overflows is noted and left as it is, to excuse no error."""
+        rounded = round_to(x, self.precision)
+        overflows = rounded.isinf() & x.float().isfinite()
+        if overflows.any() and not self.overflow:
+            self.overflow = Overflow(node, float(x[overflows].abs().max()))
+        return torch.where(overflows, x, rounded)
 
     def _folded_scale(self, node: Node, weight: Tensor) -> Tensor | float:
-        """By which batch norms multiply each weight before it is rounded."""
-        scale, last, folded = None, node, self.products[node.name].folded
-        while norms := [
-            reader
-            for reader in self.network.readers(last)
-            if isinstance(reader.op, ops.BatchNorm) and reader.layer in folded
-        ]:
-            last = norms[0]
-            assert isinstance(last.op, ops.BatchNorm)
-            variance, gain = (self._exact[name] for name in last.inputs[2:4])
-            scale = gain / (variance + last.op.eps).sqrt() * (1 if scale is None else scale)
+        """Returns the factor by which the batch norms folded into a node scale its weight.
+
+        The compiler rounds the weight after that folding, so the reference must too.
+        """
+        scale = None
+        norm = self._next_folded_norm(node, after=node)
+        while norm is not None:
+            assert isinstance(norm.op, ops.BatchNorm)
+            variance, gain = (self._exact[name] for name in norm.inputs[2:4])
+            factor = gain / (variance + norm.op.eps).sqrt()
+            scale = factor if scale is None else factor * scale
+            norm = self._next_folded_norm(node, after=norm)
         if scale is None:
             return 1.0
-        scale = torch.where(scale == 0, 1, scale)
-        if isinstance(node.op, ops.ConvTranspose):
+        scale = torch.where(scale == 0, 1, scale)  # The caller divides by it again.
+        if isinstance(node.op, ops.ConvTranspose):  # Its weight is (in, out / groups, *kernel).
             by_group = scale.reshape(node.op.groups, -1)
             scale = by_group.repeat_interleave(len(weight) // node.op.groups, 0)
         return scale.reshape(*scale.shape, *[1] * (weight.ndim - scale.ndim))
+
+    def _next_folded_norm(self, product: Node, after: Node) -> Node | None:
+        """Finds a batch norm that reads `after` and was folded into `product`."""
+        folded_layers = self.products[product.name].folded
+        for reader in self.network.readers(after):
+            if isinstance(reader.op, ops.BatchNorm) and reader.layer in folded_layers:
+                return reader
+        return None

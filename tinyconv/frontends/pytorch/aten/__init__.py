@@ -1,6 +1,7 @@
-"""Says what each ATen op becomes. Each module here adds one family of ops to `CONVERTERS`.
+"""Holds the converters from ATen, torch's set of ops, to the builder's functions.
 
-An op that has no converter but has a decomposition in torch is imported through that.
+Each module here adds one family of ops to `CONVERTERS`, and ../translation.py looks them up. An op
+that has no converter but has a decomposition in torch is imported through that.
 """
 
 from tinyconv.frontends.pytorch.aten import (  # noqa: F401 (they fill CONVERTERS)
@@ -12,16 +13,18 @@ from tinyconv.frontends.pytorch.aten import (  # noqa: F401 (they fill CONVERTER
 from tinyconv.frontends.pytorch.aten.registry import CONVERTERS as CONVERTERS
 from tinyconv.frontends.pytorch.aten.registry import converts as converts
 
-# These use their first argument for its shape and dtype alone.
-SHAPE_READERS = frozenset(
-    f"{prefix}{fill}{suffix}"
-    for fill in ("zeros", "ones", "full", "empty")
-    for prefix, suffix in (("new_", ""), ("", "_like"))
-) | {"sym_size", "sym_numel", "fill", "zero"}
-# These make a tensor from numbers. With dynamic sizes that is no constant: it is filled with this,
-# or else with the op's last argument.
-FILLS = {
-    f"{prefix}{name}{suffix}": fill
-    for name, fill in {"zeros": 0, "ones": 1, "full": None, "empty": 0}.items()
-    for prefix, suffix in (("", ""), ("new_", ""), ("", "_like"))
-} | {"fill": None, "zero": 0, "arange": None, "scalar_tensor": None}
+# These ops use their first argument for its shape and dtype alone.
+SHAPE_READERS = frozenset([
+    "new_zeros", "new_ones", "new_full", "new_empty",
+    "zeros_like", "ones_like", "full_like", "empty_like",
+    "sym_size", "sym_numel", "fill", "zero",
+])  # fmt: skip
+
+# These ops make a tensor from numbers. With fixed sizes it is folded to a constant. With dynamic
+# ones it is filled with the value here, where None means that the op's arguments give the values.
+FILLS: dict[str, int | None] = {
+    **dict.fromkeys(["zeros", "new_zeros", "zeros_like", "zero"], 0),
+    **dict.fromkeys(["empty", "new_empty", "empty_like"], 0),
+    **dict.fromkeys(["ones", "new_ones", "ones_like"], 1),
+    **dict.fromkeys(["full", "new_full", "full_like", "fill", "scalar_tensor", "arange"], None),
+}

@@ -1,4 +1,4 @@
-"""Converters for ATen's activations, arithmetic, comparisons and casts."""
+"""Converts ATen's activations, arithmetic, comparisons and casts."""
 
 from __future__ import annotations
 
@@ -7,18 +7,15 @@ from functools import partial
 from typing import Any
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.builder import (
-    functions,
-    logic,
-)
+from tinyconv.frontends.builder import functions, logic
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import arithmetic
-from tinyconv.frontends.pytorch.aten.registry import (
-    converts,
-    converts_as_named,
-)
+from tinyconv.frontends.pytorch.aten.registry import converts, converts_as_named
 from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 from tinyconv.ir.sizes import is_dynamic
+
+SELU_ALPHA = 1.6732632423543772
+SELU_SCALE = 1.0507009873554805
 
 converts_as_named(functions, "relu leaky_relu prelu sigmoid silu gelu glu mish softplus")
 converts_as_named(functions, "hardsigmoid hardswish mul neg abs reciprocal rsqrt pow")
@@ -34,7 +31,8 @@ for _name in MATH_FUNCTIONS:
 
 
 @converts("clone", "contiguous", "alias", "_to_copy", "lift_fresh_copy")
-def converted(x: Value, *, dtype: Any = None, **placement: Any) -> Value:
+def with_dtype(x: Value, *, dtype: Any = None, **placement: Any) -> Value:
+    """Returns x, cast if there is a `dtype`. A graph has no devices or strides to change."""
     return x if dtype is None else functions.as_dtype(x, dtype)
 
 
@@ -44,7 +42,10 @@ converts("isinf")(lambda x: logic.eq(abs(x), math.inf))
 
 @converts("round")
 def _round(x: Value, decimals: int = 0) -> Value:
-    return logic.round(x * 10.0**decimals) / 10.0**decimals if decimals else logic.round(x)
+    if decimals == 0:
+        return logic.round(x)
+    scale = 10.0**decimals
+    return logic.round(x * scale) / scale
 
 
 @converts("clamp", "clip", "clamp_min")
@@ -62,7 +63,7 @@ converts("square")(lambda x: x * x)
 
 @converts("hardtanh")
 def _hardtanh(x: Value, min_val: float = -1, max_val: float = 1) -> Value:
-    """The bounds take the dtype of x, where `clamp` would promote x."""
+    """Clips x to bounds that take its dtype, where `clamp` would promote x."""
     if "float" in x.dtype:
         return functions.clip(x, min_val, max_val)
     return functions.clip(x, int(min_val), int(max_val))
@@ -70,7 +71,7 @@ def _hardtanh(x: Value, min_val: float = -1, max_val: float = 1) -> Value:
 
 @converts("masked_fill")
 def _masked_fill(x: Operand, mask: Operand, value: Operand) -> Value:
-    """The fill takes the dtype of x, where `where` would promote x."""
+    """Fills x with a value that takes its dtype, where `where` would promote x."""
     if isinstance(value, Value):
         value = functions.as_dtype(value, x.dtype)
     elif "float" not in str(x.dtype) and not is_dynamic(value):
@@ -79,13 +80,14 @@ def _masked_fill(x: Operand, mask: Operand, value: Operand) -> Value:
 
 
 def scaled(value: Operand, alpha: float) -> Operand:
+    """Returns `value * alpha`, and adds no op if `alpha` is 1."""
     return value if alpha == 1 else value * alpha
 
 
 converts("add")(lambda x, other, alpha=1: functions.add(x, scaled(other, alpha)))
 converts("sub")(lambda x, other, alpha=1: functions.sub(x, scaled(other, alpha)))
 converts("rsub")(lambda x, other, alpha=1: functions.sub(other, scaled(x, alpha)))
-converts("selu")(lambda x: functions.elu(x, 1.6732632423543772) * 1.0507009873554805)
+converts("selu")(lambda x: functions.elu(x, SELU_ALPHA) * SELU_SCALE)
 converts("celu")(lambda x, alpha=1: functions.scaled_elu(x, alpha, 1 / alpha))
 
 
@@ -101,6 +103,7 @@ def _div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
 
 @converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 def dropout(x: Value, p: float, train: bool | None) -> Value:
+    """Returns x, and refuses a dropout that would drop anything. A `train` of None means True."""
     if train is not False and p:
         raise UnsupportedError("dropout is in training mode; call .eval() on the module first")
     return x

@@ -1,4 +1,4 @@
-"""Converters for ATen's convolutions, norms, pools and resizing."""
+"""Converts ATen's convolutions, norms, pools and resizing."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from tinyconv.frontends.builder import (
 )
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.pytorch.aten.registry import (
-    CONVERTERS,
     AtenConverter,
     converts,
 )
@@ -57,15 +56,25 @@ def _conv_transpose(
 
 
 @converts("convolution", "_convolution")
-def _convolution(*args: Any) -> Any:
-    *first, dilation, transposed, output_padding, groups = args[:9]
+def _convolution(
+    x: Operand,
+    weight: Operand,
+    bias: Operand,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+    *backend_flags: bool,
+) -> Any:
     if transposed:
-        return _conv_transpose(*first, output_padding, groups, dilation)
-    return _conv(*first, dilation, groups)
+        return _conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _conv(x, weight, bias, stride, padding, dilation, groups)
 
 
 @converts("_native_batch_norm_legit_no_training")
-def _batch_norm(
+def _inference_batch_norm(
     x: Operand,
     weight: Operand,
     bias: Operand,
@@ -78,21 +87,28 @@ def _batch_norm(
 
 
 @converts("_native_batch_norm_legit")
-def _batch_statistics(
+def _batch_norm_without_state(
     x: Value, weight: Operand, bias: Operand, training: bool, momentum: float, eps: float
 ) -> tuple[Value]:
-    """Batch norm that keeps no running statistics."""
+    """Normalises x by the batch's own statistics, and keeps no running ones."""
     centered, variance = reductions.moments(x, (0, *range(2, x.ndim)))
-    mean, variance = np.zeros(x.shape[1]), shapes.flatten(variance)
+    mean = np.zeros(x.shape[1])  # The real mean is subtracted already.
+    variance = shapes.flatten(variance)
     return (layers.batch_norm(centered, mean, variance, weight, bias, eps=eps),)
 
 
 @converts("_native_batch_norm_legit_functional")
 def _training_batch_norm(
-    x: Value, weight: Operand, bias: Operand, *statistics_and_options: Any
+    x: Value,
+    weight: Operand,
+    bias: Operand,
+    old_mean: Operand,
+    old_variance: Operand,
+    training: bool,
+    momentum: float,
+    eps: float,
 ) -> tuple[Value, ...]:
-    """The result, the batch's mean and inverse deviation, and the new running statistics."""
-    old_mean, old_variance, training, momentum, eps = statistics_and_options
+    """Returns the result, the batch's mean and inverse deviation, and new running statistics."""
     if not training:
         raise UnsupportedError("it is only supported in training mode")
     mean, variance = reductions.batch_statistics(x)
@@ -100,12 +116,13 @@ def _training_batch_norm(
     mean, variance = functions.detach(mean), functions.detach(variance)
     count = x.node.type.size // x.shape[1]
     new_mean = old_mean * (1 - momentum) + mean * momentum
+    # The running variance is the unbiased one.
     new_variance = old_variance * (1 - momentum) + variance * (momentum * count / max(count - 1, 1))
     return y, mean, functions.rsqrt(variance + eps), new_mean, new_variance
 
 
 @converts("batch_norm")
-def _either_batch_norm(
+def _batch_norm(
     x: Value,
     weight: Operand,
     bias: Operand,
@@ -117,7 +134,7 @@ def _either_batch_norm(
     cudnn: bool,
 ) -> Any:
     if training and mean is None:
-        return _batch_statistics(x, weight, bias, training, momentum, eps)[0]
+        return _batch_norm_without_state(x, weight, bias, training, momentum, eps)[0]
     return layers.batch_norm(x, mean, variance, weight, bias, training, eps=eps)
 
 
@@ -138,32 +155,44 @@ def _instance_norm(
     return layers.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
 
+# The sixth argument of these two only says whether torch may use cuDNN.
 converts("group_norm")(lambda *args: reductions.group_norm(*args[:5]))
 converts("layer_norm")(lambda *args: reductions.layer_norm(*args[:5]))
 converts("native_layer_norm")(lambda *args: (reductions.layer_norm(*args),))
-converts("native_group_norm")(
-    lambda x, weight, bias, n, c, cells, groups, eps: (
-        reductions.group_norm(x, groups, weight, bias, eps),
-    )
-)
+
+
+@converts("native_group_norm")
+def _native_group_norm(
+    x: Value,
+    weight: Operand,
+    bias: Operand,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Value]:
+    return (reductions.group_norm(x, groups, weight, bias, eps),)
 
 
 def _pool(
     pool: AtenConverter, rank: int, x: Value, kernel_size: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    """Calls a builder's pool with a kernel size for each axis, which tells it the rank."""
     return pool(x, arguments.per_axis("kernel_size", kernel_size, rank, 1), *args, **kwargs)
 
 
-for _rank in (1, 2, 3):
-    CONVERTERS[f"max_pool{_rank}d"] = partial(_pool, layers.max_pool, _rank)
-for _rank in (1, 2):
-    CONVERTERS[f"avg_pool{_rank}d"] = partial(_pool, layers.avg_pool, _rank)
+converts("max_pool1d")(partial(_pool, layers.max_pool, 1))
+converts("max_pool2d")(partial(_pool, layers.max_pool, 2))
+converts("max_pool3d")(partial(_pool, layers.max_pool, 3))
+converts("avg_pool1d")(partial(_pool, layers.avg_pool, 1))
+converts("avg_pool2d")(partial(_pool, layers.avg_pool, 2))
 
 
 @converts("avg_pool3d")
 def _avg_pool3d(x: Value, kernel_size: Any, *args: Any, **kwargs: Any) -> Value:
     window = arguments.per_axis("kernel_size", kernel_size, 3, 1)
-    fits = [size >= cells for size, cells in zip(x.shape[-3:], window, strict=True)]
+    fits = [size >= taps for size, taps in zip(x.shape[-3:], window, strict=True)]
     x.graph.require(fits, "torch's avg_pool3d takes no input smaller than its kernel")
     return layers.avg_pool(x, window, *args, **kwargs)
 
@@ -175,11 +204,20 @@ converts("adaptive_max_pool{}d")(lambda x, size: (layers.adaptive_max_pool(x, si
 
 
 def _upsample(mode: str, x: Value, size: Any, *rest: Any, **options: bool) -> Value:
-    """The overloads end with a list of factors, or with one optional factor for each axis."""
-    align_corners, *factors = (None, *rest) if mode.startswith("nearest") else rest
-    if size is None or (factors and all(isinstance(factor, float) for factor in factors)):
-        scales = factors if size else factors[0]
-        return resize.resize(x, None, scales, mode, align_corners, None, **options)
+    """Converts any overload of the upsampling ops.
+
+    `rest` starts with `align_corners`, unless the mode is a nearest one. Then comes a list of scale
+    factors if there is no `size`, or else one optional factor for each axis.
+    """
+    if mode.startswith("nearest"):
+        align_corners, factors = None, rest
+    else:
+        align_corners, factors = rest[0], rest[1:]
+    if size is None:
+        return resize.resize(x, None, factors[0], mode, align_corners, None, **options)
+    if factors and all(isinstance(factor, float) for factor in factors):
+        # torch places its samples by the factors, which the rounded size would not give back.
+        return resize.resize(x, None, list(factors), mode, align_corners, None, **options)
     return resize.resize(x, size, None, mode, align_corners, None, **options)
 
 

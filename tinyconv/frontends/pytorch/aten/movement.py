@@ -1,4 +1,4 @@
-"""Converters for the ATen ops that reshape, index, join, pad or overwrite tensors."""
+"""Converts the ATen ops that reshape, index, join, pad or overwrite tensors."""
 
 from __future__ import annotations
 
@@ -10,19 +10,11 @@ import numpy as np
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import (
-    functions,
-    indexing,
-    lookups,
-    shapes,
-)
+from tinyconv.frontends.builder import functions, indexing, lookups, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import as_value
-from tinyconv.frontends.pytorch.aten.elementwise import converted
-from tinyconv.frontends.pytorch.aten.registry import (
-    converts,
-    converts_as_named,
-)
+from tinyconv.frontends.pytorch.aten.elementwise import with_dtype
+from tinyconv.frontends.pytorch.aten.registry import converts, converts_as_named
 
 converts_as_named(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose")
 converts_as_named(shapes, "slice split chunk stack roll pixel_shuffle pixel_unshuffle")
@@ -36,17 +28,18 @@ converts("expand")(lambda x, size, implicit=False: shapes.expand(x, size))
 converts("unbind")(lambda x, dim=0: [shapes.select(x, dim, i) for i in range(x.shape[dim])])
 
 
-def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
+def _index_key(indices: Sequence[Any]) -> tuple[Any, ...]:
+    """Returns ATen's list of indices as a Python key. In that list, None takes a whole axis."""
     return tuple(slice(None) if index is None else index for index in indices)
 
 
-converts("index", "_unsafe_index")(lambda x, indices: indexing.index(x, _key(indices)))
+converts("index", "_unsafe_index")(lambda x, indices: indexing.index(x, _index_key(indices)))
 converts("repeat", "tile")(shapes.repeat)
 
 
+# torch takes no negative index in `gather`, `index_select` or `embedding`, so those do not wrap.
 @converts("gather")
 def _gather(x: Operand, dim: int, index: Any, sparse_grad: bool = False) -> Value:
-    """Here and in the next two, torch takes no negative index."""
     if isinstance(index, Value):
         return lookups.along(as_value(index.graph, x), dim, index, wraps=False)
     return indexing.gather(x, dim, index)
@@ -74,6 +67,7 @@ def _embedding(
     if isinstance(weight, Value) and by_frequency:
         raise UnsupportedError("scale_grad_by_freq is not supported")
     if isinstance(weight, Value) and padding_idx >= 0:
+        # The padding's row is read like any other, but gets no gradient.
         is_padding = np.arange(weight.shape[0])[:, None] == padding_idx
         weight = functions.where(is_padding, functions.detach(weight), weight)
     if isinstance(index, Value):
@@ -88,7 +82,8 @@ def _channel_shuffle(x: Value, groups: int) -> Value:
 
 
 @converts("getitem")
-def _result(results: Sequence[Value], position: int) -> Value:
+def _getitem(results: Sequence[Value], position: int) -> Value:
+    """Picks one result of an op that has several, of which its converter may give only some."""
     if position >= len(results):
         raise UnsupportedError(
             "only the op's first result is supported, not its indices or statistics"
@@ -104,16 +99,17 @@ def _cat(tensors: Sequence[Operand], dim: int = 0) -> Value:
 
 @converts("copy")
 def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> Value:
-    """What an assignment leaves behind."""
+    """Returns what `destination[...] = source` leaves: the source, cast and broadcast."""
     if not isinstance(source, Value):
         source = destination.graph.constant(source, destination.dtype)
-    return shapes.expand(converted(source, dtype=destination.dtype), tuple(destination.shape))
+    return shapes.expand(with_dtype(source, dtype=destination.dtype), tuple(destination.shape))
 
 
 @converts("select_scatter")
 def _select_scatter(x: Operand, src: Operand, dim: int, index: int) -> Value:
     src = shapes.unsqueeze(src, dim) if isinstance(src, Value) else src.unsqueeze(dim)
-    return indexing.slice_scatter(x, src, dim, index, index + 1 or None)
+    end = None if index == -1 else index + 1
+    return indexing.slice_scatter(x, src, dim, index, end)
 
 
 @converts("index_put")
@@ -122,4 +118,4 @@ def _index_put(
 ) -> Value:
     if accumulate:
         raise UnsupportedError("accumulate=True is not supported; only plain assignment is")
-    return indexing.assign(x, _key(indices), values)
+    return indexing.assign(x, _index_key(indices), values)

@@ -1,4 +1,4 @@
-"""Converters for ATen's reductions, softmax, matrix products and attention."""
+"""Converts ATen's reductions, softmax, matrix products and attention."""
 
 from __future__ import annotations
 
@@ -7,38 +7,34 @@ from typing import Any
 
 import numpy as np
 
-from tinyconv.frontends.builder import (
-    functions,
-    reductions,
-)
+from tinyconv.frontends.builder import functions, reductions
 from tinyconv.frontends.builder.graph import Operand, Value
-from tinyconv.frontends.pytorch.aten.elementwise import converted, dropout, scaled
-from tinyconv.frontends.pytorch.aten.registry import (
-    AtenConverter,
-    converts,
-    converts_as_named,
-)
+from tinyconv.frontends.pytorch.aten.elementwise import dropout, scaled, with_dtype
+from tinyconv.frontends.pytorch.aten.registry import AtenConverter, converts, converts_as_named
 
 converts_as_named(reductions, "amax amin argmax argmin matmul")
 converts("mm", "bmm")(reductions.matmul)
 
 
-def _typed(function: AtenConverter, x: Value, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
-    return function(converted(x, dtype=dtype), *args, **kwargs)
+def _cast_first(
+    function: AtenConverter, x: Value, *args: Any, dtype: Any = None, **kwargs: Any
+) -> Any:
+    """Calls a reduction on x, which is first cast to the op's `dtype` if it has one."""
+    return function(with_dtype(x, dtype=dtype), *args, **kwargs)
 
 
-converts("mean")(partial(_typed, reductions.mean))
-converts("sum")(partial(_typed, reductions.sum))
-converts("linalg_vector_norm")(partial(_typed, reductions.vector_norm))
-converts("softmax")(lambda x, dim, dtype=None: reductions.softmax(converted(x, dtype=dtype), dim))
+converts("mean")(partial(_cast_first, reductions.mean))
+converts("sum")(partial(_cast_first, reductions.sum))
+converts("linalg_vector_norm")(partial(_cast_first, reductions.vector_norm))
+converts("softmax")(lambda x, dim, dtype=None: reductions.softmax(with_dtype(x, dtype=dtype), dim))
 converts("log_softmax")(
-    lambda x, dim, dtype=None: reductions.log_softmax(converted(x, dtype=dtype), dim)
+    lambda x, dim, dtype=None: reductions.log_softmax(with_dtype(x, dtype=dtype), dim)
 )
 converts("_softmax")(lambda x, dim, half_to_float: reductions.softmax(x, dim))
 converts("_log_softmax")(lambda x, dim, half_to_float: reductions.log_softmax(x, dim))
 
 
-def _spread(
+def _variance_or_deviation(
     function: AtenConverter,
     x: Value,
     dim: Any = None,
@@ -46,41 +42,48 @@ def _spread(
     keepdim: bool = False,
     correction: float | None = None,
 ) -> Any:
-    if isinstance(dim, bool):
+    """Converts any overload of `var` or `std`. Older ones take `unbiased` for `correction`."""
+    if isinstance(dim, bool):  # This is the overload (x, unbiased).
         dim, unbiased = None, dim
-    return function(
-        x, dim, correction=int(unbiased) if correction is None else correction, keepdim=keepdim
-    )
+    if correction is None:
+        correction = 1 if unbiased else 0
+    return function(x, dim, correction=correction, keepdim=keepdim)
 
 
-converts("var")(partial(_spread, reductions.var))
-converts("std")(partial(_spread, reductions.std))
+converts("var")(partial(_variance_or_deviation, reductions.var))
+converts("std")(partial(_variance_or_deviation, reductions.std))
 
 
 @converts("var_mean")
 def _var_mean(x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> tuple[Value, Value]:
-    variance = _spread(reductions.var, x, dim, *args, **kwargs)
-    return variance, reductions.mean(
-        x, None if isinstance(dim, bool) else dim, variance.ndim == x.ndim
-    )
+    variance = _variance_or_deviation(reductions.var, x, dim, *args, **kwargs)
+    if isinstance(dim, bool):  # This is the overload (x, unbiased).
+        dim = None
+    keepdim = variance.ndim == x.ndim
+    return variance, reductions.mean(x, dim, keepdim)
 
 
-def _extreme(name: str, x: Value, other: Any = None, keepdim: bool = False) -> Any:
-    over, place = getattr(reductions, f"a{name}"), getattr(reductions, f"arg{name}")
-    if isinstance(other, int):
-        return reductions.first_extreme(name, x, other, keepdim), place(x, other, keepdim)
-    return over(x) if other is None else getattr(functions, f"{name}imum")(x, other)
+def _max_or_min(name: str, x: Value, other: Any = None, keepdim: bool = False) -> Any:
+    """Converts the three overloads of `max` or `min`, which `other` tells apart."""
+    is_max = name == "max"
+    if other is None:  # It reduces the whole tensor.
+        return reductions.amax(x) if is_max else reductions.amin(x)
+    if isinstance(other, int):  # It reduces that axis, and gives the positions too.
+        position_of = reductions.argmax if is_max else reductions.argmin
+        return reductions.first_extreme(name, x, other, keepdim), position_of(x, other, keepdim)
+    return functions.maximum(x, other) if is_max else functions.minimum(x, other)
 
 
-def _quantifier(over: AtenConverter, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+def _any_or_all(reduction: AtenConverter, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+    """Reduces x as booleans. Here an empty list of axes means none, and not all of them."""
     x = functions.as_dtype(x, "bool")
-    return x if dim == [] else over(x, dim, keepdim)
+    return x if dim == [] else reduction(x, dim, keepdim)
 
 
-converts("max")(partial(_extreme, "max"))
-converts("min")(partial(_extreme, "min"))
-converts("any")(partial(_quantifier, reductions.amax))
-converts("all")(partial(_quantifier, reductions.amin))
+converts("max")(partial(_max_or_min, "max"))
+converts("min")(partial(_max_or_min, "min"))
+converts("any")(partial(_any_or_all, reductions.amax))
+converts("all")(partial(_any_or_all, reductions.amin))
 
 
 @converts("scaled_dot_product_attention")
@@ -94,8 +97,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    dropout(query, dropout_p, True)
-    if enable_gqa:
+    dropout(query, dropout_p, train=True)  # This raises unless the probability is 0.
+    if enable_gqa:  # Each head of the keys and values serves a group of the query's heads.
         heads = np.arange(query.shape[-3]) * key.shape[-3] // query.shape[-3]
         key, value = (x[..., heads, :, :] for x in (key, value))
     return reductions.scaled_dot_product_attention(

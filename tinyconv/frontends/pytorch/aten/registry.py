@@ -1,4 +1,9 @@
-"""The table of ATen converters, and the functions that fill it."""
+"""Holds the table of ATen converters, and the functions that fill it.
+
+A converter takes the op's own arguments, in the order and with the names of torch's schema, and
+serves all of its overloads. A tensor that depends on an input arrives as a `Value`, and a constant
+one as it is. A converter of an op with several results may return a tuple of only the first.
+"""
 
 from __future__ import annotations
 
@@ -23,5 +28,8 @@ def converts(*names: str) -> Callable[[AtenConverter], AtenConverter]:
 
 
 def converts_as_named(module: ModuleType, names: str) -> None:
-    """Registers builder functions that have the names and the arguments of ATen ops."""
+    """Registers builder functions that have the names and the arguments of ATen ops.
+
+    `names` lists them, with spaces between.
+    """
     CONVERTERS.update({name: getattr(module, name) for name in names.split()})
