@@ -208,3 +208,17 @@ def test_external_data_in_a_download_cache(chain, tmp_path):
         path.write_bytes(model.SerializeToString())
         with pytest.raises(tc.GraphError, match="outside the model's folder"):
             tc.from_onnx(path, **options)
+
+
+@pytest.mark.parametrize("pads", [(-1, 1), (2, -2)])
+def test_a_reflection_may_reach_what_the_other_end_crops(pads, rng):
+    """torch exports such a Pad, although ONNX Runtime refuses it on a short axis."""
+    amounts = np.array([1, pads[0], 0, pads[1]])
+    model = model_of([node("Pad", "x p", "y", mode="reflect")], {"x": (3, "w")}, p=amounts)
+    dynamic = tc.compile(tc.from_onnx(model), checked=True)
+    shortest = max(pads) + 1
+    fixed = tc.compile(tc.from_onnx(model, shapes={"x": (3, shortest)}), checked=True)
+    for program, width in [(fixed, shortest), (dynamic, shortest), (dynamic, 9)]:
+        x = normal(rng, 3, width)
+        expected = nn.functional.pad(torch.tensor(x)[None], (*pads, 1, 0), "reflect")[0]
+        np.testing.assert_array_equal(program(x), expected.numpy())

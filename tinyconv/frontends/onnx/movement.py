@@ -157,13 +157,32 @@ def _pad_with_constant(x: Value, pairs: PadPairs, value: Any) -> Value:
     return shapes.pad(x, torch_pad_list(pairs), value=value)
 
 
+def _may_reflect_cropped_elements(
+    size: int, crop: tuple[int, int], extension: tuple[int, int]
+) -> bool:
+    """Tells whether a single reflection at one end may reach what the other end crops."""
+    if crop == (0, 0) or extension == (0, 0):
+        return False
+    width = larger(*extension)
+    stays_in_what_is_left = can_prove(width < size + sum(crop))
+    reflects_twice = can_prove(width >= size)
+    return not stays_in_what_is_left and not reflects_twice
+
+
 def _pad_from_input(x: Value, pairs: PadPairs, mode: str) -> Value:
     """Pads in a mode that copies elements of x.
 
     Unlike torch, ONNX crops first, and then reflects or wraps as many times as it takes.
     """
     crops, extensions = _crops_and_extensions(pairs)
-    x = shapes.pad(x, torch_pad_list(crops))
+    first_pads, first_mode = list(crops), "constant"
+    for dim, size in enumerate(x.shape):
+        if mode == "reflect" and _may_reflect_cropped_elements(size, crops[dim], extensions[dim]):
+            # ONNX's runtimes refuse this, but torch exports it. So it means what it does in torch,
+            # which reflects the whole axis. Wherever both give a result, they agree.
+            first_pads[dim], first_mode = pairs[dim], "reflect"
+            extensions[dim] = (0, 0)
+    x = shapes.pad(x, torch_pad_list(first_pads), first_mode)
     axes = zip(extensions, x.shape, strict=True)
     if all(is_dynamic(*pair, size) or max(pair) < size for pair, size in axes):
         return shapes.pad(x, torch_pad_list(extensions), TORCH_PAD_MODES[mode])
