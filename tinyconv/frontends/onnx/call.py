@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.frontends.builder.functions import like
+from tinyconv.frontends.builder.functions import soft_cast
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.onnx.model import op_type
@@ -56,7 +56,7 @@ class OnnxCall:
         """Returns all the inputs as values, in the widest of their dtypes."""
         values = [self.value(position) for position in range(len(self.inputs))]
         dtype = promoted(value.dtype for value in values)
-        return [like(value, dtype) for value in values]
+        return [soft_cast(value, dtype) for value in values]
 
     def get(self, name: str, default: Any = None, position: int | None = None) -> Any:
         """Returns the attribute `name`, or else the input at `position`, or else `default`.

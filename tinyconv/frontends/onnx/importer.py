@@ -10,8 +10,8 @@ from typing import Any
 import onnx
 
 from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.frontends.builder.gathering import DATA_DEPENDENT
 from tinyconv.frontends.builder.graph import Graph
-from tinyconv.frontends.builder.lookups import DATA_DEPENDENT
 from tinyconv.frontends.dynamic_sizes import build_until_sizes_settle
 from tinyconv.frontends.onnx import loading
 from tinyconv.frontends.onnx import model as models
@@ -19,7 +19,7 @@ from tinyconv.frontends.onnx.call import CONVERTERS
 from tinyconv.frontends.onnx.inputs import input_types, with_values
 from tinyconv.frontends.onnx.model import ModelPart
 from tinyconv.frontends.onnx.origin import onnxruntime_origin
-from tinyconv.frontends.onnx.translation import SHAPE_READERS, OnnxTranslator, user_converter
+from tinyconv.frontends.onnx.translation import SHAPE_READERS, OnnxTranslator, user_converter_for
 
 # The shape of these ops' results depends on the elements of their operands.
 SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
@@ -63,7 +63,8 @@ def from_onnx(
 
     graph = build_until_sizes_settle(build)
     has_custom_op = any(
-        user_converter(node) and node.domain not in models.STANDARD_DOMAINS for node in part.nodes
+        user_converter_for(node) and node.domain not in models.STANDARD_DOMAINS
+        for node in part.nodes
     )
     if find_spec("onnxruntime") and not has_custom_op:
         graph.origin = onnxruntime_origin(model, part, graph, tensors)
@@ -110,7 +111,7 @@ def _refuse_unsupported(part: ModelPart) -> None:
                 f"{op_type} {node.name or node.output[0]!r}: {DATA_DEPENDENT}; cut the model "
                 f"before it, with outputs={[name for name in node.input if name in varying]}"
             )
-        if op_type not in CONVERTERS and op_type != "If" and not user_converter(node):
+        if op_type not in CONVERTERS and op_type != "If" and not user_converter_for(node):
             first_node_of.setdefault(op_type, node.name or node.output[0])
         varying.update(node.output)
     if first_node_of:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, logic, reductions
+from tinyconv.frontends.builder import functions, logic, reducing
 from tinyconv.frontends.builder.functions import as_dtype
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import arithmetic
@@ -45,9 +45,7 @@ def _mean(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     """
     x = as_dtype(x, "int64")
     count = math.prod(x.shape[dim] for dim in arguments.axes(axes, x.ndim) or range(x.ndim))
-    quotients, remainders = (
-        reductions.sum(part, axes, keepdim) for part in (x // count, x % count)
-    )
+    quotients, remainders = (reducing.sum(part, axes, keepdim) for part in (x // count, x % count))
     floor = quotients + remainders // count
     rounds_up = (floor < 0) & logic.ne(remainders % count, 0)
     return floor + rounds_up
@@ -55,17 +53,17 @@ def _mean(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
 
 def _euclidean_norm(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     """Estimates the root in float64, and then corrects it with the exact squares."""
-    estimate = reductions.vector_norm(functions.cast(x, "float64"), 2, axes, keepdim)
+    estimate = reducing.vector_norm(functions.cast(x, "float64"), 2, axes, keepdim)
     x = as_dtype(x, "int64")
     root = functions.cast(logic.round(estimate), "int64")
     # Both sides may wrap round, but their difference is small enough not to.
-    is_too_large = reductions.sum(x * x, axes, keepdim) - root * root < 0
+    is_too_large = reducing.sum(x * x, axes, keepdim) - root * root < 0
     return root - is_too_large
 
 
 # These replace the reductions of floats, and take the same arguments.
 REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceMean": _mean,
-    "ReduceL1": lambda x, axes, keepdim: reductions.sum(abs(x), axes, keepdim),
+    "ReduceL1": lambda x, axes, keepdim: reducing.sum(abs(x), axes, keepdim),
     "ReduceL2": _euclidean_norm,
 }

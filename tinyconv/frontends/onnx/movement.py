@@ -11,7 +11,7 @@ import numpy as np
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import indexing, shapes
+from tinyconv.frontends.builder import indexing, scattering, shapes, takes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.frontends.onnx.windows import PadPairs, torch_pad_list
@@ -86,14 +86,14 @@ def _coordinates(call: OnnxCall) -> tuple[Any, ...]:
 
 
 converts("GatherND")(lambda call: indexing.index(call.x, _coordinates(call)))
-converts("ScatterND")(lambda call: indexing.assign(call.x, _coordinates(call), call[2]))
+converts("ScatterND")(lambda call: scattering.assign(call.x, _coordinates(call), call[2]))
 
 
 @converts("ScatterElements")
 def _scatter_elements(call: OnnxCall) -> Value:
     if call.get("reduction", "none") != "none":
         raise UnsupportedError("a reduction is not supported")
-    return indexing.assign(
+    return scattering.assign(
         call.x, indexing.along_axis(call[1], call.get("axis", 0), call.x), call[2]
     )
 
@@ -189,7 +189,7 @@ def _pad_from_input(x: Value, pairs: PadPairs, mode: str) -> Value:
     # The pad op goes round only once, so wider padding reads through a table of positions.
     for dim, pair in enumerate(extensions):
         if any(pair):
-            indexing.check_table(x.shape[dim] + sum(pair))
+            takes.check_table(x.shape[dim] + sum(pair))
             positions = np.pad(np.arange(x.shape[dim]), pair, cast(Any, mode))
             x = indexing.index_select(x, dim, positions)
     return x

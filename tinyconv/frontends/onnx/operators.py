@@ -53,7 +53,9 @@ for _op_type, _builder_function in DIRECT.items():
 
 def _math_function(name: str, call: OnnxCall) -> Value:
     """Converts an op of `MATH_FUNCTIONS`. ONNX keeps the dtype, even for Erf of integers."""
-    return functions.like(functions.math_function(name, call.x, *call.inputs[1:]), call.x.dtype)
+    return functions.soft_cast(
+        functions.math_function(name, call.x, *call.inputs[1:]), call.x.dtype
+    )
 
 
 for _name, _function in MATH_FUNCTIONS.items():
@@ -130,7 +132,7 @@ def _power(x: Value, exponent: Any) -> Value:
     exponent = as_value(x.graph, exponent)
     if exponent.dtype not in FLOATS:  # In float32, a large odd one would become even.
         exponent = functions.cast(exponent, "float64")
-    return functions.like(functions.pow(x, exponent), x.dtype)
+    return functions.soft_cast(functions.pow(x, exponent), x.dtype)
 
 
 @converts(*BINARY)

@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.builder import functions, logic, reductions, shapes
+from tinyconv.frontends.builder import functions, logic, matrices, reducing, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.builder.quantizing import dequantize_linear, quantize_linear
@@ -70,8 +70,8 @@ def _dequantize(call: OnnxCall) -> Value:
 @converts("DynamicQuantizeLinear")
 def _quantize_dynamically(call: OnnxCall) -> tuple[Value, ...]:
     """Quantises x to uint8 by its own range, widened to hold 0. Returns the parameters too."""
-    low = functions.clip(reductions.amin(call.x), max=0)
-    span = functions.clip(reductions.amax(call.x), 0) - low
+    low = functions.clip(reducing.amin(call.x), max=0)
+    span = functions.clip(reducing.amax(call.x), 0) - low
     scale = functions.where(span > 0, span / 255, 1.0)
     zero = quantize_linear(-low, scale)
     return quantize_linear(call.x, scale, zero), scale, zero
@@ -105,7 +105,7 @@ def _conv(call: OnnxCall) -> Value:
 def _matmul(call: OnnxCall) -> Value:
     x = _dequantized_input(call, 0, axis=-2)
     weight = _dequantized_input(call, 3, axis=-1)
-    return _quantized(reductions.matmul(x, weight), scale=call[6], zero=call[7], axis=-2)
+    return _quantized(matrices.matmul(x, weight), scale=call[6], zero=call[7], axis=-2)
 
 
 @converts(f"{MICROSOFT}QGemm")

@@ -10,7 +10,7 @@ import onnx
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, layers, reductions, shapes
+from tinyconv.frontends.builder import functions, layers, matrices, normalization, reducing, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.onnx import integers
@@ -18,7 +18,7 @@ from tinyconv.frontends.onnx.call import OnnxCall, TrainingError, converts
 from tinyconv.frontends.onnx.windows import reshaped
 from tinyconv.ir.dtypes import FLOATS, real
 
-converts("MatMul")(lambda call: reductions.matmul(*call.inputs))
+converts("MatMul")(lambda call: matrices.matmul(*call.inputs))
 
 
 @converts("Gemm")
@@ -35,7 +35,7 @@ def _gemm(call: OnnxCall) -> Value:
         bias_terms = [(call.value(2), beta)] if has_bias else []
         return integers.weighted_sum([(x @ other, alpha), *bias_terms])
 
-    y = layers.linear(x, call[1]) if call.get("transB") else reductions.matmul(x, call[1])
+    y = layers.linear(x, call[1]) if call.get("transB") else matrices.matmul(x, call[1])
     if alpha != 1:
         y = y * alpha
     if has_bias:
@@ -45,7 +45,7 @@ def _gemm(call: OnnxCall) -> Value:
 
 @converts("ArgMax", "ArgMin")
 def _position_of_extreme(call: OnnxCall) -> Any:
-    function = reductions.argmax if call.node.op_type == "ArgMax" else reductions.argmin
+    function = reducing.argmax if call.node.op_type == "ArgMax" else reducing.argmin
     x = call.x
     dim = call.get("axis", 0)
     keepdim = call.get("keepdims", 1)
@@ -56,13 +56,13 @@ def _position_of_extreme(call: OnnxCall) -> Any:
 
 # Each of these takes x, the axes, and whether to keep them.
 REDUCTIONS: dict[str, Callable[..., Value]] = {
-    "ReduceSum": reductions.sum,
-    "ReduceMean": reductions.mean,
-    "ReduceMax": reductions.amax,
-    "ReduceMin": reductions.amin,
-    "ReduceL1": lambda x, axes, keepdim: reductions.vector_norm(x, 1, axes, keepdim),
-    "ReduceL2": lambda x, axes, keepdim: reductions.vector_norm(x, 2, axes, keepdim),
-    "ReduceSumSquare": lambda x, axes, keepdim: reductions.sum(x * x, axes, keepdim),
+    "ReduceSum": reducing.sum,
+    "ReduceMean": reducing.mean,
+    "ReduceMax": reducing.amax,
+    "ReduceMin": reducing.amin,
+    "ReduceL1": lambda x, axes, keepdim: reducing.vector_norm(x, 1, axes, keepdim),
+    "ReduceL2": lambda x, axes, keepdim: reducing.vector_norm(x, 2, axes, keepdim),
+    "ReduceSumSquare": lambda x, axes, keepdim: reducing.sum(x * x, axes, keepdim),
 }
 
 
@@ -76,16 +76,18 @@ def _reduce(call: OnnxCall) -> Value:
         function = integers.REDUCTIONS.get(call.node.op_type, function)
     if axes == [] and call.get("noop_with_empty_axes"):
         # Nothing is summed, but a norm still takes each element's square or magnitude.
-        return functions.like(function(shapes.unsqueeze(x, 0), 0, False), x.dtype)
+        return functions.soft_cast(function(shapes.unsqueeze(x, 0), 0, False), x.dtype)
     if any(x.shape[dim] == 0 for dim in arguments.axes(axes, x.ndim) or range(x.ndim)):
         raise UnsupportedError(f"x has shape {x.shape}; a reduction needs an element")
-    return functions.like(function(x, axes, call.get("keepdims", 1)), x.dtype)
+    return functions.soft_cast(function(x, axes, call.get("keepdims", 1)), x.dtype)
 
 
 @converts("Softmax", "LogSoftmax")
 def _softmax(call: OnnxCall) -> Value:
     """Converts a softmax. Before opset 13, it takes all the axes from `axis` on as one."""
-    function = reductions.softmax if call.node.op_type == "Softmax" else reductions.log_softmax
+    function = (
+        normalization.softmax if call.node.op_type == "Softmax" else normalization.log_softmax
+    )
     x, dim = call.x, arguments.axis(call.get("axis", -1 if call.opset >= 13 else 1), call.x.ndim)
     if call.opset >= 13 or dim == x.ndim - 1:
         return function(x, dim)
@@ -109,13 +111,13 @@ def _batch_norm(call: OnnxCall) -> Value:
         x = shapes.flatten(as_value(call.graph, x), 1)
         weight, bias, mean, variance = (reshaped(operand, -1) for operand in parameters)
     y = layers.batch_norm(x, mean, variance, weight, bias, eps=_epsilon(call))
-    y = functions.like(y, arguments.dtype(call[0].dtype))
+    y = functions.soft_cast(y, arguments.dtype(call[0].dtype))
     return y if y.shape == call[0].shape else shapes.reshape(y, call[0].shape)
 
 
 @converts("InstanceNormalization")
 def _instance_norm(call: OnnxCall) -> Value:
-    return reductions.instance_norm(call.x, weight=call[1], bias=call[2], eps=_epsilon(call))
+    return normalization.instance_norm(call.x, weight=call[1], bias=call[2], eps=_epsilon(call))
 
 
 @converts("GroupNormalization")
@@ -127,7 +129,7 @@ def _group_norm(call: OnnxCall) -> Value:
         entries = np.arange(x.shape[1]) * operand.shape[0] // x.shape[1]
         return operand[entries]
 
-    return reductions.group_norm(
+    return normalization.group_norm(
         x, groups, each_channel(call[1]), each_channel(call[2]), _epsilon(call)
     )
 
@@ -137,13 +139,15 @@ def _layer_norm(call: OnnxCall) -> tuple[Value, ...]:
     """Returns the result and, if the node has more outputs, the mean and inverse deviation."""
     x = call.x
     dims = tuple(range(arguments.axis(call.get("axis", -1), x.ndim), x.ndim))
-    centered, variance = reductions.moments(x, dims)
+    centered, variance = reducing.moments(x, dims)
     scale = functions.rsqrt(variance + _epsilon(call))
-    statistics = [reductions.mean(x, dims, True), scale] if len(call.node.output) > 1 else []
+    statistics = [reducing.mean(x, dims, True), scale] if len(call.node.output) > 1 else []
     statistics_dtype = onnx.helper.tensor_dtype_to_np_dtype(
         call.get("stash_type", onnx.TensorProto.FLOAT)
     )
-    statistics = [functions.like(value, arguments.dtype(statistics_dtype)) for value in statistics]
+    statistics = [
+        functions.soft_cast(value, arguments.dtype(statistics_dtype)) for value in statistics
+    ]
     y = centered * scale * call[1]
     if call[2] is not None:
         y = y + call[2]
@@ -153,7 +157,7 @@ def _layer_norm(call: OnnxCall) -> tuple[Value, ...]:
 @converts("LpNormalization")
 def _normalize(call: OnnxCall) -> Value:
     """Divides x by its norm, which is kept above 0 so that a vector of zeros stays zero."""
-    norm = reductions.vector_norm(call.x, call.get("p", 2), call.get("axis", -1), True)
+    norm = reducing.vector_norm(call.x, call.get("p", 2), call.get("axis", -1), True)
     return call.x / functions.clip(norm, float(np.finfo(real(norm.dtype)).smallest_subnormal))
 
 
@@ -163,7 +167,7 @@ def _lrn(call: OnnxCall) -> Value:
     alpha = call.get("alpha", 1e-4)
     beta = call.get("beta", 0.75)
     bias = call.get("bias", 1.0)
-    return reductions.divide_by_neighbours(call.x, (size - 1) // 2, size // 2, alpha, beta, bias)
+    return normalization.divide_by_neighbours(call.x, (size - 1) // 2, size // 2, alpha, beta, bias)
 
 
 # Attention's other attributes must be switched off, which 0 or -1 means.
@@ -189,6 +193,6 @@ def _attention(call: OnnxCall) -> Value:
     has_cache = any(call.node.input[4:])
     if uses_other_attribute or has_short_mask or has_cache or not has_plain_heads:
         raise UnsupportedError("only plain attention on (batch, heads, length, size) is supported")
-    return reductions.scaled_dot_product_attention(
+    return matrices.scaled_dot_product_attention(
         query, key, value, mask, is_causal=bool(call.get("is_causal")), scale=call.get("scale")
     )

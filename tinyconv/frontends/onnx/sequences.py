@@ -8,7 +8,7 @@ import numpy as np
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, lookups, recurrent, sampling, shapes
+from tinyconv.frontends.builder import functions, recurrent, sampling, shapes, sorting
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.ir.ops.recurrence import Cell
@@ -112,7 +112,7 @@ def _cumsum(call: OnnxCall) -> Value:
         x = shapes.flip(x, dim)
     if call.get("exclusive"):  # Shift x by one, so that each sum leaves out its own element.
         x = shapes.slice(shapes.pad(x, [0, 0] * (x.ndim - 1 - dim) + [1, 0]), dim, 0, -1)
-    sums = functions.like(recurrent.cumsum(x, dim), x.dtype)
+    sums = functions.soft_cast(recurrent.cumsum(x, dim), x.dtype)
     return shapes.flip(sums, dim) if call.get("reverse") else sums
 
 
@@ -120,7 +120,7 @@ def _cumsum(call: OnnxCall) -> Value:
 def _topk(call: OnnxCall) -> Any:
     count = call.need("k", 1)
     count = count[0] if isinstance(count, list) else count
-    return lookups.topk(call.x, count, call.get("axis", -1), call.get("largest", 1))
+    return sorting.topk(call.x, count, call.get("axis", -1), call.get("largest", 1))
 
 
 @converts("GridSample")

@@ -26,7 +26,7 @@ from onnx import helper, numpy_helper
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import shapes
-from tinyconv.frontends.builder.functions import like
+from tinyconv.frontends.builder.functions import soft_cast
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.dynamic_sizes import Quotient, holds
 from tinyconv.frontends.onnx.call import OnnxCall
@@ -75,7 +75,7 @@ def sizes_as_value(graph: Graph, array: Array) -> Value:
     """Returns a size tensor as a value of the graph, in the dtype that it has in the model."""
     dtype = arguments.dtype(_dtype_of(array))
     wide = real(dtype) if dtype in FLOATS else "int64"
-    elements = [like(Quotient.of(item).value(graph, wide), dtype) for item in array.flat]
+    elements = [soft_cast(Quotient.of(item).value(graph, wide), dtype) for item in array.flat]
     return shapes.reshape(shapes.stack(elements), array.shape)
 
 

@@ -21,7 +21,7 @@ from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
 from tinyconv.frontends.builder.operands import as_value
-from tinyconv.frontends.builder.own import own_converter
+from tinyconv.frontends.builder.user_converters import user_converter
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     movement,
@@ -47,9 +47,9 @@ SHAPE_READERS = ("Shape", "Size")  # These ops read none of their operand's elem
 IF_ADVICE = "fix the input that it tests with values={name: value}"
 
 
-def user_converter(node: onnx.NodeProto, is_used: bool = False) -> Any:
+def user_converter_for(node: onnx.NodeProto, is_used: bool = False) -> Any:
     """Returns the node's entry in `converters=`, whose key may leave out the domain, or None."""
-    return own_converter(models.op_type(node), is_used) or own_converter(node.op_type, is_used)
+    return user_converter(models.op_type(node), is_used) or user_converter(node.op_type, is_used)
 
 
 class _MissingOutput:
@@ -130,7 +130,7 @@ class OnnxTranslator:
         op_type = models.op_type(node)
         operands = {name: self._read(name) for name in models.reads(node)}
         call = OnnxCall(self.graph, node, [operands.get(name) for name in node.input], self._opset)
-        if converter := user_converter(node, is_used=True):
+        if converter := user_converter_for(node, is_used=True):
             return _call_user_converter(converter, call)
         if op_type == "If":
             return self._translate_if(call)

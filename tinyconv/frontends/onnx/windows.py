@@ -9,7 +9,7 @@ from typing import Any
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import layers, shapes
+from tinyconv.frontends.builder import layers, pooling, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.ir.dtypes import FLOATS, limits
@@ -132,8 +132,8 @@ def _conv_transpose(call: OnnxCall) -> Value:
     return y if bias is None else y + per_channel(bias, y)
 
 
-converts("GlobalAveragePool")(lambda call: layers.global_avg_pool(*call.inputs))
-converts("GlobalMaxPool")(lambda call: layers.global_max_pool(*call.inputs))
+converts("GlobalAveragePool")(lambda call: pooling.global_avg_pool(*call.inputs))
+converts("GlobalMaxPool")(lambda call: pooling.global_max_pool(*call.inputs))
 
 
 @converts("MaxPool", "AveragePool")
@@ -158,19 +158,19 @@ def _pool(call: OnnxCall) -> Value:
     if torch_can_pad:
         padding = [before for before, _ in pads]
         if is_max:
-            return layers.max_pool(x, kernel, stride, padding, dilation, ceil_mode)
-        return layers.avg_pool(x, kernel, stride, padding, ceil_mode, counts_pads)
+            return pooling.max_pool(x, kernel, stride, padding, dilation, ceil_mode)
+        return pooling.avg_pool(x, kernel, stride, padding, ceil_mode, counts_pads)
 
     axes = zip(x.shape[2:], window, stride, pads, strict=True)
     exact_pads = [_pads_to_last_window(*axis, ceil_mode) for axis in axes]
     if is_max:
         lowest = -math.inf if x.dtype in FLOATS else limits(x.dtype)[0]
         padded = shapes.pad(x, torch_pad_list(exact_pads), value=lowest)
-        return layers.max_pool(padded, kernel, stride, 0, dilation)
+        return pooling.max_pool(padded, kernel, stride, 0, dilation)
     padded = shapes.pad(x, torch_pad_list(exact_pads), value=0)
     mask = _counted_elements(x, pads, exact_pads, counts_pads)
-    totals = layers.avg_pool(padded, kernel, stride, divisor_override=1)
-    counts = layers.avg_pool(mask, kernel, stride, divisor_override=1)
+    totals = pooling.avg_pool(padded, kernel, stride, divisor_override=1)
+    counts = pooling.avg_pool(mask, kernel, stride, divisor_override=1)
     return totals / counts
 
 

@@ -12,7 +12,9 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import (
     functions,
     layers,
-    reductions,
+    normalization,
+    pooling,
+    reducing,
     resize,
     shapes,
 )
@@ -91,7 +93,7 @@ def _batch_norm_without_state(
     x: Value, weight: Operand, bias: Operand, training: bool, momentum: float, eps: float
 ) -> tuple[Value]:
     """Normalises x by the batch's own statistics, and keeps no running ones."""
-    centered, variance = reductions.moments(x, (0, *range(2, x.ndim)))
+    centered, variance = reducing.moments(x, (0, *range(2, x.ndim)))
     mean = np.zeros(x.shape[1])  # The real mean is subtracted already.
     variance = shapes.flatten(variance)
     return (layers.batch_norm(centered, mean, variance, weight, bias, eps=eps),)
@@ -111,7 +113,7 @@ def _training_batch_norm(
     """Returns the result, the batch's mean and inverse deviation, and new running statistics."""
     if not training:
         raise UnsupportedError("it is only supported in training mode")
-    mean, variance = reductions.batch_statistics(x)
+    mean, variance = normalization.batch_statistics(x)
     y = layers.batch_norm(x, mean, variance, weight, bias, eps=eps)
     mean, variance = functions.detach(mean), functions.detach(variance)
     count = x.node.type.size // x.shape[1]
@@ -151,14 +153,14 @@ def _instance_norm(
     cudnn: bool,
 ) -> Value:
     if use_input_stats:
-        return reductions.instance_norm(x, weight=weight, bias=bias, eps=eps)
+        return normalization.instance_norm(x, weight=weight, bias=bias, eps=eps)
     return layers.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
 
 # The sixth argument of these two only says whether torch may use cuDNN.
-converts("group_norm")(lambda *args: reductions.group_norm(*args[:5]))
-converts("layer_norm")(lambda *args: reductions.layer_norm(*args[:5]))
-converts("native_layer_norm")(lambda *args: (reductions.layer_norm(*args),))
+converts("group_norm")(lambda *args: normalization.group_norm(*args[:5]))
+converts("layer_norm")(lambda *args: normalization.layer_norm(*args[:5]))
+converts("native_layer_norm")(lambda *args: (normalization.layer_norm(*args),))
 
 
 @converts("native_group_norm")
@@ -172,7 +174,7 @@ def _native_group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Value]:
-    return (reductions.group_norm(x, groups, weight, bias, eps),)
+    return (normalization.group_norm(x, groups, weight, bias, eps),)
 
 
 def _pool(
@@ -182,11 +184,11 @@ def _pool(
     return pool(x, arguments.per_axis("kernel_size", kernel_size, rank, 1), *args, **kwargs)
 
 
-converts("max_pool1d")(partial(_pool, layers.max_pool, 1))
-converts("max_pool2d")(partial(_pool, layers.max_pool, 2))
-converts("max_pool3d")(partial(_pool, layers.max_pool, 3))
-converts("avg_pool1d")(partial(_pool, layers.avg_pool, 1))
-converts("avg_pool2d")(partial(_pool, layers.avg_pool, 2))
+converts("max_pool1d")(partial(_pool, pooling.max_pool, 1))
+converts("max_pool2d")(partial(_pool, pooling.max_pool, 2))
+converts("max_pool3d")(partial(_pool, pooling.max_pool, 3))
+converts("avg_pool1d")(partial(_pool, pooling.avg_pool, 1))
+converts("avg_pool2d")(partial(_pool, pooling.avg_pool, 2))
 
 
 @converts("avg_pool3d")
@@ -194,13 +196,13 @@ def _avg_pool3d(x: Value, kernel_size: Any, *args: Any, **kwargs: Any) -> Value:
     window = arguments.per_axis("kernel_size", kernel_size, 3, 1)
     fits = [size >= taps for size, taps in zip(x.shape[-3:], window, strict=True)]
     x.graph.require(fits, "torch's avg_pool3d takes no input smaller than its kernel")
-    return layers.avg_pool(x, window, *args, **kwargs)
+    return pooling.avg_pool(x, window, *args, **kwargs)
 
 
-converts("max_pool2d_with_indices")(lambda *args: (_pool(layers.max_pool, 2, *args),))
-converts("max_pool3d_with_indices")(lambda *args: (_pool(layers.max_pool, 3, *args),))
-converts("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d")(layers.adaptive_avg_pool)
-converts("adaptive_max_pool{}d")(lambda x, size: (layers.adaptive_max_pool(x, size),))
+converts("max_pool2d_with_indices")(lambda *args: (_pool(pooling.max_pool, 2, *args),))
+converts("max_pool3d_with_indices")(lambda *args: (_pool(pooling.max_pool, 3, *args),))
+converts("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d")(pooling.adaptive_avg_pool)
+converts("adaptive_max_pool{}d")(lambda x, size: (pooling.adaptive_max_pool(x, size),))
 
 
 def _upsample(mode: str, x: Value, size: Any, *rest: Any, **options: bool) -> Value:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, indexing, lookups, shapes
+from tinyconv.frontends.builder import functions, gathering, indexing, scattering, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.pytorch.aten.elementwise import with_dtype
@@ -18,7 +18,8 @@ from tinyconv.frontends.pytorch.aten.registry import converts, converts_as_named
 
 converts_as_named(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose")
 converts_as_named(shapes, "slice split chunk stack roll pixel_shuffle pixel_unshuffle")
-converts_as_named(indexing, "slice_scatter unfold diagonal")
+converts_as_named(scattering, "slice_scatter")
+converts_as_named(indexing, "unfold diagonal")
 converts("view", "_unsafe_view")(shapes.reshape)
 converts("split_with_sizes")(shapes.split)
 converts("constant_pad_nd")(lambda x, pad, value=0: shapes.pad(x, pad, value=value))
@@ -41,7 +42,7 @@ converts("repeat", "tile")(shapes.repeat)
 @converts("gather")
 def _gather(x: Operand, dim: int, index: Any, sparse_grad: bool = False) -> Value:
     if isinstance(index, Value):
-        return lookups.along(as_value(index.graph, x), dim, index, wraps=False)
+        return gathering.gather_along(as_value(index.graph, x), dim, index, wraps=False)
     return indexing.gather(x, dim, index)
 
 
@@ -50,7 +51,9 @@ def _index_select(x: Operand, dim: int, index: Any) -> Value:
     if not isinstance(index, Value):
         return indexing.index_select(x, dim, index)
     dim = arguments.axis(dim, x.ndim)
-    return lookups.pick(as_value(index.graph, x), {dim: shapes.flatten(index)}, dim, wraps=False)
+    return gathering.gather_axes(
+        as_value(index.graph, x), {dim: shapes.flatten(index)}, dim, wraps=False
+    )
 
 
 @converts("select")
@@ -71,7 +74,7 @@ def _embedding(
         is_padding = np.arange(weight.shape[0])[:, None] == padding_idx
         weight = functions.where(is_padding, functions.detach(weight), weight)
     if isinstance(index, Value):
-        return lookups.pick(as_value(index.graph, weight), {0: index}, 0, wraps=False)
+        return gathering.gather_axes(as_value(index.graph, weight), {0: index}, 0, wraps=False)
     return indexing.index_select(weight, 0, index)
 
 
@@ -109,7 +112,7 @@ def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> 
 def _select_scatter(x: Operand, src: Operand, dim: int, index: int) -> Value:
     src = shapes.unsqueeze(src, dim) if isinstance(src, Value) else src.unsqueeze(dim)
     end = None if index == -1 else index + 1
-    return indexing.slice_scatter(x, src, dim, index, end)
+    return scattering.slice_scatter(x, src, dim, index, end)
 
 
 @converts("index_put")
@@ -118,4 +121,4 @@ def _index_put(
 ) -> Value:
     if accumulate:
         raise UnsupportedError("accumulate=True is not supported; only plain assignment is")
-    return indexing.assign(x, _index_key(indices), values)
+    return scattering.assign(x, _index_key(indices), values)

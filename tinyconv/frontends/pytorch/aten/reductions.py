@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tinyconv.frontends.builder import functions, reductions
+from tinyconv.frontends.builder import functions, matrices, normalization, reducing
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.pytorch.aten.elementwise import dropout, scaled, with_dtype
 from tinyconv.frontends.pytorch.aten.registry import AtenConverter, converts, converts_as_named
 
-converts_as_named(reductions, "amax amin argmax argmin matmul")
-converts("mm", "bmm")(reductions.matmul)
+converts_as_named(reducing, "amax amin argmax argmin")
+converts_as_named(matrices, "matmul")
+converts("mm", "bmm")(matrices.matmul)
 
 
 def _cast_first(
@@ -23,15 +24,17 @@ def _cast_first(
     return function(with_dtype(x, dtype=dtype), *args, **kwargs)
 
 
-converts("mean")(partial(_cast_first, reductions.mean))
-converts("sum")(partial(_cast_first, reductions.sum))
-converts("linalg_vector_norm")(partial(_cast_first, reductions.vector_norm))
-converts("softmax")(lambda x, dim, dtype=None: reductions.softmax(with_dtype(x, dtype=dtype), dim))
-converts("log_softmax")(
-    lambda x, dim, dtype=None: reductions.log_softmax(with_dtype(x, dtype=dtype), dim)
+converts("mean")(partial(_cast_first, reducing.mean))
+converts("sum")(partial(_cast_first, reducing.sum))
+converts("linalg_vector_norm")(partial(_cast_first, reducing.vector_norm))
+converts("softmax")(
+    lambda x, dim, dtype=None: normalization.softmax(with_dtype(x, dtype=dtype), dim)
 )
-converts("_softmax")(lambda x, dim, half_to_float: reductions.softmax(x, dim))
-converts("_log_softmax")(lambda x, dim, half_to_float: reductions.log_softmax(x, dim))
+converts("log_softmax")(
+    lambda x, dim, dtype=None: normalization.log_softmax(with_dtype(x, dtype=dtype), dim)
+)
+converts("_softmax")(lambda x, dim, half_to_float: normalization.softmax(x, dim))
+converts("_log_softmax")(lambda x, dim, half_to_float: normalization.log_softmax(x, dim))
 
 
 def _variance_or_deviation(
@@ -50,27 +53,27 @@ def _variance_or_deviation(
     return function(x, dim, correction=correction, keepdim=keepdim)
 
 
-converts("var")(partial(_variance_or_deviation, reductions.var))
-converts("std")(partial(_variance_or_deviation, reductions.std))
+converts("var")(partial(_variance_or_deviation, reducing.var))
+converts("std")(partial(_variance_or_deviation, reducing.std))
 
 
 @converts("var_mean")
 def _var_mean(x: Value, dim: Any = None, *args: Any, **kwargs: Any) -> tuple[Value, Value]:
-    variance = _variance_or_deviation(reductions.var, x, dim, *args, **kwargs)
+    variance = _variance_or_deviation(reducing.var, x, dim, *args, **kwargs)
     if isinstance(dim, bool):  # This is the overload (x, unbiased).
         dim = None
     keepdim = variance.ndim == x.ndim
-    return variance, reductions.mean(x, dim, keepdim)
+    return variance, reducing.mean(x, dim, keepdim)
 
 
 def _max_or_min(name: str, x: Value, other: Any = None, keepdim: bool = False) -> Any:
     """Converts the three overloads of `max` or `min`, which `other` tells apart."""
     is_max = name == "max"
     if other is None:  # It reduces the whole tensor.
-        return reductions.amax(x) if is_max else reductions.amin(x)
+        return reducing.amax(x) if is_max else reducing.amin(x)
     if isinstance(other, int):  # It reduces that axis, and gives the positions too.
-        position_of = reductions.argmax if is_max else reductions.argmin
-        return reductions.first_extreme(name, x, other, keepdim), position_of(x, other, keepdim)
+        position_of = reducing.argmax if is_max else reducing.argmin
+        return reducing.first_extreme(name, x, other, keepdim), position_of(x, other, keepdim)
     return functions.maximum(x, other) if is_max else functions.minimum(x, other)
 
 
@@ -82,8 +85,8 @@ def _any_or_all(reduction: AtenConverter, x: Value, dim: Any = None, keepdim: bo
 
 converts("max")(partial(_max_or_min, "max"))
 converts("min")(partial(_max_or_min, "min"))
-converts("any")(partial(_any_or_all, reductions.amax))
-converts("all")(partial(_any_or_all, reductions.amin))
+converts("any")(partial(_any_or_all, reducing.amax))
+converts("all")(partial(_any_or_all, reducing.amin))
 
 
 @converts("scaled_dot_product_attention")
@@ -101,7 +104,7 @@ def _attention(
     if enable_gqa:  # Each head of the keys and values serves a group of the query's heads.
         heads = np.arange(query.shape[-3]) * key.shape[-3] // query.shape[-3]
         key, value = (x[..., heads, :, :] for x in (key, value))
-    return reductions.scaled_dot_product_attention(
+    return matrices.scaled_dot_product_attention(
         query, key, value, attn_mask, is_causal=is_causal, scale=scale
     )
 
