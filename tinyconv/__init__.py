@@ -53,7 +53,7 @@ from tinyconv.ir.formula import Formula as Formula
 from tinyconv.ir.graph import Network as Network
 from tinyconv.ir.graph import Node as Node
 from tinyconv.ir.index import Var as _Var
-from tinyconv.ir.loops import Module as Module
+from tinyconv.ir.module import Module as Module
 from tinyconv.ir.ops import Op as Op
 from tinyconv.passes.graph.rewriter import Rewriter as Rewriter
 from tinyconv.passes.graph.rewriter import rewrite as rewrite

@@ -6,7 +6,7 @@ import numpy as np
 
 from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.ir.expr import Buffer
-from tinyconv.ir.loops import Module, Slot
+from tinyconv.ir.module import Module, Slot
 from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.cuda.backend import resolve_gpu
 from tinyconv.runtime.cuda.device import Device

@@ -7,7 +7,8 @@ import numpy as np
 from tinyconv.ir.evaluate import Grid
 from tinyconv.ir.expr import Select
 from tinyconv.ir.index import Var
-from tinyconv.ir.loops import Allocate, Call, For, Module, Slot, Store, walk
+from tinyconv.ir.loops import Allocate, For, Store, walk
+from tinyconv.ir.module import Call, Module, Slot
 from tinyconv.ir.verify import verify
 from tinyconv.passes.cpu.parallelize import parallelize
 from tinyconv.passes.cpu.peel import peel

@@ -26,7 +26,7 @@ from tinyconv.files import replacing
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.listing import Listing
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.text.values import format_name
 from tinyconv.tools.display.listings import stage_files
 from tinyconv.tools.transforms.opt import transform_text
 

@@ -29,7 +29,8 @@ from tinyconv.errors import ScheduleError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir.binding import bind
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import Kernel, Module, ShapeConstraints
+from tinyconv.ir.loops import Kernel
+from tinyconv.ir.module import Module, ShapeConstraints
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.passes.choice import Setting
 from tinyconv.passes.loop.memory import place_scratch

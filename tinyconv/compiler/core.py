@@ -34,7 +34,7 @@ from tinyconv.ir.binding import bind
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.schedules import Schedules
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.passes.choice import Setting

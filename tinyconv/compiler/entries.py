@@ -20,7 +20,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
 from tinyconv.ir.lazy_arrays import source_arrays
-from tinyconv.ir.loops import Module, ShapeConstraints
+from tinyconv.ir.module import Module, ShapeConstraints
 from tinyconv.passes.choice import Setting
 
 

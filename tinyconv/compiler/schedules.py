@@ -12,7 +12,8 @@ from typing import Any, cast
 
 from tinyconv.errors import GraphError, ScheduleError
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import Kernel, Module
+from tinyconv.ir.loops import Kernel
+from tinyconv.ir.module import Module
 from tinyconv.ir.schedules import Step, Steps, WrittenSchedule, sections
 from tinyconv.passes.choice import Setting
 from tinyconv.passes.loop.completion import replay, written_plans

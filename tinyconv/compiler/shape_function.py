@@ -16,7 +16,7 @@ from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.binding import bind, symbols_in
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import ShapeConstraints
+from tinyconv.ir.module import ShapeConstraints
 from tinyconv.ir.ops.requirements import constraints_of
 from tinyconv.ir.sizes import LONGEST_AXIS, Constraint, Size, Symbol, evaluator, is_dynamic
 from tinyconv.ir.types import Shape

@@ -28,7 +28,7 @@ from tinyconv.ir.binding import bind, symbols_in
 from tinyconv.ir.dtypes import HALVES
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import ShapeConstraints
+from tinyconv.ir.module import ShapeConstraints
 from tinyconv.ir.names import Namer
 from tinyconv.ir.schedules import written_layers, written_sums
 from tinyconv.ir.sizes import LARGE, Symbol, evaluator, size_hint

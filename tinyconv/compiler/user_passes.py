@@ -14,14 +14,13 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 from tinyconv.compiler.algorithms import restore_algorithms
-from tinyconv.compiler.algorithms import with_algorithms as with_algorithms  # TEMPORARY
 from tinyconv.compiler.checks import SampleSizes, check_reads
 from tinyconv.errors import CompilerError, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import Absent
 from tinyconv.ir.types import Layout, TensorType

@@ -115,7 +115,3 @@ class ReplayPlan:
         if self._returns_flat_tuple:
             return tuple(results)
         return self._trace.structure.unflatten(results)
-
-
-Plan = ReplayPlan  # TEMPORARY
-_is_view = is_view  # TEMPORARY

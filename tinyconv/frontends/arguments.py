@@ -223,7 +223,7 @@ def precision(value: Any) -> Precision:
     name = value.__name__ if is_numpy else str(value)
     name = name.strip().lower().removeprefix("torch.")
     for known in PRECISIONS:
-        if name in (known, FORMATS[known].short, FORMATS[known].spelled, *FORMATS[known].aliases):
+        if name in (known, FORMATS[known].short, FORMATS[known].c_name, *FORMATS[known].aliases):
             return known
     raise GraphError(f"precision is {value!r}; choose from {', '.join(map(repr, PRECISIONS))}")
 
@@ -237,7 +237,3 @@ def layout(value: object, rank: int) -> Layout:
     if rank < 2:
         raise GraphError(f"'NHWC' needs a batch axis and a channel axis, but the rank is {rank}")
     return Layout.channels_last(rank)
-
-
-cell = index_range  # TEMPORARY
-cells = slice_range  # TEMPORARY

@@ -156,6 +156,3 @@ def build_until_sizes_settle(build: Callable[[dict[str, int]], Graph]) -> Graph:
             if not newly_fixed:
                 raise
         fixed |= newly_fixed
-
-
-import_fixing = build_until_sizes_settle  # TEMPORARY

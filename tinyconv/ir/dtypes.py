@@ -31,7 +31,7 @@ class Format(NamedTuple):
     bytes: int
     digits: int  # significant bits, apart from a sign
     short: str  # in the IR's text
-    spelled: str  # in C, or for a narrow format in PTX
+    c_name: str  # in C, or for a narrow format in PTX
     cuda: str  # in CUDA C, where the generated source defines the names that the language lacks
     llvm: str  # A half is an integer there, since only its bits are moved.
     aliases: tuple[str, ...] = ()  # other names that `precision=` accepts

@@ -58,8 +58,6 @@ def _constant(value: float, dtype: DType) -> float:
     return value if dtype in FLOATS else nearest_integer(value, dtype)
 
 
-FUNCTIONS = SCALAR_FUNCTIONS  # TEMPORARY
-
 # A reduction whose terms would fill a larger array is taken one slice at a time.
 LARGEST_GRID = 1 << 24
 

@@ -2,7 +2,8 @@
 
 A pickle holds most ops as plain data. But a graph that was parsed from a lowered stage has formulas
 among its attributes, and pickle stores those by the modules, class names and field names that they
-had then. Whoever renames or moves a class that a formula can hold adds a row here.
+had then. The same goes for the sizes in a user's op that is no dataclass. Whoever renames or moves
+a class that a formula can hold adds a row here.
 """
 
 from __future__ import annotations
@@ -14,12 +15,14 @@ from dataclasses import is_dataclass
 from tinyconv.ir.expr import Convert, IndirectLoad
 from tinyconv.ir.index import Condition
 from tinyconv.ir.ops.lowered import SliceMap
+from tinyconv.ir.sizes import SizeFunction
 
 # From a former module and name to the class.
 CLASSES: dict[tuple[str, str], type] = {
     ("tinyconv.ir.expr", "Cast"): Convert,
     ("tinyconv.ir.expr", "Gather"): IndirectLoad,
     ("tinyconv.ir.ops.lowered", "Piece"): SliceMap,
+    ("tinyconv.ir.sizes", "Function"): SizeFunction,
 }
 # From a class and a former field to today's. A field that keeps its default in a graph needs none.
 FIELDS: dict[tuple[type, str], str] = {(Condition, "margin"): "slack"}

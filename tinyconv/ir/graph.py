@@ -32,9 +32,6 @@ class BindingTime(IntEnum):
     INPUT = 2  # on each call
 
 
-Binding = BindingTime  # TEMPORARY
-
-
 @frozen
 class Node:
     """Applies an op to the values named in `inputs`, and defines the value `name`."""

@@ -730,21 +730,3 @@ def evaluator(dimensions: Mapping[str, int]) -> Callable[[int], int]:
         return defined[symbol]
 
     return lambda size: substitute(size, value)
-
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        """Finds a class by the name that stored pickles have for it.
-
-        A user's op that is no dataclass is pickled whole, with any sizes that it holds.
-        """
-        if name == "Function":
-            return SizeFunction
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-Function = SizeFunction  # TEMPORARY
-Atom = SizeAtom  # TEMPORARY
-least = lower_bound  # TEMPORARY
-trials = sample_values  # TEMPORARY

@@ -141,6 +141,3 @@ class Ramp:
 
 
 IndexTable = Listed | Ramp
-
-Steps = AffineSteps  # TEMPORARY
-follow = apply_steps  # TEMPORARY

@@ -136,6 +136,4 @@ class RowTiling:
         return f"{_format_task(self.task)}, {text}" if self.task else text
 
 
-Steps = WrittenSchedule  # TEMPORARY
-
 AnyTiling = Tiling | BlockTiling | ThreadTiling | RowTiling | WrittenSchedule

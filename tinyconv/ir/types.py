@@ -33,7 +33,6 @@ class Span:
 
 AxisRange = range | Span
 """Evenly spaced positions along one axis."""
-Cells = AxisRange  # TEMPORARY
 
 
 def span(start: int, step: int, count: int) -> AxisRange:

@@ -8,14 +8,8 @@ from __future__ import annotations
 
 from tinyconv.errors import CompilerError, GraphError
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import (
-    Module,
-)
-from tinyconv.ir.verify_loops import check
-from tinyconv.ir.verify_loops import verify_body as verify_body  # TEMPORARY
-from tinyconv.ir.verify_loops import verify_call as verify_call  # TEMPORARY
-from tinyconv.ir.verify_loops import verify_kernel as verify_kernel  # TEMPORARY
-from tinyconv.ir.verify_loops import verify_module as verify_module  # TEMPORARY
+from tinyconv.ir.module import Module
+from tinyconv.ir.verify_loops import check, verify_module
 
 
 def verify(ir: Network | Module) -> None:

@@ -26,18 +26,16 @@ from tinyconv.ir.loops import (
     Await,
     Barrier,
     Body,
-    Call,
     For,
     If,
     Kernel,
     Let,
     LoopKind,
-    Module,
     Prefetch,
-    Slot,
     Store,
     When,
 )
+from tinyconv.ir.module import Call, Module, Slot
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 
 

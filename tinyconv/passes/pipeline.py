@@ -10,7 +10,7 @@ from collections.abc import Collection
 from functools import partial
 
 from tinyconv.ir import ops
-from tinyconv.ir.loops import STATIC, ShapeConstraints
+from tinyconv.ir.module import STATIC, ShapeConstraints
 from tinyconv.ir.schedules import NO_SCHEDULES, Schedules, written_layers
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.passes.algorithms.borders import trim_borders
@@ -41,12 +41,13 @@ from tinyconv.passes.graph.averages import average_early
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
 from tinyconv.passes.graph.concats import fuse_concats, group_concats
 from tinyconv.passes.graph.constants import fold_constants, fold_weights
+from tinyconv.passes.graph.epilogues import fuse_epilogues
 from tinyconv.passes.graph.filters import find_designed_filters
-from tinyconv.passes.graph.fusion import fuse_epilogues, fuse_gathers
 from tinyconv.passes.graph.halves import widen_halves
+from tinyconv.passes.graph.inlining import fuse_gathers
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.padding import canonicalize_padding
-from tinyconv.passes.graph.rewriter import drop_needless
+from tinyconv.passes.graph.rewriter import drop_detaches_and_dead_code
 from tinyconv.passes.graph.schedules import Requests, attach_schedules
 from tinyconv.passes.graph.subexpressions import eliminate_common_subexpressions
 from tinyconv.passes.loop.memory import plan_memory
@@ -64,7 +65,7 @@ def with_weights(target: Target | None = None, kept: Collection[str] = ()) -> li
     """
     eliminate_repeats = partial(eliminate_common_subexpressions, scheduled=kept)
     return [
-        ("eliminate_dead_code", drop_needless),
+        ("eliminate_dead_code", drop_detaches_and_dead_code),
         ("widen_halves", widen_halves),
         ("fold_quantization", partial(fold_quantization, target=target)),
         ("fold_constants", fold_constants),

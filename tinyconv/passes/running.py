@@ -22,7 +22,8 @@ from typing import Any, cast
 
 from tinyconv.errors import CompilerError, Error
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import Kernel, Module
+from tinyconv.ir.loops import Kernel
+from tinyconv.ir.module import Module
 from tinyconv.ir.verify import verify
 
 # A name, and a pure function from IR to IR. The name is also that of the stage that it makes.
@@ -165,7 +166,3 @@ def _run_kernel_by_kernel(stages: list[Stage], passes: Sequence[Pass], observer:
         # Blame needs these stages after a failure too. Kernels that were not reached are unchanged.
         for name, kernels, spent in zip(pass_names(passes), kernels_after, seconds, strict=True):
             stages.append(Stage(name, replace(module, kernels=tuple(kernels)), spent))
-
-
-run_quickly = run_passes  # TEMPORARY
-ALWAYS_VERIFY = False  # Unread. It goes when tests/conftest.py stops setting it.

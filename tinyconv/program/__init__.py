@@ -36,10 +36,10 @@ from tinyconv.ir.binding import bind
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.text.legend import legend as legend_of
 from tinyconv.ir.text.listing import Listing
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.text.values import format_name
 from tinyconv.ir.types import Shape
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.program import destinations, overwriting, writes

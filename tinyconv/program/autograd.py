@@ -31,7 +31,6 @@ from tinyconv.tools.transforms.gradients import grad
 
 # Some of a program's inputs, or of its outputs, by position.
 Positions = tuple[int, ...]
-Places = Positions  # TEMPORARY
 # It takes the saved tensors and each result's cotangent or None, and gives each source's gradient.
 BackwardFunction = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
 

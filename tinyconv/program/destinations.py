@@ -15,7 +15,6 @@ from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.arrays import to_array
 from tinyconv.ir.types import Shape
 from tinyconv.program.autograd import has_tangent
-from tinyconv.program.overwriting import copy_into as copy_into  # TEMPORARY
 from tinyconv.program.overwriting import why_unwritable
 
 

@@ -17,21 +17,13 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.ports import Port
 from tinyconv.ir.expr import Dot, subexpressions
 from tinyconv.ir.index import clamp
-from tinyconv.ir.loops import (
-    Body,
-    For,
-    Kernel,
-    Let,
-    Module,
-    Statement,
-    check_kernel_size,
-    map_bodies,
-    stores,
-)
+from tinyconv.ir.loops import Body, For, Kernel, Let, Statement, map_bodies, stores
+from tinyconv.ir.module import Module
 from tinyconv.ir.sizes import is_dynamic, larger, smaller
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.ir.types import Layout, Shape
 from tinyconv.ir.verify import verify
+from tinyconv.ir.work import check_kernel_size
 from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.program.autograd import tracked_inputs, without_backward
 from tinyconv.runtime.backend import Backend

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.types import Shape
 
 Push = Callable[[Iterable[Any], Sequence[int]], list[Any]]

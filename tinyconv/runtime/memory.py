@@ -86,6 +86,3 @@ class OutputAllocator:
         array = np.asarray(_Lease((owner, interface | {"shape": shape}), self._idle))
         # The array interface has no name for bfloat16, which arrives as raw bytes.
         return array if array.dtype == self._dtype else array.view(self._dtype)
-
-
-Results = OutputAllocator  # TEMPORARY

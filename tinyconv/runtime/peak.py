@@ -16,7 +16,8 @@ import numpy as np
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.expr import Buffer, Load
 from tinyconv.ir.index import IndexLike, Var, index
-from tinyconv.ir.loops import Allocate, Body, Call, For, Kernel, Module, Slot, Store
+from tinyconv.ir.loops import Allocate, Body, For, Kernel, Store
+from tinyconv.ir.module import Call, Module, Slot
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.runtime.cpu.executable import Executable
 from tinyconv.runtime.memory import aligned_bytes, view_of

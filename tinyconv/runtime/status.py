@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tinyconv.errors import CompilerError, InputError
-from tinyconv.ir.loops import BAD_INDEX, Module
+from tinyconv.ir.module import BAD_INDEX, Module
 
 
 def check_status(module: Module, status: int) -> None:

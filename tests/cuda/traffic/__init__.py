@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tinyconv.codegen.cuda import Source
 from tinyconv.errors import CompilerError
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.target import SECTOR_BYTES
 from tinyconv.runtime.cuda.host_build import MemoryImage, build, headers, launch_table
 

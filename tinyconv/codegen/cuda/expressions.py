@@ -7,8 +7,12 @@ vectors are written alike.
 from __future__ import annotations
 
 from tinyconv.codegen.cuda.accesses import AccessWriter
-from tinyconv.codegen.cuda.spelling import LARGEST_INT as LARGEST_INT  # TEMPORARY
-from tinyconv.codegen.cuda.spelling import RENAMED_FUNCTIONS, converted, literal, type_name
+from tinyconv.codegen.cuda.spelling import (
+    RENAMED_FUNCTIONS,
+    converted,
+    literal,
+    type_name,
+)
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.expr import (
     OPERATORS,
@@ -25,7 +29,7 @@ from tinyconv.ir.expr import (
 )
 from tinyconv.ir.formula import counter
 from tinyconv.ir.index import Index, Var, flatten, row_major
-from tinyconv.ir.loops import BAD_INDEX
+from tinyconv.ir.module import BAD_INDEX
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.target import WARP
 

@@ -13,7 +13,8 @@ from tinyconv.codegen.cuda.kernel import FunctionWriter
 from tinyconv.codegen.cuda.preamble import preamble
 from tinyconv.errors import CompilerError, LimitError
 from tinyconv.ir.expr import Buffer
-from tinyconv.ir.loops import For, Kernel, Module
+from tinyconv.ir.loops import For, Kernel
+from tinyconv.ir.module import Module
 from tinyconv.ir.sizes import can_prove, largest, size_hint
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.target import MOST_BLOCKS

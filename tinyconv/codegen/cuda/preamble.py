@@ -10,7 +10,8 @@ from importlib.resources import files
 
 from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, INTEGERS
 from tinyconv.ir.expr import rounds, subexpressions
-from tinyconv.ir.loops import Module, stores
+from tinyconv.ir.loops import stores
+from tinyconv.ir.module import Module
 from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
 C_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}  # by their bytes

@@ -194,6 +194,3 @@ class ArithmeticEmitter:
         if lanes % 2:
             return self.apply(combine, (total, self.shuffle(source, [lanes - 1])))
         return total
-
-
-Arithmetic = ArithmeticEmitter  # TEMPORARY

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tinyconv.codegen.llvm.arithmetic import ArithmeticEmitter
 from tinyconv.codegen.llvm.families import DOT_INTRINSICS
-from tinyconv.codegen.llvm.function import type_name, vector_of
+from tinyconv.codegen.llvm.spelling import type_name, vector_of
 from tinyconv.ir.expr import Dot, Expr, Shuffle, broadcast
 
 

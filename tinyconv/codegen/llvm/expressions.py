@@ -33,7 +33,7 @@ from tinyconv.ir.expr import (
     loads,
 )
 from tinyconv.ir.index import Index
-from tinyconv.ir.loops import BAD_INDEX
+from tinyconv.ir.module import BAD_INDEX
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 
 

@@ -14,11 +14,7 @@ from contextlib import contextmanager
 from functools import reduce
 
 from tinyconv.codegen.llvm import spelling
-from tinyconv.codegen.llvm.blocks import BlockBuilder
-from tinyconv.codegen.llvm.blocks import Integer as Integer  # TEMPORARY
-from tinyconv.codegen.llvm.spelling import literal as literal  # TEMPORARY
-from tinyconv.codegen.llvm.spelling import type_name as type_name  # TEMPORARY
-from tinyconv.codegen.llvm.spelling import vector_of as vector_of  # TEMPORARY
+from tinyconv.codegen.llvm.blocks import BlockBuilder, Integer
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.index import Atom, Division, Guard, Index, Lookup, Var
 from tinyconv.ir.sizes import (
@@ -323,6 +319,3 @@ class FunctionBuilder(BlockBuilder):
         went_up = self.value(f"fcmp ogt double {as_double}, {number}")
         correction = self.value(f"zext i1 {went_up} to i64")
         return self.value(f"sub i64 {truncated}, {correction}")
-
-
-Function = FunctionBuilder  # TEMPORARY

@@ -20,7 +20,8 @@ from tinyconv.codegen.llvm.queues import DECLARATIONS, QUEUE_BYTES, emit_queues
 from tinyconv.codegen.llvm.shape_function import emit_shape_function
 from tinyconv.codegen.llvm.tasks import return_if_cancelled
 from tinyconv.codegen.llvm.unit import Unit
-from tinyconv.ir.loops import Kernel, Module, Slot
+from tinyconv.ir.loops import Kernel
+from tinyconv.ir.module import Module, Slot
 from tinyconv.ir.target import Cpu
 
 ENTRY = "tinyconv_run"

@@ -19,7 +19,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tinyconv.codegen.llvm.function import FunctionBuilder, Integer, type_name
+from tinyconv.codegen.llvm.blocks import Integer
+from tinyconv.codegen.llvm.function import FunctionBuilder
+from tinyconv.codegen.llvm.spelling import type_name
 from tinyconv.ir.dtypes import DType
 
 PREPACK = "tinyconv_prepack"

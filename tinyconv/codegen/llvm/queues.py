@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from tinyconv.codegen.llvm.function import FunctionBuilder
 from tinyconv.ir.expr import CACHE_LINE, TAIL_PADDING
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 
 RESERVE = "tinyconv_reserve"
 RELEASE = "tinyconv_release"

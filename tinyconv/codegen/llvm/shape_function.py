@@ -11,8 +11,10 @@ It runs before each call with new sizes, on the host, whether the program is for
 
 from __future__ import annotations
 
-from tinyconv.codegen.llvm.function import FunctionBuilder, Integer, literal
-from tinyconv.ir.loops import Module
+from tinyconv.codegen.llvm.blocks import Integer
+from tinyconv.codegen.llvm.function import FunctionBuilder
+from tinyconv.codegen.llvm.spelling import literal
+from tinyconv.ir.module import Module
 from tinyconv.ir.sizes import LONGEST_AXIS, Symbol
 from tinyconv.ir.target import MOST_THREADS
 

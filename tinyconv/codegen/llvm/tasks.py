@@ -13,8 +13,9 @@ from collections.abc import Collection
 
 from tinyconv.codegen.llvm.function import FunctionBuilder
 from tinyconv.ir.index import index
-from tinyconv.ir.loops import For, Kernel, estimate_work
+from tinyconv.ir.loops import For, Kernel
 from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.work import estimate_work
 
 CANCELLED = 1  # the word of `status` that is set to stop a call early
 

@@ -354,6 +354,3 @@ def scaled_elu(x: Value, alpha: float, input_scale: float) -> Value:
 
 
 clamp = clip  # torch's name
-
-
-like = soft_cast  # TEMPORARY

@@ -14,13 +14,9 @@ import networkx as nx
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.channels import (
-    DynamicChannelsError as DynamicChannelsError,  # TEMPORARY
-)
 from tinyconv.frontends.builder.effects import Carried, format_effects, live_state
-from tinyconv.frontends.builder.origin import Origin as Origin  # TEMPORARY
-from tinyconv.frontends.builder.ports import Port as Port  # TEMPORARY
-from tinyconv.frontends.builder.ports import named_size, port_of, shown_size
+from tinyconv.frontends.builder.origin import Origin
+from tinyconv.frontends.builder.ports import Port, named_size, port_of, shown_size
 from tinyconv.frontends.builder.structure import Structure
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import exactly
@@ -332,7 +328,7 @@ class BuildStep:
         `is_parameter` is False for a table that the builder made up, which is no model's weight.
         """
         if isinstance(array, Size):
-            vector = self.add(ops.Arange(array, 0, 1, dtype), part=f"{role or 'size'}.cells")
+            vector = self.add(ops.Arange(array, 0, 1, dtype), part=f"{role or 'size'}.elements")
             return self.add(ops.Reshape(()), vector, part=role)
         try:
             whole = arguments.real_array(array)
@@ -342,7 +338,7 @@ class BuildStep:
         copy.flags.writeable = False
         if copy.shape == whole.shape:
             return self.add(ops.Constant(copy, is_parameter), part=role)
-        small = self.add(ops.Constant(copy, is_parameter), part=f"{role or 'array'}.cells")
+        small = self.add(ops.Constant(copy, is_parameter), part=f"{role or 'array'}.elements")
         return self.add(ops.Expand(whole.shape), small, part=role)
 
 
@@ -468,6 +464,3 @@ def _equality(function: str, x: Value, other: Operand) -> Any:
         return NotImplemented
     truth = x is other if function == "eq" else x is not other
     return _Equality(result.graph, result.node, truth)
-
-
-Step = BuildStep  # TEMPORARY

@@ -17,9 +17,6 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import gathering, keys, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building
-from tinyconv.frontends.builder.scattering import assign as assign  # TEMPORARY
-from tinyconv.frontends.builder.scattering import slice_scatter as slice_scatter  # TEMPORARY
-from tinyconv.frontends.builder.takes import check_table as check_table  # TEMPORARY
 from tinyconv.frontends.builder.takes import compress_table, strides_along, take
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array

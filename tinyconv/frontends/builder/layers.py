@@ -12,12 +12,6 @@ from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder.channels import check_fixed
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import add_windowed, building, without_none
-from tinyconv.frontends.builder.pooling import adaptive_avg_pool as adaptive_avg_pool  # TEMPORARY
-from tinyconv.frontends.builder.pooling import adaptive_max_pool as adaptive_max_pool  # TEMPORARY
-from tinyconv.frontends.builder.pooling import avg_pool as avg_pool  # TEMPORARY
-from tinyconv.frontends.builder.pooling import global_avg_pool as global_avg_pool  # TEMPORARY
-from tinyconv.frontends.builder.pooling import global_max_pool as global_max_pool  # TEMPORARY
-from tinyconv.frontends.builder.pooling import max_pool as max_pool  # TEMPORARY
 from tinyconv.ir import ops
 from tinyconv.ir.ops.convolution import CONV_ALGORITHMS, TRANSPOSED_ALGORITHMS
 from tinyconv.ir.sizes import Size, is_dynamic

@@ -48,7 +48,7 @@ def _top_by_tournament(x: Value, count: int, descending: bool, is_first_round: b
     if is_final:
         return _top_by_all_pairs(x, count, descending)
 
-    x.graph.require(size >= count, f"k is {count}, but the axis has only {size} cells")
+    x.graph.require(size >= count, f"k is {count}, but the axis has only {size} elements")
     groups = ceil_div(size, group_size)
     # The last group is filled with a value that sorts last. NaN counts as the largest.
     lowest = -math.inf if x.dtype in FLOATS else nearest_integer(-math.inf, x.dtype)

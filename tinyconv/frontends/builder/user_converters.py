@@ -64,6 +64,3 @@ def converting(converters: Mapping[Any, UserConverter] | None) -> Iterator[None]
     if unused:
         # The user's line is above this function, contextlib, and `from_torch` or `from_onnx`.
         warnings.warn(f"tinyconv: the model has no op for the converters {unused}", stacklevel=4)
-
-
-user_converter = find_user_converter  # TEMPORARY

@@ -21,7 +21,7 @@ from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
 from tinyconv.frontends.builder.operands import as_value
-from tinyconv.frontends.builder.user_converters import user_converter
+from tinyconv.frontends.builder.user_converters import find_user_converter
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     movement,
@@ -49,7 +49,9 @@ IF_ADVICE = "fix the input that it tests with values={name: value}"
 
 def user_converter_for(node: onnx.NodeProto, is_used: bool = False) -> Any:
     """Returns the node's entry in `converters=`, whose key may leave out the domain, or None."""
-    return user_converter(models.op_type(node), is_used) or user_converter(node.op_type, is_used)
+    return find_user_converter(models.op_type(node), is_used) or find_user_converter(
+        node.op_type, is_used
+    )
 
 
 class _MissingOutput:

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.builder.lookups import DATA_DEPENDENT
+from tinyconv.frontends.builder.gathering import DATA_DEPENDENT
 from tinyconv.frontends.pytorch.effects import may_overlap_itself, operands_written_by
 from tinyconv.frontends.pytorch.exported import op_name, user_inputs, written_placeholders
 from tinyconv.frontends.pytorch.folding import varying_calls

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.builder import functions, lookups, recurrent, sampling, shapes
+from tinyconv.frontends.builder import functions, recurrent, sampling, shapes, sorting
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.pytorch.aten import converts
 from tinyconv.ir.ops.recurrence import Cell
@@ -88,8 +88,8 @@ def _cumsum(x: Value, dim: int, dtype: Any = None) -> Value:
 @converts("topk")
 def _topk(x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     if not x.ndim:  # torch takes a scalar as a list of one.
-        return [shapes.reshape(part, ()) for part in lookups.topk(shapes.flatten(x), 1)]
-    return lookups.topk(x, k, dim, largest)
+        return [shapes.reshape(part, ()) for part in sorting.topk(shapes.flatten(x), 1)]
+    return sorting.topk(x, k, dim, largest)
 
 
 @converts("sort")

@@ -23,7 +23,7 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.effects import Carried
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
-from tinyconv.frontends.builder.own import own_converter
+from tinyconv.frontends.builder.user_converters import find_user_converter
 from tinyconv.frontends.pytorch import quantized, sequences  # noqa: F401 (they add to CONVERTERS)
 from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS
 from tinyconv.frontends.pytorch.exported import example_of, is_size, op_name
@@ -43,7 +43,7 @@ ITEMS = "item", "_local_scalar_dense"
 def has_converter(node: Node) -> bool:
     """Tells whether `Translation.call` knows the node's op."""
     name = op_name(node)
-    return name in CONVERTERS or name in FILLS or is_size(node) or bool(own_converter(name))
+    return name in CONVERTERS or name in FILLS or is_size(node) or bool(find_user_converter(name))
 
 
 def _is_large_and_uniform(tensor: torch.Tensor) -> bool:
@@ -128,7 +128,7 @@ class Translation:
             raise UnsupportedError("tinyconv has no such op")
         name = op_name(node)
         args, kwargs = map_arg((node.args, node.kwargs), partial(self._operand, node))
-        if users_converter := own_converter(name, is_used=True):
+        if users_converter := find_user_converter(name, is_used=True):
             return users_converter(*args, **kwargs)
         if name in FILLS:
             return self._generated_tensor(node, args)
@@ -196,7 +196,7 @@ class Translation:
         for ours, torchs in zip(value.shape, shape, strict=True):
             constraints += equal(ours, torchs)
         self._shape_agreements.append((constraints, problem))
-        return functions.like(value, arguments.dtype(example.dtype))
+        return functions.soft_cast(value, arguments.dtype(example.dtype))
 
     def _as_value(self, node: Any) -> Value:
         """Returns something that leaves the module as a value, even if it is a constant."""

@@ -41,6 +41,3 @@ from tinyconv.ir.expr.traversal import rewrite_indices as rewrite_indices
 from tinyconv.ir.expr.traversal import subexpressions as subexpressions
 from tinyconv.ir.expr.traversal import substitute as substitute
 from tinyconv.ir.expr.traversal import unconditional as unconditional
-
-Cast = Convert  # TEMPORARY
-Gather = IndirectLoad  # TEMPORARY

@@ -50,7 +50,7 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: DType
     scope: Scope = "argument"
-    skew: int | None = None  # an axis whose stride is padded by one cache line
+    padded_axis: int | None = None  # an axis whose stride is padded by one cache line
     swizzled: bool = False  # each row has its 16-byte pieces in another order
     storage: Narrow | None = None  # all readers round to this, so the rest need not be kept
     aligned: bool = False  # each row starts a cache line
@@ -70,7 +70,7 @@ class Buffer:
         for axis, size in reversed(list(enumerate(self.shape))):
             if self.scope == "scratch" and not is_dynamic(size):
                 step = capacity
-            if axis == self.skew:
+            if axis == self.padded_axis:
                 step, capacity = step + line, capacity + line
             strides.insert(0, step)
             if self.aligned and axis == len(self.shape) - 1:

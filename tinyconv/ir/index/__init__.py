@@ -22,8 +22,6 @@ from tinyconv.ir.index.algebra import (
 from tinyconv.ir.index.guards import Guard, conjoin, within
 from tinyconv.ir.index.lookups import clamp, evenly_spaced, lookup
 from tinyconv.ir.index.offsets import flatten, row_major, unflatten
-from tinyconv.ir.sizes import ceil_div as ceil_div  # TEMPORARY
-from tinyconv.ir.sizes import signed as signed  # TEMPORARY
 
 __all__ = [
     "Atom",

@@ -21,11 +21,6 @@ from tinyconv.ir.index import Var
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops import field_checks
-from tinyconv.ir.ops.field_checks import check_fields as check_fields  # TEMPORARY
-from tinyconv.ir.ops.requirements import agreed as agreed  # TEMPORARY
-from tinyconv.ir.ops.requirements import constraints_of as constraints_of  # TEMPORARY
-from tinyconv.ir.ops.requirements import equal as equal  # TEMPORARY
-from tinyconv.ir.ops.requirements import require as require  # TEMPORARY
 from tinyconv.ir.types import Shape, TensorType
 
 __all__ = ["Constant", "Input", "Op"]

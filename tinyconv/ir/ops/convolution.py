@@ -102,9 +102,6 @@ class WeightedSum(Op):
         return TensorType.plain(self.shape(*(operand.shape for operand in types)), "int32")
 
 
-Product = WeightedSum  # TEMPORARY
-
-
 @frozen
 class Conv(WeightedSum):
     """A convolution, which as in torch does not flip its kernel.

@@ -126,9 +126,6 @@ class RecurrentStep(Op):
         return Formula(axes, select([state < 1], hidden, new_memory))
 
 
-Step = RecurrentStep  # TEMPORARY
-
-
 @frozen
 class Recurrence(Op):
     """Runs a cell over a sequence, and gives the states after each step.

@@ -24,7 +24,6 @@ from tinyconv.ir.types import Shape
 __all__ = ["Resample"]
 
 Interpolation = Literal["floor", "ceil", "linear", "cubic"]
-Kind = Interpolation  # TEMPORARY
 # The elements that an interpolation reads, counted from the one at or before the source position.
 TAPS = {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 # So many positions are computed, to see whether those picked follow a rule such as i // 2.

@@ -343,6 +343,3 @@ def _read_formula(lines: Sequence[Line], shape: Shape, scope: Namespace) -> Form
         formula = replace(formula, finish=inner.expr(line.term()))
     line.finish()
     return formula
-
-
-combiner = read_combiner  # TEMPORARY

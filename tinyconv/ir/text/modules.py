@@ -27,34 +27,30 @@ from tinyconv.ir.loops import (
     Await,
     Barrier,
     Body,
-    Call,
     For,
     If,
     Kernel,
     Let,
     LoopId,
     LoopKind,
-    Module,
     Prefetch,
-    ShapeConstraints,
-    Slot,
-    Space,
     Statement,
     Store,
     When,
 )
+from tinyconv.ir.module import Call, Module, ShapeConstraints, Slot, Space
 from tinyconv.ir.ops.field_checks import check_fields
 from tinyconv.ir.sizes import Size, Symbol, is_dynamic
 from tinyconv.ir.text.graphs import is_word, read_combiner
 from tinyconv.ir.text.reading import Namespace, alike
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term, blaming
-from tinyconv.ir.verify import verify_body, verify_call, verify_kernel, verify_module
+from tinyconv.ir.verify_loops import verify_body, verify_call, verify_kernel, verify_module
 
 LOOP_KINDS = {"range" if kind == "serial" else kind: kind for kind in get_args(LoopKind)}
 KERNEL_OPTIONS = (
     "algorithm", "sizes", "shared_bytes", "worker_bytes", "checks_indices", "prefetches"
 )  # fmt: skip
-BUFFER_OPTIONS = ("fill", "skew", "offset", "swizzled")
+BUFFER_OPTIONS = ("fill", "padded_axis", "offset", "swizzled")
 DEEPEST = 64  # levels of blocks
 INDENT = 4  # columns for each level
 
@@ -265,8 +261,8 @@ def _read_allocation(line: Line, names: Namespace) -> Allocate:
     buffer = _read_buffer(name, line, names)
     options = _read_options(line, names, BUFFER_OPTIONS) if line.skip(",") else {}
     line.expect(")")
-    skew, swizzled = options.pop("skew", None), options.pop("swizzled", False)
-    buffer = replace(buffer, scope=scope, skew=skew, swizzled=swizzled)
+    padded_axis, swizzled = options.pop("padded_axis", None), options.pop("swizzled", False)
+    buffer = replace(buffer, scope=scope, padded_axis=padded_axis, swizzled=swizzled)
     # Where `peel` has written out a loop's steps, each declares the same buffer anew.
     if names.buffers.get(name, buffer) != buffer:
         raise line.first.error(f"there is a buffer {name} already")

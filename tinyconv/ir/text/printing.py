@@ -17,17 +17,16 @@ from tinyconv.ir.loops import (
     Await,
     Barrier,
     Body,
-    Call,
     For,
     If,
     Kernel,
     Let,
-    Module,
     Prefetch,
     Store,
     When,
     walk,
 )
+from tinyconv.ir.module import Call, Module
 from tinyconv.ir.ops import Compute, Constant, InsertSlices, Op
 from tinyconv.ir.sizes import Constraint, Symbol
 from tinyconv.ir.text.expressions import Speller
@@ -41,7 +40,6 @@ from tinyconv.ir.text.values import (
     format_value,
     listed,
 )
-from tinyconv.ir.text.values import format_name as format_name  # TEMPORARY
 from tinyconv.ir.types import Layout
 
 ASSIGNMENTS = {None: "=", "add": "+=", "max": "max="}
@@ -246,8 +244,8 @@ def _allocation_line(allocation: Allocate) -> str:
     arguments = [format_type(buffer)]
     if fill is not None:
         arguments.append(f"fill={float(fill) if fill else fill}")
-    if buffer.skew is not None:
-        arguments.append(f"skew={buffer.skew}")
+    if buffer.padded_axis is not None:
+        arguments.append(f"padded_axis={buffer.padded_axis}")
     if allocation.offset is not None:
         arguments.append(f"offset={allocation.offset}")
     if buffer.swizzled:

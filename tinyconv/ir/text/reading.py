@@ -288,6 +288,3 @@ def _function(name: Any, first: int, second: int) -> int:
     if name == "//":
         return first // second
     return min(first, second) if name == "min" else max(first, second)
-
-
-Scope = Namespace  # TEMPORARY

@@ -203,9 +203,6 @@ def planned_cycles(chain: Chain, tilings: Sequence[Tiling], cpu: Cpu) -> float:
     return _chain_cycles(chain, blocks, task, cpu, weights_outer)
 
 
-given_price = planned_cycles  # TEMPORARY
-
-
 @lru_cache
 def _alone(layer: FusibleLayer, cpu: Cpu) -> _PricedChain:
     """Prices a layer as a kernel of its own."""

@@ -33,7 +33,7 @@ from tinyconv.ir.expr import (
     unconditional,
 )
 from tinyconv.ir.formula import extents
-from tinyconv.ir.index import IndexLike, Var, ceil_div, unflatten
+from tinyconv.ir.index import IndexLike, Var, unflatten
 from tinyconv.ir.loops import (
     Allocate,
     Body,
@@ -47,7 +47,7 @@ from tinyconv.ir.loops import (
     specialize,
     stores,
 )
-from tinyconv.ir.sizes import is_dynamic, size_hint, upper_bound
+from tinyconv.ir.sizes import ceil_div, is_dynamic, size_hint, upper_bound
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
 from tinyconv.passes.cpu.long_sums import (

@@ -39,7 +39,7 @@ from tinyconv.passes.graph.queries import (
 from tinyconv.passes.loop.placement import counted_by
 from tinyconv.passes.loop.row_sweeps import find_rows, with_plain_totals
 from tinyconv.passes.loop.strides import main_load
-from tinyconv.passes.lowering import kernel_operands, lower_kernel
+from tinyconv.passes.lowering.kernels import kernel_operands, lower_kernel
 
 AxisCounter = tuple[Var, int] | None
 """The axis of a sum that alone steps through an axis of the result, and the elements in a step."""
@@ -315,7 +315,3 @@ def uses_in_chain(
             return None
         all_uses.append(Uses(outside, tuple(epilogues)))
     return [*all_uses, Uses()]
-
-
-find_runs = find_chains  # TEMPORARY
-uses = uses_in_chain  # TEMPORARY

@@ -15,8 +15,8 @@ from itertools import takewhile
 
 from tinyconv.ir.index import index
 from tinyconv.ir.loops import Body, For, Kernel, LoopId, Statement, map_bodies
-from tinyconv.ir.loops import count_accesses as count_accesses  # TEMPORARY
 from tinyconv.ir.sizes import is_dynamic, size_hint
+from tinyconv.ir.work import count_accesses
 from tinyconv.passes.loop.nests import fuse_loops
 from tinyconv.passes.loop.tree import perfect_nest
 

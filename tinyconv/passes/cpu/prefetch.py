@@ -28,7 +28,7 @@ from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import CACHE_LINE, Buffer, Load
 from tinyconv.ir.footprint import region
 from tinyconv.ir.formula import counter, extents
-from tinyconv.ir.index import Index, Var, ceil_div, flatten, row_major, unflatten
+from tinyconv.ir.index import Index, Var, flatten, row_major, unflatten
 from tinyconv.ir.loops import (
     Allocate,
     Body,
@@ -42,7 +42,7 @@ from tinyconv.ir.loops import (
     map_bodies,
     stores,
 )
-from tinyconv.ir.sizes import Symbol, size_hint, substitute
+from tinyconv.ir.sizes import Symbol, ceil_div, size_hint, substitute
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.cpu.unroll import straight_line_stores
 from tinyconv.passes.loop.even_splits import insert_lets

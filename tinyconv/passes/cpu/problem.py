@@ -270,9 +270,6 @@ def is_tail_padded(network: Network, node: Node) -> bool:
     return node.type.tail_padded or (node.type.is_dynamic and (is_queued or not is_callers))
 
 
-has_room = is_tail_padded  # TEMPORARY
-
-
 def _dynamic_facts(network: Network, formula: Formula, source: Node) -> DynamicFacts:
     axes = [axis for axis in formula.axes if is_dynamic(axis.extent)]
     guard, _ = formula.term

@@ -23,8 +23,8 @@ from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling
 from tinyconv.passes.graph.fused_reductions import fuse_reductions, row_shape
-from tinyconv.passes.graph.fusion import is_reduction
 from tinyconv.passes.graph.lookahead import after_layout
+from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.lowering.kernels import lowers_to_fused_reduction
 

@@ -19,7 +19,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from tinyconv.ir.index import Condition, Index, Var, ceil_div, conjoin, index
+from tinyconv.ir.index import Condition, Index, Var, conjoin, index
 from tinyconv.ir.loops import (
     Allocate,
     Body,
@@ -34,7 +34,7 @@ from tinyconv.ir.loops import (
     specialize,
     stores,
 )
-from tinyconv.ir.sizes import constant_of, is_dynamic, lower_bound, upper_bound
+from tinyconv.ir.sizes import ceil_div, constant_of, is_dynamic, lower_bound, upper_bound
 from tinyconv.passes.loop.tree import conditions
 
 MOST_GROWTH = 24.0  # how many times larger a nest may become

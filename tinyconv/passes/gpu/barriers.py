@@ -19,7 +19,7 @@ from itertools import product
 from typing import NamedTuple
 
 from tinyconv.ir.expr import Buffer
-from tinyconv.ir.index import Index, ceil_div
+from tinyconv.ir.index import Index
 from tinyconv.ir.loops import (
     Allocate,
     Barrier,
@@ -31,7 +31,7 @@ from tinyconv.ir.loops import (
     map_bodies,
     stores,
 )
-from tinyconv.ir.sizes import upper_bound
+from tinyconv.ir.sizes import ceil_div, upper_bound
 from tinyconv.ir.target import BANKS_BYTES
 from tinyconv.passes.loop.tree import loop_variables
 

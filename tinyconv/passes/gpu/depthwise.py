@@ -24,7 +24,7 @@ from tinyconv.ir.tiling import BlockTiling
 from tinyconv.passes.gpu import plan
 from tinyconv.passes.gpu.feed import feed_of
 from tinyconv.passes.gpu.problem import Feed, GpuProblem
-from tinyconv.passes.gpu.reductions import in_threads
+from tinyconv.passes.gpu.reductions import with_thread_operands
 from tinyconv.passes.graph.queries import is_inlined, is_reduction, pointwise_operands, roles
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
@@ -98,7 +98,7 @@ def _unroll_depthwise(rewriter: Rewriter, node: Node, gpu: Gpu, choice: bool | N
     if not (pointwise and _should_inline(network, depthwise, pointwise, gpu, choice)):
         return None
 
-    formula = in_threads(rewriter, rewriter.open(depthwise), gpu)
+    formula = with_thread_operands(rewriter, rewriter.open(depthwise), gpu)
     axes = tensor_axes(node.type.shape)
     new_axes: dict[Var, IndexLike] = {
         old: new for old, new in zip(placed, axes, strict=True) if old

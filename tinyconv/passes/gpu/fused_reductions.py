@@ -23,9 +23,9 @@ from typing import NamedTuple
 from tinyconv.ir.dtypes import IDENTITY, ITEM_SIZE, Combiner
 from tinyconv.ir.expr import Buffer, Expr, Load, apply, loads, replaced, substitute, unconditional
 from tinyconv.ir.formula import counter, extents
-from tinyconv.ir.index import Index, IndexLike, Var, ceil_div, unflatten
+from tinyconv.ir.index import Index, IndexLike, Var, unflatten
 from tinyconv.ir.loops import Allocate, For, If, Kernel, LoopKind, Statement, Store
-from tinyconv.ir.sizes import size_hint
+from tinyconv.ir.sizes import ceil_div, size_hint
 from tinyconv.ir.target import LINE_BYTES, MOST_BLOCK_THREADS, SECTOR_BYTES, WARP, Gpu
 from tinyconv.passes.gpu.plan import LONGEST_SUM
 from tinyconv.passes.gpu.wide_accesses import is_one_access

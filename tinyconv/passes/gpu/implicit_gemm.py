@@ -27,8 +27,8 @@ from tinyconv.ir.dtypes import Narrow
 from tinyconv.ir.expr import ROUNDING, Apply, Expr, Load, apply, select, substitute
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import BindingTime, Node
-from tinyconv.ir.index import Guard, Index, IndexLike, Var, ceil_div, index, unflatten, within
-from tinyconv.ir.sizes import is_dynamic, larger
+from tinyconv.ir.index import Guard, Index, IndexLike, Var, index, unflatten, within
+from tinyconv.ir.sizes import ceil_div, is_dynamic, larger
 from tinyconv.ir.target import Gpu
 from tinyconv.passes.gpu.plan import LONGEST_PRODUCT_SUM, longest_gemm_sum
 from tinyconv.passes.gpu.problem import GpuProblem

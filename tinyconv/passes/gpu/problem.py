@@ -168,7 +168,3 @@ class GpuProblem(Contraction):
         taps = self.formula.over[-1].extent
         span = stride * (WINDOW_PIXELS - 1) + dilation * (taps - 1) + 1
         return span <= min(WIDEST_WINDOW, WINDOW_PIXELS * taps - 1)
-
-
-Problem = GpuProblem  # TEMPORARY
-Sizes = ProductSizes  # TEMPORARY

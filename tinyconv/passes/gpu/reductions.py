@@ -23,9 +23,9 @@ from tinyconv.ir.dtypes import IDENTITY, ITEM_SIZE, Narrow
 from tinyconv.ir.expr import Convert, Expr, Load, map_loads, select, substitute
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import Var, ceil_div
+from tinyconv.ir.index import Var
 from tinyconv.ir.schedules import Steps, WrittenSchedule, arguments_of
-from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.sizes import ceil_div, is_dynamic
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.tiling import AnyTiling, BlockTiling, ThreadTiling
 from tinyconv.ir.types import Layout
@@ -81,9 +81,6 @@ def with_thread_operands(rewriter: Rewriter, formula: Formula, gpu: Gpu) -> Form
         return rounded(load, gpu.precision) if load == x else load
 
     return replace(formula, value=map_loads(formula.value, round_input))
-
-
-in_threads = with_thread_operands  # TEMPORARY
 
 
 def _lower_node(rewriter: Rewriter, node: Node, gpu: Gpu) -> Node | None:

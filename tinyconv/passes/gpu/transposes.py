@@ -24,9 +24,9 @@ from typing import NamedTuple
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import Apply, Buffer, Expr, Load, loads, replaced
 from tinyconv.ir.formula import extents
-from tinyconv.ir.index import Index, Var, ceil_div, linear, within
+from tinyconv.ir.index import Index, Var, linear, within
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Store, specialize, stores
-from tinyconv.ir.sizes import size_hint
+from tinyconv.ir.sizes import ceil_div, size_hint
 from tinyconv.ir.target import BANKS_BYTES
 from tinyconv.passes.loop.strides import main_load, slowest_first
 from tinyconv.passes.loop.tree import edit, innermost_nest, nest

@@ -71,9 +71,6 @@ def with_zero_cotangents(
     return rewrite(joint, rule)
 
 
-without = with_zero_cotangents  # TEMPORARY
-
-
 def choose_saved(joint: Network, cotangents: Collection[str]) -> list[str]:
     """Names the forward values to save, from which the backward half can compute what it reads.
 
@@ -121,9 +118,6 @@ def unsaved_inputs(
             needed.update(node.inputs)
     names = (node.name for node in joint.inputs if node.name in needed)
     return [name for name in names if name not in saved and name not in cotangents]
-
-
-natural_layouts = estimate_layouts  # TEMPORARY
 
 
 def as_input(node: Node, layout: Layout) -> Node:

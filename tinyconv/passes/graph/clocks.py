@@ -16,7 +16,6 @@ from fractions import Fraction
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir.footprint import LARGEST_DENOMINATOR
-from tinyconv.ir.footprint import SlidingWindow as SlidingWindow  # TEMPORARY
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.sizes import (
     LONGEST_AXIS,
@@ -156,7 +155,3 @@ def clock_of(whole: int, limits: Iterable[int], warm_up: int) -> Clock:
     if at_length(clock.ready, warm_up) > 0:
         return clock
     return Clock(clock.ready, whole, clock.length_for(1))
-
-
-Progress = StreamPosition  # TEMPORARY
-Reach = SlidingWindow  # TEMPORARY

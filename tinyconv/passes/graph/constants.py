@@ -57,9 +57,6 @@ def fold_lazily(rewriter: Rewriter, node: Node) -> Node | None:
     return replace(node, op=LazyConstant(LazyArray(formula, by_role)), inputs=(), algorithm="")
 
 
-fold = fold_lazily  # TEMPORARY
-
-
 def _parts_of_weights(network: Network) -> set[str]:
     """Names the values that are a layer's weights, or that those are computed from."""
     names: set[str] = set()

@@ -138,9 +138,6 @@ def drop_detaches_and_dead_code(network: Network) -> Network:
     return rewrite(network, rule)
 
 
-drop_needless = drop_detaches_and_dead_code  # TEMPORARY
-
-
 def eliminate_dead_code(network: Network) -> Network:
     """Drops the nodes that no output depends on. Inputs stay: callers still pass them."""
     live = set(network.results)

@@ -121,7 +121,7 @@ def rfactor(kernel: Kernel, loop: LoopId) -> Kernel:
         raise ScheduleError(f"{loop} has {site.extent} steps, and the most is {MOST_TOTALS}")
     if len(writers_of(kernel.body, old.name)) > 1 or old.dtype == "bool":
         raise ScheduleError(f"{old.name} must be a sum of numbers with one store")
-    new = replace(old, shape=(site.extent, *old.shape), skew=None)
+    new = replace(old, shape=(site.extent, *old.shape), padded_axis=None)
     body = redirect(site.body, old, lambda load: new[site.var, *load.indices])
     kernel = edit(
         kernel,

@@ -23,22 +23,11 @@ from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.expr import Apply, Buffer, Load, Scope, replaced, subexpressions
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Index
-from tinyconv.ir.loops import (
-    Allocate,
-    Body,
-    For,
-    If,
-    Kernel,
-    Let,
-    Plan,
-    Store,
-    When,
-    check_kernel_size,
-    specialize,
-)
+from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Let, Plan, Store, When, specialize
 from tinyconv.ir.schedules import WrittenSchedule, sections
 from tinyconv.ir.sizes import Symbol, is_dynamic, upper_bound
 from tinyconv.ir.verify_loops import verify_kernel
+from tinyconv.ir.work import check_kernel_size
 from tinyconv.passes.loop.caching import widen_sum
 from tinyconv.passes.loop.placement import compute_at
 from tinyconv.passes.loop.schedule import Schedule

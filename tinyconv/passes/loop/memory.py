@@ -18,7 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tinyconv.ir.expr import CACHE_LINE, Buffer
-from tinyconv.ir.loops import Allocate, Body, For, Kernel, Module, Space, Statement, map_bodies
+from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, map_bodies
+from tinyconv.ir.module import Module, Space
 from tinyconv.ir.sizes import Symbol, ceil_div, largest, size_hint
 
 

@@ -1,6 +1,6 @@
 """Transforms that change where a scratch buffer's elements lie, and never their values.
 
-    sum = scratch(f32[36, 64, 64])    pad_stride ->    sum = scratch(f32[36, 64, 64], skew=0)
+    sum = scratch(f32[36, 64, 64])    pad_stride ->    sum = scratch(f32[36, 64, 64], padded_axis=0)
 
 Each sets one field of the `Buffer`, from which its strides and addresses follow.
 """
@@ -28,7 +28,7 @@ def pad_stride(kernel: Kernel, buffer: str, axis: int) -> Kernel:
     old = find_allocation(kernel, buffer).buffer
     if axis >= len(old.shape) - 1 or old.scope != "scratch":
         raise ScheduleError(f"{buffer} must be scratch, with further axes after axis {axis}")
-    return redeclare(kernel, replace(old, skew=axis))
+    return redeclare(kernel, replace(old, padded_axis=axis))
 
 
 def swizzle(kernel: Kernel, buffer: str) -> Kernel:

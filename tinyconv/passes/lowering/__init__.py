@@ -3,6 +3,3 @@
 `kernels.py` gives one kernel of the graph its loop nests. `module.py` does so for every kernel, and
 lists the calls and the values that pass between them. `recurrences.py` lowers a recurrent layer.
 """
-
-from tinyconv.passes.lowering.kernels import kernel_operands as kernel_operands  # TEMPORARY
-from tinyconv.passes.lowering.kernels import lower_kernel as lower_kernel  # TEMPORARY

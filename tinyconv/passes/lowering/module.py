@@ -20,7 +20,8 @@ from tinyconv.ir import ops
 from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.lazy_arrays import as_stored
-from tinyconv.ir.loops import STATIC, Call, Kernel, Module, QueueSizes, ShapeConstraints, Slot
+from tinyconv.ir.loops import Kernel
+from tinyconv.ir.module import STATIC, Call, Module, QueueSizes, ShapeConstraints, Slot
 from tinyconv.ir.sizes import largest
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.loop.completion import written_plans

@@ -25,9 +25,6 @@ def is_elementwise(node: Node, function: str) -> bool:
     return isinstance(node.op, ops.Elementwise) and node.op.function == function
 
 
-is_call = is_elementwise  # TEMPORARY
-
-
 class Quantized(NamedTuple):
     """The real value `scale * (codes - zero)`, with one scale and one zero point."""
 
@@ -116,9 +113,6 @@ def on_codes(op: ops.Op, zero: int) -> ops.Op | None:
         case ops.Elementwise("copy") | ops.Resample(kind="floor" | "ceil"):
             return op
     return op if op.moves_elements and op.takes_integers else None
-
-
-on_cells = on_codes  # TEMPORARY
 
 
 def is_average(op: ops.Op) -> bool:

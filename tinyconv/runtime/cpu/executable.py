@@ -24,7 +24,7 @@ from tinyconv.codegen.llvm.queues import QUEUE_BYTES, RELEASE, RESERVE
 from tinyconv.codegen.llvm.shape_function import SHAPE_FUNCTION
 from tinyconv.errors import LimitError
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.types import Shape

@@ -24,7 +24,7 @@ from tinyconv.codegen.llvm.c_library import (
 from tinyconv.codegen.llvm.families import family_of
 from tinyconv.errors import GraphError, LimitError
 from tinyconv.files import replace_files
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.target import MOST_THREADS, Cpu
 from tinyconv.runtime.cpu.jit import object_code
 from tinyconv.runtime.cpu.pool import pool_bytes, pool_source

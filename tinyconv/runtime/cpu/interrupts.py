@@ -11,8 +11,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
-from tinyconv.ir.loops import Module, count_accesses
+from tinyconv.ir.module import Module
 from tinyconv.ir.sizes import size_hint
+from tinyconv.ir.work import count_accesses
 
 # So many loads and stores take some tenths of a second, beside which a new thread costs nothing.
 LONG_CALL = 1 << 31

@@ -27,7 +27,8 @@ import llvmlite
 from tinyconv.cache import keep, recall
 from tinyconv.codegen.llvm import emit_kernel_module, emit_module
 from tinyconv.codegen.llvm.prepack import emit_prepack
-from tinyconv.ir.loops import Kernel, Module
+from tinyconv.ir.loops import Kernel
+from tinyconv.ir.module import Module
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu import jit, machine_code
 from tinyconv.runtime.cpu.interrupts import work_of

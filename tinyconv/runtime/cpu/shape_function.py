@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tinyconv.codegen.llvm.shape_function import MISFIT, SHAPE_FUNCTION, TOO_LARGE
 from tinyconv.errors import InputError, LimitError
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.sizes import Size
 from tinyconv.ir.types import Shape
 from tinyconv.runtime.cpu.jit import Library

@@ -29,7 +29,7 @@ from tinyconv.ir.formula import Axes, counter, extents
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.index import Guard, Index, Var
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.precision import encoded
 from tinyconv.ir.sizes import ceil_div
 from tinyconv.runtime.cpu.host import host_cpu

@@ -13,7 +13,7 @@ from tinyconv.cache import fetch, key_of
 from tinyconv.codegen.cuda import Source, emit_source
 from tinyconv.errors import TargetError
 from tinyconv.ir.frozen import cached_property
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.precision import decoded
 from tinyconv.ir.target import GPUS, Gpu
 from tinyconv.ir.types import Shape

@@ -31,7 +31,7 @@ from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.errors import InputError, LimitError, TargetError
 from tinyconv.ir.arrays import to_array, to_tensor
 from tinyconv.ir.dtypes import HALVES
-from tinyconv.ir.loops import Module, Slot, Space
+from tinyconv.ir.module import Module, Slot, Space
 from tinyconv.runtime.cpu.weights import prepack_weights
 from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.cuda.shape_function import ConcreteCall

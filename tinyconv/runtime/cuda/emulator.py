@@ -20,7 +20,7 @@ import numpy as np
 from tinyconv.codegen.cuda import Source
 from tinyconv.errors import CompilerError
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.runtime.cpu.weights import prepack_weights
 from tinyconv.runtime.cuda.host_build import (
     MemoryImage,

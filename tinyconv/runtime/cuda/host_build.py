@@ -17,7 +17,7 @@ from pathlib import Path
 from tinyconv.codegen.cuda import Launch
 from tinyconv.errors import CompilerError, TargetError
 from tinyconv.ir.expr import CACHE_LINE
-from tinyconv.ir.loops import Module, Slot
+from tinyconv.ir.module import Module, Slot
 from tinyconv.ir.sizes import ceil_div
 
 # A fortified `longjmp` would refuse the emulator's jumps from one fiber's stack to another's.

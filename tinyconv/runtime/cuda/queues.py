@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from tinyconv.ir.arrays import to_array, to_tensor
-from tinyconv.ir.loops import Slot
+from tinyconv.ir.module import Slot
 from tinyconv.runtime.backend import Push
 from tinyconv.runtime.cuda.shape_function import ConcreteCall, CudaShapeFunction
 

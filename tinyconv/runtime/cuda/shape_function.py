@@ -13,10 +13,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tinyconv.codegen.cuda import Launch, Source
-from tinyconv.codegen.cuda.expressions import LARGEST_INT
+from tinyconv.codegen.cuda.spelling import LARGEST_INT
 from tinyconv.codegen.llvm.shape_function import SHAPE_FUNCTION, emit_shape_function
 from tinyconv.errors import LimitError
-from tinyconv.ir.loops import Module, Slot
+from tinyconv.ir.module import Module, Slot
 from tinyconv.ir.sizes import Size
 from tinyconv.ir.types import Shape
 from tinyconv.runtime.cpu.host import resolve_cpu

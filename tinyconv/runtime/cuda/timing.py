@@ -84,7 +84,7 @@ def _probe(source: str, gpu: Gpu, dtype: DType, device: str) -> tuple[Callable[[
 def device_rates(gpu: Gpu, dtype: DType, device: str = "cuda") -> tuple[float, float]:
     """Measures the flops per second of plain multiply-adds, and the bytes per second of a copy."""
     large = torch.zeros(COPIED_BYTES, dtype=torch.uint8, device=device)
-    source = PROBE.format(type=FORMATS[dtype].spelled, chains=CHAINS, steps=STEPS)
+    source = PROBE.format(type=FORMATS[dtype].c_name, chains=CHAINS, steps=STEPS)
     launch, threads = _probe(source, gpu, dtype, device)
     seconds = time_on_device([launch, large.clone] * REPEATS)
     flops = 2 * threads * CHAINS * STEPS
@@ -99,7 +99,7 @@ def tensor_core_rate(gpu: Gpu, device: str = "cuda") -> float:
     operand = FORMATS[gpu.precision]
     terms = MATRIX_ROW_BYTES // operand.bytes
     source = TENSOR_PROBE.format(
-        type=operand.spelled, terms=terms, chains=CHAINS, steps=TENSOR_STEPS
+        type=operand.c_name, terms=terms, chains=CHAINS, steps=TENSOR_STEPS
     )
     launch, threads = _probe(source, gpu, "float32", device)
     instructions = threads // WARP * CHAINS * TENSOR_STEPS

@@ -13,7 +13,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.expr import Apply, loads
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.text.values import format_name
 from tinyconv.ir.types import Shape
 from tinyconv.tools.analysis.receptive_fields import receptive_fields
 from tinyconv.tools.display.formatting import format_extents, scaled

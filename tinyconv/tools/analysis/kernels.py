@@ -20,7 +20,7 @@ from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network
 from tinyconv.ir.index import conjoin, within
 from tinyconv.ir.target import Gpu
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.text.values import format_name
 from tinyconv.passes.choice import Choice, explain_choice
 from tinyconv.passes.gpu.reductions import tensor_core_precision
 from tinyconv.passes.graph.queries import is_reduction

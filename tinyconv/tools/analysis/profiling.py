@@ -12,7 +12,7 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.ir.dtypes import promoted, real
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.target import Cpu, Gpu, Target
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.text.values import format_name
 from tinyconv.runtime.peak import Roofs, measure_roofs
 from tinyconv.tools.analysis.kernels import (
     KernelProfile,

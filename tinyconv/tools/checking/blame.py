@@ -17,7 +17,7 @@ from tinyconv.frontends.arguments import real_array
 from tinyconv.ir.arrays import to_array
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.text.values import format_name
 from tinyconv.tools.analysis.differences import Element, relative_error, worst_element
 from tinyconv.tools.analysis.precision import LAST_EXACT_STAGE, may_round
 from tinyconv.tools.checking.stages import evaluate, outputs_at, values_at

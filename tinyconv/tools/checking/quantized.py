@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tinyconv.ir.graph import BindingTime, Network, Node
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.text.values import format_name
 from tinyconv.tools.analysis.differences import relative_error
 from tinyconv.tools.display.results import Paragraph, Table
 from tinyconv.tools.reference.graphs import values_with_torch

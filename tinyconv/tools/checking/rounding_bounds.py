@@ -14,7 +14,7 @@ from torch import Tensor
 from tinyconv.compiler.core import Compiled
 from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.graph import Node
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.text.values import format_name
 from tinyconv.tools.analysis.precision import rounded_products, why_ignored
 from tinyconv.tools.checking.quantized import QuantizedReference, quantizers
 from tinyconv.tools.display.results import Paragraph, Table

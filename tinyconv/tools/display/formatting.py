@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable
 
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.text.values import format_name
 
 NAMES_WIDTH = 48  # columns
 PREFIXES = {1e12: "T", 1e9: "G", 1e6: "M", 1e3: "k", 1: "", 1e-3: "m", 1e-6: "µ", 1e-9: "n"}

@@ -11,13 +11,13 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError
 from tinyconv.files import replace_files
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import Call, Module
+from tinyconv.ir.module import Call, Module
 from tinyconv.ir.text.lines import WIDTH, joined
 from tinyconv.ir.text.listing import Listing
-from tinyconv.ir.text.printing import format_ir, format_name, format_sections
+from tinyconv.ir.text.printing import format_ir, format_sections
+from tinyconv.ir.text.values import format_name
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.tools import lookup
-from tinyconv.tools.lookup import refuse_name as refuse_name  # TEMPORARY
 
 
 class Language(NamedTuple):

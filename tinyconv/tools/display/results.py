@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from tinyconv.ir.text.listing import Listing as Listing  # TEMPORARY
-
 if TYPE_CHECKING:
     import jinja2
 

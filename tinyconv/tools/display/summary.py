@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.tools.display.formatting import scaled, wrap_names
 from tinyconv.tools.display.results import Paragraph, Table, render
 

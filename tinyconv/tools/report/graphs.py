@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
-from tinyconv.ir.loops import Module
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.module import Module
+from tinyconv.ir.text.values import format_name
 from tinyconv.tools.analysis.costs import nodes_by_layer
 from tinyconv.tools.analysis.kernels import KernelProfile
 from tinyconv.tools.display.formatting import format_extents, format_names

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from tinyconv.ir.loops import Module
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.module import Module
+from tinyconv.ir.text.values import format_name
 from tinyconv.passes.loop.memory import lifetimes
 from tinyconv.tools.display.formatting import scaled
 from tinyconv.tools.report.figures import LETTER_WIDTH, PLOT_HEIGHT, PLOT_WIDTH, Tick

@@ -20,9 +20,10 @@ from tinyconv.files import replace_files
 from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
-from tinyconv.ir.loops import Kernel, Module
+from tinyconv.ir.loops import Kernel
+from tinyconv.ir.module import Module
 from tinyconv.ir.target import Cpu
-from tinyconv.ir.text.printing import format_name
+from tinyconv.ir.text.values import format_name
 from tinyconv.tools.analysis.costs import summary
 from tinyconv.tools.analysis.kernels import (
     KernelProfile,

@@ -20,7 +20,7 @@ from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import STATIC, Module
+from tinyconv.ir.module import STATIC, Module
 from tinyconv.ir.ops.base import Absent
 from tinyconv.ir.text.printing import format_ir
 from tinyconv.passes.pipeline import built_in_passes

@@ -20,7 +20,7 @@ from tinyconv.ir.arrays import exactly
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.lazy_arrays import Data, LazyArray
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.ops.base import Absent, LazyConstant
 from tinyconv.ir.text.graphs import GraphReader
 from tinyconv.ir.text.modules import read_module

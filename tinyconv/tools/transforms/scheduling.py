@@ -14,7 +14,7 @@ from tinyconv.compiler.schedules import LayerLowering
 from tinyconv.errors import ScheduleError
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import Module
+from tinyconv.ir.module import Module
 from tinyconv.ir.schedules import THE_LAYER, Step, Steps, WrittenSchedule
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling

@@ -10,7 +10,8 @@ from tinyconv.codegen.llvm.c_library.run import emit_run
 from tinyconv.codegen.llvm.c_library.spec import LibrarySpec
 from tinyconv.codegen.llvm.families import family_of
 from tinyconv.ir.expr import CACHE_LINE
-from tinyconv.ir.loops import For, Module, walk
+from tinyconv.ir.loops import For, walk
+from tinyconv.ir.module import Module
 from tinyconv.ir.target import MOST_THREADS
 
 # As IR text, the weights would take minutes to compile. So their array starts with this marker, by

@@ -6,7 +6,7 @@ from tinyconv.codegen.llvm.c_library.spec import LibrarySpec
 from tinyconv.codegen.llvm.shape_function import MISFIT, TOO_LARGE
 from tinyconv.ir.dtypes import FORMATS, HALVES
 from tinyconv.ir.expr import Buffer
-from tinyconv.ir.loops import BAD_INDEX
+from tinyconv.ir.module import BAD_INDEX
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.target import MOST_THREADS
 
@@ -143,7 +143,7 @@ def emit_header(spec: LibrarySpec) -> str:
     for parameter, slot in zip(user_names, spec.module.arguments, strict=True):
         macros.append(_array_macros(spec, parameter, user_names[parameter], slot.buffer))
         dtype = slot.buffer.dtype
-        element = "uint16_t" if dtype in HALVES else FORMATS[dtype].spelled
+        element = "uint16_t" if dtype in HALVES else FORMATS[dtype].c_name
         qualifier = "const " if parameter.startswith("input") else ""
         arrays += f", {qualifier}{element} *{parameter}"
     return HEADER.format(

@@ -20,7 +20,7 @@ from tinyconv.codegen.llvm.module import ENTRY
 from tinyconv.codegen.llvm.queues import QUEUE_BYTES, RELEASE, RESERVE
 from tinyconv.codegen.llvm.shape_function import MISFIT, SHAPE_FUNCTION, TOO_LARGE
 from tinyconv.ir.expr import CACHE_LINE
-from tinyconv.ir.loops import BAD_INDEX, Module
+from tinyconv.ir.module import BAD_INDEX, Module
 from tinyconv.ir.sizes import Symbol, ceil_div
 
 WORKERS, ARENA, ARENA_BYTES, POSITION, LATEST_SIZES = range(5)  # the words of the record
