@@ -1,4 +1,8 @@
-"""Records a call that needs gradients, and then undoes it, so that a plan can make the real one.
+"""Records a call that needs gradients as a trace, and then undoes the call.
+
+`planning` turns the trace into a *plan*, a list of compiled segments and torch ops, which then
+makes the real call. `traces.py` describes a trace and the keys of each node's `meta`. It also
+defines a node's *root*: the node that allocated the memory which it uses, perhaps through views.
 
 The recorder works below autograd, so the results of a recorded call have no history and cannot be
 returned. The dry run therefore puts back every tensor that it wrote, and torch's random state.
@@ -10,6 +14,9 @@ So each is recorded as a pure op, and an effect that can move out of the program
                                           mean.copy_(m); var.copy_(v)       moves late
     y = dropout(x)                  ->    mask = dropout(ones)              moves early
                                           y = x * mask
+
+A third effect can move too. Batch norm's `num_batches_tracked += 1` is recorded as it is, and moves
+early.
 """
 
 from __future__ import annotations
@@ -43,7 +50,9 @@ DROPOUTS = {
     aten.feature_dropout.default: aten.feature_dropout.default,
     aten.feature_dropout_.default: aten.feature_dropout.default,
 }
-# At a kink, only a composite op surely has its decomposition's gradient. These have no kink.
+# Where a function has no derivative, as relu has none at 0, an op and its decomposition may choose
+# different gradients. A composite op cannot, since torch differentiates its decomposition. These
+# ops are not composite, but they have no such point, so they are safe to decompose as well.
 SMOOTH = {"_weight_norm_interface", "addcmul", "addcdiv", "lerp", "mse_loss", "im2col"}
 
 
@@ -106,7 +115,9 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
         kwargs = kwargs or {}
         arguments = arguments_by_name(op, args, kwargs)
         written = written_by(op, args, kwargs)
-        if op is aten.batch_norm.default and len(written) == 2:
+        # In training, a batch norm writes to two operands: its running mean and variance.
+        updates_statistics = op is aten.batch_norm.default and len(written) == 2
+        if updates_statistics:
             return self._batch_norm(arguments)
         if op in DROPOUTS and is_random(op, args, kwargs) and is_dense(args[0]):
             return self._dropout(op, args[0], arguments["p"])
@@ -129,6 +140,7 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
         """Adds a call of one of this module's functions to the trace, without making the call."""
         node = self.graph.call_function(function, args)
         node.meta.update(writes=list(writes), effect=True, mode=current_mode(), moves=moves)
+        # The recorder's `varying` holds the roots whose values can differ from call to call.
         self.varying.update([node, *written_roots(node)])
         return node
 
@@ -160,6 +172,7 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
 
 
 def _keeps_gradient(op: Any) -> bool:
+    """Tells whether an op is sure to have the same gradient as its decomposition."""
     return op.is_view or is_composite(op) or op.overloadpacket.__name__ in SMOOTH
 
 

@@ -131,7 +131,7 @@ class Network:
         times: dict[str, BindingTime] = {}
         for node in self.nodes:
             latest = max((times[name] for name in node.inputs), default=node.binding)
-            times[node.name] = BindingTime.INPUT if self.has_sizes(node) else latest
+            times[node.name] = BindingTime.INPUT if self.has_dynamic_attributes(node) else latest
         return times
 
     @cached_property
@@ -144,7 +144,7 @@ class Network:
         """Tells whether any size is known only on a call."""
         return any(node.type.is_dynamic or isinstance(node.op, Queue) for node in self.inputs)
 
-    def has_sizes(self, node: Node) -> bool:
+    def has_dynamic_attributes(self, node: Node) -> bool:
         """Tells whether a dynamic size is among the attributes of a node's op."""
         return self.is_dynamic and not isinstance(node.op, Constant) and bool(symbols_in(node.op))
 

@@ -14,7 +14,7 @@ from functools import cache, partial
 import numpy as np
 
 from tinyconv.ir.dtypes import DType
-from tinyconv.ir.expr import Buffer, Load
+from tinyconv.ir.expr import Buffer, Expr, Load
 from tinyconv.ir.index import IndexLike, Var, index
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Store
 from tinyconv.ir.module import Call, Module, Slot
@@ -43,42 +43,56 @@ def _accumulators(cpu: Cpu) -> int:
     return 3 * cpu.registers // 4
 
 
-def _probe(cpu: Cpu, dtype: DType, rows: int, repeats: int, multiply: bool) -> Callable[[], None]:
-    """Compiles this kernel over whole vectors, and returns a function that calls it.
+class _ProbeKernel:
+    """The loops and buffers that the CPU's probes share. They differ only in the term they add.
 
-    for task in parallel:
-        for repeat, row, chain:
-            sums[chain] += sums[chain] * x[task, 0, 0] if multiply else x[task, row, chain]
-        y[task] = sums
+        for task in parallel:
+            sums = x[task, 0]
+            for repeat, row, chain:
+                sums[chain] += <term>
+            y[task] = sums
+
+    Each element there is a whole vector. A *chain* is one sum in a register: each of its additions
+    waits for the one before, but those of different chains overlap.
     """
-    lanes = cpu.lanes(dtype)
-    task = Var("task", cpu.threads * TASKS_PER_THREAD)
-    row = Var("row", rows)
-    chain = Var("chain", _accumulators(cpu))
-    x = Buffer("x", (task.extent, rows, chain.extent, lanes), dtype)
-    y = Buffer("y", (task.extent, chain.extent, lanes), dtype)
-    sums = Buffer("sums", (chain.extent, lanes), dtype, "register")
 
-    def vector(buffer: Buffer, *indices: IndexLike) -> Load:
-        return Load(buffer, tuple(map(index, (*indices, 0))), lanes)
+    def __init__(self, cpu: Cpu, dtype: DType, rows: int) -> None:
+        self.cpu = cpu
+        self.lanes = cpu.lanes(dtype)
+        self.task = Var("task", cpu.threads * TASKS_PER_THREAD)
+        self.row = Var("row", rows)
+        self.chain = Var("chain", _accumulators(cpu))
+        self.x = Buffer("x", (self.task.extent, rows, self.chain.extent, self.lanes), dtype)
+        self.y = Buffer("y", (self.task.extent, self.chain.extent, self.lanes), dtype)
+        self.sums = Buffer("sums", (self.chain.extent, self.lanes), dtype, "register")
 
-    def for_each_chain(store: Store) -> For:
-        return For(chain, (store,), "unrolled")
+    def vector(self, buffer: Buffer, *indices: IndexLike) -> Load:
+        """Returns the whole vector `buffer[*indices, :]`."""
+        first_lane = 0
+        return Load(buffer, tuple(map(index, (*indices, first_lane))), self.lanes)
 
-    total = vector(sums, chain)
-    term = total * vector(x, task, 0, 0) if multiply else vector(x, task, row, chain)
-    body: Body = (
-        Allocate(sums),
-        for_each_chain(Store(total, vector(x, task, 0, chain))),  # LLVM would merge equal sums.
-        For(Var("repeat", repeats), (For(row, (for_each_chain(Store(total, term, "add")),)),)),
-        for_each_chain(Store(vector(y, task, chain), total)),
-    )
-    tasks = For(task, body, "parallel" if cpu.threads > 1 else "serial")
-    slots = {"x": Slot(x, "argument", 0), "y": Slot(y, "argument", 1)}
-    module = Module((Kernel("probe", (x, y), (tasks,)),), (Call("probe", ("x", "y")),), slots)
-    arrays = [view_of(aligned_bytes(buffer.bytes), 0, buffer) for buffer in (x, y)]
-    arrays[0][...] = 0  # Untouched pages would all be one page, which stays in the cache.
-    return partial(Executable(module, cpu), arrays)
+    def compile(self, term: Expr, repeats: int) -> Callable[[], None]:
+        """Compiles the kernel that adds `term`, and returns a function that calls it."""
+        x, y, task, chain = self.x, self.y, self.task, self.chain
+
+        def for_each_chain(store: Store) -> For:
+            return For(chain, (store,), "unrolled")
+
+        total = self.vector(self.sums, chain)
+        add_rows = For(self.row, (for_each_chain(Store(total, term, "add")),))
+        body: Body = (
+            Allocate(self.sums),
+            # Each sum starts from its own part of `x`, or LLVM would merge the chains into one.
+            for_each_chain(Store(total, self.vector(x, task, 0, chain))),
+            For(Var("repeat", repeats), (add_rows,)),
+            for_each_chain(Store(self.vector(y, task, chain), total)),
+        )
+        tasks = For(task, body, "parallel" if self.cpu.threads > 1 else "serial")
+        slots = {"x": Slot(x, "argument", 0), "y": Slot(y, "argument", 1)}
+        module = Module((Kernel("probe", (x, y), (tasks,)),), (Call("probe", ("x", "y")),), slots)
+        arrays = [view_of(aligned_bytes(buffer.bytes), 0, buffer) for buffer in (x, y)]
+        arrays[0][...] = 0  # Untouched pages would all be one page, which stays in the cache.
+        return partial(Executable(module, self.cpu), arrays)
 
 
 def _row_bytes(cpu: Cpu) -> int:
@@ -89,14 +103,19 @@ def _row_bytes(cpu: Cpu) -> int:
 def multiply_add_loop(cpu: Cpu, dtype: DType) -> tuple[Callable[[], None], int]:
     """Returns a call that keeps every multiply-add unit busy, and its floating-point operations."""
     elements = _row_bytes(cpu) // np.dtype(dtype).itemsize
-    return _probe(cpu, dtype, 1, STEPS, multiply=True), 2 * elements * STEPS
+    probe = _ProbeKernel(cpu, dtype, rows=1)
+    factor = probe.vector(probe.x, probe.task, 0, 0)  # The same one serves every step of a task.
+    term = probe.vector(probe.sums, probe.chain) * factor
+    return probe.compile(term, STEPS), 2 * elements * STEPS
 
 
 def _read_loop(cpu: Cpu, working_set: int, total: int) -> tuple[Callable[[], None], int]:
     """Returns a call that reads about `total` bytes from `working_set`, and the exact number."""
     rows = max(working_set // _row_bytes(cpu), 1)
     repeats = max(total // working_set, 1)
-    return _probe(cpu, "float32", rows, repeats, multiply=False), rows * repeats * _row_bytes(cpu)
+    probe = _ProbeKernel(cpu, "float32", rows)
+    term = probe.vector(probe.x, probe.task, probe.row, probe.chain)
+    return probe.compile(term, repeats), rows * repeats * _row_bytes(cpu)
 
 
 def _best_rate(run: Callable[[], None], amount: int, seconds: float = 0.1) -> float:

@@ -9,6 +9,10 @@ folded batch norm) and multiply each filter's taps by a small matrix (Winograd's
         for point:
             result[row + column + point] = sum(taps[tap] * matrix[point, tap] for tap)
 
+A *tap* is one weight of a filter, and a *point* is one element of the transformed filter.
+Winograd's F(2x2, 3x3) turns 9 taps into 16 points; without a matrix there is one of each. The rows
+and the columns together cover the result's other axes, such as its channels.
+
 In an index, each of those loop variables stands for an offset that a table gives for that array.
 `runtime/cpu/weights.py` builds the tables. A vector is `LANES` columns, a task of the thread pool
 is a range of rows, and the arithmetic is in float64. Code specialised to each layer's shape would
@@ -26,6 +30,8 @@ from tinyconv.ir.dtypes import DType
 
 PREPACK = "tinyconv_prepack"
 LANES = 16
+# The length of `taps`, which is on the stack. The native code does not check it:
+# `runtime/cpu/weights.py` leaves a weight with more taps to NumPy.
 MOST_TAPS = 64
 
 # LLVM's types for a vector of columns.
@@ -58,7 +64,12 @@ class PrepackJob(NamedTuple):
 
 
 class _PrepackFunction(FunctionBuilder):
-    """The function under construction, with helpers for vectors of `LANES` columns."""
+    """The function under construction, with helpers for vectors of `LANES` columns.
+
+    The inherited `value` emits an instruction, unless it can reuse an earlier one of the same text
+    and `epoch`. It hoists all but loads and calls out of the loops that they do not depend on.
+    `do` emits an instruction where it stands.
+    """
 
     def address(self, type_: str, base: str, *indices: Integer) -> str:
         """Returns the address of `base[sum(indices)]`, in an array of `type_`."""
@@ -67,9 +78,10 @@ class _PrepackFunction(FunctionBuilder):
         return base
 
     def load(self, type_: str, base: str, *indices: Integer) -> str:
-        # A load is reused only within its block, since a loop may store there in between.
+        """Returns the value of `base[sum(indices)]`, in an array of `type_`."""
         address = self.address(type_, base, *indices)
-        return self.value(f"load {type_}, ptr {address}, align 8", self.block)
+        # A load is reused only within its basic block, since a loop may store there in between.
+        return self.value(f"load {type_}, ptr {address}, align 8", epoch=self.block)
 
     def store_doubles(self, vector: str, address: str) -> None:
         self.do(f"store {DOUBLES} {vector}, ptr {address}, align 8")
@@ -94,6 +106,7 @@ class _PrepackFunction(FunctionBuilder):
         self.do(f"call void @llvm.masked.scatter(<{LANES} x {scalar}> {values}, {destination})")
 
     def convert(self, instruction: str, old_type: str, vector: str, new_type: str) -> str:
+        """Applies a cast instruction to `vector`, unless the two types are the same."""
         if old_type == new_type:
             return vector
         return self.value(f"{instruction} {old_type} {vector} to {new_type}")
@@ -144,7 +157,9 @@ def emit_prepack(dtype: DType) -> str:
                 task.store_doubles(task.value(f"fadd contract {DOUBLES} {so_far}, {term}"), total)
             base = task.address(element, job["result"], task.load("i64", job["points"], point))
             rounded = task.convert("fptrunc", DOUBLES, task.load(DOUBLES, total), elements)
+            # This needs no mask: the table fills the last vector by repeating the last column.
             task.scatter(element, base, result_offsets, rounded)
     task.do("ret void")
+    # `text` marks the function with the attribute group #0, which the module must define.
     widths = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
     return f"{task.text()}\nattributes #0 = {{ nounwind {widths} }}\n"

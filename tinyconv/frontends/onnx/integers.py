@@ -1,6 +1,11 @@
 """Builds ONNX's arithmetic on integers, where the builder's op takes or gives floats.
 
-A result that is not whole loses its fraction, as in a cast.
+A result that is not whole is rounded towards zero. Three functions convert between dtypes here:
+
+- `cast` drops a float's fraction, and wraps an integer that is too wide.
+- `as_dtype` is the same, but adds no node if the value has that dtype already.
+- `truncated` also saturates, and takes a float within rounding error of a whole number for that
+  number: 2.9999999999999996 gives 3. Only `power` uses it.
 """
 
 from __future__ import annotations
@@ -29,7 +34,10 @@ def power(x: Value, exponent: Value) -> Value:
 
 
 def weighted_sum(terms: Sequence[tuple[Value, float]]) -> Value:
-    """Adds up integers times their factors, in float64 only if a factor has a fraction."""
+    """Returns Gemm's `alpha * (A @ B) + beta * C` for integers, from pairs of a value and a factor.
+
+    ONNX gives alpha and beta as floats. The sum is in float64 only if one of them has a fraction.
+    """
     dtype = terms[0][0].dtype
     if all(factor.is_integer() for _, factor in terms):
         products = [x if factor == 1 else x * int(factor) for x, factor in terms]
@@ -48,7 +56,7 @@ def _mean(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     quotients, remainders = (reducing.sum(part, axes, keepdim) for part in (x // count, x % count))
     floor = quotients + remainders // count
     rounds_up = (floor < 0) & logic.ne(remainders % count, 0)
-    return floor + rounds_up
+    return floor + rounds_up  # A boolean counts as 0 or 1.
 
 
 def _euclidean_norm(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
@@ -58,7 +66,7 @@ def _euclidean_norm(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     root = functions.cast(logic.round(estimate), "int64")
     # Both sides may wrap round, but their difference is small enough not to.
     is_too_large = reducing.sum(x * x, axes, keepdim) - root * root < 0
-    return root - is_too_large
+    return root - is_too_large  # A boolean counts as 0 or 1.
 
 
 # These replace the reductions of floats, and take the same arguments.

@@ -2,8 +2,8 @@
 
 Its graph is flat. The placeholders are the parameters, buffers and constants of the module, and
 then the user's arguments. The results are the new values of whatever the module writes, and then
-what it returns. `graph_signature` says which is which. Each node's `meta["val"]` is an *example*:
-a tensor without data, whose sizes may be symbolic.
+what it returns. `graph_signature` says which is which. Each node's `meta["val"]` describes its
+value. For a tensor it is a fake one: it has no data, and its sizes may be symbolic.
 """
 
 from __future__ import annotations
@@ -19,7 +19,11 @@ from tinyconv.torch_internals import SYMBOLIC_TYPES, hint_of
 
 
 def op_name(node: Node) -> str:
-    """Returns "conv2d" for any overload of `aten.conv2d`, and "torchvision::nms" outside ATen."""
+    """Returns "conv2d" for any overload of `aten.conv2d`, and "torchvision::nms" outside ATen.
+
+    An op that torch has wrapped for its side effects gets a phrase in place of a name. That matches
+    no converter, so the op is refused, and the error that lists it says why.
+    """
     target: Any = node.target
     if target is torch.ops.higher_order.with_effects:
         wrapped: Any = node.args[1]
@@ -35,11 +39,11 @@ def is_size(node: Node) -> bool:
 
 
 def example_of(node: Node) -> torch.Tensor:
-    """Returns a tensor without data, of the sizes and strides that the node had in the trace."""
-    example = node.meta["val"]
-    shape = [hint_of(size) for size in example.shape]
-    strides = [hint_of(stride) for stride in example.stride()]
-    return torch.empty_strided(shape, strides, dtype=example.dtype, device="meta")
+    """Returns a tensor without data like the node's, with each symbolic size as it was traced."""
+    fake = node.meta["val"]
+    shape = [hint_of(size) for size in fake.shape]
+    strides = [hint_of(stride) for stride in fake.stride()]
+    return torch.empty_strided(shape, strides, dtype=fake.dtype, device="meta")
 
 
 def _inputs(exported: ExportedProgram) -> list[tuple[InputSpec, Node]]:
@@ -87,7 +91,8 @@ def known_placeholders(exported: ExportedProgram) -> dict[Node, Any]:
 def written_placeholders(exported: ExportedProgram) -> dict[Node, Node]:
     """Returns the arguments, buffers and parameters that the module writes, with their new values.
 
-    The program must be in functional form.
+    The program must have been through `run_decompositions`. That replaces in-place ops by pure
+    ones, and makes the new value of each written tensor a result of the graph.
     """
     inputs = _inputs(exported)
     arguments = {node.name: node for _, node in inputs}

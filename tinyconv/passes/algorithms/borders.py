@@ -29,7 +29,8 @@ def _trim(rewriter: Rewriter, node: Node) -> Node | None:
     if not isinstance(op, ops.Conv):
         return None
     x, weight, *_ = rewriter.operands(node)
-    if is_dynamic(*x.type.shape[2:], *node.type.shape[2:]) or rewriter.old.has_sizes(node):
+    has_dynamic_extent = is_dynamic(*x.type.shape[2:], *node.type.shape[2:])
+    if has_dynamic_extent or rewriter.old.has_dynamic_attributes(node):
         return None
 
     conv = Geometry(rewriter, node, op)

@@ -5,11 +5,22 @@
     for j in vector(8):                      ->        for j in vector(8): y[6*t + j] = ...
         if 6*t + j < w: y[6*t + j] = ...           else: <the same with its guard, in serial loops>
 
-The pass `peel` calls both halves. `fill_tiles` lets sums fill whole tiles, since nothing reads the
-part past the end. For that they read on into a buffer's tail padding or, if it has none, read the
-last pixel again. `separate_edges` gives each nest that still has tests a fast and a slow version.
+There are three transforms. The pass `peel` calls `fill_tiles`, and later `separate_edges`, which
+applies one of the other two to each static nest.
 
-A *static* loop is an unrolled or a vector loop, which will leave no loop in the code.
+- `fill_tiles` lets sums fill whole tiles, since nothing reads the part past the end. For that they
+  read on into a buffer's tail padding or, if it has none, read the last pixel again.
+- `_Versioner.fast_and_slow` takes a nest whose tests keep it from becoming vectors, and gives it a
+  fast version without them and a slow one for the edges.
+- `_by_column` reorders the terms of a sliding window, so that each input column is tested once.
+
+A *static* loop is an unrolled or a vector loop, which will leave no loop in the code. A static nest
+is a `chain` of them around one store. Its *lanes* are the steps of the vector loop, and its *rows*
+are those of the unrolled loops.
+
+A test is a `Condition`, which is always kept as `slack >= 0`. So `6*t + i < w` has the *slack*
+`w - 1 - 6*t - i`. Its `terms` are those with loop variables, and its `constant` is the rest,
+`w - 1`, which may be a dynamic size. A guard is a conjunction of conditions.
 """
 
 from __future__ import annotations
@@ -39,16 +50,17 @@ from tinyconv.ir.sizes import constant_of, is_dynamic, signed, size_hint
 from tinyconv.passes.loop.tree import conditions, map_stores, nest, perfect_nest
 from tinyconv.passes.loop.vectorize import can_mask
 
-MOST_NESTED_TESTS = 32
+MOST_NESTED_TESTS = 32  # With more columns, `_by_column` puts its tests one after another.
 ALWAYS = Condition(Index((), 0))
 NEVER = Condition(Index((), -1))
 
 
 def _can_overrun(load: Load, var: Var) -> bool:
-    """Whether a load stays within the tail padding, however far `var` runs past the end."""
+    """Tells whether a load stays within the tail padding, however far `var` runs past the end."""
     if var not in load.variables:
         return True
     buffer = load.buffer
+    # With dynamic sizes, the arena ends in tail padding after all scratch (`Module.arena_bytes`).
     if not (buffer.tail_padded or buffer.scope == "scratch"):
         return False
     stride = load.offset.stride(var)
@@ -59,11 +71,24 @@ def _can_overrun(load: Load, var: Var) -> bool:
 
 
 def _is_dynamic_end(condition: Condition, variables: frozenset[Var]) -> bool:
-    """Whether a condition says that each of some variables stays before a dynamic end."""
+    """Tells whether a condition says that each of `variables` stays before a dynamic end."""
     if not (variables and condition.slack.is_dynamic):
         return False
     strides = (condition.slack.stride(var) for var in variables)
     return all(stride and not is_dynamic(stride) and stride < 0 for stride in strides)
+
+
+def _repeat_last_row(value: Expr, row: Var, slack: Index) -> Expr:
+    """Makes the rows that fail `slack >= 0` compute `value` for the last row that passes.
+
+    `row` must have a stride of -1 in `slack`. For the row i and the test `6*t + i < w`, the
+    position is `6*t + i` and the last one is `w - 1`. So i becomes `min(6*t + i, w - 1) - 6*t`,
+    and `x[6*t + i]` becomes `x[min(6*t + i, w - 1)]`.
+    """
+    position = -Index(slack.terms)
+    last_position = slack.constant
+    clamped = clamp(position, 0, last_position)
+    return substitute(value, {row: clamped - position + row})
 
 
 def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Body:
@@ -83,18 +108,22 @@ def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Bod
             if not (_is_dynamic_end(condition, tested) and tested <= store.target.variables):
                 guard.append(condition)
                 continue
-            is_safe = all(_can_overrun(load, var) for load in loads(value) for var in tested)
-            row, *others = tested
-            if not (is_safe or others or row in lanes) and slack.stride(row) == -1:
-                # The condition is `position <= slack.constant`. Rows past that read the last again.
-                position = -Index(slack.terms)
-                clamped = clamp(position, 0, slack.constant)
-                value = substitute(value, {row: clamped - position + row})
-                is_safe = True
-            guard.append(condition.substitute(dict.fromkeys(tested, 0)) if is_safe else condition)
+            can_fill = all(_can_overrun(load, var) for load in loads(value) for var in tested)
+            tests_one_row = len(tested) == 1 and tested.isdisjoint(lanes)
+            if not can_fill and tests_one_row:
+                (row,) = tested
+                if slack.stride(row) == -1:
+                    value = _repeat_last_row(value, row, slack)
+                    can_fill = True
+            if can_fill:
+                at_tile_start = dict.fromkeys(tested, 0)
+                guard.append(condition.substitute(at_tile_start))
+            else:
+                guard.append(condition)
         return replace(store, value=value, guard=tuple(guard))
 
-    return specialize(map_stores(body, fill), {})
+    # With nothing to substitute, `specialize` only simplifies guards and drops what cannot run.
+    return specialize(map_stores(body, fill), values={})
 
 
 def _undecided(store: Store, static: frozenset[Var]) -> list[Condition]:
@@ -103,24 +132,40 @@ def _undecided(store: Store, static: frozenset[Var]) -> list[Condition]:
 
 
 def _tests_block_vectors(chain: Sequence[For], store: Store) -> bool:
-    """Whether tests would keep a static nest from becoming vectors, or from being transposed."""
+    """Tells whether tests would keep the `vectorize` pass from using whole vectors for a nest.
+
+    A test that differs between lanes does. So does a guard on a store with an access that is
+    strided along the lanes: `vectorize` can do that access along the rows and transpose the tile in
+    registers, but only if the store has no guard.
+    """
     lane = chain[-1].var
     tests = _undecided(store, frozenset(loop.var for loop in chain))
     if any(lane in test.slack.variables for test in tests):
         return True
     strides = {access.offset.stride(lane) for access in (store.target, *loads(store.value))}
-    return not strides <= {0, 1} and any(test in store.guard for test in tests)
+    is_strided = not strides <= {0, 1}
+    return is_strided and any(test in store.guard for test in tests)
 
 
 def _largest_read(value: Expr) -> int:
+    """Returns the size hint, in elements, of the largest buffer that `value` reads."""
     return max((size_hint(load.buffer.size) for load in loads(value)), default=0)
 
 
 def _usually_false(store: Store) -> set[Condition]:
-    """Returns the conditions of selects whose other side reads more, as in a concatenation."""
+    """Guesses which conditions of the store's selects fail in most tiles.
+
+    A select, as in a concatenation, is taken to choose most often the side that reads the larger
+    buffer. The fast version is built for that side, so a wrong guess costs only time.
+    """
     selects = (part for part in subexpressions(store.value) if isinstance(part, Select))
     rare = (s for s in selects if _largest_read(s.then) < _largest_read(s.otherwise))
     return {s.guard[0] for s in rare if len(s.guard) == 1}
+
+
+def _negated(slack: Index) -> Index:
+    """Returns the slack of the opposite test. In integers, `slack < 0` is `-slack - 1 >= 0`."""
+    return -slack - 1
 
 
 def _under(guard: Guard | None, body: Body) -> Body:
@@ -153,12 +198,14 @@ def _by_column(chain: Sequence[For], store: Store) -> Body:
     static = frozenset(loop.var for loop in unrolled)
     store = _with_select_as_guard(store, lanes.var)
     tests = [c for c in store.guard if c.slack.is_dynamic and c.slack.variables & static]
-    far_edges = []
-    # Columns a fixed distance apart have an order, in which each test implies the one before.
+    far_edges = []  # the tests that fail once the column is large enough, as `c < w` does
+    # If the tests are affine, the columns are fixed distances apart. Then they can be sorted, so
+    # that each one's test implies that of the one before.
     is_affine = True
     for test in tests:
         _, in_tile = test.slack.separate(static)
-        is_affine &= all(isinstance(a, Var) and not is_dynamic(f) for a, f in in_tile.terms)
+        if any(not isinstance(atom, Var) or is_dynamic(factor) for atom, factor in in_tile.terms):
+            is_affine = False
         if all(signed(factor) < 0 for _, factor in in_tile.terms):
             far_edges.append(test)
     is_window = store.combine and any(loop.reduction for loop in unrolled)
@@ -170,6 +217,7 @@ def _by_column(chain: Sequence[For], store: Store) -> Body:
     untested = nest(
         [lanes], (replace(store, guard=tuple(c for c in store.guard if c not in tests)),)
     )
+    # A column's key is its slack at the far edge. Its terms are grouped by their other tests.
     columns: dict[Index, dict[Guard | None, Body]] = {}
     for steps in product(*(range(loop.var.extent) for loop in unrolled)):
         at = {loop.var: step for loop, step in zip(unrolled, steps, strict=True)}
@@ -198,6 +246,7 @@ class _Versioner:
         self.numbers = count()
 
     def visit(self, body: Body) -> Body:
+        """Returns `body` with each static nest either versioned or passed to `_by_column`."""
         result: list[Statement] = []
         for statement in body:
             chain, inner = perfect_nest((statement,))
@@ -218,18 +267,21 @@ class _Versioner:
         tests = []
         assumed = {}
         for condition in _undecided(store, static):
-            holds = condition not in usually_false
-            slack = condition.slack if holds else -condition.slack - 1
+            should_hold = condition not in usually_false  # in the fast version
+            slack = condition.slack if should_hold else _negated(condition.slack)
             outer, in_tile = slack.separate(static)
-            if not in_tile.variables <= static:
+            if not in_tile.variables <= static:  # A term such as `(t + i) // 2` does not separate.
                 return self.slow(chain, store)
-            if in_tile.terms or condition in store.guard:
-                tests.append(outer + in_tile.bounds[0] >= 0)  # It holds at its worst in the tile.
-                assumed[condition] = ALWAYS if holds else NEVER
+            # A select that goes one way for the whole tile hinders no vector, so it can stay.
+            varies_in_tile = bool(in_tile.terms)
+            if varies_in_tile or condition in store.guard:
+                least_slack = outer + in_tile.bounds[0]  # over the whole tile
+                tests.append(least_slack >= 0)
+                assumed[condition] = ALWAYS if should_hold else NEVER
         guard = conjoin(tests)
-        if guard is None:
+        if guard is None:  # No tile could take the fast version.
             return self.slow(chain, store)
-        fast = specialize(nest(chain, (store,)), {}, lambda test: assumed.get(test, test))
+        fast = specialize(nest(chain, (store,)), values={}, assume=lambda c: assumed.get(c, c))
         return (If(guard, fast, self.slow(chain, store)),) if guard else fast
 
     def scratch_tile(self, chain: Sequence[For], like: Expr) -> Load:

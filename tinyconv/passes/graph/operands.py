@@ -61,7 +61,7 @@ def read_packed(
     blocked = (order.index(block[0]), block[1]) if block else None
     packed = rewriter.compute("packed", Formula(axes, weight))
     packed = with_layout(packed, Layout(tuple(range(len(axes))), blocked, inner))
-    folded = None if rewriter.old.has_sizes(packed) else fold_lazily(rewriter, packed)
+    folded = None if rewriter.old.has_dynamic_attributes(packed) else fold_lazily(rewriter, packed)
     packed = rewriter.put(folded or replace(packed, kernel=packed.name))
     new = rewriter.read(packed, weight.buffer.name)[axes]
     return replace(formula, value=replaced(formula.value, weight, new))

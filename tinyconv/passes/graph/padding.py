@@ -1,10 +1,13 @@
-"""Gives every convolution zero padding, as a (before, after) pair for each axis.
+"""Puts every convolution's padding in one form: a (before, after) count of zeros for each axis.
+
+Here the kernel has 3 taps, so 'same' means (1, 1), to which the `pad` adds its (1, 0):
 
     %p = pad(%x, pads=(..., (1, 0)))      ->    %y = conv(%x, %w, padding=((2, 1),))
     %y = conv(%p, %w, padding='same')
 
-Other modes become a `pad` node. A transposed convolution's pairs absorb its `output_padding`.
-Only a pad with zeros folds, only into a convolution, and never one that crops.
+Padding with anything but zeros, such as a reflection, becomes a `pad` node before the convolution.
+A transposed convolution's pairs absorb its `output_padding`. A `pad` node is folded only if it adds
+zeros and does not crop, and never into a transposed convolution.
 """
 
 from __future__ import annotations
@@ -45,6 +48,7 @@ def _canonicalize(rewriter: Rewriter, node: Node) -> Node | None:
             (before + more_before, after + more_after)
             for (before, after), (more_before, more_after) in zip(pads, more, strict=True)
         )
+        # For reports, the node lists the user's layers whose work it takes over: here the pad's.
         node = replace(node, folded=node.folded + x.layers)
         (x,) = rewriter.operands(x)
     op = replace(op, padding=pads, padding_mode="constant")

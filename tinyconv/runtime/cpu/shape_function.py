@@ -2,6 +2,10 @@
 
 `codegen/llvm/shape_function.py` emits that function. This runs before every call that has new
 sizes, so all that can be looked up once is looked up in the constructor.
+
+The *table* is an array of integers. It starts with the dynamic sizes that the call gives, and the
+function fills in those that follow from them: the outputs' shapes, the kernels' extents and the
+offsets in the arena. `Module.measures` maps each of these symbolic sizes to its index in the table.
 """
 
 from __future__ import annotations
@@ -27,7 +31,7 @@ REMEMBERED_SIZES = 256  # how many sets of sizes a program keeps the results for
 class CallSizes(NamedTuple):
     """The sizes of everything in one call."""
 
-    table: Any  # the values of the module's `measures`, as a C array; None with static shapes
+    table: Any  # the filled table, as a C array; None with static shapes
     shapes: list[Shape]  # of the inputs and the outputs
     arena_bytes: int
 
@@ -35,15 +39,16 @@ class CallSizes(NamedTuple):
 class NativeShapeFunction:
     """Maps a call's input shapes, or its dynamic sizes, to its `CallSizes`.
 
-    `library` has the module's shape function. `workers` is the number of threads that need scratch.
-    It is 0 for a GPU's program, whose memory is then not held against the host's.
+    `library` has the module's shape function. `cpu_threads` is how many threads run the program,
+    each with scratch of its own, or None if it runs on a GPU. Only a call on the CPU has to fit in
+    the host's memory.
     """
 
-    def __init__(self, module: Module, library: Library, workers: int = 0) -> None:
+    def __init__(self, module: Module, library: Library, cpu_threads: int | None = None) -> None:
         self._module = module
         self._library = library  # This keeps the code loaded.
-        self._workers = workers
-        self._memory_limit = usable_memory() if workers else math.inf
+        self._workers = cpu_threads or 0
+        self._memory_limit = usable_memory() if cpu_threads else math.inf
         # The function is too short to be worth releasing the GIL for.
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
         self._fill_table = signature(library.address(SHAPE_FUNCTION))
@@ -51,18 +56,27 @@ class NativeShapeFunction:
         buffers = [slot.buffer for slot in module.arguments]
         self._item_sizes = [buffer.item_size for buffer in buffers]
 
-        # `for_sizes` appends the static sizes to the part of the table that it needs. Then every
-        # size, dynamic or not, is one index into that list.
-        needed = [module.queue_bytes, *(size for buffer in buffers for size in buffer.shape)]
-        self._static_sizes = list(dict.fromkeys(n for n in needed if not isinstance(n, Size)))
-        dynamic_places = (module.measures[n] for n in needed if isinstance(n, Size))
-        self._table_prefix = 1 + max(dynamic_places, default=0)
-        static_places = {size: n for n, size in enumerate(self._static_sizes, self._table_prefix)}
-        places = module.measures | static_places
-        self._queue_bytes_place = places[module.queue_bytes]
-        self._shape_places = [[places[size] for size in buffer.shape] for buffer in buffers]
+        # `for_sizes` needs the arguments' shapes, and the bytes in which a streaming program keeps
+        # its history between calls. Each of those sizes is a symbolic `Size` or a plain number.
+        history_bytes = module.queue_bytes
+        needed = [history_bytes, *(size for buffer in buffers for size in buffer.shape)]
 
-        # Each dynamic size is read from the first (argument, axis) that has it.
+        # To read both kinds alike, it joins them in one list: the start of the table, as far as it
+        # is needed, and then the plain numbers. `index_of` gives a size's index in that list.
+        table_indices = (module.measures[size] for size in needed if isinstance(size, Size))
+        self._table_prefix = 1 + max(table_indices, default=0)
+        self._static_sizes = list(dict.fromkeys(n for n in needed if not isinstance(n, Size)))
+
+        def index_of(size: int) -> int:
+            if isinstance(size, Size):
+                return module.measures[size]
+            return self._table_prefix + self._static_sizes.index(size)
+
+        self._history_index = index_of(history_bytes)
+        self._shape_indices = [[index_of(size) for size in buffer.shape] for buffer in buffers]
+
+        # Each dynamic size is read from the first (argument, axis) that has it. Only a stream has
+        # sizes that are on no axis, and it passes them to `for_sizes` itself.
         first_axis: dict[int, tuple[int, int]] = {}
         for argument, buffer in enumerate(buffers):
             for axis, size in enumerate(buffer.shape):
@@ -84,17 +98,18 @@ class NativeShapeFunction:
         if arena_bytes == TOO_LARGE:
             raise LimitError("the call needs more memory than any machine has; use a smaller input")
         size_at = (table[: self._table_prefix] + self._static_sizes).__getitem__
-        shapes = [tuple(map(size_at, places)) for places in self._shape_places]
-        needed = arena_bytes + self._module.weight_bytes + size_at(self._queue_bytes_place)
+        shapes = [tuple(map(size_at, indices)) for indices in self._shape_indices]
+        needed = arena_bytes + self._module.weight_bytes + size_at(self._history_index)
         needed += sum(map(operator.mul, map(math.prod, shapes), self._item_sizes))
+        # `check_fits` reads the limit from the system again, which is too slow for every call.
         if needed > self._memory_limit:
             check_fits("the call", needed)
         return CallSizes(table, shapes, arena_bytes)
 
     def _for_shapes(self, *shapes: Shape) -> CallSizes:
         """Reads the dynamic sizes from the inputs' shapes, and checks those shapes against them."""
-        pairs = zip(shapes, self._shape_places, strict=False)
-        if all(len(shape) == len(places) for shape, places in pairs):
+        pairs = zip(shapes, self._shape_indices, strict=False)
+        if all(len(shape) == len(indices) for shape, indices in pairs):
             call = self.for_sizes([shapes[argument][axis] for argument, axis in self._sources])
             if call.shapes[: len(shapes)] == list(shapes):
                 return call

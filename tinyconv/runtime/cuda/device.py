@@ -9,6 +9,13 @@ In two cases the kernels are launched directly instead, on the caller's tensors 
 - The caller is capturing a graph of its own, of which the launches then become part.
 - The call's dynamic sizes are new. A capture takes longer than the launches, so it waits until the
   same sizes come again.
+
+In the prose, a *call* is one run of the whole program. A variable named `call` is a `ConcreteCall`:
+the memory layout and the launches that all calls with the same sizes share. The IR's `module.calls`
+and `launch.call` are about something smaller, the program's calls of its kernels.
+
+A `ConcreteCall` is slow to hash, so this file compares them by identity. That relies on the
+`lru_cache` of `CudaShapeFunction`, which returns the same object for sizes that it has seen lately.
 """
 
 from __future__ import annotations
@@ -56,9 +63,12 @@ def release_retired_graphs() -> None:
 class CapturedGraph:
     """A CUDA graph of the work that a function queues, which does not run until it is replayed.
 
-    To destroy a graph during a capture spoils that capture, be it ours or the caller's. So a graph
-    outlives this object, until the next capture is about to begin. Only a graph whose work
-    allocates holds memory, which that of a program does not.
+    Destroying a graph while any capture is under way, ours or the caller's, spoils that capture.
+    This object may die at such a time, so its graph then only moves to `_retired_graphs`. The next
+    `CapturedGraph` empties that list before it starts to capture.
+
+    The delay wastes little. A graph holds tensors' memory only if its work allocates some, and a
+    program's launches do not.
     """
 
     def __init__(self, work: Callable[[], object], device: torch.device) -> None:
@@ -68,8 +78,8 @@ class CapturedGraph:
                 _capture_streams[device] = nvrtc.new_stream()
             self._graph = torch.cuda.CUDAGraph()
             weakref.finalize(self, _retired_graphs.append, self._graph)
-            # A first capture creates torch's random state, and later ones write to it in any mode.
-            # So it must not be an inference tensor.
+            # The first capture creates the tensors of torch's random state, and later ones write to
+            # them. If they were created in inference mode, a write outside that mode would fail.
             with torch.inference_mode(False), torch.no_grad():
                 self._capture(work, _capture_streams[device])
 
@@ -123,7 +133,11 @@ def _wants_separate_allocations() -> bool:
 
 
 class Resident:
-    """A program as it resides on one device: its kernels, its weights and its workspaces."""
+    """A program as it resides on one device: its kernels, its weights and its workspaces.
+
+    `checked` is the debugging option of `compile`. With it, the kernels test every memory access,
+    and their results are filled with NaN before each call.
+    """
 
     def __init__(
         self, module: Module, source: Source, cubin: bytes, checked: bool, device: torch.device
@@ -141,8 +155,10 @@ class Resident:
         self._weights = self._upload_weights(module)
         functions = list(dict.fromkeys(launch.function for launch in source.launches))
         self._kernels = nvrtc.load_kernels(cubin, functions) if functions else {}
-        self._starts_early = torch.cuda.get_device_capability(device) >= (9, 0)
-        # By CUDA stream and then by the `id` of the call, with the least recently used first.
+        # From sm_90, programmatic dependent launch lets a kernel start before the last has ended.
+        self._uses_dependent_launch = torch.cuda.get_device_capability(device) >= (9, 0)
+        # By CUDA stream and then by `id(call)`, with the least recently used first. A workspace
+        # keeps its `ConcreteCall` alive, so no other object can take that id.
         self._workspaces: dict[object, dict[int, _Workspace]] = {}
         self._recorded_streams: set[torch.cuda.Stream] = set()
         self._recent_calls: deque[ConcreteCall] = deque(maxlen=MOST_WORKSPACES)
@@ -169,6 +185,7 @@ class Resident:
     def _is_usable(self, tensor: torch.Tensor, slot: Slot) -> bool:
         """Tells whether kernels can use a caller's tensor for this slot, without a copy."""
         is_dense = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
+        # torch can negate a view by setting a flag, which a kernel that reads memory would miss.
         is_plain = tensor.dtype == _dtype(slot) and not tensor.is_neg()
         return is_dense and is_plain and tensor.device == self.device
 
@@ -199,13 +216,15 @@ class Resident:
             tensors = [workspace.tensors[name] for name in launch.arguments]
             if self._reports_errors:
                 tensors.append(workspace.status)
-            nvrtc.start(self._kernels[launch.function], launch, tensors, self._starts_early)
+            nvrtc.start(
+                self._kernels[launch.function], launch, tensors, self._uses_dependent_launch
+            )
 
     def _record_stream(self, stream: torch.cuda.Stream) -> None:
         """Keeps torch from reusing a dead program's weights while this stream still reads them."""
         if stream not in self._recorded_streams:
             for weight in self._weights.values():
-                if weight.is_cuda:
+                if weight.is_cuda:  # The tests' stand-in for a GPU keeps them on the host.
                     weight.record_stream(stream)
             self._recorded_streams.add(stream)
 
@@ -238,7 +257,8 @@ class Resident:
     ) -> list[torch.Tensor]:
         """Queues a call on the current stream, and returns its outputs: `into`, or new tensors.
 
-        A program with dynamic sizes needs `call`. Only one that can report an error waits.
+        A program with dynamic sizes needs `call`. This waits for the GPU only if the program's
+        kernels can report an error.
         """
         has_new_sizes = False
         if call is None:
@@ -291,7 +311,7 @@ class Resident:
 def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """Copies each source to its target, unless they are the same tensor.
 
-    It takes one call of torch, since the weights of a whole network may be among the inputs.
+    It uses a single torch op, since the weights of a whole network may be among the inputs.
     """
     pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0] is not pair[1]]
     if pairs:
