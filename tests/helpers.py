@@ -2,6 +2,7 @@
 
 import gc
 import io
+import pickle
 import sys
 import warnings
 from dataclasses import dataclass
@@ -177,3 +178,21 @@ def export_onnx(module, inputs, dynamo=False, **options):
             return exported.model_proto.SerializeToString()
         torch.onnx.export(module, inputs, file := io.BytesIO(), dynamo=False, **options)
         return file.getvalue()
+
+
+def check_op(function, reference, *arrays):
+    """Holds a `tc` function of floats to a torch one: on both targets, as text, pickled, and in
+    its gradients.
+    """
+    graph = graph_of(function, *(x.shape for x in arrays))
+    tensors = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
+    want = reference(*tensors)
+    cotangent = np.random.default_rng(0).normal(size=want.shape)
+    gradients = torch.autograd.grad(want, tensors, torch.tensor(cotangent))
+    for target in ({}, {"target": "cuda", "emulate": True}):
+        assert_close(tc.compile(graph, **target)(*arrays), want.detach())
+        backward = tc.compile(tc.grad(graph), **target)
+        for got, gradient in zip(backward.run_flat(*arrays, cotangent), gradients, strict=True):
+            assert_close(got, gradient)
+    assert str(tc.parse(str(graph), constants=graph)) == str(graph)
+    assert_close(tc.compile(pickle.loads(pickle.dumps(graph)))(*arrays), want.detach())

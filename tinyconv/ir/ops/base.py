@@ -32,7 +32,7 @@ class Op:
 
     A subclass defines `shape` and `formula`. Lowering, evaluation and gradients all work from
     those two. The class variables are *traits*: passes ask for them instead of listing classes.
-    Their defaults are right for any op that has a formula.
+    Their defaults are safe for any op on floats that has a formula.
     """
 
     # The names by which the formula reads the operands, in order.
@@ -95,10 +95,8 @@ class Op:
     def operand_names(self, count: int) -> Sequence[str]:
         """Names the buffers by which the formula reads `count` operands.
 
-        A user's op need not list its `roles`, so its further operands are called x1, x2 and so on.
+        Those past the end of `roles` are called x1, x2 and so on.
         """
-        if self.is_built_in:
-            return self.roles[:count]
         return (*self.roles[:count], *(f"x{n}" for n in range(len(self.roles), count)))
 
     def infer(self, *types: TensorType) -> TensorType:
@@ -141,7 +139,18 @@ def label_of(kind: type) -> str:
 def _formula_for(op: Op, types: tuple[TensorType, ...]) -> Formula:
     buffers = map(TensorType.logical, types, op.operand_names(len(types)))
     axes = tensor_axes(op.infer(*types).shape)
-    return op.formula(axes, *buffers) if op.is_built_in else _users_formula(op, axes, *buffers)
+    if not op.is_built_in:
+        return _users_formula(op, axes, *buffers)
+    return _as_formula(op.formula(axes, *buffers), axes)
+
+
+def _as_formula(formula: object, axes: Axes) -> Formula:
+    """Accepts a bare expression for a formula with no reduction."""
+    if isinstance(formula, Expr):
+        return Formula(axes, formula)
+    if not isinstance(formula, Formula):
+        raise GraphError(f"its formula is {formula!r}; return a tc.Formula or an expression")
+    return formula
 
 
 def _users_formula(op: Op, axes: Axes, *buffers: Buffer) -> Formula:
@@ -151,11 +160,7 @@ def _users_formula(op: Op, axes: Axes, *buffers: Buffer) -> Formula:
     user's code gets the result's axes under primed names, which are undone here.
     """
     primed = tuple(Var(f"{axis.name}\N{PRIME}", axis.extent) for axis in axes)
-    formula = op.formula(primed, *buffers)
-    if isinstance(formula, Expr):
-        formula = Formula(primed, formula)
-    if not isinstance(formula, Formula):
-        raise GraphError(f"its formula is {formula!r}; return a tc.Formula or an expression")
+    formula = _as_formula(op.formula(primed, *buffers), primed)
     formula = replace(formula, axes=tuple(formula.axes), over=tuple(formula.over))
 
     renamed = dict(zip(primed, axes, strict=True))
