@@ -20,6 +20,11 @@ def tiled(s):
     return s.vectorize("o.i").unroll("w.i").parallelize("h").threads("w").pack_weights()
 
 
+def unrolled_in_even_parts(s):
+    s = s.unroll("w").split_evenly("y.w", 4, "part").place_bounds("y.part", "y.part")
+    return s.compute_at("sum", "y.part")
+
+
 @pytest.mark.parametrize("target", [{}, ON_GPU])
 def test_a_schedule_gives_the_kernel_its_loops(target):
     program = assert_matches_torch(small(), schedules={"conv1": tiled}, checked=True, **target)
@@ -76,6 +81,9 @@ def test_a_bad_step_names_itself_its_reason_and_the_loops(steps, reason):
     [
         (small(algorithm="winograd"), {"conv1": tiled}, {}, "there is no loop 'kh'"),
         (small((1, 6, "h", 11)), {"conv1": lambda s: s.unroll("h")}, {}, "dynamic extent h"),
+        (small((1, 6, "h", 11)), {"conv1": lambda s: s.split("h", 2**64)}, {}, "the most is"),
+        (small(), {"conv1": unrolled_in_even_parts}, {}, "w has the dynamic extent"),
+        (small(), {"conv1": lambda s: s.implicit_gemm((16, 16), 8, slices=4)}, ON_GPU, "makes 1"),
         (small(), {"conv1": lambda s: s.algorithm("fft")}, {}, "no 'fft'; it has .*'im2col'"),
         (small(), {"relu": lambda s: s.algorithm("direct")}, {}, "'relu' is no convolution"),
         (small(), {"conv1": lambda s: s.select("other").prefetch()}, {}, "'other' is no sum"),
@@ -224,6 +232,52 @@ def test_a_peeled_loop_around_the_sum_reads_back():
 
     text = assert_matches_torch(small(), schedules={"conv1": steps}).dump()
     assert str(tc.parse(text)) == text
+
+
+def test_a_plane_that_a_remainder_leaves_out_is_still_filled():
+    graph = graph_of(lambda x: tc.max_pool(-tc.exp(x), 3, 2, name="pool"), (1, 4, 9, 9))
+
+    def steps(s):
+        return s.split("kh", 2).rfactor("kh").rfactor("kh.i").cache_write("kw", "part")
+
+    assert_matches_torch(graph, schedules={"pool": steps})
+
+
+def test_a_result_is_never_computed_only_in_part():
+    def build(x):
+        first = relu_conv(rng, x, 8, name="a")
+        return first, relu_conv(rng, relu_conv(rng, first, 8, name="b"), 8, stride=2, name="c")
+
+    def steps(s):
+        s = s.select("a.direct").select("b.direct").select("c.direct")
+        s = s.fuse_tiles("a.direct", "b.direct", "c.direct").reorder("sum_1.h", "sum_1.o")
+        return s.compute_at("y", "sum_1.h").compute_at("sum_1", "fused.h")
+
+    rng = np.random.default_rng(0)
+    with pytest.raises(tc.ScheduleError, match="before the result y is placed in it"):
+        tc.compile(graph_of(build, (1, 8, 8, 8)), schedules={"c": steps})
+
+
+@pytest.mark.parametrize(
+    "follow",
+    [
+        lambda x, y: tc.avg_pool(y, 2),
+        lambda x, y: tc.group_norm(y, 4),
+        lambda x, y: tc.conv(x, np.ones((16, 16, 1, 1)) + np.eye(16)[..., None, None]) * y,
+    ],
+    ids=["shared sum", "chain", "repeat"],
+)
+def test_every_layer_can_have_its_planned_schedule_at_once(follow):
+    weight = np.ones((16, 16, 1, 1)) + np.eye(16)[..., None, None]
+    graph = graph_of(lambda x: follow(x, tc.conv(x, weight, name="first")), (1, 16, 64, 64))
+    program = tc.compile(graph, **AVX2)
+    schedules = {layer: program.schedule(layer) for layer in list(graph.kinds)[1:3]}
+    assert tc.compile(graph, schedules=schedules, **AVX2).dump("llvm") == program.dump("llvm")
+
+
+def test_a_misspelt_step_is_refused_before_it_has_a_layer():
+    with pytest.raises(TypeError, match="iner"):
+        tc.Schedule().split("o", 4, iner="z")
 
 
 def test_factoring_a_maximum_takes_the_maximum_of_its_parts():

@@ -54,8 +54,7 @@ def draw_graph(rng, seed):
 def random_steps(rng, schedule, unfit=()):
     """Most steps that are refused are left out, so that sequences get long."""
     for _ in range(rng.randrange(1, 14)):
-        others = sum(loop.stage != schedule.state.selected for loop in schedule.kernel.loops)
-        names = [loop.name for loop in schedule.loops[: len(schedule.loops) - others]]
+        names = [loop.name for loop in schedule.loops]
         some, one = rng.sample(names, min(len(names), rng.choice([1, 1, 2]))), rng.choice(names)
         step, *arguments = rng.choice(
             [

@@ -396,11 +396,12 @@ def _plan(network: Network, node: Node, cpu: Cpu, requests: Requests) -> Node:
         tiling = tiling or best_tiling(describe_reduction(network, node), cpu).tiling
         node = replace(node, tiling=tiling)
     arguments = arguments_of(sum_layout_steps(network, node), "store_sum")
-    if not arguments or node.kernel == node.name:  # A kernel's result has its layout already.
+    if not arguments:
         return node
     if len(arguments[0]) != len(node.type.shape):
         raise ScheduleError(f"store_sum(): the sum {node.name!r} has {len(node.type.shape)} axes")
-    return with_layout(node, Layout(arguments[0]))
+    is_result = node.kernel == node.name  # It then has its layout already.
+    return node if is_result else with_layout(node, Layout(arguments[0]))
 
 
 def plan_tiles(network: Network, cpu: Cpu, schedules: Schedules = NO_SCHEDULES) -> Network:

@@ -136,7 +136,8 @@ def _with_barriers(
 ) -> tuple[Body, frozenset[_SharedUse]]:
     """Adds barriers to `body`, given the uses that are `pending` since the last barrier before it.
 
-    Returns the new body, and the uses that are pending at its end.
+    Returns the new body, and the uses that are pending at its end. An `If` counts as one statement,
+    since each that `pipeline` makes holds only copies, which do not read each other.
     """
     result: list[Statement] = []
     for statement in body:

@@ -34,7 +34,7 @@ from tinyconv.passes.gpu.barriers import shared_places
 from tinyconv.passes.gpu.cost import RESERVED_BYTES
 from tinyconv.passes.gpu.products import leaves
 from tinyconv.passes.gpu.wide_accesses import is_one_access
-from tinyconv.passes.loop.tree import is_tested, perfect_nest
+from tinyconv.passes.loop.tree import drop_single_steps, is_tested, perfect_nest
 
 MOST_ELEMENTS_OF_A_THREAD = 1024  # in one buffer; more would live in slow local memory
 SHORTEST_COPY_BYTES = 4
@@ -246,6 +246,7 @@ def check_for_gpu(kernel: Kernel, gpu: Gpu) -> None:
         if not isinstance(launch, For) or launch.kind != "block":
             raise ScheduleError("the outermost loop of each nest must be over blocks")
         _LaunchChecker(gpu).check(_same_kind(launch)[-1].body)
-        needed = max((place.stop for place in shared_places(launch).values()), default=0)
+        (simplified,) = drop_single_steps((launch,))  # as `insert_barriers` will see it
+        needed = max((place.stop for place in shared_places(simplified).values()), default=0)
         available = gpu.shared_bytes - RESERVED_BYTES
         _require(needed <= available, f"a block needs {needed:,} shared bytes, of {available:,}")

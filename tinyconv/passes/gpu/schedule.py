@@ -6,10 +6,11 @@ are in `products.py`, `threads.py`, `fused_reductions.py` and `transposes.py`.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from itertools import takewhile
 
-from tinyconv.errors import LimitError
+from tinyconv.errors import LimitError, ScheduleError
 from tinyconv.ir.loops import (
     Allocate,
     Body,
@@ -25,6 +26,7 @@ from tinyconv.ir.schedules import arguments_of
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.tiling import BlockTiling, RowTiling, ThreadTiling
 from tinyconv.passes.gpu.fused_reductions import schedule_rows
+from tinyconv.passes.gpu.implicit_gemm import GemmShape
 from tinyconv.passes.gpu.legality import can_be_vector, check_for_gpu
 from tinyconv.passes.gpu.plan import MOST_THREADS
 from tinyconv.passes.gpu.products import schedule_product
@@ -36,6 +38,7 @@ from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.storage import redeclare
 from tinyconv.passes.loop.tree import (
     drop_single_steps,
+    find_allocation,
     ids,
     innermost_nest,
     map_loops,
@@ -128,8 +131,9 @@ def _follow_written(lowered: Kernel, gpu: Gpu) -> Kernel:
         return loop
 
     for plan, written in plans.items():
-        # A matrix product keeps its sums short by its `parts` instead.
-        if not arguments_of(written.own_steps, "implicit_gemm"):
+        if gemm := arguments_of(written.own_steps, "implicit_gemm"):
+            _check_slices(lowered, kernel, str(plan.reduction), GemmShape(*gemm).slices)
+        else:
             kernel = completion.widen_long_sums(kernel, plan)
         if plan.result in untouched:
             kernel = completion.fuse_epilogue(kernel, plan, _on_the_grid) or kernel
@@ -137,6 +141,16 @@ def _follow_written(lowered: Kernel, gpu: Gpu) -> Kernel:
     check_for_gpu(kernel, gpu)
     completion.check_scheduled(kernel, state)
     return kernel
+
+
+def _check_slices(lowered: Kernel, scheduled: Kernel, total: str, slices: int) -> None:
+    """Holds a matrix product to its `slices`, which with its parts keep its sums short enough."""
+    before, after = (find_allocation(kernel, total).buffer.shape for kernel in (lowered, scheduled))
+    totals = math.prod(after[: len(after) - len(before)])  # `rfactor` has added these axes.
+    if totals < slices:
+        raise ScheduleError(
+            f"implicit_gemm() counts on {slices} slices, and rfactor makes {totals}"
+        )
 
 
 def _on_the_grid(body: Body, stage: str) -> Body:

@@ -53,7 +53,8 @@ def read_packed(
     """
     weight = Contraction(formula).weight
     if weight is None:
-        raise ScheduleError("pack_weights(): this sum has no weights that could be packed")
+        name = rewriter.current.name
+        raise ScheduleError(f"pack_weights(): the sum {name!r} has no weights that could be packed")
     by_name = {axis.name: axis for axis in formula.axes + formula.over if axis in weight.variables}
     if sorted(order) != sorted(by_name):
         raise ScheduleError(f"pack_weights(): the order must list each of {list(by_name)} once")

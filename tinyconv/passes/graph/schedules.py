@@ -57,7 +57,8 @@ class Requests:
                     self._of_node[subject] = self._of_node.get(subject, ()) + run
 
     def _steps(self, node: Node) -> Steps:
-        return self._of_layer.get(node.layer, ()) + self._of_node.get(node.name, ())
+        of_layers = tuple(step for layer in node.layers for step in self._of_layer.get(layer, ()))
+        return of_layers + self._of_node.get(node.name, ())
 
     def algorithm(self, node: Node, is_automatic: bool) -> WantedAlgorithm | None:
         """Returns the algorithm that is asked of a convolution, if any."""
@@ -69,7 +70,7 @@ class Requests:
         steps = self._steps(node)
         if titles := [step[1] for step in steps if step[0] == "algorithm"]:
             return WantedAlgorithm(titles[0], True)
-        if node.layer in self._written_layers:
+        if not self._written_layers.isdisjoint(node.layers):
             return WantedAlgorithm("direct", True) if is_automatic else None
         titles = [step[1] for step in steps if step[0] == "auto" and step[1:] and step[1]]
         return WantedAlgorithm(titles[0], False) if titles else None
@@ -128,7 +129,7 @@ def _check_algorithm_steps(network: Network, layer: str, steps: Steps) -> None:
         if arguments_of(run, "algorithm"):
             node = network.by_name.get(subject)
             owner = layer if subject == THE_LAYER else node and node.layer
-            if not any(other.algorithm and other.layer == owner for other in network.nodes):
+            if not any(other.algorithm and owner in other.layers for other in network.nodes):
                 raise ScheduleError(f"algorithm(): {subject or layer!r} is no convolution")
 
 

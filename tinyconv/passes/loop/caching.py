@@ -27,6 +27,7 @@ from tinyconv.ir.expr import (
     map_loads,
     replaced,
     rounds,
+    select,
     substitute,
     unconditional,
 )
@@ -42,7 +43,6 @@ from tinyconv.passes.loop.tree import (
     loops_around,
     map_stores,
     nest,
-    redirect,
     single_store,
     writers_of,
 )
@@ -115,14 +115,22 @@ def rfactor(kernel: Kernel, loop: LoopId) -> Kernel:
     store = single_store((site,), f"factoring {loop}")[1]
     old, combine = store.target.buffer, store.combine
     allocation = find_allocation(kernel, old.name)
-    if not (site.reduction and combine) or loops_around(kernel.body, allocation) is None:
+    if not (site.reduction and combine):
         raise ScheduleError(f"{loop} is not a loop of a sum")
     if is_dynamic(site.extent) or site.extent > MOST_TOTALS:
         raise ScheduleError(f"{loop} has {site.extent} steps, and the most is {MOST_TOTALS}")
     if len(writers_of(kernel.body, old.name)) > 1 or old.dtype == "bool":
         raise ScheduleError(f"{old.name} must be a sum of numbers with one store")
     new = replace(old, shape=(site.extent, *old.shape), padded_axis=None)
-    body = redirect(site.body, old, lambda load: new[site.var, *load.indices])
+
+    def into_plane(store: Store) -> Store:
+        # Readers take every plane, so a step that its guard leaves out must still write its own.
+        tests = [condition for condition in store.guard if site.var in condition.slack.variables]
+        guard = tuple(condition for condition in store.guard if condition not in tests)
+        value = select(tests, store.value, IDENTITY[combine])
+        return Store(new[site.var, *store.target.indices], value, combine, guard)
+
+    body = map_stores(site.body, into_plane)
     kernel = edit(
         kernel,
         (site, (replace(site, body=body, reduction=False),)),

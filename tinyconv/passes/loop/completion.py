@@ -29,6 +29,7 @@ from tinyconv.ir.sizes import Symbol, is_dynamic, upper_bound
 from tinyconv.ir.verify_loops import verify_kernel
 from tinyconv.ir.work import check_kernel_size
 from tinyconv.passes.loop.caching import widen_sum
+from tinyconv.passes.loop.nests import check_kind
 from tinyconv.passes.loop.placement import compute_at
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.state import KernelState
@@ -46,7 +47,7 @@ from tinyconv.passes.loop.tree import (
 )
 
 # A longer sum is kept in float64. Products vary in sign, so they can go on for longer.
-LONGEST_SUM, LONGEST_PRODUCT_SUM = 640, 8192
+MOST_FLOAT32_TERMS, MOST_FLOAT32_PRODUCTS = 640, 8192
 
 
 def written_plans(kernel: Kernel) -> dict[Plan, WrittenSchedule]:
@@ -205,7 +206,7 @@ def widen_long_sums(kernel: Kernel, plan: Plan) -> Kernel:
         terms = math.prod(upper_bound(loop.extent) for loop in inside if loop.reduction)
         applied = {part.function for part in subexpressions(store.value) if isinstance(part, Apply)}
         is_product = "mul" in applied and len(set(store.reads)) > 1
-        if terms > (LONGEST_PRODUCT_SUM if is_product else LONGEST_SUM):
+        if terms > (MOST_FLOAT32_PRODUCTS if is_product else MOST_FLOAT32_TERMS):
             too_long.append(store.target.buffer.name)
     for buffer in too_long:
         kernel = widen_sum(kernel, buffer)
@@ -238,6 +239,8 @@ def check_scheduled(kernel: Kernel, state: KernelState) -> None:
     """Refuses what only a whole schedule shows to be wrong, on any target."""
     for loop in state.unplaced:
         raise ScheduleError(f"split_evenly made {loop}, and no place_bounds follows")
+    for marked in kernel.loops.values():  # `compute_at` may have changed its extent since.
+        check_kind(marked, marked.kind)
     _check_sizes(kernel.body, frozenset(kernel.sizes))
     try:
         verify_kernel(kernel)

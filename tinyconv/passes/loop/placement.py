@@ -33,6 +33,7 @@ from tinyconv.ir.loops import (
     Store,
     map_bodies,
     specialize,
+    stores,
     walk,
 )
 from tinyconv.ir.names import Namer
@@ -85,6 +86,11 @@ def _movable_producer(kernel: Kernel, buffer: str, site: For) -> _Producer:
     if len(written) != 1:
         raise ScheduleError(f"{buffer} must be written by one store")
     ((writer, store),) = written
+    for inner in stores((writer,)):
+        # A result must be written whole and once, which restricting the loops around it would undo.
+        if inner is not store and inner.target.buffer.scope == "argument":
+            name = inner.target.buffer.name
+            raise ScheduleError(f"{buffer} must be placed before the result {name} is placed in it")
     others = tuple(statement for statement in siblings if statement is not writer)
     if loops_around(others, site) is None:
         raise ScheduleError(f"{site.id} is not in the scope of {buffer}, outside its own nest")

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Concatenate, NoReturn, ParamSpec, get_args
@@ -22,11 +23,19 @@ from tinyconv.ir.expr import Scope
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.loops import GRID_KINDS, Allocate, Kernel, LoopId, LoopKind, walk
 from tinyconv.ir.schedules import Step, Steps
+from tinyconv.ir.sizes import LONGEST_AXIS, is_dynamic
 from tinyconv.passes.loop import caching, dots, even_splits, nests, placement, storage
 from tinyconv.passes.loop.pipelining import pipeline
 from tinyconv.passes.loop.recording import SIGNATURES, recorded, spelled
 from tinyconv.passes.loop.speculation import speculate
-from tinyconv.passes.loop.state import KernelState, Loop, LoopName, one_of, whole_number
+from tinyconv.passes.loop.state import (
+    LARGEST_ARGUMENT,
+    KernelState,
+    Loop,
+    LoopName,
+    one_of,
+    whole_number,
+)
 from tinyconv.passes.loop.tree import ids, loops_around
 
 P = ParamSpec("P")
@@ -46,11 +55,16 @@ def _step(
 
     @functools.wraps(method)
     def take(self: Schedule, /, *arguments: P.args, **keywords: P.kwargs) -> Schedule:
+        is_graph_step = name in GRAPH_STEPS
+        if not self._is_bound:
+            SIGNATURES[name].bind(self, *arguments, **keywords)  # The method itself may not run.
+        elif not is_graph_step:
+            _ = self.state  # A fault in lowering comes from an earlier step, and not from this one.
         step = recorded(name, arguments, keywords)
         try:
             if len(self.steps) == MOST_STEPS:
                 raise ScheduleError(f"a schedule has at most {MOST_STEPS:,} steps")
-            can_check = name in GRAPH_STEPS or self._is_bound
+            can_check = is_graph_step or self._is_bound
             changed = method(self, *arguments, **keywords) if can_check else None
         except ScheduleError as error:
             self._refuse(step, str(error))
@@ -116,8 +130,11 @@ class Schedule:
 
     @property
     def loops(self) -> list[Loop]:
-        """Lists the loops that the next step can name, those of the sum first."""
-        return self.state.visible_loops()
+        """Lists the sum's loops, outermost first. Printing the schedule shows the other stages'."""
+        state = self.state
+        return [
+            state.described(x) for x in state.kernel.loops.values() if x.id.stage == state.selected
+        ]
 
     # Steps that reshape a nest.
 
@@ -131,7 +148,9 @@ class Schedule:
         steps, however many a call has.
         """
         (old,) = self.state.loops([loop], plain=True)
-        size = old.extent if factor is None else whole_number("the factor", factor)
+        # A fixed extent bounds the inner loop. A dynamic one does not, so the factor must.
+        most = LARGEST_ARGUMENT if is_dynamic(old.extent) else math.inf
+        size = old.extent if factor is None else whole_number("the factor", factor, most=most)
         outer_id = inner_id = old.id
         if outer is not None:
             outer_id = self.state.new_loop(old.id, outer, "")
@@ -159,7 +178,10 @@ class Schedule:
         """
         state, (old,) = self.state, self.state.loops([loop], plain=True)
         other = self._even_split(beside) if beside is not None else None
-        size, unit = whole_number("the size", size), whole_number("the unit", unit)
+        size, unit = (
+            whole_number("the size", size, most=LONGEST_AXIS),
+            whole_number("the unit", unit),
+        )
         multiple, new = (
             whole_number("the multiple", multiple),
             state.new_loop(old.id, outer, "part"),
@@ -422,7 +444,7 @@ class Schedule:
         """
         one_of("window", window, (False, True))
         for count in _several("parts", parts):
-            whole_number("a count of parts", count)
+            whole_number("a count of parts", count, most=LONGEST_AXIS)
 
     # What follows is no step.
 
@@ -473,9 +495,10 @@ class Schedule:
         state = self._state_if_any()
         if state is None:
             raise ScheduleError(f"{spelled(step)}: {reason}") from None
+        in_order = sorted(state.kernel.loops.values(), key=lambda x: x.id.stage != state.selected)
         loops = [
             f"{x.name} ({x.extent}, reducing)" if x.is_reduction else f"{x.name} ({x.extent})"
-            for x in state.visible_loops()
+            for x in map(state.described, in_order)
         ]
         if len(loops) > MOST_LISTED_LOOPS:
             loops[MOST_LISTED_LOOPS:] = ["and more, which printing the schedule shows"]

@@ -23,6 +23,8 @@ LoopName = LoopId | str
 RANKS: dict[LoopKind, int] = {"parallel": 0, "block": 0, "thread": 1, "warp": 1, "vector": 3}
 USUAL_RANK = 2
 MOST_MARKED_STEPS: dict[LoopKind, int] = {"thread": 1024, "unrolled": 4096, "vector": 64}
+LARGEST_ARGUMENT = 1 << 20
+SHOWN_KINDS = {"serial": "range", "thread": "threads"}  # the words that a user sees for these
 MOST_UNROLLED_RESULTS = 256  # each takes a register
 
 
@@ -32,12 +34,14 @@ class Loop(NamedTuple):
     name: str
     extent: int
     is_reduction: bool
-    kind: LoopKind
+    kind: str
 
 
-def whole_number(what: str, value: Any, least: int = 1) -> int:
+def whole_number(what: str, value: Any, least: int = 1, most: float = LARGEST_ARGUMENT) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ScheduleError(f"{what} must be a whole number, at least {least}")
+    if int(value) > most:
+        raise ScheduleError(f"{what} is {value}, and the most is {most:,}")
     return int(value)
 
 
@@ -180,18 +184,17 @@ class KernelState:
             loops = [loop for loop in loops if loop.id not in order]
         return state.with_kernel(nests.mark(state.kernel, chosen, kind))
 
-    def visible_loops(self) -> list[Loop]:
-        """Lists the selected sum's loops, and then those of the other stages."""
-        loops = sorted(self.kernel.loops.values(), key=lambda loop: loop.id.stage != self.selected)
-        return [Loop(self.name_of(x.id), x.extent, x.reduction, x.kind) for x in loops]
+    def described(self, loop: For) -> Loop:
+        kind = SHOWN_KINDS.get(loop.kind, loop.kind)
+        return Loop(self.name_of(loop.id), loop.extent, loop.reduction, kind)
 
     def outline(self, body: Body | None = None) -> Iterator[str]:
         """Draws the kernel's loops as indented lines, without what they compute."""
         for statement in self.kernel.body if body is None else body:
             if isinstance(statement, For):
-                kind = "range" if statement.kind == "serial" else statement.kind
-                head = f"for {self.name_of(statement.id)} in {kind}({statement.extent})"
-                yield f"{head} reducing" if statement.reduction else head
+                name, extent, is_reduction, kind = self.described(statement)
+                head = f"for {name} in {kind}({extent})"
+                yield f"{head} reducing" if is_reduction else head
             elif isinstance(statement, When):
                 yield f"when {statement.flag.buffer.name}"
             if isinstance(statement, For | When):

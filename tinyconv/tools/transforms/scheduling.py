@@ -89,16 +89,17 @@ def _operand_steps(program: Compiled, total: Node) -> Steps:
     return steps + packing_steps(packing, packing[total.name])
 
 
-def _needs_no_select(program: Compiled, layer: str, sums: Sequence[Node]) -> bool:
-    """Says whether the layer's own name finds the one sum, as `attach_schedules` looks for it."""
-    early = sums_of(_graph(program, "fold_weights"), layer)
-    return len(sums) == 1 and [(x.name, x.layer) for x in early] == [(sums[0].name, layer)]
+def _needs_no_select(program: Compiled, sums: Sequence[Node]) -> bool:
+    """Says whether the name of each of its layers finds the one sum, in `attach_schedules`."""
+    early, (total, *others) = _graph(program, "fold_weights"), sums
+    found = {tuple(node.name for node in sums_of(early, layer)) for layer in total.layers}
+    return not others and found == {(total.name,)}
 
 
-def _graph_steps(program: Compiled, layer: str, sums: Sequence[Node], chains: Steps) -> Steps:
+def _graph_steps(program: Compiled, sums: Sequence[Node], chains: Steps) -> Steps:
     """Returns the steps that make these sums what the planner made them."""
     algorithms = list(_algorithms(program, {total.layer for total in sums}))
-    selects = len(algorithms) > 1 or not _needs_no_select(program, layer, sums)
+    selects = len(algorithms) > 1 or not _needs_no_select(program, sums)
     schedule = Schedule()
     for name, title in algorithms:
         schedule = (schedule.select(name) if selects else schedule).algorithm(title)
@@ -138,6 +139,35 @@ def _loop_steps(program: Compiled, draft: Module, selected: str) -> Iterator[Ste
         yield from schedule.steps
 
 
+def _is_merged_away(program: Compiled, layer: str) -> bool:
+    """Says whether a layer repeats another. With steps of its own, it would run a second time."""
+    stage = "eliminate_common_subexpressions"
+    kept = _graph(program, stage).by_name
+    own = (node for node in _before(program, stage).nodes if node.layer == layer)
+    return any(node.name not in kept and not node.op.is_source for node in own)
+
+
+def _scheduled_together(program: Compiled, layer: str) -> tuple[list[Node], Steps]:
+    """Returns the sums that a layer's schedule covers, and the steps that fuse their chains.
+
+    Layers that share a sum or a chain get one and the same schedule, so it can be given for each.
+    """
+    network, layers = _planned(program), [layer]
+    covered: set[str] = set()
+    chains: set[Step] = set()
+    for current in layers:  # The list grows.
+        for total in sums_of(network, current):
+            chain = _chain_of(program, total)
+            tiled = [node for node in chain or [total] if not isinstance(node.tiling, RowTiling)]
+            if not all(_can_be_written(program, node) for node in (total, *tiled)):
+                continue
+            covered.update(node.name for node in tiled)
+            layers += {name for node in tiled for name in node.layers}.difference(layers)
+            if chain:
+                chains.add(("fuse_tiles", *(node.name for node in chain)))
+    return [node for node in network.nodes if node.name in covered], tuple(sorted(chains))
+
+
 def schedule_of(program: Compiled, layer: str) -> Schedule:
     """Returns a layer's schedule, which also covers any layers that are fused with it."""
     if layer not in program.graph.kinds:
@@ -151,20 +181,10 @@ def schedule_of(program: Compiled, layer: str) -> Schedule:
         if isinstance(total.tiling, WrittenSchedule):
             return lowering.bound(total.tiling.steps)
 
-    sums: dict[str, Node] = {}
-    chains: dict[Step, None] = {}
-    for total in own:
-        chain = _chain_of(program, total)
-        tiled = [node for node in chain or [total] if not isinstance(node.tiling, RowTiling)]
-        if _can_be_written(program, total) and all(
-            _can_be_written(program, node) for node in tiled
-        ):
-            sums |= {node.name: node for node in tiled}
-            if chain:
-                chains["fuse_tiles", *(node.name for node in chain)] = None
-    if not sums:
+    sums, chains = _scheduled_together(program, layer)
+    if not sums or _is_merged_away(program, layer):
         return lowering.bound(Schedule().auto().steps)
 
-    steps = _graph_steps(program, layer, list(sums.values()), tuple(chains))
+    steps = _graph_steps(program, sums, chains)
     selected = next((step[1] for step in reversed(steps) if step[0] == "select"), THE_LAYER)
     return lowering.bound((*steps, *_loop_steps(program, lowering.module(steps), selected)))
