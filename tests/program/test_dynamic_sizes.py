@@ -357,6 +357,14 @@ def test_onnx_arithmetic_on_sizes(nodes, length, rng):
         assert_close(program(x), x.ravel()[: length(*shape)])
 
 
+@pytest.mark.parametrize("target", [{}, {"target": "cuda", "emulate": True}])
+def test_a_layer_can_read_only_padding(target, rng):
+    weight, bias = rng.normal(size=(8, 2, 1)), rng.normal(size=8)
+    graph = graph_of(lambda x: tc.conv(x, weight, bias, stride=5, padding=1, groups=2), ("n", 4, 2))
+    got = tc.compile(graph, **target)(rng.normal(size=(3, 4, 2)))
+    assert_close(got, np.broadcast_to(bias[:, None], (3, 8, 1)))
+
+
 def test_a_fused_tile_can_lie_wholly_in_the_padding(rng):
     weights = rng.normal(size=(96, 16, 1, 1)), rng.normal(size=(96, 1, 3, 3))
 

@@ -18,8 +18,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tinyconv.ir import ops
+from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Buffer, Load, loads
+from tinyconv.ir.expr import Buffer, Const, Load, loads
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
@@ -73,6 +74,10 @@ class Rewriter:
         safeguard: bool = False,
     ) -> Node:
         """Adds a `Compute` node, whose operands are the nodes that the formula's buffers name."""
+        if formula.combine and formula.value == Const(
+            IDENTITY[formula.combine], formula.value.dtype
+        ):
+            formula = Formula(formula.axes, formula.value)  # Every window holds only padding.
         buffers = _buffers_read(formula)
         op = ops.Compute(kind, formula, buffers, staged, unrolled, safeguard=safeguard)
         return self.add(op, *(self._read[buffer.name] for buffer in buffers))
