@@ -180,6 +180,16 @@ def test_a_schedule_that_equals_the_planners_shares_its_kernel():
     assert again.dump("llvm") == program.dump("llvm")
 
 
+def test_equal_chains_share_their_kernel_under_schedules_that_name_their_own_nodes():
+    block = (1, 1), (3, 48)
+    graph = chain((1, 48, 64, 64), *block, *block, *block, (1, 1))
+    program = tc.compile(graph, **AVX2)
+    schedules = {f"before{n}": program.schedule(f"before{n}") for n in range(6)}
+    chains = {step for s in schedules.values() for step in s.steps if step[0] == "fuse_tiles"}
+    assert len(chains) > 1 and len(program.module.kernels) < len(program.module.calls)
+    assert tc.compile(graph, schedules=schedules, **AVX2).dump("llvm") == program.dump("llvm")
+
+
 def test_a_stored_schedule_that_does_not_fit_its_new_target_is_skipped():
     graph = small((1, 32, 9, 11))
     schedules = {"conv1": tc.compile(graph, **TENSOR_CORES).schedule("conv1")}

@@ -14,6 +14,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 from tinyconv.errors import ScheduleError
 from tinyconv.ir import ops
@@ -22,6 +23,7 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.lazy_arrays import as_stored
 from tinyconv.ir.loops import Kernel
 from tinyconv.ir.module import STATIC, Call, Module, QueueSizes, ShapeConstraints, Slot
+from tinyconv.ir.schedules import Steps
 from tinyconv.ir.sizes import largest
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.loop.completion import written_plans
@@ -59,7 +61,7 @@ class _DistinctKernels:
 
     def __init__(self, network: Network, tile: Callable[[Kernel], Kernel] | None) -> None:
         self.network = network
-        self.tile = tile
+        self.tile = tile and cache(tile)
         self.by_name: dict[str, Kernel] = {}
         self._names: dict[object, dict[object, str]] = {}  # by structure, and then by tilings
 
@@ -72,7 +74,7 @@ class _DistinctKernels:
             for name in twins.values():
                 twin = self.by_name[name]
                 if self.tile and _gives_same_loops(kernel, twin, self.tile):
-                    # The planner's plans stay, since `Program.schedule` runs its templates again.
+                    # A planner's plans stay, since `Program.schedule` runs its templates again.
                     kernel = twin if written_plans(kernel) else replace(kernel, name=name)
                     break
             self.by_name[kernel.name] = kernel
@@ -88,9 +90,16 @@ def _structure(network: Network, members: Sequence[Node], arguments: Sequence[st
     return operands, nodes
 
 
+def _written_steps(kernel: Kernel) -> set[Steps]:
+    return {written.steps for written in written_plans(kernel).values()}
+
+
 def _gives_same_loops(one: Kernel, other: Kernel, tile: Callable[[Kernel], Kernel]) -> bool:
-    """Says whether a written schedule only spells out what the planner does to a kernel's twin."""
-    if bool(written_plans(one)) == bool(written_plans(other)):
+    """Says whether twins come to the same loops, although their schedules are spelt differently.
+
+    One may spell out what the planner does to the other, or both may name their own layers' nodes.
+    """
+    if _written_steps(one) == _written_steps(other):
         return False
     try:
         first, second = tile(one), tile(other)
