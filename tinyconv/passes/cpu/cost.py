@@ -291,7 +291,7 @@ class Microkernel:
             cycles /= p.dot.group
             lanes *= p.dot.group
         row = layout.shape(p.x.buffer.shape)[-1] if layout.order else 1
-        return cycles * ceil_div(row, lanes) * lanes / row
+        return cycles * ceil_div(row, lanes) * lanes / max(row, 1)  # A sum may have no terms.
 
     def _finishing_cycles(self, block: Block) -> float:
         """Returns the cycles for each vector of sums on its way to the result."""
