@@ -57,6 +57,39 @@ def test_own_ops_fuse_run_and_differentiate(target, width):
         assert_close(got, want)
 
 
+@dataclass(frozen=True)
+class Differences(tc.Op):
+    """Reduces `x[i, c, k] - other[j, c, k]` over c and k."""
+
+    combine: str
+
+    def shape(self, x, other):
+        return x[0], other[0]
+
+    def formula(self, axes, x, other):
+        (i, j), c, k = axes, tc.Axis("c", x.shape[1]), tc.Axis("k", x.shape[2])
+        return tc.Formula(axes, x[i, c, k] - other[j, c, k], (c, k), self.combine)
+
+
+@pytest.mark.parametrize("target", [{}, {"target": "cuda", "emulate": True}])
+@pytest.mark.parametrize("terms", [(0, 3), (40, 0), (0, 0)])
+def test_a_reduction_with_no_terms_gives_its_identity(target, terms, rng):
+    def build(x, other, shift):
+        return tuple(tc.apply(Differences(how), x, other) + shift for how in ("add", "max"))
+
+    arrays = np.empty((5, *terms)), np.empty((33, *terms)), rng.normal(size=(5, 33))
+    total, largest = tc.compile(graph_of(build, *(x.shape for x in arrays)), **target)(*arrays)
+    assert_close(total, arrays[-1])
+    assert (largest == -np.inf).all()
+
+
+def test_compare_says_that_it_takes_an_own_formula_on_trust():
+    program = tc.compile(graph_of(lambda x: tc.apply(Snake(2.0), x), (3, 4)))
+    assert "snake is compared with its own formula" in str(tc.compare(program))
+    checked = tc.compare(program, reference=lambda x: x + torch.sin(2 * x) / 2)
+    assert checked.ok and not checked.notes
+
+
 def test_own_ops_count_pickle_and_take_a_schedule():
     graph = graph_of(both, (2, 3, 9), (4, 3, 3))
     assert tc.summary(graph).multiply_adds == 2 * 4 * 9 * 3 * 3

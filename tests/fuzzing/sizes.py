@@ -70,7 +70,7 @@ def compile_dynamic(graph, case, pattern, rng, **options):
 def first_call(program, inputs):
     """A module with state has only one plain call, so this runs it as the tools do."""
     if program.graph.live_state:
-        return program.present(program.run_in_order(inputs), inputs)
+        return program.package_results(program.run_in_order(inputs), inputs)
     return program(*inputs)
 
 

@@ -125,7 +125,7 @@ class Choices:
         return "\n".join(lines)
 
 
-def fitting(choices: Any, network: Network, setting: Setting) -> dict[str, Steps]:
+def applicable_schedules(choices: Any, network: Network, setting: Setting) -> dict[str, Steps]:
     """Returns the schedules of those choices that fit the graph, and warns of the rest."""
     if isinstance(choices, str | os.PathLike):
         choices = Choices.load(choices)

@@ -157,7 +157,7 @@ class Compiled:
         return [ir for ir in self._ir_by_stage.values() if isinstance(ir, Network)][-1]
 
     @property
-    def graph_as_passed(self) -> Graph:
+    def graph_after_user_passes(self) -> Graph:
         """The graph after the user's passes on the graph as built."""
         network = self._after_user_passes()
         return self.graph if network is None else self.graph.with_network(network)
@@ -178,7 +178,7 @@ class Compiled:
 
     # Arguments and results.
 
-    def in_order(self, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Sequence[Any]:
+    def bind_arguments(self, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Sequence[Any]:
         """Returns one argument for each input. An imported module's containers are unpacked."""
         if self.structure:
             arrays = self.structure.flatten(arrays)
@@ -209,7 +209,7 @@ class Compiled:
         if not arrays:
             rng, sizes = np.random.default_rng(0), sizes or self.shape_function.typical
             arrays = [random_input(rng, p.dtype, bind(p.sizes, sizes)) for p in self.inputs]
-        inputs = list(map(real_input, self.in_order(arrays, {}), self.inputs))
+        inputs = list(map(real_input, self.bind_arguments(arrays, {}), self.inputs))
         self.sizes_of(inputs)
         return list(map(dense_input, inputs, self.inputs))
 
@@ -220,7 +220,7 @@ class Compiled:
         return sizes
 
     @cached_property
-    def written(self) -> dict[int, int]:
+    def written_inputs(self) -> dict[int, int]:
         """Maps the place of each output that is an input's new value to the place of that input.
 
         A module that writes to an argument is imported with one such extra output.
@@ -232,13 +232,15 @@ class Compiled:
             if port.name in self.graph.writes
         }
 
-    def returned(self, results: Sequence[Any]) -> list[Any]:
+    def without_written_inputs(self, results: Sequence[Any]) -> list[Any]:
         """Selects, from one item for each output, those that the module returns."""
-        return [result for place, result in enumerate(results) if place not in self.written]
+        return [result for place, result in enumerate(results) if place not in self.written_inputs]
 
-    def present(self, results: list[Any], inputs: Sequence[Any]) -> Any:
+    def package_results(self, results: list[Any], inputs: Sequence[Any]) -> Any:
         """Returns what the caller gets: one result, a tuple, or an imported module's containers."""
-        converted = like_inputs(self.returned(results) if self.written else results, inputs)
+        if self.written_inputs:
+            results = self.without_written_inputs(results)
+        converted = like_inputs(results, inputs)
         if self.structure:
             return self.structure.restructure(converted)
         return converted[0] if len(converted) == 1 else tuple(converted)

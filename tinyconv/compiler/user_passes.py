@@ -180,7 +180,7 @@ def _check_unplanned(node: Node) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def unplanned(network: Network) -> Network:
+def without_plans(network: Network) -> Network:
     """Clears the planner's choices from a graph, which has some if it was parsed from a dump."""
 
     def cleared(node: Node) -> Node:

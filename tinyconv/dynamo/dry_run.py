@@ -127,19 +127,19 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if written_inputs and _increments_counter(op, args):
             newest = next(iter(reversed(self.graph.nodes)))  # torch 2.11 gives no iterator.
-            newest.meta["moves"] = "early"
+            newest.meta["placement"] = "early"
         return result
 
     def _add_effect(
         self,
         function: Any,
         args: tuple[Any, ...],
-        moves: Literal["early", "late"],
+        placement: Literal["early", "late"],
         writes: Sequence[Node] = (),
     ) -> Node:
         """Adds a call of one of this module's functions to the trace, without making the call."""
         node = self.graph.call_function(function, args)
-        node.meta.update(writes=list(writes), effect=True, mode=current_mode(), moves=moves)
+        node.meta.update(writes=list(writes), effect=True, mode=current_mode(), placement=placement)
         # The recorder's `varying` holds the roots whose values can differ from call to call.
         self.varying.update([node, *written_roots(node)])
         return node
@@ -190,7 +190,7 @@ def _propagate_needs_grad(trace: Trace) -> None:
     A write marks the root of its target, and so all that shares that memory, before it and after.
     """
     for node in trace.graph.nodes:
-        stops_gradient = node.target is aten.detach.default or "moves" in node.meta
+        stops_gradient = node.target is aten.detach.default or "placement" in node.meta
         if stops_gradient or not ran_with_gradients(node):
             continue
         sources = [*node.all_input_nodes, *read_roots(node)]

@@ -2,11 +2,12 @@
 
 Runs of pure ops that tinyconv supports become segments. All else stays in torch, op by op and in
 order: writes, random ops, and views that outlive a program. So the call's aliasing, strides and
-state are torch's own.
+state are torch's own. traces.py defines the keys of a node's `meta`, and its *root*: the node that
+owns its memory.
 
     a = conv(x); b = relu(a)          Segment(a, b)
-    c = sort(b)                 ->    c, in torch
-    d = c * 2; e = d[0]               Segment(d), then the view e in torch
+    c = b + rand_like(b)        ->    rand_like, in torch
+    d = c * 2; e = d[0]               Segment(c, d), then the view e in torch
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ class TracePartition(NamedTuple):
 
 
 def partition(trace: Trace, constants: dict[Node, Any]) -> TracePartition:
-    """Divides the trace. `constants` has the values of the inputs that a program may build in."""
+    """Divides the trace. A program may embed the inputs whose values are in `constants`."""
     partitioner = _Partitioner(constants, trace.graph.output_node().all_input_nodes)
     for node in trace.graph.nodes:
         if node.op == "call_function" and node.target is not operator.getitem:
@@ -69,9 +70,13 @@ def _feeds_gradient_path(node: Node) -> bool:
 
 
 def _has_better_gradient_in_torch(op: ops.Op) -> bool:
-    """Tells whether it is a lookup, whose gradient torch scatters, or a fake quantisation."""
-    is_rounding = isinstance(op, ops.Elementwise) and op.function in QUANTIZING
-    return is_rounding or isinstance(op, ops.Gather)
+    """Tells whether training should leave the op to torch.
+
+    torch's gradient of a lookup is a scatter, which is faster. That of a fake quantisation is its
+    own straight-through estimate.
+    """
+    is_quantizing = isinstance(op, ops.Elementwise) and op.function in QUANTIZING
+    return is_quantizing or isinstance(op, ops.Gather)
 
 
 class _Partitioner:
@@ -81,9 +86,9 @@ class _Partitioner:
         self.steps: list[Segment | Node] = []
         self.refusals: dict[str, str] = {}  # by the op's name
         self.constants = dict(constants)  # It grows as ops on constants are folded.
-        self.views: set[Node] = set()  # those that a program can compute for itself
-        # The caller may hook the gradient of one of these results, and must then see all of it. So
-        # none may share a program with an op that reads it.
+        self.views: set[Node] = set()  # those that a segment may recompute from their bases
+        # If a call returns both `a` and `relu(a)`, a hook from `a.register_hook` must see the
+        # gradient through the relu too. So no such result shares a program with its readers.
         self.hookable = set(filter(_feeds_gradient_path, results))
 
         self.segment: Segment | None = None
@@ -96,7 +101,7 @@ class _Partitioner:
         if self._must_follow_segment(node):
             self.end_segment()
 
-        if "moves" in node.meta:
+        if "placement" in node.meta:
             self._place_movable_effect(node)
         elif self._is_foldable(node):
             for member in group:
@@ -148,18 +153,19 @@ class _Partitioner:
     def _place_movable_effect(self, node: Node) -> None:
         """Puts an effect from `dry_run` before or after the open segment, so as not to end it."""
         written = written_roots(node)
-        if node.meta["moves"] == "late":
+        if node.meta["placement"] == "late":
             self.deferred.append(node)
             self.deferred_writes.update(written)
             return
         # It can go first if it reads only what it writes, and the segment has not read that.
         segment_inputs = self.segment.inputs if self.segment else []
-        if node.all_input_nodes != written or any(root(x) in written for x in segment_inputs):
+        reads_only_those = set(node.all_input_nodes) == set(written)
+        if not reads_only_those or any(root(x) in written for x in segment_inputs):
             self.end_segment()
         self.steps.append(node)
 
     def _is_foldable(self, node: Node) -> bool:
-        """Tells whether the op can run once, now, in the place of in every call."""
+        """Tells whether the op can run once, now, instead of on every call."""
         writes_input = any(memory.op == "placeholder" for memory in written_roots(node))
         if writes_input or node.meta.get("effect"):
             return False
@@ -188,7 +194,7 @@ class _Partitioner:
         if node.meta.get("writes"):
             return f"{name}: it writes in place"
         if not is_pure(node):
-            return f"{name}: it is random, a check or not ATen's"
+            return f"{name}: it is random, an assertion, or not an ATen op"
         if len(self._devices(node)) > 1:
             return f"{name}: its tensors are on several devices"
         try:

@@ -93,7 +93,7 @@ class ReplayPlan:
             if may_save_operands and at_risk:
                 run = partial(_run_on_copies, run, at_risk)
             self._steps.append((run, set(operands) - live))
-            if trace.trains and isinstance(step, Node) and "moves" not in step.meta:
+            if trace.trains and isinstance(step, Node) and "placement" not in step.meta:
                 overwritten.update(written_roots(step))
             live.update(operands)
             live_memory.update(map(root, operands))

@@ -13,7 +13,7 @@
 The trace of a call that needs gradients, which comes from `dry_run`, also has:
 
     needs_grad     whether a gradient may flow back through the value
-    moves          "early" or "late", for an effect that can go before or after the ops around it
+    placement      "early" or "late", for an effect that can go before or after the ops around it
 
 An op with several results is followed by a `getitem` node for each.
 """

@@ -23,7 +23,15 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.ir.expr import Load
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Division, Index, Lookup, Var
-from tinyconv.ir.sizes import can_prove, ceil_div, is_dynamic, larger, room_for, signed, smaller
+from tinyconv.ir.sizes import (
+    as_plain_int,
+    can_prove,
+    ceil_div,
+    is_dynamic,
+    larger,
+    room_for,
+    smaller,
+)
 from tinyconv.ir.tables import Ramp, Ratio
 
 LARGEST_DENOMINATOR = 1 << 16  # of the fraction that stands for a float, such as a resize's scale
@@ -68,7 +76,7 @@ class Interval(NamedTuple):
         return Interval(base, a.low + b.low, a.high + b.high, scale)
 
     def times(self, factor: int, denominator: int = 1) -> Interval:
-        low, high = (self.low, self.high) if signed(factor) >= 0 else (self.high, self.low)
+        low, high = (self.low, self.high) if as_plain_int(factor) >= 0 else (self.high, self.low)
         base = self.base * factor if self.base.terms else self.base
         return Interval(base, low * factor, high * factor, self.scale * denominator)
 

@@ -163,7 +163,7 @@ class Network:
     def readers(self, node: Node) -> list[Node]:
         return [self[name] for name in self.edges.successors(node.name)]
 
-    def is_private(self, node: Node) -> bool:
+    def has_one_reader(self, node: Node) -> bool:
         """Tells whether exactly one node reads the value, and it is no output."""
         return node.name not in self.results and len(self.readers(node)) == 1
 

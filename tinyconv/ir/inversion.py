@@ -29,7 +29,7 @@ from tinyconv.ir.index import (
     unflatten,
     within,
 )
-from tinyconv.ir.sizes import ceil_div, is_dynamic, larger, signed, size_hint, smaller
+from tinyconv.ir.sizes import as_plain_int, ceil_div, is_dynamic, larger, size_hint, smaller
 
 LARGEST_TABLE = 1 << 24  # entries of an inverse table, and steps that are enumerated to fill it
 MOST_SPLITS = 4  # divisions that are removed from one equation
@@ -179,7 +179,7 @@ class Inverse:
         tap = next((var for var, stride in strides if stride == 1), None)
         if tap is not None:
             for window, stride in strides:
-                if signed(stride) <= 1:
+                if as_plain_int(stride) <= 1:
                     continue
                 # Windows that do not overlap leave nothing to sum, whichever variable is longest.
                 if window == longest or size_hint(tap.extent - stride) <= 0:
@@ -188,7 +188,7 @@ class Inverse:
 
         # Otherwise 3*p == w has the solution p = w // 3, under the guard w % 3 < 1.
         target = longest * longest_stride - self._residual
-        if signed(longest_stride) < 0:
+        if as_plain_int(longest_stride) < 0:
             target = -target
         self.guard.append(target % abs(longest_stride) < 1)
         self._assign({longest: target // abs(longest_stride)})

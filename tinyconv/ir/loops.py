@@ -273,3 +273,8 @@ def specialize(
                     yield statement
 
     return tuple(visit(body))
+
+
+def drop_dead_code(body: Body) -> Body:
+    """Removes the branches and stores whose conditions cannot hold, and loops that do nothing."""
+    return specialize(body, {})

@@ -134,7 +134,7 @@ class Module:
         return sum(2 * (queue.held + queue.ahead) + TAIL_PADDING for queue in self.queues)
 
     @cached_property
-    def measures(self) -> dict[int, int]:
+    def size_positions(self) -> dict[int, int]:
         """Maps each size that the shape function computes before a call to its place in a table.
 
         The table starts with the sizes that the call gives.

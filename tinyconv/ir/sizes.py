@@ -342,8 +342,8 @@ def sample_values(size: int) -> tuple[int, ...]:
     return size.samples if isinstance(size, Size) else (size,) * SAMPLE_COUNT
 
 
-def signed(size: int) -> int:
-    """Returns a plain int to test a stride's sign by, or to sort strides by their magnitudes."""
+def as_plain_int(size: int) -> int:
+    """Returns a stand-in for a stride, to test its sign or to sort strides by their magnitudes."""
     return size.when_large if isinstance(size, Size) else size
 
 

@@ -17,14 +17,14 @@ from typing import Any, overload
 import numpy as np
 
 from tinyconv.compiler.algorithms import with_algorithms
-from tinyconv.compiler.choices import Choices, fitting
+from tinyconv.compiler.choices import Choices, applicable_schedules
 from tinyconv.compiler.compiling import compile_graph
 from tinyconv.compiler.core import Compiled
 from tinyconv.compiler.inputs import input_on_device, like_inputs, real_input
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.schedules import Scheduler
 from tinyconv.compiler.streams import ChunkProgram, chunk_program, time_axis
-from tinyconv.compiler.user_passes import UserPass, unplanned
+from tinyconv.compiler.user_passes import UserPass, without_plans
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.files import FilePath
 from tinyconv.frontends import arguments
@@ -80,7 +80,7 @@ def compile(  # type: ignore[misc]
     A `precision` of "tf32", "float16" or "bfloat16" allows convolutions and matrix products to
     round their operands to that type, on a target that has instructions for it. `typical` gives
     size hints: the values of dynamic sizes to plan for. All other values run too. A module of
-    loops, as `parse` gives, is compiled as it stands.
+    loops, as `parse` gives, is compiled as it stands. docs/api.md describes every option.
     """
     if not isinstance(graph, Graph | Module):
         raise GraphError(
@@ -104,13 +104,14 @@ def compile(  # type: ignore[misc]
     if not graph.outputs:
         raise GraphError("the graph has no outputs; declare one with Graph.output")
 
-    graph = graph.with_network(with_algorithms(unplanned(graph.network), algorithms or {}))
+    graph = graph.with_network(with_algorithms(without_plans(graph.network), algorithms or {}))
     if choices is not None:
-        tuned = fitting(choices, graph.network, options.resolve())
+        tuned = applicable_schedules(choices, graph.network, options.resolve())
         options = replace(options, schedules=tuple(tuned.items()))
     if passes:
-        # A user's pass sees a module's buffer as a constant, and may drop the buffer's next value.
-        graph.state = [Carried(buffer.before, "") for buffer in graph.live_state]
+        # A user's pass sees a torch module's buffer as a constant, and may drop the buffer's next
+        # value. With no name for that value, the buffer counts as live whatever the pass does.
+        graph.state = [Carried(buffer.before, after="") for buffer in graph.live_state]
     compilation = compile_graph(graph, options, passes, algorithms, schedules)
     return Program(graph, compilation.options, compilation)
 
@@ -122,7 +123,7 @@ class Program(Compiled):
         """Stores the graph, with the user's passes applied, and the options, but no code."""
         if self.late_passes:
             raise UnsupportedError("a program with passes after a built-in stage cannot be pickled")
-        return {"graph": self.graph_as_passed, "options": asdict(self.options)}
+        return {"graph": self.graph_after_user_passes, "options": asdict(self.options)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Program.__init__(self, state["graph"], Options.from_stored(state["options"]))
@@ -138,14 +139,14 @@ class Program(Compiled):
         if "out" in by_name and all(port.name != "out" for port in self.inputs):
             out = by_name.pop("out")
             if out is not None:
-                self._call_into(out, self.in_order(arrays, by_name))
+                self._call_into(out, self.bind_arguments(arrays, by_name))
                 return out
-        inputs = self.in_order(arrays, by_name)
-        return self.present(self._call(inputs, tracked_inputs(inputs, self.inputs)), inputs)
+        inputs = self.bind_arguments(arrays, by_name)
+        return self.package_results(self._call(inputs, tracked_inputs(inputs, self.inputs)), inputs)
 
     def run_flat(self, *arrays: Any) -> list[Array]:
         """Returns the results as a list of arrays, whatever went in or the model returns."""
-        return list(map(arguments.real_array, self._call_detached(self.in_order(arrays, {}))))
+        return list(map(arguments.real_array, self._call_detached(self.bind_arguments(arrays, {}))))
 
     def run_into(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
         """Fills new, dense tensors on the program's device. The torch.compile back end calls it."""
@@ -157,7 +158,8 @@ class Program(Compiled):
         """Runs the code, attaches autograd for the `tracked` inputs, and does in-place writes."""
         writes.check_writable(self, inputs)
         results = self._run(self.backend, inputs)
-        # The code starts from a module's first state, so only its first call would be right.
+        # The code starts from a torch module's first state, so only its first call would be right.
+        # Calls are counted after they run, so that one with bad inputs does not use it up.
         if self._state and next(self._calls) > 0:
             raise UnsupportedError(
                 f"the module keeps state in {self._state[0].before!r}, which a second plain call "
@@ -170,22 +172,22 @@ class Program(Compiled):
         return results
 
     def _call_detached(self, inputs: Sequence[Any]) -> list[Any]:
-        """Returns the module's results without gradients. An input that it writes keeps them."""
-        tracked = tracked_inputs(inputs, self.inputs) if self.written else ()
-        results = self.returned(self._call(inputs, tracked))
+        """Returns the results without gradients. Autograd still tracks writes to an input."""
+        tracked = tracked_inputs(inputs, self.inputs) if self.written_inputs else ()
+        results = self.without_written_inputs(self._call(inputs, tracked))
         return [y.detach() if arguments.is_tensor(y) else y for y in results]
 
     def _call_into(self, out: Any, inputs: Sequence[Any]) -> None:
         """Puts the results into the arrays of `out=`: straight from the kernels, or by a copy."""
         on_device = self.backend.on_device
         arrays = list(map(input_on_device if on_device else real_input, inputs, self.inputs))
-        ports = self.returned(self.outputs)
-        shapes = self.returned(self._result_shapes(*[tuple(x.shape) for x in arrays]))
+        ports = self.without_written_inputs(self.outputs)
+        shapes = self.without_written_inputs(self._result_shapes(*[tuple(x.shape) for x in arrays]))
         targets = destinations.checked_targets(out, ports, shapes)
         if tracked := tracked_inputs(inputs, self.inputs):
             destinations.check_untracked(out, ports, self._gradients_for(tracked).active)
         destinations.note_writes(out)
-        has_effects = self._state or self.written
+        has_effects = self._state or self.written_inputs
         if not on_device and not has_effects and destinations.can_fill(targets, arrays):
             self._run(self.backend, arrays, targets)
             return
@@ -194,7 +196,7 @@ class Program(Compiled):
 
     @cached_property
     def _state(self) -> list[Carried]:
-        """The buffers that an imported module carries from one call to the next."""
+        """The buffers that an imported torch module carries from one call to the next."""
         return self.graph.live_state
 
     @cached_property
@@ -277,7 +279,7 @@ class Program(Compiled):
         With `values`, the result is every value of a graph stage by name, channels-first.
         """
         stage = self.stage_named(stage)
-        inputs = self.in_order(arrays, by_name)
+        inputs = self.bind_arguments(arrays, by_name)
         is_loops = isinstance(self.ir(stage), Module)
         if values and is_loops:
             raise GraphError(
@@ -291,14 +293,14 @@ class Program(Compiled):
             results = self._run(stages.backend_for(self, stage), inputs)
         else:
             results = stages.outputs_at(self, stage, self.sample_inputs(inputs))
-        return self.present(self._tool_results(results, inputs, "run_stage"), inputs)
+        return self.package_results(self._tool_results(results, inputs, "run_stage"), inputs)
 
     def intermediate(self, name: str, /, *arrays: Any, stage: str | None = None) -> Any:
         """Returns a value, channels-first, from a graph stage: by default the first that has it."""
         if stage is not None:
             stage = self.stage_named(stage)
         value = stages.intermediate(self, name, stage, self.sample_inputs(arrays))
-        inputs = self.in_order(arrays, {}) if arrays else ()
+        inputs = self.bind_arguments(arrays, {}) if arrays else ()
         return self._tool_results([value], inputs, "intermediate")[0]
 
     def _tool_results(self, results: list[Any], inputs: Sequence[Any], tool: str) -> list[Any]:

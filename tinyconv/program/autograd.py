@@ -153,7 +153,7 @@ class Gradients:
     def __init__(
         self, program: Compiled, wrt: Positions, compile: Callable[[Graph, Options], Any]
     ) -> None:
-        self._graph = program.graph_as_passed
+        self._graph = program.graph_after_user_passes
         self._ports = program.inputs
         self._has_late_passes = bool(program.late_passes)
         self._options = replace(program.options, schedules=())

@@ -72,14 +72,14 @@ class Stream:
 
         If it raises, it has no effect.
         """
-        inputs = self._program.in_order(arrays, by_name)
+        inputs = self._program.bind_arguments(arrays, by_name)
         check_writable(self._program, inputs)
         tracked = [inputs[place] for place in tracked_inputs(inputs, self._program.inputs)]
         results = self._run(inputs, is_last=False)
         self._tracked = tracked or self._tracked
         results = without_backward(results, self._tracked, "a stream")
         write_back(self._program, inputs, results)
-        return self._program.present(results, inputs)
+        return self._program.package_results(results, inputs)
 
     def flush(self) -> Any:
         """Returns the rest of the output. The stream is then ready for a new signal."""
@@ -91,7 +91,7 @@ class Stream:
         else:  # Each push was a whole call of the module, so nothing is held back.
             results = [np.empty(_empty_shape(port, sizes), port.dtype) for port in program.outputs]
         self.reset()
-        return program.present(results, inputs)
+        return program.package_results(results, inputs)
 
     def dump(self, stage: str = "loops", kernel: str | None = None) -> Listing:
         """Returns a stage as text, as a program does. "stream" is the graph for one chunk."""

@@ -21,7 +21,7 @@ from tinyconv.program.overwriting import copy_into, why_unwritable
 
 def check_writable(program: Compiled, inputs: Sequence[Any]) -> None:
     """Raises InputError unless the call can do to its arguments what the module would."""
-    for place in program.written.values():
+    for place in program.written_inputs.values():
         problem = _obstacle(inputs[place], [*inputs[:place], *inputs[place + 1 :]])
         if _is_tracked_leaf(inputs[place]) and not program.graph.against_gradients:
             problem = "is a leaf that requires gradients"
@@ -34,7 +34,7 @@ def check_writable(program: Compiled, inputs: Sequence[Any]) -> None:
 
 def write_back(program: Compiled, inputs: Sequence[Any], results: Sequence[Any]) -> None:
     """Gives each argument that the module writes its new value."""
-    for result_place, input_place in program.written.items():
+    for result_place, input_place in program.written_inputs.items():
         target, result = inputs[input_place], results[result_place]
         if is_tensor(target) and target.is_inference():
             with sys.modules["torch"].inference_mode():
@@ -48,7 +48,7 @@ def write_back(program: Compiled, inputs: Sequence[Any], results: Sequence[Any])
 
 def before_writes(program: Compiled, inputs: Sequence[Any]) -> list[Any]:
     """Returns the inputs for a backward pass to save, with a copy of each tensor to be written."""
-    written = program.written.values()
+    written = program.written_inputs.values()
     return [x.clone() if place in written and is_tensor(x) else x for place, x in enumerate(inputs)]
 
 

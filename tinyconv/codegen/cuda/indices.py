@@ -24,12 +24,12 @@ from tinyconv.ir.sizes import (
     Size,
     SizeFunction,
     Symbol,
+    as_plain_int,
     ceil_div,
     is_dynamic,
     larger,
     largest,
     lower_bound,
-    signed,
 )
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 
@@ -135,8 +135,8 @@ class IndexWriter:
         """Writes an index as a sum, with its positive terms first."""
         is_long = self.needs_64_bits(_magnitude(index))
         text = ""
-        for atom, factor in sorted(index.terms, key=lambda term: signed(term[1]) < 0):
-            text += " - " if signed(factor) < 0 else " + "
+        for atom, factor in sorted(index.terms, key=lambda term: as_plain_int(term[1]) < 0):
+            text += " - " if as_plain_int(factor) < 0 else " + "
             scale = self.size(abs(factor))
             if is_long:
                 text += f"{scale}LL * "
@@ -209,6 +209,6 @@ class IndexWriter:
     def _condition(self, condition: Condition) -> str:
         """Writes `slack >= 0` with its variables on the left and its constant on the right."""
         varying, constant = Index(condition.slack.terms), condition.slack.constant
-        if varying.terms and signed(varying.terms[0][1]) < 0:
+        if varying.terms and as_plain_int(varying.terms[0][1]) < 0:
             return f"{self.index(-varying)} < {self.size(constant + 1)}"
         return f"{self.index(varying)} >= {self.size(-constant)}"

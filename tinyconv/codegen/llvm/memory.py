@@ -109,7 +109,7 @@ class MemoryEmitter:
         self.pointers[buffer.name] = pointer
         self._written(buffer.name)
         if allocation.fill is None:
-            self.unit.poison(function, pointer, buffer)
+            self.unit.fill_with_nan_if_checked(function, pointer, buffer)
         else:
             self._fill(buffer, pointer, allocation.fill)
 

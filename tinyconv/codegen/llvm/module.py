@@ -2,9 +2,10 @@
 
     void tinyconv_run(void **arguments, void *weights, void *arena, void *pool, int64_t *status)
 
-`arguments` points to the inputs and the outputs. Then come a stream's queues, if it has any, and
-with dynamic sizes the table that the shape function has filled. `arena` holds the values that pass
-between kernels, followed by their scratch. `pool` is the thread pool.
+`arguments` is an array of pointers: to the inputs, to the outputs, for a stream to its queues of
+past values (queues.py), and with dynamic sizes to a table of computed sizes (shape_function.py).
+`arena` holds the values that pass between kernels, followed by their scratch. `pool` is the thread
+pool.
 
 The entry point calls `tinyconv_step` once for each of the program's kernel calls, with the same
 parameters and that call's number. Tools call it directly, to time a kernel or to see its result.
@@ -29,7 +30,8 @@ STEP = "tinyconv_step"
 PARAMETERS = "ptr %arguments, ptr %weights, ptr %arena, ptr %pool, ptr %status"
 
 # `status` may be null, unless the code checks bounds or indices. It holds:
-#   word 0        an error: `BAD_INDEX`, or the number, from 1, of a kernel that left its buffers
+#   word 0        an error, which runtime/status.py reads: an index from the data was out of range,
+#                 or the number, from 1, of a kernel that made an access out of bounds
 #   word 1        a flag that cancels the call once another thread sets it
 #   from byte 64  spare room, to which an access that is out of bounds is diverted
 STATUS_BYTES = 4096
@@ -64,7 +66,7 @@ def _slot_address(step: FunctionBuilder, slot: Slot) -> str:
 
 
 def _load_extra_arguments(step: FunctionBuilder, module: Module) -> None:
-    """Defines %queues and %table, which follow the outputs in `arguments` if they exist."""
+    """Defines %queues and %table, if they exist, and tells `step` which sizes the table holds."""
     names = []
     if module.queues:
         names.append("queues")
@@ -73,7 +75,7 @@ def _load_extra_arguments(step: FunctionBuilder, module: Module) -> None:
     for place, name in enumerate(names, len(module.arguments)):
         address = step.value(f"getelementptr ptr, ptr %arguments, i64 {place}")
         step.do(f"%{name} = load ptr, ptr {address}")
-    step.table = module.measures
+    step.table = module.size_positions
 
 
 def _emit_step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> str:
@@ -81,6 +83,7 @@ def _emit_step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> str:
     step = FunctionBuilder(STEP, f"{PARAMETERS}, i64 %number", "external")
     _load_extra_arguments(step, module)
     kernels = {kernel.name: kernel for kernel in module.kernels}
+    # Scratch follows the values in the arena.
     scratch = step.value(f"getelementptr i8, ptr %arena, i64 {step.size(module.value_bytes)}")
     cases = (f"\n    i64 {n}, label %call{n}" for n in range(len(module.calls)))
     step.do(f"switch i64 %number, label %done [{''.join(cases)}]")
@@ -89,7 +92,7 @@ def _emit_step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> str:
             slots = [module.slots[name] for name in call.arguments]
             pointers = [_slot_address(step, slot) for slot in slots]
             for result in range(len(slots) - call.result_count, len(slots)):
-                unit.poison(step, pointers[result], slots[result].buffer)
+                unit.fill_with_nan_if_checked(step, pointers[result], slots[result].buffer)
             arguments = [f"ptr {pointer}" for pointer in pointers]
             arguments += [f"i64 {step.size(symbol.size)}" for symbol in kernels[call.kernel].sizes]
             arguments += [f"ptr {scratch}", "ptr %pool", "ptr %status"]
@@ -102,6 +105,7 @@ def _emit_step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> str:
 def _emit_entry(module: Module) -> str:
     """Emits `tinyconv_run`, which takes each step in turn until the call is cancelled."""
     entry = FunctionBuilder(ENTRY, PARAMETERS, "external")
+    # A loop runs at least once, which is harmless for a module with no calls.
     with entry.loop("number", max(len(module.calls), 1)) as number:
         return_if_cancelled(entry, "%status")
         entry.do(f"call void @{STEP}({PARAMETERS}, i64 {number})")

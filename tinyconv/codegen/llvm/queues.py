@@ -99,7 +99,7 @@ fail:
 def emit_queues(module: Module) -> list[str]:
     """Returns the LLVM IR of the two functions and their helper. They need `DECLARATIONS`."""
     reserve = FunctionBuilder(RESERVE, "ptr %queues, ptr %table", "external", "i64")
-    reserve.table = module.measures
+    reserve.table = module.size_positions
     all_fit = "1"
     for number, queue in enumerate(module.queues):
         record = reserve.value(f"getelementptr i8, ptr %queues, i64 {number * QUEUE_BYTES}")

@@ -3,7 +3,7 @@
     int64_t tinyconv_shape_function(int64_t *table, int64_t workers)
 
 The caller puts the dynamic sizes at the start of `table`. The function fills in the rest of
-`Module.measures`: the outputs' shapes, the kernels' extents and the offsets in the arena. It
+`Module.size_positions`: the outputs' shapes, the kernels' extents and the offsets in the arena. It
 returns the bytes of the arena, or else `MISFIT` or `TOO_LARGE`.
 
 It runs before each call with new sizes, on the host, whether the program is for the CPU or a GPU.
@@ -64,7 +64,7 @@ def emit_shape_function(module: Module) -> str:
     for size in sizes:
         is_too_long = function.value(f"icmp sgt i64 {function.size(size)}, {LONGEST_AXIS}")
         function.overflows.append(is_too_long)
-    for size, place in module.measures.items():
+    for size, place in module.size_positions.items():
         address = function.value(f"getelementptr i64, ptr %table, i64 {place}")
         function.do(f"store i64 {function.size(size)}, ptr {address}")
     for slot in module.arguments:

@@ -19,13 +19,15 @@ from collections.abc import Callable, Sequence
 SHUFFLE_BYTES = 16  # Every instruction set shuffles most cheaply within this many bytes.
 
 Shuffler = Callable[[Sequence[tuple[str, int]], Sequence[int]], str]
-"""Emits a shuffle, as `ArithmeticEmitter.shuffle` does."""
+"""Emits a shuffle. It takes pairs of an SSA name and its lane count, and then which lanes to pick
+from those vectors, joined end to end. It returns the result's name."""
 
 
 def transpose(rows: Sequence[str], width: int, item_size: int, shuffle: Shuffler) -> list[str]:
     """Returns the columns of a matrix, whose rows each have `width` elements of `item_size` bytes.
 
-    On the way it is padded, with repeats, to a square whose size is a power of two.
+    Rows and columns are the SSA names of vectors. On the way the matrix is padded, with repeats, to
+    a square whose size is a power of two.
     """
     height = len(rows)
     size = 1 << (max(height, width) - 1).bit_length()
@@ -36,13 +38,18 @@ def transpose(rows: Sequence[str], width: int, item_size: int, shuffle: Shuffler
             return vector
         return shuffle([(vector, old_lanes)], [min(i, old_lanes - 1) for i in range(new_lanes)])
 
+    def halved_in_group(position: int) -> int:
+        """Returns the position that is half as far from the start of the same group."""
+        offset = position % group
+        return position - offset + offset // 2
+
     def interleaved(old: Sequence[str], row: int) -> str:
         """Alternates between two rows: their groups' lower halves, or for an odd row the upper."""
-        first = row // group * group + row % group // 2
-        half_start = row % 2 * group // 2
+        first = halved_in_group(row)
+        half_start = group // 2 if row % 2 else 0
         picks = []
         for lane in range(size):
-            pick = lane // group * group + half_start + lane % group // 2
+            pick = halved_in_group(lane) + half_start
             picks.append(size + pick if lane % 2 else pick)
         return shuffle([(old[first], size), (old[first + group // 2], size)], picks)
 

@@ -24,7 +24,9 @@ class Unit:
             f"call void @llvm.memset.p0.i64(ptr {pointer}, i8 {byte}, i64 {count}, i1 false)"
         )
 
-    def poison(self, function: FunctionBuilder, pointer: str, buffer: Buffer) -> None:
+    def fill_with_nan_if_checked(
+        self, function: FunctionBuilder, pointer: str, buffer: Buffer
+    ) -> None:
         """In checked code, fills a buffer with NaN, which is all ones in every float."""
         if self.checked:
             self.set_bytes(function, pointer, -1, buffer.bytes)

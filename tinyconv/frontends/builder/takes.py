@@ -1,7 +1,8 @@
 """Builds the op `Take`, which reads elements at constant indices.
 
-Each axis of its operand is indexed by a table, or by strides, which need no memory. Reading
-(indexing.py) and writing (scattering.py) are both made of it.
+Each axis of its operand is indexed by a table, or by strides, which need no memory: the strides
+(0, 2) give the index `2*j` for the result's element `[i, j]`. Reading (indexing.py) is a `Take`.
+So is writing (scattering.py), as `where(is_written, take(source), x)`.
 """
 
 from __future__ import annotations
@@ -31,7 +32,8 @@ def check_table(entries: int) -> None:
 def compress_table(table: Array, matters: Array | bool = True) -> Array:
     """Shrinks a table of indices to size 1 on each axis along which it does not change.
 
-    The result broadcasts back to `table` wherever `matters` is True.
+    The result broadcasts back to `table` wherever `matters` is True. It is False where a write
+    leaves the old element, so that any index will do. No index is negative.
     """
     # Entries that do not matter are filled so that they change no minimum and no maximum.
     low = np.where(matters, table, table.max(initial=0))
@@ -39,6 +41,7 @@ def compress_table(table: Array, matters: Array | bool = True) -> Array:
     for axis, size in enumerate(table.shape):
         if size > 1:
             least, most = low.min(axis, keepdims=True), high.max(axis, keepdims=True)
+            # They are equal where the entries agree, and `least` is greater where none matters.
             if (least >= most).all():
                 low, high = least, most
     return high
@@ -51,5 +54,5 @@ def strides_along(axis: int, rank: int, step: int = 1) -> tuple[int, ...]:
 
 def take(x: Value, shape: Sequence[int], indices: Sequence[Array | tuple[int, ...]]) -> Value:
     """Adds a `Take` with a result of `shape`. Each axis of x has a table of indices, or strides."""
-    with building("take", None, x=x) as (step, _):
+    with building("take", name=None, x=x) as (step, _):
         return step.add(ops.Take(tuple(shape), tuple(indices)), x)

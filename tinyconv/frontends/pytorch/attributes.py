@@ -1,8 +1,14 @@
 """Records what a module holds in Python, to see what a call changes and to put it all back.
 
-That is its attributes and its submodules', the containers and plain objects among those, and the
-class attributes, closures and globals that its own code names. An export sees none of these change,
-so a module that counts its calls in `self.calls` would import as if every call were the first.
+It covers:
+
+- the attributes of the torch module and of its submodules;
+- the containers and plain objects among those;
+- the class attributes, closures and globals that its own code names.
+
+`torch.export` sees none of these change, so a module that counts its calls in `self.calls` would
+import as if every call were the first. exporting.py looks for such changes, and cross_check.py
+then refuses the module only if a later call depends on them.
 
 A `Snapshot` walks from the module to each `Holder`, which is anything whose entries can be
 replaced. Every object gets a path for messages, such as "self.cache[0]".
@@ -26,11 +32,12 @@ import torch
 
 from tinyconv.torch_internals import MODULE_REGISTRIES
 
-# The walk does not enter the objects, classes or globals of these packages, but for modules.
+# The walk does not enter the objects, classes or globals of these packages, except an `nn.Module`.
 LIBRARIES = sys.stdlib_module_names | {"numpy", "sympy", "tinyconv", "torch"}
-MOST_OBJECTS = 100_000  # A module can refer to its trainer, and so to a whole data set.
+# A module can refer to its trainer, and so to a whole data set. Farther objects go unseen.
+MOST_OBJECTS = 100_000
 # These keep their state where no snapshot sees it, so any call may have changed one.
-GENERATORS = Iterator, random.Random, np.random.Generator, np.random.RandomState
+OPAQUE_STATE_TYPES = Iterator, random.Random, np.random.Generator, np.random.RandomState
 ABSENT = object()  # the value of a key that a holder lacks
 
 # What a holder holds: by key, name or index. A set's items are keys, and a closure's cell has "".
@@ -43,7 +50,7 @@ class Holder:
 
     path: str
     target: Any
-    names: tuple[str, ...] | None = None  # If `target` has globals, only these matter.
+    names: tuple[str, ...] | None = None  # For a function's globals, the ones that it names.
     has_attributes: bool = False  # whether the path of an entry is `path.key`, not `path[key]`
 
     def read(self) -> Entries:
@@ -112,7 +119,7 @@ def is_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype.kind in "biufc"
 
 
-def _is_users(thing: Any) -> bool:
+def _is_user_defined(thing: Any) -> bool:
     """Tells whether a class or a function is defined outside the known libraries."""
     return (thing.__module__ or "builtins").partition(".")[0] not in LIBRARIES
 
@@ -132,13 +139,13 @@ def _holders_of(path: str, value: Any) -> Iterator[Holder]:
     elif isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             yield Holder(name, cell)
-        if _is_users(value):
+        if _is_user_defined(value):
             names = tuple(_global_names(value.__code__))
             yield Holder("", value.__globals__, names, has_attributes=True)
     elif isinstance(value, type):
-        if _is_users(value):
+        if _is_user_defined(value):
             yield Holder(value.__name__, value, has_attributes=True)
-    elif isinstance(value, torch.nn.Module | SimpleNamespace) or _is_users(type(value)):
+    elif isinstance(value, torch.nn.Module | SimpleNamespace) or _is_user_defined(type(value)):
         attributes = getattr(value, "__dict__", {})
         registries = [attributes.get(name) for name in MODULE_REGISTRIES]
         for namespace in (attributes, *registries):
@@ -147,7 +154,7 @@ def _holders_of(path: str, value: Any) -> Iterator[Holder]:
 
 
 def _fixed_references(value: Any) -> Iterator[Any]:
-    """Yields what the object refers to for good. Such a thing may be a holder in its turn."""
+    """Yields the object's references that cannot be rebound. Each may be a holder in its turn."""
     match value:
         case tuple():
             yield from value
@@ -159,7 +166,7 @@ def _fixed_references(value: Any) -> Iterator[Any]:
             yield value.__defaults__
         case type():
             yield from value.__bases__
-        case _ if _is_users(type(value)):
+        case _ if _is_user_defined(type(value)):
             yield type(value)
 
 
@@ -177,7 +184,9 @@ class Snapshot:
                 continue
             self.objects[id(value)] = path, value
             for holder in _holders_of(path, value):
-                if holder.names is None:  # An object's `__dict__` is not to be walked again.
+                # An object's `__dict__` is not to be walked again. Globals are, since another
+                # function may name others of them.
+                if holder.names is None:
                     self.objects.setdefault(id(holder.target), (path, holder.target))
                 entries = holder.read()
                 self.holders.append((holder, entries))
@@ -252,13 +261,13 @@ def copy_arrays(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
 
 
-def are_equal(old: Any, new: Any) -> bool:
+def have_same_value(old: Any, new: Any) -> bool:
     """Compares numbers, text and arrays by value, where NaN elements count as equal.
 
     Any other two objects of one class pass, since their entries are compared as a holder's.
     """
     if isinstance(old, tuple) and isinstance(new, tuple):
-        return len(old) == len(new) and all(map(are_equal, old, new))
+        return len(old) == len(new) and all(map(have_same_value, old, new))
     if is_array(old) and is_array(new):
         if old.shape != new.shape or old.dtype != new.dtype:
             return False

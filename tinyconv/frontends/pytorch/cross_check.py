@@ -16,7 +16,13 @@ import torch
 from torch.export import ExportedProgram
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.pytorch.attributes import ABSENT, Entries, Snapshot, are_equal, copy_arrays
+from tinyconv.frontends.pytorch.attributes import (
+    ABSENT,
+    Entries,
+    Snapshot,
+    copy_arrays,
+    have_same_value,
+)
 from tinyconv.frontends.pytorch.exported import known_placeholders
 from tinyconv.frontends.pytorch.exporting import Export, as_example, with_strides
 from tinyconv.torch_internals import map_tensors, tensors_in, tree_map
@@ -159,7 +165,7 @@ def _poison_changes(
         changed_keys = [
             key
             for key, value in entries.items()
-            if id(value) not in spared and not are_equal(old.get(key, ABSENT), value)
+            if id(value) not in spared and not have_same_value(old.get(key, ABSENT), value)
         ]
         if not changed_keys:
             continue

@@ -22,11 +22,11 @@ from torch.export import ExportedProgram
 from tinyconv import torch_internals
 from tinyconv.errors import GraphError
 from tinyconv.frontends.pytorch.attributes import (
-    GENERATORS,
+    OPAQUE_STATE_TYPES,
     Entries,
     Snapshot,
-    are_equal,
     copy_arrays,
+    have_same_value,
     is_array,
 )
 from tinyconv.frontends.pytorch.gradients import GradientWatch, backward_hooks
@@ -117,7 +117,7 @@ def export_module(
         raise GraphError(
             f"torch cannot export {type(module).__name__} with these inputs: {first_line(error)}"
         ) from error
-    changed += [*snapshot.instances(GENERATORS), *watch.changed]
+    changed += [*snapshot.instances(OPAQUE_STATE_TYPES), *watch.changed]
     obstacles = [*backward_hooks(snapshot, has_parameter_inputs), *watch.obstacles]
     return Export(program, conditions, examples, changed, obstacles, watch.depends_on_autograd)
 
@@ -148,7 +148,7 @@ def _restoring(module: torch.nn.Module, snapshot: Snapshot, changed: list[str]) 
     finally:
         snapshot.restore()
         for path, value, before in arrays:
-            if not are_equal(before, value):
+            if not have_same_value(before, value):
                 changed.append(path)
                 elements = value if isinstance(value, np.ndarray) else value.data
                 elements[...] = before

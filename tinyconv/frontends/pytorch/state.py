@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.pytorch.attributes import are_equal
+from tinyconv.frontends.pytorch.attributes import have_same_value
 from tinyconv.frontends.pytorch.effects import aliases_of, operands_written_by
 from tinyconv.frontends.pytorch.exported import attribute_names, written_placeholders
 from tinyconv.frontends.pytorch.folding import fold_constants, varying_calls
@@ -64,8 +64,8 @@ def state_of(
     updates = {old: first_call[new] for old, new in self_contained.items()}
     second_call = fold_constants(exported, {**known, **updates}, varying)
     for old, new in self_contained.items():
-        reads_the_same = old not in read_directly or are_equal(known[old], first_call[new])
-        if reads_the_same and are_equal(first_call[new], second_call[new]):
+        reads_the_same = old not in read_directly or have_same_value(known[old], first_call[new])
+        if reads_the_same and have_same_value(first_call[new], second_call[new]):
             del state[old]
     return state
 

@@ -20,11 +20,11 @@ from tinyconv.errors import CompilerError
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.sizes import (
     Size,
+    as_plain_int,
     can_prove,
     content,
     format_operand,
     is_dynamic,
-    signed,
     split_multiples,
 )
 from tinyconv.ir.tables import IndexTable
@@ -171,7 +171,7 @@ class Index(Arithmetic):
         low = high = self.constant
         for atom, factor in self.terms:
             at_low, at_high = atom.bounds
-            if signed(factor) < 0:
+            if as_plain_int(factor) < 0:
                 at_low, at_high = at_high, at_low
             low += factor * at_low
             high += factor * at_high
@@ -240,10 +240,10 @@ class Index(Arithmetic):
     def __str__(self) -> str:
         # Added terms come before subtracted ones, and each starts with " + " or " - ".
         text = ""
-        for atom, factor in sorted(self.terms, key=lambda term: signed(term[1]) < 0):
+        for atom, factor in sorted(self.terms, key=lambda term: as_plain_int(term[1]) < 0):
             needs_brackets = isinstance(atom, Division) and factor != 1
             name = f"({atom.name})" if needs_brackets else atom.name
-            text += " - " if signed(factor) < 0 else " + "
+            text += " - " if as_plain_int(factor) < 0 else " + "
             text += name if abs(factor) == 1 else f"{format_operand(abs(factor))}*{name}"
         if not text:
             return str(self.constant)
@@ -282,7 +282,7 @@ def linear(parts: Iterable[tuple[IndexLike, int]], constant: int = 0) -> Index:
         elif isinstance(part, Var) and part.extent != 1:
             factors[part] = factors.get(part, 0) + scale
     terms = [term for term in factors.items() if term[1]]
-    terms.sort(key=lambda term: (-abs(signed(term[1])), term[0].name))
+    terms.sort(key=lambda term: (-abs(as_plain_int(term[1])), term[0].name))
     return Index(tuple(terms), constant)
 
 
@@ -316,7 +316,7 @@ def _split_digits(value: Index, multiple: int) -> tuple[Index, int, Index] | Non
         if base == 1:
             break
         at_low, at_high = atom.bounds
-        if signed(factor) < 0:
+        if as_plain_int(factor) < 0:
             at_low, at_high = at_high, at_low
         low -= factor * at_low
         high -= factor * at_high
@@ -419,6 +419,6 @@ class Condition:
     def __str__(self) -> str:
         # The leading factor is shown as positive: i < 4, rather than -i >= -3.
         left = Index(self.slack.terms)
-        if left.terms and signed(left.terms[0][1]) < 0:
+        if left.terms and as_plain_int(left.terms[0][1]) < 0:
             return f"{-left} < {self.slack.constant + 1}"
         return f"{left} >= {-self.slack.constant}"

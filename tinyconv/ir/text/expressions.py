@@ -31,7 +31,7 @@ from tinyconv.ir.expr import (
     broadcast,
 )
 from tinyconv.ir.index import Atom, Condition, Division, Index, Lookup, Var
-from tinyconv.ir.sizes import format_operand, signed
+from tinyconv.ir.sizes import as_plain_int, format_operand
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.text.lines import INDENT
 from tinyconv.ir.text.values import format_value, listed
@@ -157,10 +157,10 @@ class Speller:
     def index(self, index: Index) -> str:
         """Writes an index as a sum, with its positive terms first."""
         text = ""
-        for atom, factor in sorted(index.terms, key=lambda term: signed(term[1]) < 0):
+        for atom, factor in sorted(index.terms, key=lambda term: as_plain_int(term[1]) < 0):
             is_bare = not isinstance(atom, Division) or factor == 1 or atom in self.names
             name = self._atom(atom) if is_bare else f"({self._atom(atom)})"
-            text += " - " if signed(factor) < 0 else " + "
+            text += " - " if as_plain_int(factor) < 0 else " + "
             text += name if abs(factor) == 1 else f"{format_operand(abs(factor))}*{name}"
         if text.startswith(" - "):
             return f"{index.constant}{text}" if index.constant else "-" + text.removeprefix(" - ")
@@ -173,7 +173,7 @@ class Speller:
 
         def test(slack: Index) -> str:
             terms = Index(slack.terms)
-            if terms.terms and signed(terms.terms[0][1]) < 0:
+            if terms.terms and as_plain_int(terms.terms[0][1]) < 0:
                 return f"{self.index(-terms)} < {slack.constant + 1}"
             return f"{self.index(terms)} >= {-slack.constant}"
 

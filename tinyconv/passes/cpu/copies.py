@@ -4,8 +4,12 @@
                                                       for c in unrolled(8):
                                                           for hw in vector(8): y[...] = x[...]
 
-The strides of a nest's accesses decide. Vectors run along the loop that writes contiguously. If
-another loop reads contiguously, the two form square blocks, which `vectorize` transposes.
+Loops that are contiguous together, as h and w are here, are merged first. Then the strides of the
+accesses decide. Vectors run along the loop that writes contiguously. If another loop reads
+contiguously, the two form square blocks, which `vectorize` transposes. `spread_over_threads` then
+makes such a nest parallel.
+
+In these templates, `split(loop, n, outer=name)` leaves the inner loop with the id of `loop`.
 """
 
 from __future__ import annotations
@@ -15,7 +19,7 @@ from collections.abc import Sequence
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import Load, subexpressions
 from tinyconv.ir.loops import For, Store
-from tinyconv.ir.sizes import ceil_div, is_dynamic, signed, size_hint, upper_bound
+from tinyconv.ir.sizes import as_plain_int, ceil_div, is_dynamic, size_hint, upper_bound
 from tinyconv.passes.loop.contiguity import merge_contiguous, split_at_divisions
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.tree import ids, innermost_nest
@@ -30,23 +34,27 @@ def _with_stride(loops: Sequence[For], access: Load, stride: int) -> For | None:
 
 
 def _filling_lanes(store: Store, lanes: int) -> int:
-    """Returns more lanes than `lanes` if all of a store's values are shorter than 32 bits."""
+    """Scales `lanes`, which counts 32-bit values, so that narrower values fill a register too."""
     widest = max(ITEM_SIZE[part.dtype] for part in subexpressions(store.value))
     return lanes * max(4 // widest, 1)
 
 
-def _interleaved_pixel(loops: Sequence[For], target: Load, reads: For, lanes: int) -> For | None:
+def _interleaved_pixel(
+    loops: Sequence[For], target: Load, read_loop: For, lanes: int
+) -> For | None:
     """Finds a loop to fuse with the innermost, where that writes too few elements for a vector.
 
-    The phases of a transposed convolution are like that: they run on into the next pixel.
+    A transposed convolution writes `y[2*w + phase]` with two phases. Fused, w and phase are one
+    long contiguous loop. That pays only if `read_loop` fills at least half a vector.
     """
-    writes = loops[-1]
-    if len(loops) < 2 or _with_stride(loops, target, 1) is not writes:
+    write_loop = loops[-1]
+    if len(loops) < 2 or _with_stride(loops, target, 1) is not write_loop:
         return None
-    if not upper_bound(writes.extent) < lanes <= 2 * upper_bound(reads.extent):
+    if not upper_bound(write_loop.extent) < lanes <= 2 * upper_bound(read_loop.extent):
         return None
-    pixel = _with_stride(loops, target, writes.extent)
-    return pixel if pixel is loops[-2] and reads is not pixel and reads is not writes else None
+    pixel = _with_stride(loops, target, write_loop.extent)
+    reads_along_another = read_loop is not pixel and read_loop is not write_loop
+    return pixel if pixel is loops[-2] and reads_along_another else None
 
 
 def _unroll_short_run(schedule: Schedule, outer: Sequence[For], lane: For) -> Schedule:
@@ -66,21 +74,24 @@ def schedule_copy(schedule: Schedule, stage: str, lanes: int) -> Schedule:
     if store is None:
         return schedule
     source = max(store.reads, key=lambda load: len(load.variables), default=store.target)
-    writes, reads = _with_stride(loops, store.target, 1), _with_stride(loops, source, 1)
-    pixel = _interleaved_pixel(loops, store.target, reads, lanes) if reads else None
+    write_loop, read_loop = _with_stride(loops, store.target, 1), _with_stride(loops, source, 1)
+    pixel = _interleaved_pixel(loops, store.target, read_loop, lanes) if read_loop else None
     if pixel:
         schedule = schedule.fuse_as(pixel.id.name, pixel.id, loops[-1].id)
         loops = innermost_nest(schedule.kernel, stage)[0]
-        writes = loops[-1]
+        write_loop = loops[-1]
 
-    lane, row = writes or reads or loops[-1], None
-    if writes and reads and writes is not reads:
-        read_stride = signed(source.offset.stride(writes.var) or 0)
-        if upper_bound(writes.extent) < min(lanes, upper_bound(reads.extent)):
-            lane, row = reads, writes
+    # Vectors run along `lane`. With a `row`, the two loops form blocks that are transposed.
+    lane, row = write_loop or read_loop or loops[-1], None
+    if write_loop and read_loop and write_loop is not read_loop:
+        read_stride = as_plain_int(source.offset.stride(write_loop.var) or 0)  # 0 if it varies
+        if upper_bound(write_loop.extent) < min(lanes, upper_bound(read_loop.extent)):
+            # The writes would not fill a vector, and the reads come closer.
+            lane, row = read_loop, write_loop
         elif pixel or not 0 <= read_stride <= SMALL_STRIDE:
-            row = reads
-    if writes is reads and not is_dynamic(lane.extent):
+            # Only reads at a small, even stride are cheaper to shuffle than to transpose.
+            row = read_loop
+    if write_loop is read_loop and not is_dynamic(lane.extent):
         lanes = _filling_lanes(store, lanes)
 
     inner = [row.id, lane.id] if row else [lane.id]
@@ -118,7 +129,7 @@ def schedule_linear_maps(
 def spread_over_threads(schedule: Schedule, stage: str, threads: int) -> Schedule:
     """Makes enough of a stage's outermost loops parallel to keep every thread busy."""
     wanted = TASKS_FOR_EACH_THREAD * threads
-    for loop in list(schedule.kernel.loops.values()):
+    for loop in list(schedule.kernel.loops.values()):  # outermost first
         if loop.id.stage != stage or loop.kind != "serial" or wanted <= 1:
             continue
         steps, task = size_hint(loop.extent), loop.id.suffixed("task")
@@ -127,7 +138,7 @@ def spread_over_threads(schedule: Schedule, stage: str, threads: int) -> Schedul
             task = loop.id
         elif is_dynamic(loop.extent):
             schedule = schedule.split_evenly(loop.id, size, task.name, multiple=threads)
-            schedule = schedule.place_bounds(task, task)
+            schedule = schedule.place_bounds(task, at=task)
         else:
             schedule = schedule.split(loop.id, size, outer=task.name)
         schedule = schedule.parallelize(task)

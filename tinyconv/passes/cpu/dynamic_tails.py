@@ -45,8 +45,18 @@ from tinyconv.ir.expr import (
 )
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Condition, Guard, Index, Var, clamp, conjoin
-from tinyconv.ir.loops import Allocate, Body, For, If, Statement, Store, map_bodies, specialize
-from tinyconv.ir.sizes import constant_of, is_dynamic, signed, size_hint
+from tinyconv.ir.loops import (
+    Allocate,
+    Body,
+    For,
+    If,
+    Statement,
+    Store,
+    drop_dead_code,
+    map_bodies,
+    specialize,
+)
+from tinyconv.ir.sizes import as_plain_int, constant_of, is_dynamic, size_hint
 from tinyconv.passes.loop.tree import conditions, map_stores, nest, perfect_nest
 from tinyconv.passes.loop.vectorize import can_mask
 
@@ -123,7 +133,7 @@ def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Bod
         return replace(store, value=value, guard=tuple(guard))
 
     # With nothing to substitute, `specialize` only simplifies guards and drops what cannot run.
-    return specialize(map_stores(body, fill), values={})
+    return drop_dead_code(map_stores(body, fill))
 
 
 def _undecided(store: Store, static: frozenset[Var]) -> list[Condition]:
@@ -206,7 +216,7 @@ def _by_column(chain: Sequence[For], store: Store) -> Body:
         _, in_tile = test.slack.separate(static)
         if any(not isinstance(atom, Var) or is_dynamic(factor) for atom, factor in in_tile.terms):
             is_affine = False
-        if all(signed(factor) < 0 for _, factor in in_tile.terms):
+        if all(as_plain_int(factor) < 0 for _, factor in in_tile.terms):
             far_edges.append(test)
     is_window = store.combine and any(loop.reduction for loop in unrolled)
     if not (is_window and is_affine and len(far_edges) == 1):

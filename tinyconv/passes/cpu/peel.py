@@ -31,12 +31,13 @@ from tinyconv.ir.loops import (
     LoopKind,
     Statement,
     Store,
+    drop_dead_code,
     map_bodies,
     specialize,
     stores,
     walk,
 )
-from tinyconv.ir.sizes import signed
+from tinyconv.ir.sizes import as_plain_int
 from tinyconv.passes.cpu.dynamic_tails import fill_tiles, separate_edges
 from tinyconv.passes.cpu.unswitching import unswitch
 from tinyconv.passes.loop.tree import conditions, drop_single_steps
@@ -78,7 +79,7 @@ def _round_up_vectors(body: Body) -> Body:
                 _can_fill_vector(store, lane) and store.target.buffer not in summed_across_lanes
             ):
                 first_lane = tuple(condition.substitute({lane: 0}) for condition in store.guard)
-                return statement.around(specialize((replace(store, guard=first_lane),), {}))
+                return statement.around(drop_dead_code((replace(store, guard=first_lane),)))
         return map_bodies(statement, lambda inner: tuple(map(visit, inner)))
 
     return tuple(map(visit, body))
@@ -91,7 +92,7 @@ def _can_fill_vector(store: Store, lane: Var) -> bool:
     if not is_accumulator or target.indices[-1:] != (index(lane),):
         return False
     for condition in _conditions_on(store, lane):
-        is_upper_bound = signed(condition.slack.stride(lane) or 0) < 0
+        is_upper_bound = as_plain_int(condition.slack.stride(lane) or 0) < 0
         if not is_upper_bound or condition not in store.guard:
             return False
     return all(_can_read_whole_vector(load, lane) for load in store.reads)

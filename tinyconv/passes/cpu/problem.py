@@ -338,7 +338,7 @@ def describe_reduction(network: Network, node: Node) -> CpuProblem:
         gathers += 1
         earlier = network[earlier.inputs[0]]
     producers = network.kernels.get(source.name, [])
-    absorbs = bool(producers) and all(map(is_inlined, producers)) and network.is_private(source)
+    absorbs = bool(producers) and all(map(is_inlined, producers)) and network.has_one_reader(source)
     stages = weight_stages(network, node)
     growth = size_hint(stages[0].type.size) / size_hint(stages[-1].type.size) if stages else 1.0
 

@@ -1,4 +1,4 @@
-"""The CPU's `tile` pass: gives each kernel its schedule, from a template or as it was written.
+"""The CPU's `tile` pass: gives each kernel its schedule, from a template or from explicit steps.
 
     for o, h, w, c, kh, kw: sum[o, h, w] += ...        for h_task in parallel(14):
     for o, h, w: y[h, w, o] = relu(sum[o, h, w])           for o_tile, w_tile:
@@ -6,18 +6,24 @@
                                                                for kh, kw, c: <6 by 2 vectors>
                                                                <epilogue, 6 by 2 vectors>
 
-A template is a function that takes steps on a `Schedule`, as a user's does. Its parameters are the
-`Tiling` that the planner's search chose.
+Lowering leaves a `Plan` for each layer in a kernel, which names its stages and holds one of:
+
+    Tiling           the sizes that the planner's search, or the tuner, chose for a sum
+    RowTiling        the same for a fused reduction, such as a softmax
+    WrittenSchedule  the steps that a user gave
+    None             no sum, so the nest is scheduled as a copy
+
+A *template* is a function that calls the primitives of a `Schedule`, as a user's function does,
+with a tiling as its parameters. A *chain* is a kernel of several layers, fused depth first.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 from tinyconv.errors import ScheduleError
-from tinyconv.ir.loops import Allocate, For, Kernel, Plan, accesses, specialize, walk
+from tinyconv.ir.loops import Allocate, For, Kernel, Plan, accesses, drop_dead_code, walk
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling, Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
@@ -35,11 +41,11 @@ from tinyconv.passes.loop.tree import (
     writers_of,
 )
 
-STEP_VECTORS = 8  # in a step of a recurrence; enough sums to hide the latency of each
+STEP_VECTORS = 8  # in a time step of a recurrence; enough sums to hide the latency of each
 
 
 def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
-    """Schedules one kernel."""
+    """Schedules one kernel: a recurrence, a fused reduction, or any mix of sums and copies."""
     is_chain, last = any(plan.is_fused_tile for plan in kernel.plans), kernel.plans[-1]
     if last.is_recurrent:
         kernel = _schedule_recurrence(Schedule.of(kernel), cpu).kernel
@@ -56,12 +62,13 @@ def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
         for plan in planned:
             if isinstance(plan.tiling, RowTiling):
                 kernel = schedule_tile_of_rows(kernel, plan, cpu)
-    return kernel.with_body(specialize(drop_single_steps(kernel.body), {}))
+    return kernel.with_body(drop_dead_code(drop_single_steps(kernel.body)))
 
 
 def follow_plans(schedule: Schedule, plans: Sequence[Plan], cpu: Cpu) -> Schedule:
     """Takes the planner's steps for some plans of a kernel."""
-    # Every stage is placed before any is cut into register tiles, which would round its box up.
+    # Every stage is placed before any is cut into register tiles. Otherwise the bounds that
+    # `compute_at` infers would grow to a multiple of the reader's tile.
     for plan in reversed(plans):
         if isinstance(plan.tiling, RowTiling) and plan.tiling.task:
             schedule = divide_rows(schedule, plan, plan.tiling)
@@ -82,25 +89,26 @@ def follow_plans(schedule: Schedule, plans: Sequence[Plan], cpu: Cpu) -> Schedul
 
 
 def _lanes(kernel: Kernel, cpu: Cpu) -> int:
+    """Returns a vector's lanes in the dtype of the kernel's result, its last parameter."""
     return cpu.lanes(kernel.parameters[-1].dtype)
 
 
 def _schedule_recurrence(schedule: Schedule, cpu: Cpu) -> Schedule:
-    """Divides the rows of a recurrence among the threads, since one step is too short to share."""
+    """Divides a recurrence's rows among the threads, since a time step is too short to share."""
     lanes, (plan,) = _lanes(schedule.kernel, cpu), schedule.kernel.plans
     for stage in plan.stages:
-        gate, *over = ids(innermost_nest(schedule.kernel, stage)[0])
+        output, *over = ids(innermost_nest(schedule.kernel, stage)[0])
         if not over:
             schedule = schedule_copy(schedule, stage, lanes)
             continue
-        tiles, vectors = gate.suffixed("tile"), gate.suffixed("vector")
+        tiles, vectors = output.suffixed("tile"), output.suffixed("vector")
         schedule = (
-            schedule.split(gate, STEP_VECTORS * lanes, outer=tiles.name)
-            .split(gate, lanes, outer=vectors.name)
-            .reorder(tiles, *over, vectors, gate)
+            schedule.split(output, STEP_VECTORS * lanes, outer=tiles.name)
+            .split(output, lanes, outer=vectors.name)
+            .reorder(tiles, *over, vectors, output)
             .unroll(vectors)
-            .vectorize(gate)
-            .cache_write(over[0], "tile")
+            .vectorize(output)
+            .cache_write(over[0], name="tile")
         )
     return spread_over_threads(schedule, plan.result, cpu.threads)
 
@@ -117,6 +125,7 @@ def _follow_written(lowered: Kernel, cpu: Cpu) -> Kernel:
             kernel = _complete(kernel, plan, untouched, cpu)
 
     def on_one_thread(loop: For) -> For:
+        """Makes a loop over the threads of a GPU's block serial, so one schedule can serve both."""
         return replace(loop, kind="serial") if loop.kind == "thread" else loop
 
     kernel = kernel.with_body(map_loops(kernel.body, on_one_thread))
@@ -125,18 +134,29 @@ def _follow_written(lowered: Kernel, cpu: Cpu) -> Kernel:
     return kernel
 
 
+def _sum_innermost_in_registers(schedule: Schedule, total: str) -> Schedule:
+    """Where a tile of totals is too large for registers, keeps its innermost part in them."""
+    kernel = schedule.kernel
+    writer = next(iter(writers_of(kernel.body, total)), None)
+    if not (writer and writer.combine and writer.target.buffer.scope == "scratch"):
+        return schedule
+    outermost_term = None
+    for loop in reversed(loops_around(kernel.body, writer) or []):
+        if loop.reduction:
+            outermost_term = loop.id
+        elif loop.kind == "serial":  # It steps to other totals, which no register can follow.
+            break
+    if outermost_term and outermost_term in ids(innermost_nest(kernel, outermost_term.stage)[0]):
+        return schedule.cache_write(outermost_term, name="registers")
+    return schedule
+
+
 def _complete(kernel: Kernel, plan: Plan, untouched: set[str], cpu: Cpu) -> Kernel:
-    """Gives a default to each stage of a plan whose schedule speaks only of the sum."""
+    """Gives a default to each other stage of a plan whose steps shape only the sum's loops."""
     fused = completion.fuse_epilogue(kernel, plan)
     schedule = Schedule.of(fused or kernel)
-    writer = next(iter(writers_of(schedule.kernel.body, str(plan.reduction))), None)
-    if fused and writer and writer.combine and writer.target.buffer.scope == "scratch":
-        # The whole tile is too large for registers, but its innermost part is not.
-        inward = reversed(loops_around(fused.body, writer) or [])
-        inner = takewhile(lambda loop: loop.reduction or loop.kind != "serial", inward)
-        terms = [loop.id for loop in inner if loop.reduction]
-        if terms and terms[-1] in ids(innermost_nest(fused, terms[-1].stage)[0]):
-            schedule = schedule.cache_write(terms[-1], "registers")
+    if fused:
+        schedule = _sum_innermost_in_registers(schedule, str(plan.reduction))
     for stage in plan.stages if fused else (*plan.stages, plan.result):
         store = innermost_nest(schedule.kernel, stage)[1]
         if stage in untouched and store and not store.combine:
@@ -153,7 +173,8 @@ def _check_for_cpu(kernel: Kernel) -> None:
                     f"{statement.id} is a {statement.kind} loop, which is for a GPU"
                 )
             case Allocate(buffer) if buffer.scope not in ("scratch", "register") or buffer.storage:
-                raise ScheduleError(f"{buffer.name} is kept in a way that is for a GPU")
+                storage = "narrowed" if buffer.storage else f"a {buffer.scope} buffer"
+                raise ScheduleError(f"{buffer.name} is {storage}, which is for a GPU")
             case For(_, body, "parallel"):
                 own = {inner.buffer for inner in walk(body) if isinstance(inner, Allocate)}
                 for buffer in {access.buffer for access in accesses(body)} - own:

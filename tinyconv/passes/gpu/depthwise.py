@@ -45,7 +45,7 @@ def _is_pointwise_product(network: Network, reduction: Node, node: Node) -> bool
 def _pointwise_reader(network: Network, node: Node) -> Node | None:
     """Returns the 1x1 layer, if any, that alone reads `node` after a bias and an activation."""
     for _ in range(LONGEST_ACTIVATION + 1):
-        if not network.is_private(node):
+        if not network.has_one_reader(node):
             break
         (reader,) = network.readers(node)
         if is_reduction(reader):

@@ -29,7 +29,7 @@ class _Origin(NamedTuple):
 def _origin(network: Network, operand: Node) -> _Origin:
     """Follows an operand back through the nodes that can be inlined into their only reader."""
     node, most_loads = operand, 1
-    while node.inputs and is_inlined(node) and network.is_private(node):
+    while node.inputs and is_inlined(node) and network.has_one_reader(node):
         reads = loads(network.formula(node).value)
         main = max(reads, key=lambda load: len(load.variables), default=None)
         if main is None or isinstance(node.op, ops.Concat):
@@ -52,7 +52,7 @@ def feed_of(network: Network, node: Node) -> Feed:
     layout = input_layout(origin.node)
 
     # Pointwise ops after a private result become the epilogue of the kernel that makes it.
-    is_epilogue = origin.loads == 1 and layout is None and network.is_private(origin.node)
+    is_epilogue = origin.loads == 1 and layout is None and network.has_one_reader(origin.node)
     computed = origin.node is not operand and not is_epilogue
 
     # The compiler's own layouts are taken to have the summed channels innermost.

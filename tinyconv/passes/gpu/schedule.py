@@ -19,7 +19,7 @@ from tinyconv.ir.loops import (
     LoopId,
     Plan,
     Store,
-    specialize,
+    drop_dead_code,
     walk,
 )
 from tinyconv.ir.schedules import arguments_of
@@ -64,7 +64,7 @@ def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
     if written:
         with completion.naming(kernel):
             kernel = _follow_written(kernel, gpu)
-    return kernel.with_body(specialize(drop_single_steps(kernel.body), {}))
+    return kernel.with_body(drop_dead_code(drop_single_steps(kernel.body)))
 
 
 def follow_plan(schedule: Schedule, plan: Plan, gpu: Gpu) -> Schedule:

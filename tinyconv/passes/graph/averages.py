@@ -41,7 +41,7 @@ def _swap(rewriter: Rewriter, node: Node) -> Node | None:
     if not _averages_pixels(node):
         return None
     conv = rewriter.operands(node)[0]
-    if not (_is_pointwise_conv(rewriter, conv) and rewriter.old.is_private(conv)):
+    if not (_is_pointwise_conv(rewriter, conv) and rewriter.old.has_one_reader(conv)):
         return None
     x, weight, *_ = rewriter.operands(conv)
     shrinks = 0 < 2 * size_hint(node.type.size) <= size_hint(conv.type.size)

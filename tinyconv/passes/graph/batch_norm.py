@@ -75,7 +75,7 @@ def _into_weights(
     is_matrix = layer.op == ops.Linear() and len(layer.type.shape) == 2
     if not (is_matrix or isinstance(layer.op, ops.Conv | ops.ConvTranspose)):
         return None
-    if not rewriter.old.is_private(layer):
+    if not rewriter.old.has_one_reader(layer):
         return None
     x, weight, *bias = rewriter.operands(layer)
     if (arrays := _constants([weight, *bias])) is None:

@@ -1,14 +1,16 @@
-"""Lets the layers before a concatenation write straight into it.
+"""Has two passes on concatenations. `fuse_concats`, a late one for the CPU, lets the layers before
+a concatenation write straight into it:
 
-    %a = direct(%x, %v)              %a = direct(%x, %v)    # in %y
-    %b = direct(%x, %w)       ->     %b = direct(%x, %w)    # in %y
+    %a = conv(%x, %v)                %a = conv(%x, %v)    # in the kernel of %y
+    %b = conv(%x, %w)         ->     %b = conv(%x, %w)    # in the kernel of %y
     %y = concat(%a, %b)              %y = insert_slices: y[c] = a[c], y[c + 64] = b[c]
 
-A part that others read too, such as a skip connection, would still be copied. So a concatenation
-that has such a part and one reader is left for `fuse_gathers` to move into that reader.
+A part that cannot be written in place, such as a skip connection that others read too, would still
+be copied. So a concatenation that has such a part and one reader is left for `fuse_gathers` to move
+into that reader.
 
-A kernel's cost to compile grows faster than its parts, so `group_concats` first makes a tree of a
-wide concatenation. Those of a dense block, each a little longer than the last, share their groups.
+`group_concats`, an early pass for every target, makes a tree of a wide concatenation, since compile
+time is superlinear in a kernel's parts. DenseNet's concatenations share prefixes, and so groups.
 """
 
 from __future__ import annotations
@@ -42,9 +44,10 @@ def group_concats(network: Network) -> Network:
         """Returns fewer parts with the same elements: whole groups, and then the parts left."""
         if len(parts) <= MOST_PARTS:
             return parts
-        *starts, rest = range(0, len(parts) + 1, MOST_PARTS)
+        grouped = len(parts) - len(parts) % MOST_PARTS
+        starts = range(0, grouped, MOST_PARTS)
         whole = [joined(rewriter, op, parts[start : start + MOST_PARTS]) for start in starts]
-        return tree(rewriter, op, whole) + parts[rest:]
+        return tree(rewriter, op, whole) + parts[grouped:]
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
         if not isinstance(node.op, ops.Concat) or len(node.inputs) <= MOST_PARTS:
@@ -73,26 +76,28 @@ def fuse_concats(network: Network) -> Network:
     """Merges the kernels that compute the parts of a concatenation into its kernel."""
     nodes = dict(network.by_name)
     merged: dict[str, str] = {}
-    writers = {  # For each kernel that could be merged, it counts the parts that this writes.
+    # Only a kernel with a sum gains, since any other is inlined into the concatenation anyway.
+    parts_written_by = {
         name: 1
         for name, members in network.kernels.items()
         if any(map(is_reduction, members)) and name not in network.fused_reductions
     }
     for node in network.nodes:
-        if not (isinstance(node.op, ops.Concat) and network.kernels.get(node.name) == [node]):
+        is_alone_in_kernel = network.kernels.get(node.name) == [node]
+        if not (isinstance(node.op, ops.Concat) and is_alone_in_kernel):
             continue
         parts = [part for part in network.operands(node) if part.type.size]
         in_place = [
             part.name
             for part in parts
-            if part.name in writers
-            and network.is_private(part)
+            if part.name in parts_written_by
+            and network.has_one_reader(part)
             and node.inputs.count(part.name) == 1
         ]
-        count = len(parts) + sum(writers[name] - 1 for name in in_place)
-        is_left_to_its_reader = len(in_place) < len(parts) and network.is_private(node)
+        count = len(parts) + sum(parts_written_by[name] - 1 for name in in_place)
+        is_left_to_its_reader = len(in_place) < len(parts) and network.has_one_reader(node)
         if in_place and count <= MOST_WRITERS and not is_left_to_its_reader:
             nodes[node.name] = _as_insert_slices(node, parts, node.op.dim)
             merged |= dict.fromkeys(in_place, node.name)
-            writers[node.name] = count
+            parts_written_by[node.name] = count
     return merge_kernels(replace(network, nodes=tuple(nodes.values())), merged)

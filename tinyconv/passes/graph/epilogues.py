@@ -145,7 +145,7 @@ class _Epilogues:
 def _first_narrower(network: Network, sums: Node) -> Node | None:
     """Follows the pointwise ops after `sums` to the first whose dtype takes fewer bytes."""
     node = sums
-    while network.is_private(node):
+    while network.has_one_reader(node):
         (reader,) = network.readers(node)
         if not (is_inlined(reader) and is_pointwise_in(network, reader, node.name)):
             return None

@@ -68,7 +68,7 @@ def _join_nested(rewriter: Rewriter, node: Node) -> Node | None:
         inner = network[roles(inner)[term.buffer.name]]
         if not inner.inputs or inner.op.is_source or inner.op.needs_own_loops:
             return None
-        if not network.is_private(inner):
+        if not network.has_one_reader(inner):
             return None
         formula = network.formula(inner)
         renamed = {a: Var(f"{a.name}_{len(outer.over)}", a.extent) for a in formula.over}

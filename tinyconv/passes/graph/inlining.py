@@ -49,7 +49,7 @@ def fuse_gathers(network: Network, into_rows: bool = True, into_copies: bool = T
             sizes[node.name] = size
         elif kernel := _row_kernel_for(network, node, size, fused_reductions):
             merged[node.name] = kernel
-        elif network.is_private(node):
+        elif network.has_one_reader(node):
             (reader,) = network.readers(node)
             if reader.kernel is None:  # A stream's queue reads it.
                 continue

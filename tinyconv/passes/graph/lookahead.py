@@ -30,7 +30,7 @@ def layout_after_epilogue(network: Network, node: Node) -> Layout | None:
     There is if the elementwise ops after `node`, which will be its epilogue, end in an output.
     """
     last = node
-    while network.is_private(last) and isinstance(network.readers(last)[0].op, ops.Elementwise):
+    while network.has_one_reader(last) and isinstance(network.readers(last)[0].op, ops.Elementwise):
         (last,) = network.readers(last)
     return output_layout(network, last) if last.type.shape == node.type.shape else None
 

@@ -54,7 +54,7 @@ def _rule(rewriter: Rewriter, node: Node, time: Symbol) -> Node | None:
     # A crop of the user's own, along time alone, merges with the new one.
     source = rewriter.old[node.inputs[0]]
     axis = _transposed_axis(source, time)
-    if axis is None or not rewriter.old.is_private(source):
+    if axis is None or not rewriter.old.has_one_reader(source):
         return None
     kept = node.op.cells[axis]
     cropped_shape = (*source.type.shape[:axis], length(kept), *source.type.shape[axis + 1 :])

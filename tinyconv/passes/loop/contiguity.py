@@ -11,7 +11,7 @@ from itertools import pairwise
 from tinyconv.ir.expr import Load, Scope
 from tinyconv.ir.index import Division, Index
 from tinyconv.ir.loops import For, Kernel
-from tinyconv.ir.sizes import is_dynamic, signed
+from tinyconv.ir.sizes import as_plain_int, is_dynamic
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.tree import conditions, ids, innermost_nest
 
@@ -55,7 +55,7 @@ def split_at_divisions(schedule: Schedule, stage: str, scope: Scope | None = Non
 
 def _distance(loop: For, access: Load) -> float:
     """Returns the size of a loop's stride, or infinity for one that may as well go outermost."""
-    stride = signed(access.offset.stride(loop.var) or 0)
+    stride = as_plain_int(access.offset.stride(loop.var) or 0)
     return abs(stride) if stride and loop.extent != 1 else math.inf
 
 

@@ -51,10 +51,10 @@ class Folder:
         known = self.rewriter.old.bindings.get(node.name, node.binding)
         return known < BindingTime.INPUT
 
-    def is_private(self, node: Node) -> bool:
+    def has_one_reader(self, node: Node) -> bool:
         """Tells whether a value has one reader. A node that this rewrite added counts as such."""
         old = self.rewriter.old
-        return node.name not in old.by_name or old.is_private(old[node.name])
+        return node.name not in old.by_name or old.has_one_reader(old[node.name])
 
     def array(self, node: Node) -> Array:
         """Computes the value of a node for which `is_constant` holds."""

@@ -66,7 +66,7 @@ def _affine(folder: Folder, node: Node) -> Affine | None:
         return Affine((AffineTerm(x.codes, LARGEST_CODE, x.scale),), -x.scale * x.zero)
     if node.name in folder.bounds:
         return Affine((AffineTerm(node, folder.bounds[node.name], 1.0),), 0.0)
-    if not (isinstance(node.op, ops.Elementwise | ops.BatchNorm) and folder.is_private(node)):
+    if not (isinstance(node.op, ops.Elementwise | ops.BatchNorm) and folder.has_one_reader(node)):
         return None
     parts: list[Affine] = []
     for operand in folder.rewriter.operands(node):
@@ -131,7 +131,7 @@ def requantize(folder: Folder, node: Node) -> Node | None:
     x, *parameters = rewriter.operands(node)
 
     def quantized(x: Node) -> Node | None:
-        if isinstance(x.op, ops.Concat) and folder.is_private(x) and x.type.size:
+        if isinstance(x.op, ops.Concat) and folder.has_one_reader(x) and x.type.size:
             # Each part is quantised by itself, so the concatenation moves bytes.
             parts = [
                 quantized(part) or rewriter.add(node.op, part, *parameters)

@@ -5,7 +5,7 @@ sizes, so all that can be looked up once is looked up in the constructor.
 
 The *table* is an array of integers. It starts with the dynamic sizes that the call gives, and the
 function fills in those that follow from them: the outputs' shapes, the kernels' extents and the
-offsets in the arena. `Module.measures` maps each of these symbolic sizes to its index in the table.
+offsets in the arena. `Module.size_positions` maps each such size to its index in the table.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class NativeShapeFunction:
         # The function is too short to be worth releasing the GIL for.
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
         self._fill_table = signature(library.address(SHAPE_FUNCTION))
-        self._new_table = ctypes.c_int64 * len(module.measures)
+        self._new_table = ctypes.c_int64 * len(module.size_positions)
         buffers = [slot.buffer for slot in module.arguments]
         self._item_sizes = [buffer.item_size for buffer in buffers]
 
@@ -63,13 +63,13 @@ class NativeShapeFunction:
 
         # To read both kinds alike, it joins them in one list: the start of the table, as far as it
         # is needed, and then the plain numbers. `index_of` gives a size's index in that list.
-        table_indices = (module.measures[size] for size in needed if isinstance(size, Size))
+        table_indices = (module.size_positions[size] for size in needed if isinstance(size, Size))
         self._table_prefix = 1 + max(table_indices, default=0)
         self._static_sizes = list(dict.fromkeys(n for n in needed if not isinstance(n, Size)))
 
         def index_of(size: int) -> int:
             if isinstance(size, Size):
-                return module.measures[size]
+                return module.size_positions[size]
             return self._table_prefix + self._static_sizes.index(size)
 
         self._history_index = index_of(history_bytes)

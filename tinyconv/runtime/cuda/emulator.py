@@ -36,6 +36,7 @@ from tinyconv.runtime.status import check_status
 
 # A misaligned vector or an index outside an array traps, with no library needed.
 TRAPS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+# `launch_table` defines `launches`.
 MAIN = "int main(int, char **argv) { return emulator::run(argv[1], launches); }"
 
 OUTSIDE = "reached outside a buffer"
@@ -46,7 +47,7 @@ FAULTS = {
     12: OUTSIDE,
     13: "made a misaligned access",
     14: "has a warp instruction that only some lanes reach",
-    15: "writes where an asynchronous copy is still due; a wait or a barrier may be missing",
+    15: "writes where an asynchronous copy is still in flight; a wait or a barrier may be missing",
     -signal.SIGSEGV: OUTSIDE,
     -signal.SIGBUS: OUTSIDE,
     -signal.SIGILL: f"{OUTSIDE}, or made a misaligned access",
@@ -55,7 +56,7 @@ FAULTS = {
 
 
 class Emulator:
-    """A CUDA program that has been built for the host. It is called as a `Device` is."""
+    """A CUDA program that has been built for the host. It has the same `run` as `Device`."""
 
     def __init__(self, module: Module, source: Source, checked: bool = False) -> None:
         self._static_call = ConcreteCall(module, source.launches)
@@ -73,19 +74,21 @@ class Emulator:
 
         A program with dynamic sizes needs `call`.
         """
-        module, launches = call or self._static_call
+        call = call or self._static_call
+        module, launches = call.module, call.launches
         image = MemoryImage(module)
         check_fits("the call", image.bytes)
         with tempfile.NamedTemporaryFile(dir=self._folder) as file:
             memory = np.memmap(file, np.uint8, "w+", shape=image.bytes)
-            memory[image.arena :] = 0xFF  # Whatever is read before it is written is then NaN.
+            # The arena and the arguments come last. What is read there before it is written is NaN.
+            memory[image.arena :] = 0xFF
             prepack_weights(module, memory[image.weights : image.arena])
             views = [view_of(memory, image.offset(slot), slot.buffer) for slot in module.arguments]
-            for view, array in zip(views, inputs, strict=False):
+            for view, array in zip(views[: len(inputs)], inputs, strict=True):
                 view[...] = array
             command = [str(self._folder / "program"), file.name]
-            numbers = launch_table_input(module, launches)
-            exit_code = subprocess.run(command, input=numbers, text=True, check=False).returncode
+            sizes = launch_table_input(module, launches)  # They may differ from call to call.
+            exit_code = subprocess.run(command, input=sizes, text=True, check=False).returncode
         status, last_launch = memory[:8].view(np.int32)  # These are `Header` in emulator.h.
         check_status(module, status)
         if exit_code:

@@ -55,7 +55,7 @@ class CudaShapeFunction:
         wanted = (*self._host_sizes, source.magnitude)
         constraints = replace(module.shape_constraints, wanted=wanted)
         self._module = replace(module, shape_constraints=constraints)
-        self._places = [self._module.measures[size] for size in self._host_sizes]
+        self._places = [self._module.size_positions[size] for size in self._host_sizes]
         text = emit_shape_function(self._module) + "\nattributes #0 = { nounwind }\n"
         library = link([cached_object_code(text, resolve_cpu(None, 1))], SHAPE_FUNCTION)
         self._native = NativeShapeFunction(self._module, library)
@@ -69,7 +69,7 @@ class CudaShapeFunction:
 
     def _for_table(self, table: Any) -> ConcreteCall:
         """Returns the call for a filled table, unless its indices would overflow 32 bits."""
-        place = self._module.measures.get(self._source.magnitude)
+        place = self._module.size_positions.get(self._source.magnitude)
         if place is not None and table[place] > LARGEST_INT:
             raise LimitError(
                 f"with dynamic sizes, a CUDA kernel counts up to {LARGEST_INT:,}, and this call "

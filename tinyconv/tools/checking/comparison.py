@@ -75,7 +75,7 @@ class Comparison(Shown):
     reference: str  # a description of it
     outputs: tuple[OutputComparison, ...]
     blame: Blame | None = None
-    notes: tuple[str, ...] = ()  # on the program's precision
+    notes: tuple[str, ...] = ()  # on the program's precision, and on what was taken on trust
     losses: tuple[Paragraph | Table, ...] = ()  # of a quantised graph's layers
 
     @property
@@ -129,6 +129,13 @@ def compare(
     return replace(latest, outputs=tuple(outputs))
 
 
+def _trusted_formulas(network: Network) -> tuple[str, ...]:
+    """Says which ops are the user's own, since torch can only evaluate their formulas."""
+    labels = dict.fromkeys(node.op.label for node in network.nodes if not node.op.is_built_in)
+    advice = "to check the formula itself, give reference="
+    return tuple(f"{label} is compared with its own formula; {advice}" for label in labels)
+
+
 def _compare_once(
     program: Compiled, arrays: Sequence[Array], reference: Any, blame: bool
 ) -> Comparison:
@@ -143,7 +150,7 @@ def _compare_once(
         other = reference if isinstance(reference, Graph) else reference.graph
         run, name = partial(run_with_torch, other.network), "the reference graph in float64"
     elif reference is not None:
-        run = partial(_call_reference, reference, program.written.values())
+        run = partial(_call_reference, reference, program.written_inputs.values())
         name = f"the reference {getattr(reference, '__name__', type(reference).__name__)}"
     elif origin and origin.is_exact:
         run, name = origin.run, f"{origin.description} in float64"
@@ -168,7 +175,10 @@ def _compare_once(
                 output = judge.compare_one(place, results[place], want)
                 outputs.append(replace(output, name=f"{output.name}, against {origin.description}"))
 
-    comparison = Comparison(name, tuple(outputs), None, tuple(rounding.notes()), rounding.losses)
+    notes = tuple(rounding.notes())
+    if run is as_built:
+        notes += _trusted_formulas(program.graph.network)
+    comparison = Comparison(name, tuple(outputs), None, notes, rounding.losses)
     if comparison.ok or not blame:
         return comparison
     # A pass is at fault only if the program differs from its own graph.

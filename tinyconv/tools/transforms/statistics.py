@@ -72,8 +72,8 @@ def observe(
 def _inputs_of(program: Compiled, sample: Any) -> Sequence[Any]:
     """Returns the inputs in a sample, which is an array, a sequence of them or a dict by name."""
     if isinstance(sample, Mapping) and not program.structure:
-        return program.in_order((), sample)
-    arrays = program.in_order(sample if isinstance(sample, tuple | list) else [sample], {})
+        return program.bind_arguments((), sample)
+    arrays = program.bind_arguments(sample if isinstance(sample, tuple | list) else [sample], {})
     # Iterating over one stacked array yields samples without their batch axis.
     return [
         x[None] if np.ndim(x) == len(port.shape) - 1 else x

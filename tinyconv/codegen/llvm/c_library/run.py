@@ -128,7 +128,7 @@ class _SizedFunction(FunctionBuilder):
         parameters += [f"ptr {pointer}" for pointer in pointers]
         super().__init__(symbol, ", ".join(parameters), "", "i32")
         self.record = record
-        self.table = spec.module.measures
+        self.table = spec.module.size_positions
         self.allocas.append(f"  %table = alloca [{len(self.table)} x i64]")
 
         sizes = list(self.size_arguments)
