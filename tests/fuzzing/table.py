@@ -78,6 +78,7 @@ TABLE = {
     **_routes(RECURRENT_ROUTES),
     **_routes(REPEAT_ROUTES),
     **_routes(GRADIENT_ROUTES, draw),
+    **_routes({name: check for name, check in GRADIENT_ROUTES.items() if "layer" in name}),
     **_routes(SCHEDULE_ROUTES),
     **_routes(STATE_ROUTES, draw_state),
     **{name: _hostile(name, check) for name, check in HOSTILE_ROUTES.items()},

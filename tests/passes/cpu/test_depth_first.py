@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
@@ -178,3 +179,18 @@ def test_a_padded_layer_in_a_fused_tile_keeps_no_test_in_its_inner_loop(name, rn
     assert fused_layers(program)
     sums = [s for kernel in program.ir().kernels for s in stores(kernel.body) if s.combine]
     assert not any(list(conditions(store)) for store in sums)
+
+
+@pytest.mark.parametrize("shape", [(3, 19, 403), (1, 16, 60, 70)])
+def test_a_fused_tile_pads_no_input_whose_term_needs_its_guard(shape, rng):
+    """The search for a window's first maximum would find one in padding that equals it."""
+    graph = tc.grad(graph_of(lambda x: tc.max_pool(x, 3, stride=1, padding=1), shape))
+    with every_chain_fused(32 << 10):
+        program = tc.compile(graph, threads=2, checked=True)
+    assert "max_pool.grad_x" in [n.name for n in program.ir("fuse_bands").nodes if n.is_fused_tile]
+
+    x, dy = torch.from_numpy(rng.normal(size=(2, *shape)).astype(np.float32))
+    x[..., 0], x[..., -1] = np.inf, -np.inf
+    pool = getattr(torch, f"max_pool{len(shape) - 2}d")
+    _, backward = torch.func.vjp(lambda x: pool(x, 3, 1, 1), x)
+    assert_close(program(x, dy), backward(dy)[0])

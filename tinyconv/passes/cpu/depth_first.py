@@ -162,10 +162,10 @@ def _microkernel(layer: FusibleLayer, later: Sequence[FusibleLayer], cpu: Cpu) -
     problem = layer.problem
     tiling = best_tiling(problem, cpu).tiling
     # A tile with a halo has borders of its own. Peeling both those and the layer's padding would
-    # make too much code, so the input is then staged.
+    # make too much code, so the input is then staged if it can be.
     is_padded = any(axis.name in tiling.tile.pixel_axes for axis in problem.guarded(False))
     has_halo = not all(reader.partitions_input for reader in later)
-    staged = tiling.staged or (is_padded and has_halo)
+    staged = tiling.staged or (is_padded and has_halo and problem.may_stage)
     return Microkernel(problem, cpu, tiling.tile, staged, tiling.depth)
 
 

@@ -158,6 +158,11 @@ class CpuProblem:
             return is_group and tile.across_channels and len(self.channels) > 1 and not self.maps
         return self.scattered and self.run > 1 and not self.maps
 
+    @property
+    def may_stage(self) -> bool:
+        """Whether a padded copy can stand in for x, at the size hints and at every other size."""
+        return self.contraction.has_lone_input and self.dynamic.may_stage
+
     def guarded(self, staged: bool) -> frozenset[Var]:
         """Returns the axes that the term's guard tests. A staged x is padded, and needs no test."""
         return self._guarded_if_staged if staged else self._guarded

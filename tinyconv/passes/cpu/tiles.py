@@ -168,7 +168,7 @@ def _stagings(problem: CpuProblem) -> list[bool]:
     """Returns the values of `staged` to try: whether each task first copies its input."""
     if problem.gathers:
         return [True]
-    if not (problem.contraction.has_lone_input and problem.dynamic.may_stage):
+    if not problem.may_stage:
         return [False]
     return [True] if problem.absorbs else [False, True]
 
