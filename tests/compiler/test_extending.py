@@ -83,6 +83,24 @@ def test_a_reduction_with_no_terms_gives_its_identity(target, terms, rng):
     assert (largest == -np.inf).all()
 
 
+class Projection(tc.Op):
+    def shape(self, x, weight):
+        return x[0], weight[0]
+
+    def formula(self, axes, x, weight):
+        (i, j), k = axes, tc.Axis("k", x.shape[1])
+        return tc.Formula(axes, x[i, k] * weight[j, k], (k,), "add")
+
+
+@pytest.mark.parametrize("transform", [lambda graph: graph, tc.grad], ids=["forward", "gradient"])
+def test_compare_knows_that_an_own_product_takes_a_narrow_precision(transform):
+    graph = transform(graph_of(lambda *x: tc.apply(Projection(), *x), (128, 64), (96, 64)))
+    program = tc.compile(graph, target="cuda", emulate=True, precision="float16")
+    assert "round_float16" in str(program.dump("lower_reductions"))
+    comparison = tc.compare(program)
+    assert comparison.ok and "ignored" not in str(comparison)
+
+
 def test_compare_says_that_it_takes_an_own_formula_on_trust():
     program = tc.compile(graph_of(lambda x: tc.apply(Snake(2.0), x), (3, 4)))
     assert "snake is compared with its own formula" in str(tc.compare(program))

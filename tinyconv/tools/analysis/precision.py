@@ -35,7 +35,7 @@ def rounded_products(program: Compiled) -> dict[str, Rounded]:
     if not program.target.precision:
         return {}
     products: dict[str, list[str]] = {}  # by layer
-    for node in filter(_is_product, program.graph.network.nodes):
+    for node in filter(_may_be_product, program.graph.network.nodes):
         products.setdefault(node.layer, []).append(node.name)
     lowered = program.ir("lower_reductions" if isinstance(program.target, Gpu) else "form_dots")
     assert isinstance(lowered, Network)
@@ -71,8 +71,10 @@ def why_ignored(program: Compiled) -> str | None:
     return f"The precision {allowed} was ignored: {reason}."
 
 
-def _is_product(node: Node) -> bool:
-    """Tells whether a node sums products of its first two operands, as their gradients do too."""
+def _may_be_product(node: Node) -> bool:
+    """Tells whether a node is a product, the gradient of one, or a user's op, which may be one."""
+    if not node.op.is_built_in:
+        return True
     if isinstance(node.op, ops.Pullback) and len(node.inputs) == 2:
         return node.op.of.is_product
     return node.op.is_product

@@ -78,6 +78,9 @@ class RoundedReference:
         """Computes a node, with its operands rounded first if it is one of the products."""
         if node.name not in self.products:
             return apply_any(node, operands)
+        if not node.op.is_built_in:  # Any of its operands may be the factors.
+            rounded = [self._round(node, x) if x.is_floating_point() else x for x in operands]
+            return apply_any(node, rounded)
         x, weight, *bias = operands
         if self.products[node.name].weight:
             scale = self._folded_scale(node, weight)
