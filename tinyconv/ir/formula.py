@@ -15,6 +15,7 @@ from tinyconv.ir.dtypes import Combiner, DType
 from tinyconv.ir.expr import Buffer, Expr, Load, Select, loads
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Guard, Index, Var, flatten, index, row_major
+from tinyconv.ir.names import Namer
 
 Axes = tuple[Var, ...]
 
@@ -72,6 +73,11 @@ class Formula:
 def total(dtype: DType) -> Load:
     """Returns the placeholder for the reduced value in a formula's `finish`."""
     return Buffer("total", (), dtype)[()]
+
+
+def new_axis(stem: str, extent: int, beside: Sequence[Var]) -> Var:
+    """Makes an axis that is distinct from those `beside` it, whatever a user has called them."""
+    return Var(Namer({axis.name for axis in beside})(stem), extent)
 
 
 def extents(axes: Sequence[Var]) -> tuple[int, ...]:

@@ -45,7 +45,10 @@ class LoopId(NamedTuple):
         return LoopId(self.stage, name)
 
     def suffixed(self, suffix: str) -> LoopId:
-        """Identifies a loop that is split off this one, as `h_tile` is off `h`."""
+        """Identifies a loop that is split off this one, as `h_tile` is off `h`.
+
+        A suffix from `SPLIT_SUFFIXES` cannot give the name of a user's axis.
+        """
         return LoopId(self.stage, f"{self.name}_{suffix}")
 
     def var(self, extent: int) -> Var:

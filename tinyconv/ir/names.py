@@ -2,7 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container
+
+# The planners name a loop that they split off `h` with one of these, as in `h_tile`.
+SPLIT_SUFFIXES = (
+    "block",
+    "level",
+    "outer",
+    "own",
+    "part",
+    "task",
+    "thread",
+    "tile",
+    "turn",
+    "vector",
+    "warp",
+)
+
+
+def axis_name(hint: str) -> str:
+    """Makes a user's name for an axis an identifier that no split of another axis can have."""
+    if not re.fullmatch(r"[A-Za-z]\w*", hint, re.ASCII):
+        return "k"
+    return re.sub(rf"_+(?=({'|'.join(SPLIT_SUFFIXES)})\d*(_|$))", "", hint)
 
 
 class Namer:

@@ -19,7 +19,7 @@ from tinyconv.ir.formula import Axes, Formula, tensor_axes
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
-from tinyconv.ir.names import Namer
+from tinyconv.ir.names import Namer, axis_name
 from tinyconv.ir.ops import field_checks
 from tinyconv.ir.types import Shape, TensorType
 
@@ -166,8 +166,7 @@ def _users_formula(op: Op, axes: Axes, *buffers: Buffer) -> Formula:
     renamed = dict(zip(primed, axes, strict=True))
     taken: set[str] = set()
     for axis in formula.axes + formula.over:
-        hint = renamed.get(axis, axis).name
-        name = Namer(taken)(hint if re.fullmatch(r"[A-Za-z]\w*", hint, re.ASCII) else "k")
+        name = Namer(taken)(axis_name(renamed.get(axis, axis).name))
         renamed[axis] = Var(name, axis.extent)
         taken.add(name)
     return Formula(

@@ -18,7 +18,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.dtypes import DotProduct
 from tinyconv.ir.expr import Convert, Expr, Load, select
-from tinyconv.ir.formula import Axes, Formula
+from tinyconv.ir.formula import Axes, Formula, new_axis
 from tinyconv.ir.graph import BindingTime, Network, Node
 from tinyconv.ir.index import Var, within
 from tinyconv.ir.sizes import ceil_div, is_dynamic, size_hint
@@ -63,7 +63,7 @@ def _grouped(rewriter: Rewriter, contraction: Contraction, c: Var, dot: DotProdu
     formula, x, weight = contraction.formula, contraction.input, contraction.weight
     assert weight
     outer = Var(c.name, ceil_div(c.extent, dot.group))
-    inner = Var("q", dot.group)
+    inner = new_axis("q", dot.group, formula.over)
     channel = outer * dot.group + inner
     split = {c: channel}
 

@@ -138,7 +138,7 @@ def _cut_long_sum(schedule: Schedule, accumulator: str, loops: list[LoopId]) -> 
         return widen_dynamic_sum(schedule.cache_write(terms[0], "0"), blocks, accumulator)
     levels: list[LoopId] = []  # the first loop of each, outermost first
     while count_steps(schedule, loops) > MOST_PARTIAL_SUMS:
-        schedule, loops, terms = cut_sum(schedule, loops, MOST_PARTIAL_SUMS, str(len(levels)))
+        schedule, loops, terms = cut_sum(schedule, loops, MOST_PARTIAL_SUMS, f"level{len(levels)}")
         levels.insert(0, terms[0])
     for number, loop in enumerate(levels):
         schedule = schedule.cache_write(loop, str(number))

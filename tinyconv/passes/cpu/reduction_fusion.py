@@ -16,7 +16,7 @@ from functools import partial
 
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import substitute
-from tinyconv.ir.formula import Axes, Formula
+from tinyconv.ir.formula import Axes, Formula, new_axis
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
 from tinyconv.ir.sizes import size_hint
@@ -115,7 +115,8 @@ def _interleaved_parts(formula: Formula) -> Formula | None:
         return None
     for count in INTERLEAVED_PARTS:
         if last.extent % count == 0 and size_hint(last.extent) >= FEWEST_TERMS_IN_A_PART * count:
-            part, turn = Var("lane", count), Var(last.name, last.extent // count)
+            part = new_axis("lane", count, formula.over)
+            turn = Var(last.name, last.extent // count)
             over = tuple(turn if axis == last else axis for axis in formula.over)
             value = substitute(formula.value, {last: count * turn + part})
             return Formula((*formula.axes, part), value, over, formula.combine)

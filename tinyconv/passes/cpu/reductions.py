@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tinyconv.ir.loops import LoopId, Plan
+from tinyconv.ir.names import Namer
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, schedule_linear_maps
@@ -66,8 +67,8 @@ def _cut_into_tiles(schedule: Schedule, stage: str, tiling: Tiling) -> tuple[Sch
 
     schedule = schedule.in_order([loop for loop in ids(loops) if loop not in pixel] + pixel)
     if len(pixel) > 1:
-        schedule = schedule.fuse_as("".join(tile.pixel_axes), *pixel)
-        pixel = [LoopId(stage, "".join(tile.pixel_axes))]
+        fused = Namer(tiling.over)("".join(tile.pixel_axes))
+        schedule, pixel = schedule.fuse_as(fused, *pixel), [LoopId(stage, fused)]
     schedule, pixel_tiles = _split_each(schedule, pixel, tile.pixels, "tile")
     schedule, channel_tiles = _split_each(schedule, channel, tile.channels, "tile")
     rows, lanes = (pixel, channel) if tile.across_channels else (channel, pixel)
@@ -115,7 +116,8 @@ def _collect_in_scratch(schedule: Schedule, tiling: Tiling, total: str) -> Sched
     else:
         schedule, blocks, terms = cut_sum(schedule, over, depth, "block")
         while count_steps(schedule, blocks) > MOST_PARTIAL_SUMS:
-            schedule, blocks, level = cut_sum(schedule, blocks, MOST_PARTIAL_SUMS, str(len(levels)))
+            suffix = f"level{len(levels)}"
+            schedule, blocks, level = cut_sum(schedule, blocks, MOST_PARTIAL_SUMS, suffix)
             levels.insert(0, level)
 
     middle = [loop for level in levels for loop in level]

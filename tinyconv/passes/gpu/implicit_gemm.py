@@ -25,7 +25,7 @@ from tinyconv.errors import ScheduleError
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import Narrow
 from tinyconv.ir.expr import ROUNDING, Apply, Expr, Load, apply, select, substitute
-from tinyconv.ir.formula import Axes, Formula, extents
+from tinyconv.ir.formula import Axes, Formula, extents, new_axis
 from tinyconv.ir.graph import BindingTime, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, index, unflatten, within
 from tinyconv.ir.sizes import ceil_div, is_dynamic, larger
@@ -117,7 +117,7 @@ def _term_axes(position: IndexLike, over: Axes, slab: int) -> dict[Var, Index]:
     channel, *taps = over
     if channel.extent % slab or not taps:
         return _unflattened(position, (*taps, channel))
-    outer, inner = Var("slab", channel.extent // slab), Var("element", slab)
+    outer, inner = new_axis("slab", channel.extent // slab, over), new_axis("element", slab, over)
     values = _unflattened(position, (outer, *taps, inner))
     return values | {channel: (slab * outer + inner).substitute(values)}
 
@@ -139,12 +139,13 @@ class _GemmBuilder:
         self.x, self.weight = term.arguments
         self.pixel_axes = problem.pixels
         over = problem.formula.over
+        sliding: dict[Var, Index] = {}
         if shape.slides and sizes.slide:
             # The patches are the first tap's, over rows long enough for the other taps too.
             padded_row = Var(self.pixel_axes[-1].name, sizes.slide.pitch)
             self.x = first_tap = problem.input.at({self.pixel_axes[-1]: padded_row, over[-1]: 0})
             self.guard = within(first_tap.indices, first_tap.buffer.shape)
-            self.weight = substitute(self.weight, {over[-1]: self.tap})
+            sliding[over[-1]] = index(self.tap)
             self.pixel_axes = (*self.pixel_axes[:-1], padded_row)
             over = over[:-1]
 
@@ -164,6 +165,7 @@ class _GemmBuilder:
             _unflattened(self.patch_row, self.pixel_axes)
             | _unflattened(self.o, problem.channels)
             | _term_axes(self.term, over, shape.slab)
+            | sliding
         )
 
     def product(self) -> Formula:

@@ -22,7 +22,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.binding import at_size_hints
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import Apply, Buffer, Const, Load, substitute
-from tinyconv.ir.formula import Formula, extents
+from tinyconv.ir.formula import Formula, extents, new_axis
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Var
 from tinyconv.ir.schedules import WrittenSchedule
@@ -71,7 +71,10 @@ def _join_nested(rewriter: Rewriter, node: Node) -> Node | None:
         if not network.has_one_reader(inner):
             return None
         formula = network.formula(inner)
-        renamed = {a: Var(f"{a.name}_{len(outer.over)}", a.extent) for a in formula.over}
+        renamed: dict[Var, Var] = {}
+        for axis in formula.over:
+            beside = (*outer.over, *renamed.values())
+            renamed[axis] = new_axis(f"{axis.name}_{len(outer.over)}", axis.extent, beside)
         positions = dict(zip(formula.axes, term.indices, strict=True))
         term = substitute(formula.value, {**positions, **renamed})
     if not _is_plain_reduction(network, inner) or formula.combine != outer.combine:
