@@ -12,8 +12,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from networkx import ancestors
-
 from tinyconv.compiler.compiling import (
     Compilation,
     PreparedGraph,
@@ -181,10 +179,9 @@ def _check_history(
 
     A module that keeps a slice of its signal was written for chunks, and sees to its own history.
     """
-    for next_value in state.values():
-        for name in {next_value, *ancestors(network.edges, next_value)}:
-            if _slices_time(network, network[name], time):
-                return
+    for name in network.needed_for(state.values()):
+        if _slices_time(network, network[name], time):
+            return
     try:
         chunked = chunk_signal(apply_passes(network, with_weights()), time, progress).network
     except UnsupportedError:

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from itertools import chain
 
-import networkx as nx
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
@@ -109,12 +108,13 @@ class Network:
         return queues
 
     @cached_property
-    def edges(self) -> nx.DiGraph[str]:
-        """Gives the use-def graph, with an edge from each value to each of its readers."""
-        edges: nx.DiGraph[str] = nx.DiGraph()
-        edges.add_nodes_from(self.by_name)
-        edges.add_edges_from((source, node.name) for node in self.nodes for source in node.inputs)
-        return edges
+    def uses(self) -> dict[str, list[str]]:
+        """Maps each value to the names of the nodes that read it, each once and in order."""
+        uses: dict[str, list[str]] = {name: [] for name in self.by_name}
+        for node in self.nodes:
+            for source in dict.fromkeys(node.inputs):
+                uses.setdefault(source, []).append(node.name)
+        return uses
 
     @cached_property
     def kernels(self) -> dict[str, list[Node]]:
@@ -161,7 +161,15 @@ class Network:
         return [self[name] for name in node.inputs]
 
     def readers(self, node: Node) -> list[Node]:
-        return [self[name] for name in self.edges.successors(node.name)]
+        return [self[name] for name in self.uses[node.name]]
+
+    def needed_for(self, names: Iterable[str]) -> set[str]:
+        """Returns these values, and all that they are computed from."""
+        needed = set(names)
+        for node in reversed(self.nodes):
+            if node.name in needed:
+                needed.update(node.inputs)
+        return needed
 
     def has_one_reader(self, node: Node) -> bool:
         """Tells whether exactly one node reads the value, and it is no output."""
@@ -173,7 +181,7 @@ class Network:
         shared = (
             node
             for node in members[:-1]
-            if node.name in self.results or not inside.issuperset(self.edges.successors(node.name))
+            if node.name in self.results or not inside.issuperset(self.uses[node.name])
         )
         return [*shared, members[-1]]
 

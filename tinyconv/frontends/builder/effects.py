@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import networkx as nx
-
 from tinyconv.ir.graph import Network
 from tinyconv.ir.text.values import format_reference, format_value
 
@@ -36,9 +34,10 @@ def live_state(network: Network, state: Sequence[Carried]) -> list[Carried]:
     """Returns the buffers that a result of this call, or of a later one, may depend on."""
     if not state:
         return []
-    dataflow = nx.DiGraph(network.edges)
-    dataflow.add_edges_from((buffer.after, buffer.before) for buffer in state)  # into the next call
-    needed = network.results.union(*(nx.ancestors(dataflow, name) for name in network.results))
+    needed = network.needed_for(network.results)
+    # What a call reads of a buffer is what the call before it has left there.
+    while earlier := {buffer.after for buffer in state if buffer.before in needed} - needed:
+        needed = network.needed_for(needed | earlier)
 
     def is_live(buffer: Carried) -> bool:
         # Once a rewrite has dropped either node, nothing proves that the buffer is unused.

@@ -8,9 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple, dataclass, replace
-from typing import Any
-
-import networkx as nx
+from typing import TYPE_CHECKING, Any
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
@@ -32,6 +30,9 @@ from tinyconv.ir.storage import load_network, load_sizes, migrated, store_networ
 from tinyconv.ir.text.listing import Listing
 from tinyconv.ir.text.printing import format_network
 from tinyconv.ir.types import Layout, Shape, TensorType
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 Operand = Any
 """A `Value`, or an array, tensor, list or scalar, which becomes a constant."""
@@ -231,9 +232,12 @@ class Graph:
 
     def to_networkx(self) -> nx.DiGraph[str]:
         """Returns the dataflow graph. Each vertex has its node's `op`, `shape` and `dtype`."""
-        edges = self.network.edges
+        import networkx as nx  # Nothing else needs it, and it is slow to import.
+
+        edges: nx.DiGraph[str] = nx.DiGraph()
         for name, node in self._nodes.items():
             edges.add_node(name, op=node.op.label, shape=node.type.shape, dtype=node.type.dtype)
+            edges.add_edges_from((source, name) for source in node.inputs)
         return edges
 
     def __repr__(self) -> str:

@@ -98,7 +98,7 @@ def _is_worth_merging(network: Network, repeat: Node, first: Node, merged: set[s
     # Any other node is cheap, and is merged only if that gives `first` no new reader.
     if repeat.name in network.results and first.name not in network.results:
         return False
-    return network.edges[repeat.name].keys() <= network.edges[first.name].keys()
+    return set(network.uses[repeat.name]) <= set(network.uses[first.name])
 
 
 def _number_values(network: Network, scheduled: Collection[str]) -> dict[str, str]:
