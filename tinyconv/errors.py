@@ -22,6 +22,10 @@ class ParseError(GraphError):
         return f"line {self.line}, column {self.column}: {self.problem}"
 
 
+class FormatError(GraphError):
+    """A `.tinyconv` file is cut short or damaged, or the file is of another kind."""
+
+
 class InputError(Error, ValueError):
     """A program was called with the wrong arrays."""
 
