@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends.builder.gathering import DATA_DEPENDENT
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.dynamic_sizes import build_until_sizes_settle
 from tinyconv.frontends.onnx import loading
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.call import CONVERTERS
-from tinyconv.frontends.onnx.inputs import input_types, with_values
+from tinyconv.frontends.onnx.description import description_of
+from tinyconv.frontends.onnx.inputs import (
+    OnnxInputType,
+    input_types,
+    with_independent_sizes,
+    with_values,
+)
 from tinyconv.frontends.onnx.model import ModelPart
 from tinyconv.frontends.onnx.origin import onnxruntime_origin
 from tinyconv.frontends.onnx.translation import SHAPE_READERS, OnnxTranslator, user_converter_for
@@ -33,18 +40,67 @@ def from_onnx(
     values: Mapping[str, Any] | None = None,
 ) -> Graph:
     """Imports the nodes between `inputs` and `outputs`. `tc.from_onnx` describes the arguments."""
-    model = with_values(loading.load(source), values or {})
+    model = with_values(loading.load(source).model, values or {})
     part = models.cut(model.graph, inputs, outputs)
     if not isinstance(shapes, Mapping):
         raise GraphError(
             f"shapes is {shapes!r}; give a dict with the keys {', '.join(map(repr, part.inputs))}"
         )
     models.check_names("shapes", list(shapes), part.inputs)
-    initializers = part.initializers(model)
     _check_complete(model, part)
     _refuse_unsupported(part)
-    types = input_types(model, part.inputs, shapes)
-    tensors: dict[str, Any] = {}  # what the model's tensors became in the latest build
+    graph, tensors = _translate(model, part, input_types(model, part.inputs, shapes))
+    has_custom_op = any(
+        user_converter_for(node) and node.domain not in models.STANDARD_DOMAINS
+        for node in part.nodes
+    )
+    if find_spec("onnxruntime") and not has_custom_op:
+        graph.origin = onnxruntime_origin(model, part, graph, tensors)
+    return graph
+
+
+def from_onnx_described(source: Any) -> tuple[Graph, dict[str, Any]]:
+    """Imports a whole model for a session, and returns its graph and what `describe` would.
+
+    The graph has no origin, and its inputs and outputs are in the description's order.
+    """
+    model, files = loading.load(source)
+    graph = _session_graph(model)
+    return graph, description_of(model, files, graph)
+
+
+def describe(source: Any) -> dict[str, Any]:
+    """Returns what ONNX Runtime's session says of a model, and its external files, as JSON data.
+
+    If the model does not import, its outputs have only the sizes that it declares.
+    """
+    model, files = loading.load(source)
+    try:
+        graph = _session_graph(model)
+    except Error:
+        graph = None
+    return description_of(model, files, graph)
+
+
+def _session_graph(model: onnx.ModelProto) -> Graph:
+    """Imports a whole model so that axes which share a name may differ, as in ONNX Runtime."""
+    part = models.cut(model.graph, None, None)
+    _check_complete(model, part)
+    _refuse_unsupported(part)
+    declared = input_types(model, part.inputs, {})
+    independent = with_independent_sizes(declared)
+    if independent != declared:
+        with suppress(Error):  # Some node may have to know that two sizes are equal.
+            return _translate(model, part, independent)[0]
+    return _translate(model, part, declared)[0]
+
+
+def _translate(
+    model: onnx.ModelProto, part: ModelPart, types: Mapping[str, OnnxInputType]
+) -> tuple[Graph, dict[str, Any]]:
+    """Returns the part's graph, and what each of the model's tensors became in it."""
+    initializers = part.initializers(model)
+    tensors: dict[str, Any] = {}  # those of the latest build
 
     def build(fixed_sizes: dict[str, int]) -> Graph:
         nonlocal tensors
@@ -62,20 +118,14 @@ def from_onnx(
         return translator.graph
 
     graph = build_until_sizes_settle(build)
-    has_custom_op = any(
-        user_converter_for(node) and node.domain not in models.STANDARD_DOMAINS
-        for node in part.nodes
-    )
-    if find_spec("onnxruntime") and not has_custom_op:
-        graph.origin = onnxruntime_origin(model, part, graph, tensors)
-    return graph
+    return graph, tensors
 
 
 def input_names(
     source: Any, inputs: Sequence[str] | None, outputs: Sequence[str] | None
 ) -> list[str]:
     """Lists the inputs that `from_onnx` would give the graph."""
-    return models.cut(loading.load(source).graph, inputs, outputs).inputs
+    return models.cut(loading.load(source).model.graph, inputs, outputs).inputs
 
 
 def data_files(path: Path) -> set[Path]:

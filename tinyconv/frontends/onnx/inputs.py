@@ -12,6 +12,7 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.onnx.model import check_names
 from tinyconv.ir.arrays import exactly
+from tinyconv.ir.names import Namer
 
 # Exporters write these for any unknown size, so two axes that share one need not be equally long.
 PLACEHOLDER_NAMES = ("", "?", "None", "none", "unk", "unknown")
@@ -52,6 +53,21 @@ def input_types(
     """Returns the type of each named tensor. The user's `shapes` refine what the model declares."""
     declared = _declared_types(model, names)
     return {name: _input_type(name, declared.get(name), shapes.get(name)) for name in names}
+
+
+def with_independent_sizes(types: Mapping[str, OnnxInputType]) -> dict[str, OnnxInputType]:
+    """Gives a name of its own to each dynamic size that repeats an earlier one's."""
+    new_name = Namer({size for shape, _ in types.values() for size in shape})
+    seen = set()
+    independent = {}
+    for name, (shape, dtype) in types.items():
+        sizes = list(shape)
+        for axis, size in enumerate(shape):
+            if isinstance(size, str) and size in seen:
+                sizes[axis] = new_name(size)
+            seen.add(size)
+        independent[name] = OnnxInputType(sizes, dtype)
+    return independent
 
 
 def _declared_types(model: onnx.ModelProto, names: Sequence[str]) -> dict[str, onnx.TypeProto]:

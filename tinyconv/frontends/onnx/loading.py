@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import networkx as nx
 import onnx
@@ -17,6 +17,13 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.onnx.model import nested, opset
 
 OLDEST_OPSET = 6
+
+
+class Loaded(NamedTuple):
+    """Holds a model that is ready to import, and says which other files it came from."""
+
+    model: onnx.ModelProto
+    data_files: list[str]  # relative to the model's folder
 
 
 def _messages(message: Any) -> Iterator[Any]:
@@ -64,8 +71,9 @@ def _data_file(tensor: onnx.TensorProto, source: str | os.PathLike[str]) -> Path
     return file
 
 
-def _load_external_data(model: onnx.ModelProto, source: Any) -> None:
-    """Copies into the model each tensor that it stores in another file."""
+def _load_external_data(model: onnx.ModelProto, source: Any) -> list[str]:
+    """Copies into the model each tensor that it stores in another file, and lists those files."""
+    locations = set()
     for tensor in _external_tensors(model):
         if not isinstance(source, str | os.PathLike):
             raise GraphError(f"{tensor.name!r} is stored outside the model; give the model's path")
@@ -73,10 +81,12 @@ def _load_external_data(model: onnx.ModelProto, source: Any) -> None:
         file = _data_file(tensor, source)
         for entry in tensor.external_data:
             if entry.key == "location":
+                locations.add(entry.value)
                 entry.value = file.name
         external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
         tensor.data_location = onnx.TensorProto.DEFAULT
         del tensor.external_data[:]
+    return sorted(locations)
 
 
 def data_files(path: Path) -> set[Path]:
@@ -117,7 +127,7 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def load(source: Any) -> onnx.ModelProto:
+def load(source: Any) -> Loaded:
     """Returns a private copy of the model in a path, bytes or a `ModelProto`, ready to import."""
     label = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
     try:
@@ -130,7 +140,7 @@ def load(source: Any) -> onnx.ModelProto:
             model = onnx.load_model(source, format="protobuf", load_external_data=False)
         else:
             raise GraphError(f"got {type(source).__name__}; give a path, bytes or a ModelProto")
-        _load_external_data(model, source)
+        files = _load_external_data(model, source)
     except GraphError:
         raise
     except DecodeError:
@@ -146,7 +156,7 @@ def load(source: Any) -> onnx.ModelProto:
             f"{label} has opset {opset(model)}; convert it to {OLDEST_OPSET} or later"
         )
     try:
-        return _inlined(model) if model.functions else model
+        return Loaded(_inlined(model) if model.functions else model, files)
     except nx.NetworkXUnfeasible:
         raise GraphError(f"a function of {label} calls itself") from None
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
