@@ -126,7 +126,9 @@ def test_pytrees():
     tree = [1, {"x": x}]
     leaves, structure = internals.tree_flatten(tree)
     assert leaves == internals.tree_leaves(tree) == [1, x]
-    assert structure == internals.tree_structure(tree) and isinstance(structure, internals.TreeSpec)
+    assert isinstance(structure, internals.TreeSpec)
+    assert internals.is_container(type(tree)) and not internals.is_container(torch.Tensor)
+    assert internals.close_container(type(tree), *internals.open_container(tree)) == tree
     assert structure.unflatten("ab") == ["a", {"x": "b"}]
     assert structure.flatten_up_to([(1, 2), {"x": 3}]) == [(1, 2), 3]
     assert internals.tensors_in(tree) == [x]

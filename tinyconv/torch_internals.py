@@ -40,7 +40,22 @@ TreeSpec = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
-tree_structure = _pytree.tree_structure
+
+
+def is_container(kind: type) -> bool:
+    """Tells whether a class is registered as a node of pytrees."""
+    return kind in _pytree.SUPPORTED_NODES
+
+
+def open_container(container: Any) -> tuple[Any, list[Any]]:
+    """Returns the context and the children of a registered container."""
+    children, context = _pytree.SUPPORTED_NODES[type(container)].flatten_fn(container)
+    return context, children
+
+
+def close_container(kind: type, context: Any, children: list[Any]) -> Any:
+    """Undoes `open_container`."""
+    return _pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

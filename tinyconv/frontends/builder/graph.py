@@ -15,7 +15,7 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.effects import Carried, format_effects, live_state
 from tinyconv.frontends.builder.origin import Origin
 from tinyconv.frontends.builder.ports import Port, named_size, port_of, shown_size
-from tinyconv.frontends.builder.structure import Structure
+from tinyconv.frontends.structure import Structure
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import exactly
 from tinyconv.ir.binding import bind

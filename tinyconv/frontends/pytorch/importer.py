@@ -21,7 +21,6 @@ from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.builder.origin import Origin
-from tinyconv.frontends.builder.structure import Structure
 from tinyconv.frontends.dynamic_sizes import build_until_sizes_settle
 from tinyconv.frontends.pytorch.cross_check import check_against_module, exports_agree
 from tinyconv.frontends.pytorch.evaluation import ExportEvaluator
@@ -48,6 +47,7 @@ from tinyconv.frontends.pytorch.lowering import (
 from tinyconv.frontends.pytorch.size_tracing import SizeCondition, tracing_sizes
 from tinyconv.frontends.pytorch.state import refuse_statistics, refuse_untracked_writes, state_of
 from tinyconv.frontends.pytorch.translation import Translation
+from tinyconv.frontends.structure import Structure
 from tinyconv.ir.dtypes import DType
 from tinyconv.torch_internals import compile_lock, tree_leaves
 
