@@ -10,6 +10,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.effects import Carried, format_effects, live_state
@@ -336,7 +338,8 @@ class BuildStep:
             return self.add(ops.Reshape(()), vector, part=role)
         try:
             whole = arguments.real_array(array)
-            copy = exactly(_without_broadcast(whole), dtype)
+            is_shared = whole.dtype == dtype and _is_immutable(whole)
+            copy = whole.view() if is_shared else exactly(_without_broadcast(whole), dtype)
         except ValueError as error:
             raise GraphError(f"{role or 'the array'}: {error}") from None
         copy.flags.writeable = False
@@ -344,6 +347,14 @@ class BuildStep:
             return self.add(ops.Constant(copy, is_parameter), part=role)
         small = self.add(ops.Constant(copy, is_parameter), part=f"{role or 'array'}.elements")
         return self.add(ops.Expand(whole.shape), small, part=role)
+
+
+def _is_immutable(array: Array) -> bool:
+    """Tells whether an array lies densely in `bytes` that nothing can write, so needs no copy."""
+    owner: object = array
+    while type(owner) is np.ndarray and not owner.flags.writeable:
+        owner = owner.base
+    return type(owner) is bytes and array.flags.c_contiguous and array.flags.aligned
 
 
 def _without_broadcast(array: Array) -> Array:

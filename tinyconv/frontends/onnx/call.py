@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder.functions import soft_cast
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.onnx.model import op_type
+from tinyconv.frontends.onnx.protos import NodeProto, attribute_value
 from tinyconv.ir.dtypes import promoted
 
 
@@ -36,7 +36,7 @@ class OnnxCall:
     """
 
     graph: Graph
-    node: onnx.NodeProto
+    node: NodeProto
     inputs: list[Any]
     opset: int  # the model's version of the standard ops
 
@@ -66,7 +66,7 @@ class OnnxCall:
         """
         for attribute in self.node.attribute:
             if attribute.name == name:
-                value = onnx.helper.get_attribute_value(attribute)
+                value = attribute_value(attribute)
                 return value.decode() if isinstance(value, bytes) else value
         if position is None or self[position] is None:
             return default

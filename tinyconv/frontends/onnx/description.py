@@ -8,16 +8,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import onnx
-
 from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.onnx.protos import (
+    ModelProto,
+    TensorProto,
+    TensorShapeProto,
+    TypeProto,
+    ValueInfoProto,
+)
 
 NO_VERSION = 2**63 - 1  # ONNX Runtime gives this for a model that states none.
 FIRST_FORMAT_WITH_DEFAULTS = 4  # Before it, every initializer was listed as an input too.
 
 
 def description_of(
-    model: onnx.ModelProto, data_files: Sequence[str], graph: Graph | None
+    model: ModelProto, data_files: Sequence[str], graph: Graph | None
 ) -> dict[str, Any]:
     """Describes a model. The `graph` that it became, if any, fills in the sizes of its outputs."""
     stored = {tensor.name for tensor in model.graph.initializer}
@@ -54,19 +59,19 @@ def _text(doc_string: str | bytes) -> str:
     return doc_string.decode(errors="replace") if isinstance(doc_string, bytes) else doc_string
 
 
-def _described(value: onnx.ValueInfoProto) -> dict[str, Any]:
+def _described(value: ValueInfoProto) -> dict[str, Any]:
     """Describes an input or output. One of unknown rank has the shape [], as a scalar has."""
     shape = [_size(dim) for dim in value.type.tensor_type.shape.dim]
     return {"name": value.name, "type": type_name(value.type), "shape": shape}
 
 
-def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+def _size(dim: TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)
     return dim.dim_param or None
 
 
-def type_name(declared: onnx.TypeProto) -> str:
+def type_name(declared: TypeProto) -> str:
     """Spells a type as ONNX's specification does, such as "seq(tensor(float))"."""
     match declared.WhichOneof("value"):
         case "sequence_type":
@@ -82,7 +87,7 @@ def type_name(declared: onnx.TypeProto) -> str:
 
 
 def _element_name(element_type: int) -> str:
-    names: dict[int, str] = {number: name for name, number in onnx.TensorProto.DataType.items()}
+    names: dict[int, str] = {number: name for name, number in TensorProto.DataType.items()}
     return names.get(element_type, "undefined").lower()
 
 

@@ -12,12 +12,11 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper
 
 from tinyconv.frontends import arguments
 from tinyconv.frontends.onnx.call import OnnxCall
 from tinyconv.frontends.onnx.model import op_type
+from tinyconv.frontends.onnx.protos import AttributeProto, NodeProto
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import ceil_div
 
@@ -32,17 +31,20 @@ EQUIVALENTS = {
 }
 
 
-def restated(node: onnx.NodeProto, opset: int) -> tuple[onnx.NodeProto, int]:
+def restated(node: NodeProto, opset: int) -> tuple[NodeProto, int]:
     """Returns a node and an opset at which `onnx.reference` computes what `node` means."""
-    replacement = onnx.NodeProto()
+    replacement = NodeProto()
     replacement.CopyFrom(node)
     if op_type(node) in EQUIVALENTS:
         replacement.op_type, first_opset = EQUIVALENTS[op_type(node)]
         replacement.domain = ""
         return replacement, max(opset, first_opset)
     if op_type(node) == "RoiAlign" and opset < 16:  # That opset changed the default.
-        mode = helper.make_attribute("coordinate_transformation_mode", "output_half_pixel")
-        replacement.attribute.append(mode)
+        replacement.attribute.add(
+            name="coordinate_transformation_mode",
+            type=AttributeProto.STRING,
+            s=b"output_half_pixel",
+        )
         return replacement, 16
     return node, opset
 
@@ -95,12 +97,14 @@ def max_roi_pool(call: OnnxCall) -> Array:
 
 
 def batched_scan(
-    call: OnnxCall, evaluate: Callable[[onnx.NodeProto, Sequence[Array]], list[Any]]
+    call: OnnxCall, evaluate: Callable[[NodeProto, Sequence[Array]], list[Any]]
 ) -> list[Array]:
     """Runs opset 8's Scan, whose operands have a batch axis, as a later Scan for each item.
 
     `evaluate` computes such a later node from its inputs.
     """
+    from onnx import helper
+
     lengths, *operands = call.inputs
     scan_count = call.need("num_scan_inputs")
     state_count = len(operands) - scan_count

@@ -8,8 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends.builder.gathering import DATA_DEPENDENT
 from tinyconv.frontends.builder.graph import Graph
@@ -18,6 +16,7 @@ from tinyconv.frontends.onnx import loading
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.call import CONVERTERS
 from tinyconv.frontends.onnx.description import description_of
+from tinyconv.frontends.onnx.external_data import Extent
 from tinyconv.frontends.onnx.inputs import (
     OnnxInputType,
     input_types,
@@ -26,7 +25,9 @@ from tinyconv.frontends.onnx.inputs import (
 )
 from tinyconv.frontends.onnx.model import ModelPart
 from tinyconv.frontends.onnx.origin import onnxruntime_origin
+from tinyconv.frontends.onnx.protos import ModelProto
 from tinyconv.frontends.onnx.translation import SHAPE_READERS, OnnxTranslator, user_converter_for
+from tinyconv.ir.evaluate import Array
 
 # The shape of these ops' results depends on the elements of their operands.
 SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
@@ -40,7 +41,8 @@ def from_onnx(
     values: Mapping[str, Any] | None = None,
 ) -> Graph:
     """Imports the nodes between `inputs` and `outputs`. `tc.from_onnx` describes the arguments."""
-    model = with_values(loading.load(source).model, values or {})
+    model, outside, _ = loading.load(source)
+    model = with_values(model, values or {})
     part = models.cut(model.graph, inputs, outputs)
     if not isinstance(shapes, Mapping):
         raise GraphError(
@@ -49,7 +51,9 @@ def from_onnx(
     models.check_names("shapes", list(shapes), part.inputs)
     _check_complete(model, part)
     _refuse_unsupported(part)
-    graph, tensors = _translate(model, part, input_types(model, part.inputs, shapes))
+    types = input_types(model, part.inputs, shapes)
+    arrays = _initializer_arrays(model, part, outside)
+    graph, tensors = _translate(model, part, types, arrays)
     has_custom_op = any(
         user_converter_for(node) and node.domain not in models.STANDARD_DOMAINS
         for node in part.nodes
@@ -64,9 +68,9 @@ def from_onnx_described(source: Any) -> tuple[Graph, dict[str, Any]]:
 
     The graph has no origin, and its inputs and outputs are in the description's order.
     """
-    model, files = loading.load(source)
-    graph = _session_graph(model)
-    return graph, description_of(model, files, graph)
+    model, outside, files = loading.load(source)
+    graph = _session_graph(model, outside)
+    return graph, description_of(model, sorted(files), graph)
 
 
 def describe(source: Any) -> dict[str, Any]:
@@ -74,42 +78,54 @@ def describe(source: Any) -> dict[str, Any]:
 
     If the model does not import, its outputs have only the sizes that it declares.
     """
-    model, files = loading.load(source)
+    model, outside, files = loading.load(source)
     try:
-        graph = _session_graph(model)
+        graph = _session_graph(model, outside)
     except Error:
         graph = None
-    return description_of(model, files, graph)
+    return description_of(model, sorted(files), graph)
 
 
-def _session_graph(model: onnx.ModelProto) -> Graph:
+def _session_graph(model: ModelProto, outside: Mapping[str, Extent]) -> Graph:
     """Imports a whole model so that axes which share a name may differ, as in ONNX Runtime."""
     part = models.cut(model.graph, None, None)
     _check_complete(model, part)
     _refuse_unsupported(part)
     declared = input_types(model, part.inputs, {})
+    arrays = _initializer_arrays(model, part, outside)
     independent = with_independent_sizes(declared)
     if independent != declared:
         with suppress(Error):  # Some node may have to know that two sizes are equal.
-            return _translate(model, part, independent)[0]
-    return _translate(model, part, declared)[0]
+            return _translate(model, part, independent, arrays)[0]
+    return _translate(model, part, declared, arrays)[0]
+
+
+def _initializer_arrays(
+    model: ModelProto, part: ModelPart, outside: Mapping[str, Extent]
+) -> dict[str, Array]:
+    """Reads the stored tensors that the part uses. One that `values=` replaced is inside."""
+    return {
+        name: loading.initializer_array(tensor, outside[name] if tensor.data_location else None)
+        for name, tensor in part.initializers(model).items()
+    }
 
 
 def _translate(
-    model: onnx.ModelProto, part: ModelPart, types: Mapping[str, OnnxInputType]
+    model: ModelProto,
+    part: ModelPart,
+    types: Mapping[str, OnnxInputType],
+    arrays: Mapping[str, Array],
 ) -> tuple[Graph, dict[str, Any]]:
     """Returns the part's graph, and what each of the model's tensors became in it."""
-    initializers = part.initializers(model)
     tensors: dict[str, Any] = {}  # those of the latest build
 
     def build(fixed_sizes: dict[str, int]) -> Graph:
         nonlocal tensors
         translator = OnnxTranslator(model, part.inputs, part.outputs)
-        for tensor in initializers.values():
-            translator.add_initializer(tensor)
+        translator.tensors.update(arrays)
         for name, (shape, dtype) in types.items():
             sizes = [fixed_sizes.get(size, size) for size in shape]
-            translator.tensors[name] = translator.graph.input(name, sizes, dtype)
+            translator.add_input(name, sizes, dtype)
         for node in part.nodes:
             translator.add_node(node)
         for name in part.outputs:
@@ -130,10 +146,10 @@ def input_names(
 
 def data_files(path: Path) -> set[Path]:
     """Lists the files that `from_onnx` reads beside the model."""
-    return loading.data_files(path)
+    return set(loading.load(path).data_files.values())
 
 
-def _check_complete(model: onnx.ModelProto, part: ModelPart) -> None:
+def _check_complete(model: ModelProto, part: ModelPart) -> None:
     """Raises if the part reads a tensor that is no input, initializer or output of a node."""
     provided = {*part.inputs, *part.initializers(model)}
     provided.update(name for node in part.nodes for name in node.output)

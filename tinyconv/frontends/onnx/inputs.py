@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import onnx
-from onnx import helper, numpy_helper
-
-from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.onnx.model import check_names
+from tinyconv.frontends.onnx.protos import (
+    ModelProto,
+    TensorProto,
+    TensorShapeProto,
+    TypeProto,
+    dtype_of,
+)
 from tinyconv.ir.arrays import exactly
 from tinyconv.ir.names import Namer
 
@@ -22,21 +26,23 @@ class OnnxInputType(NamedTuple):
     """Holds what `Graph.input` needs to declare one input of a model."""
 
     shape: list[Any]  # a number for each fixed size, and a name for each dynamic one
-    dtype: Any  # NumPy's
+    dtype: Any  # NumPy's, or None if the input is no tensor
 
 
-def with_values(model: onnx.ModelProto, values: Mapping[str, Any]) -> onnx.ModelProto:
+def with_values(model: ModelProto, values: Mapping[str, Any]) -> ModelProto:
     """Returns the model with an initializer for each input in `values`, which makes it constant."""
     if not isinstance(values, Mapping):
         raise GraphError(f"values is {values!r}; give a dict from names of inputs to arrays")
     if not values:
         return model
+    from onnx import numpy_helper
+
     types = {declared.name: declared.type.tensor_type for declared in model.graph.input}
     check_names("values", list(values), list(types))
-    fixed = onnx.ModelProto()
+    fixed = ModelProto()
     fixed.CopyFrom(model)
     for name, value in values.items():
-        dtype = arguments.dtype(helper.tensor_dtype_to_np_dtype(types[name].elem_type))
+        dtype = arguments.dtype(dtype_of(types[name].elem_type))
         try:
             array = exactly(arguments.real_array(value), dtype)
         except ValueError as error:
@@ -48,7 +54,7 @@ def with_values(model: onnx.ModelProto, values: Mapping[str, Any]) -> onnx.Model
 
 
 def input_types(
-    model: onnx.ModelProto, names: Sequence[str], shapes: Mapping[str, Any]
+    model: ModelProto, names: Sequence[str], shapes: Mapping[str, Any]
 ) -> dict[str, OnnxInputType]:
     """Returns the type of each named tensor. The user's `shapes` refine what the model declares."""
     declared = _declared_types(model, names)
@@ -70,32 +76,38 @@ def with_independent_sizes(types: Mapping[str, OnnxInputType]) -> dict[str, Onnx
     return independent
 
 
-def _declared_types(model: onnx.ModelProto, names: Sequence[str]) -> dict[str, onnx.TypeProto]:
+def _declared_types(model: ModelProto, names: Sequence[str]) -> dict[str, TypeProto]:
     """Returns the types that the model states, and has onnx infer more if `names` lack theirs."""
     types = {value.name: value.type for value in (*model.graph.value_info, *model.graph.input)}
     if any(name not in types for name in names):
+        from onnx import shape_inference
+
         try:
-            inferred = onnx.shape_inference.infer_shapes(model).graph
-        except (onnx.shape_inference.InferenceError, ValueError) as error:
+            inferred = shape_inference.infer_shapes(model).graph
+        except (shape_inference.InferenceError, ValueError) as error:
             raise GraphError(f"onnx cannot infer the model's types: {error}") from None
         types |= {value.name: value.type for value in (*inferred.value_info, *inferred.output)}
     return types
 
 
-def _input_type(name: str, declared: onnx.TypeProto | None, user_shape: Any) -> OnnxInputType:
+def _input_type(name: str, declared: TypeProto | None, user_shape: Any) -> OnnxInputType:
     """Returns one input's type. A tensor of which the model says nothing is float32."""
     if declared is None:
-        declared = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
+        declared = TypeProto()
+        declared.tensor_type.elem_type = TensorProto.FLOAT
     tensor = declared.tensor_type
     if not tensor.elem_type:
-        raise UnsupportedError(f"input {name!r} is not a tensor")
+        return OnnxInputType([], None)
     shape = _input_shape(name, tensor, user_shape)
-    if tensor.elem_type not in helper.get_all_tensor_dtypes():
-        raise GraphError(f"input {name!r} has the unknown element type {tensor.elem_type}")
-    return OnnxInputType(list(shape), helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    try:
+        return OnnxInputType(list(shape), dtype_of(tensor.elem_type))
+    except KeyError:
+        raise GraphError(
+            f"input {name!r} has the unknown element type {tensor.elem_type}"
+        ) from None
 
 
-def _input_shape(name: str, tensor: onnx.TypeProto.Tensor, user_shape: Any) -> Sequence[int | str]:
+def _input_shape(name: str, tensor: TypeProto.Tensor, user_shape: Any) -> Sequence[int | str]:
     """Returns the user's shape, checked against the model's, or else the model's own."""
     declared = [_declared_size(dim) for dim in tensor.shape.dim]
     if user_shape is None:
@@ -125,7 +137,7 @@ def _input_shape(name: str, tensor: onnx.TypeProto.Tensor, user_shape: Any) -> S
     return shape
 
 
-def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str:
+def _declared_size(dim: TensorShapeProto.Dimension) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)
     return dim.dim_param or "?"

@@ -3,34 +3,42 @@
 from __future__ import annotations
 
 import copy
+import heapq
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-import networkx as nx
-import onnx
-
 from tinyconv.errors import GraphError
+from tinyconv.frontends.onnx.protos import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    TensorProto,
+)
 from tinyconv.ir.names import Namer
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial")  # of the ops that draw random numbers
 
 
-def model_of(graph: onnx.GraphProto, opsets: Sequence[onnx.OperatorSetIdProto]) -> onnx.ModelProto:
+def model_of(graph: GraphProto, opsets: Sequence[OperatorSetIdProto]) -> ModelProto:
     """Wraps a graph in a model of the oldest format that holds it, which most runtimes read."""
-    oldest = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+    from onnx import helper
+
+    oldest = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
     # Before version 4, every initializer had to be an input too.
-    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=max(oldest, 4))
+    return helper.make_model(graph, opset_imports=opsets, ir_version=max(oldest, 4))
 
 
-def op_type(node: onnx.NodeProto) -> str:
+def op_type(node: NodeProto) -> str:
     """Returns the key of a node's op in `CONVERTERS`, which has the domain unless it is ONNX's."""
     return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
-def nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+def nested(node: NodeProto) -> Iterator[NodeProto]:
     """Yields a node, and then those of its subgraphs at any depth."""
     yield node
     for attribute in node.attribute:
@@ -38,13 +46,17 @@ def nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
             yield from nested(inner)
 
 
-def opset(model: onnx.ModelProto) -> int:
+def opset(model: ModelProto) -> int:
     """Returns the version of the standard ops that a model uses, or the newest if it names none."""
-    versions = (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS)
-    return next(versions, onnx.defs.onnx_opset_version())
+    for entry in model.opset_import:
+        if entry.domain in STANDARD_DOMAINS:
+            return int(entry.version)
+    from onnx import defs
+
+    return defs.onnx_opset_version()
 
 
-def free_names(graph: onnx.GraphProto) -> list[str]:
+def free_names(graph: GraphProto) -> list[str]:
     """Lists the names that a subgraph takes from around it."""
     defined = {value.name for value in (*graph.input, *graph.initializer)}
     defined.update(tensor.values.name for tensor in graph.sparse_initializer)
@@ -55,7 +67,7 @@ def free_names(graph: onnx.GraphProto) -> list[str]:
     return names + [value.name for value in graph.output if value.name not in defined]
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
+def reads(node: NodeProto) -> list[str]:
     """Lists a node's inputs, and what its subgraphs take from around it."""
     graphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
     return [*filter(None, node.input), *(name for graph in graphs for name in free_names(graph))]
@@ -76,21 +88,21 @@ class ModelPart:
     """Holds the nodes to import, in topological order, and the names of the tensors at each end."""
 
     inputs: list[str]
-    nodes: list[onnx.NodeProto]
+    nodes: list[NodeProto]
     outputs: list[str]
 
     def used_names(self) -> set[str]:
         """Returns the names of the tensors that a node reads or that are outputs."""
         return {*self.outputs, *(name for node in self.nodes for name in reads(node))}
 
-    def initializers(self, model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+    def initializers(self, model: ModelProto) -> dict[str, TensorProto]:
         """Returns the model's stored tensors that this part uses and does not take as inputs."""
         names = self.used_names().difference(self.inputs)
         return {tensor.name: tensor for tensor in model.graph.initializer if tensor.name in names}
 
 
 def cut(
-    graph: onnx.GraphProto, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+    graph: GraphProto, inputs: Sequence[str] | None, outputs: Sequence[str] | None
 ) -> ModelPart:
     """Returns the part that computes `outputs` from `inputs`. None stands for the graph's own.
 
@@ -118,31 +130,44 @@ def _checked_names(what: str, names: Sequence[str], known: set[str]) -> list[str
 
 
 def _nodes_between(
-    graph: onnx.GraphProto, inputs: Collection[str], outputs: Sequence[str]
-) -> list[onnx.NodeProto]:
+    graph: GraphProto, inputs: Collection[str], outputs: Sequence[str]
+) -> list[NodeProto]:
     """Lists the nodes that `outputs` need if `inputs` are given, each after those that it reads."""
     producers = {}  # the number of the node that computes each tensor
     for number, node in enumerate(graph.node):
         producers.update({name: number for name in node.output if name not in inputs})
 
-    edges: nx.DiGraph[int] = nx.DiGraph()
-    for number, node in enumerate(graph.node):
-        edges.add_edges_from((producers[name], number) for name in reads(node) if name in producers)
-    sink = len(graph.node)  # an extra node that reads all the outputs
-    edges.add_node(sink)
-    edges.add_edges_from((producers[name], sink) for name in outputs if name in producers)
-
-    needed = edges.subgraph(nx.ancestors(edges, sink))
+    sources: dict[int, list[int]] = {}  # for each needed node, the nodes that it reads
+    pending = [producers[name] for name in outputs if name in producers]
+    while pending:
+        number = pending.pop()
+        if number not in sources:
+            names = reads(graph.node[number])
+            sources[number] = [producers[name] for name in names if name in producers]
+            pending += sources[number]
     try:
-        nodes = [graph.node[number] for number in nx.lexicographical_topological_sort(needed)]
-    except nx.NetworkXUnfeasible:
-        cycle = " -> ".join(repr(graph.node[edge[0]].output[0]) for edge in nx.find_cycle(needed))
+        nodes = [graph.node[number] for number in _in_order(sources)]
+    except CycleError as error:
+        cycle = " -> ".join(repr(graph.node[number].output[0]) for number in error.args[1][:-1])
         raise GraphError(f"the model has a cycle through {cycle}; it must be acyclic") from None
     new_name = Namer({*producers, *inputs, *(tensor.name for tensor in graph.initializer)})
     return [_rename_outputs(node, inputs, new_name) for node in nodes]
 
 
-def _rename_outputs(node: onnx.NodeProto, inputs: Collection[str], new_name: Namer) -> Any:
+def _in_order(sources: dict[int, list[int]]) -> Iterator[int]:
+    """Yields each number after its sources, and otherwise the lowest first."""
+    sorter = TopologicalSorter(sources)
+    sorter.prepare()
+    ready: list[int] = []
+    while sorter.is_active():
+        for number in sorter.get_ready():
+            heapq.heappush(ready, number)
+        lowest = heapq.heappop(ready)
+        sorter.done(lowest)
+        yield lowest
+
+
+def _rename_outputs(node: NodeProto, inputs: Collection[str], new_name: Namer) -> Any:
     """Renames those of a node's outputs that are now inputs, so that it does not overwrite them."""
     if not any(name in inputs for name in node.output):
         return node

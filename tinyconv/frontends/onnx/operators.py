@@ -11,7 +11,6 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, logic
@@ -19,6 +18,7 @@ from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import arithmetic, as_value
 from tinyconv.frontends.onnx import integers
 from tinyconv.frontends.onnx.call import OnnxCall, TrainingError, converts
+from tinyconv.frontends.onnx.protos import dtype_of
 from tinyconv.frontends.onnx.windows import per_channel, reshaped
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
@@ -186,9 +186,7 @@ def _clip(call: OnnxCall) -> Value:
 @converts("Cast", "CastLike")
 def _cast(call: OnnxCall) -> Value:
     to = call.get("to")
-    dtype = arguments.dtype(
-        call[1].dtype if to is None else onnx.helper.tensor_dtype_to_np_dtype(to)
-    )
+    dtype = arguments.dtype(call[1].dtype if to is None else dtype_of(to))
     return call.x if dtype == call.x.dtype else functions.cast(call.x, dtype)
 
 

@@ -15,7 +15,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder import functions, logic, matrices, reducing, shapes
@@ -23,6 +22,7 @@ from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.builder.quantizing import dequantize_linear, quantize_linear
 from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall, converts
+from tinyconv.frontends.onnx.protos import TensorProto, dtype_of
 from tinyconv.ir.dtypes import BYTES
 
 MICROSOFT = "com.microsoft."
@@ -55,7 +55,7 @@ def _dequantized_input(call: OnnxCall, first: int, axis: int = 1, dtype: Any = "
 @converts("QuantizeLinear", f"{MICROSOFT}QuantizeLinear")
 def _quantize(call: OnnxCall) -> Value:
     _check_unblocked(call)
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(call.get("output_dtype") or onnx.TensorProto.UINT8)
+    dtype = dtype_of(call.get("output_dtype") or TensorProto.UINT8)
     return _quantized(call.x, call[1], call[2], call.get("axis", 1), dtype)
 
 
@@ -63,7 +63,7 @@ def _quantize(call: OnnxCall) -> Value:
 def _dequantize(call: OnnxCall) -> Value:
     _check_unblocked(call)
     output_dtype = call.get("output_dtype")
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(output_dtype) if output_dtype else call[1].dtype
+    dtype = dtype_of(output_dtype) if output_dtype else call[1].dtype
     return _dequantized_input(call, 0, call.get("axis", 1), dtype)
 
 

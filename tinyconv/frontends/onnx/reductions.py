@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
@@ -15,6 +14,7 @@ from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.onnx import integers
 from tinyconv.frontends.onnx.call import OnnxCall, TrainingError, converts
+from tinyconv.frontends.onnx.protos import TensorProto, dtype_of
 from tinyconv.frontends.onnx.windows import reshaped
 from tinyconv.ir.dtypes import FLOATS, real
 
@@ -142,9 +142,7 @@ def _layer_norm(call: OnnxCall) -> tuple[Value, ...]:
     centered, variance = reducing.moments(x, dims)
     scale = functions.rsqrt(variance + _epsilon(call))
     statistics = [reducing.mean(x, dims, True), scale] if len(call.node.output) > 1 else []
-    statistics_dtype = onnx.helper.tensor_dtype_to_np_dtype(
-        call.get("stash_type", onnx.TensorProto.FLOAT)
-    )
+    statistics_dtype = dtype_of(call.get("stash_type", TensorProto.FLOAT))
     statistics = [
         functions.soft_cast(value, arguments.dtype(statistics_dtype)) for value in statistics
     ]

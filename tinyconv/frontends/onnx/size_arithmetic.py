@@ -20,8 +20,6 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
@@ -30,7 +28,8 @@ from tinyconv.frontends.builder.functions import soft_cast
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.dynamic_sizes import Quotient, holds
 from tinyconv.frontends.onnx.call import OnnxCall
-from tinyconv.frontends.onnx.constants import evaluate_constant
+from tinyconv.frontends.onnx.constants import evaluate_constant, fill_of
+from tinyconv.frontends.onnx.protos import NodeProto, dtype_of
 from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import distance, is_dynamic, larger, smaller
@@ -67,13 +66,13 @@ def size_tensor(items: Any, dtype: Any) -> Array:
     return np.array(array.tolist()).reshape(array.shape).astype(dtype)
 
 
-def _dtype_of(operand: Any) -> Any:
+def _model_dtype(operand: Any) -> Any:
     return operand.dtype.metadata["stands for"] if has_sizes(operand) else operand.dtype
 
 
 def sizes_as_value(graph: Graph, array: Array) -> Value:
     """Returns a size tensor as a value of the graph, in the dtype that it has in the model."""
-    dtype = arguments.dtype(_dtype_of(array))
+    dtype = arguments.dtype(_model_dtype(array))
     wide = real(dtype) if dtype in FLOATS else "int64"
     elements = [soft_cast(Quotient.of(item).value(graph, wide), dtype) for item in array.flat]
     return shapes.reshape(shapes.stack(elements), array.shape)
@@ -169,9 +168,7 @@ def _elementwise(function: Callable[..., Any], *operands: Array) -> Array:
     return np.array(items, object).reshape(arrays[0].shape)
 
 
-def _move_elements(
-    node: onnx.NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]
-) -> Any:
+def _move_elements(node: NodeProto, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
     """Evaluates an op of `MOVES_ELEMENTS`, or returns None if its other inputs are dynamic too.
 
     It numbers the items, runs the op on those numbers, and looks the results up.
@@ -191,18 +188,17 @@ def _move_elements(
 
 
 def _constant_of_shape(call: OnnxCall) -> Value:
-    attribute = call.get("value")
-    fill = np.float32(0) if attribute is None else numpy_helper.to_array(attribute).reshape(())
+    fill = fill_of(call)
     return shapes.expand(call.graph.constant(fill, fill.dtype), call[0].tolist())
 
 
 def _result_dtype(call: OnnxCall) -> Any:
     op_type = call.node.op_type
     if op_type == "Cast":
-        return helper.tensor_dtype_to_np_dtype(call.need("to"))
+        return dtype_of(call.need("to"))
     if op_type in COMPARISONS:
         return np.dtype(bool)
-    return _dtype_of(call[1] if op_type in ("CastLike", "Where") else call[0])
+    return _model_dtype(call[1] if op_type in ("CastLike", "Where") else call[0])
 
 
 def evaluate_sizes(

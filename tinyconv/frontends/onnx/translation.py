@@ -14,8 +14,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends.builder import functions, shapes
@@ -34,6 +32,8 @@ from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
 )
 from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall, convert
 from tinyconv.frontends.onnx.constants import evaluate_constant
+from tinyconv.frontends.onnx.loading import initializer_array
+from tinyconv.frontends.onnx.protos import GraphProto, ModelProto, NodeProto
 from tinyconv.frontends.onnx.size_arithmetic import (
     TAKES_SIZES,
     evaluate_sizes,
@@ -47,7 +47,7 @@ SHAPE_READERS = ("Shape", "Size")  # These ops read none of their operand's elem
 IF_ADVICE = "fix the input that it tests with values={name: value}"
 
 
-def user_converter_for(node: onnx.NodeProto, is_used: bool = False) -> Any:
+def user_converter_for(node: NodeProto, is_used: bool = False) -> Any:
     """Returns the node's entry in `converters=`, whose key may leave out the domain, or None."""
     return find_user_converter(models.op_type(node), is_used) or find_user_converter(
         node.op_type, is_used
@@ -57,16 +57,14 @@ def user_converter_for(node: onnx.NodeProto, is_used: bool = False) -> Any:
 class _MissingOutput:
     """Stands for an optional output that a converter does not compute. Only reading it fails."""
 
-    def __init__(self, node: onnx.NodeProto, name: str) -> None:
+    def __init__(self, node: NodeProto, name: str) -> None:
         self.problem = f"the output {name!r} of {node.op_type} is not supported; only its first is"
 
 
 class OnnxTranslator:
     """Builds `graph`, and keeps in `tensors` what each ONNX name in scope has become."""
 
-    def __init__(
-        self, model: onnx.ModelProto, inputs: Sequence[str], outputs: Sequence[str]
-    ) -> None:
+    def __init__(self, model: ModelProto, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self.graph = Graph()
         self.tensors: dict[str, Any] = {}
         self._opset = models.opset(model)
@@ -76,13 +74,12 @@ class OnnxTranslator:
         self._new_output_name = Namer(set(outputs))
         self._outputs_so_far: set[str] = set()
 
-    def add_initializer(self, tensor: onnx.TensorProto) -> None:
-        try:
-            self.tensors[tensor.name] = numpy_helper.to_array(tensor)
-        except (ValueError, TypeError, KeyError) as error:
-            raise GraphError(f"the initializer {tensor.name!r} is damaged: {error}") from None
+    def add_input(self, name: str, shape: Sequence[int | str], dtype: Any) -> None:
+        if dtype is None:
+            raise UnsupportedError(f"input {name!r} is not a tensor")
+        self.tensors[name] = self.graph.input(name, shape, dtype)
 
-    def add_node(self, node: onnx.NodeProto) -> None:
+    def add_node(self, node: NodeProto) -> None:
         """Translates a node as one named layer, so that errors and profiles point at it."""
         first_output = node.output[0] if node.output else ""
         layer = self._new_layer_name(node.name or first_output or node.op_type)
@@ -124,10 +121,10 @@ class OnnxTranslator:
             raise UnsupportedError(tensor.problem)
         return tensor
 
-    def _has_empty_operand(self, node: onnx.NodeProto) -> bool:
+    def _has_empty_operand(self, node: NodeProto) -> bool:
         return any(0 in getattr(self.tensors.get(name), "shape", ()) for name in node.input)
 
-    def _results(self, node: onnx.NodeProto) -> list[Any]:
+    def _results(self, node: NodeProto) -> list[Any]:
         """Returns the node's first outputs: evaluated now if they can be, and else converted."""
         op_type = models.op_type(node)
         operands = {name: self._read(name) for name in models.reads(node)}
@@ -181,13 +178,13 @@ class OnnxTranslator:
             results.append(functions.where(condition, self._value(then), self._value(otherwise)))
         return results
 
-    def _branch(self, branch: onnx.GraphProto) -> list[Any]:
+    def _branch(self, branch: GraphProto) -> list[Any]:
         """Imports a subgraph in a scope of its own, whose names may hide those around it."""
         outer = self.tensors
         self.tensors = {name: outer[name] for name in models.free_names(branch)}
         try:
             for tensor in branch.initializer:
-                self.add_initializer(tensor)
+                self.tensors[tensor.name] = initializer_array(tensor)
             for node in branch.node:
                 self.add_node(node)
             return [self._read(output.name) for output in branch.output]
