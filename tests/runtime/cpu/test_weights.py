@@ -8,18 +8,31 @@ import pytest
 import tinyconv as tc
 from benchmarks.networks import NETWORKS, build
 from tests.helpers import ALGORITHMS, graph_of, slow_except
-from tinyconv.ir.lazy_arrays import computed
+from tinyconv.ir.lazy_arrays import computed, source_arrays
+from tinyconv.ir.precision import decoded, rounded
 from tinyconv.runtime.cpu import weights
+from tinyconv.runtime.memory import aligned_bytes, view_of
 
 
-def assert_prepacked_natively(module, fewest=1, threads=2):
-    slots = [s for s in module.slots.values() if s.data is not None and s.buffer.size >= fewest]
+def assert_prepacked_natively(module, threads=2):
+    """Checks each weight against NumPy, and that NumPy has computed no large one for the plan."""
+    slots = [slot for slot in module.slots.values() if slot.data is not None]
     assert slots
+    memory = aligned_bytes(module.weight_bytes)
+    weights.prepack_weights(module, memory, threads)
     for slot in slots:
-        got, want = np.full(slot.buffer.shape, np.nan, slot.buffer.dtype), computed(slot.data)
-        assert weights._prepack_natively(slot.data, got, slot.buffer.dtype, threads), slot.buffer
-        ulp = np.finfo(got.dtype).eps * abs(want).max()
-        np.testing.assert_allclose(got, want, rtol=0, atol=2 * ulp)
+        got, want = view_of(memory, slot.position, slot.buffer), computed(slot.data)
+        if slot.buffer.storage:
+            got, want = decoded(got, slot.buffer.storage), rounded(want, slot.buffer.storage)
+        if slot.buffer.dtype in ("float32", "float64"):
+            ulp = np.finfo(got.dtype).eps * abs(want).max(initial=0)
+            np.testing.assert_allclose(got, want, rtol=0, atol=2 * ulp)
+        else:
+            np.testing.assert_array_equal(got, want)
+    real = {id(array) for slot in slots for array in source_arrays(slot.data)}
+    prepacking = weights.plan_prepacking(module)
+    assert all(id(x) in real or x.size < weights.FEWEST_ELEMENTS for x in prepacking.sources)
+    return prepacking
 
 
 @pytest.mark.parametrize("target", slow_except(["cpu", "cuda"], "cpu"))
@@ -45,7 +58,7 @@ def test_native_code_gives_what_numpy_does(op, algorithm, target, rng):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_no_large_weight_of_a_benchmark_network_is_left_to_numpy(name):
     module = tc.compile(tc.from_torch(*build(*NETWORKS[name]))).module
-    assert_prepacked_natively(module, min(weights.FEWEST_ELEMENTS, module.weight_bytes // 40))
+    assert_prepacked_natively(module)
 
 
 def test_nan_and_the_sign_of_zero_survive_packing(rng):
@@ -53,9 +66,8 @@ def test_nan_and_the_sign_of_zero_survive_packing(rng):
     weight[3, :4] = np.nan, -0.0, np.inf, 1e-42
     module = tc.compile(graph_of(lambda x: tc.linear(x, weight), (9, 90))).module
     (slot,) = (slot for slot in module.slots.values() if slot.data is not None)
-    assert weights._prepack_natively(
-        slot.data, got := np.ones(slot.buffer.shape, "f4"), "float32", 1
-    )
+    weights.prepack_weights(module, memory := aligned_bytes(module.weight_bytes))
+    got = view_of(memory, slot.position, slot.buffer)
     assert got.tobytes() == np.ascontiguousarray(computed(slot.data)).tobytes()
 
 

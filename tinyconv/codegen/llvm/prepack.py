@@ -1,165 +1,397 @@
-"""Emits the one native function that prepacks weights of any shape, driven by tables of offsets.
+"""Emits the one native function that prepacks weights of any shape, by interpreting a plan.
 
-Prepacking gathers a weight into the layout that its kernel reads. On the way it may scale it (a
-folded batch norm) and multiply each filter's taps by a small matrix (Winograd's transform):
+    void tinyconv_prepack(int64_t *plan, void **sources, void *weights, void *scratch, void *pool)
 
-    for row, column:
-        for tap:
-            taps[tap] = source[row + column + tap] * scale[row + column] if inside else 0
-        for point:
-            result[row + column + point] = sum(taps[tap] * matrix[point, tap] for tap)
+Code specialised to each layer would take longer to compile than this takes to run. A plan is a list
+of jobs, each of which computes one array:
 
-A *tap* is one weight of a filter, and a *point* is one element of the transformed filter.
-Winograd's F(2x2, 3x3) turns 9 taps into 16 points; without a matrix there is one of each. The rows
-and the columns together cover the result's other axes, such as its channels.
+    for row:
+        for tap:      run the job's program for taps, such as      load; load; mul
+        for point:    run its program for points, such as          transform; store
 
-In an index, each of those loop variables stands for an offset that a table gives for that array.
-`runtime/cpu/weights.py` builds the tables. A vector is `LANES` columns, a task of the thread pool
-is a range of rows, and the arithmetic is in float64. Code specialised to each layer's shape would
-take longer to compile than this takes to run.
+A *tap* is one weight of a filter, and a *point* is one element of the transformed filter:
+Winograd's F(2x2, 3x3) turns 9 taps into 16 points. A job with no transform has no taps and one
+point. The rows and the columns together cover the result's other axes, such as its channels.
+
+An instruction works on a few hundred columns at once, which repays decoding it. Its operands are
+*registers*, arrays of float64 on the stack. No product is fused with a sum, so every processor
+gives the same bits. An offset into an array is the sum of a part that depends on the column and
+a part that depends on the *step*, which counts the rows with their taps or points.
+
+A plan is an array of 64-bit words, in which records refer to each other by their positions. It
+starts with the position and the number of its jobs. `runtime/cpu/weights.py` writes it.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple, cast
 
+from tinyconv.codegen.llvm.arithmetic import ArithmeticEmitter
 from tinyconv.codegen.llvm.blocks import Integer
+from tinyconv.codegen.llvm.conversions import arithmetic_for, convert
 from tinyconv.codegen.llvm.function import FunctionBuilder
-from tinyconv.codegen.llvm.spelling import type_name
-from tinyconv.ir.dtypes import DType
+from tinyconv.ir.dtypes import FLOATS, DType
 
 PREPACK = "tinyconv_prepack"
 LANES = 16
-# The length of `taps`, which is on the stack. The native code does not check it:
-# `runtime/cpu/weights.py` leaves a weight with more taps to NumPy.
-MOST_TAPS = 64
+FRAME_WORDS = 6144  # of stack, for a task's registers and offsets; the native code does not check
+COPIED_BYTES = 1 << 18  # by one step of a "copy"
+SCRATCH = -1  # the number of the scratch memory as a source
 
-# LLVM's types for a vector of columns.
-OFFSETS = f"<{LANES} x i64>"
-DOUBLES = f"<{LANES} x double>"
-MASK = f"<{LANES} x i1>"
-POINTERS = f"<{LANES} x ptr>"
+# An operation's code is its place among these, followed by the further ones that a plan needs.
+USUAL_OPERATIONS = (
+    *("copy", "load float32", "load float64", "store float32", "round float32"),
+    *("constant", "index", "transform", "mul", "min", "if_positive"),
+)
+# These scalar functions are operations too. Their arguments are neighbouring registers.
+FUNCTIONS = {
+    **dict.fromkeys(["rint", "sqrt", "abs"], 1),
+    **dict.fromkeys(["add", "sub", "mul", "div", "min", "max", "lt"], 2),
+    "if_positive": 3,
+}
 
 
-class PrepackJob(NamedTuple):
-    """The function's argument, as 64-bit words: eight addresses and then five counts.
+class Job(NamedTuple):
+    """Computes one array. A task of the thread pool takes `width` columns of some rows."""
 
-    An entry of `rows` or `columns` has four numbers. Three are offsets, in elements, into `source`,
-    `scale` and `result`. The fourth is 1 if the entry is padding, and otherwise 0.
-    """
-
-    source: int
-    scale: int  # float64
-    matrix: int  # float64[point_count][tap_count]
-    result: int
-    rows: int  # int64[row_count][4]
-    columns: int  # int64[vector_count][4][LANES]
-    taps: int  # int64[tap_count], offsets into `source`
-    points: int  # int64[point_count], offsets into `result`
+    in_scratch: int  # 1 if the result lies there, and 0 if it lies among the weights
+    result: int  # in bytes from the start of that memory
+    task_count: int
     row_count: int
-    vector_count: int
-    tap_count: int
-    point_count: int
     rows_per_task: int
+    column_count: int
+    width: int  # of a register; a multiple of `LANES`
+    offsets: int  # the list of the sums that give each offset's part for a column
+    offset_count: int
+    tap_count: int
+    tap_program: int
+    tap_instructions: int
+    point_count: int
+    point_program: int
+    point_instructions: int
 
 
-class _PrepackFunction(FunctionBuilder):
-    """The function under construction, with helpers for vectors of `LANES` columns.
+class Instruction(NamedTuple):
+    """Computes a register, which is its first operand too.
 
-    The inherited `value` emits an instruction, unless it can reuse an earlier one of the same text
-    and `epoch`. It hoists all but loads and calls out of the loops that they do not depend on.
-    `do` emits an instruction where it stands.
+    The registers of a tap are numbered from the tap's own number, so its result stays there. Those
+    of a point are numbered from the last tap's on.
     """
 
-    def address(self, type_: str, base: str, *indices: Integer) -> str:
-        """Returns the address of `base[sum(indices)]`, in an array of `type_`."""
-        for index in indices:
-            base = self.value(f"getelementptr {type_}, ptr {base}, i64 {index}")
-        return base
+    operation: int
+    register: int
+    offset: int = 0  # the number of an offset in the job's list
+    step_part: int = 0  # the sum that gives that offset's part for a step
+    source: int = 0
+    # This is the last offset that a load may read, the bytes of a copy, the bits of a constant, or
+    # the position of a transform's matrix, which is a float64[points][taps].
+    argument: int = 0
 
-    def load(self, type_: str, base: str, *indices: Integer) -> str:
-        """Returns the value of `base[sum(indices)]`, in an array of `type_`."""
-        address = self.address(type_, base, *indices)
+
+class Term(NamedTuple):
+    """Is `factor * table[inner // divisor % modulus]`, in a sum for a step or a column.
+
+    A sum is its constant, the number of its terms, and the terms.
+    """
+
+    factor: int
+    inner: int  # another sum, which is never negative, or 0 for the step or the column itself
+    divisor: int
+    modulus: int
+    table: int = 0  # 0 if there is none
+
+
+class _Context(NamedTuple):
+    """Holds the addresses that all the tasks of a job share."""
+
+    plan: str
+    sources: str
+    scratch: str
+    result: str
+    job: str
+
+
+class _Function(FunctionBuilder):
+    """A function under construction, with helpers for reading a plan."""
+
+    def text(self) -> str:
+        # An attribute group would clash with those of a module that this one is appended to.
+        widths = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        return super().text().replace(" #0 {", f" nounwind {widths} {{", 1)
+
+    def op(self, name: str, left: Integer, right: Integer) -> str:
+        if name == "umin":
+            return self.value(f"call i64 @llvm.umin.i64(i64 {left}, i64 {right})")
+        return self.value(f"{name} i64 {left}, {right}")
+
+    def address(self, base: str, offset: Integer, type_: str = "i64") -> str:
+        return self.value(f"getelementptr {type_}, ptr {base}, i64 {offset}")
+
+    def load(self, type_: str, address: str) -> str:
         # A load is reused only within its basic block, since a loop may store there in between.
-        return self.value(f"load {type_}, ptr {address}, align 8", epoch=self.block)
+        return self.value(f"load {type_}, ptr {address}, align 1", epoch=self.block)
 
-    def store_doubles(self, vector: str, address: str) -> None:
-        self.do(f"store {DOUBLES} {vector}, ptr {address}, align 8")
+    def store(self, type_: str, value: str, address: str) -> None:
+        self.do(f"store {type_} {value}, ptr {address}, align 1")
 
-    def splat(self, scalar: str, number: str) -> str:
-        vector = f"<{LANES} x {scalar}>"
-        first = self.value(f"insertelement {vector} poison, {scalar} {number}, i32 0")
-        zeros = f"<{LANES} x i32> zeroinitializer"
-        return self.value(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
+    def record(self, fields: Sequence[str], address: str, type_: str = "i64") -> dict[str, str]:
+        return {name: self.load(type_, self.address(address, n)) for n, name in enumerate(fields)}
 
-    def gather(self, scalar: str, base: str, offsets: str, mask: str) -> str:
-        """Returns `base[offsets]` in the lanes of `mask`, and 0 in the others."""
-        vector = f"<{LANES} x {scalar}>"
-        pointers = self.value(f"getelementptr {scalar}, ptr {base}, {OFFSETS} {offsets}")
-        arguments = f"{POINTERS} {pointers}, i32 1, {MASK} {mask}, {vector} zeroinitializer"
-        return self.value(f"call {vector} @llvm.masked.gather({arguments})")
+    def sum_at(self, plan: str, position: str, number: str) -> str:
+        return self.value(f"call i64 @{PREPACK}.sum(ptr {plan}, i64 {position}, i64 {number})")
 
-    def scatter(self, scalar: str, base: str, offsets: str, values: str) -> None:
-        """Stores all lanes of `values` to `base[offsets]`."""
-        pointers = self.value(f"getelementptr {scalar}, ptr {base}, {OFFSETS} {offsets}")
-        destination = f"{POINTERS} {pointers}, i32 1, {MASK} splat (i1 true)"
-        self.do(f"call void @llvm.masked.scatter(<{LANES} x {scalar}> {values}, {destination})")
+    @contextmanager
+    def each(self, hint: str, count: str) -> Iterator[str]:
+        """Opens a loop that may have no steps."""
+        with self.only_if(self.op("icmp ne", count, 0)), self.loop(hint, count) as counter:
+            yield counter
 
-    def convert(self, instruction: str, old_type: str, vector: str, new_type: str) -> str:
-        """Applies a cast instruction to `vector`, unless the two types are the same."""
-        if old_type == new_type:
-            return vector
-        return self.value(f"{instruction} {old_type} {vector} to {new_type}")
+    @contextmanager
+    def records(self, fields: Sequence[str], first: str, count: str) -> Iterator[str]:
+        """Opens a loop over some records, and yields the address of each."""
+        with self.each("record", count) as number:
+            yield self.address(first, number, f"[{len(fields)} x i64]")
 
 
-def emit_prepack(dtype: DType) -> str:
-    """Returns an LLVM module with `void tinyconv_prepack(job, task, worker)`, for this dtype."""
-    task = _PrepackFunction(PREPACK, "ptr %job, i64 %task, i64 %worker", "external")
-    element, elements = type_name(dtype), type_name(dtype, LANES)
-    first_count = PrepackJob._fields.index("row_count")
-    job = {
-        name: task.load("ptr" if place < first_count else "i64", "%job", place)
-        for place, name in enumerate(PrepackJob._fields)
-    }
-    taps = task.alloca(f"[{MOST_TAPS} x {DOUBLES}]", "taps")
-    total = task.alloca(DOUBLES, "total")
-    first_row = task.value(f"mul i64 %task, {job['rows_per_task']}")
-    rows_left = task.value(f"sub i64 {job['row_count']}, {first_row}")
-    row_count = task.value(f"call i64 @llvm.smin(i64 {rows_left}, i64 {job['rows_per_task']})")
+def _emit_sum() -> str:
+    f = _Function(f"{PREPACK}.sum", "ptr %plan, i64 %position, i64 %number", result="i64")
+    start, total = f.address("%plan", "%position"), f.alloca("i64", "total")
+    head = f.record(("constant", "count"), start)
+    f.store("i64", head["constant"], total)
+    with f.records(Term._fields, f.address(start, len(head)), head["count"]) as address:
+        term = f.record(Term._fields, address)
+        inner = f.choose(
+            f.op("icmp ne", term["inner"], 0),
+            "i64",
+            lambda: f.sum_at("%plan", term["inner"], "%number"),
+            lambda: "%number",
+        )
+        digit = f.op("urem", f.op("udiv", inner, term["divisor"]), term["modulus"])
+        entry = f.choose(
+            f.op("icmp ne", term["table"], 0),
+            "i64",
+            lambda: f.load("i64", f.address("%plan", f.op("add", term["table"], digit))),
+            lambda: digit,
+        )
+        f.store("i64", f.op("add", f.load("i64", total), f.op("mul", entry, term["factor"])), total)
+    f.do(f"ret i64 {f.load('i64', total)}")
+    return f.text()
 
-    with task.loop("row", row_count) as row, task.loop("vector", job["vector_count"]) as vector:
-        row_entry = task.address("[4 x i64]", job["rows"], first_row, row)
-        column_entry = task.address(f"[4 x {OFFSETS}]", job["columns"], vector)
-        sums = []
-        for field in range(4):
-            of_row = task.splat("i64", task.load("i64", row_entry, field))
-            of_columns = task.load(OFFSETS, column_entry, field)
-            sums.append(task.value(f"add {OFFSETS} {of_row}, {of_columns}"))
-        source_offsets, scale_offsets, result_offsets, padding = sums
-        inside = task.value(f"icmp eq {OFFSETS} {padding}, zeroinitializer")
-        scales = task.gather("double", job["scale"], scale_offsets, inside)
 
-        with task.loop("tap", job["tap_count"]) as tap:
-            base = task.address(element, job["source"], task.load("i64", job["taps"], tap))
-            weights = task.gather(element, base, source_offsets, inside)
-            widened = task.convert("fpext", elements, weights, DOUBLES)
-            scaled = task.value(f"fmul {DOUBLES} {widened}, {scales}")
-            task.store_doubles(scaled, task.address(DOUBLES, taps, tap))
+class _Interpreter(_Function):
+    """The function that runs one instruction on `%count` columns, for the tap or point `%inner`.
 
-        with task.loop("point", job["point_count"]) as point:
-            task.store_doubles("splat (double -0.0)", total)  # Adding to -0 keeps a zero's sign.
-            matrix_row = task.value(f"mul i64 {point}, {job['tap_count']}")
-            with task.loop("term", job["tap_count"]) as tap:
-                factor = task.splat("double", task.load("double", job["matrix"], matrix_row, tap))
-                scaled = task.load(DOUBLES, taps, tap)
-                term = task.value(f"fmul contract {DOUBLES} {factor}, {scaled}")
-                so_far = task.load(DOUBLES, total)
-                task.store_doubles(task.value(f"fadd contract {DOUBLES} {so_far}, {term}"), total)
-            base = task.address(element, job["result"], task.load("i64", job["points"], point))
-            rounded = task.convert("fptrunc", DOUBLES, task.load(DOUBLES, total), elements)
-            # This needs no mask: the table fills the last vector by repeating the last column.
-            task.scatter(element, base, result_offsets, rounded)
-    task.do("ret void")
-    # `text` marks the function with the attribute group #0, which the module must define.
-    widths = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
-    return f"{task.text()}\nattributes #0 = {{ nounwind {widths} }}\n"
+    `%frame` holds each offset's parts for those columns, and then the registers.
+    """
+
+    def __init__(self, operations: Sequence[str]) -> None:
+        parameters = "ptr %context, ptr %instruction, ptr %frame, i64 %count, i64 %first_register"
+        super().__init__(f"{PREPACK}.instruction", f"{parameters}, i64 %step, i64 %inner")
+        self.total = self.alloca(f"<{LANES} x double>", "total")
+        self.context = _Context(**self.record(_Context._fields, "%context", "ptr"))
+        self.job = self.record(Job._fields, self.context.job)
+        self.instruction = self.record(Instruction._fields, "%instruction")
+        self.doubles = self._emitter("float64", LANES)
+        cases = " ".join(f"i64 {code}, label %case{code}" for code in range(len(operations)))
+        self.do(f"switch i64 {self.instruction['operation']}, label %done [{cases}]")
+        for code, operation in enumerate(operations):
+            with self.branch(f"case{code}", "done"):
+                name, *dtype = operation.split()
+                if name in FUNCTIONS:
+                    self._function(name)
+                else:
+                    getattr(self, f"_{name}")(*dtype)
+        self.start_block("done")
+        self.do("ret void")
+
+    def _emitter(self, dtype: DType, lanes: int = 1) -> ArithmeticEmitter:
+        # LLVM declares the intrinsics itself, so none is declared twice in a larger module.
+        return arithmetic_for(self, dtype, lanes, set())
+
+    def _in_frame(self, number: str) -> str:
+        return self.address("%frame", self.op("mul", number, self.job["width"]))
+
+    def _register(self, operand: int = 0) -> str:
+        first = self.op("add", self.job["offset_count"], "%first_register")
+        own = self.op("add", first, self.instruction["register"])
+        return self._in_frame(self.op("add", own, operand))
+
+    def _source(self) -> str:
+        number = self.instruction["source"]
+        return self.choose(
+            self.op("icmp eq", number, SCRATCH),
+            "ptr",
+            lambda: self.context.scratch,
+            lambda: self.load("ptr", self.address(self.context.sources, number)),
+        )
+
+    def _splat(self, number: str) -> str:
+        return self._emitter("float64").shuffle([(number, 1)], [0] * LANES)
+
+    @contextmanager
+    def _columns(self) -> Iterator[tuple[str, str]]:
+        """Opens a loop over the columns, and yields each one's offset and place in the register."""
+        step_part = self.sum_at(self.context.plan, self.instruction["step_part"], "%step")
+        column_parts, register = self._in_frame(self.instruction["offset"]), self._register()
+        with self.loop("column", "%count") as column:
+            offset = self.op("add", step_part, self.load("i64", self.address(column_parts, column)))
+            yield offset, self.address(register, column)
+
+    @contextmanager
+    def _vectors(self) -> Iterator[str]:
+        """Opens a loop over the columns, and yields the first of each vector."""
+        count = self.op("udiv", self.op("add", "%count", LANES - 1), LANES)
+        with self.loop("vector", count) as vector:
+            yield self.op("mul", vector, LANES)
+
+    def _read(self, column: str, operand: int = 0) -> str:
+        return self.load(self.doubles.type, self.address(self._register(operand), column))
+
+    def _write(self, column: str, vector: str) -> None:
+        self.store(self.doubles.type, vector, self.address(self._register(), column))
+
+    # Each method below emits the operation of its name.
+
+    def _copy(self) -> None:
+        start = self.op("mul", "%step", COPIED_BYTES)
+        size = self.op("umin", self.op("sub", self.instruction["argument"], start), COPIED_BYTES)
+        to, source = (self.address(at, start, "i8") for at in (self.context.result, self._source()))
+        self.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {to}, ptr {source}, i64 {size}, i1 false)")
+
+    def _load(self, dtype: DType) -> None:
+        source, element = self._source(), self._emitter(dtype)
+        with self._columns() as (offset, place):
+            # An offset may be out of range where a later instruction discards the value.
+            inside = self.op("umin", offset, self.instruction["argument"])
+            value = self.load(element.type, self.address(source, inside, element.type))
+            self.store("double", convert(element, value, "float64"), place)
+
+    def _store(self, format_: str) -> None:
+        dtype = "float32" if format_ == "tf32" else cast(DType, format_)
+        element = self._emitter(dtype)
+        with self._columns() as (offset, place):
+            value = self._narrowed(self.load("double", place), dtype)
+            if format_ == "tf32":
+                value = element.rounded("round_tf32", value)
+            self.store(element.type, value, self.address(self.context.result, offset, element.type))
+
+    def _narrowed(self, value: str, dtype: DType, lanes: int = 1) -> str:
+        """Rounds to a float. For any other dtype the value is whole, and wraps round."""
+        doubles, words = self._emitter("float64", lanes), self._emitter("int64", lanes)
+        if dtype in FLOATS:
+            return convert(doubles, value, dtype)
+        return convert(words, self.value(f"fptosi {doubles.type} {value} to {words.type}"), dtype)
+
+    def _round(self, dtype: DType) -> None:
+        with self._vectors() as column:
+            narrow = self._narrowed(self._read(column), dtype, LANES)
+            self._write(column, convert(self._emitter(dtype, LANES), narrow, "float64"))
+
+    def _cast(self, dtype: DType) -> None:
+        with self._vectors() as column:
+            narrow = convert(self.doubles, self._read(column), dtype)
+            self._write(column, convert(self._emitter(dtype, LANES), narrow, "float64"))
+
+    def _index(self) -> None:
+        with self._columns() as (offset, place):
+            self.store("double", self.value(f"sitofp i64 {offset} to double"), place)
+
+    def _constant(self) -> None:
+        vector = self._splat(self.value(f"bitcast i64 {self.instruction['argument']} to double"))
+        with self._vectors() as column:
+            self._write(column, vector)
+
+    def _transform(self) -> None:
+        type_, tap_count = self.doubles.type, self.job["tap_count"]
+        matrix = self.address(self.context.plan, self.instruction["argument"])
+        row = self.address(matrix, self.op("mul", "%inner", tap_count))
+        with self._vectors() as column:
+            self.do(f"store {type_} splat (double -0.0), ptr {self.total}")  # It keeps a 0's sign.
+            with self.loop("tap", tap_count) as tap:
+                factor = self._splat(self.load("double", self.address(row, tap)))
+                register = self._in_frame(self.op("add", self.job["offset_count"], tap))
+                weights = self.load(type_, self.address(register, column))
+                term = self.value(f"fmul {type_} {factor}, {weights}")
+                total = self.value(f"fadd {type_} {self.load(type_, self.total)}, {term}")
+                self.store(type_, total, self.total)
+            self._write(column, self.load(type_, self.total))
+
+    def _function(self, name: str) -> None:
+        doubles = self.doubles
+        with self._vectors() as column:
+            operands = [self._read(column, operand) for operand in range(FUNCTIONS[name])]
+            if name == "lt":
+                result = doubles.choose("olt", operands[0], operands[1], 1.0, 0.0)
+            elif name == "rint":  # An old processor would call a library. Adding 2**52 rounds too.
+                size = doubles.intrinsic("fabs", *operands)
+                whole = doubles.binary("sub", doubles.binary("add", size, 2.0**52), 2.0**52)
+                whole = doubles.choose("olt", size, 2.0**52, whole, size)
+                result = doubles.intrinsic("copysign", whole, *operands)
+            else:
+                result = doubles.apply(name, operands)
+            self._write(column, result)
+
+
+def _emit_task() -> str:
+    f = _Function(f"{PREPACK}.task", "ptr %context, i64 %task, i64 %worker")
+    frame = f.alloca(f"[{FRAME_WORDS} x i64]", "frame")
+    context = _Context(**f.record(_Context._fields, "%context", "ptr"))
+    job = f.record(Job._fields, context.job)
+    width = job["width"]
+    strips = f.op("udiv", f.op("add", job["column_count"], f.op("sub", width, 1)), width)
+    first_column = f.op("mul", f.op("urem", "%task", strips), width)
+    columns = f.op("umin", f.op("sub", job["column_count"], first_column), width)
+    first_row = f.op("mul", f.op("udiv", "%task", strips), job["rows_per_task"])
+    rows = f.op("umin", f.op("sub", job["row_count"], first_row), job["rows_per_task"])
+
+    with f.each("offset", job["offset_count"]) as number:
+        position = f.load("i64", f.address(context.plan, f.op("add", job["offsets"], number)))
+        parts = f.address(frame, f.op("mul", number, width))
+        with f.loop("column", columns) as column:
+            part = f.sum_at(context.plan, position, f.op("add", first_column, column))
+            f.store("i64", part, f.address(parts, column))
+
+    with f.loop("row", rows) as row:
+        for kind in "tap", "point":
+            count, program = job[f"{kind}_count"], f.address(context.plan, job[f"{kind}_program"])
+            with f.each(kind, count) as inner:
+                step = f.op("add", f.op("mul", f.op("add", first_row, row), count), inner)
+                first_register = inner if kind == "tap" else job["tap_count"]
+                with f.records(Instruction._fields, program, job[f"{kind}_instructions"]) as at:
+                    pointers = f"ptr %context, ptr {at}, ptr {frame}"
+                    numbers = f"i64 {columns}, i64 {first_register}, i64 {step}, i64 {inner}"
+                    f.do(f"call void @{PREPACK}.instruction({pointers}, {numbers})")
+    f.do("ret void")
+    return f.text()
+
+
+def _emit_entry() -> str:
+    parameters = "ptr %plan, ptr %sources, ptr %weights, ptr %scratch, ptr %pool"
+    f = _Function(PREPACK, parameters, "external")
+    context = f.alloca(f"[{len(_Context._fields)} x ptr]", "context")
+    jobs = f.record(("first", "count"), "%plan")
+    with f.records(Job._fields, f.address("%plan", jobs["first"]), jobs["count"]) as address:
+        job = f.record(Job._fields, address)
+        in_scratch = f.op("icmp ne", job["in_scratch"], 0)
+        memory = f.value(f"select i1 {in_scratch}, ptr %scratch, ptr %weights")
+        result = f.address(memory, job["result"], "i8")
+        for place, pointer in enumerate(_Context("%plan", "%sources", "%scratch", result, address)):
+            f.store("ptr", pointer, f.address(context, place))
+        run = f.load("ptr", "%pool")  # A pool's first word is its function.
+        tasks = f"ptr @{PREPACK}.task, ptr {context}, i64 {job['task_count']}"
+        f.do(f"call void {run}(ptr %pool, {tasks})")
+    f.do("ret void")
+    return f.text()
+
+
+@cache
+def emit_prepack(operations: tuple[str, ...] = ()) -> str:
+    """Returns an LLVM module with `tinyconv_prepack`, which may be appended to another module.
+
+    `operations` are those that a plan needs beyond `USUAL_OPERATIONS`.
+    """
+    interpreter = _Interpreter(USUAL_OPERATIONS + operations)
+    return "\n\n".join([_emit_sum(), interpreter.text(), _emit_task(), _emit_entry()]) + "\n"

@@ -87,7 +87,7 @@ class ObjectCompiler(ExitStack):
             self.helpers.append(self.enter_context(helper))
             self.callback(helper.kill)
         # While the graph's passes run, the helpers are free for the code that every program needs.
-        for text in pool_source(self.cpu), emit_prepack("float32"):
+        for text in pool_source(self.cpu), emit_prepack():
             key = jit.code_key(text, self.cpu)
             if not recall(key):
                 self._offer(key, text)

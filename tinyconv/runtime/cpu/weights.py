@@ -1,276 +1,288 @@
-"""Prepacks a program's weights: computes each lazy constant straight into its place in memory.
+"""Plans how weights are prepacked: each lazy constant straight into its place in memory.
 
 Passes do not rearrange weights themselves. They leave a `LazyArray`, a formula over other arrays.
-NumPy can compute any of those, but slowly and with large temporaries. So a large one is matched
-against the only form that the native function of `codegen/llvm/prepack.py` computes:
+NumPy can compute any of those, but slowly, with large temporaries, and not in an exported library.
+So a chain of formulas is inlined into one job for the native function of `codegen/llvm/prepack.py`:
 
-    result[axes] = sum over taps of source[...] * scale[...] * matrix[points, taps] if guard else 0
+    packed[b, c, i] = scaled[16*b + i, c]             ->    load weight[16*b + i, c]
+    scaled[o, c] = weight[o, c] * scale[o]                  load scale[16*b + i]
+                                                            mul
+                                                            store packed[b, c, i]
 
-The scale, the matrix and the guard are optional. The points are the result's axes that index the
-matrix. Its other axes are divided into rows and columns, so that every offset is a row's part plus
-a column's part, and two short tables describe all of them. What does not match is left to NumPy.
+A job may hold one sum over a few taps, which is Winograd's transform. What does not fit in a job is
+computed by an earlier one, into scratch. NumPy computes small arrays, and any formula that the
+native function has no operations for. Those become sources, as the graph's own arrays are.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import cast
 
 import numpy as np
 
-from tinyconv.codegen.llvm.prepack import LANES, MOST_TAPS, PREPACK, PrepackJob, emit_prepack
-from tinyconv.ir.dtypes import DType, real
+from tinyconv.codegen.llvm.prepack import FUNCTIONS, SCRATCH, USUAL_OPERATIONS, emit_prepack
+from tinyconv.ir.dtypes import FLOATS, FORMATS, ITEM_SIZE, DType, promoted, teach_numpy
 from tinyconv.ir.evaluate import Array, Grid
-from tinyconv.ir.expr import Apply, Buffer, Const, Convert, Expr, Load, Select, substitute
-from tinyconv.ir.formula import Axes, counter, extents
-from tinyconv.ir.frozen import cached_property
-from tinyconv.ir.index import Guard, Index, Var
+from tinyconv.ir.expr import (
+    CACHE_LINE,
+    Apply,
+    Buffer,
+    Const,
+    Convert,
+    Expr,
+    Load,
+    Select,
+    subexpressions,
+    substitute,
+)
+from tinyconv.ir.formula import Axes, Formula, extents
+from tinyconv.ir.index import Index, Var, row_major
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
 from tinyconv.ir.module import Module
-from tinyconv.ir.precision import encoded
 from tinyconv.ir.sizes import ceil_div
 from tinyconv.runtime.cpu.host import host_cpu
 from tinyconv.runtime.cpu.jit import Library, cached_object_code, link
-from tinyconv.runtime.cpu.pool import run_tasks
-from tinyconv.runtime.memory import address_of, view_of
+from tinyconv.runtime.cpu.pool import pool_address
+from tinyconv.runtime.cpu.prepacking import PREPACK, Prepacking, run_prepacking
+from tinyconv.runtime.cpu.weight_jobs import PlanWriter, Stage, Statement
 
-FEWEST_ELEMENTS = 1 << 12  # NumPy computes a smaller weight sooner than the tables are built.
-ENOUGH_COLUMNS = 64
-TASK_ELEMENTS = 1 << 15  # of the result, for each task of the thread pool
+FEWEST_ELEMENTS = 64  # A smaller array takes less room than the job that would compute it.
+# These keep a job's registers and offsets within its frame.
+MOST_TAPS = 64
+MOST_NODES = 96  # of the formulas that are inlined into one job, with their conditions
+LARGEST_MATRIX = 1 << 14  # A plan holds it.
+
+# These functions are computed as others. A truth value is 0 or 1, and `lrint` is then cast.
+SYNONYMS = {"where": "if_positive", "lrint": "rint"}
+
+Operands = Mapping[str, Data]
+
+
+def _is_native(part: Expr) -> bool:
+    """Tells whether float64 arithmetic, rounded afterwards, computes this one node exactly."""
+    if part.dtype == "int64":
+        return False
+    if not isinstance(part, Apply):
+        return isinstance(part, Load | Const | Select | Convert)
+    if part.dtype not in FLOATS and part.function in ("div", "mul"):
+        return part.function == "mul" and ITEM_SIZE[part.dtype] <= 2
+    return SYNONYMS.get(part.function, part.function) in FUNCTIONS
+
+
+def _is_transform(formula: Formula) -> bool:
+    """Tells whether a sum multiplies a few taps by a small matrix, which other axes index."""
+    match formula:
+        case Formula(axes, Apply("mul", (weights, Load() as matrix)), taps, "add"):
+            is_small = 0 < math.prod(extents(taps)) <= MOST_TAPS and bool(taps)
+            is_apart = (weights.variables & matrix.variables).isdisjoint(axes)
+            entries = math.prod(extents([*matrix.variables.union(taps)]))
+            return is_small and is_apart and entries <= LARGEST_MATRIX
+    return False
+
+
+def _node_count(data: LazyArray) -> int | None:
+    """Measures the formula of `data`, or returns None if it is one for NumPy."""
+    formula = data.formula
+    if math.prod(formula.shape) < FEWEST_ELEMENTS or formula.finish is not None:
+        return None
+    parts = list(subexpressions(formula.value))
+    if not all(map(_is_native, parts)) or (formula.combine and not _is_transform(formula)):
+        return None
+    count = len(parts) + sum(len(part.guard) for part in parts if isinstance(part, Select))
+    return count if count <= MOST_NODES else None
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    """Tells whether converting to `wide` changes no value of `narrow`."""
+    if wide in FLOATS and narrow not in FLOATS:
+        return FORMATS[wide].digits >= FORMATS[narrow].digits
+    return promoted([wide, narrow]) == wide
+
+
+def _bits(values: object) -> list[int]:
+    return np.asarray(values, np.float64).ravel().view(np.int64).tolist()
+
+
+class _Planner:
+    """Collects the jobs and the sources of a module."""
+
+    def __init__(self) -> None:
+        self.writer = PlanWriter()
+        self.sources: list[Array] = []
+        self.scratch_bytes = 0
+        self._numbers: dict[int, int] = {}  # of the sources, by the id of their data
+        self._scratch_used = 0  # by the weight at hand
+
+    def source(self, data: Data, dtype: DType) -> int:
+        """Returns the number of the source that holds `data`, which NumPy computes if it must."""
+        if id(data) not in self._numbers:
+            teach_numpy(dtype)
+            self._numbers[id(data)] = len(self.sources)
+            self.sources.append(np.asarray(computed(data), dtype, order="C"))
+        return self._numbers[id(data)]
+
+    def temporary(self, data: LazyArray, dtype: DType) -> int:
+        """Adds jobs that compute `data` into scratch, and returns its position there in bytes."""
+        buffer, position = Buffer("temporary", data.formula.shape, dtype), self._scratch_used
+        self._scratch_used += ceil_div(buffer.bytes, CACHE_LINE) * CACHE_LINE
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_used)
+        _Job(self, buffer).add(data, position, in_scratch=True)
+        return position
+
+    def add_weight(self, data: Data, buffer: Buffer, position: int) -> None:
+        self._scratch_used = 0
+        is_dense = buffer.strides == row_major(buffer.shape) and not buffer.storage
+        is_source = not isinstance(data, LazyArray) or _node_count(data) is None
+        if is_source and is_dense:
+            self.writer.add_copy(position, self.source(data, buffer.dtype), buffer.bytes)
+        else:
+            _Job(self, buffer).add(data, position, in_scratch=False)
+
+
+class _Job:
+    """Translates a chain of formulas into the statements that compute one buffer.
+
+    Each method leaves a value in `register`, and may use those after it. `pending` is the dtype to
+    which whatever takes the value will round it, so that it need not be rounded to that before.
+    """
+
+    def __init__(self, planner: _Planner, result: Buffer) -> None:
+        self.planner, self.result = planner, result
+        self.axes = tuple(Var(f"a{n}", size) for n, size in enumerate(result.shape))
+        self.taps, self.points = Stage((), []), Stage((), [])
+        self.statements: list[Statement] = []  # of the stage at hand
+        self.node_count = 0
+
+    def add(self, data: Data, position: int, in_scratch: bool) -> None:
+        result = self.result
+        whole = Buffer("whole", result.shape, result.dtype)[self.axes]
+        self._load(whole, data, 0, result.dtype)
+        self._emit(f"store {result.storage or result.dtype}", 0, result[self.axes].offset)
+        others = tuple(axis for axis in self.axes if axis not in self.points.axes)
+        points = self.points._replace(statements=self.statements)
+        self.planner.writer.add_job(in_scratch, position, others, self.taps, points)
+
+    def _emit(
+        self, operation: str, register: int, offset: Index | None = None, **rest: int
+    ) -> None:
+        self.statements.append(Statement(operation, register, offset, **rest))
+
+    def _round(self, dtype: DType, register: int, pending: DType | None) -> None:
+        if dtype not in ("float64", pending):
+            self._emit(f"round {dtype}", register)
+
+    def _value(self, value: Expr, operands: Operands, register: int, pending: DType | None) -> None:
+        match value:
+            case Load(buffer):
+                self._load(value, operands[buffer.name], register, pending)
+            case Const():
+                (bits,) = _bits(Grid((), {}).value(value))
+                self._emit("constant", register, argument=bits)
+            case Select(guard, then, otherwise):
+                for number, condition in enumerate(guard):
+                    self._emit("index", register + min(number, 1), condition.slack + 1)
+                    if number:
+                        self._emit("min", register)
+                self._value(then, operands, register + 1, pending)
+                self._value(otherwise, operands, register + 2, pending)
+                self._emit("if_positive", register)
+            case Convert(Index() as position, dtype):
+                self._emit("index", register, position)
+                self._round(dtype, register, pending)
+            case Convert(Expr() as source, dtype):
+                self._value(source, operands, register, None)
+                self._convert(source.dtype, dtype, register, pending)
+            case Apply(function, arguments):
+                for number, argument in enumerate(arguments):
+                    self._value(argument, operands, register + number, None)
+                self._emit(SYNONYMS.get(function, function), register)
+                if function == "lrint":
+                    self._convert("float64", value.dtype, register, pending)
+                elif function in ("add", "sub", "mul", "div", "sqrt", "abs"):
+                    self._round(value.dtype, register, pending)
+
+    def _convert(self, old: DType, new: DType, register: int, pending: DType | None) -> None:
+        if old in FLOATS and new not in FLOATS:
+            self._emit(f"cast {new}", register)
+        elif not _holds(new, old):
+            self._round(new, register, pending)
+
+    def _load(self, load: Load, data: Data, register: int, pending: DType | None) -> None:
+        """Inlines the formula of the element that `load` reads, or else reads it from memory."""
+        size, start = math.prod(load.buffer.shape), 0
+        if not size:  # A select discards it.
+            return self._emit("constant", register)
+        if not isinstance(data, LazyArray) or (count := _node_count(data)) is None:
+            source = self.planner.source(data, load.dtype)
+        elif self._inline(load, data, count, register, pending):
+            return None
+        else:
+            source = SCRATCH
+            start = self.planner.temporary(data, load.dtype) // ITEM_SIZE[load.dtype]
+        offset = load.offset + start if start else load.offset
+        operation = f"load {load.dtype}"
+        return self._emit(operation, register, offset, source=source, argument=start + size - 1)
+
+    def _inline(
+        self, load: Load, data: LazyArray, count: int, register: int, pending: DType | None
+    ) -> bool:
+        """Computes an element of `data` in this job if it fits. Tells whether it did."""
+        formula = data.formula
+        if self.node_count + count > MOST_NODES or (formula.combine and self.taps.axes):
+            return False
+        at = dict(zip(formula.axes, load.indices, strict=True))
+        if not formula.combine:
+            self.node_count += count
+            self._value(substitute(formula.value, at), data.operands, register, pending)
+            return True
+        taps = {axis: Var(f"tap.{axis.name}", axis.extent) for axis in formula.over}
+        value = substitute(formula.value, {**at, **taps})
+        weights, matrix = cast(tuple[Expr, Load], value.children)
+        points = tuple(axis for axis in self.axes if axis in matrix.variables)
+        entry_count = math.prod(extents([*points, *formula.over]))
+        if entry_count > LARGEST_MATRIX or not weights.variables.isdisjoint(points):
+            return False
+        self.node_count += count
+        entries = self._add_taps(weights, matrix, data.operands, (*taps.values(),), points)
+        self._emit("transform", register, argument=self.planner.writer.record(_bits(entries)))
+        self._round(value.dtype, register, pending)
+        return True
+
+    def _add_taps(
+        self, weights: Expr, matrix: Load, operands: Operands, taps: Axes, points: Axes
+    ) -> Array:
+        """Makes `weights` the job's stage for taps. Returns the matrix, by points and taps."""
+        for_points, self.statements = self.statements, []
+        self.taps, self.points = Stage(taps, self.statements), Stage(points, [])
+        # A scaled weight is rounded only once, after the transform.
+        self._value(weights, operands, 0, "float32" if weights.dtype == "float32" else None)
+        self.statements = for_points
+        name = matrix.buffer.name
+        grid = Grid(points + taps, {name: computed(operands[name])})
+        return np.broadcast_to(grid.value(matrix), extents(grid.axes))
+
+
+def plan_prepacking(module: Module) -> Prepacking:
+    """Returns the plan that computes every constant of `module`, on any processor."""
+    planner = _Planner()
+    for slot in module.slots.values():
+        if slot.data is not None and slot.buffer.size:
+            planner.add_weight(slot.data, slot.buffer, slot.position)
+    operations = tuple(planner.writer.operations[len(USUAL_OPERATIONS) :])
+    return Prepacking(planner.writer.finish(), planner.sources, planner.scratch_bytes, operations)
 
 
 @cache
-def _library(dtype: DType) -> Library:
-    return link([cached_object_code(emit_prepack(dtype), host_cpu())], PREPACK)
-
-
-def _is_product(value: Expr) -> bool:
-    """Tells whether `value` is a product of loads, perhaps cast, and perhaps 0 outside a guard."""
-    match value:
-        case Select(_, inner, Const(0.0)) | Convert(Expr() as inner, "float32" | "float64"):
-            return _is_product(inner)
-        case Apply("mul", factors):
-            return all(map(_is_product, factors))
-    return isinstance(value, Load)
-
-
-class _Factor(NamedTuple):
-    """An array, and the load that picks its element for a term of the sum."""
-
-    data: Data
-    load: Load
-
-
-_ONE = _Factor(np.ones(()), Buffer("one", (), "float64")[()])
-
-
-@dataclass
-class _SumOfProducts:
-    """A chain of lazy constants, inlined as the sum over `taps` of the product of `factors`.
-
-    A term is 0 where `guard` fails.
-    """
-
-    factors: list[_Factor] = field(default_factory=list)
-    guard: Guard = ()
-    taps: Axes = ()
-
-    def multiply_by(self, value: Expr, operands: Mapping[str, Data]) -> None:
-        """Takes in the factors of `value`, a product of loads from `operands`."""
-        if isinstance(value, Select):
-            self.guard += value.guard
-            self.multiply_by(value.children[0], operands)
-        elif not isinstance(value, Load):
-            for child in value.children:
-                self.multiply_by(child, operands)
-        else:
-            data = operands[value.buffer.name]
-            if isinstance(data, LazyArray) and self._can_inline(data, value):
-                self._inline(data, value)
-            else:
-                self.factors.append(_Factor(data, value))
-
-    def _inline(self, lazy: LazyArray, load: Load) -> None:
-        """Takes in the formula of the element of `lazy` that `load` reads."""
-        formula = lazy.formula
-        taps = {axis: Var(f"tap.{axis.name}", axis.extent) for axis in formula.over}
-        self.taps += tuple(taps.values())
-        indices = dict(zip(formula.axes, load.indices, strict=True))
-        self.multiply_by(substitute(formula.value, {**indices, **taps}), lazy.operands)
-
-    def _can_inline(self, lazy: LazyArray, load: Load) -> bool:
-        """Tells whether `lazy` is a product, or else the first plain sum of products to be met."""
-        formula = lazy.formula
-        if isinstance(formula.value, Select):
-            indices = dict(zip(formula.axes, load.indices, strict=True))
-            for test in formula.value.guard:
-                if test.substitute(indices).slack.variables.intersection(self.taps):
-                    return False  # The native code cannot test a tap.
-        is_first_sum = formula.combine == "add" and not self.taps and not formula.finish
-        return (is_first_sum or not formula.combine) and _is_product(formula.value)
-
-
-@dataclass(frozen=True)
-class _NativeForm:
-    """A lazy constant in the form at the top of this file."""
-
-    axes: Axes  # of the result
-    taps: Axes
-    source: _Factor
-    scale: _Factor
-    matrix: _Factor
-    guard: Guard
-
-    @cached_property
-    def points(self) -> Axes:
-        matrix_variables = self.matrix.load.variables
-        return tuple(axis for axis in self.axes if axis in matrix_variables)
-
-    @cached_property
-    def guard_variables(self) -> list[frozenset[Var]]:
-        return [test.slack.variables for test in self.guard]
-
-    @cached_property
-    def couplings(self) -> list[frozenset[Var]]:
-        """Returns the sets of variables that one table must cover together.
-
-        Those of a set meet in a test, or in a term of an offset such as `(a + b) // 4`.
-        """
-        terms = (*self.source.load.offset.terms, *self.scale.load.offset.terms)
-        return [*self.guard_variables, *(atom.variables for atom, _ in terms)]
-
-    @property
-    def is_separable(self) -> bool:
-        """Tells whether the taps and the points can each have a table of their own."""
-        taps, couplings = frozenset(self.taps), self.couplings
-        reads_by_point = any(coupled.intersection(self.points) for coupled in couplings)
-        tests_a_tap = any(tested & taps for tested in self.guard_variables)
-        mixes_taps = any(coupled & taps and coupled - taps for coupled in couplings)
-        return not (reads_by_point or tests_a_tap or mixes_taps)
-
-
-def _native_form(data: Data, shape: tuple[int, ...], dtype: DType) -> _NativeForm | None:
-    """Matches a constant against what the native function computes. Returns None if it differs."""
-    axes = tuple(Var(f"a{n}", size) for n, size in enumerate(shape))
-    product = _SumOfProducts()
-    product.multiply_by(Buffer("whole", shape, dtype)[axes], {"whole": data})
-    if not product.factors or math.prod(extents(product.taps)) > MOST_TAPS:
-        return None
-    # The largest array is the source. Another is a matrix if a tap indexes it, and else a scale.
-    source, *others = sorted(product.factors, key=lambda factor: -factor.load.buffer.size)
-    taps = frozenset(product.taps)
-    scales = [factor for factor in others if not taps & factor.load.variables] or [_ONE]
-    matrices = [factor for factor in others if taps & factor.load.variables] or [_ONE]
-    if len(scales) > 1 or len(matrices) > 1 or source.load.dtype != dtype:
-        return None
-    form = _NativeForm(axes, product.taps, source, scales[0], matrices[0], product.guard)
-    return form if form.is_separable else None
-
-
-def _connected_components(axes: Axes, couplings: Iterable[frozenset[Var]]) -> list[frozenset[Var]]:
-    """Groups the axes that couplings join. The group with the innermost axis comes first."""
-    group_of = {axis: frozenset([axis]) for axis in axes}
-    for coupled in couplings:
-        joined = frozenset().union(*(group_of[axis] for axis in coupled))
-        group_of |= dict.fromkeys(joined, joined)
-    return list(dict.fromkeys(group_of[axis] for axis in reversed(axes)))
-
-
-def _rows_and_columns(form: _NativeForm) -> tuple[list[Var], list[Var]]:
-    """Divides the axes that are not points into outer ones for rows and inner ones for columns."""
-    points = form.points
-    axes = tuple(axis for axis in form.axes if axis not in points)
-    couplings = [coupled for coupled in form.couplings if coupled.isdisjoint(form.taps)]
-    columns: set[Var] = set()
-    for group in _connected_components(axes, couplings):
-        count = math.prod(axis.extent for axis in columns)
-        wastes_lanes = count % LANES != 0 and count < TASK_ELEMENTS // ENOUGH_COLUMNS
-        if count < ENOUGH_COLUMNS or wastes_lanes:
-            columns |= group
-    return [a for a in axes if a not in columns], [a for a in axes if a in columns]
-
-
-def _offset_table(axes: Sequence[Var], offsets: Sequence[Index], guard: Guard = ()) -> Array:
-    """Returns a line for each point of `axes`: their part of each offset, and a flag.
-
-    The flag is 1 where a test that reads only these axes fails. Constant terms are left out.
-    """
-    grid, variables = Grid(tuple(axes), {}), frozenset(axes)
-    table = np.empty((*extents(axes), len(offsets) + 1), np.int64)
-    for number, offset in enumerate(offsets):
-        _, part = offset.separate(variables)
-        table[..., number] = grid.index(Index(part.terms))
-    tests = tuple(test for test in guard if test.slack.variables <= variables)
-    table[..., -1] = ~grid.holds(tests)
-    return table.reshape(-1, len(offsets) + 1)
-
-
-def _in_vectors(columns: Array) -> Array:
-    """Rearranges a table of columns as [vector][field][lane].
-
-    The last vector is filled up with the last column, which is then written more than once.
-    """
-    lanes = np.arange(ceil_div(len(columns), LANES) * LANES)
-    filled = columns[np.minimum(lanes, len(columns) - 1)]
-    return filled.reshape(-1, LANES, columns.shape[1]).transpose(0, 2, 1)
-
-
-def _prepack_natively(data: Data, result: Array, dtype: DType, threads: int) -> bool:
-    """Computes `data` into `result` in native code if it has the form. Tells whether it did."""
-    form = _native_form(data, result.shape, dtype)
-    if form is None:
-        return False
-    source_offset, result_offset = form.source.load.offset, counter(form.axes)
-    offsets = source_offset, form.scale.load.offset, result_offset
-    row_axes, column_axes = _rows_and_columns(form)
-    rows = _offset_table(row_axes, offsets, form.guard)
-    rows[:, : len(offsets)] += [offset.constant for offset in offsets]
-    columns = _in_vectors(_offset_table(column_axes, offsets, form.guard))
-    taps = _offset_table(form.taps, [source_offset])[:, 0]
-    points = _offset_table(form.points, [result_offset])[:, 0]
-    matrix_load = form.matrix.load
-    grid = Grid((*form.points, *form.taps), {matrix_load.buffer.name: computed(form.matrix.data)})
-    matrix = np.broadcast_to(grid.value(matrix_load), extents(grid.axes))
-
-    # The job holds only addresses, so this dict keeps the arrays alive.
-    arrays = {
-        "source": np.ascontiguousarray(computed(form.source.data), dtype),
-        "scale": np.ascontiguousarray(computed(form.scale.data), "float64"),
-        "matrix": np.ascontiguousarray(matrix, "float64"),
-        "result": np.ascontiguousarray(result, dtype),
-        "rows": np.ascontiguousarray(rows),
-        "columns": np.ascontiguousarray(columns),
-        "taps": np.ascontiguousarray(taps),
-        "points": np.ascontiguousarray(points),
-    }
-    job = PrepackJob(
-        **{name: address_of(array) for name, array in arrays.items()},
-        row_count=len(rows),
-        vector_count=len(columns),
-        tap_count=len(taps),
-        point_count=len(points),
-        rows_per_task=ceil_div(TASK_ELEMENTS * len(rows), result.size),
-    )
-    words = np.array(job, np.int64)
-    tasks = ceil_div(job.row_count, job.rows_per_task)
-    run_tasks(_library(dtype).address(PREPACK), address_of(words), tasks, threads)
-    return True
+def _library(operations: tuple[str, ...]) -> Library:
+    return link([cached_object_code(emit_prepack(operations), host_cpu())], PREPACK)
 
 
 def prepack_weights(module: Module, memory: Array, threads: int = 1) -> None:
-    """Computes every constant of `module` into `memory`, an array of its `weight_bytes` bytes."""
-    for slot in module.slots.values():
-        if slot.data is None:
-            continue
-        buffer = slot.buffer
-        place = view_of(memory, slot.position, buffer)
-        # A weight that is stored in a narrow format is first computed in its own dtype.
-        values = np.empty(buffer.shape, buffer.dtype) if buffer.storage else place
-        suits_native_code = buffer.size >= FEWEST_ELEMENTS and buffer.dtype == real(buffer.dtype)
-        if not (suits_native_code and _prepack_natively(slot.data, values, buffer.dtype, threads)):
-            values[...] = computed(slot.data)
-        if buffer.storage:
-            place[...] = encoded(values, buffer.storage)
+    """Computes every constant of `module` into `memory`, its `weight_bytes` zeroed bytes."""
+    prepacking = plan_prepacking(module)
+    if module.weight_bytes:
+        function = _library(prepacking.operations).address(PREPACK)
+        run_prepacking(prepacking, function, memory, pool_address(threads))
