@@ -8,4 +8,7 @@ three ways, by what the node reads:
 - Constants and dynamic sizes: it is evaluated symbolically (size_arithmetic.py).
 - A value of the graph: its converter adds ops to the graph. call.py says what a converter is, and
   operators.py and the modules beside it hold them.
+
+survey.py goes on past a node that is refused, so that obstacles.py can name all such nodes at once.
+Most models are imported without `import onnx`, which is slow: see protos.py.
 """

@@ -8,13 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tinyconv.errors import Error, GraphError, UnsupportedError
-from tinyconv.frontends.builder.gathering import DATA_DEPENDENT
+from tinyconv.errors import Error, GraphError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.dynamic_sizes import build_until_sizes_settle
 from tinyconv.frontends.onnx import loading
 from tinyconv.frontends.onnx import model as models
-from tinyconv.frontends.onnx.call import CONVERTERS
+from tinyconv.frontends.onnx.call import CONVERTERS as CONVERTERS
 from tinyconv.frontends.onnx.description import description_of
 from tinyconv.frontends.onnx.external_data import Extent
 from tinyconv.frontends.onnx.inputs import (
@@ -26,11 +25,9 @@ from tinyconv.frontends.onnx.inputs import (
 from tinyconv.frontends.onnx.model import ModelPart
 from tinyconv.frontends.onnx.origin import onnxruntime_origin
 from tinyconv.frontends.onnx.protos import ModelProto
-from tinyconv.frontends.onnx.translation import SHAPE_READERS, OnnxTranslator, user_converter_for
+from tinyconv.frontends.onnx.survey import Survey
+from tinyconv.frontends.onnx.translation import user_converter_for
 from tinyconv.ir.evaluate import Array
-
-# The shape of these ops' results depends on the elements of their operands.
-SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
 
 
 def from_onnx(
@@ -50,7 +47,6 @@ def from_onnx(
         )
     models.check_names("shapes", list(shapes), part.inputs)
     _check_complete(model, part)
-    _refuse_unsupported(part)
     types = input_types(model, part.inputs, shapes)
     arrays = _initializer_arrays(model, part, outside)
     graph, tensors = _translate(model, part, types, arrays)
@@ -90,7 +86,6 @@ def _session_graph(model: ModelProto, outside: Mapping[str, Extent]) -> Graph:
     """Imports a whole model so that axes which share a name may differ, as in ONNX Runtime."""
     part = models.cut(model.graph, None, None)
     _check_complete(model, part)
-    _refuse_unsupported(part)
     declared = input_types(model, part.inputs, {})
     arrays = _initializer_arrays(model, part, outside)
     independent = with_independent_sizes(declared)
@@ -121,7 +116,7 @@ def _translate(
 
     def build(fixed_sizes: dict[str, int]) -> Graph:
         nonlocal tensors
-        translator = OnnxTranslator(model, part.inputs, part.outputs)
+        translator = Survey(model, part, fixed_sizes)
         translator.tensors.update(arrays)
         for name, (shape, dtype) in types.items():
             sizes = [fixed_sizes.get(size, size) for size in shape]
@@ -131,7 +126,7 @@ def _translate(
         for name in part.outputs:
             translator.add_output(name)
         tensors = translator.tensors
-        return translator.graph
+        return translator.finish()
 
     graph = build_until_sizes_settle(build)
     return graph, tensors
@@ -158,30 +153,3 @@ def _check_complete(model: ModelProto, part: ModelPart) -> None:
         is_model_input = any(declared.name == name for declared in model.graph.input)
         remedy = "add it to inputs" if is_model_input else "the model is incomplete"
         raise GraphError(f"the outputs need {name!r}, which nothing provides; {remedy}")
-
-
-def _refuse_unsupported(part: ModelPart) -> None:
-    """Raises one error that lists all the ops that need a converter and lack one.
-
-    Only a node that varies from call to call needs one. The others are evaluated on import.
-    """
-    varying = set(part.inputs)
-    first_node_of: dict[str, str] = {}  # for each unsupported op
-    for node in part.nodes:
-        op_type = models.op_type(node)
-        reads_varying = op_type not in SHAPE_READERS and not varying.isdisjoint(models.reads(node))
-        if not reads_varying and not op_type.startswith(models.RANDOM_PREFIXES):
-            continue
-        if op_type in SIZED_BY_DATA:
-            raise UnsupportedError(
-                f"{op_type} {node.name or node.output[0]!r}: {DATA_DEPENDENT}; cut the model "
-                f"before it, with outputs={[name for name in node.input if name in varying]}"
-            )
-        if op_type not in CONVERTERS and op_type != "If" and not user_converter_for(node):
-            first_node_of.setdefault(op_type, node.name or node.output[0])
-        varying.update(node.output)
-    if first_node_of:
-        listed = ", ".join(f"{op_type} (node {name!r})" for op_type, name in first_node_of.items())
-        raise UnsupportedError(
-            f"these ONNX ops are not supported: {listed}; inputs= and outputs= can cut them out"
-        )

@@ -66,13 +66,14 @@ def size_tensor(items: Any, dtype: Any) -> Array:
     return np.array(array.tolist()).reshape(array.shape).astype(dtype)
 
 
-def _model_dtype(operand: Any) -> Any:
+def model_dtype(operand: Any) -> Any:
+    """Returns the dtype that an operand has in the model, even if it is a size tensor."""
     return operand.dtype.metadata["stands for"] if has_sizes(operand) else operand.dtype
 
 
 def sizes_as_value(graph: Graph, array: Array) -> Value:
     """Returns a size tensor as a value of the graph, in the dtype that it has in the model."""
-    dtype = arguments.dtype(_model_dtype(array))
+    dtype = arguments.dtype(model_dtype(array))
     wide = real(dtype) if dtype in FLOATS else "int64"
     elements = [soft_cast(Quotient.of(item).value(graph, wide), dtype) for item in array.flat]
     return shapes.reshape(shapes.stack(elements), array.shape)
@@ -198,7 +199,7 @@ def _result_dtype(call: OnnxCall) -> Any:
         return dtype_of(call.need("to"))
     if op_type in COMPARISONS:
         return np.dtype(bool)
-    return _model_dtype(call[1] if op_type in ("CastLike", "Where") else call[0])
+    return model_dtype(call[1] if op_type in ("CastLike", "Where") else call[0])
 
 
 def evaluate_sizes(

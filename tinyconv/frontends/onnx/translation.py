@@ -33,6 +33,7 @@ from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
 from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall, convert
 from tinyconv.frontends.onnx.constants import evaluate_constant
 from tinyconv.frontends.onnx.loading import initializer_array
+from tinyconv.frontends.onnx.obstacles import IF_ADVICE, NO_CONVERTER
 from tinyconv.frontends.onnx.protos import GraphProto, ModelProto, NodeProto
 from tinyconv.frontends.onnx.size_arithmetic import (
     TAKES_SIZES,
@@ -44,7 +45,6 @@ from tinyconv.frontends.onnx.size_arithmetic import (
 from tinyconv.ir.names import Namer
 
 SHAPE_READERS = ("Shape", "Size")  # These ops read none of their operand's elements.
-IF_ADVICE = "fix the input that it tests with values={name: value}"
 
 
 def user_converter_for(node: NodeProto, is_used: bool = False) -> Any:
@@ -76,7 +76,7 @@ class OnnxTranslator:
 
     def add_input(self, name: str, shape: Sequence[int | str], dtype: Any) -> None:
         if dtype is None:
-            raise UnsupportedError(f"input {name!r} is not a tensor")
+            raise UnsupportedError(f"input {name!r}: it is not a tensor")
         self.tensors[name] = self.graph.input(name, shape, dtype)
 
     def add_node(self, node: NodeProto) -> None:
@@ -152,7 +152,7 @@ class OnnxTranslator:
             if has_sizes(operand):
                 call.inputs[position] = sizes_as_value(self.graph, operand)
         if op_type not in CONVERTERS:
-            raise UnsupportedError("tinyconv has no such op")
+            raise UnsupportedError(NO_CONVERTER)
         return convert(call)
 
     def _translate_if(self, call: OnnxCall) -> list[Any]:
@@ -161,13 +161,10 @@ class OnnxTranslator:
         if has_sizes(condition):
             raise UnsupportedError("its condition depends on a dynamic size; fix that with shapes=")
         if not isinstance(condition, Value):
-            return self._branch(call.need("then_branch" if np.all(condition) else "else_branch"))
+            return self._subgraph(call.need("then_branch" if np.all(condition) else "else_branch"))
 
-        try:
-            then_results = self._branch(call.need("then_branch"))
-            else_results = self._branch(call.need("else_branch"))
-        except Error as error:
-            raise UnsupportedError(f"a branch does not import ({error}); {IF_ADVICE}") from None
+        then_results = self._subgraph(call.need("then_branch"))
+        else_results = self._subgraph(call.need("else_branch"))
         condition = shapes.reshape(condition, ())
         results = []
         for then, otherwise in zip(then_results, else_results, strict=True):
@@ -178,16 +175,17 @@ class OnnxTranslator:
             results.append(functions.where(condition, self._value(then), self._value(otherwise)))
         return results
 
-    def _branch(self, branch: GraphProto) -> list[Any]:
+    def _subgraph(self, subgraph: GraphProto, inputs: Sequence[Any] = ()) -> list[Any]:
         """Imports a subgraph in a scope of its own, whose names may hide those around it."""
         outer = self.tensors
-        self.tensors = {name: outer[name] for name in models.free_names(branch)}
+        self.tensors = {name: outer[name] for name in models.free_names(subgraph)}
         try:
-            for tensor in branch.initializer:
+            for tensor in subgraph.initializer:
                 self.tensors[tensor.name] = initializer_array(tensor)
-            for node in branch.node:
+            self.tensors.update(zip((value.name for value in subgraph.input), inputs, strict=False))
+            for node in subgraph.node:
                 self.add_node(node)
-            return [self._read(output.name) for output in branch.output]
+            return [self._read(output.name) for output in subgraph.output]
         finally:
             self.tensors = outer
 
