@@ -252,7 +252,8 @@ def encode_structure(structure: Structure | None, arrays: ArrayTable) -> Any:
     """Returns JSON data for a structure, or for the lack of one."""
     if structure is None:
         return None
-    return encode(store_structure(structure.arguments, structure.results, structure.fixed), arrays)
+    stored = store_structure(structure.arguments, structure.results, structure.fixed)
+    return encode(stored, arrays, modules=())
 
 
 def decode_structure(data: Any, archive: Archive) -> Structure | None:

@@ -68,10 +68,12 @@ def fold(root: Any, split: Callable[[Any], Split | None]) -> Any:
             stack[-1][3].append(results[id(value)][1])
 
 
+def _is_among(module: str, modules: Collection[str]) -> bool:
+    return any(f"{module}.".startswith(f"{outer}.") for outer in modules)
+
+
 def _record_fields(kind: type) -> Sequence[str] | None:
-    """Returns the fields of a class if it is one of the package's records."""
-    if not kind.__module__.startswith("tinyconv."):
-        return None
+    """Returns the fields of a class if it is a record."""
     if "__dataclass_fields__" in vars(kind):
         return [field.name for field in fields(kind) if field.init]
     return vars(kind).get("_fields") if issubclass(kind, tuple) else None
@@ -89,7 +91,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _describe(value: Any, arrays: ArrayTable) -> tuple[str, Iterable[Any]] | None:
-    """Returns the tag and the items of a value's part, or None for a value of an unknown type."""
+    """Returns the tag and the items of a value's part, or None for a record or a stranger."""
     kind = type(value)
     if kind is frozenset:  # A set's order differs between processes.
         return "frozenset", sorted(value, key=repr)
@@ -113,9 +115,14 @@ def _describe(value: Any, arrays: ArrayTable) -> tuple[str, Iterable[Any]] | Non
         return "scalar", [dtype_name(value.dtype), value.tobytes().hex()]
     if isinstance(value, np.dtype):
         return "dtype", [dtype_name(value)]
-    if (names := _record_fields(kind)) is not None:
-        return "record", [kind.__module__, kind.__name__, *(getattr(value, x) for x in names)]
     return None
+
+
+def _describe_record(value: Any, modules: Collection[str]) -> tuple[str, Iterable[Any]] | None:
+    kind = type(value)
+    if not _is_among(kind.__module__, modules) or (names := _record_fields(kind)) is None:
+        return None
+    return "record", [kind.__module__, kind.__name__, *(getattr(value, x) for x in names)]
 
 
 def refuse(value: Any) -> Any:
@@ -129,10 +136,19 @@ def refuse(value: Any) -> Any:
     )
 
 
-def encode(value: Any, arrays: ArrayTable, stand_in: Callable[[Any], Any] = refuse) -> Any:
+def encode(
+    value: Any,
+    arrays: ArrayTable,
+    modules: Collection[str] = ("tinyconv",),
+    stand_in: Callable[[Any], Any] = refuse,
+    *,
+    is_read_only: bool = False,
+) -> Any:
     """Returns JSON data for a value, and adds its arrays and bytes to `arrays`.
 
-    `stand_in` is given each object of any other type, and returns a value to store in its place.
+    It takes the records of `modules`. `stand_in` is given each object of any other type, and
+    returns a value to store in its place. Equal values are stored once, but equal lists and dicts
+    only if `is_read_only`, since they then come back as one object.
     """
     parts: list[list[Any]] = []
     numbers: dict[Any, int] = {}
@@ -140,10 +156,10 @@ def encode(value: Any, arrays: ArrayTable, stand_in: Callable[[Any], Any] = refu
     def split(value: Any) -> Split | None:
         if _is_plain(value):
             return None
-        tag, items = _describe(value, arrays) or ("object", [stand_in(value)])
-        # Equal values share a part, unless they can change or are told apart by identity.
-        kind: Any = type(value)
-        is_merged = tag != "object" and kind.__hash__ not in (None, object.__hash__)
+        described = _describe(value, arrays) or _describe_record(value, modules)
+        tag, items = described or ("object", [stand_in(value)])
+        hasher: Any = type(value).__hash__
+        is_merged = is_read_only if hasher is None else hasher is not object.__hash__
 
         def add_part(items: list[Any]) -> list[int]:
             part = [tag, *items]
@@ -169,7 +185,7 @@ def reading(archive: Archive) -> Iterator[None]:
 
 
 def _make_record(modules: Collection[str], module: str, name: str, *values: Any) -> Any:
-    if not any(f"{module}.".startswith(f"{allowed}.") for allowed in modules):
+    if not _is_among(module, modules):
         raise ValueError(f"a record of the module {module!r} does not belong here")
     kind = vars(import_module(module))[name]
     if not isinstance(kind, type) or kind.__module__ != module:

@@ -1,9 +1,9 @@
 """Keeps the former names of IR classes and fields, only so that stored pickles still load.
 
-A pickle holds most ops as plain data. But a graph that was parsed from a lowered stage has formulas
-among its attributes, and pickle stores those by the modules, class names and field names that they
-had then. The same goes for the sizes in a user's op that is no dataclass. Whoever renames or moves
-a class that a formula can hold adds a row here.
+A pickle holds ops as plain data. But older ones hold the formulas of a lowered stage by the
+modules, class names and field names that they had then. The same goes for the sizes in a user's op
+that is no dataclass. Whoever renames or moves a class that a formula can hold adds a row here. A
+renamed field needs its row for files too.
 """
 
 from __future__ import annotations

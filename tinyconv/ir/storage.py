@@ -1,6 +1,7 @@
-"""Turns a graph into plain data and back, for pickles that must outlive changes to the IR.
+"""Turns a graph into plain data and back, for pickles and files that outlive changes to the IR.
 
-A node is stored as its op's name and attributes, and its type is inferred again on loading. Every
+A node is stored as its op's name and attributes, and its type is inferred again on loading. An
+attribute that is an object of the IR becomes a tagged dict, such as {"tinyconv.symbol": "h"}. Every
 released format must go on loading: `migrated` brings an older one up to date first.
 """
 
@@ -11,17 +12,26 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from tinyconv.errors import UnsupportedError
-from tinyconv.ir import ops
-from tinyconv.ir.former_names import rename_fields
+import numpy as np
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.ir import expr, index, ops
+from tinyconv.ir.dtypes import DotProduct
+from tinyconv.ir.encoding import Split, fold
+from tinyconv.ir.former_names import FIELDS, rename_fields
+from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node, Output, make_node
-from tinyconv.ir.ops.base import LazyConstant
+from tinyconv.ir.ops.base import Absent, LazyConstant
+from tinyconv.ir.ops.field_checks import check_fields, has_type
 from tinyconv.ir.ops.recurrence import RecurrentStep
 from tinyconv.ir.sizes import Size, SizeFunction, Symbol, apply_function
-from tinyconv.ir.tables import Ratio
+from tinyconv.ir.tables import Listed, Ramp, Ratio
 from tinyconv.ir.types import Layout, Span, TensorType
 
 Stored = dict[str, Any]
+
+_PLAIN = frozenset([int, float, bool, str, type(None), tuple, list, dict])  # told apart at once
+_TERMS = tuple[tuple[tuple[int, ...], int], ...]  # of a sum, once its atoms are loaded as sizes
 
 # The step from each format to the next, with what the next one added. A format that only adds ops,
 # attributes or options with defaults needs no step. It still needs a number, so that an older
@@ -33,7 +43,7 @@ MIGRATIONS: dict[int, Callable[[Stored], Stored] | None] = {
     4: None,  # integers, booleans and halves
     5: None,  # gradients, and a program's schedules and choices
     6: lambda stored: stored | {"writes": {}, "against_gradients": ""},
-    7: None,  # `atanh`, `int16`, and new steps in schedules
+    7: None,  # `atanh`, `int16`, new steps in schedules, formulas as tagged dicts, and files
 }
 FORMAT = max(MIGRATIONS) + 1
 
@@ -41,85 +51,175 @@ FORMAT = max(MIGRATIONS) + 1
 RENAMED_OPS: dict[str, type[ops.Op]] = {"Assemble": ops.InsertSlices, "Step": RecurrentStep}
 
 
-def store_sizes(value: Any) -> Any:
-    """Replaces the dynamic sizes, ranges, ratios and ops in an attribute by tagged dicts."""
-    match value:
-        case Size(terms):
-            return {"tinyconv.sum": store_sizes(terms)}
-        case Symbol(name):
-            return {"tinyconv.symbol": name}
-        case SizeFunction(name, parts):
-            return {"tinyconv.function": (name, *store_sizes(parts))}
-        case Span(start, step, count):
-            return {"tinyconv.span": store_sizes((start, step, count))}
-        case ops.Op():
-            return {"tinyconv.op": _store_op(value)}
-        case Ratio(numerator, denominator, dtype):
-            return {"tinyconv.ratio": store_sizes((numerator, denominator, dtype))}
-    return tuple(map(store_sizes, value)) if type(value) is tuple else value
+# The other classes that an attribute may hold, by names that must stay although a class's changes.
+RECORDS: dict[str, type] = {
+    "Apply": expr.Apply,
+    "Buffer": expr.Buffer,
+    "Condition": index.Condition,
+    "Const": expr.Const,
+    "Convert": expr.Convert,
+    "Division": index.Division,
+    "Dot": expr.Dot,
+    "DotProduct": DotProduct,
+    "Formula": Formula,
+    "Index": index.Index,
+    "IndirectLoad": expr.IndirectLoad,
+    "Layout": Layout,
+    "Load": expr.Load,
+    "Lookup": index.Lookup,
+    "Ramp": Ramp,
+    "Select": expr.Select,
+    "SliceMap": ops.SliceMap,
+    "Symbol": Symbol,
+    "TensorType": TensorType,
+    "Var": index.Var,
+}
+_RECORD_NAMES = {kind: name for name, kind in RECORDS.items()}
 
 
-def load_sizes(value: Any) -> Any:
-    """Undoes `store_sizes`."""
-    match value:
-        case {"tinyconv.sum": terms}:
-            return sum(math.prod(product) * factor for product, factor in load_sizes(terms))
-        case {"tinyconv.symbol": name}:
-            return Symbol(name).size
-        case {"tinyconv.function": parts}:
-            return apply_function(*load_sizes(parts))
-        case {"tinyconv.span": parts}:
-            return Span(*load_sizes(parts))
-        case {"tinyconv.op": (kind, attributes)}:
-            return _load_op(kind, attributes)
-        case {"tinyconv.ratio": parts}:
-            return Ratio(*load_sizes(parts))
-    return tuple(map(load_sizes, value)) if type(value) is tuple else value
+def _fields_of(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
-def _store_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:
+def _describe_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:
     """Returns the kind of an op and its attributes.
 
-    The kind of a built-in op is its name. That of a user's op is its class, which pickle stores by
-    reference, or the op itself if its fields do not hold all its state.
+    The kind of a built-in op is its name. That of a user's op is its class, or the op itself if its
+    fields do not hold all its state. Pickles and files each have their own way to store those two.
     """
     if isinstance(op, ops.Input):
-        return "Input", {
-            "shape": store_sizes(op.type.shape),
-            "dtype": op.type.dtype,
-            "order": op.type.layout.order,
-        }
+        type_ = op.type
+        return "Input", {"shape": type_.shape, "dtype": type_.dtype, "order": type_.layout.order}
+    if isinstance(op, Absent):
+        return "Absent", {"type": op.type, "is_parameter": op.is_parameter}
     if isinstance(op, LazyConstant):
-        op = ops.Constant(op.array)
-    if not op.is_built_in and vars(op).keys() - {field.name for field in fields(op)}:
-        return op, {}
-    kind = type(op)
-    attributes = {field.name: store_sizes(getattr(op, field.name)) for field in fields(op)}
-    is_known_by_name = getattr(ops, kind.__name__, None) is kind
-    return (kind.__name__ if is_known_by_name else kind), attributes
+        op = ops.Constant(op.array, op.is_parameter)
+    kind, attributes = type(op), _fields_of(op)
+    if getattr(ops, kind.__name__, None) is kind:
+        return kind.__name__, attributes
+    return (op, {}) if vars(op).keys() - attributes.keys() else (kind, attributes)
+
+
+def _split_container(value: Any) -> Split | None:
+    """Lets `fold` enter a tuple, a list, or the values of a dict."""
+    if type(value) in (tuple, list):
+        return value, type(value)
+    if type(value) is dict:
+        return value.values(), lambda items: dict(zip(value, items, strict=True))
+    return None
+
+
+def _split_to_store(value: Any) -> Split | None:
+    def tagged(tag: str, content: Any) -> Split:
+        return [content], lambda stored: {f"tinyconv.{tag}": stored[0]}
+
+    if type(value) in _PLAIN:
+        return _split_container(value)
+    match value:
+        case Size(terms):
+            return tagged("sum", terms)
+        case Symbol(name) if value == Symbol(name):
+            return tagged("symbol", name)
+        case SizeFunction(name, parts):
+            return tagged("function", (name, *parts))
+        case Span(start, step, count):
+            return tagged("span", (start, step, count))
+        case Ratio(numerator, denominator, dtype):
+            return tagged("ratio", (numerator, denominator, dtype))
+        case Listed(entries):
+            return tagged("table", entries)
+        case ops.Op():
+            kind, attributes = _describe_op(value)
+            return [attributes], lambda stored: {"tinyconv.op": (kind, stored[0])}
+    if type(value) in _RECORD_NAMES:
+        return tagged("record", (_RECORD_NAMES[type(value)], _fields_of(value)))
+    return None
+
+
+def store_value(value: Any) -> Any:
+    """Replaces the IR's objects in a value by tagged dicts. What was shared stays shared."""
+    return fold(value, _split_to_store)
+
+
+def _load_tagged(tagged: dict[Any, Any]) -> Any:
+    """Makes the object of a tagged dict, whose own content has been loaded."""
+    match tagged:
+        case {"tinyconv.sum": terms} if has_type(terms, _TERMS):
+            return sum(math.prod(product) * factor for product, factor in terms)
+        case {"tinyconv.symbol": str(name)}:
+            return Symbol(name).size
+        case {"tinyconv.function": (name, first, second)}:
+            check_fields(SizeFunction(name, (first, second)))
+            if has_type(second, float if name.startswith("float") else int):
+                return apply_function(name, first, second)
+        case {"tinyconv.span": parts}:
+            return check_fields(Span(*parts))
+        case {"tinyconv.ratio": parts}:
+            return check_fields(Ratio(*parts))
+        case {"tinyconv.table": np.ndarray() as entries}:
+            return Listed.of(entries)
+        case {"tinyconv.op": (kind, dict(attributes))}:
+            return _load_op(kind, attributes)
+        case {"tinyconv.record": (str(name), dict(values))}:
+            kind = RECORDS[name]
+            renamed = {FIELDS.get((kind, key)) or key: value for key, value in values.items()}
+            record = check_fields(kind(**renamed))
+            hash(record)  # Each level caches its own, so that a deep one needs no recursion.
+            return record.size if isinstance(record, Symbol) else record
+        case {"tinyconv.instance": (type() as kind, dict(state))}:
+            op: Any = object.__new__(kind)
+            vars(op).update(state)
+            return op
+    raise GraphError(f"a stored {next(iter(tagged))} is not valid")
+
+
+def is_tagged(value: Any) -> bool:
+    """Tells whether a stored value stands for one of the IR's objects."""
+    if type(value) is not dict or len(value) != 1:
+        return False
+    (key,) = value
+    return isinstance(key, str) and key.startswith("tinyconv.")
+
+
+def _split_to_load(value: Any) -> Split | None:
+    if is_tagged(value):
+        return value.values(), lambda items: _load_tagged(dict(zip(value, items, strict=True)))
+    if type(value) not in _PLAIN:
+        rename_fields([value])
+    return _split_container(value)
+
+
+def load_value(value: Any) -> Any:
+    """Undoes `store_value`."""
+    return fold(value, _split_to_load)
 
 
 def _load_op(kind: Any, attributes: dict[str, Any]) -> ops.Op:
-    """Undoes `_store_op`."""
+    """Undoes `_describe_op`."""
     if isinstance(kind, ops.Op):
         return kind
-    rename_fields(attributes.values())
-    attributes = {key: load_sizes(value) for key, value in attributes.items()}
     if kind == "Input":
         shape, dtype, order = (attributes[key] for key in ("shape", "dtype", "order"))
         return ops.Input(TensorType(shape, dtype, Layout(order)))
-    if isinstance(kind, str):
-        kind = RENAMED_OPS.get(kind) or getattr(ops, kind)
-    op: ops.Op = kind(**attributes)
-    return op
+    if kind == "Absent":
+        return Absent(**attributes)
+    found = RENAMED_OPS.get(kind) or getattr(ops, kind, None) if isinstance(kind, str) else kind
+    if not (isinstance(found, type) and issubclass(found, ops.Op)):
+        raise GraphError(f"there is no op {kind!r}")
+    return found(**attributes)
 
 
 def store_network(network: Network) -> Stored:
     """Returns a network as plain data. Kernels, tilings and inner layouts are left out."""
+    stored_ops = store_value([node.op for node in network.nodes])
     return {
         "format": FORMAT,
-        "nodes": [(n.name, *_store_op(n.op), n.inputs, n.layers) for n in network.nodes],
+        "nodes": [
+            (node.name, *op["tinyconv.op"], node.inputs, node.layers)
+            for node, op in zip(network.nodes, stored_ops, strict=True)
+        ],
         "outputs": [(o.name, o.value, o.layout.order) for o in network.outputs],
+        "algorithms": {node.name: node.algorithm for node in network.nodes if node.algorithm},
     }
 
 
@@ -127,7 +227,7 @@ def migrated(stored: Stored) -> Stored:
     """Brings stored data up to the current format, or raises UnsupportedError if it is newer."""
     if stored["format"] > FORMAT:
         raise UnsupportedError(
-            f"this pickle has format {stored['format']}, and the newest known here is {FORMAT}; "
+            f"this graph has format {stored['format']}, and the newest known here is {FORMAT}; "
             "upgrade tinyconv"
         )
     for number in range(stored["format"], FORMAT):
@@ -139,8 +239,11 @@ def migrated(stored: Stored) -> Stored:
 def load_network(stored: Stored) -> Network:
     """Rebuilds a network from data in the current format."""
     nodes: dict[str, Node] = {}
-    for name, kind, attributes, inputs, (layer, *folded) in stored["nodes"]:
+    algorithms = stored.get("algorithms", {})
+    for name, kind, attributes, inputs, (layer, *folded) in load_value(stored["nodes"]):
+        if name in nodes:
+            raise GraphError(f"{name!r} is defined twice")
         node = make_node(name, _load_op(kind, attributes), (nodes[x] for x in inputs), layer)
-        nodes[name] = replace(node, folded=tuple(folded))
+        nodes[name] = replace(node, folded=tuple(folded), algorithm=algorithms.get(name, ""))
     outputs = (Output(name, value, Layout(order)) for name, value, order in stored["outputs"])
     return Network(tuple(nodes.values()), tuple(outputs))

@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tinyconv.archive import Archive
 from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.files import FilePath
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.effects import Carried, format_effects, live_state
 from tinyconv.frontends.builder.origin import Origin
 from tinyconv.frontends.builder.ports import Port, named_size, port_of, shown_size
+from tinyconv.frontends.graph_files import decode_into, save_graph
 from tinyconv.frontends.structure import Structure
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import exactly
@@ -28,7 +31,7 @@ from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.ops.requirements import require
 from tinyconv.ir.sizes import Size, Symbol
-from tinyconv.ir.storage import load_network, load_sizes, migrated, store_network, store_sizes
+from tinyconv.ir.storage import load_network, load_value, migrated, store_network, store_value
 from tinyconv.ir.text.listing import Listing
 from tinyconv.ir.text.printing import format_network
 from tinyconv.ir.types import Layout, Shape, TensorType
@@ -206,15 +209,16 @@ class Graph:
     __deepcopy__ = __copy__
 
     def __getstate__(self) -> dict[str, Any]:
-        """Returns what a pickle stores. That leaves out `origin`, which holds the source model."""
+        """Returns what a pickle or a file stores. That leaves out `origin`, the source model."""
         structure = None
         if self.structure is not None:
             structure = (self.structure.arguments, self.structure.results, self.structure.fixed)
         return store_network(self.network) | {
+            "name": self.name,
             "kinds": self.kinds,
             "structure": structure,
             "typical": self.typical,
-            "assumptions": store_sizes(tuple(self.assumptions)),
+            "assumptions": store_value(tuple(self.assumptions)),
             "state": list(map(astuple, self.state)),
             "writes": self.writes,
             "against_gradients": self.against_gradients,
@@ -224,13 +228,21 @@ class Graph:
         Graph.__init__(self)
         state = migrated(state)
         self._adopt(load_network(state), state["kinds"])
-        self.typical = state["typical"]
-        self.assumptions = list(load_sizes(state["assumptions"]))
+        self.name = state.get("name", "")
+        self.typical = dict(state["typical"])
+        self.assumptions = list(load_value(state["assumptions"]))
         self.state = [Carried(*names) for names in state["state"]]
-        self.writes = state["writes"]
+        self.writes = dict(state["writes"])
         self.against_gradients = state["against_gradients"]
         if state["structure"]:
             self.structure = Structure(*state["structure"])
+
+    def save(self, path: FilePath) -> None:
+        """Writes a `.tinyconv` file with no machine code, which `tc.load_graph` reads.
+
+        An earlier file is replaced whole or not at all.
+        """
+        save_graph(self, path)
 
     def to_networkx(self) -> nx.DiGraph[str]:
         """Returns the dataflow graph. Each vertex has its node's `op`, `shape` and `dtype`."""
@@ -248,6 +260,23 @@ class Graph:
 
     def _repr_html_(self) -> str:
         return Listing.of(repr(self), "python")._repr_html_()
+
+
+def load_graph(path: FilePath) -> Graph:
+    """Reads the graph from a `.tinyconv` file, a program's included. It runs nothing in the file.
+
+    A user's ops and containers are found by name, so their modules must have been imported.
+    """
+    archive = Archive(path)
+    archive.verify()
+    return decode_graph(archive)
+
+
+def decode_graph(archive: Archive) -> Graph:
+    """Returns the graph in a file whose content has `"graph": encode_graph(...)`."""
+    graph = Graph()
+    decode_into(graph, archive)
+    return graph
 
 
 def _check_name(name: object, taken: Container[str]) -> None:

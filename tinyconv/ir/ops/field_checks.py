@@ -29,7 +29,7 @@ def check_fields(record: T) -> T:
     """Returns `record`, or raises GraphError if one of its fields has the wrong type."""
     for name, (hint, hint_text) in _annotations(cast(type, type(record))).items():
         value = getattr(record, name)
-        if not _has_type(value, hint):
+        if not has_type(value, hint):
             raise GraphError(
                 f"{type(record).__name__}: {name} is {value!r}; it must be {hint_text}"
             )
@@ -45,17 +45,17 @@ def _annotations(kind: type) -> dict[str, tuple[Any, str]]:
     return {f.name: (hints[f.name], formatannotation(hints[f.name])) for f in fields(kind)}
 
 
-def _has_type(value: Any, hint: Any) -> bool:
+def has_type(value: Any, hint: Any) -> bool:
     """Does what `isinstance` does, for unions, literals and tuples too."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
-        return any(_has_type(value, argument) for argument in arguments)
+        return any(has_type(value, argument) for argument in arguments)
     if origin is Literal:
         return isinstance(value, str | int) and value in arguments
     if origin is tuple and isinstance(value, tuple):
         if arguments[-1] is ...:
             arguments = arguments[:1] * len(value)
-        return len(arguments) == len(value) and all(map(_has_type, value, arguments))
+        return len(arguments) == len(value) and all(map(has_type, value, arguments))
     if hint is Any:
         return True
     if hint == Array:
