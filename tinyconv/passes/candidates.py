@@ -7,7 +7,7 @@ length of a partial sum. The rules here only prune; `choice.py` prices what is l
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
@@ -136,6 +136,21 @@ def _is_accurate(op: ops.Conv, site: ConvSite, axes: list[tuple[int, int]], phas
     return growth <= (MOST_STEM_GROWTH if is_strided_stem else MOST_ERROR_GROWTH)
 
 
+def _transformed_taps(op: ops.Conv, weight: Shape, tile: Sequence[int]) -> int:
+    """Counts the weights that Winograd's algorithm has for one pair of channels."""
+    axes = zip(tile, op.dense_taps(weight), op.folds(weight), weight[2:], strict=True)
+    return math.prod(phases * (m + r - 1) if m > 1 else whole for m, r, phases, whole in axes)
+
+
+def weight_growth(op: Convolution, site: ConvSite) -> int:
+    """Returns the bytes of weights that a program keeps for a candidate, besides the plain ones."""
+    if not (isinstance(op, ops.Conv) and op.tile) or site.weight_is_input:
+        return 0
+    weight = site.weight.shape
+    shape = (*weight[:2], _transformed_taps(op, weight, op.tile))
+    return TensorType.plain(shape, "int16" if op.bits else site.weight.dtype).bytes
+
+
 def _usable_tiles(op: ops.Conv, site: ConvSite) -> Iterator[_WinogradTile]:
     """Yields each Winograd tile that is accurate and, unless Winograd was asked for, saves enough.
 
@@ -152,8 +167,7 @@ def _usable_tiles(op: ops.Conv, site: ConvSite) -> Iterator[_WinogradTile]:
         points = math.prod(m + r - 1 for m, r in axes)
         if not axes or points > MOST_WINOGRAD_POINTS or not _is_accurate(op, site, axes, phases):
             continue
-        direct_taps = math.prod(k for m, k in zip(tile, kernel, strict=True) if m == 1)
-        weights = phases * points * direct_taps
+        weights = _transformed_taps(op, weight, tile)
         products = weights
         for size, dilation, m in zip(pixels, op.dilation, tile, strict=True):
             products *= size if m == 1 else ceil_div(size, dilation * m) * dilation

@@ -3,7 +3,8 @@
     %y = conv(%x, %w)    ->    %y = conv(%x, %w, algorithm='winograd', tile=(4, 4))
 
 These are the passes `plan_transposed` and `plan_conv`. Each candidate is priced by lowering it, in
-a network of its own, with the real passes. So no algorithm needs a cost formula.
+a network of its own, with the real passes. So no algorithm needs a cost formula. If the cheapest
+ones would together add too much to the weights, budget.py picks the layers that keep theirs.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import UnionType
+from typing import cast
 
 import numpy as np
 
@@ -24,8 +26,15 @@ from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.types import Layout, Shape, TensorType
 from tinyconv.passes.algorithms.convolution import lower_conv
 from tinyconv.passes.algorithms.transposed import lower_transposed
+from tinyconv.passes.budget import Offer, growth_budget, spend
 from tinyconv.passes.candidates import Convolution as Convolution
-from tinyconv.passes.candidates import ConvSite, candidates_for, site_of, why_not_winograd
+from tinyconv.passes.candidates import (
+    ConvSite,
+    candidates_for,
+    site_of,
+    weight_growth,
+    why_not_winograd,
+)
 from tinyconv.passes.candidates import Setting as Setting
 from tinyconv.passes.cpu.cost import byte_cost
 from tinyconv.passes.cpu.dots import form_dots
@@ -211,6 +220,38 @@ def _can_have_winograd(op: Convolution, site: ConvSite, setting: Setting) -> boo
     return False
 
 
+def _planned(
+    network: Network, sites: Mapping[str, ConvSite], setting: Setting
+) -> dict[str, Convolution]:
+    """Returns the cheapest candidate at each site, as far as the budget for weights allows.
+
+    A layer whose op names its algorithm does not count against the budget.
+    """
+    # The choice is made at the size hints, and every algorithm serves all other sizes too.
+    given = {name: cast(Convolution, at_size_hints(network[name].op)) for name in sites}
+    chosen = {name: _cheapest(op, sites[name], setting) for name, op in given.items()}
+    growing = {
+        name: growth
+        for name, op in given.items()
+        if op.algorithm == "auto" and (growth := weight_growth(chosen[name], sites[name]))
+    }
+    if not growing or sum(growing.values()) <= (budget := growth_budget(network)):
+        return chosen
+    offers = {
+        name: [
+            Offer(op, _cycles(op, sites[name], setting), weight_growth(op, sites[name]))
+            for op in candidates_for(given[name], sites[name], setting)
+        ]
+        for name in growing
+    }
+    return chosen | spend(budget, offers)
+
+
+def _sites(network: Network, kind: type[Convolution] | UnionType) -> dict[str, ConvSite]:
+    nodes = (node for node in network.nodes if isinstance(node.op, kind))
+    return {node.name: site_of(network, node) for node in nodes}
+
+
 def choose_algorithms(
     network: Network,
     kind: type[Convolution] | UnionType,
@@ -218,18 +259,19 @@ def choose_algorithms(
     requests: Requests = NO_REQUESTS,
 ) -> Network:
     """Sets the algorithm of each convolution whose op is a `kind`, as requested or by price."""
+    sites = _sites(network, kind)
+    planned = _planned(network, sites, setting)
 
     def decide(node: Node) -> Node:
         if not (isinstance(node.op, kind) and isinstance(node.op, Convolution)):
             return node
-        # The choice is made at the size hints, and every algorithm serves all other sizes too.
-        site, chosen = site_of(network, node), None
+        site, chosen = sites[node.name], None
         wanted = requests.algorithm(node, is_automatic=node.op.algorithm == "auto")
         if wanted and wanted.is_required:
             chosen = _required(network, node, wanted.title, setting)
         elif wanted:
             chosen = among(ranked_algorithms(network, node, setting), wanted.title, node.name)
-        chosen = chosen or _cheapest(at_size_hints(node.op), site, setting)
+        chosen = chosen or planned[node.name]
         algorithm = _title(chosen, site.weight_shape(chosen))
         if node.algorithm and node.algorithm != algorithm:
             algorithm = f"{node.algorithm}, {algorithm}"
@@ -249,15 +291,24 @@ class Choice:
     rivals: Mapping[str, str]
 
 
-def explain_choice(
-    network: Network, node: Node, setting: Setting, requests: Requests = NO_REQUESTS
+def explain_choices(
+    network: Network, kind: type[Convolution] | UnionType, setting: Setting, requests: Requests
+) -> dict[str, Choice]:
+    """Prices the convolutions again, to say what `choose_algorithms` picks for each and why."""
+    planned = _planned(network, _sites(network, kind), setting)
+    return {
+        name: _explained(network, network[name], winner, setting, requests)
+        for name, winner in planned.items()
+    }
+
+
+def _explained(
+    network: Network, node: Node, winner: Convolution, setting: Setting, requests: Requests
 ) -> Choice:
-    """Prices a convolution again, to say what `choose_algorithms` picks for it and why."""
     op = at_size_hints(node.op)
     assert isinstance(op, Convolution)
     site = site_of(network, node)
     weight = site.weight_shape(op)
-    winner = _cheapest(op, site, setting)
     wanted = requests.algorithm(node, is_automatic=op.algorithm == "auto")
     if wanted and wanted.title != _title(winner, weight):
         if wanted.is_required:
@@ -272,7 +323,10 @@ def explain_choice(
         priced.add(candidate.algorithm)
         if candidate != winner:
             ratio = _cycles(candidate, site, setting) / max(_cycles(winner, site, setting), 1)
-            rivals[_title(candidate, weight)] = f"is predicted to take {ratio:.2f} times as long"
+            verdict = f"is predicted to take {ratio:.2f} times as long"
+            if ratio < 1 and weight_growth(candidate, site):
+                verdict += ", but its weights exceed the network's budget"
+            rivals[_title(candidate, weight)] = verdict
     for algorithm in op.algorithms:
         if algorithm in priced:
             continue

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import UnionType
 
 from tinyconv.compiler.core import Compiled
 from tinyconv.ir import ops
@@ -21,7 +22,7 @@ from tinyconv.ir.graph import Network
 from tinyconv.ir.index import conjoin, within
 from tinyconv.ir.target import Gpu
 from tinyconv.ir.text.values import format_name
-from tinyconv.passes.choice import Choice, explain_choice
+from tinyconv.passes.choice import Choice, Convolution, explain_choices
 from tinyconv.passes.gpu.reductions import tensor_core_precision
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.graph.schedules import Requests
@@ -29,9 +30,9 @@ from tinyconv.tools.analysis.precision import why_ignored
 from tinyconv.tools.display.results import Table
 
 # Each pass that chooses algorithms, with the ops that it chooses for.
-PLANNING_STAGES = {
-    "plan_transposed": (ops.ConvTranspose,),
-    "plan_conv": (ops.Conv, ops.WeightGradient),
+PLANNING_STAGES: dict[str, type[Convolution] | UnionType] = {
+    "plan_transposed": ops.ConvTranspose,
+    "plan_conv": ops.Conv | ops.WeightGradient,
 }
 
 
@@ -113,15 +114,12 @@ def _choices_by_layer(program: Compiled) -> dict[str, list[Choice]]:
         network = program.ir(program.stage_before(stage))
         assert isinstance(network, Network)
         transposed_layers = set(choices)
-        for node in network.nodes:
-            if not isinstance(node.op, kinds):
-                continue
+        for name, choice in explain_choices(network, kinds, program.setting, requests).items():
+            node = network[name]
             if node.layer not in transposed_layers:
-                choice = explain_choice(network, node, program.setting, requests)
                 choices.setdefault(node.layer, []).append(choice)
-            elif node.op.algorithm == "auto":
+            elif isinstance(node.op, ops.Conv) and node.op.algorithm == "auto":
                 # A transposed layer became convolutions, and this one had a choice of its own.
-                choice = explain_choice(network, node, program.setting, requests)
                 choices[node.layer].append(replace(choice, layer=node.name))
     return choices
 
