@@ -87,7 +87,7 @@ class Interval(NamedTuple):
 
 
 def _between(low: int, high: int, scale: int = 1) -> Interval:
-    return Interval(Index(), low, high, scale)
+    return Interval(Index(()), low, high, scale)
 
 
 def _as_ratio(number: float | Ratio) -> tuple[int, int]:
@@ -177,7 +177,7 @@ def region(accesses: Sequence[Load], varying: frozenset[Var]) -> list[Range]:
             or can_prove(interval.extent >= size)
             or is_dynamic(room_for(interval.extent))
         ):
-            ranges.append(Range(Index(), size))
+            ranges.append(Range(Index(()), size))
         else:
             ranges.append(Range(interval.start, interval.extent))
     return ranges

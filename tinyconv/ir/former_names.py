@@ -9,11 +9,12 @@ renamed field needs its row for files too.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
+from typing import Any
 
 from tinyconv.ir.expr import Convert, IndirectLoad
 from tinyconv.ir.index import Condition
+from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.lowered import SliceMap
 from tinyconv.ir.sizes import SizeFunction
 
@@ -32,20 +33,31 @@ for (_module, _name), _class in CLASSES.items():
     setattr(sys.modules[_module], _name, _class)
 
 
-def rename_fields(unpickled: Iterable[object]) -> None:
-    """Gives today's field names, in place, to the records in some values that were just loaded."""
-    pending = list(unpickled)
-    seen: set[int] = set()  # Formulas share their parts.
-    while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, tuple):
-            pending += value
-        elif is_dataclass(value) and type(value).__module__.startswith("tinyconv.ir."):
-            state = vars(value)
-            for (kind, former), name in FIELDS.items():
-                if isinstance(value, kind) and former in state:
-                    state[name] = state.pop(former)
-            pending += state.values()
+def up_to_date(unpickled: Any, done: dict[int, tuple[Any, Any]] | None = None) -> Any:
+    """Returns a value that was just loaded, with today's field names and its records interned.
+
+    Whatever can be is changed in place. `done` has the old and the new form of each part so far.
+    """
+    done = {} if done is None else done  # Formulas share their parts.
+    if id(unpickled) in done:
+        return done[id(unpickled)][1]
+    done[id(unpickled)] = unpickled, unpickled
+    kind, result = type(unpickled), unpickled
+    if kind in (tuple, frozenset):
+        result = kind(up_to_date(item, done) for item in unpickled)
+    elif kind is list:
+        unpickled[:] = [up_to_date(item, done) for item in unpickled]
+    elif kind is dict:
+        unpickled.update({key: up_to_date(item, done) for key, item in unpickled.items()})
+    elif isinstance(unpickled, Op) or (is_dataclass(kind) and hasattr(unpickled, "__dict__")):
+        state = vars(unpickled)
+        for (owner, former), name in FIELDS.items():
+            if kind is owner and former in state:
+                state[name] = state.pop(former)
+        if hasattr(kind, "is_interned"):
+            values = (getattr(unpickled, field.name) for field in fields(unpickled))
+            result = kind(*(up_to_date(value, done) for value in values))
+        else:
+            up_to_date(state, done)
+    done[id(unpickled)] = unpickled, result
+    return result

@@ -4,10 +4,23 @@ Nodes never change, so whatever is computed from one can be cached on it.
 """
 
 import functools
+import os
+import threading
+import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any, TypeVar, dataclass_transform
 
 T = TypeVar("T")
+
+RECENT = 1 << 13  # instances of each interned class that outlive their last use
+
+# This keeps two threads from making equal instances. A fork waits until it is free.
+_LOCK = threading.RLock()
+os.register_at_fork(
+    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+)
 
 
 class cached_property(functools.cached_property[T]):
@@ -47,4 +60,95 @@ def frozen(cls: type[T]) -> type[T]:
     cls._hash = None  # type: ignore[attr-defined]
     cls.__hash__ = cached_hash  # type: ignore[method-assign]
     cls.__getstate__ = fields_only  # type: ignore[method-assign]
+    return cls
+
+
+# The types that equal no int, or are one. Each interned class joins them.
+_PLAIN_TYPES: set[type] = {int, str, type(None)}
+
+
+def _are_plain(values: Iterable[Any]) -> bool:
+    for value in values:
+        if type(value) not in _PLAIN_TYPES and not (type(value) is tuple and _are_plain(value)):
+            return False
+    return True
+
+
+def _with_ints(value: Any) -> Any:
+    """Converts each number in a value that equals an int, such as 1.0 or True, to that int."""
+    if type(value) is tuple:
+        return tuple(map(_with_ints, value))
+    is_number = isinstance(value, Real)
+    return int(value) if is_number and value % 1 == 0 else value
+
+
+class _Instances:
+    """Refers weakly to the instances of one interned class, by the values of their fields.
+
+    A `WeakValueDictionary` would run Python code for each one that is made, and again as it dies.
+    """
+
+    def __init__(self) -> None:
+        self.references: dict[tuple[Any, ...], weakref.ref[Any]] = {}
+        self.sweep_at = 2 * RECENT
+
+    def canonical(self, instance: T) -> T:
+        """Returns the living instance that equals a new one, or else records and returns that."""
+        key = tuple(vars(instance).values())
+        with _LOCK:
+            reference = self.references.get(key)
+            earlier: T | None = reference() if reference else None
+            if earlier is not None:
+                return earlier
+            self.references[key] = weakref.ref(instance)
+            if len(self.references) > self.sweep_at:
+                self._sweep()
+        return instance
+
+    def _sweep(self) -> None:
+        """Drops the keys of the dead, the latest first, since a key keeps earlier ones alive."""
+        keys = list(self.references)
+        while keys:
+            key = keys.pop()
+            if self.references[key]() is None:
+                del self.references[key]
+        self.sweep_at = 2 * max(len(self.references), RECENT)
+
+
+@dataclass_transform(frozen_default=True)
+def interned(cls: type[T]) -> type[T]:
+    """Makes a class a frozen dataclass whose equal instances are one object (hash-consing).
+
+    Comparing and hashing then take no time, however deep an instance is, and equal instances share
+    what is cached on them. An instance must not cache another that contains it, or both would stay
+    for ever. Whole numbers become ints, or one caller's 3.0 would be every later caller's 3.
+    """
+    made: Any = dataclass(frozen=True, eq=False)(cls)
+    initialize = made.__init__
+    names = [field.name for field in fields(made)]
+    flags = {field.name for field in fields(made) if field.type in (bool, "bool")}
+    instances = _Instances()
+
+    @functools.lru_cache(RECENT)
+    def instance_for(*values: Any, **named: Any) -> T:
+        instance = object.__new__(cls)
+        initialize(instance, *values, **named)
+        state = vars(instance)
+        if not _are_plain(state.values()):
+            for name, value in state.items():
+                state[name] = bool(value) if name in flags else _with_ints(value)
+        return instances.canonical(instance)
+
+    def new(cls: type[T], *values: Any, **named: Any) -> Any:
+        # Only an old pickle gives no fields. It fills them in, and former_names.py interns it.
+        return instance_for(*values, **named) if values or named else object.__new__(cls)
+
+    def by_fields(self: Any) -> tuple[Any, ...]:
+        return cls, tuple([getattr(self, name) for name in names])
+
+    del made.__init__
+    made.__new__ = staticmethod(new)
+    made.__reduce__ = by_fields
+    made.is_interned = True
+    _PLAIN_TYPES.add(cls)
     return cls

@@ -53,7 +53,7 @@ class Inverse:
         self.values = {var: index(Var(f"k{var.name}", var.extent)) for var in variables}
         self.free = [var for value in self.values.values() for var in value.variables]
         self.guard = [condition.substitute(self.values) for condition in guard]
-        self._residual = Index()  # The equation being solved is `_residual == 0`.
+        self._residual = Index(())  # The equation being solved is `_residual == 0`.
 
     def equate(self, position: Index, axis: Var) -> None:
         """Keeps only the steps in which the read's index `position` equals the element's `axis`.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from operator import is_
 from typing import Literal, NamedTuple
 
 from tinyconv.ir.dtypes import IDENTITY, Combiner, DotProduct
@@ -82,6 +83,11 @@ class For:
     @property
     def extent(self) -> int:
         return self.var.extent
+
+    @cached_property
+    def statements(self) -> list[Statement]:
+        """Lists all that is inside it, as `walk` does."""
+        return walk(self.body)
 
     def around(self, body: Body) -> For:
         """Returns the same loop with another body."""
@@ -207,15 +213,18 @@ class Kernel:
         return replace(self, body=body)
 
 
-def walk(body: Body) -> Iterator[Statement]:
-    """Yields every statement, each before those inside it."""
-    pending = [*reversed(body)]
-    while pending:
-        yield (statement := pending.pop())
-        if isinstance(statement, For | When):
-            pending += reversed(statement.body)
+def walk(body: Body) -> list[Statement]:
+    """Lists every statement, each before those inside it."""
+    found: list[Statement] = []
+    for statement in body:
+        found.append(statement)
+        if isinstance(statement, For):
+            found += statement.statements
         elif isinstance(statement, If):
-            pending += reversed(statement.then + statement.otherwise)
+            found += walk(statement.then + statement.otherwise)
+        elif isinstance(statement, When):
+            found += walk(statement.body)
+    return found
 
 
 def stores(body: Body) -> list[Store]:
@@ -228,9 +237,14 @@ def accesses(body: Body) -> list[Load]:
 
 
 def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
-    """Applies `change` to each body directly inside a statement."""
+    """Applies `change` to each body directly inside a statement.
+
+    A loop in which nothing changes stays the same object, and so keeps what is cached on it.
+    """
     if isinstance(statement, For):
-        return statement.around(change(statement.body))
+        body = change(statement.body)
+        is_same = len(body) == len(statement.body) and all(map(is_, body, statement.body))
+        return statement if is_same else statement.around(body)
     if isinstance(statement, If):
         return If(statement.guard, change(statement.then), change(statement.otherwise))
     if isinstance(statement, When):

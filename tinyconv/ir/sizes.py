@@ -26,12 +26,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial, reduce
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal
+from operator import add, mul
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.ir.frozen import cached_property, frozen
+from tinyconv.ir.frozen import cached_property, frozen, interned
 
 LONGEST_AXIS = 1 << 40  # Proofs assume that no dynamic dimension is larger.
 LARGE = 1 << 20  # At this value a dimension is taken to outweigh any constant beside it.
@@ -50,7 +51,7 @@ else:
 # The representation
 
 
-@frozen
+@interned
 class Symbol:
     """A named integer whose value is known only at run time. Use its `size` in arithmetic.
 
@@ -72,7 +73,7 @@ class Symbol:
         """The sizes that bound it, under the name that a `SizeFunction` has for its arguments."""
         return self.limits
 
-    @cached_property
+    @property
     def size(self) -> int:
         """The polynomial that is just this symbol."""
         return Size((((self,), 1),))
@@ -94,7 +95,7 @@ class Symbol:
         return self.name if is_word and self.name not in ("inf", "nan") else json.dumps(self.name)
 
 
-@frozen
+@interned
 class SizeFunction:
     """An operation on two arguments that no polynomial can express, such as `h//2` or `min(h, 8)`.
 
@@ -106,7 +107,7 @@ class SizeFunction:
     name: Literal["//", "min", "max", "float32", "float64"]
     parts: tuple[int, Any]  # the arguments
 
-    @cached_property
+    @property
     def size(self) -> int:
         """The polynomial that is just this function's value."""
         return Size((((self,), 1),))
@@ -135,7 +136,7 @@ Monomial = tuple[SizeAtom, ...]
 """A product of atoms in the order of `_rank`. The empty one is 1, and `(h, h)` is h squared."""
 
 
-@frozen
+@interned
 class Size(_SizeBase):
     """A polynomial in canonical form: a sum of monomials, each times an integer coefficient.
 
@@ -192,13 +193,12 @@ class Size(_SizeBase):
 
     @cached_property
     def samples(self) -> tuple[int, ...]:
-        totals = [0] * SAMPLE_COUNT
+        totals: Iterable[int] = (0,) * SAMPLE_COUNT
         for monomial, coefficient in self.terms:
-            for call in range(SAMPLE_COUNT):
-                value = coefficient
-                for atom in monomial:
-                    value *= atom.samples[call]
-                totals[call] += value
+            values: Iterable[int] = (coefficient,) * SAMPLE_COUNT
+            for atom in monomial:
+                values = map(mul, values, atom.samples)
+            totals = tuple(map(add, totals, values))
         return tuple(totals)
 
     @cached_property
@@ -376,10 +376,9 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> int:
     coefficients: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
         coefficients[monomial] = coefficients.get(monomial, 0) + coefficient
-    nonzero = [term for term in coefficients.items() if term[1]]
-    nonzero.sort(key=lambda term: _term_order(term[0]))
-    if nonzero and nonzero[0][0]:  # The leading term has atoms.
-        return Size(tuple(nonzero))
+    nonzero = sorted(filter(coefficients.get, coefficients), key=_term_order)
+    if nonzero and nonzero[0]:  # The leading term has atoms.
+        return Size(tuple([(monomial, coefficients[monomial]) for monomial in nonzero]))
     return coefficients.get((), 0)
 
 
@@ -488,9 +487,12 @@ def _floor_divide(dividend: int, divisor: int) -> int:
 
 def ceil_div(dividend: int, divisor: int) -> int:
     """Returns the quotient, rounded up."""
-    return (dividend + divisor - 1) // divisor if is_dynamic(divisor) else -(-dividend // divisor)
+    if isinstance(divisor, Size):
+        return cast(int, (dividend + divisor - 1) // divisor)
+    return -(-dividend // divisor)
 
 
+@lru_cache(maxsize=1 << 12, typed=True)
 def _min_or_max(name: Literal["min", "max"], first: int, second: int) -> int:
     """Returns the minimum or maximum. A provable order decides it: min(h, h + 1) is h."""
     for low, high in ((first, second), (second, first)):
@@ -503,12 +505,12 @@ def _min_or_max(name: Literal["min", "max"], first: int, second: int) -> int:
 
 def smaller(*sizes: int) -> int:
     """Returns the minimum of `sizes`. Python's `min` raises if their order depends on the call."""
-    return reduce(lambda first, second: _min_or_max("min", first, second), sizes)
+    return reduce(partial(_min_or_max, "min"), sizes)
 
 
 def larger(*sizes: int) -> int:
     """Returns the maximum of `sizes`. Python's `max` raises if their order depends on the call."""
-    return reduce(lambda first, second: _min_or_max("max", first, second), sizes)
+    return reduce(partial(_min_or_max, "max"), sizes)
 
 
 def distance(first: int, second: int) -> int:
@@ -584,6 +586,7 @@ class Constraint:
         return f"{self.slack - constant} >= {-constant}"
 
 
+@lru_cache(maxsize=1 << 12, typed=True)
 def _non_negative(slack: int) -> bool | Constraint:
     """Returns the result of `slack >= 0`: a bool if it is fixed or proved, or else a constraint."""
     if not isinstance(slack, Size):
@@ -606,7 +609,9 @@ def can_prove(comparison: object) -> bool:
 
 def lower_bound(size: int) -> int:
     """Returns a plain int that the size is never below. No call need reach it."""
-    return -upper_bound(-size)
+    if not isinstance(size, Size):
+        return size
+    return constant_of(size) - _best_upper_bound(-size.without_constant)
 
 
 def upper_bound(size: int) -> int:

@@ -18,7 +18,7 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir import expr, index, ops
 from tinyconv.ir.dtypes import DotProduct
 from tinyconv.ir.encoding import Split, fold
-from tinyconv.ir.former_names import FIELDS, rename_fields
+from tinyconv.ir.former_names import FIELDS, up_to_date
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.ops.base import Absent, LazyConstant
@@ -185,7 +185,7 @@ def _split_to_load(value: Any) -> Split | None:
     if is_tagged(value):
         return value.values(), lambda items: _load_tagged(dict(zip(value, items, strict=True)))
     if type(value) not in _PLAIN:
-        rename_fields([value])
+        return (), lambda _: up_to_date(value)
     return _split_container(value)
 
 

@@ -80,7 +80,7 @@ class AccessWriter(IndexWriter):
             varying = frozenset(load.variables - self.unrolled)
             constant_parts = [row.separate(varying)[0] for row in rows]
         else:  # Checked code must test whole indices.
-            constant_parts = [Index() for _ in rows]
+            constant_parts = [Index(()) for _ in rows]
         base = [*(row - part for row, part in zip(rows, constant_parts, strict=True)), column]
         highest = _highest_subscripts(load)
         subscripts = [self._subscript(base[axis], highest[axis]) for axis in axes]
@@ -88,7 +88,7 @@ class AccessWriter(IndexWriter):
             subscripts[-1] = self._swizzled_subscript(load)
         element = buffer.name + "".join(subscripts)
         offset = flatten(constant_parts, buffer.strides[:-1])
-        return element if offset == Index() else f"(&{element})[{self.index(offset)}]"
+        return element if offset == Index(()) else f"(&{element})[{self.index(offset)}]"
 
     def _swizzled_subscript(self, load: Load) -> str:
         """Writes the last subscript for a buffer whose rows each have their pieces permuted.
@@ -103,12 +103,12 @@ class AccessWriter(IndexWriter):
         key_count = min(row_bytes, BANKS_BYTES) // ACCESS_BYTES
         # Short rows that lie side by side across the banks share a key.
         row_group = row // max(1, BANKS_BYTES // row_bytes)
-        key = Index()
+        key = Index(())
         for bit in range(key_count.bit_length() - 1):
             key += row_group // 2**bit % 2 * (key_count >> (bit + 1))
         piece_start = self.index(column // per_piece * per_piece)
         permuted = f"({piece_start}) ^ ({self.index(key * per_piece)})"
         within_piece = column % per_piece
-        if within_piece == Index():
+        if within_piece == Index(()):
             return f"[{permuted}]"
         return f"[({permuted}) + {self.index(within_piece)}]"

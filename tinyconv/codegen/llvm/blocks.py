@@ -13,9 +13,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
-from typing import NamedTuple
+from itertools import count, repeat
+from typing import Any, NamedTuple, TypeVar
 
+T = TypeVar("T")
 Integer = int | str
 """An i64 that is known now, or the name of one that is not."""
 
@@ -28,7 +29,7 @@ class _OpenLoop(NamedTuple):
     """Describes the place just before a loop whose body is being emitted."""
 
     hoisted: list[str]  # the instructions that have moved there
-    known: dict[object, str]  # the values that are known there
+    scope: list[object]  # that of the function or the branch in which the place lies
 
 
 class BlockBuilder:
@@ -39,8 +40,8 @@ class BlockBuilder:
         self.lines: list[str] = []
         self.block = "entry"  # the label of the current block
         self.sizes: dict[int, Integer] = {}  # dynamic sizes that are arguments, or that `Let` sets
-        # These are the values by what computes them, for the function and each open branch.
-        self._known: list[dict[object, str]] = [{}]
+        self.known: dict[object, Any] = {}  # the values that dominate this place, by their keys
+        self._scopes: list[list[object]] = [[]]  # those keys, for the function and each open branch
         self._loops: list[_OpenLoop] = []  # from the outermost inward
         self._depths: dict[str, int] = {}  # how many loops are around each value
         self._numbers = count()
@@ -59,31 +60,31 @@ class BlockBuilder:
         Only an instruction of the same `epoch` counts as a repeat. A load passes one that changes
         when its memory does. Anything but a load or a call may be hoisted, so it must not trap.
         """
-        key = (instruction, epoch)
-        if known := self._recall(key):
-            return known
-        name = self._known[-1][key] = f"%v.{next(self._numbers)}"
-        line = f"  {name} = {instruction}"
-        depth = innermost = len(self._loops)
-        if not instruction.startswith(NEVER_HOISTED):
-            operands = LOCAL_NAME.findall(instruction)
-            depth = max((self._depths.get(operand, 0) for operand in operands), default=0)
-        if depth >= innermost:
-            self._depths[name] = innermost
-            self.lines.append(line)
+        key = instruction if epoch is None else (instruction, epoch)
+        name: str | None = self.known.get(key)
+        if name:
             return name
+        name = self.known[key] = f"%v.{next(self._numbers)}"
+        depth = innermost = len(self._loops)
+        if innermost and not instruction.startswith(NEVER_HOISTED):
+            depth = max([0, *map(self._depths.get, LOCAL_NAME.findall(instruction), repeat(0))])
+        lines, scope = self.lines, self._scopes[-1]
+        if depth < innermost:
+            lines = self._loops[depth].hoisted
+            if self.sizes:  # Dynamic loops lie under branches, whose ends would forget the value.
+                scope = self._loops[depth].scope
+        else:
+            depth = innermost
         self._depths[name] = depth
-        self._loops[depth].hoisted.append(line)
-        if self.sizes:  # Dynamic loops lie under branches, whose ends would forget the value.
-            self._loops[depth].known[key] = name
+        lines.append(f"  {name} = {instruction}")
+        scope.append(key)
         return name
 
-    def _recall(self, key: object) -> str | None:
-        """Returns the value that is known here under `key`, if there is one."""
-        for scope in self._known:
-            if key in scope:
-                return scope[key]
-        return None
+    def remember(self, key: object, result: T) -> T:
+        """Adds the result of several instructions to `known`, until the open branch ends."""
+        self.known[key] = result
+        self._scopes[-1].append(key)
+        return result
 
     def alloca(self, type_: str, hint: str) -> str:
         """Reserves stack memory in the entry block, on a cache line, and returns its address."""
@@ -99,9 +100,10 @@ class BlockBuilder:
     def branch(self, label: str, then: str) -> Iterator[None]:
         """Opens a block that may not run, and ends it with a jump to the block `then`."""
         self.start_block(label)
-        self._known.append({})
+        self._scopes.append([])
         yield
-        self._known.pop()
+        for key in self._scopes.pop():
+            del self.known[key]
         self.do(f"br label %{then}")
 
     def choose(self, holds: str, type_: str, *sides: Callable[[], str]) -> str:
@@ -133,7 +135,7 @@ class BlockBuilder:
         """Repeats what is emitted inside `extent` times, at least once, and yields the counter."""
         label = self.name(hint)
         predecessor, start = self.block, len(self.lines)
-        self._loops.append(_OpenLoop([], self._known[-1]))
+        self._loops.append(_OpenLoop([], self._scopes[-1]))
         self._depths[f"%{label}"] = len(self._loops)
         self.do(f"br label %{label}.body")
         self.start_block(f"{label}.body")

@@ -43,10 +43,14 @@ class ExpressionEmitter:
     def __init__(self, memory: MemoryEmitter) -> None:
         self.memory, self.function = memory, memory.function
         self._declarations = memory.unit.declarations
+        self._arithmetics: dict[tuple[DType, int], ArithmeticEmitter] = {}
 
     def arithmetic(self, dtype: DType, lanes: int) -> ArithmeticEmitter:
         """Returns the emitter of instructions on values of one type."""
-        return arithmetic_for(self.function, dtype, lanes, self._declarations)
+        key = dtype, lanes
+        if key not in self._arithmetics:
+            self._arithmetics[key] = arithmetic_for(self.function, *key, self._declarations)
+        return self._arithmetics[key]
 
     def emit(self, expr: Expr) -> str:
         """Emits what computes the expression."""

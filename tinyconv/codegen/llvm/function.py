@@ -90,8 +90,8 @@ class FunctionBuilder(BlockBuilder):
             return size
         if size in self.sizes:
             return self.sizes[size]
-        if known := self._recall(size):
-            return known
+        if size in self.known:
+            return str(self.known[size])
         if size in self.table:
             address = self.value(f"getelementptr i64, ptr %table, i64 {self.table[size]}")
             return self.value(f"load i64, ptr {address}")
@@ -104,8 +104,7 @@ class FunctionBuilder(BlockBuilder):
             if factor != 1 or not factors:
                 factors.append(factor)
             terms.append(reduce(self.multiply, factors))
-        total = self._known[-1][size] = str(reduce(self._add, terms))
-        return total
+        return self.remember(size, str(reduce(self._add, terms)))
 
     def _size_atom(self, atom: Symbol | SizeFunction) -> Integer:
         """Computes one factor of a dynamic size from its definition."""
@@ -146,7 +145,7 @@ class FunctionBuilder(BlockBuilder):
         products = [str(self.size(dynamic_constant))] if dynamic_constant else []
         unrolled = 0  # dynamic strides times known steps, which go last so that the rest is shared
         for atom, factor in terms:
-            value = self._atom(atom)
+            value = self.counters[atom] if isinstance(atom, Var) else self._atom(atom)
             if isinstance(value, str):
                 if factor != 1:
                     value = self.value(f"mul nsw i64 {value}, {self.size(factor)}")
@@ -158,6 +157,22 @@ class FunctionBuilder(BlockBuilder):
         if is_dynamic(unrolled):
             return [*products, str(self.size(unrolled))], fixed
         return products, fixed + unrolled
+
+    def without_steps(self, index: Index) -> tuple[tuple[object, ...], int]:
+        """Takes an index's plain number and the steps of its unrolled loops out of it.
+
+        Returns a key that is equal wherever the rest has the same value, and the sum of those.
+        """
+        counters, fixed = self.counters, constant_of(index.constant)
+        key: list[object] = [len(self._loops), index.constant - fixed]
+        for atom, factor in index.terms:
+            if not isinstance(atom, Var):
+                key += atom, factor, *map(counters.get, atom.variables)
+            elif type(step := counters[atom]) is int and type(factor) is int:
+                fixed += factor * step
+            else:
+                key += atom, factor, step
+        return tuple(key), fixed
 
     def _outer_first(self, index: Index) -> list[tuple[Atom, int]]:
         """Sorts an index's terms by the innermost loop that each depends on."""
@@ -191,10 +206,8 @@ class FunctionBuilder(BlockBuilder):
                 return False
         return result
 
-    def _atom(self, atom: Atom) -> Integer:
+    def _atom(self, atom: Division | Lookup) -> Integer:
         """Returns the value of one term of an index, without its factor."""
-        if isinstance(atom, Var):
-            return self.counters[atom]
         if isinstance(atom, Lookup):
             return self._table_entry(atom)
         if atom.dividend.is_dynamic or is_dynamic(atom.divisor, atom.dividend.bounds[0]):
@@ -219,15 +232,14 @@ class FunctionBuilder(BlockBuilder):
     def _dynamic_division(self, division: Division) -> str:
         """Emits a quotient or remainder that involves a dynamic size, and remembers it whole."""
         key = division, *map(self.counters.get, division.variables)
-        if known := self._recall(key):
-            return known
+        if key in self.known:
+            return str(self.known[key])
         dividend = self.integer(division.dividend)
         result = self._floor_divide(dividend, division.divisor, division.dividend.bounds)
         if division.remainder:
             multiple = self.multiply(result, self.size(division.divisor))
             result = self.value(f"sub i64 {dividend}, {multiple}")
-        self._known[-1][key] = result
-        return result
+        return self.remember(key, result)
 
     def _floor_divide(self, dividend: Integer, divisor: int, bounds: tuple[int, int]) -> str:
         """Emits `dividend // divisor`, for a dividend within `bounds`.

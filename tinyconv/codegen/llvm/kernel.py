@@ -25,6 +25,7 @@ from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Let, Prefetch, St
 CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
 # With this on a branch, LLVM keeps its registers for the other side.
 SELDOM = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+DECLARATIONS = frozenset([Allocate, Let])
 
 
 def emit_kernel(unit: Unit, kernel: Kernel, number: int, linkage: str = "internal") -> None:
@@ -67,29 +68,36 @@ class _StatementEmitter:
 
     def body(self, body: Body) -> None:
         """Emits a block. The buffers and sizes that it declares end with it."""
+        if DECLARATIONS.isdisjoint(map(type, body)):
+            self._statements(body)
+            return
         outer_sizes = dict(self.function.sizes)
         with self.memory.scope():
-            for statement in body:
-                match statement:
-                    case For():
-                        self.loop(statement)
-                    case If(guard, then, otherwise):
-                        self.branch(self.function.test(guard), then, otherwise)
-                    case When(flag, inner):
-                        arithmetic = self.values.arithmetic(*flag.type)
-                        is_set = arithmetic.holds("une", self.values.emit(flag), 0)
-                        self.branch(is_set, inner, (), SELDOM)
-                    case Store(guard=()):
-                        self.store(statement)
-                    case Store():
-                        self.guarded_store(statement)
-                    case Allocate():
-                        self.memory.allocate(statement)
-                    case Let(symbol, definition):
-                        self.function.sizes[symbol.size] = self.function.integer(definition)
-                    case Prefetch():
-                        self.prefetch(statement)
+            self._statements(body)
         self.function.sizes = outer_sizes
+
+    def _statements(self, body: Body) -> None:
+        for statement in body:
+            match statement:
+                case Store():
+                    if statement.guard:
+                        self.guarded_store(statement)
+                    else:
+                        self.store(statement)
+                case For():
+                    self.loop(statement)
+                case If(guard, then, otherwise):
+                    self.branch(self.function.test(guard), then, otherwise)
+                case When(flag, inner):
+                    arithmetic = self.values.arithmetic(*flag.type)
+                    is_set = arithmetic.holds("une", self.values.emit(flag), 0)
+                    self.branch(is_set, inner, (), SELDOM)
+                case Allocate():
+                    self.memory.allocate(statement)
+                case Let(symbol, definition):
+                    self.function.sizes[symbol.size] = self.function.integer(definition)
+                case Prefetch():
+                    self.prefetch(statement)
 
     def store(self, store: Store) -> None:
         """Emits a store that has no guard."""

@@ -134,15 +134,23 @@ class MemoryEmitter:
 
     def element(self, buffer: Buffer, offset: Index) -> str:
         """Returns a pointer to an element, with no check. Each term of `offset` is one step."""
-        pointer, function = self.pointers[buffer.name], self.function
-        products, constant = function.terms(offset)
-        if self.kernel.sizes:
-            products = function.merge_invariants(products)
-        # A partial sum may lie outside the buffer, so these steps cannot claim `inbounds`.
-        scalar = type_name(buffer.dtype)
-        for step in [*products, constant] if constant else products:
-            pointer = function.value(f"getelementptr {scalar}, ptr {pointer}, i64 {step}")
-        return pointer
+        function, scalar = self.function, type_name(buffer.dtype)
+        # The accesses of an unrolled loop mostly differ in their last step alone.
+        rest, steps = function.without_steps(offset)
+        key = self.pointers[buffer.name], scalar, rest
+        if key not in function.known:
+            pointer = self.pointers[buffer.name]
+            products, constant = function.terms(offset)
+            if self.kernel.sizes:
+                products = function.merge_invariants(products)
+            # A partial sum may lie outside the buffer, so these steps cannot claim `inbounds`.
+            for product in products:
+                pointer = function.value(f"getelementptr {scalar}, ptr {pointer}, i64 {product}")
+            function.remember(key, (pointer, constant - steps))
+        pointer, constant = function.known[key]
+        if constant + steps == 0:
+            return str(pointer)
+        return function.value(f"getelementptr {scalar}, ptr {pointer}, i64 {constant + steps}")
 
     def address(self, access: Load, is_read: bool = False) -> str:
         """Returns the pointer for an access. Checked code tests it, unless it is plainly inside."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import struct
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -30,6 +31,12 @@ def splat(scalar_type: str, text: str, lanes: int) -> str:
 
 def literal(value: float, dtype: DType, lanes: int = 1) -> str:
     """Spells `value`, rounded to `dtype`, in every lane."""
+    return _literal(value, dtype, lanes, math.copysign(1, value))
+
+
+@lru_cache(maxsize=1 << 10, typed=True)
+def _literal(value: float, dtype: DType, lanes: int, sign: float) -> str:
+    """Does the work of `literal`. `sign` keeps -0.0 apart from 0.0 in the cache."""
     if dtype not in FLOATS:
         return splat(type_name(dtype), str(nearest_integer(value, dtype)), lanes)
     with np.errstate(over="ignore"):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, Combiner, DotProduct, DType, Narrow
-from tinyconv.ir.frozen import cached_property, frozen
+from tinyconv.ir.frozen import cached_property, frozen, interned
 from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin, flatten, index
 from tinyconv.ir.sizes import ceil_div, is_dynamic, room_for
 
@@ -39,7 +39,7 @@ CACHE_LINE = 64
 TAIL_PADDING = 1 << 18
 
 
-@frozen
+@interned
 class Buffer:
     """Names an array in row-major order.
 
@@ -168,7 +168,7 @@ class Const(Expr):
         return self.precision, 1
 
 
-@frozen
+@interned
 class Load(Expr):
     """Reads `width` elements that lie side by side in memory, from the one at `indices` on."""
 
@@ -182,7 +182,7 @@ class Load(Expr):
 
     @cached_property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(i.variables for i in self.indices))
+        return frozenset().union(*[i.variables for i in self.indices])
 
     @cached_property
     def offset(self) -> Index:
@@ -192,11 +192,13 @@ class Load(Expr):
     @property
     def is_aligned(self) -> bool:
         """Whether it always starts a whole number of widths into its buffer."""
-        return self.offset % self.width == Index()
+        return self.offset % self.width == Index(())
 
     def at(self, values: Mapping[Var, IndexLike]) -> Load:
         """Returns this load with some variables replaced in its indices."""
-        return Load(self.buffer, tuple(i.substitute(values) for i in self.indices), self.width)
+        if self.variables.isdisjoint(values):
+            return self
+        return Load(self.buffer, tuple([i.substitute(values) for i in self.indices]), self.width)
 
 
 @frozen

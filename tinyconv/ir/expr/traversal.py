@@ -64,7 +64,7 @@ def rewrite_indices(
     def visit(expr: Expr) -> Expr:
         match expr:
             case Load():
-                return expr if expr.variables.isdisjoint(values) else expr.at(values)
+                return expr.at(values)
             case Convert(Index() as source, dtype):
                 return Convert(source.substitute(values), dtype)
             case IndirectLoad(_, indices):

@@ -17,9 +17,8 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from tinyconv.errors import CompilerError
-from tinyconv.ir.frozen import cached_property, frozen
+from tinyconv.ir.frozen import cached_property, interned
 from tinyconv.ir.sizes import (
-    Size,
     as_plain_int,
     can_prove,
     content,
@@ -77,7 +76,7 @@ class Arithmetic:
         return index(other) < self
 
 
-@frozen
+@interned
 class Var(Arithmetic):
     """An axis of a formula or the counter of a loop, which takes the values in `range(extent)`."""
 
@@ -96,7 +95,7 @@ class Var(Arithmetic):
         return self.name
 
 
-@frozen
+@interned
 class Division:
     """The floor quotient or the remainder of an index by a positive size.
 
@@ -124,7 +123,7 @@ class Division:
         return f"{dividend} {'%' if self.remainder else '//'} {format_operand(self.divisor)}"
 
 
-@frozen
+@interned
 class Lookup:
     """The entry of a constant table at an index. Build one with `lookup` or `clamp`."""
 
@@ -148,7 +147,7 @@ Atom = Var | Division | Lookup
 """What an index is a sum of. Each has inclusive `bounds`, `variables`, and a `name` to sort by."""
 
 
-@frozen
+@interned
 class Index(Arithmetic):
     """A sum of atoms, each times a factor, plus a constant.
 
@@ -162,7 +161,7 @@ class Index(Arithmetic):
     - Terms are sorted by the magnitude of their factors, largest first, and then by name.
     """
 
-    terms: tuple[tuple[Atom, int], ...] = ()
+    terms: tuple[tuple[Atom, int], ...]
     constant: int = 0
 
     @cached_property
@@ -266,23 +265,29 @@ IndexLike = Arithmetic | int
 
 def index(value: IndexLike) -> Index:
     """Returns a variable or a size as an `Index`, and an index as it is."""
-    return value if isinstance(value, Index) else linear([(value, 1)])
+    return value if isinstance(value, Index) else _linear(((value, 1),), 0)
 
 
 def linear(parts: Iterable[tuple[IndexLike, int]], constant: int = 0) -> Index:
     """Returns the sum of each part times its factor, plus `constant`, in canonical form."""
+    return _linear(tuple(parts), constant)
+
+
+@lru_cache(maxsize=1 << 13)
+def _linear(parts: tuple[tuple[IndexLike, int], ...], constant: int) -> Index:
     factors: dict[Atom, int] = {}
     for part, scale in parts:
         if isinstance(part, Index):
             constant += part.constant * scale
             for atom, factor in part.terms:
                 factors[atom] = factors.get(atom, 0) + factor * scale
-        elif isinstance(part, (int, Size)):
+        elif not isinstance(part, Arithmetic):
             constant += part * scale
         elif isinstance(part, Var) and part.extent != 1:
             factors[part] = factors.get(part, 0) + scale
     terms = [term for term in factors.items() if term[1]]
-    terms.sort(key=lambda term: (-abs(as_plain_int(term[1])), term[0].name))
+    if len(terms) > 1:
+        terms.sort(key=lambda term: (-abs(as_plain_int(term[1])), term[0].name))
     return Index(tuple(terms), constant)
 
 
@@ -373,7 +378,7 @@ def _divide(dividend: Index, divisor: int) -> tuple[Index, Index]:
     return whole + quotient, remainder
 
 
-@frozen
+@interned
 class Condition:
     """The inequality `slack >= 0` over variables: `i < 4` has the slack 3 - i.
 
@@ -383,6 +388,7 @@ class Condition:
     slack: Index
 
     @staticmethod
+    @lru_cache(maxsize=1 << 12)
     def of(slack: Index) -> Condition:
         """Returns the condition `slack >= 0`, simplified."""
         # A lower digit cannot change the sign: 8*i + j < 24 is i < 3 when j < 8.

@@ -6,6 +6,7 @@ x[p - 1], for p < 8 and an x of 8 elements, is in bounds under the guard (p >= 1
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from tinyconv.ir.index.algebra import Condition, IndexLike, index
 from tinyconv.ir.sizes import can_prove, constant_of
@@ -20,6 +21,11 @@ def conjoin(conditions: Iterable[Condition]) -> Guard | None:
     Those that are always true are dropped. Of those that differ only by a number, the strictest
     stays: i < 5 and i < 3 is i < 3.
     """
+    return _conjoin(tuple(conditions))
+
+
+@lru_cache(maxsize=1 << 11)
+def _conjoin(conditions: Guard) -> Guard | None:
     strictest: dict[object, Condition] = {}
     for condition in conditions:
         if condition.decided is False:
@@ -38,12 +44,16 @@ def _fixed_slack(condition: Condition) -> int:
 
 def within(indices: Sequence[IndexLike], shape: Sequence[int]) -> Guard:
     """Returns the guard that `indices` lie inside `shape`, less the conditions that always hold."""
-    guard = []
-    for position, size in zip(map(index, indices), shape, strict=True):
-        low, high = position.bounds
-        if can_prove(low >= 0) and can_prove(high < size):
-            continue  # This is the usual case, and is quicker than building the conditions.
-        for condition in (position >= 0, position < size):
-            if condition.decided is not True:
-                guard.append(condition)
-    return tuple(guard)
+    guard: Guard = ()
+    for position, size in zip(indices, shape, strict=True):
+        guard += _within_axis(position, size)
+    return guard
+
+
+@lru_cache(maxsize=1 << 11)
+def _within_axis(position: IndexLike, size: int) -> Guard:
+    position = index(position)
+    low, high = position.bounds
+    if can_prove(low >= 0) and can_prove(high < size):
+        return ()  # This is the usual case, and is quicker than building the conditions.
+    return tuple(test for test in (position >= 0, position < size) if test.decided is not True)

@@ -61,7 +61,7 @@ def unflatten(offset: IndexLike, shape: Sequence[int]) -> tuple[Index, ...]:
         is_outermost = math.prod(shape[:axis]) == 1
         if is_outermost:
             position = rest
-            rest = Index()
+            rest = Index(())
         else:
             rest, position = divmod(rest, shape[axis])
         indices.append(position)

@@ -45,9 +45,16 @@ def _annotations(kind: type) -> dict[str, tuple[Any, str]]:
     return {f.name: (hints[f.name], formatannotation(hints[f.name])) for f in fields(kind)}
 
 
+@cache
+def _taken_apart(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(hint), get_args(hint)
+
+
 def has_type(value: Any, hint: Any) -> bool:
     """Does what `isinstance` does, for unions, literals and tuples too."""
-    origin, arguments = get_origin(hint), get_args(hint)
+    if type(value) is hint:
+        return True
+    origin, arguments = _taken_apart(hint)
     if origin in (Union, UnionType):
         return any(has_type(value, argument) for argument in arguments)
     if origin is Literal:

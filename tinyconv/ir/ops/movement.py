@@ -59,7 +59,7 @@ def read_extended(x: Buffer, at: Sequence[Index], mode: PadMode, axis: int = 0) 
     # These are the positions to read where `position` lies before the start, and after the end.
     before, after = {
         "reflect": (-position, 2 * size - 2 - position),
-        "replicate": (Index(), Index((), size - 1)),
+        "replicate": (Index(()), Index((), size - 1)),
         "circular": (position + size, position - size),
     }[mode]
     value = read(position)

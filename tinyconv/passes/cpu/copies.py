@@ -89,7 +89,7 @@ def schedule_copy(schedule: Schedule, stage: str, lanes: int) -> Schedule:
             # The writes would not fill a vector, and the reads come closer.
             lane, row = read_loop, write_loop
         elif pixel or not 0 <= read_stride <= SMALL_STRIDE:
-            # Only reads at a small, even stride are cheaper to shuffle than to transpose.
+            # Only reads at a small, constant stride are cheaper to shuffle than to transpose.
             row = read_loop
     if write_loop is read_loop and not is_dynamic(lane.extent):
         lanes = _filling_lanes(store, lanes)

@@ -132,7 +132,7 @@ def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Bod
                 guard.append(condition)
         return replace(store, value=value, guard=tuple(guard))
 
-    # With nothing to substitute, `specialize` only simplifies guards and drops what cannot run.
+    # A guard at a tile's start may be decided, or may repeat another.
     return drop_dead_code(map_stores(body, fill))
 
 

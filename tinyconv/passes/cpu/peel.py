@@ -115,7 +115,7 @@ def _can_read_whole_vector(load: Load, lane: Var) -> bool:
         if (
             load.buffer.aligned
             and is_power_of_two
-            and (load.offset - lane) % lane.extent == Index()
+            and (load.offset - lane) % lane.extent == Index(())
         ):
             return True
 

@@ -122,7 +122,7 @@ def _epilogue_at(result: Store, loops: list[For], total: Load) -> Store | None:
     for own, position, size in zip(read.indices, total.indices, total.buffer.shape, strict=True):
         if own.variable and own.variable.extent == size and own.variable not in positions:
             positions[own.variable] = position
-        elif own != Index() or size != 1:
+        elif own != Index(()) or size != 1:
             return None
     if any(loop.extent != 1 and loop.var not in positions for loop in loops):
         return None

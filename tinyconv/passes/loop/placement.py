@@ -99,7 +99,7 @@ def _movable_producer(kernel: Kernel, buffer: str, site: For) -> _Producer:
         raise ScheduleError(f"{buffer} is also read outside {site.id}, or not at all")
     for load in [load for load in reads if load.width > 1]:  # These are the groups of a `Dot`.
         *leading, last = load.indices
-        if last % load.width != Index() or load.buffer.shape[-1] % load.width:
+        if last % load.width != Index(()) or load.buffer.shape[-1] % load.width:
             raise ScheduleError(f"{buffer} must be placed before its reader is tensorized")
         reads.append(load.buffer[*leading, last + load.width - 1])
     return _Producer(allocation, writer, store.target, reads)
@@ -169,7 +169,7 @@ def _restricted(
     for dim, (start, length) in enumerate(box):
         counter = counted_by(producer.target.indices, dim)
         if length == shape[dim] or counter is None:
-            box[dim] = Range(Index(), shape[dim])
+            box[dim] = Range(Index(()), shape[dim])
             continue
         var, unit = counter  # a box grows to whole steps, such as groups or Winograd's tiles
         first, count = start // unit, ceil_div((start % unit).bounds[1] + length, unit)
@@ -246,7 +246,7 @@ def compute_in_step(kernel: Kernel, buffer: str, loop: LoopId, scope: Scope) -> 
     site = find_loop(kernel, loop)
     allocation, writer, target, reads = _movable_producer(kernel, buffer, site)
     old = target.buffer
-    if not (allocation and all(i.variable or i == Index() for i in target.indices)):
+    if not (allocation and all(i.variable or i == Index(()) for i in target.indices)):
         raise ScheduleError(f"the loops that write {buffer} must still be its plain axes")
     tile, reader = single_store(site.body, f"computing {buffer} in step with {loop}")
     own_loops, store = single_store((writer,), f"computing {buffer} in step with {loop}")
