@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import cast
 
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array, evaluate
 from tinyconv.ir.expr import select
 from tinyconv.ir.formula import Formula
@@ -32,6 +34,20 @@ def computed(data: Data) -> Array:
     if not isinstance(data, LazyArray):
         return data
     return evaluate(data.formula, {name: computed(x) for name, x in data.operands.items()})
+
+
+def type_of_data(data: Data) -> TensorType:
+    if isinstance(data, LazyArray):
+        return TensorType.plain(data.formula.shape, data.formula.value.dtype)
+    return TensorType.plain(data.shape, cast(DType, data.dtype.name))
+
+
+def formulas_of(data: Data) -> Iterator[Formula]:
+    """Yields the formulas by which `data` is computed, once for each use."""
+    if isinstance(data, LazyArray):
+        yield data.formula
+        for operand in data.operands.values():
+            yield from formulas_of(operand)
 
 
 def source_arrays(data: Data) -> Iterator[Array]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import cast
 
 import numpy as np
 
@@ -86,7 +87,7 @@ def _into_weights(
         return None
 
     formula = _scaling(layer.op, weight.type, len(scale))
-    scaled = LazyArray(formula, {"weight": arrays[0], "scale": scale})
+    scaled = LazyArray(formula, {"weight": cast(ops.Constant, weight.op).data, "scale": scale})
     is_parameter = weight.binding == BindingTime.PARAMETER
     new_weight = rewriter.add(LazyConstant(scaled, is_parameter), part="weight")
     inputs = (x.name, new_weight.name, rewriter.constant(new_bias, "bias").name)

@@ -3,9 +3,10 @@
     %w = constant()                 ->    %f = constant()
     %f = flip(%w, dims=(2, 3))
 
-`fold_constants` computes the value at once. `fold_weights` runs after the cache of programs has
-taken its key, where no pass may read a weight. So it makes lazy constants, which are computed when
-the program is loaded. That is how weights are prepacked.
+`fold_weights` runs after the cache of programs has taken its key, where no pass may read a weight.
+So it makes lazy constants, which are computed when the program is loaded. That is how weights are
+prepacked. `fold_constants` computes a small value at once. It leaves a large one lazy too, such as
+a transposed matrix, so that neither memory nor a saved program holds a weight twice.
 
 Both also replace each tensor that has no elements, even one that depends on an input, so that no
 kernel has to compute it.
@@ -15,19 +16,54 @@ A large broadcast stays as it is, since it costs nothing to read, unless a layer
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
+from typing import TypeGuard
 
 import numpy as np
 
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.graph import BindingTime, Network, Node, evaluate_node
-from tinyconv.ir.lazy_arrays import LazyArray
-from tinyconv.ir.ops.base import LazyConstant
+from tinyconv.ir.expr import gathers
+from tinyconv.ir.graph import BindingTime, Network, Node
+from tinyconv.ir.lazy_arrays import Data, LazyArray, computed, formulas_of, type_of_data
+from tinyconv.ir.ops.base import Absent, LazyConstant
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.sizes import size_hint
 from tinyconv.passes.graph.rewriter import Rewriter, Rule, rewrite
+
+FEWEST_LAZY_ELEMENTS = 256
+# A lazy array computes a shared operand again for each use, so a longer chain is cut.
+MOST_LAZY_FORMULAS = 12
+
+
+def constant_of(data: Data, is_parameter: bool = True) -> ops.Constant:
+    """Returns the op that holds a real array or a lazy one."""
+    if isinstance(data, LazyArray):
+        return LazyConstant(data, is_parameter)
+    return ops.Constant(data, is_parameter)
+
+
+def has_elements(op: ops.Op) -> TypeGuard[ops.Constant]:
+    """Tells whether an op is a constant, and not one that a parsed text only names."""
+    return isinstance(op, ops.Constant) and not isinstance(op, Absent)
+
+
+def folded(op: ops.Op, *operands: Data, compute: Callable[[LazyArray], Array] = computed) -> Data:
+    """Applies an op to constants. The result is lazy if it is large and cheap to compute."""
+    types = tuple(map(type_of_data, operands))
+    result = op.infer(*types)
+    if not result.size:
+        return np.empty(result.shape, result.dtype)
+    if result.size >= FEWEST_LAZY_ELEMENTS and op.has_formula and op.is_built_in:
+        formula = op.formula_for(*types)
+        is_short = sum(1 for x in operands for _ in formulas_of(x)) < MOST_LAZY_FORMULAS
+        # A gather is not put off, since it reports an index that is out of range.
+        if is_short and not formula.combine and not gathers(formula.value):
+            by_role = zip(op.operand_names(len(operands)), operands, strict=True)
+            return LazyArray(formula, dict(by_role))
+    return op.evaluate(*(compute(x) if isinstance(x, LazyArray) else x for x in operands))
 
 
 def constant_value(node: Node) -> Array | None:
@@ -40,10 +76,10 @@ def _is_empty(node: Node) -> bool:
     return not node.type.size
 
 
-def _as_constant(node: Node, operands: Sequence[Node], array: Array) -> Node:
-    """Returns `node` as the constant `array`, which is a parameter if any operand is one."""
+def _as_constant(node: Node, operands: Sequence[Node], data: Data) -> Node:
+    """Returns `node` as the constant `data`, which is a parameter if any operand is one."""
     is_parameter = any(x.binding == BindingTime.PARAMETER for x in operands)
-    return replace(node, op=ops.Constant(array, is_parameter), inputs=())
+    return replace(node, op=constant_of(data, is_parameter), inputs=())
 
 
 def _replace_empty(rewriter: Rewriter, node: Node) -> Node:
@@ -54,7 +90,7 @@ def _replace_empty(rewriter: Rewriter, node: Node) -> Node:
     return _as_constant(node, rewriter.operands(node), np.empty(node.type.shape, node.type.dtype))
 
 
-def _fold_now(rewriter: Rewriter, node: Node) -> Node | None:
+def _fold_now(rewriter: Rewriter, node: Node, compute: Callable[[LazyArray], Array]) -> Node | None:
     """Returns `node` as a constant, if its operands are constants or it has no elements."""
     if _is_empty(node):
         return _replace_empty(rewriter, node)
@@ -62,9 +98,8 @@ def _fold_now(rewriter: Rewriter, node: Node) -> Node | None:
     operands = rewriter.operands(node)
     if not all(isinstance(x.op, ops.Constant) for x in operands):
         return None
-    # `array` gives the elements, and computes them if the constant is lazy.
-    arrays = [x.op.array for x in operands if isinstance(x.op, ops.Constant)]
-    return _as_constant(node, operands, evaluate_node(node, arrays))
+    arrays = [x.op.data for x in operands if isinstance(x.op, ops.Constant)]
+    return _as_constant(node, operands, folded(node.op, *arrays, compute=compute))
 
 
 def fold_lazily(rewriter: Rewriter, node: Node) -> Node | None:
@@ -111,8 +146,9 @@ def _fold_all(network: Network, fold_node: Rule) -> Network:
 
 
 def fold_constants(network: Network) -> Network:
-    """Computes with NumPy every value that depends on no input."""
-    return _fold_all(network, _fold_now)
+    """Makes a constant of every value that depends on no input."""
+    # Many small values may be cut from one lazy array, as the rows of a table are.
+    return _fold_all(network, partial(_fold_now, compute=lru_cache(4)(computed)))
 
 
 def fold_weights(network: Network) -> Network:

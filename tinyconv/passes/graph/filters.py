@@ -25,6 +25,7 @@ from tinyconv.ir.expr import Const, Expr, apply
 from tinyconv.ir.formula import Formula, tensor_axes
 from tinyconv.ir.graph import Network
 from tinyconv.ir.ops.base import type_of
+from tinyconv.passes.graph.constants import constant_of, has_elements
 
 # A weight that is a multiple of 1/256 is *coarse*. It was written down, not learned.
 STEPS_IN_A_UNIT = 256
@@ -89,9 +90,8 @@ def find_designed_filters(network: Network) -> Network:
         if not isinstance(node.op, ops.Conv | ops.ConvTranspose) or node.op.bits:
             continue
         weight = network.operands(node)[1]
-        # A lazy constant is skipped: the weights that it is made of have been through this pass.
-        if type(weight.op) is ops.Constant and weight.type.size:
+        if has_elements(weight.op) and weight.type.size:
             array = weight.op.array
             if _is_designed(array if isinstance(node.op, ops.Conv) else array.swapaxes(0, 1)):
-                nodes[weight.name] = replace(weight, op=ops.Constant(array, is_parameter=False))
+                nodes[weight.name] = replace(weight, op=constant_of(weight.op.data, False))
     return replace(network, nodes=tuple(nodes.values()))

@@ -16,13 +16,14 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import HALVES, DType
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
+from tinyconv.passes.graph.constants import constant_of, folded
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 
 
 def _in_float32(op: ops.Op) -> ops.Op:
     """Makes an op with a half-precision result give float32, once its operands are float32."""
     if isinstance(op, ops.Constant):
-        return ops.Constant(op.array.astype("float32"), op.is_parameter)
+        return constant_of(folded(ops.Cast("float32"), op.data), op.is_parameter)
     if op.is_built_in and hasattr(op, "dtype"):  # An attribute sets the result's dtype.
         changes: dict[str, Any] = {"dtype": "float32"}
         return replace(op, **changes)

@@ -23,8 +23,9 @@ from dataclasses import replace
 
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
-from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.lazy_arrays import Data, LazyArray
+from tinyconv.passes.graph.constants import has_elements
 from tinyconv.passes.graph.queries import is_staged, pointwise_operands
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
@@ -113,8 +114,8 @@ def _number_values(network: Network, scheduled: Collection[str]) -> dict[str, st
         if node.op.is_source or not node.type.size:
             continue
         operands = tuple(
-            _sample(operand) if _has_array(operand) else first_of[operand.name]
-            for operand in network.operands(node)
+            (x.type, x.binding, _sample(x.op.data)) if has_elements(x.op) else first_of[x.name]
+            for x in network.operands(node)
         )
         alike = candidates.setdefault((_definition(network, node), node.type, operands), [])
         first = next((other for other in alike if _read_equal_arrays(network, other, node)), None)
@@ -147,31 +148,33 @@ def _exact_bytes(thing: object) -> bytes:
     return file.getvalue()
 
 
-def _has_array(node: Node) -> bool:
-    """Tells whether a node is a constant whose elements are at hand, unlike a lazy one's."""
-    return type(node.op) is ops.Constant
+def _sample(data: Data) -> Hashable:
+    """Returns a key that equal arrays share, and most others do not. It computes no lazy one."""
+    if isinstance(data, LazyArray):
+        return data.formula, *map(_sample, data.operands.values())
+    step = data.size // SAMPLED_ELEMENTS + 1
+    return data.shape, data.dtype, data.flat[::step].tobytes()
 
 
-def _array(constant: Node) -> Array:
-    assert isinstance(constant.op, ops.Constant)
-    return constant.op.array
-
-
-def _sample(constant: Node) -> Hashable:
-    """Returns a key that equal constants share, and that most others do not."""
-    array = _array(constant)
-    step = array.size // SAMPLED_ELEMENTS + 1
-    return constant.type, constant.binding, array.flat[::step].tobytes()
+def _are_equal(left: Data, right: Data) -> bool:
+    """Compares two arrays bit by bit, given that their samples agree."""
+    if left is right:
+        return True
+    if isinstance(left, LazyArray) or isinstance(right, LazyArray):
+        assert isinstance(left, LazyArray) and isinstance(right, LazyArray)
+        has_same_formula = _exact_bytes(left.formula) == _exact_bytes(right.formula)
+        operands = left.operands.values(), right.operands.values()
+        return has_same_formula and all(map(_are_equal, *operands))
+    return left.tobytes() == right.tobytes()
 
 
 def _read_equal_arrays(network: Network, one: Node, other: Node) -> bool:
-    """Compares the constant operands of two nodes bit by bit, given that their samples agree."""
-    for left, right in zip(network.operands(one), network.operands(other), strict=True):
-        if not _has_array(left) or _array(left) is _array(right):
-            continue
-        if _array(left).tobytes() != _array(right).tobytes():
-            return False
-    return True
+    """Compares the constant operands of two nodes, given that their samples agree."""
+    return all(
+        _are_equal(left.op.data, right.op.data)
+        for left, right in zip(network.operands(one), network.operands(other), strict=True)
+        if has_elements(left.op) and has_elements(right.op)
+    )
 
 
 def _credit_dropped_layers(old: Network, new: Network, first_of: Mapping[str, str]) -> Network:

@@ -17,7 +17,9 @@ import numpy as np
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import BYTES, DType, limits
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.graph import BindingTime, Node, evaluate_node
+from tinyconv.ir.graph import BindingTime, Node
+from tinyconv.ir.lazy_arrays import Data, computed
+from tinyconv.passes.graph.constants import folded
 from tinyconv.passes.graph.rewriter import Rewriter
 
 
@@ -58,7 +60,13 @@ class Folder:
 
     def array(self, node: Node) -> Array:
         """Computes the value of a node for which `is_constant` holds."""
-        return evaluate_node(node, [self.array(x) for x in self.rewriter.operands(node)])
+        return computed(self.data(node))
+
+    def data(self, node: Node) -> Data:
+        """Returns the same value, but leaves it lazy if it is large."""
+        if isinstance(node.op, ops.Constant):
+            return node.op.data
+        return folded(node.op, *map(self.data, self.rewriter.operands(node)))
 
     def parameters(self, node: Node) -> tuple[float, int] | None:
         """Returns the scale and the zero point of a quantising op, if it has one of each."""

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,25 +20,50 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import BYTES, FORMATS, DType, limits
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Node
+from tinyconv.ir.lazy_arrays import Data, computed, type_of_data
 from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import Cpu
+from tinyconv.passes.graph.constants import constant_of, folded
 from tinyconv.passes.graph.padding import UNPADDED
 from tinyconv.passes.quantization.codes import Folder, Quantized, is_elementwise
 
 IntegerLayer = ops.Conv | ops.ConvTranspose | ops.Linear
 
 
-def _weights(folder: Folder, node: Node) -> tuple[Array, Array] | None:
-    """Returns a quantised weight's codes less their zero point, and its scales in the same rank."""
+class _Weights(NamedTuple):
+    """A quantised weight, which stands for `codes * scale`."""
+
+    codes: Array  # less their zero point, in int16
+    lazy_codes: Data  # the same numbers in any dtype, from the graph's own arrays
+    scale: Array  # in the rank of the codes
+
+    def permuted(self, dims: tuple[int, ...]) -> _Weights:
+        lazy_codes = folded(ops.Permute(dims), self.lazy_codes)
+        return _Weights(self.codes.transpose(dims), lazy_codes, self.scale.transpose(dims))
+
+    def add_as(self, folder: Folder, dtype: DType) -> Node:
+        """Adds the codes as a constant, in a dtype that holds them."""
+        data = self.lazy_codes
+        if type_of_data(data).dtype != dtype:
+            data = folded(ops.Cast(dtype), data)
+        return folder.rewriter.add(constant_of(data), part="weight")
+
+
+def _weights(folder: Folder, node: Node) -> _Weights | None:
+    """Returns the parts of a constant, if it dequantises bytes."""
     operands = folder.rewriter.operands(node)
     if isinstance(node.op, ops.Permute) and (unpermuted := _weights(folder, operands[0])):
-        codes, scale = unpermuted
-        return codes.transpose(node.op.dims), scale.transpose(node.op.dims)
+        return unpermuted.permuted(node.op.dims)
     if not is_elementwise(node, "dequantize_linear") or operands[0].type.dtype not in BYTES:
         return None
-    codes, scale, zero = map(folder.array, operands)
+    lazy_codes = folder.data(operands[0])
+    scale, zero = map(folder.array, operands[1:])
+    codes = computed(lazy_codes).astype("int16") - zero
+    if zero.any() or codes.shape != operands[0].type.shape:
+        wide = folded(ops.Cast("int16"), lazy_codes)
+        lazy_codes = folded(ops.Elementwise("sub"), wide, zero.astype("int16"))
     scale = scale.reshape((1,) * (codes.ndim - scale.ndim) + scale.shape)
-    return codes.astype("int16") - zero, scale.astype("float64")
+    return _Weights(codes, lazy_codes, scale.astype("float64"))
 
 
 def _by_output(op: IntegerLayer, array: Array, shape: tuple[int, ...]) -> Array:
@@ -86,12 +112,12 @@ def _as_bytes(folder: Folder, x: Quantized, dtype: DType) -> Quantized:
     return Quantized(flipped, x.scale, x.zero + (128 if dtype == "uint8" else -128))
 
 
-def _sums(folder: Folder, op: IntegerLayer, x: Quantized, weight: Array, cpu: Cpu) -> Node:
+def _sums(folder: Folder, op: IntegerLayer, x: Quantized, weights: _Weights, cpu: Cpu) -> Node:
     """Adds the exact sums of `(codes - zero) * weight`, in the cheapest types that hold them."""
+    weight = weights.codes
 
     def product(centered: Node, dtype: DType) -> Node:
-        weights = folder.number(weight, dtype, "weight")
-        return folder.rewriter.add(op, centered, weights, part="sums")
+        return folder.rewriter.add(op, centered, weights.add_as(folder, dtype), part="sums")
 
     assert op.bits
     if op.bits <= FORMATS["float32"].digits and _suits_floats(op, weight.shape, cpu):
@@ -103,16 +129,16 @@ def _sums(folder: Folder, op: IntegerLayer, x: Quantized, weight: Array, cpu: Cp
         as_bytes = _as_bytes(folder, x, dot.x)
         # What a transposed layer would have to take off for a zero point varies between pixels.
         if not (as_bytes.zero and isinstance(op, ops.ConvTranspose)):
-            return _byte_sums(folder, op, as_bytes, weight)
+            return _byte_sums(folder, op, as_bytes, weights)
     return product(folder.centered(x, "int16"), "int8" if fits_int8 else "int16")
 
 
-def _byte_sums(folder: Folder, op: IntegerLayer, x: Quantized, weight: Array) -> Node:
+def _byte_sums(folder: Folder, op: IntegerLayer, x: Quantized, weights: _Weights) -> Node:
     """Multiplies the codes as they are, and takes off the zero point's share as a bias."""
-    codes = x.codes
-    weights = folder.number(weight, "int8", "weight")
+    codes, weight = x.codes, weights.codes
+    constant = weights.add_as(folder, "int8")
     if not x.zero:
-        return folder.rewriter.add(op, codes, weights, part="sums")
+        return folder.rewriter.add(op, codes, constant, part="sums")
 
     rows = weight.reshape(len(weight), -1)
     op = replace(op, bits=max(_bound(rows, limits(codes.type.dtype)).bit_length(), 1))
@@ -123,7 +149,7 @@ def _byte_sums(folder: Folder, op: IntegerLayer, x: Quantized, weight: Array) ->
         if any(map(any, pads)):
             codes = folder.rewriter.add(ops.Pad(UNPADDED + pads, value=x.zero), codes)
         op = replace(op, padding="valid")
-    return folder.rewriter.add(op, codes, weights, bias, part="sums")
+    return folder.rewriter.add(op, codes, constant, bias, part="sums")
 
 
 def multiply_exactly(folder: Folder, node: Node, cpu: Cpu) -> Node | None:
@@ -141,17 +167,17 @@ def multiply_exactly(folder: Folder, node: Node, cpu: Cpu) -> Node | None:
         return None
     if (weights := _weights(folder, weight)) is None:
         return None
-    codes, scale = weights
-    if is_matmul:  # A linear layer's weight is the transpose of a matrix product's.
-        codes, scale = codes.T, scale.T
-    if isinstance(op, ops.Linear) and codes.ndim != 2:
+    if isinstance(op, ops.Linear) and weights.codes.ndim != 2:
         return None
+    if is_matmul:  # A linear layer's weight is the transpose of a matrix product's.
+        weights = weights.permuted((1, 0))
+    codes, _, scale = weights
 
     scales = _by_output(op, scale, codes.shape)
     bound = _bound(_by_output(op, codes, codes.shape), x.range)
     if bound >= 2**31 or (scales != scales[:, :1]).any():
         return None
-    sums = _sums(folder, replace(op, bits=max(bound.bit_length(), 1)), x, codes, cpu)
+    sums = _sums(folder, replace(op, bits=max(bound.bit_length(), 1)), x, weights, cpu)
     by_channel = (-1, *[1] * (codes.ndim - 2))
     offset = folder.array(bias[0]).reshape(by_channel) if bias else 0
     return folder.scaled(sums, bound, x.scale * scales[:, 0].reshape(by_channel), offset)

@@ -71,10 +71,19 @@ def quantize(graph: Graph, samples: Iterable[Any], *, skip: Iterable[str] = ()) 
         observe(graph, network, statistics, samples)
 
     rewritten = _insert_quantization(network, products, set(sources), statistics, skipped)
-    quantized = graph.with_network(rewritten)
+    quantized = graph.with_network(rewrite(rewritten, _as_dense_array))
     quantized.state = []
     quantized.origin = None  # It no longer computes what that model does.
     return quantized
+
+
+def _as_dense_array(rewriter: Rewriter, node: Node) -> Node | None:
+    """Computes a lazy constant, or a view, so that the new graph keeps no other array alive."""
+    if not isinstance(node.op, ops.Constant):
+        return None
+    return replace(
+        node, op=ops.Constant(np.asarray(node.op.array, order="C"), node.op.is_parameter)
+    )
 
 
 def _skipped_layers(graph: Graph, skip: Iterable[str]) -> set[str]:
@@ -173,7 +182,7 @@ def _quantized_weights(rewriter: Rewriter, product: Node, of_input: ValueStatist
     if not np.isfinite(weight).all():
         raise GraphError(f"{product.layer!r} has weights that are not finite; name it in skip")
     scale = _scale(_largest_of_each_output(product.op, weight), WEIGHT_STEPS)
-    codes = np.rint(weight / scale).astype("int8")
+    codes = np.rint(weight / scale).astype("int8", order="C")
     dequantized = rewriter.add(
         ops.Elementwise("dequantize_linear"),
         rewriter.constant(codes, "weight.codes"),

@@ -102,7 +102,7 @@ def _network_with_constants(network: Network, arrays: Mapping[str, Any]) -> Netw
             return node
         data = _checked_data(node.name, arrays[node.name], node.type.shape, node.type.dtype)
         if isinstance(data, LazyArray):
-            return replace(node, op=LazyConstant(data))
+            return replace(node, op=LazyConstant(data, node.op.is_parameter))
         return replace(node, op=ops.Constant(data, node.op.is_parameter))
 
     return replace(network, nodes=tuple(map(filled, network.nodes)))
