@@ -151,7 +151,8 @@ def _check_network(network: Network, writes: dict[str, str]) -> None:
         check_fields(check_fields(node.type).layout)
         is_size = (is_dynamic(size) or size >= 0 for size in node.type.shape)
         require(all(is_size), f"{node.name!r} has a negative size")
-        require(not (node.op.is_source and node.inputs), f"{node.name!r} takes no operands")
+        roles = () if node.op.is_source else node.op.operand_names(len(node.inputs))
+        require(len(roles) == len(node.inputs), f"{node.name!r} takes {len(roles)} operands")
         check_node(node.op, [operand.type for operand in network.operands(node)], node.type)
     verify_network(network)
 
