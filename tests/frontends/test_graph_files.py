@@ -126,6 +126,10 @@ def test_a_size_through_many_layers(path):
     assert hash(got) == hash(size)
 
 
+def test_a_layer_that_is_too_large_to_check_point_by_point(path):
+    sent(graph_of(lambda x: tc.adaptive_avg_pool(x, (1001,)), (1, 1, 211_680_000)), path)
+
+
 def test_every_built_in_op_is_stored_by_its_name():
     def leaves(kind):
         return [x for sub in kind.__subclasses__() for x in leaves(sub)] or [kind]

@@ -7,6 +7,7 @@ text is.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Protocol
 
 from tinyconv.archive import Archive, ArrayTable, format_json, parse_json, write_archive
@@ -14,7 +15,7 @@ from tinyconv.errors import GraphError
 from tinyconv.files import FilePath, replacing
 from tinyconv.frontends.structure import load_structure, store_structure
 from tinyconv.ir import ops
-from tinyconv.ir.bounds import check_node
+from tinyconv.ir.bounds import TooManyPoints, check_node
 from tinyconv.ir.encoding import (
     Split,
     class_path,
@@ -47,6 +48,7 @@ _DICTS = {
 }
 
 _DEEPEST = 200  # how deeply plain containers may nest
+_MOST_POINTS = 1 << 18  # at how many points a read is tried, if nothing proves it to be in bounds
 
 
 class Storable(Protocol):
@@ -153,7 +155,9 @@ def _check_network(network: Network, writes: dict[str, str]) -> None:
         require(all(is_size), f"{node.name!r} has a negative size")
         roles = () if node.op.is_source else node.op.operand_names(len(node.inputs))
         require(len(roles) == len(node.inputs), f"{node.name!r} takes {len(roles)} operands")
-        check_node(node.op, [operand.type for operand in network.operands(node)], node.type)
+        operands = [operand.type for operand in network.operands(node)]
+        with suppress(TooManyPoints):  # The builder needs no proof, so a right file may have none.
+            check_node(node.op, operands, node.type, _MOST_POINTS)
     verify_network(network)
 
     inputs = {node.name for node in network.inputs}

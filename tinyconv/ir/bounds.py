@@ -23,6 +23,10 @@ from tinyconv.ir.types import TensorType
 MOST_POINTS = 1 << 26  # An index that needs more tries than this is refused.
 
 
+class TooManyPoints(GraphError):
+    """A read may be in bounds, but there is no proof of that, and too many points to try."""
+
+
 def _reads(expr: Expr, guard: Guard = ()) -> Iterator[tuple[Load, Guard]]:
     """Yields each load with the conditions under which it runs, once for each path to it."""
     if isinstance(expr, Load):
@@ -38,7 +42,7 @@ def _reads(expr: Expr, guard: Guard = ()) -> Iterator[tuple[Load, Guard]]:
             yield from _reads(child, guard)
 
 
-def _counterexample(needed: Condition, guard: Guard) -> dict[Var, int] | None:
+def _counterexample(needed: Condition, guard: Guard, most_points: int) -> dict[Var, int] | None:
     """Returns a point where the guard holds and `needed` does not, or None if there is none."""
     # It follows from the guard if its slack is at least the sum of a few of the guard's slacks.
     subsets = (chosen for count in (1, 2, 3) for chosen in combinations(guard, count))
@@ -58,20 +62,22 @@ def _counterexample(needed: Condition, guard: Guard) -> dict[Var, int] | None:
         ends = ((0, axis.extent - 1) for axis in axes)
         corners = (dict(zip(axes, corner, strict=True)) for corner in product(*ends))
         return next((at for at in corners if needed.substitute(at).decided is False), None)
-    if math.prod(extents(axes)) > MOST_POINTS:
-        raise GraphError(f"nothing shows that {needed} holds; guard the read with that condition")
+    if math.prod(extents(axes)) > most_points:
+        raise TooManyPoints(
+            f"nothing shows that {needed} holds; guard the read with that condition"
+        )
     grid = Grid(axes, {})
     failing = np.argwhere(grid.holds(guard) & ~grid.holds((needed,)))
     return dict(zip(axes, map(int, failing[0]), strict=True)) if len(failing) else None
 
 
-def _check_read(load: Load, guard: Guard, buffers: Sequence[Buffer]) -> None:
+def _check_read(load: Load, guard: Guard, buffers: Sequence[Buffer], most_points: int) -> None:
     """Raises GraphError unless the load lies inside one of `buffers` wherever `guard` holds."""
     name, sizes = load.buffer.name, load.buffer.shape
     if load.buffer not in buffers or len(load.indices) != len(sizes) or load.width != 1:
         raise GraphError(f"its formula's read of {name} fits none of its operands")
     for needed in within(load.indices, sizes):
-        if (point := _counterexample(needed, guard)) is not None:
+        if (point := _counterexample(needed, guard, most_points)) is not None:
             values = ", ".join(f"{axis} = {value}" for axis, value in point.items())
             where = f", at {values}" if values else ""
             raise GraphError(
@@ -80,7 +86,12 @@ def _check_read(load: Load, guard: Guard, buffers: Sequence[Buffer]) -> None:
             )
 
 
-def check_formula(formula: Formula, operands: Sequence[Buffer], shape: tuple[int, ...]) -> None:
+def check_formula(
+    formula: Formula,
+    operands: Sequence[Buffer],
+    shape: tuple[int, ...],
+    most_points: int = MOST_POINTS,
+) -> None:
     """Raises GraphError unless it defines every element of `shape` from elements that exist."""
     if formula.shape != shape:
         raise GraphError(f"its formula has the shape {formula.shape}, but its result {shape}")
@@ -95,10 +106,12 @@ def check_formula(formula: Formula, operands: Sequence[Buffer], shape: tuple[int
         if stray := expr.variables.difference(axes):
             raise GraphError(f"its formula uses {min(map(str, stray))}, which is none of its axes")
         for load, guard in _reads(expr):
-            _check_read(load, guard, buffers)
+            _check_read(load, guard, buffers, most_points)
 
 
-def check_node(op: ops.Op, operands: Sequence[TensorType], result: TensorType) -> None:
+def check_node(
+    op: ops.Op, operands: Sequence[TensorType], result: TensorType, most_points: int = MOST_POINTS
+) -> None:
     """Checks the attributes, the type and the reads of a node that no builder function made.
 
     The reads of a `Compute`, and those with dynamic sizes, are left until the graph is compiled.
@@ -114,7 +127,7 @@ def check_node(op: ops.Op, operands: Sequence[TensorType], result: TensorType) -
         buffers = tuple(x.logical(name) for x, name in zip(operands, names, strict=True))
         formula = op.formula_for(*operands)
         if not any(x.is_dynamic for x in (result, *operands)):
-            check_formula(formula, buffers, result.shape)
+            check_formula(formula, buffers, result.shape, most_points)
 
 
 def _check_positive_attributes(op: ops.Op) -> None:
