@@ -8,6 +8,7 @@ import pytest
 import tinyconv as tc
 from benchmarks.networks import NETWORKS, build
 from tests.helpers import ALGORITHMS, graph_of, slow_except
+from tinyconv.ir import ops
 from tinyconv.ir.lazy_arrays import computed, source_arrays
 from tinyconv.ir.precision import decoded, rounded
 from tinyconv.runtime.cpu import weights
@@ -59,6 +60,63 @@ def test_native_code_gives_what_numpy_does(op, algorithm, target, rng):
 def test_no_large_weight_of_a_benchmark_network_is_left_to_numpy(name):
     module = tc.compile(tc.from_torch(*build(*NETWORKS[name]))).module
     assert_prepacked_natively(module)
+
+
+def assert_held_once(graph, module):
+    """Checks that the large sources are the very arrays of the graph."""
+    own = {id(node.op.data) for node in graph.network.nodes if isinstance(node.op, ops.Constant)}
+    prepacking = assert_prepacked_natively(module)
+    assert all(id(source) in own or source.size <= 64 for source in prepacking.sources)
+    assert prepacking.plan.nbytes < 20_000 and not prepacking.scratch_bytes
+
+
+@pytest.mark.parametrize("dtype", slow_except(["float16", "bfloat16", "float32"], "float16"))
+def test_widened_and_rearranged_weights_are_held_once(dtype, rng):
+    def layers(x):
+        def weight(*shape):
+            return x.graph.constant(rng.normal(size=shape), dtype=dtype)
+
+        filters = tc.flip(tc.concat([weight(7, 24, 3, 3), weight(13, 24, 3, 3)], 0), (2, 3))
+        y = tc.conv(x, filters, algorithm="winograd")
+        y = tc.batch_norm(y, *rng.uniform(0.5, 2, (4, 20)))
+        return tc.linear(tc.reshape(y, (1, -1)), tc.permute(weight(320, 30), (1, 0)))
+
+    graph = graph_of(layers, (1, 24, 6, 6), dtype=dtype)
+    assert_held_once(graph, tc.compile(graph).module)
+
+
+@pytest.mark.parametrize("codes", slow_except(["int8", "uint8"], "uint8"))
+@pytest.mark.parametrize(
+    "arch", slow_except(["x86-64-v3", "x86-64-v4-vnni", "aarch64", "aarch64-dotprod"], "x86-64-v3")
+)
+def test_quantised_weights_are_held_once(arch, codes, rng):
+    def weight(x, *shape):
+        values = x.graph.constant(rng.integers(-128, 128, shape).astype(codes), dtype=codes)
+        return tc.dequantize_linear(values, 0.01, 128 if codes == "uint8" else 0)
+
+    def rounded_to_bytes(x):
+        return tc.dequantize_linear(tc.quantize_linear(x, 0.1, 100), 0.1, 100)
+
+    def layers(x):
+        y = tc.conv(rounded_to_bytes(x), weight(x, 40, 30, 3, 3), padding=1)
+        y = tc.matmul(rounded_to_bytes(y), weight(x, 16, 20))
+        return tc.linear(y, weight(x, 33, 20))  # Its input is not quantised, so it runs in floats.
+
+    graph = graph_of(layers, (1, 30, 16, 16))
+    assert_held_once(graph, tc.compile(graph, arch=arch).module)
+
+
+def test_a_quantised_graph_holds_only_the_dense_arrays_that_it_reads(rng):
+    def layers(x):
+        transposed = tc.permute(x.graph.constant(rng.normal(size=(40, 30))), (1, 0))
+        y = tc.linear(tc.linear(x, transposed), rng.normal(size=(20, 30)))
+        return tc.batch_norm(y, *rng.uniform(0.5, 2, (4, 20)))
+
+    samples = [rng.normal(size=(3, 40)).astype("f4")]
+    graph = tc.quantize(graph_of(layers, (3, 40)), samples)
+    arrays = [node.op.data for node in graph.network.nodes if isinstance(node.op, ops.Constant)]
+    assert all(array.flags.c_contiguous for array in arrays)
+    assert sum(array.nbytes for array in arrays) < 40 * 30 + 20 * 30 + 1000
 
 
 def test_nan_and_the_sign_of_zero_survive_packing(rng):
