@@ -98,6 +98,13 @@ def test_a_mutated_graph_is_refused_or_valid(name, count, rng, tmp_path):
     assert count // 2 < refused < count
 
 
+@pytest.mark.parametrize("function", [b'"unknown"', b'"exp"'])
+def test_a_formula_calls_only_known_functions(function, rng, tmp_path):
+    sample = Sample(lowered(rng), tmp_path / "graph")
+    with pytest.raises(FormatError, match="there is no function"):
+        sample.load(json.dumps(sample.data).encode().replace(b'"mul"', function))
+
+
 def with_size(data, *parts):
     """Returns the JSON of a graph whose size 12345 is the last of some more parts."""
     more = len(parts)
@@ -123,7 +130,8 @@ def test_huge_deep_and_unknown_things_are_refused(tmp_path):
         ("too large or too deep", with_size(sample.data, *doubling)),
         ("too large or too deep", with_size(sample.data, *nesting)),
         ("sum is not valid", with_size(sample.data, *repeated, ["dict", "tinyconv.sum", [2]])),
-        ("negative size", with_size(sample.data, ["int", "-0x7"])),
+        ("impossible size", with_size(sample.data, ["int", "-0x7"])),
+        ("impossible size", with_size(sample.data, ["int", hex(2**64)])),
         ("does not belong", with_size(sample.data, ["record", "tinyconv.ir.sizes", "Size", 0])),
         ("nested too deeply", b"[" * 100_000),
         ("no op 'Unknown'", text.replace(b'"Elementwise"', b'"Unknown"')),

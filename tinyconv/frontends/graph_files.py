@@ -29,7 +29,7 @@ from tinyconv.ir.encoding import (
 from tinyconv.ir.graph import Network
 from tinyconv.ir.ops.field_checks import check_fields, has_type
 from tinyconv.ir.ops.requirements import require
-from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.sizes import Size
 from tinyconv.ir.storage import Stored, is_tagged, load_value, migrated, store_value
 from tinyconv.ir.verify import verify_network
 
@@ -148,11 +148,17 @@ def _check_types(state: Stored) -> None:
     require(all(hint >= 0 for hint in state["typical"].values()), "a size's hint is negative")
 
 
+def _is_size(size: int) -> bool:
+    """Tells whether an axis can have this size, which generated code holds in 64 bits."""
+    if isinstance(size, Size):
+        return all(abs(coefficient) < 1 << 63 for _, coefficient in size.terms)
+    return not isinstance(size, bool) and 0 <= size < 1 << 63
+
+
 def _check_network(network: Network, writes: dict[str, str]) -> None:
     for node in network.nodes:
         check_fields(check_fields(node.type).layout)
-        is_size = (is_dynamic(size) or size >= 0 for size in node.type.shape)
-        require(all(is_size), f"{node.name!r} has a negative size")
+        require(all(map(_is_size, node.type.shape)), f"{node.name!r} has an impossible size")
         roles = () if node.op.is_source else node.op.operand_names(len(node.inputs))
         require(len(roles) == len(node.inputs), f"{node.name!r} takes {len(roles)} operands")
         operands = [operand.type for operand in network.operands(node)]

@@ -24,6 +24,7 @@ from tinyconv.ir.graph import Network, Node, Output, make_node
 from tinyconv.ir.ops.base import Absent, LazyConstant
 from tinyconv.ir.ops.field_checks import check_fields, has_type
 from tinyconv.ir.ops.recurrence import RecurrentStep
+from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 from tinyconv.ir.sizes import Size, SizeFunction, Symbol, apply_function
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 from tinyconv.ir.types import Layout, Span, TensorType
@@ -164,6 +165,8 @@ def _load_tagged(tagged: dict[Any, Any]) -> Any:
             kind = RECORDS[name]
             renamed = {FIELDS.get((kind, key)) or key: value for key, value in values.items()}
             record = check_fields(kind(**renamed))
+            if isinstance(record, expr.Apply):
+                _check_call(record)
             hash(record)  # Each level caches its own, so that a deep one needs no recursion.
             return record.size if isinstance(record, Symbol) else record
         case {"tinyconv.instance": (type() as kind, dict(state))}:
@@ -171,6 +174,12 @@ def _load_tagged(tagged: dict[Any, Any]) -> Any:
             vars(op).update(state)
             return op
     raise GraphError(f"a stored {next(iter(tagged))} is not valid")
+
+
+def _check_call(call: expr.Apply) -> None:
+    function = SCALAR_FUNCTIONS.get(call.function)
+    if function is None or function.arity != len(call.arguments):
+        raise GraphError(f"there is no function {call.function!r} of {len(call.arguments)} values")
 
 
 def is_tagged(value: Any) -> bool:
