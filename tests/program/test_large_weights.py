@@ -19,8 +19,11 @@ def weights():
 def run(graph):
     y = tc.compile(graph, threads=2)(np.ones((1, 512, 14, 14), "f4"))
     assert np.isfinite(y).all() and y.any()
+    print(peak_kib())
+
+def peak_kib():
     # getrusage would count the parent's memory too, from before this program replaced it.
-    print(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1])
+    return re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1]
 """
 BUILD = """
 import tinyconv as tc
@@ -48,6 +51,14 @@ IMPORT_ONNX = """
 import tinyconv as tc
 run(tc.from_onnx(sys.argv[1]))
 """
+IMPORT_TORCH = """
+import gc, torch
+import tinyconv as tc
+layers = (torch.nn.Conv2d(512, 512, 3, padding=1) for _ in range(106))
+graph = tc.from_torch(torch.nn.Sequential(*layers).eval(), torch.ones(1, 512, 14, 14))
+gc.collect()  # Nothing needs the module any more.
+run(graph)
+"""
 
 
 def printed_by(script, *arguments):
@@ -57,6 +68,11 @@ def printed_by(script, *arguments):
 
 def test_from_the_builder():
     assert 1024 * int(printed_by(BUILD)) < 3e9
+
+
+def test_from_torch():
+    torch_alone = int(printed_by("import torch\nprint(peak_kib())"))
+    assert 1024 * (int(printed_by(IMPORT_TORCH)) - torch_alone) < 3e9
 
 
 @pytest.mark.parametrize("data", ["inline", "external"])

@@ -190,3 +190,16 @@ def test_a_module_means_what_it_does_at_its_examples_strides(rng):
 def test_a_write_to_a_broadcast_is_refused():
     with pytest.raises(tc.UnsupportedError, match="share memory"):
         tc.from_torch(Lambda(lambda x: (x * 2).expand(3, 4).fill_(1.5) + x), torch.randn(4))
+
+
+def test_later_training_changes_neither_the_graph_nor_its_origin():
+    module = nn.Sequential(nn.Conv2d(3, 3, 3), nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3)).eval()
+    with torch.no_grad():  # The two weights differ only in their last rows.
+        module[1].weight[:2] = module[0].weight[:2]
+    x = torch.randn(1, 3, 8, 8)
+    want = module(x).detach()
+    graph = tc.from_torch(module, x)
+    for tensor in module.state_dict().values():
+        tensor.add_(1)
+    assert_close(tc.compile(graph)(x), want)
+    assert_close(graph.origin.run([x], "float32")[0], want)

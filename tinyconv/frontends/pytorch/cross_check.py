@@ -66,7 +66,7 @@ class _Unknown:
 
 def _as_function(exported: ExportedProgram) -> ModuleCall:
     """Makes a function that runs the program, and keeps its buffers from call to call."""
-    known = known_placeholders(exported)
+    known = {node: copy_arrays(value) for node, value in known_placeholders(exported).items()}
     placeholders = exported.graph.find_nodes(op="placeholder")
 
     def run(arguments: Sequence[Any]) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -16,8 +17,13 @@ from torch.fx.node import map_arg
 
 from tinyconv.frontends.pytorch.exported import example_of, op_name
 from tinyconv.frontends.pytorch.exporting import with_strides
+from tinyconv.ir import ops
 from tinyconv.ir.dtypes import DType
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.graph import Network
 from tinyconv.torch_internals import tree_map
+
+SAMPLE_LENGTH = 16  # The first elements of an array tell it from nearly all others.
 
 
 def _on_host(value: Any) -> Any:
@@ -26,17 +32,46 @@ def _on_host(value: Any) -> Any:
     return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
+def _sample(array: Array) -> tuple[Any, ...]:
+    return array.shape, array.dtype, array.flat[:SAMPLE_LENGTH].tobytes()
+
+
+def _snapshot(value: Any, constants: Mapping[Any, Array]) -> Any:
+    """Returns a value as it is now, so that later training changes nothing.
+
+    A weight that is among the graph's `constants`, by its sample, needs no second copy.
+    """
+    if not isinstance(value, torch.Tensor):
+        return value
+    value = value.cpu()
+    is_plain = type(value) is torch.Tensor and value.layout == torch.strided
+    if is_plain and value.dtype == torch.float32 and value.is_contiguous():
+        array = value.numpy(force=True)
+        twin = constants.get(_sample(array))
+        if twin is not None and np.array_equal(twin.view("int32"), array.view("int32")):
+            return twin
+    return value.clone()
+
+
 class ExportEvaluator:
     """Interprets an exported program on the CPU.
 
-    `known` has the values of some placeholders, and `inputs` lists the others.
+    `known` has the values of some placeholders, and `inputs` lists the others. `network` is what
+    the program was imported as.
     """
 
     def __init__(
-        self, exported: ExportedProgram, known: Mapping[Node, Any], inputs: Sequence[Node]
+        self,
+        exported: ExportedProgram,
+        known: Mapping[Node, Any],
+        inputs: Sequence[Node],
+        network: Network,
     ) -> None:
-        self._exported, self._inputs = exported, inputs
-        self._known = {node: _on_host(value) for node, value in known.items()}
+        # The program itself would keep the module's own weights alive.
+        self._module, self._inputs = exported.graph_module, inputs
+        arrays = (node.op.array for node in network.nodes if isinstance(node.op, ops.Constant))
+        constants = {_sample(array): array for array in arrays}
+        self._known = {node: _snapshot(value, constants) for node, value in known.items()}
 
     def evaluate(self, results: list[Any], tensors: Sequence[Any], dtype: DType) -> list[Any]:
         """Returns the values of the nodes `results`, with every float in `dtype` or a wider one."""
@@ -49,10 +84,12 @@ class ExportEvaluator:
                 return value.to(widen(value.dtype))
             return value
 
-        values = self._known | dict(zip(self._inputs, tensors, strict=True))
-        for node in self._exported.graph.nodes:
+        values = dict(zip(self._inputs, tensors, strict=True))
+        for node, value in self._known.items():
+            values[node] = torch.tensor(value) if isinstance(value, np.ndarray) else value
+        for node in self._module.graph.nodes:
             if node.op == "get_attr":
-                values[node] = getattr(self._exported.graph_module, node.target)
+                values[node] = getattr(self._module, node.target)
             elif node.op == "call_function" and node.users:
                 arguments = map_arg((node.args, node.kwargs), values.__getitem__)
                 args, kwargs = tree_map(widen, arguments)

@@ -74,7 +74,7 @@ def attribute_names(exported: ExportedProgram) -> dict[Node, str]:
 def known_placeholders(exported: ExportedProgram) -> dict[Node, Any]:
     """Returns the values of all placeholders but the tensor arguments.
 
-    The weights are copies, so that later training changes nothing.
+    The weights share the module's memory, so whoever writes or keeps one must copy it.
     """
     tensors = {**exported.state_dict, **exported.constants}
     known = {}
@@ -82,7 +82,7 @@ def known_placeholders(exported: ExportedProgram) -> dict[Node, Any]:
         if spec.kind == InputKind.TOKEN:  # It only orders the ops that have effects.
             known[node] = torch.empty(0)
         elif spec.kind != InputKind.USER_INPUT:
-            known[node] = tensors[str(spec.target)].detach().clone()
+            known[node] = tensors[str(spec.target)].detach()
         elif not isinstance(node.meta["val"], torch.Tensor):
             known[node] = node.meta["val"]
     return known

@@ -236,7 +236,7 @@ def _import_export(
         return translation.finish()
 
     graph = build_until_sizes_settle(build)
-    evaluator = ExportEvaluator(exported, known, [*inputs, *parameters])
+    evaluator = ExportEvaluator(exported, known, [*inputs, *parameters], graph.network)
     graph.origin = _origin(evaluator, [*results, *written_inputs.values()], translation)
     graph.structure = _structure(exported, known)
     graph.against_gradients = next(iter(export.gradient_obstacles), "")
