@@ -14,7 +14,7 @@ from race import time_calls
 
 import tinyconv as tc
 from tinyconv.ir.loops import For, walk
-from tinyconv.runtime.cpu.executable import CpuBackend
+from tinyconv.runtime.cpu.building import backend_of
 
 MANY_THREADS = (8, 32)
 
@@ -42,7 +42,7 @@ def balance(program, x):
         counts = [loop.var.extent for loop in loops] or [1]
         rounds[kernel.name] = np.mean([math.ceil(count / threads) / count for count in counts])
         workers[kernel.name] = 2 if loops else 1
-    on_two = CpuBackend(module, replace(program.target, threads=2), checked=False)
+    on_two = backend_of(module, replace(program.target, threads=2), checked=False)
     seconds = np.median([on_two.time_kernels([x])[0] for _ in range(30)], axis=0)
     work = seconds * [workers[call.kernel] for call in module.calls]
     return work.sum() / threads / (work @ [rounds[call.kernel] for call in module.calls])

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from networks import NETWORKS, build
 
-from tinyconv.dynamo.running import ARENAS
+from tinyconv.dynamo.running import WORKSPACES
 
 SHAPES = {
     "resnet18": (8, 3, 128, 128),
@@ -78,7 +78,7 @@ def mebibytes(name, backend):
     step()
     step()
     model.zero_grad()
-    waiting = sum(arena.nbytes for own in ARENAS.values() for arena, *_ in own.idle) / 2**20
+    waiting = sum(idle.arena_bytes for own in WORKSPACES.values() for idle in own.idle) / 2**20
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
     step()

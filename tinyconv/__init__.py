@@ -5,21 +5,20 @@ Import or build a graph, compile it, and call the program:
     graph = tc.from_torch(model, example)  # or tc.from_onnx(path), or tc.Graph()
     program = tc.compile(graph)
     y = program(x)
+    program.save("model.tinyconv")  # A later process starts at once, with tc.load.
 """
 
-# Each builder module lists its public functions in its `__all__`, and they all become `tc.NAME`.
-# Other names are imported as `X as X`, which tells a type checker that they are exported.
-# ruff: noqa: F403
+# The names here are those that run a compiled program. `api.py` has the rest, and takes ten times
+# as long to import. Names are imported as `X as X`, which tells a type checker they are exported.
 
-from collections.abc import Mapping, Sequence
-from os import PathLike as _PathLike
-from pathlib import Path as _Path
-from typing import TYPE_CHECKING, Any
+from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING
 
 from tinyconv import platforms  # noqa: F401 (first, since it refuses where the rest would fail)
-from tinyconv.compiler.choices import Choices as Choices
 from tinyconv.errors import CompilerError as CompilerError
 from tinyconv.errors import Error as Error
+from tinyconv.errors import FormatError as FormatError
 from tinyconv.errors import GraphError as GraphError
 from tinyconv.errors import InputError as InputError
 from tinyconv.errors import LimitError as LimitError
@@ -27,108 +26,36 @@ from tinyconv.errors import ParseError as ParseError
 from tinyconv.errors import ScheduleError as ScheduleError
 from tinyconv.errors import TargetError as TargetError
 from tinyconv.errors import UnsupportedError as UnsupportedError
-from tinyconv.frontends import onnx_importer as _onnx_importer
-from tinyconv.frontends.builder import formula as formula
-from tinyconv.frontends.builder.functions import *
-from tinyconv.frontends.builder.graph import Graph as Graph
-from tinyconv.frontends.builder.graph import Value as Value
-from tinyconv.frontends.builder.indexing import *
-from tinyconv.frontends.builder.layers import *
-from tinyconv.frontends.builder.logic import *
-from tinyconv.frontends.builder.matrices import *
-from tinyconv.frontends.builder.normalization import *
-from tinyconv.frontends.builder.pooling import *
-from tinyconv.frontends.builder.quantizing import *
-from tinyconv.frontends.builder.recurrent import *
-from tinyconv.frontends.builder.reducing import *
-from tinyconv.frontends.builder.resize import *
-from tinyconv.frontends.builder.sampling import *
-from tinyconv.frontends.builder.scattering import *
-from tinyconv.frontends.builder.shapes import *
-from tinyconv.frontends.builder.sorting import *
-from tinyconv.frontends.builder.user_converters import converting as _converting
-from tinyconv.frontends.builder.user_ops import *
-from tinyconv.ir import ops as ops
-from tinyconv.ir.formula import Formula as Formula
-from tinyconv.ir.graph import Network as Network
-from tinyconv.ir.graph import Node as Node
-from tinyconv.ir.index import Var as _Var
-from tinyconv.ir.module import Module as Module
-from tinyconv.ir.ops import Op as Op
-from tinyconv.passes.graph.rewriter import Rewriter as Rewriter
-from tinyconv.passes.graph.rewriter import rewrite as rewrite
-from tinyconv.passes.loop.schedule import Schedule as Schedule
 from tinyconv.program import Program as Program
-from tinyconv.program import Stream as Stream
-from tinyconv.program import compile as compile
-from tinyconv.program.tuning import tune as tune
-from tinyconv.tools.analysis.costs import Summary as Summary
-from tinyconv.tools.analysis.costs import summary as summary
-from tinyconv.tools.analysis.profiling import Profile as Profile
-from tinyconv.tools.checking.comparison import Comparison as Comparison
-from tinyconv.tools.checking.comparison import compare as compare
-from tinyconv.tools.transforms.calibration import quantize as quantize
-from tinyconv.tools.transforms.gradients import grad as grad
-from tinyconv.tools.transforms.parsing import parse as parse
+from tinyconv.program.loading import load as load
+from tinyconv.program.stream import Stream as Stream
+from tinyconv.runtime.cpu.jit import LOCK as _fork_lock
+from tinyconv.session import InferenceSession as InferenceSession
 
-Axis = _Var  # the type of the index variables that an op's `formula` gets
+if TYPE_CHECKING:
+    from tinyconv.api import *  # noqa: F403
+else:
 
+    def _is_export(name: str, value: object) -> bool:
+        """Tells whether a global is a public class or function that the package itself defines."""
+        is_ours = getattr(value, "__module__", "").startswith("tinyconv")
+        return name in ("formula", "ops") or (is_ours and not name.startswith("_"))
 
-def from_torch(
-    module: Any,
-    *example_inputs: Any,
-    shapes: Sequence[Sequence[int | str] | None] | None = None,
-    parameters: str = "constants",
-    converters: Mapping[Any, Any] | None = None,
-) -> Graph:
-    """Imports an `nn.Module`, an `ExportedProgram` or a .pt2 file, and returns its graph.
+    def _load_api() -> None:
+        with _fork_lock:  # A child could never finish an import that another thread had begun.
+            everything = globals() | vars(_import_module("tinyconv.api"))
+        exports = {name: x for name, x in everything.items() if _is_export(name, x)}
+        globals().update(exports, __all__=list(exports))
 
-    A module is traced on `example_inputs`, and takes their shapes.
+    def __getattr__(name: str) -> object:
+        # `from tinyconv import cache` asks for the attribute before it imports the module.
+        is_module = _find_spec(f"tinyconv.{name}") if name.isidentifier() else False
+        if name == "__all__" or not (name.startswith("_") or is_module):
+            _load_api()
+        if name not in globals():
+            raise AttributeError(f"module 'tinyconv' has no attribute {name!r}")
+        return globals()[name]
 
-    - `shapes` has None or a shape for each input tensor. A string in a shape names a dynamic size.
-    - `parameters="inputs"` makes the module's parameters further inputs, after its own. By default
-      they are constants.
-    - `converters` maps an op's name to a function that builds it from its operands.
-    """
-    from tinyconv.frontends.pytorch import importer  # importing torch takes seconds
-
-    with _converting(converters):
-        graph = importer.from_torch(module, *example_inputs, shapes=shapes, parameters=parameters)
-    graph.name = _name_of(module) or type(module).__name__
-    return graph
-
-
-def _name_of(model: Any) -> str:
-    """Returns the stem of a model's path, or "" for a model that is no file."""
-    return _Path(model).stem if isinstance(model, str | _PathLike) else ""
-
-
-def from_onnx(
-    model: Any,
-    shapes: Mapping[str, Sequence[int | str]] | None = None,
-    *,
-    inputs: Sequence[str] | None = None,
-    outputs: Sequence[str] | None = None,
-    values: Mapping[str, Any] | None = None,
-    converters: Mapping[str, Any] | None = None,
-) -> Graph:
-    """Imports an ONNX file, its bytes or a `ModelProto`, and returns its graph.
-
-    - `shapes` maps an input's name to its shape, to fix or rename the file's dynamic sizes.
-    - `inputs` and `outputs` name the tensors at which to cut out a subgraph.
-    - `values` maps an input's name to an array, which makes that input a constant.
-    - `converters` maps an op type to a function that builds a node from its inputs and attributes.
-    """
-    with _converting(converters):
-        graph: Graph = _onnx_importer().from_onnx(model, shapes or {}, inputs, outputs, values)
-    graph.name = _name_of(model)
-    return graph
-
-
-def _is_export(name: str, value: object) -> bool:
-    """Tells whether a global is a public class or function that the package itself defines."""
-    return not name.startswith("_") and getattr(value, "__module__", "").startswith("tinyconv")
-
-
-if not TYPE_CHECKING:  # A type checker would take a list that it cannot read for an empty one.
-    __all__ = ["formula", "ops", *(name for name, x in globals().items() if _is_export(name, x))]
+    def __dir__() -> list[str]:
+        _load_api()
+        return list(globals())

@@ -1,32 +1,35 @@
-"""The disk cache of whole programs, of machine code and of the planner's choices.
+"""The disk cache of whole programs, of machine code, of weights and of the planner's choices.
 
-An entry is one file, named by a hash of its key and of the compiler's own source, and holds a
-checksum and then its bytes. Whatever goes wrong with the folder or an entry is only a miss.
+An entry is one file, named by a hash of its key and of the compiler's own source, and holds its
+bytes and then a checksum. Whatever goes wrong with the folder or an entry is only a miss.
 """
 
 from __future__ import annotations
 
 import hashlib
+import mmap
 import os
 import pickle
 import sys
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, wraps
 from pathlib import Path
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, BinaryIO, ParamSpec, TypeVar, cast
 
 from tinyconv.errors import GraphError
-from tinyconv.files import DRAFT, replace_files
+from tinyconv.files import DRAFT, replacing
 
-DEFAULT_MEGABYTES = 256
-# Entries are spread over subfolders, each with an equal share of the size limit. Trimming after a
-# write then lists only one of them.
+DEFAULT_MEGABYTES = 4096
+# Small entries are many, so they are spread over shards: subfolders with equal shares of their
+# bytes. Trimming after a write then lists only one. Large entries share the rest in one subfolder.
 SHARDS = 64
-CHECKSUM_BYTES = 32
+MOST_SHARDED_BYTES = 256 << 20
+CHECKSUM_BYTES = 4
 BLOCK = 4096  # the fewest bytes that a file takes on disk
 SUFFIX = ".entry"
-SOURCES = (".py", ".json", ".cuh")  # the package's files that affect an entry
+SOURCES = (".py", ".json", ".cuh", ".ll")  # the package's files that affect an entry
 HELD_IN_MEMORY = 128  # results of each `remembered` function
 
 Arguments = ParamSpec("Arguments")
@@ -48,11 +51,22 @@ def _most_bytes() -> int:
     return int(text) << 20
 
 
+def _source_files(package: str) -> Iterator[str]:
+    for entry in sorted(os.scandir(package), key=lambda entry: entry.name):
+        if entry.name.endswith(SOURCES):
+            yield entry.path
+        elif entry.is_dir() and entry.name != "__pycache__":
+            yield from _source_files(entry.path)
+
+
 @cache
 def compiler_digest() -> str:
     """Returns a hash of tinyconv's source, so that any edit to it invalidates every entry."""
-    sources = sorted(p for p in Path(__file__).parent.rglob("*") if p.suffix in SOURCES)
-    return hashlib.sha256(b"\0".join(map(Path.read_bytes, sources))).hexdigest()
+    digest = hashlib.sha256()
+    for path in _source_files(os.path.dirname(__file__)):
+        with open(path, "rb", buffering=0) as source:
+            digest.update(source.readall() + b"\0")
+    return digest.hexdigest()
 
 
 def key_of(*parts: object) -> str:
@@ -63,20 +77,15 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(repr((compiler_digest(), sys.version, parts)).encode()).hexdigest()
 
 
-def _checksum(key: str, content: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + content).digest()
+def _checksum(key: str, content: Any) -> bytes:
+    """Returns a CRC, which finds damage in a model's weights twice as fast as SHA-256 would."""
+    return zlib.crc32(content, zlib.crc32(key.encode())).to_bytes(CHECKSUM_BYTES)
 
 
-def _read(path: Path, key: str) -> bytes | None:
-    """Returns an entry's content, or None if it is missing or damaged."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    with suppress(OSError):
-        os.utime(path)  # This marks it as recently used.
-    checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
-    return content if checksum == _checksum(key, content) else None
+def _content(key: str, stored: Any) -> memoryview | None:
+    """Returns an entry's bytes without their checksum, or None if they are damaged."""
+    content = memoryview(stored)[:-CHECKSUM_BYTES]
+    return content if stored[-CHECKSUM_BYTES:] == _checksum(key, content) else None
 
 
 def _trim(shard: Path, room: int) -> None:
@@ -94,25 +103,76 @@ def _trim(shard: Path, room: int) -> None:
                 os.unlink(path)
 
 
-def _path_of(key: str) -> Path:
-    return folder() / f"shard{int(key, 16) % SHARDS:02}" / (key + SUFFIX)
+def _place(key: str, is_large: bool) -> tuple[Path, int]:
+    """Returns an entry's path, and the bytes that the entries in that subfolder may take."""
+    most = _most_bytes()
+    sharded = min(most // 2, MOST_SHARDED_BYTES)
+    if is_large:
+        return Path(folder(), "large", key + SUFFIX), most - sharded
+    return Path(folder(), f"shard{int(key, 16) % SHARDS:02}", key + SUFFIX), sharded // SHARDS
+
+
+def _find(key: str, is_large: bool) -> Path | None:
+    """Returns the path of an entry if it exists, and marks it as recently used."""
+    path, room = _place(key, is_large)
+    if not (room and os.path.exists(path)):
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return path
+
+
+def _write(key: str, is_large: bool, size: int, write: Callable[[BinaryIO], object]) -> None:
+    """Stores an entry of about `size` bytes, unless it is too large or cannot be written."""
+    path, room = _place(key, is_large)
+    if size < room:
+        with suppress(OSError):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with replacing(path) as (file,):
+                write(file)
+            _trim(path.parent, room)
 
 
 def recall(key: str) -> bytes | None:
     """Returns the entry under a key from `key_of`, or None if there is none."""
-    return _read(_path_of(key), key) if _most_bytes() else None
-
-
-def keep(key: str, content: bytes) -> None:
-    """Stores an entry, unless it is larger than a shard or cannot be written."""
-    stored = _checksum(key, content) + content
-    room = _most_bytes() // SHARDS
-    if len(stored) <= room:
+    if path := _find(key, False) or _find(key, True):
         with suppress(OSError):
-            path = _path_of(key)
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            replace_files({path: stored})
-            _trim(path.parent, room)
+            content = _content(key, path.read_bytes())
+            return None if content is None else bytes(content)
+    return None
+
+
+def recall_mapped(key: str) -> memoryview | None:
+    """Does as `recall`, but gives read-only memory that processes share. It starts on a page.
+
+    An entry is only ever replaced by renaming, so the memory never changes.
+    """
+    if path := _find(key, True) or _find(key, False):
+        with suppress(OSError, ValueError), open(path, "rb") as file:  # An empty file has no map.
+            return _content(key, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return None
+
+
+def keep(key: str, content: bytes | memoryview) -> None:
+    """Stores an entry, unless it is too large for the cache or cannot be written."""
+
+    def write(file: BinaryIO) -> None:
+        file.write(content)
+        file.write(_checksum(key, content))
+
+    size = len(content) + CHECKSUM_BYTES
+    _, shard_room = _place(key, False)
+    _write(key, size >= shard_room, size, write)
+
+
+def recall_file(key: str) -> Path | None:
+    """Returns the path of what `keep_file` stored, or None."""
+    return _find(key, True)
+
+
+def keep_file(key: str, size: int, write: Callable[[BinaryIO], object]) -> None:
+    """Stores a file of about `size` bytes as `write` makes it. It needs checksums of its own."""
+    _write(key, True, size, write)
 
 
 def fetch(key: str, make: Callable[[], bytes]) -> bytes:

@@ -19,7 +19,7 @@ from tests.test_random_networks import random_network
 from tinyconv.compiler import compiling, progress
 from tinyconv.passes import pipeline, running
 from tinyconv.passes.running import verify_last
-from tinyconv.runtime.cpu import executable, jit, object_compiler
+from tinyconv.runtime.cpu import building, jit, object_compiler
 
 
 @pytest.fixture
@@ -172,7 +172,7 @@ def test_compiling_needs_no_real_stream_for_errors(stream, monkeypatch):
 
 def test_a_machine_that_cannot_run_a_program_leaves_no_entry_for_one_that_can(monkeypatch, rng):
     with monkeypatch.context() as elsewhere:
-        for module in (compiling, executable):
+        for module in (compiling, building):
             elsewhere.setattr(module, "is_runnable", lambda cpu: False)
         assert not tc.compile(normalised(rng)).backend.is_runnable
     assert_matches_torch(normalised(rng))

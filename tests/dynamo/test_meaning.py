@@ -125,7 +125,7 @@ def test_channels_last_decides_strides_and_what_a_write_reaches(programs):
         return [torch.randn(2, 6, 7, 4).permute(0, 3, 1, 2)]
 
     assert_same_meaning(function, lambda: [torch.randn(2, 4, 6, 7)], channels_last)
-    assert any(port.layout.order == (0, 2, 3, 1) for p in programs for port in p.outputs)
+    assert any(port.order == (0, 2, 3, 1) for p in programs for port in p.outputs)
 
 
 def test_random_ops_follow_torchs_generator():

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from tinyconv.runtime.cpu.executable import CpuBackend
+from tinyconv.runtime.cpu.backend import CpuBackend
 from tinyconv.runtime.cuda.backend import CudaBackend
 
 FAILED = "FAILED"

@@ -5,7 +5,7 @@ import tinyconv as tc
 from benchmarks.networks import NETWORKS, ZOO, build
 from tests.fuzzing import texts
 from tests.helpers import assert_close, graph_of, relu_conv
-from tinyconv.codegen.llvm import emit_module
+from tinyconv.codegen.llvm.module import emit_module
 from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.runtime.cpu.host import resolve_cpu
 

@@ -15,7 +15,7 @@ from tinyconv.passes.cpu.peel import peel
 from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.passes.loop.nests import textbook_nest
 from tinyconv.passes.loop.vectorize import vectorize
-from tinyconv.runtime.cpu.executable import Executable
+from tinyconv.runtime.cpu.building import backend_of
 from tinyconv.runtime.cpu.host import resolve_cpu
 
 
@@ -42,9 +42,8 @@ def run_module(module, *inputs):
     slots = [slot for slot in module.slots.values() if slot.space == "argument"]
     last = max(slots, key=lambda slot: slot.position).buffer
     result = np.empty(last.shape, last.dtype)
-    Executable(plan_for_cpu(module, share=True), resolve_cpu(None, 2), checked=True)(
-        [*inputs, result]
-    )
+    backend = backend_of(plan_for_cpu(module, share=True), resolve_cpu(None, 2), checked=True)
+    backend.run(inputs, [result])
     return result
 
 

@@ -1,4 +1,4 @@
-"""The `tinyconv` command, for an .onnx or .pt2 file.
+"""The `tinyconv` command, for an .onnx, .pt2 or .tinyconv file.
 
 `parser.py` defines the arguments, `loading.py` reads the model and its inputs, and `commands.py`
 has one function for each command. `main` joins them, and turns errors into exit statuses.

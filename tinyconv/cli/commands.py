@@ -18,8 +18,15 @@ from rich.console import Console
 
 import tinyconv as tc
 from tinyconv.cli.destinations import check_destinations
+from tinyconv.cli.loading import holds_program
 from tinyconv.cli.naming import by_name
-from tinyconv.cli.options import compile_options, load_pass, size_hints, target_options
+from tinyconv.cli.options import (
+    asks_for_other_code,
+    compile_options,
+    load_pass,
+    size_hints,
+    target_options,
+)
 from tinyconv.cli.progress import show_progress
 from tinyconv.compiler.options import Options
 from tinyconv.files import replacing
@@ -37,6 +44,8 @@ LEAST_BENCH_CALLS = 5
 
 def _compile(options: Namespace, graph: tc.Graph) -> tc.Program:
     with show_progress("compiling"):
+        if holds_program(options.model) and not asks_for_other_code(options):
+            return tc.load(options.model)
         return tc.compile(graph, **compile_options(options))
 
 
@@ -145,6 +154,17 @@ def report(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
     program = _compile(options, graph)
     with show_progress("writing the report"):
         print(program.report(options.output, *arrays))
+    return 0
+
+
+def compile(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
+    """Write a file with the graph and its machine code, from which tc.load starts at once."""
+    Path(options.output).parent.stat()  # Report a missing folder before the long wait.
+    check_destinations(options, [options.output])
+    program = _compile(options, graph)
+    with show_progress("saving"):
+        program.save(options.output, options.archs[1:])
+    print(options.output)
     return 0
 
 

@@ -5,19 +5,23 @@ from __future__ import annotations
 import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import tinyconv as tc
+from tinyconv.archive import Archive
 from tinyconv.cli.naming import assign, by_name, split_name
 from tinyconv.compiler.shape_function import ShapeFunction
 from tinyconv.frontends import onnx_importer
-from tinyconv.frontends.arguments import real_array
+from tinyconv.ir.arrays import real_array
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import Symbol
+from tinyconv.program.loading import has_code
 
 ZIP_MAGIC = b"PK"  # the first bytes of an .npz file
+SAVED = ".tinyconv"
 
 
 def load(options: Namespace) -> tuple[tc.Graph, dict[str, Array]]:
@@ -32,9 +36,12 @@ def load(options: Namespace) -> tuple[tc.Graph, dict[str, Array]]:
         graph, arrays = _load_exported(options)
     elif path.suffix.lower() == ".onnx":
         graph, arrays = _load_onnx(options)
+    elif path.suffix.lower() == SAVED:
+        graph, arrays = _load_saved(options)
     else:
         raise tc.UnsupportedError(
-            f"{str(path)!r} is neither an .onnx file nor a .pt2 file from torch.export.save"
+            f"{str(path)!r} is neither an .onnx file, a .pt2 file from torch.export.save, "
+            f"nor a {SAVED} file"
         )
     if arrays or options.command == "run":
         for port in graph.inputs:
@@ -50,9 +57,26 @@ def _load_onnx(options: Namespace) -> tuple[tc.Graph, dict[str, Array]]:
     return tc.from_onnx(options.model, shapes, inputs=options.starts, outputs=options.ends), arrays
 
 
-def _load_exported(options: Namespace) -> tuple[tc.Graph, dict[str, Array]]:
+def holds_program(path: Path) -> bool:
+    """Tells whether a model's file has machine code."""
+    return path.suffix.lower() == SAVED and has_code(Archive(path))
+
+
+def _refuse_cuts(options: Namespace) -> None:
     if options.starts or options.ends:
         raise tc.UnsupportedError("--from and --to cut only ONNX models")
+
+
+def _load_saved(options: Namespace) -> tuple[tc.Graph, dict[str, Array]]:
+    """Reads a saved graph. Its sizes stay dynamic, as in its code, unless --shape fixes them."""
+    _refuse_cuts(options)
+    graph = tc.load_graph(options.model)
+    names = [port.name for port in graph.inputs]
+    return _with_shapes(graph, _input_shapes(options, names, {})), _load_inputs(options, names)
+
+
+def _load_exported(options: Namespace) -> tuple[tc.Graph, dict[str, Array]]:
+    _refuse_cuts(options)
     graph = tc.from_torch(options.model)
     names = [port.name for port in graph.inputs]
     arrays = _load_inputs(options, names)

@@ -8,6 +8,7 @@ from argparse import Namespace
 from typing import Any
 
 import tinyconv as tc
+from tinyconv.compiler.options import Options
 from tinyconv.frontends.arguments import precision
 
 
@@ -16,7 +17,7 @@ def target_options(options: Namespace) -> dict[str, Any]:
     return {
         "target": options.target,
         "emulate": options.emulate,
-        "arch": options.arch,
+        "arch": next(iter(options.archs), None),
         "threads": options.threads,
         "layout": options.layout,
         "winograd": not options.no_winograd,
@@ -34,6 +35,12 @@ def compile_options(options: Namespace) -> dict[str, Any]:
     if options.choices:
         arguments["choices"] = options.choices
     return target_options(options) | arguments
+
+
+def asks_for_other_code(options: Namespace) -> bool:
+    """Tells whether the command line has any option that a saved program's code may not follow."""
+    steering = options.shape, options.typical, options.algorithms, options.passes, options.choices
+    return any(steering) or Options(**target_options(options)) != Options()
 
 
 def size_hints(options: Namespace) -> dict[str, int]:

@@ -27,6 +27,8 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
     if any(item.startswith("-") for item in rest) or (rest and not options.takes_arrays):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.arrays += rest
+    if len(getattr(options, "archs", ())) > 1 and options.command != "compile":
+        parser.error("only compile takes more than one --arch")
     return options
 
 
@@ -64,6 +66,9 @@ def _build_parser() -> ArgumentParser:
     add = command(commands.report, *to_run).add_argument
     add("-o", "--output", default="report.html", metavar="PAGE.html", help="default: report.html")
 
+    add = command(commands.compile, *to_compile).add_argument
+    add("-o", "--output", required=True, metavar="MODEL.tinyconv", help="for tc.load")
+
     add = command(commands.export, *to_compile).add_argument
     add("-o", "--output", required=True, metavar="FOLDER", help="where the two files go")
     add("--name", default="model", help="of the files and the C functions; default: model")
@@ -97,7 +102,8 @@ def _build_parser() -> ArgumentParser:
 
 
 def _add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="an .onnx file, or a .pt2 from torch.export.save")
+    model_help = "an .onnx file, a .pt2 from torch.export.save, or a .tinyconv file"
+    parser.add_argument("model", type=Path, help=model_help)
     shape_help = "an input's shape; or 1x3x224x224; or n,3,h,w, with dynamic sizes"
     _add_list(parser, "--shape", "shape", "[NAME=]1,3,224,224", shape_help)
     _add_list(parser, "--typical", "typical", "h=512,w=512", "size hints: the sizes to plan for")
@@ -117,7 +123,10 @@ def _add_target(parser: ArgumentParser) -> None:
     add("--emulate", action="store_true", help="run the CUDA C on the host, with no GPU")
     add("--threads", type=int, help="default: every core that this process may use")
     add("--layout", default="auto", help="of intermediate values: auto, NCHW or NHWC")
-    add("--arch", help="such as x86-64-v3, aarch64 or sm_90; default: this processor")
+    arch_help = (
+        "such as x86-64-v3, aarch64 or sm_90; default: this processor. compile takes several"
+    )
+    _add_list(parser, "--arch", "archs", "ARCH", arch_help)
     add("--precision", default="float32", help="let products round to tf32, float16 or bfloat16")
     add("--no-winograd", action="store_true", help="sum exactly the products of the definition")
 

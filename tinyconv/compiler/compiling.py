@@ -45,7 +45,7 @@ from tinyconv.passes.running import (
     split_after,
 )
 from tinyconv.runtime.backend import Backend
-from tinyconv.runtime.cpu.executable import CpuBackend
+from tinyconv.runtime.cpu.building import backend_of
 from tinyconv.runtime.cpu.host import is_runnable
 from tinyconv.runtime.cpu.object_compiler import ObjectCompiler
 from tinyconv.runtime.garbage import without_collections
@@ -69,13 +69,18 @@ class Compilation:
 
     options: Options
     setting: Setting
-    outline: Module  # the last stage without its kernels' bodies
+    generated: GeneratedCode
     backend: Backend
     backend_seconds: float
     # Returns every stage. For a program from the cache, its first call runs the passes.
     history: Callable[[], Sequence[Stage]]
     user_passes: tuple[str, ...]  # the names of the user's passes on the graph as built
     late_passes: tuple[str, ...]  # and of those after a built-in pass
+
+    @property
+    def outline(self) -> Module:
+        """The last stage without its kernels' bodies."""
+        return self.generated.outline
 
 
 def compile_graph(
@@ -120,9 +125,15 @@ def prepare(
     return PreparedGraph(network, constraints, options, stages, user_passes.late)
 
 
-def compile_prepared(graph: PreparedGraph) -> Compilation:
-    """Runs the passes, generates code and loads it. The cache may stand in for most of that."""
+def compile_prepared(graph: PreparedGraph, loaded: Backend | None = None) -> Compilation:
+    """Runs the passes, generates code and loads it. The cache may stand in for most of that.
+
+    `loaded` is a back end that has the graph's code from a file. The passes then plan for the same
+    processor as they did for that, so that the stages show the code that runs.
+    """
     options, setting = graph.options, graph.options.resolve()
+    if loaded:
+        setting = replace(setting, target=loaded.target)
     built_in = built_in_passes(setting, graph.shape_constraints, dict(options.schedules))
     passes = splice(built_in, graph.late_passes)
     # Only the first passes read the values of weights, so the cache is keyed on what they leave.
@@ -140,7 +151,7 @@ def compile_prepared(graph: PreparedGraph) -> Compilation:
             lowering, generated = _build(graph, folded, on_structure, setting.target, progress)
             entry.keep(generated)
         progress.work = "weights"
-        backend = _load(generated, setting.target, options)
+        backend = loaded or _load(generated, setting.target, options)
     backend_seconds = time.perf_counter() - start - sum(stage.seconds for stage in lowering[1:])
 
     @cache
@@ -152,7 +163,7 @@ def compile_prepared(graph: PreparedGraph) -> Compilation:
     return Compilation(
         options=options,
         setting=setting,
-        outline=generated.outline,
+        generated=generated,
         backend=backend,
         backend_seconds=backend_seconds,
         history=history,
@@ -231,7 +242,7 @@ def _load(generated: GeneratedCode, target: Target, options: Options) -> Backend
     """Returns the back end that runs the code."""
     outline, code = generated
     if isinstance(target, Cpu):
-        return CpuBackend(outline, target, options.checked, code)
+        return backend_of(outline, target, options.checked, code)
     from tinyconv.runtime.cuda import backend, nvrtc  # loads torch
 
     cuda = backend.CudaBackend(outline, target, options.checked, options.emulate, code)

@@ -2,6 +2,9 @@
 
 The tools take a `Compiled`, and `tinyconv.Program` is the subclass that offers them as methods.
 That is how a program can call the tools without an import circle.
+
+A saved program runs without the compiler. So this module imports that only in the methods that need
+it, and a call reads the graph's `Signature` and never the graph.
 """
 
 from __future__ import annotations
@@ -9,15 +12,13 @@ from __future__ import annotations
 import itertools
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from tinyconv.codegen.llvm.c_library import StreamAdvance
-from tinyconv.compiler.compiling import Compilation, compile_graph, with_schedules_that_fit
 from tinyconv.compiler.inputs import (
     dense_input,
     input_on_device,
@@ -26,73 +27,104 @@ from tinyconv.compiler.inputs import (
     real_input,
 )
 from tinyconv.compiler.options import Options
-from tinyconv.compiler.shape_function import ShapeFunction
-from tinyconv.errors import InputError, UnsupportedError
-from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.graph import Graph
-from tinyconv.ir.binding import bind
-from tinyconv.ir.evaluate import Array
+from tinyconv.errors import FormatError, InputError, UnsupportedError
+from tinyconv.frontends.signature import Signature
+from tinyconv.ir.arrays import real_array
 from tinyconv.ir.frozen import cached_property
-from tinyconv.ir.graph import Network
-from tinyconv.ir.module import Module
-from tinyconv.ir.schedules import Schedules
 from tinyconv.ir.target import Cpu, Target
-from tinyconv.passes.choice import Setting
-from tinyconv.runtime.backend import Backend
-from tinyconv.runtime.cpu.export import export
+
+if TYPE_CHECKING:
+    from tinyconv.codegen.llvm.c_library import StreamAdvance
+    from tinyconv.compiler.compiling import Compilation
+    from tinyconv.compiler.shape_function import ShapeFunction
+    from tinyconv.frontends.builder.graph import Graph
+    from tinyconv.ir.evaluate import Array
+    from tinyconv.ir.graph import Network
+    from tinyconv.ir.module import Module
+    from tinyconv.ir.schedules import Schedules
+    from tinyconv.ir.types import Shape
+    from tinyconv.passes.choice import Setting
+    from tinyconv.runtime.backend import Backend
+
+
+class FromFile(NamedTuple):
+    """A program from a file. It runs at once, and reads or compiles the rest only for a tool."""
+
+    signature: Signature
+    backend: Backend
+    read_graph: Callable[[], Graph]
+    recompile: Callable[[], Compilation]  # for the stages that led to the back end's code
 
 
 class Compiled:
     """A compiled graph, which gives its IR at each stage and runs on arrays.
 
-    Without a `compilation`, it compiles the graph when that is first needed. An unpickled program
-    is made so, and thus costs nothing in a process that only passes it on.
+    Given only a graph, it compiles that when it is first needed. An unpickled program is made so,
+    and thus costs nothing in a process that only passes it on.
     """
 
     def __init__(
-        self, graph: Graph, options: Options, compilation: Compilation | None = None
+        self, source: Graph | FromFile, options: Options, compilation: Compilation | None = None
     ) -> None:
-        self.graph = graph
         self.options = options
-        self.inputs = graph.inputs
-        self.outputs = graph.outputs
-        self.origin = graph.origin  # the model that the graph was imported from, if any
-        self.structure = graph.structure  # how that model nests its arguments and results
         self.checked = options.checked
+        self.signature = source.signature
+        self.inputs = self.signature.inputs
+        self.outputs = self.signature.outputs
+        self.structure = self.signature.structure
+        self.written_inputs = self.signature.written_inputs
+        self._source = source
         self._compiled = compilation
-        self._is_dynamic = graph.network.is_dynamic
         self._input_shapes = [port.shape for port in self.inputs]
         self._calls = itertools.count()  # counted only for a module with state
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork copies a held lock
 
+    @cached_property
+    def graph(self) -> Graph:
+        return self._source.read_graph() if isinstance(self._source, FromFile) else self._source
+
     @property
-    def _compilation(self) -> Compilation:
+    def origin(self) -> Any:
+        """The model that the graph was imported from, if any."""
+        return self.graph.origin
+
+    @property
+    def compilation(self) -> Compilation:
         if self._compiled is None:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 if self._compiled is None:
-                    compile_with = partial(compile_graph, self.graph)
-                    self._compiled = with_schedules_that_fit(compile_with, self.options)
+                    self._compiled = self._compile()
         return self._compiled
+
+    def _compile(self) -> Compilation:
+        if isinstance(self._source, FromFile):
+            return self._source.recompile()
+        from tinyconv.compiler.compiling import compile_graph, with_schedules_that_fit
+
+        return with_schedules_that_fit(partial(compile_graph, self.graph), self.options)
 
     @cached_property
     def backend(self) -> Backend:
-        return self._compilation.backend
+        return (self._source if isinstance(self._source, FromFile) else self.compilation).backend
 
     @property
     def schedules(self) -> Schedules:
         """Maps layers to the steps that the program was compiled with, by a user or the tuner."""
-        return dict(self._compilation.options.schedules)
+        options = self.options if isinstance(self._source, FromFile) else self.compilation.options
+        return dict(options.schedules)
 
     @property
     def setting(self) -> Setting:
-        return self._compilation.setting
+        return self.compilation.setting
 
     @property
     def target(self) -> Target:
-        return self.setting.target
+        return self.backend.target
 
     @cached_property
     def shape_function(self) -> ShapeFunction:
+        from tinyconv.compiler.shape_function import ShapeFunction
+
         return ShapeFunction(self.graph, self.options.typical, self._after_user_passes())
 
     @property
@@ -101,7 +133,7 @@ class Compiled:
 
         Dynamic sizes count at their size hints.
         """
-        outline = self._compilation.outline.at(list(self.shape_function.typical.values()))
+        outline = self.compilation.outline.at(list(self.shape_function.typical.values()))
         if isinstance(self.target, Cpu):
             return outline.arena_bytes(self.target.threads)
         return outline.value_bytes
@@ -121,7 +153,7 @@ class Compiled:
     @property
     def user_passes(self) -> tuple[str, ...]:
         """The names of the user's passes on the graph as built."""
-        return self._compilation.user_passes
+        return self.compilation.user_passes
 
     @property
     def late_passes(self) -> tuple[str, ...]:
@@ -130,12 +162,12 @@ class Compiled:
 
     @cached_property
     def pass_seconds(self) -> dict[str, float]:
-        return {stage.name: stage.seconds for stage in self._compilation.history()[1:]}
+        return {stage.name: stage.seconds for stage in self.compilation.history()[1:]}
 
     @property
     def compile_seconds(self) -> dict[str, float]:
         """The time that each pass took, and then the time that the back end took."""
-        return self.pass_seconds | {self.backend.stages[0]: self._compilation.backend_seconds}
+        return self.pass_seconds | {self.backend.stages[0]: self.compilation.backend_seconds}
 
     def ir(self, stage: str = "loops") -> Network | Module:
         """Returns the IR as a stage left it. A back end's stage gives the loops that it emits."""
@@ -143,17 +175,19 @@ class Compiled:
 
     @cached_property
     def _ir_by_stage(self) -> dict[str, Network | Module]:
-        by_stage = {stage.name: stage.ir for stage in self._compilation.history()}
+        by_stage = {stage.name: stage.ir for stage in self.compilation.history()}
         return by_stage | {"loops": self.module}
 
     @property
     def module(self) -> Module:
         """The loops after the last pass."""
-        return cast(Module, self._compilation.history()[-1].ir)
+        return cast("Module", self.compilation.history()[-1].ir)
 
     @property
     def last_graph(self) -> Network:
         """The graph just before it is lowered to loops."""
+        from tinyconv.ir.graph import Network
+
         return [ir for ir in self._ir_by_stage.values() if isinstance(ir, Network)][-1]
 
     @property
@@ -164,8 +198,8 @@ class Compiled:
 
     def _after_user_passes(self) -> Network | None:
         """Returns what the user's early passes made, or None if there are none. Never compiles."""
-        if self._compiled and self.user_passes:
-            return cast(Network, self.ir(self.user_passes[-1]))
+        if self._compiled and self.user_passes and not isinstance(self._source, FromFile):
+            return cast("Network", self.ir(self.user_passes[-1]))
         return None
 
     def stage_before(self, stage: str) -> str:
@@ -173,15 +207,25 @@ class Compiled:
 
     def stage_named(self, stage: str, among: Sequence[str] = ()) -> str:
         """Returns the stage that a user means, or raises an error that lists those `among`."""
+        from tinyconv.frontends import arguments
+
         among = among or self.stages
         return stage if stage in among else arguments.choice("stage", stage, among)
 
     # Arguments and results.
 
     def bind_arguments(self, arrays: Sequence[Any], by_name: Mapping[str, Any]) -> Sequence[Any]:
-        """Returns one argument for each input. An imported module's containers are unpacked."""
+        """Returns one argument for each input.
+
+        An imported module's containers are unpacked. Any other lone dict gives inputs by name.
+        """
         if self.structure:
             arrays = self.structure.flatten(arrays)
+        only: Any = arrays[0] if len(arrays) == 1 else None
+        if hasattr(only, "keys"):
+            if repeated := by_name.keys() & only.keys():
+                raise InputError(f"got {min(repeated)!r} both in a dict and as a keyword")
+            arrays, by_name = (), {**only, **by_name}
         if len(arrays) == len(self.inputs) and not by_name:
             return arrays
         names = [port.name for port in self.inputs]
@@ -207,6 +251,8 @@ class Compiled:
         Random inputs have the dynamic `sizes`, which default to the size hints.
         """
         if not arrays:
+            from tinyconv.ir.binding import bind
+
             rng, sizes = np.random.default_rng(0), sizes or self.shape_function.typical
             arrays = [random_input(rng, p.dtype, bind(p.sizes, sizes)) for p in self.inputs]
         inputs = list(map(real_input, self.bind_arguments(arrays, {}), self.inputs))
@@ -219,18 +265,10 @@ class Compiled:
         self.shape_function.check(sizes)
         return sizes
 
-    @cached_property
-    def written_inputs(self) -> dict[int, int]:
-        """Maps the place of each output that is an input's new value to the place of that input.
-
-        A module that writes to an argument is imported with one such extra output.
-        """
-        input_places = {port.name: place for place, port in enumerate(self.inputs)}
-        return {
-            place: input_places[self.graph.writes[port.name]]
-            for place, port in enumerate(self.outputs)
-            if port.name in self.graph.writes
-        }
+    def output_shapes(self, arrays: Sequence[Any]) -> list[Shape]:
+        """Returns the shapes of a call's outputs, or raises InputError as the call would."""
+        self._check_shapes(self.backend, arrays)
+        return self.backend.output_shapes(*[tuple(x.shape) for x in arrays])
 
     def without_written_inputs(self, results: Sequence[Any]) -> list[Any]:
         """Selects, from one item for each output, those that the module returns."""
@@ -249,7 +287,7 @@ class Compiled:
 
     def run_in_order(self, arrays: Sequence[Any]) -> list[Array]:
         """Computes every output for a tool. It writes no input, and starts from the first state."""
-        return list(map(arguments.real_array, self._run(self.backend, arrays)))
+        return list(map(real_array, self._run(self.backend, arrays)))
 
     def _run(self, backend: Backend, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
         """Checks and converts the inputs, and runs a back end. Results go `into` any arrays given.
@@ -258,16 +296,40 @@ class Compiled:
         """
         convert = input_on_device if backend.on_device else real_input
         arrays = list(map(convert, inputs, self.inputs))
-        shapes = [x.shape for x in arrays]
-        fits = _admits(backend, shapes) if self._is_dynamic else shapes == self._input_shapes
-        if not fits:
-            self.sizes_of(arrays)  # This slower check raises an error that says what is wrong.
+        self._check_shapes(backend, arrays)
         return backend.run(list(map(dense_input, arrays, self.inputs)), into)
+
+    def _check_shapes(self, backend: Backend, arrays: Sequence[Any]) -> None:
+        shapes = [x.shape for x in arrays]
+        if self.signature.is_dynamic:
+            try:
+                backend.admit(*shapes)
+            except InputError:
+                self.explain_misfit(partial(self.sizes_of, arrays))
+                raise
+        elif shapes != self._input_shapes:
+            self.explain_misfit(partial(self.sizes_of, arrays))
+            raise InputError(f"the shapes are {shapes}, and must be {self._input_shapes}")
+
+    @staticmethod
+    def explain_misfit(check: Callable[[], object]) -> None:
+        """Runs a slow check on the graph, which raises an InputError that says what is wrong.
+
+        It returns if a loaded program's graph cannot be read, as when it has an unknown op.
+        """
+        try:
+            check()
+        except InputError as error:
+            raise error from None
+        except (FormatError, UnsupportedError):
+            pass
 
     def write_library(
         self, folder: Path, name: str, advance: StreamAdvance | None = None
     ) -> tuple[Path, Path]:
         """Writes an object file and a C header. A stream says how far each call advances it."""
+        from tinyconv.runtime.cpu.export import export
+
         if not isinstance(self.target, Cpu):
             raise UnsupportedError("only a program for the CPU can be exported; use target='cpu'")
         inputs = [port.name for port in self.inputs]
@@ -275,9 +337,14 @@ class Compiled:
         return export(self.module, self.target, folder, name, inputs, outputs, advance)
 
 
-def _admits(backend: Backend, shapes: Sequence[Any]) -> bool:
-    try:
-        backend.admit(*shapes)
-    except InputError:
-        return False
-    return True
+class ChunkProgram(NamedTuple):
+    """The compiled program for one chunk of a signal, which all streams along one axis share.
+
+    Its dynamic sizes are the whole program's and then two more: the number of steps so far, and a
+    flag that is 1 for the last chunk.
+    """
+
+    program: Compiled
+    axis: str | None  # the dynamic size that is time, or None if a push is one call of a module
+    queues: int
+    latency: Callable[[], int]  # It is worked out only if someone asks.

@@ -7,30 +7,31 @@ Only then does `dense_input` copy it, and only if its dtype or its strides are w
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tinyconv.errors import InputError
-from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.ports import Port
-from tinyconv.ir.arrays import exactly, to_tensor
+from tinyconv.frontends.signature import Port
+from tinyconv.ir.arrays import exactly, is_tensor, real_array, to_tensor
 from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, DType, limits
-from tinyconv.ir.evaluate import Array
-from tinyconv.ir.types import Shape
+
+if TYPE_CHECKING:
+    from tinyconv.ir.evaluate import Array
+    from tinyconv.ir.types import Shape
 
 
 def real_input(argument: Any, port: Port) -> Array:
     """Returns an argument as a NumPy array of real numbers, or raises InputError."""
     try:
-        return arguments.real_array(argument)
+        return real_array(argument)
     except ValueError as error:
         raise InputError(f"input {port.name!r}: {error}") from None
 
 
 def input_on_device(argument: Any, port: Port) -> Any:
     """Does as `real_input`, but leaves a CUDA tensor on its device if it can be converted there."""
-    is_real_cuda = arguments.is_tensor(argument) and argument.is_cuda and not argument.is_complex()
+    is_real_cuda = is_tensor(argument) and argument.is_cuda and not argument.is_complex()
     # A cast to an integer type must be exact, and only the host checks that.
     if is_real_cuda and (port.dtype in FLOATS or str(argument.dtype) == f"torch.{port.dtype}"):
         return argument
@@ -51,7 +52,7 @@ def dense_input(array: Any, port: Port) -> Any:
 
 def like_inputs(results: list[Any], inputs: Sequence[Any]) -> list[Any]:
     """Returns the results as tensors if any input is a tensor, and otherwise as they are."""
-    if any(map(arguments.is_tensor, inputs)):
+    if any(map(is_tensor, inputs)):
         return list(map(to_tensor, results))
     return results
 

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tinyconv.errors import LimitError, TargetError
-from tinyconv.frontends import arguments
-from tinyconv.ir.schedules import Steps
 from tinyconv.ir.target import MOST_THREADS, Cpu, Gpu, Target
-from tinyconv.passes.choice import Setting
 from tinyconv.runtime.cpu.host import resolve_cpu
 from tinyconv.runtime.quotas import usable_cores
+
+if TYPE_CHECKING:
+    from tinyconv.frontends.arguments import Precision
+    from tinyconv.ir.schedules import Steps
+    from tinyconv.passes.choice import Setting
 
 
 @dataclass(frozen=True)
 class Options:
     """The options as the user gave them. None means whatever suits the machine that compiles.
 
-    A pickled program stores these fields by name, and resolves them anew where it is loaded. An old
-    pickle lacks the fields that came after it, so each needs a default.
+    A saved or pickled program stores these fields by name, and resolves them anew where it loads.
+    An old one lacks the fields that came after it, so each needs a default.
     """
 
     target: str = "cpu"
@@ -30,13 +32,13 @@ class Options:
     winograd: bool = True
     checked: bool = False  # whether generated code checks the bounds of every access
     emulate: bool = False  # whether CUDA C runs on the host
-    precision: arguments.Precision = "float32"
+    precision: Precision = "float32"
     typical: Mapping[str, int] | None = None  # a size hint for each dynamic size
     schedules: tuple[tuple[str, Steps], ...] = ()  # by layer, from `schedules=` and `choices=`
 
     @staticmethod
     def from_stored(stored: Mapping[str, Any]) -> Options:
-        """Reads a pickle's options. Formats 6 and 7 keep choices and schedules as "decisions"."""
+        """Reads stored options. Pickles of formats 6 and 7 keep schedules as "decisions"."""
         options = dict(stored)
         schedules: dict[str, Steps] = dict(options.pop("schedules", ()))
         for kind, name, value in options.pop("decisions", ()):
@@ -49,15 +51,18 @@ class Options:
 
     def resolve(self) -> Setting:
         """Checks the options, and returns what the passes need of them on this machine."""
-        target = _with_precision(self._target(), self.precision)
-        layout = arguments.choice("layout", self.layout, ("auto", "NCHW", "NHWC"))
-        return Setting(target, layout, self.winograd and isinstance(target, Cpu))
+        from tinyconv.frontends import arguments
+        from tinyconv.passes.choice import Setting
 
-    def _target(self) -> Target:
         if self.threads is None:
             threads = usable_cores()
         else:
             threads = arguments.integer("threads", self.threads, 1)
+        target = _with_precision(self._target(threads), self.precision)
+        layout = arguments.choice("layout", self.layout, ("auto", "NCHW", "NHWC"))
+        return Setting(target, layout, self.winograd and isinstance(target, Cpu))
+
+    def _target(self, threads: int) -> Target:
         if threads > MOST_THREADS:
             raise LimitError(f"threads is {threads}; the most is {MOST_THREADS}")
         match str(self.target).strip().lower():
@@ -72,7 +77,7 @@ class Options:
         raise TargetError(f"target is {self.target!r}; choose from 'cpu', 'cuda'")
 
 
-def _with_precision(target: Target, precision: arguments.Precision) -> Target:
+def _with_precision(target: Target, precision: Precision) -> Target:
     """Lets products round their operands to `precision`, if the target has instructions for it."""
     if isinstance(target, Gpu) and precision != "float32" and target.has_tensor_cores:
         return replace(target, precision=precision)

@@ -13,8 +13,8 @@ from typing import Any
 from tinyconv.errors import GraphError, InputError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph
-from tinyconv.frontends.builder.ports import Port
-from tinyconv.ir.binding import bind, symbols_in
+from tinyconv.frontends.signature import Port
+from tinyconv.ir.binding import bind, sizes_in, symbols_in
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.module import ShapeConstraints
 from tinyconv.ir.ops.requirements import constraints_of
@@ -107,15 +107,7 @@ class ShapeFunction:
 
     def read(self, shapes: Sequence[Shape]) -> SizeValues:
         """Returns the sizes in a call's shapes. Raises InputError unless those fit the inputs."""
-        sizes: SizeValues = {}
-        for port, shape in zip(self.ports, shapes, strict=True):
-            for size, extent in zip(port.sizes, shape, strict=False):
-                if isinstance(size, Size) and size.symbol:
-                    sizes.setdefault(size.symbol.name, extent)
-        for port, shape in zip(self.ports, shapes, strict=True):
-            if bind(port.sizes, sizes) != tuple(shape):
-                raise InputError(_describe_mismatch(port, shape, sizes))
-        return sizes
+        return read_sizes(self.ports, shapes)
 
     def check(self, sizes: SizeValues) -> None:
         """Raises InputError, with sizes that would work, unless these satisfy every constraint."""
@@ -145,6 +137,15 @@ class ShapeFunction:
         else:
             problem = f"it needs {Constraint(slack)}, since a dynamic size never broadcasts"
         return f"{node.op.label} {node.name!r} cannot take {format_sizes(sizes)}: {problem}"
+
+
+def read_sizes(ports: Sequence[Port], shapes: Sequence[Shape]) -> SizeValues:
+    """Returns the sizes in the shapes of some inputs. Raises InputError unless those fit."""
+    sizes = sizes_in((port.sizes for port in ports), shapes)
+    for port, shape in zip(ports, shapes, strict=True):
+        if bind(port.sizes, sizes) != tuple(shape):
+            raise InputError(_describe_mismatch(port, shape, sizes))
+    return sizes
 
 
 def format_sizes(sizes: Mapping[str, Any]) -> str:

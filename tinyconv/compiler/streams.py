@@ -9,7 +9,8 @@ Either graph then goes through `compile_prepared`, like any other.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from typing import Any, cast
 
 from tinyconv.compiler.compiling import (
@@ -18,13 +19,12 @@ from tinyconv.compiler.compiling import (
     compile_prepared,
     with_schedules_that_fit,
 )
-from tinyconv.compiler.core import Compiled
+from tinyconv.compiler.core import ChunkProgram, Compiled
 from tinyconv.compiler.options import Options
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind, symbols_in
 from tinyconv.ir.dtypes import HALVES
-from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.module import ShapeConstraints
 from tinyconv.ir.names import Namer
@@ -36,23 +36,19 @@ from tinyconv.passes.graph.queues import carry_state, copy_queues
 from tinyconv.passes.graph.streaming import Streamed, chunk_signal
 from tinyconv.passes.pipeline import with_weights
 from tinyconv.passes.running import Stage, apply_passes
+from tinyconv.runtime.backend import Backend
 
 
-@dataclass(frozen=True)
-class ChunkProgram:
-    """The compiled program for one chunk, which all the streams along one axis share.
+def _sizes_but_the_batch(whole: Compiled) -> list[str]:
+    batch_sizes = {node.type.shape[0] for node in whole.graph.network.inputs if node.type.shape}
+    return [name for name in whole.shape_function.typical if Symbol(name).size not in batch_sizes]
 
-    Its dynamic sizes are the whole program's and then two more: the number of steps so far, and a
-    flag that is 1 for the last chunk.
-    """
 
-    program: Compiled
-    axis: str | None  # the dynamic size that is time, or None if a push is one call of a module
-    streamed: Streamed
-
-    @cached_property
-    def latency(self) -> int:
-        return self.streamed.latency
+def is_signal_model(whole: Compiled) -> bool:
+    """Tells whether a program is likely to be streamed: it has state, or one axis for time."""
+    if whole.signature.state or len(_sizes_but_the_batch(whole)) == 1:
+        return True
+    return len(whole.shape_function.typical) == 1 and all(len(x.shape) < 2 for x in whole.inputs)
 
 
 def time_axis(whole: Compiled, requested: Any) -> str | None:
@@ -66,8 +62,7 @@ def time_axis(whole: Compiled, requested: Any) -> str | None:
             known = ", ".join(map(repr, names)) or "none"
             raise GraphError(f"cannot stream along {requested!r}; the dynamic sizes are {known}")
         return cast(str, requested)
-    batch_sizes = {node.type.shape[0] for node in whole.graph.network.inputs if node.type.shape}
-    candidates = [name for name in names if Symbol(name).size not in batch_sizes] or names
+    candidates = _sizes_but_the_batch(whole) or names
     if len(candidates) == 1:
         return candidates[0]
     if whole.graph.state:
@@ -80,8 +75,11 @@ def time_axis(whole: Compiled, requested: Any) -> str | None:
     raise GraphError(f"the stream could run along {' or '.join(map(repr, candidates))}; name one")
 
 
-def chunk_program(whole: Compiled, axis: str | None) -> ChunkProgram:
-    """Rewrites a program's graph to take one chunk along `axis`, and compiles that."""
+def chunk_program(whole: Compiled, axis: str | None, loaded: Backend | None = None) -> ChunkProgram:
+    """Rewrites a program's graph to take one chunk along `axis`, and compiles that.
+
+    `loaded` is as for `compile_prepared`.
+    """
     if whole.late_passes:
         raise UnsupportedError("a program with passes after a built-in stage cannot stream")
     shape_function = whole.shape_function
@@ -112,8 +110,9 @@ def chunk_program(whole: Compiled, axis: str | None) -> ChunkProgram:
         axis = None
 
     all_symbols = (*symbols.values(), progress.past, progress.last)
-    program = _compiled(whole, streamed.network, ShapeConstraints(all_symbols, constraints))
-    return ChunkProgram(program, axis, streamed)
+    program = _compiled(whole, streamed.network, ShapeConstraints(all_symbols, constraints), loaded)
+    latency = cache(lambda: streamed.latency)
+    return ChunkProgram(program, axis, len(streamed.network.queues), latency)
 
 
 def _folded(whole: Compiled, network: Network) -> Network:
@@ -121,7 +120,9 @@ def _folded(whole: Compiled, network: Network) -> Network:
     return apply_passes(network, with_weights(kept=written_layers(whole.schedules)))
 
 
-def _compiled(whole: Compiled, network: Network, constraints: ShapeConstraints) -> Compiled:
+def _compiled(
+    whole: Compiled, network: Network, constraints: ShapeConstraints, loaded: Backend | None
+) -> Compiled:
     """Compiles the graph for one chunk with the whole program's options, as the stage "stream"."""
     if isinstance(whole.target, Gpu):
         network = copy_queues(network)
@@ -131,7 +132,7 @@ def _compiled(whole: Compiled, network: Network, constraints: ShapeConstraints) 
     stages = Stage("graph", whole.graph.network), Stage("stream", network)
 
     def compile_with(options: Options) -> Compilation:
-        return compile_prepared(PreparedGraph(network, constraints, options, stages))
+        return compile_prepared(PreparedGraph(network, constraints, options, stages), loaded)
 
     compilation = with_schedules_that_fit(compile_with, options)
     program = Compiled(whole.graph, whole.options, compilation)

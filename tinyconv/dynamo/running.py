@@ -15,19 +15,20 @@ from weakref import WeakValueDictionary
 import torch
 
 from tinyconv.frontends.builder.graph import Graph
-from tinyconv.frontends.builder.ports import Port
+from tinyconv.frontends.signature import Port
 from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.index import row_major
-from tinyconv.ir.types import Layout, TensorType
-from tinyconv.program import compile
-from tinyconv.runtime.cpu.executable import Arenas, CpuBackend
+from tinyconv.ir.types import TensorType
+from tinyconv.program.compiling import compile
+from tinyconv.runtime.cpu.backend import CpuBackend
+from tinyconv.runtime.cpu.executable import Workspaces
 from tinyconv.runtime.memory import OutputAllocator
 from tinyconv.torch_internals import has_saved_tensors_hooks
 
 # It returns an uninitialised tensor, for a program to write one result into.
 Allocator = Callable[[], torch.Tensor]
 # Programs run one after another, so they share their working memory for as long as any lives.
-ARENAS = WeakValueDictionary[str, Arenas]()
+WORKSPACES = WeakValueDictionary[str, Workspaces]()
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
@@ -37,7 +38,7 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 def _allocator_for_port(port: Port, device: torch.device) -> Allocator:
     """Returns an allocator of tensors with torch's order of axes and the port's layout."""
-    stored_axes = [port.layout.order.index(axis) for axis in range(len(port.shape))]
+    stored_axes = [port.order.index(axis) for axis in range(len(port.shape))]
     stored_strides = row_major(port.shape)
     shape = [port.shape[axis] for axis in stored_axes]
     strides = [stored_strides[axis] for axis in stored_axes]
@@ -51,11 +52,11 @@ def recycling_allocator(type_: TensorType) -> Allocator:
     It is for large values that are saved in every training step, since fresh pages are slow.
     """
     stored = type_.physical("saved")
-    recycled = OutputAllocator(stored)
+    recycled = OutputAllocator(stored.dtype)
 
     def allocate() -> torch.Tensor:
         # Hooks on saved tensors, such as checkpointing's, are there to get that memory back.
-        pool = OutputAllocator(stored) if has_saved_tensors_hooks() else recycled
+        pool = OutputAllocator(stored.dtype) if has_saved_tensors_hooks() else recycled
         array = type_.layout.load(pool(stored.shape), type_.shape)
         return cast(torch.Tensor, to_tensor(array))
 
@@ -81,13 +82,13 @@ class Runner:
             self._program = compile(graph, target=device.type, threads=threads, **options)
         backend = self._program.backend
         if isinstance(backend, CpuBackend):
-            backend.borrow_from(ARENAS.setdefault("cpu", Arenas()))
+            backend.borrow_from(WORKSPACES.setdefault("cpu", Workspaces()))
         further = [_allocator_for_port(port, device) for port in graph.outputs[len(allocators) :]]
         self._allocators = [*allocators, *further]
         # None spares a `permute`. Each of torch's ops costs tens of microseconds once a network has
         # emptied the caches.
         self._orders = [
-            None if port.layout == Layout.plain(len(port.shape)) else port.layout.order
+            None if port.order == tuple(sorted(port.order)) else port.order
             for port in (*graph.inputs, *graph.outputs)
         ]
 

@@ -21,11 +21,10 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.pytorch.importer import from_torch
 from tinyconv.ir import ops
-from tinyconv.ir.binding import bind
 from tinyconv.ir.index import row_major
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.types import Shape
-from tinyconv.program import compile
+from tinyconv.program.compiling import compile
 from tinyconv.runtime.cpu.shape_function import REMEMBERED_SIZES
 from tinyconv.torch_internals import example_value, expr_of
 
@@ -195,30 +194,28 @@ class DynamicPlan:
             threads = torch.get_num_threads()
             self._program = compile(graph, target=self._device.type, threads=threads, **options)
 
-        network = graph.network
-        self._result_shapes = [network[output.value].type.shape for output in network.outputs]
         self._result_examples = [node.meta["val"] for node in trace.results]
         self._structure = trace.structure
         self._allocations = lru_cache(REMEMBERED_SIZES)(self._allocations_for)
 
     def _allocations_for(self, *input_shapes: Shape) -> list[_ResultTensor]:
         """Checks the inputs' shapes, and works out those of the results."""
-        self._program.backend.admit(*input_shapes)
-        sizes = self._program.shape_function.read(input_shapes)
+        stored_shapes = self._program.backend.output_shapes(*input_shapes)
         allocations = []
-        for dynamic_shape, example in zip(self._result_shapes, self._result_examples, strict=True):
-            shape = bind(dynamic_shape, sizes)
+        results = zip(stored_shapes, self._program.outputs, self._result_examples, strict=True)
+        for stored, port, example in results:
+            shape = tuple(stored[port.order.index(axis)] for axis in range(len(stored)))
             allocations.append(_ResultTensor(shape, _strides_like(example, shape), example.dtype))
         return allocations
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Runs the program. Raises InputError, having done nothing, if it refuses these sizes."""
         ports = zip(self._input_numbers, self._program.inputs, strict=True)
-        inputs = [tensors[number].permute(port.layout.order) for number, port in ports]
+        inputs = [tensors[number].permute(port.order) for number, port in ports]
         results = [
             torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
             for shape, strides, dtype in self._allocations(*[tuple(x.shape) for x in inputs])
         ]
         stored = zip(results, self._program.outputs, strict=True)
-        self._program.run_into(inputs, [y.permute(port.layout.order) for y, port in stored])
+        self._program.run_into(inputs, [y.permute(port.order) for y, port in stored])
         return self._structure.unflatten(results)

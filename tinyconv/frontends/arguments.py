@@ -7,16 +7,13 @@ the argument in the error's message, and `least` is the smallest value allowed.
 from __future__ import annotations
 
 import numbers
-import sys
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, cast, get_args
 
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.ir.arrays import is_exotic_float
 from tinyconv.ir.dtypes import DTYPES, FORMATS, DType, Narrow, teach_numpy
-from tinyconv.ir.evaluate import Array
 from tinyconv.ir.ops.convolution import Padding
 from tinyconv.ir.ops.movement import PadMode
 from tinyconv.ir.sizes import Size, can_prove, ceil_div, is_dynamic, larger, smaller
@@ -27,28 +24,6 @@ Ints = int | Sequence[int]
 Precision = Literal["float32"] | Narrow
 
 PRECISIONS: tuple[Precision, ...] = ("float32", *get_args(Narrow))
-
-
-def is_tensor(value: object) -> bool:
-    """Tells whether `value` is a torch tensor, without importing torch."""
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
-def real_array(value: Any) -> Array:
-    """Converts an array, tensor, nested list or scalar of real numbers, or raises ValueError."""
-    try:
-        if is_tensor(value):
-            # NumPy lacks bfloat16 and the 8-bit floats; float32 holds them all exactly.
-            narrow = value.is_floating_point() and value.element_size() < 4
-            value = (value.float() if narrow else value).numpy(force=True)
-        array = np.asarray(value)
-        array = array.astype(np.float32) if is_exotic_float(array) else array
-    except (TypeError, RuntimeError) as error:
-        raise ValueError(str(error)) from error
-    if array.dtype.kind not in "biuf":
-        kind = type(value).__name__ if array.dtype.kind == "O" else f"dtype {array.dtype}"
-        raise ValueError(f"got {kind}; give an array or tensor of real numbers")
-    return array
 
 
 def choice(what: str, value: object, options: Sequence[Word]) -> Word:

@@ -8,7 +8,7 @@ generic: it enters tuples and dataclasses, which is what the IR is made of, but 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -115,3 +115,13 @@ def map_sizes(
 
     result: T = visit(ir)
     return result
+
+
+def sizes_in(declared: Iterable[Sequence[int]], shapes: Iterable[Sequence[int]]) -> dict[str, int]:
+    """Reads each dynamic size from the first axis that was declared to have it."""
+    sizes: dict[str, int] = {}
+    for symbolic_shape, shape in zip(declared, shapes, strict=True):
+        for size, extent in zip(symbolic_shape, shape, strict=False):
+            if isinstance(size, Size) and size.symbol:
+                sizes.setdefault(size.symbol.name, extent)
+    return sizes

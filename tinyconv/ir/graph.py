@@ -8,17 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
-from itertools import chain
 
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.ir.binding import bind, symbols_in
+from tinyconv.ir.binding import bind, sizes_in, symbols_in
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.ops import Constant, Input, Op, Queue
-from tinyconv.ir.sizes import Size
 from tinyconv.ir.tiling import AnyTiling, RowTiling
 from tinyconv.ir.types import Layout, Shape, TensorType
 
@@ -151,11 +149,7 @@ class Network:
     def fitted(self, shapes: Sequence[Shape]) -> Network:
         """Specialises the network to the shapes of a call's arrays, which must be valid for it."""
         declared = (node.type.layout.shape(node.type.shape) for node in self.inputs)
-        sizes = {}
-        for size, actual in zip(chain(*declared), chain(*shapes), strict=True):
-            if isinstance(size, Size) and size.symbol:
-                sizes[size.symbol.name] = actual
-        return bind(self, sizes)
+        return bind(self, sizes_in(declared, shapes))
 
     def operands(self, node: Node) -> list[Node]:
         return [self[name] for name in node.inputs]

@@ -14,7 +14,7 @@ from tinyconv.ir.expr import (
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.lazy_arrays import Data
 from tinyconv.ir.loops import Kernel
-from tinyconv.ir.sizes import Size, Symbol, evaluator, largest
+from tinyconv.ir.sizes import Size, Symbol, evaluator
 
 BAD_INDEX = -3  # what such a kernel writes to the status word, and what exported code then returns
 
@@ -122,16 +122,23 @@ class Module:
         )
         return Module(kernels, self.calls, slots, self.weight_bytes, value(self.value_bytes))
 
-    def arena_bytes(self, workers: int) -> int:
-        """Returns the working memory of a call: the values, and the most scratch of any kernel."""
-        scratch = (kernel.shared_bytes + workers * kernel.worker_bytes for kernel in self.kernels)
-        if not self.shape_constraints.sizes:
-            return self.value_bytes + max(scratch, default=0)
-        return self.value_bytes + largest([0, *scratch]) + TAIL_PADDING
+    @property
+    def scratch_sizes(self) -> list[tuple[int, int]]:
+        """Lists the distinct needs of kernels: the bytes that workers share, and each one's own."""
+        return list(dict.fromkeys((k.shared_bytes, k.worker_bytes) for k in self.kernels))
 
     @property
-    def queue_bytes(self) -> int:
-        return sum(2 * (queue.held + queue.ahead) + TAIL_PADDING for queue in self.queues)
+    def arena_padding(self) -> int:
+        """The bytes after the scratch, into which a vector may reach if sizes are dynamic."""
+        return TAIL_PADDING if self.shape_constraints.sizes else 0
+
+    def arena_bytes(self, workers: int) -> int:
+        """Returns the working memory of a call: the values, and the most scratch of any kernel.
+
+        The sizes must be static. Otherwise, the shape function computes this for each call.
+        """
+        scratch = (shared + workers * private for shared, private in self.scratch_sizes)
+        return self.value_bytes + max(scratch, default=0)
 
     @cached_property
     def size_positions(self) -> dict[int, int]:
@@ -141,11 +148,8 @@ class Module:
         """
         wanted = [
             *(symbol.size for symbol in self.shape_constraints.sizes),
-            *(size for slot in self.arguments for size in slot.buffer.shape),
-            self.queue_bytes,
             *(symbol.size for kernel in self.kernels for symbol in kernel.sizes),
             *(slot.position for slot in self.slots.values()),
-            *(size for queue in self.queues for size in queue),
             *self.shape_constraints.wanted,
             self.value_bytes,
         ]

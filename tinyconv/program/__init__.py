@@ -1,119 +1,38 @@
-"""`tc.compile`, and the `Program` that it returns.
+"""`Program`, which `tc.compile` (in compiling.py) and `tc.load` (in loading.py) return.
 
-This is the top of the compiler. `compile` reads its options and hands the graph to
-`compiler/compiling.py`. `Program` adds to `compiler.core.Compiled` what a user sees: calls with
-`out=`, in-place writes and autograd, and one method for each tool. Pickles name `Program` by this
-module, so it must stay here.
+It adds to `compiler.core.Compiled` what a user sees: calls with `out=`, in-place writes and
+autograd, and one method for each tool. Each method imports its own tool, so that a saved program
+starts without any. Pickles name `Program` by this module, so it must stay here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tinyconv.compiler.algorithms import with_algorithms
-from tinyconv.compiler.choices import Choices, applicable_schedules
-from tinyconv.compiler.compiling import compile_graph
-from tinyconv.compiler.core import Compiled
+from tinyconv.compiler.core import ChunkProgram, Compiled
 from tinyconv.compiler.inputs import input_on_device, like_inputs, real_input
 from tinyconv.compiler.options import Options
-from tinyconv.compiler.schedules import Scheduler
-from tinyconv.compiler.streams import ChunkProgram, chunk_program, time_axis
-from tinyconv.compiler.user_passes import UserPass, without_plans
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.files import FilePath
-from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.effects import ADVICE_ON_STATE, Carried
-from tinyconv.frontends.builder.graph import Graph
-from tinyconv.frontends.builder.ports import Port
-from tinyconv.ir.arrays import to_array
-from tinyconv.ir.binding import bind
-from tinyconv.ir.evaluate import Array
+from tinyconv.frontends.signature import ADVICE_ON_STATE, Port
+from tinyconv.ir.arrays import is_tensor, real_array, to_array
 from tinyconv.ir.frozen import cached_property
-from tinyconv.ir.graph import Network
-from tinyconv.ir.module import Module
-from tinyconv.ir.text.legend import legend as legend_of
-from tinyconv.ir.text.listing import Listing
-from tinyconv.ir.text.values import format_name
-from tinyconv.ir.types import Shape
-from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.program import destinations, overwriting, writes
-from tinyconv.program.autograd import Gradients, Positions, tracked_inputs, without_backward
-from tinyconv.program.loops import LoopProgram
-from tinyconv.program.stream import Stream as Stream
-from tinyconv.tools.analysis import profiling
-from tinyconv.tools.checking import stages
-from tinyconv.tools.display import listings
-from tinyconv.tools.display.summary import summary_html
-from tinyconv.tools.report.page import Report, write_report
-from tinyconv.tools.transforms.scheduling import schedule_of
+from tinyconv.program.autograd import Positions, tracked_inputs, without_backward
+from tinyconv.program.stream import Stream
 
-
-@overload
-def compile(graph: Graph, **options: Any) -> Program: ...
-@overload
-def compile(graph: Module, **options: Any) -> LoopProgram: ...
-def compile(  # type: ignore[misc]
-    graph: Graph | Module,
-    *,
-    target: str = "cpu",
-    arch: str | None = None,
-    threads: int | None = None,
-    layout: str = "auto",
-    winograd: bool = True,
-    algorithms: Mapping[str, str] | None = None,
-    passes: Sequence[UserPass] | Mapping[str, Any] = (),
-    checked: bool = False,
-    emulate: bool = False,
-    precision: Any = "float32",
-    typical: Mapping[str, int] | None = None,
-    schedules: Mapping[str, Scheduler] | None = None,
-    choices: Choices | FilePath | None = None,
-) -> Program | LoopProgram:
-    """Compiles a graph. Later changes to the graph do not affect the program.
-
-    A `precision` of "tf32", "float16" or "bfloat16" allows convolutions and matrix products to
-    round their operands to that type, on a target that has instructions for it. `typical` gives
-    size hints: the values of dynamic sizes to plan for. All other values run too. A module of
-    loops, as `parse` gives, is compiled as it stands. docs/api.md describes every option.
-    """
-    if not isinstance(graph, Graph | Module):
-        raise GraphError(
-            f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch"
-        )
-    options = Options(
-        target=target,
-        arch=arch,
-        threads=threads,
-        layout=layout,
-        winograd=bool(winograd),
-        checked=bool(checked),
-        emulate=bool(emulate),
-        precision=arguments.precision(precision),
-        typical=dict(typical) if isinstance(typical, Mapping) else typical,
-    )
-    if isinstance(graph, Module):
-        if algorithms or passes or schedules or choices:
-            raise GraphError("algorithms, passes, schedules and choices are for a graph, not loops")
-        return LoopProgram(graph, options)
-    if not graph.outputs:
-        raise GraphError("the graph has no outputs; declare one with Graph.output")
-
-    graph = graph.with_network(with_algorithms(without_plans(graph.network), algorithms or {}))
-    if choices is not None:
-        tuned = applicable_schedules(choices, graph.network, options.resolve())
-        options = replace(options, schedules=tuple(tuned.items()))
-    if passes:
-        # A user's pass sees a torch module's buffer as a constant, and may drop the buffer's next
-        # value. With no name for that value, the buffer counts as live whatever the pass does.
-        graph.state = [Carried(buffer.before, after="") for buffer in graph.live_state]
-    compilation = compile_graph(graph, options, passes, algorithms, schedules)
-    return Program(graph, compilation.options, compilation)
+if TYPE_CHECKING:
+    from tinyconv.ir.evaluate import Array
+    from tinyconv.ir.text.listing import Listing
+    from tinyconv.passes.loop.schedule import Schedule
+    from tinyconv.program.gradients import Gradients
+    from tinyconv.tools.analysis.profiling import Profile
+    from tinyconv.tools.report.page import Report
 
 
 class Program(Compiled):
@@ -146,7 +65,7 @@ class Program(Compiled):
 
     def run_flat(self, *arrays: Any) -> list[Array]:
         """Returns the results as a list of arrays, whatever went in or the model returns."""
-        return list(map(arguments.real_array, self._call_detached(self.bind_arguments(arrays, {}))))
+        return list(map(real_array, self._call_detached(self.bind_arguments(arrays, {}))))
 
     def run_into(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
         """Fills new, dense tensors on the program's device. The torch.compile back end calls it."""
@@ -160,9 +79,9 @@ class Program(Compiled):
         results = self._run(self.backend, inputs)
         # The code starts from a torch module's first state, so only its first call would be right.
         # Calls are counted after they run, so that one with bad inputs does not use it up.
-        if self._state and next(self._calls) > 0:
+        if self.signature.state and next(self._calls) > 0:
             raise UnsupportedError(
-                f"the module keeps state in {self._state[0].before!r}, which a second plain call "
+                f"the module keeps state in {self.signature.state[0]!r}, which a second plain call "
                 f"would drop; {ADVICE_ON_STATE}"
             )
         if tracked:
@@ -175,43 +94,24 @@ class Program(Compiled):
         """Returns the results without gradients. Autograd still tracks writes to an input."""
         tracked = tracked_inputs(inputs, self.inputs) if self.written_inputs else ()
         results = self.without_written_inputs(self._call(inputs, tracked))
-        return [y.detach() if arguments.is_tensor(y) else y for y in results]
+        return [y.detach() if is_tensor(y) else y for y in results]
 
     def _call_into(self, out: Any, inputs: Sequence[Any]) -> None:
         """Puts the results into the arrays of `out=`: straight from the kernels, or by a copy."""
         on_device = self.backend.on_device
         arrays = list(map(input_on_device if on_device else real_input, inputs, self.inputs))
         ports = self.without_written_inputs(self.outputs)
-        shapes = self.without_written_inputs(self._result_shapes(*[tuple(x.shape) for x in arrays]))
+        shapes = self.without_written_inputs(self.output_shapes(arrays))
         targets = destinations.checked_targets(out, ports, shapes)
         if tracked := tracked_inputs(inputs, self.inputs):
             destinations.check_untracked(out, ports, self._gradients_for(tracked).active)
         destinations.note_writes(out)
-        has_effects = self._state or self.written_inputs
+        has_effects = self.signature.state or self.written_inputs
         if not on_device and not has_effects and destinations.can_fill(targets, arrays):
             self._run(self.backend, arrays, targets)
             return
         for target, result in zip(targets, self._call_detached(inputs), strict=True):
             overwriting.copy_into(target, result)
-
-    @cached_property
-    def _state(self) -> list[Carried]:
-        """The buffers that an imported torch module carries from one call to the next."""
-        return self.graph.live_state
-
-    @cached_property
-    def _result_shapes(self) -> Callable[..., list[Shape]]:
-        """A memoised function from the inputs' shapes to the outputs'."""
-        # It does not capture `self`, since a cycle would delay freeing the program's memory.
-        shape_function, ports = self.shape_function, self.outputs
-
-        @lru_cache
-        def shapes_for(*shapes: Shape) -> list[Shape]:
-            sizes = shape_function.read(shapes)
-            shape_function.check(sizes)
-            return [bind(port.sizes, sizes) for port in ports]
-
-        return shapes_for
 
     @cached_property
     def _gradients(self) -> dict[Positions, Gradients]:
@@ -220,31 +120,48 @@ class Program(Compiled):
     def _gradients_for(self, tracked: Positions) -> Gradients:
         """Returns the backward programs for the inputs at these places, made on first use."""
         if tracked not in self._gradients:
+            from tinyconv.program.gradients import Gradients
+
             self._gradients[tracked] = Gradients(self, tracked, Program)
         return self._gradients[tracked]
 
-    # Streaming and exporting.
+    # Streaming, saving and exporting.
 
     def stream(self, axis: str | None = None) -> Stream:
         """Returns a new stream along a dynamic size: by default the one that is not the batch.
 
         The first stream along each size compiles the program that takes a chunk.
         """
-        axis = time_axis(self, axis)
-        if axis not in self._chunk_programs:
-            self._chunk_programs[axis] = chunk_program(self, axis)
-        return Stream(self._chunk_programs[axis])
+        chunk_programs = self.chunk_programs
+        if not (isinstance(axis, str | None) and axis in chunk_programs):
+            from tinyconv.compiler.streams import chunk_program, time_axis
+
+            resolved = time_axis(self, axis)
+            if resolved not in chunk_programs:
+                chunk_programs[resolved] = chunk_program(self, resolved)
+            chunk_programs[axis] = chunk_programs[resolved]
+        return Stream(chunk_programs[axis])
 
     @cached_property
-    def _chunk_programs(self) -> dict[str | None, ChunkProgram]:
+    def chunk_programs(self) -> dict[str | None, ChunkProgram]:
+        """The programs that streams run, by the argument of `stream` that has asked for each."""
         return {}
+
+    def save(self, path: FilePath, arch: str | Sequence[str] = ()) -> None:
+        """Writes a file from which `tc.load` starts without compiling.
+
+        `arch` names further processors to compile for. `tc.load` takes the code that suits best.
+        """
+        from tinyconv.program.saving import save
+
+        save(self, path, [arch] if isinstance(arch, str) else arch)
 
     def export(self, folder: FilePath, name: str = "model") -> tuple[Path, Path]:
         """Writes NAME.o, with the code and the weights, and NAME.h, its header for C."""
-        if self._state:
+        if self.signature.state:
             raise UnsupportedError(
-                f"the module keeps state in {self._state[0].before!r}, which a plain library would "
-                "drop; use program.stream().export(...), or --stream on the command line"
+                f"the module keeps state in {self.signature.state[0]!r}, which a plain library "
+                "would drop; use program.stream().export(...), or --stream on the command line"
             )
         return self.write_library(Path(folder), name)
 
@@ -254,6 +171,11 @@ class Program(Compiled):
         self, stage: str = "loops", kernel: str | None = None, legend: bool = False
     ) -> Listing:
         """Returns a stage as text. `kernel`, a kernel's or a layer's name, leaves out the rest."""
+        from tinyconv.ir.graph import Network
+        from tinyconv.ir.text.legend import legend as legend_of
+        from tinyconv.ir.text.listing import Listing
+        from tinyconv.tools.display import listings
+
         stage = self.stage_named(stage)
         text = listings.dump(self, stage, kernel)
         if not legend or stage in self.backend.stages:
@@ -263,14 +185,20 @@ class Program(Compiled):
 
     def diff(self, stage: str, kernel: str | None = None) -> Listing:
         """Returns what one pass changed, as a unified diff."""
+        from tinyconv.tools.display import listings
+
         return listings.diff(self, self.stage_named(stage, self.passes), kernel)
 
     def dump_all(self, folder: FilePath, kernel: str | None = None) -> list[Path]:
         """Writes every stage into a numbered file of its own."""
+        from tinyconv.tools.display import listings
+
         return listings.dump_all(self, Path(folder), kernel)
 
     def schedule(self, layer: str) -> Schedule:
         """Returns the schedule that a layer was compiled with: the one given, or the planner's."""
+        from tinyconv.tools.transforms.scheduling import schedule_of
+
         return schedule_of(self, layer)
 
     def run_stage(self, stage: str, /, *arrays: Any, values: bool = False, **by_name: Any) -> Any:
@@ -278,6 +206,9 @@ class Program(Compiled):
 
         With `values`, the result is every value of a graph stage by name, channels-first.
         """
+        from tinyconv.ir.module import Module
+        from tinyconv.tools.checking import stages
+
         stage = self.stage_named(stage)
         inputs = self.bind_arguments(arrays, by_name)
         is_loops = isinstance(self.ir(stage), Module)
@@ -297,6 +228,8 @@ class Program(Compiled):
 
     def intermediate(self, name: str, /, *arrays: Any, stage: str | None = None) -> Any:
         """Returns a value, channels-first, from a graph stage: by default the first that has it."""
+        from tinyconv.tools.checking import stages
+
         if stage is not None:
             stage = self.stage_named(stage)
         value = stages.intermediate(self, name, stage, self.sample_inputs(arrays))
@@ -308,19 +241,28 @@ class Program(Compiled):
         sources = [inputs[place] for place in tracked_inputs(inputs, self.inputs)]
         return without_backward(like_inputs(results, inputs), sources, tool)
 
-    def profile(self, *arrays: Any, seconds: float = 1.0) -> profiling.Profile:
+    def profile(self, *arrays: Any, seconds: float = 1.0) -> Profile:
         """Times each kernel over calls that take about `seconds` in all, and explains its plan."""
+        from tinyconv.frontends import arguments
+        from tinyconv.tools.analysis import profiling
+
         seconds = arguments.real("seconds", seconds)
         return profiling.profile(self, self.sample_inputs(arrays), seconds)
 
     def report(self, path: FilePath, *arrays: Any, name: str | None = None) -> Report:
         """Writes a page on the model: its correctness, profile, memory, passes and code."""
+        from tinyconv.tools.report.page import write_report
+
         return write_report(self, Path(path), self.sample_inputs(arrays), name)
 
     def _repr_html_(self) -> str:
-        return summary_html(repr(self), self._compilation.outline, self.arena_bytes)
+        from tinyconv.tools.display.summary import summary_html
+
+        return summary_html(repr(self), self.compilation.outline, self.arena_bytes)
 
     def __repr__(self) -> str:
+        from tinyconv.ir.text.values import format_name
+
         def listed(ports: Sequence[Port]) -> str:
             return ", ".join(f"{format_name(p.name)}: {p.dtype}{list(p.sizes)}" for p in ports)
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Sequence
 from itertools import combinations
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tinyconv.errors import InputError
-from tinyconv.frontends.arguments import is_tensor
-from tinyconv.frontends.builder.ports import Port
-from tinyconv.ir.arrays import to_array
-from tinyconv.ir.types import Shape
+from tinyconv.frontends.signature import Port
+from tinyconv.ir.arrays import is_tensor, to_array
 from tinyconv.program.autograd import has_tangent
 from tinyconv.program.overwriting import why_unwritable
+
+if TYPE_CHECKING:
+    from tinyconv.ir.types import Shape
 
 
 def checked_targets(out: Any, ports: Sequence[Port], shapes: Sequence[Shape]) -> list[Any]:

@@ -13,24 +13,23 @@ from typing import Any
 from tinyconv.compiler.inputs import dense_input, like_inputs, real_input
 from tinyconv.compiler.options import Options
 from tinyconv.errors import CompilerError, Error, GraphError, InputError, TargetError
-from tinyconv.frontends import arguments
-from tinyconv.frontends.builder.ports import Port
+from tinyconv.frontends.signature import Port
+from tinyconv.ir.arrays import real_array
 from tinyconv.ir.expr import Dot, subexpressions
 from tinyconv.ir.index import clamp
 from tinyconv.ir.loops import Body, For, Kernel, Let, Statement, map_bodies, stores
 from tinyconv.ir.module import Module
 from tinyconv.ir.sizes import is_dynamic, larger, smaller
 from tinyconv.ir.target import Cpu, Target
-from tinyconv.ir.types import Layout, Shape
+from tinyconv.ir.types import Shape
 from tinyconv.ir.verify import verify
 from tinyconv.ir.work import check_kernel_size
 from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.program.autograd import tracked_inputs, without_backward
 from tinyconv.runtime.backend import Backend
-from tinyconv.runtime.cpu.executable import CpuBackend
+from tinyconv.runtime.cpu.building import backend_of
 
 
-# These limits on one kernel keep it from overflowing the stack, or exhausting LLVM.
 class LoopProgram:
     """Loops compiled as they stand, with every access checked. Call it with the inputs in order."""
 
@@ -63,7 +62,7 @@ class LoopProgram:
                 raise InputError(f"input {port.name!r} has shape {x.shape}, not {port.sizes}")
         tracked = [arrays[place] for place in tracked_inputs(arrays, self.inputs)]
         results = self.backend.run(list(map(dense_input, inputs, self.inputs)))
-        results = like_inputs(list(map(arguments.real_array, results)), arrays)
+        results = like_inputs(list(map(real_array, results)), arrays)
         results = without_backward(results, tracked, "a program of loops")
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -96,6 +95,8 @@ def _check_stores(module: Module, kernel: Kernel) -> None:
 
 
 def _check_slots(module: Module) -> None:
+    if module.queues:
+        raise GraphError("these loops are a stream's, and run only as part of one")
     for name, slot in module.slots.items():
         if slot.space == "weights" and slot.data is None:
             raise GraphError(f"the text only names {name!r}; give it to tc.parse(constants=...)")
@@ -111,13 +112,13 @@ def _input_ports(module: Module) -> Iterator[Port]:
         if names[slot] in results:
             return
         shape = slot.buffer.shape
-        yield Port(names[slot], shape, slot.buffer.dtype, Layout.plain(len(shape)), shape)
+        yield Port(names[slot], shape, slot.buffer.dtype, tuple(range(len(shape))), shape)
 
 
 def _backend(module: Module, target: Target, emulate: bool) -> Backend:
     if isinstance(target, Cpu):
         module = module.map_kernels(lambda k: replace(k, body=_with_clamped_sizes(k.body)))
-        return CpuBackend(plan_for_cpu(module, share=False), target, checked=True)
+        return backend_of(plan_for_cpu(module, share=False), target, checked=True)
     from tinyconv.runtime.cuda.backend import CudaBackend  # loads torch
 
     if not _is_last_gpu_stage(module):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tinyconv.frontends.arguments import is_tensor
-from tinyconv.ir.arrays import to_array, to_tensor
+from tinyconv.ir.arrays import is_tensor, to_array, to_tensor
 
 
 def why_unwritable(target: Any) -> str | None:

@@ -8,33 +8,31 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tinyconv.compiler.core import ChunkProgram
 from tinyconv.compiler.inputs import dense_input, input_on_device, real_input
-from tinyconv.compiler.shape_function import SizeValues, format_sizes
-from tinyconv.compiler.streams import ChunkProgram
 from tinyconv.errors import InputError, UnsupportedError
-from tinyconv.frontends.builder.ports import Port
-from tinyconv.ir.binding import bind
-from tinyconv.ir.sizes import is_dynamic
-from tinyconv.ir.text.listing import Listing
-from tinyconv.ir.types import Shape
+from tinyconv.frontends.signature import Port
 from tinyconv.program.autograd import tracked_inputs, without_backward
 from tinyconv.program.writes import check_writable, write_back
-from tinyconv.runtime.backend import Push
-from tinyconv.runtime.cpu.shape_function import REMEMBERED_SIZES
-from tinyconv.tools.display import listings
+
+if TYPE_CHECKING:
+    from tinyconv.ir.text.listing import Listing
+    from tinyconv.ir.types import Shape
+    from tinyconv.runtime.backend import Push
 
 
 class _Pushed(NamedTuple):
-    """The arguments of a push, and the dynamic sizes that they had."""
+    """The arguments of a push, with their shapes and those of its results."""
 
     inputs: Sequence[Any]
-    sizes: SizeValues
+    shapes: list[Shape]
+    result_shapes: list[Shape]
 
 
 class Stream:
@@ -44,16 +42,23 @@ class Stream:
         self.axis = chunked.axis
         self._chunked = chunked
         self._program = chunked.program
-        shape_function = self._program.shape_function
-        self._read_sizes = lru_cache(REMEMBERED_SIZES)(lambda *shapes: shape_function.read(shapes))
         self._push: Push | None = None  # made on first use, since the target may not run here
         self._convert = input_on_device if self._program.backend.on_device else real_input
+        # The (input, axis) that gives a chunk's length.
+        self._time = next(
+            (
+                (place, port.shape.index(self.axis))
+                for place, port in enumerate(self._program.inputs)
+                if self.axis in port.shape
+            ),
+            None,
+        )
         self.reset()
 
     @property
     def latency(self) -> int:
         """The most steps of input by which the output lags."""
-        return self._chunked.latency
+        return self._chunked.latency()
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -84,17 +89,20 @@ class Stream:
     def flush(self) -> Any:
         """Returns the rest of the output. The stream is then ready for a new signal."""
         program = self._program
-        inputs, sizes = self._latest or (program.sample_inputs(), program.shape_function.typical)
+        inputs = self._latest.inputs if self._latest else program.sample_inputs()
         if self.axis:
             chunk = self._empty_chunk or list(map(self._without_steps, inputs, program.inputs))
             results = without_backward(self._run(chunk, is_last=True), self._tracked, "a stream")
         else:  # Each push was a whole call of the module, so nothing is held back.
-            results = [np.empty(_empty_shape(port, sizes), port.dtype) for port in program.outputs]
+            shapes = self._latest.result_shapes if self._latest else self._hinted_result_shapes()
+            results = list(map(_empty_result, program.outputs, shapes))
         self.reset()
         return program.package_results(results, inputs)
 
     def dump(self, stage: str = "loops", kernel: str | None = None) -> Listing:
         """Returns a stage as text, as a program does. "stream" is the graph for one chunk."""
+        from tinyconv.tools.display import listings
+
         return listings.dump(self._program, self._program.stage_named(stage), kernel)
 
     def export(self, folder: str | os.PathLike[str], name: str = "model") -> tuple[Path, Path]:
@@ -107,26 +115,22 @@ class Stream:
 
     def _run(self, inputs: Sequence[Any], is_last: bool) -> list[Any]:
         """Runs the program for one chunk, and counts its steps if that succeeds."""
-        ports, axis = self._program.inputs, self.axis
+        ports = self._program.inputs
         arrays = list(map(self._convert, inputs, ports))
-        sizes = self._read_sizes(*[x.shape for x in arrays])
-        # Equal shapes give the same dict, so most pushes skip this check.
-        if axis and self._steps_so_far and self._latest and sizes is not self._latest.sizes:
-            self._check_same_signal(sizes, self._latest.sizes)
+        shapes = [x.shape for x in arrays]
         if not self._push:
-            queues = self._chunked.streamed.network.queues
-            self._push = self._program.backend.new_stream(len(queues))
-        total_steps = self._steps_so_far + (sizes[axis] if axis else 1)
+            self._push = self._program.backend.new_stream(self._chunked.queues)
+        if self._steps_so_far and self._latest and shapes != self._latest.shapes:
+            self._check_same_signal(shapes, self._latest.shapes)
         try:
-            all_sizes = (*sizes.values(), self._steps_so_far, is_last)
-            results = self._push(map(dense_input, arrays, ports), all_sizes)
+            dense = map(dense_input, arrays, ports)
+            results = self._push(shapes, dense, self._steps_so_far, is_last)
         except InputError:
-            # If the whole signal breaks a shape constraint, this raises an error that says which.
-            self._program.shape_function.check(sizes | {axis: total_steps} if axis else sizes)
+            self._program.explain_misfit(partial(self._explain, shapes))
             raise
-        self._steps_so_far = total_steps
-        self._latest = _Pushed(inputs, sizes)
-        if axis and not is_last:
+        self._steps_so_far += shapes[self._time[0]][self._time[1]] if self._time else 1
+        self._latest = _Pushed(inputs, shapes, [y.shape for y in results])
+        if self.axis and not is_last:
             self._empty_chunk = list(map(self._without_steps, arrays, ports))
         return results
 
@@ -136,21 +140,45 @@ class Stream:
         view = array[*slices, ...]
         return view.copy() if isinstance(view, np.ndarray) else view.clone()
 
-    def _check_same_signal(self, sizes: SizeValues, before: SizeValues) -> None:
+    def _check_same_signal(self, shapes: list[Shape], before: list[Shape]) -> None:
         """Raises InputError if any size but the streamed one has changed within a signal."""
-        changed = [name for name in sizes if name != self.axis and sizes[name] != before[name]]
-        if changed:
-            new = format_sizes({name: sizes[name] for name in changed})
-            old = format_sizes({name: before[name] for name in changed})
-            raise InputError(f"got {new} in a signal that began with {old}; flush or reset first")
+        if not self.axis:
+            return
+        changes = {
+            size: (new, old)
+            for port, *pair in zip(self._program.inputs, shapes, before, strict=True)
+            if len(pair[0]) == len(port.shape)  # Another rank gets a message of its own.
+            for size, symbolic, new, old in zip(port.shape, port.sizes, *pair, strict=True)
+            if new != old and size != self.axis and getattr(symbolic, "symbol", None)
+        }
+        if changes:
+            from tinyconv.compiler.shape_function import format_sizes
+
+            now = format_sizes({size: new for size, (new, _) in changes.items()})
+            then = format_sizes({size: old for size, (_, old) in changes.items()})
+            raise InputError(f"got {now} in a signal that began with {then}; flush or reset first")
+
+    def _explain(self, shapes: list[Shape]) -> None:
+        """Raises an InputError that says why, if the signal so far breaks a shape constraint."""
+        shape_function = self._program.shape_function
+        sizes = shape_function.read(shapes)
+        if self.axis:
+            sizes[self.axis] += self._steps_so_far
+        shape_function.check(sizes)
+
+    def _hinted_result_shapes(self) -> list[Shape]:
+        from tinyconv.ir.binding import bind
+
+        hints = self._program.shape_function.typical
+        return [bind(port.sizes, hints) for port in self._program.outputs]
 
 
-def _empty_shape(port: Port, sizes: SizeValues) -> Shape:
-    """Returns an output's shape with no steps.
+def _empty_result(port: Port, whole_shape: Shape) -> Any:
+    """Returns an output with no steps.
 
     Time is taken to be its last dynamic axis after the batch, or else its last axis.
     """
-    shape = list(bind(port.sizes, sizes)) or [0]
-    dynamic_axes = [axis for axis, size in enumerate(port.sizes) if axis > 0 and is_dynamic(size)]
+    shape = list(whole_shape) or [0]
+    dynamic_axes = [axis for axis, size in enumerate(port.shape) if axis and isinstance(size, str)]
     shape[max(dynamic_axes, default=-1)] = 0
-    return tuple(shape)
+    return np.empty(shape, port.dtype)

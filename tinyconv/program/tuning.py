@@ -30,7 +30,7 @@ from tinyconv.passes.cpu.tiles import ranked_tilings
 from tinyconv.passes.gpu.plan import ranked_gpu_tilings
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.loop.schedule import Schedule
-from tinyconv.program import compile
+from tinyconv.program.compiling import compile
 
 ROUNDS = {"algorithm": 2, "tiling": 16}
 LEAST_LAYER_GAIN, LEAST_GAIN = 1.03, 1.01  # less is noise

@@ -14,8 +14,7 @@ import numpy as np
 
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import InputError
-from tinyconv.frontends.arguments import is_tensor
-from tinyconv.ir.arrays import to_array, to_tensor
+from tinyconv.ir.arrays import is_tensor, to_array, to_tensor
 from tinyconv.program.overwriting import copy_into, why_unwritable
 
 
@@ -23,7 +22,7 @@ def check_writable(program: Compiled, inputs: Sequence[Any]) -> None:
     """Raises InputError unless the call can do to its arguments what the module would."""
     for place in program.written_inputs.values():
         problem = _obstacle(inputs[place], [*inputs[:place], *inputs[place + 1 :]])
-        if _is_tracked_leaf(inputs[place]) and not program.graph.against_gradients:
+        if _is_tracked_leaf(inputs[place]) and not program.signature.hides_writes:
             problem = "is a leaf that requires gradients"
         if problem:
             raise InputError(

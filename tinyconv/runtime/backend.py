@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.module import Module
+from tinyconv.ir.target import Target
 from tinyconv.ir.types import Shape
 
-Push = Callable[[Iterable[Any], Sequence[int]], list[Any]]
-"""Runs one chunk of a stream: `push(inputs, sizes)` returns the outputs.
+Push = Callable[[Sequence[Shape], Iterable[Any], int, bool], list[Any]]
+"""Runs one chunk of a stream: `push(shapes, inputs, position, is_last)` returns the outputs.
 
-The inputs are dense. The sizes are those of the module's `shape_constraints`, and are checked
-before any input is taken from the iterable. A push that raises leaves the stream as it was.
+The inputs are dense. Their shapes are checked before any is taken from the iterable. `position`
+counts the steps so far. A push that raises leaves the stream as it was.
 """
 
 
@@ -22,6 +23,10 @@ class Backend(Protocol):
 
     stages: tuple[str, ...]  # the stages that `dump` can show, such as "llvm"
     on_device: bool  # whether `run` also takes CUDA tensors, and then returns them
+
+    @property
+    def target(self) -> Target:
+        """The processor that the code was planned for."""
 
     @property
     def is_runnable(self) -> bool:
@@ -36,6 +41,9 @@ class Backend(Protocol):
         It raises InputError if they break a shape constraint, and LimitError if they are too large.
         """
 
+    def output_shapes(self, *shapes: Shape) -> list[Shape]:
+        """Returns the shapes of the outputs, for inputs that `admit` accepts."""
+
     def run(self, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
         """Runs the program on dense inputs, and returns its outputs.
 
@@ -49,8 +57,8 @@ class Backend(Protocol):
         The last two sizes of such a module are the stream's position, and whether the signal ends.
         """
 
-    def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
-        """Runs the program, and returns each kernel's results by name, in their memory layout."""
+    def kernel_results(self, module: Module, inputs: Sequence[Array]) -> dict[str, Array]:
+        """Runs the back end's `module`, and returns each kernel's results by name, as stored."""
 
     def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
         """Returns the seconds of each kernel within one call, and of another, ordinary call."""

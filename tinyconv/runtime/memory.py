@@ -6,14 +6,17 @@ import ctypes
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tinyconv.ir.dtypes import teach_numpy
-from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import CACHE_LINE, Buffer
+from tinyconv.ir.dtypes import DType, teach_numpy
 
+if TYPE_CHECKING:
+    from tinyconv.ir.evaluate import Array
+    from tinyconv.ir.expr import Buffer
+
+ALIGNMENT = 64  # a cache line
 WORTH_RECYCLING = 1 << 16  # bytes; for fewer, aligning and recycling take longer than they save
 
 
@@ -28,8 +31,8 @@ def address_of(array: Array) -> int:
 
 def aligned_bytes(size: int, allocate: Callable[..., Array] = np.zeros) -> Array:
     """Returns bytes that start on a cache line, since an access that straddles two costs double."""
-    raw = allocate(size + CACHE_LINE, np.uint8)
-    start = -address_of(raw) % CACHE_LINE
+    raw = allocate(size + ALIGNMENT, np.uint8)
+    start = -address_of(raw) % ALIGNMENT
     return raw[start : start + size]
 
 
@@ -46,7 +49,7 @@ def view_of(memory: Array, offset: int, buffer: Buffer) -> Array:
     return elements.reshape(buffer.shape)
 
 
-_Allocation = tuple[Array, dict[str, Any]]  # an array, and its `__array_interface__`
+_Allocation = tuple["Array", dict[str, Any]]  # an array, and its `__array_interface__`
 
 
 class _Lease:
@@ -67,8 +70,9 @@ class OutputAllocator:
     reuses the memory of an earlier one that the caller has dropped, up to twice its own size.
     """
 
-    def __init__(self, buffer: Buffer) -> None:
-        self._dtype = np.dtype(buffer.dtype)
+    def __init__(self, dtype: DType) -> None:
+        teach_numpy(dtype)
+        self._dtype = np.dtype(dtype)
         self._idle: deque[_Allocation] = deque(maxlen=1)
 
     def __call__(self, shape: tuple[int, ...]) -> Array:

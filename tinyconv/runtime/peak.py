@@ -19,7 +19,7 @@ from tinyconv.ir.index import IndexLike, Var, index
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Store
 from tinyconv.ir.module import Call, Module, Slot
 from tinyconv.ir.target import Cpu, Target
-from tinyconv.runtime.cpu.executable import Executable
+from tinyconv.runtime.cpu.building import backend_of
 from tinyconv.runtime.memory import aligned_bytes, view_of
 
 # With these two, a call of the multiply-add probe takes a few milliseconds.
@@ -92,7 +92,8 @@ class _ProbeKernel:
         module = Module((Kernel("probe", (x, y), (tasks,)),), (Call("probe", ("x", "y")),), slots)
         arrays = [view_of(aligned_bytes(buffer.bytes), 0, buffer) for buffer in (x, y)]
         arrays[0][...] = 0  # Untouched pages would all be one page, which stays in the cache.
-        return partial(Executable(module, self.cpu), arrays)
+        executable = backend_of(module, self.cpu, checked=False).executable
+        return partial(executable, arrays, executable.shape_function.for_static_shapes())
 
 
 def _row_bytes(cpu: Cpu) -> int:

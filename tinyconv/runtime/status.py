@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, NamedTuple
+
 from tinyconv.errors import CompilerError, InputError
-from tinyconv.ir.module import BAD_INDEX, Module
+
+if TYPE_CHECKING:
+    from tinyconv.ir.module import Module
+
+
+class Suspects(NamedTuple):
+    """Holds the names that an error may have to blame."""
+
+    kernels: tuple[str, ...]
+    indexing_layers: tuple[str, ...]  # those that take indices from the data
+
+    @staticmethod
+    def of(module: Module) -> Suspects:
+        indexing = (kernel for kernel in module.kernels if kernel.checks_indices)
+        layers = (call.layers[0] for kernel in indexing for call in module.calls_of(kernel))
+        return Suspects(tuple(k.name for k in module.kernels), tuple(dict.fromkeys(layers)))
+
+    def check(self, status: int) -> None:
+        """Raises unless `status` is 0.
+
+        A negative one is `BAD_INDEX`: an index which an input gave was out of range. Any other is
+        the number, counting from 1, of a checked kernel that left its buffers.
+        """
+        if status < 0:
+            layers = " or ".join(map(repr, self.indexing_layers))
+            raise InputError(f"an index is out of range, in the layer {layers}")
+        if status:
+            raise CompilerError(f"{self.kernels[status - 1]} reached outside a buffer")
 
 
 def check_status(module: Module, status: int) -> None:
-    """Raises unless `status` is 0.
-
-    `BAD_INDEX` means that an index which an input gave was out of range. Any other value is the
-    number, counting from 1, of a checked kernel that left its buffers.
-    """
-    if status == BAD_INDEX:
-        kernels = [kernel for kernel in module.kernels if kernel.checks_indices]
-        layers = [call.layers[0] for kernel in kernels for call in module.calls_of(kernel)]
-        suspects = " or ".join(map(repr, dict.fromkeys(layers)))
-        raise InputError(f"an index is out of range, in the layer {suspects}")
+    """Raises unless the status that a module's code has left is 0."""
     if status:
-        raise CompilerError(f"{module.kernels[status - 1].name} reached outside a buffer")
+        Suspects.of(module).check(status)

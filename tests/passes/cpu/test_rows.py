@@ -70,7 +70,7 @@ def test_a_kernel_has_several_results(checked, rng):
     for stage in ("fuse_rows", "lower_to_loops", "tile"):
         for got, want in zip(program.run_stage(stage, x), program(x), strict=True):
             assert_close(got, want)
-    written = program.backend.kernel_results([x.astype("f4")])
+    written = program.backend.kernel_results(program.module, [x.astype("f4")])
     assert set(written) == {name for call in program.module.calls for name in call.results}
 
 

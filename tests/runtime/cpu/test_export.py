@@ -127,7 +127,7 @@ def test_it_needs_only_the_c_library_and_shows_four_functions(arch, tmp_path):
     defined = {name for section, name in symbols if section != "UND"}
     assert defined == {"net_supported", "net_create", "net_run", "net_destroy"}
     for name in {name for _, name in symbols} - defined:
-        assert re.fullmatch(r"pthread_\w+|sched_yield|aligned_alloc|free|mem(set|cpy|move)", name)
+        assert re.fullmatch(r"pthread_\w+|sched_yield|calloc|free|madvise|mem(set|cpy|move)", name)
 
 
 def test_two_networks_link_into_one_cpp_program_and_leave_no_threads(tmp_path, rng):

@@ -10,16 +10,15 @@ import pytest
 import tinyconv as tc
 from tests.helpers import graph_of, small_integers
 from tinyconv.runtime.cpu import executable, interrupts
+from tinyconv.runtime.cpu.object_compiler import work_of
 
 
 def test_only_long_programs_pay_for_it(rng):
     def is_long(length):
         weight = rng.normal(size=(64, 64, 101))
         return (
-            interrupts.work_of(
-                tc.compile(graph_of(lambda x: tc.conv(x, weight), (64, length))).ir()
-            )
-            > interrupts.LONG_CALL
+            work_of(tc.compile(graph_of(lambda x: tc.conv(x, weight), (64, length))).ir())
+            > executable.LONG_CALL
         )
 
     assert is_long(10**6) and not is_long(10**3)

@@ -6,14 +6,16 @@ import torch
 
 import tinyconv as tc
 from tests.helpers import assert_close, graph_of
-from tinyconv.runtime.cpu.pool import pool_address
+from tinyconv.runtime.cpu.host import host_cpu
+from tinyconv.runtime.cpu.native import load_runtime
+from tinyconv.runtime.cpu.runtime_code import runtime_code
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 RUN = ctypes.CFUNCTYPE(None, ctypes.c_void_p, TASK, ctypes.c_void_p, ctypes.c_int64)
 
 
 def run(threads, tasks, work):
-    pool = pool_address(threads)
+    pool = load_runtime(runtime_code(host_cpu())).pool(threads)
     RUN(ctypes.c_void_p.from_address(pool).value)(
         pool, TASK(lambda _, *rest: work(*rest)), None, tasks
     )

@@ -1,14 +1,9 @@
-"""Emits a whole program as one LLVM module, which has no mutable globals. Its entry point is
+"""Emits a whole program as one LLVM module, with the symbols that `interface.py` lists.
 
-    void tinyconv_run(void **arguments, void *weights, void *arena, void *pool, int64_t *status)
+    void tinyconv_step(void **call, void *arena, int64_t number)
 
-`arguments` is an array of pointers: to the inputs, to the outputs, for a stream to its queues of
-past values (queues.py), and with dynamic sizes to a table of computed sizes (shape_function.py).
-`arena` holds the values that pass between kernels, followed by their scratch. `pool` is the thread
-pool.
-
-The entry point calls `tinyconv_step` once for each of the program's kernel calls, with the same
-parameters and that call's number. Tools call it directly, to time a kernel or to see its result.
+makes the kernel call with that number. The runtime takes every step in turn. Tools take one at a
+time, to time a kernel or to see its result.
 """
 
 from __future__ import annotations
@@ -16,25 +11,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tinyconv.codegen.llvm.function import FunctionBuilder
+from tinyconv.codegen.llvm.interface import CALL_FIELDS, PROGRAM, QUEUE_BYTES, STEP
 from tinyconv.codegen.llvm.kernel import CONTEXT, emit_kernel
-from tinyconv.codegen.llvm.queues import DECLARATIONS, QUEUE_BYTES, emit_queues
-from tinyconv.codegen.llvm.shape_function import emit_shape_function
-from tinyconv.codegen.llvm.tasks import return_if_cancelled
+from tinyconv.codegen.llvm.shape_function import emit_shape_function, table_layout
 from tinyconv.codegen.llvm.unit import Unit
 from tinyconv.ir.loops import Kernel
 from tinyconv.ir.module import Module, Slot
 from tinyconv.ir.target import Cpu
-
-ENTRY = "tinyconv_run"
-STEP = "tinyconv_step"
-PARAMETERS = "ptr %arguments, ptr %weights, ptr %arena, ptr %pool, ptr %status"
-
-# `status` may be null, unless the code checks bounds or indices. It holds:
-#   word 0        an error, which runtime/status.py reads: an index from the data was out of range,
-#                 or the number, from 1, of a kernel that made an access out of bounds
-#   word 1        a flag that cancels the call once another thread sets it
-#   from byte 64  spare room, to which an access that is out of bounds is diverted
-STATUS_BYTES = 4096
 
 # Checked code passes every address through this, and accesses the one that it returns.
 BOUNDS_CHECK = """\
@@ -52,10 +35,14 @@ fail:
 }"""
 
 
+def _field_address(step: FunctionBuilder, place: int) -> str:
+    return step.value(f"getelementptr ptr, ptr %call, i64 {place}")
+
+
 def _slot_address(step: FunctionBuilder, slot: Slot) -> str:
     """Emits the address of a slot's buffer."""
     if slot.space == "argument":
-        address = step.value(f"getelementptr ptr, ptr %arguments, i64 {slot.position}")
+        address = _field_address(step, len(CALL_FIELDS) + slot.position)
         return step.value(f"load ptr, ptr {address}")
     if slot.space == "queue":
         record = step.value(f"getelementptr i8, ptr %queues, i64 {slot.queue * QUEUE_BYTES}")
@@ -65,30 +52,19 @@ def _slot_address(step: FunctionBuilder, slot: Slot) -> str:
     return step.value(f"getelementptr i8, ptr {base}, i64 {step.size(slot.position)}")
 
 
-def _load_extra_arguments(step: FunctionBuilder, module: Module) -> None:
-    """Defines %queues and %table, if they exist, and tells `step` which sizes the table holds."""
-    names = []
-    if module.queues:
-        names.append("queues")
-    if module.shape_constraints.sizes:
-        names.append("table")
-    for place, name in enumerate(names, len(module.arguments)):
-        address = step.value(f"getelementptr ptr, ptr %arguments, i64 {place}")
-        step.do(f"%{name} = load ptr, ptr {address}")
-    step.table = module.size_positions
-
-
 def _emit_step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> str:
     """Emits `tinyconv_step`, a switch over the calls. Any other number does nothing."""
-    step = FunctionBuilder(STEP, f"{PARAMETERS}, i64 %number", "external")
-    _load_extra_arguments(step, module)
+    step = FunctionBuilder(STEP, "ptr %call, ptr %arena, i64 %number", "external")
+    for field in "weights", "pool", "table", "queues", "status":
+        step.do(f"%{field} = load ptr, ptr {_field_address(step, CALL_FIELDS.index(field))}")
+    step.table = module.size_positions
     kernels = {kernel.name: kernel for kernel in module.kernels}
     # Scratch follows the values in the arena.
     scratch = step.value(f"getelementptr i8, ptr %arena, i64 {step.size(module.value_bytes)}")
-    cases = (f"\n    i64 {n}, label %call{n}" for n in range(len(module.calls)))
+    cases = (f"\n    i64 {n}, label %step{n}" for n in range(len(module.calls)))
     step.do(f"switch i64 %number, label %done [{''.join(cases)}]")
     for number, call in enumerate(module.calls):
-        with step.branch(f"call{number}", "done"):
+        with step.branch(f"step{number}", "done"):
             slots = [module.slots[name] for name in call.arguments]
             pointers = [_slot_address(step, slot) for slot in slots]
             for result in range(len(slots) - call.result_count, len(slots)):
@@ -102,15 +78,11 @@ def _emit_step(unit: Unit, module: Module, symbols: Mapping[str, str]) -> str:
     return step.text()
 
 
-def _emit_entry(module: Module) -> str:
-    """Emits `tinyconv_run`, which takes each step in turn until the call is cancelled."""
-    entry = FunctionBuilder(ENTRY, PARAMETERS, "external")
-    # A loop runs at least once, which is harmless for a module with no calls.
-    with entry.loop("number", max(len(module.calls), 1)) as number:
-        return_if_cancelled(entry, "%status")
-        entry.do(f"call void @{STEP}({PARAMETERS}, i64 {number})")
-    entry.do("ret void")
-    return entry.text()
+def _emit_record(module: Module) -> str:
+    """Emits `tinyconv_program`, which has the type `%program` of `runtime/cpu/call.ll`."""
+    counts = len(module.calls), len(module.queues), table_layout(module).arena
+    fields = ", ".join([f"ptr @{STEP}", *(f"i64 {count}" for count in counts)])
+    return f"@{PROGRAM} = constant {{ ptr, i64, i64, i64 }} {{ {fields} }}"
 
 
 def _declaration(kernel: Kernel, symbol: str) -> str:
@@ -148,12 +120,8 @@ def emit_module(
             unit.declarations.add(_declaration(kernel, symbols[kernel.name]))
         else:
             emit_kernel(unit, kernel, number)
-    unit.functions += [_emit_step(unit, module, symbols), _emit_entry(module)]
-    if module.shape_constraints.sizes:
-        unit.functions.append(emit_shape_function(module))
-    if module.queues:
-        unit.functions += emit_queues(module)
-        unit.declarations.update(DECLARATIONS)
+    step = _emit_step(unit, module, symbols)
+    unit.functions += [step, emit_shape_function(module), _emit_record(module)]
     return _module_text(unit, target)
 
 

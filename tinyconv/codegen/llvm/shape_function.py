@@ -2,26 +2,44 @@
 
     int64_t tinyconv_shape_function(int64_t *table, int64_t workers)
 
-The caller puts the dynamic sizes at the start of `table`. The function fills in the rest of
-`Module.size_positions`: the outputs' shapes, the kernels' extents and the offsets in the arena. It
-returns the bytes of the arena, or else `MISFIT` or `TOO_LARGE`.
+The caller puts the dynamic sizes at the start of `table`. The function fills in the rest, as
+`TableLayout` describes it: the kernels' extents, the offsets in the arena, the memory to allocate
+and the arguments' shapes. It returns 0, `MISFIT` or `TOO_LARGE`.
 
 It runs before each call with new sizes, on the host, whether the program is for the CPU or a GPU.
+With static shapes, only the arena's size is left to compute, from the number of workers.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+
 from tinyconv.codegen.llvm.blocks import Integer
 from tinyconv.codegen.llvm.function import FunctionBuilder
+from tinyconv.codegen.llvm.interface import MISFIT, SHAPE_FUNCTION, TOO_LARGE, TableLayout
 from tinyconv.codegen.llvm.spelling import literal
-from tinyconv.ir.module import Module
-from tinyconv.ir.sizes import LONGEST_AXIS, Symbol
-from tinyconv.ir.target import MOST_THREADS
+from tinyconv.ir.expr import TAIL_PADDING
+from tinyconv.ir.module import Module, QueueSizes
+from tinyconv.ir.sizes import LONGEST_AXIS
 
-SHAPE_FUNCTION = "tinyconv_shape_function"
-MISFIT = -1  # A size is negative, or a shape constraint fails.
-TOO_LARGE = -2  # The arithmetic could overflow.
 LARGEST_PRODUCT = 1 << 52  # so that no sum of products overflows
+
+
+def table_layout(module: Module) -> TableLayout:
+    """Returns the layout of the table that the module's shape function fills."""
+    shapes = [slot.buffer.shape for slot in module.arguments]
+    first_axis: dict[int, tuple[int, int]] = {}
+    for argument, shape in enumerate(shapes):
+        for axis, size in enumerate(shape):
+            first_axis.setdefault(size, (argument, axis))
+    given = (symbol.size for symbol in module.shape_constraints.sizes)
+    sources = tuple(map(first_axis.get, given))
+
+    arena = len(module.size_positions)
+    first_shape = arena + 2 + len(QueueSizes._fields) * len(module.queues)
+    bounds = list(accumulate(map(len, shapes), initial=first_shape))
+    return TableLayout(sources, arena, tuple(pairwise(bounds)), bounds[-1])
 
 
 class _OverflowCheckedFunction(FunctionBuilder):
@@ -50,27 +68,51 @@ class _OverflowCheckedFunction(FunctionBuilder):
             result = self.value(f"or i1 {result}, {condition}")
         return result
 
+    def sum_of(self, terms: Iterable[Integer]) -> Integer:
+        total: Integer = 0
+        for term in terms:
+            total = self._add(total, term)
+        return total
+
+    def arena_bytes(self, module: Module) -> Integer:
+        """Emits `module.arena_bytes(%workers)`."""
+        scratch: Integer = 0
+        for shared, private in module.scratch_sizes:
+            of_workers = self.multiply("%workers", self.size(private))
+            scratch = self._extremum("max", scratch, self._add(self.size(shared), of_workers))
+        return self.sum_of([self.size(module.value_bytes), scratch, module.arena_padding])
+
+    def store(self, first_place: int, values: Iterable[Integer]) -> None:
+        """Emits stores of the values to the table, one after another."""
+        for place, value in enumerate(values, first_place):
+            address = self.value(f"getelementptr i64, ptr %table, i64 {place}")
+            self.do(f"store i64 {value}, ptr {address}")
+
 
 def emit_shape_function(module: Module) -> str:
-    """Returns the LLVM IR of the shape function of a module with dynamic sizes."""
+    """Returns the LLVM IR of a module's shape function."""
     function = _OverflowCheckedFunction()
-    sizes = [symbol.size for symbol in module.shape_constraints.sizes]
-    workers = Symbol("workers", limits=(MOST_THREADS,)).size
-    function.table = {size: place for place, size in enumerate(sizes)}
-    function.sizes[workers] = "%workers"
+    given = [symbol.size for symbol in module.shape_constraints.sizes]
+    function.table = {size: place for place, size in enumerate(given)}
 
-    negative_sizes = [function.is_negative(size) for size in sizes]
+    negative_sizes = [function.is_negative(size) for size in given]
     violations = [function.is_negative(slack) for slack in module.shape_constraints.constraints]
-    for size in sizes:
+    for size in given:
         is_too_long = function.value(f"icmp sgt i64 {function.size(size)}, {LONGEST_AXIS}")
         function.overflows.append(is_too_long)
-    for size, place in module.size_positions.items():
-        address = function.value(f"getelementptr i64, ptr %table, i64 {place}")
-        function.do(f"store i64 {function.size(size)}, ptr {address}")
-    for slot in module.arguments:
-        function.size(slot.buffer.bytes)  # This is computed only for its overflow tests.
+    function.store(0, map(function.size, module.size_positions))
 
-    result = function.size(module.arena_bytes(workers))
+    arena = function.arena_bytes(module)
+    buffers = [slot.buffer for slot in module.arguments]
+    other_memory = [module.weight_bytes, *(buffer.bytes for buffer in buffers)]
+    # A queue's buffer is twice as long as the window that slides along it.
+    other_memory += [2 * (queue.held + queue.ahead) + TAIL_PADDING for queue in module.queues]
+    total = function.sum_of([arena, *map(function.size, other_memory)])
+    sizes = [size for queue in module.queues for size in queue]
+    sizes += [size for buffer in buffers for size in buffer.shape]
+    function.store(len(module.size_positions), [arena, total, *map(function.size, sizes)])
+
+    result = "0"
     # A later error takes precedence, since a constraint means nothing once a product has wrapped.
     errors = (violations, MISFIT), (function.overflows, TOO_LARGE), (negative_sizes, MISFIT)
     for conditions, code in errors:

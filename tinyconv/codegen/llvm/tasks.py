@@ -12,12 +12,11 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from tinyconv.codegen.llvm.function import FunctionBuilder
+from tinyconv.codegen.llvm.interface import CANCELLED
 from tinyconv.ir.index import index
 from tinyconv.ir.loops import For, Kernel
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.work import estimate_work
-
-CANCELLED = 1  # the word of `status` that is set to stop a call early
 
 # These two count executed statements.
 LONG_LOOP = 1 << 26  # Such a loop takes tens of milliseconds.

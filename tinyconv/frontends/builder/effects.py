@@ -12,11 +12,6 @@ from dataclasses import dataclass
 from tinyconv.ir.graph import Network
 from tinyconv.ir.text.values import format_reference, format_value
 
-ADVICE_ON_STATE = (
-    "use program.stream(), in which each push is one call of the module; or use "
-    'torch.compile(module, backend="tinyconv"); or pass the state in and out as tensors'
-)
-
 
 @dataclass(frozen=True)
 class Carried:

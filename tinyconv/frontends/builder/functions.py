@@ -17,6 +17,7 @@ from tinyconv.frontends.builder.operands import arithmetic, building, promote
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.frontends.builder.shapes import chunk
 from tinyconv.ir import ops
+from tinyconv.ir.arrays import real_array
 from tinyconv.ir.dtypes import FLOATS, DType, promoted
 from tinyconv.ir.ops.elementwise import ON_INTEGERS
 from tinyconv.ir.ops.requirements import equal
@@ -338,7 +339,7 @@ def where(condition: Any, x: Operand, other: Operand, *, name: str | None = None
             values = [step.constant(branch, dtype, role) for role, branch in branches.items()]
         if not isinstance(condition, Value):
             if arguments.is_sequence(condition) or isinstance(condition, numbers.Real):
-                condition = arguments.real_array(condition) != 0
+                condition = real_array(condition) != 0
             condition = step.constant(condition, "bool", "mask")
         if condition.graph is not step.graph or condition.dtype != "bool":
             raise GraphError("the condition must be booleans of this graph, as from a comparison")

@@ -18,11 +18,12 @@ from tinyconv.files import FilePath
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.effects import Carried, format_effects, live_state
 from tinyconv.frontends.builder.origin import Origin
-from tinyconv.frontends.builder.ports import Port, named_size, port_of, shown_size
+from tinyconv.frontends.builder.ports import named_size, port_of, shown_size
 from tinyconv.frontends.graph_files import decode_into, save_graph
+from tinyconv.frontends.signature import Port, Signature
 from tinyconv.frontends.structure import Structure
 from tinyconv.ir import ops
-from tinyconv.ir.arrays import exactly
+from tinyconv.ir.arrays import exactly, real_array
 from tinyconv.ir.binding import bind
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
@@ -139,6 +140,27 @@ class Graph:
         """Describes the outputs, in the order in which a call returns them."""
         return tuple(
             port_of(o.name, self._nodes[o.value], o.layout) for o in self._outputs.values()
+        )
+
+    @property
+    def signature(self) -> Signature:
+        """Describes how the graph is called."""
+        inputs, outputs = self.inputs, self.outputs
+        input_places = {port.name: place for place, port in enumerate(inputs)}
+        # A module that writes to an argument is imported with one extra output for it.
+        written_inputs = {
+            place: input_places[self.writes[port.name]]
+            for place, port in enumerate(outputs)
+            if port.name in self.writes
+        }
+        return Signature(
+            inputs=inputs,
+            outputs=outputs,
+            is_dynamic=self.network.is_dynamic,
+            structure=self.structure,
+            written_inputs=written_inputs,
+            hides_writes=bool(self.against_gradients),
+            state=tuple(buffer.before for buffer in self.live_state),
         )
 
     @property
@@ -366,7 +388,7 @@ class BuildStep:
             vector = self.add(ops.Arange(array, 0, 1, dtype), part=f"{role or 'size'}.elements")
             return self.add(ops.Reshape(()), vector, part=role)
         try:
-            whole = arguments.real_array(array)
+            whole = real_array(array)
             is_shared = whole.dtype == dtype and _is_immutable(whole)
             copy = whole.view() if is_shared else exactly(_without_broadcast(whole), dtype)
         except ValueError as error:

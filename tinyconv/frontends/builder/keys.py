@@ -21,6 +21,7 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.builder.promotion import dtype_beside
+from tinyconv.ir.arrays import is_tensor
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.types import AxisRange, Shape, length, span
@@ -79,7 +80,7 @@ def in_graph_of(key: Any, x: Operand) -> Operand:
     values = values_in(key)
     if isinstance(x, Value) or not values:
         return x
-    dtype = None if arguments.is_tensor(x) else dtype_beside(x, "bool")
+    dtype = None if is_tensor(x) else dtype_beside(x, "bool")
     return as_value(values[0].graph, x, dtype)
 
 
@@ -91,7 +92,7 @@ def constant_indices(indices: Any) -> Array:
         )
     if is_dynamic(indices):
         return np.array(indices, object)
-    return np.asarray(indices.numpy(force=True) if arguments.is_tensor(indices) else indices)
+    return np.asarray(indices.numpy(force=True) if is_tensor(indices) else indices)
 
 
 def checked_indices(indices: Any, size: int) -> Array:

@@ -12,6 +12,7 @@ from tinyconv.frontends.builder import functions, reducing, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
+from tinyconv.ir.arrays import real_array
 from tinyconv.ir.dtypes import FLOATS, promoted, real
 from tinyconv.ir.sizes import is_dynamic
 
@@ -54,7 +55,7 @@ def _apply_mask(scores: Value, mask: Operand) -> Value:
     """Makes scores -inf where a mask of booleans is False, or adds a mask of numbers to them."""
     if isinstance(mask, Value):
         return functions.where(mask, scores, -math.inf) if mask.dtype == "bool" else scores + mask
-    array = arguments.real_array(mask)
+    array = real_array(mask)
     if array.dtype == bool:
         array = np.where(array, 0, -math.inf)
     return scores + array

@@ -2,34 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from tinyconv.errors import GraphError
-from tinyconv.ir.dtypes import DType
+from tinyconv.frontends.signature import Port
 from tinyconv.ir.graph import Node
 from tinyconv.ir.sizes import Size, Symbol
-from tinyconv.ir.types import Layout, Shape
-
-
-@dataclass(frozen=True)
-class Port:
-    """Describes an input or an output.
-
-    `shape` is that of the caller's array, with dynamic sizes as text.
-    """
-
-    name: str
-    shape: tuple[Any, ...]
-    dtype: DType
-    layout: Layout
-    sizes: Shape = field(default=(), repr=False, compare=False)  # `shape`, with `Size`s for text
+from tinyconv.ir.types import Layout
 
 
 def port_of(name: str, node: Node, layout: Layout) -> Port:
     """Describes a node's value as an array in the caller's layout."""
     sizes = layout.shape(node.type.shape)
-    return Port(name, tuple(map(shown_size, sizes)), node.type.dtype, layout, sizes)
+    return Port(name, tuple(map(shown_size, sizes)), node.type.dtype, layout.order, sizes)
 
 
 def shown_size(size: int) -> int | str:

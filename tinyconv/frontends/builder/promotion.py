@@ -10,6 +10,7 @@ from typing import Any
 
 from tinyconv.errors import Error
 from tinyconv.frontends import arguments
+from tinyconv.ir.arrays import is_tensor, real_array
 from tinyconv.ir.dtypes import FLOATS, HALVES, DType, category, limits, promoted
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import is_dynamic
@@ -25,7 +26,7 @@ def is_number(operand: Any) -> bool:
 def _float_dtype(operand: Any, array: Array) -> DType:
     """Returns the dtype of a constant of floats, of which `array` is the NumPy form."""
     # NumPy and Python make float64 unasked. Any other float is the caller's choice.
-    is_chosen = array.dtype != "float64" or arguments.is_tensor(operand)
+    is_chosen = array.dtype != "float64" or is_tensor(operand)
     name = str(getattr(operand, "dtype", "")).removeprefix("torch.")
     return arguments.dtype(name) if is_chosen and name in FLOATS else "float32"
 
@@ -41,7 +42,7 @@ def dtype_beside(operand: Any, dtype: DType) -> DType:
         return dtype
     operand_dtype: DType = "int64"
     with suppress(ValueError, Error):  # `BuildStep.constant` reports a bad operand later.
-        array = arguments.real_array(0 if is_dynamic(operand) else operand)
+        array = real_array(0 if is_dynamic(operand) else operand)
         if array.dtype.kind == "f":
             return _float_dtype(operand, array)
         operand_dtype = arguments.dtype(array.dtype)

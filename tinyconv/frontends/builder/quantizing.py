@@ -14,6 +14,7 @@ from tinyconv.frontends.builder.graph import BuildStep, Operand, Value
 from tinyconv.frontends.builder.operands import building, check_graph, promote
 from tinyconv.frontends.builder.shapes import reshape
 from tinyconv.ir import ops
+from tinyconv.ir.arrays import real_array
 from tinyconv.ir.dtypes import BYTES, FLOATS, INTEGERS, DType, promoted, real
 
 __all__ = ["dequantize_linear", "quantize_linear"]
@@ -31,7 +32,7 @@ def _parameter(
         value = soft_cast(operand, dtype)
     else:
         value = step.constant(operand, dtype, role)
-        if role == "scale" and np.isnan(arguments.real_array(operand)).any():
+        if role == "scale" and np.isnan(real_array(operand)).any():
             raise GraphError("the scale is not a number")
     count = value.node.type.size
     if count == 1:

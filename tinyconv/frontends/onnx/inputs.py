@@ -15,7 +15,7 @@ from tinyconv.frontends.onnx.protos import (
     TypeProto,
     dtype_of,
 )
-from tinyconv.ir.arrays import exactly
+from tinyconv.ir.arrays import exactly, real_array
 from tinyconv.ir.names import Namer
 
 # Exporters write these for any unknown size, so two axes that share one need not be equally long.
@@ -44,7 +44,7 @@ def with_values(model: ModelProto, values: Mapping[str, Any]) -> ModelProto:
     for name, value in values.items():
         dtype = arguments.dtype(dtype_of(types[name].elem_type))
         try:
-            array = exactly(arguments.real_array(value), dtype)
+            array = exactly(real_array(value), dtype)
         except ValueError as error:
             raise GraphError(f"the value of {name!r}: {error}") from None
         if array.ndim == 0:  # A number stands for a tensor of one element, in any rank.

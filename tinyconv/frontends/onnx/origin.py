@@ -11,9 +11,9 @@ import numpy as np
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.builder.origin import Origin
-from tinyconv.frontends.builder.ports import Port
 from tinyconv.frontends.onnx.model import ModelPart, model_of, op_type
 from tinyconv.frontends.onnx.protos import ModelProto, ValueInfoProto
+from tinyconv.frontends.signature import Port
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
 

@@ -1,301 +1,188 @@
-"""Runs a program on this machine's CPU: `CpuBackend`, and the `Executable` that it calls.
+"""`Executable`: a program's machine code, linked into this process, with its prepacked weights.
 
-An executable is a module of the loop IR as linked machine code, with its prepacked weights. A call
-packs its arrays' addresses, borrows an arena for the values between kernels, and makes one native
-call. It is a hot path: a tiny program spends most of its time here.
+A call packs its arrays' addresses into a record, borrows a workspace for the values between
+kernels, and makes one native call. It is a hot path: a tiny program spends most of its time here.
 """
 
 from __future__ import annotations
 
 import ctypes
 import math
-import operator
 import struct
 import time
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tinyconv.codegen.llvm import CANCELLED, ENTRY, STATUS_BYTES, STEP, emit_module
-from tinyconv.codegen.llvm.queues import QUEUE_BYTES, RELEASE, RESERVE
-from tinyconv.codegen.llvm.shape_function import SHAPE_FUNCTION
+from tinyconv.codegen.llvm.interface import (
+    CALL_FIELDS,
+    CANCELLED,
+    PROGRAM,
+    SHAPE_FUNCTION,
+    STATUS_BYTES,
+    STEP,
+)
 from tinyconv.errors import LimitError
-from tinyconv.ir.evaluate import Array
-from tinyconv.ir.module import Module
-from tinyconv.ir.sizes import size_hint
-from tinyconv.ir.target import Cpu
-from tinyconv.ir.types import Shape
-from tinyconv.runtime.backend import Push
-from tinyconv.runtime.cpu.host import check_runnable, is_runnable
-from tinyconv.runtime.cpu.interrupts import LONG_CALL, run_interruptibly
-from tinyconv.runtime.cpu.jit import assembly, link
-from tinyconv.runtime.cpu.object_compiler import MachineCode, ObjectCompiler
-from tinyconv.runtime.cpu.pool import pool_address
+from tinyconv.runtime.cpu.artefact import MachineCode
+from tinyconv.runtime.cpu.host import check_runnable
+from tinyconv.runtime.cpu.jit import link
+from tinyconv.runtime.cpu.native import Queues, Workspace, load_runtime
 from tinyconv.runtime.cpu.shape_function import CallSizes, NativeShapeFunction
-from tinyconv.runtime.cpu.weights import prepack_weights
-from tinyconv.runtime.memory import OutputAllocator, address_of, aligned_bytes, view_of
-from tinyconv.runtime.quotas import check_fits
-from tinyconv.runtime.status import check_status
+from tinyconv.runtime.memory import address_of, aligned_bytes
 
-# The signatures of the functions that `codegen/llvm/module.py` and `queues.py` describe.
-_POINTER = ctypes.c_void_p
-_ENTRY_PARAMETERS = [_POINTER] * 5
-_ENTRY_TYPE = ctypes.CFUNCTYPE(None, *_ENTRY_PARAMETERS)
-_STEP_TYPE = ctypes.CFUNCTYPE(None, *_ENTRY_PARAMETERS, ctypes.c_int64)
-_RESERVE_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, _POINTER)
-_RELEASE_TYPE = ctypes.CFUNCTYPE(None, _POINTER)
+if TYPE_CHECKING:
+    from tinyconv.ir.evaluate import Array
+
+# So many loads and stores take some tenths of a second, beside which a new thread costs nothing.
+LONG_CALL = 1 << 31
 
 NO_STEP = -1  # a step that calls no kernel
 EMPTY_STEPS = 3  # how many of those are timed, to find the overhead of a step
 
-# An arena is oversized for a call if it exceeds four times the need by `SPARE_BYTES`. It is freed
-# once it has been oversized for `MOST_OVERSIZED_CALLS` in a row.
-SPARE_BYTES = 1 << 25
-MOST_OVERSIZED_CALLS = 16
-NO_ARENA = np.empty(0, np.uint8), 0, MOST_OVERSIZED_CALLS  # The first call replaces this one.
+_STEP_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+
+Entry = Callable[[bytes], int]
+"""Takes a call's record, and returns 0 unless memory has run out."""
 
 
-def _elements(shapes: Sequence[Shape]) -> int:
-    return sum(map(math.prod, shapes))
-
-
-class Arenas:
-    """The arenas that no call is using. Several programs may share them."""
+class Workspaces:
+    """The workspaces that no call is using. Several programs may share them."""
 
     def __init__(self) -> None:
-        # Each is (memory, its address, calls in a row for which it was oversized).
-        self.idle: list[tuple[Array, int, int]] = []
+        self.idle: list[Workspace] = []
 
 
 class Executable:
-    """A loaded program. Several threads may call it at once, since each call borrows an arena."""
+    """A loaded program. Several threads may call it at once, since each call borrows a workspace.
 
-    def __init__(
-        self, module: Module, cpu: Cpu, checked: bool = False, code: MachineCode | None = None
-    ) -> None:
-        """Compiles and loads `module`. If `code` is given, `module.outline` is enough."""
-        check_runnable(cpu)
-        code = code or ObjectCompiler(cpu, checked).finish(module)
-        is_dynamic = bool(module.shape_constraints.sizes)
-        self._module = module
-        self._threads = cpu.threads
-        self._reports_errors = checked or module.checks_indices
-        self.arenas = Arenas()
+    `weights` returns them prepacked. It is called only once the program is known to fit in memory.
+    """
 
-        symbols, pointer_count = [ENTRY, STEP], len(module.arguments)
-        if module.queues:
-            symbols += [RESERVE, RELEASE]
-            pointer_count += 1
-        if is_dynamic:
-            symbols.append(SHAPE_FUNCTION)
-            pointer_count += 1
-        self._library = link(code.objects, *symbols)
-        self._entry = _ENTRY_TYPE(self._library.address(ENTRY))
-        self._step = _STEP_TYPE(self._library.address(STEP))
-        self._pack_pointers = struct.Struct(f"{pointer_count}P").pack
+    def __init__(self, code: MachineCode, weights: Callable[[], Array], threads: int) -> None:
+        check_runnable(code.cpu)
+        self.code = code
+        self.threads = threads
+        self.workspaces = Workspaces()
+        self._runtime = load_runtime(code.runtime)
+        self._library = link(code.objects, PROGRAM, SHAPE_FUNCTION, STEP)
+        self._program = self._library.address(PROGRAM)
+        self._pack_call = struct.Struct(f"{len(CALL_FIELDS) + len(code.dtypes)}P").pack
 
-        self._weights = aligned_bytes(module.weight_bytes)
-        prepack_weights(module, self._weights, cpu.threads)
-        self._weights_address = address_of(self._weights)
-
-        shapes = [slot.buffer.shape for slot in module.arguments]
-        self.static_sizes = CallSizes(None, shapes, module.arena_bytes(cpu.threads))
-        self.shape_function: NativeShapeFunction | None = None
-        if is_dynamic:
-            self.shape_function = NativeShapeFunction(module, self._library, cpu.threads)
+        self.shape_function = NativeShapeFunction(code.table, self._library, threads)
+        self.static_sizes: CallSizes | None = None
+        if not code.table.sources:
+            self.static_sizes = self.shape_function.for_static_shapes()
+        self.weights = weights()
+        self._weights_address = address_of(self.weights)
 
         # A long call must let Ctrl-C in. With dynamic sizes, the work is taken to be proportional
         # to the number of elements in the arguments.
         self._is_long = code.work > LONG_CALL
-        self._long_elements = LONG_CALL * max(size_hint(_elements(shapes)), 1) / max(code.work, 1)
+        self._long_elements = LONG_CALL * max(code.elements, 1) / max(code.work, 1)
 
-    def __call__(
-        self,
-        arguments: Sequence[Array],
-        entry: Callable[..., None] | None = None,
-        sizes: CallSizes | None = None,
-        queues: tuple[int, ...] = (),
-    ) -> None:
-        """Runs the program. `arguments` are its inputs and outputs, dense and of the right types.
-
-        `entry` is called in the place of the entry point, and Ctrl-C then waits for it. A program
-        with dynamic sizes needs `sizes`. `queues` holds the address of a stream's queues, if any.
-        """
-        sizes = sizes or self.static_sizes
-        if self.shape_function:
-            is_long = not entry and _elements(sizes.shapes) > self._long_elements
-            table = ctypes.addressof(sizes.table)
-            pointers = self._pack_pointers(*map(address_of, arguments), *queues, table)
-        else:
-            is_long = not entry and self._is_long
-            pointers = self._pack_pointers(*map(address_of, arguments))
-        if not (self._reports_errors or is_long):
-            return self._call(pointers, sizes, None, entry or self._entry)
-        status = aligned_bytes(STATUS_BYTES).view(np.int64)
-        call = partial(self._call, pointers, sizes, status)
+    def __call__(self, arguments: Sequence[Array], sizes: CallSizes) -> None:
+        """Runs the program on its inputs and outputs, which are dense and of the right types."""
+        is_long = self._is_long
+        if not self.static_sizes:
+            is_long = sum(map(math.prod, sizes.shapes)) > self._long_elements
         if is_long:
-            run_interruptibly(call, self._entry, cancel=partial(status.__setitem__, CANCELLED, 1))
+            self._run_interruptibly(arguments, sizes)
+        elif self.code.suspects:
+            self._run(arguments, sizes, self._runtime.call)
         else:
-            call(entry or self._entry)
-        check_status(self._module, status[0])
+            self._call(arguments, sizes, 0, 0, self._runtime.call)
 
     def _call(
-        self, pointers: bytes, sizes: CallSizes, status: Array | None, entry: Callable[..., None]
+        self, arguments: Sequence[Array], sizes: CallSizes, queues: int, status: int, entry: Entry
     ) -> None:
-        """Calls `entry` with a borrowed arena that is large enough, and gives the arena back."""
+        """Calls `entry` with a borrowed workspace. `queues` and `status` are addresses, or 0."""
         # Even one thread has a pool, since an early stage or edited loops may have parallel loops.
-        pool = pool_address(self._threads)
+        pool = self._runtime.pool(self.threads)
+        idle = self.workspaces.idle
         try:
-            memory, address, oversized_calls = self.arenas.idle.pop()
+            workspace = idle.pop()
         except IndexError:
-            memory, address, oversized_calls = NO_ARENA
-        if len(memory) < sizes.arena_bytes or oversized_calls == MOST_OVERSIZED_CALLS:
-            del memory  # The old arena goes first, so that the two never exist together.
-            memory = aligned_bytes(sizes.arena_bytes)
-            address = address_of(memory)
-        status_address = None if status is None else address_of(status)
-        entry(pointers, self._weights_address, address, pool, status_address)
-        is_oversized = len(memory) > 4 * sizes.arena_bytes + SPARE_BYTES
-        self.arenas.idle.append((memory, address, oversized_calls + 1 if is_oversized else 0))
+            workspace = Workspace(self._runtime)
+        record = self._pack_call(
+            self._program,
+            self._weights_address,
+            pool,
+            workspace.address,
+            sizes.address,
+            queues,
+            status,
+            *map(address_of, arguments),
+        )
+        if entry(record):
+            raise LimitError("the call has run out of memory; use a smaller input")
+        idle.append(workspace)
+
+    def _run(
+        self, arguments: Sequence[Array], sizes: CallSizes, entry: Entry, queues: int = 0
+    ) -> None:
+        """Makes a call that Ctrl-C waits for, and raises any error that the code reports."""
+        if not self.code.suspects:
+            return self._call(arguments, sizes, queues, 0, entry)
+        status = aligned_bytes(STATUS_BYTES).view(np.int64)
+        self._call(arguments, sizes, queues, address_of(status), entry)
+        self.code.suspects.check(status[0])
+
+    def _run_interruptibly(self, arguments: Sequence[Array], sizes: CallSizes) -> None:
+        from tinyconv.runtime.cpu.interrupts import run_interruptibly
+
+        status = aligned_bytes(STATUS_BYTES).view(np.int64)
+
+        def call(entry: Entry) -> None:  # It keeps `status` alive, if it outlasts a Ctrl-C.
+            self._call(arguments, sizes, 0, address_of(status), entry)
+
+        run_interruptibly(call, self._runtime.call, partial(status.__setitem__, CANCELLED, 1))
+        if self.code.suspects:
+            self.code.suspects.check(status[0])
 
     def new_stream(self) -> Callable[[Sequence[Array], CallSizes], None]:
         """Returns a function `push(arguments, sizes)` that calls the program with its own queues.
 
         Ctrl-C waits for a push to end. Otherwise a later push could move the queues under it.
         """
-        if not self._module.queues:
-            return lambda arguments, sizes: self(arguments, None, sizes)
-        queues = np.zeros(len(self._module.queues) * QUEUE_BYTES, np.uint8)
-        address = address_of(queues)
-        reserve = _RESERVE_TYPE(self._library.address(RESERVE))
-        release = _RELEASE_TYPE(self._library.address(RELEASE))
+        if not self.code.queues:
+            return self
+        queues, entry = Queues(self._runtime, self.code.queues), self._runtime.call
+        return lambda arguments, sizes: self._run(arguments, sizes, entry, queues.address)
 
-        def push(arguments: Sequence[Array], sizes: CallSizes) -> None:
-            if not reserve(address, sizes.table):
-                raise LimitError("the stream has run out of memory; push a shorter chunk")
-            self(arguments, self._entry, sizes, (address,))
+    # For the tools.
 
-        # The finalizer's arguments keep the records and the code alive until it has run.
-        finalizer = weakref.finalize(push, lambda *_: release(address), queues, self._library)
-        finalizer.atexit = False
-        return push
+    def take_steps(
+        self,
+        arguments: Sequence[Array],
+        sizes: CallSizes,
+        walk: Callable[[Callable[[int], None], Array], None],
+    ) -> None:
+        """Makes a call in which `walk(step, arena)` takes each step itself, by `step(number)`."""
+        step = _STEP_SIGNATURE(self._library.address(STEP))
+
+        def entry(record: bytes) -> int:
+            arena = self._runtime.reserve(record)
+            if arena:
+                memory = (ctypes.c_uint8 * sizes.table[self.code.table.arena]).from_address(arena)
+                walk(partial(step, record, arena), np.ctypeslib.as_array(memory))
+            return not arena
+
+        self._run(arguments, sizes, entry)
 
     def time_steps(self, arguments: Sequence[Array], sizes: CallSizes) -> list[float]:
         """Returns the seconds that each kernel takes in one call, less those of an empty step."""
-        numbers = [NO_STEP] * EMPTY_STEPS + list(range(len(self._module.calls)))
-        timestamps = [0.0]
+        numbers = [NO_STEP] * EMPTY_STEPS + list(range(self.code.steps))
+        timestamps = []
 
-        def run_steps(*pointers: Any) -> None:
+        def walk(step: Callable[[int], None], _: Array) -> None:
+            timestamps.append(time.perf_counter())
             for number in numbers:
-                self._step(*pointers, number)
+                step(number)
                 timestamps.append(time.perf_counter())
 
-        self(arguments, run_steps, sizes)
+        self.take_steps(arguments, sizes, walk)
         seconds = np.diff(timestamps)
         overhead = seconds[:EMPTY_STEPS].min()
         return list(np.maximum(seconds[EMPTY_STEPS:] - overhead, 0))
-
-    def step_results(self, arguments: Sequence[Array], sizes: CallSizes) -> dict[str, Array]:
-        """Returns each kernel's results, copied before a later kernel can reuse their memory."""
-        module = self._module.at(sizes.table or ())
-        results = {}
-
-        def run_steps(pointers: bytes, weights: int, arena: int, *context: Any) -> None:
-            memory = np.ctypeslib.as_array((ctypes.c_uint8 * sizes.arena_bytes).from_address(arena))
-            for number, call in enumerate(module.calls):
-                self._step(pointers, weights, arena, *context, number)
-                for name in call.results:
-                    slot = module.slots[name]
-                    if slot.space == "argument":
-                        results[name] = arguments[slot.position].copy()
-                    else:
-                        results[name] = view_of(memory, slot.position, slot.buffer).copy()
-
-        self(arguments, run_steps, sizes)
-        return results
-
-
-class CpuBackend:
-    """The CPU's implementation of `runtime.backend.Backend`, which documents the methods.
-
-    It allocates the outputs, and leaves the call to an `Executable`. Code for another processor has
-    none: it can be dumped, but not run.
-    """
-
-    stages: tuple[str, ...] = ("llvm", "asm")
-    on_device = False
-
-    def __init__(
-        self, module: Module, cpu: Cpu, checked: bool, code: MachineCode | None = None
-    ) -> None:
-        self._cpu = cpu
-        self._checked = checked
-        self._allocators = [OutputAllocator(slot.buffer) for slot in module.arguments]
-        self.is_runnable = is_runnable(cpu)
-        if self.is_runnable:
-            needed = module.weight_bytes
-            if not module.shape_constraints.sizes:  # Otherwise each call checks its own needs.
-                needed += module.arena_bytes(cpu.threads)
-                needed += sum(slot.buffer.bytes for slot in module.arguments)
-            check_fits("the program", needed)
-            self._executable = Executable(module, cpu, checked, code)
-
-    def borrow_from(self, arenas: Arenas) -> None:
-        """Makes later calls take their arenas from `arenas`, which other programs may share."""
-        self._executable.arenas = arenas
-
-    def dump(self, stage: str, module: Module) -> str:
-        text = emit_module(module, self._cpu, self._checked)
-        return text if stage == "llvm" else assembly(text, self._cpu)
-
-    def admit(self, *shapes: Shape) -> CallSizes:
-        if not self.is_runnable:
-            check_runnable(self._cpu)
-        if shape_function := self._executable.shape_function:
-            return shape_function.for_shapes(*shapes)
-        return self._executable.static_sizes
-
-    def run(self, inputs: Sequence[Array], into: Sequence[Array] = ()) -> list[Array]:
-        arguments, sizes = self._with_outputs(inputs, into)
-        self._executable(arguments, None, sizes)
-        return arguments[len(inputs) :]
-
-    def new_stream(self, queues: int) -> Push:
-        check_runnable(self._cpu)
-        run = self._executable.new_stream()
-        shape_function = self._executable.shape_function
-        assert shape_function
-
-        def push(chunks: Iterable[Array], dynamic_sizes: Sequence[int]) -> list[Array]:
-            sizes = shape_function.for_sizes(dynamic_sizes)
-            inputs = list(chunks)
-            count = len(inputs)
-            outputs = list(map(operator.call, self._allocators[count:], sizes.shapes[count:]))
-            run(inputs + outputs, sizes)
-            return outputs
-
-        return push
-
-    def kernel_results(self, inputs: Sequence[Array]) -> dict[str, Array]:
-        arguments, sizes = self._with_outputs(inputs)
-        return self._executable.step_results(arguments, sizes)
-
-    def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
-        arguments, sizes = self._with_outputs(inputs)
-        start = time.perf_counter()
-        self._executable(arguments, None, sizes)
-        whole_call = time.perf_counter() - start
-        return self._executable.time_steps(arguments, sizes), whole_call
-
-    def _with_outputs(
-        self, inputs: Sequence[Array], into: Sequence[Array] = ()
-    ) -> tuple[list[Array], CallSizes]:
-        """Returns a call's arguments, with new arrays for outputs not in `into`, and its sizes."""
-        sizes = self.admit(*[x.shape for x in inputs])
-        arguments = [*inputs, *into]
-        for place in range(len(arguments), len(self._allocators)):
-            arguments.append(self._allocators[place](sizes.shapes[place]))
-        return arguments, sizes

@@ -1,34 +1,41 @@
 """Writes a program as an object file and a C header, which need nothing of Python or LLVM.
 
-The object file holds the program's module, the thread pool, the public functions of
-`codegen/llvm/c_library`, and the prepacked weights.
+The object file holds the program's module, the native runtime, the public functions of
+`codegen/llvm/c_library`, and the weights at their own size, with the plan and the code that prepack
+them. The JIT links those parts as separate objects. Here they are compiled as one, so that no
+linker is needed to make the one file.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from tinyconv.codegen.llvm import emit_module
 from tinyconv.codegen.llvm.c_library import (
     PLACEHOLDER,
     LibrarySpec,
+    StoredWeights,
     StreamAdvance,
     emit_functions,
     emit_header,
 )
 from tinyconv.codegen.llvm.families import family_of
+from tinyconv.codegen.llvm.module import emit_module
+from tinyconv.codegen.llvm.prepack import emit_prepack
 from tinyconv.errors import GraphError, LimitError
 from tinyconv.files import replace_files
+from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.module import Module
-from tinyconv.ir.target import MOST_THREADS, Cpu
+from tinyconv.ir.sizes import ceil_div
+from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu.jit import object_code
-from tinyconv.runtime.cpu.pool import pool_bytes, pool_source
-from tinyconv.runtime.cpu.weights import prepack_weights
+from tinyconv.runtime.cpu.prepacking import Prepacking
+from tinyconv.runtime.cpu.runtime_code import runtime_source
+from tinyconv.runtime.cpu.weights import plan_prepacking
 
 MOST_WEIGHT_BYTES = 1_900_000_000  # Code reaches its data by 32-bit offsets.
 IDENTIFIER = "[A-Za-z][A-Za-z0-9_]*"
@@ -41,19 +48,36 @@ def _dots_used(module: Module) -> set[str]:
     return {plan.dot.name for kernel in module.kernels for plan in kernel.plans if plan.dot}
 
 
-def _object_file(spec: LibrarySpec) -> bytearray:
+def _joined(*modules: str) -> str:
+    """Joins modules of LLVM IR, in which only the functions of the header stay visible.
+
+    That lets several networks be linked into one program.
+    """
+    text = "\n".join(modules)
+    text = re.sub(r"^define (external )?(?=\w+ @tinyconv_)", "define internal ", text, flags=re.M)
+    text = re.sub(r"^(@tinyconv_\w+ = )(?=constant)", r"\1internal ", text, flags=re.M)
+    # LLVM refuses a second declaration of a function.
+    declarations = dict.fromkeys(re.findall(r"^declare .*\n", text, flags=re.M))
+    return re.sub(r"^declare .*\n", "", text, flags=re.M) + "".join(declarations)
+
+
+def _layout_of(prepacking: Prepacking) -> StoredWeights:
+    """Puts the plan and the sources one after another, each on a cache line, after the marker."""
+    sizes = [len(PLACEHOLDER), *(array.nbytes for array in (prepacking.plan, *prepacking.sources))]
+    *offsets, end = accumulate(ceil_div(size, CACHE_LINE) * CACHE_LINE for size in sizes)
+    return StoredWeights(offsets, end, prepacking.scratch_bytes)
+
+
+def _object_file(spec: LibrarySpec, prepacking: Prepacking) -> bytearray:
     """Compiles the library, and writes its weights into the object code."""
-    module = spec.module
-    cpu = family_of(spec.cpu.triple).for_export(spec.cpu, _dots_used(module))
-    text = emit_module(module, cpu) + pool_source(cpu)
-    # Only the functions of the header are visible, so that several networks can be linked together.
-    text = re.sub(r"^define (external )?(?=\w+ @tiny)", "define internal ", text, flags=re.M)
-    text += emit_functions(replace(spec, cpu=cpu), pool_bytes(MOST_THREADS))
-    code = bytearray(object_code(text, cpu))
-    if module.weight_bytes:
-        weights = np.frombuffer(code, np.uint8, module.weight_bytes, code.index(PLACEHOLDER))
-        weights[: len(PLACEHOLDER)] = 0
-        prepack_weights(module, weights)
+    parts = emit_module(spec.module, spec.cpu), emit_prepack(prepacking.operations)
+    text = _joined(*parts, runtime_source(spec.cpu)) + emit_functions(spec)
+    code = bytearray(object_code(text, spec.cpu))
+    stored = np.frombuffer(code, np.uint8, spec.stored.bytes, code.index(PLACEHOLDER))
+    for offset, array in zip(
+        spec.stored.offsets, (prepacking.plan, *prepacking.sources), strict=True
+    ):
+        stored[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
     return code
 
 
@@ -73,13 +97,16 @@ def export(
     is_identifier = isinstance(name, str) and re.fullmatch(IDENTIFIER, name)
     if not is_identifier or name in TAKEN_NAMES:
         raise GraphError(f"name is {name!r}; give a C identifier of your own, such as 'model'")
-    if module.weight_bytes > MOST_WEIGHT_BYTES:
+    prepacking = plan_prepacking(module)
+    stored = _layout_of(prepacking)
+    if stored.bytes > MOST_WEIGHT_BYTES:
         raise LimitError(
-            f"the weights take {module.weight_bytes:,} bytes, and an object file can hold "
-            f"{MOST_WEIGHT_BYTES:,}; split the model, or compile with winograd=False"
+            f"the weights take {stored.bytes:,} bytes, and an object file can hold "
+            f"{MOST_WEIGHT_BYTES:,}; split the model"
         )
-    spec = LibrarySpec(module, cpu, name, inputs, outputs, advance)
+    cpu = family_of(cpu.triple).for_export(cpu, _dots_used(module))
+    spec = LibrarySpec(module, cpu, name, inputs, outputs, advance, stored)
     object_path, header_path = folder / f"{name}.o", folder / f"{name}.h"
     folder.mkdir(parents=True, exist_ok=True)
-    replace_files({object_path: _object_file(spec), header_path: emit_header(spec)})
+    replace_files({object_path: _object_file(spec, prepacking), header_path: emit_header(spec)})
     return object_path, header_path

@@ -11,6 +11,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from tinyconv.codegen.llvm.families import ARCHITECTURES, FAMILIES, describe_cpu, family_of
+from tinyconv.codegen.llvm.families.family import enabled_features
 from tinyconv.errors import TargetError
 from tinyconv.ir.target import Cpu
 from tinyconv.platforms import check_processor
@@ -101,8 +102,7 @@ def _lacking(cpu: Cpu) -> list[str]:
     if cpu.triple != host.triple:
         family = family_of(cpu.triple)
         return ["Linux" if family is family_of(host.triple) else family.name]
-    missing = set(cpu.features.split(",")) - set(host.features.split(","))
-    return sorted(feature[1:] for feature in missing)
+    return sorted({*enabled_features(cpu.features)} - {*enabled_features(host.features)})
 
 
 def is_runnable(cpu: Cpu) -> bool:

@@ -11,26 +11,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
-from tinyconv.ir.module import Module
-from tinyconv.ir.sizes import size_hint
-from tinyconv.ir.work import count_accesses
-
-# So many loads and stores take some tenths of a second, beside which a new thread costs nothing.
-LONG_CALL = 1 << 31
-ACCESSES_PER_STREAMED_BYTE = 2  # A byte to or from memory takes as long as this many.
 POLL_SECONDS = 0.05
 
 
-def work_of(module: Module) -> int:
-    """Estimates a call's time at the size hints, in loads and stores that hit the cache."""
-    streamed = sum(module.slots[name].buffer.bytes for c in module.calls for name in c.arguments)
-    accesses = sum(count_accesses(k.body) * len(module.calls_of(k)) for k in module.kernels)
-    return max(accesses, ACCESSES_PER_STREAMED_BYTE * size_hint(streamed))
-
-
 def run_interruptibly(
-    work: Callable[[Callable[..., None]], None],
-    entry: Callable[..., None],
+    work: Callable[[Callable[..., int]], None],
+    entry: Callable[..., int],
     cancel: Callable[[], None],
 ) -> None:
     """Runs `work(entry)` on another thread, where `work` makes one call of the native `entry`.
@@ -43,9 +29,9 @@ def run_interruptibly(
     outcome: Future[None] = Future()
     in_native_code = threading.Lock()
 
-    def locked_entry(*pointers: object) -> None:
+    def locked_entry(*pointers: object) -> int:
         with in_native_code:
-            entry(*pointers)
+            return entry(*pointers)
 
     def run() -> None:
         try:

@@ -20,31 +20,35 @@ import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import llvmlite
 
 from tinyconv.cache import keep, recall
-from tinyconv.codegen.llvm import emit_kernel_module, emit_module
+from tinyconv.codegen.llvm.module import emit_kernel_module, emit_module
 from tinyconv.codegen.llvm.prepack import emit_prepack
+from tinyconv.codegen.llvm.shape_function import table_layout
 from tinyconv.ir.loops import Kernel
 from tinyconv.ir.module import Module
+from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import Cpu
+from tinyconv.ir.work import count_accesses
 from tinyconv.runtime.cpu import jit, machine_code
-from tinyconv.runtime.cpu.interrupts import work_of
-from tinyconv.runtime.cpu.pool import pool_source
+from tinyconv.runtime.cpu.artefact import MachineCode
+from tinyconv.runtime.cpu.runtime_code import runtime_code, runtime_source
 from tinyconv.runtime.quotas import usable_cores
+from tinyconv.runtime.status import Suspects
 
 KERNELS_FOR_A_HELPER = 5  # Fewer do not repay the start of a process.
 MOST_HELPERS = 7
 UNNAMED = "unnamed.kernel"  # what every kernel is called while its text is hashed
+ACCESSES_PER_STREAMED_BYTE = 2  # A byte to or from memory takes as long as this many.
 
 
-class MachineCode(NamedTuple):
-    """A compiled module, as the disk cache keeps it."""
-
-    objects: list[bytes]
-    work: int  # from `work_of`; it decides whether a call is long enough to let Ctrl-C in
+def work_of(module: Module) -> int:
+    """Estimates a call's time at the size hints, in loads and stores that hit the cache."""
+    streamed = sum(module.slots[name].buffer.bytes for c in module.calls for name in c.arguments)
+    accesses = sum(count_accesses(k.body) * len(module.calls_of(k)) for k in module.kernels)
+    return max(accesses, ACCESSES_PER_STREAMED_BYTE * size_hint(streamed))
 
 
 class ObjectCompiler(ExitStack):
@@ -62,6 +66,7 @@ class ObjectCompiler(ExitStack):
         self.objects: dict[str, bytes] = {}  # object code, by symbol
         self.pending: dict[str, str] = {}  # LLVM IR that was not in the cache, by symbol
         self.helpers: list[subprocess.Popen[bytes]] = []
+        self.common_jobs: list[str] = []  # the cache's keys for code that every program needs
         cores = min(cpu.threads, usable_cores())
         count = min(cores - 1, expected_kernels // KERNELS_FOR_A_HELPER, MOST_HELPERS)
         # Where Python is embedded, `sys.executable` is some other program.
@@ -87,15 +92,16 @@ class ObjectCompiler(ExitStack):
             self.helpers.append(self.enter_context(helper))
             self.callback(helper.kill)
         # While the graph's passes run, the helpers are free for the code that every program needs.
-        for text in pool_source(self.cpu), emit_prepack():
+        for text in runtime_source(self.cpu), emit_prepack():
             key = jit.code_key(text, self.cpu)
             if not recall(key):
                 self._offer(key, text)
-                self.callback(self._cache_if_compiled, key)
+                self.common_jobs.append(key)
 
-    def _cache_if_compiled(self, key: str) -> None:
-        with suppress(OSError):
-            keep(key, (self.folder / f"{key}.o").read_bytes())
+    def _cache_common_jobs(self) -> None:
+        for key in self.common_jobs:
+            with suppress(OSError):
+                keep(key, (self.folder / f"{key}.o").read_bytes())
 
     def _tell_helpers(self, line: str) -> None:
         for helper in self.helpers:
@@ -150,4 +156,19 @@ class ObjectCompiler(ExitStack):
         for symbol, text in self.pending.items():
             self.objects[symbol] = compiled.get(symbol) or jit.object_code(text, self.cpu)
             keep(jit.code_key(symbol, self.cpu), self.objects[symbol])
-        return MachineCode([*self.objects.values(), entry_code], work_of(module))
+        self._cache_common_jobs()
+
+        buffers = [slot.buffer for slot in module.arguments]
+        return MachineCode(
+            cpu=self.cpu,
+            objects=(*self.objects.values(), entry_code),
+            runtime=runtime_code(self.cpu),
+            table=table_layout(module),
+            dtypes=tuple(buffer.dtype for buffer in buffers),
+            steps=len(module.calls),
+            queues=len(module.queues),
+            weight_bytes=module.weight_bytes,
+            suspects=Suspects.of(module) if self.checked or module.checks_indices else None,
+            work=work_of(module),
+            elements=sum(size_hint(buffer.size) for buffer in buffers),
+        )

@@ -1,7 +1,6 @@
-; The thread pool, which runs a kernel's parallel loop as a job of numbered tasks. It is written in
-; LLVM IR so that the JIT and exported libraries share it, and neither needs a C compiler.
+; The thread pool, which runs a kernel's parallel loop as a job of numbered tasks.
 ;
-; A pool starts as zeroed memory. These are its 8-byte words; each contended one has a cache line:
+; These are a pool's 8-byte words; each contended one has a cache line:
 ;
 ;    0  the address of @tinyconv_pool_run, by which kernels call it
 ;    1  the number of workers
@@ -9,26 +8,14 @@
 ;    8  epoch: counts up when a job opens and when it closes, so it is odd while one is open
 ;    9  the job's function       10  its closure       11  its number of tasks
 ;   16  inside: the number of workers that have joined the job
-;   24  asleep: the number of workers that wait on the condition variable
-;   32  a pthread mutex          48  a pthread condition variable
+;   24  asleep: the number of workers that wait on the monitor
+;   32  the host's monitor
 ;   56  busy: set while a caller has the pool
 ;   64 + 8*w  worker w's record: the next task of its share; the pool's address; w; its thread or 0
 ;
 ; The caller is worker 0. Each worker starts on its own share of the tasks, so that it meets the
 ; same data from layer to layer, and then steals what is left of the others'. The caller waits only
 ; for workers that joined the job, so one that is asleep or descheduled delays nothing.
-;
-; pool.py appends @pause, the processor's hint that a thread is spinning.
-
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_join(i64, ptr)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_broadcast(ptr)
-declare i32 @sched_yield()
 
 ; Returns the address of the word with this number.
 define internal ptr @word(ptr %base, i64 %number) alwaysinline {
@@ -48,10 +35,10 @@ define internal void @spin_once(i64 %turn) {
   %due = icmp eq i64 %phase, 127
   br i1 %due, label %yield, label %pause
 yield:
-  call i32 @sched_yield()
+  call void @host.yield()
   ret void
 pause:
-  call void @pause()
+  call void @host.pause()
   ret void
 }
 
@@ -105,8 +92,7 @@ entry:
   %epoch = call ptr @word(ptr %pool, i64 8)
   %inside = call ptr @word(ptr %pool, i64 16)
   %asleep = call ptr @word(ptr %pool, i64 24)
-  %mutex = call ptr @word(ptr %pool, i64 32)
-  %wakeup = call ptr @word(ptr %pool, i64 48)
+  %monitor = call ptr @word(ptr %pool, i64 32)
   br label %idle
 idle:
   %seen = phi i64 [0, %entry], [%joined, %leave]
@@ -123,7 +109,7 @@ wait:
   br i1 %keep.spinning, label %spin, label %lock
 lock:
   ; It counts itself as asleep before it looks again, so a caller cannot miss it.
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @host.lock(ptr %monitor)
   atomicrmw add ptr %asleep, i64 1 seq_cst
   br label %recheck
 recheck:
@@ -131,11 +117,11 @@ recheck:
   %still.unchanged = icmp eq i64 %later, %seen
   br i1 %still.unchanged, label %sleep, label %unlock
 sleep:
-  call i32 @pthread_cond_wait(ptr %wakeup, ptr %mutex)
+  call void @host.wait(ptr %monitor)
   br label %recheck
 unlock:
   atomicrmw sub ptr %asleep, i64 1 seq_cst
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @host.unlock(ptr %monitor)
   br label %join
 join:
   ; Announce first and look second: a job seen open now cannot end until this worker leaves.
@@ -167,8 +153,7 @@ entry:
   %tasks.at = call ptr @word(ptr %pool, i64 11)
   %inside = call ptr @word(ptr %pool, i64 16)
   %asleep = call ptr @word(ptr %pool, i64 24)
-  %mutex = call ptr @word(ptr %pool, i64 32)
-  %wakeup = call ptr @word(ptr %pool, i64 48)
+  %monitor = call ptr @word(ptr %pool, i64 32)
   %workers = load i64, ptr %workers.at
   %was = atomicrmw xchg ptr %busy, i64 1 acquire
   %free = icmp eq i64 %was, 0
@@ -198,9 +183,7 @@ open:
   %awake = icmp eq i64 %sleepers, 0
   br i1 %awake, label %work, label %wake
 wake:
-  call i32 @pthread_mutex_lock(ptr %mutex)
-  call i32 @pthread_cond_broadcast(ptr %wakeup)
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @host.wake_all(ptr %monitor)
   br label %work
 work:
   call void @run_tasks(ptr %pool, i64 0)
@@ -223,20 +206,24 @@ done:
   ret void
 }
 
-; Starts `workers` - 1 threads. If one cannot start, the others take its share of each job.
-define void @tinyconv_pool_start(ptr %pool, i64 %workers) {
+; Returns a new pool, or null if memory has run out. It starts `workers` - 1 threads. If one cannot
+; start, the others take its share of each job.
+define ptr @tinyconv_pool_create(i64 %workers) {
 entry:
-  %thread = alloca i64
+  %records = mul i64 %workers, 64
+  %bytes = add i64 %records, 512
+  %pool = call ptr @tinyconv_allocate(i64 %bytes)
+  %failed = icmp eq ptr %pool, null
+  br i1 %failed, label %done, label %fill
+fill:
   %workers.at = call ptr @word(ptr %pool, i64 1)
-  %mutex = call ptr @word(ptr %pool, i64 32)
-  %wakeup = call ptr @word(ptr %pool, i64 48)
+  %monitor = call ptr @word(ptr %pool, i64 32)
   store ptr @tinyconv_pool_run, ptr %pool
   store i64 %workers, ptr %workers.at
-  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
-  call i32 @pthread_cond_init(ptr %wakeup, ptr null)
+  call void @host.create_monitor(ptr %monitor)
   br label %next
 next:
-  %worker = phi i64 [1, %entry], [%worker.next, %start]
+  %worker = phi i64 [1, %fill], [%worker.next, %start]
   %more = icmp ult i64 %worker, %workers
   br i1 %more, label %start, label %done
 start:
@@ -245,33 +232,27 @@ start:
   %number.at = call ptr @word(ptr %record, i64 2)
   store ptr %pool, ptr %pool.at
   store i64 %worker, ptr %number.at
-  %error = call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr %record)
-  %started = icmp eq i32 %error, 0
-  %handle = load i64, ptr %thread
-  %kept = select i1 %started, i64 %handle, i64 0
+  %thread = call i64 @host.start_thread(ptr @worker, ptr %record)
   %thread.at = call ptr @word(ptr %record, i64 3)
-  store i64 %kept, ptr %thread.at
+  store i64 %thread, ptr %thread.at
   %worker.next = add i64 %worker, 1
   br label %next
 done:
-  ret void
+  ret ptr %pool
 }
 
-; Stops the workers, and returns when all have ended. No job may be open.
-define void @tinyconv_pool_stop(ptr %pool) {
+; Stops the workers, waits for them to end, and frees the pool. No job may be open.
+define void @tinyconv_pool_destroy(ptr %pool) {
 entry:
   %workers.at = call ptr @word(ptr %pool, i64 1)
   %stopping = call ptr @word(ptr %pool, i64 3)
   %epoch = call ptr @word(ptr %pool, i64 8)
-  %mutex = call ptr @word(ptr %pool, i64 32)
-  %wakeup = call ptr @word(ptr %pool, i64 48)
+  %monitor = call ptr @word(ptr %pool, i64 32)
   %workers = load i64, ptr %workers.at
   store atomic i64 1, ptr %stopping seq_cst, align 8
   ; Adding 2 wakes the workers without opening a job.
   atomicrmw add ptr %epoch, i64 2 seq_cst
-  call i32 @pthread_mutex_lock(ptr %mutex)
-  call i32 @pthread_cond_broadcast(ptr %wakeup)
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @host.wake_all(ptr %monitor)
   br label %next
 next:
   %worker = phi i64 [1, %entry], [%worker.next, %look], [%worker.next, %join]
@@ -285,8 +266,9 @@ look:
   %absent = icmp eq i64 %thread, 0
   br i1 %absent, label %next, label %join
 join:
-  call i32 @pthread_join(i64 %thread, ptr null)
+  call void @host.join_thread(i64 %thread)
   br label %next
 done:
+  call void @tinyconv_free(ptr %pool)
   ret void
 }

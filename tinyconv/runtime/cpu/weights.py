@@ -43,10 +43,13 @@ from tinyconv.ir.index import Index, Var, row_major
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
 from tinyconv.ir.module import Module
 from tinyconv.ir.sizes import ceil_div
+from tinyconv.ir.target import Cpu
+from tinyconv.runtime.cpu.artefact import Weights
 from tinyconv.runtime.cpu.host import host_cpu
-from tinyconv.runtime.cpu.jit import Library, cached_object_code, link
-from tinyconv.runtime.cpu.pool import pool_address
-from tinyconv.runtime.cpu.prepacking import PREPACK, Prepacking, run_prepacking
+from tinyconv.runtime.cpu.jit import cached_object_code
+from tinyconv.runtime.cpu.native import load_runtime
+from tinyconv.runtime.cpu.prepacking import Prepacking
+from tinyconv.runtime.cpu.runtime_code import runtime_code
 from tinyconv.runtime.cpu.weight_jobs import PlanWriter, Stage, Statement
 
 FEWEST_ELEMENTS = 64  # A smaller array takes less room than the job that would compute it.
@@ -275,14 +278,18 @@ def plan_prepacking(module: Module) -> Prepacking:
     return Prepacking(planner.writer.finish(), planner.sources, planner.scratch_bytes, operations)
 
 
+def stored_weights(module: Module, cpu: Cpu) -> Weights:
+    """Returns a module's weights at their own size, with code for `cpu` that prepacks them."""
+    prepacking = plan_prepacking(module)
+    return Weights(prepacking, _prepacker(prepacking.operations, cpu))
+
+
 @cache
-def _library(operations: tuple[str, ...]) -> Library:
-    return link([cached_object_code(emit_prepack(operations), host_cpu())], PREPACK)
+def _prepacker(operations: tuple[str, ...], cpu: Cpu) -> bytes:
+    return cached_object_code(emit_prepack(operations), cpu)
 
 
 def prepack_weights(module: Module, memory: Array, threads: int = 1) -> None:
     """Computes every constant of `module` into `memory`, its `weight_bytes` zeroed bytes."""
-    prepacking = plan_prepacking(module)
-    if module.weight_bytes:
-        function = _library(prepacking.operations).address(PREPACK)
-        run_prepacking(prepacking, function, memory, pool_address(threads))
+    host = host_cpu()
+    stored_weights(module, host).prepack(memory, load_runtime(runtime_code(host)).pool(threads))

@@ -30,27 +30,32 @@ DEFAULT_CAPABILITY = 90  # what is planned for if there is no device and no `arc
 ARCH_PATTERN = r"(?:sm|compute)?[_-]?(\d\d?)\.?(\d)a?"  # such as "sm_90", "sm90a" or "8.6"
 
 
+def device_capability() -> int | None:
+    """Returns the current device's capability, such as 90, or None if there is no device."""
+    device = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
+    return 10 * device.major + device.minor if device else None
+
+
 def resolve_gpu(arch: object) -> Gpu:
     """Returns the current device, or the flagship of the generation that `arch` names.
 
     A capability that `GPUS` does not list takes the rates of the nearest one that it does.
     """
-    device = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
-    device_capability = 10 * device.major + device.minor if device else None
+    present = device_capability()
     if arch is None:
-        capability = device_capability or DEFAULT_CAPABILITY
+        capability = present or DEFAULT_CAPABILITY
     elif match := re.fullmatch(ARCH_PATTERN, str(arch).strip().lower()):
         capability = int(match[1] + match[2])
     else:
         capability = 0  # It is refused below.
     is_known_generation = any(known // 10 == capability // 10 for known in GPUS)
-    if not is_known_generation and capability != device_capability:
+    if not is_known_generation and capability != present:
         examples = ", ".join(f"'sm_{known}'" for known in GPUS)
         raise TargetError(f"arch is {arch!r}; for 'cuda', give one such as {examples}")
     nearest = GPUS[min(GPUS, key=lambda known: abs(known - capability))]
     processors = nearest.processors
-    if device and capability == device_capability:
-        processors = device.multi_processor_count or processors
+    if capability == present:
+        processors = torch.cuda.get_device_properties().multi_processor_count or processors
     return replace(nearest, capability=capability, processors=processors)
 
 
@@ -64,10 +69,18 @@ class CudaBackend:
     stages: tuple[str, ...] = ("cuda",)
 
     def __init__(
-        self, module: Module, gpu: Gpu, checked: bool, emulate: bool, source: Source | None = None
+        self,
+        module: Module,
+        gpu: Gpu,
+        checked: bool,
+        emulate: bool,
+        source: Source | None = None,
+        cubin: bytes | None = None,
     ) -> None:
         """Generates the CUDA C for `module`. If `source` is given, `module.outline` is enough."""
-        self.gpu = gpu
+        if cubin is not None:
+            self.cubin = cubin
+        self.target = gpu
         self.source = source or emit_source(module, checked)
         self.on_device = not emulate and torch.cuda.is_available()
         self._module = module
@@ -89,7 +102,7 @@ class CudaBackend:
         """Returns the kernels' machine code, from NVRTC or the disk cache. It needs no GPU."""
         if not self.source.launches:
             return b""
-        arguments = self.source.text, self.source.launches[0].function, self.gpu.capability
+        arguments = self.source.text, self.source.launches[0].function, self.target.capability
         key = key_of(arguments, torch.__version__, torch.version.cuda)
         return fetch(key, lambda: nvrtc.compile_cubin(*arguments))
 
@@ -102,6 +115,11 @@ class CudaBackend:
 
     def admit(self, *shapes: Shape) -> ConcreteCall | None:
         return self._shape_function.for_shapes(*shapes) if self._shape_function else None
+
+    def output_shapes(self, *shapes: Shape) -> list[Shape]:
+        call = self.admit(*shapes)
+        arguments = (call.module if call else self._module).arguments
+        return [slot.buffer.shape for slot in arguments[len(shapes) :]]
 
     def _require_runner(self) -> Emulator | Device:
         if self._runner is None:
@@ -119,14 +137,14 @@ class CudaBackend:
         assert self._shape_function
         return with_queues(self._shape_function, self._require_runner().run, queues)
 
-    def kernel_results(self, inputs: Sequence[Any]) -> dict[str, Any]:
+    def kernel_results(self, module: Module, inputs: Sequence[Any]) -> dict[str, Any]:
         """Runs a copy of the program in which every kernel's result is an output."""
         slots = dict(self._module.slots)
         intermediates = [name for name, slot in slots.items() if slot.space == "arena"]
         for position, name in enumerate(intermediates, len(self._module.arguments)):
             slots[name] = replace(slots[name], space="argument", position=position)
         exposed = replace(self._module, slots=slots)
-        backend = CudaBackend(exposed, self.gpu, self._checked, self._emulate, self.source)
+        backend = CudaBackend(exposed, self.target, self._checked, self._emulate, self.source)
         outputs = backend.run(inputs)
 
         def result(name: str) -> Any:

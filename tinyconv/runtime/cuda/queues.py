@@ -16,6 +16,7 @@ import torch
 
 from tinyconv.ir.arrays import to_array, to_tensor
 from tinyconv.ir.module import Slot
+from tinyconv.ir.types import Shape
 from tinyconv.runtime.backend import Push
 from tinyconv.runtime.cuda.shape_function import ConcreteCall, CudaShapeFunction
 
@@ -27,11 +28,13 @@ def with_queues(shape_function: CudaShapeFunction, run: RunCall, count: int) -> 
     """Returns the push of a new stream, whose last `count` inputs and outputs are its queues."""
     histories: list[Any] = []
 
-    def push(chunks: Iterable[Any], sizes: Sequence[int]) -> list[Any]:
-        call = shape_function.for_sizes(sizes)
+    def push(
+        shapes: Sequence[Shape], chunks: Iterable[Any], position: int, is_last: bool
+    ) -> list[Any]:
+        call = shape_function.for_push(shapes, position, is_last)
         inputs = list(chunks)
-        position = sizes[-2]  # It is 0 at the start of a signal, where there is no history.
         slots = call.module.arguments[len(inputs) : len(inputs) + count]
+        # At the start of a signal there is no history.
         held = [_tail(histories[n] if position else None, slot) for n, slot in enumerate(slots)]
         results = run([*inputs, *held], (), call)
         output_count = len(results) - count

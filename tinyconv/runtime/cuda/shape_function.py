@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.codegen.cuda.spelling import LARGEST_INT
-from tinyconv.codegen.llvm.shape_function import SHAPE_FUNCTION, emit_shape_function
+from tinyconv.codegen.llvm.interface import SHAPE_FUNCTION
+from tinyconv.codegen.llvm.shape_function import emit_shape_function, table_layout
 from tinyconv.errors import LimitError
 from tinyconv.ir.module import Module, Slot
 from tinyconv.ir.sizes import Size
@@ -43,7 +44,7 @@ def _host_sizes(module: Module, source: Source) -> tuple[int, ...]:
 
 
 class CudaShapeFunction:
-    """Maps a call's input shapes, or its dynamic sizes, to a `ConcreteCall`.
+    """Maps a call's input shapes to a `ConcreteCall`.
 
     Recent calls that launch alike, as most of a stream's do, get the very same object. By that
     identity, the device finds the CUDA graph that it has captured for them.
@@ -58,14 +59,14 @@ class CudaShapeFunction:
         self._places = [self._module.size_positions[size] for size in self._host_sizes]
         text = emit_shape_function(self._module) + "\nattributes #0 = { nounwind }\n"
         library = link([cached_object_code(text, resolve_cpu(None, 1))], SHAPE_FUNCTION)
-        self._native = NativeShapeFunction(self._module, library)
+        self._native = NativeShapeFunction(table_layout(self._module), library, None)
         self._cached_specialize = lru_cache(REMEMBERED_SIZES)(self._specialize)
 
     def for_shapes(self, *shapes: Shape) -> ConcreteCall:
         return self._for_table(self._native.for_shapes(*shapes).table)
 
-    def for_sizes(self, sizes: Sequence[int]) -> ConcreteCall:
-        return self._for_table(self._native.for_sizes(sizes).table)
+    def for_push(self, shapes: Sequence[Shape], position: int, is_last: bool) -> ConcreteCall:
+        return self._for_table(self._native.for_push(shapes, position, is_last).table)
 
     def _for_table(self, table: Any) -> ConcreteCall:
         """Returns the call for a filled table, unless its indices would overflow 32 bits."""

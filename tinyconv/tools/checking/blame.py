@@ -13,8 +13,7 @@ from typing import Any
 
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.arguments import real_array
-from tinyconv.ir.arrays import to_array
+from tinyconv.ir.arrays import real_array, to_array
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.text.values import format_name

@@ -17,9 +17,8 @@ from typing import TYPE_CHECKING, Any
 from tinyconv.compiler.core import Compiled
 from tinyconv.compiler.shape_function import format_sizes
 from tinyconv.errors import GraphError, InputError, UnsupportedError
-from tinyconv.frontends.arguments import real_array
 from tinyconv.frontends.builder.graph import Graph
-from tinyconv.ir.arrays import to_tensor
+from tinyconv.ir.arrays import real_array, to_tensor
 from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network

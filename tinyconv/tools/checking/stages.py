@@ -14,11 +14,12 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node, Output
+from tinyconv.ir.module import Module
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.runtime.backend import Backend
-from tinyconv.runtime.cpu.executable import CpuBackend
+from tinyconv.runtime.cpu.building import backend_of
 from tinyconv.runtime.cpu.host import resolve_cpu
 from tinyconv.tools.lookup import refuse_name
 
@@ -34,7 +35,12 @@ def evaluate(network: Network, inputs: Sequence[Array]) -> dict[str, Array]:
 
 
 def backend_for(program: Compiled, stage: str) -> Backend:
-    """Returns a back end that runs a loop stage: the program's own, or one compiled for it.
+    """Returns a back end that runs a loop stage: the program's own, or one compiled for it."""
+    return _loaded(program, stage)[0]
+
+
+def _loaded(program: Compiled, stage: str) -> tuple[Backend, Module]:
+    """Returns the back end for a loop stage, and the stage with the memory plan that it runs on.
 
     Loops on their way to a GPU run on the CPU, one block and one thread at a time.
     """
@@ -45,12 +51,12 @@ def backend_for(program: Compiled, stage: str) -> Backend:
     # A GPU's last pass runs on the CPU too, which tells its faults from the code generator's.
     is_program_itself = is_last and (on_cpu or stage == "loops")
     if stage in program.backend.stages or (is_program_itself and program.backend.is_runnable):
-        return program.backend
+        return program.backend, module
     cpu = program.target if isinstance(program.target, Cpu) else resolve_cpu(None, 1)
     if not (is_last and on_cpu):
         # Earlier stages share no memory, so that a fault in the memory plan cannot show in them.
         module = plan_for_cpu(module, share=is_last)
-    return CpuBackend(module, cpu, program.checked)
+    return backend_of(module, cpu, program.checked), module
 
 
 def outputs_at(program: Compiled, stage: str, inputs: Sequence[Array]) -> list[Array]:
@@ -69,7 +75,8 @@ def values_at(program: Compiled, stage: str, inputs: Sequence[Array]) -> dict[st
         return evaluate(ir, inputs)
     network = program.last_graph.fitted([x.shape for x in inputs])
     values = {}
-    for name, stored in backend_for(program, stage).kernel_results(inputs).items():
+    backend, module = _loaded(program, stage)
+    for name, stored in backend.kernel_results(module, inputs).items():
         value_type = network[name].type
         values[name] = value_type.layout.load(stored, value_type.shape)
     return values

@@ -12,11 +12,10 @@ from typing import Any
 
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError, ParseError
-from tinyconv.frontends.arguments import real_array
 from tinyconv.frontends.builder.effects import Carried
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
-from tinyconv.ir.arrays import exactly
+from tinyconv.ir.arrays import exactly, real_array
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.lazy_arrays import Data, LazyArray

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tinyconv.codegen.llvm.c_library.spec import LibrarySpec
-from tinyconv.codegen.llvm.shape_function import MISFIT, TOO_LARGE
+from tinyconv.codegen.llvm.interface import MISFIT, TOO_LARGE
 from tinyconv.ir.dtypes import FORMATS, HALVES
 from tinyconv.ir.expr import Buffer
 from tinyconv.ir.module import BAD_INDEX
@@ -31,7 +31,8 @@ typedef struct {name}_context {name}_context;
 /* Tells whether this processor has the features that the code needs. */
 int {name}_supported(void);
 
-/* 0 threads means the {threads} that the code was planned for.
+/* 0 threads means the {threads} that the code was planned for. Contexts share their packed weights,
+ * so creating one is quick while another exists.
  * Returns NULL if the processor is not supported, if memory runs out,
  * or unless threads is from 0 to {most_threads}. */
 {name}_context *{name}_create(int threads);

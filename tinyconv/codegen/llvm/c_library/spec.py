@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tinyconv.ir.module import Module
 from tinyconv.ir.sizes import Symbol
@@ -14,6 +14,14 @@ StreamAdvance = Symbol | Literal[1]
 """How far a push moves a stream: by the chunk's length, or by 1 if it has no time axis."""
 
 
+class StoredWeights(NamedTuple):
+    """Lays out the weights in the object file, from which the first context prepacks them."""
+
+    offsets: Sequence[int]  # of the plan, and then of each source
+    bytes: int
+    scratch_bytes: int  # that prepacking needs
+
+
 @dataclass(frozen=True)
 class LibrarySpec:
     module: Module
@@ -21,7 +29,8 @@ class LibrarySpec:
     name: str  # a C identifier, with which every public name starts
     inputs: Sequence[str]  # the user's names for the module's arguments
     outputs: Sequence[str]
-    advance: StreamAdvance | None = None  # None unless the library is a stream
+    advance: StreamAdvance | None  # None unless the library is a stream
+    stored: StoredWeights
 
     @property
     def has_dynamic_sizes(self) -> bool:

@@ -87,7 +87,9 @@ class X86(CpuFamily):
         return replace(cpu, dots=tuple(_dot_products(cpu, enabled)))
 
     def host_features(self, reported: dict[str, bool]) -> dict[str, bool]:
-        return reported | {"sse2": True}
+        # Kernels gain nothing by other features, and saved code runs on more machines without them.
+        useful = {*CPUID_BITS, *IMPLIED_FEATURES}
+        return {name: is_on and name in useful for name, is_on in reported.items()} | {"sse2": True}
 
     def for_export(self, cpu: Cpu, dots: Set[str]) -> Cpu:
         def is_needed(feature: str) -> bool:
@@ -95,8 +97,7 @@ class X86(CpuFamily):
                 return False
             if feature in DOTS_OF_FEATURE:
                 return not dots.isdisjoint(DOTS_OF_FEATURE[feature])
-            # Kernels gain nothing by any other feature.
-            return feature in CPUID_BITS or feature in IMPLIED_FEATURES
+            return True
 
         dropped = [name for name in enabled_features(cpu.features) if not is_needed(name)]
         kept = [feature for feature in cpu.features.split(",") if feature[1:] not in dropped]

@@ -1,0 +1,113 @@
+"""The back end for `target="cpu"`."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from tinyconv.ir.target import Cpu
+from tinyconv.runtime.cpu.executable import Executable, Workspaces
+from tinyconv.runtime.cpu.host import check_runnable
+from tinyconv.runtime.cpu.shape_function import CallSizes
+from tinyconv.runtime.memory import OutputAllocator, view_of
+
+if TYPE_CHECKING:
+    from tinyconv.ir.evaluate import Array
+    from tinyconv.ir.module import Module
+    from tinyconv.ir.types import Shape
+    from tinyconv.runtime.backend import Push
+
+
+class CpuBackend:
+    """The CPU's implementation of `runtime.backend.Backend`, which documents the methods.
+
+    It allocates the outputs, and leaves the call to an `Executable`. Code for another processor has
+    none: it can be dumped, but not run.
+    """
+
+    stages: tuple[str, ...] = ("llvm", "asm")
+    on_device = False
+
+    def __init__(self, cpu: Cpu, checked: bool, executable: Executable | None) -> None:
+        self.target = cpu
+        self.is_runnable = executable is not None
+        self._checked = checked
+        if executable:
+            self.executable = executable
+            self._allocators = list(map(OutputAllocator, executable.code.dtypes))
+
+    def borrow_from(self, workspaces: Workspaces) -> None:
+        """Makes later calls take their memory from `workspaces`, which other programs may share."""
+        self.executable.workspaces = workspaces
+
+    def dump(self, stage: str, module: Module) -> str:
+        from tinyconv.codegen.llvm.module import emit_module
+        from tinyconv.runtime.cpu.jit import assembly
+
+        text = emit_module(module, self.target, self._checked)
+        return text if stage == "llvm" else assembly(text, self.target)
+
+    def admit(self, *shapes: Shape) -> CallSizes:
+        if not self.is_runnable:
+            check_runnable(self.target)
+        return self.executable.static_sizes or self.executable.shape_function.for_shapes(*shapes)
+
+    def output_shapes(self, *shapes: Shape) -> list[Shape]:
+        return self.admit(*shapes).shapes[len(shapes) :]
+
+    def run(self, inputs: Sequence[Array], into: Sequence[Array] = ()) -> list[Array]:
+        arguments, sizes = self._with_outputs(inputs, into)
+        self.executable(arguments, sizes)
+        return arguments[len(inputs) :]
+
+    def new_stream(self, queues: int) -> Push:
+        check_runnable(self.target)
+        run, sizes_for = self.executable.new_stream(), self.executable.shape_function.for_push
+
+        def push(
+            shapes: Sequence[Shape], chunks: Iterable[Array], position: int, is_last: bool
+        ) -> list[Array]:
+            sizes, count = sizes_for(shapes, position, is_last), len(shapes)
+            outputs = list(map(operator.call, self._allocators[count:], sizes.shapes[count:]))
+            run([*chunks, *outputs], sizes)
+            return outputs
+
+        return push
+
+    def kernel_results(self, module: Module, inputs: Sequence[Array]) -> dict[str, Array]:
+        arguments, sizes = self._with_outputs(inputs)
+        module = module.at(sizes.table)
+        results = {}
+
+        def walk(step: Callable[[int], None], arena: Array) -> None:
+            # Each result is copied before a later kernel can reuse its memory.
+            for number, call in enumerate(module.calls):
+                step(number)
+                for name in call.results:
+                    slot = module.slots[name]
+                    if slot.space == "argument":
+                        results[name] = arguments[slot.position].copy()
+                    else:
+                        results[name] = view_of(arena, slot.position, slot.buffer).copy()
+
+        self.executable.take_steps(arguments, sizes, walk)
+        return results
+
+    def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
+        arguments, sizes = self._with_outputs(inputs)
+        start = time.perf_counter()
+        self.executable(arguments, sizes)
+        whole_call = time.perf_counter() - start
+        return self.executable.time_steps(arguments, sizes), whole_call
+
+    def _with_outputs(
+        self, inputs: Sequence[Array], into: Sequence[Array] = ()
+    ) -> tuple[list[Array], CallSizes]:
+        """Returns a call's arguments, with new arrays for outputs not in `into`, and its sizes."""
+        sizes = self.admit(*[x.shape for x in inputs])
+        arguments = [*inputs, *into]
+        for place in range(len(arguments), len(self._allocators)):
+            arguments.append(self._allocators[place](sizes.shapes[place]))
+        return arguments, sizes

@@ -1,0 +1,85 @@
+"""The native runtime as this process has it: its functions, its thread pools and its records.
+
+`runtime_code.py` says what is in it. Every program carries its object code, so that a saved one
+compiles nothing, and the first to be loaded supplies it for all.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from ctypes import CFUNCTYPE, c_int64, c_void_p
+
+from tinyconv.codegen.llvm.interface import QUEUE_BYTES, WORKSPACE_BYTES
+from tinyconv.errors import LimitError
+from tinyconv.runtime.cpu.jit import LOCK, link
+
+SIGNATURES = {
+    "tinyconv_call": CFUNCTYPE(c_int64, c_void_p),
+    "tinyconv_reserve": CFUNCTYPE(c_void_p, c_void_p),
+    "tinyconv_release": CFUNCTYPE(None, c_void_p, c_void_p, c_int64),
+    "tinyconv_pool_create": CFUNCTYPE(c_void_p, c_int64),
+}
+
+
+class Runtime:
+    """The linked runtime. Programs with the same number of threads share one of its pools."""
+
+    def __init__(self, object_code: bytes) -> None:
+        library = link([object_code], *SIGNATURES)
+        # Workers outlive the interpreter, so their code must too.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+        functions = (signature(library.address(name)) for name, signature in SIGNATURES.items())
+        self.call, self.reserve, self.release, self._create_pool = functions
+        self._pools: dict[int, int] = {}
+        # A child has none of its parent's threads, so it starts pools of its own.
+        os.register_at_fork(after_in_child=self._pools.clear)
+
+    def pool(self, threads: int) -> int:
+        """Returns the address of the pool with this many threads, which it starts if need be."""
+        if threads not in self._pools:
+            with LOCK:
+                if threads not in self._pools:
+                    if not (address := self._create_pool(threads)):
+                        raise LimitError("there is no memory left for a thread pool")
+                    self._pools[threads] = address
+        return self._pools[threads]
+
+
+_loaded: list[Runtime] = []
+
+
+def load_runtime(object_code: bytes) -> Runtime:
+    """Returns the process's runtime, which is linked from `object_code` if there is none yet."""
+    with LOCK:
+        if not _loaded:
+            _loaded.append(Runtime(object_code))
+    return _loaded[0]
+
+
+class Workspace:
+    """Owns the arena of one call at a time, which native code grows and shrinks."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._release = runtime.release
+        self._record = (c_int64 * (WORKSPACE_BYTES // 8))()
+        self.address = ctypes.addressof(self._record)
+
+    @property
+    def arena_bytes(self) -> int:
+        return int(self._record[1])
+
+    def __del__(self) -> None:
+        self._release(self._record, None, 0)
+
+
+class Queues:
+    """Owns the past values of one stream."""
+
+    def __init__(self, runtime: Runtime, count: int) -> None:
+        self._release, self._count = runtime.release, count
+        self._records = (c_int64 * (count * QUEUE_BYTES // 8))()
+        self.address = ctypes.addressof(self._records)
+
+    def __del__(self) -> None:
+        self._release(None, self._records, self._count)

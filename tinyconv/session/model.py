@@ -1,0 +1,158 @@
+"""Turns a session's ONNX model into a program, and keeps that in the cache by the model's content.
+
+The cache has three entries for a model: its description, the program's file, and the prepacked
+weights. With those, a session imports neither onnx nor the compiler.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tinyconv.archive import Archive
+from tinyconv.cache import keep, keep_file, key_of, recall, recall_file
+from tinyconv.compiler.inputs import real_input
+from tinyconv.compiler.options import Options
+from tinyconv.compiler.progress import Progress
+from tinyconv.errors import FormatError, GraphError
+from tinyconv.frontends import onnx_importer
+from tinyconv.program import Program
+from tinyconv.program.loading import keep_prepacked, program_in
+from tinyconv.runtime.cpu.host import host_cpu
+from tinyconv.runtime.garbage import without_collections
+from tinyconv.runtime.quotas import usable_cores
+
+if TYPE_CHECKING:
+    from tinyconv.frontends.builder.graph import Graph
+
+
+class OnnxModel:
+    """A model's description, and its program once there is one."""
+
+    def __init__(self, source: Any, options: Options) -> None:
+        self.program: Program | None = None
+        self._options = options
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork copies a held lock
+        self._graph: Callable[[], Graph] | None = None  # until there is a program
+        self._key: str | None = None  # of the program; None if the model's files are changing
+
+        digest = _digest(source)
+        described = recall(key_of("description", digest))
+        if described:
+            self.description: dict[str, Any] = json.loads(described)
+            self._key = self._program_key(source, digest)
+            self.program = _recall_program(self._key)
+        if self.program:
+            return
+        with _compiling() as progress:
+            progress.work = "importing the model"
+            if described and self._is_dynamic and not self.description["data_files"]:
+                self._import_later(source, digest)
+            else:
+                self._import(source, digest)
+            if not self._is_dynamic:
+                self.compile_for(())
+
+    @property
+    def _is_dynamic(self) -> bool:
+        sizes = (size for each in self.description["inputs"] for size in each["shape"])
+        return not all(isinstance(size, int) for size in sizes)
+
+    def _import(self, source: Any, digest: str) -> None:
+        """Imports the model now, which refuses one that cannot run."""
+        graph, self.description = onnx_importer().from_onnx_described(source)
+        self._graph = lambda: graph
+        # An entry must never hold a model under the digest of one that its file had before.
+        if _digest(source) == digest:
+            keep(key_of("description", digest), json.dumps(self.description).encode())
+            self._key = self._program_key(source, digest)
+
+    def _import_later(self, source: Any, digest: str) -> None:
+        """Keeps the bytes of a model that is known to import, since it may never be run."""
+        content = Path(source).read_bytes() if _is_path(source) else bytes(source)
+        if _digest(content) == digest:
+            self._graph = lambda: onnx_importer().from_onnx_described(content)[0]
+        else:
+            self._import(content, _digest(content))
+
+    def _program_key(self, source: Any, digest: str) -> str:
+        folder = Path(source).parent if _is_path(source) else Path()
+        data = [_digest(folder / name) for name in self.description["data_files"]]
+        threads = self._options.threads or usable_cores()
+        return key_of("session", digest, data, self._options.target, threads, host_cpu())
+
+    def compile_for(self, inputs: Sequence[Any]) -> Program:
+        """Compiles the model, planned for the sizes of these inputs, unless a thread was sooner."""
+        with self._locks.setdefault(os.getpid(), threading.Lock()), _compiling() as progress:
+            if self.program is None:
+                assert self._graph
+                program = _compiled(self._graph(), self._options, inputs)
+                if self._key:
+                    progress.work = "filling the cache"
+                    _keep_program(self._key, program)
+                self.program, self._graph = program, None
+        return self.program
+
+
+@contextmanager
+def _compiling() -> Iterator[Progress]:
+    with Progress() as progress, without_collections():
+        yield progress
+
+
+def _is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _digest(source: Any) -> str:
+    """Returns the SHA-256 of a file or of bytes."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return hashlib.sha256(source).hexdigest()
+    if not _is_path(source):
+        raise GraphError(f"got {type(source).__name__}; give the path or the bytes of a model")
+    try:
+        with open(source, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise GraphError(f"cannot read {os.fspath(source)!r}: {error}") from None
+
+
+def _recall_program(key: str) -> Program | None:
+    if path := recall_file(key):
+        with suppress(OSError, FormatError):  # Each part of the file is verified as it is read.
+            return program_in(Archive(path))
+    return None
+
+
+def _compiled(graph: Graph, options: Options, inputs: Sequence[Any]) -> Program:
+    """Compiles a graph, with the dynamic sizes of any inputs as its size hints."""
+    from tinyconv.compiler.compiling import compile_graph
+    from tinyconv.compiler.shape_function import read_sizes
+
+    if inputs:
+        shapes = [tuple(x.shape) for x in map(real_input, inputs, graph.inputs)]
+        sizes = read_sizes(graph.inputs, shapes)
+        # An empty first call says nothing of those to come.
+        options = replace(options, typical={name: n for name, n in sizes.items() if n})
+    compilation = compile_graph(graph, options)
+    return Program(graph, compilation.options, compilation)
+
+
+def _keep_program(key: str, program: Program) -> None:
+    from tinyconv.ir.ops import Constant
+    from tinyconv.program.saving import write_programs
+
+    nodes = program.graph.network.nodes
+    size = sum(node.type.bytes for node in nodes if isinstance(node.op, Constant))
+    keep_file(key, size, partial(write_programs, programs=[program]))
+    if path := recall_file(key):
+        with suppress(OSError, FormatError):
+            keep_prepacked(Archive(path), program)
