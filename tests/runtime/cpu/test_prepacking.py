@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from tinyconv.runtime.cpu.pool import pool_address, pool_source
 
 from tests.helpers import ARCHES
 from tinyconv.codegen.llvm.prepack import FUNCTIONS, emit_prepack
@@ -18,7 +19,6 @@ from tinyconv.ir.precision import encoded
 from tinyconv.ir.types import Layout, TensorType
 from tinyconv.runtime.cpu import jit
 from tinyconv.runtime.cpu.host import host_cpu, is_runnable, resolve_cpu
-from tinyconv.runtime.cpu.pool import pool_address, pool_source
 from tinyconv.runtime.cpu.prepacking import PREPACK, run_prepacking
 from tinyconv.runtime.cpu.weights import plan_prepacking
 from tinyconv.runtime.memory import aligned_bytes, view_of
