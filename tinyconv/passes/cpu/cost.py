@@ -11,9 +11,8 @@ In this file `p` is the problem, and a *step* adds one term to every accumulator
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.frozen import cached_property
@@ -21,7 +20,7 @@ from tinyconv.ir.index import Condition, Var
 from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile
-from tinyconv.passes.cpu.problem import Block, CpuProblem, staged_layout
+from tinyconv.passes.cpu.problem import Block, BlockCounts, CpuProblem, staged_layout
 from tinyconv.passes.cpu.unroll import MOST_STEPS
 
 # The first cache is set associative: addresses that are WAY_BYTES apart share a set of WAYS lines.
@@ -41,6 +40,8 @@ def byte_cost(working_set: float, cpu: Cpu) -> float:
     The price rises to that of the next level as the set outgrows half of a cache, since other data
     takes the other half.
     """
+    if 2 * working_set <= cpu.l1:
+        return 0.0
     prices = cpu.prices
     cost = 0.0
     for size, next_level in (
@@ -83,6 +84,8 @@ class Microkernel:
     tile: Tile
     staged: bool  # whether each task first copies the input that it reads
     depth: int | None  # terms between visits to a total in scratch; None finishes in registers
+    # The cycles of each size of tile, by its pixels and channels, once they have been counted.
+    _tile_cycles: dict[tuple[int, int], float] = field(default_factory=dict, init=False)
 
     # How the tile reads its input.
 
@@ -181,7 +184,9 @@ class Microkernel:
         """Returns a task's scratch memory: its staged input, partial sums and prepared weights."""
         p, tile = self.problem, self.tile
         copies = min(p.gathers, 2) if p.gathers else int(self.staged)
-        total = copies * p.x_elements(block) * p.item_size if copies else 0
+        total = copies * p.counts(block).x_elements * p.item_size if copies else 0
+        if not (self.depth or p.weight_stages):
+            return total
         # Sums and weights are kept for one tile's channels at a time, if they can be.
         at_once = block if p.interleaves(tile) else block | {tile.channel_axis or "": tile.channels}
         if self.depth:
@@ -241,10 +246,6 @@ class Microkernel:
             addressing = rows * (4 if p.is_dynamic_on(tile.pixel_axes[1:]) else 2)
         return arithmetic + parts * (self.cpu.prices.tile + addressing + pixels * channels)
 
-    @cached_property
-    def _tile_cycles(self) -> Callable[[int, int], float]:
-        return cache(self._count_tile_cycles)
-
     def _dynamic_tile_count(self, pixels: int) -> float:
         """Returns the average number of tiles for so many pixels of a dynamic axis.
 
@@ -261,18 +262,18 @@ class Microkernel:
     def cycles(self, block: Block) -> float:
         """Returns the cycles for a block's multiply-adds, with the operands in the first cache."""
         tile = self.tile
-        pixels = math.prod(block[axis] for axis in tile.pixel_axes)
+        pixels = math.prod(map(block.__getitem__, tile.pixel_axes))
         channels = block.get(tile.channel_axis or "", 1)
         if self.problem.is_dynamic_on(tile.pixel_axes):
             heights = [(tile.pixels, self._dynamic_tile_count(pixels))]
         else:
             heights = _pieces(pixels, tile.pixels)
-        widths = _pieces(channels, tile.channels)
-        plane = sum(
-            rows * columns * self._tile_cycles(height, width)
-            for height, rows in heights
-            for width, columns in widths
-        )
+        plane = 0.0
+        for height, rows in heights:
+            for width, columns in _pieces(channels, tile.channels):
+                if (height, width) not in self._tile_cycles:
+                    self._tile_cycles[height, width] = self._count_tile_cycles(height, width)
+                plane += rows * columns * self._tile_cycles[height, width]
         return plane * math.prod(block.values()) / (pixels * channels)
 
     @cached_property
@@ -320,7 +321,7 @@ class Microkernel:
         p, prices = self.problem, self.cpu.prices
         cycles = self._finishing_cycles(block) * math.prod(block.values())
         if self.staged:
-            cycles += self._staging_cycles * p.x_elements(block)
+            cycles += self._staging_cycles * p.counts(block).x_elements
         if p.weight_stages:
             # One stage only transposes the weights, and any further ones are linear maps.
             maps = p.weight_stages - 1
@@ -330,7 +331,7 @@ class Microkernel:
 
     # Traffic.
 
-    def _short_run_cycles(self, block: Block, channel_outer: bool) -> float:
+    def _short_run_cycles(self, block: Block, counts: BlockCounts, channel_outer: bool) -> float:
         """Prices touching only some channels of a pixel, or a few pixels of a plane, at a time.
 
         The prefetcher cannot follow such runs, and the lines at their ends are used in part.
@@ -341,58 +342,67 @@ class Microkernel:
         if not p.channels_last:
             if self.depth:  # The sums reach the result from scratch, in long runs.
                 return 0.0
-            runs = math.prod(block.values()) / tile.pixels
-            return runs * CACHE_LINE * byte_cost(p.moved_bytes(p.sizes), self.cpu)
+            runs = counts.results / tile.pixels
+            return runs * CACHE_LINE * byte_cost(p.whole.moved_bytes, self.cpu)
         channels = p.sizes[tile.channel_axis]
         run = min(tile.channels, channels) if channel_outer else block[tile.channel_axis]
         if run == channels:
             return 0.0
-        elements = math.prod(block.values())
+        elements = counts.results
         if not self.shares_x:
-            elements += p.x_elements(block)
+            elements += counts.x_elements
         # A line that the same task comes back to is near. One that it leaves to another is not.
-        revisited = block if block[tile.channel_axis] == channels else p.sizes
-        working_set = math.prod(revisited.values()) * p.result_size * 2
+        revisited = counts if block[tile.channel_axis] == channels else p.whole
+        working_set = revisited.results * p.result_size * 2
         return elements / run * CACHE_LINE * byte_cost(working_set, self.cpu)
 
-    def _traffic_cycles(self, block: Block, channel_outer: bool) -> float:
-        """Prices a task's traffic, as one operand stays in the cache and the other streams past."""
-        p, cpu, tile = self.problem, self.cpu, self.tile
-        x_bytes = p.x_elements(block) * p.item_size
-        weight_bytes = p.weight_bytes(block)
-        sum_bytes = math.prod(block.values()) * p.sum_size if self.depth else 0
-        channel_tiles = ceil_div(block.get(tile.channel_axis or "", 1), tile.channels)
-        run = math.prod(block[axis] for axis in tile.pixel_axes)
-        pixel_tiles = math.prod(block[axis.name] for axis in p.pixels) // run
-        pixel_tiles *= ceil_div(run, tile.pixels)
+    def _traffic_cycles(self, block: Block, orders: Sequence[bool]) -> tuple[float, bool]:
+        """Prices a task's traffic, as one operand stays in the cache and the other streams past.
 
-        if not channel_outer:
-            live_weights = weight_bytes
-            x_passes = int(self.staged)  # `kernel_cycles` prices the first reading.
-        else:
-            live_weights = (self.depth or p.terms) * tile.channels * p.sum_size
-            if self.shares_x:
-                x_passes = channel_tiles
+        `orders` are values of `channel_outer`. It returns the first of the cheapest, too.
+        """
+        p, cpu, tile = self.problem, self.cpu, self.tile
+        counts = p.counts(block)
+        x_bytes = counts.x_elements * p.item_size
+        sum_bytes = counts.results * p.sum_size if self.depth else 0
+        channel_tiles = ceil_div(block.get(tile.channel_axis or "", 1), tile.channels)
+        run = math.prod(map(block.__getitem__, tile.pixel_axes))
+        pixel_tiles = math.prod([block[axis.name] for axis in p.pixels]) // run
+        pixel_tiles *= ceil_div(run, tile.pixels)
+        streamed_cost = byte_cost(x_bytes + sum_bytes / channel_tiles, cpu)
+
+        best = math.inf, True
+        for channel_outer in orders:
+            if not channel_outer:
+                live_weights = counts.weight_bytes
+                x_passes = int(self.staged)  # `kernel_cycles` prices the first reading.
             else:
-                x_passes = math.prod(block[axis.name] for axis in p.contraction.channels)
-        streamed = x_bytes * x_passes + 2 * sum_bytes
-        traffic = weight_bytes * pixel_tiles * byte_cost(live_weights, cpu)
-        traffic += streamed * byte_cost(x_bytes + sum_bytes / channel_tiles, cpu)
-        traffic += self._short_run_cycles(block, channel_outer) * cpu.prices.broken_run
-        return traffic * cpu.prices.new_lines if self._reads_new_lines else traffic
+                live_weights = (self.depth or p.terms) * tile.channels * p.sum_size
+                if self.shares_x:
+                    x_passes = channel_tiles
+                else:
+                    x_passes = math.prod([block[axis.name] for axis in p.contraction.channels])
+            traffic = counts.weight_bytes * pixel_tiles * byte_cost(live_weights, cpu)
+            traffic += (x_bytes * x_passes + 2 * sum_bytes) * streamed_cost
+            traffic += self._short_run_cycles(block, counts, channel_outer) * cpu.prices.broken_run
+            if self._reads_new_lines:
+                traffic *= cpu.prices.new_lines
+            if traffic < best[0]:
+                best = traffic, channel_outer
+        return best
 
     def task_cycles(self, block: Block, channel_outer: bool | None = None) -> tuple[float, bool]:
         """Returns the cycles of a task whose operands are near, and the order of its loops.
 
         That order is `channel_outer` if it is given, and otherwise the cheaper one.
         """
-        order = True if channel_outer is None else channel_outer
-        traffic = self._traffic_cycles(block, order)
-        # Sums that are kept in scratch for one tile's channels need the channels outermost.
-        if channel_outer is None and (not self.depth or self.problem.interleaves(self.tile)):
-            pixels_outer = self._traffic_cycles(block, False)
-            if pixels_outer < traffic:
-                traffic, order = pixels_outer, False
+        if channel_outer is not None:
+            orders = [channel_outer]
+        elif self.depth and not self.problem.interleaves(self.tile):
+            orders = [True]  # The sums are kept in scratch for one tile's channels at a time.
+        else:
+            orders = [True, False]
+        traffic, order = self._traffic_cycles(block, orders)
         prices = self.cpu.prices
         spilled = max(self.scratch_bytes(block) - self.cpu.l2, 0)  # It goes out and comes back.
         work = self.cycles(block) + self.overhead(block) + 2 * prices.l3_byte * spilled
@@ -429,13 +439,15 @@ def kernel_cycles(
     prices, threads = cpu.prices, cpu.threads
     first, first_block = layers[0]
     p, block = layers[-1]
-    tasks = p.tasks(block)
-    pixel_blocks = math.prod(ceil_div(axis.extent, block[axis.name]) for axis in p.pixels)
+    counts = p.counts(block)
+    tasks, pixel_blocks = counts.tasks, counts.pixel_blocks
     # These are bytes: of one task, and of all.
-    x = first.x_elements(first_block) * first.item_size
-    all_x = first.all_x_bytes
-    weights = sum(layer.weight_bytes(part) / layer.weight_growth for layer, part in layers)
-    all_weights = sum(layer.all_weight_bytes / layer.weight_growth for layer, _ in layers)
+    x = first.counts(first_block).x_elements * first.item_size
+    all_x = first.whole.x_elements * first.item_size
+    weights = all_weights = 0.0
+    for layer, part in layers:
+        weights += layer.counts(part).weight_bytes / layer.weight_growth
+        all_weights += layer.whole.weight_bytes / layer.weight_growth
 
     # From task to task, one operand is read once and the other again and again.
     sharers: float  # the threads that work on the same pixels
@@ -448,13 +460,13 @@ def kernel_cycles(
     else:
         task += x * prices.l3_byte + weights * byte_cost(all_weights + x, cpu)
         sharers = threads / min(threads, pixel_blocks)
-    moved = p.moved_bytes(block)
+    moved = counts.moved_bytes
     if 2 * moved > cpu.l2 and not p.gathers:  # That is too much to prefetch a task ahead.
         task += moved * byte_cost(moved * tasks, cpu)
 
     # Tasks at the far edges are smaller, though not cheaper in full proportion.
-    covered = tasks * math.prod(block.values())
-    task *= (1 - FIXED_SHARE) * math.prod(p.sizes.values()) / covered + FIXED_SHARE
+    covered = tasks * counts.results
+    task *= (1 - FIXED_SHARE) * p.whole.results / covered + FIXED_SHARE
     is_parallel = tasks > 1 and threads > 1
     if is_parallel:
         # Cores do not run evenly, so on average one waits for a part of another's last task.

@@ -127,7 +127,7 @@ class FusibleLayer:
         terms = (term for position in x.indices for term in position.terms)
         moves_forward = all(isinstance(atom, Var) and factor > 0 for atom, factor in terms)
         windows = math.prod(axis.extent for axis in problem.formula.axes if axis in x.variables)
-        window_size = problem.x_elements(dict.fromkeys(problem.sizes, 1))
+        window_size = problem.counts(dict.fromkeys(problem.sizes, 1)).x_elements
         return moves_forward and windows * window_size == x.buffer.size
 
 

@@ -36,7 +36,10 @@ from tinyconv.passes.graph.queries import is_inlined, is_linear_map, is_staged, 
 from tinyconv.passes.loop.contiguity import divisions
 
 Block = dict[str, int]
-"""A box of a reduction's results, such as one task computes: its extent on each axis, by name."""
+"""A box of a reduction's results, such as one task computes: its extent on each axis, by name.
+
+The axes are in the order of the formula's.
+"""
 
 
 @lru_cache
@@ -47,6 +50,17 @@ def _strides(x: Load, axes: Axes, layout: Layout) -> dict[str, int | None]:
 
 def _tested_axes(guard: Iterable[Condition]) -> frozenset[Var]:
     return frozenset().union(*(condition.slack.variables for condition in guard))
+
+
+class BlockCounts(NamedTuple):
+    """What a block of results amounts to, whichever register tile computes it."""
+
+    results: int
+    tasks: int  # such blocks that cover all the results
+    pixel_blocks: int  # those of them that have the same channels
+    x_elements: int  # in the region of x that it reads, with its padding
+    weight_bytes: int
+    moved_bytes: int  # of the results and of the input that it reads, together
 
 
 @frozen
@@ -149,7 +163,7 @@ class CpuProblem:
 
     def is_dynamic_on(self, axes: Sequence[str]) -> bool:
         """Whether any of these axes has a dynamic extent."""
-        return bool(self.dynamic.axes) and any(axis in self.dynamic.axes for axis in axes)
+        return bool(self.dynamic.axes) and any(map(self.dynamic.axes.__contains__, axes))
 
     def interleaves(self, tile: Tile) -> bool:
         """Whether sums of several tiles become neighbours in the result, so all must be ready."""
@@ -207,14 +221,36 @@ class CpuProblem:
         overlaps = zip(self._overlap(self.pixels[0]), self.x.buffer.shape, strict=True)
         return sum(elements / size for elements, size in overlaps if elements)
 
+    def counts(self, block: Block) -> BlockCounts:
+        """Measures a block. The searches ask about the same few many times."""
+        key = tuple(block.values())
+        if key not in self._counts:
+            results, read = math.prod(key), self.footprint.extents(block)
+            parts = {axis: -(-size // block[axis]) for axis, size in self.sizes.items()}
+            inside = math.prod(map(min, read, self.x.buffer.shape))
+            self._counts[key] = BlockCounts(
+                results,
+                math.prod(parts.values()),
+                math.prod([parts[axis.name] for axis in self.pixels]),
+                math.prod(read),
+                self.weight_bytes(block),
+                inside * self.item_size + results * self.result_size,
+            )
+        return self._counts[key]
+
+    @cached_property
+    def _counts(self) -> dict[tuple[int, ...], BlockCounts]:
+        return {}
+
+    @cached_property
+    def whole(self) -> BlockCounts:
+        """The counts for the block of all the results."""
+        return self.counts(self.sizes)
+
     def tasks(self, block: Block) -> int:
         """Returns how many such blocks cover the result."""
         # This is `ceil_div` written out, since the search calls it for every block.
         return math.prod([-(-size // block[axis]) for axis, size in self.sizes.items()])
-
-    def x_elements(self, block: Block) -> int:
-        """Returns the size of the region of x that a block reads, with its padding."""
-        return math.prod(self.footprint.extents(block))
 
     def weight_bytes(self, block: Block) -> int:
         """Returns the size of the weights that a block reads."""
@@ -226,20 +262,6 @@ class CpuProblem:
     def _weight_axes(self) -> list[str]:
         assert self.weight
         return [axis.name for axis in self.formula.axes if axis in self.weight.variables]
-
-    @cached_property
-    def all_x_bytes(self) -> int:
-        """The size of x, with its padding."""
-        return self.x_elements(self.sizes) * self.item_size
-
-    @cached_property
-    def all_weight_bytes(self) -> int:
-        return self.weight_bytes(self.sizes)
-
-    def moved_bytes(self, block: Block) -> int:
-        """Returns the size of a block of results and of the input that it reads, together."""
-        read = math.prod(map(min, self.footprint.extents(block), self.x.buffer.shape))
-        return read * self.item_size + math.prod(block.values()) * self.result_size
 
 
 def staged_layout(formula: Formula, tile: Tile, source: Layout) -> Layout:
@@ -288,6 +310,7 @@ def _dynamic_facts(network: Network, formula: Formula, source: Node) -> DynamicF
     )
 
 
+@lru_cache
 def _static_formula(formula: Formula) -> Formula:
     """Returns a formula at the size hints, without its guard if it reads only padding there."""
     static = at_size_hints(formula)

@@ -256,7 +256,7 @@ def _pixel_blocks(kernel: Microkernel) -> Iterator[Block]:
         if problem.maps:
             working_set = kernel.scratch_bytes(thinnest)
         else:
-            working_set = problem.x_elements(thinnest) * problem.item_size
+            working_set = problem.counts(thinnest).x_elements * problem.item_size
         if working_set < kernel.cpu.l1 and math.prod(extents(pixels[: place + 1])) >= 4 * threads:
             return  # Cutting the next axis too would only add overhead.
 
