@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from operator import is_
 from typing import Any, TypeVar
 
 from tinyconv.ir.expr import Buffer, Select, select
@@ -37,14 +39,36 @@ def at_size_hints(ir: T) -> T:
 
 def symbols_in(ir: object) -> list[Symbol]:
     """Returns the symbols that the sizes in `ir` use, sorted by name."""
-    symbols: set[Symbol] = set()
+    return sorted(_symbols(ir), key=str)
 
-    def collect(size: Size) -> int:
-        symbols.update(size.symbols)
-        return size
 
-    map_sizes(ir, collect)
-    return sorted(symbols, key=str)
+def _symbols(ir: object) -> set[Symbol]:
+    found: set[Symbol] = set()
+    seen: set[int] = set()
+    pending: list[Any] = [ir]
+    while pending:
+        part = pending.pop()
+        if type(part) in _LEAF_TYPES:
+            continue
+        if type(part) is tuple:
+            pending += part
+        elif type(part) is Size:
+            found |= part.symbols
+        elif hasattr(type(part), "is_interned"):
+            found |= _symbols_of_interned(part)
+        elif hasattr(type(part), "__dataclass_fields__") and id(part) not in seen:
+            seen.add(id(part))
+            pending += _fields(part)
+    return found
+
+
+def _fields(record: Any) -> tuple[Any, ...]:
+    return tuple([getattr(record, name) for name in record.__dataclass_fields__])
+
+
+@lru_cache(maxsize=1 << 13)
+def _symbols_of_interned(node: object) -> frozenset[Symbol]:
+    return frozenset(_symbols(_fields(node)))
 
 
 def _resimplify_atom(atom: Atom) -> Index:
@@ -98,8 +122,10 @@ def map_sizes(
             return change(old)
         if type(old) is tuple:
             items = tuple(map(visit, old))
-            return old if all(a is b for a, b in zip(old, items, strict=True)) else items
+            return old if all(map(is_, old, items)) else items
         if not hasattr(type(old), "__dataclass_fields__"):
+            return old
+        if hasattr(old, "is_interned") and not _symbols_of_interned(old):
             return old
         if id(old) not in rewritten:
             changes = {}

@@ -34,7 +34,7 @@ from tinyconv.ir.expr import (
     substitute,
 )
 from tinyconv.ir.formula import Axes, Formula, extents, total
-from tinyconv.ir.index import Guard, Index, Lookup, Var, flatten, within
+from tinyconv.ir.index import Guard, Index, Lookup, Var, flatten, index, within
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 
 Array = NDArray[Any]
@@ -124,6 +124,8 @@ class Grid:
     def load(self, load: Load) -> Array:
         """Reads an operand at every point, as a view if that is possible."""
         array = self.operands[load.buffer.name]
+        if array.shape == extents(self.axes) and load.indices == tuple(map(index, self.axes)):
+            return np.asarray(array)
         offset = flatten(load.indices, array.strides)
         strides = [offset.stride(axis) for axis in self.axes]
         if None in strides or within(load.indices, array.shape):

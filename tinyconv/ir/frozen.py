@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Any, TypeVar, dataclass_transform
+from operator import attrgetter
+from typing import Any, TypeVar, cast, dataclass_transform
 
 T = TypeVar("T")
 
@@ -38,6 +39,23 @@ class cached_property(functools.cached_property[T]):
         return value
 
 
+def _immutable(cls: type[T]) -> list[str]:
+    """Makes a class a frozen dataclass with no `__eq__` of its own, and returns its fields' names.
+
+    `dataclass` compiles each method anew for each class, which would be much of the import's time.
+    """
+    dataclass(frozen=True, eq=False, repr=False)(cls)
+    names = [field.name for field in fields(cast(Any, cls))]
+
+    def show(self: Any) -> str:
+        shown = ", ".join([f"{name}={getattr(self, name)!r}" for name in names])
+        return f"{type(self).__qualname__}({shown})"
+
+    if "__repr__" not in vars(cls):
+        cls.__repr__ = show  # type: ignore[method-assign]
+    return names
+
+
 @dataclass_transform(frozen_default=True)
 def frozen(cls: type[T]) -> type[T]:
     """Makes a class a frozen dataclass that computes its hash only once.
@@ -45,19 +63,25 @@ def frozen(cls: type[T]) -> type[T]:
     Passes use every level of a tree as a key, and each would otherwise hash all that is below it.
     A pickle or a copy holds only the fields, and nothing that was cached.
     """
-    cls = dataclass(frozen=True)(cls)
-    hash_fields: Any = cls.__hash__
+    names = _immutable(cls)
+    content = attrgetter("__class__", *names)
+
+    def equal(self: Any, other: Any) -> Any:
+        if type(other) is not type(self):
+            return NotImplemented
+        return self is other or content(self) == content(other)
 
     def cached_hash(self: Any) -> int:
         if (value := self._hash) is None:
-            value = self.__dict__["_hash"] = hash_fields(self)
+            value = self.__dict__["_hash"] = hash(content(self))
         return value  # type: ignore[no-any-return]
 
     def fields_only(self: Any) -> dict[str, Any]:
         # String hashes differ between processes, so a cached one must not be pickled.
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in names}
 
     cls._hash = None  # type: ignore[attr-defined]
+    cls.__eq__ = equal  # type: ignore[method-assign]
     cls.__hash__ = cached_hash  # type: ignore[method-assign]
     cls.__getstate__ = fields_only  # type: ignore[method-assign]
     return cls
@@ -123,9 +147,9 @@ def interned(cls: type[T]) -> type[T]:
     what is cached on them. An instance must not cache another that contains it, or both would stay
     for ever. Whole numbers become ints, or one caller's 3.0 would be every later caller's 3.
     """
-    made: Any = dataclass(frozen=True, eq=False)(cls)
+    names = _immutable(cls)
+    made: Any = cls
     initialize = made.__init__
-    names = [field.name for field in fields(made)]
     flags = {field.name for field in fields(made) if field.type in (bool, "bool")}
     instances = _Instances()
 

@@ -96,14 +96,23 @@ class Network:
         return frozenset(output.value for output in self.outputs)
 
     @cached_property
+    def output_layouts(self) -> dict[str, Layout]:
+        """Maps each value that is an output to the layout of the first such output."""
+        return {output.value: output.layout for output in reversed(self.outputs)}
+
+    @cached_property
     def queues(self) -> dict[Output, list[Queue]]:
         """Maps each output that a stream keeps as its history to the windows on it."""
-        windows = [node.op for node in self.inputs if isinstance(node.op, Queue)]
-        queues: dict[Output, list[Queue]] = {}
-        for output in self.outputs:
-            if on_output := [op for op in windows if op.source == output.name]:
-                queues[output] = on_output
-        return queues
+        windows: dict[str, list[Queue]] = {}
+        for node in self.inputs:
+            if isinstance(node.op, Queue):
+                windows.setdefault(node.op.source, []).append(node.op)
+        return {output: windows[output.name] for output in self.outputs if output.name in windows}
+
+    @cached_property
+    def queued(self) -> frozenset[str]:
+        """Gives the names of the values that join a stream's queues."""
+        return frozenset(output.value for output in self.queues)
 
     @cached_property
     def uses(self) -> dict[str, list[str]]:

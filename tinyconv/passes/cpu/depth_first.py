@@ -275,13 +275,13 @@ def _cheapest_division(
     network: Network, chain: Sequence[FusibleKernel], order: dict[str, int], cpu: Cpu
 ) -> list[_PricedChain]:
     """Cuts a long chain into the kernels that cost the least, by dynamic programming."""
-    # The best cycles and kernels for the first n layers are at place n.
+    # The best cycles for the first n layers are at place n, and so is the last of their kernels.
     cycles = [0.0]
-    divisions: list[list[_PricedChain]] = [[]]
+    last_kernels = [_PricedChain(0.0, [])]
     for end in range(1, len(chain) + 1):
         alone = _alone(chain[end - 1].layer, cpu)
         cycles.append(cycles[-1] + alone.cycles)
-        divisions.append([*divisions[-1], alone])
+        last_kernels.append(alone)
         for start in reversed(range(max(end - LONGEST_CHAIN, 0), end - 1)):
             uses = uses_in_chain(network, chain[start:end], order)
             if uses is None:
@@ -297,8 +297,12 @@ def _cheapest_division(
             total = cycles[start] + fused.cycles * LEAST_GAIN
             if total < cycles[end]:
                 cycles[end] = total
-                divisions[end] = [*divisions[start], fused]
-    return divisions[-1]
+                last_kernels[end] = fused
+    division, end = [], len(chain)
+    while end:
+        division.append(last_kernels[end])
+        end -= len(last_kernels[end].tilings)
+    return division[::-1]
 
 
 def _sum_of(network: Network, member: FusibleKernel) -> Node:

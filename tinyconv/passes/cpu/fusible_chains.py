@@ -263,10 +263,11 @@ def find_chains(network: Network, least_bytes: int) -> list[list[FusibleKernel]]
         member = describe(network, members)
         if member is None:
             continue
-        earlier = []
+        chain = []
         if member.readers and size_hint(network[member.source].type.bytes) >= least_bytes:
-            earlier = chains.pop(member.source, [])
-        chains[name] = [*earlier, member]
+            chain = chains.pop(member.source, [])
+        chain.append(member)
+        chains[name] = chain
     return list(chains.values())
 
 

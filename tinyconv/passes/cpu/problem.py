@@ -293,7 +293,7 @@ def is_tail_padded(network: Network, node: Node) -> bool:
     There is for any value of dynamic size in the arena or a queue, but not in the caller's arrays.
     """
     is_callers = isinstance(node.op, ops.Input) or node.name in network.results
-    is_queued = isinstance(node.op, ops.Queue) or any(o.value == node.name for o in network.queues)
+    is_queued = isinstance(node.op, ops.Queue) or node.name in network.queued
     return node.type.tail_padded or (node.type.is_dynamic and (is_queued or not is_callers))
 
 

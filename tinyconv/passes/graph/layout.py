@@ -50,9 +50,7 @@ def input_layout(node: Node) -> Layout | None:
 
 def output_layout(network: Network, node: Node) -> Layout | None:
     """Returns the layout in which the caller receives a value, or None if it is no output."""
-    if node.name not in network.results:
-        return None
-    return next(output.layout for output in network.outputs if output.value == node.name)
+    return network.output_layouts.get(node.name)
 
 
 def with_layout(node: Node, layout: Layout) -> Node:

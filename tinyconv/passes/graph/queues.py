@@ -111,5 +111,6 @@ def copy_queues(network: Network) -> Network:
     """Replaces each window on a queue with a copy. The network gains an input for each queue."""
     held = _held_inputs(network)
     inputs = [node for node in network.inputs if not isinstance(node.op, ops.Queue)]
-    rest = (_copied_window(network, node, held) for node in network.nodes if node not in inputs)
+    given = {node.name for node in inputs}
+    rest = (_copied_window(network, node, held) for node in network.nodes if node.name not in given)
     return replace(network, nodes=(*inputs, *held.values(), *rest))

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, map_bodies
 from tinyconv.ir.module import Module, Space
@@ -132,6 +133,11 @@ def _place_values(module: Module) -> dict[str, int]:
     )
 
 
+def _rivals(births: Array, deaths: Array, number: int) -> Array:
+    """Returns the numbers of the earlier values that are live along with the value `number`."""
+    return np.flatnonzero((births[:number] < deaths[number]) & (births[number] < deaths[:number]))
+
+
 def _pack_at_size_hints(module: Module) -> _ArenaPacking:
     """Packs the values greedily, largest first.
 
@@ -151,10 +157,8 @@ def _pack_at_size_hints(module: Module) -> _ArenaPacking:
     for number, name in enumerate(names):
         size = size_hint(_aligned_bytes(module.slots[name].buffer)) or CACHE_LINE
 
-        # Its rivals are the placed values that are live along with it. There is a gap, perhaps an
-        # empty one, below each of them, and an endless one above the last.
-        is_rival = (births[:number] < deaths[number]) & (births[number] < deaths[:number])
-        rivals = np.flatnonzero(is_rival)
+        # There is a gap, perhaps an empty one, below each rival, and an endless one above the last.
+        rivals = _rivals(births, deaths, number)
         rivals = rivals[starts[rivals].argsort()]
         gap_starts = np.maximum.accumulate(np.append(0, ends[rivals]))
         gap_ends = np.append(starts[rivals], np.iinfo(np.int64).max)
@@ -178,13 +182,12 @@ def _offsets_for_any_sizes(module: Module, packing: _ArenaPacking) -> dict[str, 
     lifetime = lifetimes(module)
     lowest_first = sorted(packing.offsets, key=packing.offsets.__getitem__)
     sizes = {name: _aligned_bytes(module.slots[name].buffer) for name in lowest_first}
+    births = np.array([lifetime[name].start for name in lowest_first])
+    deaths = np.array([lifetime[name].stop for name in lowest_first])
     offsets: dict[str, int] = {}
     for number, name in enumerate(lowest_first):
-        birth, death = lifetime[name].start, lifetime[name].stop
-        floors = [0]
-        for other, other_offset in offsets.items():
-            if lifetime[other].start < death and birth < lifetime[other].stop:
-                floors.append(other_offset + sizes[other])
+        below = (lowest_first[rival] for rival in _rivals(births, deaths, number))
+        floors = [0, *(offsets[other] + sizes[other] for other in below)]
         host = packing.host_of.get(name)
         if host in offsets:
             margin = (sizes[host] - sizes[name]) // (2 * CACHE_LINE) * CACHE_LINE

@@ -162,18 +162,22 @@ def _lower_queues(network: Network) -> tuple[dict[str, Slot], tuple[QueueSizes, 
     A queue has a slot for what this call adds, at position 0, and one for each window that the call
     reads. A window that starts in what earlier calls added has a negative position.
     """
+    windows: dict[str, list[tuple[str, ops.Queue]]] = {}  # by the name of their queue
+    for node in network.inputs:
+        if isinstance(node.op, ops.Queue):
+            windows.setdefault(node.op.source, []).append((node.name, node.op))
     slots: dict[str, Slot] = {}
     queues = []
-    for number, (output, windows) in enumerate(network.queues.items()):
+    for number, (output, (first_window, *_)) in enumerate(network.queues.items()):
         added = network[output.value].type.physical("value")
         row_bytes = added.strides[0] * added.item_size
-        slots[output.value] = Slot(added, "queue", 0, queue=number)
-        for node in network.inputs:
-            if isinstance(node.op, ops.Queue) and node.op in windows:
-                start = (node.op.first - node.op.done) * row_bytes
-                slots[node.name] = Slot(node.type.physical("value"), "queue", start, queue=number)
-        in_queue = [slot for slot in slots.values() if slot.queue == number]
-        held = largest(-slot.position for slot in in_queue)
-        ahead = largest(slot.position + slot.buffer.bytes for slot in in_queue)
-        queues.append(QueueSizes(windows[0].done * row_bytes, held, added.bytes, ahead))
+        in_queue = {output.value: Slot(added, "queue", 0, queue=number)}
+        for name, window in windows[output.name]:
+            start = (window.first - window.done) * row_bytes
+            buffer = network[name].type.physical("value")
+            in_queue[name] = Slot(buffer, "queue", start, queue=number)
+        held = largest(-slot.position for slot in in_queue.values())
+        ahead = largest(slot.position + slot.buffer.bytes for slot in in_queue.values())
+        queues.append(QueueSizes(first_window.done * row_bytes, held, added.bytes, ahead))
+        slots |= in_queue
     return slots, tuple(queues)
