@@ -100,3 +100,12 @@ def test_hundreds_of_nodes_take_a_few_lines():
     assert "Sinh (nodes 'x1', 'x2', 'x3' and 97 more)" in message
     assert "NonZero (nodes 'found0', 'found1', 'found2' and 97 more)" in message
     assert len(message) < 500
+
+
+def test_an_input_without_a_rank_and_an_output_that_is_no_tensor(rng):
+    nodes = [node("Sinh", "x", "y"), node("SplitToSequence", "w", "parts")]
+    message = refusal(model_of(nodes, {"x": None}, ["y", "parts"], w=normal(rng, 2, 3)))
+    assert "input 'x': it has no stated rank" in message and "Sinh" in message
+    assert "output 'parts': it is not a tensor" in message
+    with pytest.raises(tc.GraphError, match="no stated rank"):
+        tc.from_onnx(model_of([node("Relu", "x", "y")], {"x": None}))

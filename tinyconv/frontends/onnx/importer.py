@@ -119,7 +119,7 @@ def _translate(
         translator = Survey(model, part, fixed_sizes)
         translator.tensors.update(arrays)
         for name, (shape, dtype) in types.items():
-            sizes = [fixed_sizes.get(size, size) for size in shape]
+            sizes = shape and [fixed_sizes.get(size, size) for size in shape]
             translator.add_input(name, sizes, dtype)
         for node in part.nodes:
             translator.add_node(node)

@@ -25,7 +25,7 @@ PLACEHOLDER_NAMES = ("", "?", "None", "none", "unk", "unknown")
 class OnnxInputType(NamedTuple):
     """Holds what `Graph.input` needs to declare one input of a model."""
 
-    shape: list[Any]  # a number for each fixed size, and a name for each dynamic one
+    shape: list[Any] | None  # a number or a name for each size, or None if the rank is unknown
     dtype: Any  # NumPy's, or None if the input is no tensor
 
 
@@ -63,16 +63,15 @@ def input_types(
 
 def with_independent_sizes(types: Mapping[str, OnnxInputType]) -> dict[str, OnnxInputType]:
     """Gives a name of its own to each dynamic size that repeats an earlier one's."""
-    new_name = Namer({size for shape, _ in types.values() for size in shape})
+    new_name = Namer({size for shape, _ in types.values() for size in shape or ()})
     seen = set()
     independent = {}
     for name, (shape, dtype) in types.items():
-        sizes = list(shape)
-        for axis, size in enumerate(shape):
-            if isinstance(size, str) and size in seen:
-                sizes[axis] = new_name(size)
+        sizes = []
+        for size in shape or ():
+            sizes.append(new_name(size) if isinstance(size, str) and size in seen else size)
             seen.add(size)
-        independent[name] = OnnxInputType(sizes, dtype)
+        independent[name] = OnnxInputType(None if shape is None else sizes, dtype)
     return independent
 
 
@@ -97,10 +96,11 @@ def _input_type(name: str, declared: TypeProto | None, user_shape: Any) -> OnnxI
         declared.tensor_type.elem_type = TensorProto.FLOAT
     tensor = declared.tensor_type
     if not tensor.elem_type:
-        return OnnxInputType([], None)
-    shape = _input_shape(name, tensor, user_shape)
+        return OnnxInputType(None, None)
+    has_rank = tensor.HasField("shape") or user_shape is not None
+    shape = list(_input_shape(name, tensor, user_shape)) if has_rank else None
     try:
-        return OnnxInputType(list(shape), dtype_of(tensor.elem_type))
+        return OnnxInputType(shape, dtype_of(tensor.elem_type))
     except KeyError:
         raise GraphError(
             f"input {name!r} has the unknown element type {tensor.elem_type}"
@@ -111,11 +111,6 @@ def _input_shape(name: str, tensor: TypeProto.Tensor, user_shape: Any) -> Sequen
     """Returns the user's shape, checked against the model's, or else the model's own."""
     declared = [_declared_size(dim) for dim in tensor.shape.dim]
     if user_shape is None:
-        if not tensor.HasField("shape"):
-            raise GraphError(
-                f"input {name!r} has no stated rank; "
-                f"give shapes={{{name!r}: (...)}}, or --shape on the command line"
-            )
         return [
             f"{name}_{axis}" if _is_placeholder(size) else size
             for axis, size in enumerate(declared)

@@ -1,8 +1,10 @@
 """Words the one error that names all that keeps a model from being imported.
 
-the model has 4 obstacles:
-- these ONNX ops are not supported: Sinh (nodes 'a', 'b'), Tan (node 'c' in If 'pick'); ...
-- AveragePool (node 'pool'): dilations are not supported
+The error reads:
+
+    the model has 4 obstacles:
+    - these ONNX ops are not supported: Sinh (nodes 'a', 'b'), Tan (node 'c' in Loop 'steps'); ...
+    - NonZero (node 'found'): the size of its result depends on the data; ...
 """
 
 from __future__ import annotations

@@ -56,10 +56,10 @@ class Survey(OnnxTranslator):
             raise error
         raise refusal(list(self._obstacles)) from error
 
-    def add_input(self, name: str, shape: Sequence[int | str], dtype: Any) -> None:
+    def add_input(self, name: str, shape: Sequence[int | str] | None, dtype: Any) -> None:
         try:
             super().add_input(name, shape, dtype)
-        except UnsupportedError as error:
+        except (UnsupportedError, GraphError) as error:
             self._note("input", name, _reason(error, "input"), error)
             self.tensors[name] = _Unknown(varies=True)
 
@@ -68,7 +68,7 @@ class Survey(OnnxTranslator):
             if not isinstance(self.tensors[name], _Unknown):
                 super().add_output(name)
         except UnsupportedError as error:
-            self._note("output", name, str(error), error)
+            self._note("output", name, _reason(error, "output"), error)
 
     def add_node(self, node: NodeProto) -> None:
         op_type = models.op_type(node)

@@ -74,9 +74,14 @@ class OnnxTranslator:
         self._new_output_name = Namer(set(outputs))
         self._outputs_so_far: set[str] = set()
 
-    def add_input(self, name: str, shape: Sequence[int | str], dtype: Any) -> None:
+    def add_input(self, name: str, shape: Sequence[int | str] | None, dtype: Any) -> None:
         if dtype is None:
             raise UnsupportedError(f"input {name!r}: it is not a tensor")
+        if shape is None:
+            raise GraphError(
+                f"input {name!r}: it has no stated rank; "
+                f"give shapes={{{name!r}: (...)}}, or --shape on the command line"
+            )
         self.tensors[name] = self.graph.input(name, shape, dtype)
 
     def add_node(self, node: NodeProto) -> None:
@@ -109,8 +114,10 @@ class OnnxTranslator:
         value = self._read(name)
         if has_sizes(value):
             value = sizes_as_value(self.graph, value)
+        if not isinstance(value, Value | np.ndarray):
+            raise UnsupportedError(f"output {name!r}: it is not a tensor")
         if not isinstance(value, Value):
-            value = self.graph.constant(value, np.asarray(value).dtype)
+            value = self.graph.constant(value, value.dtype)
         is_repeat = name in self._outputs_so_far
         self.graph.output(value, self._new_output_name(name) if is_repeat else name)
         self._outputs_so_far.add(name)
