@@ -118,6 +118,7 @@ def test_casts_between_all_dtypes(arch, rng):
     if not is_runnable(cpu := resolve_cpu(arch, 1)):
         pytest.skip("this processor is of another family")
     sources = [awkward_numbers(rng, dtype) for dtype in DTYPES]
+    sources += [x[:256] for x in sources]  # These are stored in whole vectors.
     casts = [lazy(ops.Cast(dtype), x) for x in sources for dtype in DTYPES]
     assert_as_numpy_computes(casts + [lazy(ops.Cast("float64"), x) for x in casts], cpu)
 
@@ -125,8 +126,9 @@ def test_casts_between_all_dtypes(arch, rng):
 @pytest.mark.parametrize("storage", ["tf32", "float16", "bfloat16"])
 def test_narrow_storage(storage, rng):
     values = awkward_numbers(rng, "float32")
-    (got,) = prepacked(module_of([values], storage=storage))
-    np.testing.assert_array_equal(got, encoded(values, storage))
+    arrays = [values, values[:256]]  # The second is stored in whole vectors.
+    for got, array in zip(prepacked(module_of(arrays, storage=storage)), arrays, strict=True):
+        np.testing.assert_array_equal(got, encoded(array, storage))
 
 
 def test_weights_are_quantised_and_dequantised_natively(rng):

@@ -64,14 +64,15 @@ class Job(NamedTuple):
     rows_per_task: int
     column_count: int
     width: int  # of a register; a multiple of `LANES`
-    offsets: int  # the list of the sums that give each offset's part for a column
-    offset_count: int
-    tap_count: int
-    tap_program: int
-    tap_instructions: int
     point_count: int
     point_program: int
     point_instructions: int
+    tap_count: int = 0
+    tap_program: int = 0
+    tap_instructions: int = 0
+    offsets: int = 0  # the list of the sums that give each offset's part for a column
+    offset_count: int = 0
+    is_dense: int = 0  # 1 if the columns are whole vectors, and lie side by side in the result
 
 
 class Instruction(NamedTuple):
@@ -231,11 +232,20 @@ class _Interpreter(_Function):
     def _splat(self, number: str) -> str:
         return self._emitter("float64").shuffle([(number, 1)], [0] * LANES)
 
+    def _step_part(self) -> str:
+        return self.sum_at(self.context.plan, self.instruction["step_part"], "%step")
+
+    def _column_parts(self) -> str:
+        return self._in_frame(self.instruction["offset"])
+
     @contextmanager
     def _columns(self) -> Iterator[tuple[str, str]]:
         """Opens a loop over the columns, and yields each one's offset and place in the register."""
-        step_part = self.sum_at(self.context.plan, self.instruction["step_part"], "%step")
-        column_parts, register = self._in_frame(self.instruction["offset"]), self._register()
+        step_part, column_parts, register = (
+            self._step_part(),
+            self._column_parts(),
+            self._register(),
+        )
         with self.loop("column", "%count") as column:
             offset = self.op("add", step_part, self.load("i64", self.address(column_parts, column)))
             yield offset, self.address(register, column)
@@ -271,12 +281,22 @@ class _Interpreter(_Function):
 
     def _store(self, format_: str) -> None:
         dtype = "float32" if format_ == "tf32" else cast(DType, format_)
-        element = self._emitter(dtype)
-        with self._columns() as (offset, place):
-            value = self._narrowed(self.load("double", place), dtype)
+
+        def store(value: str, offset: str, lanes: int) -> None:
+            narrow, value = self._emitter(dtype, lanes), self._narrowed(value, dtype, lanes)
             if format_ == "tf32":
-                value = element.rounded("round_tf32", value)
-            self.store(element.type, value, self.address(self.context.result, offset, element.type))
+                value = narrow.rounded("round_tf32", value)
+            address = self.address(self.context.result, offset, self._emitter(dtype).type)
+            self.store(narrow.type, value, address)
+
+        start = self._step_part()
+        with self.only_if(self.op("icmp ne", self.job["is_dense"], 0)):
+            first = self.op("add", start, self.load("i64", self._column_parts()))
+            with self._vectors() as column:
+                store(self._read(column), self.op("add", first, column), LANES)
+        is_scattered = self.op("icmp eq", self.job["is_dense"], 0)
+        with self.only_if(is_scattered), self._columns() as (offset, place):
+            store(self.load("double", place), offset, 1)
 
     def _narrowed(self, value: str, dtype: DType, lanes: int = 1) -> str:
         """Rounds to a float. For any other dtype the value is whole, and wraps round."""

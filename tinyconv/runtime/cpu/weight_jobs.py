@@ -28,8 +28,8 @@ from tinyconv.ir.index import Atom, Division, Index, Var
 from tinyconv.ir.sizes import ceil_div
 
 FEWEST_COLUMNS = 64  # Fewer do not repay the work for each row.
-ENOUGH_COLUMNS = 256  # More only leave fewer rows to repay the work for each column.
-TASK_ELEMENTS = 1 << 17  # of the result, for each task of the thread pool
+ENOUGH_COLUMNS = 512  # More only leave fewer rows to repay the work for each column.
+TASK_ELEMENTS = 1 << 18  # of the result, for each task of the thread pool
 
 
 class Statement(NamedTuple):
@@ -68,6 +68,11 @@ def _counter(digits: Sequence[_Digit]) -> _Counter:
         counter[axis].append(Term(stride, 0, inside, extent))
         inside *= extent
     return counter
+
+
+def _counts(offset: Index, counter: _Counter) -> bool:
+    """Tells whether an offset goes up by one from each of a counter's numbers to the next."""
+    return all(offset.stride(axis) == term.divisor for axis, (term,) in counter.items())
 
 
 def _whole(axes: Iterable[Var]) -> list[_Digit]:
@@ -156,12 +161,12 @@ class PlanWriter:
         """Adds a job that copies `size` bytes to the position `result` among the weights."""
         program = self.record(Instruction(self._code("copy"), 0, source=source, argument=size))
         steps = ceil_div(size, COPIED_BYTES)
-        self._jobs.append(Job(0, result, steps, steps, 1, 1, LANES, 0, 0, 0, 0, 0, 1, program, 1))
+        self._jobs.append(Job(False, result, steps, steps, 1, 1, LANES, 1, program, 1))
 
     def add_job(
         self, in_scratch: bool, result: int, axes: Axes, taps: Stage, points: Stage
     ) -> None:
-        """Adds a job that runs the two stages for each value of `axes`."""
+        """Adds a job that runs the two stages for each value of `axes`. It ends with its store."""
         statements = [*taps.statements, *points.statements]
         offsets = [s.offset for s in statements if s.offset is not None]
         rows, columns = _rows_and_columns(axes, offsets)
@@ -190,6 +195,7 @@ class PlanWriter:
         width = min(ENOUGH_COLUMNS, FRAME_WORDS // in_frame // LANES * LANES)
         rows_per_task = ceil_div(TASK_ELEMENTS, min(width, column_count) * for_points[0])
         tasks = ceil_div(row_count, rows_per_task) * ceil_div(column_count, width)
+        is_dense = column_count % LANES == 0 and _counts(offsets[-1], by_column)
         loops = tasks, row_count, rows_per_task, column_count, width
         parts = self.record(column_parts), len(column_parts)
-        self._jobs.append(Job(in_scratch, result, *loops, *parts, *for_taps, *for_points))
+        self._jobs.append(Job(in_scratch, result, *loops, *for_points, *for_taps, *parts, is_dense))
