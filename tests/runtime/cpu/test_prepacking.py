@@ -7,7 +7,8 @@ import pytest
 from tinyconv.runtime.cpu.pool import pool_address, pool_source
 
 from tests.helpers import ARCHES
-from tinyconv.codegen.llvm.prepack import FUNCTIONS, emit_prepack
+from tinyconv.codegen.llvm.prepack import emit_prepack
+from tinyconv.codegen.llvm.prepack_plan import FUNCTIONS
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import DTYPES, FLOATS, teach_numpy
 from tinyconv.ir.expr import Buffer

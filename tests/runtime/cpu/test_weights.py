@@ -7,7 +7,7 @@ import pytest
 
 import tinyconv as tc
 from benchmarks.networks import NETWORKS, build
-from tests.helpers import ALGORITHMS, graph_of, slow_except
+from tests.helpers import ALGORITHMS, assert_close, graph_of, slow_except
 from tinyconv.ir import ops
 from tinyconv.ir.lazy_arrays import computed, source_arrays
 from tinyconv.ir.precision import decoded, rounded
@@ -117,6 +117,16 @@ def test_a_quantised_graph_holds_only_the_dense_arrays_that_it_reads(rng):
     arrays = [node.op.data for node in graph.network.nodes if isinstance(node.op, ops.Constant)]
     assert all(array.flags.c_contiguous for array in arrays)
     assert sum(array.nbytes for array in arrays) < 40 * 30 + 20 * 30 + 1000
+
+
+def test_a_weight_that_two_layers_read_is_held_once(rng):
+    tied = rng.normal(size=(100, 100)).astype("f4")
+    nearly = tied.copy()
+    nearly[0, 1] += 1
+    graph = graph_of(lambda x: tc.linear(tc.linear(tc.linear(x, tied), tied), nearly), (2, 100))
+    program, x = tc.compile(graph), rng.normal(size=(2, 100)).astype("f4")
+    assert len(weights.plan_prepacking(program.module).sources) == 2
+    assert_close(program(x), x @ tied.T @ tied.T @ nearly.T)
 
 
 def test_nan_and_the_sign_of_zero_survive_packing(rng):

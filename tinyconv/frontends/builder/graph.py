@@ -17,6 +17,7 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.files import FilePath
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.effects import Carried, format_effects, live_state
+from tinyconv.frontends.builder.interning import interned
 from tinyconv.frontends.builder.origin import Origin
 from tinyconv.frontends.builder.ports import named_size, port_of, shown_size
 from tinyconv.frontends.graph_files import decode_into, save_graph
@@ -394,6 +395,7 @@ class BuildStep:
         except ValueError as error:
             raise GraphError(f"{role or 'the array'}: {error}") from None
         copy.flags.writeable = False
+        copy = interned(copy)
         if copy.shape == whole.shape:
             return self.add(ops.Constant(copy, is_parameter), part=role)
         small = self.add(ops.Constant(copy, is_parameter), part=f"{role or 'array'}.elements")

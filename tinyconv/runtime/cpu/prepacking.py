@@ -17,7 +17,7 @@ PREPACK = "tinyconv_prepack"
 class Prepacking(NamedTuple):
     """Says how a program's memory of weights is computed from a few dense arrays."""
 
-    plan: NDArray[np.int64]  # It holds no addresses; `codegen/llvm/prepack.py` gives its format.
+    plan: NDArray[np.int64]  # It holds no addresses; see `codegen/llvm/prepack_plan.py`.
     sources: list[NDArray[Any]]  # the graph's own arrays where possible, and small computed ones
     scratch_bytes: int
     operations: tuple[str, ...]  # the argument of `emit_prepack`; it is empty for most of float32

@@ -1,6 +1,6 @@
 """Writes the words of a plan for prepacking: a job's programs, its loops and its offsets.
 
-`codegen/llvm/prepack.py` describes the format, and `weights.py` says what each job computes.
+`codegen/llvm/prepack_plan.py` describes the format, and `weights.py` says what each job computes.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinyconv.codegen.llvm.prepack import (
+from tinyconv.codegen.llvm.prepack_plan import (
     COPIED_BYTES,
     FRAME_WORDS,
     LANES,

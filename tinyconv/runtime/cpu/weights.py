@@ -23,7 +23,8 @@ from typing import cast
 
 import numpy as np
 
-from tinyconv.codegen.llvm.prepack import FUNCTIONS, SCRATCH, USUAL_OPERATIONS, emit_prepack
+from tinyconv.codegen.llvm.prepack import emit_prepack
+from tinyconv.codegen.llvm.prepack_plan import FUNCTIONS, SCRATCH, USUAL_OPERATIONS
 from tinyconv.ir.dtypes import FLOATS, FORMATS, ITEM_SIZE, DType, promoted, teach_numpy
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import (
