@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pytest
-from tinyconv.runtime.cpu.pool import pool_address, pool_source
 
 from tests.helpers import ARCHES
 from tinyconv.codegen.llvm.prepack import emit_prepack
@@ -20,8 +19,10 @@ from tinyconv.ir.precision import encoded
 from tinyconv.ir.types import Layout, TensorType
 from tinyconv.runtime.cpu import jit
 from tinyconv.runtime.cpu.host import host_cpu, is_runnable, resolve_cpu
-from tinyconv.runtime.cpu.prepacking import PREPACK, run_prepacking
-from tinyconv.runtime.cpu.weights import plan_prepacking
+from tinyconv.runtime.cpu.native import load_runtime
+from tinyconv.runtime.cpu.prepacking import PREPACK
+from tinyconv.runtime.cpu.runtime_code import runtime_code, runtime_source
+from tinyconv.runtime.cpu.weights import plan_prepacking, stored_weights
 from tinyconv.runtime.memory import aligned_bytes, view_of
 
 NATIVE_DTYPES = [dtype for dtype in DTYPES if dtype != "int64"]
@@ -45,10 +46,11 @@ def module_of(arrays, **options):
 
 
 def prepacked(module, cpu=None):
-    prepacking, memory = plan_prepacking(module), aligned_bytes(module.weight_bytes)
-    code = jit.cached_object_code(emit_prepack(prepacking.operations), cpu or host_cpu())
-    library = jit.link([code], PREPACK)
-    run_prepacking(prepacking, library.address(PREPACK), memory, pool_address(2))
+    memory, pool = (
+        aligned_bytes(module.weight_bytes),
+        load_runtime(runtime_code(host_cpu())).pool(2),
+    )
+    stored_weights(module, cpu or host_cpu()).prepack(memory, pool)
     return [view_of(memory, slot.position, slot.buffer) for slot in module.slots.values()]
 
 
@@ -190,12 +192,8 @@ def test_it_calls_only_memcpy_and_can_be_appended_to_a_module(arch):
     cpu = resolve_cpu(arch, 1)
     kinds = "load", "store", "round", "cast"
     operations = *(f"{kind} {dtype}" for kind in kinds for dtype in NATIVE_DTYPES), *FUNCTIONS
-    others = f"""{pool_source(cpu)}
-        declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
-        attributes #0 = {{ noinline }}
-    """
-    assembly = jit.assembly(others + emit_prepack(operations), cpu)
-    called = set(re.findall(r"^\s(?:callq?|bl)\s+_?([a-z_][\w.]*)", assembly, re.M))
-    assert {name for name in called if f"@{name}(" not in others and PREPACK not in name} == {
-        "memcpy"
-    }
+    text = emit_prepack(operations)
+    called = re.findall(r"^\s(?:callq?|bl)\s+_?([a-z_][\w.]*)", jit.assembly(text, cpu), re.M)
+    assert {name for name in called if PREPACK not in name} == {"memcpy"}
+    assert "declare" not in text and "#" not in text
+    assert jit.object_code(runtime_source(cpu) + emit_prepack(), cpu)
