@@ -4,6 +4,8 @@ import gc
 import io
 import pickle
 import sys
+import tempfile
+from pathlib import Path
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -85,6 +87,13 @@ def assert_matches_torch(graph, **options):
     result = tc.compare(program)
     assert result.ok, f"{result}\n{graph}"
     return program
+
+
+def saved_and_loaded(program, **options):
+    """The program as `tc.load` gives it back, from a file that is gone by then."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="error"):
+        program.save(path := Path(folder, "model.tinyconv"), **options)
+        return tc.load(path)
 
 
 def labels(program, stage):

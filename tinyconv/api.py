@@ -58,7 +58,6 @@ from tinyconv.tools.transforms.parsing import parse as parse
 # loading them now keeps a call in one thread from importing while another forks.
 from tinyconv.compiler import streams as _streams  # noqa: F401
 from tinyconv.program import gradients as _gradients  # noqa: F401
-from tinyconv.runtime.cpu import interrupts as _interrupts  # noqa: F401
 
 Axis = _Var  # the type of the index variables that an op's `formula` gets
 

@@ -16,7 +16,7 @@ import torch
 
 import tinyconv as tc
 from tests.fuzzing.modules import draw
-from tests.helpers import export_onnx
+from tests.helpers import export_onnx, saved_and_loaded
 
 BOUNDS = {torch.float32: 1e-4, torch.float64: 1e-6}  # a float64 module may hold float32 constants
 
@@ -106,6 +106,8 @@ def run_program(graph, case, inputs, written=None):
     """Its results are new and dense. Its arguments end as `written`, or else as they were."""
     before = [x.clone() for x in inputs]
     program = tc.compile(graph, threads=1 + case.seed % 2, checked=case.seed % 4 == 0)
+    if case.seed % 3 == 1:
+        program = saved_and_loaded(program)
     results = program(*inputs)
     results = list(map(torch.as_tensor, results if isinstance(results, tuple) else [results]))
     for x, old, want in zip(inputs, before, written or before, strict=True):
@@ -188,6 +190,12 @@ def through_onnx(case):
     results = run_program(graph, case, list(map(torch.from_numpy, inputs)))
     for position, (got, want) in enumerate(zip(results, wanted, strict=True)):
         assert_values(got, torch.from_numpy(want), f"result {position}")
+    if case.seed % 3 == 2:
+        for origin in "compiled", "cached":
+            session = tc.InferenceSession(model)
+            feed = {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)}
+            for got, want in zip(session.run(None, feed), wanted, strict=True):
+                assert_values(torch.from_numpy(got), torch.from_numpy(want), f"a {origin} session")
     return "compiled"
 
 

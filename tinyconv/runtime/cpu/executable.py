@@ -27,6 +27,7 @@ from tinyconv.codegen.llvm.interface import (
 from tinyconv.errors import LimitError
 from tinyconv.runtime.cpu.artefact import MachineCode
 from tinyconv.runtime.cpu.host import check_runnable
+from tinyconv.runtime.cpu.interrupts import run_interruptibly
 from tinyconv.runtime.cpu.jit import link
 from tinyconv.runtime.cpu.native import Queues, Workspace, load_runtime
 from tinyconv.runtime.cpu.shape_function import CallSizes, NativeShapeFunction
@@ -130,8 +131,6 @@ class Executable:
         self.code.suspects.check(status[0])
 
     def _run_interruptibly(self, arguments: Sequence[Array], sizes: CallSizes) -> None:
-        from tinyconv.runtime.cpu.interrupts import run_interruptibly
-
         status = aligned_bytes(STATUS_BYTES).view(np.int64)
 
         def call(entry: Entry) -> None:  # It keeps `status` alive, if it outlasts a Ctrl-C.

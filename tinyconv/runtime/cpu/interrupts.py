@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 
 POLL_SECONDS = 0.05
 
@@ -26,7 +25,7 @@ def run_interruptibly(
     """
     if threading.current_thread() is not threading.main_thread():
         return work(entry)
-    outcome: Future[None] = Future()
+    ended, errors = threading.Event(), []
     in_native_code = threading.Lock()
 
     def locked_entry(*pointers: object) -> int:
@@ -36,15 +35,15 @@ def run_interruptibly(
     def run() -> None:
         try:
             work(locked_entry)
-            outcome.set_result(None)
         except BaseException as error:
-            outcome.set_exception(error)
+            errors.append(error)
+        ended.set()
 
     try:
         threading.Thread(target=run, daemon=True).start()
-        while not outcome.done():
-            # A signal that reaches another thread does not end a wait, so each wait is short.
-            wait([outcome], POLL_SECONDS)
+        # A signal that reaches another thread does not end a wait, so each wait is short.
+        while not ended.wait(POLL_SECONDS):
+            pass
     except BaseException:
         while True:
             try:
@@ -54,4 +53,5 @@ def run_interruptibly(
             except BaseException:  # A second Ctrl-C must not end the wait.
                 continue
         raise
-    outcome.result()
+    if errors:
+        raise errors.pop()
