@@ -11,7 +11,7 @@ else
 GPU_PYTHON := $(PYTHON)
 endif
 
-.PHONY: demo test test-quick test-slow bytecode test-gpu fuzz fuzz-cuda lint resnet18 speech quantize train schedule algorithms cluster docs bench bench-gpu visit-gpu
+.PHONY: demo test test-quick test-slow bytecode test-gpu fuzz fuzz-cuda lint resnet18 speech quantize train schedule algorithms cluster apps docs bench bench-gpu visit-gpu
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -67,6 +67,11 @@ algorithms: .venv/has-dev
 cluster: .venv/has-dev
 	$(BIN)/python examples/cluster.py
 
+# RapidOCR's own requirements name the OpenCV that needs a display.
+apps: .venv/has-apps
+	$(BIN)/python -m pip install --quiet --no-deps rapidocr-onnxruntime==1.4.4
+	$(BIN)/python examples/applications.py
+
 docs: .venv/has-dev
 	$(BIN)/python docs/generate_ops.py
 	$(BIN)/python docs/generate_walkthrough.py
@@ -92,6 +97,7 @@ bench: .venv/has-bench
 	$(BIN)/python examples/algorithms.py $(dir $(CHART))algorithms.svg
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/starting.py
 
 bench-gpu: $(GPU_SETUP)
 	$(GPU_PYTHON) -m benchmarks.gpu race

@@ -48,9 +48,9 @@ else:
         globals().update(exports, __all__=list(exports))
 
     def __getattr__(name: str) -> object:
-        # `from tinyconv import cache` asks for the attribute before it imports the module.
-        is_module = _find_spec(f"tinyconv.{name}") if name.isidentifier() else False
-        if name == "__all__" or not (name.startswith("_") or is_module):
+        if name.isalpha() and _find_spec(f"tinyconv.{name}"):
+            return _import_module(f"tinyconv.{name}")  # `from tinyconv import cache` comes here.
+        if name == "__all__" or not name.startswith("_"):
             _load_api()
         if name not in globals():
             raise AttributeError(f"module 'tinyconv' has no attribute {name!r}")

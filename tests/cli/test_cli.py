@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import tinyconv as tc
 from tests.helpers import Lambda, assert_close, export_onnx
 from tinyconv import cli
 from tinyconv.cli import progress
@@ -202,3 +203,18 @@ def test_the_cuda_target(run):
     assert status == 0 and "__global__" in source
     status, verdict, _ = run("compare net.pt2 --target cuda --emulate")
     assert status == 0 and "matches" in verdict
+
+
+def test_compile_writes_a_file_that_loads_and_that_other_commands_take(run, monkeypatch):
+    monkeypatch.setattr(cli.commands, "BENCH_SECONDS", 0)
+    archs = "--arch aarch64 --arch x86-64"
+    assert run(f"compile net.onnx -o net.tinyconv {archs} --threads 3")[:2] == (0, "net.tinyconv\n")
+    assert_close(tc.load("net.tinyconv")(np.load("x.npy")), np.load("want.npy"))
+    assert "Conv" in run("summary net.tinyconv")[1]
+    assert "for 3 threads" in run("bench net.tinyconv x.npy")[1]
+    assert "f32[1, 3, 8, 9]" in run("dump net.tinyconv --shape 1,3,8,9")[1]
+    monkeypatch.delattr("tinyconv.compiler.compiling.compile_prepared")
+    assert run("run net.tinyconv x.npy -o saved.npy")[0] == 0
+    assert_close(np.load("saved.npy"), np.load("want.npy"))
+    assert "only compile takes" in run(f"dump net.onnx {archs}")[2]
+    assert run("compile net.onnx -o net.onnx")[0] == 2

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import tinyconv as tc
 from tests.fuzzing.sizes import CUDA, as_tuple
+from tests.helpers import saved_and_loaded
 from tests.helpers import export_onnx
 
 WHOLE = ["bool", "uint8", "int8", "int16", "int32", "int64"]
@@ -114,6 +115,8 @@ def with_dtypes(case, **options):
     options = options or {"arch": rng.choice([None, None, "x86-64-v3", "x86-64-v2"])}
     options |= {"layout": rng.choice(["auto", "NCHW", "NHWC"]), "threads": 2}
     program = tc.compile(tc.from_torch(module, *inputs, shapes=shapes), checked=True, **options)
+    if case.seed % 4 == 3:
+        program = saved_and_loaded(program)
     check(module, program, inputs)
     assert tc.compare(program, *inputs, blame=False).ok, module
     with suppress(tc.InputError):

@@ -15,6 +15,7 @@ import tinyconv as tc
 from tests.fuzzing.routes import assert_values
 from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA, as_tuple, dynamic_axes, signal_graph, wanted_at
+from tests.helpers import saved_and_loaded
 from tests.helpers import ARCHES
 from tinyconv.tools.reference.graphs import run_with_torch
 
@@ -136,7 +137,8 @@ def exactly(case, **options):
     pick = network.random.choice
     options = options or {"arch": pick([None, *ARCHES]), "threads": pick([1, 2, 3])}
     options["layout"] = pick(["auto", "auto", "auto", "NCHW", "NHWC"])
-    network.check(tc.compile(network.graph, checked=True, **options))
+    program = tc.compile(network.graph, checked=True, **options)
+    network.check(saved_and_loaded(program) if case.seed % 3 == 1 else program)
     return "compiled"
 
 

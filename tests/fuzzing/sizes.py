@@ -12,6 +12,7 @@ import torch
 import tinyconv as tc
 from tests.fuzzing.routes import assert_values
 from tests.fuzzing.signals import draw_signal
+from tests.helpers import saved_and_loaded
 from tests.helpers import export_onnx
 
 CUDA = {"target": "cuda", "emulate": not torch.cuda.is_available()}
@@ -62,9 +63,10 @@ def compile_dynamic(graph, case, pattern, rng, **options):
         typical |= {name: side for name in pattern[2:] if isinstance(name, str) and name in used}
     layout = rng.choice(["auto", "auto", "auto", "NCHW", "NHWC"])
     threads = rng.choice([1, 2, 2, 3])
-    return tc.compile(
+    program = tc.compile(
         graph, checked=True, threads=threads, layout=layout, typical=typical, **options
     )
+    return saved_and_loaded(program) if case.seed % 4 == 3 else program
 
 
 def first_call(program, inputs):

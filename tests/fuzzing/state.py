@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 import tinyconv as tc
+from tests.helpers import saved_and_loaded
 from tests.fuzzing.routes import assert_values
 
 CHANNELS, LENGTH, CALLS = 3, 6, 5
@@ -127,6 +128,8 @@ def with_state(drawn):
     assert not case.has(IN_PYTHON), "state in Python was frozen"
     graph = rng.choice([graph, pickle.loads(pickle.dumps(graph)), tc.parse(str(graph), graph)])
     program = tc.compile(graph, checked=True)
+    if case.seed % 3 == 1:
+        program = saved_and_loaded(program)
     lengths = [rng.randint(2, 9) if is_dynamic else LENGTH for _ in range(CALLS)]
     if not case.has(CARRIED):
         check_calls(program, module, lengths)

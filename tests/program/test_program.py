@@ -218,3 +218,30 @@ def test_a_large_result_is_reused_only_after_its_last_view_is_gone(hold, rng):
     np.testing.assert_array_equal(np.asarray(held), np.asarray(hold(2 * first)))
     del held
     assert double(second).ctypes.data == address
+
+
+def test_one_dict_gives_the_inputs_by_name(rng):
+    graph, (a, b) = tc.Graph(), rng.normal(size=(2, 5))
+    graph.output(graph.input("a", (5,)) - graph.input("b/0", (5,)))
+    program = tc.compile(graph)
+    assert_close(program({"b/0": b, "a": a}), a - b)
+    assert_close(program({"b/0": b}, a=a), a - b)
+    for mistake, message in ({"a": a}, "'b/0' is missing"), ({"c": a}, "got 'c', but"):
+        with pytest.raises(tc.InputError, match=message):
+            program(mistake)
+    with pytest.raises(tc.InputError, match="both in a dict and as a keyword"):
+        program({"a": a, "b/0": b}, a=a)
+
+
+def test_an_arena_grows_at_once_and_shrinks_after_many_small_calls(rng):
+    program = tc.compile(graph_of(lambda x: tc.softmax(tc.cumsum(x, 0), 0), ("n", 64)))
+    small, large = rng.normal(size=(3, 64)), np.zeros((200_000, 64), "f4")
+
+    def arena_after(x):
+        program(x)
+        (workspace,) = program.backend.executable.workspaces.idle
+        return workspace.arena_bytes
+
+    least, most = arena_after(small), arena_after(large)
+    assert most > large.nbytes > 10 * least
+    assert [arena_after(small) for _ in range(17)] == [most] * 16 + [least]

@@ -158,6 +158,37 @@ def test_two_networks_link_into_one_cpp_program_and_leave_no_threads(tmp_path, r
     assert_close(np.frombuffer(written, "f4").reshape(2, *x.shape), np.stack(wanted))
 
 
+def test_contexts_share_weights_that_outlive_all_but_the_last(tmp_path, rng):
+    weight, x = rng.normal(size=(64, 64, 3)), rng.normal(size=(1, 64, 20)).astype("f4")
+    tc.compile(graph_of(lambda x: tc.conv(x, weight), x.shape), threads=2).export(tmp_path)
+    source = """
+#include <pthread.h>
+#include <string.h>
+#include "model.h"
+static float x[MODEL_INPUT0_SIZE], y[4][MODEL_OUTPUT0_SIZE];
+static void *serve(void *result) {
+    for (int turn = 0; turn < 50; turn++) {
+        model_context *first = model_create(1), *second = model_create(2);
+        model_destroy(first);
+        model_run(second, x, result);
+        model_destroy(second);
+    }
+    return NULL;
+}
+int main(void) {
+    pthread_t threads[4];
+    if (!fread(x, sizeof x, 1, stdin)) return 1;
+    for (int n = 0; n < 4; n++) pthread_create(threads + n, NULL, serve, y[n]);
+    for (int n = 0; n < 4; n++) pthread_join(threads[n], NULL);
+    return !fwrite(y, sizeof y, 1, stdout);
+}
+"""
+    want = torch.conv1d(torch.tensor(x).double(), torch.tensor(weight))
+    written = run_c(tmp_path, source, stdin=x.tobytes())
+    for got in np.frombuffer(written, "f4").reshape(4, *want.shape):
+        assert_close(got, want)
+
+
 def test_names_stay_text(tmp_path):
     name, graph = '"; */ ??/ \\\n#error é\x001', tc.Graph()
     graph.output(tc.relu(graph.input(name, (2, 5))))

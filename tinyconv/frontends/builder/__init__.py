@@ -4,7 +4,7 @@ Users and both importers build graphs through these functions. Each one checks i
 adds either one op of `ir/ops` or a composition of other builder functions.
 
 Start with graph.py and operands.py. A module that has an `__all__` holds public functions, which
-`tinyconv/__init__.py` exports and docs/ops.md lists. Its other functions serve the importers.
+`tinyconv/api.py` exports and docs/ops.md lists. Its other functions serve the importers.
 """
 
 from tinyconv.frontends.builder.functions import pow
