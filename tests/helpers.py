@@ -5,10 +5,10 @@ import io
 import pickle
 import sys
 import tempfile
-from pathlib import Path
 import warnings
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest

@@ -176,16 +176,16 @@ def test_a_file_or_a_folder_in_the_way_is_only_a_miss(folder):
 
 
 def test_the_size_is_bounded_and_what_is_in_use_stays(folder, monkeypatch, rng):
-    monkeypatch.setenv("TINYCONV_CACHE_MB", "1")
+    monkeypatch.setenv("TINYCONV_CACHE_MB", "2")
     favourite, made = cache.key_of("favourite"), []
     for number in range(1000):
         cache.fetch(favourite, lambda: made.append(1) or b"kept")
         cache.fetch(cache.key_of(number), lambda: rng.bytes(rng.integers(6000)))
     for number in range(10):  # These are too large for a shard.
-        cache.fetch(cache.key_of("large", number), lambda: rng.bytes(100_000))
+        cache.fetch(cache.key_of("large", number), lambda: rng.bytes(200_000))
     assert cache.recall(cache.key_of("large", 9)) and not cache.recall(cache.key_of("large", 0))
     cache.fetch(cache.key_of("too large"), lambda: bytes(2 << 20))
-    assert 1 << 19 < sum(path.stat().st_size for path in entries(folder)) <= 1 << 20
+    assert 1 << 20 < sum(path.stat().st_size for path in entries(folder)) <= 2 << 20
     assert len(made) == 1
 
 

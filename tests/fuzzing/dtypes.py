@@ -13,8 +13,7 @@ from torch.nn import functional
 
 import tinyconv as tc
 from tests.fuzzing.sizes import CUDA, as_tuple
-from tests.helpers import saved_and_loaded
-from tests.helpers import export_onnx
+from tests.helpers import export_onnx, saved_and_loaded
 
 WHOLE = ["bool", "uint8", "int8", "int16", "int32", "int64"]
 FULL, HALVES = ["float32", "float64"], ["float16", "bfloat16"]

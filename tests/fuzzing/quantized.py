@@ -15,8 +15,7 @@ import tinyconv as tc
 from tests.fuzzing.routes import assert_values
 from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA, as_tuple, dynamic_axes, signal_graph, wanted_at
-from tests.helpers import saved_and_loaded
-from tests.helpers import ARCHES
+from tests.helpers import ARCHES, saved_and_loaded
 from tinyconv.tools.reference.graphs import run_with_torch
 
 CHANNELS = [1, 2, 3, 4, 6, 8, 12, 16, 17, 24, 32, 48, 64, 70]

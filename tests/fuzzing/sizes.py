@@ -12,8 +12,7 @@ import torch
 import tinyconv as tc
 from tests.fuzzing.routes import assert_values
 from tests.fuzzing.signals import draw_signal
-from tests.helpers import saved_and_loaded
-from tests.helpers import export_onnx
+from tests.helpers import export_onnx, saved_and_loaded
 
 CUDA = {"target": "cuda", "emulate": not torch.cuda.is_available()}
 

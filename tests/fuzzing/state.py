@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn import functional
 
 import tinyconv as tc
-from tests.helpers import saved_and_loaded
 from tests.fuzzing.routes import assert_values
+from tests.helpers import saved_and_loaded
 
 CHANNELS, LENGTH, CALLS = 3, 6, 5
 

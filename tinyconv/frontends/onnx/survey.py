@@ -4,7 +4,7 @@ Each output of a refused node is replaced by one of two things:
 
 - A *stand-in*, which is an extra input of the graph, if its type can be had (stand_ins.py). Later
   nodes then go through their converters, which may refuse them too.
-- `_Unknown`, otherwise. A node that reads one is only checked for having a converter.
+- `_Unimported`, otherwise. A node that reads one is only checked for having a converter.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
 
 
 @dataclass(frozen=True)
-class _Unknown:
+class _Unimported:
     """Stands for a tensor that could not be translated, and whose type is not known either."""
 
     varies: bool  # whether it depends on the elements of an input
@@ -61,11 +61,11 @@ class Survey(OnnxTranslator):
             super().add_input(name, shape, dtype)
         except (UnsupportedError, GraphError) as error:
             self._note("input", name, _reason(error, "input"), error)
-            self.tensors[name] = _Unknown(varies=True)
+            self.tensors[name] = _Unimported(varies=True)
 
     def add_output(self, name: str) -> None:
         try:
-            if not isinstance(self.tensors[name], _Unknown):
+            if not isinstance(self.tensors[name], _Unimported):
                 super().add_output(name)
         except UnsupportedError as error:
             self._note("output", name, _reason(error, "output"), error)
@@ -80,7 +80,7 @@ class Survey(OnnxTranslator):
         is_well_formed = True
         if varies and (reason := _reason_by_op(node, varying)):
             self._note(op_type, _name_of(node), reason)
-        elif not any(isinstance(self.tensors[name], _Unknown) for name in needed):
+        elif not any(isinstance(self.tensors[name], _Unimported) for name in needed):
             noted_before = len(self._obstacles)
             error = self._try_node(node)
             if error is None:
@@ -95,7 +95,7 @@ class Survey(OnnxTranslator):
             self._survey_subgraphs(node, varies)
             found = self._stand_ins.for_outputs(node, self.tensors) if varies else {}
         for name in filter(None, node.output):
-            self.tensors[name] = found.get(name, _Unknown(varies))
+            self.tensors[name] = found.get(name, _Unimported(varies))
 
     def _try_node(self, node: NodeProto) -> Error | None:
         """Translates a node, and returns the error if that fails."""
@@ -120,7 +120,7 @@ class Survey(OnnxTranslator):
         try:
             for subgraph in subgraphs:
                 with suppress(Error, KeyError):  # The model is refused in any case.
-                    self._subgraph(subgraph, [_Unknown(varies)] * len(subgraph.input))
+                    self._subgraph(subgraph, [_Unimported(varies)] * len(subgraph.input))
         finally:
             self._open_nodes.pop()
 
@@ -130,7 +130,7 @@ class Survey(OnnxTranslator):
 
 
 def _varies(tensor: Any) -> bool:
-    return tensor.varies if isinstance(tensor, _Unknown) else isinstance(tensor, Value)
+    return tensor.varies if isinstance(tensor, _Unimported) else isinstance(tensor, Value)
 
 
 def _name_of(node: NodeProto) -> str:
