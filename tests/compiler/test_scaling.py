@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import tinyconv as tc
 from tests.helpers import Lambda, assert_close, assert_matches_torch, graph_of
+from tinyconv.codegen.llvm import shape_function
 from tinyconv.frontends.builder import resize
 
 LONG = (1, 2, 10**7)
@@ -129,3 +130,40 @@ def test_the_concatenations_of_a_dense_block_share_their_groups(rng):
     nodes = assert_matches_torch(graph_of(block, (1, 4, 8))).ir("group_concats").nodes
     assert sum(node.name.endswith("group") for node in nodes) == 2
     assert max(len(node.inputs) for node in nodes) == 8
+
+
+def chain(x, layers, rng):
+    """Each layer lags the one before, so that in a stream no two have the same sizes."""
+    for _ in range(layers):
+        x = x + tc.relu(branch(x, rng))
+    return x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "streams"), [(64, False), ("t", False), ("t", True)])
+def test_a_deep_graph_costs_no_more_for_each_layer(length, streams, rng):
+    def python_calls(layers):
+        graph = graph_of(partial(chain, layers=layers, rng=rng), (1, 4, length))
+        with cProfile.Profile() as profile:
+            program = tc.compile(graph)
+            if streams:
+                program.stream()
+        return pstats.Stats(profile).total_calls / layers
+
+    few, many = map(python_calls, (15, 150))
+    assert many < few
+
+
+def test_a_long_shape_function_comes_in_sections(monkeypatch, rng):
+    monkeypatch.setenv("TINYCONV_CACHE_MB", "0")
+    monkeypatch.setattr(shape_function, "SECTION_LINES", 10)
+    weights = torch.randn(3, 4, 4, 3)
+    graph = graph_of(lambda x: reduce(tc.conv, weights, x), (1, 4, "t"))
+    program, x = tc.compile(graph), torch.randn(1, 4, 40)
+    stream = program.stream()
+    assert "@tinyconv_shape_function.9(" in stream.dump("llvm")
+    want = reduce(functional.conv1d, weights, x)
+    assert_close(program(x), want)
+    assert_close(torch.cat([*map(stream.push, x.split(7, -1)), stream.flush()], -1), want)
+    with pytest.raises(tc.InputError):
+        program(x[..., :5])

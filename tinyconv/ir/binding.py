@@ -140,6 +140,7 @@ def map_sizes(
         return rewritten[id(old)]
 
     result: T = visit(ir)
+    rewritten.clear()  # `visit` refers to itself, so it would keep the nodes until a collection.
     return result
 
 

@@ -17,6 +17,7 @@ class _Pauses:
         self.lock = threading.RLock()
         self.active: set[object] = set()
         self.was_enabled = False  # whether the collector was on before the pauses
+        self.is_first = True  # whether it has yet to resume from one
 
     def begin(self, pause: object) -> None:
         with self.lock:
@@ -29,6 +30,13 @@ class _Pauses:
             self.active.discard(pause)
             if self.was_enabled and not self.active:
                 self.was_enabled = False
+                # Most of what a process's first compilation makes stays, as modules and caches.
+                # This moves it to the oldest generation without a walk, unless that would thaw
+                # what the application has frozen.
+                if self.is_first and not gc.get_freeze_count():
+                    gc.freeze()
+                    gc.unfreeze()
+                self.is_first = False
                 gc.enable()
 
     def end_all_after_fork(self) -> None:

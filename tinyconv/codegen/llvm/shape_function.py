@@ -12,7 +12,7 @@ With static shapes, only the arena's size is left to compute, from the number of
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
 
 from tinyconv.codegen.llvm.blocks import Integer
@@ -24,6 +24,7 @@ from tinyconv.ir.module import Module, QueueSizes
 from tinyconv.ir.sizes import LONGEST_AXIS
 
 LARGEST_PRODUCT = 1 << 52  # so that no sum of products overflows
+SECTION_LINES = 1000  # of LLVM IR, after which a new section starts
 
 
 def table_layout(module: Module) -> TableLayout:
@@ -42,45 +43,87 @@ def table_layout(module: Module) -> TableLayout:
     return TableLayout(sources, arena, tuple(pairwise(bounds)), bounds[-1])
 
 
-class _OverflowCheckedFunction(FunctionBuilder):
-    """A function under construction that also tests each product of sizes for being too large."""
+class _ShapeFunctionBuilder(FunctionBuilder):
+    """Builds one section of a shape function, and tests each product of sizes for being too large.
 
-    def __init__(self) -> None:
+    LLVM's time grows with the square of a function's length. So a long shape function is a chain
+    of sections. Each calls the next with the totals so far, and leaves its results in the table.
+    """
+
+    def __init__(self, places: Mapping[int, int], earlier: _ShapeFunctionBuilder | None) -> None:
+        """`places` says where in the table each of some sizes belongs."""
         super().__init__(SHAPE_FUNCTION, "ptr %table, i64 %workers", "external", "i64")
-        self.overflows: list[str] = []  # the `i1` result of each test
+        self.places = places
+        self.finished: list[str] = []  # the text of the earlier sections
+        self.overflow = "false"  # whether a size or a product is too large
+        self.slacks: Integer = 0  # their bitwise or, which is negative if a constraint fails
+        self.scratch: Integer = 0  # the most bytes that a kernel needs
+        self.memory: Integer = 0  # the bytes outside the arena
+        if earlier:
+            self._follow(earlier)
+
+    def _follow(self, earlier: _ShapeFunctionBuilder) -> None:
+        """Ends the section before with a call of this one."""
+        self.symbol, self.linkage = f"{SHAPE_FUNCTION}.{len(earlier.finished) + 1}", "internal"
+        self.overflow, self.slacks = "%overflow", "%slacks"
+        self.scratch, self.memory = "%scratch", "%memory"
+        self.parameters = self._arguments()
+        result = earlier.value(f"tail call i64 @{self.symbol}({earlier._arguments()})")
+        earlier.do(f"ret i64 {result}")
+        self.table, self.finished = earlier.table, [*earlier.finished, earlier.text()]
+
+    def _arguments(self) -> str:
+        totals = f"i1 {self.overflow}, i64 {self.slacks}, i64 {self.scratch}, i64 {self.memory}"
+        return f"ptr %table, i64 %workers, {totals}"
+
+    def with_room(self) -> _ShapeFunctionBuilder:
+        """Returns this section, or a new one to follow it if it is long enough."""
+        is_full = len(self.lines) > SECTION_LINES
+        return _ShapeFunctionBuilder(self.places, self) if is_full else self
+
+    def size(self, size: int) -> Integer:
+        """Returns a size's value, and stores it if the table has a place for it."""
+        value = super().size(size)
+        if size in self.places and size not in self.table:
+            self.table[size] = self.places[size]
+            self.store(self.places[size], [value])
+        return value
+
+    def overflows_if(self, comparison: str) -> None:
+        self.overflow = self.value(f"or i1 {self.overflow}, {self.value(comparison)}")
 
     def multiply(self, first: Integer, second: Integer) -> Integer:
-        # The test is made in floating point, which cannot wrap. Squaring drops the sign.
-        left = self.value(f"sitofp i64 {first} to double")
-        right = self.value(f"sitofp i64 {second} to double")
-        product = self.value(f"fmul double {left}, {right}")
-        square = self.value(f"fmul double {product}, {product}")
-        limit = literal(LARGEST_PRODUCT**2, "float64")
-        self.overflows.append(self.value(f"fcmp ogt double {square}, {limit}"))
+        if isinstance(second, int):
+            # Once it is shifted, one unsigned comparison tests both ends of the range.
+            most = LARGEST_PRODUCT // max(abs(second), 1)
+            self.overflows_if(f"icmp ugt i64 {self._add(first, most)}, {2 * most}")
+        else:
+            # The test is made in floating point, which cannot wrap. Squaring drops the sign.
+            left = self.value(f"sitofp i64 {first} to double")
+            right = self.value(f"sitofp i64 {second} to double")
+            product = self.value(f"fmul double {left}, {right}")
+            square = self.value(f"fmul double {product}, {product}")
+            self.overflows_if(f"fcmp ogt double {square}, {literal(LARGEST_PRODUCT**2, 'float64')}")
         return super().multiply(first, second)
 
-    def is_negative(self, size: int) -> str:
-        return self.value(f"icmp slt i64 {self.size(size)}, 0")
+    def check_given(self, size: int) -> None:
+        """Returns `MISFIT` at once for a negative size."""
+        is_negative, label = self.value(f"icmp slt i64 {self.size(size)}, 0"), self.name("given")
+        self.do(f"br i1 {is_negative}, label %{label}.negative, label %{label}.valid")
+        self.start_block(f"{label}.negative")
+        self.do(f"ret i64 {MISFIT}")
+        self.start_block(f"{label}.valid")
+        self.overflows_if(f"icmp sgt i64 {self.size(size)}, {LONGEST_AXIS}")
 
-    def any_of(self, conditions: list[str]) -> str:
-        result = "false"
-        for condition in dict.fromkeys(conditions):
-            result = self.value(f"or i1 {result}, {condition}")
-        return result
+    def check_constraint(self, slack: int) -> None:
+        self.slacks = self.value(f"or i64 {self.slacks}, {self.size(slack)}")
 
-    def sum_of(self, terms: Iterable[Integer]) -> Integer:
-        total: Integer = 0
-        for term in terms:
-            total = self._add(total, term)
-        return total
+    def add_scratch(self, shared: int, private: int) -> None:
+        of_workers = self.multiply("%workers", self.size(private))
+        self.scratch = self._extremum("max", self.scratch, self._add(self.size(shared), of_workers))
 
-    def arena_bytes(self, module: Module) -> Integer:
-        """Emits `module.arena_bytes(%workers)`."""
-        scratch: Integer = 0
-        for shared, private in module.scratch_sizes:
-            of_workers = self.multiply("%workers", self.size(private))
-            scratch = self._extremum("max", scratch, self._add(self.size(shared), of_workers))
-        return self.sum_of([self.size(module.value_bytes), scratch, module.arena_padding])
+    def add_memory(self, size: int) -> None:
+        self.memory = self._add(self.memory, self.size(size))
 
     def store(self, first_place: int, values: Iterable[Integer]) -> None:
         """Emits stores of the values to the table, one after another."""
@@ -88,35 +131,47 @@ class _OverflowCheckedFunction(FunctionBuilder):
             address = self.value(f"getelementptr i64, ptr %table, i64 {place}")
             self.do(f"store i64 {value}, ptr {address}")
 
+    def finish(self, module: Module) -> str:
+        """Stores `module.arena_bytes(%workers)` and all the memory, and returns every section."""
+        arena = self._add(self.size(module.value_bytes), self.scratch)
+        arena = self._add(arena, module.arena_padding)
+        self.store(len(self.places), [arena, self._add(arena, self.memory)])
+        # An overflow takes precedence, since a constraint means nothing once a product has wrapped.
+        is_violated = self.value(f"icmp slt i64 {self.slacks}, 0")
+        result = self.value(f"select i1 {is_violated}, i64 {MISFIT}, i64 0")
+        result = self.value(f"select i1 {self.overflow}, i64 {TOO_LARGE}, i64 {result}")
+        self.do(f"ret i64 {result}")
+        return "\n\n".join([*self.finished, self.text()])
+
 
 def emit_shape_function(module: Module) -> str:
     """Returns the LLVM IR of a module's shape function."""
-    function = _OverflowCheckedFunction()
+    function = _ShapeFunctionBuilder(module.size_positions, None)
     given = [symbol.size for symbol in module.shape_constraints.sizes]
     function.table = {size: place for place, size in enumerate(given)}
-
-    negative_sizes = [function.is_negative(size) for size in given]
-    violations = [function.is_negative(slack) for slack in module.shape_constraints.constraints]
     for size in given:
-        is_too_long = function.value(f"icmp sgt i64 {function.size(size)}, {LONGEST_AXIS}")
-        function.overflows.append(is_too_long)
-    function.store(0, map(function.size, module.size_positions))
+        function.check_given(size)
+    for slack in module.shape_constraints.constraints:
+        function = function.with_room()
+        function.check_constraint(slack)
+    for size in module.size_positions:
+        function = function.with_room()
+        function.size(size)
+    for shared, private in module.scratch_sizes:
+        function = function.with_room()
+        function.add_scratch(shared, private)
 
-    arena = function.arena_bytes(module)
-    buffers = [slot.buffer for slot in module.arguments]
-    other_memory = [module.weight_bytes, *(buffer.bytes for buffer in buffers)]
-    # A queue's buffer is twice as long as the window that slides along it.
-    other_memory += [2 * (queue.held + queue.ahead) + TAIL_PADDING for queue in module.queues]
-    total = function.sum_of([arena, *map(function.size, other_memory)])
-    sizes = [size for queue in module.queues for size in queue]
-    sizes += [size for buffer in buffers for size in buffer.shape]
-    function.store(len(module.size_positions), [arena, total, *map(function.size, sizes)])
-
-    result = "0"
-    # A later error takes precedence, since a constraint means nothing once a product has wrapped.
-    errors = (violations, MISFIT), (function.overflows, TOO_LARGE), (negative_sizes, MISFIT)
-    for conditions, code in errors:
-        failed = function.any_of(conditions)
-        result = function.value(f"select i1 {failed}, i64 {code}, i64 {result}")
-    function.do(f"ret i64 {result}")
-    return function.text()
+    function.add_memory(module.weight_bytes)
+    place = len(module.size_positions) + 2
+    for queue in module.queues:
+        function = function.with_room()
+        function.store(place, map(function.size, queue))
+        # A queue's buffer is twice as long as the window that slides along it.
+        function.add_memory(2 * (queue.held + queue.ahead) + TAIL_PADDING)
+        place += len(queue)
+    for slot in module.arguments:
+        function = function.with_room()
+        function.store(place, map(function.size, slot.buffer.shape))
+        function.add_memory(slot.buffer.bytes)
+        place += len(slot.buffer.shape)
+    return function.finish(module)
