@@ -15,14 +15,15 @@ import math
 import os
 import stat
 import struct
-import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from tinyconv.background import on_two_threads
 from tinyconv.errors import FormatError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -357,28 +358,18 @@ class Archive:
 
     def verify(self) -> None:
         """Checks every byte after the header, and keeps none of them."""
-        # Two threads take blocks from one iterator, so the large ones go first.
-        blocks = iter(sorted(set(self._blocks), key=lambda block: (-block.size, block.start)))
-        errors: list[Exception] = []
-
-        def verify_blocks() -> None:
-            try:
-                for block in blocks:
-                    if any(b"".join(self._chunks(block.start - block.padding, block.padding))):
-                        raise self._failure(f"is damaged just before byte {block.start:,}")
-                    self._check_block(block, self._chunks(block.start, block.size))
-            except Exception as error:
-                errors.append(error)
-
+        # The large blocks go first, so that two threads end together.
+        blocks = sorted(set(self._blocks), key=lambda block: (-block.size, block.start))
         if self._size < _TWO_THREADS_FROM:
-            verify_blocks()
+            for block in blocks:
+                self._verify_block(block)
         else:
-            helper = threading.Thread(target=verify_blocks, daemon=True)
-            helper.start()
-            verify_blocks()
-            helper.join()
-        if errors:
-            raise errors[0]
+            on_two_threads([partial(self._verify_block, block) for block in blocks])
+
+    def _verify_block(self, block: _Block) -> None:
+        if any(b"".join(self._chunks(block.start - block.padding, block.padding))):
+            raise self._failure(f"is damaged just before byte {block.start:,}")
+        self._check_block(block, self._chunks(block.start, block.size))
 
 
 def _aligned(memory: NDArray[np.uint8]) -> NDArray[np.uint8]:

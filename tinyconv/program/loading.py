@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tinyconv.archive import Archive
+from tinyconv.background import in_background
 from tinyconv.cache import compiler_digest, keep, key_of, recall_mapped
 from tinyconv.compiler.core import ChunkProgram, Compiled, FromFile
 from tinyconv.compiler.options import Options
@@ -153,25 +154,35 @@ def _backend(archive: Archive, stored: Any, target: Target, options: Options) ->
         return CudaBackend(outline, target, options.checked, options.emulate, source, cubin)
     # Code for several threads runs on any number. Code for one has no parallel loops.
     threads = usable_cores() if options.threads is None and target.threads > 1 else target.threads
-    weights = partial(_shared_weights, archive, stored["weights"], code, threads)
+    weights = _shared_weights(archive, stored["weights"], code, threads)
     return CpuBackend(target, options.checked, Executable(code, weights, threads))
 
 
-def _shared_weights(archive: Archive, stored: Any, code: MachineCode, threads: int) -> Array:
-    """Returns prepacked weights. Processes share them as one file of the cache, if it has room."""
+def _shared_weights(
+    archive: Archive, stored: Any, code: MachineCode, threads: int
+) -> Callable[[], Array]:
+    """Returns a function that gives the prepacked weights.
+
+    Processes share them as one file of the cache, if it has room.
+    """
 
     def prepack() -> Array:
         return Artefact(code, decode(stored, archive, RECORDS)).prepacked(threads)
 
     if code.weight_bytes < WORTH_SHARING:
-        return prepack()
+        return prepack
     key = _weights_key(archive, stored)
-    if (mapped := recall_mapped(key)) is None:
-        private = prepack()
-        keep(key, private.data)
-        if (mapped := recall_mapped(key)) is None:
-            return private
-    return np.frombuffer(mapped, np.uint8)
+    recalled = in_background(partial(recall_mapped, key))  # It is verified while code is linked.
+
+    def share() -> Array:
+        if (mapped := recalled()) is None:
+            private = prepack()
+            keep(key, private.data)
+            if (mapped := recall_mapped(key)) is None:
+                return private
+        return np.frombuffer(mapped, np.uint8)
+
+    return share
 
 
 def keep_prepacked(archive: Archive, program: Program) -> None:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tinyconv.archive import Archive
+from tinyconv.background import on_two_threads
 from tinyconv.cache import keep, keep_file, key_of, recall, recall_file
 from tinyconv.compiler.inputs import real_input
 from tinyconv.compiler.options import Options
@@ -32,6 +33,8 @@ from tinyconv.runtime.quotas import usable_cores
 
 if TYPE_CHECKING:
     from tinyconv.frontends.builder.graph import Graph
+
+PIECE = 1 << 20  # A model is hashed in pieces of so many bytes.
 
 
 class OnnxModel:
@@ -113,21 +116,33 @@ def _is_path(source: Any) -> bool:
 
 
 def _digest(source: Any) -> str:
-    """Returns the SHA-256 of a file or of bytes."""
+    """Returns a hash of the content of a file or of bytes."""
     if isinstance(source, bytes | bytearray | memoryview):
-        return hashlib.sha256(source).hexdigest()
+        content = memoryview(source).cast("B")
+        return _hash_pieces(len(content), lambda start: content[start : start + PIECE])
     if not _is_path(source):
         raise GraphError(f"got {type(source).__name__}; give the path or the bytes of a model")
     try:
         with open(source, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return _hash_pieces(file.seek(0, os.SEEK_END), partial(os.pread, file.fileno(), PIECE))
     except OSError as error:
         raise GraphError(f"cannot read {os.fspath(source)!r}: {error}") from None
 
 
+def _hash_pieces(size: int, piece_at: Callable[[int], Any]) -> str:
+    """Returns the SHA-256 of the pieces' SHA-256s, which lets two threads share the work."""
+
+    def hash_piece(start: int) -> bytes:
+        return hashlib.sha256(piece_at(start)).digest()
+
+    digests = on_two_threads([partial(hash_piece, start) for start in range(0, size, PIECE)])
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
 def _recall_program(key: str) -> Program | None:
     if path := recall_file(key):
-        with suppress(OSError, FormatError):  # Each part of the file is verified as it is read.
+        # Each part of the file is verified as it is read.
+        with suppress(OSError, FormatError), without_collections():
             return program_in(Archive(path))
     return None
 

@@ -1,0 +1,46 @@
+"""Runs work that releases the GIL, such as hashing a file, beside the calling thread.
+
+`concurrent.futures` would do, but it takes longer to import than the work that is saved.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
+    """Starts `work` on a thread. The function returned waits, and gives its result or its error."""
+    results: list[Result] = []
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except Exception as error:
+            errors.append(error)
+
+    def wait() -> Result:
+        thread.join()
+        if errors:
+            raise errors.pop()
+        return results.pop()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return wait
+
+
+def on_two_threads(tasks: Sequence[Callable[[], Result]]) -> list[Result]:
+    """Returns the results of some tasks, which this thread and another take in order."""
+    untaken = iter(enumerate(tasks))
+
+    def work() -> dict[int, Result]:
+        return {number: task() for number, task in untaken}
+
+    theirs = in_background(work)
+    results = work() | theirs()
+    return [results[number] for number in range(len(tasks))]
