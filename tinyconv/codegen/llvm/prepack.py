@@ -26,7 +26,7 @@ from tinyconv.codegen.llvm.prepack_plan import (
     USUAL_OPERATIONS,
     Instruction,
     Job,
-    Term,
+    OffsetTerm,
 )
 from tinyconv.ir.dtypes import FLOATS, DType
 
@@ -90,8 +90,8 @@ def _emit_sum() -> str:
     start, total = f.address("%plan", "%position"), f.alloca("i64", "total")
     head = f.record(("constant", "count"), start)
     f.store("i64", head["constant"], total)
-    with f.records(Term._fields, f.address(start, len(head)), head["count"]) as address:
-        term = f.record(Term._fields, address)
+    with f.records(OffsetTerm._fields, f.address(start, len(head)), head["count"]) as address:
+        term = f.record(OffsetTerm._fields, address)
         inner = f.choose(
             f.op("icmp ne", term["inner"], 0),
             "i64",

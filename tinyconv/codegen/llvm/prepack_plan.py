@@ -79,7 +79,7 @@ class Instruction(NamedTuple):
     argument: int = 0
 
 
-class Term(NamedTuple):
+class OffsetTerm(NamedTuple):
     """Is `factor * table[inner // divisor % modulus]`, in a sum for a step or a column.
 
     A sum is its constant, the number of its terms, and the terms.

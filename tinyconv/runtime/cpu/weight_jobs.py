@@ -20,7 +20,7 @@ from tinyconv.codegen.llvm.prepack_plan import (
     USUAL_OPERATIONS,
     Instruction,
     Job,
-    Term,
+    OffsetTerm,
 )
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Axes, extents
@@ -32,7 +32,7 @@ ENOUGH_COLUMNS = 512  # More only leave fewer rows to repay the work for each co
 TASK_ELEMENTS = 1 << 18  # of the result, for each task of the thread pool
 
 
-class Statement(NamedTuple):
+class NamedInstruction(NamedTuple):
     """An `Instruction` whose operation still has its name, and whose offset is still an index."""
 
     operation: str
@@ -42,11 +42,11 @@ class Statement(NamedTuple):
     argument: int = 0
 
 
-class Stage(NamedTuple):
+class JobStage(NamedTuple):
     """The statements that run for each value of `axes`, which are the taps or the points."""
 
     axes: Axes
-    statements: Sequence[Statement]
+    statements: Sequence[NamedInstruction]
 
 
 class _Digit(NamedTuple):
@@ -58,14 +58,14 @@ class _Digit(NamedTuple):
 
 
 # For each axis, its value as terms of the number of a step or a column.
-_Counter = dict[Var, list[Term]]
+_Counter = dict[Var, list[OffsetTerm]]
 
 
 def _counter(digits: Sequence[_Digit]) -> _Counter:
     counter: _Counter = defaultdict(list)
     inside = 1
     for axis, extent, stride in reversed(digits):
-        counter[axis].append(Term(stride, 0, inside, extent))
+        counter[axis].append(OffsetTerm(stride, 0, inside, extent))
         inside *= extent
     return counter
 
@@ -127,25 +127,25 @@ class PlanWriter:
 
     def _sum(self, constant: int, terms: Iterable[tuple[Atom, int]], counter: _Counter) -> int:
         """Writes the sum of a constant and of those terms whose axes `counter` has."""
-        written: list[Term] = []
+        written: list[OffsetTerm] = []
         for atom, factor in terms:
             if not atom.variables <= counter.keys():
                 continue
             if isinstance(atom, Var):
-                written += [Term(factor * term.factor, *term[1:]) for term in counter[atom]]
+                written += [OffsetTerm(factor * term.factor, *term[1:]) for term in counter[atom]]
                 continue
             inner = atom.dividend if isinstance(atom, Division) else atom.position
             low, high = inner.bounds
             if not isinstance(atom, Division):
                 table = self.record(atom.table.at(np.arange(low, high + 1)).tolist())
-                term = Term(factor, 0, 1, high - low + 1, table)
+                term = OffsetTerm(factor, 0, 1, high - low + 1, table)
             elif atom.remainder:
                 low -= low % atom.divisor
-                term = Term(factor, 0, 1, atom.divisor)
+                term = OffsetTerm(factor, 0, 1, atom.divisor)
             else:
                 low -= low % atom.divisor
                 constant += low // atom.divisor * factor
-                term = Term(factor, 0, atom.divisor, high - low + 1)
+                term = OffsetTerm(factor, 0, atom.divisor, high - low + 1)
             # Counted from `low`, the inner sum is never negative.
             written.append(
                 term._replace(inner=self._sum(inner.constant - low, inner.terms, counter))
@@ -164,7 +164,7 @@ class PlanWriter:
         self._jobs.append(Job(False, result, steps, steps, 1, 1, LANES, 1, program, 1))
 
     def add_job(
-        self, in_scratch: bool, result: int, axes: Axes, taps: Stage, points: Stage
+        self, in_scratch: bool, result: int, axes: Axes, taps: JobStage, points: JobStage
     ) -> None:
         """Adds a job that runs the two stages for each value of `axes`. It ends with its store."""
         statements = [*taps.statements, *points.statements]
@@ -173,7 +173,7 @@ class PlanWriter:
         by_column = _counter(columns)
         column_parts: list[int] = []
 
-        def program(stage: Stage) -> tuple[int, int, int]:
+        def program(stage: JobStage) -> tuple[int, int, int]:
             by_step = _counter(rows + _whole(stage.axes))
             words: list[int] = []
             for operation, register, offset, source, argument in stage.statements:

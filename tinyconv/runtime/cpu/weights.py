@@ -51,7 +51,7 @@ from tinyconv.runtime.cpu.jit import cached_object_code
 from tinyconv.runtime.cpu.native import load_runtime
 from tinyconv.runtime.cpu.prepacking import Prepacking
 from tinyconv.runtime.cpu.runtime_code import runtime_code
-from tinyconv.runtime.cpu.weight_jobs import PlanWriter, Stage, Statement
+from tinyconv.runtime.cpu.weight_jobs import JobStage, NamedInstruction, PlanWriter
 
 FEWEST_ELEMENTS = 64  # A smaller array takes less room than the job that would compute it.
 # These keep a job's registers and offsets within its frame.
@@ -156,8 +156,8 @@ class _Job:
     def __init__(self, planner: _Planner, result: Buffer) -> None:
         self.planner, self.result = planner, result
         self.axes = tuple(Var(f"a{n}", size) for n, size in enumerate(result.shape))
-        self.taps, self.points = Stage((), []), Stage((), [])
-        self.statements: list[Statement] = []  # of the stage at hand
+        self.taps, self.points = JobStage((), []), JobStage((), [])
+        self.statements: list[NamedInstruction] = []  # of the stage at hand
         self.node_count = 0
 
     def add(self, data: Data, position: int, in_scratch: bool) -> None:
@@ -172,7 +172,7 @@ class _Job:
     def _emit(
         self, operation: str, register: int, offset: Index | None = None, **rest: int
     ) -> None:
-        self.statements.append(Statement(operation, register, offset, **rest))
+        self.statements.append(NamedInstruction(operation, register, offset, **rest))
 
     def _round(self, dtype: DType, register: int, pending: DType | None) -> None:
         if dtype not in ("float64", pending):
@@ -260,7 +260,7 @@ class _Job:
     ) -> Array:
         """Makes `weights` the job's stage for taps. Returns the matrix, by points and taps."""
         for_points, self.statements = self.statements, []
-        self.taps, self.points = Stage(taps, self.statements), Stage(points, [])
+        self.taps, self.points = JobStage(taps, self.statements), JobStage(points, [])
         # A scaled weight is rounded only once, after the transform.
         self._value(weights, operands, 0, "float32" if weights.dtype == "float32" else None)
         self.statements = for_points
