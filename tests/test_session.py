@@ -201,3 +201,17 @@ def test_mistakes_are_named(feed, tmp_path):
     for source in tmp_path / "missing.onnx", tmp_path, b"not a model", 3:
         with pytest.raises(tc.GraphError):
             tc.InferenceSession(source)
+
+
+def test_a_weight_that_is_widened_or_tied_is_saved_once_at_its_own_size(tmp_path, rng):
+    nodes = [
+        helper.make_node("Cast", ["half"], ["weight"], to=TensorProto.FLOAT),
+        helper.make_node("Transpose", ["weight"], ["tied"]),
+        helper.make_node("MatMul", ["x", "weight"], ["code"]),
+        helper.make_node("MatMul", ["code", "tied"], ["y"]),
+    ]
+    model, half = model_of(nodes, {"x": (3, 500)}, {"y": (3, 500)}), rng.normal(size=(500, 400))
+    model.graph.initializer.append(numpy_helper.from_array(half.astype("f2"), "half"))
+    session = assert_agrees(model.SerializeToString(), {"x": np.float32(rng.normal(size=(3, 500)))})
+    session.program.save(path := tmp_path / "model.tinyconv")
+    assert path.stat().st_size < 2 * half.size + 100_000

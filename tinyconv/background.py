@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
 
 
-def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
+def in_background(work: Callable[[], Outcome]) -> Callable[[], Outcome]:
     """Starts `work` on a thread. The function returned waits, and gives its result or its error."""
-    results: list[Result] = []
+    results: list[Outcome] = []
     errors: list[Exception] = []
 
     def run() -> None:
@@ -23,7 +23,7 @@ def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
         except Exception as error:
             errors.append(error)
 
-    def wait() -> Result:
+    def wait() -> Outcome:
         thread.join()
         if errors:
             raise errors.pop()
@@ -34,11 +34,11 @@ def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
     return wait
 
 
-def on_two_threads(tasks: Sequence[Callable[[], Result]]) -> list[Result]:
+def on_two_threads(tasks: Sequence[Callable[[], Outcome]]) -> list[Outcome]:
     """Returns the results of some tasks, which this thread and another take in order."""
     untaken = iter(enumerate(tasks))
 
-    def work() -> dict[int, Result]:
+    def work() -> dict[int, Outcome]:
         return {number: task() for number, task in untaken}
 
     theirs = in_background(work)

@@ -22,7 +22,7 @@ def test_the_exported_builder_functions_are_those_that_the_manual_lists():
         if getattr(getattr(tc, name), "__module__", "").startswith("tinyconv.frontends.builder.")
     }
     listed = {name for modules in SECTIONS.values() for m in modules for name in m.__all__}
-    assert exported == listed | {"Value", "apply"}
+    assert exported == listed | {"Value", "apply", "load_graph"}
 
 
 def test_a_new_built_in_op_has_a_reference_and_a_gradient(monkeypatch):

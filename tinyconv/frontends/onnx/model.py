@@ -21,6 +21,8 @@ from tinyconv.frontends.onnx.protos import (
 from tinyconv.ir.names import Namer
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+LAYERS = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")  # These take any value as a weight.
+WEIGHT_CHANGES = ("Cast", "Transpose")  # Prepacking can do these on the way.
 RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial")  # of the ops that draw random numbers
 
 
@@ -71,6 +73,16 @@ def reads(node: NodeProto) -> list[str]:
     """Lists a node's inputs, and what its subgraphs take from around it."""
     graphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
     return [*filter(None, node.input), *(name for graph in graphs for name in free_names(graph))]
+
+
+def read_only_by_layers(graph: GraphProto) -> set[str]:
+    """Returns the tensors that only layers read, directly or through casts and transposes."""
+    verdicts: dict[str, bool] = {}
+    for node in reversed(graph.node):
+        passes_on = op_type(node) in WEIGHT_CHANGES and any(map(verdicts.get, node.output))
+        for name in reads(node):
+            verdicts[name] = verdicts.get(name, True) and (passes_on or op_type(node) in LAYERS)
+    return {name for name, is_weight in verdicts.items() if is_weight}
 
 
 def check_names(what: str, names: Sequence[str], known: Collection[str]) -> None:

@@ -42,9 +42,11 @@ from tinyconv.frontends.onnx.size_arithmetic import (
     size_tensor,
     sizes_as_value,
 )
+from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.names import Namer
 
 SHAPE_READERS = ("Shape", "Size")  # These ops read none of their operand's elements.
+LARGE_WEIGHT = 1 << 15  # bytes; a copy of a smaller one does not matter
 
 
 def user_converter_for(node: NodeProto, is_used: bool = False) -> Any:
@@ -70,6 +72,7 @@ class OnnxTranslator:
         self._opset = models.opset(model)
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         self._opsets[""] = self._opset
+        self._weights = models.read_only_by_layers(model.graph)
         self._new_layer_name = Namer(self.graph.names, inputs)
         self._new_output_name = Namer(set(outputs))
         self._outputs_so_far: set[str] = set()
@@ -145,8 +148,7 @@ class OnnxTranslator:
             return [size_tensor(shape if op_type == "Shape" else math.prod(shape), "int64")]
 
         reads_value = any(isinstance(operand, Value) for operand in operands.values())
-        keeps_bytes = op_type.endswith("DequantizeLinear") and quantized.is_weight(call[0])
-        if not reads_value and not keeps_bytes:
+        if not reads_value and not self._keeps_stored_form(call):
             if not any(map(has_sizes, operands.values())):
                 return evaluate_constant(node, operands, self._opsets)
             results = evaluate_sizes(call, operands, self._opsets)
@@ -161,6 +163,18 @@ class OnnxTranslator:
         if op_type not in CONVERTERS:
             raise UnsupportedError(NO_CONVERTER)
         return convert(call)
+
+    def _keeps_stored_form(self, call: OnnxCall) -> bool:
+        """Tells whether a node on a weight should become an op, which leaves the weight as it is.
+
+        Evaluating it would leave a second or a wider copy in the graph, and in a saved file.
+        """
+        op_type, operand = models.op_type(call.node), call[0]
+        if op_type.endswith("DequantizeLinear"):
+            return quantized.is_weight(operand)
+        if op_type not in models.WEIGHT_CHANGES or call.node.output[0] not in self._weights:
+            return False
+        return bool(operand.dtype.name in FLOATS and operand.nbytes >= LARGE_WEIGHT)
 
     def _translate_if(self, call: OnnxCall) -> list[Any]:
         """Imports the branch that a constant condition picks, or else both with a select."""
