@@ -7,7 +7,7 @@ families in `codegen/llvm/families` fills in a `Cpu`, and `GPUS` below lists the
 from __future__ import annotations
 
 from tinyconv.ir.dtypes import DotProduct, DType, Narrow, lane_bytes, promoted
-from tinyconv.ir.frozen import frozen
+from tinyconv.ir.frozen import cached_property, frozen
 
 
 @frozen
@@ -77,6 +77,12 @@ class Cpu:
     prices: Prices = Prices()
     dots: tuple[DotProduct, ...] = ()  # its dot-product instructions, the fastest first
     precision: Narrow | None = None  # the format to which products may round their operands
+
+    @cached_property
+    def caches(self) -> tuple[tuple[int, float], ...]:
+        """Gives each cache's size, with the price of a byte from the level beyond it."""
+        prices = self.prices
+        return (self.l1, prices.l2_byte), (self.l2, prices.l3_byte), (self.l3, prices.memory_byte)
 
     def dot_for(self, x: DType, weight: DType) -> DotProduct | None:
         """Returns the fastest instruction that takes `x` as it is and can hold `weight`, if any."""

@@ -40,18 +40,12 @@ def byte_cost(working_set: float, cpu: Cpu) -> float:
     The price rises to that of the next level as the set outgrows half of a cache, since other data
     takes the other half.
     """
-    if 2 * working_set <= cpu.l1:
-        return 0.0
-    prices = cpu.prices
     cost = 0.0
-    for size, next_level in (
-        (cpu.l1, prices.l2_byte),
-        (cpu.l2, prices.l3_byte),
-        (cpu.l3, prices.memory_byte),
-    ):
+    for size, next_level in cpu.caches:
         if 2 * working_set <= size:
             break
-        cost += (next_level - cost) * min((working_set / size - 0.5) / prices.cache_edge, 1)
+        missed = (working_set / size - 0.5) / cpu.prices.cache_edge
+        cost += (next_level - cost) * (missed if missed < 1 else 1)
     return cost
 
 
@@ -188,7 +182,7 @@ class Microkernel:
         if not (self.depth or p.weight_stages):
             return total
         # Sums and weights are kept for one tile's channels at a time, if they can be.
-        at_once = block if p.interleaves(tile) else block | {tile.channel_axis or "": tile.channels}
+        at_once = block if self._interleaves else block | {tile.channel_axis or "": tile.channels}
         if self.depth:
             total += math.prod(at_once.values()) * p.sum_size
         if p.weight_stages:
@@ -259,18 +253,23 @@ class Microkernel:
         on_average = (run + (tile.pixels - 1) / 2) / tile.pixels
         return (at_hint + on_average) / 2 * pixels / run
 
+    @cached_property
+    def _has_dynamic_pixels(self) -> bool:
+        return self.problem.is_dynamic_on(self.tile.pixel_axes)
+
     def cycles(self, block: Block) -> float:
         """Returns the cycles for a block's multiply-adds, with the operands in the first cache."""
         tile = self.tile
         pixels = math.prod(map(block.__getitem__, tile.pixel_axes))
         channels = block.get(tile.channel_axis or "", 1)
-        if self.problem.is_dynamic_on(tile.pixel_axes):
+        if self._has_dynamic_pixels:
             heights = [(tile.pixels, self._dynamic_tile_count(pixels))]
         else:
             heights = _pieces(pixels, tile.pixels)
         plane = 0.0
+        widths = _pieces(channels, tile.channels)
         for height, rows in heights:
-            for width, columns in _pieces(channels, tile.channels):
+            for width, columns in widths:
                 if (height, width) not in self._tile_cycles:
                     self._tile_cycles[height, width] = self._count_tile_cycles(height, width)
                 plane += rows * columns * self._tile_cycles[height, width]
@@ -294,12 +293,16 @@ class Microkernel:
         row = layout.shape(p.x.buffer.shape)[-1] if layout.order else 1
         return cycles * ceil_div(row, lanes) * lanes / max(row, 1)  # A sum may have no terms.
 
+    @cached_property
+    def _interleaves(self) -> bool:
+        return self.problem.interleaves(self.tile)
+
     def _finishing_cycles(self, block: Block) -> float:
         """Returns the cycles for each vector of sums on its way to the result."""
         p, tile, prices = self.problem, self.tile, self.cpu.prices
         transposes = tile.across_channels != p.channels_last
         transposes |= p.scattered and not tile.across_channels
-        if not p.interleaves(tile):
+        if not self._interleaves:
             by_element = p.scattered and not (p.channels_last or p.maps)
         elif p.channels_last:
             transposes = True
@@ -331,6 +334,14 @@ class Microkernel:
 
     # Traffic.
 
+    @cached_property
+    def _far_byte_cost(self) -> float:
+        """The price of a byte of the result whose line no task has touched lately."""
+        p = self.problem
+        if p.channels_last:
+            return byte_cost(p.whole.results * p.result_size * 2, self.cpu)
+        return byte_cost(p.whole.moved_bytes, self.cpu)
+
     def _short_run_cycles(self, block: Block, counts: BlockCounts, channel_outer: bool) -> float:
         """Prices touching only some channels of a pixel, or a few pixels of a plane, at a time.
 
@@ -343,7 +354,7 @@ class Microkernel:
             if self.depth:  # The sums reach the result from scratch, in long runs.
                 return 0.0
             runs = counts.results / tile.pixels
-            return runs * CACHE_LINE * byte_cost(p.whole.moved_bytes, self.cpu)
+            return runs * CACHE_LINE * self._far_byte_cost
         channels = p.sizes[tile.channel_axis]
         run = min(tile.channels, channels) if channel_outer else block[tile.channel_axis]
         if run == channels:
@@ -352,9 +363,9 @@ class Microkernel:
         if not self.shares_x:
             elements += counts.x_elements
         # A line that the same task comes back to is near. One that it leaves to another is not.
-        revisited = counts if block[tile.channel_axis] == channels else p.whole
-        working_set = revisited.results * p.result_size * 2
-        return elements / run * CACHE_LINE * byte_cost(working_set, self.cpu)
+        if block[tile.channel_axis] < channels:
+            return elements / run * CACHE_LINE * self._far_byte_cost
+        return elements / run * CACHE_LINE * byte_cost(counts.results * p.result_size * 2, self.cpu)
 
     def _traffic_cycles(self, block: Block, orders: Sequence[bool]) -> tuple[float, bool]:
         """Prices a task's traffic, as one operand stays in the cache and the other streams past.
@@ -367,8 +378,7 @@ class Microkernel:
         sum_bytes = counts.results * p.sum_size if self.depth else 0
         channel_tiles = ceil_div(block.get(tile.channel_axis or "", 1), tile.channels)
         run = math.prod(map(block.__getitem__, tile.pixel_axes))
-        pixel_tiles = math.prod([block[axis.name] for axis in p.pixels]) // run
-        pixel_tiles *= ceil_div(run, tile.pixels)
+        pixel_tiles = counts.pixels // run * ceil_div(run, tile.pixels)
         streamed_cost = byte_cost(x_bytes + sum_bytes / channel_tiles, cpu)
 
         best = math.inf, True
@@ -398,7 +408,7 @@ class Microkernel:
         """
         if channel_outer is not None:
             orders = [channel_outer]
-        elif self.depth and not self.problem.interleaves(self.tile):
+        elif self.depth and not self._interleaves:
             orders = [True]  # The sums are kept in scratch for one tile's channels at a time.
         else:
             orders = [True, False]

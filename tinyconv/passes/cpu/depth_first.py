@@ -116,11 +116,11 @@ def _blocks_of_rows(problem: CpuProblem, threads: int) -> Iterator[Block]:
 def _suits(kernel: Microkernel, block: Block) -> bool:
     """Whether a block keeps whole the rows that vectors run through, and the packed weights."""
     tile, problem = kernel.tile, kernel.problem
-    cut = {axis for axis, size in problem.sizes.items() if block[axis] < size}
-    if not tile.across_channels and cut.intersection(tile.pixel_axes[1:]):
+    sizes, channels = problem.sizes, tile.channel_axis
+    if not tile.across_channels and any(block[a] < sizes[a] for a in tile.pixel_axes[1:]):
         return False
-    if tile.channel_axis in cut and (problem.weight or kernel.depth):
-        return block[tile.channel_axis] % tile.channels == 0
+    if channels and block[channels] < sizes[channels] and (problem.weight or kernel.depth):
+        return block[channels] % tile.channels == 0
     return True
 
 
@@ -139,19 +139,20 @@ def _infer_tiles(chain: Chain, last_block: Block) -> _FusedTiles | None:
         layer, uses = chain[place]
         reader, _ = chain[place + 1]
         read = reader.input_extents(blocks[0])
-        needed = [read, *(tiles[later] for later in uses.epilogues)]
-        tile = tiles[place] = [max(sizes) for sizes in zip(*needed, strict=True)]
+        tile = read
+        for later in uses.epilogues:
+            tile = list(map(max, tile, tiles[later]))
+        tiles[place] = tile
         covering = layer.block_for(tile)
         if covering is None:
             return None
         block, is_exact = covering
         is_disjoint &= reader.partitions_input and layer.aligns and is_exact and tile == read
-        count = math.prod(map(ceil_div, layer.shape, tile))
-        is_partition = is_disjoint and count == tasks
-        if (uses.outside or layer.is_fused_reduction) and not is_partition:
-            return None
-        if layer.is_fused_reduction and count * math.prod(tile) != math.prod(layer.shape):
-            return None  # A fused reduction cannot have a smaller last tile.
+        if uses.outside or layer.is_fused_reduction:  # Its tiles must then partition its result.
+            if not is_disjoint or math.prod(map(ceil_div, layer.shape, tile)) != tasks:
+                return None
+            if layer.is_fused_reduction and tasks * math.prod(tile) != math.prod(layer.shape):
+                return None  # A fused reduction cannot have a smaller last tile.
         blocks.insert(0, block)
         tile_bytes += _result_bytes(layer, tile)
     return _FusedTiles(blocks, tile_bytes)

@@ -82,8 +82,9 @@ class FusibleLayer:
 
     def input_extents(self, block: Block) -> list[int]:
         """Returns the extents of the region of the layer's input that a block of sums reads."""
-        extents = list(block.values())
-        for axes, footprint, operand_shape in self._input_stages:
+        (_, footprint, operand_shape), *gathers = self._input_stages
+        extents = list(map(min, footprint.extents(block), operand_shape))
+        for axes, footprint, operand_shape in gathers:
             padded = footprint.extents(dict(zip(axes, extents, strict=True)))
             extents = list(map(min, padded, operand_shape))
         return extents

@@ -56,6 +56,7 @@ class BlockCounts(NamedTuple):
     """What a block of results amounts to, whichever register tile computes it."""
 
     results: int
+    pixels: int
     tasks: int  # such blocks that cover all the results
     pixel_blocks: int  # those of them that have the same channels
     x_elements: int  # in the region of x that it reads, with its padding
@@ -224,19 +225,21 @@ class CpuProblem:
     def counts(self, block: Block) -> BlockCounts:
         """Measures a block. The searches ask about the same few many times."""
         key = tuple(block.values())
-        if key not in self._counts:
-            results, read = math.prod(key), self.footprint.extents(block)
-            parts = {axis: -(-size // block[axis]) for axis, size in self.sizes.items()}
-            inside = math.prod(map(min, read, self.x.buffer.shape))
-            self._counts[key] = BlockCounts(
-                results,
-                math.prod(parts.values()),
-                math.prod([parts[axis.name] for axis in self.pixels]),
-                math.prod(read),
-                self.weight_bytes(block),
-                inside * self.item_size + results * self.result_size,
-            )
-        return self._counts[key]
+        counts = self._counts.get(key)
+        if counts is None:
+            counts = self._counts[key] = self._count(block)
+        return counts
+
+    def _count(self, block: Block) -> BlockCounts:
+        results, read = math.prod(block.values()), self.footprint.extents(block)
+        pixels = pixel_blocks = 1
+        for axis in self.pixels:
+            pixels *= block[axis.name]
+            pixel_blocks *= -(-axis.extent // block[axis.name])
+        inside = math.prod(map(min, read, self.x.buffer.shape))
+        moved = inside * self.item_size + results * self.result_size
+        tasks, weights = self.tasks(block), self.weight_bytes(block)
+        return BlockCounts(results, pixels, tasks, pixel_blocks, math.prod(read), weights, moved)
 
     @cached_property
     def _counts(self) -> dict[tuple[int, ...], BlockCounts]:
@@ -249,14 +252,16 @@ class CpuProblem:
 
     def tasks(self, block: Block) -> int:
         """Returns how many such blocks cover the result."""
-        # This is `ceil_div` written out, since the search calls it for every block.
-        return math.prod([-(-size // block[axis]) for axis, size in self.sizes.items()])
+        tasks = 1
+        for axis in self.divisible:  # The search calls this for every block, so it calls nothing.
+            tasks *= -(-axis.extent // block[axis.name])
+        return tasks
 
     def weight_bytes(self, block: Block) -> int:
         """Returns the size of the weights that a block reads."""
         if self.weight is None:
             return 0
-        return math.prod([block[name] for name in self._weight_axes]) * self.terms * self.sum_size
+        return math.prod(map(block.__getitem__, self._weight_axes)) * self.terms * self.sum_size
 
     @cached_property
     def _weight_axes(self) -> list[str]:

@@ -13,8 +13,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
@@ -145,7 +146,7 @@ def _register_tiles(unit: Microkernel) -> Iterator[Microkernel]:
                 filled = replace(tile, pixels=rows, channels=vectors * tile.lanes)
             else:
                 filled = replace(tile, pixels=vectors * tile.lanes, channels=rows)
-            yield replace(unit, tile=filled)
+            yield Microkernel(problem, unit.cpu, filled, unit.staged, unit.depth)
 
 
 def _needs_staging(problem: CpuProblem, tile: Tile) -> bool:
@@ -215,7 +216,8 @@ def _microkernels(problem: CpuProblem, cpu: Cpu) -> Iterator[Microkernel]:
                 yield from _register_tiles(Microkernel(problem, cpu, tile, staged, depth))
 
 
-def split_sizes(extent: int, unit: int, threads: int) -> list[int]:
+@lru_cache
+def split_sizes(extent: int, unit: int, threads: int) -> Sequence[int]:
     """Returns multiples of `unit` that cut `extent` into nearly equal parts, the largest first.
 
     The number of parts is one that the threads share evenly, or the size is a small divisor.
@@ -286,8 +288,8 @@ def _blocks(kernel: Microkernel) -> Iterator[Block]:
 
 def task_orders(problem: CpuProblem, block: Block) -> list[bool]:
     """Returns the values of `weights_outer` to try. Order matters only if both sides are cut."""
-    cuts_pixels = any(block[axis.name] < axis.extent for axis in problem.pixels)
-    cuts_channels = any(block[axis.name] < axis.extent for axis in problem.channels)
+    counts = problem.counts(block)
+    cuts_pixels, cuts_channels = counts.pixel_blocks > 1, counts.tasks > counts.pixel_blocks
     return [False, True] if cuts_pixels and cuts_channels else [cuts_channels]
 
 
