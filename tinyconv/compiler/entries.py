@@ -21,6 +21,7 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
 from tinyconv.ir.lazy_arrays import source_arrays
 from tinyconv.ir.module import Module, ShapeConstraints
+from tinyconv.ir.sizes import Size
 from tinyconv.passes.choice import Setting
 
 
@@ -39,6 +40,23 @@ class _Pickler(pickle.Pickler):
         self.numbers = numbers
 
     def persistent_id(self, thing: object) -> int | None:
+        return self.numbers.get(id(thing))
+
+
+class _CanonicalPickler(_Pickler):
+    """Gives equal bytes for equal things, whatever parts they share. Nothing loads those bytes."""
+
+    def __init__(self, file: io.BytesIO, numbers: dict[int, int]) -> None:
+        super().__init__(file, numbers)
+        self.fast = True  # This turns off pickle's own record of what is shared.
+        self.repeats: dict[object, int] = {}
+
+    def persistent_id(self, thing: object) -> int | None:
+        # Equal sizes are always shared, so each is written once, and later as a negative number.
+        if type(thing) is Size:
+            if thing in self.repeats:
+                return self.repeats[thing]
+            self.repeats[thing] = -1 - len(self.repeats)
         return self.numbers.get(id(thing))
 
 
@@ -79,8 +97,7 @@ class CacheEntry:
     def _pickled(self, thing: object, canonical: bool = False) -> bytes:
         """Pickles without the arrays. A canonical pickle does not record what is shared."""
         file = io.BytesIO()
-        pickler = _Pickler(file, self.numbers)
-        pickler.fast = canonical
+        pickler = (_CanonicalPickler if canonical else _Pickler)(file, self.numbers)
         pickler.dump(thing)
         return file.getvalue()
 
