@@ -14,6 +14,7 @@ import tinyconv as tc
 from tests.helpers import assert_close
 from tests.program.test_saving import in_a_new_process
 from tinyconv import session as session_module
+from tinyconv.session import compiling
 from tinyconv.session import model as model_module
 
 
@@ -146,8 +147,8 @@ def test_a_damaged_cache_or_none_only_costs_time(feed, tmp_path, monkeypatch):
 
 def test_threads_that_make_the_first_call_together_compile_once(feed, monkeypatch):
     session = tc.InferenceSession(two_outputs().SerializeToString())
-    compiled, real, start = [], model_module._compiled, threading.Barrier(3)
-    monkeypatch.setattr(model_module, "_compiled", lambda *x: compiled.append(1) or real(*x))
+    compiled, real, start = [], compiling.compile_for_call, threading.Barrier(3)
+    monkeypatch.setattr(compiling, "compile_for_call", lambda *x: compiled.append(1) or real(*x))
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: (start.wait(), session.run(None, feed))[1], range(3)))
     assert len(compiled) == 1 and all(np.array_equal(y, results[0]) for y in results)
@@ -215,3 +216,73 @@ def test_a_weight_that_is_widened_or_tied_is_saved_once_at_its_own_size(tmp_path
     session = assert_agrees(model.SerializeToString(), {"x": np.float32(rng.normal(size=(3, 500)))})
     session.program.save(path := tmp_path / "model.tinyconv")
     assert path.stat().st_size < 2 * half.size + 100_000
+
+
+def test_a_refused_first_call_decides_no_plan(rng):
+    nodes = [helper.make_node("Conv", ["x", "w"], ["y"])]
+    model = model_of(
+        nodes, {"x": (1, 2, "t")}, {"y": (1, 4, None)}, {"w": rng.normal(size=(4, 2, 5))}
+    )
+    session = tc.InferenceSession(model.SerializeToString())
+    with pytest.raises(tc.InputError, match="t=5"):
+        session.run(None, {"x": np.zeros((1, 2, 3))})
+    session.run(None, {"x": np.zeros((1, 2, 300))})
+    assert session.program.shape_function.typical == {"t": 300}
+
+
+def test_it_takes_what_onnx_runtime_does_beside_the_declared(monkeypatch):
+    model = model_of([helper.make_node("Neg", ["x"], ["y"])], {"x": ()}, {"y": ()})
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = -1
+    session = tc.InferenceSession(model.SerializeToString(), options)
+    assert session.run(None, {"x": np.float32([2.5])}) == [-2.5]
+
+
+def test_the_program_stays_in_a_cache_with_no_room_for_its_prepacked_weights(
+    feed, imports, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TINYCONV_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TINYCONV_CACHE_MB", "1")
+    for _ in range(3):
+        assert_agrees(two_outputs(shape=(2, 300, 11)).SerializeToString(), feed)
+    assert len(imports) == 1
+
+
+def test_damage_that_only_a_tool_meets_is_mended_for_later_sessions(feed, tmp_path, monkeypatch):
+    monkeypatch.setenv("TINYCONV_CACHE_DIR", str(tmp_path))
+    content = two_outputs(shape=(2, 300, 11)).SerializeToString()
+    tc.InferenceSession(content)
+    (entry,) = (p for p in (tmp_path / "large").iterdir() if p.read_bytes().startswith(b"TINY"))
+    stored = bytearray(entry.read_bytes())
+    stored[len(stored) // 2] ^= 1
+    entry.write_bytes(stored)
+    with pytest.raises(tc.FormatError):
+        assert_agrees(content, feed).program.dump()
+    assert tc.compare(assert_agrees(content, feed).program).ok
+
+
+def test_it_starts_where_no_thread_can(feed, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    for _ in range(2):
+        assert_agrees(two_outputs().SerializeToString(), feed)
+
+
+def test_a_child_forked_while_a_new_process_imports_the_compiler_can_compile(tmp_path):
+    onnx.save(two_outputs(seed=2, shape=(1, 300, 2)), tmp_path / "model.onnx")
+    script = """
+import os, signal, sys, threading, time, warnings, tinyconv as tc
+warnings.simplefilter("ignore")
+signal.alarm(300)
+threading.Thread(target=tc.InferenceSession, args=["model.onnx"]).start()
+for module in "tinyconv.frontends.builder", "tinyconv.passes":
+    while module not in sys.modules:
+        time.sleep(0.001)
+    if not os.fork():
+        signal.alarm(120)
+        os._exit(not tc.InferenceSession("model.onnx").program)
+print(os.wait()[1], os.wait()[1])
+"""
+    assert in_a_new_process(script, tmp_path, TINYCONV_CACHE_MB="0").split() == ["0", "0"]

@@ -26,10 +26,10 @@ from tinyconv.errors import ParseError as ParseError
 from tinyconv.errors import ScheduleError as ScheduleError
 from tinyconv.errors import TargetError as TargetError
 from tinyconv.errors import UnsupportedError as UnsupportedError
+from tinyconv.forks import IMPORTING as _IMPORTING
 from tinyconv.program import Program as Program
 from tinyconv.program.loading import load as load
 from tinyconv.program.stream import Stream as Stream
-from tinyconv.runtime.cpu.jit import LOCK as _fork_lock
 from tinyconv.session import InferenceSession as InferenceSession
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ else:
         return name in ("formula", "ops") or (is_ours and not name.startswith("_"))
 
     def _load_api() -> None:
-        with _fork_lock:  # A child could never finish an import that another thread had begun.
+        with _IMPORTING:
             everything = globals() | vars(_import_module("tinyconv.api"))
         exports = {name: x for name, x in everything.items() if _is_export(name, x)}
         globals().update(exports, __all__=list(exports))

@@ -53,12 +53,6 @@ from tinyconv.tools.transforms.calibration import quantize as quantize
 from tinyconv.tools.transforms.gradients import grad as grad
 from tinyconv.tools.transforms.parsing import parse as parse
 
-# isort: split
-# A program's methods import these when they need them. Beside the compiler they cost little, and
-# loading them now keeps a call in one thread from importing while another forks.
-from tinyconv.compiler import streams as _streams  # noqa: F401
-from tinyconv.program import gradients as _gradients  # noqa: F401
-
 Axis = _Var  # the type of the index variables that an op's `formula` gets
 
 

@@ -233,16 +233,16 @@ class Archive:
             kind = "a folder" if stat.S_ISDIR(mode) else "a device or a pipe"
             raise FormatError(f"{self.path!r} is {kind}, not a .tinyconv file")
         self._state = self._present_state()
-        self._size, _, start = self._state
+        self.size, _, start = self._state
         header = self._read_header(start)
         try:
             self.content, self._blocks, end = self._parse_header(header)
         except ValueError as error:
             raise self.invalid(str(error)) from None
-        if self._size < end:
-            raise self._failure(f"is cut short: it has {self._size:,} bytes of {end:,}")
-        if self._size > end:
-            raise self._failure(f"is damaged: it has {self._size:,} bytes, and should have {end:,}")
+        if self.size < end:
+            raise self._failure(f"is cut short: it has {self.size:,} bytes of {end:,}")
+        if self.size > end:
+            raise self._failure(f"is damaged: it has {self.size:,} bytes, and should have {end:,}")
 
     def _present_state(self) -> tuple[int, int, builtins.bytes]:
         """Returns the file's size, time and first bytes, which show whether it has changed."""
@@ -258,7 +258,7 @@ class Archive:
             raise self._failure("is cut short, before its header")
         prefix = start[: _PREFIX.size]
         _, version, length = _PREFIX.unpack(prefix)
-        if _HEADER_START + length > self._size:
+        if _HEADER_START + length > self.size:
             raise self._failure("is cut short or damaged: it ends inside its header")
 
         self.digest = start[_PREFIX.size :].hex()
@@ -360,7 +360,7 @@ class Archive:
         """Checks every byte after the header, and keeps none of them."""
         # The large blocks go first, so that two threads end together.
         blocks = sorted(set(self._blocks), key=lambda block: (-block.size, block.start))
-        if self._size < _TWO_THREADS_FROM:
+        if self.size < _TWO_THREADS_FROM:
             for block in blocks:
                 self._verify_block(block)
         else:

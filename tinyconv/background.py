@@ -24,13 +24,17 @@ def in_background(work: Callable[[], Outcome]) -> Callable[[], Outcome]:
             errors.append(error)
 
     def wait() -> Outcome:
-        thread.join()
+        if thread.ident is not None:
+            thread.join()
         if errors:
             raise errors.pop()
         return results.pop()
 
     thread = threading.Thread(target=run, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # The process may start no more threads.
+        run()
     return wait
 
 

@@ -165,6 +165,11 @@ def keep(key: str, content: bytes | memoryview) -> None:
     _write(key, size >= shard_room, size, write)
 
 
+def has_room(size: int) -> bool:
+    """Tells whether two large entries with so many bytes in all can be kept together."""
+    return size + 2 * BLOCK <= _place("", True)[1]
+
+
 def recall_file(key: str) -> Path | None:
     """Returns the path of what `keep_file` stored, or None."""
     return _find(key, True)

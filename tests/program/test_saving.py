@@ -232,6 +232,32 @@ def test_the_best_code_that_suits_the_processor_is_taken(rng):
     loaded = saved_and_loaded(tc.compile(graph, arch=FOREIGN), arch=archs)
     assert loaded.target.features == resolve_cpu(best, 1).features
     assert tc.compare(loaded).ok
+    assert set(saved_and_loaded(loaded).saved_archs) == set(archs)
+
+
+def test_options_in_any_form_are_saved():
+    options = {"target": np.str_("CPU"), "threads": torch.tensor(2), "typical": {"n": np.int8(9)}}
+    loaded = saved_and_loaded(tc.compile(graph_of(tc.neg, ("n",)), **options))
+    assert (loaded.options.threads, loaded.options.typical) == (2, {"n": 9})
+
+
+def test_torchs_tuples_need_no_torch_and_a_missing_package_is_named(tmp_path):
+    x = torch.randn(3, 4)
+    tc.compile(tc.from_torch(Lambda(lambda x: x.max(0)), x)).save(tmp_path / "max.tinyconv")
+    assert type(tc.load(tmp_path / "max.tinyconv")(x)) is type(x.max(0))
+    tc.compile(graph_of(tc.neg, (3,), dtype="bfloat16")).save(tmp_path / "half.tinyconv")
+    script = """
+import sys, numpy as np, tinyconv as tc
+sys.modules["torch"] = sys.modules["ml_dtypes"] = None
+try:
+    tc.load("half.tinyconv")
+except tc.UnsupportedError as error:
+    print(error)
+del sys.modules["torch"]
+print(tc.load("max.tinyconv")(np.eye(3, 4)).indices, "torch" in sys.modules)
+"""
+    refusal, result = in_a_new_process(script, tmp_path).splitlines()
+    assert "needs ml_dtypes; install it" in refusal and result == "[0 1 2 0] False"
 
 
 def test_code_for_another_processor_is_compiled_again_with_one_warning(tmp_path):
@@ -289,9 +315,10 @@ def test_a_program_outlives_its_file(signal, tmp_path):
     module, program = signal
     program.save(path := tmp_path / "model.tinyconv")
     loaded, x = tc.load(path), torch.randn(1, 2, 20)
+    stream = loaded.stream()
     path.write_bytes(b"overwritten in place")
     assert_close(loaded(x), module(x))
-    assert_close(loaded.stream().push(x), module(x))
+    assert_close(stream.push(x), module(x))
     with pytest.raises(tc.FormatError, match="has changed since it was opened"):
         loaded.dump()
 

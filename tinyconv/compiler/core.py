@@ -28,10 +28,12 @@ from tinyconv.compiler.inputs import (
 )
 from tinyconv.compiler.options import Options
 from tinyconv.errors import FormatError, InputError, UnsupportedError
+from tinyconv.forks import IMPORTING
 from tinyconv.frontends.signature import Signature
 from tinyconv.ir.arrays import real_array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.target import Cpu, Target
+from tinyconv.runtime.cpu.backend import CpuBackend
 
 if TYPE_CHECKING:
     from tinyconv.codegen.llvm.c_library import StreamAdvance
@@ -51,7 +53,7 @@ class FromFile(NamedTuple):
     """A program from a file. It runs at once, and reads or compiles the rest only for a tool."""
 
     signature: Signature
-    backend: Backend
+    load_backend: Callable[[], Backend]
     read_graph: Callable[[], Graph]
     recompile: Callable[[], Compilation]  # for the stages that led to the back end's code
 
@@ -99,13 +101,16 @@ class Compiled:
     def _compile(self) -> Compilation:
         if isinstance(self._source, FromFile):
             return self._source.recompile()
-        from tinyconv.compiler.compiling import compile_graph, with_schedules_that_fit
+        with IMPORTING:
+            from tinyconv.compiler.compiling import compile_graph, with_schedules_that_fit
 
         return with_schedules_that_fit(partial(compile_graph, self.graph), self.options)
 
     @cached_property
     def backend(self) -> Backend:
-        return (self._source if isinstance(self._source, FromFile) else self.compilation).backend
+        if isinstance(self._source, FromFile):
+            return self._source.load_backend()
+        return self.compilation.backend
 
     @property
     def schedules(self) -> Schedules:
@@ -123,7 +128,8 @@ class Compiled:
 
     @cached_property
     def shape_function(self) -> ShapeFunction:
-        from tinyconv.compiler.shape_function import ShapeFunction
+        with IMPORTING:
+            from tinyconv.compiler.shape_function import ShapeFunction
 
         return ShapeFunction(self.graph, self.options.typical, self._after_user_passes())
 
@@ -134,8 +140,8 @@ class Compiled:
         Dynamic sizes count at their size hints.
         """
         outline = self.compilation.outline.at(list(self.shape_function.typical.values()))
-        if isinstance(self.target, Cpu):
-            return outline.arena_bytes(self.target.threads)
+        if isinstance(self.backend, CpuBackend):
+            return outline.arena_bytes(self.backend.threads)
         return outline.value_bytes
 
     # The stages.

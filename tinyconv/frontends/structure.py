@@ -174,6 +174,8 @@ def _store_tree(tree: _Tree | None) -> Any:
         label = kind.__name__
     elif _is_namedtuple(kind):  # Even a local one will do, since loading can make its like.
         label = "namedtuple", kind.__module__, kind.__qualname__
+    elif kind.__module__ == "torch.return_types":  # Without torch, a namedtuple stands in.
+        label = "struct sequence", *class_path(kind), kind.__match_args__
     else:
         label = "registered", *class_path(kind)
     return label, context, tuple(map(_store_tree, children))
@@ -198,6 +200,10 @@ def _load_kind(label: Any, context: Any, length: int) -> Any:
                 if kind and _is_namedtuple(kind) and kind._fields == fields:
                     return kind
                 return _equivalent_namedtuple(module, name, fields)
+        case ("struct sequence", str(module), str(name), tuple(fields)), _:
+            if imported_class(module, name):
+                return _load_kind(("registered", module, name), context, length)
+            return _load_kind(("namedtuple", module, name), fields, length)
         case ("registered", str(module), str(name)), _:
             kind = find_class(module, name)
             from tinyconv.torch_internals import is_container

@@ -30,6 +30,7 @@ from tinyconv.archive import Archive, ArrayTable, dtype_name, numpy_dtype
 from tinyconv.errors import FormatError, UnsupportedError
 
 IR = ("tinyconv.ir",)
+OPTIONAL_PACKAGES = ("ml_dtypes", "torch")  # An install for serving may lack these.
 
 _EXACT_INTEGERS = 1 << 53  # Any JSON reader keeps an integer below this.
 _LARGEST_KEY = 1 << 12  # how many values a dict's key may expand to; hashing visits them all
@@ -181,6 +182,8 @@ def reading(archive: Archive) -> Iterator[None]:
     except (FormatError, UnsupportedError, MemoryError, OSError):
         raise
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in OPTIONAL_PACKAGES:
+            raise UnsupportedError(f"{archive.path!r} needs {error.name}; install it") from None
         raise archive.invalid(f"{type(error).__name__}: {error!s:.300}") from error
 
 

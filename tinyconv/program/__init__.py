@@ -19,6 +19,7 @@ from tinyconv.compiler.inputs import input_on_device, like_inputs, real_input
 from tinyconv.compiler.options import Options
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.files import FilePath
+from tinyconv.forks import IMPORTING
 from tinyconv.frontends.signature import ADVICE_ON_STATE, Port
 from tinyconv.ir.arrays import is_tensor, real_array, to_array
 from tinyconv.ir.frozen import cached_property
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
 
 class Program(Compiled):
     """A compiled graph. Call it with one array or tensor for each input."""
+
+    saved_archs: tuple[str, ...] = ()  # those of the file that it came from, which `save` keeps
 
     def __getstate__(self) -> dict[str, Any]:
         """Stores the graph, with the user's passes applied, and the options, but no code."""
@@ -120,7 +123,8 @@ class Program(Compiled):
     def _gradients_for(self, tracked: Positions) -> Gradients:
         """Returns the backward programs for the inputs at these places, made on first use."""
         if tracked not in self._gradients:
-            from tinyconv.program.gradients import Gradients
+            with IMPORTING:
+                from tinyconv.program.gradients import Gradients
 
             self._gradients[tracked] = Gradients(self, tracked, Program)
         return self._gradients[tracked]
@@ -134,7 +138,8 @@ class Program(Compiled):
         """
         chunk_programs = self.chunk_programs
         if not (isinstance(axis, str | None) and axis in chunk_programs):
-            from tinyconv.compiler.streams import chunk_program, time_axis
+            with IMPORTING:
+                from tinyconv.compiler.streams import chunk_program, time_axis
 
             resolved = time_axis(self, axis)
             if resolved not in chunk_programs:
@@ -147,14 +152,15 @@ class Program(Compiled):
         """The programs that streams run, by the argument of `stream` that has asked for each."""
         return {}
 
-    def save(self, path: FilePath, arch: str | Sequence[str] = ()) -> None:
+    def save(self, path: FilePath, arch: str | Sequence[str] | None = None) -> None:
         """Writes a file from which `tc.load` starts without compiling.
 
         `arch` names further processors to compile for. `tc.load` takes the code that suits best.
         """
         from tinyconv.program.saving import save
 
-        save(self, path, [arch] if isinstance(arch, str) else arch)
+        named = [arch] if isinstance(arch, str) else arch or ()
+        save(self, path, [*named, *self.saved_archs])
 
     def export(self, folder: FilePath, name: str = "model") -> tuple[Path, Path]:
         """Writes NAME.o, with the code and the weights, and NAME.h, its header for C."""

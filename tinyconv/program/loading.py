@@ -17,12 +17,14 @@ import numpy as np
 
 from tinyconv.archive import Archive
 from tinyconv.background import in_background
-from tinyconv.cache import compiler_digest, keep, key_of, recall_mapped
+from tinyconv.cache import compiler_digest, has_room, keep, key_of, recall_mapped
 from tinyconv.compiler.core import ChunkProgram, Compiled, FromFile
 from tinyconv.compiler.options import Options
 from tinyconv.errors import FormatError, TargetError
 from tinyconv.files import FilePath
+from tinyconv.forks import IMPORTING
 from tinyconv.frontends.structure import decode_structure
+from tinyconv.ir.dtypes import teach_numpy
 from tinyconv.ir.encoding import decode, reading
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.program import Program
@@ -55,17 +57,19 @@ def load(path: FilePath) -> Program:
             f"{archive.path!r} holds a graph and no code; use tc.compile(tc.load_graph(path))"
         )
     archive.verify()
-    if program := program_in(archive):
-        return program
-    is_ours = archive.content.get("release") == compiler_digest()
-    origin = "for another processor" if is_ours else "from another release"
-    warnings.warn(
-        f"tinyconv: the code in {archive.path!r} is {origin}, so it is compiled again; "
-        "save the program here to start at once",
-        stacklevel=2,
-    )
-    program = Program(_read_graph(archive), _for_this_machine(_options_in(archive)))
-    _ = program.backend
+    program = program_in(archive)
+    if program is None:
+        is_ours = archive.content.get("release") == compiler_digest()
+        origin = "for another processor" if is_ours else "from another release"
+        warnings.warn(
+            f"tinyconv: the code in {archive.path!r} is {origin}, so it is compiled again; "
+            "save the program here to start at once",
+            stacklevel=2,
+        )
+        program = Program(_read_graph(archive), _for_this_machine(_options_in(archive)))
+        _ = program.backend
+    with reading(archive):
+        program.saved_archs = tuple(archive.content["archs"])
     return program
 
 
@@ -75,7 +79,10 @@ def has_code(archive: Archive) -> bool:
 
 
 def program_in(archive: Archive) -> Program | None:
-    """Returns a file's program, or None unless it has code that this process can use."""
+    """Returns a file's program, or None unless it has code that this process can use.
+
+    Only the parts that are read are verified.
+    """
     if archive.content.get("release") != compiler_digest():
         return None
     options = _options_in(archive)
@@ -96,15 +103,15 @@ def program_in(archive: Archive) -> Program | None:
         ]
 
     read_graph = cache(partial(_read_graph, archive))
-    backend = _backend(archive, call, target, options)
-    whole = FromFile(
-        signature, backend, read_graph, partial(_recompile, read_graph, options, backend)
-    )
+    load_backend = cache(partial(_backend, archive, call, target, options))
+    recompile = partial(_recompile, read_graph, options, load_backend)
+    whole = FromFile(signature, load_backend, read_graph, recompile)
     program = Program(whole, options)
-    for stored, requested, axis, queues, latency in streams:
-        backend = _backend(archive, stored, target, options)
-        recompile = partial(_recompile_chunk, whole, options, requested[0], backend)
-        compiled = Compiled(FromFile(signature, backend, read_graph, recompile), options)
+    _ = program.backend
+    for stored, requested, axis, queues, latency in streams:  # Each is loaded when it is asked for.
+        load_backend = cache(partial(_backend, archive, stored, target, options))
+        recompile = partial(_recompile_chunk, whole, options, requested[0], load_backend)
+        compiled = Compiled(FromFile(signature, load_backend, read_graph, recompile), options)
         chunked = ChunkProgram(compiled, axis, queues, partial(int, latency))
         program.chunk_programs.update(dict.fromkeys(requested, chunked))
     return program
@@ -155,6 +162,9 @@ def _backend(archive: Archive, stored: Any, target: Target, options: Options) ->
     # Code for several threads runs on any number. Code for one has no parallel loops.
     threads = usable_cores() if options.threads is None and target.threads > 1 else target.threads
     weights = _shared_weights(archive, stored["weights"], code, threads)
+    with reading(archive):  # It names a missing package for a dtype.
+        for dtype in code.dtypes:
+            teach_numpy(dtype)
     return CpuBackend(target, options.checked, Executable(code, weights, threads))
 
 
@@ -169,7 +179,7 @@ def _shared_weights(
     def prepack() -> Array:
         return Artefact(code, decode(stored, archive, RECORDS)).prepacked(threads)
 
-    if code.weight_bytes < WORTH_SHARING:
+    if not _is_shared(archive, code):
         return prepack
     key = _weights_key(archive, stored)
     recalled = in_background(partial(recall_mapped, key))  # It is verified while code is linked.
@@ -188,9 +198,14 @@ def _shared_weights(
 def keep_prepacked(archive: Archive, program: Program) -> None:
     """Spares the first `program_in` the prepacking, given the one program that is in the file."""
     if isinstance(backend := program.backend, CpuBackend):
-        weights = backend.executable.weights
-        if weights.size >= WORTH_SHARING:
-            keep(_weights_key(archive, archive.content["code"][0]["call"]["weights"]), weights.data)
+        executable, stored = backend.executable, archive.content["code"][0]["call"]["weights"]
+        if _is_shared(archive, executable.code):
+            keep(_weights_key(archive, stored), executable.weights.data)
+
+
+def _is_shared(archive: Archive, code: MachineCode) -> bool:
+    """Tells whether prepacked weights go in the cache. They must not push a session's file out."""
+    return code.weight_bytes >= WORTH_SHARING and has_room(code.weight_bytes + archive.size)
 
 
 def _weights_key(archive: Archive, stored: Any) -> str:
@@ -202,21 +217,26 @@ def _weights_key(archive: Archive, stored: Any) -> str:
 
 
 def _read_graph(archive: Archive) -> Graph:
-    from tinyconv.frontends.builder.graph import decode_graph
+    with IMPORTING:
+        from tinyconv.frontends.builder.graph import decode_graph
 
     return decode_graph(archive)
 
 
-def _recompile(read_graph: Callable[[], Graph], options: Options, backend: Backend) -> Compilation:
-    from tinyconv.compiler.compiling import compile_prepared, prepare
+def _recompile(
+    read_graph: Callable[[], Graph], options: Options, backend: Callable[[], Backend]
+) -> Compilation:
+    with IMPORTING:
+        from tinyconv.compiler.compiling import compile_prepared, prepare
 
-    return compile_prepared(prepare(read_graph(), options, (), {}, {}), backend)
+    return compile_prepared(prepare(read_graph(), options, (), {}, {}), backend())
 
 
 def _recompile_chunk(
-    whole: FromFile, options: Options, requested: str | None, backend: Backend
+    whole: FromFile, options: Options, requested: str | None, backend: Callable[[], Backend]
 ) -> Compilation:
-    from tinyconv.compiler.streams import chunk_program, time_axis
+    with IMPORTING:
+        from tinyconv.compiler.streams import chunk_program, time_axis
 
     program = Compiled(whole, options)
-    return chunk_program(program, time_axis(program, requested), backend).program.compilation
+    return chunk_program(program, time_axis(program, requested), backend()).program.compilation

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from tinyconv.archive import ArrayTable, write_archive
 from tinyconv.cache import compiler_digest
 from tinyconv.compiler.core import Compiled
+from tinyconv.compiler.options import Options
 from tinyconv.compiler.streams import is_signal_model
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.files import FilePath, replacing
@@ -56,13 +57,26 @@ def write_programs(file: BinaryIO, programs: Sequence[Program]) -> None:
     first, arrays = programs[0], ArrayTable()
     content = {
         "graph": encode_graph(first.graph_after_user_passes, arrays),
-        "options": encode(asdict(first.options), arrays),
+        "options": encode(asdict(_plain(first.options)), arrays),
+        "archs": [str(each.options.arch) for each in programs if each.options.arch is not None],
         "release": compiler_digest(),
         "signature": encode(first.signature._replace(structure=None), arrays),
         "structure": encode_structure(first.structure, arrays),
         "code": [_variant(program, arrays) for program in programs],
     }
     write_archive(file, content, arrays)
+
+
+def _plain(options: Options) -> Options:
+    """Turns whatever stood for a string or an integer, such as a NumPy scalar, into one."""
+    return replace(
+        options,
+        target=str(options.target),
+        arch=None if options.arch is None else str(options.arch),
+        threads=None if options.threads is None else int(options.threads),
+        layout=str(options.layout),
+        typical=options.typical and {str(name): int(n) for name, n in options.typical.items()},
+    )
 
 
 def _variant(program: Program, arrays: ArrayTable) -> dict[str, Any]:
@@ -79,7 +93,7 @@ def _variant(program: Program, arrays: ArrayTable) -> dict[str, Any]:
             }
         streams[id(chunked)]["requested"].append(requested)
     return {
-        "arch": None if program.options.arch is None else str(program.options.arch),
+        "arch": _plain(program.options).arch,
         "target": encode(program.target, arrays),
         "call": _code(program, arrays),
         "streams": list(streams.values()),

@@ -9,6 +9,8 @@ import ctypes
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from tinyconv.compiler.options import Options
 from tinyconv.errors import GraphError, InputError, UnsupportedError
 from tinyconv.program import Program
@@ -62,12 +64,13 @@ class InferenceSession:
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Loads the model for the first provider that tinyconv has here, or else for the CPU."""
         provider = _chosen_provider(providers, provider_options)
-        threads = getattr(self._sess_options, "intra_op_num_threads", 0) or None
+        threads = max(getattr(self._sess_options, "intra_op_num_threads", 0) or 0, 0) or None
         options = Options(target="cuda" if provider == CUDA_PROVIDER else "cpu", threads=threads)
         self._model = OnnxModel(self._source, options)
         self._providers = list(dict.fromkeys([provider, CPU_PROVIDER]))
         description = self._model.description
         self._input_names = [each["name"] for each in description["inputs"]]
+        self._scalars = [n for n, each in enumerate(description["inputs"]) if not each["shape"]]
         self._output_places = {each["name"]: n for n, each in enumerate(description["outputs"])}
 
     def run(
@@ -86,6 +89,9 @@ class InferenceSession:
             self._refuse_feed(input_feed)
         if len(input_feed) > len(inputs):
             self._refuse_feed(input_feed)
+        for place in self._scalars:  # ONNX Runtime takes a vector of one element for a scalar.
+            if np.shape(inputs[place]) == (1,):
+                inputs[place] = inputs[place][0]
         program = self._model.program or self._model.compile_for(inputs)
         results = program.run_in_order(inputs)
         return [results[place] for place in places] if places else results

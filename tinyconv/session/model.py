@@ -12,21 +12,20 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tinyconv.archive import Archive
 from tinyconv.background import on_two_threads
-from tinyconv.cache import keep, keep_file, key_of, recall, recall_file
-from tinyconv.compiler.inputs import real_input
+from tinyconv.cache import keep, key_of, recall, recall_file
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.progress import Progress
-from tinyconv.errors import FormatError, GraphError
+from tinyconv.errors import FormatError, GraphError, UnsupportedError
+from tinyconv.forks import IMPORTING
 from tinyconv.frontends import onnx_importer
 from tinyconv.program import Program
-from tinyconv.program.loading import keep_prepacked, program_in
+from tinyconv.program.loading import program_in
 from tinyconv.runtime.cpu.host import host_cpu
 from tinyconv.runtime.garbage import without_collections
 from tinyconv.runtime.quotas import usable_cores
@@ -34,6 +33,7 @@ from tinyconv.runtime.quotas import usable_cores
 if TYPE_CHECKING:
     from tinyconv.frontends.builder.graph import Graph
 
+IMPORT_OPTIONS = ("shapes", "inputs", "outputs", "values", "converters")
 PIECE = 1 << 20  # A model is hashed in pieces of so many bytes.
 
 
@@ -71,7 +71,12 @@ class OnnxModel:
 
     def _import(self, source: Any, digest: str) -> None:
         """Imports the model now, which refuses one that cannot run."""
-        graph, self.description = onnx_importer().from_onnx_described(source)
+        try:
+            graph, self.description = onnx_importer().from_onnx_described(source)
+        except (GraphError, UnsupportedError) as error:
+            if any(f"{option}=" in str(error) for option in IMPORT_OPTIONS):
+                error.args = (f"{error} (those options are tc.from_onnx's; a session has none)",)
+            raise
         self._graph = lambda: graph
         # An entry must never hold a model under the digest of one that its file had before.
         if _digest(source) == digest:
@@ -97,10 +102,13 @@ class OnnxModel:
         with self._locks.setdefault(os.getpid(), threading.Lock()), _compiling() as progress:
             if self.program is None:
                 assert self._graph
-                program = _compiled(self._graph(), self._options, inputs)
+                with IMPORTING:
+                    from tinyconv.session import compiling
+
+                program = compiling.compile_for_call(self._graph(), self._options, inputs)
                 if self._key:
                     progress.work = "filling the cache"
-                    _keep_program(self._key, program)
+                    compiling.keep_program(self._key, program)
                 self.program, self._graph = program, None
         return self.program
 
@@ -139,35 +147,20 @@ def _hash_pieces(size: int, piece_at: Callable[[int], Any]) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
+class _CachedArchive(Archive):
+    """A program's file in the cache. If a tool finds its weights damaged, it is deleted."""
+
+    def array(self, number: int) -> Any:
+        try:
+            return super().array(number)
+        except FormatError:
+            with suppress(OSError):
+                os.unlink(self.path)
+            raise
+
+
 def _recall_program(key: str) -> Program | None:
     if path := recall_file(key):
-        # Each part of the file is verified as it is read.
         with suppress(OSError, FormatError), without_collections():
-            return program_in(Archive(path))
+            return program_in(_CachedArchive(path))
     return None
-
-
-def _compiled(graph: Graph, options: Options, inputs: Sequence[Any]) -> Program:
-    """Compiles a graph, with the dynamic sizes of any inputs as its size hints."""
-    from tinyconv.compiler.compiling import compile_graph
-    from tinyconv.compiler.shape_function import read_sizes
-
-    if inputs:
-        shapes = [tuple(x.shape) for x in map(real_input, inputs, graph.inputs)]
-        sizes = read_sizes(graph.inputs, shapes)
-        # An empty first call says nothing of those to come.
-        options = replace(options, typical={name: n for name, n in sizes.items() if n})
-    compilation = compile_graph(graph, options)
-    return Program(graph, compilation.options, compilation)
-
-
-def _keep_program(key: str, program: Program) -> None:
-    from tinyconv.ir.ops import Constant
-    from tinyconv.program.saving import write_programs
-
-    nodes = program.graph.network.nodes
-    size = sum(node.type.bytes for node in nodes if isinstance(node.op, Constant))
-    keep_file(key, size, partial(write_programs, programs=[program]))
-    if path := recall_file(key):
-        with suppress(OSError, FormatError):
-            keep_prepacked(Archive(path), program)

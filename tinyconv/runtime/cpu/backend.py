@@ -33,6 +33,7 @@ class CpuBackend:
     def __init__(self, cpu: Cpu, checked: bool, executable: Executable | None) -> None:
         self.target = cpu
         self.is_runnable = executable is not None
+        self.threads = executable.threads if executable else cpu.threads
         self._checked = checked
         if executable:
             self.executable = executable

@@ -12,12 +12,13 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tinyconv.cache import fetch, key_of
+from tinyconv.forks import wait_for_at_fork
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu.machine_code import optimized
 
 # llvmlite takes this around every call. A fork waits for it, or the child would find it locked.
 LOCK = llvm.ffi.lib._lock._lock
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+wait_for_at_fork(LOCK)
 
 _library_numbers = count()
 
