@@ -128,7 +128,7 @@ def with_state(drawn):
     assert not case.has(IN_PYTHON), "state in Python was frozen"
     graph = rng.choice([graph, pickle.loads(pickle.dumps(graph)), tc.parse(str(graph), graph)])
     program = tc.compile(graph, checked=True)
-    if case.seed % 3 == 1:
+    if drawn.seed % 3 == 1:
         program = saved_and_loaded(program)
     lengths = [rng.randint(2, 9) if is_dynamic else LENGTH for _ in range(CALLS)]
     if not case.has(CARRIED):

@@ -4,7 +4,6 @@ Nodes never change, so whatever is computed from one can be cached on it.
 """
 
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Iterable
@@ -13,15 +12,15 @@ from numbers import Real
 from operator import attrgetter
 from typing import Any, TypeVar, cast, dataclass_transform
 
+from tinyconv.forks import wait_for_at_fork
+
 T = TypeVar("T")
 
 RECENT = 1 << 13  # instances of each interned class that outlive their last use
 
 # This keeps two threads from making equal instances. A fork waits until it is free.
 _LOCK = threading.RLock()
-os.register_at_fork(
-    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
-)
+wait_for_at_fork(_LOCK)
 
 
 class cached_property(functools.cached_property[T]):
