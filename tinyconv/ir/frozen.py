@@ -125,10 +125,10 @@ class _Instances:
                 return earlier
             self.references[key] = weakref.ref(instance)
             if len(self.references) > self.sweep_at:
-                self._sweep()
+                self.sweep()
         return instance
 
-    def _sweep(self) -> None:
+    def sweep(self) -> None:
         """Drops the keys of the dead, the latest first, since a key keeps earlier ones alive."""
         keys = list(self.references)
         while keys:
@@ -169,7 +169,13 @@ def interned(cls: type[T]) -> type[T]:
     def by_fields(self: Any) -> tuple[Any, ...]:
         return cls, tuple([getattr(self, name) for name in names])
 
+    def forget_unused() -> None:
+        instance_for.cache_clear()
+        with _LOCK:
+            instances.sweep()
+
     del made.__init__
+    made.cache_clear = staticmethod(forget_unused)
     made.__new__ = staticmethod(new)
     made.__reduce__ = by_fields
     made.is_interned = True

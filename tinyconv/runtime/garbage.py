@@ -1,10 +1,14 @@
-"""Pauses Python's garbage collector, during a compilation or the capture of a CUDA graph."""
+"""Spares Python's garbage collector its walks: in a compilation, in a CUDA capture, and at exit."""
 
+import atexit
 import gc
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+EARLY_PAUSES = 3  # A session pauses to look in the cache, to import its model, and to compile.
 
 
 class _Pauses:
@@ -17,7 +21,7 @@ class _Pauses:
         self.lock = threading.RLock()
         self.active: set[object] = set()
         self.was_enabled = False  # whether the collector was on before the pauses
-        self.is_first = True  # whether it has yet to resume from one
+        self.resumes = 0
 
     def begin(self, pause: object) -> None:
         with self.lock:
@@ -30,13 +34,13 @@ class _Pauses:
             self.active.discard(pause)
             if self.was_enabled and not self.active:
                 self.was_enabled = False
-                # Most of what a process's first compilation makes stays, as modules and caches.
+                # Most of what a process's first compilations make stays, as modules and caches.
                 # This moves it to the oldest generation without a walk, unless that would thaw
                 # what the application has frozen.
-                if self.is_first and not gc.get_freeze_count():
+                if self.resumes < EARLY_PAUSES and not gc.get_freeze_count():
                     gc.freeze()
                     gc.unfreeze()
-                self.is_first = False
+                self.resumes += 1
                 gc.enable()
 
     def end_all_after_fork(self) -> None:
@@ -63,3 +67,21 @@ def without_collections() -> Iterator[None]:
         yield
     finally:
         _pauses.end(pause)
+
+
+@atexit.register
+def _drop_memoised_ir() -> None:
+    """Frees what the compiler has memoised, which Python's exit would walk several times over.
+
+    That would take a third as long as the compiling did.
+    """
+    packages = "tinyconv.ir.", "tinyconv.passes.", "tinyconv.codegen."
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(packages)]
+    members = {id(x): x for module in modules for x in vars(module).values()}
+    classes = [x for x in members.values() if isinstance(x, type)]
+    methods = [getattr(x, "__func__", x) for kind in classes for x in vars(kind).values()]
+    functions = [x for x in members.values() if not isinstance(x, type)]
+    with without_collections():
+        for holder in *functions, *methods, *classes:
+            if callable(holder) and hasattr(holder, "cache_clear"):
+                holder.cache_clear()
