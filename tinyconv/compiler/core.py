@@ -274,7 +274,7 @@ class Compiled:
     def output_shapes(self, arrays: Sequence[Any]) -> list[Shape]:
         """Returns the shapes of a call's outputs, or raises InputError as the call would."""
         self._check_shapes(self.backend, arrays)
-        return self.backend.output_shapes(*[tuple(x.shape) for x in arrays])
+        return self.backend.output_shapes(*[x.shape for x in arrays])
 
     def without_written_inputs(self, results: Sequence[Any]) -> list[Any]:
         """Selects, from one item for each output, those that the module returns."""
