@@ -37,6 +37,9 @@ def seconds(folder, script, cache="cache"):
 
 def measure(name, folder):
     module, x = timm.create_model(name).eval(), torch.randn(SHAPE)
+    for norm in module.modules():  # An untrained ResNet has scales of 0, which would fold to zeros.
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            torch.nn.init.uniform_(norm.weight, 0.5, 1)
     options = {"input_names": ["x"], "dynamic_axes": {"x": MODELS[name]}, "dynamo": False}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(module, (x,), folder / "model.onnx", **options)
