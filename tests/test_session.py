@@ -121,6 +121,9 @@ def test_other_weights_under_the_same_name_are_noticed(is_external, feed, tmp_pa
         path = tmp_path / "model.onnx"
         onnx.save(two_outputs(seed), path, save_as_external_data=is_external, location="data")
         assert_agrees(path, feed)
+    if is_external:
+        with pytest.raises(tc.GraphError, match="give the model's path"):
+            tc.InferenceSession(path.read_bytes())
 
 
 def test_a_model_that_was_never_run_is_not_imported_again_until_it_is(feed, imports, tmp_path):

@@ -8,8 +8,8 @@ Import or build a graph, compile it, and call the program:
     program.save("model.tinyconv")  # A later process starts at once, with tc.load.
 """
 
-# The names here are those that run a compiled program. `api.py` has the rest, and takes ten times
-# as long to import. Names are imported as `X as X`, which tells a type checker they are exported.
+# The names here are those that run a compiled program. `api.py` has the rest, and is loaded when
+# it is first used. Names are imported as `X as X`, which tells a type checker they are exported.
 
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec

@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -71,6 +72,7 @@ class OnnxModel:
 
     def _import(self, source: Any, digest: str) -> None:
         """Imports the model now, which refuses one that cannot run."""
+        began, self._key = time.time(), None
         try:
             graph, self.description = onnx_importer().from_onnx_described(source)
         except (GraphError, UnsupportedError) as error:
@@ -78,10 +80,12 @@ class OnnxModel:
                 error.args = (f"{error} (those options are tc.from_onnx's; a session has none)",)
             raise
         self._graph = lambda: graph
-        # An entry must never hold a model under the digest of one that its file had before.
+        # An entry must never hold a model under the key of what its files had before, or have now.
         if _digest(source) == digest:
             keep(key_of("description", digest), json.dumps(self.description).encode())
-            self._key = self._program_key(source, digest)
+            key = self._program_key(source, digest)
+            if all(path.stat().st_ctime <= began for path in self._data_files(source)):
+                self._key = key
 
     def _import_later(self, source: Any, digest: str) -> None:
         """Keeps the bytes of a model that is known to import, since it may never be run."""
@@ -91,9 +95,14 @@ class OnnxModel:
         else:
             self._import(content, _digest(content))
 
+    def _data_files(self, source: Any) -> list[Path]:
+        names = self.description["data_files"]
+        if names and not _is_path(source):
+            raise GraphError(f"{names[0]!r} holds some of the model's data; give the model's path")
+        return [Path(source).parent / name for name in names]
+
     def _program_key(self, source: Any, digest: str) -> str:
-        folder = Path(source).parent if _is_path(source) else Path()
-        data = [_digest(folder / name) for name in self.description["data_files"]]
+        data = list(map(_digest, self._data_files(source)))
         threads = self._options.threads or usable_cores()
         return key_of("session", digest, data, self._options.target, threads, host_cpu())
 
