@@ -31,7 +31,7 @@ def model_of(nodes, inputs, outputs, weights=()):
 
 def two_outputs(seed=0, shape=("n", 300, "w")):
     """Its weights are large enough to be mapped from the cache."""
-    weight = np.random.default_rng(seed).normal(size=(300, 300, 1))
+    weight = np.random.default_rng(seed).normal(size=(shape[1], shape[1], 1))
     nodes = [
         helper.make_node("Conv", ["x", "weight"], ["y"]),
         helper.make_node("Mul", ["y", "gain"], ["z"]),
@@ -242,12 +242,13 @@ def test_it_takes_what_onnx_runtime_does_beside_the_declared(monkeypatch):
 
 
 def test_the_program_stays_in_a_cache_with_no_room_for_its_prepacked_weights(
-    feed, imports, tmp_path, monkeypatch
+    imports, tmp_path, monkeypatch, rng
 ):
     monkeypatch.setenv("TINYCONV_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("TINYCONV_CACHE_MB", "1")
+    monkeypatch.setenv("TINYCONV_CACHE_MB", "8")  # Half of it is for the 2.6 MB of weights.
+    feed = {"gain": np.float32([1.5]), "x": np.float32(rng.normal(size=(1, 800, 3)))}
     for _ in range(3):
-        assert_agrees(two_outputs(shape=(2, 300, 11)).SerializeToString(), feed)
+        assert_agrees(two_outputs(shape=(1, 800, 3)).SerializeToString(), feed)
     assert len(imports) == 1
 
 

@@ -135,7 +135,13 @@ def test_every_built_in_op_is_stored_by_its_name():
         return [x for sub in kind.__subclasses__() for x in leaves(sub)] or [kind]
 
     for kind in leaves(tc.Op):
-        if kind.__module__.startswith("tinyconv.") and kind not in (Absent, LazyConstant):
+        # The test of the contributors' guide leaves a class behind that is in no module.
+        is_defined = kind.__name__ in vars(sys.modules.get(kind.__module__, tc))
+        if (
+            is_defined
+            and kind.__module__.startswith("tinyconv.")
+            and kind not in (Absent, LazyConstant)
+        ):
             assert getattr(tc.ops, kind.__name__) is kind
 
 
