@@ -48,7 +48,7 @@ from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.building import backend_of
 from tinyconv.runtime.cpu.host import is_runnable
 from tinyconv.runtime.cpu.object_compiler import ObjectCompiler
-from tinyconv.runtime.garbage import without_collections
+from tinyconv.runtime.garbage import count_compilation, without_collections
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,7 @@ def compile_prepared(graph: PreparedGraph, loaded: Backend | None = None) -> Com
     # Only the first passes read the values of weights, so the cache is keyed on what they leave.
     on_weights, on_structure = split_after(passes, pass_names(with_weights())[-1])
 
+    count_compilation()
     # The progress line would overwrite whatever a user's pass prints.
     with Progress(is_enabled=not graph.late_passes) as progress, without_collections():
         first = Stage(graph.stages[-1].name, graph.network)

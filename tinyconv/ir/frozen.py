@@ -175,7 +175,7 @@ def interned(cls: type[T]) -> type[T]:
             instances.sweep()
 
     del made.__init__
-    made.cache_clear = staticmethod(forget_unused)
+    made.forget_unused = staticmethod(forget_unused)
     made.__new__ = staticmethod(new)
     made.__reduce__ = by_fields
     made.is_interned = True

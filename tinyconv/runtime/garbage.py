@@ -1,13 +1,15 @@
-"""Spares Python's garbage collector its walks: in a compilation, in a CUDA capture, and at exit."""
+"""Pauses Python's garbage collector while the compiler works, and frees what that has memoised."""
 
 import atexit
 import gc
+import itertools
 import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+COMPILATIONS_REMEMBERED = 16
 EARLY_PAUSES = 3  # A session pauses to look in the cache, to import its model, and to compile.
 
 
@@ -69,19 +71,28 @@ def without_collections() -> Iterator[None]:
         _pauses.end(pause)
 
 
+_compilations = itertools.count(1)
+
+
+def count_compilation() -> None:
+    """Now and then drops the memoised IR, which would fill tens of megabytes with old programs'."""
+    if next(_compilations) % COMPILATIONS_REMEMBERED == 0:
+        _drop_memoised_ir()
+
+
+# Python's exit would walk it all several times, which takes a third as long as the compiling did.
 @atexit.register
 def _drop_memoised_ir() -> None:
-    """Frees what the compiler has memoised, which Python's exit would walk several times over.
-
-    That would take a third as long as the compiling did.
-    """
+    """Empties the bounded caches of the compiler's functions, and those of its interned classes."""
     packages = "tinyconv.ir.", "tinyconv.passes.", "tinyconv.codegen."
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(packages)]
-    members = {id(x): x for module in modules for x in vars(module).values()}
-    classes = [x for x in members.values() if isinstance(x, type)]
-    methods = [getattr(x, "__func__", x) for kind in classes for x in vars(kind).values()]
-    functions = [x for x in members.values() if not isinstance(x, type)]
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith(packages)]
+    members = {id(x): x for module in modules for x in vars(module).copy().values()}.values()
+    classes = [x for x in members if isinstance(x, type)]
+    methods = [getattr(x, "__func__", x) for kind in classes for x in vars(kind).copy().values()]
     with without_collections():
-        for holder in *functions, *methods, *classes:
-            if callable(holder) and hasattr(holder, "cache_clear"):
-                holder.cache_clear()
+        for function in *members, *methods:
+            if hasattr(type(function), "cache_info") and function.cache_info().maxsize:
+                function.cache_clear()
+        for kind in classes:
+            if hasattr(kind, "forget_unused"):
+                kind.forget_unused()

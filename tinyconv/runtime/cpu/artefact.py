@@ -6,12 +6,13 @@ stores its `MachineCode`, which serves any weights.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from tinyconv.codegen.llvm.interface import TableLayout
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.target import Cpu
-from tinyconv.runtime.cpu.jit import link
+from tinyconv.runtime.cpu.jit import Library, link
 from tinyconv.runtime.cpu.native import load_runtime
 from tinyconv.runtime.cpu.prepacking import PREPACK, Prepacking, run_prepacking
 from tinyconv.runtime.memory import aligned_bytes
@@ -38,6 +39,12 @@ class MachineCode(NamedTuple):
     elements: int  # of the arguments
 
 
+@cache
+def _linked(prepacker: bytes) -> Library:
+    """Links each of the few prepackers once, since LLVM keeps some memory for every link."""
+    return link([prepacker], PREPACK)
+
+
 class Weights(NamedTuple):
     """A program's weights at their own size, with the means to prepack them."""
 
@@ -47,8 +54,7 @@ class Weights(NamedTuple):
     def prepack(self, memory: Array, pool: int) -> None:
         """Fills zeroed memory, with the threads of the pool at that address."""
         if memory.size:
-            library = link([self.prepacker], PREPACK)
-            run_prepacking(self.prepacking, library.address(PREPACK), memory, pool)
+            run_prepacking(self.prepacking, _linked(self.prepacker).address(PREPACK), memory, pool)
 
 
 class Artefact(NamedTuple):
