@@ -233,6 +233,15 @@ def test_one_dict_gives_the_inputs_by_name(rng):
         program({"a": a, "b/0": b}, a=a)
 
 
+def test_an_array_with_keys_is_no_dict(rng):
+    class Series(np.ndarray):
+        def keys(self):
+            return range(len(self))
+
+    x = rng.normal(size=5)
+    assert_close(tc.compile(graph_of(tc.neg, (5,)))(x.view(Series)), -x)
+
+
 def test_an_arena_grows_at_once_and_shrinks_after_many_small_calls(rng):
     program = tc.compile(graph_of(lambda x: tc.softmax(tc.cumsum(x, 0), 0), ("n", 64)))
     small, large = rng.normal(size=(3, 64)), np.zeros((200_000, 64), "f4")

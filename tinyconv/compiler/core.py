@@ -227,8 +227,9 @@ class Compiled:
         """
         if self.structure:
             arrays = self.structure.flatten(arrays)
-        only: Any = arrays[0] if len(arrays) == 1 else None
-        if hasattr(only, "keys"):
+        only = arrays[0] if len(arrays) == 1 else None
+        # The first test spares the usual call the second, which is slower.
+        if type(only) is not np.ndarray and isinstance(only, Mapping):
             if repeated := by_name.keys() & only.keys():
                 raise InputError(f"got {min(repeated)!r} both in a dict and as a keyword")
             arrays, by_name = (), {**only, **by_name}

@@ -19,7 +19,7 @@ class Suspects(NamedTuple):
     @staticmethod
     def of(module: Module) -> Suspects:
         indexing = (kernel for kernel in module.kernels if kernel.checks_indices)
-        layers = (call.layers[0] for kernel in indexing for call in module.calls_of(kernel))
+        layers = (x for k in indexing for call in module.calls_of(k) for x in call.layers[:1])
         return Suspects(tuple(k.name for k in module.kernels), tuple(dict.fromkeys(layers)))
 
     def check(self, status: int) -> None:
