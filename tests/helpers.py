@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 import tempfile
+import tracemalloc
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -87,6 +88,15 @@ def assert_matches_torch(graph, **options):
     result = tc.compare(program)
     assert result.ok, f"{result}\n{graph}"
     return program
+
+
+def with_peak_bytes(function, *arguments):
+    """A call's result, and the most memory that Python and NumPy held for it at once."""
+    tracemalloc.start()
+    try:
+        return function(*arguments), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def saved_and_loaded(program, **options):

@@ -49,7 +49,7 @@ def test_too_large_a_program_is_refused_before_any_pass(function, shape, monkeyp
 
 def test_too_large_a_plan_is_refused_before_it_is_loaded(monkeypatch, rng):
     """Only the plan shows that two of these are live at once."""
-    monkeypatch.delattr("tinyconv.runtime.cpu.building.artefact_of")
+    monkeypatch.delattr("tinyconv.runtime.cpu.building.stored_weights")
     elements = usable_memory() // 6
     graph = graph_of(
         lambda x: tc.sum(tc.softmax(tc.softmax(x * rng.normal(size=(1000, 1)), 0), 1)),

@@ -23,8 +23,8 @@ from tinyconv.frontends.graph_files import encode_graph
 from tinyconv.frontends.structure import encode_structure
 from tinyconv.ir.encoding import encode
 from tinyconv.ir.target import Cpu
-from tinyconv.runtime.cpu.building import artefact_of
 from tinyconv.runtime.cpu.object_compiler import ObjectCompiler
+from tinyconv.runtime.cpu.weights import stored_weights
 
 if TYPE_CHECKING:
     from tinyconv.program import Program
@@ -105,7 +105,7 @@ def _code(program: Compiled, arrays: ArrayTable) -> dict[str, Any]:
     target, (outline, code) = program.target, program.compilation.generated
     if isinstance(target, Cpu):
         code = code or ObjectCompiler(target, program.checked).finish(program.module)
-        weights = artefact_of(outline, code).weights
+        weights = stored_weights(outline, target)
         return {"code": encode(code, arrays), "weights": encode(weights, arrays)}
     from tinyconv.runtime.cuda import backend, nvrtc  # loads torch
 

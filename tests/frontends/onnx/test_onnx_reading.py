@@ -3,7 +3,6 @@
 import pickle
 import subprocess
 import sys
-import tracemalloc
 
 import numpy as np
 import onnx
@@ -12,6 +11,7 @@ from onnx import helper, numpy_helper
 
 import tinyconv as tc
 from tests.frontends.onnx.test_onnx import model_of, node, normal
+from tests.helpers import with_peak_bytes
 from tinyconv.frontends.onnx.protos import COMMON_TYPES, array_of
 
 FRESH_PROCESS = """
@@ -64,12 +64,7 @@ def test_a_graph_and_its_origin_share_one_copy_of_the_weights(place, tmp_path, r
     model, path = model_of(nodes, {"x": [1, 256, 3, 3]}, **arrays), tmp_path / "model.onnx"
     onnx.save_model(model, path, save_as_external_data=place == "external")
     tc.from_onnx(path)  # The first call imports modules.
-    tracemalloc.start()
-    try:
-        graph = tc.from_onnx(path)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    graph, peak = with_peak_bytes(tc.from_onnx, path)
     assert peak < 1.2 * w.nbytes
     x = normal(rng, 1, 256, 3, 3)
     (y,) = graph.origin.run([x], "float32")

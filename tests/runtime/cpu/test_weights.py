@@ -1,13 +1,11 @@
 """Lazy constants are prepacked in native code, and nothing else keeps a copy."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import tinyconv as tc
 from benchmarks.networks import NETWORKS, build
-from tests.helpers import ALGORITHMS, assert_close, graph_of, slow_except
+from tests.helpers import ALGORITHMS, assert_close, graph_of, slow_except, with_peak_bytes
 from tinyconv.ir import ops
 from tinyconv.ir.lazy_arrays import computed, source_arrays
 from tinyconv.ir.precision import decoded, rounded
@@ -147,10 +145,5 @@ def test_compiling_holds_little_but_the_packed_weights(rng):
         return x
 
     graph = graph_of(network, (1, 384, 8, 8))
-    tracemalloc.start()
-    try:
-        program = tc.compile(graph)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    program, peak = with_peak_bytes(tc.compile, graph)
     assert peak < 1.3 * program.module.weight_bytes

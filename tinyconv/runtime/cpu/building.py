@@ -1,7 +1,8 @@
-"""Makes an artefact and a back end from a module of the loop IR."""
+"""Makes a back end from a module of the loop IR."""
 
 from __future__ import annotations
 
+from tinyconv.ir.evaluate import Array
 from tinyconv.ir.module import Module
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu.artefact import Artefact, MachineCode
@@ -12,11 +13,6 @@ from tinyconv.runtime.cpu.object_compiler import ObjectCompiler
 from tinyconv.runtime.cpu.weights import stored_weights
 
 
-def artefact_of(module: Module, code: MachineCode) -> Artefact:
-    """Joins a module's code with its weights. `module.outline` is enough."""
-    return Artefact(code, stored_weights(module, code.cpu))
-
-
 def backend_of(
     module: Module, cpu: Cpu, checked: bool, code: MachineCode | None = None
 ) -> CpuBackend:
@@ -24,7 +20,8 @@ def backend_of(
     if not is_runnable(cpu):
         return CpuBackend(cpu, checked, None)
     code = code or ObjectCompiler(cpu, checked).finish(module)
-    executable = Executable(
-        code, lambda: artefact_of(module, code).prepacked(cpu.threads), cpu.threads
-    )
-    return CpuBackend(cpu, checked, executable)
+
+    def prepack() -> Array:
+        return Artefact(code, stored_weights(module, cpu)).prepacked(cpu.threads)
+
+    return CpuBackend(cpu, checked, Executable(code, prepack, cpu.threads))
