@@ -19,6 +19,7 @@ from tinyconv.cli import main
 from tinyconv.ir.dtypes import DTYPES, FLOATS
 from tinyconv.runtime.cuda import nvrtc
 
+PROMOTED_BY_TORCH = [dtype for dtype in DTYPES if dtype not in ("uint16", "uint32", "uint64")]
 TARGETS = pytest.mark.parametrize(
     "options", [{}, {"arch": "x86-64-v2"}, {"target": "cuda", "emulate": True}], ids=str
 )
@@ -151,12 +152,12 @@ def test_special_floats(options):
     assert_same(run(function, x, y, **options), function(x, y, torch))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", PROMOTED_BY_TORCH)
 def test_promotion_follows_torch(dtype):
     graph = tc.Graph()
     pairs = {
         name: (graph.input(name, 3, name), torch.ones(3).to(getattr(torch, name)))
-        for name in DTYPES
+        for name in PROMOTED_BY_TORCH
     }
     x, tensor = pairs[dtype]
     for other, like in [*pairs.values(), (2, 2), (0.5, 0.5), (True, True)]:

@@ -48,6 +48,8 @@ def to_tensor(array: Any) -> Any:
     torch = sys.modules["torch"]
     if isinstance(array, np.ndarray) and is_exotic_float(array):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if isinstance(array, np.ndarray) and array.dtype == np.uint64:
+        array = array.view(np.uint64)  # torch refuses its twin, which large Python integers give.
     return torch.as_tensor(array)
 
 

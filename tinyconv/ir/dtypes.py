@@ -15,11 +15,15 @@ from functools import cache, reduce
 from importlib import import_module
 from typing import Literal, NamedTuple, get_args
 
+from tinyconv.errors import GraphError
 from tinyconv.ir.frozen import frozen
 
 DType = Literal[
-    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
-]
+    "bool",
+    "uint8", "uint16", "uint32", "uint64",
+    "int8", "int16", "int32", "int64",
+    "float16", "bfloat16", "float32", "float64",
+]  # fmt: skip
 Narrow = Literal["tf32", "float16", "bfloat16"]
 Combiner = Literal["add", "max"]
 
@@ -43,11 +47,14 @@ FORMATS: dict[DType | Narrow, Format] = {
     "tf32": Format("float", 4, 11, "tf32", "tf32", "tf32", "i32", ("tensorfloat32", "tfloat32")),
     "float16": Format("float", 2, 11, "f16", "f16", "float16", "i16", ("fp16", "half")),
     "bfloat16": Format("float", 2, 8, "bf16", "bf16", "bfloat16", "i16"),
-    # CUDA C gets a name of its own for int64, since headers differ on what int64_t is.
+    # CUDA C gets names of its own for 64 bits, since headers differ on what int64_t is.
     "int64": Format("signed", 8, 63, "i64", "int64_t", "int64", "i64"),
     "int32": Format("signed", 4, 31, "i32", "int32_t", "int32_t", "i32"),
     "int16": Format("signed", 2, 15, "i16", "int16_t", "int16_t", "i16"),
     "int8": Format("signed", 1, 7, "i8", "int8_t", "int8_t", "i8"),
+    "uint64": Format("unsigned", 8, 64, "u64", "uint64_t", "uint64", "i64"),
+    "uint32": Format("unsigned", 4, 32, "u32", "uint32_t", "uint32_t", "i32"),
+    "uint16": Format("unsigned", 2, 16, "u16", "uint16_t", "uint16_t", "i16"),
     "uint8": Format("unsigned", 1, 8, "u8", "uint8_t", "uint8_t", "i8"),
     "bool": Format("bool", 1, 1, "bool", "bool", "bool", "i8"),
 }
@@ -95,12 +102,20 @@ def nearest_integer(number: float, dtype: DType) -> int:
     return int(min(max(number, low), high))
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
-    """Tells whether `wide` has every value of `narrow`, for two dtypes of one category."""
+def wrapped(number: int, dtype: DType) -> int:
+    """Returns the value of an integer dtype that has the same low bits as `number`."""
+    low, high = limits(dtype)
+    return (number - low) % (high - low + 1) + low
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Tells whether `wide` has every value of `narrow`."""
     if wide == narrow:
         return True
+    if narrow in FLOATS:
+        return wide in FLOATS and ITEM_SIZE[wide] > ITEM_SIZE[narrow]
     if wide in FLOATS:
-        return ITEM_SIZE[wide] > ITEM_SIZE[narrow]
+        return FORMATS[wide].digits >= FORMATS[narrow].digits
     (low, high), (narrow_low, narrow_high) = limits(wide), limits(narrow)
     return low <= narrow_low and narrow_high <= high
 
@@ -110,14 +125,17 @@ def _promoted(first: DType, second: DType) -> DType:
     if category(first) != category(second):
         return max(first, second, key=category)
     alike = [dtype for dtype in DTYPES if category(dtype) == category(first)]
-    wide_enough = [dtype for dtype in alike if _holds(dtype, first) and _holds(dtype, second)]
+    wide_enough = [dtype for dtype in alike if holds(dtype, first) and holds(dtype, second)]
+    if not wide_enough:
+        raise GraphError(f"no dtype holds both {first} and {second}; convert one with tc.cast")
     return min(wide_enough, key=ITEM_SIZE.__getitem__)
 
 
 def promoted(dtypes: Iterable[DType]) -> DType:
     """Returns the dtype of arithmetic on values of these dtypes, by torch's rule.
 
-    That is the smallest dtype that holds all those of the highest category.
+    That is the smallest dtype that holds all those of the highest category. There is none for
+    uint64 and a signed integer, which raises GraphError.
     """
     return reduce(_promoted, dtypes)
 
@@ -125,9 +143,10 @@ def promoted(dtypes: Iterable[DType]) -> DType:
 def saturating_dtype(dtype: DType) -> DType:
     """Returns the dtype at whose limits a float stops when it is cast to the integer `dtype`.
 
-    From there it wraps round into `dtype`, if that is narrower.
+    From there it wraps round into `dtype`, if that is narrower. On the way to uint64, a negative
+    float stops at the lowest int64, and wraps round likewise.
     """
-    return promoted([dtype, "int32"])
+    return dtype if dtype == "uint64" else promoted([dtype, "int32"])
 
 
 def real(dtype: DType) -> Literal["float32", "float64"]:

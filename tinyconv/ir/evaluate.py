@@ -49,9 +49,12 @@ def converted(values: Array, dtype: DType) -> Array:
     wide = saturating_dtype(dtype)
     low, high = limits(wide)
     values = np.nan_to_num(values.astype("float64"))
+    if wide == "uint64" and (is_negative := values < 0).any():
+        below, above = converted(values, "int64"), converted(np.maximum(values, 0), wide)
+        return np.where(is_negative, below.astype(wide), above)
     fits = values < float(high + 1)  # A float64 holds that power of two, but not `high` itself.
     inside = np.where(fits, np.maximum(values, low), 0).astype(wide)
-    return np.where(fits, inside, high).astype(dtype)
+    return np.where(fits, inside, np.array(high, wide)).astype(dtype)
 
 
 def _constant(value: float, dtype: DType) -> float:

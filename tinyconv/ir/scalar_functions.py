@@ -188,6 +188,8 @@ BASIC_FUNCTIONS: dict[FunctionName, ScalarFunction] = {
     "and": ScalarFunction(np.bitwise_and, arity=2),
     "or": ScalarFunction(np.bitwise_or, arity=2),
     "xor": ScalarFunction(np.bitwise_xor, arity=2),
+    # A shift by a count that is negative, or the width or more, leaves only the sign's bits or 0.
+    "shift_left": ScalarFunction(np.left_shift, arity=2),
     "shift_right": ScalarFunction(np.right_shift, arity=2),
     "rint": ScalarFunction(np.rint),
     "floor": ScalarFunction(np.floor),

@@ -110,7 +110,7 @@ def test_a_pair_in_one_dimension_gets_a_hint():
     [
         (lambda x: tc.conv(x, W, stride=3, algorithm="winograd"), "use 'direct'"),
         (lambda x: tc.batch_norm(x, W[0, :, 0, 0], W[1, :, 0, 0], training=True), "running"),
-        (lambda x: x.graph.input("y", (1,), "uint16"), "choose from"),
+        (lambda x: x.graph.input("y", (1,), "complex64"), "choose from"),
         (lambda x: x.graph.input("y", (1,), torch.complex64), "choose from"),
     ],
 )

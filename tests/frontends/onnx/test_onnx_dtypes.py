@@ -87,6 +87,7 @@ CASES = [
     *(Case(op, [ONE, ANY]) for op in ("Sub", "Max", "Less")),
     *(Case(f"Reduce{kind}", [ANY, ints(1)]) for kind in REDUCTIONS.split()),
     *(Case("Div", pair) for pair in ([ANY, POSITIVE], [ANY, Random((), 1)], [ONE, POSITIVE])),
+    *(Case("BitShift", [ANY, Random(low=0, high=8)], {"direction": d}) for d in ("LEFT", "RIGHT")),
     Case("Mod", [ANY, POSITIVE], {"fmod": 1}),
     *(
         Case("Pow", [Random(base, 1), Random(exponent, 0, 4, dtype)])

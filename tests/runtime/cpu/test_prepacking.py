@@ -25,7 +25,7 @@ from tinyconv.runtime.cpu.runtime_code import runtime_code, runtime_source
 from tinyconv.runtime.cpu.weights import plan_prepacking, stored_weights
 from tinyconv.runtime.memory import aligned_bytes, view_of
 
-NATIVE_DTYPES = [dtype for dtype in DTYPES if dtype != "int64"]
+NATIVE_DTYPES = [dtype for dtype in DTYPES if dtype not in ("int64", "uint64")]
 teach_numpy("bfloat16")
 
 

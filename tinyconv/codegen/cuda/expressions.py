@@ -34,7 +34,10 @@ from tinyconv.ir.tables import Listed
 from tinyconv.ir.target import WARP
 
 # On integers these call integers.cuh, since C leaves overflow and division by zero undefined.
-INTEGER_FUNCTIONS = ("add", "sub", "mul", "div", "fmod", "pow", "and", "or", "xor")
+INTEGER_FUNCTIONS = (
+    *("add", "sub", "mul", "div", "fmod", "pow"),
+    *("and", "or", "xor", "shift_left", "shift_right"),
+)
 TIGHTEST = 3  # a precedence above that of any operator
 
 

@@ -10,21 +10,33 @@
 WRAPPING(integer_add, +) WRAPPING(integer_sub, -) WRAPPING(integer_mul, *)
 WRAPPING(integer_and, &) WRAPPING(integer_or, |) WRAPPING(integer_xor, ^)
 
+// The first test keeps the highest uint64 from passing for -1.
+template <class T> INLINE bool integer_is_minus_one(T x) { return x < T(1) && int64(x) == -1; }
+
 // Division by 0 gives 0. Division by -1 is a negation, since it overflows for the lowest value.
 template <class T> INLINE T integer_div(T x, T y) {
-  return y == 0 ? T(0) : int64(y) == -1 ? integer_sub(T(0), x) : T(x / y);
+  return y == 0 ? T(0) : integer_is_minus_one(y) ? integer_sub(T(0), x) : T(x / y);
 }
 template <class T> INLINE T integer_fmod(T x, T y) {
-  return y == 0 || int64(y) == -1 ? T(0) : T(x % y);
+  return y == 0 || integer_is_minus_one(y) ? T(0) : T(x % y);
 }
 // This squares and multiplies. A negative power rounds to 0, except for the bases 1 and -1.
 template <class T> INLINE T integer_pow(T x, T y) {
-  if (int64(y) < 0) return int64(x) != 1 && int64(x) != -1 ? T(0) : y & 1 ? x : T(1);
+  if (y < T(1) && y) return x != T(1) && !integer_is_minus_one(x) ? T(0) : y & 1 ? x : T(1);
   T result = 1;
   for (; y; y >>= 1, x = integer_mul(x, x)) result = y & 1 ? integer_mul(result, x) : result;
   return result;
 }
 BINARY(integer_div) BINARY(integer_fmod) BINARY(integer_pow)
+
+// C defines a shift only by a count from 0 to the width less 1. Any other shifts all the bits out.
+template <class T> INLINE T integer_shift_left(T x, T y) {
+  return uint64(y) < 8 * sizeof(T) ? T(uint64(x) << y) : T(0);
+}
+template <class T> INLINE T integer_shift_right(T x, T y) {
+  return uint64(y) < 8 * sizeof(T) ? T(x >> y) : T(x >> (8 * sizeof(T) - 1) >> 1);
+}
+BINARY(integer_shift_left) BINARY(integer_shift_right)
 
 #define COMPARISON(name, op) \
   template <class T> INLINE bool name(T x, T y) { return x op y; } \
@@ -44,6 +56,14 @@ LANEWISE(where, test.lane[i] ? a.lane[i] : b.lane[i], vec<bool, N> test, vec<T, 
   template <class T, int N> INLINE vec<U, N> to_##U(vec<T, N> x) { EACH_LANE(U, to_##U(x.lane[i])) }
 SATURATING(int32_t, 2147483648.0f, 0x7fffffff)
 SATURATING(int64, 9223372036854775808.0f, 0x7fffffffffffffffLL)
+// The upper half of the range of uint64 is that of int64, moved up by the top bit.
+template <class T> INLINE uint64 to_uint64(T x) {
+  const T top = 9223372036854775808.0f;
+  return x >= top ? uint64(to_int64(x - top)) | 1ULL << 63 : uint64(to_int64(x));
+}
+template <class T, int N> INLINE vec<uint64, N> to_uint64(vec<T, N> x) {
+  EACH_LANE(uint64, to_uint64(x.lane[i]))
+}
 
 // This tests an index that comes from the data. One that is out of range is replaced by zero, and
 // is reported unless `status` is null.

@@ -86,7 +86,8 @@ def literal(value: float, dtype: DType) -> str:
         number = nearest_integer(0 if math.isnan(value) else value, dtype)
         # C negates a positive literal, and the lowest integer has none. Its complement does.
         digits = f"~{~number}" if number < -LARGEST_INT else str(number)
-        return f"{type_name(dtype)}({digits})"
+        suffix = "ULL" if dtype == "uint64" else ""
+        return f"{type_name(dtype)}({digits}{suffix})"
     if dtype in HALVES:
         return f"narrowed<{dtype}>({literal(value, 'float32')})"
     with np.errstate(over="ignore"):

@@ -75,6 +75,12 @@ def _to_integer(floats: ArithmeticEmitter, x: str, integers: ArithmeticEmitter) 
     wide = saturating_dtype(integers.dtype)
     if wide != integers.dtype:
         return convert(_retyped(floats, wide), convert(floats, x, wide), integers.dtype)
+    if wide == "uint64":
+        # The upper half of its range is that of int64, moved up by the top bit.
+        top = 1 << 63
+        is_high = floats.holds("oge", x, top)
+        rest = convert(floats, floats.binary("sub", x, floats.select(is_high, top, 0.0)), "int64")
+        return integers.binary("or", rest, integers.select(is_high, top, 0))
     # LLVM's own saturating conversion goes lane by lane.
     lowest, highest = limits(wide)
     is_too_large = floats.holds("oge", x, -lowest)  # A float holds this exactly, unlike `highest`.

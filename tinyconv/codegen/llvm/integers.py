@@ -31,8 +31,10 @@ class Integers(ArithmeticEmitter):
         match name, operands:
             case "max" | "min", (x, y):
                 return self.choose("ogt" if name == "max" else "olt", x, y, x, y)
+            case "shift_left", (x, y):
+                return self._shift("shl", x, y)
             case "shift_right", (x, y):
-                return self.binary("ashr", x, y)
+                return self._shift("ashr" if self._is_signed else "lshr", x, y)
             case "div", (x, y):
                 return self._divide("div", x, y)
             case "fmod", (x, y):
@@ -40,6 +42,16 @@ class Integers(ArithmeticEmitter):
             case "pow", (x, y):
                 return self._power(x, y)
         return super().apply(name, operands)
+
+    def _shift(self, instruction: str, x: LlvmOperand, count: LlvmOperand) -> str:
+        """Emits a shift, which LLVM defines only for a count from 0 to the width less 1."""
+        if not isinstance(count, str) and 0 <= count < self.bits:
+            return self.binary(instruction, x, count)
+        fits = self.function.value(
+            f"icmp ult {self.type} {self.spell(count)}, {self.spell(self.bits)}"
+        )
+        shifted = self.binary(instruction, x, self.select(fits, count, self.bits - 1))
+        return shifted if instruction == "ashr" else self.select(fits, shifted, 0)
 
     def _power(self, x: LlvmOperand, exponent: LlvmOperand) -> str:
         """Squares and multiplies once for each bit. LLVM drops the steps that a constant skips."""

@@ -15,7 +15,7 @@ from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building, check_graph
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import FLOATS
+from tinyconv.ir.dtypes import FLOATS, limits
 from tinyconv.ir.ops.elementwise import broadcast_shape
 
 # The reason for refusing an op such as `nonzero`. The importers give it too.
@@ -31,6 +31,8 @@ def _as_indices(x: Value, index: Operand) -> Value:
         raise UnsupportedError(f"with a mask from an input, {DATA_DEPENDENT}; use `where`")
     if index.dtype in FLOATS:
         raise GraphError(f"the indices are {index.dtype}; they must be integers")
+    if index.dtype == "uint64":  # A huge index must not wrap round to one that counts from the end.
+        index = functions.minimum(index, limits("int64")[1])
     return functions.as_dtype(index, "int64")
 
 

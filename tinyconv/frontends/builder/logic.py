@@ -10,8 +10,10 @@ from tinyconv.ir.dtypes import FLOATS, UNSIGNED, DType, limits
 
 __all__ = [
     "bitwise_and",
+    "bitwise_left_shift",
     "bitwise_not",
     "bitwise_or",
+    "bitwise_right_shift",
     "bitwise_xor",
     "ceil",
     "eq",
@@ -79,6 +81,16 @@ def bitwise_or(x: Operand, other: Operand, *, name: str | None = None) -> Value:
 def bitwise_xor(x: Operand, other: Operand, *, name: str | None = None) -> Value:
     """Computes `x ^ other`, with broadcasting."""
     return arithmetic("bitwise_xor", x, other, name)
+
+
+def bitwise_left_shift(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """Computes `x << other`. A count that is negative, or the width or more, gives 0."""
+    return arithmetic("bitwise_left_shift", x, other, name)
+
+
+def bitwise_right_shift(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """Computes `x >> other`, which keeps the sign. A negative count shifts all the bits out."""
+    return arithmetic("bitwise_right_shift", x, other, name)
 
 
 def floor_divide(x: Operand, other: Operand, *, name: str | None = None) -> Value:

@@ -10,10 +10,10 @@ from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, reducing, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
-from tinyconv.frontends.builder.operands import building, promote
+from tinyconv.frontends.builder.operands import building
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import real_array
-from tinyconv.ir.dtypes import FLOATS, promoted, real
+from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, promoted, real
 from tinyconv.ir.sizes import is_dynamic
 
 __all__ = ["matmul", "scaled_dot_product_attention"]
@@ -29,7 +29,9 @@ def matmul(x: Operand, other: Operand, *, name: str | None = None) -> Value:
             raise GraphError("got bool; convert it to a number with tc.cast")
         if dtype not in FLOATS and other.dtype not in FLOATS:
             dtype = promoted([dtype, other.dtype])
-            x, other = promote(step, [x, other], "int32")
+            # The result wraps round, so the low bits of a signed sum serve any dtype.
+            wide = "int32" if ITEM_SIZE[dtype] <= 4 else "int64"
+            x, other = functions.as_dtype(x, wide), functions.as_dtype(other, wide)
         # A vector becomes a matrix of one row or one column, and loses that axis again below.
         left = shapes.unsqueeze(x, 0) if x.ndim == 1 else x
         right = shapes.unsqueeze(other, 1) if other.ndim == 1 else other

@@ -7,14 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 from tinyconv.errors import GraphError
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Operand, Value
 from tinyconv.frontends.builder.promotion import dtype_beside, exact_dtype
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import FLOATS, DType, promoted
-from tinyconv.ir.ops.elementwise import COMPARISONS, ON_INTEGERS
+from tinyconv.ir.dtypes import FLOATS, INTEGERS, DType, promoted, wrapped
+from tinyconv.ir.ops.elementwise import BITWISE, COMPARISONS, ON_INTEGERS
+
+# On integers, the low bits of these ops' results depend only on the low bits of their operands.
+MODULAR = BITWISE | {"add", "sub", "mul"}
 
 
 def as_value(graph: Graph, x: Operand, dtype: Any = None) -> Value:
@@ -55,9 +59,9 @@ def building(
         raise GraphError(f"{label}: got {kinds}; an operand must be a value from Graph.input")
     with BuildStep(first.graph, label, name).atomically() as step:
         check_graph(first.graph, *operands.values())
-        dtype = promoted(x.dtype for x in operands.values() if isinstance(x, Value))
+        dtypes = [x.dtype for x in operands.values() if isinstance(x, Value)]
         values = [
-            x if isinstance(x, Value) else step.constant(x, dtype_beside(x, dtype), role)
+            x if isinstance(x, Value) else step.constant(x, dtype_beside(x, promoted(dtypes)), role)
             for role, x in operands.items()
         ]
         yield step, values
@@ -111,6 +115,8 @@ def arithmetic(function: str, x: Operand, other: Operand, name: str | None = Non
         values = []
         for role, operand in operands.items():
             if role not in in_graph:
+                if function in MODULAR and dtype in INTEGERS and isinstance(operand, Integral):
+                    operand = wrapped(int(operand), dtype)
                 constant_dtype = dtype if rounds_scalar else exact_dtype(operand, dtype)
                 operand = step.constant(operand, constant_dtype, role)
             values.append(operand)

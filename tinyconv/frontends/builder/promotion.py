@@ -11,7 +11,7 @@ from typing import Any
 from tinyconv.errors import Error
 from tinyconv.frontends import arguments
 from tinyconv.ir.arrays import is_tensor, real_array
-from tinyconv.ir.dtypes import FLOATS, HALVES, DType, category, limits, promoted
+from tinyconv.ir.dtypes import FLOATS, HALVES, UNSIGNED, DType, category, limits, promoted
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import is_dynamic
 
@@ -48,6 +48,8 @@ def dtype_beside(operand: Any, dtype: DType) -> DType:
         operand_dtype = arguments.dtype(array.dtype)
     if is_number(operand) and category(operand_dtype) <= category(dtype):
         return dtype
+    if dtype == "uint64" or (operand_dtype == "uint64" and dtype not in UNSIGNED):
+        return dtype  # Nothing holds both, so the constant's elements must fit.
     return promoted([operand_dtype, dtype])
 
 
@@ -62,4 +64,6 @@ def exact_dtype(operand: Any, dtype: DType) -> DType:
     if dtype in HALVES:
         return "float32"
     low, high = limits(dtype)
-    return dtype if not is_dynamic(operand) and low <= operand <= high else "int64"
+    if dtype == "uint64" or (not is_dynamic(operand) and low <= operand <= high):
+        return dtype
+    return "int64"

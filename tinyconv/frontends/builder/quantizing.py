@@ -15,7 +15,7 @@ from tinyconv.frontends.builder.operands import building, check_graph, promote
 from tinyconv.frontends.builder.shapes import reshape
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import real_array
-from tinyconv.ir.dtypes import BYTES, FLOATS, INTEGERS, DType, promoted, real
+from tinyconv.ir.dtypes import BYTES, FLOATS, INTEGERS, DType, holds, real
 
 __all__ = ["dequantize_linear", "quantize_linear"]
 
@@ -88,7 +88,7 @@ def dequantize_linear(
     """
     with building("dequantize_linear", name, x=x) as (step, (x,)):
         # The zero point is taken off in int32.
-        if x.dtype not in INTEGERS or promoted([x.dtype, "int32"]) != "int32":
+        if x.dtype not in INTEGERS or not holds("int32", x.dtype):
             raise GraphError(f"x is {x.dtype}; it must be of an integer dtype that int32 holds")
         result_dtype = "float32" if dtype is None else arguments.dtype(dtype)
         if result_dtype not in FLOATS:

@@ -35,6 +35,11 @@ def _dims(x: Value, dim: Ints | None) -> Dims:
     return dims
 
 
+def total_dtype(dtype: DType) -> DType:
+    """Returns the dtype of a sum or a product of many elements: for integers, one of 64 bits."""
+    return dtype if dtype in FLOATS or dtype == "uint64" else "int64"
+
+
 def _reduce(
     kind: Reduction,
     x: Operand,
@@ -46,14 +51,14 @@ def _reduce(
     """Adds one `Reduce`. `gradient` says how the elements that tie for a maximum share it."""
     with building(kind, name, x=x) as (step, (x,)):
         if kind == "sum" and x.dtype not in FLOATS:
-            x = functions.as_dtype(x, "int64")
+            x = functions.as_dtype(x, total_dtype(x.dtype))
         return step.add(ops.Reduce(kind, _dims(x, dim), bool(keepdim), gradient=gradient), x)
 
 
 def sum(
     x: Operand, dim: Ints | None = None, keepdim: bool = False, *, name: str | None = None
 ) -> Value:
-    """Sums over the axes `dim`, or over all of them. Integers and booleans add up in int64."""
+    """Sums over the axes `dim`, or over all of them. Integers and booleans add up in 64 bits."""
     return _reduce("sum", x, dim, keepdim, name)
 
 

@@ -18,7 +18,7 @@ from tinyconv.frontends.onnx import gaps
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall, TrainingError, convert
 from tinyconv.frontends.onnx.protos import NodeProto, array_of
-from tinyconv.ir.dtypes import DTYPES, HALVES
+from tinyconv.ir.dtypes import HALVES
 from tinyconv.ir.evaluate import Array
 
 # The attributes in which a Constant node may hold numbers that are not a tensor.
@@ -27,12 +27,6 @@ PLAIN_VALUES = {
     "value_floats": "float32",
     "value_int": "int64",
     "value_ints": "int64",
-}
-# A constant of one of these dtypes is widened first: a 16-bit float, as it would be in a kernel,
-# and an integer of a dtype that graphs do not have.
-COMPUTED_IN: dict[str, str] = {
-    **dict.fromkeys(HALVES, "float32"),
-    **dict.fromkeys({"int16", "uint16", "uint32"}.difference(DTYPES), "int64"),
 }
 
 
@@ -55,13 +49,14 @@ def _by_converter(node: NodeProto, operands: Mapping[str, Any], opset: int) -> l
     if not all(isinstance(operand, np.ndarray) for operand in operands.values()):
         raise UnsupportedError("an operand is not a tensor")
     graph = Graph()
-    x = graph.input("x", first.shape, COMPUTED_IN.get(first.dtype.name, first.dtype))
+    is_half = first.dtype.name in HALVES  # It is widened first, as it would be in a kernel.
+    x = graph.input("x", first.shape, "float32" if is_half else first.dtype)
     results = convert(OnnxCall(graph, node, [x, *others], opset))
     if any(node.output[len(results) :]):
         raise UnsupportedError("only its first outputs are supported")
     values = graph.network.evaluate({"x": np.asarray(first, x.dtype)})
     arrays = [np.asarray(values[result.name]) for result in results]
-    if first.dtype.name not in COMPUTED_IN:
+    if not is_half:
         return arrays
     return [
         np.asarray(array, first.dtype) if _keeps_dtype(node, position) else array

@@ -26,7 +26,9 @@ from tinyconv.ir.dtypes import FLOATS
 def power(x: Value, exponent: Value) -> Value:
     """Raises integers to a power of any dtype. A whole exponent never passes through a float."""
     whole = as_dtype(exponent, "int64") if exponent.dtype in FLOATS else exponent
-    exact = as_dtype(arithmetic("pow", x, whole), x.dtype)
+    # No dtype holds uint64 and a signed base, but the base's bits give the same power.
+    base = as_dtype(x, "uint64") if whole.dtype == "uint64" else x
+    exact = as_dtype(arithmetic("pow", base, whole), x.dtype)
     if exponent.dtype not in FLOATS:
         return exact
     through_floats = logic.truncated(functions.pow(functions.cast(x, "float64"), exponent), x.dtype)
@@ -51,7 +53,7 @@ def _mean(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
 
     It sums quotients and remainders apart, since the sum of the terms could overflow.
     """
-    x = as_dtype(x, "int64")
+    x = as_dtype(x, reducing.total_dtype(x.dtype))
     count = math.prod(x.shape[dim] for dim in arguments.axes(axes, x.ndim) or range(x.ndim))
     quotients, remainders = (reducing.sum(part, axes, keepdim) for part in (x // count, x % count))
     floor = quotients + remainders // count
@@ -62,8 +64,8 @@ def _mean(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
 def _euclidean_norm(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     """Estimates the root in float64, and then corrects it with the exact squares."""
     estimate = reducing.vector_norm(functions.cast(x, "float64"), 2, axes, keepdim)
+    root = as_dtype(functions.cast(logic.round(estimate), reducing.total_dtype(x.dtype)), "int64")
     x = as_dtype(x, "int64")
-    root = functions.cast(logic.round(estimate), "int64")
     # Both sides may wrap round, but their difference is small enough not to.
     is_too_large = reducing.sum(x * x, axes, keepdim) - root * root < 0
     return root - is_too_large  # A boolean counts as 0 or 1.

@@ -155,6 +155,12 @@ def _binary(call: OnnxCall) -> Any:
     return arithmetic("fmod" if call.get("fmod") else function, x, other)
 
 
+@converts("BitShift")
+def _shift(call: OnnxCall) -> Value:
+    direction = arguments.choice("direction", call.need("direction"), ("LEFT", "RIGHT"))
+    return arithmetic(f"bitwise_{direction.lower()}_shift", call.x, call.value(1))
+
+
 @converts("Sign")
 def _sign(call: OnnxCall) -> Any:
     """Converts Sign, which keeps a NaN where torch's gives 0."""

@@ -62,7 +62,11 @@ COMMON_TYPES: dict[int, tuple[str, str]] = {
     TensorProto.FLOAT16: ("float16", "int32_data"),
     TensorProto.INT64: ("int64", "int64_data"),
     TensorProto.INT32: ("int32", "int32_data"),
+    TensorProto.INT16: ("int16", "int32_data"),
     TensorProto.INT8: ("int8", "int32_data"),
+    TensorProto.UINT64: ("uint64", "uint64_data"),
+    TensorProto.UINT32: ("uint32", "uint64_data"),
+    TensorProto.UINT16: ("uint16", "int32_data"),
     TensorProto.UINT8: ("uint8", "int32_data"),
     TensorProto.BOOL: ("bool", "int32_data"),
 }
@@ -111,7 +115,8 @@ def array_of(tensor: TensorProto, raw_data: bytes | None = None) -> Array:
     elif dtype == "float16":  # The field holds each number's bits.
         elements = np.array(tensor.int32_data, "int32").astype("uint16").view(dtype)
     else:
-        elements = np.array(getattr(tensor, field)).astype(dtype)
+        elements = np.array(getattr(tensor, field), "uint64" if field == "uint64_data" else None)
+        elements = elements.astype(dtype)
     return elements.reshape(tuple(tensor.dims))
 
 

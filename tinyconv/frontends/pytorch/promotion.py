@@ -19,14 +19,15 @@ from torch.fx.node import map_arg
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions
 from tinyconv.frontends.builder.graph import Graph, Value
-from tinyconv.ir.dtypes import DTYPES, FLOATS, DType, limits, promoted
+from tinyconv.ir.dtypes import DTYPES, FLOATS, DType, limits, promoted, wrapped
 from tinyconv.ir.ops.elementwise import COMPARISONS
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.torch_internals import elementwise_result_dtype
 
 BINARY = (
     "add sub rsub mul div true_divide floor_divide remainder fmod pow minimum maximum min max "
-    "bitwise_and bitwise_or bitwise_xor __and__ __or__ __xor__"
+    "bitwise_and bitwise_or bitwise_xor __and__ __or__ __xor__ "
+    "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__"
 )
 CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max")
 # This has the arguments of each op that are promoted together.
@@ -99,7 +100,7 @@ def _promote_number(graph: Graph, number: Any, dtype: DType, name: str) -> Any:
         return number
     if is_dynamic(number):
         return graph.constant(number, dtype)
-    low, high = limits(dtype)
+    _, high = limits(dtype)
     if name in RANGE_CHECKED and not -high <= number <= high:
         return number
-    return (number - low) % (high - low + 1) + low
+    return wrapped(number, dtype)

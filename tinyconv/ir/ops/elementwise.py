@@ -169,6 +169,8 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "bitwise_and": _call("and"),
     "bitwise_or": _call("or"),
     "bitwise_xor": _call("xor"),
+    "bitwise_left_shift": _call("shift_left"),
+    "bitwise_right_shift": _call("shift_right"),
     "quantize_linear": _quantize,
     "dequantize_linear": _dequantize,
     "multiply_add": _call("fma"),
@@ -177,11 +179,12 @@ DEFINITIONS: dict[str, Callable[..., Expr]] = {
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 QUANTIZING = frozenset(["quantize_linear", "dequantize_linear"])
 BITWISE = frozenset(["bitwise_and", "bitwise_or", "bitwise_xor"])
+SHIFTS = frozenset(["bitwise_left_shift", "bitwise_right_shift"])
 # An op that is in neither of these two sets takes only floats.
 ON_BOOLEANS = COMPARISONS | BITWISE | {"copy", "where", "minimum", "maximum"}
 ON_INTEGERS = ON_BOOLEANS | {
     *("add", "sub", "mul", "neg", "abs", "relu", "clip", "sign"),
-    *("fmod", "remainder", "floor_divide", "trunc_divide", "pow"),
+    *("fmod", "remainder", "floor_divide", "trunc_divide", "pow", *SHIFTS),
 }
 
 
@@ -216,6 +219,7 @@ class Elementwise(Op):
             types = replace(types[0], dtype=dtype), *types[1:]
         if dtype in FLOATS:
             require(function not in BITWISE, f"got {dtype}; it takes booleans and integers")
+            require(function not in SHIFTS, f"got {dtype}; it takes integers")
         elif function not in (ON_BOOLEANS if dtype == "bool" else ON_INTEGERS):
             raise GraphError(f"it does not take {dtype}; convert that with tc.cast")
         result = super().infer(*types)
@@ -273,7 +277,7 @@ class Cast(Op):
     """Converts to another dtype.
 
     An integer that does not fit wraps round. A float loses its fraction, and stops at the limits of
-    int64 if that is the dtype, or else at those of int32. NaN becomes 0.
+    its `saturating_dtype`. NaN becomes 0.
     """
 
     dtype: DType

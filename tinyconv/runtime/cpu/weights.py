@@ -25,7 +25,7 @@ import numpy as np
 
 from tinyconv.codegen.llvm.prepack import emit_prepack
 from tinyconv.codegen.llvm.prepack_plan import FUNCTIONS, SCRATCH, USUAL_OPERATIONS
-from tinyconv.ir.dtypes import FLOATS, FORMATS, ITEM_SIZE, DType, promoted, teach_numpy
+from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, DType, holds, teach_numpy
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import (
     CACHE_LINE,
@@ -67,7 +67,7 @@ Operands = Mapping[str, Data]
 
 def _is_native(part: Expr) -> bool:
     """Tells whether float64 arithmetic, rounded afterwards, computes this one node exactly."""
-    if part.dtype == "int64":
+    if not holds("float64", part.dtype):
         return False
     if not isinstance(part, Apply):
         return isinstance(part, Load | Const | Select | Convert)
@@ -97,13 +97,6 @@ def _node_count(data: LazyArray) -> int | None:
         return None
     count = len(parts) + sum(len(part.guard) for part in parts if isinstance(part, Select))
     return count if count <= MOST_NODES else None
-
-
-def _holds(wide: DType, narrow: DType) -> bool:
-    """Tells whether converting to `wide` changes no value of `narrow`."""
-    if wide in FLOATS and narrow not in FLOATS:
-        return FORMATS[wide].digits >= FORMATS[narrow].digits
-    return promoted([wide, narrow]) == wide
 
 
 def _bits(values: object) -> list[int]:
@@ -211,7 +204,7 @@ class _Job:
     def _convert(self, old: DType, new: DType, register: int, pending: DType | None) -> None:
         if old in FLOATS and new not in FLOATS:
             self._emit(f"cast {new}", register)
-        elif not _holds(new, old):
+        elif not holds(new, old):
             self._round(new, register, pending)
 
     def _load(self, load: Load, data: Data, register: int, pending: DType | None) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tinyconv.compiler.core import Compiled
-from tinyconv.ir.dtypes import promoted, real
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.ir.text.values import format_name
@@ -113,8 +112,8 @@ def profile(program: Compiled, inputs: Sequence[Array], seconds: float) -> Profi
     """Profiles calls on some dense inputs for about `seconds`."""
     kernel_seconds, call_seconds = _measure(program, inputs, seconds)
     target = program.target
-    widest_dtype = promoted(slot.buffer.dtype for slot in program.module.slots.values())
-    roofs = measure_roofs(target, real(widest_dtype))
+    has_doubles = any(slot.buffer.dtype == "float64" for slot in program.module.slots.values())
+    roofs = measure_roofs(target, "float64" if has_doubles else "float32")
     untimed = describe_kernels(program, program.sizes_of(inputs))
     tensor_flops = _tensor_flops(target) if any(kernel.precision for kernel in untimed) else None
 

@@ -42,6 +42,10 @@ def cast(op: ops.Cast, x: Tensor) -> Tensor:
         fits_int32 = torch.iinfo(dtype).max < 2**31
         wide = torch.iinfo(torch.int32 if fits_int32 else torch.int64)
         x = x.double().nan_to_num()
+        if op.dtype == "uint64":  # Its upper half is the range of int64, moved up by the top bit.
+            is_high = x >= 2.0**63
+            rest = cast(ops.Cast("int64"), x - is_high.double() * 2.0**63)
+            return (rest | is_high.long() << 63).to(dtype)
         fits = x < wide.max + 1.0
         x = x.clamp(float(wide.min)).where(fits, 0).long().where(fits, wide.max)
     return x.to(dtype)

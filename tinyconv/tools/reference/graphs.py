@@ -20,7 +20,7 @@ from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.dtypes import FLOATS, DType, promoted
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.types import TensorType, length
-from tinyconv.tools.reference import elementwise, layers
+from tinyconv.tools.reference import elementwise, layers, unsigned
 from tinyconv.tools.reference.formulas import formula_with_torch
 
 
@@ -89,6 +89,8 @@ def _formula_in_torch(op: ops.Op, operands: list[Tensor]) -> Tensor:
 
 def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
     """Computes one node from its operands."""
+    if unsigned.is_needed(operands):
+        return unsigned.apply(node.op, operands, _apply)
     return _apply(node.op, operands)
 
 
