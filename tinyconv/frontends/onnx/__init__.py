@@ -7,7 +7,8 @@ three ways, by what the node reads:
 - Only constants: it is evaluated now (constants.py).
 - Constants and dynamic sizes: it is evaluated symbolically (size_arithmetic.py).
 - A value of the graph: its converter adds ops to the graph. call.py says what a converter is, and
-  operators.py and the modules beside it hold them.
+  operators.py and the modules beside it hold them. An op with no converter is translated from the
+  nodes by which ONNX defines it (bodies.py).
 
 survey.py goes on past a node that is refused, so that obstacles.py can name all such nodes at once.
 Most models are imported without `import onnx`, which is slow: see protos.py.

@@ -28,6 +28,10 @@ class TrainingError(UnsupportedError):
     """Says that a node is random or keeps state, so that it is no constant on constants either."""
 
 
+class NeedsBodyError(UnsupportedError):
+    """Says that a converter leaves this form of its op to ONNX's own definition; see bodies.py."""
+
+
 @dataclass(frozen=True)
 class OnnxCall:
     """Holds one node with its operands, as a converter sees it.

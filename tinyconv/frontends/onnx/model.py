@@ -128,7 +128,7 @@ def cut(
         starts = _checked_names("inputs", inputs, known)
     if outputs is not None:
         ends = _checked_names("outputs", outputs, known)
-    part = ModelPart(starts, _nodes_between(graph, starts, ends), ends)
+    part = ModelPart(starts, nodes_between(graph, starts, ends), ends)
     if inputs is None and outputs is not None:  # Drop the inputs that only the rest needed.
         used = part.used_names()
         return ModelPart([name for name in starts if name in used], part.nodes, ends)
@@ -141,7 +141,7 @@ def _checked_names(what: str, names: Sequence[str], known: set[str]) -> list[str
     return names
 
 
-def _nodes_between(
+def nodes_between(
     graph: GraphProto, inputs: Collection[str], outputs: Sequence[str]
 ) -> list[NodeProto]:
     """Lists the nodes that `outputs` need if `inputs` are given, each after those that it reads."""

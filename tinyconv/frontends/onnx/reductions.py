@@ -166,31 +166,3 @@ def _lrn(call: OnnxCall) -> Value:
     beta = call.get("beta", 0.75)
     bias = call.get("bias", 1.0)
     return normalization.divide_by_neighbours(call.x, (size - 1) // 2, size // 2, alpha, beta, bias)
-
-
-# Attention's other attributes must be switched off, which 0 or -1 means.
-ATTENTION_ATTRIBUTES = {
-    "is_causal",
-    "scale",
-    "q_num_heads",
-    "kv_num_heads",
-    "qk_matmul_output_mode",
-    "softmax_precision",
-}
-
-
-@converts("Attention")
-def _attention(call: OnnxCall) -> Value:
-    query, key, value, mask = call.x, call[1], call[2], call[3]
-    uses_other_attribute = any(
-        attribute.name not in ATTENTION_ATTRIBUTES and (attribute.i or attribute.f) not in (0, -1)
-        for attribute in call.node.attribute
-    )
-    has_short_mask = mask is not None and mask.shape[-1] != key.shape[-2]
-    has_plain_heads = query.ndim == 4 and query.shape[1] == key.shape[1]
-    has_cache = any(call.node.input[4:])
-    if uses_other_attribute or has_short_mask or has_cache or not has_plain_heads:
-        raise UnsupportedError("only plain attention on (batch, heads, length, size) is supported")
-    return matrices.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=bool(call.get("is_causal")), scale=call.get("scale")
-    )

@@ -16,8 +16,9 @@ import numpy as np
 from tinyconv.errors import Error
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.onnx import model as models
+from tinyconv.frontends.onnx.bodies import type_of
 from tinyconv.frontends.onnx.protos import ModelProto, NodeProto, TypeProto, dtype_of
-from tinyconv.frontends.onnx.size_arithmetic import has_sizes, model_dtype
+from tinyconv.frontends.onnx.size_arithmetic import has_sizes
 
 MOST_ELEMENTS_READ = 64  # Inference reads the elements only of short operands, such as axes.
 
@@ -84,10 +85,6 @@ class StandIns:
             return {}
 
     def _type_of(self, operand: Any) -> TypeProto:
-        from onnx import helper
-
         dynamic = {str(size): size for size in operand.shape if type(size) is not int}
         self._sizes.update(dynamic)
-        shape = [size if type(size) is int else str(size) for size in operand.shape]
-        element_type = helper.np_dtype_to_tensor_dtype(np.dtype(model_dtype(operand)))
-        return helper.make_tensor_type_proto(element_type, shape)
+        return type_of(operand)

@@ -4,7 +4,7 @@ Each output of a refused node is replaced by one of two things:
 
 - A *stand-in*, which is an extra input of the graph, if its type can be had (stand_ins.py). Later
   nodes then go through their converters, which may refuse them too.
-- `_Unimported`, otherwise. A node that reads one is only checked for having a converter.
+- `_Unimported`, otherwise. A node that reads one is only checked for having a converter or a body.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from tinyconv.frontends.builder.channels import DynamicChannelsError
 from tinyconv.frontends.builder.gathering import DATA_DEPENDENT
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.onnx import model as models
+from tinyconv.frontends.onnx.bodies import has_body
 from tinyconv.frontends.onnx.call import CONVERTERS
 from tinyconv.frontends.onnx.model import ModelPart
 from tinyconv.frontends.onnx.obstacles import NO_CONVERTER, Obstacle, refusal
@@ -78,7 +79,7 @@ class Survey(OnnxTranslator):
         # An If may read what is unknown in its branches, since their nodes come here in turn.
         needed = filter(None, node.input) if op_type == "If" else models.reads(node)
         is_well_formed = True
-        if varies and (reason := _reason_by_op(node, varying)):
+        if varies and (reason := _reason_by_op(node, varying, self._opsets)):
             self._note(op_type, _name_of(node), reason)
         elif not any(isinstance(self.tensors[name], _Unimported) for name in needed):
             noted_before = len(self._obstacles)
@@ -137,14 +138,14 @@ def _name_of(node: NodeProto) -> str:
     return str(node.name or next(iter(node.output), ""))
 
 
-def _reason_by_op(node: NodeProto, varying: Sequence[str]) -> str | None:
+def _reason_by_op(node: NodeProto, varying: Sequence[str], opsets: Mapping[str, int]) -> str | None:
     """Says why no node of this op can be imported if it varies from call to call, if that is so."""
     op_type = models.op_type(node)
     if op_type in SIZED_BY_DATA:
         return f"{DATA_DEPENDENT}; cut the model before it, with outputs={list(varying)}"
     if op_type in CONVERTERS or op_type == "If" or user_converter_for(node):
         return None
-    return NO_CONVERTER
+    return None if has_body(node, opsets) else NO_CONVERTER
 
 
 def _reason(error: Error, label: str) -> str:

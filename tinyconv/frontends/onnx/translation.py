@@ -20,8 +20,8 @@ from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.builder.user_converters import find_user_converter
-from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
+    attention,
     movement,
     operators,
     quantized,
@@ -30,10 +30,12 @@ from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     sequences,
     windows,
 )
-from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall, convert
+from tinyconv.frontends.onnx import model as models
+from tinyconv.frontends.onnx.bodies import body_of
+from tinyconv.frontends.onnx.call import CONVERTERS, NeedsBodyError, OnnxCall, convert
 from tinyconv.frontends.onnx.constants import evaluate_constant
 from tinyconv.frontends.onnx.loading import initializer_array
-from tinyconv.frontends.onnx.obstacles import IF_ADVICE, NO_CONVERTER
+from tinyconv.frontends.onnx.obstacles import IF_ADVICE
 from tinyconv.frontends.onnx.protos import GraphProto, ModelProto, NodeProto
 from tinyconv.frontends.onnx.size_arithmetic import (
     TAKES_SIZES,
@@ -66,8 +68,14 @@ class _MissingOutput:
 class OnnxTranslator:
     """Builds `graph`, and keeps in `tensors` what each ONNX name in scope has become."""
 
-    def __init__(self, model: ModelProto, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        self.graph = Graph()
+    def __init__(
+        self,
+        model: ModelProto,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        graph: Graph | None = None,
+    ) -> None:
+        self.graph = graph or Graph()
         self.tensors: dict[str, Any] = {}
         self._opset = models.opset(model)
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
@@ -155,14 +163,32 @@ class OnnxTranslator:
             if results is not None:
                 return results
 
+        if op_type not in CONVERTERS:
+            return self._translate_body(call)
         # Sizes that the op reads as data, and not as a shape, must be computed at run time.
         data_operands = call.inputs[:1] if op_type in TAKES_SIZES else call.inputs
         for position, operand in enumerate(data_operands):
             if has_sizes(operand):
                 call.inputs[position] = sizes_as_value(self.graph, operand)
-        if op_type not in CONVERTERS:
-            raise UnsupportedError(NO_CONVERTER)
-        return convert(call)
+        try:
+            return convert(call)
+        except NeedsBodyError:
+            return self._translate_body(call)
+
+    def _translate_body(self, call: OnnxCall) -> list[Any]:
+        """Imports the nodes by which ONNX defines an op. They become parts of the node's layer."""
+        body = body_of(call.node, call.inputs, self._opsets)
+        inner = OnnxTranslator(body, [], [], self.graph)
+        inner.tensors.update(zip((x.name for x in body.graph.input), call.inputs, strict=False))
+        outputs = [output.name for output in body.graph.output]
+        for node in models.nodes_between(body.graph, [], outputs):
+            node.name = f"{call.node.name or call.node.output[0]}.{node.output[0]}"
+            try:
+                inner.add_node(node)
+            except (UnsupportedError, GraphError) as error:
+                error.args = (f"the {node.op_type} in ONNX's definition of it: {error}",)
+                raise
+        return [inner._read(name) if name else None for name in outputs]
 
     def _keeps_stored_form(self, call: OnnxCall) -> bool:
         """Tells whether a node on a weight should become an op, which leaves the weight as it is.
