@@ -8,8 +8,10 @@ import textwrap
 from pathlib import Path
 
 from tinyconv.frontends.builder import (
+    control,
     functions,
     indexing,
+    inlining,
     layers,
     logic,
     matrices,
@@ -22,6 +24,7 @@ from tinyconv.frontends.builder import (
     sampling,
     scattering,
     shapes,
+    sizes,
     sorting,
 )
 from tinyconv.frontends.onnx.importer import CONVERTERS as ONNX_OPS
@@ -35,6 +38,7 @@ SECTIONS = {
     "Reductions, norms and matrix products": [reducing, sorting, normalization, matrices],
     "Shapes, indexing and resizing": [shapes, indexing, scattering, resize, sampling],
     "Running sums and recurrent layers": [recurrent],
+    "Control flow, and sizes from data": [control, inlining, sizes],
     "Quantising": [quantizing],
 }
 IMPORTERS = [

@@ -12,11 +12,13 @@ from typing import Any
 from tinyconv.compiler.choices import Choices as Choices
 from tinyconv.frontends import onnx_importer as _onnx_importer
 from tinyconv.frontends.builder import formula as formula
+from tinyconv.frontends.builder.control import *
 from tinyconv.frontends.builder.functions import *
 from tinyconv.frontends.builder.graph import Graph as Graph
 from tinyconv.frontends.builder.graph import Value as Value
 from tinyconv.frontends.builder.graph import load_graph as load_graph
 from tinyconv.frontends.builder.indexing import *
+from tinyconv.frontends.builder.inlining import *
 from tinyconv.frontends.builder.layers import *
 from tinyconv.frontends.builder.logic import *
 from tinyconv.frontends.builder.matrices import *
@@ -29,6 +31,7 @@ from tinyconv.frontends.builder.resize import *
 from tinyconv.frontends.builder.sampling import *
 from tinyconv.frontends.builder.scattering import *
 from tinyconv.frontends.builder.shapes import *
+from tinyconv.frontends.builder.sizes import *
 from tinyconv.frontends.builder.sorting import *
 from tinyconv.frontends.builder.user_converters import converting as _converting
 from tinyconv.frontends.builder.user_ops import *

@@ -33,7 +33,7 @@ SOURCES = (".py", ".json", ".cuh", ".ll")  # the package's files that affect an 
 HELD_IN_MEMORY = 128  # results of each `remembered` function
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
 def folder() -> Path:
@@ -189,14 +189,14 @@ def fetch(key: str, make: Callable[[], bytes]) -> bytes:
     return content
 
 
-def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def remembered(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """Memoises a pure function of IR, in memory and on disk. Its results must be picklable."""
 
     @lru_cache(HELD_IN_MEMORY)
     @wraps(function)
-    def remember(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def remember(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         key = key_of(function.__module__, function.__name__, args, kwargs)
         pickled = fetch(key, lambda: pickle.dumps(function(*args, **kwargs)))
-        return cast(Result, pickle.loads(pickled))
+        return cast(Returned, pickle.loads(pickled))
 
-    return cast(Callable[Arguments, Result], remember)
+    return cast(Callable[Arguments, Returned], remember)

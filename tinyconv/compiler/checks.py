@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from tinyconv.errors import GraphError
 from tinyconv.ir import ops
-from tinyconv.ir.binding import bind
+from tinyconv.ir.binding import at_size_hints, bind
 from tinyconv.ir.bounds import check_formula
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.target import Cpu, Target
@@ -50,6 +50,8 @@ def _least_peak_bytes(network: Network) -> int:
 def check_user_ops(network: Network, samples: SampleSizes) -> None:
     """Raises GraphError if a formula that the user wrote, in Python or as text, reads outside."""
     for node in network.nodes:
+        for region in node.regions:
+            check_user_ops(region.network, samples)
         if not node.op.is_built_in or type(node.op) is ops.Compute:
             check_reads(network, node, samples)
 
@@ -66,6 +68,7 @@ def check_reads(network: Network, node: Node, samples: SampleSizes) -> None:
     try:
         formula = network.formula(node)
         for sizes in samples():
-            check_formula(*bind((formula, operands, node.type.shape), sizes))
+            # The samples leave out the late sizes.
+            check_formula(*at_size_hints(bind((formula, operands, node.type.shape), sizes)))
     except (TypeError, ValueError, LookupError) as error:
         raise GraphError(f"{node.op.label} {node.name!r}: {error}") from error

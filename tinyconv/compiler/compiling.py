@@ -192,7 +192,8 @@ def _cache_entry(graph: PreparedGraph, folded: Network, setting: Setting) -> Cac
 
     No key could tell when a user's pass, or the formula of a user's op, has changed.
     """
-    is_cacheable = not graph.late_passes and all(node.op.is_built_in for node in folded.nodes)
+    is_built_in = all(node.op.is_built_in for node in folded.all_nodes())
+    is_cacheable = is_built_in and not graph.late_passes
     return CacheEntry(folded, setting, graph.options, graph.shape_constraints, is_cacheable)
 
 
@@ -236,7 +237,7 @@ def _build(
 
 def _expected_kernels(network: Network) -> int:
     """Counts the distinct layers with weights, which make most of the kernels to compile."""
-    return len({(node.op, node.type) for node in network.nodes if node.op.has_weights})
+    return len({(node.op, node.type) for node in network.all_nodes() if node.op.has_weights})
 
 
 def _load(generated: GeneratedCode, target: Target, options: Options) -> Backend:

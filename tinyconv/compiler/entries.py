@@ -82,7 +82,7 @@ class CacheEntry:
         shape_constraints: ShapeConstraints,
         is_cacheable: bool,
     ) -> None:
-        constants = (node.op for node in network.nodes if isinstance(node.op, ops.Constant))
+        constants = (node.op for node in network.all_nodes() if isinstance(node.op, ops.Constant))
         by_id = {id(array): array for op in constants for array in source_arrays(op.data)}
         self.arrays = list(by_id.values())
         self.numbers = {array_id: number for number, array_id in enumerate(by_id)}

@@ -3,6 +3,7 @@
 Each op puts shape constraints on its operands' dynamic sizes, such as "h is at least 3". Here a
 constraint is its *slack*: an expression in the sizes that must not be negative, such as `h - 3`.
 `ShapeFunction` gathers them, picks size hints that satisfy them, and explains a call that does not.
+A constraint on a late size, which a node defines, is left to be checked in the course of the call.
 """
 
 from __future__ import annotations
@@ -14,8 +15,8 @@ from tinyconv.errors import GraphError, InputError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.signature import Port
-from tinyconv.ir.binding import bind, sizes_in, symbols_in
-from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.binding import bind, names_in, sizes_in
+from tinyconv.ir.graph import Control, Network, Node
 from tinyconv.ir.module import ShapeConstraints
 from tinyconv.ir.ops.requirements import constraints_of
 from tinyconv.ir.sizes import LONGEST_AXIS, Constraint, Size, Symbol, evaluator, is_dynamic
@@ -40,24 +41,48 @@ class ShapeFunction:
         self.ports = graph.inputs
         self.networks = [graph.network] if network is None else [graph.network, network]
         defaults = _default_hints(graph)
-        self.requested_hints = defaults | _checked_hints(typical or {}, defaults)
+        late = {s.name: s.typical for each in self.networks for s in each.all_late_sizes()}
+        hints = _checked_hints(typical or {}, defaults | late)
+        self.requested_hints = {name: hints.get(name, hint) for name, hint in defaults.items()}
+        self.late_hints = {name: hints.get(name, hint) for name, hint in late.items()}
+        self.late_constraints: dict[int, str] = {}  # with their messages
         # Each constraint's slack, with the node that needs it or else a sentence that says why.
         self.reasons: dict[int, str | tuple[Network, Node]] = {}
         # The size hints: the requested ones, or the nearest that satisfy the constraints.
         self.typical = self.requested_hints
-        if graph.network.is_dynamic:
+        if any(network.is_dynamic for network in self.networks):
             self._gather_constraints(graph)
             self.typical = self._working_hints(graph)
+            self._settle_late_hints()
 
     def _gather_constraints(self, graph: Graph) -> None:
-        for symbol in symbols_in(tuple(self.networks)):
-            if symbol.name not in self.requested_hints:
-                raise GraphError(f"no input has an axis of the size {symbol}, so no call gives it")
         for network in self.networks:
+            _check_scopes(network, set(self.requested_hints))
             for node in network.nodes:
-                for slack in constraints_of(node.op, *(x.type for x in network.operands(node))):
-                    self.reasons.setdefault(slack, (network, node))
-        self.reasons |= {s: why for s, why in graph.assumptions if s not in self.reasons}
+                slacks = constraints_of(node.op, *(x.type for x in network.operands(node)))
+                for slack, problem in slacks.items():
+                    if self._is_late(slack):
+                        message = f"{node.op.label} {node.name!r}: {problem}"
+                        self.late_constraints.setdefault(slack, message)
+                    else:
+                        self.reasons.setdefault(slack, (network, node))
+        for slack, why in graph.assumptions:
+            (self.late_constraints if self._is_late(slack) else self.reasons).setdefault(slack, why)
+
+    def _is_late(self, size: int) -> bool:
+        return not _names_in(size).isdisjoint(self.late_hints)
+
+    def _settle_late_hints(self) -> None:
+        """Moves the hint of each late size in turn to where the constraints hold, if it can."""
+        nodes = list(self.networks[-1].all_nodes())
+        of_regions = (slack for n in nodes for r in n.regions for slack, _ in r.constraints)
+        constraints = [*self.late_constraints, *of_regions]
+        settled = dict(self.typical)
+        for name, hint in self.late_hints.items():
+            known = evaluator(settled)
+            own = [known(c) for c in constraints if {name} == _names_in(c) - settled.keys()]
+            nearest = _neighbours(own, {name: hint}).get(name, [hint])
+            settled[name] = self.late_hints[name] = nearest[0]
 
     def _working_hints(self, graph: Graph) -> SizeValues:
         """Returns sizes near the requested hints that satisfy the constraints."""
@@ -65,26 +90,31 @@ class ShapeFunction:
         # A plan needs something to compute, so prefer sizes at which no value is empty.
         sizes = (size for node in self.networks[-1].nodes for size in node.type.shape)
         none_empty = dict.fromkeys(size - 1 for size in sizes if is_dynamic(size))
+        none_empty = {slack: None for slack in none_empty if not self._is_late(slack)}
         of_example = {name: n for name, n in graph.typical.items() if name in requested}
         hints = (
             self.nearest(requested, *none_empty)
             or self.nearest(requested)
             or self.nearest(requested | of_example)
         )
-        if not hints:
+        if requested and not hints:
             raise GraphError(f"{self._explain(requested)}; give `typical=` size hints that work")
         return hints
 
     @property
     def symbols(self) -> SizeValues:
         """Each size as the passes see it: a symbol that carries its hint."""
-        return {name: Symbol(name, hint).size for name, hint in self.typical.items()}
+        hints = self.typical | self.late_hints
+        return {name: Symbol(name, hint).size for name, hint in hints.items()}
 
     @property
     def shape_constraints(self) -> ShapeConstraints:
         """The sizes and the constraints that generated code checks on each call."""
         symbols = tuple(Symbol(name, hint) for name, hint in self.typical.items())
-        return ShapeConstraints(symbols, bind(tuple(self.reasons), self.symbols))
+        given, late = bind(
+            (tuple(self.reasons), tuple(self.late_constraints.items())), self.symbols
+        )
+        return ShapeConstraints(symbols, given, late=late)
 
     def nearest(self, sizes: SizeValues, *constraints: int) -> SizeValues:
         """Returns nearby sizes that satisfy the graph's constraints and these, or an empty dict."""
@@ -151,6 +181,20 @@ def read_sizes(ports: Sequence[Port], shapes: Sequence[Shape]) -> SizeValues:
 def format_sizes(sizes: Mapping[str, Any]) -> str:
     """Returns text such as "h=224, w=224"."""
     return ", ".join(f"{Symbol(name)}={size}" for name, size in sizes.items())
+
+
+def _check_scopes(network: Network, known: set[str]) -> None:
+    """Raises GraphError if a node uses a size that neither an input nor an earlier node gives."""
+    known = set(known)
+    for node in network.nodes:
+        if isinstance(node.op, Control):
+            known |= names_in(node.op.sizes)
+        for region in node.regions:
+            _check_scopes(region.network, known)
+        for name in () if node.regions else sorted(node.size_names - known):
+            raise GraphError(
+                f"no input has an axis of the size {Symbol(name)}, so no call gives it"
+            )
 
 
 def _default_hints(graph: Graph) -> SizeValues:

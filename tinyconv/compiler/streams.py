@@ -90,10 +90,10 @@ def chunk_program(whole: Compiled, axis: str | None, loaded: Backend | None = No
         # The hint was rounded to a length that a whole signal can have. A chunk can have any.
         hints[axis] = shape_function.requested_hints[axis]
     symbols = {name: Symbol(name, hint) for name, hint in hints.items()}
-    sizes = {name: symbol.size for name, symbol in symbols.items()}
+    sizes = shape_function.symbols | {name: symbol.size for name, symbol in symbols.items()}
     network = bind(shape_function.networks[-1], sizes)
     constraints = bind(tuple(shape_function.reasons), sizes)
-    unique_name = Namer(hints)
+    unique_name = Namer(sizes)
     progress = StreamPosition(
         Symbol(unique_name("past"), 0), Symbol(unique_name("last"), 0, limits=(1,))
     )
@@ -110,7 +110,9 @@ def chunk_program(whole: Compiled, axis: str | None, loaded: Backend | None = No
         axis = None
 
     all_symbols = (*symbols.values(), progress.past, progress.last)
-    program = _compiled(whole, streamed.network, ShapeConstraints(all_symbols, constraints), loaded)
+    late = bind(tuple(shape_function.late_constraints.items()), sizes)
+    of_chunk = ShapeConstraints(all_symbols, constraints, late=late)
+    program = _compiled(whole, streamed.network, of_chunk, loaded)
     latency = cache(lambda: streamed.latency)
     return ChunkProgram(program, axis, len(streamed.network.queues), latency)
 

@@ -112,11 +112,6 @@ class Quotient:
         return numerator if self.denominator == 1 else numerator / self.denominator
 
 
-def holds(slack: int) -> int:
-    """Returns the truth of `slack >= 0` as a size, which is 1 or 0."""
-    return smaller(larger(slack + 1, 0), 1)
-
-
 def _sizes_with_one_value(graph: Graph) -> dict[str, int]:
     """Returns the dynamic sizes that the shape constraints fix, each with its value."""
     network = graph.network
@@ -136,7 +131,7 @@ def _sizes_with_one_value(graph: Graph) -> dict[str, int]:
         value, remainder = divmod(-offset, factor)
         if isinstance(unknown, Size) and unknown.symbol and remainder == 0:
             values[unknown.symbol.name] = value
-    return values
+    return {name: value for name, value in values.items() if name not in network.late_sizes}
 
 
 def build_until_sizes_settle(build: Callable[[dict[str, int]], Graph]) -> Graph:

@@ -157,6 +157,8 @@ def _is_size(size: int) -> bool:
 
 def _check_network(network: Network, writes: dict[str, str]) -> None:
     for node in network.nodes:
+        for region in node.regions:
+            _check_network(region.network, {})
         check_fields(check_fields(node.type).layout)
         require(all(map(_is_size, node.type.shape)), f"{node.name!r} has an impossible size")
         roles = () if node.op.is_source else node.op.operand_names(len(node.inputs))

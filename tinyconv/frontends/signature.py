@@ -36,7 +36,8 @@ class Signature(NamedTuple):
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    is_dynamic: bool
+    is_dynamic: bool  # whether an input has a dynamic size
+    has_late_outputs: bool  # whether an output has a size that depends on the data
     # The rest concerns an imported torch module.
     structure: Structure | None  # how it nests its arguments and results
     written_inputs: dict[int, int]  # from each output that is an input's new value to that input

@@ -42,13 +42,18 @@ def symbols_in(ir: object) -> list[Symbol]:
     return sorted(_symbols(ir), key=str)
 
 
+def names_in(ir: object) -> frozenset[str]:
+    """Returns the names of the symbols that the sizes in `ir` use."""
+    return frozenset(symbol.name for symbol in _symbols(ir))
+
+
 def _symbols(ir: object) -> set[Symbol]:
     found: set[Symbol] = set()
     seen: set[int] = set()
     pending: list[Any] = [ir]
     while pending:
         part = pending.pop()
-        if type(part) in _LEAF_TYPES:
+        if type(part) in _LEAF_TYPES or hasattr(type(part), "has_no_sizes"):
             continue
         if type(part) is tuple:
             pending += part
@@ -123,7 +128,7 @@ def map_sizes(
         if type(old) is tuple:
             items = tuple(map(visit, old))
             return old if all(map(is_, old, items)) else items
-        if not hasattr(type(old), "__dataclass_fields__"):
+        if not hasattr(type(old), "__dataclass_fields__") or hasattr(type(old), "has_no_sizes"):
             return old
         if hasattr(old, "is_interned") and not _symbols_of_interned(old):
             return old

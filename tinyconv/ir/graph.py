@@ -2,23 +2,36 @@
 
 A `Network` is immutable, and a pass returns a new one. The same classes serve from the graph as
 built until `lower_to_loops`. On the way, passes fill in each node's kernel, layout and tiling.
+
+A node's op may hold networks of its own, as its regions. regions.py defines those ops.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
-from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.ir.binding import bind, sizes_in, symbols_in
+from tinyconv.errors import GraphError, InputError, UnsupportedError
+from tinyconv.ir.binding import bind, names_in, sizes_in, symbols_in
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.ops import Constant, Input, Op, Queue
+from tinyconv.ir.ops.requirements import constraints_of
+from tinyconv.ir.sizes import Symbol
 from tinyconv.ir.tiling import AnyTiling, RowTiling
 from tinyconv.ir.types import Layout, Shape, TensorType
+
+TOKEN = TensorType.plain((), "bool")
+"""The type of a `Control` node that has no value of its own. It is never stored."""
+
+Guarded = tuple[tuple[int, str], ...]
+"""Shape constraints: each is a size that must not be negative, with the message for when it is."""
 
 
 class BindingTime(IntEnum):
@@ -52,6 +65,15 @@ class Node:
         """Lists every layer of the user's graph that this node computes a part of."""
         return self.layer, *self.folded
 
+    @cached_property
+    def size_names(self) -> frozenset[str]:
+        """Names the dynamic sizes among its op's attributes."""
+        return names_in(self.op)
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return self.op.regions if isinstance(self.op, Control) else ()
+
     @property
     def binding(self) -> BindingTime:
         """Tells when the value is known, provided that constants have been folded.
@@ -78,6 +100,7 @@ class Network:
 
     nodes: tuple[Node, ...]
     outputs: tuple[Output, ...]
+    has_outer_sizes: bool = False  # it is a region's, and uses dynamic sizes from around that
 
     @cached_property
     def by_name(self) -> dict[str, Node]:
@@ -97,8 +120,35 @@ class Network:
 
     @cached_property
     def output_layouts(self) -> dict[str, Layout]:
-        """Maps each value that is an output to the layout of the first such output."""
-        return {output.value: output.layout for output in reversed(self.outputs)}
+        """Maps each value that leaves the kernels' hands to the layout that it must have then.
+
+        An output has that of the first such output, and an operand of a region is plain.
+        """
+        passed = (self[name] for node in self.nodes if node.regions for name in node.inputs)
+        layouts = {node.name: Layout.plain(len(node.type.shape)) for node in passed}
+        return layouts | {output.value: output.layout for output in reversed(self.outputs)}
+
+    @cached_property
+    def has_regions(self) -> bool:
+        return any(node.op.is_control and node.regions for node in self.nodes)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Yields the nodes, each after those of its regions. A captured name comes up again."""
+        for node in self.nodes:
+            for region in node.regions:
+                yield from region.network.all_nodes()
+            yield node
+
+    def all_late_sizes(self) -> list[Symbol]:
+        """Lists the sizes that its nodes define, in their order, and those in regions too."""
+        definers = (node.op for node in self.all_nodes() if isinstance(node.op, Control))
+        return [symbol for op in definers for symbol in symbols_in(op.sizes)]
+
+    @cached_property
+    def late_sizes(self) -> dict[str, str]:
+        """Maps the name of each size that one of its own nodes defines to that node's name."""
+        definers = ((node.op, node.name) for node in self.nodes if isinstance(node.op, Control))
+        return {size: name for op, name in definers for size in sorted(names_in(op.sizes))}
 
     @cached_property
     def queues(self) -> dict[Output, list[Queue]]:
@@ -138,7 +188,8 @@ class Network:
         times: dict[str, BindingTime] = {}
         for node in self.nodes:
             latest = max((times[name] for name in node.inputs), default=node.binding)
-            times[node.name] = BindingTime.INPUT if self.has_dynamic_attributes(node) else latest
+            is_for_each_call = node.op.is_control or self.has_dynamic_attributes(node)
+            times[node.name] = BindingTime.INPUT if is_for_each_call else latest
         return times
 
     @cached_property
@@ -147,13 +198,28 @@ class Network:
         return {n.kernel for n in self.nodes if n.kernel and isinstance(n.tiling, RowTiling)}
 
     @cached_property
+    def has_dynamic_inputs(self) -> bool:
+        return any(node.type.is_dynamic or isinstance(node.op, Queue) for node in self.inputs)
+
+    @cached_property
     def is_dynamic(self) -> bool:
         """Tells whether any size is known only on a call."""
-        return any(node.type.is_dynamic or isinstance(node.op, Queue) for node in self.inputs)
+        if self.has_dynamic_inputs or self.has_outer_sizes:
+            return True
+        return any(node.op.is_control and node.size_names for node in self.nodes)
 
     def has_dynamic_attributes(self, node: Node) -> bool:
         """Tells whether a dynamic size is among the attributes of a node's op."""
-        return self.is_dynamic and not isinstance(node.op, Constant) and bool(symbols_in(node.op))
+        return self.is_dynamic and bool(node.size_names)
+
+    def constraints(self) -> Guarded:
+        """Returns what its own nodes require of the dynamic sizes."""
+        found: dict[int, str] = {}
+        for node in self.nodes if self.is_dynamic else ():
+            slacks = constraints_of(node.op, *(operand.type for operand in self.operands(node)))
+            for slack, problem in slacks.items():
+                found.setdefault(slack, f"{node.op.label} {node.name!r}: {problem}")
+        return tuple(found.items())
 
     def fitted(self, shapes: Sequence[Shape]) -> Network:
         """Specialises the network to the shapes of a call's arrays, which must be valid for it."""
@@ -167,11 +233,13 @@ class Network:
         return [self[name] for name in self.uses[node.name]]
 
     def needed_for(self, names: Iterable[str]) -> set[str]:
-        """Returns these values, and all that they are computed from."""
-        needed = set(names)
+        """Returns these values, and all that they or their sizes are computed from."""
+        needed, late = set(names), self.late_sizes
         for node in reversed(self.nodes):
             if node.name in needed:
                 needed.update(node.inputs)
+                if late:
+                    needed.update(late[name] for name in node.size_names & late.keys())
         return needed
 
     def has_one_reader(self, node: Node) -> bool:
@@ -193,11 +261,138 @@ class Network:
 
     def evaluate(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Computes every value with NumPy, and returns them by name in their logical shapes."""
+        return Interpreter(evaluate_node, _stack_arrays).values(self, inputs)
+
+
+@frozen
+class Region:
+    """A network inside a node. Its shape constraints apply only if it runs."""
+
+    network: Network
+    constraints: Guarded = ()
+
+    @staticmethod
+    def of(nodes: Iterable[Node], outputs: Iterable[str], assumptions: Guarded = ()) -> Region:
+        """Makes the region that returns the named values, with the constraints of its nodes."""
+        by_name = {node.name: node for node in nodes}
+        results = (
+            Output(f"output{number}", name, Layout.plain(len(by_name[name].type.shape)))
+            for number, name in enumerate(outputs)
+        )
+        has_sizes = any(node.size_names for node in by_name.values())
+        network = Network(tuple(by_name.values()), tuple(results), has_sizes)
+        return Region(network, tuple((dict(network.constraints()) | dict(assumptions)).items()))
+
+    @property
+    def input_types(self) -> list[TensorType]:
+        return [node.type for node in self.network.inputs]
+
+    @property
+    def output_types(self) -> list[TensorType]:
+        return [self.network[output.value].type for output in self.network.outputs]
+
+
+class Control(Op):
+    """Is the base of the ops that the program's own steps carry out, and no kernel."""
+
+    sizes: tuple[int, ...] = ()  # the late sizes that it defines, each a lone symbol
+
+    is_control = True
+    has_formula = False
+    needs_own_loops = True
+    takes_integers = True
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return ()
+
+    def with_regions(self, regions: Sequence[Region]) -> Control:
+        return self
+
+    @property
+    def captures(self) -> int:
+        """Counts its last operands, which go unchanged to the last inputs of each region."""
+        return 0
+
+    @property
+    def results(self) -> list[TensorType]:
+        """Lists the types of the values that `Result` nodes can pick."""
+        return []
+
+    def run(self, operands: Sequence[Any], interpreter: Interpreter) -> list[Any]:
+        """Returns its results, as arrays or tensors of the interpreter's kind."""
+        raise NotImplementedError
+
+
+@frozen
+class Result(Control):
+    """Picks one result of its operand, which is a node with regions."""
+
+    number: int
+    to: Shape
+    dtype: DType
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return TensorType.plain(self.to, self.dtype)
+
+
+@dataclass
+class Interpreter:
+    """Runs a network node by node, on NumPy's arrays or on any others.
+
+    The sizes of the network's inputs must be numbers. It learns each late size on the way.
+    """
+
+    compute: Callable[[Node, list[Any]], Any]  # gives a node's value, from its operands
+    stack: Callable[[list[Any], TensorType], Any]  # joins rows; the type serves if there are none
+    sizes: dict[str, int] = field(default_factory=dict)
+
+    def values(self, network: Network, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the values by name. Tokens, and the values inside regions, are left out."""
         values = dict(inputs)
-        for node in self.nodes:
-            if not isinstance(node.op, Input):
-                values[node.name] = evaluate_node(node, [values[name] for name in node.inputs])
+        results: dict[str, list[Any]] = {}
+        for node in network.nodes:
+            if isinstance(node.op, Input):
+                continue
+            if isinstance(node.op, Result):
+                values[node.name] = results[node.inputs[0]][node.op.number]
+                continue
+            operands = [values[name] for name in node.inputs]
+            node = self._with_sizes(network, node)
+            if isinstance(node.op, Control):
+                results[node.name] = node.op.run(operands, self)
+                declared = [result.shape for result in node.op.results]
+                self.learn(declared, [tuple(result.shape) for result in results[node.name]])
+            else:
+                values[node.name] = self.compute(node, operands)
         return values
+
+    def call(self, region: Region, operands: Sequence[Any]) -> list[Any]:
+        """Returns a region's outputs. The sizes that it learns end with it."""
+        network, inner = region.network, replace(self, sizes={})
+        inner.learn([x.shape for x in region.input_types], [tuple(x.shape) for x in operands])
+        inputs = {node.name: x for node, x in zip(network.inputs, operands, strict=True)}
+        values = inner.values(network, inputs)
+        return [values[output.value] for output in network.outputs]
+
+    def learn(self, declared: Sequence[Shape], shapes: Sequence[Shape]) -> None:
+        self.sizes |= sizes_in(declared, shapes)
+
+    def _with_sizes(self, network: Network, node: Node) -> Node:
+        """Puts numbers for the sizes in a node, and raises InputError unless its op takes them."""
+        if not self.sizes:
+            return node
+        bound = bind(node, self.sizes)
+        types = bind(tuple(operand.type for operand in network.operands(node)), self.sizes)
+        try:
+            bound.op.checked_type(*types)
+        except GraphError as error:
+            raise InputError(f"{node.op.label} {node.name!r}: {error}") from None
+        return bound
+
+
+def _stack_arrays(rows: list[Array], empty: TensorType) -> Array:
+    return np.stack(rows) if rows else np.empty(empty.shape, empty.dtype)
 
 
 def evaluate_node(node: Node, operands: Sequence[Array]) -> Array:

@@ -1,8 +1,13 @@
-"""A whole program in the loop IR: its kernels, the calls of those, and where each value is kept."""
+"""A whole program in the loop IR: its kernels, its steps, and where each value is kept.
+
+Most programs' steps only call kernels. The other steps serve control flow, and the *late sizes*,
+which the program sets as it runs. A value of such a size has no place in the arena, which is laid
+out before the call. It lies in a *block* of the heap, which grows before a step writes to it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -14,11 +19,11 @@ from tinyconv.ir.expr import (
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.lazy_arrays import Data
 from tinyconv.ir.loops import Kernel
-from tinyconv.ir.sizes import Size, Symbol, evaluator
+from tinyconv.ir.sizes import Size, Symbol, evaluator, is_dynamic, size_hint
 
 BAD_INDEX = -3  # what such a kernel writes to the status word, and what exported code then returns
 
-Space = Literal["argument", "weights", "arena", "queue"]
+Space = Literal["argument", "weights", "arena", "queue", "heap"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +35,7 @@ class Slot:
     position: int = 0  # an argument's number, or a byte offset once memory is planned
     data: Data | None = None  # a weight, in the buffer's shape
     queue: int = 0  # its number; `position` then counts from the first byte that this call adds
+    block: int | None = None  # on the heap, where an output of a late size lies too
 
 
 class QueueSizes(NamedTuple):
@@ -56,6 +62,96 @@ class Call:
 
 
 @frozen
+class Copy:
+    """Copies `size` bytes between two slots, each from an offset in bytes."""
+
+    target: str
+    source: str
+    size: int
+    to: int = 0
+    start: int = 0
+
+
+@frozen
+class ReadSize:
+    """Sets a late size to the boolean or the int64 in a slot. It must not be negative."""
+
+    symbol: Symbol
+    source: str
+    problem: str = ""  # the error if it is
+
+
+@frozen
+class SetSizes:
+    """Sets some late sizes. It computes all the values before it sets any."""
+
+    symbols: tuple[Symbol, ...]
+    values: tuple[int, ...]
+
+
+@frozen
+class Check:
+    """Ends the call with the error `problem` if `slack` is negative."""
+
+    slack: int
+    problem: str
+
+
+@frozen
+class Branch:
+    """Takes the steps `then` if the size `test` is positive, and else the others."""
+
+    test: int
+    then: StepList
+    otherwise: StepList = ()
+
+
+@frozen
+class Repeat:
+    """Takes the steps `body` again and again, while the size `test` is positive."""
+
+    test: int
+    body: StepList
+
+
+ModuleStep = Call | Copy | ReadSize | SetSizes | Check | Branch | Repeat
+StepList = tuple[ModuleStep, ...]
+
+
+def walk_steps(steps: StepList) -> Iterator[ModuleStep]:
+    """Yields every step, each before those inside it."""
+    for step in steps:
+        yield step
+        if isinstance(step, Branch):
+            yield from walk_steps(step.then + step.otherwise)
+        elif isinstance(step, Repeat):
+            yield from walk_steps(step.body)
+
+
+def expected_calls(steps: StepList, times: int = 1) -> Iterator[tuple[Call, int]]:
+    """Yields each call, with how often it runs at the size hints if every branch is taken."""
+    for step in steps:
+        if isinstance(step, Call):
+            yield step, times
+        elif isinstance(step, Branch):
+            yield from expected_calls(step.then + step.otherwise, times)
+        elif isinstance(step, Repeat):
+            yield from expected_calls(step.body, times * max(size_hint(step.test), 1))
+
+
+def slots_of(step: ModuleStep) -> tuple[str, ...]:
+    """Names the slots that a step itself reads or writes."""
+    match step:
+        case Call(_, arguments):
+            return arguments
+        case Copy(target, source):
+            return source, target
+        case ReadSize(_, source):
+            return (source,)
+    return ()
+
+
+@frozen
 class ShapeConstraints:
     """Lists the dynamic sizes that each call gives, and what must hold of them."""
 
@@ -64,6 +160,8 @@ class ShapeConstraints:
     wanted: tuple[
         int, ...
     ] = ()  # further sizes that a back end needs the shape function to compute
+    # The constraints on late sizes, with their messages. Lowering makes a `Check` of each.
+    late: tuple[tuple[int, str], ...] = ()
 
 
 STATIC = ShapeConstraints()
@@ -74,12 +172,55 @@ class Module:
     """A whole program. Its arguments are the inputs and then the outputs."""
 
     kernels: tuple[Kernel, ...]
-    calls: tuple[Call, ...]
+    steps: StepList
     slots: Mapping[str, Slot]
     weight_bytes: int = 0
     value_bytes: int = 0  # the part of the arena that holds values; scratch follows it
     shape_constraints: ShapeConstraints = STATIC
     queues: tuple[QueueSizes, ...] = ()
+
+    @cached_property
+    def calls(self) -> tuple[Call, ...]:
+        """Lists the steps that call a kernel, those in branches and loops too."""
+        return tuple(step for step in walk_steps(self.steps) if isinstance(step, Call))
+
+    @cached_property
+    def problems(self) -> tuple[str, ...]:
+        """Lists the distinct errors with which its steps can end a call."""
+        checks = (step for step in walk_steps(self.steps) if isinstance(step, Check | ReadSize))
+        return tuple(dict.fromkeys(check.problem for check in checks))
+
+    @cached_property
+    def may_never_end(self) -> bool:
+        """Tells whether the data says how often a loop repeats."""
+        steps = list(walk_steps(self.steps))
+        flags = {step.symbol.size for step in steps if isinstance(step, ReadSize)}
+        return any(isinstance(step, Repeat) and step.test in flags for step in steps)
+
+    @cached_property
+    def is_straight(self) -> bool:
+        """Tells whether its steps only call kernels, so that it has no late size and no heap."""
+        return all(isinstance(step, Call) for step in self.steps)
+
+    @cached_property
+    def late_sizes(self) -> tuple[Symbol, ...]:
+        found: list[Symbol] = []
+        for step in walk_steps(self.steps):
+            if isinstance(step, ReadSize):
+                found.append(step.symbol)
+            elif isinstance(step, SetSizes):
+                found += step.symbols
+        return tuple(dict.fromkeys(found))
+
+    @cached_property
+    def blocks(self) -> int:
+        """Counts the blocks of its heap. The last is for scratch."""
+        numbers = (slot.block + 1 for slot in self.slots.values() if slot.block is not None)
+        return 0 if self.is_straight else max(numbers, default=0) + 1
+
+    def has_scratch_on_heap(self, kernel: Kernel) -> bool:
+        """Tells whether a kernel's scratch has a size that may mean nothing before it is called."""
+        return not self.is_straight and is_dynamic(kernel.shared_bytes, kernel.worker_bytes)
 
     @property
     def arguments(self) -> list[Slot]:
@@ -109,28 +250,31 @@ class Module:
         return self.map_kernels(lambda kernel: replace(kernel, body=(), plans=()))
 
     def at(self, given: Sequence[int]) -> Module:
-        """Fixes its memory for one call's sizes, given in order. Statements stay dynamic."""
-        if not self.shape_constraints.sizes:
+        """Fixes its memory for one call's sizes, given in order. Statements stay dynamic.
+
+        A call's table may be given, in which the late sizes follow the others.
+        """
+        symbols = (*self.shape_constraints.sizes, *self.late_sizes)
+        if not symbols:
             return self
-        value = evaluator(
-            {s.name: n for s, n in zip(self.shape_constraints.sizes, given, strict=False)}
-        )
+        value = evaluator({s.name: n for s, n in zip(symbols, given, strict=False)})
         slots = {name: map_sizes(slot, value) for name, slot in self.slots.items()}
         kernels = tuple(
             replace(k, shared_bytes=value(k.shared_bytes), worker_bytes=value(k.worker_bytes))
             for k in self.kernels
         )
-        return Module(kernels, self.calls, slots, self.weight_bytes, value(self.value_bytes))
+        return Module(kernels, self.steps, slots, self.weight_bytes, value(self.value_bytes))
 
     @property
     def scratch_sizes(self) -> list[tuple[int, int]]:
         """Lists the distinct needs of kernels: the bytes that workers share, and each one's own."""
-        return list(dict.fromkeys((k.shared_bytes, k.worker_bytes) for k in self.kernels))
+        in_arena = (k for k in self.kernels if not self.has_scratch_on_heap(k))
+        return list(dict.fromkeys((k.shared_bytes, k.worker_bytes) for k in in_arena))
 
     @property
     def arena_padding(self) -> int:
         """The bytes after the scratch, into which a vector may reach if sizes are dynamic."""
-        return TAIL_PADDING if self.shape_constraints.sizes else 0
+        return TAIL_PADDING if self.shape_constraints.sizes or self.late_sizes else 0
 
     def arena_bytes(self, workers: int) -> int:
         """Returns the working memory of a call: the values, and the most scratch of any kernel.
@@ -144,10 +288,12 @@ class Module:
     def size_positions(self) -> dict[int, int]:
         """Maps each size that the shape function computes before a call to its place in a table.
 
-        The table starts with the sizes that the call gives.
+        The table starts with the sizes that the call gives. The late sizes follow, which the steps
+        set and the shape function leaves alone.
         """
         wanted = [
             *(symbol.size for symbol in self.shape_constraints.sizes),
+            *(symbol.size for symbol in self.late_sizes),
             *(symbol.size for kernel in self.kernels for symbol in kernel.sizes),
             *(slot.position for slot in self.slots.values()),
             *self.shape_constraints.wanted,

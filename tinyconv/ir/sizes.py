@@ -513,6 +513,11 @@ def larger(*sizes: int) -> int:
     return reduce(partial(_min_or_max, "max"), sizes)
 
 
+def holds(slack: int) -> int:
+    """Returns the truth of `slack >= 0` as a size, which is 1 or 0."""
+    return smaller(larger(slack + 1, 0), 1)
+
+
 def distance(first: int, second: int) -> int:
     """Returns the absolute difference, whichever is larger in a call."""
     return larger(first - second, second - first)

@@ -8,7 +8,7 @@ released format must go on loading: `migrated` brings an older one up to date fi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from typing import Any
 
@@ -20,10 +20,11 @@ from tinyconv.ir.dtypes import DotProduct
 from tinyconv.ir.encoding import Split, fold
 from tinyconv.ir.former_names import FIELDS, up_to_date
 from tinyconv.ir.formula import Formula
-from tinyconv.ir.graph import Network, Node, Output, make_node
+from tinyconv.ir.graph import Guarded, Network, Node, Output, Region, make_node
 from tinyconv.ir.ops.base import Absent, LazyConstant
 from tinyconv.ir.ops.field_checks import check_fields, has_type
 from tinyconv.ir.ops.recurrence import RecurrentStep
+from tinyconv.ir.regions import CONTROL_OPS
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 from tinyconv.ir.sizes import Size, SizeFunction, Symbol, apply_function
 from tinyconv.ir.tables import Listed, Ramp, Ratio
@@ -33,6 +34,7 @@ Stored = dict[str, Any]
 
 _PLAIN = frozenset([int, float, bool, str, type(None), tuple, list, dict])  # told apart at once
 _TERMS = tuple[tuple[tuple[int, ...], int], ...]  # of a sum, once its atoms are loaded as sizes
+_NODES = tuple[tuple[str, ops.Op, tuple[str, ...], tuple[str, ...], str], ...]  # of a region
 
 # The step from each format to the next, with what the next one added. A format that only adds ops,
 # attributes or options with defaults needs no step. It still needs a number, so that an older
@@ -45,6 +47,7 @@ MIGRATIONS: dict[int, Callable[[Stored], Stored] | None] = {
     5: None,  # gradients, and a program's schedules and choices
     6: lambda stored: stored | {"writes": {}, "against_gradients": ""},
     7: None,  # `atanh`, `int16`, new steps in schedules, formulas as tagged dicts, and files
+    8: None,  # regions and late sizes, loop programs, random ops, and more functions and dtypes
 }
 FORMAT = max(MIGRATIONS) + 1
 
@@ -82,6 +85,10 @@ def _fields_of(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
+def _op_named(name: str) -> Any:
+    return RENAMED_OPS.get(name) or CONTROL_OPS.get(name) or getattr(ops, name, None)
+
+
 def _describe_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:
     """Returns the kind of an op and its attributes.
 
@@ -96,7 +103,7 @@ def _describe_op(op: ops.Op) -> tuple[Any, dict[str, Any]]:
     if isinstance(op, LazyConstant):
         op = ops.Constant(op.array, op.is_parameter)
     kind, attributes = type(op), _fields_of(op)
-    if getattr(ops, kind.__name__, None) is kind:
+    if _op_named(kind.__name__) is kind:
         return kind.__name__, attributes
     return (op, {}) if vars(op).keys() - attributes.keys() else (kind, attributes)
 
@@ -129,6 +136,9 @@ def _split_to_store(value: Any) -> Split | None:
             return tagged("ratio", (numerator, denominator, dtype))
         case Listed(entries):
             return tagged("table", entries)
+        case Region(network, constraints):
+            nodes = [(n.name, n.op, n.inputs, n.layers, n.algorithm) for n in network.nodes]
+            return tagged("region", (nodes, [o.value for o in network.outputs], constraints))
         case ops.Op():
             kind, attributes = _describe_op(value)
             return [attributes], lambda stored: {"tinyconv.op": (kind, stored[0])}
@@ -161,6 +171,9 @@ def _load_tagged(tagged: dict[Any, Any]) -> Any:
             return Listed.of(entries)
         case {"tinyconv.op": (kind, dict(attributes))}:
             return _load_op(kind, attributes)
+        case {"tinyconv.region": (list(nodes), list(outputs), constraints)}:
+            if has_type(tuple(nodes), _NODES) and has_type(constraints, Guarded):
+                return Region.of(_load_nodes(nodes), outputs, constraints)
         case {"tinyconv.record": (str(name), dict(values))}:
             kind = RECORDS[name]
             renamed = {FIELDS.get((kind, key)) or key: value for key, value in values.items()}
@@ -212,7 +225,7 @@ def _load_op(kind: Any, attributes: dict[str, Any]) -> ops.Op:
         return ops.Input(TensorType(shape, dtype, Layout(order)))
     if kind == "Absent":
         return Absent(**attributes)
-    found = RENAMED_OPS.get(kind) or getattr(ops, kind, None) if isinstance(kind, str) else kind
+    found = _op_named(kind) if isinstance(kind, str) else kind
     if not (isinstance(found, type) and issubclass(found, ops.Op)):
         raise GraphError(f"there is no op {kind!r}")
     return found(**attributes)
@@ -245,14 +258,23 @@ def migrated(stored: Stored) -> Stored:
     return stored
 
 
-def load_network(stored: Stored) -> Network:
-    """Rebuilds a network from data in the current format."""
+def _load_nodes(rows: Iterable[tuple[str, ops.Op, Any, Any, str]]) -> tuple[Node, ...]:
+    """Makes nodes from their names, ops, operands, layers and algorithms."""
     nodes: dict[str, Node] = {}
-    algorithms = stored.get("algorithms", {})
-    for name, kind, attributes, inputs, (layer, *folded) in load_value(stored["nodes"]):
+    for name, op, inputs, (layer, *folded), algorithm in rows:
         if name in nodes:
             raise GraphError(f"{name!r} is defined twice")
-        node = make_node(name, _load_op(kind, attributes), (nodes[x] for x in inputs), layer)
-        nodes[name] = replace(node, folded=tuple(folded), algorithm=algorithms.get(name, ""))
+        node = make_node(name, op, (nodes[x] for x in inputs), layer)
+        nodes[name] = replace(node, folded=tuple(folded), algorithm=algorithm)
+    return tuple(nodes.values())
+
+
+def load_network(stored: Stored) -> Network:
+    """Rebuilds a network from data in the current format."""
+    algorithms = stored.get("algorithms", {})
+    nodes = _load_nodes(
+        (name, _load_op(kind, attributes), inputs, layers, algorithms.get(name, ""))
+        for name, kind, attributes, inputs, layers in load_value(stored["nodes"])
+    )
     outputs = (Output(name, value, Layout(order)) for name, value, order in stored["outputs"])
-    return Network(tuple(nodes.values()), tuple(outputs))
+    return Network(nodes, tuple(outputs))

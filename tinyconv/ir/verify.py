@@ -7,7 +7,7 @@ do not check that indices are in bounds.
 from __future__ import annotations
 
 from tinyconv.errors import CompilerError, GraphError
-from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.graph import Control, Network, Node, Result
 from tinyconv.ir.module import Module
 from tinyconv.ir.verify_loops import check, verify_module
 
@@ -21,6 +21,7 @@ def verify(ir: Network | Module) -> None:
 
 def verify_network(network: Network) -> None:
     """Checks that each value is defined once, before its uses, and has its op's type."""
+    _verify_late_sizes(network)
     defined: dict[str, Node] = {}
     places = {node.name: place for place, node in enumerate(network.nodes)}
     for node in network.nodes:
@@ -41,6 +42,37 @@ def verify_network(network: Network) -> None:
             raise CompilerError(f"{node.name!r} is typed {node.type} but computes {inferred}")
         order = sorted(node.type.layout.order)
         check(order == list(range(len(inferred.shape))), f"{node.name!r} has a bad layout")
+        _verify_control(node, [defined[name] for name in node.inputs])
         defined[node.name] = node
     for output in network.outputs:
         check(output.value in defined, f"output {output.name!r} has no value")
+        check(not _is_token(defined[output.value]), f"output {output.name!r} is a token")
+
+
+def _is_token(node: Node) -> bool:
+    return node.op.is_control and not isinstance(node.op, Result)
+
+
+def _verify_control(node: Node, operands: list[Node]) -> None:
+    """Checks a node's regions, and that only a `Result` of the right type reads a token."""
+    for region in node.regions:
+        verify_network(region.network)
+    if not isinstance(node.op, Result):
+        check(not any(map(_is_token, operands)), f"{node.name!r} reads a token")
+        return
+    results = [y for x in operands if isinstance(x.op, Control) for y in x.op.results]
+    is_there = len(operands) == 1 and 0 <= node.op.number < len(results)
+    check(is_there, f"{node.name!r} picks a result that its operand lacks")
+    picked = results[node.op.number]
+    is_alike = (picked.shape, picked.dtype) == (node.type.shape, node.type.dtype)
+    check(is_alike, f"{node.name!r} is typed {node.type} but picks {picked}")
+
+
+def _verify_late_sizes(network: Network) -> None:
+    """Checks that no node uses a late size before the node that defines it."""
+    pending = dict(network.late_sizes)
+    for node in network.nodes:
+        if not pending:
+            return
+        for name in sorted(node.size_names & pending.keys()):
+            check(pending.pop(name) == node.name, f"{node.name!r} uses the size {name} too early")

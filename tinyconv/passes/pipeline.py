@@ -11,6 +11,7 @@ from functools import partial
 
 from tinyconv.ir import ops
 from tinyconv.ir.module import STATIC, ShapeConstraints
+from tinyconv.ir.regions import in_every_region
 from tinyconv.ir.schedules import NO_SCHEDULES, Schedules, written_layers
 from tinyconv.ir.target import Cpu, Gpu, Target
 from tinyconv.passes.algorithms.borders import trim_borders
@@ -57,6 +58,11 @@ from tinyconv.passes.quantization import fold_quantization
 from tinyconv.passes.running import EachKernel, Pass
 
 
+def _everywhere(passes: list[Pass]) -> list[Pass]:
+    """Makes passes on graphs apply to each region too, so that none need know of regions."""
+    return [(name, partial(in_every_region, transform=transform)) for name, transform in passes]
+
+
 def with_weights(target: Target | None = None, kept: Collection[str] = ()) -> list[Pass]:
     """Returns the first passes, which alone may read the values of weights.
 
@@ -64,7 +70,7 @@ def with_weights(target: Target | None = None, kept: Collection[str] = ()) -> li
     The layers in `kept` stay even if they repeat another, since a user has named them.
     """
     eliminate_repeats = partial(eliminate_common_subexpressions, scheduled=kept)
-    return [
+    passes: list[Pass] = [
         ("eliminate_dead_code", drop_detaches_and_dead_code),
         ("widen_halves", widen_halves),
         ("fold_quantization", partial(fold_quantization, target=target)),
@@ -75,6 +81,7 @@ def with_weights(target: Target | None = None, kept: Collection[str] = ()) -> li
         ("find_designed_filters", find_designed_filters),
         ("fold_batch_norm", fold_batch_norm),
     ]
+    return _everywhere(passes)
 
 
 def _to_contractions(setting: Setting, schedules: Schedules) -> list[Pass]:
@@ -93,7 +100,7 @@ def _to_contractions(setting: Setting, schedules: Schedules) -> list[Pass]:
     if written_layers(schedules):
         attach = partial(attach_schedules, schedules=schedules, target=setting.target)
         passes.append(("attach_schedules", attach))
-    return passes
+    return _everywhere(passes)
 
 
 def _for_cpu(
@@ -101,7 +108,7 @@ def _for_cpu(
 ) -> list[Pass]:
     """Returns the passes that form kernels, plan their tiles, and schedule their loops on a CPU."""
     schedule = EachKernel(tile, cpu=cpu)
-    return [
+    on_graphs: list[Pass] = [
         ("fuse_rows", partial(fuse_cpu_rows, cpu=cpu, layout=layout)),
         ("fuse_epilogues", fuse_epilogues),
         ("fuse_concats", fuse_concats),
@@ -113,6 +120,9 @@ def _for_cpu(
         ("pack_weights", pack_weights),
         ("fuse_gathers", partial(fuse_gathers, into_rows=False)),
         ("align_channels", align_channels),
+    ]
+    return [
+        *_everywhere(on_graphs),
         ("lower_to_loops", partial(lower_to_loops, constraints=shape_constraints, tile=schedule)),
         ("tile", schedule),
         ("unroll", EachKernel(unroll, cpu=cpu)),
@@ -129,7 +139,7 @@ def _for_gpu(
 ) -> list[Pass]:
     """Returns the same for a GPU. There tiles come before fusion, since they can split a sum."""
     schedule = EachKernel(tile_for_gpu, gpu=gpu)
-    return [
+    on_graphs: list[Pass] = [
         ("fuse_rows", partial(fuse_gpu_rows, gpu=gpu, layout=layout)),
         ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
         ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu, schedules=schedules)),
@@ -138,6 +148,9 @@ def _for_gpu(
         ("assign_layout", partial(assign_layout, target=gpu, option=layout)),
         ("fuse_gathers", fuse_gathers),
         ("narrow_values", partial(narrow_values, gpu=gpu)),
+    ]
+    return [
+        *_everywhere(on_graphs),
         ("lower_to_loops", partial(lower_to_loops, constraints=shape_constraints, tile=schedule)),
         ("tile", schedule),
         ("vectorize", EachKernel(vectorize_accesses)),

@@ -104,16 +104,21 @@ class Program(Compiled):
         on_device = self.backend.on_device
         arrays = list(map(input_on_device if on_device else real_input, inputs, self.inputs))
         ports = self.without_written_inputs(self.outputs)
-        shapes = self.without_written_inputs(self.output_shapes(arrays))
+        results: list[Any] = []
+        if self.signature.has_late_outputs:  # Only the call itself can tell their shapes.
+            results = self._call_detached(inputs)
+            shapes = [tuple(result.shape) for result in results]
+        else:
+            shapes = self.without_written_inputs(self.output_shapes(arrays))
         targets = destinations.checked_targets(out, ports, shapes)
         if tracked := tracked_inputs(inputs, self.inputs):
             destinations.check_untracked(out, ports, self._gradients_for(tracked).active)
         destinations.note_writes(out)
         has_effects = self.signature.state or self.written_inputs
-        if not on_device and not has_effects and destinations.can_fill(targets, arrays):
+        if not (on_device or has_effects or results) and destinations.can_fill(targets, arrays):
             self._run(self.backend, arrays, targets)
             return
-        for target, result in zip(targets, self._call_detached(inputs), strict=True):
+        for target, result in zip(targets, results or self._call_detached(inputs), strict=True):
             overwriting.copy_into(target, result)
 
     @cached_property

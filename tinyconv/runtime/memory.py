@@ -36,6 +36,11 @@ def aligned_bytes(size: int, allocate: Callable[..., Array] = np.zeros) -> Array
     return raw[start : start + size]
 
 
+def bytes_at(address: int, size: int) -> Array:
+    """Returns a view of memory that native code owns."""
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+
 def view_of(memory: Array, offset: int, buffer: Buffer) -> Array:
     """Returns the buffer that lies at `offset` in the bytes `memory`, as an array of its shape.
 

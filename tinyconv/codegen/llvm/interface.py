@@ -3,7 +3,7 @@
 A program's module has no mutable globals, and defines three symbols:
 
     tinyconv_shape_function   fills a call's table of sizes; see shape_function.py
-    tinyconv_step             makes one of the program's kernel calls; see module.py
+    tinyconv_step             takes one of the program's steps; see steps.py
     tinyconv_program          a constant record, by which `runtime/cpu/call.ll` runs the steps
 
 Loading a saved program needs this module, so it imports nothing of the compiler.
@@ -21,15 +21,19 @@ STEP = "tinyconv_step"
 #   program    the module's `tinyconv_program`
 #   weights    the prepacked weights
 #   pool       the thread pool
-#   workspace  a record that owns the arena: the values between kernels, and then their scratch
-#   table      the sizes that the shape function has computed
+#   workspace  a record that owns the arena: the values between kernels, and then their scratch.
+#              It owns the heap too, where an output of a late size stays, whatever its pointer is.
+#   table      the sizes that the shape function has computed; the steps write the late ones
 #   queues     a stream's records, one for each queue of past values
 #   status     null, unless the code checks bounds or indices, or the call can be cancelled
 CALL_FIELDS = ("program", "weights", "pool", "workspace", "table", "queues", "status")
 
-# Both records start as zeros, and `call.ll` describes them.
-WORKSPACE_BYTES = 24
+# These records start as zeros, and `call.ll` and `heap.ll` describe them.
+WORKSPACE_BYTES = 56
+BLOCK_BYTES = 24
 QUEUE_BYTES = 32
+# A workspace has its blocks' records, the function that grows one, and any limit on its bytes.
+BLOCKS_OFFSET, GROW_OFFSET, LIMIT_OFFSET = 24, 40, 48
 
 # The status holds:
 #   word 0        an error, which runtime/status.py reads: an index from the data was out of range,
@@ -42,14 +46,16 @@ STATUS_BYTES = 4096
 # The shape function and a call return 0, or one of these.
 MISFIT = -1  # A size is negative, or a shape constraint fails.
 TOO_LARGE = -2  # The arithmetic could overflow, or memory has run out.
+FIRST_PROBLEM = -16  # From here down, a call's result numbers the entries of `Module.problems`.
 
 
 class TableLayout(NamedTuple):
     """Says where things are in a call's table of sizes, an array of 64-bit integers.
 
-        given sizes | what kernels read | arena's bytes | all bytes | 4 for each queue | shapes
+        given | late | what kernels read | arena's bytes | all bytes | queues | shapes | workers
 
-    The caller writes the first part, and the shape function the rest.
+    The caller writes the given sizes. The steps write the late sizes, and the shapes that have any.
+    The shape function writes the rest.
     """
 
     # The (argument, axis) that gives each dynamic size. A stream's last two are on no axis: its
@@ -58,6 +64,12 @@ class TableLayout(NamedTuple):
     arena: int  # the place of the arena's bytes
     shapes: tuple[tuple[int, int], ...]  # the start and the end of each input's and output's shape
     length: int
+    blocks: tuple[int | None, ...]  # for each input and output, its block if it is on the heap
+    is_shared: bool  # whether no step writes to it, so that calls with equal sizes can share one
+
+    @property
+    def workers(self) -> int:
+        return self.length - 1
 
     @property
     def total(self) -> int:

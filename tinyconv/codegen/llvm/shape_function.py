@@ -40,11 +40,48 @@ def table_layout(module: Module) -> TableLayout:
     arena = len(module.size_positions)
     first_shape = arena + 2 + len(QueueSizes._fields) * len(module.queues)
     bounds = list(accumulate(map(len, shapes), initial=first_shape))
-    return TableLayout(sources, arena, tuple(pairwise(bounds)), bounds[-1])
+    blocks = tuple(slot.block for slot in module.arguments)
+    length = bounds[-1] + 1
+    return TableLayout(sources, arena, tuple(pairwise(bounds)), length, blocks, module.is_straight)
 
 
-class _ShapeFunctionBuilder(FunctionBuilder):
-    """Builds one section of a shape function, and tests each product of sizes for being too large.
+class CheckedSizes(FunctionBuilder):
+    """Builds a function that has a call's `%table`, and tests each product for being too large."""
+
+    overflow = "false"  # whether a size or a product is too large
+
+    def overflows_if(self, comparison: str) -> None:
+        self.overflow = self.value(f"or i1 {self.overflow}, {self.value(comparison)}")
+
+    def multiply(self, first: Integer, second: Integer) -> Integer:
+        if isinstance(second, int):
+            # Once it is shifted, one unsigned comparison tests both ends of the range.
+            most = LARGEST_PRODUCT // max(abs(second), 1)
+            self.overflows_if(f"icmp ugt i64 {self._add(first, most)}, {2 * most}")
+        else:
+            # The test is made in floating point, which cannot wrap. Squaring drops the sign.
+            left = self.value(f"sitofp i64 {first} to double")
+            right = self.value(f"sitofp i64 {second} to double")
+            product = self.value(f"fmul double {left}, {right}")
+            square = self.value(f"fmul double {product}, {product}")
+            self.overflows_if(f"fcmp ogt double {square}, {literal(LARGEST_PRODUCT**2, 'float64')}")
+        return super().multiply(first, second)
+
+    def scratch_bytes(self, shared: int, private: int, workers: str) -> str:
+        return self._add(self.size(shared), self.multiply(workers, self.size(private)))
+
+    def entry(self, place: int) -> str:
+        """Returns the address of a place in the table."""
+        return self.value(f"getelementptr i64, ptr %table, i64 {place}")
+
+    def store(self, first_place: int, values: Iterable[Integer]) -> None:
+        """Emits stores of the values to the table, one after another."""
+        for place, value in enumerate(values, first_place):
+            self.do(f"store i64 {value}, ptr {self.entry(place)}")
+
+
+class _ShapeFunctionBuilder(CheckedSizes):
+    """Builds one section of a shape function.
 
     LLVM's time grows with the square of a function's length. So a long shape function is a chain
     of sections. Each calls the next with the totals so far, and leaves its results in the table.
@@ -55,7 +92,6 @@ class _ShapeFunctionBuilder(FunctionBuilder):
         super().__init__(SHAPE_FUNCTION, "ptr %table, i64 %workers", "external", "i64")
         self.places = places
         self.finished: list[str] = []  # the text of the earlier sections
-        self.overflow = "false"  # whether a size or a product is too large
         self.slacks: Integer = 0  # their bitwise or, which is negative if a constraint fails
         self.scratch: Integer = 0  # the most bytes that a kernel needs
         self.memory: Integer = 0  # the bytes outside the arena
@@ -89,23 +125,6 @@ class _ShapeFunctionBuilder(FunctionBuilder):
             self.store(self.places[size], [value])
         return value
 
-    def overflows_if(self, comparison: str) -> None:
-        self.overflow = self.value(f"or i1 {self.overflow}, {self.value(comparison)}")
-
-    def multiply(self, first: Integer, second: Integer) -> Integer:
-        if isinstance(second, int):
-            # Once it is shifted, one unsigned comparison tests both ends of the range.
-            most = LARGEST_PRODUCT // max(abs(second), 1)
-            self.overflows_if(f"icmp ugt i64 {self._add(first, most)}, {2 * most}")
-        else:
-            # The test is made in floating point, which cannot wrap. Squaring drops the sign.
-            left = self.value(f"sitofp i64 {first} to double")
-            right = self.value(f"sitofp i64 {second} to double")
-            product = self.value(f"fmul double {left}, {right}")
-            square = self.value(f"fmul double {product}, {product}")
-            self.overflows_if(f"fcmp ogt double {square}, {literal(LARGEST_PRODUCT**2, 'float64')}")
-        return super().multiply(first, second)
-
     def check_given(self, size: int) -> None:
         """Returns `MISFIT` at once for a negative size."""
         is_negative, label = self.value(f"icmp slt i64 {self.size(size)}, 0"), self.name("given")
@@ -119,17 +138,11 @@ class _ShapeFunctionBuilder(FunctionBuilder):
         self.slacks = self.value(f"or i64 {self.slacks}, {self.size(slack)}")
 
     def add_scratch(self, shared: int, private: int) -> None:
-        of_workers = self.multiply("%workers", self.size(private))
-        self.scratch = self._extremum("max", self.scratch, self._add(self.size(shared), of_workers))
+        needed = self.scratch_bytes(shared, private, "%workers")
+        self.scratch = self._extremum("max", self.scratch, needed)
 
     def add_memory(self, size: int) -> None:
         self.memory = self._add(self.memory, self.size(size))
-
-    def store(self, first_place: int, values: Iterable[Integer]) -> None:
-        """Emits stores of the values to the table, one after another."""
-        for place, value in enumerate(values, first_place):
-            address = self.value(f"getelementptr i64, ptr %table, i64 {place}")
-            self.do(f"store i64 {value}, ptr {address}")
 
     def finish(self, module: Module) -> str:
         """Stores `module.arena_bytes(%workers)` and all the memory, and returns every section."""
@@ -154,9 +167,11 @@ def emit_shape_function(module: Module) -> str:
     for slack in module.shape_constraints.constraints:
         function = function.with_room()
         function.check_constraint(slack)
+    late = {symbol.size for symbol in module.late_sizes}
     for size in module.size_positions:
-        function = function.with_room()
-        function.size(size)
+        if size not in late:
+            function = function.with_room()
+            function.size(size)
     for shared, private in module.scratch_sizes:
         function = function.with_room()
         function.add_scratch(shared, private)
@@ -170,8 +185,10 @@ def emit_shape_function(module: Module) -> str:
         function.add_memory(2 * (queue.held + queue.ahead) + TAIL_PADDING)
         place += len(queue)
     for slot in module.arguments:
-        function = function.with_room()
-        function.store(place, map(function.size, slot.buffer.shape))
-        function.add_memory(slot.buffer.bytes)
+        if slot.block is None:
+            function = function.with_room()
+            function.store(place, map(function.size, slot.buffer.shape))
+            function.add_memory(slot.buffer.bytes)
         place += len(slot.buffer.shape)
+    function.store(place, ["%workers"])
     return function.finish(module)

@@ -5,6 +5,7 @@ A `BuildStep` adds the nodes of one call to a graph. The three refer to one anot
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Container, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple, dataclass, replace
@@ -25,10 +26,10 @@ from tinyconv.frontends.signature import Port, Signature
 from tinyconv.frontends.structure import Structure
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import exactly, real_array
-from tinyconv.ir.binding import bind
+from tinyconv.ir.binding import bind, names_in
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.graph import Network, Node, Output
+from tinyconv.ir.graph import Guarded, Network, Node, Output
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.ops.requirements import require
@@ -68,7 +69,11 @@ class Graph:
         self._nodes: dict[str, Node] = {}
         self._outputs: dict[str, Output] = {}
         self._new_output_name = Namer(self._outputs)
-        self._new_name = Namer(self._nodes)
+        self._enclosed: dict[str, Node] = {}  # the nodes that have moved into regions
+        self._new_name = Namer(self._nodes, self._enclosed)
+        self._given_sizes: set[str] = set()  # the names of those in the inputs' shapes
+        self._late_sizes: set[str] = set()  # and of those that nodes define
+        self._measured: dict[str, tuple[tuple[Node, ...], int]] = {}  # see `measure`
         self._steps: list[BuildStep] = []  # the builder calls in progress, outermost first
         # Maps each layer (the nodes of one outermost step) to the function or op that made it.
         self.kinds: dict[str, str] = {}
@@ -100,6 +105,9 @@ class Graph:
         with BuildStep(self, "input", name).atomically() as step:
             listed = shape if arguments.is_sequence(shape) else [shape]
             sizes = arguments.sizes("a size", list(map(named_size, listed)), 0)
+            for late in sorted(names_in(sizes) & self._late_sizes):
+                raise GraphError(f"the size {late!r} depends on the data; choose another name")
+            self._given_sizes |= names_in(sizes)
             order = arguments.layout(layout, len(sizes))
             logical = tuple(sizes[order.order.index(axis)] for axis in range(len(sizes)))
             return step.add(ops.Input(TensorType(logical, arguments.dtype(dtype), order)))
@@ -111,9 +119,14 @@ class Graph:
                 _check_name(name, self._outputs)
             if not isinstance(value, Value) or value.graph is not self:
                 raise GraphError(f"got {type(value).__name__}; give one value of this graph")
+            self._check_visible(value)
             order = arguments.layout(layout, value.ndim)
         name = name or self._new_output_name("output")
         self._outputs[name] = Output(name, value.name, order)
+
+    def _check_visible(self, value: Value) -> None:
+        if value.name not in self._nodes and value.name in self._enclosed:
+            raise GraphError(f"{value.name!r} exists only inside a branch or a loop; return it")
 
     def constant(self, array: Operand, dtype: Any = "float32", name: str | None = None) -> Value:
         """Returns a value that holds a copy of `array`.
@@ -157,7 +170,8 @@ class Graph:
         return Signature(
             inputs=inputs,
             outputs=outputs,
-            is_dynamic=self.network.is_dynamic,
+            is_dynamic=self.network.has_dynamic_inputs,
+            has_late_outputs=any(names_in(port.sizes) & self._late_sizes for port in outputs),
             structure=self.structure,
             written_inputs=written_inputs,
             hides_writes=bool(self.against_gradients),
@@ -166,8 +180,8 @@ class Graph:
 
     @property
     def names(self) -> KeysView[str]:
-        """Returns the names of the nodes, as a live view."""
-        return self._nodes.keys()
+        """Returns the names of the nodes, those in regions too, as a live view."""
+        return ChainMap(self._nodes, self._enclosed).keys()
 
     @property
     def network(self) -> Network:
@@ -219,9 +233,13 @@ class Graph:
         """Fills an empty graph from a network. A layer that `kinds` lacks takes its op's label."""
         self._nodes.update(network.by_name)
         self._outputs.update((output.name, output) for output in network.outputs)
+        self._enclosed.update((n.name, n) for n in network.all_nodes() if n.name not in self._nodes)
+        if network.is_dynamic:
+            self._given_sizes.update(*(node.size_names for node in network.inputs))
+            self._late_sizes.update(symbol.name for symbol in network.all_late_sizes())
         self.kinds = {
             layer: kinds.get(layer, node.op.label)
-            for node in network.nodes
+            for node in network.all_nodes()
             for layer in node.layers
         }
 
@@ -319,6 +337,34 @@ def _blaming(label: str, name: object) -> Iterator[None]:
         raise error from None
 
 
+class Checkpoint:
+    """Remembers how far a graph has been built."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._tables: list[dict[str, Any]] = [graph._nodes, graph._enclosed, graph.kinds]
+        self._lengths = list(map(len, self._tables))
+        self._assumptions = len(graph.assumptions)
+
+    def restore(self) -> None:
+        """Removes all that has been added since."""
+        for table, length in zip(self._tables, self._lengths, strict=True):
+            while len(table) > length:
+                table.popitem()
+        del self.graph.assumptions[self._assumptions :]
+
+    def enclose(self) -> tuple[list[Node], Guarded]:
+        """Takes out the nodes and the constraints since, for a region. Constants stay."""
+        graph = self.graph
+        added = [graph._nodes.popitem()[1] for _ in range(len(graph._nodes) - self._lengths[0])]
+        for node in reversed(added):
+            stays = isinstance(node.op, ops.Constant)
+            (graph._nodes if stays else graph._enclosed)[node.name] = node
+        assumptions = tuple(graph.assumptions[self._assumptions :])
+        del graph.assumptions[self._assumptions :]
+        return [node for node in reversed(added) if node.name in graph._enclosed], assumptions
+
+
 class BuildStep:
     """Adds the nodes of one call of a builder function, or of one imported op.
 
@@ -338,20 +384,15 @@ class BuildStep:
         """Runs the step. If it raises, its nodes are removed, and the error names the layer."""
         graph = self.graph
         self._nodes_before = len(graph._nodes)
-        kinds_before = len(graph.kinds)
-        assumptions_before = len(graph.assumptions)
+        start = Checkpoint(graph)
         is_outermost = not graph._steps
         graph._steps.append(self)
         try:
             with _blaming(self.label, self.name) if is_outermost else nullcontext():
-                _check_name(self.name, graph._nodes)
+                _check_name(self.name, graph.names)
                 yield self
         except BaseException:
-            while len(graph._nodes) > self._nodes_before:
-                graph._nodes.popitem()
-            while len(graph.kinds) > kinds_before:
-                graph.kinds.popitem()
-            del graph.assumptions[assumptions_before:]
+            start.restore()
             raise
         finally:
             graph._steps.pop()
@@ -372,6 +413,8 @@ class BuildStep:
         layer = self.graph._steps[0]
         stem = layer.name if isinstance(op, ops.Constant) else self.name
         name = self.graph._new_name(f"{stem}.{part}") if part else self.name
+        for operand in operands:
+            self.graph._check_visible(operand)
         inferred = op.infer(*(operand.node.type for operand in operands))
         node = Node(name, op, tuple(operand.name for operand in operands), inferred, layer.name)
         self.graph._nodes[name] = node
@@ -481,7 +524,9 @@ class Value:
 
     def __bool__(self) -> bool:
         if self.dtype == "bool":
-            raise GraphError(f"{self.name!r} is known only in a call; use tc.where, not `if`")
+            raise GraphError(
+                f"{self.name!r} is known only in a call; use tc.cond or tc.where, not `if`"
+            )
         return True
 
     def __neg__(self) -> Value:

@@ -26,13 +26,13 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import shapes
 from tinyconv.frontends.builder.functions import soft_cast
 from tinyconv.frontends.builder.graph import Graph, Value
-from tinyconv.frontends.dynamic_sizes import Quotient, holds
+from tinyconv.frontends.dynamic_sizes import Quotient
 from tinyconv.frontends.onnx.call import OnnxCall
 from tinyconv.frontends.onnx.constants import evaluate_constant, fill_of
 from tinyconv.frontends.onnx.protos import NodeProto, dtype_of
 from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.sizes import distance, is_dynamic, larger, smaller
+from tinyconv.ir.sizes import distance, holds, is_dynamic, larger, smaller
 
 # These ops only move the elements of their first input about, or for Concat those of all inputs.
 MOVES_ELEMENTS = (

@@ -42,6 +42,8 @@ class Op:
 
     # The value is given to the program, as an input or a constant is. No kernel computes it.
     is_source: ClassVar[bool] = False
+    # The program's own steps carry it out, and no kernel: it is a `Control`, in ir/graph.py.
+    is_control: ClassVar[bool] = False
     # `formula` defines the result. An op that has none overrides `evaluate`.
     has_formula: ClassVar[bool] = True
     # It can be no part of a reader's expression, although it is no reduction.
@@ -206,6 +208,7 @@ class Constant(Op):
     array: Array
     is_parameter: bool = True  # False for a table, or a filter that was designed and not learned
 
+    has_no_sizes = True  # So a search for dynamic sizes reads no `array`, which may be lazy.
     is_source = True
     has_formula = False
 

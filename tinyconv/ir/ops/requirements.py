@@ -17,8 +17,8 @@ from tinyconv.errors import GraphError
 from tinyconv.ir.sizes import Constraint, is_dynamic
 from tinyconv.ir.types import TensorType
 
-# While `constraints_of` runs a shape rule, `require` adds to this list.
-_collected: ContextVar[list[int]] = ContextVar("collected")
+# While `constraints_of` runs a shape rule, `require` adds each slack and its problem to this.
+_collected: ContextVar[dict[int, str]] = ContextVar("collected")
 
 
 def require(condition: object, problem: str) -> list[int]:
@@ -30,7 +30,7 @@ def require(condition: object, problem: str) -> list[int]:
     if not all(part.can_hold if isinstance(part, Constraint) else part for part in parts):
         raise GraphError(problem)
     slacks = [part.slack for part in parts if isinstance(part, Constraint)]
-    _collected.get([]).extend(slacks)
+    _collected.get({}).update(dict.fromkeys(slacks, problem))
     return slacks
 
 
@@ -60,9 +60,9 @@ class HasShapeRule(Protocol):
     def infer(self, *types: TensorType) -> TensorType: ...
 
 
-def constraints_of(op: HasShapeRule, *types: TensorType) -> list[int]:
-    """Returns the sizes that must not be negative for `op` to take operands of these types."""
-    slacks: list[int] = []
+def constraints_of(op: HasShapeRule, *types: TensorType) -> dict[int, str]:
+    """Maps each size that must not be negative, for `op` to take these operands, to the reason."""
+    slacks: dict[int, str] = {}
     token = _collected.set(slacks)
     try:
         op.infer(*types)

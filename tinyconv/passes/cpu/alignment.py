@@ -24,7 +24,7 @@ def _can_align(network: Network, node: Node) -> bool:
     """Says whether a value is a channels-last image in the program's own memory."""
     shape, layout = node.type.shape, node.type.layout
     is_stored = node.kernel == node.name or node.is_fused_tile or is_staged(node)
-    if not is_stored or is_linear_map(node) or node.name in network.results:
+    if not is_stored or is_linear_map(node) or node.name in network.output_layouts:
         return False
     return len(shape) > 2 and layout.order[-1] == 1 and not (layout.block or is_dynamic(shape[1]))
 

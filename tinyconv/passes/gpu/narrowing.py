@@ -14,7 +14,7 @@ from dataclasses import replace
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import Apply, Expr, Load, Select, rounds
-from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.graph import Network, Node, Result
 from tinyconv.ir.target import Gpu
 from tinyconv.passes.graph.queries import is_reduction, roles
 
@@ -45,7 +45,7 @@ def _needs_all_bits(network: Network, node: Node, reader: Node, is_rounded: bool
 
 def _can_be_narrow(network: Network, node: Node) -> bool:
     """Whether a value is a float32 whose format in memory is the compiler's to choose."""
-    is_callers = node.name in network.results or isinstance(node.op, ops.Input)
+    is_callers = node.name in network.results or isinstance(node.op, ops.Input | Result)
     return node.type.dtype == "float32" and not (is_callers or node.op.is_sequential)
 
 

@@ -12,6 +12,8 @@ Both also replace each tensor that has no elements, even one that depends on an 
 kernel has to compute it.
 
 A large broadcast stays as it is, since it costs nothing to read, unless a layer needs it packed.
+
+A constant that a region captures moves into that region, so that it is folded and packed there.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import compress
 from typing import TypeGuard
 
 import numpy as np
@@ -26,7 +29,7 @@ import numpy as np
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import gathers
-from tinyconv.ir.graph import BindingTime, Network, Node
+from tinyconv.ir.graph import BindingTime, Control, Network, Node, Region
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed, formulas_of, type_of_data
 from tinyconv.ir.ops.base import Absent, LazyConstant
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
@@ -128,6 +131,37 @@ def _parts_of_weights(network: Network) -> set[str]:
     return names
 
 
+def _with_constants_inside(rewriter: Rewriter, node: Node, op: Control) -> Node:
+    """Returns a node without the captures that are constants, or that no region reads."""
+    first = len(node.inputs) - op.captures
+    captured = rewriter.operands(node)[first:]
+    # These are the regions' inputs for each capture.
+    ports = [[r.network.inputs[n - op.captures] for r in op.regions] for n in range(op.captures)]
+
+    def is_read(region: Region, port: Node) -> bool:
+        return bool(region.network.uses[port.name]) or port.name in region.network.results
+
+    stays = [
+        not isinstance(operand.op, ops.Constant) and any(map(is_read, op.regions, its_ports))
+        for operand, its_ports in zip(captured, ports, strict=True)
+    ]
+    if all(stays):
+        return node
+    regions = []
+    for number, region in enumerate(op.regions):
+        nodes = dict(region.network.by_name)
+        for operand, its_ports, is_kept in zip(captured, ports, stays, strict=True):
+            port = its_ports[number]
+            if not is_kept and is_read(region, port):
+                nodes[port.name] = replace(operand, name=port.name)
+            elif not is_kept:
+                del nodes[port.name]
+        network = replace(region.network, nodes=tuple(nodes.values()))
+        regions.append(replace(region, network=network))
+    inputs = (*node.inputs[:first], *compress(node.inputs[first:], stays))
+    return replace(node, op=op.with_regions(regions), inputs=inputs)
+
+
 def _fold_all(network: Network, fold_node: Rule) -> Network:
     """Applies `fold_node` to each node that may become a constant."""
     parts_of_weights = _parts_of_weights(network)
@@ -135,6 +169,8 @@ def _fold_all(network: Network, fold_node: Rule) -> Network:
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
         if node.op.is_source:
             return None
+        if isinstance(node.op, Control) and not _is_empty(node):
+            return _with_constants_inside(rewriter, node, node.op)
         if not _is_empty(node) and network.has_dynamic_attributes(node):
             return None  # Its value depends on the call's sizes, even if its operands do not.
         is_large = isinstance(node.op, ops.Expand) and size_hint(node.type.size) > LARGEST_BROADCAST

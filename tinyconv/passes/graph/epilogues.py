@@ -19,6 +19,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
+from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.queries import (
     is_inlined,
     is_linear_map,
@@ -27,6 +28,7 @@ from tinyconv.passes.graph.queries import (
     pointwise_operands,
     times_read,
 )
+from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 # Inlining repeats a value for each use, so an epilogue's expression has to be kept from exploding.
 MOST_EPILOGUE_NODES = 32
@@ -34,7 +36,7 @@ MOST_EPILOGUE_NODES = 32
 
 def fuse_epilogues(network: Network) -> Network:
     """Assigns every computed node to a kernel, which is named after its last node."""
-    network = _give_outputs_a_writer(network)
+    network = _make_operands_plain(_give_outputs_a_writer(network))
     kernels = _assign_kernels(network, network.results)
 
     # Where two quantised sums meet, one must be stored. It is smaller once it is requantised, so
@@ -51,7 +53,7 @@ def fuse_epilogues(network: Network) -> Network:
 
 
 def _give_outputs_a_writer(network: Network) -> Network:
-    """Adds a copy for each output that is an input, a constant or the same as another output.
+    """Adds a copy for each output that is no kernel's result, or is the same as another output.
 
     Each output is a fresh array, so some kernel must write it.
     """
@@ -61,13 +63,33 @@ def _give_outputs_a_writer(network: Network) -> Network:
     new_name = Namer(network.by_name)
     for output in network.outputs:
         node = network[output.value]
-        if node.name in written or node.op.is_source:
+        if node.name in written or node.op.is_source or node.op.is_control:
             name = new_name(f"{node.name}.copy")
             node = make_node(name, ops.Elementwise("copy"), [node], node.layer)
             nodes.append(node)
         written.add(node.name)
         outputs.append(replace(output, value=node.name))
-    return Network(tuple(nodes), tuple(outputs))
+    return replace(network, nodes=tuple(nodes), outputs=tuple(outputs))
+
+
+def _make_operands_plain(network: Network) -> Network:
+    """Adds a copy for each operand of a region to which the caller gives another layout."""
+    if not network.has_regions:
+        return network
+    imposed = [(node.name, node.type.layout) for node in network.inputs]
+    imposed += [(output.value, output.layout) for output in network.outputs]
+    misfits = {name for name, layout in imposed if layout != Layout.plain(len(layout.order))}
+
+    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        if not node.regions or misfits.isdisjoint(node.inputs):
+            return None
+        operands = (
+            rewriter.add(ops.Elementwise("copy"), x) if x.name in misfits else x
+            for x in rewriter.operands(node)
+        )
+        return replace(node, inputs=tuple(operand.name for operand in operands))
+
+    return rewrite(network, rule)
 
 
 def _assign_kernels(network: Network, ends: Container[str]) -> dict[str, str]:
@@ -76,7 +98,7 @@ def _assign_kernels(network: Network, ends: Container[str]) -> dict[str, str]:
     for node in reversed(network.nodes):
         if node.kernel and node.kernel in network.fused_reductions:
             epilogues.kernel[node.name] = node.kernel  # A fused reduction stays as it is.
-        elif not node.op.is_source:
+        elif not (node.op.is_source or node.op.is_control):
             epilogues.place(node)
     return epilogues.kernel
 

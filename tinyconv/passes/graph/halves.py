@@ -14,7 +14,7 @@ from typing import Any
 
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import HALVES, DType
-from tinyconv.ir.graph import Network, Node, make_node
+from tinyconv.ir.graph import Control, Network, Node, make_node
 from tinyconv.ir.names import Namer
 from tinyconv.passes.graph.constants import constant_of, folded
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
@@ -24,15 +24,24 @@ def _in_float32(op: ops.Op) -> ops.Op:
     """Makes an op with a half-precision result give float32, once its operands are float32."""
     if isinstance(op, ops.Constant):
         return constant_of(folded(ops.Cast("float32"), op.data), op.is_parameter)
+    if isinstance(op, ops.Input):
+        return ops.Input(replace(op.type, dtype="float32"))
     if op.is_built_in and hasattr(op, "dtype"):  # An attribute sets the result's dtype.
         changes: dict[str, Any] = {"dtype": "float32"}
         return replace(op, **changes)
     return op
 
 
-def widen_halves(network: Network) -> Network:
-    """Computes in float32, with casts after the inputs and before the outputs."""
-    if HALVES.isdisjoint(node.type.dtype for node in network.nodes):
+def _rounds(op: ops.Op) -> bool:
+    return isinstance(op, ops.Cast) and op.rounds
+
+
+def widen_halves(network: Network, keeps_ports: bool = True) -> Network:
+    """Computes in float32, with casts after the inputs and before the outputs.
+
+    Without `keeps_ports`, as in a region, the inputs and the outputs become float32 too.
+    """
+    if HALVES.isdisjoint(node.type.dtype for node in network.all_nodes()):
         return network
     nodes: dict[str, Node] = {}
     wide: dict[str, Node] = {}  # what the readers of each old value read instead
@@ -45,9 +54,12 @@ def widen_halves(network: Network) -> Network:
     for old in network.nodes:
         op = old.op
         operands = [wide[name] for name in old.inputs]
-        stays_half = isinstance(op, ops.Input) or (isinstance(op, ops.Cast) and op.rounds)
+        stays_half = keeps_ports if isinstance(op, ops.Input) else _rounds(op)
         if old.type.dtype in HALVES and not stays_half:
             op = _in_float32(op)
+        if isinstance(op, Control):
+            regions = [replace(r, network=widen_halves(r.network, False)) for r in op.regions]
+            op = op.with_regions(regions)
         if isinstance(op, ops.Cast) and op.dtype == operands[0].type.dtype:
             op = ops.Elementwise("copy")
         node = replace(make_node(old.name, op, operands, old.layer), folded=old.folded)
@@ -56,9 +68,11 @@ def widen_halves(network: Network) -> Network:
 
     outputs = []
     for output in network.outputs:
-        node = nodes[output.value]
+        node = (nodes if keeps_ports else wide)[output.value]
         dtype = network[output.value].type.dtype
-        if node.type.dtype != dtype:
+        if keeps_ports and node.type.dtype != dtype:
             node = cast(node, dtype)
         outputs.append(replace(output, value=node.name))
-    return eliminate_dead_code(Network(tuple(nodes.values()), tuple(outputs)))
+    return eliminate_dead_code(
+        replace(network, nodes=tuple(nodes.values()), outputs=tuple(outputs))
+    )

@@ -51,7 +51,7 @@ def fuse_gathers(network: Network, into_rows: bool = True, into_copies: bool = T
             merged[node.name] = kernel
         elif network.has_one_reader(node):
             (reader,) = network.readers(node)
-            if reader.kernel is None:  # A stream's queue reads it.
+            if reader.kernel is None:  # A stream's queue or a region reads it.
                 continue
             can_inline = is_plain[reader.kernel] or (into_copies and is_staged(reader))
             if can_inline and _is_affordable(network, node, size, reader):

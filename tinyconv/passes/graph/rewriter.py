@@ -130,7 +130,8 @@ def rewrite(network: Network, rule: Rule) -> Network:
         else:
             aliases[node.name] = new.name
     outputs = (replace(o, value=aliases.get(o.value, o.value)) for o in network.outputs)
-    return eliminate_dead_code(Network(tuple(rewriter.nodes.values()), tuple(outputs)))
+    nodes = tuple(rewriter.nodes.values())
+    return eliminate_dead_code(replace(network, nodes=nodes, outputs=tuple(outputs)))
 
 
 def drop_detaches_and_dead_code(network: Network) -> Network:
@@ -145,10 +146,7 @@ def drop_detaches_and_dead_code(network: Network) -> Network:
 
 def eliminate_dead_code(network: Network) -> Network:
     """Drops the nodes that no output depends on. Inputs stay: callers still pass them."""
-    live = set(network.results)
-    for node in reversed(network.nodes):
-        if node.name in live or isinstance(node.op, ops.Input):
-            live.update((node.name, *node.inputs))
+    live = network.needed_for([*network.results, *(node.name for node in network.inputs)])
     if len(live) == len(network.nodes):
         return network
-    return Network(tuple(node for node in network.nodes if node.name in live), network.outputs)
+    return replace(network, nodes=tuple(node for node in network.nodes if node.name in live))

@@ -111,7 +111,7 @@ def _number_values(network: Network, scheduled: Collection[str]) -> dict[str, st
     candidates: dict[object, list[Node]] = {}
     for node in network.nodes:
         first_of[node.name] = node.name
-        if node.op.is_source or not node.type.size:
+        if node.op.is_source or node.op.is_control or not node.type.size:
             continue
         operands = tuple(
             (x.type, x.binding, _sample(x.op.data)) if has_elements(x.op) else first_of[x.name]

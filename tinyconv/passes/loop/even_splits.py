@@ -85,7 +85,7 @@ def split_evenly(
     step = loop.var(length.size)
     inner = replace(old, var=step, body=specialize(old.body, {old.var: step + start}))
     kernel = edit(kernel, (old, (For(part, (inner,), "serial", old.reduction, outer),)))
-    planned_length = ceil_div(size_hint(extent), size_hint(count))
+    planned_length = ceil_div(max(size_hint(extent), 1), max(size_hint(count), 1))
     return kernel, EvenSplit(outer, inner, lets, ceil_div(extent, count), planned_length)
 
 

@@ -5,12 +5,14 @@
 The *arena* is the working memory of one call. The values that pass between kernels share it where
 their lifetimes do not meet. Scratch follows them: first what a kernel allocates outside its
 parallel loops, then one share for each worker. With dynamic sizes, the plan for the size hints
-says which value lies above which, and each call's shape function works out the offsets.
+says which value lies above which, and each call's shape function works out the offsets. Values on
+the heap share its blocks in the same way.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -20,7 +22,7 @@ import numpy as np
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import CACHE_LINE, Buffer
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, map_bodies
-from tinyconv.ir.module import Module, Space
+from tinyconv.ir.module import Branch, Module, Repeat, Slot, Space, StepList, slots_of
 from tinyconv.ir.sizes import Symbol, ceil_div, largest, size_hint
 
 
@@ -28,9 +30,9 @@ def plan_memory(module: Module, share: bool = True) -> Module:
     """Sets every offset. Without `share`, no value lies where another did."""
     values = _place_values(module) if share else _place_end_to_end(module, "arena")
     weights = _place_end_to_end(module, "weights")
-    offsets = values | weights
+    offsets, blocks = values | weights, _assign_blocks(module, share)
     slots = {
-        name: replace(slot, position=offsets.get(name, slot.position))
+        name: replace(slot, position=offsets.get(name, slot.position), block=blocks.get(name))
         for name, slot in module.slots.items()
     }
     return replace(
@@ -83,15 +85,60 @@ def place_scratch(kernel: Kernel) -> Kernel:
     )
 
 
-def lifetimes(module: Module) -> dict[str, range]:
-    """Returns, for each value in the arena, the numbers of the calls from its first to its last."""
-    first_use: dict[str, int] = {}
+def lifetimes(
+    module: Module, is_wanted: Callable[[Slot], bool] = lambda slot: slot.space == "arena"
+) -> dict[str, range]:
+    """Returns, for each value in the arena, the numbers of the steps from its first to its last.
+
+    A value that is used both inside a loop and outside it lives through all of the loop.
+    """
     lifetime: dict[str, range] = {}
-    for time, call in enumerate(module.calls):
-        for name in call.arguments:
-            if module.slots[name].space == "arena":
-                lifetime[name] = range(first_use.setdefault(name, time), time + 1)
+    loops: list[range] = []
+
+    def visit(steps: StepList, time: int) -> int:
+        for step in steps:
+            if isinstance(step, Branch):
+                time = visit(step.then + step.otherwise, time)
+            elif isinstance(step, Repeat):
+                loops.append(range(time, end := visit(step.body, time)))
+                time = end
+            elif names := slots_of(step):
+                for name in names:
+                    lifetime[name] = range(lifetime.get(name, range(time, time)).start, time + 1)
+                time += 1
+        return time
+
+    visit(module.steps, 0)
+    lifetime = {name: times for name, times in lifetime.items() if is_wanted(module.slots[name])}
+    for loop in loops:
+        for name, times in lifetime.items():
+            if (times.start in loop) != (times[-1] in loop):
+                lifetime[name] = range(min(times.start, loop.start), max(times.stop, loop.stop))
     return lifetime
+
+
+def _assign_blocks(module: Module, share: bool) -> dict[str, int]:
+    """Gives each value on the heap the idle block that is nearest to it in size, or a new one."""
+    on_heap = [name for name, slot in module.slots.items() if slot.block is not None]
+    if not (share and on_heap):
+        return {name: number for number, name in enumerate(on_heap)}
+    lifetime = lifetimes(module, lambda slot: slot.block is not None)
+    idle_from: list[float] = []
+    hinted_bytes: list[int] = []
+    blocks = {}
+    for name in sorted(on_heap, key=lambda name: lifetime.get(name, range(0)).start):
+        slot, times = module.slots[name], lifetime.get(name, range(0))
+        size = size_hint(slot.buffer.bytes)
+        idle = (number for number, time in enumerate(idle_from) if time <= times.start)
+        number = min(idle, key=lambda n: abs(hinted_bytes[n] - size), default=len(idle_from))
+        if number == len(idle_from):
+            idle_from.append(0)
+            hinted_bytes.append(0)
+        # The caller reads an output after the last step.
+        idle_from[number] = math.inf if slot.space == "argument" else times.stop
+        hinted_bytes[number] = max(hinted_bytes[number], size)
+        blocks[name] = number
+    return blocks
 
 
 def _aligned_bytes(buffer: Buffer) -> int:

@@ -30,7 +30,9 @@ class MachineCode(NamedTuple):
     runtime: bytes  # the object file of the native runtime
     table: TableLayout
     dtypes: tuple[DType, ...]  # of the inputs and the outputs
-    steps: int
+    calls: tuple[int | None, ...]  # for each step, the number of the kernel call that it is
+    problems: tuple[str, ...]  # the errors with which a step can end a call
+    may_never_end: bool
     queues: int
     weight_bytes: int  # once they are prepacked
     suspects: Suspects | None  # None unless the code reports errors

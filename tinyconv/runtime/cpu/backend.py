@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import operator
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from tinyconv.ir.target import Cpu
-from tinyconv.runtime.cpu.executable import Executable, Workspaces
+from tinyconv.runtime.cpu.executable import Executable, Paused, Workspaces
 from tinyconv.runtime.cpu.host import check_runnable
 from tinyconv.runtime.cpu.shape_function import CallSizes
-from tinyconv.runtime.memory import OutputAllocator, view_of
+from tinyconv.runtime.memory import bytes_at, view_of
 
 if TYPE_CHECKING:
     from tinyconv.ir.evaluate import Array
@@ -37,7 +37,7 @@ class CpuBackend:
         self._checked = checked
         if executable:
             self.executable = executable
-            self._allocators = list(map(OutputAllocator, executable.code.dtypes))
+            self._allocators = executable.allocators
 
     def borrow_from(self, workspaces: Workspaces) -> None:
         """Makes later calls take their memory from `workspaces`, which other programs may share."""
@@ -71,29 +71,33 @@ class CpuBackend:
             shapes: Sequence[Shape], chunks: Iterable[Array], position: int, is_last: bool
         ) -> list[Array]:
             sizes, count = sizes_for(shapes, position, is_last), len(shapes)
-            outputs = list(map(operator.call, self._allocators[count:], sizes.shapes[count:]))
-            run([*chunks, *outputs], sizes)
-            return outputs
+            outputs = map(operator.call, self._allocators[count:], sizes.shapes[count:])
+            arguments = [*chunks, *outputs]
+            run(arguments, sizes)
+            return arguments[count:]
 
         return push
 
     def kernel_results(self, module: Module, inputs: Sequence[Array]) -> dict[str, Array]:
+        from tinyconv.ir.binding import bind
+
         arguments, sizes = self._with_outputs(inputs)
-        module = module.at(sizes.table)
+        symbols = (*module.shape_constraints.sizes, *module.late_sizes)
         results = {}
 
-        def walk(step: Callable[[int], None], arena: Array) -> None:
+        def after(call: int | None, paused: Paused) -> None:
             # Each result is copied before a later kernel can reuse its memory.
-            for number, call in enumerate(module.calls):
-                step(number)
-                for name in call.results:
-                    slot = module.slots[name]
-                    if slot.space == "argument":
-                        results[name] = arguments[slot.position].copy()
-                    else:
-                        results[name] = view_of(arena, slot.position, slot.buffer).copy()
+            known = {symbol.name: n for symbol, n in zip(symbols, paused.table, strict=False)}
+            for name in () if call is None else module.calls[call].results:
+                slot = bind(module.slots[name], known)
+                if slot.block is None and slot.space == "argument":
+                    results[name] = arguments[slot.position].copy()
+                    continue
+                start = paused.arena + slot.position
+                address = start if slot.block is None else paused.workspace.block(slot.block)
+                results[name] = view_of(bytes_at(address, slot.buffer.bytes), 0, slot.buffer).copy()
 
-        self.executable.take_steps(arguments, sizes, walk)
+        self.executable.take_steps(arguments, sizes, after)
         return results
 
     def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:

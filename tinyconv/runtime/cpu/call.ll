@@ -2,8 +2,11 @@
 ; codegen/llvm/interface.py describes a call's record, its table of sizes and its status.
 
 %call = type { ptr, ptr, ptr, ptr, ptr, ptr, ptr }  ; as CALL_FIELDS lists them
-%program = type { ptr, i64, i64, i64 }  ; its step; its steps; its queues; TableLayout.arena
-%workspace = type { ptr, i64, i64 }  ; the arena; its bytes; the calls in a row that needed far less
+; A program has its step function; its steps; its queues; TableLayout.arena; and its heap's blocks.
+%program = type { ptr, i64, i64, i64, i64 }
+; A workspace has the arena; its bytes; and the calls in a row that needed far less. For heap.ll, it
+; has the blocks' records; their count; @grow_block; and the most bytes that it may hold, or 0.
+%workspace = type { ptr, i64, i64, ptr, i64, ptr, i64 }
 
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare void @llvm.memmove.p0.p0.i64(ptr, ptr, i64, i1)
@@ -161,7 +164,7 @@ fail:
   ret i1 false
 }
 
-; Frees a workspace's arena and the buffers of some queues. The workspace may be null.
+; Frees a workspace's memory and the buffers of some queues. The workspace may be null.
 define void @tinyconv_release(ptr %workspace, ptr %queues, i64 %count) {
 entry:
   %absent = icmp eq ptr %workspace, null
@@ -169,6 +172,7 @@ entry:
 arena:
   %memory = load ptr, ptr %workspace
   call void @tinyconv_free(ptr %memory)
+  call void @free_blocks(ptr %workspace)
   br label %next
 next:
   %number = phi i64 [0, %entry], [0, %arena], [%number.next, %queue]
@@ -203,13 +207,17 @@ entry:
 next:
   %number = phi i64 [0, %entry], [%number.next, %queue]
   %more = icmp slt i64 %number, %count
-  br i1 %more, label %queue, label %arena
+  br i1 %more, label %queue, label %heap
 queue:
   %queue.at = getelementptr %queue, ptr %queues, i64 %number
   %sizes = getelementptr [4 x i64], ptr %all.sizes, i64 %number
   %placed = call i1 @place_window(ptr %queue.at, ptr %sizes)
   %number.next = add i64 %number, 1
   br i1 %placed, label %next, label %fail
+heap:
+  %blocks = extractvalue %program %program, 4
+  %exhausted = call i1 @prepare_blocks(ptr %workspace, i64 %blocks)
+  br i1 %exhausted, label %fail, label %arena
 arena:
   %bytes = load i64, ptr %bytes.at
   %memory = call ptr @tinyconv_reserve_arena(ptr %workspace, i64 %bytes)
@@ -218,34 +226,50 @@ fail:
   ret ptr null
 }
 
-; Runs a program until it ends or is cancelled. Returns 0, or TOO_LARGE before it has done anything.
+; Tells whether a call is cancelled, or a kernel has reported an error. The status may be null.
+define internal i1 @must_stop(ptr %status) alwaysinline {
+entry:
+  %absent = icmp eq ptr %status, null
+  br i1 %absent, label %never, label %look
+look:
+  %flag.at = getelementptr i64, ptr %status, i64 1
+  %flag = load atomic i64, ptr %flag.at monotonic, align 8
+  %error = load atomic i64, ptr %status monotonic, align 8
+  %either = or i64 %flag, %error
+  %stops = icmp ne i64 %either, 0
+  ret i1 %stops
+never:
+  ret i1 false
+}
+
+; Runs a program until it ends or must stop. Returns 0, or a step's error, or TOO_LARGE.
 define i64 @tinyconv_call(ptr %call) {
 entry:
-  %arena = call ptr @tinyconv_reserve(ptr %call)
   %record = load %call, ptr %call
   %program.at = extractvalue %call %record, 0
   %status = extractvalue %call %record, 6
   %program = load %program, ptr %program.at
   %step = extractvalue %program %program, 0
   %count = extractvalue %program %program, 1
-  %cancellable = icmp ne ptr %status, null
-  %flag.at = getelementptr i64, ptr %status, i64 1
+  %too.late = call i1 @must_stop(ptr %status)
+  br i1 %too.late, label %done, label %reserve
+reserve:
+  %arena = call ptr @tinyconv_reserve(ptr %call)
   %failed = icmp eq ptr %arena, null
   br i1 %failed, label %fail, label %next
 next:
-  %number = phi i64 [0, %entry], [%number.next, %take]
+  %number = phi i64 [0, %reserve], [%number.next, %take]
   %more = icmp slt i64 %number, %count
   br i1 %more, label %ask, label %done
 ask:
-  br i1 %cancellable, label %look, label %take
-look:
-  %flag = load atomic i64, ptr %flag.at monotonic, align 8
-  %cancelled = icmp ne i64 %flag, 0
-  br i1 %cancelled, label %done, label %take
+  %stops = call i1 @must_stop(ptr %status)
+  br i1 %stops, label %done, label %take
 take:
-  call void %step(ptr %call, ptr %arena, i64 %number)
-  %number.next = add i64 %number, 1
-  br label %next
+  %number.next = call i64 %step(ptr %call, ptr %arena, i64 %number)
+  %erred = icmp slt i64 %number.next, 0
+  br i1 %erred, label %error, label %next
+error:
+  ret i64 %number.next
 done:
   ret i64 0
 fail:

@@ -10,28 +10,31 @@ import ctypes
 import math
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tinyconv.codegen.llvm.interface import (
     CALL_FIELDS,
     CANCELLED,
+    FIRST_PROBLEM,
     PROGRAM,
     SHAPE_FUNCTION,
     STATUS_BYTES,
     STEP,
+    TOO_LARGE,
 )
-from tinyconv.errors import LimitError
+from tinyconv.errors import InputError, LimitError
 from tinyconv.runtime.cpu.artefact import MachineCode
 from tinyconv.runtime.cpu.host import check_runnable
 from tinyconv.runtime.cpu.interrupts import run_interruptibly
 from tinyconv.runtime.cpu.jit import link
 from tinyconv.runtime.cpu.native import Queues, Workspace, load_runtime
 from tinyconv.runtime.cpu.shape_function import CallSizes, NativeShapeFunction
-from tinyconv.runtime.memory import address_of, aligned_bytes
+from tinyconv.runtime.memory import OutputAllocator, address_of, aligned_bytes
+from tinyconv.runtime.quotas import usable_memory
 
 if TYPE_CHECKING:
     from tinyconv.ir.evaluate import Array
@@ -40,12 +43,20 @@ if TYPE_CHECKING:
 LONG_CALL = 1 << 31
 
 NO_STEP = -1  # a step that calls no kernel
-EMPTY_STEPS = 3  # how many of those are timed, to find the overhead of a step
+EMPTY_STEPS = 4  # how many of those are timed, to find the overhead of a step
 
-_STEP_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+_STEP_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 Entry = Callable[[bytes], int]
-"""Takes a call's record, and returns 0 unless memory has run out."""
+"""Takes a call's record, and returns 0 or an error's code."""
+
+
+class Paused(NamedTuple):
+    """Shows a tool the memory of a call, between two of its steps."""
+
+    table: Any
+    arena: int  # its address
+    workspace: Workspace
 
 
 class Workspaces:
@@ -71,6 +82,8 @@ class Executable:
         self._program = self._library.address(PROGRAM)
         self._pack_call = struct.Struct(f"{len(CALL_FIELDS) + len(code.dtypes)}P").pack
 
+        self.allocators = list(map(OutputAllocator, code.dtypes))  # for each argument
+        self._on_heap = [(n, b) for n, b in enumerate(code.table.blocks) if b is not None]
         self.shape_function = NativeShapeFunction(code.table, self._library, threads)
         self.static_sizes: CallSizes | None = None
         if not code.table.sources:
@@ -80,32 +93,48 @@ class Executable:
 
         # A long call must let Ctrl-C in. With dynamic sizes, the work is taken to be proportional
         # to the number of elements in the arguments.
-        self._is_long = code.work > LONG_CALL
+        self._is_long = code.work > LONG_CALL or code.may_never_end
         self._long_elements = LONG_CALL * max(code.elements, 1) / max(code.work, 1)
 
-    def __call__(self, arguments: Sequence[Array], sizes: CallSizes) -> None:
-        """Runs the program on its inputs and outputs, which are dense and of the right types."""
+    def __call__(self, arguments: list[Array], sizes: CallSizes, queues: int = 0) -> None:
+        """Runs the program on its inputs and outputs, which are dense and of the right types.
+
+        An output that has a late size is replaced in `arguments` by a new array.
+        """
         is_long = self._is_long
-        if not self.static_sizes:
+        if not (self.static_sizes or self.code.may_never_end):
             is_long = sum(map(math.prod, sizes.shapes)) > self._long_elements
-        if is_long:
-            self._run_interruptibly(arguments, sizes)
-        elif self.code.suspects:
-            self._run(arguments, sizes, self._runtime.call)
+        if is_long or self.code.suspects:
+            self._call_with_status(arguments, sizes, queues, is_long)
         else:
-            self._call(arguments, sizes, 0, 0, self._runtime.call)
+            self._call(arguments, sizes, queues, None, self._runtime.call)
+
+    def _call_with_status(
+        self, arguments: list[Array], sizes: CallSizes, queues: int, is_long: bool
+    ) -> None:
+        """Makes a call whose kernels can report errors. Ctrl-C can end a long one."""
+        status = aligned_bytes(STATUS_BYTES).view(np.int64)
+        call = partial(self._call, arguments, sizes, queues, status)
+        if is_long:
+            run_interruptibly(call, self._runtime.call, partial(status.__setitem__, CANCELLED, 1))
+        else:
+            call(self._runtime.call)
 
     def _call(
-        self, arguments: Sequence[Array], sizes: CallSizes, queues: int, status: int, entry: Entry
+        self,
+        arguments: list[Array],
+        sizes: CallSizes,
+        queues: int,
+        status: Array | None,
+        entry: Entry,
+        workspace: Workspace | None = None,
     ) -> None:
-        """Calls `entry` with a borrowed workspace. `queues` and `status` are addresses, or 0."""
+        """Calls `entry`, by default with a borrowed workspace. `queues` is an address, or 0."""
         # Even one thread has a pool, since an early stage or edited loops may have parallel loops.
         pool = self._runtime.pool(self.threads)
-        idle = self.workspaces.idle
-        try:
-            workspace = idle.pop()
-        except IndexError:
-            workspace = Workspace(self._runtime)
+        workspace = workspace or self._borrow()
+        if not self.code.table.is_shared:
+            sizes = self.shape_function.own_copy(sizes)
         record = self._pack_call(
             self._program,
             self._weights_address,
@@ -113,75 +142,84 @@ class Executable:
             workspace.address,
             sizes.address,
             queues,
-            status,
+            0 if status is None else address_of(status),
             *map(address_of, arguments),
         )
-        if entry(record):
-            raise LimitError("the call has run out of memory; use a smaller input")
-        idle.append(workspace)
+        error = entry(record)
+        if status is not None:
+            if self.code.suspects:
+                self.code.suspects.check(status[0])
+            if status[CANCELLED]:
+                return
+        if error:
+            self._raise(error)
+        for place, block in self._on_heap:
+            output = self.allocators[place](self.shape_function.shape_in(sizes, place))
+            ctypes.memmove(address_of(output), workspace.block(block), output.nbytes)
+            arguments[place] = output
+        self.workspaces.idle.append(workspace)
 
-    def _run(
-        self, arguments: Sequence[Array], sizes: CallSizes, entry: Entry, queues: int = 0
-    ) -> None:
-        """Makes a call that Ctrl-C waits for, and raises any error that the code reports."""
-        if not self.code.suspects:
-            return self._call(arguments, sizes, queues, 0, entry)
-        status = aligned_bytes(STATUS_BYTES).view(np.int64)
-        self._call(arguments, sizes, queues, address_of(status), entry)
-        self.code.suspects.check(status[0])
+    def _borrow(self) -> Workspace:
+        try:
+            return self.workspaces.idle.pop()
+        except IndexError:
+            return Workspace(self._runtime, usable_memory())
 
-    def _run_interruptibly(self, arguments: Sequence[Array], sizes: CallSizes) -> None:
-        status = aligned_bytes(STATUS_BYTES).view(np.int64)
+    def _raise(self, error: int) -> None:
+        if error <= FIRST_PROBLEM:
+            raise InputError(self.code.problems[FIRST_PROBLEM - error])
+        raise LimitError("the call has run out of memory; use a smaller input")
 
-        def call(entry: Entry) -> None:  # It keeps `status` alive, if it outlasts a Ctrl-C.
-            self._call(arguments, sizes, 0, address_of(status), entry)
-
-        run_interruptibly(call, self._runtime.call, partial(status.__setitem__, CANCELLED, 1))
-        if self.code.suspects:
-            self.code.suspects.check(status[0])
-
-    def new_stream(self) -> Callable[[Sequence[Array], CallSizes], None]:
-        """Returns a function `push(arguments, sizes)` that calls the program with its own queues.
-
-        Ctrl-C waits for a push to end. Otherwise a later push could move the queues under it.
-        """
+    def new_stream(self) -> Callable[[list[Array], CallSizes], None]:
+        """Returns a function `push(arguments, sizes)` that calls the program with new queues."""
         if not self.code.queues:
             return self
-        queues, entry = Queues(self._runtime, self.code.queues), self._runtime.call
-        return lambda arguments, sizes: self._run(arguments, sizes, entry, queues.address)
+        queues = Queues(self._runtime, self.code.queues)
+        return lambda arguments, sizes: self(arguments, sizes, queues.address)
 
     # For the tools.
 
     def take_steps(
-        self,
-        arguments: Sequence[Array],
-        sizes: CallSizes,
-        walk: Callable[[Callable[[int], None], Array], None],
+        self, arguments: list[Array], sizes: CallSizes, after: Callable[[int | None, Paused], None]
     ) -> None:
-        """Makes a call in which `walk(step, arena)` takes each step itself, by `step(number)`."""
-        step = _STEP_SIGNATURE(self._library.address(STEP))
+        """Makes a call step by step, and then gives `after` each step's entry in `code.calls`.
+
+        Some steps that do nothing come first.
+        """
+        step, workspace = _STEP_SIGNATURE(self._library.address(STEP)), self._borrow()
+        status = aligned_bytes(STATUS_BYTES).view(np.int64)
 
         def entry(record: bytes) -> int:
-            arena = self._runtime.reserve(record)
-            if arena:
-                memory = (ctypes.c_uint8 * sizes.table[self.code.table.arena]).from_address(arena)
-                walk(partial(step, record, arena), np.ctypeslib.as_array(memory))
-            return not arena
+            if not (arena := self._runtime.reserve(record)):
+                return TOO_LARGE
+            address = struct.unpack_from("P", record, 8 * CALL_FIELDS.index("table"))[0]
+            paused = Paused(type(sizes.table).from_address(address), arena, workspace)
+            for _ in range(EMPTY_STEPS):
+                step(record, arena, NO_STEP)
+                after(None, paused)
+            number = 0
+            while 0 <= number < len(self.code.calls) and not status[0]:
+                call, number = self.code.calls[number], step(record, arena, number)
+                if number >= 0:
+                    after(call, paused)
+            return min(number, 0)
 
-        self._run(arguments, sizes, entry)
+        self._call(arguments, sizes, 0, status, entry, workspace)
 
-    def time_steps(self, arguments: Sequence[Array], sizes: CallSizes) -> list[float]:
-        """Returns the seconds that each kernel takes in one call, less those of an empty step."""
-        numbers = [NO_STEP] * EMPTY_STEPS + list(range(self.code.steps))
-        timestamps = []
+    def time_steps(self, arguments: list[Array], sizes: CallSizes) -> list[float]:
+        """Returns the seconds that each kernel call takes in all, less those of an empty step."""
+        calls: list[int | None] = []
+        timestamps: list[float] = []
 
-        def walk(step: Callable[[int], None], _: Array) -> None:
+        def after(call: int | None, _: Paused) -> None:
             timestamps.append(time.perf_counter())
-            for number in numbers:
-                step(number)
-                timestamps.append(time.perf_counter())
+            calls.append(call)
 
-        self.take_steps(arguments, sizes, walk)
+        self.take_steps(arguments, sizes, after)
         seconds = np.diff(timestamps)
-        overhead = seconds[:EMPTY_STEPS].min()
-        return list(np.maximum(seconds[EMPTY_STEPS:] - overhead, 0))
+        overhead = seconds[: EMPTY_STEPS - 1].min()
+        totals = [0.0 for call in self.code.calls if call is not None]
+        for call, spent in zip(calls[1:], seconds, strict=True):
+            if call is not None:
+                totals[call] += max(spent - overhead, 0)
+        return totals

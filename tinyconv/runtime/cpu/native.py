@@ -10,7 +10,13 @@ import ctypes
 import os
 from ctypes import CFUNCTYPE, c_int64, c_void_p
 
-from tinyconv.codegen.llvm.interface import QUEUE_BYTES, WORKSPACE_BYTES
+from tinyconv.codegen.llvm.interface import (
+    BLOCK_BYTES,
+    BLOCKS_OFFSET,
+    LIMIT_OFFSET,
+    QUEUE_BYTES,
+    WORKSPACE_BYTES,
+)
 from tinyconv.errors import LimitError
 from tinyconv.runtime.cpu.jit import LOCK, link
 
@@ -58,12 +64,17 @@ def load_runtime(object_code: bytes) -> Runtime:
 
 
 class Workspace:
-    """Owns the arena of one call at a time, which native code grows and shrinks."""
+    """Owns the arena and the heap of one call at a time, which native code grows and shrinks."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, most_bytes: int) -> None:
         self._release = runtime.release
         self._record = (c_int64 * (WORKSPACE_BYTES // 8))()
+        self._record[LIMIT_OFFSET // 8] = most_bytes
         self.address = ctypes.addressof(self._record)
+
+    def block(self, number: int) -> int:
+        """Returns the address of a block's memory."""
+        return c_int64.from_address(self._record[BLOCKS_OFFSET // 8] + number * BLOCK_BYTES).value
 
     @property
     def arena_bytes(self) -> int:

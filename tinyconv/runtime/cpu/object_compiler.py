@@ -13,6 +13,7 @@ A helper that fails costs only time, since this process compiles whatever is mis
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import subprocess
 import sys
@@ -27,8 +28,9 @@ from tinyconv.cache import keep, recall
 from tinyconv.codegen.llvm.module import emit_kernel_module, emit_module
 from tinyconv.codegen.llvm.prepack import emit_prepack
 from tinyconv.codegen.llvm.shape_function import table_layout
+from tinyconv.codegen.llvm.steps import numbered_steps
 from tinyconv.ir.loops import Kernel
-from tinyconv.ir.module import Module
+from tinyconv.ir.module import Call, Module, expected_calls
 from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.work import count_accesses
@@ -46,9 +48,12 @@ ACCESSES_PER_STREAMED_BYTE = 2  # A byte to or from memory takes as long as this
 
 def work_of(module: Module) -> int:
     """Estimates a call's time at the size hints, in loads and stores that hit the cache."""
-    streamed = sum(module.slots[name].buffer.bytes for c in module.calls for name in c.arguments)
-    accesses = sum(count_accesses(k.body) * len(module.calls_of(k)) for k in module.kernels)
-    return max(accesses, ACCESSES_PER_STREAMED_BYTE * size_hint(streamed))
+    of_kernels = {kernel.name: count_accesses(kernel.body) for kernel in module.kernels}
+    accesses = streamed = 0
+    for call, times in expected_calls(module.steps):
+        accesses += times * of_kernels[call.kernel]
+        streamed += times * sum(size_hint(module.slots[x].buffer.bytes) for x in call.arguments)
+    return max(accesses, ACCESSES_PER_STREAMED_BYTE * streamed)
 
 
 class ObjectCompiler(ExitStack):
@@ -68,11 +73,11 @@ class ObjectCompiler(ExitStack):
         self.helpers: list[subprocess.Popen[bytes]] = []
         self.common_jobs: list[str] = []  # the cache's keys for code that every program needs
         cores = min(cpu.threads, usable_cores())
-        count = min(cores - 1, expected_kernels // KERNELS_FOR_A_HELPER, MOST_HELPERS)
+        helpers = min(cores - 1, expected_kernels // KERNELS_FOR_A_HELPER, MOST_HELPERS)
         # Where Python is embedded, `sys.executable` is some other program.
-        if count and Path(sys.executable or "").name.lower().startswith("python"):
+        if helpers and Path(sys.executable or "").name.lower().startswith("python"):
             with suppress(OSError):
-                self._start_helpers(count)
+                self._start_helpers(helpers)
 
     def _start_helpers(self, count: int) -> None:
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tinyconv-")))
@@ -159,13 +164,16 @@ class ObjectCompiler(ExitStack):
         self._cache_common_jobs()
 
         buffers = [slot.buffer for slot in module.arguments]
+        steps, numbers = numbered_steps(module), itertools.count()
         return MachineCode(
             cpu=self.cpu,
             objects=(*self.objects.values(), entry_code),
             runtime=runtime_code(self.cpu),
             table=table_layout(module),
             dtypes=tuple(buffer.dtype for buffer in buffers),
-            steps=len(module.calls),
+            calls=tuple(next(numbers) if isinstance(step, Call) else None for step in steps),
+            problems=module.problems,
+            may_never_end=module.may_never_end,
             queues=len(module.queues),
             weight_bytes=module.weight_bytes,
             suspects=Suspects.of(module) if self.checked or module.checks_indices else None,

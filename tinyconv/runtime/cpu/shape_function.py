@@ -31,7 +31,7 @@ class CallSizes(NamedTuple):
 
     table: Any  # the filled table, as a C array
     address: int  # of the table
-    shapes: list[Shape]  # of the inputs and the outputs
+    shapes: list[Shape]  # of the inputs and the outputs; zeros for one that has a late size
 
 
 class NativeShapeFunction:
@@ -57,6 +57,15 @@ class NativeShapeFunction:
 
     def _for_shapes(self, *shapes: Shape) -> CallSizes:
         return self._checked(shapes)
+
+    def own_copy(self, sizes: CallSizes) -> CallSizes:
+        """Returns the same sizes in a new table, to which one call may write its late sizes."""
+        table = self._new_table.from_buffer_copy(sizes.table)
+        return CallSizes(table, ctypes.addressof(table), sizes.shapes)
+
+    def shape_in(self, sizes: CallSizes, argument: int) -> Shape:
+        """Returns an argument's shape as the table has it now."""
+        return tuple(sizes.table[self._shape_slices[argument]])
 
     def for_static_shapes(self) -> CallSizes:
         return self._run((), "the program")

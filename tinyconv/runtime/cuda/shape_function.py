@@ -98,5 +98,5 @@ class CudaShapeFunction:
 
         old = self._module
         slots = {name: concrete_slot(slot) for name, slot in old.slots.items()}
-        module = Module(old.kernels, old.calls, slots, old.weight_bytes, value(old.value_bytes))
+        module = Module(old.kernels, old.steps, slots, old.weight_bytes, value(old.value_bytes))
         return ConcreteCall(module, tuple(map(concrete_launch, self._source.launches)))

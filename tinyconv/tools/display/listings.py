@@ -102,7 +102,7 @@ def _excerpt(program: Compiled, stage: str, name: str | None) -> Network | Modul
     return replace(
         ir,
         kernels=tuple(kernel for kernel in ir.kernels if kernel.name in used),
-        calls=tuple(calls),
+        steps=tuple(calls),
         slots={value: slot for value, slot in ir.slots.items() if value in used},
     )
 

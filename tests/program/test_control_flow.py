@@ -1,0 +1,191 @@
+"""Branches, loops and sizes from the data, against NumPy and torch."""
+
+import pickle
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import tinyconv as tc
+from tests.helpers import assert_close, graph_of, saved_and_loaded
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.normal(size=shape).astype("float32")
+
+
+def count_of(mask, **options):
+    return tc.measure(tc.sum(mask), **options)
+
+
+def assert_runs_at_every_stage(program, arrays, want):
+    for stage in ("graph", program.stage_before("lower_to_loops"), "lower_to_loops"):
+        got = program.run_stage(stage, *arrays)
+        for result, expected in zip(got if isinstance(got, tuple) else [got], want, strict=True):
+            assert result.shape == expected.shape
+            assert_close(result, expected)
+
+
+def test_a_size_from_the_data_is_a_dynamic_size_from_there_on():
+    weight = normal(8, 3, 3, 3)
+
+    def model(x, scores):
+        kept = x[: count_of(scores > 0)]
+        y = tc.relu(tc.conv(kept, weight, padding=1))
+        return y, tc.sum(y, 1)
+
+    graph = graph_of(model, (6, 3, 9, 9), (6,))
+    program = tc.compile(graph, checked=True)
+    assert program.outputs[0].shape == ("min(count, 6)", 8, 9, 9)
+    x = normal(6, 3, 9, 9)
+    for count in (2, 0, 6, 1):
+        scores = np.where(np.arange(6) < count, 1, -1).astype("float32")
+        want = functional.conv2d(torch.tensor(x), torch.tensor(weight), padding=1).relu()[:count]
+        y, total = program(x, scores)
+        assert y.shape == want.shape
+        assert_close(y, want)
+        assert_close(total, want.sum(1))
+    assert_runs_at_every_stage(program, (x, scores), (want.numpy(), want.sum(1).numpy()))
+    out = np.empty((1, 8, 9, 9), "float32"), np.empty((1, 9, 9), "float32")
+    assert_close(program(x, scores, out=out)[0], want)
+    assert_close(saved_and_loaded(program)(x, scores)[0], want)
+
+
+def test_a_count_from_the_data_is_checked():
+    graph = tc.Graph()
+    n, x = graph.input("n", (), "int64"), graph.input("x", (5,))
+    count = tc.measure(n, name="length")
+    graph.output(tc.expand(x, (count, count, 5)) + 1)
+    graph.require(count >= 1, "it needs a row")
+    program, x = tc.compile(graph, typical={"length": 3}), normal(5)
+    with pytest.raises(tc.InputError, match="'length': a size from the data is negative"):
+        program(-1, x)
+    with pytest.raises(tc.InputError, match="it needs a row"):
+        program(0, x)
+    for huge in (1 << 20, 1 << 35, 1 << 62):
+        with pytest.raises(tc.LimitError, match="memory"):
+            program(huge, x)
+    assert_close(program(3, x), np.broadcast_to(x + 1, (3, 3, 5)))
+
+
+def test_only_one_branch_runs_and_their_sizes_may_differ():
+    graph = tc.Graph()
+    x, at = graph.input("x", ("n", 4)), graph.input("at", (2,), "int64")
+    weight = normal(4, 4)
+    y = tc.cond(
+        x.shape[0] >= 3,
+        lambda x: {"y": tc.linear(x[at], weight), "top": tc.amax(x[2:], 0)},
+        lambda x: {"top": np.float32([1, 2, 3, 4]), "y": -x},
+        x,
+    )
+    graph.output(y["y"] * 2)
+    graph.output(y["top"])
+    program = tc.compile(pickle.loads(pickle.dumps(graph)), checked=True)
+    for rows in (0, 1, 2):
+        x = normal(rows, 4)
+        got, top = program(x, [7, 9])  # These indices, and the maximum of nothing, would fail.
+        assert got.shape == x.shape and top.tolist() == [1, 2, 3, 4]
+        assert_close(got, -2 * x)
+    x = normal(5, 4)
+    assert_runs_at_every_stage(program, (x, [4, 1]), (2 * x[[4, 1]] @ weight.T, x[2:].max(0)))
+    assert_close(program(x, [4, 1])[0], 2 * x[[4, 1]] @ weight.T)
+    with pytest.raises(tc.InputError, match="out of range"):
+        program(x, [7, 9])
+
+
+@pytest.mark.parametrize(("reverse", "dtype"), [(False, "float32"), (True, "float16")])
+def test_a_scan_carries_states_and_stacks_rows(reverse, dtype):
+    weight, Pair = normal(5, 5).astype(dtype), namedtuple("Pair", "hidden steps")
+
+    def model(xs, first, scale):
+        def step(state, x):
+            hidden = tc.tanh(tc.linear(state.hidden, weight) + x * scale)
+            return Pair(hidden, state.steps + 1), (hidden, tc.sum(x))
+
+        last, (all_hidden, sums) = tc.scan(step, Pair(first, 0), xs, dim=1, reverse=reverse)
+        return last.hidden, last.steps, all_hidden, sums
+
+    program = tc.compile(graph_of(model, (2, "t", 5), (2, 5), (5,), dtype=dtype), checked=True)
+    for steps in (0, 1, 7):
+        arrays = [normal(*shape).astype(dtype) for shape in [(2, steps, 5), (2, 5), (5,)]]
+        xs, hidden, scale = (array.astype("float64") for array in arrays)
+        want = np.zeros_like(xs)
+        for t in range(steps)[:: -1 if reverse else 1]:
+            want[:, t] = hidden = np.tanh(hidden @ weight.T + xs[:, t] * scale)
+        expected = hidden, np.array(steps), want, xs.sum((0, 2))
+        for got, result in zip(program(*arrays), expected, strict=True):
+            assert got.shape == result.shape
+            assert_close(got, result, 2e-5 if dtype == "float32" else 1e-3)
+    if dtype == "float32":
+        assert_runs_at_every_stage(program, arrays, expected)
+
+
+def test_a_while_loop_may_branch_and_grow_its_state():
+    def collatz(n, path):
+        following = tc.cond(n % 2 == 0, lambda: n // 2, lambda: 3 * n + 1)
+        return following, tc.concat([path, following[None]])
+
+    graph = tc.Graph()
+    start = graph.input("start", (), "int64")
+    graph.output(tc.while_loop(lambda state: state[0] > 1, collatz, (start, start[None]))[1])
+    program = tc.compile(graph, checked=True)
+    for start in (1, 27, 6):
+        want = [start]
+        while want[-1] > 1:
+            want.append(3 * want[-1] + 1 if want[-1] % 2 else want[-1] // 2)
+        assert program(start).tolist() == want
+    assert_runs_at_every_stage(program, [np.array(start)], [np.array(want)])
+    assert saved_and_loaded(program)(start).tolist() == want
+
+
+def test_a_call_puts_one_graph_inside_another():
+    weight = normal(4, 3, 3, 3)
+    inner = graph_of(lambda x: tc.conv(x[: count_of(x[:, 0, 0, 0] > 0)], weight), ("n", 3, "h", 8))
+    outer = graph_of(lambda x: (tc.call(inner, x), tc.call(inner, x0=-x)), (4, 3, 6, 8))
+    x = normal(4, 3, 6, 8)
+    for got, given in zip(tc.compile(outer)(x), (x, -x), strict=True):
+        kept = torch.tensor(given[: (given[:, 0, 0, 0] > 0).sum()])
+        assert_close(got, functional.conv2d(kept, torch.tensor(weight)))
+    with pytest.raises(tc.GraphError, match="call 'call': its input 'x0' is"):
+        graph_of(lambda x: tc.call(inner, x), (4, 2, 6, 8))
+    with pytest.raises(tc.GraphError, match="conv"):
+        graph_of(lambda x: tc.call(inner, x), (4, 3, 2, 8))
+
+
+@pytest.mark.parametrize(
+    ("build", "problem"),
+    [
+        (lambda x: tc.cond(x > 0, abs, abs, x), "it must be one element"),
+        (lambda x: tc.cond(x[0] > 0, abs, tc.sum, x), "same ranks and dtypes"),
+        (lambda x: tc.cond(x[0] > 0, lambda: (x, x), lambda: x), "nested as"),
+        (lambda x: tc.scan(lambda s, y: s + y, x[0], x), "must return a pair"),
+        (lambda x: tc.scan(lambda s, y: (s + y, None), 0, x), "same ranks and dtypes"),
+        (lambda x: tc.scan(lambda s, y: (s, None), x, (x, x[1:])), "must have 3 steps"),
+        (lambda x: tc.while_loop(lambda i: i < 3, lambda i: i + 1, 0), "must be a value"),
+        (lambda x: tc.cond(count_of(x > 0) == 0, abs, abs, x), "Python's False"),
+        (lambda x: tc.measure(x[0]), "must be one integer"),
+    ],
+)
+def test_a_mistake_is_named(build, problem):
+    with pytest.raises(tc.GraphError, match=problem):
+        graph_of(build, (3,))
+
+
+def test_nothing_escapes_from_a_region_but_its_results():
+    graph, leaked = tc.Graph(), []
+    x = graph.input("x", (3,))
+
+    def branch():
+        leaked.extend([x + 1, count_of(x > 0)])
+        return leaked[0]
+
+    y = tc.cond(x[0] > 0, branch, lambda: x)
+    with pytest.raises(tc.GraphError, match="only inside a branch"):
+        leaked[0] * 2
+    graph.output(tc.expand(y, (leaked[1], 3)))
+    with pytest.raises(tc.GraphError, match="so no call gives it"):
+        tc.compile(graph)
