@@ -101,6 +101,33 @@ def test_several_arrays_of_both_dtypes_and_no_weights(arch, tmp_path):
     assert_exported_matches_torch(graph, tmp_path, arch)
 
 
+@pytest.mark.parametrize("rows", [3, "n"])
+def test_an_output_whose_size_depends_on_the_data_stays_in_the_context(rows, tmp_path):
+    graph = tc.Graph()
+    x, copies = graph.input("x", (rows,), "int32"), graph.input("copies", (), "int64")
+    graph.output(tc.expand(x, (tc.measure(copies), x.shape[0])) * 2)
+    graph.output(tc.scan(lambda total, row: (total + row, total), x[0], x)[1])
+    tc.compile(graph).export(tmp_path)
+    sizes = "3, " if rows == "n" else ""
+    source = f"""#include "model.h"
+    int main(void) {{
+        model_context *context = model_create(0);
+        int32_t x[] = {{5, 7, 11}}, sums[3];
+        int64_t counts[] = {{2, 0, -1, 100000, (int64_t)1 << 60}}, shape[2];
+        for (int n = 0; n < 5; ++n) {{
+            const int32_t *y;
+            int error = model_run(context, {sizes}x, counts + n, &y, shape, sums);
+            if (error) printf("%d %d\\n", error == MODEL_MISFIT, error == MODEL_TOO_LARGE);
+            else printf("%d %d %d %d\\n", (int)shape[0], (int)shape[1], sums[2],
+                        shape[0] ? y[3 * shape[0] - 1] : 0);
+        }}
+        model_destroy(context);
+    }}
+    """
+    lines = run_c(tmp_path, source).decode().splitlines()
+    assert lines == ["2 3 17 22", "0 3 17 0", "1 0", "100000 3 17 22", "0 1"]
+
+
 @pytest.mark.parametrize("batch", [0, 1])
 def test_weights_few_enough_to_fold_are_kept(batch, tmp_path, rng):
     graph = graph_of(lambda x: tc.conv(x, rng.normal(size=(1, 1, 2))), (batch, 1, 3))

@@ -90,3 +90,15 @@ def test_a_second_ctrl_c_does_not_end_the_wait(press_ctrl_c):
     with pytest.raises(KeyboardInterrupt):
         interrupts.run_interruptibly(lambda enter: enter(), entry, cancelled.release)
     assert ended.is_set()
+
+
+def test_a_loop_that_never_ends_stops(monkeypatch, press_ctrl_c):
+    monkeypatch.undo()  # Such a loop needs no help to count as long.
+    graph = graph_of(
+        lambda x: tc.while_loop(lambda n: n != 0, lambda n: n - 2, x), (), dtype="int64"
+    )
+    program = tc.compile(graph)
+    threading.Timer(0.05, press_ctrl_c).start()
+    with pytest.raises(KeyboardInterrupt):
+        program(7)
+    assert program(8) == 0

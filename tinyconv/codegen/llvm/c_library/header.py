@@ -58,12 +58,21 @@ STATIC_RUN = """\
 {result} {name}_run({name}_context *context{arrays});
 """
 
-DYNAMIC_RUN = """\
-/* The next two functions return 0, or one of these. They have then changed nothing. */
-#define {macro}_MISFIT ({misfit}) /* the network does not take these sizes */
+SIZE_ERRORS = """\
+/* A function that takes sizes or arrays returns 0, or one of these. No output is then of use. */
+#define {macro}_MISFIT ({misfit}) /* the network does not take these sizes, or one from the data */
 #define {macro}_TOO_LARGE ({too_large}) /* memory has run out */
 
-/* Writes the shape that each output has for these sizes: RANK numbers. */
+"""
+
+LATE_OUTPUTS = """\
+/* An output whose size depends on the data has two parameters. A call sets the first to its
+ * elements, which the context keeps until the next call, and writes RANK numbers to the second. */
+
+"""
+
+DYNAMIC_RUN = """\
+/* Writes the shape that each output has for these sizes, unless the data decides: RANK numbers. */
 int {name}_shapes(const {name}_context *context{sizes}{shapes});
 
 /* An output must not overlap any other array. The context's memory grows as it must. */
@@ -119,19 +128,21 @@ def _run_prototypes(spec: LibrarySpec, arrays: str) -> str:
     name, macro, text = spec.name, spec.name.upper(), ""
     if spec.module.checks_indices:
         text += BAD_INDEX_MACRO.format(macro=macro, code=BAD_INDEX)
+    if spec.has_dynamic_sizes or not spec.module.is_straight:
+        text += SIZE_ERRORS.format(macro=macro, misfit=MISFIT, too_large=TOO_LARGE)
+    allocated = [number for number, block in enumerate(spec.output_blocks) if block is None]
+    if len(allocated) < len(spec.outputs):
+        text += LATE_OUTPUTS
     if not spec.has_dynamic_sizes:
-        result = "int" if spec.module.checks_indices else "void"
+        result = "int" if spec.can_fail else "void"
         return text + STATIC_RUN.format(name=name, arrays=arrays, result=result)
     if spec.is_stream:
         text += STREAM.format(name=name)
     return text + DYNAMIC_RUN.format(
         name=name,
-        macro=macro,
-        misfit=MISFIT,
-        too_large=TOO_LARGE,
         run=spec.run_symbol,
         sizes=_size_parameters(spec),
-        shapes="".join(f", int64_t *output{n}_shape" for n in range(len(spec.outputs))),
+        shapes="".join(f", int64_t *output{n}_shape" for n in allocated),
         arrays=arrays,
     )
 
@@ -146,7 +157,10 @@ def emit_header(spec: LibrarySpec) -> str:
         dtype = slot.buffer.dtype
         element = "uint16_t" if dtype in HALVES else FORMATS[dtype].c_name
         qualifier = "const " if parameter.startswith("input") else ""
-        arrays += f", {qualifier}{element} *{parameter}"
+        if slot.block is None:
+            arrays += f", {qualifier}{element} *{parameter}"
+        else:
+            arrays += f", const {element} **{parameter}, int64_t *{parameter}_shape"
     return HEADER.format(
         name=spec.name,
         macro=spec.name.upper(),
@@ -154,7 +168,9 @@ def emit_header(spec: LibrarySpec) -> str:
         model=spec.cpu.model,
         threads=spec.cpu.threads,
         most_threads=MOST_THREADS,
-        if_static=" if its shape is static" if spec.has_dynamic_sizes else "",
+        if_static=" if its shape is static"
+        if spec.has_dynamic_sizes or spec.module.late_sizes
+        else "",
         arrays="\n".join(macros),
         run=_run_prototypes(spec, arrays),
     )

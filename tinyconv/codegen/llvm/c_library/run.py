@@ -10,7 +10,15 @@ from collections.abc import Sequence
 from tinyconv.codegen.llvm.c_library.context import Field, field_address, queues_field
 from tinyconv.codegen.llvm.c_library.spec import LibrarySpec
 from tinyconv.codegen.llvm.function import FunctionBuilder
-from tinyconv.codegen.llvm.interface import CALL_FIELDS, MISFIT, PROGRAM, SHAPE_FUNCTION
+from tinyconv.codegen.llvm.interface import (
+    BLOCK_BYTES,
+    BLOCKS_OFFSET,
+    CALL_FIELDS,
+    FIRST_PROBLEM,
+    MISFIT,
+    PROGRAM,
+    SHAPE_FUNCTION,
+)
 from tinyconv.codegen.llvm.shape_function import table_layout
 from tinyconv.ir.module import BAD_INDEX
 from tinyconv.ir.sizes import Symbol
@@ -39,7 +47,7 @@ class _SizedFunction(FunctionBuilder):
         if spec.is_stream:
             parameters.append("i32 %last")
         parameters += [f"ptr {pointer}" for pointer in pointers]
-        self.can_fail = spec.has_dynamic_sizes or spec.module.checks_indices
+        self.can_fail = spec.can_fail
         super().__init__(symbol, ", ".join(parameters), "", "i32" if self.can_fail else "void")
         self.layout = table_layout(spec.module)
         self.allocas.append(f"  %table = alloca [{self.layout.length} x i64]")
@@ -89,8 +97,22 @@ class _SizedFunction(FunctionBuilder):
         """Emits a call that gives 0 or an error's code, and passes the error on."""
         error = self.value(call)
         if self.can_fail:
-            code = self.value(f"trunc i64 {error} to i32")
+            is_problem = self.value(f"icmp sle i64 {error}, {FIRST_PROBLEM}")
+            public = self.value(f"select i1 {is_problem}, i64 {MISFIT}, i64 {error}")
+            code = self.value(f"trunc i64 {public} to i32")
             self.return_unless(self.value(f"icmp eq i64 {error}, 0"), code)
+
+    def write_shape(self, argument: int, pointer: str) -> None:
+        """Emits a copy of an argument's shape, from the table to an array of the caller's."""
+        for axis, place in enumerate(range(*self.layout.shapes[argument])):
+            size = self.value(f"load i64, ptr {self.element('i64', '%table', place)}")
+            self.do(f"store i64 {size}, ptr {self.element('i64', pointer, axis)}")
+
+    def write_block(self, block: int, pointer: str) -> None:
+        """Emits a store of a block's address to a pointer of the caller's."""
+        records = self.load_field("ptr", Field.WORKSPACE + BLOCKS_OFFSET // 8)
+        memory = self.value(f"load ptr, ptr {self.element('i8', records, block * BLOCK_BYTES)}")
+        self.do(f"store ptr {memory}, ptr {pointer}")
 
     def finish(self) -> str:
         """Ends the function with success, and returns its text."""
@@ -99,13 +121,12 @@ class _SizedFunction(FunctionBuilder):
 
 
 def _emit_shapes(spec: LibrarySpec) -> str:
-    """Emits `NAME_shapes`, which writes each output's shape to an array of the caller's."""
-    pointers = [f"%shape{n}" for n in range(len(spec.outputs))]
-    shapes = _SizedFunction(f"{spec.name}_shapes", pointers, spec)
-    for pointer, bounds in zip(pointers, shapes.layout.shapes[len(spec.inputs) :], strict=True):
-        for axis, place in enumerate(range(*bounds)):
-            size = shapes.value(f"load i64, ptr {shapes.element('i64', '%table', place)}")
-            shapes.do(f"store i64 {size}, ptr {shapes.element('i64', pointer, axis)}")
+    """Emits `NAME_shapes`, which writes the shape of each output that the caller allocates."""
+    blocks = enumerate(spec.output_blocks, len(spec.inputs))
+    pointers = {argument: f"%shape{argument}" for argument, block in blocks if block is None}
+    shapes = _SizedFunction(f"{spec.name}_shapes", list(pointers.values()), spec)
+    for argument, pointer in pointers.items():
+        shapes.write_shape(argument, pointer)
     return shapes.finish()
 
 
@@ -113,7 +134,12 @@ def _emit_run_or_push(spec: LibrarySpec) -> str:
     """Emits the function that fills in a call's record, and makes the call."""
     module = spec.module
     arrays = [f"%array{n}" for n in range(len(module.arguments))]
-    run = _SizedFunction(spec.run_symbol, arrays, spec)
+    # An output that stays on the heap takes a second parameter, for its shape.
+    blocks = {n: slot.block for n, slot in enumerate(module.arguments) if slot.block is not None}
+    parameters = []
+    for number, array in enumerate(arrays):
+        parameters += [array, f"%shape{number}"] if number in blocks else [array]
+    run = _SizedFunction(spec.run_symbol, parameters, spec)
     fields = {
         "program": f"@{PROGRAM}",
         "weights": run.load_field("ptr", Field.WEIGHTS),
@@ -134,6 +160,9 @@ def _emit_run_or_push(spec: LibrarySpec) -> str:
     if module.checks_indices:
         status = run.value(f"load i64, ptr {fields['status']}")
         run.return_unless(run.value(f"icmp eq i64 {status}, 0"), BAD_INDEX)
+    for number, block in blocks.items():
+        run.write_block(block, arrays[number])
+        run.write_shape(number, f"%shape{number}")
     if spec.is_stream:
         _record_push(run, spec)
     return run.finish()

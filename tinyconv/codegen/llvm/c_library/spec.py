@@ -37,6 +37,16 @@ class LibrarySpec:
         return bool(self.module.shape_constraints.sizes)
 
     @property
+    def can_fail(self) -> bool:
+        """Tells whether a call returns an error's code."""
+        return self.has_dynamic_sizes or self.module.checks_indices or not self.module.is_straight
+
+    @property
+    def output_blocks(self) -> tuple[int | None, ...]:
+        """Gives each output's block on the heap, or None if the caller provides its memory."""
+        return tuple(slot.block for slot in self.module.arguments[len(self.inputs) :])
+
+    @property
     def is_stream(self) -> bool:
         return self.advance is not None
 
