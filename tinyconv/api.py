@@ -28,6 +28,7 @@ from tinyconv.frontends.builder.quantizing import *
 from tinyconv.frontends.builder.recurrent import *
 from tinyconv.frontends.builder.reducing import *
 from tinyconv.frontends.builder.resize import *
+from tinyconv.frontends.builder.roi import *
 from tinyconv.frontends.builder.sampling import *
 from tinyconv.frontends.builder.scattering import *
 from tinyconv.frontends.builder.shapes import *

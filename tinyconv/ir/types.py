@@ -67,6 +67,10 @@ class Layout:
     def channels_last(rank: int) -> Layout:
         return Layout((0, *range(2, rank), 1)) if rank > 2 else Layout.plain(rank)
 
+    @staticmethod
+    def with_innermost(rank: int, axis: int) -> Layout:
+        return Layout((*(other for other in range(rank) if other != axis), axis))
+
     def shape(self, logical: Shape) -> Shape:
         """Returns the shape in memory of a tensor with this logical shape."""
         if not self.block:

@@ -21,6 +21,7 @@ from tinyconv.passes.choice import Setting, choose_algorithms
 from tinyconv.passes.cpu.alignment import align_channels
 from tinyconv.passes.cpu.depth_first import fuse_bands
 from tinyconv.passes.cpu.dots import form_dots
+from tinyconv.passes.cpu.masked_terms import skip_masked_terms
 from tinyconv.passes.cpu.operands import pack_weights, stage_inputs
 from tinyconv.passes.cpu.parallelize import parallelize
 from tinyconv.passes.cpu.peel import peel
@@ -45,6 +46,7 @@ from tinyconv.passes.graph.constants import fold_constants, fold_weights
 from tinyconv.passes.graph.epilogues import fuse_epilogues
 from tinyconv.passes.graph.filters import find_designed_filters
 from tinyconv.passes.graph.halves import widen_halves
+from tinyconv.passes.graph.indirect_sums import lay_out_indirect_sums
 from tinyconv.passes.graph.inlining import fuse_gathers
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.padding import canonicalize_padding
@@ -113,6 +115,7 @@ def _for_cpu(
         ("fuse_epilogues", fuse_epilogues),
         ("fuse_concats", fuse_concats),
         ("assign_layout", partial(assign_layout, target=cpu, option=layout)),
+        ("lay_out_indirect_sums", lay_out_indirect_sums),
         ("fuse_row_inputs", partial(fuse_gathers, into_copies=False)),
         ("plan_tiles", partial(plan_tiles, cpu=cpu, schedules=schedules)),
         ("fuse_bands", partial(fuse_bands, cpu=cpu, schedules=schedules)),
@@ -129,6 +132,7 @@ def _for_cpu(
         ("prefetch", EachKernel(prefetch, cpu=cpu)),
         ("peel", EachKernel(peel)),
         ("vectorize", EachKernel(vectorize, masks=cpu.has_masks)),
+        ("skip_masked_terms", EachKernel(skip_masked_terms)),
         ("parallelize", EachKernel(parallelize, threads=cpu.threads)),
         ("plan_memory", plan_memory),
     ]

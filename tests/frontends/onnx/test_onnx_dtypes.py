@@ -123,6 +123,9 @@ CASES = [
         for mode in ("nearest", "linear", "cubic")
     ),
     Case("GridSample", [CUBE, Random((1, 2, 3, 2), -1, 1, "float32")], {"mode": "nearest"}),
+    Case("RoiAlign", [CUBE, Random((2, 4), 0, 3), ints(0, 0)], {"sampling_ratio": 2}),
+    Case("MaxRoiPool", [CUBE, Random((2, 5), 0, 0.9)], {"pooled_shape": [1, 2]}),
+    Case("DeformConv", [CUBE, Random((2, 2, 2, 2)), Random((1, 8, 3, 4), -1, 1), CHANNELS]),
     Case("CumSum", [ANY, np.array(1)], {"exclusive": 1, "reverse": 1}),
     *(Case("TopK", [Random((2, 300)), ints(2)], {"largest": n}, 2) for n in (0, 1)),
     Case("Concat", [ANY, ANY], {"axis": 0}),
@@ -163,6 +166,8 @@ def allowed_dtypes(case):
     lists = (c.allowed_type_strs for c in schema.type_constraints if c.type_param_str == formal)
     allowed, spelled = next(lists, [formal]), {"float32": "float", "float64": "double"}
     tried = [dtype for dtype in DTYPES if (case.op, dtype) != ("Resize", "bool")]  # no judge has it
+    if case.op == "MaxRoiPool":  # Only ONNX Runtime has it, and only in this dtype.
+        tried = ["float32"]
     return [dtype for dtype in tried if f"tensor({spelled.get(dtype, dtype)})" in allowed]
 
 

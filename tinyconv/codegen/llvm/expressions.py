@@ -142,7 +142,7 @@ class ExpressionEmitter:
         """Reads at computed indices. One that is out of range counts as 0, and may be reported."""
         self.memory.flush()
         function, integers = self.function, self.arithmetic("int64", 1)
-        pointer = self.memory.address(replace(load.origin, width=load.width), is_read=True)
+        pointer, last_step = self.memory.shared_address(replace(load.origin, width=load.width))
         scalar = type_name(load.dtype)
         for position, size, stride in load.steps:
             index = self.emit(position)
@@ -153,6 +153,8 @@ class ExpressionEmitter:
             safe_index = integers.select(is_inside, index, 0)
             step = integers.binary("mul", safe_index, str(function.size(stride)))
             pointer = function.value(f"getelementptr {scalar}, ptr {pointer}, i64 {step}")
+        if last_step:
+            pointer = function.value(f"getelementptr {scalar}, ptr {pointer}, i64 {last_step}")
         place = f"ptr {pointer}, align {load.buffer.item_size}"
         return function.value(f"load {type_name(*load.type)}, {place}")
 

@@ -173,6 +173,13 @@ class MemoryEmitter:
             return function.value(f"call ptr @check(ptr {pointer}, {limits}, {report})")
         return pointer
 
+    def shared_address(self, read: Load) -> tuple[str, int]:
+        """Returns a pointer that the steps of unrolled loops share, and the way on to a read."""
+        if self.unit.checked:
+            return self.address(read, is_read=True), 0
+        _, steps = self.function.without_steps(read.offset)
+        return self.element(read.buffer, read.offset - steps), steps
+
     def _register_span(self, access: Load) -> RegisterSpan | None:
         """Locates an access to a register buffer, if it can meet deferred stores only whole.
 

@@ -27,6 +27,7 @@ from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     quantized,
     reductions,
     resizing,
+    sampling,
     sequences,
     windows,
 )

@@ -58,7 +58,7 @@ def _split_padding(call: OnnxCall, totals: Sequence[int]) -> PadPairs:
     return pairs
 
 
-def _explicit_pads(call: OnnxCall) -> PadPairs:
+def explicit_pads(call: OnnxCall) -> PadPairs:
     """Returns the attribute `pads`, or zeros if it is absent or `auto_pad` overrides it."""
     rank = call.x.ndim - 2
     pads = call.get("pads")
@@ -70,7 +70,7 @@ def _explicit_pads(call: OnnxCall) -> PadPairs:
 def _pads(call: OnnxCall, window: Sequence[int]) -> PadPairs:
     """Returns the padding of a convolution or a pool whose dilated kernel spans `window`."""
     if not _auto_pad(call).startswith("SAME"):
-        return _explicit_pads(call)
+        return explicit_pads(call)
     totals = []
     axes = zip(call.x.shape[2:], _per_axis(call, "strides", 1), window, strict=True)
     for size, stride, span in axes:
@@ -79,7 +79,7 @@ def _pads(call: OnnxCall, window: Sequence[int]) -> PadPairs:
     return _split_padding(call, totals)
 
 
-def _conv_options(call: OnnxCall) -> dict[str, Any]:
+def conv_options(call: OnnxCall) -> dict[str, Any]:
     """Checks `kernel_shape`, and returns the keywords that both kinds of convolution take."""
     weight = call[1]
     kernel_shape = call.get("kernel_shape")
@@ -95,7 +95,7 @@ def _conv_options(call: OnnxCall) -> dict[str, Any]:
 @converts("Conv")
 def _conv(call: OnnxCall) -> Value:
     x, weight, bias = call[0], call[1], call[2]
-    options = _conv_options(call)
+    options = conv_options(call)
     pads = _pads(call, spans(weight.shape[2:], options["dilation"]))
     return layers.conv(x, weight, bias, padding=pads, **options)
 
@@ -103,7 +103,7 @@ def _conv(call: OnnxCall) -> Value:
 def _transposed_pads(call: OnnxCall, options: dict[str, Any]) -> PadPairs:
     """Returns how much a ConvTranspose crops from its full result. A negative amount extends it."""
     input_sizes = call.x.shape[2:]
-    pads = _explicit_pads(call)
+    pads = explicit_pads(call)
     if call.get("output_shape"):
         output_sizes = call.get("output_shape")[-len(input_sizes) :]
     elif _auto_pad(call).startswith("SAME"):
@@ -120,7 +120,7 @@ def _transposed_pads(call: OnnxCall, options: dict[str, Any]) -> PadPairs:
 @converts("ConvTranspose")
 def _conv_transpose(call: OnnxCall) -> Value:
     x, weight, bias = call[0], call[1], call[2]
-    options = _conv_options(call)
+    options = conv_options(call)
     options["output_padding"] = _per_axis(call, "output_padding", 0)
     pads = _transposed_pads(call, options)
     crops = [(before, larger(after, 0)) for before, after in pads]

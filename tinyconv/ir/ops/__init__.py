@@ -10,6 +10,7 @@ from tinyconv.ir.ops.convolution import *
 from tinyconv.ir.ops.elementwise import *
 from tinyconv.ir.ops.gathering import *
 from tinyconv.ir.ops.gradients import *
+from tinyconv.ir.ops.interpolation import *
 from tinyconv.ir.ops.lowered import *
 from tinyconv.ir.ops.matrices import *
 from tinyconv.ir.ops.movement import *

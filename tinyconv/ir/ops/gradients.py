@@ -66,6 +66,14 @@ class _DerivedOp(Op):
     def is_built_in(self) -> bool:
         return self.of.is_built_in
 
+    @property
+    def reads_indirectly(self) -> bool:  # type: ignore[override]
+        return self.of.reads_indirectly
+
+    @property
+    def needs_own_loops(self) -> bool:  # type: ignore[override]
+        return self.of.reads_indirectly
+
 
 @frozen
 class FirstMaximum(_DerivedOp):

@@ -8,9 +8,9 @@ import numpy as np
 
 from tinyconv.ir.dtypes import DotProduct
 from tinyconv.ir.evaluate import Array, Grid
-from tinyconv.ir.expr import Buffer
+from tinyconv.ir.expr import Buffer, gathers
 from tinyconv.ir.formula import Axes, Formula, extents
-from tinyconv.ir.frozen import frozen
+from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Index, within
 from tinyconv.ir.ops.base import Input, Op
 from tinyconv.ir.ops.requirements import require
@@ -37,6 +37,14 @@ class Compute(Op):
     @property
     def label(self) -> str:
         return self.kind
+
+    @cached_property
+    def reads_indirectly(self) -> bool:
+        return bool(gathers(self.definition.value))
+
+    @property
+    def needs_own_loops(self) -> bool:  # type: ignore[override]
+        return self.reads_indirectly
 
     def operand_names(self, count: int) -> Sequence[str]:
         return [operand.name for operand in self.operands]

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 
 from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.expr import Load, subexpressions
-from tinyconv.ir.loops import For, Store
+from tinyconv.ir.loops import For, LoopId, Store
 from tinyconv.ir.sizes import as_plain_int, ceil_div, is_dynamic, size_hint, upper_bound
 from tinyconv.passes.loop.contiguity import merge_contiguous, split_at_divisions
 from tinyconv.passes.loop.schedule import Schedule
@@ -126,8 +126,13 @@ def schedule_linear_maps(
     return schedule
 
 
-def spread_over_threads(schedule: Schedule, stage: str, threads: int) -> Schedule:
-    """Makes enough of a stage's outermost loops parallel to keep every thread busy."""
+def spread_over_threads(
+    schedule: Schedule, stage: str, threads: int, last: LoopId | None = None
+) -> Schedule:
+    """Makes enough of a stage's outermost loops parallel to keep every thread busy.
+
+    It takes none that is inside the loop `last`.
+    """
     wanted = TASKS_FOR_EACH_THREAD * threads
     for loop in list(schedule.kernel.loops.values()):  # outermost first
         if loop.id.stage != stage or loop.kind != "serial" or wanted <= 1:
@@ -142,5 +147,5 @@ def spread_over_threads(schedule: Schedule, stage: str, threads: int) -> Schedul
         else:
             schedule = schedule.split(loop.id, size, outer=task.name)
         schedule = schedule.parallelize(task)
-        wanted = ceil_div(wanted, max(steps, 1))
+        wanted = 1 if loop.id == last else ceil_div(wanted, max(steps, 1))
     return schedule

@@ -11,7 +11,7 @@ Lowering leaves a `Plan` for each layer in a kernel, which names its stages and 
     Tiling           the sizes that the planner's search, or the tuner, chose for a sum
     RowTiling        the same for a fused reduction, such as a softmax
     WrittenSchedule  the steps that a user gave
-    None             no sum, so the nest is scheduled as a copy
+    None             a copy, or a sum at computed positions, each of which has one schedule
 
 A *template* is a function that calls the primitives of a `Schedule`, as a user's function does,
 with a tiling as its parameters. A *chain* is a kernel of several layers, fused depth first.
@@ -28,6 +28,7 @@ from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling, Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
 from tinyconv.passes.cpu.fused_reductions import schedule_rows, schedule_tile_of_rows
+from tinyconv.passes.cpu.indirect_sums import schedule_indirect_sum
 from tinyconv.passes.cpu.reductions import schedule_task
 from tinyconv.passes.cpu.tasks import divide_rows, make_tasks, task_loops
 from tinyconv.passes.loop import completion
@@ -38,6 +39,7 @@ from tinyconv.passes.loop.tree import (
     innermost_nest,
     loops_around,
     map_loops,
+    sums_indirectly,
     writers_of,
 )
 
@@ -82,6 +84,8 @@ def follow_plans(schedule: Schedule, plans: Sequence[Plan], cpu: Cpu) -> Schedul
     for plan in plans:
         if isinstance(plan.tiling, Tiling):
             schedule = schedule_task(schedule, plan, plan.tiling)
+        elif sums_indirectly(schedule.kernel, plan):
+            schedule = schedule_indirect_sum(schedule, plan, cpu)
         elif plan.tiling is None:
             schedule = schedule_copy(schedule, plan.result, _lanes(schedule.kernel, cpu))
             schedule = spread_over_threads(schedule, plan.result, cpu.threads)

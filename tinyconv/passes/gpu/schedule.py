@@ -44,6 +44,7 @@ from tinyconv.passes.loop.tree import (
     map_loops,
     nest,
     perfect_nest,
+    sums_indirectly,
 )
 
 MOST_STATE_BYTES = 47 << 10  # every device gives a block 48 KiB without being asked
@@ -57,6 +58,8 @@ def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
             kernel = _schedule_recurrence(kernel, plan)
         elif isinstance(plan.tiling, RowTiling):
             kernel = schedule_rows(kernel, gpu)
+        elif sums_indirectly(kernel, plan):
+            kernel = sum_in_threads(Schedule.of(kernel), plan, ThreadTiling(), gpu).kernel
         elif plan.tiling is None:
             kernel = _schedule_copy(kernel, plan.result, gpu)
         elif plan not in written:

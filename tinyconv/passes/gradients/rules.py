@@ -136,6 +136,16 @@ def _of_extension(sweep: Sweep, op: ops.Pad, x: Node, dy: Node | None) -> Node |
     return dy
 
 
+def _of_gathered_source(sweep: Sweep, node: Node, op: ops.GatherReduce, dy: Node) -> Node | None:
+    """Differentiates a `GatherReduce` in two steps: back to its terms, and through their gather."""
+    operands = sweep.operands(node)
+    first = [sweep.add(ops.FirstMaximum(op), node, *operands)] if op.combine == "max" else []
+    of_terms = replace(op, follows=tuple(range(len(op.to))))
+    terms = sweep.pullback(of_terms, [op.to, *operands[op.first_factor :]], 0, dy, *first)
+    gather = sweep.add(op.gather, *operands[: op.first_factor])
+    return terms and cotangent_of(sweep, gather, 0, terms)
+
+
 def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None:
     """Returns what a node's cotangent `dy` adds to that of its operand `number`."""
     operands = sweep.operands(node)
@@ -149,6 +159,8 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
             return _of_convolution(sweep, node, number, dy)
         case ops.BatchNorm():
             return _of_batch_norm(sweep, node, number, dy)
+        case ops.GatherReduce() if number == 0:
+            return _of_gathered_source(sweep, node, op, dy)
         case ops.Recurrence():
             return through_steps(sweep, node, number, dy)
         case ops.Elementwise("relu"):

@@ -97,6 +97,7 @@ class Sweep:
 
         roles = op.operand_names(len(types))
         names = {load.buffer.name for load in read}
+        names.update(load.buffer.name for load in gathers(formula.value))
         # An operand of another dtype is passed even if unread, since only its shape is stored.
         needs = [n for n, x in enumerate(types) if roles[n] in names or x.dtype != dy.dtype]
         needed = [x for n, x in enumerate(operands) if n in needs and isinstance(x, Node)]

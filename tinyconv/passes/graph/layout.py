@@ -20,7 +20,7 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.sizes import ceil_div, size_hint
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout, TensorType
-from tinyconv.passes.graph.queries import is_inlined, is_reduction, roles
+from tinyconv.passes.graph.queries import is_indirect_sum, is_inlined, is_reduction, roles, row_axis
 
 # Channels-last suits small images and every stride, so it wins unless it leaves many lanes idle.
 ENOUGH_LANES_IN_USE = 0.8
@@ -122,6 +122,15 @@ def _is_over_rows(network: Network, node: Node) -> bool:
     return is_reduction(node) and Contraction(network.formula(node)).is_over_rows
 
 
+def _rows_innermost(network: Network, stages: Sequence[Node], result: TensorType) -> Layout | None:
+    """Returns the layout in which a kernel that is an indirect sum writes whole vectors."""
+    if len(stages) != 1 or not is_indirect_sum(stages[0]):
+        return None
+    formula = network.formula(stages[0])
+    row = row_axis(formula)
+    return Layout.with_innermost(len(result.shape), formula.axes.index(row)) if row else None
+
+
 def assign_layout(network: Network, target: Target, option: str) -> Network:
     """Gives a layout to each value that a kernel writes to memory.
 
@@ -142,6 +151,8 @@ def assign_layout(network: Network, target: Target, option: str) -> Network:
             if name in known:
                 channels_of_parts[name] = known[name]
             layout = _like_its_operand(network, network[name], types) or plain
+        elif option == "auto" and (rows := _rows_innermost(network, stages, types[name])):
+            layout = rows
         elif option == "auto" and channels is not None:
             if channels != 1:  # It is no image, as with a linear layer on a sequence.
                 layout = plain

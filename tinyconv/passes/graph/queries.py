@@ -9,8 +9,11 @@ from __future__ import annotations
 
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
+from tinyconv.ir.expr import gathers
+from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.index import index
+from tinyconv.ir.index import Var, index
+from tinyconv.ir.sizes import size_hint
 
 
 def is_safeguard(node: Node) -> bool:
@@ -21,10 +24,26 @@ def is_safeguard(node: Node) -> bool:
 def is_reduction(node: Node) -> bool:
     """Tells whether a node is a reduction for the planner to tile.
 
-    A safeguard's sum is not, since it follows a fixed schedule.
+    A safeguard's sum is not, and nor is an indirect one, since they follow fixed schedules.
     """
-    combines = isinstance(node.op, ops.Compute) and node.op.definition.combine is not None
-    return combines and not is_safeguard(node)
+    return _combines(node) and not (is_safeguard(node) or node.op.reads_indirectly)
+
+
+def _combines(node: Node) -> bool:
+    return isinstance(node.op, ops.Compute) and node.op.definition.combine is not None
+
+
+def is_indirect_sum(node: Node) -> bool:
+    """Tells whether a node is a sum or a maximum whose terms are read at computed positions."""
+    return _combines(node) and node.op.reads_indirectly
+
+
+def row_axis(formula: Formula) -> Var | None:
+    """Returns the longest axis of an indirect sum's result along which its positions are equal."""
+    read = gathers(formula.value)[0]
+    shared = read.origin.variables.difference(*(at.variables for at in read.children))
+    rows = [axis for axis in formula.axes if axis in shared]
+    return max(rows, key=lambda axis: size_hint(axis.extent), default=None)
 
 
 def is_staged(node: Node) -> bool:

@@ -20,7 +20,7 @@ from dataclasses import replace
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Buffer, Const, Load, loads
+from tinyconv.ir.expr import Buffer, Const, IndirectLoad, Load, gathers, loads
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
@@ -101,7 +101,8 @@ class Rewriter:
 
 
 def _buffers_read(formula: Formula) -> tuple[Buffer, ...]:
-    return tuple(dict.fromkeys(load.buffer for load in loads(formula.value)))
+    reads: list[Load | IndirectLoad] = [*gathers(formula.value), *loads(formula.value)]
+    return tuple(dict.fromkeys(read.buffer for read in reads))
 
 
 Rule = Callable[[Rewriter, Node], Node | None]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from tinyconv.errors import ScheduleError
-from tinyconv.ir.expr import Buffer, Load, Select, map_loads, subexpressions
+from tinyconv.ir.expr import Buffer, Load, Select, gathers, map_loads, subexpressions
 from tinyconv.ir.index import Condition, Var
 from tinyconv.ir.loops import (
     GRID_KINDS,
@@ -16,6 +16,7 @@ from tinyconv.ir.loops import (
     Kernel,
     Let,
     LoopId,
+    Plan,
     Statement,
     Store,
     When,
@@ -40,6 +41,14 @@ def find_allocation(kernel: Kernel, buffer: str) -> Allocate:
 
 def writers_of(body: Body, buffer: str) -> list[Store]:
     return [store for store in stores(body) if store.target.buffer.name == buffer]
+
+
+def sums_indirectly(kernel: Kernel, plan: Plan) -> bool:
+    """Says whether a plan's stage is a sum whose terms are read at computed positions."""
+    if plan.tiling is not None:
+        return False
+    writers = (store for stage in plan.stages for store in writers_of(kernel.body, stage))
+    return any(store.combine and gathers(store.value) for store in writers)
 
 
 def reads_of(body: Body, buffer: str) -> list[Load]:

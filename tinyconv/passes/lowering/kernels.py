@@ -28,7 +28,7 @@ from tinyconv.ir.expr import (
     Load,
     gathers,
     loads,
-    map_loads,
+    map_children,
     substitute,
 )
 from tinyconv.ir.formula import Axes, tensor_axes
@@ -37,6 +37,7 @@ from tinyconv.ir.index import Guard, Index, IndexLike, conjoin, index, within
 from tinyconv.ir.loops import Allocate, Body, Kernel, Plan, Store, stores
 from tinyconv.ir.names import Namer
 from tinyconv.passes.graph.queries import (
+    is_indirect_sum,
     is_inlined,
     is_reduction,
     is_safeguard,
@@ -104,7 +105,8 @@ class _KernelLowering:
         self.stages: dict[str, Node] = {}  # by the names of their buffers
         for node in members:
             if isinstance(node.op, ops.Compute) and not is_inlined(node):
-                buffer = self._new_scratch(node, "sum" if is_reduction(node) else node.op.kind)
+                is_sum = is_reduction(node) or is_indirect_sum(node)
+                buffer = self._new_scratch(node, "sum" if is_sum else node.op.kind)
                 self.buffers[node.name] = buffer
                 self.stages[buffer.name] = node
 
@@ -242,11 +244,13 @@ class _KernelLowering:
         """Replaces each load in `value`, from the formula of `node`, with its operand's element."""
         operands = roles(node)
 
-        def operand_element(load: Load) -> Expr:
-            return self._element(self.network[operands[load.buffer.name]], load.indices, known)
+        def inline(part: Expr) -> Expr:
+            if isinstance(part, Load):
+                return self._element(self.network[operands[part.buffer.name]], part.indices, known)
+            if isinstance(part, IndirectLoad):  # Its source is always an argument of the kernel.
+                source = self.network[operands[part.buffer.name]]
+                indices = tuple(part.indices[axis] for axis in source.type.layout.order)
+                part = replace(part, buffer=self.buffers[source.name], indices=indices)
+            return map_children(part, inline)
 
-        if isinstance(value, IndirectLoad):  # Its source is always an argument of the kernel.
-            source = self.network[operands[value.buffer.name]]
-            indices = tuple(value.indices[axis] for axis in source.type.layout.order)
-            value = replace(value, buffer=self.buffers[source.name], indices=indices)
-        return map_loads(value, operand_element)
+        return inline(value)

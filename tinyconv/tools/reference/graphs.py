@@ -143,6 +143,8 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return x.reshape(shape)
         case ops.Gather():
             return layers.gather(op, x, others)
+        case ops.GatherReduce():
+            return layers.gather_reduce(op, x, others)
         case ops.Rank(descending):
             return x.argsort(dim=-1, descending=descending, stable=True).argsort(-1)
         case ops.Unrank(count):

@@ -175,6 +175,19 @@ def gather(op: ops.Gather, x: Tensor, positions: Sequence[Tensor]) -> Tensor:
     return x[tuple(key)].expand(op.to)
 
 
+def gather_reduce(op: ops.GatherReduce, x: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """Gathers all the terms, multiplies or masks them by each factor, and reduces the taps."""
+    count = op.follows.count(None)
+    terms = gather(op.gather, x, others[:count])
+    masks = [factor for factor in others[count:] if factor.dtype == torch.bool]
+    for weight in (factor for factor in others[count:] if factor.dtype != torch.bool):
+        terms = terms * weight
+    for mask in masks:
+        terms = terms.where(mask, 0.0 if op.combine == "add" else -torch.inf)
+    terms = terms.flatten(-op.taps)
+    return terms.sum(-1) if op.combine == "add" else terms.max(-1).values
+
+
 def resample_last_axis(op: ops.Resample, x: Tensor) -> Tensor:
     """Samples the last axis at the op's positions. Taps beyond an edge read the edge."""
     last = x.shape[-1] - 1

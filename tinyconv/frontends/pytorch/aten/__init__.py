@@ -9,6 +9,7 @@ from tinyconv.frontends.pytorch.aten import (  # noqa: F401 (they fill CONVERTER
     layers,
     movement,
     reductions,
+    sampling,
 )
 from tinyconv.frontends.pytorch.aten.registry import CONVERTERS as CONVERTERS
 from tinyconv.frontends.pytorch.aten.registry import converts as converts
