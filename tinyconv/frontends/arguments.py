@@ -127,29 +127,39 @@ def index_range(position: int, count: int) -> AxisRange:
     return span(_from_start(position, count), 1, 1)
 
 
+def slice_step(step: Any) -> int:
+    """Returns a slice's step, which is 1 if it is None."""
+    checked = 1 if step is None else integer("a slice's bound", step)
+    if checked == 0:
+        raise GraphError("a slice's step is 0; it must be positive or negative")
+    return checked
+
+
+def slice_limits(step: int, count: int) -> tuple[int, int]:
+    """Returns the least and the greatest position at which a slice can start or end."""
+    return (0, count) if step > 0 else (-1, count - 1)
+
+
+def slice_bound(bound: Any, step: int, count: int, is_end: bool) -> int:
+    """Returns a slice's start or end as `slice.indices` would, in the arithmetic of sizes."""
+    low, high = slice_limits(step, count)
+    if bound is None:
+        return high if is_end == (step > 0) else low
+    return larger(smaller(_from_start(size("a slice's bound", bound), count), high), low)
+
+
 def slice_range(start: Any, end: Any, step: Any, count: int) -> AxisRange:
     """Returns the range that `[start:end:step]` keeps of `count` elements, by Python's rules."""
     start = None if start is None else size("a slice's bound", start)
     end = None if end is None else size("a slice's bound", end)
-    step = 1 if step is None else integer("a slice's bound", step)
-    if step == 0:
-        raise GraphError("a slice's step is 0; it must be positive or negative")
+    step = slice_step(step)
     if not is_dynamic(start, end, count):
         return range(count)[start:end:step]
-
-    # The rest is `slice.indices`, in the arithmetic of dynamic sizes.
-    low, high = (0, count) if step > 0 else (-1, count - 1)
-
-    def clamped(bound: int | None, default: int) -> int:
-        return default if bound is None else larger(smaller(_from_start(bound, count), high), low)
-
-    if step > 0:
-        # A start past the end keeps nothing, so it can go unclamped, which is simpler.
-        first = start if start and can_prove(start >= 0) else clamped(start, low)
-        distance = clamped(end, high) - first
-    else:
-        first = clamped(start, high)
-        distance = first - clamped(end, low)
+    # A start past the end keeps nothing, so it can go unclamped, which is simpler.
+    is_plain = step > 0 and start and can_prove(start >= 0)
+    first = start if is_plain else slice_bound(start, step, count, is_end=False)
+    stop = slice_bound(end, step, count, is_end=True)
+    distance = stop - first if step > 0 else first - stop
     return span(first, step, larger(ceil_div(distance, abs(step)), 0))
 
 

@@ -73,7 +73,7 @@ class Graph:
         self._new_name = Namer(self._nodes, self._enclosed)
         self._given_sizes: set[str] = set()  # the names of those in the inputs' shapes
         self._late_sizes: set[str] = set()  # and of those that nodes define
-        self._measured: dict[str, tuple[tuple[Node, ...], int]] = {}  # see `measure`
+        self._measured: dict[object, tuple[tuple[Node, ...], Any]] = {}  # see sizes.py
         self._steps: list[BuildStep] = []  # the builder calls in progress, outermost first
         # Maps each layer (the nodes of one outermost step) to the function or op that made it.
         self.kinds: dict[str, str] = {}

@@ -16,7 +16,7 @@ from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import gathering, keys, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
-from tinyconv.frontends.builder.operands import building
+from tinyconv.frontends.builder.operands import building, check_graph
 from tinyconv.frontends.builder.takes import compress_table, strides_along, take
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
@@ -51,6 +51,7 @@ def _index_by_values(x: Value, key: keys.RuntimeKey) -> Value:
 def index(x: Operand, key: Any, *, name: str | None = None) -> Value:
     """Computes `x[key]` by NumPy's rules. The key may also hold graph values of integers."""
     with building("index", name, x=keys.in_graph_of(key, x)) as (step, (x,)):
+        check_graph(x.graph, *keys.bounds_in(key))
         if keys.values_in(key):
             return step.finish(_index_by_values(x, keys.parse_runtime_key(key, x.ndim)))
         parsed = keys.parse_constant_key(key, x.shape)

@@ -21,6 +21,7 @@ from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.builder.promotion import dtype_beside
+from tinyconv.frontends.builder.sizes import slice_range
 from tinyconv.ir.arrays import is_tensor
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.sizes import is_dynamic
@@ -67,6 +68,11 @@ def values_in(key: Any) -> list[Value]:
     return [part for part in parts_of(key) if isinstance(part, Value)]
 
 
+def bounds_in(key: Any) -> list[Any]:
+    """Returns the starts and the ends of a key's slices, which may be values too."""
+    return [x for part in parts_of(key) if isinstance(part, slice) for x in (part.start, part.stop)]
+
+
 def is_slicing(part: Any) -> bool:
     """Tells whether a part is a slice, None or `...`, and so holds no indices."""
     return part is None or part is ... or isinstance(part, slice)
@@ -77,7 +83,7 @@ def in_graph_of(key: Any, x: Operand) -> Operand:
 
     It keeps its own dtype, but a NumPy array of float64 is taken as float32.
     """
-    values = values_in(key)
+    values = values_in((*parts_of(key), *bounds_in(key)))
     if isinstance(x, Value) or not values:
         return x
     dtype = None if is_tensor(x) else dtype_beside(x, "bool")
@@ -180,7 +186,7 @@ def parse_constant_key(key: Any, shape: Shape) -> ConstantKey:
     ranges, kept, arrays = [], [], {}
     for axis, (size, part) in enumerate(axes):
         if isinstance(part, slice):
-            ranges.append(arguments.slice_range(part.start, part.stop, part.step, size))
+            ranges.append(slice_range(part.start, part.stop, part.step, size))
             kept.append(axis)
         elif is_basic:
             ranges.append(_integer_range(part, size))

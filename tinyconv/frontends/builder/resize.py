@@ -23,6 +23,7 @@ from tinyconv.frontends.builder.functions import soft_cast
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.indexing import index_select
 from tinyconv.frontends.builder.operands import building
+from tinyconv.frontends.builder.sizes import as_sizes
 from tinyconv.frontends.builder.takes import check_table
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, real
@@ -195,6 +196,7 @@ def _sizes_and_factors(
     if (size is None) == (scale_factor is None):
         raise GraphError("give either size or scale_factor")
     if size is not None:
+        size = as_sizes(x.graph, "size", size, 1)
         return arguments.per_axis("size", size, rank, 1, may_be_dynamic=True), [None] * rank
 
     def is_valid(old: int, factor: float) -> bool:

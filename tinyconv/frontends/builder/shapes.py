@@ -1,6 +1,7 @@
 """Builder functions that only move elements: reshapes, transposes, slices, joins and padding.
 
-They follow torch's functions of the same names. Indexing by arrays is in indexing.py.
+They follow torch's functions of the same names. Indexing by arrays is in indexing.py. A size may be
+given as a value, which sizes.py measures.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Operand, Value
-from tinyconv.frontends.builder.operands import building, promote
+from tinyconv.frontends.builder.operands import building, check_graph, promote
+from tinyconv.frontends.builder.sizes import Sizes, as_sizes, slice_range
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, nearest_integer
 from tinyconv.ir.ops.requirements import equal
@@ -44,7 +46,7 @@ __all__ = [
 
 def pad(
     x: Operand,
-    pad: Sequence[int],
+    pad: Sizes,
     mode: str = "constant",
     value: float | None = None,
     *,
@@ -56,7 +58,7 @@ def pad(
     fills with `value`, which is 0 by default.
     """
     with building("pad", name, x=x) as (step, (x,)):
-        amounts = arguments.sizes("pad", pad)
+        amounts = as_sizes(x.graph, "pad", pad, hint=2)
         known_mode = arguments.pad_mode("mode", mode)
         if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
             raise GraphError(f"pad is {pad!r}; give two amounts for each of up to {x.ndim} axes")
@@ -95,10 +97,10 @@ def _never_divides(divisor: int, size: int) -> bool:
     return not is_dynamic(remainder) and remainder != 0
 
 
-def reshape(x: Operand, shape: Ints, *, name: str | None = None) -> Value:
+def reshape(x: Operand, shape: Sizes, *, name: str | None = None) -> Value:
     """Gives the same elements another shape. One size may be -1, for whatever remains."""
     with building("reshape", name, x=x) as (step, (x,)):
-        sizes = arguments.sizes("a size", shape, -1)
+        sizes = as_sizes(x.graph, "a size", shape, -1)
         if -1 in sizes:
             total = x.node.type.size
             known = math.prod(size for size in sizes if size != -1)
@@ -163,10 +165,10 @@ def transpose(x: Operand, dim0: int, dim1: int, *, name: str | None = None) -> V
         return step.add(ops.Permute(tuple(swap.get(dim, dim) for dim in range(x.ndim))), x)
 
 
-def expand(x: Operand, size: Ints, *, name: str | None = None) -> Value:
+def expand(x: Operand, size: Sizes, *, name: str | None = None) -> Value:
     """Broadcasts x to the shape `size`, in which -1 keeps an axis as it is."""
     with building("expand", name, x=x) as (step, (x,)):
-        sizes = arguments.sizes("a size", size, -1)
+        sizes = as_sizes(x.graph, "a size", size, -1)
         new_axes = len(sizes) - x.ndim
         if new_axes < 0 or -1 in sizes[:new_axes]:
             raise GraphError(f"{x.shape} cannot become {sizes}; give each axis, new ones first")
@@ -184,8 +186,8 @@ def slice_op(x: Value, dim: int, kept: AxisRange) -> ops.Slice:
 def slice(
     x: Operand,
     dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
+    start: int | Value | None = None,
+    end: int | Value | None = None,
     step: int = 1,
     *,
     name: str | None = None,
@@ -193,7 +195,8 @@ def slice(
     """Keeps `start:end:step` of the axis `dim`, by Python's rules."""
     with building("slice", name, x=x) as (build_step, (x,)):
         dim = arguments.axis(dim, x.ndim)
-        kept = arguments.slice_range(start, end, step, x.shape[dim])
+        check_graph(x.graph, start, end)
+        kept = slice_range(start, end, step, x.shape[dim])
         return build_step.add(slice_op(x, dim, kept), x)
 
 
@@ -207,13 +210,13 @@ def select(x: Operand, dim: int, index: int, *, name: str | None = None) -> Valu
 
 
 def split(
-    x: Operand, split_size_or_sections: Ints, dim: int = 0, *, name: str | None = None
+    x: Operand, split_size_or_sections: Sizes, dim: int = 0, *, name: str | None = None
 ) -> tuple[Value, ...]:
     """Cuts an axis into parts of one size, the last perhaps smaller, or of the sizes listed."""
     with building("split", name, x=x) as (_, (x,)):
         size = x.shape[arguments.axis(dim, x.ndim)]
         if arguments.is_sequence(split_size_or_sections):
-            sizes = arguments.sizes("a section", split_size_or_sections, 0)
+            sizes = as_sizes(x.graph, "a section", split_size_or_sections, 0)
             problem = f"the sections {sizes} must add up to the axis's size, {size}"
             x.graph.require([*equal(sum(sizes), size), *(n >= 0 for n in sizes)], problem)
         else:
@@ -285,11 +288,12 @@ def pixel_unshuffle(x: Operand, downscale_factor: int, *, name: str | None = Non
         return step.finish(_regroup(x, (c, h, r, w, r), (0, 2, 4, 1, 3), (c * r * r, h, w)))
 
 
-def repeat(x: Value, counts: Sequence[int]) -> Value:
+def repeat(x: Value, counts: Sizes) -> Value:
     """Tiles x `counts[i]` times along each axis, as NumPy's `tile` does.
 
     If x and `counts` differ in rank, the shorter gets leading ones.
     """
+    counts = as_sizes(x.graph, "a count", counts, 0, hint=2)
     rank = max(len(counts), x.ndim)
     if x.ndim < rank:
         x = reshape(x, (1,) * (rank - x.ndim) + x.shape)
@@ -301,9 +305,9 @@ def repeat(x: Value, counts: Sequence[int]) -> Value:
     return x
 
 
-def roll(x: Value, shifts: Ints, dims: Ints = ()) -> Value:
+def roll(x: Value, shifts: Sizes, dims: Ints = ()) -> Value:
     """Rotates the elements along the axes `dims`. With no axes, it rotates flattened x."""
-    shifts, dims = arguments.sizes("a shift", shifts), arguments.integers("dim", dims)
+    shifts, dims = as_sizes(x.graph, "a shift", shifts), arguments.integers("dim", dims)
     if not dims:
         return reshape(roll(flatten(x), shifts, 0), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
