@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 from tinyconv.frontends.builder import (
+    contracting,
     control,
     functions,
     indexing,
@@ -36,7 +37,13 @@ SECTIONS = {
     "Layers and pools": [layers, pooling],
     "Activations and arithmetic": [functions],
     "Comparisons, booleans and whole numbers": [logic],
-    "Reductions, norms and matrix products": [reducing, sorting, normalization, matrices],
+    "Reductions, norms and matrix products": [
+        reducing,
+        sorting,
+        normalization,
+        matrices,
+        contracting,
+    ],
     "Shapes, indexing and resizing": [shapes, indexing, scattering, resize, sampling],
     "Regions of interest": [roi],
     "Running sums and recurrent layers": [recurrent],
@@ -52,8 +59,8 @@ INTRODUCTION = """\
 
 `make docs` generates this page from the code.
 
-Every builder function also takes `name=`. Values have `+ - * / // % ** @ & | ^ ~`, comparisons, and
-NumPy's indexing. `help(tc.conv)` says more about a function's arguments.
+Every builder function also takes `name=`. Values have `+ - * / // % ** @ & | ^ ~ << >>`,
+comparisons, and NumPy's indexing. `help(tc.conv)` says more about a function's arguments.
 `tc.cat` and `tc.clamp` are other names for `tc.concat` and `tc.clip`.
 """
 

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, is_hypothesis_test, settings
 from tests.compiler.verifying import verify_every_stage
 from tests.fuzzing.tally import Outcome, Tally
 from tests.helpers import cut_overheads
-from tinyconv import cache
+from tinyconv import UnsupportedError, cache
 from tinyconv.compiler import entries
 from tinyconv.passes import running
 
@@ -74,3 +74,18 @@ def careful_compiler(request, monkeypatch):
     """Every pass is verified, and no test meets a program that another cached under a mock."""
     monkeypatch.setattr(running, "verify_last", verify_every_stage)
     monkeypatch.setattr(entries, "key_of", partial(cache.key_of, request.node.nodeid))
+
+
+@pytest.fixture
+def fewer_onnx_ops(monkeypatch):
+    """Takes away Sinh, Cosh, Tan and Det, and dilation from AveragePool, to have obstacles."""
+    from tinyconv.frontends.onnx.importer import CONVERTERS
+
+    def undilated(call, convert=CONVERTERS["AveragePool"]):
+        if call.get("dilations"):
+            raise UnsupportedError("an average pool cannot be dilated")
+        return convert(call)
+
+    monkeypatch.setitem(CONVERTERS, "AveragePool", undilated)
+    for op_type in ("Sinh", "Cosh", "Tan", "Det"):
+        monkeypatch.delitem(CONVERTERS, op_type)

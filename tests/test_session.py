@@ -175,7 +175,7 @@ def test_it_takes_onnx_runtimes_options_and_providers(feed, monkeypatch):
         tc.InferenceSession(content, None, ["CUDAExecutionProvider"], [{"device_id": "1"}])
 
 
-def test_a_model_that_cannot_run_is_refused_at_once_with_every_obstacle():
+def test_a_model_that_cannot_run_is_refused_at_once_with_every_obstacle(fewer_onnx_ops):
     nodes = [
         helper.make_node("Det", ["x"], ["det"], "first"),
         helper.make_node("NonZero", ["x"], ["places"], "second"),

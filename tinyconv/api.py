@@ -12,6 +12,7 @@ from typing import Any
 from tinyconv.compiler.choices import Choices as Choices
 from tinyconv.frontends import onnx_importer as _onnx_importer
 from tinyconv.frontends.builder import formula as formula
+from tinyconv.frontends.builder.contracting import *
 from tinyconv.frontends.builder.control import *
 from tinyconv.frontends.builder.functions import *
 from tinyconv.frontends.builder.graph import Graph as Graph

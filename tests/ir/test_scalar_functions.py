@@ -18,7 +18,7 @@ EDGES += [math.inf, -math.inf, math.nan]
 
 
 def operands_of(name, x):
-    return [x, 1 - x][: MATH_FUNCTIONS[name].arity]
+    return [x + 1 if name == "acosh" else x, 1 - x][: MATH_FUNCTIONS[name].arity]
 
 
 def every_function(x, library):
@@ -29,7 +29,8 @@ def every_function(x, library):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_expansions_at_their_edges(dtype, options):
     def function(x, library=tc):
-        return tuple(getattr(library, name)(*operands_of(name, x)) for name in EXPANDED)
+        rows = ((getattr(library, name), MATH_FUNCTIONS[name].arity) for name in EXPANDED)
+        return tuple(f(x) if arity == 1 else f(x[:, None], x) for f, arity in rows)
 
     x = torch.tensor(EDGES, dtype=getattr(torch, dtype))
     program = tc.compile(graph_of(lambda x: (*function(x), x), x.shape, dtype=dtype), **options)
@@ -37,7 +38,7 @@ def test_expansions_at_their_edges(dtype, options):
         want = want.to(x.dtype)
         rtol = 2 * torch.finfo(x.dtype).eps
         torch.testing.assert_close(got, want, rtol=rtol, atol=0, equal_nan=True)
-        assert torch.equal(got.signbit()[x == 0], want.signbit()[x == 0])
+        assert torch.equal(got.signbit()[want == 0], want.signbit()[want == 0])
 
 
 @TARGETS
@@ -79,7 +80,9 @@ def test_in_a_formula():
 @pytest.mark.parametrize("name", [name for name, row in MATH_FUNCTIONS.items() if row.onnx])
 def test_from_onnx(name, rng):
     inputs = ", ".join(["x"] * MATH_FUNCTIONS[name].arity)
-    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+    opset = max(onnx.defs.get_schema(MATH_FUNCTIONS[name].onnx).since_version, 17)
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : {opset}]>
         one (float[9] x) => (float[9] y) {{ y = {MATH_FUNCTIONS[name].onnx}({inputs}) }}""")
     x = rng.uniform(0.05, 0.95, 9).astype(np.float32)
-    assert tc.compare(tc.compile(tc.from_onnx(model)), x).ok
+    x += name == "acosh"
+    assert_close(tc.compile(tc.from_onnx(model))(x), getattr(torch, name)(torch.tensor(x).double()))

@@ -25,7 +25,7 @@ DType = Literal[
     "float16", "bfloat16", "float32", "float64",
 ]  # fmt: skip
 Narrow = Literal["tf32", "float16", "bfloat16"]
-Combiner = Literal["add", "max"]
+Combiner = Literal["add", "mul", "max"]
 
 
 class Format(NamedTuple):
@@ -76,7 +76,7 @@ HALVES = frozenset(dtype for dtype in DTYPES if dtype in FLOATS and ITEM_SIZE[dt
 BYTES = frozenset(dtype for dtype in DTYPES if dtype in INTEGERS and ITEM_SIZE[dtype] == 1)
 
 # What a reduction starts from. In an integer dtype, -inf stands for the lowest value.
-IDENTITY: dict[Combiner, float] = {"add": 0.0, "max": -math.inf}
+IDENTITY: dict[Combiner, float] = {"add": 0.0, "mul": 1.0, "max": -math.inf}
 
 
 def teach_numpy(dtype: DType) -> None:

@@ -191,6 +191,8 @@ def _reduce(formula: Formula, operands: Mapping[str, Array]) -> Array:
     arrays = [np.broadcast_to(grid.value(f), s) for f, s in zip(factors, shapes, strict=True)]
     if formula.combine == "max":
         return np.asarray(arrays[0].max(tuple(dropped), initial=_constant(IDENTITY["max"], dtype)))
+    if formula.combine == "mul":
+        return np.asarray(arrays[0].prod(tuple(dropped), "float64" if dtype in FLOATS else dtype))
     labelled: list[Any] = []  # einsum takes each array, and then the numbers of its axes
     for array in arrays:
         labels = [axis for axis, size in enumerate(array.shape) if size != 1]

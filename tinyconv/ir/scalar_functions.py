@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tinyconv.ir import expansions
+from tinyconv.ir.expansions import where
 from tinyconv.ir.expr import ROUNDING, Const, Expr, FunctionName, apply
 from tinyconv.ir.precision import rounded
 
@@ -44,29 +46,15 @@ class ScalarFunction:
     onnx: str | None = None  # the ONNX op that means just this math function
 
 
-def _where(test: FunctionName, x: Expr, y: Expr | float, then: Expr | float, other: Expr) -> Expr:
-    """Builds `then if x <test> y else other`."""
-    return apply("where", apply(test, x, y), then, other)
-
-
-def _expand_log1p(x: Expr) -> Expr:
-    """Takes the logarithm of the rounded sum, and corrects it for what rounding lost."""
-    total = x + 1.0
-    lost = (x - (total - 1.0)) / total  # It is NaN at -1 and at infinity, which need no correction.
-    logarithm = apply("log", total) + _where("ne", lost, lost, 0.0, lost)
-    return _where("eq", x, 0.0, x, logarithm)  # A zero keeps its sign.
-
-
-def _expand_atanh(x: Expr) -> Expr:
-    """Works on the magnitude, where the argument of `log1p` loses no digits."""
-    size = apply("abs", x)
-    result = apply("log1p", 2.0 * size / (1.0 - size)) * 0.5
-    return _where("eq", x, 0.0, x, _where("lt", x, 0.0, -result, result))
-
-
 def _exponent_cotangent(dy: Expr, y: Expr, base: Expr, exponent: Expr) -> Expr:
     is_flat = apply("and", apply("eq", base, 0), apply("le", 0, exponent))
     return apply("where", is_flat, 0.0, dy * y * apply("log", base))
+
+
+def _over_square_radius(part: Expr, y: Expr, x: Expr) -> Expr:
+    """Divides by x*x + y*y. At the origin, where an angle has no slope, it gives 0."""
+    square = x * x + y * y
+    return where("eq", square, 0.0, 0.0, part / square)
 
 
 # These are functions of one or two floats. Each has the same name in C's <math.h> and in torch, so
@@ -74,12 +62,34 @@ def _exponent_cotangent(dy: Expr, y: Expr, base: Expr, exponent: Expr) -> Expr:
 MATH_FUNCTIONS: dict[FunctionName, ScalarFunction] = {
     "sqrt": ScalarFunction(np.sqrt, (lambda dy, y, x: dy / (y * 2.0),), onnx="Sqrt"),
     "exp": ScalarFunction(np.exp, (lambda dy, y, x: dy * y,), onnx="Exp"),
-    "expm1": ScalarFunction(np.expm1, (lambda dy, y, x: dy * apply("exp", x),)),
+    "expm1": ScalarFunction(np.expm1, (lambda dy, y, x: dy * apply("exp", x),), onnx="Expm1"),
     "log": ScalarFunction(np.log, (lambda dy, y, x: dy / x,), onnx="Log"),
-    "log1p": ScalarFunction(np.log1p, (lambda dy, y, x: dy / (x + 1.0),), expansion=_expand_log1p),
+    "log1p": ScalarFunction(
+        np.log1p, (lambda dy, y, x: dy / (x + 1.0),), expansion=expansions.log1p, onnx="Log1p"
+    ),
+    "log2": ScalarFunction(np.log2, (lambda dy, y, x: dy / (x * math.log(2)),)),
+    "log10": ScalarFunction(np.log10, (lambda dy, y, x: dy / (x * math.log(10)),)),
+    "sinh": ScalarFunction(
+        np.sinh, (lambda dy, y, x: dy * apply("cosh", x),), expansion=expansions.sinh, onnx="Sinh"
+    ),
+    "cosh": ScalarFunction(
+        np.cosh, (lambda dy, y, x: dy * apply("sinh", x),), expansion=expansions.cosh, onnx="Cosh"
+    ),
+    "asinh": ScalarFunction(
+        np.arcsinh,
+        (lambda dy, y, x: dy / apply("sqrt", x * x + 1.0),),
+        expansion=expansions.asinh,
+        onnx="Asinh",
+    ),
+    "acosh": ScalarFunction(
+        np.arccosh,
+        (lambda dy, y, x: dy / apply("sqrt", (x - 1.0) * (x + 1.0)),),
+        expansion=expansions.acosh,
+        onnx="Acosh",
+    ),
     "tanh": ScalarFunction(np.tanh, (lambda dy, y, x: dy * (1.0 - y * y),), onnx="Tanh"),
     "atanh": ScalarFunction(
-        np.arctanh, (lambda dy, y, x: dy / (1.0 - x * x),), expansion=_expand_atanh, onnx="Atanh"
+        np.arctanh, (lambda dy, y, x: dy / (1.0 - x * x),), expansion=expansions.atanh, onnx="Atanh"
     ),
     "erf": ScalarFunction(
         lambda x: np.vectorize(math.erf, [x.dtype])(x),
@@ -88,6 +98,33 @@ MATH_FUNCTIONS: dict[FunctionName, ScalarFunction] = {
     ),
     "sin": ScalarFunction(np.sin, (lambda dy, y, x: dy * apply("cos", x),), onnx="Sin"),
     "cos": ScalarFunction(np.cos, (lambda dy, y, x: -dy * apply("sin", x),), onnx="Cos"),
+    "tan": ScalarFunction(
+        np.tan, (lambda dy, y, x: dy * (1.0 + y * y),), expansion=expansions.tan, onnx="Tan"
+    ),
+    "asin": ScalarFunction(
+        np.arcsin,
+        (lambda dy, y, x: dy / apply("sqrt", (1.0 - x) * (1.0 + x)),),
+        expansion=expansions.asin,
+        onnx="Asin",
+    ),
+    "acos": ScalarFunction(
+        np.arccos,
+        (lambda dy, y, x: -dy / apply("sqrt", (1.0 - x) * (1.0 + x)),),
+        expansion=expansions.acos,
+        onnx="Acos",
+    ),
+    "atan": ScalarFunction(
+        np.arctan, (lambda dy, y, x: dy / (x * x + 1.0),), expansion=expansions.atan, onnx="Atan"
+    ),
+    "atan2": ScalarFunction(
+        np.arctan2,
+        (
+            lambda dy, angle, y, x: _over_square_radius(dy * x, y, x),
+            lambda dy, angle, y, x: _over_square_radius(-dy * y, y, x),
+        ),
+        arity=2,
+        expansion=expansions.atan2,
+    ),
 }
 
 
@@ -101,8 +138,8 @@ def _winner_cotangent(dy: Expr, low: Expr, high: Expr) -> Expr:
     As in torch, a tie splits the cotangent, but against a constant it gives nothing.
     """
     if isinstance(low, Const) or isinstance(high, Const):
-        return _where("le", high, low, 0.0, dy)
-    return _where("lt", high, low, 0.0, _where("eq", high, low, dy * 0.5, dy))
+        return where("le", high, low, 0.0, dy)
+    return where("lt", high, low, 0.0, where("eq", high, low, dy * 0.5, dy))
 
 
 def _divide(x: NDArray[Any], y: NDArray[Any]) -> Any:
@@ -147,7 +184,7 @@ BASIC_FUNCTIONS: dict[FunctionName, ScalarFunction] = {
     "pow": ScalarFunction(
         _power,
         (
-            lambda dy, y, a, b: _where("eq", b, 0, 0.0, dy * (b * apply("pow", a, b - 1.0))),
+            lambda dy, y, a, b: where("eq", b, 0, 0.0, dy * (b * apply("pow", a, b - 1.0))),
             _exponent_cotangent,
         ),
         arity=2,

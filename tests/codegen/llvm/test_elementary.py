@@ -41,6 +41,14 @@ def test_pow(dtype, rng):
     assert_within_ulps(got, torch.tensor(x).double() ** torch.tensor(y).double(), 256)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_logarithms_of_powers_of_their_base_are_whole(dtype):
+    exponents = np.arange(-120, 121, dtype=dtype)
+    graph = graph_of(lambda x, y: (tc.log2(x), tc.log10(y)), (241,), (11,), dtype=dtype)
+    twos, tens = tc.compile(graph)(2**exponents, 10 ** np.arange(11))
+    assert twos.tolist() == exponents.tolist() and tens.tolist() == list(range(11))
+
+
 @pytest.mark.parametrize("name", ["sigmoid", "silu"])
 def test_functions_of_one_plus_exp_keep_their_tails(name):
     x = np.append(np.linspace(-87, 90, 20001), SPECIAL).astype("float32")

@@ -133,7 +133,7 @@ def test_bad_cuts_and_shapes(chain, options, message):
         tc.from_onnx(chain, **{"outputs": ["positive"], **options})
 
 
-def test_all_unsupported_ops_are_listed_but_constant_ones_run(rng):
+def test_all_unsupported_ops_are_listed_but_constant_ones_run(rng, fewer_onnx_ops):
     nodes = [
         node("Floor", "w", "floor"),
         node("Sinh", "x", "a"),

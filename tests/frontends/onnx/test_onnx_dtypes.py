@@ -60,10 +60,15 @@ SCALE, BYTE = Random((), 0.5, 2), Random((), 1, 5, "uint8")
 FLOAT_SCALE, BYTES = Random((), 0.5, 2, "float32"), Random((2, 2), 0, 9, "uint8")
 UNARY = """Abs BitwiseNot Ceil Celu Cos Dropout Elu Erf Exp Flatten Floor Gelu HardSigmoid HardSwish
     Identity IsNaN LeakyRelu LogSoftmax LpNormalization Mish Neg Not Relu Round Selu Sigmoid Sign
-    Sin Softmax Softplus Swish Tanh Transpose ArgMax ArgMin"""
+    Sin Softmax Softplus Swish Tanh Transpose ArgMax ArgMin Asinh Atan Cosh Sinh Hardmax IsInf
+    EyeLike Trilu"""
 BINARY = """Add Sub Mul And Or Xor BitwiseAnd BitwiseOr BitwiseXor Equal Greater GreaterOrEqual Less
     LessOrEqual Max Min Mean Sum PRelu"""
-REDUCTIONS = "L1 L2 Max Min Mean Sum SumSquare"
+REDUCTIONS = "L1 L2 Max Min Mean Prod Sum SumSquare"
+
+GRAMS = {"mode": "TFIDF", "min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 1}
+GRAMS |= {"pool_int64s": [0, 2, 1, 1, 2, 0], "ngram_counts": [0, 2], "ngram_indexes": [0, 1, 2, 3]}
+GRAMS |= {"weights": [0.5, 2.0, 3.0, 0.25]}
 
 
 def ints(*numbers):
@@ -81,8 +86,18 @@ def recurrent(op, gates):
 
 CASES = [
     *(Case(op, [ANY]) for op in UNARY.split()),
-    *(Case(op, [POSITIVE]) for op in ("Log", "Sqrt", "Reciprocal")),
-    Case("Atanh", [Random(low=-0.9, high=0.9)]),
+    *(Case(op, [POSITIVE]) for op in ("Log", "Sqrt", "Reciprocal", "Acosh")),
+    *(Case(op, [Random(low=-0.9, high=0.9)]) for op in ("Atanh", "Asin", "Acos", "Tan")),
+    *(Case(f"Reduce{kind}", [POSITIVE, ints(1)]) for kind in ("LogSum", "LogSumExp")),
+    Case("Einsum", [SMALL, Random((3, 2), -2, 3)], {"equation": "ij,jk->ki"}),
+    Case("Det", [Random((2, 3, 3))]),
+    Case("Trilu", [CUBE, places()], {"upper": 0}),
+    Case("OneHot", [Random((2, 3), -4, 4, "int64"), np.array(3), Random((2,))], varied=2),
+    Case("ReverseSequence", [ANY, Random((3,), 1, 3, "int64")]),
+    Case("TensorScatter", [CUBE, Random((1, 2, 2, 5)), Random((1,), 0, 3, "int64")]),
+    Case("TfIdfVectorizer", [Random((2, 9), 0, 3)], GRAMS),
+    Case("GatherND", [CUBE, places(1, 2, 3, 1)], {"batch_dims": 2}),
+    Case("GlobalLpPool", [CUBE], {"p": 3}),
     *(Case(op, [ANY, other]) for op in BINARY.split() for other in (ANY, ONE)),
     *(Case(op, [ONE, ANY]) for op in ("Sub", "Max", "Less")),
     *(Case(f"Reduce{kind}", [ANY, ints(1)]) for kind in REDUCTIONS.split()),
@@ -106,9 +121,10 @@ CASES = [
     Case("ConvTranspose", [CUBE, Random((2, 2, 2, 2)), CHANNELS]),
     *(
         Case(op, [CUBE], {"kernel_shape": [2, 3], "strides": [2, 2], "pads": pads})
-        for op in ("MaxPool", "AveragePool")
+        for op in ("MaxPool", "AveragePool", "LpPool")
         for pads in ([1, 1, 1, 1], [1, 0, 0, 2])
     ),
+    Case("AveragePool", [CUBE], {"kernel_shape": [2, 2], "dilations": [2, 3], "pads": [1] * 4}),
     *(Case(op, [CUBE]) for op in ("GlobalAveragePool", "GlobalMaxPool")),
     Case("LRN", [CUBE], {"size": 3}),
     Case("BatchNormalization", [CUBE, CHANNELS, CHANNELS, CHANNELS, Random((2,), 1)]),
@@ -253,7 +269,8 @@ def compiled(graph, feed):
 
 
 def test_every_op_has_a_case():
-    assert {*OPS, "Upsample"} == {op for op in CONVERTERS if "." not in op}
+    # The table of scalar functions has the tests of two ops that are newer than `OPSET`.
+    assert {*OPS, "Upsample", "Expm1", "Log1p"} == {op for op in CONVERTERS if "." not in op}
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "float64"])

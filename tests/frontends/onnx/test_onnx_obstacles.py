@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 import tinyconv as tc
 from tests.frontends.onnx.test_onnx import model_of, node, normal
 
+pytestmark = pytest.mark.usefixtures("fewer_onnx_ops")
 DILATED = {"kernel_shape": [2, 2], "dilations": [2, 2]}
 
 

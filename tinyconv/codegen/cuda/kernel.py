@@ -251,6 +251,8 @@ class FunctionWriter(Expressions):
             self._line(f"put({target}, {value});")
         elif store.combine == "max":
             self._line(f"{target} = maximum({target}, {value});")
+        elif store.combine == "mul":
+            self._line(f"{target} = {self.value(store.target * store.value)};")
         elif store.combine == "add":
             self._line(f"{target} += {value};")
         else:

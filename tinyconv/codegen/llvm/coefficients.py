@@ -19,6 +19,9 @@ RealFunction = Callable[[float], float]
 # These add up to ln(2). The first is 355/512, so short that its product with an exponent is exact.
 LN2_HIGH = 0.693359375
 LN2_LOW = -2.121944400546905827679e-4
+# Likewise for log10(2), with 1233/4096.
+LOG10_2_HIGH = 0.301025390625
+LOG10_2_LOW = 4.605038981195214e-06
 PI = Fraction("3.14159265358979323846264338327950288419716939937510")
 
 ERF_IS_ONE = 4.0  # From here on erf rounds to 1 in float32: erfc(4) is 1.5e-8.

@@ -19,7 +19,13 @@ from collections.abc import Sequence
 
 from tinyconv.codegen.llvm import coefficients
 from tinyconv.codegen.llvm.arithmetic import ArithmeticEmitter, LlvmOperand
-from tinyconv.codegen.llvm.coefficients import ERF_IS_ONE, LN2_HIGH, LN2_LOW
+from tinyconv.codegen.llvm.coefficients import (
+    ERF_IS_ONE,
+    LN2_HIGH,
+    LN2_LOW,
+    LOG10_2_HIGH,
+    LOG10_2_LOW,
+)
 from tinyconv.codegen.llvm.spelling import splat, vector_of
 from tinyconv.ir import expr
 
@@ -29,7 +35,8 @@ EXPM1_IS_MINUS_ONE = -50.0
 ONE_PLUS_EXP_IS_ONE = -20.0  # in float32
 EXP_IS_INFINITE = 89.0  # in float32
 
-INLINE_FUNCTIONS = ("exp", "expm1", "log", "tanh", "erf", "sin", "cos", "pow")  # each is a method
+# Each of these is a method.
+INLINE_FUNCTIONS = ("exp", "expm1", "log", "log2", "log10", "tanh", "erf", "sin", "cos", "pow")
 
 
 class Elementary(ArithmeticEmitter):
@@ -194,13 +201,25 @@ class Elementary(ArithmeticEmitter):
         return m, self.binary("sub", n, self.choose("olt", x, smallest_normal, lift, 0.0))
 
     def log(self, x: str) -> str:
-        """Emits n*ln(2) + 2*atanh(s), where x = m * 2**n and s = (m - 1) / (m + 1)."""
+        return self._logarithm(x, 1.0, LN2_HIGH, LN2_LOW)
+
+    def log2(self, x: str) -> str:
+        return self._logarithm(x, 1 / math.log(2), 1.0, 0.0)
+
+    def log10(self, x: str) -> str:
+        return self._logarithm(x, 1 / math.log(10), LOG10_2_HIGH, LOG10_2_LOW)
+
+    def _logarithm(self, x: str, of_e: float, of_two_high: float, of_two_low: float) -> str:
+        """Emits n*log(2) + 2*atanh(s)*log(e), where x = m * 2**n and s = (m - 1) / (m + 1).
+
+        The arguments are the logarithms of e and of 2. At a power of two, `log2` is exact.
+        """
         m, n = self._split_exponent(x)
         s = self.binary("div", self.binary("sub", m, 1.0), self.binary("add", m, 1.0))
         series = coefficients.log_series(self._by_precision(5, 11))
-        quotient = self._polynomial(self.binary("mul", s, s), series)
-        small = self._multiply_add(quotient, s, self.binary("mul", n, LN2_LOW))
-        if_positive = self.choose("oeq", x, math.inf, x, self._multiply_add(n, LN2_HIGH, small))
+        quotient = self._polynomial(self.binary("mul", s, s), [term * of_e for term in series])
+        small = self._multiply_add(quotient, s, self.binary("mul", n, of_two_low))
+        if_positive = self.choose("oeq", x, math.inf, x, self._multiply_add(n, of_two_high, small))
         otherwise = self.choose("oeq", x, 0.0, -math.inf, math.nan)
         return self.choose("ogt", x, 0.0, if_positive, otherwise)
 

@@ -25,12 +25,19 @@ from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
 __all__ = [
     "abs",
+    "acos",
+    "acosh",
     "add",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
     "atanh",
     "cast",
     "clamp",
     "clip",
     "cos",
+    "cosh",
     "detach",
     "div",
     "elu",
@@ -44,6 +51,8 @@ __all__ = [
     "leaky_relu",
     "log",
     "log1p",
+    "log2",
+    "log10",
     "maximum",
     "minimum",
     "mish",
@@ -57,9 +66,11 @@ __all__ = [
     "sigmoid",
     "silu",
     "sin",
+    "sinh",
     "softplus",
     "sqrt",
     "sub",
+    "tan",
     "tanh",
     "where",
 ]
@@ -272,6 +283,61 @@ def sin(x: Operand, *, name: str | None = None) -> Value:
 def cos(x: Operand, *, name: str | None = None) -> Value:
     """Computes the cosine."""
     return math_function("cos", x, name=name)
+
+
+def tan(x: Operand, *, name: str | None = None) -> Value:
+    """Computes the tangent."""
+    return math_function("tan", x, name=name)
+
+
+def asin(x: Operand, *, name: str | None = None) -> Value:
+    """Computes the inverse of `sin`."""
+    return math_function("asin", x, name=name)
+
+
+def acos(x: Operand, *, name: str | None = None) -> Value:
+    """Computes the inverse of `cos`."""
+    return math_function("acos", x, name=name)
+
+
+def atan(x: Operand, *, name: str | None = None) -> Value:
+    """Computes the inverse of `tan`."""
+    return math_function("atan", x, name=name)
+
+
+def sinh(x: Operand, *, name: str | None = None) -> Value:
+    """Computes the hyperbolic sine."""
+    return math_function("sinh", x, name=name)
+
+
+def cosh(x: Operand, *, name: str | None = None) -> Value:
+    """Computes the hyperbolic cosine."""
+    return math_function("cosh", x, name=name)
+
+
+def asinh(x: Operand, *, name: str | None = None) -> Value:
+    """Computes the inverse of `sinh`."""
+    return math_function("asinh", x, name=name)
+
+
+def acosh(x: Operand, *, name: str | None = None) -> Value:
+    """Computes the inverse of `cosh`."""
+    return math_function("acosh", x, name=name)
+
+
+def log2(x: Operand, *, name: str | None = None) -> Value:
+    """Computes the logarithm to base 2, which is exact at powers of two."""
+    return math_function("log2", x, name=name)
+
+
+def log10(x: Operand, *, name: str | None = None) -> Value:
+    """Computes the logarithm to base 10."""
+    return math_function("log10", x, name=name)
+
+
+def atan2(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """Computes the angle whose tangent is `x / other`, in the quadrant that their signs give."""
+    return math_function("atan2", x, other, name=name)
 
 
 def gelu(x: Operand, approximate: str = "none", *, name: str | None = None) -> Value:

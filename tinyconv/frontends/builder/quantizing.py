@@ -15,7 +15,7 @@ from tinyconv.frontends.builder.operands import building, check_graph, promote
 from tinyconv.frontends.builder.shapes import reshape
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import real_array
-from tinyconv.ir.dtypes import BYTES, FLOATS, INTEGERS, DType, holds, real
+from tinyconv.ir.dtypes import FLOATS, INTEGERS, ITEM_SIZE, DType, holds, real
 
 __all__ = ["dequantize_linear", "quantize_linear"]
 
@@ -58,14 +58,14 @@ def quantize_linear(
     *,
     name: str | None = None,
 ) -> Value:
-    """Computes `round(x / scale) + zero_point`, clamped to uint8 or int8. A tie rounds to even.
+    """Computes `round(x / scale) + zero_point`, clamped to the dtype. A tie rounds to even.
 
     `scale` and `zero_point` are single numbers, or have one for each position along `axis`.
     """
     with building("quantize_linear", name, x=x) as (step, values):
         result_dtype = arguments.dtype(dtype)
-        if result_dtype not in BYTES:
-            raise UnsupportedError(f"dtype is {result_dtype}; choose from 'uint8', 'int8'")
+        if result_dtype not in INTEGERS or ITEM_SIZE[result_dtype] > 2:
+            raise UnsupportedError(f"dtype is {result_dtype}; choose an integer of 8 or 16 bits")
         (x,) = promote(step, values, "float32")
         scale = _parameter(step, x, "scale", scale, x.dtype, axis)
         zero = _parameter(step, x, "zero_point", zero_point, result_dtype, axis)

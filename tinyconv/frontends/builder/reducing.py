@@ -1,7 +1,7 @@
-"""Builder functions that reduce axes: sums, means, extremes, variances and vector norms.
+"""Builder functions that reduce axes: sums, products, means, extremes, variances and vector norms.
 
-`ops.Reduce` only sums, averages or takes the maximum, and the rest are composed from those. As in
-torch, `keepdim` keeps each reduced axis with size 1.
+`ops.Reduce` only sums, averages, multiplies or takes the maximum, and the rest are composed from
+those. As in torch, `keepdim` keeps each reduced axis with size 1.
 """
 
 from __future__ import annotations
@@ -21,9 +21,23 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, real
 from tinyconv.ir.sizes import can_prove, is_dynamic
 
-__all__ = ["amax", "amin", "argmax", "argmin", "mean", "std", "sum", "var", "vector_norm"]
+__all__ = [
+    "all",
+    "amax",
+    "amin",
+    "any",
+    "argmax",
+    "argmin",
+    "logsumexp",
+    "mean",
+    "prod",
+    "std",
+    "sum",
+    "var",
+    "vector_norm",
+]
 
-Reduction = Literal["sum", "mean", "amax"]
+Reduction = Literal["sum", "mean", "prod", "amax"]
 Dims = tuple[int, ...]
 
 
@@ -50,7 +64,7 @@ def _reduce(
 ) -> Value:
     """Adds one `Reduce`. `gradient` says how the elements that tie for a maximum share it."""
     with building(kind, name, x=x) as (step, (x,)):
-        if kind == "sum" and x.dtype not in FLOATS:
+        if kind in ("sum", "prod"):
             x = functions.as_dtype(x, total_dtype(x.dtype))
         return step.add(ops.Reduce(kind, _dims(x, dim), bool(keepdim), gradient=gradient), x)
 
@@ -67,6 +81,41 @@ def mean(
 ) -> Value:
     """Averages over the axes `dim`, or over all of them."""
     return _reduce("mean", x, dim, keepdim, name)
+
+
+def prod(
+    x: Operand, dim: Ints | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Value:
+    """Multiplies over the axes `dim`, or over all of them. Integers and booleans take 64 bits."""
+    return _reduce("prod", x, dim, keepdim, name)
+
+
+def any(
+    x: Operand, dim: Ints | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Value:
+    """Tells whether some element over the axes `dim`, or over all of them, is nonzero."""
+    with building("any", name, x=x) as (step, (x,)):
+        return step.finish(amax_or_lowest(functions.as_dtype(x, "bool"), dim, keepdim))
+
+
+def all(
+    x: Operand, dim: Ints | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Value:
+    """Tells whether every element over the axes `dim`, or over all of them, is nonzero."""
+    with building("all", name, x=x) as (step, (x,)):
+        return step.finish(~any(logic.logical_not(x), dim, keepdim))
+
+
+def logsumexp(
+    x: Operand, dim: Ints | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Value:
+    """Computes `log(sum(exp(x)))` over the axes `dim`, or over all of them, without overflow."""
+    with building("logsumexp", name, x=x) as (step, (x,)):
+        x = functions.as_float(x)
+        top = softmax_shift(x, dim)
+        shift = functions.where(abs(top) < math.inf, top, 0)
+        logarithm = functions.log(sum(functions.exp(x - shift), dim, keepdim))
+        return step.finish(logarithm + shapes.as_shape(shift, logarithm.shape))
 
 
 def amax(
@@ -94,12 +143,23 @@ def first_extreme(name: str, x: Value, dim: int, keepdim: bool) -> Value:
     return _reduce("amax", x, dim, keepdim, gradient="first")
 
 
-def softmax_shift(x: Value, dim: int) -> Value:
+def softmax_shift(x: Value, dim: Ints | None) -> Value:
     """Returns the maximum along `dim`, which softmax subtracts so that `exp` cannot overflow.
 
     It cancels out of the result, so it needs no gradient.
     """
     return _reduce("amax", x, dim, keepdim=True, gradient="none")
+
+
+def amax_or_lowest(x: Value, dim: Ints | None, keepdim: bool) -> Value:
+    """Computes `amax`, but gives the dtype's lowest value where the axes hold no elements."""
+    with building("amax", None, x=x) as (step, _):
+        return step.add(ops.Reduce("amax", _dims(x, dim), bool(keepdim), may_be_empty=True), x)
+
+
+def amin_or_highest(x: Value, dim: Ints | None, keepdim: bool) -> Value:
+    """Computes `amin`, but gives the dtype's highest value where the axes hold no elements."""
+    return _reverse_order(amax_or_lowest(_reverse_order(x), dim, keepdim))
 
 
 def _reverse_order(x: Value) -> Value:

@@ -112,8 +112,6 @@ def evaluate_constant(
     if op_type == "ConstantOfShape":
         return [np.full(call[0].tolist(), fill_of(call))]
     with np.errstate(all="ignore"):
-        if op_type == "Hardmax":
-            return [gaps.hardmax(call)]
         if op_type == "MaxRoiPool":
             return [gaps.max_roi_pool(call)]
         if op_type == "Range" and call[0].dtype.kind == "i":

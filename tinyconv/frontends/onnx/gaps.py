@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from tinyconv.frontends import arguments
 from tinyconv.frontends.onnx.call import OnnxCall
 from tinyconv.frontends.onnx.model import op_type
 from tinyconv.frontends.onnx.protos import AttributeProto, NodeProto
@@ -54,19 +53,6 @@ def integer_range(call: OnnxCall) -> Array:
     start, limit, delta = call.inputs
     count = max(ceil_div(limit.item() - start.item(), delta.item()), 0)
     return np.asarray(start.reshape(()) + delta.reshape(()) * np.arange(count, dtype=start.dtype))
-
-
-def hardmax(call: OnnxCall) -> Array:
-    """Computes Hardmax: 1 at the first maximum along an axis, and 0 elsewhere.
-
-    Before opset 13, it takes all the axes from `axis` on as one.
-    """
-    x: Array = call[0]
-    dim = arguments.axis(call.get("axis", -1 if call.opset >= 13 else 1), x.ndim)
-    rows = x if call.opset >= 13 else x.reshape(*x.shape[:dim], math.prod(x.shape[dim:]))
-    result = np.zeros_like(rows)
-    np.put_along_axis(result, rows.argmax(dim, keepdims=True), 1, dim)
-    return result.reshape(x.shape)
 
 
 def _bins(first: int, last: int, count: int) -> list[slice]:

@@ -76,4 +76,6 @@ REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceMean": _mean,
     "ReduceL1": lambda x, axes, keepdim: reducing.sum(abs(x), axes, keepdim),
     "ReduceL2": _euclidean_norm,
+    "ReduceLogSum": lambda x, *axes: functions.log(reducing.sum(as_dtype(x, "float64"), *axes)),
+    "ReduceLogSumExp": lambda x, *axes: reducing.logsumexp(as_dtype(x, "float64"), *axes),
 }

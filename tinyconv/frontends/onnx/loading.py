@@ -15,7 +15,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.onnx.external_data import Extent, extent_of
-from tinyconv.frontends.onnx.model import nested, opset
+from tinyconv.frontends.onnx.model import STANDARD_DOMAINS, nested, opset
 from tinyconv.frontends.onnx.protos import ModelProto, NodeProto, TensorProto, array_of
 from tinyconv.ir.evaluate import Array
 
@@ -135,6 +135,21 @@ def _parsed(source: Any) -> ModelProto:
     return model
 
 
+def _means_the_same_later(model: ModelProto) -> bool:
+    """Tells whether no op of an old model changed between its opset and `OLDEST_OPSET`."""
+    from onnx import defs
+
+    def is_unchanged(node: NodeProto) -> bool:
+        if node.domain not in STANDARD_DOMAINS:
+            return True
+        try:
+            return bool(defs.get_schema(node.op_type, OLDEST_OPSET).since_version <= opset(model))
+        except defs.SchemaError:
+            return False
+
+    return all(is_unchanged(node) for node, _ in _calls(model.graph.node))
+
+
 def load(source: Any) -> Loaded:
     """Reads the model in a path, bytes or a `ModelProto`."""
     label = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
@@ -151,7 +166,7 @@ def load(source: Any) -> Loaded:
         raise GraphError(
             f"{label} is not an ONNX model, or is cut short: it lacks outputs or an opset"
         )
-    if opset(model) < OLDEST_OPSET:
+    if opset(model) < OLDEST_OPSET and not _means_the_same_later(model):
         raise UnsupportedError(
             f"{label} has opset {opset(model)}; convert it to {OLDEST_OPSET} or later"
         )

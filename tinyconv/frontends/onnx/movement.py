@@ -78,14 +78,13 @@ converts("Tile")(lambda call: shapes.repeat(call.x, call.need("repeats", 1)))
 
 
 def _coordinates(call: OnnxCall) -> tuple[Any, ...]:
-    """Splits the indices of GatherND or ScatterND into one tensor for each axis that they index."""
-    if call.get("batch_dims") or call.get("reduction", "none") != "none":
-        raise UnsupportedError("batch_dims and reduction are not supported")
+    """Splits the indices of ScatterND into one tensor for each axis that they index."""
+    if call.get("reduction", "none") != "none":
+        raise UnsupportedError("a reduction is not supported")
     indices = call[1]
     return tuple(indices[..., axis] for axis in range(indices.shape[-1]))
 
 
-converts("GatherND")(lambda call: indexing.index(call.x, _coordinates(call)))
 converts("ScatterND")(lambda call: scattering.assign(call.x, _coordinates(call), call[2]))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, logic
+from tinyconv.frontends.builder import functions, logic, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import arithmetic, as_value
 from tinyconv.frontends.onnx import integers
@@ -69,6 +69,12 @@ converts("LeakyRelu")(lambda call: functions.leaky_relu(call.x, call.get("alpha"
 converts("Elu")(lambda call: functions.elu(call.x, call.get("alpha", 1.0)))
 converts("Gelu")(lambda call: functions.gelu(call.x, call.get("approximate", "none")))
 converts("Swish")(lambda call: call.x * functions.sigmoid(call.x * call.get("alpha", 1.0)))
+
+
+@converts("IsInf")
+def _is_infinite(call: OnnxCall) -> Value:
+    is_positive = logic.eq(call.x, math.inf) & bool(call.get("detect_positive", 1))
+    return is_positive | (logic.eq(call.x, -math.inf) & bool(call.get("detect_negative", 1)))
 
 
 @converts("Celu")
@@ -197,8 +203,12 @@ def _cast(call: OnnxCall) -> Value:
 
 
 @converts("Dropout")
-def _dropout(call: OnnxCall) -> Value:
+def _dropout(call: OnnxCall) -> Any:
+    """Drops nothing, so its mask holds everywhere. Before opset 10, that has the dtype of x."""
     trains = call.get("training_mode", False, 2) or call.get("is_test") == 0
     if trains and call.get("ratio", 0.5, 1):
         raise TrainingError("it is in training mode; export the model in eval mode")
-    return call.x
+    if not any(call.node.output[1:]):
+        return call.x
+    kept = call.graph.constant(1, "bool" if call.opset >= 10 else call.x.dtype)
+    return call.x, shapes.expand(kept, call.x.shape)

@@ -17,13 +17,17 @@ from typing import Any
 import numpy as np
 
 from tinyconv.errors import UnsupportedError
+from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, logic, matrices, reducing, shapes
 from tinyconv.frontends.builder.graph import Value
-from tinyconv.frontends.builder.operands import as_value
+from tinyconv.frontends.builder.operands import as_value, building
 from tinyconv.frontends.builder.quantizing import dequantize_linear, quantize_linear
 from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall, converts
 from tinyconv.frontends.onnx.protos import TensorProto, dtype_of
-from tinyconv.ir.dtypes import BYTES
+from tinyconv.ir import ops
+from tinyconv.ir.dtypes import BYTES, INTEGERS, holds, real
+from tinyconv.ir.ops.requirements import all_equal
+from tinyconv.ir.sizes import ceil_div
 
 MICROSOFT = "com.microsoft."
 
@@ -33,9 +37,28 @@ def is_weight(operand: Any) -> bool:
     return operand.ndim > 1 and str(operand.dtype) in BYTES
 
 
-def _check_unblocked(call: OnnxCall) -> None:
-    if call.get("block_size"):
-        raise UnsupportedError("a scale for each block is not supported; use one for each channel")
+def _for_each_element(call: OnnxCall, position: int) -> Value:
+    """Repeats a scale or a zero point that has an entry for each block along the node's axis."""
+    x, blocks, size = call.x, call.value(position), call.need("block_size")
+    dim = arguments.axis(call.get("axis", 1), x.ndim)
+    shape = [ceil_div(n, size) if axis == dim else n for axis, n in enumerate(x.shape)]
+    call.graph.require(
+        [blocks.ndim == x.ndim, *all_equal(blocks.shape, shape)],
+        f"blocks of {size} need parameters of shape {tuple(shape)}, and not {blocks.shape}",
+    )
+    before, after = shape[: dim + 1], shape[dim + 1 :]
+    repeated = shapes.expand(shapes.unsqueeze(blocks, dim + 1), (*before, size, *after))
+    return shapes.slice(shapes.flatten(repeated, dim, dim + 1), dim, 0, x.shape[dim])
+
+
+def _by_blocks(function: str, call: OnnxCall, x: Value, codes: Any) -> Value:
+    """Applies a quantising op whose parameters differ by block. `codes` is the integers' dtype."""
+    scale = functions.soft_cast(_for_each_element(call, 1), real(x.dtype))
+    zero = call.graph.constant(0, codes) if call[2] is None else _for_each_element(call, 2)
+    if zero.dtype not in INTEGERS or not holds("int32", zero.dtype):
+        raise UnsupportedError(f"the zero point is {zero.dtype}; it must be an integer")
+    with building(function, None, x=x) as (step, _):
+        return step.add(ops.Elementwise(function), x, scale, zero)
 
 
 def _quantized(x: Value, scale: Any, zero: Any, axis: int = 1, dtype: Any = "uint8") -> Value:
@@ -54,16 +77,19 @@ def _dequantized_input(call: OnnxCall, first: int, axis: int = 1, dtype: Any = "
 
 @converts("QuantizeLinear", f"{MICROSOFT}QuantizeLinear")
 def _quantize(call: OnnxCall) -> Value:
-    _check_unblocked(call)
     dtype = dtype_of(call.get("output_dtype") or TensorProto.UINT8)
+    if call.get("block_size"):
+        return _by_blocks("quantize_linear", call, functions.soft_cast(call.x, "float32"), dtype)
     return _quantized(call.x, call[1], call[2], call.get("axis", 1), dtype)
 
 
 @converts("DequantizeLinear", f"{MICROSOFT}DequantizeLinear")
 def _dequantize(call: OnnxCall) -> Value:
-    _check_unblocked(call)
     output_dtype = call.get("output_dtype")
     dtype = dtype_of(output_dtype) if output_dtype else call[1].dtype
+    if call.get("block_size"):
+        wide = _by_blocks("dequantize_linear", call, call.x, call.x.dtype)
+        return functions.soft_cast(wide, arguments.dtype(dtype))
     return _dequantized_input(call, 0, call.get("axis", 1), dtype)
 
 

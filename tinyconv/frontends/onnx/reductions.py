@@ -7,9 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, layers, matrices, normalization, reducing, shapes
+from tinyconv.frontends.builder import (
+    contracting,
+    functions,
+    layers,
+    matrices,
+    normalization,
+    reducing,
+    shapes,
+)
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.onnx import integers
@@ -19,6 +26,7 @@ from tinyconv.frontends.onnx.windows import reshaped
 from tinyconv.ir.dtypes import FLOATS, real
 
 converts("MatMul")(lambda call: matrices.matmul(*call.inputs))
+converts("Einsum")(lambda call: contracting.einsum(call.need("equation"), *call.promoted_values()))
 
 
 @converts("Gemm")
@@ -58,8 +66,11 @@ def _position_of_extreme(call: OnnxCall) -> Any:
 REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceSum": reducing.sum,
     "ReduceMean": reducing.mean,
-    "ReduceMax": reducing.amax,
-    "ReduceMin": reducing.amin,
+    "ReduceMax": reducing.amax_or_lowest,
+    "ReduceMin": reducing.amin_or_highest,
+    "ReduceProd": reducing.prod,
+    "ReduceLogSum": lambda x, axes, keepdim: functions.log(reducing.sum(x, axes, keepdim)),
+    "ReduceLogSumExp": reducing.logsumexp,
     "ReduceL1": lambda x, axes, keepdim: reducing.vector_norm(x, 1, axes, keepdim),
     "ReduceL2": lambda x, axes, keepdim: reducing.vector_norm(x, 2, axes, keepdim),
     "ReduceSumSquare": lambda x, axes, keepdim: reducing.sum(x * x, axes, keepdim),
@@ -77,8 +88,6 @@ def _reduce(call: OnnxCall) -> Value:
     if axes == [] and call.get("noop_with_empty_axes"):
         # Nothing is summed, but a norm still takes each element's square or magnitude.
         return functions.soft_cast(function(shapes.unsqueeze(x, 0), 0, False), x.dtype)
-    if any(x.shape[dim] == 0 for dim in arguments.axes(axes, x.ndim) or range(x.ndim)):
-        raise UnsupportedError(f"x has shape {x.shape}; a reduction needs an element")
     return functions.soft_cast(function(x, axes, call.get("keepdims", 1)), x.dtype)
 
 

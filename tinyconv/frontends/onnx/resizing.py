@@ -21,7 +21,9 @@ from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.ops.resampling import Interpolation
 from tinyconv.ir.sizes import can_prove, is_dynamic, larger, scaled, smaller
-from tinyconv.ir.tables import AffineSteps, ratio
+from tinyconv.ir.tables import AffineSteps, apply_steps, ratio
+
+CROP = "tf_crop_and_resize"
 
 
 class _AxisResize(NamedTuple):
@@ -57,9 +59,21 @@ def _positions(rule: str, old: int, new: int, scale: float | None) -> AffineStep
         return resize.centre_to_centre(step, (old - new / scale) / 2)
     if rule not in rules:
         raise UnsupportedError(
-            f"coordinate_transformation_mode is {rule!r}; choose from {', '.join(rules)}"
+            f"coordinate_transformation_mode is {rule!r}; choose from {', '.join([*rules, CROP])}"
         )
     return rules[rule]
+
+
+def _crop_positions(call: OnnxCall, number: int, old: int, new: int) -> AffineSteps:
+    """Returns that map for "tf_crop_and_resize", on the axis with this number among the node's."""
+    if is_dynamic(old, new) or not call.get("sizes", None, 3):
+        raise UnsupportedError(f"{CROP} needs fixed sizes, and takes no scales")
+    region = call.need("roi", 1)
+    start, end = (region[number + half] * (old - 1) for half in (0, len(region) // 2))
+    # Rounding to float32 keeps a position that should be at an edge from lying just outside.
+    if new == 1:
+        return ((0, (start + end) / 2, "float32"),)
+    return ((end - start) / (new - 1), start, "float64"), (1, 0, "float32")
 
 
 def _nearest(positions: AffineSteps, rule: str) -> tuple[AffineSteps, Interpolation]:
@@ -158,13 +172,24 @@ def _resize(call: OnnxCall) -> Value:
     mode = arguments.choice("mode", call.get("mode", "nearest"), ("nearest", *resize.FILTERS))
     default_rule = "asymmetric" if call.opset < 11 else "half_pixel"
     rule = call.get("coordinate_transformation_mode", default_rule)
-    for dim, target in sorted(_resized_axes(call, x).items(), reverse=True):
-        positions = _positions(rule, x.shape[dim], target.size, target.scale)
-        if target.size == x.shape[dim] and target.scale in (1, None):
-            continue
+    targets = _resized_axes(call, x)
+    masks = []  # Each is False where a crop leaves the input along one axis.
+    for dim, target in sorted(targets.items(), reverse=True):
+        if rule == CROP:
+            positions = _crop_positions(call, list(targets).index(dim), x.shape[dim], target.size)
+            sources = apply_steps(positions, range(target.size))
+            is_inside = (sources >= 0) & (sources <= x.shape[dim] - 1)
+            masks.append(is_inside.reshape(-1, *[1] * (x.ndim - 1 - dim)))
+        else:
+            positions = _positions(rule, x.shape[dim], target.size, target.scale)
+            if target.size == x.shape[dim] and target.scale in (1, None):
+                continue
         if mode == "nearest":
             positions, rounding = _nearest(positions, _nearest_mode(call, target.scale))
             x = resize.resample(x, dim, target.size, positions, rounding)
         else:
             x = _interpolate(call, x, dim, target, positions, mode)
+    for is_inside in masks:
+        if not is_inside.all():
+            x = functions.where(is_inside, x, call.get("extrapolation_value", 0.0))
     return x if x.dtype == dtype else logic.saturated(logic.round(x), dtype)

@@ -22,13 +22,17 @@ from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.builder.user_converters import find_user_converter
 from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     attention,
+    determinants,
+    features,
     movement,
     operators,
+    positions,
     quantized,
     reductions,
     resizing,
     sampling,
     sequences,
+    trees,
     windows,
 )
 from tinyconv.frontends.onnx import model as models

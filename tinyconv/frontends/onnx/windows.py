@@ -7,11 +7,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import layers, pooling, shapes
+from tinyconv.frontends.builder import functions, layers, pooling, reducing, shapes
 from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.builder.operands import add_windowed, building
 from tinyconv.frontends.onnx.call import OnnxCall, converts
+from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, limits
 from tinyconv.ir.ops.convolution import spans
 from tinyconv.ir.sizes import ceil_div, is_dynamic, larger, smaller
@@ -148,14 +150,12 @@ def _pool(call: OnnxCall) -> Value:
     ceil_mode = bool(call.get("ceil_mode")) and _auto_pad(call) == "NOTSET"
     counts_pads = bool(call.get("count_include_pad"))
     is_max = call.node.op_type == "MaxPool"
-    if not is_max and max(dilation) > 1:
-        raise UnsupportedError("an average pool cannot be dilated")
 
     torch_can_pad = all(
         before == after and not is_dynamic(after) and after <= taps // 2
         for (before, after), taps in zip(pads, kernel, strict=True)
     )
-    if torch_can_pad:
+    if torch_can_pad and (is_max or max(dilation) == 1):
         padding = [before for before, _ in pads]
         if is_max:
             return pooling.max_pool(x, kernel, stride, padding, dilation, ceil_mode)
@@ -169,9 +169,36 @@ def _pool(call: OnnxCall) -> Value:
         return pooling.max_pool(padded, kernel, stride, 0, dilation)
     padded = shapes.pad(x, torch_pad_list(exact_pads), value=0)
     mask = _counted_elements(x, pads, exact_pads, counts_pads)
-    totals = pooling.avg_pool(padded, kernel, stride, divisor_override=1)
-    counts = pooling.avg_pool(mask, kernel, stride, divisor_override=1)
-    return totals / counts
+    return _window_sums(call, padded) / _window_sums(call, mask)
+
+
+def _window_sums(call: OnnxCall, padded: Value) -> Value:
+    """Sums each of a pool's windows over a value that has its padding already."""
+    kernel = _per_axis(call, "kernel_shape", 1)
+    geometry = _per_axis(call, "strides", 1), (0,) * len(kernel), _per_axis(call, "dilations", 1)
+    with building("avg_pool", None, x=padded) as (step, _):
+        return add_windowed(
+            step, ops.AvgPool(kernel, *geometry, divisor_override=1), len(kernel), padded
+        )
+
+
+@converts("LpPool")
+def _norm_pool(call: OnnxCall) -> Value:
+    """Takes the p-norm of each window."""
+    order = call.get("p", 2)
+    window = spans(call.need("kernel_shape"), _per_axis(call, "dilations", 1))
+    ceil_mode = bool(call.get("ceil_mode")) and _auto_pad(call) == "NOTSET"
+    axes = zip(
+        call.x.shape[2:], window, _per_axis(call, "strides", 1), _pads(call, window), strict=True
+    )
+    pads = [_pads_to_last_window(*axis, ceil_mode) for axis in axes]
+    powers = shapes.pad(abs(call.x) ** order, torch_pad_list(pads))
+    return functions.root(_window_sums(call, powers), order)
+
+
+@converts("GlobalLpPool")
+def _global_norm_pool(call: OnnxCall) -> Value:
+    return reducing.vector_norm(call.x, call.get("p", 2), list(range(2, call.x.ndim)), True)
 
 
 def _pads_to_last_window(

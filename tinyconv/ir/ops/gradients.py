@@ -192,6 +192,8 @@ class Pullback(_DerivedOp):
             cotangent = pull(forward.finish, total(forward.value.dtype), dy)
         if cotangent is None:
             return
+        if forward.combine == "mul":
+            raise UnsupportedError("its formula is a product of terms; take that with tc.prod")
         if forward.combine == "max":
             is_first = apply("eq", operands[1][forward.axes], _countdown(forward))
             cotangent = apply("where", is_first, cotangent, 0.0)

@@ -53,8 +53,7 @@ class Matmul(Op):
     def shape(self, *shapes: Shape) -> Shape:
         x, other = shapes
         require(
-            [*equal(x[-1], other[-2]), x[-1] > 0],
-            f"shapes {x} and {other} must be (..., m, k) and (..., k, n), with k at least 1",
+            equal(x[-1], other[-2]), f"shapes {x} and {other} must be (..., m, k) and (..., k, n)"
         )
         return *broadcast_shape(x[:-2], other[:-2]), x[-2], other[-1]
 

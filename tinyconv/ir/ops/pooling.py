@@ -20,6 +20,8 @@ from tinyconv.ir.types import Shape
 
 __all__ = ["AdaptivePool", "AvgPool", "MaxPool", "Reduce"]
 
+COMBINERS: dict[str, Combiner] = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max"}
+
 
 @frozen
 class Pool(Op):
@@ -143,13 +145,14 @@ class AdaptivePool(Op):
 class Reduce(Op):
     """Reduces the axes `dims`. With a second operand, the terms are `(x - center) ** power`."""
 
-    kind: Literal["sum", "mean", "amax"]
+    kind: Literal["sum", "mean", "prod", "amax"]
     dims: tuple[int, ...]
     keepdim: bool = False
     power: Literal[1, 2] = 1
     # Equal maxima share the gradient evenly, or the first gets it all. "none" is for a shift that
     # later nodes cancel, as in a softmax.
     gradient: Literal["even", "first", "none"] = "even"
+    may_be_empty: bool = False  # whether a maximum of no elements is the lowest value, as in ONNX
 
     roles = ("x", "center")
 
@@ -159,7 +162,8 @@ class Reduce(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         x = shapes[0]
-        require([x[dim] > 0 for dim in self.dims], f"axes {self.dims} of {x} hold no elements")
+        if self.kind == "amax" and self.gradient != "none" and not self.may_be_empty:
+            require([x[dim] > 0 for dim in self.dims], f"axes {self.dims} of {x} hold no elements")
         if self.keepdim:
             return tuple(1 if dim in self.dims else size for dim, size in enumerate(x))
         return tuple(size for dim, size in enumerate(x) if dim not in self.dims)
@@ -177,6 +181,6 @@ class Reduce(Op):
             axes,
             term * term if self.power == 2 else term,
             tuple(over.values()),
-            "max" if self.kind == "amax" else "add",
+            COMBINERS[self.kind],
             total(x.dtype) / count if self.kind == "mean" else None,
         )

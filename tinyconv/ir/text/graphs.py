@@ -289,9 +289,11 @@ def is_word(name: str) -> bool:
 
 
 def read_combiner(line: Line) -> Combiner | None:
-    """Reads `=`, `+=` or `max=`, and returns how it reduces, if it does."""
+    """Reads `=`, `+=`, `*=` or `max=`, and returns how it reduces, if it does."""
     if line.skip("+="):
         return "add"
+    if line.skip("*="):
+        return "mul"
     if line.skip("max", "="):
         return "max"
     line.expect("=")

@@ -271,7 +271,7 @@ def _read_allocation(line: Line, names: Namespace) -> Allocate:
 
 
 def _read_store(line: Line, names: Namespace) -> Store:
-    """Reads `[if GUARD:] TARGET = VALUE`, or the same with `+=` or `max=`."""
+    """Reads `[if GUARD:] TARGET = VALUE`, or the same with `+=`, `*=` or `max=`."""
     guard_term = None
     if line.skip("if"):
         guard_term = line.term()
@@ -296,7 +296,7 @@ def _lane_of_next_store(lines: Iterable[Line], names: Namespace) -> list[Var]:
     """Looks ahead for the variable `lane` of the next statement, which a `let` may already test."""
     statement = next((line for line in lines if line.first.text != "let"), None)
     words = [token.text for token in statement.tokens] if statement else []
-    assignment = next((place for place, word in enumerate(words) if word in ("=", "+=")), 0)
+    assignment = next((place for place, word in enumerate(words) if word in ("=", "+=", "*=")), 0)
     target = words[:assignment]
     if ":+" not in target:
         return []

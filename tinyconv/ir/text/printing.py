@@ -42,7 +42,7 @@ from tinyconv.ir.text.values import (
 )
 from tinyconv.ir.types import Layout
 
-ASSIGNMENTS = {None: "=", "add": "+=", "max": "max="}
+ASSIGNMENTS = {None: "=", "add": "+=", "mul": "*=", "max": "max="}
 
 
 def format_ir(ir: Network | Module) -> str:

@@ -261,7 +261,7 @@ class Namespace(AttributeReader):
                 return Convert(self.expr(only) if self._is_value(only) else self.index(only), name)
             case "gather" | "checked_gather", [element]:
                 return cast(IndirectLoad, self.access(element, checked=name != "gather"))
-            case "add_lanes" | "max_lanes", [source]:
+            case "add_lanes" | "mul_lanes" | "max_lanes", [source]:
                 return ReduceLanes(name.removesuffix("_lanes"), self.expr(source))
             case _, [source] if re.fullmatch(r"splat\d+", name):
                 count = Term("number", name.removeprefix("splat"), term.line, term.column)

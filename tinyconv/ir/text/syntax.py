@@ -31,7 +31,7 @@ _TOKEN = re.compile(
     | (?P<value>   %(?:[\w./-]+|{_QUOTED}) )           # a value of the graph
     | (?P<quoted>  {_QUOTED} )                         # a name with any characters, as in JSON
     | (?P<string>  '[^'\n]*' )                         # an attribute's text, without escapes
-    | (?P<sign>    // | :\+ | [+<>]= | [-+*/%<>=:,()\[\]{{}}] )
+    | (?P<sign>    // | :\+ | [+*<>]= | [-+*/%<>=:,()\[\]{{}}] )
     | (?P<stray>   . )
     """,
     re.VERBOSE,

@@ -341,8 +341,8 @@ class _CpuRowBlock:
         total = self._scratch_for(name, store.target, ())
         term = store.value
         repeats = self.terms // count_points(self._columns(term))
-        if repeats != 1 and combine == "add":
-            term *= repeats  # Along the axes of a broadcast, the terms are all the same.
+        if repeats != 1 and combine != "max":  # Along a broadcast's axes, the terms are the same.
+            term = apply("mul" if combine == "add" else "pow", term, repeats)
         x = max(loads(term), key=lambda load: len(load.variables), default=total)
         columns, (store,) = _merge_axes(self._columns(term), (Store(total, term),), x)
 

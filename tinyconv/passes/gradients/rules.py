@@ -123,6 +123,26 @@ def _of_even_maximum(sweep: Sweep, node: Node, op: ops.Reduce, dy: Node) -> Node
     return sweep.apply("mul", sweep.apply("div", sweep.reshape(dy, kept), count), is_top)
 
 
+def _of_product(sweep: Sweep, x: Node, op: ops.Reduce, dy: Node) -> Node:
+    """Differentiates a product: each factor gets the product of the others, with no division by 0.
+
+    A lone zero among the others stays a factor of that, so that second gradients are right too.
+    """
+    kept = [1 if dim in op.dims else size for dim, size in enumerate(x.type.shape)]
+    is_zero = sweep.apply("eq", x, 0)
+
+    def sum_of_others(terms: Node) -> Node:
+        return sweep.apply("sub", sweep.add(ops.Reduce("sum", op.dims, True), terms), terms)
+
+    nonzero = sweep.apply("where", is_zero, 1, x)
+    others = sweep.apply("div", sweep.add(replace(op, keepdim=True), nonzero), nonzero)
+    zero_count = sum_of_others(sweep.add(ops.Cast(x.type.dtype), is_zero))
+    lone_zero = sum_of_others(sweep.apply("where", is_zero, x, 0))
+    zeros = sweep.apply("where", sweep.apply("eq", zero_count, 1), lone_zero, 0)
+    zeros = sweep.apply("where", sweep.apply("eq", zero_count, 0), 1, zeros)
+    return sweep.apply("mul", sweep.reshape(dy, kept), sweep.apply("mul", others, zeros))
+
+
 def _of_extension(sweep: Sweep, op: ops.Pad, x: Node, dy: Node | None) -> Node | None:
     """Differentiates a pad that reflects, replicates or wraps.
 
@@ -186,6 +206,8 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
             return _of_extension(sweep, op, operands[0], dy)
         case ops.Reduce(gradient="none"):
             return None
+        case ops.Reduce("prod"):
+            return _of_product(sweep, operands[0], op, dy)
         case ops.Reduce("amax", gradient="even"):
             return _of_even_maximum(sweep, node, op, dy)
         case ops.Reduce(dims=dims, power=2) if number and _is_mean(operands[1], operands[0], dims):

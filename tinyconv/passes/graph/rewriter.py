@@ -21,7 +21,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer, Const, IndirectLoad, Load, gathers, loads
-from tinyconv.ir.formula import Formula
+from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
 from tinyconv.passes.graph.queries import is_reduction
@@ -74,10 +74,11 @@ class Rewriter:
         safeguard: bool = False,
     ) -> Node:
         """Adds a `Compute` node, whose operands are the nodes that the formula's buffers name."""
-        if formula.combine and formula.value == Const(
-            IDENTITY[formula.combine], formula.value.dtype
-        ):
-            formula = Formula(formula.axes, formula.value)  # Every window holds only padding.
+        if formula.combine:
+            identity = Const(IDENTITY[formula.combine], formula.value.dtype)
+            # Every window may hold only padding, or an axis no elements.
+            if formula.value == identity or 0 in extents(formula.over):
+                formula = Formula(formula.axes, identity)
         buffers = _buffers_read(formula)
         op = ops.Compute(kind, formula, buffers, staged, unrolled, safeguard=safeguard)
         return self.add(op, *(self._read[buffer.name] for buffer in buffers))

@@ -15,6 +15,7 @@ from tinyconv.ir.evaluate import Grid
 from tinyconv.ir.expr import Apply, Const, Convert, Expr, Load, Select
 from tinyconv.ir.formula import Formula, extents, total
 from tinyconv.ir.index import Index
+from tinyconv.tools.reference.layers import product
 
 # Every other scalar function has the name of a function of torch's.
 RENAMED: dict[str, Any] = {
@@ -65,7 +66,7 @@ def formula_with_torch(formula: Formula, operands: Mapping[str, Tensor]) -> Tens
     result = value(formula.value).expand(extents(grid.axes))
     reduced_dims = list(range(len(formula.axes), len(grid.axes)))
     if reduced_dims:
-        combine = torch.amax if formula.combine == "max" else torch.sum
+        combine: Any = {"max": torch.amax, "mul": product}.get(formula.combine or "", torch.sum)
         result = combine(result, reduced_dims, keepdim=True)
     if formula.finish is not None:
         result = value(formula.finish)

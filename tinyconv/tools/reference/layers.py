@@ -135,10 +135,23 @@ def batch_norm(op: ops.BatchNorm, x: Tensor, *parameters: Tensor) -> Tensor:
     return ((x.movedim(1, -1) - mean) * (variance + op.eps).rsqrt() * weight + bias).movedim(-1, 1)
 
 
+def product(x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
+    """Multiplies over several axes, where torch's `prod` takes only one."""
+    for dim in sorted(dims, reverse=True):
+        x = x.prod(dim, keepdim)
+    return x
+
+
 def reduce(op: ops.Reduce, x: Tensor, center: Tensor | None = None) -> Tensor:
     terms = x if center is None else x - center
     if op.power == 2:
         terms = terms * terms
+    if op.kind == "prod":
+        return product(terms, op.dims, op.keepdim)
+    if op.kind == "amax" and 0 in (x.shape[dim] for dim in op.dims):  # torch refuses this.
+        is_float, is_bool = x.is_floating_point(), x.dtype == torch.bool
+        lowest = -torch.inf if is_float else 0 if is_bool else torch.iinfo(x.dtype).min
+        return terms.sum(op.dims, op.keepdim) + lowest
     if op.gradient != "first":
         return getattr(terms, op.kind)(op.dims, op.keepdim) if op.dims else terms
     # `max` gives the whole gradient to the first maximum, where `amax` shares it among ties.

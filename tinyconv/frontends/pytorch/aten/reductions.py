@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tinyconv.frontends.builder import functions, matrices, normalization, reducing
+from tinyconv.frontends.builder import contracting, functions, matrices, normalization, reducing
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.pytorch.aten.elementwise import dropout, scaled, with_dtype
 from tinyconv.frontends.pytorch.aten.registry import AtenConverter, converts, converts_as_named
 
-converts_as_named(reducing, "amax amin argmax argmin")
+converts_as_named(reducing, "amax amin argmax argmin logsumexp")
 converts_as_named(matrices, "matmul")
 converts("mm", "bmm")(matrices.matmul)
+converts("einsum")(lambda equation, tensors, path=None: contracting.einsum(equation, *tensors))
 
 
 def _cast_first(
@@ -26,6 +27,7 @@ def _cast_first(
 
 converts("mean")(partial(_cast_first, reducing.mean))
 converts("sum")(partial(_cast_first, reducing.sum))
+converts("prod")(partial(_cast_first, reducing.prod))
 converts("linalg_vector_norm")(partial(_cast_first, reducing.vector_norm))
 converts("softmax")(
     lambda x, dim, dtype=None: normalization.softmax(with_dtype(x, dtype=dtype), dim)
@@ -85,8 +87,8 @@ def _any_or_all(reduction: AtenConverter, x: Value, dim: Any = None, keepdim: bo
 
 converts("max")(partial(_max_or_min, "max"))
 converts("min")(partial(_max_or_min, "min"))
-converts("any")(partial(_any_or_all, reducing.amax))
-converts("all")(partial(_any_or_all, reducing.amin))
+converts("any")(partial(_any_or_all, reducing.any))
+converts("all")(partial(_any_or_all, reducing.all))
 
 
 @converts("scaled_dot_product_attention")
