@@ -101,7 +101,7 @@ def test_only_what_is_not_known_is_measured_and_that_once():
     shape = tc.stack([g.constant(x.shape[0], "int64"), k, g.constant(8, "int64")])
     first = tc.expand(x[:, None], tc.where(shape == -1, 1, shape))
     assert (first.shape[0], first.shape[2]) == x.shape
-    assert tc.reshape(first, shape).shape == first.shape
+    assert tc.expand(x[:, None], shape).shape == (x.shape[0], tc.measure(k), 8)
     assert x[:k].shape == (x + 1)[:k].shape
     assert measures(g) == 3
 
