@@ -6,7 +6,7 @@ import numpy as np
 
 from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.ir.expr import Buffer
-from tinyconv.ir.module import Module, Slot
+from tinyconv.ir.module import Call, Module, Slot
 from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.cuda.backend import resolve_gpu
 from tinyconv.runtime.cuda.device import Device
@@ -24,7 +24,7 @@ def program_of(kernel, words, threads=32, blocks=1, shared_bytes=0):
     }
     launch = Launch("kernel", blocks, threads, tuple(slots), 0, shared_bytes)
     text = f'{PRELUDE}\nextern "C" __global__ void __launch_bounds__({threads}) kernel{kernel}\n'
-    return Module((), (), slots), Source(text, (launch,))
+    return Module((), (Call("kernel", tuple(slots)),), slots), Source(text, (launch,))
 
 
 def run_kernel(kernel, inputs, like, on_gpu=False, **launch):

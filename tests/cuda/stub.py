@@ -13,14 +13,22 @@ from itertools import count
 import torch
 from torch.cuda import _utils
 
-from tests.passes.nests import run_kernel
+from tinyconv.errors import InputError
 from tinyconv.ir.binding import map_sizes
+from tinyconv.ir.module import BAD_INDEX, Call, Module, Slot
 from tinyconv.ir.sizes import substitute
+from tinyconv.ir.verify import verify
+from tinyconv.passes.loop.memory import plan_for_cpu
+from tinyconv.runtime.cpu.building import backend_of
+from tinyconv.runtime.cpu.host import resolve_cpu
 from tinyconv.runtime.cuda import device, nvrtc
+
+HALVES = torch.float16, torch.bfloat16
 
 
 def _as_stored(tensor, buffer):
-    return tensor.view(getattr(torch, buffer.storage)) if buffer.item_size == 2 else tensor
+    is_narrow = buffer.storage in ("float16", "bfloat16")
+    return tensor.view(getattr(torch, buffer.storage)) if is_narrow else tensor
 
 
 class Stream:
@@ -40,8 +48,8 @@ class Driver:
     def __init__(self, monkeypatch):
         self.default, self.pooled, self.flags = Stream(), Stream(), {}
         self.kernels, self.local, self.handles = {}, threading.local(), count(1)
-        self.loads = self.captures = self.runs = 0
-        self.is_capturing, self.launched = False, []
+        self.loads = self.captures = self.runs = self.waits = 0
+        self.is_capturing, self.launched, self.compiled = False, [], {}
         self.during_capture = lambda: None
         self.destroyed = []  # for each graph, whether that spoiled a capture
         replacements = {
@@ -57,6 +65,9 @@ class Driver:
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
+        for name in ("copy_", "fill_"):
+            monkeypatch.setattr(torch.Tensor, name, self.queued(getattr(torch.Tensor, name)))
+        monkeypatch.setattr(device, "to_array", partial(self.wait, device.to_array))
         monkeypatch.setattr(_utils, "_get_gpu_runtime_library", lambda: self)
         monkeypatch.setattr(nvrtc, "load_kernels", self.load_kernels)
         monkeypatch.setattr(nvrtc, "start", partial(self.start, nvrtc.start))
@@ -92,6 +103,14 @@ class Driver:
     def queue(self, work):
         work() if self.stream.captured is None else self.stream.captured.append(work)
 
+    def queued(self, method):
+        return lambda tensor, *rest: self.queue(partial(method, tensor, *rest)) or tensor
+
+    def wait(self, read, tensor):
+        assert self.stream.captured is None, "a capture cannot wait for the device"
+        self.waits += 1
+        return read(tensor)
+
     def load_kernels(self, cubin, functions):
         self.loads += 1
         return {name: Function(self, name) for name in functions}
@@ -124,12 +143,28 @@ class Driver:
                 kernel = self.kernels[name]
                 values = dict(zip(kernel.sizes, sizes, strict=True))
                 kernel = map_sizes(replace(kernel, sizes=()), partial(substitute, value=values.get))
-                *inputs, result = map(_as_stored, tensors, kernel.parameters)
-                arrays = (x.numpy() if x.element_size() > 2 else x.float().numpy() for x in inputs)
-                result.copy_(torch.from_numpy(run_kernel(kernel, *arrays)))
+                self.run_on_cpu(kernel, tensors)
 
         self.launched.append(tensors)
         self.queue(run)
+
+    def run_on_cpu(self, kernel, tensors):
+        stored = list(map(_as_stored, tensors, kernel.parameters))
+        arrays = [(x.float() if x.dtype in HALVES else x).numpy() for x in stored]
+        slots = {b.name: Slot(b, "argument", i) for i, b in enumerate(kernel.parameters)}
+        module = Module((kernel,), (Call(kernel.name, tuple(slots), result_count=1),), slots)
+        key = kernel.name, kernel.parameters, kernel.body
+        if key not in self.compiled:
+            verify(module)
+            module = plan_for_cpu(module, share=True)
+            self.compiled[key] = backend_of(module, resolve_cpu(None, 2), checked=True)
+        try:
+            self.compiled[key].run(arrays)
+        except InputError:
+            tensors[-1][0] = BAD_INDEX
+        for tensor, array in zip(stored, arrays, strict=True):
+            if tensor.dtype in HALVES:
+                tensor[...] = torch.from_numpy(array)
 
     @contextmanager
     def callers_capture(self):

@@ -198,6 +198,11 @@ class Module:
         return any(isinstance(step, Repeat) and step.test in flags for step in steps)
 
     @cached_property
+    def reads_sizes(self) -> bool:
+        """Tells whether the data has a say in any size, branch or loop."""
+        return any(isinstance(step, ReadSize) for step in walk_steps(self.steps))
+
+    @cached_property
     def is_straight(self) -> bool:
         """Tells whether its steps only call kernels, so that it has no late size and no heap."""
         return all(isinstance(step, Call) for step in self.steps)
@@ -223,9 +228,13 @@ class Module:
         return not self.is_straight and is_dynamic(kernel.shared_bytes, kernel.worker_bytes)
 
     @property
+    def argument_names(self) -> list[str]:
+        found = (name for name, slot in self.slots.items() if slot.space == "argument")
+        return sorted(found, key=lambda name: self.slots[name].position)
+
+    @property
     def arguments(self) -> list[Slot]:
-        found = (slot for slot in self.slots.values() if slot.space == "argument")
-        return sorted(found, key=lambda slot: slot.position)
+        return [self.slots[name] for name in self.argument_names]
 
     @cached_property
     def checks_indices(self) -> bool:

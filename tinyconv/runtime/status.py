@@ -9,6 +9,9 @@ from tinyconv.errors import CompilerError, InputError
 if TYPE_CHECKING:
     from tinyconv.ir.module import Module
 
+OUT_OF_MEMORY = "the call has run out of memory; use a smaller input"
+COPY_OUTSIDE = "a copy reached outside a buffer"
+
 
 class Suspects(NamedTuple):
     """Holds the names that an error may have to blame."""

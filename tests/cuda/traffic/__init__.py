@@ -16,7 +16,7 @@ from tinyconv.codegen.cuda import Source
 from tinyconv.errors import CompilerError
 from tinyconv.ir.module import Module
 from tinyconv.ir.target import SECTOR_BYTES
-from tinyconv.runtime.cuda.host_build import MemoryImage, build, headers, launch_table
+from tinyconv.runtime.cuda.host_build import MemoryImage, build, entry_point, headers
 
 HERE = Path(__file__).parent
 
@@ -59,10 +59,23 @@ def _counters() -> bytes:
         return path.read_bytes()
 
 
+def _launch_table(module, launches) -> str:
+    """Returns C++ that defines `launches`, an array of `emulator::Launch` with a null one last."""
+    image, lines, entries = MemoryImage(module), [], []
+    for number, launch in enumerate(launches):
+        slots = [module.slots[name] for name in launch.arguments]
+        spans = ", ".join(f"{{{image.offset(slot)}, {slot.buffer.bytes}}}" for slot in slots)
+        lines.append(f"static const emulator::Span spans{number}[] = {{{spans}}};")
+        kernel = entry_point(launch, module.checks_indices)
+        grid = f"{launch.blocks}, {launch.threads}, {launch.shared_bytes}"
+        entries.append(f"{{{kernel}, {grid}, {len(slots)}, spans{number}}},")
+    return "\n".join([*lines, "static const emulator::Launch launches[] = {", *entries, "{}};\n"])
+
+
 def count_traffic(module: Module, source: Source, blocks: int = 2) -> dict[str, Traffic]:
     """Returns each function's counts over evenly spaced blocks. `source` must be unchecked."""
     launches = {launch.function: launch for launch in source.launches}
-    table = launch_table(module, list(launches.values()), checked=False)
+    table = _launch_table(module, launches.values())
     image_bytes = MemoryImage(module).bytes
     main = f"int main() {{ return emulator::count(launches, {image_bytes}, {blocks}); }}"
     probes = (HERE / "probes.h").read_text(encoding="utf-8")

@@ -31,15 +31,15 @@ class Launch:
     call: int  # the number of the call that it is part of
     shared_bytes: int = 0
     sizes: tuple[int, ...] = ()  # the dynamic sizes, which are its last parameters
+    magnitude: int = 0  # bounds the integers that depend on dynamic sizes, and must fit an int
 
 
 @dataclass(frozen=True)
 class Source:
-    """Holds a program's CUDA C, and its launches in order."""
+    """Holds a program's CUDA C, and the launches of each of its calls in order."""
 
     text: str
     launches: tuple[Launch, ...]
-    magnitude: int = 0  # bounds the integers that depend on dynamic sizes, and must fit an int
 
 
 def _block_loops(kernel: Kernel) -> dict[str, For]:
@@ -81,13 +81,15 @@ def emit_source(module: Module, checked: bool = False) -> Source:
 
     tables: dict[Listed, str] = {}
     functions = []
-    magnitudes = {0}
+    magnitudes = {}
     for number, kernel in enumerate(module.kernels, 1):
         for name, loop in loops[kernel.name].items():
             writer = FunctionWriter(tables, number if checked else None, module.checks_indices)
             text = writer.function(name, kernel, _weights(module, kernel), loop)
             functions.append(f"// {size_hint(grid_size(loop))} blocks\n{text}")
-            magnitudes.update(writer.magnitudes, sizes[kernel.name], [grid_size(loop)])
+            bounds = {0, *writer.magnitudes, *sizes[kernel.name], grid_size(loop)}
+            # Sorting makes the expression the same in every process.
+            magnitudes[name] = largest(sorted(bounds, key=str))
 
     launches = tuple(
         Launch(
@@ -98,11 +100,11 @@ def emit_source(module: Module, checked: bool = False) -> Source:
             call=number,
             shared_bytes=shared_bytes(loop),
             sizes=sizes[call.kernel],
+            magnitude=magnitudes[name],
         )
         for number, call in enumerate(module.calls)
         for name, loop in loops[call.kernel].items()
     )
     definitions = [_table_definition(name, table) for table, name in tables.items()]
     text = "\n\n".join([*preamble(module), *definitions, *functions]) + "\n"
-    # Sorting makes the expression the same in every process.
-    return Source(text, launches, largest(sorted(magnitudes, key=str)))
+    return Source(text, launches)

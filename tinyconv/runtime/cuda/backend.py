@@ -12,6 +12,7 @@ import torch
 from tinyconv.cache import fetch, key_of
 from tinyconv.codegen.cuda import Source, emit_source
 from tinyconv.errors import TargetError
+from tinyconv.ir.evaluate import Array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.module import Module
 from tinyconv.ir.precision import decoded
@@ -23,7 +24,8 @@ from tinyconv.runtime.cuda.device import Device
 from tinyconv.runtime.cuda.emulator import Emulator
 from tinyconv.runtime.cuda.host_build import MemoryImage
 from tinyconv.runtime.cuda.queues import with_queues
-from tinyconv.runtime.cuda.shape_function import ConcreteCall, CudaShapeFunction
+from tinyconv.runtime.cuda.shape_function import CudaShapeFunction
+from tinyconv.runtime.cuda.steps import ConcreteCall
 from tinyconv.runtime.quotas import check_fits
 
 DEFAULT_CAPABILITY = 90  # what is planned for if there is no device and no `arch`
@@ -138,21 +140,14 @@ class CudaBackend:
         return with_queues(self._shape_function, self._require_runner().run, queues)
 
     def kernel_results(self, module: Module, inputs: Sequence[Any]) -> dict[str, Any]:
-        """Runs a copy of the program in which every kernel's result is an output."""
-        slots = dict(self._module.slots)
-        intermediates = [name for name, slot in slots.items() if slot.space == "arena"]
-        for position, name in enumerate(intermediates, len(self._module.arguments)):
-            slots[name] = replace(slots[name], space="argument", position=position)
-        exposed = replace(self._module, slots=slots)
-        backend = CudaBackend(exposed, self.target, self._checked, self._emulate, self.source)
-        outputs = backend.run(inputs)
+        results = {}
 
-        def result(name: str) -> Any:
-            stored = outputs[slots[name].position - len(inputs)]
-            narrow_format = slots[name].buffer.storage
-            return decoded(stored, narrow_format) if narrow_format else stored
+        def keep(name: str, stored: Array) -> None:
+            narrow_format = self._module.slots[name].buffer.storage
+            results[name] = decoded(stored, narrow_format) if narrow_format else stored
 
-        return {name: result(name) for call in exposed.calls for name in call.results}
+        self._require_runner().run(inputs, (), self.admit(*[x.shape for x in inputs]), keep)
+        return results
 
     def time_kernels(self, inputs: Sequence[Any]) -> tuple[list[float], float]:
         if not isinstance(self._runner, Device):

@@ -44,9 +44,11 @@ struct Pointer {
   template <class T> operator T *() const { return (T *)address; }
 };
 
-// An entry of the table that `launch_table` in host_build.py writes.
+// Calls a `__global__` function. `entry_point` in host_build.py writes one for each.
+typedef void (*Kernel)(const Pointer *arguments);
+
 struct Launch {
-  void (*kernel)(const Pointer *arguments);
+  Kernel kernel;
   unsigned blocks, threads;
   long shared_bytes;
   int count;  // of `arguments`

@@ -4,11 +4,12 @@
 kernels from Python is slow, so a call usually replays a CUDA graph. A graph has fixed addresses, so
 the arguments are copied into and out of a workspace that belongs to it.
 
-In two cases the kernels are launched directly instead, on the caller's tensors where possible:
+In three cases the kernels are launched directly instead, on the caller's tensors where possible:
 
 - The caller is capturing a graph of its own, of which the launches then become part.
 - The call's dynamic sizes are new. A capture takes longer than the launches, so it waits until the
   same sizes come again.
+- The program reads a size from its data, so that its launches differ from call to call.
 
 In the prose, a *call* is one run of the whole program. A variable named `call` is a `ConcreteCall`:
 the memory layout and the launches that all calls with the same sizes share. The IR's `module.calls`
@@ -24,10 +25,10 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -38,10 +39,11 @@ from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.errors import InputError, LimitError, TargetError
 from tinyconv.ir.arrays import to_array, to_tensor
 from tinyconv.ir.dtypes import HALVES
+from tinyconv.ir.evaluate import Array
 from tinyconv.ir.module import Module, Slot, Space
 from tinyconv.runtime.cpu.weights import prepack_weights
 from tinyconv.runtime.cuda import nvrtc
-from tinyconv.runtime.cuda.shape_function import ConcreteCall
+from tinyconv.runtime.cuda.steps import ConcreteCall, StepWalker, Watcher
 from tinyconv.runtime.cuda.timing import time_on_device
 from tinyconv.runtime.garbage import without_collections
 from tinyconv.runtime.status import check_status
@@ -100,10 +102,16 @@ class _Workspace:
     """The memory for one call's sizes, and perhaps a CUDA graph of the launches on that memory."""
 
     call: ConcreteCall
-    tensors: dict[str, torch.Tensor]  # for every slot, the weights included
-    arguments: list[torch.Tensor]  # those of them for the inputs and the outputs
+    tensors: dict[str, torch.Tensor]  # by slot; those of the heap come only with the last step
     status: torch.Tensor  # the word in which kernels report an error; empty if none can
+    blocks: dict[int, torch.Tensor] = field(default_factory=dict)  # the heap, as bytes
     graph: CapturedGraph | None = None
+
+    def check_status(self) -> None:
+        """Raises the error that a kernel has reported. If any can, this waits for the device."""
+        if self.status.numel() and (status := int(self.status.item())):
+            self.status.zero_()
+            check_status(self.call.module, status)
 
 
 def _dtype(slot: Slot) -> torch.dtype:
@@ -113,9 +121,9 @@ def _dtype(slot: Slot) -> torch.dtype:
 
 
 def _view(memory: torch.Tensor, slot: Slot) -> torch.Tensor:
-    """Returns a slot's tensor as a view of the bytes of its space."""
-    elements = memory[slot.position : slot.position + slot.buffer.bytes].view(_dtype(slot))
-    return elements.view(slot.buffer.shape)
+    """Returns a slot's tensor as a view of the bytes of its space, or of its block."""
+    start = slot.position if slot.block is None else 0
+    return memory[start : start + slot.buffer.bytes].view(_dtype(slot)).view(slot.buffer.shape)
 
 
 def _slots(module: Module, space: Space) -> dict[str, Slot]:
@@ -132,11 +140,100 @@ def _wants_separate_allocations() -> bool:
     return os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0"
 
 
+class _Walker(StepWalker):
+    """Queues a call's steps on the current stream. `start` launches a kernel on some tensors."""
+
+    def __init__(
+        self,
+        workspace: _Workspace,
+        start: Callable[[Launch, list[torch.Tensor], bool], None],
+        checked: bool = False,
+        watch: Watcher | None = None,
+    ) -> None:
+        super().__init__(workspace.call, checked, watch)
+        self.capacities = {number: len(block) for number, block in workspace.blocks.items()}
+        self._workspace = workspace
+        self._start = start
+        self._may_overlap = True  # Only a kernel can let the next one start early.
+
+    def run(self) -> None:
+        super().run()
+        self._workspace.tensors |= {name: self._tensor(name) for name in self.module.argument_names}
+
+    def _new_bytes(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._workspace.status.device)
+
+    def _bytes(self, name: str) -> torch.Tensor:
+        """Returns the bytes of a slot, or of all its block."""
+        if (block := self.module.slots[name].block) is not None:
+            blocks = self._workspace.blocks
+            return blocks[block] if block in blocks else self._new_bytes(0)
+        tensor = self._workspace.tensors[name]
+        return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        if self.module.slots[name].block is None:
+            return self._workspace.tensors[name]
+        return _view(self._bytes(name), self.slot(name))
+
+    def launch(self, launch: Launch) -> None:
+        tensors = list(map(self._tensor, launch.arguments))
+        if self._workspace.status.numel():
+            tensors.append(self._workspace.status)
+        self._start(launch, tensors, self._may_overlap)
+        self._may_overlap = True
+
+    def copy(self, target: str, source: str, size: int, to: int, start: int) -> None:
+        self._bytes(target)[to : to + size].copy_(self._bytes(source)[start : start + size])
+        self._may_overlap = False
+
+    def poison(self, name: str) -> None:
+        self._bytes(name)[: self.slot(name).buffer.bytes].fill_(0xFF)
+        self._may_overlap = False
+
+    def grow(self, block: int, size: int, kept: int) -> None:
+        # torch hands out the old memory again only to later work on the same stream.
+        larger = self._new_bytes(size)
+        if kept:
+            larger[:kept].copy_(self._workspace.blocks[block][:kept])
+            self._may_overlap = False
+        self._workspace.blocks[block] = larger
+
+    def fetch(self, name: str) -> Array:
+        self._workspace.check_status()
+        return to_array(self._tensor(name).to("cpu", copy=True))
+
+
+class _DryRun(StepWalker):
+    """Finds whether a call queues any work, since torch warns of an empty graph."""
+
+    has_work = False
+
+    def launch(self, launch: Launch) -> None:
+        self.has_work = True
+
+    def copy(self, target: str, source: str, size: int, to: int, start: int) -> None:
+        self.has_work = True
+
+
+class _TimingWalker(_Walker):
+    """Adds up in `seconds` what the device takes for each of the module's calls."""
+
+    seconds: list[float]
+
+    def run(self) -> None:
+        self.seconds = [0.0 for _ in self.module.calls]
+        super().run()
+
+    def call(self, number: int) -> None:
+        self.seconds[number] += time_on_device([partial(super().call, number)])[0]
+
+
 class Resident:
     """A program as it resides on one device: its kernels, its weights and its workspaces.
 
     `checked` is the debugging option of `compile`. With it, the kernels test every memory access,
-    and their results are filled with NaN before each call.
+    and their results are first filled with NaN.
     """
 
     def __init__(
@@ -149,6 +246,7 @@ class Resident:
             )
         self.device = device
         self._static_call = ConcreteCall(module, source.launches)
+        self._argument_names = module.argument_names
         self._checked = checked
         self._reports_errors = checked or module.checks_indices
         self._allocates_separately = _wants_separate_allocations()
@@ -190,13 +288,14 @@ class Resident:
         return is_dense and is_plain and tensor.device == self.device
 
     def _new_workspace(
-        self, call: ConcreteCall, callers_tensors: Sequence[torch.Tensor] = ()
+        self, call: ConcreteCall, callers_tensors: Sequence[torch.Tensor | None] = ()
     ) -> _Workspace:
         """Allocates a call's memory, but for those of the caller's arguments that are usable."""
         module = call.module
         arguments = {
             name: x if x is not None and self._is_usable(x, slot) else self._empty(slot)
             for (name, slot), x in zip_longest(_slots(module, "argument").items(), callers_tensors)
+            if slot.block is None
         }
         if self._allocates_separately:
             values = {name: self._empty(slot) for name, slot in _slots(module, "arena").items()}
@@ -205,20 +304,14 @@ class Resident:
             values = {name: _view(arena, slot) for name, slot in _slots(module, "arena").items()}
         status_words = 1 if self._reports_errors else 0
         status = torch.zeros(status_words, dtype=torch.int32, device=self.device)
-        tensors = self._weights | values | arguments
-        return _Workspace(call, tensors, list(arguments.values()), status)
+        return _Workspace(call, self._weights | values | arguments, status)
 
-    def _launch(self, workspace: _Workspace, launches: Iterable[Launch] | None = None) -> None:
-        """Queues `launches`, or all of the call's, on the current stream."""
-        for launch in launches or workspace.call.launches:
-            if not launch.blocks:  # CUDA refuses an empty grid.
-                continue
-            tensors = [workspace.tensors[name] for name in launch.arguments]
-            if self._reports_errors:
-                tensors.append(workspace.status)
-            nvrtc.start(
-                self._kernels[launch.function], launch, tensors, self._uses_dependent_launch
-            )
+    def _start(self, launch: Launch, tensors: list[torch.Tensor], may_overlap: bool) -> None:
+        is_early = may_overlap and self._uses_dependent_launch
+        nvrtc.start(self._kernels[launch.function], launch, tensors, is_early)
+
+    def _walker(self, workspace: _Workspace, watch: Watcher | None = None) -> _Walker:
+        return _Walker(workspace, self._start, self._checked, watch)
 
     def _record_stream(self, stream: torch.cuda.Stream) -> None:
         """Keeps torch from reusing a dead program's weights while this stream still reads them."""
@@ -235,18 +328,19 @@ class Resident:
         if workspace is None:
             if len(workspaces) == MOST_WORKSPACES:
                 del workspaces[next(iter(workspaces))]
+            # A dry run finds any error before the capture, and lets that allocate nothing.
+            dry_run = _DryRun(call)
+            dry_run.run()
             with torch.inference_mode(False):  # Later calls may be outside that mode.
                 workspace = self._new_workspace(call)
-            if any(launch.blocks for launch in call.launches):
-                workspace.graph = CapturedGraph(partial(self._launch, workspace), self.device)
+                for block, size in dry_run.capacities.items():
+                    workspace.blocks[block] = torch.empty(
+                        size, dtype=torch.uint8, device=self.device
+                    )
+            if dry_run.has_work:
+                workspace.graph = CapturedGraph(self._walker(workspace).run, self.device)
         workspaces[id(call)] = workspace  # It is now the most recently used.
         return workspace
-
-    def _poison_results(self, workspace: _Workspace) -> None:
-        """Fills every kernel's results with NaN, so that an element which is not written shows."""
-        for kernel_call in workspace.call.module.calls:
-            for name in kernel_call.results:
-                workspace.tensors[name].view(-1).view(torch.uint8).fill_(0xFF)
 
     @torch.no_grad()
     def run(
@@ -254,11 +348,12 @@ class Resident:
         inputs: Sequence[torch.Tensor],
         into: Sequence[torch.Tensor] = (),
         call: ConcreteCall | None = None,
+        watch: Watcher | None = None,
     ) -> list[torch.Tensor]:
         """Queues a call on the current stream, and returns its outputs: `into`, or new tensors.
 
-        A program with dynamic sizes needs `call`. This waits for the GPU only if the program's
-        kernels can report an error.
+        A program with dynamic sizes needs `call`. This waits for the GPU only to read a size, and
+        if the program's kernels can report an error.
         """
         has_new_sizes = False
         if call is None:
@@ -266,35 +361,43 @@ class Resident:
         elif not any(call is recent for recent in self._recent_calls):
             has_new_sizes = True
             self._recent_calls.append(call)
-        outputs = list(into) or list(map(self._empty, call.module.arguments[len(inputs) :]))
+        module, names = call.module, self._argument_names
         is_capturing = torch.cuda.is_current_stream_capturing()
         if not is_capturing:
             self._record_stream(torch.cuda.current_stream())
-        if is_capturing or has_new_sizes:
+        elif module.reads_sizes:
+            raise TargetError(
+                "the program reads a size or a condition from its data, and so waits for the "
+                "device, which a CUDA graph cannot capture; call it outside the capture"
+            )
+        slots = (module.slots[name] for name in names[len(inputs) :])
+        outputs = list(into) or [self._empty(s) if s.block is None else None for s in slots]
+        if is_capturing or has_new_sizes or module.reads_sizes or watch:
             workspace = self._new_workspace(call, [*inputs, *outputs])
         else:
             workspace = self._captured_workspace(call)
-        if self._checked:
-            self._poison_results(workspace)
 
-        _copy(workspace.arguments[: len(inputs)], inputs)
+        _copy([workspace.tensors[name] for name in names[: len(inputs)]], inputs)
         if workspace.graph:
             workspace.graph.replay()
         else:
-            self._launch(workspace)
-        if self._reports_errors and not is_capturing:
-            status = int(workspace.status.item())
-            if status:
-                workspace.status.zero_()
-                check_status(call.module, status)
-        _copy(outputs, workspace.arguments[len(inputs) :])
-        return outputs
+            self._walker(workspace, watch).run()
+        if not is_capturing:
+            workspace.check_status()
+        results = [workspace.tensors[name] for name in names[len(inputs) :]]
+        pairs = zip(outputs, results, strict=True)
+        targets = [torch.empty_like(result) if x is None else x for x, result in pairs]
+        _copy(targets, results)
+        return targets
 
     def steps(self, call: ConcreteCall | None = None) -> list[Callable[[], None]]:
-        """Returns a function for each kernel, which launches it on what the last replay left."""
+        """Returns a function for each kernel, which launches it on what the last replay left.
+
+        The program must be straight.
+        """
         workspace = self._captured_workspace(call or self._static_call)
-        by_kernel = groupby(workspace.call.launches, lambda launch: launch.call)
-        return [partial(self._launch, workspace, list(launches)) for _, launches in by_kernel]
+        walker = _Walker(workspace, self._start)
+        return [partial(walker.call, number) for number in range(len(walker.module.calls))]
 
     def time_kernels(
         self, inputs: Sequence[torch.Tensor], call: ConcreteCall | None = None
@@ -304,8 +407,14 @@ class Resident:
         run()
         if call:
             run()  # Dynamic sizes get their graph only the second time.
-        *kernels, whole_call = time_on_device([*self.steps(call), run])
-        return kernels, whole_call
+        if self._static_call.module.is_straight:
+            *kernels, whole_call = time_on_device([*self.steps(call), run])
+            return kernels, whole_call
+        workspace = self._new_workspace(call or self._static_call, inputs)
+        _copy([workspace.tensors[name] for name in self._argument_names[: len(inputs)]], inputs)
+        walker = _TimingWalker(workspace, self._start)
+        walker.run()
+        return walker.seconds, time_on_device([run])[0]
 
 
 def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
@@ -342,7 +451,11 @@ class Device:
         return self._residents[device]
 
     def run(
-        self, inputs: Sequence[Any], into: Sequence[Any] = (), call: ConcreteCall | None = None
+        self,
+        inputs: Sequence[Any],
+        into: Sequence[Any] = (),
+        call: ConcreteCall | None = None,
+        watch: Watcher | None = None,
     ) -> list[Any]:
         """Returns the outputs: tensors on the device if any argument is one, and else arrays."""
         devices = {x.device for x in (*inputs, *into) if isinstance(x, torch.Tensor)}
@@ -353,7 +466,7 @@ class Device:
         tensors = [x if isinstance(x, torch.Tensor) else to_tensor(x.copy()) for x in inputs]
         try:
             with self._lock, torch.cuda.device(device):
-                results = self._resident(device).run(tensors, into, call)
+                results = self._resident(device).run(tensors, into, call, watch)
         except torch.OutOfMemoryError as error:
             raise LimitError(f"{device} has too little free memory; use a smaller batch") from error
         return results if devices else [to_array(result.cpu()) for result in results]

@@ -6,6 +6,7 @@
 // Each buffer is copied between guard pages, which reveal an overrun.
 #include <fcntl.h>
 #include <setjmp.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -15,8 +16,8 @@ namespace emulator {
 // `FAULTS` in emulator.py has a message for each.
 enum Exit { RACE = 10, DIVERGED, OVERRUN, MISALIGNED, WARP_DIVERGED, DISTURBED };
 
-// The start of the memory image: the kernels' status word, and the number of the running launch.
-struct Header { int status, launch; };
+// The start of the memory image: the kernels' status word, and the number of the running kernel.
+struct Header { int status, kernel; };
 
 const long STACK_BYTES = 64 << 10, GUARD_BYTES = 16 << 20;
 const char POISON = char(0xff);  // NaN in every format
@@ -80,8 +81,9 @@ static unsigned lanes_joined;          // how many of them are
 static unsigned at_barrier;            // how many of the block's threads are waiting at a barrier
 static Copies copies[MOST_THREADS];
 static Guarded shared;
-static void (*kernel)(const Pointer *);
+static Kernel kernel;
 static Pointer *arguments;
+static long *sizes;  // the running kernel's dynamic sizes
 static Header *header;
 
 // Suspends this thread, and resumes the warp's next lane, or the scheduler after the last one.
@@ -190,15 +192,64 @@ static void run_launch(const Launch &launch, char *image) {
     if (memcmp(place(i), buffers[i].data, buffers[i].bytes) && !header->status) _exit(RACE);
   for (int i = 0; i < launch.count; ++i) buffers[i].close();
   shared.close();
+  free(buffers);
+  free(arguments);
 }
 
-// Maps the memory image in the file `path`, and runs each launch on it.
-static int run(const char *path, const Launch *launches) {
+static long read_number() {
+  long number = 0;
+  scanf("%ld", &number);
+  return number;
+}
+
+// Reads a count, and then that many numbers into new memory.
+static long *read_numbers(long &count) {
+  count = read_number();
+  long *numbers = (long *)malloc(count * sizeof(long));
+  for (long i = 0; i < count; ++i) numbers[i] = read_number();
+  return numbers;
+}
+
+static void read_and_run_launch(const Kernel *kernels, char *image) {
+  Launch launch;
+  launch.kernel = kernels[header->kernel = read_number()];
+  launch.blocks = read_number();
+  launch.threads = read_number();
+  launch.shared_bytes = read_number();
+  long count;
+  sizes = read_numbers(count);
+  long *spans = read_numbers(count);
+  launch.arguments = (const Span *)spans;
+  launch.count = count / 2;
+  run_launch(launch, image);
+  free(sizes);
+  free(spans);
+}
+
+// Carries out the commands on stdin, on the memory image in the file `path`. Each is a letter and
+// some numbers, as `_Walker` in emulator.py writes them.
+static int run(const char *path, const Kernel *kernels) {
   const int file = ::open(path, O_RDWR);
-  const long size = lseek(file, 0, SEEK_END);
-  char *image = (char *)mmap(0, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  for (header = (Header *)image; launches[header->launch].kernel; ++header->launch)
-    run_launch(launches[header->launch], image);
+  char *image = 0, command;
+  long image_bytes = 0;
+  while (scanf(" %c", &command) == 1) {
+    if (command == 'm') {  // Map the file, which has grown.
+      if (image) munmap(image, image_bytes);
+      image_bytes = read_number();
+      image = (char *)mmap(0, image_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+      header = (Header *)image;
+    } else if (command == 'l') {
+      read_and_run_launch(kernels, image);
+    } else if (command == 'c') {
+      const long to = read_number(), from = read_number();
+      memmove(image + to, image + from, read_number());
+    } else if (command == 'p') {
+      const long to = read_number();
+      memset(image + to, POISON, read_number());
+    } else {  // The host is waiting for all that came before.
+      write(STDOUT_FILENO, "\n", 1);
+    }
+  }
   return 0;
 }
 

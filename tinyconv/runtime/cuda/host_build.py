@@ -1,7 +1,7 @@
 """Builds generated CUDA C as a program for the host, which is how the emulator runs it.
 
-Such a program consists of headers that stand in for CUDA, the kernels, and a table of their
-launches. It finds all its buffers in one `MemoryImage`.
+Such a program consists of headers that stand in for CUDA, the kernels, and a `main` that
+launches them. It finds all its buffers in one `MemoryImage`.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
-from collections.abc import Sequence
 from importlib.resources import files
 from itertools import accumulate
 from pathlib import Path
@@ -23,22 +22,18 @@ from tinyconv.ir.sizes import ceil_div
 # A fortified `longjmp` would refuse the emulator's jumps from one fiber's stack to another's.
 FLAGS = ["-std=c++17", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-U_FORTIFY_SOURCE"]
 
-READ_NUMBER = """\
-#include <stdio.h>
-static long read_number() { long n = 0; scanf("%ld", &n); return n; }"""
-
 
 class MemoryImage:
     """The layout of all of a call's memory as one range of bytes.
 
     A cache line for the emulator's header comes first, then the weights, the arena and the
-    arguments. `weights` and `arena` are offsets, and `bytes` is the total.
+    arguments. `weights` and `arena` are offsets, and `bytes` is the total. Any heap follows.
     """
 
     def __init__(self, module: Module) -> None:
         self.weights = CACHE_LINE
         self.arena = self.weights + module.weight_bytes
-        sizes = (ceil_div(s.buffer.bytes, CACHE_LINE) * CACHE_LINE for s in module.arguments)
+        sizes = (whole_lines(s.buffer.bytes) if s.block is None else 0 for s in module.arguments)
         *self._arguments, self.bytes = accumulate(sizes, initial=self.arena + module.value_bytes)
 
     def offset(self, slot: Slot) -> int:
@@ -47,56 +42,21 @@ class MemoryImage:
         return (self.weights if slot.space == "weights" else self.arena) + slot.position
 
 
+def whole_lines(size: int) -> int:
+    return ceil_div(size, CACHE_LINE) * CACHE_LINE
+
+
 def headers(*names: str) -> str:
     """Returns the text of some headers in this folder, joined."""
     return "".join((files(__package__) / name).read_text(encoding="utf-8") for name in names)
 
 
-def _launch_numbers(module: Module, launch: Launch, image: MemoryImage) -> list[int]:
-    """Returns the offset and bytes of each buffer of a launch, its sizes, and its blocks."""
-    numbers = []
-    for name in launch.arguments:
-        slot = module.slots[name]
-        numbers += [image.offset(slot), slot.buffer.bytes]
-    return [*numbers, *launch.sizes, launch.blocks]
-
-
-def launch_table(module: Module, launches: Sequence[Launch], checked: bool) -> str:
-    """Returns C++ that defines `launches`, an array of `emulator::Launch` that ends in a null one.
-
-    With dynamic sizes, the program reads the table's numbers from stdin: see `launch_table_input`.
-    """
-    image = MemoryImage(module)
-    is_dynamic = bool(module.shape_constraints.sizes)
-    has_status_word = checked or module.checks_indices
-    lines = [READ_NUMBER] if is_dynamic else []
-    entries = []
-    for position, launch in enumerate(launches):
-        array, buffers = f"numbers{position}", len(launch.arguments)
-        numbers = _launch_numbers(module, launch, image)
-        initializers = ["read_number()" if is_dynamic else str(n) for n in numbers]
-        lines.append(f"static const long {array}[] = {{{', '.join(initializers)}}};")
-
-        pointers = buffers + 1 if has_status_word else buffers
-        arguments = [f"pointers[{i}]" for i in range(pointers)]
-        arguments += [f"{array}[{2 * buffers + i}]" for i in range(len(launch.sizes))]
-        call = f"{launch.function}({', '.join(arguments)});"
-        fields = [
-            f"[](const emulator::Pointer *pointers) {{ {call} }}",
-            f"unsigned({array}[{len(numbers) - 1}])",
-            str(launch.threads),
-            str(launch.shared_bytes),
-            str(buffers),
-            f"(const emulator::Span *){array}",
-        ]
-        entries.append(f"{{{', '.join(fields)}}},")
-    return "\n".join([*lines, "static const emulator::Launch launches[] = {", *entries, "{}};\n"])
-
-
-def launch_table_input(module: Module, launches: Sequence[Launch]) -> str:
-    """Returns what a program with dynamic sizes reads from stdin, given one call's numbers."""
-    image = MemoryImage(module)
-    return " ".join(str(n) for launch in launches for n in _launch_numbers(module, launch, image))
+def entry_point(launch: Launch, has_status_word: bool) -> str:
+    """Returns the C++ of an `emulator::Kernel`, which calls a launch's function."""
+    pointers = len(launch.arguments) + 1 if has_status_word else len(launch.arguments)
+    arguments = [f"pointers[{i}]" for i in range(pointers)]
+    arguments += [f"emulator::sizes[{i}]" for i in range(len(launch.sizes))]
+    return f"[](const emulator::Pointer *pointers) {{ {launch.function}({', '.join(arguments)}); }}"
 
 
 def build(text: str, output: Path, *options: str) -> None:

@@ -18,7 +18,8 @@ from tinyconv.ir.arrays import to_array, to_tensor
 from tinyconv.ir.module import Slot
 from tinyconv.ir.types import Shape
 from tinyconv.runtime.backend import Push
-from tinyconv.runtime.cuda.shape_function import ConcreteCall, CudaShapeFunction
+from tinyconv.runtime.cuda.shape_function import CudaShapeFunction
+from tinyconv.runtime.cuda.steps import ConcreteCall
 
 # The `run` of a `Device` or an `Emulator`.
 RunCall = Callable[[Sequence[Any], Sequence[Any], ConcreteCall], list[Any]]

@@ -18,7 +18,7 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.dtypes import FLOATS, DType, promoted
-from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.graph import Interpreter, Network, Node
 from tinyconv.ir.types import TensorType, length
 from tinyconv.tools.reference import elementwise, layers, unsigned
 from tinyconv.tools.reference.formulas import formula_with_torch
@@ -170,26 +170,34 @@ def values_with_torch(
 ) -> dict[str, Tensor]:
     """Returns every node's value by name, with floats in `dtype` or their own if that is wider.
 
-    The inputs are in the caller's layouts. `apply` computes each node that has operands.
+    The inputs are in the caller's layouts. `apply` computes each node that has operands, those
+    in regions too, although their values are not returned.
     """
     network = network.fitted([tuple(x.shape) for x in inputs])
-    inputs_by_name = dict(zip((node.name for node in network.inputs), inputs, strict=True))
-    values: dict[str, Tensor] = {}
-    for node in network.nodes:
-        if isinstance(node.op, ops.Input):
-            order = node.type.layout.order
-            value = inputs_by_name[node.name].movedim(tuple(range(len(order))), order)
-        elif isinstance(node.op, ops.Constant):
+
+    def widened(value: Tensor, value_dtype: DType) -> Tensor:
+        if value_dtype in FLOATS:
+            value_dtype = promoted([dtype, value_dtype])
+        return value.to(getattr(torch, value_dtype))
+
+    def compute(node: Node, operands: list[Tensor]) -> Tensor:
+        if isinstance(node.op, ops.Constant):
             value = to_tensor(node.op.array.copy())
         elif isinstance(node.op, ops.Arange):
             value = node.op.start + node.op.step * torch.arange(node.op.count)
         else:
-            value = apply(node, [values[name] for name in node.inputs])
-        value_dtype = node.type.dtype
-        if value_dtype in FLOATS:
-            value_dtype = promoted([dtype, value_dtype])
-        values[node.name] = value.to(getattr(torch, value_dtype))
-    return values
+            value = apply(node, operands)
+        return widened(value, node.type.dtype)
+
+    def stack(rows: list[Tensor], empty: TensorType) -> Tensor:
+        return torch.stack(rows) if rows else widened(torch.empty(empty.shape), empty.dtype)
+
+    channels_first = {}
+    for node, x in zip(network.inputs, inputs, strict=True):
+        order = node.type.layout.order
+        moved = x.movedim(tuple(range(len(order))), order)
+        channels_first[node.name] = widened(moved, node.type.dtype)
+    return Interpreter(compute, stack).values(network, channels_first)
 
 
 def run_with_torch(network: Network, inputs: Sequence[Tensor], dtype: DType) -> list[Tensor]:
