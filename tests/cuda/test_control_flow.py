@@ -114,6 +114,22 @@ def test_ctrl_c_ends_a_loop_and_too_large_a_size_is_refused(compile_cuda):
     assert program(2).tolist() == [[3, 3], [3, 3]]
 
 
+def test_a_callers_graph_captures_a_scan_but_no_size_from_the_data(on_gpu):
+    if not on_gpu:
+        pytest.skip("needs --gpu")
+    scan, branching = (tc.compile(g, target="cuda") for g in (recurrent(), with_every_step()))
+    xs, graph = torch.randn(5, 2, 4, device="cuda"), torch.cuda.CUDAGraph()
+    others = xs[:, 0], torch.tensor(3, device="cuda"), torch.tensor([0], device="cuda")
+    scan(xs), branching(*others)
+    with torch.cuda.graph(graph):
+        result = scan(xs)
+        with pytest.raises(tc.TargetError, match="reads a size"):
+            branching(*others)
+    xs.normal_()
+    graph.replay()
+    assert_close(result.cpu(), recurrence_of(xs.cpu()))
+
+
 def test_a_device_waits_only_to_read_a_size(monkeypatch):
     driver, program = Driver(monkeypatch), tc.compile(with_every_step(), target="cuda")
     run = on_stub(driver, program)
