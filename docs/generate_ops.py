@@ -17,8 +17,10 @@ from tinyconv.frontends.builder import (
     logic,
     matrices,
     normalization,
+    patches,
     pooling,
     quantizing,
+    randomness,
     recurrent,
     reducing,
     resize,
@@ -34,7 +36,7 @@ from tinyconv.frontends.pytorch.translation import CONVERTERS as TORCH_OPS
 
 PAGE = Path(__file__).with_name("ops.md")
 SECTIONS = {
-    "Layers and pools": [layers, pooling],
+    "Layers and pools": [layers, pooling, patches],
     "Activations and arithmetic": [functions],
     "Comparisons, booleans and whole numbers": [logic],
     "Reductions, norms and matrix products": [
@@ -45,6 +47,7 @@ SECTIONS = {
         contracting,
     ],
     "Shapes, indexing and resizing": [shapes, indexing, scattering, resize, sampling],
+    "Random numbers": [randomness],
     "Regions of interest": [roi],
     "Running sums and recurrent layers": [recurrent],
     "Control flow, and sizes from data": [control, inlining, sizes],

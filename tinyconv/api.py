@@ -24,8 +24,10 @@ from tinyconv.frontends.builder.layers import *
 from tinyconv.frontends.builder.logic import *
 from tinyconv.frontends.builder.matrices import *
 from tinyconv.frontends.builder.normalization import *
+from tinyconv.frontends.builder.patches import *
 from tinyconv.frontends.builder.pooling import *
 from tinyconv.frontends.builder.quantizing import *
+from tinyconv.frontends.builder.randomness import *
 from tinyconv.frontends.builder.recurrent import *
 from tinyconv.frontends.builder.reducing import *
 from tinyconv.frontends.builder.resize import *

@@ -71,7 +71,8 @@ def run(options: Namespace, graph: tc.Graph, arrays: list[Array]) -> int:
     names = [port.name for port in graph.outputs]
     files = by_name("output", options.output, names)
     check_destinations(options, files.values())
-    results = zip(names, _compile(options, graph).run_in_order(arrays), strict=True)
+    program = _compile(options, graph)
+    results = zip(names, program.run_in_order(arrays, program.next_key()), strict=True)
     _save([(name, result, files[name]) for name, result in results if name in files])
     return 0
 

@@ -32,6 +32,8 @@ def compile_options(options: Namespace) -> dict[str, Any]:
         "algorithms": dict(map(_layer_and_algorithm, options.algorithms)),
         "passes": list(map(load_pass, options.passes)),
     }
+    if options.seed is not None:
+        arguments["seed"] = options.seed
     if options.choices:
         arguments["choices"] = options.choices
     return target_options(options) | arguments
@@ -40,7 +42,8 @@ def compile_options(options: Namespace) -> dict[str, Any]:
 def asks_for_other_code(options: Namespace) -> bool:
     """Tells whether the command line has any option that a saved program's code may not follow."""
     steering = options.shape, options.typical, options.algorithms, options.passes, options.choices
-    return any(steering) or Options(**target_options(options)) != Options()
+    is_seeded = options.seed is not None
+    return any(steering) or is_seeded or Options(**target_options(options)) != Options()
 
 
 def size_hints(options: Namespace) -> dict[str, int]:

@@ -133,6 +133,7 @@ def _add_target(parser: ArgumentParser) -> None:
 
 def _add_steering(parser: ArgumentParser) -> None:
     parser.add_argument("--choices", metavar="FILE.json", help="what tune has written")
+    parser.add_argument("--seed", type=int, help="makes the model's random numbers repeatable")
     _add_list(parser, "--algorithm", "algorithms", "LAYER=NAME", "one layer's algorithm")
     _add_list(parser, "--pass", "passes", "FILE.py:FUNCTION", "a graph pass to run first")
 

@@ -27,6 +27,7 @@ from tinyconv.compiler.inputs import (
     real_input,
 )
 from tinyconv.compiler.options import Options
+from tinyconv.compiler.seeds import TOOL_KEY, CallKeys
 from tinyconv.errors import FormatError, InputError, UnsupportedError
 from tinyconv.forks import IMPORTING
 from tinyconv.frontends.signature import Signature
@@ -79,6 +80,7 @@ class Compiled:
         self._compiled = compilation
         self._input_shapes = [port.shape for port in self.inputs]
         self._calls = itertools.count()  # counted only for a module with state
+        self._keys = CallKeys(options.seed)
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork copies a held lock
 
     @cached_property
@@ -87,8 +89,9 @@ class Compiled:
 
     @property
     def origin(self) -> Any:
-        """The model that the graph was imported from, if any."""
-        return self.graph.origin
+        """The model that the graph was imported from, unless it would draw other numbers."""
+        network = self.graph.network
+        return None if network.first_draw(network.results) else self.graph.origin
 
     @property
     def compilation(self) -> Compilation:
@@ -275,7 +278,20 @@ class Compiled:
     def output_shapes(self, arrays: Sequence[Any]) -> list[Shape]:
         """Returns the shapes of a call's outputs, or raises InputError as the call would."""
         self._check_shapes(self.backend, arrays)
-        return self.backend.output_shapes(*[x.shape for x in arrays])
+        return self.backend.output_shapes(*[x.shape for x in self.with_key(arrays)])
+
+    @cached_property
+    def takes_key(self) -> bool:
+        """Tells whether the code draws random numbers, and so takes a key after the inputs."""
+        return self.backend.argument_count > len(self.inputs) + len(self.outputs)
+
+    def next_key(self) -> int:
+        """Returns the key for a user's next call."""
+        return next(self._keys) if self.takes_key else TOOL_KEY
+
+    def with_key(self, arrays: Sequence[Any], key: int = TOOL_KEY) -> Sequence[Any]:
+        """Returns what a back end takes for these inputs."""
+        return [*arrays, np.array(key, "uint64")] if self.takes_key else arrays
 
     def without_written_inputs(self, results: Sequence[Any]) -> list[Any]:
         """Selects, from one item for each output, those that the module returns."""
@@ -292,11 +308,13 @@ class Compiled:
 
     # Running and exporting.
 
-    def run_in_order(self, arrays: Sequence[Any]) -> list[Array]:
+    def run_in_order(self, arrays: Sequence[Any], key: int = TOOL_KEY) -> list[Array]:
         """Computes every output for a tool. It writes no input, and starts from the first state."""
-        return list(map(real_array, self._run(self.backend, arrays)))
+        return list(map(real_array, self._run(self.backend, arrays, key=key)))
 
-    def _run(self, backend: Backend, inputs: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
+    def _run(
+        self, backend: Backend, inputs: Sequence[Any], into: Sequence[Any] = (), key: int = TOOL_KEY
+    ) -> list[Any]:
         """Checks and converts the inputs, and runs a back end. Results go `into` any arrays given.
 
         Shapes are checked before any copy, since a view can stand for more than memory holds.
@@ -304,13 +322,13 @@ class Compiled:
         convert = input_on_device if backend.on_device else real_input
         arrays = list(map(convert, inputs, self.inputs))
         self._check_shapes(backend, arrays)
-        return backend.run(list(map(dense_input, arrays, self.inputs)), into)
+        return backend.run(self.with_key(list(map(dense_input, arrays, self.inputs)), key), into)
 
     def _check_shapes(self, backend: Backend, arrays: Sequence[Any]) -> None:
         shapes = [x.shape for x in arrays]
         if self.signature.is_dynamic:
             try:
-                backend.admit(*shapes)
+                backend.admit(*shapes, *([()] if self.takes_key else []))
             except InputError:
                 self.explain_misfit(partial(self.sizes_of, arrays))
                 raise
@@ -341,6 +359,8 @@ class Compiled:
             raise UnsupportedError("only a program for the CPU can be exported; use target='cpu'")
         inputs = [port.name for port in self.inputs]
         outputs = [port.name for port in self.outputs]
+        if advance is None and len(self.module.arguments) > len(inputs + outputs):
+            inputs.append("random_key")
         return export(self.module, self.target, folder, name, inputs, outputs, advance)
 
 

@@ -35,6 +35,7 @@ class Options:
     precision: Precision = "float32"
     typical: Mapping[str, int] | None = None  # a size hint for each dynamic size
     schedules: tuple[tuple[str, Steps], ...] = ()  # by layer, from `schedules=` and `choices=`
+    seed: int | None = None  # for the keys of calls that draw random numbers; it changes no code
 
     @staticmethod
     def from_stored(stored: Mapping[str, Any]) -> Options:

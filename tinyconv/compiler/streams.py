@@ -98,6 +98,10 @@ def chunk_program(whole: Compiled, axis: str | None, loaded: Backend | None = No
         Symbol(unique_name("past"), 0), Symbol(unique_name("last"), 0, limits=(1,))
     )
 
+    if draw := network.first_draw([*network.results, *state.values()]):
+        raise UnsupportedError(
+            f"{draw.layer!r} draws random numbers, which a stream cannot; pass them in as an input"
+        )
     _check_state(network, state)
     if axis and not state:
         streamed = chunk_signal(_folded(whole, network), symbols[axis], progress)

@@ -21,7 +21,7 @@ from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import cached_property, frozen
-from tinyconv.ir.ops import Constant, Input, Op, Queue
+from tinyconv.ir.ops import Constant, Input, Op, Queue, RandomKey
 from tinyconv.ir.ops.requirements import constraints_of
 from tinyconv.ir.sizes import Symbol
 from tinyconv.ir.tiling import AnyTiling, RowTiling
@@ -241,6 +241,12 @@ class Network:
                 if late:
                     needed.update(late[name] for name in node.size_names & late.keys())
         return needed
+
+    def first_draw(self, names: Iterable[str]) -> Node | None:
+        """Returns the first node that reads the call's random key, if these values need any."""
+        keys = {node.name for node in self.nodes if isinstance(node.op, RandomKey)}
+        needed = self.needed_for(names) if keys else set()
+        return next((n for n in self.nodes if n.name in needed and keys & set(n.inputs)), None)
 
     def has_one_reader(self, node: Node) -> bool:
         """Tells whether exactly one node reads the value, and it is no output."""

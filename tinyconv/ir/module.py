@@ -169,7 +169,7 @@ STATIC = ShapeConstraints()
 
 @dataclass(frozen=True, eq=False)
 class Module:
-    """A whole program. Its arguments are the inputs and then the outputs."""
+    """A whole program. Its arguments are the inputs, any random key, and then the outputs."""
 
     kernels: tuple[Kernel, ...]
     steps: StepList

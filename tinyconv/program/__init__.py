@@ -74,12 +74,17 @@ class Program(Compiled):
         """Fills new, dense tensors on the program's device. The torch.compile back end calls it."""
         if not self.backend.on_device:
             results = list(map(to_array, results))
-        self._run(self.backend, arrays, results)
+        self._run(self.backend, arrays, results, self.next_key())
 
-    def _call(self, inputs: Sequence[Any], tracked: Positions) -> list[Any]:
+    def call_with_key(self, inputs: Sequence[Any], key: int) -> list[Any]:
+        """Draws the random numbers of the call that had `key`, as a backward pass must."""
+        return like_inputs(self._call(inputs, tracked_inputs(inputs, self.inputs), key), inputs)
+
+    def _call(self, inputs: Sequence[Any], tracked: Positions, key: int | None = None) -> list[Any]:
         """Runs the code, attaches autograd for the `tracked` inputs, and does in-place writes."""
         writes.check_writable(self, inputs)
-        results = self._run(self.backend, inputs)
+        key = self.next_key() if key is None else key
+        results = self._run(self.backend, inputs, key=key)
         # The code starts from a torch module's first state, so only its first call would be right.
         # Calls are counted after they run, so that one with bad inputs does not use it up.
         if self.signature.state and next(self._calls) > 0:
@@ -89,7 +94,7 @@ class Program(Compiled):
             )
         if tracked:
             saved = writes.before_writes(self, inputs)
-            results = self._gradients_for(tracked).attach(results, saved)
+            results = self._gradients_for(tracked).attach(results, saved, key)
         writes.write_back(self, inputs, results)
         return results
 
@@ -116,7 +121,7 @@ class Program(Compiled):
         destinations.note_writes(out)
         has_effects = self.signature.state or self.written_inputs
         if not (on_device or has_effects or results) and destinations.can_fill(targets, arrays):
-            self._run(self.backend, arrays, targets)
+            self._run(self.backend, arrays, targets, self.next_key())
             return
         for target, result in zip(targets, results or self._call_detached(inputs), strict=True):
             overwriting.copy_into(target, result)

@@ -42,13 +42,15 @@ def compile(  # type: ignore[misc]
     typical: Mapping[str, int] | None = None,
     schedules: Mapping[str, Scheduler] | None = None,
     choices: Choices | FilePath | None = None,
+    seed: int | None = None,
 ) -> Program | LoopProgram:
     """Compiles a graph. Later changes to the graph do not affect the program.
 
     A `precision` of "tf32", "float16" or "bfloat16" allows convolutions and matrix products to
     round their operands to that type, on a target that has instructions for it. `typical` gives
-    size hints: the values of dynamic sizes to plan for. All other values run too. A module of
-    loops, as `parse` gives, is compiled as it stands. docs/api.md describes every option.
+    size hints: the values of dynamic sizes to plan for. All other values run too. A `seed` makes
+    the random numbers of a sequence of calls repeatable. A module of loops, as `parse` gives, is
+    compiled as it stands. docs/api.md describes every option.
     """
     if not isinstance(graph, Graph | Module):
         raise GraphError(
@@ -64,6 +66,7 @@ def compile(  # type: ignore[misc]
         emulate=bool(emulate),
         precision=arguments.precision(precision),
         typical=dict(typical) if isinstance(typical, Mapping) else typical,
+        seed=None if seed is None else arguments.integer("seed", seed),
     )
     if isinstance(graph, Module):
         if algorithms or passes or schedules or choices:

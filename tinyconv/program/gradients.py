@@ -89,8 +89,8 @@ class Gradients:
             self._programs[seeded] = _BackwardProgram(program, reached)
         return self._programs[seeded]
 
-    def attach(self, results: list[Any], inputs: Sequence[Any]) -> list[Any]:
-        """Returns the results of a call as tensors that lead back to its inputs."""
+    def attach(self, results: list[Any], inputs: Sequence[Any], key: int) -> list[Any]:
+        """Returns the results of the call with `key` as tensors that lead back to its inputs."""
         if not self.active:
             return results
         sources = [inputs[position] for position in self._wrt]
@@ -102,9 +102,8 @@ class Gradients:
             seeded = tuple(n for n in self.active if cotangents[n] is not None)
             seeds = [cotangents[position] for position in seeded]
             program, reached = self._backward_program(seeded)
-            gradients = program(*self._forward_inputs(saved, shapes, seeds[0]), *seeds)
-            if not isinstance(gradients, tuple):
-                gradients = (gradients,)
+            arguments = [*self._forward_inputs(saved, shapes, seeds[0]), *seeds]
+            gradients = program.call_with_key(arguments, key)
             return [
                 gradient.to(device) if name in reached else None
                 for gradient, device, name in zip(gradients, devices, self._wrt_names, strict=True)

@@ -76,7 +76,7 @@ def _in_turn(programs: Sequence[Compiled], inputs: Sequence[Array], seconds: flo
     turn, end = list(zip(programs, rows, strict=True)), time.perf_counter() + seconds
     while time.perf_counter() < end or len(rows[0]) <= LEAST_TURNS:
         for program, own in turn:
-            kernels, whole = program.backend.time_kernels(inputs)
+            kernels, whole = program.backend.time_kernels(program.with_key(inputs))
             own.append([*kernels, whole])
         turn.reverse()  # Neither program always runs in the other's wake.
     return [np.array(own[1:]) for own in rows]  # The first turn pays for its pages.
@@ -148,7 +148,7 @@ def tune(graph: Graph, seconds: float = 60, **options: Any) -> Choices:
     first = compile(graph, **options)
     if first.options.emulate:
         raise UnsupportedError("an emulated program cannot be timed; tune on a device")
-    first.backend.time_kernels(first.sample_inputs())
+    first.backend.time_kernels(first.with_key(first.sample_inputs()))
     target = describe_setting(first.setting)
 
     def build(picks: Picks) -> Compiled:

@@ -29,6 +29,10 @@ class Backend(Protocol):
         """The processor that the code was planned for."""
 
     @property
+    def argument_count(self) -> int:
+        """Counts the module's arguments. It may be 0 unless `is_runnable`."""
+
+    @property
     def is_runnable(self) -> bool:
         """Tells whether this machine can run the code. It can always be dumped."""
 

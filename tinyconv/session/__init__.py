@@ -93,7 +93,7 @@ class InferenceSession:
             if np.shape(inputs[place]) == (1,):
                 inputs[place] = inputs[place][0]
         program = self._model.program or self._model.compile_for(inputs)
-        results = program.run_in_order(inputs)
+        results = program.run_in_order(inputs, program.next_key())
         return [results[place] for place in places] if places else results
 
     def _output_place(self, name: str) -> int:

@@ -117,13 +117,10 @@ def test_what_onnx_reference_lacks_needs_no_onnxruntime(case, rng, monkeypatch):
 @pytest.mark.parametrize("source", ["x", "k"])
 def test_training_is_refused_on_inputs_and_on_constants(source, rng):
     norm = helper.make_node("BatchNormalization", [source, *STATISTICS], ["t", "m", "v", "p", "q"])
-    for first in (norm, node("Dropout", f"{source} half on", "t")):
-        arrays = {"k": normal(rng, 2, 4), "half": np.array(0.5, "f4"), "on": np.array(True)}
-        model = model_of(
-            [first, node("Add", "x t", "y")], {"x": [2, 4]}, opset=13, **arrays, **STATISTICS
-        )
-        with pytest.raises(tc.UnsupportedError, match="training mode"):
-            tc.from_onnx(model)
+    arrays = {"k": normal(rng, 2, 4), **STATISTICS}
+    model = model_of([norm, node("Add", "x t", "y")], {"x": [2, 4]}, opset=13, **arrays)
+    with pytest.raises(tc.UnsupportedError, match="training mode"):
+        tc.from_onnx(model)
 
 
 def test_celu_with_a_negative_alpha():

@@ -14,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tinyconv as tc
 from tinyconv.frontends.onnx.importer import CONVERTERS
+from tinyconv.frontends.onnx.model import RANDOM_PREFIXES
 from tinyconv.ir.dtypes import DTYPES, teach_numpy
 
 OPSET = 24
@@ -142,6 +143,13 @@ CASES = [
     Case("RoiAlign", [CUBE, Random((2, 4), 0, 3), ints(0, 0)], {"sampling_ratio": 2}),
     Case("MaxRoiPool", [CUBE, Random((2, 5), 0, 0.9)], {"pooled_shape": [1, 2]}),
     Case("DeformConv", [CUBE, Random((2, 2, 2, 2)), Random((1, 8, 3, 4), -1, 1), CHANNELS]),
+    Case("Col2Im", [Random((1, 8, 4)), ints(3, 3), ints(2, 2)]),
+    *(
+        Case(
+            "MaxPool", [CUBE], {"kernel_shape": [2, 3], "pads": [1, 0, 0, 2], "storage_order": n}, 2
+        )
+        for n in (0, 1)
+    ),
     Case("CumSum", [ANY, np.array(1)], {"exclusive": 1, "reverse": 1}),
     *(Case("TopK", [Random((2, 300)), ints(2)], {"largest": n}, 2) for n in (0, 1)),
     Case("Concat", [ANY, ANY], {"axis": 0}),
@@ -270,7 +278,10 @@ def compiled(graph, feed):
 
 def test_every_op_has_a_case():
     # The table of scalar functions has the tests of two ops that are newer than `OPSET`.
-    assert {*OPS, "Upsample", "Expm1", "Log1p"} == {op for op in CONVERTERS if "." not in op}
+    drawn = {op for op in CONVERTERS if op.startswith(RANDOM_PREFIXES)}  # No judge draws alike.
+    assert {*OPS, *drawn, "Upsample", "Expm1", "Log1p"} == {
+        op for op in CONVERTERS if "." not in op
+    }
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "float64"])

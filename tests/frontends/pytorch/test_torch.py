@@ -77,7 +77,6 @@ def test_nodes_keep_their_names_and_weights_their_values(rng):
     ("module", "message"),
     [
         (nn.BatchNorm1d(3), r"\.eval\(\)"),
-        (nn.Dropout(), r"\.eval\(\)"),
         (Lambda(lambda x: x.cumprod(0).median(0)[0]), "cumprod.*median"),
     ],
 )
@@ -140,22 +139,14 @@ def test_constants_are_evaluated_whatever_ops_they_use(rng):
     assert_imports(Standardised(2, 3, 3), torch.randn(1, 2, 6, 6))
 
 
-def test_random_numbers_are_not_frozen():
-    with pytest.raises(tc.UnsupportedError, match="randn"):
-        tc.from_torch(Lambda(lambda x: x + torch.randn(3)), torch.randn(3))
-
-
 @pytest.mark.parametrize(
     "draw",
     [
-        functional.dropout,
-        lambda w: functional.alpha_dropout(w, training=True),
         lambda w: functional.scaled_dot_product_attention(w, w, w, dropout_p=0.5),
         lambda w: functional.rrelu(w, training=True),
-        lambda w: torch.cond(w.sum() > 0, torch.rand_like, torch.randn_like, (w,)),
     ],
 )
-def test_random_ops_on_constants_are_not_folded(draw):
+def test_random_ops_with_no_converter_are_not_folded(draw):
     module = Lambda(lambda x: x * draw(module.weight))
     module.weight = nn.Parameter(torch.randn(1, 3, 3), requires_grad=False)
     with pytest.raises(tc.UnsupportedError):

@@ -19,6 +19,7 @@ from tinyconv.frontends.builder.graph import BuildStep, Checkpoint, Graph, Opera
 from tinyconv.frontends.builder.nesting import Nesting
 from tinyconv.frontends.builder.operands import check_graph
 from tinyconv.frontends.builder.promotion import dtype_beside
+from tinyconv.frontends.builder.random_keys import current_key, drawing_from, existing_key, new_key
 from tinyconv.frontends.builder.sizes import new_size
 from tinyconv.ir import ops
 from tinyconv.ir.binding import names_in
@@ -161,13 +162,15 @@ def add_scan(
     """
     graph = [*states, *sequences][0].graph
     row_types = [TensorType.plain(x.shape[1:], x.dtype) for x in sequences]
-    body, sizes = _trace_loop(graph, trace, states, row_types, flags=0)
+    body, sizes, keys = _trace_with_key(graph, trace, states, row_types, flags=0)
+    count, states = len(states), [*states, *keys]
     with BuildStep(graph, "scan", name).atomically() as step:
         rows, captures = _rows(graph, body, len(states), sizes), _captures(graph, body)
         op = Scan(
             body.region(captures), steps, len(states), len(sequences), rows, tuple(sizes), reverse
         )
-        return _add(step, op, *states, *sequences, *captures)
+        results = _add(step, op, *states, *sequences, *captures)
+    return results[:count] + results[len(states) :]
 
 
 def add_while(
@@ -178,12 +181,14 @@ def add_while(
     `trace` takes the states. It returns the next flag, the next states, and rows to stack.
     """
     graph = flag.graph
-    body, sizes = _trace_loop(graph, trace, states, [], flags=1)
+    body, sizes, keys = _trace_with_key(graph, trace, states, [], flags=1)
+    count, states = len(states), [*states, *keys]
     with BuildStep(graph, "while_loop", name).atomically() as step:
         rows, captures = _rows(graph, body, 1 + len(states), sizes), _captures(graph, body)
         steps = new_size(graph, "steps")
         op = WhileLoop(body.region(captures), steps, len(states), rows, (steps, *sizes))
-        return _add(step, op, flag, *states, *captures)
+        results = _add(step, op, flag, *states, *captures)
+    return results[:count] + results[len(states) :]
 
 
 def as_flag(graph: Graph, predicate: Operand) -> Value:
@@ -240,6 +245,30 @@ def _trace(graph: Graph, trace: Tracer, types: Sequence[TensorType] = ()) -> _Tr
     if sum(isinstance(node.op, ops.Input) for node in nodes) > len(types):
         raise GraphError("an input is declared inside a branch or a loop; declare it before")
     return _Traced(nodes, outputs, assumptions)
+
+
+def _trace_with_key(
+    graph: Graph, trace: Tracer, states: Sequence[Value], rows: Sequence[TensorType], flags: int
+) -> tuple[_Traced, list[int], list[Value]]:
+    """Does as `_trace_loop`, and also returns the first values of any further states.
+
+    A body that turns out to draw random numbers gets one, a key that changes with each step.
+    """
+    start, count = Checkpoint(graph), len(states)
+    body, sizes = _trace_loop(graph, trace, states, rows, flags)
+    key = existing_key(graph)
+    if key is None or not any(key.name in node.inputs for node in body.nodes):
+        return body, sizes, []
+
+    def keyed(inputs: list[Value]) -> list[Value]:
+        with drawing_from(inputs[count]):
+            outputs = list(trace(inputs[:count] + inputs[count + 1 :]))
+            outputs.insert(flags + count, new_key(graph))
+        return outputs
+
+    start.restore()
+    key = current_key(graph)
+    return *_trace_loop(graph, keyed, [*states, key], rows, flags), [key]
 
 
 def _trace_loop(

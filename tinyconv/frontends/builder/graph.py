@@ -75,6 +75,7 @@ class Graph:
         self._late_sizes: set[str] = set()  # and of those that nodes define
         self._measured: dict[object, tuple[tuple[Node, ...], Any]] = {}  # see sizes.py
         self._steps: list[BuildStep] = []  # the builder calls in progress, outermost first
+        self._loop_keys: list[Value] = []  # the random key of each loop in progress that draws
         # Maps each layer (the nodes of one outermost step) to the function or op that made it.
         self.kinds: dict[str, str] = {}
         # The shape constraints. Each is a size that must not be negative, and the message if it is.
@@ -354,11 +355,11 @@ class Checkpoint:
         del self.graph.assumptions[self._assumptions :]
 
     def enclose(self) -> tuple[list[Node], Guarded]:
-        """Takes out the nodes and the constraints since, for a region. Constants stay."""
+        """Takes out the nodes and the constraints since, for a region. Constants and keys stay."""
         graph = self.graph
         added = [graph._nodes.popitem()[1] for _ in range(len(graph._nodes) - self._lengths[0])]
         for node in reversed(added):
-            stays = isinstance(node.op, ops.Constant)
+            stays = isinstance(node.op, ops.Constant | ops.RandomKey)
             (graph._nodes if stays else graph._enclosed)[node.name] = node
         assumptions = tuple(graph.assumptions[self._assumptions :])
         del graph.assumptions[self._assumptions :]

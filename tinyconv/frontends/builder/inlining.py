@@ -13,6 +13,7 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder import shapes
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
 from tinyconv.frontends.builder.operands import as_value, check_graph
+from tinyconv.frontends.builder.random_keys import new_key
 from tinyconv.frontends.builder.sizes import new_size
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind, sizes_in
@@ -72,13 +73,16 @@ def _inline(step: BuildStep, callee: Graph, values: Sequence[Value]) -> list[Val
         graph._check_visible(x)
         names[port.name] = shapes.as_shape(x, port.type.shape).name
 
+    keys = {node.name for node in network.nodes if isinstance(node.op, ops.RandomKey)}
+    names |= dict.fromkeys(keys, new_key(graph).name if keys else "")
+
     def renamed(name: str) -> str:
         if name not in names:
             names[name] = graph._new_name(f"{step.name}.{name}")
         return names[name]
 
     for node in _renamed(network, renamed, step.name).nodes:
-        if not isinstance(node.op, ops.Input):
+        if not isinstance(node.op, ops.Input | ops.RandomKey):
             operands = (graph._nodes[name].type for name in node.inputs)
             _check(node, *operands)
             graph._nodes[node.name] = node

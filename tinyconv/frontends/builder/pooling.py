@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
+from tinyconv.frontends.builder import shapes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import add_windowed, building, check_has_spatial_axes
 from tinyconv.ir import ops
@@ -19,6 +20,7 @@ __all__ = [
     "global_avg_pool",
     "global_max_pool",
     "max_pool",
+    "max_pool_with_indices",
 ]
 
 PoolKind = Literal["avg", "max"]
@@ -33,7 +35,9 @@ class _PoolWindow(NamedTuple):
     dilation: tuple[int, ...]
 
 
-def _window(x: Value, kernel_size: Ints, stride: Any, padding: Ints, dilation: Ints) -> _PoolWindow:
+def pool_window(
+    x: Value, kernel_size: Ints, stride: Any, padding: Ints, dilation: Ints
+) -> _PoolWindow:
     """Checks and normalises a pool's arguments.
 
     A sequence among them tells the number of spatial axes. If all are single integers, x is taken
@@ -53,6 +57,15 @@ def _window(x: Value, kernel_size: Ints, stride: Any, padding: Ints, dilation: I
     )
 
 
+def indices_of_maxima(op: ops.MaxPool | ops.AdaptivePool, top: Value, x: Value) -> Value:
+    """Returns where in x a pool has found its maxima `top`. They may lack the batch axis."""
+    rank = len(op.kernel_size if isinstance(op, ops.MaxPool) else op.output_size)
+    with building("indices", None, top=top, x=x) as (step, values):
+        batched = (shapes.unsqueeze(v, 0) if v.ndim == rank + 1 else v for v in values)
+        indices = step.add(ops.MaxPoolIndices(op), *batched, part="found")
+        return step.finish(shapes.as_shape(indices, top.shape))
+
+
 def max_pool(
     x: Operand,
     kernel_size: Ints,
@@ -68,9 +81,28 @@ def max_pool(
     The arguments are those of torch's `max_pool2d`. `stride` defaults to `kernel_size`.
     """
     with building("max_pool", name, x=x) as (step, (x,)):
-        window = _window(x, kernel_size, stride, padding, dilation)
+        window = pool_window(x, kernel_size, stride, padding, dilation)
         op = ops.MaxPool(*window, bool(ceil_mode))
         return add_windowed(step, op, len(window.kernel_size), x)
+
+
+def max_pool_with_indices(
+    x: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    *,
+    name: str | None = None,
+) -> tuple[Value, Value]:
+    """Returns what `max_pool` does, and each maximum's flat index in its channel of x.
+
+    That is torch's `return_indices=True`, and `max_unpool` takes the two.
+    """
+    top = max_pool(x, kernel_size, stride, padding, dilation, ceil_mode, name=name)
+    op = ops.MaxPool(*pool_window(x, kernel_size, stride, padding, dilation))
+    return top, indices_of_maxima(op, top, x)
 
 
 def avg_pool(
@@ -89,7 +121,7 @@ def avg_pool(
     The arguments are those of torch's `avg_pool2d`. `stride` defaults to `kernel_size`.
     """
     with building("avg_pool", name, x=x) as (step, (x,)):
-        window = _window(x, kernel_size, stride, padding, 1)
+        window = pool_window(x, kernel_size, stride, padding, 1)
         if divisor_override is not None:
             divisor_override = arguments.integer("divisor_override", divisor_override)
         if divisor_override == 0:

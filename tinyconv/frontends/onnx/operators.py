@@ -17,7 +17,7 @@ from tinyconv.frontends.builder import functions, logic, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import arithmetic, as_value
 from tinyconv.frontends.onnx import integers
-from tinyconv.frontends.onnx.call import OnnxCall, TrainingError, converts
+from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.frontends.onnx.protos import dtype_of
 from tinyconv.frontends.onnx.windows import per_channel, reshaped
 from tinyconv.ir.dtypes import FLOATS
@@ -200,15 +200,5 @@ def _cast(call: OnnxCall) -> Value:
     to = call.get("to")
     dtype = arguments.dtype(call[1].dtype if to is None else dtype_of(to))
     return call.x if dtype == call.x.dtype else functions.cast(call.x, dtype)
-
-
-@converts("Dropout")
-def _dropout(call: OnnxCall) -> Any:
-    """Drops nothing, so its mask holds everywhere. Before opset 10, that has the dtype of x."""
-    trains = call.get("training_mode", False, 2) or call.get("is_test") == 0
-    if trains and call.get("ratio", 0.5, 1):
-        raise TrainingError("it is in training mode; export the model in eval mode")
-    if not any(call.node.output[1:]):
-        return call.x
     kept = call.graph.constant(1, "bool" if call.opset >= 10 else call.x.dtype)
     return call.x, shapes.expand(kept, call.x.shape)

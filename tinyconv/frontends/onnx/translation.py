@@ -28,6 +28,7 @@ from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     operators,
     positions,
     quantized,
+    randomness,
     reductions,
     resizing,
     sampling,
@@ -161,7 +162,10 @@ class OnnxTranslator:
             return [size_tensor(shape if op_type == "Shape" else math.prod(shape), "int64")]
 
         reads_value = any(isinstance(operand, Value) for operand in operands.values())
-        if not reads_value and not self._keeps_stored_form(call):
+        draws = op_type.startswith(models.RANDOM_PREFIXES) or (
+            op_type == "Dropout" and randomness.drops_elements(call)
+        )
+        if not (reads_value or draws) and not self._keeps_stored_form(call):
             if not any(map(has_sizes, operands.values())):
                 return evaluate_constant(node, operands, self._opsets)
             results = evaluate_sizes(call, operands, self._opsets)

@@ -1,20 +1,22 @@
-"""Converts ONNX's convolutions and pools, and works out their padding."""
+"""Converts ONNX's convolutions, pools and their inverses, and works out their padding."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, layers, pooling, reducing, shapes
+from tinyconv.frontends.builder import functions, layers, patches, pooling, reducing, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import add_windowed, building
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, limits
+from tinyconv.ir.index import row_major
 from tinyconv.ir.ops.convolution import spans
 from tinyconv.ir.sizes import ceil_div, is_dynamic, larger, smaller
 
@@ -138,7 +140,34 @@ converts("GlobalAveragePool")(lambda call: pooling.global_avg_pool(*call.inputs)
 converts("GlobalMaxPool")(lambda call: pooling.global_max_pool(*call.inputs))
 
 
-@converts("MaxPool", "AveragePool")
+@converts("MaxPool")
+def _max_pool(call: OnnxCall) -> list[Value]:
+    """Converts a pool, and its indices if it has that output. They count through all of x."""
+    x, top = call.x, _pool(call)
+    if not any(call.node.output[1:]):
+        return [top]
+    kernel, dilation = tuple(call.need("kernel_shape")), _per_axis(call, "dilations", 1)
+    before = tuple(before for before, _ in _pads(call, spans(kernel, dilation)))
+    op = ops.MaxPool(kernel, _per_axis(call, "strides", 1), before, dilation)
+    indices = pooling.indices_of_maxima(op, top, x)
+    size = x.shape[2:]
+    if call.get("storage_order"):  # The first spatial axis then changes fastest.
+        steps = zip(size, row_major(size), row_major(size[::-1])[::-1], strict=True)
+        indices = reduce(operator.add, (indices // old % n * new for n, old, new in steps))
+    planes = shapes.iota(x.graph, x.shape[0] * x.shape[1]) * math.prod(size)
+    return [top, indices + shapes.reshape(planes, (*x.shape[:2], *[1] * len(size)))]
+
+
+@converts("Col2Im")
+def _col2im(call: OnnxCall) -> Value:
+    size, kernel = call.need("image_shape", 1), call.need("block_shape", 2)
+    pads = call.get("pads") or [0] * (2 * len(size))
+    pairs = list(zip(pads[: len(size)], pads[len(size) :], strict=True))
+    dilation, stride = call.get("dilations") or 1, call.get("strides") or 1
+    return patches.fold(call.x, size, kernel, dilation, pairs, stride)
+
+
+@converts("AveragePool")
 def _pool(call: OnnxCall) -> Value:
     """Converts a pool. Padding that torch's pools cannot express becomes a pad op before it."""
     x = call.x

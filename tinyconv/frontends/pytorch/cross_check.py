@@ -128,7 +128,8 @@ class _Lockstep:
         random_inputs = map_tensors(lambda x: _random_like(x, self._generator), self._examples)
         with torch.random.fork_rng(devices=[]):
             for arguments in (random_inputs, self._examples):  # Random ones may be invalid.
-                expected = _outcome(self._exported, arguments)
+                with torch.random.fork_rng(devices=[]):  # Both then draw the same numbers.
+                    expected = _outcome(self._exported, arguments)
                 if expected is not None:
                     actual = _outcome(self._other, arguments) or []
                     return len(actual) == len(expected) and all(map(_are_close, actual, expected))

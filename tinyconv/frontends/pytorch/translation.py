@@ -26,6 +26,7 @@ from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
 from tinyconv.frontends.builder.user_converters import find_user_converter
 from tinyconv.frontends.pytorch import quantized, sequences  # noqa: F401 (they add to CONVERTERS)
 from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS
+from tinyconv.frontends.pytorch.aten.randomness import DRAWS, Draw
 from tinyconv.frontends.pytorch.exported import example_of, is_size, op_name
 from tinyconv.frontends.pytorch.promotion import promote_operands
 from tinyconv.frontends.pytorch.symbols import Symbols
@@ -43,7 +44,13 @@ ITEMS = "item", "_local_scalar_dense"
 def has_converter(node: Node) -> bool:
     """Tells whether `Translation.call` knows the node's op."""
     name = op_name(node)
-    return name in CONVERTERS or name in FILLS or is_size(node) or bool(find_user_converter(name))
+    return (
+        name in CONVERTERS
+        or name in FILLS
+        or name in DRAWS
+        or is_size(node)
+        or bool(find_user_converter(name))
+    )
 
 
 def _is_large_and_uniform(tensor: torch.Tensor) -> bool:
@@ -118,8 +125,8 @@ class Translation:
             match result:
                 case Value():
                     result = step.finish(self._conform(result, example))
-                case (Value() as only,):
-                    result = (step.finish(self._conform(only, example[0])),)
+                case (Value() as first, *later) if all(isinstance(x, partial) for x in later):
+                    result = (step.finish(self._conform(first, example[0])), *later)
             self.results[node] = result
 
     def convert(self, node: Node) -> Any:
@@ -132,6 +139,12 @@ class Translation:
             return users_converter(*args, **kwargs)
         if name in FILLS:
             return self._generated_tensor(node, args)
+        if name in DRAWS:
+            if kwargs.get("generator") is not None:
+                raise UnsupportedError("it has a generator of its own; give tc.compile a seed")
+            example = node.meta["val"]
+            draw = Draw(self.graph, self.symbols.shape(example), arguments.dtype(example.dtype))
+            return DRAWS[name](draw, *args)
 
         has_value = any(isinstance(x, Value) for x in tree_leaves((args, kwargs)))
         if args and isinstance(args[0], torch.Tensor) and not has_value:

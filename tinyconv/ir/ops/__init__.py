@@ -15,5 +15,6 @@ from tinyconv.ir.ops.lowered import *
 from tinyconv.ir.ops.matrices import *
 from tinyconv.ir.ops.movement import *
 from tinyconv.ir.ops.pooling import *
+from tinyconv.ir.ops.randomness import *
 from tinyconv.ir.ops.recurrence import *
 from tinyconv.ir.ops.resampling import *

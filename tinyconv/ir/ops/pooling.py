@@ -7,18 +7,18 @@ from functools import reduce
 from typing import Literal
 
 from tinyconv.ir.dtypes import IDENTITY, Combiner
-from tinyconv.ir.expr import Buffer, Const, Convert, Expr, apply, select
+from tinyconv.ir.expr import Buffer, Const, Convert, Expr, Load, apply, select
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes, total
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import Var, within
+from tinyconv.ir.index import Var, flatten, row_major, within
 from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.convolution import check_filled, spans
 from tinyconv.ir.ops.elementwise import read_broadcast
-from tinyconv.ir.ops.requirements import require
+from tinyconv.ir.ops.requirements import all_equal, require
 from tinyconv.ir.sizes import can_prove, ceil_div, smaller
-from tinyconv.ir.types import Shape
+from tinyconv.ir.types import Shape, TensorType
 
-__all__ = ["AdaptivePool", "AvgPool", "MaxPool", "Reduce"]
+__all__ = ["AdaptivePool", "AvgPool", "MaxPool", "MaxPoolIndices", "Reduce"]
 
 COMBINERS: dict[str, Combiner] = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max"}
 
@@ -139,6 +139,42 @@ class AdaptivePool(Op):
         ]
         mean = total(x.dtype) / reduce(Expr.__mul__, counts)
         return Formula(axes, select(inside, x[*axes[:2], *positions], 0.0), taps, "add", mean)
+
+
+@frozen
+class MaxPoolIndices(Op):
+    """Finds where in its channel of x each maximum of the pool `of` lies, as a flat index.
+
+    As in torch, that is the first of equal elements, or the last NaN. The maxima say how many
+    windows there are, so of a pool's padding only that before each axis counts.
+    """
+
+    of: MaxPool | AdaptivePool
+
+    roles = ("top", "x")
+
+    def infer(self, *types: TensorType) -> TensorType:
+        top, x = types
+        problem = f"the maxima are {top}, but x is {x}"
+        require(len(top.shape) == len(x.shape) > 2 and top.dtype == x.dtype, problem)
+        require(all_equal(top.shape[:2], x.shape[:2]), problem)
+        return TensorType.plain(top.shape, "int64")
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        top, x = operands
+        pool = self.of.formula(axes, x)
+        guard, element = pool.term
+        if not isinstance(element, Load):  # Every window holds only padding.
+            return Formula(axes, Const(0, "int64"))
+        # The greatest score wins. That is the position for a NaN, and else its complement.
+        position = Convert(flatten(element.indices[2:], row_major(x.shape[2:])), "int64")
+        loses = Const(-math.inf, "int64")
+        score = apply("where", apply("eq", element, top[axes]), -1 - position, loses)
+        score = apply("where", apply("ne", element, element), position, score)
+        best = total("int64")
+        return Formula(
+            axes, select(guard, score, loses), pool.over, "max", apply("max", best, -1 - best)
+        )
 
 
 @frozen

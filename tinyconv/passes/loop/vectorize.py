@@ -18,8 +18,10 @@ from dataclasses import replace
 from itertools import count, groupby
 from typing import NamedTuple, cast
 
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.expr import (
     Buffer,
+    Const,
     Convert,
     Expr,
     IndirectLoad,
@@ -35,7 +37,7 @@ from tinyconv.ir.expr import (
     substitute,
     transposed,
 )
-from tinyconv.ir.index import Guard, Index, Var
+from tinyconv.ir.index import Guard, Index, Var, flatten
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, Store, map_bodies
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.passes.loop.tree import conditions, is_tested
@@ -127,10 +129,22 @@ def widen(expr: Expr, lane: Var, small_stride: int = SMALL_STRIDE) -> Expr:
             return _widen_load(expr, lane, small_stride)
         case IndirectLoad() if small_stride > 1 and _is_contiguous_lookup(expr, lane):
             return replace(cast(IndirectLoad, substitute(expr, {lane: 0})), width=lane.extent)
+        case Convert(Index() as at, "uint64" | "int64") if ramp := _ramp(at, lane, expr.dtype):
+            return ramp
         case Convert(Index()) | IndirectLoad():
             steps = range(lane.extent)
             return Shuffle(tuple(substitute(expr, {lane: step}) for step in steps), tuple(steps))
     return map_children(expr, lambda child: widen(child, lane, small_stride))
+
+
+def _ramp(position: Index, lane: Var, dtype: DType) -> Expr | None:
+    """Returns an index in all lanes as the first plus constants, if it rises at a fixed stride."""
+    position = flatten([position], [1])  # This rejoins what fusing loops has divided.
+    stride, steps = position.stride(lane), tuple(range(lane.extent))
+    if stride is None or is_dynamic(stride) or stride <= 0:
+        return None
+    first = broadcast(Convert(position.substitute({lane: 0}), dtype), lane.extent)
+    return first + Shuffle(tuple(Const(step * stride, dtype) for step in steps), steps)
 
 
 def _is_contiguous_lookup(load: IndirectLoad, lane: Var) -> bool:

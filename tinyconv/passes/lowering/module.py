@@ -42,21 +42,22 @@ def lower_to_loops(
     steps = lowering.lower(constraints.late)
     queue_slots, queues = _lower_queues(network)
     used = {name for step in walk_steps(steps) for name in slots_of(step)}
-    slots = _with_ports(network, lowering.slots, used, queue_slots)
+    slots = _with_ports(network, lowering, used, queue_slots)
     distinct = tuple(kernels.by_name.values())
     given = replace(constraints, late=())
     return Module(distinct, steps, slots, shape_constraints=given, queues=queues)
 
 
 def _with_ports(
-    network: Network, slots: Mapping[str, Slot], used: set[str], queue_slots: Mapping[str, Slot]
+    network: Network, lowering: StepLowering, used: set[str], queue_slots: Mapping[str, Slot]
 ) -> dict[str, Slot]:
     """Keeps the slots that are `used`, and moves the inputs and the outputs to their spaces."""
-    ports = [*(node.name for node in network.inputs), *(o.value for o in network.outputs)]
+    inputs = [*(node.name for node in network.inputs), *lowering.key_slots]
+    ports = [*inputs, *(output.value for output in network.outputs)]
     arguments = [name for name in ports if name not in queue_slots]
     positions = {name: position for position, name in enumerate(arguments)}
     kept = {}
-    for name, slot in slots.items():
+    for name, slot in lowering.slots.items():
         if name in queue_slots:
             kept[name] = queue_slots[name]
         elif name in positions:

@@ -61,6 +61,7 @@ class StepLowering:
     def __init__(self, network: Network, kernels: DistinctKernels, given: Sequence[Symbol]) -> None:
         self.kernels = kernels
         self.slots: dict[str, Slot] = {}
+        self.key_slots: list[str] = []  # the one for the call's random key, if it has any
         self._late = {symbol.name for symbol in network.all_late_sizes()}
         self._new_slot_name = Namer(self.slots)
         known = {symbol.name for symbol in given}
@@ -76,7 +77,10 @@ class StepLowering:
         """Gives a slot to each value of a network, but for the inputs whose slots are `passed`."""
         slots = dict(passed)
         for node in network.nodes:
-            if node.name not in passed:
+            if isinstance(node.op, ops.RandomKey):
+                self.key_slots = self.key_slots or [self._new_slot(node.name, node.type, False)]
+                slots[node.name] = self.key_slots[0]
+            elif node.name not in passed:
                 slots[node.name] = self._new_slot(node.name, node.type, is_region, node.op)
         return _Frame(network, slots, set(known))
 

@@ -34,6 +34,7 @@ class CpuBackend:
         self.target = cpu
         self.is_runnable = executable is not None
         self.threads = executable.threads if executable else cpu.threads
+        self.argument_count = len(executable.allocators) if executable else 0
         self._checked = checked
         if executable:
             self.executable = executable

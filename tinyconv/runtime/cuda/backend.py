@@ -85,6 +85,7 @@ class CudaBackend:
         self.target = gpu
         self.source = source or emit_source(module, checked)
         self.on_device = not emulate and torch.cuda.is_available()
+        self.argument_count = len(module.arguments)
         self._module = module
         self._checked = checked
         self._emulate = emulate

@@ -136,12 +136,13 @@ def _measure(
     program: Compiled, inputs: Sequence[Array], seconds: float
 ) -> tuple[list[float], float]:
     """Returns the seconds of each kernel, and those of a whole call."""
-    program.backend.time_kernels(inputs)  # The first call pays for page faults.
+    arguments = program.with_key(inputs)
+    program.backend.time_kernels(arguments)  # The first call pays for page faults.
     by_kernel: list[list[float]] = []
     by_call: list[list[float]] = []
     end = time.perf_counter() + seconds
     while time.perf_counter() < end or len(by_call) < LEAST_CALLS:
-        each, whole = program.backend.time_kernels(inputs)
+        each, whole = program.backend.time_kernels(arguments)
         by_kernel.append(list(each))
         by_call.append([whole])
     return _mean_of_faster_half(by_kernel), _mean_of_faster_half(by_call)[0]

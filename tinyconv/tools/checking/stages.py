@@ -65,7 +65,7 @@ def outputs_at(program: Compiled, stage: str, inputs: Sequence[Array]) -> list[A
     if isinstance(ir, Network):
         values = evaluate(ir, inputs)
         return [output.layout.store(values[output.value]).copy() for output in ir.outputs]
-    return backend_for(program, stage).run(inputs)
+    return backend_for(program, stage).run(program.with_key(inputs))
 
 
 def values_at(program: Compiled, stage: str, inputs: Sequence[Array]) -> dict[str, Array]:
@@ -76,7 +76,7 @@ def values_at(program: Compiled, stage: str, inputs: Sequence[Array]) -> dict[st
     network = program.last_graph.fitted([x.shape for x in inputs])
     values = {}
     backend, module = _loaded(program, stage)
-    for name, stored in backend.kernel_results(module, inputs).items():
+    for name, stored in backend.kernel_results(module, program.with_key(inputs)).items():
         value_type = network[name].type
         values[name] = value_type.layout.load(stored, value_type.shape)
     return values

@@ -22,6 +22,7 @@ from tinyconv.ir.graph import Interpreter, Network, Node
 from tinyconv.ir.types import TensorType, length
 from tinyconv.tools.reference import elementwise, layers, unsigned
 from tinyconv.tools.reference.formulas import formula_with_torch
+from tinyconv.tools.reference.randomness import random_bits
 
 
 def with_autograd(
@@ -143,6 +144,10 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return x.reshape(shape)
         case ops.Gather():
             return layers.gather(op, x, others)
+        case ops.RandomBits():
+            return random_bits(op, x)
+        case ops.MaxPoolIndices():
+            return layers.max_pool_indices(op, x.shape[2:], others[0])
         case ops.GatherReduce():
             return layers.gather_reduce(op, x, others)
         case ops.Rank(descending):
@@ -183,6 +188,8 @@ def values_with_torch(
     def compute(node: Node, operands: list[Tensor]) -> Tensor:
         if isinstance(node.op, ops.Constant):
             value = to_tensor(node.op.array.copy())
+        elif isinstance(node.op, ops.RandomKey):
+            value = to_tensor(node.op.evaluate())
         elif isinstance(node.op, ops.Arange):
             value = node.op.start + node.op.step * torch.arange(node.op.count)
         else:

@@ -95,6 +95,25 @@ def max_pool(op: ops.MaxPool, x: Tensor) -> Tensor:
     return whole[tuple(map(slice, y.shape))]
 
 
+def max_pool_indices(op: ops.MaxPoolIndices, size: Sequence[int], x: Tensor) -> Tensor:
+    """Returns torch's indices of the maxima, for a result of `size`."""
+    rank = len(size)
+    x = x if x.is_floating_point() else x.double()
+    if isinstance(op.of, ops.AdaptivePool):
+        return _functional("adaptive_max_pool", rank)(x, size, return_indices=True)[1]
+    # torch limits a pool's padding, so this pads x itself. To keep the padding from winning a tie
+    # with -inf, it pools the elements' ranks, which are positive.
+    kernel, stride, before, dilation, _ = astuple(op.of)
+    ranks = torch.unique(x.detach().nan_to_num(0, math.inf, -math.inf), return_inverse=True)[1] + 1
+    geometry = zip(before, size, stride, kernel, dilation, strict=True)
+    pads = [(amount, n * s + k * d) for amount, n, s, k, d in geometry]
+    padded = pad(ranks.double().where(~x.isnan(), math.nan), pads, "constant", 0)
+    found = _functional("max_pool", rank)(padded, kernel, stride, 0, dilation, return_indices=True)
+    places = torch.arange(math.prod(x.shape[2:])).reshape(x.shape[2:])
+    kept = tuple(map(slice, (*x.shape[:2], *size)))
+    return pad(places, pads, "constant", 0).flatten()[found[1][kept]]
+
+
 def avg_pool(op: ops.AvgPool, x: Tensor) -> Tensor:
     rank = len(op.kernel_size)
     options = op.ceil_mode, op.count_include_pad, op.divisor_override

@@ -8,6 +8,7 @@ from tinyconv.frontends.pytorch.aten import (  # noqa: F401 (they fill CONVERTER
     elementwise,
     layers,
     movement,
+    randomness,
     reductions,
     sampling,
 )

@@ -6,7 +6,6 @@ import math
 from functools import partial
 from typing import Any
 
-from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.builder import functions, logic
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import arithmetic
@@ -101,14 +100,3 @@ def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
 @converts("div", "true_divide")
 def _div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
     return arithmetic(f"{rounding_mode}_divide" if rounding_mode else "div", x, other)
-
-
-@converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def dropout(x: Value, p: float, train: bool | None) -> Value:
-    """Returns x, and refuses a dropout that would drop anything. A `train` of None means True."""
-    if train is not False and p:
-        raise UnsupportedError("dropout is in training mode; call .eval() on the module first")
-    return x
-
-
-converts("native_dropout")(lambda *args: (dropout(*args),))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from tinyconv.frontends.builder import (
     functions,
     layers,
     normalization,
+    patches,
     pooling,
     reducing,
     resize,
@@ -23,6 +25,7 @@ from tinyconv.frontends.pytorch.aten.registry import (
     AtenConverter,
     converts,
 )
+from tinyconv.ir import ops
 
 converts("linear")(layers.linear)
 
@@ -199,10 +202,41 @@ def _avg_pool3d(x: Value, kernel_size: Any, *args: Any, **kwargs: Any) -> Value:
     return pooling.avg_pool(x, window, *args, **kwargs)
 
 
-converts("max_pool2d_with_indices")(lambda *args: (_pool(pooling.max_pool, 2, *args),))
-converts("max_pool3d_with_indices")(lambda *args: (_pool(pooling.max_pool, 3, *args),))
+def _max_pool_with_indices(
+    rank: int,
+    x: Value,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> tuple[Value, Callable[..., Value]]:
+    kernel = arguments.per_axis("kernel_size", kernel_size, rank, 1)
+    top = pooling.max_pool(x, kernel, stride, padding, dilation, ceil_mode)
+    op = ops.MaxPool(*pooling.pool_window(x, kernel, stride, padding, dilation))
+    return top, partial(pooling.indices_of_maxima, op, x=x)
+
+
+@converts("adaptive_max_pool{}d")
+def _adaptive_max_pool(x: Value, size: Any) -> tuple[Value, Callable[..., Value]]:
+    top = pooling.adaptive_max_pool(x, size)
+    op = ops.AdaptivePool("max", top.shape[-len(size) :])
+    return top, partial(pooling.indices_of_maxima, op, x=x)
+
+
+converts("max_pool1d_with_indices")(partial(_max_pool_with_indices, 1))
+converts("max_pool2d_with_indices")(partial(_max_pool_with_indices, 2))
+converts("max_pool3d_with_indices")(partial(_max_pool_with_indices, 3))
 converts("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d")(pooling.adaptive_avg_pool)
-converts("adaptive_max_pool{}d")(lambda x, size: (pooling.adaptive_max_pool(x, size),))
+
+
+@converts("im2col")
+def _im2col(x: Value, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Value:
+    kernel = arguments.per_axis("kernel_size", kernel_size, 2, 1)
+    return patches.unfold(x, kernel, dilation, padding, stride)
+
+
+converts("col2im")(patches.fold)
 
 
 def _upsample(mode: str, x: Value, size: Any, *rest: Any, **options: bool) -> Value:

@@ -85,13 +85,12 @@ def _channel_shuffle(x: Value, groups: int) -> Value:
 
 
 @converts("getitem")
-def _getitem(results: Sequence[Value], position: int) -> Value:
+def _getitem(results: Sequence[Any], position: int) -> Any:
     """Picks one result of an op that has several, of which its converter may give only some."""
     if position >= len(results):
-        raise UnsupportedError(
-            "only the op's first result is supported, not its indices or statistics"
-        )
-    return results[position]
+        raise UnsupportedError("only the op's first result is supported, not its statistics")
+    result = results[position]
+    return result(results[0]) if isinstance(result, partial) else result
 
 
 @converts("cat", "concat", "concatenate")

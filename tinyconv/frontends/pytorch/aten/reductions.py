@@ -9,7 +9,8 @@ import numpy as np
 
 from tinyconv.frontends.builder import contracting, functions, matrices, normalization, reducing
 from tinyconv.frontends.builder.graph import Operand, Value
-from tinyconv.frontends.pytorch.aten.elementwise import dropout, scaled, with_dtype
+from tinyconv.frontends.pytorch.aten.elementwise import scaled, with_dtype
+from tinyconv.frontends.pytorch.aten.randomness import refuse_dropping
 from tinyconv.frontends.pytorch.aten.registry import AtenConverter, converts, converts_as_named
 
 converts_as_named(reducing, "amax amin argmax argmin logsumexp")
@@ -102,7 +103,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    dropout(query, dropout_p, train=True)  # This raises unless the probability is 0.
+    refuse_dropping(dropout_p, train=True)
     if enable_gqa:  # Each head of the keys and values serves a group of the query's heads.
         heads = np.arange(query.shape[-3]) * key.shape[-3] // query.shape[-3]
         key, value = (x[..., heads, :, :] for x in (key, value))

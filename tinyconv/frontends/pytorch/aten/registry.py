@@ -2,7 +2,8 @@
 
 A converter takes the op's own arguments, in the order and with the names of torch's schema, and
 serves all of its overloads. A tensor that depends on an input arrives as a `Value`, and a constant
-one as it is. A converter of an op with several results may return a tuple of only the first.
+one as it is. A converter of an op with several results may return a tuple of only the first. A
+later one that is seldom read may be a `partial` that builds it from the first.
 """
 
 from __future__ import annotations
