@@ -18,6 +18,7 @@ import tinyconv as tc
 from tests.helpers import graph_of, relu_conv
 
 TOKENS = re.compile(r"%?[\w.]+|\s+|.", re.DOTALL)
+LOOPING = re.compile(r"(?m)^ *(?:while |step\b).*")  # the lines that make a loop of steps end
 NUMBERS = ["0", "1", "2", "3", "7", "16", "-1", "300", "99999999999", "1e400", "0.5"]
 ODD = ["__import__('os')", "\0", "é", "\t", '"', "((((((((((" * 50, "\n", "\\", "#", "9" * 5000]
 
@@ -34,6 +35,13 @@ def graphs():
     yield graph_of(lambda x: tc.avg_pool(relu_conv(rng, x, 4, 3), 2), ("n", 2, 6, "w"))
     yield tc.grad(graph_of(lambda x, w: tc.tanh(tc.conv(x, w)), (1, 2, 7), (3, 2, 3)))
 
+    def with_control_flow(x):
+        kept = x[: tc.measure(tc.sum(x[:, 0] > 0))]
+        step = lambda total, row: (tc.cond(row[0] > 0, lambda: total + row, lambda: row), total)  # noqa: E731
+        return tc.scan(step, x[0], kept)
+
+    yield graph_of(with_control_flow, (5, 3))
+
 
 @cache
 def corpus():
@@ -41,7 +49,7 @@ def corpus():
     for graph in graphs():
         targets = [{}, {"target": "cuda", "arch": "sm_80", "emulate": True}]
         for options in targets[: 1 if "winograd" in str(graph) else 2]:
-            small = {name: 6 for name in ("n", "w") if graph.network.is_dynamic}
+            small = {name: 6 for name in ("n", "w") if graph.network.has_dynamic_inputs}
             program = tc.compile(graph, typical=small, **options)
             for stage in program.stages[: -len(program.backend.stages)]:
                 found[str(program.dump(stage))] = program
@@ -64,14 +72,16 @@ def mutated(rng, text):
 def check(seed):
     """The outcome, and the seconds of parsing."""
     rng = random.Random(seed)
-    text, source = rng.choice(corpus())
-    text, start = mutated(rng, text), time.perf_counter()
+    original, source = rng.choice(corpus())
+    text, start = mutated(rng, original), time.perf_counter()
     try:
         tc.parse(text)
     except tc.ParseError as error:
         assert 1 <= error.line <= text.count("\n") + 1 and error.column >= 1
         return "a line and a column", time.perf_counter() - start
     seconds = time.perf_counter() - start
+    if "while" in text and re.findall(LOOPING, text) != re.findall(LOOPING, original):
+        return "parsed, may never end", seconds
     # A loop or a sum of billions of steps is valid, but would not end.
     if re.search(r"(?m)(\bfor\b|^ *\w+ = |, \w+ < ).*\d{10}", text):
         return "parsed, too long to run", seconds

@@ -20,6 +20,29 @@ def upsampler(x):
     )
 
 
+def with_control_flow():
+    """Has every kind of step, a nested region, and one weight that two branches pack apart."""
+    weight, matrix = RNG.normal(size=(8, 8, 3)), RNG.normal(size=(8, 8))
+
+    def step(state, row):
+        total = tc.cond(row[0] > 0, lambda: tc.linear(state + row, matrix), lambda: state)
+        return tc.tanh(total), total
+
+    def model(x):
+        kept = x[:, :, : tc.measure(tc.sum(x[0, 0] > -1), hint=9)]
+        y = tc.cond(
+            kept.shape[2] >= 3,
+            lambda x: tc.relu(tc.conv(x, weight)),
+            lambda x: tc.conv_transpose(x, weight),
+            kept,
+        )
+        last, rows = tc.scan(step, x[0, :, 0], y[0], dim=1, reverse=True)
+        doubled = lambda n, path: (n + 1, tc.concat([path, path * 2]))  # noqa: E731
+        return rows, tc.while_loop(lambda state: state[0] < 2, doubled, (0, last))[1]
+
+    return graph_of(model, (1, 8, 12))
+
+
 def quantized():
     graph = graph_of(lambda x: relu_conv(RNG, relu_conv(RNG, x, 16, 3), 8), (1, 16, 8, 8))
     return tc.quantize(graph, [RNG.normal(size=(1, 16, 8, 8))])
@@ -34,6 +57,7 @@ GRAPHS = {
     "gradient": lambda: tc.grad(
         graph_of(lambda x, w: tc.max_pool(tc.conv(x, w), 2), (2, 3, 9), (4, 3, 3))
     ),
+    "control": with_control_flow,
     "recurrent": lambda: graph_of(lambda x: tc.topk(tc.cumsum(x, 1), 2), (3, 7)),
 }
 
@@ -98,6 +122,106 @@ def main():
 """
     y = tc.compile(tc.parse(text))(np.arange(1.0, 4.0))
     assert y[0] == 1 and np.isnan(y[1:]).all()
+
+
+STEPS = """
+rows = size()
+step = size()
+def main():
+    %n: i64[] = argument[0]
+    %x: f32[4] = argument[1]
+    %y: f32[rows] = argument[2] in heap[0]
+    rows = read(%n), 'it is ', 'negative'
+    step = 0
+    while rows > step:
+        copy 4 bytes from %x[4*step] to %y[4*step]
+        step = step + 1
+"""
+
+
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"target": "cuda", "emulate": True}, marks=pytest.mark.slow)]
+)
+def test_handwritten_steps_run_and_stay_in_their_slots(options):
+    program, x = tc.compile(tc.parse(STEPS), **options), np.float32([1, 2, 3, 4])
+    assert program(3, x).tolist() == [1, 2, 3] and program(0, x).shape == (0,)
+    with pytest.raises(tc.InputError, match="it is negative"):
+        program(-1, x)
+    with pytest.raises(tc.CompilerError, match="a copy reached outside"):
+        program(5, x)
+    # The output is larger than anything that was written to it, or its size is negative.
+    program = tc.compile(tc.parse(STEPS + "    rows = 100000*(rows - 1)"), **options)
+    assert program(3, x)[:3].tolist() == [1, 2, 3]
+    with pytest.raises(tc.InputError, match="is negative"):
+        program(0, x)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "problem"),
+    [
+        ("    step = 0\n", "", 9, "step may be used before it is set"),
+        ("step = 0", "if rows > 0:\n        step = 0", 11, "step may be used before"),
+        ("read(%n)", "read(%x)", 8, "no bool"),
+        ("read(%n)", "read(%z)", 8, "no value 'z'"),
+        ("step = 0", "step, step = 0, 1", 9, "one value"),
+        ("step = size()", "step = size(least=3)", 9, "only its hint"),
+        (" in heap[0]", "", 4, "needs a heap"),
+        ("heap[0]", "heap[rows]", 7, "a block of the heap"),
+        ("step = 0", "else:", 9, "expected a call"),
+    ],
+)
+def test_a_mistake_in_the_steps_has_its_line(old, new, line, problem):
+    with pytest.raises(tc.ParseError, match=problem) as caught:
+        tc.parse(STEPS.replace(old, new))
+    assert caught.value.line == line
+
+
+REGIONS = """
+rows = size()
+count = size()
+%n: i64[] = input()
+%flag: bool[] = input()
+%c: bool[] = cond(%flag, %n, shapes=((count,), (count,)), sizes=(count,))
+    then:
+        %n: i64[] = input()
+        %m: bool[] = measure(%n, size=rows)
+        %a: i64[rows] = expand(%n, to=(rows,))
+        %b: i64[rows] = neg(%a)
+        yield %a, %b
+    otherwise:
+        %n: i64[] = input()
+        %d: i64[2] = expand(%n, to=(2,))
+        %e: i64[3] = expand(%n, to=(3,))
+        yield %d, %d
+%y: i64[count] = result(%c, number=1)
+output y = %y
+"""
+
+
+def test_a_handwritten_region_runs():
+    program = tc.compile(tc.parse(REGIONS))
+    assert program(3, True).tolist() == [-3] * 3 and program(3, False).tolist() == [3] * 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "problem"),
+    [
+        ("yield %d, %d", "yield %d, %e", 6, "gives the size count two values"),
+        ("yield %d, %d", "yield %d", 6, "its results are"),
+        ("yield %d, %d", "yield %d, %flag", 17, "no value that a line above"),
+        ("        yield %d, %d\n", "", 16, "expected 'yield'"),
+        ("otherwise:", "else:", 6, "else"),
+        ("sizes=(count,)", "sizes=(count, rows)", 6, "none of its results has"),
+        ("i64[3] = expand(%n, to=(3,))", "i64[rows] = expand(%n, to=(rows,))", 16, "not defined"),
+        ("output y", "%m: bool[] = measure(%n, size=count)\noutput y", 19, "a second time"),
+        ("number=1", "number=2", 18, "lacks"),
+        ("output y", "%z: bool[] = reshape(%c, to=())\noutput y", 19, "token"),
+    ],
+)
+def test_a_mistake_in_a_region_has_its_line(old, new, line, problem):
+    with pytest.raises(tc.ParseError, match=problem) as caught:
+        tc.parse(REGIONS.replace(old, new))
+    assert caught.value.line == line
 
 
 def test_a_lowered_graph_compares_but_has_no_gradient():

@@ -191,7 +191,8 @@ def _check_scopes(network: Network, known: set[str]) -> None:
             known |= names_in(node.op.sizes)
         for region in node.regions:
             _check_scopes(region.network, known)
-        for name in () if node.regions else sorted(node.size_names - known):
+        inner = {s.name for region in node.regions for s in region.network.all_late_sizes()}
+        for name in sorted(node.size_names - known - inner):
             raise GraphError(
                 f"no input has an axis of the size {Symbol(name)}, so no call gives it"
             )

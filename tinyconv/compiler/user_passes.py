@@ -23,6 +23,7 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.module import Module
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import Absent
+from tinyconv.ir.regions import map_nodes, with_region_constraints
 from tinyconv.ir.types import Layout, TensorType
 from tinyconv.ir.verify import verify
 from tinyconv.passes.choice import Convolution
@@ -192,4 +193,4 @@ def without_plans(network: Network) -> Network:
             plain_type = TensorType.plain(node.type.shape, node.type.dtype)
         return replace(node, type=plain_type, kernel=None, tiling=None, is_fused_tile=False)
 
-    return replace(network, nodes=tuple(map(cleared, network.nodes)))
+    return with_region_constraints(map_nodes(network, cleared))

@@ -48,6 +48,7 @@ _DICTS = {
 }
 
 _DEEPEST = 200  # how deeply plain containers may nest
+_DEEPEST_REGION = 32
 _MOST_POINTS = 1 << 18  # at how many points a read is tried, if nothing proves it to be in bounds
 
 
@@ -106,6 +107,7 @@ def decode_into(graph: Storable, archive: Archive) -> None:
         text = archive.bytes(archive.content["graph"])
         state = decode(parse_json(text), archive, modules=(), revive=_revive)
         _check_expansion(state, max(1 << 20, 64 * len(text)))
+        _check_regions(state, len(text))
         require(type(state["format"]) is int and state["format"] > 0, "its format is no number")
         state = migrated(state)
         _check_types(state)
@@ -135,6 +137,28 @@ def _check_expansion(state: Any, limit: int) -> None:
     fold(state, split)
 
 
+def _check_regions(state: Any, limit: int) -> None:
+    """Refuses regions that are nested too deeply, or too many nodes once shared ones count again.
+
+    Passes enter every region, and two may be one and the same in the file.
+    """
+
+    def split(value: Any) -> Split:
+        def measure(children: list[tuple[int, int]]) -> tuple[int, int]:
+            nodes = sum(nodes for nodes, _ in children)
+            depth = max((depth for _, depth in children), default=0)
+            if is_tagged(value) and "tinyconv.region" in value:
+                nodes, depth = nodes + 1 + len(value["tinyconv.region"][0]), depth + 1
+            require(nodes <= limit and depth <= _DEEPEST_REGION, "its regions are too many or deep")
+            return nodes, depth
+
+        if type(value) is dict:
+            return value.values(), measure
+        return (value if type(value) in (tuple, list) else ()), measure
+
+    fold(state, split)
+
+
 def _check_types(state: Stored) -> None:
     """Checks all of a graph's state but its ops and its structure, which check themselves."""
     fits = {key: isinstance(state[key], str) for key in ("name", "against_gradients")}
@@ -155,10 +179,10 @@ def _is_size(size: int) -> bool:
     return not isinstance(size, bool) and 0 <= size < 1 << 63
 
 
-def _check_network(network: Network, writes: dict[str, str]) -> None:
+def _check_nodes(network: Network) -> None:
     for node in network.nodes:
         for region in node.regions:
-            _check_network(region.network, {})
+            _check_nodes(region.network)
         check_fields(check_fields(node.type).layout)
         require(all(map(_is_size, node.type.shape)), f"{node.name!r} has an impossible size")
         roles = () if node.op.is_source else node.op.operand_names(len(node.inputs))
@@ -166,8 +190,11 @@ def _check_network(network: Network, writes: dict[str, str]) -> None:
         operands = [operand.type for operand in network.operands(node)]
         with suppress(TooManyPoints):  # The builder needs no proof, so a right file may have none.
             check_node(node.op, operands, node.type, _MOST_POINTS)
-    verify_network(network)
 
+
+def _check_network(network: Network, writes: dict[str, str]) -> None:
+    _check_nodes(network)
+    verify_network(network)
     inputs = {node.name for node in network.inputs}
     names = {output.name for output in network.outputs}
     require(len(names) == len(network.outputs), "two outputs have one name")

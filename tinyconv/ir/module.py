@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from tinyconv.ir.binding import map_sizes
+from tinyconv.ir.binding import bind, map_sizes, names_in
 from tinyconv.ir.expr import (
     TAIL_PADDING,
     Buffer,
@@ -139,6 +139,16 @@ def expected_calls(steps: StepList, times: int = 1) -> Iterator[tuple[Call, int]
             yield from expected_calls(step.body, times * max(size_hint(step.test), 1))
 
 
+def _counts_down(loop: Repeat) -> bool:
+    """Tells whether a loop's last step takes 1 from its test, and no other step changes that."""
+    if not loop.body or not isinstance(last := loop.body[-1], SetSizes):
+        return False
+    inner = (step for step in walk_steps(loop.body[:-1]) if isinstance(step, SetSizes))
+    changed = {symbol.name for step in inner for symbol in step.symbols}
+    following = {symbol.name: n for symbol, n in zip(last.symbols, last.values, strict=True)}
+    return changed.isdisjoint(names_in(loop.test)) and bind(loop.test, following) == loop.test - 1
+
+
 def slots_of(step: ModuleStep) -> tuple[str, ...]:
     """Names the slots that a step itself reads or writes."""
     match step:
@@ -192,10 +202,11 @@ class Module:
 
     @cached_property
     def may_never_end(self) -> bool:
-        """Tells whether the data says how often a loop repeats."""
+        """Tells whether any loop lacks a count that is known before the call."""
         steps = list(walk_steps(self.steps))
-        flags = {step.symbol.size for step in steps if isinstance(step, ReadSize)}
-        return any(isinstance(step, Repeat) and step.test in flags for step in steps)
+        read = {step.symbol.name for step in steps if isinstance(step, ReadSize)}
+        loops = (step for step in steps if isinstance(step, Repeat))
+        return any(read & names_in(loop.test) or not _counts_down(loop) for loop in loops)
 
     @cached_property
     def reads_sizes(self) -> bool:

@@ -22,7 +22,7 @@ from typing import Any, ClassVar
 from tinyconv.errors import InputError
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.graph import TOKEN, Control, Interpreter, Network, Region, Result
+from tinyconv.ir.graph import TOKEN, Control, Interpreter, Network, Node, Region, Result
 from tinyconv.ir.ops.requirements import all_equal, equal, require
 from tinyconv.ir.sizes import Size
 from tinyconv.ir.types import Shape, TensorType
@@ -262,6 +262,30 @@ def _check_passed(
         pairs = zip(value.shape, wanted.shape, strict=True)
         shape = (actual if size in free else size for actual, size in pairs)
         require(all_equal(value.shape, shape), problem)
+
+
+def with_region_constraints(network: Network) -> Network:
+    """Gives each region the constraints of its nodes, which a user's edits may have changed."""
+
+    def completed(region: Region) -> Region:
+        inner = with_region_constraints(region.network)
+        return Region.of(inner.nodes, (o.value for o in inner.outputs), region.constraints)
+
+    def with_completed(node: Node) -> Node:
+        if not (isinstance(node.op, Control) and node.regions):
+            return node
+        return replace(node, op=node.op.with_regions(list(map(completed, node.regions))))
+
+    if not network.has_regions:
+        return network
+    return replace(network, nodes=tuple(map(with_completed, network.nodes)))
+
+
+def map_nodes(network: Network, change: Callable[[Node], Node]) -> Network:
+    """Replaces each node, in regions too, by one of the same name."""
+    return in_every_region(
+        network, lambda each: replace(each, nodes=tuple(map(change, each.nodes)))
+    )
 
 
 def in_every_region(network: Network, transform: Callable[[Network], Network]) -> Network:

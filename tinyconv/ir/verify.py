@@ -9,7 +9,10 @@ from __future__ import annotations
 from tinyconv.errors import CompilerError, GraphError
 from tinyconv.ir.graph import Control, Network, Node, Result
 from tinyconv.ir.module import Module
-from tinyconv.ir.verify_loops import check, verify_module
+from tinyconv.ir.ops import Input
+from tinyconv.ir.types import TensorType
+from tinyconv.ir.verify_loops import verify_module
+from tinyconv.ir.verify_sizes import at_node, check, verify_late_sizes
 
 
 def verify(ir: Network | Module) -> None:
@@ -21,7 +24,11 @@ def verify(ir: Network | Module) -> None:
 
 def verify_network(network: Network) -> None:
     """Checks that each value is defined once, before its uses, and has its op's type."""
-    _verify_late_sizes(network)
+    _verify_values(network)
+    verify_late_sizes(network)
+
+
+def _verify_values(network: Network) -> None:
     defined: dict[str, Node] = {}
     places = {node.name: place for place, node in enumerate(network.nodes)}
     for node in network.nodes:
@@ -42,7 +49,8 @@ def verify_network(network: Network) -> None:
             raise CompilerError(f"{node.name!r} is typed {node.type} but computes {inferred}")
         order = sorted(node.type.layout.order)
         check(order == list(range(len(inferred.shape))), f"{node.name!r} has a bad layout")
-        _verify_control(node, [defined[name] for name in node.inputs])
+        with at_node(node):
+            _verify_control(node, [defined[name] for name in node.inputs])
         defined[node.name] = node
     for output in network.outputs:
         check(output.value in defined, f"output {output.name!r} has no value")
@@ -56,7 +64,10 @@ def _is_token(node: Node) -> bool:
 def _verify_control(node: Node, operands: list[Node]) -> None:
     """Checks a node's regions, and that only a `Result` of the right type reads a token."""
     for region in node.regions:
-        verify_network(region.network)
+        _verify_values(region.network)
+        for port in region.network.inputs:
+            plain = Input(TensorType.plain(port.type.shape, port.type.dtype))
+            check(port.op == plain, f"{port.name!r} is a region's input, so it must be plain")
     if not isinstance(node.op, Result):
         check(not any(map(_is_token, operands)), f"{node.name!r} reads a token")
         return
@@ -66,13 +77,3 @@ def _verify_control(node: Node, operands: list[Node]) -> None:
     picked = results[node.op.number]
     is_alike = (picked.shape, picked.dtype) == (node.type.shape, node.type.dtype)
     check(is_alike, f"{node.name!r} is typed {node.type} but picks {picked}")
-
-
-def _verify_late_sizes(network: Network) -> None:
-    """Checks that no node uses a late size before the node that defines it."""
-    pending = dict(network.late_sizes)
-    for node in network.nodes:
-        if not pending:
-            return
-        for name in sorted(node.size_names & pending.keys()):
-            check(pending.pop(name) == node.name, f"{node.name!r} uses the size {name} too early")

@@ -35,13 +35,9 @@ from tinyconv.ir.loops import (
     Store,
     When,
 )
-from tinyconv.ir.module import Call, Module, Slot, slots_of, walk_steps
+from tinyconv.ir.module import Call, Module, Slot
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
-
-
-def check(condition: object, problem: str) -> None:
-    if not condition:
-        raise CompilerError(problem)
+from tinyconv.ir.verify_sizes import check, verify_steps
 
 
 def verify_module(module: Module) -> None:
@@ -51,9 +47,7 @@ def verify_module(module: Module) -> None:
         verify_kernel(kernel)
     for call in module.calls:
         verify_call(call, kernels, module.slots)
-    for step in walk_steps(module.steps):
-        for name in slots_of(step):
-            check(name in module.slots, f"there is no value {name!r}")
+    verify_steps(module)
     places = [slot.position for slot in module.arguments]
     check(places == list(range(len(places))), "the arguments are not numbered 0, 1, 2 and so on")
 

@@ -6,7 +6,7 @@ check on every access, after checks for the faults that those would not catch.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +18,19 @@ from tinyconv.ir.arrays import real_array
 from tinyconv.ir.expr import Dot, subexpressions
 from tinyconv.ir.index import clamp
 from tinyconv.ir.loops import Body, For, Kernel, Let, Statement, map_bodies, stores
-from tinyconv.ir.module import Module
-from tinyconv.ir.sizes import is_dynamic, larger, smaller
+from tinyconv.ir.module import (
+    Branch,
+    Call,
+    Check,
+    Copy,
+    Module,
+    ModuleStep,
+    Repeat,
+    SetSizes,
+    StepList,
+    walk_steps,
+)
+from tinyconv.ir.sizes import can_prove, is_dynamic, larger, smaller
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.ir.types import Shape
 from tinyconv.ir.verify import verify
@@ -47,7 +58,7 @@ class LoopProgram:
         self.module = module
         self.inputs = list(_input_ports(module))
         try:
-            self.backend = _backend(module, target, options.emulate)
+            self.backend = _backend(_with_checked_sizes(module), target, options.emulate)
         except (AssertionError, ValueError) as error:
             if isinstance(error, Error):
                 raise
@@ -97,22 +108,54 @@ def _check_stores(module: Module, kernel: Kernel) -> None:
 def _check_slots(module: Module) -> None:
     if module.queues:
         raise GraphError("these loops are a stream's, and run only as part of one")
+    for step in walk_steps(module.steps):
+        if isinstance(step, Copy) and module.slots[step.target].space == "weights":
+            raise GraphError(f"a copy writes to the weight {step.target!r}")
     for name, slot in module.slots.items():
         if slot.space == "weights" and slot.data is None:
             raise GraphError(f"the text only names {name!r}; give it to tc.parse(constants=...)")
-        if slot.buffer.tail_padded and slot.space != "arena":
-            raise GraphError(f"{name!r} is tail_padded, which only a value in the arena can be")
+        if slot.buffer.tail_padded and slot.space not in ("arena", "heap"):
+            raise GraphError(f"{name!r} is tail_padded, which no argument or weight can be")
 
 
 def _input_ports(module: Module) -> Iterator[Port]:
-    """Yields the module's inputs, which are its arguments before the first that a call writes."""
+    """Yields the module's inputs, which are its arguments before the first that a step writes."""
     results = {name for call in module.calls for name in call.results}
-    names = {slot: name for name, slot in module.slots.items()}
-    for slot in module.arguments:
-        if names[slot] in results:
+    results |= {step.target for step in walk_steps(module.steps) if isinstance(step, Copy)}
+    for name, slot in zip(module.argument_names, module.arguments, strict=True):
+        if name in results or slot.block is not None:
             return
         shape = slot.buffer.shape
-        yield Port(names[slot], shape, slot.buffer.dtype, tuple(range(len(shape))), shape)
+        yield Port(name, shape, slot.buffer.dtype, tuple(range(len(shape))), shape)
+
+
+def _with_checked_sizes(module: Module) -> Module:
+    """Checks that no late size, and no axis on the heap, is negative. Bounds checks trust that."""
+
+    def checks(sizes: Iterable[int]) -> list[Check]:
+        doubtful = (size for size in dict.fromkeys(sizes) if not can_prove(size >= 0))
+        return [Check(size, f"the size {size} is negative") for size in doubtful]
+
+    def axes(names: Iterable[str]) -> Iterator[int]:
+        for slot in map(module.slots.__getitem__, names):
+            yield from () if slot.block is None else slot.buffer.shape
+
+    def checked(steps: StepList) -> StepList:
+        result: list[ModuleStep] = []
+        for step in steps:
+            match step:
+                case Call(_, arguments):
+                    result += checks(axes(arguments))
+                case SetSizes(_, values):
+                    result += checks(values)
+                case Branch(test, then, otherwise):
+                    step = Branch(test, checked(then), checked(otherwise))
+                case Repeat(test, body):
+                    step = Repeat(test, checked(body))
+            result.append(step)
+        return tuple(result)
+
+    return replace(module, steps=(*checked(module.steps), *checks(axes(module.argument_names))))
 
 
 def _backend(module: Module, target: Target, emulate: bool) -> Backend:
@@ -128,11 +171,12 @@ def _backend(module: Module, target: Target, emulate: bool) -> Backend:
 
 def _is_last_gpu_stage(module: Module) -> bool:
     """Tells whether the module has a memory plan, and loops that are bound to thread blocks."""
-    needs_no_plan = {slot.space for slot in module.slots.values()} == {"argument"}
+    needs_no_plan = {slot.space for slot in module.slots.values()} <= {"argument", "heap"}
     if not (module.weight_bytes or module.value_bytes or needs_no_plan):
         return False
     outermost = (statement for kernel in module.kernels for statement in kernel.body)
-    return any(isinstance(loop, For) and loop.kind == "block" for loop in outermost)
+    is_bound = any(isinstance(loop, For) and loop.kind == "block" for loop in outermost)
+    return is_bound or not module.kernels
 
 
 def _with_clamped_sizes(body: Body) -> Body:

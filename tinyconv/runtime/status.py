@@ -29,11 +29,14 @@ class Suspects(NamedTuple):
         """Raises unless `status` is 0.
 
         A negative one is `BAD_INDEX`: an index which an input gave was out of range. Any other is
-        the number, counting from 1, of a checked kernel that left its buffers.
+        the number, counting from 1, of a checked kernel that left its buffers. The number after
+        the last kernel's stands for a copy.
         """
         if status < 0:
             layers = " or ".join(map(repr, self.indexing_layers))
             raise InputError(f"an index is out of range, in the layer {layers}")
+        if status > len(self.kernels):
+            raise CompilerError(COPY_OUTSIDE)
         if status:
             raise CompilerError(f"{self.kernels[status - 1]} reached outside a buffer")
 

@@ -129,6 +129,7 @@ class _StepEmitter:
             case StoreShapes():
                 for slot, (first, _) in zip(self.module.arguments, self.layout.shapes, strict=True):
                     if slot.block is not None:
+                        self._reserve_if_checked(slot)
                         function.store(first, list(map(function.size, slot.buffer.shape)))
 
     def _call(self, call: Call, kernel: Kernel) -> None:
@@ -137,6 +138,8 @@ class _StepEmitter:
         for result in slots[-call.result_count :]:
             if result.block is not None:
                 self._reserve(result.block, function.size(result.buffer.bytes))
+        for operand in slots[: -call.result_count]:
+            self._reserve_if_checked(operand)
         pointers = list(map(self._address, slots))
         for place in range(len(slots) - call.result_count, len(slots)):
             self.unit.fill_with_nan_if_checked(function, pointers[place], slots[place].buffer)
@@ -159,6 +162,8 @@ class _StepEmitter:
     def _copy(self, copy: Copy) -> None:
         function = self.function
         target, source = self.module.slots[copy.target], self.module.slots[copy.source]
+        if self.unit.checked:
+            self._check_bounds(copy, target, source)
         if target.block is not None:
             self._reserve(target.block, function.size(copy.to + copy.size), function.size(copy.to))
         to = self._offset(self._address(target), copy.to)
@@ -167,8 +172,29 @@ class _StepEmitter:
         arguments = f"ptr {to}, ptr {start}, i64 {function.size(copy.size)}, i1 false"
         function.do(f"call void @llvm.memcpy.p0.p0.i64({arguments})")
 
+    def _check_bounds(self, copy: Copy, target: Slot, source: Slot) -> None:
+        """Reports a copy that would leave a slot. A target on the heap grows instead."""
+        function = self.function
+        slacks = [copy.size, copy.to, copy.start, source.buffer.bytes - copy.start - copy.size]
+        if target.block is None:
+            slacks.append(target.buffer.bytes - copy.to - copy.size)
+        signs = "0"
+        for slack in slacks:
+            signs = function.value(f"or i64 {signs}, {function.size(slack)}")
+        self._return_on_overflow()
+        is_outside = function.value(f"icmp slt i64 {signs}, 0")
+        self._return_if(is_outside, TOO_LARGE, status=len(self.module.kernels) + 1)
+        self._reserve_if_checked(source)
+
+    def _reserve_if_checked(self, slot: Slot) -> None:
+        """Gives memory to a slot that is read, in case no step has written all of it."""
+        if self.unit.checked and slot.block is not None:
+            size = self.function.size(slot.buffer.bytes)
+            self._reserve(slot.block, size, size)
+
     def _read_size(self, read: ReadSize) -> None:
         function, source = self.function, self.module.slots[read.source]
+        self._reserve_if_checked(source)
         type_ = type_name(source.buffer.dtype)
         number = function.value(f"load {type_}, ptr {self._address(source)}, align 1")
         if source.buffer.dtype == "bool":
@@ -183,10 +209,12 @@ class _StepEmitter:
     def _code_of(self, problem: str) -> int:
         return FIRST_PROBLEM - self.module.problems.index(problem)
 
-    def _return_if(self, holds: str, result: int) -> None:
+    def _return_if(self, holds: str, result: int, status: int = 0) -> None:
         label = self.function.name("return")
         self.function.do(f"br i1 {holds}, label %{label}.now, label %{label}.later")
         self.function.start_block(f"{label}.now")
+        if status:
+            self.function.do(f"store i64 {status}, ptr %status")
         self.function.do(f"ret i64 {result}")
         self.function.start_block(f"{label}.later")
 

@@ -13,6 +13,8 @@ Parsing, from the bottom up:
 
     syntax         text to statements and syntax trees
     reading        syntax trees to sizes, indices, expressions, types and attributes
+    statements     the parts of statements that the next three share
     graphs         statements to a graph
+    steps          statements to a module's slots and steps
     modules        statements to a module of loops
 """

@@ -14,10 +14,12 @@ import numpy as np
 
 from tinyconv.ir import ops, tiling
 from tinyconv.ir.dtypes import FORMATS, DotProduct, DType, Narrow
+from tinyconv.ir.graph import Control, Region
 from tinyconv.ir.loops import Plan
 from tinyconv.ir.ops.base import label_of
 from tinyconv.ir.ops.elementwise import DEFINITIONS
 from tinyconv.ir.ops.field_checks import check_fields
+from tinyconv.ir.regions import Iteration
 from tinyconv.ir.tables import Ratio
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term
 from tinyconv.ir.types import Layout, Span, TensorType
@@ -30,6 +32,7 @@ RECORDS = {
 WORDS = {"True": True, "False": False, "None": None, "inf": math.inf, "nan": math.nan}
 # These ops have syntax of their own, or cannot be written at all.
 NOT_CALLED = (ops.Op, ops.Queue, ops.Compute, ops.InsertSlices, ops.Input, ops.Constant)
+ABSTRACT = (Control, Iteration)
 
 
 def _op_classes(base: type[ops.Op] = ops.Op) -> Iterator[type[ops.Op]]:
@@ -86,21 +89,21 @@ class AttributeReader(ABC):
                 return self.op(term, parts)
         return self.size(term)
 
-    def op(self, call: Term, parts: Sequence[Term]) -> ops.Op:
+    def op(self, call: Term, parts: Sequence[Term], /, **regions: Region) -> ops.Op:
         """Builds the op that a call names, with `parts` as its attributes.
 
         Of the classes that have that name, a built-in one wins, or else the one defined last.
         """
-        if call.text in DEFINITIONS:
+        if call.text in DEFINITIONS and not regions:
             return ops.Elementwise(call.text, tuple(map(self.value, parts)))
         attributes = self.keywords(parts)
         built_in = [kind for kind in vars(ops).values() if isinstance(kind, type)]
         kinds: dict[str, Any] = {label_of(kind): kind for kind in (*_op_classes(), *built_in)}
         is_pullback = "operand" in attributes and "of" in attributes  # Its label is its op's.
         kind = ops.Pullback if is_pullback else kinds.get(call.text)
-        if kind is None or kind in NOT_CALLED:
+        if kind is None or kind in NOT_CALLED + ABSTRACT:
             raise call.error(f"there is no op {call.text!r}")
-        return cast(ops.Op, kind(**attributes))
+        return cast(ops.Op, kind(**attributes, **regions))
 
     def layout(self, line: Line, rank: int) -> Layout:
         """Reads the layout that may follow a type, such as `NHWC` or `order(0, 1, 2, 8 of 1)`."""

@@ -6,29 +6,32 @@
         [n, w] += x[n, c, w] for c < 2                 its formula, indented under it
     output y = %y
 
+Each region of a node is a block under it, with the name of its field, that ends in `yield`.
+
 `GraphReader._statement` has the other statements. Each node is checked as it is read, so that an
 error points at its line.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
 
-from tinyconv.errors import GraphError
+from tinyconv.errors import CompilerError, GraphError
 from tinyconv.ir import ops
 from tinyconv.ir.bounds import check_node
 from tinyconv.ir.dtypes import FLOATS, Combiner
 from tinyconv.ir.formula import Axes, Formula, total
-from tinyconv.ir.graph import Network, Node, Output
+from tinyconv.ir.graph import Network, Node, Output, Region, Result
 from tinyconv.ir.index import Var
 from tinyconv.ir.ops.base import Absent
 from tinyconv.ir.sizes import Symbol
 from tinyconv.ir.text.printing import implied_layers
 from tinyconv.ir.text.reading import Namespace
+from tinyconv.ir.text.statements import block_of, is_word, read_message
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term, blaming
 from tinyconv.ir.tiling import AnyTiling
 from tinyconv.ir.types import Layout, Shape, TensorType
@@ -46,8 +49,10 @@ class GraphReader:
     `against_gradients`, for `tc.parse` to collect.
     """
 
-    def __init__(self) -> None:
-        self.scope = Namespace()
+    def __init__(self, outer: GraphReader | None = None) -> None:
+        """`outer` reads the graph around this one, if this is a region's."""
+        self.scope: Namespace = outer.scope.inside() if outer else Namespace()
+        self._places: dict[str, Term] = outer._places if outer else {}  # of the nodes, by name
         self.nodes: dict[str, Node] = {}
         self.outputs: dict[str, Output] = {}
         self.assumptions: list[tuple[int, str]] = []  # each shape constraint's slack and reason
@@ -59,17 +64,41 @@ class GraphReader:
 
     def read(self, lines: Sequence[Line]) -> Network:
         """Returns the verified network that these top-level statements describe."""
+        self._read_all(lines, self._statement)
+        network = Network(tuple(self.nodes.values()), tuple(self.outputs.values()))
+        with blaming(lines[-1].first):
+            try:
+                verify_network(network)
+            except CompilerError as error:
+                place = self._places.get(getattr(error, "node", ""), lines[-1].first)
+                raise place.error(str(error)) from None
+        return network
+
+    def _read_all(self, lines: Sequence[Line], read: Callable[[Line], None]) -> None:
         for line in lines:
             with blaming(line.first):
-                self._statement(line)
-        network = Network(tuple(self.nodes.values()), tuple(self.outputs.values()))
+                read(line)
         # `in %y` refers to a later node, so it can only be checked now.
         for line in lines:
             if line.first.kind == "value":
                 self._check_kernel(line.first)
-        with blaming(lines[-1].first):
-            verify_network(network)
-        return network
+
+    def _region(self, head: Line) -> Region:
+        """Reads a region, from the colon after its name."""
+        *lines, last = block_of(head)
+        self._read_all(lines, self._statement_of_region)
+        last.expect("yield")
+        outputs = []
+        if last.next.kind != "end":
+            outputs = last.several(lambda: self._defined_node(last.take("value")).name)
+        last.finish()
+        # Its constraints are those that it states. Compiling adds any that its nodes need.
+        return replace(Region.of(self.nodes.values(), outputs), constraints=tuple(self.assumptions))
+
+    def _statement_of_region(self, line: Line) -> None:
+        if line.first.kind != "value" and not (line.sees("layer") or line.sees("assert")):
+            raise line.unexpected("a %value, a layer or an assert, and last of all yield")
+        self._statement(line)
 
     def _check_kernel(self, name: Term) -> None:
         """Checks that the node which this one is fused into is marked `kernel`."""
@@ -110,8 +139,7 @@ class GraphReader:
         """Reads the rest of `assert h >= 4, 'reason'`, a shape constraint."""
         (condition,) = self.scope.guard(line.term())
         line.expect(",")
-        reason = str(self.scope.value(line.term()))
-        self.assumptions.append((condition.slack.constant, reason))
+        self.assumptions.append((condition.slack.constant, read_message(line, self.scope)))
 
     def _carry(self, line: Line) -> None:
         """Reads the rest of `carry %state = %next`, or of `carry %state` with no next value."""
@@ -155,13 +183,14 @@ class GraphReader:
         """Reads a node and the block under it. What is in square brackets here is optional:
 
         %name: TYPE = op(OPERANDS, ATTRIBUTES) [by 'algorithm'] [kernel | in %name] [fused_tile]
-            [a formula, or a line for each inserted slice]
+            [a formula, a line for each inserted slice, or regions]
             [a tiling]
         """
         name = line.take("value")
         line.expect(":")
         if name.text in self.nodes or not name.text:
             raise name.error("this name is taken")
+        self._places[name.text] = name
         if any(token.text == "input" for token in line.tokens):
             self._declare_dimensions(line)
         type_ = self.scope.type(line)
@@ -231,6 +260,12 @@ class GraphReader:
             slices = tuple(self._slice(*pair) for pair in zip(body, operands, strict=True))
             options = self.scope.keywords(attributes)
             return ops.InsertSlices(type_.shape, slices, **options), operands
+        if call.text == "result" and not body:
+            options = self.scope.keywords(attributes)
+            return Result(to=type_.shape, dtype=type_.dtype, **options), operands
+        if body and all(line.tokens[1].text == ":" for line in body):
+            regions = {line.take("name").text: GraphReader(self)._region(line) for line in body}
+            return self.scope.op(call, attributes, **regions), operands
         if body:
             # With a formula, the op's name is only a label.
             if len(set(roles)) < len(roles) or not all(map(is_word, [call.text, *roles])):
@@ -281,11 +316,6 @@ class GraphReader:
 
 def _same_shape_and_dtype(first: Node, second: Node) -> bool:
     return first.type.shape == second.type.shape and first.type.dtype == second.type.dtype
-
-
-def is_word(name: str) -> bool:
-    """Returns whether a name is an ASCII identifier. Only those may reach generated code."""
-    return name.isidentifier() and name.isascii()
 
 
 def read_combiner(line: Line) -> Combiner | None:

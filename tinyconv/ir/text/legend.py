@@ -10,7 +10,10 @@ fused_tile                         fused depth-first: computed one tile at a tim
 [n, o] += x[n, c] for c < 8        a formula for each element; the reduction axes follow `for`
 let i0 = ...                       a name for a subexpression that the next lines repeat
 layer %a, %b                       the layers of the source graph that the next values came from
-h = size(typical=224)              a dynamic dimension, which each call gives, and its size hint"""
+h = size(typical=224)              a dynamic dimension, which each call gives, and its size hint
+measure(%n, size=count)            makes a value the size `count`, which thus depends on the data
+then:, otherwise:, body:           a region of a branch or a loop, which the node's operands enter
+yield %a, result(%loop, number=0)  what a region gives; one of its node's results"""
 
 LOOPS = """\
 def conv1_direct_0(x: ..., y: ...) a kernel, named for its layer and algorithm; results come last
@@ -24,7 +27,9 @@ splat8(x), shuffle(x, [1, 0])      one value broadcast to 8 lanes; the lanes at 
 transpose(x, 8), add_lanes(x)      the transpose of a vector that holds 8 rows; the sum of the lanes
 let i0 = ...                       a name for a subexpression that the next lines repeat
 Plan(...)                          the planner's decisions for one loop nest
-def main()                         where each value is stored, and the kernel calls in order"""
+def main()                         where each value is stored, and the steps in order
+heap[2]                            a block of memory that grows, for a size that depends on the data
+count = read(%n), check            sets a size from the data; fails the call unless it holds"""
 
 
 def legend(is_graph: bool) -> str:

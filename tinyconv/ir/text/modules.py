@@ -10,15 +10,15 @@
 
 This is a recursive-descent parser over the `Line`s of `syntax`. A `Namespace` holds the sizes,
 counters and buffers in scope, and reads the expressions. Each statement is verified as soon as it
-is read, so that an error points at its line.
+is read, so that an error points at its line. steps.py reads `main`.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast, get_args
+from typing import cast, get_args
 
 from tinyconv.ir.expr import Buffer, Scope, lane_of
 from tinyconv.ir.index import Var
@@ -38,21 +38,28 @@ from tinyconv.ir.loops import (
     Store,
     When,
 )
-from tinyconv.ir.module import Call, Module, ShapeConstraints, Slot, Space
+from tinyconv.ir.module import Module
 from tinyconv.ir.ops.field_checks import check_fields
-from tinyconv.ir.sizes import Size, Symbol, is_dynamic
-from tinyconv.ir.text.graphs import is_word, read_combiner
+from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.text.graphs import read_combiner
 from tinyconv.ir.text.reading import Namespace, alike
+from tinyconv.ir.text.statements import (
+    as_symbol,
+    block_of,
+    is_word,
+    read_buffer,
+    read_name,
+    read_options,
+)
+from tinyconv.ir.text.steps import MainReader
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term, blaming
-from tinyconv.ir.verify_loops import verify_body, verify_call, verify_kernel, verify_module
+from tinyconv.ir.verify_loops import verify_body, verify_kernel, verify_module
 
 LOOP_KINDS = {"range" if kind == "serial" else kind: kind for kind in get_args(LoopKind)}
 KERNEL_OPTIONS = (
     "algorithm", "sizes", "shared_bytes", "worker_bytes", "checks_indices", "prefetches"
 )  # fmt: skip
 BUFFER_OPTIONS = ("fill", "padded_axis", "offset", "swizzled")
-DEEPEST = 64  # levels of blocks
-INDENT = 4  # columns for each level
 
 
 def read_module(lines: Sequence[Line]) -> Module:
@@ -64,7 +71,7 @@ def read_module(lines: Sequence[Line]) -> Module:
             if names.declare(line):
                 continue
             line.expect("def")
-            name = _read_name(line)
+            name = read_name(line)
             line.expect("(")
             if name in kernels or not is_word(name):
                 raise line.first.error(f"{name!r} cannot name another kernel")
@@ -74,54 +81,16 @@ def read_module(lines: Sequence[Line]) -> Module:
             _finish_signature(line)
             if line is not lines[-1]:
                 raise line.first.error("main must come last")
-            module = _read_main(line.block, names, kernels)
+            module = MainReader(names, kernels).read(line.block)
             verify_module(module)
             return module
     raise lines[-1].first.error("a program ends with `def main():`")
-
-
-# Parts of a line.
 
 
 def _finish_signature(line: Line) -> None:
     line.expect(")")
     line.expect(":")
     line.finish(has_block=True)
-
-
-def _read_name(line: Line) -> str:
-    """Reads a name, which may have dots. A final prime, which tells it from a size, goes."""
-    token = line.take("name")
-    name = token.text.removesuffix("'")
-    if not all(map(is_word, name.split("."))):
-        raise token.error("a name is made of ASCII letters, digits and underscores")
-    return name
-
-
-def _read_buffer(name: str, line: Line, names: Namespace) -> Buffer:
-    """Reads a type, and returns a buffer `name` of that type."""
-    if not is_word(name):
-        raise line.first.error(f"{name!r} cannot name a buffer")
-    return names.type(line).physical(name)
-
-
-def _read_options(line: Line, names: Namespace, allowed: Sequence[str]) -> dict[str, Any]:
-    """Reads `NAME=VALUE, ...`, up to a closing bracket or the end of the line."""
-
-    def read_option() -> Term:
-        name = line.take("name")
-        line.expect("=")
-        if name.text not in allowed:
-            raise name.error(f"the options here are {', '.join(allowed)}")
-        return name._replace(kind="keyword", parts=[line.term()])
-
-    return names.keywords(line.several(read_option, ")"))
-
-
-def _as_symbol(size: Any) -> Symbol:
-    if not (isinstance(size, Size) and size.symbol):
-        raise ValueError(f"{size} is no declared size")
-    return size.symbol
 
 
 # Kernels.
@@ -131,9 +100,9 @@ def _read_kernel(name: str, line: Line, names: Namespace) -> Kernel:
     """Reads a kernel, from just after the opening bracket of its `def`."""
 
     def read_parameter() -> Buffer:
-        parameter = _read_name(line)
+        parameter = read_name(line)
         line.expect(":")
-        return _read_buffer(parameter, line, names)
+        return read_buffer(parameter, line, names)
 
     kernel = Kernel(name, tuple(line.several(read_parameter, ")")), ())
     names.buffers = {buffer.name: buffer for buffer in kernel.parameters}
@@ -147,8 +116,8 @@ def _read_kernel(name: str, line: Line, names: Namespace) -> Kernel:
         head = lines[0]
         with blaming(head.first):
             if head.skip("with"):
-                options = _read_options(head, names, KERNEL_OPTIONS)
-                sizes = tuple(map(_as_symbol, options.pop("sizes", ())))
+                options = read_options(head, names, KERNEL_OPTIONS)
+                sizes = tuple(map(as_symbol, options.pop("sizes", ())))
                 kernel = check_fields(replace(kernel, sizes=sizes, **options))
             elif head.skip("forks", "if"):
                 kernel = replace(kernel, forks_if=names.guard(head.term()))
@@ -195,16 +164,12 @@ def _opens_block(line: Line) -> bool:
 
 def _read_block(line: Line, names: Namespace) -> Body:
     """Reads the colon that ends a line, and the statements that are indented under it."""
-    line.expect(":")
-    line.finish(has_block=True)
-    if not line.block or line.first.column > INDENT * DEEPEST:
-        raise line.next.error(f"expected an indented block, at most {DEEPEST} deep")
-    return tuple(_read_statements(line.block, names))
+    return tuple(_read_statements(block_of(line), names))
 
 
 def _read_loop(line: Line, names: Namespace) -> For:
     """Reads `NAME in KIND(COUNT) [reducing]:` and its block, after the word `for`."""
-    name = _read_name(line)
+    name = read_name(line)
     line.expect("in")
     steps = line.term(PRIMARY)
     if steps.kind != "call" or steps.text not in LOOP_KINDS or len(steps.parts) != 1:
@@ -236,7 +201,7 @@ def _read_simple_statement(line: Line, names: Namespace) -> Statement:
         case [_, "=", "scratch" | "register" | "shared" | "private" | "fragment", "("]:
             return _read_allocation(line, names)
         case [_, "=", *_]:
-            symbol = _as_symbol(names.size(line.term(PRIMARY)))
+            symbol = as_symbol(names.size(line.term(PRIMARY)))
             line.expect("=")
             return Let(symbol, names.index(line.term()))
         case ["if", *_] | [_, "[", *_]:
@@ -254,12 +219,12 @@ def _read_simple_statement(line: Line, names: Namespace) -> Statement:
 
 def _read_allocation(line: Line, names: Namespace) -> Allocate:
     """Reads `NAME = SCOPE(TYPE, OPTIONS)`, and adds the buffer to `names`."""
-    name = _read_name(line)
+    name = read_name(line)
     line.expect("=")
     scope = cast(Scope, line.take("name").text)
     line.expect("(")
-    buffer = _read_buffer(name, line, names)
-    options = _read_options(line, names, BUFFER_OPTIONS) if line.skip(",") else {}
+    buffer = read_buffer(name, line, names)
+    options = read_options(line, names, BUFFER_OPTIONS) if line.skip(",") else {}
     line.expect(")")
     padded_axis, swizzled = options.pop("padded_axis", None), options.pop("swizzled", False)
     buffer = replace(buffer, scope=scope, padded_axis=padded_axis, swizzled=swizzled)
@@ -301,67 +266,3 @@ def _lane_of_next_store(lines: Iterable[Line], names: Namespace) -> list[Var]:
     if ":+" not in target:
         return []
     return _lane_variable(names, width=int(target[target.index(":+") + 1]))
-
-
-# The function `main`.
-
-
-def _read_main(lines: Sequence[Line], names: Namespace, kernels: Mapping[str, Kernel]) -> Module:
-    """Reads the shape constraints, the slots and the calls, and puts the module together."""
-    sizes: tuple[Symbol, ...] = ()
-    constraints: list[int] = []
-    byte_counts: dict[str, Any] = {}
-    slots: dict[str, Slot] = {}
-    calls: list[Call] = []
-    for line in lines:
-        with blaming(line.first):
-            if line.skip("given"):
-                sizes = tuple(_as_symbol(names.size(term)) for term in line.several(line.term))
-            elif line.skip("assert"):
-                constraints += [condition.slack.constant for condition in names.guard(line.term())]
-            elif line.skip("with"):
-                byte_counts = _read_options(line, names, ("weight_bytes", "value_bytes"))
-            elif line.tokens[1].text == ":":
-                _read_slot(line, names, slots)
-            else:
-                calls.append(_read_call(line))
-                verify_call(calls[-1], kernels, slots)
-            line.finish()
-    return Module(
-        tuple(kernels.values()),
-        tuple(calls),
-        slots,
-        shape_constraints=ShapeConstraints(sizes, tuple(constraints)),
-        **byte_counts,
-    )
-
-
-def _read_slot(line: Line, names: Namespace, slots: dict[str, Slot]) -> None:
-    """Reads `%name: TYPE = SPACE[POSITION]` into `slots`. The position is optional."""
-    name = line.take("value").text
-    line.expect(":")
-    buffer = _read_buffer("value", line, names)
-    line.expect("=")
-    place = line.term()
-    if place.text not in ("argument", "weights", "arena") or name in slots:
-        raise place.error("a value is declared once, in argument, weights or arena")
-    position = 0
-    if place.parts:
-        (position,) = [names.size(part, least=0) for part in place.parts]
-    slots[name] = Slot(buffer, cast(Space, place.text), position)
-
-
-def _read_call(line: Line) -> Call:
-    """Reads `RESULTS = KERNEL(OPERANDS) [for LAYERS]`."""
-
-    def read_references() -> tuple[str, ...]:
-        return tuple(line.several(lambda: line.take("value").text, ")"))
-
-    results = read_references()
-    line.expect("=")
-    kernel = _read_name(line)
-    line.expect("(")
-    operands = read_references()
-    line.expect(")")
-    layers = read_references() if line.skip("for") else ()
-    return Call(kernel, operands + results, layers, len(results))

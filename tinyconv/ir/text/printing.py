@@ -7,11 +7,12 @@ them, and knows which names hold at its place in the text. docs/text.md describe
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from tinyconv.ir.expr import lane_of
 from tinyconv.ir.formula import Formula
-from tinyconv.ir.graph import Network, Node, Output
+from tinyconv.ir.graph import Guarded, Network, Node, Output
 from tinyconv.ir.loops import (
     Allocate,
     Await,
@@ -26,19 +27,32 @@ from tinyconv.ir.loops import (
     When,
     walk,
 )
-from tinyconv.ir.module import Call, Module
+from tinyconv.ir.module import (
+    Branch,
+    Call,
+    Check,
+    Copy,
+    Module,
+    ReadSize,
+    Repeat,
+    SetSizes,
+    Slot,
+    StepList,
+)
 from tinyconv.ir.ops import Compute, Constant, InsertSlices, Op
-from tinyconv.ir.sizes import Constraint, Symbol
+from tinyconv.ir.sizes import Constraint, Size, Symbol
 from tinyconv.ir.text.expressions import Speller
 from tinyconv.ir.text.lines import comment, indented, joined
 from tinyconv.ir.text.values import (
     declarations,
     format_attributes,
     format_fields,
+    format_message,
     format_reference,
     format_type,
     format_value,
     listed,
+    regions_by_field,
 )
 from tinyconv.ir.types import Layout
 
@@ -56,9 +70,11 @@ def format_sections(ir: Network | Module) -> dict[str, str]:
         return {"graph": format_network(ir)}
     sections = {}
     symbols: set[Symbol] = set()
-    if ir.shape_constraints.sizes:
-        used_by_main = (ir.shape_constraints, ir.value_bytes, *ir.slots.values())
-        sections["sizes"] = joined(declarations(used_by_main, symbols, *ir.shape_constraints.sizes))
+    if ir.shape_constraints.sizes or not ir.is_straight:
+        used_by_main = (ir.shape_constraints, ir.value_bytes, *ir.slots.values(), ir.steps)
+        sizes = *ir.shape_constraints.sizes, *ir.late_sizes
+        if text := joined(declarations(used_by_main, symbols, *sizes)):
+            sections["sizes"] = text
     for kernel in ir.kernels:
         uses = dict.fromkeys(call.layers for call in ir.calls_of(kernel) if call.layers)
         heading = [comment(f"for {_references(layers)}") for layers in uses]
@@ -88,15 +104,25 @@ def format_network(
     """
     symbols: set[Symbol] = set()
     lines = list(declarations((network, *assumptions), symbols)) if network.is_dynamic else []
-    lines += [f"assert {Constraint(slack)}, {format_value(why)}" for slack, why in assumptions]
+    lines += _graph_lines(network, tuple(assumptions), symbols)
+    return joined([*lines, *map(_output_line, network.outputs), *effects])
+
+
+def _graph_lines(network: Network, constraints: Guarded, symbols: set[Symbol]) -> Iterator[str]:
+    """Yields the constraints and the nodes of a graph or of a region."""
+    for slack, why in constraints:
+        yield f"assert {Constraint(slack)}, {format_message(why)}"
     layers: tuple[str, ...] = ()
     for node in network.nodes:
         if node.layers != implied_layers(node.name, node.op, layers):
-            lines.append(f"layer {_references(node.layers)}")
-        speller = _speller(symbols)
-        lines += [_node_line(node), *indented(_node_details(node, speller))]
+            yield f"layer {_references(node.layers)}"
+        yield _node_line(node)
+        yield from indented(_node_details(node, _speller(symbols)))
+        for field, region in regions_by_field(node.op).items() if node.regions else ():
+            outputs = _references(output.value for output in region.network.outputs)
+            lines = [*_graph_lines(region.network, region.constraints, symbols), f"yield {outputs}"]
+            yield from indented([f"{field}:", *indented(map(str.rstrip, lines))])
         layers = node.layers
-    return joined([*lines, *map(_output_line, network.outputs), *effects])
 
 
 def implied_layers(name: str, op: Op, before: tuple[str, ...]) -> tuple[str, ...]:
@@ -254,7 +280,7 @@ def _allocation_line(allocation: Allocate) -> str:
 
 
 def _main_lines(module: Module) -> Iterator[str]:
-    """Yields the body of `main`: the shape constraints, where each value is kept, and the calls."""
+    """Yields the body of `main`: the shape constraints, where each value is kept, and the steps."""
     if module.shape_constraints.sizes:
         yield f"given {listed(module.shape_constraints.sizes)}"
     for slack in module.shape_constraints.constraints:
@@ -263,11 +289,53 @@ def _main_lines(module: Module) -> Iterator[str]:
     if is_planned:
         yield f"with weight_bytes={module.weight_bytes}, value_bytes={module.value_bytes}"
     for name, slot in module.slots.items():
-        place = f"queue{slot.queue}" if slot.space == "queue" else slot.space
-        if is_planned or slot.space == "argument":
-            place += f"[{slot.position}]"
+        place = _place(slot, bool(is_planned))
         yield f"{format_reference(name)}: {format_type(slot.buffer)} = {place}"
-    yield from map(_call_line, module.calls)
+    yield from _step_lines(module.steps)
+
+
+def _place(slot: Slot, is_planned: bool) -> str:
+    if slot.space == "heap":
+        return f"heap[{slot.block}]"
+    place = f"queue{slot.queue}" if slot.space == "queue" else slot.space
+    if is_planned or slot.space == "argument":
+        place += f"[{slot.position}]"
+    return place if slot.block is None else f"{place} in heap[{slot.block}]"
+
+
+def _step_lines(steps: StepList) -> Iterator[str]:
+    def block(head: str, body: StepList) -> list[str]:
+        return [f"{head}:", *indented(_step_lines(body) if body else ["pass"])]
+
+    def at(name: str, offset: int) -> str:
+        return format_reference(name) + (f"[{offset}]" if offset != 0 else "")
+
+    for step in steps:
+        match step:
+            case Call():
+                yield _call_line(step)
+            case Copy(target, source, size, to, start):
+                yield f"copy {size} bytes from {at(source, start)} to {at(target, to)}"
+            case ReadSize(symbol, source, problem):
+                message = f", {format_message(problem)}" if problem else ""
+                yield f"{symbol} = read({format_reference(source)}){message}"
+            case SetSizes(symbols, values):
+                yield f"{listed(symbols)} = {listed(values)}"
+            case Check(slack, problem):
+                yield f"check {_compared(slack, '>=')}, {format_message(problem)}"
+            case Branch(test, then, otherwise):
+                yield from block(f"if {_compared(test, '>')}", then)
+                yield from block("else", otherwise) if otherwise else ()
+            case Repeat(test, body):
+                yield from block(f"while {_compared(test, '>')}", body)
+
+
+def _compared(size: int, sign: str) -> str:
+    """Compares a size with 0, with its negative terms on the other side: `t > step`."""
+    terms = size.terms if isinstance(size, Size) else [((), size)]
+    negative = (-factor * math.prod(x.size for x in atoms) for atoms, factor in terms if factor < 0)
+    right = sum(negative)
+    return f"{size + right} {sign} {right}"
 
 
 def _call_line(call: Call) -> str:

@@ -17,8 +17,11 @@ from tinyconv.ir import ops
 from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.expr import Buffer
+from tinyconv.ir.graph import Control, Region, Result
 from tinyconv.ir.sizes import Size, Symbol
 from tinyconv.ir.types import TensorType
+
+MESSAGE_PART = 72  # characters at most
 
 
 def listed(items: Iterable[object]) -> str:
@@ -104,6 +107,16 @@ def format_fields(record: Any, *skipped: str) -> Iterator[str]:
             yield f"{field.name}={format_value(value)}"
 
 
+def format_message(text: str) -> str:
+    """Returns a text in parts, with commas between them at which a line can break."""
+    parts = re.findall(rf"(?s).{{1,{MESSAGE_PART}}}(?:$|(?<= ))|.{{{MESSAGE_PART}}}", text)
+    return listed(map(format_value, parts or [""]))
+
+
+def regions_by_field(op: ops.Op) -> dict[str, Region]:
+    return {name: value for name, value in vars(op).items() if isinstance(value, Region)}
+
+
 def format_attributes(op: ops.Op) -> Iterable[str]:
     """Returns what follows the operands in an op's brackets.
 
@@ -118,6 +131,10 @@ def format_attributes(op: ops.Op) -> Iterable[str]:
             return format_fields(op, "to", "pieces")
         case ops.Input():
             return format_fields(op, "type")
+        case Result():
+            return format_fields(op, "to", "dtype")
+        case Control():
+            return format_fields(op, *regions_by_field(op))
         case ops.Constant():
             attributes = []
             if op.is_shown:

@@ -22,6 +22,7 @@ from tinyconv.ir.binding import bind
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.module import STATIC, Module
 from tinyconv.ir.ops.base import Absent
+from tinyconv.ir.regions import map_nodes
 from tinyconv.ir.text.printing import format_ir
 from tinyconv.passes.pipeline import built_in_passes
 from tinyconv.passes.running import Pass, Stage, pass_names, run_passes, split_after
@@ -82,4 +83,4 @@ def _with_random_weights(network: Network) -> Network:
         array = (1 + rng.random(node.type.shape, "float32")).astype(node.type.dtype)
         return replace(node, op=ops.Constant(array, node.op.is_parameter))
 
-    return replace(network, nodes=tuple(map(filled, network.nodes)))
+    return map_nodes(network, filled)

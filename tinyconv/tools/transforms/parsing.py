@@ -6,7 +6,7 @@ module looks up the arrays in whatever the user passes as `constants`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import exactly, real_array
 from tinyconv.ir.dtypes import DType
-from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.graph import Control, Network, Node
 from tinyconv.ir.lazy_arrays import Data, LazyArray
 from tinyconv.ir.module import Module
 from tinyconv.ir.ops.base import Absent, LazyConstant
@@ -27,6 +27,9 @@ from tinyconv.ir.text.syntax import statements
 from tinyconv.ir.types import Shape
 
 BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
+
+Path = tuple[str | int, ...]  # leads to a region, by names of nodes and numbers of their regions
+Key = str | Path
 
 
 def parse(text: str, constants: Any = None) -> Graph | Module:
@@ -52,7 +55,7 @@ def parse(text: str, constants: Any = None) -> Graph | Module:
     return graph
 
 
-def _arrays_in(source: Any, parsed: Network | Module) -> Mapping[str, Any]:
+def _arrays_in(source: Any, parsed: Network | Module) -> Mapping[Key, Any]:
     """Returns the arrays that the user's `constants` hold, by name."""
     if source is None:
         return {}
@@ -60,11 +63,7 @@ def _arrays_in(source: Any, parsed: Network | Module) -> Mapping[str, Any]:
         source = _stage_like(source, parsed)
     source = getattr(source, "network", source)
     if isinstance(source, Network):
-        return {
-            node.name: node.op.data
-            for node in source.nodes
-            if isinstance(node.op, ops.Constant) and not isinstance(node.op, Absent)
-        }
+        return dict(_constants_of(source))
     if isinstance(source, Module):
         return {name: slot.data for name, slot in source.slots.items() if slot.data is not None}
     if not isinstance(source, Mapping):
@@ -73,20 +72,30 @@ def _arrays_in(source: Any, parsed: Network | Module) -> Mapping[str, Any]:
     return {str(name).removeprefix("%"): array for name, array in source.items()} | dict(source)
 
 
+def _constants_of(network: Network, path: Path = ()) -> Iterator[tuple[Key, Data]]:
+    """Yields each array under its name, and under its path too, since two regions may share one."""
+    for node in network.nodes:
+        for number, region in enumerate(node.regions):
+            yield from _constants_of(region.network, (*path, node.name, number))
+        if isinstance(node.op, ops.Constant) and not isinstance(node.op, Absent):
+            yield node.name, node.op.data
+            yield (*path, node.name), node.op.data
+
+
 def _stage_like(program: Compiled, parsed: Network | Module) -> Network | Module:
     """Returns the program's stage that is most like the text, since passes change the weights."""
     if isinstance(parsed, Module):
         return program.module
 
     def fingerprint(network: Network) -> set[tuple[str, str, DType]]:
-        return {(node.name, node.op.label, node.type.dtype) for node in network.nodes}
+        return {(node.name, node.op.label, node.type.dtype) for node in network.all_nodes()}
 
     of_text = fingerprint(parsed)
     networks = [ir for ir in map(program.ir, program.stages) if isinstance(ir, Network)]
     return min(networks, key=lambda network: len(fingerprint(network) ^ of_text))
 
 
-def _module_with_weights(module: Module, arrays: Mapping[str, Any]) -> Module:
+def _module_with_weights(module: Module, arrays: Mapping[Key, Any]) -> Module:
     slots = dict(module.slots)
     for name, slot in module.slots.items():
         if slot.space == "weights" and name in arrays:
@@ -95,11 +104,22 @@ def _module_with_weights(module: Module, arrays: Mapping[str, Any]) -> Module:
     return replace(module, slots=slots)
 
 
-def _network_with_constants(network: Network, arrays: Mapping[str, Any]) -> Network:
+def _network_with_constants(
+    network: Network, arrays: Mapping[Key, Any], path: Path = ()
+) -> Network:
     def filled(node: Node) -> Node:
+        if isinstance(node.op, Control) and node.regions:
+            regions = [
+                replace(
+                    r, network=_network_with_constants(r.network, arrays, (*path, node.name, n))
+                )
+                for n, r in enumerate(node.regions)
+            ]
+            return replace(node, op=node.op.with_regions(regions))
         if not isinstance(node.op, Absent) or node.name not in arrays:
             return node
-        data = _checked_data(node.name, arrays[node.name], node.type.shape, node.type.dtype)
+        array = arrays.get((*path, node.name), arrays[node.name])
+        data = _checked_data(node.name, array, node.type.shape, node.type.dtype)
         if isinstance(data, LazyArray):
             return replace(node, op=LazyConstant(data, node.op.is_parameter))
         return replace(node, op=ops.Constant(data, node.op.is_parameter))
