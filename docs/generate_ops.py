@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 from tinyconv.frontends.builder import (
+    assigning,
     contracting,
     control,
     functions,
@@ -25,11 +26,14 @@ from tinyconv.frontends.builder import (
     reducing,
     resize,
     roi,
+    running,
     sampling,
     scattering,
+    selecting,
     shapes,
     sizes,
     sorting,
+    suppression,
 )
 from tinyconv.frontends.onnx.importer import CONVERTERS as ONNX_OPS
 from tinyconv.frontends.pytorch.translation import CONVERTERS as TORCH_OPS
@@ -46,10 +50,11 @@ SECTIONS = {
         matrices,
         contracting,
     ],
-    "Shapes, indexing and resizing": [shapes, indexing, scattering, resize, sampling],
     "Random numbers": [randomness],
+    "Shapes, indexing and resizing": [shapes, indexing, assigning, scattering, resize, sampling],
     "Regions of interest": [roi],
-    "Running sums and recurrent layers": [recurrent],
+    "Running sums and recurrent layers": [running, recurrent],
+    "Selecting by value": [selecting, suppression],
     "Control flow, and sizes from data": [control, inlining, sizes],
     "Quantising": [quantizing],
 }

@@ -12,6 +12,7 @@ from typing import Any
 from tinyconv.compiler.choices import Choices as Choices
 from tinyconv.frontends import onnx_importer as _onnx_importer
 from tinyconv.frontends.builder import formula as formula
+from tinyconv.frontends.builder.assigning import *
 from tinyconv.frontends.builder.contracting import *
 from tinyconv.frontends.builder.control import *
 from tinyconv.frontends.builder.functions import *
@@ -32,11 +33,14 @@ from tinyconv.frontends.builder.recurrent import *
 from tinyconv.frontends.builder.reducing import *
 from tinyconv.frontends.builder.resize import *
 from tinyconv.frontends.builder.roi import *
+from tinyconv.frontends.builder.running import *
 from tinyconv.frontends.builder.sampling import *
 from tinyconv.frontends.builder.scattering import *
+from tinyconv.frontends.builder.selecting import *
 from tinyconv.frontends.builder.shapes import *
 from tinyconv.frontends.builder.sizes import *
 from tinyconv.frontends.builder.sorting import *
+from tinyconv.frontends.builder.suppression import *
 from tinyconv.frontends.builder.user_converters import converting as _converting
 from tinyconv.frontends.builder.user_ops import *
 from tinyconv.ir import ops as ops

@@ -109,17 +109,6 @@ def test_exported_code_reports_an_index_out_of_range(size, tmp_path):
     assert run_c(tmp_path, source) == b"1 0 7 5"
 
 
-def test_sizes_that_depend_on_the_data_are_refused_with_advice():
-    x = torch.randn(5)
-    for function in (lambda x: x[x > 0], lambda x: x.relu().nonzero()):
-        with pytest.raises(tc.UnsupportedError, match=r"depends on the data.*torch\.compile"):
-            tc.from_torch(Lambda(function), x)
-        with pytest.raises(tc.UnsupportedError, match=r"NonZero.*depends on the data.*outputs=\['"):
-            tc.from_onnx(export_onnx(Lambda(function), (x,)))
-    with pytest.raises(tc.UnsupportedError, match="depends on the data; use `where`"):
-        graph_of(lambda x: x[x > 0], (5,))
-
-
 @TARGETS
 def test_topk_is_a_stable_sort_with_nan_as_the_largest(options, rng):
     x = torch.randint(-40, 40, (3, 700)).float()
@@ -146,8 +135,6 @@ def test_topk_imports(rng):
         program(x[:, :3])
     with pytest.raises(tc.GraphError, match="k is 9, but the axis has only 5"):
         graph_of(lambda x: tc.topk(x, 9), (5,))
-    with pytest.raises(tc.LimitError, match="comparisons"):
-        graph_of(lambda x: tc.topk(x, 10**6), (10**6,))
 
 
 @pytest.mark.parametrize("route", slow_except(["cpu", "cuda", "onnx", "open"], "cpu"))

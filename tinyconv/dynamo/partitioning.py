@@ -38,7 +38,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.ops.elementwise import QUANTIZING
 
 DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-SORTS = ("topk", "sort")
+SORTS = ("topk", "sort", "argsort")
 
 
 class TracePartition(NamedTuple):
@@ -222,7 +222,7 @@ class _Partitioner:
         translated = [added.op for added in scratch.graph.network.nodes]
         if node.meta.get("needs_grad") and any(map(_has_better_gradient_in_torch, translated)):
             raise UnsupportedError("torch has a better gradient for it")
-        if any(isinstance(op, ops.Gather) and op.checked for op in translated):
+        if any(isinstance(op, ops.Gather | ops.Scatter) and op.checked for op in translated):
             raise UnsupportedError("torch has its own error for an index out of range")
         if name in SORTS:
             raise UnsupportedError("torch has its own order for equal values")

@@ -119,9 +119,18 @@ class If:
 
 @frozen
 class When:
-    """Runs `body` if a boolean in memory is true, which it seldom is. `If` tests only indices."""
+    """Runs `body` if a boolean value is true. `If` tests only indices."""
 
-    flag: Load
+    condition: Expr
+    body: Body
+    often: bool = False  # otherwise the code is laid out for a body that seldom runs
+
+
+@frozen
+class While:
+    """Runs `body` for as long as a boolean value is true."""
+
+    condition: Expr
     body: Body
 
 
@@ -163,7 +172,19 @@ class Let:
     value: Index
 
 
-Statement = For | Store | If | When | Allocate | Barrier | Await | Prefetch | Let
+@frozen
+class Read:
+    """Sets a size, for the rest of the enclosing body, to an int64 value from the data.
+
+    The value must lie in the symbol's range. If `checked`, one that does not makes the call fail.
+    """
+
+    symbol: Symbol
+    value: Expr
+    checked: bool = False
+
+
+Statement = For | Store | If | When | While | Allocate | Barrier | Await | Prefetch | Let | Read
 Body = tuple[Statement, ...]
 
 
@@ -183,6 +204,7 @@ class Plan:
         False  # each task of the kernel's last plan computes a tile of this result
     )
     is_recurrent: bool = False  # its stages are the nests inside a loop over independent rows
+    is_routine: bool = False  # an op wrote the loops, and its stages are the copies among them
     weights: tuple[str, ...] = ()  # the stages that lead to the sum's weights
     safeguards: tuple[str, ...] = ()  # those that check a fast algorithm, or stand in for it
     dot: DotProduct | None = None  # the instruction whose groups the sum's last axis counts
@@ -222,7 +244,7 @@ def walk(body: Body) -> list[Statement]:
             found += statement.statements
         elif isinstance(statement, If):
             found += walk(statement.then + statement.otherwise)
-        elif isinstance(statement, When):
+        elif isinstance(statement, When | While):
             found += walk(statement.body)
     return found
 
@@ -232,8 +254,20 @@ def stores(body: Body) -> list[Store]:
 
 
 def accesses(body: Body) -> list[Load]:
-    """Lists everything that the stores of `body` write and read."""
-    return [access for store in stores(body) for access in (store.target, *store.reads)]
+    """Lists everything that `body` writes and reads."""
+    found = [access for store in stores(body) for access in (store.target, *store.reads)]
+    return found + [load for value in control_values(body) for load in loads(value)]
+
+
+def control_values(body: Body) -> list[Expr]:
+    """Lists the values that steer `body`: its conditions, and what it reads as sizes."""
+    steered = (s for s in walk(body) if isinstance(s, When | While | Read))
+    return [s.value if isinstance(s, Read) else s.condition for s in steered]
+
+
+def own_symbols(body: Body) -> list[Symbol]:
+    """Lists the sizes that `body` sets itself."""
+    return [statement.symbol for statement in walk(body) if isinstance(statement, Let | Read)]
 
 
 def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
@@ -247,8 +281,8 @@ def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statemen
         return statement if is_same else statement.around(body)
     if isinstance(statement, If):
         return If(statement.guard, change(statement.then), change(statement.otherwise))
-    if isinstance(statement, When):
-        return When(statement.flag, change(statement.body))
+    if isinstance(statement, When | While):
+        return replace(statement, body=change(statement.body))
     return statement
 
 
@@ -274,9 +308,13 @@ def specialize(
                         yield If(guard, tuple(visit(then)), tuple(visit(otherwise)))
                     else:
                         yield from visit(otherwise if guard is None else then)
-                case When(flag, inner):
+                case When(condition, inner, often):
                     if inner := tuple(visit(inner)):
-                        yield When(flag.at(values), inner)
+                        yield When(rewrite_indices(condition, values, retest), inner, often)
+                case While(condition, inner):
+                    yield While(rewrite_indices(condition, values, retest), tuple(visit(inner)))
+                case Read(symbol, value, checked):
+                    yield Read(symbol, rewrite_indices(value, values, retest), checked)
                 case Store(target, value, combine, conditions):
                     if (guard := conjoin(map(retest, conditions))) is not None:
                         value = rewrite_indices(value, values, retest)

@@ -128,6 +128,21 @@ def walk_steps(steps: StepList) -> Iterator[ModuleStep]:
             yield from walk_steps(step.body)
 
 
+def map_steps(steps: StepList, change: Callable[[ModuleStep], ModuleStep]) -> StepList:
+    """Applies `change` to every step that holds no others."""
+
+    def visit(step: ModuleStep) -> ModuleStep:
+        if isinstance(step, Branch):
+            return Branch(
+                step.test, map_steps(step.then, change), map_steps(step.otherwise, change)
+            )
+        if isinstance(step, Repeat):
+            return Repeat(step.test, map_steps(step.body, change))
+        return change(step)
+
+    return tuple(map(visit, steps))
+
+
 def expected_calls(steps: StepList, times: int = 1) -> Iterator[tuple[Call, int]]:
     """Yields each call, with how often it runs at the size hints if every branch is taken."""
     for step in steps:

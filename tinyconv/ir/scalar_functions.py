@@ -234,6 +234,9 @@ BASIC_FUNCTIONS: dict[FunctionName, ScalarFunction] = {
     "trunc": ScalarFunction(np.trunc),
     # `lrint` gives the nearest int32, of a float that has one.
     "lrint": ScalarFunction(lambda x: np.rint(x).astype("int32")),
+    # These give the bits of a float32 and of a float64, as a signed integer.
+    "bits32": ScalarFunction(lambda x: np.asarray(x, "float32").view("int32")),
+    "bits64": ScalarFunction(lambda x: np.asarray(x, "float64").view("int64")),
     # These round a float32 to a narrow format's digits. The gradient passes straight through.
     **{
         name: ScalarFunction(partial(rounded, narrow=narrow), (_unchanged,))

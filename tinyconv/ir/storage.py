@@ -8,8 +8,9 @@ released format must go on loading: `migrated` brings an older one up to date fi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,10 @@ from tinyconv.ir import expr, index, ops
 from tinyconv.ir.dtypes import DotProduct
 from tinyconv.ir.encoding import Split, fold
 from tinyconv.ir.former_names import FIELDS, up_to_date
+from tinyconv.ir.former_ops import FormerOp, former_op
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Guarded, Network, Node, Output, Region, make_node
+from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import Absent, LazyConstant
 from tinyconv.ir.ops.field_checks import check_fields, has_type
 from tinyconv.ir.ops.recurrence import RecurrentStep
@@ -258,23 +261,48 @@ def migrated(stored: Stored) -> Stored:
     return stored
 
 
-def _load_nodes(rows: Iterable[tuple[str, ops.Op, Any, Any, str]]) -> tuple[Node, ...]:
+def _rebuilt(op: FormerOp, operands: list[Node], layer: str, name: Callable[[], str]) -> list[Node]:
+    """Returns the nodes that compute what a former op did."""
+    nodes: list[Node] = []
+
+    def add(op: ops.Op, *operands: Node) -> Node:
+        nodes.append(make_node(name(), op, operands, layer))
+        return nodes[-1]
+
+    op.rebuild(add, *operands, **op.attributes)
+    return nodes
+
+
+def _load_nodes(rows: Sequence[tuple[str, ops.Op | FormerOp, Any, Any, str]]) -> tuple[Node, ...]:
     """Makes nodes from their names, ops, operands, layers and algorithms."""
     nodes: dict[str, Node] = {}
+    taken = {name for name, *_ in rows}
+    namer = Namer(taken)
+
+    def part_name(stem: str) -> str:
+        taken.add(name := namer(f"{stem}.part"))
+        return name
+
     for name, op, inputs, (layer, *folded), algorithm in rows:
         if name in nodes:
             raise GraphError(f"{name!r} is defined twice")
-        node = make_node(name, op, (nodes[x] for x in inputs), layer)
-        nodes[name] = replace(node, folded=tuple(folded), algorithm=algorithm)
+        operands = [nodes[x] for x in inputs]
+        if isinstance(op, FormerOp):
+            *parts, node = _rebuilt(op, operands, layer, partial(part_name, name))
+            nodes.update((part.name, part) for part in parts)
+        else:
+            node = make_node(name, op, operands, layer)
+        nodes[name] = replace(node, name=name, folded=tuple(folded), algorithm=algorithm)
     return tuple(nodes.values())
 
 
 def load_network(stored: Stored) -> Network:
     """Rebuilds a network from data in the current format."""
     algorithms = stored.get("algorithms", {})
-    nodes = _load_nodes(
-        (name, _load_op(kind, attributes), inputs, layers, algorithms.get(name, ""))
-        for name, kind, attributes, inputs, layers in load_value(stored["nodes"])
-    )
+    rows = []
+    for name, kind, attributes, inputs, layers in load_value(stored["nodes"]):
+        op = former_op(kind, attributes) or _load_op(kind, attributes)
+        rows.append((name, op, inputs, layers, algorithms.get(name, "")))
+    nodes = _load_nodes(rows)
     outputs = (Output(name, value, Layout(order)) for name, value, order in stored["outputs"])
     return Network(nodes, tuple(outputs))

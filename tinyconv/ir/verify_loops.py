@@ -32,8 +32,10 @@ from tinyconv.ir.loops import (
     Let,
     LoopKind,
     Prefetch,
+    Read,
     Store,
     When,
+    While,
 )
 from tinyconv.ir.module import Call, Module, Slot
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
@@ -82,14 +84,20 @@ def verify_body(body: Body, buffers: frozenset[Buffer], loops: frozenset[Var]) -
                 check(kind in get_args(LoopKind), f"loop {var} has the unknown kind {kind!r}")
                 racing = reduction and kind in ("parallel", *GRID_KINDS)
                 check(not racing, f"the steps of {var} would race")
+                if kind in ("unrolled", "vector"):  # Its copies would share the size.
+                    reads = any(isinstance(step, Read) for step in statement.statements)
+                    check(not reads, f"the {kind} loop {var} reads a size")
                 verify_body(inner, buffers, loops | {var})
             case If(guard, then, otherwise):
                 _verify_guard(guard, loops)
                 verify_body(then, buffers, loops)
                 verify_body(otherwise, buffers, loops)
-            case When(flag, inner):
-                check(flag.type == ("bool", 1), f"{flag.buffer.name} is no single boolean")
-                verify_expr(flag, buffers, loops)
+            case Read(symbol, value):
+                check(value.type == ("int64", 1), f"{symbol} is read from no single int64")
+                verify_expr(value, buffers, loops)
+            case When(condition, inner) | While(condition, inner):
+                check(condition.type == ("bool", 1), "a condition is no single boolean")
+                verify_expr(condition, buffers, loops)
                 verify_body(inner, buffers, loops)
             case Store(target, value, combine, guard):
                 check(combine in (None, *IDENTITY), f"a store combines by {combine!r}")

@@ -8,9 +8,10 @@ from tinyconv.errors import LimitError
 from tinyconv.ir.expr import (
     Shuffle,
 )
-from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Statement, Store, When, walk
+from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Statement, Store, When, While, walk
 from tinyconv.ir.sizes import is_dynamic, size_hint
 
+WHILE_STEPS = 16  # a guess, for a loop whose data decides
 MOST_REGISTER_BYTES = 1 << 18  # of one kernel
 MOST_UNROLLED_STATEMENTS = 1 << 16
 
@@ -18,13 +19,17 @@ MOST_UNROLLED_STATEMENTS = 1 << 16
 def estimate_work(body: Body, weigh: Callable[[Statement], int]) -> int:
     """Adds up `weigh` over the statements that `body` executes at the size hints.
 
-    An `If` counts as its costlier side, and a `When` as one simple statement.
+    An `If` counts as its costlier side, and a seldom taken `When` as one simple statement.
     """
     total = 0
     for statement in body:
         match statement:
             case For(var, inner):
                 total += size_hint(var.extent) * estimate_work(inner, weigh)
+            case While(_, inner):
+                total += WHILE_STEPS * estimate_work(inner, weigh)
+            case When(_, inner, often=True):
+                total += estimate_work(inner, weigh)
             case If(_, then, otherwise):
                 total += max(estimate_work(then, weigh), estimate_work(otherwise, weigh))
             case _:
@@ -53,7 +58,7 @@ def count_unrolled(body: Body) -> int:
         match statement:
             case For(var, inner, "unrolled"):
                 total += var.extent * count_unrolled(inner)
-            case For(_, inner) | When(_, inner):
+            case For(_, inner) | When(_, inner) | While(_, inner):
                 total += count_unrolled(inner)
             case If(_, then, otherwise):
                 total += count_unrolled(then + otherwise)

@@ -37,6 +37,7 @@ from tinyconv.passes.gpu.narrowing import narrow_values
 from tinyconv.passes.gpu.plan import plan_gpu_tiles
 from tinyconv.passes.gpu.reduction_fusion import fuse_gpu_rows
 from tinyconv.passes.gpu.reductions import lower_reductions
+from tinyconv.passes.gpu.routines import add_workspaces
 from tinyconv.passes.gpu.schedule import tile_for_gpu
 from tinyconv.passes.gpu.wide_accesses import vectorize_accesses
 from tinyconv.passes.graph.averages import average_early
@@ -160,6 +161,7 @@ def _for_gpu(
         ("vectorize", EachKernel(vectorize_accesses)),
         ("hoist_guards", EachKernel(hoist_guards)),
         ("insert_barriers", EachKernel(insert_barriers)),
+        ("add_workspaces", add_workspaces),
         ("plan_memory", plan_memory),
     ]
 

@@ -41,15 +41,14 @@ def test_obstacles_of_every_kind_are_named_together(shape, rng):
     model.graph.input.append(helper.make_tensor_value_info("text", TensorProto.STRING, [1]))
     model.graph.input.append(helper.make_tensor_sequence_value_info("items", 1, [1]))
     heading, lacking, *lines = refusal(model).split("\n- ")
-    assert heading == "the model has 8 obstacles:"
+    assert heading == "the model has 7 obstacles:"
     assert "Sinh (node 'a'), Tan (node 'y'), SequenceLength (node 'count');" in lacking
     assert [line.partition(": ")[0] for line in lines] == [
         "input 'text'",
         "input 'items'",
         "AveragePool (nodes 'pool', 'again')",
-        "NonZero (node 'found')",
     ]
-    assert "dilat" in lines[2] and "outputs=['again']" in lines[3]
+    assert "dilat" in lines[2]
 
 
 def test_a_custom_op_hides_only_the_attributes_of_nodes_with_unknown_operands():
@@ -96,10 +95,10 @@ def test_hundreds_of_nodes_take_a_few_lines():
     nodes = []
     for n in range(100):
         nodes.append(node("Sinh", f"x{n}", f"x{n + 1}"))
-        nodes.append(node("NonZero", f"x{n + 1}", f"found{n}"))
+        nodes.append(node("Tan", f"x{n + 1}", f"found{n}"))
     message = refusal(model_of(nodes, {"x0": [4]}, [f"found{n}" for n in range(100)]))
     assert "Sinh (nodes 'x1', 'x2', 'x3' and 97 more)" in message
-    assert "NonZero (nodes 'found0', 'found1', 'found2' and 97 more)" in message
+    assert "Tan (nodes 'found0', 'found1', 'found2' and 97 more)" in message
     assert len(message) < 500
 
 

@@ -9,7 +9,8 @@ allow. So `x[m // 14, m % 14, k]`, inside a loop over `k`, becomes:
       ... x[112 * i0 + 8 * i1 + k] ...
 
 Arithmetic is in 32 bits, which a GPU does faster, unless its bounds show that it could overflow.
-Bounds that depend on dynamic sizes are collected, and each call checks them.
+Bounds that depend on dynamic sizes are collected, and each call checks them. No call can check a
+size that the function sets itself, so whatever uses one is in 64 bits.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from tinyconv.codegen.cuda.spelling import LARGEST_INT, RENAMED_FUNCTIONS, literal
+from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.index import Atom, Condition, Division, Guard, Index, Lookup, Var
 from tinyconv.ir.sizes import (
     LARGE,
@@ -68,6 +70,7 @@ class IndexWriter:
         self.tables = tables
         self.scopes = [BracedBlock()]  # the open blocks, from the function's body inward
         self.symbols: dict[Symbol, str] = {}  # the parameters that hold the dynamic sizes
+        self.own_symbols: dict[Symbol, str] = {}  # the locals that `Let` and `Read` have declared
         self.magnitudes: set[int] = set()  # dynamic bounds, which each call must find to fit an int
         self.program_names: set[str] = set()  # those of buffers and loops, which `new_name` avoids
         self._numbers = count()
@@ -79,8 +82,13 @@ class IndexWriter:
             if name not in self.program_names:
                 return name
 
+    def _uses_own_size(self, part: object) -> bool:
+        return bool(self.own_symbols) and not self.own_symbols.keys().isdisjoint(symbols_in(part))
+
     def needs_64_bits(self, magnitude: int) -> bool:
         """Tells whether a bound is beyond an int. A dynamic one is left for each call to check."""
+        if self._uses_own_size(magnitude):
+            return True
         if is_dynamic(magnitude):
             self.magnitudes.add(magnitude)
             return False
@@ -88,6 +96,8 @@ class IndexWriter:
 
     def _outermost_block_for(self, atom: Atom) -> BracedBlock:
         """Returns the first block in which all the variables of an atom are declared."""
+        if not isinstance(atom, Var) and self._uses_own_size(atom):
+            return self.scopes[-1]
         for block in reversed(self.scopes):
             if not atom.variables.isdisjoint(block.variables):
                 return block
@@ -102,11 +112,11 @@ class IndexWriter:
         return block.integers[text]
 
     def size(self, size: int) -> str:
-        """Writes a size as a number or a name, so it never needs parentheses."""
+        """Writes a size so that it needs no further parentheses."""
         if not isinstance(size, Size):
             return str(size)
         if size.symbol:
-            return self.symbols[size.symbol]
+            return self._size_atom(size.symbol)
         terms = []
         for product, factor in size.terms:
             factors = [self._size_atom(atom) for atom in product]
@@ -114,22 +124,27 @@ class IndexWriter:
                 factors.insert(0, str(factor))
             terms.append(" * ".join(factors))
         text = " + ".join(terms).replace("+ -", "- ")
+        if self._uses_own_size(size):
+            return f"({text})"
         self.magnitudes.add(_without_signs(size))
         return text if text.isidentifier() else self._declare(self.scopes[0], text)
 
     def _size_atom(self, atom: Symbol | SizeFunction) -> str:
         """Returns the name of one factor of a dynamic size."""
         if isinstance(atom, Symbol):
-            return self.symbols[atom]
+            return self.own_symbols.get(atom) or self.symbols[atom]
         first, second = atom.parts
+        is_own = self._uses_own_size(atom.size)
         if atom.name == "float32" or atom.name == "float64":
             # This is floor(float(first) * second), the length of a resized axis.
             steps = (1, 0, atom.name), (second, 0, atom.name)
             text = self._table_entry(Ramp(steps, (0, LARGEST_INT)), self.size(first))
         else:
             function = "floor_divide" if atom.name == "//" else RENAMED_FUNCTIONS[atom.name]
+            if is_own and atom.name != "//":
+                function += "<long long>"
             text = f"{function}({self.size(first)}, {self.size(second)})"
-        return self._declare(self.scopes[0], text)
+        return text if is_own else self._declare(self.scopes[0], text)
 
     def index(self, index: Index) -> str:
         """Writes an index as a sum, with its positive terms first."""
@@ -139,7 +154,7 @@ class IndexWriter:
             text += " - " if as_plain_int(factor) < 0 else " + "
             scale = self.size(abs(factor))
             if is_long:
-                text += f"{scale}LL * "
+                text += f"1LL * {scale} * " if is_dynamic(factor) else f"{scale}LL * "
             elif abs(factor) != 1:
                 text += f"{scale} * "
             text += self._atom(atom)

@@ -65,6 +65,12 @@ template <class T, int N> INLINE vec<uint64, N> to_uint64(vec<T, N> x) {
   EACH_LANE(uint64, to_uint64(x.lane[i]))
 }
 
+// These give the bits of a float.
+#define BITS(name, F, I) \
+  INLINE I name(F x) { union { F real; I bits; } both = {x}; return both.bits; } \
+  template <int N> INLINE vec<I, N> name(vec<F, N> x) { EACH_LANE(I, name(x.lane[i])) }
+BITS(bits32, float, int32_t) BITS(bits64, double, int64)
+
 // This tests an index that comes from the data. One that is out of range is replaced by zero, and
 // is reported unless `status` is null.
 INLINE int64 inside(int64 index, int64 size, int *status, int code) {

@@ -33,12 +33,18 @@ from tinyconv.ir.loops import (
     For,
     If,
     Kernel,
+    Let,
+    Read,
     Statement,
     Store,
+    When,
+    While,
     accesses,
     stores,
     walk,
 )
+from tinyconv.ir.module import BAD_INDEX
+from tinyconv.ir.sizes import Symbol, smaller
 from tinyconv.ir.tables import Listed
 from tinyconv.ir.target import WARP
 
@@ -139,7 +145,8 @@ class FunctionWriter(Expressions):
             return True
         gathered = [gather for store in stores((statement,)) for gather in gathers(store.value)]
         touched = [*accesses((statement,)), *(gather.origin for gather in gathered)]
-        reports = any(gather.checked for gather in gathered)
+        reads = (step for step in walk((statement,)) if isinstance(step, Read))
+        reports = any(read.checked for read in reads) or any(x.checked for x in gathered)
         return reports or any(access.buffer.name in changing for access in touched)
 
     def _line(self, text: str) -> None:
@@ -179,6 +186,16 @@ class FunctionWriter(Expressions):
                     if otherwise:
                         with self._braces("else"):
                             self._body(otherwise)
+                case When(condition, inner):
+                    with self._braces(f"if ({self.value(condition)})"):
+                        self._body(inner)
+                case While(condition, inner):
+                    with self._braces(f"while ({self.value(condition)})"):
+                        self._body(inner)
+                case Let(symbol, definition):
+                    self._set_size(symbol, self.index(definition))
+                case Read():
+                    self._read_size(statement)
                 case Store(target, value, combine, guard) if guard:
                     self._body((If(guard, (Store(target, value, combine),)),))
                 case Store():
@@ -189,6 +206,21 @@ class FunctionWriter(Expressions):
                     self._line("__syncthreads();")
                 case Await(pending):
                     self._line(f"cp_async_commit_group(); cp_async_wait_group<{pending}>();")
+
+    def _set_size(self, symbol: Symbol, value: str) -> None:
+        name = self.own_symbols[symbol] = self.new_name("s")
+        self._line(f"const long long {name} = {value};")
+
+    def _read_size(self, read: Read) -> None:
+        """Sets a size from a value. Where that is tested, one out of range ends the thread."""
+        symbol = read.symbol
+        self._set_size(symbol, self.value(read.value))
+        code = BAD_INDEX if read.checked else self.kernel_number
+        if code is not None:
+            name, most = self.own_symbols[symbol], self.size(smaller(*symbol.limits))
+            with self._braces(f"if ({name} < {symbol.least} || {name} > {most})"):
+                self._line(f"*status = {code};")
+                self._line("return;")
 
     def _thread_nest(self, loop: For) -> None:
         """Writes a nest of thread or warp loops. Any threads beyond its steps skip it."""

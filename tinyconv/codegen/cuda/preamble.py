@@ -10,7 +10,7 @@ from importlib.resources import files
 
 from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, INTEGERS
 from tinyconv.ir.expr import rounds, subexpressions
-from tinyconv.ir.loops import stores
+from tinyconv.ir.loops import control_values, stores
 from tinyconv.ir.module import Module
 from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
@@ -35,6 +35,8 @@ def preamble(module: Module) -> list[str]:
     """Returns the pieces of text that the module's kernels rely on, in order."""
     all_stores = [store for kernel in module.kernels for store in stores(kernel.body)]
     exprs = [expr for store in all_stores for expr in (store.target, *subexpressions(store.value))]
+    steering = (value for kernel in module.kernels for value in control_values(kernel.body))
+    exprs += [expr for value in steering for expr in subexpressions(value)]
     dtypes = {expr.dtype for expr in exprs}
     dtypes |= {buffer.dtype for kernel in module.kernels for buffer in kernel.parameters}
     stores_narrow = any(store.target.buffer.storage for store in all_stores)

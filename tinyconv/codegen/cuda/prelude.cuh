@@ -28,8 +28,10 @@ template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; 
 template <class T> INLINE T if_positive(T x, T a, T b) { return x > 0 ? a : b; }
 
 // For x < 0, ~x = -x - 1 is not negative, and floor(x / y) = ~(~x / y). A divisor of 0 counts as 1.
-INLINE int floor_divide(int x, int y) { return x < 0 ? ~(~x / maximum(y, 1)) : x / maximum(y, 1); }
-INLINE int floor_remainder(int x, int y) { return x - floor_divide(x, y) * y; }
+template <class T, class U> INLINE T floor_divide(T x, U y) {
+  return x < 0 ? ~(~x / maximum<U>(y, 1)) : x / maximum<U>(y, 1);
+}
+template <class T, class U> INLINE T floor_remainder(T x, U y) { return x - floor_divide(x, y) * y; }
 
 // These macros extend a function of scalars to vectors.
 #define LANEWISE(name, value, ...) \

@@ -95,6 +95,9 @@ class ArithmeticEmitter:
                 callee = f"{vector_of('i32', self.lanes)} @llvm.lrint.{types}"
                 self.declared.add(f"declare {callee}({self.type})")
                 return self.function.value(f"call {callee}({self.type} {self.spell(x)})")
+            case "bits32" | "bits64", (x,):
+                words = vector_of(f"i{self.bits}", self.lanes)
+                return self.function.value(f"bitcast {self.type} {self.spell(x)} to {words}")
             case "fmod", (x, y):
                 return self.binary("rem", x, y)
             case "eq" | "ne" | "lt" | "le", (x, y):

@@ -17,15 +17,29 @@ from tinyconv.codegen.llvm.tasks import is_cancellable, return_if_cancelled, run
 from tinyconv.codegen.llvm.transposes import transpose
 from tinyconv.codegen.llvm.unit import Unit
 from tinyconv.ir.dtypes import FLOATS
-from tinyconv.ir.expr import Apply, Dot, Load, Shuffle
+from tinyconv.ir.expr import Apply, Dot, Expr, Load, Shuffle
 from tinyconv.ir.index import Var
-from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Let, Prefetch, Store, When
+from tinyconv.ir.loops import (
+    Allocate,
+    Body,
+    For,
+    If,
+    Kernel,
+    Let,
+    Prefetch,
+    Read,
+    Store,
+    When,
+    While,
+)
+from tinyconv.ir.module import BAD_INDEX
+from tinyconv.ir.sizes import smaller
 
 # Every kernel takes these after its buffers. `status` is where checked code reports.
 CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
 # With this on a branch, LLVM keeps its registers for the other side.
 SELDOM = ', !prof !{!"branch_weights", i32 1, i32 2000}'
-DECLARATIONS = frozenset([Allocate, Let])
+DECLARATIONS = frozenset([Allocate, Let, Read])
 
 
 def emit_kernel(unit: Unit, kernel: Kernel, number: int, linkage: str = "internal") -> None:
@@ -88,16 +102,54 @@ class _StatementEmitter:
                     self.loop(statement)
                 case If(guard, then, otherwise):
                     self.branch(self.function.test(guard), then, otherwise)
-                case When(flag, inner):
-                    arithmetic = self.values.arithmetic(*flag.type)
-                    is_set = arithmetic.holds("une", self.values.emit(flag), 0)
-                    self.branch(is_set, inner, (), SELDOM)
+                case When(condition, inner, often):
+                    self.branch(self.is_true(condition), inner, (), "" if often else SELDOM)
+                case While():
+                    self.repeat(statement)
+                case Read():
+                    self.read(statement)
                 case Allocate():
                     self.memory.allocate(statement)
                 case Let(symbol, definition):
                     self.function.sizes[symbol.size] = self.function.integer(definition)
                 case Prefetch():
                     self.prefetch(statement)
+
+    def is_true(self, condition: Expr) -> str:
+        """Emits a boolean value as an `i1`."""
+        return self.values.arithmetic("bool", 1).holds("une", self.values.emit(condition), 0)
+
+    def read(self, read: Read) -> None:
+        """Sets a size from a value. Where that is tested, one out of range ends the function."""
+        function, symbol = self.function, read.symbol
+        value = function.sizes[symbol.size] = self.values.emit(read.value)
+        if not (read.checked or self.unit.checked):
+            return
+        is_low = function.value(f"icmp slt i64 {value}, {symbol.least}")
+        is_high = function.value(f"icmp sgt i64 {value}, {function.size(smaller(*symbol.limits))}")
+        is_outside, label = function.value(f"or i1 {is_low}, {is_high}"), function.name("read")
+        function.do(f"br i1 {is_outside}, label %{label}.outside, label %{label}.inside{SELDOM}")
+        function.start_block(f"{label}.outside")
+        code = BAD_INDEX if read.checked else self.memory.number
+        function.do(f"store atomic i64 {code}, ptr %status monotonic, align 8")
+        function.do("ret void")
+        function.start_block(f"{label}.inside")
+
+    def repeat(self, loop: While) -> None:
+        """Emits a loop on a value. Nothing bounds its steps, so each tests for a cancelled call."""
+        function, label = self.function, self.function.name("while")
+        self.memory.flush()
+        self.memory.forget(loop.body)
+        function.do(f"br label %{label}.test")
+        function.start_block(f"{label}.test")
+        function.do(
+            f"br i1 {self.is_true(loop.condition)}, label %{label}.body, label %{label}.end"
+        )
+        with function.branch(f"{label}.body", f"{label}.test"):
+            return_if_cancelled(function, "%status")
+            self.body(loop.body)
+            self.memory.flush()
+        function.start_block(f"{label}.end")
 
     def store(self, store: Store) -> None:
         """Emits a store that has no guard."""

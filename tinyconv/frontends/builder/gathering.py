@@ -1,70 +1,106 @@
 """Reads elements at indices that are computed at run time, with the op `Gather`.
 
-The public functions in indexing.py come here when an index is a graph value. `options` are those of
-`Gather`: whether a negative index `wraps` round to the end, and whether its bounds are `checked`.
+The public functions in indexing.py come here when an index is a graph value, and scattering.py
+places its writes by the same rules. `options` are those of `Gather`: whether a negative index
+`wraps` round to the end, and whether its bounds are `checked`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building, check_graph
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import FLOATS, limits
+from tinyconv.ir.dtypes import INTEGERS, limits
 from tinyconv.ir.ops.elementwise import broadcast_shape
+from tinyconv.ir.types import Shape
 
 # The reason for refusing an op such as `nonzero`. The importers give it too.
 DATA_DEPENDENT = "the size of its result depends on the data"
 
 
-def _as_indices(x: Value, index: Operand) -> Value:
+class Selection(NamedTuple):
+    """Names some elements of a tensor, as the fields and operands of `Gather` and `Scatter` do."""
+
+    shape: Shape
+    follows: tuple[int | None, ...]
+    positions: list[Value]
+
+
+def as_indices(x: Value, index: Operand) -> Value:
     """Returns `index` as an int64 value in the graph of x. Refuses masks and floats."""
     if not isinstance(index, Value):
-        index = x.graph.constant(index, dtype_beside(index, "bool"))
+        is_empty = arguments.is_sequence(index) and not len(index)
+        index = x.graph.constant(index, "int64" if is_empty else dtype_beside(index, "bool"))
     check_graph(x.graph, index)
-    if index.dtype == "bool":
-        raise UnsupportedError(f"with a mask from an input, {DATA_DEPENDENT}; use `where`")
-    if index.dtype in FLOATS:
+    if index.dtype not in INTEGERS:
         raise GraphError(f"the indices are {index.dtype}; they must be integers")
     if index.dtype == "uint64":  # A huge index must not wrap round to one that counts from the end.
         index = functions.minimum(index, limits("int64")[1])
     return functions.as_dtype(index, "int64")
 
 
-def gather_axes(x: Value, positions: Mapping[int, Operand], place: int, **options: bool) -> Value:
+def _unexpanded(index: Operand) -> Operand:
+    """Returns what was broadcast to make some indices. With it, whole rows can move at once."""
+    while isinstance(index, Value) and isinstance(index.node.op, ops.Expand):
+        source = index.graph.network[index.node.inputs[0]]
+        if source.type.is_dynamic and not _broadcasts_by_form(source.type.shape, index.shape):
+            break
+        index = Value(index.graph, source)
+    return index
+
+
+def _broadcasts_by_form(shape: Shape, to: Shape) -> bool:
+    return all(size in (1, wanted) for size, wanted in zip(shape[::-1], to[::-1], strict=False))
+
+
+def on_axes(x: Value, positions: Mapping[int, Operand], place: int) -> Selection:
     """Indexes some axes of x, as NumPy's advanced indexing does, and keeps the others whole.
 
-    `positions` maps an axis to its indices, which all broadcast together. In the result, their
+    `positions` maps an axis to its indices, which all broadcast together. In the selection, their
     axes come after the first `place` of the kept axes.
     """
-    with building("gather", None, x=x) as (step, _):
-        indices = [_as_indices(x, positions[axis]) for axis in sorted(positions)]
-        indices_shape = broadcast_shape(*(index.shape for index in indices))
-        kept = [axis for axis in range(x.ndim) if axis not in positions]
-        sizes = [x.shape[axis] for axis in kept]
-        shape = (*sizes[:place], *indices_shape, *sizes[place:])
+    indices = [as_indices(x, positions[axis]) for axis in sorted(positions)]
+    indices_shape = broadcast_shape(*(index.shape for index in indices))
+    kept = [axis for axis in range(x.ndim) if axis not in positions]
+    sizes = [x.shape[axis] for axis in kept]
+    shape = (*sizes[:place], *indices_shape, *sizes[place:])
 
-        follows: list[int | None] = [None] * x.ndim
-        for number, axis in enumerate(kept):
-            follows[axis] = number if number < place else number + len(indices_shape)
-        # The indices must broadcast against the whole result.
-        ones = (1,) * (len(kept) - place)
-        if ones:
-            indices = [shapes.reshape(i, i.shape + ones) if i.ndim else i for i in indices]
-        return step.add(ops.Gather(shape, tuple(follows), **options), x, *indices)
+    follows: list[int | None] = [None] * x.ndim
+    for number, axis in enumerate(kept):
+        follows[axis] = number if number < place else number + len(indices_shape)
+    # The indices must broadcast against the whole selection.
+    ones = (1,) * (len(kept) - place)
+    if ones:
+        indices = [shapes.reshape(i, i.shape + ones) if i.ndim else i for i in indices]
+    return Selection(shape, tuple(follows), indices)
+
+
+def along(x: Value, dim: int, index: Operand) -> Selection:
+    """Selects as torch's `gather` does: each element of `index` is a position along `dim`."""
+    dim = arguments.axis(dim, x.ndim)
+    index = index if isinstance(index, Value) else as_indices(x, index)
+    if index.ndim != x.ndim:
+        raise GraphError(f"the indices have shape {index.shape}; they need {x.ndim} axes")
+    follows = tuple(None if axis == dim else axis for axis in range(x.ndim))
+    return Selection(index.shape, follows, [as_indices(x, _unexpanded(index))])
+
+
+def gather_axes(x: Value, positions: Mapping[int, Operand], place: int, **options: bool) -> Value:
+    """Reads the elements that `on_axes` selects."""
+    with building("gather", None, x=x) as (step, _):
+        shape, follows, indices = on_axes(x, positions, place)
+        return step.add(ops.Gather(shape, follows, **options), x, *indices)
 
 
 def gather_along(x: Value, dim: int, index: Operand, **options: bool) -> Value:
-    """Computes torch's `gather`: each element of `index` is a position along the axis `dim`."""
+    """Reads the elements that `along` selects."""
     with building("gather", None, x=x) as (step, _):
-        dim = arguments.axis(dim, x.ndim)
-        index = _as_indices(x, index)
-        if index.ndim != x.ndim:
-            raise GraphError(f"the indices have shape {index.shape}; they need {x.ndim} axes")
-        follows = tuple(None if axis == dim else axis for axis in range(x.ndim))
-        return step.add(ops.Gather(index.shape, follows, **options), x, index)
+        shape, follows, indices = along(x, dim, index)
+        return step.add(ops.Gather(shape, follows, **options), x, *indices)

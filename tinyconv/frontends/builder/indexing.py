@@ -2,7 +2,7 @@
 
 Slices and integers become a `Slice`, which costs nothing to build, however large the tensor.
 Constant arrays become a `Take`, with a table only for the axes that they index. Indices that are
-computed at run time go to gathering.py. keys.py parses keys, and scattering.py writes elements.
+computed at run time go to gathering.py. keys.py parses keys, and assigning.py writes elements.
 """
 
 from __future__ import annotations
@@ -40,20 +40,21 @@ def _take_arrays(x: Value, kept: Sequence[int], arrays: dict[int, Array], place:
     return take(x, shape, [indices[axis] for axis in range(x.ndim)])
 
 
-def _index_by_values(x: Value, key: keys.RuntimeKey) -> Value:
-    """Applies the key's slices, unless they change nothing, and then gathers."""
+def sliced(x: Value, key: keys.RuntimeKey) -> Value:
+    """Applies the key's slices, unless they change nothing."""
     keeps_all = all(part is ... or part == slice(None) for part in key.slices)
-    if not keeps_all or len(key.slices) > x.ndim:  # `index` refuses a key that is too long.
-        x = index(x, key.slices)
-    return gathering.gather_axes(x, key.indices, key.place)
+    if keeps_all and len(key.slices) <= x.ndim:  # `index` refuses a key that is too long.
+        return x
+    return index(x, key.slices)
 
 
 def index(x: Operand, key: Any, *, name: str | None = None) -> Value:
-    """Computes `x[key]` by NumPy's rules. The key may also hold graph values of integers."""
+    """Computes `x[key]` by NumPy's rules. The key may also hold graph values: indices or masks."""
     with building("index", name, x=keys.in_graph_of(key, x)) as (step, (x,)):
         check_graph(x.graph, *keys.bounds_in(key))
         if keys.values_in(key):
-            return step.finish(_index_by_values(x, keys.parse_runtime_key(key, x.ndim)))
+            found = keys.parse_runtime_key(key, x)
+            return step.finish(gathering.gather_axes(sliced(x, found), found.indices, found.place))
         parsed = keys.parse_constant_key(key, x.shape)
         x = shapes.as_shape(x, parsed.shape)
         keeps_all = parsed.ranges == tuple(span(0, 1, size) for size in parsed.shape)

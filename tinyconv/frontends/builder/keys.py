@@ -1,4 +1,4 @@
-"""Parses the key of `x[key]` by NumPy's rules, for indexing.py and scattering.py.
+"""Parses the key of `x[key]` by NumPy's rules, for indexing.py and assigning.py.
 
 A key has *parts*: slices, integers, None, `...`, and arrays of integers or booleans. Slices and
 integers alone are NumPy's basic indexing. With an array it is advanced indexing: the arrays and the
@@ -18,12 +18,14 @@ import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
+from tinyconv.frontends.builder import masks
 from tinyconv.frontends.builder.graph import Operand, Value
-from tinyconv.frontends.builder.operands import as_value
+from tinyconv.frontends.builder.operands import as_value, check_graph
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.frontends.builder.sizes import slice_range
 from tinyconv.ir.arrays import is_tensor
 from tinyconv.ir.evaluate import Array
+from tinyconv.ir.ops.requirements import all_equal
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.ir.types import AxisRange, Shape, length, span
 
@@ -199,9 +201,42 @@ def parse_constant_key(key: Any, shape: Shape) -> ConstantKey:
     return ConstantKey(shape, tuple(ranges), tuple(kept), _aligned_arrays(arrays, shape), place)
 
 
-def parse_runtime_key(key: Any, rank: int) -> RuntimeKey:
-    """Parses a key that holds at least one value, for a tensor of `rank` axes."""
-    parts = parts_of(key)
+def check_mask(x: Value, mask: Value | Array, first: int) -> None:
+    """Requires that a mask has the sizes of the axes of x from `first` on."""
+    sizes = x.shape[first : first + mask.ndim]
+    problem = f"a mask has the shape {mask.shape}, but its axes have {sizes}"
+    x.graph.require(len(sizes) == mask.ndim and all_equal(sizes, mask.shape), problem)
+
+
+def _without_masks(key: Any, x: Value) -> list[Any]:
+    """Returns a key's parts, with the indices of its true elements in the place of each mask."""
+    check_graph(x.graph, *values_in(key))
+    parts = [
+        p if is_slicing(p) or isinstance(p, Value) or is_dynamic(p) else constant_indices(p)
+        for p in parts_of(key)
+    ]
+    is_mask = [getattr(part, "dtype", None) == "bool" for part in parts]
+    widths = [
+        part.ndim if masks_axes else int(part is not None and part is not ...)
+        for part, masks_axes in zip(parts, is_mask, strict=True)
+    ]
+    result: list[Any] = []
+    axis = 0
+    for part, masks_axes, width in zip(parts, is_mask, widths, strict=True):
+        if not masks_axes:
+            result.append(part)
+        elif not width:
+            raise UnsupportedError("a mask with no axes is not supported; give it and x one more")
+        else:
+            check_mask(x, part, axis)
+            result += masks.true_indices(part) if isinstance(part, Value) else part.nonzero()
+        axis += x.ndim - sum(widths) if part is ... else width
+    return result
+
+
+def parse_runtime_key(key: Any, x: Value) -> RuntimeKey:
+    """Parses a key for x that holds at least one index or mask, which may be a value."""
+    parts, rank = _without_masks(key, x), x.ndim
     ellipsis_axes = rank - sum(part is not None and part is not ... for part in parts)
     numbers = [number for number, part in enumerate(parts) if not is_slicing(part)]
     indices = {}

@@ -2,50 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tinyconv.errors import GraphError
-from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, layers, shapes
+from tinyconv.frontends.builder import layers, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import as_value, building, without_none
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.ops.recurrence import GATES, Cell
-from tinyconv.ir.sizes import is_dynamic
 
-__all__ = ["cumsum", "gru", "lstm"]
-
-# The most running sums that `cumsum` advances side by side, as the state of one recurrence.
-WIDEST_ROW = 1024
+__all__ = ["gru", "lstm"]
 
 
 def _zeros(x: Value, shape: Sequence[int]) -> Value:
     return shapes.expand(x.graph.constant(0, x.dtype), shape)
-
-
-def cumsum(x: Operand, dim: int, *, name: str | None = None) -> Value:
-    """Computes the running sum along the axis `dim`. Integers and booleans add up in int64."""
-    with building("cumsum", name, x=x) as (step, (x,)):
-        dim = arguments.axis(dim, max(x.ndim, 1))
-        accumulator: DType = "float64" if x.dtype in FLOATS else "int64"  # as in torch
-        terms = functions.as_dtype(x, accumulator)
-
-        # The recurrence takes (outer, steps, inner), and `inner` must be small and static.
-        steps = x.shape[dim] if x.ndim else 1
-        outer, inner = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])
-        moves_axis_last = is_dynamic(inner) or inner > WIDEST_ROW
-        if moves_axis_last:
-            terms = shapes.transpose(terms, dim, -1)
-            outer, inner = math.prod(terms.shape[:-1]), 1
-        rows = shapes.reshape(terms, (outer, steps, inner))
-        sums = step.add(ops.Recurrence("sum"), rows, _zeros(rows, (1, outer, inner)), part="sums")
-
-        sums = shapes.reshape(sums, terms.shape)
-        if moves_axis_last:
-            sums = shapes.transpose(sums, dim, -1)
-        return step.finish(functions.soft_cast(sums, x.dtype if x.dtype in FLOATS else accumulator))
 
 
 def recur(

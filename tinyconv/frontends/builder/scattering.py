@@ -1,184 +1,171 @@
-"""Builder functions that overwrite elements: `assign`, which is `x[key] = src`, and its kin.
+"""Builder functions that write elements at indices, with the op `Scatter`, in linear time.
 
-The IR has no scatter, and nothing in it is written in place. So each function builds a new tensor
-out of reads:
-
-- A slice becomes a concatenation of what lies before it, `src`, and what lies after it.
-- Arrays of indices are inverted, so that each element of x looks up its source in `src`.
+Writes happen in the row-major order of the source. So the last write to an element wins, and a sum
+is the same on every call. `options` are those of `Scatter`: `wraps` and `checked`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from tinyconv.errors import GraphError, LimitError, UnsupportedError
+from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import keys, logic, shapes, takes
-from tinyconv.frontends.builder.functions import as_dtype, where
-from tinyconv.frontends.builder.gathering import gather_axes
+from tinyconv.frontends.builder import functions, gathering, keys, logic, shapes
+from tinyconv.frontends.builder.gathering import Selection
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building
 from tinyconv.ir import ops
-from tinyconv.ir.sizes import larger, lower_bound
-from tinyconv.ir.types import AxisRange, length, span
+from tinyconv.ir.dtypes import FLOATS, nearest_integer
+from tinyconv.ir.ops.scattering import Update
+from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.types import span
 
-__all__ = ["assign", "slice_scatter"]
+__all__ = ["index_add", "index_copy", "scatter", "scatter_add", "scatter_reduce"]
 
-# The most pairs of an element and a run-time index that are compared. Each pair takes memory.
-MOST_MATCHES = 1 << 28
+# This has the update behind each of torch's reductions.
+REDUCTIONS: dict[str, Update] = {
+    "sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"
+}  # fmt: skip
+NEUTRAL: dict[Update, float] = {"add": 0, "mul": 1, "max": -math.inf, "min": math.inf}
+ON_BOOLEANS: dict[Update, Update] = {"add": "max", "mul": "min"}
 
 
-def assign(x: Operand, key: Any, src: Operand, *, name: str | None = None) -> Value:
-    """Returns a copy of x after `x[key] = src`. Graph values in the key must index the first axes.
-
-    `src` is broadcast, and cast to the dtype of x. Of several writes to one element, the last wins.
-    """
-    with building("assign", name, x=keys.in_graph_of(key, x), src=src) as (step, (target, src)):
-        if keys.values_in(key):
-            return step.finish(_assign_by_values(target, keys.parts_of(key), src))
-        parsed = keys.parse_constant_key(key, target.shape)
-        shape = parsed.result_shape
-        src = as_dtype(src, target.dtype)
-        while src.ndim > len(shape) and src.shape[0] == 1:  # NumPy allows extra leading ones.
+def write(x: Value, at: Selection, src: Operand, update: Update = "set", **options: bool) -> Value:
+    """Updates some elements of x. `src` is broadcast to their shape, and cast to the dtype of x."""
+    with building("scatter", None, x=x, src=src) as (step, (_, src)):
+        src = functions.as_dtype(src, x.dtype)
+        while src.ndim > len(at.shape) and src.shape[0] == 1:  # NumPy allows extra leading ones.
             src = shapes.squeeze(src, 0)
-        if src.shape != shape:
-            src = shapes.expand(src, shape)
-        if 0 in shape:
-            return target
-        result = _assign_from_axis(shapes.as_shape(target, parsed.shape), parsed, src, 0)
-        return step.finish(shapes.as_shape(result, target.shape))
+        if src.shape != at.shape:
+            src = shapes.expand(src, at.shape)
+        if x.dtype == "bool":
+            update = ON_BOOLEANS.get(update, update)
+        op = ops.Scatter(at.follows, update, **options)
+        if 0 not in at.shape:
+            _check_constant_positions(op, x, at)
+        return step.add(op, x, src, *at.positions)
 
 
-def slice_scatter(
-    x: Operand,
+def _check_constant_positions(op: ops.Scatter, x: Value, at: Selection) -> None:
+    """Refuses now what every call would."""
+    sizes = (size for size, dim in zip(x.shape, at.follows, strict=True) if dim is None)
+    for size, index in zip(sizes, at.positions, strict=True):
+        if op.checked and size == 0 and not is_dynamic(*at.shape):
+            raise GraphError("an index is out of range, since its axis is empty")
+        if op.checked and isinstance(index.node.op, ops.Constant) and not is_dynamic(size):
+            keys.checked_indices(index.node.op.array, size)
+
+
+def reduce_into(
+    x: Value, at: Selection, src: Operand, reduce: str, include_self: bool, **options: bool
+) -> Value:
+    """Combines `src` with some elements of x, or replaces those, by one of `REDUCTIONS`."""
+    update = REDUCTIONS[arguments.choice("reduce", reduce, list(REDUCTIONS))]
+    if not include_self:
+        neutral = NEUTRAL[update]
+        neutral = neutral if x.dtype in FLOATS else nearest_integer(neutral, x.dtype)
+        x = write(x, at, x.graph.constant(neutral, x.dtype), **options)
+    result = write(x, at, src, update, **options)
+    if reduce != "mean":
+        return result
+    own = shapes.expand(x.graph.constant(int(include_self), "int64"), x.shape)
+    counts = functions.maximum(write(own, at, 1, "add", **options), 1)
+    mean = result / counts if x.dtype in FLOATS else logic.floor_divide(result, counts)
+    return functions.soft_cast(mean, x.dtype)
+
+
+def _cropped(src: Operand, at: Selection) -> Operand:
+    """Returns the start of each axis of a source that may be larger than the indices."""
+    if not isinstance(src, Value) or not src.ndim or src.shape == at.shape:
+        return src
+    if src.ndim != len(at.shape):
+        raise GraphError(f"src has shape {src.shape}; it needs {len(at.shape)} axes")
+    with building("slice", None, x=src) as (step, _):
+        fits = [wanted <= size for wanted, size in zip(at.shape, src.shape, strict=True)]
+        src.graph.require(fits, f"src has shape {src.shape}, too small for the indices {at.shape}")
+        return step.add(ops.Slice(tuple(span(0, 1, size) for size in at.shape)), src)
+
+
+def scatter_along(
+    x: Value, dim: int, index: Operand, src: Operand, update: Update = "set", **options: bool
+) -> Value:
+    """Updates the elements that `gather(x, dim, index)` would read."""
+    at = gathering.along(x, dim, index)
+    return write(x, at, _cropped(src, at), update, **options)
+
+
+def scatter_axes(
+    x: Value,
+    positions: Mapping[int, Operand],
+    place: int,
     src: Operand,
-    dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
-    step: int = 1,
+    update: Update = "set",
+    **options: bool,
+) -> Value:
+    """Updates the elements that `gather_axes(x, positions, place)` would read."""
+    return write(x, gathering.on_axes(x, positions, place), src, update, **options)
+
+
+def reduce_along(
+    x: Value, dim: int, index: Any, src: Operand, reduce: str, include_self: bool, **options: bool
+) -> Value:
+    """Applies `reduce_into` to the elements that `gather(x, dim, index)` would read."""
+    at = gathering.along(x, dim, index)
+    return reduce_into(x, at, _cropped(src, at), reduce, include_self, **options)
+
+
+def scatter(x: Operand, dim: int, index: Any, src: Operand, *, name: str | None = None) -> Value:
+    """Returns a copy of x with `src` at the positions `index` of the axis `dim`.
+
+    For `dim=1`, `result[i, index[i, j]]` is `src[i, j]`. Of several writes to one element, the last
+    wins. `src` may be a number.
+    """
+    with building("scatter", name, x=keys.in_graph_of(index, x), src=src) as (step, (x, src)):
+        return step.finish(scatter_along(x, dim, index, src))
+
+
+def scatter_add(
+    x: Operand, dim: int, index: Any, src: Operand, *, name: str | None = None
+) -> Value:
+    """Does what `scatter` does, but adds each element of `src` to what is there."""
+    with building("scatter_add", name, x=keys.in_graph_of(index, x), src=src) as (step, (x, src)):
+        return step.finish(scatter_along(x, dim, index, src, "add"))
+
+
+def scatter_reduce(
+    x: Operand,
+    dim: int,
+    index: Any,
+    src: Operand,
+    reduce: str,
+    include_self: bool = True,
     *,
     name: str | None = None,
 ) -> Value:
-    """Returns a copy of x with `start:end:step` of the axis `dim` replaced by `src`."""
-    with building("slice_scatter", name, x=x, src=src) as (build_step, (x, src)):
+    """Does what `scatter` does, but combines by "sum", "prod", "mean", "amax" or "amin".
+
+    Without `include_self`, an element of x takes no part where anything is written to it.
+    """
+    operands = {"x": keys.in_graph_of(index, x), "src": src}
+    with building("scatter_reduce", name, **operands) as (step, (x, src)):
+        return step.finish(reduce_along(x, dim, index, src, reduce, include_self))
+
+
+def index_copy(
+    x: Operand, dim: int, index: Any, source: Operand, *, name: str | None = None
+) -> Value:
+    """Returns a copy of x with the slices of `source` at the positions `index` along `dim`."""
+    with building("index_copy", name, x=keys.in_graph_of(index, x), src=source) as (step, (x, src)):
         dim = arguments.axis(dim, x.ndim)
-        written = arguments.slice_range(start, end, step, x.shape[dim])
-        return build_step.finish(_replace_range(x, as_dtype(src, x.dtype), dim, written))
+        return step.finish(scatter_axes(x, {dim: index}, dim, src))
 
 
-def _assign_from_axis(x: Value, key: keys.ConstantKey, src: Value, axis: int) -> Value:
-    """Assigns to an x whose axes before `axis` are sliced already.
-
-    It cuts out the key's range of this axis, assigns within that, and puts it back.
-    """
-    if axis == x.ndim:
-        return _assign_by_arrays(x, key, src) if key.arrays else shapes.as_shape(src, x.shape)
-    written = key.ranges[axis]
-    if written == span(0, 1, x.shape[axis]):
-        return _assign_from_axis(x, key, src, axis + 1)
-    part = _assign_from_axis(_slice(x, axis, written), key, src, axis + 1)
-    return _replace_range(x, part, axis, written)
-
-
-def _slice(x: Value, dim: int, kept: AxisRange) -> Value:
-    with building("slice", None, x=x) as (step, _):
-        return step.add(shapes.slice_op(x, dim, kept), x)
-
-
-def _replace_range(x: Value, src: Value, dim: int, written: AxisRange) -> Value:
-    """Returns x with `src` in a range of the axis `dim`."""
-    count = length(written)
-    src = shapes.expand(src, (*x.shape[:dim], count, *x.shape[dim + 1 :]))
-    if written.step < 0:
-        lowest = larger(written.start + written.step * larger(count - 1, 0), 0)
-        written = span(lowest, -written.step, count)
-        src = shapes.flip(src, dim)
-    if written.step > 1 and count not in (0, 1):
-        src = _interleave(x, src, dim, written)
-    end = written.start + src.shape[dim]
-    before = _slice(x, dim, span(0, 1, written.start))
-    after = _slice(x, dim, span(end, 1, x.shape[dim] - end))
-    return shapes.concat([before, src, after], dim)
-
-
-def _interleave(x: Value, src: Value, dim: int, written: AxisRange) -> Value:
-    """Fills the gaps of a strided range from x, so that it can be written as one block.
-
-    For `x[1:8:3] = a, b, c` it returns `a, x[2], x[3], b, x[5], x[6], c`.
-    """
-    # Each element of `src` but the last heads a row of `step` elements.
-    count = larger(length(written) - 1, 0)
-    covered = _slice(x, dim, span(written.start, 1, count * written.step))
-    rows = shapes.reshape(covered, (*x.shape[:dim], count, written.step, *x.shape[dim + 1 :]))
-    heads = shapes.unsqueeze(shapes.slice(src, dim, 0, count), dim + 1)
-    rows = shapes.concat([heads, shapes.slice(rows, dim + 1, 1)], dim + 1)
-    return shapes.concat([shapes.flatten(rows, dim, dim + 1), shapes.slice(src, dim, count)], dim)
-
-
-def _assign_by_arrays(x: Value, key: keys.ConstantKey, src: Value) -> Value:
-    """Writes `src` at the key's constant arrays, into an x that its slices have cut already."""
-    sizes = [size if axis in key.arrays else 1 for axis, size in enumerate(x.shape)]
-    writes = math.prod(key.arrays_shape)
-    takes.check_table(max(math.prod(sizes), writes))
-    # NumPy does the assignment on the writes' numbers, which leaves the last one at each element.
-    last_write = np.full(sizes, -1)
-    targets = tuple(key.arrays.get(axis, 0) for axis in range(x.ndim))
-    last_write[targets] = np.arange(writes).reshape(key.arrays_shape)
-    is_written = last_write >= 0
-
-    sources = np.unravel_index(np.maximum(last_write, 0), key.arrays_shape)
-    tables = [takes.compress_table(table, is_written) for table in sources]
-    strides = [takes.strides_along(axis, x.ndim) for axis in key.kept]
-    new = takes.take(src, x.shape, [*strides[: key.place], *tables, *strides[key.place :]])
-    if is_written.all():
-        return new
-    return where(takes.compress_table(is_written.astype(np.int8)), new, x)
-
-
-def _assign_by_values(x: Value, parts: tuple[Any, ...], src: Value) -> Value:
-    """Assigns at a key that is computed at run time: one mask, or indices for the first axes."""
-    if any(map(keys.is_slicing, parts)):
-        raise UnsupportedError("values in the key must index the first axes, with no slices")
-    if len(parts) > x.ndim:
-        raise GraphError(f"too many indices for the shape {x.shape}")
-    if len(parts) == 1 and parts[0].dtype == "bool":
-        (mask,) = parts
-        other_axes = x.ndim - mask.ndim
-        if src.ndim <= other_axes:  # Every masked position gets the same `src`.
-            mask = shapes.reshape(mask, mask.shape + (1,) * other_axes)
-            return shapes.expand(where(mask, as_dtype(src, x.dtype), x), x.shape)
-    return _assign_by_indices(x, parts, src)
-
-
-def _assign_by_indices(x: Value, indices: Sequence[Operand], src: Value) -> Value:
-    """Writes `src` at run-time indices of the first axes, by comparing each with each position."""
-    with building("assign", None, x=x, src=src) as (step, _):
-        sizes, rest = x.shape[: len(indices)], x.shape[len(indices) :]
-        flat_index: Any = 0
-        for index, size in zip(indices, sizes, strict=True):
-            # Looking an index up in 0, 1, 2, ... checks its bounds, and wraps a negative one.
-            flat_index = flat_index * size + gather_axes(shapes.iota(x.graph, size), {0: index}, 0)
-        positions, writes = math.prod(sizes), math.prod(flat_index.shape)
-        if not writes:
-            return x
-        if lower_bound(positions * writes) > MOST_MATCHES:
-            raise LimitError(
-                f"writing to {writes} of {positions} places that an input chooses compares each "
-                f"with each, and the most is {MOST_MATCHES:,} pairs"
-            )
-        src = shapes.expand(as_dtype(src, x.dtype), (*flat_index.shape, *rest))
-
-        # Find the number of the last write to each position, or -1 if it has none.
-        own_index = shapes.reshape(shapes.iota(x.graph, positions), (*sizes, 1))
-        matches = logic.eq(own_index, shapes.flatten(flat_index))
-        numbers = where(matches, shapes.iota(x.graph, writes), -1)
-        last_write = step.add(ops.Reduce("amax", (len(sizes),)), numbers, part="last")
-
-        rows = shapes.reshape(src, (writes, *rest))
-        new = gather_axes(rows, {0: last_write}, 0, checked=False)
-        is_written = shapes.reshape(last_write >= 0, sizes + (1,) * len(rest))
-        return step.finish(where(is_written, new, x))
+def index_add(
+    x: Operand, dim: int, index: Any, source: Operand, *, name: str | None = None
+) -> Value:
+    """Does what `index_copy` does, but adds each slice to what is there."""
+    with building("index_add", name, x=keys.in_graph_of(index, x), src=source) as (step, (x, src)):
+        dim = arguments.axis(dim, x.ndim)
+        return step.finish(scatter_axes(x, {dim: index}, dim, src, "add"))

@@ -1,85 +1,76 @@
-"""Builds `topk` without a sorting algorithm, since the IR has no control flow that data decides.
-
-An element's rank is the number of elements that precede it, which takes a comparison of all pairs.
-To keep that cheap, a long axis is a tournament: it is cut into groups, and only the top k of each
-group go on to the next round.
-"""
+"""Builder functions that order elements, or search ordered ones. NaN counts as the largest."""
 
 from __future__ import annotations
 
-import math
-
-from tinyconv.errors import LimitError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, gathering, shapes
+from tinyconv.frontends.builder import gathering, shapes, sizes
 from tinyconv.frontends.builder.graph import Operand, Value
-from tinyconv.frontends.builder.operands import building
+from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
-from tinyconv.ir.dtypes import FLOATS, nearest_integer
-from tinyconv.ir.sizes import ceil_div, is_dynamic, lower_bound
 
-__all__ = ["topk"]
-
-MOST_COMPARISONS = 1 << 34  # in one round
-SMALLEST_GROUP = 64
+__all__ = ["argsort", "bucketize", "searchsorted", "sort", "topk"]
 
 
-def _top_by_all_pairs(x: Value, count: int, descending: bool) -> Value:
-    """Returns the indices of the first `count` elements in a stable sort of the last axis."""
-    with building("rank", None, x=x) as (step, _):
-        if lower_bound(x.node.type.size * x.shape[-1]) > MOST_COMPARISONS:
-            raise LimitError(
-                f"it would take over {MOST_COMPARISONS:,} comparisons; ask for fewer of the largest"
-            )
-        positions = shapes.iota(x.graph, x.shape[-1], "int32")
-        ranks = step.add(ops.Rank(descending), x, positions, part="ranks")
-        indices = step.add(ops.Unrank(count), ranks, positions, part="places")
-        return functions.cast(indices, "int64")
+def _first(x: Value, count: Operand | None, dim: int, descending: bool) -> Value:
+    """Returns the indices of the first `count` elements in order, or with None of all."""
+    with building("order", None, x=x) as (step, _):
+        rows = shapes.as_shape(x, x.shape or (1,))  # torch takes a scalar as a list of one.
+        dim = arguments.axis(dim, rows.ndim)
+        size = rows.shape[dim]
+        count = size if count is None else sizes.as_size("k", count, hint=size)
+        indices = step.add(ops.Argsort(dim, count, bool(descending)), rows)
+        return indices if x.ndim or count != 1 else shapes.reshape(indices, ())
 
 
-def _top_by_tournament(x: Value, count: int, descending: bool, is_first_round: bool) -> Value:
-    """Returns the same indices as `_top_by_all_pairs`, in several rounds if the axis is long."""
-    if is_dynamic(count):
-        return _top_by_all_pairs(x, count, descending)
-    *rows, size = x.shape
-    group_size = max(4 * count, SMALLEST_GROUP)  # A round keeps at most a quarter of a group.
-    # The number of rounds cannot depend on the call, so a dynamic axis always has two.
-    is_final = not is_first_round if is_dynamic(size) else size <= group_size
-    if is_final:
-        return _top_by_all_pairs(x, count, descending)
+def _picked(x: Value, dim: int, indices: Value) -> Value:
+    if not x.ndim:
+        return shapes.expand(x, indices.shape)
+    return gathering.gather_along(x, dim, indices, wraps=False, checked=False)
 
-    x.graph.require(size >= count, f"k is {count}, but the axis has only {size} elements")
-    groups = ceil_div(size, group_size)
-    # The last group is filled with a value that sorts last. NaN counts as the largest.
-    lowest = -math.inf if x.dtype in FLOATS else nearest_integer(-math.inf, x.dtype)
-    x = shapes.pad(x, [0, groups * group_size - size], value=lowest if descending else math.nan)
-    in_group = _top_by_all_pairs(shapes.reshape(x, (*rows, groups, group_size)), count, descending)
-    group_starts = shapes.unsqueeze(shapes.iota(x.graph, groups) * group_size, 1)
-    candidates = shapes.reshape(in_group + group_starts, (*rows, groups * count))
 
-    elements = gathering.gather_along(x, -1, candidates, checked=False)
-    winners = _top_by_tournament(elements, count, descending, is_first_round=False)
-    return gathering.gather_along(candidates, -1, winners, checked=False)
+def argsort(
+    x: Operand, dim: int = -1, descending: bool = False, *, name: str | None = None
+) -> Value:
+    """Returns the indices that sort x along `dim`. Equal elements keep their order."""
+    with building("argsort", name, x=x) as (step, (x,)):
+        return step.finish(_first(x, None, dim, descending))
+
+
+def sort(
+    x: Operand, dim: int = -1, descending: bool = False, *, name: str | None = None
+) -> tuple[Value, Value]:
+    """Returns x sorted along `dim`, and the indices. Equal elements keep their order."""
+    with building("sort", name, x=x) as (step, (x,)):
+        indices = _first(x, None, dim, descending)
+        return step.finish(_picked(x, dim, indices)), indices
 
 
 def topk(
-    x: Operand, k: int, dim: int = -1, largest: bool = True, *, name: str | None = None
+    x: Operand, k: Operand, dim: int = -1, largest: bool = True, *, name: str | None = None
 ) -> tuple[Value, Value]:
     """Returns the k largest or smallest elements along `dim`, sorted, and their indices.
 
-    Equal elements keep their order, and NaN counts as the largest.
+    Equal elements keep their order, and NaN counts as the largest. `k` is a size or a value.
     """
     with building("topk", name, x=x) as (step, (x,)):
-        (count,) = arguments.sizes("k", [k], 0)
-        dim = arguments.axis(dim, x.ndim)
-        is_last_axis = dim == x.ndim - 1
-        keys = x if is_last_axis else shapes.transpose(x, dim, -1)
-        descending = bool(largest)
-        if not descending and x.dtype not in FLOATS:
-            # An ascending tournament pads with NaN, which integers lack. `~` reverses their order.
-            keys = ~keys
-            descending = True
-        indices = _top_by_tournament(keys, count, descending, is_first_round=True)
-        if not is_last_axis:
-            indices = shapes.transpose(indices, dim, -1)
-        return step.finish(gathering.gather_along(x, dim, indices, checked=False)), indices
+        indices = _first(x, k, dim, largest)
+        return step.finish(_picked(x, dim, indices)), indices
+
+
+def searchsorted(
+    sorted_sequence: Operand, values: Operand, right: bool = False, *, name: str | None = None
+) -> Value:
+    """Returns where each value would go in an ascending last axis, to keep that in order.
+
+    That is before any equal elements, or with `right` after them.
+    """
+    with building("searchsorted", name, sequence=sorted_sequence, values=values) as (step, pair):
+        return step.add(ops.SearchSorted(bool(right)), *promote(step, pair))
+
+
+def bucketize(
+    x: Operand, boundaries: Operand, right: bool = False, *, name: str | None = None
+) -> Value:
+    """Counts the ascending boundaries below each element, or with `right` those not above it."""
+    with building("bucketize", name, x=x, boundaries=boundaries) as (step, (x, boundaries)):
+        return step.finish(searchsorted(boundaries, x, right))

@@ -2,7 +2,7 @@
 
 Each axis of its operand is indexed by a table, or by strides, which need no memory: the strides
 (0, 2) give the index `2*j` for the result's element `[i, j]`. Reading (indexing.py) is a `Take`.
-So is writing (scattering.py), as `where(is_written, take(source), x)`.
+So is writing (assigning.py), as `where(is_written, take(source), x)`.
 """
 
 from __future__ import annotations

@@ -9,9 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import indexing, scattering, shapes, takes
+from tinyconv.frontends.builder import indexing, shapes, takes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.frontends.onnx.windows import PadPairs, torch_pad_list
@@ -75,26 +74,6 @@ def _gather(call: OnnxCall) -> Value:
 converts("Concat")(lambda call: shapes.concat(call.inputs, call.need("axis")))
 converts("GatherElements")(lambda call: indexing.gather(call.x, call.get("axis", 0), call[1]))
 converts("Tile")(lambda call: shapes.repeat(call.x, call.need("repeats", 1)))
-
-
-def _coordinates(call: OnnxCall) -> tuple[Any, ...]:
-    """Splits the indices of ScatterND into one tensor for each axis that they index."""
-    if call.get("reduction", "none") != "none":
-        raise UnsupportedError("a reduction is not supported")
-    indices = call[1]
-    return tuple(indices[..., axis] for axis in range(indices.shape[-1]))
-
-
-converts("ScatterND")(lambda call: scattering.assign(call.x, _coordinates(call), call[2]))
-
-
-@converts("ScatterElements")
-def _scatter_elements(call: OnnxCall) -> Value:
-    if call.get("reduction", "none") != "none":
-        raise UnsupportedError("a reduction is not supported")
-    return scattering.assign(
-        call.x, indexing.along_axis(call[1], call.get("axis", 0), call.x), call[2]
-    )
 
 
 @converts("Slice")

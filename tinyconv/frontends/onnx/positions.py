@@ -12,8 +12,7 @@ from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.frontends.onnx.protos import dtype_of
-from tinyconv.ir.ops.requirements import all_equal, equal
-from tinyconv.ir.sizes import larger
+from tinyconv.ir.ops.requirements import all_equal
 
 
 def _along(vector: Value, dim: int, rank: int) -> Value:
@@ -107,32 +106,3 @@ def _reverse_sequence(call: OnnxCall) -> Value:
     lengths, steps = _along(call.value(1), batch, x.ndim), _positions(x, time)
     sources = functions.where(steps < lengths, lengths - 1 - steps, steps)
     return _gather_along(x, time, functions.where(lengths < 0, x.shape[time], sources), x.shape)
-
-
-@converts("TensorScatter")
-def _update_cache(call: OnnxCall) -> Value:
-    """Writes a run of steps into a cache, at a start that each item of the batch has for itself.
-
-    Without wrapping round, a run that leaves the cache fails as an index does.
-    """
-    cache, update = call.x, call.value(1)
-    dim = arguments.axis(call.get("axis", -2), cache.ndim)
-    mode = arguments.choice("mode", call.get("mode", "linear"), ("linear", "circular"))
-    length, count = cache.shape[dim], update.shape[dim]
-    others = (
-        pair for axis, pair in enumerate(zip(cache.shape, update.shape, strict=True)) if axis != dim
-    )
-    call.graph.require(
-        [dim > 0, count <= length, *(test for pair in others for test in equal(*pair))],
-        f"an update of shape {update.shape} does not fit {cache.shape} along axis {dim}",
-    )
-    starts = call.graph.constant(0, "int64") if call[2] is None else call.value(2)
-    starts = _along(starts, 0, cache.ndim) if starts.ndim else starts
-    steps = _positions(cache, dim) - starts
-    if mode == "circular":
-        steps %= larger(length, 1)
-    is_new = (steps >= 0) & (steps < count)
-    sources = functions.where(is_new, steps + length, _positions(cache, dim))
-    if mode == "linear":
-        sources = functions.where((starts < 0) | (starts > length - count), length + count, sources)
-    return _gather_along(shapes.concat([cache, update], dim), dim, sources, cache.shape)

@@ -1,4 +1,4 @@
-"""Converts ONNX's recurrent layers, running sums, rankings and sampling."""
+"""Converts ONNX's recurrent layers and sampling."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, recurrent, sampling, shapes, sorting
+from tinyconv.frontends.builder import recurrent, sampling, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.ir.ops.recurrence import Cell
@@ -102,25 +102,6 @@ def _recurrent(call: OnnxCall) -> list[Value]:
         y = shapes.permute(y, (1, 2, 0, 3))
     direction_axis = 1 if is_batch_first else 0
     return [y, *(shapes.stack(state, direction_axis) for state in final_states)]
-
-
-@converts("CumSum")
-def _cumsum(call: OnnxCall) -> Value:
-    x = call.x
-    dim = arguments.axis(np.ravel(call.need("axis", 1))[0], call.x.ndim)
-    if call.get("reverse"):
-        x = shapes.flip(x, dim)
-    if call.get("exclusive"):  # Shift x by one, so that each sum leaves out its own element.
-        x = shapes.slice(shapes.pad(x, [0, 0] * (x.ndim - 1 - dim) + [1, 0]), dim, 0, -1)
-    sums = functions.soft_cast(recurrent.cumsum(x, dim), x.dtype)
-    return shapes.flip(sums, dim) if call.get("reverse") else sums
-
-
-@converts("TopK")
-def _topk(call: OnnxCall) -> Any:
-    count = call.need("k", 1)
-    count = count[0] if isinstance(count, list) else count
-    return sorting.topk(call.x, count, call.get("axis", -1), call.get("largest", 1))
 
 
 @converts("GridSample")

@@ -17,7 +17,6 @@ from typing import Any
 
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends.builder.channels import DynamicChannelsError
-from tinyconv.frontends.builder.gathering import DATA_DEPENDENT
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.bodies import has_body
@@ -27,9 +26,6 @@ from tinyconv.frontends.onnx.obstacles import NO_CONVERTER, Obstacle, refusal
 from tinyconv.frontends.onnx.protos import GraphProto, ModelProto, NodeProto
 from tinyconv.frontends.onnx.stand_ins import StandIns
 from tinyconv.frontends.onnx.translation import SHAPE_READERS, OnnxTranslator, user_converter_for
-
-# The shape of these ops' results depends on the elements of their operands.
-SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
 
 
 @dataclass(frozen=True)
@@ -79,7 +75,7 @@ class Survey(OnnxTranslator):
         # An If may read what is unknown in its branches, since their nodes come here in turn.
         needed = filter(None, node.input) if op_type == "If" else models.reads(node)
         is_well_formed = True
-        if varies and (reason := _reason_by_op(node, varying, self._opsets)):
+        if varies and (reason := _reason_by_op(node, self._opsets)):
             self._note(op_type, _name_of(node), reason)
         elif not any(isinstance(self.tensors[name], _Unimported) for name in needed):
             noted_before = len(self._obstacles)
@@ -138,11 +134,9 @@ def _name_of(node: NodeProto) -> str:
     return str(node.name or next(iter(node.output), ""))
 
 
-def _reason_by_op(node: NodeProto, varying: Sequence[str], opsets: Mapping[str, int]) -> str | None:
+def _reason_by_op(node: NodeProto, opsets: Mapping[str, int]) -> str | None:
     """Says why no node of this op can be imported if it varies from call to call, if that is so."""
     op_type = models.op_type(node)
-    if op_type in SIZED_BY_DATA:
-        return f"{DATA_DEPENDENT}; cut the model before it, with outputs={list(varying)}"
     if op_type in CONVERTERS or op_type == "If" or user_converter_for(node):
         return None
     return None if has_body(node, opsets) else NO_CONVERTER

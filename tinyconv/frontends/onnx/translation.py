@@ -32,6 +32,8 @@ from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     reductions,
     resizing,
     sampling,
+    scattering,
+    selecting,
     sequences,
     trees,
     windows,

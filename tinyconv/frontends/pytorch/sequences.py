@@ -1,4 +1,4 @@
-"""Converters for torch's recurrent layers, running sums, rankings and sampling.
+"""Converters for torch's recurrent layers and sampling.
 
 Importing this module adds them to the table in `aten`. Each takes its op's own arguments.
 """
@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.builder import functions, recurrent, sampling, shapes, sorting
+from tinyconv.frontends.builder import recurrent, sampling, shapes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.pytorch.aten import converts
 from tinyconv.ir.ops.recurrence import Cell
@@ -78,23 +78,6 @@ def _recurrent_op(name: str, x: Value, starts: Any, *rest: Any) -> tuple[Value, 
     """Converts the op that `recurrent_op` puts in the place of torch's own."""
     start = starts if name == "lstm" else starts[0]
     return _recurrent_layers(CELLS[name], x, start, *rest)
-
-
-@converts("cumsum")
-def _cumsum(x: Value, dim: int, dtype: Any = None) -> Value:
-    return recurrent.cumsum(x if dtype is None else functions.as_dtype(x, dtype), dim)
-
-
-@converts("topk")
-def _topk(x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    if not x.ndim:  # torch takes a scalar as a list of one.
-        return [shapes.reshape(part, ()) for part in sorting.topk(shapes.flatten(x), 1)]
-    return sorting.topk(x, k, dim, largest)
-
-
-@converts("sort")
-def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
-    return _topk(x, x.shape[dim] if x.ndim else 1, dim, descending)
 
 
 @converts("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")

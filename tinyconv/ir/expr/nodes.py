@@ -16,7 +16,8 @@ FunctionName = str
 
 # Any other function gives the dtype of its last argument.
 RESULT_TYPES: dict[str, DType] = {
-    "eq": "bool", "ne": "bool", "lt": "bool", "le": "bool", "lrint": "int32"
+    "eq": "bool", "ne": "bool", "lt": "bool", "le": "bool", "lrint": "int32",
+    "bits32": "int32", "bits64": "int64",
 }  # fmt: skip
 # These functions are written between their arguments, with this symbol and this precedence.
 OPERATORS = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}

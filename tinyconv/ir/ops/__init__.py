@@ -18,3 +18,7 @@ from tinyconv.ir.ops.pooling import *
 from tinyconv.ir.ops.randomness import *
 from tinyconv.ir.ops.recurrence import *
 from tinyconv.ir.ops.resampling import *
+from tinyconv.ir.ops.running import *
+from tinyconv.ir.ops.scattering import *
+from tinyconv.ir.ops.selecting import *
+from tinyconv.ir.ops.sorting import *

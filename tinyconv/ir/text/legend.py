@@ -21,6 +21,8 @@ for sum.c in range(8) reducing     a reduction loop of the nest `sum`; its body 
 parallel, unrolled, vector         loops shared among a CPU's threads, unrolled or vectorised
 block, warp, thread, matrix, async loops on a GPU's grid, its tensor cores or asynchronous copies
 when flag[]:                       a branch on a run-time value, which is seldom taken
+while lt(i[], n[]):                a loop on a run-time value
+at = read(i[])                     a run-time value as a size; checked_read tests its range
 t = scratch(...), register(...)    a buffer, until the end of the block; also shared and private
 x[i, 8 :+8]                        a vector of 8 elements; in a condition, `lane` indexes them
 splat8(x), shuffle(x, [1, 0])      one value broadcast to 8 lanes; the lanes at those positions

@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast, get_args
 
-from tinyconv.ir.expr import Buffer, Scope, lane_of
+from tinyconv.ir.expr import Buffer, Expr, Scope, lane_of
 from tinyconv.ir.index import Var
 from tinyconv.ir.loops import (
     Allocate,
@@ -34,9 +34,11 @@ from tinyconv.ir.loops import (
     LoopId,
     LoopKind,
     Prefetch,
+    Read,
     Statement,
     Store,
     When,
+    While,
 )
 from tinyconv.ir.module import Module
 from tinyconv.ir.ops.field_checks import check_fields
@@ -148,13 +150,22 @@ def _read_statements(lines: Iterable[Line], names: Namespace) -> Iterator[Statem
             elif _opens_block(line) and line.skip("if"):
                 yield _read_branch(line, remaining, names)
             elif _opens_block(line) and line.skip("when"):
-                yield When(names.access(line.term(PRIMARY)), _read_block(line, names.inside()))
+                condition, often = _read_value(line.term(PRIMARY), names), line.skip("often")
+                yield When(condition, _read_block(line, names.inside()), often)
+            elif _opens_block(line) and line.skip("while"):
+                condition = _read_value(line.term(PRIMARY), names)
+                yield While(condition, _read_block(line, names.inside()))
             else:
                 statement = _read_simple_statement(line, names)
                 line.finish()
                 buffers = frozenset(names.buffers.values())
                 verify_body((statement,), buffers, frozenset(names.variables))
                 yield statement
+
+
+def _read_value(term: Term, names: Namespace) -> Expr:
+    names.weigh(term)  # This refuses a value that is too large.
+    return names.expr(term)
 
 
 def _opens_block(line: Line) -> bool:
@@ -203,7 +214,10 @@ def _read_simple_statement(line: Line, names: Namespace) -> Statement:
         case [_, "=", *_]:
             symbol = as_symbol(names.size(line.term(PRIMARY)))
             line.expect("=")
-            return Let(symbol, names.index(line.term()))
+            match term := line.term():
+                case Term(kind="call", text="read" | "checked_read", parts=[value]):
+                    return Read(symbol, _read_value(value, names), term.text == "checked_read")
+            return Let(symbol, names.index(term))
         case ["if", *_] | [_, "[", *_]:
             return _read_store(line, names)
     match line.term():

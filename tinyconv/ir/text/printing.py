@@ -23,9 +23,11 @@ from tinyconv.ir.loops import (
     Kernel,
     Let,
     Prefetch,
+    Read,
     Store,
     When,
-    walk,
+    While,
+    own_symbols,
 )
 from tinyconv.ir.module import (
     Branch,
@@ -195,9 +197,8 @@ def format_kernel(kernel: Kernel, known: set[Symbol] | None = None) -> str:
     """Returns the text of a kernel. It declares the dynamic sizes that are not already `known`."""
     symbols = set(known or ())
     lines: list[str] = []
-    if kernel.sizes:
-        set_by_kernel = (s.symbol for s in walk(kernel.body) if isinstance(s, Let))
-        lines += declarations(kernel, symbols, *kernel.sizes, *set_by_kernel)
+    if used := (*kernel.sizes, *own_symbols(kernel.body)):
+        lines += declarations(kernel, symbols, *used)
     speller = _speller(symbols)
     options = listed(format_fields(kernel, "name", "parameters", "body", "plans", "forks_if"))
     if options:
@@ -221,8 +222,18 @@ def _body_lines(body: Body, speller: Speller) -> Iterator[str]:
             case If(guard):
                 yield from speller.lets(*guard)
                 yield from _branch_lines(statement, speller)
-            case When(flag, inner):
-                yield from _block_lines(f"when {speller.access(flag)}:", inner, speller.inside())
+            case When(condition, inner, often):
+                yield from speller.lets(condition)
+                head = f"when {speller.expr(condition)}{' often' if often else ''}:"
+                yield from _block_lines(head, inner, speller.inside())
+            case While(condition, inner):
+                yield from speller.lets(condition)
+                yield from _block_lines(
+                    f"while {speller.expr(condition)}:", inner, speller.inside()
+                )
+            case Read(symbol, value, checked):
+                yield from speller.lets(value)
+                yield f"{symbol} = {'checked_read' if checked else 'read'}({speller.expr(value)})"
             case Store():
                 yield from _store_lines(statement, speller)
             case Allocate():

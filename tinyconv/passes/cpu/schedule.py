@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tinyconv.errors import ScheduleError
-from tinyconv.ir.loops import Allocate, For, Kernel, Plan, accesses, drop_dead_code, walk
+from tinyconv.ir.loops import Allocate, For, Kernel, Plan, accesses, drop_dead_code, stores, walk
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import RowTiling, Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
@@ -32,6 +32,7 @@ from tinyconv.passes.cpu.indirect_sums import schedule_indirect_sum
 from tinyconv.passes.cpu.reductions import schedule_task
 from tinyconv.passes.cpu.tasks import divide_rows, make_tasks, task_loops
 from tinyconv.passes.loop import completion
+from tinyconv.passes.loop.routines import schedule_copies
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.tree import (
     drop_single_steps,
@@ -49,7 +50,9 @@ STEP_VECTORS = 8  # in a time step of a recurrence; enough sums to hide the late
 def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
     """Schedules one kernel: a recurrence, a fused reduction, or any mix of sums and copies."""
     is_chain, last = any(plan.is_fused_tile for plan in kernel.plans), kernel.plans[-1]
-    if last.is_recurrent:
+    if last.is_routine:
+        kernel = _schedule_routine(kernel, cpu)
+    elif last.is_recurrent:
         kernel = _schedule_recurrence(Schedule.of(kernel), cpu).kernel
     elif isinstance(last.tiling, RowTiling) and not is_chain:
         kernel = schedule_rows(kernel, cpu)
@@ -90,6 +93,19 @@ def follow_plans(schedule: Schedule, plans: Sequence[Plan], cpu: Cpu) -> Schedul
             schedule = schedule_copy(schedule, plan.result, _lanes(schedule.kernel, cpu))
             schedule = spread_over_threads(schedule, plan.result, cpu.threads)
     return schedule.prefetch() if any(isinstance(p.tiling, Tiling) for p in plans) else schedule
+
+
+def _schedule_routine(kernel: Kernel, cpu: Cpu) -> Kernel:
+    """Vectorises the copies in a routine, and shares among threads those that are in no task."""
+
+    def vectorized(copy: Kernel, stage: str) -> Schedule:
+        return schedule_copy(Schedule.of(copy), stage, cpu.lanes(stores(copy.body)[0].target.dtype))
+
+    return schedule_copies(
+        kernel,
+        lambda copy, stage: spread_over_threads(vectorized(copy, stage), stage, cpu.threads).kernel,
+        lambda copy, stage: vectorized(copy, stage).kernel,
+    )
 
 
 def _lanes(kernel: Kernel, cpu: Cpu) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 
 from tinyconv.errors import LimitError, ScheduleError
@@ -30,10 +31,12 @@ from tinyconv.passes.gpu.implicit_gemm import GemmShape
 from tinyconv.passes.gpu.legality import can_be_vector, check_for_gpu
 from tinyconv.passes.gpu.plan import MOST_THREADS
 from tinyconv.passes.gpu.products import schedule_product
+from tinyconv.passes.gpu.routines import tasks_as_threads
 from tinyconv.passes.gpu.threads import sum_in_threads, thread_for_each_vector
 from tinyconv.passes.gpu.transposes import transpose_tiles
 from tinyconv.passes.loop import completion
 from tinyconv.passes.loop.contiguity import merge_contiguous, split_at_divisions
+from tinyconv.passes.loop.routines import schedule_copies
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.storage import redeclare
 from tinyconv.passes.loop.tree import (
@@ -52,6 +55,10 @@ MOST_STATE_BYTES = 47 << 10  # every device gives a block 48 KiB without being a
 
 def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
     """Schedules one kernel."""
+    if kernel.plans[-1].is_routine:
+        copy = partial(_schedule_copy, gpu=gpu)
+        kernel = tasks_as_threads(schedule_copies(kernel, copy, lambda nest, _: nest), gpu)
+        return kernel.with_body(drop_dead_code(drop_single_steps(kernel.body)))
     kernel, written = _with_a_loop(kernel), completion.written_plans(kernel)
     for plan in kernel.plans:
         if plan.is_recurrent:

@@ -16,6 +16,7 @@ from tinyconv.ir.ops.convolution import spans
 from tinyconv.ir.ops.elementwise import QUANTIZING
 from tinyconv.ir.types import Shape, span
 from tinyconv.passes.gradients.recurrent import through_steps
+from tinyconv.passes.gradients.scattering import of_gather, of_scatter
 from tinyconv.passes.gradients.sweep import Sweep
 
 
@@ -183,6 +184,12 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
             return _of_gathered_source(sweep, node, op, dy)
         case ops.Recurrence():
             return through_steps(sweep, node, number, dy)
+        case ops.Gather():
+            return of_gather(sweep, node, op, dy)
+        case ops.Scatter():
+            return of_scatter(sweep, node, op, number, dy)
+        case ops.Cumsum():
+            return sweep.add(replace(op, reverse=not op.reverse), dy)
         case ops.Elementwise("relu"):
             # Its result is positive where its operand is, and the next layer saves that anyway.
             operands = [node]

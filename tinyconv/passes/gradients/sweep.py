@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Const, gathers, loads
-from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
-from tinyconv.ir.sizes import lower_bound
 from tinyconv.ir.types import Shape, TensorType
-
-# The gradient of a `Gather` compares each element with each position. This limits those pairs.
-MOST_MATCHES = 1 << 34
 
 
 class Sweep:
@@ -86,11 +79,6 @@ class Sweep:
         formula = whole.formula_for(*(x.type for x in cotangent), *types)
         if isinstance(formula.value, Const):
             return None
-        steps = lower_bound(math.prod(extents(formula.axes + formula.over)))
-        if gathers(op.formula_for(*types).value) and steps > MOST_MATCHES:
-            raise UnsupportedError(
-                f"each element looks at each position, and the most is {MOST_MATCHES:,} pairs"
-            )
         read = loads(formula.value)
         if [formula.value] == read and formula.is_pointwise_in(read[0].buffer.name):
             return cotangent[0]  # It passes through unchanged, as for an addition.

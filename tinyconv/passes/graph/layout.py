@@ -17,6 +17,7 @@ from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.expr import loads
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.ops.routine import Routine
 from tinyconv.ir.sizes import ceil_div, size_hint
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout, TensorType
@@ -145,7 +146,10 @@ def assign_layout(network: Network, target: Target, option: str) -> Network:
         known = dict(channels_of_parts)
         channels = channel_dim(network, members, known)
         stages = [member for member in members if not is_inlined(member)]
-        if members[0].op.is_sequential:
+        if isinstance(op := members[0].op, Routine) and op.layout_from is not None:
+            given = types[members[0].inputs[op.layout_from]].layout
+            layout = Layout(given.order) if len(given.order) == len(plain.order) else plain
+        elif members[0].op.is_sequential:
             layout = plain
         elif any(map(_is_split, stages)):
             if name in known:

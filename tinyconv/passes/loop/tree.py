@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 from tinyconv.errors import ScheduleError
@@ -17,9 +18,11 @@ from tinyconv.ir.loops import (
     Let,
     LoopId,
     Plan,
+    Read,
     Statement,
     Store,
     When,
+    While,
     map_bodies,
     stores,
     walk,
@@ -197,7 +200,17 @@ def redirect(body: Body, buffer: Buffer, change: Callable[[Load], Load]) -> Body
         value = map_loads(store.value, redirect_access)
         return Store(redirect_access(store.target), value, store.combine, store.guard)
 
-    return map_stores(body, redirect_store)
+    def visit(statement: Statement) -> Statement:
+        match statement:
+            case Store():
+                return redirect_store(statement)
+            case Read(_, value):
+                return replace(statement, value=map_loads(value, redirect_access))
+            case When(condition) | While(condition):
+                statement = replace(statement, condition=map_loads(condition, redirect_access))
+        return map_bodies(statement, lambda inner: tuple(map(visit, inner)))
+
+    return tuple(map(visit, body))
 
 
 def conditions(store: Store) -> list[Condition]:

@@ -10,7 +10,7 @@ from functools import cache
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.loops import Kernel
+from tinyconv.ir.loops import Kernel, own_symbols
 from tinyconv.ir.schedules import Steps
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.loop.completion import written_plans
@@ -79,7 +79,8 @@ def _named_kernel(network: Network, members: Sequence[Node], number: int) -> Ker
     main = sums[0] if sums else members[-1]
     kernel = lower_kernel(network, members, f"{_kernel_name(main)}_{number}")
     algorithm = ", ".join(dict.fromkeys(node.algorithm for node in sums if node.algorithm))
-    sizes = tuple(symbols_in(kernel)) if network.is_dynamic else ()
+    used, own = symbols_in(kernel) if network.is_dynamic else [], own_symbols(kernel.body)
+    sizes = tuple(symbol for symbol in used if symbol not in own)
     return replace(kernel, algorithm=algorithm, sizes=sizes)
 
 

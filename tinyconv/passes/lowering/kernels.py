@@ -36,6 +36,7 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.index import Guard, Index, IndexLike, conjoin, index, within
 from tinyconv.ir.loops import Allocate, Body, Kernel, Plan, Store, stores
 from tinyconv.ir.names import Namer
+from tinyconv.ir.ops.routine import Routine
 from tinyconv.passes.graph.queries import (
     is_indirect_sum,
     is_inlined,
@@ -48,10 +49,13 @@ from tinyconv.passes.graph.queries import (
 from tinyconv.passes.loop.nests import textbook_nest
 from tinyconv.passes.loop.row_sweeps import find_rows
 from tinyconv.passes.lowering.recurrences import lower_recurrence
+from tinyconv.passes.lowering.routines import lower_routine
 
 
 def lower_kernel(network: Network, members: Sequence[Node], name: str) -> Kernel:
     """Lowers some nodes as one kernel. Its parameters are `kernel_operands`, then its results."""
+    if isinstance(members[0].op, Routine):
+        return lower_routine(network, members[0], name)
     if members[0].op.is_sequential:
         return lower_recurrence(network, members[0], name)
     return _KernelLowering(network, members).lower(name)

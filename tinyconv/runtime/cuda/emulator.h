@@ -185,7 +185,14 @@ static void run_launch(const Launch &launch, char *image) {
 
   kernel = launch.kernel;
   run_blocks(launch, false);
-  for (int i = 0; i < launch.count; ++i) memcpy(place(i), buffers[i].data, buffers[i].bytes);
+  // The second run starts from the same contents, since a launch may update its result in place.
+  for (int i = 0; i < launch.count; ++i) {
+    char *results = (char *)malloc(buffers[i].bytes);
+    memcpy(results, buffers[i].data, buffers[i].bytes);
+    memcpy(buffers[i].data, place(i), buffers[i].bytes);
+    memcpy(place(i), results, buffers[i].bytes);
+    free(results);
+  }
   // If threads depend on each other anywhere but across a barrier, their order will show.
   run_blocks(launch, true);
   for (int i = 0; i < launch.count; ++i)

@@ -19,8 +19,9 @@ from tinyconv.ir import ops
 from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.dtypes import FLOATS, DType, promoted
 from tinyconv.ir.graph import Interpreter, Network, Node
+from tinyconv.ir.ops.routine import Routine
 from tinyconv.ir.types import TensorType, length
-from tinyconv.tools.reference import elementwise, layers, unsigned
+from tinyconv.tools.reference import elementwise, layers, routines, unsigned
 from tinyconv.tools.reference.formulas import formula_with_torch
 from tinyconv.tools.reference.randomness import random_bits
 
@@ -150,10 +151,8 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return layers.max_pool_indices(op, x.shape[2:], others[0])
         case ops.GatherReduce():
             return layers.gather_reduce(op, x, others)
-        case ops.Rank(descending):
-            return x.argsort(dim=-1, descending=descending, stable=True).argsort(-1)
-        case ops.Unrank(count):
-            return x.argsort(-1)[..., :count]
+        case Routine() if (result := routines.routine(op, *operands)) is not None:
+            return result
         case ops.FirstMaximum() | ops.Recurrence("adjoint") | ops.InsertSlices():
             return _evaluate_with_numpy(op, operands)
         case ops.Recurrence():

@@ -11,6 +11,8 @@ from tinyconv.frontends.pytorch.aten import (  # noqa: F401 (they fill CONVERTER
     randomness,
     reductions,
     sampling,
+    scattering,
+    selecting,
 )
 from tinyconv.frontends.pytorch.aten.registry import CONVERTERS as CONVERTERS
 from tinyconv.frontends.pytorch.aten.registry import converts as converts

@@ -10,7 +10,7 @@ import numpy as np
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, gathering, indexing, scattering, shapes
+from tinyconv.frontends.builder import assigning, functions, gathering, indexing, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.pytorch.aten.elementwise import with_dtype
@@ -18,7 +18,7 @@ from tinyconv.frontends.pytorch.aten.registry import converts, converts_as_named
 
 converts_as_named(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose")
 converts_as_named(shapes, "slice split chunk stack roll pixel_shuffle pixel_unshuffle")
-converts_as_named(scattering, "slice_scatter")
+converts_as_named(assigning, "slice_scatter")
 converts_as_named(indexing, "unfold diagonal")
 converts("view", "_unsafe_view")(shapes.reshape)
 converts("split_with_sizes")(shapes.split)
@@ -29,12 +29,12 @@ converts("expand")(lambda x, size, implicit=False: shapes.expand(x, size))
 converts("unbind")(lambda x, dim=0: [shapes.select(x, dim, i) for i in range(x.shape[dim])])
 
 
-def _index_key(indices: Sequence[Any]) -> tuple[Any, ...]:
+def index_key(indices: Sequence[Any]) -> tuple[Any, ...]:
     """Returns ATen's list of indices as a Python key. In that list, None takes a whole axis."""
     return tuple(slice(None) if index is None else index for index in indices)
 
 
-converts("index", "_unsafe_index")(lambda x, indices: indexing.index(x, _index_key(indices)))
+converts("index", "_unsafe_index")(lambda x, indices: indexing.index(x, index_key(indices)))
 converts("repeat", "tile")(shapes.repeat)
 
 
@@ -111,13 +111,4 @@ def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> 
 def _select_scatter(x: Operand, src: Operand, dim: int, index: int) -> Value:
     src = shapes.unsqueeze(src, dim) if isinstance(src, Value) else src.unsqueeze(dim)
     end = None if index == -1 else index + 1
-    return scattering.slice_scatter(x, src, dim, index, end)
-
-
-@converts("index_put")
-def _index_put(
-    x: Operand, indices: Sequence[Any], values: Operand, accumulate: bool = False
-) -> Value:
-    if accumulate:
-        raise UnsupportedError("accumulate=True is not supported; only plain assignment is")
-    return scattering.assign(x, _index_key(indices), values)
+    return assigning.slice_scatter(x, src, dim, index, end)

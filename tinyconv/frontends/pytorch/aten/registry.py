@@ -12,6 +12,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.builder.operands import as_value
+from tinyconv.ir.arrays import is_tensor
+
 AtenConverter = Callable[..., Any]
 """Builds an op's result. It takes the op's own arguments, with values for the tensors that vary."""
 
@@ -26,6 +30,12 @@ def converts(*names: str) -> Callable[[AtenConverter], AtenConverter]:
         return converter
 
     return register
+
+
+def as_values(*operands: Any) -> list[Any]:
+    """Makes a constant of each tensor, in its own dtype and in the graph of the other operands."""
+    graph = next(x.graph for x in operands if isinstance(x, Value))
+    return [as_value(graph, x) if is_tensor(x) else x for x in operands]
 
 
 def converts_as_named(module: ModuleType, names: str) -> None:

@@ -1,0 +1,76 @@
+"""Differentiates gathers and scatters, each of which is the other's gradient."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tinyconv.ir import ops
+from tinyconv.ir.graph import Node
+from tinyconv.ir.ops.scattering import Update
+from tinyconv.ir.types import TensorType
+from tinyconv.passes.gradients.sweep import Sweep
+
+
+def of_gather(sweep: Sweep, node: Node, op: ops.Gather, dy: Node) -> Node:
+    """Adds each element of the cotangent to the place that was read."""
+    x, *positions = sweep.operands(node)
+    scatter = ops.Scatter(op.follows, "add", op.wraps, op.checked)
+    return sweep.add(scatter, sweep.zeros(x.type), dy, *positions)
+
+
+def of_scatter(sweep: Sweep, node: Node, op: ops.Scatter, number: int, dy: Node) -> Node:
+    """Returns the cotangent of x, or of `src` if `number` is 1.
+
+    As in torch, a write that a later one replaces still gets its element's cotangent, and equal
+    extremes share one.
+    """
+    x, src, *positions = sweep.operands(node)
+
+    def scattered(update: Update, into: Node, values: Node) -> Node:
+        return sweep.add(replace(op, update=update), into, values, *positions)
+
+    def gathered(values: Node) -> Node:
+        return sweep.add(op.gather(src.type.shape), values, *positions)
+
+    def ones(like: TensorType) -> Node:
+        return sweep.add(ops.Expand(like.shape), sweep.number(1, like))
+
+    def one_if_equal(first: Node, second: Node | float) -> Node:
+        return sweep.add(ops.Cast(x.type.dtype), sweep.apply("eq", first, second))
+
+    match op.update, number:
+        case "add", 0:
+            return dy
+        case "set", 0:
+            return scattered("set", dy, sweep.zeros(src.type))
+        case "mul", 0:
+            return sweep.apply("mul", dy, scattered("mul", ones(x.type), src))
+        case "mul", 1:
+            # Each factor gets the product of the others, which is 0 if any of those is.
+            is_zero = one_if_equal(src, 0)
+            factors = sweep.plus(src, is_zero)
+            zeros = gathered(scattered("add", sweep.zeros(x.type), is_zero))
+            products = gathered(sweep.apply("mul", dy, scattered("mul", x, factors)))
+            others = sweep.apply("div", products, factors)
+            of_src = sweep.apply("mul", others, one_if_equal(zeros, is_zero))
+        case "max" | "min", _:
+            x_wins, src_wins = one_if_equal(x, node), one_if_equal(src, gathered(node))
+            share = sweep.apply("div", dy, scattered("add", x_wins, src_wins))
+            if number == 0:
+                return sweep.apply("mul", share, x_wins)
+            of_src = sweep.apply("mul", gathered(share), src_wins)
+        case _:
+            of_src = gathered(dy)
+    if op.checked:
+        return of_src
+    # A write that was left out gets nothing, though a gather reads some element for it.
+    sizes = (size for size, dim in zip(x.type.shape, op.follows, strict=True) if dim is None)
+    for at, size in zip(positions, sizes, strict=True):
+        end = sweep.add(ops.Arange(size, 0, 1, "int64"))
+        start = sweep.apply("neg", end) if op.wraps else 0
+        inside = sweep.apply(
+            "bitwise_and", sweep.apply("le", start, at), sweep.apply("lt", at, end)
+        )
+        inside = sweep.reshape(inside, at.type.shape)
+        of_src = sweep.add(ops.Elementwise("where"), inside, of_src, sweep.number(0, src.type))
+    return of_src
