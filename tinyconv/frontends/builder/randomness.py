@@ -11,7 +11,7 @@ from typing import Any
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
-from tinyconv.frontends.builder import functions, logic, recurrent, reducing, shapes, sorting
+from tinyconv.frontends.builder import functions, logic, reducing, running, shapes, sorting
 from tinyconv.frontends.builder.gathering import gather_axes
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Operand, Value
 from tinyconv.frontends.builder.operands import building
@@ -153,7 +153,7 @@ def multinomial(
         _float_dtype(x.dtype)
         count, classes = arguments.size("num_samples", num_samples, 1), x.shape[-1]
         weights = functions.as_dtype(functions.detach(x), "float64")
-        sums = recurrent.cumsum(weights, -1)
+        sums = running.cumsum(weights, -1)
         total = shapes.slice(sums, -1, classes - 1)
         if replacement:  # Each draw counts the running sums that a uniform number has reached.
             reached = rand(x.graph, (*x.shape[:-1], count), "float64") * total
