@@ -267,6 +267,7 @@ PARAMETERS = {
     PatchPoint.CHECK: "error_type cond message",
     PatchPoint.POOLED_SIZE: "inputSize kernelSize pad_l pad_r stride dilation ceil_mode",
     PatchPoint.ALLOWED_OP_TYPES: "self",
+    PatchPoint.OVERRIDE_FUNCTION: "self func args kwargs",
 }
 
 

@@ -361,6 +361,8 @@ class PatchPoint(Enum):
     MAX_POOL1D = "torch", "max_pool1d"
     SQUEEZE_FUNCTION = "torch", "squeeze"
     SQUEEZE_METHOD = "torch._subclasses.fake_tensor:FakeTensor", "squeeze"
+    # Where an export may replace a function that the module calls, or its arguments.
+    OVERRIDE_FUNCTION = "torch._export.non_strict_utils:_NonStrictTorchFunctionHandler", "_override"
     # The kinds of callable that an exported graph may hold.
     ALLOWED_OP_TYPES = "torch._export.verifier:Verifier", "allowed_op_types"
     # What `nn.LSTM`, `nn.GRU` and `nn.RNN` call.

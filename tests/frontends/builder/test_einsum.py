@@ -77,9 +77,9 @@ def test_from_torch_with_dynamic_sizes():
     module = Lambda(lambda q, k: torch.einsum("dc,bqc,bkd->bqk", weight, q, k))
     shapes = [("n", "q", 4), ("n", "k", 6)]
     graph = tc.from_torch(module, torch.randn(2, 3, 4), torch.randn(2, 5, 6), shapes=shapes)
-    assert "einsum" in graph.kinds.values()
+    assert "tinyconv::einsum" in graph.kinds.values()
     program = tc.compile(graph, checked=True)
-    for n, q, k in [(3, 9, 20), (2, 1, 1), (2, 0, 3)]:
+    for n, q, k in [(3, 9, 20), (1, 1, 1), (2, 0, 3)]:
         tensors = torch.randn(n, q, 4), torch.randn(n, k, 6)
         torch.testing.assert_close(program(*tensors), module(*tensors), rtol=1e-4, atol=1e-4)
 

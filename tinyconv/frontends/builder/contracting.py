@@ -17,16 +17,17 @@ from typing import NamedTuple
 
 from tinyconv.errors import GraphError
 from tinyconv.frontends.builder import functions, indexing, matrices, reducing, shapes
+from tinyconv.frontends.builder.broadcasting import joint_shape
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
-from tinyconv.ir.ops.elementwise import broadcast_shape
 from tinyconv.ir.ops.requirements import equal
 from tinyconv.ir.sizes import substitute
 
 __all__ = ["einsum"]
 
 Label = str | int
+Labels = tuple[Label, ...]
 GUESSED_SIZE = 128  # of a dynamic axis that has no hint yet, for choosing the order
 SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -35,7 +36,7 @@ class _Term(NamedTuple):
     """Holds a value with a label for each of its axes."""
 
     value: Value
-    labels: tuple[Label, ...]
+    labels: Labels
 
     def size(self, label: Label) -> int:
         return self.value.shape[self.labels.index(label)]
@@ -56,17 +57,17 @@ def _split(subscripts: str) -> tuple[str, str | None, str]:
     return match[1], match[2], match[3]
 
 
-def _labels_of(subscripts: str, x: Value) -> tuple[Label, ...]:
+def _labels_of(subscripts: str, shape: Sequence[int]) -> Labels:
     before, ellipsis, after = _split(subscripts)
-    spare = x.ndim - len(before) - len(after)
+    spare = len(shape) - len(before) - len(after)
     if spare < 0 or (spare and not ellipsis):
-        raise GraphError(f"{subscripts!r} does not name the axes of an operand of shape {x.shape}")
+        raise GraphError(f"{subscripts!r} does not name the axes of an operand of shape {shape}")
     return (*before, *range(-spare, 0), *after)
 
 
-def _result_labels(subscripts: str | None, terms: Sequence[_Term]) -> tuple[Label, ...]:
+def _result_labels(subscripts: str | None, operands: Sequence[Labels]) -> Labels:
     """Reads the part after "->". Without one, the letters that appear once are kept, in order."""
-    counts = Counter(label for term in terms for label in term.labels)
+    counts = Counter(label for labels in operands for label in labels)
     batch = sorted(label for label in counts if isinstance(label, int))
     if subscripts is None:
         return (*batch, *sorted(x for x in counts if isinstance(x, str) and counts[x] == 1))
@@ -75,6 +76,18 @@ def _result_labels(subscripts: str | None, terms: Sequence[_Term]) -> tuple[Labe
     if len(set(letters)) < len(letters) or not counts.keys() >= set(letters):
         raise GraphError(f"each letter of the result {subscripts!r} must be an operand's, and new")
     return (*before, *(batch if ellipsis else ()), *after)
+
+
+def read_equation(equation: str, operands: Sequence[Sequence[int]]) -> tuple[list[Labels], Labels]:
+    """Returns the labels of the axes of operands with these shapes, and those of the result."""
+    if not isinstance(equation, str):
+        raise GraphError(f"the equation is {equation!r}; give a string, such as 'ij,jk->ik'")
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    parts = inputs.split(",")
+    if len(parts) != len(operands):
+        raise GraphError(f"{equation!r} has {len(parts)} operands, but {len(operands)} are given")
+    labels = list(map(_labels_of, parts, operands))
+    return labels, _result_labels(output if arrow else None, labels)
 
 
 def _diagonals(term: _Term) -> _Term:
@@ -96,7 +109,7 @@ def _broadcast(terms: Sequence[_Term]) -> list[_Term]:
     for label in dict.fromkeys(label for term in terms for label in term.labels):
         found = [term.size(label) for term in terms if label in term.labels]
         try:
-            (sizes[label],) = broadcast_shape(*((size,) for size in found))
+            (sizes[label],) = joint_shape(*((size,) for size in found))
         except GraphError:
             name = "an axis of '...'" if isinstance(label, int) else f"the axis {label!r}"
             raise GraphError(f"{name} has the sizes {found}; they must be equal or 1") from None
@@ -183,16 +196,9 @@ def einsum(equation: str, *operands: Operand, name: str | None = None) -> Value:
         operands = tuple(operands[0])
     roles = {f"operand{number}": operand for number, operand in enumerate(operands)}
     with building("einsum", name, **roles) as (step, values):
-        if not isinstance(equation, str):
-            raise GraphError(f"the equation is {equation!r}; give a string, such as 'ij,jk->ik'")
-        inputs, arrow, output = equation.replace(" ", "").partition("->")
-        parts = inputs.split(",")
-        if len(parts) != len(values):
-            raise GraphError(f"{equation!r} has {len(parts)} operands, but {len(values)} are given")
+        labels, result = read_equation(equation, [x.shape for x in values])
         constants = {x.name for x in values if isinstance(x.node.op, ops.Constant)}
-        pairs = zip(parts, promote(step, values), strict=True)
-        terms = [_Term(x, _labels_of(subscripts, x)) for subscripts, x in pairs]
-        result = _result_labels(output if arrow else None, terms)
+        terms = list(map(_Term, promote(step, values), labels))
         terms = _broadcast(list(map(_diagonals, terms)))
         for number, term in enumerate(terms):
             others = _labels_in(terms[:number] + terms[number + 1 :])

@@ -11,6 +11,7 @@ from typing import Any
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
+from tinyconv.frontends.builder.broadcasting import stretched
 from tinyconv.frontends.builder.channels import check_fixed
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import arithmetic, building, promote
@@ -409,7 +410,8 @@ def where(condition: Any, x: Operand, other: Operand, *, name: str | None = None
             condition = step.constant(condition, "bool", "mask")
         if condition.graph is not step.graph or condition.dtype != "bool":
             raise GraphError("the condition must be booleans of this graph, as from a comparison")
-        return step.add(ops.Elementwise("where"), condition, *promote(step, values))
+        values = stretched(step, [condition, *promote(step, values)])
+        return step.add(ops.Elementwise("where"), *values)
 
 
 def scaled_elu(x: Value, alpha: float, input_scale: float) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tinyconv.frontends.builder.broadcasting import stretched
 from tinyconv.frontends.builder.functions import as_dtype, clip, where
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import arithmetic, building
@@ -126,7 +127,7 @@ def logical_not(x: Operand, *, name: str | None = None) -> Value:
 def _logical(function: str, x: Operand, other: Operand, name: str | None) -> Value:
     """Converts both operands to booleans, and applies the bitwise "and", "or" or "xor"."""
     with building(f"logical_{function}", name, x=x, other=other) as (step, values):
-        booleans = (as_dtype(value, "bool") for value in values)
+        booleans = stretched(step, [as_dtype(value, "bool") for value in values])
         return step.add(ops.Elementwise(f"bitwise_{function}"), *booleans)
 
 

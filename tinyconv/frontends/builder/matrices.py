@@ -9,6 +9,7 @@ import numpy as np
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, reducing, shapes
+from tinyconv.frontends.builder.broadcasting import stretched
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building
 from tinyconv.ir import ops
@@ -35,7 +36,7 @@ def matmul(x: Operand, other: Operand, *, name: str | None = None) -> Value:
         # A vector becomes a matrix of one row or one column, and loses that axis again below.
         left = shapes.unsqueeze(x, 0) if x.ndim == 1 else x
         right = shapes.unsqueeze(other, 1) if other.ndim == 1 else other
-        product = step.add(ops.Matmul(), left, right, part="product")
+        product = step.add(ops.Matmul(), *stretched(step, [left, right], core=2), part="product")
         added = [dim for dim, value in ((-2, x), (-1, other)) if value.ndim == 1]
         if added:
             product = shapes.squeeze(product, added)

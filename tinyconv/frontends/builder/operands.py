@@ -11,6 +11,7 @@ from numbers import Integral
 from typing import Any
 
 from tinyconv.errors import GraphError
+from tinyconv.frontends.builder.broadcasting import stretched
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Operand, Value
 from tinyconv.frontends.builder.promotion import dtype_beside, exact_dtype
 from tinyconv.ir import ops
@@ -120,7 +121,7 @@ def arithmetic(function: str, x: Operand, other: Operand, name: str | None = Non
                 constant_dtype = dtype if rounds_scalar else exact_dtype(operand, dtype)
                 operand = step.constant(operand, constant_dtype, role)
             values.append(operand)
-        values = promote(step, values, dtype)
+        values = stretched(step, promote(step, values, dtype))
 
         op = ops.Elementwise(function)
         if function in COMPARISONS or values[0].dtype == dtype:

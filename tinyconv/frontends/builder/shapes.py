@@ -13,6 +13,7 @@ from itertools import accumulate
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
+from tinyconv.frontends.builder.broadcasting import expand_op
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Operand, Value
 from tinyconv.frontends.builder.operands import building, check_graph, promote
 from tinyconv.frontends.builder.sizes import Sizes, as_sizes, slice_range
@@ -173,7 +174,7 @@ def expand(x: Operand, size: Sizes, *, name: str | None = None) -> Value:
         if new_axes < 0 or -1 in sizes[:new_axes]:
             raise GraphError(f"{x.shape} cannot become {sizes}; give each axis, new ones first")
         shape = (x.shape[axis - new_axes] if n == -1 else n for axis, n in enumerate(sizes))
-        return step.add(ops.Expand(tuple(shape)), x)
+        return step.add(expand_op(x.shape, tuple(shape)), x)
 
 
 def slice_op(x: Value, dim: int, kept: AxisRange) -> ops.Slice:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tinyconv.errors import Error, GraphError
+from tinyconv.frontends.builder.broadcasting import SizeTest, is_one_size, taking_as_equal
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.dynamic_sizes import build_until_sizes_settle
 from tinyconv.frontends.onnx import loading
@@ -27,7 +28,9 @@ from tinyconv.frontends.onnx.origin import onnxruntime_origin
 from tinyconv.frontends.onnx.protos import ModelProto
 from tinyconv.frontends.onnx.survey import Survey
 from tinyconv.frontends.onnx.translation import user_converter_for
+from tinyconv.ir.binding import bind
 from tinyconv.ir.evaluate import Array
+from tinyconv.ir.sizes import Symbol
 
 
 def from_onnx(
@@ -90,9 +93,23 @@ def _session_graph(model: ModelProto, outside: Mapping[str, Extent]) -> Graph:
     arrays = _initializer_arrays(model, part, outside)
     independent = with_independent_sizes(declared)
     if independent != declared:
-        with suppress(Error):  # Some node may have to know that two sizes are equal.
+        # Some node may have to know that two sizes are equal.
+        with suppress(Error), taking_as_equal(_equality_as_declared(declared, independent)):
             return _translate(model, part, independent, arrays)[0]
     return _translate(model, part, declared, arrays)[0]
+
+
+def _equality_as_declared(
+    declared: Mapping[str, OnnxInputType], independent: Mapping[str, OnnxInputType]
+) -> SizeTest:
+    """Returns a test by which sizes that the file gives one name never broadcast to each other."""
+    names = {
+        new: Symbol(old).size
+        for name, (shape, _) in declared.items()
+        for old, new in zip(shape or (), independent[name].shape or (), strict=True)
+        if isinstance(old, str) and isinstance(new, str)
+    }
+    return lambda *sizes: is_one_size(*bind(sizes, names))
 
 
 def _initializer_arrays(

@@ -11,10 +11,10 @@ import numpy as np
 
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import indexing, shapes, takes
+from tinyconv.frontends.builder.broadcasting import joint_shape
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.frontends.onnx.windows import PadPairs, torch_pad_list
-from tinyconv.ir.ops.elementwise import broadcast_shape
 from tinyconv.ir.ops.requirements import equal
 from tinyconv.ir.sizes import can_prove, ceil_div, is_dynamic, larger, smaller
 
@@ -60,7 +60,7 @@ def _transpose(call: OnnxCall) -> Value:
 @converts("Expand")
 def _expand(call: OnnxCall) -> Value:
     """Converts Expand, which broadcasts both ways: a 1 in `shape` keeps the input's size."""
-    return shapes.expand(call.x, broadcast_shape(call.x.shape, tuple(call.need("shape", 1))))
+    return shapes.expand(call.x, joint_shape(call.x.shape, tuple(call.need("shape", 1))))
 
 
 @converts("Gather")

@@ -4,7 +4,7 @@
 
     exporting     runs `torch.export`, while it watches for what an export would lose:
                   conditions on sizes (`size_tracing`), state in Python (`attributes`), and
-                  dealings with autograd (`gradients`)
+                  dealings with autograd (`gradients`); `broadcasting` keeps sizes apart
     guards        reads the conditions on sizes from a program that was exported elsewhere
     lowering      removes in-place ops, decomposes unknown ones, and refuses what is left
     folding       sorts the nodes into constants, which torch computes, and ops to translate

@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from tinyconv.frontends.pytorch.broadcasting import IN_TORCH
 from tinyconv.frontends.pytorch.exported import example_of, op_name
 from tinyconv.frontends.pytorch.exporting import with_strides
 from tinyconv.ir import ops
@@ -103,7 +104,7 @@ def _run(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return args[0].reshape(args[1])  # A view may be impossible at these strides.
     if "upsample_nearest" in op_name(node):
         return _upsample_nearest(node, args, kwargs)
-    target: Any = node.target
+    target: Any = IN_TORCH.get(op_name(node), node.target)
     return target(*args, **kwargs)
 
 

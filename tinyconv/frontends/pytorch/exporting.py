@@ -29,6 +29,7 @@ from tinyconv.frontends.pytorch.attributes import (
     have_same_value,
     is_array,
 )
+from tinyconv.frontends.pytorch.broadcasting import keeping_sizes_apart
 from tinyconv.frontends.pytorch.gradients import GradientWatch, backward_hooks
 from tinyconv.frontends.pytorch.recurrent_op import keeping_recurrent_layers_whole
 from tinyconv.frontends.pytorch.size_tracing import SizeCondition, tracing_sizes
@@ -107,6 +108,7 @@ def export_module(
             _restoring(module, snapshot, changed),
             _watching_call(module, snapshot, watch, changed),
             keeping_recurrent_layers_whole(),
+            keeping_sizes_apart(module, axis_names),
             tracing_sizes(any(axis_names)) as conditions,
             warnings.catch_warnings(),
         ):

@@ -21,6 +21,7 @@ from torch.fx.node import map_arg
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
+from tinyconv.frontends.builder.broadcasting import taking_as_equal
 from tinyconv.frontends.builder.effects import Carried
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
 from tinyconv.frontends.builder.user_converters import find_user_converter
@@ -157,7 +158,9 @@ class Translation:
             channels_last = example.ndim > 3 and example.movedim(1, -1).is_contiguous()
             kwargs = {**kwargs, "channels_last": channels_last}
         try:
-            return CONVERTERS[name](*args, **kwargs)
+            # The trace took two sizes that met for one, unless it stretched them itself.
+            with taking_as_equal(lambda *_: True):
+                return CONVERTERS[name](*args, **kwargs)
         except (TypeError, AttributeError) as error:
             raise UnsupportedError(f"{node.target} with these arguments: {error}") from error
 

@@ -16,7 +16,16 @@ from tinyconv.ir.index import Index, flatten, lookup, row_major, unflatten, with
 from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.elementwise import broadcast_shape, read_broadcast
 from tinyconv.ir.ops.requirements import agreed, all_equal, equal, require
-from tinyconv.ir.sizes import LARGE, can_prove, is_dynamic, larger, smaller, upper_bound
+from tinyconv.ir.sizes import (
+    LARGE,
+    can_prove,
+    distance,
+    holds,
+    is_dynamic,
+    larger,
+    smaller,
+    upper_bound,
+)
 from tinyconv.ir.types import AxisRange, Shape, length
 
 __all__ = ["Concat", "Expand", "Flip", "Pad", "Permute", "Reshape", "Slice", "Take"]
@@ -230,9 +239,22 @@ class Expand(Movement):
     """Broadcasts its operand to the shape `to`."""
 
     to: Shape
+    stretched: tuple[
+        int, ...
+    ] = ()  # the axes of `to` on which a dynamic size is repeated if it is 1
+
+    def stretched_sizes(self, x: Shape) -> dict[int, int]:
+        """Returns the operand's size on each stretched axis, unless a number has replaced it."""
+        sizes = {axis: x[axis - len(self.to)] for axis in self.stretched}
+        return {axis: n for axis, n in sizes.items() if is_dynamic(n) and n != self.to[axis]}
 
     def shape(self, *shapes: Shape) -> Shape:
-        whole = broadcast_shape(shapes[0], self.to)
+        x = list(shapes[0])
+        for axis, size in self.stretched_sizes(shapes[0]).items():
+            misfit = smaller(distance(size, 1), distance(size, self.to[axis]))
+            require(misfit <= 0, f"{size} must be 1 or {self.to[axis]}, to broadcast to {self.to}")
+            x[axis - len(self.to)] = 1
+        whole = broadcast_shape(tuple(x), self.to)
         problem = f"{shapes[0]} is larger than {self.to}"
         require(len(whole) == len(self.to), problem)
         require(all_equal(whole, self.to), problem)
@@ -240,7 +262,11 @@ class Expand(Movement):
         return self.to
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:
-        return Formula(axes, read_broadcast(operands[0], axes))
+        (x,) = operands
+        at = list(read_broadcast(x, axes).indices)
+        for axis, size in self.stretched_sizes(x.shape).items():
+            at[axis - len(self.to)] = axes[axis] * holds(size - 2)
+        return Formula(axes, x[tuple(at)])
 
 
 @frozen

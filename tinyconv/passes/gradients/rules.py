@@ -144,6 +144,16 @@ def _of_product(sweep: Sweep, x: Node, op: ops.Reduce, dy: Node) -> Node:
     return sweep.apply("mul", sweep.reshape(dy, kept), sweep.apply("mul", others, zeros))
 
 
+def _of_stretch(sweep: Sweep, op: ops.Expand, x: Shape, dy: Node) -> Node | None:
+    """Differentiates an `Expand`, which sums over a stretched axis in the calls where it is 1."""
+    for axis, size in op.stretched_sizes(x).items():
+        total = sweep.add(ops.Reduce("sum", (axis,), keepdim=True), dy)
+        pads = tuple((0, size - n if dim == axis else 0) for dim, n in enumerate(op.to))
+        is_repeated = sweep.apply("eq", sweep.add(ops.Arange(size, 0, 1, "int64")), 1)
+        dy = sweep.apply("where", is_repeated, total, sweep.add(ops.Pad(pads), dy))
+    return sweep.pullback(ops.Expand(dy.type.shape), [x], 0, dy)
+
+
 def _of_extension(sweep: Sweep, op: ops.Pad, x: Node, dy: Node | None) -> Node | None:
     """Differentiates a pad that reflects, replicates or wraps.
 
@@ -203,6 +213,8 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
             return sweep.reshape(dy, x.shape)
         case ops.Permute(dims):
             return sweep.add(ops.Permute(tuple(map(dims.index, range(len(dims))))), dy)
+        case ops.Expand() if op.stretched:
+            return _of_stretch(sweep, op, x.shape, dy)
         case ops.Flip():
             return sweep.add(op, dy)
         case ops.Concat(dim):
