@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 
 from tinyconv.frontends.builder.graph import BuildStep, Value
 from tinyconv.ir import ops
@@ -43,13 +44,24 @@ def _may_be_equal(first: int, second: int) -> bool:
     return all(test.can_hold if isinstance(test, Constraint) else test for test in tests)
 
 
+def _where_all_are(size: int, number: int) -> int:
+    return substitute(size, lambda _: number)
+
+
+@lru_cache(maxsize=1 << 10)
 def is_one_size(first: int, second: int) -> bool:
-    """Tells whether two sizes depend on the same symbols, grow alike, and may be equal."""
+    """Tells whether two sizes depend on the same symbols, and are equal in ordinary calls.
+
+    Either they grow alike, or they agree until one meets a limit, as t and min(t, 512) do.
+    """
     if not (isinstance(first, Size) and isinstance(second, Size)):
         return first == second
     if first.symbols != second.symbols:
         return False
-    one, other = (substitute(size, lambda _: LARGE) for size in (first, second))
+    for power in range(1, LARGE.bit_length()):
+        one, other = _where_all_are(first, 1 << power), _where_all_are(second, 1 << power)
+        if one == other > 1:
+            return True
     return abs(one - other) * CLOSE <= one and _may_be_equal(first, second)
 
 

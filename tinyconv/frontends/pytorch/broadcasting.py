@@ -27,7 +27,10 @@ from tinyconv.ir.sizes import Symbol
 from tinyconv.torch_internals import PatchPoint, expr_of
 
 # These broadcast their operands, though ATen does not tag an op of that name as pointwise.
-ALSO_BROADCAST = "and or xor lshift rshift truediv floordiv mod floor_divide broadcast_tensors"
+ALSO_BROADCAST = """
+    and or xor lshift rshift truediv floordiv mod floor_divide broadcast_tensors isclose arctan2
+    multiply divide subtract greater less greater_equal less_equal not_equal
+"""
 MATRIX_PRODUCTS = ("matmul", "rmatmul")
 EXPANSIONS = ("expand", "broadcast_to", "expand_as")
 
@@ -81,13 +84,13 @@ def _is_fixed_one(size: Any) -> bool:
 
 @cache
 def _is_pointwise(name: str) -> bool:
+    """Tells whether torch's function of this name broadcasts all its tensors together."""
+    if name in ALSO_BROADCAST.split():
+        return True
     packet = getattr(torch.ops.aten, name, None)
-    overloads = (
-        (getattr(packet, overload) for overload in packet.overloads())
-        if torch_internals.is_op(packet)
-        else ()
-    )
-    return name in ALSO_BROADCAST.split() or any(torch.Tag.pointwise in op.tags for op in overloads)
+    if name == "equal" or packet is None or not torch_internals.is_op(packet):
+        return False
+    return any(torch.Tag.pointwise in getattr(packet, kind).tags for kind in packet.overloads())
 
 
 class _Stretcher:
