@@ -54,7 +54,7 @@ def first(x, k, dim=-1, descending=True):
 
 @on_each_target
 def test_sorts_are_stable_at_every_length(target, rng):
-    rows = [awkward(rng, 3, size) for size in (0, 1, 2, 16, 47, 49, 96, 97, 700, 5000)]
+    rows = [awkward(rng, 3, size) for size in (0, 1, 2, 16, 47, 49, 128, 129, 700, 5000)]
     rows += [np.sort(rows[-1]), np.sort(rows[-1])[:, ::-1].copy(), np.zeros((2, 900), "float32")]
     rows += [np.full((1, 333), -np.inf, "float32"), np.full((1, 333), np.nan, "float32")]
     counts = [[0, min(3, x.shape[1]), x.shape[1] // 7, x.shape[1]] for x in rows]

@@ -39,9 +39,7 @@ def true_positions(x: Value, count: int | None = None) -> Value:
             return step.add(ops.TruePositions(count), x, part="first")
         if isinstance(x.node.op, ops.Constant):
             return step.add(ops.TruePositions(int(x.node.op.array.sum())), x)
-        total = _add_once(
-            step, ops.Reduce("sum", (0,)), _add_once(step, ops.Cast("int64"), x, "ones"), "total"
-        )
+        total = _add_once(step, ops.CountTrue(), x, "total")
         count = size and sizes.measure(total, hint=sizes.hint_of(x.graph, size) // USUAL_SHARE + 1)
         return _add_once(step, ops.TruePositions(count), x, "found")
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from tinyconv.errors import InputError
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Buffer, Convert, Expr, apply
+from tinyconv.ir.expr import Buffer, Expr, apply
+from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.index import IndexLike
+from tinyconv.ir.index import IndexLike, Var
 from tinyconv.ir.loop_builder import (
     LoopBuilder,
     Tensor,
@@ -20,16 +24,32 @@ from tinyconv.ir.loop_builder import (
     same,
     value_of,
 )
+from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.requirements import all_equal, require
 from tinyconv.ir.ops.routine import Routine
 from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.types import TensorType
 
-__all__ = ["SuppressOverlaps", "TruePositions"]
+__all__ = ["CountTrue", "SuppressOverlaps", "TruePositions"]
 
-LANES = 32
-# A table of boxes has a row for each of these.
+LANES = 8  # LLVM would pack the booleans of a wider comparison, and unpack them again.
+BLOCK = 4 * LANES  # So many elements or boxes are tested between two branches.
 LEFT, TOP, RIGHT, BOTTOM, AREA = FIELDS = range(5)
+
+
+@frozen
+class CountTrue(Op):
+    """Counts the true elements of a vector. Unlike a cast and a sum, it stores no integers."""
+
+    def infer(self, *types: TensorType) -> TensorType:
+        (x,) = types
+        require(x.dtype == "bool" and len(x.shape) == 1, "x must be a vector of booleans")
+        return TensorType.plain((), "int64")
+
+    def formula(self, axes: Axes, *operands: Buffer) -> Formula:
+        (x,) = operands
+        k = Var("k", x.shape[0])
+        return Formula(axes, one_if(x[k]), (k,), "add")
 
 
 @frozen
@@ -61,13 +81,13 @@ class TruePositions(Routine):
                     code.set(y[code.read("end", found)], value_of(i + start))
                     code.add(found, one_if(x[i + start]))
 
-            with code.loop("v", size // LANES) as v:
+            with code.loop("block", size // BLOCK) as block:
                 has_any = code.variable("has_any", 0, "bool")
-                with code.lanes(LANES) as lane:
-                    code.set(has_any, x[v * LANES + lane], "max")
+                with code.lanes(BLOCK) as lane:
+                    code.set(has_any, x[block * BLOCK + lane], "max")
                 with code.when(has_any):
-                    append(v * LANES, LANES)
-            append(size // LANES * LANES, size % LANES)
+                    append(block * BLOCK, BLOCK)
+            append(size // BLOCK * BLOCK, size % BLOCK)
             with code.while_(has_room):
                 code.set(y[code.read("end", found)], 0)
                 code.add(found, 1)
@@ -124,55 +144,77 @@ class SuppressOverlaps(Routine):
     def write(self, code: LoopBuilder, y: Tensor, *operands: Tensor) -> None:
         boxes, order, counts, threshold, limit, *groups = operands
         steps = order.shape[2]
-        room = ceil_div(steps, LANES) * LANES
+
+        def new_table(name: str) -> _BoxTable:
+            room = ceil_div(steps, BLOCK) * BLOCK
+            labels = code.scratch(f"{name}_groups", (room,), "int64") if groups else None
+            return _BoxTable(code.scratch(name, (len(FIELDS), room), boxes.dtype), labels)
+
         with code.tasks(order.shape[:2]) as (image, class_):
             listed = apply("max", apply("min", counts[image, class_], value_of(steps)), 0)
             count = code.read("count", listed, hint=steps)
-            candidates = code.scratch("candidates", (len(FIELDS), room), boxes.dtype)
-            kept = code.scratch("kept", (len(FIELDS), room), boxes.dtype)
-            # These are the candidates' groups, and then those of the kept boxes.
-            labels = code.scratch("labels", (2, room), "int64") if groups else None
+            candidates, kept = new_table("candidates"), new_table("kept")
             with code.loop("i", count) as i:
                 box = code.read_index("box", order[image, class_, i], boxes.shape[1])
                 left, top, right, bottom = (boxes[image, box, corner] for corner in range(4))
-                for field, value in enumerate([left, top, right, bottom]):
-                    code.set(candidates[field, i], value)
-                code.set(candidates[AREA, i], (right - left) * (bottom - top))
-                if labels:
-                    code.set(labels[0, i], groups[0][image, box])
-            # A box of NaN overlaps nothing, so the last vector of kept boxes needs no mask.
-            with (
-                code.loop("field", len(FIELDS)) as row,
-                code.loop("v", ceil_div(count, LANES)) as v,
-                code.lanes(LANES) as lane,
-            ):
-                code.set(kept[row, v * LANES + lane], np.nan)
+                fields = left, top, right, bottom, (right - left) * (bottom - top)
+                candidates.put(code, i, fields, groups[0][image, box] if groups else None)
+            # A box of NaN overlaps nothing, so the last block of kept boxes needs no mask.
+            with code.loop("i", ceil_div(count, BLOCK) * BLOCK) as i:
+                kept.put(code, i, [np.nan] * len(FIELDS), 0)
             with code.each([steps]) as (i,):
                 code.set(y[image, class_, i], False)
 
             step, total = code.variable("step", 0), code.variable("total", 0)
             with code.while_(both(less(step, value_of(count)), less(total, limit[()]))):
                 own = code.read("own", step)
-                start, hit = code.variable("start", 0), code.variable("hit", 0, "int32")
-                with code.while_(both(less(start, total), same(hit, 0))):
-                    first = code.read("first", start)
-                    with code.lanes(LANES) as lane:
-                        is_rival = less(
-                            threshold[()], _overlap(kept, lane + first, candidates, own)
-                        )
-                        if labels:
-                            is_rival = both(is_rival, same(labels[1, lane + first], labels[0, own]))
-                        code.set(hit, Convert(is_rival, "int32"), "max")
-                    code.add(start, LANES)
-                with code.when(same(hit, 0)):
-                    end = code.read("end", total)
-                    for field in FIELDS:
-                        code.set(kept[field, end], candidates[field, own])
-                    if labels:
-                        code.set(labels[1, end], labels[0, own])
+                with code.when(_is_clear(code, candidates, own, kept, total, threshold[()])):
+                    fields = tuple(candidates.fields[field, own] for field in FIELDS)
+                    group = candidates.groups[own] if candidates.groups else None
+                    kept.put(code, code.read("end", total), fields, group)
                     code.set(y[image, class_, own], True)
                     code.add(total, 1)
                 code.add(step, 1)
+
+
+class _BoxTable(NamedTuple):
+    """Holds boxes with each of their `FIELDS` in a row of its own, so that they load as vectors."""
+
+    fields: Buffer
+    groups: Buffer | None
+
+    def put(
+        self,
+        code: LoopBuilder,
+        i: IndexLike,
+        fields: Sequence[Expr | float],
+        group: Expr | int | None,
+    ) -> None:
+        for field, value in zip(FIELDS, fields, strict=True):
+            code.set(self.fields[field, i], value)
+        if self.groups and group is not None:
+            code.set(self.groups[i], group)
+
+
+def _is_clear(
+    code: LoopBuilder, boxes: _BoxTable, own: int, kept: _BoxTable, total: Expr, threshold: Expr
+) -> Expr:
+    """Tells whether none of the `total` kept boxes suppresses the box `own`."""
+    start, hit = code.variable("start", 0), code.variable("hit", 0, "int32")
+    with code.while_(both(less(start, total), same(hit, 0))):
+        first, hits = code.read("first", start), code.registers("hits", (LANES,), "int32")
+        with code.lanes(LANES) as lane:
+            code.set(hits[lane], 0)
+        with code.loop("v", BLOCK // LANES) as v, code.lanes(LANES) as lane:
+            rival = v * LANES + lane + first
+            suppresses = less(threshold, _overlap(kept.fields, rival, boxes.fields, own))
+            if kept.groups and boxes.groups:
+                suppresses = both(suppresses, same(kept.groups[rival], boxes.groups[own]))
+            code.add(hits[lane], one_if(suppresses, "int32"))
+        with code.lanes(LANES) as lane:
+            code.add(hit, hits[lane])
+        code.add(start, BLOCK)
+    return same(hit, 0)
 
 
 def _overlap(one: Buffer, i: IndexLike, other: Buffer, j: IndexLike) -> Expr:

@@ -39,13 +39,15 @@ from tinyconv.ir.types import TensorType
 
 __all__ = ["Argsort", "SearchSorted"]
 
-LANES = 16
-FEW = 96  # Up to so many keys, comparing all pairs in vectors beats sorting by digits.
+LANES = 8  # LLVM would pack the booleans of a wider comparison, and unpack them again.
+BLOCK = 2 * LANES  # So many keys are tested against the threshold at once.
+FEW = 128  # Up to so many keys, comparing all pairs in vectors beats sorting by digits.
+FEW_GROUPS = 64  # Up to so many, trying the best key of each as a threshold beats a bisection.
 FEWEST_TO_FILTER = 48  # In a shorter row, a threshold costs more than it saves.
 GROUPS_FOR_EACH_WANTED = 4  # About 15% more keys than are wanted then pass the threshold.
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS
-LONGEST_ROW = (1 << 31) - 2 * LANES  # Places are int32.
+LONGEST_ROW = (1 << 31) - 2 * BLOCK  # Places are int32.
 
 
 @frozen
@@ -83,16 +85,16 @@ class Argsort(Routine):
         size = x.shape[dim]
         with code.tasks(x.shape[:dim] + x.shape[dim + 1 :]) as at:
             before, after = at[:dim], at[dim:]
-            room = (ceil_div(size, LANES) + 1) * LANES
+            room = (ceil_div(size, BLOCK) + 1) * BLOCK
             keys = code.scratch("keys", (2, room), _key_dtype(x.dtype))
             row = _Row(keys, code.scratch("places", (2, room), "int32"), size)
             with code.each([size]) as (i,):
                 key = _key(x[*before, i, *after])
                 code.set(keys[0, i], key if self.descending else -1 - key)
-            with code.lanes(LANES) as lane:  # These fill the last vector, and come last.
+            with code.lanes(BLOCK) as lane:  # These fill the last block, and come last.
                 code.set(keys[0, lane + size], limits(keys.dtype)[0])
 
-            if self.count == size or can_prove(size < FEWEST_TO_FILTER):
+            if can_prove(2 * self.count >= size) or can_prove(size < FEWEST_TO_FILTER):
                 with code.loop("i", size) as i:
                     code.set(row.places[0, i], value_of(i, "int32"))
             else:
@@ -133,50 +135,71 @@ def _key(x: Expr) -> Expr:
     return x if x.dtype == dtype else Convert(x, dtype)
 
 
-def _threshold(code: LoopBuilder, row: _Row, wanted: int) -> Load:
-    """Finds a key that at least `wanted` keys reach, and seldom many more.
-
-    It deals the keys into groups, and takes the highest value that `wanted` groups reach.
-    """
-    dtype = row.keys.dtype
-    lowest, highest = limits(dtype)
-    vectors = ceil_div(row.size, LANES)
-    group_vectors = larger(smaller(ceil_div(GROUPS_FOR_EACH_WANTED * wanted, LANES), vectors), 1)
-    best = code.scratch("best", (group_vectors, LANES), dtype)
-    with code.loop("v", group_vectors) as v, code.lanes(LANES) as lane:
-        code.set(best[v, lane], lowest)
+def _best_of_groups(code: LoopBuilder, row: _Row, wanted: int) -> Buffer:
+    """Deals the keys into a few times `wanted` groups, and returns the best of each, in vectors."""
+    vectors = larger(ceil_div(smaller(GROUPS_FOR_EACH_WANTED * wanted, row.size), LANES), 1)
+    best = code.scratch("best", (vectors, LANES), row.keys.dtype)
     with code.loop("v", vectors) as v, code.lanes(LANES) as lane:
-        code.set(best[v % group_vectors, lane], row.keys[0, v * LANES + lane], "max")
+        code.set(best[v, lane], limits(best.dtype)[0])
+
+    def deal(start: IndexLike, count: int) -> None:
+        with code.loop("v", count) as v, code.lanes(LANES) as lane:
+            code.set(best[v, lane], row.keys[0, v * LANES + lane + start], "max")
+
+    # Each turn skips one key. Otherwise data with a period would put its best in a few groups.
+    stride = vectors * LANES + 1
+    with code.loop("turn", row.size // stride) as turn:
+        deal(turn * stride, vectors)
+    deal(row.size // stride * stride, ceil_div(row.size % stride, LANES))
+    return best
+
+
+def _threshold(code: LoopBuilder, best: Buffer, wanted: int) -> Load:
+    """Finds the highest key that `wanted` groups reach. Seldom do many more keys reach it."""
+    vectors, dtype = best.shape[0], best.dtype
+    lowest, highest = limits(dtype)
+    threshold, enough = code.variable("threshold", lowest, dtype), value_of(wanted, "int32")
+    if can_prove(vectors * LANES <= FEW_GROUPS):
+        with code.loop("v", vectors) as v:
+            reaching = _counters(code)
+            with code.loop("u", vectors) as u, code.loop("i", LANES) as i:
+                _tally(code, reaching, lambda lane: at_most(best[v, lane], best[u, i]))
+            with code.lanes(LANES) as lane:
+                will_do = at_most(enough, reaching[lane])
+                code.set(threshold, choose(will_do, best[v, lane], lowest), "max")
+        return threshold
 
     # This is a bisection, which decides one bit at a time. The first step wraps round to 0.
-    threshold, step = (
-        code.variable("threshold", lowest, dtype),
-        code.variable("step", lowest, dtype),
-    )
+    step = code.variable("step", lowest, dtype)
     with code.loop("bit", 8 * ITEM_SIZE[dtype]):
-        trial = code.variable("trial", threshold + step)
-        reached = _sum_of_lanes(code, group_vectors, lambda v, j: at_most(trial, best[v, j]))
-        code.set(threshold, choose(at_most(value_of(wanted, "int32"), reached), trial, threshold))
+        trial, reaching = code.variable("trial", threshold + step), _counters(code)
+        with code.loop("v", vectors) as v:
+            _tally(code, reaching, lambda lane: at_most(trial, best[v, lane]))
+        total = code.variable("total", 0, "int32")
+        with code.lanes(LANES) as lane:
+            code.add(total, reaching[lane])
+        code.set(threshold, choose(at_most(enough, total), trial, threshold))
         code.set(step, choose(less(step, 0), highest // 2 + 1, apply("shift_right", step, 1)))
     return threshold
 
 
-def _sum_of_lanes(code: LoopBuilder, vectors: int, holds: Callable[[Var, Var], Expr]) -> Load:
-    """Counts the lanes of some vectors for which `holds(vector, lane)` is true."""
+def _counters(code: LoopBuilder) -> Buffer:
+    """Declares a vector of counts, which start at 0."""
     counts = code.registers("counts", (LANES,), "int32")
     with code.lanes(LANES) as lane:
         code.set(counts[lane], 0)
-    with code.loop("v", vectors) as v, code.lanes(LANES) as lane:
-        code.add(counts[lane], one_if(holds(v, lane), "int32"))
-    total = code.variable("total", 0, "int32")
+    return counts
+
+
+def _tally(code: LoopBuilder, counts: Buffer, holds: Callable[[Var], Expr]) -> None:
+    """Adds 1 to the count of each lane in which a condition holds."""
     with code.lanes(LANES) as lane:
-        code.add(total, counts[lane])
-    return total
+        code.add(counts[lane], one_if(holds(lane), "int32"))
 
 
 def _keep_best(code: LoopBuilder, row: _Row, wanted: int) -> _Row:
     """Moves to the front of the row, in order, some keys that include the `wanted` largest."""
-    threshold = _threshold(code, row, wanted)
+    threshold = _threshold(code, _best_of_groups(code, row, wanted), wanted)
     kept = code.variable("kept", 0)
 
     def may_win(key: Expr) -> Expr:
@@ -184,15 +207,16 @@ def _keep_best(code: LoopBuilder, row: _Row, wanted: int) -> _Row:
         has_room = less(kept, value_of(wanted))
         return either(less(threshold, key), both(same(key, threshold), has_room))
 
-    with code.loop("v", ceil_div(row.size, LANES)) as v:
-        top = code.variable("top", row.keys[0, v * LANES])
-        with code.lanes(LANES) as lane:
-            code.set(top, row.keys[0, v * LANES + lane], "max")
-        with code.when(may_win(top)), code.loop("j", LANES) as j:
+    with code.loop("block", ceil_div(row.size, BLOCK)) as block:
+        top = code.variable("top", row.keys[0, block * BLOCK])
+        with code.lanes(BLOCK) as lane:
+            code.set(top, row.keys[0, block * BLOCK + lane], "max")
+        with code.when(may_win(top)), code.loop("j", BLOCK) as j:
             # Every key is written, but the end moves on only from one that passes.
-            key, end = code.variable("key", row.keys[0, v * LANES + j]), code.read("end", kept)
+            key = code.variable("key", row.keys[0, block * BLOCK + j])
+            end = code.read("end", kept)
             code.set(row.keys[0, end], key)
-            code.set(row.places[0, end], value_of(v * LANES + j, "int32"))
+            code.set(row.places[0, end], value_of(block * BLOCK + j, "int32"))
             code.add(kept, one_if(may_win(key)))
     return row._replace(size=code.read("candidates", kept, hint=wanted))
 
@@ -217,15 +241,22 @@ def _sort_by_rivals(code: LoopBuilder, row: _Row, side: Load) -> None:
     keys, places, size = row
     ranks = code.scratch("ranks", (FEW,), "int32")
     with code.loop("v", ceil_div(size, LANES)) as v:
-        ahead = code.registers("ahead", (LANES,), "int32")
-        with code.lanes(LANES) as lane:
-            code.set(ahead[lane], 0)
-        with code.loop("rival", size) as rival, code.lanes(LANES) as lane:
-            own = v * LANES + lane
-            is_earlier = less(places[0, rival], places[0, own])
-            wins_tie = both(same(keys[0, rival], keys[0, own]), is_earlier)
-            wins = either(less(keys[0, own], keys[0, rival]), wins_tie)
-            code.add(ahead[lane], one_if(wins, "int32"))
+        ahead, first = _counters(code), code.read("first", value_of(v * LANES), hint=size // 2)
+        end = smaller(first + LANES, size)
+
+        def own(lane: Var) -> Load:
+            return keys[0, lane + first]
+
+        # A rival in an earlier vector wins a tie, and one in a later vector loses it.
+        with code.loop("rival", first) as rival:
+            _tally(code, ahead, lambda lane: at_most(own(lane), keys[0, rival]))
+        with code.loop("rival", size - first) as rival:
+            _tally(code, ahead, lambda lane: less(own(lane), keys[0, rival + first]))
+        with code.loop("rival", end - first) as rival:
+            key, place = keys[0, rival + first], places[0, rival + first]
+            _tally(
+                code, ahead, lambda j: both(same(own(j), key), less(place, places[0, j + first]))
+            )
         with code.lanes(LANES) as lane:
             code.set(ranks[v * LANES + lane], ahead[lane])
     with code.loop("i", size) as i:

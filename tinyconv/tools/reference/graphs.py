@@ -151,6 +151,8 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return layers.max_pool_indices(op, x.shape[2:], others[0])
         case ops.GatherReduce():
             return layers.gather_reduce(op, x, others)
+        case ops.CountTrue():
+            return x.sum()
         case Routine() if (result := routines.routine(op, *operands)) is not None:
             return result
         case ops.FirstMaximum() | ops.Recurrence("adjoint") | ops.InsertSlices():
