@@ -66,7 +66,18 @@ class ArithmeticEmitter:
     def boolean(self, holds: str) -> str:
         """Widens the result of a comparison to the dtype bool, which is a byte."""
         bits, bytes_ = vector_of("i1", self.lanes), type_name("bool", self.lanes)
-        return self.function.value(f"zext {bits} {holds} to {bytes_}")
+        result = self.function.value(f"zext {bits} {holds} to {bytes_}")
+        if ("truth", result) not in self.function.known:
+            self.function.remember(("truth", result), holds)
+        return result
+
+    def truth(self, boolean: LlvmOperand) -> str:
+        """Undoes `boolean`. It reuses a comparison, which LLVM would pack into bytes and unpack."""
+        if known := self.function.known.get(("truth", boolean)):
+            return str(known)
+        bytes_, false = type_name("bool", self.lanes), literal(0, "bool", self.lanes)
+        boolean = boolean if isinstance(boolean, str) else literal(boolean, "bool", self.lanes)
+        return self.function.value(f"icmp ne {bytes_} {boolean}, {false}")
 
     def _mangled(self, scalar: str) -> str:
         """Spells a type as the name of an intrinsic does: "f32", or "v8f32" for 8 lanes."""
@@ -103,10 +114,7 @@ class ArithmeticEmitter:
             case "eq" | "ne" | "lt" | "le", (x, y):
                 return self.boolean(self.holds("une" if name == "ne" else f"o{name}", x, y))
             case "where", (test, then, otherwise):
-                bytes_, false = type_name("bool", self.lanes), literal(0, "bool", self.lanes)
-                test = test if isinstance(test, str) else literal(test, "bool", self.lanes)
-                holds = self.function.value(f"icmp ne {bytes_} {test}, {false}")
-                return self.select(holds, then, otherwise)
+                return self.select(self.truth(test), then, otherwise)
             case "round_tf32" | "round_float16" | "round_bfloat16", (x,):
                 return self.rounded(name, self.spell(x))
         return self.binary(name, *operands)

@@ -117,7 +117,7 @@ class _StatementEmitter:
 
     def is_true(self, condition: Expr) -> str:
         """Emits a boolean value as an `i1`."""
-        return self.values.arithmetic("bool", 1).holds("une", self.values.emit(condition), 0)
+        return self.values.arithmetic("bool", 1).truth(self.values.emit(condition))
 
     def read(self, read: Read) -> None:
         """Sets a size from a value. Where that is tested, one out of range ends the function."""
