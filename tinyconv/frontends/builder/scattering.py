@@ -66,7 +66,7 @@ def reduce_into(
     if not include_self:
         neutral = NEUTRAL[update]
         neutral = neutral if x.dtype in FLOATS else nearest_integer(neutral, x.dtype)
-        x = write(x, at, x.graph.constant(neutral, x.dtype), **options)
+        x = write(x, at, x.graph.constant(neutral, x.dtype), "set", **options)
     result = write(x, at, src, update, **options)
     if reduce != "mean":
         return result

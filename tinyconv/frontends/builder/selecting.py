@@ -54,7 +54,7 @@ def nonzero(x: Operand, *, name: str | None = None) -> Value:
             return step.finish(nonzero(shapes.reshape(x, 1))[:, :0])
         indices = masks.true_indices(x)
         return step.finish(
-            shapes.stack(indices, 1) if x.ndim > 1 else shapes.unsqueeze(*indices, 1)
+            shapes.stack(indices, 1) if x.ndim > 1 else shapes.unsqueeze(indices[0], 1)
         )
 
 

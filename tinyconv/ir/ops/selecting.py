@@ -157,7 +157,7 @@ class SuppressOverlaps(Routine):
             with code.loop("i", count) as i:
                 box = code.read_index("box", order[image, class_, i], boxes.shape[1])
                 left, top, right, bottom = (boxes[image, box, corner] for corner in range(4))
-                fields = left, top, right, bottom, (right - left) * (bottom - top)
+                fields = [left, top, right, bottom, (right - left) * (bottom - top)]
                 candidates.put(code, i, fields, groups[0][image, box] if groups else None)
             # A box of NaN overlaps nothing, so the last block of kept boxes needs no mask.
             with code.loop("i", ceil_div(count, BLOCK) * BLOCK) as i:
@@ -169,7 +169,7 @@ class SuppressOverlaps(Routine):
             with code.while_(both(less(step, value_of(count)), less(total, limit[()]))):
                 own = code.read("own", step)
                 with code.when(_is_clear(code, candidates, own, kept, total, threshold[()])):
-                    fields = tuple(candidates.fields[field, own] for field in FIELDS)
+                    fields = [candidates.fields[field, own] for field in FIELDS]
                     group = candidates.groups[own] if candidates.groups else None
                     kept.put(code, code.read("end", total), fields, group)
                     code.set(y[image, class_, own], True)

@@ -78,7 +78,7 @@ class Argsort(Routine):
             order = x.shape[self.dim] - 1 - np.flip(backwards, self.dim)
         else:
             order = np.argsort(x, self.dim, kind="stable")
-        return order.take(range(self.count), self.dim).astype("int64")
+        return np.asarray(order.take(range(self.count), self.dim), "int64")
 
     def write(self, code: LoopBuilder, y: Tensor, *operands: Tensor) -> None:
         (x,), dim = operands, self.dim

@@ -39,7 +39,7 @@ def _under_its_masks(store: Store) -> Statement:
 def _hoisted(loop: For) -> Statement:
     """Moves the branch that is a loop's whole body outside it, if every step goes the same way."""
     match loop.body:
-        case (When(mask, body),) if loop.reduction or loop.kind == "unrolled":
+        case (When(Load() as mask, body),) if loop.reduction or loop.kind == "unrolled":
             if mask.buffer.scope == "argument" and loop.var not in mask.variables:
                 return When(mask, (_hoisted(loop.around(body)),))
     return loop

@@ -224,7 +224,7 @@ def _check_sizes(body: Body, known: frozenset[Symbol]) -> None:
             case If():
                 inner, used = statement.then + statement.otherwise, statement.guard
             case When():
-                inner, used = statement.body, statement.flag
+                inner, used = statement.body, statement.condition
             case Let():
                 used = statement.value
         for symbol in symbols_in(used):

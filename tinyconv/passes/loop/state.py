@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
 from tinyconv.errors import ScheduleError
+from tinyconv.ir.expr import loads
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, LoopId, LoopKind, When, walk
 from tinyconv.passes.loop import nests
@@ -196,7 +197,7 @@ class KernelState:
                 head = f"for {name} in {kind}({extent})"
                 yield f"{head} reducing" if is_reduction else head
             elif isinstance(statement, When):
-                yield f"when {statement.flag.buffer.name}"
+                yield f"when {loads(statement.condition)[0].buffer.name}"
             if isinstance(statement, For | When):
                 yield from (f"  {line}" for line in self.outline(statement.body))
 

@@ -31,7 +31,7 @@ def lower_routine(network: Network, node: Node, name: str) -> Kernel:
     buffers = tuple(parameters.values())
     *operands, y = (Tensor(parameters[value.name], value.type) for value in values)
 
-    code = LoopBuilder(x.name for x in (*buffers, *symbols_in((op, buffers))))
+    code = LoopBuilder([x.name for x in buffers] + [x.name for x in symbols_in((op, buffers))])
     op.write(code, y, *operands)
     checks = any(isinstance(step, Read) and step.checked for step in walk(code.body))
     plan = Plan(y.buffer.name, tuple(code.copies), is_routine=True)

@@ -13,17 +13,15 @@ from tinyconv.ir.ops.routine import Routine
 REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
-def _signed(x: Tensor) -> Tensor:
-    """Returns integers that torch can order, and that are ordered as x is."""
-    if x.dtype == torch.uint64:
-        return x.view(torch.int64) ^ torch.iinfo(torch.int64).min
+def _as_number(x: Tensor) -> Tensor:
+    """Widens booleans and short integers, for which torch lacks some ops."""
     return x if x.is_floating_point() else x.long()
 
 
 def _search(op: ops.SearchSorted, x: Tensor, values: Tensor) -> Tensor:
     """Counts the elements that each value goes after. NaN is the largest."""
-    rows = _signed(x) if x.ndim == 1 else _signed(x).unsqueeze(-2)
-    values = _signed(values).unsqueeze(-1)
+    rows = _as_number(x) if x.ndim == 1 else _as_number(x).unsqueeze(-2)
+    values = _as_number(values).unsqueeze(-1)
     if op.right:
         return ((rows <= values) | values.isnan()).sum(-1)
     return (~(rows >= values) & ~rows.isnan()).sum(-1)
@@ -34,7 +32,7 @@ def _cumsum(op: ops.Cumsum, x: Tensor) -> Tensor:
     x = x.flip(op.dim) if op.reverse else x
     if op.exclusive and size:
         x = torch.cat([torch.zeros_like(x.narrow(op.dim, 0, 1)), x], op.dim).narrow(op.dim, 0, size)
-    sums = (x if x.is_floating_point() else x.long()).cumsum(op.dim)
+    sums = _as_number(x).cumsum(op.dim)
     return sums.flip(op.dim) if op.reverse else sums
 
 
@@ -50,15 +48,10 @@ def _scatter(op: ops.Scatter, x: Tensor, src: Tensor, *positions: Tensor) -> Ten
         else:
             index = torch.arange(src.shape[dim]).reshape(-1, *[1] * (src.ndim - 1 - dim))
         offsets, inside = offsets * size + index, inside & (index >= 0) & (index < size)
-    flips_sign = x.dtype == torch.uint64 and op.update in ("max", "min")
-    flat, src = (
-        v if v.is_floating_point() else _signed(v) if flips_sign else v.long() for v in (x, src)
-    )
+    flat, at, values = _as_number(x).flatten(), offsets[inside], _as_number(src)[inside]
     if op.update == "set":
-        flat = flat.flatten().scatter(0, offsets[inside], src[inside])
-    else:
-        flat = flat.flatten().scatter_reduce(0, offsets[inside], src[inside], REDUCTIONS[op.update])
-    return (flat ^ torch.iinfo(torch.int64).min if flips_sign else flat).reshape(x.shape)
+        return flat.scatter(0, at, values).reshape(x.shape)
+    return flat.scatter_reduce(0, at, values, REDUCTIONS[op.update]).reshape(x.shape)
 
 
 def _suppress(
@@ -68,7 +61,7 @@ def _suppress(
     result = torch.zeros(order.shape, dtype=torch.bool)
     for image, class_ in product(*map(range, counts.shape)):
         listed = order[image, class_, : max(int(counts[image, class_]), 0)]
-        low, high = boxes[image, listed].detach().split(2, 1)
+        low, high = boxes[image, listed].detach().chunk(2, 1)
         group = groups[0][image, listed] if groups else torch.zeros(len(listed))
         areas, is_alive = (high - low).prod(1), torch.ones(len(listed), dtype=torch.bool)
         for i in range(len(listed)):
@@ -84,7 +77,7 @@ def routine(op: Routine, x: Tensor, *others: Tensor) -> Tensor | None:
     """Computes a routine, or returns None for one that is not known here."""
     match op:
         case ops.Argsort(dim, count, descending):
-            order = _signed(x).argsort(dim=dim, descending=descending, stable=True)
+            order = _as_number(x).argsort(dim=dim, descending=descending, stable=True)
             return order.narrow(dim, 0, count)
         case ops.SearchSorted():
             return _search(op, x, *others)

@@ -58,6 +58,10 @@ def apply(
                 return to_tensor(np.array(ON_UINT64[name](*(x.numpy() for x in operands))))
         case ops.Reduce("amax"):
             return on_signed(op, [signed[0] ^ TOP_BIT]) ^ TOP_BIT
+        case ops.Argsort() | ops.SearchSorted():
+            return on_signed(op, [x ^ TOP_BIT for x in signed])
+        case ops.Scatter(update="max" | "min"):
+            return on_signed(op, [signed[0] ^ TOP_BIT, signed[1] ^ TOP_BIT, *signed[2:]]) ^ TOP_BIT
         case ops.MaxPool():
             values, ranks = (signed[0] ^ TOP_BIT).unique(return_inverse=True)
             return values[on_signed(op, [ranks]).long()] ^ TOP_BIT

@@ -20,7 +20,12 @@ from tinyconv.frontends.pytorch.aten.registry import as_values, converts, conver
 
 converts_as_named(selecting, "nonzero")
 converts("masked_select")(lambda x, mask: selecting.masked_select(*as_values(x, mask)))
-converts("nms")(lambda boxes, scores, iou: suppression.nms(*as_values(boxes, scores), iou))
+
+
+@converts("nms")
+def _nms(dets: Operand, scores: Operand, iou_threshold: float) -> Value:
+    dets, scores = as_values(dets, scores)
+    return suppression.nms(dets, scores, iou_threshold)
 
 
 @converts("cumsum")
@@ -64,7 +69,9 @@ def _searchsorted(
 
 @converts("bucketize")
 def _bucketize(x: Any, boundaries: Any, out_int32: bool = False, right: bool = False) -> Value:
-    return _searchsorted(boundaries, x, out_int32, right)
+    x, boundaries = as_values(x, boundaries)
+    places = sorting.bucketize(x, boundaries, right)
+    return functions.as_dtype(places, "int32" if out_int32 else "int64")
 
 
 @converts("nonzero_numpy")
