@@ -190,14 +190,14 @@ def caught(call):
 def test_unsupported_ops_run_in_torch_and_the_rest_is_compiled(programs):
     def forward(x):
         y, order = model.conv(x).tanh().sort(-1)
-        top, where = y.cumprod(1).max(1)
+        top, where = y.logcumsumexp(1).max(1)
         return model.conv(y.sigmoid() + order).flatten(1).sum(1) + (top * where).mean()
 
     model = Lambda(forward)
     model.conv = nn.Conv2d(3, 3, 3)
     fast = compiled(model)
     (message,) = caught(lambda: agrees(fast, model))
-    assert "sort" in message and "cumprod" in message
+    assert "sort" in message and "logcumsumexp" in message
     kernels = [kernel.name for program in programs for kernel in program.ir().kernels]
     assert sum("_direct_" in name for name in kernels) == 2
 

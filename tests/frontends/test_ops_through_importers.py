@@ -95,6 +95,10 @@ TORCH_ONLY = {
         fn.interpolate(x, scale_factor=1.05, mode="bicubic"),
         fn.interpolate(x, scale_factor=1.05, mode="bilinear"),
     ],
+    "distances": lambda x: [
+        torch.cdist(x, x[:1, :, :4]), torch.cdist(x, x.flip(2), 1), fn.pdist(x[0, 0], 3),
+        x.fmax(x.log()), x.log().fmin(x), x.signbit(), x.relu().norm(0, 1),
+    ],
     "decomposed": lambda x: [
         x[0, 0].t(), fn.channel_shuffle(x, 2), x.narrow(1, 2, 3),
         torch.einsum("bchw,bdhw->bcd", x, x), fn.unfold(x, 3, padding=1), *torch.var_mean(x, 1),

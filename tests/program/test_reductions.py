@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 
@@ -65,6 +66,21 @@ def test_an_axis_may_be_empty(options):
     assert tc.compare(program, x).ok
     for static in (graph.at({"t": 0}), tc.from_torch(Lambda(function), x)):
         assert_same(tc.compile(static, **options)(x), function(x))
+
+
+def test_running_products():
+    def function(x):
+        return x.cumprod(0), x.cumprod(-1), (x * 3).int().cumprod(1), x[0, 0, 0].cumprod(0)
+
+    x = torch.randn(3, 4, 5)
+    program = tc.compile(tc.from_torch(Lambda(function), x, shapes=[("n", 4, "t")]))
+    for x in (torch.randn(2, 4, 9), torch.randn(1, 4, 1)):
+        assert_same(program(x), function(x))
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 26]>
+        one (float[4] x) => (float[4] y) <int64 axis = {0}> {
+            y = CumProd<exclusive=1, reverse=1>(x, axis)
+        }""")
+    assert tc.compile(tc.from_onnx(model))([2, 3, 5, 7]).tolist() == [105, 35, 7, 1]
 
 
 def test_a_maximum_still_needs_an_element():

@@ -25,12 +25,7 @@ def where(test: FunctionName, x: Expr, y: Expr | float, then: Expr | float, othe
 
 def _odd(x: Expr, at_magnitude: Expr) -> Expr:
     """Gives an odd function's value at x from that at |x|. A zero keeps its sign."""
-    return where("eq", x, 0.0, x, where("lt", x, 0.0, -at_magnitude, at_magnitude))
-
-
-def _has_sign_bit(x: Expr) -> Expr:
-    """Tests whether x is negative or -0."""
-    return apply("lt", x + 1.0 / x, 0.0)
+    return apply("copysign", at_magnitude, x)
 
 
 def log1p(x: Expr) -> Expr:
@@ -69,8 +64,16 @@ def atan2(y: Expr, x: Expr) -> Expr:
     slope = where("eq", height, 0.0, apply("min", width, 0.0), height / width)
     slope = where("eq", apply("min", height, width), math.inf, 1.0, slope)
     angle = apply("atan", slope)
-    angle = apply("where", _has_sign_bit(x), math.pi - angle, angle)
-    return apply("where", _has_sign_bit(y), -angle, angle)
+    return _odd(y, where("lt", apply("copysign", 1.0, x), 0.0, math.pi - angle, angle))
+
+
+def hypot(x: Expr, y: Expr) -> Expr:
+    """Scales by the longer side, so that no square overflows. An infinity wins even over NaN."""
+    first, second = apply("abs", x), apply("abs", y)
+    longer = apply("max", first, second)
+    ratio = apply("min", first, second) / longer
+    length = where("eq", longer, 0.0, 0.0, longer * apply("sqrt", ratio * ratio + 1.0))
+    return where("eq", first, math.inf, first, where("eq", second, math.inf, second, length))
 
 
 def asin(x: Expr) -> Expr:

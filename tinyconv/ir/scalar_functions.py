@@ -62,6 +62,7 @@ def _over_square_radius(part: Expr, y: Expr, x: Expr) -> Expr:
 MATH_FUNCTIONS: dict[FunctionName, ScalarFunction] = {
     "sqrt": ScalarFunction(np.sqrt, (lambda dy, y, x: dy / (y * 2.0),), onnx="Sqrt"),
     "exp": ScalarFunction(np.exp, (lambda dy, y, x: dy * y,), onnx="Exp"),
+    "exp2": ScalarFunction(np.exp2, (lambda dy, y, x: dy * y * math.log(2),)),
     "expm1": ScalarFunction(np.expm1, (lambda dy, y, x: dy * apply("exp", x),), onnx="Expm1"),
     "log": ScalarFunction(np.log, (lambda dy, y, x: dy / x,), onnx="Log"),
     "log1p": ScalarFunction(
@@ -124,6 +125,18 @@ MATH_FUNCTIONS: dict[FunctionName, ScalarFunction] = {
         ),
         arity=2,
         expansion=expansions.atan2,
+    ),
+    "hypot": ScalarFunction(
+        np.hypot,
+        (lambda dy, y, a, b: dy * (a / y), lambda dy, y, a, b: dy * (b / y)),
+        arity=2,
+        expansion=expansions.hypot,
+    ),
+    "copysign": ScalarFunction(
+        np.copysign,
+        (lambda dy, y, a, b: where("eq", a, 0.0, 0.0, dy * (y / a)), lambda dy, *_: dy * 0.0),
+        arity=2,
+        cost=ONE_INSTRUCTION,
     ),
 }
 

@@ -44,8 +44,8 @@ def test_pow(dtype, rng):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_logarithms_of_powers_of_their_base_are_whole(dtype):
     exponents = np.arange(-120, 121, dtype=dtype)
-    graph = graph_of(lambda x, y: (tc.log2(x), tc.log10(y)), (241,), (11,), dtype=dtype)
-    twos, tens = tc.compile(graph)(2**exponents, 10 ** np.arange(11))
+    graph = graph_of(lambda x, y: (tc.log2(tc.exp2(x)), tc.log10(y)), (241,), (11,), dtype=dtype)
+    twos, tens = tc.compile(graph)(exponents, 10 ** np.arange(11))
     assert twos.tolist() == exponents.tolist() and tens.tolist() == list(range(11))
 
 

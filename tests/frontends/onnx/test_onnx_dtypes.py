@@ -277,9 +277,9 @@ def compiled(graph, feed):
 
 
 def test_every_op_has_a_case():
-    # The table of scalar functions has the tests of two ops that are newer than `OPSET`.
+    # The last three are newer than `OPSET`, and have tests elsewhere.
     drawn = {op for op in CONVERTERS if op.startswith(RANDOM_PREFIXES)}  # No judge draws alike.
-    assert {*OPS, *drawn, "Upsample", "Expm1", "Log1p"} == {
+    assert {*OPS, *drawn, "Upsample", "CumProd", "Expm1", "Log1p"} == {
         op for op in CONVERTERS if "." not in op
     }
 

@@ -77,7 +77,7 @@ def test_nodes_keep_their_names_and_weights_their_values(rng):
     ("module", "message"),
     [
         (nn.BatchNorm1d(3), r"\.eval\(\)"),
-        (Lambda(lambda x: x.cumprod(0).median(0)[0]), "cumprod.*median"),
+        (Lambda(lambda x: x.logcumsumexp(0).median(0)[0]), "logcumsumexp.*median"),
     ],
 )
 def test_unsupported_modules(module, message):

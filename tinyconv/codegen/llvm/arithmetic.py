@@ -99,6 +99,8 @@ class ArithmeticEmitter:
                 return self.choose("ogt", x, 0.0, then, otherwise)
             case "sqrt" | "abs" | "rint" | "floor" | "ceil" | "trunc", (x,):
                 return self.intrinsic("fabs" if name == "abs" else name, x)
+            case "copysign", _:
+                return self.intrinsic(name, *operands)
             case "fma", _:
                 return self.intrinsic("fmuladd", *operands)
             case "lrint", (x,):

@@ -36,7 +36,10 @@ ONE_PLUS_EXP_IS_ONE = -20.0  # in float32
 EXP_IS_INFINITE = 89.0  # in float32
 
 # Each of these is a method.
-INLINE_FUNCTIONS = ("exp", "expm1", "log", "log2", "log10", "tanh", "erf", "sin", "cos", "pow")
+INLINE_FUNCTIONS = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10"),
+    *("tanh", "erf", "sin", "cos", "pow"),
+)
 
 
 class Elementary(ArithmeticEmitter):
@@ -126,13 +129,26 @@ class Elementary(ArithmeticEmitter):
         2**n alone could overflow or underflow although the result does not.
         """
         r, word = self._reduce_by_ln2(x, low, self._exp_limit, 2 * self._exponent_bias)
+        first, second = self._factors_of_power(word)
+        return self._small_expm1(r), first, second
+
+    def _factors_of_power(self, word: str) -> tuple[str, str]:
+        """Returns two factors of 2**n, given a word that holds n and twice the exponent's bias."""
         half = self._on_bits("ashr", word, 1)  # Each half has one of the two biases.
         other_half = self._on_bits("sub", word, half)
-        first, second = self._power_of_two(half), self._power_of_two(other_half)
-        return self._small_expm1(r), first, second
+        return self._power_of_two(half), self._power_of_two(other_half)
 
     def exp(self, x: str) -> str:
         small, first, second = self._exp_parts(x, -self._exp_limit)
+        return self.binary("mul", self._multiply_add(small, first, first), second)
+
+    def exp2(self, x: str) -> str:
+        """Emits 2**n * exp((x - n)*ln(2)), which is exact where x is whole."""
+        limit = self._exp_limit / math.log(2)
+        x = self.extremum("ogt", self.extremum("olt", x, limit), -limit)
+        n, word = self._round(x, 2 * self._exponent_bias)
+        small = self._small_expm1(self.binary("mul", self.binary("sub", x, n), math.log(2)))
+        first, second = self._factors_of_power(word)
         return self.binary("mul", self._multiply_add(small, first, first), second)
 
     def expm1(self, x: str) -> str:

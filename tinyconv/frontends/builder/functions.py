@@ -37,6 +37,7 @@ __all__ = [
     "cast",
     "clamp",
     "clip",
+    "copysign",
     "cos",
     "cosh",
     "detach",
@@ -44,11 +45,13 @@ __all__ = [
     "elu",
     "erf",
     "exp",
+    "exp2",
     "expm1",
     "gelu",
     "glu",
     "hardsigmoid",
     "hardswish",
+    "hypot",
     "leaky_relu",
     "log",
     "log1p",
@@ -339,6 +342,21 @@ def log10(x: Operand, *, name: str | None = None) -> Value:
 def atan2(x: Operand, other: Operand, *, name: str | None = None) -> Value:
     """Computes the angle whose tangent is `x / other`, in the quadrant that their signs give."""
     return math_function("atan2", x, other, name=name)
+
+
+def hypot(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """Computes `sqrt(x * x + other * other)`, without overflow."""
+    return math_function("hypot", x, other, name=name)
+
+
+def copysign(x: Operand, other: Operand, *, name: str | None = None) -> Value:
+    """Gives the magnitude of x the sign of `other`."""
+    return math_function("copysign", x, other, name=name)
+
+
+def exp2(x: Operand, *, name: str | None = None) -> Value:
+    """Computes `2 ** x`, exactly where x is whole."""
+    return math_function("exp2", x, name=name)
 
 
 def gelu(x: Operand, approximate: str = "none", *, name: str | None = None) -> Value:

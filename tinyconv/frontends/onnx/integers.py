@@ -71,11 +71,19 @@ def _euclidean_norm(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     return root - is_too_large  # A boolean counts as 0 or 1.
 
 
+def _log_of_sum(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    return functions.log(reducing.sum(as_dtype(x, "float64"), axes, keepdim))
+
+
+def _log_of_sum_of_exponentials(x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    return reducing.logsumexp(as_dtype(x, "float64"), axes, keepdim)
+
+
 # These replace the reductions of floats, and take the same arguments.
 REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceMean": _mean,
     "ReduceL1": lambda x, axes, keepdim: reducing.sum(abs(x), axes, keepdim),
     "ReduceL2": _euclidean_norm,
-    "ReduceLogSum": lambda x, *axes: functions.log(reducing.sum(as_dtype(x, "float64"), *axes)),
-    "ReduceLogSumExp": lambda x, *axes: reducing.logsumexp(as_dtype(x, "float64"), *axes),
+    "ReduceLogSum": _log_of_sum,
+    "ReduceLogSumExp": _log_of_sum_of_exponentials,
 }

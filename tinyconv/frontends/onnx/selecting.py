@@ -34,11 +34,12 @@ def _scalar(call: OnnxCall, position: int, default: Any = None) -> Any:
     return shapes.as_shape(operand, ()) if isinstance(operand, Value) else operand.item()
 
 
-@converts("CumSum")
-def _cumsum(call: OnnxCall) -> Value:
+@converts("CumSum", "CumProd")
+def _accumulate(call: OnnxCall) -> Value:
+    function = running.cumsum if call.node.op_type == "CumSum" else running.cumprod
     x, dim = call.x, np.ravel(call.need("axis", 1))[0]
-    sums = running.cumsum(x, dim, exclusive=call.get("exclusive"), reverse=call.get("reverse"))
-    return functions.soft_cast(sums, x.dtype)
+    totals = function(x, dim, exclusive=call.get("exclusive"), reverse=call.get("reverse"))
+    return functions.soft_cast(totals, x.dtype)
 
 
 @converts("TopK")

@@ -21,12 +21,13 @@ from tinyconv.frontends.builder import functions
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.ir.dtypes import DTYPES, FLOATS, DType, limits, promoted, wrapped
 from tinyconv.ir.ops.elementwise import COMPARISONS
+from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 from tinyconv.ir.sizes import is_dynamic
 from tinyconv.torch_internals import elementwise_result_dtype
 
 BINARY = (
     "add sub rsub mul div true_divide floor_divide remainder fmod pow atan2 minimum maximum "
-    "min max bitwise_and bitwise_or bitwise_xor __and__ __or__ __xor__ "
+    "min max fmin fmax hypot copysign bitwise_and bitwise_or bitwise_xor __and__ __or__ __xor__ "
     "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__"
 )
 CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max")
@@ -70,7 +71,7 @@ def _common_dtype(node: Node, name: str) -> torch.dtype | None:
     if name not in OPERANDS or reduces_an_axis:
         return None
     examples = map_arg(node.args[OPERANDS[name]], lambda operand: operand.meta["val"])
-    is_true_division = name in ("div", "true_divide", "atan2") and not node.kwargs.get(
+    is_true_division = name in ("div", "true_divide", *MATH_FUNCTIONS) and not node.kwargs.get(
         "rounding_mode"
     )
     return elementwise_result_dtype(examples, is_true_division)

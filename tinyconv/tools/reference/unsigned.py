@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tinyconv.ir import ops
-from tinyconv.ir.arrays import to_tensor
+from tinyconv.ir.arrays import to_array, to_tensor
 from tinyconv.ir.dtypes import wrapped
 
 LACKING = (torch.uint16, torch.uint32, torch.uint64)
@@ -55,7 +55,9 @@ def apply(
     match op:
         case ops.Elementwise(name) if name in ON_UINT64:
             with np.errstate(divide="ignore"):
-                return to_tensor(np.array(ON_UINT64[name](*(x.numpy() for x in operands))))
+                return torch.as_tensor(
+                    to_tensor(np.array(ON_UINT64[name](*map(to_array, operands))))
+                )
         case ops.Reduce("amax"):
             return on_signed(op, [signed[0] ^ TOP_BIT]) ^ TOP_BIT
         case ops.Argsort() | ops.SearchSorted():
@@ -63,8 +65,11 @@ def apply(
         case ops.Scatter(update="max" | "min"):
             return on_signed(op, [signed[0] ^ TOP_BIT, signed[1] ^ TOP_BIT, *signed[2:]]) ^ TOP_BIT
         case ops.MaxPool():
-            values, ranks = (signed[0] ^ TOP_BIT).unique(return_inverse=True)
-            return values[on_signed(op, [ranks]).long()] ^ TOP_BIT
+            # The pool works in float64, which holds the values' ranks.
+            values = signed[0] ^ TOP_BIT
+            ordered = values.flatten().sort().values
+            ranks = torch.searchsorted(ordered, values.contiguous())
+            return ordered[on_signed(op, [ranks]).long()] ^ TOP_BIT
         case ops.Pad(value=value):
             return on_signed(replace(op, value=wrapped(int(value), "int64")), signed)
     if hasattr(op, "descending"):  # It sorts, and gives positions.

@@ -38,6 +38,9 @@ def with_dtype(x: Value, *, dtype: Any = None, **placement: Any) -> Value:
 
 
 converts("isnan")(lambda x: logic.ne(x, x))
+converts("signbit")(lambda x: functions.copysign(1.0, x) < 0)
+converts("fmax")(lambda x, y: functions.where(logic.ge(x, y) | (y != y), x, y))
+converts("fmin")(lambda x, y: functions.where(logic.le(x, y) | (y != y), x, y))
 converts("isinf")(lambda x: logic.eq(abs(x), math.inf))
 
 

@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tinyconv.frontends.builder import contracting, functions, matrices, normalization, reducing
+from tinyconv.frontends.builder import (
+    contracting,
+    functions,
+    matrices,
+    normalization,
+    reducing,
+    running,
+)
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.pytorch.aten.elementwise import scaled, with_dtype
 from tinyconv.frontends.pytorch.aten.randomness import refuse_dropping
@@ -29,7 +36,7 @@ def _cast_first(
 converts("mean")(partial(_cast_first, reducing.mean))
 converts("sum")(partial(_cast_first, reducing.sum))
 converts("prod")(partial(_cast_first, reducing.prod))
-converts("linalg_vector_norm")(partial(_cast_first, reducing.vector_norm))
+converts("cumprod")(partial(_cast_first, running.cumprod))
 converts("softmax")(
     lambda x, dim, dtype=None: normalization.softmax(with_dtype(x, dtype=dtype), dim)
 )
@@ -38,6 +45,27 @@ converts("log_softmax")(
 )
 converts("_softmax")(lambda x, dim, half_to_float: normalization.softmax(x, dim))
 converts("_log_softmax")(lambda x, dim, half_to_float: normalization.log_softmax(x, dim))
+
+
+def _norm(x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Value:
+    """Takes a norm. That of order 0 counts the elements that are not 0."""
+    if ord == 0:
+        return reducing.sum(functions.as_dtype(x, "bool"), dim, keepdim)
+    return reducing.vector_norm(x, ord, dim, keepdim)
+
+
+converts("linalg_vector_norm")(partial(_cast_first, _norm))
+
+
+@converts("cdist", "_cdist_forward")
+def _distances(x1: Operand, x2: Operand, p: float = 2, compute_mode: Any = None) -> Value:
+    return _norm(functions.sub(x1[..., :, None, :], x2[..., None, :, :]), p, -1)
+
+
+@converts("pdist", "_pdist_forward")
+def _pairwise_distances(x: Value, p: float = 2) -> Value:
+    first, second = np.triu_indices(x.shape[0], 1)
+    return _norm(x[first] - x[second], p, -1)
 
 
 def _variance_or_deviation(
