@@ -34,6 +34,7 @@ from tinyconv.frontends.builder import (
     sizes,
     sorting,
     suppression,
+    trigonometry,
 )
 from tinyconv.frontends.onnx.importer import CONVERTERS as ONNX_OPS
 from tinyconv.frontends.pytorch.translation import CONVERTERS as TORCH_OPS
@@ -41,7 +42,7 @@ from tinyconv.frontends.pytorch.translation import CONVERTERS as TORCH_OPS
 PAGE = Path(__file__).with_name("ops.md")
 SECTIONS = {
     "Layers and pools": [layers, pooling, patches],
-    "Activations and arithmetic": [functions],
+    "Activations and arithmetic": [functions, trigonometry],
     "Comparisons, booleans and whole numbers": [logic],
     "Reductions, norms and matrix products": [
         reducing,

@@ -41,6 +41,7 @@ from tinyconv.frontends.builder.shapes import *
 from tinyconv.frontends.builder.sizes import *
 from tinyconv.frontends.builder.sorting import *
 from tinyconv.frontends.builder.suppression import *
+from tinyconv.frontends.builder.trigonometry import *
 from tinyconv.frontends.builder.user_converters import converting as _converting
 from tinyconv.frontends.builder.user_ops import *
 from tinyconv.ir import ops as ops

@@ -26,20 +26,12 @@ from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 
 __all__ = [
     "abs",
-    "acos",
-    "acosh",
     "add",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
     "cast",
     "clamp",
     "clip",
     "copysign",
     "cos",
-    "cosh",
     "detach",
     "div",
     "elu",
@@ -51,7 +43,6 @@ __all__ = [
     "glu",
     "hardsigmoid",
     "hardswish",
-    "hypot",
     "leaky_relu",
     "log",
     "log1p",
@@ -70,11 +61,9 @@ __all__ = [
     "sigmoid",
     "silu",
     "sin",
-    "sinh",
     "softplus",
     "sqrt",
     "sub",
-    "tan",
     "tanh",
     "where",
 ]
@@ -269,11 +258,6 @@ def log1p(x: Operand, *, name: str | None = None) -> Value:
     return math_function("log1p", x, name=name)
 
 
-def atanh(x: Operand, *, name: str | None = None) -> Value:
-    """Computes the inverse of `tanh`."""
-    return math_function("atanh", x, name=name)
-
-
 def erf(x: Operand, *, name: str | None = None) -> Value:
     """Computes the error function."""
     return math_function("erf", x, name=name)
@@ -289,46 +273,6 @@ def cos(x: Operand, *, name: str | None = None) -> Value:
     return math_function("cos", x, name=name)
 
 
-def tan(x: Operand, *, name: str | None = None) -> Value:
-    """Computes the tangent."""
-    return math_function("tan", x, name=name)
-
-
-def asin(x: Operand, *, name: str | None = None) -> Value:
-    """Computes the inverse of `sin`."""
-    return math_function("asin", x, name=name)
-
-
-def acos(x: Operand, *, name: str | None = None) -> Value:
-    """Computes the inverse of `cos`."""
-    return math_function("acos", x, name=name)
-
-
-def atan(x: Operand, *, name: str | None = None) -> Value:
-    """Computes the inverse of `tan`."""
-    return math_function("atan", x, name=name)
-
-
-def sinh(x: Operand, *, name: str | None = None) -> Value:
-    """Computes the hyperbolic sine."""
-    return math_function("sinh", x, name=name)
-
-
-def cosh(x: Operand, *, name: str | None = None) -> Value:
-    """Computes the hyperbolic cosine."""
-    return math_function("cosh", x, name=name)
-
-
-def asinh(x: Operand, *, name: str | None = None) -> Value:
-    """Computes the inverse of `sinh`."""
-    return math_function("asinh", x, name=name)
-
-
-def acosh(x: Operand, *, name: str | None = None) -> Value:
-    """Computes the inverse of `cosh`."""
-    return math_function("acosh", x, name=name)
-
-
 def log2(x: Operand, *, name: str | None = None) -> Value:
     """Computes the logarithm to base 2, which is exact at powers of two."""
     return math_function("log2", x, name=name)
@@ -337,16 +281,6 @@ def log2(x: Operand, *, name: str | None = None) -> Value:
 def log10(x: Operand, *, name: str | None = None) -> Value:
     """Computes the logarithm to base 10."""
     return math_function("log10", x, name=name)
-
-
-def atan2(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """Computes the angle whose tangent is `x / other`, in the quadrant that their signs give."""
-    return math_function("atan2", x, other, name=name)
-
-
-def hypot(x: Operand, other: Operand, *, name: str | None = None) -> Value:
-    """Computes `sqrt(x * x + other * other)`, without overflow."""
-    return math_function("hypot", x, other, name=name)
 
 
 def copysign(x: Operand, other: Operand, *, name: str | None = None) -> Value:
