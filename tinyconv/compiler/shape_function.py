@@ -14,6 +14,7 @@ from typing import Any
 from tinyconv.errors import GraphError, InputError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.builder.sizes import default_hints
 from tinyconv.frontends.signature import Port
 from tinyconv.ir.binding import bind, names_in, sizes_in
 from tinyconv.ir.graph import Control, Network, Node
@@ -24,9 +25,6 @@ from tinyconv.ir.types import Shape
 
 SizeValues = dict[str, int]  # a value for each dynamic size, by name
 
-# The hint for a size that has none, by the rank of its input: audio, an image or a volume.
-DEFAULT_HINTS = {3: 1024, 4: 224, 5: 32}
-DEFAULT_HINT_OTHERWISE = 128
 NEARBY = 1024  # A search for sizes that work tries this many in a row, one by one.
 
 
@@ -40,7 +38,7 @@ class ShapeFunction:
     def __init__(self, graph: Graph, typical: Any = None, network: Network | None = None) -> None:
         self.ports = graph.inputs
         self.networks = [graph.network] if network is None else [graph.network, network]
-        defaults = _default_hints(graph)
+        defaults = default_hints(graph)
         late = {s.name: s.typical for each in self.networks for s in each.all_late_sizes()}
         hints = _checked_hints(typical or {}, defaults | late)
         self.requested_hints = {name: hints.get(name, hint) for name, hint in defaults.items()}
@@ -196,19 +194,6 @@ def _check_scopes(network: Network, known: set[str]) -> None:
             raise GraphError(
                 f"no input has an axis of the size {Symbol(name)}, so no call gives it"
             )
-
-
-def _default_hints(graph: Graph) -> SizeValues:
-    """Returns a hint for each dynamic size: the one that the graph records, or else a guess."""
-    hints: SizeValues = {}
-    for node in graph.network.inputs:
-        shape = node.type.shape
-        for axis, size in enumerate(shape):
-            if isinstance(size, Size) and size.symbol:
-                is_batch = axis == 0
-                guess = 1 if is_batch else DEFAULT_HINTS.get(len(shape), DEFAULT_HINT_OTHERWISE)
-                hints.setdefault(size.symbol.name, graph.typical.get(size.symbol.name, guess))
-    return hints
 
 
 def _checked_hints(typical: Any, known: SizeValues) -> SizeValues:

@@ -112,7 +112,7 @@ def axes(value: Any, rank: int) -> tuple[int, ...]:
     return tuple(dims)
 
 
-def _from_start(bound: int, size: int) -> int:
+def from_start(bound: int, size: int) -> int:
     """Returns an index counted from the start of an axis. A negative one counts from the end."""
     if not is_dynamic(bound):
         return bound + size if bound < 0 else bound
@@ -124,7 +124,7 @@ def index_range(position: int, count: int) -> AxisRange:
     """Returns the range of the one element that `[position]` keeps of `count` elements."""
     if not is_dynamic(position, count) and not -count <= position < count:
         raise GraphError(f"index is {position}; it must be from {-count} to {count - 1}")
-    return span(_from_start(position, count), 1, 1)
+    return span(from_start(position, count), 1, 1)
 
 
 def slice_step(step: Any) -> int:
@@ -145,7 +145,7 @@ def slice_bound(bound: Any, step: int, count: int, is_end: bool) -> int:
     low, high = slice_limits(step, count)
     if bound is None:
         return high if is_end == (step > 0) else low
-    return larger(smaller(_from_start(size("a slice's bound", bound), count), high), low)
+    return larger(smaller(from_start(size("a slice's bound", bound), count), high), low)
 
 
 def slice_range(start: Any, end: Any, step: Any, count: int) -> AxisRange:

@@ -148,6 +148,6 @@ def build_until_sizes_settle(build: Callable[[dict[str, int]], Graph]) -> Graph:
                 return graph
         except DynamicChannelsError as error:
             newly_fixed = dict(error.fixed)
-            if not newly_fixed:
+            if newly_fixed.keys() <= fixed.keys():  # A size from the data cannot be fixed.
                 raise
         fixed |= newly_fixed

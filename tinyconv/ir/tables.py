@@ -46,6 +46,9 @@ def ratio(
 
     It is a plain float if both are fixed, or one is a fixed multiple of the other, as in h / (2*h).
     """
+    denominator = denominator or 1
+    if numerator == 0:
+        return 0.0
     if not is_dynamic(numerator, denominator):
         return float(np.array(numerator / max(denominator, 1), dtype))
     reciprocal = denominator // numerator

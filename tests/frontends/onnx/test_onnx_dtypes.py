@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tinyconv as tc
 from tinyconv.frontends.onnx.importer import CONVERTERS
-from tinyconv.frontends.onnx.model import RANDOM_PREFIXES
+from tinyconv.frontends.onnx.model import ON_CONTAINERS, RANDOM_PREFIXES, WITH_SUBGRAPHS
 from tinyconv.ir.dtypes import DTYPES, teach_numpy
 
 OPSET = 24
@@ -279,7 +279,9 @@ def compiled(graph, feed):
 def test_every_op_has_a_case():
     # The last three are newer than `OPSET`, and have tests elsewhere.
     drawn = {op for op in CONVERTERS if op.startswith(RANDOM_PREFIXES)}  # No judge draws alike.
-    assert {*OPS, *drawn, "Upsample", "CumProd", "Expm1", "Log1p"} == {
+    # test_onnx_control_flow.py has these.
+    others = {*WITH_SUBGRAPHS, *ON_CONTAINERS, "ConstantOfShape", "Range"}
+    assert {*OPS, *drawn, *others, "Upsample", "CumProd", "Expm1", "Log1p"} == {
         op for op in CONVERTERS if "." not in op
     }
 

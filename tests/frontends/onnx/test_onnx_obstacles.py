@@ -41,8 +41,8 @@ def test_obstacles_of_every_kind_are_named_together(shape, rng):
     model.graph.input.append(helper.make_tensor_value_info("text", TensorProto.STRING, [1]))
     model.graph.input.append(helper.make_tensor_sequence_value_info("items", 1, [1]))
     heading, lacking, *lines = refusal(model).split("\n- ")
-    assert heading == "the model has 7 obstacles:"
-    assert "Sinh (node 'a'), Tan (node 'y'), SequenceLength (node 'count');" in lacking
+    assert heading == "the model has 6 obstacles:"
+    assert "Sinh (node 'a'), Tan (node 'y');" in lacking
     assert [line.partition(": ")[0] for line in lines] == [
         "input 'text'",
         "input 'items'",
@@ -79,12 +79,11 @@ def test_nodes_in_subgraphs_are_blamed_themselves():
     constants = {"times": np.array(3), "one": np.ones(1, "f4")}
     model = model_of(nodes, {"x": [1, 2, 8, 8], "flag": []}, ["pick", "y"], 19, **constants)
     message = refusal(model)
-    assert message.startswith("the model has 5 obstacles:") and "values=" in message
+    assert message.startswith("the model has 4 obstacles:") and "values=" in message
     for named in [
         "Sinh (node 'a' in If 'pick')",
         "Tan (node 'c' in If 'pick')",
         "AveragePool (node 'b' in If 'pick')",
-        "Loop (node 'y')",
         "Cosh (node 'd' in Loop 'y')",
     ]:
         assert named in message

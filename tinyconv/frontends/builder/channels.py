@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from tinyconv.errors import GraphError
 from tinyconv.ir.sizes import Size
 
@@ -15,15 +13,18 @@ class DynamicChannelsError(GraphError):
     and builds the graph again with that value.
     """
 
-    def __init__(self, message: str, fixed: Mapping[str, int] | None = None) -> None:
+    def __init__(self, message: str, size: int = 0, required: int = 0) -> None:
         super().__init__(message)
-        self.fixed = fixed or {}
+        self.size = size
+        self.required = required
+        self.fixed = {size.symbol.name: required} if isinstance(size, Size) and size.symbol else {}
 
 
 def check_fixed(what: str, size: int, required: int) -> None:
     """Raises if `size` is dynamic, for an axis whose length a weight fixes at `required`."""
     if isinstance(size, Size):
-        fixed = {size.symbol.name: required} if size.symbol else {}
         raise DynamicChannelsError(
-            f"{what} is the dynamic size {size}, but the weight fixes it; give {required}", fixed
+            f"{what} is the dynamic size {size}, but the weight fixes it; give {required}",
+            size,
+            required,
         )

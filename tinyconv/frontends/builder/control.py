@@ -93,10 +93,10 @@ def scan(
         if not sequences or min(x.ndim for x in sequences) == 0:
             raise GraphError("scan: xs must hold values with an axis to step along")
         dims = [arguments.axis(dim, x.ndim) for x in sequences]
-        sequences = [_moved(x, axis, 0) for x, axis in zip(sequences, dims, strict=True)]
+        sequences = [moved(x, axis, 0) for x, axis in zip(sequences, dims, strict=True)]
         first = _as_values(graph, of_state.leaves)
         results = add_scan(trace, first, sequences, sequences[0].shape[0], bool(reverse), name)
-        stacks = [_moved(y, 0, min(dims[0], y.ndim - 1)) for y in results[len(first) :]]
+        stacks = [moved(y, 0, min(dims[0], y.ndim - 1)) for y in results[len(first) :]]
     return of_state.filled(results[: len(first)]), of_ys[0].filled(stacks)
 
 
@@ -381,7 +381,8 @@ def _call_on(function: Callable[..., Any], argument: Any) -> Any:
     return function(argument)
 
 
-def _moved(x: Value, source: int, destination: int) -> Value:
+def moved(x: Value, source: int, destination: int) -> Value:
+    """Moves one axis to another place. Both count from the start."""
     if source == destination:
         return x
     order = [axis for axis in range(x.ndim) if axis != source]

@@ -398,6 +398,15 @@ class BuildStep:
         finally:
             graph._steps.pop()
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Leaves the innermost step, which is this one, so that a region's layers are their own."""
+        self.graph._steps.pop()
+        try:
+            yield
+        finally:
+            self.graph._steps.append(self)
+
     def finish(self, value: Value) -> Value:
         """Gives the step's name to a result that other builder functions made.
 

@@ -5,13 +5,20 @@ from __future__ import annotations
 import math
 
 from tinyconv.frontends.builder import logic, sizes
-from tinyconv.frontends.builder.graph import BuildStep, Value
+from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
 from tinyconv.frontends.builder.operands import building
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Node
 from tinyconv.ir.sizes import larger
 
-USUAL_SHARE = 4  # The planner guesses that one element in so many is true.
+USUAL_SHARE = 4  # The planner guesses that one element in so many is true,
+USUAL_COUNT = 128  # or else this many. So a detector's heads are not planned for one box.
+
+
+def usual_count(graph: Graph, size: int) -> int:
+    """Guesses how many of `size` elements a mask keeps."""
+    hint = sizes.hint_of(graph, size)
+    return max(hint // USUAL_SHARE, min(hint, USUAL_COUNT))
 
 
 def _readers(x: Value) -> list[Node]:
@@ -40,7 +47,7 @@ def true_positions(x: Value, count: int | None = None) -> Value:
         if isinstance(x.node.op, ops.Constant):
             return step.add(ops.TruePositions(int(x.node.op.array.sum())), x)
         total = _add_once(step, ops.CountTrue(), x, "total")
-        count = size and sizes.measure(total, hint=sizes.hint_of(x.graph, size) // USUAL_SHARE + 1)
+        count = size and sizes.measure(total, hint=usual_count(x.graph, size))
         return _add_once(step, ops.TruePositions(count), x, "found")
 
 

@@ -18,32 +18,47 @@ from tinyconv.frontends.builder.graph import BuildStep, Graph, Operand, Value
 from tinyconv.frontends.builder.operands import arithmetic, as_value, building, check_graph
 from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.ir import ops
-from tinyconv.ir.binding import names_in, symbols_in
+from tinyconv.ir.binding import names_in
 from tinyconv.ir.dtypes import FLOATS, DType, limits, promoted
 from tinyconv.ir.names import Namer
 from tinyconv.ir.regions import Measure
-from tinyconv.ir.sizes import Symbol, ceil_div, evaluator, is_dynamic, larger, size_hint
+from tinyconv.ir.sizes import Size, Symbol, ceil_div, evaluator, is_dynamic, larger, size_hint
 from tinyconv.ir.types import AxisRange, span
 
 __all__ = ["arange", "measure"]
 
+# The hint for a size that has none, by the rank of its input: audio, an image or a volume.
+HINTS_BY_RANK = {3: 1024, 4: 224, 5: 32}
 DEFAULT_HINT = 128
 
 Sizes = int | Sequence[int | Value] | Value
 """One size or several, of which any may be a value of the graph."""
 
 
+def default_hints(graph: Graph) -> dict[str, int]:
+    """Returns a hint for each of the inputs' sizes: the graph's own, or else a guess."""
+    hints: dict[str, int] = {}
+    for node in graph.network.inputs:
+        shape = node.type.shape
+        for axis, size in enumerate(shape):
+            if isinstance(size, Size) and size.symbol and size.symbol.name not in graph._late_sizes:
+                is_batch = axis == 0
+                guess = 1 if is_batch else HINTS_BY_RANK.get(len(shape), DEFAULT_HINT)
+                hints.setdefault(size.symbol.name, graph.typical.get(size.symbol.name, guess))
+    return hints
+
+
 def hint_of(graph: Graph, size: int) -> int:
-    """Guesses a size. An input's size counts as in the importer's example, if there was one."""
-    given = (symbol.name for symbol in symbols_in(size) if symbol.name not in graph._late_sizes)
-    size = evaluator({name: graph.typical.get(name, DEFAULT_HINT) for name in given})(size)
-    return max(size_hint(size), 1)
+    """Guesses a size, as the planner will unless it is given other hints."""
+    if names_in(size) - graph._late_sizes:
+        size = evaluator(default_hints(graph))(size)
+    return size_hint(size)
 
 
 def new_size(graph: Graph, stem: str, hint: int = DEFAULT_HINT) -> int:
     """Returns a size with an unused name, for a new node to define."""
     name = Namer(graph._given_sizes, graph._late_sizes)(re.sub(r"\W", "_", stem))
-    symbol = Symbol(name, hint_of(graph, hint))
+    symbol = Symbol(name, max(hint_of(graph, hint), 1))
     graph._late_sizes.add(name)
     return symbol.size
 

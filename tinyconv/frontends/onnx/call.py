@@ -16,9 +16,11 @@ from typing import Any
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.frontends.builder.elements import MOST_ELEMENTS, elements
 from tinyconv.frontends.builder.functions import soft_cast
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.builder.operands import as_value
+from tinyconv.frontends.builder.sizes import DEFAULT_HINT, as_sizes
 from tinyconv.frontends.onnx.model import op_type
 from tinyconv.frontends.onnx.protos import NodeProto, attribute_value
 from tinyconv.ir.dtypes import promoted
@@ -32,6 +34,14 @@ class NeedsBodyError(UnsupportedError):
     """Says that a converter leaves this form of its op to ONNX's own definition; see bodies.py."""
 
 
+SubgraphTranslator = Callable[..., list[Any]]
+"""Takes a subgraph and its inputs, adds its nodes, and returns its outputs or others by name."""
+
+
+def _no_subgraphs(*_: Any) -> list[Any]:
+    raise UnsupportedError("it has a subgraph")
+
+
 @dataclass(frozen=True)
 class OnnxCall:
     """Holds one node with its operands, as a converter sees it.
@@ -43,6 +53,8 @@ class OnnxCall:
     node: NodeProto
     inputs: list[Any]
     opset: int  # the model's version of the standard ops
+    layer: str = ""  # the name that the node has in errors and profiles
+    subgraph: SubgraphTranslator = _no_subgraphs
 
     def __getitem__(self, position: int) -> Any:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -75,11 +87,35 @@ class OnnxCall:
         if position is None or self[position] is None:
             return default
         if isinstance(self[position], Value):
-            raise UnsupportedError(
-                f"{name} is computed at run time; it must be a constant. Sizes cannot depend on "
-                f"the data, so cut the model there with outputs={[self.node.input[position]]}"
-            )
+            return self._known(name, position)
         return np.asarray(self[position]).tolist()
+
+    def _known(self, name: str, position: int) -> Any:
+        """Returns the elements of a value, which must follow from constants and sizes alone."""
+        x = self[position]
+        is_small = not x.node.type.is_dynamic and x.node.type.size <= MOST_ELEMENTS
+        items = elements(x) if is_small else [x]
+        if any(isinstance(item, Value) for item in items):
+            raise UnsupportedError(
+                f"{name} is computed at run time; it must be a constant. If an input decides "
+                f"{self.node.input[position]!r}, fix that with values={{name: value}}"
+            )
+        return np.array(items, object).reshape(x.shape).tolist()
+
+    def items(self, name: str, position: int) -> list[Any]:
+        """Returns an attribute or an input as a flat list, which is empty if the node has neither.
+
+        Each item is a number, a dynamic size, or a value with no axes.
+        """
+        if isinstance(self[position], Value):
+            return elements(self[position])
+        return list(np.array(self.get(name, [], position), object).ravel())
+
+    def sizes(
+        self, name: str, position: int, least: int | None, hint: int = DEFAULT_HINT
+    ) -> tuple[int, ...]:
+        """Returns those items as sizes. Only if `least` is None may a measured one be negative."""
+        return as_sizes(self.graph, name, self.items(name, position), least, hint)
 
     def need(self, name: str, position: int | None = None) -> Any:
         """Returns what `get` does, but raises if the node has no such attribute or input."""

@@ -7,7 +7,7 @@ ONNX Runtime is never asked, so a file imports the same whether or not that is i
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -97,12 +97,6 @@ def evaluate_constant(
     """
     op_type = models.op_type(node)
     opset = opsets[""]
-    if any(inner.op_type.startswith(models.RANDOM_PREFIXES) for inner in models.nested(node)):
-        raise UnsupportedError("it draws random numbers, so it is no constant")
-
-    def scan_item(scan: NodeProto, inputs: Sequence[Array]) -> list[Any]:
-        read = {**operands, **dict(zip(scan.input, inputs, strict=True))}
-        return _by_onnx_reference(scan, {name: read[name] for name in models.reads(scan)}, opsets)
 
     call = OnnxCall(Graph(), node, list(map(operands.get, node.input)), opset)
     if op_type == "Constant" and (value := _stored(call)) is not None:
@@ -116,9 +110,7 @@ def evaluate_constant(
             return [gaps.max_roi_pool(call)]
         if op_type == "Range" and call[0].dtype.kind == "i":
             return [gaps.integer_range(call)]
-        if op_type == "Scan" and opset < 9:
-            return gaps.batched_scan(call, scan_item)
-        if op_type in CONVERTERS:
+        if op_type in CONVERTERS and op_type not in (*models.WITH_SUBGRAPHS, *models.ON_CONTAINERS):
             try:
                 return _by_converter(node, operands, opset)
             except TrainingError:

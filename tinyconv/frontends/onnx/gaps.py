@@ -7,9 +7,7 @@ node is either restated as one that the library does know, or computed here with
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -80,35 +78,3 @@ def max_roi_pool(call: OnnxCall) -> Array:
             if window.size:
                 result[number, :, row, column] = window.max((1, 2))
     return result
-
-
-def batched_scan(
-    call: OnnxCall, evaluate: Callable[[NodeProto, Sequence[Array]], list[Any]]
-) -> list[Array]:
-    """Runs opset 8's Scan, whose operands have a batch axis, as a later Scan for each item.
-
-    `evaluate` computes such a later node from its inputs.
-    """
-    from onnx import helper
-
-    lengths, *operands = call.inputs
-    scan_count = call.need("num_scan_inputs")
-    state_count = len(operands) - scan_count
-    attributes = {"body": call.need("body"), "num_scan_inputs": scan_count}
-    node = helper.make_node("Scan", call.node.input[1:], call.node.output, **attributes)
-    directions = call.get("directions", [0] * scan_count)
-    longest = operands[-1].shape[1]
-
-    items = []
-    for item in range(len(operands[-1])):
-        length = longest if lengths is None else lengths[item]
-        inputs = [x[item, ...] for x in operands[:state_count]]
-        for x, is_reversed in zip(operands[state_count:], directions, strict=True):
-            inputs.append(np.flip(x[item, :length], 0) if is_reversed else x[item, :length])
-        results = evaluate(node, inputs)
-        # The scanned outputs of a shorter item are padded with zeros.
-        for position in range(state_count, len(results)):
-            pads = [(0, longest - length)] + [(0, 0)] * (results[position].ndim - 1)
-            results[position] = np.pad(results[position], pads)
-        items.append(results)
-    return [np.stack(parts) for parts in zip(*items, strict=True)]

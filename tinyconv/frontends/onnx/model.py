@@ -23,6 +23,13 @@ from tinyconv.ir.names import Namer
 STANDARD_DOMAINS = ("", "ai.onnx")
 LAYERS = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")  # These take any value as a weight.
 WEIGHT_CHANGES = ("Cast", "Transpose")  # Prepacking can do these on the way.
+# These ops have subgraphs, or take or give sequences or optionals.
+WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
+ON_CONTAINERS = (
+    "SequenceEmpty", "SequenceConstruct", "SequenceInsert", "SequenceErase", "SequenceAt",
+    "SequenceLength", "SplitToSequence", "ConcatFromSequence", "Optional", "OptionalHasElement",
+    "OptionalGetElement",
+)  # fmt: skip
 RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial")  # of the ops that draw random numbers
 
 
@@ -73,6 +80,24 @@ def reads(node: NodeProto) -> list[str]:
     """Lists a node's inputs, and what its subgraphs take from around it."""
     graphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
     return [*filter(None, node.input), *(name for graph in graphs for name in free_names(graph))]
+
+
+def needed_nodes(subgraph: GraphProto, outputs: Collection[str]) -> list[NodeProto]:
+    """Lists the nodes of a subgraph that some of its tensors need, in the subgraph's order."""
+    needed, nodes = set(outputs), []
+    for node in reversed(subgraph.node):
+        if not needed.isdisjoint(node.output):
+            needed.update(reads(node))
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def source_of(graph: GraphProto, name: str, copies: Collection[str] = ("Identity",)) -> str:
+    """Follows a tensor back through the ops in `copies`, and returns the name that it comes to."""
+    for node in reversed(graph.node):
+        if op_type(node) in copies and name in node.output:
+            name = node.input[0]
+    return name
 
 
 def read_only_by_layers(graph: GraphProto) -> set[str]:

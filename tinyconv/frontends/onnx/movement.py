@@ -1,8 +1,9 @@
-"""Converters for the ONNX ops that move elements and compute nothing."""
+"""Converters for the ONNX ops that move elements or make a shape, and compute nothing."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
 from typing import Any, cast
@@ -10,23 +11,67 @@ from typing import Any, cast
 import numpy as np
 
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import indexing, shapes, takes
+from tinyconv.frontends.builder import functions, indexing, shapes, sizes, takes
 from tinyconv.frontends.builder.broadcasting import joint_shape
-from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.builder.operands import as_value
+from tinyconv.frontends.dynamic_sizes import Quotient
 from tinyconv.frontends.onnx.call import OnnxCall, converts
+from tinyconv.frontends.onnx.constants import fill_of
+from tinyconv.frontends.onnx.size_arithmetic import as_data, has_sizes, model_dtype
 from tinyconv.frontends.onnx.windows import PadPairs, torch_pad_list
 from tinyconv.ir.ops.requirements import equal
-from tinyconv.ir.sizes import can_prove, ceil_div, is_dynamic, larger, smaller
+from tinyconv.ir.sizes import LONGEST_AXIS, can_prove, ceil_div, is_dynamic, larger, smaller
 
 
 @converts("Reshape")
 def _reshape(call: OnnxCall) -> Value:
     """Converts Reshape, where a 0 copies the input's size unless `allowzero` is set."""
-    sizes = call.need("shape", 1)
-    x = call.x
+    x, items = call.x, call.items("shape", 1)
+    if call[1] is None:
+        call.need("shape")
     if not call.get("allowzero"):
-        sizes = [size or call.x.shape[dim] for dim, size in enumerate(sizes)]
-    return shapes.reshape(x, sizes)
+        items = [_copy_if_zero(item, x, dim) for dim, item in enumerate(items)]
+    if any(type(item) is int and item == -1 for item in items):
+        return shapes.reshape(x, items)
+    # Any one of the data's sizes may be the -1.
+    rest = abs(math.prod(items)) if any(isinstance(item, Value) for item in items) else None
+    return shapes.reshape(
+        x,
+        [
+            functions.where(item == -1, x.node.type.size // functions.maximum(rest, 1), item)
+            if isinstance(item, Value)
+            else item
+            for item in items
+        ],
+    )
+
+
+def _copy_if_zero(item: Any, x: Value, dim: int) -> Any:
+    if not isinstance(item, Value):
+        return item or x.shape[dim]
+    return item + (item == 0) * x.shape[dim] if dim < x.ndim else item
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(call: OnnxCall) -> Value:
+    fill = fill_of(call)
+    return shapes.expand(call.graph.constant(fill, fill.dtype), call.sizes("shape", 0, 0))
+
+
+@converts("Range")
+def _range(call: OnnxCall) -> Value:
+    def bound(position: int) -> Any:
+        (item,) = call.items("a bound", position)
+        if not isinstance(item, Quotient):
+            return int(item) if isinstance(item, float) and is_whole(item) else item
+        is_size = item.denominator == 1 and not item.is_inexact
+        return item.numerator if is_size else as_data(call.graph, call[position])
+
+    def is_whole(number: float) -> bool:
+        return number.is_integer() and abs(number) < LONGEST_AXIS
+
+    return sizes.arange(bound(0), bound(1), bound(2), model_dtype(call[0]), graph=call.graph)
 
 
 @converts("Flatten")
@@ -60,7 +105,7 @@ def _transpose(call: OnnxCall) -> Value:
 @converts("Expand")
 def _expand(call: OnnxCall) -> Value:
     """Converts Expand, which broadcasts both ways: a 1 in `shape` keeps the input's size."""
-    return shapes.expand(call.x, joint_shape(call.x.shape, tuple(call.need("shape", 1))))
+    return shapes.expand(call.x, joint_shape(call.x.shape, call.sizes("shape", 1, 0)))
 
 
 @converts("Gather")
@@ -71,23 +116,50 @@ def _gather(call: OnnxCall) -> Value:
     return indexing.index_select(call.x, call.get("axis", 0), indices)
 
 
-converts("Concat")(lambda call: shapes.concat(call.inputs, call.need("axis")))
+def concat_without_empties(graph: Graph, parts: Sequence[Any], axis: int) -> Value:
+    """Concatenates tensors. As in torch, one that is always empty may have another shape."""
+    kept = [part for part in parts if 0 not in part.shape]
+    if not kept:
+        kept = [part for part in parts if part.ndim == max(other.ndim for other in parts)]
+    if len(kept) == 1:
+        return as_data(graph, kept[0])
+    kept = [as_data(graph, part) if has_sizes(part) else part for part in kept]
+    if not any(isinstance(part, Value) for part in kept):
+        kept[0] = as_data(graph, kept[0])
+    return shapes.concat(kept, axis)
+
+
+converts("Concat")(lambda call: concat_without_empties(call.graph, call.inputs, call.need("axis")))
 converts("GatherElements")(lambda call: indexing.gather(call.x, call.get("axis", 0), call[1]))
-converts("Tile")(lambda call: shapes.repeat(call.x, call.need("repeats", 1)))
+converts("Tile")(lambda call: shapes.repeat(call.x, call.sizes("repeats", 1, 0, hint=2)))
 
 
 @converts("Slice")
 def _slice(call: OnnxCall) -> Value:
-    starts = call.need("starts", 1)
-    ends = call.need("ends", 2)
+    x, starts, ends = call.x, call.items("starts", 1), call.items("ends", 2)
+    if call[1] is None:
+        call.need("starts")
     dims = call.get("axes", range(len(starts)), 3)
-    steps = call.get("steps", [1] * len(starts), 4)
-    key = [slice(None)] * call.x.ndim
+    steps = call.items("steps", 4) or [1] * len(starts)
+    key = [slice(None)] * x.ndim
     for dim, start, end, step in zip(dims, starts, ends, steps, strict=True):
+        if isinstance(step, Value) or is_dynamic(step):
+            x = indexing.index_select(x, dim, _positions(x, x.shape[dim], start, end, step))
+            continue
         if step <= 0:  # ONNX clamps the start to the first element, where Python would take none.
-            start = larger(start, -call.x.shape[dim])
+            at_least = functions.maximum if isinstance(start, Value) else larger
+            start = at_least(start, -x.shape[dim])
         key[dim] = slice(start, end, step)
-    return indexing.index(call.x, tuple(key))
+    return indexing.index(x, tuple(key))
+
+
+def _positions(x: Value, count: int, *bounds: Any) -> Value:
+    """Returns the positions that a slice with a run-time step keeps of `count` elements."""
+    start, end, step = (functions.as_dtype(as_value(x.graph, n, "int64"), "int64") for n in bounds)
+    backward = functions.as_dtype(step < 0, "int64")
+    first = sizes.clamped_bound(start, count, 0, count - backward)
+    stop = sizes.clamped_bound(end, count, -backward, count - backward)
+    return sizes.arange(functions.minimum(first, count - backward), stop, step)
 
 
 @converts("Split")
@@ -98,7 +170,7 @@ def _split(call: OnnxCall) -> tuple[Value, ...]:
     size = call.x.shape[dim]
     edges = [smaller(part * ceil_div(size, count), size) for part in range(count + 1)]
     even_sizes = [end - start for start, end in pairwise(edges)]
-    return shapes.split(call.x, call.get("split", even_sizes, 1), dim)
+    return shapes.split(call.x, call.sizes("split", 1, 0, edges[1]) or even_sizes, dim)
 
 
 TORCH_PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -108,12 +180,18 @@ TORCH_PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"
 def _pad(call: OnnxCall) -> Value:
     """Converts Pad, whose `pads` lists every axis's start and then every end. Negatives crop."""
     x = call.x
-    amounts = call.need("pads", 1)
+    amounts = call.sizes("pads", 1, None, hint=2)
     dims = call.get("axes", range(x.ndim), 3)
     pairs = [(0, 0)] * x.ndim
     for number, dim in enumerate(dims):
         pairs[dim] = amounts[number], amounts[number + len(dims)]
     mode = arguments.choice("mode", call.get("mode", "constant"), ("constant", *TORCH_PAD_MODES))
+    if mode == "constant" and (isinstance(call[2], Value) or has_sizes(call[2])):
+        is_inside = _pad_with_constant(
+            shapes.expand(x.graph.constant(1, "bool"), x.shape), pairs, 0
+        )
+        fill = shapes.reshape(as_data(x.graph, call[2]), ())
+        return functions.where(is_inside, _pad_with_constant(x, pairs, 0), fill)
     if mode == "constant":
         return _pad_with_constant(x, pairs, np.ravel(call.get("value", 0, 2) or 0)[0])
     return _pad_from_input(x, pairs, mode)

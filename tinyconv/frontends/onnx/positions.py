@@ -6,7 +6,7 @@ from typing import Any
 
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, indexing, logic, reducing, shapes
+from tinyconv.frontends.builder import functions, indexing, logic, reducing, shapes, sizes
 from tinyconv.frontends.builder.functions import as_dtype
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.builder.operands import as_value
@@ -55,9 +55,7 @@ def _is_at(indices: Value, dim: int, count: int) -> Value:
 @converts("OneHot")
 def _one_hot(call: OnnxCall) -> Value:
     """Converts OneHot. An index out of range gives a row that is off everywhere."""
-    depth = call.need("depth", 1)
-    depth = depth[0] if isinstance(depth, list) else depth
-    depth = int(depth) if isinstance(depth, float) else depth
+    depth = sizes.measure(as_dtype(call.value(1), "int64"))
     dim = arguments.axis(call.get("axis", -1), call.x.ndim + 1)
     indices = shapes.unsqueeze(as_dtype(call.x, "int64"), dim)
     if call.opset >= 11:

@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, logic, resize
+from tinyconv.frontends.builder import functions, logic, resize, sizes
 from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.dynamic_sizes import Quotient
 from tinyconv.frontends.onnx.call import OnnxCall, converts
+from tinyconv.frontends.onnx.size_arithmetic import as_data
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.ops.resampling import Interpolation
 from tinyconv.ir.sizes import can_prove, is_dynamic, larger, scaled, smaller
-from tinyconv.ir.tables import AffineSteps, apply_steps, ratio
+from tinyconv.ir.tables import AffineSteps, Ratio, apply_steps, ratio
 
 CROP = "tf_crop_and_resize"
 
@@ -30,15 +32,17 @@ class _AxisResize(NamedTuple):
     """Says what one axis is resized to."""
 
     size: int
-    scale: float | None  # None if it is a ratio of dynamic sizes
+    scale: float | None  # None if it is dynamic
+    step: float | Ratio | None = None  # the inverse of a scale that is computed at run time
 
 
-def _positions(rule: str, old: int, new: int, scale: float | None) -> AffineSteps:
+def _positions(rule: str, old: int, target: _AxisResize) -> AffineSteps:
     """Returns the map from an output index to its position in the input, by ONNX's `rule`.
 
-    `old` and `new` are the axis's sizes. Without a scale, their ratio is the scale.
+    Without a scale, the ratio of the axis's sizes is the scale.
     """
-    step = 1 / scale if scale else ratio(old, new)
+    new, scale, step = target
+    step = step or (1 / scale if scale else ratio(old, new))
     half_pixel = resize.centre_to_centre(step)
     # Where the result has one element, "pytorch_half_pixel" multiplies its position by 0.
     has_several = smaller(larger(new - 1, 0), 1)
@@ -53,9 +57,9 @@ def _positions(rule: str, old: int, new: int, scale: float | None) -> AffineStep
         "asymmetric": ((step, 0, "float64"),),
         "tf_half_pixel_for_nn": resize.centre_to_centre(step, 0.5),
     }
-    if rule == "half_pixel_symmetric" and scale:
-        if is_dynamic(old, new):
-            raise UnsupportedError(f"{rule} with a scale needs a fixed size, and {old} is dynamic")
+    if rule == "half_pixel_symmetric" and (scale or target.step):
+        if not scale or is_dynamic(old, new):
+            raise UnsupportedError(f"{rule} with a scale needs fixed sizes, not {old} to {new}")
         return resize.centre_to_centre(step, (old - new / scale) / 2)
     if rule not in rules:
         raise UnsupportedError(
@@ -66,7 +70,7 @@ def _positions(rule: str, old: int, new: int, scale: float | None) -> AffineStep
 
 def _crop_positions(call: OnnxCall, number: int, old: int, new: int) -> AffineSteps:
     """Returns that map for "tf_crop_and_resize", on the axis with this number among the node's."""
-    if is_dynamic(old, new) or not call.get("sizes", None, 3):
+    if is_dynamic(old, new) or not call.items("sizes", 3):
         raise UnsupportedError(f"{CROP} needs fixed sizes, and takes no scales")
     region = call.need("roi", 1)
     start, end = (region[number + half] * (old - 1) for half in (0, len(region) // 2))
@@ -89,13 +93,22 @@ def _nearest(positions: AffineSteps, rule: str) -> tuple[AffineSteps, Interpolat
     return (*positions, (1, 0, "float32"), (1, shift, "float32")), kind
 
 
-def _scaled_size(size: int, scale: float | Quotient) -> _AxisResize:
+def _measured_axis(size: Value, scale: Value, hint: int) -> _AxisResize:
+    """Reads a new size from the data, and its float32 scale as an exact ratio of two sizes."""
+    # Both stay below `LONGEST_AXIS` for any scale from 2**-16 to 2**16.
+    denominator = functions.where(scale < 1, 1 << 39, 1 << 23)
+    numerator = functions.where(scale > 0, functions.cast(scale * denominator, "int64"), -1)
+    step = ratio(sizes.measure(denominator), sizes.measure(numerator))
+    return _AxisResize(sizes.measure(functions.cast(size, "int64"), hint), None, step)
+
+
+def _scaled_size(size: int, scale: float | Value) -> _AxisResize:
     """Resizes an axis by a scale.
 
     Runtimes multiply in float32, but that must not change the size of an axis whose scale is 1.
     """
-    if isinstance(scale, Quotient):
-        raise UnsupportedError("a scale depends on a dynamic size; give Resize its sizes instead")
+    if isinstance(scale, Value):
+        return _measured_axis(scale * size, scale, size)
     with np.errstate(over="raise"):
         if not 0 < scale < math.inf:
             raise GraphError(f"a scale is {scale}; it must be positive")
@@ -104,22 +117,28 @@ def _scaled_size(size: int, scale: float | Quotient) -> _AxisResize:
 
 def _sizes_and_scales(call: OnnxCall, old: Sequence[int]) -> list[_AxisResize]:
     """Returns what becomes of axes of sizes `old`, by the node's `sizes` or else its `scales`."""
-    sizes = call.get("sizes", None, 3)
-    if not sizes:
-        scales = call.need("scales", 2 if call.opset > 10 else 1)
+    given = call.items("sizes", 3)
+    if not given:
+        position = 2 if call.opset > 10 else 1
+        scales = [
+            as_data(call.graph, call[position])[n] if isinstance(scale, Quotient) else scale
+            for n, scale in enumerate(call.items("scales", position) or call.need("scales"))
+        ]
         return [_scaled_size(n, s) for n, s in zip(old, scales, strict=True)]
-    if any(can_prove(size < 1) for size in sizes):
-        raise GraphError(f"the sizes are {sizes}; they must be positive")
+    pairs = [
+        (sizes.measure(new) if isinstance(new, Value) else new, n)
+        for new, n in zip(given, old, strict=True)
+    ]
+    if any(can_prove(new < 1) for new, _ in pairs):
+        raise GraphError(f"the sizes are {given}; they must be positive")
     policy = call.get("keep_aspect_ratio_policy", "stretch")
     if policy == "stretch":
-        return [
-            _AxisResize(new, None if is_dynamic(new, n) else new / n)
-            for new, n in zip(sizes, old, strict=True)
-        ]
-    if is_dynamic(*sizes, *old):
-        raise UnsupportedError(f"keep_aspect_ratio_policy needs fixed sizes, not {tuple(old)}")
-    scales = [new / n for new, n in zip(sizes, old, strict=True)]
-    scale = min(scales) if policy == "not_larger" else max(scales)
+        return [_AxisResize(new, None if is_dynamic(new, n) else new / n) for new, n in pairs]
+    if any(is_dynamic(*pair) for pair in pairs):
+        pick = functions.minimum if policy == "not_larger" else functions.maximum
+        computed = reduce(pick, (call.graph.constant(new) / n for new, n in pairs))
+        return [_measured_axis(computed * n + 0.5, computed, new) for new, n in pairs]
+    scale = (min if policy == "not_larger" else max)(new / n for new, n in pairs)
     return [_AxisResize(int(scale * n + 0.5), scale) for n in old]
 
 
@@ -135,11 +154,15 @@ def _resized_axes(call: OnnxCall, x: Value) -> dict[int, _AxisResize]:
     return dict(zip(dims, targets, strict=True))
 
 
-def _nearest_mode(call: OnnxCall, scale: float | None) -> str:
+def _nearest_mode(call: OnnxCall, old: int, target: _AxisResize) -> str:
     """Returns how positions are rounded. Before opset 11, that depends on the scale."""
     if call.opset >= 11:
         default = "round_prefer_floor"
-    elif scale is None or scale >= 1:
+    elif target.scale is None:
+        problem = "before opset 11, a scale that is computed at run time must be at least 1"
+        call.graph.require(target.size >= old, problem)
+        default = "floor"
+    elif target.scale >= 1:
         default = "floor"
     else:
         default = "ceil"
@@ -151,7 +174,7 @@ def _interpolate(
 ) -> Value:
     """Resamples one axis with a linear or cubic filter. Integers become float64."""
     old = x.shape[dim]
-    new, scale = target
+    new, scale, _ = target
     if x.dtype not in FLOATS:
         x = functions.cast(x, "float64")
     kind = resize.FILTERS[mode]
@@ -181,11 +204,11 @@ def _resize(call: OnnxCall) -> Value:
             is_inside = (sources >= 0) & (sources <= x.shape[dim] - 1)
             masks.append(is_inside.reshape(-1, *[1] * (x.ndim - 1 - dim)))
         else:
-            positions = _positions(rule, x.shape[dim], target.size, target.scale)
+            positions = _positions(rule, x.shape[dim], target)
             if target.size == x.shape[dim] and target.scale in (1, None):
                 continue
         if mode == "nearest":
-            positions, rounding = _nearest(positions, _nearest_mode(call, target.scale))
+            positions, rounding = _nearest(positions, _nearest_mode(call, x.shape[dim], target))
             x = resize.resample(x, dim, target.size, positions, rounding)
         else:
             x = _interpolate(call, x, dim, target, positions, mode)

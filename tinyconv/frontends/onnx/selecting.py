@@ -93,7 +93,7 @@ def _non_max_suppression(call: OnnxCall) -> Value:
     if least_score is not None:  # Only as many are sorted as any class has candidates.
         passes = scores > least_score
         counts = reducing.sum(passes, 2)
-        hint = sizes.hint_of(call.graph, steps) // masks.USUAL_SHARE + 1
+        hint = masks.usual_count(call.graph, steps)
         steps = steps and sizes.measure(selecting.largest_of(counts, 0), hint)
         scores = functions.where(passes, scores, -math.inf)
     _, order = sorting.topk(scores, steps)

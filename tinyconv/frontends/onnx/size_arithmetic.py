@@ -9,6 +9,7 @@ becomes
 So none of those nodes reaches the graph. Between them flows a *size tensor*: a NumPy array of
 objects, whose dtype's metadata notes the dtype that it has in the model. An integer or boolean
 element is an `int` or a symbolic `Size`. A real one is a `float` or a `Quotient` of sizes.
+Where floats may round that to another integer, the program computes the integer and measures it.
 """
 
 from __future__ import annotations
@@ -16,23 +17,28 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import shapes
-from tinyconv.frontends.builder.functions import soft_cast
+from tinyconv.frontends.builder.elements import elements
+from tinyconv.frontends.builder.functions import as_dtype, soft_cast
 from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.builder.operands import as_value
+from tinyconv.frontends.builder.sizes import as_size, hint_of
 from tinyconv.frontends.dynamic_sizes import Quotient
-from tinyconv.frontends.onnx.call import OnnxCall
-from tinyconv.frontends.onnx.constants import evaluate_constant, fill_of
+from tinyconv.frontends.onnx import model as models
+from tinyconv.frontends.onnx.call import OnnxCall, convert
+from tinyconv.frontends.onnx.constants import evaluate_constant
 from tinyconv.frontends.onnx.protos import NodeProto, dtype_of
 from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.sizes import distance, holds, is_dynamic, larger, smaller
+from tinyconv.ir.sizes import can_prove, distance, holds, is_dynamic, larger, smaller
 
 # These ops only move the elements of their first input about, or for Concat those of all inputs.
 MOVES_ELEMENTS = (
@@ -41,6 +47,9 @@ MOVES_ELEMENTS = (
 )  # fmt: skip
 # The converters of these ops take size tensors as they are, in the inputs after the first.
 TAKES_SIZES = ("Reshape", "Expand", "Slice", "Pad", "Resize", "Upsample", "Split", "Gather", "Tile")
+# And these take them in any input.
+TAKES_ONLY_SIZES = ("ConstantOfShape", "Range", "If", "Loop", *models.ON_CONTAINERS)
+ROUNDINGS = ("Floor", "Ceil", "Cast", "CastLike")
 COMPARISONS = ("Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual")
 
 
@@ -54,15 +63,20 @@ def has_sizes(operand: Any) -> bool:
     )
 
 
-def size_tensor(items: Any, dtype: Any) -> Array:
-    """Returns the items as a size tensor, or as an ordinary array if none of them is dynamic."""
+def size_tensor(items: Any, dtype: Any, maker: OnnxCall | None = None) -> Array:
+    """Returns the items as a size tensor, or as an ordinary array if none of them is dynamic.
+
+    `maker` is the node that computes them.
+    """
     array = np.array(items, object)
     if np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize < 4:
         # A size may not fit in so few bits, and then wraps round.
         low, span = np.iinfo(dtype).min, 1 << np.iinfo(dtype).bits
         array = _elementwise(lambda item: (item - low) % span + low, array)
     if any(is_dynamic(item) or isinstance(item, Quotient) for item in array.flat):
-        return array.view(np.dtype(object, metadata={"stands for": np.dtype(dtype)}))
+        return array.view(
+            np.dtype(object, metadata={"stands for": np.dtype(dtype), "maker": maker})
+        )
     return np.array(array.tolist()).reshape(array.shape).astype(dtype)
 
 
@@ -71,12 +85,36 @@ def model_dtype(operand: Any) -> Any:
     return operand.dtype.metadata["stands for"] if has_sizes(operand) else operand.dtype
 
 
-def sizes_as_value(graph: Graph, array: Array) -> Value:
-    """Returns a size tensor as a value of the graph, in the dtype that it has in the model."""
-    dtype = arguments.dtype(model_dtype(array))
+def _is_inexact(item: Any) -> bool:
+    return isinstance(item, Quotient) and item.is_inexact
+
+
+def as_data(graph: Graph, tensor: Any) -> Value:
+    """Returns any tensor as a value of the graph, in the dtype that it has in the model."""
+    if not isinstance(tensor, Value | np.ndarray):
+        raise UnsupportedError("it has a sequence or an optional where only a tensor may be")
+    if isinstance(tensor, Value) or not has_sizes(tensor):
+        return as_value(graph, tensor)
+    maker = (tensor.dtype.metadata or {})["maker"]
+    if maker and any(map(_is_inexact, tensor.flat)):  # Only the model's own ops round as it does.
+        return cast(Value, convert(with_data_operands(maker))[0])
+    dtype = arguments.dtype(model_dtype(tensor))
     wide = real(dtype) if dtype in FLOATS else "int64"
-    elements = [soft_cast(Quotient.of(item).value(graph, wide), dtype) for item in array.flat]
-    return shapes.reshape(shapes.stack(elements), array.shape)
+    items = [soft_cast(Quotient.of(item).value(graph, wide), dtype) for item in tensor.flat]
+    return shapes.reshape(shapes.stack(items), tensor.shape)
+
+
+def with_data_operands(call: OnnxCall) -> OnnxCall:
+    """Makes values of the size tensors that a node reads as data, and not as a shape."""
+    op_type = call.node.op_type
+    count = 0 if op_type in TAKES_ONLY_SIZES else 1 if op_type in TAKES_SIZES else len(call.inputs)
+    data = (as_data(call.graph, x) if has_sizes(x) else x for x in call.inputs[:count])
+    return replace(call, inputs=[*data, *call.inputs[count:]])
+
+
+def selected(test: Array, first: Array, second: Array) -> Array:
+    """Returns the size tensor that is `first` where `test` is 1, and `second` where it is 0."""
+    return size_tensor(_elementwise(_select, test, first, second), model_dtype(first))
 
 
 def _is_real(item: Any) -> bool:
@@ -93,7 +131,12 @@ def _by_type(on_reals: Callable[..., Any], on_integers: Callable[..., int]) -> C
 
     def function(*items: Any) -> Any:
         if any(map(_is_real, items)):
-            return _float_if_constant(on_reals(*map(Quotient.of, items)))
+            quotients = list(map(Quotient.of, items))
+            result = on_reals(*quotients)
+            # The model has rounded a ratio of sizes, so h * (800 / h) may come to less than 800.
+            if len(items) > 1 and is_dynamic(*(x.denominator for x in quotients)):
+                result = replace(result, is_inexact=True)
+            return _float_if_constant(result)
         return on_integers(*items)
 
     return function
@@ -188,11 +231,6 @@ def _move_elements(node: NodeProto, operands: Mapping[str, Any], opsets: Mapping
     return [np.array(table[x], object) for x in evaluate_constant(node, numbered, opsets)]
 
 
-def _constant_of_shape(call: OnnxCall) -> Value:
-    fill = fill_of(call)
-    return shapes.expand(call.graph.constant(fill, fill.dtype), call[0].tolist())
-
-
 def _result_dtype(call: OnnxCall) -> Any:
     op_type = call.node.op_type
     if op_type == "Cast":
@@ -209,14 +247,34 @@ def evaluate_sizes(
 
     None means that the op has no symbolic rule, so a kernel must compute it at run time.
     """
-    results = _results(call, operands, opsets)
+    try:
+        results = _results(call, operands, opsets)
+    except UnsupportedError:
+        if call.node.op_type not in ROUNDINGS:
+            raise
+        results = [_measured(call)]
     if results is None:
         return None
-    return [x if isinstance(x, Value) else size_tensor(x, _result_dtype(call)) for x in results]
+    maker = call if len(results) == 1 else None
+    return [size_tensor(x, _result_dtype(call), maker) for x in results]
+
+
+def _measured(call: OnnxCall) -> Array:
+    """Rounds inexact numbers at run time, and reads the results back as sizes."""
+    (rounded,) = convert(with_data_operands(call))
+    items = []
+    for item, value in zip(call[0].flat, elements(as_dtype(rounded, "int64")), strict=True):
+        exact = Quotient.of(item)
+        hint = hint_of(call.graph, exact.numerator) // max(
+            hint_of(call.graph, exact.denominator), 1
+        )
+        size = as_size("a size", value, max(hint, 0), signed=not can_prove(exact.numerator >= 0))
+        items.append(_cast(_result_dtype(call), size))
+    return np.array(items, object).reshape(call[0].shape)
 
 
 def _results(call: OnnxCall, operands: Mapping[str, Any], opsets: Mapping[str, int]) -> Any:
-    """Returns arrays of objects, or values where the result's own shape is dynamic, or None."""
+    """Returns arrays of objects, or None."""
     op_type = call.node.op_type
     match op_type:
         case "Cast" | "CastLike":
@@ -229,10 +287,6 @@ def _results(call: OnnxCall, operands: Mapping[str, Any], opsets: Mapping[str, i
             return [_clip(call)]
         case "Min" | "Max":
             return [reduce(partial(_elementwise, FUNCTIONS[op_type]), call.inputs)]
-        case "ConstantOfShape":
-            return [_constant_of_shape(call)]
-        case "Range":
-            return [_range(call)]
     if op_type in REDUCTIONS and call[0].ndim == 1 and not call.get("noop_with_empty_axes"):
         total = reduce(REDUCTIONS[op_type], call[0])
         return [np.array([total] if call.get("keepdims", 1) else total, object)]
@@ -258,11 +312,3 @@ def _clip(call: OnnxCall) -> Array:
         if limit not in (None, math.inf, -math.inf):
             result = _elementwise(function, result, np.array(limit, object))
     return result
-
-
-def _range(call: OnnxCall) -> Value:
-    bounds = [Quotient.of(x.item()) for x in call.inputs]
-    start, end, step = (bound.numerator for bound in bounds)
-    if any(bound.denominator != 1 for bound in bounds) or is_dynamic(step):
-        raise UnsupportedError("with a dynamic size, its bounds and step must be whole")
-    return shapes.arange(call.graph, start, end, step, arguments.dtype(_result_dtype(call)))

@@ -17,15 +17,23 @@ from typing import Any
 
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends.builder.channels import DynamicChannelsError
-from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.onnx import containers
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.bodies import has_body
-from tinyconv.frontends.onnx.call import CONVERTERS
+from tinyconv.frontends.onnx.branches import BRANCHES, fixed_condition
+from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall
+from tinyconv.frontends.onnx.loops import sample_inputs
 from tinyconv.frontends.onnx.model import ModelPart
 from tinyconv.frontends.onnx.obstacles import NO_CONVERTER, Obstacle, refusal
 from tinyconv.frontends.onnx.protos import GraphProto, ModelProto, NodeProto
 from tinyconv.frontends.onnx.stand_ins import StandIns
-from tinyconv.frontends.onnx.translation import SHAPE_READERS, OnnxTranslator, user_converter_for
+from tinyconv.frontends.onnx.translation import (
+    MALFORMED,
+    SHAPE_READERS,
+    OnnxTranslator,
+    user_converter_for,
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,8 @@ class Survey(OnnxTranslator):
         super().__init__(model, part.inputs, part.outputs)
         self._stand_ins = StandIns(self.graph, model, fixed_sizes)
         self._obstacles: dict[Obstacle, Error | None] = {}  # each with what was raised for it
-        self._open_nodes: list[NodeProto] = []  # the node in hand, after those that contain it
+        self._open_nodes: list[NodeProto] = []  # those whose subgraphs hold the node in hand
+        self._is_trying = False
 
     def finish(self) -> Graph:
         """Returns the graph, or raises an error that names all the obstacles."""
@@ -68,35 +77,34 @@ class Survey(OnnxTranslator):
             self._note("output", name, _reason(error, "output"), error)
 
     def add_node(self, node: NodeProto) -> None:
+        if self._is_trying:  # The node that holds this one handles its errors, or fails as a whole.
+            return super().add_node(node)
         op_type = models.op_type(node)
-        varying = [name for name in models.reads(node) if _varies(self.tensors[name])]
+        operands = [self.tensors[name] for name in models.reads(node)]
         is_random = op_type.startswith(models.RANDOM_PREFIXES)
-        varies = is_random or (bool(varying) and op_type not in SHAPE_READERS)
-        # An If may read what is unknown in its branches, since their nodes come here in turn.
-        needed = filter(None, node.input) if op_type == "If" else models.reads(node)
-        is_well_formed = True
+        varies = is_random or (any(map(_varies, operands)) and op_type not in SHAPE_READERS)
+        error = None
         if varies and (reason := _reason_by_op(node, self._opsets)):
             self._note(op_type, _name_of(node), reason)
-        elif not any(isinstance(self.tensors[name], _Unimported) for name in needed):
-            noted_before = len(self._obstacles)
+        elif not any(isinstance(operand, _Unimported) for operand in operands):
             error = self._try_node(node)
             if error is None:
                 return
-            is_well_formed = isinstance(error, UnsupportedError)
-            # A stand-in may be what makes a node invalid, or an If's branches disagree.
-            if len(self._obstacles) == (noted_before if is_well_formed else 0):
-                self._note(op_type, _name_of(node), _reason(error, node.op_type), error)
 
-        found = {}
-        if is_well_formed:
-            self._survey_subgraphs(node, varies)
-            found = self._stand_ins.for_outputs(node, self.tensors) if varies else {}
+        noted_before = len(self._obstacles)
+        self._survey_subgraphs(node, varies)
+        is_well_formed = not isinstance(error, GraphError)
+        # A stand-in, or a body's made-up inputs, may be what makes a node invalid.
+        is_at_fault = is_well_formed or not (self._obstacles or self._open_nodes)
+        if error and is_at_fault and len(self._obstacles) == noted_before:
+            self._note(op_type, _name_of(node), _reason(error, node.op_type), error)
+        found = self._stand_ins.for_outputs(node, self.tensors) if varies and is_well_formed else {}
         for name in filter(None, node.output):
             self.tensors[name] = found.get(name, _Unimported(varies))
 
     def _try_node(self, node: NodeProto) -> Error | None:
         """Translates a node, and returns the error if that fails."""
-        self._open_nodes.append(node)
+        self._is_trying = True
         try:
             super().add_node(node)
         except (UnsupportedError, GraphError) as error:
@@ -104,20 +112,25 @@ class Survey(OnnxTranslator):
                 raise  # The graph is built again, with numbers for those sizes.
             return error
         finally:
-            self._open_nodes.pop()
+            self._is_trying = False
         return None
 
     def _survey_subgraphs(self, node: NodeProto, varies: bool) -> None:
         """Looks for obstacles in the branches or the body of a node that was not translated."""
-        conditions = map(self.tensors.get, node.input)
-        if node.op_type == "If" and any(isinstance(x, Value) for x in conditions):
-            return  # The attempt to translate it has been through both branches.
-        subgraphs: list[GraphProto] = [a.g for a in node.attribute if a.HasField("g")]
+        subgraphs: dict[str, GraphProto] = {a.name: a.g for a in node.attribute if a.HasField("g")}
+        if not subgraphs:
+            return
+        call = OnnxCall(self.graph, node, list(map(self.tensors.get, node.input)), self._opset)
+        if node.op_type == "If" and (is_true := fixed_condition(call)) is not None:
+            subgraphs.pop(BRANCHES[not is_true], None)
         self._open_nodes.append(node)
         try:
-            for subgraph in subgraphs:
-                with suppress(Error, KeyError):  # The model is refused in any case.
-                    self._subgraph(subgraph, [_Unimported(varies)] * len(subgraph.input))
+            for subgraph in subgraphs.values():
+                inputs: list[Any] = [_Unimported(varies)] * len(subgraph.input)
+                with suppress(Error, *MALFORMED):  # The model is refused in any case.
+                    inputs = sample_inputs(call, subgraph) if varies and inputs else inputs
+                with suppress(Error, *MALFORMED):
+                    self._subgraph(subgraph, inputs)
         finally:
             self._open_nodes.pop()
 
@@ -127,7 +140,7 @@ class Survey(OnnxTranslator):
 
 
 def _varies(tensor: Any) -> bool:
-    return tensor.varies if isinstance(tensor, _Unimported) else isinstance(tensor, Value)
+    return tensor.varies if isinstance(tensor, _Unimported) else containers.varies(tensor)
 
 
 def _name_of(node: NodeProto) -> str:
@@ -137,7 +150,7 @@ def _name_of(node: NodeProto) -> str:
 def _reason_by_op(node: NodeProto, opsets: Mapping[str, int]) -> str | None:
     """Says why no node of this op can be imported if it varies from call to call, if that is so."""
     op_type = models.op_type(node)
-    if op_type in CONVERTERS or op_type == "If" or user_converter_for(node):
+    if op_type in CONVERTERS or user_converter_for(node):
         return None
     return None if has_body(node, opsets) else NO_CONVERTER
 

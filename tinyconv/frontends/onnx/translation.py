@@ -5,25 +5,32 @@ Each of the model's tensors becomes one of three things:
 - a `Value` of the graph, if it depends on the elements of an input;
 - an array of symbolic sizes (see size_arithmetic.py), if it depends only on dynamic sizes;
 - an ordinary NumPy array, if it is constant.
+
+containers.py says what its sequences and optionals become.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tinyconv.errors import Error, GraphError, UnsupportedError
-from tinyconv.frontends.builder import functions, shapes
+from tinyconv.frontends.builder import shapes
+from tinyconv.frontends.builder.channels import DynamicChannelsError
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
-from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.builder.user_converters import find_user_converter
 from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     attention,
+    branches,
     determinants,
     features,
+    loops,
     movement,
     operators,
     positions,
@@ -42,20 +49,24 @@ from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.bodies import body_of
 from tinyconv.frontends.onnx.call import CONVERTERS, NeedsBodyError, OnnxCall, convert
 from tinyconv.frontends.onnx.constants import evaluate_constant
+from tinyconv.frontends.onnx.containers import varies
 from tinyconv.frontends.onnx.loading import initializer_array
-from tinyconv.frontends.onnx.obstacles import IF_ADVICE
 from tinyconv.frontends.onnx.protos import GraphProto, ModelProto, NodeProto
 from tinyconv.frontends.onnx.size_arithmetic import (
-    TAKES_SIZES,
+    as_data,
     evaluate_sizes,
     has_sizes,
     size_tensor,
-    sizes_as_value,
+    with_data_operands,
 )
+from tinyconv.ir.binding import names_in
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.names import Namer
+from tinyconv.ir.ops.requirements import equal
 
 SHAPE_READERS = ("Shape", "Size")  # These ops read none of their operand's elements.
+# Converters do not validate a node, so a malformed one fails in any of these ways.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 LARGE_WEIGHT = 1 << 15  # bytes; a copy of a smaller one does not matter
 
 
@@ -89,7 +100,7 @@ class OnnxTranslator:
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         self._opsets[""] = self._opset
         self._weights = models.read_only_by_layers(model.graph)
-        self._new_layer_name = Namer(self.graph.names, inputs)
+        self._reserved = list(inputs)  # the names that no layer may take
         self._new_output_name = Namer(set(outputs))
         self._outputs_so_far: set[str] = set()
 
@@ -105,21 +116,22 @@ class OnnxTranslator:
 
     def add_node(self, node: NodeProto) -> None:
         """Translates a node as one named layer, so that errors and profiles point at it."""
-        first_output = node.output[0] if node.output else ""
-        layer = self._new_layer_name(node.name or first_output or node.op_type)
+        # A loop's body may be traced several times, and its nodes must keep their names.
+        new_name = Namer(self.graph.names, self.graph.kinds, self._reserved)
+        layer = new_name(node.name or next(iter(node.output), "") or node.op_type)
         with BuildStep(self.graph, node.op_type, layer).atomically() as step:
             try:
-                results = self._results(node)
+                results = self._results(node, step)
             except GraphError as error:
                 if self._has_empty_operand(node):  # ONNX allows that, so the model is not at fault.
                     raise UnsupportedError(f"an operand is empty: {error}") from None
                 raise
             except Error:
                 raise
-            except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
-                # Converters do not validate a node, so a malformed one fails in any of these ways.
+            except MALFORMED as error:
                 raise GraphError(f"its inputs or attributes are invalid: {error}") from error
-            if len(results) == 1 and type(results[0]) is Value and node.op_type != "If":
+            has_subgraph = node.op_type in models.WITH_SUBGRAPHS
+            if len(results) == 1 and type(results[0]) is Value and not has_subgraph:
                 results[0] = step.finish(results[0])
         for position, name in enumerate(node.output):
             if name:
@@ -131,12 +143,9 @@ class OnnxTranslator:
     def add_output(self, name: str) -> None:
         """Makes a tensor an output of the graph. One that is listed again gets a new name."""
         value = self._read(name)
-        if has_sizes(value):
-            value = sizes_as_value(self.graph, value)
         if not isinstance(value, Value | np.ndarray):
             raise UnsupportedError(f"output {name!r}: it is not a tensor")
-        if not isinstance(value, Value):
-            value = self.graph.constant(value, value.dtype)
+        value = as_data(self.graph, value)
         is_repeat = name in self._outputs_so_far
         self.graph.output(value, self._new_output_name(name) if is_repeat else name)
         self._outputs_so_far.add(name)
@@ -150,41 +159,46 @@ class OnnxTranslator:
     def _has_empty_operand(self, node: NodeProto) -> bool:
         return any(0 in getattr(self.tensors.get(name), "shape", ()) for name in node.input)
 
-    def _results(self, node: NodeProto) -> list[Any]:
+    def _results(self, node: NodeProto, step: BuildStep) -> list[Any]:
         """Returns the node's first outputs: evaluated now if they can be, and else converted."""
         op_type = models.op_type(node)
         operands = {name: self._read(name) for name in models.reads(node)}
-        call = OnnxCall(self.graph, node, [operands.get(name) for name in node.input], self._opset)
+        inputs = [operands.get(name) for name in node.input]
+        subgraph = partial(self._subgraph_of, step)
+        call = OnnxCall(self.graph, node, inputs, self._opset, step.name, subgraph)
         if converter := user_converter_for(node, is_used=True):
             return _call_user_converter(converter, call)
-        if op_type == "If":
-            return self._translate_if(call)
+        if op_type == "Identity":
+            return inputs
         if op_type in SHAPE_READERS:
             shape = call[0].shape[call.get("start", 0) : call.get("end")]
             return [size_tensor(shape if op_type == "Shape" else math.prod(shape), "int64")]
 
-        reads_value = any(isinstance(operand, Value) for operand in operands.values())
-        draws = op_type.startswith(models.RANDOM_PREFIXES) or (
-            op_type == "Dropout" and randomness.drops_elements(call)
-        )
-        if not (reads_value or draws) and not self._keeps_stored_form(call):
-            if not any(map(has_sizes, operands.values())):
+        if not any(map(varies, operands.values())) and self._is_evaluated(call):
+            if not any(map(_holds_sizes, operands.values())):
                 return evaluate_constant(node, operands, self._opsets)
             results = evaluate_sizes(call, operands, self._opsets)
             if results is not None:
                 return results
 
-        if op_type not in CONVERTERS:
-            return self._translate_body(call)
-        # Sizes that the op reads as data, and not as a shape, must be computed at run time.
-        data_operands = call.inputs[:1] if op_type in TAKES_SIZES else call.inputs
-        for position, operand in enumerate(data_operands):
-            if has_sizes(operand):
-                call.inputs[position] = sizes_as_value(self.graph, operand)
-        try:
-            return convert(call)
-        except NeedsBodyError:
-            return self._translate_body(call)
+        if op_type in CONVERTERS:
+            with suppress(NeedsBodyError):
+                return _convert_with_fixed_channels(with_data_operands(call))
+        return self._translate_body(call)
+
+    def _is_evaluated(self, call: OnnxCall) -> bool:
+        """Tells whether a node that reads no value is evaluated now. Any other is converted."""
+        op_type = models.op_type(call.node)
+        if op_type in models.ON_CONTAINERS:  # The others only pass their operands on.
+            return op_type in ("SplitToSequence", "ConcatFromSequence")
+        if op_type == "If" or (op_type == "Scan" and self._opset < 9):
+            return False
+        nested = models.nested(call.node)
+        if any(models.op_type(node).startswith(models.RANDOM_PREFIXES) for node in nested):
+            return False
+        if op_type == "Dropout" and randomness.drops_elements(call):
+            return False
+        return not self._keeps_stored_form(call)
 
     def _translate_body(self, call: OnnxCall) -> list[Any]:
         """Imports the nodes by which ONNX defines an op. They become parts of the node's layer."""
@@ -213,44 +227,54 @@ class OnnxTranslator:
             return False
         return bool(operand.dtype.name in FLOATS and operand.nbytes >= LARGE_WEIGHT)
 
-    def _translate_if(self, call: OnnxCall) -> list[Any]:
-        """Imports the branch that a constant condition picks, or else both with a select."""
-        condition = call[0]
-        if has_sizes(condition):
-            raise UnsupportedError("its condition depends on a dynamic size; fix that with shapes=")
-        if not isinstance(condition, Value):
-            return self._subgraph(call.need("then_branch" if np.all(condition) else "else_branch"))
+    def _subgraph_of(self, step: BuildStep, *arguments: Any) -> list[Any]:
+        """Imports a subgraph of the node in hand. Its nodes are layers of their own."""
+        self._reserved.append(step.name)
+        try:
+            with step.suspended():
+                return self._subgraph(*arguments)
+        finally:
+            self._reserved.pop()
 
-        then_results = self._subgraph(call.need("then_branch"))
-        else_results = self._subgraph(call.need("else_branch"))
-        condition = shapes.reshape(condition, ())
-        results = []
-        for then, otherwise in zip(then_results, else_results, strict=True):
-            if then.shape != otherwise.shape:
-                raise UnsupportedError(
-                    f"its branches give {then.shape} and {otherwise.shape}; {IF_ADVICE}"
-                )
-            results.append(functions.where(condition, self._value(then), self._value(otherwise)))
-        return results
+    def _subgraph(
+        self, subgraph: GraphProto, inputs: Sequence[Any], outputs: Sequence[str] | None = None
+    ) -> list[Any]:
+        """Imports a subgraph in a scope of its own, whose names may hide those around it.
 
-    def _subgraph(self, subgraph: GraphProto, inputs: Sequence[Any] = ()) -> list[Any]:
-        """Imports a subgraph in a scope of its own, whose names may hide those around it."""
+        It returns the tensors that `outputs` names, and by default the subgraph's own outputs.
+        """
+        outputs = [value.name for value in subgraph.output] if outputs is None else outputs
         outer = self.tensors
         self.tensors = {name: outer[name] for name in models.free_names(subgraph)}
         try:
             for tensor in subgraph.initializer:
                 self.tensors[tensor.name] = initializer_array(tensor)
             self.tensors.update(zip((value.name for value in subgraph.input), inputs, strict=False))
-            for node in subgraph.node:
+            for node in models.needed_nodes(subgraph, outputs):
                 self.add_node(node)
-            return [self._read(output.name) for output in subgraph.output]
+            return list(map(self._read, outputs))
         finally:
             self.tensors = outer
 
-    def _value(self, tensor: Any) -> Value:
-        if has_sizes(tensor):
-            return sizes_as_value(self.graph, tensor)
-        return as_value(self.graph, tensor)
+
+def _holds_sizes(operand: Any) -> bool:
+    return any(map(has_sizes, operand if isinstance(operand, list) else [operand]))
+
+
+def _convert_with_fixed_channels(call: OnnxCall) -> list[Any]:
+    """Runs a converter. A size from the data that a weight fixes is checked, and then is fixed."""
+    try:
+        return convert(call)
+    except DynamicChannelsError as error:
+        if names_in(error.size).isdisjoint(call.graph._late_sizes):
+            raise
+        if error.size not in call.x.shape:
+            raise UnsupportedError(str(error)) from None
+        problem = f"{call.layer!r} got {call.x.shape}, and its weight needs {error.required} there"
+        call.graph.require(equal(error.size, error.required), problem)
+        shape = [error.required if size == error.size else size for size in call.x.shape]
+        x = shapes.reshape(call.x, shape)
+    return _convert_with_fixed_channels(replace(call, inputs=[x, *call.inputs[1:]]))
 
 
 def _call_user_converter(converter: Any, call: OnnxCall) -> list[Any]:

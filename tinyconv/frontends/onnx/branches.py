@@ -1,0 +1,172 @@
+"""Converts ONNX's If, as a `Cond` of which only one side runs.
+
+A value's rank cannot depend on the call. So if a condition on sizes picks between ranks, as torch's
+export of `squeeze` does, only one branch is imported. Each call checks that it is the right one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.frontends.builder import shapes
+from tinyconv.frontends.builder.channels import DynamicChannelsError
+from tinyconv.frontends.builder.control import add_cond, as_flag
+from tinyconv.frontends.builder.elements import MOST_ELEMENTS
+from tinyconv.frontends.builder.graph import Checkpoint, Graph, Value
+from tinyconv.frontends.builder.sizes import hint_of
+from tinyconv.frontends.onnx.call import OnnxCall, converts
+from tinyconv.frontends.onnx.containers import Joined, Stacked, rows_of
+from tinyconv.frontends.onnx.size_arithmetic import as_data, has_sizes, model_dtype, selected
+from tinyconv.ir.binding import names_in
+
+BRANCHES = {True: "then_branch", False: "else_branch"}
+
+
+class _UnlikeError(UnsupportedError):
+    """Says that no `Cond` can give the results of both branches."""
+
+
+class _InvalidBranchError(GraphError):
+    """Says that one branch does not take the shapes that it is given."""
+
+    def __init__(self, is_true: bool, cause: GraphError) -> None:
+        super().__init__(str(cause))
+        self.is_true = is_true
+
+
+@converts("If")
+def _if(call: OnnxCall) -> list[Any]:
+    condition = call[0]
+    if (is_true := fixed_condition(call)) is not None:
+        return _branch(call, is_true)
+    try:
+        return _both_branches(call)
+    except _UnlikeError:
+        if isinstance(condition, Value):
+            raise
+    test = condition.item()
+    is_true = bool(hint_of(call.graph, test))
+    problem = (
+        f"If {call.layer!r} gives another rank at these sizes, and only its {BRANCHES[is_true]} is "
+        "imported; give from_onnx the sizes with shapes="
+    )
+    call.graph.require(test >= 1 if is_true else test <= 0, problem)
+    return _branch(call, is_true)
+
+
+def fixed_condition(call: OnnxCall) -> bool | None:
+    """Returns an If's condition if that is a constant."""
+    is_fixed = isinstance(call[0], np.ndarray) and not has_sizes(call[0])
+    return bool(call[0].all()) if is_fixed else None
+
+
+def _branch(call: OnnxCall, is_true: bool) -> list[Any]:
+    return call.subgraph(call.need(BRANCHES[is_true]), [])
+
+
+def _both_branches(call: OnnxCall) -> list[Any]:
+    """Adds the `Cond`. A branch that is invalid at these shapes fails only when it is taken."""
+    start = Checkpoint(call.graph)
+    try:
+        return _cond(call)
+    except _InvalidBranchError as invalid:
+        start.restore()
+        return _cond(call, first=not invalid.is_true, problem=str(invalid))
+    except _UnlikeError:
+        start.restore()
+        raise
+
+
+def _cond(call: OnnxCall, first: bool = True, problem: str | None = None) -> list[Any]:
+    """Adds a `Cond` of the branch `first`, and of the other branch or else a check that fails."""
+    graph = call.graph
+    outer_sizes = graph._given_sizes | graph._late_sizes
+    sides: list[list[Any]] = []
+    values: list[Value] = []  # those of the first side
+
+    def trace(is_true: bool) -> list[Value]:
+        try:
+            sides.append(_branch(call, is_true))
+        except GraphError as error:
+            if problem or isinstance(error, DynamicChannelsError):
+                raise
+            raise _InvalidBranchError(is_true, error) from error
+        _check_alike(sides[0], sides[-1])
+        return [value for result in sides[-1] for value in _values_in(graph, result)]
+
+    def one(_: list[Value]) -> list[Value]:
+        values.extend(trace(first))
+        return values
+
+    def other(_: list[Value]) -> list[Value]:
+        if problem is None:
+            return trace(not first)
+        graph.assumptions.append((-1, f"If {call.layer!r}: {problem}"))
+        return [_zeros_like(value, outer_sizes) for value in values]
+
+    flag = as_flag(graph, as_data(graph, call[0]))
+    picked = iter(add_cond(flag if first else ~flag, one, other, call.layer))
+    results = [_with_values(result, picked) for result in sides[0]]
+    if has_sizes(call[0]) and problem is None:
+        # Sizes that a test of sizes picks stay symbolic.
+        for number, pair in enumerate(zip(*sides, strict=True)):
+            if _are_sizes(*pair, outer_sizes):
+                results[number] = selected(call[0].reshape(()), *pair)
+    return results
+
+
+def _kind(result: Any) -> str:
+    """Describes what both branches must agree on."""
+    if result is None:
+        return "an empty optional"
+    if isinstance(result, list):
+        return f"a sequence of [{', '.join(map(_kind, result))}]"
+    if isinstance(result, Stacked | Joined):
+        return "a sequence of dynamic length"
+    return f"{model_dtype(result)} of rank {result.ndim}"
+
+
+def _check_alike(first: list[Any], second: list[Any]) -> None:
+    for one, other in zip(map(_kind, first), map(_kind, second), strict=True):
+        if one != other:
+            raise _UnlikeError(
+                f"its branches give {one} and {other}; "
+                "fix the input that it tests with values={name: value}"
+            )
+
+
+def _values_in(graph: Graph, result: Any) -> list[Value]:
+    if isinstance(result, Stacked | Joined):
+        return [rows_of(graph, result)]
+    items = [] if result is None else result if isinstance(result, list) else [result]
+    return [as_data(graph, item) for item in items]
+
+
+def _with_values(result: Any, values: Iterator[Value]) -> Any:
+    """Undoes `_values_in`, with other values."""
+    if isinstance(result, Stacked | Joined):
+        return Stacked(next(values))
+    if isinstance(result, list):
+        return [next(values) for _ in result]
+    return None if result is None else next(values)
+
+
+def _zeros_like(x: Value, outer_sizes: set[str]) -> Value:
+    shape = [size if names_in(size) <= outer_sizes else 0 for size in x.shape]
+    return shapes.expand(x.graph.constant(0, x.dtype), shape)
+
+
+def _are_sizes(first: Any, second: Any, outer_sizes: set[str]) -> bool:
+    """Tells whether both are a few integers, which are known outside their branches."""
+    return all(
+        isinstance(x, np.ndarray)
+        and x.shape == first.shape
+        and 0 < x.size <= MOST_ELEMENTS
+        and model_dtype(x).kind in "ib"
+        and names_in(tuple(x.flat)) <= outer_sizes
+        for x in (first, second)
+    )

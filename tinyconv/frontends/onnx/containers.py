@@ -1,0 +1,213 @@
+"""Converts ONNX's ops on sequences and optionals, which no graph has values for.
+
+An optional is its element, or None. A sequence is one of three things:
+
+- a `list` of tensors, if its length is known on import;
+- `Stacked`, if only a call knows its length;
+- `Joined`, if its items differ in one size too, as those that a loop appends may.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.frontends import arguments
+from tinyconv.frontends.builder import functions, indexing, reducing, shapes, sizes
+from tinyconv.frontends.builder.control import add_scan, moved
+from tinyconv.frontends.builder.graph import Graph, Value
+from tinyconv.frontends.onnx.call import OnnxCall, converts
+from tinyconv.frontends.onnx.size_arithmetic import as_data, size_tensor
+from tinyconv.ir.sizes import is_dynamic
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """Holds a sequence's items along the first axis of one value."""
+
+    rows: Value
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Holds a sequence's items end to end along `axis`, and their `lengths` on that axis."""
+
+    whole: Value
+    axis: int
+    lengths: Value
+
+
+def varies(tensor: Any) -> bool:
+    """Tells whether a tensor, a sequence or an optional depends on the elements of an input."""
+    if isinstance(tensor, list):
+        return any(map(varies, tensor))
+    return isinstance(tensor, Value | Stacked | Joined)
+
+
+def rows_of(graph: Graph, sequence: Any) -> Value:
+    """Stacks a sequence's items. They must have one shape, which a call checks if it has to."""
+    if isinstance(sequence, Stacked):
+        return sequence.rows
+    if isinstance(sequence, Joined):
+        whole, axis, lengths = sequence.whole, sequence.axis, sequence.lengths
+        longest = sizes.measure(reducing.amax(shapes.pad(lengths, (0, 1))))
+        parted = (*whole.shape[:axis], *lengths.shape, longest, *whole.shape[axis + 1 :])
+        return moved(shapes.reshape(whole, parted), axis, 0)
+    if not sequence:
+        raise UnsupportedError("a sequence that starts empty may only be appended to")
+    items = [as_data(graph, item) for item in sequence]
+    try:
+        return shapes.stack(items)
+    except GraphError:
+        listed = ", ".join(str(item.shape) for item in items)
+        raise UnsupportedError(
+            f"a sequence's items have the shapes {listed}; "
+            "they must have one, since only a call knows which is where"
+        ) from None
+
+
+def _sequence(call: OnnxCall, position: int = 0) -> Any:
+    if not isinstance(call[position], list | Stacked | Joined):
+        raise GraphError("its operand is not a sequence")
+    return call[position]
+
+
+def _length(sequence: Any) -> int:
+    if isinstance(sequence, list):
+        return len(sequence)
+    return (sequence.rows if isinstance(sequence, Stacked) else sequence.lengths).shape[0]
+
+
+def _position(call: OnnxCall, number: int, default: int, last: int) -> Any:
+    """Returns a position counted from the start: a size, or a value. It may be at most `last`."""
+    (position,) = call.items("position", number) or [default]
+    count = _length(call[0])
+    if isinstance(position, Value):
+        position = functions.as_dtype(position, "int64")
+        # The gather checks it, and must not count it from the end a second time.
+        position = functions.where(position < -count, last + 1, position + (position < 0) * count)
+        return indexing.index_select(shapes.iota(call.graph, last + 1), 0, position)
+    problem = f"the position is {position}, and the sequence has {count} items"
+    call.graph.require([position >= -count, position <= last], problem)
+    return arguments.from_start(position, count)
+
+
+def _is_fixed(sequence: Any, position: Any) -> bool:
+    return isinstance(sequence, list) and type(position) is int
+
+
+converts("SequenceEmpty")(lambda call: [[]])
+converts("SequenceConstruct")(lambda call: [list(call.inputs)])
+converts("SequenceLength")(lambda call: [size_tensor(_length(_sequence(call)), "int64")])
+
+
+@converts("SequenceAt")
+def _at(call: OnnxCall) -> list[Any]:
+    sequence = _sequence(call)
+    position = _position(call, 1, 0, _length(sequence) - 1)
+    if _is_fixed(sequence, position):
+        return [sequence[position]]
+    if not isinstance(sequence, Joined):
+        return [indexing.index_select(rows_of(call.graph, sequence), 0, position)]
+    start = reducing.sum(sequence.lengths[:position])
+    return [shapes.slice(sequence.whole, sequence.axis, start, start + sequence.lengths[position])]
+
+
+@converts("SequenceInsert")
+def _insert(call: OnnxCall) -> list[Any]:
+    sequence = _sequence(call)
+    position = _position(call, 2, _length(sequence), _length(sequence))
+    if _is_fixed(sequence, position):
+        return [[*sequence[:position], call[1], *sequence[position:]]]
+    if isinstance(sequence, Joined) and call[2] is None:
+        return [appended(sequence, as_data(call.graph, call[1]))]
+    rows, row = rows_of(call.graph, sequence), rows_of(call.graph, [call[1]])
+    parts = [rows, row] if call[2] is None else [rows[:position], row, rows[position:]]
+    return [Stacked(shapes.concat(parts))]
+
+
+def appended(sequence: Joined, item: Value) -> Joined:
+    """Returns a sequence with one more item at its end."""
+    length = item.graph.constant(item.shape[sequence.axis], "int64")
+    lengths = shapes.concat([sequence.lengths, shapes.reshape(length, 1)])
+    return Joined(shapes.concat([sequence.whole, item], sequence.axis), sequence.axis, lengths)
+
+
+@converts("SequenceErase")
+def _erase(call: OnnxCall) -> list[Any]:
+    sequence = _sequence(call)
+    position = _position(call, 1, -1, _length(sequence) - 1)
+    if _is_fixed(sequence, position):
+        return [[*sequence[:position], *sequence[position + 1 :]]]
+    rows = rows_of(call.graph, sequence)
+    return [Stacked(shapes.concat([rows[:position], rows[position + 1 :]]))]
+
+
+@converts("SplitToSequence")
+def _split(call: OnnxCall) -> list[Any]:
+    x = as_data(call.graph, call[0])
+    dim = arguments.axis(call.get("axis", 0), x.ndim)
+    if call[1] is not None and call[1].ndim:
+        return [list(shapes.split(x, call.sizes("split", 1, 0), dim))]
+    each, keeps_axis = call.get("split", 1, 1), call[1] is not None or call.get("keepdims", 1)
+    if not is_dynamic(x.shape[dim]):
+        parts = shapes.split(x, each, dim) if x.shape[dim] else ()
+        return [[part if keeps_axis else shapes.squeeze(part, dim) for part in parts]]
+    if each != 1:
+        raise UnsupportedError(f"it cuts the dynamic size {x.shape[dim]} into parts of {each}")
+    rows = moved(x, dim, 0)
+    return [Stacked(shapes.unsqueeze(rows, dim + 1) if keeps_axis else rows)]
+
+
+@converts("ConcatFromSequence")
+def _concat(call: OnnxCall) -> Value:
+    sequence, axis, is_new = _sequence(call), call.need("axis"), call.get("new_axis")
+    if isinstance(sequence, list):
+        items = [as_data(call.graph, item) for item in sequence]
+        return (shapes.stack if is_new else shapes.concat)(items, axis)
+    is_joined = isinstance(sequence, Joined) and not is_new
+    if is_joined and arguments.axis(axis, sequence.whole.ndim) == sequence.axis:
+        return as_data(call.graph, sequence.whole)
+    rows = rows_of(call.graph, sequence)
+    return moved(rows, 0, arguments.axis(axis, rows.ndim)) if is_new else joined(rows, axis)
+
+
+def joined(rows: Value, axis: int) -> Value:
+    """Concatenates the rows of a stack along one of their own axes."""
+    axis = arguments.axis(axis, rows.ndim - 1)
+    return shapes.flatten(moved(rows, 0, axis), axis, axis + 1)
+
+
+@converts("SequenceMap")
+def _map(call: OnnxCall) -> list[Any]:
+    """Converts SequenceMap: as a copy of its body for each item of a list, and else as a scan."""
+    body, graph = call.need("body"), call.graph
+    mapped = [n for n, x in enumerate(call.inputs) if isinstance(x, list | Stacked | Joined)]
+
+    def step(items: list[Any]) -> list[Any]:
+        given = dict(zip(mapped, items, strict=True))
+        return call.subgraph(body, [given.get(n, x) for n, x in enumerate(call.inputs)])
+
+    sequences = [call[n] for n in mapped]
+    if all(isinstance(sequence, list) for sequence in sequences):
+        steps = [step(list(items)) for items in zip(*sequences, strict=True)]
+        return [[results[n] for results in steps] for n in range(len(body.output))]
+    rows = [rows_of(graph, sequence) for sequence in sequences]
+    stacks = add_scan(
+        lambda items: [as_data(graph, y) for y in step(items)], [], rows, rows[0].shape[0]
+    )
+    return list(map(Stacked, stacks))
+
+
+converts("Optional")(lambda call: [call[0]])
+converts("OptionalHasElement")(lambda call: [np.array(call[0] is not None)])
+
+
+@converts("OptionalGetElement")
+def _element(call: OnnxCall) -> list[Any]:
+    if call[0] is None:
+        raise GraphError("its optional is empty")
+    return [call[0]]
