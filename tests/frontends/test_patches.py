@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from onnx import TensorProto, helper
 from torch.nn import functional
 
 import tinyconv as tc
@@ -62,13 +63,63 @@ def test_indices_of_maxima(rank, target, rng):
         assert tc.compare(program, x).ok
 
 
+def unpooled(x, rank):
+    top, indices = tc.max_pool_with_indices(x, [3] * rank, 2, 1)
+    return tc.max_unpool(top * 2, indices, [3] * rank, 2, 1, x.shape)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "shape"), [(1, (2, 3, 8)), (2, (3, 6, 5)), (3, (1, 2, 4, 3, 5))])
+def test_max_unpool_with_gradients(rank, shape, rng):
+    def in_torch(x):
+        top, indices = getattr(functional, f"max_pool{rank}d")(x, 3, 2, 1, return_indices=True)
+        unpool = getattr(functional, f"max_unpool{rank}d")
+        return unpool(top * 2, indices, 3, 2, 1, x.shape[-rank:])
+
+    check_op(lambda x: unpooled(x, rank), in_torch, rng.normal(size=shape))
+
+
+def test_max_unpool_checks_its_indices():
+    graph = tc.Graph()
+    graph.output(
+        tc.max_unpool(graph.input("x", (1, 2, "t")), graph.input("i", (1, 2, "t"), "int64"), 2)
+    )
+    program, x = tc.compile(graph, checked=True), np.float32([[[5], [7]]])
+    assert program(x, np.int64([[[1], [0]]])).tolist() == [[[0, 5], [7, 0]]]
+    for index in 2, -1:
+        with pytest.raises(tc.InputError, match="out of range"):
+            program(x, np.int64([[[index], [0]]]))
+
+
+@pytest.mark.slow
+def test_onnx_indices_and_an_unpooled_odd_size(rng):
+    window = {"kernel_shape": [2, 2], "strides": [2, 2]}
+    nodes = [
+        helper.make_node("MaxPool", ["x"], ["top", "indices"], **window),
+        helper.make_node(
+            "MaxPool", ["x"], ["t", "i"], pads=[1, 0, 0, 1], storage_order=1, **window
+        ),
+        helper.make_node("Shape", ["x"], ["shape"]),
+        helper.make_node("MaxUnpool", ["top", "indices", "shape"], ["y"], **window),
+    ]
+    given = helper.make_tensor_value_info("x", TensorProto.FLOAT, [2, 3, "h", "w"])
+    graph = helper.make_graph(
+        nodes, "model", [given], list(map(helper.make_empty_tensor_value_info, "yi"))
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    session = pytest.importorskip("onnxruntime").InferenceSession(model.SerializeToString())
+    x = rng.normal(size=(2, 3, 5, 7)).astype("float32")
+    np.testing.assert_equal(tc.compile(tc.from_onnx(model))(x), session.run(None, {"x": x}))
+
+
+@pytest.mark.slow
 def test_from_torch(rng):
     def model(x):
         columns = functional.unfold(x.nan_to_num(0, 0, 0), 2, stride=3)
         return (
             functional.fold(columns, (7, 9), 2, stride=3),
             functional.max_pool2d(x[0], 3, 2, 1, return_indices=True),
-            functional.max_pool1d(x[0], 2, return_indices=True)[1],
+            functional.max_unpool1d(*functional.max_pool1d(x[0], 2, return_indices=True), 2),
             functional.adaptive_max_pool2d(x, (3, 1), return_indices=True),
         )
 

@@ -7,7 +7,7 @@ from onnx import helper
 from torchvision import ops as vision
 
 import tinyconv as tc
-from tests.helpers import Lambda, as_tensors, assert_close, check_op, graph_of, slow_except
+from tests.helpers import Lambda, as_tensors, assert_close, check_op, graph_of
 
 CUDA = {"target": "cuda", "emulate": True}
 
@@ -87,6 +87,21 @@ def test_gradients_of_rois(name, options):
     )
 
 
+@pytest.mark.parametrize("channels", [14, "c"])
+def test_a_last_vector_of_channels_reads_nothing_past_the_image(channels):
+    x, boxes = normal(1, 14, 1, 1), np.float32([[0, 0, 0, 1, 1]])
+    graph = tc.Graph()
+    image = graph.input("x", (1, 1, 1, channels), layout="NHWC")
+    graph.output(tc.roi_align(image, boxes, 1, sampling_ratio=1))
+    assert_close(tc.compile(graph, checked=True)(x.reshape(1, 1, 1, 14)), x)
+
+
+def test_a_fixed_count_of_no_boxes():
+    x, boxes = normal(1, 3, 4, 4), np.zeros((0, 5))
+    graph = graph_of(lambda x: (tc.roi_align(x, boxes, 2), tc.roi_pool(x, boxes, 2)), x.shape)
+    assert [y.shape for y in tc.compile(graph)(x)] == [(0, 3, 2, 2)] * 2
+
+
 def onnx_model(node, opset, *arrays):
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -109,7 +124,8 @@ def assert_like_onnx_runtime(node, opset, *arrays):
 ONNX_CASES = [(10, "avg", 0), (10, "max", 3), (16, "avg", 2), (16, "max", 0)]
 
 
-@pytest.mark.parametrize("case", slow_except(ONNX_CASES, (16, "max", 0)), ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ONNX_CASES, ids=str)
 def test_onnx_roi_align(case):
     opset, mode, ratio = case
     x = normal(2, 4, 9, 11) - 1
@@ -186,3 +202,59 @@ def test_deform_conv_by_whole_pixels_at_dynamic_sizes(rank):
 def test_refusals(build, message):
     with pytest.raises(tc.GraphError, match=message):
         graph_of(build, (1, 4, 5, 5))
+
+
+def random_network(rng):
+    """A sampling op among random layers, which fusion and layouts must cope with."""
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    channels, batch = pick(1, 2, 6, 8, 28, 64, 66, 130), pick(1, 2)
+    size = pick(1, 4, 9, 17), pick(1, 5, 8, 33)
+    shape = [pick(n, n, name) for n, name in zip((batch, *size), "nhw", strict=True)]
+    graph, dtype = tc.Graph(), pick("float32", "float32", "float32", "float64")
+    x = graph.input("x", (shape[0], channels, *shape[1:]), dtype)
+    arrays = [normal(batch, channels, *size)]
+
+    def layer(x, outputs, kernel=1):
+        weight = rng.normal(size=(outputs, x.shape[1], kernel, kernel)) / x.shape[1] ** 0.5
+        return tc.conv(x, weight, padding=kernel // 2)
+
+    x = pick(lambda: x, lambda: tc.relu(x), lambda: layer(x, channels), lambda: tc.flip(x, 1))()
+    if rng.random() < 0.3:
+        groups, offset_groups = (pick(1, 2) if channels % 2 == 0 else 1 for _ in range(2))
+        weight = rng.normal(size=(4, channels // groups, 3, 1))
+        offset, mask = layer(x, 6 * offset_groups), layer(x, 3 * offset_groups)
+        y = tc.deform_conv(x, offset, weight, padding=(1, 0), mask=pick(None, mask))
+    else:
+        arrays.append(boxes_in(arrays[0], count := pick(1, 2, 9, 21), seed=rng.integers(99)))
+        boxes = graph.input("boxes", (pick(count, "k"), 5), dtype)
+        bins = pick(1, 2, 7, (3, 16), (40, 30))
+        y = tc.roi_align(x, boxes, bins, 1.0, pick(0, 1, 2, 3), pick(False, True))
+        y = tc.roi_pool(x, boxes, 2) if rng.random() < 0.2 else y
+    for _ in range(rng.integers(3)):
+        y = pick(
+            lambda y: tc.tanh(y) + y,
+            lambda y: tc.concat([y, layer(y, 3)], 1),
+            lambda y: tc.concat(
+                [tc.relu(y), tc.expand(graph.constant(2, dtype), y.shape)], pick(0, 1)
+            ),
+            lambda y: layer(tc.relu(layer(y, 8, 3)), 16),
+            lambda y: tc.softmax(y, pick(1, 3)),
+            lambda y: tc.global_avg_pool(y),
+            lambda y: tc.transpose(y, 2, 3),
+        )(y)
+    graph.output(y, layout=pick("NCHW", "NHWC"))
+    if rng.random() < 0.2:
+        graph.output(x)
+    options = pick({}, {}, {}, {"layout": "NCHW"}, {"layout": "NHWC"}, {"arch": "x86-64-v2"}, CUDA)
+    return graph, arrays, options | {"threads": pick(1, 2, 5), "checked": pick(True, False)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(35, 65))
+def test_among_random_layers(seed):
+    graph, arrays, options = random_network(np.random.default_rng(seed))
+    result = tc.compare(tc.compile(graph, **options), *arrays)
+    assert result.ok, f"{result}\n{graph}"

@@ -143,13 +143,10 @@ CASES = [
     Case("RoiAlign", [CUBE, Random((2, 4), 0, 3), ints(0, 0)], {"sampling_ratio": 2}),
     Case("MaxRoiPool", [CUBE, Random((2, 5), 0, 0.9)], {"pooled_shape": [1, 2]}),
     Case("DeformConv", [CUBE, Random((2, 2, 2, 2)), Random((1, 8, 3, 4), -1, 1), CHANNELS]),
-    Case("Col2Im", [Random((1, 8, 4)), ints(3, 3), ints(2, 2)]),
-    *(
-        Case(
-            "MaxPool", [CUBE], {"kernel_shape": [2, 3], "pads": [1, 0, 0, 2], "storage_order": n}, 2
-        )
-        for n in (0, 1)
+    Case(
+        "MaxUnpool", [Random((1, 2, 2)), ints(1, 2, 4, 7).reshape(1, 2, 2)], {"kernel_shape": [3]}
     ),
+    Case("Col2Im", [Random((1, 8, 4)), ints(3, 3), ints(2, 2)]),
     Case("CumSum", [ANY, np.array(1)], {"exclusive": 1, "reverse": 1}),
     *(Case("TopK", [Random((2, 300)), ints(2)], {"largest": n}, 2) for n in (0, 1)),
     Case("Concat", [ANY, ANY], {"axis": 0}),

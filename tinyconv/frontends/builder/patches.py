@@ -7,9 +7,10 @@ second is that view's `Pullback`, in which each pixel gathers from the windows t
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tinyconv.errors import GraphError, UnsupportedError
+from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder import functions, shapes, takes
@@ -119,8 +120,6 @@ def fold(
         rank = _rank(output_size, kernel_size)
         if not rank or x.ndim not in (2, 3):
             raise GraphError(f"x has shape {x.shape}; it must be (batch, channels * taps, windows)")
-        if x.dtype not in FLOATS and ITEM_SIZE[x.dtype] > 4:
-            raise UnsupportedError(f"got {x.dtype}; it takes floats, or integers of up to 32 bits")
         size = arguments.per_axis("output_size", output_size, rank, 1, may_be_dynamic=True)
         taps = math.prod(arguments.per_axis("kernel_size", kernel_size, rank, 1))
         leading = (*x.shape[:-2], x.shape[-2] // taps)
@@ -130,12 +129,24 @@ def fold(
             f"x has shape {x.shape}; it must have a multiple of {taps} rows, and a column for "
             f"each of {patches.columns[-1]} windows",
         )
-        # A `Pullback` takes floats. float64 holds the sums of these integers exactly.
-        columns = x if x.dtype in FLOATS else functions.cast(x, "float64")
         adjoint = ops.Pullback(patches.view, (patches.padded,), operand=0, needs=())
-        image = step.add(adjoint, shapes.reshape(columns, patches.view.to), part="sums")
+
+        def summed(columns: Value) -> Value:
+            return step.add(adjoint, shapes.reshape(columns, patches.view.to), part="sums")
+
+        image = summed(x) if x.dtype in FLOATS else _on_integers(summed, x)
         if patches.padded != (*leading, *size):
             image = shapes.pad(image, [-amount for amount in patches.pads])
-        if x.dtype not in FLOATS:
-            image = functions.as_dtype(functions.cast(image, "int64"), x.dtype)
         return step.finish(image)
+
+
+def _on_integers(summed: Callable[[Value], Value], x: Value) -> Value:
+    """Applies a sum of floats to integers, in parts of 32 bits whose sums float64 holds exactly."""
+
+    def exactly(part: Value) -> Value:
+        return functions.cast(summed(functions.cast(part, "float64")), "int64")
+
+    wide = functions.as_dtype(x, "int64")
+    if ITEM_SIZE[x.dtype] <= 4:
+        return functions.as_dtype(exactly(wide), x.dtype)
+    return functions.as_dtype((exactly(wide >> 32) << 32) + exactly(wide & 0xFFFFFFFF), x.dtype)

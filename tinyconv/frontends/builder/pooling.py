@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, NamedTuple
 
 from tinyconv.errors import GraphError
@@ -10,8 +11,12 @@ from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder import shapes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import add_windowed, building, check_has_spatial_axes
+from tinyconv.frontends.builder.promotion import dtype_beside
+from tinyconv.frontends.builder.scattering import scatter_along
 from tinyconv.ir import ops
+from tinyconv.ir.ops.requirements import all_equal
 from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.types import Shape
 
 __all__ = [
     "adaptive_avg_pool",
@@ -21,6 +26,7 @@ __all__ = [
     "global_max_pool",
     "max_pool",
     "max_pool_with_indices",
+    "max_unpool",
 ]
 
 PoolKind = Literal["avg", "max"]
@@ -103,6 +109,47 @@ def max_pool_with_indices(
     top = max_pool(x, kernel_size, stride, padding, dilation, ceil_mode, name=name)
     op = ops.MaxPool(*pool_window(x, kernel_size, stride, padding, dilation))
     return top, indices_of_maxima(op, top, x)
+
+
+def unpool_into(x: Value, indices: Value, shape: Shape, first_axis: int) -> Value:
+    """Writes x into zeros of `shape`, at indices that count through the axes from `first_axis`."""
+    problem = f"x has shape {x.shape}, and the indices {indices.shape}; they must be the same"
+    x.graph.require(x.ndim == indices.ndim and all_equal(x.shape, indices.shape), problem)
+    flat = (*shape[:first_axis], math.prod(shape[first_axis:]))
+    zeros = shapes.expand(x.graph.constant(0, x.dtype), flat)
+    indices, x = (shapes.flatten(value, first_axis) for value in (indices, x))
+    return shapes.reshape(scatter_along(zeros, first_axis, indices, x, wraps=False), shape)
+
+
+def max_unpool(
+    x: Operand,
+    indices: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Any = None,
+    *,
+    name: str | None = None,
+) -> Value:
+    """Puts maxima back where `max_pool_with_indices` has found them, among zeros, in 1-D to 3-D.
+
+    The arguments are those of torch's `max_unpool2d`. `output_size` is by default the least that
+    the pool could have had. An index outside it makes the call fail.
+    """
+    with building("max_unpool", name, x=x) as (step, (x,)):
+        if not isinstance(indices, Value):
+            indices = step.constant(indices, dtype_beside(indices, "bool"), "indices")
+        kernel, strides, pads, _ = pool_window(x, kernel_size, stride, padding, 1)
+        rank = len(kernel)
+        if x.ndim - rank not in (1, 2):
+            raise GraphError(f"x has shape {x.shape}; it must be channels of {rank}-D images")
+        if output_size is None:
+            geometry = zip(x.shape[-rank:], strides, kernel, pads, strict=True)
+            output_size = [(n - 1) * s + k - 2 * pad for n, s, k, pad in geometry]
+        elif arguments.is_sequence(output_size) and len(output_size) == x.ndim:
+            output_size = output_size[-rank:]  # It is a whole shape.
+        size = arguments.per_axis("output_size", output_size, rank, 1, may_be_dynamic=True)
+        return step.finish(unpool_into(x, indices, (*x.shape[:-rank], *size), x.ndim - rank))
 
 
 def avg_pool(

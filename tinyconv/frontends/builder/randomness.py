@@ -157,8 +157,7 @@ def multinomial(
         total = shapes.slice(sums, -1, classes - 1)
         if replacement:  # Each draw counts the running sums that a uniform number has reached.
             reached = rand(x.graph, (*x.shape[:-1], count), "float64") * total
-            is_passed = shapes.unsqueeze(sums, -2) <= shapes.unsqueeze(reached, -1)
-            drawn = reducing.sum(is_passed, -1)
+            drawn = sorting.searchsorted(sums, reached, right=True)
         else:  # The classes race, each with an exponential time at a rate of its weight.
             x.graph.require(count <= classes, f"{count} samples cannot all differ among {classes}")
             times = -functions.log(rand_like(weights))

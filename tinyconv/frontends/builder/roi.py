@@ -121,7 +121,7 @@ def _most(counts: Value, limit: int) -> int:
     """Returns the largest of some counts as a size, which is from 1 to `limit`. NaN counts as 1."""
     counts = shapes.flatten(where(counts > 1, minimum(counts, limit), 1))
     largest = reducing.amax(shapes.pad(counts, (0, 1), value=1))  # There may be no boxes.
-    return measure(as_dtype(largest, "int64"), hint=TYPICAL_TAPS)
+    return measure(as_dtype(largest - 1, "int64"), hint=TYPICAL_TAPS - 1) + 1
 
 
 def _bilinear_taps(

@@ -106,8 +106,6 @@ def evaluate_constant(
     if op_type == "ConstantOfShape":
         return [np.full(call[0].tolist(), fill_of(call))]
     with np.errstate(all="ignore"):
-        if op_type == "MaxRoiPool":
-            return [gaps.max_roi_pool(call)]
         if op_type == "Range" and call[0].dtype.kind == "i":
             return [gaps.integer_range(call)]
         if op_type in CONVERTERS and op_type not in (*models.WITH_SUBGRAPHS, *models.ON_CONTAINERS):

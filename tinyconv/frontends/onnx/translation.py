@@ -198,6 +198,8 @@ class OnnxTranslator:
             return False
         if op_type == "Dropout" and randomness.drops_elements(call):
             return False
+        if op_type != "Dropout" and any(n.op_type == "Dropout" for n in models.nested(call.node)):
+            return False  # Only its converter can tell whether that one drops anything.
         return not self._keeps_stored_form(call)
 
     def _translate_body(self, call: OnnxCall) -> list[Any]:

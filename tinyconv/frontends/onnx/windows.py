@@ -158,9 +158,30 @@ def _max_pool(call: OnnxCall) -> list[Value]:
     return [top, indices + shapes.reshape(planes, (*x.shape[:2], *[1] * len(size)))]
 
 
+@converts("MaxUnpool")
+def _max_unpool(call: OnnxCall) -> Value:
+    """Converts the inverse of a pool, whose indices count through the whole result."""
+    x, indices = call.x, call.value(1)
+    geometry = x.shape[2:], _per_axis(call, "strides", 1), call.need("kernel_shape")
+    axes = zip(*geometry, explicit_pads(call), strict=True)
+    least = (*x.shape[:2], *((n - 1) * s + k - sum(pads) for n, s, k, pads in axes))
+    shape = least if call[2] is None else call.sizes("output_shape", 2, 0)
+    if shape == least or _come_from_a_pool(indices):
+        return pooling.unpool_into(x, indices, shape, 0)
+    # ONNX's own tests count other indices in the least shape, and pad that at its far edges.
+    pads = [(0, size - smallest) for size, smallest in zip(shape, least, strict=True)]
+    return shapes.pad(pooling.unpool_into(x, indices, least, 0), torch_pad_list(pads))
+
+
+def _come_from_a_pool(indices: Value) -> bool:
+    network = indices.graph.network
+    sources = network.needed_for([indices.name])
+    return any(isinstance(n.op, ops.MaxPoolIndices) and n.name in sources for n in network.nodes)
+
+
 @converts("Col2Im")
 def _col2im(call: OnnxCall) -> Value:
-    size, kernel = call.need("image_shape", 1), call.need("block_shape", 2)
+    size, kernel = call.sizes("image_shape", 1, 1), call.need("block_shape", 2)
     pads = call.get("pads") or [0] * (2 * len(size))
     pairs = list(zip(pads[: len(size)], pads[len(size) :], strict=True))
     dilation, stride = call.get("dilations") or 1, call.get("strides") or 1

@@ -32,6 +32,7 @@ from tinyconv.ir.expr.nodes import rounds as rounds
 from tinyconv.ir.expr.nodes import select as select
 from tinyconv.ir.expr.nodes import transposed as transposed
 from tinyconv.ir.expr.nodes import widened as widened
+from tinyconv.ir.expr.traversal import all_reads as all_reads
 from tinyconv.ir.expr.traversal import gathers as gathers
 from tinyconv.ir.expr.traversal import loads as loads
 from tinyconv.ir.expr.traversal import map_children as map_children

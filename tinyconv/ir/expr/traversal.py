@@ -108,6 +108,11 @@ def gathers(expr: Expr) -> list[IndirectLoad]:
     return [part for part in subexpressions(expr) if isinstance(part, IndirectLoad)]
 
 
+def all_reads(expr: Expr) -> list[Load]:
+    """Lists the expression's loads, and then the origin of each indirect one."""
+    return loads(expr) + [gather.origin for gather in gathers(expr)]
+
+
 def unconditional(expr: Expr) -> Iterator[Expr]:
     """Yields the parts that are evaluated whatever the guards say, outer ones first."""
     yield expr

@@ -37,6 +37,7 @@ from tinyconv.ir.expr import (
     Expr,
     Load,
     Select,
+    all_reads,
     loads,
     replaced,
     select,
@@ -118,7 +119,7 @@ def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Bod
             if not (_is_dynamic_end(condition, tested) and tested <= store.target.variables):
                 guard.append(condition)
                 continue
-            can_fill = all(_can_overrun(load, var) for load in loads(value) for var in tested)
+            can_fill = all(_can_overrun(load, var) for load in all_reads(value) for var in tested)
             tests_one_row = len(tested) == 1 and tested.isdisjoint(lanes)
             if not can_fill and tests_one_row:
                 (row,) = tested

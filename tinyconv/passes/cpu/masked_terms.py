@@ -32,16 +32,16 @@ def _under_its_masks(store: Store) -> Statement:
             mask = _scalar(test)
             is_skipped = _scalar(other) == Const(IDENTITY[combine], term.dtype)
             if is_skipped and isinstance(mask, Load) and mask.width == 1 and gathers(term):
-                return When(mask, (_under_its_masks(replace(store, value=term)),))
+                return When(mask, (_under_its_masks(replace(store, value=term)),), often=True)
     return store
 
 
 def _hoisted(loop: For) -> Statement:
     """Moves the branch that is a loop's whole body outside it, if every step goes the same way."""
     match loop.body:
-        case (When(Load() as mask, body),) if loop.reduction or loop.kind == "unrolled":
+        case (When(Load() as mask, body, often=True),) if loop.reduction or loop.kind == "unrolled":
             if mask.buffer.scope == "argument" and loop.var not in mask.variables:
-                return When(mask, (_hoisted(loop.around(body)),))
+                return When(mask, (_hoisted(loop.around(body)),), often=True)
     return loop
 
 

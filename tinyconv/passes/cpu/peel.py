@@ -22,7 +22,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from tinyconv.ir.dtypes import ITEM_SIZE
-from tinyconv.ir.expr import CACHE_LINE, Buffer, Load
+from tinyconv.ir.expr import CACHE_LINE, Buffer, Load, all_reads
 from tinyconv.ir.index import Condition, Index, Var, index, within
 from tinyconv.ir.loops import (
     Body,
@@ -95,7 +95,7 @@ def _can_fill_vector(store: Store, lane: Var) -> bool:
         is_upper_bound = as_plain_int(condition.slack.stride(lane) or 0) < 0
         if not is_upper_bound or condition not in store.guard:
             return False
-    return all(_can_read_whole_vector(load, lane) for load in store.reads)
+    return all(_can_read_whole_vector(load, lane) for load in all_reads(store.value))
 
 
 def _can_read_whole_vector(load: Load, lane: Var) -> bool:

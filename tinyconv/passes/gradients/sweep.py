@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinyconv.ir import ops
-from tinyconv.ir.expr import Const, gathers, loads
+from tinyconv.ir.expr import Const, all_reads, loads
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
 from tinyconv.ir.types import Shape, TensorType
@@ -84,8 +84,7 @@ class Sweep:
             return cotangent[0]  # It passes through unchanged, as for an addition.
 
         roles = op.operand_names(len(types))
-        names = {load.buffer.name for load in read}
-        names.update(load.buffer.name for load in gathers(formula.value))
+        names = {load.buffer.name for load in all_reads(formula.value)}
         # An operand of another dtype is passed even if unread, since only its shape is stored.
         needs = [n for n, x in enumerate(types) if roles[n] in names or x.dtype != dy.dtype]
         needed = [x for n, x in enumerate(operands) if n in needs and isinstance(x, Node)]

@@ -20,7 +20,7 @@ from dataclasses import replace
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import IDENTITY
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.expr import Buffer, Const, IndirectLoad, Load, gathers, loads
+from tinyconv.ir.expr import Buffer, Const, Load, all_reads
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
@@ -102,8 +102,7 @@ class Rewriter:
 
 
 def _buffers_read(formula: Formula) -> tuple[Buffer, ...]:
-    reads: list[Load | IndirectLoad] = [*gathers(formula.value), *loads(formula.value)]
-    return tuple(dict.fromkeys(read.buffer for read in reads))
+    return tuple(dict.fromkeys(read.buffer for read in all_reads(formula.value)))
 
 
 Rule = Callable[[Rewriter, Node], Node | None]

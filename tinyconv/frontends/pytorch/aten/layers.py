@@ -21,6 +21,7 @@ from tinyconv.frontends.builder import (
     shapes,
 )
 from tinyconv.frontends.builder.graph import Operand, Value
+from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.pytorch.aten.registry import (
     AtenConverter,
     converts,
@@ -228,6 +229,13 @@ converts("max_pool1d_with_indices")(partial(_max_pool_with_indices, 1))
 converts("max_pool2d_with_indices")(partial(_max_pool_with_indices, 2))
 converts("max_pool3d_with_indices")(partial(_max_pool_with_indices, 3))
 converts("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d")(pooling.adaptive_avg_pool)
+
+
+@converts("max_unpool2d", "max_unpool3d")
+def _max_unpool(x: Operand, indices: Operand, size: Any, *stride_and_padding: Any) -> Value:
+    if not isinstance(x, Value):
+        x = as_value(indices.graph, x)
+    return pooling.max_unpool(x, indices, [1] * len(size), output_size=size)
 
 
 @converts("im2col")
