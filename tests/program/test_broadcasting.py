@@ -1,6 +1,7 @@
 """A dynamic size of 1 broadcasts, and two forms of one size need no code for that."""
 
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -103,3 +104,43 @@ def test_two_forms_of_one_size_are_not_stretched():
     dynamic = [{0: torch.export.Dim.AUTO}] * 2
     exported = torch.export.export(module, (x, x.clone()), dynamic_shapes=[tuple(dynamic)])
     assert not stretches(tc.from_torch(exported))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_random_layers_around_a_broadcast(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    channels = rng.choice([3, 16, 20])
+    weight = torch.randn(channels, channels, 3, 3) / channels / 3
+    layers = [
+        lambda x: x,
+        lambda x: nn.functional.conv2d(x, weight, padding=1).relu(),
+        lambda x: nn.functional.conv2d(x, weight[..., :1, :1]),
+        lambda x: nn.functional.max_pool2d(x, 3, 2, 1),
+        lambda x: x.softmax(1),
+        lambda x: x - x.mean((2, 3), True),
+    ]
+    before, after = rng.choice(layers), rng.choices(layers, k=2)
+    combine = rng.choice([torch.add, torch.mul, torch.maximum])
+
+    def function(x, y):
+        return after[1](after[0](combine(before(x), before(y))))
+
+    names = "nhw", [rng.choice(pair) for pair in ("nm", "hu", "wv")]
+    shapes = [(n, channels, h, w) for n, h, w in names]
+    examples = torch.randn(2, 2, channels, 12, 12)
+    graph = tc.from_torch(Lambda(function), *examples, shapes=shapes)
+    options = CUDA if seed % 3 == 2 else {"layout": rng.choice(["auto", "NCHW", "NHWC"])}
+    program, backward = (tc.compile(g, checked=True, **options) for g in (graph, tc.grad(graph)))
+    for _ in range(6):
+        sizes = {}
+        for pair, most in (("nm", 3), ("hu", 21), ("wv", 37)):
+            size = rng.randint(2, most)
+            sizes |= {name: rng.choice([1, size, size]) for name in pair}
+        x, y = (torch.randn([sizes.get(n, n) for n in shape]).requires_grad_() for shape in shapes)
+        want = function(x, y)
+        assert_same(program(x.detach(), y.detach()), want)
+        dy = torch.randn_like(want)
+        if layers[3] not in after:  # Repeated elements tie in a pool.
+            assert_same(backward(x.detach(), y.detach(), dy), torch.autograd.grad(want, (x, y), dy))

@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 import tinyconv as tc
 from tinyconv.frontends.onnx.importer import CONVERTERS
 from tinyconv.frontends.onnx.model import ON_CONTAINERS, RANDOM_PREFIXES, WITH_SUBGRAPHS
-from tinyconv.ir.dtypes import DTYPES, teach_numpy
+from tinyconv.ir.dtypes import DTYPES, UNSIGNED, teach_numpy
 
 OPSET = 24
 BOUNDS = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-12}
@@ -189,6 +189,10 @@ def allowed_dtypes(case):
     tried = [dtype for dtype in DTYPES if (case.op, dtype) != ("Resize", "bool")]  # no judge has it
     if case.op == "MaxRoiPool":  # Only ONNX Runtime has it, and only in this dtype.
         tried = ["float32"]
+    if case.op in ("ReduceLogSum", "ReduceLogSumExp"):  # No judge has these unsigned.
+        tried = [dtype for dtype in tried if dtype not in UNSIGNED]
+    if case.op == "Col2Im":  # It refuses integers that a float64 cannot add up.
+        tried = [dtype for dtype in tried if not dtype.endswith("int64")]
     return [dtype for dtype in tried if f"tensor({spelled.get(dtype, dtype)})" in allowed]
 
 

@@ -34,6 +34,8 @@ def _keeps_dtype(node: NodeProto, position: int) -> bool:
     """Tells whether ONNX gives an output the dtype of the node's first input."""
     if node.domain not in models.STANDARD_DOMAINS:
         return False
+    if node.op_type == "EyeLike":
+        return all(attribute.name != "dtype" for attribute in node.attribute)
     from onnx import defs
 
     schema = defs.get_schema(node.op_type)

@@ -55,9 +55,8 @@ def apply(
     match op:
         case ops.Elementwise(name) if name in ON_UINT64:
             with np.errstate(divide="ignore"):
-                return torch.as_tensor(
-                    to_tensor(np.array(ON_UINT64[name](*map(to_array, operands))))
-                )
+                result: Tensor = to_tensor(np.array(ON_UINT64[name](*map(to_array, operands))))
+            return result
         case ops.Reduce("amax"):
             return on_signed(op, [signed[0] ^ TOP_BIT]) ^ TOP_BIT
         case ops.Argsort() | ops.SearchSorted():
@@ -72,6 +71,4 @@ def apply(
             return ordered[on_signed(op, [ranks]).long()] ^ TOP_BIT
         case ops.Pad(value=value):
             return on_signed(replace(op, value=wrapped(int(value), "int64")), signed)
-    if hasattr(op, "descending"):  # It sorts, and gives positions.
-        return on_signed(op, [signed[0] ^ TOP_BIT, *signed[1:]])
     return on_signed(op, signed)
