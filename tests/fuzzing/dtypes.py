@@ -21,7 +21,8 @@ ARITHMETIC = [
     *(f"{{x}} {operator} {{y}}" for operator in ["+", "-", "&", "|", "^"]),
     *("{x} * {k}", "{k} - {x}", "{x} + 0.25", "-{x}", "~{x}", "{x}.abs()", "{x}.sign()"),
     *("{x} // {k}", "{x} % {k}", "{x}.fmod({k})", "{x}.div({k}, rounding_mode='trunc')"),
-    *("{x} << {k}", "{x} >> {k}", "{x} >> {y}", "{x}.sign().prod({dim}, True)"),
+    *("({x} + 0) << {k}", "({x} + 0) >> {k}", "({x} + 0) >> ({y} + 0)"),  # no booleans
+    "{x}.sign().prod({dim}, True)",
     *("{x}.relu()", "{x}.clamp(1, 90)", "torch.maximum({x}, {y})", "torch.minimum({x}, {y})"),
     *(f"{{x}}.{name}()" for name in ("round", "floor", "ceil", "trunc")),
     *(f"{{x}}.{name}({{dim}}, True)" for name in ("sum", "amax", "amin")),
