@@ -10,6 +10,7 @@ from pathlib import Path as _Path
 from typing import Any
 
 from tinyconv.compiler.choices import Choices as Choices
+from tinyconv.compiler.user_passes import rewrite as rewrite
 from tinyconv.frontends import onnx_importer as _onnx_importer
 from tinyconv.frontends.builder import formula as formula
 from tinyconv.frontends.builder.assigning import *
@@ -44,7 +45,7 @@ from tinyconv.frontends.builder.suppression import *
 from tinyconv.frontends.builder.trigonometry import *
 from tinyconv.frontends.builder.user_converters import converting as _converting
 from tinyconv.frontends.builder.user_ops import *
-from tinyconv.ir import ops as ops
+from tinyconv.ir import all_ops as _all_ops
 from tinyconv.ir.formula import Formula as Formula
 from tinyconv.ir.graph import Network as Network
 from tinyconv.ir.graph import Node as Node
@@ -52,7 +53,6 @@ from tinyconv.ir.index import Var as _Var
 from tinyconv.ir.module import Module as Module
 from tinyconv.ir.ops import Op as Op
 from tinyconv.passes.graph.rewriter import Rewriter as Rewriter
-from tinyconv.passes.graph.rewriter import rewrite as rewrite
 from tinyconv.passes.loop.schedule import Schedule as Schedule
 from tinyconv.program.compiling import compile as compile
 from tinyconv.program.tuning import tune as tune
@@ -65,6 +65,7 @@ from tinyconv.tools.transforms.calibration import quantize as quantize
 from tinyconv.tools.transforms.gradients import grad as grad
 from tinyconv.tools.transforms.parsing import parse as parse
 
+ops = _all_ops
 Axis = _Var  # the type of the index variables that an op's `formula` gets
 
 

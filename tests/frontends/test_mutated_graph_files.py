@@ -10,11 +10,13 @@ import pytest
 
 import tinyconv as tc
 from tests.frontends.test_graph_files import Scale, Shift
+from tests.helpers import graph_of
 from tinyconv.archive import ArrayTable, write_archive
 from tinyconv.errors import FormatError
 from tinyconv.frontends.builder.graph import load_graph
 from tinyconv.frontends.graph_files import encode_graph
 from tinyconv.frontends.structure import Structure
+from tinyconv.ir.graph import TOKEN, make_node
 from tinyconv.ir.verify import verify
 
 WRONG_ITEMS = [
@@ -44,7 +46,19 @@ def lowered(rng):
     return graph.with_network(program.ir("lower_conv"))
 
 
+def regions(rng):
+    def model(x):
+        kept = x[: tc.measure(tc.sum(x[:, 0] > 0))]
+        y = tc.cond(x[0, 0] > 0, lambda: kept, lambda: x[1:])
+        longer = lambda y: tc.concat([y, y])  # noqa: E731
+        y = tc.while_loop(lambda y: tc.sum(y) > 1e9, longer, y)
+        return tc.scan(lambda total, row: (total + row, total), x[0], y)
+
+    return graph_of(model, ("n", 3))
+
+
 GRAPHS = {
+    "regions": regions,
     "fixed": lambda rng: layers(rng, (1, 12, 12, 3)),
     "dynamic": lambda rng: layers(rng, ("n", "h", 12, 3)),
     "lowered": lowered,
@@ -103,6 +117,22 @@ def test_a_formula_calls_only_known_functions(function, rng, tmp_path):
     sample = Sample(lowered(rng), tmp_path / "graph")
     with pytest.raises(FormatError, match="there is no function"):
         sample.load(json.dumps(sample.data).encode().replace(b'"mul"', function))
+
+
+@pytest.mark.parametrize(("depth", "is_shared"), [(40, False), (25, True)])
+def test_regions_cannot_be_too_deep_or_stand_for_too_many(depth, is_shared, tmp_path):
+    flag = make_node("flag", tc.ops.Input(TOKEN), ())
+    inner = plain = tc.ops.Region.of([flag], ["flag"])
+    for _ in range(depth):
+        op = tc.ops.Cond(inner, inner if is_shared else plain, ((),))
+        node = make_node("cond", op, [flag, flag])
+        result = make_node("y", tc.ops.Result(0, (), "bool"), [node])
+        inner = tc.ops.Region.of([flag, node, result], ["y"])
+    graph = tc.Graph()  # Building on these nodes would visit each region again and again.
+    graph._nodes.update(inner.network.by_name)
+    with pytest.raises(FormatError, match="regions are too many or deep"):
+        sample = Sample(graph, tmp_path / "graph")
+        sample.load(sample.data)
 
 
 def with_size(data, *parts):

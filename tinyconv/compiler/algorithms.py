@@ -12,6 +12,7 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.regions import map_nodes
 from tinyconv.ir.target import Cpu, Target
 from tinyconv.passes.choice import Convolution
 
@@ -22,7 +23,7 @@ def with_algorithms(network: Network, algorithms: Mapping[str, str]) -> Network:
         raise GraphError(f"algorithms is {algorithms!r}; give a dict from a layer's name to one")
     if not algorithms:
         return network
-    nodes = dict(network.by_name)
+    chosen: dict[Node, Node] = {}
     convolutions = _convolutions_by_layer(network)
     for layer, requested in algorithms.items():
         if layer not in convolutions:
@@ -32,8 +33,8 @@ def with_algorithms(network: Network, algorithms: Mapping[str, str]) -> Network:
             assert isinstance(node.op, Convolution)
             allowed = ("auto", *node.op.algorithms)
             algorithm = arguments.choice(f"the algorithm of {node.name!r}", requested, allowed)
-            nodes[node.name] = replace(node, op=replace(node.op, algorithm=algorithm))
-    return replace(network, nodes=tuple(nodes.values()))
+            chosen[node] = replace(node, op=replace(node.op, algorithm=algorithm))
+    return map_nodes(network, lambda x: chosen.get(x, x) if isinstance(x.op, Convolution) else x)
 
 
 def restore_algorithms(network: Network, algorithms: Mapping[str, str], pass_name: str) -> Network:
@@ -60,10 +61,10 @@ def restore_algorithms(network: Network, algorithms: Mapping[str, str], pass_nam
 
 def check_winograd(network: Network, target: Target) -> None:
     """Raises UnsupportedError if a convolution asks for Winograd's algorithm and cannot have it."""
-    for node in filter(_asks_for_winograd, network.nodes):
+    for node in filter(_asks_for_winograd, network.flattened.nodes):
         try:
             if isinstance(node.op, ops.Conv):
-                weight = network.operands(node)[1]
+                weight = network.flattened.operands(node)[1]
                 node.op.check_winograd(weight.type.shape)
             elif isinstance(node.op, ops.WeightGradient):
                 node.op.conv.check_winograd(node.type.shape)
@@ -82,7 +83,7 @@ def _asks_for_winograd(node: Node) -> bool:
 
 def _convolutions_by_layer(network: Network) -> dict[str, list[Node]]:
     convolutions: dict[str, list[Node]] = {}
-    for node in network.nodes:
+    for node in network.all_nodes():
         if isinstance(node.op, Convolution):
             convolutions.setdefault(node.layer, []).append(node)
     return convolutions

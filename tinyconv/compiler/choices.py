@@ -39,6 +39,7 @@ def describe_setting(setting: Setting) -> str:
 def signatures(network: Network) -> dict[str, str]:
     """Says, for each layer, what it computes and from what. Stored choices hold these too."""
     calls: dict[str, list[str]] = {}
+    network = network.flattened
     for node in network.nodes:
         if not isinstance(node.op, ops.Constant):
             parts = [*(str(x.type) for x in network.operands(node)), *format_attributes(node.op)]

@@ -140,12 +140,12 @@ class Compiled:
     def arena_bytes(self) -> int:
         """The working memory of one call: values between kernels, and every thread's scratch.
 
-        Dynamic sizes count at their size hints.
+        Dynamic sizes count at their size hints, those that depend on the data too.
         """
-        outline = self.compilation.outline.at(list(self.shape_function.typical.values()))
+        outline = self.compilation.outline.at(self.shape_function.typical)
         if isinstance(self.backend, CpuBackend):
-            return outline.arena_bytes(self.backend.threads)
-        return outline.value_bytes
+            return outline.arena_bytes(self.backend.threads) + outline.heap_bytes
+        return outline.value_bytes + outline.heap_bytes
 
     # The stages.
 

@@ -11,9 +11,10 @@ from dataclasses import replace
 from typing import Any, cast
 
 from tinyconv.errors import GraphError, ScheduleError
+from tinyconv.ir.binding import symbols_in
 from tinyconv.ir.graph import Network
 from tinyconv.ir.loops import Kernel
-from tinyconv.ir.module import Module
+from tinyconv.ir.module import Module, ShapeConstraints
 from tinyconv.ir.schedules import Step, Steps, WrittenSchedule, sections
 from tinyconv.passes.choice import Setting
 from tinyconv.passes.loop.completion import replay, written_plans
@@ -54,7 +55,8 @@ class LayerLowering:
         """Returns the textbook loops of the whole graph, under the graph steps among `steps`."""
         draft = tuple(_graph_steps(steps))
         if draft not in self._modules:
-            passes = built_in_passes(self.setting, schedules={self.layer: draft})
+            given = ShapeConstraints(tuple(symbols_in(self.network.inputs)))
+            passes = built_in_passes(self.setting, given, {self.layer: draft})
             stages = run_passes(
                 Stage("graph", self.network), split_after(passes, "lower_to_loops")[0]
             )
@@ -92,7 +94,7 @@ def write_schedules(
         raise GraphError(f"schedules is {schedules!r}; give a dict from a layer's name to one")
     written = {}
     for layer, given in schedules.items():
-        if not any(layer in node.layers for node in network.nodes):
+        if not any(layer in node.layers for node in network.all_nodes()):
             raise GraphError(f"schedules names {layer!r}, but the layers are {list(layers)}")
         try:
             is_function = callable(given)

@@ -8,7 +8,7 @@ same inputs and outputs, since callers' arrays are checked against the graph as 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
@@ -23,10 +23,12 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.module import Module
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import Absent
-from tinyconv.ir.regions import map_nodes, with_region_constraints
+from tinyconv.ir.regions import in_every_region, map_nodes, with_region_constraints
 from tinyconv.ir.types import Layout, TensorType
 from tinyconv.ir.verify import verify
 from tinyconv.passes.choice import Convolution
+from tinyconv.passes.graph import rewriter
+from tinyconv.passes.graph.constants import move_constants_inside
 from tinyconv.passes.running import Pass
 
 IR = TypeVar("IR", bound=Network | Module)
@@ -45,6 +47,16 @@ class UserPasses(NamedTuple):
 
     early: list[Pass]
     late: dict[str, list[Pass]]  # under the name of the built-in pass that they follow
+
+
+def rewrite(network: Network, rule: rewriter.Rule) -> Network:
+    """Applies `rule` to each node in order, those in branches and loops too, and drops dead code.
+
+    The rule gets a `Rewriter` and a node, and returns the node to take its place, or None to keep
+    it. Constants first move into the regions that read them, where a rule looks for weights.
+    """
+    movable = in_every_region(network, move_constants_inside)
+    return in_every_region(movable, partial(rewriter.rewrite, rule=rule))
 
 
 def read_user_passes(
@@ -98,11 +110,10 @@ def _checked_early(
 
     def run(network: Network) -> Network:
         result = _verified(function(network), network)
-        for node in result.nodes:
-            old = network.by_name.get(node.name)
-            if old != node or _operand_types(network, node) != _operand_types(result, node):
-                _check_unplanned(node)
-                _check_new_node(result, node, samples)
+        for scope, node in _new_nodes(network, result):
+            _check_unplanned(node)
+            _check_new_node(scope, node, samples)
+        result = with_region_constraints(result)
         return restore_algorithms(result, algorithms, name_of(function))
 
     return run
@@ -116,9 +127,8 @@ def checked_late(function: Callable[[Any], Any]) -> Callable[[Any], Network | Mo
         if isinstance(result, Network):
             # No shape function describes a late stage, so only static shapes can be checked.
             sizes: list[dict[str, int]] = [] if result.is_dynamic else [{}]
-            for node in result.nodes:
-                if node != cast(Network, ir).by_name.get(node.name):
-                    _check_new_node(result, node, lambda: sizes)
+            for scope, node in _new_nodes(cast(Network, ir), result):
+                _check_new_node(scope, node, lambda: sizes)
         return result
 
     return run
@@ -150,6 +160,18 @@ def _signature(ir: Network | Module) -> tuple[object, ...]:
 
 def _operand_types(network: Network, node: Node) -> list[TensorType]:
     return [network[name].type for name in node.inputs]
+
+
+def _new_nodes(before: Network, after: Network) -> Iterator[tuple[Network, Node]]:
+    """Yields each node that is new or has operands of new types, with the network that has it."""
+    old: dict[str, list[tuple[Node, list[TensorType]]]] = {}
+    for scope in before.all_networks():
+        for node in scope.nodes:
+            old.setdefault(node.name, []).append((node, _operand_types(scope, node)))
+    for scope in after.all_networks():
+        for node in scope.nodes:
+            if (node, _operand_types(scope, node)) not in old.get(node.name, ()):
+                yield scope, node
 
 
 def _check_new_node(network: Network, node: Node, samples: SampleSizes) -> None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -75,6 +75,11 @@ class Node:
         return self.op.regions if isinstance(self.op, Control) else ()
 
     @property
+    def is_token(self) -> bool:
+        """Tells whether it is a node of control flow that has no value of its own."""
+        return self.op.is_control and not isinstance(self.op, Result)
+
+    @property
     def binding(self) -> BindingTime:
         """Tells when the value is known, provided that constants have been folded.
 
@@ -83,6 +88,10 @@ class Node:
         if not isinstance(self.op, Constant):
             return BindingTime.INPUT
         return BindingTime.PARAMETER if self.op.is_parameter else BindingTime.CONSTANT
+
+
+Watcher = Callable[[Node, Any], None]
+"""Receives each value of a network as it is made: in regions too, and there on every run."""
 
 
 @frozen
@@ -139,6 +148,44 @@ class Network:
                 yield from region.network.all_nodes()
             yield node
 
+    def all_networks(self) -> Iterator[Network]:
+        """Yields this network, and then that of each region at any depth."""
+        yield self
+        for node in self.nodes:
+            for region in node.regions:
+                yield from region.network.all_networks()
+
+    def scope_of(self, name: str) -> Network:
+        """Returns the outermost network that has a node of this name."""
+        return next((each for each in self.all_networks() if name in each.by_name), self)
+
+    @cached_property
+    def flattened(self) -> Network:
+        """Gives the nodes of all regions as one network, to search and to draw but not to run.
+
+        A capture is replaced by the value outside. Any other input of a region reads its operand,
+        and a node with regions reads their outputs too.
+        """
+        if not self.has_regions:
+            return self
+        nodes: list[Node] = []
+
+        def add(network: Network, passed: Mapping[str, str], captured: Mapping[str, str]) -> None:
+            for node in (node for node in network.nodes if node.name not in captured):
+                operands = [captured.get(name, name) for name in node.inputs]
+                yielded: list[str] = []
+                for region in node.regions:
+                    ports = [port.name for port in region.network.inputs]
+                    pairs = list(zip(ports, operands[len(operands) - len(ports) :], strict=True))
+                    own = len(ports) - cast(Control, node.op).captures
+                    add(region.network, dict(pairs[:own]), inner := dict(pairs[own:]))
+                    yielded += (inner.get(o.value, o.value) for o in region.network.outputs)
+                operands += [passed[node.name]] if node.name in passed else yielded
+                nodes.append(replace(node, inputs=tuple(operands)))
+
+        add(self, {}, {})
+        return replace(self, nodes=tuple(nodes))
+
     def all_late_sizes(self) -> list[Symbol]:
         """Lists the sizes that its nodes define, in their order, and those in regions too."""
         definers = (node.op for node in self.all_nodes() if isinstance(node.op, Control))
@@ -188,7 +235,8 @@ class Network:
         times: dict[str, BindingTime] = {}
         for node in self.nodes:
             latest = max((times[name] for name in node.inputs), default=node.binding)
-            is_for_each_call = node.op.is_control or self.has_dynamic_attributes(node)
+            is_for_each_call = node.op.is_control or isinstance(node.op, Input)
+            is_for_each_call = is_for_each_call or self.has_dynamic_attributes(node)
             times[node.name] = BindingTime.INPUT if is_for_each_call else latest
         return times
 
@@ -265,9 +313,11 @@ class Network:
     def formula(self, node: Node) -> Formula:
         return node.op.formula_for(*(operand.type for operand in self.operands(node)))
 
-    def evaluate(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def evaluate(
+        self, inputs: Mapping[str, Array], watch: Watcher | None = None
+    ) -> dict[str, Array]:
         """Computes every value with NumPy, and returns them by name in their logical shapes."""
-        return Interpreter(evaluate_node, _stack_arrays).values(self, inputs)
+        return Interpreter(evaluate_node, _stack_arrays, watch).values(self, inputs)
 
 
 @frozen
@@ -351,6 +401,7 @@ class Interpreter:
 
     compute: Callable[[Node, list[Any]], Any]  # gives a node's value, from its operands
     stack: Callable[[list[Any], TensorType], Any]  # joins rows; the type serves if there are none
+    watch: Watcher | None = None
     sizes: dict[str, int] = field(default_factory=dict)
 
     def values(self, network: Network, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -358,19 +409,19 @@ class Interpreter:
         values = dict(inputs)
         results: dict[str, list[Any]] = {}
         for node in network.nodes:
-            if isinstance(node.op, Input):
-                continue
             if isinstance(node.op, Result):
                 values[node.name] = results[node.inputs[0]][node.op.number]
-                continue
-            operands = [values[name] for name in node.inputs]
-            node = self._with_sizes(network, node)
-            if isinstance(node.op, Control):
-                results[node.name] = node.op.run(operands, self)
-                declared = [result.shape for result in node.op.results]
-                self.learn(declared, [tuple(result.shape) for result in results[node.name]])
-            else:
+            elif not isinstance(node.op, Input):
+                operands = [values[name] for name in node.inputs]
+                node = self._with_sizes(network, node)
+                if isinstance(node.op, Control):
+                    results[node.name] = node.op.run(operands, self)
+                    declared = [result.shape for result in node.op.results]
+                    self.learn(declared, [tuple(result.shape) for result in results[node.name]])
+                    continue
                 values[node.name] = self.compute(node, operands)
+            if self.watch:
+                self.watch(node, values[node.name])
         return values
 
     def call(self, region: Region, operands: Sequence[Any]) -> list[Any]:

@@ -7,7 +7,7 @@ out before the call. It lies in a *block* of the heap, which grows before a step
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -284,15 +284,12 @@ class Module:
         """Drops the kernels' statements, which leaves all that a runtime needs beside the code."""
         return self.map_kernels(lambda kernel: replace(kernel, body=(), plans=()))
 
-    def at(self, given: Sequence[int]) -> Module:
-        """Fixes its memory for one call's sizes, given in order. Statements stay dynamic.
-
-        A call's table may be given, in which the late sizes follow the others.
-        """
+    def at(self, sizes: Mapping[str, int]) -> Module:
+        """Fixes its memory for some sizes, and the hints of any others. Statements stay dynamic."""
         symbols = (*self.shape_constraints.sizes, *self.late_sizes)
         if not symbols:
             return self
-        value = evaluator({s.name: n for s, n in zip(symbols, given, strict=False)})
+        value = evaluator({s.name: sizes.get(s.name, s.typical) for s in symbols})
         slots = {name: map_sizes(slot, value) for name, slot in self.slots.items()}
         kernels = tuple(
             replace(k, shared_bytes=value(k.shared_bytes), worker_bytes=value(k.worker_bytes))
@@ -310,6 +307,15 @@ class Module:
     def arena_padding(self) -> int:
         """The bytes after the scratch, into which a vector may reach if sizes are dynamic."""
         return TAIL_PADDING if self.shape_constraints.sizes or self.late_sizes else 0
+
+    @property
+    def heap_bytes(self) -> int:
+        """Adds up the largest value of each block. The sizes must be static."""
+        blocks: dict[int, int] = {}
+        for slot in self.slots.values():
+            if slot.block is not None:
+                blocks[slot.block] = max(blocks.get(slot.block, 0), slot.buffer.bytes)
+        return sum(blocks.values())
 
     def arena_bytes(self, workers: int) -> int:
         """Returns the working memory of a call: the values, and the most scratch of any kernel.

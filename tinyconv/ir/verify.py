@@ -54,11 +54,7 @@ def _verify_values(network: Network) -> None:
         defined[node.name] = node
     for output in network.outputs:
         check(output.value in defined, f"output {output.name!r} has no value")
-        check(not _is_token(defined[output.value]), f"output {output.name!r} is a token")
-
-
-def _is_token(node: Node) -> bool:
-    return node.op.is_control and not isinstance(node.op, Result)
+        check(not defined[output.value].is_token, f"output {output.name!r} is a token")
 
 
 def _verify_control(node: Node, operands: list[Node]) -> None:
@@ -69,7 +65,7 @@ def _verify_control(node: Node, operands: list[Node]) -> None:
             plain = Input(TensorType.plain(port.type.shape, port.type.dtype))
             check(port.op == plain, f"{port.name!r} is a region's input, so it must be plain")
     if not isinstance(node.op, Result):
-        check(not any(map(_is_token, operands)), f"{node.name!r} reads a token")
+        check(not any(x.is_token for x in operands), f"{node.name!r} reads a token")
         return
     results = [y for x in operands if isinstance(x.op, Control) for y in x.op.results]
     is_there = len(operands) == 1 and 0 <= node.op.number < len(results)

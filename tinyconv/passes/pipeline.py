@@ -6,10 +6,11 @@ to `lower_to_loops` work on the graph, and those after it on loops. `running.py`
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 
 from tinyconv.ir import ops
+from tinyconv.ir.graph import Network
 from tinyconv.ir.module import STATIC, ShapeConstraints
 from tinyconv.ir.regions import in_every_region
 from tinyconv.ir.schedules import NO_SCHEDULES, Schedules, written_layers
@@ -61,9 +62,26 @@ from tinyconv.passes.quantization import fold_quantization
 from tinyconv.passes.running import EachKernel, Pass
 
 
+class _WholeGraph(partial[Network]):
+    """Marks a pass that enters regions itself, as one must that looks for a layer by its name."""
+
+
 def _everywhere(passes: list[Pass]) -> list[Pass]:
     """Makes passes on graphs apply to each region too, so that none need know of regions."""
-    return [(name, partial(in_every_region, transform=transform)) for name, transform in passes]
+    return [
+        (name, run if isinstance(run, _WholeGraph) else partial(in_every_region, transform=run))
+        for name, run in passes
+    ]
+
+
+def _planning(plan: Callable[..., Network], target: Target, schedules: Schedules) -> _WholeGraph:
+    """Returns the pass `plan_tiles`, which first marks the sums that `fuse_rows` has made."""
+
+    def run(network: Network) -> Network:
+        marked = attach_schedules(network, schedules, target, is_last=True)
+        return in_every_region(marked, lambda each: plan(each, target, schedules))
+
+    return _WholeGraph(run)
 
 
 def with_weights(target: Target | None = None, kept: Collection[str] = ()) -> list[Pass]:
@@ -101,7 +119,7 @@ def _to_contractions(setting: Setting, schedules: Schedules) -> list[Pass]:
         ("fold_weights", fold_weights),
     ]
     if written_layers(schedules):
-        attach = partial(attach_schedules, schedules=schedules, target=setting.target)
+        attach = _WholeGraph(attach_schedules, schedules=schedules, target=setting.target)
         passes.append(("attach_schedules", attach))
     return _everywhere(passes)
 
@@ -118,7 +136,7 @@ def _for_cpu(
         ("assign_layout", partial(assign_layout, target=cpu, option=layout)),
         ("lay_out_indirect_sums", lay_out_indirect_sums),
         ("fuse_row_inputs", partial(fuse_gathers, into_copies=False)),
-        ("plan_tiles", partial(plan_tiles, cpu=cpu, schedules=schedules)),
+        ("plan_tiles", _planning(plan_tiles, cpu, schedules)),
         ("fuse_bands", partial(fuse_bands, cpu=cpu, schedules=schedules)),
         ("stage_inputs", stage_inputs),
         ("pack_weights", pack_weights),
@@ -147,7 +165,7 @@ def _for_gpu(
     on_graphs: list[Pass] = [
         ("fuse_rows", partial(fuse_gpu_rows, gpu=gpu, layout=layout)),
         ("inline_depthwise", partial(inline_depthwise, gpu=gpu)),
-        ("plan_tiles", partial(plan_gpu_tiles, gpu=gpu, schedules=schedules)),
+        ("plan_tiles", _planning(plan_gpu_tiles, gpu, schedules)),
         ("lower_reductions", partial(lower_reductions, gpu=gpu)),
         ("fuse_epilogues", fuse_epilogues),
         ("assign_layout", partial(assign_layout, target=gpu, option=layout)),

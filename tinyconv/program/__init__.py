@@ -220,20 +220,22 @@ class Program(Compiled):
     def run_stage(self, stage: str, /, *arrays: Any, values: bool = False, **by_name: Any) -> Any:
         """Executes a stage: a graph with NumPy, and loops by compiling them as they stand.
 
-        With `values`, the result is every value of a graph stage by name, channels-first.
+        With `values`, the result is every value of a graph stage by name, channels-first. A value
+        in a branch or a loop is that of its last run.
         """
         from tinyconv.ir.module import Module
         from tinyconv.tools.checking import stages
 
         stage = self.stage_named(stage)
         inputs = self.bind_arguments(arrays, by_name)
-        is_loops = isinstance(self.ir(stage), Module)
+        ir = self.ir(stage)
+        is_loops = isinstance(ir, Module)
         if values and is_loops:
             raise GraphError(
                 f"{stage!r} is a loop stage; values=True needs one before 'lower_to_loops'"
             )
-        if values:
-            by_value = stages.values_at(self, stage, self.sample_inputs(inputs))
+        if values and not isinstance(ir, Module):
+            by_value = stages.last_values(ir, self.sample_inputs(inputs))
             copies = [np.array(value) for value in by_value.values()]
             return dict(zip(by_value, self._tool_results(copies, inputs, "run_stage"), strict=True))
         if is_loops:

@@ -23,7 +23,7 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.graph import Network
+from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.target import Cpu
 from tinyconv.passes.choice import Convolution, ranked_algorithms
 from tinyconv.passes.cpu.tiles import ranked_tilings
@@ -41,14 +41,15 @@ Picks = dict[str, Schedule]  # by layer
 Candidates = Iterator[tuple[str, list[Schedule]]]  # each layer's, the most promising first
 
 
-def _before(program: Compiled, stage: str) -> Network:
-    return cast(Network, program.ir(program.stage_before(stage)))
+def _nodes_before(program: Compiled, stage: str) -> Iterator[tuple[Network, Node]]:
+    """Yields each node that a pass is given, with the graph or the region that has it."""
+    graph = cast(Network, program.ir(program.stage_before(stage)))
+    return ((network, node) for network in graph.all_networks() for node in network.nodes)
 
 
 def _algorithms(program: Compiled) -> Candidates:
     """Yields the algorithms that the planner priced and passed over."""
-    network = _before(program, "plan_transposed")
-    for node in network.nodes:
+    for network, node in _nodes_before(program, "plan_transposed"):
         if isinstance(node.op, Convolution):
             titles = list(ranked_algorithms(network, node, program.setting))[1:]
             yield node.layer, [Schedule().select(node.name).auto(title) for title in titles]
@@ -56,12 +57,12 @@ def _algorithms(program: Compiled) -> Candidates:
 
 def _tilings(program: Compiled) -> Candidates:
     """Yields the tilings that it passed over. Layers that it fused depth first stay as they are."""
-    network, target = _before(program, "plan_tiles"), program.target
+    target = program.target
     fused = set()
-    for members in program.last_graph.kernels.values():
+    for members in program.last_graph.flattened.kernels.values():
         if any(node.is_fused_tile for node in members):
             fused |= {layer for node in members for layer in node.layers}
-    for node in network.nodes:
+    for network, node in _nodes_before(program, "plan_tiles"):
         if is_reduction(node) and not node.tiling and node.layer not in fused:
             if isinstance(target, Cpu):
                 titles = list(ranked_tilings(network, node, target))[1:]

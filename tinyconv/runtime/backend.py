@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.module import Module
@@ -16,6 +16,17 @@ Push = Callable[[Sequence[Shape], Iterable[Any], int, bool], list[Any]]
 The inputs are dense. Their shapes are checked before any is taken from the iterable. `position`
 counts the steps so far. A push that raises leaves the stream as it was.
 """
+
+
+class KernelRun(NamedTuple):
+    """Shows a tool a kernel that has just run. It is valid until the next step."""
+
+    call: int  # its number among the module's calls
+    sizes: Mapping[str, int]  # by name, with every late size that is set by now
+    read: Callable[[str], Array]  # copies one of its results, as stored but in the slot's dtype
+
+
+KernelWatcher = Callable[[KernelRun], None]
 
 
 class Backend(Protocol):
@@ -61,8 +72,8 @@ class Backend(Protocol):
         The last two sizes of such a module are the stream's position, and whether the signal ends.
         """
 
-    def kernel_results(self, module: Module, inputs: Sequence[Array]) -> dict[str, Array]:
-        """Runs the back end's `module`, and returns each kernel's results by name, as stored."""
+    def watch_kernels(self, module: Module, inputs: Sequence[Array], watch: KernelWatcher) -> None:
+        """Runs the back end's `module`, and calls `watch` after each run of a kernel."""
 
     def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
-        """Returns the seconds of each kernel within one call, and of another, ordinary call."""
+        """Returns the seconds of each kernel's runs in one call, and those of an ordinary call."""

@@ -10,6 +10,7 @@ from tests.cuda.test_rows import FUNCTIONS, ODD_ROWS, SHAPES, several_results
 from tests.cuda.test_transposes import new_input
 from tests.helpers import assert_close, assert_matches_torch, export_onnx, graph_of
 from tinyconv.ir.loops import For, walk
+from tinyconv.tools.checking.stages import trace_at
 
 SEVERAL_KERNELS = ("group norm", "pooling", "sum")
 
@@ -70,8 +71,8 @@ def test_a_kernel_has_several_results(checked, rng):
     for stage in ("fuse_rows", "lower_to_loops", "tile"):
         for got, want in zip(program.run_stage(stage, x), program(x), strict=True):
             assert_close(got, want)
-    written = program.backend.kernel_results(program.module, [x.astype("f4")])
-    assert set(written) == {name for call in program.module.calls for name in call.results}
+    written = {name for name, _ in trace_at(program, "loops", [x.astype("f4")])}
+    assert written >= {name for call in program.module.calls for name in call.results}
 
 
 @pytest.mark.parametrize("shape", [(1, 5_000_001), (3000, 17)])

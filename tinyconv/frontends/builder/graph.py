@@ -287,13 +287,21 @@ class Graph:
         save_graph(self, path)
 
     def to_networkx(self) -> nx.DiGraph[str]:
-        """Returns the dataflow graph. Each vertex has its node's `op`, `shape` and `dtype`."""
+        """Returns the dataflow graph. Each vertex has its node's `op`, `shape` and `dtype`.
+
+        The nodes of a branch or a loop lie between its operands and the node that holds them.
+        """
         import networkx as nx  # Nothing else needs it, and it is slow to import.
 
         edges: nx.DiGraph[str] = nx.DiGraph()
-        for name, node in self._nodes.items():
+        network = self.network.flattened
+        for name, node in network.by_name.items():
             edges.add_node(name, op=node.op.label, shape=node.type.shape, dtype=node.type.dtype)
             edges.add_edges_from((source, name) for source in node.inputs)
+            # A node depends on the `measure` of each size in it too.
+            definers = (network.late_sizes.get(size) for size in sorted(node.size_names))
+            measures = (x for x in definers if x and x != name and not network[x].regions)
+            edges.add_edges_from((measure, name) for measure in measures)
         return edges
 
     def __repr__(self) -> str:

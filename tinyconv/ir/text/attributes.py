@@ -96,14 +96,14 @@ class AttributeReader(ABC):
         """
         if call.text in DEFINITIONS and not regions:
             return ops.Elementwise(call.text, tuple(map(self.value, parts)))
-        attributes = self.keywords(parts)
+        attributes = self.keywords(parts) | regions
         built_in = [kind for kind in vars(ops).values() if isinstance(kind, type)]
         kinds: dict[str, Any] = {label_of(kind): kind for kind in (*_op_classes(), *built_in)}
         is_pullback = "operand" in attributes and "of" in attributes  # Its label is its op's.
         kind = ops.Pullback if is_pullback else kinds.get(call.text)
         if kind is None or kind in NOT_CALLED + ABSTRACT:
             raise call.error(f"there is no op {call.text!r}")
-        return cast(ops.Op, kind(**attributes, **regions))
+        return cast(ops.Op, kind(**attributes))
 
     def layout(self, line: Line, rank: int) -> Layout:
         """Reads the layout that may follow a type, such as `NHWC` or `order(0, 1, 2, 8 of 1)`."""

@@ -35,7 +35,7 @@ from tinyconv.passes.cpu.cost import Microkernel, kernel_cycles
 from tinyconv.passes.cpu.problem import Block, CpuProblem, describe_reduction
 from tinyconv.passes.graph.layout import with_layout
 from tinyconv.passes.graph.queries import is_reduction
-from tinyconv.passes.graph.schedules import Requests, among, attach_schedules
+from tinyconv.passes.graph.schedules import Requests, among
 
 # Rounding error grows with a sum's length, so a longer sum than this goes in parts of DEPTH terms.
 LONGEST_SUM = 640
@@ -408,5 +408,5 @@ def _plan(network: Network, node: Node, cpu: Cpu, requests: Requests) -> Node:
 
 def plan_tiles(network: Network, cpu: Cpu, schedules: Schedules = NO_SCHEDULES) -> Network:
     """Gives a tiling to each reduction that has neither one nor a written schedule."""
-    network, requests = attach_schedules(network, schedules, cpu, is_last=True), Requests(schedules)
+    requests = Requests(schedules)
     return replace(network, nodes=tuple(_plan(network, n, cpu, requests) for n in network.nodes))

@@ -30,7 +30,7 @@ from tinyconv.passes.gpu.cost import RESERVED_BYTES, block_resources, cycles
 from tinyconv.passes.gpu.feed import feed_of
 from tinyconv.passes.gpu.problem import WINDOW_PIXELS, Feed, GpuProblem, ProductSizes
 from tinyconv.passes.graph.queries import is_reduction
-from tinyconv.passes.graph.schedules import Requests, among, attach_schedules
+from tinyconv.passes.graph.schedules import Requests, among
 
 # Rounding error grows with a sum's length. Products vary in sign, so they can go on for longer.
 LONGEST_SUM = 256
@@ -207,7 +207,7 @@ def ranked_gpu_tilings(
 
 def plan_gpu_tiles(network: Network, gpu: Gpu, schedules: Schedules = NO_SCHEDULES) -> Network:
     """Gives a tiling to each reduction that has neither one nor a written schedule."""
-    network, requests = attach_schedules(network, schedules, gpu, is_last=True), Requests(schedules)
+    requests = Requests(schedules)
 
     def plan(node: Node) -> Node:
         if not is_reduction(node) or node.tiling:

@@ -162,6 +162,17 @@ def _with_constants_inside(rewriter: Rewriter, node: Node, op: Control) -> Node:
     return replace(node, op=op.with_regions(regions), inputs=inputs)
 
 
+def move_constants_inside(network: Network) -> Network:
+    """Moves each constant into the regions that capture it."""
+
+    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        if isinstance(node.op, Control):
+            return _with_constants_inside(rewriter, node, node.op)
+        return None
+
+    return rewrite(network, rule) if network.has_regions else network
+
+
 def _fold_all(network: Network, fold_node: Rule) -> Network:
     """Applies `fold_node` to each node that may become a constant."""
     parts_of_weights = _parts_of_weights(network)

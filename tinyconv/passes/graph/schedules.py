@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.regions import in_every_region
 from tinyconv.ir.schedules import (
     THE_LAYER,
     Schedules,
@@ -135,24 +136,30 @@ def _check_algorithm_steps(network: Network, layer: str, steps: Steps) -> None:
 
 def _attach(network: Network, layer: str, steps: Steps, target: Target, is_last: bool) -> Network:
     subjects: dict[str, list[str]] = {}
+    flat = network.flattened
     for subject in written_sums(steps):
-        if node := _subject_node(network, layer, subject):
+        if node := _subject_node(flat, layer, subject):
             subjects.setdefault(node.name, []).append(subject)
         elif is_last:
-            names = [node.name for node in sums_of(network, layer)]
+            names = [node.name for node in sums_of(flat, layer)]
             raise ScheduleError(f"select(): {subject!r} is no sum; this layer's are {names}")
-    nodes = dict(network.by_name)
-    for name, own in subjects.items():
-        written = WrittenSchedule(steps, tuple(own))
-        _check_fits(network, nodes[name], written, target)
-        nodes[name] = replace(nodes[name], tiling=written)
-    return replace(network, nodes=tuple(nodes.values()))
+
+    def marked(scope: Network) -> Network:
+        nodes = dict(scope.by_name)
+        for name, own in subjects.items():
+            if name in nodes and is_reduction(nodes[name]):
+                written = WrittenSchedule(steps, tuple(own))
+                _check_fits(scope, nodes[name], written, target)
+                nodes[name] = replace(nodes[name], tiling=written)
+        return replace(scope, nodes=tuple(nodes.values()))
+
+    return in_every_region(network, marked)
 
 
 def attach_schedules(
     network: Network, schedules: Schedules, target: Target, is_last: bool = False
 ) -> Network:
-    """Marks each sum whose loops a schedule writes.
+    """Marks each sum whose loops a schedule writes, in regions too.
 
     It runs before `fuse_rows`, to keep those sums out of fused reductions, and a last time before
     `plan_tiles`, for the sums that `fuse_rows` has made.
@@ -160,7 +167,7 @@ def attach_schedules(
     for layer, steps in schedules.items():
         try:
             if not is_last:
-                _check_algorithm_steps(network, layer, steps)
+                _check_algorithm_steps(network.flattened, layer, steps)
             network = _attach(network, layer, steps, target, is_last)
         except ScheduleError as error:
             raise ScheduleError(f"the schedule of {layer!r}: {error}") from None

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tinyconv.ir.evaluate import Array
     from tinyconv.ir.module import Module
     from tinyconv.ir.types import Shape
-    from tinyconv.runtime.backend import Push
+    from tinyconv.runtime.backend import KernelWatcher, Push
 
 
 class CpuBackend:
@@ -79,27 +79,28 @@ class CpuBackend:
 
         return push
 
-    def kernel_results(self, module: Module, inputs: Sequence[Array]) -> dict[str, Array]:
+    def watch_kernels(self, module: Module, inputs: Sequence[Array], watch: KernelWatcher) -> None:
         from tinyconv.ir.binding import bind
+        from tinyconv.runtime.backend import KernelRun
 
         arguments, sizes = self._with_outputs(inputs)
         symbols = (*module.shape_constraints.sizes, *module.late_sizes)
-        results = {}
 
         def after(call: int | None, paused: Paused) -> None:
-            # Each result is copied before a later kernel can reuse its memory.
             known = {symbol.name: n for symbol, n in zip(symbols, paused.table, strict=False)}
-            for name in () if call is None else module.calls[call].results:
+
+            def read(name: str) -> Array:
                 slot = bind(module.slots[name], known)
                 if slot.block is None and slot.space == "argument":
-                    results[name] = arguments[slot.position].copy()
-                    continue
+                    return arguments[slot.position].copy()
                 start = paused.arena + slot.position
                 address = start if slot.block is None else paused.workspace.block(slot.block)
-                results[name] = view_of(bytes_at(address, slot.buffer.bytes), 0, slot.buffer).copy()
+                return view_of(bytes_at(address, slot.buffer.bytes), 0, slot.buffer).copy()
+
+            if call is not None:
+                watch(KernelRun(call, known, read))
 
         self.executable.take_steps(arguments, sizes, after)
-        return results
 
     def time_kernels(self, inputs: Sequence[Array]) -> tuple[list[float], float]:
         arguments, sizes = self._with_outputs(inputs)

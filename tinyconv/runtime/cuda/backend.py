@@ -12,13 +12,11 @@ import torch
 from tinyconv.cache import fetch, key_of
 from tinyconv.codegen.cuda import Source, emit_source
 from tinyconv.errors import TargetError
-from tinyconv.ir.evaluate import Array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.ir.module import Module
-from tinyconv.ir.precision import decoded
 from tinyconv.ir.target import GPUS, Gpu
 from tinyconv.ir.types import Shape
-from tinyconv.runtime.backend import Push
+from tinyconv.runtime.backend import KernelWatcher, Push
 from tinyconv.runtime.cuda import nvrtc
 from tinyconv.runtime.cuda.device import Device
 from tinyconv.runtime.cuda.emulator import Emulator
@@ -140,15 +138,8 @@ class CudaBackend:
         assert self._shape_function
         return with_queues(self._shape_function, self._require_runner().run, queues)
 
-    def kernel_results(self, module: Module, inputs: Sequence[Any]) -> dict[str, Any]:
-        results = {}
-
-        def keep(name: str, stored: Array) -> None:
-            narrow_format = self._module.slots[name].buffer.storage
-            results[name] = decoded(stored, narrow_format) if narrow_format else stored
-
-        self._require_runner().run(inputs, (), self.admit(*[x.shape for x in inputs]), keep)
-        return results
+    def watch_kernels(self, module: Module, inputs: Sequence[Any], watch: KernelWatcher) -> None:
+        self._require_runner().run(inputs, (), self.admit(*[x.shape for x in inputs]), watch)
 
     def time_kernels(self, inputs: Sequence[Any]) -> tuple[list[float], float]:
         if not isinstance(self._runner, Device):

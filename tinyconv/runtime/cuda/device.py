@@ -41,9 +41,10 @@ from tinyconv.ir.arrays import to_array, to_tensor
 from tinyconv.ir.dtypes import HALVES
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.module import Module, Slot, Space
+from tinyconv.runtime.backend import KernelWatcher
 from tinyconv.runtime.cpu.weights import prepack_weights
 from tinyconv.runtime.cuda import nvrtc
-from tinyconv.runtime.cuda.steps import ConcreteCall, StepWalker, Watcher
+from tinyconv.runtime.cuda.steps import ConcreteCall, StepWalker
 from tinyconv.runtime.cuda.timing import time_on_device
 from tinyconv.runtime.garbage import without_collections
 from tinyconv.runtime.status import check_status
@@ -148,7 +149,7 @@ class _Walker(StepWalker):
         workspace: _Workspace,
         start: Callable[[Launch, list[torch.Tensor], bool], None],
         checked: bool = False,
-        watch: Watcher | None = None,
+        watch: KernelWatcher | None = None,
     ) -> None:
         super().__init__(workspace.call, checked, watch)
         self.capacities = {number: len(block) for number, block in workspace.blocks.items()}
@@ -310,7 +311,7 @@ class Resident:
         is_early = may_overlap and self._uses_dependent_launch
         nvrtc.start(self._kernels[launch.function], launch, tensors, is_early)
 
-    def _walker(self, workspace: _Workspace, watch: Watcher | None = None) -> _Walker:
+    def _walker(self, workspace: _Workspace, watch: KernelWatcher | None = None) -> _Walker:
         return _Walker(workspace, self._start, self._checked, watch)
 
     def _record_stream(self, stream: torch.cuda.Stream) -> None:
@@ -348,7 +349,7 @@ class Resident:
         inputs: Sequence[torch.Tensor],
         into: Sequence[torch.Tensor] = (),
         call: ConcreteCall | None = None,
-        watch: Watcher | None = None,
+        watch: KernelWatcher | None = None,
     ) -> list[torch.Tensor]:
         """Queues a call on the current stream, and returns its outputs: `into`, or new tensors.
 
@@ -371,7 +372,8 @@ class Resident:
                 "device, which a CUDA graph cannot capture; call it outside the capture"
             )
         slots = (module.slots[name] for name in names[len(inputs) :])
-        outputs = list(into) or [self._empty(s) if s.block is None else None for s in slots]
+        outputs: Sequence[torch.Tensor | None] = into
+        outputs = outputs or [self._empty(s) if s.block is None else None for s in slots]
         if is_capturing or has_new_sizes or module.reads_sizes or watch:
             workspace = self._new_workspace(call, [*inputs, *outputs])
         else:
@@ -455,7 +457,7 @@ class Device:
         inputs: Sequence[Any],
         into: Sequence[Any] = (),
         call: ConcreteCall | None = None,
-        watch: Watcher | None = None,
+        watch: KernelWatcher | None = None,
     ) -> list[Any]:
         """Returns the outputs: tensors on the device if any argument is one, and else arrays."""
         devices = {x.device for x in (*inputs, *into) if isinstance(x, torch.Tensor)}

@@ -23,9 +23,10 @@ from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.errors import CompilerError, LimitError
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.module import Module
+from tinyconv.runtime.backend import KernelWatcher
 from tinyconv.runtime.cpu.weights import prepack_weights
 from tinyconv.runtime.cuda.host_build import MemoryImage, build, entry_point, headers, whole_lines
-from tinyconv.runtime.cuda.steps import ConcreteCall, StepWalker, Watcher
+from tinyconv.runtime.cuda.steps import ConcreteCall, StepWalker
 from tinyconv.runtime.memory import view_of
 from tinyconv.runtime.quotas import check_fits, usable_memory
 from tinyconv.runtime.status import OUT_OF_MEMORY, check_status
@@ -60,7 +61,7 @@ class _Walker(StepWalker):
         self,
         call: ConcreteCall,
         checked: bool,
-        watch: Watcher | None,
+        watch: KernelWatcher | None,
         functions: Sequence[str],
         file: IO[bytes],
         process: subprocess.Popen[str],
@@ -171,7 +172,7 @@ class Emulator:
         inputs: Sequence[Array],
         into: Sequence[Array] = (),
         call: ConcreteCall | None = None,
-        watch: Watcher | None = None,
+        watch: KernelWatcher | None = None,
     ) -> list[Array]:
         """Returns the outputs, or raises CompilerError for a kernel that breaks a rule of CUDA.
 

@@ -30,13 +30,12 @@ from tinyconv.ir.module import (
     Slot,
     StepList,
 )
+from tinyconv.ir.precision import decoded
 from tinyconv.ir.sizes import LONGEST_AXIS, Size, evaluator
+from tinyconv.runtime.backend import KernelRun, KernelWatcher
 from tinyconv.runtime.status import COPY_OUTSIDE, OUT_OF_MEMORY
 
 LARGEST_BLOCK = 1 << 52  # bytes, which no machine has
-
-Watcher = Callable[[str, Array], None]
-"""Receives the name of a slot that a kernel has just written, and a copy of it as it is stored."""
 
 
 class ConcreteCall(NamedTuple):
@@ -82,7 +81,7 @@ class StepWalker:
     """
 
     def __init__(
-        self, call: ConcreteCall, checked: bool = False, watch: Watcher | None = None
+        self, call: ConcreteCall, checked: bool = False, watch: KernelWatcher | None = None
     ) -> None:
         self.module = call.module
         self.capacities: dict[int, int] = {}  # the bytes of each block
@@ -156,8 +155,11 @@ class StepWalker:
             if launch.blocks:  # CUDA refuses an empty grid.
                 self.launch(launch)
         if self._watch:
-            for name in step.results:
-                self._watch(name, self.fetch(name))
+            self._watch(KernelRun(number, self._sizes, self._decoded))
+
+    def _decoded(self, name: str) -> Array:
+        narrow_format = self.module.slots[name].buffer.storage
+        return decoded(self.fetch(name), narrow_format) if narrow_format else self.fetch(name)
 
     def _copy(self, step: Copy) -> None:
         size, to, start = map(self.value, (step.size, step.to, step.start))

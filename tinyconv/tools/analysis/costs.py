@@ -10,9 +10,11 @@ from tinyconv.compiler.shape_function import ShapeFunction, format_sizes
 from tinyconv.errors import GraphError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
+from tinyconv.ir.binding import bind
 from tinyconv.ir.expr import Apply, loads
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.regions import Iteration
 from tinyconv.ir.text.values import format_name
 from tinyconv.ir.types import Shape
 from tinyconv.tools.analysis.receptive_fields import receptive_fields
@@ -77,26 +79,33 @@ class Summary(Shown):
 def summary(graph: Graph, typical: Mapping[str, int] | None = None) -> Summary:
     """Returns each layer's shape, parameters, multiply-adds, activation bytes and receptive field.
 
-    Dynamic sizes count at their hints, which `typical` gives as it does in `compile`.
+    Dynamic sizes count at their hints, which `typical` gives as it does in `compile`. Both
+    sides of a branch count, and a loop's multiply-adds count for each of its steps.
     """
     if not isinstance(graph, Graph):
         raise GraphError(
             f"got {type(graph).__name__}; give a Graph, such as one from tc.from_torch, "
             "or program.graph"
         )
-    sizes = ShapeFunction(graph, typical).typical
-    network = graph.at(sizes).network
-    fields = receptive_fields(network)
+    shape_function = ShapeFunction(graph, typical)
+    return summary_at(graph, shape_function.typical | shape_function.late_hints)
+
+
+def summary_at(graph: Graph, sizes: Mapping[str, int]) -> Summary:
+    """Returns the summary for a value of each dynamic size."""
+    nested = bind(graph.network, sizes)
+    network, fields, repeats = nested.flattened, receptive_fields(nested), dict(_repeats(nested))
     layers = []
     for name, nodes in nodes_by_layer(network).items():
         results = _results(network, nodes)
         activations = [node for node in results if not isinstance(node.op, ops.Constant)]
+        activations = [node for node in activations if not node.is_token]
         layer = LayerSummary(
             name=name,
             op=graph.kinds[name],
             shape=results[-1].type.shape,
             parameters=sum(_parameters(network, node) for node in nodes),
-            multiply_adds=sum(_multiply_adds(network, node) for node in nodes),
+            multiply_adds=sum(repeats[node.name] * _multiply_adds(network, node) for node in nodes),
             activation_bytes=sum(node.type.bytes for node in activations),
             receptive_field=fields.get(results[-1].name, ()),
         )
@@ -104,6 +113,15 @@ def summary(graph: Graph, typical: Mapping[str, int] | None = None) -> Summary:
     # A graph that is still being built may have no outputs yet.
     final_fields = [fields.get(output.value, ()) for output in network.outputs] or fields.values()
     return Summary(tuple(layers), max(final_fields, key=sum, default=()), sizes)
+
+
+def _repeats(network: Network, times: int = 1) -> Iterator[tuple[str, int]]:
+    """Yields the name of each node, with how often the loops around it make it run."""
+    for node in network.nodes:
+        steps = node.op.steps if isinstance(node.op, Iteration) else 1
+        for region in node.regions:
+            yield from _repeats(region.network, times * steps)
+        yield node.name, times
 
 
 def nodes_by_layer(network: Network) -> dict[str, list[Node]]:
@@ -144,7 +162,7 @@ def _multiply_adds(network: Network, node: Node) -> int:
             return node.type.size * math.prod(operands[1].shape[1:])
         case ops.ConvTranspose():
             return operands[0].size * math.prod(operands[1].shape[1:])
-        case op if not op.is_built_in or isinstance(op, ops.Compute):
+        case op if (op.has_formula and not op.is_built_in) or isinstance(op, ops.Compute):
             return _products_in(network.formula(node))
         case ops.Matmul():
             return node.type.size * operands[0].shape[-1]

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import UnionType
 
@@ -27,6 +27,7 @@ from tinyconv.passes.gpu.reductions import tensor_core_precision
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.graph.schedules import Requests
 from tinyconv.tools.analysis.precision import why_ignored
+from tinyconv.tools.analysis.runs import Workload, kernel_sources
 from tinyconv.tools.display.results import Table
 
 # Each pass that chooses algorithms, with the ops that it chooses for.
@@ -38,7 +39,10 @@ PLANNING_STAGES: dict[str, type[Convolution] | UnionType] = {
 
 @dataclass(frozen=True)
 class KernelProfile:
-    """One call of a kernel. `seconds` and the two fields after it are 0 until it is timed."""
+    """One call of a kernel, with totals over its runs.
+
+    `seconds` and the two fields after it are 0 until it is timed.
+    """
 
     name: str
     layers: tuple[str, ...]
@@ -52,31 +56,36 @@ class KernelProfile:
     precision: Narrow | None = None  # of its operands, if it uses tensor cores
     dot: DotProduct | None = None  # the CPU's instruction for its products, if it uses one
     algorithm: str = ""
+    runs: int = 1  # in a loop there may be many, and in a branch none
 
     @property
     def gflops(self) -> float:
         return 2 * self.multiply_adds / self.seconds / 1e9 if self.seconds else 0.0
 
 
-def describe_kernels(
-    program: Compiled, sizes: Mapping[str, int] | None = None
-) -> list[KernelProfile]:
-    """Returns an untimed profile of each call, at these dynamic sizes or else at their hints."""
-    sizes = program.shape_function.typical | dict(sizes or {})
-    network = bind(program.last_graph, sizes)
-    module = program.module.at(list(sizes.values()))
+def describe_kernels(program: Compiled, workload: Workload) -> list[KernelProfile]:
+    """Returns an untimed profile of each call."""
+    module, sources = program.module, kernel_sources(program)
     choices = _choices_by_layer(program)
     algorithms = {kernel.name: kernel.algorithm for kernel in module.kernels}
     kernels = []
-    for call in module.calls:
-        reductions = list(filter(is_reduction, network.kernels[call.arguments[-1]]))
+    for call, runs in zip(module.calls, workload.runs, strict=True):
+        network, members = sources[call.results]
+        reductions = list(filter(is_reduction, members))
+        formulas = tuple(map(network.formula, reductions))
+        buffers = tuple(module.slots[name].buffer for name in call.arguments)
+        multiply_adds = total_bytes = 0
+        for sizes, times in runs.items():
+            multiply_adds += times * sum(map(_multiply_adds, bind(formulas, dict(sizes))))
+            total_bytes += times * sum(buffer.bytes for buffer in bind(buffers, dict(sizes)))
         layers = dict.fromkeys(node.layer for node in reductions)
         tilings = [node.tiling for node in reductions if node.tiling]
         kernel = KernelProfile(
             name=call.kernel,
             layers=call.layers,
-            multiply_adds=sum(_multiply_adds(network.formula(node)) for node in reductions),
-            bytes=sum(module.slots[name].buffer.bytes for name in call.arguments),
+            multiply_adds=multiply_adds,
+            bytes=total_bytes,
+            runs=runs.total(),
             choices=tuple(choice for layer in layers for choice in choices.get(layer, ())),
             schedules=tuple(map(str, tilings)),
             algorithm=algorithms[call.kernel],
@@ -92,7 +101,7 @@ def _multiply_adds(formula: Formula) -> int:
 
     Taps on padding count, but not those of a transposed layer that fall between input elements.
     """
-    if 0 in formula.shape or not Contraction(formula).factors:
+    if 0 in extents(formula.axes + formula.over) or not Contraction(formula).factors:
         return 0
     guard, term = formula.term
     # The guard's tests for padding are those that keep a load within its buffer.
@@ -111,11 +120,15 @@ def _choices_by_layer(program: Compiled) -> dict[str, list[Choice]]:
     choices: dict[str, list[Choice]] = {}
     requests = Requests(program.schedules)
     for stage, kinds in PLANNING_STAGES.items():
-        network = program.ir(program.stage_before(stage))
-        assert isinstance(network, Network)
+        graph = program.ir(program.stage_before(stage))
+        assert isinstance(graph, Network)
         transposed_layers = set(choices)
-        for name, choice in explain_choices(network, kinds, program.setting, requests).items():
-            node = network[name]
+        explained = (
+            (network[name], choice)
+            for network in graph.all_networks()
+            for name, choice in explain_choices(network, kinds, program.setting, requests).items()
+        )
+        for node, choice in explained:
             if node.layer not in transposed_layers:
                 choices.setdefault(node.layer, []).append(choice)
             elif isinstance(node.op, ops.Conv) and node.op.algorithm == "auto":

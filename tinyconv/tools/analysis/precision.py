@@ -35,12 +35,12 @@ def rounded_products(program: Compiled) -> dict[str, Rounded]:
     if not program.target.precision:
         return {}
     products: dict[str, list[str]] = {}  # by layer
-    for node in filter(_may_be_product, program.graph.network.nodes):
+    for node in filter(_may_be_product, program.graph.network.all_nodes()):
         products.setdefault(node.layer, []).append(node.name)
     lowered = program.ir("lower_reductions" if isinstance(program.target, Gpu) else "form_dots")
     assert isinstance(lowered, Network)
     rounded: dict[str, Rounded] = {}
-    for node in lowered.nodes:
+    for node in lowered.all_nodes():
         if not isinstance(node.op, ops.Compute):
             continue
         if node.op.dot and node.op.dot.x == program.target.precision:

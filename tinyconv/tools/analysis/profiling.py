@@ -19,6 +19,7 @@ from tinyconv.tools.analysis.kernels import (
     plan_table,
     precision_note,
 )
+from tinyconv.tools.analysis.runs import workload
 from tinyconv.tools.display.formatting import scaled, wrap_names
 from tinyconv.tools.display.results import Paragraph, Shown, Table
 
@@ -63,6 +64,8 @@ class Profile(Shown):
                 note += f" Those are held to the cores' measured peak, {peak}."
             yield Paragraph(note)
         columns = ["kernel", "layers", "algorithm", "time", "share", "GFLOP/s", "peak"]
+        if self._shows_runs:
+            columns.insert(3, "runs")
         if self.tensor_flops:
             columns.append("tensor cores")
         columns.append("bytes")
@@ -73,8 +76,14 @@ class Profile(Shown):
                 "A kernel is over 100% if it skips padding, or the peak was timed in noise."
             )
 
+    @property
+    def _shows_runs(self) -> bool:
+        return any(kernel.runs != 1 for kernel in self.kernels)
+
     def _row(self, kernel: KernelProfile) -> list[str]:
         row = [kernel.name, wrap_names(kernel.layers), kernel.algorithm]
+        if self._shows_runs:
+            row.append(f"{kernel.runs:,}")
         row += [scaled(kernel.seconds, "s"), f"{kernel.share:.1%}"]
         if kernel.multiply_adds:
             row += [f"{kernel.gflops:.1f}", f"{kernel.peak_fraction:.0%}"]
@@ -93,6 +102,7 @@ class Profile(Shown):
             bytes=sum(kernel.bytes for kernel in self.kernels),
             choices=(),
             schedules=(),
+            runs=sum(kernel.runs for kernel in self.kernels),
             seconds=self.kernel_seconds,
             share=1.0 if self.kernel_seconds else 0.0,
             peak_fraction=sum(kernel.share * kernel.peak_fraction for kernel in self.kernels),
@@ -114,7 +124,7 @@ def profile(program: Compiled, inputs: Sequence[Array], seconds: float) -> Profi
     target = program.target
     has_doubles = any(slot.buffer.dtype == "float64" for slot in program.module.slots.values())
     roofs = measure_roofs(target, "float64" if has_doubles else "float32")
-    untimed = describe_kernels(program, program.sizes_of(inputs))
+    untimed = describe_kernels(program, workload(program, inputs))
     tensor_flops = _tensor_flops(target) if any(kernel.precision for kernel in untimed) else None
 
     kernels, total = [], sum(kernel_seconds)

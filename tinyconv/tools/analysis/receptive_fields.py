@@ -4,6 +4,7 @@ Take one axis of the input. Each element of a value has a *field* on it: the fir
 element of the input that can affect it. A node's fields are the hull of those of the elements that
 its formula reads, which bounds inference gives. So resizing, shuffling and transposing need no
 rules of their own. Zero padding counts as if the input went on, as is the custom.
+A field passes through a branch, but not through the states or the rows of a loop.
 """
 
 from __future__ import annotations
@@ -20,8 +21,9 @@ from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import Const, Expr, Load, Select
 from tinyconv.ir.footprint import Interval, bound
 from tinyconv.ir.formula import Formula
-from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.graph import Network, Node, Result
 from tinyconv.ir.index import Guard, Index, Var, conjoin, within
+from tinyconv.ir.regions import Cond
 from tinyconv.passes.graph.queries import roles
 
 LARGEST_GRID = 1 << 22  # Past this, each element is taken to depend on all that any element does.
@@ -108,13 +110,25 @@ def _through_load(formula: Formula, load: Load, guard: Guard, fields: Fields) ->
     return np.asarray(np.where(grid.holds(guard), read, -np.inf).max(axis=summed))
 
 
+def _branch_outputs(network: Network, node: Node) -> list[str]:
+    """Names the values of its own shape that a branch's result may be, in a flattened network."""
+    if not (isinstance(node.op, Result) and isinstance(op := network[node.inputs[0]].op, Cond)):
+        return []
+    count = len(op.shapes)
+    names = network[node.inputs[0]].inputs[-2 * count :][node.op.number :: count]
+    return [name for name in names if network[name].type.shape == node.type.shape]
+
+
 def _fields_on_axis(network: Network, source: Node, axis: int) -> dict[str, Fields]:
     """Returns the fields, on one axis of the input `source`, of each value that depends on it."""
     shape = [size if dim == axis else 1 for dim, size in enumerate(source.type.shape)]
     elements = np.arange(float(shape[axis])).reshape(shape)
     fields = {source.name: np.stack([elements, -elements])}
     for node in network.nodes:
-        if not node.type.size or node.op.is_sequential or fields.keys().isdisjoint(node.inputs):
+        if sides := [fields[name] for name in _branch_outputs(network, node) if name in fields]:
+            fields[node.name] = reduce(np.maximum, sides)
+        is_known = node.op.has_formula and not node.op.is_sequential and node.type.size > 0
+        if not is_known or fields.keys().isdisjoint(node.inputs):
             continue
         formula, operands = network.formula(node), roles(node)
         parts = []
@@ -148,7 +162,8 @@ def _widest(fields: Fields) -> int:
 def receptive_fields(network: Network) -> dict[str, tuple[int, ...]]:
     """Returns each value's widest field on the spatial axes of the first input that affects it."""
     widths: dict[str, tuple[int, ...]] = {}
-    for source in network.inputs:
+    sources, network = network.inputs, network.flattened
+    for source in sources:
         if not source.type.size:
             continue
         by_axis = [_fields_on_axis(network, source, axis) for axis in range(len(source.type.shape))]

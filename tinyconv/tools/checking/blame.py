@@ -1,7 +1,8 @@
 """Traces a wrong result to the pass that made it, and to the first value that the pass spoiled.
 
 Every stage can be run, and a value keeps its name from stage to stage. So a binary search finds
-the first stage with wrong outputs, and its values are compared with the last right ones by name.
+the first stage with wrong outputs, and its values are compared with the last right ones by name,
+and in a loop run by run.
 """
 
 from __future__ import annotations
@@ -12,14 +13,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tinyconv.compiler.core import Compiled
-from tinyconv.errors import UnsupportedError
+from tinyconv.errors import InputError, UnsupportedError
 from tinyconv.ir.arrays import real_array, to_array
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.text.values import format_name
 from tinyconv.tools.analysis.differences import Element, relative_error, worst_element
 from tinyconv.tools.analysis.precision import LAST_EXACT_STAGE, may_round
-from tinyconv.tools.checking.stages import evaluate, outputs_at, values_at
+from tinyconv.tools.analysis.runs import Run, Trace, kernel_sources
+from tinyconv.tools.checking.stages import outputs_at, trace_at, trace_of
 from tinyconv.tools.display.formatting import format_names
 from tinyconv.tools.display.results import Paragraph
 
@@ -42,12 +44,15 @@ class Blame:
     kernel: str | None = None  # in a loop stage, the one that computes the node
     error: float = 0.0  # of the node
     element: Element | None = None  # the node's worst, indexed channels-first
+    run: int = 0  # in a loop, how many times the node had been computed before
 
     def parts(self) -> Iterator[Paragraph]:
         headline = CAUSES.get(self.stage) or f"first wrong pass: {format_name(self.stage)}"
         yield Paragraph(headline, "red")
         if self.node is not None:
             where = f", in kernel {self.kernel}" if self.kernel else ""
+            if self.run:
+                where += f", in its run {self.run + 1}"
             noun = "layers" if len(self.layers) > 1 else "layer"
             layers = f"{noun} {format_names(self.layers)}"
             yield Paragraph(f"  first wrong node: {format_name(self.node)}{where}, of {layers}")
@@ -60,7 +65,7 @@ def blame_import(program: Compiled, tensors: Sequence[Any], bound: float) -> Bla
     if not (program.origin and program.origin.trace):
         return Blame(IMPORT)
     try:
-        want = {name: real_array(value) for name, value in program.origin.trace(tensors).items()}
+        want = {(name, 0): real_array(x) for name, x in program.origin.trace(tensors).items()}
     except UnsupportedError:
         return Blame(IMPORT)
     got = _values_with_torch(program, tensors)
@@ -81,19 +86,25 @@ def blame_pass(
     """
     inputs = list(map(to_array, tensors))
     stage = _first_wrong_stage(program, inputs, is_right)
-    ir, got = program.ir(stage), values_at(program, stage, inputs)
+    ir = program.ir(stage)
+    try:
+        got = trace_at(program, stage, inputs)
+    except InputError:
+        return Blame(stage)
     excused = leeway if may_round(program, stage) else _no_leeway
     if isinstance(ir, Network):
         if stage == "graph":
             want = _values_with_torch(program, tensors)
         else:
-            want = values_at(program, program.stage_before(stage), inputs)
+            want = trace_at(program, program.stage_before(stage), inputs)
         return _first_wrong_value(stage, ir, got, want, bound, excused)
     # The kernels of a loop stage are compared with the graph that they were lowered from.
     network = program.last_graph
-    blame = _first_wrong_value(stage, network, got, evaluate(network, inputs), bound, excused)
+    blame = _first_wrong_value(stage, network, got, trace_of(network, inputs), bound, excused)
+    sources = kernel_sources(program)
     for call in ir.calls:
-        if blame.node in call.results:
+        source = sources.get(call.results)
+        if source and any(node.name == blame.node for node in source.members):
             return replace(blame, kernel=call.kernel, layers=call.layers)
     return blame
 
@@ -104,7 +115,10 @@ def _first_wrong_stage(
     """Bisects the stages, of which the last is known to be wrong."""
 
     def is_wrong(stage: str) -> bool:
-        return not is_right(outputs_at(program, stage, inputs), may_round(program, stage))
+        try:
+            return not is_right(outputs_at(program, stage, inputs), may_round(program, stage))
+        except InputError:  # A wrong value has led to a bad index or size.
+            return True
 
     stages = ["graph", *program.passes, program.backend.stages[0]]
     # The bound widens after the last exact stage, so an earlier fault may seem to be gone there.
@@ -123,28 +137,31 @@ def _no_leeway(node: Node) -> float:
 def _first_wrong_value(
     stage: str,
     network: Network,
-    got: Mapping[str, Array],
-    want: Mapping[str, Array],
+    got: Mapping[Run, Array],
+    want: Mapping[Run, Array],
     bound: float,
     leeway: Callable[[Node], float] = _no_leeway,
 ) -> Blame:
     """Blames the first value in `got` that differs from the value of the same name in `want`."""
-    shared = [name for name in got if name in want and got[name].shape == want[name].shape]
-    errors = {name: relative_error(got[name], want[name]) for name in shared}
-    errors = {name: error for name, error in errors.items() if error > leeway(network[name])}
+    nodes = network.flattened
+    shared = [run for run in got if run in want and got[run].shape == want[run].shape]
+    errors = {run: relative_error(got[run], want[run]) for run in shared}
+    errors = {
+        run: error for run, error in errors.items() if error and error > leeway(nodes[run[0]])
+    }
     # A fault that only just spoils the outputs may be within their bound where it starts. So a
     # tenth of the largest error is enough too.
     threshold = min(bound, max(errors.values(), default=0) / 10)
-    for name, error in errors.items():
+    for (name, run), error in errors.items():
         if error > threshold:
-            element = worst_element(got[name], want[name])
-            return Blame(stage, name, network[name].layers, error=error, element=element)
+            element = worst_element(got[name, run], want[name, run])
+            return Blame(stage, name, nodes[name].layers, error=error, element=element, run=run)
     return Blame(stage)
 
 
-def _values_with_torch(program: Compiled, tensors: Sequence[Any]) -> dict[str, Array]:
+def _values_with_torch(program: Compiled, tensors: Sequence[Any]) -> dict[Run, Array]:
     """Returns every value of the graph as built, as the reference computes it in float64."""
     from tinyconv.tools.reference.graphs import values_with_torch  # loads torch
 
-    values = values_with_torch(program.graph.network, tensors, "float64")
-    return {name: real_array(value) for name, value in values.items()}
+    values_with_torch(program.graph.network, tensors, "float64", watch=(trace := Trace()).watch)
+    return {run: real_array(value) for run, value in trace.items()}

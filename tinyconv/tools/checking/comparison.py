@@ -2,14 +2,15 @@
 
 An output's bound starts from the table in docs/api.md. It widens by what `rounding_bounds.py`
 allows for a narrow precision or quantisation, and by torch's own error in float32. If an output is
-still over its bound, `blame.py` looks for the cause.
+still over its bound, `close_calls.py` looks for a discrete choice that rounding has tipped, and
+then `blame.py` for a fault.
 """
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
 from tinyconv.tools.analysis.differences import Element, relative_error, worst_element
 from tinyconv.tools.checking.blame import PRECISION, REFERENCE, Blame, blame_import, blame_pass
+from tinyconv.tools.display.formatting import format_names
 from tinyconv.tools.display.results import Paragraph, Shown, Table
 
 if TYPE_CHECKING:
@@ -111,12 +113,13 @@ def compare(
     that the graph was imported from, or else the graph as built, in `torch.nn.functional`.
     A graph from ONNX is compared both with that and with ONNX Runtime, if it is installed.
     Where the program rounds operands, the bound is twice the error of torch doing the same.
+    Where rounding tips a discrete choice, such as a score at a threshold, the reference follows.
     With `blame`, a mismatch is traced to its pass and node, which means running a few stages.
     With dynamic sizes and no arrays, it tries the size hints and a few awkward sizes.
     """
     if not isinstance(program, Compiled):
         raise GraphError(f"got {type(program).__name__}; give the program of a graph")
-    if arrays or not program.graph.network.is_dynamic:
+    if arrays or not program.graph.network.has_dynamic_inputs:
         return _compare_once(program, program.sample_inputs(arrays), reference, blame)
     outputs = []
     for sizes in program.shape_function.samples():
@@ -130,7 +133,7 @@ def compare(
 
 def _trusted_formulas(network: Network) -> tuple[str, ...]:
     """Says which ops are the user's own, since torch can only evaluate their formulas."""
-    labels = dict.fromkeys(node.op.label for node in network.nodes if not node.op.is_built_in)
+    labels = dict.fromkeys(node.op.label for node in network.all_nodes() if not node.op.is_built_in)
     advice = "to check the formula itself, give reference="
     return tuple(f"{label} is compared with its own formula; {advice}" for label in labels)
 
@@ -162,19 +165,20 @@ def _compare_once(
         raise InputError(
             f"{name} gives {len(judge.expected)} results, but the program gives {len(results)}"
         )
-    outputs = judge.compare_all(results)
+    opinions = {"": judge.expected}
     if origin and not origin.is_exact:  # It cannot run in float64, so it is a second opinion.
         try:
-            second_opinion = origin.run(tensors, "float32")
+            opinions[f", against {origin.description}"] = list(origin.run(tensors, "float32"))
         except UnsupportedError as error:
             name += f" ({origin.description} refused the model: {error})"
         else:
             name += f" and {origin.description}"
-            for place, want in enumerate(second_opinion):
-                output = judge.compare_one(place, results[place], want)
-                outputs.append(replace(output, name=f"{output.name}, against {origin.description}"))
+    outputs = judge.compare_with_each(results, opinions)
 
     notes = tuple(rounding.notes())
+    if not all(output.ok for output in outputs):
+        excused, remarks = _allow_for_close_calls(program, tensors, results, judge, opinions)
+        outputs, notes = excused or outputs, notes + remarks
     if run is as_built:
         notes += _trusted_formulas(program.graph.network)
     comparison = Comparison(name, tuple(outputs), None, notes, rounding.losses)
@@ -191,6 +195,44 @@ def _compare_once(
     else:
         culprit = blame_pass(program, tensors, judge.accepts, bound, rounding.leeway)
     return replace(comparison, blame=culprit)
+
+
+def _allow_for_close_calls(
+    program: Compiled,
+    tensors: Sequence[Any],
+    results: Sequence[Array],
+    judge: _Judge,
+    opinions: Mapping[str, Sequence[Array]],
+) -> tuple[list[OutputComparison], tuple[str, ...]]:
+    """Returns comparisons that pass, if only tipped choices keep the results apart, and notes."""
+    from tinyconv.tools.checking.close_calls import follow_close_calls  # loads torch
+    from tinyconv.tools.reference.choices import has_choices
+    from tinyconv.tools.reference.graphs import run_with_torch
+
+    network = program.graph.network
+    if not has_choices(network):
+        return [], ()
+    basic = _basic_bound(network, "float32")
+    try:
+        followed = follow_close_calls(
+            program, tensors, lambda x: max(basic, judge.rounding.of_value(x))
+        )
+    except (InputError, IndexError, RuntimeError):  # A faulty program's values may fit no op.
+        return [], ()
+    if followed.tipped:
+        outputs = judge.compare_with_each(results, {"": list(map(real_array, followed.outputs))})
+        # Any other reference cannot follow, so it must agree with the program or with the graph.
+        unfollowed = list(map(real_array, run_with_torch(network, tensors, "float64")))
+        either = (judge.compare_with_each(x, opinions) for x in (results, unfollowed))
+        are_agreed = all(first.ok or second.ok for first, second in zip(*either, strict=True))
+        if are_agreed and all(output.ok for output in outputs):
+            layers = format_names(followed.tipped)
+            return outputs, (f"Rounding tips a close call in {layers}; the reference follows it.",)
+    if layers := format_names(dict.fromkeys(followed.tipped + followed.close)):
+        return [], (
+            f"There is a close call in {layers}, which rounding may tip; try other inputs.",
+        )
+    return [], ()
 
 
 class _Judge:
@@ -237,13 +279,24 @@ class _Judge:
             for place, got in enumerate(results)
         ]
 
+    def compare_with_each(
+        self, results: Sequence[Array], opinions: Mapping[str, Sequence[Array]]
+    ) -> list[OutputComparison]:
+        """Compares with several references. The key of each is added to its outputs' names."""
+        outputs = []
+        for suffix, expected in opinions.items():
+            for place, want in enumerate(expected):
+                output = self.compare_one(place, results[place], want)
+                outputs.append(replace(output, name=output.name + suffix))
+        return outputs
+
     def accepts(self, results: Sequence[Array], may_round: bool = True) -> bool:
         return all(output.ok for output in self.compare_all(results, may_round))
 
 
 def _basic_bound(network: Network, dtype: DType) -> float:
     """Returns the promised bound for an output of that dtype, given the graph's float types."""
-    floats = {node.type.dtype for node in network.nodes} & FLOATS
+    floats = {node.type.dtype for node in network.all_nodes()} & FLOATS
     for_halves = [
         HALF_ROUNDINGS * 2.0 ** -FORMATS[half].digits for half in FORMATS if half in floats & HALVES
     ]
@@ -253,7 +306,7 @@ def _basic_bound(network: Network, dtype: DType) -> float:
         return max(for_halves)
     if floats == {"float64"}:
         return FLOAT64_BOUND
-    layers = {node.layer for node in network.nodes if not node.op.is_source}
+    layers = {node.layer for node in network.all_nodes() if not node.op.is_source}
     return ONE_OP_BOUND if len(layers) <= 1 else NETWORK_BOUND
 
 

@@ -16,6 +16,7 @@ from tinyconv.ir.graph import BindingTime, Network, Node
 from tinyconv.ir.text.values import format_name
 from tinyconv.tools.analysis.differences import relative_error
 from tinyconv.tools.display.results import Paragraph, Table
+from tinyconv.tools.reference.choices import PinnedChoices
 from tinyconv.tools.reference.graphs import values_with_torch
 from tinyconv.tools.reference.rounding import apply_any
 
@@ -26,6 +27,7 @@ MOST_LAYERS = 8  # in the table of losses
 
 def quantizers(network: Network) -> list[Node]:
     """Returns the nodes that quantise activations. Weights round the same way in every call."""
+    network = network.flattened
     return [
         node
         for node in network.nodes
@@ -39,7 +41,10 @@ class QuantizedReference:
     def __init__(self, network: Network, inputs: Sequence[Tensor]) -> None:
         self.network = network
         self.inputs = inputs
-        self.values = values_with_torch(network, inputs, "float64", apply_any)
+        self._choices = PinnedChoices(network)
+        self.values = values_with_torch(
+            network, inputs, "float64", self._choices.recording(apply_any)
+        )
 
     def bounds(self) -> dict[str, float]:
         """Returns, for each value, the error that near ties explain.
@@ -56,7 +61,8 @@ class QuantizedReference:
                 operands = [x + NEAR_TIE * noise * step, step, *rest]
             return apply_any(node, operands)
 
-        noisy = values_with_torch(self.network, self.inputs, "float64", apply_with_noise)
+        apply = self._choices.repeating(apply_with_noise)
+        noisy = values_with_torch(self.network, self.inputs, "float64", apply)
         bounds = {}
         for name, value in noisy.items():
             error = relative_error(value.numpy(), self.values[name].numpy())
@@ -69,14 +75,14 @@ class QuantizedReference:
 
         That is each product that reads the value or, if there is none, the value's own layer.
         """
-        network, values = self.network, self.values
-        for quantizer in quantizers(network):
+        network, values = self.network.flattened, self.values
+        for quantizer in (node for node in quantizers(self.network) if node.name in values):
             source = network[quantizer.inputs[0]]
             exact = values[source.name]
             for rounded in network.readers(quantizer):
-                if rounded.op.label != "dequantize_linear":
+                if rounded.op.label != "dequantize_linear" or rounded.name not in values:
                     continue
-                readers = network.readers(rounded)
+                readers = [node for node in network.readers(rounded) if node.name in values]
                 products = [node for node in readers if node.op.is_product and node.op.has_weights]
                 for node in products:
                     operands = [exact if x == rounded.name else values[x] for x in node.inputs]

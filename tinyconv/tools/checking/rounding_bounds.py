@@ -57,11 +57,15 @@ class RoundingBounds:
     def _of_outputs(self, bounds: Mapping[str, float]) -> list[float]:
         return [bounds.get(output.value, 0.0) for output in self.network.outputs]
 
+    def of_value(self, name: str) -> float:
+        """Returns the error that either kind of rounding explains in a value of the built graph."""
+        return max(self._precision_bounds.get(name, 0.0), self._quantization_bounds.get(name, 0.0))
+
     def leeway(self, node: Node) -> float:
         """Returns the error that the precision explains in a value of any stage."""
         if not self.products:
             return 0.0
-        as_built = [other for other in self.network.nodes if other.layer in node.layers]
+        as_built = [other for other in self.network.all_nodes() if other.layer in node.layers]
         inherited = max((self._precision_bounds.get(n.name, 0.0) for n in as_built), default=0.0)
         # The value may itself be stored rounded, which costs one more unit roundoff.
         return inherited + 2.0 ** -FORMATS[self.precision].digits

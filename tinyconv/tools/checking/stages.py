@@ -11,27 +11,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinyconv.compiler.core import Compiled
-from tinyconv.errors import GraphError
+from tinyconv.errors import GraphError, InputError
+from tinyconv.ir.binding import bind
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.graph import Network, Node, Output
+from tinyconv.ir.graph import Network, Node, Output, Watcher
 from tinyconv.ir.module import Module
 from tinyconv.ir.target import Cpu
+from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.passes.loop.memory import plan_for_cpu
-from tinyconv.runtime.backend import Backend
+from tinyconv.runtime.backend import Backend, KernelRun
 from tinyconv.runtime.cpu.building import backend_of
 from tinyconv.runtime.cpu.host import resolve_cpu
+from tinyconv.tools.analysis.runs import MOST_TRACED_RUNS, Trace, kernel_sources
 from tinyconv.tools.lookup import refuse_name
 
 
-def evaluate(network: Network, inputs: Sequence[Array]) -> dict[str, Array]:
-    """Returns every value of a graph, by name and channels-first, as NumPy computes it."""
+def evaluate(
+    network: Network, inputs: Sequence[Array], watch: Watcher | None = None
+) -> dict[str, Array]:
+    """Returns a graph's own values, by name and channels-first, as NumPy computes it."""
     network = network.fitted([x.shape for x in inputs])
     channels_first = {
         node.name: node.type.layout.load(x, node.type.shape)
         for node, x in zip(network.inputs, inputs, strict=True)
     }
-    return network.evaluate(channels_first)
+    return network.evaluate(channels_first, watch)
 
 
 def backend_for(program: Compiled, stage: str) -> Backend:
@@ -68,18 +73,38 @@ def outputs_at(program: Compiled, stage: str, inputs: Sequence[Array]) -> list[A
     return backend_for(program, stage).run(program.with_key(inputs))
 
 
-def values_at(program: Compiled, stage: str, inputs: Sequence[Array]) -> dict[str, Array]:
-    """Returns every value of a graph, or every kernel's result, by name and channels-first."""
+def last_values(network: Network, inputs: Sequence[Array]) -> dict[str, Array]:
+    """Returns every value of a graph. One in a region is that of its last run, if it has any."""
+    values: dict[str, Array] = {}
+    outermost = evaluate(network, inputs, lambda node, value: values.update({node.name: value}))
+    return values | outermost
+
+
+def trace_of(network: Network, inputs: Sequence[Array]) -> Trace:
+    evaluate(network, inputs, (trace := Trace()).watch)
+    return trace
+
+
+def trace_at(
+    program: Compiled, stage: str, inputs: Sequence[Array], most_runs: float = MOST_TRACED_RUNS
+) -> Trace:
+    """Returns every value of a graph, or every kernel's results, by node and channels-first."""
     ir = program.ir(stage)
     if isinstance(ir, Network):
-        return evaluate(ir, inputs)
-    network = program.last_graph.fitted([x.shape for x in inputs])
-    values = {}
+        return trace_of(ir, inputs)
     backend, module = _loaded(program, stage)
-    for name, stored in backend.kernel_results(module, program.with_key(inputs)).items():
-        value_type = network[name].type
-        values[name] = value_type.layout.load(stored, value_type.shape)
-    return values
+    sources, given, trace = kernel_sources(program), program.sizes_of(inputs), Trace(most_runs)
+
+    def watch(run: KernelRun) -> None:
+        slots = module.calls[run.call].results
+        if slots in sources:  # A user's pass may have added the call.
+            network, members = sources[slots]
+            for slot, node in zip(slots, network.written_by(members), strict=True):
+                type_ = bind(node.type, {**given, **run.sizes})
+                trace.add(node.name, type_.layout.load(run.read(slot), type_.shape))
+
+    backend.watch_kernels(module, program.with_key(inputs), watch)
+    return trace
 
 
 def intermediate(program: Compiled, name: str, stage: str | None, inputs: Sequence[Array]) -> Array:
@@ -89,19 +114,28 @@ def intermediate(program: Compiled, name: str, stage: str | None, inputs: Sequen
     if not networks:
         raise GraphError(f"{stage!r} is a loop stage; give one before 'lower_to_loops'")
     network, node = _find_value(networks, name)
-    only_output = Output(name, node.name, node.type.layout)
-    needed = eliminate_dead_code(Network(network.nodes, (only_output,)))
-    return np.array(evaluate(needed, inputs)[node.name])
+    if node.is_token:
+        results = ", ".join(map(repr, network.flattened.uses[node.name])) or "none"
+        raise GraphError(f"{name!r} is control flow, and has no value; its results are {results}")
+
+    def holds_it(outer: Node) -> bool:
+        return any(node.name in r.network.flattened.by_name for r in outer.regions)
+
+    outer = network.by_name.get(node.name) or next(filter(holds_it, network.nodes))
+    needed = eliminate_dead_code(Network(network.nodes, (Output(name, outer.name, Layout(())),)))
+    if (value := last_values(needed, inputs).get(node.name)) is None:
+        raise InputError(f"{name!r} is in a branch or a loop that these inputs do not enter")
+    return np.array(value)
 
 
 def _find_value(networks: Sequence[Network], name: str) -> tuple[Network, Node]:
     """Returns the first graph that has a value of that name, and its node."""
     for network in networks:
-        if name in network.by_name:
-            return network, network[name]
+        if name in network.flattened.by_name:
+            return network, network.scope_of(name)[name]
     # A node also goes by LAYER.OP. Folding a batch norm renames a layer's parts after the norm.
     for network in networks:
-        for node in reversed(network.nodes):
+        for node in reversed(network.flattened.nodes):
             if name == f"{node.layer}.{node.op.label}":
                 return network, node
-    refuse_name("value", name, (node.name for network in networks for node in network.nodes))
+    refuse_name("value", name, (node.name for network in networks for node in network.all_nodes()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from typing import NamedTuple
 from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError
 from tinyconv.files import replace_files
-from tinyconv.ir.graph import Network
+from tinyconv.ir.binding import names_in
+from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.module import Call, Module
 from tinyconv.ir.text.lines import WIDTH, joined
 from tinyconv.ir.text.listing import Listing
@@ -18,6 +20,7 @@ from tinyconv.ir.text.printing import format_ir, format_sections
 from tinyconv.ir.text.values import format_name
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.tools import lookup
+from tinyconv.tools.analysis.runs import kernel_sources
 
 
 class Language(NamedTuple):
@@ -94,17 +97,33 @@ def _excerpt(program: Compiled, stage: str, name: str | None) -> Network | Modul
     calls = _calls_of_kernel(program, name)
     if isinstance(ir, Network):
         layers = {layer for call in calls for layer in call.layers} or {name}
-        return Network(tuple(node for node in ir.nodes if layers.intersection(node.layers)), ())
+        return Network(tuple(_nodes_of(ir, layers)), ())
     calls = calls or [call for call in program.module.calls if name in call.layers]
     if not calls:
-        raise GraphError(f"no kernel computes {name!r}: it is an input, a constant or unused")
+        raise GraphError(
+            f"no kernel computes {name!r}: it is an input, a constant, control flow or unused"
+        )
     used = {word for call in calls for word in (call.kernel, *call.arguments)}
+    kernels = tuple(kernel for kernel in ir.kernels if kernel.name in used)
+    slots = {value: slot for value, slot in ir.slots.items() if value in used}
+    # The steps that set late sizes are left out, so those count as given.
+    needed = {s.name for k in kernels for s in k.sizes} | names_in(tuple(slots.values()))
+    sizes = (*ir.shape_constraints.sizes, *(s for s in ir.late_sizes if s.name in needed))
+    constraints = replace(ir.shape_constraints, sizes=sizes)
     return replace(
-        ir,
-        kernels=tuple(kernel for kernel in ir.kernels if kernel.name in used),
-        steps=tuple(calls),
-        slots={value: slot for value, slot in ir.slots.items() if value in used},
+        ir, kernels=kernels, steps=tuple(calls), slots=slots, shape_constraints=constraints
     )
+
+
+def _nodes_of(network: Network, layers: set[str]) -> Iterator[Node]:
+    """Yields the nodes of some layers, and takes them out of any other layer's regions."""
+    for node in network.nodes:
+        if layers.intersection(node.layers):
+            yield node
+        else:
+            for region in node.regions:
+                inside = _nodes_of(region.network, layers)
+                yield from (each for each in inside if each not in region.network.inputs)
 
 
 def _calls_of_kernel(program: Compiled, name: str) -> list[Call]:
@@ -113,15 +132,15 @@ def _calls_of_kernel(program: Compiled, name: str) -> list[Call]:
     calls = [call for call in all_calls if call.kernel == name]
     if calls or name in layers:
         return calls
-    calls = [call for call in all_calls if _short_name(program, call) == name]
+    sources = kernel_sources(program)
+    calls = [call for call in all_calls if _short_name(call, sources[call.results].members) == name]
     if not calls:
         lookup.refuse_name("kernel or layer", name, [*(call.kernel for call in all_calls), *layers])
     return calls
 
 
-def _short_name(program: Compiled, call: Call) -> str:
+def _short_name(call: Call, members: Sequence[Node]) -> str:
     """Returns another name for a kernel, made of its main op and its number, such as "relu_3"."""
-    members = program.last_graph.kernels[call.results[-1]]
     main = next(filter(is_reduction, members), members[-1])
     number = call.kernel.rpartition("_")[2]
     return f"{main.op.label}_{number}"

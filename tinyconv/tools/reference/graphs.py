@@ -18,7 +18,7 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.dtypes import FLOATS, DType, promoted
-from tinyconv.ir.graph import Interpreter, Network, Node
+from tinyconv.ir.graph import Interpreter, Network, Node, Watcher
 from tinyconv.ir.ops.routine import Routine
 from tinyconv.ir.types import TensorType, length
 from tinyconv.tools.reference import elementwise, layers, routines, unsigned
@@ -173,11 +173,12 @@ def values_with_torch(
     inputs: Sequence[Tensor],
     dtype: DType,
     apply: Callable[[Node, list[Tensor]], Tensor] = apply_with_torch,
+    watch: Watcher | None = None,
 ) -> dict[str, Tensor]:
     """Returns every node's value by name, with floats in `dtype` or their own if that is wider.
 
-    The inputs are in the caller's layouts. `apply` computes each node that has operands, those
-    in regions too, although their values are not returned.
+    The inputs are in the caller's layouts. `apply` computes each node that has operands. A value
+    in a region is that of its last run, if it has any.
     """
     network = network.fitted([tuple(x.shape) for x in inputs])
 
@@ -205,10 +206,23 @@ def values_with_torch(
         order = node.type.layout.order
         moved = x.movedim(tuple(range(len(order))), order)
         channels_first[node.name] = widened(moved, node.type.dtype)
-    return Interpreter(compute, stack).values(network, channels_first)
+    values: dict[str, Tensor] = {}
+
+    def keep(node: Node, value: Tensor) -> None:
+        values[node.name] = value
+        if watch:
+            watch(node, value)
+
+    outermost = Interpreter(compute, stack, keep).values(network, channels_first)
+    return values | outermost
 
 
-def run_with_torch(network: Network, inputs: Sequence[Tensor], dtype: DType) -> list[Tensor]:
+def run_with_torch(
+    network: Network,
+    inputs: Sequence[Tensor],
+    dtype: DType,
+    apply: Callable[[Node, list[Tensor]], Tensor] = apply_with_torch,
+) -> list[Tensor]:
     """Returns the network's outputs, in the caller's layouts."""
-    values = values_with_torch(network, inputs, dtype)
+    values = values_with_torch(network, inputs, dtype, apply)
     return [values[output.value].permute(output.layout.order) for output in network.outputs]

@@ -19,6 +19,7 @@ from tinyconv.ir.dtypes import FORMATS
 from tinyconv.ir.graph import Network, Node
 from tinyconv.tools.analysis.differences import relative_error
 from tinyconv.tools.analysis.precision import Rounded
+from tinyconv.tools.reference.choices import PinnedChoices
 from tinyconv.tools.reference.graphs import apply_with_torch, values_with_torch
 
 SMALLEST_NORMAL_EXPONENT = -125  # of float32, as `frexp` gives it
@@ -66,10 +67,13 @@ class RoundedReference:
         precision: str,
         products: Mapping[str, Rounded],
     ) -> None:
-        self.network, self.precision, self.products = network, precision, products
+        self.network, self.precision, self.products = network.flattened, precision, products
         self.overflow: Overflow | None = None
-        self._exact = values_with_torch(network, inputs, "float64", apply_any)
-        values = values_with_torch(network, inputs, "float64", self._apply_rounded)
+        choices = PinnedChoices(network)
+        self._exact = values_with_torch(network, inputs, "float64", choices.recording(apply_any))
+        values = values_with_torch(
+            network, inputs, "float64", choices.repeating(self._apply_rounded)
+        )
         self.errors = {
             name: relative_error(x.numpy(), self._exact[name].numpy()) for name, x in values.items()
         }

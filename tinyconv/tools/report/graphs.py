@@ -5,13 +5,14 @@ Each vertex has a row. Its value runs down a vertical lane, from which edges cur
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
-from tinyconv.ir.module import Module
+from tinyconv.ir.binding import bind
+from tinyconv.ir.module import Copy, Module, walk_steps
 from tinyconv.ir.text.values import format_name
 from tinyconv.tools.analysis.costs import nodes_by_layer
 from tinyconv.tools.analysis.kernels import KernelProfile
@@ -50,9 +51,9 @@ class GraphFigure:
     height: int
 
 
-def layer_graph(graph: Graph) -> GraphFigure:
+def layer_graph(graph: Graph, sizes: Mapping[str, int]) -> GraphFigure:
     """Lays out the graph as built, with a vertex for each layer."""
-    network, vertices = graph.network, []
+    network, vertices = bind(graph.network, sizes).flattened, []
     for layer, nodes in nodes_by_layer(network).items():
         read = (operand.layer for node in nodes for operand in network.operands(node))
         sources = [source for source in dict.fromkeys(read) if source != layer]
@@ -71,9 +72,13 @@ def kernel_graph(graph: Graph, module: Module, kernels: Sequence[KernelProfile])
     """Lays out the compiled program, with a vertex for each input and each call of a kernel."""
     vertices = [Vertex(p.name, (), format_name(p.name), "input", "input") for p in graph.inputs]
     # A call may have several results. Its key is the last.
-    key_of = {name: call.results[-1] for call in module.calls for name in call.results}
+    keys_of = {name: [call.results[-1]] for call in module.calls for name in call.results}
+    for step in walk_steps(module.steps):
+        if isinstance(step, Copy):  # An edge passes through it.
+            keys_of.setdefault(step.target, []).extend(keys_of.get(step.source, [step.source]))
     for call, kernel in zip(module.calls, kernels, strict=True):
-        sources = [key_of.get(name, name) for name in call.arguments[: -call.result_count]]
+        operands = call.arguments[: -call.result_count]
+        sources = [key for name in operands for key in dict.fromkeys(keys_of.get(name, [name]))]
         kind = "product" if kernel.multiply_adds else "other"
         layers = format_names(call.layers)
         vertices.append(Vertex(call.results[-1], sources, call.kernel, layers, kind, kernel.share))

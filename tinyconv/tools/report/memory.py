@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from tinyconv.ir.module import Module
+from tinyconv.ir.module import Module, slots_of, walk_steps
 from tinyconv.ir.text.values import format_name
 from tinyconv.passes.loop.memory import lifetimes
 from tinyconv.tools.display.formatting import scaled
@@ -41,7 +41,7 @@ def memory_plan(module: Module) -> MemoryFigure | None:
     """Lays out a box for each value in the arena, or returns None if the arena is empty."""
     if not module.value_bytes:
         return None
-    calls = len(module.calls)
+    calls = sum(1 for step in walk_steps(module.steps) if slots_of(step))
     call_width = PLOT_WIDTH / calls
     byte_height = PLOT_HEIGHT / module.value_bytes
     boxes = []

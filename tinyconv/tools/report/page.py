@@ -7,7 +7,7 @@ machine, the page says so and keeps its other sections.
 from __future__ import annotations
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import groupby
@@ -24,7 +24,7 @@ from tinyconv.ir.loops import Kernel
 from tinyconv.ir.module import Module
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.text.values import format_name
-from tinyconv.tools.analysis.costs import summary
+from tinyconv.tools.analysis.costs import summary_at
 from tinyconv.tools.analysis.kernels import (
     KernelProfile,
     describe_kernels,
@@ -32,6 +32,7 @@ from tinyconv.tools.analysis.kernels import (
     precision_note,
 )
 from tinyconv.tools.analysis.profiling import Profile, profile
+from tinyconv.tools.analysis.runs import Workload, workload
 from tinyconv.tools.checking.comparison import Comparison, compare
 from tinyconv.tools.display import listings
 from tinyconv.tools.display.formatting import format_names, scaled
@@ -67,10 +68,11 @@ def write_report(
 ) -> Report:
     """Writes the report on a program for some dense inputs, under the title `name`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    sizes = program.shape_function.typical | program.sizes_of(inputs)
-    module = program.module.at(list(sizes.values()))
-    graph = program.graph.at(sizes)
-    measured, kernels, timings = _profile_section(program, inputs, sizes)
+    work = workload(program, inputs)
+    hints = program.shape_function.typical | program.shape_function.late_hints
+    sizes = {name: work.sizes.get(name, hint) for name, hint in hints.items()}
+    module, graph = program.module.at(work.sizes), program.graph
+    measured, kernels, timings = _profile_section(program, inputs, work)
     comparison, verdict = _correctness_section(program, inputs)
     scratch_bytes = 0
     if isinstance(program.target, Cpu):
@@ -81,16 +83,17 @@ def write_report(
         comparison=comparison,
         verdict=verdict,
         program=program,
-        summary=summary(program.graph, sizes),
+        summary=summary_at(graph, sizes),
         measured=measured,
         timings=timings + _quantization_losses(graph.network, inputs),
         plans=plan_table(kernels),
-        before=layer_graph(graph),
+        before=layer_graph(graph, sizes),
         after=kernel_graph(graph, module, kernels),
         roofline=roofline(measured) if measured else None,
         memory=memory_plan(module),
         value_bytes=module.value_bytes,
         scratch_bytes=scratch_bytes,
+        heap_bytes=module.heap_bytes,
         passes=[_pass_diff(program, stage) for stage in program.passes],
         code=[_kernel_code(program, module, kernel) for kernel in module.kernels],
         plot=(PLOT_WIDTH, PLOT_HEIGHT),
@@ -102,13 +105,13 @@ def write_report(
 
 
 def _profile_section(
-    program: Compiled, inputs: Sequence[Array], sizes: Mapping[str, int]
+    program: Compiled, inputs: Sequence[Array], work: Workload
 ) -> tuple[Profile | None, Sequence[KernelProfile], list[Paragraph | Table]]:
     """Returns the profile if the program can be timed, its kernels, and the parts to show."""
     try:
         measured = profile(program, inputs, PROFILE_SECONDS)
     except TargetError as error:
-        kernels = describe_kernels(program, sizes)
+        kernels = describe_kernels(program, work)
         parts: list[Paragraph | Table] = [Paragraph(f"Not timed: {error}.")]
         if note := precision_note(program, kernels):
             parts.append(Paragraph(note))
@@ -131,7 +134,7 @@ def _correctness_section(
 
 
 def _quantization_losses(network: Network, inputs: Sequence[Array]) -> list[Paragraph | Table]:
-    is_quantized = any(node.op.label == "quantize_linear" for node in network.nodes)
+    is_quantized = any(node.op.label == "quantize_linear" for node in network.all_nodes())
     if not is_quantized or not find_spec("torch"):
         return []
     from tinyconv.tools.checking.quantized import QuantizedReference  # loads torch

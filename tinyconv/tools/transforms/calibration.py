@@ -14,6 +14,7 @@ such as a residual addition, is not rounded, since it never leaves the registers
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, cast
@@ -25,6 +26,7 @@ from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.regions import in_every_region
 from tinyconv.passes.graph.constants import constant_value
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.pipeline import with_weights
@@ -58,23 +60,40 @@ def quantize(graph: Graph, samples: Iterable[Any], *, skip: Iterable[str] = ()) 
     skipped = _skipped_layers(graph, skip)
     # Batch norms are folded first. A skipped layer must not be merged with an equal one.
     network = apply_passes(graph.network, with_weights(kept=skipped))
-    candidates = [node for node in network.nodes if _can_quantize(network, node)]
-    if not candidates:
+    if not any(_can_quantize(each, node) for each in network.all_networks() for node in each.nodes):
         raise UnsupportedError("the graph has no float32 layer with constant weights to quantise")
-    products = [node for node in candidates if skipped.isdisjoint(node.layers)]
 
-    sources = [node.name for node in _values_to_quantize(network, products)]
-    statistics = {name: ValueStatistics() for name in sources}
-    for node in products:
-        statistics[node.inputs[0]] = ValueStatistics(CHANNEL_AXES.get(type(node.op)))
-    if products:
+    def products_of(scope: Network) -> list[Node]:
+        candidates = (node for node in scope.nodes if _can_quantize(scope, node))
+        return [node for node in candidates if skipped.isdisjoint(node.layers)]
+
+    statistics: dict[str, ValueStatistics] = {}
+    for scope in network.all_networks():
+        for source in _values_to_quantize(scope, products_of(scope)):
+            statistics.setdefault(source.name, ValueStatistics())
+        for node in products_of(scope):
+            statistics[node.inputs[0]] = ValueStatistics(CHANNEL_AXES.get(type(node.op)))
+    if statistics:
         observe(graph, network, statistics, samples)
 
-    rewritten = _insert_quantization(network, products, set(sources), statistics, skipped)
-    quantized = graph.with_network(rewrite(rewritten, _as_dense_array))
+    def with_integers(scope: Network) -> Network:
+        products = [node for node in products_of(scope) if _is_calibrated(node, statistics)]
+        sources = {node.name for node in _values_to_quantize(scope, products)}
+        rewritten = _insert_quantization(scope, products, sources, statistics, skipped)
+        return rewrite(rewritten, _as_dense_array)
+
+    quantized = graph.with_network(in_every_region(network, with_integers))
     quantized.state = []
     quantized.origin = None  # It no longer computes what that model does.
     return quantized
+
+
+def _is_calibrated(product: Node, statistics: Mapping[str, ValueStatistics]) -> bool:
+    """Tells whether any sample has reached a product, and warns if none has."""
+    if not statistics[product.inputs[0]].is_seen:
+        message = f"tinyconv: {product.layer!r} stays in float, since no sample gives it any input"
+        warnings.warn(message, stacklevel=1)
+    return statistics[product.inputs[0]].is_seen
 
 
 def _as_dense_array(rewriter: Rewriter, node: Node) -> Node | None:
@@ -116,7 +135,7 @@ def _values_to_quantize(network: Network, readers: Iterable[Node]) -> Iterator[N
     """Yields each reader's input, traced back through the ops that can pool or move bytes."""
     for reader in readers:
         node = network[reader.inputs[0]]
-        while len(node.inputs) == 1 and on_codes(node.op, 0):
+        while len(node.inputs) == 1 and not node.op.is_control and on_codes(node.op, 0):
             node = network[node.inputs[0]]
         yield node
         if is_average(node.op):  # If its input is bytes too, it can sum them exactly.
@@ -145,8 +164,9 @@ def _insert_quantization(
         if x.name not in sources:
             return x
         # Other readers take the bytes too, so that the value is not also stored in float. But an
-        # input is there in float anyway, and a skipped layer is to stay exact.
-        prefers_float = isinstance(x.op, ops.Input) or not skipped.isdisjoint(reader.layers)
+        # input is there in float anyway, and a skipped layer is to stay exact, in a region too.
+        is_exact = reader.op.is_control or not skipped.isdisjoint(reader.layers)
+        prefers_float = isinstance(x.op, ops.Input) or is_exact
         if prefers_float and reader.name not in need_bytes:
             return x
         if x.name not in rounded:

@@ -31,8 +31,13 @@ from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.tools.lookup import refuse_name
 
 
-def _graph(program: Compiled, stage: str) -> Network:
+def _nested(program: Compiled, stage: str) -> Network:
     return cast(Network, program.ir(stage))
+
+
+def _graph(program: Compiled, stage: str) -> Network:
+    """Returns all the nodes of a stage, those in regions too."""
+    return _nested(program, stage).flattened
 
 
 def _before(program: Compiled, stage: str) -> Network:
@@ -81,8 +86,12 @@ def _operand_steps(program: Compiled, total: Node) -> Steps:
     """Asks each pass that prepares a sum's buffers for the step that it took."""
     if not isinstance(program.target, Cpu):
         return operand_steps(total)
-    staging, packing = _before(program, "stage_inputs"), _before(program, "pack_weights")
-    laid_out = _graph(program, "plan_tiles")
+    stages = (
+        program.stage_before("stage_inputs"),
+        program.stage_before("pack_weights"),
+        "plan_tiles",
+    )
+    staging, packing, laid_out = (_nested(program, stage).scope_of(total.name) for stage in stages)
     steps = sum_layout_steps(laid_out, laid_out[total.name]) + staging_steps(
         staging, staging[total.name]
     )
@@ -172,7 +181,7 @@ def schedule_of(program: Compiled, layer: str) -> Schedule:
     """Returns a layer's schedule, which also covers any layers that are fused with it."""
     if layer not in program.graph.kinds:
         refuse_name("layer", layer, program.graph.kinds)
-    lowering = LayerLowering(_graph(program, "eliminate_dead_code"), program.setting, layer)
+    lowering = LayerLowering(_nested(program, "eliminate_dead_code"), program.setting, layer)
     network = _planned(program)
     own = sums_of(network, layer)
     if not (own or sums_of(_graph(program, "fold_weights"), layer)):

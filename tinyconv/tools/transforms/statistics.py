@@ -16,6 +16,7 @@ from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network, Output
 from tinyconv.ir.types import Layout
+from tinyconv.tools.checking.stages import evaluate
 
 
 @dataclass
@@ -28,8 +29,12 @@ class ValueStatistics:
     high: float = 0.0
     channel_sums: Any = 0.0
     count: int = 0  # of the elements in each of those sums
+    is_seen: bool = False  # A branch may never run, and a late size may always be 0.
 
     def add(self, value: Array) -> None:
+        if not value.size:
+            return
+        self.is_seen = True
         self.low = float(value.min(initial=self.low))
         self.high = float(value.max(initial=self.high))
         if self.channel_axis is not None:
@@ -47,22 +52,36 @@ def observe(
 ) -> None:
     """Adds each sample to the statistics, whose keys name values of `network`, a stage of `graph`.
 
-    It compiles a program whose outputs are those values.
+    It compiles a program whose outputs are those values. None can leave a region, so a graph with
+    a product in one is evaluated with NumPy, which is slower.
     """
-    outputs = tuple(
-        Output(name, name, Layout.plain(len(network[name].type.shape))) for name in statistics
+    inner = (
+        node.name for each in network.all_networks() if each is not network for node in each.nodes
     )
-    program = Compiled(graph.with_network(replace(network, outputs=outputs)), Options())
+    is_compiled = statistics.keys().isdisjoint(inner)
+    if is_compiled:
+        plain = {name: Layout.plain(len(network[name].type.shape)) for name in statistics}
+        outputs = tuple(Output(name, name, layout) for name, layout in plain.items())
+        network = replace(network, outputs=outputs)
+    program = Compiled(graph.with_network(network), Options())
+
+    def add(name: str, value: Array) -> None:
+        if seen := statistics.get(name):
+            seen.add(value)
+            if not math.isfinite(seen.high - seen.low):
+                raise InputError(f"it makes {name!r} infinite or NaN")
+
     number = 0
     for number, sample in enumerate(samples, 1):
         try:
-            values = program.run_in_order(_inputs_of(program, sample))
+            inputs = _inputs_of(program, sample)
+            if is_compiled:
+                for name, value in zip(statistics, program.run_in_order(inputs), strict=True):
+                    add(name, value)
+            else:
+                evaluate(network, program.sample_inputs(inputs), lambda x, y: add(x.name, y))
         except InputError as error:
             raise InputError(f"sample {number}: {error}") from None
-        for (name, seen), value in zip(statistics.items(), values, strict=True):
-            seen.add(value)
-            if not math.isfinite(seen.high - seen.low):
-                raise InputError(f"sample {number}: it makes {name!r} infinite or NaN")
     if not number:
         raise InputError(
             "there are no samples; give some inputs like those that the model will get"
