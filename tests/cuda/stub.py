@@ -21,7 +21,7 @@ from tinyconv.ir.verify import verify
 from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.runtime.cpu.building import backend_of
 from tinyconv.runtime.cpu.host import resolve_cpu
-from tinyconv.runtime.cuda import device, nvrtc
+from tinyconv.runtime.cuda import device, nvrtc, workspaces
 
 HALVES = torch.float16, torch.bfloat16
 
@@ -67,7 +67,7 @@ class Driver:
             monkeypatch.setattr(torch.cuda, name, replacement)
         for name in ("copy_", "fill_"):
             monkeypatch.setattr(torch.Tensor, name, self.queued(getattr(torch.Tensor, name)))
-        monkeypatch.setattr(device, "to_array", partial(self.wait, device.to_array))
+        monkeypatch.setattr(workspaces, "to_array", partial(self.wait, workspaces.to_array))
         monkeypatch.setattr(_utils, "_get_gpu_runtime_library", lambda: self)
         monkeypatch.setattr(nvrtc, "load_kernels", self.load_kernels)
         monkeypatch.setattr(nvrtc, "start", partial(self.start, nvrtc.start))

@@ -12,7 +12,8 @@ from tinyconv.ir.module import Module
 from tinyconv.ir.ops import Input
 from tinyconv.ir.types import TensorType
 from tinyconv.ir.verify_loops import verify_module
-from tinyconv.ir.verify_sizes import at_node, check, verify_late_sizes
+from tinyconv.ir.verify_sizes import at_node, verify_late_sizes
+from tinyconv.ir.verify_steps import check
 
 
 def verify(ir: Network | Module) -> None:

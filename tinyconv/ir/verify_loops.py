@@ -39,7 +39,7 @@ from tinyconv.ir.loops import (
 )
 from tinyconv.ir.module import Call, Module, Slot
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
-from tinyconv.ir.verify_sizes import check, verify_steps
+from tinyconv.ir.verify_steps import check, verify_steps
 
 
 def verify_module(module: Module) -> None:

@@ -44,7 +44,7 @@ from tinyconv.ir.text.statements import (
 )
 from tinyconv.ir.text.syntax import PRIMARY, Line, Term, blaming
 from tinyconv.ir.verify_loops import verify_call
-from tinyconv.ir.verify_sizes import Names, StepVerifier
+from tinyconv.ir.verify_steps import Names, StepVerifier
 
 MOST_BLOCKS = 1 << 20  # of the heap
 

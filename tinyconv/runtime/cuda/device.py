@@ -26,7 +26,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -38,16 +37,21 @@ from tinyconv import torch_internals
 from tinyconv.codegen.cuda import Launch, Source
 from tinyconv.errors import InputError, LimitError, TargetError
 from tinyconv.ir.arrays import to_array, to_tensor
-from tinyconv.ir.dtypes import HALVES
-from tinyconv.ir.evaluate import Array
 from tinyconv.ir.module import Module, Slot, Space
 from tinyconv.runtime.backend import KernelWatcher
 from tinyconv.runtime.cpu.weights import prepack_weights
 from tinyconv.runtime.cuda import nvrtc
-from tinyconv.runtime.cuda.steps import ConcreteCall, StepWalker
+from tinyconv.runtime.cuda.steps import ConcreteCall
 from tinyconv.runtime.cuda.timing import time_on_device
+from tinyconv.runtime.cuda.workspaces import (
+    DeviceWalker,
+    DeviceWorkspace,
+    DryRun,
+    TimingWalker,
+    slot_view,
+    stored_dtype,
+)
 from tinyconv.runtime.garbage import without_collections
-from tinyconv.runtime.status import check_status
 
 ALIGNMENT = 16  # bytes, of the widest access
 MOST_WORKSPACES = 4  # for each CUDA stream, with dynamic sizes
@@ -98,35 +102,6 @@ class CapturedGraph:
         self._graph.replay()
 
 
-@dataclass
-class _Workspace:
-    """The memory for one call's sizes, and perhaps a CUDA graph of the launches on that memory."""
-
-    call: ConcreteCall
-    tensors: dict[str, torch.Tensor]  # by slot; those of the heap come only with the last step
-    status: torch.Tensor  # the word in which kernels report an error; empty if none can
-    blocks: dict[int, torch.Tensor] = field(default_factory=dict)  # the heap, as bytes
-    graph: CapturedGraph | None = None
-
-    def check_status(self) -> None:
-        """Raises the error that a kernel has reported. If any can, this waits for the device."""
-        if self.status.numel() and (status := int(self.status.item())):
-            self.status.zero_()
-            check_status(self.call.module, status)
-
-
-def _dtype(slot: Slot) -> torch.dtype:
-    """Returns the dtype of a slot's tensor, which is int16 for values narrowed to 16 bits."""
-    is_narrow = slot.buffer.storage in HALVES
-    return torch.int16 if is_narrow else getattr(torch, slot.buffer.dtype)
-
-
-def _view(memory: torch.Tensor, slot: Slot) -> torch.Tensor:
-    """Returns a slot's tensor as a view of the bytes of its space, or of its block."""
-    start = slot.position if slot.block is None else 0
-    return memory[start : start + slot.buffer.bytes].view(_dtype(slot)).view(slot.buffer.shape)
-
-
 def _slots(module: Module, space: Space) -> dict[str, Slot]:
     """Returns the slots of one space by name, in the order of their positions."""
     items = ((name, slot) for name, slot in module.slots.items() if slot.space == space)
@@ -139,95 +114,6 @@ def _wants_separate_allocations() -> bool:
     Whoever turns torch's allocator off wants compute-sanitizer to see every overrun.
     """
     return os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0"
-
-
-class _Walker(StepWalker):
-    """Queues a call's steps on the current stream. `start` launches a kernel on some tensors."""
-
-    def __init__(
-        self,
-        workspace: _Workspace,
-        start: Callable[[Launch, list[torch.Tensor], bool], None],
-        checked: bool = False,
-        watch: KernelWatcher | None = None,
-    ) -> None:
-        super().__init__(workspace.call, checked, watch)
-        self.capacities = {number: len(block) for number, block in workspace.blocks.items()}
-        self._workspace = workspace
-        self._start = start
-        self._may_overlap = True  # Only a kernel can let the next one start early.
-
-    def run(self) -> None:
-        super().run()
-        self._workspace.tensors |= {name: self._tensor(name) for name in self.module.argument_names}
-
-    def _new_bytes(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self._workspace.status.device)
-
-    def _bytes(self, name: str) -> torch.Tensor:
-        """Returns the bytes of a slot, or of all its block."""
-        if (block := self.module.slots[name].block) is not None:
-            blocks = self._workspace.blocks
-            return blocks[block] if block in blocks else self._new_bytes(0)
-        tensor = self._workspace.tensors[name]
-        return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
-
-    def _tensor(self, name: str) -> torch.Tensor:
-        if self.module.slots[name].block is None:
-            return self._workspace.tensors[name]
-        return _view(self._bytes(name), self.slot(name))
-
-    def launch(self, launch: Launch) -> None:
-        tensors = list(map(self._tensor, launch.arguments))
-        if self._workspace.status.numel():
-            tensors.append(self._workspace.status)
-        self._start(launch, tensors, self._may_overlap)
-        self._may_overlap = True
-
-    def copy(self, target: str, source: str, size: int, to: int, start: int) -> None:
-        self._bytes(target)[to : to + size].copy_(self._bytes(source)[start : start + size])
-        self._may_overlap = False
-
-    def poison(self, name: str) -> None:
-        self._bytes(name)[: self.slot(name).buffer.bytes].fill_(0xFF)
-        self._may_overlap = False
-
-    def grow(self, block: int, size: int, kept: int) -> None:
-        # torch hands out the old memory again only to later work on the same stream.
-        larger = self._new_bytes(size)
-        if kept:
-            larger[:kept].copy_(self._workspace.blocks[block][:kept])
-            self._may_overlap = False
-        self._workspace.blocks[block] = larger
-
-    def fetch(self, name: str) -> Array:
-        self._workspace.check_status()
-        return to_array(self._tensor(name).to("cpu", copy=True))
-
-
-class _DryRun(StepWalker):
-    """Finds whether a call queues any work, since torch warns of an empty graph."""
-
-    has_work = False
-
-    def launch(self, launch: Launch) -> None:
-        self.has_work = True
-
-    def copy(self, target: str, source: str, size: int, to: int, start: int) -> None:
-        self.has_work = True
-
-
-class _TimingWalker(_Walker):
-    """Adds up in `seconds` what the device takes for each of the module's calls."""
-
-    seconds: list[float]
-
-    def run(self) -> None:
-        self.seconds = [0.0 for _ in self.module.calls]
-        super().run()
-
-    def call(self, number: int) -> None:
-        self.seconds[number] += time_on_device([partial(super().call, number)])[0]
 
 
 class Resident:
@@ -258,7 +144,7 @@ class Resident:
         self._uses_dependent_launch = torch.cuda.get_device_capability(device) >= (9, 0)
         # By CUDA stream and then by `id(call)`, with the least recently used first. A workspace
         # keeps its `ConcreteCall` alive, so no other object can take that id.
-        self._workspaces: dict[object, dict[int, _Workspace]] = {}
+        self._workspaces: dict[object, dict[int, DeviceWorkspace]] = {}
         self._recorded_streams: set[torch.cuda.Stream] = set()
         self._recent_calls: deque[ConcreteCall] = deque(maxlen=MOST_WORKSPACES)
 
@@ -273,24 +159,24 @@ class Resident:
         weights = {}
         for name, slot in _slots(module, "weights").items():
             if self._allocates_separately:
-                weights[name] = _view(on_host, slot).to(self.device, copy=True)
+                weights[name] = slot_view(on_host, slot).to(self.device, copy=True)
             else:
-                weights[name] = _view(on_device, slot)
+                weights[name] = slot_view(on_device, slot)
         return weights
 
     def _empty(self, slot: Slot) -> torch.Tensor:
-        return torch.empty(slot.buffer.shape, dtype=_dtype(slot), device=self.device)
+        return torch.empty(slot.buffer.shape, dtype=stored_dtype(slot), device=self.device)
 
     def _is_usable(self, tensor: torch.Tensor, slot: Slot) -> bool:
         """Tells whether kernels can use a caller's tensor for this slot, without a copy."""
         is_dense = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
         # torch can negate a view by setting a flag, which a kernel that reads memory would miss.
-        is_plain = tensor.dtype == _dtype(slot) and not tensor.is_neg()
+        is_plain = tensor.dtype == stored_dtype(slot) and not tensor.is_neg()
         return is_dense and is_plain and tensor.device == self.device
 
     def _new_workspace(
         self, call: ConcreteCall, callers_tensors: Sequence[torch.Tensor | None] = ()
-    ) -> _Workspace:
+    ) -> DeviceWorkspace:
         """Allocates a call's memory, but for those of the caller's arguments that are usable."""
         module = call.module
         arguments = {
@@ -302,17 +188,21 @@ class Resident:
             values = {name: self._empty(slot) for name, slot in _slots(module, "arena").items()}
         else:
             arena = torch.empty(module.value_bytes, dtype=torch.uint8, device=self.device)
-            values = {name: _view(arena, slot) for name, slot in _slots(module, "arena").items()}
+            values = {
+                name: slot_view(arena, slot) for name, slot in _slots(module, "arena").items()
+            }
         status_words = 1 if self._reports_errors else 0
         status = torch.zeros(status_words, dtype=torch.int32, device=self.device)
-        return _Workspace(call, self._weights | values | arguments, status)
+        return DeviceWorkspace(call, self._weights | values | arguments, status)
 
     def _start(self, launch: Launch, tensors: list[torch.Tensor], may_overlap: bool) -> None:
         is_early = may_overlap and self._uses_dependent_launch
         nvrtc.start(self._kernels[launch.function], launch, tensors, is_early)
 
-    def _walker(self, workspace: _Workspace, watch: KernelWatcher | None = None) -> _Walker:
-        return _Walker(workspace, self._start, self._checked, watch)
+    def _walker(
+        self, workspace: DeviceWorkspace, watch: KernelWatcher | None = None
+    ) -> DeviceWalker:
+        return DeviceWalker(workspace, self._start, self._checked, watch)
 
     def _record_stream(self, stream: torch.cuda.Stream) -> None:
         """Keeps torch from reusing a dead program's weights while this stream still reads them."""
@@ -322,7 +212,7 @@ class Resident:
                     weight.record_stream(stream)
             self._recorded_streams.add(stream)
 
-    def _captured_workspace(self, call: ConcreteCall) -> _Workspace:
+    def _captured_workspace(self, call: ConcreteCall) -> DeviceWorkspace:
         """Returns the current stream's workspace for `call`. A new one gets its graph here."""
         workspaces = self._workspaces.setdefault(torch.cuda.current_stream(), {})
         workspace = workspaces.pop(id(call), None)
@@ -330,7 +220,7 @@ class Resident:
             if len(workspaces) == MOST_WORKSPACES:
                 del workspaces[next(iter(workspaces))]
             # A dry run finds any error before the capture, and lets that allocate nothing.
-            dry_run = _DryRun(call)
+            dry_run = DryRun(call)
             dry_run.run()
             with torch.inference_mode(False):  # Later calls may be outside that mode.
                 workspace = self._new_workspace(call)
@@ -339,7 +229,7 @@ class Resident:
                         size, dtype=torch.uint8, device=self.device
                     )
             if dry_run.has_work:
-                workspace.graph = CapturedGraph(self._walker(workspace).run, self.device)
+                workspace.replay = CapturedGraph(self._walker(workspace).run, self.device).replay
         workspaces[id(call)] = workspace  # It is now the most recently used.
         return workspace
 
@@ -380,8 +270,8 @@ class Resident:
             workspace = self._captured_workspace(call)
 
         _copy([workspace.tensors[name] for name in names[: len(inputs)]], inputs)
-        if workspace.graph:
-            workspace.graph.replay()
+        if workspace.replay:
+            workspace.replay()
         else:
             self._walker(workspace, watch).run()
         if not is_capturing:
@@ -398,7 +288,7 @@ class Resident:
         The program must be straight.
         """
         workspace = self._captured_workspace(call or self._static_call)
-        walker = _Walker(workspace, self._start)
+        walker = DeviceWalker(workspace, self._start)
         return [partial(walker.call, number) for number in range(len(walker.module.calls))]
 
     def time_kernels(
@@ -414,7 +304,7 @@ class Resident:
             return kernels, whole_call
         workspace = self._new_workspace(call or self._static_call, inputs)
         _copy([workspace.tensors[name] for name in self._argument_names[: len(inputs)]], inputs)
-        walker = _TimingWalker(workspace, self._start)
+        walker = TimingWalker(workspace, self._start)
         walker.run()
         return walker.seconds, time_on_device([run])[0]
 

@@ -234,7 +234,7 @@ static void read_and_run_launch(const Kernel *kernels, char *image) {
 }
 
 // Carries out the commands on stdin, on the memory image in the file `path`. Each is a letter and
-// some numbers, as `_Walker` in emulator.py writes them.
+// some numbers, as `_EmulatorWalker` in emulator.py writes them.
 static int run(const char *path, const Kernel *kernels) {
   const int file = ::open(path, O_RDWR);
   char *image = 0, command;

@@ -54,7 +54,7 @@ FAULTS = {
 }
 
 
-class _Walker(StepWalker):
+class _EmulatorWalker(StepWalker):
     """Turns a call's steps into commands for the process, which `run` in emulator.h reads."""
 
     def __init__(
@@ -184,7 +184,7 @@ class Emulator:
             tempfile.NamedTemporaryFile(dir=self._folder) as file,
             _running(self._folder / "program", file.name) as process,
         ):
-            walker = _Walker(call, self._checked, watch, self._functions, file, process)
+            walker = _EmulatorWalker(call, self._checked, watch, self._functions, file, process)
             walker.load(inputs)
             walker.run()
             walker.wait()

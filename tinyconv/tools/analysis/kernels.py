@@ -27,8 +27,8 @@ from tinyconv.passes.gpu.reductions import tensor_core_precision
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.passes.graph.schedules import Requests
 from tinyconv.tools.analysis.precision import why_ignored
-from tinyconv.tools.analysis.runs import Workload, kernel_sources
 from tinyconv.tools.display.results import Table
+from tinyconv.tools.runs import Workload, kernel_sources
 
 # Each pass that chooses algorithms, with the ops that it chooses for.
 PLANNING_STAGES: dict[str, type[Convolution] | UnionType] = {

@@ -19,9 +19,9 @@ from tinyconv.tools.analysis.kernels import (
     plan_table,
     precision_note,
 )
-from tinyconv.tools.analysis.runs import workload
 from tinyconv.tools.display.formatting import scaled, wrap_names
 from tinyconv.tools.display.results import Paragraph, Shown, Table
+from tinyconv.tools.runs import workload
 
 LEAST_CALLS = 6
 

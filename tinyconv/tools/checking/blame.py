@@ -20,10 +20,10 @@ from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.text.values import format_name
 from tinyconv.tools.analysis.differences import Element, relative_error, worst_element
 from tinyconv.tools.analysis.precision import LAST_EXACT_STAGE, may_round
-from tinyconv.tools.analysis.runs import Run, Trace, kernel_sources
 from tinyconv.tools.checking.stages import outputs_at, trace_at, trace_of
 from tinyconv.tools.display.formatting import format_names
 from tinyconv.tools.display.results import Paragraph
+from tinyconv.tools.runs import Run, ValueLog, kernel_sources
 
 # These stand in the place of a stage's name when no pass is at fault.
 IMPORT, REFERENCE, PRECISION = "import", "reference", "precision"
@@ -163,5 +163,5 @@ def _values_with_torch(program: Compiled, tensors: Sequence[Any]) -> dict[Run, A
     """Returns every value of the graph as built, as the reference computes it in float64."""
     from tinyconv.tools.reference.graphs import values_with_torch  # loads torch
 
-    values_with_torch(program.graph.network, tensors, "float64", watch=(trace := Trace()).watch)
+    values_with_torch(program.graph.network, tensors, "float64", watch=(trace := ValueLog()).watch)
     return {run: real_array(value) for run, value in trace.items()}

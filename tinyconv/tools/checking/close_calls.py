@@ -20,11 +20,11 @@ from tinyconv.ir import ops
 from tinyconv.ir.arrays import real_array, to_array, to_tensor
 from tinyconv.ir.graph import Node
 from tinyconv.tools.analysis.differences import relative_error
-from tinyconv.tools.analysis.runs import Run, Trace
 from tinyconv.tools.checking.stages import trace_at
 from tinyconv.tools.reference.choices import makes_a_choice
 from tinyconv.tools.reference.graphs import run_with_torch
 from tinyconv.tools.reference.rounding import apply_any
+from tinyconv.tools.runs import Run, ValueLog
 
 
 class Followed(NamedTuple):
@@ -43,7 +43,7 @@ class _Choice(NamedTuple):
 def _choices_of(program: Compiled, tensors: Sequence[Tensor]) -> dict[Run, _Choice]:
     """Returns the program's choices. What fusion has hidden is computed from what was stored."""
     stored = trace_at(program, "loops", list(map(to_array, tensors)), math.inf)
-    choices = Trace()
+    choices = ValueLog()
 
     def apply(node: Node, operands: list[Tensor]) -> Tensor:
         run, result = choices.next_run(node.name), apply_any(node, operands)
@@ -77,7 +77,7 @@ def follow_close_calls(
     program: Compiled, tensors: Sequence[Tensor], bound_of: Callable[[str], float]
 ) -> Followed:
     """Runs the reference with the program's choices. `bound_of` gives a value's allowed error."""
-    theirs, runs = _choices_of(program, tensors), Trace()
+    theirs, runs = _choices_of(program, tensors), ValueLog()
     tipped: dict[str, None] = {}
     close: dict[str, None] = {}
 

@@ -23,8 +23,8 @@ from tinyconv.passes.loop.memory import plan_for_cpu
 from tinyconv.runtime.backend import Backend, KernelRun
 from tinyconv.runtime.cpu.building import backend_of
 from tinyconv.runtime.cpu.host import resolve_cpu
-from tinyconv.tools.analysis.runs import MOST_TRACED_RUNS, Trace, kernel_sources
 from tinyconv.tools.lookup import refuse_name
+from tinyconv.tools.runs import MOST_TRACED_RUNS, ValueLog, kernel_sources
 
 
 def evaluate(
@@ -80,20 +80,20 @@ def last_values(network: Network, inputs: Sequence[Array]) -> dict[str, Array]:
     return values | outermost
 
 
-def trace_of(network: Network, inputs: Sequence[Array]) -> Trace:
-    evaluate(network, inputs, (trace := Trace()).watch)
+def trace_of(network: Network, inputs: Sequence[Array]) -> ValueLog:
+    evaluate(network, inputs, (trace := ValueLog()).watch)
     return trace
 
 
 def trace_at(
     program: Compiled, stage: str, inputs: Sequence[Array], most_runs: float = MOST_TRACED_RUNS
-) -> Trace:
+) -> ValueLog:
     """Returns every value of a graph, or every kernel's results, by node and channels-first."""
     ir = program.ir(stage)
     if isinstance(ir, Network):
         return trace_of(ir, inputs)
     backend, module = _loaded(program, stage)
-    sources, given, trace = kernel_sources(program), program.sizes_of(inputs), Trace(most_runs)
+    sources, given, trace = kernel_sources(program), program.sizes_of(inputs), ValueLog(most_runs)
 
     def watch(run: KernelRun) -> None:
         slots = module.calls[run.call].results

@@ -20,7 +20,7 @@ from tinyconv.ir.text.printing import format_ir, format_sections
 from tinyconv.ir.text.values import format_name
 from tinyconv.passes.graph.queries import is_reduction
 from tinyconv.tools import lookup
-from tinyconv.tools.analysis.runs import kernel_sources
+from tinyconv.tools.runs import kernel_sources
 
 
 class Language(NamedTuple):

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.graph import Network, Node
-from tinyconv.tools.analysis.runs import Trace
+from tinyconv.tools.runs import ValueLog
 
-Apply = Callable[[Node, list[Tensor]], Tensor]
+NodeFunction = Callable[[Node, list[Tensor]], Tensor]
 
 STEP_FUNCTIONS = ("floor", "ceil", "round", "trunc", "sign")
 
@@ -45,9 +45,9 @@ class PinnedChoices:
 
     def __init__(self, network: Network) -> None:
         self._is_needed = any(node.op.is_control for node in network.nodes)
-        self._made = Trace(math.inf)
+        self._made = ValueLog(math.inf)
 
-    def recording(self, apply: Apply) -> Apply:
+    def recording(self, apply: NodeFunction) -> NodeFunction:
         def record(node: Node, operands: list[Tensor]) -> Tensor:
             result = apply(node, operands)
             if self._is_needed and makes_a_choice(node, operands):
@@ -56,8 +56,8 @@ class PinnedChoices:
 
         return record
 
-    def repeating(self, apply: Apply) -> Apply:
-        runs = Trace()
+    def repeating(self, apply: NodeFunction) -> NodeFunction:
+        runs = ValueLog()
 
         def repeat(node: Node, operands: list[Tensor]) -> Tensor:
             made = self._made.get(runs.next_run(node.name))

@@ -32,7 +32,6 @@ from tinyconv.tools.analysis.kernels import (
     precision_note,
 )
 from tinyconv.tools.analysis.profiling import Profile, profile
-from tinyconv.tools.analysis.runs import Workload, workload
 from tinyconv.tools.checking.comparison import Comparison, compare
 from tinyconv.tools.display import listings
 from tinyconv.tools.display.formatting import format_names, scaled
@@ -41,6 +40,7 @@ from tinyconv.tools.report.figures import PLOT_HEIGHT, PLOT_WIDTH
 from tinyconv.tools.report.graphs import kernel_graph, layer_graph
 from tinyconv.tools.report.memory import memory_plan
 from tinyconv.tools.report.roofline import roofline
+from tinyconv.tools.runs import Workload, workload
 
 # Uncut and unoptimised, the LLVM IR would be twice the size of the rest of the page.
 MOST_LLVM_LINES = 200

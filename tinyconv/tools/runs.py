@@ -23,10 +23,10 @@ MOST_TRACED_RUNS = 256  # of one value
 Run = tuple[str, int]
 """The name of a value, and how many times it has been computed before."""
 
-SizeValues = tuple[tuple[str, int], ...]
+RunSizes = tuple[tuple[str, int], ...]
 
 
-class Trace(dict[Run, Any]):
+class ValueLog(dict[Run, Any]):
     """Holds the values of a call in the order of their making. It leaves out a long loop's end."""
 
     def __init__(self, most_runs: float = MOST_TRACED_RUNS) -> None:
@@ -72,7 +72,7 @@ def kernel_sources(program: Compiled) -> dict[tuple[str, ...], KernelSource]:
 class Workload(NamedTuple):
     """Says how often each of a module's calls runs, and at which sizes."""
 
-    runs: Sequence[Counter[SizeValues]]
+    runs: Sequence[Counter[RunSizes]]
     sizes: dict[str, int]  # the given ones, and the greatest value that each late one has
 
 
@@ -89,7 +89,7 @@ def workload(program: Compiled, inputs: Sequence[Array]) -> Workload:
         return sorted(names_in((nodes, buffers)) & hints.keys()) if hints else []
 
     names = list(map(needed, module.calls))
-    runs: list[Counter[SizeValues]] = [Counter() for _ in module.calls]
+    runs: list[Counter[RunSizes]] = [Counter() for _ in module.calls]
     greatest: dict[str, int] = {}
 
     def count(number: int, sizes: Mapping[str, int], times: int = 1) -> None:
