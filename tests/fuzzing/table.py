@@ -11,6 +11,7 @@ from tests.fuzzing.quantized import QUANTIZED_ROUTES
 from tests.fuzzing.recurrent import RECURRENT_ROUTES
 from tests.fuzzing.repeats import REPEAT_ROUTES
 from tests.fuzzing.routes import ROUTES
+from tests.fuzzing.routines import ROUTINE_ROUTES
 from tests.fuzzing.schedules import SCHEDULE_ROUTES
 from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
@@ -77,6 +78,7 @@ TABLE = {
     **_routes(QUANTIZED_ROUTES),
     **_routes(RECURRENT_ROUTES),
     **_routes(REPEAT_ROUTES),
+    **_routes(ROUTINE_ROUTES),
     **_routes(GRADIENT_ROUTES, draw),
     **_routes({name: check for name, check in GRADIENT_ROUTES.items() if "layer" in name}),
     **_routes(SCHEDULE_ROUTES),

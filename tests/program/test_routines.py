@@ -1,14 +1,22 @@
 """The ops that are loop programs: sorts, running sums, scatters, masks and NMS."""
 
 import pickle
+import threading
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import torchvision
+from onnx import helper
 
 import tinyconv as tc
+from tests.frontends.onnx.test_onnx_dtypes import typed_model
 from tests.helpers import assert_close, graph_of, slow_except
+from tests.program.test_lookups import assert_like_torch
+from tests.runtime.cpu.test_export import run_exported
+from tests.runtime.cpu.test_interrupts import press_ctrl_c  # noqa: F401 (a fixture)
 from tinyconv.frontends.builder.suppression import survivors
 from tinyconv.ir.arrays import to_tensor
 
@@ -287,3 +295,120 @@ def test_what_is_refused():
     ]:
         with pytest.raises(tc.GraphError, match=message):
             graph_of(function, (2, 3))
+
+
+def test_stored_sorts_and_running_sums_are_rebuilt():
+    """The sample holds the ops `Rank`, `Unrank` and `Recurrence("sum")`, and torch's results."""
+    stored = (Path(__file__).parent.parent / "cases" / "sorts8.pickle").read_bytes()
+    for graph, arrays, wanted in pickle.loads(stored):
+        for got, want in zip(tc.compile(graph).run_flat(*arrays), wanted, strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
+
+
+def from_aten(x, i, boxes):
+    """Calls the ATen ops whose results have a size that their operands' sizes decide."""
+    rows, wide = i[:, 0], x.flip(0)[:4]
+    return (
+        *(x.argsort(dim=0, stable=True), *x[0, 0].sort(), x.cumsum(1, dtype=torch.float64)),
+        *(x.scatter(0, i, 2.5), x.scatter(0, i, wide), x.scatter_add(0, i, x)),
+        *(x.scatter_reduce(0, i, x, "mean"), torch.zeros(5, 6).scatter_add(0, i, x)),
+        *(x.index_copy(0, torch.tensor([3, 0, 1, 4]), wide), x.index_add(0, rows, wide, alpha=2)),
+        *(x.index_fill(1, -rows - 1, 7), x.index_reduce(0, rows, wide, "amax", include_self=False)),
+        x.index_put((rows, i[:, 1]), wide[:, 0], accumulate=True),
+        x.index_put((torch.tensor([1, 1]),), x[:2], accumulate=True),
+        assigned(x, (slice(1, 4), rows), 0.5),
+        *(x.masked_scatter(x > 0, x.flip(1)), torch.nonzero_static(x > 1, size=9)),
+        *(torch.bucketize(x, torch.tensor([-1.0, 0.0, 1.0])), x.repeat_interleave(2, 1)),
+        torch.searchsorted(x, x.flip(0), side="right", sorter=x.argsort(), out_int32=True),
+    )
+
+
+def sized_by_data(x, i, boxes):
+    flat = i.flatten()
+    return (
+        *(x[x > 0], x[:, x[0] > 0], x.masked_select(x[0] > 0), (x > 0).nonzero()),
+        *(*torch.where(x > 0), flat.bincount(), flat.bincount(x[:4].flatten(), 9)),
+        *i.unique(return_inverse=True, return_counts=True),
+        *(i // 3).unique(dim=1, return_counts=True),
+        *flat.unique_consecutive(return_inverse=True, return_counts=True),
+        *(x[:4].repeat_interleave(i[:, 0], 0), torchvision.ops.nms(boxes, x.flatten(), 0.2)),
+    )
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("function", slow_except([from_aten, sized_by_data]))
+def test_from_torch(function, rng):
+    def draw():
+        boxes = torch.tensor(random_boxes(rng, 30))
+        return torch.randn(5, 6), torch.randint(5, (4, 6)), boxes
+
+    assert_like_torch(function, *draw(), others=[draw()])
+
+
+@pytest.mark.parametrize("form", slow_except(["values", "constants", "centers", "bare"], "values"))
+def test_onnxs_nms_is_onnx_runtimes(form, rng):
+    def settings(limit, overlap, score):
+        given = {"limit": np.array([limit]), "iou": np.array([overlap], "f")}
+        return given if form == "bare" else given | {"score": np.array([score], "f")}
+
+    def draw(batch, count, *how):
+        boxes = np.nan_to_num(random_boxes(rng, batch * count)).reshape(batch, count, 4)
+        scores = rng.integers(0, 30, (batch, 3, count)).astype("f") / 32
+        return {"boxes": boxes, "scores": scores} | ({} if form == "constants" else settings(*how))
+
+    feeds = [draw(2, 300, 99, 0.5, 0.25), draw(1, 40, 3, 0, 0), draw(1, 9, 0, 0.5, 0)]
+    feeds += [draw(3, 70, 2**62, 0.3, 2), draw(1, 0, 5, 0.5, 0), draw(1, 50, -1, 0.5, 0)]
+    names = ["boxes", "scores", *settings(0, 0, 0)]
+    node = helper.make_node(
+        "NonMaxSuppression", names, ["y"], center_point_box=int(form == "centers")
+    )
+    model = typed_model(
+        [node], feeds[0], settings(20, 0.25, 0.5) if form == "constants" else {}, ["y"]
+    )
+    for port, sizes in zip(model.graph.input, ["bn", "bcn"], strict=False):
+        for dim, name in zip(port.type.tensor_type.shape.dim, sizes, strict=False):
+            dim.dim_param = name
+    program = tc.compile(tc.from_onnx(model), checked=True)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for feed in feeds:
+        np.testing.assert_array_equal(program(**feed), session.run(None, feed)[0], strict=True)
+
+
+@pytest.mark.slow
+def test_the_c_export(tmp_path, rng):
+    def function(x):
+        best, where = tc.topk(x, 30)
+        return tc.cumsum(tc.scatter_add(x, 1, where // 2, best), 1)
+
+    x = rng.normal(size=(4, 500)).astype("f")
+    program = tc.compile(graph_of(function, x.shape))
+    np.testing.assert_array_equal(run_exported(program, tmp_path, [x])[0], program(x))
+
+
+WALK = """
+def walk(links: i64[5], y: i64[]):
+    at = size(limits=(4,))
+    y[] = i64(0)
+    while lt(y[], i64(4)):
+        at = {}(y[])
+        y[] = links[at]
+
+def main():
+    %links: i64[5] = argument[0]
+    %y: i64[] = argument[1]
+    %y = walk(%links)
+"""
+
+
+def test_a_written_while_loop_is_checked_and_stops_on_ctrl_c(press_ctrl_c, monkeypatch):  # noqa: F811
+    monkeypatch.undo()  # No call is to count as long but for its loop.
+    program = tc.compile(tc.parse(WALK.format("checked_read")))
+    assert program(np.array([2, 9, 1, 0, 0])) == 9
+    with pytest.raises(tc.InputError, match="out of range"):
+        program(np.array([-1, 0, 0, 0, 0]))
+    with pytest.raises(tc.CompilerError, match="outside a buffer"):
+        tc.compile(tc.parse(WALK.format("read")))(np.array([-1, 0, 0, 0, 0]))
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, press_ctrl_c).start()
+        program(np.array([1, 0, 0, 0, 0]))
+    assert program(np.full(5, 4)) == 4

@@ -72,8 +72,8 @@ def _feeds_gradient_path(node: Node) -> bool:
 def _has_better_gradient_in_torch(op: ops.Op) -> bool:
     """Tells whether training should leave the op to torch.
 
-    torch's gradient of a lookup is a scatter, which is faster. That of a fake quantisation is its
-    own straight-through estimate.
+    torch has one kernel for the whole gradient of a lookup such as `grid_sample`. That of a fake
+    quantisation is its own straight-through estimate.
     """
     is_quantizing = isinstance(op, ops.Elementwise) and op.function in QUANTIZING
     return is_quantizing or isinstance(op, ops.Gather)

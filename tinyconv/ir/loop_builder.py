@@ -166,9 +166,9 @@ class LoopBuilder:
             }
             yield tuple(counters[axis] for axis in range(len(shape)))
 
-    def while_(self, condition: Expr) -> AbstractContextManager[None]:
-        """Repeats a block for as long as a condition holds."""
-        return self._block(lambda body: While(condition, body))
+    def while_(self, condition: Expr, typical: int) -> AbstractContextManager[None]:
+        """Repeats a block for as long as a condition holds, which is about `typical` times."""
+        return self._block(lambda body: While(condition, body, size_hint(typical)))
 
     def when(self, condition: Expr, often: bool = True) -> AbstractContextManager[None]:
         """Runs a block if a condition holds."""

@@ -132,6 +132,7 @@ class While:
 
     condition: Expr
     body: Body
+    typical: int | None = None  # a guess at its steps; without one, it may never end
 
 
 @frozen
@@ -311,8 +312,9 @@ def specialize(
                 case When(condition, inner, often):
                     if inner := tuple(visit(inner)):
                         yield When(rewrite_indices(condition, values, retest), inner, often)
-                case While(condition, inner):
-                    yield While(rewrite_indices(condition, values, retest), tuple(visit(inner)))
+                case While(condition, inner, typical):
+                    condition = rewrite_indices(condition, values, retest)
+                    yield While(condition, tuple(visit(inner)), typical)
                 case Read(symbol, value, checked):
                     yield Read(symbol, rewrite_indices(value, values, retest), checked)
                 case Store(target, value, combine, conditions):

@@ -18,7 +18,7 @@ from tinyconv.ir.expr import (
 )
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.lazy_arrays import Data
-from tinyconv.ir.loops import Kernel
+from tinyconv.ir.loops import Kernel, While, walk
 from tinyconv.ir.sizes import Size, Symbol, evaluator, is_dynamic, size_hint
 
 BAD_INDEX = -3  # what such a kernel writes to the status word, and what exported code then returns
@@ -221,6 +221,9 @@ class Module:
         steps = list(walk_steps(self.steps))
         read = {step.symbol.name for step in steps if isinstance(step, ReadSize)}
         loops = (step for step in steps if isinstance(step, Repeat))
+        loops = (s for kernel in self.kernels for s in walk(kernel.body) if isinstance(s, While))
+        if any(loop.typical is None for loop in loops):
+            return True
         return any(read & names_in(loop.test) or not _counts_down(loop) for loop in loops)
 
     @cached_property

@@ -11,7 +11,6 @@ from tinyconv.ir.expr import (
 from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Statement, Store, When, While, walk
 from tinyconv.ir.sizes import is_dynamic, size_hint
 
-WHILE_STEPS = 16  # a guess, for a loop whose data decides
 MOST_REGISTER_BYTES = 1 << 18  # of one kernel
 MOST_UNROLLED_STATEMENTS = 1 << 16
 
@@ -26,8 +25,8 @@ def estimate_work(body: Body, weigh: Callable[[Statement], int]) -> int:
         match statement:
             case For(var, inner):
                 total += size_hint(var.extent) * estimate_work(inner, weigh)
-            case While(_, inner):
-                total += WHILE_STEPS * estimate_work(inner, weigh)
+            case While(_, inner, typical):
+                total += (typical or 1) * estimate_work(inner, weigh)
             case When(_, inner, often=True):
                 total += estimate_work(inner, weigh)
             case If(_, then, otherwise):

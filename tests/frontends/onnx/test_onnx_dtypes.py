@@ -164,6 +164,18 @@ CASES = [
     Case("GatherND", [ANY, places(3, 2)]),
     Case("ScatterElements", [ANY, Setting((1, 3), -2, 2, "int64"), Random((1, 3))]),
     Case("ScatterND", [ANY, places(1, 1), Random((1, 3))]),
+    *(
+        Case(op, [SMALL, index, Random((3, 3), -2, 3)], {"reduction": reduction})
+        for op, index in [("ScatterElements", places(3, 3)), ("ScatterND", places(3, 1))]
+        for reduction in ("add", "max")
+    ),
+    Case("NonZero", [SMALL]),
+    Case("Compress", [ANY, Random((2,), dtype="bool")], {"axis": 1}),
+    Case("Unique", [Random((9, 2), 0, 2)], {"axis": 0}, 4),
+    Case("Unique", [SMALL], {"sorted": 0}, 4),
+    Case(
+        "NonMaxSuppression", [Random((2, 9, 4)), Random((2, 3, 9)), ints(4), Random((1,), 0, 0.2)]
+    ),
     Case("QuantizeLinear", [Random(low=-2), Random((), 1, 2), BYTE]),
     Case("DequantizeLinear", [BYTES, SCALE, BYTE], varied=1),
     Case("DequantizeLinear", [ANY, FLOAT_SCALE]),
@@ -237,7 +249,7 @@ def agrees(got, want, bound):
         return np.array_equal(got, want)
     bound = max(bound, BOUNDS[got.dtype.name])
     got, want = got.astype("float64"), np.asarray(want, "float64")
-    return np.abs(got - want).max() <= bound * np.abs(want).max()
+    return np.abs(got - want).max(initial=0) <= bound * np.abs(want).max(initial=0)
 
 
 def check(case, dtype, rng, run):
@@ -282,7 +294,7 @@ def test_every_op_has_a_case():
     drawn = {op for op in CONVERTERS if op.startswith(RANDOM_PREFIXES)}  # No judge draws alike.
     # test_onnx_control_flow.py has these.
     others = {*WITH_SUBGRAPHS, *ON_CONTAINERS, "ConstantOfShape", "Range"}
-    assert {*OPS, *drawn, *others, "Upsample", "CumProd", "Expm1", "Log1p"} == {
+    assert {*OPS, *drawn, *others, "Upsample", "Scatter", "CumProd", "Expm1", "Log1p"} == {
         op for op in CONVERTERS if "." not in op
     }
 

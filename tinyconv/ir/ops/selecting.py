@@ -88,7 +88,7 @@ class TruePositions(Routine):
                 with code.when(has_any):
                     append(block * BLOCK, BLOCK)
             append(size // BLOCK * BLOCK, size % BLOCK)
-            with code.while_(has_room):
+            with code.while_(has_room, typical=0):
                 code.set(y[code.read("end", found)], 0)
                 code.add(found, 1)
 
@@ -166,7 +166,7 @@ class SuppressOverlaps(Routine):
                 code.set(y[image, class_, i], False)
 
             step, total = code.variable("step", 0), code.variable("total", 0)
-            with code.while_(both(less(step, value_of(count)), less(total, limit[()]))):
+            with code.while_(both(less(step, value_of(count)), less(total, limit[()])), steps):
                 own = code.read("own", step)
                 with code.when(_is_clear(code, candidates, own, kept, total, threshold[()])):
                     fields = [candidates.fields[field, own] for field in FIELDS]
@@ -201,7 +201,7 @@ def _is_clear(
 ) -> Expr:
     """Tells whether none of the `total` kept boxes suppresses the box `own`."""
     start, hit = code.variable("start", 0), code.variable("hit", 0, "int32")
-    with code.while_(both(less(start, total), same(hit, 0))):
+    with code.while_(both(less(start, total), same(hit, 0)), kept.fields.shape[1] // BLOCK // 4):
         first, hits = code.read("first", start), code.registers("hits", (LANES,), "int32")
         with code.lanes(LANES) as lane:
             code.set(hits[lane], 0)

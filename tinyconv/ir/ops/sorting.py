@@ -34,7 +34,7 @@ from tinyconv.ir.loop_builder import (
 )
 from tinyconv.ir.ops.requirements import all_equal, require
 from tinyconv.ir.ops.routine import Routine
-from tinyconv.ir.sizes import can_prove, ceil_div, larger, smaller
+from tinyconv.ir.sizes import can_prove, ceil_div, larger, size_hint, smaller
 from tinyconv.ir.types import TensorType
 
 __all__ = ["Argsort", "SearchSorted"]
@@ -329,7 +329,7 @@ class SearchSorted(Routine):
         with code.tasks(values.shape) as at:
             key = code.variable("key", _key(values[at]))
             low, high = code.variable("low", 0), code.variable("high", value_of(x.shape[-1]))
-            with code.while_(less(low, high)):
+            with code.while_(less(low, high), size_hint(x.shape[-1]).bit_length()):
                 middle = code.read("middle", apply("shift_right", low + high, 1))
                 other = _key(x[*at[: len(x.shape) - 1], middle])
                 goes_after = code.variable(

@@ -42,7 +42,7 @@ from tinyconv.ir.loops import (
 )
 from tinyconv.ir.module import Module
 from tinyconv.ir.ops.field_checks import check_fields
-from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.text.graphs import read_combiner
 from tinyconv.ir.text.reading import Namespace, alike
 from tinyconv.ir.text.statements import (
@@ -153,8 +153,7 @@ def _read_statements(lines: Iterable[Line], names: Namespace) -> Iterator[Statem
                 condition, often = _read_value(line.term(PRIMARY), names), line.skip("often")
                 yield When(condition, _read_block(line, names.inside()), often)
             elif _opens_block(line) and line.skip("while"):
-                condition = _read_value(line.term(PRIMARY), names)
-                yield While(condition, _read_block(line, names.inside()))
+                yield _read_while(line, names)
             else:
                 statement = _read_simple_statement(line, names)
                 line.finish()
@@ -193,6 +192,15 @@ def _read_loop(line: Line, names: Namespace) -> For:
     loop = For(var, (), LOOP_KINDS[steps.text], is_reduction, LoopId(stage, name_in_stage))
     verify_body((loop,), frozenset(), frozenset(names.variables))
     return loop.around(_read_block(line, names.inside(var)))
+
+
+def _read_while(line: Line, names: Namespace) -> While:
+    """Reads `CONDITION [about COUNT times]:` and its block, after the word `while`."""
+    condition, typical = _read_value(line.term(PRIMARY), names), None
+    if line.skip("about"):
+        typical = size_hint(names.size(line.term(PRIMARY), least=0))
+        line.expect("times")
+    return While(condition, _read_block(line, names.inside()), typical)
 
 
 def _read_branch(line: Line, remaining: deque[Line], names: Namespace) -> If:

@@ -226,11 +226,11 @@ def _body_lines(body: Body, speller: Speller) -> Iterator[str]:
                 yield from speller.lets(condition)
                 head = f"when {speller.expr(condition)}{' often' if often else ''}:"
                 yield from _block_lines(head, inner, speller.inside())
-            case While(condition, inner):
+            case While(condition, inner, typical):
                 yield from speller.lets(condition)
-                yield from _block_lines(
-                    f"while {speller.expr(condition)}:", inner, speller.inside()
-                )
+                steps = "" if typical is None else f" about {typical} times"
+                head = f"while {speller.expr(condition)}{steps}:"
+                yield from _block_lines(head, inner, speller.inside())
             case Read(symbol, value, checked):
                 yield from speller.lets(value)
                 yield f"{symbol} = {'checked_read' if checked else 'read'}({speller.expr(value)})"

@@ -22,7 +22,7 @@ converts_as_named(selecting, "nonzero")
 converts("masked_select")(lambda x, mask: selecting.masked_select(*as_values(x, mask)))
 
 
-@converts("nms")
+@converts("torchvision::nms")
 def _nms(dets: Operand, scores: Operand, iou_threshold: float) -> Value:
     dets, scores = as_values(dets, scores)
     return suppression.nms(dets, scores, iou_threshold)
