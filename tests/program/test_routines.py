@@ -189,6 +189,17 @@ def test_a_broadcast_index_moves_whole_rows(target, rng):
         program(calls[2][0], *calls[0][1:])
 
 
+def test_indices_of_dynamic_sizes_must_broadcast(rng):
+    def both(x, i, j):
+        return x[i, j], (tc.assign if isinstance(x, tc.Value) else assigned)(x, (i, j), 9.0)
+
+    x, i = rng.normal(size=(4, 5)).astype("f"), rng.integers(-4, 4, 6)
+    calls = [[x, i, i[::-1].copy()], [x, i, i[:1]], [x, i[:1], i[:0]]]
+    program = check(both, both, *calls, shapes=[(4, 5), ("n",), ("m",)])
+    with pytest.raises(tc.InputError, match="broadcast"):
+        program(x, i, i[:2])
+
+
 def assigned(x, key, src):
     x = x.clone()
     x[key] = src

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
+from tinyconv.frontends.builder.broadcasting import stretched
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building, check_graph
 from tinyconv.frontends.builder.promotion import dtype_beside
@@ -46,18 +47,14 @@ def as_indices(x: Value, index: Operand) -> Value:
     return functions.as_dtype(index, "int64")
 
 
-def _unexpanded(index: Operand) -> Operand:
-    """Returns what was broadcast to make some indices. With it, whole rows can move at once."""
-    while isinstance(index, Value) and isinstance(index.node.op, ops.Expand):
-        source = index.graph.network[index.node.inputs[0]]
-        if source.type.is_dynamic and not _broadcasts_by_form(source.type.shape, index.shape):
-            break
-        index = Value(index.graph, source)
-    return index
-
-
-def _broadcasts_by_form(shape: Shape, to: Shape) -> bool:
-    return all(size in (1, wanted) for size, wanted in zip(shape[::-1], to[::-1], strict=False))
+def _unexpanded(index: Value) -> Value:
+    """Undoes a broadcast of indices along the axes that had the size 1, so that rows move whole."""
+    if not isinstance(index.node.op, ops.Expand):
+        return index
+    source = Value(index.graph, index.graph.network[index.node.inputs[0]])
+    pairs = zip(source.shape, index.shape[index.ndim - source.ndim :], strict=True)
+    shape = tuple(1 if size == 1 else wanted for size, wanted in pairs)
+    return _unexpanded(source) if shape == source.shape else shapes.expand(source, shape)
 
 
 def on_axes(x: Value, positions: Mapping[int, Operand], place: int) -> Selection:
@@ -67,6 +64,8 @@ def on_axes(x: Value, positions: Mapping[int, Operand], place: int) -> Selection
     axes come after the first `place` of the kept axes.
     """
     indices = [as_indices(x, positions[axis]) for axis in sorted(positions)]
+    with building("indices", None, x=x) as (step, _):
+        indices = stretched(step, indices)
     indices_shape = broadcast_shape(*(index.shape for index in indices))
     kept = [axis for axis in range(x.ndim) if axis not in positions]
     sizes = [x.shape[axis] for axis in kept]
@@ -86,6 +85,7 @@ def along(x: Value, dim: int, index: Operand) -> Selection:
     """Selects as torch's `gather` does: each element of `index` is a position along `dim`."""
     dim = arguments.axis(dim, x.ndim)
     index = index if isinstance(index, Value) else as_indices(x, index)
+    check_graph(x.graph, index)
     if index.ndim != x.ndim:
         raise GraphError(f"the indices have shape {index.shape}; they need {x.ndim} axes")
     follows = tuple(None if axis == dim else axis for axis in range(x.ndim))

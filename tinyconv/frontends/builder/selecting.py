@@ -22,12 +22,12 @@ from tinyconv.frontends.builder import (
     sizes,
     sorting,
 )
+from tinyconv.frontends.builder.broadcasting import joint_shape
 from tinyconv.frontends.builder.gathering import as_indices, gather_axes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building
 from tinyconv.frontends.builder.running import cumsum
 from tinyconv.ir.dtypes import FLOATS, DType
-from tinyconv.ir.ops.elementwise import broadcast_shape
 from tinyconv.ir.ops.requirements import equal
 
 __all__ = ["bincount", "masked_select", "nonzero", "repeat_interleave", "unique"]
@@ -61,7 +61,7 @@ def nonzero(x: Operand, *, name: str | None = None) -> Value:
 def masked_select(x: Operand, mask: Operand, *, name: str | None = None) -> Value:
     """Returns the elements of x at which `mask` is true, as a vector. The two broadcast."""
     with building("masked_select", name, x=x, mask=mask) as (step, (x, mask)):
-        shape = broadcast_shape(x.shape, mask.shape, (1,))
+        shape = joint_shape(x.shape, mask.shape, (1,))
         x, mask = (v if v.shape == shape else shapes.expand(v, shape) for v in (x, mask))
         indices = dict(enumerate(masks.true_indices(mask)))
         return step.finish(gather_axes(x, indices, 0, wraps=False, checked=False))

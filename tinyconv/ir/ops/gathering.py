@@ -10,12 +10,23 @@ from tinyconv.ir.formula import Axes, Formula
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Index, index
 from tinyconv.ir.ops.base import Op
-from tinyconv.ir.ops.elementwise import read_broadcast
-from tinyconv.ir.ops.requirements import require
+from tinyconv.ir.ops.elementwise import broadcast_shape, read_broadcast
+from tinyconv.ir.ops.requirements import all_equal, require
 from tinyconv.ir.sizes import smaller
 from tinyconv.ir.types import Shape, TensorType
 
 __all__ = ["Gather"]
+
+
+def check_positions(
+    positions: Sequence[TensorType], follows: Sequence[int | None], to: Shape
+) -> None:
+    """Requires integers that broadcast to the shape `to`, for each axis that follows none."""
+    require(len(positions) == follows.count(None), "an axis lacks its positions")
+    for at in positions:
+        require(at.dtype == "int64", f"the indices are {at.dtype}; they must be integers")
+        problem = f"the indices have shape {at.shape}, which does not broadcast to {to}"
+        require(len(at.shape) <= len(to) and all_equal(broadcast_shape(at.shape, to), to), problem)
 
 
 @frozen
@@ -39,9 +50,7 @@ class Gather(Op):
 
     def infer(self, *types: TensorType) -> TensorType:
         x, *positions = types
-        require(len(positions) == self.follows.count(None), "an axis lacks its positions")
-        for dtype in (operand.dtype for operand in positions):
-            require(dtype == "int64", f"the indices are {dtype}; they must be integers")
+        check_positions(positions, self.follows, self.to)
         for size, dim in zip(x.shape, self.follows, strict=True):
             # An axis may be empty only if nothing is read from it.
             needed = smaller(math.prod(self.to), 1) if dim is None else self.to[dim]

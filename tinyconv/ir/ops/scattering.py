@@ -14,9 +14,10 @@ from tinyconv.ir.expr import Expr, apply
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import IndexLike
 from tinyconv.ir.loop_builder import LoopBuilder, Tensor, at_most, both, choose, less, value_of
-from tinyconv.ir.ops.gathering import Gather
-from tinyconv.ir.ops.requirements import equal, require
+from tinyconv.ir.ops.gathering import Gather, check_positions
+from tinyconv.ir.ops.requirements import require
 from tinyconv.ir.ops.routine import Routine
+from tinyconv.ir.sizes import upper_bound
 from tinyconv.ir.types import Shape, TensorType
 
 __all__ = ["Scatter"]
@@ -54,19 +55,13 @@ class Scatter(Routine):
             x.dtype == src.dtype, f"x is {x.dtype} and src {src.dtype}; convert one with tc.cast"
         )
         require(x.dtype != "bool" or self.update != "add", "booleans do not add up; use max")
-        require(len(positions) == self.follows.count(None), "an axis lacks its positions")
+        check_positions(positions, self.follows, src.shape)
         followed = [dim for dim in self.follows if dim is not None]
         require(len(set(followed)) == len(followed), "two axes follow the same one")
         for size, dim in zip(x.shape, self.follows, strict=True):
             if dim is not None:
                 require(dim >= 0, f"src has no axis {dim}")
                 require(size >= src.shape[dim], f"x has shape {x.shape}, too small for {src.shape}")
-        for at in positions:
-            require(at.dtype == "int64", f"the indices are {at.dtype}; they must be integers")
-            problem = f"the indices have shape {at.shape}, which does not broadcast to {src.shape}"
-            require(len(at.shape) <= len(src.shape), problem)
-            for size, wanted in zip(at.shape[::-1], src.shape[::-1], strict=False):
-                require(size == 1 or equal(size, wanted), problem)
         return TensorType.plain(x.shape, x.dtype)
 
     def evaluate(self, *arrays: Array) -> Array:
@@ -131,10 +126,12 @@ class Scatter(Routine):
 
 def _ignore(positions: Sequence[Tensor], from_end: int) -> bool:
     """Tells whether all positions are broadcast along an axis, which has a negative number."""
-    return all(len(at.shape) < -from_end or at.shape[from_end] == 1 for at in positions)
+    return all(
+        len(at.shape) < -from_end or upper_bound(at.shape[from_end]) == 1 for at in positions
+    )
 
 
 def _broadcast(at: Tensor, outer: Sequence[IndexLike], rank: int) -> Expr:
     """Reads a position for the element of `src` whose first indices are `outer`."""
     axes = enumerate(at.shape, rank - len(at.shape))
-    return at[tuple(0 if size == 1 else outer[dim] for dim, size in axes)]
+    return at[tuple(0 if upper_bound(size) == 1 else outer[dim] for dim, size in axes)]

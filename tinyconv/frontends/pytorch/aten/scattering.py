@@ -7,11 +7,11 @@ from typing import Any
 
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import assigning, functions, gathering, scattering, shapes
+from tinyconv.frontends.builder.broadcasting import joint_shape
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.running import cumsum
 from tinyconv.frontends.pytorch.aten.movement import index_key
 from tinyconv.frontends.pytorch.aten.registry import as_values, converts
-from tinyconv.ir.ops.elementwise import broadcast_shape
 from tinyconv.ir.ops.scattering import Update
 
 UPDATES: dict[str | None, Update] = {None: "set", "add": "add", "multiply": "mul"}
@@ -90,7 +90,7 @@ def _index_put(
 def _masked_scatter(x: Operand, mask: Operand, source: Operand) -> Value:
     """Gives each true element the next one of `source`. Its shape does not depend on the mask."""
     x, mask, source = as_values(x, mask, source)
-    shape = broadcast_shape(x.shape, mask.shape)
+    shape = joint_shape(x.shape, mask.shape)
     flat = shapes.flatten(shapes.expand(mask, shape))
     # A false element reads the 0 in front, so that even an empty source has something to read.
     padded = shapes.pad(shapes.flatten(source), [1, 0])
