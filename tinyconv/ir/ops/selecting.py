@@ -27,14 +27,12 @@ from tinyconv.ir.loop_builder import (
 from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.requirements import all_equal, require
 from tinyconv.ir.ops.routine import Routine
-from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.types import TensorType
 
 __all__ = ["CountTrue", "SuppressOverlaps", "TruePositions"]
 
 LANES = 8  # LLVM would pack the booleans of a wider comparison, and unpack them again.
 BLOCK = 4 * LANES  # So many elements or boxes are tested between two branches.
-LEFT, TOP, RIGHT, BOTTOM, AREA = FIELDS = range(5)
 
 
 @frozen
@@ -144,72 +142,67 @@ class SuppressOverlaps(Routine):
     def write(self, code: LoopBuilder, y: Tensor, *operands: Tensor) -> None:
         boxes, order, counts, threshold, limit, *groups = operands
         steps = order.shape[2]
-
-        def new_table(name: str) -> _BoxTable:
-            room = ceil_div(steps, BLOCK) * BLOCK
-            labels = code.scratch(f"{name}_groups", (room,), "int64") if groups else None
-            return _BoxTable(code.scratch(name, (len(FIELDS), room), boxes.dtype), labels)
-
+        room = (steps // BLOCK + 1) * BLOCK
         with code.tasks(order.shape[:2]) as (image, class_):
-            listed = apply("max", apply("min", counts[image, class_], value_of(steps)), 0)
-            count = code.read("count", listed, hint=steps)
-            candidates, kept = new_table("candidates"), new_table("kept")
-            with code.loop("i", count) as i:
-                box = code.read_index("box", order[image, class_, i], boxes.shape[1])
-                left, top, right, bottom = (boxes[image, box, corner] for corner in range(4))
-                fields = [left, top, right, bottom, (right - left) * (bottom - top)]
-                candidates.put(code, i, fields, groups[0][image, box] if groups else None)
-            # A box of NaN overlaps nothing, so the last block of kept boxes needs no mask.
-            with code.loop("i", ceil_div(count, BLOCK) * BLOCK) as i:
-                kept.put(code, i, [np.nan] * len(FIELDS), 0)
             with code.each([steps]) as (i,):
                 code.set(y[image, class_, i], False)
-
+            # Each field of the kept boxes has a buffer of its own, so that they load as vectors.
+            kept = [
+                code.scratch(f"kept_{name}", (room,), boxes.dtype) for name in _Box._fields[:-1]
+            ]
+            kept += [code.scratch("kept_group", (room,), "int64") for _ in groups]
             step, total = code.variable("step", 0), code.variable("total", 0)
-            with code.while_(both(less(step, value_of(count)), less(total, limit[()])), steps):
+
+            def start_block() -> None:
+                """Fills the next block with boxes of NaN, which overlap nothing."""
+                end = code.read("end", total)
+                for field in kept:
+                    with code.lanes(BLOCK) as lane:
+                        code.set(field[lane + end], np.nan if field.dtype in FLOATS else 0)
+
+            start_block()
+            count = code.variable("count", apply("min", counts[image, class_], value_of(steps)))
+            with code.while_(both(less(step, count), less(total, limit[()])), steps):
                 own = code.read("own", step)
-                with code.when(_is_clear(code, candidates, own, kept, total, threshold[()])):
-                    fields = [candidates.fields[field, own] for field in FIELDS]
-                    group = candidates.groups[own] if candidates.groups else None
-                    kept.put(code, code.read("end", total), fields, group)
+                number = code.read_index("box", order[image, class_, own], boxes.shape[1])
+                left, top, right, bottom = (boxes[image, number, corner] for corner in range(4))
+                area = code.variable("area", _rounded((right - left) * (bottom - top)))
+                box = _Box(left, top, right, bottom, area, *(x[image, number] for x in groups))
+                with code.when(_is_clear(code, box, kept, total, threshold[()])):
+                    end = code.read("end", total)
+                    for field, value in zip(kept, box, strict=False):
+                        assert value is not None
+                        code.set(field[end], value)
                     code.set(y[image, class_, own], True)
                     code.add(total, 1)
+                    with code.when(same(apply("and", total, BLOCK - 1), 0), often=False):
+                        start_block()
                 code.add(step, 1)
 
 
-class _BoxTable(NamedTuple):
-    """Holds boxes with each of their `FIELDS` in a row of its own, so that they load as vectors."""
-
-    fields: Buffer
-    groups: Buffer | None
-
-    def put(
-        self,
-        code: LoopBuilder,
-        i: IndexLike,
-        fields: Sequence[Expr | float],
-        group: Expr | int | None,
-    ) -> None:
-        for field, value in zip(FIELDS, fields, strict=True):
-            code.set(self.fields[field, i], value)
-        if self.groups and group is not None:
-            code.set(self.groups[i], group)
+class _Box(NamedTuple):
+    left: Expr
+    top: Expr
+    right: Expr
+    bottom: Expr
+    area: Expr
+    group: Expr | None = None
 
 
 def _is_clear(
-    code: LoopBuilder, boxes: _BoxTable, own: int, kept: _BoxTable, total: Expr, threshold: Expr
+    code: LoopBuilder, box: _Box, kept: Sequence[Buffer], total: Expr, threshold: Expr
 ) -> Expr:
-    """Tells whether none of the `total` kept boxes suppresses the box `own`."""
+    """Tells whether none of the `total` kept boxes suppresses this one."""
     start, hit = code.variable("start", 0), code.variable("hit", 0, "int32")
-    with code.while_(both(less(start, total), same(hit, 0)), kept.fields.shape[1] // BLOCK // 4):
+    with code.while_(both(less(start, total), same(hit, 0)), kept[0].shape[0] // BLOCK // 4):
         first, hits = code.read("first", start), code.registers("hits", (LANES,), "int32")
         with code.lanes(LANES) as lane:
             code.set(hits[lane], 0)
         with code.loop("v", BLOCK // LANES) as v, code.lanes(LANES) as lane:
-            rival = v * LANES + lane + first
-            suppresses = less(threshold, _overlap(kept.fields, rival, boxes.fields, own))
-            if kept.groups and boxes.groups:
-                suppresses = both(suppresses, same(kept.groups[rival], boxes.groups[own]))
+            rival = _Box(*(field[v * LANES + lane + first] for field in kept))
+            suppresses = less(threshold, _overlap(rival, box))
+            if rival.group and box.group:
+                suppresses = both(suppresses, same(rival.group, box.group))
             code.add(hits[lane], one_if(suppresses, "int32"))
         with code.lanes(LANES) as lane:
             code.add(hit, hits[lane])
@@ -217,15 +210,21 @@ def _is_clear(
     return same(hit, 0)
 
 
-def _overlap(one: Buffer, i: IndexLike, other: Buffer, j: IndexLike) -> Expr:
-    """Returns the intersection over union of a box from each of two tables."""
+def _rounded(product: Expr) -> Expr:
+    """Keeps a product from fusing with a sum, which could change a tie with the threshold."""
+    return apply("max", product, -np.inf)
 
-    def shared(low: int, high: int) -> Expr:
+
+def _overlap(one: _Box, other: _Box) -> Expr:
+    """Returns the intersection over union of two boxes."""
+
+    def shared(low: Expr, other_low: Expr, high: Expr, other_high: Expr) -> Expr:
         # Unlike `max` and `min`, these spend nothing on a NaN, which the areas pass on anyway.
-        start = choose(less(one[low, i], other[low, j]), other[low, j], one[low, i])
-        end = choose(less(other[high, j], one[high, i]), other[high, j], one[high, i])
+        start = choose(less(low, other_low), other_low, low)
+        end = choose(less(other_high, high), other_high, high)
         return choose(less(0, end - start), end - start, 0)
 
-    # The `max` keeps the product from fusing with the subtraction, which would round differently.
-    intersection = apply("max", shared(LEFT, RIGHT) * shared(TOP, BOTTOM), 0)
-    return intersection / (one[AREA, i] + other[AREA, j] - intersection)
+    width = shared(one.left, other.left, one.right, other.right)
+    height = shared(one.top, other.top, one.bottom, other.bottom)
+    intersection = _rounded(width * height)
+    return intersection / (one.area + other.area - intersection)
