@@ -11,7 +11,7 @@ else
 GPU_PYTHON := $(PYTHON)
 endif
 
-.PHONY: demo test test-quick test-slow bytecode test-gpu fuzz fuzz-cuda lint resnet18 speech quantize train schedule algorithms cluster apps docs bench bench-gpu visit-gpu
+.PHONY: demo test test-quick test-slow bytecode test-gpu fuzz fuzz-cuda lint resnet18 detect speech quantize train schedule algorithms cluster apps docs bench bench-gpu visit-gpu
 
 demo: .venv/has-dev
 	$(BIN)/python examples/demo.py
@@ -48,6 +48,9 @@ lint: .venv/has-dev
 
 resnet18: .venv/has-examples
 	$(BIN)/python examples/resnet18.py
+
+detect: .venv/has-examples
+	$(BIN)/python examples/detect.py
 
 speech: .venv/has-examples
 	$(BIN)/python examples/speech.py

@@ -78,6 +78,12 @@ def test_the_page_on_sizes_runs(capsys):
     assert_close(names["sound"], names["model"](names["signal"]).detach())
 
 
+def test_the_page_on_control_flow_runs(capsys):
+    exec(code_in("control.md", "python"), {})
+    numbers = re.findall(r"\d+\.?\d*(?=[], )\n])", capsys.readouterr().out.replace("float32", ""))
+    assert list(map(float, numbers)) == [2, 4, 0.75, 0, 4, 0, 8, 1, 4, 3, 2, 1.5, 2]
+
+
 def test_the_race_of_algorithms_counts_and_draws(tmp_path):
     example = runpy.run_path(str(ROOT / "examples" / "algorithms.py"))
     results = {"small": example["race"]("conv_transpose", (1, 4, 8, 8), (4, 4, 4, 4), 2, 0)}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tests.fuzzing.control import CONTROL_ROUTES, EMPTY, Control
 from tests.fuzzing.dtypes import DTYPE_ROUTES, Mixed
 from tests.fuzzing.gradients import GRADIENT_ROUTES
 from tests.fuzzing.hostile import HOSTILE_ROUTES, LEAST_WINOGRAD, WINOGRAD
@@ -83,5 +84,8 @@ TABLE = {
     **_routes({name: check for name, check in GRADIENT_ROUTES.items() if "layer" in name}),
     **_routes(SCHEDULE_ROUTES),
     **_routes(STATE_ROUTES, draw_state),
+    **{
+        name: Route(check, Control, Demand(1, EMPTY, 0.3)) for name, check in CONTROL_ROUTES.items()
+    },
     **{name: _hostile(name, check) for name, check in HOSTILE_ROUTES.items()},
 }
