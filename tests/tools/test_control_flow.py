@@ -15,6 +15,7 @@ from tinyconv.ir.module import Copy, walk_steps
 from tinyconv.program import tuning
 from tinyconv.runtime.peak import Roofs
 from tinyconv.tools.analysis import profiling
+from tinyconv.tools.runs import workload
 
 rng = np.random.default_rng(0)
 STEM, WIDE, MATRIX = (rng.normal(size=s) / 5 for s in [(8, 4, 3, 3), (8, 8, 3, 3), (8, 8)])
@@ -96,6 +97,13 @@ def test_the_profile_has_the_runs_and_the_sizes_of_the_call(program, scores, cou
     assert (recur.runs, recur.multiply_adds) == (count, count * 2 * 64)
     assert (few.runs, few.multiply_adds) == (int(count < 2), 0) and (count < 2 or not few.seconds)
     assert "runs" in str(profile)
+
+
+def test_a_program_that_cannot_run_here_counts_at_the_hints(program, monkeypatch):
+    monkeypatch.setattr(program.backend, "is_runnable", False)
+    runs = zip(program.module.calls, workload(program, [X, ONE]).runs, strict=True)
+    totals = {layer: counts.total() for call, counts in runs for layer in call.layers}
+    assert (totals["many"], totals["few"], totals["recur"]) == (1, 1, 4)
 
 
 def test_compare_blames_a_layer_in_a_loop(program):

@@ -145,13 +145,17 @@ def map_steps(steps: StepList, change: Callable[[ModuleStep], ModuleStep]) -> St
 
 def expected_calls(steps: StepList, times: int = 1) -> Iterator[tuple[Call, int]]:
     """Yields each call, with how often it runs at the size hints if every branch is taken."""
+    starts: dict[str, int] = {}  # the values with which counters enter a loop
     for step in steps:
         if isinstance(step, Call):
             yield step, times
         elif isinstance(step, Branch):
             yield from expected_calls(step.then + step.otherwise, times)
+        elif isinstance(step, SetSizes):
+            starts = {s.name: n for s, n in zip(step.symbols, step.values, strict=True)}
         elif isinstance(step, Repeat):
-            yield from expected_calls(step.body, times * max(size_hint(step.test), 1))
+            count = size_hint(bind(step.test, starts))
+            yield from expected_calls(step.body, times * max(count, 1))
 
 
 def _counts_down(loop: Repeat) -> bool:
