@@ -30,7 +30,8 @@ from tinyconv.frontends.builder.graph import Graph
 from tinyconv.ir.graph import Network, Output
 from tinyconv.ir.names import Namer
 from tinyconv.ir.types import TensorType
-from tinyconv.passes.gradients import differentiate, upstream, varying
+from tinyconv.passes.gradients import differentiate, prepared
+from tinyconv.passes.gradients.flow import upstream, varying
 from tinyconv.passes.gradients.saving import (
     as_input,
     backward_half,
@@ -40,7 +41,6 @@ from tinyconv.passes.gradients.saving import (
     with_zero_cotangents,
 )
 from tinyconv.passes.graph.lookahead import estimate_layouts
-from tinyconv.passes.graph.padding import canonicalize_padding
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.program.autograd import Positions
 
@@ -73,7 +73,7 @@ class Differentiable:
         allocators: Sequence[Allocator] = (),
         **options: Any,
     ) -> None:
-        self.network = network = canonicalize_padding(network)
+        self.network = network = prepared(network)
         self.device, self.options = device, options
         self.wrt = tuple(wrt)
         self._wrt_names = [network.inputs[position].name for position in wrt]

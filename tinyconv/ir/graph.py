@@ -8,7 +8,7 @@ A node's op may hold networks of its own, as its regions. regions.py defines tho
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, cast
@@ -110,6 +110,7 @@ class Network:
     nodes: tuple[Node, ...]
     outputs: tuple[Output, ...]
     has_outer_sizes: bool = False  # it is a region's, and uses dynamic sizes from around that
+    is_region: bool = False  # so steps copy its outputs, which need not be fresh arrays
 
     @cached_property
     def by_name(self) -> dict[str, Node]:
@@ -280,11 +281,14 @@ class Network:
     def readers(self, node: Node) -> list[Node]:
         return [self[name] for name in self.uses[node.name]]
 
-    def needed_for(self, names: Iterable[str]) -> set[str]:
-        """Returns these values, and all that they or their sizes are computed from."""
+    def needed_for(self, names: Iterable[str], given: Container[str] = ()) -> set[str]:
+        """Returns these values, and all that they or their sizes are computed from.
+
+        The search stops at the values that are `given`.
+        """
         needed, late = set(names), self.late_sizes
         for node in reversed(self.nodes):
-            if node.name in needed:
+            if node.name in needed and node.name not in given:
                 needed.update(node.inputs)
                 if late:
                     needed.update(late[name] for name in node.size_names & late.keys())
@@ -336,7 +340,7 @@ class Region:
             for number, name in enumerate(outputs)
         )
         has_sizes = any(node.size_names for node in by_name.values())
-        network = Network(tuple(by_name.values()), tuple(results), has_sizes)
+        network = Network(tuple(by_name.values()), tuple(results), has_sizes, is_region=True)
         return Region(network, tuple((dict(network.constraints()) | dict(assumptions)).items()))
 
     @property

@@ -116,8 +116,11 @@ class Iteration(Control):
         return (self.body,)
 
     def with_regions(self, regions: Sequence[Region]) -> Control:
-        changes: dict[str, Any] = {"body": regions[0]}
-        return replace(self, **changes)
+        return self.changed(body=regions[0])
+
+    def changed(self, **attributes: Any) -> Iteration:
+        """Returns a loop of the same kind with some other attributes."""
+        return replace(self, **attributes)
 
     @property
     def state_types(self) -> list[TensorType]:

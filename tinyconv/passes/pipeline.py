@@ -45,6 +45,7 @@ from tinyconv.passes.graph.averages import average_early
 from tinyconv.passes.graph.batch_norm import fold_batch_norm
 from tinyconv.passes.graph.concats import fuse_concats, group_concats
 from tinyconv.passes.graph.constants import fold_constants, fold_weights
+from tinyconv.passes.graph.dead_results import drop_all_that_is_dead
 from tinyconv.passes.graph.epilogues import fuse_epilogues
 from tinyconv.passes.graph.filters import find_designed_filters
 from tinyconv.passes.graph.halves import widen_halves
@@ -52,7 +53,6 @@ from tinyconv.passes.graph.indirect_sums import lay_out_indirect_sums
 from tinyconv.passes.graph.inlining import fuse_gathers
 from tinyconv.passes.graph.layout import assign_layout
 from tinyconv.passes.graph.padding import canonicalize_padding
-from tinyconv.passes.graph.rewriter import drop_detaches_and_dead_code
 from tinyconv.passes.graph.schedules import Requests, attach_schedules
 from tinyconv.passes.graph.subexpressions import eliminate_common_subexpressions
 from tinyconv.passes.loop.memory import plan_memory
@@ -92,7 +92,7 @@ def with_weights(target: Target | None = None, kept: Collection[str] = ()) -> li
     """
     eliminate_repeats = partial(eliminate_common_subexpressions, scheduled=kept)
     passes: list[Pass] = [
-        ("eliminate_dead_code", drop_detaches_and_dead_code),
+        ("eliminate_dead_code", drop_all_that_is_dead),
         ("widen_halves", widen_halves),
         ("fold_quantization", partial(fold_quantization, target=target)),
         ("fold_constants", fold_constants),

@@ -21,7 +21,7 @@ from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.signature import Port
 from tinyconv.ir.arrays import exactly, is_tensor, to_tensor
 from tinyconv.ir.dtypes import FLOATS
-from tinyconv.passes.gradients import upstream, varying
+from tinyconv.passes.gradients.flow import upstream, varying
 from tinyconv.program.autograd import Positions, attach
 from tinyconv.tools.transforms.gradients import grad
 

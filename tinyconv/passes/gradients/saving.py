@@ -6,7 +6,8 @@
 
 The *joint* graph has the forward nodes and the backward ones, which are those that depend on a
 cotangent. A forward value that follows cheaply from saved ones is rematerialised: the backward
-half computes it again for each reader, which then fuses it.
+half computes it again for each reader, which then fuses it. A value of a late size is never saved,
+since its memory would have to be there before the call. The backward half computes that again too.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from dataclasses import replace
 import numpy as np
 
 from tinyconv.ir import ops
+from tinyconv.ir.binding import names_in
 from tinyconv.ir.graph import BindingTime, Network, Node, Output
 from tinyconv.ir.names import Namer
 from tinyconv.ir.target import Target
@@ -34,7 +36,7 @@ SMALL = 8
 LIGHT = 1 << 20
 
 
-def _is_cheap(network: Network, node: Node) -> bool:
+def is_cheap(network: Network, node: Node) -> bool:
     """Tells whether a node may be computed again, inlined into its reader."""
     if node.op.is_source or node.op.needs_own_loops or not node.type.size:
         return False
@@ -42,13 +44,18 @@ def _is_cheap(network: Network, node: Node) -> bool:
     return node.op != ops.Elementwise("eq") and not network.formula(node).combine
 
 
-def _downstream(network: Network, sources: Collection[str]) -> set[str]:
+def downstream(network: Network, sources: Collection[str]) -> set[str]:
     """Names `sources` and every value that depends on one of them."""
     names = set(sources)
     for node in network.nodes:
         if names.intersection(node.inputs):
             names.add(node.name)
     return names
+
+
+def _cannot_be_saved(joint: Network) -> set[str]:
+    late = joint.late_sizes.keys()
+    return {x.name for x in joint.nodes if x.is_token or (late and late & names_in(x.type))}
 
 
 def with_zero_cotangents(
@@ -58,8 +65,8 @@ def with_zero_cotangents(
 
     The other nodes keep their names, so the same saved values serve.
     """
-    present = _downstream(joint, [name for name in cotangents if name not in absent])
-    zero = _downstream(joint, absent) - present
+    present = downstream(joint, [name for name in cotangents if name not in absent])
+    zero = downstream(joint, absent) - present
 
     def rule(rewriter: Rewriter, node: Node) -> Node | None:
         if node.name in zero:
@@ -76,8 +83,13 @@ def choose_saved(joint: Network, cotangents: Collection[str]) -> list[str]:
 
     `joint` must have no dead code, and `cotangents` are some of its inputs.
     """
-    backward = _downstream(joint, cotangents)
+    backward = downstream(joint, cotangents)
+    unsavable = _cannot_be_saved(joint)
     saved: set[str] = set()
+
+    def may_repeat(node: Node) -> bool:
+        has_late_sizes = bool(joint.late_sizes and joint.late_sizes.keys() & node.size_names)
+        return is_cheap(joint, node) and unsavable.isdisjoint(node.inputs) and not has_late_sizes
 
     def sources(node: Node, depth: int) -> set[Node]:
         """Returns the values that must be saved to compute `node` again."""
@@ -86,17 +98,18 @@ def choose_saved(joint: Network, cotangents: Collection[str]) -> list[str]:
             if joint.bindings[x.name] < BindingTime.INPUT:
                 continue
             is_small = SMALL * x.type.bytes <= node.type.bytes
-            if depth and x.name not in saved and not is_small and _is_cheap(joint, x):
+            if depth and x.name not in saved and not is_small and may_repeat(x):
                 needed |= sources(x, depth - 1)
             else:
                 needed.add(x)
         return needed
 
-    read = joint.results.union(*(joint[name].inputs for name in backward)) - backward
+    savable = joint.by_name.keys() - backward - unsavable
+    read = joint.needed_for(joint.results | backward, savable) & savable
     for node in joint.nodes:
         if node.name not in read or joint.bindings[node.name] < BindingTime.INPUT:
             continue
-        instead = sources(node, DEEPEST_RECOMPUTATION) if _is_cheap(joint, node) else {node}
+        instead = sources(node, DEEPEST_RECOMPUTATION) if may_repeat(node) else {node}
         # Inputs take no more memory, since the caller holds them anyway.
         new = [x for x in instead if x.name not in saved and not isinstance(x.op, ops.Input)]
         saves_memory = sum(x.type.bytes for x in new) < node.type.bytes
@@ -112,10 +125,7 @@ def unsaved_inputs(
     joint: Network, cotangents: Collection[str], saved: Collection[str]
 ) -> list[str]:
     """Finds the inputs that the gradients need besides the saved values and the cotangents."""
-    needed = set(joint.results)
-    for node in reversed(joint.nodes):
-        if node.name in needed and node.name not in saved:
-            needed.update(node.inputs)
+    needed = joint.needed_for(joint.results, saved)
     names = (node.name for node in joint.inputs if node.name in needed)
     return [name for name in names if name not in saved and name not in cotangents]
 
@@ -141,9 +151,12 @@ def backward_half(joint: Network, cotangents: Collection[str], saved: Sequence[N
             )
         return copies.get(name, name)
 
-    backward = _downstream(joint, cotangents)
+    backward = downstream(joint, cotangents)
+    # A late size has one definition, and a loop should run once, so these nodes are shared.
+    missing = joint.needed_for(joint.results, nodes) - nodes.keys()
+    shared = _cannot_be_saved(joint) | {node.name for node in joint.nodes if node.op.is_control}
     for node in joint.nodes:
-        if node.name in backward:
+        if node.name in backward or (node.name in missing and node.name in shared):
             copies: dict[str, str] = {}  # Each reader gets its own, which can then fuse with it.
             inputs = tuple(available(name, copies) for name in node.inputs)
             nodes[node.name] = replace(node, inputs=inputs)
@@ -166,7 +179,8 @@ def heavy_last(backward: Network, target: Target) -> list[Network]:
     Those then take no memory until most saved values are freed. Each input of the second network
     has the name of an input or an output of the first.
     """
-    heavy = tuple(output for output in backward.outputs if _is_heavy(backward, output))
+    candidates = () if backward.is_dynamic else backward.outputs
+    heavy = tuple(output for output in candidates if _is_heavy(backward, output))
     if not heavy:
         return [backward]
 

@@ -10,22 +10,30 @@ from tinyconv.ir import ops
 from tinyconv.ir.expr import Const, all_reads, loads
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
-from tinyconv.ir.types import Shape, TensorType
+from tinyconv.ir.types import Shape, TensorType, span
 
 
 class Sweep:
     """Holds the forward nodes, and the backward ones that have been added so far."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, taken: set[str] | None = None) -> None:
+        self.forward = network
         self.nodes = dict(network.by_name)
         self.layer = ""
-        self._new_name = Namer(self.nodes)
+        self._taken = taken or {node.name for node in network.all_nodes()}
+        self._new_name = Namer(self._taken)
         self._numbers: dict[tuple[float, str], Node] = {}
         self._made = {(node.op, node.inputs): node for node in network.nodes if node.inputs}
 
     def begin(self, layer: str) -> None:
         """Sets the layer that the next nodes belong to, and are named after."""
         self.layer = layer
+
+    def inside(self, region: Network) -> Sweep:
+        """Starts a sweep of a region's network, whose new nodes get names of their own."""
+        inner = Sweep(region, self._taken)
+        inner.begin(self.layer)
+        return inner
 
     def operands(self, node: Node) -> list[Node]:
         return [self.nodes[name] for name in node.inputs]
@@ -36,6 +44,7 @@ class Sweep:
         if not operands or key not in self._made:
             node = make_node(self._new_name(self.layer), op, operands, self.layer)
             self.nodes[node.name] = self._made[key] = node
+            self._taken.add(node.name)
         return self._made[key]
 
     def apply(self, function: str, *operands: Node | float) -> Node:
@@ -62,6 +71,11 @@ class Sweep:
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
         return x if x.type.shape == tuple(shape) else self.add(ops.Reshape(tuple(shape)), x)
+
+    def fitted(self, x: Node, shape: Shape) -> Node:
+        """Gives a value a shape that is written in other sizes, but equals its own in a call."""
+        whole = tuple(span(0, 1, size) for size in shape)
+        return x if x.type.shape == shape else self.add(ops.Slice(whole), x)
 
     def pullback(
         self, op: ops.Op, operands: Sequence[Node | Shape], number: int, *cotangent: Node

@@ -55,8 +55,10 @@ def fuse_epilogues(network: Network) -> Network:
 def _give_outputs_a_writer(network: Network) -> Network:
     """Adds a copy for each output that is no kernel's result, or is the same as another output.
 
-    Each output is a fresh array, so some kernel must write it.
+    Each output is a fresh array, so some kernel must write it. Steps copy those of a region.
     """
+    if network.is_region:
+        return network
     nodes = list(network.nodes)
     outputs = []
     written = set()

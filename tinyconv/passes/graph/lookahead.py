@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from tinyconv.ir import ops
 from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.epilogues import fuse_epilogues
@@ -50,7 +51,7 @@ def estimate_layouts(network: Network, target: Target) -> dict[str, Layout]:
         elif isinstance(node.op, ops.Linear | ops.Matmul | ops.Reshape) or not same_rank:
             layouts[node.name] = node.type.layout
         else:
-            largest = max(same_rank, key=lambda operand: operand.type.size)
+            largest = max(same_rank, key=lambda operand: size_hint(operand.type.size))
             order = layouts[largest.name].order
             if isinstance(node.op, ops.Permute):
                 order = tuple(map(node.op.dims.index, order))

@@ -10,12 +10,13 @@
 
 A region's kernels see only whole values. Steps copy the rows that it reads and all that it returns,
 and its captures are the very slots outside. A shape constraint becomes a check, as soon as the
-sizes in it are known.
+sizes in it are known. A kernel that would do the same in every step, such as one that packs
+weights, runs before the first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tinyconv.ir import ops
@@ -188,29 +189,67 @@ class StepLowering:
             body += _copy(inputs[-1], frame.slots[sequence.name], port.type, start=start)
         inputs += (frame.slots[capture.name] for capture in operands[end:])
         inner = self._region_frame(op.body, inputs, frame.known | {s.name for s in state_sizes})
-        body += self._steps(inner, op.body.constraints)
+        varying_sizes = self._late - frame.known
+        hoisted, repeated = self._split_invariants(
+            self._steps(inner, op.body.constraints), inputs[end:], varying_sizes
+        )
+        body += repeated
 
         outputs = inner.outputs[op.flags :]
         row_sizes = _own_sizes(op, op.rows, outputs[op.states :])
         for symbol, size in row_sizes.items():
             problem = f"{node.layer!r}: its steps give rows of different shapes"
             body.append(Check(-done.size * distance(symbol.size, size), problem))
-        for number, output in enumerate(outputs):
-            source = inner.slots[output.name]
-            if number < op.states:
-                body += _copy(states[number], source, output.type)
-            elif number in targets:
+        for number, output in enumerate(outputs[op.states :], op.states):
+            if number in targets:
+                source = inner.slots[output.name]
                 body += _copy(targets[number], source, output.type, to=row * output.type.bytes)
-        body += _set(_own_sizes(op, declared, outputs) | row_sizes | {done: done.size + 1})
 
+        test = op.steps - done.size
         if isinstance(op, WhileLoop):
             goes_on = self._new_size("goes_on")
+            test = goes_on.size
             yield ReadSize(goes_on, frame.slots[node.inputs[0]])
-            yield Repeat(
-                goes_on.size, (*body, ReadSize(goes_on, inner.slots[inner.outputs[0].name]))
-            )
-        else:
-            yield Repeat(op.steps - done.size, tuple(body))
+            body.append(ReadSize(goes_on, inner.slots[inner.outputs[0].name]))
+        body += self._next_states(inner, states, outputs[: op.states])
+        body += _set(_own_sizes(op, declared, outputs) | row_sizes | {done: done.size + 1})
+        loop = Repeat(test, tuple(body))
+        yield Branch(test, (*hoisted, loop)) if hoisted else loop
+
+    def _split_invariants(
+        self, steps: Iterable[ModuleStep], captures: Sequence[str], varying_sizes: set[str]
+    ) -> tuple[list[ModuleStep], list[ModuleStep]]:
+        """Returns the steps of a loop's body that need be taken only once, and then the others."""
+        fixed = set(captures)
+        hoisted: list[ModuleStep] = []
+        repeated: list[ModuleStep] = []
+        for step in steps:
+            is_invariant = isinstance(step, Check) and not names_in(step.slack) & varying_sizes
+            if isinstance(step, Call):
+                operands = step.arguments[: -step.result_count]
+                sizes = (symbol.name for symbol in self.kernels.by_name[step.kernel].sizes)
+                is_invariant = varying_sizes.isdisjoint(sizes) and all(
+                    name in fixed or self.slots[name].space == "weights" for name in operands
+                )
+                fixed.update(step.results if is_invariant else ())
+            (hoisted if is_invariant else repeated).append(step)
+        return hoisted, repeated
+
+    def _next_states(
+        self, body: _Frame, states: Sequence[str], outputs: Sequence[Node]
+    ) -> list[ModuleStep]:
+        """Copies the next states into place. One that is another's old value is set aside first."""
+        aside: list[ModuleStep] = []
+        copies: list[ModuleStep] = []
+        for state, output in zip(states, outputs, strict=True):
+            source = body.slots[output.name]
+            if source == state:
+                continue
+            if source in states:
+                old, source = source, self._new_slot(f"{source}.old", output.type, in_region=True)
+                aside += _copy(source, old, output.type)
+            copies += _copy(state, source, output.type)
+        return aside + copies
 
 
 def _symbol(size: int) -> Symbol:

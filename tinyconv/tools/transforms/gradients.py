@@ -15,11 +15,12 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends.builder.effects import Carried
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.builder.origin import Origin
+from tinyconv.ir.binding import names_in
 from tinyconv.ir.dtypes import FLOATS, DType
 from tinyconv.ir.graph import Network
-from tinyconv.ir.ops.requirements import constraints_of
-from tinyconv.passes.gradients import differentiate
-from tinyconv.passes.graph.padding import canonicalize_padding
+from tinyconv.ir.ops.requirements import constraints_of, equal
+from tinyconv.ir.sizes import size_hint
+from tinyconv.passes.gradients import differentiate, prepared
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 
 
@@ -41,10 +42,11 @@ def grad(graph: Graph, wrt: Sequence[str] | str | None = None) -> Graph:
     returned = tuple(output for output in graph.network.outputs if output.name not in graph.writes)
     forward = replace(graph.network, outputs=returned)
     names = _input_names(forward, wrt)
-    canonical = canonicalize_padding(forward)
+    canonical = prepared(forward)
     joint = differentiate(canonical, canonical.outputs, names)
 
     backward = graph.with_network(eliminate_dead_code(joint))
+    _require_late_shapes(backward, forward)
     backward.structure = None
     backward.writes = {}
     # It may read a module's buffer, but does not compute the buffer's next value.
@@ -56,8 +58,22 @@ def grad(graph: Graph, wrt: Sequence[str] | str | None = None) -> Graph:
             constraints = constraints_of(node.op, *(x.type for x in forward.operands(node)))
             why = f"{node.op.label} {node.name!r} does not take them"
             backward.assumptions += [(slack, why) for slack in constraints]
+    # But what it required of a late size goes with the node that defined that.
+    gone = forward.late_sizes.keys() - backward.network.late_sizes.keys()
+    backward.assumptions = [x for x in backward.assumptions if gone.isdisjoint(names_in(x[0]))]
     backward.origin = _autograd_reference(forward, graph.origin, names)
     return backward
+
+
+def _require_late_shapes(backward: Graph, forward: Network) -> None:
+    """Requires the cotangent of an output whose size depends on the data to have that size."""
+    cotangents = backward.network.inputs[len(forward.inputs) :]
+    for output, cotangent in zip(forward.outputs, cotangents, strict=True):
+        problem = f"{cotangent.name!r} must have the shape that the data gives {output.name!r}"
+        for given, late in zip(cotangent.type.shape, forward[output.value].type.shape, strict=True):
+            if given != late:
+                backward.require(equal(given, late), problem)
+                backward.typical[str(given)] = max(size_hint(late), 1)
 
 
 def _input_names(network: Network, wrt: Any) -> list[str]:
