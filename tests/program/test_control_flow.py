@@ -72,6 +72,15 @@ def test_a_count_from_the_data_is_checked():
     assert_close(program(3, x), np.broadcast_to(x + 1, (3, 3, 5)))
 
 
+def test_a_size_that_nothing_reads_goes_with_its_checks():
+    def doubled(x):
+        x.graph.require(count_of(x > 0) >= 1, "it needs a row")
+        return x * 2
+
+    graph = graph_of(lambda x: tc.cond(x[0] > 0, doubled, abs, doubled(x)), (3,))
+    assert tc.compile(graph)(np.float32([1, 2, 3])).tolist() == [4, 8, 12]
+
+
 def test_only_one_branch_runs_and_their_sizes_may_differ():
     graph = tc.Graph()
     x, at = graph.input("x", ("n", 4)), graph.input("at", (2,), "int64")

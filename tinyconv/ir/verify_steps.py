@@ -37,9 +37,12 @@ def _is_plain(symbol: Symbol) -> bool:
 
 def _needed(ir: object) -> Names:
     """Names the sizes that must be set for those in `ir` to have values."""
-    symbols = symbols_in(ir)
-    defined = (_needed(symbol.definition) for symbol in symbols if symbol.definition is not None)
-    return frozenset(s.name for s in symbols if s.definition is None).union(*defined)
+    pending, seen = symbols_in(ir), set[Symbol]()
+    while pending:  # Definitions share their symbols, so each is visited only once.
+        if (symbol := pending.pop()) not in seen:
+            seen.add(symbol)
+            pending += symbols_in(symbol.definition)
+    return frozenset(symbol.name for symbol in seen if symbol.definition is None)
 
 
 def _check_set(ir: object, known: Names) -> None:

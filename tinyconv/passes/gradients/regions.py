@@ -253,7 +253,7 @@ class _LoopGradient:
         stacked = [port for port in stacked if port.name in needed]
         self.sequences |= zip(stacked, self._stack_in_forward_loop(stacked), strict=True)
 
-        captures = {}
+        captures: dict[Node, Node] = {}
         passed = zip(self.body.inputs, passed_to_ports(self.node), strict=True)
         for number, (port, name) in enumerate(passed):
             if number >= op.states and port.name in needed:

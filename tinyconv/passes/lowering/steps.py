@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tinyconv.ir import ops
-from tinyconv.ir.binding import names_in
+from tinyconv.ir.binding import names_in, symbols_in
 from tinyconv.ir.graph import Control, Guarded, Network, Node, Region, Result
 from tinyconv.ir.lazy_arrays import as_stored
 from tinyconv.ir.module import (
@@ -103,8 +103,12 @@ class StepLowering:
         network = frame.network
         pending = {slack: problem for slack, problem in constraints if not can_prove(slack >= 0)}
 
+        def is_due(slack: int) -> bool:
+            """A size whose node was dead code is never known, and nothing relies on its checks."""
+            return all(s.name in frame.known or s.definition for s in symbols_in(slack))
+
         def due_checks() -> list[Check]:
-            due = [slack for slack in pending if names_in(slack) & self._late <= frame.known]
+            due = list(filter(is_due, pending))
             return [Check(slack, pending.pop(slack)) for slack in due]
 
         yield from due_checks()
