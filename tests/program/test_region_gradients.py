@@ -140,6 +140,12 @@ def test_training_saves_what_it_can_and_computes_the_rest_again(name):
         assert_like_autograd(node, model, seed, orders)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gradient_prints_and_parses(name):
+    text = str(tc.grad(built(MODELS[name])))
+    assert str(tc.parse(text)) == text
+
+
 def test_the_cotangent_of_a_late_size_is_checked():
     backward = pickle.loads(pickle.dumps(tc.grad(built(counting))))
     assert backward.inputs[3].shape == ("grad_count", 2, 3)

@@ -42,14 +42,13 @@ def differentiate(network: Network, seeds: Sequence[Output], wrt: Sequence[str])
     all the forward nodes, needed or not. The network must be `prepared`.
     """
     sweep = Sweep(network)
-    new_size_name = Namer(names_in(network) if network.late_sizes else ())
     given: dict[int, int] = {}
 
     def as_given(size: int) -> int:
         if network.late_sizes.keys().isdisjoint(names_in(size)):
             return size
         if size not in given:
-            given[size] = Symbol(new_size_name("grad_count")).size
+            given[size] = Symbol(sweep.new_name("grad_count")).size
         return given[size]
 
     cotangents = []

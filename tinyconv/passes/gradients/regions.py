@@ -19,7 +19,7 @@ from dataclasses import replace
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
-from tinyconv.ir.binding import names_in
+from tinyconv.ir.binding import bind, names_in
 from tinyconv.ir.graph import Control, Network, Node, Output, Region, Result
 from tinyconv.ir.regions import Cond, Iteration, Scan
 from tinyconv.ir.types import Layout, Shape, TensorType
@@ -65,13 +65,38 @@ def _needed(nodes: Iterable[Node], outputs: Sequence[Node]) -> set[str]:
     return Network(tuple(nodes), ()).needed_for(y.name for y in outputs)
 
 
-def _region(forward: Region, sweep: Sweep, ports: list[Node], outputs: Sequence[Node]) -> Region:
-    """Makes a region of what the outputs need, with those of `forward`'s constraints that apply."""
-    needed = _needed(sweep.nodes.values(), outputs)
+def _region(
+    forward: Region, captures: int, sweep: Sweep, ports: list[Node], outputs: Sequence[Node]
+) -> Region:
+    """Makes a region of what the outputs need, with those of `forward`'s constraints that apply.
+
+    The values and sizes that it copies from `forward` get new names, but for the `captures`.
+    """
+    network, needed = forward.network, _needed(sweep.nodes.values(), outputs)
     computed = [x for x in sweep.nodes.values() if x.name in needed and x not in ports]
-    gone = {size for size, name in forward.network.late_sizes.items() if name not in needed}
+    gone = {size for size, name in network.late_sizes.items() if name not in needed}
     kept = (pair for pair in forward.constraints if gone.isdisjoint(names_in(pair[0])))
-    return Region.of([*ports, *computed], [y.name for y in outputs], tuple(kept))
+    region = Region.of([*ports, *computed], [y.name for y in outputs], tuple(kept))
+
+    captured = {port.name for port in network.inputs[len(network.inputs) - captures :]}
+    copied = dict.fromkeys(x.name for x in network.all_nodes() if x.name not in captured)
+    names = {name: sweep.new_name(f"{name}.again") for name in copied}
+    sizes = {
+        symbol.name: replace(symbol, name=sweep.new_name(symbol.name)).size
+        for symbol in network.all_late_sizes()
+    }
+    return bind(replace(region, network=_renamed(region.network, names)), sizes)
+
+
+def _renamed(network: Network, names: Mapping[str, str]) -> Network:
+    nodes = []
+    for node in network.nodes:
+        regions = [replace(r, network=_renamed(r.network, names)) for r in node.regions]
+        op = node.op.with_regions(regions) if isinstance(node.op, Control) else node.op
+        name, *inputs = (names.get(name, name) for name in (node.name, *node.inputs))
+        nodes.append(replace(node, name=name, op=op, inputs=tuple(inputs)))
+    outputs = (replace(y, value=names.get(y.value, y.value)) for y in network.outputs)
+    return replace(network, nodes=tuple(nodes), outputs=tuple(outputs))
 
 
 def _results(sweep: Sweep, token: Node, first: int = 0) -> list[Node]:
@@ -97,7 +122,7 @@ def _of_cond(
         active = varying(network, [x.name for x in wrt])
         cotangents = propagate(inner, zip(values, ports, strict=True), active)
         gradients = [_gradient(inner, cotangents, x) for x in wrt]
-        return _region(region, inner, [*network.inputs, *ports], gradients)
+        return _region(region, op.captures, inner, [*network.inputs, *ports], gradients)
 
     then, otherwise = side(op.then), side(op.otherwise)
     backward = Cond(then, otherwise, tuple(y.shape for y in then.output_types))
@@ -263,7 +288,7 @@ class _LoopGradient:
         constraints = (x for x in op.body.constraints if not names_in(x[0]) & self.changing)
         forward = replace(op.body, constraints=tuple(constraints))
         backward = Scan(
-            _region(forward, self.inner, list(operands), outputs),
+            _region(forward, op.captures, self.inner, list(operands), outputs),
             op.steps,
             len(self.states),
             len(self.sequences),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinyconv.ir import ops
+from tinyconv.ir.binding import names_in
 from tinyconv.ir.expr import Const, all_reads, loads
 from tinyconv.ir.graph import Network, Node, make_node
 from tinyconv.ir.names import Namer
@@ -20,14 +21,19 @@ class Sweep:
         self.forward = network
         self.nodes = dict(network.by_name)
         self.layer = ""
-        self._taken = taken or {node.name for node in network.all_nodes()}
-        self._new_name = Namer(self._taken)
+        self._taken = taken or {node.name for node in network.all_nodes()} | names_in(network)
+        self._namer = Namer(self._taken)
         self._numbers: dict[tuple[float, str], Node] = {}
         self._made = {(node.op, node.inputs): node for node in network.nodes if node.inputs}
 
     def begin(self, layer: str) -> None:
         """Sets the layer that the next nodes belong to, and are named after."""
         self.layer = layer
+
+    def new_name(self, stem: str) -> str:
+        """Returns a name that no value and no size has, in any region."""
+        self._taken.add(name := self._namer(stem))
+        return name
 
     def inside(self, region: Network) -> Sweep:
         """Starts a sweep of a region's network, whose new nodes get names of their own."""
@@ -42,9 +48,8 @@ class Sweep:
         """Adds a node, or returns the one that already applies this op to these operands."""
         key = op, tuple(operand.name for operand in operands)
         if not operands or key not in self._made:
-            node = make_node(self._new_name(self.layer), op, operands, self.layer)
+            node = make_node(self.new_name(self.layer), op, operands, self.layer)
             self.nodes[node.name] = self._made[key] = node
-            self._taken.add(node.name)
         return self._made[key]
 
     def apply(self, function: str, *operands: Node | float) -> Node:
