@@ -44,7 +44,7 @@ def test_the_two_ops_round_to_even_and_saturate(options):
         (lambda x: tc.quantize_linear(x, [1, 2], 0), "give one number, or name its axis"),
         (lambda x: tc.quantize_linear(x, [1, 2], 0, axis=1), r"needs \(3,\)"),
         (lambda x: tc.quantize_linear(x, 1, -1), "uint8 cannot hold -1"),
-        (lambda x: tc.quantize_linear(x, 1, 0, "int32"), "choose from 'uint8', 'int8'"),
+        (lambda x: tc.quantize_linear(x, 1, 0, "int32"), "choose an integer of 8 or 16 bits"),
         (lambda x: tc.dequantize_linear(x, 1, 0), "an integer dtype that int32 holds"),
     ],
 )

@@ -57,7 +57,8 @@ def test_in_the_builder_with_gradients(options):
     assert tc.compare(program, *pairs()[1]).ok
 
 
-@pytest.mark.parametrize("example", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [0, 1])
 def test_from_torch(example):
     def function(x, y):
         total, *others = mixed(x, y, torch)
@@ -70,6 +71,13 @@ def test_from_torch(example):
     with pytest.raises(tc.InputError):  # The trace's result is never empty.
         program(*pairs()[4])
     assert tc.compare(program, *pairs()[2]).ok
+
+
+def test_a_sum_from_torch():
+    x, y = torch.randn(3, 4), torch.randn(1, 4)
+    graph = tc.from_torch(Lambda(torch.add), x, x.clone(), shapes=[("n", 4), ("m", 4)])
+    program = tc.compile(graph)
+    assert_same((program(x, y), program(y, x), program(x, -x)), (x + y, x + y, x - x))
 
 
 def test_from_onnx():

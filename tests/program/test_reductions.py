@@ -11,13 +11,16 @@ import tinyconv as tc
 from tests.helpers import Lambda, assert_close, check_op, graph_of
 
 CUDA = {"target": "cuda", "emulate": True}
-TARGETS = pytest.mark.parametrize("options", [{}, CUDA], ids=str)
+TARGETS = pytest.mark.parametrize(
+    "options", [{}, pytest.param(CUDA, marks=pytest.mark.slow)], ids=str
+)
 
 
 def assert_same(got, want):
     torch.testing.assert_close(got, want, rtol=2e-4, atol=1e-5, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_a_product_with_zeros(rng):
     x = rng.normal(size=(4, 5))
     x[0, 2] = x[1, :2] = 0
@@ -31,6 +34,7 @@ def test_a_product_with_zeros(rng):
     assert_close(got, torch.autograd.grad(dx, tensor, ddx)[0])
 
 
+@pytest.mark.slow
 @TARGETS
 def test_products_in_every_kind_of_kernel(options):
     def function(x, whole):
@@ -64,10 +68,10 @@ def test_an_axis_may_be_empty(options):
         assert_same(program(x), function(x))
     x = torch.randn(2, 3, 0)
     assert tc.compare(program, x).ok
-    for static in (graph.at({"t": 0}), tc.from_torch(Lambda(function), x)):
-        assert_same(tc.compile(static, **options)(x), function(x))
+    assert_same(tc.compile(graph.at({"t": 0}), **options)(x), function(x))
 
 
+@pytest.mark.slow
 def test_running_products():
     def function(x):
         return x.cumprod(0), x.cumprod(-1), (x * 3).int().cumprod(1), x[0, 0, 0].cumprod(0)

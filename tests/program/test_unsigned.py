@@ -13,7 +13,9 @@ from tests.helpers import Lambda, saved_and_loaded
 from tinyconv.runtime.cuda import nvrtc
 
 CUDA = {"target": "cuda", "emulate": True}
-TARGETS = pytest.mark.parametrize("options", [{}, CUDA], ids=str)
+TARGETS = pytest.mark.parametrize(
+    "options", [{}, pytest.param(CUDA, marks=pytest.mark.slow)], ids=str
+)
 SLOW = pytest.mark.slow
 
 

@@ -64,6 +64,7 @@ def test_random_equations(seed):
     check_all(cases)
 
 
+@pytest.mark.slow
 def test_gradients_text_and_both_targets(rng):
     def with_library(library):
         return lambda *operands: library.einsum("bii,bij,jk->kb", *operands)

@@ -94,3 +94,16 @@ def test_an_old_opset_imports_if_its_ops_have_not_changed():
     model.graph.node[0].op_type = "Relu"
     with pytest.raises(tc.UnsupportedError, match="has opset 1"):
         tc.from_onnx(model)
+
+
+def test_a_weight_in_blocks_beside_a_quantised_input(rng):
+    x, codes = rng.integers(0, 255, (2, 8, 5), "uint8"), rng.integers(-99, 99, (4, 8, 1), "int8")
+    scales = rng.uniform(0.01, 0.1, (4, 2, 1)).astype("f4")
+    nodes = [
+        helper.make_node("DequantizeLinear", ["x", "step"], ["real"]),
+        helper.make_node("DequantizeLinear", ["codes", "scales"], ["w"], block_size=4),
+        helper.make_node("Conv", ["real", "w"], ["y"]),
+    ]
+    constants = {"step": np.float32(0.5), "codes": codes, "scales": scales}
+    y = tc.compile(tc.from_onnx(typed_model(nodes, {"x": x}, constants, ["y"])))(x)
+    np.testing.assert_allclose(y, (codes * scales.repeat(4, 1))[..., 0] @ (x / 2), 1e-4, 1e-3)
