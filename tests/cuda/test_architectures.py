@@ -50,6 +50,10 @@ def every_op(dtype, rng):
     calls += [
         (tc.where, (tc.eq(x, y), x, y)),
         (tc.gather, (x, 2, index)),
+        (tc.scatter_reduce, (x, 2, index, y, "amax")),
+        (tc.topk, (tc.flatten(x), 20)),
+        (tc.searchsorted, (x, y)),
+        (tc.nms, (x[0, :, :4], y[0, :, 0], 0.5)),
         (tc.pad, (x, (1, 2))),
         (tc.concat, ([x, y], 1)),
         (tc.matmul, (x, tc.transpose(y, 1, 2))),
