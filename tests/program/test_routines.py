@@ -276,7 +276,7 @@ def test_nms_is_torchvisions(dtype, target, rng):
 
 
 @pytest.mark.parametrize("target", slow_except(["cpu", "cuda"], "cpu"))
-def test_routines_print_parse_pickle_and_compare(target, rng):
+def test_routines_print_parse_pickle_and_compare(target, rng, tmp_path):
     def function(boxes, scores):
         best = tc.topk(scores, 60)[1]
         sums = tc.cumsum(tc.scatter_add(scores, 0, best // 2, scores), 0)
@@ -288,6 +288,8 @@ def test_routines_print_parse_pickle_and_compare(target, rng):
     assert str(pickle.loads(pickle.dumps(graph))) == str(graph)
     program = tc.compile(graph, **TARGETS[target])
     assert tc.compare(program, random_boxes(rng, 200), rng.random(200, "f")).ok
+    if target == "cuda":  # There its calls have workspaces among their results.
+        program.report(tmp_path / "report.html")
     for stage in ("lower_to_loops", program.stages[-1]):
         text = str(program.ir(stage))
         assert str(tc.parse(text, constants=program)) == text

@@ -54,8 +54,8 @@ class KernelSource(NamedTuple):
     members: Sequence[Node]
 
 
-def kernel_sources(program: Compiled) -> dict[tuple[str, ...], KernelSource]:
-    """Maps the results of each call to its nodes. A slot's name is not always its node's."""
+def kernel_sources(program: Compiled) -> dict[str, KernelSource]:
+    """Maps the last result of each call to its nodes. A slot's name is not always its node's."""
 
     def in_order(network: Network) -> Iterator[KernelSource]:
         for node in network.nodes:
@@ -66,7 +66,7 @@ def kernel_sources(program: Compiled) -> dict[tuple[str, ...], KernelSource]:
 
     calls = cast(Module, program.ir("lower_to_loops")).calls
     pairs = zip(calls, in_order(program.last_graph), strict=True)
-    return {call.results: source for call, source in pairs}
+    return {call.results[-1]: source for call, source in pairs}
 
 
 class Workload(NamedTuple):
@@ -83,7 +83,7 @@ def workload(program: Compiled, inputs: Sequence[Array]) -> Workload:
     sources = kernel_sources(program)
 
     def needed(call: Call) -> list[str]:
-        network, members = sources[call.results]
+        network, members = sources[call.results[-1]]
         nodes = (*members, *(x.type for node in members for x in network.operands(node)))
         buffers = tuple(module.slots[name].buffer for name in call.arguments)
         return sorted(names_in((nodes, buffers)) & hints.keys()) if hints else []

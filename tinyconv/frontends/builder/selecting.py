@@ -167,8 +167,10 @@ def repeated_positions(repeats: Value, total: int | None = None) -> Value:
     if repeats.dtype in FLOATS or repeats.ndim != 1:
         raise GraphError(f"the repeats are {repeats.node.type}; they must be a vector of integers")
     repeats = functions.as_dtype(repeats, "int64")
-    # A negative count makes the size negative, so that the call fails.
-    added = functions.where(largest_of(-repeats, 0) > 0, -1, reducing.sum(repeats))
+    # A negative count, or a sum that has wrapped round, makes the size negative and the call fail.
+    added = reducing.sum(repeats)
+    is_wrong = (largest_of(-repeats, 0) > 0) | (largest_of(repeats, 0) > added)
+    added = functions.where(is_wrong, -1, added)
     size = sizes.measure(added, hint=total or 2 * repeats.shape[0])
     if total is not None:
         repeats.graph.require(equal(size, total), f"the repeats do not add up to {total}")

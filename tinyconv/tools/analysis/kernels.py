@@ -70,7 +70,7 @@ def describe_kernels(program: Compiled, workload: Workload) -> list[KernelProfil
     algorithms = {kernel.name: kernel.algorithm for kernel in module.kernels}
     kernels = []
     for call, runs in zip(module.calls, workload.runs, strict=True):
-        network, members = sources[call.results]
+        network, members = sources[call.results[-1]]
         reductions = list(filter(is_reduction, members))
         formulas = tuple(map(network.formula, reductions))
         buffers = tuple(module.slots[name].buffer for name in call.arguments)

@@ -103,7 +103,7 @@ def blame_pass(
     blame = _first_wrong_value(stage, network, got, trace_of(network, inputs), bound, excused)
     sources = kernel_sources(program)
     for call in ir.calls:
-        source = sources.get(call.results)
+        source = sources.get(call.results[-1])
         if source and any(node.name == blame.node for node in source.members):
             return replace(blame, kernel=call.kernel, layers=call.layers)
     return blame

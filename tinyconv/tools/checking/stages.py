@@ -97,9 +97,10 @@ def trace_at(
 
     def watch(run: KernelRun) -> None:
         slots = module.calls[run.call].results
-        if slots in sources:  # A user's pass may have added the call.
-            network, members = sources[slots]
-            for slot, node in zip(slots, network.written_by(members), strict=True):
+        if slots[-1] in sources:  # A user's pass may have added the call.
+            network, members = sources[slots[-1]]
+            nodes = network.written_by(members)  # Any results before theirs are workspaces.
+            for slot, node in zip(slots[-len(nodes) :], nodes, strict=True):
                 type_ = bind(node.type, {**given, **run.sizes})
                 trace.add(node.name, type_.layout.load(run.read(slot), type_.shape))
 

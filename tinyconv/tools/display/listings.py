@@ -133,7 +133,9 @@ def _calls_of_kernel(program: Compiled, name: str) -> list[Call]:
     if calls or name in layers:
         return calls
     sources = kernel_sources(program)
-    calls = [call for call in all_calls if _short_name(call, sources[call.results].members) == name]
+    calls = [
+        call for call in all_calls if _short_name(call, sources[call.results[-1]].members) == name
+    ]
     if not calls:
         lookup.refuse_name("kernel or layer", name, [*(call.kernel for call in all_calls), *layers])
     return calls
