@@ -268,6 +268,7 @@ PARAMETERS = {
     PatchPoint.POOLED_SIZE: "inputSize kernelSize pad_l pad_r stride dilation ceil_mode",
     PatchPoint.ALLOWED_OP_TYPES: "self",
     PatchPoint.OVERRIDE_FUNCTION: "self func args kwargs",
+    PatchPoint.FILTER_FRAMES: "self user_stack_summary",
 }
 
 
@@ -339,6 +340,10 @@ def test_symbolic_sizes_in_an_export():
     assert internals.depends_on_data(count) and not internals.depends_on_data(size)
     assert internals.hint_of(count) is None
     assert any(internals.is_scalar_assertion(node.target) for node in exported.graph.nodes)
+    assert internals.is_known_non_negative(count) and internals.is_about_sizes(count - 2 > 0)
+    assert not internals.is_known_non_negative(count - 1)
+    assert [internals.python_type_of(x) for x in (count, count > 1, 0.5)] == [int, bool, float]
+    assert internals.integer_arguments(aten.topk.default) == ["k", "dim"]
 
 
 def test_exports_hook_on_buffers_can_be_switched_off():

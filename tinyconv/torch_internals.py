@@ -210,6 +210,11 @@ def argument_defaults(op: Any) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
+def integer_arguments(op: Any) -> list[str]:
+    """Returns the names of an overload's arguments that take an integer, or a list of them."""
+    return [argument.name for argument in op._schema.arguments if "int" in str(argument.type)]
+
+
 def mutated_arguments(op: Any, flags: dict[str, Any]) -> set[str]:
     """Returns the names of the arguments that an overload may write to.
 
@@ -315,6 +320,30 @@ def depends_on_data(value: Any) -> bool:
     return bool(free_unbacked_symbols(value))
 
 
+def is_known_non_negative(number: Any) -> bool:
+    """Tells whether an integer cannot be negative, if the assertions of its trace hold."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return python_type_of(number) is int and statically_known_true(number >= 0)
+
+
+def is_about_sizes(number: Any) -> bool:
+    """Tells whether each of a number's symbols is an integer that cannot be negative."""
+    ranges = number.node.shape_env.var_to_range
+    symbols = expr_of(number).free_symbols
+    return all(symbol.is_integer and ranges[symbol].lower >= 0 for symbol in symbols)
+
+
+def assume(test: Any, truth: bool) -> None:
+    """Tells a trace the answer to a test on the data, which it then asserts in its graph."""
+    _torch._check(test if truth else torch.sym_not(test))
+
+
+def python_type_of(number: Any) -> type:
+    """Returns bool, int or float: what a number is, or what a symbolic one stands for."""
+    return number.node.pytype if isinstance(number, SYMBOLIC_TYPES) else type(number)
+
+
 def sympy_function(name: str) -> Any:
     """Returns one of the functions that torch adds to sympy, such as "FloorDiv"."""
     from torch.utils._sympy import functions
@@ -342,7 +371,7 @@ def rewrite_integer_node(node: Any, rewrite: Callable[[Any], Any]) -> Any:
 class PatchPoint(Enum):
     """Lists the attributes of torch that `from_torch` replaces for a while, by owner and name.
 
-    The three context managers after `patched` change a setting or a table for a while too.
+    The context managers after `patched` change a setting or a table for a while too.
     """
 
     # Where a symbolic size turns into a Python value, or is checked.
@@ -365,6 +394,8 @@ class PatchPoint(Enum):
     OVERRIDE_FUNCTION = "torch._export.non_strict_utils:_NonStrictTorchFunctionHandler", "_override"
     # The kinds of callable that an exported graph may hold.
     ALLOWED_OP_TYPES = "torch._export.verifier:Verifier", "allowed_op_types"
+    # Which frames a node's stack trace shows.
+    FILTER_FRAMES = "torch.fx.proxy:TracerBase", "_filter_traceback_frames"
     # What `nn.LSTM`, `nn.GRU` and `nn.RNN` call.
     LSTM = "torch:_VF", "lstm"
     GRU = "torch:_VF", "gru"
@@ -436,6 +467,28 @@ def ignoring_buffer_assignments() -> Iterator[None]:
             if getattr(hook, "__module__", "").startswith("torch._functorch"):
                 del hooks[key]
         yield
+
+
+def printing_partial_graphs_with(function: Callable[..., None]) -> AbstractContextManager[Any]:
+    """Replaces the `print` by which a failed export shows what it has traced so far."""
+    from unittest.mock import patch
+
+    return patch("torch.export._trace.print", function, create=True)
+
+
+@contextmanager
+def leaving_traced_modules() -> Iterator[None]:
+    """Takes off the tracer's stack the modules that an exception has left without returning."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    stack = mode.tracer.module_stack if mode else {}
+    depth = len(stack)
+    try:
+        yield
+    finally:
+        while len(stack) > depth:
+            stack.popitem()
 
 
 def compile_lock() -> AbstractContextManager[Any]:

@@ -2,7 +2,7 @@
 
 They have branches, views, writes in place, memory formats, state and several outputs. Each line is
 tried on real tensors as it is drawn, and dropped if torch refuses it. Every op is continuous, so
-that a rounding error stays one.
+that a rounding error stays one. `control_modules` adds masks, branches and loops.
 """
 
 import copy
@@ -13,11 +13,14 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from torch._higher_order_ops import map as map_
+from torch._higher_order_ops import scan
 from torch.nn import functional
 
 FORMATS = ["contiguous", "contiguous", "channels_last", "channels_last", "sliced", "transposed"]
 LARGEST_VALUE = 50
 HEAD = "def forward(self, x0, x1):"
+GLOBALS = {"torch": torch, "F": functional, "scan": scan, "each": map_}
 
 
 def make_inputs(shape, dtype, formats, generator):
@@ -56,7 +59,7 @@ class Case:
 
     def module(self):
         """A new instance of a new class, with copies of the weights."""
-        name, names = f"<module {self.seed}>", {"torch": torch, "F": functional}
+        name, names = f"<module {self.seed}>", dict(GLOBALS)
         linecache.cache[name] = len(self.source), None, self.source.splitlines(True), name
         exec(compile(self.source, name, "exec"), names)
         module = copy.deepcopy(self.layers)
@@ -298,8 +301,11 @@ class Writer:
     def run(self, lines):
         """From the start, since a line that is dropped may have written to something."""
         values = dict(zip(["x0", "x1"], self.case.inputs(), strict=True))
-        names = {"torch": torch, "F": functional, "self": copy.deepcopy(self.case.layers)}
+        names = GLOBALS | {"self": copy.deepcopy(self.case.layers)}
         exec("\n".join(lines), names, values)
+        return self.checked(values)
+
+    def checked(self, values):
         for tensor in values.values():
             if not (tensor.ndim and 0 < tensor.numel() <= self.MOST_ELEMENTS and tensor.ndim < 6):
                 raise ValueError("too large or too small")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.fuzzing.control import CONTROL_ROUTES, EMPTY, Control
+from tests.fuzzing.control_modules import CONTROL_MODULE_ROUTES, draw_control
 from tests.fuzzing.dtypes import DTYPE_ROUTES, Mixed
 from tests.fuzzing.gradients import GRADIENT_ROUTES
 from tests.fuzzing.hostile import HOSTILE_ROUTES, LEAST_WINOGRAD, WINOGRAD
@@ -49,6 +50,8 @@ def _hostile(name, check):
 LEAST_SHARES = {
     "torch.compile": 0.8,
     "from_torch": 0.7,
+    "control module": 0.7,
+    "control dynamo": 0.5,
     "onnx": 0.55,
     "dynamic module": 0.6,
     "dynamic sizes": 0.9,
@@ -73,6 +76,7 @@ LEAST_SHARES = {
 }
 TABLE = {
     **_routes(ROUTES, draw),
+    **_routes(CONTROL_MODULE_ROUTES, draw_control),
     **_routes(SIZE_ROUTES | CUDA_ROUTES, draw_signal),
     **_routes({"dynamic module": SIZE_ROUTES["dynamic module"]}, draw),
     **_routes(DTYPE_ROUTES, Mixed),

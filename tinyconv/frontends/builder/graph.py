@@ -517,6 +517,11 @@ class Value:
     def dtype(self) -> DType:
         return self.node.type.dtype
 
+    @property
+    def is_visible(self) -> bool:
+        """Tells whether new nodes may read it: no region has enclosed it, and it was not undone."""
+        return self.graph._nodes.get(self.name) is self.node
+
     __add__, __radd__ = _operator("add"), _reflected("add")
     __sub__, __rsub__ = _operator("sub"), _reflected("sub")
     __mul__, __rmul__ = _operator("mul"), _reflected("mul")

@@ -63,6 +63,11 @@ def new_size(graph: Graph, stem: str, hint: int = DEFAULT_HINT) -> int:
     return symbol.size
 
 
+def is_late(graph: Graph, size: int) -> bool:
+    """Tells whether a size depends on the data."""
+    return is_dynamic(size) and not names_in(size).isdisjoint(graph._late_sizes)
+
+
 def _once(graph: Graph, key: Hashable, define: Callable[[], Any]) -> Any:
     """Returns the sizes that `define` measures, or else those of an earlier call with this key."""
     # Earlier sizes serve, unless a branch or a loop has enclosed them or a step was undone.

@@ -13,9 +13,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.export import ExportedProgram
 
-from tinyconv.errors import UnsupportedError
+from tinyconv.errors import GraphError, InputError, UnsupportedError
 from tinyconv.frontends.pytorch.attributes import (
     ABSENT,
     Entries,
@@ -64,8 +63,9 @@ class _Unknown:
     __bool__ = __eq__ = __iter__ = _refuse
 
 
-def _as_function(exported: ExportedProgram) -> ModuleCall:
+def _as_function(export: Export) -> ModuleCall:
     """Makes a function that runs the program, and keeps its buffers from call to call."""
+    exported, fork = export.program, export.fork.map(_as_function) if export.fork else None
     known = {node: copy_arrays(value) for node, value in known_placeholders(exported).items()}
     placeholders = exported.graph.find_nodes(op="placeholder")
 
@@ -73,7 +73,8 @@ def _as_function(exported: ExportedProgram) -> ModuleCall:
         tensors = iter(tensors_in(arguments))
         inputs = [known[node] if node in known else next(tensors) for node in placeholders]
         with torch.no_grad():
-            return exported.graph_module(*inputs)
+            results = exported.graph_module(*inputs)
+        return fork.taken(results[0])(arguments) if fork else results
 
     return run
 
@@ -117,7 +118,7 @@ class _Lockstep:
 
     def __init__(self, export: Export, other: ModuleCall) -> None:
         self._examples = export.examples
-        self._exported = _as_function(export.program)
+        self._exported = _as_function(export)
         self._other = other
         self._generator = torch.Generator().manual_seed(0)
 
@@ -138,7 +139,7 @@ class _Lockstep:
 
 def exports_agree(first: Export, second: Export) -> bool:
     """Tells whether two exports of one module compute the same."""
-    return _Lockstep(first, _as_function(second.program)).next_call_agrees()
+    return _Lockstep(first, _as_function(second)).next_call_agrees()
 
 
 def _copy_entries(module: torch.nn.Module) -> dict[str, list[Entries]]:
@@ -193,6 +194,17 @@ def _refuse_state(paths: Sequence[str]) -> NoReturn:
     )
 
 
+def _check_example_is_taken(export: Export) -> None:
+    """Raises if the example itself goes to a side of an `if` that could not be traced."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            _as_function(export)(tree_map(as_example, export.examples))
+    except InputError as error:
+        raise GraphError(f"torch cannot export the module with these inputs: {error}") from None
+    except Exception:  # An op that only a converter defines cannot run in torch.
+        return
+
+
 def check_against_module(
     module: torch.nn.Module, export: Export, written: Collection[str], has_dynamic_sizes: bool
 ) -> None:
@@ -201,6 +213,8 @@ def check_against_module(
     `written` names the buffers and parameters that the program itself writes. The module runs on
     copies of its tensors, and is left as it was.
     """
+    if any(path.fork and len(path.fork.traced) < 2 for path in export.paths()):
+        _check_example_is_taken(export)
     if not (export.changed or has_dynamic_sizes):
         return
     lockstep = _Lockstep(export, lambda arguments: module(*arguments))

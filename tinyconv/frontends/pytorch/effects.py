@@ -52,6 +52,15 @@ def operands_written_by(node: Node) -> list[Node]:
     return written_by(node.target, node.args, node.kwargs)
 
 
+def size_operands(node: Node) -> list[Any]:
+    """Returns the operands of a node that its op's schema declares as integers or as sizes."""
+    if not torch_internals.is_op_overload(node.target):
+        return []
+    arguments = arguments_by_name(node.target, node.args, node.kwargs)
+    names = torch_internals.integer_arguments(node.target)
+    return torch_internals.tree_leaves([arguments[name] for name in names])
+
+
 def aliases_of(node: Any) -> Iterator[Node]:
     """Yields a node of an exported graph, the one that it is a view of, and so on."""
     while isinstance(node, Node):

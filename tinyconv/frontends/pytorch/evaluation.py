@@ -6,18 +6,20 @@ and since any node's value may be asked for.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from tinyconv.frontends.pytorch.branching import Fork
 from tinyconv.frontends.pytorch.broadcasting import IN_TORCH
-from tinyconv.frontends.pytorch.exported import example_of, op_name
+from tinyconv.frontends.pytorch.exported import example_of, op_name, subgraph_of, user_outputs
 from tinyconv.frontends.pytorch.exporting import with_strides
+from tinyconv.frontends.pytorch.lowering import Lowered
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
@@ -57,22 +59,27 @@ def _snapshot(value: Any, constants: Mapping[Any, Array]) -> Any:
 class ExportEvaluator:
     """Interprets an exported program on the CPU.
 
-    `known` has the values of some placeholders, and `inputs` lists the others. `network` is what
-    the program was imported as.
+    `network` is what the program was imported as.
     """
 
-    def __init__(
-        self,
-        exported: ExportedProgram,
-        known: Mapping[Node, Any],
-        inputs: Sequence[Node],
-        network: Network,
-    ) -> None:
+    def __init__(self, program: Lowered, network: Network) -> None:
         # The program itself would keep the module's own weights alive.
-        self._module, self._inputs = exported.graph_module, inputs
+        self._module = program.exported.graph_module
+        self._inputs = [*program.inputs, *program.parameters]
+        self._outputs = [*user_outputs(program.exported), *program.written_inputs.values()]
         arrays = (node.op.array for node in network.nodes if isinstance(node.op, ops.Constant))
         constants = {_sample(array): array for array in arrays}
-        self._known = {node: _snapshot(value, constants) for node, value in known.items()}
+        self._known = {node: _snapshot(value, constants) for node, value in program.known.items()}
+        self._fork: Fork[ExportEvaluator] | None = None
+        if program.fork:
+            self._fork = program.fork.map(lambda side: ExportEvaluator(side, network))
+
+    def outputs(self, tensors: Sequence[Any], dtype: DType) -> list[Any]:
+        """Returns the module's results as tensors, and then the new values of written inputs."""
+        results = self.evaluate(self._outputs, tensors, dtype)
+        if self._fork:
+            return self._fork.taken(results[0]).outputs(tensors, dtype)
+        return [torch.as_tensor(np.asarray(x)) if np.isscalar(x) else x for x in results]
 
     def evaluate(self, results: list[Any], tensors: Sequence[Any], dtype: DType) -> list[Any]:
         """Returns the values of the nodes `results`, with every float in `dtype` or a wider one."""
@@ -88,14 +95,26 @@ class ExportEvaluator:
         values = dict(zip(self._inputs, tensors, strict=True))
         for node, value in self._known.items():
             values[node] = torch.tensor(value) if isinstance(value, np.ndarray) else value
-        for node in self._module.graph.nodes:
-            if node.op == "get_attr":
-                values[node] = getattr(self._module, node.target)
-            elif node.op == "call_function" and node.users:
-                arguments = map_arg((node.args, node.kwargs), values.__getitem__)
-                args, kwargs = tree_map(widen, arguments)
-                values[node] = _run(node, args, kwargs)
+        _interpret(self._module, values, widen)
         return [widen(value) for value in map_arg(results, values.__getitem__)]
+
+
+def _interpret(module: GraphModule, values: dict[Node, Any], widen: Callable[[Any], Any]) -> None:
+    """Adds the value of each node to `values`, which has those of the placeholders."""
+
+    def call(inner: GraphModule, *operands: Any) -> Any:
+        ports = inner.graph.find_nodes(op="placeholder")
+        inner_values = dict(zip(ports, tree_map(widen, operands), strict=True))
+        _interpret(inner, inner_values, widen)
+        return tree_map(widen, map_arg(inner.graph.output_node().args[0], inner_values.__getitem__))
+
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            inner = subgraph_of(node)
+            values[node] = partial(call, inner) if inner else getattr(module, node.target)
+        elif node.op == "call_function" and node.users:
+            args, kwargs = tree_map(widen, map_arg((node.args, node.kwargs), values.__getitem__))
+            values[node] = _run(node, args, kwargs)
 
 
 def _run(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """Reads an `ExportedProgram`: what its placeholders and results stand for, and its ops' names.
 
-Its graph is flat. The placeholders are the parameters, buffers and constants of the module, and
+The placeholders are the parameters, buffers and constants of the module, and
 then the user's arguments. The results are the new values of whatever the module writes, and then
 what it returns. `graph_signature` says which is which. Each node's `meta["val"]` describes its
 value. For a tensor it is a fake one: it has no data, and its sizes may be symbolic.
@@ -8,14 +8,17 @@ value. For a tensor it is a fake one: it has no data, and its sizes may be symbo
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from tinyconv.torch_internals import SYMBOLIC_TYPES, hint_of
+from tinyconv.torch_internals import SYMBOLIC_TYPES, expr_of, hint_of
+
+ANY_SIZE = 8
 
 
 def op_name(node: Node) -> str:
@@ -33,17 +36,47 @@ def op_name(node: Node) -> str:
     return name if namespace == "aten" else f"{namespace}::{name}"
 
 
-def is_size(node: Node) -> bool:
-    """Tells whether the node computes a symbolic number, and not a tensor."""
-    return node.op == "call_function" and isinstance(node.meta.get("val"), SYMBOLIC_TYPES)
+def is_number(node: Node) -> bool:
+    """Tells whether the node's value is a Python number, symbolic or not, and no tensor."""
+    return isinstance(node.meta.get("val"), (*SYMBOLIC_TYPES, int, float))
 
 
 def example_of(node: Node) -> torch.Tensor:
-    """Returns a tensor without data like the node's, with each symbolic size as it was traced."""
+    """Returns a tensor without data like the node's, with each symbolic size as it was traced.
+
+    If a size depends on the data, every symbol stands for `ANY_SIZE` instead.
+    """
     fake = node.meta["val"]
-    shape = [hint_of(size) for size in fake.shape]
-    strides = [hint_of(stride) for stride in fake.stride()]
+    sizes = [*fake.shape, *fake.stride()]
+    numbers = list(map(hint_of, sizes))
+    if None in numbers:
+        numbers = [max(value_at(size, ANY_SIZE), 0) for size in sizes]
+    shape, strides = numbers[: fake.ndim], numbers[fake.ndim :]
     return torch.empty_strided(shape, strides, dtype=fake.dtype, device="meta")
+
+
+def value_at(size: Any, number: int) -> int:
+    """Returns a size's value if each of its symbols is that number."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    expr = expr_of(size)
+    return int(expr.subs(dict.fromkeys(expr.free_symbols, number)))
+
+
+def subgraph_of(node: Node) -> GraphModule | None:
+    """Returns the graph that a node fetches for a higher-order op, or None for any other node."""
+    if node.op != "get_attr":
+        return None
+    attribute = getattr(node.graph.owning_module, str(node.target))
+    return attribute if isinstance(attribute, GraphModule) else None
+
+
+def all_nodes(module: GraphModule) -> Iterator[Node]:
+    """Yields the nodes of a graph, and those of the graphs inside it."""
+    for node in module.graph.nodes:
+        if inner := subgraph_of(node):
+            yield from all_nodes(inner)
+        yield node
 
 
 def _inputs(exported: ExportedProgram) -> list[tuple[InputSpec, Node]]:

@@ -9,10 +9,9 @@ from __future__ import annotations
 
 import pickle
 import random
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ import torch
 from torch.export import ExportedProgram
 
 from tinyconv import torch_internals
-from tinyconv.errors import GraphError
+from tinyconv.errors import Error, GraphError
 from tinyconv.frontends.pytorch.attributes import (
     OPAQUE_STATE_TYPES,
     Entries,
@@ -29,12 +28,25 @@ from tinyconv.frontends.pytorch.attributes import (
     have_same_value,
     is_array,
 )
+from tinyconv.frontends.pytorch.branching import MOST_FORKS, Fork, Path
 from tinyconv.frontends.pytorch.broadcasting import keeping_sizes_apart
+from tinyconv.frontends.pytorch.exported import value_at
+from tinyconv.frontends.pytorch.failures import (
+    export_failure,
+    is_at_branch,
+    is_brief,
+    needs_data,
+    summary,
+    too_many_forks,
+    users_frames,
+)
 from tinyconv.frontends.pytorch.gradients import GradientWatch, backward_hooks
+from tinyconv.frontends.pytorch.obstacles import noting_innermost_lines
 from tinyconv.frontends.pytorch.recurrent_op import keeping_recurrent_layers_whole
 from tinyconv.frontends.pytorch.size_tracing import SizeCondition, tracing_sizes
+from tinyconv.frontends.pytorch.substitutes import substituting
 from tinyconv.ir.sizes import LARGE
-from tinyconv.torch_internals import buffer_registry, expr_of, hint_of
+from tinyconv.torch_internals import buffer_registry, hint_of
 
 # A plain array of up to this many bytes is copied, to see whether the call writes to it.
 LARGEST_WATCHED = 1 << 26
@@ -53,10 +65,13 @@ class Export:
     changed: list[str] = field(default_factory=list)  # what the call changed in Python, or may have
     gradient_obstacles: list[str] = field(default_factory=list)  # why `tc.grad` must refuse it
     depends_on_autograd: bool = False  # whether a call that needs gradients may trace otherwise
+    fork: Fork[Export] | None = None  # if the program only computes the test of a Python `if`
 
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    def paths(self) -> Iterator[Export]:
+        """Yields this export, and then all that follow its `if`."""
+        yield self
+        for side in self.fork.traced if self.fork else ():
+            yield from side.paths()
 
 
 def with_strides(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -95,33 +110,101 @@ def export_module(
         raise GraphError("from_torch needs an example of each input: from_torch(module, x)")
     examples = torch_internals.tree_map(as_example, tuple(example_inputs))
     tensors = torch_internals.tensors_in(examples)
-    dynamic_shapes = _dynamic_shapes(tensors, axis_names) if any(axis_names) else None
     for x in tensors:
         x.requires_grad_(needs_gradients and x.is_floating_point())
 
     torch_internals.fill_dynamo_tables()
-    snapshot = Snapshot(module)
-    watch = GradientWatch()
-    changed: list[str] = []
+    explorer = _Explorer(module, examples, axis_names, has_parameter_inputs)
     try:
+        return explorer.export_from([])
+    except Error:
+        raise
+    except Exception as error:
+        raise export_failure(module, error) from (error if is_brief(error) else None)
+
+
+@dataclass
+class _Explorer:
+    """Traces a module once, or else once for each way through its `if`s on sizes from the data."""
+
+    module: torch.nn.Module
+    examples: tuple[Any, ...]
+    axis_names: Sequence[AxisNames]
+    has_parameter_inputs: bool
+    has_branches: bool = False
+    len_namespaces: list[dict[str, Any]] = field(default_factory=list)  # where `len` is replaced
+    forks: int = 0
+
+    def export_from(self, decisions: list[bool]) -> Export:
+        """Traces the calls whose first tests come out like this."""
+        export, where = self._trace_until_it_works(decisions)
+        if where is None:
+            return export
+        self.forks += 1
+        if self.forks > MOST_FORKS:
+            raise too_many_forks(self.module, where)
+        sides = [self._side([*decisions, decision]) for decision in (True, False)]
+        if isinstance(sides[0], Exception) and isinstance(sides[1], Exception):
+            raise sides[0]
+        then, otherwise = (summary(x) if isinstance(x, Exception) else x for x in sides)
+        fork = Fork(where, then, otherwise)
+        return replace(
+            export,
+            changed=[name for x in fork.traced for name in x.changed],
+            depends_on_autograd=any(x.depends_on_autograd for x in fork.traced),
+            fork=fork,
+        )
+
+    def _side(self, decisions: list[bool]) -> Export | Exception:
+        """Returns the error in the place of a trace, if the model itself fails on this side."""
+        try:
+            return self.export_from(decisions)
+        except Exception as error:
+            if isinstance(error, Error) or needs_data(error):
+                raise
+            return error
+
+    def _trace_until_it_works(self, decisions: list[bool]) -> tuple[Export, str | None]:
+        """Tries again as long as there is a remedy for what has stopped torch."""
+        while True:
+            try:
+                return self._trace(decisions)
+            except Exception as error:
+                frames = users_frames(error)
+                if not (frames and needs_data(error)):
+                    raise
+                frame, _ = frames[-1]
+                is_new = all(frame.f_globals is not known for known in self.len_namespaces)
+                if is_new and "len" in frame.f_code.co_names and "len" not in frame.f_globals:
+                    self.len_namespaces.append(frame.f_globals)
+                elif self.has_branches or not is_at_branch(error):
+                    raise
+                self.has_branches = True
+
+    def _trace(self, decisions: list[bool]) -> tuple[Export, str | None]:
+        """Returns one trace, and where it stopped if it met a test beyond the `decisions`."""
+        module, examples, is_dynamic = self.module, self.examples, any(self.axis_names)
+        tensors = torch_internals.tensors_in(examples)
+        dynamic_shapes = _dynamic_shapes(tensors, self.axis_names) if is_dynamic else None
+        snapshot, watch, path = Snapshot(module), GradientWatch(), Path(decisions)
+        changed: list[str] = []
         with (
             _restoring(module, snapshot, changed),
+            path.following(module) if self.has_branches else nullcontext(),
             _watching_call(module, snapshot, watch, changed),
             keeping_recurrent_layers_whole(),
-            keeping_sizes_apart(module, axis_names),
-            tracing_sizes(any(axis_names)) as conditions,
-            warnings.catch_warnings(),
+            keeping_sizes_apart(module, self.axis_names),
+            noting_innermost_lines(),
+            substituting(self.len_namespaces),
+            tracing_sizes(is_dynamic) as conditions,
         ):
-            # Whether such an assignment matters is found out afterwards.
-            warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
             program = torch.export.export(module, examples, dynamic_shapes=dynamic_shapes)
-    except Exception as error:
-        raise GraphError(
-            f"torch cannot export {type(module).__name__} with these inputs: {first_line(error)}"
-        ) from error
-    changed += [*snapshot.instances(OPAQUE_STATE_TYPES), *watch.changed]
-    obstacles = [*backward_hooks(snapshot, has_parameter_inputs), *watch.obstacles]
-    return Export(program, conditions, examples, changed, obstacles, watch.depends_on_autograd)
+        changed += [*snapshot.instances(OPAQUE_STATE_TYPES), *watch.changed]
+        obstacles = [*backward_hooks(snapshot, self.has_parameter_inputs), *watch.obstacles]
+        export = Export(
+            program, conditions, examples, changed, obstacles, watch.depends_on_autograd
+        )
+        return export, path.stopped_at
 
 
 def _dynamic_shapes(tensors: Sequence[torch.Tensor], axis_names: Sequence[AxisNames]) -> Any:
@@ -235,11 +318,5 @@ def _fits(new: torch.Tensor, old: torch.Tensor) -> bool:
     The size of `x[..., -2:]` is symbolic, and yet is 2 for both.
     """
 
-    def size_when_large(size: Any) -> Any:
-        if not isinstance(size, torch.SymInt):
-            return size
-        expr = expr_of(size)
-        return expr.subs(dict.fromkeys(expr.free_symbols, LARGE))
-
-    shapes = [tuple(map(hint_of, new.shape)), tuple(map(size_when_large, new.shape))]
+    shapes = [tuple(map(hint_of, new.shape)), tuple(value_at(n, LARGE) for n in new.shape)]
     return new.dtype == old.dtype and all(shape == tuple(old.shape) for shape in shapes)

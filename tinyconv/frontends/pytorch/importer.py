@@ -10,45 +10,28 @@ import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tinyconv.errors import Error, GraphError, UnsupportedError
+from tinyconv.errors import Error, GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.builder.origin import Origin
 from tinyconv.frontends.dynamic_sizes import build_until_sizes_settle
 from tinyconv.frontends.pytorch.cross_check import check_against_module, exports_agree
 from tinyconv.frontends.pytorch.evaluation import ExportEvaluator
-from tinyconv.frontends.pytorch.exported import (
-    attribute_names,
-    known_placeholders,
-    user_inputs,
-    user_outputs,
-    written_placeholders,
-)
-from tinyconv.frontends.pytorch.exporting import AxisNames, Export, export_module, first_line
-from tinyconv.frontends.pytorch.folding import fold_constants, varying_calls
-from tinyconv.frontends.pytorch.gradients import (
-    detaching_no_grad_blocks,
-    parameter_inputs,
-    parameter_names,
-)
+from tinyconv.frontends.pytorch.exported import attribute_names, user_inputs, written_placeholders
+from tinyconv.frontends.pytorch.exporting import AxisNames, Export, export_module
+from tinyconv.frontends.pytorch.failures import first_line
+from tinyconv.frontends.pytorch.gradients import parameter_names
 from tinyconv.frontends.pytorch.guards import stated_conditions
-from tinyconv.frontends.pytorch.lowering import (
-    functional_form,
-    refuse_overlapping_writes,
-    refuse_unsupported,
-)
-from tinyconv.frontends.pytorch.size_tracing import SizeCondition, tracing_sizes
-from tinyconv.frontends.pytorch.state import refuse_statistics, refuse_untracked_writes, state_of
-from tinyconv.frontends.pytorch.translation import Translation
+from tinyconv.frontends.pytorch.lowering import Lowered, lower
+from tinyconv.frontends.pytorch.programs import ProgramTranslation
+from tinyconv.frontends.pytorch.quiet import silencing_torch
 from tinyconv.frontends.structure import Structure
-from tinyconv.ir.dtypes import DType
 from tinyconv.torch_internals import compile_lock, tree_leaves
 
 CHANNEL_AXIS = 1
@@ -63,7 +46,7 @@ def from_torch(
     axis_names = _read_shapes(shapes, module, example_inputs)
     grad_mode = torch.enable_grad() if has_parameter_inputs else nullcontext()
     # Exporting and Dynamo each change torch's globals, and then restore them.
-    with compile_lock(), grad_mode:
+    with compile_lock(), silencing_torch(), grad_mode:
         if isinstance(module, torch.nn.Module):
             graph = _import_module(module, example_inputs, axis_names, has_parameter_inputs)
         else:
@@ -168,23 +151,6 @@ def _import_module(
     return imported.graph
 
 
-def _lower(export: Export, has_dynamic_sizes: bool) -> tuple[ExportedProgram, list[SizeCondition]]:
-    """Returns the program in functional form, and all the conditions on sizes that it assumes."""
-    refuse_overlapping_writes(export.program)
-    refuse_untracked_writes(export.program)
-    try:
-        with (
-            detaching_no_grad_blocks(export.program, export.gradient_obstacles),
-            tracing_sizes(has_dynamic_sizes) as further_conditions,
-        ):
-            exported = functional_form(export.program)
-    except (RuntimeError, AssertionError) as error:
-        raise UnsupportedError(
-            f"torch cannot remove its in-place ops: {first_line(error)}"
-        ) from error
-    return exported, [*export.conditions, *further_conditions]
-
-
 def _import_export(
     export: Export, axis_names: Sequence[AxisNames], input_names: Mapping[str, str]
 ) -> _Imported:
@@ -192,77 +158,41 @@ def _import_export(
 
     `input_names` has the parameters that become inputs, each with that input's name.
     """
-    exported, conditions = _lower(export, any(axis_names))
-
-    # Each placeholder is an input, a parameter that becomes an input, or known now.
-    known = known_placeholders(exported)
-    inputs = [node for node in user_inputs(exported) if node not in known]
-    parameters = parameter_inputs(exported, input_names)
-    known = {node: value for node, value in known.items() if node not in parameters}
-
-    # A write to an input becomes a further output. One to a known tensor may make that state.
-    results = user_outputs(exported)
-    names = attribute_names(exported)
-    written = written_placeholders(exported)
-    written_inputs = {node: new for node, new in written.items() if node not in known}
-    state = state_of(exported, known, results)
-
-    calls = varying_calls(exported.graph.nodes, [*inputs, *parameters, *state])
-    refuse_statistics(exported, state)
-    refuse_unsupported(calls)
-    constants = fold_constants(exported, known, set(calls))
-    translation = Translation({})
+    program = lower(export, any(axis_names), input_names)
+    translation = ProgramTranslation(program, {})
 
     def build(fixed_sizes: dict[str, int]) -> Graph:
         nonlocal translation  # The last one is needed afterwards.
-        translation = Translation(constants, fixed_sizes)
-        for node, axes in zip_longest(inputs, axis_names):
-            translation.add_input(node, axes)
-        for node, name in parameters.items():
-            translation.add_input(node, None, name)
-        for test, where in conditions:
-            why = f"that differs from the example, for a test in {where}"
-            translation.symbols.require(test, why)
-        for node in state:
-            translation.add_state(node, names[node])
-        for node in calls:
-            translation.call(node)
-        for result in results:
-            translation.add_output(result)
-        for node, new_value in written_inputs.items():
-            translation.write_input(node, new_value)
-        for node, new_value in state.items():
-            translation.update_state(node, new_value)
-        return translation.finish()
+        translation = ProgramTranslation(program, fixed_sizes)
+        return translation.build(axis_names)
 
     graph = build_until_sizes_settle(build)
-    evaluator = ExportEvaluator(exported, known, [*inputs, *parameters], graph.network)
-    graph.origin = _origin(evaluator, [*results, *written_inputs.values()], translation)
-    graph.structure = _structure(exported, known)
-    graph.against_gradients = next(iter(export.gradient_obstacles), "")
+    graph.origin = _origin(program, translation)
+    graph.structure = _structure(next(path for path in program.paths() if not path.fork))
+    obstacles = (why for path in export.paths() for why in path.gradient_obstacles)
+    graph.against_gradients = next(obstacles, "")
+    names, written = attribute_names(program.exported), written_placeholders(program.exported)
     return _Imported(graph, [name for node, name in names.items() if node in written])
 
 
-def _origin(evaluator: ExportEvaluator, outputs: list[Any], translation: Translation) -> Origin:
+def _origin(program: Lowered, translation: ProgramTranslation) -> Origin:
     """Returns the reference by which `tc.compare` judges the graph's outputs and inner values."""
+    evaluator = ExportEvaluator(program, translation.graph.network)
     nodes: dict[str, Node] = {}  # for each value of the graph, the first node that it stands for
     for node, value in reversed(translation.results.items()):
-        if type(value) is Value:
+        if type(value) is Value and node.graph is program.exported.graph:
             nodes[value.name] = node
-
-    def run(tensors: Sequence[Any], dtype: DType) -> list[Any]:
-        return evaluator.evaluate(outputs, tensors, dtype)
 
     def trace(tensors: Sequence[Any]) -> dict[str, Any]:
         values = evaluator.evaluate(list(nodes.values()), tensors, "float64")
         return dict(zip(nodes, values, strict=True))
 
-    return Origin("the exported torch program", run, True, trace)
+    return Origin("the exported torch program", evaluator.outputs, True, trace)
 
 
-def _structure(exported: ExportedProgram, known: Mapping[Node, Any]) -> Structure:
+def _structure(program: Lowered) -> Structure:
     """Returns the containers in which the module takes its arguments and gives its results."""
-    leaves = enumerate(user_inputs(exported))
-    fixed = {leaf: known[node] for leaf, node in leaves if node in known}
-    takes, returns = (spec.unflatten(range(spec.num_leaves)) for spec in exported.call_spec)
+    leaves = enumerate(user_inputs(program.exported))
+    fixed = {leaf: program.known[node] for leaf, node in leaves if node in program.known}
+    takes, returns = (spec.unflatten(range(spec.num_leaves)) for spec in program.exported.call_spec)
     return Structure(takes, returns, fixed)

@@ -3,27 +3,120 @@
     y.add_(1)                   y2 = add(y, 1)
     z = addcmul(y, a, b)  ->    z = add(y2, mul(a, b))
 
-An op that has a converter stays whole. The `refuse_...` functions raise UnsupportedError: for what
-torch would lower wrongly, and for what is still unsupported afterwards.
+An op that has a converter stays whole. `lower` then sorts the program's nodes for the translation,
+and notes the writes that torch would lower wrongly, or that a program cannot carry.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.builder.gathering import DATA_DEPENDENT
+from tinyconv.errors import Error, UnsupportedError
+from tinyconv.frontends.pytorch.branching import Fork
 from tinyconv.frontends.pytorch.effects import may_overlap_itself, operands_written_by
-from tinyconv.frontends.pytorch.exported import op_name, user_inputs, written_placeholders
-from tinyconv.frontends.pytorch.folding import varying_calls
+from tinyconv.frontends.pytorch.exported import (
+    all_nodes,
+    example_of,
+    known_placeholders,
+    op_name,
+    user_inputs,
+    user_outputs,
+    written_placeholders,
+)
+from tinyconv.frontends.pytorch.exporting import Export
+from tinyconv.frontends.pytorch.failures import first_line
+from tinyconv.frontends.pytorch.folding import (
+    fold_constants,
+    varying_calls,
+    varying_calls_at_any_depth,
+)
+from tinyconv.frontends.pytorch.gradients import detaching_no_grad_blocks, parameter_inputs
+from tinyconv.frontends.pytorch.obstacles import place_of, refusal
+from tinyconv.frontends.pytorch.size_tracing import SizeCondition, tracing_sizes
+from tinyconv.frontends.pytorch.state import refuse_statistics, refuse_untracked_writes, state_of
 from tinyconv.frontends.pytorch.translation import has_converter
-from tinyconv.torch_internals import depends_on_data, hint_of, size_ranges, tensors_in
+from tinyconv.torch_internals import size_ranges
+
+
+@dataclass
+class Lowered:
+    """Holds a functional program, with its nodes sorted by what the translation does with them."""
+
+    exported: ExportedProgram
+    conditions: list[SizeCondition]  # all that it assumes of the inputs' sizes
+    known: dict[Node, Any]  # the placeholders whose values are known now
+    inputs: list[Node]
+    parameters: dict[Node, str]  # those that become inputs, each with that input's name
+    state: dict[Node, Node]  # the known placeholders that carry over, each with its new value
+    written_inputs: dict[Node, Node]  # likewise with their new values
+    calls: list[Node]  # those that are left to translate
+    constants: dict[Node, Any]  # the values of all other nodes
+    obstacles: list[Error]
+    fork: Fork[Lowered] | None  # if the program only computes the test of a Python `if`
+
+    def paths(self) -> Iterator[Lowered]:
+        """Yields this program, and then all that follow its `if`."""
+        yield self
+        for side in self.fork.traced if self.fork else ():
+            yield from side.paths()
+
+
+def lower(export: Export, has_dynamic_sizes: bool, input_names: Mapping[str, str]) -> Lowered:
+    """Lowers a program. `input_names` names the input for each parameter that becomes one."""
+    obstacles = [
+        *_raised(refuse_overlapping_writes, export.program),
+        *_raised(refuse_untracked_writes, export.program),
+    ]
+    try:
+        with (
+            detaching_no_grad_blocks(export.program, export.gradient_obstacles),
+            tracing_sizes(has_dynamic_sizes) as further_conditions,
+        ):
+            exported = functional_form(export.program)
+    except (RuntimeError, AssertionError) as error:
+        why = UnsupportedError(f"torch cannot remove its in-place ops: {first_line(error)}")
+        raise refusal({}, obstacles or [why]) from None
+
+    # Each placeholder is an input, a parameter that becomes an input, or known now.
+    known = known_placeholders(exported)
+    inputs = [node for node in user_inputs(exported) if node not in known]
+    parameters = parameter_inputs(exported, input_names)
+    known = {node: value for node, value in known.items() if node not in parameters}
+
+    # A write to an input becomes a further output. One to a known tensor may make that state.
+    written = written_placeholders(exported)
+    state = state_of(exported, known, user_outputs(exported))
+    obstacles += _raised(refuse_statistics, exported, state)
+    calls = varying_calls(exported.graph.nodes, [*inputs, *parameters, *state])
+    fork = export.fork
+    return Lowered(
+        exported,
+        conditions=[*export.conditions, *further_conditions],
+        known=known,
+        inputs=inputs,
+        parameters=parameters,
+        state=state,
+        written_inputs={node: new for node, new in written.items() if node not in known},
+        calls=calls,
+        constants=fold_constants(exported.graph_module, known, set(calls)),
+        obstacles=obstacles,
+        fork=fork.map(lambda x: lower(x, has_dynamic_sizes, input_names)) if fork else None,
+    )
+
+
+def _raised(check: Callable[..., None], *arguments: Any) -> list[Error]:
+    try:
+        check(*arguments)
+    except UnsupportedError as error:
+        return [error]
+    return []
 
 
 def functional_form(exported: ExportedProgram) -> ExportedProgram:
@@ -34,7 +127,7 @@ def functional_form(exported: ExportedProgram) -> ExportedProgram:
         with _hiding_derived_ranges(exported):
             exported = exported.run_decompositions(dict(chosen))
         inputs = [*user_inputs(exported), *written_placeholders(exported)]
-        calls = varying_calls(exported.graph.nodes, inputs)
+        calls = varying_calls_at_any_depth(exported.graph, inputs)
         unknown = [node.target for node in calls if not has_converter(node)]
         further = {op: available[op] for op in unknown if op not in chosen and op in available}
         if not further:
@@ -53,16 +146,13 @@ def _hiding_derived_ranges(exported: ExportedProgram) -> Iterator[None]:
         ranges.update(derived)
 
 
-def _repeats_elements(example: torch.Tensor) -> bool:
+def _repeats_elements(node: Node) -> bool:
     """Tells whether a tensor overlaps itself, at the traced sizes or along a dynamic axis."""
-    sizes = [hint_of(size) for size in example.shape]
-    strides = [hint_of(stride) for stride in example.stride()]
-    if None in (*sizes, *strides):  # A size that depends on data is refused for that.
-        return False
-    for size, stride in zip(example.shape, strides, strict=True):
+    example = example_of(node)
+    for size, stride in zip(node.meta["val"].shape, example.stride(), strict=True):
         if type(size) is not int and stride == 0:
             return True
-    return may_overlap_itself(torch.empty_strided(sizes, strides, device="meta"))
+    return may_overlap_itself(example)
 
 
 def refuse_overlapping_writes(exported: ExportedProgram) -> None:
@@ -70,29 +160,11 @@ def refuse_overlapping_writes(exported: ExportedProgram) -> None:
 
     torch removes such a write wrongly: it adds up what each copy of an element is changed by.
     """
-    for node in exported.graph.nodes:
+    for node in all_nodes(exported.graph_module):
         if torch.Tag.inplace_view in getattr(node.target, "tags", ()):  # It writes no element.
             continue
-        if any(_repeats_elements(target.meta["val"]) for target in operands_written_by(node)):
+        if any(map(_repeats_elements, operands_written_by(node))):
             raise UnsupportedError(
-                f"{op_name(node)} {node.name!r} writes to a tensor whose elements share "
+                f"{op_name(node)} ({place_of(node)}) writes to a tensor whose elements share "
                 "memory, as after `expand`; clone it first"
             )
-
-
-def refuse_unsupported(calls: Sequence[Node]) -> None:
-    """Refuses a shape that depends on data, and then all ops without a converter in one error."""
-    for node in calls:
-        sizes = [size for x in tensors_in(node.meta.get("val")) for size in x.shape]
-        if depends_on_data(sizes):
-            raise UnsupportedError(
-                f"{op_name(node)} {node.name!r}: {DATA_DEPENDENT}; import the part of the model "
-                'before it, or let torch.compile(model, backend="tinyconv") cut it there'
-            )
-    missing = {op_name(node): node.name for node in calls if not has_converter(node)}
-    if missing:
-        listed = ", ".join(f"{op} (node {name!r})" for op, name in missing.items())
-        raise UnsupportedError(
-            f"these torch ops are not supported: {listed}; "
-            'torch.compile(model, backend="tinyconv") leaves them to torch'
-        )

@@ -16,7 +16,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ import sympy
 import torch
 
 from tinyconv import torch_internals
-from tinyconv.frontends.pytorch.frames import is_in_model, is_in_torch
+from tinyconv.frontends.pytorch.frames import is_in_model, users_line
 from tinyconv.frontends.pytorch.symbols import simplified
 from tinyconv.torch_internals import PatchPoint, expr_of, hint_of
 
@@ -72,7 +71,9 @@ class _ConditionLog:
         }
 
     def _note(self, test: Any, caller: FrameType) -> None:
-        self.conditions.append(SizeCondition(test, _users_line(caller)))
+        # A test on a size from the data has an answer only if the graph's assertions give one.
+        if not torch_internals.depends_on_data(test):
+            self.conditions.append(SizeCondition(test, users_line(caller)))
 
     def _noting(
         self, point: PatchPoint, condition: Callable[[Any, Any], Any], from_anywhere: bool = False
@@ -98,8 +99,7 @@ class _ConditionLog:
             while caller.f_globals is vars(torch) and caller.f_back:  # It is one of the wrappers.
                 caller = caller.f_back
             is_models = threading.get_ident() == self._thread and is_in_model(caller)
-            is_symbolic = isinstance(test, torch.SymBool)
-            if is_models and is_symbolic and not torch_internals.depends_on_data(test):
+            if is_models and isinstance(test, torch.SymBool):
                 self._note(expr_of(test), caller)
             original(error_type, test, *rest, **options)
 
@@ -112,13 +112,6 @@ def _has_truth(test: Any, truth: bool) -> Any:
 
 def _has_nonzero_truth(size: Any, truth: bool) -> Any:
     return sympy.Ne(size, 0) if truth else sympy.Eq(size, 0)
-
-
-def _users_line(frame: FrameType) -> str:
-    """Returns the file and line of the nearest caller that is neither torch nor this module."""
-    while (is_in_torch(frame) or frame.f_code.co_filename == __file__) and frame.f_back:
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
 
 
 def _shape_rule_replacements() -> dict[PatchPoint, Any]:

@@ -60,9 +60,9 @@ def state_of(
     if not self_contained:
         return state
 
-    first_call = fold_constants(exported, known, varying)
+    first_call = fold_constants(exported.graph_module, known, varying)
     updates = {old: first_call[new] for old, new in self_contained.items()}
-    second_call = fold_constants(exported, {**known, **updates}, varying)
+    second_call = fold_constants(exported.graph_module, {**known, **updates}, varying)
     for old, new in self_contained.items():
         reads_the_same = old not in read_directly or have_same_value(known[old], first_call[new])
         if reads_the_same and have_same_value(first_call[new], second_call[new]):

@@ -26,6 +26,7 @@ from tinyconv.ir.ops.requirements import equal
 from tinyconv.ir.sizes import Size, SizeAtom, Symbol, distance, is_dynamic, larger, smaller
 from tinyconv.torch_internals import (
     SYMBOLIC_TYPES,
+    depends_on_data,
     expr_of,
     hint_of,
     original_expr_of,
@@ -110,6 +111,15 @@ class Symbols:
         names = names or [None] * len(shape)
         return [self._declare_size(size, name) for size, name in zip(shape, names, strict=True)]
 
+    def redeclare(self, shape: Sequence[Any], sizes: Sequence[int]) -> None:
+        """Learns the symbols that another trace of the module has for an input of these sizes."""
+        for torch_size, size in zip(shape, sizes, strict=True):
+            if isinstance(torch_size, torch.SymInt):
+                self._equate(original_expr_of(torch_size), size)
+                self._equate(expr_of(torch_size), size)
+            else:
+                self._equate(sympy.S(torch_size), size)
+
     def _declare_size(self, torch_size: Any, name: str | None) -> int:
         if not isinstance(torch_size, torch.SymInt):
             return int(torch_size)
@@ -163,14 +173,28 @@ class Symbols:
         self._note_use(expr)
         return self._quotient(expr).floor()
 
-    def shape(self, example: torch.Tensor, is_used: bool = True) -> list[int]:
-        """Returns a traced tensor's shape. One that is only checked against is not `is_used`."""
-        used_derived_before = self.uses_derived_size
+    def shape(self, example: torch.Tensor) -> list[int]:
+        """Returns a traced tensor's shape."""
         sizes: Any = example.shape
-        shape = [self.size(expr_of(n)) if isinstance(n, SYMBOLIC_TYPES) else n for n in sizes]
-        if not is_used:
-            self.uses_derived_size = used_derived_before
-        return shape
+        return [self.size(expr_of(n)) if isinstance(n, SYMBOLIC_TYPES) else n for n in sizes]
+
+    def expected(self, torch_size: Any, actual: int) -> int:
+        """Returns torch's size for an axis that has `actual` here, for a check that the two agree.
+
+        A new symbol for a size from the data stands for `actual` from now on. If torch's size
+        cannot be told, this returns `actual` too.
+        """
+        if not isinstance(torch_size, torch.SymInt):
+            return int(torch_size)
+        expr, is_late = expr_of(torch_size), depends_on_data(torch_size)
+        if is_late and expr.is_Symbol:
+            self.known.setdefault(expr, actual)
+        try:
+            return self._quotient(expr).floor()
+        except UnsupportedError:
+            if is_late:
+                return actual
+            raise
 
     def value(self, expr: Any) -> Value:
         """Returns an expression as a float64 scalar of the graph, for an op to take as operand."""
@@ -181,15 +205,15 @@ class Symbols:
         result: Value = ON_VALUES[kind](*map(self.value, expr.args))
         return result
 
-    def _slack(self, test: Any) -> int:
+    def slack(self, test: Any) -> int:
         """Returns a size that is at least 0 exactly where the condition holds."""
         match type(test).__name__:
             case "And":
-                return smaller(*map(self._slack, test.args))
+                return smaller(*map(self.slack, test.args))
             case "Or":
-                return larger(*map(self._slack, test.args))
+                return larger(*map(self.slack, test.args))
             case "Not":
-                return -self._slack(*test.args) - 1
+                return -self.slack(*test.args) - 1
         if not test.is_Relational:  # It is plainly true or false.
             return 0 if test else -1
         self._note_use(test)
@@ -211,4 +235,4 @@ class Symbols:
         tests = [test]
         if getattr(test, "rel_op", None) == "==":  # As two bounds, it can fix a size.
             tests = [test.lhs >= test.rhs, test.lhs <= test.rhs]
-        self.graph.require([self._slack(part) >= 0 for part in tests], why)
+        self.graph.require([self.slack(part) >= 0 for part in tests], why)

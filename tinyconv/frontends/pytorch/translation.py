@@ -9,10 +9,11 @@ torch's. Both `from_torch` and the `torch.compile` backend use it.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -20,36 +21,51 @@ from torch.fx.node import map_arg
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
-from tinyconv.frontends.builder import functions, shapes
+from tinyconv.frontends.builder import functions, shapes, sizes
 from tinyconv.frontends.builder.broadcasting import taking_as_equal
 from tinyconv.frontends.builder.effects import Carried
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
 from tinyconv.frontends.builder.user_converters import find_user_converter
-from tinyconv.frontends.pytorch import quantized, sequences  # noqa: F401 (they add to CONVERTERS)
+from tinyconv.frontends.pytorch import quantized, scalars, sequences  # noqa: F401 (they add to CONVERTERS)
 from tinyconv.frontends.pytorch.aten import CONVERTERS, FILLS
 from tinyconv.frontends.pytorch.aten.randomness import DRAWS, Draw
-from tinyconv.frontends.pytorch.exported import example_of, is_size, op_name
+from tinyconv.frontends.pytorch.effects import size_operands
+from tinyconv.frontends.pytorch.exported import example_of, is_number, op_name
+from tinyconv.frontends.pytorch.obstacles import NO_CONVERTER
 from tinyconv.frontends.pytorch.promotion import promote_operands
+from tinyconv.frontends.pytorch.regions import REGION_CONVERTERS
+from tinyconv.frontends.pytorch.scalars import Number
 from tinyconv.frontends.pytorch.symbols import Symbols
 from tinyconv.ir.binding import bind
 from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.ops.requirements import equal
-from tinyconv.torch_internals import depends_on_data, expr_of, tree_leaves
+from tinyconv.ir.sizes import Size, is_dynamic
+from tinyconv.ir.types import span
+from tinyconv.torch_internals import (
+    depends_on_data,
+    expr_of,
+    is_known_non_negative,
+    is_scalar_assertion,
+    python_type_of,
+    tree_leaves,
+)
 
 # These ops turn a tensor of one element into a Python number.
-ITEMS = "item", "_local_scalar_dense"
+ITEMS = "item", "_local_scalar_dense", "is_nonzero"
 
 
 def has_converter(node: Node) -> bool:
     """Tells whether `Translation.call` knows the node's op."""
     name = op_name(node)
+    if name in REGION_CONVERTERS or is_scalar_assertion(node.target):  # `programs` has these.
+        return True
     return (
         name in CONVERTERS
         or name in FILLS
         or name in DRAWS
-        or is_size(node)
+        or is_number(node)
         or bool(find_user_converter(name))
     )
 
@@ -110,12 +126,11 @@ class Translation:
 
     def call(self, node: Node) -> None:
         """Translates one op, whose operands are in `results` already."""
-        if op_name(node) in ITEMS:  # The number stays a tensor, which only `select` can take.
-            self.results[node] = shapes.reshape(self.results[node.all_input_nodes[0]], ())
-            return
         example: Any = node.meta.get("val")
-        if is_size(node):  # `_operand` deals with the other kinds of number, where they are read.
-            if isinstance(example, torch.SymInt) and not depends_on_data(example):
+        if is_number(node):  # `number` deals with the other kinds, where they are read.
+            if self._is_from_data(node):
+                self.results[node] = self._number_from_data(node)
+            elif isinstance(example, torch.SymInt):
                 self.results[node] = self.symbols.size(expr_of(example))
             return
         # Messages say "batch_norm" for "_native_batch_norm_legit_no_training".
@@ -125,15 +140,15 @@ class Translation:
             result = self.convert(node)
             match result:
                 case Value():
-                    result = step.finish(self._conform(result, example))
+                    result = step.finish(self._conform(step, result, example))
                 case (Value() as first, *later) if all(isinstance(x, partial) for x in later):
-                    result = (step.finish(self._conform(first, example[0])), *later)
+                    result = (step.finish(self._conform(step, first, example[0])), *later)
             self.results[node] = result
 
     def convert(self, node: Node) -> Any:
         """Calls the op's converter, and returns what that gives: a value, or several."""
         if not has_converter(node):
-            raise UnsupportedError("tinyconv has no such op")
+            raise UnsupportedError(NO_CONVERTER)
         name = op_name(node)
         args, kwargs = map_arg((node.args, node.kwargs), partial(self._operand, node))
         if users_converter := find_user_converter(name, is_used=True):
@@ -144,7 +159,9 @@ class Translation:
             if kwargs.get("generator") is not None:
                 raise UnsupportedError("it has a generator of its own; give tc.compile a seed")
             example = node.meta["val"]
-            draw = Draw(self.graph, self.symbols.shape(example), arguments.dtype(example.dtype))
+            draw = Draw(
+                self.graph, self._generated_shape(example, args), arguments.dtype(example.dtype)
+            )
             return DRAWS[name](draw, *args)
 
         has_value = any(isinstance(x, Value) for x in tree_leaves((args, kwargs)))
@@ -164,20 +181,58 @@ class Translation:
         except (TypeError, AttributeError) as error:
             raise UnsupportedError(f"{node.target} with these arguments: {error}") from error
 
+    def _is_from_data(self, node: Node) -> bool:
+        """Tells whether a number depends on the data, even if an assertion has fixed its value."""
+        if op_name(node) in (*ITEMS, "getitem") or depends_on_data(node.meta["val"]):
+            return True
+        return any(isinstance(self.results.get(x), Number) for x in node.all_input_nodes)
+
+    def _number_from_data(self, node: Node) -> Any:
+        name, example = op_name(node).lstrip("_"), node.meta["val"]
+        args: Any = map_arg(node.args, self.operand)
+        signed = not is_known_non_negative(example)
+        if op_name(node) in ITEMS:
+            x = functions.as_dtype(args[0], "bool") if name == "is_nonzero" else args[0]
+            return scalars.number_in(x, signed)
+        if name == "getitem":  # A branch or a loop gives its numbers as values.
+            result = args[0][args[1]]
+            return scalars.number_in(result, signed) if isinstance(result, Value) else result
+        if name in ("sym_size", "sym_numel"):
+            size = args[0].shape[args[1]] if name == "sym_size" else math.prod(args[0].shape)
+            return Number(int, "pos", (size,), signed=False)
+        operands = tree_leaves(args) if all(map(is_number, node.all_input_nodes)) else []
+        return Number(python_type_of(example), name, tuple(operands), signed)
+
+    def operand(self, node: Node) -> Any:
+        """Returns a node's result. A float or a boolean that follows from sizes is made now."""
+        if node in self.results:
+            return self.results[node]
+        example = node.meta["val"]
+        if isinstance(example, torch.SymFloat):
+            return scalars.number_in(self.symbols.value(expr_of(example)))
+        if isinstance(example, torch.SymBool):
+            return Number(bool, "ge", (self.symbols.slack(expr_of(example)), 0))
+        return example
+
+    def _size_or_value(self, reader: Node, operand: Node, number: Number) -> int | Value:
+        """Returns a number as a size if the op needs one, or if that takes no new late size."""
+        name = op_name(reader)
+        takes_value = name == "select" or (name in ("slice", "arange") and number.signed)
+        needs_size = name == "arange" or operand in size_operands(reader)
+        is_cheap = not scalars.needs_values(number)
+        if number.kind is int and (is_cheap or (needs_size and not takes_value)):
+            return scalars.as_size(self.graph, number)
+        value = scalars.as_value(self.graph, number)
+        dtype = getattr(reader.meta["val"], "dtype", torch.bool)
+        if number.kind is float and dtype.is_floating_point and name != "arange":
+            return functions.cast(value, real(arguments.dtype(dtype)))
+        return value
+
     def _operand(self, reader: Node, operand: Node) -> Any:
         """Returns an operand in the form in which the converter of `reader` should get it."""
-        if is_size(operand):
-            number = operand.meta["val"]
-            if depends_on_data(number):
-                if op_name(operand) not in ITEMS or op_name(reader) != "select":
-                    raise UnsupportedError(
-                        "it takes a Python number from a tensor; keep that a tensor"
-                    )
-            elif isinstance(number, torch.SymFloat):
-                dtype = real(arguments.dtype(reader.meta["val"].dtype))
-                return functions.cast(self.symbols.value(expr_of(number)), dtype)
-
-        value = self.results[operand]
+        value = self.operand(operand)
+        if isinstance(value, Number):
+            return self._size_or_value(reader, operand, value)
         gives_float64 = getattr(reader.meta["val"], "dtype", None) == torch.float64
         if gives_float64 and isinstance(value, Value) and value.dtype in FLOATS:
             return functions.as_dtype(value, "float64")  # Or a constant beside it would be rounded.
@@ -191,40 +246,58 @@ class Translation:
         example = node.meta["val"]
         dtype = arguments.dtype(example.dtype)
         if op_name(node) == "arange":
-            start, end = (0, args[0]) if len(args) == 1 else args[:2]
-            step = args[2] if len(args) > 2 else 1
-            start, end = arguments.sizes("a bound", [start, end])
-            return shapes.arange(self.graph, start, end, arguments.integer("step", step), dtype)
+            start, end, *step = (0, *args) if len(args) == 1 else args
+            return sizes.arange(start, end, step[0] if step else 1, dtype, graph=self.graph)
         fill: Any = FILLS[op_name(node)]
         if fill is None:
             fill = args[-1]
         if not isinstance(fill, Value):
             fill = self.graph.constant(fill, dtype)
-        return shapes.expand(fill, self.symbols.shape(example))
+        return shapes.expand(fill, self._generated_shape(example, args))
 
-    def _conform(self, value: Value, example: torch.Tensor) -> Value:
+    def _generated_shape(self, example: torch.Tensor, args: Sequence[Any]) -> Sequence[int]:
+        """Returns the shape of the result of an op that takes a list of sizes, or a like tensor."""
+        if not depends_on_data(example.shape):
+            return self.symbols.shape(example)
+        listed = [x for x in args if isinstance(x, list | tuple)]
+        tensors = [x.shape for x in args if isinstance(x, Value | torch.Tensor)]
+        return listed[0] if listed else max(tensors, key=len)
+
+    def _conform(self, step: BuildStep, value: Value, example: torch.Tensor) -> Value:
         """Returns a converter's result in torch's dtype, and checks that it has torch's shape."""
-        shape = self.symbols.shape(example, is_used=False)
-        problem = f"torch gives the shape {tuple(shape)} here, not {value.shape}"
-        if bind(value.shape, self.graph.typical) != bind(tuple(shape), self.graph.typical):
-            raise UnsupportedError(problem)
+        graph = self.graph
+        if value.ndim != example.ndim:
+            raise UnsupportedError(f"torch gives {example.ndim} axes here, not {value.shape}")
+        shape = tuple(map(self.symbols.expected, example.shape, value.shape))
+        problem = f"torch gives the shape {shape} here, not {value.shape}"
         constraints: list[object] = []
-        for ours, torchs in zip(value.shape, shape, strict=True):
-            constraints += equal(ours, torchs)
+        for axis, (ours, torchs) in enumerate(zip(value.shape, shape, strict=True)):
+            if ours == torchs:
+                continue
+            if sizes.is_late(graph, ours) or sizes.is_late(graph, torchs):
+                graph.require(equal(ours, torchs), problem)
+                # An assertion may have fixed the size, or found it equal to an earlier one.
+                if not is_dynamic(torchs) or cast(Size, torchs).symbol:
+                    value = step.add(
+                        shapes.slice_op(value, axis, span(0, 1, torchs)), value, part="fitted"
+                    )
+            elif bind(ours, graph.typical) != bind(torchs, graph.typical):
+                raise UnsupportedError(problem)
+            else:
+                constraints += equal(ours, torchs)
         self._shape_agreements.append((constraints, problem))
         return functions.soft_cast(value, arguments.dtype(example.dtype))
 
     def _as_value(self, node: Any) -> Value:
         """Returns something that leaves the module as a value, even if it is a constant."""
-        result = self.results.get(node) if isinstance(node, Node) else node
+        result = self.operand(node) if isinstance(node, Node) else node
+        if isinstance(result, Number) and self._is_from_data(node):
+            result = scalars.as_value(self.graph, result)
         if isinstance(result, torch.Tensor):
             result = self.graph.constant(result, result.dtype)
         if not isinstance(result, Value):
             raise UnsupportedError(f"the module returns {result!r}; it must be a tensor")
         return result
-
-    def add_output(self, node: Any) -> None:
-        self.graph.output(self._as_value(node))
 
     def update_state(self, placeholder: Node, new_value: Node) -> None:
         """Records what a buffer holds after a call."""

@@ -18,7 +18,7 @@ SELU_SCALE = 1.0507009873554805
 
 converts_as_named(functions, "relu leaky_relu prelu sigmoid silu gelu glu mish softplus")
 converts_as_named(functions, "hardsigmoid hardswish mul neg abs reciprocal rsqrt pow")
-converts_as_named(functions, "minimum maximum where detach")
+converts_as_named(functions, "minimum maximum detach")
 converts_as_named(logic, "eq ne lt le gt ge floor ceil trunc sign floor_divide remainder fmod")
 converts_as_named(logic, "bitwise_and bitwise_or bitwise_xor bitwise_not")
 converts_as_named(logic, "logical_and logical_or logical_xor logical_not")

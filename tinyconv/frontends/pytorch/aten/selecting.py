@@ -79,6 +79,12 @@ def _nonzero_by_axis(x: Value) -> list[Value]:
     return masks.true_indices(shapes.as_shape(x, x.shape or (1,)))
 
 
+@converts("where")
+def _where(condition: Operand, *choices: Operand) -> Any:
+    """Converts every overload. That without choices gives the indices of the true elements."""
+    return functions.where(condition, *choices) if choices else _nonzero_by_axis(condition)
+
+
 @converts("nonzero_static")
 def _nonzero_static(x: Value, size: int, fill_value: int = -1) -> Value:
     if not x.ndim:
