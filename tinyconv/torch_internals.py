@@ -394,6 +394,8 @@ class PatchPoint(Enum):
     OVERRIDE_FUNCTION = "torch._export.non_strict_utils:_NonStrictTorchFunctionHandler", "_override"
     # The kinds of callable that an exported graph may hold.
     ALLOWED_OP_TYPES = "torch._export.verifier:Verifier", "allowed_op_types"
+    # The size that torchvision's `nms` gives its result, by default at least 2.
+    NEW_UNBACKED_SIZE = "torch._library.fake_impl:FakeImplCtx", "create_unbacked_symint"
     # Which frames a node's stack trace shows.
     FILTER_FRAMES = "torch.fx.proxy:TracerBase", "_filter_traceback_frames"
     # What `nn.LSTM`, `nn.GRU` and `nn.RNN` call.

@@ -111,7 +111,7 @@ FUNCTIONS = masks, selections, numbers, branches, loops, more_loops, python_bran
 CASES = {function.__name__: function for function in FUNCTIONS}
 
 
-@pytest.mark.parametrize("name", slow_except(CASES, "python_branches"))
+@pytest.mark.parametrize("name", slow_except(CASES, "masks", "python_branches"))
 def test_a_module_agrees_with_torch(name):
     module, inputs = Net(CASES[name]), samples()
     program = tc.compile(tc.from_torch(module, inputs[0]), checked=True)
@@ -128,7 +128,8 @@ def test_with_dynamic_sizes(name):
     assert_agrees(program, module, [*samples(), *samples(3), *samples(11)])
 
 
-@pytest.mark.parametrize("name", slow_except(list(CASES)[:-1], "masks"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(CASES)[:-2])  # torch cannot save the others.
 def test_a_saved_program(name, tmp_path):
     module, inputs = Net(CASES[name]), samples()
     torch.export.save(torch.export.export(module, inputs[:1]), path := tmp_path / "model.pt2")
@@ -145,6 +146,7 @@ def test_weights_inside_regions_may_be_inputs():
         assert_agrees(lambda x, p=program, w=weights: p(x, *w), module, samples())
 
 
+@pytest.mark.slow
 def test_the_sides_of_an_if_share_what_comes_before_it():
     def forward(self, x):
         y = self.linear(x)
@@ -205,6 +207,18 @@ def test_random_ops_take_sizes_from_the_data():
     for x in samples(5):
         noise = program(x) - x[x[:, 0] > 0]
         assert ((noise > 0) & (noise < 2)).all()
+
+
+@pytest.mark.slow
+def test_nms_may_keep_no_box_unless_the_user_has_exported_it():
+    def forward(self, x):
+        x = x[x[:, 0] > 0]
+        return x[torchvision.ops.nms(x.cumsum(1), x[:, 0], 0.5)]
+
+    module, (some, none, _, one) = Net(forward), samples()
+    assert_agrees(tc.compile(tc.from_torch(module, some)), module, [some, none, one])
+    with pytest.raises(tc.InputError, match="import the module itself"):
+        tc.compile(tc.from_torch(torch.export.export(module, (some,))))(one)
 
 
 # These stand in for the ends of YOLO, SuperPoint and SAM's image encoder.

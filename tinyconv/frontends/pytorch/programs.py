@@ -143,6 +143,8 @@ class ProgramTranslation(Translation):
         number = self.operand(test)
         if not scalars.is_about_strides(number):
             why = f"the module, or an op in it, asserts that {number} ({place_of(test)})"
+            if _is_least_count_of_nms(test):
+                why += "; torch.export assumes that of nms, so import the module itself"
             self._require(scalars.slack_of(self.graph, number), why)
 
     def _require(self, slack: int, why: str) -> None:
@@ -240,6 +242,13 @@ class ProgramTranslation(Translation):
                 shape[-1] = self.symbols.expected(size, shape[-1])
         dtype = arguments.dtype(example.dtype) if _has_known_dtype(example) else "float32"
         return shapes.expand(self.graph.constant(0, dtype), shape)
+
+
+def _is_least_count_of_nms(test: Node) -> bool:
+    sources = (x for size in test.all_input_nodes for x in size.all_input_nodes)
+    return op_name(test) == "ge" and any(
+        x.op == "call_function" and op_name(x) == "torchvision::nms" for x in sources
+    )
 
 
 def _has_known_dtype(example: torch.Tensor) -> bool:

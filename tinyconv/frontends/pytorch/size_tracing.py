@@ -15,7 +15,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -37,17 +37,21 @@ class SizeCondition(NamedTuple):
 
 @contextmanager
 def tracing_sizes(has_dynamic_sizes: bool) -> Iterator[list[SizeCondition]]:
-    """Makes those changes, if any size is dynamic, and gives the list that the conditions go to."""
+    """Makes those changes that a trace needs, and gives the list that the conditions go to."""
     log = _ConditionLog()
-    if not has_dynamic_sizes:
+    with ExitStack() as changes:
+        replacements: dict[PatchPoint, Any] = {PatchPoint.NEW_UNBACKED_SIZE: _size_from_data}
+        if has_dynamic_sizes:
+            changes.enter_context(torch_internals.keeping_small_sizes_symbolic())
+            changes.enter_context(torch_internals.allowing_long_products())
+            replacements |= log.replacements() | _shape_rule_replacements()
+        changes.enter_context(torch_internals.patched(replacements))
         yield log.conditions
-        return
-    with (
-        torch_internals.keeping_small_sizes_symbolic(),
-        torch_internals.allowing_long_products(),
-        torch_internals.patched(log.replacements() | _shape_rule_replacements()),
-    ):
-        yield log.conditions
+
+
+def _size_from_data(context: Any, *, min: int = 0, max: int | None = None) -> Any:
+    """Gives a custom op's result a size that may be 0 or 1, which torch would assert it is not."""
+    return context.new_dynamic_size(min=min, max=max)
 
 
 class _ConditionLog:
