@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import networkx as nx
 import numpy as np
+import onnx
 import pytest
 
 import tinyconv as tc
@@ -159,6 +160,15 @@ def test_rounding_may_tip_a_close_call_but_a_fault_may_not():
     result = tc.compare(faulty, [3, 1, 0, 0])
     assert not result.ok and "shape (2,), not (1,)" in str(result)
     assert (result.blame.stage, result.blame.node) == ("or_equal", "test")
+
+
+def test_onnx_runtime_may_tip_a_close_call_too():
+    text = """<ir_version: 8, opset_import: ["": 17]> above (float[4] x) => (int64[1, n] at)
+        <float tiny = {1e-9}, float one = {1.0}>
+        { sum = Add(x, tiny)  mask = Greater(sum, one)  at = NonZero(mask) }"""
+    program = tc.compile(tc.from_onnx(onnx.parser.parse_model(text)))
+    result = tc.compare(program, [3, 1, 0, 0])
+    assert result.ok and "against ONNX Runtime" in str(result) and "tips" in str(result)
 
 
 @pytest.mark.slow

@@ -4,25 +4,25 @@ A score of 0.50000001 in float64 may be 0.49999999 in a right program. A box is 
 all that follows differs, even in shape. No bound can allow for that. So the reference runs again,
 and takes over each choice of the program's that the program's own operands justify, provided that
 those are within their bound. It computes every float itself, so the outputs' bounds still hold.
+ONNX Runtime computes in float32 too, so it is followed in the same way.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tinyconv.compiler.core import Compiled
 from tinyconv.ir import ops
-from tinyconv.ir.arrays import real_array, to_array, to_tensor
-from tinyconv.ir.graph import Node
+from tinyconv.ir.arrays import real_array, to_tensor
+from tinyconv.ir.evaluate import Array
+from tinyconv.ir.graph import Network, Node
 from tinyconv.tools.analysis.differences import relative_error
-from tinyconv.tools.checking.stages import trace_at
-from tinyconv.tools.reference.choices import makes_a_choice
-from tinyconv.tools.reference.graphs import run_with_torch
+from tinyconv.tools.reference.choices import PinnedChoices, makes_a_choice
+from tinyconv.tools.reference.graphs import run_with_torch, values_with_torch
 from tinyconv.tools.reference.rounding import apply_any
 from tinyconv.tools.runs import Run, ValueLog
 
@@ -30,7 +30,7 @@ from tinyconv.tools.runs import Run, ValueLog
 class Followed(NamedTuple):
     """The reference's outputs, once it has followed the program's close calls."""
 
-    outputs: list[Tensor]
+    outputs: list[Array]
     tipped: list[str]  # the layers whose choices it took over
     close: list[str]  # the layers with an element that rounding could tip
 
@@ -40,9 +40,20 @@ class _Choice(NamedTuple):
     result: Tensor
 
 
-def _choices_of(program: Compiled, tensors: Sequence[Tensor]) -> dict[Run, _Choice]:
+def errors_in_float32(network: Network, tensors: Sequence[Tensor]) -> dict[str, float]:
+    """Returns torch's own error in each float value, which is large in an ill-conditioned model."""
+    choices = PinnedChoices(network)
+    exact = values_with_torch(network, tensors, "float64", choices.recording(apply_any))
+    single = values_with_torch(network, tensors, "float32", choices.repeating(apply_any))
+    floats = (name for name, value in single.items() if value.is_floating_point())
+    errors = {x: relative_error(real_array(single[x]), real_array(exact[x])) for x in floats}
+    return {name: error for name, error in errors.items() if math.isfinite(error)}
+
+
+def _choices_of(
+    network: Network, tensors: Sequence[Tensor], stored: Mapping[Run, Array]
+) -> dict[Run, _Choice]:
     """Returns the program's choices. What fusion has hidden is computed from what was stored."""
-    stored = trace_at(program, "loops", list(map(to_array, tensors)), math.inf)
     choices = ValueLog()
 
     def apply(node: Node, operands: list[Tensor]) -> Tensor:
@@ -53,7 +64,7 @@ def _choices_of(program: Compiled, tensors: Sequence[Tensor]) -> dict[Run, _Choi
             choices[run] = _Choice(operands, result)
         return result
 
-    run_with_torch(program.graph.network, tensors, "float32", apply)
+    run_with_torch(network, tensors, "float32", apply)
     return choices
 
 
@@ -74,10 +85,16 @@ def _within_reach(node: Node, operands: list[Tensor], bound: float) -> list[Tens
 
 
 def follow_close_calls(
-    program: Compiled, tensors: Sequence[Tensor], bound_of: Callable[[str], float]
+    network: Network,
+    tensors: Sequence[Tensor],
+    stored: Mapping[Run, Array],
+    bound_of: Callable[[str], float],
 ) -> Followed:
-    """Runs the reference with the program's choices. `bound_of` gives a value's allowed error."""
-    theirs, runs = _choices_of(program, tensors), ValueLog()
+    """Runs the reference with the choices of a program that has `stored` these values.
+
+    `bound_of` gives the error that a value may have.
+    """
+    theirs, runs = _choices_of(network, tensors, stored), ValueLog()
     tipped: dict[str, None] = {}
     close: dict[str, None] = {}
 
@@ -103,5 +120,5 @@ def follow_close_calls(
         tipped[node.layer] = None
         return choice.result
 
-    outputs = run_with_torch(program.graph.network, tensors, "float64", apply)
-    return Followed(outputs, list(tipped), list(close))
+    outputs = run_with_torch(network, tensors, "float64", apply)
+    return Followed(list(map(real_array, outputs)), list(tipped), list(close))

@@ -19,14 +19,16 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.compiler.shape_function import format_sizes
 from tinyconv.errors import GraphError, InputError, UnsupportedError
 from tinyconv.frontends.builder.graph import Graph
-from tinyconv.ir.arrays import real_array, to_tensor
+from tinyconv.ir.arrays import real_array, to_array, to_tensor
 from tinyconv.ir.dtypes import FLOATS, FORMATS, HALVES, DType
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
 from tinyconv.tools.analysis.differences import Element, relative_error, worst_element
 from tinyconv.tools.checking.blame import PRECISION, REFERENCE, Blame, blame_import, blame_pass
+from tinyconv.tools.checking.stages import trace_at
 from tinyconv.tools.display.formatting import format_names
 from tinyconv.tools.display.results import Paragraph, Shown, Table
+from tinyconv.tools.runs import Run
 
 if TYPE_CHECKING:
     from tinyconv.tools.checking.rounding_bounds import RoundingBounds
@@ -204,35 +206,48 @@ def _allow_for_close_calls(
     judge: _Judge,
     opinions: Mapping[str, Sequence[Array]],
 ) -> tuple[list[OutputComparison], tuple[str, ...]]:
-    """Returns comparisons that pass, if only tipped choices keep the results apart, and notes."""
-    from tinyconv.tools.checking.close_calls import follow_close_calls  # loads torch
+    """Returns comparisons that pass, if only tipped choices keep the results apart, and notes.
+
+    The program and each reference must then agree with the graph, as that follows its choices.
+    """
+    from tinyconv.tools.checking.close_calls import Followed, errors_in_float32, follow_close_calls
     from tinyconv.tools.reference.choices import has_choices
     from tinyconv.tools.reference.graphs import run_with_torch
 
-    network = program.graph.network
+    network, origin = program.graph.network, program.origin
     if not has_choices(network):
         return [], ()
     basic = _basic_bound(network, "float32")
+    of_torch = {} if basic == FLOAT64_BOUND else errors_in_float32(network, tensors)
+
+    def bound_of(name: str) -> float:
+        return max(basic, judge.rounding.of_value(name), TIMES_TORCH_ERROR * of_torch.get(name, 0))
+
+    def follow(stored: Mapping[Run, Array]) -> Followed:
+        return follow_close_calls(network, tensors, stored, bound_of)
+
     try:
-        followed = follow_close_calls(
-            program, tensors, lambda x: max(basic, judge.rounding.of_value(x))
-        )
-    except (InputError, IndexError, RuntimeError):  # A faulty program's values may fit no op.
+        own = follow(trace_at(program, "loops", list(map(to_array, tensors)), math.inf))
+        outputs, tipped = judge.compare_with_each(results, {"": own.outputs}), own.tipped
+        for suffix, expected in opinions.items():
+            compared = judge.compare_with_each(results, {suffix: expected})
+            if not all(output.ok for output in compared):
+                if suffix and origin.trace:
+                    theirs = follow({(x, 0): y for x, y in origin.trace(tensors).items()})
+                    graphs, tipped = theirs.outputs, tipped + theirs.tipped
+                else:  # It runs in float64, as the graph does.
+                    graphs = list(map(real_array, run_with_torch(network, tensors, "float64")))
+                compared = judge.compare_with_each(graphs, {suffix: expected})
+            outputs += (output for output in compared if suffix or not output.ok)
+    # A faulty program's values may fit no op.
+    except (InputError, UnsupportedError, IndexError, RuntimeError):
         return [], ()
-    if followed.tipped:
-        outputs = judge.compare_with_each(results, {"": list(map(real_array, followed.outputs))})
-        # Any other reference cannot follow, so it must agree with the program or with the graph.
-        unfollowed = list(map(real_array, run_with_torch(network, tensors, "float64")))
-        either = (judge.compare_with_each(x, opinions) for x in (results, unfollowed))
-        are_agreed = all(first.ok or second.ok for first, second in zip(*either, strict=True))
-        if are_agreed and all(output.ok for output in outputs):
-            layers = format_names(followed.tipped)
-            return outputs, (f"Rounding tips a close call in {layers}; the reference follows it.",)
-    if layers := format_names(dict.fromkeys(followed.tipped + followed.close)):
-        return [], (
-            f"There is a close call in {layers}, which rounding may tip; try other inputs.",
-        )
-    return [], ()
+    if tipped and all(output.ok for output in outputs):
+        layers = format_names(dict.fromkeys(tipped))
+        return outputs, (f"Rounding tips a close call in {layers}; the reference follows it.",)
+    layers = format_names(dict.fromkeys(tipped + own.close))
+    note = f"There is a close call in {layers}, which rounding may tip; try other inputs."
+    return [], (note,) if layers else ()
 
 
 class _Judge:
