@@ -96,7 +96,7 @@ class AttributeReader(ABC):
         """
         if call.text in DEFINITIONS and not regions:
             return ops.Elementwise(call.text, tuple(map(self.value, parts)))
-        attributes = self.keywords(parts) | regions
+        attributes: dict[str, Any] = self.keywords(parts) | regions
         built_in = [kind for kind in vars(ops).values() if isinstance(kind, type)]
         kinds: dict[str, Any] = {label_of(kind): kind for kind in (*_op_classes(), *built_in)}
         is_pullback = "operand" in attributes and "of" in attributes  # Its label is its op's.
