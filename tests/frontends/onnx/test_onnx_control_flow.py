@@ -96,10 +96,37 @@ def test_a_test_of_sizes_that_picks_a_rank_becomes_a_guard():
         y = If(is_one) <then_branch = t () => (a) { a = Squeeze(x, second) },
                         else_branch = e () => (b) { b = Identity(x) }>""",
     )
-    with pytest.raises(tc.InputError, match=r"If 'y' gives another rank.*shapes="):
+    with pytest.raises(tc.InputError, match=r"If 'y': it gives another rank.*shapes="):
         check(model, [normal(3, 4)])(normal(3, 1))
     check(model, [normal(3, 1)], shapes={"x": (3, 1)})
     assert not ops_of(model, Cond)
+
+
+@pytest.mark.parametrize("clue", ["a later node", "the declared output"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_guess_of_a_rank_yields_to_what_follows(clue, is_nested):
+    nodes = f"""columns = Shape <start = 1> (x)
+        is_one = Equal(columns, second)
+        v = If(is_one) <then_branch = t () => (a) {{ a = Squeeze(x, second) }},
+                        else_branch = e () => (b) {{ b = Identity(x) }}>
+        w = {"Concat <axis = 0> (v, pair)" if clue == "a later node" else "Neg(v)"}"""
+    if is_nested:
+        nodes = f"""w = If(yes) <then_branch = t () => (z) {{ {nodes.replace("w =", "z =")} }},
+                                 else_branch = e () => (z) {{ z = Identity(pair) }}>"""
+    output = "w" if clue == "a later node" else "float[?] w"
+    check(parsed("float[3, n] x", output, nodes, "float[2] pair = {1, 2}"), [normal(3, 1)])
+
+
+def test_a_count_that_picks_a_rank_is_checked_even_if_nothing_else_uses_it():
+    model = parsed(
+        "float[3] x",
+        "y",
+        """found = NonZero(x) count = Size(found) is_one = Equal(count, one)
+        y = If(is_one) <then_branch = t () => (a) { a = Identity(half) },
+                        else_branch = e () => (b) { b = Neg(x) }>""",
+    )
+    with pytest.raises(tc.InputError, match="another rank"):
+        check(model, [normal(3)])(np.float32([0, 2, 0]))
 
 
 @pytest.mark.parametrize("invalid", ["then", "else"])

@@ -10,6 +10,7 @@ three ways, by what the node reads:
   operators.py and the modules beside it hold them. An op with no converter is translated from the
   nodes by which ONNX defines it (bodies.py).
 
+branches.py and loops.py convert the nodes with subgraphs, and containers.py those on sequences.
 survey.py goes on past a node that is refused, so that obstacles.py can name all such nodes at once.
 Most models are imported without `import onnx`, which is slow: see protos.py.
 """

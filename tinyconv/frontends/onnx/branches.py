@@ -1,7 +1,8 @@
 """Converts ONNX's If, as a `Cond` of which only one side runs.
 
 A value's rank cannot depend on the call. So if a condition on sizes picks between ranks, as torch's
-export of `squeeze` does, only one branch is imported. Each call checks that it is the right one.
+export of `squeeze` does, only one branch is imported. guesses.py chooses it, and each call
+checks that it is the right one.
 """
 
 from __future__ import annotations
@@ -49,12 +50,14 @@ def _if(call: OnnxCall) -> list[Any]:
         if isinstance(condition, Value):
             raise
     test = condition.item()
-    is_true = bool(hint_of(call.graph, test))
-    problem = (
-        f"If {call.layer!r} gives another rank at these sizes, and only its {BRANCHES[is_true]} is "
-        "imported; give from_onnx the sizes with shapes="
+    is_true = call.guesses.branch(call.node.output[0], bool(hint_of(call.graph, test)))
+    problem = f"it gives another rank at these sizes, and only its {BRANCHES[is_true]} is imported"
+    if not names_in(test).isdisjoint(call.graph._late_sizes):
+        return _cond(call, is_true, problem)  # Its flag keeps what measures those sizes alive.
+    call.graph.require(
+        test >= 1 if is_true else test <= 0,
+        f"If {call.layer!r}: {problem}; give from_onnx the sizes with shapes=",
     )
-    call.graph.require(test >= 1 if is_true else test <= 0, problem)
     return _branch(call, is_true)
 
 

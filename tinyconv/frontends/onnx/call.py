@@ -10,7 +10,7 @@ A converter adds one node's computation to the graph, by calling the builder's f
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from tinyconv.frontends.builder.functions import soft_cast
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.builder.sizes import DEFAULT_HINT, as_sizes
+from tinyconv.frontends.onnx.guesses import Guesses
 from tinyconv.frontends.onnx.model import op_type
 from tinyconv.frontends.onnx.protos import NodeProto, attribute_value
 from tinyconv.ir.dtypes import promoted
@@ -55,6 +56,7 @@ class OnnxCall:
     opset: int  # the model's version of the standard ops
     layer: str = ""  # the name that the node has in errors and profiles
     subgraph: SubgraphTranslator = _no_subgraphs
+    guesses: Guesses = field(default_factory=Guesses)
 
     def __getitem__(self, position: int) -> Any:
         return self.inputs[position] if position < len(self.inputs) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.call import CONVERTERS as CONVERTERS
 from tinyconv.frontends.onnx.description import description_of
 from tinyconv.frontends.onnx.external_data import Extent
+from tinyconv.frontends.onnx.guesses import Guesses
 from tinyconv.frontends.onnx.inputs import (
     OnnxInputType,
     input_types,
@@ -130,11 +132,13 @@ def _translate(
 ) -> tuple[Graph, dict[str, Any]]:
     """Returns the part's graph, and what each of the model's tensors became in it."""
     tensors: dict[str, Any] = {}  # those of the latest build
+    guesses = Guesses()
 
     def build(fixed_sizes: dict[str, int]) -> Graph:
         nonlocal tensors
         translator = Survey(model, part, fixed_sizes)
         translator.tensors.update(arrays)
+        translator.guesses = guesses
         for name, (shape, dtype) in types.items():
             sizes = shape and [fixed_sizes.get(size, size) for size in shape]
             translator.add_input(name, sizes, dtype)
@@ -145,7 +149,15 @@ def _translate(
         tensors = translator.tensors
         return translator.finish()
 
-    graph = build_until_sizes_settle(build)
+    def has_declared_ranks(graph: Graph) -> bool:
+        types = {value.name: value.type.tensor_type for value in model.graph.output}
+        return all(
+            len(types[port.name].shape.dim) == len(port.shape)
+            for port in graph.outputs
+            if port.name in types and types[port.name].HasField("shape")
+        )
+
+    graph = guesses.retrying(partial(build_until_sizes_settle, build), has_declared_ranks)
     return graph, tensors
 
 

@@ -23,7 +23,7 @@ import numpy as np
 from tinyconv.errors import Error, GraphError, UnsupportedError
 from tinyconv.frontends.builder import shapes
 from tinyconv.frontends.builder.channels import DynamicChannelsError
-from tinyconv.frontends.builder.graph import BuildStep, Graph, Value
+from tinyconv.frontends.builder.graph import BuildStep, Checkpoint, Graph, Value
 from tinyconv.frontends.builder.user_converters import find_user_converter
 from tinyconv.frontends.onnx import (  # noqa: F401 (they fill CONVERTERS)
     attention,
@@ -50,6 +50,7 @@ from tinyconv.frontends.onnx.bodies import body_of
 from tinyconv.frontends.onnx.call import CONVERTERS, NeedsBodyError, OnnxCall, convert
 from tinyconv.frontends.onnx.constants import evaluate_constant
 from tinyconv.frontends.onnx.containers import varies
+from tinyconv.frontends.onnx.guesses import Guesses
 from tinyconv.frontends.onnx.loading import initializer_array
 from tinyconv.frontends.onnx.protos import GraphProto, ModelProto, NodeProto
 from tinyconv.frontends.onnx.size_arithmetic import (
@@ -96,6 +97,7 @@ class OnnxTranslator:
     ) -> None:
         self.graph = graph or Graph()
         self.tensors: dict[str, Any] = {}
+        self.guesses = Guesses()
         self._opset = models.opset(model)
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         self._opsets[""] = self._opset
@@ -165,7 +167,7 @@ class OnnxTranslator:
         operands = {name: self._read(name) for name in models.reads(node)}
         inputs = [operands.get(name) for name in node.input]
         subgraph = partial(self._subgraph_of, step)
-        call = OnnxCall(self.graph, node, inputs, self._opset, step.name, subgraph)
+        call = OnnxCall(self.graph, node, inputs, self._opset, step.name, subgraph, self.guesses)
         if converter := user_converter_for(node, is_used=True):
             return _call_user_converter(converter, call)
         if op_type == "Identity":
@@ -231,10 +233,16 @@ class OnnxTranslator:
 
     def _subgraph_of(self, step: BuildStep, *arguments: Any) -> list[Any]:
         """Imports a subgraph of the node in hand. Its nodes are layers of their own."""
+        start = Checkpoint(self.graph)
+
+        def attempt() -> list[Any]:
+            start.restore()
+            return self._subgraph(*arguments)
+
         self._reserved.append(step.name)
         try:
             with step.suspended():
-                return self._subgraph(*arguments)
+                return self.guesses.retrying(attempt)
         finally:
             self._reserved.pop()
 
