@@ -176,6 +176,12 @@ def test_a_mistake_in_the_steps_has_its_line(old, new, line, problem):
     assert caught.value.line == line
 
 
+def test_ctrl_c_is_let_into_any_loop_without_a_known_count():
+    counted = STEPS.replace("while rows > step", "while 4 > step")
+    assert tc.parse(STEPS).may_never_end and not tc.parse(counted).may_never_end
+    assert tc.parse(counted.replace("step + 1", "step")).may_never_end
+
+
 REGIONS = """
 rows = size()
 count = size()

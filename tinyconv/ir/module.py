@@ -225,8 +225,8 @@ class Module:
         steps = list(walk_steps(self.steps))
         read = {step.symbol.name for step in steps if isinstance(step, ReadSize)}
         loops = (step for step in steps if isinstance(step, Repeat))
-        loops = (s for kernel in self.kernels for s in walk(kernel.body) if isinstance(s, While))
-        if any(loop.typical is None for loop in loops):
+        inner = (s for kernel in self.kernels for s in walk(kernel.body) if isinstance(s, While))
+        if any(loop.typical is None for loop in inner):
             return True
         return any(read & names_in(loop.test) or not _counts_down(loop) for loop in loops)
 
