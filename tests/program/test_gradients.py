@@ -111,7 +111,7 @@ def test_each_op_on_a_gpu(name):
     assert_matches_torch(tc.grad(graph_of(*OPS[name])), **EMULATED)
 
 
-@pytest.mark.parametrize("name", slow_except([n for n in OPS if n not in ("lstm", "gru")], "norms"))
+@pytest.mark.parametrize("name", slow_except(OPS, "norms"))
 def test_each_op_twice(name):
     assert_matches_torch(tc.grad(tc.grad(graph_of(*OPS[name], dtype="float64"))))
 
@@ -268,8 +268,6 @@ def test_refusals():
     graph = graph_of(lambda x: tc.dequantize_linear(tc.quantize_linear(x, 0.1, 3), 0.1, 3), ROWS)
     with pytest.raises(tc.UnsupportedError, match=r"dequantize_linear.*float graph"):
         tc.grad(graph)
-    with pytest.raises(tc.UnsupportedError, match="recurrent layer's gradient"):
-        tc.grad(tc.grad(graph_of(*OPS["gru"])))
     with pytest.raises(tc.UnsupportedError, match="each element looks at each position"):
         tc.grad(graph_of(tc.grid_sample, (1, 3, 512, 512), (1, 512, 512, 2)))
 

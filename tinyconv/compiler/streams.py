@@ -28,6 +28,7 @@ from tinyconv.ir.dtypes import HALVES
 from tinyconv.ir.graph import Network, Node
 from tinyconv.ir.module import ShapeConstraints
 from tinyconv.ir.names import Namer
+from tinyconv.ir.regions import Scan
 from tinyconv.ir.schedules import written_layers, written_sums
 from tinyconv.ir.sizes import LARGE, Symbol, evaluator, size_hint
 from tinyconv.ir.target import Gpu
@@ -184,7 +185,8 @@ def _check_history(
 ) -> None:
     """Refuses a module whose layers would lose their history if each push were one call of it.
 
-    A module that keeps a slice of its signal was written for chunks, and sees to its own history.
+    A module that keeps a slice of its signal, or what a scan along it ends with, was written for
+    chunks, and sees to its own history.
     """
     for name in network.needed_for(state.values()):
         if _slices_time(network, network[name], time):
@@ -203,6 +205,8 @@ def _check_history(
 
 
 def _slices_time(network: Network, node: Node, time: Symbol) -> bool:
+    if isinstance(node.op, Scan):
+        return time in symbols_in(node.op.steps)
     if not isinstance(node.op, ops.Slice):
         return False
     (source,) = network.operands(node)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from tinyconv.ir import ops
+from tinyconv.ir.former_recurrences import RecurrentStep, recurrence, step_gradient
 from tinyconv.ir.graph import Node
 
 
@@ -56,4 +57,8 @@ def former_op(kind: Any, attributes: dict[str, Any]) -> FormerOp | None:
             return FormerOp(_unrank, attributes)
         case "Recurrence", {"cell": "sum"}:
             return FormerOp(_running_sum, attributes)
+        case "Recurrence", _:
+            return FormerOp(recurrence, attributes)
+        case "Pullback", {"of": RecurrentStep()}:
+            return FormerOp(step_gradient, attributes)
     return None

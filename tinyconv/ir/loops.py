@@ -204,7 +204,6 @@ class Plan:
     is_fused_tile: bool = (
         False  # each task of the kernel's last plan computes a tile of this result
     )
-    is_recurrent: bool = False  # its stages are the nests inside a loop over independent rows
     is_routine: bool = False  # an op wrote the loops, and its stages are the copies among them
     weights: tuple[str, ...] = ()  # the stages that lead to the sum's weights
     safeguards: tuple[str, ...] = ()  # those that check a fast algorithm, or stand in for it

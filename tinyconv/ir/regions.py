@@ -22,10 +22,10 @@ from typing import Any, ClassVar
 from tinyconv.errors import InputError
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.graph import TOKEN, Control, Interpreter, Network, Node, Region, Result
+from tinyconv.ir.graph import TOKEN, Control, Interpreter, Network, Node, Output, Region, Result
 from tinyconv.ir.ops.requirements import all_equal, equal, require
 from tinyconv.ir.sizes import Size
-from tinyconv.ir.types import Shape, TensorType
+from tinyconv.ir.types import Layout, Shape, TensorType
 
 __all__ = ["Cond", "Measure", "Result", "Scan", "WhileLoop"]
 
@@ -121,6 +121,15 @@ class Iteration(Control):
     def changed(self, **attributes: Any) -> Iteration:
         """Returns a loop of the same kind with some other attributes."""
         return replace(self, **attributes)
+
+    def also_stacking(self, names: Sequence[str]) -> Iteration:
+        """Returns the loop with one more stack for each of these values of its body."""
+        network = self.body.network
+        outputs, shapes = list(network.outputs), [network[name].type.shape for name in names]
+        for name, shape in zip(names, shapes, strict=True):
+            outputs.append(Output(f"output{len(outputs)}", name, Layout.plain(len(shape))))
+        body = replace(self.body, network=replace(network, outputs=tuple(outputs)))
+        return self.changed(body=body, rows=(*self.rows, *shapes))
 
     @property
     def state_types(self) -> list[TensorType]:

@@ -21,12 +21,12 @@ from tinyconv.ir.dtypes import DotProduct
 from tinyconv.ir.encoding import Split, fold
 from tinyconv.ir.former_names import FIELDS, up_to_date
 from tinyconv.ir.former_ops import FormerOp, former_op
+from tinyconv.ir.former_recurrences import RecurrentStep
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.graph import Guarded, Network, Node, Output, Region, make_node
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.base import Absent, LazyConstant
 from tinyconv.ir.ops.field_checks import check_fields, has_type
-from tinyconv.ir.ops.recurrence import RecurrentStep
 from tinyconv.ir.regions import CONTROL_OPS
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 from tinyconv.ir.sizes import Size, SizeFunction, Symbol, apply_function
@@ -54,8 +54,12 @@ MIGRATIONS: dict[int, Callable[[Stored], Stored] | None] = {
 }
 FORMAT = max(MIGRATIONS) + 1
 
-# The ops that older pickles know by another name.
-RENAMED_OPS: dict[str, type[ops.Op]] = {"Assemble": ops.InsertSlices, "Step": RecurrentStep}
+# The ops that older pickles know by another name, or that only those hold.
+RENAMED_OPS: dict[str, type[ops.Op]] = {
+    "Assemble": ops.InsertSlices,
+    "RecurrentStep": RecurrentStep,
+    "Step": RecurrentStep,
+}
 
 
 # The other classes that an attribute may hold, by names that must stay although a class's changes.

@@ -6,17 +6,23 @@ Importing this module adds them to the table in `aten`. Each takes its op's own 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.builder import recurrent, sampling, shapes
+from tinyconv.frontends.builder import functions, recurrent, sampling, shapes
 from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.builder.recurrent import Cell
 from tinyconv.frontends.pytorch.aten import converts
-from tinyconv.ir.ops.recurrence import Cell
 
 # This has the kind of cell for each of torch's recurrent ops.
-CELLS: dict[str, Cell] = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn_relu": "relu"}
+CELLS = {
+    "lstm": Cell("lstm"),
+    "gru": Cell("gru"),
+    "rnn_tanh": Cell("rnn"),
+    "rnn_relu": Cell("rnn", candidate=functions.relu),
+}
 # torch passes the options of `grid_sample` as positions in these.
 SAMPLING_MODES = ("linear", "nearest", "cubic")
 SAMPLING_PADDINGS = ("zeros", "border", "reflection")
@@ -44,19 +50,18 @@ def _recurrent_layers(
     if train and dropout and layers > 1:
         raise UnsupportedError("dropout is in training mode; call .eval() on the module first")
     directions = 2 if bidirectional else 1
-    weights_per_pass = 4 if has_biases else 2
-    if len(weights) != weights_per_pass * layers * directions:
-        raise UnsupportedError("proj_size is not supported")
-
-    initial_states = start if cell == "lstm" else [start]
+    weights_per_pass = len(weights) // (layers * directions)
+    initial_states = start if cell.kind == "lstm" else [start]
     final_states = []  # for each pass
-    if not batch_first:
+    if batch_first:
         x = shapes.transpose(x, 0, 1)
     for layer in range(layers):
         outputs = []
         for direction in range(directions):
             number = layer * directions + direction
             parameters = list(weights[number * weights_per_pass : (number + 1) * weights_per_pass])
+            if len(parameters) % 2:  # The layer has a `proj_size`.
+                cell = replace(cell, projection=parameters.pop())
             if not has_biases:
                 parameters += [None, None]
             starts = [state[number] for state in initial_states]
@@ -64,7 +69,7 @@ def _recurrent_layers(
             outputs.append(output)
             final_states.append(finals)
         x = shapes.concat(outputs, 2) if bidirectional else outputs[0]
-    if not batch_first:
+    if batch_first:
         x = shapes.transpose(x, 0, 1)
     return x, *map(shapes.stack, zip(*final_states, strict=True))
 

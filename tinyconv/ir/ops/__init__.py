@@ -16,7 +16,6 @@ from tinyconv.ir.ops.matrices import *
 from tinyconv.ir.ops.movement import *
 from tinyconv.ir.ops.pooling import *
 from tinyconv.ir.ops.randomness import *
-from tinyconv.ir.ops.recurrence import *
 from tinyconv.ir.ops.resampling import *
 from tinyconv.ir.ops.running import *
 from tinyconv.ir.ops.scattering import *

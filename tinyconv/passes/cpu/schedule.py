@@ -44,16 +44,12 @@ from tinyconv.passes.loop.tree import (
     writers_of,
 )
 
-STEP_VECTORS = 8  # in a time step of a recurrence; enough sums to hide the latency of each
-
 
 def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
-    """Schedules one kernel: a recurrence, a fused reduction, or any mix of sums and copies."""
+    """Schedules one kernel: a routine, a fused reduction, or any mix of sums and copies."""
     is_chain, last = any(plan.is_fused_tile for plan in kernel.plans), kernel.plans[-1]
     if last.is_routine:
         kernel = _schedule_routine(kernel, cpu)
-    elif last.is_recurrent:
-        kernel = _schedule_recurrence(Schedule.of(kernel), cpu).kernel
     elif isinstance(last.tiling, RowTiling) and not is_chain:
         kernel = schedule_rows(kernel, cpu)
     else:
@@ -111,26 +107,6 @@ def _schedule_routine(kernel: Kernel, cpu: Cpu) -> Kernel:
 def _lanes(kernel: Kernel, cpu: Cpu) -> int:
     """Returns a vector's lanes in the dtype of the kernel's result, its last parameter."""
     return cpu.lanes(kernel.parameters[-1].dtype)
-
-
-def _schedule_recurrence(schedule: Schedule, cpu: Cpu) -> Schedule:
-    """Divides a recurrence's rows among the threads, since a time step is too short to share."""
-    lanes, (plan,) = _lanes(schedule.kernel, cpu), schedule.kernel.plans
-    for stage in plan.stages:
-        output, *over = ids(innermost_nest(schedule.kernel, stage)[0])
-        if not over:
-            schedule = schedule_copy(schedule, stage, lanes)
-            continue
-        tiles, vectors = output.suffixed("tile"), output.suffixed("vector")
-        schedule = (
-            schedule.split(output, STEP_VECTORS * lanes, outer=tiles.name)
-            .split(output, lanes, outer=vectors.name)
-            .reorder(tiles, *over, vectors, output)
-            .unroll(vectors)
-            .vectorize(output)
-            .cache_write(over[0], name="tile")
-        )
-    return spread_over_threads(schedule, plan.result, cpu.threads)
 
 
 def _follow_written(lowered: Kernel, cpu: Cpu) -> Kernel:

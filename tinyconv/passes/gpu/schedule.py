@@ -11,9 +11,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
-from tinyconv.errors import LimitError, ScheduleError
+from tinyconv.errors import ScheduleError
 from tinyconv.ir.loops import (
-    Allocate,
     Body,
     For,
     Kernel,
@@ -29,7 +28,6 @@ from tinyconv.ir.tiling import BlockTiling, RowTiling, ThreadTiling
 from tinyconv.passes.gpu.fused_reductions import schedule_rows
 from tinyconv.passes.gpu.implicit_gemm import GemmShape
 from tinyconv.passes.gpu.legality import can_be_vector, check_for_gpu
-from tinyconv.passes.gpu.plan import MOST_THREADS
 from tinyconv.passes.gpu.products import schedule_product
 from tinyconv.passes.gpu.routines import tasks_as_threads
 from tinyconv.passes.gpu.threads import sum_in_threads, thread_for_each_vector
@@ -38,19 +36,14 @@ from tinyconv.passes.loop import completion
 from tinyconv.passes.loop.contiguity import merge_contiguous, split_at_divisions
 from tinyconv.passes.loop.routines import schedule_copies
 from tinyconv.passes.loop.schedule import Schedule
-from tinyconv.passes.loop.storage import redeclare
 from tinyconv.passes.loop.tree import (
     drop_single_steps,
     find_allocation,
-    ids,
-    innermost_nest,
     map_loops,
     nest,
     perfect_nest,
     sums_indirectly,
 )
-
-MOST_STATE_BYTES = 47 << 10  # every device gives a block 48 KiB without being asked
 
 
 def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
@@ -61,9 +54,7 @@ def tile_for_gpu(kernel: Kernel, gpu: Gpu) -> Kernel:
         return kernel.with_body(drop_dead_code(drop_single_steps(kernel.body)))
     kernel, written = _with_a_loop(kernel), completion.written_plans(kernel)
     for plan in kernel.plans:
-        if plan.is_recurrent:
-            kernel = _schedule_recurrence(kernel, plan)
-        elif isinstance(plan.tiling, RowTiling):
+        if isinstance(plan.tiling, RowTiling):
             kernel = schedule_rows(kernel, gpu)
         elif sums_indirectly(kernel, plan):
             kernel = sum_in_threads(Schedule.of(kernel), plan, ThreadTiling(), gpu).kernel
@@ -99,32 +90,6 @@ def _schedule_copy(kernel: Kernel, stage: str, gpu: Gpu) -> Kernel:
     schedule = merge_contiguous(split_at_divisions(Schedule.of(kernel), stage), stage)
     transposing = transpose_tiles(schedule.kernel, stage)
     return transposing or thread_for_each_vector(schedule, stage, 1, gpu).kernel
-
-
-def _schedule_recurrence(kernel: Kernel, plan: Plan) -> Kernel:
-    """Gives each row of a recurrence a block, whose threads share its states and gates."""
-    schedule = Schedule.of(kernel)
-    for stage in plan.stages:
-        element, *over = ids(innermost_nest(schedule.kernel, stage)[0])
-        turn = element.suffixed("turn")
-        schedule = schedule.split(element, MOST_THREADS, outer=turn.name).reorder(element, turn)
-        schedule = schedule.bind("thread", element)
-        if over:
-            schedule = schedule.cache_write(over[0], "sum")
-    kernel = schedule.bind("block", LoopId(plan.result, "n")).kernel
-
-    buffers = [
-        statement.buffer for statement in walk(kernel.body) if isinstance(statement, Allocate)
-    ]
-    if (needed := sum(buffer.bytes for buffer in buffers)) > MOST_STATE_BYTES:
-        raise LimitError(
-            f"a recurrent layer keeps {needed:,} bytes for each row, and on a GPU the most is "
-            f"{MOST_STATE_BYTES:,}; use target='cpu'"
-        )
-    for buffer in buffers:
-        if buffer.scope == "scratch":
-            kernel = redeclare(kernel, replace(buffer, scope="shared"))
-    return kernel
 
 
 def _follow_written(lowered: Kernel, gpu: Gpu) -> Kernel:

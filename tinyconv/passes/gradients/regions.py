@@ -20,9 +20,9 @@ from dataclasses import replace
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.binding import bind, names_in
-from tinyconv.ir.graph import Control, Network, Node, Output, Region, Result
+from tinyconv.ir.graph import Control, Network, Node, Region, Result
 from tinyconv.ir.regions import Cond, Iteration, Scan
-from tinyconv.ir.types import Layout, Shape, TensorType
+from tinyconv.ir.types import Shape, TensorType
 from tinyconv.passes.gradients.flow import passed_to_ports, ports_behind, varying
 from tinyconv.passes.gradients.saving import as_input, downstream, is_cheap
 from tinyconv.passes.gradients.sweep import Sweep
@@ -259,13 +259,9 @@ class _LoopGradient:
 
     def _stack_in_forward_loop(self, values: Sequence[Node]) -> list[Node]:
         """Makes the forward loop stack these values too, and returns the stacks."""
-        op, outputs = self.op, list(self.body.outputs)
-        for x in values:
-            outputs.append(Output(f"output{len(outputs)}", x.name, Layout.plain(len(x.type.shape))))
-        body = replace(op.body, network=replace(self.body, outputs=tuple(outputs)))
-        stacking = op.changed(body=body, rows=(*op.rows, *(x.type.shape for x in values)))
+        stacking = self.op.also_stacking([x.name for x in values])
         self.sweep.nodes[self.node.name] = token = replace(self.node, op=stacking)
-        return _results(self.sweep, token, len(op.results))
+        return _results(self.sweep, token, len(self.op.results))
 
     def finish(self) -> dict[int, Node]:
         """Adds the scan, and returns the cotangents of the loop's operands by their ports."""

@@ -15,7 +15,6 @@ from tinyconv.ir.graph import Node
 from tinyconv.ir.ops.convolution import spans
 from tinyconv.ir.ops.elementwise import QUANTIZING
 from tinyconv.ir.types import Shape, span
-from tinyconv.passes.gradients.recurrent import through_steps
 from tinyconv.passes.gradients.scattering import of_gather, of_scatter
 from tinyconv.passes.gradients.sweep import Sweep
 
@@ -192,8 +191,6 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
             return _of_batch_norm(sweep, node, number, dy)
         case ops.GatherReduce() if number == 0:
             return _of_gathered_source(sweep, node, op, dy)
-        case ops.Recurrence():
-            return through_steps(sweep, node, number, dy)
         case ops.Gather():
             return of_gather(sweep, node, op, dy)
         case ops.Scatter():

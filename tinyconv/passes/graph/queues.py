@@ -43,6 +43,14 @@ def as_compute(
     return ops.Compute(label, formula, buffers), [sources[buffer.name] for buffer in buffers]
 
 
+def resumed(rewriter: Rewriter, start: Node, window: Node, done: int) -> Node:
+    """Adds a state: the one row of a window, or `start` if its queue has no rows `done` yet."""
+    axes = tensor_axes(start.type.shape)
+    initial = rewriter.read(start, "start")[axes]
+    carried = rewriter.read(window, "kept")[0, *axes]
+    return rewriter.compute("state", Formula(axes, select([index(done) < 1], initial, carried)))
+
+
 def carry_state(network: Network, state: Mapping[str, str], past: int) -> Network:
     """Makes each buffer start a call with the value that the call before left in it.
 
@@ -65,10 +73,7 @@ def carry_state(network: Network, state: Mapping[str, str], past: int) -> Networ
         row = TensorType.plain((1, *node.type.shape), node.type.dtype)
         window = rewriter.add(ops.Queue(row, queues[node.name].name, past - 1, past), part="window")
         start = rewriter.add(node.op, part="start")
-        axes = tensor_axes(node.type.shape)
-        initial = rewriter.read(start, "start")[axes]
-        carried = rewriter.read(window, "kept")[0, *axes]
-        return rewriter.compute("state", Formula(axes, select([index(past) < 1], initial, carried)))
+        return resumed(rewriter, start, window, past)
 
     return rewrite(Network(tuple(nodes), (*network.outputs, *queues.values())), read_from_queue)
 

@@ -48,7 +48,6 @@ from tinyconv.passes.graph.queries import (
 )
 from tinyconv.passes.loop.nests import textbook_nest
 from tinyconv.passes.loop.row_sweeps import find_rows
-from tinyconv.passes.lowering.recurrences import lower_recurrence
 from tinyconv.passes.lowering.routines import lower_routine
 
 
@@ -56,8 +55,6 @@ def lower_kernel(network: Network, members: Sequence[Node], name: str) -> Kernel
     """Lowers some nodes as one kernel. Its parameters are `kernel_operands`, then its results."""
     if isinstance(members[0].op, Routine):
         return lower_routine(network, members[0], name)
-    if members[0].op.is_sequential:
-        return lower_recurrence(network, members[0], name)
     return _KernelLowering(network, members).lower(name)
 
 

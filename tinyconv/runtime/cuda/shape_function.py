@@ -18,9 +18,9 @@ from typing import Any
 from tinyconv.codegen.cuda import Source
 from tinyconv.codegen.llvm.interface import SHAPE_FUNCTION
 from tinyconv.codegen.llvm.shape_function import emit_shape_function, table_layout
-from tinyconv.ir.binding import names_in
+from tinyconv.ir.binding import names_in, symbols_in
 from tinyconv.ir.module import Module
-from tinyconv.ir.sizes import Size, largest
+from tinyconv.ir.sizes import Size, Symbol, largest
 from tinyconv.ir.types import Shape
 from tinyconv.runtime.cpu.host import resolve_cpu
 from tinyconv.runtime.cpu.jit import cached_object_code, link
@@ -33,6 +33,17 @@ from tinyconv.runtime.cuda.steps import (
 )
 
 
+def _early_symbols(module: Module, source: Source) -> list[Symbol]:
+    """Lists the symbols that a walk of the steps needs, and that are known before the call.
+
+    A stream's counts are among them, and not the position in the signal that defines those.
+    """
+    on_heap = tuple(slot for slot in module.slots.values() if slot.block is not None)
+    late = {symbol.name for symbol in module.late_sizes}
+    used = symbols_in((module.steps, source.launches, on_heap))
+    return [s for s in used if s.name not in late and late.isdisjoint(names_in(s.definition))]
+
+
 def _host_sizes(module: Module, source: Source) -> tuple[int, ...]:
     """Returns each dynamic size that the host needs, to allocate memory and to launch kernels."""
     sizes: list[int] = []
@@ -43,8 +54,7 @@ def _host_sizes(module: Module, source: Source) -> tuple[int, ...]:
         for launch in source.launches:
             sizes += [launch.blocks, *launch.sizes]
     else:
-        used = names_in((module.steps, source.launches, tuple(module.slots.values())))
-        sizes += [symbol.size for symbol in module.shape_constraints.sizes if symbol.name in used]
+        sizes += [symbol.size for symbol in _early_symbols(module, source)]
     sizes.append(module.value_bytes)
     return tuple(dict.fromkeys(size for size in sizes if isinstance(size, Size)))
 
@@ -97,5 +107,6 @@ class CudaShapeFunction:
         module = Module(old.kernels, old.steps, slots, old.weight_bytes, value(old.value_bytes))
         if old.is_straight:
             return ConcreteCall(module, tuple(concrete_launch(each, value) for each in launches))
-        given = {s.name: values[s.size] for s in old.shape_constraints.sizes if s.size in values}
-        return ConcreteCall(module, launches, given)
+        early = {n.symbol: values[n] for n in values if isinstance(n, Size) and n.symbol}
+        given = {symbol.name: n for symbol, n in early.items() if symbol.definition is None}
+        return ConcreteCall(module, launches, given, early)

@@ -31,7 +31,7 @@ from tinyconv.ir.module import (
     StepList,
 )
 from tinyconv.ir.precision import decoded
-from tinyconv.ir.sizes import LONGEST_AXIS, Size, evaluator
+from tinyconv.ir.sizes import LONGEST_AXIS, Size, Symbol, evaluator, substitute
 from tinyconv.runtime.backend import KernelRun, KernelWatcher
 from tinyconv.runtime.status import COPY_OUTSIDE, OUT_OF_MEMORY
 
@@ -42,12 +42,13 @@ class ConcreteCall(NamedTuple):
     """A program's memory and launches, with a number for every size that is known before a call.
 
     Unless the module is straight, its steps, launches and heap keep their dynamic sizes. `sizes`
-    then has the given ones among them, by name.
+    then has the given ones among them, by name. `early` also has the symbols that those define.
     """
 
     module: Module
     launches: tuple[Launch, ...]
     sizes: Mapping[str, int] = {}
+    early: Mapping[Symbol, int] = {}
 
 
 def check_magnitude(magnitude: int) -> None:
@@ -87,7 +88,7 @@ class StepWalker:
         self.capacities: dict[int, int] = {}  # the bytes of each block
         self._checked = checked
         self._watch = watch
-        self._sizes = dict(call.sizes)
+        self._sizes, self._early = dict(call.sizes), call.early
         self._values: dict[int, int] = {}  # of expressions, until a size changes
         self._numbers = {id(step): number for number, step in enumerate(self.module.calls)}
         self._launches: dict[int, list[Launch]] = {}
@@ -104,7 +105,8 @@ class StepWalker:
         if not isinstance(size, Size):
             return size
         if size not in self._values:
-            self._values[size] = evaluator(self._sizes)(size)
+            late = substitute(size, lambda symbol: self._early.get(symbol, symbol.size))
+            self._values[size] = evaluator(self._sizes)(late)
         return self._values[size]
 
     def slot(self, name: str) -> Slot:

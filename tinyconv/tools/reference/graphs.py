@@ -54,7 +54,7 @@ def with_autograd(
 def _pullback(op: ops.Pullback, dy: Tensor, others: list[Tensor]) -> Tensor:
     """Differentiates the forward op with autograd. Ones stand in for unneeded operands."""
     takes_first_maximum = len(others) > len(op.needs)
-    if takes_first_maximum or isinstance(op.of, ops.RecurrentStep):
+    if takes_first_maximum:
         return _evaluate_with_numpy(op, [dy, *others])
     needed = dict(zip(op.needs, others, strict=True))
     operands = [needed.get(number, dy.new_ones(shape)) for number, shape in enumerate(op.shapes)]
@@ -155,10 +155,8 @@ def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
             return x.sum()
         case Routine() if (result := routines.routine(op, *operands)) is not None:
             return result
-        case ops.FirstMaximum() | ops.Recurrence("adjoint") | ops.InsertSlices():
+        case ops.FirstMaximum() | ops.InsertSlices():
             return _evaluate_with_numpy(op, operands)
-        case ops.Recurrence():
-            return layers.recurrence(op, x, *others)
         case ops.Cast():
             return elementwise.cast(op, x)
         case ops.Pullback():
