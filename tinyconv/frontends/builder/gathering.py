@@ -22,9 +22,6 @@ from tinyconv.ir.dtypes import INTEGERS, limits
 from tinyconv.ir.ops.elementwise import broadcast_shape
 from tinyconv.ir.types import Shape
 
-# The reason for refusing an op such as `nonzero`. The importers give it too.
-DATA_DEPENDENT = "the size of its result depends on the data"
-
 
 class Selection(NamedTuple):
     """Names some elements of a tensor, as the fields and operands of `Gather` and `Scatter` do."""

@@ -48,8 +48,8 @@ class Op:
     has_formula: ClassVar[bool] = True
     # It can be no part of a reader's expression, although it is no reduction.
     needs_own_loops: ClassVar[bool] = False
-    # Each step along one axis needs the step before it, so the op is a whole kernel by itself.
-    is_sequential: ClassVar[bool] = False
+    # It is a `Routine`, which writes its own loops, and so is a whole kernel by itself.
+    is_routine: ClassVar[bool] = False
     # The values of one operand say which elements of another are read.
     reads_indirectly: ClassVar[bool] = False
     # It only copies elements, or fills in a constant.

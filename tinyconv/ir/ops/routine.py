@@ -23,7 +23,7 @@ class Routine(Op):
     takes_integers = True
     has_formula = False
     needs_own_loops = True
-    is_sequential = True
+    is_routine = True
 
     def write(self, code: LoopBuilder, y: Tensor, *operands: Tensor) -> None:
         """Writes the loops that set every element of `y`."""

@@ -46,7 +46,7 @@ def _needs_all_bits(network: Network, node: Node, reader: Node, is_rounded: bool
 def _can_be_narrow(network: Network, node: Node) -> bool:
     """Whether a value is a float32 whose format in memory is the compiler's to choose."""
     is_callers = node.name in network.results or isinstance(node.op, ops.Input | Result)
-    return node.type.dtype == "float32" and not (is_callers or node.op.is_sequential)
+    return node.type.dtype == "float32" and not (is_callers or node.op.is_routine)
 
 
 def narrow_values(network: Network, gpu: Gpu) -> Network:

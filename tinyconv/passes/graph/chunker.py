@@ -310,7 +310,7 @@ class Chunker(Rewriter):
             return
         if len(axes) != 1:
             raise UnsupportedError(NEEDS_WHOLE_AXIS)
-        if op.is_sequential and not isinstance(op, ops.Cumsum):
+        if op.is_routine and not isinstance(op, ops.Cumsum):
             raise UnsupportedError(NEEDS_WHOLE_AXIS)
         if op.reads_indirectly:
             raise UnsupportedError("the data says which elements it reads")

@@ -137,7 +137,7 @@ class _Epilogues:
 
     def joins(self, node: Node, readers: list[Node]) -> bool:
         """Tells whether a node joins its readers' kernel, and if so adds it to their chain."""
-        if node.op.is_sequential:
+        if node.op.is_routine:
             return False
         if is_staged(node) or is_linear_map(readers[0]):  # It is a step of an algorithm.
             return True

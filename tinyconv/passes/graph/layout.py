@@ -149,7 +149,7 @@ def assign_layout(network: Network, target: Target, option: str) -> Network:
         if isinstance(op := members[0].op, Routine) and op.layout_from is not None:
             given = types[members[0].inputs[op.layout_from]].layout
             layout = Layout(given.order) if len(given.order) == len(plain.order) else plain
-        elif members[0].op.is_sequential:
+        elif members[0].op.is_routine:
             layout = plain
         elif any(map(_is_split, stages)):
             if name in known:

@@ -89,7 +89,7 @@ def _repeated_row_layers(network: Network, first_of: Mapping[str, str]) -> set[s
 
 def _is_worth_merging(network: Network, repeat: Node, first: Node, merged: set[str]) -> bool:
     """Tells whether reading `first` is cheaper than computing `repeat` as well."""
-    if repeat.name in merged or repeat.op.is_sequential:
+    if repeat.name in merged or repeat.op.is_routine:
         return True
     if network.formula(repeat).combine:
         return not _reduces_rows(network, repeat)

@@ -127,7 +127,7 @@ def _fields_on_axis(network: Network, source: Node, axis: int) -> dict[str, Fiel
     for node in network.nodes:
         if sides := [fields[name] for name in _branch_outputs(network, node) if name in fields]:
             fields[node.name] = reduce(np.maximum, sides)
-        is_known = node.op.has_formula and not node.op.is_sequential and node.type.size > 0
+        is_known = node.op.has_formula and node.type.size > 0
         if not is_known or fields.keys().isdisjoint(node.inputs):
             continue
         formula, operands = network.formula(node), roles(node)
