@@ -199,8 +199,7 @@ def test_if_on_an_input(rng):
     )
     program = tc.compile(tc.from_onnx(both))
     assert torch.equal(program(x, 16000), x.relu()) and torch.equal(program(x, 8000), x * 2)
-    with pytest.raises(tc.UnsupportedError, match=r"branches give \(5,\) and \(1,\).*values="):
-        tc.from_onnx(one)
+    assert torch.equal(tc.compile(tc.from_onnx(one))(x, 8000), x[:1])
     assert torch.equal(tc.compile(tc.from_onnx(one, values={"rate": 8000}))(x), x[:1])
     with pytest.raises(tc.GraphError, match=r"int64 cannot hold 0\.5"):
         tc.from_onnx(one, values={"rate": 0.5})

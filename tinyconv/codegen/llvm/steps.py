@@ -3,8 +3,9 @@
     int64_t tinyconv_step(void **call, void *arena, int64_t number)
 
 takes one step, and returns the number of the next, or an error. So branches and loops are jumps,
-and the runtime can look for Ctrl-C between any two steps. Tools take one step at a time, to time a
-kernel or to see its result. The late sizes live in the call's table.
+and the runtime can look for Ctrl-C between two steps. Tools take one step at a time, to time a
+kernel or to see its result. Steps in a row that call no kernel are taken all at once, since a short
+loop would otherwise spend its time on returning. The late sizes live in the call's table.
 """
 
 from __future__ import annotations
@@ -47,6 +48,7 @@ class Jump(NamedTuple):
 
     to: int
     test: int = 0
+    pauses: bool = False  # it returns to the runtime, as each turn of a loop must somewhere
 
 
 class StoreShapes:
@@ -70,7 +72,8 @@ def numbered_steps(module: Module) -> list[FlatStep]:
                 flat += [Jump(middle, step.test), *then, Jump(middle + len(otherwise)), *otherwise]
             elif isinstance(step, Repeat):
                 body = flattened(step.body, here + 1)
-                flat += [Jump(here + len(body) + 2, step.test), *body, Jump(here)]
+                back = Jump(here, pauses=not any(isinstance(each, Call) for each in step.body))
+                flat += [Jump(here + len(body) + 2, step.test), *body, back]
             else:
                 flat.append(step)
         return flat
@@ -88,23 +91,36 @@ class _StepEmitter:
         self.unit, self.module, self.symbols = unit, module, symbols
         self.kernels = {kernel.name: kernel for kernel in module.kernels}
         self.layout = table_layout(module)
+        self.steps = numbered_steps(module)
+        self.exits: set[int] = set()  # the numbers that steps with no kernel return
         self.function = CheckedSizes(STEP, "ptr %call, ptr %arena, i64 %number", "external", "i64")
         self.function.table = module.size_positions
 
     def text(self) -> str:
-        function, steps = self.function, numbered_steps(self.module)
+        function, steps = self.function, self.steps
         for place, field in enumerate(CALL_FIELDS):
             function.do(f"%{field} = load ptr, ptr {self._offset('%call', 8 * place)}")
         function.do("%next = add i64 %number, 1")
         cases = (f"\n    i64 {n}, label %step{n}" for n in range(len(steps)))
         function.do(f"switch i64 %number, label %done [{''.join(cases)}]")
         for number, step in enumerate(steps):
-            with function.branch(f"step{number}", "done"):
+            following = "done" if isinstance(step, Call) else self._way_to(number + 1)
+            with function.branch(f"step{number}", following):
                 function.overflow = "false"
                 self._step(step)
+        for number in sorted(self.exits):
+            function.start_block(f"before{number}")
+            function.do(f"ret i64 {number}")
         function.start_block("done")
         function.do("ret i64 %next")
         return function.text()
+
+    def _way_to(self, number: int, pauses: bool = False) -> str:
+        """Returns the label by which a step that calls no kernel goes on to the step `number`."""
+        if pauses or number == len(self.steps) or isinstance(self.steps[number], Call):
+            self.exits.add(number)
+            return f"before{number}"
+        return f"step{number}"
 
     def _step(self, step: FlatStep) -> None:
         function = self.function
@@ -124,8 +140,11 @@ class _StepEmitter:
                 fails = function.value(f"icmp slt i64 {function.size(slack)}, 0")
                 self._return_on_overflow()
                 self._return_if(fails, self._code_of(problem))
-            case Jump(to, test):
-                self._return_if(function.value(f"icmp sle i64 {function.size(test)}, 0"), to)
+            case Jump(to, test, pauses):
+                jumps = function.value(f"icmp sle i64 {function.size(test)}, 0")
+                stay = function.name("stay")
+                function.do(f"br i1 {jumps}, label %{self._way_to(to, pauses)}, label %{stay}")
+                function.start_block(stay)
             case StoreShapes():
                 for slot, (first, _) in zip(self.module.arguments, self.layout.shapes, strict=True):
                     if slot.block is not None:
