@@ -132,6 +132,9 @@ def recur(
             pairs = [*zip(following, states, strict=True), (following[0], 0)]
             return [functions.where(is_inside[0], *pair) for pair in pairs]
 
+        if steps == 1:  # A model that is called frame by frame needs no loop.
+            *last, hidden = trace([*first, *(shapes.squeeze(x, 0) for x in sequences)])
+            return shapes.unsqueeze(hidden, 0), *last
         *last, hidden = control.add_scan(trace, first, sequences, steps, bool(reverse))
         return hidden, *last
 

@@ -64,6 +64,7 @@ class StepLowering:
         self.slots: dict[str, Slot] = {}
         self.key_slots: list[str] = []  # the one for the call's random key, if it has any
         self._late = {symbol.name for symbol in network.all_late_sizes()}
+        self._given = {symbol.size for symbol in given}
         self._new_slot_name = Namer(self.slots)
         known = {symbol.name for symbol in given}
         self._new_size_name = Namer(known | self._late)
@@ -90,7 +91,10 @@ class StepLowering:
     ) -> str:
         name, buffer = self._new_slot_name(stem), type_.physical("value")
         # A size in a region may be nonsense, even negative, in a call that does not enter it.
-        is_late = type_.is_dynamic and (in_region or bool(names_in(type_.shape) & self._late))
+        # That cannot happen if its one dynamic axis is an input's, as a batch is.
+        dynamic = [size for size in type_.shape if isinstance(size, Size)]
+        may_be_nonsense = in_region and (len(dynamic) > 1 or not self._given.issuperset(dynamic))
+        is_late = may_be_nonsense or bool(dynamic and names_in(type_.shape) & self._late)
         if isinstance(op, ops.Constant):
             self.slots[name] = Slot(buffer, "weights", data=as_stored(op.data, type_))
         elif is_late:

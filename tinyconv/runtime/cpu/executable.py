@@ -134,7 +134,10 @@ class Executable:
         pool = self._runtime.pool(self.threads)
         workspace = workspace or self._borrow()
         if not self.code.table.is_shared:
-            sizes = self.shape_function.own_copy(sizes)
+            # A call sets each late size before it reads it, so the last call's copy can serve.
+            if workspace.table[0] is not sizes:
+                workspace.table = sizes, self.shape_function.own_copy(sizes)
+            sizes = workspace.table[1]
         record = self._pack_call(
             self._program,
             self._weights_address,

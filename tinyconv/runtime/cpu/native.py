@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import os
 from ctypes import CFUNCTYPE, c_int64, c_void_p
+from typing import Any
 
 from tinyconv.codegen.llvm.interface import (
     BLOCK_BYTES,
@@ -67,6 +68,7 @@ class Workspace:
     """Owns the arena and the heap of one call at a time, which native code grows and shrinks."""
 
     def __init__(self, runtime: Runtime, most_bytes: int) -> None:
+        self.table: tuple[Any, Any] = None, None  # a call's sizes, and its private copy of them
         self._release = runtime.release
         self._record = (c_int64 * (WORKSPACE_BYTES // 8))()
         self._record[LIMIT_OFFSET // 8] = most_bytes
