@@ -36,6 +36,7 @@ from tinyconv.frontends.builder.graph import Value
 from tinyconv.frontends.pytorch.exported import op_name
 from tinyconv.ir import ops
 from tinyconv.ir.ops.elementwise import QUANTIZING
+from tinyconv.ir.regions import Measure
 
 DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 SORTS = ("topk", "sort", "argsort")
@@ -224,5 +225,7 @@ class _Partitioner:
             raise UnsupportedError("torch has a better gradient for it")
         if any(isinstance(op, ops.Gather | ops.Scatter) and op.checked for op in translated):
             raise UnsupportedError("torch has its own error for an index out of range")
+        if any(isinstance(op, Measure) for op in translated):
+            raise UnsupportedError("a size in it depends on the data")
         if name in SORTS:
             raise UnsupportedError("torch has its own order for equal values")

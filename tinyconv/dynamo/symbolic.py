@@ -101,6 +101,8 @@ def _check_matches_trace(graph: Graph, trace: Trace) -> None:
         for port, result in zip(graph.outputs, trace.results, strict=True)
         for size, traced_size in zip(port.sizes, result.meta["val"].shape, strict=True)
     )
+    if graph.signature.has_late_outputs:
+        raise UnsupportedError("a result's size depends on the data")
     if hides_an_axis or graph.state or graph.writes:
         raise UnsupportedError("the example does not show the strides at other sizes")
 

@@ -53,7 +53,7 @@ def masked_rcnn():
         Backbone(),
         rpn_anchor_generator=anchors(0.5, 1),
         rpn_post_nms_top_n_test=12,
-        rpn_score_thresh=0.505,
+        rpn_score_thresh=0.501,
         box_roi_pool=MultiScaleRoIAlign(["0", "1"], 3, 2),
         box_head=faster_rcnn.TwoMLPHead(72, 16),
         box_predictor=faster_rcnn.FastRCNNPredictor(16, 3),

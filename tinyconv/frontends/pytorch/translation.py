@@ -41,7 +41,7 @@ from tinyconv.ir.dtypes import FLOATS, real
 from tinyconv.ir.names import Namer
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.ops.requirements import equal
-from tinyconv.ir.sizes import Size, is_dynamic
+from tinyconv.ir.sizes import Size
 from tinyconv.ir.types import span
 from tinyconv.torch_internals import (
     depends_on_data,
@@ -277,7 +277,7 @@ class Translation:
             if sizes.is_late(graph, ours) or sizes.is_late(graph, torchs):
                 graph.require(equal(ours, torchs), problem)
                 # An assertion may have fixed the size, or found it equal to an earlier one.
-                if not is_dynamic(torchs) or cast(Size, torchs).symbol:
+                if not sizes.is_late(graph, torchs) or cast(Size, torchs).symbol:
                     value = step.add(
                         shapes.slice_op(value, axis, span(0, 1, torchs)), value, part="fitted"
                     )
