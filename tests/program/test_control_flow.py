@@ -151,6 +151,33 @@ def test_a_while_loop_may_branch_and_grow_its_state():
     assert saved_and_loaded(program)(start).tolist() == want
 
 
+def test_constants_take_the_dtypes_that_they_meet_and_need_no_operand_beside_them():
+    def model(x):
+        (total, _), _ = tc.scan(lambda s, y: ((s[0] + s[1], s[1] + y), None), (0, 0.0), x)
+        _, doubled = tc.while_loop(
+            lambda state, limit=2: state[0] < limit,
+            lambda i, kept: (i + 1, tc.concat([kept, x[i][None] * 2])),
+            (0, np.zeros(0)),
+        )
+        first = tc.cond(x.shape[0] > 3, lambda: 0.1, lambda: x[0])
+        return total, doubled, first, tc.cond(x[0] > 0, lambda: 1, lambda: 0.5)
+
+    x = np.array([-0.1, 0.7, 0.3, 0.9])
+    got = tc.compile(graph_of(model, ("n",), dtype="float64"))(x)
+    for result, want in zip(got, [np.cumsum(x)[:3].sum(), 2 * x[:2], 0.1, 0.5], strict=True):
+        assert_close(result, np.array(want), 1e-15)
+
+
+def test_orders_and_indices_come_in_torchs_forms():
+    def model(x, lib=tc):
+        best, order = lib.topk(x, 2, 0, False, True), lib.sort(x, stable=True)
+        return best.values, order.indices, *lib.nonzero(x > 0, as_tuple=True)
+
+    x = normal(4, 3)
+    got = tc.compile(graph_of(model, x.shape))(x)
+    assert [y.tolist() for y in got] == [y.tolist() for y in model(torch.tensor(x), torch)]
+
+
 def test_a_call_puts_one_graph_inside_another():
     weight = normal(4, 3, 3, 3)
     inner = graph_of(lambda x: tc.conv(x[: count_of(x[:, 0, 0, 0] > 0)], weight), ("n", 3, "h", 8))
@@ -172,7 +199,9 @@ def test_a_call_puts_one_graph_inside_another():
         (lambda x: tc.cond(x[0] > 0, abs, tc.sum, x), "same ranks and dtypes"),
         (lambda x: tc.cond(x[0] > 0, lambda: (x, x), lambda: x), "nested as"),
         (lambda x: tc.scan(lambda s, y: s + y, x[0], x), "must return a pair"),
-        (lambda x: tc.scan(lambda s, y: (s + y, None), 0, x), "same ranks and dtypes"),
+        (lambda x: tc.scan(lambda s, y: (s + x, None), 0, x), "same ranks and dtypes"),
+        (lambda x: tc.scan(lambda s, y: (s > y, None), x[0], x), "same ranks and dtypes"),
+        (lambda x: tc.cond(x[0] > 0, x, -x), "where a function goes"),
         (lambda x: tc.scan(lambda s, y: (s, None), x, (x, x[1:])), "must have 3 steps"),
         (lambda x: tc.while_loop(lambda i: i < 3, lambda i: i + 1, 0), "must be a value"),
         (lambda x: tc.cond(count_of(x > 0) == 0, abs, abs, x), "Python's False"),

@@ -6,19 +6,16 @@ captured. Its constants stay outside, so that all of a built graph's weights are
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, shapes
+from tinyconv.frontends.builder.callbacks import Literals, as_values, call_on, graph_of
 from tinyconv.frontends.builder.graph import BuildStep, Checkpoint, Graph, Operand, Value
 from tinyconv.frontends.builder.nesting import Nesting
-from tinyconv.frontends.builder.operands import check_graph
-from tinyconv.frontends.builder.promotion import dtype_beside
 from tinyconv.frontends.builder.random_keys import current_key, drawing_from, existing_key, new_key
 from tinyconv.frontends.builder.sizes import new_size
 from tinyconv.ir import ops
@@ -45,19 +42,19 @@ def cond(
 
     Both must give values of the same ranks and dtypes, nested alike. Their sizes may differ.
     """
-    graph = _graph_of("cond", predicate, operands)
+    graph = graph_of("cond", (predicate, operands), if_true, if_false)
     given = operands[0] if len(operands) == 1 else operands
-    nestings: list[Nesting] = []
+    literals, nestings = Literals(graph), list[Nesting]()
 
-    def side(function: Callable[..., Any]) -> Tracer:
-        def trace(_: list[Value]) -> list[Value]:
-            nestings.append(Nesting(_call_on(function, given)))
-            return _as_values(graph, nestings[0].leaves_of(nestings[-1], "its branches"))
+    def then(_: list[Value]) -> list[Value]:
+        nestings[:] = [Nesting(call_on(if_true, given, spreads=given is operands))]
+        return literals.first(nestings[0].leaves)
 
-        return trace
+    def otherwise(_: list[Value]) -> list[Value]:
+        returned = Nesting(call_on(if_false, given, spreads=given is operands))
+        return literals.second(nestings[0].leaves_of(returned, "its branches"))
 
-    with _undone_on_error(graph):
-        results = add_cond(as_flag(graph, predicate), side(if_true), side(if_false), name)
+    results = literals.settled(lambda: add_cond(as_flag(graph, predicate), then, otherwise, name))
     return nestings[0].filled(results)
 
 
@@ -75,8 +72,8 @@ def scan(
     Each of `state`, `xs` and y may be a tuple or a dict of values, and y may be None. The ys are
     stacked along `dim`, or along their last axis if they have too few.
     """
-    graph = _graph_of("scan", state, xs)
-    of_state, of_xs = Nesting(state), Nesting(xs)
+    graph = graph_of("scan", (state, xs), step)
+    literals, of_state, of_xs = Literals(graph), Nesting(state), Nesting(xs)
     of_ys: list[Nesting] = []
 
     def trace(inputs: list[Value]) -> list[Value]:
@@ -86,18 +83,20 @@ def scan(
             raise GraphError("scan: its step must return a pair: the next state, and y or None")
         of_ys[:] = [Nesting(returned[1])]
         states = of_state.leaves_of(Nesting(returned[0]), "its first and next states")
-        return _as_values(graph, [*states, *of_ys[0].leaves], inputs[:count])
+        return literals.second([*states, *of_ys[0].leaves])
 
-    with _undone_on_error(graph):
-        sequences = _as_values(graph, of_xs.leaves)
+    def build() -> tuple[Any, Any]:
+        sequences = as_values(graph, of_xs.leaves)
         if not sequences or min(x.ndim for x in sequences) == 0:
             raise GraphError("scan: xs must hold values with an axis to step along")
         dims = [arguments.axis(dim, x.ndim) for x in sequences]
         sequences = [moved(x, axis, 0) for x, axis in zip(sequences, dims, strict=True)]
-        first = _as_values(graph, of_state.leaves)
+        first = literals.first(of_state.leaves)
         results = add_scan(trace, first, sequences, sequences[0].shape[0], bool(reverse), name)
         stacks = [moved(y, 0, min(dims[0], y.ndim - 1)) for y in results[len(first) :]]
-    return of_state.filled(results[: len(first)]), of_ys[0].filled(stacks)
+        return of_state.filled(results[: len(first)]), of_ys[0].filled(stacks)
+
+    return literals.settled(build)
 
 
 def while_loop(
@@ -108,19 +107,22 @@ def while_loop(
     A tuple is passed whole or as several arguments, as the function takes it. The state's sizes
     may change from step to step, but not its ranks or dtypes.
     """
-    graph, nesting = _graph_of("while_loop", state), Nesting(state)
+    graph = graph_of("while_loop", state, test, body)
+    literals, nesting = Literals(graph), Nesting(state)
 
     def flag_for(states: Sequence[Value]) -> Value:
-        return as_flag(graph, _call_on(test, nesting.filled(states)))
+        return as_flag(graph, call_on(test, nesting.filled(states)))
 
     def trace(inputs: list[Value]) -> list[Value]:
-        returned = Nesting(_call_on(body, nesting.filled(inputs)))
-        states = _as_values(graph, nesting.leaves_of(returned, "its first and next states"), inputs)
+        returned = Nesting(call_on(body, nesting.filled(inputs)))
+        states = literals.second(nesting.leaves_of(returned, "its first and next states"))
         return [flag_for(states), *states]
 
-    with _undone_on_error(graph):
-        first = _as_values(graph, nesting.leaves)
+    def build() -> Any:
+        first = literals.first(nesting.leaves)
         return nesting.filled(add_while(flag_for(first), trace, first, name))
+
+    return literals.settled(build)
 
 
 # These three take and return flat lists of values, and serve the importers too.
@@ -200,7 +202,7 @@ def as_flag(graph: Graph, predicate: Operand) -> Value:
             f"a condition is Python's {predicate}, as `==` and `!=` on a dynamic size always are; "
             "compare with < or >, or use Python's `if` for what is known already"
         )
-    (flag,) = _as_values(graph, [predicate])
+    (flag,) = as_values(graph, [predicate])
     if flag.node.type.size != 1:
         raise GraphError(f"a condition has shape {flag.shape}; it must be one element")
     return shapes.as_shape(functions.as_dtype(flag, "bool"), ())
@@ -338,47 +340,6 @@ def _check_alike(what: str, first: Sequence[TensorType], second: Sequence[Tensor
     if kinds[0] != kinds[1]:
         one, other = (", ".join(map(str, types)) or "nothing" for types in (first, second))
         raise GraphError(f"{what} {one} and {other}; they must have the same ranks and dtypes")
-
-
-def _graph_of(label: str, *arguments: Any) -> Graph:
-    values = (leaf for leaf in Nesting(arguments).leaves if isinstance(leaf, Value))
-    if (first := next(values, None)) is None:
-        raise GraphError(f"{label}: an operand must be a value from Graph.input or Graph.constant")
-    return first.graph
-
-
-@contextmanager
-def _undone_on_error(graph: Graph) -> Iterator[None]:
-    start = Checkpoint(graph)
-    try:
-        yield
-    except BaseException:
-        start.restore()
-        raise
-
-
-def _as_values(graph: Graph, leaves: Sequence[Operand], like: Sequence[Value] = ()) -> list[Value]:
-    """Makes constants of arrays and numbers. The first few take the dtypes of those `like` them."""
-    check_graph(graph, *leaves)
-    values = []
-    for number, leaf in enumerate(leaves):
-        if not isinstance(leaf, Value):
-            leaf = graph.constant(
-                leaf, like[number].dtype if number < len(like) else dtype_beside(leaf, "bool")
-            )
-        values.append(leaf)
-    return values
-
-
-def _call_on(function: Callable[..., Any], argument: Any) -> Any:
-    """Calls a function on a tuple's items if it takes that many, and else on the whole argument."""
-    if isinstance(argument, tuple | list):
-        try:
-            inspect.signature(function).bind(*argument)
-        except TypeError:
-            return function(argument)
-        return function(*argument)
-    return function(argument)
 
 
 def moved(x: Value, source: int, destination: int) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,9 +47,14 @@ def largest_of(x: Value, least: int) -> Value:
     return reducing.amax(shapes.concat([shapes.flatten(x), _zeros(x, 1) + least]))
 
 
-def nonzero(x: Operand, *, name: str | None = None) -> Value:
-    """Returns the indices of the elements that are not 0, as (count, axes), in row-major order."""
+def nonzero(x: Operand, *, as_tuple: bool = False, name: str | None = None) -> Any:
+    """Returns the indices of the elements that are not 0, as (count, axes), in row-major order.
+
+    With `as_tuple`, it returns a vector for each axis.
+    """
     with building("nonzero", name, x=x) as (step, (x,)):
+        if as_tuple:
+            return tuple(masks.true_indices(shapes.as_shape(x, x.shape or (1,))))
         if not x.ndim:
             return step.finish(nonzero(shapes.reshape(x, 1))[:, :0])
         indices = masks.true_indices(x)

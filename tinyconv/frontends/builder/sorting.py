@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import gathering, shapes, sizes
 from tinyconv.frontends.builder.graph import Operand, Value
@@ -9,6 +11,13 @@ from tinyconv.frontends.builder.operands import building, promote
 from tinyconv.ir import ops
 
 __all__ = ["argsort", "bucketize", "searchsorted", "sort", "topk"]
+
+
+class Ordered(NamedTuple):
+    """Holds elements in order, and the index at which each was."""
+
+    values: Value
+    indices: Value
 
 
 def _first(x: Value, count: Operand | None, dim: int, descending: bool) -> Value:
@@ -29,32 +38,48 @@ def _picked(x: Value, dim: int, indices: Value) -> Value:
 
 
 def argsort(
-    x: Operand, dim: int = -1, descending: bool = False, *, name: str | None = None
+    x: Operand,
+    dim: int = -1,
+    descending: bool = False,
+    stable: bool = True,
+    *,
+    name: str | None = None,
 ) -> Value:
-    """Returns the indices that sort x along `dim`. Equal elements keep their order."""
+    """Returns the indices that sort x along `dim`. The sort is stable, whatever `stable` says."""
     with building("argsort", name, x=x) as (step, (x,)):
         return step.finish(_first(x, None, dim, descending))
 
 
 def sort(
-    x: Operand, dim: int = -1, descending: bool = False, *, name: str | None = None
-) -> tuple[Value, Value]:
-    """Returns x sorted along `dim`, and the indices. Equal elements keep their order."""
+    x: Operand,
+    dim: int = -1,
+    descending: bool = False,
+    stable: bool = True,
+    *,
+    name: str | None = None,
+) -> Ordered:
+    """Returns x sorted along `dim`, and the indices. It is stable, whatever `stable` says."""
     with building("sort", name, x=x) as (step, (x,)):
         indices = _first(x, None, dim, descending)
-        return step.finish(_picked(x, dim, indices)), indices
+        return Ordered(step.finish(_picked(x, dim, indices)), indices)
 
 
 def topk(
-    x: Operand, k: Operand, dim: int = -1, largest: bool = True, *, name: str | None = None
-) -> tuple[Value, Value]:
-    """Returns the k largest or smallest elements along `dim`, sorted, and their indices.
+    x: Operand,
+    k: Operand,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    name: str | None = None,
+) -> Ordered:
+    """Returns the k largest or smallest elements along `dim`, always sorted, and their indices.
 
     Equal elements keep their order, and NaN counts as the largest. `k` is a size or a value.
     """
     with building("topk", name, x=x) as (step, (x,)):
         indices = _first(x, k, dim, largest)
-        return step.finish(_picked(x, dim, indices)), indices
+        return Ordered(step.finish(_picked(x, dim, indices)), indices)
 
 
 def searchsorted(
