@@ -245,8 +245,13 @@ def test_sequences_serve_a_loop():
 def test_a_list_of_fixed_length_may_hold_any_shapes():
     model = parsed(
         "float[7] x",
-        "y, total, has",
-        """parts = SplitToSequence(x, three)
+        "y, total, has, column, stored",
+        """wide = Unsqueeze(x, first)
+        columns = SplitToSequence <axis = 1, keepdims = 0> (wide, one)
+        column = SequenceAt(columns, three)
+        constants = SplitToSequence <keepdims = 0> (second, one)
+        stored = SequenceAt(constants, last)
+        parts = SplitToSequence(x, three)
         more = SequenceInsert(parts, x, one)
         fewer = SequenceErase(more, zero)
         maybe = Optional(fewer)

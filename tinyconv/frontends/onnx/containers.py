@@ -9,7 +9,9 @@ An optional is its element, or None. A sequence is one of three things:
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from tinyconv.frontends.builder import functions, indexing, reducing, shapes, si
 from tinyconv.frontends.builder.control import add_scan, moved
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
-from tinyconv.frontends.onnx.size_arithmetic import as_data, size_tensor
+from tinyconv.frontends.onnx.size_arithmetic import as_data, has_sizes, model_dtype, size_tensor
 from tinyconv.ir.sizes import is_dynamic
 
 
@@ -148,18 +150,34 @@ def _erase(call: OnnxCall) -> list[Any]:
 
 @converts("SplitToSequence")
 def _split(call: OnnxCall) -> list[Any]:
-    x = as_data(call.graph, call[0])
+    """Converts SplitToSequence. As torch's exporter expects, a `split` of 1 heeds `keepdims`."""
+    x = call[0]
     dim = arguments.axis(call.get("axis", 0), x.ndim)
+    size = x.shape[dim]
     if call[1] is not None and call[1].ndim:
-        return [list(shapes.split(x, call.sizes("split", 1, 0), dim))]
-    each, keeps_axis = call.get("split", 1, 1), call[1] is not None or call.get("keepdims", 1)
-    if not is_dynamic(x.shape[dim]):
-        parts = shapes.split(x, each, dim) if x.shape[dim] else ()
-        return [[part if keeps_axis else shapes.squeeze(part, dim) for part in parts]]
+        return [_parts(call, dim, call.sizes("split", 1, 0), keeps_axis=True)]
+    each = arguments.integer("split", call.get("split", 1, 1), 1)
+    keeps_axis = each > 1 or call.get("keepdims", 1)
+    if not is_dynamic(size):
+        lengths = [min(each, size - start) for start in range(0, size, each)]
+        return [_parts(call, dim, lengths, keeps_axis)]
     if each != 1:
-        raise UnsupportedError(f"it cuts the dynamic size {x.shape[dim]} into parts of {each}")
+        raise UnsupportedError(f"it cuts the dynamic size {size} into parts of {each}")
     rows = moved(x, dim, 0)
     return [Stacked(shapes.unsqueeze(rows, dim + 1) if keeps_axis else rows)]
+
+
+def _parts(call: OnnxCall, dim: int, lengths: Sequence[int], keeps_axis: bool) -> list[Any]:
+    """Cuts the first operand into a list. The parts of a constant or of sizes stay so."""
+    x = call[0]
+    if isinstance(x, Value) or is_dynamic(*lengths):
+        values = shapes.split(as_data(call.graph, x), lengths, dim)
+        return [part if keeps_axis else shapes.squeeze(part, dim) for part in values]
+    if sum(lengths) != x.shape[dim]:
+        raise GraphError(f"the sections {lengths} must add up to the axis's size, {x.shape[dim]}")
+    arrays = np.split(x, list(accumulate(lengths)), dim)[:-1]
+    arrays = [part if keeps_axis else part.squeeze(dim) for part in arrays]
+    return [size_tensor(part, model_dtype(x)) if has_sizes(x) else part for part in arrays]
 
 
 @converts("ConcatFromSequence")

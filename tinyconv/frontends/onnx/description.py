@@ -5,10 +5,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from tinyconv.frontends.builder.graph import Graph
+from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.protos import (
     ModelProto,
     TensorProto,
@@ -16,6 +19,7 @@ from tinyconv.frontends.onnx.protos import (
     TypeProto,
     ValueInfoProto,
 )
+from tinyconv.frontends.onnx.stand_ins import MOST_ELEMENTS_READ
 
 NO_VERSION = 2**63 - 1  # ONNX Runtime gives this for a model that states none.
 FIRST_FORMAT_WITH_DEFAULTS = 4  # Before it, every initializer was listed as an input too.
@@ -33,8 +37,11 @@ def description_of(
     outputs = [_described(value) for value in model.graph.output]
     if graph is not None:
         names = _declared_names(inputs, graph)
+        inferred = _inferred_after_subgraphs(model)
         for entry, port in zip(outputs, graph.outputs, strict=True):
             found = [size if type(size) is int else names.get(size) for size in port.shape]
+            if entry["name"] in inferred:
+                found = inferred[entry["name"]] or entry["shape"]
             entry["shape"] = _merged(entry["shape"], found)
     return {
         "inputs": inputs,
@@ -52,6 +59,38 @@ def description_of(
             "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
         },
         "data_files": list(data_files),
+    }
+
+
+def _inferred_after_subgraphs(model: ModelProto) -> dict[str, list[Any]]:
+    """Returns the shapes that onnx infers for the outputs that depend on a branch or a loop.
+
+    ONNX Runtime knows no more of them than that, though the imported graph may.
+    """
+    after: set[str] = set()
+    for node in model.graph.node:
+        if node.op_type in models.WITH_SUBGRAPHS or not after.isdisjoint(node.input):
+            after.update(filter(None, node.output))
+    if not after:
+        return {}
+    from onnx import helper, shape_inference
+
+    graph = model.graph
+    light = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    for field in ("node", "input", "output", "value_info"):
+        getattr(light.graph, field).extend(getattr(graph, field))
+    for tensor in graph.initializer:  # Inference copies the model, and reads no weight.
+        if math.prod(tensor.dims) <= MOST_ELEMENTS_READ:
+            light.graph.initializer.append(tensor)
+        elif all(value.name != tensor.name for value in graph.input):
+            declared = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            light.graph.input.append(declared)
+    with suppress(shape_inference.InferenceError, ValueError):
+        graph = shape_inference.infer_shapes(light).graph
+    return {
+        value.name: [None if str(n).startswith("unk__") else n for n in _described(value)["shape"]]
+        for value in graph.output
+        if value.name in after
     }
 
 

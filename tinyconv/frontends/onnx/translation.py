@@ -191,8 +191,8 @@ class OnnxTranslator:
     def _is_evaluated(self, call: OnnxCall) -> bool:
         """Tells whether a node that reads no value is evaluated now. Any other is converted."""
         op_type = models.op_type(call.node)
-        if op_type in models.ON_CONTAINERS:  # The others only pass their operands on.
-            return op_type in ("SplitToSequence", "ConcatFromSequence")
+        if op_type in models.ON_CONTAINERS:  # The others' converters keep constants as they are.
+            return op_type == "ConcatFromSequence"
         if op_type == "If" or (op_type == "Scan" and self._opset < 9):
             return False
         nested = models.nested(call.node)
