@@ -285,7 +285,6 @@ def test_what_a_trace_cannot_hold_is_handed_back_with_one_warning(function, reas
     assert reason in message and not programs
 
 
-@pytest.mark.filterwarnings("ignore:tinyconv")
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_size_from_the_data_inside_one_op(dynamic):
     def step(x):
@@ -293,7 +292,7 @@ def test_a_size_from_the_data_inside_one_op(dynamic):
         return (x.repeat_interleave(repeats, 0, output_size=2 * x.shape[0]) + 1,)
 
     fast = torch.compile(step, backend="tinyconv", dynamic=dynamic)
-    assert_same_meaning(step, *(lambda n=n: [torch.randn(n, 4)] for n in (6, 6)), fast=fast)
+    caught(lambda: assert_same_meaning(step, lambda: [torch.randn(6, 4)], fast=fast))
 
 
 @torch.no_grad()
