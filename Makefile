@@ -86,6 +86,7 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/race.py layers
 	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/streams.py
+	$(BIN)/python benchmarks/detectors.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/narrow.py int8
 	$(BIN)/python benchmarks/narrow.py bfloat16

@@ -158,3 +158,11 @@ def test_a_scan_is_one_cuda_graph(monkeypatch):
     assert_close(result, recurrence_of(xs))
     seconds, _ = driver.resident(program).time_kernels([xs], program.backend.admit((3, 2, 4)))
     assert max(seconds) == pytest.approx(3e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.device
+def test_a_stream_carries_a_scans_state(compile_cuda):
+    stream, xs = compile_cuda(recurrent()).stream("t"), normal(7, 2, 4)
+    chunks = [stream.push(xs[start:end]) for start, end in [(0, 3), (3, 3), (3, 5), (5, 7)]]
+    assert_close(np.concatenate(chunks), recurrence_of(xs))
