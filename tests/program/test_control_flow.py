@@ -168,6 +168,38 @@ def test_constants_take_the_dtypes_that_they_meet_and_need_no_operand_beside_the
         assert_close(result, np.array(want), 1e-15)
 
 
+def test_a_loop_may_test_a_size_that_is_fixed_at_first():
+    def model(x, y):
+        return tc.while_loop(lambda s: s.shape[0] < 9, lambda s: tc.concat([s, s]), x), y
+
+    x = normal(3)
+    assert_close(tc.compile(graph_of(model, (3,), ("n",)))(x, x)[0], np.tile(x, 4))
+
+
+def test_a_constant_index_is_wrong_only_in_a_branch_that_runs():
+    def model(x):
+        table, at = x.graph.constant(normal(4)), x.graph.constant(9, "int64")
+        return tc.cond(x > 0, lambda: table[at], lambda: x)
+
+    program = tc.compile(graph_of(model, ()))
+    assert program(-2) == -2
+    with pytest.raises(tc.InputError, match="out of range"):
+        program(2)
+
+
+def test_a_nan_offset_and_a_negative_scatter_do_not_pass_unseen():
+    def model(x, offset):
+        noise = tc.rand(x.graph, (tc.sum(x > 0), 2))
+        at = tc.cast(x, "int64")
+        return tc.deform_conv(x, offset, normal(1, 1, 1)), tc.scatter_add(x, 2, at, x), noise
+
+    program = tc.compile(graph_of(model, (1, 1, 3), (1, 1, 3)))
+    moved, _, noise = program([[[0, 1, 2]]], [[[0.5, np.nan, np.inf]]])
+    assert np.isnan(moved).tolist() == [[[False, True, False]]] and noise.shape == (2, 2)
+    with pytest.raises(tc.InputError, match="out of range"):
+        program([[[0, -1, 2]]], [[[0, 0, 0]]])
+
+
 def test_orders_and_indices_come_in_torchs_forms():
     def model(x, lib=tc):
         best, order = lib.topk(x, 2, 0, False, True), lib.sort(x, stable=True)
@@ -205,6 +237,8 @@ def test_a_call_puts_one_graph_inside_another():
         (lambda x: tc.scan(lambda s, y: (s, None), x, (x, x[1:])), "must have 3 steps"),
         (lambda x: tc.while_loop(lambda i: i < 3, lambda i: i + 1, 0), "must be a value"),
         (lambda x: tc.cond(count_of(x > 0) == 0, abs, abs, x), "Python's False"),
+        (lambda x: tc.while_loop(lambda s: s.shape[0] != 1, lambda s: s[1:], x), "Python's True"),
+        (lambda x: tc.sum(x, tc.argmax(x)), "must be an integer"),
         (lambda x: tc.measure(x[0]), "must be one integer"),
     ],
 )

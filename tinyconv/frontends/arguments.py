@@ -36,7 +36,7 @@ def choice(what: str, value: object, options: Sequence[Word]) -> Word:
 
 def _unwrapped(value: Any) -> Any:
     """Returns the Python number in an array or tensor with no axes, and anything else as it is."""
-    return value.item() if getattr(value, "ndim", None) == 0 else value
+    return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
 
 
 def integer(what: str, value: Any, least: int | None = None) -> int:

@@ -22,6 +22,8 @@ def test_only_long_programs_pay_for_it(rng):
         )
 
     assert is_long(10**6) and not is_long(10**3)
+    tiny_steps = graph_of(lambda x: tc.scan(lambda s, y: (s + y, None), 0, x)[0], (10**8,))
+    assert work_of(tc.compile(tiny_steps).ir()) > executable.LONG_CALL
 
 
 @pytest.fixture

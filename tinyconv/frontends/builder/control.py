@@ -110,8 +110,11 @@ def while_loop(
     graph = graph_of("while_loop", state, test, body)
     literals, nesting = Literals(graph), Nesting(state)
 
+    tested: list[Operand] = []
+
     def flag_for(states: Sequence[Value]) -> Value:
-        return as_flag(graph, call_on(test, nesting.filled(states)))
+        tested.append(call_on(test, nesting.filled(states)))
+        return _flag(graph, tested[-1])
 
     def trace(inputs: list[Value]) -> list[Value]:
         returned = Nesting(call_on(body, nesting.filled(inputs)))
@@ -120,7 +123,10 @@ def while_loop(
 
     def build() -> Any:
         first = literals.first(nesting.leaves)
-        return nesting.filled(add_while(flag_for(first), trace, first, name))
+        last = add_while(flag_for(first), trace, first, name)
+        # A state's size may be a plain number until the last trace, once it is seen to change.
+        _check_is_no_equality(graph, tested[-1])
+        return nesting.filled(last)
 
     return literals.settled(build)
 
@@ -195,13 +201,21 @@ def add_while(
 
 def as_flag(graph: Graph, predicate: Operand) -> Value:
     """Returns a condition as a boolean with no axes. It may be a comparison of dynamic sizes."""
-    if isinstance(predicate, Constraint):
-        predicate = graph.constant(holds(predicate.slack), "int64")
-    elif isinstance(predicate, bool) and (graph._given_sizes or graph._late_sizes):
+    _check_is_no_equality(graph, predicate)
+    return _flag(graph, predicate)
+
+
+def _check_is_no_equality(graph: Graph, predicate: Operand) -> None:
+    if isinstance(predicate, bool) and (graph._given_sizes or graph._late_sizes):
         raise GraphError(
             f"a condition is Python's {predicate}, as `==` and `!=` on a dynamic size always are; "
             "compare with < or >, or use Python's `if` for what is known already"
         )
+
+
+def _flag(graph: Graph, predicate: Operand) -> Value:
+    if isinstance(predicate, Constraint):
+        predicate = graph.constant(holds(predicate.slack), "int64")
     (flag,) = as_values(graph, [predicate])
     if flag.node.type.size != 1:
         raise GraphError(f"a condition has shape {flag.shape}; it must be one element")

@@ -11,7 +11,7 @@ from typing import Any
 from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
-from tinyconv.frontends.builder import functions, logic, reducing, running, shapes, sorting
+from tinyconv.frontends.builder import functions, logic, reducing, running, shapes, sizes, sorting
 from tinyconv.frontends.builder.gathering import gather_axes
 from tinyconv.frontends.builder.graph import BuildStep, Graph, Operand, Value
 from tinyconv.frontends.builder.operands import building
@@ -49,7 +49,7 @@ def _float_dtype(dtype: Any) -> DType:
 
 
 def _bits(step: BuildStep, size: Ints, count: int) -> Value:
-    op = ops.RandomBits(arguments.sizes("size", size, 0), count)
+    op = ops.RandomBits(sizes.as_sizes(step.graph, "size", size, 0), count)
     return step.add(op, new_key(step.graph), part="bits")
 
 

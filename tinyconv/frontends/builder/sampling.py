@@ -180,7 +180,7 @@ def _sample_windows(step: BuildStep, x: Value, positions: list[Value], mask: Val
         lower = logic.floor(position)
         pixel = lower + is_upper
         pixels.append(functions.cast(pixel, "int64"))
-        masks.append((pixel >= 0) & (pixel < extent))
+        masks.append(~((pixel < 0) | (pixel >= extent)))  # So a NaN offset gives NaN.
         weights.append(functions.where(is_upper, position - lower, 1 - (position - lower)))
     if mask is not None:
         weights[0] *= shapes.reshape(mask, table)

@@ -120,10 +120,10 @@ def scatter(x: Operand, dim: int, index: Any, src: Operand, *, name: str | None 
     """Returns a copy of x with `src` at the positions `index` of the axis `dim`.
 
     For `dim=1`, `result[i, index[i, j]]` is `src[i, j]`. Of several writes to one element, the last
-    wins. `src` may be a number.
+    wins. `src` may be a number. As in torch, a negative index is out of range.
     """
     with building("scatter", name, x=keys.in_graph_of(index, x), src=src) as (step, (x, src)):
-        return step.finish(scatter_along(x, dim, index, src))
+        return step.finish(scatter_along(x, dim, index, src, wraps=False))
 
 
 def scatter_add(
@@ -131,7 +131,7 @@ def scatter_add(
 ) -> Value:
     """Does what `scatter` does, but adds each element of `src` to what is there."""
     with building("scatter_add", name, x=keys.in_graph_of(index, x), src=src) as (step, (x, src)):
-        return step.finish(scatter_along(x, dim, index, src, "add"))
+        return step.finish(scatter_along(x, dim, index, src, "add", wraps=False))
 
 
 def scatter_reduce(
@@ -150,7 +150,7 @@ def scatter_reduce(
     """
     operands = {"x": keys.in_graph_of(index, x), "src": src}
     with building("scatter_reduce", name, **operands) as (step, (x, src)):
-        return step.finish(reduce_along(x, dim, index, src, reduce, include_self))
+        return step.finish(reduce_along(x, dim, index, src, reduce, include_self, wraps=False))
 
 
 def index_copy(
@@ -159,7 +159,7 @@ def index_copy(
     """Returns a copy of x with the slices of `source` at the positions `index` along `dim`."""
     with building("index_copy", name, x=keys.in_graph_of(index, x), src=source) as (step, (x, src)):
         dim = arguments.axis(dim, x.ndim)
-        return step.finish(scatter_axes(x, {dim: index}, dim, src))
+        return step.finish(scatter_axes(x, {dim: index}, dim, src, wraps=False))
 
 
 def index_add(
@@ -168,4 +168,4 @@ def index_add(
     """Does what `index_copy` does, but adds each slice to what is there."""
     with building("index_add", name, x=keys.in_graph_of(index, x), src=source) as (step, (x, src)):
         dim = arguments.axis(dim, x.ndim)
-        return step.finish(scatter_axes(x, {dim: index}, dim, src, "add"))
+        return step.finish(scatter_axes(x, {dim: index}, dim, src, "add", wraps=False))

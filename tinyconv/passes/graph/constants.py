@@ -26,6 +26,7 @@ from typing import TypeGuard
 
 import numpy as np
 
+from tinyconv.errors import InputError
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import gathers
@@ -115,6 +116,8 @@ def fold_lazily(rewriter: Rewriter, node: Node) -> Node | None:
     if len(arrays) < len(operands) or not node.op.has_formula:
         return None
     formula = node.op.formula_for(*(x.type for x in operands))
+    if rewriter.old.is_region and any(load.checked for load in gathers(formula.value)):
+        return None  # Its index may be one that `fold_constants` found out of range.
     by_role = dict(zip(node.op.operand_names(len(arrays)), arrays, strict=True))
     # `algorithm` tells reports how a kernel computes the node, and no kernel computes a constant.
     return replace(node, op=LazyConstant(LazyArray(formula, by_role)), inputs=(), algorithm="")
@@ -187,7 +190,12 @@ def _fold_all(network: Network, fold_node: Rule) -> Network:
         is_large = isinstance(node.op, ops.Expand) and size_hint(node.type.size) > LARGEST_BROADCAST
         if is_large and node.name not in parts_of_weights:
             return None
-        return fold_node(rewriter, node)
+        try:
+            return fold_node(rewriter, node)
+        except InputError:
+            if not network.is_region:
+                raise
+            return None  # A bad index is an error only in a call that enters the region.
 
     return rewrite(network, rule)
 

@@ -44,6 +44,7 @@ KERNELS_FOR_A_HELPER = 5  # Fewer do not repay the start of a process.
 MOST_HELPERS = 7
 UNNAMED = "unnamed.kernel"  # what every kernel is called while its text is hashed
 ACCESSES_PER_STREAMED_BYTE = 2  # A byte to or from memory takes as long as this many.
+ACCESSES_PER_CALL = 128  # So does a kernel's call, with the copies that a loop makes around it.
 
 
 def work_of(module: Module) -> int:
@@ -51,7 +52,7 @@ def work_of(module: Module) -> int:
     of_kernels = {kernel.name: count_accesses(kernel.body) for kernel in module.kernels}
     accesses = streamed = 0
     for call, times in expected_calls(module.steps):
-        accesses += times * of_kernels[call.kernel]
+        accesses += times * (of_kernels[call.kernel] + ACCESSES_PER_CALL)
         streamed += times * sum(size_hint(module.slots[x].buffer.bytes) for x in call.arguments)
     return max(accesses, ACCESSES_PER_STREAMED_BYTE * streamed)
 
