@@ -242,6 +242,62 @@ def test_sequences_serve_a_loop():
             program(normal(2, 3), np.array(k))
 
 
+@pytest.mark.parametrize("item", ["row", pytest.param("head", marks=pytest.mark.slow)])
+def test_a_list_grows_in_a_branch_and_in_an_inner_loop(item):
+    model = parsed(
+        "float[n, 3] x",
+        "picked, repeated, count",
+        f"""steps = Shape <end = 1> (x)
+        m = Squeeze(steps)
+        empty = SequenceEmpty()
+        begun = SequenceConstruct(pair)
+        some, many = Loop(m, yes, empty, {"empty" if item == "row" else "begun"}) <
+            body = b (int64 i, bool go, a, b) => (more, a2, b2) {{
+                more = Identity(go)
+                row = Gather(x, i)
+                end = Unsqueeze(i, first)
+                head = Slice(row, first, end)
+                lead = Gather(row, zero)
+                is_kept = Greater(lead, nought)
+                a2 = If(is_kept) <else_branch = e () => (same) {{ same = Identity(a) }},
+                    then_branch = t () => (longer) {{ longer = SequenceInsert(a, {item}) }}>
+                b2 = Loop(i, yes, b) <body = c (int64 j, bool on, c) => (still, c2) {{
+                    still = Identity(on)
+                    c2 = SequenceInsert(c, {item})
+                }}>
+            }}>
+        picked = ConcatFromSequence <axis = 0> (some)
+        repeated = ConcatFromSequence <axis = 0> (many)
+        count = SequenceLength(some)""",
+        "float[2] pair = {1, 2}",
+    )
+    signs = np.float32([[1], [-1], [1], [1], [-1]])
+    check(model, [np.abs(normal(5, 3)) * signs], [np.abs(normal(2, 3))])
+
+
+@pytest.mark.slow
+def test_imported_control_flow_works_with_the_tools():
+    model = parsed(
+        "int64 m, float[1, 2, 6] x",
+        "y, rows",
+        """y, rows = Loop(m, yes, x) <body = b (int64 i, bool go, v) => (more, w, top)
+            <float[2, 2, 1] weight = {0.5, -0.25, 1, 0.75}> {
+            u = Conv(v, weight)
+            top = ReduceMax <keepdims = 0> (u)
+            more = Greater(top, nought)
+            is_large = Greater(top, half)
+            w = If(is_large) <then_branch = t () => (a) { a = Slice(u, second, end, any) },
+                              else_branch = e () => (b) { b = Identity(u) }>
+        }>""",
+        "int64[1] end = {99}",
+    )
+    arrays = np.array(4), normal(1, 2, 6)
+    program = check(model, arrays)
+    assert tc.compare(program, *arrays).ok
+    assert "u" in {layer for kernel in program.profile(*arrays).kernels for layer in kernel.layers}
+    assert repr(tc.parse(repr(program.graph))) == repr(program.graph)
+
+
 def test_a_list_of_fixed_length_may_hold_any_shapes():
     model = parsed(
         "float[7] x",
@@ -344,6 +400,7 @@ def test_every_shape_may_come_from_the_data():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_a_resize_takes_its_sizes_or_scales_from_the_data(mode):
     model = parsed(

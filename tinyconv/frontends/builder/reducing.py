@@ -17,6 +17,7 @@ from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder import functions, logic, shapes
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import building
+from tinyconv.frontends.builder.sizes import arange
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, real
 from tinyconv.ir.sizes import can_prove, is_dynamic
@@ -186,7 +187,7 @@ def argmax(
             is_largest |= logic.ne(x, x)  # The maximum is NaN if any element is, and equals none.
         # Number the positions from `count` down to 1, so that the first has the highest number.
         dtype: DType = "int32" if can_prove(count < 2**31) else "int64"
-        countdown = shapes.arange(step.graph, count, 0, -1, dtype)
+        countdown = arange(count, 0, -1, dtype, graph=step.graph)
         countdown = shapes.reshape(countdown, (count,) + (1,) * (x.ndim - 1 - dim))
         highest = amax(functions.where(is_largest, countdown, 0), dim, keepdim)
         return step.finish(count - functions.as_dtype(highest, "int64"))

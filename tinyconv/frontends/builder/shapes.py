@@ -14,9 +14,9 @@ from tinyconv.errors import GraphError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder.broadcasting import expand_op
-from tinyconv.frontends.builder.graph import BuildStep, Graph, Operand, Value
+from tinyconv.frontends.builder.graph import Graph, Operand, Value
 from tinyconv.frontends.builder.operands import building, check_graph, promote
-from tinyconv.frontends.builder.sizes import Sizes, as_sizes, slice_range
+from tinyconv.frontends.builder.sizes import Sizes, arange, as_sizes, slice_range
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, nearest_integer
 from tinyconv.ir.ops.requirements import equal
@@ -318,17 +318,9 @@ def roll(x: Value, shifts: Sizes, dims: Ints = ()) -> Value:
     return x
 
 
-def arange(graph: Graph, start: int, end: int, step: int, dtype: DType) -> Value:
-    """Returns `range(start, end, step)` as a vector. The bounds may be dynamic sizes."""
-    extent = end - start if step > 0 else start - end
-    count = larger(ceil_div(extent, abs(step)), 0)
-    with BuildStep(graph, "arange", None).atomically() as build_step:
-        return build_step.add(ops.Arange(start, step, count, dtype))
-
-
 def iota(graph: Graph, count: int, dtype: DType = "int64") -> Value:
     """Returns the vector 0, 1, ..., `count` - 1."""
-    return arange(graph, 0, count, 1, dtype)
+    return arange(count, dtype=dtype, graph=graph)
 
 
 cat = concat  # torch's name

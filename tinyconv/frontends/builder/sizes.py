@@ -198,9 +198,9 @@ def _count_of_steps(start: Any, end: Any, step: Any) -> Any:
     if isinstance(step, Value):
         # A step of 0 gives -1, which no call takes for a size.
         is_zero = arithmetic("eq", step, 0)
-        count = arithmetic("maximum", -((start - end) // (step + is_zero)), 0)
-        return count - (count + 1) * is_zero
-    extent = end - start if step > 0 else start - end
+        steps = arithmetic("maximum", -((start - end) // (step + is_zero)), 0)
+        return steps - (steps + 1) * is_zero
+    extent: Any = end - start if step > 0 else start - end
     count = extent if abs(step) == 1 else ceil_div(extent, abs(step))
     return arithmetic("maximum", count, 0) if isinstance(count, Value) else larger(count, 0)
 

@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 
 from tinyconv.errors import GraphError, UnsupportedError
-from tinyconv.frontends.builder import shapes
 from tinyconv.frontends.builder.channels import DynamicChannelsError
 from tinyconv.frontends.builder.control import add_cond, as_flag
 from tinyconv.frontends.builder.elements import MOST_ELEMENTS
 from tinyconv.frontends.builder.graph import Checkpoint, Graph, Value
 from tinyconv.frontends.builder.sizes import hint_of
 from tinyconv.frontends.onnx.call import OnnxCall, converts
-from tinyconv.frontends.onnx.containers import Joined, Stacked, rows_of
+from tinyconv.frontends.onnx.containers import SEQUENCES, Form, zeros
 from tinyconv.frontends.onnx.size_arithmetic import as_data, has_sizes, model_dtype, selected
 from tinyconv.ir.binding import names_in
 
@@ -29,6 +28,10 @@ BRANCHES = {True: "then_branch", False: "else_branch"}
 
 class _UnlikeError(UnsupportedError):
     """Says that no `Cond` can give the results of both branches."""
+
+
+class _NewFormError(Exception):
+    """Says that the first branch must be traced again, to give a sequence in another form."""
 
 
 class _InvalidBranchError(GraphError):
@@ -53,7 +56,7 @@ def _if(call: OnnxCall) -> list[Any]:
     is_true = call.guesses.branch(call.node.output[0], bool(hint_of(call.graph, test)))
     problem = f"it gives another rank at these sizes, and only its {BRANCHES[is_true]} is imported"
     if not names_in(test).isdisjoint(call.graph._late_sizes):
-        return _cond(call, is_true, problem)  # Its flag keeps what measures those sizes alive.
+        return _cond(call, {}, is_true, problem)  # Its flag keeps those sizes measured.
     call.graph.require(
         test >= 1 if is_true else test <= 0,
         f"If {call.layer!r}: {problem}; give from_onnx the sizes with shapes=",
@@ -73,19 +76,27 @@ def _branch(call: OnnxCall, is_true: bool) -> list[Any]:
 
 def _both_branches(call: OnnxCall) -> list[Any]:
     """Adds the `Cond`. A branch that is invalid at these shapes fails only when it is taken."""
-    start = Checkpoint(call.graph)
-    try:
-        return _cond(call)
-    except _InvalidBranchError as invalid:
-        start.restore()
-        return _cond(call, first=not invalid.is_true, problem=str(invalid))
-    except _UnlikeError:
-        start.restore()
-        raise
+    start, forms = Checkpoint(call.graph), dict[int, Form]()
+    while True:
+        try:
+            return _cond(call, forms)
+        except _NewFormError:
+            start.restore()
+        except _InvalidBranchError as invalid:
+            start.restore()
+            return _cond(call, {}, first=not invalid.is_true, problem=str(invalid))
+        except _UnlikeError:
+            start.restore()
+            raise
 
 
-def _cond(call: OnnxCall, first: bool = True, problem: str | None = None) -> list[Any]:
-    """Adds a `Cond` of the branch `first`, and of the other branch or else a check that fails."""
+def _cond(
+    call: OnnxCall, forms: dict[int, Form], first: bool = True, problem: str | None = None
+) -> list[Any]:
+    """Adds a `Cond` of the branch `first`, and of the other branch or else a check that fails.
+
+    It keeps in `forms` that of each result which is a sequence of dynamic length.
+    """
     graph = call.graph
     outer_sizes = graph._given_sizes | graph._late_sizes
     sides: list[list[Any]] = []
@@ -98,8 +109,10 @@ def _cond(call: OnnxCall, first: bool = True, problem: str | None = None) -> lis
             if problem or isinstance(error, DynamicChannelsError):
                 raise
             raise _InvalidBranchError(is_true, error) from error
-        _check_alike(sides[0], sides[-1])
-        return [value for result in sides[-1] for value in _values_in(graph, result)]
+        if _improve_forms(forms, sides, outer_sizes) and len(sides) == 2:
+            raise _NewFormError
+        results = enumerate(sides[-1])
+        return [x for n, result in results for x in _values_in(graph, result, forms.get(n))]
 
     def one(_: list[Value]) -> list[Value]:
         values.extend(trace(first))
@@ -113,46 +126,55 @@ def _cond(call: OnnxCall, first: bool = True, problem: str | None = None) -> lis
 
     flag = as_flag(graph, as_data(graph, call[0]))
     picked = iter(add_cond(flag if first else ~flag, one, other, call.layer))
-    results = [_with_values(result, picked) for result in sides[0]]
+    results = [_with_values(result, forms.get(n), picked) for n, result in enumerate(sides[0])]
     if has_sizes(call[0]) and problem is None:
         # Sizes that a test of sizes picks stay symbolic.
-        for number, pair in enumerate(zip(*sides, strict=True)):
-            if _are_sizes(*pair, outer_sizes):
-                results[number] = selected(call[0].reshape(()), *pair)
+        for number, (then, otherwise) in enumerate(zip(*sides, strict=True)):
+            if _are_sizes(then, otherwise, outer_sizes):
+                results[number] = selected(call[0].reshape(()), then, otherwise)
     return results
+
+
+def _improve_forms(forms: dict[int, Form], sides: list[list[Any]], outer_sizes: set[str]) -> bool:
+    """Checks that the sides so far are alike, and tells whether a sequence needs a new form."""
+    before = dict(forms)
+    for number, results in enumerate(zip(*sides, strict=True)):
+        kinds = list(dict.fromkeys(map(_kind, results)))
+        if len(kinds) > 1:
+            raise _UnlikeError(
+                f"its branches give {' and '.join(kinds)}; "
+                "fix the input that it tests with values={name: value}"
+            )
+        if not isinstance(results[0], SEQUENCES):
+            continue
+        if all(isinstance(x, list) and len(x) == len(results[0]) for x in results):
+            continue
+        for form in filter(None, (Form.of(x, outer_sizes) for x in results)):
+            if form.improves_on(forms.get(number)):
+                forms[number] = form
+    return forms != before
 
 
 def _kind(result: Any) -> str:
     """Describes what both branches must agree on."""
     if result is None:
         return "an empty optional"
-    if isinstance(result, list):
-        return f"a sequence of [{', '.join(map(_kind, result))}]"
-    if isinstance(result, Stacked | Joined):
-        return "a sequence of dynamic length"
+    if isinstance(result, SEQUENCES):
+        return "a sequence"
     return f"{model_dtype(result)} of rank {result.ndim}"
 
 
-def _check_alike(first: list[Any], second: list[Any]) -> None:
-    for one, other in zip(map(_kind, first), map(_kind, second), strict=True):
-        if one != other:
-            raise _UnlikeError(
-                f"its branches give {one} and {other}; "
-                "fix the input that it tests with values={name: value}"
-            )
-
-
-def _values_in(graph: Graph, result: Any) -> list[Value]:
-    if isinstance(result, Stacked | Joined):
-        return [rows_of(graph, result)]
+def _values_in(graph: Graph, result: Any, form: Form | None) -> list[Value]:
+    if form:
+        return form.values(graph, result)
     items = [] if result is None else result if isinstance(result, list) else [result]
     return [as_data(graph, item) for item in items]
 
 
-def _with_values(result: Any, values: Iterator[Value]) -> Any:
+def _with_values(result: Any, form: Form | None, values: Iterator[Value]) -> Any:
     """Undoes `_values_in`, with other values."""
-    if isinstance(result, Stacked | Joined):
-        return Stacked(next(values))
+    if form:
+        return form.sequence(values)
     if isinstance(result, list):
         return [next(values) for _ in result]
     return None if result is None else next(values)
@@ -160,7 +182,7 @@ def _with_values(result: Any, values: Iterator[Value]) -> Any:
 
 def _zeros_like(x: Value, outer_sizes: set[str]) -> Value:
     shape = [size if names_in(size) <= outer_sizes else 0 for size in x.shape]
-    return shapes.expand(x.graph.constant(0, x.dtype), shape)
+    return zeros(x.graph, shape, x.dtype)
 
 
 def _are_sizes(first: Any, second: Any, outer_sizes: set[str]) -> bool:

@@ -7,17 +7,15 @@ loops.py traces the body once for each attempt. A way that turns out not to fit 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import shapes
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.onnx import model as models
-from tinyconv.frontends.onnx.containers import Joined, Stacked, appended, joined, rows_of
+from tinyconv.frontends.onnx.containers import SEQUENCES, Form, Stacked, joined, rows_of, zeros
 from tinyconv.frontends.onnx.movement import concat_without_empties
 from tinyconv.frontends.onnx.protos import GraphProto, NodeProto
 from tinyconv.frontends.onnx.size_arithmetic import as_data
@@ -27,14 +25,11 @@ from tinyconv.ir.types import Shape
 
 
 class CarriedError(Exception):
-    """Says that `carried` must give way to what `remedy` makes."""
+    """Says that `carried` must give way to what `remedy` makes, once the body has been undone."""
 
-    def __init__(
-        self, carried: Carried, remedy: Callable[[], Carried], is_ragged: bool = False
-    ) -> None:
+    def __init__(self, carried: Carried, remedy: Callable[[], Carried]) -> None:
         self.carried = carried
         self.remedy = remedy
-        self.is_ragged = is_ragged  # whether it is a sequence whose items differ in shape
 
 
 class Carried:
@@ -55,7 +50,7 @@ class Carried:
         """Returns what the body is given for it."""
         return self.first
 
-    def next_states(self, states: list[Value], output: Any) -> list[Value]:
+    def next_states(self, output: Any) -> list[Value]:
         return []
 
     def rows(self, output: Any) -> list[Value]:
@@ -66,123 +61,98 @@ class Carried:
         return self.as_input(states)
 
 
-class _State(Carried):
-    """Keeps a tensor, or a sequence's stacked items, as one state.
+class _Tensor(Carried):
+    """Keeps a tensor as one state.
 
     If it starts empty and a Concat along `axis` gives the next, that decides its other axes.
     """
 
     def __init__(self, graph: Graph, first: Any, output: str, axis: int | None = None) -> None:
         super().__init__(graph, first, output)
-        self.is_sequence = isinstance(first, list | Stacked | Joined)
-        self.first_states = [self._value(first)]
-        self.axis = axis if 0 in self.first_states[0].shape else None
-
-    def _value(self, tensor: Any) -> Value:
-        if tensor is None:
-            raise UnsupportedError("it carries an optional that is empty at times")
-        return rows_of(self.graph, tensor) if self.is_sequence else as_data(self.graph, tensor)
+        self.first_states = [as_data(graph, first)]
+        self.axis = axis if 0 in first.shape else None
 
     def as_input(self, states: list[Value]) -> Any:
-        return Stacked(states[0]) if self.is_sequence else states[0]
+        return states[0]
 
-    def next_states(self, states: list[Value], output: Any) -> list[Value]:
-        (state,), following = states, self._value(output)
+    def next_states(self, output: Any) -> list[Value]:
+        graph, following = self.graph, as_data(self.graph, output)
         if self.axis is not None:
             axes = [arguments.axis(self.axis, following.ndim), *self._varying(following)]
-            empty = _emptied(following, axes)
-            raise CarriedError(self, lambda: _State(self.graph, empty(), self.output))
-        if following.ndim != state.ndim:
+            shape = [0 if axis in axes else size for axis, size in enumerate(following.shape)]
+            raise CarriedError(
+                self, lambda: _Tensor(graph, zeros(graph, shape, following.dtype), self.output)
+            )
+        if following.ndim != self.first.ndim:
             raise UnsupportedError(
-                f"a step changes {self.output!r} from {state.shape} to {following.shape}; "
+                f"a step changes {self.output!r} from {self.first.shape} to {following.shape}; "
                 "its rank must stay the same"
             )
         return [following]
 
 
-class _Growing(Carried):
-    """Keeps what steps append to a tensor along `axis`, or else to a sequence, as a stack."""
+class _Sequence(Carried):
+    """Keeps a sequence in some form. Without one, the body gets the first, and so shows which."""
 
-    def __init__(self, graph: Graph, first: Any, piece: str, axis: int | None) -> None:
+    def __init__(self, graph: Graph, first: Any, output: str, form: Form | None = None) -> None:
+        super().__init__(graph, first, output)
+        self.form = form
+        self.first_states = form.values(graph, first) if form else []
+
+    def as_input(self, states: list[Value]) -> Any:
+        return self.form.sequence(iter(states)) if self.form else self.first
+
+    def next_states(self, output: Any) -> list[Value]:
+        if not isinstance(output, SEQUENCES):
+            raise UnsupportedError("it carries an optional that is empty at times")
+        form = Form.of(output, self._outer_sizes) or Form.of(self.first, self._outer_sizes)
+        if form and form.improves_on(self.form):
+            raise CarriedError(self, lambda: _Sequence(self.graph, self.first, self.output, form))
+        return self.form.values(self.graph, output) if self.form else []
+
+
+class _Growing(Carried):
+    """Keeps what steps append to a tensor along `axis`, or else to a sequence, as a stack.
+
+    Pieces of different lengths make no stack. It then gives way to what `general` makes.
+    """
+
+    def __init__(
+        self, graph: Graph, first: Any, piece: str, axis: int | None, general: Callable[[], Carried]
+    ) -> None:
         super().__init__(graph, first, piece)
         self.axis = axis
+        self.general = general
 
     def rows(self, output: Any) -> list[Value]:
         piece = as_data(self.graph, output)
         if self.axis is None:
             # If several of an item's sizes vary, each call checks that its items agree.
-            varying = self._varying(piece)
-            if len(varying) == 1:
-                self._give_way(_Appended, piece, varying[0])
-            return [piece]
-        axis = arguments.axis(self.axis, piece.ndim)
-        if self.first.ndim == piece.ndim and 0 not in _without(self.first.shape, axis):
-            piece = _conformed(piece, self.first.shape, axis)
-        if axis in self._varying(piece):
-            self._give_way(_Concatenated, piece, axis)
+            is_ragged = len(self._varying(piece)) == 1 or not _all_like(self.first, piece)
+        else:
+            axis = arguments.axis(self.axis, piece.ndim)
+            if self.first.ndim == piece.ndim and 0 not in _without(self.first.shape, axis):
+                piece = _conformed(piece, self.first.shape, axis)
+            is_ragged = axis in self._varying(piece)
+        if is_ragged:
+            raise CarriedError(self, self.general)
         return [piece]
-
-    def _give_way(self, kind: type[_Concatenated], piece: Value, axis: int) -> None:
-        empty = _emptied(piece, self._varying(piece))
-        raise CarriedError(
-            self, lambda: kind(self.first, self.output, axis, empty()), is_ragged=self.axis is None
-        )
 
     def result(self, states: list[Value], stacks: Iterator[Value]) -> Any:
         rows = next(stacks)
         if self.axis is not None:
-            return concat_without_empties(
-                self.graph, [self.first, joined(rows, self.axis)], self.axis
-            )
+            parts = [self.first, joined(rows, self.axis)]
+            return concat_without_empties(self.graph, parts, self.axis)
         if isinstance(self.first, list) and not self.first:
             return Stacked(rows)
         return Stacked(shapes.concat([rows_of(self.graph, self.first), rows]))
 
 
-class _Concatenated(Carried):
-    """Keeps a tensor that grows by pieces of different lengths, which each step then copies."""
-
-    def __init__(self, first: Any, piece: str, axis: int, empty: Value) -> None:
-        super().__init__(empty.graph, first, piece)
-        self.axis = axis
-        self.first_states = self._start(empty)
-
-    def _start(self, empty: Value) -> list[Value]:
-        return [empty if 0 in self.first.shape else as_data(self.graph, self.first)]
-
-    def as_input(self, states: list[Value]) -> Any:
-        return states[0]
-
-    def next_states(self, states: list[Value], output: Any) -> list[Value]:
-        return [shapes.concat([states[0], as_data(self.graph, output)], self.axis)]
-
-
-class _Appended(_Concatenated):
-    """Does the same for a sequence, and keeps each item's length too."""
-
-    def _start(self, empty: Value) -> list[Value]:
-        graph, first, axis = self.graph, self.first, self.axis
-        if isinstance(first, list):
-            start = Joined(empty, axis, graph.constant(np.zeros(0), "int64"))
-            first = reduce(appended, (as_data(graph, item) for item in first), start)
-        elif not isinstance(first, Joined) or first.axis != axis:
-            rows = rows_of(graph, first)
-            lengths = shapes.expand(graph.constant(rows.shape[axis + 1], "int64"), rows.shape[:1])
-            first = Joined(joined(rows, axis), axis, lengths)
-        return [first.whole, first.lengths]
-
-    def as_input(self, states: list[Value]) -> Any:
-        return Joined(states[0], self.axis, states[1])
-
-    def next_states(self, states: list[Value], output: Any) -> list[Value]:
-        sequence = appended(self.as_input(states), as_data(self.graph, output))
-        return [sequence.whole, sequence.lengths]
-
-
-def _emptied(x: Value, axes: Sequence[int]) -> Callable[[], Value]:
-    """Returns what makes a value like x, but empty on these axes, once the body is undone."""
-    shape = [0 if axis in axes else size for axis, size in enumerate(x.shape)]
-    return lambda: shapes.expand(x.graph.constant(0, x.dtype), shape)
+def _all_like(sequence: Any, item: Value) -> bool:
+    """Tells whether a sequence's items are known to have the shape of one more."""
+    if isinstance(sequence, list):
+        return all(earlier.shape == item.shape for earlier in sequence)
+    return isinstance(sequence, Stacked) and sequence.rows.shape[1:] == item.shape
 
 
 def _without(shape: Shape, axis: int) -> Shape:
@@ -220,10 +190,17 @@ def carried_values(graph: Graph, body: GraphProto, firsts: Sequence[Any]) -> lis
         source = models.source_of(body, after)
         join = joins.get(source)
         axis = join.attribute[0].i if join and join.attribute else None
+        general = partial(_as_states, graph, first, after, axis)
         if source == body.input[2 + number].name:
             carried.append(Carried(graph, first, after))
         elif join and _only_appends(body, number, join):
-            carried.append(_Growing(graph, first, join.input[1], axis))
+            carried.append(_Growing(graph, first, join.input[1], axis, general))
         else:
-            carried.append(_State(graph, first, after, axis))
+            carried.append(general())
     return carried
+
+
+def _as_states(graph: Graph, first: Any, output: str, axis: int | None) -> Carried:
+    if isinstance(first, SEQUENCES):
+        return _Sequence(graph, first, output)
+    return _Tensor(graph, first, output, axis)

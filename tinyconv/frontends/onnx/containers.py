@@ -9,10 +9,11 @@ An optional is its element, or None. A sequence is one of three things:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +24,9 @@ from tinyconv.frontends.builder.control import add_scan, moved
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.frontends.onnx.size_arithmetic import as_data, has_sizes, model_dtype, size_tensor
+from tinyconv.ir.binding import names_in
 from tinyconv.ir.sizes import is_dynamic
+from tinyconv.ir.types import Shape
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,69 @@ class Joined:
     whole: Value
     axis: int
     lengths: Value
+
+
+SEQUENCES = (list, Stacked, Joined)
+
+
+class Form(NamedTuple):
+    """Says which values hold a sequence that leaves a branch, or that a loop carries."""
+
+    item: Shape  # with 0 for a size that varies
+    dtype: Any
+    axis: int | None  # on which the items differ, if on just one
+
+    @staticmethod
+    def of(sequence: Any, outer_sizes: set[str]) -> Form | None:
+        """Returns the form that suits a sequence, or None for an empty list.
+
+        A size varies if items differ in it, or if it is not made of `outer_sizes`.
+        """
+        if isinstance(sequence, Stacked):
+            sample, items = sequence.rows, [sequence.rows.shape[1:]]
+        elif isinstance(sequence, Joined):
+            sample, items = sequence.whole, [sequence.whole.shape]
+        elif sequence:
+            sample, items = sequence[0], [item.shape for item in sequence]
+        else:
+            return None
+        if len(set(map(len, items))) > 1:
+            raise UnsupportedError("a sequence whose length varies has items of different ranks")
+        axes = enumerate(zip(*items, strict=True))
+        varying = {axis for axis, n in axes if len(set(n)) > 1 or names_in(n) - outer_sizes}
+        axis = min(varying) if len(varying) == 1 else None
+        axis = sequence.axis if isinstance(sequence, Joined) else axis
+        item = tuple(0 if n == axis or n in varying else size for n, size in enumerate(items[0]))
+        return Form(item, model_dtype(sample), axis)
+
+    def improves_on(self, other: Form | None) -> bool:
+        return other is None or (other.axis is None and self.axis is not None)
+
+    def values(self, graph: Graph, sequence: Any) -> list[Value]:
+        """Returns the values that hold a sequence in this form."""
+        is_list, axis = isinstance(sequence, list), self.axis
+        if axis is None:
+            if is_list and not sequence:
+                return [zeros(graph, (0, *self.item), self.dtype)]
+            return [rows_of(graph, sequence)]
+        if is_list:
+            start = Joined(zeros(graph, self.item, self.dtype), axis, zeros(graph, (0,), "int64"))
+            sequence = reduce(_appended, (as_data(graph, item) for item in sequence), start)
+        elif not isinstance(sequence, Joined) or sequence.axis != axis:
+            rows = rows_of(graph, sequence)
+            lengths = shapes.expand(graph.constant(rows.shape[axis + 1], "int64"), rows.shape[:1])
+            sequence = Joined(joined(rows, axis), axis, lengths)
+        return [sequence.whole, sequence.lengths]
+
+    def sequence(self, values: Iterator[Value]) -> Stacked | Joined:
+        """Undoes `values`, with the next one or two."""
+        if self.axis is None:
+            return Stacked(next(values))
+        return Joined(next(values), self.axis, next(values))
+
+
+def zeros(graph: Graph, shape: Sequence[int], dtype: Any) -> Value:
+    return shapes.expand(graph.constant(0, dtype), shape)
 
 
 def varies(tensor: Any) -> bool:
@@ -59,7 +125,7 @@ def rows_of(graph: Graph, sequence: Any) -> Value:
         parted = (*whole.shape[:axis], *lengths.shape, longest, *whole.shape[axis + 1 :])
         return moved(shapes.reshape(whole, parted), axis, 0)
     if not sequence:
-        raise UnsupportedError("a sequence that starts empty may only be appended to")
+        raise UnsupportedError("it needs the items of an empty sequence")
     items = [as_data(graph, item) for item in sequence]
     try:
         return shapes.stack(items)
@@ -72,7 +138,7 @@ def rows_of(graph: Graph, sequence: Any) -> Value:
 
 
 def _sequence(call: OnnxCall, position: int = 0) -> Any:
-    if not isinstance(call[position], list | Stacked | Joined):
+    if not isinstance(call[position], SEQUENCES):
         raise GraphError("its operand is not a sequence")
     return call[position]
 
@@ -125,13 +191,14 @@ def _insert(call: OnnxCall) -> list[Any]:
     if _is_fixed(sequence, position):
         return [[*sequence[:position], call[1], *sequence[position:]]]
     if isinstance(sequence, Joined) and call[2] is None:
-        return [appended(sequence, as_data(call.graph, call[1]))]
-    rows, row = rows_of(call.graph, sequence), rows_of(call.graph, [call[1]])
+        return [_appended(sequence, as_data(call.graph, call[1]))]
+    row = rows_of(call.graph, [call[1]])
+    rows = row[:0] if _length(sequence) == 0 else rows_of(call.graph, sequence)
     parts = [rows, row] if call[2] is None else [rows[:position], row, rows[position:]]
     return [Stacked(shapes.concat(parts))]
 
 
-def appended(sequence: Joined, item: Value) -> Joined:
+def _appended(sequence: Joined, item: Value) -> Joined:
     """Returns a sequence with one more item at its end."""
     length = item.graph.constant(item.shape[sequence.axis], "int64")
     lengths = shapes.concat([sequence.lengths, shapes.reshape(length, 1)])
@@ -203,7 +270,7 @@ def joined(rows: Value, axis: int) -> Value:
 def _map(call: OnnxCall) -> list[Any]:
     """Converts SequenceMap: as a copy of its body for each item of a list, and else as a scan."""
     body, graph = call.need("body"), call.graph
-    mapped = [n for n, x in enumerate(call.inputs) if isinstance(x, list | Stacked | Joined)]
+    mapped = [n for n, x in enumerate(call.inputs) if isinstance(x, SEQUENCES)]
 
     def step(items: list[Any]) -> list[Any]:
         given = dict(zip(mapped, items, strict=True))

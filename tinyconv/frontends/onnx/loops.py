@@ -33,26 +33,29 @@ MOST_UNROLLED = 64  # steps
 @converts("Loop")
 def _loop(call: OnnxCall) -> list[Any]:
     body: GraphProto = call.need("body")
-    carried = carried_values(call.graph, body, call.inputs[2:])
     count, is_counted = _trip_count(call), _keeps_going(call, body)
     steps = _steps(call, count) if is_counted and count is not None else None
-    can_unroll = type(steps) is int and 0 < steps <= MOST_UNROLLED
+    start = Checkpoint(call.graph)
+    try:
+        return _as_region(call, body, count, steps)
+    except UnsupportedError:
+        if type(steps) is not int or not 0 < steps <= MOST_UNROLLED:
+            raise
+    # Copies of the body may change ranks, and may index a list of tensors that differ.
+    start.restore()
+    return _unrolled(call, body, steps)
+
+
+def _as_region(call: OnnxCall, body: GraphProto, count: Any, steps: int | None) -> list[Any]:
+    """Adds the loop, and starts over whenever a carried value needs a more general form."""
+    carried = carried_values(call.graph, body, call.inputs[2:])
     while True:
         start = Checkpoint(call.graph)
         try:
-            return _as_region(call, body, carried, count, steps)
+            return _add_loop(call, body, carried, count, steps)
         except CarriedError as error:
             start.restore()
-            if not error.is_ragged or not can_unroll:
-                carried[carried.index(error.carried)] = error.remedy()
-                continue
-        except UnsupportedError:
-            start.restore()
-            if not can_unroll:
-                raise
-        # Copies of the body may change ranks, and may index a list of tensors that differ.
-        assert steps is not None
-        return _unrolled(call, body, steps)
+            carried[carried.index(error.carried)] = error.remedy()
 
 
 def _trip_count(call: OnnxCall) -> Any:
@@ -97,7 +100,7 @@ def _first_inputs(call: OnnxCall, body: GraphProto, number: Any) -> list[Any]:
     return [np.full(number_shape, number, "int64"), np.ones(flag_shape, bool)]
 
 
-def _as_region(
+def _add_loop(
     call: OnnxCall, body: GraphProto, carried: Sequence[Carried], count: Any, steps: int | None
 ) -> list[Any]:
     """Adds a `Scan` of `steps` steps if that is given, and else a `WhileLoop`."""
@@ -113,8 +116,8 @@ def _as_region(
             body, [*_first_inputs(call, body, number), *given], names
         )
         states, rows = [number + 1], []
-        for x, before, output in zip(carried, own, outputs, strict=False):
-            states += x.next_states(before, output)
+        for x, output in zip(carried, outputs, strict=False):
+            states += x.next_states(output)
             rows += x.rows(output)
         rows += (as_data(graph, output) for output in outputs[len(carried) :])
         if steps is not None:
