@@ -178,14 +178,14 @@ def test_it_takes_onnx_runtimes_options_and_providers(feed, monkeypatch):
 def test_a_model_that_cannot_run_is_refused_at_once_with_every_obstacle(fewer_onnx_ops):
     nodes = [
         helper.make_node("Det", ["x"], ["det"], "first"),
-        helper.make_node("NonZero", ["x"], ["places"], "second"),
+        helper.make_node("Sinh", ["x"], ["places"], "second"),
         helper.make_node("Cast", ["places"], ["y"], to=TensorProto.FLOAT),
     ]
-    model = model_of(nodes, {"x": ("n", 2, 2)}, {"det": ("n",), "y": (3, None)})
+    model = model_of(nodes, {"x": ("n", 2, 2)}, {"det": ("n",), "y": ("n", 2, 2)})
     for _ in range(2):
         with pytest.raises(tc.UnsupportedError) as refusal:
             tc.InferenceSession(model.SerializeToString())
-        assert all(word in str(refusal.value) for word in ("Det", "first", "NonZero", "second"))
+        assert all(word in str(refusal.value) for word in ("Det", "first", "Sinh", "second"))
 
 
 def test_mistakes_are_named(feed, tmp_path):

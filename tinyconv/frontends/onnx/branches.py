@@ -147,7 +147,7 @@ def _improve_forms(forms: dict[int, Form], sides: list[list[Any]], outer_sizes: 
             )
         if not isinstance(results[0], SEQUENCES):
             continue
-        if all(isinstance(x, list) and len(x) == len(results[0]) for x in results):
+        if all(isinstance(x, list) for x in results) and len(set(map(len, results))) == 1:
             continue
         for form in filter(None, (Form.of(x, outer_sizes) for x in results)):
             if form.improves_on(forms.get(number)):
