@@ -43,7 +43,7 @@ def assert_agrees(program, module, inputs):
 
 def masks(self, x):
     mask = x[:, 0] > 0
-    kept, count = self.linear(x[mask]), mask.sum()
+    kept, count = self.linear(x[mask]), mask.sum().item()
     best = kept.topk(min(2, kept.shape[0]), 0)[0]
     weights = self.linear.weight[self.chosen]
     filled = torch.ones_like(kept) + torch.zeros(kept.shape[0], 1) + x[mask, :1] / kept.numel()
@@ -65,7 +65,9 @@ def numbers(self, x):
     as_sizes = torch.full((n,), top), x[first:second], x.flatten()[1 : n - 2], x.topk(k)[0]
     as_numbers = x * top + n // 2 - first % 3, x.double() < top / 3, x + torch.sym_int(top * 3)
     ranges = torch.arange(n) * (top + 1), torch.arange(first, second + 4)
-    return as_sizes, as_numbers, ranges, x[n // 2 - 2], torch.full((2,), is_positive), n
+    y = x.clone()
+    y[n // 2 - 1] = x[0]
+    return as_sizes, as_numbers, ranges, y, x[n // 2 - 2], torch.full((2,), is_positive), n
 
 
 def branches(self, x):
@@ -109,6 +111,9 @@ def python_branches(self, x):
 
 FUNCTIONS = masks, selections, numbers, branches, loops, more_loops, python_branches
 CASES = {function.__name__: function for function in FUNCTIONS}
+IS_OLD_TORCH = torch.__version__ < "2.14"
+if IS_OLD_TORCH:  # Its exporter takes no size from the data into a region, and no `item` in one.
+    del CASES["branches"], CASES["more_loops"]
 
 
 @pytest.mark.parametrize("name", slow_except(CASES, "masks", "python_branches"))
@@ -129,8 +134,9 @@ def test_with_dynamic_sizes(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", list(CASES)[:-2])  # torch cannot save the others.
+@pytest.mark.parametrize("name", [x for x in CASES if x not in ("more_loops", "python_branches")])
 def test_a_saved_program(name, tmp_path):
+    """torch cannot save a loop that carries a number, nor export a Python `if`."""
     module, inputs = Net(CASES[name]), samples()
     torch.export.save(torch.export.export(module, inputs[:1]), path := tmp_path / "model.pt2")
     assert_agrees(tc.compile(tc.from_torch(path), checked=True), module, inputs)
@@ -138,7 +144,7 @@ def test_a_saved_program(name, tmp_path):
 
 @pytest.mark.slow
 def test_weights_inside_regions_may_be_inputs():
-    for function in (branches, python_branches):
+    for function in (loops, python_branches):
         module = Net(function)
         program = tc.compile(tc.from_torch(module, samples()[0], parameters="inputs"))
         module.linear.weight.normal_()
@@ -197,6 +203,7 @@ def test_a_test_on_a_dynamic_size_inside_a_branch_is_kept():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(IS_OLD_TORCH, reason="torch cannot export it")
 def test_random_ops_take_sizes_from_the_data():
     def forward(self, x):
         kept = x[x[:, 0] > 0]

@@ -14,7 +14,7 @@ from tinyconv.frontends.builder import assigning, functions, gathering, indexing
 from tinyconv.frontends.builder.graph import Operand, Value
 from tinyconv.frontends.builder.operands import as_value
 from tinyconv.frontends.pytorch.aten.elementwise import with_dtype
-from tinyconv.frontends.pytorch.aten.registry import converts, converts_as_named
+from tinyconv.frontends.pytorch.aten.registry import as_values, converts, converts_as_named
 
 converts_as_named(shapes, "pad flip flatten reshape squeeze unsqueeze permute transpose")
 converts_as_named(shapes, "slice split chunk stack roll pixel_shuffle pixel_unshuffle")
@@ -110,5 +110,8 @@ def _copy(destination: Operand, source: Operand, non_blocking: bool = False) -> 
 @converts("select_scatter")
 def _select_scatter(x: Operand, src: Operand, dim: int, index: int) -> Value:
     src = shapes.unsqueeze(src, dim) if isinstance(src, Value) else src.unsqueeze(dim)
-    end = None if index == -1 else index + 1
-    return assigning.slice_scatter(x, src, dim, index, end)
+    x, src = as_values(x, src)
+    count = x.shape[dim]
+    x.graph.require([index >= -count, index < count], f"the index {index} is out of range")
+    start = arguments.from_start(index, count)
+    return assigning.slice_scatter(x, src, dim, start, start + 1)
