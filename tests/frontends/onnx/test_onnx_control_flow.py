@@ -420,6 +420,11 @@ def test_a_resize_takes_its_sizes_or_scales_from_the_data(mode):
     assert check(model, *calls).outputs[0].shape[:2] == (1, 1)
 
 
+def test_an_empty_part_still_counts_along_the_axis_of_a_concat():
+    model = parsed("float[n, 3] x", "y", "y = Concat <axis = 1> (x, none)", "float[0, 2] none = {}")
+    assert tc.from_onnx(model).outputs[0].shape == (0, 5)
+
+
 def test_a_size_in_floats_rounds_as_the_model_does():
     model = parsed(
         "float[n] x",

@@ -117,10 +117,11 @@ def _gather(call: OnnxCall) -> Value:
 
 
 def concat_without_empties(graph: Graph, parts: Sequence[Any], axis: int) -> Value:
-    """Concatenates tensors. As in torch, one that is always empty may have another shape."""
-    kept = [part for part in parts if 0 not in part.shape]
-    if not kept:
-        kept = [part for part in parts if part.ndim == max(other.ndim for other in parts)]
+    """Concatenates tensors. As in torch, one that always adds nothing may have another shape."""
+    rank = max(part.ndim for part in parts)
+    dim = arguments.axis(axis, rank)
+    kept = [x for x in parts if (x.shape[dim] != 0 if x.ndim == rank else 0 not in x.shape)]
+    kept = kept or [x for x in parts if x.ndim == rank]
     if len(kept) == 1:
         return as_data(graph, kept[0])
     kept = [as_data(graph, part) if has_sizes(part) else part for part in kept]
