@@ -5,10 +5,12 @@ Rounding can carry a value across a kink, so a module that differs in float32 is
 
 import random
 import warnings
+from functools import partial
 
 import torch
 
 import tinyconv as tc
+from tests.fuzzing.control import LARGEST, Control, InTinyconv, InTorch
 from tests.fuzzing.routes import assert_values, how_much_compiled, placement
 from tests.helpers import graph_of
 
@@ -203,6 +205,68 @@ def training(case):
         raise
 
 
+class OffTheKinks:
+    """Clips between two integers, where no value lies."""
+
+    def clip(self, x, low, high):
+        return self.library.clip(x, low - 0.5, high + 0.25)
+
+
+class SmoothTorch(OffTheKinks, InTorch):
+    library = torch
+
+    def scan(self, step, state, xs, reverse):
+        last, ys = super().scan(step, state, xs, reverse)
+        return last, ys if len(xs) else xs
+
+
+class SmoothTinyconv(OffTheKinks, InTinyconv):
+    library = tc
+
+
+class DifferentiableControl(Control):
+    """Leaves out what has no gradient: `unique`, and a loop whose state changes its shape."""
+
+    def __call__(self, lib, x, outer):
+        return super().__call__(SmoothTorch() if torch.is_tensor(x) else SmoothTinyconv(), x, outer)
+
+    def group(self):
+        return self.order()
+
+    def loop(self):
+        with self.nested("loop on the outer value, as often as it says:"):
+            body = self.block(self.pick([1, 2]))
+
+        def step(lib, x, outer):
+            def each(left, state):
+                return left - 2, lib.clip(lib.sum(body(lib, x, state), 0), -LARGEST, LARGEST)
+
+            return x + lib.while_loop(lambda left, _: left > 0, each, (outer[0, 0], outer))[1]
+
+        return step
+
+
+@torch.enable_grad()
+def through_control(case, **target):
+    """Runs `backward` through a program of branches, loops and masks, and every fourth twice."""
+    drawn = DifferentiableControl(case.seed)
+    program = tc.compile(drawn.graph(), checked=True, **target)
+
+    def gradients(function, arrays):
+        torch.manual_seed(case.seed)
+        results = function(*(inputs := [torch.tensor(x, requires_grad=True) for x in arrays]))
+        for _ in range(1 + (case.seed % 4 == 0)):
+            loss = sum((y * y * torch.randn(y.shape)).sum() for y in (*results, *inputs))
+            results = torch.autograd.grad(loss, inputs, create_graph=True)
+        return results
+
+    for number, (arrays, _) in enumerate(drawn.calls(2 if target else 4)):
+        wanted = gradients(partial(drawn, None), arrays)
+        for position, pair in enumerate(zip(gradients(program, arrays), wanted, strict=True)):
+            assert_values(*pair, f"{drawn}\ncall {number}, gradient {position}")
+    return "compiled"
+
+
 EMULATED = {"target": "cuda", "arch": "sm_80", "emulate": True}
 GRADIENT_ROUTES = {
     "grad layer": through_a_layer,
@@ -210,4 +274,8 @@ GRADIENT_ROUTES = {
     "training": training,
     "cuda grad layer": lambda case: through_a_layer(case, **EMULATED),
     "cuda grad module": lambda case: through_grad(case, torch.float64, **EMULATED),
+}
+CONTROL_GRADIENT_ROUTES = {
+    "grad control": through_control,
+    "cuda grad control": lambda case: through_control(case, **EMULATED),
 }

@@ -110,6 +110,12 @@ class SignalWriter(Writer):
             lambda: f"{x} + (torch.arange({x}.shape[-1]) / 8).sin()",
         )()
 
+    def give_recurrent(self, x, tensor):
+        if tensor.ndim > 3 or self.rng.random() < 0.2:
+            return f"{x}.tanh().cumsum({self.rng.randrange(1, tensor.ndim)}).sin()"
+        kind, hidden = self.pick(nn.LSTM, nn.GRU, nn.RNN), self.pick(3, 8, 20)
+        return f"{self.layer(kind(tensor.shape[1], hidden, batch_first=True))}({x}.mT)[0].mT"
+
     def finish(self):
         """Every layer counts, so a size that torch refuses is refused."""
         unused = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tests.fuzzing.control import CONTROL_ROUTES, EMPTY, Control
 from tests.fuzzing.control_modules import CONTROL_MODULE_ROUTES, draw_control
 from tests.fuzzing.dtypes import DTYPE_ROUTES, Mixed
-from tests.fuzzing.gradients import GRADIENT_ROUTES
+from tests.fuzzing.gradients import CONTROL_GRADIENT_ROUTES, GRADIENT_ROUTES, DifferentiableControl
 from tests.fuzzing.hostile import HOSTILE_ROUTES, LEAST_WINOGRAD, WINOGRAD
 from tests.fuzzing.modules import draw
 from tests.fuzzing.quantized import QUANTIZED_ROUTES
@@ -86,6 +86,7 @@ TABLE = {
     **_routes(ROUTINE_ROUTES),
     **_routes(GRADIENT_ROUTES, draw),
     **_routes({name: check for name, check in GRADIENT_ROUTES.items() if "layer" in name}),
+    **_routes(CONTROL_GRADIENT_ROUTES, DifferentiableControl),
     **_routes(SCHEDULE_ROUTES),
     **_routes(STATE_ROUTES, draw_state),
     **{
