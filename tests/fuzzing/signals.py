@@ -22,7 +22,9 @@ class SignalWriter(Writer):
 
     def methods(self):
         own = [name for name in vars(SignalWriter) if name.startswith("give_")]
-        return [*own, *["give_convolution"] * 4, "give_join"]
+        own.remove("give_recurrent")  # It is slow to import, so only every fifth seed draws it.
+        recurrent = ["give_recurrent"] * 3 if self.case.seed % 5 == 0 else []
+        return [*own, *["give_convolution"] * 4, "give_join", *recurrent]
 
     def each_axis(self, tensor, *options):
         first = self.pick(*options)
@@ -114,7 +116,8 @@ class SignalWriter(Writer):
         if tensor.ndim > 3 or self.rng.random() < 0.2:
             return f"{x}.tanh().cumsum({self.rng.randrange(1, tensor.ndim)}).sin()"
         kind, hidden = self.pick(nn.LSTM, nn.GRU, nn.RNN), self.pick(3, 8, 20)
-        return f"{self.layer(kind(tensor.shape[1], hidden, batch_first=True))}({x}.mT)[0].mT"
+        layer = self.layer(kind(tensor.shape[1], hidden, batch_first=True))
+        return f"{layer}({x}.transpose(1, 2))[0].transpose(1, 2)"
 
     def finish(self):
         """Every layer counts, so a size that torch refuses is refused."""

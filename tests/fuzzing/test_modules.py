@@ -35,7 +35,7 @@ def quick_count(route):
         return 6
     if route in ("hostile layer", "hostile network", "hostile dynamic", "hostile cuda"):
         return 4
-    return 1 if "cuda" in route or route in ("control module", "control dynamo") else 2
+    return 1 if "cuda" in route or route.startswith(("control ", "grad control")) else 2
 
 
 @pytest.mark.parametrize("route", TABLE)

@@ -157,8 +157,9 @@ def test_the_cotangent_of_a_late_size_is_checked():
             want = torch.autograd.grad(results, inputs, seeds)
         inputs = [x.detach() for x in inputs]
         torch.testing.assert_close(program(*inputs, *seeds), want)
-    with pytest.raises(tc.InputError, match="must have the shape that the data gives 'output'"):
-        program(*inputs, torch.ones(len(seeds[0]) + 1, 2, 3).double(), seeds[1])
+    for rows in (len(seeds[0]) - 1, len(seeds[0]) + 1):
+        with pytest.raises(tc.InputError, match="the shape that the data gives 'output'"):
+            program(*inputs, torch.ones(rows, 2, 3).double(), seeds[1])
 
 
 def test_a_weights_gradient_is_one_product_after_the_loop():

@@ -54,6 +54,10 @@ class ShapeFunction:
             self._settle_late_hints()
 
     def _gather_constraints(self, graph: Graph) -> None:
+        # These are checked first, since their messages say more than a node's.
+        for slack, why in graph.assumptions:
+            if self._is_late(slack):
+                self.late_constraints.setdefault(slack, why)
         for network in self.networks:
             _check_scopes(network, set(self.requested_hints))
             for node in network.nodes:
@@ -65,7 +69,8 @@ class ShapeFunction:
                     else:
                         self.reasons.setdefault(slack, (network, node))
         for slack, why in graph.assumptions:
-            (self.late_constraints if self._is_late(slack) else self.reasons).setdefault(slack, why)
+            if not self._is_late(slack):
+                self.reasons.setdefault(slack, why)
 
     def _is_late(self, size: int) -> bool:
         return not _names_in(size).isdisjoint(self.late_hints)
