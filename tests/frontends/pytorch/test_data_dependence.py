@@ -163,6 +163,21 @@ def test_the_sides_of_an_if_share_what_comes_before_it():
     assert list(graph.kinds.values()).count("linear") == 1
 
 
+@pytest.mark.slow
+def test_gradients_flow_through_branches_and_masks():
+    def forward(self, x):
+        y = torch.cond(x.sum() > 0, lambda: self.linear(x).tanh(), lambda: x * x)
+        kept = y[x > 0] * torch.tensor(2.0)
+        return y * kept.sum() if len(kept) else -y
+
+    module = Net(forward)
+    program = tc.compile(tc.grad(tc.from_torch(module, samples()[0])))
+    for x in samples():
+        cotangent = torch.randn(6, 4)
+        (want,) = torch.autograd.grad(module(x.requires_grad_()), x, cotangent)
+        assert_close(program(x.detach(), cotangent), want)
+
+
 def test_assertions_are_checked_by_each_call():
     def forward(self, x):
         kept, others = x[x[:, 0] > 0], (x[:, 1] > 0).sum().item()

@@ -75,7 +75,7 @@ class _Stop(BaseException):
     """Ends a call at a test. It is no `Exception`, so that the model does not catch it."""
 
 
-class Path:
+class DecisionPath:
     """Gives one trace the answers to its first tests. `stopped_at` is the line of the next one."""
 
     def __init__(self, decisions: Sequence[bool]) -> None:

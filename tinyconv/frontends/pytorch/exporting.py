@@ -28,7 +28,7 @@ from tinyconv.frontends.pytorch.attributes import (
     have_same_value,
     is_array,
 )
-from tinyconv.frontends.pytorch.branching import MOST_FORKS, Fork, Path
+from tinyconv.frontends.pytorch.branching import MOST_FORKS, DecisionPath, Fork
 from tinyconv.frontends.pytorch.broadcasting import keeping_sizes_apart
 from tinyconv.frontends.pytorch.exported import value_at
 from tinyconv.frontends.pytorch.failures import (
@@ -186,7 +186,7 @@ class _Explorer:
         module, examples, is_dynamic = self.module, self.examples, any(self.axis_names)
         tensors = torch_internals.tensors_in(examples)
         dynamic_shapes = _dynamic_shapes(tensors, self.axis_names) if is_dynamic else None
-        snapshot, watch, path = Snapshot(module), GradientWatch(), Path(decisions)
+        snapshot, watch, path = Snapshot(module), GradientWatch(), DecisionPath(decisions)
         changed: list[str] = []
         with (
             _restoring(module, snapshot, changed),

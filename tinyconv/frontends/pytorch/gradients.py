@@ -171,7 +171,9 @@ def _obstacles_in_graph(exported: ExportedProgram) -> Iterator[str]:
     """Yields what the graph does to autograd that its functional form would not show."""
     if any(map(_writes_through_detach, exported.graph.nodes)):
         yield "it writes in place through detach, which autograd does not see"
-    if exported.graph.find_nodes(op="call_function", target=aten.detach_.default):
+    detaches = exported.graph.find_nodes(op="call_function", target=aten.detach_.default)
+    # `torch.tensor(...)` detaches the tensor that it makes, which has no history to lose.
+    if any(node.args[0].target is not aten.lift_fresh_copy.default for node in detaches):
         yield "it detaches a tensor in place"
     _, *blocks = exported.graph_module.modules()
     if any("set_grad_enabled" in str(n.target) for block in blocks for n in block.graph.nodes):

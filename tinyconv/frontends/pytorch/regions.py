@@ -22,7 +22,7 @@ from tinyconv.frontends.builder import control, shapes
 from tinyconv.frontends.builder.graph import Graph, Value
 from tinyconv.frontends.pytorch import scalars
 
-Body = Callable[..., list[Any]]
+Subgraph = Callable[..., list[Any]]
 
 
 def as_values(graph: Graph, operands: Sequence[Any]) -> list[Value]:
@@ -43,7 +43,12 @@ def as_flag(graph: Graph, predicate: Any) -> Value:
 
 
 def _cond(
-    graph: Graph, name: str, predicate: Any, then: Body, otherwise: Body, captures: Sequence[Any]
+    graph: Graph,
+    name: str,
+    predicate: Any,
+    then: Subgraph,
+    otherwise: Subgraph,
+    captures: Sequence[Any],
 ) -> list[Any]:
     if isinstance(predicate, torch.Tensor | bool):
         return (then if predicate else otherwise)(*captures)
@@ -56,7 +61,12 @@ def _cond(
 
 
 def _while_loop(
-    graph: Graph, name: str, test: Body, body: Body, states: Sequence[Any], captures: Sequence[Any]
+    graph: Graph,
+    name: str,
+    test: Subgraph,
+    body: Subgraph,
+    states: Sequence[Any],
+    captures: Sequence[Any],
 ) -> list[Any]:
     def step(inputs: list[Value]) -> list[Value]:
         following = body(*inputs, *captures)
@@ -69,7 +79,7 @@ def _while_loop(
 def _scan(
     graph: Graph,
     name: str,
-    body: Body,
+    body: Subgraph,
     states: Sequence[Any],
     sequences: Sequence[Any],
     captures: Sequence[Any],
@@ -89,13 +99,13 @@ def _scan(
 
 
 def _map(
-    graph: Graph, name: str, body: Body, sequences: Sequence[Any], captures: Sequence[Any]
+    graph: Graph, name: str, body: Subgraph, sequences: Sequence[Any], captures: Sequence[Any]
 ) -> list[Any]:
     return _scan(graph, name, body, [], sequences, captures)
 
 
 def _associative_scan(
-    graph: Graph, name: str, combine: Body, sequences: Sequence[Any], captures: Sequence[Any]
+    graph: Graph, name: str, combine: Subgraph, sequences: Sequence[Any], captures: Sequence[Any]
 ) -> list[Any]:
     rows = as_values(graph, sequences)
     first, rest = [shapes.select(x, 0, 0) for x in rows], [shapes.slice(x, 0, 1) for x in rows]
