@@ -72,13 +72,20 @@ def test_a_count_from_the_data_is_checked():
     assert_close(program(3, x), np.broadcast_to(x + 1, (3, 3, 5)))
 
 
-def test_a_size_that_nothing_reads_goes_with_its_checks():
+def test_a_stated_constraint_is_checked_although_nothing_reads_its_size():
     def doubled(x):
         x.graph.require(count_of(x > 0) >= 1, "it needs a row")
         return x * 2
 
-    graph = graph_of(lambda x: tc.cond(x[0] > 0, doubled, abs, doubled(x)), (3,))
-    assert tc.compile(graph)(np.float32([1, 2, 3])).tolist() == [4, 8, 12]
+    def model(x):
+        tc.amax(x[x > 9])  # This is dead, and its constraint goes with it.
+        return tc.cond(x[0] > 0, lambda y: doubled(y - 3) + x, abs, doubled(x))
+
+    program = tc.compile(pickle.loads(pickle.dumps(graph_of(model, (3,)))))
+    assert program(np.float32([1, 2, 3])).tolist() == [-1, 4, 9]
+    for x in [-1, 0, -2], [1, 1, 0]:  # They break the outer constraint, and the inner one.
+        with pytest.raises(tc.InputError, match="it needs a row"):
+            program(np.float32(x))
 
 
 def test_only_one_branch_runs_and_their_sizes_may_differ():

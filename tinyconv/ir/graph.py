@@ -111,6 +111,7 @@ class Network:
     outputs: tuple[Output, ...]
     has_outer_sizes: bool = False  # it is a region's, and uses dynamic sizes from around that
     is_region: bool = False  # so steps copy its outputs, which need not be fresh arrays
+    guarded_sizes: tuple[str, ...] = ()  # those in stated constraints, whose nodes are never dead
 
     @cached_property
     def by_name(self) -> dict[str, Node]:
@@ -197,6 +198,11 @@ class Network:
         """Maps the name of each size that one of its own nodes defines to that node's name."""
         definers = ((node.op, node.name) for node in self.nodes if isinstance(node.op, Control))
         return {size: name for op, name in definers for size in sorted(names_in(op.sizes))}
+
+    @property
+    def guard_nodes(self) -> list[str]:
+        """Names the nodes that define its `guarded_sizes`."""
+        return [node for size, node in self.late_sizes.items() if size in self.guarded_sizes]
 
     @cached_property
     def queues(self) -> dict[Output, list[Queue]]:
@@ -340,7 +346,8 @@ class Region:
             for number, name in enumerate(outputs)
         )
         has_sizes = any(node.size_names for node in by_name.values())
-        network = Network(tuple(by_name.values()), tuple(results), has_sizes, is_region=True)
+        guarded = tuple(sorted(names_in(assumptions)))
+        network = Network(tuple(by_name.values()), tuple(results), has_sizes, True, guarded)
         return Region(network, tuple((dict(network.constraints()) | dict(assumptions)).items()))
 
     @property

@@ -187,7 +187,9 @@ class Graph:
     @property
     def network(self) -> Network:
         """Returns the graph as it stands, as immutable IR."""
-        return Network(tuple(self._nodes.values()), tuple(self._outputs.values()))
+        nodes, outputs = tuple(self._nodes.values()), tuple(self._outputs.values())
+        guarded = self._late_sizes and self._late_sizes & names_in(tuple(self.assumptions))
+        return Network(nodes, outputs, guarded_sizes=tuple(sorted(guarded)))
 
     @property
     def live_state(self) -> list[Carried]:

@@ -72,7 +72,8 @@ def _picked(items: Sequence[T], numbers: Collection[int]) -> tuple[T, ...]:
 def _ports_for(region: Region, outputs: Collection[int]) -> set[int]:
     """Numbers the inputs of a region that some of its outputs need."""
     network = region.network
-    needed = network.needed_for(output.value for output in _picked(network.outputs, outputs))
+    values = (output.value for output in _picked(network.outputs, outputs))
+    needed = network.needed_for([*values, *network.guard_nodes])
     return {number for number, port in enumerate(network.inputs) if port.name in needed}
 
 

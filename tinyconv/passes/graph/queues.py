@@ -75,7 +75,8 @@ def carry_state(network: Network, state: Mapping[str, str], past: int) -> Networ
         start = rewriter.add(node.op, part="start")
         return resumed(rewriter, start, window, past)
 
-    return rewrite(Network(tuple(nodes), (*network.outputs, *queues.values())), read_from_queue)
+    outputs = (*network.outputs, *queues.values())
+    return rewrite(replace(network, nodes=tuple(nodes), outputs=outputs), read_from_queue)
 
 
 def _held_inputs(network: Network) -> dict[str, Node]:

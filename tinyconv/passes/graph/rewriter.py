@@ -146,8 +146,12 @@ def drop_detaches_and_dead_code(network: Network) -> Network:
 
 
 def eliminate_dead_code(network: Network) -> Network:
-    """Drops the nodes that no output depends on. Inputs stay: callers still pass them."""
-    live = network.needed_for([*network.results, *(node.name for node in network.inputs)])
+    """Drops the nodes that no output depends on.
+
+    Inputs stay, since callers still pass them. So does a late size that a call must check.
+    """
+    inputs = (node.name for node in network.inputs)
+    live = network.needed_for([*network.results, *network.guard_nodes, *inputs])
     if len(live) == len(network.nodes):
         return network
     return replace(network, nodes=tuple(node for node in network.nodes if node.name in live))

@@ -14,7 +14,7 @@ which the usual passes compile. chunker.py rewrites the ops, and chunked_regions
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
@@ -64,5 +64,5 @@ def chunk_signal(network: Network, time: Symbol, position: StreamPosition) -> St
     clocks = tuple(signals[name].clock for name in network.results if name in signals)
     period = math.lcm(*(rate_of(signal.clock.whole).denominator for signal in signals.values()))
     outputs = (*network.outputs, *chunker.queues.values())
-    chunked = Network(tuple(chunker.nodes.values()), outputs)
+    chunked = replace(network, nodes=tuple(chunker.nodes.values()), outputs=outputs)
     return Streamed(chunked, clocks, min(period, LARGEST_DENOMINATOR))
