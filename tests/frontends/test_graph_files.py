@@ -23,6 +23,7 @@ from tinyconv.archive import Archive, ArrayTable, write_archive
 from tinyconv.frontends.builder.graph import decode_graph, load_graph
 from tinyconv.frontends.graph_files import encode_graph
 from tinyconv.ir import storage
+from tinyconv.ir.interpreter import values_with_numpy
 from tinyconv.ir.ops.base import Absent, LazyConstant
 from tinyconv.ir.sizes import SizeFunction, Symbol
 
@@ -50,7 +51,8 @@ def assert_same_values(twin, graph, *arrays):
     """Evaluates both graphs with NumPy, which is quicker than compiling them."""
     inputs = {port.name: x for port, x in zip(graph.inputs, arrays, strict=True)}
     got, want = (
-        g.network.fitted([x.shape for x in arrays]).evaluate(inputs) for g in (twin, graph)
+        values_with_numpy(g.network.fitted([x.shape for x in arrays]), inputs)
+        for g in (twin, graph)
     )
     np.testing.assert_equal(got, want)
 

@@ -14,6 +14,7 @@ import tinyconv as tc
 from tests.helpers import Lambda, assert_close, graph_of, saved_and_loaded
 from tinyconv.cli import main
 from tinyconv.ir import ops
+from tinyconv.ir.interpreter import values_with_numpy
 
 CUDA = {"target": "cuda", "emulate": True}
 COUNT = 1 << 18
@@ -147,7 +148,7 @@ def test_no_two_steps_or_copies_share_a_draw():
     assert_unrelated(*stacked.reshape(12, -1), *others)
     assert_normal(others[-1], 0, 2**0.5)
     assert np.array_equal(
-        graph.network.evaluate({"x0": x})[graph.network.outputs[0].value], stacked
+        values_with_numpy(graph.network, {"x0": x})[graph.network.outputs[0].value], stacked
     )
 
 

@@ -8,17 +8,14 @@ A node's op may hold networks of its own, as its regions. regions.py defines tho
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from enum import IntEnum
-from typing import Any, cast
+from typing import cast
 
-import numpy as np
-
-from tinyconv.errors import GraphError, InputError, UnsupportedError
+from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.ir.binding import bind, names_in, sizes_in, symbols_in
 from tinyconv.ir.dtypes import DType
-from tinyconv.ir.evaluate import Array
 from tinyconv.ir.formula import Formula
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.ops import Constant, Input, Op, Queue, RandomKey
@@ -88,10 +85,6 @@ class Node:
         if not isinstance(self.op, Constant):
             return BindingTime.INPUT
         return BindingTime.PARAMETER if self.op.is_parameter else BindingTime.CONSTANT
-
-
-Watcher = Callable[[Node, Any], None]
-"""Receives each value of a network as it is made: in regions too, and there on every run."""
 
 
 @frozen
@@ -323,12 +316,6 @@ class Network:
     def formula(self, node: Node) -> Formula:
         return node.op.formula_for(*(operand.type for operand in self.operands(node)))
 
-    def evaluate(
-        self, inputs: Mapping[str, Array], watch: Watcher | None = None
-    ) -> dict[str, Array]:
-        """Computes every value with NumPy, and returns them by name in their logical shapes."""
-        return Interpreter(evaluate_node, _stack_arrays, watch).values(self, inputs)
-
 
 @frozen
 class Region:
@@ -346,9 +333,10 @@ class Region:
             for number, name in enumerate(outputs)
         )
         has_sizes = any(node.size_names for node in by_name.values())
-        guarded = tuple(sorted(names_in(assumptions)))
-        network = Network(tuple(by_name.values()), tuple(results), has_sizes, True, guarded)
-        return Region(network, tuple((dict(network.constraints()) | dict(assumptions)).items()))
+        network = Network(tuple(by_name.values()), tuple(results), has_sizes, is_region=True)
+        constraints = tuple((dict(network.constraints()) | dict(assumptions)).items())
+        guarded = tuple(sorted(names_in(constraints)))
+        return Region(replace(network, guarded_sizes=guarded), constraints)
 
     @property
     def input_types(self) -> list[TensorType]:
@@ -386,10 +374,6 @@ class Control(Op):
         """Lists the types of the values that `Result` nodes can pick."""
         return []
 
-    def run(self, operands: Sequence[Any], interpreter: Interpreter) -> list[Any]:
-        """Returns its results, as arrays or tensors of the interpreter's kind."""
-        raise NotImplementedError
-
 
 @frozen
 class Result(Control):
@@ -401,73 +385,6 @@ class Result(Control):
 
     def infer(self, *types: TensorType) -> TensorType:
         return TensorType.plain(self.to, self.dtype)
-
-
-@dataclass
-class Interpreter:
-    """Runs a network node by node, on NumPy's arrays or on any others.
-
-    The sizes of the network's inputs must be numbers. It learns each late size on the way.
-    """
-
-    compute: Callable[[Node, list[Any]], Any]  # gives a node's value, from its operands
-    stack: Callable[[list[Any], TensorType], Any]  # joins rows; the type serves if there are none
-    watch: Watcher | None = None
-    sizes: dict[str, int] = field(default_factory=dict)
-
-    def values(self, network: Network, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the values by name. Tokens, and the values inside regions, are left out."""
-        values = dict(inputs)
-        results: dict[str, list[Any]] = {}
-        for node in network.nodes:
-            if isinstance(node.op, Result):
-                values[node.name] = results[node.inputs[0]][node.op.number]
-            elif not isinstance(node.op, Input):
-                operands = [values[name] for name in node.inputs]
-                node = self._with_sizes(network, node)
-                if isinstance(node.op, Control):
-                    results[node.name] = node.op.run(operands, self)
-                    declared = [result.shape for result in node.op.results]
-                    self.learn(declared, [tuple(result.shape) for result in results[node.name]])
-                    continue
-                values[node.name] = self.compute(node, operands)
-            if self.watch:
-                self.watch(node, values[node.name])
-        return values
-
-    def call(self, region: Region, operands: Sequence[Any]) -> list[Any]:
-        """Returns a region's outputs. The sizes that it learns end with it."""
-        network, inner = region.network, replace(self, sizes={})
-        inner.learn([x.shape for x in region.input_types], [tuple(x.shape) for x in operands])
-        inputs = {node.name: x for node, x in zip(network.inputs, operands, strict=True)}
-        values = inner.values(network, inputs)
-        return [values[output.value] for output in network.outputs]
-
-    def learn(self, declared: Sequence[Shape], shapes: Sequence[Shape]) -> None:
-        self.sizes |= sizes_in(declared, shapes)
-
-    def _with_sizes(self, network: Network, node: Node) -> Node:
-        """Puts numbers for the sizes in a node, and raises InputError unless its op takes them."""
-        if not self.sizes:
-            return node
-        bound = bind(node, self.sizes)
-        types = bind(tuple(operand.type for operand in network.operands(node)), self.sizes)
-        try:
-            bound.op.checked_type(*types)
-        except GraphError as error:
-            raise InputError(f"{node.op.label} {node.name!r}: {error}") from None
-        return bound
-
-
-def _stack_arrays(rows: list[Array], empty: TensorType) -> Array:
-    return np.stack(rows) if rows else np.empty(empty.shape, empty.dtype)
-
-
-def evaluate_node(node: Node, operands: Sequence[Array]) -> Array:
-    """Computes one node with NumPy. An empty result needs no operands."""
-    if not node.type.size:
-        return np.empty(node.type.shape, node.type.dtype)
-    return node.op.evaluate(*operands)
 
 
 def make_node(name: str, op: Op, operands: Iterable[Node], layer: str | None = None) -> Node:

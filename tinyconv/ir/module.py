@@ -186,9 +186,8 @@ class ShapeConstraints:
 
     sizes: tuple[Symbol, ...] = ()
     constraints: tuple[int, ...] = ()  # none may be negative
-    wanted: tuple[
-        int, ...
-    ] = ()  # further sizes that a back end needs the shape function to compute
+    # Further sizes that a back end needs the shape function to compute.
+    wanted: tuple[int, ...] = ()
     # The constraints on late sizes, with their messages. Lowering makes a `Check` of each.
     late: tuple[tuple[int, str], ...] = ()
 

@@ -15,14 +15,13 @@ last inputs.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from tinyconv.errors import InputError
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.frozen import frozen
-from tinyconv.ir.graph import TOKEN, Control, Interpreter, Network, Node, Output, Region, Result
+from tinyconv.ir.graph import TOKEN, Control, Network, Node, Output, Region, Result
 from tinyconv.ir.ops.requirements import all_equal, equal, require
 from tinyconv.ir.sizes import Size
 from tinyconv.ir.types import Layout, Shape, TensorType
@@ -45,12 +44,6 @@ class Measure(Control):
     def infer(self, *types: TensorType) -> TensorType:
         require(_kinds(types) == [(0, "int64")], "it takes one int64 with no axes")
         return TOKEN
-
-    def run(self, operands: Sequence[Any], interpreter: Interpreter) -> list[Any]:
-        if (count := int(operands[0])) < 0:
-            raise InputError(f"a size from the data is {count}")
-        interpreter.learn([(self.size,)], [(count,)])
-        return []
 
 
 @frozen
@@ -89,9 +82,6 @@ class Cond(Control):
             _check_passed("its results", region.output_types, self.results, self.sizes)
         return TOKEN
 
-    def run(self, operands: Sequence[Any], interpreter: Interpreter) -> list[Any]:
-        return interpreter.call(self.then if operands[0] else self.otherwise, operands[1:])
-
 
 class Iteration(Control):
     """Is the base of the two loops. Each step gives the next `states`, and then rows to stack.
@@ -107,9 +97,8 @@ class Iteration(Control):
     rows: tuple[Shape, ...]
     steps: int
 
-    flags: ClassVar[
-        int
-    ]  # how many operands, and how many of the body's outputs, precede the states
+    # So many operands, and so many of the body's outputs, precede the states.
+    flags: ClassVar[int]
 
     @property
     def regions(self) -> tuple[Region, ...]:
@@ -151,15 +140,6 @@ class Iteration(Control):
         rows = [TensorType.plain(stack.shape[1:], stack.dtype) for stack in stacks]
         _check_passed("its rows", outputs[self.states :], rows, self.sizes)
 
-    def _stacks(self, steps: Sequence[Sequence[Any]], interpreter: Interpreter) -> Iterator[Any]:
-        """Yields each stack, given the rows of each step."""
-        for number, stack in enumerate(self.results[self.states :]):
-            rows = [step[number] for step in steps]
-            if len({tuple(row.shape) for row in rows}) > 1:
-                raise InputError("the steps of a loop give rows of different shapes")
-            shape = (0 if size in self.sizes else size for size in stack.shape)
-            yield interpreter.stack(rows, TensorType.plain(tuple(shape), stack.dtype))
-
 
 @frozen
 class Scan(Iteration):
@@ -194,18 +174,6 @@ class Scan(Iteration):
         _check_passed("its operands", [*rows, *types[end:]], inputs[self.states :])
         return TOKEN
 
-    def run(self, operands: Sequence[Any], interpreter: Interpreter) -> list[Any]:
-        end = self.states + self.sequences
-        states, sequences = operands[: self.states], operands[self.states : end]
-        order = -1 if self.reverse else 1
-        steps = []
-        for step in range(self.steps)[::order]:
-            rows = (sequence[step] for sequence in sequences)
-            outputs = interpreter.call(self.body, [*states, *rows, *operands[end:]])
-            states = outputs[: self.states]
-            steps.append(outputs[self.states :])
-        return [*states, *self._stacks(steps[::order], interpreter)]
-
 
 @frozen
 class WhileLoop(Iteration):
@@ -235,17 +203,6 @@ class WhileLoop(Iteration):
             "its operands", types[1:][self.states :], self.body.input_types[self.states :]
         )
         return TOKEN
-
-    def run(self, operands: Sequence[Any], interpreter: Interpreter) -> list[Any]:
-        goes_on, *rest = operands
-        states, captures = rest[: self.states], rest[self.states :]
-        steps = []
-        while goes_on:
-            goes_on, *outputs = interpreter.call(self.body, [*states, *captures])
-            states = outputs[: self.states]
-            steps.append(outputs[self.states :])
-        interpreter.learn([(self.steps,)], [(len(steps),)])
-        return [*states, *self._stacks(steps, interpreter)]
 
 
 CONTROL_OPS: Mapping[str, type[Control]] = {name: globals()[name] for name in __all__}

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import tinyconv as tc
 from tests.helpers import LAYOUTS, assert_close, graph_of
+from tinyconv.ir.interpreter import values_with_numpy
 
 PLANE_OPS = {
     "mean": (lambda x: tc.mean(x, (2, 3)), lambda x: x.mean((2, 3))),
@@ -47,7 +48,7 @@ def test_nearest_picks_torchs_pixels(mode, dtype, rank):
         graph = graph_of(
             lambda x, option=option: tc.interpolate(x, mode=mode, **option), x.shape, dtype=dtype
         )
-        got = graph.network.evaluate({"x0": x.numpy()})["interpolate"]
+        got = values_with_numpy(graph.network, {"x0": x.numpy()})["interpolate"]
         np.testing.assert_array_equal(
             got, functional.interpolate(x, mode=mode, **option), f"{size} {option}"
         )
@@ -133,6 +134,6 @@ def test_random_keys_read_and_write_as_in_numpy(rng):
         src = rng.normal(size=x[key].shape[rng.integers(2) :])
         (written := x.copy())[key] = src
         graph = graph_of(lambda x, k=key, s=src: (x[k], tc.assign(x, k, s)), x.shape, dtype="f8")
-        values = graph.network.evaluate({"x0": x})
+        values = values_with_numpy(graph.network, {"x0": x})
         for output, want in zip(graph.network.outputs, (x[key], written), strict=True):
             np.testing.assert_array_equal(values[output.value], want, str(key), strict=True)

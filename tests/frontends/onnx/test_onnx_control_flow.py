@@ -7,6 +7,7 @@ import pytest
 
 import tinyconv as tc
 from tests.helpers import assert_close
+from tinyconv.ir.interpreter import values_with_numpy
 from tinyconv.ir.regions import Cond, Measure, Scan, WhileLoop
 
 rng = np.random.default_rng(0)
@@ -197,7 +198,7 @@ def test_a_counted_loop_is_a_scan_and_what_only_grows_is_a_stack():
     )
     model.graph.node[0].input[2] = model.graph.node[0].input[6] = "nothing"  # It has another rank.
     got = tc.from_onnx(model).network.fitted([(), (), x.shape, start.shape])
-    values = got.evaluate({"m": np.array(5), "c": np.array(True), "x": x, "start": start})
+    values = values_with_numpy(got, {"m": np.array(5), "c": np.array(True), "x": x, "start": start})
     for output, y in zip(got.outputs, want, strict=True):
         assert_close(values[output.value], y)
 

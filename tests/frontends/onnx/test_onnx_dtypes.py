@@ -16,6 +16,7 @@ import tinyconv as tc
 from tinyconv.frontends.onnx.importer import CONVERTERS
 from tinyconv.frontends.onnx.model import ON_CONTAINERS, RANDOM_PREFIXES, WITH_SUBGRAPHS
 from tinyconv.ir.dtypes import DTYPES, UNSIGNED, teach_numpy
+from tinyconv.ir.interpreter import values_with_numpy
 
 OPSET = 24
 BOUNDS = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-12}
@@ -281,7 +282,7 @@ def check(case, dtype, rng, run):
 
 
 def by_formulas(graph, feed):
-    values = graph.network.evaluate(feed)
+    values = values_with_numpy(graph.network, feed)
     return [values[output.value] for output in graph.network.outputs]
 
 

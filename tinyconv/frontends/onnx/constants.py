@@ -20,6 +20,7 @@ from tinyconv.frontends.onnx.call import CONVERTERS, OnnxCall, TrainingError, co
 from tinyconv.frontends.onnx.protos import NodeProto, array_of
 from tinyconv.ir.dtypes import HALVES
 from tinyconv.ir.evaluate import Array
+from tinyconv.ir.interpreter import values_with_numpy
 
 # The attributes in which a Constant node may hold numbers that are not a tensor.
 PLAIN_VALUES = {
@@ -56,7 +57,7 @@ def _by_converter(node: NodeProto, operands: Mapping[str, Any], opset: int) -> l
     results = convert(OnnxCall(graph, node, [x, *others], opset))
     if any(node.output[len(results) :]):
         raise UnsupportedError("only its first outputs are supported")
-    values = graph.network.evaluate({"x": np.asarray(first, x.dtype)})
+    values = values_with_numpy(graph.network, {"x": np.asarray(first, x.dtype)})
     arrays = [np.asarray(values[result.name]) for result in results]
     if not is_half:
         return arrays

@@ -14,7 +14,8 @@ from tinyconv.compiler.core import Compiled
 from tinyconv.errors import GraphError, InputError
 from tinyconv.ir.binding import bind
 from tinyconv.ir.evaluate import Array
-from tinyconv.ir.graph import Network, Node, Output, Watcher
+from tinyconv.ir.graph import Network, Node, Output
+from tinyconv.ir.interpreter import Watcher, values_with_numpy
 from tinyconv.ir.module import Module
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.types import Layout
@@ -36,7 +37,7 @@ def evaluate(
         node.name: node.type.layout.load(x, node.type.shape)
         for node, x in zip(network.inputs, inputs, strict=True)
     }
-    return network.evaluate(channels_first, watch)
+    return values_with_numpy(network, channels_first, watch)
 
 
 def backend_for(program: Compiled, stage: str) -> Backend:

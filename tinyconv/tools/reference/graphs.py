@@ -18,7 +18,8 @@ from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
 from tinyconv.ir.arrays import to_tensor
 from tinyconv.ir.dtypes import FLOATS, DType, promoted
-from tinyconv.ir.graph import Interpreter, Network, Node, Watcher
+from tinyconv.ir.graph import Network, Node
+from tinyconv.ir.interpreter import Interpreter, Watcher
 from tinyconv.ir.ops.routine import Routine
 from tinyconv.ir.types import TensorType, length
 from tinyconv.tools.reference import elementwise, layers, routines, unsigned
