@@ -10,7 +10,7 @@ from torch import nn
 
 import tinyconv as tc
 from tests.frontends.onnx.test_onnx import model_of, node
-from tests.helpers import Lambda, graph_of
+from tests.helpers import Lambda, assert_close, graph_of
 
 CUDA = {"target": "cuda", "emulate": True}
 TARGETS = pytest.mark.parametrize(
@@ -152,3 +152,11 @@ def test_random_layers_around_a_broadcast(seed):
         dy = torch.randn_like(want)
         if layers[3] not in after:  # Repeated elements tie in a pool.
             assert_same(backward(x.detach(), y.detach(), dy), torch.autograd.grad(want, (x, y), dy))
+
+
+def test_many_distinct_sizes_broadcast_in_a_chain(rng):
+    program = tc.compile(graph_of(lambda *xs: sum(xs), *[(f"n{i}",) for i in range(10)]))
+    for length in 0, 1, 5:
+        xs = [rng.normal(size=length if i % 3 == 2 else 1) for i in range(10)]
+        assert_close(program(*xs), sum(xs))
+        assert program(*xs).shape == (length,)

@@ -35,6 +35,8 @@ from tinyconv.ir.sizes import (
 from tinyconv.ir.types import Shape
 
 CLOSE = 64  # Two forms of one size differ by less than this part of it, once it is large.
+# A joint size takes in no more, so that proofs stay quick. Any other must be 1 or equal to it.
+MOST_SOURCES = 6
 
 SizeTest = Callable[[int, int], bool]
 
@@ -96,16 +98,29 @@ def stretches(size: int, to: int) -> bool:
     return to not in (1, size) and _may_be_one(size) and not _must_be_equal.get()(size, to)
 
 
-def _either(first: int, second: int) -> int:
-    """Returns the size to which two broadcast, if either may be 1. Beside 0, a 1 gives 0."""
-    return larger(first, second) * smaller(first, 1) * smaller(second, 1)
+def _any_of(sizes: set[int]) -> int:
+    """Returns the size to which these broadcast, if any may be 1. Beside 0, a 1 gives 0.
+
+    It is flat, since the time for a proof would grow fourfold with each level of nesting.
+    """
+    *others, last = sorted(sizes, key=str)
+    return larger(*others, last) * smaller(*others, 1) * smaller(last, 1)
+
+
+def _arguments_of_max(size: int) -> set[int]:
+    """Takes apart the nested maxima of dynamic sizes."""
+    for atom in size.atoms if isinstance(size, Size) else ():
+        is_max = isinstance(atom, SizeFunction) and atom.name == "max"
+        if is_max and atom.size == size and all(map(is_dynamic, atom.parts)):
+            return set().union(*map(_arguments_of_max, atom.parts))
+    return {size}
 
 
 def _sources(size: int) -> set[int]:
     """Returns the sizes that have been broadcast to this one, or else just itself."""
     for atom in size.atoms if isinstance(size, Size) else ():
-        if isinstance(atom, SizeFunction) and atom.name == "max" and _either(*atom.parts) == size:
-            return _sources(atom.parts[0]) | _sources(atom.parts[1])
+        if len(found := _arguments_of_max(atom.size)) > 1 and _any_of(found) == size:
+            return found
     return {size}
 
 
@@ -120,7 +135,12 @@ def joint_size(first: int, second: int) -> int | None:
     for size, to in pairs:
         if len(pairs) == 1 or can_prove(size <= to) or _sources(size) <= _sources(to):
             return to
-    return _either(first, second) if pairs else None
+    if not pairs:
+        return None
+    sources = _sources(first) | _sources(second)
+    if len(sources) > MOST_SOURCES:
+        return max(first, second, key=lambda size: len(_sources(size)))
+    return _any_of(sources)
 
 
 def _joint_sizes(shapes: Sequence[Shape]) -> dict[int, int]:
