@@ -1,6 +1,7 @@
 """Branches, loops and sizes from the data, against NumPy and torch."""
 
 import pickle
+import tracemalloc
 from collections import namedtuple
 
 import numpy as np
@@ -205,6 +206,16 @@ def test_a_nan_offset_and_a_negative_scatter_do_not_pass_unseen():
     assert np.isnan(moved).tolist() == [[[False, True, False]]] and noise.shape == (2, 2)
     with pytest.raises(tc.InputError, match="out of range"):
         program([[[0, -1, 2]]], [[[0, 0, 0]]])
+
+
+def test_a_small_result_frees_the_memory_of_a_large_one():
+    program = tc.compile(graph_of(tc.arange, (), dtype="int64"))
+    tracemalloc.start()
+    try:
+        assert [len(program(count)) for count in (1 << 20, 3)] == [1 << 20, 3]
+        assert tracemalloc.get_traced_memory()[0] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_orders_and_indices_come_in_torchs_forms():

@@ -168,7 +168,7 @@ class ShapeFunction:
         except GraphError as error:
             problem = str(error).partition(";")[0]
         else:
-            problem = f"it needs {Constraint(slack)}, since a dynamic size never broadcasts"
+            problem = f"it needs {Constraint(slack)}, since these dynamic sizes do not broadcast"
         return f"{node.op.label} {node.name!r} cannot take {format_sizes(sizes)}: {problem}"
 
 

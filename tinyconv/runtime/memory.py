@@ -84,6 +84,8 @@ class OutputAllocator:
         """Returns an uninitialised array."""
         size = math.prod(shape) * self._dtype.itemsize
         if size < WORTH_RECYCLING:
+            if self._idle:
+                self._idle.clear()
             return np.empty(shape, self._dtype)
         try:
             owner, interface = self._idle.pop()
