@@ -13,15 +13,28 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import takewhile
 
+from tinyconv.ir.expr import Apply, subexpressions
 from tinyconv.ir.index import index
-from tinyconv.ir.loops import Body, For, Kernel, LoopId, Statement, map_bodies
+from tinyconv.ir.loops import Body, For, Kernel, LoopId, Statement, Store, map_bodies
+from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
 from tinyconv.ir.sizes import is_dynamic, size_hint
-from tinyconv.ir.work import count_accesses
+from tinyconv.ir.work import count_accesses, estimate_work
 from tinyconv.passes.loop.nests import fuse_loops
 from tinyconv.passes.loop.tree import perfect_nest
 
 TASK = LoopId("", "task")
 LEAST_ACCESSES = 12_000  # a few microseconds of work, which is what a hand-over costs
+FUNCTION_ACCESSES = 24  # take about as long as an exponential
+
+
+def _work(body: Body) -> int:
+    """Estimates the time that some statements take, in loads and stores."""
+
+    def of_functions(statement: Statement) -> int:
+        parts = set(subexpressions(statement.value)) if isinstance(statement, Store) else set()
+        return sum(isinstance(x, Apply) and x.function in MATH_FUNCTIONS for x in parts)
+
+    return count_accesses(body) + FUNCTION_ACCESSES * estimate_work(body, of_functions)
 
 
 def parallelize(kernel: Kernel, threads: int) -> Kernel:
@@ -30,7 +43,7 @@ def parallelize(kernel: Kernel, threads: int) -> Kernel:
     if dynamic_sizes:
         # The work is taken to grow in proportion to the largest dynamic buffer.
         size = max(dynamic_sizes, key=size_hint)
-        least_size = LEAST_ACCESSES * size_hint(size) // max(count_accesses(kernel.body), 1)
+        least_size = LEAST_ACCESSES * size_hint(size) // max(_work(kernel.body), 1)
         kernel = replace(kernel, forks_if=(index(size) >= least_size,))
 
     def visit_body(body: Body, may_fork: bool) -> Body:
@@ -39,7 +52,7 @@ def parallelize(kernel: Kernel, threads: int) -> Kernel:
     def visit(statement: Statement, may_fork: bool) -> Statement:
         if not (isinstance(statement, For) and statement.kind == "parallel"):
             return map_bodies(statement, lambda body: visit_body(body, may_fork))
-        if may_fork and (dynamic_sizes or count_accesses((statement,)) >= LEAST_ACCESSES):
+        if may_fork and (dynamic_sizes or _work((statement,)) >= LEAST_ACCESSES):
             loops, _ = perfect_nest((statement,))
             loop = fuse_loops(list(takewhile(lambda loop: loop.kind == "parallel", loops)), TASK)
         else:
