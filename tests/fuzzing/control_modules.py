@@ -130,17 +130,20 @@ def through_from_torch(seed):
     module = case.module()
     try:
         with torch.compiler.set_stance("force_eager"):
-            calls = [(x := case.inputs(n, formats), module(*x)) for n in range(1, 4)]
+            calls = {n: module(*case.inputs(n, formats)) for n in range(1, 4)}
+    except RuntimeError:  # This is a view that these strides do not allow.
+        return "refused by torch"
+    try:
         graph = tc.from_torch(module, *case.inputs(0, formats))
-    except RuntimeError as error:  # This is a view that these strides do not allow.
-        assert not isinstance(error, tc.Error), error
-        return "refused by torch"
     except tc.Error as error:
-        assert str(error).startswith("torch cannot"), error
-        return "refused by torch"
+        if str(error).startswith("torch cannot"):
+            return "refused by torch"
+        assert "and writes to an argument" in str(error), error
+        return "refused"
     program = tc.compile(graph, threads=1 + seed % 2, checked=True)
-    for inputs, wanted in calls:
-        for position, pair in enumerate(zip(program(*inputs), wanted, strict=True)):
+    for number, wanted in calls.items():
+        results = program(*case.inputs(number, formats))
+        for position, pair in enumerate(zip(results, wanted, strict=True)):
             assert_values(*pair, f"result {position}")
     return "compiled"
 

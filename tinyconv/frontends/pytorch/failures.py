@@ -85,7 +85,8 @@ def export_failure(module: torch.nn.Module, error: Exception) -> Error:
         return GraphError(f"torch cannot export {name} with these inputs: {summary(error)}")
     lines = [f"torch cannot export {name}, since tracing it needs a value from the data:"]
     for file, line in _places(error):
-        lines.append(f"  {Path(file).name}, line {line}: {linecache.getline(file, line).strip()}")
+        source = linecache.getline(file, line).strip()[:LONGEST_LINE]
+        lines.append(f"  {Path(file).name}, line {line}: {source}".removesuffix(": "))
     lines += [
         f"torch says: {_cause(error)}",
         "Use torch.cond for an `if` on a tensor, torch.while_loop or whole tensors for a loop, "

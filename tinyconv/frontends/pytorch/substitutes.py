@@ -11,8 +11,9 @@ from __future__ import annotations
 
 import builtins
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -51,13 +52,19 @@ def substituting(len_namespaces: Sequence[dict[str, Any]]) -> Iterator[None]:
             if owner not in modules:
                 continue
             original = _originals.setdefault(name, getattr(modules[owner], name))
-            for module in modules.values():
-                if isinstance(module, type(sys)) and vars(module).get(name) is original:
-                    overrides.enter_context(overriding(vars(module), name, substitute))
+            for namespace in _namespaces(modules.values()):
+                if namespace.get(name) is original:
+                    overrides.enter_context(overriding(namespace, name, substitute))
         yield
 
 
 _originals: dict[str, Any] = {}
+
+
+def _namespaces(modules: Iterable[Any]) -> list[dict[str, Any]]:
+    """Returns the globals of some modules. `vars` would make a lazy one load."""
+    real = (module for module in modules if issubclass(type(module), ModuleType))
+    return [object.__getattribute__(module, "__dict__") for module in real]
 
 
 def _length(x: Any) -> Any:
