@@ -145,6 +145,7 @@ def test_what_cannot_stream_is_named(model, problem):
         tc.compile(graph_of(model, ("t", 2))).stream()
 
 
+@pytest.mark.slow
 def test_a_module_may_keep_a_recurrent_state_itself(rng):
     class Keeping(nn.GRU):
         def forward(self, x):
