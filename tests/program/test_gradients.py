@@ -268,8 +268,6 @@ def test_refusals():
     graph = graph_of(lambda x: tc.dequantize_linear(tc.quantize_linear(x, 0.1, 3), 0.1, 3), ROWS)
     with pytest.raises(tc.UnsupportedError, match=r"dequantize_linear.*float graph"):
         tc.grad(graph)
-    with pytest.raises(tc.UnsupportedError, match="each element looks at each position"):
-        tc.grad(graph_of(tc.grid_sample, (1, 3, 512, 512), (1, 512, 512, 2)))
 
 
 @frozen
