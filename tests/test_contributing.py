@@ -22,7 +22,7 @@ def shift(monkeypatch):
     """Runs the guide's two blocks as if they stood in modules of the package."""
     op, function = map(textwrap.dedent, re.findall(r"   ```python\n(.*?)   ```", GUIDE, re.DOTALL))
     exec(op, names := vars(movement) | {"select": select})
-    for module in (movement, ops):
+    for module in (movement, ops, tc.ops):
         monkeypatch.setattr(module, "Shift", names["Shift"], raising=False)
     exec(function, names := dict(vars(shapes)))
     return names["shift"]

@@ -26,7 +26,7 @@ from tests.helpers import (
 from tests.test_cases import add_reported, read_cases
 from tests.test_convolution_properties import SEEDS, build
 from tests.test_random_networks import random_network
-from tinyconv.ir.ops.elementwise import BITWISE, DEFINITIONS, QUANTIZING
+from tinyconv.ir.ops.elementwise import BITWISE, DEFINITIONS, QUANTIZING, SHIFTS
 from tinyconv.passes.gpu import plan as gpu
 
 FEW = fewer_examples(10)
@@ -133,7 +133,7 @@ def test_elementwise_functions_keep_nan_and_infinity(dtype, compile_cuda, rng):
     names = [
         n
         for n in DEFINITIONS
-        if hasattr(tc, n) and n not in ("clip", "where", *BITWISE, *QUANTIZING)
+        if hasattr(tc, n) and n not in ("clip", "where", *BITWISE, *SHIFTS, *QUANTIZING)
     ]
     binary = [n for n in names if len(inspect.signature(getattr(tc, n)).parameters) == 3]
     binary = [n for n in binary if n not in ("leaky_relu", "elu", "gelu")]

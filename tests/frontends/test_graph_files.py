@@ -23,6 +23,7 @@ from tinyconv.archive import Archive, ArrayTable, write_archive
 from tinyconv.frontends.builder.graph import decode_graph, load_graph
 from tinyconv.frontends.graph_files import encode_graph
 from tinyconv.ir import storage
+from tinyconv.ir.former_recurrences import RecurrentStep
 from tinyconv.ir.interpreter import values_with_numpy
 from tinyconv.ir.ops.base import Absent, LazyConstant
 from tinyconv.ir.sizes import SizeFunction, Symbol
@@ -142,7 +143,7 @@ def test_every_built_in_op_is_stored_by_its_name():
         if (
             is_defined
             and kind.__module__.startswith("tinyconv.")
-            and kind not in (Absent, LazyConstant)
+            and kind not in (Absent, LazyConstant, RecurrentStep)  # Only older files hold the last.
         ):
             assert getattr(tc.ops, kind.__name__) is kind
 

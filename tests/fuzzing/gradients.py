@@ -11,7 +11,7 @@ import torch
 
 import tinyconv as tc
 from tests.fuzzing.control import LARGEST, Control, InTinyconv, InTorch
-from tests.fuzzing.routes import assert_values, how_much_compiled, placement
+from tests.fuzzing.routes import assert_values, how_much_compiled, placement, unless_random
 from tests.helpers import graph_of
 
 CHANNELS = [1, 2, 3, 5, 8, 9, 16, 17, 24, 33, 64, 100]
@@ -270,10 +270,10 @@ def through_control(case, **target):
 EMULATED = {"target": "cuda", "arch": "sm_80", "emulate": True}
 GRADIENT_ROUTES = {
     "grad layer": through_a_layer,
-    "grad module": lambda case: in_either_dtype(through_grad, case),
+    "grad module": unless_random(lambda case: in_either_dtype(through_grad, case)),
     "training": training,
     "cuda grad layer": lambda case: through_a_layer(case, **EMULATED),
-    "cuda grad module": lambda case: through_grad(case, torch.float64, **EMULATED),
+    "cuda grad module": unless_random(lambda case: through_grad(case, torch.float64, **EMULATED)),
 }
 CONTROL_GRADIENT_ROUTES = {
     "grad control": through_control,

@@ -199,8 +199,13 @@ def through_onnx(case):
     return "compiled"
 
 
+def unless_random(check):
+    """An imported module draws other numbers than torch does, so its results cannot be judged."""
+    return lambda case: "skipped" if "random" in case.traits else check(case)
+
+
 ROUTES = {
     "torch.compile": through_torch_compile,
-    "from_torch": through_from_torch,
-    "onnx": through_onnx,
+    "from_torch": unless_random(through_from_torch),
+    "onnx": unless_random(through_onnx),
 }

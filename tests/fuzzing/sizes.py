@@ -10,7 +10,7 @@ from functools import lru_cache
 import torch
 
 import tinyconv as tc
-from tests.fuzzing.routes import assert_values
+from tests.fuzzing.routes import assert_values, unless_random
 from tests.fuzzing.signals import draw_signal
 from tests.helpers import export_onnx, saved_and_loaded
 
@@ -183,7 +183,7 @@ def streamed(case, **options):
 
 
 SIZE_ROUTES = {
-    "dynamic module": with_dynamic_sizes,
+    "dynamic module": unless_random(with_dynamic_sizes),
     "dynamic sizes": lambda case: with_dynamic_sizes(draw_signal(case.seed), is_general=True),
     "dynamic onnx": dynamic_onnx,
     "stream": streamed,

@@ -185,7 +185,7 @@ def test_mistakes_name_the_remedy(rng):
     x = tc.Graph().input("x", (1, 2, 5), "uint8")
     with pytest.raises(tc.GraphError, match=r"got uint8; convert it to a float with tc.cast"):
         tc.conv(x, rng.normal(size=(3, 2, 1)))
-    with pytest.raises(tc.GraphError, match=r"use tc.where"):
+    with pytest.raises(tc.GraphError, match=r"use tc.cond or tc.where"):
         bool(x > 0)
     with pytest.raises(tc.GraphError, match="must be booleans"):
         tc.where(x, x, 0)

@@ -24,7 +24,7 @@ MOST_ELEMENTS = 64  # A larger value is data, and is not looked into.
 DEEPEST = 12  # how many nodes are followed back
 
 
-class Element(NamedTuple):
+class UnknownElement(NamedTuple):
     """Names an element that only a call knows, by the earliest value that holds it."""
 
     name: str
@@ -32,7 +32,7 @@ class Element(NamedTuple):
 
 
 def origin(x: Operand) -> Any:
-    """Returns a number, a size or an `Element` for a value of one element, and all else as it is.
+    """Returns a number, a size or an `UnknownElement` for one element, and all else as it is.
 
     Two values with equal origins are equal in every call.
     """
@@ -47,7 +47,7 @@ def origin(x: Operand) -> Any:
 def known(x: Operand) -> Any:
     """Returns the number or the size that a value of one element holds, or else that value."""
     found = origin(x)
-    return x if isinstance(found, Element) else found
+    return x if isinstance(found, UnknownElement) else found
 
 
 def elements(x: Value) -> list[Any]:
@@ -56,7 +56,9 @@ def elements(x: Value) -> list[Any]:
     if is_dynamic(count):
         raise GraphError(f"a list of sizes has shape {x.shape}; its own length must be fixed")
     items = [_trace(x.graph, x.node, position, DEEPEST) for position in range(count)]
-    return [_picked(x, n) if isinstance(item, Element) else item for n, item in enumerate(items)]
+    return [
+        _picked(x, n) if isinstance(item, UnknownElement) else item for n, item in enumerate(items)
+    ]
 
 
 def _picked(x: Value, position: int) -> Value:
@@ -72,7 +74,7 @@ def _is_small(node: Node) -> bool:
 
 
 def _trace(graph: Graph, node: Node, position: int, depth: int) -> Any:
-    op, unknown = node.op, Element(node.name, position)
+    op, unknown = node.op, UnknownElement(node.name, position)
     if isinstance(op, ops.Constant):
         return op.array.flat[position].item()
     if isinstance(op, ops.Arange) and op.dtype in ("int32", "int64"):
@@ -104,7 +106,7 @@ def _trace(graph: Graph, node: Node, position: int, depth: int) -> Any:
 
 def _computed(node: Node, operands: Sequence[Node], items: Sequence[Any]) -> Any:
     """Returns one element of a pointwise node, given those of its operands, or else None."""
-    are_known = [not isinstance(item, Element) for item in items]
+    are_known = [not isinstance(item, UnknownElement) for item in items]
     if all(are_known) and not is_dynamic(*items):
         arrays = (np.array(item, x.type.dtype) for item, x in zip(items, operands, strict=True))
         return node.op.evaluate(*arrays).item()

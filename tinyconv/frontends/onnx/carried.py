@@ -27,12 +27,12 @@ from tinyconv.ir.types import Shape
 class CarriedError(Exception):
     """Says that `carried` must give way to what `remedy` makes, once the body has been undone."""
 
-    def __init__(self, carried: Carried, remedy: Callable[[], Carried]) -> None:
+    def __init__(self, carried: LoopValue, remedy: Callable[[], LoopValue]) -> None:
         self.carried = carried
         self.remedy = remedy
 
 
-class Carried:
+class LoopValue:
     """Keeps a value that no step changes. Its subclasses keep the others."""
 
     def __init__(self, graph: Graph, first: Any, output: str) -> None:
@@ -61,7 +61,7 @@ class Carried:
         return self.as_input(states)
 
 
-class _Tensor(Carried):
+class _Tensor(LoopValue):
     """Keeps a tensor as one state.
 
     If it starts empty and a Concat along `axis` gives the next, that decides its other axes.
@@ -91,7 +91,7 @@ class _Tensor(Carried):
         return [following]
 
 
-class _Sequence(Carried):
+class _Sequence(LoopValue):
     """Keeps a sequence in some form. Without one, the body gets the first, and so shows which."""
 
     def __init__(self, graph: Graph, first: Any, output: str, form: Form | None = None) -> None:
@@ -111,14 +111,19 @@ class _Sequence(Carried):
         return self.form.values(self.graph, output) if self.form else []
 
 
-class _Growing(Carried):
+class _Growing(LoopValue):
     """Keeps what steps append to a tensor along `axis`, or else to a sequence, as a stack.
 
     Pieces of different lengths make no stack. It then gives way to what `general` makes.
     """
 
     def __init__(
-        self, graph: Graph, first: Any, piece: str, axis: int | None, general: Callable[[], Carried]
+        self,
+        graph: Graph,
+        first: Any,
+        piece: str,
+        axis: int | None,
+        general: Callable[[], LoopValue],
     ) -> None:
         super().__init__(graph, first, piece)
         self.axis = axis
@@ -177,14 +182,14 @@ def _only_appends(body: GraphProto, number: int, node: NodeProto) -> bool:
     return before not in {*wanted, *read}
 
 
-def carried_values(graph: Graph, body: GraphProto, firsts: Sequence[Any]) -> list[Carried]:
+def carried_values(graph: Graph, body: GraphProto, firsts: Sequence[Any]) -> list[LoopValue]:
     """Returns the simplest way to keep each of a Loop's carried values, given their first."""
     joins = {
         node.output[0]: node
         for node in body.node
         if models.op_type(node) in ("Concat", "SequenceInsert")
     }
-    carried: list[Carried] = []
+    carried: list[LoopValue] = []
     for number, first in enumerate(firsts):
         after = body.output[1 + number].name
         source = models.source_of(body, after)
@@ -192,7 +197,7 @@ def carried_values(graph: Graph, body: GraphProto, firsts: Sequence[Any]) -> lis
         axis = join.attribute[0].i if join and join.attribute else None
         general = partial(_as_states, graph, first, after, axis)
         if source == body.input[2 + number].name:
-            carried.append(Carried(graph, first, after))
+            carried.append(LoopValue(graph, first, after))
         elif join and _only_appends(body, number, join):
             carried.append(_Growing(graph, first, join.input[1], axis, general))
         else:
@@ -200,7 +205,7 @@ def carried_values(graph: Graph, body: GraphProto, firsts: Sequence[Any]) -> lis
     return carried
 
 
-def _as_states(graph: Graph, first: Any, output: str, axis: int | None) -> Carried:
+def _as_states(graph: Graph, first: Any, output: str, axis: int | None) -> LoopValue:
     if isinstance(first, SEQUENCES):
         return _Sequence(graph, first, output)
     return _Tensor(graph, first, output, axis)

@@ -22,7 +22,7 @@ from tinyconv.frontends.builder.control import add_scan, add_while, as_flag, mov
 from tinyconv.frontends.builder.graph import Checkpoint, Value
 from tinyconv.frontends.onnx import model as models
 from tinyconv.frontends.onnx.call import OnnxCall, converts
-from tinyconv.frontends.onnx.carried import Carried, CarriedError, carried_values
+from tinyconv.frontends.onnx.carried import CarriedError, LoopValue, carried_values
 from tinyconv.frontends.onnx.protos import GraphProto
 from tinyconv.frontends.onnx.size_arithmetic import as_data, has_sizes
 from tinyconv.ir.sizes import LONGEST_AXIS, is_dynamic, larger
@@ -101,7 +101,7 @@ def _first_inputs(call: OnnxCall, body: GraphProto, number: Any) -> list[Any]:
 
 
 def _add_loop(
-    call: OnnxCall, body: GraphProto, carried: Sequence[Carried], count: Any, steps: int | None
+    call: OnnxCall, body: GraphProto, carried: Sequence[LoopValue], count: Any, steps: int | None
 ) -> list[Any]:
     """Adds a `Scan` of `steps` steps if that is given, and else a `WhileLoop`."""
     graph = call.graph
