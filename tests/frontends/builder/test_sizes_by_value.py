@@ -106,6 +106,17 @@ def test_only_what_is_not_known_is_measured_and_that_once():
     assert measures(g) == 3
 
 
+def test_padding_every_axis_by_values_gives_short_sizes():
+    graph, x = tc.Graph(), rng.normal(size=(2, 3, 4, 5)).astype("float32")
+    padded = tc.pad(graph.input("x", x.shape), graph.input("amounts", (8,), "int64"), value=2)
+    graph.output(padded)
+    assert all(size.symbol for size in padded.shape)
+    program, amounts = tc.compile(graph, checked=True), [1, -2, 0, 3, -1, 2, 1, 0]
+    assert np.array_equal(program(x, amounts), functional.pad(torch.tensor(x), amounts, value=2))
+    with pytest.raises(tc.InputError):
+        program(x, [-4, -2, *amounts[2:]])
+
+
 def test_bad_sizes_are_refused():
     g = tc.Graph()
     x, k = g.input("x", (4, 4)), g.input("k", (), "int64")

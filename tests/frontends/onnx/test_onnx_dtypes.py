@@ -236,6 +236,8 @@ def judgements(case, arrays):
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         found.append(ReferenceEvaluator(model).run(None, feed))
+    if case.op == "MaxRoiPool":  # ONNX Runtime lacks its form of opset 22, which only adds a dtype.
+        model.opset_import[0].version = 21
     with suppress(Exception):
         found.append(
             onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)

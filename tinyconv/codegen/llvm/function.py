@@ -30,6 +30,9 @@ from tinyconv.ir.sizes import (
 )
 from tinyconv.ir.tables import Listed, Ramp, Ratio
 
+# A longer size is hidden from LLVM's analysis of loops, whose time would grow exponentially.
+MOST_ANALYSED_TERMS = 12
+
 
 class FunctionBuilder(BlockBuilder):
     """Builds the function `@symbol`. Its user says what counters and dynamic sizes stand for."""
@@ -104,7 +107,10 @@ class FunctionBuilder(BlockBuilder):
             if factor != 1 or not factors:
                 factors.append(factor)
             terms.append(reduce(self.multiply, factors))
-        return self.remember(size, str(reduce(self._add, terms)))
+        total = str(reduce(self._add, terms))
+        if len(terms) > MOST_ANALYSED_TERMS:
+            total = self.value(f"freeze i64 {total}")
+        return self.remember(size, total)
 
     def _size_atom(self, atom: Symbol | SizeFunction) -> Integer:
         """Computes one factor of a dynamic size from its definition."""

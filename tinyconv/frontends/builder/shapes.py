@@ -16,7 +16,7 @@ from tinyconv.frontends.arguments import Ints
 from tinyconv.frontends.builder.broadcasting import expand_op
 from tinyconv.frontends.builder.graph import Graph, Operand, Value
 from tinyconv.frontends.builder.operands import building, check_graph, promote
-from tinyconv.frontends.builder.sizes import Sizes, arange, as_sizes, slice_range
+from tinyconv.frontends.builder.sizes import Sizes, arange, as_sizes, shortened, slice_range
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import FLOATS, DType, nearest_integer
 from tinyconv.ir.ops.requirements import equal
@@ -70,6 +70,12 @@ def pad(
             raise GraphError(f"mode {mode!r} takes no value; use 'constant' to pad with {value}")
         pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
         pads = ((0, 0),) * (x.ndim - len(pairs)) + tuple(reversed(pairs))
+        pads = tuple(
+            (before, shortened(x.graph, before + size + after) - before - size)
+            if is_dynamic(before, after)
+            else (before, after)
+            for size, (before, after) in zip(x.shape, pads, strict=True)
+        )
         return step.add(ops.Pad(pads, known_mode, fill), x)
 
 

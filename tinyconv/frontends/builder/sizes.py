@@ -159,6 +159,23 @@ def as_sizes(
     )
 
 
+def shortened(graph: Graph, size: int) -> int:
+    """Returns the length of an axis, measured anew if it is made of many late sizes.
+
+    A stride is a product of lengths, and is multiplied out. So long lengths make huge ones.
+    """
+    if len(names_in(size) & graph._late_sizes) <= 2:
+        return size
+    with BuildStep(graph, "measure", None).atomically() as step:
+
+        def define() -> int:
+            length = new_size(graph, "count", size)
+            step.add(Measure(length), graph.constant(size, "int64"), part="size")
+            return length
+
+        return cast(int, _once(graph, ("shortened", size), define))
+
+
 def clamped_bound(bound: Value, count: int, low: Operand, high: Operand) -> Value:
     """Counts a slice's bound from the start of an axis of `count` elements, and then limits it."""
     _check_integer(bound)

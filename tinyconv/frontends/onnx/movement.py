@@ -20,6 +20,7 @@ from tinyconv.frontends.onnx.call import OnnxCall, converts
 from tinyconv.frontends.onnx.constants import fill_of
 from tinyconv.frontends.onnx.size_arithmetic import as_data, has_sizes, model_dtype
 from tinyconv.frontends.onnx.windows import PadPairs, torch_pad_list
+from tinyconv.ir.binding import names_in
 from tinyconv.ir.ops.requirements import equal
 from tinyconv.ir.sizes import LONGEST_AXIS, can_prove, ceil_div, is_dynamic, larger, smaller
 
@@ -207,8 +208,10 @@ def _crops_and_extensions(pairs: PadPairs) -> tuple[PadPairs, PadPairs]:
 
 def _pad_with_constant(x: Value, pairs: PadPairs, value: Any) -> Value:
     crops, extensions = _crops_and_extensions(pairs)
-    if any(can_prove(size + sum(crop) < 0) for size, crop in zip(x.shape, crops, strict=True)):
-        # One end's crop reaches into the other's padding, which a single pad op refuses.
+    is_late = not names_in(tuple(crops)).isdisjoint(x.graph._late_sizes)
+    lefts = (size + sum(crop) for size, crop in zip(x.shape, crops, strict=True))
+    if any(not can_prove(left >= 0) if is_late else can_prove(left < 0) for left in lefts):
+        # One end's crop may reach into the other's padding, which a single pad op refuses.
         x = shapes.pad(x, torch_pad_list(extensions), value=value)
         pairs = crops
     return shapes.pad(x, torch_pad_list(pairs), value=value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tinyconv.errors import UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import assigning, logic, scattering, shapes
 from tinyconv.frontends.builder.gathering import Selection, as_indices
@@ -15,6 +16,8 @@ UPDATES: dict[str, Update] = {"none": "set", "add": "add", "mul": "mul", "max": 
 
 
 def _update(call: OnnxCall) -> Update:
+    if call.get("reduction") == "mean":
+        raise UnsupportedError("the reduction 'mean' is not supported; add, and divide by a count")
     return UPDATES[arguments.choice("reduction", call.get("reduction", "none"), list(UPDATES))]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from tinyconv.errors import GraphError
+from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.frontends import arguments
 from tinyconv.frontends.builder import functions, layers, patches, pooling, reducing, shapes
 from tinyconv.frontends.builder.graph import Value
@@ -166,11 +166,12 @@ def _max_unpool(call: OnnxCall) -> Value:
     axes = zip(*geometry, explicit_pads(call), strict=True)
     least = (*x.shape[:2], *((n - 1) * s + k - sum(pads) for n, s, k, pads in axes))
     shape = least if call[2] is None else call.sizes("output_shape", 2, 0)
-    if shape == least or _come_from_a_pool(indices):
-        return pooling.unpool_into(x, indices, shape, 0)
-    # ONNX's own tests count other indices in the least shape, and pad that at its far edges.
-    pads = [(0, size - smallest) for size, smallest in zip(shape, least, strict=True)]
-    return shapes.pad(pooling.unpool_into(x, indices, least, 0), torch_pad_list(pads))
+    if shape != least and not _come_from_a_pool(indices):
+        raise UnsupportedError(
+            f"releases of ONNX disagree on whether its indices count in {shape} or in {least}; "
+            "take them from a MaxPool in the model, or leave out output_shape"
+        )
+    return pooling.unpool_into(x, indices, shape, 0)
 
 
 def _come_from_a_pool(indices: Value) -> bool:
