@@ -59,9 +59,11 @@ SECTIONS = {
     "Control flow, and sizes from data": [control, inlining, sizes],
     "Quantising": [quantizing],
 }
+# The importer puts ops of its own into a trace, which no user calls.
+USERS_TORCH_OPS = [name for name in TORCH_OPS if not name.startswith("tinyconv::")]
 IMPORTERS = [
-    ("From PyTorch", "These ATen ops, and any that torch decomposes into them:", TORCH_OPS),
-    ("From ONNX", "These ops, with `Shape`, `Size`, and `If`:", ONNX_OPS),
+    ("From PyTorch", "These ATen ops, and any that torch decomposes into them:", USERS_TORCH_OPS),
+    ("From ONNX", "These ops, `Shape`, `Size`, and any that ONNX defines by others:", ONNX_OPS),
 ]
 INTRODUCTION = """\
 # Ops
