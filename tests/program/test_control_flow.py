@@ -56,6 +56,15 @@ def test_a_size_from_the_data_is_a_dynamic_size_from_there_on():
     assert_close(saved_and_loaded(program)(x, scores)[0], want)
 
 
+def test_a_sum_that_is_empty_at_the_size_hints_is_planned():
+    def centred(x):
+        rest = x[: count_of(x[:, 0] > -9, hint=1)][1:]
+        return rest - tc.sum(rest, 0)
+
+    x = normal(5, 3)
+    assert_close(tc.compile(graph_of(centred, (5, 3)))(x), x[1:] - x[1:].sum(0))
+
+
 def test_a_count_from_the_data_is_checked():
     graph = tc.Graph()
     n, x = graph.input("n", (), "int64"), graph.input("x", (5,))

@@ -223,7 +223,7 @@ class _CpuRowBlock:
         self.across = self._prefers_across(x, inner_row, columns)  # Each lane has its own row.
 
         # A block is a stretch of the innermost axis of rows.
-        row_bytes = size_hint(self.terms) * x.buffer.item_size
+        row_bytes = max(size_hint(self.terms), 1) * x.buffer.item_size
         most_rows = self._rows_in_block(row_bytes, size_hint(count_points(rows)), cpu)
         self.row = Var("row", min(upper_bound(inner_row.extent), most_rows))
         block = Var("block", ceil_div(inner_row.extent, self.row.extent))

@@ -373,7 +373,8 @@ def describe_reduction(network: Network, node: Node) -> CpuProblem:
     producers = network.kernels.get(source.name, [])
     absorbs = bool(producers) and all(map(is_inlined, producers)) and network.has_one_reader(source)
     stages = weight_stages(network, node)
-    growth = size_hint(stages[0].type.size) / size_hint(stages[-1].type.size) if stages else 1.0
+    sizes = [max(size_hint(stage.type.size), 1) for stage in stages]
+    growth = sizes[0] / sizes[-1] if stages else 1.0
 
     # After it.
     path = [node]
