@@ -56,13 +56,17 @@ def test_a_size_from_the_data_is_a_dynamic_size_from_there_on():
     assert_close(saved_and_loaded(program)(x, scores)[0], want)
 
 
-def test_a_sum_that_is_empty_at_the_size_hints_is_planned():
-    def centred(x):
-        rest = x[: count_of(x[:, 0] > -9, hint=1)][1:]
-        return rest - tc.sum(rest, 0)
+def test_layers_that_are_empty_at_the_size_hints_are_planned():
+    x, weight = normal(5, 16, 9), normal(16, 16, 3)
 
-    x = normal(5, 3)
-    assert_close(tc.compile(graph_of(centred, (5, 3)))(x), x[1:] - x[1:].sum(0))
+    def of_the_rest(x):
+        rest = x[: count_of(x[:, 0, 0] > -9, hint=1)][1:]
+        return tc.softmax(tc.transpose(rest, 0, 2), 2), tc.conv(rest, weight)
+
+    rest = torch.tensor(x[1:])
+    wanted = rest.transpose(0, 2).softmax(2), functional.conv1d(rest, torch.tensor(weight))
+    for got, want in zip(tc.compile(graph_of(of_the_rest, x.shape))(x), wanted, strict=True):
+        assert_close(got, want)
 
 
 def test_a_count_from_the_data_is_checked():

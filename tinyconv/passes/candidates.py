@@ -84,7 +84,7 @@ class ConvSite(NamedTuple):
 def site_of(network: Network, node: Node) -> ConvSite:
     """Describes the operands and surroundings of a convolution."""
     x, weight = network.operands(node)[:2]
-    x_shape = at_size_hints(x.type.shape)
+    x_shape = at_size_hints(x.type).shape
     result_shape = at_size_hints(node.type.shape)
     if isinstance(node.op, ops.Conv) and 0 in result_shape:
         # This phase of a transposed convolution has results only at other sizes. Price it with one.
@@ -93,7 +93,7 @@ def site_of(network: Network, node: Node) -> ConvSite:
         x_shape = (*x_shape[:2], *spatial)
     return ConvSite(
         TensorType.plain(x_shape, x.type.dtype),
-        TensorType.plain(at_size_hints(weight.type.shape), weight.type.dtype),
+        TensorType.plain(at_size_hints(weight.type).shape, weight.type.dtype),
         network.bindings[weight.name],
         input_layout(x),
         layout_after_epilogue(network, node),
