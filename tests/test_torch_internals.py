@@ -1,6 +1,6 @@
-"""Checks what tinyconv assumes of torch's private parts, and that one module makes all use of them.
+"""Checks what tinyconv assumes of torch's private parts, and that only one package uses them.
 
-On a new release of torch, a failure here points to the part of tinyconv/torch_internals.py to mend.
+On a new release of torch, a failure here points to the part of tinyconv/torch_internals to mend.
 """
 
 import ast
@@ -33,7 +33,7 @@ def test_this_release_of_torch_is_a_known_one():
         f"tinyconv uses private parts of torch, and knows them only from {OLDEST_TORCH} to "
         f"{NEWEST_TORCH}, but this is torch {torch.__version__}. Make the rest of this file, "
         "tests/frontends/pytorch and tests/dynamo pass. Then widen that range, in "
-        "tinyconv/torch_internals.py and in pyproject.toml."
+        "tinyconv/torch_internals and in pyproject.toml."
     )
 
 
@@ -48,7 +48,7 @@ def test_importing_tinyconv_does_not_import_torch():
     subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent, check=True)
 
 
-# No other module touches a private part.
+# No other package touches a private part.
 
 
 def is_private(name):
@@ -112,10 +112,12 @@ def test_the_search_for_private_parts(source, uses):
 
 def test_no_other_module_touches_a_private_part():
     offenders = {}
-    for path in PACKAGE.rglob("*.py"):
-        if path.name != "torch_internals.py" and (uses := private_uses(path.read_text("utf-8"))):
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("torch_internals/*.py")):
+        if path.parent.name != "torch_internals" and (
+            uses := private_uses(path.read_text("utf-8"))
+        ):
             offenders[path.relative_to(PACKAGE).as_posix()] = uses
-    assert not offenders, "put each of these behind a function in tinyconv/torch_internals.py"
+    assert not offenders, "put each of these behind a function in tinyconv/torch_internals"
 
 
 # Each private part is there, and behaves as assumed.

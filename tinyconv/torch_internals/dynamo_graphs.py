@@ -1,0 +1,53 @@
+"""Reads the graphs that Dynamo hands to a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# What `no_grad`, `inference_mode` and `autocast` blocks become in such a graph.
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
+EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+
+
+def is_bookkeeping(target: Any) -> bool:
+    """Tells whether a call only logs, checks sizes, or starts or ends a `vmap`."""
+    vmap_calls = ("lazy_load_decompositions", "_vmap_increment_nesting", "_vmap_decrement_nesting")
+    if target in (torch._C._log_api_usage_once, torch._check):
+        return True
+    return getattr(target, "__name__", target) in vmap_calls
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    """Returns Dynamo's stand-in for a node's value. Its guards hold all that the stand-in shows."""
+    return node.meta.get("example_value")
+
+
+def copy_example_value(source: torch.fx.Node, target: torch.fx.Node) -> None:
+    """Gives a new node the stand-in of the node that it replaces."""
+    target.meta["example_value"] = source.meta["example_value"]
+
+
+def is_buffer_input(placeholder: torch.fx.Node) -> bool:
+    """Tells whether an input is a module's buffer. Dynamo names an input after the path to it."""
+    return "_buffers_" in placeholder.name
+
+
+def is_static_input(placeholder: torch.fx.Node) -> bool:
+    """Tells whether Dynamo expects an input to be the same tensor in every call."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def is_wrapped_number(placeholder: torch.fx.Node) -> bool:
+    """Tells whether an input is a Python float, which Dynamo passes as a tensor if it may vary."""
+    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
+def watch_global_settings() -> Callable[[], bool]:
+    """Returns a function that tells whether settings such as grad mode are still the same."""
+    return torch._C._dynamo.guards.GlobalStateGuard().check
