@@ -8,6 +8,9 @@ The *joint* graph has the forward nodes and the backward ones, which are those t
 cotangent. A forward value that follows cheaply from saved ones is rematerialised: the backward
 half computes it again for each reader, which then fuses it. A value of a late size is never saved,
 since its memory would have to be there before the call. The backward half computes that again too.
+
+Bytes are compared at the size hints, so the symbols of a dynamic network should carry theirs. An
+empty input may be there just to give the dynamic sizes, so every part of the backward half has it.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from tinyconv.ir import ops
 from tinyconv.ir.binding import names_in
 from tinyconv.ir.graph import BindingTime, Network, Node, Output
 from tinyconv.ir.names import Namer
+from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import Target
 from tinyconv.ir.types import Layout
 from tinyconv.passes.graph.lookahead import estimate_layouts
@@ -42,6 +46,11 @@ def is_cheap(network: Network, node: Node) -> bool:
         return False
     # Two kernels may round a value differently, so a test for equality is made only once.
     return node.op != ops.Elementwise("eq") and not network.formula(node).combine
+
+
+def hinted_bytes(*nodes: Node) -> int:
+    """Adds up the bytes of some values, at the size hints."""
+    return sum(size_hint(node.type.bytes) for node in nodes)
 
 
 def downstream(network: Network, sources: Collection[str]) -> set[str]:
@@ -97,7 +106,7 @@ def choose_saved(joint: Network, cotangents: Collection[str]) -> list[str]:
         for x in joint.operands(node):
             if joint.bindings[x.name] < BindingTime.INPUT:
                 continue
-            is_small = SMALL * x.type.bytes <= node.type.bytes
+            is_small = SMALL * hinted_bytes(x) <= hinted_bytes(node)
             if depth and x.name not in saved and not is_small and may_repeat(x):
                 needed |= sources(x, depth - 1)
             else:
@@ -112,8 +121,8 @@ def choose_saved(joint: Network, cotangents: Collection[str]) -> list[str]:
         instead = sources(node, DEEPEST_RECOMPUTATION) if may_repeat(node) else {node}
         # Inputs take no more memory, since the caller holds them anyway.
         new = [x for x in instead if x.name not in saved and not isinstance(x.op, ops.Input)]
-        saves_memory = sum(x.type.bytes for x in new) < node.type.bytes
-        reads_little = sum(x.type.bytes for x in instead) <= MOST_READ * node.type.bytes
+        saves_memory = hinted_bytes(*new) < hinted_bytes(node)
+        reads_little = hinted_bytes(*instead) <= MOST_READ * hinted_bytes(node)
         if saves_memory and reads_little:
             saved.update(x.name for x in instead)
         else:
@@ -169,8 +178,7 @@ def _is_heavy(backward: Network, output: Output) -> bool:
     node = backward[output.value]
     if not isinstance(node.op, ops.WeightGradient | ops.Pullback) or backward.readers(node):
         return False
-    bytes_read = sum(x.type.bytes for x in backward.operands(node))
-    return node.type.bytes > max(2 * bytes_read, LIGHT)
+    return hinted_bytes(node) > max(2 * hinted_bytes(*backward.operands(node)), LIGHT)
 
 
 def heavy_last(backward: Network, target: Target) -> list[Network]:
@@ -179,7 +187,7 @@ def heavy_last(backward: Network, target: Target) -> list[Network]:
     Those then take no memory until most saved values are freed. Each input of the second network
     has the name of an input or an output of the first.
     """
-    candidates = () if backward.is_dynamic else backward.outputs
+    candidates = () if backward.late_sizes else backward.outputs
     heavy = tuple(output for output in candidates if _is_heavy(backward, output))
     if not heavy:
         return [backward]
@@ -190,7 +198,9 @@ def heavy_last(backward: Network, target: Target) -> list[Network]:
         if node.name in moved:
             moved.update(name for name in node.inputs if backward[name].rematerialized)
     late = [node for node in backward.nodes if node.name in moved]
-    passed = dict.fromkeys(name for node in late for name in node.inputs if name not in moved)
+    empty = [node.name for node in backward.inputs if not node.type.size]
+    read = [name for node in late for name in node.inputs if name not in moved]
+    passed = dict.fromkeys([*empty, *read])
 
     layouts = estimate_layouts(backward, target)
     outputs = [output for output in backward.outputs if output not in heavy]

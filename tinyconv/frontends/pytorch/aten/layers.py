@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ from tinyconv.frontends.pytorch.aten.registry import (
     converts,
 )
 from tinyconv.ir import ops
+from tinyconv.ir.sizes import larger
 
 converts("linear")(layers.linear)
 
@@ -120,10 +122,10 @@ def _training_batch_norm(
     mean, variance = normalization.batch_statistics(x)
     y = layers.batch_norm(x, mean, variance, weight, bias, eps=eps)
     mean, variance = functions.detach(mean), functions.detach(variance)
-    count = x.node.type.size // x.shape[1]
+    count = math.prod((x.shape[0], *x.shape[2:]))
+    unbiased = variance + variance / larger(count - 1, 1)
     new_mean = old_mean * (1 - momentum) + mean * momentum
-    # The running variance is the unbiased one.
-    new_variance = old_variance * (1 - momentum) + variance * (momentum * count / max(count - 1, 1))
+    new_variance = old_variance * (1 - momentum) + unbiased * momentum
     return y, mean, functions.rsqrt(variance + eps), new_mean, new_variance
 
 
