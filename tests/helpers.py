@@ -46,6 +46,12 @@ def cut_overheads():
         exporting._materialize_cpp_cia_ops = cache(look_up)
 
 
+def compile_everything(function, backend="tinyconv", **settings):
+    """Does as `torch.compile`, but leaves no piece to torch for being small."""
+    options = {"everything": True} if backend == "tinyconv" else None
+    return torch.compile(function, backend=backend, options=options, **settings)
+
+
 def slow_except(cases, *quick):
     """Parameters, of which `make test` runs some, and `make test-slow` the rest."""
     assert set(quick) <= set(cases)

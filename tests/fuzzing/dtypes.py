@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import tinyconv as tc
 from tests.fuzzing.sizes import CUDA, as_tuple
-from tests.helpers import export_onnx, saved_and_loaded
+from tests.helpers import compile_everything, export_onnx, saved_and_loaded
 
 WHOLE = ["bool", "uint8", "int8", "int16", "int32", "int64"]
 FULL, HALVES = ["float32", "float64"], ["float16", "bfloat16"]
@@ -157,7 +157,7 @@ def dtypes_dynamo(case):
     names = {"torch": torch, "F": functional, "weight": module.weight}
     exec(f"def run(x0, x1):\n{''.join(steps)}    return {', '.join(module.results)},", names)
     torch.compiler.reset()
-    run = torch.compile(names["run"], backend="tinyconv")
+    run = compile_everything(names["run"])
     for _ in range(2):
         check(module, run, module.inputs())
     return "compiled"

@@ -12,7 +12,7 @@ import torch
 import tinyconv as tc
 from tests.fuzzing.control import LARGEST, Control, InTinyconv, InTorch
 from tests.fuzzing.routes import assert_values, how_much_compiled, placement, unless_random
-from tests.helpers import graph_of
+from tests.helpers import compile_everything, graph_of
 
 CHANNELS = [1, 2, 3, 5, 8, 9, 16, 17, 24, 33, 64, 100]
 
@@ -178,7 +178,7 @@ def through_training(case, dtype, backend="tinyconv"):
     for module in (ours, theirs) if case.seed % 5 == 0 else ():
         for frozen in list(module.parameters())[::2]:
             frozen.requires_grad_(False)
-    compiled = torch.compile(ours, backend=backend)
+    compiled = compile_everything(ours, backend)
     with warnings.catch_warnings(record=True, action="always") as caught:
         for number in range(2):
             try:

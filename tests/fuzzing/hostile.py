@@ -16,7 +16,7 @@ from tests.fuzzing.hostile_networks import Network
 from tests.fuzzing.hostile_values import draw_input, pick, trials
 from tests.fuzzing.sizes import CUDA, as_tuple
 from tests.fuzzing.windows import assert_each_window, expect_gradients, expect_result
-from tests.helpers import ARCHES, export_onnx
+from tests.helpers import ARCHES, compile_everything, export_onnx
 from tinyconv.compiler.core import Compiled
 
 WINOGRAD = "with winograd"
@@ -113,7 +113,7 @@ def wholly_compiled(network):
     torch.compiler.reset()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "tinyconv")
-        yield torch.compile(network, backend="tinyconv")
+        yield compile_everything(network)
 
 
 def through_torch_compile(network):

@@ -16,7 +16,7 @@ import torch
 
 import tinyconv as tc
 from tests.fuzzing.modules import draw
-from tests.helpers import export_onnx, saved_and_loaded
+from tests.helpers import compile_everything, export_onnx, saved_and_loaded
 
 BOUNDS = {torch.float32: 1e-4, torch.float64: 1e-6}  # a float64 module may hold float32 constants
 
@@ -62,7 +62,7 @@ def through_dynamo(case, backend):
     torch.compiler.reset()
     ours, theirs = case.module(), case.module()
     dynamic = case.seed % 8 == 0 or None
-    compiled = torch.compile(ours, backend=backend, dynamic=dynamic)
+    compiled = compile_everything(ours, backend, dynamic=dynamic)
     calls = [None, None, None, ("channels_last", "overlapping" if case.seed % 2 else "contiguous")]
     with warnings.catch_warnings(record=True, action="always") as caught:
         for number, formats in enumerate(calls if case.seed % 3 == 0 else calls[:3]):

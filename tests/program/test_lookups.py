@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import tinyconv as tc
 from tests.fuzzing.sizes import CUDA
-from tests.helpers import Lambda, export_onnx, graph_of, slow_except
+from tests.helpers import Lambda, compile_everything, export_onnx, graph_of, slow_except
 from tests.runtime.cpu.test_export import run_c
 
 TARGETS = pytest.mark.parametrize("options", [{}, CUDA], ids=["cpu", "cuda"])
@@ -165,7 +165,7 @@ def test_grid_sample_in_three_dimensions_and_far_outside(rng):
 
 
 def test_torch_compile_keeps_torchs_error_for_an_index():
-    run = torch.compile(lambda x, i: x[i].relu(), backend="tinyconv")
+    run = compile_everything(lambda x, i: x[i].relu())
     assert run(torch.tensor([1.0, -2]), torch.tensor([1, 0])).tolist() == [0, 1]
     with pytest.raises(IndexError):
         run(torch.tensor([1.0, -2]), torch.tensor([2, 0]))

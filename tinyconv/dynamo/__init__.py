@@ -3,6 +3,7 @@
 Dynamo hands over a graph whose parameters are inputs, and calls the result for every instance of
 the class and every shape. So little happens here, and the work waits for a call:
 
+    payoff        leaves a graph to torch at once, if compiling it would not repay the wait
     calling       looks up the plan for the call's shapes, or has one made
     fallback      checks whether the graph or the call must stay in torch as a whole
     tracing       runs the first call at a shape in torch, and records its ops (see `traces`)
@@ -26,6 +27,7 @@ from torch.fx import GraphModule
 from tinyconv.dynamo.calling import CompiledGraph
 from tinyconv.dynamo.freezing import freeze
 from tinyconv.dynamo.instances import count_recompiles_by_instance
+from tinyconv.dynamo.payoff import why_not_worthwhile
 from tinyconv.frontends.arguments import precision
 
 
@@ -37,14 +39,16 @@ def backend(
 ) -> Callable[..., Any]:
     """Returns the function that Dynamo will call in the place of `module`.
 
-    It reads the options "winograd", "precision" and "freezing". Any other, and `hints` such as
-    `mode`, are meant for torch's own backend, and are ignored.
+    It reads the options "winograd", "precision", "freezing" and "everything". Any other, and
+    `hints` such as `mode`, are meant for torch's own backend, and are ignored.
     """
     options = options or {}
     compile_options: dict[str, Any] = {"winograd": options.get("winograd", True)}
     if "precision" in options:
         compile_options["precision"] = precision(options["precision"])
     count_recompiles_by_instance()
+    if not options.get("everything") and why_not_worthwhile(module):
+        return module.forward
     is_frozen = bool(options.get("freezing"))
     if is_frozen:
         example_inputs = freeze(module, example_inputs)
