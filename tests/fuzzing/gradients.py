@@ -147,7 +147,7 @@ def through_grad(case, dtype, **target):
 
 
 def one_step(function, module, case, dtype, number):
-    """Everything that a step shows. The second leaves a result out, or differentiates twice."""
+    """Everything that a step shows. An odd one leaves a result out, or differentiates twice."""
     torch.manual_seed(number)
     leaves = [
         x.to(dtype).requires_grad_(n == 0 or case.seed % 3 > 0)
@@ -160,15 +160,15 @@ def one_step(function, module, case, dtype, number):
     ]
     wrt = [x for x in (*leaves, *module.parameters()) if x.requires_grad]
     results = function(*(inputs := [x.clone() for x in leaves]))
-    used = [*results, *inputs][number:]
+    used = [*results, *inputs][number % 2 :]
     loss = sum((y * torch.randn(y.shape, dtype=dtype)).sum() for y in used)
-    is_twice = number > 0 and case.seed % 4 == 0
+    is_twice = number % 2 == 1 and case.seed % 4 == 0
     gradients = torch.autograd.grad(loss, wrt, create_graph=is_twice, materialize_grads=True)
     if is_twice:
         penalty = sum(x.square().sum() for x in gradients) * 0.01 + wrt[0].sum()
         gradients = torch.autograd.grad(penalty, wrt, materialize_grads=True)
     shown = [*inputs, *module.buffers(), *results]
-    return [*shown, *gradients], placement(shown)
+    return [*shown, *gradients, torch.rand(1)], placement(shown)
 
 
 @torch.enable_grad()

@@ -12,6 +12,7 @@ from tests.fuzzing.modules import draw
 from tests.fuzzing.routes import ROUTES
 from tests.fuzzing.run import attempt
 from tests.fuzzing.schedules import SCHEDULE_ROUTES
+from tests.fuzzing.sequences import SEQUENCE_ROUTES
 from tests.fuzzing.sizes import SIZE_ROUTES
 from tests.fuzzing.table import TABLE
 from tests.fuzzing.tally import Demand, Outcome, Tally, observe
@@ -33,6 +34,8 @@ def quick_count(route):
         return 3 if "cuda" in route else 25
     if route in ROUTES:
         return 6
+    if route in SEQUENCE_ROUTES:
+        return 1
     if route in ("hostile layer", "hostile network", "hostile dynamic", "hostile cuda"):
         return 4
     return 1 if "cuda" in route or route.startswith(("control ", "grad control")) else 2
