@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, cast
@@ -134,31 +135,11 @@ def compile_prepared(graph: PreparedGraph, loaded: Backend | None = None) -> Com
     options, setting = graph.options, graph.options.resolve()
     if loaded:
         setting = replace(setting, target=loaded.target)
-    built_in = built_in_passes(setting, graph.shape_constraints, dict(options.schedules))
-    passes = splice(built_in, graph.late_passes)
-    # Only the first passes read the values of weights, so the cache is keyed on what they leave.
-    on_weights, on_structure = split_after(passes, pass_names(with_weights())[-1])
-
-    count_compilation()
-    # The progress line would overwrite whatever a user's pass prints.
-    with Progress(is_enabled=not graph.late_passes) as progress, without_collections():
-        first = Stage(graph.stages[-1].name, graph.network)
-        folding = run_passes(first, on_weights, _Watcher(progress))
-        folded, start = folding[-1], time.perf_counter()
-        entry = _cache_entry(graph, cast(Network, folded.ir), setting)
-        lowering: list[Stage] = []
-        generated = entry.recall()
-        if generated is None:
-            lowering, generated = _build(graph, folded, on_structure, setting.target, progress)
-            entry.keep(generated)
-        progress.work = "weights"
+    with _compiling(graph) as progress:
+        generated, history, seconds = _generate(graph, setting, progress)
+        progress.work, start = "weights", time.perf_counter()
         backend = loaded or _load(generated, setting.target, options)
-    backend_seconds = time.perf_counter() - start - sum(stage.seconds for stage in lowering[1:])
-
-    @cache
-    def history() -> list[Stage]:
-        rest = lowering or run_passes(folded, on_structure)
-        return [*graph.stages, *folding[1:], *rest[1:]]
+    backend_seconds = seconds + time.perf_counter() - start
 
     late_passes = [named for group in graph.late_passes.values() for named in group]
     return Compilation(
@@ -171,6 +152,50 @@ def compile_prepared(graph: PreparedGraph, loaded: Backend | None = None) -> Com
         user_passes=tuple(stage.name for stage in graph.stages[1:]),
         late_passes=tuple(pass_names(late_passes)),
     )
+
+
+def generate_code(graph: Graph, options: Options) -> GeneratedCode:
+    """Compiles a graph without loading it, and keeps none of the stages."""
+    prepared = prepare(graph, options, (), {}, {})
+    with _compiling(prepared) as progress:
+        return _generate(prepared, options.resolve(), progress)[0]
+
+
+@contextmanager
+def _compiling(graph: PreparedGraph) -> Iterator[Progress]:
+    """Shows the progress line, and pauses the garbage collector."""
+    count_compilation()
+    # The progress line would overwrite whatever a user's pass prints.
+    with Progress(is_enabled=not graph.late_passes) as progress, without_collections():
+        yield progress
+
+
+def _generate(
+    graph: PreparedGraph, setting: Setting, progress: Progress
+) -> tuple[GeneratedCode, Callable[[], Sequence[Stage]], float]:
+    """Returns a graph's code, a function that gives its stages, and the back end's seconds."""
+    built_in = built_in_passes(setting, graph.shape_constraints, dict(graph.options.schedules))
+    passes = splice(built_in, graph.late_passes)
+    # Only the first passes read the values of weights, so the cache is keyed on what they leave.
+    on_weights, on_structure = split_after(passes, pass_names(with_weights())[-1])
+
+    first = Stage(graph.stages[-1].name, graph.network)
+    folding = run_passes(first, on_weights, _Watcher(progress))
+    folded, start = folding[-1], time.perf_counter()
+    entry = _cache_entry(graph, cast(Network, folded.ir), setting)
+    lowering: list[Stage] = []
+    generated = entry.recall()
+    if generated is None:
+        lowering, generated = _build(graph, folded, on_structure, setting.target, progress)
+        entry.keep(generated)
+    seconds = time.perf_counter() - start - sum(stage.seconds for stage in lowering[1:])
+
+    @cache
+    def history() -> list[Stage]:
+        rest = lowering or run_passes(folded, on_structure)
+        return [*graph.stages, *folding[1:], *rest[1:]]
+
+    return generated, history, seconds
 
 
 def with_schedules_that_fit(

@@ -19,7 +19,7 @@ from tinyconv.compiler.options import Options
 from tinyconv.ir import ops
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Network
-from tinyconv.ir.lazy_arrays import source_arrays
+from tinyconv.ir.lazy_arrays import Placeholder, source_arrays
 from tinyconv.ir.module import Module, ShapeConstraints
 from tinyconv.ir.sizes import Size
 from tinyconv.passes.choice import Setting
@@ -63,11 +63,11 @@ class _CanonicalPickler(_Pickler):
 class _Unpickler(pickle.Unpickler):
     """Reads each number that `_Pickler` wrote as an index into `arrays`."""
 
-    def __init__(self, content: bytes, arrays: list[Array]) -> None:
+    def __init__(self, content: bytes, arrays: list[Array | Placeholder]) -> None:
         super().__init__(io.BytesIO(content))
         self.arrays = arrays
 
-    def persistent_load(self, number: int) -> Array:
+    def persistent_load(self, number: int) -> Array | Placeholder:
         return self.arrays[number]
 
 

@@ -6,9 +6,11 @@ values. So no stage holds a copy of it, and compiled code serves any weights of 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
+
+import numpy as np
 
 from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array, evaluate
@@ -26,14 +28,31 @@ class LazyArray:
     operands: Mapping[str, Data]  # by the names of the formula's buffers
 
 
-Data = Array | LazyArray
+@dataclass(frozen=True, eq=False)
+class Placeholder:
+    """Stands for an array whose elements may differ each time that the program is loaded."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def read(self) -> Array:
+        """Returns its present elements, and so ties the code to them. `tapes.py` says how."""
+        raise NotImplementedError
 
 
-def computed(data: Data) -> Array:
-    """Computes an array with NumPy. A compiled program prepacks in native code instead."""
+Data = Array | LazyArray | Placeholder
+
+
+def computed(data: Data, read: Callable[[Placeholder], Array] | None = None) -> Array:
+    """Computes an array with NumPy. A compiled program prepacks in native code instead.
+
+    `read` gives the elements of any placeholder.
+    """
+    if isinstance(data, Placeholder):
+        return read(data) if read else data.read()
     if not isinstance(data, LazyArray):
         return data
-    return evaluate(data.formula, {name: computed(x) for name, x in data.operands.items()})
+    return evaluate(data.formula, {name: computed(x, read) for name, x in data.operands.items()})
 
 
 def type_of_data(data: Data) -> TensorType:
@@ -50,8 +69,8 @@ def formulas_of(data: Data) -> Iterator[Formula]:
             yield from formulas_of(operand)
 
 
-def source_arrays(data: Data) -> Iterator[Array]:
-    """Yields the real arrays from which `data` is computed."""
+def source_arrays(data: Data) -> Iterator[Array | Placeholder]:
+    """Yields the real arrays and the placeholders from which `data` is computed."""
     if isinstance(data, LazyArray):
         for operand in data.operands.values():
             yield from source_arrays(operand)

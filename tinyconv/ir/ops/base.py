@@ -18,7 +18,7 @@ from tinyconv.ir.expr import Buffer, Expr, substitute
 from tinyconv.ir.formula import Axes, Formula, tensor_axes
 from tinyconv.ir.frozen import frozen
 from tinyconv.ir.index import Var
-from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
+from tinyconv.ir.lazy_arrays import Data, LazyArray, Placeholder, computed, type_of_data
 from tinyconv.ir.names import Namer, axis_name
 from tinyconv.ir.ops import field_checks
 from tinyconv.ir.types import Shape, TensorType
@@ -256,13 +256,13 @@ class Absent(Constant):
 class LazyConstant(Constant):
     """A constant that is defined by a formula over others, such as a prepacked weight.
 
-    Its `array` is computed anew on each access, so passes use `data`.
+    It may also be a placeholder. Its `array` is computed anew on each access, so passes use `data`.
     """
 
-    lazy_array: LazyArray
+    lazy_array: LazyArray | Placeholder
     label = "constant"
 
-    def __init__(self, lazy_array: LazyArray, is_parameter: bool = True) -> None:
+    def __init__(self, lazy_array: LazyArray | Placeholder, is_parameter: bool = True) -> None:
         self.__dict__.update(lazy_array=lazy_array, is_parameter=is_parameter)
 
     @property
@@ -274,7 +274,14 @@ class LazyConstant(Constant):
         return self.lazy_array
 
     def infer(self, *types: TensorType) -> TensorType:
-        return TensorType.plain(self.lazy_array.formula.shape, self.lazy_array.formula.value.dtype)
+        return type_of_data(self.lazy_array)
 
     def __repr__(self) -> str:
         return f"LazyConstant({self.infer()})"
+
+
+def constant_of(data: Data, is_parameter: bool = True) -> Constant:
+    """Returns the op that holds a real array, a lazy one or a placeholder."""
+    if isinstance(data, LazyArray | Placeholder):
+        return LazyConstant(data, is_parameter)
+    return Constant(data, is_parameter)

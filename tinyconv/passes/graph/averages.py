@@ -17,7 +17,7 @@ from tinyconv.ir.sizes import size_hint
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 
-def _averages_pixels(node: Node) -> bool:
+def averages_pixels(node: Node) -> bool:
     """Tells whether a node is a true average over spatial axes, which counts no padding."""
     match node.op:
         case ops.AvgPool(padding=padding, count_include_pad=counted, divisor_override=None):
@@ -38,7 +38,7 @@ def _is_pointwise_conv(rewriter: Rewriter, node: Node) -> bool:
 
 def _swap(rewriter: Rewriter, node: Node) -> Node | None:
     """Swaps an average with the convolution before it, if that at least halves the pixels."""
-    if not _averages_pixels(node):
+    if not averages_pixels(node):
         return None
     conv = rewriter.operands(node)[0]
     if not (_is_pointwise_conv(rewriter, conv) and rewriter.old.has_one_reader(conv)):
@@ -56,5 +56,5 @@ def _swap(rewriter: Rewriter, node: Node) -> Node | None:
 
 def average_early(network: Network, may_reorder: bool) -> Network:
     """Moves averages ahead of pointwise convolutions, if sums may be reordered."""
-    applies = may_reorder and any(map(_averages_pixels, network.nodes))
+    applies = may_reorder and any(map(averages_pixels, network.nodes))
     return rewrite(network, _swap) if applies else network

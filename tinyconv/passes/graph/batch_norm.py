@@ -9,27 +9,28 @@ A scale that is not finite stays out of the weights, where it would turn infinit
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import lru_cache
-from typing import cast
+from functools import lru_cache, partial
 
 import numpy as np
 
 from tinyconv.ir import ops
+from tinyconv.ir.dtypes import DType
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer, Convert, apply
 from tinyconv.ir.formula import Formula, tensor_axes
 from tinyconv.ir.graph import BindingTime, Network, Node
 from tinyconv.ir.index import index
-from tinyconv.ir.lazy_arrays import LazyArray
+from tinyconv.ir.lazy_arrays import Data, LazyArray
 from tinyconv.ir.ops.base import LazyConstant
+from tinyconv.ir.tapes import decided, derived
 from tinyconv.ir.types import TensorType
-from tinyconv.passes.graph.constants import constant_value
+from tinyconv.passes.graph.constants import magnitude_of
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 
 
-def _constants(nodes: list[Node]) -> list[Array] | None:
+def _constants(nodes: list[Node]) -> list[Data] | None:
     """Returns the arrays of some nodes, or None unless all of them are constants."""
-    arrays = [array for node in nodes if (array := constant_value(node)) is not None]
+    arrays = [node.op.data for node in nodes if isinstance(node.op, ops.Constant)]
     return arrays if len(arrays) == len(nodes) else None
 
 
@@ -46,10 +47,24 @@ def _scaling(op: ops.Op, weight: TensorType, channels: int) -> Formula:
     )
 
 
-def _stays_finite(weight: Array, scale: Array) -> bool:
-    """Tells whether the largest weight times the largest scale fits the weights' dtype."""
-    largest = np.maximum(weight.max(), -weight.min()) * np.abs(scale).max()
-    return bool(largest <= np.finfo(weight.dtype).max)
+def _scale_of(eps: float, variance: Array, gain: Array) -> Array:
+    scale: Array = gain.astype(np.float64) / np.sqrt(variance.astype(np.float64) + eps)
+    return scale
+
+
+def _folded_bias(mean: Array, scale: Array, shift: Array, old_bias: Array | int = 0) -> Array:
+    bias: Array = (old_bias - mean.astype(np.float64)) * scale + shift
+    return bias.astype(mean.dtype)
+
+
+def _stays_finite(magnitude: Array, scale: Array, bias: Array) -> bool:
+    """Tells whether the bias, and the largest weight times the largest scale, fit their dtype."""
+    largest = magnitude * np.abs(scale).max()
+    return bool(largest <= np.finfo(magnitude.dtype).max and np.isfinite(bias).all())
+
+
+def _along_channels(rank: int, dtype: DType, values: Array) -> Array:
+    return values.astype(dtype).reshape(-1, *[1] * (rank - 2))
 
 
 def _with_given_statistics(
@@ -69,7 +84,7 @@ def _with_given_statistics(
 
 
 def _into_weights(
-    rewriter: Rewriter, norm: Node, layer: Node, mean: Array, scale: Array, shift: Array
+    rewriter: Rewriter, norm: Node, layer: Node, mean: Data, scale: Data, shift: Data
 ) -> Node | None:
     """Returns `layer` with `(y - mean) * scale + shift` folded into it, if that is possible."""
     # A linear layer's outputs are its last axis, which is the norm's only in a matrix.
@@ -81,13 +96,12 @@ def _into_weights(
     x, weight, *bias = rewriter.operands(layer)
     if (arrays := _constants([weight, *bias])) is None:
         return None
-    old_bias = arrays[1] if bias else 0
-    new_bias = ((old_bias - mean) * scale + shift).astype(layer.type.dtype)
-    if not (_stays_finite(arrays[0], scale) and np.isfinite(new_bias).all()):
+    new_bias = derived(_folded_bias, mean, scale, shift, *arrays[1:])
+    if not decided(_stays_finite, derived(magnitude_of, arrays[0]), scale, new_bias):
         return None
 
-    formula = _scaling(layer.op, weight.type, len(scale))
-    scaled = LazyArray(formula, {"weight": cast(ops.Constant, weight.op).data, "scale": scale})
+    formula = _scaling(layer.op, weight.type, layer.type.shape[1])
+    scaled = LazyArray(formula, {"weight": arrays[0], "scale": scale})
     is_parameter = weight.binding == BindingTime.PARAMETER
     new_weight = rewriter.add(LazyConstant(scaled, is_parameter), part="weight")
     inputs = (x.name, new_weight.name, rewriter.constant(new_bias, "bias").name)
@@ -100,14 +114,14 @@ def _fold(rewriter: Rewriter, node: Node) -> Node | None:
     x, *parameters = rewriter.operands(node)
     if (statistics := _constants(parameters)) is None:
         return _with_given_statistics(rewriter, node.op, x, *parameters)
-    mean, variance, gain, shift = (array.astype(np.float64) for array in statistics)
-    scale = gain / np.sqrt(variance + node.op.eps)
+    mean, variance, gain, shift = statistics
+    scale = derived(partial(_scale_of, node.op.eps), variance, gain)
 
     if folded := _into_weights(rewriter, node, x, mean, scale, shift):
         return folded
 
-    def per_channel(function: str, operand: Node, values: Array, part: str) -> Node:
-        spread = values.astype(x.type.dtype).reshape(-1, *[1] * (len(x.type.shape) - 2))
+    def per_channel(function: str, operand: Node, values: Data, part: str) -> Node:
+        spread = derived(partial(_along_channels, len(x.type.shape), x.type.dtype), values)
         return rewriter.add(ops.Elementwise(function), operand, rewriter.constant(spread, part))
 
     # Subtracting first keeps the digits of an input that lies far from zero.

@@ -32,21 +32,15 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import gathers
 from tinyconv.ir.graph import BindingTime, Control, Network, Node, Region
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed, formulas_of, type_of_data
-from tinyconv.ir.ops.base import Absent, LazyConstant
+from tinyconv.ir.ops.base import Absent, LazyConstant, constant_of
 from tinyconv.ir.ops.movement import LARGEST_BROADCAST
 from tinyconv.ir.sizes import size_hint
+from tinyconv.ir.tapes import LAZY_ARRAYS_REMEMBERED, tape_of
 from tinyconv.passes.graph.rewriter import Rewriter, Rule, rewrite
 
 FEWEST_LAZY_ELEMENTS = 256
 # A lazy array computes a shared operand again for each use, so a longer chain is cut.
 MOST_LAZY_FORMULAS = 12
-
-
-def constant_of(data: Data, is_parameter: bool = True) -> ops.Constant:
-    """Returns the op that holds a real array or a lazy one."""
-    if isinstance(data, LazyArray):
-        return LazyConstant(data, is_parameter)
-    return ops.Constant(data, is_parameter)
 
 
 def has_elements(op: ops.Op) -> TypeGuard[ops.Constant]:
@@ -67,12 +61,19 @@ def folded(op: ops.Op, *operands: Data, compute: Callable[[LazyArray], Array] = 
         if is_short and not formula.combine and not gathers(formula.value):
             by_role = zip(op.operand_names(len(operands)), operands, strict=True)
             return LazyArray(formula, dict(by_role))
-    return op.evaluate(*(compute(x) if isinstance(x, LazyArray) else x for x in operands))
+    if tape := tape_of(*operands):
+        return tape.derive(op.evaluate, operands)
+    return op.evaluate(*(compute(x) if isinstance(x, LazyArray) else computed(x) for x in operands))
 
 
 def constant_value(node: Node) -> Array | None:
     """Returns the array of a constant node, or None for any other node."""
     return node.op.array if isinstance(node.op, ops.Constant) else None
+
+
+def magnitude_of(array: Array) -> Array:
+    """Returns the largest magnitude of any element, or NaN if one is that."""
+    return np.asarray(np.maximum(array.max(), -array.min()))
 
 
 def _is_empty(node: Node) -> bool:
@@ -202,8 +203,8 @@ def _fold_all(network: Network, fold_node: Rule) -> Network:
 
 def fold_constants(network: Network) -> Network:
     """Makes a constant of every value that depends on no input."""
-    # Many small values may be cut from one lazy array, as the rows of a table are.
-    return _fold_all(network, partial(_fold_now, compute=lru_cache(4)(computed)))
+    compute = lru_cache(LAZY_ARRAYS_REMEMBERED)(computed)
+    return _fold_all(network, partial(_fold_now, compute=compute))
 
 
 def fold_weights(network: Network) -> Network:

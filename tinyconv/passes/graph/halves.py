@@ -16,7 +16,8 @@ from tinyconv.ir import ops
 from tinyconv.ir.dtypes import HALVES, DType
 from tinyconv.ir.graph import Control, Network, Node, make_node
 from tinyconv.ir.names import Namer
-from tinyconv.passes.graph.constants import constant_of, folded
+from tinyconv.ir.ops.base import constant_of
+from tinyconv.passes.graph.constants import folded
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 
 

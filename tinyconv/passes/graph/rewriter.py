@@ -19,11 +19,12 @@ from dataclasses import replace
 
 from tinyconv.ir import ops
 from tinyconv.ir.dtypes import IDENTITY
-from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Buffer, Const, Load, all_reads
 from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Network, Node, make_node
+from tinyconv.ir.lazy_arrays import Data
 from tinyconv.ir.names import Namer
+from tinyconv.ir.ops.base import constant_of
 from tinyconv.passes.graph.queries import is_reduction
 
 
@@ -54,8 +55,8 @@ class Rewriter:
         algorithm = self.current.algorithm if is_sum else ""
         return self.put(replace(node, folded=self.current.folded, algorithm=algorithm))
 
-    def constant(self, array: Array, part: str) -> Node:
-        return self.add(ops.Constant(array), part=part)
+    def constant(self, data: Data, part: str) -> Node:
+        return self.add(constant_of(data), part=part)
 
     def read(self, node: Node, role: str) -> Buffer:
         """Returns a buffer named `role`, by which later formulas can index `node`.

@@ -11,7 +11,7 @@ drop. It does not drop them all. A value with two readers has to be stored, wher
 activation with one reader is fused into that reader. `grad` repeats cheap nodes for that reason.
 
 The pass reads constants, so it runs before the cache of programs takes its key. Weights that can
-change without a new compilation are inputs, and two inputs are never equal.
+change without a new compilation are inputs or placeholders, and no two of those are equal.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from dataclasses import replace
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction
 from tinyconv.ir.graph import Network, Node
-from tinyconv.ir.lazy_arrays import Data, LazyArray
+from tinyconv.ir.lazy_arrays import Data, LazyArray, Placeholder
 from tinyconv.passes.graph.constants import has_elements
 from tinyconv.passes.graph.queries import is_staged, pointwise_operands
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
@@ -152,6 +152,8 @@ def _sample(data: Data) -> Hashable:
     """Returns a key that equal arrays share, and most others do not. It computes no lazy one."""
     if isinstance(data, LazyArray):
         return data.formula, *map(_sample, data.operands.values())
+    if isinstance(data, Placeholder):
+        return data
     step = data.size // SAMPLED_ELEMENTS + 1
     return data.shape, data.dtype, data.flat[::step].tobytes()
 
@@ -165,6 +167,8 @@ def _are_equal(left: Data, right: Data) -> bool:
         has_same_formula = _exact_bytes(left.formula) == _exact_bytes(right.formula)
         operands = left.operands.values(), right.operands.values()
         return has_same_formula and all(map(_are_equal, *operands))
+    if isinstance(left, Placeholder) or isinstance(right, Placeholder):
+        return False
     return left.tobytes() == right.tobytes()
 
 

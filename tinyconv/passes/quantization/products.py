@@ -21,9 +21,10 @@ from tinyconv.ir.dtypes import BYTES, FORMATS, DType, limits
 from tinyconv.ir.evaluate import Array
 from tinyconv.ir.graph import Node
 from tinyconv.ir.lazy_arrays import Data, computed, type_of_data
+from tinyconv.ir.ops.base import constant_of
 from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import Cpu
-from tinyconv.passes.graph.constants import constant_of, folded
+from tinyconv.passes.graph.constants import folded
 from tinyconv.passes.graph.padding import UNPADDED
 from tinyconv.passes.quantization.codes import Folder, Quantized, is_elementwise
 

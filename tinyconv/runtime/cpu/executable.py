@@ -30,7 +30,7 @@ from tinyconv.errors import InputError, LimitError
 from tinyconv.runtime.cpu.artefact import MachineCode
 from tinyconv.runtime.cpu.host import check_runnable
 from tinyconv.runtime.cpu.interrupts import run_interruptibly
-from tinyconv.runtime.cpu.jit import link
+from tinyconv.runtime.cpu.jit import Library, link
 from tinyconv.runtime.cpu.native import Queues, Workspace, load_runtime
 from tinyconv.runtime.cpu.shape_function import CallSizes, NativeShapeFunction
 from tinyconv.runtime.memory import OutputAllocator, address_of, aligned_bytes
@@ -66,19 +66,31 @@ class Workspaces:
         self.idle: list[Workspace] = []
 
 
+def link_program(code: MachineCode) -> Library:
+    """Links a program's object files into this process."""
+    check_runnable(code.cpu)
+    return link(code.objects, PROGRAM, SHAPE_FUNCTION, STEP)
+
+
 class Executable:
     """A loaded program. Several threads may call it at once, since each call borrows a workspace.
 
     `weights` returns them prepacked. It is called only once the program is known to fit in memory.
+    `library` is the code, if that is linked already. It serves any weights.
     """
 
-    def __init__(self, code: MachineCode, weights: Callable[[], Array], threads: int) -> None:
-        check_runnable(code.cpu)
+    def __init__(
+        self,
+        code: MachineCode,
+        weights: Callable[[], Array],
+        threads: int,
+        library: Library | None = None,
+    ) -> None:
+        self._library = library or link_program(code)
         self.code = code
         self.threads = threads
         self.workspaces = Workspaces()
         self._runtime = load_runtime(code.runtime)
-        self._library = link(code.objects, PROGRAM, SHAPE_FUNCTION, STEP)
         self._program = self._library.address(PROGRAM)
         self._pack_call = struct.Struct(f"{len(CALL_FIELDS) + len(code.dtypes)}P").pack
 

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import cast
 
 import numpy as np
@@ -44,6 +44,7 @@ from tinyconv.ir.index import Index, Var, row_major
 from tinyconv.ir.lazy_arrays import Data, LazyArray, computed
 from tinyconv.ir.module import Module
 from tinyconv.ir.sizes import ceil_div
+from tinyconv.ir.tapes import derived
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu.artefact import Weights
 from tinyconv.runtime.cpu.host import host_cpu
@@ -118,7 +119,9 @@ class _Planner:
         if id(data) not in self._numbers:
             teach_numpy(dtype)
             self._numbers[id(data)] = len(self.sources)
-            self.sources.append(np.asarray(computed(data), dtype, order="C"))
+            # Of weights that may change this is a variable, which each load replaces by its value.
+            dense = derived(partial(np.asarray, dtype=dtype, order="C"), data)
+            self.sources.append(cast(Array, dense))
         return self._numbers[id(data)]
 
     def temporary(self, data: LazyArray, dtype: DType) -> int:
