@@ -20,7 +20,7 @@ from tinyconv.ir.dtypes import DType
 from tinyconv.ir.graph import Control, Network, Node
 from tinyconv.ir.lazy_arrays import Data, LazyArray
 from tinyconv.ir.module import Module
-from tinyconv.ir.ops.base import Absent, LazyConstant
+from tinyconv.ir.ops.base import Absent, constant_of
 from tinyconv.ir.text.graphs import GraphReader
 from tinyconv.ir.text.modules import read_module
 from tinyconv.ir.text.syntax import statements
@@ -120,9 +120,7 @@ def _network_with_constants(
             return node
         array = arrays.get((*path, node.name), arrays[node.name])
         data = _checked_data(node.name, array, node.type.shape, node.type.dtype)
-        if isinstance(data, LazyArray):
-            return replace(node, op=LazyConstant(data, node.op.is_parameter))
-        return replace(node, op=ops.Constant(data, node.op.is_parameter))
+        return replace(node, op=constant_of(data, node.op.is_parameter))
 
     return replace(network, nodes=tuple(map(filled, network.nodes)))
 
