@@ -21,6 +21,7 @@ from tests.fuzzing.gradients import in_either_dtype, one_step
 from tests.fuzzing.modules import draw
 from tests.fuzzing.routes import assert_values, everything_seen, how_much_compiled, placement
 from tests.fuzzing.signals import draw_signal
+from tests.helpers import compile_everything
 
 LARGEST_VALUE = 1e4  # A module is scaled only for the shape at which it was drawn.
 REFUSALS = RuntimeError, ValueError, IndexError
@@ -100,7 +101,7 @@ def play(case, dtype, calls, backend=None):
     torch.compiler.reset()
     function = module = make_module(case, dtype)
     if backend:
-        function = torch.compile(module, backend=backend, dynamic=case.seed % 9 == 0 or None)
+        function = compile_everything(module, backend, dynamic=case.seed % 9 == 0 or None)
     seen = []
     for number, call in enumerate(calls):
         if call.change:

@@ -116,3 +116,15 @@ def test_out_takes_part_in_no_gradient():
         doubling()(x, out=out.detach())
     with torch.no_grad():
         assert_close(doubling()(x, out=out), x * 2)
+
+
+def test_torch_compile_traces_neither_direction_of_a_program():
+    def step(run, *inputs):
+        loss = run(*(x * 2 for x in inputs))[0].square().sum()
+        loss.backward()
+        return loss, inputs[0].grad, inputs[1].grad
+
+    inputs = leaf(5, 3), leaf(3), torch.rand(3)
+    twins = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+    got = torch.compile(step, backend="eager")(program(), *inputs)
+    assert_close(got, step(function, *twins))

@@ -230,7 +230,9 @@ class _Node(torch.autograd.Function):
         ctx.leftovers = None  # See `_take_saved`.
         return tuple(outputs)
 
+    # If a compiled function calls `loss.backward()`, Dynamo would trace this method too.
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, *cotangents: Any) -> tuple[torch.Tensor | None, ...]:
         graph: Differentiable = ctx.graph
         gradients: list[torch.Tensor | None] = [None] * len(graph.network.inputs)

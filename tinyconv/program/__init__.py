@@ -24,7 +24,13 @@ from tinyconv.frontends.signature import ADVICE_ON_STATE, Port
 from tinyconv.ir.arrays import is_tensor, real_array, to_array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.program import destinations, overwriting, writes
-from tinyconv.program.autograd import Positions, tracked_inputs, without_backward
+from tinyconv.program.autograd import (
+    Positions,
+    is_traced,
+    tracked_inputs,
+    untraced,
+    without_backward,
+)
 from tinyconv.program.stream import Stream
 
 if TYPE_CHECKING:
@@ -58,6 +64,8 @@ class Program(Compiled):
         `out=` takes an array for the result, or a tuple for several, and is then returned.
         If an input needs gradients, the call is a node of torch's autograd.
         """
+        if is_traced():
+            return untraced(Program.__call__)(self, *arrays, **by_name)
         if "out" in by_name and all(port.name != "out" for port in self.inputs):
             out = by_name.pop("out")
             if out is not None:

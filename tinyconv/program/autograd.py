@@ -39,6 +39,16 @@ def _torch_internals() -> Any:
     return torch_internals
 
 
+def is_traced() -> bool:
+    """Tells whether `torch.compile` is tracing the caller, which must then use `untraced`."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def untraced(function: Callable[..., Any]) -> Any:
+    """Returns the function such that Dynamo ends its graph there, and follows none of its calls."""
+    return sys.modules["torch"].compiler.disable(function)
+
+
 def tracked_inputs(inputs: Sequence[Any], ports: Sequence[Port]) -> Positions:
     """Finds the inputs that need gradients. One with a forward-mode tangent is refused."""
     positions = []
@@ -80,6 +90,8 @@ def _autograd_function() -> Any:
 
         @staticmethod
         def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+            if is_traced():
+                return untraced(Tinyconv.backward)(ctx, *cotangents)  # type: ignore[no-any-return]
             if all(dy is None for dy in cotangents):
                 return (None,) * len(ctx.needs_input_grad)
             return None, *ctx.gradients_for(ctx.saved_tensors, cotangents)
