@@ -151,6 +151,15 @@ def test_tensors():
     assert not torch.vmap(lambda row: torch.tensor(internals.has_storage(row)))(x).any()
 
 
+def test_watching_metadata():
+    x, y = torch.randn(2, 3), torch.randn(4)
+    looks_the_same = internals.watch_metadata([x, y])
+    assert looks_the_same(x.clone(), y)
+    others = [x[:1], torch.randn(3, 2).t(), x.double(), x.to("meta"), torch._neg_view(x)]
+    others += [nn.Parameter(x, requires_grad=False), x.clone().requires_grad_()]
+    assert not any(looks_the_same(other, y) for other in others)
+
+
 def test_modules_and_hooks():
     norm = nn.BatchNorm1d(2)
     assert all(type(vars(norm)[name]) is dict for name in internals.MODULE_REGISTRIES)

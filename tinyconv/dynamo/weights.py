@@ -1,12 +1,12 @@
 """Tells whether the weights that a plan took as constants still hold those values.
 
-`WatchedWeights` is exact, and reads every weight on every call. `FrozenWeights` is for the option
-"freezing", under which the user has promised not to change them, and reads none.
+`WatchedWeights` hashes every byte on every call, since torch does not see a write through `.data`,
+through NumPy or by another process. `FrozenWeights` is for the option "freezing", under which
+the user has promised not to change them, and reads none.
 """
 
 from __future__ import annotations
 
-import ctypes
 import weakref
 from collections.abc import Sequence
 
@@ -14,10 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tinyconv.torch_internals import version_of
-
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+from tinyconv.runtime.cpu.hashing import SpanHasher
+from tinyconv.torch_internals import version_of, watch_metadata
 
 
 def _span(tensor: torch.Tensor) -> int:
@@ -43,26 +41,33 @@ def overlap(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bo
 
 
 def _metadata(x: torch.Tensor) -> tuple[object, ...]:
-    return x.shape, x.stride(), x.dtype, x.is_cpu
+    """Returns all that decides which values a tensor makes of its bytes."""
+    return x.shape, x.stride(), x.dtype, x.is_cpu, x.is_neg(), x.is_conj()
 
 
 class WatchedWeights:
-    """Holds a copy of every byte of some weights on the CPU. It keeps none of them alive."""
+    """Holds a digest of some weights on the CPU. It copies none of them, and keeps none alive."""
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self._originals = list(map(weakref.ref, weights))
-        self._copies = [ctypes.string_at(x.data_ptr(), _span(x)) for x in weights]
         self._metadata = list(map(_metadata, weights))
+        self._looks_the_same = watch_metadata(weights)
+        self._hasher = SpanHasher(list(map(_span, weights)))
+        self._digest = self._digest_of(weights)
+
+    def _digest_of(self, weights: Sequence[torch.Tensor]) -> bytearray:
+        addresses = list(map(torch.Tensor.data_ptr, weights))
+        return self._hasher.digest(addresses, torch.get_num_threads())
 
     def matches(self, weights: Sequence[torch.Tensor]) -> bool:
-        """Tells whether these weights, which may be another model's, equal the copies."""
-        return all(
-            _metadata(x) == metadata and _memcmp(x.data_ptr(), copy, len(copy)) == 0
-            for x, metadata, copy in zip(weights, self._metadata, self._copies, strict=True)
-        )
+        """Tells whether these weights, which may be another model's, equal the first ones."""
+        # Torch's quick test also fails on what does not matter here, such as `requires_grad`.
+        if not self._looks_the_same(*weights) and list(map(_metadata, weights)) != self._metadata:
+            return False
+        return self._digest_of(weights) == self._digest
 
     def is_stale(self) -> bool:
-        """Tells whether the weights that were copied have changed since, or are gone."""
+        """Tells whether the weights that were hashed have changed since, or are gone."""
         originals = [reference() for reference in self._originals]
         alive = [x for x in originals if x is not None]
         return len(alive) < len(originals) or not self.matches(alive)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 
 
@@ -26,6 +29,17 @@ def storage_id(tensor: torch.Tensor) -> int:
 def has_storage(tensor: torch.Tensor) -> bool:
     """Tells whether the tensor has memory of its own, which one that `vmap` has wrapped lacks."""
     return torch._C._has_storage(tensor)
+
+
+def watch_metadata(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Returns a quick test of whether its arguments are like these tensors in all but their data.
+
+    It compares classes, shapes, strides, dtypes, devices, dispatch keys and `requires_grad`, and
+    keeps no tensor alive. It also fails in another mode of dispatch, or if a tensor occurs twice.
+    """
+    guards: Any = torch._C._dynamo.guards
+    checker = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return checker.check  # type: ignore[no-any-return]
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
