@@ -12,14 +12,22 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import parametrizations
+from torchvision.ops import FrozenBatchNorm2d
 
 import tinyconv as tc
+from tests.compiler.test_entries import with_other_weights
 from tests.compiler.test_user_passes import Own
-from tests.helpers import as_tensors, assert_close
+from tests.helpers import Lambda, as_tensors, assert_close
+from tests.test_random_networks import random_network
 from tinyconv.compiler import compiling, repacking
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.repacking import Repackable
 from tinyconv.ir.arrays import real_array
+from tinyconv.ir.module import Module
 from tinyconv.runtime.cpu import executable, weights
 
 OPTIONS = Options(threads=1)
@@ -210,14 +218,14 @@ def test_any_strides_give_the_same_bits_and_no_array_is_kept_or_written(layout, 
     gc.disable()
     try:
         for weight in channels_last, arrays["weight"], np.repeat(arrays["weight"], 2, 0)[::2]:
-            given = [array.copy(order="K") for array in arrays.values()]
-            given[0] = weight if weight.base is not None else given[0]
-            for array in given:
+            arrays_given = [array.copy(order="K") for array in arrays.values()]
+            arrays_given[0] = weight.view()
+            for array in arrays_given:
                 array.flags.writeable = False
-            backend = program.load(given)
+            backend = program.load(arrays_given)
             results += backend.run([x])
-            watched = list(map(weakref.ref, [*given[1:], backend.executable.weights]))
-            del given, array, backend
+            watched = list(map(weakref.ref, [*arrays_given, backend.executable.weights]))
+            del arrays_given, array, backend
             assert not any(reference() is not None for reference in watched)
     finally:
         gc.enable()
@@ -301,8 +309,8 @@ program, arrays, x = pickle.load(sys.stdin.buffer)
 sys.stdout.buffer.write(program.load(arrays).run([x])[0].tobytes())
 assert "tinyconv.passes.pipeline" not in sys.modules
 """
-    given = pickle.dumps((program, list(second.values()), x))
-    got = subprocess.run([sys.executable, "-c", script], input=given, capture_output=True)
+    content = pickle.dumps((program, list(second.values()), x))
+    got = subprocess.run([sys.executable, "-c", script], input=content, capture_output=True)
     assert got.stdout == run(program, x, second).tobytes() and not got.returncode, got.stderr
 
 
@@ -324,6 +332,82 @@ def test_cuda_takes_copies_of_the_weights(x, rng):
         for array in arrays.values():
             array[...] = 1
         assert_close(backend.run([x])[0], want)
+
+
+def test_no_loops_stay_alive(rng):
+    def modules():
+        return {id(x) for x in gc.get_objects() if type(x) is Module}
+
+    x, arrays = normal(rng, 3, 8), {"weight": normal(rng, 8, 8)}
+    program, before = repackable(tc.linear, x, arrays), modules()
+    backend = program.load(list(arrays.values()))
+    assert backend.is_runnable and modules() <= before
+
+
+def parameters_of(graph):
+    constants = (node for node in graph.network.nodes if isinstance(node.op, tc.ops.Constant))
+    return {node.name: node.op.array for node in constants if node.op.is_parameter}
+
+
+@pytest.mark.slow
+@given(st.data(), st.integers(0, 2**16))
+def test_a_random_network_gives_the_bits_of_constants(data, seed):
+    graph = random_network(data.draw, rng := np.random.default_rng(seed))
+    first = parameters_of(graph)
+    nodes = (
+        replace(node, op=tc.ops.Input(node.type)) if node.name in first else node
+        for node in graph.network.nodes
+    )
+    with_inputs = graph.with_network(replace(graph.network, nodes=tuple(nodes)))
+    program = Repackable(with_inputs, list(first), OPTIONS)
+    program.load(list(first.values()))
+    constant = tc.compile(retrained := with_other_weights(graph, rng), threads=1)
+    backend = pickle.loads(pickle.dumps(program)).load(list(parameters_of(retrained).values()))
+    inputs = constant.sample_inputs()
+    for got, want in zip(backend.run(inputs), constant.run_in_order(inputs), strict=True):
+        assert np.array_equal(got, want, equal_nan=True)
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.scale = nn.Embedding(9, 6), nn.Parameter(torch.ones(8))
+        self.register_buffer("positions", torch.arange(6))
+
+    def forward(self, x):
+        return x * self.scale.view(-1, 1, 1) + self.table(self.positions)
+
+
+LAYERS = {
+    "batch norm": lambda conv: nn.Sequential(conv, nn.BatchNorm2d(8), nn.ReLU()),
+    "frozen batch norm": lambda conv: nn.Sequential(conv, FrozenBatchNorm2d(8)),
+    "linear": lambda _: nn.Sequential(nn.Linear(6, 40), nn.LayerNorm(40), nn.Linear(40, 8)),
+    "positions": lambda conv: nn.Sequential(conv, Positions()),
+    "prelu": lambda conv: nn.Sequential(conv, nn.PReLU(8)),
+    "spectral norm": parametrizations.spectral_norm,
+    "weight norm": parametrizations.weight_norm,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LAYERS)
+def test_imported_layers_have_the_kernels_of_constants(kind, rng):
+    module, x = LAYERS[kind](nn.Conv2d(8, 8, 3, padding=1)).eval(), torch.randn(1, 8, 6, 6)
+    state = module.state_dict()
+
+    def call(x, *tensors):
+        return torch.func.functional_call(module, dict(zip(state, tensors, strict=True)), x)
+
+    graph = tc.from_torch(Lambda(call), x, *state.values())
+    program = Repackable(graph, [port.name for port in graph.inputs[1:]], OPTIONS)
+    for _ in range(2):
+        for tensor in filter(torch.is_floating_point, state.values()):
+            tensor.mul_(torch.rand_like(tensor) + 0.5).add_(torch.rand_like(tensor) / 100)
+        backend = program.load(list(map(real_array, state.values())))
+        assert_close(backend.run([x.numpy()])[0], module(x).detach())
+    constant = tc.compile(tc.from_torch(module, x), threads=1)
+    assert backend.executable.code.work == constant.backend.executable.code.work
+    assert program.compilations == 1
 
 
 def test_weights_that_do_not_fit_are_refused(rng):
