@@ -273,6 +273,23 @@ def test_a_mode_below_autograd_sees_whole_ops_and_can_run_them():
     assert internals.view_base(flat) is x
 
 
+def test_a_mode_can_see_autocast_and_the_parts_of_an_op():
+    seen = []
+
+    class Listing(internals.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            with internals.callers_dispatch_state():
+                seen.append((op, internals.is_any_autocast_enabled()))
+            return op(*args, **kwargs or {})
+
+    x = torch.randn(3, 2)
+    with torch.autocast("cpu"), internals.below_autograd(), internals.dispatching_to(Listing()):
+        internals.call_composite(aten.dropout.default, (x, 0.5, True), {})
+    assert (aten.bernoulli_.float, True) in seen and not internals.is_any_autocast_enabled()
+    assert not internals.has_autocast_rule(aten.layer_norm.default, "cpu")
+    assert internals.has_autocast_rule(aten.layer_norm.default, "cuda")
+
+
 # These are the parameters that a replacement passes on or spells out.
 PARAMETERS = {
     PatchPoint.CHECK: "error_type cond message",

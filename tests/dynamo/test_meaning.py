@@ -138,7 +138,7 @@ def test_random_ops_follow_torchs_generator():
 
     fast = compiled(function)
     (message,) = caught(lambda: assert_same_meaning(function, signal, fast=fast))
-    assert "dropout: it is random" in message
+    assert "uniform_: it writes in place" in message
 
 
 @pytest.mark.parametrize("kind", [nn.InstanceNorm1d, nn.BatchNorm1d])
@@ -249,11 +249,6 @@ def test_an_unused_op_still_raises():
         fast(-torch.eye(3))
 
 
-def with_autocast(x):
-    with torch.autocast("cpu"):
-        return torch.einsum("ij,kj->ik", x.view(2, 4), x.view(2, 4))
-
-
 def switches_gradients_on(x):
     torch.set_grad_enabled(True)
     return x + 1
@@ -262,7 +257,6 @@ def switches_gradients_on(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (with_autocast, "autocast"),
         (switches_gradients_on, "changes one of torch's settings"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond has an effect"),
         (lambda x: x[x > 0].sum() + x, "depends on the data"),

@@ -40,6 +40,7 @@ from tinyconv.passes.gradients.saving import (
     unsaved_inputs,
     with_zero_cotangents,
 )
+from tinyconv.passes.graph.halves import widen_halves
 from tinyconv.passes.graph.lookahead import estimate_layouts
 from tinyconv.passes.graph.rewriter import eliminate_dead_code
 from tinyconv.program.autograd import Positions
@@ -73,7 +74,8 @@ class Differentiable:
         allocators: Sequence[Allocator] = (),
         **options: Any,
     ) -> None:
-        self.network = network = prepared(network)
+        # Saved halves would give the backward program other values than the forward one has seen.
+        self.network = network = prepared(widen_halves(network))
         self.device, self.options = device, options
         self.wrt = tuple(wrt)
         self._wrt_names = [network.inputs[position].name for position in wrt]

@@ -7,31 +7,27 @@ defines a node's *root*: the node that allocated the memory which it uses, perha
 The recorder works below autograd, so the results of a recorded call have no history and cannot be
 returned. The dry run therefore puts back every tensor that it wrote, and torch's random state.
 
-Batch norm and dropout would each end a compiled program, since one writes and the other is random.
-So each is recorded as a pure op, and an effect that can move out of the program's way:
+Batch norm would end a compiled program, since it writes. So it is recorded as a pure op, and an
+effect that can move out of the program's way:
 
     y = batch_norm(x, mean, var)    ->    y, m, v = functional_batch_norm(x, mean, var)
                                           mean.copy_(m); var.copy_(v)       moves late
-    y = dropout(x)                  ->    mask = dropout(ones)              moves early
-                                          y = x * mask
 
-A third effect can move too. Batch norm's `num_batches_tracked += 1` is recorded as it is, and moves
-early.
+Its `num_batches_tracked += 1` is recorded as it is, and moves early.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from torch.fx import Node
 
+from tinyconv.dynamo.autocast import autocasting, current_autocast
 from tinyconv.dynamo.traces import (
     Trace,
     current_mode,
-    is_dense,
     ran_with_gradients,
     read_roots,
     root,
@@ -39,17 +35,10 @@ from tinyconv.dynamo.traces import (
 )
 from tinyconv.dynamo.tracing import Recorder, record
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.pytorch.effects import arguments_by_name, is_random, written_by
+from tinyconv.frontends.pytorch.effects import arguments_by_name, written_by
 from tinyconv.torch_internals import dispatching_to, functional_batch_norm, is_composite
 
 aten = torch.ops.aten
-# Each kind of dropout, with its out-of-place variant.
-DROPOUTS = {
-    aten.dropout.default: aten.dropout.default,
-    aten.dropout_.default: aten.dropout.default,
-    aten.feature_dropout.default: aten.feature_dropout.default,
-    aten.feature_dropout_.default: aten.feature_dropout.default,
-}
 # Where a function has no derivative, as relu has none at 0, an op and its decomposition may choose
 # different gradients. A composite op cannot, since torch differentiates its decomposition. These
 # ops are not composite, but they have no such point, so they are safe to decompose as well.
@@ -62,7 +51,8 @@ def trace_dry_run(
     """Returns the function's trace, or why there is none, and leaves no other sign of the call."""
     recorder = _DryRunRecorder(tensors, constant_inputs)
     had_gradients = torch.is_grad_enabled()
-    with torch.random.fork_rng({x.device for x in tensors if x.is_cuda}):
+    gpus = {x.device for x in tensors if x.is_cuda}
+    with torch.random.fork_rng(gpus), autocasting(current_autocast()):
         try:
             _, trace = record(function, recorder)
         except Exception as error:  # If the mistake is the caller's, torch will now raise it.
@@ -77,12 +67,6 @@ def trace_dry_run(
         return "it needs gradients, and also uses inference mode"
     _propagate_needs_grad(trace)
     return replace(trace, trains=True)
-
-
-def dropout_mask(op: Any, p: float, shape: Any, strides: Any, dtype: Any, device: Any) -> Any:
-    """Returns the factors by which a dropout multiplies. It draws the numbers that `op` would."""
-    ones = torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(1)
-    return op(ones, p, True)
 
 
 def update_statistic(statistic: torch.Tensor, value: torch.Tensor) -> None:
@@ -119,8 +103,6 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
         updates_statistics = op is aten.batch_norm.default and len(written) == 2
         if updates_statistics:
             return self._batch_norm(arguments)
-        if op in DROPOUTS and is_random(op, args, kwargs) and is_dense(args[0]):
-            return self._dropout(op, args[0], arguments["p"])
 
         written_inputs = [x for x in written if root(self.node_of(x)).op == "placeholder"]
         self.undo_log += [(x, x.clone()) for x in written_inputs]
@@ -130,20 +112,6 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
             newest.meta["placement"] = "early"
         return result
 
-    def _add_effect(
-        self,
-        function: Any,
-        args: tuple[Any, ...],
-        placement: Literal["early", "late"],
-        writes: Sequence[Node] = (),
-    ) -> Node:
-        """Adds a call of one of this module's functions to the trace, without making the call."""
-        node = self.graph.call_function(function, args)
-        node.meta.update(writes=list(writes), effect=True, mode=current_mode(), placement=placement)
-        # The recorder's `varying` holds the roots whose values can differ from call to call.
-        self.varying.update([node, *written_roots(node)])
-        return node
-
     def _batch_norm(self, arguments: Mapping[str, Any]) -> Any:
         """Records a batch norm that updates its running statistics, and returns its result."""
         args = [value for name, value in arguments.items() if name != "cudnn_enabled"]
@@ -151,17 +119,11 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
             y, _, _, new_mean, new_variance = functional_batch_norm(*args)
         for name, value in (("running_mean", new_mean), ("running_var", new_variance)):
             old, new = self.node_of(arguments[name]), self.node_of(value)
-            self._add_effect(update_statistic, (old, new), "late", writes=[old])
+            update = self.graph.call_function(update_statistic, (old, new))
+            update.meta.update(writes=[old], effect=True, mode=current_mode(), placement="late")
+            self.varying.add(root(old))
+            self.drawn.discard(root(old))
         return y
-
-    def _dropout(self, op: Any, x: torch.Tensor, p: float) -> Any:
-        """Records a dropout as a product with a random mask, and returns its result."""
-        args = DROPOUTS[op], p, tuple(x.shape), x.stride(), x.dtype, x.device
-        mask = dropout_mask(*args)
-        self.bind(self._add_effect(dropout_mask, args, "early"), mask)
-        is_in_place = DROPOUTS[op] is not op
-        with dispatching_to(self):
-            return x.mul_(mask) if is_in_place else x * mask
 
     def decompose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace | None:
         """Returns a decomposition only if its gradient is sure to be the op's own."""

@@ -16,6 +16,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Node
 
+from tinyconv.dynamo.autocast import DEVICE_TYPES
 from tinyconv.torch_internals import (
     ENTER_AUTOCAST,
     ENTER_INFERENCE_MODE,
@@ -33,14 +34,13 @@ from tinyconv.torch_internals import (
     tree_leaves,
 )
 
-DEVICE_TYPES = ("cpu", "cuda")
-
 # These calls return nothing, and do nothing that a trace of ops would miss.
 HARMLESS = (
     operator.setitem,
     SET_GRAD_ENABLED,
     ENTER_INFERENCE_MODE,
     EXIT_INFERENCE_MODE,
+    ENTER_AUTOCAST,
     EXIT_AUTOCAST,
 )
 # These give a number that follows from the call's shapes and strides. The exception is `item`,
@@ -100,9 +100,6 @@ def _may_hide_backward(node: Node) -> bool:
 
 def _refusal_of_node(node: Node, trains: bool) -> str | None:
     """Returns why a trace of ops would miss something that this node does."""
-    if node.target is ENTER_AUTOCAST:
-        is_disabled = node.args[2:3] == (False,)  # The third argument is `enabled`.
-        return None if is_disabled else "it uses autocast"
     # `vmap` is harmless too, since inside it the recorder sees ordinary ops on whole batches.
     if not node.op.startswith("call") or node.target in HARMLESS or is_bookkeeping(node.target):
         return None
@@ -151,8 +148,6 @@ def refusal_of_tensors(tensors: Sequence[torch.Tensor]) -> str | None:
     """Returns why the first call at a shape, which has these inputs, cannot be recorded."""
     if not all(map(is_plain, tensors)):
         return "only plain, dense tensors on the CPU or a CUDA device are compiled"
-    if any(map(torch.is_autocast_enabled, {tensor.device.type for tensor in tensors})):
-        return "it uses autocast"
     return None
 
 

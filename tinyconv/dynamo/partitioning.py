@@ -6,8 +6,11 @@ state are torch's own. traces.py defines the keys of a node's `meta`, and its *r
 owns its memory.
 
     a = conv(x); b = relu(a)          Segment(a, b)
-    c = b + rand_like(b)        ->    rand_like, in torch
-    d = c * 2; e = d[0]               Segment(c, d), then the view e in torch
+    c = b.sort()[0]             ->    sort, in torch
+    d = c * 2; e = d[0]               Segment(d), then the view e in torch
+
+An op in torch ends the open segment only if it must come after it. Any other goes ahead, as does a
+random draw (see `draws`) or a lookup of the call's own indices.
 """
 
 from __future__ import annotations
@@ -93,7 +96,8 @@ class _Partitioner:
         self.hookable = set(filter(_feeds_gradient_path, results))
 
         self.segment: Segment | None = None
-        self.deferred: list[Node] = []  # the views, constants and effects that follow the segment
+        self.deferred: list[Node] = []  # the views and effects that follow the segment
+        self.waiting: set[Node] = set()  # the segment's nodes, and those
         self.deferred_writes: set[Node] = set()  # the roots that those effects will write
 
     def place(self, node: Node) -> None:
@@ -102,22 +106,24 @@ class _Partitioner:
         if self._must_follow_segment(node):
             self.end_segment()
 
-        if "placement" in node.meta:
-            self._place_movable_effect(node)
+        if node.meta.get("placement") == "late":
+            self._defer(group)
+            self.deferred_writes.update(written_roots(node))
         elif self._is_foldable(node):
             for member in group:
                 self.constants[member] = run_in_torch(member, self.constants)
-            self.deferred += group
+            self._keep_in_order(group)
+        elif "placement" in node.meta:
+            self._leave_to_torch(group)
         elif refusal := self._refusal(group):
             if not self._only_moves_data(node):
                 self.refusals.setdefault(op_name(node), refusal)
             self._leave_to_torch(group)
-            self._forget_constants_in(written_roots(node))
         elif is_view(node) and not self.hookable.isdisjoint(group):
             self._leave_to_torch(group)
         elif is_view(node):
             self.views.update(group)
-            self.deferred += group
+            self._keep_in_order(group)
         else:
             self._add_to_segment(group)
 
@@ -128,11 +134,25 @@ class _Partitioner:
         self.steps += self.deferred
         self.segment = None
         self.deferred = []
+        self.waiting = set()
         self.deferred_writes = set()
 
     def _leave_to_torch(self, group: Sequence[Node]) -> None:
-        self.end_segment()
+        if not self._can_go_ahead(group[0]):
+            self.end_segment()
         self.steps += group
+        self._forget_constants_in(written_roots(group[0]))
+
+    def _keep_in_order(self, group: Sequence[Node]) -> None:
+        """Places an op that no segment needs to have run, and that thus ends none."""
+        if self._can_go_ahead(group[0]):
+            self.steps += group
+        else:
+            self._defer(group)
+
+    def _defer(self, group: Sequence[Node]) -> None:
+        self.deferred += group
+        self.waiting.update(group)
 
     def _add_to_segment(self, group: Sequence[Node]) -> None:
         device = group[0].meta["device"]
@@ -141,6 +161,7 @@ class _Partitioner:
             self.segment = Segment(TraceTranslation(self.constants, self.views), device)
         for node in group:
             self.segment.add(node)
+        self.waiting.update(group)
 
     def _must_follow_segment(self, node: Node) -> bool:
         """Tells whether the op reads a deferred write, or a hookable result of the segment."""
@@ -151,19 +172,18 @@ class _Partitioner:
         hookable_operands = self.hookable.intersection(node.all_input_nodes)
         return not hookable_operands.isdisjoint(self.segment.nodes)
 
-    def _place_movable_effect(self, node: Node) -> None:
-        """Puts an effect from `dry_run` before or after the open segment, so as not to end it."""
-        written = written_roots(node)
-        if node.meta["placement"] == "late":
-            self.deferred.append(node)
-            self.deferred_writes.update(written)
-            return
-        # It can go first if it reads only what it writes, and the segment has not read that.
-        segment_inputs = self.segment.inputs if self.segment else []
-        reads_only_those = set(node.all_input_nodes) == set(written)
-        if not reads_only_those or any(root(x) in written for x in segment_inputs):
-            self.end_segment()
-        self.steps.append(node)
+    def _can_go_ahead(self, node: Node) -> bool:
+        """Tells whether an op may run before the open segment, and the ops that wait for that."""
+        if not self.waiting.isdisjoint(node.all_input_nodes):
+            return False
+        written = set(written_roots(node))
+        # Another library's op may do anything, and an input may share its memory with another.
+        is_foreign = getattr(node.target, "namespace", "aten") != "aten"
+        if (
+            is_foreign or any(x.op == "placeholder" for x in written)
+        ) and "placement" not in node.meta:
+            return False
+        return not written or all(written.isdisjoint(read_roots(x)) for x in self.waiting)
 
     def _is_foldable(self, node: Node) -> bool:
         """Tells whether the op can run once, now, instead of on every call."""

@@ -8,12 +8,13 @@
     base           the operand whose memory the result shares, if there is one
     writes         the operands that the op overwrote
     effect         whether it must run on every call: it is random, is a check, or is not ATen's
+    autocast       the state of autocast in which its parts ran, if that was on (see `autocast`)
+    placement      "early" or "late", for an op in torch that can go before or after those around it
     decomposition  for an op without a converter, a trace of simpler ops that compute it, or None
 
 The trace of a call that needs gradients, which comes from `dry_run`, also has:
 
     needs_grad     whether a gradient may flow back through the value
-    placement      "early" or "late", for an effect that can go before or after the ops around it
 
 An op with several results is followed by a `getitem` node for each.
 """
@@ -28,6 +29,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from tinyconv.dynamo.autocast import autocasting, current_autocast
 from tinyconv.ir.types import Layout
 from tinyconv.torch_internals import TreeSpec
 
@@ -103,7 +105,11 @@ def run_in_torch(node: Node, values: Mapping[Node, Any]) -> Any:
     """Calls a node's op on the values of its operands, and returns the result."""
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     target: Any = _copy if node.target is aten.copy.default else node.target
-    return target(*args, **kwargs)
+    autocast = node.meta.get("autocast", ())
+    if autocast == current_autocast():
+        return target(*args, **kwargs)
+    with autocasting(autocast):
+        return target(*args, **kwargs)
 
 
 def _copy(blank: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

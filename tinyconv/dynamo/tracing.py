@@ -14,8 +14,8 @@ the write, that becomes a pure `copy`, which can be compiled:
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -23,13 +23,15 @@ from torch.fx import Graph, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tinyconv import torch_internals
+from tinyconv.dynamo import draws
+from tinyconv.dynamo.autocast import autocast_inside, autocasting, casting_afresh
 from tinyconv.dynamo.fallback import is_plain
 from tinyconv.dynamo.traces import (
     Trace,
     current_mode,
     is_dense,
     is_pure,
-    read_roots,
+    is_view,
     root,
 )
 from tinyconv.errors import UnsupportedError
@@ -45,7 +47,7 @@ def record(function: Callable[[], Any], recorder: Recorder) -> tuple[Any, Trace 
     """Calls the function. Returns its result, and its trace or the reason why there is none."""
     settings_are_unchanged = torch_internals.watch_global_settings()
     # Autograd would break up `linear` and its like before the recorder saw them.
-    with torch_internals.below_autograd(), dispatching_to(recorder):
+    with casting_afresh(), torch_internals.below_autograd(), dispatching_to(recorder):
         result = function()
     if not settings_are_unchanged():
         return result, "it changes one of torch's settings"
@@ -62,7 +64,16 @@ def record(function: Callable[[], Any], recorder: Recorder) -> tuple[Any, Trace 
 
 def _run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Runs an op for real, from inside the recorder."""
-    return torch_internals.redispatch(op, args, kwargs)
+    with autocasting(autocast_inside(op)):
+        return torch_internals.redispatch(op, args, kwargs)
+
+
+@contextmanager
+def _recording_parts(op: Any, recorder: Recorder) -> Iterator[None]:
+    """Gives a recorder the ops of a block, which run as the parts of `op` would in torch."""
+    autocast = autocast_inside(op)
+    with torch_internals.callers_dispatch_state(), autocasting(autocast), dispatching_to(recorder):
+        yield
 
 
 def _placement(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -123,6 +134,8 @@ class Recorder(torch_internals.DispatchMode):
         self.inputs = [self.bind(self.graph.placeholder("input"), x) for x in inputs]
         # These are the roots whose values can differ from call to call.
         self.varying = {node for n, node in enumerate(self.inputs) if n not in constant_inputs}
+        self.drawn: set[Node] = set()  # those of them that follow from random numbers alone
+        self.early: list[Node] = []  # the ops that have made or read those, and nothing else
 
     def bind(self, node: Node, tensor: torch.Tensor) -> Node:
         """Notes that the node gave this tensor, and returns the node."""
@@ -148,8 +161,14 @@ class Recorder(torch_internals.DispatchMode):
         if self.refusal:
             return _run(op, args, kwargs)
 
+        varying = self._varying_roots(self.nodes[x] for x in operands if x in self.nodes)
+        if varying - self.drawn and (parts := draws.as_parts(op, args, kwargs)):
+            with _recording_parts(op, self):
+                return parts()
+        is_on_draws = varying and varying <= self.drawn and torch.Tag.inplace_view not in op.tags
+
         # This comes first, since the op itself will overwrite the operand.
-        out_of_place = self._record_out_of_place(op, args, kwargs)
+        out_of_place = None if is_on_draws else self._record_out_of_place(op, args, kwargs)
         placements = list(map(_placement, operands))
         result = _run(op, args, kwargs)
         try:
@@ -167,6 +186,9 @@ class Recorder(torch_internals.DispatchMode):
         except UnsupportedError as error:
             self.refusal = self.refusal or str(error)
         return result
+
+    def _varying_roots(self, nodes: Iterable[Node]) -> set[Node]:
+        return self.varying.intersection(map(root, nodes))
 
     def _record_out_of_place(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Runs and records the out-of-place variant of an op. Returns its result, or None."""
@@ -188,13 +210,15 @@ class Recorder(torch_internals.DispatchMode):
             return  # It did nothing, like `to` with nothing to convert.
 
         node_args, node_kwargs = map_tensors(self.node_of, (args, kwargs))
-        if pure and name in SHAPE_READERS:
+        if (pure and name in SHAPE_READERS) or draws.draws_like_operand(op):
             node_args = (_add_blank_like(self.graph, node_args[0]), *node_args[1:])
         node = self.graph.call_function(op, tuple(node_args), dict(node_kwargs))
         written_nodes = [self.node_of(tensor) for tensor in writes]
         node.meta.update(writes=written_nodes, effect=has_effect, mode=current_mode())
+        node.meta["autocast"] = autocast_inside(op)
 
-        varies = has_effect or not self.varying.isdisjoint(read_roots(node))
+        varying = self._varying_roots(node.all_input_nodes)
+        varies = has_effect or bool(varying)
         leaves = [leaf for leaf in torch_internals.tree_leaves(result) if leaf is not None]
         if varies and len(results) < len(leaves):
             raise UnsupportedError(f"{op} gives a number that depends on the data")
@@ -205,8 +229,16 @@ class Recorder(torch_internals.DispatchMode):
             node.meta["base"] = by_storage.get(storage_id(result))
         elif results:
             self._add_items(node, result, by_storage)
+        made = set(map(root, [node, *node.users, *written_nodes]))
         if varies:
-            self.varying.update(map(root, [node, *node.users, *written_nodes]))
+            self.varying |= made
+        is_drawn = varies and varying <= self.drawn and op.namespace == "aten" and results
+        if not is_drawn:
+            self.drawn -= made
+        elif not is_view(node):
+            self.drawn |= made
+            self.early.append(node)
+            return
         if pure and results and name not in CONVERTERS and name not in SHAPE_READERS:
             node.meta["decomposition"] = self.decompose(op, args, kwargs)
 
@@ -232,7 +264,7 @@ class Recorder(torch_internals.DispatchMode):
             return None
         inner = Recorder(tensors_in((args, kwargs)), (), self.depth + 1)
         try:
-            with dispatching_to(inner):
+            with _recording_parts(op, inner):
                 result = decomposition(*args, **kwargs)
             trace = inner.finish(result)
         except Exception:  # Decompositions assert what they do not cover. The op then stays whole.
@@ -247,6 +279,7 @@ class Recorder(torch_internals.DispatchMode):
         leaves, structure = torch_internals.tree_flatten(result)
         output = self.graph.output(map_tensors(self.node_of, leaves))
         _make_copies_pure(self.graph)
+        draws.place_early(self.early)
         self._eliminate_dead_code()
         results: Any = output.args[0]
         return Trace(self.graph, self.inputs, list(results), structure, self.mode)

@@ -111,6 +111,28 @@ def below_autograd() -> AbstractContextManager[None]:
     return _torch._C._AutoDispatchBelowAutograd()  # type: ignore[no-any-return]
 
 
+def callers_dispatch_state() -> AbstractContextManager[None]:
+    """Returns a context, for use inside a mode, in which ops take the way that the mode's op took.
+
+    Otherwise they skip all that comes before a mode, such as autocast.
+    """
+    return _torch._C._RestorePythonTLSSnapshot()  # type: ignore[no-any-return]
+
+
+def call_composite(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Runs a composite op as eager torch does, such that a mode sees its parts and not the op."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+is_any_autocast_enabled: Callable[[], bool] = _torch._C._is_any_autocast_enabled
+
+
+def has_autocast_rule(op: Any, device_type: str) -> bool:
+    """Tells whether autocast casts an overload's operands on the "cpu", or on "cuda"."""
+    key = getattr(torch._C.DispatchKey, f"Autocast{device_type.upper()}")
+    return bool(_torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
 def redispatch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Runs an op from inside a mode, with the result that it would have without the mode.
 
@@ -119,5 +141,5 @@ def redispatch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """
     if not is_composite(op) or op.has_kernel_for_dispatch_key(torch._C.DispatchKey.ADInplaceOrView):
         return op(*args, **kwargs)
-    with _torch._C._RestorePythonTLSSnapshot(), _torch._C._DisableTorchDispatch():
+    with callers_dispatch_state(), _torch._C._DisableTorchDispatch():
         return op(*args, **kwargs)

@@ -9,6 +9,7 @@ it, a value without axes counts as much as any other, and a number never wraps r
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,12 +40,16 @@ OPERANDS = {
 }
 # These promote the tensors of a list, which is their first argument.
 JOINS = ("cat", "concat", "concatenate", "stack")
+# These take a half beside parameters in float32, as they get them under autocast.
+NORMS = re.compile("(batch|instance|group|layer)_norm")
 # Of numbers out of range, torch lets these take only a small negative one beside uint8.
 RANGE_CHECKED = (*CLAMPS, "where")
 
 
 def promote_operands(graph: Graph, node: Node, name: str, args: Sequence[Any]) -> Any:
     """Returns the arguments of the op `name`, with its operands in their common dtype."""
+    if NORMS.search(name) and _has_float32_parameters(node):
+        return _promote(graph, args[0], torch.float32, name), *args[1:]
     common = _common_dtype(node, name)
     # The converter refuses a dtype that no value can have.
     if common is None or _dtype_name(common) not in DTYPES:
@@ -55,6 +60,14 @@ def promote_operands(graph: Graph, node: Node, name: str, args: Sequence[Any]) -
     operands = OPERANDS[name]
     args[operands] = [_promote(graph, operand, common, name) for operand in args[operands]]
     return args
+
+
+def _has_float32_parameters(norm: Node) -> bool:
+    return any(
+        x.meta["val"].dtype == torch.float32
+        for x in norm.all_input_nodes[1:]
+        if torch.is_tensor(x.meta["val"])
+    )
 
 
 def _dtype_name(dtype: torch.dtype | DType) -> str:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.ir import ops
+from tinyconv.ir.dtypes import HALVES, DType
 from tinyconv.ir.graph import Node
 from tinyconv.ir.ops.convolution import spans
 from tinyconv.ir.ops.elementwise import QUANTIZING
@@ -176,6 +177,15 @@ def _of_gathered_source(sweep: Sweep, node: Node, op: ops.GatherReduce, dy: Node
     return terms and cotangent_of(sweep, gather, 0, terms)
 
 
+def _soft_cast(sweep: Sweep, dy: Node, dtype: DType) -> Node:
+    """Casts a cotangent with no promise to round. So a way to a half and back comes to nothing."""
+    if dy.type.dtype in HALVES and dy.op == ops.Cast(dy.type.dtype, rounds=False):
+        (wide,) = sweep.operands(dy)
+        if wide.type.dtype == dtype:
+            return wide
+    return sweep.add(ops.Cast(dtype, rounds=False), dy)
+
+
 def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None:
     """Returns what a node's cotangent `dy` adds to that of its operand `number`."""
     operands = sweep.operands(node)
@@ -205,7 +215,7 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
             slope = sweep.add(ops.Elementwise("power", (exponent - 1,)), *operands)
             return sweep.apply("mul", dy, sweep.apply("mul", slope, exponent))
         case ops.Cast():
-            return sweep.add(ops.Cast(x.dtype, rounds=False), dy)
+            return _soft_cast(sweep, dy, x.dtype)
         case ops.Reshape():
             return sweep.reshape(dy, x.shape)
         case ops.Permute(dims):

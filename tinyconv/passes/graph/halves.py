@@ -62,6 +62,9 @@ def widen_halves(network: Network, keeps_ports: bool = True) -> Network:
             regions = [replace(r, network=widen_halves(r.network, False)) for r in op.regions]
             op = op.with_regions(regions)
         if isinstance(op, ops.Cast) and op.dtype == operands[0].type.dtype:
+            if old.name not in network.results:  # Even a copy would part a layer from its norm.
+                wide[old.name] = operands[0]
+                continue
             op = ops.Elementwise("copy")
         node = replace(make_node(old.name, op, operands, old.layer), folded=old.folded)
         nodes[old.name] = node

@@ -10,6 +10,7 @@ import numpy as np
 from tinyconv.frontends.builder import (
     contracting,
     functions,
+    logic,
     matrices,
     normalization,
     reducing,
@@ -45,6 +46,16 @@ converts("log_softmax")(
 )
 converts("_softmax")(lambda x, dim, half_to_float: normalization.softmax(x, dim))
 converts("_log_softmax")(lambda x, dim, half_to_float: normalization.log_softmax(x, dim))
+
+
+@converts("_safe_softmax")
+def _safe_softmax(x: Value, dim: int, dtype: Any = None) -> Value:
+    """Computes attention's softmax, in which a row that is all masked gives zeros."""
+    x = with_dtype(x, dtype=dtype)
+    is_masked = reducing.all(logic.eq(x, -np.inf), dim, keepdim=True)
+    # The inner `where` keeps NaN out of the gradient.
+    weights = normalization.softmax(functions.where(is_masked, 0, x), dim)
+    return functions.where(is_masked, 0, weights)
 
 
 def _norm(x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Value:
