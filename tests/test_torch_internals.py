@@ -451,6 +451,28 @@ def test_a_backend_can_change_dynamos_guards():
     assert counts == [0, 1, 2] and internals.recompile_count() == 0 < internals.recompile_limit()
 
 
+def test_a_backend_can_have_a_frame_run_untraced():
+    """tests/dynamo/test_screening.py checks how that fits with the rest of Dynamo."""
+    graphs = []
+
+    def screen(code, namespace, variables):
+        assert namespace is globals()
+        return None if variables["trace"] else lambda later: not later["trace"]
+
+    def callee(x, trace):
+        y = x + 2
+        torch._dynamo.graph_break()
+        return y
+
+    def inspect_graph(module):
+        graphs.append(module)
+        internals.screen_frames(lambda code, *rest: code is callee.__code__ and screen(code, *rest))
+
+    run = compiled_with(inspect_graph, lambda x, trace: callee(x + 1, trace))
+    for trace in False, False, True:
+        assert run(torch.ones(()), trace) == 4 and (len(graphs) > 1) == trace
+
+
 @torch.enable_grad()
 def test_what_blocks_and_floats_become_in_dynamos_graphs():
     targets, wrapped = [], []

@@ -14,6 +14,7 @@ the class and every shape. So little happens here, and the work waits for a call
     symbolic      makes one plan for all shapes instead, where Dynamo has left sizes dynamic
     versions      keeps a plan for each set of weights, which `weights` tells apart
 
+`screening` keeps Dynamo from tracing functions that lead to no layer.
 `freezing` and `instances` change the guards that Dynamo itself checks before each call.
 """
 
@@ -28,6 +29,7 @@ from tinyconv.dynamo.calling import CompiledGraph
 from tinyconv.dynamo.freezing import freeze
 from tinyconv.dynamo.instances import count_recompiles_by_instance
 from tinyconv.dynamo.payoff import why_not_worthwhile
+from tinyconv.dynamo.screening import leave_idle_frames
 from tinyconv.frontends.arguments import precision
 
 
@@ -47,8 +49,10 @@ def backend(
     if "precision" in options:
         compile_options["precision"] = precision(options["precision"])
     count_recompiles_by_instance()
-    if not options.get("everything") and why_not_worthwhile(module):
-        return module.forward
+    if not options.get("everything"):
+        leave_idle_frames()
+        if why_not_worthwhile(module):
+            return module.forward
     is_frozen = bool(options.get("freezing"))
     if is_frozen:
         example_inputs = freeze(module, example_inputs)

@@ -27,7 +27,7 @@ LAYER_NAME = re.compile(
     r"""(\w*_)?(
         conv(olution|_transpose\dd|\dd|_tbc)
         | (bi)?linear | [ir]?matmul | (add|addb|baddb|b)?mm | (add)?mv
-        | einsum | tensordot | inner | multi_dot | vecdot | matrix_power
+        | einsum | (tensor|vec)?dot | inner | matrix_power
         | attention(_forward)? | transformer_encoder_layer_fwd
         | (lstm|gru|rnn_tanh|rnn_relu)(_cell)?
     )_*""",

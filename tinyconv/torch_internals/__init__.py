@@ -14,6 +14,7 @@ only the functions that need them do so.
 from tinyconv.torch_internals.autograd import *
 from tinyconv.torch_internals.cuda import *
 from tinyconv.torch_internals.dispatch import *
+from tinyconv.torch_internals.dynamo_frames import *
 from tinyconv.torch_internals.dynamo_graphs import *
 from tinyconv.torch_internals.dynamo_guards import *
 from tinyconv.torch_internals.export import *
