@@ -7,7 +7,7 @@
 from collections.abc import Mapping, Sequence
 from os import PathLike as _PathLike
 from pathlib import Path as _Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tinyconv.compiler.choices import Choices as Choices
 from tinyconv.compiler.user_passes import rewrite as rewrite
@@ -65,6 +65,9 @@ from tinyconv.tools.transforms.calibration import quantize as quantize
 from tinyconv.tools.transforms.gradients import grad as grad
 from tinyconv.tools.transforms.parsing import parse as parse
 
+if TYPE_CHECKING:
+    from tinyconv.dynamo.explaining import Explanation as _Explanation
+
 ops = _all_ops
 Axis = _Var  # the type of the index variables that an op's `formula` gets
 
@@ -118,3 +121,13 @@ def from_onnx(
         graph: Graph = _onnx_importer().from_onnx(model, shapes or {}, inputs, outputs, values)
     graph.name = _name_of(model)
     return graph
+
+
+def explain() -> "_Explanation":
+    """Says what `torch.compile` has compiled, what it left to torch and why, and what that cost.
+
+    It covers every graph that has reached this backend since the last `torch.compiler.reset()`.
+    """
+    from tinyconv.dynamo import explaining  # importing torch takes seconds
+
+    return explaining.explain()

@@ -8,20 +8,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensorMode
 
 import tinyconv as tc
 from benchmarks import networks
 from benchmarks.gpu.racing import with_batch_norm_folded
 from tests.cuda.stub import Driver, Stream
 from tests.helpers import assert_close, graph_of
-from tinyconv.dynamo import planning, running, tracing, versions
+from tinyconv.compiler.options import Options
+from tinyconv.dynamo import choosing, partitioning, planning, plans, tracing
 from tinyconv.runtime.cuda import nvrtc, timing
 from tinyconv.runtime.garbage import without_collections
 
@@ -179,8 +179,6 @@ def test_measuring_the_roofs_ignores_torchs_precision(driver, program, dtype, mo
 
 def test_torch_compile_follows_the_ops_to_a_device_and_never_reads_its_weights(monkeypatch):
     """With tensors that only claim to be on a GPU."""
-    monkeypatch.setattr(tracing, "is_plain", lambda tensor: isinstance(tensor, FakeTensor))
-    monkeypatch.setattr(tracing, "_run", lambda op, args, kwargs: op(*args, **kwargs))
     monkeypatch.setattr(torch.cuda, "device", lambda device: torch.no_grad())
     with FakeTensorMode():
         x, weight = torch.empty(1, 3, 9), torch.empty(4, 3, 2, device="cuda")
@@ -189,13 +187,11 @@ def test_torch_compile_follows_the_ops_to_a_device_and_never_reads_its_weights(m
             lambda: torch.conv1d(move(x.tanh(), device=weight.device), weight).relu(),
             tracing.Recorder([x, weight], (), 0),
         )
-    targets = []
-    monkeypatch.setattr(
-        running, "compile", lambda graph, target, threads: targets.append(target) or Mock()
-    )
-    shape = versions.Versions(trace, {}, [1], range(0), planning.ReplayPlan)
-    assert not shape.plan([x, weight]).refusals
-    assert sorted(targets) == ["cpu", "cuda"] and not shape.watched
+    weights = choosing.packable_weights(trace, candidates=[1], frozen=[])
+    plan = planning.make_plan(trace, partitioning.partition(trace, {}, weights, 0), Options())
+    steps = [step for step, _, _ in plan.steps if isinstance(step, plans.ProgramStep)]
+    assert [step.code._code.options.target for step in steps] == ["cpu", "cuda"]
+    assert not (plan.summary.refusals or plan.weights)
 
 
 def test_the_benchmark_folds_every_batch_norm_for_torch():

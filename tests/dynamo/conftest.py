@@ -1,20 +1,20 @@
 import pytest
 import torch
 
-from tinyconv.dynamo import payoff, running, symbolic
+from tinyconv.dynamo import payoff, running
 
 
 @pytest.fixture(autouse=True)
 def programs(monkeypatch, rng):
-    """The programs compiled during a test, in which no graph is too small for that."""
+    """The programs that a test has compiled or found in the cache. No graph is too small."""
     torch.compiler.reset()
     monkeypatch.setattr(payoff, "WORTHWHILE_BYTES", 0)
-    made, real = [], running.compile
+    made, real = [], running.Runner._load
 
-    def recording(*args, **kwargs):
-        made.append(real(*args, **kwargs))
-        return made[-1]
+    def recording(runner, weights):
+        if runner not in made:
+            made.append(runner)
+        return real(runner, weights)
 
-    for module in (running, symbolic):
-        monkeypatch.setattr(module, "compile", recording)
+    monkeypatch.setattr(running.Runner, "_load", recording)
     return made

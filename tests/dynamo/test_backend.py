@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+import tinyconv as tc
 from tests.helpers import Lambda, assert_close
-from tinyconv.dynamo import versions
 
 pytestmark = pytest.mark.filterwarnings("error:tinyconv")
 
@@ -35,25 +35,24 @@ def agrees(fast, model, shape=(1, 3, 8, 8)):
     assert_close(fast(x), model(x))
 
 
+def options_of(programs):
+    return [program._code.options for program in programs]
+
+
 @pytest.mark.parametrize("freezing", [False, True])
-def test_precision_reaches_every_program(freezing, programs, monkeypatch):
-    monkeypatch.setattr(versions, "MOST_CHANGES", 1)  # so the second takes weights as inputs
+def test_precision_reaches_every_program(freezing, programs):
     model = Net().eval()
     options = {"precision": torch.bfloat16, "freezing": freezing}
-    agrees(fast := torch.compile(model, backend="tinyconv", options=options), model)
-    if not freezing:
-        model.conv.weight.data *= 2
-        agrees(fast, model)
+    agrees(torch.compile(model, backend="tinyconv", options=options), model)
     agrees(compiled(model), model)
-    wanted = ["bfloat16"] * (1 if freezing else 2) + ["float32"]
-    assert [program.options.precision for program in programs] == wanted
+    assert [options.precision for options in options_of(programs)] == ["bfloat16", "float32"]
 
 
 def test_winograd_can_be_turned_off(programs):
     model = Net().eval()
     agrees(torch.compile(model, backend="tinyconv", options={"winograd": False}), model)
     agrees(compiled(model), model)
-    assert [program.options.winograd for program in programs] == [False, True]
+    assert [options.winograd for options in options_of(programs)] == [False, True]
 
 
 def test_an_unknown_precision_is_an_error():
@@ -75,7 +74,7 @@ def test_instances_and_shapes(programs):
     first, second = Net().eval(), Net().eval()
     for model in (first, second, first, second):
         agrees(compiled(model), model)
-    assert len(programs) == 2
+    assert len(programs) == 1
     assert len(programs[0].inputs) == 1, "weights and statistics are constants"
     for shape in [(2, 3, 9, 7), (3, 3, 5, 12), (1, 3, 8, 8)]:
         agrees(compiled(first), first, shape)
@@ -94,7 +93,8 @@ def test_weights_that_change(programs):
     for change in changes * 3:
         change()
         agrees(fast, model)
-    assert len(programs) == versions.MOST_CHANGES + 1, "in the end, weights are passed on each call"
+    (program,) = programs
+    assert program._code.compilations <= 1 and tc.explain().graphs[0].repacks == 15
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -131,7 +131,8 @@ def test_blocks_that_share_a_forward_are_all_compiled_after_a_graph_break(progra
 
     blocks = [Block(*pair) for pair in pairwise([*range(2, 13), *[12] * 10])]
     agrees(compiled(forward), forward, (1, 2))
-    assert [len(program.inputs) for program in programs] == [1] * len(blocks)
+    assert [len(program.inputs) for program in programs] == [1] * 11  # for each pair of widths
+    assert all(graph.programs for graph in tc.explain().graphs)
 
 
 def frozen(model):
@@ -156,8 +157,7 @@ def test_freezing_still_tells_models_modes_and_their_own_attributes_apart(progra
     agrees(fast, first)
     first.train()
     with torch.no_grad():
-        (message,) = caught(lambda: fast(torch.randn(1, 3, 8, 8) + 3))
-    assert "batch_norm" in message
+        fast(torch.randn(1, 3, 8, 8) + 3)
     agrees(fast, first.eval())
 
 
@@ -198,8 +198,10 @@ def test_unsupported_ops_run_in_torch_and_the_rest_is_compiled(programs):
     fast = compiled(model)
     (message,) = caught(lambda: agrees(fast, model))
     assert "sort" in message and "logcumsumexp" in message
-    kernels = [kernel.name for program in programs for kernel in program.ir().kernels]
-    assert sum("_direct_" in name for name in kernels) == 2
+    with torch.profiler.profile() as profile, torch.no_grad():
+        fast(torch.randn(1, 3, 8, 8))
+    names = " ".join(event.name for event in profile.events())
+    assert "sort" in names and "conv" not in names
 
 
 def test_gradients_are_compiled_and_accumulate(programs):
@@ -215,7 +217,7 @@ def test_training_mode_without_gradients_updates_the_statistics():
     twin.load_state_dict(model.state_dict())
     with torch.no_grad():
         fast = compiled(model)
-        assert len(caught(lambda: assert_close(fast(x), twin(x)))) == 1
+        assert not caught(lambda: assert_close(fast(x), twin(x)))
     assert_close(model.norm.running_mean, twin.norm.running_mean)
     assert model.norm.num_batches_tracked == 2
 

@@ -146,8 +146,8 @@ def test_random_ops_follow_torchs_generator():
 def test_norms_in_training_keep_their_statistics(kind):
     model = nn.Sequential(nn.Conv1d(2, 2, 1), kind(2, track_running_stats=True))
     twin, fast, x = copy.deepcopy(model), compiled(model), torch.randn(3, 2, 9) + 5
-    (message,) = caught(lambda: assert_close(fast(x), twin(x)))
-    assert "_norm: it writes in place" in message
+    messages = caught(lambda: assert_close(fast(x), twin(x)))
+    assert ("_norm: it writes in place" in "".join(messages)) == (kind is nn.InstanceNorm1d)
     for got, want in zip(model.buffers(), twin.buffers(), strict=True):
         assert_close(got, want)
 

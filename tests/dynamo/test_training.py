@@ -221,14 +221,6 @@ def test_the_rest_goes_to_torch_with_a_reason(last, reason):
         alike(Model(3, 4, 3), lambda module, run: run(batch()).square().mean().backward())
 
 
-def test_a_ninth_shape_runs_in_torch():
-    run = torch.compile(lambda x: x.tanh(), backend="tinyconv", dynamic=True)
-    for size in range(2, 10):
-        run(torch.randn(size, requires_grad=True))
-    with pytest.warns(UserWarning, match="8 shapes are compiled already"):
-        assert run(torch.randn(10, requires_grad=True)).requires_grad
-
-
 CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 
 

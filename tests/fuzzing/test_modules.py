@@ -17,7 +17,7 @@ from tests.fuzzing.sizes import SIZE_ROUTES
 from tests.fuzzing.table import TABLE
 from tests.fuzzing.tally import Demand, Outcome, Tally, observe
 from tests.helpers import graph_of
-from tinyconv.dynamo import partitioning, planning
+from tinyconv.dynamo import partitioning, plans
 from tinyconv.ir.footprint import SlidingWindow
 from tinyconv.ir.ops import base
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
@@ -119,17 +119,17 @@ def test_the_fuzzer_notices_a_stream_that_runs_ahead(monkeypatch):
 @torch.no_grad()
 def test_the_fuzzer_notices_views_that_become_copies(monkeypatch):
     monkeypatch.setattr(partitioning, "is_view", lambda node: False)
-    monkeypatch.setattr(planning, "_replay", copying(planning._replay))
+    monkeypatch.setattr(plans.TorchStep, "_run", copying(plans.TorchStep._run))
     with pytest.raises(AssertionError, match=r"strides or aliasing|error"):
         for seed in range(1, 30):
             ROUTES["torch.compile"](draw(seed))
 
 
 def copying(replay):
-    def wrong(node, values):
-        replay(node, values)
-        if isinstance(values[node], torch.Tensor):
-            values[node] = values[node].clone()
+    def wrong(step, allocate, values):
+        replay(step, allocate, values)
+        if isinstance(values[step.name], torch.Tensor):
+            values[step.name] = values[step.name].clone()
 
     return wrong
 

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import tinyconv as tc
 from tests.helpers import assert_close, graph_of, slow_except
+from tinyconv.compiler.options import Options
 from tinyconv.dynamo.autograd import Differentiable
 
 
@@ -134,10 +135,10 @@ def test_training_saves_what_it_can_and_computes_the_rest_again(name):
     def model(m, *values):
         return [m.sum(m.sin(y)) for y in MODELS[name](m, *values)]
 
-    network = built(lambda *values: tuple(model(*values))).network
-    node = Differentiable(network, torch.device("cpu"), range(3), range(3))
+    graph = built(lambda *values: tuple(model(*values)))
+    node = Differentiable(graph, torch.device("cpu"), range(3), range(3), Options())
     for seed, orders in [(0, 1), (1, 1), (0, 2)]:
-        assert_like_autograd(node, model, seed, orders)
+        assert_like_autograd(lambda *inputs: node(inputs), model, seed, orders)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -4,15 +4,16 @@ Dynamo hands over a graph whose parameters are inputs, and calls the result for 
 the class and every shape. So little happens here, and the work waits for a call:
 
     payoff        leaves a graph to torch at once, if compiling it would not repay the wait
-    calling       looks up the plan for the call's shapes, or has one made
+    calling       looks up the plan for a call's `arguments`, and runs it
     fallback      checks whether the graph or the call must stay in torch as a whole
-    tracing       runs the first call at a shape in torch, and records its ops (see `traces`)
-    dry_run       does the same for a call that needs gradients, and then undoes the call
+    choosing      finds a plan for a new call: another graph's, one from `caching`, or a new one
+    tracing       runs a call in torch, and records its ops (see `traces`); `dry_run` then undoes it
+    symbolic      records it again with symbolic sizes; `descriptions` tell whether the two agree
     partitioning  divides a trace into segments to compile, and ops that stay in torch
-    segments      compiles a segment: to a `running.Runner`, or to an `autograd.Differentiable`
-    planning      orders those steps as a plan, which later calls replay
-    symbolic      makes one plan for all shapes instead, where Dynamo has left sizes dynamic
-    versions      keeps a plan for each set of weights, which `weights` tells apart
+    segments      translates a segment: to a `running.Runner`, or to an `autograd.Differentiable`
+    planning      orders those steps as a plan (see `plans`), whose sizes are `formulas`
+    versions      packs a plan's programs for each set of weights, which `weights` tells apart
+    explaining    keeps the record that `tc.explain()` shows
 
 `screening` keeps Dynamo from tracing functions that lead to no layer.
 `freezing` and `instances` change the guards that Dynamo itself checks before each call.
@@ -25,10 +26,14 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from tinyconv.compiler.options import Options
+from tinyconv.dynamo import payoff
 from tinyconv.dynamo.calling import CompiledGraph
+from tinyconv.dynamo.choosing import PlanOptions, forget_plans
+from tinyconv.dynamo.explaining import forget_records, new_record
+from tinyconv.dynamo.fallback import needs_gradients
 from tinyconv.dynamo.freezing import freeze
 from tinyconv.dynamo.instances import count_recompiles_by_instance
-from tinyconv.dynamo.payoff import why_not_worthwhile
 from tinyconv.dynamo.screening import leave_idle_frames
 from tinyconv.frontends.arguments import precision
 
@@ -45,15 +50,27 @@ def backend(
     `hints` such as `mode`, are meant for torch's own backend, and are ignored.
     """
     options = options or {}
-    compile_options: dict[str, Any] = {"winograd": options.get("winograd", True)}
-    if "precision" in options:
-        compile_options["precision"] = precision(options["precision"])
+    compiling = Options(
+        winograd=bool(options.get("winograd", True)),
+        precision=precision(options.get("precision", "float32")),
+    )
     count_recompiles_by_instance()
+    least_bytes = 0
     if not options.get("everything"):
+        least_bytes = payoff.WORTHWHILE_BYTES
         leave_idle_frames()
-        if why_not_worthwhile(module):
+        if refusal := payoff.why_not_worthwhile(module):
+            new_record(needs_gradients(module)).refusals.setdefault(refusal)
             return module.forward
     is_frozen = bool(options.get("freezing"))
     if is_frozen:
         example_inputs = freeze(module, example_inputs)
-    return CompiledGraph(module, example_inputs, is_frozen, compile_options)
+    return CompiledGraph(module, example_inputs, is_frozen, PlanOptions(compiling, least_bytes))
+
+
+def _reset() -> None:
+    forget_plans()
+    forget_records()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset()` calls it.

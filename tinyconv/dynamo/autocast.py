@@ -66,6 +66,14 @@ def autocasting(state: Autocast) -> Iterator[None]:
             torch.set_autocast_dtype(device, dtype)
 
 
+def call_under_autocast(state: Autocast, function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls a function with autocast in a state."""
+    if state == current_autocast():
+        return function(*args, **kwargs)
+    with autocasting(state):
+        return function(*args, **kwargs)
+
+
 @contextmanager
 def casting_afresh() -> Iterator[None]:
     """Keeps a recording apart from autocast's cache of cast weights.

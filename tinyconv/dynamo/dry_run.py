@@ -1,11 +1,11 @@
-"""Records a call that needs gradients as a trace, and then undoes the call.
+"""Records a call as a trace, and then undoes the call.
 
 `planning` turns the trace into a *plan*, a list of compiled segments and torch ops, which then
 makes the real call. `traces.py` describes a trace and the keys of each node's `meta`. It also
 defines a node's *root*: the node that allocated the memory which it uses, perhaps through views.
 
-The recorder works below autograd, so the results of a recorded call have no history and cannot be
-returned. The dry run therefore puts back every tensor that it wrote, and torch's random state.
+The results of a recorded call cannot be returned: they have no history for autograd, and other bits
+than the plan's. So the dry run puts back every tensor that it wrote, and torch's random state.
 
 Batch norm would end a compiled program, since it writes. So it is recorded as a pure op, and an
 effect that can move out of the program's way:
@@ -36,7 +36,7 @@ from tinyconv.dynamo.traces import (
 from tinyconv.dynamo.tracing import Recorder, record
 from tinyconv.errors import UnsupportedError
 from tinyconv.frontends.pytorch.effects import arguments_by_name, written_by
-from tinyconv.torch_internals import dispatching_to, functional_batch_norm, is_composite
+from tinyconv.torch_internals import dispatching_to, functional_batch_norm, is_composite, is_fake
 
 aten = torch.ops.aten
 # Where a function has no derivative, as relu has none at 0, an op and its decomposition may choose
@@ -46,10 +46,13 @@ SMOOTH = {"_weight_norm_interface", "addcmul", "addcdiv", "lerp", "mse_loss", "i
 
 
 def trace_dry_run(
-    function: Callable[[], Any], tensors: Sequence[torch.Tensor], constant_inputs: Collection[int]
+    function: Callable[[], Any],
+    tensors: Sequence[torch.Tensor],
+    constant_inputs: Collection[int],
+    trains: bool,
 ) -> Trace | str:
     """Returns the function's trace, or why there is none, and leaves no other sign of the call."""
-    recorder = _DryRunRecorder(tensors, constant_inputs)
+    recorder = _DryRunRecorder(tensors, constant_inputs, trains)
     had_gradients = torch.is_grad_enabled()
     gpus = {x.device for x in tensors if x.is_cuda}
     with torch.random.fork_rng(gpus), autocasting(current_autocast()):
@@ -60,8 +63,9 @@ def trace_dry_run(
         finally:
             torch.set_grad_enabled(had_gradients)
             for tensor, before in reversed(recorder.undo_log):
-                tensor.data.copy_(before)
-    if isinstance(trace, str):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data.copy_(before)
+    if isinstance(trace, str) or not trains:
         return trace
     if any(node.meta["mode"].inference for node in trace.graph.nodes if "mode" in node.meta):
         return "it needs gradients, and also uses inference mode"
@@ -85,11 +89,14 @@ def _increments_counter(op: Any, args: Sequence[Any]) -> bool:
 class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
     """Records as its base class does, but keeps what is needed to undo writes to the inputs."""
 
-    def __init__(self, inputs: Sequence[torch.Tensor], constant_inputs: Collection[int]) -> None:
+    def __init__(
+        self, inputs: Sequence[torch.Tensor], constant_inputs: Collection[int], trains: bool
+    ) -> None:
         super().__init__(inputs, constant_inputs)
+        self.trains = trains
         self.undo_log: list[tuple[torch.Tensor, torch.Tensor]] = []  # a tensor and its old values
         for node, x in zip(self.inputs, inputs, strict=True):
-            node.meta["needs_grad"] = x.requires_grad
+            node.meta["needs_grad"] = trains and x.requires_grad
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -105,7 +112,7 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
             return self._batch_norm(arguments)
 
         written_inputs = [x for x in written if root(self.node_of(x)).op == "placeholder"]
-        self.undo_log += [(x, x.clone()) for x in written_inputs]
+        self.undo_log += [(x, x.clone()) for x in written_inputs if not is_fake(x)]
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if written_inputs and _increments_counter(op, args):
             newest = next(iter(reversed(self.graph.nodes)))  # torch 2.11 gives no iterator.
@@ -128,9 +135,10 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
     def decompose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace | None:
         """Returns a decomposition only if its gradient is sure to be the op's own."""
         decomposition = super().decompose(op, args, kwargs)
-        if decomposition and all(map(_keeps_gradient, _decomposed_ops(op, decomposition))):
+        if not (decomposition and self.trains):
             return decomposition
-        return None
+        is_safe = all(map(_keeps_gradient, _decomposed_ops(op, decomposition)))
+        return decomposition if is_safe else None
 
 
 def _keeps_gradient(op: Any) -> bool:

@@ -11,18 +11,21 @@ owns its memory.
 
 An op in torch ends the open segment only if it must come after it. Any other goes ahead, as does a
 random draw (see `draws`) or a lookup of the call's own indices.
+
+An op on constants alone runs now. One on weights and constants joins the *prologue*, which runs
+whenever the weights are packed, and its result is a weight in turn.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from tinyconv.dynamo.segments import Segment, TraceTranslation
+from tinyconv.dynamo.segments import KnownValues, Segment, TraceTranslation, dynamic_sizes
 from tinyconv.dynamo.traces import (
     Trace,
     is_dense,
@@ -36,10 +39,11 @@ from tinyconv.dynamo.traces import (
 )
 from tinyconv.errors import Error, UnsupportedError
 from tinyconv.frontends.builder.graph import Value
-from tinyconv.frontends.pytorch.exported import op_name
+from tinyconv.frontends.pytorch.exported import example_of, op_name
 from tinyconv.ir import ops
 from tinyconv.ir.ops.elementwise import QUANTIZING
 from tinyconv.ir.regions import Measure
+from tinyconv.torch_internals import map_tensors
 
 DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 SORTS = ("topk", "sort", "argsort")
@@ -49,17 +53,26 @@ class TracePartition(NamedTuple):
     """Says where each op of a trace runs."""
 
     steps: list[Segment | Node]  # in order; a node runs in torch, if anything needs it
+    prologue: list[tuple[Node, dict[Node, Any]]]  # each op with its constant operands
     refusals: list[str]  # for a warning: why each kind of op that stays in torch does so
+    small_ops: int  # how many more stay there, since their segments would not repay compiling
 
 
-def partition(trace: Trace, constants: dict[Node, Any]) -> TracePartition:
-    """Divides the trace. A program may embed the inputs whose values are in `constants`."""
-    partitioner = _Partitioner(constants, trace.graph.output_node().all_input_nodes)
+def partition(
+    trace: Trace, constants: dict[Node, Any], weights: Iterable[Node], least_bytes: int
+) -> TracePartition:
+    """Divides the trace. A program may embed the inputs in `constants`, and pack the `weights`.
+
+    A segment without a convolution or a product stays in torch, unless it moves `least_bytes`.
+    """
+    known = KnownValues(dict(constants), set(weights), set(), dynamic_sizes(trace))
+    divider = _Partitioner(known, trace.graph.output_node().all_input_nodes, least_bytes)
     for node in trace.graph.nodes:
         if node.op == "call_function" and node.target is not operator.getitem:
-            partitioner.place(node)
-    partitioner.end_segment()
-    return TracePartition(partitioner.steps, list(partitioner.refusals.values()))
+            divider.place(node)
+    divider.end_segment()
+    refusals = list(divider.refusals.values())
+    return TracePartition(divider.steps, divider.prologue, refusals, divider.small_ops)
 
 
 def _with_items(node: Node) -> list[Node]:
@@ -86,11 +99,12 @@ def _has_better_gradient_in_torch(op: ops.Op) -> bool:
 class _Partitioner:
     """Goes through a trace once, and adds each op to the open segment or to the steps."""
 
-    def __init__(self, constants: dict[Node, Any], results: Sequence[Node]) -> None:
+    def __init__(self, known: KnownValues, results: Sequence[Node], least_bytes: int) -> None:
         self.steps: list[Segment | Node] = []
+        self.prologue: list[tuple[Node, dict[Node, Any]]] = []
         self.refusals: dict[str, str] = {}  # by the op's name
-        self.constants = dict(constants)  # It grows as ops on constants are folded.
-        self.views: set[Node] = set()  # those that a segment may recompute from their bases
+        self.least_bytes, self.small_ops = least_bytes, 0
+        self.known = known  # It changes as ops are placed.
         # If a call returns both `a` and `relu(a)`, a hook from `a.register_hook` must see the
         # gradient through the relu too. So no such result shares a program with its readers.
         self.hookable = set(filter(_feeds_gradient_path, results))
@@ -111,10 +125,13 @@ class _Partitioner:
             self.deferred_writes.update(written_roots(node))
         elif self._is_foldable(node):
             for member in group:
-                self.constants[member] = run_in_torch(member, self.constants)
+                self.known.constants[member] = run_in_torch(member, self.known.constants)
             self._keep_in_order(group)
         elif "placement" in node.meta:
             self._leave_to_torch(group)
+        elif self._reads_only_weights(node):
+            self._add_to_prologue(group)
+            self._keep_in_order(group)
         elif refusal := self._refusal(group):
             if not self._only_moves_data(node):
                 self.refusals.setdefault(op_name(node), refusal)
@@ -122,15 +139,18 @@ class _Partitioner:
         elif is_view(node) and not self.hookable.isdisjoint(group):
             self._leave_to_torch(group)
         elif is_view(node):
-            self.views.update(group)
+            self.known.views.update(group)
             self._keep_in_order(group)
         else:
             self._add_to_segment(group)
 
     def end_segment(self) -> None:
         """Appends the open segment, if there is one, and then all that has waited for it."""
-        if self.segment:
+        if self.segment and self.segment.is_worthwhile(self.least_bytes):
             self.steps.append(self.segment)
+        elif self.segment:
+            self.small_ops += len(self.segment.nodes)
+            self.deferred = sorted([*self.segment.nodes, *self.deferred])  # in the trace's order
         self.steps += self.deferred
         self.segment = None
         self.deferred = []
@@ -141,7 +161,7 @@ class _Partitioner:
         if not self._can_go_ahead(group[0]):
             self.end_segment()
         self.steps += group
-        self._forget_constants_in(written_roots(group[0]))
+        self._forget_values_in(written_roots(group[0]))
 
     def _keep_in_order(self, group: Sequence[Node]) -> None:
         """Places an op that no segment needs to have run, and that thus ends none."""
@@ -158,7 +178,7 @@ class _Partitioner:
         device = group[0].meta["device"]
         if self.segment is None or self.segment.device != device:
             self.end_segment()
-            self.segment = Segment(TraceTranslation(self.constants, self.views), device)
+            self.segment = Segment(TraceTranslation(self.known), device)
         for node in group:
             self.segment.add(node)
         self.waiting.update(group)
@@ -190,17 +210,30 @@ class _Partitioner:
         writes_input = any(memory.op == "placeholder" for memory in written_roots(node))
         if writes_input or node.meta.get("effect"):
             return False
-        return all(operand in self.constants for operand in node.all_input_nodes)
+        return all(operand in self.known.constants for operand in node.all_input_nodes)
 
-    def _forget_constants_in(self, overwritten: Sequence[Node]) -> None:
-        """Stops treating as constants the values whose memory an op in torch overwrites."""
+    def _reads_only_weights(self, node: Node) -> bool:
+        return is_pure(node) and all(map(self.known.is_fixed, node.all_input_nodes))
+
+    def _add_to_prologue(self, group: Sequence[Node]) -> None:
+        constants = self.known.constants
+        for node in group:
+            # A later op may overwrite a constant as it is folded.
+            operands = {x: constants[x] for x in node.all_input_nodes if x in constants}
+            self.prologue.append((node, map_tensors(torch.clone, operands)))
+        self.known.weights.update(group)
+
+    def _forget_values_in(self, overwritten: Sequence[Node]) -> None:
+        """Stops treating as constants or weights the values whose memory an op in torch writes."""
         if overwritten:
-            for node in [node for node in self.constants if root(node) in overwritten]:
-                del self.constants[node]
+            known = self.known
+            for node in [node for node in known.constants if root(node) in overwritten]:
+                del known.constants[node]
+            known.weights.difference_update([x for x in known.weights if root(x) in overwritten])
 
     def _devices(self, node: Node) -> set[torch.device]:
-        """Returns the devices of an op's result and of its operands, constants aside."""
-        operands = [operand for operand in node.all_input_nodes if operand not in self.constants]
+        """Returns the devices of an op's result and of its operands that vary."""
+        operands = [x for x in node.all_input_nodes if not self.known.is_fixed(x)]
         return {value.meta["device"] for value in (node, *operands) if "device" in value.meta}
 
     def _only_moves_data(self, node: Node) -> bool:
@@ -228,7 +261,7 @@ class _Partitioner:
         """Translates an op into a scratch graph, and raises if it could differ from torch."""
         node = group[0]
         name = op_name(node)
-        scratch = TraceTranslation(self.constants, self.views)
+        scratch = TraceTranslation(self.known)
         for member in group:
             scratch.add(member)
             example = member.meta["val"]
@@ -236,7 +269,7 @@ class _Partitioner:
                 continue
             if name in DIVISIONS and not example.is_floating_point():
                 raise UnsupportedError(f"{name}: torch checks for a divisor of 0")
-            is_new = is_dense(example) and not member.meta.get("base")
+            is_new = is_dense(example_of(member)) and not member.meta.get("base")
             if not isinstance(scratch.results[member], Value) or not (is_new or is_view(node)):
                 raise UnsupportedError(f"{name}: its result is no new tensor")
 

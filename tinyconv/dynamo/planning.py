@@ -1,52 +1,50 @@
-"""Turns a trace into a plan: the list of steps that a later call at the same shapes replays.
+"""Turns a trace into a plan (see `plans`).
 
 `partitioning` has said which ops form compiled segments and which stay in torch. One backward walk
-over those steps then drops the dead ones, compiles each segment for the results that are read, and
-finds the last use of each value, after which a call frees it.
+over those steps then drops the dead ones, makes each segment a program for the results that are
+read, and finds the last use of each value, after which a call frees it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from tinyconv.dynamo.partitioning import partition
-from tinyconv.dynamo.segments import Segment, allocator_for, in_recorded_mode
+from tinyconv.compiler.options import Options
+from tinyconv.dynamo.formulas import SizeFormula, TensorForm
+from tinyconv.dynamo.partitioning import TracePartition
+from tinyconv.dynamo.plans import Plan, PlannedStep, PlanSummary, ProgramStep, TorchStep, ValueName
+from tinyconv.dynamo.segments import Segment
 from tinyconv.dynamo.traces import (
     Trace,
+    function_of,
     is_dense,
     is_pure,
     is_view,
+    mode_change,
     root,
-    run_in_torch,
+    written_inputs,
     written_roots,
 )
-
-# A step reads its operands from the call's values, and adds its results to them.
-RunStep = Callable[[dict[Node, Any]], None]
+from tinyconv.frontends.pytorch.exported import example_of, is_number
 
 
-def _replay(node: Node, values: dict[Node, Any]) -> None:
-    """Runs one op in torch. A new tensor gets the recorded strides, on which later views rely."""
-    result = run_in_torch(node, values)
-    example: Any = node.meta.get("val")
-    is_new_tensor = isinstance(example, torch.Tensor) and not node.meta.get("base")
-    if is_new_tensor and result.stride() != example.stride() and is_dense(example):
-        result = allocator_for(node)().copy_(result)
-    values[node] = result
+def _names(nodes: Iterable[Node]) -> list[str]:
+    return [node.name for node in nodes]
 
 
-def _run_on_copies(step: RunStep, operands: Sequence[Node], values: dict[Node, Any]) -> None:
-    """Runs a step on copies of some operands, which it may then save for a backward pass."""
-    originals = {node: values[node] for node in operands}
-    with torch.enable_grad():
-        values.update((node, x.clone()) for node, x in originals.items())
-    step(values)
-    values.update(originals)
+def _torch_step(node: Node, trace: Trace, constants: Mapping[Node, Any]) -> TorchStep:
+    """Returns the step for an op. It holds those operands that are among `constants`."""
+    args, kwargs = map_arg((node.args, node.kwargs), lambda x: constants.get(x, ValueName(x.name)))
+    is_new_tensor = isinstance(node.meta.get("val"), torch.Tensor) and not node.meta.get("base")
+    form = TensorForm.of(node) if is_new_tensor and is_dense(example_of(node)) else None
+    mode, autocast = mode_change(node, trace), node.meta.get("autocast", ())
+    return TorchStep(node.name, function_of(node), args, kwargs, form, mode, autocast)
 
 
 def _has_visible_effect(node: Node, live_memory: set[Node]) -> bool:
@@ -56,62 +54,63 @@ def _has_visible_effect(node: Node, live_memory: set[Node]) -> bool:
     return any(x in live_memory or x.op == "placeholder" for x in written_roots(node))
 
 
-class ReplayPlan:
-    """Computes what a traced call did, for other values of its inputs.
+def make_plan(trace: Trace, partition: TracePartition, options: Options) -> Plan:
+    """Returns the plan for a divided trace. Its programs are compiled when it is first loaded."""
+    # The three sets describe the steps that come after the one in hand.
+    live = set(trace.graph.output_node().all_input_nodes)  # the values that they read
+    live_memory = set(map(root, live))
+    overwritten: set[Node] = set()  # the roots that they write, if the call needs gradients
+    steps: list[PlannedStep] = []
+    segments: list[Segment] = []
+    for part in reversed(partition.steps):
+        step: TorchStep | ProgramStep
+        if isinstance(part, Segment):
+            outputs = [node for node in part.nodes if node in live]
+            if not outputs:
+                continue
+            step, operands = part.as_step(outputs, trace, options), part.inputs
+            segments.append(part)
+            may_save_operands = True
+        else:
+            if part not in live and not _has_visible_effect(part, live_memory):
+                continue
+            step, operands = _torch_step(part, trace, {}), part.all_input_nodes
+            may_save_operands = is_pure(part) and not is_view(part)
 
-    `constants` has the inputs, by number, that are built into the programs. `options` go to
-    `tc.compile`. `refusals` says which ops run in torch, and why.
-    """
+        # A backward pass needs the operands as they were, before a later step wrote to them.
+        at_risk = [node for node in operands if may_save_operands and root(node) in overwritten]
+        steps.append(PlannedStep(step, _names(at_risk), _names(set(operands) - live)))
+        if trace.trains and isinstance(part, Node) and "placement" not in part.meta:
+            overwritten.update(written_roots(part))
+        live.update(operands)
+        live_memory.update(map(root, operands))
 
-    def __init__(self, trace: Trace, constants: Mapping[int, torch.Tensor], **options: Any) -> None:
-        known = {trace.inputs[number]: x.detach() for number, x in constants.items()}
-        steps, self.refusals = partition(trace, known)
+    packed = {node for segment in segments for node in segment.weights}
+    prologue = _prologue(partition.prologue, packed, trace)
+    written = written_inputs(trace)
+    leaves = tuple(range(len(trace.results)))
+    compiled_ops = sum(len(segment.nodes) for segment in segments)
+    return Plan(
+        inputs={number: node.name for number, node in enumerate(trace.inputs) if node in live},
+        weights={number: node.name for number, node in enumerate(trace.inputs) if node in packed},
+        written=written,
+        prologue=prologue,
+        numbers={node.name: SizeFormula.of(node.meta["val"]) for node in live if is_number(node)},
+        steps=steps[::-1],
+        results=[ValueName(x.name) if isinstance(x, Node) else x for x in trace.results],
+        structure=None if trace.structure.unflatten(leaves) == leaves else trace.structure,
+        is_repeatable=not (written or any(node.meta.get("effect") for node in trace.graph.nodes)),
+        summary=PlanSummary(len(segments), compiled_ops, partition.refusals, partition.small_ops),
+    )
 
-        # The three sets describe the steps that come after the one in hand.
-        live = set(trace.graph.output_node().all_input_nodes)  # the values that they read
-        live_memory = set(map(root, live))
-        overwritten: set[Node] = set()  # the roots that they write, if the call needs gradients
-        self._steps: list[tuple[RunStep, set[Node]]] = []  # each with the values that it reads last
-        for step in reversed(steps):
-            run: RunStep
-            if isinstance(step, Segment):
-                outputs = [node for node in step.nodes if node in live]
-                if not outputs:
-                    continue
-                step.compile(outputs, trace.mode, **options)
-                run, operands = step, step.inputs
-                may_save_operands = True
-            else:
-                if step not in live and not _has_visible_effect(step, live_memory):
-                    continue
-                run = in_recorded_mode(partial(_replay, step), step, trace.mode)
-                operands = step.all_input_nodes
-                may_save_operands = is_pure(step) and not is_view(step)
 
-            # A backward pass needs the operands as they were, before a later step wrote to them.
-            at_risk = [node for node in operands if root(node) in overwritten]
-            if may_save_operands and at_risk:
-                run = partial(_run_on_copies, run, at_risk)
-            self._steps.append((run, set(operands) - live))
-            if trace.trains and isinstance(step, Node) and "placement" not in step.meta:
-                overwritten.update(written_roots(step))
-            live.update(operands)
-            live_memory.update(map(root, operands))
-        self._steps.reverse()
-
-        self._trace = trace
-        self._inputs = [(number, node) for number, node in enumerate(trace.inputs) if node in live]
-        # Most graphs return a flat tuple, for which a call can skip the slow `unflatten`.
-        leaves = tuple(range(len(trace.results)))
-        self._returns_flat_tuple = trace.structure.unflatten(leaves) == leaves
-
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
-        values = {node: tensors[number] for number, node in self._inputs}
-        for run, last_uses in self._steps:
-            run(values)
-            for node in last_uses:
-                del values[node]
-        results = [values[x] if type(x) is Node else x for x in self._trace.results]
-        if self._returns_flat_tuple:
-            return tuple(results)
-        return self._trace.structure.unflatten(results)
+def _prologue(
+    ops: Sequence[tuple[Node, Mapping[Node, Any]]], needed: set[Node], trace: Trace
+) -> list[TorchStep]:
+    """Returns the steps that compute the `needed` weights, and adds their operands to those."""
+    steps = []
+    for node, constants in reversed(ops):
+        if node in needed:
+            steps.append(replace(_torch_step(node, trace, constants), mode=None))
+            needed.update(x for x in node.all_input_nodes if x not in constants)
+    return steps[::-1]

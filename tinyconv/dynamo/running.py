@@ -1,32 +1,43 @@
 """Compiles a graph as a function of torch's tensors, whose axes may lie in memory in any order.
 
 A tensor has its axes in torch's order, and strides that tell its layout. A program takes arrays
-whose axes are in the order of storage. `Runner` permutes the one into the other, without a copy.
+whose axes are in the order of storage. `LoadedRunner` permutes the one into the other, without a
+copy.
+
+If the graph has dynamic sizes, its first input is the *size carrier*: an empty tensor of the shape
+(s0, s1, ..., 0). So a program knows every size, whichever values it reads.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any, cast
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 import torch
 
+from tinyconv.compiler.inputs import dense_input
+from tinyconv.compiler.options import Options
+from tinyconv.compiler.repacking import Repackable
+from tinyconv.dynamo.formulas import Allocator
+from tinyconv.errors import InputError
 from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.signature import Port
-from tinyconv.ir.arrays import to_tensor
+from tinyconv.ir.arrays import to_array, to_tensor
+from tinyconv.ir.binding import sizes_in
 from tinyconv.ir.index import row_major
-from tinyconv.ir.types import TensorType
-from tinyconv.program.compiling import compile
+from tinyconv.ir.sizes import evaluator
+from tinyconv.ir.types import Shape
+from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.backend import CpuBackend
 from tinyconv.runtime.cpu.executable import Workspaces
+from tinyconv.runtime.cpu.shape_function import REMEMBERED_SIZES
 from tinyconv.runtime.memory import OutputAllocator
 from tinyconv.torch_internals import has_saved_tensors_hooks
 
-# It returns an uninitialised tensor, for a program to write one result into.
-Allocator = Callable[[], torch.Tensor]
 # Programs run one after another, so they share their working memory for as long as any lives.
 WORKSPACES = WeakValueDictionary[str, Workspaces]()
 
@@ -36,65 +47,147 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def _allocator_for_port(port: Port, device: torch.device) -> Allocator:
+def _logical_axes(port: Port) -> list[int]:
+    """Returns the stored axis for each of torch's."""
+    return [port.order.index(axis) for axis in range(len(port.order))]
+
+
+def _allocator(port: Port, stored_shape: Shape, device: torch.device) -> Allocator:
     """Returns an allocator of tensors with torch's order of axes and the port's layout."""
-    stored_axes = [port.order.index(axis) for axis in range(len(port.shape))]
-    stored_strides = row_major(port.shape)
-    shape = [port.shape[axis] for axis in stored_axes]
-    strides = [stored_strides[axis] for axis in stored_axes]
+    stored_strides, axes = row_major(stored_shape), _logical_axes(port)
+    shape, strides = [stored_shape[a] for a in axes], [stored_strides[a] for a in axes]
     dtype = getattr(torch, port.dtype)
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
-def recycling_allocator(type_: TensorType) -> Allocator:
+def _recycling_allocator(port: Port, stored_shape: Shape, recycled: OutputAllocator) -> Allocator:
     """Returns an allocator for the CPU that reuses its last tensor's memory once that is dead.
 
     It is for large values that are saved in every training step, since fresh pages are slow.
     """
-    stored = type_.physical("saved")
-    recycled = OutputAllocator(stored.dtype)
+    axes = _logical_axes(port)
 
     def allocate() -> torch.Tensor:
         # Hooks on saved tensors, such as checkpointing's, are there to get that memory back.
-        pool = OutputAllocator(stored.dtype) if has_saved_tensors_hooks() else recycled
-        array = type_.layout.load(pool(stored.shape), type_.shape)
-        return cast(torch.Tensor, to_tensor(array))
+        pool = OutputAllocator(port.dtype) if has_saved_tensors_hooks() else recycled
+        return cast(torch.Tensor, to_tensor(pool(stored_shape).transpose(axes)))
 
     return allocate
 
 
 class Runner:
-    """Compiles a graph of static sizes for a device, and runs it on tensors.
+    """Compiles a graph for a device when it is first loaded. It pickles with its code.
 
-    `allocators` give the tensors for the first results. Any further result gets a new tensor in its
-    port's layout. `options` go to `tc.compile`.
+    The inputs named in `weights` get their values in `load`, and the others in each call. If it
+    `recycles`, the results for which a call brings no allocator reuse their memory.
     """
 
     def __init__(
         self,
         graph: Graph,
         device: torch.device,
-        allocators: Sequence[Allocator] = (),
-        **options: Any,
+        options: Options,
+        weights: Sequence[str] = (),
+        recycles: bool = False,
     ) -> None:
-        with on_device(device):
-            threads = torch.get_num_threads()
-            self._program = compile(graph, target=device.type, threads=threads, **options)
-        backend = self._program.backend
+        self.device, self.recycles = device, recycles and device.type == "cpu"
+        self.inputs = [port for port in graph.inputs if port.name not in weights]
+        self.outputs = graph.outputs
+        self.is_dynamic = bool(graph.typical)
+        self._code = Repackable(graph, weights, replace(options, target=device.type))
+
+    def load(self, weights: Sequence[torch.Tensor]) -> LoadedRunner:
+        """Returns the program with these weights packed into it."""
+        if not weights:
+            return self.loaded
+        return self._load(weights)
+
+    @cached_property
+    def loaded(self) -> LoadedRunner:
+        """The program of a graph that has no weights."""
+        return self._load(())
+
+    def _load(self, weights: Sequence[torch.Tensor]) -> LoadedRunner:
+        with on_device(self.device):
+            backend = self._code.load([to_array(x.detach().cpu()) for x in weights])
         if isinstance(backend, CpuBackend):
             backend.borrow_from(WORKSPACES.setdefault("cpu", Workspaces()))
-        further = [_allocator_for_port(port, device) for port in graph.outputs[len(allocators) :]]
-        self._allocators = [*allocators, *further]
+        return LoadedRunner(self, backend)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "loaded"}
+
+
+class _Shapes(NamedTuple):
+    """Holds what follows from the dynamic sizes of one call. Shapes are as stored."""
+
+    inputs: list[Shape]
+    outputs: list[Shape]
+    allocators: list[Allocator]  # for results in their ports' layouts
+
+
+class _ShapeRules:
+    """Works out a program's `_Shapes`. It is apart from the runner so as to hold it in no cycle."""
+
+    def __init__(self, runner: Runner, backend: Backend) -> None:
+        self.inputs, self.outputs, self.device = runner.inputs, runner.outputs, runner.device
+        self.backend = backend
+        self.pools = [OutputAllocator(y.dtype) for y in runner.outputs] if runner.recycles else None
+
+    def __call__(self, carrier_shape: Shape) -> _Shapes:
+        carrier = [port.sizes for port in self.inputs[:1]]
+        value_of = evaluator(sizes_in(carrier, [carrier_shape] * len(carrier)))
+        inputs = [tuple(map(value_of, port.sizes)) for port in self.inputs]
+        outputs = [tuple(shape) for shape in self.backend.output_shapes(*inputs)]
+        if self.pools:
+            allocators = list(map(_recycling_allocator, self.outputs, outputs, self.pools))
+        else:
+            allocate = partial(_allocator, device=self.device)
+            allocators = list(map(allocate, self.outputs, outputs))
+        return _Shapes(inputs, outputs, allocators)
+
+
+class LoadedRunner:
+    """Runs a program on tensors."""
+
+    def __init__(self, runner: Runner, backend: Backend) -> None:
+        self.inputs, self.outputs, self.is_dynamic = (
+            runner.inputs,
+            runner.outputs,
+            runner.is_dynamic,
+        )
+        self.backend = backend
+        self._shapes = lru_cache(REMEMBERED_SIZES)(_ShapeRules(runner, backend))
         # None spares a `permute`. Each of torch's ops costs tens of microseconds once a network has
         # emptied the caches.
         self._orders = [
             None if port.order == tuple(sorted(port.order)) else port.order
-            for port in (*graph.inputs, *graph.outputs)
+            for port in (*self.inputs, *self.outputs)
         ]
 
-    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        results = [allocate() for allocate in self._allocators]
+    def admit(self, carrier_shape: Shape, results: Sequence[tuple[Shape, Shape]] = ()) -> None:
+        """Raises InputError unless the program takes these sizes, and can then fill such results.
+
+        `results` has the shape and the strides of each tensor that a call will bring.
+        """
+        shapes = self._shapes(carrier_shape).outputs
+        for (shape, strides), port, stored in zip(results, self.outputs, shapes, strict=False):
+            dense = zip(port.order, stored, row_major(stored), strict=True)
+            is_dense = all(strides[axis] == stride for axis, size, stride in dense if size > 1)
+            if tuple(shape[axis] for axis in port.order) != stored or not (is_dense or 0 in stored):
+                raise InputError(f"torch has another shape or layout for {port.name!r}")
+
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], allocators: Sequence[Allocator] = ()
+    ) -> list[torch.Tensor]:
+        """Returns the results. `allocators`, which `admit` has checked, give the first of them."""
+        shapes = self._shapes(inputs[0].shape if self.is_dynamic else ())
+        results = [allocate() for allocate in (*allocators, *shapes.allocators[len(allocators) :])]
         pairs = zip((*inputs, *results), self._orders, strict=True)
-        stored = [x.permute(order) if order else x for x, order in pairs]
-        self._program.run_into(stored[: len(inputs)], stored[len(inputs) :])
+        stored: list[Any] = [x.permute(order) if order else x for x, order in pairs]
+        if (given := [x.shape for x in stored[: len(inputs)]]) != shapes.inputs:
+            raise InputError(f"the shapes are {given}, and must be {shapes.inputs}")
+        if not self.backend.on_device:
+            stored = [to_array(x.detach()) for x in stored]
+        self.backend.run(list(map(dense_input, stored, self.inputs)), stored[len(inputs) :])
         return results

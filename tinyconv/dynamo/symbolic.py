@@ -1,223 +1,235 @@
-"""Compiles one program for all the sizes that Dynamo has left dynamic in a graph.
+"""Records a graph on fake tensors with symbolic sizes, so that one trace holds for many calls.
 
-A trace holds for one shape only. So here the graph is imported whole, by `from_torch`, and the
-trace of its first call only supplies layouts. That takes a graph which does nothing but compute new
-tensors, and all of whose ops are supported. Any other gets a `ReplayPlan` for each shape.
+    x: (16, 3, 64, 64), dynamic in Dynamo's graph    ->    x: (s1, 3, s2, s3)
+    x: (16, 3, 64, 64), static                       ->    x: (s1, 3, 64, 64)
+
+The batch gets a symbol even while Dynamo has it as a number. Such a trace serves only that batch,
+but it is mostly the very one that Dynamo's next graph will give, when a short batch has made the
+size dynamic. The two graphs then share a plan.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter
 
-from tinyconv.dynamo.running import on_device
-from tinyconv.dynamo.traces import Trace, is_dense, layout_of, root
+from tinyconv import torch_internals
+from tinyconv.dynamo.arguments import Geometry, GraphArguments, dynamic_name, sizes_and_strides
+from tinyconv.dynamo.formulas import CallSymbols, Code, SizeFormula, text_of
+from tinyconv.dynamo.traces import Trace
 from tinyconv.errors import UnsupportedError
-from tinyconv.frontends.builder.graph import Graph
-from tinyconv.frontends.pytorch.importer import from_torch
-from tinyconv.ir import ops
-from tinyconv.ir.index import row_major
-from tinyconv.ir.sizes import is_dynamic
-from tinyconv.ir.types import Shape
-from tinyconv.program.compiling import compile
-from tinyconv.runtime.cpu.shape_function import REMEMBERED_SIZES
-from tinyconv.torch_internals import example_value, expr_of
+from tinyconv.torch_internals import expr_of, hint_of
+
+Record = Callable[[Callable[[], Any], Sequence[torch.Tensor]], Trace]
+"""Returns the trace of a function that reads these tensors, or raises UnsupportedError."""
+
+Place = tuple[int, int]  # in a `Geometry`
+BATCH = "batch"  # in the place of Dynamo's name for a size that it has as static
 
 
-def _dynamic_name(size: Any) -> str | None:
-    """Returns torch's name for a dynamic size, such as "s0", and None for anything else."""
-    return str(size) if isinstance(size, torch.SymInt) and expr_of(size).free_symbols else None
+class Domain(NamedTuple):
+    """Says for which calls of its graph a trace holds."""
+
+    places: dict[str, Place]  # where a call gives each symbol
+    geometry: SizeFormula
+    conditions: SizeFormula
+
+    @classmethod
+    def of_one(cls, geometry: Geometry) -> Domain:
+        return cls({}, SizeFormula.of(geometry), SizeFormula.of(()))
+
+    def read(self, geometry: Geometry) -> CallSymbols:
+        """Returns what the symbols would be in a call, whether or not it is in the domain."""
+        values = (geometry[entry][item] for entry, item in self.places.values())
+        numbers = (float(x) if isinstance(x, str) else x for x in values)
+        return tuple(zip(self.places, numbers, strict=True))
+
+    def symbols_for(self, geometry: Geometry) -> CallSymbols | None:
+        """Returns the symbols in a call, or None if it is outside the domain."""
+        try:
+            symbols = self.read(geometry)
+            fits = self.geometry.at(symbols) == geometry and all(self.conditions.at(symbols))
+        except (IndexError, ArithmeticError, ValueError):
+            return None
+        return symbols if fits else None
 
 
-class DynamicSignature:
-    """Says where the dynamic sizes are among a graph's arguments, which go by position.
+def _as_in_geometry(number: Any) -> Any:
+    return Code(f"repr({text_of(number)})") if isinstance(number, torch.SymFloat) else number
 
-    Dynamo passes each dynamic size as an argument of its own, beside the tensors that have it. For
-    `f(s0, x)` with an `x` of shape (s0, 3), `size_names` is {1: ["s0", None]}, and `size_arguments`
-    is {0: (1, 0)}: the position of a tensor, and an axis of it.
+
+class _WrappedNumber(NamedTuple):
+    """Stands for the tensor in which Dynamo passes a float, and gives that without an op."""
+
+    number: Any
+
+    def item(self) -> Any:
+        return self.number
+
+
+class _BatchGuesser(torch_internals.DispatchMode):
+    """Reads a shape that starts with the batch's present size as starting with the batch.
+
+    Dynamo has made `x.view(x.size(0), -1)` into `x.view(16, -1)`. The guess is right for this
+    batch, which is the only one that the graph will get, so a wrong one costs only the sharing.
     """
 
-    def __init__(self, placeholders: Sequence[Node]) -> None:
-        examples = [example_value(node) for node in placeholders]
-        self.size_names: dict[int, list[str | None]] = {}
-        axis_by_name: dict[str, tuple[int, int]] = {}
-        for position, example in enumerate(examples):
-            if not isinstance(example, torch.Tensor):
-                continue
-            names = [_dynamic_name(size) for size in example.shape]
-            if any(names):
-                self.size_names[position] = names
-            axis_by_name |= {name: (position, axis) for axis, name in enumerate(names) if name}
+    def __init__(self, batch: Any) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.batch = batch
 
-        self.size_arguments: dict[int, tuple[int, int]] = {}
-        self.redundant: set[int] = set()  # the arguments that say nothing which the tensors do not
-        for position, example in enumerate(examples):
-            name = _dynamic_name(example)
-            if name in axis_by_name:
-                self.size_arguments[position] = axis_by_name[name]
-                self.redundant.add(position)
-            elif name and not placeholders[position].users:  # It may be a stride.
-                self.redundant.add(position)
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        reshapes = op.is_view and "expand" not in op.__name__
+        if not reshapes or dynamic_name(args[0].numel()):
+            names = torch_internals.argument_defaults(op)
+            args = [self._guess(name, x) for name, x in zip(names, args, strict=False)]
+        return op(*args, **(kwargs or {}))
+
+    def _guess(self, name: str, argument: Any) -> Any:
+        if name not in ("size", "shape") or not isinstance(argument, list) or not argument:
+            return argument
+        first, *rest = argument
+        is_batch = type(first) is int and first == hint_of(self.batch)
+        return [self.batch, *rest] if is_batch else argument
 
 
-def _strides_like(example: torch.Tensor, shape: Shape) -> list[int]:
-    """Returns the strides of a dense tensor of this shape, with the example's order of axes."""
-    axes = range(example.ndim)
-    order = sorted(axes, key=lambda axis: (-example.stride()[axis], -example.shape[axis]))
-    stored_strides = row_major([max(shape[axis], 1) for axis in order])
-    return [stored_strides[order.index(axis)] for axis in axes]
+class SymbolicCall:
+    """Chooses the symbols for one call of a graph, and records the graph with them.
 
-
-def _is_new_tensor(result: Any, trace: Trace) -> bool:
-    """Tells whether a result is as good as a tensor that `DynamicPlan` would allocate."""
-    if not isinstance(result, Node) or root(result).op == "placeholder":
-        return False
-    example, whole = result.meta["val"], root(result).meta["val"]
-    if not (isinstance(whole, torch.Tensor) and is_dense(whole) and example.nbytes == whole.nbytes):
-        return False
-    has_usual_strides = _strides_like(example, example.shape) == list(example.stride())
-    return has_usual_strides and result.meta["mode"] == trace.mode
-
-
-def returns_only_new_tensors(trace: Trace) -> bool:
-    """Tells whether the call stays on one device, and each result has new memory to itself."""
-    calls = (node for node in trace.graph.nodes if node.op == "call_function")
-    devices = {node.meta["device"] for node in calls if "device" in node.meta}
-    if len(devices) != 1 or not all(_is_new_tensor(result, trace) for result in trace.results):
-        return False
-    return len(set(map(root, trace.results))) == len(trace.results)
-
-
-def _check_matches_trace(graph: Graph, trace: Trace) -> None:
-    """Raises UnsupportedError unless the trace shows what the graph's results are at every size."""
-    # The stride of an axis of size 1 is arbitrary, and does not show where a longer one would lie.
-    hides_an_axis = any(
-        is_dynamic(size) and traced_size == 1
-        for port, result in zip(graph.outputs, trace.results, strict=True)
-        for size, traced_size in zip(port.sizes, result.meta["val"].shape, strict=True)
-    )
-    if graph.signature.has_late_outputs:
-        raise UnsupportedError("a result's size depends on the data")
-    if hides_an_axis or graph.state or graph.writes:
-        raise UnsupportedError("the example does not show the strides at other sizes")
-
-
-def _with_traced_layouts(graph: Graph, inputs: Sequence[Node], results: Sequence[Node]) -> Graph:
-    """Returns the graph with the layouts of these traced values at its inputs and outputs."""
-    network = graph.network
-    nodes = dict(network.by_name)
-    for node, traced in zip(network.inputs, inputs, strict=True):
-        type_ = replace(node.type, layout=layout_of(traced))
-        nodes[node.name] = replace(node, op=ops.Input(type_), type=type_)
-    outputs = tuple(
-        replace(output, layout=layout_of(traced))
-        for output, traced in zip(network.outputs, results, strict=True)
-    )
-    return graph.with_network(replace(network, nodes=tuple(nodes.values()), outputs=outputs))
-
-
-def _import_graph(
-    module: GraphModule,
-    signature: DynamicSignature,
-    trace: Trace,
-    fixed: Mapping[int, Any],
-    inputs: Mapping[int, Node],
-) -> Graph:
-    """Imports Dynamo's graph with dynamic sizes, as a function of `inputs` alone.
-
-    Both mappings go by position. `fixed` has a value for every argument, but those of the inputs
-    and of the dynamic sizes are not used.
+    `varying_floats` has the positions of the wrapped numbers to give a symbol; any other is a
+    constant. If `guesses_batch`, the batch is dynamic even where Dynamo has it as static.
     """
-
-    class Wrapper(torch.nn.Module):
-        def forward(self, *tensors: torch.Tensor) -> Any:
-            arguments = {**fixed, **dict(zip(inputs, tensors, strict=True))}
-            for position, (tensor_position, axis) in signature.size_arguments.items():
-                arguments[position] = arguments[tensor_position].shape[axis]
-            return tuple(trace.structure.flatten_up_to(module.forward(*arguments.values())))
-
-    examples, shapes = [], []
-    for position, node in inputs.items():
-        example = torch.zeros_like(node.meta["val"], device=node.meta["device"])
-        shape = None
-        if names := signature.size_names.get(position):
-            shape = [name or size for name, size in zip(names, example.shape, strict=True)]
-        examples.append(example)
-        shapes.append(shape)
-    return from_torch(Wrapper(), *examples, shapes=shapes)
-
-
-class _ResultTensor(NamedTuple):
-    """Describes the tensor for one result, at one set of input shapes."""
-
-    shape: Shape
-    strides: list[int]
-    dtype: torch.dtype
-
-
-class DynamicPlan:
-    """Runs one of Dynamo's graphs as a single program with dynamic sizes.
-
-    `arguments` are those of the traced call, with None for each tensor, and `tensor_positions` says
-    where the tensors go. The other parameters are as for `ReplayPlan`.
-    """
-
-    refusals: tuple[str, ...] = ()  # No op runs in torch.
 
     def __init__(
         self,
-        module: GraphModule,
-        signature: DynamicSignature,
+        roles: GraphArguments,
         arguments: Sequence[Any],
-        tensor_positions: Sequence[int],
-        trace: Trace,
-        constants: Mapping[int, torch.Tensor],
-        **options: Any,
+        varying_floats: Collection[int],
+        guesses_batch: bool,
     ) -> None:
-        self._input_numbers = [n for n in range(len(trace.inputs)) if n not in constants]
-        if any(number >= len(tensor_positions) for number in self._input_numbers):
-            raise UnsupportedError("the graph holds a tensor that may change")
-        inputs = {tensor_positions[number]: trace.inputs[number] for number in self._input_numbers}
-        fixed = dict(enumerate(arguments))
-        for number, position in enumerate(tensor_positions):
-            if number in constants:
-                fixed[position] = constants[number].detach()
+        self.roles, self.arguments = roles, arguments
+        self.varying_floats = varying_floats
+        # This has a name for each size, stride or number that may vary, in the form of a geometry.
+        self.names = [self._names_in(position) for position, _ in roles.keyed]
+        if guesses_batch:
+            self._name_batch()
+        self.has_symbols = any(map(any, self.names))
+        self.is_only_a_guess = all(name in (None, BATCH) for row in self.names for name in row)
 
-        graph = _import_graph(module, signature, trace, fixed, inputs)
-        _check_matches_trace(graph, trace)
-        graph = _with_traced_layouts(graph, list(inputs.values()), trace.results)
-        self._device = trace.results[0].meta["device"]
-        with on_device(self._device):
-            threads = torch.get_num_threads()
-            self._program = compile(graph, target=self._device.type, threads=threads, **options)
+    def _names_in(self, position: int) -> list[str | None]:
+        example = self.roles.examples[position]
+        if position in self.varying_floats:
+            return [f"float{position}"]
+        if isinstance(example, torch.Tensor):
+            return list(map(dynamic_name, sizes_and_strides(example))) or [None]
+        return [dynamic_name(example)]
 
-        self._result_examples = [node.meta["val"] for node in trace.results]
-        self._structure = trace.structure
-        self._allocations = lru_cache(REMEMBERED_SIZES)(self._allocations_for)
+    def _name_batch(self) -> None:
+        """Names the first axis of the first tensor of data, and of any other that is as long."""
+        batch = None
+        for names, (position, _) in zip(self.names, self.roles.keyed, strict=True):
+            x = self.arguments[position]
+            if not isinstance(x, torch.Tensor) or x.ndim == 0 or (batch is None and x.ndim == 1):
+                continue
+            batch = batch or len(x)
+            if len(x) == batch > 1 and not names[0]:
+                names[0] = BATCH
 
-    def _allocations_for(self, *input_shapes: Shape) -> list[_ResultTensor]:
-        """Checks the inputs' shapes, and works out those of the results."""
-        stored_shapes = self._program.backend.output_shapes(*input_shapes)
-        allocations = []
-        results = zip(stored_shapes, self._program.outputs, self._result_examples, strict=True)
-        for stored, port, example in results:
-            shape = tuple(stored[port.order.index(axis)] for axis in range(len(stored)))
-            allocations.append(_ResultTensor(shape, _strides_like(example, shape), example.dtype))
-        return allocations
+    def record(self, module: GraphModule, record: Record) -> tuple[Trace, Domain]:
+        """Returns the symbolic trace and its domain. It raises if torch cannot give one."""
+        self._world = world = torch_internals.SymbolicWorld()
+        self._numbers: dict[str, Any] = {}  # by Dynamo's name
+        self._places: dict[str, Place] = {}  # by the symbol's own name
+        with torch_internals.compile_lock(), world.faking():
+            geometry = self._symbolic_geometry()
+            fakes = self._fake_tensors(geometry)
+            trace = record(lambda: self._run(module, geometry, fakes), fakes)
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Runs the program. Raises InputError, having done nothing, if it refuses these sizes."""
-        ports = zip(self._input_numbers, self._program.inputs, strict=True)
-        inputs = [tensors[number].permute(port.order) for number, port in ports]
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-            for shape, strides, dtype in self._allocations(*[tuple(x.shape) for x in inputs])
-        ]
-        stored = zip(results, self._program.outputs, strict=True)
-        self._program.run_into(inputs, [y.permute(port.order) for y, port in stored])
-        return self._structure.unflatten(results)
+        hints = {expr_of(x): hint_of(x) for x in self._numbers.values() if expr_of(x).is_Symbol}
+        if not hints:
+            raise UnsupportedError("the graph fixes all of its sizes")
+        entries = [list(map(_as_in_geometry, entry)) for entry in geometry]
+        conditions = SizeFormula.of(list(map(Code, world.conditions())))
+        sizes = {symbol: hint for symbol, hint in hints.items() if isinstance(hint, int)}
+        domain = Domain(self._places, SizeFormula.of(entries), conditions)
+        return replace(trace, sizes=sizes), domain
+
+    def _number(self, name: str | None, value: Any, place: Place) -> Any:
+        """Returns the symbol with this name. torch takes a size of 0 or 1 as a constant."""
+        if name is None or (isinstance(value, int) and value < 2):
+            return value
+        if name not in self._numbers:
+            hint = float(value) if isinstance(value, str) else value
+            self._numbers[name] = self._world.new_number(hint)
+            self._places[str(expr_of(self._numbers[name]))] = place
+        return self._numbers[name]
+
+    def _symbolic_geometry(self) -> list[list[Any]]:
+        with torch_internals.outside_all_modes():
+            geometry = self.roles.geometry(self.arguments)
+        entries = []
+        for n, (names, values) in enumerate(zip(self.names, geometry, strict=True)):
+            rank = len(values) // 2 if len(values) > 1 else len(values)
+            sizes = [self._number(names[i], values[i], (n, i)) for i in range(rank)]
+            entries.append(sizes + self._strides(sizes, names[rank:], values[rank:], n))
+        return entries
+
+    def _strides(
+        self, sizes: Sequence[Any], names: Sequence[str | None], strides: Sequence[int], entry: int
+    ) -> list[Any]:
+        """Returns each stride as the extent of the axes inside it, or else as a number apart."""
+        extents: dict[int, Any] = {1: 1}
+        symbolic: list[Any] = list(strides)
+        for axis in sorted(range(len(strides)), key=lambda axis: (strides[axis], -axis)):
+            stride, size = strides[axis], sizes[axis]
+            if stride in extents:
+                symbolic[axis] = extents[stride]
+            else:
+                symbolic[axis] = self._number(names[axis], stride, (entry, len(sizes) + axis))
+            extents.setdefault(stride * hint_of(size), symbolic[axis] * size)
+        return symbolic
+
+    def _fake_tensors(self, geometry: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
+        """Returns a fake tensor for each real one, by number."""
+        keyed = zip(self.roles.keyed, geometry, strict=True)
+        entries = {id(self.arguments[i]): entry for (i, wraps), entry in keyed if not wraps}
+        fakes: dict[int, torch.Tensor] = {}
+        tensors = self.roles.tensors(self.arguments)
+        for x in tensors:
+            entry = entries.get(id(x), sizes_and_strides(x))
+            fake = torch.empty_strided(
+                entry[: x.ndim], entry[x.ndim :], dtype=x.dtype, device=x.device
+            )
+            fakes.setdefault(id(x), fake.requires_grad_(x.requires_grad))
+        return [fakes[id(x)] for x in tensors]
+
+    def _run(
+        self, module: GraphModule, geometry: Sequence[Sequence[Any]], fakes: Sequence[torch.Tensor]
+    ) -> Any:
+        """Runs the graph on the fake tensors and the symbolic numbers."""
+        roles = self.roles
+        by_name: dict[str | None, Any] = {}
+        for names, entry in zip(self.names, geometry, strict=True):
+            by_name.update((name, x) for name, x in zip(names, entry, strict=False) if name)
+        pairs = zip(roles.examples, self.arguments, strict=True)
+        arguments = [by_name.get(dynamic_name(example), x) for example, x in pairs]
+        for position, fake in zip(roles.tensor_positions, fakes, strict=False):
+            arguments[position] = fake
+        for (position, wraps), entry in zip(roles.keyed, geometry, strict=True):
+            if wraps:
+                is_constant = isinstance(entry[0], str)
+                arguments[position] = _WrappedNumber(float(entry[0]) if is_constant else entry[0])
+
+        held = dict(zip(roles.held, fakes[len(roles.tensor_positions) :], strict=True))
+        attributes = module.graph.find_nodes(op="get_attr")
+        known = {node: held[str(node.target)] for node in attributes if node.target in held}
+        if BATCH not in self._numbers:
+            return Interpreter(module).run(*arguments, initial_env=known)
+        with torch_internals.dispatching_to(_BatchGuesser(self._numbers[BATCH])):
+            return Interpreter(module).run(*arguments, initial_env=known)

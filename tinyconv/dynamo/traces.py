@@ -16,22 +16,24 @@ The trace of a call that needs gradients, which comes from `dry_run`, also has:
 
     needs_grad     whether a gradient may flow back through the value
 
-An op with several results is followed by a `getitem` node for each.
+An op with several results is followed by a `getitem` node for each. In a trace from `symbolic`,
+each `val` is a fake tensor, and a symbolic number that an op takes is a node of its own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
-from tinyconv.dynamo.autocast import autocasting, current_autocast
+from tinyconv.dynamo.autocast import Autocast, call_under_autocast, current_autocast
+from tinyconv.frontends.pytorch.exported import example_of
 from tinyconv.ir.types import Layout
-from tinyconv.torch_internals import TreeSpec
+from tinyconv.torch_internals import SYMBOLIC_TYPES, TreeSpec, expr_of, python_type_of
 
 aten = torch.ops.aten
 
@@ -47,6 +49,37 @@ def current_mode() -> GradMode:
     return GradMode(torch.is_inference_mode_enabled(), torch.is_grad_enabled())
 
 
+def callers_state() -> tuple[GradMode, Autocast]:
+    """Returns the modes that decide a call's ops, so that a trace holds only under the same."""
+    return current_mode(), current_autocast()
+
+
+class TraceGraph(Graph):
+    """Gives each symbolic number among an op's arguments a node, which has that number as `val`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._numbers: dict[Any, Node] = {}  # by their expressions
+
+    def create_node(
+        self, op: str, target: Any, args: Any = None, kwargs: Any = None, *rest: Any, **more: Any
+    ) -> Node:
+        args, kwargs = map_aggregate((args, kwargs), self._as_operand)
+        return super().create_node(op, target, args, kwargs, *rest, **more)
+
+    def _as_operand(self, argument: Any) -> Any:
+        if not isinstance(argument, SYMBOLIC_TYPES):
+            return argument
+        expr, kind = expr_of(argument), python_type_of(argument)
+        if expr.is_number or kind is bool:
+            return kind(argument)
+        if expr not in self._numbers:
+            with self.inserting_before():
+                self._numbers[expr] = super().create_node("get_attr", "number")
+            self._numbers[expr].meta["val"] = argument
+        return self._numbers[expr]
+
+
 @dataclass(frozen=True)
 class Trace:
     """Holds the recorded graph, and how a call's inputs and results map to its nodes."""
@@ -57,6 +90,25 @@ class Trace:
     structure: TreeSpec  # the containers in which the call returns `results`
     mode: GradMode  # the caller's
     trains: bool = False  # whether the call needs gradients
+    sizes: Mapping[Any, int] = field(default_factory=dict)  # the hint for each of sympy's symbols
+
+
+def mode_change(node: Node, trace: Trace) -> GradMode | None:
+    """Returns the mode in which an op ran, or None if that is the caller's."""
+    mode: GradMode = node.meta.get("mode", trace.mode)
+    return None if mode == trace.mode else mode
+
+
+def in_mode(function: Callable[..., Any], mode: GradMode | None) -> Callable[..., Any]:
+    """Wraps a function to run in a mode, unless that is None."""
+    if mode is None:
+        return function
+
+    def switching(*args: Any) -> Any:
+        with torch.inference_mode(mode.inference), torch.set_grad_enabled(mode.gradients):
+            return function(*args)
+
+    return switching
 
 
 def root(node: Node) -> Node:
@@ -74,6 +126,12 @@ def read_roots(node: Node) -> list[Node]:
 def written_roots(node: Node) -> list[Node]:
     """Returns the root of each operand that the op overwrites."""
     return [root(operand) for operand in node.meta.get("writes", ())]
+
+
+def written_inputs(trace: Trace) -> list[int]:
+    """Returns the numbers of the inputs that the call overwrites."""
+    written = {memory for node in trace.graph.nodes for memory in written_roots(node)}
+    return [number for number, node in enumerate(trace.inputs) if node in written]
 
 
 def is_pure(node: Node) -> bool:
@@ -104,12 +162,12 @@ def may_need_gradient(node: Node) -> bool:
 def run_in_torch(node: Node, values: Mapping[Node, Any]) -> Any:
     """Calls a node's op on the values of its operands, and returns the result."""
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    target: Any = _copy if node.target is aten.copy.default else node.target
-    autocast = node.meta.get("autocast", ())
-    if autocast == current_autocast():
-        return target(*args, **kwargs)
-    with autocasting(autocast):
-        return target(*args, **kwargs)
+    return call_under_autocast(node.meta.get("autocast", ()), function_of(node), args, kwargs)
+
+
+def function_of(node: Node) -> Any:
+    """Returns what to call in order to run a node's op."""
+    return _copy if node.target is aten.copy.default else node.target
 
 
 def _copy(blank: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -129,7 +187,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def layout_of(node: Node) -> Layout:
     """Returns the layout that a value had, and a usual one if axes of size 1 leave a choice."""
-    example = node.meta["val"]
+    example = example_of(node)
     for layout in (Layout.plain(example.ndim), Layout.channels_last(example.ndim)):
         if example.permute(layout.order).is_contiguous():
             return layout

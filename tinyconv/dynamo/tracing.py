@@ -28,6 +28,7 @@ from tinyconv.dynamo.autocast import autocast_inside, autocasting, casting_afres
 from tinyconv.dynamo.fallback import is_plain
 from tinyconv.dynamo.traces import (
     Trace,
+    TraceGraph,
     current_mode,
     is_dense,
     is_pure,
@@ -65,6 +66,8 @@ def record(function: Callable[[], Any], recorder: Recorder) -> tuple[Any, Trace 
 def _run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Runs an op for real, from inside the recorder."""
     with autocasting(autocast_inside(op)):
+        if torch_internals.is_faking():
+            return op(*args, **kwargs)
         return torch_internals.redispatch(op, args, kwargs)
 
 
@@ -74,6 +77,10 @@ def _recording_parts(op: Any, recorder: Recorder) -> Iterator[None]:
     autocast = autocast_inside(op)
     with torch_internals.callers_dispatch_state(), autocasting(autocast), dispatching_to(recorder):
         yield
+
+
+def _is_recordable(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) or torch_internals.is_fake(tensor)
 
 
 def _placement(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -126,7 +133,7 @@ class Recorder(torch_internals.DispatchMode):
         self, inputs: Sequence[torch.Tensor], constant_inputs: Collection[int], depth: int = 0
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph = Graph()
+        self.graph = TraceGraph()
         self.depth = depth
         self.mode = current_mode()
         self.refusal: str | None = None
@@ -139,7 +146,7 @@ class Recorder(torch_internals.DispatchMode):
 
     def bind(self, node: Node, tensor: torch.Tensor) -> Node:
         """Notes that the node gave this tensor, and returns the node."""
-        if not is_plain(tensor):
+        if not _is_recordable(tensor):
             raise UnsupportedError(f"{node.target} gives a tensor that is not plain and dense")
         node.meta.update(val=_without_data(tensor), device=tensor.device, mode=current_mode())
         self.nodes.setdefault(tensor, node)
@@ -155,8 +162,10 @@ class Recorder(torch_internals.DispatchMode):
     ) -> Any:
         """Runs one op and records it. torch calls this in the place of every op."""
         kwargs = kwargs or {}
+        if op.namespace == "prim":  # A fake tensor is asked so for its device.
+            return op(*args, **kwargs)
         operands = tensors_in((args, kwargs))
-        if not self.refusal and not all(map(is_plain, operands)):
+        if not self.refusal and not all(map(_is_recordable, operands)):
             self.refusal = f"{op} takes a tensor that is not plain and dense"
         if self.refusal:
             return _run(op, args, kwargs)
@@ -177,8 +186,9 @@ class Recorder(torch_internals.DispatchMode):
                     raise UnsupportedError(f"{op} reshapes a tensor in place")
                 self.nodes[args[0]] = self.node_of(out_of_place)  # The tensor is that view now.
             elif op is aten.lift_fresh.default:  # This is `torch.tensor(...)` of a literal.
-                literal = self.graph.call_function(torch.Tensor.clone, (result.clone(),))
-                self.bind(literal, result)
+                with torch_internals.outside_all_modes():
+                    literal = args[0].clone()
+                self.bind(self.graph.call_function(torch.Tensor.clone, (literal,)), result)
             elif out_of_place is None:
                 self._add_op(op, args, kwargs, result)
             elif storage_id(out_of_place) != storage_id(args[0]):
@@ -329,7 +339,10 @@ def _make_copies_pure(graph: Graph) -> None:
 
 def _covers_its_memory(node: Node) -> bool:
     example, whole = node.meta["val"], root(node).meta["val"]
-    return is_dense(example) and example.nbytes == whole.untyped_storage().nbytes()
+    return (
+        is_dense(example)
+        and example.numel() * example.element_size() == whole.untyped_storage().nbytes()
+    )
 
 
 def _is_hidden_from_autograd(write: Node, target: Node) -> bool:

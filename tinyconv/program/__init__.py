@@ -21,7 +21,7 @@ from tinyconv.errors import GraphError, UnsupportedError
 from tinyconv.files import FilePath
 from tinyconv.forks import IMPORTING
 from tinyconv.frontends.signature import ADVICE_ON_STATE, Port
-from tinyconv.ir.arrays import is_tensor, real_array, to_array
+from tinyconv.ir.arrays import is_tensor, real_array
 from tinyconv.ir.frozen import cached_property
 from tinyconv.program import destinations, overwriting, writes
 from tinyconv.program.autograd import (
@@ -77,12 +77,6 @@ class Program(Compiled):
     def run_flat(self, *arrays: Any) -> list[Array]:
         """Returns the results as a list of arrays, whatever went in or the model returns."""
         return list(map(real_array, self._call_detached(self.bind_arguments(arrays, {}))))
-
-    def run_into(self, arrays: Sequence[Any], results: Sequence[Any]) -> None:
-        """Fills new, dense tensors on the program's device. The torch.compile back end calls it."""
-        if not self.backend.on_device:
-            results = list(map(to_array, results))
-        self._run(self.backend, arrays, results, self.next_key())
 
     def call_with_key(self, inputs: Sequence[Any], key: int) -> list[Any]:
         """Draws the random numbers of the call that had `key`, as a backward pass must."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -51,3 +52,25 @@ def is_wrapped_number(placeholder: torch.fx.Node) -> bool:
 def watch_global_settings() -> Callable[[], bool]:
     """Returns a function that tells whether settings such as grad mode are still the same."""
     return torch._C._dynamo.guards.GlobalStateGuard().check
+
+
+def traced_function() -> CodeType | None:
+    """Returns the code of the function that Dynamo is compiling, or None outside Dynamo."""
+    from torch._guards import TracingContext
+
+    context = TracingContext.try_get()
+    return context.traced_code[0] if context and context.traced_code else None
+
+
+def may_generalize_sizes() -> bool:
+    """Tells whether Dynamo makes a size dynamic once it changes, unlike with `dynamic=False`."""
+    from torch._dynamo import config
+
+    return bool(config.automatic_dynamic_shapes or not config.assume_static_by_default)
+
+
+def seconds_in_dynamo() -> float:
+    """Returns the time that Dynamo has spent compiling in this process, for any backend."""
+    from torch._dynamo import utils
+
+    return float(utils.calculate_time_spent().get("entire_frame_compile", 0))

@@ -28,7 +28,7 @@ SHAPE_READERS = frozenset([
 # ones it is filled with the value here, where None means that the op's arguments give the values.
 FILLS: dict[str, int | None] = {
     **dict.fromkeys(["zeros", "new_zeros", "zeros_like", "zero"], 0),
-    **dict.fromkeys(["empty", "new_empty", "empty_like"], 0),
+    **dict.fromkeys(["empty", "new_empty", "empty_like", "empty_strided"], 0),
     **dict.fromkeys(["ones", "new_ones", "ones_like"], 1),
     **dict.fromkeys(["full", "new_full", "full_like", "fill", "scalar_tensor", "arange"], None),
 }

@@ -1,0 +1,85 @@
+"""Describes a trace in a form that can be stored and compared, at symbolic or at given sizes.
+
+Equal descriptions give equal plans. So they tell whether a trace on fake tensors agrees with the
+real call, and whether a graph can use the plan that was made for another.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from tinyconv.dynamo.formulas import CallSymbols, Code, SizeFormula, text_of
+from tinyconv.dynamo.traces import Trace
+from tinyconv.frontends.pytorch.exported import is_number
+
+# These keys of a node's `meta` say what it does. traces.py explains them.
+NOTES = ("device", "mode", "autocast", "base", "writes", "effect", "needs_grad", "placement")
+
+
+class TraceDescription(NamedTuple):
+    """Holds a trace's numbers apart from all the rest."""
+
+    skeleton: str  # a hash of the ops, of what each reads, and of the dtypes and ranks
+    numbers: SizeFormula  # the shapes, the strides, and the numbers among the arguments
+
+    def equals_at(self, symbols: CallSymbols, exact: TraceDescription) -> bool:
+        """Tells whether, with these values of its symbols, it is one that has none."""
+        if self.skeleton != exact.skeleton:
+            return False
+        # Unlike `==`, the text tells 0.0 from -0.0, and finds NaN equal to itself.
+        return repr(self.numbers.at(symbols)) == repr(exact.numbers.at(()))
+
+
+def describe(trace: Trace, with_decompositions: bool = True) -> TraceDescription:
+    writer = _DescriptionWriter(with_decompositions)
+    skeleton = hashlib.sha256(repr(writer.trace(trace)).encode()).hexdigest()
+    return TraceDescription(skeleton, SizeFormula.of(writer.numbers))
+
+
+class _DescriptionWriter:
+    """Turns the parts of a trace into plain data, and collects the numbers that it leaves out."""
+
+    def __init__(self, with_decompositions: bool) -> None:
+        self.with_decompositions = with_decompositions
+        self.numbers: list[Any] = []
+        self.order: dict[Node, int] = {}
+
+    def trace(self, trace: Trace) -> object:
+        nodes = [node for node in trace.graph.nodes if not is_number(node)]
+        self.order.update((node, n) for n, node in enumerate(nodes))
+        return list(map(self._node, nodes)), repr(trace.structure), trace.mode, trace.trains
+
+    def _node(self, node: Node) -> object:
+        target = getattr(node.target, "__qualname__", None), str(node.target).partition(" at ")[0]
+        notes = [self._value(node.meta.get(key) or None) for key in NOTES]
+        parts = [target, self._value((node.args, node.kwargs)), notes, self._result(node)]
+        if self.with_decompositions and (decomposition := node.meta.get("decomposition")):
+            parts.append(self.trace(decomposition))
+        return parts
+
+    def _result(self, node: Node) -> object:
+        example = node.meta.get("val")
+        if not isinstance(example, torch.Tensor):
+            return None
+        for size, stride in zip(example.shape, example.stride(), strict=True):
+            # The stride of an axis of size 1 means nothing, and torch's kernels differ on it.
+            self.numbers += [size, Code(f"{text_of(stride)} * ({text_of(size)} > 1)")]
+        return example.dtype, example.ndim
+
+    def _value(self, value: Any) -> object:
+        if isinstance(value, Node):
+            return self._value(value.meta["val"]) if is_number(value) else self.order[value]
+        if isinstance(value, tuple | list):
+            return list(map(self._value, value))
+        if isinstance(value, dict):
+            return {key: self._value(item) for key, item in value.items()}
+        if isinstance(value, torch.Tensor):  # It is a literal.
+            return value.dtype, value.shape, value.tolist()
+        if type(value) in (int, float, torch.SymInt, torch.SymFloat):
+            self.numbers.append(value)
+            return "number"
+        return repr(value)
