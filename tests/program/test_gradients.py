@@ -152,6 +152,26 @@ def test_dynamic_sizes(target, rng):
         program(np.ones((1, 3, 9, 9)), *weights, np.ones((1, 8, 4, 6)))
 
 
+PADDED = np.maximum(np.random.default_rng(0).integers(-60, 60, 120), 0)  # Half of them are 0.
+LOOKUPS = {
+    "repeats": lambda x: tc.index_select(x, 1, PADDED),
+    "two axes": lambda x: x[PADDED % 20, PADDED[::-1]],
+    "each element": lambda x: tc.gather(x, 1, PADDED.reshape(1, 40, 3) * np.ones((20, 1, 1), int)),
+}
+
+
+@pytest.mark.parametrize("target", [{}, pytest.param(EMULATED, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", slow_except(LOOKUPS, "repeats"))
+def test_a_lookup_at_constant_indices_has_a_linear_gradient(name, target):
+    backward = tc.grad(graph_of(lambda x: tc.sin(LOOKUPS[name](x)), (20, 60, 3)))
+    network = backward.network
+    for node in network.nodes:
+        if node.op.has_formula and not node.op.is_source:
+            assert all(axis.extent <= 4 for axis in network.formula(node).over)
+    assert_matches_torch(backward, checked=True, **target)
+    assert_matches_torch(tc.grad(backward), checked=True, **target)
+
+
 def test_ties_and_kinks_go_as_in_torch():
     def function(x):
         kinks = functional.relu6(x), functional.hardswish(x), functional.elu(x, 2.0), x.abs()

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from tinyconv.ir import ops
+from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import Node
 from tinyconv.ir.ops.scattering import Update
+from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.types import TensorType
 from tinyconv.passes.gradients.sweep import Sweep
+
+# A gathered gradient may have so many terms for each element of the operand and of the result.
+MOST_TERMS = 4
 
 
 def of_gather(sweep: Sweep, node: Node, op: ops.Gather, dy: Node) -> Node:
@@ -16,6 +22,36 @@ def of_gather(sweep: Sweep, node: Node, op: ops.Gather, dy: Node) -> Node:
     x, *positions = sweep.operands(node)
     scatter = ops.Scatter(op.follows, "add", op.wraps, op.checked)
     return sweep.add(scatter, sweep.zeros(x.type), dy, *positions)
+
+
+def of_take(sweep: Sweep, node: Node, op: ops.Take, dy: Node) -> Node | None:
+    """Differentiates a lookup at constant indices, in a time that is linear in its sizes.
+
+    A `Pullback` can fuse, but gives each element as many terms as the one that is read most often.
+    Where that is far more than the reads in all, the gradient is a scatter instead.
+    """
+    (x,) = sweep.operands(node)
+    tables = [table for table in op.indices if not isinstance(table, tuple)]
+    followed = [_followed_axis(steps) for steps in op.indices if isinstance(steps, tuple)]
+    can_scatter = tables and None not in followed and len(set(followed)) == len(followed)
+    if not can_scatter or _is_pullback_linear(op, x.type, dy.type):
+        return sweep.pullback(op, [x], 0, dy)
+    follows = tuple(_followed_axis(i) if isinstance(i, tuple) else None for i in op.indices)
+    positions = (sweep.add(ops.Constant(at.astype("int64"), is_parameter=False)) for at in tables)
+    scatter = ops.Scatter(follows, "add", wraps=False, checked=False)
+    return sweep.add(scatter, sweep.zeros(x.type), dy, *positions)
+
+
+def _followed_axis(strides: tuple[int, ...]) -> int | None:
+    """Returns the axis of a `Take`'s result that these strides follow step for step, or None."""
+    moving = [(axis, stride) for axis, stride in enumerate(strides) if stride != 0]
+    return moving[0][0] if len(moving) == 1 and moving[0][1] == 1 else None
+
+
+def _is_pullback_linear(op: ops.Take, x: TensorType, dy: TensorType) -> bool:
+    over = ops.Pullback(op, (x.shape,), 0, needs=()).formula_for(dy).over
+    terms = math.prod(extents(over)) * x.size
+    return size_hint(terms) <= MOST_TERMS * size_hint(x.size + dy.size)
 
 
 def of_scatter(sweep: Sweep, node: Node, op: ops.Scatter, number: int, dy: Node) -> Node:
