@@ -20,7 +20,7 @@ from tinyconv.ir.expr import select, substitute
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Node
 from tinyconv.ir.index import IndexLike, Var, index, within
-from tinyconv.ir.sizes import is_dynamic, size_hint
+from tinyconv.ir.sizes import ceil_div, is_dynamic, size_hint
 from tinyconv.passes.algorithms.geometry import Geometry
 from tinyconv.passes.algorithms.phases import Phases
 from tinyconv.passes.algorithms.safeguards import safeguard_taps
@@ -38,25 +38,51 @@ from tinyconv.passes.algorithms.winograd import (
 THIN = 8
 
 
+def _part_sizes(steps: Sequence[int], terms: int) -> list[int]:
+    """Returns how many steps one part takes of the outermost axes of a sum, to have about `terms`.
+
+    `steps` are the extents of all the axes, and each size divides its own. If `terms` is 0, there
+    is just one part.
+    """
+    sizes = []
+    for number, extent in enumerate(steps):
+        inner = size_hint(math.prod(steps[number + 1 :]))  # the terms of one step
+        if not terms or inner * size_hint(extent) < 2 * terms:
+            break  # What is left would make fewer than two parts.
+        divisors = (n for n in range(1, 2 * terms) if n == 1 or extent % n == 0)
+        size = min(divisors, key=lambda n: abs(math.log(n * inner / terms)))
+        if 4 * size * inner < terms:
+            break  # Even the best divisor gives parts that are far too short.
+        sizes.append(size)
+    return sizes
+
+
+def _fill_last_part(conv: Geometry, units: Sequence[int], terms: int) -> None:
+    """Lengthens the dynamic axes of a gradient's sum, so that they divide as their hints do.
+
+    The sum takes so many `units` of each spatial axis in one step. Its operands are then read past
+    their ends, where they must be zeros.
+    """
+    axes, units = [conv.n, *conv.positions], [1, *units]
+    steps = list(map(ceil_div, extents(axes), units))
+    for number, size in enumerate(_part_sizes(list(map(size_hint, steps)), terms)):
+        if size > 1 and is_dynamic(steps[number]):
+            filled = ceil_div(steps[number], size) * size * units[number]
+            axes[number] = replace(axes[number], extent=filled)
+    conv.n, conv.positions = axes[0], tuple(axes[1:])
+    conv.windows = [replace(w, position=p) for w, p in zip(conv.windows, axes[1:], strict=True)]
+
+
 def _in_parts(formula: Formula, terms: int) -> tuple[Formula, Axes]:
     """Splits a sum into partial sums of about `terms` terms each, as Halide's `rfactor` does.
 
-    Returns the new formula, and its new first axes, which count the parts. It splits the outermost
-    axes of the sum, and only evenly. If `terms` is 0, it splits none.
+    Returns the new formula, and its new first axes, which count the parts.
     """
     over = list(formula.over)
     parts: list[Var] = []
     splits: dict[Var, IndexLike] = {}
-    for number, axis in enumerate(formula.over):
-        inner = size_hint(math.prod(extents(over[number + 1 :])))  # the terms of one step
-        if not terms or inner * size_hint(axis.extent) < 2 * terms:
-            break  # What is left would make fewer than two parts.
-        if is_dynamic(axis.extent) and inner < terms:
-            break  # A dynamic axis divides evenly only into single steps, which are too short.
-        divisors = (n for n in range(1, 2 * terms) if n == 1 or axis.extent % n == 0)
-        size = min(divisors, key=lambda n: abs(math.log(n * inner / terms)))
-        if 4 * size * inner < terms:
-            break  # Even the best divisor gives parts that are far too short.
+    for number, size in enumerate(_part_sizes(extents(formula.over), terms)):
+        axis = over[number]
         parts.append(Var(f"{axis.name}part", axis.extent // size))
         over[number] = Var(axis.name, size)
         splits[axis] = parts[-1] * size + over[number]
@@ -77,11 +103,14 @@ def _place(conv: Geometry, sums: Node, axes: Axes, parts: Axes, at: Sequence[Ind
 def direct(conv: Geometry, op: ops.WeightGradient) -> Node:
     """Lowers a weight gradient as its definition. `conv.weight` is the cotangent."""
     rewriter = conv.rewriter
+    if op.staged_weights:
+        _fill_last_part(conv, [1] * len(conv.windows), op.part)
     over = (conv.n, *conv.positions)
     dy = rewriter.read(conv.weight, "weight")[conv.n, conv.output_channel, *conv.positions]
     if op.staged_weights:
         axes = (conv.g, *over, conv.o)
-        copy = rewriter.compute("packed", Formula(axes, dy), staged=True)
+        filled = select(within(dy.indices, dy.buffer.shape), dy, 0.0)
+        copy = rewriter.compute("packed", Formula(axes, filled), staged=True)
         dy = rewriter.read(copy, "weight")[axes]
     inside, x = conv.under_tap()
     is_thin = conv.shape[1] < conv.c.extent // THIN
@@ -107,6 +136,8 @@ def _tiled_axes(conv: Geometry, axes: Sequence[TiledAxis]) -> Axes:
 def winograd(conv: Phases, op: ops.WeightGradient) -> Node:
     """Lowers a weight gradient by Winograd's algorithm. `conv.weight` is the cotangent."""
     rewriter = conv.rewriter
+    units = [m * w.dilation if m > 1 else 1 for w, m in zip(conv.windows, op.tile, strict=True)]
+    _fill_last_part(conv, units, op.part)
     axes = [TiledAxis(w, m, is_whole=False) for w, m in zip(conv.windows, op.tile, strict=True)]
     tiled = [axis for axis in axes if axis.is_tiled]
     groups = conv.leading[1:]

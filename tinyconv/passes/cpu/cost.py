@@ -89,7 +89,7 @@ class Microkernel:
         p = self.problem
         # A second gather is a linear map, and those keep their channels last.
         if self.staged and p.gathers < 2:
-            return p.x_strides(staged_layout(p.formula, self.tile, p.source))
+            return p.x_strides(staged_layout(p.formula, self.tile, p.source, p.dynamic.terms))
         return p.x_strides(p.source)
 
     @cached_property
@@ -281,7 +281,7 @@ class Microkernel:
         if not self.staged:
             return 0.0
         p, lanes, prices = self.problem, self.tile.lanes, self.cpu.prices
-        layout = staged_layout(p.formula, self.tile, p.source)
+        layout = staged_layout(p.formula, self.tile, p.source, p.dynamic.terms)
         transposes = layout.order[-1:] != p.source.order[-1:] and not p.gathers
         cycles = prices.copy
         if transposes:
@@ -387,7 +387,7 @@ class Microkernel:
                 live_weights = counts.weight_bytes
                 x_passes = int(self.staged)  # `kernel_cycles` prices the first reading.
             else:
-                live_weights = (self.depth or p.terms) * tile.channels * p.sum_size
+                live_weights = min(self.depth or p.terms, p.terms) * tile.channels * p.sum_size
                 if self.shares_x:
                     x_passes = channel_tiles
                 else:

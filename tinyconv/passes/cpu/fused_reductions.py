@@ -52,10 +52,10 @@ from tinyconv.ir.target import Cpu
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
 from tinyconv.passes.cpu.long_sums import (
     MOST_PARTIAL_SUMS,
+    bound_blocks,
     count_steps,
     cut_dynamic_sum,
     cut_sum,
-    widen_dynamic_sum,
 )
 from tinyconv.passes.loop.row_sweeps import (
     RowStructure,
@@ -135,7 +135,7 @@ def _cut_long_sum(schedule: Schedule, accumulator: str, loops: list[LoopId]) -> 
     """Adds up a long row in levels of partial sums, which keeps it accurate."""
     if is_dynamic(count_steps(schedule, loops)):
         schedule, blocks, terms = cut_dynamic_sum(schedule, loops, MOST_PARTIAL_SUMS)
-        return widen_dynamic_sum(schedule.cache_write(terms[0], "0"), blocks, accumulator)
+        return bound_blocks(schedule.cache_write(terms[0], "0"), blocks).widen_sum(accumulator)
     levels: list[LoopId] = []  # the first loop of each, outermost first
     while count_steps(schedule, loops) > MOST_PARTIAL_SUMS:
         schedule, loops, terms = cut_sum(schedule, loops, MOST_PARTIAL_SUMS, f"level{len(levels)}")

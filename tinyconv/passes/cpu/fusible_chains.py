@@ -222,7 +222,7 @@ def _from_tiled_sum(network: Network, members: Sequence[Node]) -> FusibleKernel 
         return None
     formula, problem = network.formula(sums[0]), describe_reduction(network, sums[0])
     has_dynamic_channels = problem.is_dynamic_on([axis.name for axis in problem.channels])
-    if problem.weight_stages or problem.dynamic.terms or has_dynamic_channels:
+    if problem.weight_stages or has_dynamic_channels:
         return None
 
     # Go back through the stages that gather the input.

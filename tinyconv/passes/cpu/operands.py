@@ -21,10 +21,10 @@ from tinyconv.ir.expr import Load
 from tinyconv.ir.formula import extents
 from tinyconv.ir.graph import BindingTime, Network, Node
 from tinyconv.ir.schedules import Steps, WrittenSchedule, arguments_of
-from tinyconv.ir.sizes import size_hint
+from tinyconv.ir.sizes import is_dynamic, size_hint
 from tinyconv.ir.tiling import Tile, Tiling
 from tinyconv.ir.types import Layout
-from tinyconv.passes.cpu.problem import staged_layout
+from tinyconv.passes.cpu.problem import dynamic_terms, staged_layout
 from tinyconv.passes.graph.layout import with_layout
 from tinyconv.passes.graph.operands import read_packed, read_padded
 from tinyconv.passes.graph.queries import is_linear_map, is_staged, roles
@@ -48,7 +48,7 @@ def staging_steps(network: Network, node: Node) -> Steps:
     source = _source(network, node, Contraction(formula).input)
     if is_linear_map(source):  # Its algorithm has laid it out.
         return ()
-    layout = staged_layout(formula, node.tiling.tile, source.type.layout)
+    layout = staged_layout(formula, node.tiling.tile, source.type.layout, dynamic_terms(formula))
     return (("stage_input", None, layout.order),)
 
 
@@ -78,7 +78,9 @@ def stage_inputs(network: Network) -> Network:
 def _is_worth_packing(network: Network, node: Node, weight: Load, tile: Tile) -> bool:
     """Says no for weights that come with the call, suit the vectors, and are seldom read."""
     source, formula = _source(network, node, weight), network.formula(node)
-    if source.binding < BindingTime.INPUT or tile.dot or source.type.is_dynamic:
+    in_tile = (axis for axis in weight.variables if axis.name == tile.channel_axis)
+    # The last tile of a dynamic axis is computed whole, so it needs the copy's filler.
+    if source.binding < BindingTime.INPUT or tile.dot or is_dynamic(*extents(list(in_tile))):
         return True
     offset = source.type.physical("weight")[source.type.layout.indices(weight.indices)].offset
     strides = [offset.stride(axis) for axis in formula.axes if axis.name == tile.vector_axis]

@@ -69,7 +69,7 @@ class DynamicFacts:
     """What the planner must know of dynamic sizes, which a formula at the size hints hides."""
 
     axes: tuple[str, ...] = ()  # those of the result whose extents are dynamic
-    terms: bool = False  # whether the number of terms is dynamic
+    terms: tuple[str, ...] = ()  # and those of the sum
     bordered: tuple[str, ...] = ()  # those of `axes` on which terms can fall outside x
     tail_padded: bool = True  # whether x can be read past its end
     may_stage: bool = True  # whether a padded copy can stand in for x at every size
@@ -269,23 +269,36 @@ class CpuProblem:
         return [axis.name for axis in self.formula.axes if axis in self.weight.variables]
 
 
-def staged_layout(formula: Formula, tile: Tile, source: Layout) -> Layout:
+def dynamic_terms(formula: Formula) -> tuple[str, ...]:
+    """Names the axes of a sum whose extents are dynamic."""
+    return tuple(axis.name for axis in formula.over if is_dynamic(axis.extent))
+
+
+def staged_layout(formula: Formula, tile: Tile, source: Layout, dynamic: tuple[str, ...]) -> Layout:
     """Returns the layout of a task's copy of x.
 
     Innermost is the axis that vectors run along, or else a long one that only the sum runs along.
+    If the sum has static axes, that is none of the `dynamic` ones, whose loops are best outermost.
     """
     vector_axis = formula.over[-1].name if tile.dot else tile.vector_axis
-    return _staged_layout(formula, vector_axis, tile.lanes, source)
+    return _staged_layout(formula, vector_axis, tile.lanes, source, dynamic)
 
 
 @lru_cache
-def _staged_layout(formula: Formula, vector_axis: str | None, lanes: int, source: Layout) -> Layout:
+def _staged_layout(
+    formula: Formula, vector_axis: str | None, lanes: int, source: Layout, dynamic: tuple[str, ...]
+) -> Layout:
     contraction = Contraction(formula)
     dims = list(enumerate(contraction.input.indices))
     inner = [dim for dim, i in dims if any(axis.name == vector_axis for axis in i.variables)]
     if not inner and formula.over:
-        longest = max(formula.over, key=lambda a: (a not in contraction.taps, size_hint(a.extent)))
-        if size_hint(longest.extent) >= lanes:
+        static = [a for a in formula.over if a.name not in dynamic and a.extent != 1]
+        axes = static or formula.over
+        longest = max(
+            reversed(axes), key=lambda a: (a not in contraction.taps, size_hint(a.extent))
+        )
+        run = math.prod(extents(axes)) if dynamic else longest.extent
+        if size_hint(run) >= lanes:
             inner = [dim for dim, i in dims if longest in i.variables]
     if not inner:
         return source
@@ -308,7 +321,7 @@ def _dynamic_facts(network: Network, formula: Formula, source: Node) -> DynamicF
     tested = _tested_axes(guard)
     return DynamicFacts(
         axes=tuple(axis.name for axis in axes),
-        terms=is_dynamic(*extents(formula.over)),
+        terms=dynamic_terms(formula),
         bordered=tuple(axis.name for axis in axes if axis in tested),
         tail_padded=is_tail_padded(network, source),
         may_stage=Contraction(formula).has_lone_input,

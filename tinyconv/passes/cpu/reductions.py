@@ -21,10 +21,10 @@ from tinyconv.ir.tiling import Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, schedule_linear_maps
 from tinyconv.passes.cpu.long_sums import (
     MOST_PARTIAL_SUMS,
+    bound_blocks,
     count_steps,
     cut_dynamic_sum,
     cut_sum,
-    widen_dynamic_sum,
 )
 from tinyconv.passes.cpu.safeguards import schedule_safeguards
 from tinyconv.passes.cpu.tasks import around_sum, task_loops
@@ -127,7 +127,7 @@ def _collect_in_scratch(schedule: Schedule, tiling: Tiling, total: str) -> Sched
         schedule = schedule.cache_write(level[0], f"part{number}", "scratch")
     if terms:
         schedule = schedule.cache_write(terms[0], "tile")
-    return widen_dynamic_sum(schedule, blocks, total) if has_dynamic_length else schedule
+    return bound_blocks(schedule, blocks) if has_dynamic_length else schedule
 
 
 def _pad_points(schedule: Schedule, stage: str, small_axes: Sequence[str]) -> Schedule:

@@ -29,6 +29,7 @@ from tinyconv.ir.tiling import RowTiling, Tiling
 from tinyconv.passes.cpu.copies import schedule_copy, spread_over_threads
 from tinyconv.passes.cpu.fused_reductions import schedule_rows, schedule_tile_of_rows
 from tinyconv.passes.cpu.indirect_sums import schedule_indirect_sum
+from tinyconv.passes.cpu.long_sums import spill_long_totals, totals_to_spill
 from tinyconv.passes.cpu.reductions import schedule_task
 from tinyconv.passes.cpu.tasks import divide_rows, make_tasks, task_loops
 from tinyconv.passes.loop import completion
@@ -63,6 +64,7 @@ def tile(kernel: Kernel, cpu: Cpu) -> Kernel:
         for plan in planned:
             if isinstance(plan.tiling, RowTiling):
                 kernel = schedule_tile_of_rows(kernel, plan, cpu)
+    kernel = spill_long_totals(kernel)
     return kernel.with_body(drop_dead_code(drop_single_steps(kernel.body)))
 
 
@@ -116,7 +118,7 @@ def _follow_written(lowered: Kernel, cpu: Cpu) -> Kernel:
     untouched = completion.untouched_stages(lowered, state.kernel)
     kernel = completion.place_staged_inputs(state)
     for plan in plans:
-        kernel = completion.widen_long_sums(kernel, plan)
+        kernel = completion.widen_long_sums(kernel, plan, totals_to_spill(kernel))
         if plan.result in untouched:
             kernel = _complete(kernel, plan, untouched, cpu)
 

@@ -14,7 +14,7 @@ schedules the result's loops too, as the planner's does, is taken as it stands.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -192,8 +192,11 @@ def _accumulators(kernel: Kernel, total: str, others: Collection[str]) -> Iterat
                 yield from _accumulators(kernel, buffer.name, others)
 
 
-def widen_long_sums(kernel: Kernel, plan: Plan) -> Kernel:
-    """Keeps in float64 each total of a plan's sum to which too many terms are added in turn."""
+def widen_long_sums(kernel: Kernel, plan: Plan, spilled: Container[str] = ()) -> Kernel:
+    """Keeps in float64 each total of a plan's sum to which too many terms are added in turn.
+
+    It leaves the `spilled` totals, which the target keeps accurate in its own way.
+    """
     assert plan.reduction
     others = {stage for other in kernel.plans for stage in (other.result, *other.stages)}
     too_long = []
@@ -209,7 +212,8 @@ def widen_long_sums(kernel: Kernel, plan: Plan) -> Kernel:
         if terms > (MOST_FLOAT32_PRODUCTS if is_product else MOST_FLOAT32_TERMS):
             too_long.append(store.target.buffer.name)
     for buffer in too_long:
-        kernel = widen_sum(kernel, buffer)
+        if buffer not in spilled:
+            kernel = widen_sum(kernel, buffer)
     return kernel
 
 
