@@ -474,6 +474,45 @@ def test_a_backend_can_have_a_frame_run_untraced():
 
 
 @torch.enable_grad()
+def test_a_dicts_version():
+    first, second = {"a": 1}, {"a": 1}
+    version = internals.dict_version(first)
+    assert version == internals.dict_version(first) != internals.dict_version(second)
+    first["a"] = 2
+    assert internals.dict_version(first) != version
+
+
+def test_a_backend_can_stand_in_for_guards_and_fetching():
+    model, x, checked = nn.Sequential(nn.PReLU()), -torch.rand(3), []
+
+    def check(value, full_check):
+        checked.append(full_check(value))
+        return True
+
+    def backend(module, example_inputs):
+        assert internals.is_tracing_a_frame()
+        internals.guard_absent_hooks(backward_too=False)
+        guards = [g for g in internals.current_guards() if internals.is_shallow_guard(g)]
+        guards = [guard for guard in guards if "._modules['0']." in guard.name]
+        (weight,) = [internals.source_of_guard(g) for g in guards if g.name.endswith("['weight']")]
+        kind, registry, key = internals.last_step(weight)
+        assert (kind, key, internals.last_step(registry)[0]) == ("item", "weight", "attribute")
+        root = internals.outermost_module(weight)
+        assert internals.value_at(root) is model
+        for guard in guards:
+            internals.remove_guard(guard)
+        internals.delegate_guards(root, guards, check)
+        internals.delegate_inputs(root, lambda value: [None, 2 * value[0].weight], {weight: 1})
+        return module.forward
+
+    torch.compiler.reset()
+    fast = torch.compile(lambda x: model(x), backend=backend)
+    assert torch.equal(fast(x), 2 * model(x)) and checked[-1]
+    model[0].register_forward_hook(lambda *_: None)
+    assert torch.equal(fast(x), 2 * model(x)) and not checked[-1]
+    assert not internals.is_tracing_a_frame()
+
+
 def test_what_blocks_and_floats_become_in_dynamos_graphs():
     targets, wrapped = [], []
 

@@ -16,7 +16,7 @@ the class and every shape. So little happens here, and the work waits for a call
     explaining    keeps the record that `tc.explain()` shows
 
 `screening` keeps Dynamo from tracing functions that lead to no layer.
-`freezing` and `instances` change the guards that Dynamo itself checks before each call.
+`freezing`, `instances` and `snapshots` change the guards that Dynamo checks before each call.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from tinyconv.compiler.options import Options
@@ -35,7 +36,9 @@ from tinyconv.dynamo.fallback import needs_gradients
 from tinyconv.dynamo.freezing import freeze
 from tinyconv.dynamo.instances import count_recompiles_by_instance
 from tinyconv.dynamo.screening import leave_idle_frames
+from tinyconv.dynamo.snapshots import guard_by_snapshots
 from tinyconv.frontends.arguments import precision
+from tinyconv.torch_internals import guard_absent_hooks, is_tracing_a_frame
 
 
 def backend(
@@ -55,6 +58,10 @@ def backend(
         precision=precision(options.get("precision", "float32")),
     )
     count_recompiles_by_instance()
+    is_frozen = bool(options.get("freezing"))
+    if not is_frozen and is_tracing_a_frame():
+        guard_absent_hooks(backward_too=torch.is_grad_enabled())
+        guard_by_snapshots()
     least_bytes = 0
     if not options.get("everything"):
         least_bytes = payoff.WORTHWHILE_BYTES
@@ -62,7 +69,6 @@ def backend(
         if refusal := payoff.why_not_worthwhile(module):
             new_record(needs_gradients(module)).refusals.setdefault(refusal)
             return module.forward
-    is_frozen = bool(options.get("freezing"))
     if is_frozen:
         example_inputs = freeze(module, example_inputs)
     return CompiledGraph(module, example_inputs, is_frozen, PlanOptions(compiling, least_bytes))

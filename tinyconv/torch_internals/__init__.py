@@ -17,6 +17,7 @@ from tinyconv.torch_internals.dispatch import *
 from tinyconv.torch_internals.dynamo_frames import *
 from tinyconv.torch_internals.dynamo_graphs import *
 from tinyconv.torch_internals.dynamo_guards import *
+from tinyconv.torch_internals.dynamo_shortcuts import *
 from tinyconv.torch_internals.export import *
 from tinyconv.torch_internals.fakes import *
 from tinyconv.torch_internals.modules import *

@@ -40,6 +40,22 @@ def guard_attribute(source: Any, name: str) -> None:
     install_guard(AttrSource(source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
+def guard_absent_hooks(backward_too: bool) -> None:
+    """Adds guards that the traced modules that have no hooks still have none.
+
+    Dynamo lists such guards for every module that it calls, but by default does not check them.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    names = ["_forward_hooks", "_forward_pre_hooks"]
+    if backward_too:
+        names += ["_backward_hooks", "_backward_pre_hooks"]
+    for guard in current_guards():
+        source = guard.originating_source
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT and source.member in names:
+            install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
 def source_of_guard(guard: Any) -> Any:
     """Returns the path to the value that a guard checks."""
     return guard.originating_source
