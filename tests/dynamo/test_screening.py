@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-import tinyconv.dynamo
+import tinyconv as tc
 from tinyconv.dynamo import payoff, screening
 
 this_module = sys.modules[__name__]
@@ -34,7 +34,7 @@ def traced(programs, monkeypatch):
         return "it is a test"
 
     monkeypatch.setattr(payoff, "WORTHWHILE_BYTES", 1 << 16)
-    monkeypatch.setattr(tinyconv.dynamo, "why_not_worthwhile", note)
+    monkeypatch.setattr(payoff, "why_not_worthwhile", note)
     return graphs
 
 
@@ -137,10 +137,26 @@ def test_a_frame_is_traced_only_for_the_calls_that_need_it(traced):
     for function in torch.neg, Plain():
         agrees(fast, apply, function, x)
     assert set(traced) == {"abs"}
+    assert "no large tensor:\n" in str(tc.explain()) and "\n    apply (test_" in str(tc.explain())
     agrees(fast, apply, CONV, x)
     assert traced[-1] == "conv1d sin"
     agrees(fast, apply, torch.neg, torch.randn(1 << 12))
     assert traced[-1] == "neg sin"
+
+
+def test_an_object_that_refuses_to_be_searched_is_left_to_dynamo(traced):
+    class Odd:
+        @property
+        def __class__(self):
+            raise LookupError
+
+    def ignore(unused, x):
+        return x + 1
+
+    fast = torch.compile(broken, backend="tinyconv")
+    for held in None, Odd():
+        agrees(fast, ignore, Holder(held), torch.randn(3))
+    assert traced == ["abs", "add"]
 
 
 def test_a_global_that_becomes_a_layer_is_noticed(traced, monkeypatch):

@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import TYPE_CHECKING
 
 from tinyconv import torch_internals
@@ -90,20 +91,29 @@ class GraphRecord:
 
 
 _records: deque[GraphRecord] = deque(maxlen=MOST_RECORDS)
+_untraced: deque[str] = deque(maxlen=MOST_RECORDS)
+
+
+def _name_of(code: CodeType) -> str:
+    name = code.co_name.removeprefix("torch_dynamo_resume_in_")
+    return f"{name} ({os.path.basename(code.co_filename)}, line {code.co_firstlineno})"
 
 
 def new_record(trains: bool = False) -> GraphRecord:
     """Starts the record of the graph that Dynamo is compiling."""
-    function = "a graph"
-    if code := torch_internals.traced_function():
-        name = code.co_name.removeprefix("torch_dynamo_resume_in_")
-        function = f"{name} ({os.path.basename(code.co_filename)}, line {code.co_firstlineno})"
-    _records.append(record := GraphRecord(function, trains))
+    code = torch_internals.traced_function()
+    _records.append(record := GraphRecord(_name_of(code) if code else "a graph", trains))
     return record
+
+
+def note_untraced(code: CodeType) -> None:
+    """Records that `screening` has kept a function from Dynamo."""
+    _untraced.append(_name_of(code))
 
 
 def forget_records() -> None:
     _records.clear()
+    _untraced.clear()
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,6 +122,7 @@ class Explanation:
 
     graphs: list[GraphRecord]
     dynamo_seconds: float  # that Dynamo itself has spent on tracing, for any backend
+    untraced: list[str]  # the functions that have run as they are, for leading to no layer
 
     @property
     def seconds(self) -> float:
@@ -129,6 +140,9 @@ class Explanation:
         # A function that Dynamo has traced again and again for nothing is listed once.
         texts = Counter(map(str, sorted(self.graphs, key=lambda graph: not graph.programs)))
         listed = [text if n == 1 else f"{n} times: {text}" for text, n in texts.items()]
+        if self.untraced:
+            heading = "Not traced, since they lead to no layer and no large tensor:"
+            listed.append("\n    ".join([heading, *self.untraced]))
         return "\n".join([total, *listed])
 
 
@@ -138,4 +152,5 @@ def explain() -> Explanation:
         replace(graph, plans=graph.plans.copy(), refusals=graph.refusals.copy())
         for graph in _records.copy()
     ]
-    return Explanation(graphs, torch_internals.seconds_in_dynamo())
+    untraced = list(dict.fromkeys(_untraced.copy()))
+    return Explanation(graphs, torch_internals.seconds_in_dynamo(), untraced)

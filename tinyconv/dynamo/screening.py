@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tinyconv.dynamo import payoff
+from tinyconv.dynamo.explaining import note_untraced
 from tinyconv.torch_internals import FrameGuard, is_op, screen_frames
 
 # A frame that leads to more values is traced. The second limit keeps each call's guard quick.
@@ -77,7 +78,10 @@ def _guard_if_idle(
     def roots(variables: Mapping[str, Any]) -> list[Any]:
         return [*variables.values(), *_named_values(names, namespace)]
 
-    reached = _reach_if_idle(roots(variables), {}, MOST_VALUES)
+    try:
+        reached = _reach_if_idle(roots(variables), {}, MOST_VALUES)
+    except Exception:  # An odd object may refuse even `isinstance`. In a guard that is a miss too.
+        return None
     if reached is None:
         return None
     definitions = {key: value for key, value in reached.items() if _is_definition(value)}
@@ -85,7 +89,10 @@ def _guard_if_idle(
     def is_idle(variables: Mapping[str, Any]) -> bool:
         return _reach_if_idle(roots(variables), definitions, MOST_GUARDED_VALUES) is not None
 
-    return is_idle if is_idle(variables) else None
+    if not is_idle(variables):
+        return None
+    note_untraced(code)
+    return is_idle
 
 
 def _is_definition(value: Any) -> bool:
