@@ -14,6 +14,12 @@ IMPORTING = threading.RLock()
 
 # A fork takes these in order, and so must any thread that holds two.
 _locks: list[Any] = [IMPORTING]
+_first_process = os.getpid()
+
+
+def is_forked() -> bool:
+    """Tells whether this process comes from a fork of the one that imported the package."""
+    return os.getpid() != _first_process
 
 
 def wait_for_at_fork(lock: Any) -> None:

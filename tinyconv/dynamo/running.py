@@ -112,6 +112,7 @@ class Runner:
             backend = self._code.load([to_array(x.detach().cpu()) for x in weights])
         if isinstance(backend, CpuBackend):
             backend.borrow_from(WORKSPACES.setdefault("cpu", Workspaces()))
+            backend.borrow_team()
         return LoadedRunner(self, backend)
 
     def __getstate__(self) -> dict[str, Any]:

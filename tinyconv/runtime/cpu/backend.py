@@ -44,6 +44,10 @@ class CpuBackend:
         """Makes later calls take their memory from `workspaces`, which other programs may share."""
         self.executable.workspaces = workspaces
 
+    def borrow_team(self) -> None:
+        """Makes later calls run on their caller's OpenMP threads, as torch's own ops do."""
+        self.executable.borrows_team = True
+
     def dump(self, stage: str, module: Module) -> str:
         from tinyconv.codegen.llvm.module import emit_module
         from tinyconv.runtime.cpu.jit import assembly

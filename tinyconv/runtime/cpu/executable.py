@@ -90,6 +90,7 @@ class Executable:
         self.code = code
         self.threads = threads
         self.workspaces = Workspaces()
+        self.borrows_team = False  # whether its workers are the caller's OpenMP threads
         self._runtime = load_runtime(code.runtime)
         self._program = self._library.address(PROGRAM)
         self._pack_call = struct.Struct(f"{len(CALL_FIELDS) + len(code.dtypes)}P").pack
@@ -116,21 +117,22 @@ class Executable:
         is_long = self._is_long
         if not (self.static_sizes or self.code.may_never_end):
             is_long = sum(map(math.prod, sizes.shapes)) > self._long_elements
+        entry = self._runtime.team_call(self.threads) if self.borrows_team else self._runtime.call
         if is_long or self.code.suspects:
-            self._call_with_status(arguments, sizes, queues, is_long)
+            self._call_with_status(arguments, sizes, queues, entry, is_long)
         else:
-            self._call(arguments, sizes, queues, None, self._runtime.call)
+            self._call(arguments, sizes, queues, None, entry)
 
     def _call_with_status(
-        self, arguments: list[Array], sizes: CallSizes, queues: int, is_long: bool
+        self, arguments: list[Array], sizes: CallSizes, queues: int, entry: Entry, is_long: bool
     ) -> None:
         """Makes a call whose kernels can report errors. Ctrl-C can end a long one."""
         status = aligned_bytes(STATUS_BYTES).view(np.int64)
         call = partial(self._call, arguments, sizes, queues, status)
         if is_long:
-            run_interruptibly(call, self._runtime.call, partial(status.__setitem__, CANCELLED, 1))
+            run_interruptibly(call, entry, partial(status.__setitem__, CANCELLED, 1))
         else:
-            call(self._runtime.call)
+            call(entry)
 
     def _call(
         self,
@@ -143,7 +145,8 @@ class Executable:
     ) -> None:
         """Calls `entry`, by default with a borrowed workspace. `queues` is an address, or 0."""
         # Even one thread has a pool, since an early stage or edited loops may have parallel loops.
-        pool = self._runtime.pool(self.threads)
+        runtime, threads = self._runtime, self.threads
+        pool = runtime.team_pool(threads) if self.borrows_team else runtime.pool(threads)
         workspace = workspace or self._borrow()
         if not self.code.table.is_shared:
             # A call sets each late size before it reads it, so the last call's copy can serve.

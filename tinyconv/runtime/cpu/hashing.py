@@ -95,7 +95,7 @@ class SpanHasher:
         digest = bytearray(self._count * DIGEST_BYTES)
         if digest:
             starts = array("Q", addresses)
-            pool, result = self._runtime.pool(threads), ctypes.c_char.from_buffer(digest)
+            pool, result = self._runtime.team_pool(threads), ctypes.c_char.from_buffer(digest)
             tables = starts.buffer_info()[0], self._blocks.buffer_info()[0]
             self._hash(pool, *tables, self._count, _KEY_ADDRESS, ctypes.byref(result))
         return digest

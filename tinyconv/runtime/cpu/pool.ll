@@ -4,6 +4,7 @@
 ;
 ;    0  the address of @tinyconv_pool_run, by which kernels call it
 ;    1  the number of workers
+;    2  null, unless the pool borrows its workers; team.ll has that word and words 4 to 7
 ;    3  stopping: set when the workers must exit
 ;    8  epoch: counts up when a job opens and when it closes, so it is odd while one is open
 ;    9  the job's function       10  its closure       11  its number of tasks
@@ -175,6 +176,7 @@ share.out:
   %all.shared = icmp eq i64 %worker.next, %workers
   br i1 %all.shared, label %open, label %share.out
 open:
+  call void @summon_team(ptr %pool)
   store ptr %function, ptr %function.at
   store ptr %closure, ptr %closure.at
   store i64 %tasks, ptr %tasks.at
@@ -200,9 +202,42 @@ wait:
   %turn.next = add i64 %turn, 1
   br label %collect
 release:
+  call void @dismiss_team(ptr %pool)
   store atomic i64 0, ptr %busy release, align 8
   br label %done
 done:
+  ret void
+}
+
+; Makes a pool that has no threads yet, of 512 + 64 * `workers` zeroed bytes.
+define internal void @initialize_pool(ptr %pool, i64 %workers) {
+  %workers.at = call ptr @word(ptr %pool, i64 1)
+  %monitor = call ptr @word(ptr %pool, i64 32)
+  store ptr @tinyconv_pool_run, ptr %pool
+  store i64 %workers, ptr %workers.at
+  call void @host.create_monitor(ptr %monitor)
+  ret void
+}
+
+; Fills in a worker's record, and returns its address.
+define internal ptr @enrol(ptr %pool, i64 %worker) {
+  %record = call ptr @worker_record(ptr %pool, i64 %worker)
+  %pool.at = call ptr @word(ptr %record, i64 1)
+  %number.at = call ptr @word(ptr %record, i64 2)
+  store ptr %pool, ptr %pool.at
+  store i64 %worker, ptr %number.at
+  ret ptr %record
+}
+
+; Tells the workers to leave their loops. No job may be open.
+define internal void @stop_workers(ptr %pool) {
+  %stopping = call ptr @word(ptr %pool, i64 3)
+  %epoch = call ptr @word(ptr %pool, i64 8)
+  %monitor = call ptr @word(ptr %pool, i64 32)
+  store atomic i64 1, ptr %stopping seq_cst, align 8
+  ; Adding 2 wakes the workers without opening a job.
+  atomicrmw add ptr %epoch, i64 2 seq_cst
+  call void @host.wake_all(ptr %monitor)
   ret void
 }
 
@@ -216,22 +251,14 @@ entry:
   %failed = icmp eq ptr %pool, null
   br i1 %failed, label %done, label %fill
 fill:
-  %workers.at = call ptr @word(ptr %pool, i64 1)
-  %monitor = call ptr @word(ptr %pool, i64 32)
-  store ptr @tinyconv_pool_run, ptr %pool
-  store i64 %workers, ptr %workers.at
-  call void @host.create_monitor(ptr %monitor)
+  call void @initialize_pool(ptr %pool, i64 %workers)
   br label %next
 next:
   %worker = phi i64 [1, %fill], [%worker.next, %start]
   %more = icmp ult i64 %worker, %workers
   br i1 %more, label %start, label %done
 start:
-  %record = call ptr @worker_record(ptr %pool, i64 %worker)
-  %pool.at = call ptr @word(ptr %record, i64 1)
-  %number.at = call ptr @word(ptr %record, i64 2)
-  store ptr %pool, ptr %pool.at
-  store i64 %worker, ptr %number.at
+  %record = call ptr @enrol(ptr %pool, i64 %worker)
   %thread = call i64 @host.start_thread(ptr @worker, ptr %record)
   %thread.at = call ptr @word(ptr %record, i64 3)
   store i64 %thread, ptr %thread.at
@@ -245,14 +272,8 @@ done:
 define void @tinyconv_pool_destroy(ptr %pool) {
 entry:
   %workers.at = call ptr @word(ptr %pool, i64 1)
-  %stopping = call ptr @word(ptr %pool, i64 3)
-  %epoch = call ptr @word(ptr %pool, i64 8)
-  %monitor = call ptr @word(ptr %pool, i64 32)
   %workers = load i64, ptr %workers.at
-  store atomic i64 1, ptr %stopping seq_cst, align 8
-  ; Adding 2 wakes the workers without opening a job.
-  atomicrmw add ptr %epoch, i64 2 seq_cst
-  call void @host.wake_all(ptr %monitor)
+  call void @stop_workers(ptr %pool)
   br label %next
 next:
   %worker = phi i64 [1, %entry], [%worker.next, %look], [%worker.next, %join]

@@ -3,6 +3,7 @@
     call.ll    memory, a stream's queues, and the call itself
     heap.ll    the blocks that grow during a call
     pool.ll    the thread pool
+    team.ll    a pool that borrows OpenMP's threads
     posix.ll   the few functions by which those reach the operating system
 
 It is written in LLVM IR, so that nobody needs a C compiler.
@@ -18,7 +19,7 @@ from tinyconv.ir.expr import TAIL_PADDING
 from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu.jit import cached_object_code
 
-SOURCES = ("call.ll", "heap.ll", "pool.ll", "posix.ll")
+SOURCES = ("call.ll", "heap.ll", "pool.ll", "team.ll", "posix.ll")
 
 HUGE_PAGES_ON_LINUX = """\
 declare i32 @madvise(ptr, i64, i32)
