@@ -5,12 +5,13 @@ On a new release of torch, a failure here points to the part of tinyconv/torch_i
 
 import ast
 import inspect
+import operator
 import pkgutil
 import re
 import subprocess
 import sys
 import tomllib
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ import sympy
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tinyconv
 from tinyconv import torch_internals as internals
@@ -426,6 +428,25 @@ def test_what_dynamo_says_of_a_graphs_inputs():
         "shift": (True, True, False, False, True),
         "x": (False, False, False, False, False),
     }
+
+
+def test_checkpoints_transforms_and_sizes_from_the_data():
+    contexts = partial(create_selective_checkpoint_contexts, [])
+    graphs = []
+
+    def function(x):
+        y = checkpoint(torch.sin, x, use_reentrant=False, context_fn=contexts)
+        return torch.vmap(torch.cos)(y).nonzero()
+
+    torch.compiler.reset()
+    inspect = torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    inspect(function)(torch.randn(3, requires_grad=True))
+    nodes = list(graphs[0].graph.nodes)
+    (call,) = (node for node in nodes if internals.is_checkpoint(node.target))
+    assert internals.checkpoint_context(getattr(graphs[0], call.args[0].target))
+    assert {user.target for user in call.users} == {operator.getitem}
+    assert sum(internals.enters_transform(node.target) for node in nodes) == 1
+    assert len(internals.data_symbols([internals.example_value(node) for node in nodes])) == 1
 
 
 def test_a_backend_can_change_dynamos_guards():

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.dynamo.loops import Around, assert_like_eager, batch, layers_in_torch, steps
+from tests.dynamo.test_backend import options_of
 from tests.helpers import slow_except
 from tinyconv.dynamo.autocast import current_autocast
 
@@ -25,7 +26,7 @@ def under_autocast(dtype=torch.bfloat16, **options):
 @pytest.mark.parametrize("dtype", slow_except(BOUNDS, torch.bfloat16), ids=str)
 def test_training(dtype, programs):
     fast = assert_like_eager(network(), use := under_autocast(dtype), BOUNDS[dtype])
-    assert len(programs) == 2
+    assert [options.precision for options in options_of(programs)] == [str(dtype)[6:]] * 2
     assert not layers_in_torch(lambda: use(None, fast))
 
 
@@ -54,7 +55,8 @@ def in_blocks(module, x):
 def test_blocks_inside_the_graph(is_enabled, programs):
     model = Around(in_blocks, inner=nn.Conv2d(4, 4, 1))
     assert_like_eager(model, under_autocast(enabled=is_enabled), BOUNDS[torch.bfloat16])
-    assert len(programs) == 2 and not current_autocast()
+    assert [options.precision for options in options_of(programs)] == ["float32"] * 2
+    assert not current_autocast()
 
 
 @pytest.mark.slow

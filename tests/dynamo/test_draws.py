@@ -9,10 +9,14 @@ from tests.dynamo.loops import Around, assert_like_eager, batch
 from tests.helpers import slow_except
 
 
-def timms_drop_path(_, x):
-    from timm.layers import drop_path
+def drop_path(_, x):
+    return x + x.sin() * x.new_empty(x.shape[0], 1, 1, 1).bernoulli_(0.6).div_(0.6)
 
-    return x + drop_path(x.sin(), 0.4, True)
+
+def timms_drop_path(_, x):
+    from timm import layers
+
+    return x + layers.drop_path(x.sin(), 0.4, True)
 
 
 def torchvisions_stochastic_depth(_, x):
@@ -32,7 +36,7 @@ def attention(_, x):
 
 
 DRAWS = {
-    "drop path": lambda _, x: x + x.sin() * x.new_empty(len(x), 1, 1, 1).bernoulli_(0.6).div_(0.6),
+    "drop path": drop_path,
     "timm": timms_drop_path,
     "torchvision": torchvisions_stochastic_depth,
     "floor": by_floor,
@@ -52,7 +56,7 @@ DRAWS = {
     "of a constant": lambda _, x: (
         x * functional.dropout(torch.ones_like(x)) + torch.bernoulli(x.detach(), 0.5)
     ),
-    "a view": lambda _, x: x * torch.rand(len(x)).view(-1, 1, 1, 1).expand_as(x),
+    "a view": lambda _, x: x * torch.rand(x.shape[0]).view(-1, 1, 1, 1).expand_as(x),
     "added to": lambda _, x: torch.randn_like(x).mul_(0.5).add_(x).relu_(),
     "attention": attention,
 }

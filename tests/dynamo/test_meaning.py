@@ -264,7 +264,7 @@ def switches_gradients_on(x):
         (lambda x: torch.func.jvp(torch.sin, (x,), (x,))[1], "has an effect"),
     ],
 )
-def test_what_a_trace_cannot_hold_is_handed_back_with_one_warning(function, reason, programs):
+def test_what_a_trace_cannot_hold_runs_in_torch_with_one_warning(function, reason, programs):
     fast, inputs = torch.compile(function, backend="tinyconv", fullgraph=True), torch.rand(2, 8)
 
     def call():
@@ -276,7 +276,8 @@ def test_what_a_trace_cannot_hold_is_handed_back_with_one_warning(function, reas
             assert torch.equal(seen[0][0], seen[1][0]) and seen[0][1] == seen[1][1]
 
     (message,) = caught(call)
-    assert reason in message and not programs
+    assert reason in message
+    assert not programs or "the rest is compiled" in message
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])

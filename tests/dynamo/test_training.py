@@ -205,7 +205,7 @@ def hooked(x):
 @pytest.mark.parametrize(
     ("last", "reason"),
     [
-        (lambda y: Doubled.apply(y), "this call runs in torch"),
+        (lambda y: Doubled.apply(y), "these calls run in torch"),
         (lambda y: Opaque.apply(y), "may have a hook or a backward"),
         (hooked, "may have a hook or a backward"),
         (lambda y: y.sort()[0].atan_(), "these ops run in torch"),

@@ -4,6 +4,7 @@ Dynamo hands over a graph whose parameters are inputs, and calls the result for 
 the class and every shape. So little happens here, and the work waits for a call:
 
     payoff        leaves a graph to torch at once, if compiling it would not repay the wait
+    splitting     cuts it into pieces, around what a trace cannot hold; see also `checkpointing`
     calling       looks up the plan for a call's `arguments`, and runs it
     fallback      checks whether the graph or the call must stay in torch as a whole
     choosing      finds a plan for a new call: another graph's, one from `caching`, or a new one
@@ -37,6 +38,7 @@ from tinyconv.dynamo.freezing import freeze
 from tinyconv.dynamo.instances import count_recompiles_by_instance
 from tinyconv.dynamo.screening import leave_idle_frames
 from tinyconv.dynamo.snapshots import guard_by_snapshots
+from tinyconv.dynamo.splitting import leave_to_torch, split
 from tinyconv.frontends.arguments import precision
 from tinyconv.torch_internals import guard_absent_hooks, is_tracing_a_frame
 
@@ -68,10 +70,16 @@ def backend(
         leave_idle_frames()
         if refusal := payoff.why_not_worthwhile(module):
             new_record(needs_gradients(module)).refusals.setdefault(refusal)
-            return module.forward
+            return leave_to_torch(module)
     if is_frozen:
         example_inputs = freeze(module, example_inputs)
-    return CompiledGraph(module, example_inputs, is_frozen, PlanOptions(compiling, least_bytes))
+
+    def compile_graph(graph: GraphModule, arguments: Sequence[Any]) -> Callable[..., Any]:
+        if graph is not module and least_bytes and payoff.why_not_worthwhile(graph):
+            return graph.forward
+        return CompiledGraph(graph, arguments, is_frozen, PlanOptions(compiling, least_bytes))
+
+    return split(module, example_inputs, compile_graph)
 
 
 def _reset() -> None:

@@ -30,7 +30,7 @@ integer, or the `repr` of any other value.
 """
 
 
-def _is_weight(placeholder: Node) -> bool:
+def is_weight(placeholder: Node) -> bool:
     """Tells whether an input is a parameter, a buffer or another tensor that seldom changes."""
     return (
         isinstance(example_value(placeholder), torch.nn.Parameter)
@@ -77,14 +77,14 @@ class GraphArguments:
         self.frozen = list(held) if is_frozen else []
         self.weights: list[int] = []
         if not trains:
-            self.weights = [*(n for n, node in enumerate(inputs) if _is_weight(node)), *held]
+            self.weights = [*(n for n, node in enumerate(inputs) if is_weight(node)), *held]
 
         # Dynamo's guards fix a weight's sizes, and tie the sizes that it passes to their tensors.
         tensors, in_tensors = [], set()
         for position, node in zip(self.tensor_positions, inputs, strict=True):
             dynamic = set(filter(None, map(dynamic_name, sizes_and_strides(examples[position]))))
             in_tensors |= dynamic
-            if dynamic or not _is_weight(node):
+            if dynamic or not is_weight(node):
                 tensors.append(position)
         numbers = [
             position

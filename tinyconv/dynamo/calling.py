@@ -138,8 +138,7 @@ class CompiledGraph:
             self.shapes[key] = entry
         if isinstance(entry, ChosenPlan):
             summary = entry.versions.plan.summary
-            if summary.programs and summary.refusals:
-                listed = "; ".join(summary.refusals)
+            if summary.programs and (listed := "; ".join(summary.warnings())):
                 self._warn_once(f"these ops run in torch, and the rest is compiled: {listed}")
         return entry, result
 

@@ -1,15 +1,15 @@
-"""The fallback checks: why a graph from Dynamo, or one call of it, must stay in torch as a whole.
+"""The fallback checks: why a call in a graph from Dynamo, or the whole graph, must stay in torch.
 
 A plan replays the ATen ops that were recorded in one call, so it is wrong for a graph that does
-anything else: one that has a hook, say, or a size that depends on data. Each `refusal_of_...`
-returns None, or a reason that completes "this call runs in torch, because ...". Single ops that
-cannot be compiled are no such reason, and are left to `partitioning`.
+anything else: one that has a hook, say, or takes a size from its data. `splitting` cuts such nodes
+out where it can. Each `refusal_of_...` returns None, or a reason that completes "this call runs in
+torch, because ...". Single ops that cannot be compiled are no such reason: see `partitioning`.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from tinyconv.torch_internals import (
     EXIT_AUTOCAST,
     EXIT_INFERENCE_MODE,
     SET_GRAD_ENABLED,
-    depends_on_data,
+    data_symbols,
     example_value,
     has_storage,
     is_bookkeeping,
@@ -34,15 +34,15 @@ from tinyconv.torch_internals import (
     tree_leaves,
 )
 
-# These calls return nothing, and do nothing that a trace of ops would miss.
-HARMLESS = (
-    operator.setitem,
+MODE_SWITCHES = (
     SET_GRAD_ENABLED,
     ENTER_INFERENCE_MODE,
     EXIT_INFERENCE_MODE,
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
 )
+# These calls return nothing, and do nothing that a trace of ops would miss.
+HARMLESS = (operator.setitem, *MODE_SWITCHES)
 # These give a number that follows from the call's shapes and strides. The exception is `item`,
 # which the recorder judges for itself.
 SIZE_QUERIES = "size", "stride", "numel", "nelement", "dim", "ndimension", "len", "getattr", "item"
@@ -70,19 +70,30 @@ def _has_operand_needing_gradients(node: Node) -> bool:
     return any(x.requires_grad for x in example_tensors(node.all_input_nodes))
 
 
-def needs_gradients(module: GraphModule) -> bool:
-    """Tells whether autograd would record any of the graph's calls, in the present grad mode."""
-    grad_modes = [torch.is_grad_enabled()]  # with one more for each open `inference_mode` block
+def grad_modes(module: GraphModule) -> dict[Node, bool]:
+    """Tells whether gradients are on at each node, if the graph starts in the present mode."""
+    modes = {}
+    blocks = [torch.is_grad_enabled()]  # with one more for each open `inference_mode` block
     for node in module.graph.nodes:
         if node.target is SET_GRAD_ENABLED:
-            grad_modes[-1] = bool(node.args[0])
+            blocks[-1] = bool(node.args[0])
         elif node.target is ENTER_INFERENCE_MODE:
-            grad_modes.append(node.args == (False,))
+            blocks.append(node.args == (False,))
         elif node.target is EXIT_INFERENCE_MODE:
-            grad_modes.pop()
-        elif grad_modes[-1] and node.op.startswith("call") and _has_operand_needing_gradients(node):
-            return True
-    return False
+            blocks.pop()
+        modes[node] = blocks[-1]
+    return modes
+
+
+def calls_with_gradients(module: GraphModule) -> Iterator[Node]:
+    """Yields the graph's calls that autograd would record, in the present grad mode."""
+    for node, is_on in grad_modes(module).items():
+        if is_on and node.op.startswith("call") and _has_operand_needing_gradients(node):
+            yield node
+
+
+def needs_gradients(module: GraphModule) -> bool:
+    return any(calls_with_gradients(module))
 
 
 def _may_hide_backward(node: Node) -> bool:
@@ -98,7 +109,7 @@ def _may_hide_backward(node: Node) -> bool:
     return has_custom_backward and not returns_an_operand and not is_op(node.target)
 
 
-def _refusal_of_node(node: Node, trains: bool) -> str | None:
+def refusal_of_node(node: Node, trains: bool) -> str | None:
     """Returns why a trace of ops would miss something that this node does."""
     # `vmap` is harmless too, since inside it the recorder sees ordinary ops on whole batches.
     if not node.op.startswith("call") or node.target in HARMLESS or is_bookkeeping(node.target):
@@ -120,9 +131,11 @@ def _refusal_of_node(node: Node, trains: bool) -> str | None:
     is_size_query = str(name).removeprefix("sym_").partition(".")[0] in SIZE_QUERIES
     if gives_only_numbers and example_tensors(node.all_input_nodes) and not is_size_query:
         return f"{name} gives a number that a trace of ops cannot hold"
-    sized = [x for x in results if isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat)]
-    if depends_on_data(sized):
-        return f"{name} gives a size or a number that depends on the data"
+    # An earlier call may have taken a size from the data, which is then a dynamic size like any.
+    operands = tree_leaves([example_value(operand) for operand in node.all_input_nodes])
+    sizes = [x for x in operands if isinstance(x, torch.Tensor | torch.SymInt)]
+    if data_symbols([*operands, *results]) - data_symbols(sizes):
+        return f"{name} has a size or a number that depends on the data"
     return None
 
 
@@ -139,7 +152,7 @@ def refusal_of_graph(module: GraphModule, arguments: Sequence[Any]) -> str | Non
     if not trains and any(old.requires_grad != new.requires_grad for old, new in pairs):
         return "it makes one of its arguments need gradients"
     for node in module.graph.nodes:
-        if refusal := _refusal_of_node(node, trains):
+        if refusal := refusal_of_node(node, trains):
             return refusal
     return None
 

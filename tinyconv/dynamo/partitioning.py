@@ -19,12 +19,14 @@ whenever the weights are packed, and its result is a weight in turn.
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
+from tinyconv.dynamo.plans import LOOKUP
 from tinyconv.dynamo.segments import KnownValues, Segment, TraceTranslation, dynamic_sizes
 from tinyconv.dynamo.traces import (
     Trace,
@@ -39,6 +41,7 @@ from tinyconv.dynamo.traces import (
 )
 from tinyconv.errors import Error, UnsupportedError
 from tinyconv.frontends.builder.graph import Value
+from tinyconv.frontends.pytorch.effects import arguments_by_name
 from tinyconv.frontends.pytorch.exported import example_of, op_name
 from tinyconv.ir import ops
 from tinyconv.ir.ops.elementwise import QUANTIZING
@@ -47,6 +50,7 @@ from tinyconv.torch_internals import map_tensors
 
 DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 SORTS = ("topk", "sort", "argsort")
+LOOKUPS = re.compile(r"embedding(_bag)?|index(_select)?|gather|take(_along_dim)?|grid_sampler.*")
 
 
 class TracePartition(NamedTuple):
@@ -94,6 +98,13 @@ def _has_better_gradient_in_torch(op: ops.Op) -> bool:
     """
     is_quantizing = isinstance(op, ops.Elementwise) and op.function in QUANTIZING
     return is_quantizing or isinstance(op, ops.Gather)
+
+
+def _has_sparse_gradient(node: Node) -> bool:
+    if op_name(node) not in ("embedding", "gather"):
+        return False
+    arguments = arguments_by_name(node.target, node.args, node.kwargs)
+    return bool(arguments.get("sparse") or arguments.get("sparse_grad"))
 
 
 class _Partitioner:
@@ -254,6 +265,8 @@ class _Partitioner:
         try:
             self._translate_alone(group)
         except Error as error:
+            if LOOKUPS.fullmatch(name):
+                return f"{name}: {LOOKUP}"
             return str(error) if name in str(error) else f"{name}: {error}"
         return None
 
@@ -261,6 +274,8 @@ class _Partitioner:
         """Translates an op into a scratch graph, and raises if it could differ from torch."""
         node = group[0]
         name = op_name(node)
+        if node.meta.get("needs_grad") and _has_sparse_gradient(node):
+            raise UnsupportedError("its gradient is sparse")
         scratch = TraceTranslation(self.known)
         for member in group:
             scratch.add(member)

@@ -29,6 +29,8 @@ Values = dict[Any, Any]
 RunStep = Callable[[Values], None]
 """Reads a step's operands from the call's values, and adds its results to them."""
 
+LOOKUP = "it is a lookup, for which torch has its own checks and a gradient in one pass"
+
 
 class ValueName(str):
     """Stands for one of the call's values, among the arguments of an op."""
@@ -117,6 +119,10 @@ class PlanSummary(NamedTuple):
     compiled_ops: int
     refusals: list[str]  # for each kind of op that cannot be compiled, why not
     small_ops: int  # those that could be, but would not repay it
+
+    def warnings(self) -> list[str]:
+        """Returns the refusals but for those of lookups, with which there is nothing to mend."""
+        return [refusal for refusal in self.refusals if not refusal.endswith(LOOKUP)]
 
 
 @dataclass(frozen=True, eq=False)

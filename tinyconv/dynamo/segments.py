@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from torch.fx.node import map_arg
 from tinyconv.compiler.options import Options
 from tinyconv.dynamo.autograd import Differentiable
 from tinyconv.dynamo.formulas import Code, SizeFormula, TensorForm
-from tinyconv.dynamo.payoff import bytes_of
+from tinyconv.dynamo.payoff import bytes_of, is_layer_name
 from tinyconv.dynamo.plans import ProgramStep
 from tinyconv.dynamo.running import Runner
 from tinyconv.dynamo.traces import (
@@ -32,14 +33,15 @@ from tinyconv.dynamo.traces import (
     run_in_torch,
 )
 from tinyconv.errors import UnsupportedError
+from tinyconv.frontends.arguments import Precision, precision
 from tinyconv.frontends.builder.functions import detach
 from tinyconv.frontends.builder.graph import Graph, Value
-from tinyconv.frontends.pytorch.exported import example_of, is_number
+from tinyconv.frontends.pytorch.exported import example_of, is_number, op_name
 from tinyconv.frontends.pytorch.scalars import number_in
 from tinyconv.frontends.pytorch.symbols import Symbols
 from tinyconv.frontends.pytorch.translation import Translation
 from tinyconv.ir.sizes import Symbol
-from tinyconv.torch_internals import expr_of, hint_of, python_text, storage_id
+from tinyconv.torch_internals import expr_of, hint_of, python_text, storage_id, tensors_in
 
 
 def dynamic_sizes(trace: Trace) -> dict[Any, int]:
@@ -216,6 +218,8 @@ class Segment:
                 SizeFormula.of((shape, [1] * len(shape))), torch.uint8, self.device
             )
 
+        if options.precision == "float32":
+            options = replace(options, precision=self._autocast_precision())
         code: Runner | Differentiable
         first = 1 if carrier else 0  # the position in the graph of the first of `inputs`
         wrt = [position for position, x in enumerate(self.inputs, first) if may_need_gradient(x)]
@@ -233,6 +237,18 @@ class Segment:
             forms=[(TensorForm.of(y), None if wrt else mode_change(y, trace)) for y in outputs],
             carrier=carrier,
         )
+
+    def _autocast_precision(self) -> Precision:
+        """Returns the dtype in which autocast has put all of its layers, or else float32.
+
+        torch rounds their operands to that, so the program may too, for a GPU's tensor cores.
+        """
+        layers = [node.meta["val"] for node in self.nodes if is_layer_name(op_name(node))]
+        dtypes = {x.dtype for x in tensors_in(layers)}
+        is_narrow = dtypes in ({torch.float16}, {torch.bfloat16})
+        if is_narrow and any(node.meta.get("autocast") for node in self.nodes):
+            return precision(dtypes.pop())
+        return "float32"
 
     def _inputs_saved_by_torch(self) -> list[int]:
         """Finds the inputs that torch would save, and that the caller may thus not overwrite."""

@@ -24,6 +24,22 @@ def is_bookkeeping(target: Any) -> bool:
     return getattr(target, "__name__", target) in vmap_calls
 
 
+def enters_transform(target: Any) -> bool:
+    """Tells whether a call starts `vmap`, `grad` or their kin, in which tensors are wrapped."""
+    return getattr(target, "__name__", "").endswith(("_increment_nesting", "_enter_dual_level"))
+
+
+def is_checkpoint(target: Any) -> bool:
+    """Tells whether it is the op for `checkpoint`, which takes a subgraph and its arguments."""
+    names = "tag_activation_checkpoint", "wrap_activation_checkpoint"
+    return isinstance(target, torch._ops.HigherOrderOperator) and target.__name__ in names
+
+
+def checkpoint_context(body: torch.fx.GraphModule) -> Callable[[], Any] | None:
+    """Returns the `context_fn` of the checkpoint that has this subgraph, if the user gave one."""
+    return body.meta.get("_checkpoint_context_fn")
+
+
 def example_value(node: torch.fx.Node) -> Any:
     """Returns Dynamo's stand-in for a node's value. Its guards hold all that the stand-in shows."""
     return node.meta.get("example_value")

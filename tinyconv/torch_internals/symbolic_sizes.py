@@ -6,7 +6,7 @@ value that the expression has for the example inputs.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,14 @@ def depends_on_data(value: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     return bool(free_unbacked_symbols(value))
+
+
+def data_symbols(values: Sequence[Any]) -> set[Any]:
+    """Returns the symbols for values in tensors that these numbers and tensors' shapes have."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    kinds = (torch.Tensor, *SYMBOLIC_TYPES)
+    return set(free_unbacked_symbols([x for x in values if isinstance(x, kinds)]))
 
 
 def is_known_non_negative(number: Any) -> bool:
