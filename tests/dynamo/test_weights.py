@@ -2,21 +2,22 @@
 
 import ctypes
 import os
-import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from tinyconv.dynamo.weights import WatchedWeights
+from tinyconv.dynamo.weights import WeightWatcher
+from tinyconv.errors import UnsupportedError
 
 
 def watch(weights):
     """Returns a function that tells whether the weights have changed."""
-    watched = WatchedWeights(weights)
-    assert watched.matches(weights)
-    return lambda: not watched.matches(weights)
+    fingerprint = WeightWatcher().fingerprint
+    first = fingerprint(weights)
+    assert fingerprint(weights) == first
+    return lambda: fingerprint(weights) != first
 
 
 def in_child(action):
@@ -100,7 +101,9 @@ def test_the_last_element_of_a_weight_with_gaps():
 
 def test_two_weights_that_change_places():
     weights = [torch.randn(40), torch.randn(40)]
-    assert not WatchedWeights(weights).matches(weights[::-1])
+    has_changed = watch(weights)
+    weights.reverse()
+    assert has_changed()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -128,14 +131,13 @@ def test_a_mapped_checkpoint_that_is_written_to(tmp_path):
 
 def test_equal_weights_match_wherever_they_are():
     weights = [nn.Parameter(torch.randn(70, 9)), torch.full((5,), torch.nan)]
-    watched = WatchedWeights(weights)
-    assert watched.matches([weight.detach().clone() for weight in weights])
+    fingerprint = WeightWatcher().fingerprint
+    first = fingerprint(weights)
+    assert fingerprint([weight.detach().clone() for weight in weights]) == first
     with torch.inference_mode():
-        assert watched.matches(weights)
+        assert fingerprint(weights) == first
 
 
-def test_no_weight_is_kept_alive():
-    weight = torch.randn(10)
-    watched, reference = WatchedWeights([weight]), weakref.ref(weight)
-    del weight
-    assert reference() is None and watched
+def test_a_weight_on_another_device_is_not_read():
+    with pytest.raises(UnsupportedError, match="left the CPU"):
+        WeightWatcher().fingerprint([torch.empty(100, device="meta")])

@@ -31,12 +31,13 @@ from tinyconv.dynamo.fallback import (
     refusal_of_tensors,
 )
 from tinyconv.dynamo.traces import callers_state
-from tinyconv.dynamo.weights import FrozenWeights
+from tinyconv.dynamo.versions import Trainee
 from tinyconv.errors import CompilerError, Error
 from tinyconv.runtime.garbage import without_collections
 from tinyconv.torch_internals import may_generalize_sizes
 
 MOST_SHAPES = 64  # A further shape takes the place of the oldest, which is then looked up again.
+RESTLESS = "its weights changed before every call, and such a call does not repay packing them"
 
 
 def _refusal_for(error: Exception) -> str:
@@ -55,7 +56,8 @@ class CompiledGraph:
         self, module: GraphModule, arguments: Sequence[Any], is_frozen: bool, options: PlanOptions
     ) -> None:
         self.module = module
-        self.trains = trains = needs_gradients(module)
+        trains = needs_gradients(module)
+        self.trainee = Trainee() if trains else None
         self.refusal = refusal_of_graph(module, arguments)
         if trains and is_frozen:
             self.refusal = "it needs gradients, but its weights are frozen; use torch.no_grad()"
@@ -75,8 +77,8 @@ class CompiledGraph:
         self.has_warned = False
 
     def __call__(self, *arguments: Any) -> Any:
-        if self.trains:
-            FrozenWeights.note_training()
+        if self.trainee:
+            self.trainee.note_call(arguments)
         if refusal := self.refusal or refusal_of_modes():
             return self._run_in_torch(arguments, refusal)
 
@@ -95,10 +97,17 @@ class CompiledGraph:
         if not plan.summary.programs or versions.writes_a_weight(tensors):
             return self.module(*arguments)
         try:
-            programs = versions.programs(tensors, self.record)
+            may_decline = self.facts.options.least_bytes and not entry.sized.repays_packing
+            if may_decline and versions.is_restless(tensors):
+                programs = None
+            else:
+                programs = versions.programs(tensors, self.record)
         except Exception as error:  # Even after a fault of ours, torch can give the result.
             self.shapes[key] = refusal = _refusal_for(error)
             return self._run_in_torch(arguments, refusal)
+        if programs is None:
+            self.record.refusals.setdefault(RESTLESS)
+            return self.module(*arguments)
         return entry.sized(tensors, programs)
 
     def _run_in_torch(

@@ -225,7 +225,8 @@ class PlanSearch:
         roles = self.graph.roles
         constants = {trace.inputs[number]: self.tensors[number] for number in roles.scalars}
         weights = packable_weights(trace, roles.weights, roles.frozen)
-        return partition(trace, constants, weights, self.graph.options.least_bytes)
+        frozen = [trace.inputs[number] for number in roles.frozen]
+        return partition(trace, constants, weights, frozen, self.graph.options.least_bytes)
 
     @cached_property
     def _real_partition(self) -> TracePartition:

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from tinyconv.dynamo.payoff import bytes_of
 from tinyconv.dynamo.plans import LOOKUP
 from tinyconv.dynamo.segments import KnownValues, Segment, TraceTranslation, dynamic_sizes
 from tinyconv.dynamo.traces import (
@@ -49,6 +50,7 @@ from tinyconv.ir.regions import Measure
 from tinyconv.torch_internals import map_tensors
 
 DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+PRODUCTS = ("linear", "matmul", "mm", "addmm")
 SORTS = ("topk", "sort", "argsort")
 LOOKUPS = re.compile(r"embedding(_bag)?|index(_select)?|gather|take(_along_dim)?|grid_sampler.*")
 
@@ -63,14 +65,21 @@ class TracePartition(NamedTuple):
 
 
 def partition(
-    trace: Trace, constants: dict[Node, Any], weights: Iterable[Node], least_bytes: int
+    trace: Trace,
+    constants: dict[Node, Any],
+    weights: Iterable[Node],
+    frozen: Iterable[Node],
+    least_bytes: int,
 ) -> TracePartition:
     """Divides the trace. A program may embed the inputs in `constants`, and pack the `weights`.
 
-    A segment without a convolution or a product stays in torch, unless it moves `least_bytes`.
+    A segment without a convolution or a product stays in torch, unless it moves `least_bytes`. So
+    does the product of one row with a weight of that size, unless the weight is among the `frozen`.
     """
     known = KnownValues(dict(constants), set(weights), set(), dynamic_sizes(trace))
-    divider = _Partitioner(known, trace.graph.output_node().all_input_nodes, least_bytes)
+    watched = known.weights.difference(frozen)
+    large = {node for node in watched if 0 < least_bytes <= bytes_of(node.meta["val"])}
+    divider = _Partitioner(known, trace.graph.output_node().all_input_nodes, large, least_bytes)
     for node in trace.graph.nodes:
         if node.op == "call_function" and node.target is not operator.getitem:
             divider.place(node)
@@ -110,11 +119,14 @@ def _has_sparse_gradient(node: Node) -> bool:
 class _Partitioner:
     """Goes through a trace once, and adds each op to the open segment or to the steps."""
 
-    def __init__(self, known: KnownValues, results: Sequence[Node], least_bytes: int) -> None:
+    def __init__(
+        self, known: KnownValues, results: Sequence[Node], large: set[Node], least_bytes: int
+    ) -> None:
         self.steps: list[Segment | Node] = []
         self.prologue: list[tuple[Node, dict[Node, Any]]] = []
         self.refusals: dict[str, str] = {}  # by the op's name
         self.least_bytes, self.small_ops = least_bytes, 0
+        self.large_weights = large  # among those that each call would hash
         self.known = known  # It changes as ops are placed.
         # If a call returns both `a` and `relu(a)`, a hook from `a.register_hook` must see the
         # gradient through the relu too. So no such result shares a program with its readers.
@@ -143,6 +155,9 @@ class _Partitioner:
         elif self._reads_only_weights(node):
             self._add_to_prologue(group)
             self._keep_in_order(group)
+        elif self._reads_a_large_weight_once(node):
+            self.small_ops += 1
+            self._leave_to_torch(group)
         elif refusal := self._refusal(group):
             if not self._only_moves_data(node):
                 self.refusals.setdefault(op_name(node), refusal)
@@ -225,6 +240,12 @@ class _Partitioner:
 
     def _reads_only_weights(self, node: Node) -> bool:
         return is_pure(node) and all(map(self.known.is_fixed, node.all_input_nodes))
+
+    def _reads_a_large_weight_once(self, node: Node) -> bool:
+        """Tells whether it is a product of one row, which takes no longer than hashing a weight."""
+        if op_name(node) not in PRODUCTS or self.large_weights.isdisjoint(read_roots(node)):
+            return False
+        return all(type(size) is int and size == 1 for size in node.meta["val"].shape[:-1])
 
     def _add_to_prologue(self, group: Sequence[Node]) -> None:
         constants = self.known.constants

@@ -25,6 +25,10 @@ from tinyconv.dynamo.running import LoadedRunner, Runner
 from tinyconv.dynamo.traces import GradMode, in_mode
 from tinyconv.torch_internals import TreeSpec
 
+# This much of a program's `work` saves as much time over torch as packing takes.
+WORK_PER_PACKED_BYTE = 6
+WORK_PER_WEIGHT = 200_000
+
 Values = dict[Any, Any]
 RunStep = Callable[[Values], None]
 """Reads a step's operands from the call's values, and adds its results to them."""
@@ -155,7 +159,17 @@ class Plan:
             run = step.at(symbols, programs)
             steps.append((partial(_run_on_copies, run, copied) if copied else run, last_uses))
         numbers = {name: formula.at(symbols) for name, formula in self.numbers.items()}
-        return SizedPlan(self, numbers, steps)
+        return SizedPlan(self, numbers, steps, self._repays_packing(symbols, programs))
+
+    def _repays_packing(self, symbols: CallSymbols, programs: LoadedPrograms) -> bool:
+        """Tells whether a call is expected to beat torch even if it first packs the weights."""
+        work = packed_bytes = 0.0
+        for step, program in programs.items():
+            if isinstance(program, LoadedRunner):
+                carrier_shape = step.carrier.geometry.at(symbols)[0] if step.carrier else ()
+                work += program.work(carrier_shape)
+                packed_bytes += program.packed_bytes
+        return work >= WORK_PER_PACKED_BYTE * packed_bytes + WORK_PER_WEIGHT * len(self.weights)
 
 
 class SizedPlan(NamedTuple):
@@ -164,10 +178,13 @@ class SizedPlan(NamedTuple):
     plan: Plan
     numbers: Values
     steps: list[tuple[RunStep, Sequence[str]]]
+    repays_packing: bool
 
     def __call__(self, tensors: Sequence[torch.Tensor], programs: LoadedPrograms) -> Any:
         plan = self.plan
-        values: Values = {name: tensors[number] for number, name in plan.inputs.items()}
+        values: Values = dict(
+            zip(plan.inputs.values(), map(tensors.__getitem__, plan.inputs), strict=True)
+        )
         values.update(self.numbers)
         values.update(programs)
         for run, last_uses in self.steps:

@@ -178,6 +178,17 @@ class LoadedRunner:
             if tuple(shape[axis] for axis in port.order) != stored or not (is_dense or 0 in stored):
                 raise InputError(f"torch has another shape or layout for {port.name!r}")
 
+    def work(self, carrier_shape: Shape) -> float:
+        """Estimates a call's time on the CPU at these sizes, as `work_of` does at the hints."""
+        if not isinstance(self.backend, CpuBackend):
+            return 0
+        return self.backend.executable.work(self.backend.admit(*self._shapes(carrier_shape).inputs))
+
+    @property
+    def packed_bytes(self) -> int:
+        """The size of its weights on the CPU."""
+        return self.backend.executable.weights.nbytes if isinstance(self.backend, CpuBackend) else 0
+
     def __call__(
         self, inputs: Sequence[torch.Tensor], allocators: Sequence[Allocator] = ()
     ) -> list[torch.Tensor]:

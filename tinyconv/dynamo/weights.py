@@ -1,35 +1,45 @@
-"""Tells whether the weights that a plan took as constants still hold those values.
+"""Tells whether weights still hold the values that were packed from them.
 
-`WatchedWeights` hashes every byte on every call, since torch does not see a write through `.data`,
-through NumPy or by another process. `FrozenWeights` is for the option "freezing", under which
-the user has promised not to change them, and reads none.
+A `WeightWatcher` hashes every byte on every call, since torch does not see a write through `.data`,
+through NumPy or by another process. `FrozenWeights` is for the option "freezing", under which the
+user has promised not to change them, and reads none.
 """
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tinyconv.errors import UnsupportedError
 from tinyconv.runtime.cpu.hashing import SpanHasher
 from tinyconv.torch_internals import version_of, watch_metadata
+
+SAMPLED_BYTES = 1024  # at the start of each weight
 
 
 def _span(tensor: torch.Tensor) -> int:
     """Returns the number of bytes from a tensor's first element to the end of its last."""
-    if not tensor.numel():
-        return 0
+    if tensor.is_contiguous():  # as every empty one is
+        return tensor.nbytes
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     last_offset = sum((size - 1) * stride for size, stride in axes)
     return (last_offset + 1) * tensor.element_size()
 
 
-def _address_ranges(tensors: Sequence[torch.Tensor]) -> NDArray[np.int64]:
-    """Returns two rows: the address at which each tensor starts, and that at which it ends."""
-    return np.array([(x.data_ptr(), x.data_ptr() + _span(x)) for x in tensors]).reshape(-1, 2).T
+def addresses_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, tensors))
+
+
+def _address_ranges(tensors: Sequence[torch.Tensor]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Returns the addresses at which the tensors start, and those at which they end."""
+    starts = np.array(addresses_of(tensors), np.int64)
+    return starts, starts + np.array(list(map(_span, tensors)), np.int64)
 
 
 def overlap(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
@@ -42,35 +52,61 @@ def overlap(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bo
 
 def _metadata(x: torch.Tensor) -> tuple[object, ...]:
     """Returns all that decides which values a tensor makes of its bytes."""
-    return x.shape, x.stride(), x.dtype, x.is_cpu, x.is_neg(), x.is_conj()
+    return x.shape, x.stride(), x.dtype, x.device, x.is_neg(), x.is_conj()
 
 
-class WatchedWeights:
-    """Holds a digest of some weights on the CPU. It copies none of them, and keeps none alive."""
+class Fingerprint(NamedTuple):
+    """Stands for the values of some weights. Two are equal only if those are, as `hashing` says."""
 
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self._originals = list(map(weakref.ref, weights))
-        self._metadata = list(map(_metadata, weights))
-        self._looks_the_same = watch_metadata(weights)
-        self._hasher = SpanHasher(list(map(_span, weights)))
-        self._digest = self._digest_of(weights)
+    digest: bytearray
+    metadata: list[tuple[object, ...]]
 
-    def _digest_of(self, weights: Sequence[torch.Tensor]) -> bytearray:
-        addresses = list(map(torch.Tensor.data_ptr, weights))
-        return self._hasher.digest(addresses, torch.get_num_threads())
 
-    def matches(self, weights: Sequence[torch.Tensor]) -> bool:
-        """Tells whether these weights, which may be another model's, equal the first ones."""
-        # Torch's quick test also fails on what does not matter here, such as `requires_grad`.
-        if not self._looks_the_same(*weights) and list(map(_metadata, weights)) != self._metadata:
-            return False
-        return self._digest_of(weights) == self._digest
+class _Reader(NamedTuple):
+    """Hashes any weights that have this metadata."""
 
-    def is_stale(self) -> bool:
-        """Tells whether the weights that were hashed have changed since, or are gone."""
-        originals = [reference() for reference in self._originals]
-        alive = [x for x in originals if x is not None]
-        return len(alive) < len(originals) or not self.matches(alive)
+    metadata: list[tuple[object, ...]]
+    looks_the_same: Callable[..., bool]  # a quick test for that
+    whole: SpanHasher
+    sample: SpanHasher
+
+
+class WeightWatcher:
+    """Hashes lists of weights on the CPU. It copies none of them, and keeps none alive.
+
+    It is quick for as long as each list has the shapes, strides and dtypes of the last.
+    """
+
+    def __init__(self) -> None:
+        self._reader: _Reader | None = None
+
+    def fingerprint(self, weights: Sequence[torch.Tensor]) -> Fingerprint:
+        if not weights:
+            return Fingerprint(bytearray(), [])
+        reader = self._reader_for(weights)
+        digest = reader.whole.digest(addresses_of(weights), torch.get_num_threads())
+        return Fingerprint(digest, reader.metadata)
+
+    def sample(self, weights: Sequence[torch.Tensor]) -> int:
+        """Hashes only the start of each weight. That shows most changes, such as a step's."""
+        return hash(bytes(self._reader_for(weights).sample.digest(addresses_of(weights), 1)))
+
+    def _reader_for(self, weights: Sequence[torch.Tensor]) -> _Reader:
+        reader = self._reader
+        if reader and reader.looks_the_same(*weights):
+            return reader
+        metadata, looks_the_same = list(map(_metadata, weights)), watch_metadata(weights)
+        # The quick test also fails on what does not matter here, such as `requires_grad`.
+        if reader and reader.metadata == metadata:
+            reader = reader._replace(looks_the_same=looks_the_same)
+        elif all(x.is_cpu for x in weights):
+            spans = list(map(_span, weights))
+            sample = SpanHasher([min(span, SAMPLED_BYTES) for span in spans])
+            reader = _Reader(metadata, looks_the_same, SpanHasher(spans), sample)
+        else:
+            raise UnsupportedError("a weight has left the CPU")
+        self._reader = reader
+        return reader
 
 
 class FrozenWeights:
@@ -84,18 +120,30 @@ class FrozenWeights:
     _training_calls = 0  # in the whole process
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self._sample = [*weights[:1], *weights[-1:]]
-        self._first_stamp = self._stamp()
+        self._originals = list(map(weakref.ref, weights))
+        self._first_stamp = self._stamp(weights)
+        self._last_graph: object = None
 
     @classmethod
     def note_training(cls) -> None:
         """Makes all frozen weights stale."""
         cls._training_calls += 1
 
-    def _stamp(self) -> list[object]:
-        if not self._sample:
+    def _stamp(self, weights: Sequence[torch.Tensor]) -> list[object]:
+        if not weights:
             return []
-        return [self._training_calls, *[(x.data_ptr(), version_of(x)) for x in self._sample]]
+        ends = weights[0], weights[-1]
+        return [self._training_calls, *[(x.data_ptr(), version_of(x)) for x in ends]]
+
+    def matches(self, weights: Sequence[torch.Tensor], graph: object) -> bool:
+        """Tells whether these are the same weights, unchanged. One `graph` always has the same."""
+        if graph is not self._last_graph:
+            if not all(map(operator.is_, weights, map(operator.call, self._originals))):
+                return False
+            self._last_graph = graph
+        return self._stamp(weights) == self._first_stamp
 
     def is_stale(self) -> bool:
-        return self._stamp() != self._first_stamp
+        """Tells whether the weights have changed, or are gone."""
+        alive = [x for x in map(operator.call, self._originals) if x is not None]
+        return len(alive) < len(self._originals) or self._stamp(alive) != self._first_stamp

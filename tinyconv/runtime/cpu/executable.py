@@ -104,20 +104,19 @@ class Executable:
         self.weights = weights()
         self._weights_address = address_of(self.weights)
 
-        # A long call must let Ctrl-C in. With dynamic sizes, the work is taken to be proportional
-        # to the number of elements in the arguments.
-        self._is_long = code.work > LONG_CALL or code.may_never_end
-        self._long_elements = LONG_CALL * max(code.elements, 1) / max(code.work, 1)
+    def work(self, sizes: CallSizes) -> float:
+        """Estimates a call's time. It takes that to grow with the elements in the arguments."""
+        if self.static_sizes:
+            return self.code.work
+        return self.code.work * sum(map(math.prod, sizes.shapes)) / max(self.code.elements, 1)
 
     def __call__(self, arguments: list[Array], sizes: CallSizes, queues: int = 0) -> None:
         """Runs the program on its inputs and outputs, which are dense and of the right types.
 
         An output that has a late size is replaced in `arguments` by a new array.
         """
-        is_long = self._is_long
-        if not (self.static_sizes or self.code.may_never_end):
-            is_long = sum(map(math.prod, sizes.shapes)) > self._long_elements
         entry = self._runtime.team_call(self.threads) if self.borrows_team else self._runtime.call
+        is_long = self.code.may_never_end or self.work(sizes) > LONG_CALL  # It must let Ctrl-C in.
         if is_long or self.code.suspects:
             self._call_with_status(arguments, sizes, queues, entry, is_long)
         else:
