@@ -8,7 +8,7 @@ import tempfile
 import tracemalloc
 import warnings
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +50,21 @@ def compile_everything(function, backend="tinyconv", **settings):
     """Does as `torch.compile`, but leaves no piece to torch for being small."""
     options = {"everything": True} if backend == "tinyconv" else None
     return torch.compile(function, backend=backend, options=options, **settings)
+
+
+def compile_by_buckets(function, backend="tinyconv", options=None, **settings):
+    """Has Dynamo cut each graph at every weight, as at DistributedDataParallel's buckets."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    compile_part = torch._dynamo.lookup_backend(backend)
+    if backend == "tinyconv":
+        compile_part = partial(compile_part, options={"everything": True} | (options or {}))
+
+    def cutting(graph, arguments):
+        return DDPOptimizer(1, compile_part, first_bucket_cap=1).compile_fn(graph, arguments)
+
+    cutting.reset = getattr(torch._dynamo.lookup_backend(backend), "reset", lambda: None)
+    return torch.compile(function, backend=cutting, **settings)
 
 
 def slow_except(cases, *quick):

@@ -534,6 +534,21 @@ def test_a_backend_can_stand_in_for_guards_and_fetching():
     assert not internals.is_tracing_a_frame()
 
 
+def test_the_python_dispatcher_stays_on_until_the_frame_is_traced():
+    def is_on():
+        return torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PythonDispatcher)
+
+    seen = []
+
+    def inspect_graph(module):
+        for _ in range(2):
+            internals.dispatch_through_python()
+        seen.append(is_on())
+
+    compiled_with(inspect_graph, lambda x: x + 1)(torch.ones(2))
+    assert seen == [True] and not is_on()
+
+
 def test_what_blocks_and_floats_become_in_dynamos_graphs():
     targets, wrapped = [], []
 

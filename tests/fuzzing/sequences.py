@@ -2,7 +2,7 @@
 
 The sequence runs three times, each on a new instance: in eager torch, compiled with an empty cache,
 and compiled again from that cache. The second must agree with the first, and the third must give
-the second's bits.
+the second's bits and compile nothing.
 """
 
 import os
@@ -17,11 +17,12 @@ from unittest import mock
 import torch
 from torch import nn
 
+import tinyconv as tc
 from tests.fuzzing.gradients import in_either_dtype, one_step
 from tests.fuzzing.modules import draw
 from tests.fuzzing.routes import assert_values, everything_seen, how_much_compiled, placement
 from tests.fuzzing.signals import draw_signal
-from tests.helpers import compile_everything
+from tests.helpers import compile_by_buckets, compile_everything
 
 LARGEST_VALUE = 1e4  # A module is scaled only for the shape at which it was drawn.
 REFUSALS = RuntimeError, ValueError, IndexError
@@ -101,7 +102,8 @@ def play(case, dtype, calls, backend=None):
     torch.compiler.reset()
     function = module = make_module(case, dtype)
     if backend:
-        function = compile_everything(module, backend, dynamic=case.seed % 9 == 0 or None)
+        compile_ = compile_by_buckets if case.seed % 5 == 3 else compile_everything
+        function = compile_(module, backend, dynamic=case.seed % 9 == 0 or None)
     seen = []
     for number, call in enumerate(calls):
         if call.change:
@@ -173,6 +175,7 @@ def through_calls(calls, case, dtype):
         cold = play(case, dtype, calls, "tinyconv")
         assert_alike(cold, want, calls)
         assert_same_bits(play(case, dtype, calls, "tinyconv"), cold, calls)
+        assert not any(graph.plans["compiled"] for graph in tc.explain().graphs), tc.explain()
     return how_much_compiled(case, caught)
 
 

@@ -16,6 +16,7 @@ the class and every shape. So little happens here, and the work waits for a call
     versions      packs a plan's programs for each set of weights, which `weights` tells apart
     explaining    keeps the record that `tc.explain()` shows
 
+`buckets` meets the parts of a graph under `DistributedDataParallel`.
 `screening` keeps Dynamo from tracing functions that lead to no layer.
 `freezing`, `instances` and `snapshots` change the guards that Dynamo checks before each call.
 """
@@ -29,7 +30,7 @@ import torch
 from torch.fx import GraphModule
 
 from tinyconv.compiler.options import Options
-from tinyconv.dynamo import payoff
+from tinyconv.dynamo import buckets, payoff
 from tinyconv.dynamo.calling import CompiledGraph
 from tinyconv.dynamo.choosing import PlanOptions, forget_plans
 from tinyconv.dynamo.explaining import forget_records, new_record
@@ -61,6 +62,9 @@ def backend(
     )
     count_recompiles_by_instance()
     is_frozen = bool(options.get("freezing"))
+    if buckets.is_bucket(example_inputs):
+        buckets.allow_dynamic_sizes()
+        is_frozen = False  # Its weights must stay inputs.
     if not is_frozen and is_tracing_a_frame():
         guard_absent_hooks(backward_too=torch.is_grad_enabled())
         guard_by_snapshots()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
@@ -148,3 +149,11 @@ def delegate_inputs(
     for argument in graph.graphargs:
         if argument.source in places:
             argument.source = GetItemSource(fetched, places[argument.source])
+
+
+def dispatch_through_python() -> None:
+    """Lets every op take fake tensors with symbolic sizes, until Dynamo has traced this frame."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    (stack := ExitStack()).enter_context(enable_python_dispatcher())
+    _output_graph().add_cleanup_hook(stack.close)

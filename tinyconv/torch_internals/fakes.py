@@ -62,7 +62,7 @@ def python_text(expr: Any) -> str:
     return str(PythonPrinter().doprint(expr))
 
 
-def is_fake(tensor: torch.Tensor) -> bool:
+def is_fake(tensor: object) -> bool:
     return isinstance(tensor, _torch._subclasses.FakeTensor)
 
 
