@@ -10,6 +10,7 @@ from tinyconv.ir.expr import Load
 from tinyconv.ir.formula import Axes, Formula, spatial_axes, tensor_axes
 from tinyconv.ir.graph import Node
 from tinyconv.ir.index import Guard, Index, IndexLike, Var, index, within
+from tinyconv.ir.sizes import as_plain_int
 from tinyconv.passes.graph.rewriter import Rewriter
 
 
@@ -82,12 +83,31 @@ class Geometry:
         element = self.element([w.stride * w.position + w.dilation * w.tap for w in self.windows])
         return within(element.indices, element.buffer.shape), element
 
+    def at_its_source(self, weight: Node, at: Sequence[IndexLike]) -> Load:
+        """Reads a weight through the views before it, so that no call has to store those."""
+        while len(weight.inputs) == 1 and weight.op.has_formula:
+            (source,) = self.rewriter.operands(weight)
+            view = weight.op.formula_for(source.type)
+            if view.combine or not isinstance(view.value, Load):
+                break
+            weight = source
+            at = view.value.at(dict(zip(view.axes, at, strict=True))).indices
+        return self.rewriter.read(weight, "weight")[*at]
+
     def staged_weight(self) -> Load:
-        """Reads a weight from a copy that each task packs, with its outputs side by side."""
-        weight = self.rewriter.read(self.weight, "weight")[self.output_channel, self.c, *self.taps]
+        """Reads a weight from a copy that each task packs, with its outputs side by side.
+
+        Taps that a view has flipped keep the order of their source, so that the copy can transpose
+        whole vectors. The load then runs through them backwards.
+        """
+        at = (self.output_channel, self.c, *self.taps)
+        offset = self.at_its_source(self.weight, at).offset
+        flipped = (tap for tap in self.taps if as_plain_int(offset.stride(tap) or 0) < 0)
+        backwards = {tap: tap.extent - 1 - tap for tap in flipped}
+        weight = self.rewriter.read(self.weight, "weight")[at].at(backwards)
         axes = (self.g, self.c, *self.taps, self.o)
         copy = self.rewriter.compute("packed", Formula(axes, weight), staged=True)
-        return self.rewriter.read(copy, "weight")[axes]
+        return self.rewriter.read(copy, "weight")[axes].at(backwards)
 
     def place(self, values: Node, axes: Axes, positions: Sequence[IndexLike]) -> Node:
         """Finishes the layer: puts `values`, on `axes`, at `positions` and adds the bias."""

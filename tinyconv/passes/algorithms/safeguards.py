@@ -148,20 +148,6 @@ def _any(count: Expr) -> Expr:
     return apply("lt", 0, count)
 
 
-def _at_its_source(conv: Phases, at: Sequence[IndexLike]) -> Load:
-    """Reads the given weight through the views before it, so that no call has to store those."""
-    rewriter = conv.rewriter
-    node = conv.given_weight
-    while len(node.inputs) == 1 and node.op.has_formula:
-        (source,) = rewriter.operands(node)
-        view = node.op.formula_for(source.type)
-        if view.combine or not isinstance(view.value, Load):
-            break
-        node = source
-        at = view.value.at(dict(zip(view.axes, at, strict=True))).indices
-    return rewriter.read(node, "weight")[*at]
-
-
 def _is_designed(conv: Phases) -> Expr:
     """Returns the condition that the weights of a call are designed, judged on a sample."""
     filters, channels, *kernel = conv.weight_shape
@@ -174,7 +160,9 @@ def _is_designed(conv: Phases) -> Expr:
     def count(kind: str, holds: Expr) -> Load:
         return _stage(conv, kind, (), Convert(holds, "int32"), sample)
 
-    return looks_designed(_at_its_source(conv, sample), math.prod(extents(sample)), count)
+    return looks_designed(
+        conv.at_its_source(conv.given_weight, sample), math.prod(extents(sample)), count
+    )
 
 
 def safeguard_tiles(
@@ -185,7 +173,7 @@ def safeguard_tiles(
     is_unsafe = _any(_Tiles(conv, axes, padded).is_unsafe())
     if rewriter.old.bindings[rewriter.current.inputs[1]] == BindingTime.INPUT:
         is_unsafe = apply("or", is_unsafe, _is_designed(conv))
-        weight = _at_its_source(conv, (conv.output_channel, *conv.in_filter))
+        weight = conv.at_its_source(conv.given_weight, (conv.output_channel, *conv.in_filter))
     else:
         # The definition reads a second prepacked copy of the weights, with its outputs innermost.
         order = (conv.g, conv.c, *conv.taps, conv.o)

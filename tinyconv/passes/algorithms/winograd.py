@@ -28,7 +28,7 @@ from tinyconv.ir.evaluate import Array
 from tinyconv.ir.expr import Convert, Expr, Load, apply, select, widened
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Node
-from tinyconv.ir.index import IndexLike, Var, within
+from tinyconv.ir.index import IndexLike, Var, index, within
 from tinyconv.passes.algorithms.geometry import Geometry
 from tinyconv.passes.algorithms.phases import Phases
 from tinyconv.passes.algorithms.safeguards import safeguard_tiles
@@ -236,12 +236,17 @@ def _weight_spectrum(conv: Geometry, tiled: Sequence[TiledAxis], kept: Axes, sta
     if not staged:
         weight = conv.rewriter.read(_transform_weights(conv, tiled, kept), "weight")
         return weight[*(axis.point for axis in tiled), conv.g, conv.o, conv.c, *kept]
-    maps = [
-        AxisMap(a.window.tap, a.point, a.maps.weight, by_parity(a.window.tap.extent)) for a in tiled
-    ]
-    copy = conv.rewriter.source(conv.staged_weight())
+    staged_weight = conv.staged_weight()
+    maps = []
+    for axis in tiled:
+        tap = axis.window.tap
+        step = 1 if index(tap) in staged_weight.indices else -1
+        matrix = [row[::step] for row in axis.maps.weight]
+        maps.append(AxisMap(tap, axis.point, matrix, by_parity(tap.extent)))
+    copy = conv.rewriter.source(staged_weight)
     data, at = apply_maps(conv, "filters", copy, (conv.g,), maps)
-    return conv.rewriter.read(data, "weight")[at]
+    backwards = {k: k.extent - 1 - k for k in kept if index(k) not in staged_weight.indices}
+    return conv.rewriter.read(data, "weight")[at].at(backwards)
 
 
 def winograd(conv: Phases, tile: Sequence[int], staged_weights: bool) -> Node:

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 
 from tinyconv.ir.expr import CACHE_LINE
 from tinyconv.ir.frozen import cached_property
-from tinyconv.ir.index import Condition, Var
+from tinyconv.ir.index import Var
 from tinyconv.ir.sizes import ceil_div
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.tiling import Tile
-from tinyconv.passes.cpu.problem import Block, BlockCounts, CpuProblem, staged_layout
+from tinyconv.passes.cpu.problem import Block, BlockCounts, CpuProblem, share_true, staged_layout
 from tinyconv.passes.cpu.unroll import MOST_STEPS
 
 # The first cache is set associative: addresses that are WAY_BYTES apart share a set of WAYS lines.
@@ -31,7 +31,6 @@ CONFLICT_SLOWDOWN = 1.3  # for a tile that needs more lines of one set than that
 SHORT_SUM = 32  # The core overlaps consecutive tiles when their sums are no longer than this.
 WIDEST_SHUFFLE = 4  # A vector with a longer stride is gathered element by element.
 FIXED_SHARE = 0.25  # of a task's cycles, which a smaller task at the far edge takes all the same
-MOST_COUNTED_POINTS = 1024  # at which a guard is tried, to see how often it holds
 
 
 def byte_cost(working_set: float, cpu: Cpu) -> float:
@@ -56,17 +55,6 @@ def _pieces(total: int, size: int) -> list[tuple[int, float]]:
     if rest:
         pieces.append((rest, 1))
     return pieces
-
-
-def _share_true(condition: Condition) -> float:
-    """Returns how often a condition holds if its terms are evenly spread, or 1 if it has many."""
-    slacks = [condition.slack.constant]
-    for atom, factor in condition.slack.terms:
-        low, high = atom.bounds
-        if len(slacks) * (high - low) > MOST_COUNTED_POINTS:
-            return 1.0
-        slacks = [slack + factor * value for slack in slacks for value in range(low, high + 1)]
-    return sum(slack >= 0 for slack in slacks) / len(slacks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,7 +188,7 @@ class Microkernel:
         for condition in guard:
             variables = condition.slack.variables
             if variables <= guarded and not any(v.name in self.tile.pixel_axes for v in variables):
-                share *= _share_true(condition)
+                share *= share_true(condition)
         return share
 
     def _step_cycles(self, pixels: int, channels: int) -> float:

@@ -20,7 +20,7 @@ from tinyconv.ir.expr import Convert, Load, select
 from tinyconv.ir.formula import counter, extents
 from tinyconv.ir.index import Var, conjoin, index
 from tinyconv.ir.loops import Allocate, For, If, Kernel, Let, LoopId, Store, stores, walk
-from tinyconv.ir.sizes import ceil_div, is_dynamic
+from tinyconv.ir.sizes import ceil_div, is_dynamic, size_hint
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.tree import edit, find_allocation, loops_around, nest, writers_of
 
@@ -67,7 +67,12 @@ def cut_dynamic_sum(schedule: Schedule, loops: list[LoopId], most: int) -> CutSu
     if 2 * steps > most:
         schedule, blocks, terms = cut_sum(schedule, inner, most, "block")
         return CutSum(schedule, loops[: place + 1] + blocks, terms)
-    block = loop.suffixed("block")
+    block, outer = loop.suffixed("block"), count_steps(schedule, loops[:place])
+    is_short = size_hint(count_steps(schedule, loops)) <= most
+    if is_short and not is_dynamic(outer) and 1 < outer <= most // steps:
+        # A block takes the outer loops whole, so that there is only one at the size hints.
+        schedule = schedule.split_evenly(loop, most // (outer * steps), block.name)
+        return CutSum(schedule.in_order([block, *loops]), [block], loops)
     schedule = schedule.split_evenly(loop, most // steps, block.name)
     return CutSum(schedule, [*loops[:place], block], loops[place:])
 

@@ -35,6 +35,8 @@ from tinyconv.passes.graph.layout import channel_dim
 from tinyconv.passes.graph.queries import is_inlined, is_linear_map, is_staged, roles, weight_stages
 from tinyconv.passes.loop.contiguity import divisions
 
+MOST_COUNTED_POINTS = 1024  # at which a guard is tried, to see how often it holds
+
 Block = dict[str, int]
 """A box of a reduction's results, such as one task computes: its extent on each axis, by name.
 
@@ -50,6 +52,17 @@ def _strides(x: Load, axes: Axes, layout: Layout) -> dict[str, int | None]:
 
 def _tested_axes(guard: Iterable[Condition]) -> frozenset[Var]:
     return frozenset().union(*(condition.slack.variables for condition in guard))
+
+
+def share_true(condition: Condition) -> float:
+    """Returns how often a condition holds if its terms are evenly spread, or 1 if it has many."""
+    slacks = [condition.slack.constant]
+    for atom, factor in condition.slack.terms:
+        low, high = atom.bounds
+        if len(slacks) * (high - low) > MOST_COUNTED_POINTS:
+            return 1.0
+        slacks = [slack + factor * value for slack in slacks for value in range(low, high + 1)]
+    return sum(slack >= 0 for slack in slacks) / len(slacks)
 
 
 class BlockCounts(NamedTuple):
@@ -192,6 +205,12 @@ class CpuProblem:
         guard, _ = self.formula.term
         bounds = conjoin(within(self.x.indices, self.x.buffer.shape)) or ()
         return _tested_axes(condition for condition in guard if condition not in bounds)
+
+    @cached_property
+    def share_inside(self) -> float:
+        """The share of the terms that meet no padding, roughly."""
+        guard, _ = self.formula.term
+        return math.prod(map(share_true, guard))
 
     def x_strides(self, layout: Layout) -> dict[str, int | None]:
         """Returns how many elements each axis steps through x in memory, or None if that varies."""

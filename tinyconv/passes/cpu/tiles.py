@@ -48,6 +48,7 @@ MOST_VECTORS = 4
 MOST_PEELED_TAPS = 9  # Peeling makes a copy of the code for each tap that can fall on a border.
 
 # Limits on the search.
+MOST_INSIDE_TO_SKIP = 0.75  # If more of the terms than this meet no padding, skipping gains little.
 FINALISTS = 4  # register tiles that are tried with each block
 NEAR = 2.4  # A block is tried if its number of tasks is within this factor of the best so far.
 THICKEST = 8  # steps of an outer pixel axis, in a block that cuts the next axis too
@@ -98,8 +99,13 @@ def _contiguous_pixels(problem: CpuProblem) -> Axes:
     return axes
 
 
+def _is_much_padding(problem: CpuProblem) -> bool:
+    """Whether so many of a product's terms meet the padding that it may pay to skip them."""
+    return problem.weight is not None and problem.share_inside <= MOST_INSIDE_TO_SKIP
+
+
 def _pixel_choices(problem: CpuProblem, across_channels: bool, staged: bool) -> Iterator[Axes]:
-    """Yields the axes that a tile's pixels can run along: the last, none, or several collapsed."""
+    """Yields the axes that a tile's pixels can run along: one, none, or several collapsed."""
     last = problem.pixels[-1:]
     guarded = problem.guarded(staged)
     if guarded.isdisjoint(last):
@@ -108,6 +114,12 @@ def _pixel_choices(problem: CpuProblem, across_channels: bool, staged: bool) -> 
         yield ()
     elif staged or _has_few_border_taps(problem, last[0]):
         yield last
+
+    # In a tiny image, a tile along the batch meets the padding all at once, and skips those terms.
+    first = problem.pixels[:1]
+    can_skip = across_channels and guarded and guarded.isdisjoint(first)
+    if can_skip and first != last and _is_much_padding(problem):
+        yield first
 
     if across_channels:
         collapsed = problem.pixels if problem.weight and not guarded else ()
@@ -171,7 +183,7 @@ def _stagings(problem: CpuProblem) -> list[bool]:
         return [True]
     if not problem.may_stage:
         return [False]
-    return [True] if problem.absorbs else [False, True]
+    return [True] if problem.absorbs and not _is_much_padding(problem) else [False, True]
 
 
 def _vector_choices(problem: CpuProblem) -> list[tuple[str | None, bool]]:
