@@ -28,7 +28,7 @@ from torch.fx import GraphModule, Node
 from tinyconv.compiler.options import Options
 from tinyconv.dynamo.arguments import GraphArguments
 from tinyconv.dynamo.caching import CachedCall, call_key
-from tinyconv.dynamo.descriptions import TraceDescription, describe
+from tinyconv.dynamo.descriptions import TraceDescription, agree, describe
 from tinyconv.dynamo.dry_run import trace_dry_run
 from tinyconv.dynamo.explaining import GraphRecord
 from tinyconv.dynamo.formulas import CallSymbols
@@ -44,7 +44,7 @@ from tinyconv.errors import Error, InputError, UnsupportedError
 
 NO_RESULT: Any = object()  # None cannot serve, since a graph may return it.
 MOST_SHARED_PLANS = 64
-# A plan is tuned for its first sizes, so another graph takes it only for calls this much larger.
+# A plan is tuned for its first batch. If the first other one is so much larger, it gets its own.
 LARGEST_GROWTH = 4
 
 
@@ -73,13 +73,15 @@ class _Recording(NamedTuple):
     domain: Domain
 
 
-class _SharedPlan(NamedTuple):
+@dataclass
+class _SharedPlan:
     """Offers a plan to other graphs."""
 
     context: str  # the options, and which inputs are weights
     recording: _Recording
     hints: CallSymbols
     plan: Plan
+    is_guess: bool  # whether only a guess has made it general, and no graph has yet taken it
 
 
 # It holds its plans strongly, since a choice must not depend on when the garbage collector ran.
@@ -145,10 +147,12 @@ class PlanSearch:
         if not (recording and symbols):
             return None
         for shared in self._candidates():
-            is_near = _volume(symbols) <= LARGEST_GROWTH * _volume(shared.hints)
-            if is_near and shared.recording.description == recording.description:
+            is_far = shared.is_guess and _volume(symbols) > LARGEST_GROWTH * _volume(shared.hints)
+            if shared.recording.description == recording.description and not is_far:
                 with suppress(InputError):
-                    return self._chosen(shared.plan, symbols, recording.domain, "shared")
+                    chosen = self._chosen(shared.plan, symbols, recording.domain, "shared")
+                    shared.is_guess &= self.symbolic.is_only_a_guess
+                    return chosen
         plan = self.cache.fetch("general plan", partial(self._make_general_plan, symbols))
         return self._offered(plan, recording, symbols) if plan else None
 
@@ -172,7 +176,8 @@ class PlanSearch:
         """Chooses a plan that is new to this process, and offers it to other graphs."""
         origin = "compiled" if self.cache.has_missed else "cached"
         chosen = self._chosen(plan, symbols, recording.domain if symbols else None, origin)
-        _shared.append(_SharedPlan(self.context, recording, symbols, plan))
+        is_guess = self.symbolic.is_only_a_guess
+        _shared.appendleft(_SharedPlan(self.context, recording, symbols, plan, is_guess))
         return chosen
 
     def _chosen(
@@ -236,8 +241,7 @@ class PlanSearch:
         if self._symbolic_trace is None:
             return None
         trace, _ = self._symbolic_trace
-        real = describe(self._real_trace, with_decompositions=False)
-        if not describe(trace, with_decompositions=False).equals_at(symbols, real):
+        if not agree(trace, symbols, self._real_trace):
             return None
         divided = self._partition(trace)
         # A guess must not leave an op to torch that a static batch would have let us compile.

@@ -7,6 +7,7 @@ real call, and whether a graph can use the plan that was made for another.
 from __future__ import annotations
 
 import hashlib
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,9 @@ from torch.fx import Node
 from tinyconv.dynamo.formulas import CallSymbols, Code, SizeFormula, text_of
 from tinyconv.dynamo.traces import Trace
 from tinyconv.frontends.pytorch.exported import is_number
+from tinyconv.torch_internals import hint_of
 
+aten = torch.ops.aten
 # These keys of a node's `meta` say what it does. traces.py explains them.
 NOTES = ("device", "mode", "autocast", "base", "writes", "effect", "needs_grad", "placement")
 
@@ -34,30 +37,58 @@ class TraceDescription(NamedTuple):
         return repr(self.numbers.at(symbols)) == repr(exact.numbers.at(()))
 
 
-def describe(trace: Trace, with_decompositions: bool = True) -> TraceDescription:
-    writer = _DescriptionWriter(with_decompositions)
+def describe(trace: Trace) -> TraceDescription:
+    """Describes all that a plan would be made from."""
+    return _describe(trace, at_hints=False)
+
+
+def agree(symbolic: Trace, symbols: CallSymbols, real: Trace) -> bool:
+    """Tells whether two traces of one call have the same ops, shapes, strides and aliases."""
+    return _describe(symbolic, at_hints=True).equals_at(symbols, _describe(real, at_hints=True))
+
+
+def _describe(trace: Trace, at_hints: bool) -> TraceDescription:
+    writer = _DescriptionWriter(at_hints)
     skeleton = hashlib.sha256(repr(writer.trace(trace)).encode()).hexdigest()
     return TraceDescription(skeleton, SizeFormula.of(writer.numbers))
 
 
 class _DescriptionWriter:
-    """Turns the parts of a trace into plain data, and collects the numbers that it leaves out."""
+    """Turns the parts of a trace into plain data, and collects the numbers that it leaves out.
 
-    def __init__(self, with_decompositions: bool) -> None:
-        self.with_decompositions = with_decompositions
+    If it is `at_hints`, it describes only what torch has done in the call that was recorded.
+    """
+
+    def __init__(self, at_hints: bool) -> None:
+        self.at_hints = at_hints
         self.numbers: list[Any] = []
         self.order: dict[Node, int] = {}
 
     def trace(self, trace: Trace) -> object:
-        nodes = [node for node in trace.graph.nodes if not is_number(node)]
-        self.order.update((node, n) for n, node in enumerate(nodes))
-        return list(map(self._node, nodes)), repr(trace.structure), trace.mode, trace.trains
+        nodes = []
+        for node in filterfalse(is_number, trace.graph.nodes):
+            is_whole = self._is_whole_view(node)
+            if is_whole and node not in trace.results:
+                self.order[node] = self.order[node.all_input_nodes[0]]
+                continue
+            self.order[node] = len(nodes)
+            nodes.append(self._value(node.args[0]) if is_whole else self._node(node))
+        return nodes, repr(trace.structure), trace.mode, trace.trains
+
+    def _is_whole_view(self, node: Node) -> bool:
+        """Tells whether it is like `x[:]`. Indexing leaves that out only where sizes are fixed."""
+        if node.target not in (aten.slice.Tensor, aten.alias.default):
+            return False
+        whole = node.all_input_nodes[0]
+        spell = hint_of if self.at_hints else text_of
+        part_sizes, whole_sizes = (list(map(spell, x.meta["val"].shape)) for x in (node, whole))
+        return part_sizes == whole_sizes and node.meta["mode"] == whole.meta["mode"]
 
     def _node(self, node: Node) -> object:
         target = getattr(node.target, "__qualname__", None), str(node.target).partition(" at ")[0]
         notes = [self._value(node.meta.get(key) or None) for key in NOTES]
         parts = [target, self._value((node.args, node.kwargs)), notes, self._result(node)]
-        if self.with_decompositions and (decomposition := node.meta.get("decomposition")):
+        if not self.at_hints and (decomposition := node.meta.get("decomposition")):
             parts.append(self.trace(decomposition))
         return parts
 

@@ -313,7 +313,7 @@ class _Partitioner:
         if node.meta.get("needs_grad") and any(map(_has_better_gradient_in_torch, translated)):
             raise UnsupportedError("torch has a better gradient for it")
         if any(isinstance(op, ops.Gather | ops.Scatter) and op.checked for op in translated):
-            raise UnsupportedError("torch has its own error for an index out of range")
+            raise UnsupportedError(f"{name}: torch has its own error for an index out of range")
         if any(isinstance(op, Measure) for op in translated):
             raise UnsupportedError("a size in it depends on the data")
         if name in SORTS:

@@ -78,25 +78,31 @@ class _BatchGuesser(torch_internals.DispatchMode):
     batch, which is the only one that the graph will get, so a wrong one costs only the sharing.
     """
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: Any, is_only_symbol: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.batch = batch
+        self.batch, self.is_only_symbol = batch, is_only_symbol
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if self.is_only_symbol and not dynamic_name(self.batch):  # This spares the other ops.
+            raise UnsupportedError("the graph fixes its batch")
         reshapes = op.is_view and "expand" not in op.__name__
         if not reshapes or dynamic_name(args[0].numel()):
             names = torch_internals.argument_defaults(op)
-            args = [self._guess(name, x) for name, x in zip(names, args, strict=False)]
+            args = [self._guess(name, x, reshapes) for name, x in zip(names, args, strict=False)]
         return op(*args, **(kwargs or {}))
 
-    def _guess(self, name: str, argument: Any) -> Any:
+    def _guess(self, name: str, argument: Any, reshapes: bool) -> Any:
         if name not in ("size", "shape") or not isinstance(argument, list) or not argument:
             return argument
         first, *rest = argument
-        is_batch = type(first) is int and first == hint_of(self.batch)
-        return [self.batch, *rest] if is_batch else argument
+        if type(first) is not int or first <= 0:
+            return argument
+        # A reshape may have merged the batch with other axes, as for windows or heads.
+        times, remainder = divmod(first, hint_of(self.batch))
+        is_batch = not remainder and (times == 1 or reshapes)
+        return [self.batch * times, *rest] if is_batch else argument
 
 
 class SymbolicCall:
@@ -231,5 +237,5 @@ class SymbolicCall:
         known = {node: held[str(node.target)] for node in attributes if node.target in held}
         if BATCH not in self._numbers:
             return Interpreter(module).run(*arguments, initial_env=known)
-        with torch_internals.dispatching_to(_BatchGuesser(self._numbers[BATCH])):
+        with torch_internals.dispatching_to(_BatchGuesser(self._numbers[BATCH], self.is_only_a_guess)):
             return Interpreter(module).run(*arguments, initial_env=known)
