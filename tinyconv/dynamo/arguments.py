@@ -22,7 +22,7 @@ from tinyconv.torch_internals import (
     is_wrapped_number,
 )
 
-Geometry = tuple[tuple[Any, ...], ...]
+CallGeometry = tuple[tuple[Any, ...], ...]
 """All that may differ between two calls of a graph, apart from the values in its tensors.
 
 It has a tuple for each of `GraphArguments.keyed`: a tensor's sizes and then its strides, an
@@ -91,12 +91,12 @@ class GraphArguments:
             for position, (node, x) in enumerate(zip(placeholders, examples, strict=True))
             if node.users and not torch.is_tensor(x) and dynamic_name(x) not in in_tensors
         ]
-        # These are the positions that a `Geometry` covers, each with whether it wraps a number.
+        # These are the positions that a `CallGeometry` covers, each with whether it wraps a number.
         self.keyed = [(i, is_wrapped_number(placeholders[i])) for i in tensors + numbers]
 
     def tensors(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         """Returns a call's tensors by number."""
         return [*map(arguments.__getitem__, self.tensor_positions), *self.held.values()]
 
-    def geometry(self, arguments: Sequence[Any]) -> Geometry:
+    def geometry(self, arguments: Sequence[Any]) -> CallGeometry:
         return tuple([_entry(arguments[position], wraps) for position, wraps in self.keyed])

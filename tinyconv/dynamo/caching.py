@@ -22,7 +22,7 @@ from tinyconv import cache, torch_internals
 from tinyconv.dynamo.arguments import sizes_and_strides
 from tinyconv.dynamo.traces import callers_state
 
-Entry = TypeVar("Entry")
+Stored = TypeVar("Stored")
 
 # The functions of these packages change only with Python or with torch, which the key has.
 VERSIONED_PACKAGES = ("torch", "builtins", "math", "_operator", "operator")
@@ -104,11 +104,11 @@ class CachedCall:
         self.key = key
         self.has_missed = False  # whether anything had to be made
 
-    def fetch(self, kind: str, make: Callable[[], Entry]) -> Entry:
+    def fetch(self, kind: str, make: Callable[[], Stored]) -> Stored:
         """Returns the entry of this kind. If there is none, it stores and returns `make()`."""
         key = self.key and cache.key_of(self.key, kind)
         if content := key and cache.recall(key):
-            return cast(Entry, pickle.loads(content))
+            return cast(Stored, pickle.loads(content))
         self.has_missed = True
         entry = make()
         if key:

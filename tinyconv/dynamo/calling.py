@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from tinyconv.dynamo.arguments import Geometry, GraphArguments
+from tinyconv.dynamo.arguments import CallGeometry, GraphArguments
 from tinyconv.dynamo.caching import is_all_torch
 from tinyconv.dynamo.choosing import NO_RESULT, ChosenPlan, GraphFacts, PlanOptions, PlanSearch
 from tinyconv.dynamo.explaining import new_record
@@ -71,7 +71,7 @@ class CompiledGraph:
         # A string says why that shape runs in torch.
         self.shapes: dict[object, ChosenPlan | str] = {}
         self.general: list[tuple[object, ChosenPlan]] = []  # each with its mode
-        self.first_geometry: Geometry | None = None
+        self.first_geometry: CallGeometry | None = None
         self.varying_floats: set[int] = set()  # by position
         self.lock = threading.RLock()
         self.has_warned = False
@@ -129,7 +129,7 @@ class CompiledGraph:
             warnings.warn(f"tinyconv: {message}", stacklevel=2)
 
     def _enter(
-        self, key: tuple[object, Geometry], arguments: Sequence[Any]
+        self, key: tuple[object, CallGeometry], arguments: Sequence[Any]
     ) -> tuple[ChosenPlan | str, Any]:
         """Enters a new shape in `shapes`. Returns its entry, and the result if the call has run."""
         with self.lock:
@@ -152,7 +152,7 @@ class CompiledGraph:
         return entry, result
 
     def _general_plan(
-        self, key: tuple[object, Geometry], tensors: Sequence[torch.Tensor]
+        self, key: tuple[object, CallGeometry], tensors: Sequence[torch.Tensor]
     ) -> ChosenPlan | None:
         mode, geometry = key
         for its_mode, chosen in self.general:
@@ -164,7 +164,7 @@ class CompiledGraph:
         return None
 
     def _search(
-        self, key: tuple[object, Geometry], arguments: Sequence[Any]
+        self, key: tuple[object, CallGeometry], arguments: Sequence[Any]
     ) -> tuple[ChosenPlan | str, Any]:
         mode, geometry = key
         # A float is built into the plan, until a call brings another value for it.

@@ -34,7 +34,7 @@ from tinyconv.dynamo.explaining import GraphRecord
 from tinyconv.dynamo.formulas import CallSymbols
 from tinyconv.dynamo.partitioning import TracePartition, partition
 from tinyconv.dynamo.planning import make_plan
-from tinyconv.dynamo.plans import Plan, SizedPlan
+from tinyconv.dynamo.plans import CallPlan, SizedPlan
 from tinyconv.dynamo.running import on_device
 from tinyconv.dynamo.symbolic import BATCH, Domain, SymbolicCall
 from tinyconv.dynamo.traces import Trace, written_inputs
@@ -80,14 +80,14 @@ class _SharedPlan:
     context: str  # the options, and which inputs are weights
     recording: _Recording
     hints: CallSymbols
-    plan: Plan
+    plan: CallPlan
     is_guess: bool  # whether only a guess has made it general, and no graph has yet taken it
 
 
 # It holds its plans strongly, since a choice must not depend on when the garbage collector ran.
 _shared: deque[_SharedPlan] = deque(maxlen=MOST_SHARED_PLANS)
 # Packed weights last only as long as some graph uses their plan.
-_versions = WeakValueDictionary[Plan, Versions]()
+_versions = WeakValueDictionary[CallPlan, Versions]()
 
 
 def forget_plans() -> None:
@@ -172,7 +172,7 @@ class PlanSearch:
     def _candidates(self) -> list[_SharedPlan]:
         return [shared for shared in _shared.copy() if shared.context == self.context]
 
-    def _offered(self, plan: Plan, recording: _Recording, symbols: CallSymbols) -> ChosenPlan:
+    def _offered(self, plan: CallPlan, recording: _Recording, symbols: CallSymbols) -> ChosenPlan:
         """Chooses a plan that is new to this process, and offers it to other graphs."""
         origin = "compiled" if self.cache.has_missed else "cached"
         chosen = self._chosen(plan, symbols, recording.domain if symbols else None, origin)
@@ -181,13 +181,13 @@ class PlanSearch:
         return chosen
 
     def _chosen(
-        self, plan: Plan, symbols: CallSymbols, domain: Domain | None, origin: str
+        self, plan: CallPlan, symbols: CallSymbols, domain: Domain | None, origin: str
     ) -> ChosenPlan:
         versions, sized = self._loaded(plan, symbols)
         self.graph.record.add_plan(plan.summary, origin, is_general=bool(symbols))
         return ChosenPlan(versions, sized, domain)
 
-    def _loaded(self, plan: Plan, symbols: CallSymbols) -> tuple[Versions, SizedPlan]:
+    def _loaded(self, plan: CallPlan, symbols: CallSymbols) -> tuple[Versions, SizedPlan]:
         """Loads a plan for this call, which compiles it if it is new."""
         # The search holds the versions too, so that they last until the graph has them.
         self._held = versions = _versions.setdefault(plan, Versions(plan, self.graph.roles.frozen))
@@ -237,7 +237,7 @@ class PlanSearch:
     def _real_partition(self) -> TracePartition:
         return self._partition(self._real_trace)
 
-    def _make_general_plan(self, symbols: CallSymbols) -> Plan | None:
+    def _make_general_plan(self, symbols: CallSymbols) -> CallPlan | None:
         if self._symbolic_trace is None:
             return None
         trace, _ = self._symbolic_trace
@@ -254,7 +254,7 @@ class PlanSearch:
             return None
         return plan
 
-    def _make_exact_plan(self) -> Plan:
+    def _make_exact_plan(self) -> CallPlan:
         self._loaded(plan := make_plan(self._real_trace, self._real_partition, self.options), ())
         return plan
 

@@ -18,7 +18,14 @@ from torch.fx.node import map_arg
 from tinyconv.compiler.options import Options
 from tinyconv.dynamo.formulas import SizeFormula, TensorForm
 from tinyconv.dynamo.partitioning import TracePartition
-from tinyconv.dynamo.plans import Plan, PlannedStep, PlanSummary, ProgramStep, TorchStep, ValueName
+from tinyconv.dynamo.plans import (
+    CallPlan,
+    PlannedStep,
+    PlanSummary,
+    ProgramStep,
+    TorchStep,
+    ValueName,
+)
 from tinyconv.dynamo.segments import Segment
 from tinyconv.dynamo.traces import (
     Trace,
@@ -54,7 +61,7 @@ def _has_visible_effect(node: Node, live_memory: set[Node]) -> bool:
     return any(x in live_memory or x.op == "placeholder" for x in written_roots(node))
 
 
-def make_plan(trace: Trace, partition: TracePartition, options: Options) -> Plan:
+def make_plan(trace: Trace, partition: TracePartition, options: Options) -> CallPlan:
     """Returns the plan for a divided trace. Its programs are compiled when it is first loaded."""
     # The three sets describe the steps that come after the one in hand.
     live = set(trace.graph.output_node().all_input_nodes)  # the values that they read
@@ -90,7 +97,7 @@ def make_plan(trace: Trace, partition: TracePartition, options: Options) -> Plan
     written = written_inputs(trace)
     leaves = tuple(range(len(trace.results)))
     compiled_ops = sum(len(segment.nodes) for segment in segments)
-    return Plan(
+    return CallPlan(
         inputs={number: node.name for number, node in enumerate(trace.inputs) if node in live},
         weights={number: node.name for number, node in enumerate(trace.inputs) if node in packed},
         written=written,

@@ -29,8 +29,8 @@ from tinyconv.torch_internals import TreeSpec
 WORK_PER_PACKED_BYTE = 6
 WORK_PER_WEIGHT = 200_000
 
-Values = dict[Any, Any]
-RunStep = Callable[[Values], None]
+CallValues = dict[Any, Any]
+RunStep = Callable[[CallValues], None]
 """Reads a step's operands from the call's values, and adds its results to them."""
 
 LOOKUP = "it is a lookup, for which torch has its own checks and a gradient in one pass"
@@ -55,7 +55,7 @@ class TorchStep:
     def at(self, symbols: CallSymbols, programs: LoadedPrograms) -> RunStep:
         return in_mode(partial(self._run, self.form and self.form.allocator(symbols)), self.mode)
 
-    def _run(self, allocate: partial[torch.Tensor] | None, values: Values) -> None:
+    def _run(self, allocate: partial[torch.Tensor] | None, values: CallValues) -> None:
         def value_of(x: Any) -> Any:
             return values[x] if type(x) is ValueName else x
 
@@ -85,13 +85,13 @@ class ProgramStep:
         allocators = [in_mode(x, mode) for x, (_, mode) in zip(plain, self.forms, strict=True)]
         return partial(self._run, carriers, allocators)
 
-    def _as_tensors(self, values: Values) -> Values:
+    def _as_tensors(self, values: CallValues) -> CallValues:
         """Returns the values with a tensor in the place of each float."""
         wrap = partial(torch.tensor, dtype=torch.float64, device=self.code.device)
         return values | {name: wrap(values[name]) for name in self.floats}
 
     def _run(
-        self, carriers: list[torch.Tensor], allocators: Sequence[Allocator], values: Values
+        self, carriers: list[torch.Tensor], allocators: Sequence[Allocator], values: CallValues
     ) -> None:
         operands = self._as_tensors(values) if self.floats else values
         results = values[self]([*carriers, *map(operands.__getitem__, self.inputs)], allocators)
@@ -107,7 +107,7 @@ class PlannedStep(NamedTuple):
     last_uses: Sequence[str]  # the values that a call frees after it
 
 
-def _run_on_copies(step: RunStep, operands: Sequence[str], values: Values) -> None:
+def _run_on_copies(step: RunStep, operands: Sequence[str], values: CallValues) -> None:
     """Runs a step on copies of some operands, which it may then save for a backward pass."""
     originals = {name: values[name] for name in operands}
     with torch.enable_grad():
@@ -130,7 +130,7 @@ class PlanSummary(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class CallPlan:
     """Computes what a traced call did, for other values of its inputs and other dynamic sizes."""
 
     inputs: Mapping[int, str]  # the name of each tensor that a step reads, by number
@@ -146,7 +146,9 @@ class Plan:
 
     def load(self, tensors: Sequence[torch.Tensor]) -> LoadedPrograms:
         """Packs a call's weights into the programs. The first time, that compiles them."""
-        values: Values = {name: tensors[number].detach() for number, name in self.weights.items()}
+        values: CallValues = {
+            name: tensors[number].detach() for number, name in self.weights.items()
+        }
         for op in self.prologue:
             op.at((), {})(values)
         steps = (step for step, _, _ in self.steps if isinstance(step, ProgramStep))
@@ -175,14 +177,14 @@ class Plan:
 class SizedPlan(NamedTuple):
     """Runs a plan at one set of sizes, with any weights."""
 
-    plan: Plan
-    numbers: Values
+    plan: CallPlan
+    numbers: CallValues
     steps: list[tuple[RunStep, Sequence[str]]]
     repays_packing: bool
 
     def __call__(self, tensors: Sequence[torch.Tensor], programs: LoadedPrograms) -> Any:
         plan = self.plan
-        values: Values = dict(
+        values: CallValues = dict(
             zip(plan.inputs.values(), map(tensors.__getitem__, plan.inputs), strict=True)
         )
         values.update(self.numbers)

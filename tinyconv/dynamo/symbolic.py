@@ -18,7 +18,7 @@ import torch
 from torch.fx import GraphModule, Interpreter
 
 from tinyconv import torch_internals
-from tinyconv.dynamo.arguments import Geometry, GraphArguments, dynamic_name, sizes_and_strides
+from tinyconv.dynamo.arguments import CallGeometry, GraphArguments, dynamic_name, sizes_and_strides
 from tinyconv.dynamo.formulas import CallSymbols, Code, SizeFormula, text_of
 from tinyconv.dynamo.traces import Trace
 from tinyconv.errors import UnsupportedError
@@ -27,7 +27,7 @@ from tinyconv.torch_internals import expr_of, hint_of
 Record = Callable[[Callable[[], Any], Sequence[torch.Tensor]], Trace]
 """Returns the trace of a function that reads these tensors, or raises UnsupportedError."""
 
-Place = tuple[int, int]  # in a `Geometry`
+Place = tuple[int, int]  # in a `CallGeometry`
 BATCH = "batch"  # in the place of Dynamo's name for a size that it has as static
 
 
@@ -39,16 +39,16 @@ class Domain(NamedTuple):
     conditions: SizeFormula
 
     @classmethod
-    def of_one(cls, geometry: Geometry) -> Domain:
+    def of_one(cls, geometry: CallGeometry) -> Domain:
         return cls({}, SizeFormula.of(geometry), SizeFormula.of(()))
 
-    def read(self, geometry: Geometry) -> CallSymbols:
+    def read(self, geometry: CallGeometry) -> CallSymbols:
         """Returns what the symbols would be in a call, whether or not it is in the domain."""
         values = (geometry[entry][item] for entry, item in self.places.values())
         numbers = (float(x) if isinstance(x, str) else x for x in values)
         return tuple(zip(self.places, numbers, strict=True))
 
-    def symbols_for(self, geometry: Geometry) -> CallSymbols | None:
+    def symbols_for(self, geometry: CallGeometry) -> CallSymbols | None:
         """Returns the symbols in a call, or None if it is outside the domain."""
         try:
             symbols = self.read(geometry)
@@ -237,5 +237,7 @@ class SymbolicCall:
         known = {node: held[str(node.target)] for node in attributes if node.target in held}
         if BATCH not in self._numbers:
             return Interpreter(module).run(*arguments, initial_env=known)
-        with torch_internals.dispatching_to(_BatchGuesser(self._numbers[BATCH], self.is_only_a_guess)):
+        with torch_internals.dispatching_to(
+            _BatchGuesser(self._numbers[BATCH], self.is_only_a_guess)
+        ):
             return Interpreter(module).run(*arguments, initial_env=known)

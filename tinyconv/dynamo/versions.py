@@ -20,7 +20,7 @@ from typing import ClassVar
 import torch
 
 from tinyconv.dynamo.explaining import GraphRecord
-from tinyconv.dynamo.plans import LoadedPrograms, Plan
+from tinyconv.dynamo.plans import CallPlan, LoadedPrograms
 from tinyconv.dynamo.weights import Fingerprint, FrozenWeights, WeightWatcher, addresses_of, overlap
 from tinyconv.torch_internals import has_storage
 
@@ -59,7 +59,7 @@ class _Version:
 class Versions:
     """Holds the versions of one plan. The user has promised not to change the `frozen` inputs."""
 
-    def __init__(self, plan: Plan, frozen: Collection[int]) -> None:
+    def __init__(self, plan: CallPlan, frozen: Collection[int]) -> None:
         self.plan = plan
         self._writes_frozen = any(number in frozen for number in plan.written)
         self._frozen = _selector([number for number in plan.weights if number in frozen])

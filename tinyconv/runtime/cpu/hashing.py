@@ -42,7 +42,7 @@ _KEY = array("B", os.urandom(STRETCH_BYTES + 2 * STEP_BYTES + 64))
 _KEY_ADDRESS = (_KEY.buffer_info()[0] + 63) & -64
 
 
-class _Block(NamedTuple):
+class _HashBlock(NamedTuple):
     """Says which bytes one task hashes."""
 
     span: int
@@ -52,14 +52,14 @@ class _Block(NamedTuple):
     rest: int  # the bytes after the last lane, if this block takes them
 
 
-def _blocks(span: int, size: int) -> Iterator[_Block]:
+def _blocks(span: int, size: int) -> Iterator[_HashBlock]:
     """Yields the blocks of the span with this number, which has `size` bytes."""
     steps, rest = divmod(size, LANES * STEP_BYTES)
     stride, offset = steps * STEP_BYTES, 0
     while stride - offset > STRETCH_BYTES:
-        yield _Block(span, offset, stride, STRETCH_BYTES, 0)
+        yield _HashBlock(span, offset, stride, STRETCH_BYTES, 0)
         offset += STRETCH_BYTES
-    yield _Block(span, offset, stride, stride - offset, rest)
+    yield _HashBlock(span, offset, stride, stride - offset, rest)
 
 
 def hashing_source() -> str:
