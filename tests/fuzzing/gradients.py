@@ -193,13 +193,13 @@ def through_training(case, dtype, backend="tinyconv"):
     return how_much_compiled(case, caught)
 
 
-def training(case):
+def training(case, plain_backend="eager"):
     """A fault is Dynamo's if it also shows with a backend that just runs the graph in torch."""
     try:
         return in_either_dtype(through_training, case)
     except Exception as ours:
         try:
-            through_training(case, case.dtype, "eager")
+            through_training(case, case.dtype, plain_backend)
         except type(ours):
             return "fails in torch"
         raise

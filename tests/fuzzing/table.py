@@ -15,6 +15,7 @@ from tests.fuzzing.repeats import REPEAT_ROUTES
 from tests.fuzzing.routes import ROUTES
 from tests.fuzzing.routines import ROUTINE_ROUTES
 from tests.fuzzing.schedules import SCHEDULE_ROUTES
+from tests.fuzzing.script_modules import SCRIPT_ROUTES, draw_script
 from tests.fuzzing.sequences import SEQUENCE_ROUTES, draw_program
 from tests.fuzzing.signals import draw_signal
 from tests.fuzzing.sizes import CUDA_ROUTES, SIZE_ROUTES
@@ -69,6 +70,8 @@ LEAST_SHARES = {
     "grad module": 0.45,
     "cuda grad module": 0.45,
     "training": 0.6,
+    "training script": 0.5,
+    "training autocast": 0.5,
     "inference sequence": 0.8,
     "training sequence": 0.6,
     "state": 0.6,
@@ -91,6 +94,7 @@ TABLE = {
     **_routes({name: check for name, check in GRADIENT_ROUTES.items() if "layer" in name}),
     **_routes(CONTROL_GRADIENT_ROUTES, DifferentiableControl),
     **_routes(SEQUENCE_ROUTES, draw_program),
+    **_routes(SCRIPT_ROUTES, draw_script),
     **_routes(SCHEDULE_ROUTES),
     **_routes(STATE_ROUTES, draw_state),
     **{

@@ -12,6 +12,7 @@ from tests.fuzzing.modules import draw
 from tests.fuzzing.routes import ROUTES
 from tests.fuzzing.run import attempt
 from tests.fuzzing.schedules import SCHEDULE_ROUTES
+from tests.fuzzing.script_modules import SCRIPT_ROUTES
 from tests.fuzzing.sequences import SEQUENCE_ROUTES
 from tests.fuzzing.sizes import SIZE_ROUTES
 from tests.fuzzing.table import TABLE
@@ -34,7 +35,7 @@ def quick_count(route):
         return 3 if "cuda" in route else 25
     if route in ROUTES:
         return 6
-    if route in SEQUENCE_ROUTES:
+    if route in SEQUENCE_ROUTES | SCRIPT_ROUTES:
         return 1
     if route in ("hostile layer", "hostile network", "hostile dynamic", "hostile cuda"):
         return 4
