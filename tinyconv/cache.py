@@ -26,6 +26,7 @@ DEFAULT_MEGABYTES = 4096
 # bytes. Trimming after a write then lists only one. Large entries share the rest in one subfolder.
 SHARDS = 64
 MOST_SHARDED_BYTES = 256 << 20
+TRIMS_FOR_EACH_FILLING = 64  # So a shard overflows by about a 64th.
 CHECKSUM_BYTES = 4
 BLOCK = 4096  # the fewest bytes that a file takes on disk
 SUFFIX = ".entry"
@@ -130,7 +131,9 @@ def _write(key: str, is_large: bool, size: int, write: Callable[[BinaryIO], obje
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with replacing(path) as (file,):
                 write(file)
-            _trim(path.parent, room)
+            # Listing a full shard takes as long as many writes. The key picks those that do it.
+            if is_large or int(key[:8], 16) % room < TRIMS_FOR_EACH_FILLING * max(size, BLOCK):
+                _trim(path.parent, room)
 
 
 def recall(key: str) -> bytes | None:

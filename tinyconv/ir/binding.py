@@ -15,6 +15,7 @@ from operator import is_
 from typing import Any, TypeVar
 
 from tinyconv.ir.expr import Buffer, Select, select
+from tinyconv.ir.frozen import INTERNED_TYPES
 from tinyconv.ir.index import Atom, Condition, Division, Index, Lookup, Var, index, linear, lookup
 from tinyconv.ir.sizes import Size, Symbol, evaluator, size_hint
 from tinyconv.ir.tables import Ratio, ratio
@@ -50,30 +51,33 @@ def names_in(ir: object) -> frozenset[str]:
 def _symbols(ir: object) -> set[Symbol]:
     found: set[Symbol] = set()
     seen: set[int] = set()
-    pending: list[Any] = [ir]
-    while pending:
-        part = pending.pop()
-        if type(part) in _LEAF_TYPES or hasattr(type(part), "has_no_sizes"):
+    parts: list[Any] = [ir]
+    for part in parts:  # The list grows as it is read.
+        kind: Any = type(part)
+        if kind is tuple:
+            parts += part
+        elif kind in _LEAF_TYPES:
             continue
-        if type(part) is tuple:
-            pending += part
-        elif type(part) is Size:
+        elif kind is Size:
             found |= part.symbols
-        elif hasattr(type(part), "is_interned"):
+        elif kind in INTERNED_TYPES:
             found |= _symbols_of_interned(part)
-        elif hasattr(type(part), "__dataclass_fields__") and id(part) not in seen:
+        elif id(part) not in seen:
             seen.add(id(part))
-            pending += _fields(part)
+            parts += [getattr(part, name) for name in _fields_with_sizes(kind)]
     return found
 
 
-def _fields(record: Any) -> tuple[Any, ...]:
-    return tuple([getattr(record, name) for name in record.__dataclass_fields__])
+@lru_cache(maxsize=1 << 9)
+def _fields_with_sizes(kind: type) -> tuple[str, ...]:
+    """Names the fields of a class in which the walks look for sizes."""
+    return () if hasattr(kind, "has_no_sizes") else tuple(getattr(kind, "__dataclass_fields__", ()))
 
 
 @lru_cache(maxsize=1 << 13)
 def _symbols_of_interned(node: object) -> frozenset[Symbol]:
-    return frozenset(_symbols(_fields(node)))
+    kind: Any = type(node)
+    return frozenset(_symbols(tuple([getattr(node, name) for name in _fields_with_sizes(kind)])))
 
 
 def _resimplify_atom(atom: Atom) -> Index:
@@ -123,21 +127,20 @@ def map_sizes(
     rewritten: dict[int, Any] = {}  # by the id of the old node
 
     def visit(old: Any) -> Any:
-        if type(old) is Size:
+        kind: Any = type(old)
+        if kind in _LEAF_TYPES:
+            return old
+        if kind is Size:
             return change(old)
-        if type(old) is tuple:
+        if kind is tuple:
             items = tuple(map(visit, old))
             return old if all(map(is_, old, items)) else items
-        if not hasattr(type(old), "__dataclass_fields__") or hasattr(type(old), "has_no_sizes"):
-            return old
-        if hasattr(old, "is_interned") and not _symbols_of_interned(old):
+        if kind in INTERNED_TYPES and not _symbols_of_interned(old):
             return old
         if id(old) not in rewritten:
             changes = {}
-            for name in old.__dataclass_fields__:
+            for name in _fields_with_sizes(kind):
                 value = getattr(old, name)
-                if type(value) in _LEAF_TYPES:
-                    continue
                 new_value = visit(value)
                 if new_value is not value:
                     changes[name] = new_value

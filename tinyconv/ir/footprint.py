@@ -136,6 +136,8 @@ def bound(position: Index, varying: frozenset[Var], affine: bool = False) -> Int
     `affine`, the base is only a sum of multiples of those variables, and so can be solved for them:
     `i // 2` lies between `(i - 1) / 2` and `i / 2`.
     """
+    if position.variables <= varying:
+        return _between(*position.bounds)
     total = _between(position.constant, position.constant)
     for atom, factor in position.terms:
         total = total.plus(_bound_atom(atom, varying, affine).times(factor))
@@ -147,6 +149,8 @@ def hull(
 ) -> Interval | None:
     """Returns one interval that bounds several indices, or None unless they move together."""
     intervals = [bound(position, varying, affine) for position in dict.fromkeys(positions)]
+    if len(intervals) == 1:
+        return intervals[0]
     scale = math.lcm(*(interval.scale for interval in intervals))
     intervals = [interval.with_scale(scale) for interval in intervals]
     if len({interval.base for interval in intervals}) != 1:

@@ -13,6 +13,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from tinyconv.ir.expr import Convert, IndirectLoad
+from tinyconv.ir.frozen import INTERNED_TYPES
 from tinyconv.ir.index import Condition
 from tinyconv.ir.ops.base import Op
 from tinyconv.ir.ops.lowered import SliceMap
@@ -54,7 +55,7 @@ def up_to_date(unpickled: Any, done: dict[int, tuple[Any, Any]] | None = None) -
         for (owner, former), name in FIELDS.items():
             if kind is owner and former in state:
                 state[name] = state.pop(former)
-        if hasattr(kind, "is_interned"):
+        if kind in INTERNED_TYPES:
             values = (getattr(unpickled, field.name) for field in fields(unpickled))
             result = kind(*(up_to_date(value, done) for value in values))
         else:

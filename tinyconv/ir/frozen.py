@@ -6,8 +6,8 @@ Nodes never change, so whatever is computed from one can be cached on it.
 import functools
 import threading
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable
+from dataclasses import MISSING, dataclass, fields
 from numbers import Real
 from operator import attrgetter
 from typing import Any, TypeVar, cast, dataclass_transform
@@ -38,12 +38,34 @@ class cached_property(functools.cached_property[T]):
         return value
 
 
+def _initializer(cls: Any) -> Callable[..., None]:
+    """Writes the `__init__` of a dataclass whose defaults are plain values.
+
+    It fills the instance's dict. `dataclass` would call `object.__setattr__` for each field, which
+    takes three times as long.
+    """
+    every = fields(cls)
+    spelled = {f.name: f.name if f.default is MISSING else f"{f.name}={f.name}" for f in every}
+    parameters = ["self", *(spelled[f.name] for f in every if not f.kw_only)]
+    if by_keyword := [spelled[f.name] for f in every if f.kw_only]:
+        parameters += "*", *by_keyword
+    lines = [f"def __init__({', '.join(parameters)}):", "_state = self.__dict__"]
+    lines += [f"_state[{name!r}] = {name}" for name in spelled]
+    if hasattr(cls, "__post_init__"):
+        lines.append("self.__post_init__()")
+    scope: dict[str, Any] = {field.name: field.default for field in every}
+    exec("\n    ".join(lines), {}, scope)
+    scope["__init__"].__qualname__ = f"{cls.__qualname__}.__init__"
+    return cast(Callable[..., None], scope["__init__"])
+
+
 def _immutable(cls: type[T]) -> list[str]:
     """Makes a class a frozen dataclass with no `__eq__` of its own, and returns its fields' names.
 
     `dataclass` compiles each method anew for each class, which would be much of the import's time.
     """
-    dataclass(frozen=True, eq=False, repr=False)(cls)
+    dataclass(frozen=True, init=False, eq=False, repr=False)(cls)
+    cls.__init__ = _initializer(cls)  # type: ignore[method-assign]
     names = [field.name for field in fields(cast(Any, cls))]
 
     def show(self: Any) -> str:
@@ -80,12 +102,14 @@ def frozen(cls: type[T]) -> type[T]:
         return {name: getattr(self, name) for name in names}
 
     cls._hash = None  # type: ignore[attr-defined]
-    cls.__eq__ = equal  # type: ignore[method-assign]
+    if "__eq__" not in vars(cls):
+        cls.__eq__ = equal  # type: ignore[method-assign]
     cls.__hash__ = cached_hash  # type: ignore[method-assign]
     cls.__getstate__ = fields_only  # type: ignore[method-assign]
     return cls
 
 
+INTERNED_TYPES: set[type] = set()
 # The types that equal no int, or are one. Each interned class joins them.
 _PLAIN_TYPES: set[type] = {int, str, type(None)}
 
@@ -117,7 +141,7 @@ class _Instances:
 
     def canonical(self, instance: T) -> T:
         """Returns the living instance that equals a new one, or else records and returns that."""
-        key = tuple(vars(instance).values())
+        key = tuple(instance.__dict__.values())
         with _LOCK:
             reference = self.references.get(key)
             earlier: T | None = reference() if reference else None
@@ -178,6 +202,6 @@ def interned(cls: type[T]) -> type[T]:
     made.forget_unused = staticmethod(forget_unused)
     made.__new__ = staticmethod(new)
     made.__reduce__ = by_fields
-    made.is_interned = True
+    INTERNED_TYPES.add(cls)
     _PLAIN_TYPES.add(cls)
     return cls

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from operator import is_
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tinyconv.ir.dtypes import IDENTITY, Combiner, DotProduct
 from tinyconv.ir.expr import (
@@ -13,8 +13,10 @@ from tinyconv.ir.expr import (
     Const,
     Expr,
     Load,
+    Select,
     loads,
     rewrite_indices,
+    subexpressions,
 )
 from tinyconv.ir.frozen import cached_property, frozen
 from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin
@@ -89,8 +91,27 @@ class For:
         """Lists all that is inside it, as `walk` does."""
         return walk(self.body)
 
+    @cached_property
+    def stores(self) -> list[Store]:
+        return stores(self.body)
+
+    @cached_property
+    def loops(self) -> dict[LoopId, For]:
+        """Maps the identity of each loop inside it to that loop, outer ones first."""
+        return _loops_in(self.body)
+
+    @cached_property
+    def buffers(self) -> frozenset[str]:
+        """Names the buffers that are loaded or stored inside it."""
+        return buffers_in(self.body)
+
     def around(self, body: Body) -> For:
-        """Returns the same loop with another body."""
+        """Returns the same loop with another body.
+
+        If that has the very same statements, it returns itself, and so keeps what is cached on it.
+        """
+        if len(body) == len(self.body) and all(map(is_, body, self.body)):
+            return self
         return For(self.var, body, self.kind, self.reduction, self.id)
 
 
@@ -104,8 +125,24 @@ class Store:
     guard: Guard = ()
 
     @cached_property
+    def parts(self) -> list[Expr]:
+        """Lists the subexpressions of its value."""
+        return subexpressions(self.value)
+
+    @cached_property
     def reads(self) -> list[Load]:
-        return loads(self.value)
+        return [part for part in self.parts if type(part) is Load]
+
+    @cached_property
+    def buffers(self) -> frozenset[str]:
+        """Names the buffers of its target and of its `reads`."""
+        return frozenset([access.buffer.name for access in (self.target, *self.reads)])
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        """Lists the conditions of its guard, and those of the selects in its value."""
+        selects = [part for part in self.parts if type(part) is Select]
+        return [*self.guard, *[condition for select in selects for condition in select.guard]]
 
 
 @frozen
@@ -229,10 +266,14 @@ class Kernel:
     @cached_property
     def loops(self) -> dict[LoopId, For]:
         """Maps each loop's identity to the loop, outer ones first."""
-        return {loop.id: loop for loop in walk(self.body) if isinstance(loop, For)}
+        return _loops_in(self.body)
 
     def with_body(self, body: Body) -> Kernel:
         return replace(self, body=body)
+
+
+# Passes change a few statements at a time. So the next four functions take what each loop knows of
+# its own body, and only the loops around a change have to work that out again.
 
 
 def walk(body: Body) -> list[Statement]:
@@ -240,17 +281,54 @@ def walk(body: Body) -> list[Statement]:
     found: list[Statement] = []
     for statement in body:
         found.append(statement)
-        if isinstance(statement, For):
+        if type(statement) is For:
             found += statement.statements
-        elif isinstance(statement, If):
-            found += walk(statement.then + statement.otherwise)
-        elif isinstance(statement, When | While):
-            found += walk(statement.body)
+        elif type(statement) in _BRANCHES:
+            found += walk(_inside(statement))
     return found
 
 
 def stores(body: Body) -> list[Store]:
-    return [statement for statement in walk(body) if isinstance(statement, Store)]
+    found: list[Store] = []
+    for statement in body:
+        if type(statement) is For:
+            found += statement.stores
+        elif type(statement) is Store:
+            found.append(statement)
+        elif type(statement) in _BRANCHES:
+            found += stores(_inside(statement))
+    return found
+
+
+def _loops_in(body: Body) -> dict[LoopId, For]:
+    found: dict[LoopId, For] = {}
+    for statement in body:
+        if type(statement) is For:
+            found[statement.id] = statement
+            found |= statement.loops
+        elif type(statement) in _BRANCHES:
+            found |= _loops_in(_inside(statement))
+    return found
+
+
+def buffers_in(body: Body) -> frozenset[str]:
+    """Names the buffers of all the `accesses` of `body`."""
+    found: frozenset[str] = frozenset()
+    for statement in body:
+        if type(statement) is For or type(statement) is Store:
+            found |= statement.buffers
+        elif type(statement) is not Allocate:
+            found |= {access.buffer.name for access in accesses((statement,))}
+    return found
+
+
+_BRANCHES = frozenset([If, When, While])
+
+
+def _inside(branch: Any) -> Body:
+    """Returns the statements directly inside one of the `_BRANCHES`."""
+    body: Body = branch.then + branch.otherwise if type(branch) is If else branch.body
+    return body
 
 
 def accesses(body: Body) -> list[Load]:
@@ -271,19 +349,17 @@ def own_symbols(body: Body) -> list[Symbol]:
 
 
 def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
-    """Applies `change` to each body directly inside a statement.
-
-    A loop in which nothing changes stays the same object, and so keeps what is cached on it.
-    """
-    if isinstance(statement, For):
-        body = change(statement.body)
-        is_same = len(body) == len(statement.body) and all(map(is_, body, statement.body))
-        return statement if is_same else statement.around(body)
-    if isinstance(statement, If):
+    """Applies `change` to each body directly inside a statement."""
+    if type(statement) is For:
+        return statement.around(change(statement.body))
+    if type(statement) is If:
         return If(statement.guard, change(statement.then), change(statement.otherwise))
-    if isinstance(statement, When | While):
+    if type(statement) is When or type(statement) is While:
         return replace(statement, body=change(statement.body))
     return statement
+
+
+_INERT = frozenset([Prefetch, Let])  # A loop of nothing else has no effect.
 
 
 def specialize(
@@ -296,39 +372,60 @@ def specialize(
     def retest(condition: Condition) -> Condition:
         return assume(condition.substitute(values))
 
-    def visit(body: Body) -> Iterator[Statement]:
-        for statement in body:
-            match statement:
-                case For():
-                    inner = tuple(visit(statement.body))
-                    if not all(isinstance(step, Prefetch | Let) for step in inner):
-                        yield statement.around(inner)
-                case If(conditions, then, otherwise):
-                    if guard := conjoin(map(retest, conditions)):
-                        yield If(guard, tuple(visit(then)), tuple(visit(otherwise)))
-                    else:
-                        yield from visit(otherwise if guard is None else then)
-                case When(condition, inner, often):
-                    if inner := tuple(visit(inner)):
-                        yield When(rewrite_indices(condition, values, retest), inner, often)
-                case While(condition, inner, typical):
-                    condition = rewrite_indices(condition, values, retest)
-                    yield While(condition, tuple(visit(inner)), typical)
-                case Read(symbol, value, checked):
-                    yield Read(symbol, rewrite_indices(value, values, retest), checked)
-                case Store(target, value, combine, conditions):
-                    if (guard := conjoin(map(retest, conditions))) is not None:
-                        value = rewrite_indices(value, values, retest)
-                        if not (combine and value == Const(IDENTITY[combine], value.dtype)):
-                            yield Store(target.at(values), value, combine, guard)
-                case Prefetch(buffer, offset, to_write):
-                    yield Prefetch(buffer, offset.substitute(values), to_write)
-                case Let(symbol, definition):
-                    yield Let(symbol, definition.substitute(values))
-                case Allocate() | Barrier() | Await():
-                    yield statement
+    return _specialized(body, values, retest)
 
-    return tuple(visit(body))
+
+def _specialized(
+    body: Body, values: Mapping[Var, IndexLike], retest: Callable[[Condition], Condition]
+) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        match statement:
+            case For():
+                inner = _specialized(statement.body, values, retest)
+                if not _INERT.issuperset(map(type, inner)):
+                    result.append(statement.around(inner))
+            case Store():
+                result += _specialized_store(statement, values, retest)
+            case Allocate() | Barrier() | Await():
+                result.append(statement)
+            case If(conditions, then, otherwise):
+                if guard := conjoin(map(retest, conditions)):
+                    sides = (_specialized(side, values, retest) for side in (then, otherwise))
+                    result.append(If(guard, *sides))
+                else:
+                    result += _specialized(otherwise if guard is None else then, values, retest)
+            case When(condition, inner, often):
+                if inner := _specialized(inner, values, retest):
+                    result.append(When(rewrite_indices(condition, values, retest), inner, often))
+            case While(condition, inner, typical):
+                condition = rewrite_indices(condition, values, retest)
+                result.append(While(condition, _specialized(inner, values, retest), typical))
+            case Read(symbol, value, checked):
+                result.append(Read(symbol, rewrite_indices(value, values, retest), checked))
+            case Prefetch(buffer, offset, to_write):
+                result.append(Prefetch(buffer, offset.substitute(values), to_write))
+            case Let(symbol, definition):
+                result.append(Let(symbol, definition.substitute(values)))
+    return tuple(result)
+
+
+def _specialized_store(
+    store: Store, values: Mapping[Var, IndexLike], retest: Callable[[Condition], Condition]
+) -> Body:
+    """Returns the store, which is the same object if nothing changes, or nothing if it is dead."""
+    guard = store.guard and conjoin(map(retest, store.guard))
+    if guard is None:
+        return ()
+    target, value = store.target.at(values), store.value
+    has_selects = len(store.conditions) > len(store.guard)
+    if has_selects or (values and not value.variables.isdisjoint(values)):
+        value = rewrite_indices(value, values, retest)
+    if store.combine and type(value) is Const and value.value == IDENTITY[store.combine]:
+        return ()
+    if target is store.target and value is store.value and guard == store.guard:
+        return (store,)
+    return (Store(target, value, store.combine, guard),)
 
 
 def drop_dead_code(body: Body) -> Body:

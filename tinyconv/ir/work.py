@@ -23,8 +23,8 @@ def estimate_work(body: Body, weigh: Callable[[Statement], int]) -> int:
     total = 0
     for statement in body:
         match statement:
-            case For(var, inner):
-                total += size_hint(var.extent) * estimate_work(inner, weigh)
+            case For():
+                total += size_hint(statement.extent) * estimate_work(statement.body, weigh)
             case While(_, inner, typical):
                 total += (typical or 1) * estimate_work(inner, weigh)
             case When(_, inner, often=True):
@@ -40,12 +40,11 @@ def count_accesses(body: Body) -> int:
     """Estimates how many loads and stores `body` executes."""
 
     def weigh(statement: Statement) -> int:
-        match statement:
-            case Store(_, Shuffle() as shuffle) if shuffle.transposed_rows:
-                return 3 * shuffle.lanes // 2  # about what its rounds of shuffles take
-            case Store():
-                return 1 + len(statement.reads)
-        return 0
+        if not isinstance(statement, Store):
+            return 0
+        if isinstance(statement.value, Shuffle) and statement.value.transposed_rows:
+            return 3 * statement.value.lanes // 2  # about what its rounds of shuffles take
+        return 1 + len(statement.reads)
 
     return estimate_work(body, weigh)
 
@@ -55,10 +54,10 @@ def count_unrolled(body: Body) -> int:
     total = 0
     for statement in body:
         match statement:
-            case For(var, inner, "unrolled"):
-                total += var.extent * count_unrolled(inner)
-            case For(_, inner) | When(_, inner) | While(_, inner):
-                total += count_unrolled(inner)
+            case For() if statement.kind == "unrolled":
+                total += statement.extent * count_unrolled(statement.body)
+            case For() | When() | While():
+                total += count_unrolled(statement.body)
             case If(_, then, otherwise):
                 total += count_unrolled(then + otherwise)
             case _:

@@ -43,7 +43,7 @@ from tinyconv.passes.cpu.tiles import best_tiling
 from tinyconv.passes.gpu.plan import best_gpu_tiling
 from tinyconv.passes.graph.layout import preferred_layout
 from tinyconv.passes.graph.lookahead import after_layout
-from tinyconv.passes.graph.queries import is_reduction, is_safeguard, weight_stages
+from tinyconv.passes.graph.queries import is_reduction, weight_stages
 from tinyconv.passes.graph.schedules import NO_REQUESTS, Requests, among
 
 # Cycles for each weight that comes with a call, and so must be prepared by that call.
@@ -85,7 +85,8 @@ def _lowered_alone(op: Convolution, site: ConvSite, setting: Setting) -> Network
     network = Network((*operands, y), (result,))
     if isinstance(op, ops.ConvTranspose):
         network = choose_algorithms(lower_transposed(network), ops.Conv, setting)
-    return after_layout(form_dots(lower_conv(network), target), target, setting.layout)
+    network = lower_conv(network, is_safe=False)  # Safeguards seldom run, and so have no price.
+    return after_layout(form_dots(network, target), target, setting.layout)
 
 
 def _node_cycles(network: Network, node: Node, target: Target) -> float:
@@ -136,7 +137,7 @@ def _cycles(op: Convolution, site: ConvSite, setting: Setting) -> float:
         if not depends_on_x.isdisjoint(node.inputs):
             depends_on_x.add(node.name)
             cycles += _node_cycles(network, node, setting.target)
-        if prepares_weights_first and not is_safeguard(node):
+        if prepares_weights_first:
             cycles += _preparation_cycles(network, node, depends_on_x, setting.target)
     regroups = isinstance(op, ops.ConvTranspose) and op.algorithm != "direct"
     if regroups and site.weight_is_input and prepares_weights_first:

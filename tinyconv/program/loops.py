@@ -15,7 +15,7 @@ from tinyconv.compiler.options import Options
 from tinyconv.errors import CompilerError, Error, GraphError, InputError, TargetError
 from tinyconv.frontends.signature import Port
 from tinyconv.ir.arrays import real_array
-from tinyconv.ir.expr import Dot, subexpressions
+from tinyconv.ir.expr import Dot
 from tinyconv.ir.index import clamp
 from tinyconv.ir.loops import Body, For, Kernel, Let, Statement, map_bodies, stores
 from tinyconv.ir.module import (
@@ -89,7 +89,7 @@ def _check_instructions(kernel: Kernel, target: Target) -> None:
     """Refuses a dot-product instruction that the target lacks, on which LLVM would abort."""
     available = target.dots if isinstance(target, Cpu) else ()
     for store in stores(kernel.body):
-        for part in subexpressions(store.value):
+        for part in store.parts:
             if isinstance(part, Dot) and part.instruction not in available:
                 name = part.instruction.name
                 raise TargetError(f"{kernel.name} uses {name}, which this target lacks")

@@ -23,7 +23,6 @@ from tests.test_random_networks import Grower
 from tinyconv.compiler import options as compile_options
 from tinyconv.ir.loops import stores
 from tinyconv.passes.cpu import depth_first
-from tinyconv.passes.loop.tree import conditions
 from tinyconv.runtime.cpu.host import resolve_cpu
 
 
@@ -178,7 +177,7 @@ def test_a_padded_layer_in_a_fused_tile_keeps_no_test_in_its_inner_loop(name, rn
         program = tc.compile(graph, arch="x86-64-v4", threads=2)
     assert fused_layers(program)
     sums = [s for kernel in program.ir().kernels for s in stores(kernel.body) if s.combine]
-    assert not any(list(conditions(store)) for store in sums)
+    assert not any(store.conditions for store in sums)
 
 
 @pytest.mark.parametrize("shape", [(3, 19, 403), (1, 16, 60, 70)])

@@ -13,7 +13,6 @@ from tinyconv.ir.index import within
 from tinyconv.ir.loops import Allocate, For, If, Kernel, LoopId, stores, walk
 from tinyconv.ir.text.printing import format_kernel
 from tinyconv.passes.loop.schedule import Schedule
-from tinyconv.passes.loop.tree import conditions
 
 
 def argument(name, *shape):
@@ -252,7 +251,7 @@ def test_no_guard_survives_on_a_multiply_add(channels, groups, rng):
     graph = graph_of(lambda x: tc.conv(x, weight, padding=1, groups=groups), (1, channels, 19, 23))
     (kernel,) = tc.compile(graph, winograd=False).ir("loops").kernels
     updates = [store for store in stores(kernel.body) if store.combine]
-    assert updates and not any(map(conditions, updates))
+    assert updates and not any(store.conditions for store in updates)
     assert max(store.value.lanes for store in updates) > 1
     unrolled = [s for s in walk(kernel.body) if isinstance(s, For) and s.kind == "unrolled"]
     assert not any(isinstance(inner, If) for loop in unrolled for inner in walk(loop.body))

@@ -34,7 +34,7 @@ def _math_functions() -> str:
 def preamble(module: Module) -> list[str]:
     """Returns the pieces of text that the module's kernels rely on, in order."""
     all_stores = [store for kernel in module.kernels for store in stores(kernel.body)]
-    exprs = [expr for store in all_stores for expr in (store.target, *subexpressions(store.value))]
+    exprs = [expr for store in all_stores for expr in (store.target, *store.parts)]
     steering = (value for kernel in module.kernels for value in control_values(kernel.body))
     exprs += [expr for value in steering for expr in subexpressions(value)]
     dtypes = {expr.dtype for expr in exprs}

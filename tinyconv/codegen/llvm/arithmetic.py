@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tinyconv.codegen.llvm.function import FunctionBuilder
 from tinyconv.codegen.llvm.spelling import literal, splat, type_name, vector_of
@@ -20,6 +21,12 @@ LlvmOperand = str | float
 
 FLOAT16_SMALLEST_NORMAL = 2.0**-14
 FLOAT16_OVERFLOW = 65520.0  # halfway from the largest float16 to 2**16
+
+
+@lru_cache(maxsize=1 << 8)
+def _shuffle_mask(picks: tuple[int | None, ...]) -> str:
+    items = ", ".join(f"i32 {'poison' if pick is None else pick}" for pick in picks)
+    return f"<{len(picks)} x i32> <{items}>"
 
 
 class ArithmeticEmitter:
@@ -86,8 +93,8 @@ class ArithmeticEmitter:
     def intrinsic(self, name: str, *operands: LlvmOperand) -> str:
         """Emits a call of `llvm.NAME`, whose operands and result are all of this float type."""
         callee = f"{self.type} @llvm.{name}.{self._mangled(f'f{self.bits}')}"
-        self.declared.add(f"declare {callee}({', '.join(self.type for _ in operands)})")
-        typed = ", ".join(f"{self.type} {self.spell(operand)}" for operand in operands)
+        self.declared.add(f"declare {callee}({', '.join([self.type] * len(operands))})")
+        typed = ", ".join([f"{self.type} {self.spell(operand)}" for operand in operands])
         return self.function.value(f"call {callee}({typed})")
 
     def apply(self, name: expr.FunctionName, operands: Sequence[LlvmOperand]) -> str:
@@ -174,8 +181,7 @@ class ArithmeticEmitter:
 
         def shufflevector(left: str, right: str, lanes: int, mask: Sequence[int | None]) -> str:
             operands = f"<{lanes} x {scalar}> {left}, <{lanes} x {scalar}> {right}"
-            items = ", ".join(f"i32 {'poison' if pick is None else pick}" for pick in mask)
-            return emit(f"shufflevector {operands}, <{len(mask)} x i32> <{items}>")
+            return emit(f"shufflevector {operands}, {_shuffle_mask(tuple(mask))}")
 
         vectors = [as_vector(*source) for source in sources]
         widths = [lanes for _, lanes in sources]

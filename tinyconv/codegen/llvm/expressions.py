@@ -37,6 +37,13 @@ from tinyconv.ir.module import BAD_INDEX
 from tinyconv.ir.scalar_functions import SCALAR_FUNCTIONS
 
 
+def _constant_in(expr: Expr) -> float | None:
+    """Returns the number that every lane of an expression holds, if it is a constant."""
+    if type(expr) is Shuffle and len(expr.sources) == 1:
+        expr = expr.sources[0]
+    return expr.value if type(expr) is Const else None
+
+
 class ExpressionEmitter:
     """Emits expressions into the function of a `MemoryEmitter`. Each result is an LLVM value."""
 
@@ -59,11 +66,11 @@ class ExpressionEmitter:
                 return self.memory.load(expr)
             case Apply():
                 return self._call(expr)
-            case Const(value) | Shuffle((Const(value),)):
+            case Const() | Shuffle() if (value := _constant_in(expr)) is not None:
                 return literal(value, *expr.type)
-            case Shuffle(sources, picks):
-                vectors = [(self.emit(source), source.lanes) for source in sources]
-                return self.arithmetic(*expr.type).shuffle(vectors, picks)
+            case Shuffle():
+                vectors = [(self.emit(source), source.lanes) for source in expr.sources]
+                return self.arithmetic(*expr.type).shuffle(vectors, expr.picks)
             case Select(guard) if tests_lanes(guard, expr):
                 return self._select_lanes(expr)
             case Select():
@@ -88,26 +95,24 @@ class ExpressionEmitter:
 
     def _operand(self, expr: Expr) -> LlvmOperand:
         """Emits the expression, or returns a Python number if every lane is that constant."""
-        match expr:
-            case Const(value) | Shuffle((Const(value),)):
-                return value
-        return self.emit(expr)
+        value = _constant_in(expr)
+        return self.emit(expr) if value is None else value
 
     def _elementary(self, expr: Expr) -> Elementary:
         return Elementary(self.function, *expr.type, self._declarations)
 
     def _call(self, call: Apply) -> str:
         """Emits a call of a scalar function, together with its argument if that is shorter."""
-        match call:
+        match call.function, call.arguments:
             # Sigmoid, GELU and ELU lower to the first two patterns.
-            case Apply(
-                "add", (Apply("exp" | "erf" as name, (x,)), Const(1) | Shuffle((Const(1),)))
-            ) if call.dtype == "float32":
+            case "add", (Apply("exp" | "erf" as name, (x,)), one) if (
+                _constant_in(one) == 1 and call.dtype == "float32"
+            ):
                 return self._elementary(call).one_plus(name, self.emit(x))
-            case Apply("expm1", (Apply("min", (x, Const(0) | Shuffle((Const(0),)))),)):
+            case "expm1", (Apply("min", (x, zero)),) if _constant_in(zero) == 0:
                 return self._elementary(call).expm1_up_to_zero(self.emit(x))
-            case Apply("add", (addend, Apply("mul", (x, Shuffle((Const(),)) as factor)))) if (
-                call.dtype in FLOATS
+            case "add", (addend, Apply("mul", (x, Shuffle() as factor))) if (
+                _constant_in(factor) is not None and call.dtype in FLOATS
             ):
                 # LLVM would not fuse a product that has two uses, as in Winograd's transforms.
                 operands = map(self._operand, (x, factor, addend))

@@ -156,7 +156,7 @@ class FunctionBuilder(BlockBuilder):
                 if factor != 1:
                     value = self.value(f"mul nsw i64 {value}, {self.size(factor)}")
                 products.append(value)
-            elif is_dynamic(factor):
+            elif type(factor) is Size:
                 unrolled += factor * value
             else:
                 fixed += factor * value

@@ -4,11 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from math import copysign
 from typing import Any, Literal
 
 from tinyconv.ir.dtypes import FLOATS, ITEM_SIZE, Combiner, DotProduct, DType, Narrow
 from tinyconv.ir.frozen import cached_property, frozen, interned
-from tinyconv.ir.index import Condition, Guard, Index, IndexLike, Var, conjoin, flatten, index
+from tinyconv.ir.index import (
+    Condition,
+    Guard,
+    Index,
+    IndexLike,
+    Var,
+    conjoin,
+    flatten,
+    index,
+    union_of,
+)
 from tinyconv.ir.sizes import ceil_div, is_dynamic, room_for
 
 FunctionName = str
@@ -131,7 +142,7 @@ class Expr:
     @cached_property
     def variables(self) -> frozenset[Var]:
         """The loop variables and axes that the value depends on."""
-        return frozenset().union(*(child.variables for child in self.children))
+        return union_of([child.variables for child in self.children])
 
     def __add__(self, other: Expr | float) -> Expr:
         return apply("add", self, other)
@@ -164,6 +175,14 @@ class Const(Expr):
     value: float
     precision: DType
 
+    def __eq__(self, other: object) -> bool:
+        """Keeps -0.0 apart from 0.0, since equal expressions share their code."""
+        if type(other) is not Const:
+            return NotImplemented
+        if (self.value, self.precision) != (other.value, other.precision):
+            return False
+        return self.value != 0 or copysign(1, self.value) == copysign(1, other.value)
+
     @cached_property
     def type(self) -> tuple[DType, int]:
         return self.precision, 1
@@ -183,7 +202,7 @@ class Load(Expr):
 
     @cached_property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*[i.variables for i in self.indices])
+        return union_of([i.variables for i in self.indices])
 
     @cached_property
     def offset(self) -> Index:
@@ -199,7 +218,12 @@ class Load(Expr):
         """Returns this load with some variables replaced in its indices."""
         if self.variables.isdisjoint(values):
             return self
-        return Load(self.buffer, tuple([i.substitute(values) for i in self.indices]), self.width)
+        at = [i if i.variables.isdisjoint(values) else i.substitute(values) for i in self.indices]
+        return Load(self.buffer, tuple(at), self.width)
+
+    def widened_to(self, width: int) -> Load:
+        """Returns the load of `width` elements from the same place."""
+        return Load(self.buffer, self.indices, width)
 
 
 @frozen
@@ -359,8 +383,8 @@ class Dot(Expr):
 
 def apply(function: FunctionName, *arguments: Expr | float) -> Expr:
     """Builds a call. A number among the arguments takes the dtype of the last expression."""
-    dtype = next(x.dtype for x in reversed(arguments) if isinstance(x, Expr))
-    typed = (a if isinstance(a, Expr) else number(a, dtype) for a in arguments)
+    given = [x for x in arguments if isinstance(x, Expr)]
+    typed = [a if isinstance(a, Expr) else number(a, given[-1].dtype) for a in arguments]
     return Apply(function, tuple(typed))
 
 

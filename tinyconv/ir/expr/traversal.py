@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from tinyconv.ir.expr.nodes import (
     Apply,
+    Const,
     Convert,
     Dot,
     Expr,
@@ -21,11 +23,13 @@ from tinyconv.ir.index import Condition, Index, IndexLike, Var, conjoin
 
 def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """Rebuilds a node with `change` applied to each of its direct children."""
-    match expr:
-        case Apply(function, arguments):
-            return Apply(function, tuple(map(change, arguments)))
-        case Select(guard, then, otherwise):
-            return Select(guard, change(then), change(otherwise))
+    match expr:  # The common cases bind no names, since that would take longer than their work.
+        case Apply():
+            return Apply(expr.function, tuple(map(change, expr.arguments)))
+        case Const() | Load():
+            return expr
+        case Select():
+            return Select(expr.guard, change(expr.then), change(expr.otherwise))
         case Convert(Expr() as source, dtype):
             return Convert(change(source), dtype)
         case Shuffle(sources, picks):
@@ -60,26 +64,29 @@ def rewrite_indices(
 
     A select whose guard is then decided gives way to its chosen side.
     """
-
-    def visit(expr: Expr) -> Expr:
-        match expr:
-            case Load():
-                return expr.at(values)
-            case Convert(Index() as source, dtype):
-                return Convert(source.substitute(values), dtype)
-            case IndirectLoad(_, indices):
-                at = (visit(i) if isinstance(i, Expr) else i.substitute(values) for i in indices)
-                return replace(expr, indices=tuple(at))
-            case Select(conditions, then, otherwise):
-                guard = conjoin(map(retest, conditions))
-                if guard is None:  # It never holds.
-                    return visit(otherwise)
-                if not guard:
-                    return visit(then)
-                return Select(guard, visit(then), visit(otherwise))
-        return map_children(expr, visit)
-
-    return visit(expr)
+    match expr:
+        case Load():
+            return expr.at(values)
+        case Apply():
+            arguments = [rewrite_indices(x, values, retest) for x in expr.arguments]
+            return Apply(expr.function, tuple(arguments))
+        case Const():
+            return expr
+    visit = partial(rewrite_indices, values=values, retest=retest)
+    match expr:
+        case Select():
+            guard = conjoin(map(retest, expr.guard))
+            if guard is None:  # It never holds.
+                return visit(expr.otherwise)
+            if not guard:
+                return visit(expr.then)
+            return Select(guard, visit(expr.then), visit(expr.otherwise))
+        case Convert(Index() as source, dtype):
+            return Convert(source.substitute(values), dtype)
+        case IndirectLoad(_, indices):
+            at = (visit(i) if isinstance(i, Expr) else i.substitute(values) for i in indices)
+            return replace(expr, indices=tuple(at))
+    return map_children(expr, visit)
 
 
 def substitute(expr: Expr, values: Mapping[Var, IndexLike]) -> Expr:
@@ -89,13 +96,17 @@ def substitute(expr: Expr, values: Mapping[Var, IndexLike]) -> Expr:
     return rewrite_indices(expr, values, lambda condition: condition.substitute(values))
 
 
-def subexpressions(expr: Expr) -> Iterator[Expr]:
-    """Yields the expression and all its parts, outer ones first and then from left to right."""
-    pending = [expr]
+def subexpressions(expr: Expr) -> list[Expr]:
+    """Lists the expression and all its parts, outer ones first and then from left to right."""
+    found, pending = [], [expr]
     while pending:
         expr = pending.pop()
-        yield expr
-        pending.extend(reversed(expr.children))
+        found.append(expr)
+        if type(expr) is Apply:
+            pending += expr.arguments[::-1]
+        elif type(expr) is not Load:
+            pending += expr.children[::-1]
+    return found
 
 
 def loads(expr: Expr) -> list[Load]:
@@ -110,7 +121,9 @@ def gathers(expr: Expr) -> list[IndirectLoad]:
 
 def all_reads(expr: Expr) -> list[Load]:
     """Lists the expression's loads, and then the origin of each indirect one."""
-    return loads(expr) + [gather.origin for gather in gathers(expr)]
+    parts = subexpressions(expr)
+    origins = [part.origin for part in parts if isinstance(part, IndirectLoad)]
+    return [part for part in parts if isinstance(part, Load)] + origins
 
 
 def unconditional(expr: Expr) -> Iterator[Expr]:

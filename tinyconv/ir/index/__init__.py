@@ -18,6 +18,7 @@ from tinyconv.ir.index.algebra import (
     Var,
     index,
     linear,
+    union_of,
 )
 from tinyconv.ir.index.guards import Guard, conjoin, within
 from tinyconv.ir.index.lookups import clamp, evenly_spaced, lookup
@@ -41,5 +42,6 @@ __all__ = [
     "lookup",
     "row_major",
     "unflatten",
+    "union_of",
     "within",
 ]

@@ -37,16 +37,16 @@ class Arithmetic:
     """
 
     def __add__(self, other: IndexLike) -> Index:
-        return linear([(self, 1), (other, 1)])
+        return _linear(((self, 1), (other, 1)), 0)
 
     def __sub__(self, other: IndexLike) -> Index:
-        return linear([(self, 1), (other, -1)])
+        return _linear(((self, 1), (other, -1)), 0)
 
     def __rsub__(self, other: int) -> Index:
         return linear([(self, -1)], other)
 
     def __mul__(self, factor: int) -> Index:
-        return linear([(self, factor)])
+        return _linear(((self, factor),), 0)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -179,7 +179,7 @@ class Index(Arithmetic):
     @cached_property
     def variables(self) -> frozenset[Var]:
         """The variables at any depth, inside divisions and lookups too."""
-        return frozenset().union(*(atom.variables for atom, _ in self.terms))
+        return union_of([atom.variables for atom, _ in self.terms])
 
     @cached_property
     def is_dynamic(self) -> bool:
@@ -225,7 +225,7 @@ class Index(Arithmetic):
             else:
                 quotient, remainder = _divide(atom.dividend.substitute(values), atom.divisor)
                 parts.append((remainder if atom.remainder else quotient, factor))
-        return linear(parts, self.constant)
+        return _linear(tuple(parts), self.constant)
 
     def separate(self, variables: frozenset[Var]) -> tuple[Index, Index]:
         """Splits the index into the terms without `variables`, and the others with the constant.
@@ -251,6 +251,16 @@ class Index(Arithmetic):
         if self.constant:
             text += f" + {self.constant}".replace(" + -", " - ", 1)
         return text[3:]
+
+
+def union_of(sets: list[frozenset[Var]]) -> frozenset[Var]:
+    """Returns the union of some sets of variables. Equal ones are shared, since they are large."""
+    return _shared(frozenset().union(*sets))
+
+
+@lru_cache(maxsize=1 << 10)
+def _shared(variables: frozenset[Var]) -> frozenset[Var]:
+    return variables
 
 
 def _is_dynamic(atom: Atom) -> bool:

@@ -6,6 +6,7 @@ seen. This turns a mistake there into a `GraphError` that names the field.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import fields
 from functools import cache
 from inspect import formatannotation
@@ -27,9 +28,9 @@ NUMBERS: dict[object, Any] = {int: Integral | Size, float: Real, bool: Integral 
 
 def check_fields(record: T) -> T:
     """Returns `record`, or raises GraphError if one of its fields has the wrong type."""
-    for name, (hint, hint_text) in _annotations(cast(type, type(record))).items():
+    for name, (test, hint_text) in _annotations(cast(type, type(record))).items():
         value = getattr(record, name)
-        if not has_type(value, hint):
+        if not test(value):
             raise GraphError(
                 f"{type(record).__name__}: {name} is {value!r}; it must be {hint_text}"
             )
@@ -37,34 +38,38 @@ def check_fields(record: T) -> T:
 
 
 @cache
-def _annotations(kind: type) -> dict[str, tuple[Any, str]]:
-    """Maps each field to its type and to the text of that type. A user's class is not checked."""
+def _annotations(kind: type) -> dict[str, tuple[Callable[[Any], bool], str]]:
+    """Maps each field to a test for its type and the text of that. A user's class has none."""
     if not kind.__module__.startswith("tinyconv."):
         return {}
     hints = get_type_hints(kind)
-    return {f.name: (hints[f.name], formatannotation(hints[f.name])) for f in fields(kind)}
-
-
-@cache
-def _taken_apart(hint: Any) -> tuple[Any, tuple[Any, ...]]:
-    return get_origin(hint), get_args(hint)
+    own = {field.name: hints[field.name] for field in fields(kind)}
+    return {name: (_test_for(hint), formatannotation(hint)) for name, hint in own.items()}
 
 
 def has_type(value: Any, hint: Any) -> bool:
     """Does what `isinstance` does, for unions, literals and tuples too."""
-    if type(value) is hint:
-        return True
-    origin, arguments = _taken_apart(hint)
+    return type(value) is hint or _test_for(hint)(value)
+
+
+@cache
+def _test_for(hint: Any) -> Callable[[Any], bool]:
+    origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
-        return any(has_type(value, argument) for argument in arguments)
+        options = list(map(_test_for, arguments))
+        return lambda value: any(test(value) for test in options)
     if origin is Literal:
-        return isinstance(value, str | int) and value in arguments
-    if origin is tuple and isinstance(value, tuple):
-        if arguments[-1] is ...:
-            arguments = arguments[:1] * len(value)
-        return len(arguments) == len(value) and all(map(has_type, value, arguments))
+        return lambda value: isinstance(value, str | int) and value in arguments
+    if origin is tuple and arguments[-1] is ...:
+        each = _test_for(arguments[0])
+        return lambda value: isinstance(value, tuple) and all(map(each, value))
+    if origin is tuple:
+        return lambda value: (
+            isinstance(value, tuple)
+            and len(value) == len(arguments)
+            and all(map(has_type, value, arguments))
+        )
     if hint is Any:
-        return True
-    if hint == Array:
-        return isinstance(value, np.ndarray | np.generic)
-    return isinstance(value, NUMBERS.get(hint, origin or hint))
+        return lambda value: True
+    kinds = np.ndarray | np.generic if hint == Array else NUMBERS.get(hint, origin or hint)
+    return lambda value: type(value) is hint or isinstance(value, kinds)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tinyconv.errors import GraphError
 from tinyconv.ir.dtypes import DotProduct
 from tinyconv.ir.evaluate import Array, Grid
 from tinyconv.ir.expr import Buffer, gathers
@@ -51,7 +52,8 @@ class Compute(Op):
 
     def infer(self, *types: TensorType) -> TensorType:
         buffers = tuple(map(TensorType.logical, types, self.operand_names(len(types))))
-        require(buffers == self.operands, f"the formula reads {self.operands}, not {buffers}")
+        if buffers != self.operands:
+            raise GraphError(f"the formula reads {self.operands}, not {buffers}")
         return TensorType.plain(self.definition.shape, self.definition.value.dtype)
 
     def formula(self, axes: Axes, *operands: Buffer) -> Formula:

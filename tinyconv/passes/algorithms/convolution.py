@@ -11,6 +11,7 @@ Its bias or divisor becomes a second node, so that a reduction is a bare sum or 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from tinyconv.ir import ops
 from tinyconv.ir.contraction import Contraction, can_be_packed
@@ -96,14 +97,14 @@ def _spell_out(rewriter: Rewriter, node: Node, formula: Formula) -> Node:
     return rewriter.compute("finish", Formula(formula.axes, finish))
 
 
-def _lower(rewriter: Rewriter, node: Node) -> Node | None:
+def _lower(rewriter: Rewriter, node: Node, is_safe: bool) -> Node | None:
     match op := node.op:
         case ops.Conv(algorithm="winograd"):
-            return winograd(Phases(rewriter, node, op), op.tile, op.staged_weights)
+            return winograd(Phases(rewriter, node, op), op.tile, op.staged_weights, is_safe)
         case ops.Conv(algorithm="direct"):
             return direct(Geometry(rewriter, node, op), op.staged_weights)
         case ops.WeightGradient(algorithm="winograd"):
-            return weight_gradients.winograd(Phases(rewriter, node, op.conv), op)
+            return weight_gradients.winograd(Phases(rewriter, node, op.conv), op, is_safe)
         case ops.WeightGradient():
             return weight_gradients.direct(Geometry(rewriter, node, op.conv), op)
         case ops.Conv():
@@ -122,6 +123,9 @@ def _lower(rewriter: Rewriter, node: Node) -> Node | None:
     return _spell_out(rewriter, node, formula) if formula.combine else None
 
 
-def lower_conv(network: Network) -> Network:
-    """Lowers convolutions by their chosen algorithms, and spells out all other reductions."""
-    return rewrite(network, _lower)
+def lower_conv(network: Network, is_safe: bool = True) -> Network:
+    """Lowers convolutions by their chosen algorithms, and spells out all other reductions.
+
+    Without `is_safe`, Winograd's algorithm gets no safeguards. That is only for pricing it.
+    """
+    return rewrite(network, partial(_lower, is_safe=is_safe))

@@ -211,6 +211,6 @@ def safeguard_taps(
     share = len(taps) * math.prod(extents([axis.offset for axis in tiled])) / len(points)
     terms = []
     for step in points:
-        gain = math.prod(axis.maps.gradient_gain(step[axis.point]) for axis in tiled)
+        gain = math.prod(axis.maps.gradient_gains[step[axis.point]] for axis in tiled)
         terms.append(substitute(total * total, step) * (share / gain))
     return _choose(conv, _is_faint(tap_energy, reduce(add, terms)), exact, tap, at)

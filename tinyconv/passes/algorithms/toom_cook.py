@@ -58,10 +58,11 @@ class Matrices:
         )
         return math.sqrt(worst / len(self.weight[0]))
 
-    def gradient_gain(self, point: int) -> float:
-        """Gives the mean square of a weight gradient's product at a point, on unit noise."""
-        data = sum(a * a for a in self.input[point])
-        return float(data * sum(row[point] ** 2 for row in self.output))
+    @cached_property
+    def gradient_gains(self) -> list[float]:
+        """Gives the mean square of a weight gradient's product at each point, on unit noise."""
+        points = zip(self.input, zip(*self.output, strict=True), strict=True)
+        return [float(sum(a * a for a in data) * sum(b * b for b in out)) for data, out in points]
 
 
 def _polynomial(roots: list[Fraction]) -> list[Fraction]:

@@ -133,7 +133,7 @@ def _tiled_axes(conv: Geometry, axes: Sequence[TiledAxis]) -> Axes:
     return (*conv.leading, *spatial, conv.o)
 
 
-def winograd(conv: Phases, op: ops.WeightGradient) -> Node:
+def winograd(conv: Phases, op: ops.WeightGradient, is_safe: bool) -> Node:
     """Lowers a weight gradient by Winograd's algorithm. `conv.weight` is the cotangent."""
     rewriter = conv.rewriter
     units = [m * w.dilation if m > 1 else 1 for w, m in zip(conv.windows, op.tile, strict=True)]
@@ -167,6 +167,8 @@ def winograd(conv: Phases, op: ops.WeightGradient) -> Node:
         AxisMap(a.point, a.window.tap, _transposed(a.maps.weight), a.maps.mirrored) for a in tiled
     ]
     taps, at = apply_maps(conv, "taps", sums, (*parts, *groups), maps)
+    if not is_safe:
+        return _place(conv, taps, at, parts, conv.in_filter)
 
     # The safeguard needs the definition, split into the same parts.
     x = rewriter.read(padded, "x")[*conv.leading, *(axis.under_tap for axis in axes), conv.c]

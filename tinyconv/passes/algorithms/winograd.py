@@ -43,19 +43,24 @@ from tinyconv.passes.algorithms.toom_cook import (
 T = TypeVar("T")
 
 
-def _weighted_sum(terms: Sequence[tuple[Fraction, Expr]]) -> Expr:
+def _weighted_sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
     """Sums factor * value over some terms, with no multiplication for a factor of 1 or -1."""
     # Starting from a term with a factor of 1 saves one multiplication.
     (first_factor, first), *rest = sorted(terms, key=lambda term: term[0] != 1)
-    total = first if first_factor == 1 else first * float(first_factor)
+    total = first if first_factor == 1 else first * first_factor
     for factor, value in rest:
         if factor == 1:
             total += value
         elif factor == -1:
             total -= value
         else:
-            total += value * float(factor)
+            total += value * factor
     return total
+
+
+def _ratio(first: Fraction, second: Fraction) -> float:
+    """Returns `float(first / second)`, without the slow step of reducing the quotient."""
+    return first.numerator * second.denominator / (first.denominator * second.numerator)
 
 
 def _linear_map(
@@ -72,8 +77,8 @@ def _linear_map(
         for group in groups:
             if used := [column for column in group if coefficients[column]]:
                 scale = coefficients[used[-1]]
-                terms = [(coefficients[column] / scale, values[column]) for column in used]
-                parts.append((scale, _weighted_sum(terms)))
+                terms = [(_ratio(coefficients[column], scale), values[column]) for column in used]
+                parts.append((float(scale), _weighted_sum(terms)))
         results.append(_weighted_sum(parts))
     # The loop over `row` is unrolled later, which resolves these selects.
     chosen = results.pop()
@@ -249,7 +254,7 @@ def _weight_spectrum(conv: Geometry, tiled: Sequence[TiledAxis], kept: Axes, sta
     return conv.rewriter.read(data, "weight")[at].at(backwards)
 
 
-def winograd(conv: Phases, tile: Sequence[int], staged_weights: bool) -> Node:
+def winograd(conv: Phases, tile: Sequence[int], staged_weights: bool, is_safe: bool) -> Node:
     """Lowers a convolution, with `tile` outputs in a tile on each axis."""
     is_whole = conv.dtype == "int32"
     axes = [TiledAxis(w, outputs, is_whole) for w, outputs in zip(conv.windows, tile, strict=True)]
@@ -270,6 +275,6 @@ def winograd(conv: Phases, tile: Sequence[int], staged_weights: bool) -> Node:
     maps = [AxisMap(a.point, a.offset, a.maps.output, a.maps.mirrored) for a in tiled]
     divisor = math.prod(axis.maps.divisor for axis in tiled) if is_whole else None
     data, at = apply_maps(conv, "tiles", sums, conv.leading, maps, divisor)
-    if conv.dtype in FLOATS:
+    if is_safe and conv.dtype in FLOATS:
         data = safeguard_tiles(conv, axes, padded, data, at)
     return conv.place(data, at, [axis.in_result for axis in axes])

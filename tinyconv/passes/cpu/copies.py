@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tinyconv.ir.dtypes import ITEM_SIZE
-from tinyconv.ir.expr import Load, subexpressions
+from tinyconv.ir.expr import Load
 from tinyconv.ir.loops import For, LoopId, Store
 from tinyconv.ir.sizes import as_plain_int, ceil_div, is_dynamic, size_hint, upper_bound
 from tinyconv.passes.loop.contiguity import merge_contiguous, split_at_divisions
@@ -35,7 +35,7 @@ def _with_stride(loops: Sequence[For], access: Load, stride: int) -> For | None:
 
 def _filling_lanes(store: Store, lanes: int) -> int:
     """Scales `lanes`, which counts 32-bit values, so that narrower values fill a register too."""
-    widest = max(ITEM_SIZE[part.dtype] for part in subexpressions(store.value))
+    widest = max(ITEM_SIZE[part.dtype] for part in store.parts)
     return lanes * max(4 // widest, 1)
 
 

@@ -41,7 +41,6 @@ from tinyconv.ir.expr import (
     loads,
     replaced,
     select,
-    subexpressions,
     substitute,
 )
 from tinyconv.ir.formula import extents
@@ -56,9 +55,10 @@ from tinyconv.ir.loops import (
     drop_dead_code,
     map_bodies,
     specialize,
+    stores,
 )
 from tinyconv.ir.sizes import as_plain_int, constant_of, is_dynamic, size_hint
-from tinyconv.passes.loop.tree import conditions, map_stores, nest, perfect_nest
+from tinyconv.passes.loop.tree import map_stores, nest, perfect_nest
 from tinyconv.passes.loop.vectorize import can_mask
 
 MOST_NESTED_TESTS = 32  # With more columns, `_by_column` puts its tests one after another.
@@ -109,7 +109,7 @@ def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Bod
     """
 
     def fill(store: Store) -> Store:
-        if not (store.combine and store.target.buffer.scope == "register"):
+        if not (store.guard and store.combine and store.target.buffer.scope == "register"):
             return store
         value = store.value
         guard = []
@@ -139,7 +139,7 @@ def fill_tiles(body: Body, static: frozenset[Var], lanes: frozenset[Var]) -> Bod
 
 def _undecided(store: Store, static: frozenset[Var]) -> list[Condition]:
     """Returns the conditions that cutting the loops over `static` would not settle."""
-    return [c for c in conditions(store) if c.slack.is_dynamic or not c.slack.variables <= static]
+    return [c for c in store.conditions if c.slack.is_dynamic or not c.slack.variables <= static]
 
 
 def _tests_block_vectors(chain: Sequence[For], store: Store) -> bool:
@@ -169,7 +169,7 @@ def _usually_false(store: Store) -> set[Condition]:
     A select, as in a concatenation, is taken to choose most often the side that reads the larger
     buffer. The fast version is built for that side, so a wrong guess costs only time.
     """
-    selects = (part for part in subexpressions(store.value) if isinstance(part, Select))
+    selects = (part for part in store.parts if isinstance(part, Select))
     rare = (s for s in selects if _largest_read(s.then) < _largest_read(s.otherwise))
     return {s.guard[0] for s in rare if len(s.guard) == 1}
 
@@ -260,6 +260,9 @@ class _Versioner:
         """Returns `body` with each static nest either versioned or passed to `_by_column`."""
         result: list[Statement] = []
         for statement in body:
+            if not any(store.conditions for store in stores((statement,))):
+                result.append(statement)
+                continue
             chain, inner = perfect_nest((statement,))
             kinds = [loop.kind for loop in chain]
             is_static = kinds[-1:] == ["vector"] and set(kinds) <= {"unrolled", "vector"}

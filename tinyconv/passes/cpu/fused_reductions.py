@@ -67,7 +67,7 @@ from tinyconv.passes.loop.row_sweeps import (
 )
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.strides import main_load, slowest_first, step
-from tinyconv.passes.loop.tree import conditions, edit, loops_around, nest, perfect_nest, redirect
+from tinyconv.passes.loop.tree import edit, loops_around, nest, perfect_nest, redirect
 
 ACCUMULATORS = 4  # So many vectors of partial sums hide the latency of an addition.
 MOST_ROWS = 16  # in a block whose vectors run along the rows
@@ -159,7 +159,7 @@ def _merge_axes(axes: Sequence[Var], body: Body, x: Load) -> _MergedAxes:
     the steps of the inner one. The result has at least one axis.
     """
     indices = [access.offset for access in accesses(body)]
-    indices += [condition.slack for store in stores(body) for condition in conditions(store)]
+    indices += [condition.slack for store in stores(body) for condition in store.conditions]
 
     def can_merge(outer: Var, inner: Var) -> bool:
         strides = ((index.stride(outer), index.stride(inner)) for index in indices)

@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import takewhile
 
-from tinyconv.ir.expr import Apply, subexpressions
+from tinyconv.ir.expr import Apply
 from tinyconv.ir.index import index
 from tinyconv.ir.loops import Body, For, Kernel, LoopId, Statement, Store, map_bodies
 from tinyconv.ir.scalar_functions import MATH_FUNCTIONS
@@ -31,8 +31,8 @@ def _work(body: Body) -> int:
     """Estimates the time that some statements take, in loads and stores."""
 
     def of_functions(statement: Statement) -> int:
-        parts = set(subexpressions(statement.value)) if isinstance(statement, Store) else set()
-        return sum(isinstance(x, Apply) and x.function in MATH_FUNCTIONS for x in parts)
+        parts = statement.parts if isinstance(statement, Store) else []
+        return len({x for x in parts if isinstance(x, Apply) and x.function in MATH_FUNCTIONS})
 
     return count_accesses(body) + FUNCTION_ACCESSES * estimate_work(body, of_functions)
 

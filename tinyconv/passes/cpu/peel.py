@@ -40,7 +40,7 @@ from tinyconv.ir.loops import (
 from tinyconv.ir.sizes import as_plain_int
 from tinyconv.passes.cpu.dynamic_tails import fill_tiles, separate_edges
 from tinyconv.passes.cpu.unswitching import unswitch
-from tinyconv.passes.loop.tree import conditions, drop_single_steps
+from tinyconv.passes.loop.tree import drop_single_steps
 from tinyconv.passes.loop.vectorize import is_transposing
 
 
@@ -62,7 +62,7 @@ def _loops_of_kind(body: Body, kind: LoopKind) -> list[For]:
 
 
 def _conditions_on(store: Store, var: Var) -> list[Condition]:
-    return [condition for condition in conditions(store) if var in condition.slack.variables]
+    return [condition for condition in store.conditions if var in condition.slack.variables]
 
 
 def _round_up_vectors(body: Body) -> Body:
@@ -75,6 +75,8 @@ def _round_up_vectors(body: Body) -> Body:
 
     def visit(statement: Statement) -> Statement:
         match statement:
+            case For() if not any(store.combine for store in statement.stores):
+                return statement
             case For(lane, (Store() as store,), "vector") if (
                 _can_fill_vector(store, lane) and store.target.buffer not in summed_across_lanes
             ):
@@ -149,7 +151,7 @@ def _cut_loop(loop: For, static: frozenset[Var]) -> Iterator[Statement]:
         if len(steps) == 1:
             yield from body
         else:
-            yield replace(loop, var=var, body=body)
+            yield loop.around(body) if var == loop.var else replace(loop, var=var, body=body)
 
 
 def _cut_transposing_copy(loop: For, static: frozenset[Var]) -> list[For]:
@@ -181,6 +183,9 @@ def _uniform_runs(loop: For, static: frozenset[Var]) -> Iterator[range]:
     """
     tests = {c for store in stores(loop.body) for c in _conditions_on(store, loop.var)}
     tests = {c for c in tests if c.slack.variables <= static and not c.slack.is_dynamic}
+    if loop.extent and not tests:
+        yield range(loop.extent)
+        return
 
     def run_key(step: int) -> object:
         outcomes = [condition.substitute({loop.var: step}).decided for condition in tests]

@@ -35,7 +35,6 @@ from tinyconv.ir.loops import (
     stores,
 )
 from tinyconv.ir.sizes import ceil_div, constant_of, is_dynamic, lower_bound, upper_bound
-from tinyconv.passes.loop.tree import conditions
 
 MOST_GROWTH = 24.0  # how many times larger a nest may become
 MOST_CASES = 128  # for one condition
@@ -71,6 +70,7 @@ class _Unswitcher:
 
     def __init__(self, static: frozenset[Var]) -> None:
         self.static = static
+        self._splits: dict[Condition, _SplitCondition | None] = {}
 
     def visit(
         self, body: Body, outer: frozenset[Var], refused: frozenset[Index], allowed_growth: float
@@ -79,6 +79,8 @@ class _Unswitcher:
 
         `outer` are the counters of the loops around it. `refused` are bases with too many cases.
         """
+        if not any(store.conditions for store in stores(body)):
+            return body
         for base in self._common_bases(body):
             if base in refused or not base.variables <= outer:
                 continue
@@ -108,6 +110,11 @@ class _Unswitcher:
         return tuple(result)
 
     def _split(self, condition: Condition) -> _SplitCondition | None:
+        if condition not in self._splits:
+            self._splits[condition] = self._find_base(condition)
+        return self._splits[condition]
+
+    def _find_base(self, condition: Condition) -> _SplitCondition | None:
         """Separates a condition's base from the rest, or returns None if it has none to branch on.
 
         The base is normalised, so that `6*t + i < 56` and `12*t + j >= 1` share one.
@@ -132,9 +139,9 @@ class _Unswitcher:
         """
         match [statement for statement in body if not isinstance(statement, Prefetch)]:
             case (Store() as store,):
-                return [split.base for split in map(self._split, conditions(store)) if split]
-            case (For(_, inner, kind),) if kind != "parallel":
-                return self._common_bases(inner)
+                return [split.base for split in map(self._split, store.conditions) if split]
+            case (For() as loop,) if loop.kind != "parallel":
+                return self._common_bases(loop.body)
             case (Allocate(buffer), first, *others) if buffer.scope == "register":
                 of_others = [self._common_bases((other,)) for other in others]
                 of_first = self._common_bases((first,))
@@ -145,7 +152,7 @@ class _Unswitcher:
         """Returns `body` for each span of `base`, or None if there are too many spans."""
         low, high = lower_bound(base.bounds[0]), upper_bound(base.bounds[1])
         starts = {low, high + 1}
-        for condition in {c for store in stores(body) for c in conditions(store)}:
+        for condition in {c for store in stores(body) for c in store.conditions}:
             split = self._split(condition)
             if split and split.base == base:
                 first, last = split.transition()

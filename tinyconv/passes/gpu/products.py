@@ -27,7 +27,7 @@ from tinyconv.ir.tiling import BlockTiling
 from tinyconv.passes.gpu.wide_accesses import is_one_access
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.strides import step
-from tinyconv.passes.loop.tree import conditions, find_allocation, ids, innermost_nest
+from tinyconv.passes.loop.tree import find_allocation, ids, innermost_nest
 
 MOST_CACHED_OPERANDS = 3  # of an epilogue
 
@@ -74,7 +74,7 @@ def _widest_piece(store: Store, column: Var, most: int) -> int:
         lane = Var("lane", width)
         at = {column: width * Var("piece", column.extent // width) + lane}
         moving = (load.at(at) for load in store.reads if column in load.variables)
-        tested = (condition.substitute(at).slack.variables for condition in conditions(store))
+        tested = (condition.substitute(at).slack.variables for condition in store.conditions)
         is_contiguous = all(is_one_access(load, lane) for load in moving)
         return is_contiguous and not any(lane in variables for variables in tested)
 

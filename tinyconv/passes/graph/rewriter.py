@@ -53,7 +53,9 @@ class Rewriter:
         node = make_node(name, op, operands, self.current.layer)
         is_sum = isinstance(op, ops.Conv) or is_reduction(node)
         algorithm = self.current.algorithm if is_sum else ""
-        return self.put(replace(node, folded=self.current.folded, algorithm=algorithm))
+        if self.current.folded or algorithm:
+            node = replace(node, folded=self.current.folded, algorithm=algorithm)
+        return self.put(node)
 
     def constant(self, data: Data, part: str) -> Node:
         return self.add(constant_of(data), part=part)

@@ -20,7 +20,7 @@ from dataclasses import replace
 
 from tinyconv.errors import CompilerError, LimitError, ScheduleError
 from tinyconv.ir.binding import symbols_in
-from tinyconv.ir.expr import Apply, Buffer, Load, Scope, replaced, subexpressions
+from tinyconv.ir.expr import Apply, Buffer, Load, Scope, replaced
 from tinyconv.ir.formula import extents
 from tinyconv.ir.index import Index
 from tinyconv.ir.loops import Allocate, Body, For, If, Kernel, Let, Plan, Store, When, specialize
@@ -207,7 +207,7 @@ def widen_long_sums(kernel: Kernel, plan: Plan, spilled: Container[str] = ()) ->
         outside = len(loops_around(kernel.body, allocation) or [])
         inside = (loops_around(kernel.body, store) or [])[outside:]
         terms = math.prod(upper_bound(loop.extent) for loop in inside if loop.reduction)
-        applied = {part.function for part in subexpressions(store.value) if isinstance(part, Apply)}
+        applied = {part.function for part in store.parts if isinstance(part, Apply)}
         is_product = "mul" in applied and len(set(store.reads)) > 1
         if terms > (MOST_FLOAT32_PRODUCTS if is_product else MOST_FLOAT32_TERMS):
             too_long.append(store.target.buffer.name)

@@ -13,7 +13,7 @@ from tinyconv.ir.index import Division, Index
 from tinyconv.ir.loops import For, Kernel
 from tinyconv.ir.sizes import as_plain_int, is_dynamic
 from tinyconv.passes.loop.schedule import Schedule
-from tinyconv.passes.loop.tree import conditions, ids, innermost_nest
+from tinyconv.passes.loop.tree import ids, innermost_nest
 
 
 def divisions(position: Index) -> list[Division]:
@@ -64,7 +64,7 @@ def merge_contiguous(schedule: Schedule, stage: str) -> Schedule:
     loops, store = innermost_nest(schedule.kernel, stage)
     if store is None:
         return schedule
-    tested = frozenset().union(*(condition.slack.variables for condition in conditions(store)))
+    tested = frozenset().union(*(condition.slack.variables for condition in store.conditions))
 
     def continues(outer: For, inner: For) -> bool:
         for access in (store.target, *store.reads):

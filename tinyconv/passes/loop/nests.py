@@ -10,16 +10,26 @@ Guards sit on stores, so a nest stays perfect until `peel` turns them into branc
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tinyconv.errors import ScheduleError
 from tinyconv.ir.expr import substitute
 from tinyconv.ir.formula import Axes
 from tinyconv.ir.index import conjoin, unflatten
-from tinyconv.ir.loops import GRID_KINDS, Body, For, Kernel, LoopId, LoopKind, Store, specialize
+from tinyconv.ir.loops import (
+    GRID_KINDS,
+    Body,
+    For,
+    Kernel,
+    LoopId,
+    LoopKind,
+    Store,
+    map_bodies,
+    specialize,
+)
 from tinyconv.ir.sizes import ceil_div, is_dynamic, sample_values, upper_bound
-from tinyconv.passes.loop.tree import edit, find_loop, map_loops, map_stores, nest, perfect_nest
+from tinyconv.passes.loop.tree import edit, find_loop, map_stores, nest, perfect_nest
 
 
 def textbook_nest(stage: str, axes: Axes, over: Axes, store: Store) -> Body:
@@ -105,15 +115,20 @@ def check_kind(loop: For, kind: LoopKind) -> None:
         raise ScheduleError(f"{name} has the dynamic extent {loop.extent}; split it first")
 
 
-def mark(kernel: Kernel, loops: Container[LoopId], kind: LoopKind) -> Kernel:
+def mark(kernel: Kernel, loops: Collection[LoopId], kind: LoopKind) -> Kernel:
     """Says how some loops run: in parallel, unrolled, as a vector, or across a GPU's grid."""
+    return kernel.with_body(_marked(kernel.body, loops, kind))
 
-    def marked(loop: For) -> For:
-        if loop.id not in loops:
-            return loop
-        check_kind(loop, kind)
-        if kind == "vector" and not (len(loop.body) == 1 and isinstance(loop.body[0], Store)):
-            raise ScheduleError(f"{loop.id} must hold just one store to become a vector")
-        return For(loop.var, loop.body, kind, loop.reduction, loop.id)
 
-    return kernel.with_body(map_loops(kernel.body, marked))
+def _marked(body: Body, loops: Collection[LoopId], kind: LoopKind) -> Body:
+    result = []
+    for loop in body:
+        if type(loop) is For and loop.id in loops:
+            check_kind(loop, kind)
+            if kind == "vector" and not (len(loop.body) == 1 and isinstance(loop.body[0], Store)):
+                raise ScheduleError(f"{loop.id} must hold just one store to become a vector")
+            loop = For(loop.var, loop.body, kind, loop.reduction, loop.id)
+        if not (type(loop) is For and loop.loops.keys().isdisjoint(loops)):
+            loop = map_bodies(loop, lambda inner: _marked(inner, loops, kind))
+        result.append(loop)
+    return tuple(result)

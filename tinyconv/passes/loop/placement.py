@@ -126,7 +126,7 @@ def _guard_inside(body: Body, var: Var, guard: Guard) -> Body:
     def visit(statement: Statement) -> Statement:
         if var.extent == 1 or (isinstance(statement, For) and statement.var == var):
             return map_stores((statement,), lambda s: replace(s, guard=s.guard + guard))[0]
-        return map_bodies(statement, lambda inner: tuple(map(visit, inner)))
+        return map_bodies(statement, lambda inner: _guard_inside(inner, var, guard))
 
     return tuple(map(visit, body))
 
@@ -182,8 +182,8 @@ def _restricted(
         step = Var(var.name, count)
         box[dim] = Range(first * unit, count * unit)
         body = specialize(_with_counter(body, var, step), {var: first + step})
-        if not is_clamped:
-            body = _guard_inside(body, step, within([first + step], [var.extent]))
+        if not is_clamped and (guard := within([first + step], [var.extent])):
+            body = _guard_inside(body, step, guard)
     return body, box, lets
 
 

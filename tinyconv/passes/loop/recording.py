@@ -15,6 +15,8 @@ SIGNATURES: dict[str, inspect.Signature] = {}  # of the steps, which register th
 
 def _plain(argument: Any) -> Any:
     """Gives an argument the form in which it is stored, compared and printed."""
+    if type(argument) in (int, str):
+        return argument
     if isinstance(argument, LoopId):
         return str(argument)
     if isinstance(argument, tuple | list):

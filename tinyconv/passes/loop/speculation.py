@@ -17,7 +17,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tinyconv.errors import ScheduleError
-from tinyconv.ir.expr import Apply, Buffer, Expr, Load, replaced, subexpressions
+from tinyconv.ir.expr import Apply, Buffer, Expr, Load, replaced
 from tinyconv.ir.index import Condition, Guard, Var
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, LoopId, Store, When, specialize, stores
 from tinyconv.passes.loop.tree import copy_loops, edit, loops_around, nest
@@ -36,7 +36,7 @@ def rare_choices(body: Body, stages: Container[str]) -> Iterator[RareChoice]:
     for store in stores(body):
         if not any(load.buffer.name in stages for load in store.reads):
             continue
-        for part in subexpressions(store.value):
+        for part in store.parts:
             match part:
                 case Apply("where", (_, Load(buffer), _)) if buffer.name in stages:
                     yield RareChoice(store, part, buffer.name)

@@ -78,7 +78,9 @@ class KernelState:
     pipelined: frozenset[str] = frozenset()  # stages whose steps now depend on each other
 
     def with_kernel(self, kernel: Kernel) -> KernelState:
-        return replace(self, kernel=kernel)
+        return KernelState(
+            kernel, self.selected, self.splits, self.unplaced, self.staged_at, self.pipelined
+        )
 
     def name_of(self, loop: LoopId) -> str:
         return loop.name if loop.stage == self.selected else str(loop)

@@ -20,7 +20,7 @@ def redeclare(kernel: Kernel, new: Buffer) -> Kernel:
     """Puts `new` in the place of the scratch buffer of the same name."""
     allocation = find_allocation(kernel, new.name)
     kernel = edit(kernel, (allocation, (replace(allocation, buffer=new),)))
-    return kernel.with_body(redirect(kernel.body, new, lambda load: replace(load, buffer=new)))
+    return kernel.with_body(redirect(kernel.body, new, lambda x: Load(new, x.indices, x.width)))
 
 
 def pad_stride(kernel: Kernel, buffer: str, axis: int) -> Kernel:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 
 from tinyconv.errors import ScheduleError
-from tinyconv.ir.expr import Buffer, Load, Select, gathers, map_loads, subexpressions
-from tinyconv.ir.index import Condition, Var
+from tinyconv.ir.expr import Buffer, Load, gathers, map_loads
+from tinyconv.ir.index import Var
 from tinyconv.ir.loops import (
     GRID_KINDS,
     Allocate,
@@ -55,7 +56,8 @@ def sums_indirectly(kernel: Kernel, plan: Plan) -> bool:
 
 
 def reads_of(body: Body, buffer: str) -> list[Load]:
-    return [load for store in stores(body) for load in store.reads if load.buffer.name == buffer]
+    users = [store for store in stores(body) if buffer in store.buffers]
+    return [load for store in users for load in store.reads if load.buffer.name == buffer]
 
 
 def loops_around(body: Body, wanted: Statement) -> list[For] | None:
@@ -63,11 +65,18 @@ def loops_around(body: Body, wanted: Statement) -> list[For] | None:
     for statement in body:
         if statement is wanted:
             return []
-        if isinstance(statement, For | When):
+        if type(statement) is For and not _has_any(statement, {id(wanted)}):
+            continue
+        if type(statement) is For or type(statement) is When:
             inner = loops_around(statement.body, wanted)
             if inner is not None:
                 return [statement, *inner] if isinstance(statement, For) else inner
     return None
+
+
+def _has_any(loop: For, wanted: Set[int]) -> bool:
+    """Tells whether a statement with one of these `id`s lies inside a loop."""
+    return not wanted.isdisjoint(map(id, loop.statements))
 
 
 def usual_stores(body: Body) -> list[Store]:
@@ -108,7 +117,7 @@ def innermost_nest(kernel: Kernel, stage: str) -> tuple[list[For], Store | None]
 
 
 def loop_variables(body: Body) -> frozenset[Var]:
-    return frozenset(statement.var for statement in walk(body) if isinstance(statement, For))
+    return frozenset([statement.var for statement in walk(body) if type(statement) is For])
 
 
 def ids(loops: Sequence[For]) -> list[LoopId]:
@@ -141,20 +150,19 @@ def prepend(loop: For, statements: Body) -> For:
 
 def edit(kernel: Kernel, *changes: tuple[Statement, Body]) -> Kernel:
     """Replaces each statement with a body. A statement is found by identity, in just one place."""
-    replacements = {id(old): new for old, new in changes}
+    return kernel.with_body(_edited({id(old): new for old, new in changes}, kernel.body))
 
-    def visit(body: Body) -> Body:
-        result: list[Statement] = []
-        for statement in body:
-            if id(statement) in replacements:
-                result += replacements.pop(id(statement))
-            elif replacements and not isinstance(statement, Store | Allocate):
-                result.append(map_bodies(statement, visit))
-            else:
-                result.append(statement)
-        return tuple(result)
 
-    return kernel.with_body(visit(kernel.body))
+def _edited(replacements: dict[int, Body], body: Body) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        if id(statement) in replacements:
+            result += replacements.pop(id(statement))
+        elif type(statement) is For and not _has_any(statement, replacements.keys()):
+            result.append(statement)
+        else:
+            result.append(map_bodies(statement, partial(_edited, replacements)))
+    return tuple(result)
 
 
 def drop_single_steps(body: Body) -> Body:
@@ -164,28 +172,23 @@ def drop_single_steps(body: Body) -> Body:
     """
     result: list[Statement] = []
     for statement in body:
-        match simplified := map_bodies(statement, drop_single_steps):
-            case For(var, inner, kind) if var.extent == 1 and kind not in GRID_KINDS:
-                result += inner
-            case _:
-                result.append(simplified)
+        loop = map_bodies(statement, drop_single_steps)
+        if type(loop) is For and loop.var.extent == 1 and loop.kind not in GRID_KINDS:
+            result += loop.body
+        else:
+            result.append(loop)
     return tuple(result)
 
 
 def map_loops(body: Body, change: Callable[[For], For]) -> Body:
     """Applies `change` to every loop, outer ones first."""
-
-    def visit(body: Body) -> Body:
-        return tuple(map_bodies(change(s) if isinstance(s, For) else s, visit) for s in body)
-
-    return visit(body)
+    inside = partial(map_loops, change=change)
+    return tuple([map_bodies(change(s) if type(s) is For else s, inside) for s in body])
 
 
 def map_stores(body: Body, change: Callable[[Store], Store]) -> Body:
-    def visit(body: Body) -> Body:
-        return tuple(change(s) if isinstance(s, Store) else map_bodies(s, visit) for s in body)
-
-    return visit(body)
+    inside = partial(map_stores, change=change)
+    return tuple([change(s) if type(s) is Store else map_bodies(s, inside) for s in body])
 
 
 def redirect(body: Body, buffer: Buffer, change: Callable[[Load], Load]) -> Body:
@@ -194,31 +197,22 @@ def redirect(body: Body, buffer: Buffer, change: Callable[[Load], Load]) -> Body
     def redirect_access(load: Load) -> Load:
         return change(load) if load.buffer.name == buffer.name else load
 
-    def redirect_store(store: Store) -> Store:
-        if all(load.buffer.name != buffer.name for load in (store.target, *store.reads)):
-            return store
-        value = map_loads(store.value, redirect_access)
-        return Store(redirect_access(store.target), value, store.combine, store.guard)
-
     def visit(statement: Statement) -> Statement:
         match statement:
-            case Store():
-                return redirect_store(statement)
+            case For() | Store() if buffer.name not in statement.buffers:
+                return statement
+            case Store(target, value, combine, guard):
+                value = map_loads(value, redirect_access)
+                return Store(redirect_access(target), value, combine, guard)
             case Read(_, value):
                 return replace(statement, value=map_loads(value, redirect_access))
             case When(condition) | While(condition):
                 statement = replace(statement, condition=map_loads(condition, redirect_access))
-        return map_bodies(statement, lambda inner: tuple(map(visit, inner)))
+        return map_bodies(statement, lambda inner: redirect(inner, buffer, change))
 
     return tuple(map(visit, body))
 
 
-def conditions(store: Store) -> list[Condition]:
-    """Lists the conditions of a store's guard, and those of the selects in its value."""
-    selects = (part for part in subexpressions(store.value) if isinstance(part, Select))
-    return [*store.guard, *(condition for select in selects for condition in select.guard)]
-
-
 def is_tested(store: Store, var: Var) -> bool:
     """Says whether any condition of a store depends on `var`."""
-    return any(var in condition.slack.variables for condition in conditions(store))
+    return any(var in condition.slack.variables for condition in store.conditions)

@@ -40,7 +40,7 @@ from tinyconv.ir.expr import (
 from tinyconv.ir.index import Guard, Index, Var, flatten
 from tinyconv.ir.loops import Allocate, Body, For, Kernel, Statement, Store, map_bodies
 from tinyconv.ir.sizes import is_dynamic
-from tinyconv.passes.loop.tree import conditions, is_tested
+from tinyconv.passes.loop.tree import is_tested
 
 SMALL_STRIDE = 4  # Up to here, loading whole vectors and shuffling beats loading lane by lane.
 
@@ -54,6 +54,8 @@ def vectorize(kernel: Kernel, masks: bool = False) -> Kernel:
         result: list[Statement] = []
         for statement in body:
             match statement:
+                case For() if statement.kind not in ("unrolled", "vector"):
+                    result.append(statement.around(visit(statement.body)))
                 case For(row, (For(lane, (Store() as store,), "vector"),), "unrolled") if (
                     is_transposing(store, row, lane)
                 ):
@@ -75,7 +77,7 @@ def vectorize(kernel: Kernel, masks: bool = False) -> Kernel:
 
 def as_vector(access: Load, lane: Var) -> Load:
     """Returns the one vector that an access touches, given that it is contiguous along `lane`."""
-    return replace(access.at({lane: 0}), width=lane.extent)
+    return access.at({lane: 0}).widened_to(lane.extent)
 
 
 # Masks.
@@ -91,7 +93,7 @@ def can_mask(store: Store, lane: Var) -> bool:
         return False
     if gathers(store.value) or any(x.offset.stride(lane) not in (0, 1) for x in store.reads):
         return False
-    strides = (condition.slack.stride(lane) for condition in conditions(store))
+    strides = (condition.slack.stride(lane) for condition in store.conditions)
     return all(stride is not None and not is_dynamic(stride) for stride in strides)
 
 
@@ -120,9 +122,10 @@ def widen(expr: Expr, lane: Var, small_stride: int = SMALL_STRIDE) -> Expr:
     if lane not in expr.variables:
         return broadcast(expr, lane.extent)
     match expr:
-        case Load(width=width) if width > 1:  # Each lane of a dot product reads a group.
+        case Load() if expr.width > 1:  # Each lane of a dot product reads a group.
+            width = expr.width
             if expr.offset.stride(lane) == width:
-                return replace(expr.at({lane: 0}), width=width * lane.extent)
+                return expr.at({lane: 0}).widened_to(width * lane.extent)
             groups = tuple(expr.at({lane: step}) for step in range(lane.extent))
             return Shuffle(groups, tuple(range(width * lane.extent)))
         case Load():
@@ -169,7 +172,7 @@ def _contiguous_runs(access: Load, lane: Var) -> list[_LaneRun]:
     # Within a run, the offset less the lane is constant.
     for _, group in groupby(range(lane.extent), lambda step: elements[step].offset - step):
         steps = list(group)
-        runs.append(_LaneRun(steps[0], replace(elements[steps[0]], width=len(steps))))
+        runs.append(_LaneRun(steps[0], elements[steps[0]].widened_to(len(steps))))
     return runs
 
 
@@ -213,7 +216,7 @@ def is_transposing(store: Store, row: Var, lane: Var) -> bool:
     if store.combine or store.guard:
         return False
     strided = [load for load in store.reads if not _has_small_stride(load, lane)]
-    tested = {var for condition in conditions(store) for var in condition.slack.variables}
+    tested = {var for condition in store.conditions for var in condition.slack.variables}
     if tested and (strided or tested != {row}):
         return False
     return any(_runs_along_rows(access, row, lane) for access in (store.target, *strided))
@@ -248,7 +251,7 @@ class _VectorCode:
             (value,) = self._in_registers([value])
         for first, target in runs:
             part = _pick_lanes(value, range(first, first + target.width))
-            self.statements.append(replace(store, target=target, value=part))
+            self.statements.append(Store(target, part, store.combine, store.guard))
         return self.statements
 
     def transposing_store(self, store: Store, row: Var, lane: Var) -> list[Statement]:
@@ -272,7 +275,7 @@ class _VectorCode:
             # The target is one contiguous stretch, so a single shuffle interleaves the rows.
             rows = tuple(as_vector(results[step, lane], lane) for step in range(row.extent))
             picks = [r * lane.extent + i for i in range(lane.extent) for r in range(row.extent)]
-            stretch = replace(target.at({row: 0, lane: 0}), width=len(picks))
+            stretch = target.at({row: 0, lane: 0}).widened_to(len(picks))
             return [*self.statements, Store(stretch, Shuffle(rows, tuple(picks)))]
         columns = self._transpose(results)
         store_column = Store(as_vector(target, row), as_vector(columns[lane, row], row))
@@ -286,7 +289,7 @@ class _VectorCode:
         """Computes vectors once, into the rows of a new buffer, and returns those rows."""
         dtype, lanes = vectors[0].type
         buffer = Buffer(next(self.names), (len(vectors), lanes), dtype, "register")
-        rows = [replace(buffer[number, 0], width=lanes) for number in range(len(vectors))]
+        rows = [buffer[number, 0].widened_to(lanes) for number in range(len(vectors))]
         self.statements += [Allocate(buffer), *map(Store, rows, vectors)]
         return rows
 
@@ -294,7 +297,7 @@ class _VectorCode:
         """Transposes a matrix of registers into a new one."""
         rows, columns = matrix.shape
         result = replace(matrix, name=next(self.names), shape=(columns, rows))
-        source = replace(matrix[0, 0], width=matrix.size)
-        target = replace(result[0, 0], width=matrix.size)
+        source = matrix[0, 0].widened_to(matrix.size)
+        target = result[0, 0].widened_to(matrix.size)
         self.statements += [Allocate(result), Store(target, transposed(source, rows))]
         return result
