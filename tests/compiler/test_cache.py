@@ -1,6 +1,7 @@
 """The disk cache: it spares work, and no state of it changes a result."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -113,6 +114,24 @@ def test_programs_share_a_kernel_whatever_its_weights_and_names(compiled):
     assert len(compiled) == 1
     assert_matches_torch(layer(2, then=lambda y: tc.softmax(y, 1)))
     assert len(set(compiled)) == len(compiled)
+
+
+@pytest.mark.parametrize("batch", [2, "n"])
+def test_kernels_that_differ_in_their_epilogues_share_their_other_stages(batch, compiled, rng):
+    def nests_of(finish):
+        weight = rng.normal(size=(32, 32, 3, 3))
+        graph = graph_of(lambda x: finish(tc.conv(x, weight, algorithm="winograd")), shape)
+        program = tc.compile(graph, threads=1)
+        assert tc.compare(program, rng.normal(size=(2, *shape[1:])).astype("f4")).ok
+        (kernel,) = (text for text in compiled if "define external void @k" in text)
+        return set(re.findall(r"call void (@nest_\w+)", kernel))
+
+    shape = batch, 32, 10, 10
+    first = nests_of(tc.relu)
+    compiled.clear()
+    second = nests_of(tc.tanh)
+    assert len(first & second) >= 3 and len(second - first) == 1
+    assert len(compiled) == 2  # the kernel's own function, and its last stage
 
 
 def test_kernels_that_differ_in_one_number_are_told_apart(rng):

@@ -116,7 +116,8 @@ def test_helpers_compile_kernels_and_their_failure_costs_only_time(
     here, real = [], jit.object_code
     monkeypatch.setattr(jit, "object_code", lambda text, cpu: here.append(text) or real(text, cpu))
     assert_matches_torch(graph_of(network, (1, 8, 40)), threads=2)
-    assert sum("@tinyconv_" not in text for text in here) == (0 if helper == "works" else 5)
+    kernels = [text for text in here if "define external void @k" in text]
+    assert len(kernels) == (0 if helper == "works" else 5)
 
 
 def test_a_pass_that_breaks_the_ir_is_named_though_only_the_last_is_verified(monkeypatch, rng):

@@ -9,8 +9,9 @@ import tinyconv as tc
 from tests.helpers import assert_matches_torch, graph_of
 from tests.passes.nests import axes, nest, run_kernel, run_module
 from tinyconv.codegen.llvm.families import ARCHITECTURES
+from tinyconv.codegen.llvm.outlining import uses_if_outlined
 from tinyconv.ir.expr import Buffer
-from tinyconv.ir.loops import Allocate, Kernel
+from tinyconv.ir.loops import Allocate, For, Kernel, Store
 from tinyconv.runtime.cpu import host
 
 
@@ -68,3 +69,15 @@ def test_checked_code_fills_scratch_with_nan():
     (i,) = axes(i=8)
     kernel = Kernel("unset", (y,), (Allocate(unset), *nest([i], [], y[i], unset[i])))
     assert np.isnan(run_kernel(kernel)).all()
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_an_outlined_nest_keeps_the_sign_of_a_zero(zero, rng):
+    """The second case meets the nest that the first has emitted, which differs only in that."""
+    x, y = (Buffer(name, (64, 16), "float32") for name in "xy")
+    staged, (i, j) = Buffer("staged", (64, 16), "float32", "scratch"), axes(i=64, j=16)
+    fill = For(i, (For(j, (Store(staged[i, j], x[i, j] * zero),), "unrolled"),))
+    kernel = Kernel("k", (x, y), (Allocate(staged), fill, *nest([i, j], [], y[i, j], staged[i, j])))
+    assert uses_if_outlined(fill)
+    data = rng.normal(size=(64, 16)).astype("f4")
+    assert run_kernel(kernel, data).tobytes() == (data * np.float32(zero)).tobytes()

@@ -1,21 +1,24 @@
 """Emits a kernel's statements as an LLVM function: its loops, branches and stores.
 
 The body of a parallel loop becomes a function of its own, which the thread pool calls for each
-step. expressions.py emits the values, and memory.py the accesses.
+step. So does each nest that outlining.py picks. expressions.py emits the values, and memory.py the
+accesses.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from tinyconv.codegen.llvm.blocks import LONGEST_HINT
 from tinyconv.codegen.llvm.expressions import ExpressionEmitter
 from tinyconv.codegen.llvm.function import FunctionBuilder
 from tinyconv.codegen.llvm.masks import tests_lanes
 from tinyconv.codegen.llvm.memory import MemoryEmitter
+from tinyconv.codegen.llvm.outlining import Uses, may_outline, uses_if_outlined
 from tinyconv.codegen.llvm.tasks import is_cancellable, return_if_cancelled, run_tasks
 from tinyconv.codegen.llvm.transposes import transpose
-from tinyconv.codegen.llvm.unit import Unit
+from tinyconv.codegen.llvm.unit import UNNAMED, Definition, Unit
 from tinyconv.ir.dtypes import FLOATS
 from tinyconv.ir.expr import Apply, Dot, Expr, Load, Shuffle
 from tinyconv.ir.index import Var
@@ -40,6 +43,7 @@ CONTEXT = ("ptr %scratch", "ptr %pool", "ptr %status")
 # With this on a branch, LLVM keeps its registers for the other side.
 SELDOM = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 DECLARATIONS = frozenset([Allocate, Let, Read])
+NESTS_REMEMBERED = 256
 
 
 def emit_kernel(unit: Unit, kernel: Kernel, number: int, linkage: str = "internal") -> None:
@@ -53,15 +57,34 @@ def emit_kernel(unit: Unit, kernel: Kernel, number: int, linkage: str = "interna
     function.sizes.update(sizes)
     function.linkage = linkage
     memory = MemoryEmitter(unit, function, kernel, number, pointers)
-    _StatementEmitter(memory, in_worker=False).finish(kernel.body)
+    _StatementEmitter(memory, in_worker=False, outlines=may_outline(kernel)).finish(kernel.body)
 
 
-def _new_function(name: str, pointers: Iterable[str], integers: Iterable[str]) -> FunctionBuilder:
-    """Starts a function that takes buffers, then sizes and counters, and then `CONTEXT`."""
+@lru_cache(NESTS_REMEMBERED)
+def _emit_nest(nest: Kernel, counters: tuple[Var, ...], checked_as: int | None) -> Definition:
+    """Emits an outlined nest as a function of its buffers, sizes and counters, and the status."""
+    pointers = {buffer.name: f"%{buffer.name}.arg" for buffer in nest.parameters}
+    sizes = {symbol.size: f"%size{place}" for place, symbol in enumerate(nest.sizes)}
+    steps = {var: f"%counter{place}" for place, var in enumerate(counters)}
+    integers = [*sizes.values(), *steps.values()]
+    function = _new_function(UNNAMED, pointers.values(), integers, ["ptr %status"])
+    function.sizes.update(sizes)
+    function.counters.update(steps)
+    function.linkage = "external"
+    unit = Unit(checked_as is not None)
+    memory = MemoryEmitter(unit, function, nest, checked_as or 0, pointers)
+    _StatementEmitter(memory, in_worker=True, outlines=False).finish(nest.body)
+    return unit.named_by_hash("nest_")
+
+
+def _new_function(
+    name: str, pointers: Iterable[str], integers: Iterable[str], context: Iterable[str] = CONTEXT
+) -> FunctionBuilder:
+    """Starts a function that takes buffers, then sizes and counters, and then its context."""
     parameters = [
         *(f"ptr noalias {pointer}" for pointer in pointers),
         *(f"i64 {integer}" for integer in integers),
-        *CONTEXT,
+        *context,
     ]
     return FunctionBuilder(name, ", ".join(parameters))
 
@@ -69,10 +92,10 @@ def _new_function(name: str, pointers: Iterable[str], integers: Iterable[str]) -
 class _StatementEmitter:
     """Emits the statements of one function. In a worker, a parallel loop runs as a serial one."""
 
-    def __init__(self, memory: MemoryEmitter, in_worker: bool) -> None:
+    def __init__(self, memory: MemoryEmitter, in_worker: bool, outlines: bool) -> None:
         self.memory, self.function, self.unit = memory, memory.function, memory.unit
         self.values = ExpressionEmitter(memory)
-        self.in_worker = in_worker
+        self.in_worker, self.outlines = in_worker, outlines
 
     def finish(self, body: Body) -> None:
         """Emits the function's whole body, and adds the function to the unit."""
@@ -218,7 +241,7 @@ class _StatementEmitter:
         self.function.start_block(f"{label}.end")
 
     def loop(self, loop: For) -> None:
-        """Emits a loop as copies of its body, as tasks for the pool, or as a counted loop."""
+        """Emits a loop as copies of its body, as tasks for the pool, as a call, or as it is."""
         counters = self.function.counters
         if loop.kind == "unrolled":
             for step in range(loop.var.extent):
@@ -230,7 +253,13 @@ class _StatementEmitter:
         self.memory.forget(loop.body)
         if loop.kind == "parallel" and not self.in_worker:
             self.parallel(loop)
-            return
+        elif self.outlines and not self.is_unrolled() and (uses := uses_if_outlined(loop)):
+            self.call_nest(loop, uses)
+        else:
+            self.counted(loop)
+
+    def counted(self, loop: For) -> None:
+        counters = self.function.counters
         with self.function.counted(loop.var.name, loop.var.extent) as counter:
             counters[loop.var] = counter
             if is_cancellable(loop):
@@ -238,6 +267,26 @@ class _StatementEmitter:
             self.body(loop.body)
             self.memory.flush()
         del counters[loop.var]
+
+    def is_unrolled(self) -> bool:
+        """Tells whether this place is inside an unrolled loop, whose counter is a known number."""
+        return int in map(type, self.function.counters.values())
+
+    def call_nest(self, loop: For, uses: Uses) -> None:
+        """Emits a call of the function that a loop becomes, and notes that the unit needs it."""
+        function, memory = self.function, self.memory
+        sizes = tuple(symbol for symbol in uses.sizes if symbol.size in function.sizes)
+        counters = tuple(var for var in function.counters if var in uses.counters)
+        nest = Kernel(UNNAMED, uses.buffers, (loop,), sizes=sizes)
+        definition = _emit_nest(nest, counters, memory.number if self.unit.checked else None)
+
+        arguments = [("ptr", memory.pointers[buffer.name]) for buffer in uses.buffers]
+        arguments += [("i64", str(function.sizes[symbol.size])) for symbol in sizes]
+        arguments += [("i64", str(function.counters[var])) for var in counters]
+        arguments.append(("ptr", "%status"))
+        callee, types = f"void @{definition.symbol}", ", ".join(type_ for type_, _ in arguments)
+        self.unit.nests[f"declare {callee}({types})"] = definition
+        function.do(f"call {callee}({', '.join(map(' '.join, arguments))})")
 
     def parallel(self, loop: For) -> None:
         """Outlines the loop's body, which takes all that is in scope, and hands it to the pool."""
@@ -256,7 +305,7 @@ class _StatementEmitter:
         inner.sizes.update(sizes)
         inner.counters.update(counters)
         memory = MemoryEmitter(self.unit, inner, kernel, self.memory.number, pointers)
-        _StatementEmitter(memory, in_worker=True).finish(loop.body)
+        _StatementEmitter(memory, in_worker=True, outlines=self.outlines).finish(loop.body)
 
         task = run_tasks(outer, kernel, name, self.memory.pointers.values(), loop.var.extent)
         self.unit.functions.append(task.text())

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from tinyconv.codegen.llvm.interface import PROGRAM, STEP
 from tinyconv.codegen.llvm.kernel import CONTEXT, emit_kernel
 from tinyconv.codegen.llvm.shape_function import emit_shape_function, table_layout
 from tinyconv.codegen.llvm.steps import emit_steps, numbered_steps
-from tinyconv.codegen.llvm.unit import Unit
+from tinyconv.codegen.llvm.unit import UNNAMED, Unit
 from tinyconv.ir.loops import Kernel
 from tinyconv.ir.module import Module
 from tinyconv.ir.target import Cpu
@@ -43,16 +44,18 @@ def _declaration(kernel: Kernel, symbol: str) -> str:
     return f"declare void @{symbol}({', '.join(types)})"
 
 
-def _module_text(unit: Unit, target: Cpu) -> str:
-    """Joins a unit's functions and declarations into the text of a module."""
+def _module_text(
+    functions: Iterable[str], declarations: Iterable[str], target: Cpu, checked: bool
+) -> str:
+    """Joins functions and declarations into the text of a module."""
     # Without the two widths, LLVM splits 512-bit vectors on processors tuned for 256.
     bits = 8 * target.vector_bytes
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     parts = [f'target triple = "{target.triple}"']
-    if unit.checked:
+    if checked:
         parts.append(BOUNDS_CHECK)
-    parts += unit.functions
-    parts.append("\n".join(sorted(unit.declarations)))
+    parts += functions
+    parts.append("\n".join(sorted(declarations)))
     parts.append(f"attributes #0 = {{ noinline nounwind {widths} }}")
     return "\n\n".join(parts) + "\n"
 
@@ -63,7 +66,7 @@ def emit_module(
     """Returns the LLVM IR of a module whose memory has been planned.
 
     `checked` adds a bounds check to every access. `symbols` gives the symbol of each kernel that
-    is compiled separately, by `emit_kernel_module`, and such a kernel is only declared here.
+    is compiled separately, by `emit_kernel_modules`, and such a kernel is only declared here.
     """
     unit = Unit(checked)
     symbols = symbols or {}
@@ -72,16 +75,24 @@ def emit_module(
             unit.declarations.add(_declaration(kernel, symbols[kernel.name]))
         else:
             emit_kernel(unit, kernel, number)
+    for nest in unit.nests.values():
+        unit.functions += [x.replace("define external", "define internal") for x in nest.functions]
+        unit.declarations |= nest.declarations
     step = emit_steps(unit, module, symbols)
     unit.functions += [step, emit_shape_function(module), _emit_record(module)]
-    return _module_text(unit, target)
+    return _module_text(unit.functions, unit.declarations, target, checked)
 
 
-def emit_kernel_module(kernel: Kernel, target: Cpu, checked_as: int | None) -> str:
-    """Returns the LLVM IR of one kernel as a module of its own.
+def emit_kernel_modules(kernel: Kernel, target: Cpu, checked_as: int | None) -> dict[str, str]:
+    """Returns a module of LLVM IR for each outlined nest of a kernel, and last one for the kernel.
 
-    With `checked_as`, it checks bounds, and reports a failure under that number.
+    Each is under the symbol that it defines, which is a hash of its code. With `checked_as`, they
+    check bounds, and report a failure under that number.
     """
     unit = Unit(checked_as is not None)
-    emit_kernel(unit, kernel, checked_as or 0, "external")
-    return _module_text(unit, target)
+    emit_kernel(unit, replace(kernel, name=UNNAMED), checked_as or 0, "external")
+    unit.declarations.update(unit.nests)
+    return {
+        symbol: _module_text(functions, declarations, target, unit.checked)
+        for symbol, functions, declarations in (*unit.nests.values(), unit.named_by_hash("k"))
+    }

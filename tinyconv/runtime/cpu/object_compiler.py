@@ -12,20 +12,18 @@ A helper that fails costs only time, since this process compiles whatever is mis
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import os
 import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import llvmlite
 
 from tinyconv.cache import keep, recall
-from tinyconv.codegen.llvm.module import emit_kernel_module, emit_module
+from tinyconv.codegen.llvm.module import emit_kernel_modules, emit_module
 from tinyconv.codegen.llvm.prepack import emit_prepack
 from tinyconv.codegen.llvm.shape_function import table_layout
 from tinyconv.codegen.llvm.steps import numbered_steps
@@ -42,7 +40,6 @@ from tinyconv.runtime.status import Suspects
 
 KERNELS_FOR_A_HELPER = 5  # Fewer do not repay the start of a process.
 MOST_HELPERS = 7
-UNNAMED = "unnamed.kernel"  # what every kernel is called while its text is hashed
 ACCESSES_PER_STREAMED_BYTE = 2  # A byte to or from memory takes as long as this many.
 ACCESSES_PER_CALL = 128  # So does a kernel's call, with the copies that a loop makes around it.
 
@@ -126,16 +123,15 @@ class ObjectCompiler(ExitStack):
     def add(self, kernel: Kernel) -> None:
         """Queues a kernel whose scratch is placed. Kernels must come in the module's order."""
         checked_as = len(self.symbols) + 1 if self.checked else None
-        text = emit_kernel_module(replace(kernel, name=UNNAMED), self.cpu, checked_as)
-        symbol = f"k{hashlib.sha256(text.encode()).hexdigest()[:32]}"
-        self.symbols[kernel.name] = symbol
-        if symbol in self.objects or symbol in self.pending:
-            return
-        if code := recall(jit.code_key(symbol, self.cpu)):
-            self.objects[symbol] = code
-            return
-        self.pending[symbol] = text.replace(f"@{UNNAMED}", f"@{symbol}")
-        self._offer(symbol, self.pending[symbol])
+        for symbol, text in emit_kernel_modules(kernel, self.cpu, checked_as).items():
+            self.symbols[kernel.name] = symbol  # The kernel's own comes last.
+            if symbol in self.objects or symbol in self.pending:
+                continue
+            if code := recall(jit.code_key(symbol, self.cpu)):
+                self.objects[symbol] = code
+            else:
+                self.pending[symbol] = text
+                self._offer(symbol, text)
 
     def _compile_with_helpers(self) -> dict[str, bytes]:
         """Compiles the jobs that no helper has, waits for the rest, and returns code by symbol."""
