@@ -172,6 +172,43 @@ def test_a_lookup_at_constant_indices_has_a_linear_gradient(name, target):
     assert_matches_torch(tc.grad(backward), checked=True, **target)
 
 
+RESIZES = {
+    "linear": {"scale_factor": 2, "mode": "bilinear"},
+    "corners": {"size": (5, 9), "mode": "bilinear", "align_corners": True},
+    "cubic": {"scale_factor": 1.7, "mode": "bicubic"},
+    "nearest": {"scale_factor": 0.7},
+}
+
+
+@pytest.mark.parametrize("case", slow_except(RESIZES, "linear"))
+def test_a_dynamic_resize_scatters_its_gradient(case, rng):
+    layer = graph_of(lambda x: tc.interpolate(x, **RESIZES[case]), ("n", 3, "h", "w"))
+    program = assert_matches_torch(tc.grad(layer), typical={"h": 7, "w": 6})
+    assert "scatter" in labels(program, "graph")
+    for shape in (2, 3, 2, 11), (1, 3, 23, 3):
+        x = torch.randn(shape, requires_grad=True)
+        y = functional.interpolate(x, **RESIZES[case])
+        y.backward(dy := torch.randn_like(y))
+        assert_close(program(x.detach(), dy), x.grad)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [{}, EMULATED])
+def test_a_scattered_resize_has_second_gradients_and_pickles(target):
+    layer = graph_of(lambda x: tc.interpolate(x, scale_factor=2, mode="linear") ** 2, (2, 3, "w"))
+    graph = pickle.loads(pickle.dumps(tc.grad(tc.grad(layer))))
+    assert_matches_torch(graph, typical={"w": 9}, **target)
+
+
+@pytest.mark.slow
+def test_a_scattered_resize_of_halves(rng):
+    options = RESIZES["linear"]
+    layer = graph_of(lambda x: tc.interpolate(x, **options), (2, 3, "h", "w"), dtype="float16")
+    x, dy = torch.randn(2, 3, 5, 6, requires_grad=True), torch.randn(2, 3, 10, 12).half()
+    functional.interpolate(x, **options).backward(dy.float())
+    assert_close(tc.compile(tc.grad(layer))(x.detach().half(), dy), x.grad, 1e-3)
+
+
 def test_ties_and_kinks_go_as_in_torch():
     def function(x):
         kinks = functional.relu6(x), functional.hardswish(x), functional.elu(x, 2.0), x.abs()

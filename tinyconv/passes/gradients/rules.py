@@ -16,7 +16,7 @@ from tinyconv.ir.graph import Node
 from tinyconv.ir.ops.convolution import spans
 from tinyconv.ir.ops.elementwise import QUANTIZING
 from tinyconv.ir.types import Shape, span
-from tinyconv.passes.gradients.scattering import of_gather, of_scatter, of_take
+from tinyconv.passes.gradients.scattering import of_gather, of_resample, of_scatter, of_take
 from tinyconv.passes.gradients.sweep import Sweep
 
 
@@ -205,6 +205,8 @@ def cotangent_of(sweep: Sweep, node: Node, number: int, dy: Node) -> Node | None
             return of_gather(sweep, node, op, dy)
         case ops.Take():
             return of_take(sweep, node, op, dy)
+        case ops.Resample():
+            return of_resample(sweep, node, op, dy)
         case ops.Scatter():
             return of_scatter(sweep, node, op, number, dy)
         case ops.Cumsum():

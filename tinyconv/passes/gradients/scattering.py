@@ -6,11 +6,14 @@ import math
 from dataclasses import replace
 
 from tinyconv.ir import ops
-from tinyconv.ir.formula import extents
+from tinyconv.ir.derivatives import pull
+from tinyconv.ir.dtypes import DType, real
+from tinyconv.ir.expr import Const, Convert, Expr, loads
+from tinyconv.ir.formula import Formula, extents
 from tinyconv.ir.graph import Node
 from tinyconv.ir.ops.scattering import Update
-from tinyconv.ir.sizes import size_hint
-from tinyconv.ir.types import TensorType
+from tinyconv.ir.sizes import as_plain_int
+from tinyconv.ir.types import Layout, TensorType
 from tinyconv.passes.gradients.sweep import Sweep
 
 # A gathered gradient may have so many terms for each element of the operand and of the result.
@@ -48,10 +51,48 @@ def _followed_axis(strides: tuple[int, ...]) -> int | None:
     return moving[0][0] if len(moving) == 1 and moving[0][1] == 1 else None
 
 
-def _is_pullback_linear(op: ops.Take, x: TensorType, dy: TensorType) -> bool:
+def _is_pullback_linear(op: ops.Op, x: TensorType, dy: TensorType) -> bool:
     over = ops.Pullback(op, (x.shape,), 0, needs=()).formula_for(dy).over
     terms = math.prod(extents(over)) * x.size
-    return size_hint(terms) <= MOST_TERMS * size_hint(x.size + dy.size)
+    # Dynamic sizes count as large, since they may have no hints yet.
+    return as_plain_int(terms) <= MOST_TERMS * as_plain_int(x.size + dy.size)
+
+
+def of_resample(sweep: Sweep, node: Node, op: ops.Resample, dy: Node) -> Node | None:
+    """Differentiates a resize, in a time that is linear in its sizes.
+
+    If no arithmetic says which results read an element, a `Pullback` would test them all. Each tap
+    then scatters its share of the cotangent instead, with the channels last so as to fill vectors.
+    """
+    (x,) = sweep.operands(node)
+    if _is_pullback_linear(op, x.type, dy.type):
+        return sweep.pullback(op, [x], 0, dy)
+    dtype, rank = real(x.type.dtype), len(x.type.shape)  # No formula computes in half precision.
+    formula = op.formula_for(replace(x.type, dtype=dtype))
+    along = formula.axes[op.dim]
+    order = Layout.channels_last(rank).order if op.dim > 1 else tuple(range(rank))
+    dim = order.index(op.dim)
+
+    def table(kind: str, entry: Expr) -> Node:
+        """Adds a value for each result along the axis, which broadcasts over the others."""
+        entries = sweep.add(ops.Compute(kind, Formula((along,), entry), ()))
+        return sweep.reshape(entries, (along.extent, *[1] * (rank - 1 - dim)))
+
+    def cast(value: Node, to: DType) -> Node:
+        return value if value.type.dtype == to else sweep.add(ops.Cast(to, rounds=False), value)
+
+    dy = sweep.add(ops.Permute(order), cast(dy, dtype))
+    dx = sweep.zeros(TensorType.plain([x.type.shape[axis] for axis in order], dtype))
+    follows = tuple(None if axis == dim else axis for axis in range(rank))
+    for read in dict.fromkeys(loads(formula.value)):
+        weight = pull(formula.value, read, Const(1.0, dtype))
+        assert weight is not None
+        share = dy if read == formula.value else sweep.apply("mul", dy, table("weights", weight))
+        positions = table("positions", Convert(read.indices[op.dim], "int64"))
+        dx = sweep.add(
+            ops.Scatter(follows, "add", wraps=False, checked=False), dx, share, positions
+        )
+    return cast(sweep.add(ops.Permute(tuple(map(order.index, range(rank)))), dx), x.type.dtype)
 
 
 def of_scatter(sweep: Sweep, node: Node, op: ops.Scatter, number: int, dy: Node) -> Node:

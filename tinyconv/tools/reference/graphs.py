@@ -98,6 +98,8 @@ def apply_with_torch(node: Node, operands: list[Tensor]) -> Tensor:
 
 
 def _apply(op: ops.Op, operands: list[Tensor]) -> Tensor:
+    if not operands:
+        return _formula_in_torch(op, operands)
     x, *others = operands
     match op:
         case ops.Conv():
