@@ -1,9 +1,13 @@
 """Sizes that Dynamo leaves symbolic."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
 
+import tinyconv as tc
+from tests.dynamo.test_training import alike
 from tests.helpers import Lambda, assert_close
 
 SHAPES = [(2, 3, 20, 24), (3, 3, 17, 31), (5, 3, 40, 9), (2, 3, 20, 24), (4, 3, 8, 11)]
@@ -58,9 +62,93 @@ def test_sizes_that_torch_refuses_raise_its_error(programs):
 
 
 @torch.no_grad()
-def test_a_graph_that_writes_its_argument_gets_a_plan_for_each_shape(programs):
-    fast = torch.compile(lambda x: x.add_(1).tanh(), backend="tinyconv", dynamic=True)
-    for size in (5, 7):
-        before = (x := torch.randn(size)).clone()
-        assert_close(fast(x), (before + 1).tanh())
-        assert_close(x, before + 1)
+def test_a_graph_with_writes_views_and_ops_in_torch_is_compiled_once(programs):
+    def function(x):
+        y = torch.conv1d(x.add_(1), weight).sort()[0]
+        return y[..., 1 : x.shape[2] // 2].tanh(), y.view(len(x), -1), x.shape[2] - 1
+
+    fast, weight = torch.compile(function, backend="tinyconv", dynamic=True), torch.randn(4, 3, 2)
+    with pytest.warns(UserWarning, match="sort"):
+        for shape in [(2, 3, 9), (5, 3, 14), (4, 3, 11)]:
+            twin = (x := torch.randn(shape)).clone()
+            got, want = fast(x), function(twin)
+            torch.testing.assert_close((x, *got), (twin, *want), check_stride=True)
+    assert plans_made() == 1
+
+
+def plans_made():
+    return sum(graph.plans["compiled"] + graph.plans["cached"] for graph in tc.explain().graphs)
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 3, 2, 1), nn.BatchNorm2d(4)
+        self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(4, 2))
+
+    def forward(self, x):
+        pooled = self.norm(self.conv(x)).relu_().mean((2, 3), keepdim=True)
+        return self.head(pooled[:, :].view(x.size(0), -1))
+
+
+def train_on(shapes):
+    def use(module, run):
+        losses = [run(torch.randn(shape)).square().mean() for shape in shapes]
+        sum(losses).backward()
+        with torch.profiler.profile() as profile:
+            for shape in shapes:
+                run(torch.randn(shape))
+        assert any("conv" in event.name for event in profile.events()) == (run is module)
+        return losses
+
+    alike(Classifier(), use)
+
+
+def test_any_batch_trains_with_the_programs_of_the_first(programs):
+    train_on([(size, 3, 6, 6) for size in (4, 3, 1, *range(5, 13), 40)])
+    assert len(programs) == 2  # forward and backward
+
+
+def test_training_generalises_at_the_first_change_of_a_picture(programs):
+    train_on([(2 + n % 3, 3, 5 + n, 19 - n) for n in range(11)])
+    assert len(programs) == 4
+
+
+@torch.no_grad()
+def test_a_far_larger_batch_gets_a_plan_that_is_tuned_for_it():
+    fast = torch.compile(module := network(), backend="tinyconv")
+    for size in (2, 12, 3, 20):
+        assert_close(fast(x := torch.randn(size, 3, 8, 8)), module(x))
+    assert plans_made() == 2
+
+
+@torch.no_grad()
+def test_a_number_that_only_looks_like_the_batch():
+    def function(x):
+        return torch.conv1d(x, weight).view(4, -1) + torch.ones(4, 1).cumsum(0)
+
+    fast, weight = torch.compile(function, backend="tinyconv"), torch.randn(4, 3, 2)
+    for size in (4, 6, 4, 2):
+        assert_close(fast(x := torch.randn(size, 3, 5)), function(x))
+
+
+@torch.no_grad()
+def test_a_size_that_depends_on_how_floats_round():
+    conv = nn.Conv1d(3, 3, 3)
+    module = nn.Sequential(nn.Upsample(scale_factor=2.1, mode="linear"), conv)
+    fast = torch.compile(module, backend="tinyconv", dynamic=True)
+    with warnings.catch_warnings(action="ignore"):
+        for length in (9, 10, 30, 17):
+            assert_close(fast(x := torch.randn(2, 3, length)), module(x))
+    assert plans_made() == 1 and tc.explain().graphs[0].programs
+
+
+@torch.no_grad()
+def test_a_float_that_changes_becomes_an_input():
+    def function(x, gain):
+        return (torch.conv1d(x, weight) * gain).tanh()
+
+    fast, weight = torch.compile(function, backend="tinyconv"), torch.randn(4, 3, 2)
+    for gain in (0.5, 0.25, -0.75, 1.5, 0.0, 1e-3, float("inf")):
+        assert_close(fast(x := torch.randn(1, 3, 5), gain), function(x, gain))
+    assert plans_made() <= 4  # Two values are built in before one is seen to vary, as is infinity.

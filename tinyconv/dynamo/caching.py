@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
+from inspect import isbuiltin
+from operator import attrgetter
+from types import MethodDescriptorType
 from typing import Any, TypeVar, cast
 
 import llvmlite.binding as llvm
@@ -33,55 +37,52 @@ def is_all_torch(module: GraphModule) -> bool:
 
     The graph's text then says all that it does, and a dry run of it leaves no sign.
     """
-    for node in module.graph.nodes:
-        if node.op == "call_module":
-            return False
-        if node.op != "call_function":
-            continue
-        if torch_internals.is_op(node.target):
-            gives_results = torch_internals.example_value(node) is not None
-            if not (str(node.target).startswith("aten.") and gives_results):
-                return False
-        elif _package_of(node.target) not in VERSIONED_PACKAGES:
-            return False
-    return True
+    return all(_target_name(module, node) for node in module.graph.nodes)
 
 
-def _package_of(function: Any) -> str:
-    return str(getattr(function, "__module__", None) or "torch").partition(".")[0]
+def _target_name(module: GraphModule, node: Node) -> str | None:
+    """Returns a name that means this node's target in any process, or None if there is none."""
+    target: Any = node.target
+    if node.op == "get_attr":
+        held = list(dict.fromkeys(x.target for x in module.graph.find_nodes(op="get_attr")))
+        return f"held {held.index(target)}" if torch.is_tensor(attrgetter(target)(module)) else None
+    if node.op != "call_function":
+        return {"call_method": f"method {target}", "call_module": None}.get(node.op, node.op)
+    if torch_internals.is_op(target):
+        gives_results = torch_internals.example_value(node) is not None
+        return str(target) if str(target).startswith("aten.") and gives_results else None
+    return _function_name(target)
+
+
+def _function_name(function: Any) -> str | None:
+    home, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
+    if isinstance(function, MethodDescriptorType):
+        home, name = function.__objclass__.__module__, function.__qualname__
+    # Many closures have one name, so it counts only if it leads back to this one.
+    elif (
+        not isbuiltin(function) and getattr(sys.modules.get(str(home)), name, None) is not function
+    ):
+        return None
+    return f"{home}.{name}" if str(home).partition(".")[0] in VERSIONED_PACKAGES else None
 
 
 def _graph_text(module: GraphModule) -> list[object]:
     """Lists a graph's calls without the names of its values, so that equal layers give one key."""
     order = {node: f"%{n}" for n, node in enumerate(module.graph.nodes)}
-
-    def target(node: Node) -> object:
-        if node.op != "call_function":
-            return node.op, node.target if node.op == "call_method" else None
-        named = getattr(node.target, "__module__", ""), getattr(node.target, "__qualname__", "")
-        return named, str(node.target).partition(" at 0x")[0]
-
-    return [(target(node), map_arg((node.args, node.kwargs), order.get)) for node in order]
+    return [(_target_name(module, x), map_arg((x.args, x.kwargs), order.get)) for x in order]
 
 
 def call_key(module: GraphModule, tensors: Sequence[torch.Tensor], *more: object) -> str:
     """Returns the key for a call of a graph for which `is_all_torch` holds."""
-    first_with_id: dict[int, int] = {}
-    inputs = [
-        (
-            sizes_and_strides(x),
-            x.dtype,
-            x.device,
-            x.requires_grad,
-            first_with_id.setdefault(id(x), n),
-        )
-        for n, x in enumerate(tensors)
-    ]
+    inputs = [(sizes_and_strides(x), x.dtype, x.device, x.requires_grad) for x in tensors]
+    first_places: dict[int, int] = {}
+    repeats = [first_places.setdefault(id(x), n) for n, x in enumerate(tensors)]
     # These choose torch's kernels, and so the strides of their results.
-    libraries = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
-    settings = callers_state(), torch.get_default_dtype(), torch.get_default_device(), libraries
+    kernels = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
+    choices = kernels, torch.are_deterministic_algorithms_enabled()
+    settings = callers_state(), torch.get_default_dtype(), torch.get_default_device(), choices
     versions = torch.__version__, llvm.llvm_version_info
-    return cache.key_of(_graph_text(module), inputs, settings, versions, more)
+    return cache.key_of(_graph_text(module), inputs, repeats, settings, versions, more)
 
 
 def _op_named(name: str) -> Any:
