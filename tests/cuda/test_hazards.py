@@ -188,7 +188,7 @@ def test_torch_compile_follows_the_ops_to_a_device_and_never_reads_its_weights(m
             tracing.Recorder([x, weight], (), 0),
         )
     weights = choosing.packable_weights(trace, candidates=[1], frozen=[])
-    plan = planning.make_plan(trace, partitioning.partition(trace, {}, weights, 0), Options())
+    plan = planning.make_plan(trace, partitioning.partition(trace, {}, weights, [], 0), Options())
     steps = [step for step, _, _ in plan.steps if isinstance(step, plans.ProgramStep)]
     assert [step.code._code.options.target for step in steps] == ["cpu", "cuda"]
     assert not (plan.summary.refusals or plan.weights)

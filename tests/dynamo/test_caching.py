@@ -45,13 +45,13 @@ def job(model):
 def test_a_second_run_records_and_compiles_nothing_and_gives_the_same_bits(monkeypatch):
     model = Classifier()
     cold = job(copy.deepcopy(model))
-    assert origins() == ["compiled", "shared"] * 2
+    assert origins() == ["compiled", "shared", "compiled"]
     assert sum(graph.repacks for graph in tc.explain().graphs) == 1
 
     monkeypatch.delattr(tracing.Recorder, "finish")
     monkeypatch.delattr(compiling, "prepare")
     warm = job(model)
-    assert origins() == ["cached", "shared"] * 2
+    assert origins() == ["cached", "shared", "cached"]
     assert all(map(torch.equal, cold, warm))
 
 

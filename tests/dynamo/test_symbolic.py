@@ -64,16 +64,26 @@ def test_sizes_that_torch_refuses_raise_its_error(programs):
 @torch.no_grad()
 def test_a_graph_with_writes_views_and_ops_in_torch_is_compiled_once(programs):
     def function(x):
-        y = torch.conv1d(x.add_(1), weight).sort()[0]
+        y = conv(x.add_(1)).sort()[0]
         return y[..., 1 : x.shape[2] // 2].tanh(), y.view(len(x), -1), x.shape[2] - 1
 
-    fast, weight = torch.compile(function, backend="tinyconv", dynamic=True), torch.randn(4, 3, 2)
+    fast, conv = torch.compile(function, backend="tinyconv", dynamic=True), nn.Conv1d(3, 4, 2)
     with pytest.warns(UserWarning, match="sort"):
         for shape in [(2, 3, 9), (5, 3, 14), (4, 3, 11)]:
             twin = (x := torch.randn(shape)).clone()
             got, want = fast(x), function(twin)
             torch.testing.assert_close((x, *got), (twin, *want), check_stride=True)
     assert plans_made() == 1
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("error:tinyconv")
+def test_a_filter_of_dynamic_size_is_compiled_for_each():
+    fast = torch.compile(lambda x, w: torch.conv1d(x, w).relu(), backend="tinyconv")
+    for taps in (2, 3, 5):
+        x, weight = torch.randn(1, 3, 9), torch.randn(4, 3, taps)
+        assert_close(fast(x, weight), torch.conv1d(x, weight).relu())
+    assert all(graph.programs and not graph.ops_in_torch for graph in tc.explain().graphs)
 
 
 def plans_made():

@@ -33,6 +33,7 @@ from tinyconv.dynamo.dry_run import trace_dry_run
 from tinyconv.dynamo.explaining import GraphRecord
 from tinyconv.dynamo.formulas import CallSymbols
 from tinyconv.dynamo.partitioning import TracePartition, partition
+from tinyconv.dynamo.payoff import is_layer_name
 from tinyconv.dynamo.planning import make_plan
 from tinyconv.dynamo.plans import CallPlan, SizedPlan
 from tinyconv.dynamo.running import on_device
@@ -244,9 +245,9 @@ class PlanSearch:
         if not agree(trace, symbols, self._real_trace):
             return None
         divided = self._partition(trace)
-        # A guess must not leave an op to torch that a static batch would have let us compile.
-        refused = len(divided.refusals) if self.symbolic.is_only_a_guess else 0
-        if refused and refused > len(self._real_partition.refusals):
+        # Dynamic sizes must not cost us a layer, and a mere guess at them no op at all.
+        lost = [x for x in divided.refusals if self.symbolic.is_only_a_guess or is_layer_name(x)]
+        if lost and not self._real_partition.refusals.keys() >= set(lost):
             return None
         try:
             self._loaded(plan := make_plan(trace, divided, self.options), symbols)

@@ -60,7 +60,7 @@ class TracePartition(NamedTuple):
 
     steps: list[Segment | Node]  # in order; a node runs in torch, if anything needs it
     prologue: list[tuple[Node, dict[Node, Any]]]  # each op with its constant operands
-    refusals: list[str]  # for a warning: why each kind of op that stays in torch does so
+    refusals: dict[str, str]  # by name, why each kind of op that stays in torch does so
     small_ops: int  # how many more stay there, since their segments would not repay compiling
 
 
@@ -84,8 +84,7 @@ def partition(
         if node.op == "call_function" and node.target is not operator.getitem:
             divider.place(node)
     divider.end_segment()
-    refusals = list(divider.refusals.values())
-    return TracePartition(divider.steps, divider.prologue, refusals, divider.small_ops)
+    return TracePartition(divider.steps, divider.prologue, divider.refusals, divider.small_ops)
 
 
 def _with_items(node: Node) -> list[Node]:

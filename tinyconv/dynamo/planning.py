@@ -107,7 +107,9 @@ def make_plan(trace: Trace, partition: TracePartition, options: Options) -> Call
         results=[ValueName(x.name) if isinstance(x, Node) else x for x in trace.results],
         structure=None if trace.structure.unflatten(leaves) == leaves else trace.structure,
         is_repeatable=not (written or any(node.meta.get("effect") for node in trace.graph.nodes)),
-        summary=PlanSummary(len(segments), compiled_ops, partition.refusals, partition.small_ops),
+        summary=PlanSummary(
+            len(segments), compiled_ops, list(partition.refusals.values()), partition.small_ops
+        ),
     )
 
 
