@@ -26,8 +26,10 @@ from tests.test_random_networks import random_network
 from tinyconv.compiler import compiling, repacking
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.repacking import Repackable
+from tinyconv.errors import CompilerError
 from tinyconv.ir.arrays import real_array
 from tinyconv.ir.module import Module
+from tinyconv.passes import pipeline
 from tinyconv.runtime.cpu import executable, weights
 
 OPTIONS = Options(threads=1)
@@ -342,6 +344,17 @@ def test_no_loops_stay_alive(rng):
     program, before = repackable(tc.linear, x, arrays), modules()
     backend = program.load(list(arrays.values()))
     assert backend.is_runnable and modules() <= before
+
+
+def test_a_kernel_pass_that_breaks_the_loops_is_still_blamed(rng, monkeypatch):
+    def without_arguments(kernel, threads):
+        return replace(kernel, parameters=())
+
+    monkeypatch.setattr(pipeline, "parallelize", without_arguments)
+    x, arrays = normal(rng, 3, 8), {"weight": normal(rng, 8, 8)}
+    monkeypatch.setattr(compiling._Watcher, "scheduled", lambda *_: None)
+    with pytest.raises(CompilerError, match="parallelize made invalid IR"):
+        run(repackable(tc.linear, x, arrays), x, arrays)
 
 
 def parameters_of(graph):

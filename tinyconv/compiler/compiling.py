@@ -44,6 +44,7 @@ from tinyconv.passes.running import (
     run_passes,
     splice,
     split_after,
+    without_kernel_stages,
 )
 from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.building import backend_of
@@ -135,8 +136,9 @@ def compile_prepared(graph: PreparedGraph, loaded: Backend | None = None) -> Com
     options, setting = graph.options, graph.options.resolve()
     if loaded:
         setting = replace(setting, target=loaded.target)
+    passes = _passes_for(graph, setting)
     with _compiling(graph) as progress:
-        generated, history, seconds = _generate(graph, setting, progress)
+        generated, history, seconds = _generate(graph, passes, setting, progress)
         progress.work, start = "weights", time.perf_counter()
         backend = loaded or _load(generated, setting.target, options)
     backend_seconds = seconds + time.perf_counter() - start
@@ -158,7 +160,9 @@ def generate_code(graph: Graph, options: Options) -> GeneratedCode:
     """Compiles a graph without loading it, and keeps none of the stages."""
     prepared = prepare(graph, options, (), {}, {})
     with _compiling(prepared) as progress:
-        return _generate(prepared, options.resolve(), progress)[0]
+        setting = options.resolve()
+        passes = without_kernel_stages(_passes_for(prepared, setting))
+        return _generate(prepared, passes, setting, progress)[0]
 
 
 @contextmanager
@@ -170,12 +174,15 @@ def _compiling(graph: PreparedGraph) -> Iterator[Progress]:
         yield progress
 
 
+def _passes_for(graph: PreparedGraph, setting: Setting) -> list[Pass]:
+    built_in = built_in_passes(setting, graph.shape_constraints, dict(graph.options.schedules))
+    return splice(built_in, graph.late_passes)
+
+
 def _generate(
-    graph: PreparedGraph, setting: Setting, progress: Progress
+    graph: PreparedGraph, passes: Sequence[Pass], setting: Setting, progress: Progress
 ) -> tuple[GeneratedCode, Callable[[], Sequence[Stage]], float]:
     """Returns a graph's code, a function that gives its stages, and the back end's seconds."""
-    built_in = built_in_passes(setting, graph.shape_constraints, dict(graph.options.schedules))
-    passes = splice(built_in, graph.late_passes)
     # Only the first passes read the values of weights, so the cache is keyed on what they leave.
     on_weights, on_structure = split_after(passes, pass_names(with_weights())[-1])
 

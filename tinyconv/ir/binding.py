@@ -124,32 +124,37 @@ def map_sizes(
     Each dataclass that changed then goes through `finish`, innermost first. Parts that did not
     change stay the very same objects, and parts that were shared stay shared.
     """
-    rewritten: dict[int, Any] = {}  # by the id of the old node
+    result: T = _SizeMapper(change, finish).visit(ir)
+    return result
 
-    def visit(old: Any) -> Any:
+
+class _SizeMapper:
+    """Does the work of `map_sizes`. A recursive closure would keep the IR until a collection."""
+
+    def __init__(self, change: Callable[[Size], int], finish: Callable[[Any], Any]) -> None:
+        self.change, self.finish = change, finish
+        self.rewritten: dict[int, Any] = {}  # by the id of the old node
+
+    def visit(self, old: Any) -> Any:
         kind: Any = type(old)
         if kind in _LEAF_TYPES:
             return old
         if kind is Size:
-            return change(old)
+            return self.change(old)
         if kind is tuple:
-            items = tuple(map(visit, old))
+            items = tuple(map(self.visit, old))
             return old if all(map(is_, old, items)) else items
         if kind in INTERNED_TYPES and not _symbols_of_interned(old):
             return old
-        if id(old) not in rewritten:
+        if id(old) not in self.rewritten:
             changes = {}
             for name in _fields_with_sizes(kind):
                 value = getattr(old, name)
-                new_value = visit(value)
+                new_value = self.visit(value)
                 if new_value is not value:
                     changes[name] = new_value
-            rewritten[id(old)] = finish(replace(old, **changes)) if changes else old
-        return rewritten[id(old)]
-
-    result: T = visit(ir)
-    rewritten.clear()  # `visit` refers to itself, so it would keep the nodes until a collection.
-    return result
+            self.rewritten[id(old)] = self.finish(replace(old, **changes)) if changes else old
+        return self.rewritten[id(old)]
 
 
 def sizes_in(declared: Iterable[Sequence[int]], shapes: Iterable[Sequence[int]]) -> dict[str, int]:

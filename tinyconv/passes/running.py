@@ -77,6 +77,23 @@ def splice(passes: Sequence[Pass], extra: Mapping[str, Sequence[Pass]]) -> list[
     return spliced
 
 
+def without_kernel_stages(passes: Sequence[Pass]) -> list[Pass]:
+    """Joins each run of `EachKernel` passes into one, so that only a kernel's last form is kept."""
+    joined: list[Pass] = []
+    for by_kernel, members in groupby(passes, _takes_one_kernel):
+        group = list(members)
+        if by_kernel:
+            group = [(" or ".join(pass_names(group)), EachKernel(_through, group))]
+        joined += group
+    return joined
+
+
+def _through(passes: Sequence[Pass], kernel: Kernel) -> Kernel:
+    for _, transform in passes:
+        kernel = transform(kernel)
+    return kernel
+
+
 def run_passes(
     first: Stage, passes: Sequence[Pass], observer: Observer | None = None
 ) -> list[Stage]:

@@ -243,15 +243,11 @@ class _KernelLowering:
 
     def _inline_operands(self, node: Node, value: Expr, known: Mapping[str, Expr]) -> Expr:
         """Replaces each load in `value`, from the formula of `node`, with its operand's element."""
-        operands = roles(node)
-
-        def inline(part: Expr) -> Expr:
-            if isinstance(part, Load):
-                return self._element(self.network[operands[part.buffer.name]], part.indices, known)
-            if isinstance(part, IndirectLoad):  # Its source is always an argument of the kernel.
-                source = self.network[operands[part.buffer.name]]
-                indices = tuple(part.indices[axis] for axis in source.type.layout.order)
-                part = replace(part, buffer=self.buffers[source.name], indices=indices)
-            return map_children(part, inline)
-
-        return inline(value)
+        if isinstance(value, Load):
+            source = self.network[roles(node)[value.buffer.name]]
+            return self._element(source, value.indices, known)
+        if isinstance(value, IndirectLoad):  # Its source is always an argument of the kernel.
+            source = self.network[roles(node)[value.buffer.name]]
+            indices = tuple(value.indices[axis] for axis in source.type.layout.order)
+            value = replace(value, buffer=self.buffers[source.name], indices=indices)
+        return map_children(value, lambda part: self._inline_operands(node, part, known))
