@@ -154,6 +154,9 @@ def test_tensors():
 
 
 def test_watching_metadata():
+    zeros = torch._efficientzerotensor(3)
+    assert internals.is_zero_tensor(zeros) and not internals.is_zero_tensor(torch.zeros(3))
+    assert not internals.watch_metadata([torch.zeros(3)])(zeros)
     x, y = torch.randn(2, 3), torch.randn(4)
     looks_the_same = internals.watch_metadata([x, y])
     assert looks_the_same(x.clone(), y)

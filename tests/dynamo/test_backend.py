@@ -11,6 +11,8 @@ from torch import nn
 
 import tinyconv as tc
 from tests.helpers import Lambda, assert_close
+from tinyconv.compiler.options import Options
+from tinyconv.dynamo import running
 
 pytestmark = pytest.mark.filterwarnings("error:tinyconv")
 
@@ -240,3 +242,21 @@ def test_dynamos_settings_stay():
     before = torch._dynamo.config.get_config_copy()
     torch.compile(lambda x: x.relu(), backend="tinyconv")(torch.randn(3))
     assert torch._dynamo.config.get_config_copy() == before
+
+
+def test_inputs_are_read_rightly_however_they_lie(rng):
+    graph = tc.Graph()
+    graph.output(graph.input("x", (3, 4)) * 2 + graph.input("y", (3, 4)))
+    run = running.Runner(graph, torch.device("cpu"), Options()).loaded
+    x = torch.randn(3, 4)
+    misaligned = torch.frombuffer(bytearray(49), dtype=torch.float32, offset=1).view(3, 4).copy_(x)
+    odd = [torch._neg_view(x), torch._efficientzerotensor(3, 4), x[0].expand(3, 4), misaligned]
+    for y in [x.sin(), *odd, torch.randn(4, 3).t(), torch.randn(13)[1:].view(3, 4), x, x.double()]:
+        for _ in range(2):
+            assert_close(run([x, y])[0], (x * 2 + y).float())
+    with pytest.raises(tc.InputError, match="the shapes are"):
+        run([x, x[:2]])
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(tc.InputError, match="freed"):
+        run([x, freed])

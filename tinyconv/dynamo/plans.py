@@ -40,6 +40,12 @@ class ValueName(str):
     """Stands for one of the call's values, among the arguments of an op."""
 
 
+def _has_names(tree: Any) -> bool:
+    leaves: list[Any] = []
+    map_aggregate(tree, leaves.append)
+    return ValueName in map(type, leaves)
+
+
 @dataclass(frozen=True, eq=False)
 class TorchStep:
     """Runs one op in torch."""
@@ -53,13 +59,27 @@ class TorchStep:
     autocast: Autocast
 
     def at(self, symbols: CallSymbols, programs: LoadedPrograms) -> RunStep:
-        return in_mode(partial(self._run, self.form and self.form.allocator(symbols)), self.mode)
+        allocate = self.form and self.form.allocator(symbols)
+        is_flat = all(type(x) is ValueName or not _has_names(x) for x in self.args)
+        fill = self._fill_flat if is_flat and not _has_names(self.kwargs) else self._fill
+        return in_mode(partial(self._run, fill, allocate), self.mode)
 
-    def _run(self, allocate: partial[torch.Tensor] | None, values: CallValues) -> None:
-        def value_of(x: Any) -> Any:
-            return values[x] if type(x) is ValueName else x
+    def _fill(self, values: CallValues) -> Any:
+        """Returns the arguments and the keywords, with values in the place of names."""
+        arguments = self.args, self.kwargs
+        return map_aggregate(arguments, lambda x: values[x] if type(x) is ValueName else x)
 
-        args, kwargs = map_aggregate((self.args, self.kwargs), value_of)
+    def _fill_flat(self, values: CallValues) -> Any:
+        """Does the same more quickly, where every name is an argument by itself."""
+        return [values[x] if type(x) is ValueName else x for x in self.args], self.kwargs
+
+    def _run(
+        self,
+        fill: Callable[[CallValues], Any],
+        allocate: partial[torch.Tensor] | None,
+        values: CallValues,
+    ) -> None:
+        args, kwargs = fill(values)
         result = call_under_autocast(self.autocast, self.function, args, kwargs)
         if allocate and result.stride() != allocate.args[1]:
             result = allocate().copy_(result)

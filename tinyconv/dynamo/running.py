@@ -1,8 +1,8 @@
 """Compiles a graph as a function of torch's tensors, whose axes may lie in memory in any order.
 
 A tensor has its axes in torch's order, and strides that tell its layout. A program takes arrays
-whose axes are in the order of storage. `LoadedRunner` permutes the one into the other, without a
-copy.
+whose axes are in the order of storage. `LoadedRunner` passes the one as the other, and copies only
+a tensor that lies otherwise.
 
 If the graph has dynamic sizes, its first input is the *size carrier*: an empty tensor of the shape
 (s0, s1, ..., 0). So a program knows every size, whichever values it reads.
@@ -10,16 +10,17 @@ If the graph has dynamic sizes, its first input is the *size carrier*: an empty 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial, reduce
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import torch
 
-from tinyconv.compiler.inputs import dense_input
 from tinyconv.compiler.options import Options
 from tinyconv.compiler.repacking import Repackable
 from tinyconv.dynamo.formulas import Allocator
@@ -28,18 +29,20 @@ from tinyconv.frontends.builder.graph import Graph
 from tinyconv.frontends.signature import Port
 from tinyconv.ir.arrays import to_array, to_tensor
 from tinyconv.ir.binding import sizes_in
+from tinyconv.ir.dtypes import ITEM_SIZE
 from tinyconv.ir.index import row_major
 from tinyconv.ir.sizes import evaluator
 from tinyconv.ir.types import Shape
 from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.backend import CpuBackend
-from tinyconv.runtime.cpu.executable import Workspaces
-from tinyconv.runtime.cpu.shape_function import REMEMBERED_SIZES
-from tinyconv.runtime.memory import OutputAllocator
-from tinyconv.torch_internals import has_saved_tensors_hooks
+from tinyconv.runtime.cpu.executable import Executable, Workspaces
+from tinyconv.runtime.cpu.shape_function import REMEMBERED_SIZES, CallSizes
+from tinyconv.runtime.memory import WORTH_RECYCLING, OutputAllocator, address_of, aligned_bytes
+from tinyconv.torch_internals import has_saved_tensors_hooks, is_zero_tensor, watch_metadata
 
 # Programs run one after another, so they share their working memory for as long as any lives.
 WORKSPACES = WeakValueDictionary[str, Workspaces]()
+_NOTHING = aligned_bytes(64)  # stands for an empty tensor's memory, whose address is null
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
@@ -50,6 +53,14 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 def _logical_axes(port: Port) -> list[int]:
     """Returns the stored axis for each of torch's."""
     return [port.order.index(axis) for axis in range(len(port.order))]
+
+
+def _is_plain_memory(stored: torch.Tensor, port: Port) -> bool:
+    """Tells whether a tensor's bytes are its values, in order and of the port's dtype."""
+    if not (stored.is_cpu and stored.is_contiguous()) or stored.is_neg():
+        return False
+    # A tensor that autograd knows to be all zeros has no memory.
+    return stored.dtype == getattr(torch, port.dtype) and not is_zero_tensor(stored)
 
 
 def _allocator(port: Port, stored_shape: Shape, device: torch.device) -> Allocator:
@@ -65,6 +76,8 @@ def _recycling_allocator(port: Port, stored_shape: Shape, recycled: OutputAlloca
 
     It is for large values that are saved in every training step, since fresh pages are slow.
     """
+    if math.prod(stored_shape) * ITEM_SIZE[port.dtype] < WORTH_RECYCLING:
+        return _allocator(port, stored_shape, torch.device("cpu"))
     axes = _logical_axes(port)
 
     def allocate() -> torch.Tensor:
@@ -119,12 +132,17 @@ class Runner:
         return {name: value for name, value in vars(self).items() if name != "loaded"}
 
 
-class _Shapes(NamedTuple):
+@dataclass
+class _Shapes:
     """Holds what follows from the dynamic sizes of one call. Shapes are as stored."""
 
     inputs: list[Shape]
     outputs: list[Shape]
     allocators: list[Allocator]  # for results in their ports' layouts
+    empty: list[int]  # the places of the empty ones among the inputs and the outputs
+    sizes: CallSizes | None  # on the CPU
+    # A test for inputs like those of the last call, and the places of those that needed a copy.
+    last_inputs: tuple[Callable[..., bool], list[int]] | None = None
 
 
 class _ShapeRules:
@@ -145,7 +163,9 @@ class _ShapeRules:
         else:
             allocate = partial(_allocator, device=self.device)
             allocators = list(map(allocate, self.outputs, outputs))
-        return _Shapes(inputs, outputs, allocators)
+        empty = [place for place, shape in enumerate((*inputs, *outputs)) if 0 in shape]
+        sizes = self.backend.admit(*inputs) if isinstance(self.backend, CpuBackend) else None
+        return _Shapes(inputs, outputs, allocators, empty, sizes)
 
 
 class LoadedRunner:
@@ -158,6 +178,7 @@ class LoadedRunner:
             runner.is_dynamic,
         )
         self.backend = backend
+        self._executable = backend.executable if isinstance(backend, CpuBackend) else None
         self._shapes = lru_cache(REMEMBERED_SIZES)(_ShapeRules(runner, backend))
         # None spares a `permute`. Each of torch's ops costs tens of microseconds once a network has
         # emptied the caches.
@@ -180,26 +201,64 @@ class LoadedRunner:
 
     def work(self, carrier_shape: Shape) -> float:
         """Estimates a call's time on the CPU at these sizes, as `work_of` does at the hints."""
-        if not isinstance(self.backend, CpuBackend):
-            return 0
-        return self.backend.executable.work(self.backend.admit(*self._shapes(carrier_shape).inputs))
+        sizes = self._shapes(carrier_shape).sizes
+        return self._executable.work(sizes) if self._executable and sizes else 0
 
     @property
     def packed_bytes(self) -> int:
         """The size of its weights on the CPU."""
-        return self.backend.executable.weights.nbytes if isinstance(self.backend, CpuBackend) else 0
+        return self._executable.weights.nbytes if self._executable else 0
 
     def __call__(
         self, inputs: Sequence[torch.Tensor], allocators: Sequence[Allocator] = ()
     ) -> list[torch.Tensor]:
         """Returns the results. `allocators`, which `admit` has checked, give the first of them."""
         shapes = self._shapes(inputs[0].shape if self.is_dynamic else ())
-        results = [allocate() for allocate in (*allocators, *shapes.allocators[len(allocators) :])]
-        pairs = zip((*inputs, *results), self._orders, strict=True)
-        stored: list[Any] = [x.permute(order) if order else x for x, order in pairs]
-        if (given := [x.shape for x in stored[: len(inputs)]]) != shapes.inputs:
-            raise InputError(f"the shapes are {given}, and must be {shapes.inputs}")
-        if not self.backend.on_device:
-            stored = [to_array(x.detach()) for x in stored]
-        self.backend.run(list(map(dense_input, stored, self.inputs)), stored[len(inputs) :])
+        results = list(map(operator.call, (*allocators, *shapes.allocators[len(allocators) :])))
+        if self._executable and shapes.sizes:
+            self._run_on_cpu(self._executable, shapes, self._dense(inputs, shapes) + results)
+        else:
+            stored = self._stored([*inputs, *results], shapes)
+            self.backend.run(stored[: len(inputs)], stored[len(inputs) :])
         return results
+
+    def _stored(self, arguments: Sequence[torch.Tensor], shapes: _Shapes) -> list[Any]:
+        """Returns the inputs, and any results, with their axes as stored. It checks the shapes."""
+        pairs = zip(arguments, self._orders, strict=False)
+        stored = [x.permute(order) if order else x for x, order in pairs]
+        if (given := [x.shape for x in stored[: len(self.inputs)]]) != shapes.inputs:
+            raise InputError(f"the shapes are {given}, and must be {shapes.inputs}")
+        return stored
+
+    # A training step has over a thousand arguments, so on the CPU every loop over them runs in C.
+
+    def _dense(self, inputs: Sequence[torch.Tensor], shapes: _Shapes) -> list[torch.Tensor]:
+        """Returns the inputs, with a copy of each that does not lie as the program needs it."""
+        last = shapes.last_inputs
+        if not (last and last[0](*inputs)):
+            pairs = enumerate(zip(self._stored(inputs, shapes), self.inputs, strict=True))
+            awkward = [place for place, (x, port) in pairs if not _is_plain_memory(x, port)]
+            last = shapes.last_inputs = watch_metadata(inputs), awkward
+        dense = list(inputs)
+        for place in last[1]:
+            dense[place] = self._copy(dense[place], place, shapes)
+        return dense
+
+    def _copy(self, x: torch.Tensor, place: int, shapes: _Shapes) -> torch.Tensor:
+        allocate = _allocator(self.inputs[place], shapes.inputs[place], torch.device("cpu"))
+        return allocate().copy_(x.detach())
+
+    def _run_on_cpu(
+        self, executable: Executable, shapes: _Shapes, arguments: list[torch.Tensor]
+    ) -> None:
+        addresses = list(map(torch.Tensor.data_ptr, arguments))
+        if reduce(operator.or_, addresses, 0) % 8:  # Only a view or a buffer starts there.
+            for place, x in enumerate(arguments[: len(self.inputs)]):
+                if addresses[place] % x.element_size():
+                    arguments[place] = self._copy(x, place, shapes)
+                    addresses[place] = arguments[place].data_ptr()
+        for place in shapes.empty:
+            addresses[place] = address_of(_NOTHING)
+        if 0 in addresses:
+            raise InputError("a tensor's storage has been freed")
+        executable.call_at(addresses, cast(CallSizes, shapes.sizes))

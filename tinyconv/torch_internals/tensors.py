@@ -31,6 +31,11 @@ def has_storage(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Tells whether the tensor only stands for zeros, as some of autograd's gradients do."""
+    return tensor._is_zerotensor()
+
+
 def watch_metadata(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Returns a quick test of whether its arguments are like these tensors in all but their data.
 

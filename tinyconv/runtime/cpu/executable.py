@@ -42,6 +42,9 @@ if TYPE_CHECKING:
 # So many loads and stores take some tenths of a second, beside which a new thread costs nothing.
 LONG_CALL = 1 << 31
 
+Deliver = Callable[[int, "Array"], None] | None
+"""Takes each output that has a late size, with its place among the arguments."""
+
 NO_STEP = -1  # a step that calls no kernel
 EMPTY_STEPS = 4  # how many of those are timed, to find the overhead of a step
 
@@ -115,19 +118,20 @@ class Executable:
 
         An output that has a late size is replaced in `arguments` by a new array.
         """
-        entry = self._runtime.team_call(self.threads) if self.borrows_team else self._runtime.call
-        is_long = self.code.may_never_end or self.work(sizes) > LONG_CALL  # It must let Ctrl-C in.
-        if is_long or self.code.suspects:
-            self._call_with_status(arguments, sizes, queues, entry, is_long)
-        else:
-            self._call(arguments, sizes, queues, None, entry)
+        self.call_at(list(map(address_of, arguments)), sizes, queues, arguments.__setitem__)
 
-    def _call_with_status(
-        self, arguments: list[Array], sizes: CallSizes, queues: int, entry: Entry, is_long: bool
+    def call_at(
+        self, addresses: list[int], sizes: CallSizes, queues: int = 0, deliver: Deliver = None
     ) -> None:
-        """Makes a call whose kernels can report errors. Ctrl-C can end a long one."""
+        """Runs the program on the memory at these addresses."""
+        entry = self._runtime.team_call(self.threads) if self.borrows_team else self._runtime.call
+        is_long = self.code.may_never_end or self.work(sizes) > LONG_CALL
+        if not (is_long or self.code.suspects):
+            self._call(addresses, deliver, sizes, queues, None, entry)
+            return
+        # Kernels report their errors in the status, by which Ctrl-C can also end a long call.
         status = aligned_bytes(STATUS_BYTES).view(np.int64)
-        call = partial(self._call, arguments, sizes, queues, status)
+        call = partial(self._call, addresses, deliver, sizes, queues, status)
         if is_long:
             run_interruptibly(call, entry, partial(status.__setitem__, CANCELLED, 1))
         else:
@@ -135,7 +139,8 @@ class Executable:
 
     def _call(
         self,
-        arguments: list[Array],
+        addresses: list[int],
+        deliver: Deliver,
         sizes: CallSizes,
         queues: int,
         status: Array | None,
@@ -160,7 +165,7 @@ class Executable:
             sizes.address,
             queues,
             0 if status is None else address_of(status),
-            *map(address_of, arguments),
+            *addresses,
         )
         error = entry(record)
         if status is not None:
@@ -171,9 +176,10 @@ class Executable:
         if error:
             self._raise(error)
         for place, block in self._on_heap:
+            assert deliver
             output = self.allocators[place](self.shape_function.shape_in(sizes, place))
             ctypes.memmove(address_of(output), workspace.block(block), output.nbytes)
-            arguments[place] = output
+            deliver(place, output)
         self.workspaces.idle.append(workspace)
 
     def _borrow(self) -> Workspace:
@@ -221,7 +227,8 @@ class Executable:
                     after(call, paused)
             return min(number, 0)
 
-        self._call(arguments, sizes, 0, status, entry, workspace)
+        addresses = list(map(address_of, arguments))
+        self._call(addresses, arguments.__setitem__, sizes, 0, status, entry, workspace)
 
     def time_steps(self, arguments: list[Array], sizes: CallSizes) -> list[float]:
         """Returns the seconds that each kernel call takes in all, less those of an empty step."""
