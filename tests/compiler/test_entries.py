@@ -104,7 +104,7 @@ def test_helpers_compile_kernels_and_their_failure_costs_only_time(
             x = tc.conv(x, rng.normal(size=(width, x.shape[1], 3)))
         return x
 
-    (dying := tmp_path / "python").write_text('#!/bin/sh\nread name\nrm -- "$3/$name"\n')
+    (dying := tmp_path / "python").write_text('#!/bin/sh\nread name\nrm -- "$6/$name"\n')
     dying.chmod(0o755)
     others = {"dies": dying, "is missing": tmp_path / "python3"}
     monkeypatch.setattr(sys, "executable", str(others.get(helper, sys.executable)))

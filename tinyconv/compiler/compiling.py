@@ -12,9 +12,9 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 from tinyconv.codegen.cuda import emit_source
@@ -46,11 +46,14 @@ from tinyconv.passes.running import (
     split_after,
     without_kernel_stages,
 )
+from tinyconv.processes import in_helper
 from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.building import backend_of
 from tinyconv.runtime.cpu.host import is_runnable
-from tinyconv.runtime.cpu.object_compiler import ObjectCompiler
+from tinyconv.runtime.cpu.object_compiler import ObjectCompiler, spare_cores, start_helpers
 from tinyconv.runtime.garbage import count_compilation, without_collections
+
+KERNELS_FOR_A_PROCESS = 8  # Fewer compile in the time that it takes to import the compiler.
 
 
 @dataclass(frozen=True)
@@ -158,11 +161,29 @@ def compile_prepared(graph: PreparedGraph, loaded: Backend | None = None) -> Com
 
 def generate_code(graph: Graph, options: Options) -> GeneratedCode:
     """Compiles a graph without loading it, and keeps none of the stages."""
-    prepared = prepare(graph, options, (), {}, {})
-    with _compiling(prepared) as progress:
-        setting = options.resolve()
-        passes = without_kernel_stages(_passes_for(prepared, setting))
-        return _generate(prepared, passes, setting, progress)[0]
+    return _code_of(prepare(graph, options, (), {}, {}), options.resolve())
+
+
+@contextmanager
+def generating_code(graph: Graph, options: Options) -> Iterator[Callable[[], GeneratedCode]]:
+    """Yields a function that gives what `generate_code` does.
+
+    For a large graph, a helper process works on that while this one compiles something else.
+    """
+    prepared, setting = prepare(graph, options, (), {}, {}), options.resolve()
+    work, network = partial(_code_of, prepared, setting), prepared.network
+    has_core = isinstance(setting.target, Cpu) and spare_cores(setting.target) > 0
+    is_large = _expected_kernels(network) >= KERNELS_FOR_A_PROCESS
+    is_built_in = all(node.op.is_built_in for node in network.all_nodes())
+    apart = in_helper(work) if has_core and is_large and is_built_in else nullcontext(work)
+    with Progress(), apart as result:
+        yield result
+
+
+def _code_of(graph: PreparedGraph, setting: Setting) -> GeneratedCode:
+    with _compiling(graph) as progress:
+        passes = without_kernel_stages(_passes_for(graph, setting))
+        return _generate(graph, passes, setting, progress)[0]
 
 
 @contextmanager
@@ -261,7 +282,8 @@ def _build(
     if not is_runnable(target):
         stages, module = lower()
         return stages, GeneratedCode(module.outline, None)
-    with ObjectCompiler(target, checked, _expected_kernels(cast(Network, first.ir))) as compiler:
+    with start_helpers(target, _expected_kernels(cast(Network, first.ir))) as helpers:
+        compiler = ObjectCompiler(target, checked, helpers)
         # Kernels compile in parallel as they are scheduled, unless a user's pass may change them.
         stages, module = lower(None if graph.late_passes else compiler)
         return stages, GeneratedCode(module.outline, compiler.finish(module))

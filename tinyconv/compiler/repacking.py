@@ -14,7 +14,8 @@ A load imports the compiler only to compile, so that an unpickled program starts
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -32,6 +33,7 @@ from tinyconv.runtime.cpu.executable import Executable, link_program
 from tinyconv.runtime.cpu.host import is_runnable
 
 if TYPE_CHECKING:
+    from tinyconv.compiler.entries import GeneratedCode
     from tinyconv.frontends.builder.graph import Graph
     from tinyconv.ir.evaluate import Array
     from tinyconv.ir.graph import Node
@@ -127,7 +129,22 @@ class Repackable:
                 return variant.load(values, self.options.checked)
         return self._compile(stored)
 
-    def _compile(self, stored: Sequence[Array]) -> Backend:
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Compiles a graph with no weights by the end of the block, and during it if that pays."""
+        if self._weights or self._variants or self.options.target != "cpu":
+            yield
+            return
+        with IMPORTING:
+            from tinyconv.compiler.compiling import generating_code
+
+        with generating_code(self._with_constants(()), self.options) as generated:
+            yield
+            self._compile((), generated)
+
+    def _compile(
+        self, stored: Sequence[Array], generated: Callable[[], GeneratedCode] | None = None
+    ) -> Backend:
         with IMPORTING:
             from tinyconv.compiler.compiling import compile_graph, generate_code
             from tinyconv.runtime.cpu.weights import stored_weights
@@ -141,7 +158,8 @@ class Repackable:
         tape = Tape(stored)
         values = tape.values
         try:
-            outline, code = generate_code(self._with_constants(tape.weights), self.options)
+            graph = self._with_constants(tape.weights)
+            outline, code = generated() if generated else generate_code(graph, self.options)
             weights = stored_weights(outline, target)
         finally:
             steps = tape.close()

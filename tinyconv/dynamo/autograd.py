@@ -12,6 +12,7 @@ the caller never sees.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -76,8 +77,13 @@ class Differentiable:
 
     def load(self, weights: Sequence[torch.Tensor]) -> Differentiable:
         """Compiles both directions now, so that a refusal comes before any call."""
-        for runner in self.forward, *self.usual_backward.runners:
-            runner.load(weights)
+        backward = self.usual_backward.runners
+        # The first backward program takes about as long to compile as all the others together.
+        with backward[0].compiling() if backward else nullcontext():
+            for runner in self.forward, *backward[1:]:
+                runner.load(weights)
+        if backward:
+            backward[0].load(weights)
         return self
 
     def admit(self, carrier_shape: Shape, results: Sequence[tuple[Shape, Shape]]) -> None:

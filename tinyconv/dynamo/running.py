@@ -115,6 +115,10 @@ class Runner:
             return self.loaded
         return self._load(weights)
 
+    def compiling(self) -> AbstractContextManager[None]:
+        """Returns a context during which another process may compile a graph with no weights."""
+        return self._code.compiling()
+
     @cached_property
     def loaded(self) -> LoadedRunner:
         """The program of a graph that has no weights."""

@@ -1,6 +1,6 @@
 """Parses and optimises LLVM IR for a processor. Run as a script, it is a helper process:
 
-    python machine_code.py FOLDER TRIPLE MODEL FEATURES
+    python machine_code.py TRIPLE MODEL FEATURES FOLDER
 
 `object_compiler.py` starts those. They must start quickly, so this imports nothing of tinyconv.
 """
@@ -59,7 +59,7 @@ def claim(job: Path) -> Path | None:
     return None
 
 
-def _serve(folder: str, triple: str, model: str, features: str) -> None:
+def _serve(triple: str, model: str, features: str, folder: str) -> None:
     """Compiles each job that stdin names and this process can claim, up to an empty line."""
     while name := sys.stdin.readline().strip():
         job = Path(folder, name)

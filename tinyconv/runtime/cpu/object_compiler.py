@@ -13,11 +13,8 @@ A helper that fails costs only time, since this process compiles whatever is mis
 from __future__ import annotations
 
 import itertools
-import os
-import subprocess
-import sys
-import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import llvmlite
@@ -32,6 +29,7 @@ from tinyconv.ir.module import Call, Module, expected_calls
 from tinyconv.ir.sizes import size_hint
 from tinyconv.ir.target import Cpu
 from tinyconv.ir.work import count_accesses
+from tinyconv.processes import Helpers
 from tinyconv.runtime.cpu import jit, machine_code
 from tinyconv.runtime.cpu.artefact import MachineCode
 from tinyconv.runtime.cpu.runtime_code import runtime_code, runtime_source
@@ -54,46 +52,40 @@ def work_of(module: Module) -> int:
     return max(accesses, ACCESSES_PER_STREAMED_BYTE * streamed)
 
 
-class ObjectCompiler(ExitStack):
+def spare_cores(cpu: Cpu) -> int:
+    """Counts the cores that helpers may use while a program is compiled."""
+    return min(cpu.threads, usable_cores()) - 1
+
+
+@contextmanager
+def start_helpers(cpu: Cpu, expected_kernels: int) -> Iterator[Helpers]:
+    """Starts as many helpers for an `ObjectCompiler` as will pay, and ends them afterwards."""
+    count = min(spare_cores(cpu), expected_kernels // KERNELS_FOR_A_HELPER, MOST_HELPERS)
+    command = [machine_code.__file__, cpu.triple, cpu.model, cpu.features]
+    with Helpers() as helpers:
+        helpers.start(count, command, [str(Path(llvmlite.__file__).parents[1])])
+        yield helpers
+
+
+class ObjectCompiler:
     """Compiles the kernels given to `add`, and at `finish` the rest of their module.
 
-    A kernel's symbol is a hash of its text, so programs share equal kernels through the disk cache.
-    With `expected_kernels` there may be helpers, and it must be used in a `with` that stops them.
+    A symbol is a hash of its code, so programs share equal kernels and nests by the disk cache.
+    Any `helpers` must come from `start_helpers`.
     """
 
-    def __init__(self, cpu: Cpu, checked: bool, expected_kernels: int = 0) -> None:
-        super().__init__()
+    def __init__(self, cpu: Cpu, checked: bool, helpers: Helpers | None = None) -> None:
         self.cpu = cpu
         self.checked = checked
         self.symbols: dict[str, str] = {}  # by the kernel's name
         self.objects: dict[str, bytes] = {}  # object code, by symbol
         self.pending: dict[str, str] = {}  # LLVM IR that was not in the cache, by symbol
-        self.helpers: list[subprocess.Popen[bytes]] = []
+        self.helpers = helpers or Helpers()
         self.common_jobs: list[str] = []  # the cache's keys for code that every program needs
-        cores = min(cpu.threads, usable_cores())
-        helpers = min(cores - 1, expected_kernels // KERNELS_FOR_A_HELPER, MOST_HELPERS)
-        # Where Python is embedded, `sys.executable` is some other program.
-        if helpers and Path(sys.executable or "").name.lower().startswith("python"):
-            with suppress(OSError):
-                self._start_helpers(helpers)
+        if self.helpers.processes:
+            self._offer_common_jobs()
 
-    def _start_helpers(self, count: int) -> None:
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tinyconv-")))
-        processor = self.cpu.triple, self.cpu.model, self.cpu.features
-        # With -S and -P a helper starts quickly, and finds only llvmlite's folder on its path.
-        command = [sys.executable, "-SP", machine_code.__file__, str(self.folder), *processor]
-        environment = os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parents[1])}
-        for _ in range(count):
-            helper = subprocess.Popen(
-                command,
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=environment,
-            )
-            self.helpers.append(self.enter_context(helper))
-            self.callback(helper.kill)
+    def _offer_common_jobs(self) -> None:
         # While the graph's passes run, the helpers are free for the code that every program needs.
         for text in runtime_source(self.cpu), emit_prepack():
             key = jit.code_key(text, self.cpu)
@@ -104,21 +96,14 @@ class ObjectCompiler(ExitStack):
     def _cache_common_jobs(self) -> None:
         for key in self.common_jobs:
             with suppress(OSError):
-                keep(key, (self.folder / f"{key}.o").read_bytes())
-
-    def _tell_helpers(self, line: str) -> None:
-        for helper in self.helpers:
-            if helper.poll() is None:
-                assert helper.stdin
-                with suppress(OSError):
-                    helper.stdin.write(f"{line}\n".encode())
+                keep(key, (self.helpers.folder / f"{key}.o").read_bytes())
 
     def _offer(self, job: str, text: str) -> None:
         """Lets the helpers, if there are any, compile the LLVM IR `text` under the name `job`."""
-        if self.helpers:
+        if self.helpers.processes:
             with suppress(OSError):
-                (self.folder / job).write_text(text, encoding="utf-8")
-                self._tell_helpers(job)
+                (self.helpers.folder / job).write_text(text, encoding="utf-8")
+                self.helpers.tell(job)
 
     def add(self, kernel: Kernel) -> None:
         """Queues a kernel whose scratch is placed. Kernels must come in the module's order."""
@@ -137,12 +122,11 @@ class ObjectCompiler(ExitStack):
         """Compiles the jobs that no helper has, waits for the rest, and returns code by symbol."""
         compiled = {}
         for symbol in reversed(self.pending):
-            if machine_code.claim(self.folder / symbol):
+            if machine_code.claim(self.helpers.folder / symbol):
                 compiled[symbol] = jit.object_code(self.pending[symbol], self.cpu)
-        for helper in self.helpers:
-            helper.wait()
+        self.helpers.wait()
         for symbol in self.pending:
-            path = self.folder / f"{symbol}.o"
+            path = self.helpers.folder / f"{symbol}.o"
             if path.exists():
                 compiled[symbol] = path.read_bytes()
         return compiled
@@ -151,10 +135,10 @@ class ObjectCompiler(ExitStack):
         """Compiles all of `module` that is still missing, and returns its object files."""
         for kernel in module.kernels[len(self.symbols) :]:
             self.add(kernel)
-        self._tell_helpers("")  # There will be no more jobs.
+        self.helpers.tell("")  # There will be no more jobs.
         entry_text = emit_module(module, self.cpu, self.checked, self.symbols)
         entry_code = jit.cached_object_code(entry_text, self.cpu)
-        compiled = self._compile_with_helpers() if self.helpers and self.pending else {}
+        compiled = self._compile_with_helpers() if self.helpers.processes and self.pending else {}
         for symbol, text in self.pending.items():
             self.objects[symbol] = compiled.get(symbol) or jit.object_code(text, self.cpu)
             keep(jit.code_key(symbol, self.cpu), self.objects[symbol])
