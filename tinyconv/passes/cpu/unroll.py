@@ -98,5 +98,7 @@ def _would_spill(loop: For, registers: int) -> bool:
             inputs_per_tap = math.prod(var.extent for var in tile if var in x.variables)
             live_taps = min(taps_apart, loop.extent - taps_apart)
             accumulators = math.prod(extents(tile))
-            return accumulators + inputs_per_tap * live_taps >= registers
+            # A long loop gains little from unrolling, so it must have room for all its weights too.
+            weights = accumulators // inputs_per_tap if loop.extent > MOST_STEPS else 1
+            return accumulators + inputs_per_tap * live_taps + weights > registers
     return False
