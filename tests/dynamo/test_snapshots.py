@@ -186,6 +186,18 @@ def test_weights_are_fetched_afresh_if_the_user_drops_the_guards():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("skips_guards", [False, True])
+def test_dynamos_own_shortcuts_do_not_skip_the_snapshot(skips_guards):
+    guarded, model = Guarded(), nn.Sequential(nn.Conv2d(2, 2, 3))
+    with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=not skips_guards):
+        guarded.agrees(model)
+    with torch.compiler.set_stance(skip_guard_eval_unsafe=skips_guards):
+        guarded.agrees(model)
+        model[0].bias = nn.Parameter(torch.randn(2))
+        guarded.agrees(model)
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_backward_hook_is_noticed():
     guarded, model, seen = Guarded(), Net(), []

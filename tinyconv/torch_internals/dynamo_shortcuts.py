@@ -88,7 +88,7 @@ def delegate_guards(
 
     `full_check(value)` runs `guards`, whose paths all lead through `root`.
     """
-    from torch._dynamo.guards import install_guard
+    from torch._dynamo.guards import GuardManagerType, install_guard
 
     def build(builder: Any, own_guard: Any) -> None:
         tree = _torch._C._dynamo.guards.RootGuardManager()
@@ -109,6 +109,10 @@ def delegate_guards(
 
         manager = builder.get_guard_manager(own_guard)
         manager.add_lambda_guard(passes, [f"the layers of {root.name} are the same"], None)
+        # Dynamo has two shortcuts of its own that would skip it. Its recursive dict tags give up on
+        # a value with an unusual accessor, and `skip_guard_eval_unsafe` keeps the listed sources.
+        manager.lambda_manager(id, f"id({root.name})", 0, GuardManagerType.GUARD_MANAGER)
+        builder.guard_manager.diff_guard_sources.add(root.name)
 
     install_guard(root.make_guard(build))
 
