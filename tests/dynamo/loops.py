@@ -42,14 +42,14 @@ def layers_in_torch(call):
     return {layer for event in profile.events() for layer in LAYERS if layer in event.name}
 
 
-def assert_like_eager(model, use=steps, bound=2e-5, warns=False, **options):
+def assert_like_eager(model, use=steps, bound=2e-5, warns=False, compile_=torch.compile, **options):
     """Compares what `use` gives, the state, the gradients and the next random number.
 
     `use` takes a module and what calls it. The error is relative to each tensor's largest element.
     Unless `warns`, tinyconv must give no warning. It returns the compiled model.
     """
     twin, seen = copy.deepcopy(model), []
-    fast = torch.compile(model, backend="tinyconv", **options)
+    fast = compile_(model, backend="tinyconv", **options)
     for module, run in ((model, fast), (twin, twin)):
         torch.manual_seed(1)
         with warnings.catch_warnings():

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import tinyconv as tc
 from tests.dynamo.loops import Around, assert_like_eager, batch, layers_in_torch, steps
 from tests.dynamo.test_backend import options_of
-from tests.helpers import slow_except
+from tests.helpers import labels, slow_except
 from tinyconv.dynamo.autocast import current_autocast
 
 BOUNDS = {torch.bfloat16: 3e-2, torch.float16: 4e-3}
@@ -68,6 +69,29 @@ def test_the_cache_of_cast_weights_is_shared_with_eager_calls(eager_comes_first)
             return steps(module, lambda x: first(x) + second(x.sin()))
 
     assert_like_eager(Around(in_blocks, inner=nn.Conv2d(4, 4, 1)), use, BOUNDS[torch.bfloat16])
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_block_takes_its_dtype_from_a_disabled_one_around_the_call():
+    conv = nn.Conv2d(3, 2, 1)
+
+    @torch.compile(backend="tinyconv")
+    def fast(x):
+        with torch.autocast("cpu"):
+            return conv(x)
+
+    for dtype in BOUNDS:
+        with torch.autocast("cpu", dtype, enabled=False):
+            assert fast(batch()).dtype == dtype
+
+
+def test_a_norm_is_still_folded_into_its_convolution():
+    model = network()[:2].eval()
+    model[0].half()
+    program = tc.compile(tc.from_torch(model, x := batch().half()))
+    assert set(labels(program, "fold_batch_norm")) <= {"cast", "conv", "copy"}
+    torch.testing.assert_close(program(x), model(x).detach(), atol=2e-3, rtol=2e-3)
 
 
 def composite(module, x):

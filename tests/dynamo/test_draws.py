@@ -62,13 +62,13 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(DRAWS, "drop path", "alpha"))
+@pytest.mark.parametrize("name", slow_except(DRAWS, "drop path"))
 def test_a_network_that_draws_trains_as_one_program(name, programs):
     assert_like_eager(Around(DRAWS[name]))
     assert len(programs) == 2  # one for each direction
 
 
-@pytest.mark.parametrize("name", slow_except(DRAWS, "noise"))
+@pytest.mark.parametrize("name", slow_except(DRAWS, "alpha"))
 @torch.no_grad()
 def test_and_is_one_without_gradients(name, programs):
     assert_like_eager(Around(DRAWS[name]))

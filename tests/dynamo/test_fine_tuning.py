@@ -8,9 +8,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import tinyconv as tc
 from tests.dynamo.loops import Around, assert_like_eager, layers_in_torch, steps
 from tests.dynamo.test_draws import DRAWS
 from tests.dynamo.test_splitting import Reversed
+from tests.helpers import compile_by_buckets
 
 pytestmark = pytest.mark.slow
 
@@ -67,13 +69,18 @@ def everything(module, x):
     return DRAWS["noise"](None, Reversed.apply(y).mT)
 
 
-def train_with_everything(shapes):
+def train_with_everything(shapes, **options):
     def use(module, run):
         return steps(module, torch.autocast("cpu", torch.float16)(run), shapes)
 
     torch.manual_seed(0)
     model = Around(everything, inner=nn.Conv2d(4, 4, 1), table=nn.Embedding(5, 4))
-    assert_like_eager(model, use, 4e-3, warns=True)
+    assert_like_eager(model, use, 4e-3, warns=True, **options)
+
+
+def test_everything_in_the_parts_that_distributed_training_cuts():
+    train_with_everything([(4, 6), (3, 8)], compile_=compile_by_buckets)
+    assert not any(graph.refusals for graph in tc.explain().graphs)
 
 
 def test_a_second_run_finds_everything_in_the_cache():

@@ -65,7 +65,7 @@ CUTS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(CUTS, "function"))
+@pytest.mark.parametrize("name", slow_except(CUTS))
 def test_training_around_a_cut(name):
     model = Around(CUTS[name], inner=nn.Conv2d(4, 4, 1))
     bound = 4e-3 if name == "blocks" else 2e-5

@@ -30,7 +30,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from tinyconv.dynamo.autocast import Autocast, call_under_autocast, current_autocast
+from tinyconv.dynamo.autocast import DEVICE_TYPES, call_under_autocast, current_autocast
 from tinyconv.frontends.pytorch.exported import example_of
 from tinyconv.ir.types import Layout
 from tinyconv.torch_internals import SYMBOLIC_TYPES, TreeSpec, expr_of, python_type_of
@@ -49,9 +49,10 @@ def current_mode() -> GradMode:
     return GradMode(torch.is_inference_mode_enabled(), torch.is_grad_enabled())
 
 
-def callers_state() -> tuple[GradMode, Autocast]:
+def callers_state() -> tuple[object, ...]:
     """Returns the modes that decide a call's ops, so that a trace holds only under the same."""
-    return current_mode(), current_autocast()
+    # Even while autocast is off, its dtypes are those of a block in the graph that names none.
+    return current_mode(), current_autocast(), *map(torch.get_autocast_dtype, DEVICE_TYPES)
 
 
 class TraceGraph(Graph):
