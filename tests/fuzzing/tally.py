@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from tinyconv.runtime.cpu.backend import CpuBackend
+from tinyconv.runtime.cpu.executable import Executable
 from tinyconv.runtime.cuda.backend import CudaBackend
 
 FAILED = "FAILED"
@@ -43,10 +43,11 @@ def finished_calls():
     def with_counted_pushes(new_stream):
         return lambda *args, **kwargs: counted(new_stream(*args, **kwargs))
 
-    with ExitStack() as stack:
-        for backend in (CpuBackend, CudaBackend):
-            run, new_stream = counted(backend.run), with_counted_pushes(backend.new_stream)
-            stack.enter_context(mock.patch.multiple(backend, run=run, new_stream=new_stream))
+    run, new_stream = counted(CudaBackend.run), with_counted_pushes(CudaBackend.new_stream)
+    with (
+        mock.patch.multiple(CudaBackend, run=run, new_stream=new_stream),
+        mock.patch.object(Executable, "call_at", counted(Executable.call_at)),
+    ):
         yield calls
 
 
