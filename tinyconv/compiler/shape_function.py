@@ -20,7 +20,7 @@ from tinyconv.ir.binding import bind, names_in, sizes_in
 from tinyconv.ir.graph import Control, Network, Node
 from tinyconv.ir.module import ShapeConstraints
 from tinyconv.ir.ops.requirements import constraints_of
-from tinyconv.ir.sizes import LONGEST_AXIS, Constraint, Size, Symbol, evaluator, is_dynamic
+from tinyconv.ir.sizes import LONGEST_AXIS, Constraint, Symbol, evaluator, is_dynamic
 from tinyconv.ir.types import Shape
 
 SizeValues = dict[str, int]  # a value for each dynamic size, by name
@@ -73,7 +73,7 @@ class ShapeFunction:
                 self.reasons.setdefault(slack, why)
 
     def _is_late(self, size: int) -> bool:
-        return not _names_in(size).isdisjoint(self.late_hints)
+        return not names_in(size).isdisjoint(self.late_hints)
 
     def _settle_late_hints(self) -> None:
         """Moves the hint of each late size in turn to where the constraints hold, if it can."""
@@ -83,7 +83,7 @@ class ShapeFunction:
         settled = dict(self.typical)
         for name, hint in self.late_hints.items():
             known = evaluator(settled)
-            own = [known(c) for c in constraints if {name} == _names_in(c) - settled.keys()]
+            own = [known(c) for c in constraints if {name} == names_in(c) - settled.keys()]
             nearest = _neighbours(own, {name: hint}).get(name, [hint])
             settled[name] = self.late_hints[name] = nearest[0]
 
@@ -216,7 +216,7 @@ def _describe_mismatch(port: Port, shape: Shape, sizes: SizeValues) -> str:
         is_dynamic(size) or size == extent for size, extent in zip(port.sizes, shape, strict=True)
     )
     if static_axes_fit:  # Then another axis, perhaps of another input, gave a size its value.
-        mentioned = {name for size in port.sizes for name in _names_in(size)}
+        mentioned = names_in(port.sizes)
         advice = f", where {format_sizes({k: n for k, n in sizes.items() if k in mentioned})}"
     else:
         advice = "; pass that shape, or compile for the new one"
@@ -227,10 +227,6 @@ def _describe_mismatch(port: Port, shape: Shape, sizes: SizeValues) -> str:
 
 
 # The search for sizes that work.
-
-
-def _names_in(size: int) -> set[str]:
-    return {symbol.name for symbol in size.symbols} if isinstance(size, Size) else set()
 
 
 def _all_hold(constraints: Sequence[int], sizes: SizeValues) -> bool:
@@ -247,7 +243,7 @@ def _neighbours(constraints: Sequence[int], start: SizeValues) -> dict[str, list
     neighbours: dict[str, list[int]] = {}
     for name, origin in start.items():
         settled = {*neighbours, name}
-        relevant = [c for c in constraints if name in _names_in(c) and _names_in(c) <= settled]
+        relevant = [c for c in constraints if name in names_in(c) and names_in(c) <= settled]
         values = set()
         for direction in (-1, 1):
             candidates = _candidates(relevant, sizes, name, direction)

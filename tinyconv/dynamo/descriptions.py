@@ -65,7 +65,7 @@ class _DescriptionWriter:
         self.order: dict[Node, int] = {}
 
     def trace(self, trace: Trace) -> object:
-        nodes = []
+        nodes: list[object] = []
         for node in filterfalse(is_number, trace.graph.nodes):
             is_whole = self._is_whole_view(node)
             if is_whole and node not in trace.results:

@@ -2,7 +2,7 @@
 ; It also repeats each paragraph that has a number sign, with each lane's number in its place.
 
 %job = type { ptr, ptr, ptr, ptr }  ; the spans' addresses; the blocks; the key; and the digests
-%block = type { i64, i64, i64, i64, i64 }  ; as `_Block` lists them
+%block = type { i64, i64, i64, i64, i64 }  ; as `_HashBlock` lists them
 %sums = type [4 x <8 x i64>]  ; for each lane, four partial sums of each of its two hashes
 
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
