@@ -51,7 +51,7 @@ from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.building import backend_of
 from tinyconv.runtime.cpu.host import is_runnable
 from tinyconv.runtime.cpu.object_compiler import ObjectCompiler, spare_cores, start_helpers
-from tinyconv.runtime.garbage import count_compilation, without_collections
+from tinyconv.runtime.garbage import limit_memoised_ir, without_collections
 
 KERNELS_FOR_A_PROCESS = 8  # Fewer compile in the time that it takes to import the compiler.
 
@@ -189,7 +189,7 @@ def _code_of(graph: PreparedGraph, setting: Setting) -> GeneratedCode:
 @contextmanager
 def _compiling(graph: PreparedGraph) -> Iterator[Progress]:
     """Shows the progress line, and pauses the garbage collector."""
-    count_compilation()
+    limit_memoised_ir()
     # The progress line would overwrite whatever a user's pass prints.
     with Progress(is_enabled=not graph.late_passes) as progress, without_collections():
         yield progress

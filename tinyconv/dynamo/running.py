@@ -37,7 +37,14 @@ from tinyconv.runtime.backend import Backend
 from tinyconv.runtime.cpu.backend import CpuBackend
 from tinyconv.runtime.cpu.executable import Executable, Workspaces
 from tinyconv.runtime.cpu.shape_function import REMEMBERED_SIZES, CallSizes
-from tinyconv.runtime.memory import WORTH_RECYCLING, OutputAllocator, address_of, aligned_bytes
+from tinyconv.runtime.memory import (
+    WORTH_HUGE_PAGES,
+    WORTH_RECYCLING,
+    OutputAllocator,
+    address_of,
+    aligned_bytes,
+    use_huge_pages,
+)
 from tinyconv.torch_internals import has_saved_tensors_hooks, is_zero_tensor, watch_metadata
 
 # Programs run one after another, so they share their working memory for as long as any lives.
@@ -144,6 +151,7 @@ class _Shapes:
     outputs: list[Shape]
     allocators: list[Allocator]  # for results in their ports' layouts
     empty: list[int]  # the places of the empty ones among the inputs and the outputs
+    large: list[int]  # and those of the outputs that are worth huge pages
     sizes: CallSizes | None  # on the CPU
     # A test for inputs like those of the last call, and the places of those that needed a copy.
     last_inputs: tuple[Callable[..., bool], list[int]] | None = None
@@ -169,7 +177,12 @@ class _ShapeRules:
             allocators = list(map(allocate, self.outputs, outputs))
         empty = [place for place, shape in enumerate((*inputs, *outputs)) if 0 in shape]
         sizes = self.backend.admit(*inputs) if isinstance(self.backend, CpuBackend) else None
-        return _Shapes(inputs, outputs, allocators, empty, sizes)
+        lengths = (
+            math.prod(shape) * ITEM_SIZE[y.dtype]
+            for shape, y in zip(outputs, self.outputs, strict=True)
+        )
+        large = [place for place, n in enumerate(lengths, len(inputs)) if n >= WORTH_HUGE_PAGES]
+        return _Shapes(inputs, outputs, allocators, empty, large, sizes)
 
 
 class LoadedRunner:
@@ -265,4 +278,6 @@ class LoadedRunner:
             addresses[place] = address_of(_NOTHING)
         if 0 in addresses:
             raise InputError("a tensor's storage has been freed")
+        for place in shapes.large:
+            use_huge_pages(addresses[place], arguments[place].nbytes)
         executable.call_at(addresses, cast(CallSizes, shapes.sizes))

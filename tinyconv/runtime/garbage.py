@@ -2,14 +2,13 @@
 
 import atexit
 import gc
-import itertools
 import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-COMPILATIONS_REMEMBERED = 16
+MOST_NEW_BLOCKS = 300_000  # of Python's allocator, which is about 30 MB
 EARLY_PAUSES = 3  # A session pauses to look in the cache, to import its model, and to compile.
 
 
@@ -71,13 +70,17 @@ def without_collections() -> Iterator[None]:
         _pauses.end(pause)
 
 
-_compilations = itertools.count(1)
+_fewest_blocks = [sys.maxsize]  # at the start of a compilation, since the memoised IR was dropped
 
 
-def count_compilation() -> None:
-    """Now and then drops the memoised IR, which would fill tens of megabytes with old programs'."""
-    if next(_compilations) % COMPILATIONS_REMEMBERED == 0:
+def limit_memoised_ir() -> None:
+    """Drops the IR of earlier programs if there may be much, so that the next takes its memory."""
+    blocks = sys.getallocatedblocks()
+    if blocks - _fewest_blocks[0] > MOST_NEW_BLOCKS:
         _drop_memoised_ir()
+        _fewest_blocks[0] = sys.getallocatedblocks()
+    else:
+        _fewest_blocks[0] = min(_fewest_blocks[0], blocks)
 
 
 # Python's exit would walk it all several times, which takes a third as long as the compiling did.

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 64  # a cache line
 WORTH_RECYCLING = 1 << 16  # bytes; for fewer, aligning and recycling take longer than they save
+WORTH_HUGE_PAGES = 1 << 22  # bytes; fewer may hold no whole page of 2 MiB
+WORTH_TRIMMING = 1 << 25  # bytes; glibc never takes so large a block from its heap
 
 
 def address_of(array: Array) -> int:
@@ -34,6 +38,25 @@ def aligned_bytes(size: int, allocate: Callable[..., Array] = np.zeros) -> Array
     raw = allocate(size + ALIGNMENT, np.uint8)
     start = -address_of(raw) % ALIGNMENT
     return raw[start : start + size]
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def use_huge_pages(address: int, size: int) -> None:
+    """Asks Linux for huge pages in a block. Faulting in small ones takes many times as long."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        before = address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address - before), ctypes.c_size_t(size + before)
+        _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
+
+
+def make_room(size: int) -> None:
+    """Returns the heap's free memory to the system, before a block that could not reuse it."""
+    if size >= WORTH_TRIMMING and hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(ctypes.c_size_t(0))
 
 
 def bytes_at(address: int, size: int) -> Array:

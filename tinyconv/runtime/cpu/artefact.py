@@ -15,7 +15,7 @@ from tinyconv.ir.target import Cpu
 from tinyconv.runtime.cpu.jit import Library, link
 from tinyconv.runtime.cpu.native import load_runtime
 from tinyconv.runtime.cpu.prepacking import PREPACK, Prepacking, run_prepacking
-from tinyconv.runtime.memory import aligned_bytes
+from tinyconv.runtime.memory import aligned_bytes, make_room
 from tinyconv.runtime.status import Suspects
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ class Artefact(NamedTuple):
 
     def prepacked(self, threads: int) -> Array:
         """Returns the weights as the kernels read them."""
+        make_room(self.code.weight_bytes)
         memory = aligned_bytes(self.code.weight_bytes)
         self.weights.prepack(memory, load_runtime(self.code.runtime).pool(threads))
         return memory
