@@ -88,6 +88,7 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python benchmarks/detectors.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/loops.py
 	$(BIN)/python benchmarks/narrow.py int8
 	$(BIN)/python benchmarks/narrow.py bfloat16
 	$(BIN)/python benchmarks/peak.py
