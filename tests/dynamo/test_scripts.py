@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.fuzzing.tally import finished_calls
 
-pytestmark = pytest.mark.filterwarnings("error:.*this call runs in torch")
+pytestmark = pytest.mark.filterwarnings("error:tinyconv")
 slow = pytest.mark.slow
 COMPILE = partial(torch.compile, backend="tinyconv")
 

@@ -213,7 +213,13 @@ def through_a_sequence(seed, trains):
         raise
 
 
+def through_a_training_sequence(seed):
+    # oneDNN's backward pass of a strided 1x1 convolution on a few channels can corrupt the heap.
+    with torch.backends.mkldnn.flags(enabled=False):
+        return through_a_sequence(seed, trains=True)
+
+
 SEQUENCE_ROUTES = {
     "inference sequence": lambda case: through_a_sequence(case.seed, trains=False),
-    "training sequence": lambda case: through_a_sequence(case.seed, trains=True),
+    "training sequence": lambda case: through_a_training_sequence(case.seed),
 }

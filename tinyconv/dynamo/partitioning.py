@@ -52,7 +52,11 @@ from tinyconv.torch_internals import map_tensors
 DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 PRODUCTS = ("linear", "matmul", "mm", "addmm")
 SORTS = ("topk", "sort", "argsort")
-LOOKUPS = re.compile(r"embedding(_bag)?|index(_select)?|gather|take(_along_dim)?|grid_sampler.*")
+# The last two look up each sample's class.
+LOOKUPS = re.compile(
+    r"embedding(_bag)?|index(_select)?|gather|take(_along_dim)?|grid_sampler.*"
+    r"|cross_entropy_loss|nll_loss.*"
+)
 
 
 class TracePartition(NamedTuple):
