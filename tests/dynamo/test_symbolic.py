@@ -1,7 +1,9 @@
 """Sizes that Dynamo leaves symbolic."""
 
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -162,3 +164,42 @@ def test_a_float_that_changes_becomes_an_input():
     for gain in (0.5, 0.25, -0.75, 1.5, 0.0, 1e-3, float("inf")):
         assert_close(fast(x := torch.randn(1, 3, 5), gain), function(x, gain))
     assert plans_made() <= 4  # Two values are built in before one is seen to vary, as is infinity.
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda y, gains: y * torch.from_numpy(gains),
+        lambda y, gains: y * gains.sum(),
+        lambda y, gains: y * random.random(),
+    ],
+    ids=["array", "scalar", "draw"],
+)
+@pytest.mark.parametrize("count", [1, 4])
+@torch.no_grad()
+def test_what_dynamo_makes_a_tensor_of_is_no_constant(scaled, count, rng):
+    def function(x, gains):
+        return scaled(torch.conv1d(x, weight), gains)
+
+    fast, weight = torch.compile(function, backend="tinyconv"), torch.randn(4, 3, 2)
+    for seed in range(3):
+        x, gains, results = torch.randn(1, 3, 5), rng.random(count), []
+        for run in fast, function:
+            random.seed(seed)
+            results.append(run(x, gains))
+        assert_close(*results)
+    assert plans_made() == 1
+
+
+@torch.no_grad()
+def test_a_dry_run_undoes_a_write_to_an_expanded_argument():
+    def function(x, counts, level):
+        counts += 1
+        return torch.conv1d(x, weight) + level.fill_(2) * counts
+
+    fast, weight = torch.compile(function, backend="tinyconv"), torch.randn(4, 3, 2)
+    x, counts = torch.randn(1, 3, 5), torch.randn(4)
+    with warnings.catch_warnings(action="ignore"):
+        got, want = (run(x, counts.clone(), torch.randn(1).expand(4)) for run in (fast, function))
+    assert_close(got, want)
+    assert plans_made() == 1

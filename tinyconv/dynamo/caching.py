@@ -109,11 +109,12 @@ class CachedCall:
         """Returns the entry of this kind. If there is none, it stores and returns `make()`."""
         key = self.key and cache.key_of(self.key, kind)
         if content := key and cache.recall(key):
-            return cast(Stored, pickle.loads(content))
+            with suppress(Exception):  # Another release of NumPy, say, may have written it.
+                return cast(Stored, pickle.loads(content))
         self.has_missed = True
         entry = make()
         if key:
-            with suppress(pickle.PicklingError, TypeError):  # An op has an unusual argument.
+            with suppress(Exception):  # An op may have an argument that does not pickle.
                 _OpPickler(file := io.BytesIO()).dump(entry)
                 cache.keep(key, file.getbuffer())
         return entry

@@ -163,7 +163,7 @@ class PlanSearch:
             # Inference on one sample is better served by a plan of its own.
             if shared.hints and not self.graph.trains:
                 continue
-            with suppress(InputError, IndexError, ArithmeticError):
+            with suppress(InputError, IndexError, ArithmeticError, ValueError):
                 symbols = shared.recording.domain.read(self.geometry)
                 if shared.recording.description.equals_at(symbols, description):
                     return self._chosen(shared.plan, symbols, None, "shared")

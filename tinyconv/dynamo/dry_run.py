@@ -78,6 +78,12 @@ def update_statistic(statistic: torch.Tensor, value: torch.Tensor) -> None:
     statistic.data.copy_(value)
 
 
+def _without_repeats(x: torch.Tensor) -> torch.Tensor:
+    """Undoes an `expand`. `fill_` may write to its result, but `copy_` may not."""
+    sizes = zip(x.shape, x.stride(), strict=True)
+    return x.as_strided([size if stride else min(size, 1) for size, stride in sizes], x.stride())
+
+
 def _increments_counter(op: Any, args: Sequence[Any]) -> bool:
     """Tells whether the op adds a number to an integer scalar, like `num_batches_tracked += 1`."""
     if op is not aten.add_.Tensor:
@@ -112,7 +118,8 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
             return self._batch_norm(arguments)
 
         written_inputs = [x for x in written if root(self.node_of(x)).op == "placeholder"]
-        self.undo_log += [(x, x.clone()) for x in written_inputs if not is_fake(x)]
+        distinct = (_without_repeats(x) for x in written_inputs if not is_fake(x))
+        self.undo_log += [(x, x.clone()) for x in distinct]
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if written_inputs and _increments_counter(op, args):
             newest = next(iter(reversed(self.graph.nodes)))  # torch 2.11 gives no iterator.

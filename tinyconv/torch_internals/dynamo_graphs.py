@@ -61,8 +61,16 @@ def is_static_input(placeholder: torch.fx.Node) -> bool:
 
 
 def is_wrapped_number(placeholder: torch.fx.Node) -> bool:
-    """Tells whether an input is a Python float, which Dynamo passes as a tensor if it may vary."""
-    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
+    """Tells whether an input is a float that may vary, in a tensor that is only ever unwrapped.
+
+    Dynamo also makes tensors of NumPy's arrays and scalars and of `random`'s draws, but ops read
+    those as they do any other.
+    """
+    if not getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False):
+        return False
+    example = example_value(placeholder)
+    is_float = example.ndim == 0 and example.dtype == torch.float64
+    return is_float and all(user.target == "item" for user in placeholder.users)
 
 
 def watch_global_settings() -> Callable[[], bool]:
