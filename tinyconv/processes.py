@@ -19,7 +19,7 @@ from typing import TypeVar, cast
 
 from tinyconv.cache import compiler_digest
 
-Outcome = TypeVar("Outcome")
+Answer = TypeVar("Answer")
 
 
 class Helpers(ExitStack):
@@ -65,7 +65,7 @@ class Helpers(ExitStack):
 
 
 @contextmanager
-def in_helper(work: Callable[[], Outcome]) -> Iterator[Callable[[], Outcome]]:
+def in_helper(work: Callable[[], Answer]) -> Iterator[Callable[[], Answer]]:
     """Has a helper call a pure function. The function yielded waits for its result.
 
     If the helper raises an error or a warning, `work` runs again here, where the user sees those.
@@ -79,11 +79,11 @@ def in_helper(work: Callable[[], Outcome]) -> Iterator[Callable[[], Outcome]]:
                 (helpers.folder / "work").write_bytes(pickle.dumps(work))
             helpers.tell(compiler_digest())
 
-        def result() -> Outcome:
+        def result() -> Answer:
             helpers.wait()
             if helpers.processes and helpers.processes[0].returncode == 0:
                 with suppress(OSError):
-                    return cast(Outcome, pickle.loads((helpers.folder / "result").read_bytes()))
+                    return cast(Answer, pickle.loads((helpers.folder / "result").read_bytes()))
             return work()
 
         yield result

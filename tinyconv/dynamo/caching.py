@@ -26,7 +26,7 @@ from tinyconv import cache, torch_internals
 from tinyconv.dynamo.arguments import sizes_and_strides
 from tinyconv.dynamo.traces import callers_state
 
-Stored = TypeVar("Stored")
+Fetched = TypeVar("Fetched")
 
 # The functions of these packages change only with Python or with torch, which the key has.
 VERSIONED_PACKAGES = ("torch", "builtins", "math", "_operator", "operator")
@@ -105,12 +105,12 @@ class CachedCall:
         self.key = key
         self.has_missed = False  # whether anything had to be made
 
-    def fetch(self, kind: str, make: Callable[[], Stored]) -> Stored:
+    def fetch(self, kind: str, make: Callable[[], Fetched]) -> Fetched:
         """Returns the entry of this kind. If there is none, it stores and returns `make()`."""
         key = self.key and cache.key_of(self.key, kind)
         if content := key and cache.recall(key):
             with suppress(Exception):  # Another release of NumPy, say, may have written it.
-                return cast(Stored, pickle.loads(content))
+                return cast(Fetched, pickle.loads(content))
         self.has_missed = True
         entry = make()
         if key:

@@ -37,7 +37,7 @@ LEAST_STATEMENTS = 16  # Fewer take less time to compile than a function does.
 LEAST_ACCESSES = 1024  # Beside so many loads and stores, the call costs nothing.
 
 
-class Uses(NamedTuple):
+class NestUses(NamedTuple):
     """What a nest refers to. Its function takes those that are in scope where it is called."""
 
     buffers: tuple[Buffer, ...]
@@ -96,7 +96,7 @@ def _pays(loop: For) -> bool:
     return statements >= LEAST_STATEMENTS and count_accesses((loop,)) >= LEAST_ACCESSES
 
 
-def uses_if_outlined(loop: For) -> Uses | None:
+def uses_if_outlined(loop: For) -> NestUses | None:
     """Returns what a loop refers to, or None if it is to stay in its kernel's function."""
     if loop.kind != "serial" or any(map(_needs_its_kernel, loop.statements)) or not _pays(loop):
         return None
@@ -108,4 +108,4 @@ def uses_if_outlined(loop: For) -> Uses | None:
     if "scratch" not in scopes or "register" in scopes:
         return None
     counters = frozenset().union(*map(_variables, inside))
-    return Uses(tuple(buffers), counters, tuple(dict.fromkeys(_symbols(loop))))
+    return NestUses(tuple(buffers), counters, tuple(dict.fromkeys(_symbols(loop))))
