@@ -219,3 +219,15 @@ def test_the_backend_uses_snapshots_and_guards_on_hooks():
         change()
         assert_close(fast(x), model(x))
         assert snapshots._snapshots
+
+
+def test_a_layer_that_is_unfrozen_gets_its_gradient(monkeypatch):
+    monkeypatch.setattr(snapshots, "FEWEST_GUARDS", 1000)
+    guarded, model = Guarded(), Net()
+    conv(model).requires_grad_(False)
+    with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=True):
+        for _ in range(2):
+            guarded.call(model, guarded.x)
+        conv(model).requires_grad_(True)
+        guarded.call(model, guarded.x)
+    assert guarded.graphs == 2

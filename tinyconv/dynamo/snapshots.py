@@ -180,6 +180,7 @@ def _locator() -> Callable[[Any], _Place | None]:
 
 def guard_by_snapshots() -> None:
     """Gives a shortcut to each model of many layers that the graph being compiled uses."""
+    torch_internals.always_check_weights(torch_internals.current_guards())
     locate = _locator()
     guards_by_model = defaultdict(list)
     for guard in filter(torch_internals.is_shallow_guard, torch_internals.current_guards()):

@@ -27,6 +27,7 @@ _SHALLOW_GUARDS = {
     "SEQUENCE_LENGTH",
     "TENSOR_MATCH",
     "TYPE_MATCH",
+    "_never_skip",
 }
 
 
@@ -81,6 +82,26 @@ class _FailedGuardsError(Exception):
         return "; ".join(tree.check_verbose(value).verbose_code_parts)
 
 
+def _never_skip(builder: Any, guard: Any) -> None:
+    """Gives a value an unusual accessor. Dynamo then checks it even if its dict is unchanged."""
+    from torch._dynamo.guards import GuardManagerType
+
+    manager = builder.get_guard_manager(guard)
+    manager.lambda_manager(id, f"id({guard.name})", 0, GuardManagerType.GUARD_MANAGER)
+
+
+def always_check_weights(guards: Sequence[Any]) -> None:
+    """Keeps Dynamo from skipping those of its guards that check a tensor in a dict.
+
+    torch 2.11 does so by default, and misses a weight's new shape, layout or `requires_grad`.
+    """
+    from torch._dynamo.guards import install_guard
+
+    for guard in guards:
+        if guard.create_fn_name() == "TENSOR_MATCH" and last_step(guard.originating_source):
+            install_guard(guard.originating_source.make_guard(_never_skip))
+
+
 def delegate_guards(
     root: Any, guards: Sequence[Any], check: Callable[[Any, Callable[[Any], bool]], bool]
 ) -> None:
@@ -88,7 +109,7 @@ def delegate_guards(
 
     `full_check(value)` runs `guards`, whose paths all lead through `root`.
     """
-    from torch._dynamo.guards import GuardManagerType, install_guard
+    from torch._dynamo.guards import install_guard
 
     def build(builder: Any, own_guard: Any) -> None:
         tree = _torch._C._dynamo.guards.RootGuardManager()
@@ -109,10 +130,8 @@ def delegate_guards(
 
         manager = builder.get_guard_manager(own_guard)
         manager.add_lambda_guard(passes, [f"the layers of {root.name} are the same"], None)
-        # Dynamo has two shortcuts of its own that would skip it. Its recursive dict tags give up on
-        # a value with an unusual accessor, and `skip_guard_eval_unsafe` keeps the listed sources.
-        manager.lambda_manager(id, f"id({root.name})", 0, GuardManagerType.GUARD_MANAGER)
-        builder.guard_manager.diff_guard_sources.add(root.name)
+        _never_skip(builder, own_guard)
+        builder.guard_manager.diff_guard_sources.add(root.name)  # for `skip_guard_eval_unsafe`
 
     install_guard(root.make_guard(build))
 
