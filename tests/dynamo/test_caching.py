@@ -122,3 +122,14 @@ def test_explain_says_what_was_compiled_and_what_was_left(monkeypatch):
         "in torch as a whole: it has no convolution",
     ):
         assert words in str(explanation)
+
+
+@torch.no_grad()
+def test_a_cached_plan_holds_nothing_as_large_as_a_weight(tmp_path):
+    layer, x = nn.Linear(256, 512), torch.randn(1, 256)
+
+    def function(x):
+        return functional.linear(x, layer.weight.abs().mul_(2))
+
+    assert_close(compiled(function)(x), function(x))
+    assert max(path.stat().st_size for path in tmp_path.rglob("*.entry")) < layer.weight.nbytes / 2

@@ -182,3 +182,12 @@ def test_a_write_while_weights_are_packed_does_not_spoil_later_calls(packed, mon
         fast(torch.randn(1, 6))
     model.load_state_dict(before)
     agrees(fast, model)
+
+
+def test_packed_weights_die_with_their_model(packed):
+    twin = copy.deepcopy(model := net())
+    agrees(compiled(model), model)
+    del model
+    gc.collect()
+    assert (len(packed), packed.alive()) == (1, 0)
+    agrees(compiled(twin), twin)

@@ -255,6 +255,10 @@ class _Partitioner:
         for node in group:
             # A later op may overwrite a constant as it is folded.
             operands = {x: constants[x] for x in node.all_input_nodes if x in constants}
+            if node.target is torch.ops.aten.copy.default:
+                # Its blank is as large as a weight, and may hold an old one's bytes.
+                self.prologue.append((blank := node.all_input_nodes[0], {}))
+                operands.pop(blank, None)
             self.prologue.append((node, map_tensors(torch.clone, operands)))
         self.known.weights.update(group)
 

@@ -15,6 +15,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -47,13 +48,20 @@ class _Version:
         self.frozen = FrozenWeights(frozen)
         self.addresses = addresses_of(watched)
         # `torch.utils.swap_tensors` would refuse a tensor that had a weak reference itself.
-        self.storages = [weakref.ref(x.untyped_storage()) for x in watched]
+        on_death = partial(_free_if_abandoned, weakref.ref(self))
+        self.storages = [weakref.ref(x.untyped_storage(), on_death) for x in watched]
         self.calls = 1
         self.outlasts_training = False
 
     def is_orphan(self) -> bool:
         """Tells whether its weights are gone, or were frozen and have changed."""
         return None in map(operator.call, self.storages) or self.frozen.is_stale()
+
+
+def _free_if_abandoned(reference: weakref.ref[_Version], _: object) -> None:
+    """Frees a version's programs as the last of its weights dies, since no call may ever follow."""
+    if (version := reference()) and all(storage() is None for storage in version.storages):
+        version.programs = {}
 
 
 class Versions:
@@ -116,7 +124,8 @@ class Versions:
         self, frozen: Tensors, fingerprint: Fingerprint, record: GraphRecord
     ) -> LoadedPrograms | None:
         for version in self._versions:
-            if version.fingerprint == fingerprint and version.frozen.matches(frozen, record):
+            is_equal = version.programs and version.fingerprint == fingerprint
+            if is_equal and version.frozen.matches(frozen, record):
                 version.calls += 1
                 if version.calls == 2:
                     self._wasted = 0
