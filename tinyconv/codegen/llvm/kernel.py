@@ -15,7 +15,7 @@ from tinyconv.codegen.llvm.expressions import ExpressionEmitter
 from tinyconv.codegen.llvm.function import FunctionBuilder
 from tinyconv.codegen.llvm.masks import tests_lanes
 from tinyconv.codegen.llvm.memory import MemoryEmitter
-from tinyconv.codegen.llvm.outlining import Uses, may_outline, uses_if_outlined
+from tinyconv.codegen.llvm.outlining import NestUses, may_outline, uses_if_outlined
 from tinyconv.codegen.llvm.tasks import is_cancellable, return_if_cancelled, run_tasks
 from tinyconv.codegen.llvm.transposes import transpose
 from tinyconv.codegen.llvm.unit import UNNAMED, Definition, Unit
@@ -272,7 +272,7 @@ class _StatementEmitter:
         """Tells whether this place is inside an unrolled loop, whose counter is a known number."""
         return int in map(type, self.function.counters.values())
 
-    def call_nest(self, loop: For, uses: Uses) -> None:
+    def call_nest(self, loop: For, uses: NestUses) -> None:
         """Emits a call of the function that a loop becomes, and notes that the unit needs it."""
         function, memory = self.function, self.memory
         sizes = tuple(symbol for symbol in uses.sizes if symbol.size in function.sizes)
