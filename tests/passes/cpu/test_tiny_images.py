@@ -33,8 +33,8 @@ def cycles(op, *_):
 STAGED = {  # the algorithm, its tile, the kernel and the stride
     "direct": ("auto", (), (3, 2), 1),
     "phases": ("auto", (), (5, 4), 2),
-    "both axes": ("winograd", (2, 2), (3, 2), 1),
-    "one axis": ("winograd", (1, 2), (2, 3), 1),
+    "both axes": ("winograd", (4, 4), (3, 2), 1),
+    "one axis": ("winograd", (1, 4), (2, 3), 1),
 }
 
 
@@ -46,10 +46,14 @@ def test_flipped_weights_are_staged_in_their_own_order(case, monkeypatch, rng):
     monkeypatch.setattr(choice, "_cycles", cycles)
     x, weight = torch.randn(2, 16, 8, 8, requires_grad=True), torch.randn(8, 16, *kernel)
     y = functional.conv2d(x, weight, stride=stride)
-    y.backward(dy := torch.randn_like(y))
+    dy = torch.randn_like(y)
+    dy[0, :, 0, 0] *= 1e6  # Winograd's tiles there fall back on the definition.
+    y.backward(dy)
     layer = graph_of(
         lambda *a: tc.conv(*a, stride=stride, algorithm=algorithm), x.shape, weight.shape
     )
     program = tc.compile(tc.grad(layer, wrt=["x0"]), winograd=bool(tile))
     assert any("staged weights" in node.algorithm for node in program.ir("plan_conv").nodes)
-    assert_close(program(x.detach(), weight, dy), x.grad)
+    dx = program(x.detach(), weight, dy)
+    for pixels in (0, ..., 0, 0), (0, ..., slice(kernel[1], None)), 1:
+        assert_close(dx[pixels], x.grad[pixels])

@@ -31,7 +31,8 @@ def _contract(
 ) -> Node:
     """Sums `element` times the weight over channels and taps, where `inside` holds."""
     if staged_weights:
-        weight = conv.staged_weight()
+        copy, at = conv.staged_weight()
+        weight = conv.rewriter.read(copy, "weight")[at]
     else:
         weight = conv.rewriter.read(conv.weight, "weight")[conv.output_channel, conv.c, *conv.taps]
     axes = (*conv.leading, conv.o, *conv.positions)

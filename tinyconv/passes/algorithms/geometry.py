@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tinyconv.ir import ops
 from tinyconv.ir.expr import Load
@@ -24,6 +25,13 @@ class Window:
     stride: int
     dilation: int
     before: int
+
+
+class StagedWeight(NamedTuple):
+    """Holds the copy of the weights that each task packs, and where it has the present weight."""
+
+    copy: Node
+    at: tuple[Index, ...]
 
 
 class Geometry:
@@ -94,11 +102,11 @@ class Geometry:
             at = view.value.at(dict(zip(view.axes, at, strict=True))).indices
         return self.rewriter.read(weight, "weight")[*at]
 
-    def staged_weight(self) -> Load:
-        """Reads a weight from a copy that each task packs, with its outputs side by side.
+    def staged_weight(self) -> StagedWeight:
+        """Adds a copy of the weights that each task packs, with its outputs side by side.
 
         Taps that a view has flipped keep the order of their source, so that the copy can transpose
-        whole vectors. The load then runs through them backwards.
+        whole vectors. A sum then runs through them backwards.
         """
         at = (self.output_channel, self.c, *self.taps)
         offset = self.at_its_source(self.weight, at).offset
@@ -107,7 +115,7 @@ class Geometry:
         weight = self.rewriter.read(self.weight, "weight")[at].at(backwards)
         axes = (self.g, self.c, *self.taps, self.o)
         copy = self.rewriter.compute("packed", Formula(axes, weight), staged=True)
-        return self.rewriter.read(copy, "weight")[axes].at(backwards)
+        return StagedWeight(copy, tuple(index(backwards.get(axis, axis)) for axis in axes))
 
     def place(self, values: Node, axes: Axes, positions: Sequence[IndexLike]) -> Node:
         """Finishes the layer: puts `values`, on `axes`, at `positions` and adds the bias."""

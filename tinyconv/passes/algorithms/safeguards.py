@@ -29,6 +29,7 @@ from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import BindingTime, Node
 from tinyconv.ir.index import Condition, IndexLike, Var, clamp
 from tinyconv.ir.sizes import ceil_div
+from tinyconv.passes.algorithms.geometry import StagedWeight
 from tinyconv.passes.algorithms.phases import Phases
 from tinyconv.passes.algorithms.tile_axes import TiledAxis
 from tinyconv.passes.graph.filters import looks_designed
@@ -166,14 +167,25 @@ def _is_designed(conv: Phases) -> Expr:
 
 
 def safeguard_tiles(
-    conv: Phases, axes: Sequence[TiledAxis], padded: Node, fast: Node, at: Axes
+    conv: Phases,
+    axes: Sequence[TiledAxis],
+    padded: Node,
+    fast: Node,
+    at: Axes,
+    staged: StagedWeight | None,
 ) -> Node:
-    """Returns the safe tiles of a convolution. `fast` has Winograd's, on the axes `at`."""
+    """Returns the safe tiles of a convolution. `fast` has Winograd's, on the axes `at`.
+
+    `staged` is the copy of the weights that each task packs, if there is one.
+    """
     rewriter = conv.rewriter
     is_unsafe = _any(_Tiles(conv, axes, padded).is_unsafe())
     if rewriter.old.bindings[rewriter.current.inputs[1]] == BindingTime.INPUT:
         is_unsafe = apply("or", is_unsafe, _is_designed(conv))
-        weight = conv.at_its_source(conv.given_weight, (conv.output_channel, *conv.in_filter))
+        if staged:
+            weight = rewriter.read(staged.copy, "weight")[staged.at]
+        else:
+            weight = conv.at_its_source(conv.given_weight, (conv.output_channel, *conv.in_filter))
     else:
         # The definition reads a second prepacked copy of the weights, with its outputs innermost.
         order = (conv.g, conv.c, *conv.taps, conv.o)

@@ -29,7 +29,7 @@ from tinyconv.ir.expr import Convert, Expr, Load, apply, select, widened
 from tinyconv.ir.formula import Axes, Formula, extents
 from tinyconv.ir.graph import Node
 from tinyconv.ir.index import IndexLike, Var, index, within
-from tinyconv.passes.algorithms.geometry import Geometry
+from tinyconv.passes.algorithms.geometry import Geometry, StagedWeight
 from tinyconv.passes.algorithms.phases import Phases
 from tinyconv.passes.algorithms.safeguards import safeguard_tiles
 from tinyconv.passes.algorithms.tile_axes import TiledAxis
@@ -233,24 +233,25 @@ def input_spectrum(conv: Geometry, axes: Sequence[TiledAxis], padded: Node) -> L
     return conv.rewriter.read(data, "x")[*conv.leading, *points, *positions, conv.c]
 
 
-def _weight_spectrum(conv: Geometry, tiled: Sequence[TiledAxis], kept: Axes, staged: bool) -> Load:
+def _weight_spectrum(
+    conv: Geometry, tiled: Sequence[TiledAxis], kept: Axes, staged: StagedWeight | None
+) -> Load:
     """Adds the weight's maps, and reads the result at a point.
 
-    If `staged`, each task maps the weights that it needs. `kept` are the taps of the untiled axes.
+    Given a `staged` copy, each task maps the weights that it needs. `kept` are the taps of the
+    untiled axes.
     """
-    if not staged:
+    if staged is None:
         weight = conv.rewriter.read(_transform_weights(conv, tiled, kept), "weight")
         return weight[*(axis.point for axis in tiled), conv.g, conv.o, conv.c, *kept]
-    staged_weight = conv.staged_weight()
     maps = []
     for axis in tiled:
         tap = axis.window.tap
-        step = 1 if index(tap) in staged_weight.indices else -1
+        step = 1 if index(tap) in staged.at else -1
         matrix = [row[::step] for row in axis.maps.weight]
         maps.append(AxisMap(tap, axis.point, matrix, by_parity(tap.extent)))
-    copy = conv.rewriter.source(staged_weight)
-    data, at = apply_maps(conv, "filters", copy, (conv.g,), maps)
-    backwards = {k: k.extent - 1 - k for k in kept if index(k) not in staged_weight.indices}
+    data, at = apply_maps(conv, "filters", staged.copy, (conv.g,), maps)
+    backwards = {k: k.extent - 1 - k for k in kept if index(k) not in staged.at}
     return conv.rewriter.read(data, "weight")[at].at(backwards)
 
 
@@ -264,7 +265,8 @@ def winograd(conv: Phases, tile: Sequence[int], staged_weights: bool, is_safe: b
     padded = padded_input(conv, axes)
     spectrum = input_spectrum(conv, axes, padded)
     source = conv.rewriter.source(spectrum)
-    weight = _weight_spectrum(conv, tiled, kept, staged_weights)
+    staged = conv.staged_weight() if staged_weights else None
+    weight = _weight_spectrum(conv, tiled, kept, staged)
     conv.rewriter.read(source, "x")  # The weight's stages took that name for their own operands.
 
     tiles = _joined(axis.tiles for axis in axes)
@@ -276,5 +278,5 @@ def winograd(conv: Phases, tile: Sequence[int], staged_weights: bool, is_safe: b
     divisor = math.prod(axis.maps.divisor for axis in tiled) if is_whole else None
     data, at = apply_maps(conv, "tiles", sums, conv.leading, maps, divisor)
     if is_safe and conv.dtype in FLOATS:
-        data = safeguard_tiles(conv, axes, padded, data, at)
+        data = safeguard_tiles(conv, axes, padded, data, at, staged)
     return conv.place(data, at, [axis.in_result for axis in axes])

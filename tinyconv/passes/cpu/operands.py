@@ -27,7 +27,7 @@ from tinyconv.ir.types import Layout
 from tinyconv.passes.cpu.problem import dynamic_terms, staged_layout
 from tinyconv.passes.graph.layout import with_layout
 from tinyconv.passes.graph.operands import read_packed, read_padded
-from tinyconv.passes.graph.queries import is_linear_map, is_staged, roles
+from tinyconv.passes.graph.queries import is_linear_map, is_safeguard, is_staged, roles
 from tinyconv.passes.graph.rewriter import Rewriter, rewrite
 from tinyconv.passes.loop.operand_order import input_order, weight_order
 
@@ -111,7 +111,26 @@ def packing_steps(network: Network, node: Node) -> Steps:
     return (("pack_weights", tuple(name for name in order if name in names), block),)
 
 
+def _pack_for_fallback(rewriter: Rewriter, node: Node) -> Node | None:
+    """Puts the outputs side by side in the weights that come with a call, for a safeguard's sum.
+
+    Gradients are uneven enough that a layer may take that sum for most of its tiles.
+    """
+    formula = rewriter.open(node)
+    weight, lanes = Contraction(formula).weight, formula.axes[-1:]
+    if weight is None or not weight.variables.intersection(lanes):
+        return None
+    source = rewriter.source(weight)
+    if source.binding < BindingTime.INPUT or is_staged(source):
+        return None
+    order = [*formula.axes[:-1], *formula.over, *lanes]
+    names = [axis.name for axis in order if axis in weight.variables]
+    return rewriter.redefine(node, read_packed(rewriter, formula, names))
+
+
 def _pack(rewriter: Rewriter, node: Node) -> Node | None:
+    if is_safeguard(node):
+        return _pack_for_fallback(rewriter, node)
     steps = packing_steps(rewriter.old, node)
     arguments = arguments_of(steps, "pack_weights", (None, None))
     if arguments is None:

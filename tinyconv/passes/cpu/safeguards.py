@@ -12,15 +12,18 @@ that it adds little to the time of compiling.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 
 from tinyconv.ir.expr import loads
 from tinyconv.ir.loops import For, Kernel, Plan, Store
+from tinyconv.ir.sizes import size_hint
 from tinyconv.passes.loop.schedule import Schedule
 from tinyconv.passes.loop.speculation import branch_of, rare_choices
 from tinyconv.passes.loop.tree import find_allocation, ids, loops_around, usual_stores, writers_of
 
 MOST_TOTALS = 9  # in registers at once
+MOST_FALLBACK_TOTALS = 12  # likewise; that stage needs only two other registers
 FEW_VECTORS = 2  # of channels; a loop over them would cost as much as its work
 
 
@@ -35,10 +38,10 @@ def _own_loops(kernel: Kernel, stage: str) -> tuple[list[For], list[For]]:
     return [loop for loop in own if not loop.reduction], [loop for loop in own if loop.reduction]
 
 
-def _split_off_totals(loops: Sequence[For]) -> tuple[list[For], list[For]]:
+def _split_off_totals(loops: Sequence[For], most: int = MOST_TOTALS) -> tuple[list[For], list[For]]:
     """Divides loops into outer ones, and inner ones whose steps fit in registers."""
     place, totals = len(loops), 1
-    while place and totals * loops[place - 1].extent <= MOST_TOTALS:
+    while place and totals * loops[place - 1].extent <= most:
         place -= 1
         totals *= loops[place].extent
     return list(loops[:place]), list(loops[place:])
@@ -111,7 +114,16 @@ def _schedule_fallback(schedule: Schedule, stage: str) -> Schedule:
     reads = _writer(schedule.kernel, stage).reads
     # A vector that has to be gathered should serve the whole tile.
     is_gathered = any(load.offset.stride(channel.var) not in (0, 1) for load in reads)
-    outer, totals = ([], outputs) if is_gathered else _split_off_totals(outputs)
+    if not is_gathered:
+        outer, totals = _split_off_totals(outputs, MOST_FALLBACK_TOTALS)
+        room = MOST_FALLBACK_TOTALS // math.prod(loop.extent for loop in totals)
+        if outer and room > 1 and outer[-1].extent % 2 == 0:  # More totals hide more latency.
+            schedule = schedule.split(outer[-1].id, 2, outer=outer[-1].id.suffixed("tile").name)
+            (*outputs, channel), terms = _own_loops(schedule.kernel, stage)
+    outer, totals = (
+        ([], outputs) if is_gathered else _split_off_totals(outputs, MOST_FALLBACK_TOTALS)
+    )
+    terms.sort(key=lambda loop: size_hint(loop.extent))  # The longest loop goes innermost.
     schedule = schedule.in_order(ids([*outer, *terms, *totals, channel]))
     return _unrolled(schedule, totals).vectorize(channel.id).cache_write(terms[0].id, "tile")
 

@@ -20,6 +20,7 @@ from tinyconv.ir.index import Var
 from tinyconv.ir.sizes import size_hint
 from tinyconv.passes.graph.queries import (
     is_inlined,
+    is_safeguard,
     is_staged,
     roles,
     times_read,
@@ -53,7 +54,8 @@ def fuse_gathers(network: Network, into_rows: bool = True, into_copies: bool = T
             (reader,) = network.readers(node)
             if reader.kernel is None:  # A stream's queue or a region reads it.
                 continue
-            can_inline = is_plain[reader.kernel] or (into_copies and is_staged(reader))
+            is_copy = is_staged(reader) and not is_safeguard(reader)
+            can_inline = is_plain[reader.kernel] or (into_copies and is_copy)
             if can_inline and _is_affordable(network, node, size, reader):
                 merged[node.name] = reader.kernel
                 sizes[node.name] = size
