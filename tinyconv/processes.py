@@ -19,7 +19,7 @@ from typing import TypeVar, cast
 
 from tinyconv.cache import compiler_digest
 
-Answer = TypeVar("Answer")
+WorkResult = TypeVar("WorkResult")
 
 
 class Helpers(ExitStack):
@@ -65,7 +65,7 @@ class Helpers(ExitStack):
 
 
 @contextmanager
-def in_helper(work: Callable[[], Answer]) -> Iterator[Callable[[], Answer]]:
+def in_helper(work: Callable[[], WorkResult]) -> Iterator[Callable[[], WorkResult]]:
     """Has a helper call a pure function. The function yielded waits for its result.
 
     If the helper raises an error or a warning, `work` runs again here, where the user sees those.
@@ -79,11 +79,11 @@ def in_helper(work: Callable[[], Answer]) -> Iterator[Callable[[], Answer]]:
                 (helpers.folder / "work").write_bytes(pickle.dumps(work))
             helpers.tell(compiler_digest())
 
-        def result() -> Answer:
+        def result() -> WorkResult:
             helpers.wait()
             if helpers.processes and helpers.processes[0].returncode == 0:
                 with suppress(OSError):
-                    return cast(Answer, pickle.loads((helpers.folder / "result").read_bytes()))
+                    return cast(WorkResult, pickle.loads((helpers.folder / "result").read_bytes()))
             return work()
 
         yield result
