@@ -14,6 +14,7 @@ Guards on anything else, such as a list or a property, stay as they are.
 from __future__ import annotations
 
 import gc
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -65,10 +66,9 @@ class _Snapshot:
     def __init__(self, model: Module, steps: list[_Step], forget: Callable[[Any], object]) -> None:
         self.values: list[Any] = []
         self._modules: list[Module] = []
-        self._classes: list[type] = []
-        self._module_versions: list[int] = []
+        self._referents: list[Any] = []  # each module's class and its `__dict__`
         self._dicts: list[dict[str, Any]] = []
-        self._dict_versions: list[int] = []
+        self._versions: list[int] = []
         self._empty_dicts: list[dict[str, Any]] = []
         tensors = {}
         # Each version is read before the step into its dict, in case another thread writes there.
@@ -76,13 +76,12 @@ class _Snapshot:
             self.values.append(value)
             if isinstance(value, Module):
                 self._modules.append(value)
-                self._classes.append(type(value))
-                self._module_versions.append(dict_version(vars(value)))
+                self._track(vars(value))
+                self._referents += gc.get_referents(value)
             elif not isinstance(value, dict):
                 tensors[id(value)] = value
             elif value:
-                self._dicts.append(value)
-                self._dict_versions.append(dict_version(value))
+                self._track(value)
             else:
                 self._empty_dicts.append(value)
         self._tensors = tuple(tensors.values())
@@ -91,13 +90,17 @@ class _Snapshot:
         del self._modules[0]
         self.values[0] = weakref.ref(model, forget)
 
+    def _track(self, mapping: dict[str, Any]) -> None:
+        self._dicts.append(mapping)
+        self._versions.append(dict_version(mapping))
+
     def holds(self, model: Module) -> bool:
         """Tells whether the model is as it was. Every loop here runs in C."""
-        modules = [model, *self._modules]
+        referents = gc.get_referents(model, *self._modules)
         return (
-            list(map(type, modules)) == self._classes
-            and list(map(dict_version, map(vars, modules))) == self._module_versions
-            and list(map(dict_version, self._dicts)) == self._dict_versions
+            len(referents) == len(self._referents)
+            and all(map(operator.is_, referents, self._referents))
+            and list(map(dict_version, self._dicts)) == self._versions
             and not any(self._empty_dicts)
             and self._looks_the_same(*self._tensors)
         )

@@ -12,7 +12,7 @@ from tinyconv.runtime.cpu.host import resolve_cpu
 from tinyconv.runtime.cpu.jit import object_code
 
 BLOCK_BYTES = 4 * STRETCH_BYTES
-SIZES = [0, 1, 127, 128, 129, 1000, BLOCK_BYTES, BLOCK_BYTES + 127, 3 * BLOCK_BYTES + 777]
+SIZES = [0, 1, 127, 128, 129, 1000, BLOCK_BYTES, BLOCK_BYTES + 127, 20 * BLOCK_BYTES + 777, 5]
 
 
 def nh(stretch, shift):

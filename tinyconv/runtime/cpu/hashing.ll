@@ -1,7 +1,8 @@
 ; Hashes blocks of memory on the thread pool. hashing.py defines the hash, and lists the blocks.
 ; It also repeats each paragraph that has a number sign, with each lane's number in its place.
 
-%job = type { ptr, ptr, ptr, ptr }  ; the spans' addresses; the blocks; the key; and the digests
+; A job has the spans' addresses; the blocks; the first block of each task; the key; and the digests.
+%job = type { ptr, ptr, ptr, ptr, ptr }
 %block = type { i64, i64, i64, i64, i64 }  ; as `_HashBlock` lists them
 %sums = type [4 x <8 x i64>]  ; for each lane, four partial sums of each of its two hashes
 
@@ -55,16 +56,16 @@ done:
   ret void
 }
 
-; Writes one block's digest, which is eight words. It is a task of the pool.
-define internal void @hash_block(ptr %job.at, i64 %number, i64 %worker) {
+; Writes one block's digest, which is eight words.
+define internal void @hash_block(ptr %job.at, i64 %number) {
 entry:
   %sums = alloca %sums
   %padded = alloca <128 x i8>
   %job = load %job, ptr %job.at
   %addresses = extractvalue %job %job, 0
   %blocks = extractvalue %job %job, 1
-  %key = extractvalue %job %job, 2
-  %digests = extractvalue %job %job, 3
+  %key = extractvalue %job %job, 3
+  %digests = extractvalue %job %job, 4
   %block.at = getelementptr %block, ptr %blocks, i64 %number
   %block = load %block, ptr %block.at
   %span = extractvalue %block %block, 0
@@ -102,15 +103,29 @@ done:
   ret void
 }
 
-; Writes the digests of `count` blocks, of which there is at least one.
-define void @tinyconv_hash(ptr %pool, ptr %addresses, ptr %blocks, i64 %count, ptr %key, ptr %digests) {
-  %with.addresses = insertvalue %job poison, ptr %addresses, 0
-  %with.blocks = insertvalue %job %with.addresses, ptr %blocks, 1
-  %with.key = insertvalue %job %with.blocks, ptr %key, 2
-  %job = insertvalue %job %with.key, ptr %digests, 3
-  %job.at = alloca %job
-  store %job %job, ptr %job.at
+; Hashes the blocks of one of the pool's tasks.
+define internal void @hash_task(ptr %job.at, i64 %task, i64 %worker) {
+entry:
+  %job = load %job, ptr %job.at
+  %tasks = extractvalue %job %job, 2
+  %bounds.at = getelementptr i64, ptr %tasks, i64 %task
+  %bounds = load [2 x i64], ptr %bounds.at
+  %first = extractvalue [2 x i64] %bounds, 0
+  %end = extractvalue [2 x i64] %bounds, 1
+  br label %next
+next:
+  %number = phi i64 [%first, %entry], [%number.next, %next]
+  call void @hash_block(ptr %job.at, i64 %number)
+  %number.next = add i64 %number, 1
+  %more = icmp ult i64 %number.next, %end
+  br i1 %more, label %next, label %done
+done:
+  ret void
+}
+
+; Writes the digests of a job that has this many tasks, and at least one.
+define void @tinyconv_hash(ptr %pool, ptr %job, i64 %tasks) {
   %pool_run = load ptr, ptr %pool
-  call void %pool_run(ptr %pool, ptr @hash_block, ptr %job.at, i64 %count)
+  call void %pool_run(ptr %pool, ptr @hash_task, ptr %job, i64 %tasks)
   ret void
 }
