@@ -66,7 +66,7 @@ def _blocks(span: int, size: int) -> Iterator[_HashBlock]:
     yield _HashBlock(span, offset, stride, stride - offset, rest)
 
 
-def _task_bounds(blocks: Sequence[_Block]) -> list[int]:
+def _task_bounds(blocks: Sequence[_HashBlock]) -> list[int]:
     """Divides blocks into equal tasks. Returns where each starts, and where the last ends."""
     bounds, work = [], TASK_BYTES
     for number, block in enumerate(blocks):
