@@ -47,7 +47,7 @@ _pack_job = struct.Struct("5P").pack
 
 
 class _HashBlock(NamedTuple):
-    """Says which bytes one task hashes."""
+    """Says which bytes one digest covers."""
 
     span: int
     offset: int  # in each lane
