@@ -35,13 +35,16 @@ def draws_like_operand(op: Any) -> bool:
     return name in ("rand_like", "randn_like", "randint_like") or op is aten.bernoulli.p
 
 
+def is_dropout(op: Any) -> bool:
+    return op.overloadpacket.__name__.removesuffix("_") in DROPOUTS
+
+
 def as_parts(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
     """Returns a function that runs an op as a draw and then pure ops, or None if it has none."""
     if not is_random(op, args, kwargs):
         return None
-    name = op.overloadpacket.__name__.removesuffix("_")
     # On a GPU, attention has one kernel that also draws.
-    if name in DROPOUTS or (name in ATTENTIONS and args[0].is_cpu):
+    if is_dropout(op) or (op.overloadpacket.__name__ in ATTENTIONS and args[0].is_cpu):
         return partial(torch_internals.call_composite, op, args, kwargs)
     # The order in which a GPU draws depends on the operand's strides and alignment.
     if op is aten.native_dropout.default and is_dense(args[0]) and not args[0].storage_offset():

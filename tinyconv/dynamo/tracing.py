@@ -66,9 +66,11 @@ def record(function: Callable[[], Any], recorder: Recorder) -> tuple[Any, Trace 
 def _run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Runs an op for real, from inside the recorder."""
     with autocasting(autocast_inside(op)):
-        if torch_internals.is_faking():
-            return op(*args, **kwargs)
-        return torch_internals.redispatch(op, args, kwargs)
+        if not torch_internals.is_faking():
+            return torch_internals.redispatch(op, args, kwargs)
+        if draws.is_dropout(op):  # While it is off, torch 2.11 would copy a fake tensor.
+            return torch_internals.call_composite(op, args, kwargs)
+        return op(*args, **kwargs)
 
 
 @contextmanager
