@@ -587,3 +587,41 @@ def test_nvrtc_and_the_ways_to_the_driver():
     assert list(inspect.signature(utils._cuda_load_module).parameters)[1] == "kernel_names"
     assert internals.kernel_handle(utils._CudaKernel("handle", None)) == "handle"
     assert callable(utils._get_gpu_runtime_library) and callable(torch.cuda._sleep)
+
+
+def test_fake_tensors_with_symbolic_sizes():
+    world = internals.SymbolicWorld()
+    with internals.compile_lock(), world.faking():
+        size, gain = world.new_number(6), world.new_number(0.5)
+        y = (torch.empty(size, 3) * gain)[::2]
+        assert internals.is_faking() and internals.is_fake(y) and size < 9
+        with internals.outside_all_modes():
+            assert not internals.is_fake(torch.empty(2))
+    assert not internals.is_faking() and isinstance(gain, torch.SymFloat)
+
+    def at(value, text):
+        return eval(text, dict(internals.NAMES_IN_TEXT), {str(size): value})
+
+    assert at(7, internals.python_text(internals.expr_of(y.shape[0]))) == 4
+    assert at(30, internals.python_text(internals.expr_of(torch.sym_int(size * (1 / 3))))) == 10
+    holds = [all(at(n, text) for text in world.conditions()) for n in (1, 6, 8, 9)]
+    assert holds == [False, True, True, False]
+
+
+def test_what_dynamo_says_of_its_own_work():
+    seen = []
+
+    def function(x):
+        return x + 1
+
+    def backend(module, _):
+        seen.append((internals.traced_function(), internals.may_generalize_sizes()))
+        return module
+
+    for dynamic in None, True, False:
+        torch.compiler.reset()
+        before = internals.seconds_in_dynamo()
+        torch.compile(function, backend=backend, dynamic=dynamic)(torch.ones(2))
+        assert internals.seconds_in_dynamo() > before
+    assert seen == [(function.__code__, general) for general in (True, True, False)]
+    assert internals.traced_function() is None

@@ -16,6 +16,7 @@ the class and every shape. So little happens here, and the work waits for a call
     versions      packs a plan's programs for each set of weights, which `weights` tells apart
     explaining    keeps the record that `tc.explain()` shows
 
+`rounding` keeps a symbolic size right where it follows from floats.
 `buckets` meets the parts of a graph under `DistributedDataParallel`.
 `screening` keeps Dynamo from tracing functions that lead to no layer.
 `freezing`, `instances` and `snapshots` change the guards that Dynamo checks before each call.

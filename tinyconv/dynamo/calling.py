@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -37,6 +38,10 @@ from tinyconv.runtime.garbage import without_collections
 from tinyconv.torch_internals import may_generalize_sizes
 
 MOST_SHAPES = 64  # A further shape takes the place of the oldest, which is then looked up again.
+# A graph that has needed so many plans will need ever more. A new shape must then earn its own.
+MOST_FREE_PLANS = 16
+CALLS_TO_EARN_A_PLAN = 16
+RARE = f"no one plan serves its sizes, and these have come fewer than {CALLS_TO_EARN_A_PLAN} times"
 RESTLESS = "its weights changed before every call, and such a call does not repay packing them"
 
 
@@ -71,6 +76,8 @@ class CompiledGraph:
         # A string says why that shape runs in torch.
         self.shapes: dict[object, ChosenPlan | str] = {}
         self.general: list[tuple[object, ChosenPlan]] = []  # each with its mode
+        self.searches = 0
+        self.waiting: Counter[object] = Counter()  # the calls of each shape that is earning a plan
         self.first_geometry: CallGeometry | None = None
         self.varying_floats: set[int] = set()  # by position
         self.lock = threading.RLock()
@@ -140,6 +147,9 @@ class CompiledGraph:
             if entry is None:
                 if self.uses_cuda and torch.cuda.is_current_stream_capturing():
                     return "it is the first of its shape, and inside a CUDA graph's capture", result
+                if self._must_wait(key):
+                    return RARE, result
+                self.searches += 1
                 with self.record.searching(), without_collections():
                     entry, result = self._search(key, arguments)
             if len(self.shapes) == MOST_SHAPES:
@@ -150,6 +160,15 @@ class CompiledGraph:
             if summary.programs and (listed := "; ".join(summary.warnings())):
                 self._warn_once(f"these ops run in torch, and the rest is compiled: {listed}")
         return entry, result
+
+    def _must_wait(self, key: object) -> bool:
+        """Counts a call that has no plan, and tells whether it is too soon to make one."""
+        if self.searches < MOST_FREE_PLANS or not self.facts.options.least_bytes:
+            return False
+        self.waiting[key] = calls = self.waiting.pop(key, 0) + 1
+        if len(self.waiting) > MOST_SHAPES:
+            del self.waiting[next(iter(self.waiting))]
+        return calls < CALLS_TO_EARN_A_PLAN
 
     def _general_plan(
         self, key: tuple[object, CallGeometry], tensors: Sequence[torch.Tensor]

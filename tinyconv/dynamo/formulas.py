@@ -7,6 +7,7 @@ The text is only ever printed from numbers and from torch's expressions, and hol
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import lru_cache, partial
 from types import CodeType
@@ -16,6 +17,8 @@ import torch
 from torch.fx import Node
 
 from tinyconv.torch_internals import NAMES_IN_TEXT, SYMBOLIC_TYPES, expr_of, python_text
+
+NAMES = NAMES_IN_TEXT | {"operator": operator}  # that a formula may use
 
 CallSymbols = tuple[tuple[str, int | float], ...]
 """The name of each of a plan's symbols, with its value in one call."""
@@ -59,7 +62,7 @@ class SizeFormula(NamedTuple):
         return cls(str(text_of(tree)))
 
     def at(self, symbols: CallSymbols) -> Any:
-        return eval(_compiled(self.text), NAMES_IN_TEXT, dict(symbols))
+        return eval(_compiled(self.text), NAMES, dict(symbols))
 
 
 class TensorForm(NamedTuple):

@@ -15,11 +15,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Interpreter
+from torch.fx import GraphModule
 
 from tinyconv import torch_internals
 from tinyconv.dynamo.arguments import CallGeometry, GraphArguments, dynamic_name, sizes_and_strides
 from tinyconv.dynamo.formulas import CallSymbols, Code, SizeFormula, text_of
+from tinyconv.dynamo.rounding import RoundingInterpreter
 from tinyconv.dynamo.traces import Trace
 from tinyconv.errors import UnsupportedError
 from tinyconv.torch_internals import expr_of, hint_of
@@ -152,16 +153,17 @@ class SymbolicCall:
         self._world = world = torch_internals.SymbolicWorld()
         self._numbers: dict[str, Any] = {}  # by Dynamo's name
         self._places: dict[str, Place] = {}  # by the symbol's own name
+        interpreter = RoundingInterpreter(module)
         with torch_internals.compile_lock(), world.faking():
             geometry = self._symbolic_geometry()
             fakes = self._fake_tensors(geometry)
-            trace = record(lambda: self._run(module, geometry, fakes), fakes)
+            trace = record(lambda: self._run(interpreter, geometry, fakes), fakes)
 
         hints = {expr_of(x): hint_of(x) for x in self._numbers.values() if expr_of(x).is_Symbol}
         if not hints:
             raise UnsupportedError("the graph fixes all of its sizes")
         entries = [list(map(_as_in_geometry, entry)) for entry in geometry]
-        conditions = SizeFormula.of(list(map(Code, world.conditions())))
+        conditions = SizeFormula.of([*map(Code, world.conditions()), *interpreter.conditions])
         sizes = {symbol: hint for symbol, hint in hints.items() if isinstance(hint, int)}
         domain = Domain(self._places, SizeFormula.of(entries), conditions)
         return replace(trace, sizes=sizes), domain
@@ -216,7 +218,10 @@ class SymbolicCall:
         return [fakes[id(x)] for x in tensors]
 
     def _run(
-        self, module: GraphModule, geometry: Sequence[Sequence[Any]], fakes: Sequence[torch.Tensor]
+        self,
+        interpreter: RoundingInterpreter,
+        geometry: Sequence[Sequence[Any]],
+        fakes: Sequence[torch.Tensor],
     ) -> Any:
         """Runs the graph on the fake tensors and the symbolic numbers."""
         roles = self.roles
@@ -233,11 +238,11 @@ class SymbolicCall:
                 arguments[position] = _WrappedNumber(float(entry[0]) if is_constant else entry[0])
 
         held = dict(zip(roles.held, fakes[len(roles.tensor_positions) :], strict=True))
-        attributes = module.graph.find_nodes(op="get_attr")
+        attributes = interpreter.graph.find_nodes(op="get_attr")
         known = {node: held[str(node.target)] for node in attributes if node.target in held}
         if BATCH not in self._numbers:
-            return Interpreter(module).run(*arguments, initial_env=known)
+            return interpreter.run(*arguments, initial_env=known)
         with torch_internals.dispatching_to(
             _BatchGuesser(self._numbers[BATCH], self.is_only_a_guess)
         ):
-            return Interpreter(module).run(*arguments, initial_env=known)
+            return interpreter.run(*arguments, initial_env=known)
