@@ -191,3 +191,22 @@ def test_packed_weights_die_with_their_model(packed):
     gc.collect()
     assert (len(packed), packed.alive()) == (1, 0)
     agrees(compiled(twin), twin)
+
+
+def test_state_that_each_call_replaces_is_no_weight(packed):
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.hidden = net(), torch.randn(1, 6)
+            self.register_buffer("level", torch.randn(()))
+
+        def forward(self, x):
+            self.hidden = self.layers(x + self.hidden).tanh()
+            self.level = self.level / 2 + x.mean()
+            return (self.hidden * self.level).sum(1)
+
+    twin = copy.deepcopy(model := Cell())
+    fast = compiled(model)
+    for _ in range(4):
+        agrees(fast, twin)
+    assert len(packed) == 1

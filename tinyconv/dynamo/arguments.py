@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from tinyconv.torch_internals import (
     example_value,
     expr_of,
+    hint_of,
     is_buffer_input,
     is_static_input,
     is_wrapped_number,
@@ -37,6 +38,26 @@ def is_weight(placeholder: Node) -> bool:
         or is_static_input(placeholder)
         or is_buffer_input(placeholder)
     )
+
+
+def _likely_state(module: GraphModule) -> set[Node]:
+    """Finds the inputs that each call may replace, as `self.h = cell(x, self.h)` does.
+
+    The graph returns the new value, so one of its results looks like the old. As a weight, that
+    would have all the others packed again on every call. A wrong guess only leaves one unpacked.
+    """
+
+    def form(x: torch.Tensor) -> tuple[object, ...]:
+        return x.dtype, *map(hint_of, x.shape)
+
+    results = (x for x in module.graph.output_node().all_input_nodes if x.op != "placeholder")
+    forms = set(map(form, filter(_may_be_state, map(example_value, results))))
+    inputs = {x: example_value(x) for x in module.graph.find_nodes(op="placeholder")}
+    return {node for node, x in inputs.items() if _may_be_state(x) and form(x) in forms}
+
+
+def _may_be_state(x: Any) -> bool:
+    return torch.is_tensor(x) and not (isinstance(x, torch.nn.Parameter) or x.is_nested)
 
 
 def dynamic_name(size: Any) -> str | None:
@@ -77,7 +98,9 @@ class GraphArguments:
         self.frozen = list(held) if is_frozen else []
         self.weights: list[int] = []
         if not trains:
-            self.weights = [*(n for n, node in enumerate(inputs) if is_weight(node)), *held]
+            state = _likely_state(module)
+            self.weights = [n for n, x in enumerate(inputs) if is_weight(x) and x not in state]
+            self.weights += held
 
         # Dynamo's guards fix a weight's sizes, and tie the sizes that it passes to their tensors.
         tensors, in_tensors = [], set()

@@ -46,7 +46,6 @@ HARMLESS = (operator.setitem, *MODE_SWITCHES)
 # These give a number that follows from the call's shapes and strides. The exception is `item`,
 # which the recorder judges for itself.
 SIZE_QUERIES = "size", "stride", "numel", "nelement", "dim", "ndimension", "len", "getattr", "item"
-# Dynamo may leave the functions of these packages whole, and they hide nothing from autograd.
 TRUSTED_PACKAGES = ("torch", "builtins", "math", "_operator", "operator", "einops")
 
 
@@ -59,6 +58,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and has_storage(tensor)
     )
+
+
+def is_trusted(target: Any) -> bool:
+    """Tells whether a function that Dynamo has left whole hides no hook, and no unnamed layer."""
+    return (getattr(target, "__module__", None) or "torch").partition(".")[0] in TRUSTED_PACKAGES
 
 
 def example_tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
@@ -100,8 +104,7 @@ def _may_hide_backward(node: Node) -> bool:
     """Tells whether a call may hold a hook or a custom backward, as `allow_in_graph` lets it."""
     if node.op != "call_function" or not _has_operand_needing_gradients(node):
         return False
-    module_name = getattr(node.target, "__module__", None) or "torch"
-    if module_name.partition(".")[0] not in TRUSTED_PACKAGES:
+    if not is_trusted(node.target):
         return True
     results, operands = example_tensors([node]), example_tensors(node.all_input_nodes)
     has_custom_backward = any(isinstance(y.grad_fn, BackwardCFunction) for y in results)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from tinyconv.dynamo.fallback import is_trusted
 from tinyconv.torch_internals import example_value, hint_of, tensors_in, view_base
 
 # torch moves this much in a few milliseconds, so a few hundred calls repay a small compilation.
@@ -33,8 +34,6 @@ LAYER_NAME = re.compile(
     )_*""",
     re.VERBOSE,
 )
-# A function of these packages has a layer only if its name says so.
-PLAIN_PACKAGES = ("torch", "builtins", "math", "_operator", "operator", "einops")
 
 
 def why_not_worthwhile(module: GraphModule) -> str | None:
@@ -70,8 +69,7 @@ def _calls_in(module: GraphModule) -> Iterator[Node]:
 def _may_be_layer(call: Node) -> bool:
     """Tells whether a call is a layer, or may hide one because Dynamo has left it whole."""
     target: Any = call.target
-    package = (getattr(target, "__module__", None) or "torch").partition(".")[0]
-    if call.op == "call_module" or package not in PLAIN_PACKAGES:
+    if call.op == "call_module" or not is_trusted(target):
         return True
     return is_layer_name(getattr(target, "__name__", str(target)))
 
