@@ -176,9 +176,9 @@ def test_a_weight_can_still_be_swapped(packed):
 def test_a_write_while_weights_are_packed_does_not_spoil_later_calls(packed, monkeypatch):
     agrees(fast := compiled(model := net()), model)
     change(model)
-    before, load = copy.deepcopy(model.state_dict()), plans.Plan.load
+    before, load = copy.deepcopy(model.state_dict()), plans.CallPlan.load
     with monkeypatch.context() as patch, torch.no_grad():
-        patch.setattr(plans.Plan, "load", lambda *args: change(model) or load(*args))
+        patch.setattr(plans.CallPlan, "load", lambda *args: change(model) or load(*args))
         fast(torch.randn(1, 6))
     model.load_state_dict(before)
     agrees(fast, model)

@@ -10,6 +10,15 @@ from torch import nn
 
 from tinyconv.dynamo.weights import WeightWatcher
 from tinyconv.errors import UnsupportedError
+from tinyconv.runtime.cpu import written_pages
+
+
+@pytest.fixture(autouse=True, params=["hashed", "protected"])
+def pages(request, monkeypatch):
+    """Has the watcher protect even a page at once, where the system lets it."""
+    if request.param == "protected":
+        for name in ("LEAST_RANGE_BYTES", "LEAST_BYTES", "CALM_BYTES", "CALM_CALLS"):
+            monkeypatch.setattr(written_pages, name, 1)
 
 
 def watch(weights):

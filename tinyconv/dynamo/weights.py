@@ -1,8 +1,8 @@
 """Tells whether weights still hold the values that were packed from them.
 
-A `WeightWatcher` hashes every byte on every call, since torch does not see a write through `.data`,
-through NumPy or by another process. `FrozenWeights` is for the option "freezing", under which the
-user has promised not to change them, and reads none.
+A `WeightWatcher` hashes every byte that may have been written, since torch does not see a write
+through `.data`, through NumPy or by another process. `FrozenWeights` is for the option "freezing",
+under which the user has promised not to change them, and reads none.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from tinyconv.errors import UnsupportedError
 from tinyconv.runtime.cpu.hashing import SpanHasher
+from tinyconv.runtime.cpu.written_pages import WatchingHasher
 from tinyconv.torch_internals import version_of, watch_metadata
 
 SAMPLED_BYTES = 1024  # at the start of each weight
@@ -67,7 +68,7 @@ class _Reader(NamedTuple):
 
     metadata: list[tuple[object, ...]]
     looks_the_same: Callable[..., bool]  # a quick test for that
-    whole: SpanHasher
+    whole: WatchingHasher
     sample: SpanHasher
 
 
@@ -102,7 +103,7 @@ class WeightWatcher:
         elif all(x.is_cpu for x in weights):
             spans = list(map(_span, weights))
             sample = SpanHasher([min(span, SAMPLED_BYTES) for span in spans])
-            reader = _Reader(metadata, looks_the_same, SpanHasher(spans), sample)
+            reader = _Reader(metadata, looks_the_same, WatchingHasher(spans), sample)
         else:
             raise UnsupportedError("a weight has left the CPU")
         self._reader = reader
