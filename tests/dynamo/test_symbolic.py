@@ -205,6 +205,17 @@ def test_a_dry_run_undoes_a_write_to_an_expanded_argument():
     assert plans_made() == 1
 
 
+@pytest.mark.filterwarnings("ignore:tinyconv")
+def test_a_dry_run_undoes_an_assignment_to_data():
+    def function(x, level):
+        level.data = level.data / 2 + x.mean()
+        return conv(x) + level
+
+    fast, conv = torch.compile(function, backend="tinyconv"), nn.Conv1d(3, 4, 2)
+    x, level = torch.randn(1, 3, 5), torch.randn(4)
+    assert_close(*(run(x, level.clone()).detach() for run in (fast, function)))
+
+
 @torch.no_grad()
 def test_a_size_from_floats_is_pythons_own():
     def function(x):

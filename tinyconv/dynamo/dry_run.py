@@ -62,9 +62,8 @@ def trace_dry_run(
             trace = str(error).partition("\n")[0]
         finally:
             torch.set_grad_enabled(had_gradients)
-            for tensor, before in reversed(recorder.undo_log):
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data.copy_(before)
+            for saved in reversed(recorder.undo_log):
+                saved.restore()
     if isinstance(trace, str) or not trains:
         return trace
     if any(node.meta["mode"].inference for node in trace.graph.nodes if "mode" in node.meta):
@@ -78,10 +77,22 @@ def update_statistic(statistic: torch.Tensor, value: torch.Tensor) -> None:
     statistic.data.copy_(value)
 
 
-def _without_repeats(x: torch.Tensor) -> torch.Tensor:
-    """Undoes an `expand`. `fill_` may write to its result, but `copy_` may not."""
-    sizes = zip(x.shape, x.stride(), strict=True)
-    return x.as_strided([size if stride else min(size, 1) for size, stride in sizes], x.stride())
+class _SavedTensor:
+    """Remembers a tensor's values, and where they lie, since `x.data = y` changes that too."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.place = tensor, tensor.data
+        # `fill_` may write to an expanded tensor, but `copy_` may not.
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        sizes = [size if stride else min(size, 1) for size, stride in axes]
+        self.elements = self.place.as_strided(sizes, tensor.stride())
+        self.values = self.elements.clone()
+
+    def restore(self) -> None:
+        with torch.inference_mode(self.tensor.is_inference()):
+            self.elements.data.copy_(self.values)
+            if not self.tensor.is_set_to(self.place):
+                self.tensor.data = self.place
 
 
 def _increments_counter(op: Any, args: Sequence[Any]) -> bool:
@@ -100,7 +111,7 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
     ) -> None:
         super().__init__(inputs, constant_inputs)
         self.trains = trains
-        self.undo_log: list[tuple[torch.Tensor, torch.Tensor]] = []  # a tensor and its old values
+        self.undo_log: list[_SavedTensor] = []
         for node, x in zip(self.inputs, inputs, strict=True):
             node.meta["needs_grad"] = trains and x.requires_grad
 
@@ -118,8 +129,7 @@ class _DryRunRecorder(Recorder):  # type: ignore[no-untyped-call]
             return self._batch_norm(arguments)
 
         written_inputs = [x for x in written if root(self.node_of(x)).op == "placeholder"]
-        distinct = (_without_repeats(x) for x in written_inputs if not is_fake(x))
-        self.undo_log += [(x, x.clone()) for x in distinct]
+        self.undo_log += [_SavedTensor(x) for x in written_inputs if not is_fake(x)]
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if written_inputs and _increments_counter(op, args):
             newest = next(iter(reversed(self.graph.nodes)))  # torch 2.11 gives no iterator.

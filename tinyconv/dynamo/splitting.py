@@ -35,7 +35,8 @@ CompileGraph = Callable[[GraphModule, Sequence[Any]], Function]
 
 NUMBERS = (int, float, *torch_internals.SYMBOLIC_TYPES)
 # Dynamo's stand-ins show the state after a call, so these would mislead the pieces before them.
-GRADIENT_SWITCHES = ("requires_grad_", "detach_")
+# The last is `x.data = y`, after which a stand-in no longer says that it needs gradients.
+GRADIENT_SWITCHES = ("requires_grad_", "detach_", "shallow_copy_data_")
 
 
 def leave_to_torch(module: GraphModule) -> Function:
