@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 
@@ -490,7 +491,9 @@ def test_a_backend_can_have_a_frame_run_untraced():
 
     def inspect_graph(module):
         graphs.append(module)
-        internals.screen_frames(lambda code, *rest: code is callee.__code__ and screen(code, *rest))
+        internals.screen_frames(
+            lambda code, *rest: code is callee.__code__ and screen(code, *rest), nullcontext
+        )
 
     run = compiled_with(inspect_graph, lambda x, trace: callee(x + 1, trace))
     for trace in False, False, True:

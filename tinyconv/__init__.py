@@ -48,7 +48,7 @@ else:
         globals().update(exports, __all__=list(exports))
 
     def __getattr__(name: str) -> object:
-        if name.isalpha() and _find_spec(f"tinyconv.{name}"):
+        if name[:1].isalpha() and name.isidentifier() and _find_spec(f"tinyconv.{name}"):
             return _import_module(f"tinyconv.{name}")  # `from tinyconv import cache` comes here.
         if name == "__all__" or not name.startswith("_"):
             _load_api()

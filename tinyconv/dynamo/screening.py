@@ -27,6 +27,7 @@ import torch
 
 from tinyconv.dynamo import payoff
 from tinyconv.dynamo.explaining import note_untraced
+from tinyconv.runtime.garbage import without_collections
 from tinyconv.torch_internals import FrameGuard, is_op, screen_frames
 
 # A frame that leads to more values is traced. The second limit keeps each call's guard quick.
@@ -43,7 +44,8 @@ BUILT_INS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.Wrappe
 
 def leave_idle_frames() -> None:
     """Screens the later frames of the `torch.compile` whose graph is being compiled."""
-    screen_frames(_guard_if_idle)
+    # Tracing makes many objects, and each full collection would walk all of torch.
+    screen_frames(_guard_if_idle, without_collections)
 
 
 class _CodeSummary(NamedTuple):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -23,12 +24,13 @@ FrameScreen = Callable[[CodeType, dict[str, Any], Mapping[str, Any]], FrameGuard
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def screen_frames(screen: FrameScreen) -> None:
+def screen_frames(screen: FrameScreen, tracing: Callable[[], AbstractContextManager[Any]]) -> None:
     """Makes the `torch.compile` that is calling a backend now ask `screen` about its later frames.
 
     A frame that gets a guard runs as it is for as long as that holds, and its callees are screened
-    in turn. The function that is being compiled now is exempt. Nothing but this one callback
-    changes, and not even that with `fullgraph=True`, or if it has a screen already.
+    in turn. Any other is traced inside `tracing()`, as the function that is being compiled now
+    always is. Nothing but this one callback changes, and not even that with `fullgraph=True`, or if
+    it has a screen already.
     """
     from torch._dynamo import convert_frame, decorators, types
 
@@ -45,12 +47,15 @@ def screen_frames(screen: FrameScreen) -> None:
         # Dynamo looks for this caller too, but would find the present function in the way.
         if sys._getframe(1).f_code is decorators._nonrecursive_disable_wrapper_code:
             return types.ConvertFrameReturn(apply_to_code=False)
-        if frame.f_code is not exempt and _would_be_traced(frame) and _has_room(frame.f_code):
+        if not _would_be_traced(frame):
+            return plain.__call__(self, frame, cache_entry, frame_state)
+        if frame.f_code is not exempt and _has_room(frame.f_code):
             with torch._C.DisableTorchFunction():
                 guard = screen(frame.f_code, frame.f_globals, frame.f_locals)
             if guard:
                 return _entry_that_changes_nothing(frame.f_code, frame_state, guard)
-        return plain.__call__(self, frame, cache_entry, frame_state)
+        with tracing():
+            return plain.__call__(self, frame, cache_entry, frame_state)
 
     def reduce(self: Any) -> Any:
         """A copy of a compiled module starts without a screen, as the module itself did."""
