@@ -86,6 +86,20 @@ def test_a_filter_of_dynamic_size_is_compiled_for_each():
         x, weight = torch.randn(1, 3, 9), torch.randn(4, 3, taps)
         assert_close(fast(x, weight), torch.conv1d(x, weight).relu())
     assert all(graph.programs and not graph.ops_in_torch for graph in tc.explain().graphs)
+    assert "a new size needs a new plan: conv1d" in str(tc.explain())
+
+
+@torch.no_grad()
+def test_a_head_that_picks_one_map_for_each_box_generalises():
+    def function(x, labels):
+        maps = conv(x).sigmoid()[torch.arange(len(x)), labels]
+        return maps[:, None].split([len(labels)])
+
+    fast, conv = torch.compile(function, backend="tinyconv"), nn.Conv1d(3, 4, 2)
+    for boxes in (10, 9, 8, 7):
+        x, labels = torch.randn(boxes, 3, 5), torch.randint(4, (boxes,))
+        torch.testing.assert_close(fast(x, labels), function(x, labels))
+    assert plans_made() <= 2
 
 
 def plans_made():

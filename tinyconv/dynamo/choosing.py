@@ -28,7 +28,7 @@ from torch.fx import GraphModule, Node
 from tinyconv.compiler.options import Options
 from tinyconv.dynamo.arguments import GraphArguments
 from tinyconv.dynamo.caching import CachedCall, call_key
-from tinyconv.dynamo.descriptions import TraceDescription, agree, describe
+from tinyconv.dynamo.descriptions import TraceDescription, describe, first_difference
 from tinyconv.dynamo.dry_run import trace_dry_run
 from tinyconv.dynamo.explaining import GraphRecord
 from tinyconv.dynamo.formulas import CallSymbols
@@ -138,15 +138,20 @@ class PlanSearch:
 
     def choose(self) -> ChosenPlan:
         """Returns the plan, or raises UnsupportedError with the reason why the call has none."""
-        return self._general_plan() or self._exact_plan()
+        general = self._general_plan() if self.symbolic.has_symbols else ""
+        if isinstance(general, ChosenPlan):
+            return general
+        if general and not self.symbolic.is_only_a_guess:
+            self.graph.record.why_fixed = general
+        return self._exact_plan()
 
-    def _general_plan(self) -> ChosenPlan | None:
-        if not self.symbolic.has_symbols:
-            return None
+    def _general_plan(self) -> ChosenPlan | str:
+        """Returns a plan for dynamic sizes, or why there is none."""
         recording = self.cache.fetch("symbolic recording", self._symbolic_recording)
-        symbols = recording and recording.domain.symbols_for(self.geometry)
-        if not (recording and symbols):
-            return None
+        if isinstance(recording, str):
+            return recording
+        if not (symbols := recording.domain.symbols_for(self.geometry)):
+            return "torch's conditions on the sizes do not hold for this call"
         for shared in self._candidates():
             is_far = shared.is_guess and _volume(symbols) > LARGEST_GROWTH * _volume(shared.hints)
             if shared.recording.description == recording.description and not is_far:
@@ -155,7 +160,7 @@ class PlanSearch:
                     shared.is_guess &= self.symbolic.is_only_a_guess
                     return chosen
         plan = self.cache.fetch("general plan", partial(self._make_general_plan, symbols))
-        return self._offered(plan, recording, symbols) if plan else None
+        return plan if isinstance(plan, str) else self._offered(plan, recording, symbols)
 
     def _exact_plan(self) -> ChosenPlan:
         description = self.cache.fetch("real description", lambda: describe(self._real_trace))
@@ -213,15 +218,15 @@ class PlanSearch:
         return self._record(partial(self.graph.module, *self.arguments), self.tensors)
 
     @cached_property
-    def _symbolic_trace(self) -> tuple[Trace, Domain] | None:
+    def _symbolic_trace(self) -> tuple[Trace, Domain] | str:
         try:
             return self.symbolic.record(self.graph.module, self._record)
-        except Exception:  # Fake tensors fail in many ways, and the real call may still work.
-            return None
+        except Exception as error:  # Fake tensors fail in many ways. The real call may still work.
+            return str(error).partition("\n")[0] or repr(error)
 
-    def _symbolic_recording(self) -> _Recording | None:
-        if self._symbolic_trace is None:
-            return None
+    def _symbolic_recording(self) -> _Recording | str:
+        if isinstance(self._symbolic_trace, str):
+            return self._symbolic_trace
         trace, domain = self._symbolic_trace
         return _Recording(describe(trace), domain)
 
@@ -238,21 +243,22 @@ class PlanSearch:
     def _real_partition(self) -> TracePartition:
         return self._partition(self._real_trace)
 
-    def _make_general_plan(self, symbols: CallSymbols) -> CallPlan | None:
-        if self._symbolic_trace is None:
-            return None
+    def _make_general_plan(self, symbols: CallSymbols) -> CallPlan | str:
+        if isinstance(self._symbolic_trace, str):
+            return self._symbolic_trace
         trace, _ = self._symbolic_trace
-        if not agree(trace, symbols, self._real_trace):
-            return None
+        if op := first_difference(trace, symbols, self._real_trace):
+            return f"torch's rule for {op} at symbolic sizes differs from its kernel"
         divided = self._partition(trace)
-        # Dynamic sizes must not cost us a layer, and a mere guess at them no op at all.
-        lost = [x for x in divided.refusals if self.symbolic.is_only_a_guess or is_layer_name(x)]
-        if lost and not self._real_partition.refusals.keys() >= set(lost):
-            return None
+        for op, refusal in divided.refusals.items():
+            # Dynamic sizes must not cost us a layer, and a mere guess at them no op at all.
+            matters = self.symbolic.is_only_a_guess or is_layer_name(op)
+            if matters and op not in self._real_partition.refusals:
+                return refusal
         try:
             self._loaded(plan := make_plan(trace, divided, self.options), symbols)
-        except Error:  # Fixed sizes may still work, or else will say why not.
-            return None
+        except Error as error:  # Fixed sizes may still work, or else will say why not.
+            return str(error)
         return plan
 
     def _make_exact_plan(self) -> CallPlan:

@@ -7,6 +7,7 @@ real call, and whether a graph can use the plan that was made for another.
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from torch.fx import Node
 
 from tinyconv.dynamo.formulas import CallSymbols, Code, SizeFormula, text_of
 from tinyconv.dynamo.traces import Trace
-from tinyconv.frontends.pytorch.exported import is_number
+from tinyconv.frontends.pytorch.exported import is_number, op_name
 from tinyconv.torch_internals import hint_of
 
 aten = torch.ops.aten
@@ -39,18 +40,29 @@ class TraceDescription(NamedTuple):
 
 def describe(trace: Trace) -> TraceDescription:
     """Describes all that a plan would be made from."""
-    return _describe(trace, at_hints=False)
+    return _description_of(_DescriptionWriter(at_hints=False).rows(trace))
 
 
-def agree(symbolic: Trace, symbols: CallSymbols, real: Trace) -> bool:
-    """Tells whether two traces of one call have the same ops, shapes, strides and aliases."""
-    return _describe(symbolic, at_hints=True).equals_at(symbols, _describe(real, at_hints=True))
+def first_difference(symbolic: Trace, symbols: CallSymbols, real: Trace) -> str | None:
+    """Names the first op at which two traces of one call differ in shapes, strides or aliases."""
+    traces = (_DescriptionWriter(at_hints=True).rows(trace) for trace in (symbolic, real))
+    for ours, theirs in zip(*traces, strict=False):  # Each ends in its output.
+        if not _description_of([ours]).equals_at(symbols, _description_of([theirs])):
+            return theirs.name
+    return None
 
 
-def _describe(trace: Trace, at_hints: bool) -> TraceDescription:
-    writer = _DescriptionWriter(at_hints)
-    skeleton = hashlib.sha256(repr(writer.trace(trace)).encode()).hexdigest()
-    return TraceDescription(skeleton, SizeFormula.of(writer.numbers))
+class _Row(NamedTuple):
+    """Describes one node."""
+
+    name: str
+    skeleton: object
+    numbers: list[Any]
+
+
+def _description_of(rows: Sequence[_Row]) -> TraceDescription:
+    skeleton = hashlib.sha256(repr([row.skeleton for row in rows]).encode()).hexdigest()
+    return TraceDescription(skeleton, SizeFormula.of([row.numbers for row in rows]))
 
 
 class _DescriptionWriter:
@@ -61,19 +73,25 @@ class _DescriptionWriter:
 
     def __init__(self, at_hints: bool) -> None:
         self.at_hints = at_hints
-        self.numbers: list[Any] = []
+        self.numbers: list[Any] = []  # of the node in hand
         self.order: dict[Node, int] = {}
 
-    def trace(self, trace: Trace) -> object:
-        nodes: list[object] = []
+    def rows(self, trace: Trace) -> list[_Row]:
+        rows: list[_Row] = []
         for node in filterfalse(is_number, trace.graph.nodes):
             is_whole = self._is_whole_view(node)
             if is_whole and node not in trace.results:
                 self.order[node] = self.order[node.all_input_nodes[0]]
                 continue
-            self.order[node] = len(nodes)
-            nodes.append(self._value(node.args[0]) if is_whole else self._node(node))
-        return nodes, repr(trace.structure), trace.mode, trace.trains
+            self.order[node], self.numbers = len(rows), []
+            skeleton = self._value(node.args[0]) if is_whole else self._node(node)
+            if node.op == "output":
+                skeleton = skeleton, repr(trace.structure), trace.mode, trace.trains
+            name = op_name(node) if node.op == "call_function" else node.op
+            rows.append(_Row(name, skeleton, self.numbers))
+            if not self.at_hints and (decomposition := node.meta.get("decomposition")):
+                rows += self.rows(decomposition)
+        return rows
 
     def _is_whole_view(self, node: Node) -> bool:
         """Tells whether it is like `x[:]`. Indexing leaves that out only where sizes are fixed."""
@@ -87,10 +105,7 @@ class _DescriptionWriter:
     def _node(self, node: Node) -> object:
         target = getattr(node.target, "__qualname__", None), str(node.target).partition(" at ")[0]
         notes = [self._value(node.meta.get(key) or None) for key in NOTES]
-        parts = [target, self._value((node.args, node.kwargs)), notes, self._result(node)]
-        if not self.at_hints and (decomposition := node.meta.get("decomposition")):
-            parts.append(self.trace(decomposition))
-        return parts
+        return target, self._value((node.args, node.kwargs)), notes, self._result(node)
 
     def _result(self, node: Node) -> object:
         example = node.meta.get("val")

@@ -40,6 +40,7 @@ class GraphRecord:
     programs: int = 0
     compiled_ops: int = 0
     is_general: bool = False  # whether it serves other sizes too
+    why_fixed: str = ""  # why a plan could not, although Dynamo has made a size dynamic
     ops_in_torch: list[str] = field(default_factory=list)  # for each kind of op, why
     refusals: dict[str, None] = field(default_factory=dict)  # why whole calls ran in torch
     seconds: float = 0  # to record, compile and load
@@ -82,6 +83,8 @@ class GraphRecord:
             origins = ", ".join(f"{n} {ORIGINS[origin]}" for origin, n in self.plans.items())
             lines.append(f"{ops} in {programs}, at {sizes} sizes")
             lines.append(f"plans: {origins}; {self.seconds:.2f} s")
+        if self.why_fixed:
+            lines.append(f"a new size needs a new plan: {self.why_fixed}")
         if self.repacks:
             repacks = _counted(self.repacks, "time")
             lines.append(f"changed weights were packed {repacks}; {self.repack_seconds:.2f} s")

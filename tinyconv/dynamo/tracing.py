@@ -91,11 +91,6 @@ def _placement(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _without_data(x: torch.Tensor) -> torch.Tensor:
-    """Returns a tensor like x with no memory. A fake one is that already, and slow to make."""
-    return x if torch_internals.is_fake(x) else _blank_twin(x)
-
-
-def _blank_twin(x: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
@@ -183,8 +178,6 @@ class Recorder(torch_internals.DispatchMode):
                 return parts()
         is_on_draws = varying and varying <= self.drawn and torch.Tag.inplace_view not in op.tags
 
-        if torch.Tag.inplace_view in op.tags and args[0] in self.nodes:
-            self.nodes[args[0]].meta["val"] = _blank_twin(args[0])  # A fake one would change too.
         # This comes first, since the op itself will overwrite the operand.
         out_of_place = None if is_on_draws else self._record_out_of_place(op, args, kwargs)
         placements = list(map(_placement, operands))
