@@ -18,6 +18,8 @@ from tests.fuzzing.sizes import CUDA, as_tuple
 from tests.fuzzing.windows import assert_each_window, expect_gradients, expect_result
 from tests.helpers import ARCHES, compile_everything, export_onnx
 from tinyconv.compiler.core import Compiled
+from tinyconv.dynamo import choosing
+from tinyconv.runtime.cpu import weights
 
 WINOGRAD = "with winograd"
 LEAST_WINOGRAD = 0.2  # the share of each route on the CPU for which "auto" must choose it
@@ -144,6 +146,20 @@ def programs_made():
         yield made
 
 
+@contextmanager
+def kernels_of_plans():
+    """Gives a list of the kernels that torch.compile makes, by name. It makes no `Program`."""
+    names, real = [], weights.stored_weights
+
+    def recording(module, cpu):
+        names.extend(kernel.name for kernel in module.kernels)
+        return real(module, cpu)
+
+    uncached = mock.patch.object(choosing, "call_key", return_value=None)
+    with mock.patch.object(weights, "stored_weights", recording), uncached:
+        yield names
+
+
 def uses_winograd(program):
     return any("winograd" in (node.algorithm or "") for node in program.last_graph.nodes)
 
@@ -160,10 +176,11 @@ class Check:
         return Network(rng, pick(rng, *self.steps), **self.traits)
 
     def __call__(self, case):
-        with programs_made() as programs:
+        with programs_made() as programs, kernels_of_plans() as kernels:
             self.run(network := self.draw(case.seed))
         called = programs[1:] if network.streams else programs  # chunks have a program of their own
-        return WINOGRAD if any(map(uses_winograd, called)) else "compiled"
+        in_plan = not programs and any("winograd" in name for name in kernels)
+        return WINOGRAD if in_plan or any(map(uses_winograd, called)) else "compiled"
 
 
 ONE, SEVERAL, ANY = [1], [2, 3, 4], [1, 1, 2, 3]

@@ -127,8 +127,8 @@ def test_the_fuzzer_notices_views_that_become_copies(monkeypatch):
 
 
 def copying(replay):
-    def wrong(step, allocate, values):
-        replay(step, allocate, values)
+    def wrong(step, fill, allocate, values):
+        replay(step, fill, allocate, values)
         if isinstance(values[step.name], torch.Tensor):
             values[step.name] = values[step.name].clone()
 

@@ -48,11 +48,11 @@ def first_difference(symbolic: Trace, symbols: CallSymbols, real: Trace) -> str 
     traces = (_DescriptionWriter(at_hints=True).rows(trace) for trace in (symbolic, real))
     for ours, theirs in zip(*traces, strict=False):  # Each ends in its output.
         if not _description_of([ours]).equals_at(symbols, _description_of([theirs])):
-            return theirs.name
+            return str(theirs.name)
     return None
 
 
-class _Row(NamedTuple):
+class _NodeDescription(NamedTuple):
     """Describes one node."""
 
     name: str
@@ -60,7 +60,7 @@ class _Row(NamedTuple):
     numbers: list[Any]
 
 
-def _description_of(rows: Sequence[_Row]) -> TraceDescription:
+def _description_of(rows: Sequence[_NodeDescription]) -> TraceDescription:
     skeleton = hashlib.sha256(repr([row.skeleton for row in rows]).encode()).hexdigest()
     return TraceDescription(skeleton, SizeFormula.of([row.numbers for row in rows]))
 
@@ -76,8 +76,8 @@ class _DescriptionWriter:
         self.numbers: list[Any] = []  # of the node in hand
         self.order: dict[Node, int] = {}
 
-    def rows(self, trace: Trace) -> list[_Row]:
-        rows: list[_Row] = []
+    def rows(self, trace: Trace) -> list[_NodeDescription]:
+        rows: list[_NodeDescription] = []
         for node in filterfalse(is_number, trace.graph.nodes):
             is_whole = self._is_whole_view(node)
             if is_whole and node not in trace.results:
@@ -88,7 +88,7 @@ class _DescriptionWriter:
             if node.op == "output":
                 skeleton = skeleton, repr(trace.structure), trace.mode, trace.trains
             name = op_name(node) if node.op == "call_function" else node.op
-            rows.append(_Row(name, skeleton, self.numbers))
+            rows.append(_NodeDescription(name, skeleton, self.numbers))
             if not self.at_hints and (decomposition := node.meta.get("decomposition")):
                 rows += self.rows(decomposition)
         return rows
