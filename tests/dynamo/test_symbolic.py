@@ -102,6 +102,30 @@ def test_a_head_that_picks_one_map_for_each_box_generalises():
     assert plans_made() <= 2
 
 
+@torch.no_grad()
+def test_a_result_of_one_channel_has_the_strides_of_torchs_kernel():
+    """At symbolic strides, torch predicts channels-last here, and its kernels do not give that."""
+
+    def function(x):
+        pooled = nn.functional.avg_pool2d(x.to(memory_format=torch.channels_last), 3, 2, 1)
+        return nn.functional.celu(pooled.tanh(), -0.5)
+
+    fast = torch.compile(function, backend="tinyconv")
+    for x in torch.randn(1, 1, 7, 9), torch.randn(1, 1, 7, 11)[..., :9]:
+        assert fast(x).stride() == function(x).stride()
+
+
+@torch.no_grad()
+def test_a_mask_in_the_channels_last_format_generalises():
+    module = nn.Sequential(nn.Conv2d(3, 1, 1), nn.Sigmoid())
+    fast = torch.compile(module, backend="tinyconv", dynamic=True)
+    for shape in (2, 3, 9, 8), (4, 3, 5, 7):
+        x = torch.randn(shape).contiguous(memory_format=torch.channels_last)
+        assert_close(fast(x), module(x))
+        assert fast(x).stride() == module(x).stride()
+    assert plans_made() == 1
+
+
 def plans_made():
     return sum(graph.plans["compiled"] + graph.plans["cached"] for graph in tc.explain().graphs)
 

@@ -37,7 +37,7 @@ from tinyconv.dynamo.payoff import is_layer_name
 from tinyconv.dynamo.planning import make_plan
 from tinyconv.dynamo.plans import CallPlan, SizedPlan
 from tinyconv.dynamo.running import on_device
-from tinyconv.dynamo.symbolic import BATCH, Domain, SymbolicCall
+from tinyconv.dynamo.symbolic import BATCH, Domain, SymbolicCall, take_idle_strides
 from tinyconv.dynamo.traces import Trace, written_inputs
 from tinyconv.dynamo.tracing import Recorder, record
 from tinyconv.dynamo.versions import Versions
@@ -247,6 +247,7 @@ class PlanSearch:
         if isinstance(self._symbolic_trace, str):
             return self._symbolic_trace
         trace, _ = self._symbolic_trace
+        take_idle_strides(trace, self._real_trace)
         if op := first_difference(trace, symbols, self._real_trace):
             return f"torch's rule for {op} at symbolic sizes differs from its kernel"
         divided = self._partition(trace)

@@ -40,12 +40,12 @@ class TraceDescription(NamedTuple):
 
 def describe(trace: Trace) -> TraceDescription:
     """Describes all that a plan would be made from."""
-    return _description_of(_DescriptionWriter(at_hints=False).rows(trace))
+    return _description_of(_DescriptionWriter(trace, at_hints=False).rows(trace))
 
 
 def first_difference(symbolic: Trace, symbols: CallSymbols, real: Trace) -> str | None:
     """Names the first op at which two traces of one call differ in shapes, strides or aliases."""
-    traces = (_DescriptionWriter(at_hints=True).rows(trace) for trace in (symbolic, real))
+    traces = (_DescriptionWriter(trace, at_hints=True).rows(trace) for trace in (symbolic, real))
     for ours, theirs in zip(*traces, strict=False):  # Each ends in its output.
         if not _description_of([ours]).equals_at(symbols, _description_of([theirs])):
             return str(theirs.name)
@@ -71,10 +71,11 @@ class _DescriptionWriter:
     If it is `at_hints`, it describes only what torch has done in the call that was recorded.
     """
 
-    def __init__(self, at_hints: bool) -> None:
+    def __init__(self, trace: Trace, at_hints: bool) -> None:
         self.at_hints = at_hints
         self.numbers: list[Any] = []  # of the node in hand
         self.order: dict[Node, int] = {}
+        self.returned = set(trace.graph.output_node().all_input_nodes)
 
     def rows(self, trace: Trace) -> list[_NodeDescription]:
         rows: list[_NodeDescription] = []
@@ -112,8 +113,10 @@ class _DescriptionWriter:
         if not isinstance(example, torch.Tensor):
             return None
         for size, stride in zip(example.shape, example.stride(), strict=True):
-            # The stride of an axis of size 1 means nothing, and torch's kernels differ on it.
-            self.numbers += [size, Code(f"{text_of(stride)} * ({text_of(size)} > 1)")]
+            # The stride of an axis of size 1 moves no element, and torch's kernels differ on it.
+            # But in a result it can choose the memory format of the caller's next op.
+            if_it_moves = Code(f"{text_of(stride)} * ({text_of(size)} > 1)")
+            self.numbers += [size, stride if node in self.returned else if_it_moves]
         return example.dtype, example.ndim
 
     def _value(self, value: Any) -> object:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from tinyconv import torch_internals
 from tinyconv.dynamo.arguments import CallGeometry, GraphArguments, dynamic_name, sizes_and_strides
@@ -246,3 +246,23 @@ class SymbolicCall:
             _BatchGuesser(self._numbers[BATCH], self.is_only_a_guess)
         ):
             return interpreter.run(*arguments, initial_env=known)
+
+
+def take_idle_strides(symbolic: Trace, real: Trace) -> None:
+    """Gives each new result the strides that torch's kernels gave along its axes of size 1.
+
+    Its rules for fake tensors may give others, as for one channel in the channels-last format.
+    """
+    for ours, theirs in zip(symbolic.results, real.results, strict=False):
+        if not (isinstance(ours, Node) and isinstance(theirs, Node)) or ours.meta.get("base"):
+            continue
+        fake, example = ours.meta["val"], theirs.meta["val"]
+        if ours.op != "call_function" or fake.ndim != example.ndim:
+            continue
+        extents = [1, *(size * step for size, step in zip(fake.shape, fake.stride(), strict=True))]
+        by_hint = {hint_of(extent): extent for extent in reversed(extents)}
+        strides = list(fake.stride())
+        for axis, (size, wanted) in enumerate(zip(fake.shape, example.stride(), strict=True)):
+            if not dynamic_name(size) and size == 1 and hint_of(strides[axis]) != wanted:
+                strides[axis] = by_hint.get(wanted, strides[axis])
+        ours.meta["val"] = fake.as_strided(fake.shape, strides)
